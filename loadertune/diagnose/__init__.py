@@ -1,0 +1,1 @@
+"""Trials and readings in, findings out."""

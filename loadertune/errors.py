@@ -1,0 +1,12 @@
+"""The one error type that callers see."""
+
+
+class LoadertuneError(Exception):
+    """A problem whose message names the cause and the fix.
+
+    `exit_code` is 2 for a wrong call or a target that cannot be built, and 1 when nothing could load the data.
+    """
+
+    def __init__(self, message: str, exit_code: int = 2) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code

@@ -1,0 +1,110 @@
+"""What a supervisor and its host say to each other."""
+
+import pickle
+import struct
+from dataclasses import dataclass
+from typing import IO
+
+from loadertune.model.options import Options
+from loadertune.model.settings import Settings
+from loadertune.model.workload import Workload
+
+GREETING = b"\nloadertune host\n"  # whatever Python printed while starting comes before this
+_LENGTH = struct.Struct("!Q")
+
+
+@dataclass(frozen=True)
+class Build:
+    """Answered by Built or Refused."""
+
+    options: Options
+    file_system_sharing: bool
+    can_pin: bool
+
+
+@dataclass(frozen=True)
+class Built:
+    workload: Workload
+    torch: str
+    accelerator: str | None
+    has_in_order: bool
+
+
+@dataclass(frozen=True)
+class Refused:
+    message: str
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How long to sample each epoch of a trial, in seconds from its first batch."""
+
+    least: float
+    most: float  # used where the waits vary
+    epochs: int
+    hopeless_batch_seconds: float | None = None  # prune once clearly slower than this
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Answered by a Trial."""
+
+    settings: Settings
+    snippet: str
+    effort: Effort
+    limit: int | None  # batches after which the epoch counts as whole
+    expected_batches: int
+    offset: int  # where an unshuffled pass starts, so that it reads nothing twice
+    replay: bool
+    stall_known: bool
+
+
+@dataclass(frozen=True)
+class Read:
+    """Answered by a Reading."""
+
+    settings: Settings
+    snippet: str
+    epochs: tuple[int, ...]  # one pass for each, after set_epoch
+    seconds: float  # for a pass
+    is_reference: bool = False
+    whole_seconds: float = 0.0  # for a stream's first pass, to see it end
+    most_samples: int = 50_000
+    pose_among: int | None = None  # the one worker claims to be the last of this many
+    end_by_posing: bool = False  # reach the end of a long stream's __iter__ by reading an empty share
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Answered by a list of Hotspots."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The host has finished its own imports."""
+
+
+@dataclass(frozen=True)
+class Beat:
+    """The host is making progress."""
+
+    workers: tuple[int, ...] = ()
+    starting: bool = False
+
+
+def send(pipe: IO[bytes], message: object) -> None:
+    payload = pickle.dumps(message)
+    pipe.write(_LENGTH.pack(len(payload)) + payload)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> object:
+    """Both ends are ours, on a private pipe: this never reads a user's file."""
+    header = pipe.read(_LENGTH.size)
+    if len(header) == _LENGTH.size:
+        (length,) = _LENGTH.unpack(header)
+        if len(payload := pipe.read(length)) == length:
+            return pickle.loads(payload)
+    raise EOFError

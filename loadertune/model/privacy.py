@@ -1,0 +1,47 @@
+"""Keeps credentials out of what is saved. Any text among a TARGET's arguments may be one."""
+
+import ast
+import re
+from collections.abc import Mapping
+
+from loadertune.model.target import Target
+
+HIDDEN = "..."
+_SECRET_NAME = re.compile(r"secret|passw|pwd$|credential|auth(?!or)|(token|key|pin)$", re.IGNORECASE)
+_URL_SECRET = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=[?&])[\w-]+=[^\s&'\"]+")
+_SHORTEST_SECRET = 6  # hiding shorter words would garble every message
+
+
+def _private_constants(tree: ast.AST) -> list[ast.Constant]:
+    named = [
+        inner
+        for node in ast.walk(tree)
+        if isinstance(node, ast.keyword) and _SECRET_NAME.search(node.arg or "")
+        for inner in ast.walk(node)
+    ]
+    constants = (node for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    return [node for node in constants if isinstance(node.value, str | bytes) or node in named]
+
+
+def public_name(target: Target) -> str:
+    """The TARGET with its text arguments hidden."""
+    tree = ast.parse(target.expression, mode="eval")
+    for constant in _private_constants(tree):
+        constant.value = HIDDEN
+    return f"{target.where}:{ast.unparse(tree)}"
+
+
+def secrets_of(targets: list[Target], environment: Mapping[str, str]) -> list[str]:
+    """Text that an error message might repeat, longest first."""
+    found = {value for name, value in environment.items() if _SECRET_NAME.search(name) and "PWD" not in name}
+    for target in targets:
+        for constant in _private_constants(ast.parse(target.expression, mode="eval")):
+            value = constant.value
+            found.add(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+    return sorted((text for text in found if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def scrub(text: str, secrets: list[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    return _URL_SECRET.sub(HIDDEN, text)

@@ -1,0 +1,72 @@
+"""Raw measurements. Everything else is derived from these."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from loadertune.model.settings import Settings
+from loadertune.model.workload import BatchShape
+
+Purpose = Literal["probe", "search", "confirm", "race", "if-fixed"]
+FailureCode = Literal[
+    "error",
+    "not-picklable",
+    "worker-died",
+    "crash",
+    "hang",
+    "out-of-memory",
+    "shared-memory-limit",
+    "descriptor-limit",
+    "out-of-time",
+]
+
+JOIN_TIMEOUT = 5.0  # how long torch waits for each worker to exit
+
+
+@dataclass(frozen=True)
+class Failure:
+    code: FailureCode
+    message: str
+    traceback: str = ""
+    attribute: str | None = None  # the part of the dataset to blame
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One pass, whole or cut short. Times are seconds since it began."""
+
+    start: float  # until iter(loader) returned
+    first_batch: float
+    marks: tuple[tuple[int, float], ...]  # (batches done, seconds) at the ends of whole waves
+    batches: int
+    seconds: float  # until the last batch had been used
+    shutdown: float  # after that; persistent workers pay it in the trial's last epoch only
+    complete: bool
+    replayed: bool = False  # read the indices of the epoch before it again
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Read once the first epoch's last batch has arrived, off the clock."""
+
+    host_bytes: int
+    worker_bytes: int
+    host_cpu_seconds: float
+    worker_cpu_seconds: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: Settings
+    purpose: Purpose = "search"
+    epochs: tuple[Epoch, ...] = ()
+    setup_seconds: float = 0.0  # the snippet's own lines and building the loader
+    usage: Usage | None = None
+    batch: BatchShape = BatchShape()
+    stalled_workers: int = 0  # whose exit torch waited out in vain, in one shutdown
+    pruned: bool = False
+    failure: Failure | None = None
+    wall_seconds: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return self.failure is None and bool(self.epochs)

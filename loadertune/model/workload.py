@@ -1,0 +1,88 @@
+"""The run to optimise for, and what is known about its data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from loadertune.model.settings import Settings
+
+SMALL_TENSOR_BYTES = 65536
+ASSUMED_BATCHES = 1000
+
+# Ways to hold a worker to one thread. The OpenBLAS names are what NumPy's wheels have exported.
+ThreadControl = Literal[
+    "cv2",
+    "threadpoolctl",
+    "scipy_openblas_set_num_threads64_",
+    "scipy_openblas_set_num_threads",
+    "openblas_set_num_threads64_",
+    "openblas_set_num_threads",
+]
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """What one batch costs to hold and to hand over."""
+
+    bytes: int = 0
+    shared_bytes: int = 0  # the part that travels through shared memory
+    tensors: int = 0
+    small_tensors: int = 0
+
+    def widened(self, other: "BatchShape") -> "BatchShape":
+        return BatchShape(*map(max, vars(self).values(), vars(other).values()))
+
+
+@dataclass(frozen=True)
+class Residence:
+    """Bytes that the training process holds before it loads anything."""
+
+    imports: int = 0
+    dataset: int = 0
+    python_objects: int = 0  # the part of `dataset` that forked workers copy by reading it
+    tensors: int = 0  # the part that spawn and forkserver move to shared memory
+    descriptors: int = 0
+
+
+@dataclass(frozen=True)
+class Workload:
+    target: str
+    epochs: int
+    batches: int
+    batches_from: Literal["length", "counted", "given", "assumed"] = "length"
+    batch_size: int | None = 32
+    step_seconds: float = 0.0
+    stream: bool = False
+    samples: int | None = None
+    shuffled: bool = False
+    drop_last: bool = False
+    seeded: bool = False
+    collate_fn: str | None = None
+    own_settings: Settings | None = None  # when the target is a DataLoader
+    own_timeout: bool = False
+    has_worker_init: bool = False
+    worker_init: str | None = None  # module:name, when it can be imported
+    checkpoints: bool = False
+    cache: str | None = None  # the attribute in which the dataset keeps what it has loaded
+    thread_controls: tuple[ThreadControl, ...] = ()
+    batch: BatchShape = BatchShape()
+    residence: Residence = Residence()
+    import_seconds: float = 0.0
+    build_seconds: float = 0.0
+    shuffle_seconds: float = 0.0  # a huge epoch's permutation, which trials skip
+
+    def __post_init__(self) -> None:
+        if self.epochs < 1 or self.batches < 1:
+            raise ValueError("epochs and batches must be 1 or more")
+        if self.worker_init is not None:
+            module, _, name = self.worker_init.partition(":")
+            if not all(part.isidentifier() for part in (*module.split("."), name)):
+                raise ValueError("worker_init must be module:name")
+
+    @property
+    def baseline(self) -> Settings:
+        return self.own_settings or Settings()
+
+    @property
+    def training_seconds(self) -> float:
+        """The run's length if loading were free."""
+        return self.epochs * self.batches * self.step_seconds

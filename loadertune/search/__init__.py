@@ -1,0 +1,1 @@
+"""Decides what to measure next and which settings win."""

@@ -1,0 +1,130 @@
+"""Finding, measuring and ending processes."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+SHARED_MEMORY = Path("/dev/shm")
+gone_is_fine = contextlib.suppress(psutil.Error, OSError)
+
+
+def detached() -> dict[str, Any]:
+    """Popen arguments for a child that the terminal's Ctrl-C does not reach."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    else:  # noqa: RET505 (mypy needs the branch)
+        return {"start_new_session": True}
+
+
+def family(root: int, born: float) -> list[psutil.Process]:
+    """A detached process and all that it started, even after its death. `born` guards against reused pids."""
+    everyone = [p for p in psutil.process_iter(["ppid", "create_time"]) if (p.info["create_time"] or 0) >= born - 1]
+    if any(p.pid == root and p.info["create_time"] > born + 1 for p in everyone):
+        return []
+    pids = {root}
+    if sys.platform != "win32":  # Windows orphans keep their parent's id; POSIX ones keep its session
+        for process in everyone:
+            with gone_is_fine:
+                if os.getsid(process.pid) == root:
+                    pids.add(process.pid)
+    while children := {p.pid for p in everyone if p.info["ppid"] in pids} - pids:
+        pids |= children
+    return [p for p in everyone if p.pid in pids and is_running(p)]
+
+
+def is_running(process: psutil.Process) -> bool:
+    with gone_is_fine:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def is_janitor(process: psutil.Process) -> bool:
+    """These remove shared memory and semaphores once their clients are gone: killing them leaks."""
+    with gone_is_fine:
+        command = " ".join(process.cmdline())
+        return "torch_shm_manager" in command or "multiprocessing.resource_tracker" in command
+    return False
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with gone_is_fine:
+            process.kill()
+
+
+def remove_shared_files(pids: Iterable[int]) -> None:
+    """torch names its shared memory after the creating process, and leaves it when that one fails."""
+    for pid in pids:
+        for path in SHARED_MEMORY.glob(f"torch_{pid}_*"):
+            with gone_is_fine:
+                if not psutil.pid_exists(pid) or not is_running(psutil.Process(pid)):
+                    path.unlink()
+
+
+def memory_metric() -> str:
+    """Summed RSS counts shared pages once for each worker, but macOS gives nothing better without root."""
+    return {"linux": "pss", "win32": "uss"}.get(sys.platform, "rss")
+
+
+def memory_of(pids: Iterable[int]) -> int:
+    metric, total = memory_metric(), 0
+    for pid in pids:
+        with gone_is_fine:
+            process = psutil.Process(pid)
+            total += getattr(process.memory_info() if metric == "rss" else process.memory_full_info(), metric)
+    return total
+
+
+def cpu_seconds_of(pids: Iterable[int]) -> float:
+    total = 0.0
+    for pid in pids:
+        with gone_is_fine:
+            times = psutil.Process(pid).cpu_times()
+            total += times.user + times.system
+    return total
+
+
+def descriptors_open() -> int:
+    count = getattr(psutil.Process(), "num_fds", None)  # Windows has none
+    return count() if count else 0
+
+
+def read_offsets() -> dict[int, tuple[str, int]]:
+    """The path and offset behind each descriptor that can be read. Only Linux tells."""
+    if sys.platform == "linux":
+        with gone_is_fine:
+            files = psutil.Process().open_files()
+            return {file.fd: (file.path, file.position) for file in files if file.mode in ("r", "r+")}
+    return {}
+
+
+def look_deadlocked(pids: Iterable[int]) -> bool:
+    """Some process waits only on locks, and none is asleep or reading. Only Linux tells."""
+    waits = []
+    for pid in pids:
+        with gone_is_fine:
+            waits.append([path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/wchan")])
+    idle = ("futex", "poll", "pipe", "accept")
+    return any(threads and all("futex" in wait for wait in threads) for threads in waits) and all(
+        any(word in wait for word in idle) for threads in waits for wait in threads
+    )
+
+
+def first_to_go_when_memory_ends() -> None:
+    """Asks Linux to kill this process and its workers before anything else of the user's."""
+    with gone_is_fine:
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def describe_exit(status: int) -> str:
+    with contextlib.suppress(ValueError):
+        if status < 0:
+            return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"

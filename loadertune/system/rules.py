@@ -1,0 +1,36 @@
+"""Which start methods and sharing strategy a platform has, for real or under --like."""
+
+import multiprocessing
+import sys
+from dataclasses import dataclass
+from typing import cast
+
+from loadertune.errors import LoadertuneError
+from loadertune.model.machine import Like
+from loadertune.model.settings import CONTEXTS, Context
+
+
+@dataclass(frozen=True)
+class Rules:
+    default: Context
+    searched: tuple[Context, ...]  # the default first
+    file_system_sharing: bool = False  # to be switched on; macOS itself has nothing else
+    can_pin: bool = True
+
+
+def rules_for(like: Like | None, asked: tuple[Context, ...] | None) -> Rules:
+    methods = multiprocessing.get_all_start_methods()  # documented to list the default first
+    if like == "macos" and "fork" not in methods:
+        raise LoadertuneError("--like macos needs a POSIX system: Windows has no forkserver. Run it on Linux.")
+    default = "spawn" if like else cast(Context, methods[0])
+    present = [c for c in CONTEXTS if c in methods and (like != "windows" or c == "spawn")]
+    for context in asked or ():
+        if context not in present:
+            raise LoadertuneError(
+                f"--contexts: there is no {context} {'under --like windows' if like else 'on this platform'}. "
+                f"Choose from {', '.join(present)}."
+            )
+    fork_is_unsafe = like == "macos" or sys.platform == "darwin"
+    wanted = asked or [c for c in present if c != "fork" or not fork_is_unsafe]
+    searched = sorted(set(wanted), key=lambda c: (c != default, CONTEXTS.index(c)))
+    return Rules(default, tuple(searched), file_system_sharing=like == "macos", can_pin=like != "macos")
