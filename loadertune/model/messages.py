@@ -18,7 +18,6 @@ class Build:
     """Answered by Built or Refused."""
 
     options: Options
-    file_system_sharing: bool
     can_pin: bool
 
 
@@ -71,7 +70,8 @@ class Read:
     whole_seconds: float = 0.0  # for a stream's first pass, to see it end
     most_samples: int = 50_000
     pose_among: int | None = None  # the one worker claims to be the last of this many
-    end_by_posing: bool = False  # reach the end of a long stream's __iter__ by reading an empty share
+    start_seconds: float = 0.0  # allowed on top for a posing worker to start
+    end_by_posing: int | None = None  # reach the end of a long stream by reading that worker's empty share
 
 
 @dataclass(frozen=True)

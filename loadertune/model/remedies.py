@@ -37,7 +37,7 @@ _PRELOAD = Code(
     top_level='# Import torch once, not in every worker.\nmultiprocessing.set_forkserver_preload(["torch"])',
 )
 
-_PRIVATE_DESCRIPTORS = Code(
+PRIVATE_DESCRIPTORS = Code(
     imports=("import contextlib", "import os"),
     in_worker=(
         "# torch_shm_manager would inherit these and delay each exit by 5 s.",
@@ -68,7 +68,7 @@ def _one_thread(control: ThreadControl) -> Code:
 def code_of(remedy: Remedy, workload: Workload) -> list[Code]:
     if remedy == "one-thread":
         return [_one_thread(control) for control in workload.thread_controls]
-    return [{"by-value": _BY_VALUE, "preload": _PRELOAD, "private-descriptors": _PRIVATE_DESCRIPTORS}[remedy]]
+    return [{"by-value": _BY_VALUE, "preload": _PRELOAD, "private-descriptors": PRIVATE_DESCRIPTORS}[remedy]]
 
 
 def usable(remedy: Remedy, settings: Settings, workload: Workload, platform: str) -> bool:

@@ -16,7 +16,12 @@ def snippet_for(settings: Settings, workload: Workload) -> str:
     code = codes_for(settings, workload)
     assignment = f"{instructions([settings], workload)}\n{assign(settings, workload, 'init_worker')}"
     return join_blocks(
-        [import_block(code), *(c.top_level for c in code), init_function(code, workload, "init_worker"), assignment]
+        [
+            import_block(code),
+            *(c.top_level for c in code),
+            init_function(code, workload, "init_worker"),
+            assignment,
+        ]
     )
 
 
@@ -54,7 +59,8 @@ def init_function(codes: list[Code], workload: Workload, name: str) -> str:
 
 def _arguments(settings: Settings, workload: Workload, init_name: str) -> dict[str, str]:
     arguments = {
-        key: json.dumps(value) if isinstance(value, str) else repr(value) for key, value in settings.keywords.items()
+        key: json.dumps(value) if isinstance(value, str) else repr(value)
+        for key, value in settings.keywords.items()
     }
     if any(code.in_worker for code in codes_for(settings, workload)):
         arguments["worker_init_fn"] = init_name

@@ -1,6 +1,6 @@
 """Raw measurements. Everything else is derived from these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from loadertune.model.settings import Settings
@@ -61,7 +61,7 @@ class Trial:
     epochs: tuple[Epoch, ...] = ()
     setup_seconds: float = 0.0  # the snippet's own lines and building the loader
     usage: Usage | None = None
-    batch: BatchShape = BatchShape()
+    batch: BatchShape = field(default_factory=BatchShape)
     stalled_workers: int = 0  # whose exit torch waited out in vain, in one shutdown
     pruned: bool = False
     failure: Failure | None = None

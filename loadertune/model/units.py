@@ -30,7 +30,9 @@ def parse_duration(value: str | float, option: str) -> float:
 
 def parse_size(value: str | int, option: str) -> int:
     """Bytes. As in Docker and SLURM, a GB is 1024 MB."""
-    return int(_parse(value, _BYTES, f"{option} needs a size with a unit, such as 512MB or 8GB, not {value!r}."))
+    return int(
+        _parse(value, _BYTES, f"{option} needs a size with a unit, such as 512MB or 8GB, not {value!r}.")
+    )
 
 
 def format_number(number: float) -> str:

@@ -42,7 +42,9 @@ class Allowance:
         limits = [(system.total, system.available, "the machine")]
         if group := self._cgroups.memory():
             limits.append((*group, "the cgroup's limit"))
-        megabytes = self._slurm("MEM_PER_NODE") or (self._slurm("MEM_PER_CPU") or 0) * (self._slurm_cpus() or 1)
+        megabytes = self._slurm("MEM_PER_NODE") or (self._slurm("MEM_PER_CPU") or 0) * (
+            self._slurm_cpus() or 1
+        )
         if megabytes:
             limits.append((megabytes << 20, megabytes << 20, "SLURM"))
         return min(limits, key=lambda limit: limit[1])

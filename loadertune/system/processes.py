@@ -25,7 +25,9 @@ def detached() -> dict[str, Any]:
 
 def family(root: int, born: float) -> list[psutil.Process]:
     """A detached process and all that it started, even after its death. `born` guards against reused pids."""
-    everyone = [p for p in psutil.process_iter(["ppid", "create_time"]) if (p.info["create_time"] or 0) >= born - 1]
+    everyone = [
+        p for p in psutil.process_iter(["ppid", "create_time"]) if (p.info["create_time"] or 0) >= born - 1
+    ]
     if any(p.pid == root and p.info["create_time"] > born + 1 for p in everyone):
         return []
     pids = {root}

@@ -21,7 +21,9 @@ class Rules:
 def rules_for(like: Like | None, asked: tuple[Context, ...] | None) -> Rules:
     methods = multiprocessing.get_all_start_methods()  # documented to list the default first
     if like == "macos" and "fork" not in methods:
-        raise LoadertuneError("--like macos needs a POSIX system: Windows has no forkserver. Run it on Linux.")
+        raise LoadertuneError(
+            "--like macos needs a POSIX system: Windows has no forkserver. Run it on Linux."
+        )
     default = "spawn" if like else cast(Context, methods[0])
     present = [c for c in CONTEXTS if c in methods and (like != "windows" or c == "spawn")]
     for context in asked or ():

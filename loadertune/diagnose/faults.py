@@ -1,0 +1,116 @@
+"""Names what went wrong in a trial, and rules out the settings that would meet it again."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from loadertune.diagnose import hazards, limits
+from loadertune.model.finding import NO_WORKERS, Ban, Finding
+from loadertune.model.remedies import PRIVATE_DESCRIPTORS
+from loadertune.model.settings import Settings
+from loadertune.model.trial import JOIN_TIMEOUT, Failure, Trial
+from loadertune.model.units import counted, format_seconds
+from loadertune.model.workload import Workload
+
+_MOST_DROPPED = 0.02
+
+
+def of_failure(settings: Settings, failure: Failure, fewer_worked: bool) -> Iterator[Finding]:
+    if failure.code == "out-of-time":
+        return
+    if failure.code == "not-picklable":
+        yield _not_picklable(failure)
+        return
+    workers, context = settings.num_workers, settings.multiprocessing_context
+    ban = NO_WORKERS if context is None else Ban(workers, contexts=(context,))
+    risky = tuple(remedy for remedy in settings.remedies if remedy in ("by-value", "one-thread"))
+    ban = replace(ban, pinned=settings.pin_memory, remedies=risky)
+    message, fix = f"With {settings}: {failure.message.rstrip('.')}.", failure.traceback
+    if failure.code in limits.HOW_TO_LIFT:
+        ban = replace(ban, contexts=Ban().contexts, remedies=(), min_prefetch=settings.prefetch_factor)
+        ban = replace(ban, unless_remedy="by-value" if failure.code == "descriptor-limit" else None)
+        fix = limits.HOW_TO_LIFT[failure.code]
+    elif failure.code != "error" and workers and not fewer_worked:
+        ban = replace(ban, min_workers=1)  # finding out whether fewer would do costs too much
+    if failure.code == "hang" and context == "fork":
+        message += " A forked worker inherits locks and pools, but not the threads that serve them."
+        fix = "if self.pid != os.getpid():  # before each use; set self.pid = None in __init__\n    self.pid, self.pool = os.getpid(), ThreadPoolExecutor()"
+    if failure.code == "worker-died" and "Killed" in failure.message:
+        message += " That is usually the system ending a process for lack of memory."
+    yield Finding(failure.code, message, "problem", fix, (ban,))
+
+
+def _not_picklable(failure: Failure) -> Finding:
+    if failure.attribute == "batch":
+        message = f"Workers cannot send a batch ({failure.message}). Return tensors, arrays or plain values."
+        return Finding("not-picklable", message, "problem", bans=(Ban(),))
+    what = f"`{failure.attribute}`" if failure.attribute else "the dataset"
+    message = (
+        f"Spawn and forkserver, the defaults on macOS and Windows, cannot pickle {what} ({failure.message}). "
+        "Define functions at the top level of a module, and open files on first use."
+    )
+    is_function = "lambda" in failure.message or "local" in failure.message
+    fix = "def transform(sample):  # at the top level, not a lambda or a nested function\n    ..."
+    reopen = (
+        "def __getstate__(self):  # and open it again where it is None\n    return {**vars(self), %r: None}"
+    )
+    fix = fix if is_function else reopen % (failure.attribute or "file").rpartition(".")[2]
+    return Finding("not-picklable", message, "problem", fix, (Ban(contexts=hazards.PICKLING),))
+
+
+def findings_of(trials: list[Trial], workload: Workload) -> Iterator[Finding]:
+    trials = [trial for trial in trials if trial.purpose != "if-fixed"]
+    for trial in trials:
+        context = trial.settings.multiprocessing_context
+        if trial.failure:
+            fewer_worked = any(
+                other.ok
+                and other.settings.multiprocessing_context == context
+                and other.settings.num_workers < trial.settings.num_workers
+                for other in trials
+            )
+            yield from of_failure(trial.settings, trial.failure, fewer_worked)
+        elif workload.stream and workload.batches_from == "counted" and trial.settings.num_workers > 1:
+            yield from _epoch_length(trial, workload)
+
+
+def _epoch_length(trial: Trial, workload: Workload) -> Iterator[Finding]:
+    """Each worker batches for itself, so a stream may gain a short batch for each, or lose it to drop_last."""
+    workers, first = trial.settings.num_workers, trial.epochs[0]
+    story = (
+        f"{workers} workers gave {counted(first.batches, 'batch')}, where {workload.batches:,} were counted."
+    )
+    if first.batches > 1.5 * workload.batches + workers:
+        yield hazards.epoch_length_changes(story, workload)
+    elif (
+        first.complete
+        and workload.drop_last
+        and first.batches < math.floor(workload.batches * (1 - _MOST_DROPPED))
+    ):
+        message = f"{story} With `drop_last`, each worker drops its own last, short batch."
+        if trial.settings != workload.baseline:
+            yield Finding("dropped-tail", message, bans=(Ban(workers, workers),))
+
+
+def slow_shutdown(trials: list[Trial], file_system_sharing: bool) -> Finding | None:
+    stalled = [trial for trial in trials if trial.stalled_workers]
+    if not stalled:
+        return None
+    settings, seconds = stalled[0].settings, stalled[0].epochs[-1].shutdown
+    message = (
+        f"With {settings}, each shutdown takes {format_seconds(seconds)}: torch waits {JOIN_TIMEOUT:.0f} s "
+        "for each worker's exit. "
+    )
+    cured = any(
+        t.ok and not t.stalled_workers and "private-descriptors" in t.settings.remedies for t in trials
+    )
+    if settings.multiprocessing_context == "spawn" and (file_system_sharing or cured):
+        message += (
+            "Under the file_system sharing strategy, the only one on macOS, a spawned worker starts torch_shm_manager, "
+            "which inherits the pipe that signals the worker's exit. Use forkserver, or this in `worker_init_fn`:"
+        )
+        fix = "\n".join(PRIVATE_DESCRIPTORS.in_worker[1:])
+    else:
+        message += "A thread or child process that the dataset started is still running. Make it a daemon."
+        fix = "threading.Thread(target=..., daemon=True)"
+    return Finding("slow-shutdown", message, "problem", fix)

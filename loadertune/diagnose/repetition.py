@@ -1,0 +1,42 @@
+"""Tells random values that agree by chance from random values that repeat."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from loadertune.model.reading import Reading
+
+IMPROBABLE = 9.0  # nats: about one in 8,000
+
+
+def surprise(draws: Sequence[Hashable]) -> float:
+    """How unlikely an independent source like this one is to give the very same draws, in nats."""
+    return -sum(count * math.log(count / len(draws)) for count in Counter(draws).values())
+
+
+def advanced(reading: Reading) -> list[str]:
+    """Attributes that changed in a worker as it read."""
+    first = reading.passes[0]
+    return [
+        path
+        for path, value in first.host_state.items()
+        if any(s.get(path, value) != value for s in first.states.values())
+    ]
+
+
+def copied_generator(reading: Reading) -> tuple[str, str] | None:
+    """A generator that every worker advanced to the same state."""
+    states = reading.passes[0].states.values()
+    for path in advanced(reading):
+        if path in reading.generators and len({state.get(path) for state in states}) == 1:
+            return path, reading.generators[path]
+    return None
+
+
+def missed_set_epoch(reading: Reading) -> bool:
+    """set_epoch changed an attribute in the host, and the workers still hold the old value."""
+    first, last = reading.passes[0], reading.passes[-1]
+    changed = [path for path, value in last.host_state.items() if first.host_state.get(path, value) != value]
+    return any(
+        state.get(path) == first.host_state[path] for path in changed for state in last.states.values()
+    )

@@ -1,0 +1,54 @@
+"""Turns an exception in a trial into a typed failure."""
+
+import pickle
+import traceback
+from typing import Any
+
+from loadertune.host import attributes
+from loadertune.host.internals import Loader
+from loadertune.host.tracebacks import headline, users_traceback
+from loadertune.model.trial import Failure
+
+
+def failure_of(error: BaseException, loader: Loader) -> Failure:
+    message = headline(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    while_pickling = any(frame.name == "dump" and frame.filename.endswith("reduction.py") for frame in frames)
+    if while_pickling and not isinstance(error, OSError):
+        return Failure("not-picklable", message, attribute=_unpicklable(loader))
+    if isinstance(error, MemoryError) or message.startswith("MemoryError"):
+        return Failure("out-of-memory", message)
+    if "DataLoader worker (pid" in message:
+        return Failure("worker-died", message)
+    if "DataLoader timed out" in message:
+        return Failure("hang", message)
+    return Failure("error", message, users_traceback(error))
+
+
+class _Nowhere:
+    def write(self, _data: bytes) -> None:
+        pass
+
+
+def _pickles(thing: object) -> bool:
+    if type(thing).__module__.startswith("multiprocessing"):
+        return True  # these pickle only while a process is being started
+    try:
+        pickle.dump(thing, _Nowhere())
+    except Exception as error:
+        return "through inheritance" in str(error)
+    return True
+
+
+def _unpicklable(loader: Loader) -> str | None:
+    """The innermost attribute that does not pickle."""
+    roots = {"": loader.dataset, "collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn}
+    culprit, candidates = None, list(roots.items())
+    seen: list[Any] = []
+    while found := next(
+        ((p, t) for p, t in candidates if not any(t is s for s in seen) and not _pickles(t)), None
+    ):
+        culprit = found[0]
+        seen.append(found[1])
+        candidates = [(path, thing) for path, thing in attributes.children(*found) if "._" not in path]
+    return culprit or None

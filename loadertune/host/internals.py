@@ -1,0 +1,140 @@
+"""Every private torch and multiprocessing name that we use. tests/test_internals.py fails when one moves."""
+
+import copy
+import functools
+import multiprocessing
+import multiprocessing.connection
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import psutil
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils import signal_handling, worker
+
+from loadertune.model.trial import JOIN_TIMEOUT
+
+Loader = DataLoader[Any]
+
+
+def keep_temporary_files_in(folder: str) -> None:
+    """Moves multiprocessing's sockets only: TMPDIR belongs to the user's code."""
+    process: Any = multiprocessing.current_process()
+    process._config["tempdir"] = folder
+
+
+def stop_forkserver() -> None:
+    """A forkserver that outlives its trial hides its start from the next, and ignores a new preload list."""
+    if module := sys.modules.get("multiprocessing.forkserver"):
+        server = module._forkserver
+        if server._forkserver_pid is not None:
+            psutil.Process(server._forkserver_pid).kill()  # a polite stop waits for torch to unload
+            server._stop()
+        server.set_forkserver_preload(["__main__"])
+
+
+def reconfigured(loader: Loader, keywords: dict[str, Any]) -> Loader:
+    """A copy with other settings. Calling a subclass's constructor again would lose its own arguments."""
+    twin = copy.copy(loader)
+    keywords = dict(keywords)
+    context = keywords.pop("multiprocessing_context", None)
+    prefetch = 2 if keywords["num_workers"] else None
+    vars(twin).update(
+        {"persistent_workers": False, "prefetch_factor": prefetch, "_iterator": None}, **keywords
+    )
+    twin.multiprocessing_context = context
+    return twin
+
+
+def index_sampler(loader: Loader) -> Any:
+    return loader._index_sampler
+
+
+def set_index_sampler(loader: Loader, sampler: Iterable[Any]) -> None:
+    vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = sampler
+
+
+def live_iterator(loader: Loader, iterator: object) -> Any:
+    """torch's own iterator, where a subclass has wrapped it in a generator."""
+    frame = getattr(iterator, "gi_frame", None)
+    candidates = (iterator, loader._iterator, *(frame.f_locals.values() if frame else ()))
+    return next((candidate for candidate in candidates if hasattr(candidate, "_workers")), None)
+
+
+def worker_pids(iterator: Any) -> tuple[int, ...]:
+    return tuple(process.pid for process in getattr(iterator, "_workers", ()))
+
+
+def drained(iterator: Any) -> bool:
+    """Every batch that was asked for has been handed out."""
+    return iterator is not None and bool(iterator._rcvd_idx >= iterator._send_idx)
+
+
+def shut_down(iterator: Any) -> None:
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
+def abandon(iterator: Any) -> None:
+    """Ends the workers at once, without touching a lock that a dead one may hold."""
+    if getattr(iterator, "_shutdown", True):
+        return
+    iterator._shutdown = True
+    if iterator._worker_pids_set:
+        signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
+        iterator._worker_pids_set = False
+    if hasattr(iterator, "_pin_memory_thread_done_event"):
+        iterator._pin_memory_thread_done_event.set()
+    for process in iterator._workers:
+        process.kill()
+    for process in iterator._workers:
+        process.join()
+    for queue in iterator._index_queues:
+        queue.cancel_join_thread()
+        queue.close()
+
+
+class StallWatch:
+    """Counts the workers whose exit torch waits out, without paying 5 s for each."""
+
+    def __init__(self, known: bool) -> None:
+        self.stalled = 0
+        self.seconds_skipped = 0.0
+        self._known = known
+        self._watched: set[int] = set()
+
+    def watch(self, iterator: Any) -> None:
+        for process in getattr(iterator, "_workers", ()):
+            if process.pid not in self._watched:
+                self._watched.add(process.pid)
+                process.join = functools.partial(self._join, process)
+
+    def _join(self, process: Any, timeout: float | None = None) -> None:
+        del process.join  # later joins are torch's own
+        if timeout is None:
+            process.join()
+            return
+        patience = timeout
+        if self.stalled:
+            patience = 0.01
+        elif self._known:
+            patience = 1.0
+        if multiprocessing.connection.wait([process.sentinel], patience):
+            process.join(timeout)
+            return
+        self._known = True
+        self.stalled += 1
+        self.seconds_skipped += JOIN_TIMEOUT - patience
+        if process.is_alive():
+            process.terminate()
+        process.join = lambda timeout=None: None
+
+
+def pose_as_last_of(workers: int | None, dataset: Any = None) -> None:
+    """Makes get_worker_info() describe the last of many workers. None ends the pose."""
+    info: Any = get_worker_info()
+    if workers is None:
+        worker._worker_info = None
+        return
+    seed, dataset = (info.seed, info.dataset) if info else (0, dataset)
+    worker._worker_info = worker.WorkerInfo(id=workers - 1, num_workers=workers, seed=seed, dataset=dataset)

@@ -1,0 +1,179 @@
+"""Times one setting: a real DataLoader, through the very snippet that would be printed."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from loadertune.host import internals, order
+from loadertune.host.fields import shape_of
+from loadertune.host.subject import Subject
+from loadertune.host.window import Window
+from loadertune.model.messages import Beat, Measure
+from loadertune.model.trial import Epoch, Trial, Usage
+from loadertune.model.workload import BatchShape
+from loadertune.system.processes import cpu_seconds_of, memory_of
+
+_SLOW_START = 0.5
+
+
+class Stopwatch:
+    """A clock that our own bookkeeping can be taken off."""
+
+    def __init__(self) -> None:
+        self._began = time.perf_counter()
+
+    def read(self) -> float:
+        return time.perf_counter() - self._began
+
+    def rewind_to(self, seconds: float) -> None:
+        self._began = time.perf_counter() - seconds
+
+
+class TrialRun:
+    def __init__(self, subject: Subject, request: Measure, beat: Callable[[Beat], None]) -> None:
+        self._subject, self._request, self._beat = subject, request, beat
+        self._wave = max(1, request.settings.num_workers)
+        self._stalls = internals.StallWatch(request.stall_known)
+        self._iterator: Any = None
+        self._window = self._new_window()
+        self._issued: list[Any] = []
+        self._all_issued = False
+        self._cut_short = False
+        self._replaying = False
+        self._offset = request.offset
+        self._usage: Usage | None = None
+        self._batch = BatchShape()
+
+    def run(self, paste: Callable[[], dict[str, Any]]) -> Trial:
+        if self._subject.accelerator:
+            self._subject.accelerator.warm_up()
+        clock = Stopwatch()
+        loader = internals.reconfigured(self._subject.loader, paste())
+        internals.set_index_sampler(loader, order.Tap(internals.index_sampler(loader), self._indices))
+        setup_seconds = clock.read()
+        try:
+            epochs = [self._epoch(loader)]
+            while self._wants_another(epochs):
+                self._replaying = self._request.replay and not epochs[-1].complete
+                epochs.append(self._epoch(loader))
+            clock = Stopwatch()
+            skipped = self._stalls.seconds_skipped
+            internals.shut_down(self._iterator)
+            closing = clock.read() + self._stalls.seconds_skipped - skipped
+        finally:
+            internals.abandon(self._iterator)
+        epochs[-1] = replace(epochs[-1], shutdown=epochs[-1].shutdown + closing)
+        return Trial(
+            self._request.settings,
+            epochs=tuple(epochs),
+            setup_seconds=setup_seconds,
+            usage=self._usage,
+            batch=self._batch,
+            stalled_workers=self._stalls.stalled,
+            pruned=self._window.pruned,
+        )
+
+    def _new_window(self) -> Window:
+        return Window(self._request.effort, self._wave, self._request.expected_batches)
+
+    def _wants_another(self, epochs: list[Epoch]) -> bool:
+        settings, effort = self._request.settings, self._request.effort
+        if len(epochs) >= effort.epochs or self._window.pruned:
+            return False
+        if len(epochs) >= 2:
+            spent = sum(epoch.seconds + epoch.shutdown for epoch in epochs[1:])
+            return epochs[-1].complete and spent * len(epochs) / (len(epochs) - 1) < effort.least
+        if not settings.num_workers and not epochs[0].complete:
+            return self._request.replay  # a second sample would only be more of the first
+        if not settings.persistent_workers and self._stalls.stalled:
+            return False
+        if settings.num_workers and settings.multiprocessing_context == "forkserver":
+            return True  # only its first epoch starts the server
+        if not settings.persistent_workers and settings.num_workers and epochs[0].first_batch > _SLOW_START:
+            return False  # new workers would only repeat the first epoch
+        return epochs[0].seconds - epochs[0].start < 8 * effort.most or self._request.replay
+
+    def _indices(self) -> Iterator[Any]:
+        source = iter(self._issued) if self._replaying else order.indices(self._subject.loader, self._offset)
+        self._issued = []
+        self._cut_short = self._replaying
+        for index in itertools.islice(source, self._request.limit):
+            issued = len(self._issued)
+            if self._window.enough and issued % self._wave == 0 and issued != self._request.expected_batches:
+                self._cut_short = True
+                break
+            self._issued.append(index)
+            yield index
+        self._all_issued = True
+
+    def _epoch(self, loader: internals.Loader) -> Epoch:
+        step, accelerator = self._subject.workload.step_seconds, self._subject.accelerator
+        window = self._window = self._new_window()
+        self._all_issued = False
+        if not self._request.settings.persistent_workers:
+            self._stalls.stalled = 0
+        skipped, first_batch, seconds = self._stalls.seconds_skipped, 0.0, 0.0
+        self._beat(Beat(starting=True))
+        cpu_began, clock = time.process_time(), Stopwatch()
+        batches = iter(loader)
+        start = clock.read()
+        beat = self._watch(loader, batches, starting=True)
+        for batch in batches:
+            if accelerator:
+                accelerator.copy(batch)
+                accelerator.synchronize()
+            if not window.batches:
+                first_batch = clock.read()
+                beat = self._watch(loader, batches, starting=False)
+                self._batch = self._batch.widened(shape_of(batch))
+            if step:
+                time.sleep(step)
+            seconds = clock.read()
+            window.count(seconds)
+            self._beat(beat)
+            if self._usage is None and self._is_last_batch():
+                self._usage = self._read_usage(beat.workers, time.process_time() - cpu_began)
+                clock.rewind_to(seconds)
+            if window.enough and not self._issued:  # a subclass that ignores its sampler
+                self._cut_short = True
+                break
+        if not window.batches:
+            raise NoBatches
+        shutdown = clock.read() - seconds + self._stalls.seconds_skipped - skipped
+        self._offset += window.batches
+        complete = not self._cut_short
+        marks = tuple((count, round(at, 6)) for count, at in window.marks)
+        return Epoch(start, first_batch, marks, window.batches, seconds, shutdown, complete, self._replaying)
+
+    def _watch(self, loader: internals.Loader, batches: object, starting: bool) -> Beat:
+        self._iterator = internals.live_iterator(loader, batches)
+        self._stalls.watch(self._iterator)
+        beat = Beat(internals.worker_pids(self._iterator), starting)
+        if self._iterator is not None and len(beat.workers) != self._request.settings.num_workers:
+            raise RuntimeError(f"{type(loader).__name__} keeps its own workers. Name its dataset instead.")
+        self._beat(beat)
+        return beat
+
+    def _is_last_batch(self) -> bool:
+        done = self._window.batches
+        if not self._request.settings.num_workers and self._window.enough:
+            return True
+        return done == self._request.expected_batches or (
+            self._all_issued and internals.drained(self._iterator)
+        )
+
+    @staticmethod
+    def _read_usage(workers: tuple[int, ...], host_cpu_seconds: float) -> Usage:
+        worker_cpu_seconds = cpu_seconds_of(workers)
+        # Reading every worker's memory takes long, and they are alike.
+        some = workers[:: max(1, len(workers) // 4)]
+        worker_bytes = memory_of(some) * len(workers) // max(1, len(some))
+        return Usage(memory_of([os.getpid()]), worker_bytes, host_cpu_seconds, worker_cpu_seconds)
+
+
+class NoBatches(Exception):
+    def __str__(self) -> str:
+        return "an epoch gave no batches"

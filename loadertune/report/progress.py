@@ -1,0 +1,79 @@
+"""What is shown while tuning: one live line in a terminal, plain lines elsewhere."""
+
+import time
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from loadertune.model.result import Estimate
+from loadertune.model.trial import Trial
+from loadertune.model.units import format_seconds
+from loadertune.report.terminal import plain
+
+_RECENT = 5
+
+
+class Progress:
+    def __init__(self, console: Console | None, live: bool = True) -> None:
+        """Without a console, it shows nothing."""
+        self._console = console
+        self._doing = ""
+        self._began = time.monotonic()
+        self._budget: float | None = None
+        self._recent: list[str] = []
+        self._live = None
+        if console and live and console.is_terminal and not console.is_dumb_terminal:
+            # A slow refresh, since drawing competes with the trials for CPU.
+            self._live = Live(
+                console=console,
+                get_renderable=self._draw,
+                refresh_per_second=4,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+
+    def __enter__(self) -> "Progress":
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def doing(self, what: str) -> None:
+        if what != self._doing and what.startswith(("Building", "Checking")):
+            self._line(what)
+        self._doing = what
+
+    def budget_began(self, seconds: float) -> None:
+        self._began, self._budget = time.monotonic(), seconds
+
+    def measured(self, trial: Trial, estimate: Estimate | None) -> None:
+        outcome = (
+            format_seconds(estimate.projected_seconds) if estimate else trial.failure and trial.failure.code
+        )
+        line = f"{trial.purpose:>8}  {trial.settings}: {outcome}{' (pruned)' * trial.pruned}"
+        self._recent = [*self._recent, line][-_RECENT:]
+        self._line(line)
+
+    def host_output(self, text: str) -> None:
+        if self._console:
+            self._console.print(
+                plain(text.replace("\r\n", "\n").replace("\r", "\n").expandtabs()), end="", soft_wrap=True
+            )
+
+    def _line(self, text: str) -> None:
+        if self._console and not self._live:
+            self._console.print(plain(text), soft_wrap=True)
+
+    def _draw(self) -> Group:
+        now = time.monotonic()
+        clock = f"{now - self._began:.0f} s" + (f" of at most {self._budget:.0f}" if self._budget else "")
+        lines = [plain(line, "dim") for line in self._recent]
+        lines.append(Text.assemble("-\\|/"[int(now * 4) % 4], " ", (clock, "bold"), "  ", plain(self._doing)))
+        for line in lines:
+            line.no_wrap, line.overflow = True, "ellipsis"
+        return Group(*lines)

@@ -1,0 +1,97 @@
+"""A result on one calm screen. Everything here goes to standard error."""
+
+import sys
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from loadertune.model.finding import Finding
+from loadertune.model.result import Result
+from loadertune.report import words
+
+WIDTH = 80
+
+
+def stderr_console() -> Console:
+    console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False)
+    console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
+    return console
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(words.printable(text), style)
+
+
+def say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
+    for line in plain(text, style).wrap(console, console.width - indent):
+        line.rstrip()
+        console.print(Text(" " * indent) + line, soft_wrap=True)
+
+
+def print_error(console: Console, message: str) -> None:
+    """Unwrapped, so that paths and commands in it can be copied."""
+    console.print(Text("Error: ", "bold red") + plain(message), soft_wrap=True)
+
+
+def print_result(console: Console, result: Result) -> None:
+    console.print()
+    say(console, result.workload.target, "bold")
+    say(console, words.machine_line(result.machine), "yellow" if result.machine.like else "dim")
+    console.print()
+    leading = words.against_baseline(result)
+    say(console, words.verdict(result), "bold red" if leading else "bold green")
+    console.print()
+    for finding in leading:
+        _print_problem(console, finding)
+    if result.estimates:
+        console.print(_table(result))
+        console.print()
+    others = [finding for finding in result.findings if finding not in leading]
+    for finding in others:
+        if finding.level == "problem" or finding.fix:
+            _print_problem(console, finding)
+    if notes := [finding for finding in others if finding.level == "note" and not finding.fix]:
+        for finding in notes:
+            say(console, finding.message)
+        console.print()
+    if rows := words.sizing(result):
+        console.print(_sizing(rows))
+        console.print()
+    say(console, f"{words.assumptions(result)} {words.method(result)}", "dim")
+    console.print()
+
+
+def _print_problem(console: Console, finding: Finding) -> None:
+    say(console, finding.code, "bold yellow")
+    say(console, words.finding_text(finding), indent=2)
+    for line in finding.fix.splitlines():
+        console.print(plain(f"    {line}", "cyan"), soft_wrap=len(line) <= WIDTH - 4)
+    console.print()
+
+
+def _table(result: Result) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 0, 0, 1), expand=True)
+    table.add_column("", width=1)
+    table.add_column("Settings", ratio=1)
+    for name in words.COLUMNS:
+        table.add_column(name, justify="right", no_wrap=True, min_width=7)
+    for estimate in words.worth_comparing(result):
+        chosen = estimate.settings == result.recommendation.settings
+        table.add_row(
+            ">" * chosen,
+            words.label(estimate, result),
+            *words.figures(estimate),
+            style="bold" if chosen else "",
+        )
+    return table
+
+
+def _sizing(rows: list[tuple[str, str]]) -> Table:
+    table = Table(box=None, pad_edge=False, show_header=False)
+    table.add_column()
+    for _ in rows:
+        table.add_column(justify="right")
+    table.add_row("For a step of at least", *(step for step, _ in rows))
+    table.add_row("these workers are enough", *(workers for _, workers in rows))
+    return table

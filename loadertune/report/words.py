@@ -1,0 +1,153 @@
+"""The sentences and rows that every kind of report shares."""
+
+import re
+
+from loadertune.model.finding import Finding
+from loadertune.model.machine import Machine
+from loadertune.model.result import Estimate, Result
+from loadertune.model.units import counted, format_bytes, format_number, format_seconds
+
+COLUMNS = ("Start", "Epoch", "Shutdown", "Memory", "Run")
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PLATFORMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
+_MOST_ROWS = 6
+
+
+def printable(text: str) -> str:
+    """Control characters are spelled out, so that a name cannot move the cursor or recolour the screen."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def platform_name(platform: str) -> str:
+    return _PLATFORMS.get(platform, platform)
+
+
+def place(machine: Machine) -> str:
+    real = platform_name(machine.platform)
+    return f"{platform_name(machine.rules_of)} rules, emulated on {real}" if machine.like else real
+
+
+def machine_line(machine: Machine) -> str:
+    held = "" if machine.cpus_limited_by == "the machine" else f" (by {machine.cpus_limited_by})"
+    cores = f"{machine.cpus:g} core{'s' * (machine.cpus != 1)}{held}"
+    return f"{place(machine)}, {cores}, {format_bytes(machine.memory_total)}, Python {machine.python}, torch {machine.torch}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}×" if ratio < 1.2 else f"{format_number(ratio)}×"
+
+
+def against_baseline(result: Result) -> list[Finding]:
+    return [finding for finding in result.findings if finding.rules_out(result.baseline.settings)]
+
+
+def verdict(result: Result) -> str:
+    ours, theirs, gain = result.recommendation, result.baseline, result.gain
+    whose = "your settings" if result.workload.own_settings else "PyTorch's defaults"
+    run = (
+        ""
+        if ours.projected_seconds is None
+        else f"{format_seconds(ours.projected_seconds)} for {counted(result.workload.epochs, 'epoch')}"
+    )
+    lead = "Interrupted; this is the best so far. " if result.interrupted else ""
+    if ours.settings == theirs.settings:
+        if result.interrupted or any(finding.code == "budget-too-small" for finding in result.findings):
+            return f"{lead}Keep {whose} ({theirs.settings}) for now: nothing better was verified."
+        return f"Keep {whose} ({theirs.settings}): nothing safe was clearly faster. {run}."
+    if reasons := against_baseline(result):
+        cost = (
+            f", against {format_seconds(theirs.projected_seconds)} now"
+            if run and theirs.projected_seconds
+            else ""
+        )
+        return f"{lead}Do not keep {whose} ({theirs.settings}): {reasons[0].code}. Use {ours.settings}{': ' if run else ''}{run}{cost}."
+    if gain is None or theirs.projected_seconds is None:
+        return f"{lead}Use {ours.settings}{': ' if run else ''}{run}. Your own settings are outside the limits given."
+    return f"{lead}{times(gain.ratio)} faster than {whose} ({times(gain.low)} to {times(gain.high)}): {run}, not {format_seconds(theirs.projected_seconds)}."
+
+
+def worth_comparing(result: Result) -> list[Estimate]:
+    """The answer, the baseline, the fastest, the best of each start method, then other worker counts."""
+    ranked = sorted(result.estimates, key=lambda estimate: estimate.projected_seconds)
+    eligible = [estimate for estimate in ranked if estimate.eligible]
+    rows = [
+        result.estimate_of(result.recommendation.settings),
+        result.estimate_of(result.baseline.settings),
+        *eligible[:1],
+    ]
+    kept = [row for row in dict.fromkeys(rows) if row]
+    most = result.recommendation.settings.num_workers
+    for aspect in ("multiprocessing_context", "num_workers"):
+        for estimate in sorted(eligible, key=lambda e: e.settings.num_workers > most):
+            if all(getattr(estimate.settings, aspect) != getattr(row.settings, aspect) for row in kept):
+                kept.append(estimate)
+    return sorted(kept[:_MOST_ROWS], key=lambda estimate: estimate.projected_seconds)
+
+
+def label(estimate: Estimate, result: Result) -> str:
+    tags = ["baseline"] * (estimate.settings == result.baseline.settings) + ["ruled out"] * (
+        not estimate.eligible
+    )
+    return f"{estimate.settings} ({', '.join(tags)})" if tags else str(estimate.settings)
+
+
+def figures(estimate: Estimate) -> list[str]:
+    """One for each of COLUMNS."""
+    return [
+        format_seconds(estimate.start_seconds),
+        format_seconds(estimate.epoch_seconds),
+        format_seconds(estimate.shutdown_seconds) if estimate.settings.num_workers else "-",
+        format_bytes(estimate.memory_bytes) if estimate.memory_bytes else "-",
+        format_seconds(estimate.projected_seconds),
+    ]
+
+
+def finding_text(finding: Finding) -> str:
+    speedup = finding.speedup_if_fixed
+    if speedup is None:
+        return finding.message
+    return finding.message + (
+        f" Fixed, the run could be {times(speedup)} faster."
+        if speedup > 1.1
+        else " Fixing it would gain little speed."
+    )
+
+
+def assumptions(result: Result) -> str:
+    workload = result.workload
+    how = {"assumed": ", a guess", "counted": ", counted"}.get(workload.batches_from, "")
+    size = f"of {workload.batch_size}" if workload.batch_size else "as the dataset gives them"
+    size += "" if workload.own_settings else " (--batch-size)"
+    step = (
+        f"a {format_seconds(workload.step_seconds)} training step"
+        if workload.step_seconds
+        else "no training step"
+    )
+    return f"Assumed {counted(workload.epochs, 'epoch')} (--epochs) of {counted(workload.batches, 'batch')}{how} (--batches) {size}, and {step} (--step-time)."
+
+
+def method(result: Result) -> str:
+    chosen, gain, machine = result.estimate_of(result.recommendation.settings), result.gain, result.machine
+    parts = [f"{counted(len(result.trials), 'trial')} in {format_seconds(result.tuning_seconds)}"]
+    if chosen:
+        parts.append("the run was timed whole" if chosen.timed_whole else "the run was sampled and projected")
+    if gain:
+        parts.append(
+            f"{gain.rounds} interleaved rounds give the 90% interval"
+            if gain.interleaved
+            else "the race was not interleaved"
+        )
+    text = "; ".join(parts) + "."
+    if result.data_check == "passed" and result.recommendation.settings.num_workers:
+        text += " Data check passed."
+    if machine.accelerator:
+        return f"{text} Times include the copy to {machine.accelerator}."
+    return f"{text} pin_memory was not searched: no accelerator {'under these rules' if machine.like == 'macos' else 'here'} can pin."
+
+
+def sizing(result: Result) -> list[tuple[str, str]]:
+    return (
+        [(format_seconds(step), str(workers)) for step, workers in result.sizing]
+        if len(result.sizing) > 1
+        else []
+    )

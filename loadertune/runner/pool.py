@@ -1,0 +1,164 @@
+"""Keeps hosts for as long as they are clean, and gives each request one that it can trust."""
+
+import math
+import secrets
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+from loadertune.errors import LoadertuneError
+from loadertune.model.messages import Build, Built, Measure, Profile, Read, Ready, Refused
+from loadertune.model.reading import Hotspot, Reading
+from loadertune.model.settings import Settings
+from loadertune.model.trial import Failure, Trial
+from loadertune.runner.guard import Guard
+from loadertune.runner.host import Host
+from loadertune.runner.watchdog import Patience
+
+_DEAR_SHARE = 0.12  # of the budget, for one build
+
+
+class Wear(IntEnum):
+    """What a host's dataset has been through. A request needs a host no more worn than it will leave it."""
+
+    FORKED = 0
+    PICKLED = 1  # its tensors have moved to shared memory for good
+    READ = 2  # it may have opened files or started threads that workers would inherit
+    SPENT = 3  # its cache is warm, so even in-process timings would lie
+
+    @classmethod
+    def after(cls, settings: Settings) -> "Wear":
+        if not settings.num_workers:
+            return cls.READ
+        return cls.FORKED if settings.multiprocessing_context == "fork" else cls.PICKLED
+
+
+@dataclass
+class _Lease:
+    host: Host
+    wear: Wear = Wear.FORKED
+
+
+class HostPool:
+    def __init__(self, build: Build, file_system_sharing: bool, echo: Callable[[str], None] | None) -> None:
+        self.deadline = math.inf
+        self.builds = 0
+        self.rebuild_seconds = 0.0
+        self.frugal = False  # one host at a time, and as few as possible
+        self._build, self._file_system_sharing, self._echo = build, file_system_sharing, echo
+        self._leases: list[_Lease] = []
+        self._spare: Host | None = None
+        self._started = 0
+        self._asked_at = time.monotonic()
+        self._guard = Guard(Path(tempfile.gettempdir()) / f"loadertune-{secrets.token_hex(4)}")
+
+    def open(self, free_memory: int, cpus: float) -> Built:
+        """Builds the dataset for the first time, however long that takes, and starts the budget."""
+        first = self._start()
+        if cpus >= 2 and free_memory > 4 << 30:
+            self._spare = self._start()  # its imports overlap the first one's, while nothing is timed
+        built = self._prepare(first)
+        if isinstance(built, Failure):
+            said = f" Its last output:\n{built.traceback}" if built.traceback else ""
+            raise LoadertuneError(f"While building {self._build.options.target.name}, {built.message}.{said}")
+        workload, budget = built.workload, self._build.options.budget_seconds
+        self.deadline = time.monotonic() + budget
+        self.rebuild_seconds = workload.import_seconds + workload.build_seconds
+        size = workload.residence.imports + workload.residence.dataset
+        self.frugal = self.rebuild_seconds > _DEAR_SHARE * budget or size > free_memory / 4
+        return built
+
+    def close(self) -> None:
+        try:
+            self._guard.close()
+        finally:
+            for host in filter(None, [self._spare, *(lease.host for lease in self._leases)]):
+                host.stop()
+
+    def seconds_to_ready(self, settings: Settings) -> float:
+        return 0.0 if self._suitable(Wear.after(settings)) else self.rebuild_seconds
+
+    def measure(self, request: Measure, batch_seconds: float | None) -> Trial:
+        answer, lease = self._ask(request, Wear.after(request.settings), batch_seconds)
+        trial = answer if isinstance(answer, Trial) else Trial(request.settings, failure=answer)
+        return replace(
+            trial, failure=self._named(trial.failure, lease), wall_seconds=time.monotonic() - self._asked_at
+        )
+
+    def read(self, request: Read, batch_seconds: float | None, host: int | None = None) -> Reading:
+        answer, lease = self._ask(request, Wear.after(request.settings), batch_seconds, host)
+        reading = answer if isinstance(answer, Reading) else Reading(request.settings, failure=answer)
+        return replace(
+            reading, failure=self._named(reading.failure, lease), host=lease.host.number if lease else 0
+        )
+
+    def retire_in_process_hosts(self) -> None:
+        for lease in self._leases:
+            if lease.wear is Wear.READ:
+                lease.wear = Wear.SPENT
+
+    def profile(self, seconds: float) -> list[Hotspot]:
+        answer, _ = self._ask(Profile(seconds), Wear.READ, None)
+        return answer if isinstance(answer, list) else []
+
+    @staticmethod
+    def _named(failure: Failure | None, lease: _Lease | None) -> Failure | None:
+        if failure is None or lease is None or failure.code == "out-of-time":
+            return failure
+        return lease.host.output.cause(failure.message) or failure
+
+    def _suitable(self, wear: Wear, number: int | None = None) -> _Lease | None:
+        self._leases = [lease for lease in self._leases if lease.host.alive]
+        fit = (lease for lease in self._leases if lease.wear <= wear)
+        return max(fit, key=lambda lease: (lease.host.number == number, lease.wear), default=None)
+
+    def _ask(
+        self, request: object, wear: Wear, batch_seconds: float | None, number: int | None = None
+    ) -> tuple[Any, _Lease | None]:
+        lease = self._suitable(wear, number)
+        if lease is None:
+            if time.monotonic() + self.rebuild_seconds > self.deadline:
+                return Failure("out-of-time", "the budget left no time to build the dataset again"), None
+            self._make_room()
+            host, self._spare = self._spare or self._start(), None
+            if isinstance(built := self._prepare(host), Failure):
+                return built, None
+            lease = self._leases[-1]
+        lease.wear = wear
+        self._asked_at = time.monotonic()
+        return lease.host.ask(request, Patience(self.deadline, batch_seconds)), lease
+
+    def _make_room(self) -> None:
+        """Keeps at most one other host: the race needs one that has read in-process and one that has not."""
+        usable = [lease for lease in self._leases if lease.wear < Wear.SPENT]
+        kept = [] if self.frugal else sorted(usable, key=lambda lease: lease.wear is Wear.PICKLED)[:1]
+        for lease in self._leases:
+            if lease not in kept:
+                lease.host.stop()
+        self._leases = kept
+
+    def _start(self) -> Host:
+        self._started += 1
+        return Host(self._guard, self._started, self._file_system_sharing, self._echo)
+
+    def _prepare(self, host: Host) -> Built | Failure:
+        self._leases.append(_Lease(host))
+        patience = Patience(self.deadline)
+        answer = host.answer(patience)
+        if isinstance(answer, Ready):
+            self.builds += 1
+            answer = host.ask(self._build, patience)
+        if isinstance(answer, Refused):
+            said = host.output.last_lines(4) if "exited while" in answer.message else ""
+            message = answer.message + (f"\nIt printed:\n{said}" if said else "")
+            host.stop()
+            if self.builds == 1:
+                raise LoadertuneError(message)
+            self.frugal = True  # it may hold a lock or a port that only one process can have
+            return Failure("crash", "the dataset could not be built again", message)
+        assert isinstance(answer, Built | Failure)
+        return answer

@@ -1,0 +1,231 @@
+"""Decides which readings the data checks need, and takes them."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from loadertune.diagnose import data, hazards, indexed
+from loadertune.diagnose.data import Evidence
+from loadertune.errors import LoadertuneError
+from loadertune.model.messages import Read
+from loadertune.model.reading import Reading
+from loadertune.model.settings import Context, Settings
+from loadertune.model.snippet import snippet_for
+from loadertune.runner.pool import HostPool
+from loadertune.tuning.bench import LiveBench
+
+_MANY_WORKERS = 1_000_000
+_SLOWEST_GROUP = 4  # samples that a check fetches at once
+
+
+class Checks:
+    def __init__(
+        self, bench: LiveBench, pool: HostPool, budget_seconds: float, announce: Callable[[str], None]
+    ) -> None:
+        self.evidence = Evidence()
+        self.seconds = 0.0
+        self._bench, self._pool, self._announce = bench, pool, announce
+        self._glance = min(0.6, budget_seconds / 40)
+        self._counting = budget_seconds / 20  # how long a stream gets to reach its end
+
+    def survey(self) -> None:
+        """Reads with two workers, restarting and persistent, in the first start method that works."""
+        for context in self._bench.space.contexts:
+            for workers in (2, 1):
+                settings = self._quick(context, workers)
+                if self._bench.allows(settings) and self._survey(settings):
+                    return
+
+    def survey_pickling(self) -> None:
+        """Whether workers that unpickle the dataset get the same data, as they must on macOS and Windows."""
+        if any(reading.settings.multiprocessing_context != "fork" for reading in self.evidence.readings):
+            return
+        for context in hazards.PICKLING:
+            settings = Settings(1, context)
+            if self._bench.allows(settings.but(persistent_workers=True)) or self._bench.allows(settings):
+                if self._bench.affords(settings, "probe"):
+                    self._read(settings, (0,))
+                return
+
+    def _quick(self, context: Context, workers: int) -> Settings:
+        preload = (
+            context == "forkserver" and self._bench.space.platform != "darwin" and self._bench.space.remedies
+        )
+        return Settings(workers, context, remedies=("preload",) if preload else ())
+
+    def _survey(self, settings: Settings) -> bool:
+        reading = self._read(settings, (0, 1), whole_seconds=self._counting)
+        if reading.failure and not reading.moved_handles and self._deserves_another_try(reading):
+            self.evidence.readings.remove(reading)
+            reading = self._read(settings, (0, 1), whole_seconds=self._counting)
+        if reading.failure or (reading.moved_handles and settings.num_workers > 1):
+            return bool(reading.failure and reading.failure.code == "out-of-time")
+        if (self._bench.workload.stream and not reading.passes[0].complete) or self._is_slow_to_count(
+            reading
+        ):
+            self._pose(settings)
+        if self._bench.workload.epochs > 1 and not self._is_slow():
+            self._read(settings.but(persistent_workers=True), self._epochs(reading))
+        return True
+
+    def _is_slow(self) -> bool:
+        return self._bench.sample_seconds > self._glance
+
+    def _is_slow_to_count(self, reading: Reading) -> bool:
+        return self._bench.workload.stream and (
+            self._pool.frugal or reading.passes[0].seconds > self._counting / 2
+        )
+
+    def _deserves_another_try(self, reading: Reading) -> bool:
+        """Reading in-process tells a broken dataset, or a merely slow one, from a fault of the workers."""
+        failure = reading.failure
+        assert failure
+        silent = failure.code == "hang" and "lock" not in failure.message
+        if self.evidence.references or not (silent or failure.code == "error"):
+            return False
+        reference = self.take_reference()
+        if reference.failure and reference.failure.code == "error" == failure.code:
+            raise LoadertuneError(
+                f"The dataset fails with and without workers:\n{reference.failure.traceback}", 1
+            )
+        if reference.failure and reference.failure.code == "out-of-time":
+            self.evidence.readings.remove(reading)
+            self._learn(reading)
+            return False
+        return silent and reference.sample_seconds > 1
+
+    def _epochs(self, known: Reading | None) -> tuple[int, ...]:
+        last = self._bench.workload.epochs - 1
+        return (
+            (0, 1, last)
+            if known and known.sets_epoch and last > 1 and not self._bench.workload.stream
+            else (0, 1)
+        )
+
+    def _pose(self, settings: Settings) -> None:
+        among = max(_MANY_WORKERS, self._bench.workload.samples or 0)
+        start = 0.0 if settings.multiprocessing_context == "fork" else 2 * self._bench.workload.import_seconds
+        request = self._request(
+            settings.but(num_workers=1),
+            (0,),
+            pose_among=among,
+            start_seconds=start,
+            whole_seconds=self._counting,
+        )
+        self.evidence.posed = self._take(request)
+
+    def take_reference(self, beside: Reading | None = None) -> Reading:
+        """Reads in-process. This comes last in a host, since it changes what workers would inherit."""
+        workload, readings = self._bench.workload, [r for r in self.evidence.readings if r.passes]
+        known = beside or next(iter(readings), None)
+        epochs = self._epochs(known) if known and known.sets_epoch else (0,)
+        extra: dict[str, Any] = {"is_reference": True}
+        if workload.stream:
+            epochs = (0, *epochs)
+            ended = known is None or known.passes[0].complete
+            extra["whole_seconds"] = (
+                min(2.5 * self._counting, self._bench.seconds_left / 4) if ended else self._counting / 3
+            )
+            posed = self.evidence.posed
+            if not ended and posed and posed.passes and not posed.passes[0].samples:
+                extra["end_by_posing"] = _MANY_WORKERS
+        reference = self._take(self._request(Settings(), epochs, **extra), known.host if known else None)
+        self.evidence.references.append(reference)
+        if known and self._needs_a_worker(reference, known):
+            # The user's own data is what a worker gives, so one worker stands in.
+            stand_in = self._take(
+                self._request(
+                    known.settings.but(num_workers=1, persistent_workers=workload.stream), epochs, **extra
+                )
+            )
+            self.evidence.references.append(replace(stand_in, host=known.host))
+        self._learn(reference)
+        return reference
+
+    def _needs_a_worker(self, reference: Reading, known: Reading) -> bool:
+        workload = self._bench.workload
+        if reference.failure:
+            return reference.failure.code != "out-of-time"
+        if workload.stream or not (workload.has_worker_init and workload.baseline.num_workers):
+            return False
+        changed = indexed.differing_fields(known.passes[0].of(0), reference.passes[0])
+        self.evidence.changed_by_worker_init = changed
+        return bool(changed)
+
+    def verify(self, settings: Settings) -> None:
+        """Checks these very settings, remedies and all. What fails shows in the bench's findings."""
+        workload = self._bench.workload
+        reading = self.evidence.reading_of(settings, workload)
+        counted = next(
+            (r.passes[0] for r in self.evidence.references if r.passes and r.passes[0].complete), None
+        )
+        needs_counting = workload.stream and (counted is not None or not self.evidence.references)
+        if settings.num_workers and (reading is None or (needs_counting and not reading.passes[0].complete)):
+            checked = settings if workload.stream else settings.but(num_workers=min(settings.num_workers, 2))
+            whole = 0.0 if not needs_counting else 2 * counted.seconds + 1 if counted else self._counting
+            reading = self._read(
+                checked,
+                self._epochs(next(iter(self.evidence.readings), None)),
+                whole_seconds=whole,
+                learn=False,
+            )
+        if reading and not reading.failure:
+            reference = self.evidence.reference_for(reading)
+            in_doubt = (
+                reference
+                and reference.host != reading.host
+                and any(
+                    finding.rules_out(settings) for finding in data.judge(reading, self.evidence, workload)
+                )
+            )
+            if reference is None or in_doubt:
+                self.take_reference(reading)
+        if reading:
+            self._learn(reading)
+
+    def _request(self, settings: Settings, epochs: tuple[int, ...], **extra: Any) -> Read:
+        return Read(settings, snippet_for(settings, self._bench.workload), epochs, self._glance, **extra)
+
+    def _read(
+        self, settings: Settings, epochs: tuple[int, ...], whole_seconds: float = 0.0, learn: bool = True
+    ) -> Reading:
+        reading = self._take(self._request(settings, epochs, whole_seconds=whole_seconds))
+        self.evidence.readings.append(reading)
+        if learn:
+            self._learn(reading)
+        return reading
+
+    def _take(self, request: Read, host: int | None = None) -> Reading:
+        self._announce(f"Checking the data with {request.settings}")
+        began = time.monotonic()
+        known = self._bench.sample_seconds * _SLOWEST_GROUP
+        reading = self._pool.read(request, known if known or request.settings.num_workers else None, host)
+        self.seconds += time.monotonic() - began
+        return reading
+
+    def _learn(self, reading: Reading) -> None:
+        bench, workload = self._bench, self._bench.workload
+        if reading.passes:
+            bench.sample_seconds = reading.sample_seconds
+            if not workload.batch.bytes:
+                workload = replace(workload, batch=reading.batch)
+            controls = tuple(dict.fromkeys(reading.thread_controls + workload.thread_controls))
+            workload = replace(workload, cache=reading.cache or workload.cache, thread_controls=controls)
+            first = reading.passes[0]
+            if workload.stream and first.complete and not reading.settings.num_workers:
+                if not first.samples:
+                    raise LoadertuneError(
+                        f"{workload.target} is empty: it yields no samples. Check its path and its arguments."
+                    )
+                batches = max(
+                    1,
+                    (math.floor if workload.drop_last else math.ceil)(
+                        len(first.samples) / (workload.batch_size or 1)
+                    ),
+                )
+                if workload.batches_from != "given" or batches < workload.batches:
+                    workload = replace(workload, batches=batches, batches_from="counted")
+        bench.workload = workload
+        bench.learn(data.findings_of(self.evidence, workload))
