@@ -75,7 +75,7 @@ def _cost_of_workers(
         and busy > 0.6
         and "one-thread" not in best.settings.remedies
     )
-    if (symptoms.handover_bound(trial, workload) and extra > loading * busy / 2) or (
+    if (symptoms.handover_bound(trial) and extra > loading * busy / 2) or (
         slower and workload.batch.bytes > 1 << 23
     ):
         batch = workload.batch
@@ -104,6 +104,8 @@ def sizing(estimates: list[Estimate]) -> tuple[tuple[float, int], ...]:
         if estimate.eligible and estimate.batch_seconds:
             workers = estimate.settings.num_workers
             rates[workers] = min(rates.get(workers, math.inf), estimate.batch_seconds)
+    alone = rates.get(0, 0.0)  # a short epoch has too few waves to show that nothing beats linear
+    rates = {workers: max(rate, alone / max(1, workers)) for workers, rate in rates.items()}
     for workers, rate in list(rates.items()):
         for fewer in (1 << power for power in range(workers.bit_length())):
             rates.setdefault(fewer, rate * workers / fewer)  # each of fewer workers does at least as much

@@ -82,6 +82,8 @@ def findings_of(evidence: Evidence, workload: Workload) -> list[Finding]:
             findings += faults.of_failure(reference.settings, reference.failure, fewer_worked=False)
     if evidence.changed_by_worker_init:
         findings.append(hazards.needs_its_worker_init(evidence.changed_by_worker_init))
+    if any(finding.code == "duplicated-samples" for finding in findings):
+        findings = [finding for finding in findings if finding.code != "epoch-length-changes"]  # its symptom
     return merged(findings)
 
 

@@ -34,7 +34,7 @@ def of_failure(settings: Settings, failure: Failure, fewer_worked: bool) -> Iter
         ban = replace(ban, min_workers=1)  # finding out whether fewer would do costs too much
     if failure.code == "hang" and context == "fork":
         message += " A forked worker inherits locks and pools, but not the threads that serve them."
-        fix = "if self.pid != os.getpid():  # before each use; set self.pid = None in __init__\n    self.pid, self.pool = os.getpid(), ThreadPoolExecutor()"
+        fix = "if self.pid != os.getpid():  # before each use; None at first\n    self.pid, self.pool = os.getpid(), ThreadPoolExecutor()"
     if failure.code == "worker-died" and "Killed" in failure.message:
         message += " That is usually the system ending a process for lack of memory."
     yield Finding(failure.code, message, "problem", fix, (ban,))
@@ -50,7 +50,7 @@ def _not_picklable(failure: Failure) -> Finding:
         "Define functions at the top level of a module, and open files on first use."
     )
     is_function = "lambda" in failure.message or "local" in failure.message
-    fix = "def transform(sample):  # at the top level, not a lambda or a nested function\n    ..."
+    fix = "def transform(sample):  # at the top level, not a lambda\n    ..."
     reopen = (
         "def __getstate__(self):  # and open it again where it is None\n    return {**vars(self), %r: None}"
     )

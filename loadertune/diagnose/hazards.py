@@ -12,7 +12,7 @@ PICKLING: tuple[Context, ...] = ("forkserver", "spawn")
 _SHARDING = """\
 info = torch.utils.data.get_worker_info()  # in __iter__
 first, stride = (info.id, info.num_workers) if info else (0, 1)
-for item in items[first::stride]:  # any shuffle must be the same in all workers"""
+for item in items[first::stride]:  # shuffle alike in every worker"""
 _RESEEDING = {
     "Generator": " = numpy.random.default_rng(info.seed)",
     "RandomState": ".seed(info.seed % 2**32)",
@@ -64,7 +64,7 @@ def shared_handle(reading: Reading) -> Finding:
         "started, so they can read each other's records. Open it in each process."
     )
     name = handle.rpartition(".")[2] if handle.rpartition(".")[2].isidentifier() else "file"
-    fix = f"if self.pid != os.getpid():  # before each read; set self.pid = None in __init__\n    self.pid, self.{name} = os.getpid(), open(...)"
+    fix = f"if self.pid != os.getpid():  # before each read; None at first\n    self.pid, self.{name} = os.getpid(), open(...)"
     return _problem("shared-handle", message, fix, Ban(min_workers=2, contexts=("fork",)))
 
 
@@ -91,14 +91,16 @@ def stale_epoch(reading: Reading) -> Finding:
     message = (
         f"Persistent workers stay in the first epoch: `{method}` changes only the training process's copy."
     )
-    fix = "self.epoch = torch.zeros((), dtype=torch.long).share_memory_()  # in __init__\nself.epoch.fill_(epoch)  # in set_epoch"
+    fix = (
+        "self.epoch = torch.tensor(0).share_memory_()  # in __init__\nself.epoch.fill_(epoch)  # in set_epoch"
+    )
     return _problem("stale-epoch", message, fix, Ban(persistent=True))
 
 
 def repeated_epoch(counters: list[str]) -> Finding:
     state = names(counters) if counters else "its state"
     message = f"Workers that restart repeat the first epoch: `__iter__` advances {state} in a copy that ends with the worker."
-    fix = "def set_epoch(self, epoch):  # call it before each epoch, and do not count in __iter__\n    self.epoch = epoch"
+    fix = "def set_epoch(self, epoch):  # call it each epoch; no counting in __iter__\n    self.epoch = epoch"
     return _problem("repeated-epoch", message, fix, Ban(persistent=False))
 
 

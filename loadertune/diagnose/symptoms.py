@@ -17,24 +17,31 @@ def loading_seconds(trial: Trial, workload: Workload) -> float:
     return max(first.seconds - first.batches * workload.step_seconds, 1e-9)
 
 
-def cores_busy(alone: Trial, workload: Workload) -> float:
-    """While loading in-process: near 0 waits on storage, and above 1 runs threads."""
-    return alone.usage.host_cpu_seconds / loading_seconds(alone, workload) if alone.usage else 1.0
+def cores_busy(trial: Trial, workload: Workload) -> float:
+    """In the training process, outside its steps. Without workers, near 0 is storage and above 1 is threads."""
+    usage = trial.usage
+    if usage is None:
+        return 1.0
+    return usage.host_cpu_seconds / max(usage.seconds - usage.batches * workload.step_seconds, 1e-9)
 
 
 def cpu_per_batch(trial: Trial) -> tuple[float, float]:
     """CPU seconds in the training process and in all workers."""
-    usage, batches = trial.usage, trial.epochs[0].batches
-    return (usage.host_cpu_seconds / batches, usage.worker_cpu_seconds / batches) if usage else (0.0, 0.0)
+    usage = trial.usage
+    return (
+        (usage.host_cpu_seconds / usage.batches, usage.worker_cpu_seconds / usage.batches)
+        if usage
+        else (0, 0)
+    )
 
 
-def receiving_share(trial: Trial, workload: Workload) -> float:
+def receiving_share(trial: Trial) -> float:
     """How much of the time the training process is busy just taking batches over."""
-    return cpu_per_batch(trial)[0] * trial.epochs[0].batches / loading_seconds(trial, workload)
+    return trial.usage.host_cpu_seconds / max(trial.usage.seconds, 1e-9) if trial.usage else 0.0
 
 
-def handover_bound(trial: Trial, workload: Workload) -> bool:
-    return receiving_share(trial, workload) > 0.35
+def handover_bound(trial: Trial) -> bool:
+    return receiving_share(trial) > 0.35
 
 
 def straggler_share(alone: Trial) -> float:
@@ -60,13 +67,13 @@ def foreseen(workload: Workload, alone: Trial | None, probe: Trial | None) -> li
     return [remedy for remedy, shows in signs.items() if shows]
 
 
-def shown(trial: Trial, workload: Workload, alone: Trial | None) -> list[Remedy]:
+def shown(trial: Trial, alone: Trial | None) -> list[Remedy]:
     """Remedies whose symptoms this trial with workers shows."""
     in_workers = cpu_per_batch(trial)[1]
     in_process = cpu_per_batch(alone)[0] if alone else 0.0
     signs: dict[Remedy, bool] = {
         "private-descriptors": trial.stalled_workers > 0,
-        "one-thread": in_workers > 1.5 * in_process + 0.005 and receiving_share(trial, workload) < 0.1,
-        "by-value": trial.batch.small_tensors > 0 and receiving_share(trial, workload) > 0.15,
+        "one-thread": in_workers > 1.5 * in_process + 0.005 and receiving_share(trial) < 0.1,
+        "by-value": trial.batch.small_tensors > 0 and receiving_share(trial) > 0.15,
     }
     return [remedy for remedy, shows in signs.items() if shows]

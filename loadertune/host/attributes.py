@@ -83,6 +83,11 @@ def state_of(dataset: object, collate_fn: object = None) -> dict[str, str]:
             state[path] = repr(thing)
         elif isinstance(thing, torch.Tensor) and thing.ndim == 0 and thing.is_cpu:
             state[path] = repr(thing.item())
+        elif not isinstance(thing, _LEAVES):  # `epoch = 0` in the class body, until it is first advanced
+            defaults = (item for kind in type(thing).__mro__ for item in vars(kind).items())
+            for name, value in defaults:
+                if type(value) is int and not name.startswith("__"):
+                    state.setdefault(f"{path}.{name}".lstrip("."), repr(value))
     return state
 
 

@@ -117,9 +117,12 @@ class TrialRun:
             self._stalls.stalled = 0
         skipped, first_batch, seconds = self._stalls.seconds_skipped, 0.0, 0.0
         self._beat(Beat(starting=True))
-        cpu_began, clock = time.process_time(), Stopwatch()
+        # Persistent workers' later epochs show the CPU time of loading without that of starting.
+        wants_usage = self._usage is None or self._request.settings.persistent_workers
+        workers_began = cpu_seconds_of(internals.worker_pids(self._iterator)) if wants_usage else 0.0
+        clock = Stopwatch()
         batches = iter(loader)
-        start = clock.read()
+        start, host_began = clock.read(), time.process_time()
         beat = self._watch(loader, batches, starting=True)
         for batch in batches:
             if accelerator:
@@ -134,8 +137,10 @@ class TrialRun:
             seconds = clock.read()
             window.count(seconds)
             self._beat(beat)
-            if self._usage is None and self._is_last_batch():
-                self._usage = self._read_usage(beat.workers, time.process_time() - cpu_began)
+            if wants_usage and self._is_last_batch():
+                wants_usage = False
+                cpu = time.process_time() - host_began, max(0.0, cpu_seconds_of(beat.workers) - workers_began)
+                self._usage = Usage(*self._memory(beat.workers), *cpu, window.batches, seconds - start)
                 clock.rewind_to(seconds)
             if window.enough and not self._issued:  # a subclass that ignores its sampler
                 self._cut_short = True
@@ -165,13 +170,11 @@ class TrialRun:
             self._all_issued and internals.drained(self._iterator)
         )
 
-    @staticmethod
-    def _read_usage(workers: tuple[int, ...], host_cpu_seconds: float) -> Usage:
-        worker_cpu_seconds = cpu_seconds_of(workers)
-        # Reading every worker's memory takes long, and they are alike.
-        some = workers[:: max(1, len(workers) // 4)]
-        worker_bytes = memory_of(some) * len(workers) // max(1, len(some))
-        return Usage(memory_of([os.getpid()]), worker_bytes, host_cpu_seconds, worker_cpu_seconds)
+    def _memory(self, workers: tuple[int, ...]) -> tuple[int, int]:
+        if self._usage:
+            return self._usage.host_bytes, self._usage.worker_bytes
+        some = workers[:: max(1, len(workers) // 4)]  # reading them all takes long, and they are alike
+        return memory_of([os.getpid()]), memory_of(some) * len(workers) // max(1, len(some))
 
 
 class NoBatches(Exception):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from loadertune.errors import LoadertuneError
 
-_FORM = re.compile(r"(?P<where>.+?\.py|[\w.-]+):(?P<expression>.+)", re.DOTALL)
+_FORM = re.compile(r"(?P<where>(?:[A-Za-z]:[\\/])?[^:]+\.py|[\w.-]+):(?P<expression>.+)", re.DOTALL)
 
 
 @dataclass(frozen=True)

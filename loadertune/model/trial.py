@@ -46,12 +46,14 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Usage:
-    """Read once the first epoch's last batch has arrived, off the clock."""
+    """Read at an epoch's last batch, off the clock. CPU time covers `batches` batches and `seconds`."""
 
     host_bytes: int
     worker_bytes: int
     host_cpu_seconds: float
     worker_cpu_seconds: float
+    batches: int
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """A result on one calm screen. Everything here goes to standard error."""
 
+import re
 import sys
+import textwrap
 
 from rich.console import Console
 from rich.table import Table
@@ -11,6 +13,7 @@ from loadertune.model.result import Result
 from loadertune.report import words
 
 WIDTH = 80
+_NUMBER_AND_UNIT = re.compile(r"(\d) (?=(?:ms|s|min|h|[KMGT]B)\b)")
 
 
 def stderr_console() -> Console:
@@ -24,9 +27,12 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
-    for line in plain(text, style).wrap(console, console.width - indent):
-        line.rstrip()
-        console.print(Text(" " * indent) + line, soft_wrap=True)
+    margin = " " * indent
+    for paragraph in _NUMBER_AND_UNIT.sub("\\1\xa0", words.printable(text)).split("\n"):
+        wrapped = textwrap.fill(
+            paragraph, console.width, initial_indent=margin, subsequent_indent=margin, break_on_hyphens=False
+        )
+        console.print(Text(wrapped.replace("\xa0", " "), style), soft_wrap=True)
 
 
 def print_error(console: Console, message: str) -> None:
@@ -71,19 +77,15 @@ def _print_problem(console: Console, finding: Finding) -> None:
 
 
 def _table(result: Result) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 0, 0, 1), expand=True)
-    table.add_column("", width=1)
-    table.add_column("Settings", ratio=1)
+    table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 0, 0, 2), expand=True)
+    table.add_column("  Settings", ratio=1)
     for name in words.COLUMNS:
-        table.add_column(name, justify="right", no_wrap=True, min_width=7)
+        table.add_column(name, justify="right", no_wrap=True)
     for estimate in words.worth_comparing(result):
         chosen = estimate.settings == result.recommendation.settings
-        table.add_row(
-            ">" * chosen,
-            words.label(estimate, result),
-            *words.figures(estimate),
-            style="bold" if chosen else "",
-        )
+        label = Table.grid(padding=(0, 1))
+        label.add_row(">" if chosen else " ", words.label(estimate, result))
+        table.add_row(label, *words.figures(estimate), style="bold" if chosen else "")
     return table
 
 

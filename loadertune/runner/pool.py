@@ -56,10 +56,10 @@ class HostPool:
         self._asked_at = time.monotonic()
         self._guard = Guard(Path(tempfile.gettempdir()) / f"loadertune-{secrets.token_hex(4)}")
 
-    def open(self, free_memory: int, cpus: float) -> Built:
+    def open(self, free_memory: int, spare: bool) -> Built:
         """Builds the dataset for the first time, however long that takes, and starts the budget."""
         first = self._start()
-        if cpus >= 2 and free_memory > 4 << 30:
+        if spare and free_memory > 4 << 30:
             self._spare = self._start()  # its imports overlap the first one's, while nothing is timed
         built = self._prepare(first)
         if isinstance(built, Failure):

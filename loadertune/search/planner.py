@@ -153,7 +153,7 @@ class Planner:
         best = self._climb(template, self.first_guess(template))
         if best is None:
             return
-        for remedy in symptoms.shown(self._tried[best.settings], self._workload, self._alone):
+        for remedy in symptoms.shown(self._tried[best.settings], self._alone):
             cured = best.settings.adding(remedy)
             if cured != best.settings and self._usable(remedy, cured):
                 trial = self._score(cured)
@@ -235,7 +235,7 @@ class Planner:
         )
         saved = min(waiting, (waiting + self._workload.training_seconds) / 2)
         at_best = estimate.projected_seconds - saved + extra / 2
-        if self._is_far_behind(estimate) and symptoms.handover_bound(self._tried[settings], self._workload):
+        if self._is_far_behind(estimate) and symptoms.handover_bound(self._tried[settings]):
             return False
         return at_best < estimate.projected_seconds * (1 - _WORTH_A_TRIAL)
 

@@ -30,6 +30,8 @@ def confirm(bench: Bench) -> None:
         best, chosen = fastest(estimates), choose(estimates, bench.space)
         if best is None or chosen is None or best.projected_seconds < NEGLIGIBLE_SECONDS:
             return
+        if chosen.settings == bench.workload.baseline:
+            return
         # The baseline has its turn in the race.
         rivals = (e for e in estimates if e.settings != bench.workload.baseline)
         close = [e for e in rivals if e.projected_seconds < _CLOSE * best.projected_seconds]

@@ -1,15 +1,17 @@
 """The search's bench, backed by real hosts and a real budget."""
 
+import os
 import time
-from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol
 
 from loadertune.diagnose import data, faults, limits, symptoms
 from loadertune.model.finding import Finding
 from loadertune.model.machine import Machine
 from loadertune.model.messages import Effort, Measure
 from loadertune.model.options import Options
-from loadertune.model.privacy import scrub
+from loadertune.model.privacy import scrub, secrets_of
+from loadertune.model.result import Estimate
 from loadertune.model.settings import Settings
 from loadertune.model.snippet import snippet_for
 from loadertune.model.trial import Purpose, Trial
@@ -30,6 +32,12 @@ _WINDOW_SHARE = 0.008  # of the budget, for one epoch's sample
 _LONG_RUN = 20.0
 
 
+class Listener(Protocol):
+    def doing(self, what: str) -> None: ...
+    def budget_began(self, seconds: float) -> None: ...
+    def measured(self, trial: Trial, estimate: Estimate | None) -> None: ...
+
+
 class LiveBench:
     def __init__(
         self,
@@ -38,8 +46,7 @@ class LiveBench:
         machine: Machine,
         space: Space,
         workload: Workload,
-        secrets: list[str],
-        announce: Callable[[str], None],
+        listener: Listener,
     ) -> None:
         self.space, self.workload, self.machine = space, workload, machine
         self.trials: list[Trial] = []
@@ -48,9 +55,9 @@ class LiveBench:
         self.in_process_must_wait = False
         self.no_more_builds = False
         self.ran_out_of_time = False
-        self.on_trial: Callable[[Trial], None] = lambda trial: None
+        self.secrets = secrets_of([options.target, *filter(None, [options.collate_fn])], os.environ)
         self._data_findings: list[Finding] = []
-        self._pool, self._options, self._secrets, self._announce = pool, options, secrets, announce
+        self._pool, self._options, self._listener = pool, options, listener
         self._offset = 0
 
     @property
@@ -59,7 +66,9 @@ class LiveBench:
 
     def learn(self, data_findings: list[Finding] | None = None) -> None:
         self._data_findings = self._data_findings if data_findings is None else data_findings
-        self.findings = data.merged([*self._data_findings, *faults.findings_of(self.trials, self.workload)])
+        # A ruled-out setting is timed only to say what it would gain, and misbehaves as expected.
+        trials = [t for t in self.trials if not any(f.rules_out(t.settings) for f in self._data_findings)]
+        self.findings = data.merged([*self._data_findings, *faults.findings_of(trials, self.workload)])
 
     def limit_on(self, settings: Settings) -> Finding | None:
         return limits.exceeded(settings, self.workload, self.machine, self._options.max_memory, self.trials)
@@ -143,7 +152,7 @@ class LiveBench:
     def measure(
         self, settings: Settings, purpose: Purpose, hopeless_batch_seconds: float | None = None
     ) -> Trial:
-        self._announce(f"{_VERBS[purpose]} {settings}")
+        self._listener.doing(f"{_VERBS[purpose]} {settings}")
         workload = self.workload
         cut = workload.batches_from == "given" or purpose == "if-fixed"
         request = Measure(
@@ -164,7 +173,7 @@ class LiveBench:
         trial = self._pool.measure(request, self._wave_seconds(settings, busy=1.0) + workload.step_seconds)
         if trial.failure:
             message, traceback = (
-                scrub(text, self._secrets) for text in (trial.failure.message, trial.failure.traceback)
+                scrub(text, self.secrets) for text in (trial.failure.message, trial.failure.traceback)
             )
             trial = replace(trial, failure=replace(trial.failure, message=message, traceback=traceback))
         trial = replace(trial, purpose=purpose)
@@ -174,7 +183,7 @@ class LiveBench:
         self.add(trial)
         if trial.ok and not settings.num_workers and (workload.cache or _warmed_up(trial)):
             self._pool.retire_in_process_hosts()
-        self.on_trial(trial)
+        self._listener.measured(trial, project(trial, self.workload) if trial.ok else None)
         return trial
 
     def add(self, trial: Trial) -> None:

@@ -1,34 +1,28 @@
 """The order of a tuning's stages."""
 
 import contextlib
-import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Protocol
 
 from loadertune.diagnose import bottleneck
 from loadertune.diagnose.data import DATA_CODES
 from loadertune.errors import LoadertuneError
-from loadertune.model.machine import Machine
 from loadertune.model.messages import Build
 from loadertune.model.options import Options
-from loadertune.model.privacy import secrets_of
 from loadertune.model.reading import Hotspot
-from loadertune.model.result import Estimate, Result
+from loadertune.model.result import Result
 from loadertune.model.settings import CONTEXTS, Settings
-from loadertune.model.trial import Trial
 from loadertune.runner.pool import HostPool
 from loadertune.search import race
 from loadertune.search.bench import Space
 from loadertune.search.choice import choose
 from loadertune.search.planner import Planner
-from loadertune.search.projection import project
 from loadertune.search.storage import check_is_study, identity, open_study
 from loadertune.search.study import Search, quiet_optuna
 from loadertune.system.allowance import Allowance
 from loadertune.system.rules import rules_for
-from loadertune.tuning.bench import LiveBench
+from loadertune.tuning.bench import Listener, LiveBench
 from loadertune.tuning.checks import Checks
 from loadertune.tuning.summary import Summary
 
@@ -36,22 +30,24 @@ _MOST_VERIFICATIONS = 6
 _PROFILE_SECONDS = 0.4
 
 
-class Listener(Protocol):
-    def doing(self, what: str) -> None: ...
-    def budget_began(self, seconds: float) -> None: ...
-    def measured(self, trial: Trial, estimate: Estimate | None) -> None: ...
-
-
 def run(options: Options, listener: Listener, echo: Callable[[str], None] | None) -> Result:
     """A KeyboardInterrupt after the dataset is built gives the best so far, marked `interrupted`."""
-    rules = rules_for(options.like, options.contexts)
     if options.study:
         check_is_study(options.study)
+    with open_bench(options, listener, echo) as (pool, bench), quiet_optuna():
+        checks = Checks(bench, pool, options.budget_seconds, listener.doing)
+        return _Tuning(options, pool, bench, checks).run()
+
+
+@contextlib.contextmanager
+def open_bench(
+    options: Options, listener: Listener, echo: Callable[[str], None] | None, spare_host: bool = True
+) -> Iterator[tuple[HostPool, LiveBench]]:
+    rules = rules_for(options.like, options.contexts)
     machine = Allowance().machine(rules.default, options.like)
     listener.doing(f"Building {options.target.name}")
-    build = Build(options, rules.can_pin)
-    with contextlib.closing(HostPool(build, rules.file_system_sharing, echo)) as pool, quiet_optuna():
-        built = pool.open(machine.memory_free, machine.cpus)
+    with contextlib.closing(HostPool(Build(options, rules.can_pin), rules.file_system_sharing, echo)) as pool:
+        built = pool.open(machine.memory_free, spare_host and machine.cpus >= 2)
         listener.budget_began(options.budget_seconds)
         if options.out_of_order and not built.has_in_order:
             raise LoadertuneError(f"--out-of-order needs torch 2.6 or newer, and this is {built.torch}.")
@@ -67,29 +63,22 @@ def run(options: Options, listener: Listener, echo: Callable[[str], None] | None
             remedies=options.remedies,
             out_of_order=options.out_of_order,
         )
-        secrets = secrets_of([options.target, *filter(None, [options.collate_fn])], os.environ)
-        bench = LiveBench(pool, options, machine, space, built.workload, secrets, listener.doing)
-        bench.on_trial = lambda t: listener.measured(t, project(t, bench.workload) if t.ok else None)
-        return _Tuning(
-            options, pool, bench, Checks(bench, pool, options.budget_seconds, listener.doing), secrets
-        ).run(machine)
+        yield pool, LiveBench(pool, options, machine, space, built.workload, listener)
 
 
 class _Tuning:
-    def __init__(
-        self, options: Options, pool: HostPool, bench: LiveBench, checks: Checks, secrets: list[str]
-    ) -> None:
+    def __init__(self, options: Options, pool: HostPool, bench: LiveBench, checks: Checks) -> None:
         self._options, self._pool, self._bench, self._checks = options, pool, bench, checks
-        self._summary = Summary(bench, checks.evidence, options, secrets)
+        self._summary = Summary(bench, checks.evidence, options)
 
-    def run(self, machine: Machine) -> Result:
+    def run(self) -> Result:
         began, interrupted = time.monotonic(), False
         try:
             with contextlib.ExitStack() as stack:
                 study = None
                 if path := self._options.study:
                     study, saved = stack.enter_context(
-                        open_study(path, identity(self._options, self._bench.workload, machine))
+                        open_study(path, identity(self._options, self._bench.workload, self._bench.machine))
                     )
                     for trial in saved:
                         self._bench.add(trial)

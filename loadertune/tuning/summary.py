@@ -22,9 +22,9 @@ from loadertune.version import VERSION
 
 
 class Summary:
-    def __init__(self, bench: LiveBench, evidence: Evidence, options: Options, secrets: list[str]) -> None:
+    def __init__(self, bench: LiveBench, evidence: Evidence, options: Options) -> None:
         self.hotspots: list[Hotspot] = []
-        self._bench, self._evidence, self._options, self._secrets = bench, evidence, options, secrets
+        self._bench, self._evidence, self._options = bench, evidence, options
 
     def _estimates(self) -> list[Estimate]:
         estimates = estimates_of(self._bench.trials, self._bench.workload).values()
@@ -89,7 +89,7 @@ class Summary:
             recommendation=choice(settings),
             gain=race.gain_of(bench.trials, workload, settings) if settings != workload.baseline else None,
             findings=tuple(
-                replace(f, message=scrub(f.message, self._secrets), fix=scrub(f.fix, self._secrets))
+                replace(f, message=scrub(f.message, bench.secrets), fix=scrub(f.fix, bench.secrets))
                 for f in findings
             ),
             estimates=tuple(estimates),

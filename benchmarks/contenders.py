@@ -1,0 +1,91 @@
+"""How each tool or rule answers, as a snippet."""
+
+import json
+import os
+
+from whole_run import run_script
+
+# One process, and a newly built dataset for each point. A point is dropped once it is behind the best.
+GRID = """\
+import itertools, json, time, torch, workloads
+
+def seconds(kwargs, limit):
+    dataset = workloads.{case.call}
+    shuffle = not isinstance(dataset, torch.utils.data.IterableDataset)
+    began = time.perf_counter()
+    loader = torch.utils.data.DataLoader(dataset, {case.batch_size}, shuffle, **kwargs)
+    for epoch in range({case.epochs}):
+        for batch in loader:
+            if {case.step}:
+                time.sleep({case.step})
+            if time.perf_counter() - began > limit:
+                return float("inf")
+    del loader
+    return time.perf_counter() - began
+
+if __name__ == "__main__":
+    best, answer = 20.0, {{}}
+    def attempt(**kwargs):
+        global best, answer
+        if (taken := seconds(kwargs, best)) < best:
+            best, answer = taken, kwargs
+    for prefetch, workers in itertools.product((2, 8), (16, 0, 8, 2, 4, 6, 32, 64)):
+        if workers:
+            if workers * prefetch <= {most_queued}:
+                attempt(num_workers=workers, prefetch_factor=prefetch, persistent_workers=True)
+        elif prefetch == 2:
+            attempt(num_workers=0)
+    if answer["num_workers"]:
+        attempt(**answer | {{"persistent_workers": False}})
+    print(json.dumps(answer))
+"""
+
+LOADTUNE = """\
+import json, time, loadtune, torch, workloads
+
+def step(model, optimizer, batch, device):
+    if {case.step}:
+        time.sleep({case.step})
+    return torch.zeros(())
+
+if __name__ == "__main__":
+    workload = loadtune.Workload(
+        "case", lambda: workloads.{case.call}, lambda: torch.nn.Linear(1, 1), step,
+        lambda model: torch.optim.SGD(model.parameters(), lr=0.1), {case.batch_size},
+    )
+    found = loadtune.tune(workload, verbose=False)
+    assert not found.baseline.error
+    print(json.dumps(found.best.knobs.loader_kwargs() if found.speedup > 1 else {{"num_workers": 0}}))
+"""
+
+
+def as_snippet(kwargs):
+    """Normalised, so that equal answers are timed once."""
+    defaults = {
+        "pin_memory": False,
+        "prefetch_factor": 2,
+        "persistent_workers": False,
+        "multiprocessing_context": "fork",
+    }
+    kept = {
+        key: value for key, value in sorted(kwargs.items()) if key not in defaults or defaults[key] != value
+    }
+    return f"loader_kwargs = {kept}"
+
+
+def _answer(script):
+    printed = run_script(script)
+    return printed and as_snippet(json.loads(printed))
+
+
+def others(case):
+    """None where a tool fails."""
+    cores = len(os.sched_getaffinity(0))
+    most_queued = 16 if case.name == "Frames" else 512  # its batches are 88 MB, and a grid knows no limits
+    return {
+        "grid": _answer(GRID.format(case=case, most_queued=most_queued)),
+        "loadtune": _answer(LOADTUNE.format(case=case)),
+        "Lightning": as_snippet({"num_workers": max(1, cores - 1)}),
+        "one a core": as_snippet({"num_workers": cores}),
+        "default": as_snippet({"num_workers": 0}),
+    }

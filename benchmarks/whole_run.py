@@ -1,0 +1,84 @@
+"""Times a snippet the way a training script pays for it: pasted, in a fresh process, from start to exit."""
+
+import math
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+CASES = Path(__file__).parents[1] / "tests" / "cases"
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(CASES), "PYTHONWARNINGS": "ignore"}
+LONG_RUN = 8.0  # a contender this slow and far behind is not repeated
+
+SCRIPT = """\
+import time, torch, workloads
+began = time.perf_counter()
+{snippet}
+pasting = time.perf_counter() - began
+if __name__ == "__main__":
+    dataset = workloads.{case.call}
+    shuffle = not isinstance(dataset, torch.utils.data.IterableDataset)
+    began = time.perf_counter()
+    loader = torch.utils.data.DataLoader(dataset, {case.batch_size}, shuffle, **loader_kwargs)
+    for epoch in range({case.epochs}):
+        for batch in loader:
+            if {case.step}:
+                time.sleep({case.step})
+    del loader
+    print(pasting + time.perf_counter() - began)
+"""
+
+
+@dataclass(frozen=True)
+class Case:
+    call: str
+    batch_size: int = 32
+    epochs: int = 3
+    step: float = 0.0
+
+    @property
+    def name(self):
+        return self.call.removesuffix("()")
+
+
+def run_script(source, timeout=600):
+    """What the script printed last, or None if it failed."""
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "script.py")
+        script.write_text(source)
+        child = subprocess.Popen(
+            [sys.executable, script],
+            cwd=folder,
+            env=ENVIRONMENT,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        try:
+            printed, _ = child.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+            return None
+    return printed.splitlines()[-1] if child.returncode == 0 else None
+
+
+def seconds_of(case, snippet):
+    return float(run_script(SCRIPT.format(case=case, snippet=snippet)) or math.inf)
+
+
+def race(case, snippets, rounds=3):
+    """Median seconds of each snippet, over rounds in rotating order."""
+    runs = {snippet: [] for snippet in snippets}
+    order = list(runs)
+    for number in range(rounds):
+        fastest = min(min(seconds, default=math.inf) for seconds in runs.values())
+        for snippet in order:
+            if number == 0 or runs[snippet][0] < max(LONG_RUN, 2 * fastest):
+                runs[snippet].append(seconds_of(case, snippet))
+        order.append(order.pop(0))
+    return {snippet: statistics.median(seconds) for snippet, seconds in runs.items()}

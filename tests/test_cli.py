@@ -1,0 +1,217 @@
+"""The command, run whole. What is asserted holds by a wide margin on any machine."""
+
+import contextlib
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import optuna
+import psutil
+import pytest
+from helpers import COMMAND, FIXTURES, ROOT, cli, environment, linux_only, run_pasted
+
+import loadertune
+from loadertune.report import files
+from loadertune.system.processes import is_running
+
+FORK = ("--contexts", "fork", "--epochs", "2")
+
+
+def tuned(folder, *arguments, **more):
+    done = cli(*arguments, "--output", folder / "result.json", **more)
+    assert done.returncode == 0, done.stderr
+    return done, files.load(folder / "result.json")
+
+
+def codes(result):
+    return {finding.code for finding in result.findings}
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["tune", "--help"], ["--version"], ["show", FIXTURES / "result-1.json"]]
+)
+def test_light_commands_import_neither_torch_nor_optuna(arguments):
+    done = cli(*arguments, PYTHONPROFILEIMPORTTIME="1")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "typer" in imported, imported & {"torch", "optuna"}) == (0, True, set())
+
+
+@linux_only
+def test_the_snippet_is_all_of_standard_output_and_runs_when_pasted(tmp_path):
+    done, result = tuned(tmp_path, "hazards:Chatty", *FORK, "--max-workers", "6")
+    assert done.stdout == result.recommendation.snippet
+    assert 4 <= result.recommendation.kwargs["num_workers"] <= 6
+    assert "decoder" not in done.stderr
+    assert max(map(len, done.stderr.splitlines())) <= 80
+    assert result.gain.low > 1
+    saved = json.loads((tmp_path / "result.json").read_text())
+    assert saved["schema"] == 1
+    assert {"machine", "workload", "trials", "baseline", "recommendation", "findings"} <= saved.keys()
+    assert cli("show", tmp_path / "result.json").stdout == done.stdout
+    body = "print(sum(map(len, torch.utils.data.DataLoader(range(50), 8, **loader_kwargs))))"
+    assert run_pasted(done.stdout, body, tmp_path) == "50"
+
+
+def test_tune_returns_the_typed_result(tmp_path, capfd):
+    result = loadertune.tune("workloads:Tiny", max_workers=0, output=tmp_path / "r.json")
+    assert isinstance(result, loadertune.Result)
+    assert result.recommendation.kwargs == {"num_workers": 0, "pin_memory": False}
+    assert files.load(tmp_path / "r.json") == result
+    assert capfd.readouterr() == ("", "")
+
+
+def test_verbose_shows_the_hosts_output_on_standard_error():
+    done = cli("hazards:Chatty", "--max-workers", "0", "--batches", "1", "--verbose")
+    assert "loading annotations..." in done.stderr
+    assert "annotations" not in done.stdout
+
+
+def test_a_broken_dataset_exits_1_with_the_users_traceback():
+    done = cli("hazards:Broken")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "FileNotFoundError: [red]images/" in done.stderr
+    assert "hazards.py" in done.stderr
+    assert "site-packages" not in done.stderr
+
+
+def test_a_target_that_is_not_found_exits_2():
+    done = cli("workloads:remote")
+    assert (done.returncode, done.stdout, "Did you mean 'Remote'?" in done.stderr) == (2, "", True)
+
+
+def test_a_budget_that_verifies_nothing_keeps_the_baseline(tmp_path):
+    _, result = tuned(tmp_path, "disguised:Slow", "--budget", "1s")
+    assert (result.recommendation.kwargs["num_workers"], codes(result)) == (0, {"budget-too-small"})
+
+
+@linux_only
+def test_an_unsafe_baseline_loses_to_a_slower_setting_and_the_output_leads_with_why(tmp_path):
+    done, result = tuned(tmp_path, "hazards:unsafe_baseline", *FORK)
+    assert result.recommendation.kwargs["num_workers"] <= 1
+    assert (
+        done.stderr.index("Do not keep")
+        < done.stderr.index("get_worker_info")
+        < done.stderr.index("Shutdown")
+    )
+    assert result.findings[0].speedup_if_fixed > 2
+
+
+@linux_only
+def test_a_dear_dataset_is_built_once(tmp_path):
+    (tmp_path / "dear.py").write_text(
+        "import time, hazards\ndef make():\n    print(file=open('builds', 'a'))\n    time.sleep(8)\n    return hazards.LazyHandle()"
+    )
+    _, result = tuned(tmp_path, "dear:make", *FORK, "--max-workers", "6", cwd=tmp_path)
+    assert result.recommendation.kwargs["num_workers"] >= 4
+    assert (result.data_check, result.gain.interleaved) == ("passed", False)
+    assert (tmp_path / "builds").read_text() == "\n"
+
+
+@linux_only
+def test_256_descriptors_are_not_exceeded(tmp_path):
+    prefix = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh"]
+    _, result = tuned(tmp_path, "workloads:Fragments(256)", *FORK, "--no-remedies", prefix=prefix)
+    assert all(trial.ok for trial in result.trials)
+    assert [f.fix for f in result.findings if f.code == "descriptor-limit"] == ["ulimit -n 65536"]
+
+
+@linux_only
+def test_64_mb_of_shared_memory_are_not_exceeded(tmp_path):
+    prefix = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    _, result = tuned(tmp_path, "workloads:Frames(32)", "--batch-size", "8", *FORK, prefix=prefix)
+    assert result.recommendation.kwargs["num_workers"] == 0
+    assert all(trial.ok for trial in result.trials)
+    assert any(
+        "--shm-size" in finding.fix for finding in result.findings if finding.code == "shared-memory-limit"
+    )
+
+
+@contextlib.contextmanager
+def searching(folder, *arguments):
+    """A run that has finished two search trials and has workers alive. Yields it and its descendants."""
+    (folder / "tmp").mkdir(exist_ok=True)
+    command = [*COMMAND, "workloads:Remote", *FORK, *map(str, arguments)]
+    variables = environment(TMPDIR=str(folder / "tmp"))
+    with subprocess.Popen(
+        command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as run:
+        try:
+            searched = (line for line in run.stderr if line.lstrip().startswith("search"))
+            next(searched), next(searched)
+            while len(family := psutil.Process(run.pid).children(recursive=True)) < 8:
+                assert run.poll() is None
+                time.sleep(0.02)
+            yield run, family
+        finally:
+            run.kill()
+
+
+def assert_nothing_is_left(folder, family):
+    def left():
+        alive = [process for process in family if is_running(process)]
+        shared = [path for process in family for path in Path("/dev/shm").glob(f"torch_{process.pid}_*")]
+        return [*alive, *shared, *(folder / "tmp").iterdir()]
+
+    deadline = time.monotonic() + 30
+    while left() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert left() == []
+
+
+@linux_only
+def test_ctrl_c_prints_and_saves_the_best_so_far(tmp_path):
+    with searching(tmp_path, "--output", tmp_path / "r.json") as (run, family):
+        run.send_signal(signal.SIGINT)
+        assert run.wait() == 130
+        result = files.load(tmp_path / "r.json")
+        assert run.stdout.read() == result.recommendation.snippet
+    assert result.interrupted
+    assert result.recommendation.kwargs["num_workers"] > 1
+    assert_nothing_is_left(tmp_path, family)
+
+
+@linux_only
+def test_sigterm_leaves_nothing_even_with_file_system_sharing(tmp_path):
+    with searching(tmp_path, "--like", "macos") as (run, family):
+        run.terminate()
+        assert run.wait() == 128 + signal.SIGTERM
+    assert_nothing_is_left(tmp_path, family)
+
+
+@linux_only
+def test_a_killed_run_leaves_nothing_and_its_study_resumes(tmp_path):
+    study = tmp_path / "a study?.db"
+    with searching(tmp_path, "--study", study) as (run, family):
+        run.kill()
+    assert_nothing_is_left(tmp_path, family)
+
+    done, result = tuned(tmp_path, "workloads:Remote", *FORK, "--study", study, "--max-workers", "1")
+    assert "search  no workers" not in done.stderr
+    assert any(trial.settings.num_workers > 1 for trial in result.trials)
+    copy = shutil.copy(study, tmp_path / "copy.db")
+    assert (
+        optuna.load_study(study_name="loadertune", storage=f"sqlite:///{copy}").best_params["num_workers"] > 1
+    )
+
+    refused = cli("workloads:Remote", *FORK, "--study", study, "--batch-size", "8")
+    assert (refused.returncode, "--batch-size: 32 there, 8 here" in refused.stderr) == (2, True)
+
+
+@linux_only
+def test_two_runs_at_once_do_not_disturb_each_other(tmp_path):
+    with searching(tmp_path, "--max-workers", "16") as (run, _):
+        assert cli("workloads:Tiny", "--max-workers", "0", TMPDIR=str(tmp_path / "tmp")).returncode == 0
+        printed, said = run.communicate()
+        assert (run.returncode, "loader_kwargs" in printed, "crash" in said) == (0, True, False)
+
+
+@linux_only
+def test_the_example_training_script_runs():
+    done = subprocess.run([sys.executable, ROOT / "examples" / "train.py"], capture_output=True, text=True)
+    assert "epoch 3: loss" in done.stdout, done.stderr

@@ -1,0 +1,125 @@
+"""Every hazard gets its finding and rules out what it must. Every look-alike keeps its workers."""
+
+import pytest
+from helpers import linux_only, live
+
+from loadertune.diagnose.data import doubt_about
+from loadertune.model.settings import Settings
+
+pytestmark = linux_only
+
+SETTINGS = {
+    "0": Settings(),
+    "1": Settings(1, "fork"),
+    "1p": Settings(1, "fork", True),
+    "4": Settings(4, "fork"),
+    "4p": Settings(4, "fork", True),
+}
+ALL = "0 1 1p 4 4p"
+AT_MOST_ONE = "0 1 1p"
+
+# target, the finding, a name that it must give, the settings left
+TABLE = [
+    ("hazards:Unsharded", "duplicated-samples", "get_worker_info", AT_MOST_ONE),
+    ("hazards:CutPerWorker", "epoch-length-changes", "__iter__", AT_MOST_ONE),
+    ("hazards:SharedHandle", "shared-handle", "`file`", AT_MOST_ONE),
+    ("hazards:OwnRng", "repeated-randomness", "info.dataset.rng = ", "0 1p"),
+    ("hazards:SetEpoch", "stale-epoch", "set_epoch", "0 1 4"),
+    ("hazards:CountsEpochs", "repeated-epoch", "`epoch`", "0 1p 4p"),
+    ("hazards:DiesInWorker", "worker-died", "egmentation", "0"),
+    ("hazards:Endless", None, "", ALL),
+    ("hazards:LazyHandle", None, "", ALL),
+    ("hazards:GlobalRng", None, "", ALL),
+    ("hazards:reseeded", None, "", ALL),
+    ("workloads:Shards(n=1500)", None, "", ALL),
+    ("disguised:nested_coin", "repeated-randomness", "dataset.datasets[0].transform.steps[1].rng", "0 1p"),
+    ("disguised:same_seed_every_epoch", "repeated-randomness", "worker_init_fn", "0 1p 4p"),
+    ("disguised:collate_with_own_generator", "repeated-randomness", "collate_fn.generator", "0 1p"),
+    ("disguised:nested_set_epoch", "stale-epoch", "dataset.set_epoch", "0 1 4"),
+    ("disguised:LateCurriculum", "stale-epoch", "set_epoch", "0 1 4"),
+    ("disguised:nested_handle", "shared-handle", "datasets[", AT_MOST_ONE),
+    ("disguised:records_that_differ", "samples-differ", "sample.image", "0"),
+    ("disguised:one_buffer", "samples-differ", "one buffer", "0"),
+    ("disguised:set_up_by_worker_init", "samples-differ", "worker_init_fn", "1 1p 4 4p"),
+    ("disguised:Stream(sharded=False, shuffled=True, noisy=True)", "duplicated-samples", "600", AT_MOST_ONE),
+    ("disguised:Stream(shuffled='before')", "duplicated-samples", "more often", AT_MOST_ONE),
+    ("disguised:Stream(50_000, sharded=False, noisy=True)", "duplicated-samples", "same", AT_MOST_ONE),
+    ("disguised:Stream(30_000, sharded=False, shuffled=True)", "duplicated-samples", "same", AT_MOST_ONE),
+    ("disguised:CountsAtTheEnd", "repeated-epoch", "`epoch`", "0 1p 4p"),
+    ("disguised:SizedCut", "epoch-length-changes", "million", AT_MOST_ONE),
+    ("disguised:sized_for_four", "epoch-length-changes", "sized for 4", "4 4p"),
+    ("disguised:OnlyInWorkers", "error", "AttributeError", "1 1p 4 4p"),
+    ("disguised:Zipped({folder})", "shared-handle", "archive", AT_MOST_ONE),
+    ("disguised:web_shards({folder}, split=False)", "duplicated-samples", "400", AT_MOST_ONE),
+    ("disguised:rare_reseeded_coin", None, "", ALL),
+    ("disguised:SeededByIndex", None, "", ALL),
+    ("disguised:SharedEpoch", None, "", ALL),
+    ("disguised:LockedHandle", None, "", ALL),
+    ("disguised:records", None, "", ALL),
+    ("disguised:threaded_sums", None, "", ALL),
+    ("disguised:Stream(shuffled=True, noisy=True, distinct=3)", None, "", ALL),
+    ("disguised:Stream(50_000, distinct=7)", None, "", ALL),
+    ("disguised:Sqlite({folder})", None, "", ALL),
+    ("disguised:Hdf5({folder})", None, "", ALL),
+    ("disguised:hugging_face({folder}, streaming=False)", None, "", ALL),
+    ("disguised:hugging_face({folder}, streaming=True)", None, "", ALL),
+    ("disguised:web_shards({folder})", None, "", ALL),
+]
+
+
+def surveyed(run):
+    run.checks.survey()
+    if not run.checks.evidence.references:
+        run.checks.take_reference()
+    return run.bench.findings
+
+
+@pytest.mark.parametrize(("target", "code", "name", "left"), TABLE, ids=[row[0] for row in TABLE])
+def test_known_answers(target, code, name, left, tmp_path):
+    with live(target.format(folder=repr(str(tmp_path))), contexts=("fork",)) as run:
+        findings = surveyed(run)
+        assert [finding.code for finding in findings] == ([code] if code else [])
+        assert name in "".join(finding.message + finding.fix for finding in findings)
+        assert [key for key, settings in SETTINGS.items() if run.bench.allows(settings)] == left.split()
+
+
+@pytest.mark.parametrize(
+    ("target", "code", "name"),
+    [("hazards:Lambda", "not-picklable", "`transform`"), ("hazards:configured", "samples-differ", "global")],
+)
+def test_what_only_fork_survives(target, code, name):
+    with live(target, contexts=("fork", "forkserver", "spawn"), budget_seconds=120) as run:
+        run.checks.survey()
+        run.checks.survey_pickling()
+        run.checks.take_reference()
+        (finding,) = run.bench.findings
+        assert (finding.code, name in finding.message) == (code, True)
+        assert [c for c in ("fork", "forkserver", "spawn") if run.bench.allows(Settings(4, c))] == ["fork"]
+
+
+def test_a_pool_that_hangs_under_fork_moves_on_to_another_start_method():
+    with live("hazards:Pool", contexts=("fork", "forkserver")) as run:
+        assert [finding.code for finding in surveyed(run)] == ["hang"]
+        assert not run.bench.allows(Settings(1, "fork"))
+        assert run.bench.allows(Settings(4, "forkserver", True))
+
+
+def test_a_stream_that_batches_for_itself_is_compared_by_rows():
+    with live("disguised:BatchesItself", batch_size=None, contexts=("fork",)) as run:
+        assert surveyed(run) == []
+
+
+def test_two_builds_that_differ_are_no_alarm():
+    with live("disguised:OtherEveryBuild", contexts=("fork",)) as run:
+        surveyed(run)
+        settings = Settings(4, "fork", True, remedies=("by-value",))
+        run.checks.verify(settings)
+        assert run.bench.findings == []
+        assert len({reference.host for reference in run.checks.evidence.references}) == 2
+        assert doubt_about(settings, run.checks.evidence, run.bench.workload) is None
+
+
+def test_an_endless_stream_is_unverified_not_passed():
+    with live("hazards:Endless", contexts=("fork",), budget_seconds=20) as run:
+        surveyed(run)
+        assert "did not end" in doubt_about(Settings(2, "fork"), run.checks.evidence, run.bench.workload)

@@ -1,0 +1,102 @@
+"""What the machine allows, and what a setting would need."""
+
+from dataclasses import replace
+
+import pytest
+
+from loadertune.diagnose import limits
+from loadertune.model.settings import Settings
+from loadertune.model.workload import BatchShape, Residence, Workload
+from loadertune.system.allowance import Allowance
+from loadertune.system.cgroups import Cgroups
+
+MB, GB = 1 << 20, 1 << 30
+MACHINE = replace(
+    Allowance().machine("fork", None),
+    platform="linux",
+    memory_free=16 * GB,
+    shared_memory_free=8 * GB,
+    descriptor_limit=1024,
+)
+
+
+def root_with(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return Cgroups(folder)
+
+
+def test_cgroup_v2_limits_may_sit_on_an_ancestor(tmp_path):
+    groups = root_with(
+        tmp_path,
+        {
+            "proc/self/cgroup": "0::/job/step\n",
+            "proc/self/mountinfo": "1 0 0:1 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n",
+            "sys/fs/cgroup/job/cpu.max": "50000 100000\n",
+            "sys/fs/cgroup/job/step/cpu.max": "max 100000\n",
+            "sys/fs/cgroup/job/step/memory.max": "max\n",
+            "sys/fs/cgroup/job/memory.max": f"{100 * MB}\n",
+            "sys/fs/cgroup/job/memory.current": f"{90 * MB}\n",
+            "sys/fs/cgroup/job/memory.stat": f"anon 1\ninactive_file {50 * MB}\n",
+        },
+    )
+    assert Allowance(groups, {}).cpus() == (0.5, "the cgroup's CPU quota")
+    assert Allowance(groups, {}).memory() == (100 * MB, 60 * MB, "the cgroup's limit")
+
+
+def test_cgroup_v1_inside_a_container(tmp_path):
+    groups = root_with(
+        tmp_path,
+        {
+            "proc/self/cgroup": "4:memory:/docker/x\n2:cpu,cpuacct:/docker/x\n",
+            "proc/self/mountinfo": "1 0 0:1 /docker/x /cg/memory rw - cgroup cgroup rw,memory\n"
+            "2 0 0:2 /docker/x /cg/cpu rw shared:9 - cgroup cgroup rw,cpu,cpuacct\n",
+            "cg/cpu/cpu.cfs_quota_us": "25000\n",
+            "cg/cpu/cpu.cfs_period_us": "100000\n",
+            "cg/memory/memory.limit_in_bytes": f"{64 * MB}\n",
+            "cg/memory/memory.usage_in_bytes": f"{4 * MB}\n",
+        },
+    )
+    assert (groups.cpus(), groups.memory()) == (0.25, (64 * MB, 60 * MB))
+
+
+def test_slurm_limits_count_where_no_cgroup_enforces_them(tmp_path):
+    allowance = Allowance(Cgroups(tmp_path), {"SLURM_CPUS_PER_TASK": "1", "SLURM_MEM_PER_CPU": "100"})
+    assert allowance.cpus()[0] == 1
+    assert allowance.memory() == (100 * MB, 100 * MB, "SLURM")
+
+
+def binding(settings, machine=MACHINE, max_memory=None, **workload):
+    finding = limits.exceeded(settings, Workload("a:b", 10, 10_000, **workload), machine, max_memory, [])
+    return finding and finding.code
+
+
+def test_shared_memory_is_counted_with_full_queues():
+    batch = BatchShape(100 * MB, 100 * MB, 1)
+    assert binding(Settings(16, "fork"), batch=batch) is None
+    assert binding(Settings(16, "fork", prefetch_factor=5), batch=batch) == "shared-memory-limit"
+
+
+def test_descriptors_are_counted_for_each_tensor_unless_it_goes_by_value():
+    batch = BatchShape(30_000, 30_000, 60, 60)
+    assert binding(Settings(16, "fork"), batch=batch) == "descriptor-limit"
+    assert binding(Settings(16, "fork", remedies=("by-value",)), batch=batch) is None
+
+
+@pytest.mark.parametrize(
+    ("context", "residence", "code"),
+    [
+        ("fork", Residence(dataset=4 * GB, python_objects=4 * GB), "memory-limit"),
+        ("fork", Residence(dataset=4 * GB), None),
+        ("spawn", Residence(dataset=4 * GB), "memory-limit"),
+    ],
+)
+def test_workers_copy_python_objects_and_spawned_ones_copy_everything(context, residence, code):
+    assert binding(Settings(8, context, True), residence=residence) == code
+
+
+def test_max_memory_binds_but_never_rules_out_loading_in_process():
+    residence = Residence(imports=300 * MB)
+    assert binding(Settings(32, "fork"), max_memory=400 * MB, residence=residence) == "memory-limit"
+    assert binding(Settings(), max_memory=1, residence=residence) is None

@@ -1,0 +1,162 @@
+"""Every TARGET form, and the message for each way to get one wrong."""
+
+import sys
+
+import pytest
+from torch.utils.data import DataLoader
+
+from loadertune import LoadertuneError, tune
+from loadertune.host.subject import build_subject
+from loadertune.model.messages import Build
+from loadertune.model.options import Options
+from loadertune.model.privacy import public_name, scrub, secrets_of
+from loadertune.model.settings import Settings
+from loadertune.model.target import parse_target
+from loadertune.model.units import parse_duration, parse_size
+
+MODULE = """\
+from torch.utils.data import DataLoader
+
+class Photos:
+    def __init__(self, root, size=3):
+        self.size = size
+    def __len__(self):
+        return self.size
+    def __getitem__(self, i):
+        return i
+    @classmethod
+    def small(cls):
+        return cls("x", 2)
+
+rows = list(range(70))
+SIZE = 5
+def make(): return Photos("x", 40)
+def loader(): return DataLoader(rows, 7, num_workers=1, prefetch_factor=4, multiprocessing_context="spawn")
+def fails(): raise KeyError("[red]oops")
+def generator(): yield 1
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    files = {
+        "my_data.py": MODULE,
+        "pkg/__init__.py": "",
+        "pkg/inner.py": "from .other import rows",
+        "pkg/other.py": "rows = [1, 2, 3, 4]",
+        "some dir/é-data.py": "rows = [1]",
+        "needs_missing.py": "x = 1\nimport not_installed_anywhere",
+        "parses.py": "import argparse\np = argparse.ArgumentParser()\np.add_argument('root')\np.parse_args()",
+        "random.py": "rows = [1]",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    yield
+    for name in ("my_data", "pkg", "pkg.inner", "pkg.other", "é-data"):
+        sys.modules.pop(name, None)
+
+
+def built(target, **options):
+    return build_subject(Build(Options(parse_target(target), **options), can_pin=False), 0.0)
+
+
+@pytest.mark.parametrize(
+    ("target", "samples"),
+    [
+        ("my_data:rows", 70),
+        ("my_data:make", 40),
+        ("my_data:Photos.small", 2),
+        ("my_data:Photos('s3://a:b/c.py:d', size=SIZE)", 5),
+        ("my_data.py:make()", 40),
+        ("pkg.inner:rows", 4),
+        ("pkg/inner.py:rows", 4),
+        ("some dir/é-data.py:rows", 1),
+    ],
+)
+def test_forms(target, samples):
+    assert built(target).workload.samples == samples
+
+
+def test_a_loader_keeps_its_own_settings_as_the_baseline():
+    subject = built("my_data:loader")
+    assert isinstance(subject.loader, DataLoader)
+    assert (subject.workload.batches, subject.workload.baseline) == (
+        10,
+        Settings(1, "spawn", prefetch_factor=4),
+    )
+
+
+def test_a_windows_path_keeps_its_drive():
+    assert parse_target(r"C:\data\sets.py:Photos('D:/x')").where == r"C:\data\sets.py"
+
+
+@pytest.mark.parametrize(
+    ("target", "said"),
+    [
+        ("my_data", "module:name"),
+        ("my_dta:rows", "Did you mean 'my_data'?"),
+        ("pkg.iner:rows", "Did you mean 'inner'?"),
+        ("my_dta.py:rows", "Did you mean 'my_data.py'?"),
+        ("my_data:photos", "Did you mean 'Photos'?"),
+        ("my_data:Photos", "loadertune 'my_data:Photos(root=...)'"),
+        ("my_data:Photos(train)", "quote it"),
+        ("my_data:Photos(/a/b)", "Quote the whole"),
+        ("my_data:Photos('x', 0)", "is empty"),
+        ("my_data:SIZE", "not a Dataset"),
+        ("my_data:generator", "IterableDataset"),
+        ("my_data:fails", "[red]oops"),
+        ("needs_missing:x", 'needs_missing.py", line 2'),
+        ("parses:x", "sys.argv"),
+        ("random:rows", "Rename it"),
+    ],
+)
+def test_mistakes_name_the_cause_and_the_fix(target, said):
+    with pytest.raises(LoadertuneError) as raised:
+        built(target)
+    assert said in str(raised.value)
+    assert raised.value.exit_code == 2
+    assert "importlib" not in str(raised.value)
+    assert "host" not in str(raised.value)
+
+
+def test_a_loader_refuses_options_that_it_would_ignore():
+    with pytest.raises(LoadertuneError, match="keeps its own batch size"):
+        built("my_data:loader", batch_size=4)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"budget": "soon"}, "--budget needs a duration"),
+        ({"budget": 0}, "more than zero"),
+        ({"step_time": -1}, "--step-time"),
+        ({"step_time": float("nan")}, "--step-time"),
+        ({"max_memory": "8"}, "with a unit"),
+        ({"epochs": 0}, "--epochs"),
+        ({"contexts": "fork,thread"}, "'thread'"),
+        ({"like": "windows", "contexts": "fork"}, "no fork"),
+        ({"output": "absent/result.json"}, "does not exist"),
+        ({"output": "pkg"}, "is a folder"),
+        ({"study": "my_data.py"}, "not an Optuna study"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_starts(options, said):
+    with pytest.raises(LoadertuneError, match=said):
+        tune("never_imported:x", **options)
+
+
+def test_durations_and_sizes():
+    assert [parse_duration(text, "") for text in ("50ms", "1.5 min", "2", " 1H")] == [0.05, 90, 2, 3600]
+    assert [parse_size(text, "") for text in ("8GB", "0.5 GiB", "64m")] == [8 << 30, 1 << 29, 64 << 20]
+
+
+def test_credentials_stay_out_of_names_and_messages():
+    target = parse_target("d:Photos('s3://me:hunter22@host/x', token=12345678, size=224)")
+    assert public_name(target) == "d:Photos('...', token='...', size=224)"
+    secrets = secrets_of([target], {"AWS_SECRET_ACCESS_KEY": "abcdefgh", "HOME": "/home/me"})
+    message = "12345678 abcdefgh /home/me https://u:p@h/f?sig=zz"
+    assert scrub(message, secrets) == "... ... /home/me https://...@h/f?..."
