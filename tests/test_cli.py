@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -132,12 +133,18 @@ def test_64_mb_of_shared_memory_are_not_exceeded(tmp_path):
     )
 
 
+@pytest.fixture
+def scratch():
+    """For TMPDIR: pytest's own folders are too deep to hold a socket."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
 @contextlib.contextmanager
 def searching(folder, *arguments):
     """A run that has finished two search trials and has workers alive. Yields it and its descendants."""
-    (folder / "tmp").mkdir(exist_ok=True)
     command = [*COMMAND, "workloads:Remote", *FORK, *map(str, arguments)]
-    variables = environment(TMPDIR=str(folder / "tmp"))
+    variables = environment(TMPDIR=str(folder))
     with subprocess.Popen(
         command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as run:
@@ -156,7 +163,7 @@ def assert_nothing_is_left(folder, family):
     def left():
         alive = [process for process in family if is_running(process)]
         shared = [path for process in family for path in Path("/dev/shm").glob(f"torch_{process.pid}_*")]
-        return [*alive, *shared, *(folder / "tmp").iterdir()]
+        return [*alive, *shared, *folder.iterdir()]
 
     deadline = time.monotonic() + 30
     while left() and time.monotonic() < deadline:
@@ -165,31 +172,31 @@ def assert_nothing_is_left(folder, family):
 
 
 @linux_only
-def test_ctrl_c_prints_and_saves_the_best_so_far(tmp_path):
-    with searching(tmp_path, "--output", tmp_path / "r.json") as (run, family):
+def test_ctrl_c_prints_and_saves_the_best_so_far(tmp_path, scratch):
+    with searching(scratch, "--output", tmp_path / "r.json") as (run, family):
         run.send_signal(signal.SIGINT)
         assert run.wait() == 130
         result = files.load(tmp_path / "r.json")
         assert run.stdout.read() == result.recommendation.snippet
     assert result.interrupted
     assert result.recommendation.kwargs["num_workers"] > 1
-    assert_nothing_is_left(tmp_path, family)
+    assert_nothing_is_left(scratch, family)
 
 
 @linux_only
-def test_sigterm_leaves_nothing_even_with_file_system_sharing(tmp_path):
-    with searching(tmp_path, "--like", "macos") as (run, family):
+def test_sigterm_leaves_nothing_even_with_file_system_sharing(scratch):
+    with searching(scratch, "--like", "macos") as (run, family):
         run.terminate()
         assert run.wait() == 128 + signal.SIGTERM
-    assert_nothing_is_left(tmp_path, family)
+    assert_nothing_is_left(scratch, family)
 
 
 @linux_only
-def test_a_killed_run_leaves_nothing_and_its_study_resumes(tmp_path):
+def test_a_killed_run_leaves_nothing_and_its_study_resumes(tmp_path, scratch):
     study = tmp_path / "a study?.db"
-    with searching(tmp_path, "--study", study) as (run, family):
+    with searching(scratch, "--study", study) as (run, family):
         run.kill()
-    assert_nothing_is_left(tmp_path, family)
+    assert_nothing_is_left(scratch, family)
 
     done, result = tuned(tmp_path, "workloads:Remote", *FORK, "--study", study, "--max-workers", "1")
     assert "search  no workers" not in done.stderr
@@ -204,9 +211,9 @@ def test_a_killed_run_leaves_nothing_and_its_study_resumes(tmp_path):
 
 
 @linux_only
-def test_two_runs_at_once_do_not_disturb_each_other(tmp_path):
-    with searching(tmp_path, "--max-workers", "16") as (run, _):
-        assert cli("workloads:Tiny", "--max-workers", "0", TMPDIR=str(tmp_path / "tmp")).returncode == 0
+def test_two_runs_at_once_do_not_disturb_each_other(scratch):
+    with searching(scratch, "--max-workers", "16") as (run, _):
+        assert cli("workloads:Tiny", "--max-workers", "0", TMPDIR=str(scratch)).returncode == 0
         printed, said = run.communicate()
         assert (run.returncode, "loader_kwargs" in printed, "crash" in said) == (0, True, False)
 

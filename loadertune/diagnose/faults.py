@@ -35,6 +35,9 @@ def of_failure(settings: Settings, failure: Failure, fewer_worked: bool) -> Iter
     if failure.code == "hang" and context == "fork":
         message += " A forked worker inherits locks and pools, but not the threads that serve them."
         fix = "if self.pid != os.getpid():  # before each use; None at first\n    self.pid, self.pool = os.getpid(), ThreadPoolExecutor()"
+    if "AF_UNIX" in failure.message:
+        message += " Workers hand tensors over through a socket in TMPDIR, whose path is too long."
+        fix, ban = "export TMPDIR=/tmp", Ban()
     if failure.code == "worker-died" and "Killed" in failure.message:
         message += " That is usually the system ending a process for lack of memory."
     yield Finding(failure.code, message, "problem", fix, (ban,))

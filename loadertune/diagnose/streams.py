@@ -120,9 +120,9 @@ def _compare_beginnings(
             return hazards.duplicated_samples(f"{workers} workers each gave the same samples.")
         # A field that the workers do not share makes their samples different ones, unless it is noise.
         extra = [last_of_many.samples] if last_of_many else []
-        unique = [f for f in told if len(set(_column(one, f))) == len(one)]
+        unique = [f for f in fields if len(set(_column(one, f))) == len(one)]
         overlapping = [f for f in unique if _overlap([*shares, *extra], f)]
-        if overlapping and (noise or overlapping == unique):
+        if overlapping and (noise.intersection(overlapping) or set(unique) - noise <= set(overlapping)):
             return hazards.duplicated_samples(f"{workers} workers gave many of the same samples.")
     length = workload.samples
     if length and seen.complete and len(seen.samples) > 1.5 * length + _PADDING:
@@ -163,7 +163,7 @@ def _repetition(reading: Reading, reference: Reading) -> Iterator[Finding]:
             path for path, value in again.host_state.items() if expected.host_state.get(path, value) != value
         ]
         yield hazards.repeated_epoch(counters or advanced(reading))
-    elif frozen:
+    elif frozen and first.complete:  # else a counter at the end of __iter__ has had no chance
         yield hazards.repeated_randomness(frozen, None, "in every epoch", Ban(persistent=True))
 
 

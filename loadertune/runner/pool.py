@@ -54,7 +54,8 @@ class HostPool:
         self._spare: Host | None = None
         self._started = 0
         self._asked_at = time.monotonic()
-        self._guard = Guard(Path(tempfile.gettempdir()) / f"loadertune-{secrets.token_hex(4)}")
+        # No longer than multiprocessing's own folder: a socket's path must fit in about 100 bytes.
+        self._guard = Guard(Path(tempfile.gettempdir()) / f"lt-{secrets.token_hex(4)}")
 
     def open(self, free_memory: int, spare: bool) -> Built:
         """Builds the dataset for the first time, however long that takes, and starts the budget."""
