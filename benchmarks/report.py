@@ -37,7 +37,8 @@ def report(saved):
     tuning = [row["tuning"] for row in contest.values()]
     checks = statistics.median(row["checks"] for row in contest.values())
     print(
-        f"tuning: median {statistics.median(tuning):.0f} s, at most {max(tuning):.0f} s; checks {checks:.1f} s\n"
+        f"tuning: median {statistics.median(tuning):.0f} s, at most {max(tuning):.0f} s; checks"
+        f" {checks:.1f} s\n"
     )
     table(
         ["workload", "our answer", "projected", "real", "error"],

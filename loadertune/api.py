@@ -48,8 +48,8 @@ def tune(
     """
     if not isinstance(target, str) or not isinstance(collate_fn, str | None):
         raise LoadertuneError(
-            'The target and collate_fn are given by name, as in "my_data:MyDataset" or "my_data:make_loader", '
-            "because trials build them in processes of their own."
+            'The target and collate_fn are given by name, as in "my_data:MyDataset" or "my_data:make_loader",'
+            " because trials build them in processes of their own."
         )
     if isinstance(contexts, str):
         contexts = [name.strip() for name in contexts.split(",") if name.strip()]
@@ -71,6 +71,7 @@ def tune(
         out_of_order=out_of_order,
         study=None if study is None else Path(study),
     )
+    files.check_distinct({"--output": output, "--study": study})
     for option, path in (("--output", output), ("--study", study)):
         if path is not None:
             files.check_writable(Path(path), option)

@@ -11,7 +11,8 @@ from typer.core import TyperGroup
 from loadertune import api
 from loadertune.errors import LoadertuneError
 from loadertune.model.result import Result
-from loadertune.report import files, terminal
+from loadertune.report import comparison, files, page, terminal
+from loadertune.report.markdown import markdown_of
 from loadertune.version import VERSION
 
 INTERRUPTED = 130
@@ -36,6 +37,9 @@ app = typer.Typer(
 
 def _option(name: str, text: str, panel: str, metavar: str | None = None) -> Any:
     return typer.Option(name, help=text, rich_help_panel=panel, metavar=metavar, show_default=False)
+
+
+HtmlFile = Annotated[Path | None, _option("--html", "Draw it on one self-contained page.", OUTPUT, "FILE")]
 
 
 def _print_version(asked: bool) -> None:
@@ -64,7 +68,10 @@ def tune(
         str,
         typer.Argument(
             metavar="TARGET",
-            help="module:name or file.py:name of a Dataset, a DataLoader, or what returns one. It may be called: 'data:Photos(\"train\", size=224)'",
+            help=(
+                "module:name or file.py:name of a Dataset, a DataLoader, or what returns one. It may be"
+                " called: 'data:Photos(\"train\", size=224)'"
+            ),
         ),
     ],
     batch_size: Annotated[
@@ -103,11 +110,14 @@ def tune(
         Path | None, _option("--study", "Keep trials here, and resume from them.", SEARCH, "FILE")
     ] = None,
     output: Annotated[Path | None, _option("--output", "Save the result as JSON.", OUTPUT, "FILE")] = None,
+    html: HtmlFile = None,
     verbose: Annotated[bool, _option("--verbose", "Show what your dataset prints.", OUTPUT)] = False,
 ) -> None:
     """Measure, search, and print kwargs to paste. This is the default command."""
+    files.check_distinct({"--output": output, "--html": html, "--study": study})
     if output:
         files.check_writable(output, "--output")
+    _check_html(html)
     result = api.tune(
         target,
         batch_size=_batch_size(batch_size),
@@ -133,6 +143,8 @@ def tune(
     finally:  # neither a closed pipe nor a full disk may cost the other copy
         if output:
             files.save(result, output)
+    if html:
+        files.write_atomically(html, page.of_result(result))
     if result.interrupted:
         raise typer.Exit(INTERRUPTED)
 
@@ -140,9 +152,44 @@ def tune(
 @app.command()
 def show(
     result_file: Annotated[Path, typer.Argument(metavar="RESULT.json", help="A file saved by --output.")],
+    html: HtmlFile = None,
 ) -> None:
-    """Print a saved result again."""
-    _print(files.load(result_file))
+    """Print a saved result again, or draw it."""
+    _check_html(html, result_file)
+    result = files.load(result_file)
+    _print(result)
+    if html:
+        files.write_atomically(html, page.of_result(result))
+
+
+@app.command()
+def compare(
+    result_files: Annotated[
+        list[Path], typer.Argument(metavar="A.json B.json ...", help="Files saved by --output.")
+    ],
+    markdown: Annotated[
+        bool, _option("--markdown", "Print Markdown for a bug report, snippet included.", OUTPUT)
+    ] = False,
+    html: HtmlFile = None,
+) -> None:
+    """Put machines side by side, and print one snippet for all."""
+    _check_html(html, *result_files)
+    compared = comparison.compare([(path, files.load(path)) for path in result_files])
+    if markdown:
+        sys.stdout.buffer.write(markdown_of(compared).encode())  # UTF-8 whatever the console's code page
+    else:
+        terminal.print_comparison(terminal.stderr_console(), compared)
+        _print_snippet(compared.snippet)
+    if html:
+        files.write_atomically(html, page.of_comparison(compared))
+
+
+def _check_html(html: Path | None, *results: Path) -> None:
+    if html:
+        for path in results:
+            files.check_distinct({"the result": path, "--html": html})
+        files.check_writable(html, "--html")
+        page.check_can_draw()
 
 
 def _batch_size(text: str | None) -> int | Literal["default"] | None:
@@ -157,7 +204,11 @@ def _batch_size(text: str | None) -> int | Literal["default"] | None:
 
 def _print(result: Result) -> None:
     terminal.print_result(terminal.stderr_console(), result)
-    print(result.recommendation.snippet, end="", flush=True)
+    _print_snippet(result.recommendation.snippet)
+
+
+def _print_snippet(snippet: str) -> None:
+    print(snippet, end="", flush=True)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@
 class LoadertuneError(Exception):
     """A problem whose message names the cause and the fix.
 
-    `exit_code` is 2 for a wrong call or a target that cannot be built, and 1 when nothing could load the data.
+    `exit_code` is 2 for a wrong call or a target that cannot be built, and 1 if nothing could load the data.
     """
 
     def __init__(self, message: str, exit_code: int = 2) -> None:

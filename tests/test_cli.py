@@ -104,7 +104,8 @@ def test_an_unsafe_baseline_loses_to_a_slower_setting_and_the_output_leads_with_
 @linux_only
 def test_a_dear_dataset_is_built_once(tmp_path):
     (tmp_path / "dear.py").write_text(
-        "import time, hazards\ndef make():\n    print(file=open('builds', 'a'))\n    time.sleep(8)\n    return hazards.LazyHandle()"
+        "import time, hazards\ndef make():\n    print(file=open('builds', 'a'))\n    time.sleep(8)\n   "
+        " return hazards.LazyHandle()"
     )
     _, result = tuned(tmp_path, "dear:make", *FORK, "--max-workers", "6", cwd=tmp_path)
     assert result.recommendation.kwargs["num_workers"] >= 4

@@ -78,7 +78,8 @@ def test_remedies_compose_run_under_spawn_and_call_the_users_function(tmp_path):
 def test_sending_by_value_keeps_type_strides_and_aliasing(tmp_path):
     body = """\
 base = torch.arange(12.0).reshape(3, 4)
-sent = [base, base.t(), base[1], base.bfloat16(), base > 3, torch.empty(0), torch.ones(50_000), base.to_sparse()]
+sent = [base, base.t(), base[1], base.bfloat16(), base > 3, torch.empty(0), torch.ones(50_000)]
+sent.append(base.to_sparse())
 (got,) = torch.utils.data.DataLoader([sent], batch_size=None, **loader_kwargs)
 assert all(a.dtype == b.dtype and a.to_dense().equal(b.to_dense()) for a, b in zip(sent, got))
 got[0][1, 0] = -1

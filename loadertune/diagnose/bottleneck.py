@@ -23,7 +23,10 @@ def explain(
 
     waiting = 1 - workload.training_seconds / chosen.projected_seconds
     if workload.step_seconds and waiting < _HIDDEN + 0.0002 / workload.step_seconds:
-        message = f"The training step is the limit, and loading is no problem: it adds {max(waiting, 0):.0%} to the run."
+        message = (
+            f"The training step is the limit, and loading is no problem: it adds {max(waiting, 0):.0%} to the"
+            " run."
+        )
         return Finding("limited-by-step", message)
     in_process = next((estimate for estimate in estimates if not estimate.settings.num_workers), None)
     if in_process is None:
@@ -38,21 +41,34 @@ def explain(
         else min(with_workers, key=lambda e: e.projected_seconds, default=None)
     )
     if best is None and chosen.projected_seconds < 0.1:
-        message = f"Start-up is the limit: all the loading takes {format_seconds(chosen.projected_seconds)}, which no worker could repay."
+        message = (
+            f"Start-up is the limit: all the loading takes {format_seconds(chosen.projected_seconds)}, which"
+            " no worker could repay."
+        )
         return Finding("limited-by-start-up", message)
     busy = symptoms.cores_busy(alone, workload)
+    busy = busy if workload.threaded else min(busy, 1.0)  # torch's idle threads spin
     if best and (finding := _cost_of_workers(best, trial_of(best), loading, busy, workload)):
         return finding
     if share := symptoms.straggler_share(alone):
-        message = f"Stragglers are the limit: a few slow batches take {share:.0%} of the loading time, and later ones wait for them. "
+        message = (
+            f"Stragglers are the limit: a few slow batches take {share:.0%} of the loading time, and later"
+            " ones wait for them. "
+        )
         return Finding("limited-by-stragglers", message + "Speed those samples up, or try --out-of-order.")
     used = sum(symptoms.cpu_per_batch(trial_of(chosen))) / max(chosen.batch_seconds, 1e-9)
     if busy >= 0.6 or (chosen.settings.multiprocessing_context == "fork" and used > 0.8 * cpus):
-        message = f"CPU is the limit: a batch takes {format_seconds(loading * busy)} of it, with {cpus:g} cores to share. "
+        message = (
+            f"CPU is the limit: a batch takes {format_seconds(loading * busy)} of it, with {cpus:g} cores to"
+            " share. "
+        )
         return Finding(
             "limited-by-cpu", message + "Next, do less for each sample: precompute it, or move it to the GPU."
         )
-    message = f"Waiting on storage is the limit: a batch takes {format_seconds(loading)}, {1 - busy:.0%} of it idle. "
+    message = (
+        f"Waiting on storage is the limit: a batch takes {format_seconds(loading)}, {1 - busy:.0%} of it"
+        " idle. "
+    )
     return Finding(
         "limited-by-storage",
         message + "Next, fetch a batch's samples together (`__getitems__`), or keep a local copy.",
@@ -65,13 +81,16 @@ def _cost_of_workers(
     starts = 1 if best.settings.persistent_workers else workload.epochs
     fixed = max(0.0, best.run_start_seconds - starts * loading) + best.run_shutdown_seconds
     if fixed > 0.4 * best.projected_seconds:
-        message = f"Start-up is the limit: starting and stopping {counted(best.settings.num_workers, 'worker')} takes {format_seconds(fixed)} of a {format_seconds(best.projected_seconds)} run. "
+        message = (
+            f"Start-up is the limit: starting and stopping {counted(best.settings.num_workers, 'worker')}"
+            f" takes {format_seconds(fixed)} of a {format_seconds(best.projected_seconds)} run. "
+        )
         return Finding("limited-by-start-up", message + "A longer run would repay more workers.")
     receiving, in_workers = symptoms.cpu_per_batch(trial)
     forked = best.settings.multiprocessing_context == "fork"  # others' CPU time includes their imports
     extra = receiving + max(0.0, in_workers - loading * busy if forked else 0.0)
     slower = (
-        best.batch_seconds - workload.step_seconds > 0.9 * loading
+        best.batch_seconds - workload.step_seconds > 0.7 * loading
         and busy > 0.6
         and "one-thread" not in best.settings.remedies
     )
@@ -85,8 +104,9 @@ def _cost_of_workers(
             else "Next, send smaller types (uint8) and convert on the device."
         )
         message = (
-            f"The hand-over is the limit: with workers a batch ({counted(batch.tensors, 'tensor')}, {format_bytes(batch.bytes)}) "
-            f"costs {format_seconds(extra)} of extra CPU, and making it {format_seconds(loading * busy)}. "
+            f"The hand-over is the limit: with workers a batch ({counted(batch.tensors, 'tensor')},"
+            f" {format_bytes(batch.bytes)}) costs {format_seconds(extra)} of extra CPU, and making it"
+            f" {format_seconds(loading * busy)}. "
         )
         return Finding("limited-by-handover", message + advice)
     return None

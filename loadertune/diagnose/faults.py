@@ -7,12 +7,13 @@ from dataclasses import replace
 from loadertune.diagnose import hazards, limits
 from loadertune.model.finding import NO_WORKERS, Ban, Finding
 from loadertune.model.remedies import PRIVATE_DESCRIPTORS
-from loadertune.model.settings import Settings
+from loadertune.model.settings import Context, Settings
 from loadertune.model.trial import JOIN_TIMEOUT, Failure, Trial
 from loadertune.model.units import counted, format_seconds
 from loadertune.model.workload import Workload
 
 _MOST_DROPPED = 0.02
+_SLOW_START = 0.3
 
 
 def of_failure(settings: Settings, failure: Failure, fewer_worked: bool) -> Iterator[Finding]:
@@ -34,7 +35,10 @@ def of_failure(settings: Settings, failure: Failure, fewer_worked: bool) -> Iter
         ban = replace(ban, min_workers=1)  # finding out whether fewer would do costs too much
     if failure.code == "hang" and context == "fork":
         message += " A forked worker inherits locks and pools, but not the threads that serve them."
-        fix = "if self.pid != os.getpid():  # before each use; None at first\n    self.pid, self.pool = os.getpid(), ThreadPoolExecutor()"
+        fix = (
+            "if self.pid != os.getpid():  # before each use; None at first\n    self.pid, self.pool ="
+            " os.getpid(), ThreadPoolExecutor()"
+        )
     if "AF_UNIX" in failure.message:
         message += " Workers hand tensors over through a socket in TMPDIR, whose path is too long."
         fix, ban = "export TMPDIR=/tmp", Ban()
@@ -78,7 +82,7 @@ def findings_of(trials: list[Trial], workload: Workload) -> Iterator[Finding]:
 
 
 def _epoch_length(trial: Trial, workload: Workload) -> Iterator[Finding]:
-    """Each worker batches for itself, so a stream may gain a short batch for each, or lose it to drop_last."""
+    """Each worker batches for itself, so it may add a short batch, or lose one to drop_last."""
     workers, first = trial.settings.num_workers, trial.epochs[0]
     story = (
         f"{workers} workers gave {counted(first.batches, 'batch')}, where {workload.batches:,} were counted."
@@ -95,6 +99,27 @@ def _epoch_length(trial: Trial, workload: Workload) -> Iterator[Finding]:
             yield Finding("dropped-tail", message, bans=(Ban(workers, workers),))
 
 
+def slow_start(trials: list[Trial], context: Context) -> Finding | None:
+    """Splits the start of one worker, in a start method that this user will meet."""
+    probe = next((t for t in trials if t.ok and t.settings == Settings(1, context)), None)
+    if probe is None or context == "fork":
+        return None
+    first = probe.epochs[0]
+    loading = (first.seconds - first.first_batch) / max(1, first.batches - 1)
+    start = first.first_batch - loading
+    if start < _SLOW_START:
+        return None
+    pickling = min(start, 2 * probe.pickling_seconds)  # unpickling, which we cannot see, costs about as much
+    message = (
+        f"A {context} worker takes {format_seconds(start)} to start: about {format_seconds(start - pickling)}"
+        f" for imports and {format_seconds(pickling)} to pickle and unpickle the dataset. Your script's own"
+        " imports come on top."
+    )
+    if pickling > start / 4:
+        message += " Arrays or tensors pickle far faster than lists of Python objects."
+    return Finding("slow-start", message)
+
+
 def slow_shutdown(trials: list[Trial], file_system_sharing: bool) -> Finding | None:
     stalled = [trial for trial in trials if trial.stalled_workers]
     if not stalled:
@@ -109,8 +134,9 @@ def slow_shutdown(trials: list[Trial], file_system_sharing: bool) -> Finding | N
     )
     if settings.multiprocessing_context == "spawn" and (file_system_sharing or cured):
         message += (
-            "Under the file_system sharing strategy, the only one on macOS, a spawned worker starts torch_shm_manager, "
-            "which inherits the pipe that signals the worker's exit. Use forkserver, or this in `worker_init_fn`:"
+            "Under the file_system sharing strategy, the only one on macOS, a spawned worker starts"
+            " torch_shm_manager, which inherits the pipe that signals the worker's exit. The cure is"
+            " forkserver, or a `worker_init_fn` that makes descriptors non-inheritable."
         )
         fix = "\n".join(PRIVATE_DESCRIPTORS.in_worker[1:])
     else:

@@ -42,7 +42,10 @@ def duplicated_samples(seen: str) -> Finding:
 
 def epoch_length_changes(seen: str, workload: Workload) -> Finding:
     message = f"{seen} The length that `__iter__` stops at applies to each worker, not to all together."
-    fix = "info = torch.utils.data.get_worker_info()  # in __iter__\nshare = length // (info.num_workers if info else 1)"
+    fix = (
+        "info = torch.utils.data.get_worker_info()  # in __iter__\nshare = length // (info.num_workers if"
+        " info else 1)"
+    )
     sized_for = workload.baseline.num_workers
     if sized_for < 2:
         return _problem("epoch-length-changes", message, fix, Ban(min_workers=2))
@@ -64,7 +67,10 @@ def shared_handle(reading: Reading) -> Finding:
         "started, so they can read each other's records. Open it in each process."
     )
     name = handle.rpartition(".")[2] if handle.rpartition(".")[2].isidentifier() else "file"
-    fix = f"if self.pid != os.getpid():  # before each read; None at first\n    self.pid, self.{name} = os.getpid(), open(...)"
+    fix = (
+        f"if self.pid != os.getpid():  # before each read; None at first\n    self.pid, self.{name} ="
+        " os.getpid(), open(...)"
+    )
     return _problem("shared-handle", message, fix, Ban(min_workers=2, contexts=("fork",)))
 
 
@@ -75,12 +81,16 @@ def repeated_randomness(
         f"Each worker starts from a copy of `{generator[0]}`."
         if generator
         else (
-            "Each worker starts from the same state: a generator of your own, or a fixed seed in `worker_init_fn`."
+            "Each worker starts from the same state: a generator of your own, or a fixed seed in"
+            " `worker_init_fn`."
         )
     )
     path, kind = generator or ("rng", "Generator")
     owner = "" if path.startswith("collate_fn") else "info.dataset" + ("" if path.startswith("[") else ".")
-    fix = f"def reseed(worker_id):  # pass as worker_init_fn\n    info = torch.utils.data.get_worker_info()\n    {owner}{path}{_RESEEDING[kind]}"
+    fix = (
+        "def reseed(worker_id):  # pass as worker_init_fn\n    info = torch.utils.data.get_worker_info()\n  "
+        f"  {owner}{path}{_RESEEDING[kind]}"
+    )
     return _problem(
         "repeated-randomness", f"The random values in {names(fields)} repeat {across}. {cause}", fix, ban
     )
@@ -99,7 +109,10 @@ def stale_epoch(reading: Reading) -> Finding:
 
 def repeated_epoch(counters: list[str]) -> Finding:
     state = names(counters) if counters else "its state"
-    message = f"Workers that restart repeat the first epoch: `__iter__` advances {state} in a copy that ends with the worker."
+    message = (
+        f"Workers that restart repeat the first epoch: `__iter__` advances {state} in a copy that ends with"
+        " the worker."
+    )
     fix = "def set_epoch(self, epoch):  # call it each epoch; no counting in __iter__\n    self.epoch = epoch"
     return _problem("repeated-epoch", message, fix, Ban(persistent=False))
 

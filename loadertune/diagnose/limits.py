@@ -108,7 +108,10 @@ def exceeded(
         machine.shared_memory_free is not None
         and need.shared_memory > machine.shared_memory_free * _SAFE_SHARE
     ):
-        message = f"{start} {format_bytes(need.shared_memory)} of shared memory, and {format_bytes(machine.shared_memory_free)} is free."
+        message = (
+            f"{start} {format_bytes(need.shared_memory)} of shared memory, and"
+            f" {format_bytes(machine.shared_memory_free)} is free."
+        )
         return Finding("shared-memory-limit", message, fix=HOW_TO_LIFT["shared-memory-limit"], bans=(ban,))
     if machine.descriptor_limit is not None and need.descriptors > machine.descriptor_limit:
         message = f"{start} {need.descriptors:,} open files, and the limit is {machine.descriptor_limit:,}."

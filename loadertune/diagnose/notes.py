@@ -16,10 +16,16 @@ def side_effects(chosen: Settings, workload: Workload) -> Iterator[Finding]:
         and workload.epochs > 1
         and chosen.persistent_workers != baseline.persistent_workers
     ):
-        message = "Changing `persistent_workers` changes a seeded run's order from its second epoch on. It stays repeatable."
+        message = (
+            "Changing `persistent_workers` changes a seeded run's order from its second epoch on. It stays"
+            " repeatable."
+        )
         yield Finding("seeded-order", message)
     if workload.checkpoints and other_count:
-        message = f"This loader's `state_dict` may load only under the count it was saved with, {baseline.num_workers} workers. Switch between runs."
+        message = (
+            "This loader's `state_dict` may load only under the count it was saved with,"
+            f" {baseline.num_workers} workers. Switch between runs."
+        )
         yield Finding("checkpoint-workers", message)
     if (
         workload.stream
@@ -36,8 +42,12 @@ def side_effects(chosen: Settings, workload: Workload) -> Iterator[Finding]:
     if not chosen.in_order and baseline.in_order:
         yield Finding(
             "out-of-order",
-            "With `in_order=False` the order of batches depends on timing, so a seeded run is not repeatable.",
+            "With `in_order=False` the order of batches depends on timing, so a seeded run is not"
+            " repeatable.",
         )
     if workload.cache and workload.epochs > 1:
-        message = f"The dataset keeps what it loads in `{workload.cache}`, and each worker fills its own. Later epochs assume that all of it is kept."
+        message = (
+            f"The dataset keeps what it loads in `{workload.cache}`, and each worker fills its own. Later"
+            " epochs assume that all of it is kept."
+        )
         yield Finding("own-cache", message)

@@ -8,7 +8,6 @@ from loadertune.model.trial import Trial
 from loadertune.model.workload import Workload
 
 _MANY_TENSORS = 8
-_THREADED = 1.3  # cores busy in one process
 
 
 def loading_seconds(trial: Trial, workload: Workload) -> float:
@@ -18,7 +17,7 @@ def loading_seconds(trial: Trial, workload: Workload) -> float:
 
 
 def cores_busy(trial: Trial, workload: Workload) -> float:
-    """In the training process, outside its steps. Without workers, near 0 is storage and above 1 is threads."""
+    """While loading without workers: near 0 is waiting on storage, and above 1 is threads."""
     usage = trial.usage
     if usage is None:
         return 1.0
@@ -44,6 +43,17 @@ def handover_bound(trial: Trial) -> bool:
     return receiving_share(trial) > 0.35
 
 
+def saturates(trial: Trial, cpus: float) -> bool:
+    """The cores were full with loading, so neither more workers nor a deeper queue can help."""
+    usage = trial.usage
+    loading_only = trial.settings.persistent_workers and len(trial.epochs) > 1
+    return bool(
+        usage
+        and loading_only
+        and usage.host_cpu_seconds + usage.worker_cpu_seconds > 0.88 * cpus * usage.seconds
+    )
+
+
 def straggler_share(alone: Trial) -> float:
     """The share of in-process time in stretches far slower than is usual, or 0 if that is little."""
     pairs = (pair for epoch in alone.epochs for pair in itertools.pairwise(epoch.marks))
@@ -56,12 +66,12 @@ def straggler_share(alone: Trial) -> float:
     return share if share > 0.25 and len(slow) > 1 else 0.0
 
 
-def foreseen(workload: Workload, alone: Trial | None, probe: Trial | None) -> list[Remedy]:
+def foreseen(workload: Workload, probe: Trial | None) -> list[Remedy]:
     """Remedies whose symptoms show before any search trial with workers."""
     signs: dict[Remedy, bool] = {
         "preload": True,  # without it, every forkserver worker imports torch
         "private-descriptors": bool(probe and probe.stalled_workers),
-        "one-thread": bool(alone and cores_busy(alone, workload) > _THREADED),
+        "one-thread": workload.threaded,
         "by-value": workload.batch.small_tensors >= _MANY_TENSORS,
     }
     return [remedy for remedy, shows in signs.items() if shows]

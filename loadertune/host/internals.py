@@ -1,11 +1,14 @@
 """Every private torch and multiprocessing name that we use. tests/test_internals.py fails when one moves."""
 
+import contextlib
 import copy
 import functools
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.reduction
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import psutil
@@ -31,6 +34,24 @@ def stop_forkserver() -> None:
             psutil.Process(server._forkserver_pid).kill()  # a polite stop waits for torch to unload
             server._stop()
         server.set_forkserver_preload(["__main__"])
+
+
+@contextlib.contextmanager
+def pickling_clock() -> Iterator[list[float]]:
+    """Yields the seconds of CPU that starting processes spend pickling their arguments."""
+    reduction: Any = multiprocessing.reduction
+    dump, seconds = reduction.dump, []
+
+    def timed(*arguments: Any) -> None:
+        began = time.thread_time()  # on Windows it writes into a pipe, and waits for the worker's imports
+        dump(*arguments)
+        seconds.append(time.thread_time() - began)
+
+    reduction.dump = timed
+    try:
+        yield seconds
+    finally:
+        reduction.dump = dump
 
 
 def reconfigured(loader: Loader, keywords: dict[str, Any]) -> Loader:

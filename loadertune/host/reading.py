@@ -22,6 +22,7 @@ from loadertune.model.workload import BatchShape
 _GROUP_SIZES = (1, 4, 4, 4, 4, 4, 4)  # the first is small, for datasets that take seconds a sample
 _STREAM_GROUP = 4
 _GLANCE_SECONDS = 0.25
+_THREADED = 1.3
 
 # Most telling first, since a slow dataset gets only the beginning. Pinned reads are compared with
 # the reference. Unpinned ones repeat a group, to show whether its random fields repeat too.
@@ -67,6 +68,7 @@ class ReadRun:
         request, loader, threads = self._request, self._loader(paste()), torch.get_num_threads()
         sizes = attributes.container_sizes(self._dataset) if request.is_reference else {}
         passes: list[Pass] = []
+        began, cpu_began = time.perf_counter(), time.process_time()
         try:
             if not request.settings.num_workers:
                 torch.set_num_threads(1)  # as in a worker: another count rounds sums differently
@@ -82,6 +84,7 @@ class ReadRun:
             if torch.get_num_threads() != threads:
                 torch.set_num_threads(threads)
             self._set_epoch(0)
+        cores_busy = (time.process_time() - cpu_began) / (time.perf_counter() - began)
         everything = attributes.walk(self._dataset, self._collate_fn)
         return Reading(
             request.settings,
@@ -97,6 +100,7 @@ class ReadRun:
             batch=self._shape,
             sample_seconds=sum(self._sample_seconds) / max(1, len(self._sample_seconds)),
             cache=self._cache(sizes, passes[0]) if request.is_reference else None,
+            threaded=not request.settings.num_workers and cores_busy > _THREADED,
             thread_controls=thread_controls(),
         )
 

@@ -55,7 +55,8 @@ class TrialRun:
         internals.set_index_sampler(loader, order.Tap(internals.index_sampler(loader), self._indices))
         setup_seconds = clock.read()
         try:
-            epochs = [self._epoch(loader)]
+            with internals.pickling_clock() as pickling:
+                epochs = [self._epoch(loader)]
             while self._wants_another(epochs):
                 self._replaying = self._request.replay and not epochs[-1].complete
                 epochs.append(self._epoch(loader))
@@ -72,6 +73,7 @@ class TrialRun:
             setup_seconds=setup_seconds,
             usage=self._usage,
             batch=self._batch,
+            pickling_seconds=sum(pickling),
             stalled_workers=self._stalls.stalled,
             pruned=self._window.pruned,
         )

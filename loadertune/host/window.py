@@ -17,6 +17,7 @@ class Window:
         self.pruned = False
         self._effort = effort
         self._stride = wave
+        self._in_flight = 2 * wave  # these get loaded whether we stop or not
         self._expected = expected_batches
 
     def count(self, seconds: float) -> None:
@@ -38,7 +39,8 @@ class Window:
         if sampled < effort.least / 3:
             return False
         rate, error = steady_rate(self.marks)
-        if 0 <= (self._expected - self.batches) * rate < effort.least / 2:
+        left = self._expected - self.batches
+        if left >= 0 and (left - self._in_flight) * rate < effort.least / 2:
             return False  # finishing is nearly free, and needs no projection
         hopeless = effort.hopeless_batch_seconds
         if hopeless and len(self.marks) > 2 and rate * (1 - 2 * error) > hopeless:

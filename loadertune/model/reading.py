@@ -54,6 +54,7 @@ class Reading:
     batch: BatchShape = field(default_factory=BatchShape)
     sample_seconds: float = 0.0
     cache: str | None = None
+    threaded: bool = False  # kept several cores busy, though torch was held to one
     thread_controls: tuple[ThreadControl, ...] = ()
 
 

@@ -64,6 +64,7 @@ class Trial:
     setup_seconds: float = 0.0  # the snippet's own lines and building the loader
     usage: Usage | None = None
     batch: BatchShape = field(default_factory=BatchShape)
+    pickling_seconds: float = 0.0  # spent pickling the dataset for workers, in the first start
     stalled_workers: int = 0  # whose exit torch waited out in vain, in one shutdown
     pruned: bool = False
     failure: Failure | None = None

@@ -15,7 +15,7 @@ def steady_part(marks: Sequence[tuple[int, float]]) -> Sequence[tuple[int, float
 
 
 def steady_rate(marks: Sequence[tuple[int, float]]) -> tuple[float, float]:
-    """Mean seconds a batch over whole waves, and its relative standard error. A median would hide stragglers."""
+    """Mean seconds a batch, and its relative standard error. A median would hide stragglers."""
     steady = steady_part(marks)
     batches, seconds = steady[-1][0] - steady[0][0], steady[-1][1] - steady[0][1]
     if batches <= 0 or seconds <= 0:

@@ -63,6 +63,7 @@ class Workload:
     worker_init: str | None = None  # module:name, when it can be imported
     checkpoints: bool = False
     cache: str | None = None  # the attribute in which the dataset keeps what it has loaded
+    threaded: bool = False  # through a library other than torch
     thread_controls: tuple[ThreadControl, ...] = ()
     batch: BatchShape = BatchShape()
     residence: Residence = Residence()

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,6 +32,13 @@ def check_writable(path: Path, option: str) -> None:
         raise LoadertuneError(
             f"{option}: cannot write in {path.parent} ({error.strerror}). Choose another folder."
         ) from None
+
+
+def check_distinct(paths: Mapping[str, str | os.PathLike[str] | None]) -> None:
+    seen: dict[Path, str] = {}
+    for role, path in paths.items():
+        if path is not None and (other := seen.setdefault(Path(path).resolve(), role)) != role:
+            raise LoadertuneError(f"{role} would overwrite {other}: both are {path}. Give it another name.")
 
 
 def _is_plain(path: Path) -> bool:
@@ -71,7 +79,8 @@ def load(path: Path) -> Result:
         raise LoadertuneError(f"{path} is JSON, but not a loadertune result. Make one with --output.")
     if document["schema"] > SCHEMA:
         raise LoadertuneError(
-            f"{path} was saved by a newer loadertune (schema {document['schema']}; this one reads up to {SCHEMA}). Upgrade to read it."
+            f"{path} was saved by a newer loadertune (schema {document['schema']}; this one reads up to"
+            f" {SCHEMA}). Upgrade to read it."
         )
     try:
         result = decode(Result, document)

@@ -56,7 +56,10 @@ class Progress:
             format_seconds(estimate.projected_seconds) if estimate else trial.failure and trial.failure.code
         )
         if estimate and trial.purpose == "probe":
-            outcome = f"starts in {format_seconds(estimate.start_seconds)}, stops in {format_seconds(estimate.shutdown_seconds)}"
+            outcome = (
+                f"starts in {format_seconds(estimate.start_seconds)}, stops in"
+                f" {format_seconds(estimate.shutdown_seconds)}"
+            )
         line = f"{trial.purpose:>8}  {trial.settings}: {outcome}{' (pruned)' * trial.pruned}"
         self._recent = [*self._recent, line][-_RECENT:]
         self._line(line)

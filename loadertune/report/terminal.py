@@ -11,8 +11,10 @@ from rich.text import Text
 from loadertune.model.finding import Finding
 from loadertune.model.result import Result
 from loadertune.report import words
+from loadertune.report.comparison import Comparison
 
 WIDTH = 80
+_SIDE_BY_SIDE = 3
 _NUMBER_AND_UNIT = re.compile(r"(\d) (?=(?:ms|s|min|h|[KMGT]B)\b)")
 
 
@@ -66,6 +68,26 @@ def print_result(console: Console, result: Result) -> None:
         console.print()
     say(console, f"{words.assumptions(result)} {words.method(result)}", "dim")
     console.print()
+
+
+def print_comparison(console: Console, comparison: Comparison) -> None:
+    console.print()
+    for warning in comparison.warnings:
+        say(console, f"Warning: {warning}", "bold yellow")
+        console.print()
+    for first in range(0, len(comparison.names), _SIDE_BY_SIDE):
+        shown = slice(first, first + _SIDE_BY_SIDE)
+        table = Table(box=None, pad_edge=False, header_style="bold")
+        table.add_column(style="dim", max_width=22, overflow="fold")
+        for name in comparison.names[shown]:
+            table.add_column(plain(name), overflow="fold")
+        for title, cells in comparison.rows:
+            table.add_row(plain(title), *map(plain, cells[shown]))
+        console.print(table)
+        console.print()
+    for sentence in comparison.explanation:
+        say(console, sentence)
+        console.print()
 
 
 def _print_problem(console: Console, finding: Finding) -> None:

@@ -8,6 +8,7 @@ from loadertune.model.result import Estimate, Result
 from loadertune.model.units import counted, format_bytes, format_number, format_seconds
 
 COLUMNS = ("Start", "Epoch", "Shutdown", "Memory", "Run")
+PARTS = ("start", "load", "shutdown")
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PLATFORMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
 _MOST_ROWS = 6
@@ -30,7 +31,10 @@ def place(machine: Machine) -> str:
 def machine_line(machine: Machine) -> str:
     held = "" if machine.cpus_limited_by == "the machine" else f" (by {machine.cpus_limited_by})"
     cores = f"{machine.cpus:g} core{'s' * (machine.cpus != 1)}{held}"
-    return f"{place(machine)}, {cores}, {format_bytes(machine.memory_total)}, Python {machine.python}, torch {machine.torch}"
+    return (
+        f"{place(machine)}, {cores}, {format_bytes(machine.memory_total)}, Python {machine.python}, torch"
+        f" {machine.torch}"
+    )
 
 
 def times(ratio: float) -> str:
@@ -60,10 +64,19 @@ def verdict(result: Result) -> str:
             if run and theirs.projected_seconds
             else ""
         )
-        return f"{lead}Do not keep {whose} ({theirs.settings}): {reasons[0].code}. Use {ours.settings}{': ' if run else ''}{run}{cost}."
+        return (
+            f"{lead}Do not keep {whose} ({theirs.settings}): {reasons[0].code}. Use"
+            f" {ours.settings}{': ' if run else ''}{run}{cost}."
+        )
     if gain is None or theirs.projected_seconds is None:
-        return f"{lead}Use {ours.settings}{': ' if run else ''}{run}. Your own settings are outside the limits given."
-    return f"{lead}{times(gain.ratio)} faster than {whose} ({times(gain.low)} to {times(gain.high)}): {run}, not {format_seconds(theirs.projected_seconds)}."
+        return (
+            f"{lead}Use {ours.settings}{': ' if run else ''}{run}. Your own settings are outside the limits"
+            " given."
+        )
+    return (
+        f"{lead}{times(gain.ratio)} faster than {whose} ({times(gain.low)} to {times(gain.high)}): {run}, not"
+        f" {format_seconds(theirs.projected_seconds)}."
+    )
 
 
 def worth_comparing(result: Result) -> list[Estimate]:
@@ -102,6 +115,13 @@ def figures(estimate: Estimate) -> list[str]:
     ]
 
 
+def parts(estimate: Estimate) -> tuple[float, float, float]:
+    """The run's seconds in each of PARTS."""
+    start = estimate.run_start_seconds if estimate.settings.num_workers else 0.0
+    shutdown = estimate.run_shutdown_seconds
+    return start, max(0.0, estimate.projected_seconds - start - shutdown), shutdown
+
+
 def finding_text(finding: Finding) -> str:
     speedup = finding.speedup_if_fixed
     if speedup is None:
@@ -123,7 +143,10 @@ def assumptions(result: Result) -> str:
         if workload.step_seconds
         else "no training step"
     )
-    return f"Assumed {counted(workload.epochs, 'epoch')} (--epochs) of {counted(workload.batches, 'batch')}{how} (--batches) {size}, and {step} (--step-time)."
+    return (
+        f"Assumed {counted(workload.epochs, 'epoch')} (--epochs) of {counted(workload.batches, 'batch')}{how}"
+        f" (--batches) {size}, and {step} (--step-time)."
+    )
 
 
 def method(result: Result) -> str:
@@ -142,7 +165,10 @@ def method(result: Result) -> str:
         text += " Data check passed."
     if machine.accelerator:
         return f"{text} Times include the copy to {machine.accelerator}."
-    return f"{text} pin_memory was not searched: no accelerator {'under these rules' if machine.like == 'macos' else 'here'} can pin."
+    return (
+        f"{text} pin_memory was not searched: no accelerator"
+        f" {'under these rules' if machine.like == 'macos' else 'here'} can pin."
+    )
 
 
 def sizing(result: Result) -> list[tuple[str, str]]:

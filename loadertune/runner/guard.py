@@ -26,7 +26,10 @@ class Guard:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        code = f"import sys; sys.path[:] = {library_path()!r}; from {__name__} import main; main({str(folder)!r})"
+        code = (
+            f"import sys; sys.path[:] = {library_path()!r}; from {__name__} import main;"
+            f" main({str(folder)!r})"
+        )
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-c", code],
             stdin=subprocess.PIPE,
@@ -53,7 +56,7 @@ class Guard:
 
 
 def end_family(host: int, born: float) -> tuple[set[int], list[psutil.Process]]:
-    """Kills a host and all that it started. Returns their pids, and the janitors, which leave by themselves."""
+    """Kills a host and all that it started. Returns their pids, and the janitors left to finish."""
     killed: set[int] = set()
     while True:
         members = processes.family(host, born)

@@ -12,9 +12,12 @@ from loadertune.model.trial import Failure, FailureCode
 _KEPT = 16_000
 _SIGNS: dict[FailureCode, re.Pattern[str]] = {
     "shared-memory-limit": re.compile(
-        r"(/torch_|shared memory).*No space left on device.*|.*insufficient shared memory.*|.*out of shared memory.*"
+        r"(/torch_|shared memory).*No space left on device.*|.*insufficient shared memory.*|.*out of shared"
+        r" memory.*"
     ),
-    "worker-died": re.compile(r"Unexpected (segmentation fault|floating-point exception) encountered in worker"),
+    "worker-died": re.compile(
+        r"Unexpected (segmentation fault|floating-point exception) encountered in worker"
+    ),
     "error": re.compile(r"AF_UNIX path too long"),
     "descriptor-limit": re.compile(r".*(Too many open files|received 0 items of ancdata).*"),
     "not-picklable": re.compile(r"(?s:_feed.*)\n(.*(?:[Cc]an't|cannot) (?:pickle|get local).*)"),

@@ -87,10 +87,10 @@ class Planner:
         return self._space.remedies and usable(remedy, settings, self._workload, self._space.platform)
 
     def _template(self, context: Context) -> Settings | None:
-        """The likely best of everything but the worker count, with the remedies whose symptoms show already."""
+        """The likely best of all but the worker count, with remedies whose symptoms show already."""
         plain = Settings(1, context, persistent_workers=self._workload.epochs > 1)
         cured = plain
-        for remedy in symptoms.foreseen(self._workload, self._alone, self._probes.get(context)):
+        for remedy in symptoms.foreseen(self._workload, self._probes.get(context)):
             if self._usable(remedy, plain) and self._counts(cured.adding(remedy)):
                 cured = cured.adding(remedy)
         options = [
@@ -227,6 +227,8 @@ class Planner:
     def _doubling_could_pay(self, estimate: Estimate) -> bool:
         settings = estimate.settings
         workers = settings.num_workers
+        if symptoms.saturates(self._tried[settings], self._space.cpus):
+            return False
         extra = self._start_seconds(settings, 2 * workers) - self._start_seconds(settings, workers)
         waiting = (
             estimate.projected_seconds
@@ -241,7 +243,7 @@ class Planner:
 
     def _deepen(self, best: Estimate) -> Estimate:
         """A deeper queue hides slow samples, and may then need fewer workers."""
-        if not self._could_win(0.0):
+        if not self._could_win(0.0) or symptoms.saturates(self._tried[best.settings], self._space.cpus):
             return best
         uneven = symptoms.straggler_share(self._alone) > 0 if self._alone else True
         for depth in (4, 8) if uneven else (4,):
@@ -250,7 +252,7 @@ class Planner:
             deeper = self._score(best.settings.but(prefetch_factor=depth))
             if deeper and not ties(best, deeper):
                 best = deeper
-        if best.settings.prefetch_factor > 2 and best.settings.num_workers > 1:
+        if uneven and best.settings.prefetch_factor > 2 and best.settings.num_workers > 1:
             fewer = self._score(best.settings.but(num_workers=best.settings.num_workers // 2))
             return fewer if fewer and ties(fewer, best) else best
         return best

@@ -30,7 +30,7 @@ def _rate(epochs: Iterable[Epoch]) -> tuple[float, float]:
 
 
 def _miss_share(settings: Settings, workload: Workload, epoch: int) -> float:
-    """Of a dataset's own cache. Each worker fills its own, and a shuffle deals it other samples every epoch."""
+    """Of a dataset's own cache. Each worker fills one, and a shuffle deals it new samples."""
     return (1 - 1 / settings.num_workers) ** epoch if settings.num_workers and workload.shuffled else 0.0
 
 

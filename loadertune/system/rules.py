@@ -29,8 +29,8 @@ def rules_for(like: Like | None, asked: tuple[Context, ...] | None) -> Rules:
     for context in asked or ():
         if context not in present:
             raise LoadertuneError(
-                f"--contexts: there is no {context} {'under --like windows' if like else 'on this platform'}. "
-                f"Choose from {', '.join(present)}."
+                f"--contexts: there is no {context} {'under --like windows' if like else 'on this platform'}."
+                f" Choose from {', '.join(present)}."
             )
     fork_is_unsafe = like == "macos" or sys.platform == "darwin"
     wanted = asked or [c for c in present if c != "fork" or not fork_is_unsafe]

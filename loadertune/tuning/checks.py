@@ -213,6 +213,7 @@ class Checks:
                 workload = replace(workload, batch=reading.batch)
             controls = tuple(dict.fromkeys(reading.thread_controls + workload.thread_controls))
             workload = replace(workload, cache=reading.cache or workload.cache, thread_controls=controls)
+            workload = replace(workload, threaded=workload.threaded or reading.threaded)
             first = reading.passes[0]
             if workload.stream and first.complete and not reading.settings.num_workers:
                 if not first.samples:

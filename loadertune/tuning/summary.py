@@ -114,6 +114,8 @@ class Summary:
             yield finding
         if slow := faults.slow_shutdown(bench.trials, bench.machine.rules_of == "darwin"):
             yield slow
+        if slow := faults.slow_start(bench.trials, chosen.multiprocessing_context or bench.space.contexts[0]):
+            yield slow
 
     def _limits(self, chosen: Settings) -> Iterator[Finding]:
         """Only a limit that rules out the baseline, or the very next worker, is worth a line."""

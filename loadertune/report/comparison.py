@@ -1,0 +1,248 @@
+"""Results side by side, as rows and sentences that the terminal, Markdown and HTML all show."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from loadertune.errors import LoadertuneError
+from loadertune.model.remedies import usable
+from loadertune.model.result import Estimate, Result
+from loadertune.model.settings import CONTEXTS, Context, Settings
+from loadertune.model.units import format_bytes, format_seconds
+from loadertune.model.workload import Workload
+from loadertune.report import words
+from loadertune.report.portable import PLATFORMS, portable_snippet
+
+UNMEASURED = "not measured"
+_WORKLOAD: dict[str, Callable[[Workload], object]] = {
+    "target": lambda workload: workload.target,
+    "samples": lambda workload: workload.samples,
+    "batch size": lambda workload: workload.batch_size,
+    "epochs": lambda workload: workload.epochs,
+    "batches": lambda workload: workload.batches,
+    "step time": lambda workload: format_seconds(workload.step_seconds),
+    "collate_fn": lambda workload: workload.collate_fn,
+    "shuffling": lambda workload: workload.shuffled,
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    names: list[str]
+    results: list[Result]
+    warnings: list[str]
+    rows: list[tuple[str, list[str]]]
+    explanation: list[str]
+    snippet: str
+
+
+def compare(files: list[tuple[Path, Result]]) -> Comparison:
+    if len(files) < 2:
+        raise LoadertuneError("compare needs two or more result files. To print one, use: loadertune show")
+    names, results = _names([path for path, _ in files]), [result for _, result in files]
+    chosen, notes = _per_platform(names, results)
+    if not chosen:
+        raise LoadertuneError(
+            "None of these results is from Linux, macOS or Windows. Print each with: loadertune show"
+        )
+    explanation = [*_explain(names, results), *notes]
+    return Comparison(
+        names,
+        results,
+        list(_warnings(names, results)),
+        list(_rows(names, results)),
+        explanation,
+        portable_snippet(chosen),
+    )
+
+
+def _names(paths: list[Path]) -> list[str]:
+    for names in ([path.stem for path in paths], [str(path) for path in paths]):
+        if len(set(names)) == len(names):
+            return names
+    return [f"{path.stem} {number}" for number, path in enumerate(paths, 1)]
+
+
+def _warnings(names: list[str], results: list[Result]) -> Iterator[str]:
+    differences = []
+    for aspect, value_of in _WORKLOAD.items():
+        values = [str(value_of(result.workload)) for result in results]
+        if len(set(values)) > 1:
+            differences.append(f"{aspect} ({' against '.join(values)})")
+    if differences:
+        yield f"the workloads differ, so their times do not compare: {'; '.join(differences)}."
+    for name, result in zip(names, results, strict=True):
+        if result.interrupted:
+            yield f"{name} was interrupted, so its search is incomplete."
+
+
+def probe_of(result: Result, context: Context) -> Estimate | None:
+    return result.estimate_of(Settings(1, context))
+
+
+def _rows(names: list[str], results: list[Result]) -> Iterator[tuple[str, list[str]]]:
+    machines = [result.machine for result in results]
+    yield "Platform", [words.place(machine) for machine in machines]
+    yield "Machine", [f"{m.cpus:g} cores, {format_bytes(m.memory_total)}, {m.processor}" for m in machines]
+    yield "Python, torch", [f"{machine.python}, {machine.torch}" for machine in machines]
+    for context in CONTEXTS:
+        probes = [probe_of(result, context) for result in results]
+        if any(probes):
+            default = [" (default)" * (machine.default_context == context) for machine in machines]
+            yield (
+                f"1 {context} worker",
+                [
+                    ("" if probe else _why_not(result, Settings(1, context))) + mark
+                    for probe, result, mark in zip(probes, results, default, strict=True)
+                ],
+            )
+            for part in ("start", "epoch", "shutdown"):
+                yield (
+                    f"  {part}",
+                    [format_seconds(getattr(p, f"{part}_seconds")) if p else "-" for p in probes],
+                )
+    yield "Best settings", [str(result.recommendation.settings) for result in results]
+    for name, result in zip(names, results, strict=True):
+        yield f"Run with {name}'s best", [_pasted(result.recommendation.settings, there) for there in results]
+
+
+def _why_not(result: Result, settings: Settings) -> str:
+    platform, context = result.machine.rules_of, settings.multiprocessing_context
+    if platform == "win32" and context not in (None, "spawn"):
+        return f"fails: no {context}"
+    if code := next((finding.code for finding in result.findings if finding.rules_out(settings)), None):
+        return f"ruled out: {code}"
+    if platform == "darwin" and context == "fork":
+        return "unsafe: fork on macOS"
+    return UNMEASURED
+
+
+def _pasted(settings: Settings, there: Result) -> str:
+    estimate = there.estimate_of(settings)
+    return (
+        format_seconds(estimate.projected_seconds)
+        if estimate and estimate.eligible
+        else _why_not(there, settings)
+    )
+
+
+def _explain(names: list[str], results: list[Result]) -> Iterator[str]:
+    said = False
+    for name, result in zip(names[1:], results[1:], strict=True):
+        for sentence in _differences((names[0], results[0]), (name, result)):
+            said = True
+            yield sentence
+    for name, result in zip(names, results, strict=True):
+        for finding in result.findings:
+            everywhere = all(any(f.code == finding.code for f in other.findings) for other in results)
+            if finding.level == "problem" and (not everywhere or finding.bans):
+                said = True
+                yield f"On {name}, {finding.code}: {finding.message}"
+    if not said:
+        yield "These results differ by no more than the noise."
+
+
+def _differences(*pair: tuple[str, Result]) -> Iterator[str]:
+    (name, one), (other_name, other) = pair
+    ours, theirs = one.recommendation.projected_seconds, other.recommendation.projected_seconds
+    if ours and theirs and abs(math.log(ours / theirs)) > 0.15 and abs(ours - theirs) > 0.05:
+        (slow_name, slow), (fast_name, fast) = pair if ours > theirs else pair[::-1]
+        yield (
+            f"At its best, {slow_name} takes {words.times(max(ours, theirs) / min(ours, theirs))} as long as "
+            f"{fast_name}.{_where_the_gap_is(slow, fast)}"
+        )
+    probes = [probe_of(result, result.machine.default_context) for _, result in pair]
+    if probes[0] and probes[1] and one.machine.default_context != other.machine.default_context:
+        costs = [_default_start(name, probes[0]), _default_start(other_name, probes[1])]
+        yield f"By default, {costs[0]}; {costs[1]}."
+    alone = [result.estimate_of(Settings()) for _, result in pair]
+    if alone[0] and alone[1] and min(alone[0].batch_seconds, alone[1].batch_seconds) > 1e-3:
+        rates = alone[0].batch_seconds, alone[1].batch_seconds
+        if max(rates) > 1.25 * min(rates):
+            yield (
+                f"Loading itself differs: without workers a batch takes {format_seconds(rates[0])} on {name}"
+                f" and {format_seconds(rates[1])} on {other_name}. That is the processor, the storage or the"
+                " dataset's code."
+            )
+    if one.machine.cpus != other.machine.cpus:
+        yield f"{name} may use {one.machine.cpus:g} cores, and {other_name} {other.machine.cpus:g}."
+
+
+def _default_start(name: str, probe: Estimate) -> str:
+    context = probe.settings.multiprocessing_context
+    how = "forks a copy of the running process"
+    if context != "fork":
+        how = f"uses {context}, where each worker imports torch and unpickles the dataset"
+    start, stop = format_seconds(probe.start_seconds), format_seconds(probe.shutdown_seconds)
+    return f"{name} {how} ({start} to start, {stop} to stop)"
+
+
+def _where_the_gap_is(slow: Result, fast: Result) -> str:
+    theirs, ours = (result.estimate_of(result.recommendation.settings) for result in (slow, fast))
+    if theirs is None or ours is None:
+        return ""
+    gaps = {
+        part: a - b for part, a, b in zip(words.PARTS, words.parts(theirs), words.parts(ours), strict=True)
+    }
+    part = max(gaps, key=lambda name: gaps[name])
+    return f" The largest difference is {part}: {format_seconds(gaps[part])} more."
+
+
+def _per_platform(
+    names: list[str], results: list[Result]
+) -> tuple[dict[str, tuple[Settings, Result]], list[str]]:
+    chosen, notes = {}, []
+    for platform in PLATFORMS:
+        group = [result for result in results if result.machine.rules_of == platform]
+        group = [
+            result for result in group if not result.machine.like
+        ] or group  # a real machine outranks emulation
+        if not group:
+            continue
+        chosen[platform] = settings, _ = _common_choice(group)
+        if len({result.recommendation.settings for result in group}) > 1:
+            sharing = [
+                name for name, result in zip(names, results, strict=True) if any(result is r for r in group)
+            ]
+            measured = all(result.estimate_of(settings) for result in group)
+            why = (
+                "it loses least on any of them"
+                if measured
+                else "it is the lightest answer, though not measured on each"
+            )
+            notes.append(
+                f"sys.platform cannot tell {' from '.join(sharing)}. The snippet uses {settings} for"
+                f" {words.platform_name(platform)}: {why}. `loadertune show` prints each one's own."
+            )
+    return chosen, notes
+
+
+def _common_choice(group: list[Result]) -> tuple[Settings, Result]:
+    """For machines of one platform: settings that none rules out, measured on all if any such are good."""
+    answers = sorted(((r.recommendation.settings, r) for r in group), key=lambda pair: pair[0].num_workers)
+    safe = [
+        (settings, result)
+        for settings, result in (*answers, (Settings(), group[0]))
+        if not any(finding.rules_out(settings) for other in group for finding in other.findings)
+        and all(
+            usable(remedy, settings, other.workload, other.machine.rules_of)
+            for remedy in settings.remedies
+            for other in group
+        )
+        and (
+            "one-thread" not in settings.remedies
+            or all(r.workload.thread_controls == result.workload.thread_controls for r in group)
+        )
+    ]
+
+    def worst_loss(pair: tuple[Settings, Result]) -> float:
+        estimates = [result.estimate_of(pair[0]) for result in group]
+        best = [result.recommendation.projected_seconds for result in group]
+        return max(
+            e.projected_seconds / b if e and e.eligible and b else math.inf
+            for e, b in zip(estimates, best, strict=True)
+        )
+
+    among_answers = [pair for pair in safe if any(pair[0] == settings for settings, _ in answers)]
+    return min(among_answers or safe or answers, key=worst_loss)

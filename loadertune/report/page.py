@@ -1,0 +1,154 @@
+"""One self-contained HTML page. All text passes through `_tag`, which escapes it."""
+
+import base64
+import hashlib
+import html
+import importlib.util
+from collections.abc import Iterable, Sequence
+from importlib import resources
+
+from loadertune.errors import LoadertuneError
+from loadertune.model.finding import Finding
+from loadertune.model.result import Estimate, Result
+from loadertune.model.settings import CONTEXTS
+from loadertune.report import words
+from loadertune.report.comparison import Comparison, probe_of
+
+_SCRIPT = """
+document.querySelector("button").onclick = async ({target}) => {
+  const code = document.getElementById("snippet");
+  getSelection().selectAllChildren(code);
+  try {
+    await navigator.clipboard.writeText(code.textContent);
+    target.textContent = "Copied";
+  } catch {
+    target.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+  }
+};
+"""
+
+
+def check_can_draw() -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise LoadertuneError(
+            "--html draws with matplotlib, which is not installed. Run: pip install matplotlib"
+        )
+
+
+def of_result(result: Result) -> str:
+    from loadertune.report import plots
+
+    rows = [(words.label(estimate, result), estimate) for estimate in words.worth_comparing(result)]
+    leading = words.against_baseline(result)
+    body = [
+        _tag("h1", result.workload.target),
+        _tag("p", words.machine_line(result.machine), "dim"),
+        _tag("p", words.verdict(result), "verdict"),
+        *map(_finding, leading),
+        _snippet(result.recommendation.snippet),
+    ]
+    if rows:
+        body += [
+            _table(["Settings", *words.COLUMNS], [(label, words.figures(e)) for label, e in rows], "figures"),
+            _figures(
+                [("Run time against workers", plots.run_time_by_workers(result, "workers")), *_bars(rows)]
+            ),
+        ]
+    if others := [finding for finding in result.findings if finding not in leading]:
+        body += [_tag("h2", "Findings"), *map(_finding, others)]
+    if sizing := words.sizing(result):
+        steps, workers = zip(*sizing, strict=True)
+        body.append(
+            _table(["For a step of at least", *steps], [("these workers are enough", workers)], "figures")
+        )
+    body.append(_tag("p", f"{words.assumptions(result)} {words.method(result)}", "dim"))
+    return _page(result.workload.target, body)
+
+
+def of_comparison(comparison: Comparison) -> str:
+    from loadertune.report import plots
+
+    named = list(zip(comparison.names, comparison.results, strict=True))
+    rows = []
+    for name, result in named:
+        shown = name + " (emulated)" * bool(result.machine.like)
+        estimates = {"best": result.estimate_of(result.recommendation.settings)}
+        estimates |= {f"1 {context} worker": probe_of(result, context) for context in CONTEXTS}
+        rows += [(f"{shown}: {what}", estimate) for what, estimate in estimates.items() if estimate]
+    curves = [
+        (f"{name} ({words.place(result.machine)})", plots.run_time_by_workers(result, f"workers{number}"))
+        for number, (name, result) in enumerate(named)
+        if result.estimates
+    ]
+    title = " against ".join(comparison.names)
+    body = [
+        _tag("h1", title),
+        *(_tag("p", f"Warning: {warning}", "problem") for warning in comparison.warnings),
+        *(_tag("p", sentence) for sentence in comparison.explanation),
+        _snippet(comparison.snippet),
+        _table(["", *comparison.names], comparison.rows),
+        _figures([*curves, *_bars(rows)]),
+    ]
+    for name, result in named:
+        body += [_tag("h2", f"{name} ({words.place(result.machine)})"), _tag("p", words.verdict(result))]
+        body += map(_finding, result.findings)
+    return _page(title, body)
+
+
+def _bars(rows: list[tuple[str, Estimate]]) -> list[tuple[str, str]]:
+    from loadertune.report import plots
+
+    if not rows:
+        return []
+    return [
+        ("Where the time goes", plots.stacked_parts(rows, "parts")),
+        ("Memory", plots.memory(rows, "memory")),
+    ]
+
+
+def _tag(name: str, text: str, kind: str = "") -> str:
+    attribute = f' class="{kind}"' if kind else ""
+    return f"<{name}{attribute}>{html.escape(words.printable(text))}</{name}>"
+
+
+def _snippet(snippet: str) -> str:
+    return (
+        '<h2>Paste this<button type="button">Copy</button></h2><pre'
+        f' id="snippet">{html.escape(snippet)}</pre>'
+    )
+
+
+def _finding(finding: Finding) -> str:
+    text = _tag("h3", finding.code) + _tag("p", words.finding_text(finding))
+    fix = _tag("pre", finding.fix) if finding.fix else ""
+    return f'<div class="{finding.level}">{text}{fix}</div>'
+
+
+def _table(header: list[str], rows: Iterable[tuple[str, Sequence[str]]], kind: str = "") -> str:
+    head = "".join(_tag("th", title) for title in header)
+    body = "".join(
+        f"<tr>{_tag('th', title)}{''.join(_tag('td', c) for c in cells)}</tr>" for title, cells in rows
+    )
+    return (
+        '<div class="scroll"><table'
+        f' class="{kind}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+    )
+
+
+def _figures(drawings: list[tuple[str, str]]) -> str:
+    figures = "".join(f"<figure>{_tag('figcaption', caption)}{svg}</figure>" for caption, svg in drawings)
+    return f'<div class="plots">{figures}</div>'
+
+
+def _page(title: str, body: list[str]) -> str:
+    style = resources.files("loadertune.report").joinpath("page.css").read_text(encoding="utf-8")
+    script_hash = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{script_hash}'"
+    head = [
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+        _tag("title", f"loadertune: {title}"),
+        f"<style>{style}</style></head><body>",
+    ]
+    return "\n".join([*head, *body, f"<script>{_SCRIPT}</script></body></html>\n"])

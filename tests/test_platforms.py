@@ -1,0 +1,94 @@
+"""macOS and Windows, as far as Linux allows."""
+
+import multiprocessing
+import subprocess
+import sys
+
+import psutil
+import pytest
+from helpers import ROOT, cli, linux_only, live
+
+from loadertune import LoadertuneError
+from loadertune.model.settings import Settings
+from loadertune.report import files
+from loadertune.runner.guard import end_family
+from loadertune.system import allowance, processes
+from loadertune.system.rules import rules_for
+
+
+@pytest.mark.parametrize(
+    ("platform", "methods", "like", "asked", "searched"),
+    [
+        ("linux", ["fork", "spawn", "forkserver"], None, None, ("fork", "forkserver", "spawn")),
+        ("linux", ["forkserver", "fork", "spawn"], None, None, ("forkserver", "fork", "spawn")),
+        ("linux", ["fork", "spawn", "forkserver"], "macos", None, ("spawn", "forkserver")),
+        ("linux", ["fork", "spawn", "forkserver"], "windows", None, ("spawn",)),
+        ("darwin", ["spawn", "fork", "forkserver"], None, None, ("spawn", "forkserver")),
+        ("darwin", ["spawn", "fork", "forkserver"], None, ("fork", "spawn"), ("spawn", "fork")),
+        ("win32", ["spawn"], None, None, ("spawn",)),
+    ],
+)
+def test_start_methods(platform, methods, like, asked, searched, monkeypatch):
+    monkeypatch.setattr(sys, "platform", platform)
+    monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: methods)
+    assert rules_for(like, asked).searched == searched
+
+
+def test_windows_cannot_emulate_macos(monkeypatch):
+    monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: ["spawn"])
+    with pytest.raises(LoadertuneError, match="POSIX"):
+        rules_for("macos", None)
+
+
+@linux_only
+@pytest.mark.parametrize(("platform", "metric"), [("darwin", "rss"), ("win32", "uss")])
+def test_limits_that_a_platform_lacks_are_unknown(platform, metric, monkeypatch):
+    monkeypatch.setattr(sys, "platform", platform)
+    monkeypatch.delattr(psutil.Process, "cpu_affinity")
+    machine = allowance.Allowance().machine("spawn", None)
+    assert (machine.memory_metric, machine.shared_memory_free) == (metric, None)
+    assert (machine.descriptor_limit is None) == (platform == "win32")
+    assert processes.memory_of([psutil.Process().pid]) > 0
+    assert processes.read_offsets() == {}
+
+
+def test_a_family_is_found_by_parentage_where_there_are_no_sessions(monkeypatch):
+    code = (
+        "import subprocess, sys; child = subprocess.Popen([sys.executable, '-c', 'import time;"
+        " time.sleep(99)']); print(child.pid, flush=True); child.wait()"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
+        child = int(parent.stdout.readline())
+        monkeypatch.setattr(sys, "platform", "win32")
+        killed, _ = end_family(parent.pid, psutil.Process(parent.pid).create_time())
+    assert {parent.pid, child} <= killed
+
+
+@linux_only
+def test_the_five_integer_case_shows_5_s_a_worker_and_names_the_cause(tmp_path):
+    arguments = "--epochs", "1", "--like", "macos", "--contexts", "spawn", "--budget", "120s"
+    done = cli("examples/five_integers.py:loader", *arguments, "--output", tmp_path / "r.json", cwd=ROOT)
+    result = files.load(tmp_path / "r.json")
+    assert result.estimate_of(result.baseline.settings).shutdown_seconds >= 15
+    assert "torch_shm_manager" in done.stderr
+    assert {"slow-shutdown", "slow-start"} <= {finding.code for finding in result.findings}
+    assert result.recommendation.kwargs["num_workers"] == 0
+    assert "file_system" not in done.stdout
+
+
+@linux_only
+def test_private_descriptors_cure_the_slow_shutdown():
+    with live("workloads:Tiny", like="macos", epochs=1) as run:
+        assert (
+            run.bench.measure(
+                Settings(1, "spawn", remedies=("private-descriptors",)), "search"
+            ).stalled_workers
+            == 0
+        )
+
+
+def test_like_windows_shows_a_pickling_failure(tmp_path):
+    cli("hazards:Lambda", "--like", "windows", "--epochs", "1", "--output", tmp_path / "r.json")
+    result = files.load(tmp_path / "r.json")
+    assert result.recommendation.kwargs["num_workers"] == 0
+    assert any(f.code == "not-picklable" and "`transform`" in f.message for f in result.findings)

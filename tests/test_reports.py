@@ -1,0 +1,152 @@
+"""The screen, comparisons and the page, from recorded results."""
+
+import io
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from helpers import FIXTURES, cli, linux_only, run_pasted
+from rich.console import Console
+
+from loadertune.model.finding import Ban, Finding
+from loadertune.model.settings import Settings
+from loadertune.report import files, page, terminal
+from loadertune.report.comparison import compare
+from loadertune.report.markdown import markdown_of
+
+LINUX, MAC = (files.load(FIXTURES / name) for name in ("result-1.json", "result-1-like-macos.json"))
+NASTY = "<img src=x onerror=alert(1)>[red]|$x^$\x1b[2J"
+
+
+def recommending(result, settings, **changes):
+    return replace(result, recommendation=replace(result.recommendation, settings=settings), **changes)
+
+
+def compared(**results):
+    return compare([(Path(f"{name}.json"), result) for name, result in results.items()])
+
+
+def screen(show, thing):
+    console = Console(file=io.StringIO(), width=80)
+    show(console, thing)
+    return console.file.getvalue()
+
+
+def kwargs_on(platform, snippet, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        patch.setattr("multiprocessing.set_forkserver_preload", lambda modules: None, raising=False)
+        pasted = {}
+        exec(snippet, pasted)
+    return {key: value for key, value in pasted["loader_kwargs"].items() if key != "worker_init_fn"}
+
+
+def test_the_screen_fits_and_names_every_assumption_with_its_flag():
+    text = screen(terminal.print_result, MAC)
+    assert max(map(len, text.splitlines())) <= 80
+    assert all(part in text for part in ("--epochs", "--batches", "--step-time", "emulated", "slow-shutdown"))
+
+
+def test_one_snippet_picks_by_platform_and_falls_back_to_no_workers(monkeypatch):
+    snippet = compared(linux=LINUX, mac=MAC).snippet
+    assert kwargs_on("linux", snippet, monkeypatch) == LINUX.recommendation.kwargs
+    assert kwargs_on("darwin", snippet, monkeypatch) == MAC.recommendation.kwargs
+    assert kwargs_on("win32", snippet, monkeypatch) == {"num_workers": 0, "pin_memory": False}
+    assert "file_system" not in snippet
+
+
+@linux_only
+def test_a_platforms_remedies_reach_spawned_workers(tmp_path):
+    spawning = recommending(LINUX, Settings(1, "spawn", remedies=("by-value", "private-descriptors")))
+    body = "print([b.is_shared() for b in torch.utils.data.DataLoader([1], **loader_kwargs)])"
+    assert run_pasted(compared(linux=spawning, mac=MAC).snippet, body, tmp_path) == "[False]"
+
+
+def test_it_says_where_the_difference_comes_from_and_what_pasting_would_do():
+    comparison = compared(linux=LINUX, mac=MAC)
+    assert comparison.warnings == []
+    assert "torch_shm_manager" in " ".join(comparison.explanation)
+    assert "largest difference is start" in " ".join(comparison.explanation)
+    assert dict(comparison.rows)["Run with linux's best"][1] == "unsafe: fork on macOS"
+    assert dict(comparison.rows)["Run with mac's best"][0] == "not measured"
+
+
+def test_two_machines_of_one_platform_get_settings_that_neither_rules_out(monkeypatch):
+    unsharded = Finding("duplicated-samples", "", "problem", bans=(Ban(min_workers=2),))
+    comparison = compared(before=LINUX, after=recommending(LINUX, Settings(1, "fork"), findings=(unsharded,)))
+    assert kwargs_on("linux", comparison.snippet, monkeypatch)["num_workers"] == 1
+    assert "cannot tell before from after" in comparison.explanation[-1]
+
+
+def test_it_warns_when_workloads_differ():
+    (warning,) = compared(a=LINUX, b=replace(LINUX, workload=replace(LINUX.workload, batch_size=8))).warnings
+    assert "batch size (32 against 8)" in warning
+
+
+def nasty():
+    workload, machine = replace(MAC.workload, target=NASTY), replace(MAC.machine, torch=NASTY)
+    return replace(
+        MAC, workload=workload, machine=machine, findings=(Finding(NASTY, NASTY, "problem", NASTY),)
+    )
+
+
+def test_names_stay_text_in_the_terminal_and_in_markdown():
+    comparison = compared(linux=LINUX, **{NASTY: nasty()})
+    for text in (screen(terminal.print_result, nasty()), screen(terminal.print_comparison, comparison)):
+        assert "[red]" in text
+        assert "\x1b" not in text
+    markdown = markdown_of(comparison)
+    assert "<img" not in markdown.replace("\\<", "")
+    assert {line.replace("\\|", "").count("|") for line in markdown.splitlines() if line.startswith("|")} == {
+        4
+    }
+
+
+def test_compare_prints_only_the_snippet_and_imports_no_torch(tmp_path):
+    paths = FIXTURES / "result-1.json", FIXTURES / "result-1-like-macos.json"
+    done = cli("compare", *paths, "--html", tmp_path / "both.html", PYTHONPROFILEIMPORTTIME="1")
+    assert done.stdout == compared(a=LINUX, b=MAC).snippet
+    assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (tmp_path / "both.html").read_text(encoding="utf-8").count("<svg") == 4
+
+
+def test_the_page_never_overwrites_the_result(tmp_path):
+    path = shutil.copy(FIXTURES / "result-1.json", tmp_path)
+    assert cli("show", path, "--html", path).returncode == 2
+    assert files.load(Path(path)) == LINUX
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_pages_in_a_browser(tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    comparison = compared(linux=LINUX, **{NASTY: nasty()})
+    pages = [
+        (page.of_result(nasty()), MAC.recommendation.snippet),
+        (page.of_comparison(comparison), comparison.snippet),
+    ]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for html, snippet in pages:
+            (tmp_path / "page.html").write_text(html, encoding="utf-8")
+            inks = set()
+            for width, scheme in ((1200, "light"), (360, "dark")):
+                tab = browser.new_page(
+                    viewport={"width": width, "height": 800},
+                    color_scheme=scheme,
+                    permissions=["clipboard-read", "clipboard-write"],
+                )
+                requests = []
+                tab.on("request", lambda request, seen=requests: seen.append(request.url))
+                tab.goto((tmp_path / "page.html").as_uri())
+                assert (len(requests), tab.locator("img").count()) == (1, 0)
+                assert "<img src=x" in tab.locator("h1").inner_text()
+                assert tab.evaluate("document.documentElement.scrollWidth") <= width
+                inks.add(tab.locator("svg text").first.evaluate("text => getComputedStyle(text).fill"))
+                tab.click("button")
+                expect(tab.locator("button")).to_have_text("Copied")
+                assert tab.evaluate("navigator.clipboard.readText()") == snippet
+            assert len(inks) == 2
+        browser.close()
