@@ -7,7 +7,7 @@ from whole_run import run_script
 
 # One process, and a newly built dataset for each point. A point is dropped once it is behind the best.
 GRID = """\
-import itertools, json, time, torch, workloads
+import json, time, torch, workloads
 
 def seconds(kwargs, limit):
     dataset = workloads.{case.call}
@@ -29,13 +29,12 @@ if __name__ == "__main__":
         global best, answer
         if (taken := seconds(kwargs, best)) < best:
             best, answer = taken, kwargs
-    for prefetch, workers in itertools.product((2, 8), (16, 0, 8, 2, 4, 6, 32, 64)):
-        if workers:
-            if workers * prefetch <= {most_queued}:
-                attempt(num_workers=workers, prefetch_factor=prefetch, persistent_workers=True)
-        elif prefetch == 2:
-            attempt(num_workers=0)
-    if answer["num_workers"]:
+    for workers in (16, 0, 8, 2, 4, 6, 32, 64):
+        if workers <= {most_workers}:
+            attempt(num_workers=workers, persistent_workers=workers > 0)
+    if workers := answer["num_workers"]:
+        attempt(num_workers=workers, persistent_workers=True, prefetch_factor=8)
+        attempt(num_workers=workers // 2, persistent_workers=True, prefetch_factor=8)
         attempt(**answer | {{"persistent_workers": False}})
     print(json.dumps(answer))
 """
@@ -81,10 +80,11 @@ def _answer(script):
 def others(case):
     """None where a tool fails."""
     cores = len(os.sched_getaffinity(0))
-    most_queued = 16 if case.name == "Frames" else 512  # its batches are 88 MB, and a grid knows no limits
+    most_workers = 8 if case.name == "Frames" else 64  # its batches are 88 MB, and a grid knows no limits
     return {
-        "grid": _answer(GRID.format(case=case, most_queued=most_queued)),
-        "loadtune": _answer(LOADTUNE.format(case=case)),
+        "grid": _answer(GRID.format(case=case, most_workers=most_workers)),
+        # loadtune does not finish on a dataset smaller than one batch.
+        "loadtune": None if case.name == "Tiny" else _answer(LOADTUNE.format(case=case)),
         "Lightning": as_snippet({"num_workers": max(1, cores - 1)}),
         "one a core": as_snippet({"num_workers": cores}),
         "default": as_snippet({"num_workers": 0}),

@@ -25,10 +25,9 @@ WORKLOADS = [
     Case("Cached()", epochs=10),
 ]
 LONG_RUNS = [
-    Case("Jpeg(n=9000)"),
-    Case("Remote(n=50_000, latency=0.02)"),
-    Case("Stragglers(n=26_000)", step=0.01),
-    Case("Tabular(n=1_200_000)", epochs=5),
+    Case("Jpeg(n=7500)"),
+    Case("Remote(n=60_000, latency=0.02)"),
+    Case("Stragglers(n=32_000)", step=0.01),
     Case("Cached(n=11_000)", epochs=10),
 ]
 

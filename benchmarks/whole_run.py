@@ -12,7 +12,7 @@ from pathlib import Path
 
 CASES = Path(__file__).parents[1] / "tests" / "cases"
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(CASES), "PYTHONWARNINGS": "ignore"}
-LONG_RUN = 8.0  # a contender this slow and far behind is not repeated
+LONG_RUN = 3.0  # a contender this slow and far behind is not repeated
 
 SCRIPT = """\
 import time, torch, workloads
@@ -45,7 +45,7 @@ class Case:
         return self.call.removesuffix("()")
 
 
-def run_script(source, timeout=600):
+def run_script(source, timeout=150):
     """What the script printed last, or None if it failed."""
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "script.py")

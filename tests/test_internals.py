@@ -39,10 +39,10 @@ def test_a_subclass_is_reconfigured_tapped_and_ended(end):
 
 
 def test_posing_changes_what_get_worker_info_says():
-    internals.pose_as_last_of(10, "dataset")
+    internals.pose_as_one_of(10, "dataset")
     info = get_worker_info()
-    internals.pose_as_last_of(None)
-    assert (info.id, info.num_workers, info.dataset, get_worker_info()) == (9, 10, "dataset", None)
+    internals.pose_as_one_of(None)
+    assert (info.id, info.num_workers, info.dataset, get_worker_info()) == (8, 10, "dataset", None)
 
 
 def imports_of(package):

@@ -107,4 +107,8 @@ def doubt_about(settings: Settings, evidence: Evidence, workload: Workload) -> s
         return "there was no time to compare these settings' data with in-process loading"
     if reading.opaque:
         return f"{hazards.names(reading.opaque)} cannot be compared"
-    return streams.doubt(reading, reference, evidence.posed) if workload.stream else indexed.doubt(reference)
+    return (
+        streams.doubt(reading, reference, evidence.posed)
+        if workload.stream
+        else indexed.doubt(reading, reference)
+    )

@@ -77,8 +77,18 @@ def findings_of(trials: list[Trial], workload: Workload) -> Iterator[Finding]:
                 for other in trials
             )
             yield from of_failure(trial.settings, trial.failure, fewer_worked)
+        elif workload.stream and _shrinks(trial):
+            yield hazards.second_epoch_differs()
         elif workload.stream and workload.batches_from == "counted" and trial.settings.num_workers > 1:
             yield from _epoch_length(trial, workload)
+
+
+def _shrinks(trial: Trial) -> bool:
+    first, *later = trial.epochs
+    short = (first.batches - trial.settings.num_workers) / 1.5
+    return trial.settings.persistent_workers and any(
+        epoch.complete and epoch.batches < short for epoch in later
+    )
 
 
 def _epoch_length(trial: Trial, workload: Workload) -> Iterator[Finding]:

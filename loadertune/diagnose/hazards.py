@@ -53,6 +53,19 @@ def epoch_length_changes(seen: str, workload: Workload) -> Finding:
     return _problem("epoch-length-changes", message, fix, Ban(min_workers=0, unless_workers=sized_for))
 
 
+def second_epoch_differs() -> Finding:
+    message = (
+        "Persistent workers give other samples in their second epoch than in their first. "
+        "`__iter__` probably stores the worker's share on the dataset, and then splits that again."
+    )
+    return _problem(
+        "samples-differ",
+        message,
+        "files = self.files[first::stride]  # a local, not self.files",
+        Ban(persistent=True),
+    )
+
+
 def lost_samples(seen: str, workers: int) -> Finding:
     message = f"{seen} `__iter__` does not split the stream exactly between that many workers."
     return _problem(

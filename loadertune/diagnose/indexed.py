@@ -111,7 +111,11 @@ def judge(reading: Reading, reference: Reading | None) -> Iterator[Finding]:
         yield hazards.stale_epoch(reading)
 
 
-def doubt(reference: Reading) -> str | None:
-    if set(stable_fields(reference.passes[0])) <= set(reference.opaque):
+def doubt(reading: Reading, reference: Reading) -> str | None:
+    stable, samples = stable_fields(reference.passes[0]), reading.passes[0].of(0)
+    if set(stable) <= set(reference.opaque):
         return "no field is the same from one read to the next, so values could not be compared"
+    random_fields = [field for field in _fields(samples) if field not in stable]
+    if any(max(map(len, _draws(samples, field).values()), default=0) < 2 for field in random_fields):
+        return "samples are too slow to tell whether random values repeat; a larger --budget would"
     return None

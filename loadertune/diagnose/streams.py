@@ -41,9 +41,19 @@ def stable_fields(reference: Reading) -> list[str]:
     """Fields whose values, in any order, are the same in two in-process epochs."""
     first, second = reference.passes[:2]
     if not second.complete:
-        return [field for field in _fields(first) if _agree(first.samples, second.samples, field)]
+        fields = [field for field in _fields(first) if _agree(first.samples, second.samples, field)]
+    else:
+        fields = [
+            f
+            for f in _fields(first)
+            if Counter(_column(first.samples, f)) == Counter(_column(second.samples, f))
+        ]
+    if not first.complete:
+        return fields
+    # New values after set_epoch are seeded noise, whose seed may well include the worker.
+    other_epoch = reference.passes[-1].samples
     return [
-        f for f in _fields(first) if Counter(_column(first.samples, f)) == Counter(_column(second.samples, f))
+        field for field in fields if set(_column(other_epoch, field)) <= set(_column(first.samples, field))
     ]
 
 
@@ -56,17 +66,19 @@ def _rows(seen: Pass) -> dict[str, tuple[int, int]]:
     return totals
 
 
-def _only_regrouped(seen: Pass, expected: Pass) -> bool:
+def _only_regrouped(seen: Pass, reference: Reading) -> bool:
     """A stream that batches for itself cuts other batches from the same rows in each worker."""
-    ours, theirs = _rows(seen), _rows(expected)
-    telling = [field for field in theirs if len(set(_column(expected.samples, field))) != 1]
+    ours, theirs, stable = _rows(seen), _rows(reference.passes[0]), stable_fields(reference)
+    if fields := [field for field in theirs if field in stable]:
+        return all(ours.get(field) == theirs[field] for field in fields)
+    telling = [field for field in theirs if len(set(_column(reference.passes[0].samples, field))) != 1]
     return any(ours.get(field) == theirs[field] for field in telling)
 
 
 def _compare_whole(reading: Reading, reference: Reading, workload: Workload) -> Finding | None:
     seen, (expected, again, *_) = reading.passes[0], reference.passes
     workers, got, wanted = reading.settings.num_workers, len(seen.samples), len(expected.samples)
-    if seen.complete and _only_regrouped(seen, expected):
+    if seen.complete and _only_regrouped(seen, reference):
         return None
     fields = stable_fields(reference)
     varies = again.complete and (len(again.samples) != wanted or not fields)
@@ -103,15 +115,41 @@ def _overlap(shares: list[list[Sample]], field: str) -> bool:
     return within == 0 and -across * by_chance > 0.6 * IMPROBABLE
 
 
+def _compare_in_order(reading: Reading, reference: Reading) -> Finding | None:
+    """Where one field shows that a lone worker keeps the in-process order, the others must match too."""
+    ours, theirs = reading.passes[0].samples, reference.passes[0].samples
+    fields = stable_fields(reference)
+    differing = [field for field in fields if not _agree(ours, theirs, field)]
+    if differing and any(_in_step(ours, theirs, field) for field in fields):
+        return hazards.samples_differ(reading.settings, differing)
+    return None
+
+
+def _second_epoch(reading: Reading, reference: Reading) -> Finding | None:
+    """Persistent workers keep what `__iter__` did to the dataset, such as cutting it to a share."""
+    (first, second, *_), (expected, *others) = reading.passes, reference.passes
+    steady = [
+        f
+        for f in _fields(expected)
+        if all(other.samples and _agree(expected.samples, other.samples, f) for other in others)
+    ]
+    changed = [f for f in steady if not all(_agree(first.of(w), second.of(w), f) for w in first.workers)]
+    repeats_itself = len(steady) == len(_fields(expected)) and bool(steady)
+    shrank = second.complete and len(second.samples) < len(first.samples) / 1.5 and bool(others[0].samples)
+    if shrank or (changed and repeats_itself):
+        return hazards.second_epoch_differs()
+    return None
+
+
 def _compare_beginnings(
     reading: Reading, reference: Reading | None, posed: Reading | None, workload: Workload
 ) -> Finding | None:
     seen, workers = reading.passes[0], reading.settings.num_workers
     shares = [seen.of(worker) for worker in seen.workers]
-    last_of_many = posed.passes[0] if posed and posed.passes else None
+    one_of_many = posed.passes[0] if posed and posed.passes else None
     if workers < 2:
-        return None
-    if last_of_many is None or last_of_many.samples:  # else it plainly shards
+        return _compare_in_order(reading, reference) if reference else None
+    if one_of_many is None or one_of_many.samples:  # else it plainly shards
         fields = [field for field in _fields(seen) if field not in reading.opaque]
         one, other = seen.of(0), seen.of(1)
         noise = set(fields) - set(stable_fields(reference)) if reference else set()
@@ -119,7 +157,7 @@ def _compare_beginnings(
         if other and all(_agree(one, other, f) for f in told) and any(_in_step(one, other, f) for f in told):
             return hazards.duplicated_samples(f"{workers} workers each gave the same samples.")
         # A field that the workers do not share makes their samples different ones, unless it is noise.
-        extra = [last_of_many.samples] if last_of_many else []
+        extra = [one_of_many.samples] if one_of_many else []
         unique = [f for f in fields if len(set(_column(one, f))) == len(one)]
         overlapping = [f for f in unique if _overlap([*shares, *extra], f)]
         if overlapping and (noise.intersection(overlapping) or set(unique) - noise <= set(overlapping)):
@@ -128,8 +166,8 @@ def _compare_beginnings(
     if length and seen.complete and len(seen.samples) > 1.5 * length + _PADDING:
         story = f"{workers} workers gave {len(seen.samples):,} samples, and its length is {length:,}."
         return hazards.epoch_length_changes(story, workload)
-    if last_of_many and len(last_of_many.samples) > _PADDING and (length or last_of_many.complete):
-        story = f"Even as the last of a million workers, it gave {len(last_of_many.samples):,} samples."
+    if one_of_many and len(one_of_many.samples) > _PADDING and (length or one_of_many.complete):
+        story = f"Even as one of a million workers, it gave {len(one_of_many.samples):,} samples."
         return hazards.epoch_length_changes(story, workload)
     return None
 
@@ -183,6 +221,9 @@ def judge(
         yield finding
     if reference:
         yield from _repetition(reading, reference)
+        has_second = reading.settings.persistent_workers and len(reading.passes) > 1
+        if has_second and (finding := _second_epoch(reading, reference)):
+            yield finding
 
 
 def doubt(reading: Reading, reference: Reading, posed: Reading | None) -> str | None:

@@ -66,11 +66,11 @@ def straggler_share(alone: Trial) -> float:
     return share if share > 0.25 and len(slow) > 1 else 0.0
 
 
-def foreseen(workload: Workload, probe: Trial | None) -> list[Remedy]:
+def foreseen(workload: Workload, probe: Trial | None, platform: str) -> list[Remedy]:
     """Remedies whose symptoms show before any search trial with workers."""
     signs: dict[Remedy, bool] = {
         "preload": True,  # without it, every forkserver worker imports torch
-        "private-descriptors": bool(probe and probe.stalled_workers),
+        "private-descriptors": probe.stalled_workers > 0 if probe else platform == "darwin",
         "one-thread": workload.threaded,
         "by-value": workload.batch.small_tensors >= _MANY_TENSORS,
     }

@@ -1,5 +1,6 @@
 """A bounded walk through a dataset's attributes, to name the one behind a symptom."""
 
+import contextlib
 import functools
 import itertools
 import random
@@ -91,6 +92,22 @@ def state_of(dataset: object, collate_fn: object = None) -> dict[str, str]:
     return state
 
 
+@contextlib.contextmanager
+def only_counters_kept(dataset: object) -> Iterator[None]:
+    """Undoes every assignment to an attribute, except where a number went up by one."""
+    owners = (thing for _, thing in walk(dataset) if not isinstance(thing, _LEAVES))
+    saved = [(vars(o), dict(vars(o))) for o in owners if isinstance(getattr(o, "__dict__", None), dict)]
+    yield
+    for now, before in saved:
+        now.update(
+            {
+                name: was
+                for name, was in before.items()
+                if not (type(was) is int and type(now.get(name)) is int and now[name] == was + 1)
+            }
+        )
+
+
 def with_set_epoch(dataset: object, collate_fn: object = None) -> dict[str, Any]:
     """The outermost objects with a set_epoch method: those that a training script would call."""
     found: dict[str, Any] = {}
@@ -131,7 +148,13 @@ def holder_of_descriptor(dataset: object, descriptor: int) -> str | None:
 
 
 def holds_process_lock(dataset: object) -> bool:
-    return any(type(thing).__module__ == "multiprocessing.synchronize" for _, thing in walk(dataset))
+    """One of the dataset's own, not the one inside a shared value or a queue."""
+    modules = {path: type(thing).__module__ for path, thing in walk(dataset)}
+    return any(
+        module == "multiprocessing.synchronize"
+        and not modules.get(path.rpartition(".")[0], "").startswith("multiprocessing")
+        for path, module in modules.items()
+    )
 
 
 def unshared_tensor_bytes(dataset: object) -> int:

@@ -151,11 +151,11 @@ class StallWatch:
         process.join = lambda timeout=None: None
 
 
-def pose_as_last_of(workers: int | None, dataset: Any = None) -> None:
-    """Makes get_worker_info() describe the last of many workers. None ends the pose."""
+def pose_as_one_of(workers: int | None, dataset: Any = None) -> None:
+    """Makes get_worker_info() describe the last worker but one, since the last may take a remainder."""
     info: Any = get_worker_info()
     if workers is None:
         worker._worker_info = None
         return
     seed, dataset = (info.seed, info.dataset) if info else (0, dataset)
-    worker._worker_info = worker.WorkerInfo(id=workers - 1, num_workers=workers, seed=seed, dataset=dataset)
+    worker._worker_info = worker.WorkerInfo(id=workers - 2, num_workers=workers, seed=seed, dataset=dataset)

@@ -24,10 +24,11 @@ _STREAM_GROUP = 4
 _GLANCE_SECONDS = 0.25
 _THREADED = 1.3
 
+# The first is unpinned, in case the dataset seeds a generator of its own on first use.
 # Most telling first, since a slow dataset gets only the beginning. Pinned reads are compared with
 # the reference. Unpinned ones repeat a group, to show whether its random fields repeat too.
 _PLAN = (
-    *[(0, True), (0, True), (0, False), (0, False), (0, False), (1, True), (1, False), (1, False), (2, True)],
+    *[(0, False), (0, True), (0, True), (0, False), (0, False), (1, True), (1, False), (1, False), (2, True)],
     *[(1, True), (1, False), (1, False), (3, True), (2, True), (4, True), (5, True), (6, True)],
     *[(1, False)] * 5,
     *[(3, True), (4, True), (5, True), (6, True)],
@@ -41,9 +42,10 @@ def fixed_groups(subject: Subject, folder: Path) -> list[Any]:
         loader = subject.loader
         groups = order.spread(loader, len(_GROUP_SIZES), subject.workload.batches)
         if loader.batch_sampler is not None:
-            batches = itertools.cycle(map(list, groups))
+            batches = zip(itertools.cycle(map(list, groups)), _GROUP_SIZES)
             groups = [
-                next(batches)[n:][:size] or list(groups[0])[:size] for n, size in enumerate(_GROUP_SIZES)
+                (batch[n % len(batch) :] + batch)[: min(size, len(batch))]
+                for n, (batch, size) in enumerate(batches)
             ]
         path.write_bytes(pickle.dumps(groups))
     return list(pickle.loads(path.read_bytes()))
@@ -60,6 +62,7 @@ class ReadRun:
         self._iterator: Any = None
         self._stop: Callable[[], bool] = lambda: False
         self._stopped = False
+        self._waves_issued = 0
         self._shape = BatchShape()
         self._sample_seconds: list[float] = []
         self._garbled: set[str] = set()
@@ -98,7 +101,7 @@ class ReadRun:
             },
             sets_epoch=list(self._epoch_setters),
             batch=self._shape,
-            sample_seconds=sum(self._sample_seconds) / max(1, len(self._sample_seconds)),
+            sample_seconds=self._mean_sample_seconds(),
             cache=self._cache(sizes, passes[0]) if request.is_reference else None,
             threaded=not request.settings.num_workers and cores_busy > _THREADED,
             thread_controls=thread_controls(),
@@ -144,7 +147,8 @@ class ReadRun:
             yield wave
 
     def _cues(self) -> Iterator[Any]:
-        for wave in self._waves():
+        for number, wave in enumerate(self._waves()):
+            self._waves_issued = number
             if self._stop():
                 self._stopped = True
                 return
@@ -162,7 +166,8 @@ class ReadRun:
         def stop() -> bool:
             elapsed = 0.0 if began is None else time.perf_counter() - began
             if not self._stream:
-                return elapsed > self._request.seconds and len(seen.samples) >= 2
+                slow = self._mean_sample_seconds() > 2 * self._request.seconds
+                return elapsed > self._request.seconds and self._waves_issued >= (3 if slow else 5)
             if len(seen.samples) > self._request.most_samples:
                 return True
             if not earlier:
@@ -183,7 +188,7 @@ class ReadRun:
         pids = internals.worker_pids(iterator)
         self._beat(Beat(pids, starting=True))
         for testimony in iterator:
-            began = began or time.perf_counter() - testimony.sample_seconds
+            began = began or time.perf_counter()  # a first sample may compile, connect or open
             self._beat(Beat(pids))
             self._note(testimony, seen)
             carried += [testimony.carried] if testimony.carried else []
@@ -214,16 +219,21 @@ class ReadRun:
         self._shape = self._shape.widened(testimony.shape)
         self._sample_seconds.append(testimony.sample_seconds)
 
+    def _mean_sample_seconds(self) -> float:
+        warm = self._sample_seconds[self._wave :] or self._sample_seconds
+        return sum(warm) / max(1, len(warm))
+
     def _set_epoch(self, epoch: int) -> None:
         for owner in self._epoch_setters.values():
             owner.set_epoch(epoch)
 
     def _read_an_empty_share(self) -> None:
-        internals.pose_as_last_of(self._request.end_by_posing, self._dataset)
+        internals.pose_as_one_of(self._request.end_by_posing, self._dataset)
         try:
-            next(iter(self._dataset), None)
+            with attributes.only_counters_kept(self._dataset):
+                next(iter(self._dataset), None)
         finally:
-            internals.pose_as_last_of(None)
+            internals.pose_as_one_of(None)
 
     def _cache(self, before: dict[str, int], first: Pass) -> str | None:
         """A container that grew by about one entry for each distinct sample, though most were read often."""

@@ -130,12 +130,12 @@ class Witness:
 
 @dataclass
 class Pose:
-    """A worker_init_fn that first claims to be the last of many workers."""
+    """A worker_init_fn that first claims to be one of many workers."""
 
     among: int
     users_own: Callable[[int], None] | None
 
     def __call__(self, _worker_id: int) -> None:
-        internals.pose_as_last_of(self.among)
+        internals.pose_as_one_of(self.among)
         if self.users_own:
-            self.users_own(self.among - 1)
+            self.users_own(self.among - 2)

@@ -69,7 +69,7 @@ class Read:
     is_reference: bool = False
     whole_seconds: float = 0.0  # for a stream's first pass, to see it end
     most_samples: int = 50_000
-    pose_among: int | None = None  # the one worker claims to be the last of this many
+    pose_among: int | None = None  # the one worker claims to be one of this many
     start_seconds: float = 0.0  # allowed on top for a posing worker to start
     end_by_posing: int | None = None  # reach the end of a long stream by reading that worker's empty share
 

@@ -47,7 +47,7 @@ class HostPool:
     def __init__(self, build: Build, file_system_sharing: bool, echo: Callable[[str], None] | None) -> None:
         self.deadline = math.inf
         self.builds = 0
-        self.rebuild_seconds = 0.0
+        self.rebuild_seconds = self._build_seconds = 0.0
         self.frugal = False  # one host at a time, and as few as possible
         self._build, self._file_system_sharing, self._echo = build, file_system_sharing, echo
         self._leases: list[_Lease] = []
@@ -70,7 +70,11 @@ class HostPool:
         self.deadline = time.monotonic() + budget
         self.rebuild_seconds = workload.import_seconds + workload.build_seconds
         size = workload.residence.imports + workload.residence.dataset
-        self.frugal = self.rebuild_seconds > _DEAR_SHARE * budget or size > free_memory / 4
+        self._build_seconds = workload.build_seconds
+        dear = (
+            self._next_host_seconds > _DEAR_SHARE * budget or self.rebuild_seconds > 3 * _DEAR_SHARE * budget
+        )
+        self.frugal = dear or size > free_memory / 4
         return built
 
     def close(self) -> None:
@@ -81,7 +85,13 @@ class HostPool:
                 host.stop()
 
     def seconds_to_ready(self, settings: Settings) -> float:
-        return 0.0 if self._suitable(Wear.after(settings)) else self.rebuild_seconds
+        if self._suitable(Wear.after(settings)):
+            return 0.0
+        return self._next_host_seconds
+
+    @property
+    def _next_host_seconds(self) -> float:
+        return self._build_seconds if self._spare else self.rebuild_seconds
 
     def measure(self, request: Measure, batch_seconds: float | None) -> Trial:
         answer, lease = self._ask(request, Wear.after(request.settings), batch_seconds)
@@ -122,11 +132,14 @@ class HostPool:
     ) -> tuple[Any, _Lease | None]:
         lease = self._suitable(wear, number)
         if lease is None:
-            if time.monotonic() + self.rebuild_seconds > self.deadline:
+            if time.monotonic() + self._next_host_seconds > self.deadline:
                 return Failure("out-of-time", "the budget left no time to build the dataset again"), None
             self._make_room()
             host, self._spare = self._spare or self._start(), None
+            was_frugal = self.frugal
             if isinstance(built := self._prepare(host), Failure):
+                if self.frugal and not was_frugal:
+                    return self._ask(request, wear, batch_seconds)  # again, with the other host gone
                 return built, None
             lease = self._leases[-1]
         lease.wear = wear

@@ -90,7 +90,7 @@ class Planner:
         """The likely best of all but the worker count, with remedies whose symptoms show already."""
         plain = Settings(1, context, persistent_workers=self._workload.epochs > 1)
         cured = plain
-        for remedy in symptoms.foreseen(self._workload, self._probes.get(context)):
+        for remedy in symptoms.foreseen(self._workload, self._probes.get(context), self._space.platform):
             if self._usable(remedy, plain) and self._counts(cured.adding(remedy)):
                 cured = cured.adding(remedy)
         options = [

@@ -1,6 +1,7 @@
 """The Optuna study: its parameters, its samplers and its ask-and-tell loop."""
 
 import contextlib
+import functools
 import itertools
 import math
 import warnings
@@ -111,11 +112,15 @@ class Search:
         seed: int = 0,
     ) -> None:
         self._bench = bench
-        self._grid = keyword_grid(bench)
         self._structured = StructuredSampler()
         self.study = study or optuna.create_study()
         self._sampler = sampler
         self._seed = seed
+
+    @functools.cached_property
+    def _grid(self) -> dict[str, list[Any]]:
+        """Fixed at the first run, by when a short stream has been counted."""
+        return keyword_grid(self._bench)
 
     def run(self) -> None:
         """May be called again once more settings have been ruled out."""

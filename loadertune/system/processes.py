@@ -25,20 +25,22 @@ def detached() -> dict[str, Any]:
 
 def family(root: int, born: float) -> list[psutil.Process]:
     """A detached process and all that it started, even after its death. `born` guards against reused pids."""
-    everyone = [
-        p for p in psutil.process_iter(["ppid", "create_time"]) if (p.info["create_time"] or 0) >= born - 1
-    ]
-    if any(p.pid == root and p.info["create_time"] > born + 1 for p in everyone):
-        return []
+    young: dict[psutil.Process, int] = {}
+    for process in psutil.process_iter():
+        with gone_is_fine:
+            if process.pid == root and process.create_time() > born + 1:
+                return []
+            if process.create_time() >= born - 1:
+                young[process] = process.ppid()  # slow on Windows, so not asked of every process
     pids = {root}
     if sys.platform != "win32":  # Windows orphans keep their parent's id; POSIX ones keep its session
-        for process in everyone:
+        for process in young:
             with gone_is_fine:
                 if os.getsid(process.pid) == root:
                     pids.add(process.pid)
-    while children := {p.pid for p in everyone if p.info["ppid"] in pids} - pids:
+    while children := {process.pid for process, parent in young.items() if parent in pids} - pids:
         pids |= children
-    return [p for p in everyone if p.pid in pids and is_running(p)]
+    return [process for process in young if process.pid in pids and is_running(process)]
 
 
 def is_running(process: psutil.Process) -> bool:

@@ -96,6 +96,8 @@ class LiveBench:
         if self.no_more_builds and settings.num_workers and self._pool.seconds_to_ready(settings):
             return False
         reserve = _RESERVES[purpose] * self._options.budget_seconds
+        if purpose == "probe" and self._pool.frugal and any(t.purpose == "search" for t in self.trials):
+            reserve /= 3  # in one host, probes follow the search
         if purpose == "search" and (not settings.num_workers or settings == self.workload.baseline):
             reserve = 0.0  # nothing can be judged without these
         fits = (

@@ -129,10 +129,12 @@ class Checks:
                 min(2.5 * self._counting, self._bench.seconds_left / 4) if ended else self._counting / 3
             )
             posed = self.evidence.posed
-            if not ended and posed and posed.passes and not posed.passes[0].samples:
+            if not ended and not self._pool.frugal and posed and posed.passes and not posed.passes[0].samples:
                 extra["end_by_posing"] = _MANY_WORKERS
         reference = self._take(self._request(Settings(), epochs, **extra), known.host if known else None)
         self.evidence.references.append(reference)
+        if "end_by_posing" in extra:
+            self._pool.retire_in_process_hosts()  # the dataset may remember whom it posed as
         if known and self._needs_a_worker(reference, known):
             # The user's own data is what a worker gives, so one worker stands in.
             stand_in = self._take(
@@ -165,36 +167,27 @@ class Checks:
         if settings.num_workers and (reading is None or (needs_counting and not reading.passes[0].complete)):
             checked = settings if workload.stream else settings.but(num_workers=min(settings.num_workers, 2))
             whole = 0.0 if not needs_counting else 2 * counted.seconds + 1 if counted else self._counting
-            reading = self._read(
-                checked,
-                self._epochs(next(iter(self.evidence.readings), None)),
-                whole_seconds=whole,
-                learn=False,
-            )
-        if reading and not reading.failure:
-            reference = self.evidence.reference_for(reading)
-            in_doubt = (
-                reference
-                and reference.host != reading.host
-                and any(
-                    finding.rules_out(settings) for finding in data.judge(reading, self.evidence, workload)
-                )
-            )
-            if reference is None or in_doubt:
-                self.take_reference(reading)
-        if reading:
-            self._learn(reading)
+            epochs = self._epochs(next((r for r in self.evidence.readings if r.passes), None))
+            self._read(checked, epochs, whole_seconds=whole)
+
+    def _needs_its_own_reference(self, reading: Reading) -> bool:
+        """Another host's may lack these epochs, or differ only because two builds of the dataset do."""
+        reference = self.evidence.reference_for(reading)
+        if reading.failure or reference is None or reference.host == reading.host:
+            return False
+        epochs = [{seen.epoch for seen in some.passes} for some in (reading, reference)]
+        lacks_epochs = bool(reading.sets_epoch) and not epochs[0] <= epochs[1]
+        return lacks_epochs or bool(data.judge(reading, self.evidence, self._bench.workload))
 
     def _request(self, settings: Settings, epochs: tuple[int, ...], **extra: Any) -> Read:
         return Read(settings, snippet_for(settings, self._bench.workload), epochs, self._glance, **extra)
 
-    def _read(
-        self, settings: Settings, epochs: tuple[int, ...], whole_seconds: float = 0.0, learn: bool = True
-    ) -> Reading:
+    def _read(self, settings: Settings, epochs: tuple[int, ...], whole_seconds: float = 0.0) -> Reading:
         reading = self._take(self._request(settings, epochs, whole_seconds=whole_seconds))
         self.evidence.readings.append(reading)
-        if learn:
-            self._learn(reading)
+        if self._needs_its_own_reference(reading):
+            self.take_reference(reading)
+        self._learn(reading)
         return reading
 
     def _take(self, request: Read, host: int | None = None) -> Reading:

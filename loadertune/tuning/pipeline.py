@@ -12,7 +12,7 @@ from loadertune.model.messages import Build
 from loadertune.model.options import Options
 from loadertune.model.reading import Hotspot
 from loadertune.model.result import Result
-from loadertune.model.settings import CONTEXTS, Settings
+from loadertune.model.settings import Context, Settings
 from loadertune.runner.pool import HostPool
 from loadertune.search import race
 from loadertune.search.bench import Space
@@ -82,64 +82,69 @@ class _Tuning:
                     )
                     for trial in saved:
                         self._bench.add(trial)
-                self._stages(lambda: Search(self._bench, self._options.sampler, study))
+                self._stages(Search(self._bench, self._options.sampler, study))
         except KeyboardInterrupt:
             interrupted = True
         result = self._summary.result(interrupted)
         return replace(result, tuning_seconds=time.monotonic() - began, check_seconds=self._checks.seconds)
 
-    def _stages(self, new_search: Callable[[], Search]) -> None:
-        bench, checks, frugal = self._bench, self._checks, self._pool.frugal
-        checks.survey()
-        if frugal:
-            # One host serves all: forked workers, then those that unpickle, then no workers.
-            bench.in_process_must_wait = not checks.evidence.references
-        else:
-            self._probe("fork")
-            checks.survey_pickling()
-            self._probe("forkserver", "spawn")
-            if not checks.evidence.references:
-                checks.take_reference()
-        search = new_search()
-        winner = self._find_winner(search)
-        if bench.in_process_must_wait:
-            bench.in_process_must_wait = False
-            if not checks.evidence.references:
-                checks.take_reference()
-            bench.no_more_builds = winner is not None
-            winner = self._find_winner(search)
-        baseline = bench.workload.baseline
+    def _stages(self, search: Search) -> None:
+        bench = self._bench
+        self._checks.survey()
+        self._probe("fork")
+        winner = self._search_in_one_host(search) if self._pool.frugal else self._search(search)
         self._time_a_ruled_out_baseline()
-        needs_a_dear_host = (
-            frugal and winner and (self._pool.seconds_to_ready(winner) or not baseline.num_workers)
-        )
-        if winner and winner != baseline and bench.allows(baseline) and not needs_a_dear_host:
+        baseline = bench.workload.baseline
+        if winner and winner != baseline and bench.allows(baseline) and self._can_take_turns(winner):
             race.race(bench, winner)
-        if baseline.num_workers and bench.allows(baseline) and self._summary.recommend() == baseline:
-            checks.verify(baseline)
         self._time_as_if_fixed()
         self._summary.hotspots = self._profile()
 
-    def _probe(self, *contexts: str) -> None:
+    def _search(self, search: Search) -> Settings | None:
+        self._finish_the_survey()
+        return self._find_winner(search)
+
+    def _search_in_one_host(self, search: Search) -> Settings | None:
+        """In the order in which a host wears: forked workers, those that unpickle, then no workers."""
+        bench = self._bench
+        bench.in_process_must_wait = not self._checks.evidence.references
+        provisional = self._find_winner(search)
+        bench.in_process_must_wait = False
+        self._finish_the_survey()
+        bench.no_more_builds = provisional is not None
+        return self._find_winner(search)
+
+    def _finish_the_survey(self) -> None:
+        self._checks.survey_pickling()
+        self._probe("forkserver", "spawn")
+        if not self._checks.evidence.references:
+            self._checks.take_reference()
+
+    def _can_take_turns(self, winner: Settings) -> bool:
+        contenders = winner, self._bench.workload.baseline
+        in_one_host = all(s.num_workers and not self._pool.seconds_to_ready(s) for s in contenders)
+        return in_one_host or not self._pool.frugal
+
+    def _probe(self, *contexts: Context) -> None:
         """One worker for a moment in each start method, so that any two results have rows in common."""
-        for context in (c for c in CONTEXTS if c in contexts):
-            settings = Settings(1, context)
-            allowed = self._bench.allows(settings) or self._bench.allows(
-                settings.but(persistent_workers=True)
-            )
-            if allowed and self._bench.affords(settings, "probe"):
-                self._bench.measure(settings, "probe")
+        bench = self._bench
+        for settings in (Settings(1, context) for context in contexts):
+            allowed = bench.allows(settings) or bench.allows(settings.but(persistent_workers=True))
+            if allowed and bench.affords(settings, "probe"):
+                bench.measure(settings, "probe")
 
     def _find_winner(self, search: Search) -> Settings | None:
         """Searches again for as long as a close look at the winner's data rules it out."""
-        bench = self._bench
+        bench, baseline = self._bench, self._bench.workload.baseline
         for _ in range(_MOST_VERIFICATIONS):
             search.run()
             race.confirm(bench)
             chosen = choose(race.eligible(bench), bench.space)
             if chosen is None:
                 return None
-            self._checks.verify(chosen.settings)
+            for settings in (chosen.settings, baseline):  # a tie would recommend the baseline
+                if bench.allows(settings):
+                    self._checks.verify(settings)
             if bench.allows(chosen.settings):
                 return chosen.settings
         return None

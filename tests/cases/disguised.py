@@ -264,6 +264,72 @@ def sized_for_four():
     return DataLoader(hazards.CutPerWorker(), 32, num_workers=4)
 
 
+class ShardsAgain(IterableDataset):
+    def __init__(self, n=400):
+        self.items = range(n)
+
+    def __iter__(self):
+        if info := get_worker_info():
+            self.items = self.items[info.id :: info.num_workers]
+        for i in self.items:
+            time.sleep(0.0005)
+            yield i
+
+
+class LastTakesTheRest(Stream):
+    def __len__(self):
+        return self.n
+
+    def share(self):
+        info = get_worker_info()
+        number, count = (info.id, info.num_workers) if info else (0, 1)
+        each = self.n // count
+        return slice(number * each, None if number == count - 1 else (number + 1) * each)
+
+
+class SeededByWorker(Stream):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        rng = np.random.default_rng([self.epoch, self.share().start or 0])
+        for i in range(self.n)[self.share()]:
+            yield i, rng.random()
+
+
+class SeedsOnFirstUse(Mapped):
+    rng = None
+
+    def __getitem__(self, i):
+        self.rng = self.rng or np.random.default_rng(torch.initial_seed())
+        return i, self.rng.random()
+
+
+class SlowFirstSample(hazards.OwnRng):
+    warm = False
+
+    def load(self, i):
+        time.sleep(0 if self.warm else 1)
+        self.warm = True
+        return super().load(i)
+
+
+def wrong_in_the_second_half(i):
+    return -i if get_worker_info() and i > 128 else i
+
+
+def one_at_a_time():
+    return DataLoader(Mapped(wrong_in_the_second_half), batch_size=1)
+
+
+class HandleAndCounter(hazards.SharedHandle):
+    def __init__(self):
+        super().__init__()
+        self.reads = multiprocessing.get_context("fork").Value("i")
+
+
 class Zipped(Mapped):
     def __init__(self, folder):
         super().__init__()
