@@ -223,3 +223,14 @@ def test_two_runs_at_once_do_not_disturb_each_other(scratch):
 def test_the_example_training_script_runs():
     done = subprocess.run([sys.executable, ROOT / "examples" / "train.py"], capture_output=True, text=True)
     assert "epoch 3: loss" in done.stdout, done.stderr
+
+
+def test_samples_that_cannot_be_stacked_point_to_collate_fn(tmp_path):
+    (tmp_path / "ragged.py").write_text(
+        "import torch\nrows = [torch.ones(n) for n in range(64)]\nkeep = list"
+    )
+    failed = cli("ragged:rows", "--max-workers", "0", cwd=tmp_path)
+    assert (failed.returncode, "--collate-fn" in failed.stderr) == (1, True)
+    assert (
+        cli("ragged:rows", "--max-workers", "0", "--collate-fn", "ragged:keep", cwd=tmp_path).returncode == 0
+    )

@@ -68,7 +68,7 @@ def test_it_says_where_the_difference_comes_from_and_what_pasting_would_do():
     comparison = compared(linux=LINUX, mac=MAC)
     assert comparison.warnings == []
     assert "torch_shm_manager" in " ".join(comparison.explanation)
-    assert "largest difference is start" in " ".join(comparison.explanation)
+    assert "7.0 s more, with 4 workers against 32" in " ".join(comparison.explanation)
     assert dict(comparison.rows)["Run with linux's best"][1] == "unsafe: fork on macOS"
     assert dict(comparison.rows)["Run with mac's best"][0] == "not measured"
 

@@ -66,7 +66,7 @@ class Result:
     estimates: tuple[Estimate, ...]
     trials: tuple[Trial, ...]
     sizing: tuple[tuple[float, int], ...] = ()  # (step seconds, workers that are enough)
-    data_check: Literal["passed", "failed", "unverified"] = "unverified"  # of the recommendation
+    data_check: Literal["passed", "unverified"] = "unverified"  # of the recommendation
     tuning_seconds: float = 0.0
     check_seconds: float = 0.0
     interrupted: bool = False

@@ -9,7 +9,7 @@ from loadertune.errors import LoadertuneError
 from loadertune.model.remedies import usable
 from loadertune.model.result import Estimate, Result
 from loadertune.model.settings import CONTEXTS, Context, Settings
-from loadertune.model.units import format_bytes, format_seconds
+from loadertune.model.units import counted, format_bytes, format_seconds
 from loadertune.model.workload import Workload
 from loadertune.report import words
 from loadertune.report.portable import PLATFORMS, portable_snippet
@@ -93,7 +93,7 @@ def _rows(names: list[str], results: list[Result]) -> Iterator[tuple[str, list[s
             yield (
                 f"1 {context} worker",
                 [
-                    ("" if probe else _why_not(result, Settings(1, context))) + mark
+                    (("" if probe else _why_not(result, Settings(1, context))) + mark).strip()
                     for probe, result, mark in zip(probes, results, default, strict=True)
                 ],
             )
@@ -186,7 +186,9 @@ def _where_the_gap_is(slow: Result, fast: Result) -> str:
         part: a - b for part, a, b in zip(words.PARTS, words.parts(theirs), words.parts(ours), strict=True)
     }
     part = max(gaps, key=lambda name: gaps[name])
-    return f" The largest difference is {part}: {format_seconds(gaps[part])} more."
+    counts = theirs.settings.num_workers, ours.settings.num_workers
+    workers = f", with {counted(counts[0], 'worker')} against {counts[1]}" if counts[0] != counts[1] else ""
+    return f" Most of the difference is {part} time: {format_seconds(gaps[part])} more{workers}."
 
 
 def _per_platform(

@@ -46,7 +46,7 @@ class _Lease:
 class HostPool:
     def __init__(self, build: Build, file_system_sharing: bool, echo: Callable[[str], None] | None) -> None:
         self.deadline = math.inf
-        self.builds = 0
+        self._builds = 0
         self.rebuild_seconds = self._build_seconds = 0.0
         self.frugal = False  # one host at a time, and as few as possible
         self._build, self._file_system_sharing, self._echo = build, file_system_sharing, echo
@@ -164,13 +164,13 @@ class HostPool:
         patience = Patience(self.deadline)
         answer = host.answer(patience)
         if isinstance(answer, Ready):
-            self.builds += 1
+            self._builds += 1
             answer = host.ask(self._build, patience)
         if isinstance(answer, Refused):
             said = host.output.last_lines(4) if "exited while" in answer.message else ""
             message = answer.message + (f"\nIt printed:\n{said}" if said else "")
             host.stop()
-            if self.builds == 1:
+            if self._builds == 1:
                 raise LoadertuneError(message)
             self.frugal = True  # it may hold a lock or a port that only one process can have
             return Failure("crash", "the dataset could not be built again", message)

@@ -174,7 +174,7 @@ class Search:
         except BaseException:
             self._tell(asked, None, TrialState.FAIL)
             raise
-        record(asked, trial)
+        _record(asked, trial)
         seconds = project(trial, self._bench.workload).projected_seconds if trial.ok else math.inf
         if trial.pruned:
             asked.report(seconds, 0)
@@ -197,6 +197,6 @@ class Search:
         return _HOPELESS * best.projected_seconds / (workload.epochs * workload.batches) if best else None
 
 
-def record(asked: optuna.Trial, trial: Trial) -> None:
+def _record(asked: optuna.Trial, trial: Trial) -> None:
     asked.set_user_attr("settings", str(trial.settings))
     asked.set_user_attr("trial", encode(trial))

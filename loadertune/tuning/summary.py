@@ -101,6 +101,10 @@ class Summary:
 
     def _nothing_loads(self) -> LoadertuneError:
         reasons = ["\n".join(filter(None, (f.message, f.fix))) for f in self._bench.findings if f.bans]
+        if any("collate" in reason or "stack expects" in reason for reason in reasons):
+            reasons.append(
+                "If samples cannot be stacked, give --collate-fn module:name, or --batch-size none."
+            )
         return LoadertuneError("\n".join(["No setting could load the data.", *reasons]), 1)
 
     def _faults(self, chosen: Settings, seconds: float | None) -> Iterator[Finding]:
