@@ -28,7 +28,7 @@ LONG_RUNS = [
     Case("Jpeg(n=7500)"),
     Case("Remote(n=60_000, latency=0.02)"),
     Case("Stragglers(n=32_000)", step=0.01),
-    Case("Cached(n=11_000)", epochs=10),
+    Case("Cached(n=10_500)", epochs=10),
 ]
 
 

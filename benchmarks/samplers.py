@@ -55,7 +55,7 @@ def record():
             with open_bench(options, Progress(None), None) as (pool, bench):
                 pool.deadline += 3600
                 for settings in grid_of(bench):
-                    if settings.prefetch_factor < 8:
+                    if settings.prefetch_factor == 2:
                         bench.measure(settings, "search")
                 landscape = {
                     "cpus": bench.space.cpus,
@@ -95,7 +95,7 @@ def row(title, makers, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--record", action="store_true")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     arguments = parser.parse_args()
     if arguments.record:
         record()

@@ -54,5 +54,6 @@ def live(target, **options):
     """A bench and its checks, on one real host at a time."""
     chosen = Options(parse_target(target), **options)
     with open_bench(chosen, Progress(None), None, spare_host=False) as (pool, bench):
-        pool.deadline += 600  # a busy test machine must not change a verdict
+        # A busy test machine must not change a verdict.
+        pool.deadline, pool.frugal = pool.deadline + 600, False
         yield Live(bench, Checks(bench, pool, chosen.budget_seconds, lambda what: None))

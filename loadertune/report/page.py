@@ -4,6 +4,7 @@ import base64
 import hashlib
 import html
 import importlib.util
+import re
 from collections.abc import Iterable, Sequence
 from importlib import resources
 
@@ -108,7 +109,10 @@ def _bars(rows: list[tuple[str, Estimate]]) -> list[tuple[str, str]]:
 
 def _tag(name: str, text: str, kind: str = "") -> str:
     attribute = f' class="{kind}"' if kind else ""
-    return f"<{name}{attribute}>{html.escape(words.printable(text))}</{name}>"
+    escaped = html.escape(words.printable(text))
+    if name == "p":
+        escaped = re.sub(r"`([^`]+)`", r"<code>\1</code>", escaped)
+    return f"<{name}{attribute}>{escaped}</{name}>"
 
 
 def _snippet(snippet: str) -> str:

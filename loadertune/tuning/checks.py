@@ -129,11 +129,11 @@ class Checks:
                 min(2.5 * self._counting, self._bench.seconds_left / 4) if ended else self._counting / 3
             )
             posed = self.evidence.posed
-            if not ended and not self._pool.frugal and posed and posed.passes and not posed.passes[0].samples:
+            if not ended and posed and posed.passes and not posed.passes[0].samples:
                 extra["end_by_posing"] = _MANY_WORKERS
         reference = self._take(self._request(Settings(), epochs, **extra), known.host if known else None)
         self.evidence.references.append(reference)
-        if "end_by_posing" in extra:
+        if "end_by_posing" in extra and not self._pool.frugal:
             self._pool.retire_in_process_hosts()  # the dataset may remember whom it posed as
         if known and self._needs_a_worker(reference, known):
             # The user's own data is what a worker gives, so one worker stands in.
