@@ -5,6 +5,7 @@ python benchmarks/samplers.py --record   measure the landscapes again first
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import statistics
@@ -21,6 +22,7 @@ from loadertune.model.target import parse_target
 from loadertune.model.trial import Trial
 from loadertune.model.workload import Workload
 from loadertune.report.progress import Progress
+from loadertune.runner.crew import LocalCrew
 from loadertune.search import race
 from loadertune.search.choice import choose
 from loadertune.search.study import Search, keyword_grid, quiet_optuna
@@ -52,7 +54,8 @@ def record():
                 contexts=("fork",),
                 budget_seconds=20,
             )
-            with open_bench(options, Progress(None), None) as (pool, bench):
+            with contextlib.closing(LocalCrew(None)) as crew:
+                pool, bench = open_bench(options, Progress(None), crew)
                 pool.deadline += 3600
                 for settings in grid_of(bench):
                     if settings.prefetch_factor == 2:

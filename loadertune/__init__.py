@@ -6,8 +6,7 @@ from loadertune.errors import LoadertuneError
 from loadertune.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from loadertune.api import tune
-    from loadertune.model.result import Result
+    from loadertune.api import Result, tune
 
 __all__ = ["LoadertuneError", "Result", "__version__", "tune"]
 

@@ -1,29 +1,60 @@
-"""tune(): what the command line calls, and Python programs too."""
+"""tune() and its Result, for programs and notebooks."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from loadertune.errors import LoadertuneError
-from loadertune.model.options import Options
-from loadertune.model.result import Result
-from loadertune.model.target import parse_target
-from loadertune.model.units import parse_duration, parse_size
-from loadertune.report import files
+from loadertune.model import result as saved
+from loadertune.model.options import parse_options
+from loadertune.model.snippet import snippet_for
+from loadertune.model.target import Parcel
+from loadertune.report import files, page, words
 from loadertune.report.progress import Progress
 from loadertune.report.terminal import stderr_console
 
 
+class Result(saved.Result):
+    """The fields of a result file. In a notebook it shows as a table and a plot."""
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """The snippet's `loader_kwargs`, remedies included: `DataLoader(dataset, **result.kwargs)`."""
+        snippet = snippet_for(self.recommendation.settings, self.workload)
+        kwargs = _pasted(snippet)
+        if "worker_init_fn" in kwargs:  # in a form that spawned workers can unpickle
+            kwargs["worker_init_fn"] = functools.partial(_init_worker, snippet)
+        return kwargs
+
+    def __repr__(self) -> str:
+        return f"<loadertune.Result: {words.printable(words.verdict(self))}>"
+
+    def _repr_html_(self) -> str:
+        return page.for_notebook(self)
+
+
+def _pasted(snippet: str) -> dict[str, Any]:
+    names: dict[str, Any] = {"__name__": "loader_settings"}
+    exec(snippet, names)
+    return dict(names["loader_kwargs"])
+
+
+def _init_worker(snippet: str, worker_id: int) -> None:
+    _pasted(snippet)["worker_init_fn"](worker_id)
+
+
 def tune(
-    target: str,
+    target: object,
     *,
     batch_size: int | Literal["default"] | None = "default",
-    collate_fn: str | None = None,
+    collate_fn: str | Callable[[Any], Any] | None = None,
     shuffle: bool = True,
     epochs: int = 10,
     batches: int | None = None,
     step_time: str | float = 0.0,
+    ranks: int = 1,
     budget: str | float = 60.0,
     max_workers: int | None = None,
     max_memory: str | int | None = None,
@@ -39,47 +70,50 @@ def tune(
 ) -> Result:
     """Finds the fastest DataLoader settings that still deliver `target`'s data.
 
-    `target` is "module:name" or "path/to/file.py:name", and each argument means what the command line's
-    option of that name does. Durations are seconds or text such as "50ms"; sizes are bytes or text such as
-    "8GB". `progress` and `verbose` write to standard error.
+    `target` is a Dataset or a DataLoader, which is copied and never changed, or a name such as "module:name"
+    or "path/to/file.py:name". Each argument means what the command line's option of that name does.
+    Durations are seconds or text such as "50ms"; sizes are bytes or text such as "8GB". `progress` and
+    `verbose` write to standard error.
 
     Raises LoadertuneError for a wrong call, and when nothing can load the data. After Ctrl-C it returns
     the best so far, with `interrupted` set.
     """
-    if not isinstance(target, str) or not isinstance(collate_fn, str | None):
+    from loadertune.tuning.start import tune_here  # late, so that importing Result needs no Optuna
+
+    if study is not None and not isinstance(target, str):
         raise LoadertuneError(
-            'The target and collate_fn are given by name, as in "my_data:MyDataset" or "my_data:make_loader",'
-            " because trials build them in processes of their own."
+            'A study cannot tell one live object from another. Name the target, as in "my_data:make_dataset".'
         )
-    if isinstance(contexts, str):
-        contexts = [name.strip() for name in contexts.split(",") if name.strip()]
-    options = Options(
-        target=parse_target(target),
+    options = parse_options(
+        _sendable(target),
         batch_size=batch_size,
-        collate_fn=None if collate_fn is None else parse_target(collate_fn, "--collate-fn"),
+        collate_fn=None if collate_fn is None else _sendable(collate_fn),
         shuffle=shuffle,
         epochs=epochs,
         batches=batches,
-        step_seconds=parse_duration(step_time, "--step-time"),
-        budget_seconds=parse_duration(budget, "--budget"),
+        step_time=step_time,
+        ranks=ranks,
+        budget=budget,
         max_workers=max_workers,
-        max_memory=None if max_memory is None else parse_size(max_memory, "--max-memory"),
-        contexts=None if contexts is None else cast(Any, tuple(contexts)),
-        like=cast(Any, like),
-        sampler=cast(Any, sampler),
+        max_memory=max_memory,
+        contexts=contexts,
+        like=like,
+        sampler=sampler,
         remedies=remedies,
         out_of_order=out_of_order,
         study=None if study is None else Path(study),
     )
-    files.check_distinct({"--output": output, "--study": study})
-    for option, path in (("--output", output), ("--study", study)):
-        if path is not None:
-            files.check_writable(Path(path), option)
-
-    from loadertune.tuning import pipeline  # late, so that --help and `show` need no Optuna
-
-    with Progress(stderr_console() if progress or verbose else None, live=not verbose) as listener:
-        result = pipeline.run(options, listener, listener.host_output if verbose else None)
+    files.check_outputs({"--output": output, "--study": study})
+    with Progress(stderr_console() if progress or verbose else None, verbose) as listener:
+        result = tune_here(options, listener, listener.echo)
     if output is not None:
         files.save(result, Path(output))
-    return result
+    return Result(**vars(result))
+
+
+def _sendable(thing: object) -> str | Parcel:
+    if isinstance(thing, str):
+        return thing
+    from loadertune.host.parcel import pack  # late: it imports torch
+
+    return pack(thing)

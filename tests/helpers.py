@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,10 @@ import pytest
 
 from loadertune.model.options import Options
 from loadertune.model.target import parse_target
+from loadertune.report import files
 from loadertune.report.progress import Progress
+from loadertune.runner.crew import LocalCrew
+from loadertune.system.processes import is_running
 from loadertune.tuning.bench import LiveBench
 from loadertune.tuning.checks import Checks
 from loadertune.tuning.pipeline import open_bench
@@ -33,6 +37,28 @@ def cli(*arguments, cwd=None, prefix=(), **extra):
     return subprocess.run(command, cwd=cwd, env=environment(**extra), capture_output=True, encoding="utf-8")
 
 
+def tuned(folder, *arguments, **more):
+    done = cli(*arguments[:1], "--output", folder / "result.json", *arguments[1:], **more)
+    assert done.returncode == 0, done.stderr
+    return done, files.load(folder / "result.json")
+
+
+def codes(result):
+    return {finding.code for finding in result.findings}
+
+
+def assert_nothing_is_left(folder, family):
+    def left():
+        alive = [process for process in family if is_running(process)]
+        shared = [path for process in family for path in Path("/dev/shm").glob(f"torch_{process.pid}_*")]
+        return [*alive, *shared, *folder.iterdir()]
+
+    deadline = time.monotonic() + 30
+    while left() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert left() == []
+
+
 def run_pasted(snippet, body, folder):
     """Pastes a snippet into a script, as a user would, and returns what the script prints."""
     indented = "".join(f"    {line}\n" for line in body.splitlines())
@@ -41,6 +67,20 @@ def run_pasted(snippet, body, folder):
     done = subprocess.run([sys.executable, script], env=environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def paste_into(script, snippet, old):
+    """Does what the screen says: the snippet at the top level, and `**loader_kwargs` in place of `old`."""
+    text = script.read_text()
+    assert old in text
+    script.write_text(snippet + text.replace(old, "**loader_kwargs"))
+
+
+def run_script(script, *arguments):
+    command = [sys.executable, script.name, *arguments]
+    done = subprocess.run(command, cwd=script.parent, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @dataclass
@@ -52,8 +92,9 @@ class Live:
 @contextlib.contextmanager
 def live(target, **options):
     """A bench and its checks, on one real host at a time."""
-    chosen = Options(parse_target(target), **options)
-    with open_bench(chosen, Progress(None), None, spare_host=False) as (pool, bench):
+    chosen = Options(parse_target(target) if isinstance(target, str) else target, **options)
+    with contextlib.closing(LocalCrew(None)) as crew:
+        pool, bench = open_bench(chosen, Progress(None), crew, spare_host=False)
         # A busy test machine must not change a verdict.
         pool.deadline, pool.frugal = pool.deadline + 600, False
         yield Live(bench, Checks(bench, pool, chosen.budget_seconds, lambda what: None))

@@ -6,30 +6,28 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import optuna
 import psutil
 import pytest
-from helpers import COMMAND, FIXTURES, ROOT, cli, environment, linux_only, run_pasted
+from helpers import (
+    COMMAND,
+    FIXTURES,
+    ROOT,
+    assert_nothing_is_left,
+    cli,
+    codes,
+    environment,
+    linux_only,
+    run_pasted,
+    tuned,
+)
 
 import loadertune
 from loadertune.report import files
-from loadertune.system.processes import is_running
 
 FORK = ("--contexts", "fork", "--epochs", "2")
-
-
-def tuned(folder, *arguments, **more):
-    done = cli(*arguments, "--output", folder / "result.json", **more)
-    assert done.returncode == 0, done.stderr
-    return done, files.load(folder / "result.json")
-
-
-def codes(result):
-    return {finding.code for finding in result.findings}
 
 
 @pytest.mark.parametrize(
@@ -61,7 +59,7 @@ def test_tune_returns_the_typed_result(tmp_path, capfd):
     result = loadertune.tune("workloads:Tiny", max_workers=0, output=tmp_path / "r.json")
     assert isinstance(result, loadertune.Result)
     assert result.recommendation.kwargs == {"num_workers": 0, "pin_memory": False}
-    assert files.load(tmp_path / "r.json") == result
+    assert vars(files.load(tmp_path / "r.json")) == vars(result)
     assert capfd.readouterr() == ("", "")
 
 
@@ -134,13 +132,6 @@ def test_64_mb_of_shared_memory_are_not_exceeded(tmp_path):
     )
 
 
-@pytest.fixture
-def scratch():
-    """For TMPDIR: pytest's own folders are too deep to hold a socket."""
-    with tempfile.TemporaryDirectory() as folder:
-        yield Path(folder)
-
-
 @contextlib.contextmanager
 def searching(folder, *arguments):
     """A run that has finished two search trials and has workers alive. Yields it and its descendants."""
@@ -158,18 +149,6 @@ def searching(folder, *arguments):
             yield run, family
         finally:
             run.kill()
-
-
-def assert_nothing_is_left(folder, family):
-    def left():
-        alive = [process for process in family if is_running(process)]
-        shared = [path for process in family for path in Path("/dev/shm").glob(f"torch_{process.pid}_*")]
-        return [*alive, *shared, *folder.iterdir()]
-
-    deadline = time.monotonic() + 30
-    while left() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert left() == []
 
 
 @linux_only

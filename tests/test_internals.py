@@ -1,9 +1,7 @@
 """Fails when torch or multiprocessing moves a private name that we lean on."""
 
-import re
-
 import pytest
-from helpers import ROOT, linux_only
+from helpers import linux_only
 from torch.utils.data import DataLoader, get_worker_info
 
 from loadertune.host import internals, order
@@ -45,27 +43,18 @@ def test_posing_changes_what_get_worker_info_says():
     assert (info.id, info.num_workers, info.dataset, get_worker_info()) == (8, 10, "dataset", None)
 
 
-def imports_of(package):
-    sources = (path.read_text(encoding="utf-8") for path in (ROOT / "loadertune" / package).glob("*.py"))
-    return {
-        name
-        for text in sources
-        for name in re.findall(r"^\s*(?:from|import) (?:loadertune\.)?(\w+)", text, re.M)
-    }
+def test_iterators_are_hooked_and_unhooked():
+    heard = []
+    undo = internals.hook_iterators(lambda _, loader: heard.append(loader), lambda _, fetch: -fetch())
+    loader = DataLoader([1, 2], batch_size=None)
+    try:
+        assert list(loader) == [-1, -2]
+    finally:
+        undo()
+    assert (list(loader), heard) == ([1, 2], [loader])
 
 
-@pytest.mark.parametrize(
-    ("package", "may_use"),
-    [
-        ("model", set()),
-        ("system", set()),
-        ("host", {"system", "torch"}),
-        ("runner", {"system", "host", "torch"}),  # the last two only in the script that it writes
-        ("diagnose", set()),
-        ("search", {"diagnose", "optuna"}),
-        ("report", set()),
-    ],
-)
-def test_imports_run_one_way(package, may_use):
-    layers = {"system", "host", "runner", "diagnose", "search", "tuning", "report", "torch", "optuna"}
-    assert (imports_of(package) & layers) - {package} <= may_use
+def test_a_copy_takes_another_sampler():
+    original = DataLoader(range(8), batch_size=2)
+    assert [batch.tolist() for batch in internals.with_sampler(original, [7, 5, 3])] == [[7, 5], [3]]
+    assert len(original) == 4

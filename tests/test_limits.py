@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from loadertune.diagnose import limits
+from loadertune.model.machine import Node
 from loadertune.model.settings import Settings
 from loadertune.model.workload import BatchShape, Residence, Workload
 from loadertune.system.allowance import Allowance
@@ -68,7 +69,9 @@ def test_slurm_limits_count_where_no_cgroup_enforces_them(tmp_path):
 
 
 def binding(settings, machine=MACHINE, max_memory=None, **workload):
-    finding = limits.exceeded(settings, Workload("a:b", 10, 10_000, **workload), machine, max_memory, [])
+    finding = limits.exceeded(
+        settings, Workload("a:b", 10, 10_000, **workload), Node("", (0,), machine), max_memory, []
+    )
     return finding and finding.code
 
 

@@ -108,7 +108,7 @@ def _cost_of_workers(
             f" {format_bytes(batch.bytes)}) costs {format_seconds(extra)} of extra CPU, and making it"
             f" {format_seconds(loading * busy)}. "
         )
-        return Finding("limited-by-handover", message + advice)
+        return Finding("limited-by-handover", f"{message}{advice} `loadertune handoff` times each way.")
     return None
 
 

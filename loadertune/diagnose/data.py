@@ -1,12 +1,13 @@
 """Puts the data checks' readings together into findings."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from loadertune.diagnose import faults, hazards, indexed, streams
+from loadertune.diagnose import faults, hazards, indexed, ranks, streams
 from loadertune.model.finding import Finding
 from loadertune.model.reading import Reading
-from loadertune.model.settings import Settings
+from loadertune.model.settings import PICKLING, Settings
 from loadertune.model.workload import Workload
 
 DATA_CODES = frozenset(
@@ -34,6 +35,10 @@ class Evidence:
         good = [reference for reference in self.references if not reference.failure]
         return max(reversed(good), key=lambda reference: reference.host == reading.host, default=None)
 
+    def seen_as(self, view: Callable[[Reading], Reading]) -> "Evidence":
+        readings, references = list(map(view, self.readings)), list(map(view, self.references))
+        return Evidence(readings, references, self.posed and view(self.posed), self.changed_by_worker_init)
+
     def reading_of(self, settings: Settings, workload: Workload) -> Reading | None:
         """One that vouches for these settings."""
 
@@ -46,6 +51,8 @@ class Evidence:
 
 
 def judge(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
+    if reading.peers:
+        return _judge_ranks(reading, evidence, workload)
     findings = list(_judge(reading, evidence, workload))
     risky = tuple(remedy for remedy in reading.settings.remedies if remedy in ("by-value", "one-thread"))
     if risky:
@@ -54,6 +61,22 @@ def judge(reading: Reading, evidence: Evidence, workload: Workload) -> list[Find
             hazards.blamed_on_remedies(f, settings) if f.code == "samples-differ" else f for f in findings
         ]
     return findings
+
+
+def _judge_ranks(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
+    if workload.stream:
+        reference = evidence.reference_for(reading)
+        if reference and (finding := ranks.overlap_from_workers(reading, reference)):
+            return [finding]
+        whole = replace(workload, samples=workload.samples and workload.samples * workload.ranks)
+        return judge(ranks.pooled(reading), evidence.seen_as(ranks.pooled), whole)
+    views = [functools.partial(ranks.of_rank, rank=rank) for rank in range(workload.ranks)]
+    first, *others = (judge(view(reading), evidence.seen_as(view), workload) for view in views)
+    elsewhere = [f for findings in others for f in findings if all(f.code != own.code for own in first)]
+    if reading.settings.multiprocessing_context in PICKLING:  # a worker that knows no rank takes it for 0
+        lost = ranks.worker_lost_rank("samples are wrong on every rank but 0")
+        elsewhere = [lost if finding.code == "samples-differ" else finding for finding in elsewhere]
+    return [*first, *elsewhere]
 
 
 def _judge(reading: Reading, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
@@ -78,6 +101,7 @@ def _judge(reading: Reading, evidence: Evidence, workload: Workload) -> Iterator
 def findings_of(evidence: Evidence, workload: Workload) -> list[Finding]:
     findings = [finding for reading in evidence.readings for finding in judge(reading, evidence, workload)]
     for reference in evidence.references:
+        findings += ranks.of_reference(reference, workload)
         if reference.failure:
             findings += faults.of_failure(reference.settings, reference.failure, fewer_worked=False)
     if evidence.changed_by_worker_init:
@@ -101,6 +125,7 @@ def doubt_about(settings: Settings, evidence: Evidence, workload: Workload) -> s
     """What could not be decided about these settings."""
     if not settings.num_workers:
         return None
+    evidence = evidence.seen_as(ranks.pooled) if workload.stream and workload.ranks > 1 else evidence
     reading = evidence.reading_of(settings, workload)
     reference = reading and evidence.reference_for(reading)
     if reading is None or reference is None:

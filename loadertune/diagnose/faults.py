@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from loadertune.diagnose import hazards, limits
+from loadertune.diagnose import hazards, limits, ranks
 from loadertune.model.finding import NO_WORKERS, Ban, Finding
 from loadertune.model.remedies import PRIVATE_DESCRIPTORS
-from loadertune.model.settings import Context, Settings
+from loadertune.model.settings import PICKLING, Context, Settings
 from loadertune.model.trial import JOIN_TIMEOUT, Failure, Trial
 from loadertune.model.units import counted, format_seconds
 from loadertune.model.workload import Workload
@@ -23,6 +23,9 @@ def of_failure(settings: Settings, failure: Failure, fewer_worked: bool) -> Iter
         yield _not_picklable(failure)
         return
     workers, context = settings.num_workers, settings.multiprocessing_context
+    if context in PICKLING and "process group has not been initialized" in failure.message:
+        yield ranks.worker_lost_rank("asking torch.distributed raises an error")
+        return
     ban = NO_WORKERS if context is None else Ban(workers, contexts=(context,))
     risky = tuple(remedy for remedy in settings.remedies if remedy in ("by-value", "one-thread"))
     ban = replace(ban, pinned=settings.pin_memory, remedies=risky)
@@ -62,7 +65,7 @@ def _not_picklable(failure: Failure) -> Finding:
         "def __getstate__(self):  # and open it again where it is None\n    return {**vars(self), %r: None}"
     )
     fix = fix if is_function else reopen % (failure.attribute or "file").rpartition(".")[2]
-    return Finding("not-picklable", message, "problem", fix, (Ban(contexts=hazards.PICKLING),))
+    return Finding("not-picklable", message, "problem", fix, (Ban(contexts=PICKLING),))
 
 
 def findings_of(trials: list[Trial], workload: Workload) -> Iterator[Finding]:
@@ -97,6 +100,8 @@ def _epoch_length(trial: Trial, workload: Workload) -> Iterator[Finding]:
     story = (
         f"{workers} workers gave {counted(first.batches, 'batch')}, where {workload.batches:,} were counted."
     )
+    if trial.paces and len({pace.batches for pace in trial.paces}) > 1:
+        return  # the count is rank 0's, and these timings may be another's
     if first.batches > 1.5 * workload.batches + workers:
         yield hazards.epoch_length_changes(story, workload)
     elif (

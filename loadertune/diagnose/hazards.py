@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from loadertune.model.finding import NO_WORKERS, Ban, Finding
 from loadertune.model.reading import Reading
-from loadertune.model.settings import Context, Settings
+from loadertune.model.settings import PICKLING, Context, Settings
+from loadertune.model.units import listed
 from loadertune.model.workload import Workload
-
-PICKLING: tuple[Context, ...] = ("forkserver", "spawn")
 
 _SHARDING = """\
 info = torch.utils.data.get_worker_info()  # in __iter__
@@ -27,8 +26,7 @@ def alike(settings: Settings) -> tuple[Context, ...]:
 
 
 def names(paths: list[str]) -> str:
-    shown = ", ".join(f"`{path}`" for path in paths[:3])
-    return shown + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
+    return listed([f"`{path}`" for path in paths], most=3)
 
 
 def _problem(code: str, message: str, fix: str, *bans: Ban) -> Finding:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from loadertune.model.finding import Ban, Finding
-from loadertune.model.machine import Machine
+from loadertune.model.machine import Node
 from loadertune.model.settings import Settings
 from loadertune.model.trial import Trial
-from loadertune.model.units import format_bytes
+from loadertune.model.units import counted, format_bytes
 from loadertune.model.workload import SMALL_TENSOR_BYTES, Workload
 
 HOW_TO_LIFT = {
@@ -83,18 +83,21 @@ def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -
 
 
 def exceeded(
-    settings: Settings, workload: Workload, machine: Machine, max_memory: int | None, trials: list[Trial]
+    settings: Settings, workload: Workload, node: Node, max_memory: int | None, trials: list[Trial]
 ) -> Finding | None:
     if not settings.num_workers:
         return None
-    need = footprint(settings, workload, trials, machine.rules_of)
+    machine, ranks = node.machine, len(node.ranks)
+    each = footprint(settings, workload, trials, machine.rules_of)
+    need = Footprint(each.memory * ranks, each.shared_memory * ranks, each.descriptors)
     ban = Ban(
         settings.num_workers,
         settings.num_workers,
         (settings.multiprocessing_context or "fork",),
         min_prefetch=settings.prefetch_factor,
     )
-    start = f"With full queues, {settings} would need"
+    where = f" for {counted(ranks, 'rank')} on {node.name}" * (workload.ranks > 1)
+    start = f"With full queues, {settings}{where} would need"
     free = int(machine.memory_free * _SAFE_SHARE)
     if need.memory > min(free, max_memory or free):
         if max_memory and max_memory < free:

@@ -2,6 +2,7 @@
 
 import pickle
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from loadertune.host import attributes
@@ -15,7 +16,8 @@ def failure_of(error: BaseException, loader: Loader) -> Failure:
     frames = traceback.extract_tb(error.__traceback__)
     while_pickling = any(frame.name == "dump" and frame.filename.endswith("reduction.py") for frame in frames)
     if while_pickling and not isinstance(error, OSError):
-        return Failure("not-picklable", message, attribute=_unpicklable(loader))
+        roots = {"": loader.dataset, "collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn}
+        return Failure("not-picklable", message, attribute=unpicklable_part(roots, pickle.dump))
     if isinstance(error, MemoryError) or message.startswith("MemoryError"):
         return Failure("out-of-memory", message)
     if "DataLoader worker (pid" in message:
@@ -30,23 +32,22 @@ class _Nowhere:
         pass
 
 
-def _pickles(thing: object) -> bool:
-    if type(thing).__module__.startswith("multiprocessing"):
+def _pickles(thing: object, dump: Callable[[Any, Any], None]) -> bool:
+    if type(thing).__module__.startswith("multiprocessing") and dump is pickle.dump:
         return True  # these pickle only while a process is being started
     try:
-        pickle.dump(thing, _Nowhere())
+        dump(thing, _Nowhere())
     except Exception as error:
-        return "through inheritance" in str(error)
+        return "through inheritance" in str(error) and dump is pickle.dump
     return True
 
 
-def _unpicklable(loader: Loader) -> str | None:
+def unpicklable_part(roots: dict[str, Any], dump: Callable[[Any, Any], None]) -> str | None:
     """The innermost attribute that does not pickle."""
-    roots = {"": loader.dataset, "collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn}
     culprit, candidates = None, list(roots.items())
     seen: list[Any] = []
     while found := next(
-        ((p, t) for p, t in candidates if not any(t is s for s in seen) and not _pickles(t)), None
+        ((p, t) for p, t in candidates if not any(t is s for s in seen) and not _pickles(t, dump)), None
     ):
         culprit = found[0]
         seen.append(found[1])

@@ -8,11 +8,12 @@ import multiprocessing.connection
 import multiprocessing.reduction
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
 
 import psutil
-from torch.utils.data import DataLoader, get_worker_info
+import torch
+from torch.utils.data import DataLoader, dataloader, get_worker_info
 from torch.utils.data._utils import signal_handling, worker
 
 from loadertune.model.trial import JOIN_TIMEOUT
@@ -24,6 +25,32 @@ def keep_temporary_files_in(folder: str) -> None:
     """Moves multiprocessing's sockets only: TMPDIR belongs to the user's code."""
     process: Any = multiprocessing.current_process()
     process._config["tempdir"] = folder
+
+
+class _CallWhenUnpickled:
+    def __init__(self, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def call_in_spawned_children(function: Callable[..., None], *arguments: Any) -> None:
+    """Spawn and forkserver children call it once they have imported `__main__`, before their own work."""
+    process: Any = multiprocessing.current_process()
+    process._config[function.__name__] = _CallWhenUnpickled(function, arguments)
+
+
+def stop_calling_in_spawned_children(function: Callable[..., None]) -> None:
+    process: Any = multiprocessing.current_process()
+    process._config.pop(function.__name__, None)
+
+
+def share_by_file_system() -> None:
+    """Here and in every worker, as on macOS."""
+    strategies: Any = torch.multiprocessing
+    strategies.set_sharing_strategy("file_system")
+    call_in_spawned_children(strategies.set_sharing_strategy, "file_system")
 
 
 def stop_forkserver() -> None:
@@ -63,8 +90,47 @@ def reconfigured(loader: Loader, keywords: dict[str, Any]) -> Loader:
     vars(twin).update(
         {"persistent_workers": False, "prefetch_factor": prefetch, "_iterator": None}, **keywords
     )
+    if hasattr(twin, "next_iter_state"):  # torchdata: a checkpoint to resume from fits one worker count only
+        vars(twin).update(next_iter_state=None, _initial_iter_for_state_dict=False)
     twin.multiprocessing_context = context
     return twin
+
+
+def holds_iterator(loader: Loader) -> bool:
+    return vars(loader).get("_iterator") is not None
+
+
+def without_iterator(loader: Loader) -> Loader:
+    twin = copy.copy(loader)
+    twin._iterator = None
+    return twin
+
+
+def with_sampler(loader: Loader, sampler: Any) -> Loader:
+    twin, batches = without_iterator(loader), cast(Any, copy.copy(loader.batch_sampler))
+    if batches is not None:
+        batches.sampler = sampler
+    vars(twin).update(sampler=sampler, batch_sampler=batches)
+    return twin
+
+
+def hook_iterators(
+    starting: Callable[[Any, Loader], None], fetching: Callable[[Any, Callable[[], Any]], Any]
+) -> Callable[[], None]:
+    """Returns the undo. Hooking DataLoader.__iter__ instead would miss subclasses such as torchdata's."""
+    base: Any = dataloader._BaseDataLoaderIter
+    start, fetch = base.__init__, base.__next__
+
+    def __init__(iterator: Any, loader: Loader) -> None:
+        starting(iterator, loader)  # before any worker starts
+        start(iterator, loader)
+
+    def undo() -> None:
+        base.__init__, base.__next__ = start, fetch
+
+    base.__init__ = __init__
+    base.__next__ = lambda iterator: fetching(iterator, functools.partial(fetch, iterator))
+    return undo
 
 
 def index_sampler(loader: Loader) -> Any:

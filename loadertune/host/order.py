@@ -3,10 +3,10 @@
 import itertools
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, cast
 
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from loadertune.host.internals import Loader, index_sampler
 
@@ -19,22 +19,37 @@ def _plain_sampler(loader: Loader) -> Any:
     return loader.sampler if batches is None else batches.sampler if type(batches) is BatchSampler else None
 
 
-def _is_huge_shuffle(sampler: Any) -> bool:
-    return (
-        type(sampler) is RandomSampler
-        and not sampler.replacement
-        and len(sampler.data_source) > _LARGEST_PERMUTATION
-    )
+def _innermost_sampler(loader: Loader) -> Any:
+    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+
+
+def is_shuffled(loader: Loader) -> bool:
+    sampler = _innermost_sampler(loader)
+    return isinstance(sampler, RandomSampler) or getattr(sampler, "shuffle", None) is True
+
+
+def reads_everything(loader: Loader) -> bool:
+    return type(_plain_sampler(loader)) in (RandomSampler, SequentialSampler)
+
+
+def _huge_shuffle(sampler: Any) -> int:
+    """The length of its permutation, or 0 if that is short or there is none."""
+    length = 0
+    if type(sampler) is RandomSampler and not sampler.replacement:
+        length = len(sampler.data_source)
+    if type(sampler) is DistributedSampler and sampler.shuffle:
+        length = len(cast(Sized, sampler.dataset))
+    return length if length > _LARGEST_PERMUTATION else 0
 
 
 def shuffle_seconds(loader: Loader) -> float:
     """What the permutation that `indices` skips costs an epoch, scaled up from a small one."""
-    sampler = _plain_sampler(loader)
-    if not _is_huge_shuffle(sampler):
+    length = _huge_shuffle(_plain_sampler(loader))
+    if not length:
         return 0.0
     began = time.perf_counter()
     next(iter(RandomSampler(range(_LARGEST_PERMUTATION))))
-    return (time.perf_counter() - began) * len(sampler.data_source) / _LARGEST_PERMUTATION
+    return (time.perf_counter() - began) * length / _LARGEST_PERMUTATION
 
 
 def indices(loader: Loader, skip_batches: int = 0) -> Iterator[Any]:
@@ -42,12 +57,15 @@ def indices(loader: Loader, skip_batches: int = 0) -> Iterator[Any]:
     sampler = _plain_sampler(loader)
     batches: Any = loader.batch_sampler
     keys: Iterable[int]
-    if _is_huge_shuffle(sampler):
-        length, draw = len(sampler.data_source), random.Random().randrange
+    if isinstance(sampler, DistributedSampler):
+        sampler.set_epoch(skip_batches)  # or every trial would read the same samples; all ranks agree on it
+    if length := _huge_shuffle(sampler):
+        draw = random.Random().randrange
         keys = (draw(length) for _ in range(len(sampler)))
-    elif type(sampler) is SequentialSampler and skip_batches:
-        length, first = len(sampler), skip_batches * (batches.batch_size if batches is not None else 1)
-        keys = ((first + i) % length for i in range(length))
+    elif type(sampler) in (SequentialSampler, DistributedSampler) and skip_batches:
+        whole = range(len(sampler)) if type(sampler) is SequentialSampler else list(sampler)
+        first = skip_batches * (batches.batch_size if batches is not None else 1)
+        keys = (whole[(first + i) % len(whole)] for i in range(len(whole)))
     else:
         own: Iterable[Any] = index_sampler(loader)
         return iter(own)

@@ -6,69 +6,72 @@ import hashlib
 import importlib
 import os
 import sys
-import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
-from loadertune.errors import LoadertuneError
-from loadertune.host import attributes, internals
+from loadertune.host import attributes, internals, peers
+from loadertune.host.channel import Channel
 from loadertune.host.failures import failure_of
 from loadertune.host.profile import hotspots
 from loadertune.host.reading import ReadRun
-from loadertune.host.subject import Subject, build_subject
+from loadertune.host.script.runs import Returning, Scouting
+from loadertune.host.subject import Builder, Subject, build_subject
 from loadertune.host.timing import TrialRun
-from loadertune.host.tracebacks import users_traceback
+from loadertune.host.tracebacks import refusal
 from loadertune.model.messages import (
-    Beat,
     Build,
     Built,
     Measure,
     Profile,
     Read,
-    Ready,
-    Refused,
-    receive,
-    send,
+    Scout,
 )
 from loadertune.model.reading import Reading
+from loadertune.model.target import Script
 from loadertune.model.trial import Trial
 from loadertune.system import processes
 
-_BEAT_INTERVAL = 0.25
+
+def serve(channel: Channel, import_seconds: float) -> None:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    request = channel.receive()
+    if isinstance(request, Scout):
+        Scouting(request.script, channel).run()
+    assert isinstance(request, Build)
+    target, server = request.options.target, _Server(channel)
+    if request.group:
+        peers.join(request.group)
+    if isinstance(target, Script):
+        builder = Builder(request, import_seconds)
+        Returning(target, channel, lambda found: server.answer_for(lambda: builder.subject_of(found))).run()
+    sys.path.insert(0, os.getcwd())
+    server.answer_for(lambda: build_subject(request, import_seconds))
 
 
-class Server:
-    def __init__(self, requests: IO[bytes], replies: IO[bytes], folder: Path, run_folder: Path) -> None:
-        self._requests, self._replies = requests, replies
-        self._folder, self._run_folder = folder, run_folder
-        self._last_beat = (Beat(), 0.0)
+class _Server:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
 
-    def serve(self, import_seconds: float) -> None:
-        processes.first_to_go_when_memory_ends()
-        internals.keep_temporary_files_in(str(self._folder))
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        send(self._replies, Ready())
-        build = receive(self._requests)
-        assert isinstance(build, Build)
-        sys.path[:] = [os.getcwd(), *sys.path, str(self._folder)]
+    def answer_for(self, build: Callable[[], Subject]) -> None:
         try:
-            subject = build_subject(build, import_seconds)
+            subject = build()
         except Exception as error:
-            known = isinstance(error, LoadertuneError)
-            send(
-                self._replies, Refused(str(error) if known else f"Building failed:\n{users_traceback(error)}")
-            )
+            self._channel.send(refusal(error))
+            self._channel.receive()  # an exit now would look to the other ranks like a crash
             return
+        sys.path.append(str(self._channel.folder))
         accelerator = subject.accelerator.kind if subject.accelerator else None
         in_order = hasattr(subject.loader, "in_order")
-        send(self._replies, Built(subject.workload, str(torch.__version__), accelerator, in_order))
+        self._channel.send(
+            Built(subject.workload, str(torch.__version__), accelerator, in_order, subject.findings)
+        )
         while True:
-            send(self._replies, self._answer(subject, receive(self._requests)))
+            self._channel.send(self._answer(subject, self._channel.receive()))
 
     def _answer(self, subject: Subject, request: object) -> object:
         if isinstance(request, Profile):
@@ -81,9 +84,11 @@ class Server:
         with _offsets_restored(subject, bool(request.settings.num_workers)) as moved:
             try:
                 if isinstance(request, Measure):
-                    answer = TrialRun(subject, request, self._beat).run(paste)
+                    answer = TrialRun(subject, request, self._channel.beat).run(paste)
                 else:
-                    answer = ReadRun(subject, request, self._run_folder, self._beat).run(paste)
+                    answer = ReadRun(subject, request, self._channel.run_folder, self._channel.beat).run(
+                        paste
+                    )
             except (Exception, SystemExit) as error:
                 kind = Trial if isinstance(request, Measure) else Reading
                 answer = kind(request.settings, failure=failure_of(error, subject.loader))
@@ -94,7 +99,7 @@ class Server:
     def _save(self, snippet: str) -> str:
         """As a module, because spawned workers must import the functions that it defines."""
         name = f"pasted_{hashlib.sha256(snippet.encode()).hexdigest()[:12]}"
-        (self._folder / f"{name}.py").write_text(snippet, encoding="utf-8")
+        (self._channel.folder / f"{name}.py").write_text(snippet, encoding="utf-8")
         importlib.invalidate_caches()
         return name
 
@@ -102,13 +107,6 @@ class Server:
     def _paste(module: str) -> dict[str, Any]:
         sys.modules.pop(module, None)
         return dict(importlib.import_module(module).loader_kwargs)
-
-    def _beat(self, beat: Beat) -> None:
-        last, when = self._last_beat
-        now = time.monotonic()
-        if now - when > _BEAT_INTERVAL or (beat is not last and beat != last):
-            self._last_beat = beat, now
-            send(self._replies, beat)
 
 
 @contextlib.contextmanager

@@ -4,31 +4,39 @@ import multiprocessing
 import random
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
 import psutil
 import torch
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from loadertune.errors import LoadertuneError
-from loadertune.host import attributes
+from loadertune.host import attributes, frameworks, internals, order, parcel
 from loadertune.host.accelerator import Accelerator, find_accelerator
+from loadertune.host.frameworks import Found
 from loadertune.host.internals import Loader
-from loadertune.host.order import shuffle_seconds
 from loadertune.host.target import build_data, resolve
 from loadertune.host.threads import thread_controls
 from loadertune.host.tracebacks import users_traceback
+from loadertune.model.finding import Finding
 from loadertune.model.messages import Build
 from loadertune.model.options import DEFAULT_BATCH_SIZE, Options
 from loadertune.model.privacy import public_name
 from loadertune.model.settings import DEFAULT_PREFETCH, Context, Settings
+from loadertune.model.target import Parcel, Script, Training
 from loadertune.model.workload import ASSUMED_BATCHES, Residence, Workload
 from loadertune.system.processes import descriptors_open
 
 _BUILD_SEED = 0x10AD
 _BYTES_PER_OBJECT = 96
+_NO_DISTRIBUTED_SAMPLER = Finding(
+    "no-distributed-sampler",
+    "This loader has no DistributedSampler, so each rank reads the whole of its dataset. That is right only"
+    " if the dataset holds just its rank's share.",
+    fix="sampler=torch.utils.data.DistributedSampler(dataset)",
+)
 
 
 @dataclass
@@ -36,6 +44,7 @@ class Subject:
     loader: Loader
     workload: Workload
     accelerator: Accelerator | None
+    findings: tuple[Finding, ...] = ()
 
 
 def seed_everything(seed: int) -> None:
@@ -45,28 +54,69 @@ def seed_everything(seed: int) -> None:
 
 
 def build_subject(request: Build, import_seconds: float) -> Subject:
-    options, process = request.options, psutil.Process()
-    imports, objects, began = process.memory_info().rss, sys.getallocatedblocks(), time.perf_counter()
-    seed_everything(_BUILD_SEED)  # so that every host makes the same random_split
-    data = build_data(options.target)
-    loader = _own_loader(data, options) if isinstance(data, DataLoader) else _new_loader(data, options)
-    build_seconds = time.perf_counter() - began
-    seeded = loader.generator is not None or torch.initial_seed() != _BUILD_SEED
-    seed_everything(random.SystemRandom().getrandbits(48))  # but reads other samples than the last one did
+    assert not isinstance(request.options.target, Script)
+    builder = Builder(request, import_seconds)
+    return builder.subject_of(build_data(request.options.target))
 
-    dataset_bytes = max(0, process.memory_info().rss - imports)
-    residence = Residence(
-        imports=imports,
-        dataset=dataset_bytes,
-        python_objects=min(dataset_bytes, max(0, sys.getallocatedblocks() - objects) * _BYTES_PER_OBJECT),
-        tensors=attributes.unshared_tensor_bytes(loader.dataset),
-        descriptors=descriptors_open(),
-    )
-    accelerator = find_accelerator() if request.can_pin else None
-    length = _length(loader)
+
+class Builder:
+    """Made before the user's code runs, so that it can tell what that code cost."""
+
+    def __init__(self, request: Build, import_seconds: float) -> None:
+        self._request, self._import_seconds = request, import_seconds
+        self._imports, self._objects = psutil.Process().memory_info().rss, sys.getallocatedblocks()
+        self._began = time.perf_counter()
+        seed_everything(_BUILD_SEED)  # so that every host makes the same random_split
+
+    def subject_of(self, found: Found) -> Subject:
+        options, is_own = self._request.options, isinstance(found.data, DataLoader)
+        loader = _own_loader(found.data, options) if is_own else _new_loader(found.data, options)
+        build_seconds = time.perf_counter() - self._began
+        seeded = loader.generator is not None or torch.initial_seed() != _BUILD_SEED
+        seed_everything(random.SystemRandom().getrandbits(48))  # but reads other samples than the last did
+
+        findings = list(found.findings)
+        for source in (options.target, options.collate_fn):
+            findings += parcel.findings_of(source) if isinstance(source, Parcel) else []
+        if options.ranks > 1 and order.reads_everything(loader):
+            if is_own and not found.for_lightning:
+                findings.append(_NO_DISTRIBUTED_SAMPLER)
+            else:
+                shares: Any = DistributedSampler(loader.dataset, shuffle=order.is_shuffled(loader))
+                loader = internals.with_sampler(loader, shares)
+        residence = self._residence(loader)
+        accelerator = find_accelerator() if self._request.can_pin else None
+        workload = replace(
+            _workload_of(loader, options),
+            seeded=seeded,
+            own_settings=_settings_of(loader, options, accelerator) if is_own else None,
+            residence=residence,
+            import_seconds=self._import_seconds,
+            build_seconds=build_seconds,
+            site=found.site,
+            trainer_keywords=frameworks.trainer_keywords() if found.for_trainer else (),
+        )
+        return Subject(loader, workload, accelerator, tuple(findings))
+
+    def _residence(self, loader: Loader) -> Residence:
+        dataset_bytes = max(0, psutil.Process().memory_info().rss - self._imports)
+        objects = max(0, sys.getallocatedblocks() - self._objects)
+        return Residence(
+            imports=self._imports,
+            dataset=dataset_bytes,
+            python_objects=min(dataset_bytes, objects * _BYTES_PER_OBJECT),
+            tensors=attributes.unshared_tensor_bytes(loader.dataset),
+            descriptors=descriptors_open(),
+        )
+
+
+def _workload_of(loader: Loader, options: Options) -> Workload:
+    length, target = _length(loader), options.target
     if length == 0:
         raise _empty(options, loader)
-    workload = Workload(
+    worker_init = None if frameworks.is_lightnings_seeding(loader.worker_init_fn) else loader.worker_init_fn
+    training = (target.training if isinstance(target, Script) else None) or Training(0, (0, 0))
+    return Workload(
         target=public_name(options.target),
         epochs=options.epochs,
         batches=min(filter(None, (options.batches, length)), default=ASSUMED_BATCHES),
@@ -78,25 +128,24 @@ def build_subject(request: Build, import_seconds: float) -> Subject:
             else "assumed"
         ),
         batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
-        step_seconds=options.step_seconds,
+        step_seconds=options.step_seconds or training.step_seconds,
+        step_cores=training.step_cores,
+        step_batches=training.step_batches,
         stream=isinstance(loader.dataset, IterableDataset),
         samples=_length(loader.dataset),
-        shuffled=isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), RandomSampler),
+        shuffled=order.is_shuffled(loader),
         drop_last=loader.drop_last,
-        seeded=seeded,
         collate_fn=public_name(options.collate_fn) if options.collate_fn else None,
-        own_settings=_settings_of(loader, options, accelerator) if isinstance(data, DataLoader) else None,
         own_timeout=loader.timeout > 0,
-        has_worker_init=loader.worker_init_fn is not None,
-        worker_init=_importable_name(loader.worker_init_fn),
+        has_worker_init=worker_init is not None,
+        worker_init=_importable_name(worker_init),
         checkpoints=hasattr(loader, "state_dict"),
         thread_controls=thread_controls(),
-        residence=residence,
-        import_seconds=import_seconds,
-        build_seconds=build_seconds,
-        shuffle_seconds=shuffle_seconds(loader),
+        shuffle_seconds=order.shuffle_seconds(loader),
+        lightning=frameworks.lightning_in_use(),
+        interactive=any(isinstance(s, Parcel) and s.interactive for s in (target, options.collate_fn)),
+        ranks=options.ranks,
     )
-    return Subject(loader, workload, accelerator)
 
 
 def _own_loader(loader: Loader, options: Options) -> Loader:
@@ -158,7 +207,7 @@ def _settings_of(loader: Loader, options: Options, accelerator: Accelerator | No
 
 def _importable_name(function: Any) -> str | None:
     module, name = getattr(function, "__module__", None) or "", getattr(function, "__qualname__", "")
-    importable = all(part.isidentifier() for part in (*module.split("."), name)) and module != "__main__"
+    importable = all(part.isidentifier() for part in (*module.split("."), name))
     return (
         f"{module}:{name}"
         if importable and getattr(sys.modules.get(module), name, None) is function

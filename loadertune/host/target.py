@@ -10,12 +10,16 @@ from types import ModuleType
 from typing import Any
 
 from loadertune.errors import LoadertuneError
-from loadertune.host.tracebacks import users_traceback
-from loadertune.model.target import Target
+from loadertune.host.frameworks import Found, makes_loaders, unwrap
+from loadertune.host.parcel import unpack
+from loadertune.host.tracebacks import Exited, users_traceback
+from loadertune.model.target import Parcel, Target
 
 
-def resolve(target: Target) -> Any:
+def resolve(target: Target | Parcel) -> Any:
     """The object itself, or what its call returns if the TARGET has one."""
+    if isinstance(target, Parcel):
+        return unpack(target)
     module = _import(target)
     named: Any = module
     for part in target.name.split("."):
@@ -33,8 +37,7 @@ def resolve(target: Target) -> Any:
         raise _build_error(target, named, error) from None
 
 
-def build_data(target: Target) -> Any:
-    """A dataset or a DataLoader."""
+def build_data(target: Target | Parcel) -> Found:
     found = resolve(target)
     if inspect.isclass(found) or (callable(found) and not _holds_data(found)):
         try:
@@ -46,17 +49,19 @@ def build_data(target: Target) -> Any:
             f"{target.name} gave a {type(found).__name__}, which is not a Dataset or a DataLoader. "
             "Name one of those, or a class or function that returns one."
         )
-    return found
+    return unwrap(found, target.name)
 
 
 def _holds_data(thing: object) -> bool:
-    return hasattr(type(thing), "__getitem__") or hasattr(type(thing), "__iter__")
+    return hasattr(type(thing), "__getitem__") or hasattr(type(thing), "__iter__") or makes_loaders(thing)
 
 
-def _build_error(target: Target, named: Any, error: BaseException) -> LoadertuneError:
+def _build_error(target: Target | Parcel, named: Any, error: BaseException) -> LoadertuneError:
     if isinstance(error, SystemExit):
         return _exited(f"{target.name} exited while it was being built", error)
     shown = users_traceback(error)
+    if isinstance(target, Parcel):
+        return LoadertuneError(f"Calling {target.name} failed. Pass the dataset or loader itself.\n{shown}")
     in_the_call_itself = "  File" not in shown
     if in_the_call_itself and isinstance(error, NameError):
         return LoadertuneError(
@@ -80,9 +85,9 @@ def _call_form(target: Target, function: Any) -> str | None:
 
 
 def _exited(what: str, error: SystemExit) -> LoadertuneError:
-    return LoadertuneError(
+    return Exited(
         f"{what} (status {error.code!r}). If it parses sys.argv or calls exit(), move that code under "
-        '`if __name__ == "__main__":`, or name a small function that builds the dataset.'
+        '`if __name__ == "__main__":`, or tune the script as it is: loadertune run train.py'
     )
 
 

@@ -9,10 +9,12 @@ from typing import Any
 
 from loadertune.host import internals, order
 from loadertune.host.fields import shape_of
+from loadertune.host.peers import Peers
+from loadertune.host.step import Step
 from loadertune.host.subject import Subject
 from loadertune.host.window import Window
 from loadertune.model.messages import Beat, Measure
-from loadertune.model.trial import Epoch, Trial, Usage
+from loadertune.model.trial import Epoch, Pace, Trial, Usage
 from loadertune.model.workload import BatchShape
 from loadertune.system.processes import cpu_seconds_of, memory_of
 
@@ -46,6 +48,11 @@ class TrialRun:
         self._offset = request.offset
         self._usage: Usage | None = None
         self._batch = BatchShape()
+        self._step = Step(subject.workload.step_seconds, subject.workload.step_cores)
+        self._peers = Peers()
+        self._enough = False  # for any rank, so that all stop after the same batch
+        self._pace: Pace | None = None
+        self._alive = Beat()
 
     def run(self, paste: Callable[[], dict[str, Any]]) -> Trial:
         if self._subject.accelerator:
@@ -55,17 +62,20 @@ class TrialRun:
         internals.set_index_sampler(loader, order.Tap(internals.index_sampler(loader), self._indices))
         setup_seconds = clock.read()
         try:
-            with internals.pickling_clock() as pickling:
-                epochs = [self._epoch(loader)]
-            while self._wants_another(epochs):
-                self._replaying = self._request.replay and not epochs[-1].complete
-                epochs.append(self._epoch(loader))
+            with self._peers.excused_while_waiting(lambda: self._beat(self._alive)):
+                self._peers.any(True)  # all ranks start together
+                with internals.pickling_clock() as pickling:
+                    epochs = [self._epoch(loader)]
+                while not self._peers.any(not self._wants_another(epochs))[0]:
+                    self._replaying = self._request.replay and not epochs[-1].complete
+                    epochs.append(self._epoch(loader))
             clock = Stopwatch()
             skipped = self._stalls.seconds_skipped
             internals.shut_down(self._iterator)
             closing = clock.read() + self._stalls.seconds_skipped - skipped
         finally:
             internals.abandon(self._iterator)
+            self._step.close()
         epochs[-1] = replace(epochs[-1], shutdown=epochs[-1].shutdown + closing)
         return Trial(
             self._request.settings,
@@ -76,6 +86,7 @@ class TrialRun:
             pickling_seconds=sum(pickling),
             stalled_workers=self._stalls.stalled,
             pruned=self._window.pruned,
+            paces=(self._pace,) if self._pace and self._peers.present else (),
         )
 
     def _new_window(self) -> Window:
@@ -104,7 +115,7 @@ class TrialRun:
         self._cut_short = self._replaying
         for index in itertools.islice(source, self._request.limit):
             issued = len(self._issued)
-            if self._window.enough and issued % self._wave == 0 and issued != self._request.expected_batches:
+            if self._enough and issued % self._wave == 0 and issued != self._request.expected_batches:
                 self._cut_short = True
                 break
             self._issued.append(index)
@@ -112,9 +123,9 @@ class TrialRun:
         self._all_issued = True
 
     def _epoch(self, loader: internals.Loader) -> Epoch:
-        step, accelerator = self._subject.workload.step_seconds, self._subject.accelerator
+        accelerator = self._subject.accelerator
         window = self._window = self._new_window()
-        self._all_issued = False
+        self._all_issued = self._enough = False
         if not self._request.settings.persistent_workers:
             self._stalls.stalled = 0
         skipped, first_batch, seconds = self._stalls.seconds_skipped, 0.0, 0.0
@@ -134,17 +145,21 @@ class TrialRun:
                 first_batch = clock.read()
                 beat = self._watch(loader, batches, starting=False)
                 self._batch = self._batch.widened(shape_of(batch))
-            if step:
-                time.sleep(step)
+            self._step.take()
+            _, self._enough = self._peers.any(True, window.enough)
             seconds = clock.read()
             window.count(seconds)
+            self._enough |= window.enough and not self._peers.present
+            if window.batches == 1:
+                in_step_since, self._peers.waited_seconds = seconds, 0.0
             self._beat(beat)
             if wants_usage and self._is_last_batch():
                 wants_usage = False
-                cpu = time.process_time() - host_began, max(0.0, cpu_seconds_of(beat.workers) - workers_began)
+                host_cpu = time.process_time() - host_began - window.batches * self._step.cpu_seconds
+                cpu = max(0.0, host_cpu), max(0.0, cpu_seconds_of(beat.workers) - workers_began)
                 self._usage = Usage(*self._memory(beat.workers), *cpu, window.batches, seconds - start)
                 clock.rewind_to(seconds)
-            if window.enough and not self._issued:  # a subclass that ignores its sampler
+            if self._enough and not self._issued:  # a subclass that ignores its sampler
                 self._cut_short = True
                 break
         if not window.batches:
@@ -152,6 +167,9 @@ class TrialRun:
         shutdown = clock.read() - seconds + self._stalls.seconds_skipped - skipped
         self._offset += window.batches
         complete = not self._cut_short
+        self._pace = Pace(window.batches, complete, seconds - in_step_since, self._peers.waited_seconds)
+        while self._peers.any(False, False)[0]:  # another rank has more batches; DDP would hang here
+            pass
         marks = tuple((count, round(at, 6)) for count, at in window.marks)
         return Epoch(start, first_batch, marks, window.batches, seconds, shutdown, complete, self._replaying)
 
@@ -161,12 +179,13 @@ class TrialRun:
         beat = Beat(internals.worker_pids(self._iterator), starting)
         if self._iterator is not None and len(beat.workers) != self._request.settings.num_workers:
             raise RuntimeError(f"{type(loader).__name__} keeps its own workers. Name its dataset instead.")
+        self._alive = beat
         self._beat(beat)
         return beat
 
     def _is_last_batch(self) -> bool:
         done = self._window.batches
-        if not self._request.settings.num_workers and self._window.enough:
+        if not self._request.settings.num_workers and self._enough:
             return True
         return done == self._request.expected_batches or (
             self._all_issued and internals.drained(self._iterator)

@@ -1,13 +1,27 @@
 """The user's part of a traceback."""
 
+import os
 import re
 import traceback
 
+from loadertune.errors import LoadertuneError
+from loadertune.model.messages import Refused
+
 _NOT_THEIRS = re.compile(
     r'File "(<frozen |<TARGET>|.*[/\\]('
-    r"loadertune[/\\]host|importlib|multiprocessing|torch[/\\](utils[/\\]data|_utils\.py)))"
+    r"loadertune[/\\]host|importlib|runpy\.py|multiprocessing|torch[/\\](utils[/\\]data|_utils\.py)))"
 )
 _FROM_A_WORKER = "Original Traceback (most recent call last):"
+_LIBRARY = re.compile(r"^<|[/\\](site|dist)-packages[/\\]")
+_OWN_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (os.__file__, os.path.dirname(__file__)))
+
+
+def is_library(filename: str) -> bool:
+    return bool(_LIBRARY.search(filename)) or filename.startswith(_OWN_FOLDERS)
+
+
+class Exited(LoadertuneError):
+    """The user's code called exit()."""
 
 
 def users_traceback(error: BaseException) -> str:
@@ -23,6 +37,12 @@ def users_traceback(error: BaseException) -> str:
     if not any(line.startswith("  File") for line in lines):
         lines = [line for line in lines if not line.startswith("Traceback")]
     return "\n".join(lines).strip()
+
+
+def refusal(error: Exception) -> Refused:
+    if isinstance(error, LoadertuneError):
+        return Refused(str(error), see_output=isinstance(error, Exited))
+    return Refused(f"Building failed:\n{users_traceback(error)}")
 
 
 def headline(error: BaseException) -> str:

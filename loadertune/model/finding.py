@@ -36,6 +36,7 @@ class Ban:
 
 
 NO_WORKERS = Ban(min_workers=0, max_workers=0)
+RANK_LOST = "rank-lost"
 
 
 @dataclass(frozen=True)

@@ -33,3 +33,12 @@ class Machine:
     def rules_of(self) -> str:
         """The `sys.platform` whose rules the search followed."""
         return {"macos": "darwin", "windows": "win32", None: self.platform}[self.like]
+
+
+@dataclass(frozen=True)
+class Node:
+    """One machine, and the ranks that share it."""
+
+    name: str
+    ranks: tuple[int, ...]
+    machine: Machine

@@ -5,11 +5,14 @@ import struct
 from dataclasses import dataclass
 from typing import IO
 
+from loadertune.model.finding import Finding
 from loadertune.model.options import Options
 from loadertune.model.settings import Settings
+from loadertune.model.target import Script
 from loadertune.model.workload import Workload
 
 GREETING = b"\nloadertune host\n"  # whatever Python printed while starting comes before this
+JOURNAL = "files.jsonl"  # in the run's folder: ["written" or "kept", path] for each file a script touches
 _LENGTH = struct.Struct("!Q")
 
 
@@ -19,6 +22,7 @@ class Build:
 
     options: Options
     can_pin: bool
+    group: str | None = None  # the store prefix under which the ranks' hosts meet
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,20 @@ class Built:
     torch: str
     accelerator: str | None
     has_in_order: bool
+    findings: tuple[Finding, ...] = ()  # known before any trial
+
+
+@dataclass(frozen=True)
+class Scout:
+    """Answered by a Training or Refused. The host is of no further use."""
+
+    script: Script
 
 
 @dataclass(frozen=True)
 class Refused:
     message: str
+    see_output: bool = False  # the user's code exited, and only what it printed says why
 
 
 @dataclass(frozen=True)

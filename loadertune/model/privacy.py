@@ -1,10 +1,11 @@
 """Keeps credentials out of what is saved. Any text among a TARGET's arguments may be one."""
 
 import ast
+import itertools
 import re
 from collections.abc import Mapping
 
-from loadertune.model.target import Target
+from loadertune.model.target import Script, Source, Target
 
 HIDDEN = "..."
 _SECRET_NAME = re.compile(r"secret|passw|pwd$|credential|auth(?!or)|(token|key|pin)$", re.IGNORECASE)
@@ -23,21 +24,27 @@ def _private_constants(tree: ast.AST) -> list[ast.Constant]:
     return [node for node in constants if isinstance(node.value, str | bytes) or node in named]
 
 
-def public_name(target: Target) -> str:
+def public_name(target: Source) -> str:
     """The TARGET with its text arguments hidden."""
+    if not isinstance(target, Target):
+        return f"{target.name} {HIDDEN}" if isinstance(target, Script) and target.arguments else target.name
     tree = ast.parse(target.expression, mode="eval")
     for constant in _private_constants(tree):
         constant.value = HIDDEN
     return f"{target.where}:{ast.unparse(tree)}"
 
 
-def secrets_of(targets: list[Target], environment: Mapping[str, str]) -> list[str]:
+def secrets_of(targets: list[Source], environment: Mapping[str, str]) -> list[str]:
     """Text that an error message might repeat, longest first."""
     found = {value for name, value in environment.items() if _SECRET_NAME.search(name) and "PWD" not in name}
     for target in targets:
-        for constant in _private_constants(ast.parse(target.expression, mode="eval")):
-            value = constant.value
-            found.add(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+        if isinstance(target, Script):
+            words = [word for argument in target.arguments for word in argument.split("=", 1)]
+            found |= {value for name, value in itertools.pairwise(words) if _SECRET_NAME.search(name)}
+        elif isinstance(target, Target):
+            for constant in _private_constants(ast.parse(target.expression, mode="eval")):
+                value = constant.value
+                found.add(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
     return sorted((text for text in found if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)
 
 

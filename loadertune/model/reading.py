@@ -56,6 +56,7 @@ class Reading:
     cache: str | None = None
     threaded: bool = False  # kept several cores busy, though torch was held to one
     thread_controls: tuple[ThreadControl, ...] = ()
+    peers: list["Reading"] = field(default_factory=list)  # from rank 1 on; this one is rank 0's
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ class Code:
     in_worker: tuple[str, ...] = ()  # lines of the worker_init_fn
 
 
-_BY_VALUE = Code(
+BY_VALUE = Code(
     imports=(
         "import ctypes",
         "import functools",
@@ -68,14 +68,18 @@ def _one_thread(control: ThreadControl) -> Code:
 def code_of(remedy: Remedy, workload: Workload) -> list[Code]:
     if remedy == "one-thread":
         return [_one_thread(control) for control in workload.thread_controls]
-    return [{"by-value": _BY_VALUE, "preload": _PRELOAD, "private-descriptors": PRIVATE_DESCRIPTORS}[remedy]]
+    return [{"by-value": BY_VALUE, "preload": _PRELOAD, "private-descriptors": PRIVATE_DESCRIPTORS}[remedy]]
 
 
 def usable(remedy: Remedy, settings: Settings, workload: Workload, platform: str) -> bool:
     """Whether the remedy is safe and printable beside these settings."""
     context = settings.multiprocessing_context
+    if workload.trainer_keywords:
+        return False
     if remedy == "preload":
         return context == "forkserver" and platform != "darwin"  # it may trip Objective-C's fork check
+    if workload.interactive and context != "fork":
+        return False  # these workers cannot import a function from a cell
     if workload.has_worker_init and not workload.worker_init:
         return False  # ours would replace a function that it cannot call
     if remedy == "by-value":

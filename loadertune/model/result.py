@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from loadertune.model.finding import Finding
-from loadertune.model.machine import Machine
+from loadertune.model.machine import Machine, Node
 from loadertune.model.settings import Settings
 from loadertune.model.trial import Trial
 from loadertune.model.workload import Workload
@@ -70,6 +70,7 @@ class Result:
     tuning_seconds: float = 0.0
     check_seconds: float = 0.0
     interrupted: bool = False
+    nodes: tuple[Node, ...] = ()  # with several ranks; `machine` is rank 0's
 
     def estimate_of(self, settings: Settings) -> Estimate | None:
         return next((estimate for estimate in self.estimates if estimate.settings == settings), None)

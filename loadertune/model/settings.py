@@ -7,6 +7,7 @@ Context = Literal["fork", "forkserver", "spawn"]
 Remedy = Literal["by-value", "one-thread", "preload", "private-descriptors"]
 
 CONTEXTS: tuple[Context, ...] = ("fork", "forkserver", "spawn")  # cheapest to start first
+PICKLING: tuple[Context, ...] = ("forkserver", "spawn")  # their workers import and unpickle afresh
 REMEDIES: tuple[Remedy, ...] = ("by-value", "one-thread", "preload", "private-descriptors")
 DEFAULT_PREFETCH = 2
 

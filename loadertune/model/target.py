@@ -1,10 +1,11 @@
-"""The TARGET syntax: `module:name`, `path/to/file.py:name`, and either with a call."""
+"""Where the data comes from: a TARGET such as `module:name`, a training script, or a live object."""
 
 import ast
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from loadertune.errors import LoadertuneError
+from loadertune.model.finding import Finding
 
 _FORM = re.compile(r"(?P<where>(?:[A-Za-z]:[\\/])?[^:]+\.py|[\w.-]+):(?P<expression>.+)", re.DOTALL)
 
@@ -21,6 +22,50 @@ class Target:
 
     def __str__(self) -> str:
         return f"{self.where}:{self.expression}"
+
+
+@dataclass(frozen=True)
+class Training:
+    """Where a script's first run found the training loader, and what a step cost there."""
+
+    number: int  # among the loaders, in the order in which they were built
+    stop_at: tuple[int, int]  # later runs stop as this loader begins this pass
+    step_seconds: float = 0.0
+    step_cores: float = 0.0
+    step_batches: int = 0  # that the step was measured over
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    is_module: bool = False
+    arguments: tuple[str, ...] = ()
+    loader: str | None = None  # --loader
+    deadline_seconds: float = 300.0
+    measures_step: bool = True
+    began: float = 0.0  # on time.time(); files older than this are the user's
+    training: Training | None = None
+
+    def __str__(self) -> str:
+        return " ".join((self.name, *self.arguments))
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A pickled copy of a live object."""
+
+    name: str
+    content: bytes = field(repr=False)
+    from_main: tuple[str, ...] = ()  # classes and functions that no other process can import
+    open_files: tuple[str, ...] = ()  # attributes that hold one, though the copy may not
+    interactive: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Source = Target | Script | Parcel
 
 
 def parse_target(text: str, role: str = "TARGET") -> Target:

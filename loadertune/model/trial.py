@@ -1,5 +1,6 @@
 """Raw measurements. Everything else is derived from these."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -29,6 +30,9 @@ class Failure:
     traceback: str = ""
     attribute: str | None = None  # the part of the dataset to blame
 
+    def told(self, when: str) -> str:
+        return f"{when}, {self.message}." + (f" Its last output:\n{self.traceback}" if self.traceback else "")
+
 
 @dataclass(frozen=True)
 class Epoch:
@@ -57,7 +61,27 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Pace:
+    """One rank's part in a trial's last epoch, from its first batch on."""
+
+    batches: int
+    complete: bool
+    seconds: float
+    waited_seconds: float  # for the other ranks
+
+    def loading_seconds(self, step_seconds: float) -> float:
+        """For one batch."""
+        return max(0.0, (self.seconds - self.waited_seconds) / max(1, self.batches - 1) - step_seconds)
+
+    @property
+    def waiting_share(self) -> float:
+        return self.waited_seconds / max(self.seconds, 1e-9)
+
+
+@dataclass(frozen=True)
 class Trial:
+    """With several ranks, the timings are those of the rank that the others waited for."""
+
     settings: Settings
     purpose: Purpose = "search"
     epochs: tuple[Epoch, ...] = ()
@@ -69,7 +93,14 @@ class Trial:
     pruned: bool = False
     failure: Failure | None = None
     wall_seconds: float = 0.0
+    paces: tuple[Pace, ...] = ()  # by rank, if there are several
 
     @property
     def ok(self) -> bool:
         return self.failure is None and bool(self.epochs)
+
+
+def paces_of(trials: Iterable[Trial], settings: Settings) -> tuple[Pace, ...]:
+    """From the longest look at these settings."""
+    own = (trial.paces for trial in trials if trial.settings == settings and trial.paces)
+    return max(own, key=lambda paces: paces[0].seconds, default=())

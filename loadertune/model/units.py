@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from loadertune.errors import LoadertuneError
 
@@ -61,3 +62,9 @@ def counted(number: int, noun: str) -> str:
     """`counted(2, "batch")` is "2 batches"."""
     ending = "" if number == 1 else "es" if noun.endswith(("tch", "s")) else "s"
     return f"{number:,} {noun}{ending}"
+
+
+def listed(items: Sequence[str], most: int = 99) -> str:
+    """`a, b and c`, or `a, b and 3 more`."""
+    shown = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else items
+    return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))

@@ -1,9 +1,10 @@
 """The run to optimise for, and what is known about its data."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from loadertune.model.settings import Settings
+from loadertune.model.settings import Context, Settings
 
 SMALL_TENSOR_BYTES = 65536
 ASSUMED_BATCHES = 1000
@@ -17,6 +18,24 @@ ThreadControl = Literal[
     "openblas_set_num_threads64_",
     "openblas_set_num_threads",
 ]
+Keyword = Literal[
+    "num_workers",
+    "multiprocessing_context",
+    "persistent_workers",
+    "prefetch_factor",
+    "in_order",
+    "pin_memory",
+]
+Lightning = Literal["lightning.fabric", "lightning_fabric"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """The call in a script that the answer goes into."""
+
+    place: str  # file:line
+    call: str
+    arguments: tuple[str, ...]  # those there that the answer replaces
 
 
 @dataclass(frozen=True)
@@ -70,6 +89,13 @@ class Workload:
     import_seconds: float = 0.0
     build_seconds: float = 0.0
     shuffle_seconds: float = 0.0  # a huge epoch's permutation, which trials skip
+    step_cores: float = 0.0  # that the step keeps busy; none, and it is a sleep
+    step_batches: int = 0  # that the step was measured over; none, and it was given
+    site: Site | None = None
+    trainer_keywords: tuple[Keyword, ...] = ()  # those that a Hugging Face Trainer has fields for
+    lightning: Lightning | None = None  # the package whose worker seeding a remedy must keep
+    interactive: bool = False  # the snippet goes into a notebook, which workers cannot import
+    ranks: int = 1
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batches < 1:
@@ -82,6 +108,17 @@ class Workload:
     @property
     def baseline(self) -> Settings:
         return self.own_settings or Settings()
+
+    def batches_in(self, samples: int) -> int:
+        return (math.floor if self.drop_last else math.ceil)(samples / (self.batch_size or 1))
+
+    def can_express(self, settings: Settings, default_context: Context) -> bool:
+        """A Trainer takes no worker_init_fn, and only the keywords that it has fields for."""
+        if not self.trainer_keywords:
+            return True
+        unsaid = Settings(1, default_context)
+        changed = {name for name, value in vars(settings).items() if value != getattr(unsaid, name)}
+        return not settings.num_workers or changed <= set(self.trainer_keywords)
 
     @property
     def training_seconds(self) -> float:

@@ -23,6 +23,7 @@ _WORKLOAD: dict[str, Callable[[Workload], object]] = {
     "batches": lambda workload: workload.batches,
     "step time": lambda workload: format_seconds(workload.step_seconds),
     "collate_fn": lambda workload: workload.collate_fn,
+    "ranks": lambda workload: workload.ranks,
     "shuffling": lambda workload: workload.shuffled,
 }
 

@@ -3,20 +3,22 @@
 import json
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from loadertune.errors import LoadertuneError
 from loadertune.model.codec import decode, encode
 from loadertune.model.result import SCHEMA, Choice, Result
-from loadertune.model.snippet import snippet_for
+from loadertune.model.snippet import keywords_for, snippet_for
 from loadertune.model.units import format_bytes
 
 LARGEST_FILE = 32 << 20
+T = TypeVar("T")
 
 
-def check_writable(path: Path, option: str) -> None:
+def _check_writable(path: Path, option: str) -> None:
     if path.is_dir():
         raise LoadertuneError(f"{option} needs a file name, and {path} is a folder.")
     if not path.parent.is_dir():
@@ -34,11 +36,16 @@ def check_writable(path: Path, option: str) -> None:
         ) from None
 
 
-def check_distinct(paths: Mapping[str, str | os.PathLike[str] | None]) -> None:
-    seen: dict[Path, str] = {}
-    for role, path in paths.items():
-        if path is not None and (other := seen.setdefault(Path(path).resolve(), role)) != role:
-            raise LoadertuneError(f"{role} would overwrite {other}: both are {path}. Give it another name.")
+def check_outputs(outputs: Mapping[str, str | os.PathLike[str] | None], inputs: Iterable[Path] = ()) -> None:
+    """Before the work starts, so that none of it is lost. `outputs` has the path given for each option."""
+    seen = {path.resolve(): "the input" for path in inputs}
+    for option, path in outputs.items():
+        if path is not None:
+            if (other := seen.setdefault(Path(path).resolve(), option)) != option:
+                raise LoadertuneError(
+                    f"{option} would overwrite {other}: both are {path}. Give it another name."
+                )
+            _check_writable(Path(path), option)
 
 
 def _is_plain(path: Path) -> bool:
@@ -69,27 +76,42 @@ def write_atomically(path: Path, text: str) -> None:
             draft.unlink()
 
 
-def save(result: Result, path: Path) -> None:
+def save(result: object, path: Path) -> None:
     write_atomically(path, json.dumps(encode(result), indent=1) + "\n")
 
 
-def load(path: Path) -> Result:
+def kind_of(path: Path) -> object:
+    """A tuning's file names none."""
+    document = _parse(path)
+    return document.get("kind") if isinstance(document, dict) else None
+
+
+def read(kind: type[T], newest_schema: int, path: Path) -> T:
     document = _parse(path)
     if not isinstance(document, dict) or type(document.get("schema")) is not int:
         raise LoadertuneError(f"{path} is JSON, but not a loadertune result. Make one with --output.")
-    if document["schema"] > SCHEMA:
+    if kind is Result and document.get("kind") == "handoff":
+        raise LoadertuneError(
+            f"{path} is from `loadertune handoff`, not from a tuning. Print it with: loadertune show"
+        )
+    if document["schema"] > newest_schema:
         raise LoadertuneError(
             f"{path} was saved by a newer loadertune (schema {document['schema']}; this one reads up to"
-            f" {SCHEMA}). Upgrade to read it."
+            f" {newest_schema}). Upgrade to read it."
         )
     try:
-        result = decode(Result, document)
+        return decode(kind, document)
     except ValueError as error:
         raise LoadertuneError(f"{path} is damaged, or not a loadertune result: {error}.") from None
 
+
+def load(path: Path) -> Result:
+    result = read(Result, SCHEMA, path)
+
     def rebuilt(choice: Choice) -> Choice:
+        settings, workload = choice.settings, result.workload
         return replace(
-            choice, kwargs=choice.settings.keywords, snippet=snippet_for(choice.settings, result.workload)
+            choice, kwargs=keywords_for(settings, workload), snippet=snippet_for(settings, workload)
         )
 
     return replace(result, baseline=rebuilt(result.baseline), recommendation=rebuilt(result.recommendation))

@@ -5,6 +5,7 @@ import hashlib
 import html
 import importlib.util
 import re
+import secrets
 from collections.abc import Iterable, Sequence
 from importlib import resources
 
@@ -44,8 +45,9 @@ def of_result(result: Result) -> str:
     body = [
         _tag("h1", result.workload.target),
         _tag("p", words.machine_line(result.machine), "dim"),
-        _tag("p", words.verdict(result), "verdict"),
+        _tag("p", _headline(result), "verdict"),
         *map(_finding, leading),
+        *(_tag("p", where) for where in [words.where_to_paste(result)] if where),
         _snippet(result.recommendation.snippet),
     ]
     if rows:
@@ -55,6 +57,8 @@ def of_result(result: Result) -> str:
                 [("Run time against workers", plots.run_time_by_workers(result, "workers")), *_bars(rows)]
             ),
         ]
+    if result.nodes:
+        body.append(_table(["Node", *words.NODE_COLUMNS], words.node_rows(result), "figures"))
     if others := [finding for finding in result.findings if finding not in leading]:
         body += [_tag("h2", "Findings"), *map(_finding, others)]
     if sizing := words.sizing(result):
@@ -64,6 +68,26 @@ def of_result(result: Result) -> str:
         )
     body.append(_tag("p", f"{words.assumptions(result)} {words.method(result)}", "dim"))
     return _page(result.workload.target, body)
+
+
+def for_notebook(result: Result) -> str:
+    """A fragment, with no style or script of its own."""
+    rows = [(words.label(e, result), words.figures(e)) for e in words.worth_comparing(result)]
+    body = [f"<b>{_tag('p', _headline(result))}</b>", _table(["Settings", *words.COLUMNS], rows)]
+    if importlib.util.find_spec("matplotlib") is None:
+        body.append(_tag("p", "For a plot, install matplotlib."))
+    elif rows:
+        from loadertune.report import plots
+
+        body.append(plots.run_time_by_workers(result, secrets.token_hex(4)))  # ids must differ between cells
+    body += map(_finding, result.findings)
+    body += [_tag("p", f"{words.assumptions(result)} {words.method(result)}")]
+    body += [_tag("pre", result.recommendation.snippet)]
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(body)}</div>'
+
+
+def _headline(result: Result) -> str:
+    return " ".join(filter(None, (words.waiting(result), words.verdict(result))))
 
 
 def of_comparison(comparison: Comparison) -> str:

@@ -15,15 +15,16 @@ _RECENT = 5
 
 
 class Progress:
-    def __init__(self, console: Console | None, live: bool = True) -> None:
+    def __init__(self, console: Console | None, verbose: bool = False) -> None:
         """Without a console, it shows nothing."""
         self._console = console
+        self.echo = self._host_output if verbose else None
         self._doing = ""
         self._began = time.monotonic()
         self._budget: float | None = None
         self._recent: list[str] = []
         self._live = None
-        if console and live and console.is_terminal and not console.is_dumb_terminal:
+        if console and not verbose and console.is_terminal and not console.is_dumb_terminal:
             # A slow refresh, since drawing competes with the trials for CPU.
             self._live = Live(
                 console=console,
@@ -44,7 +45,7 @@ class Progress:
             self._live.stop()
 
     def doing(self, what: str) -> None:
-        if what != self._doing and what.startswith(("Building", "Checking")):
+        if what != self._doing and what.startswith(("Building", "Checking", "Running", "Starting")):
             self._line(what)
         self._doing = what
 
@@ -64,7 +65,7 @@ class Progress:
         self._recent = [*self._recent, line][-_RECENT:]
         self._line(line)
 
-    def host_output(self, text: str) -> None:
+    def _host_output(self, text: str) -> None:
         if self._console:
             self._console.print(
                 plain(text.replace("\r\n", "\n").replace("\r", "\n").expandtabs()), end="", soft_wrap=True

@@ -19,7 +19,7 @@ _NUMBER_AND_UNIT = re.compile(r"(\d) (?=(?:ms|s|min|h|[KMGT]B)\b)")
 
 
 def stderr_console() -> Console:
-    console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False)
+    console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, force_jupyter=False)
     console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
     return console
 
@@ -48,12 +48,17 @@ def print_result(console: Console, result: Result) -> None:
     say(console, words.machine_line(result.machine), "yellow" if result.machine.like else "dim")
     console.print()
     leading = words.against_baseline(result)
+    if waiting := words.waiting(result):
+        say(console, waiting, "bold")
     say(console, words.verdict(result), "bold red" if leading else "bold green")
     console.print()
     for finding in leading:
         _print_problem(console, finding)
     if result.estimates:
         console.print(_table(result))
+        console.print()
+    if result.nodes:
+        console.print(_nodes(result))
         console.print()
     others = [finding for finding in result.findings if finding not in leading]
     for finding in others:
@@ -68,6 +73,9 @@ def print_result(console: Console, result: Result) -> None:
         console.print()
     say(console, f"{words.assumptions(result)} {words.method(result)}", "dim")
     console.print()
+    if where := words.where_to_paste(result):
+        say(console, where, "bold")
+        console.print()
 
 
 def print_comparison(console: Console, comparison: Comparison) -> None:
@@ -108,6 +116,16 @@ def _table(result: Result) -> Table:
         label = Table.grid(padding=(0, 1))
         label.add_row(">" if chosen else " ", words.label(estimate, result))
         table.add_row(label, *words.figures(estimate), style="bold" if chosen else "")
+    return table
+
+
+def _nodes(result: Result) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 0, 0, 2), expand=True)
+    table.add_column("  Node", ratio=1, overflow="fold")
+    for name in words.NODE_COLUMNS:
+        table.add_column(name, justify="right", no_wrap=True)
+    for name, cells in words.node_rows(result):
+        table.add_row(plain(f"  {name}"), *cells)
     return table
 
 

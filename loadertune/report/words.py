@@ -5,7 +5,9 @@ import re
 from loadertune.model.finding import Finding
 from loadertune.model.machine import Machine
 from loadertune.model.result import Estimate, Result
-from loadertune.model.units import counted, format_bytes, format_number, format_seconds
+from loadertune.model.settings import Settings
+from loadertune.model.trial import paces_of
+from loadertune.model.units import counted, format_bytes, format_number, format_seconds, listed
 
 COLUMNS = ("Start", "Epoch", "Shutdown", "Memory", "Run")
 PARTS = ("start", "load", "shutdown")
@@ -43,6 +45,61 @@ def times(ratio: float) -> str:
 
 def against_baseline(result: Result) -> list[Finding]:
     return [finding for finding in result.findings if finding.rules_out(result.baseline.settings)]
+
+
+def waiting(result: Result) -> str | None:
+    """For a script, how much of its run goes to loading."""
+    workload, ours, theirs = result.workload, result.recommendation, result.baseline
+    if not (workload.site and workload.step_seconds and ours.projected_seconds and theirs.projected_seconds):
+        return None
+    now, then = (
+        max(0.0, 1 - workload.training_seconds / s)
+        for s in (theirs.projected_seconds, ours.projected_seconds)
+    )
+    if ours.settings == theirs.settings:
+        return (
+            f"Training waits for data {now:.0%} of the time now, and no safe setting clearly shortens that."
+        )
+    return f"Training waits for data {now:.0%} of the time now, and would wait {then:.0%} afterwards."
+
+
+def where_to_paste(result: Result) -> str | None:
+    site = result.workload.site
+    if site is None:
+        return None
+    call = f"{site.call}(...)" if site.call else "the call"
+    built = (
+        f"The loader is {'set up' if result.workload.trainer_keywords else 'built'} by {call} at"
+        f" {site.place}."
+    )
+    if result.recommendation.settings == result.baseline.settings:
+        return f"{built} It needs no change."
+    if site.arguments:
+        return f"{built} Replace {listed(site.arguments)} there with **loader_kwargs."
+    return f"{built} Add **loader_kwargs there."
+
+
+NODE_COLUMNS = ("Ranks", "Cores", "Free", "Batch alone", "Waits")
+
+
+def node_rows(result: Result) -> list[tuple[str, list[str]]]:
+    """A batch's loading time without workers, and the share of time spent waiting for other ranks."""
+    alone, chosen = (paces_of(result.trials, s) for s in (Settings(), result.recommendation.settings))
+    rows = []
+    for number, node in enumerate(result.nodes):
+        loading = [
+            p.loading_seconds(result.workload.step_seconds) for r, p in enumerate(alone) if r in node.ranks
+        ]
+        waits = [pace.waiting_share for rank, pace in enumerate(chosen) if rank in node.ranks]
+        cells = [
+            str(len(node.ranks)),
+            f"{node.machine.cpus:g}",
+            format_bytes(node.machine.memory_free),
+            format_seconds(max(loading)) if loading else "-",
+            f"{min(waits):.0%}" if waits else "-",
+        ]
+        rows.append((f"{number} ({node.name})", cells))
+    return rows
 
 
 def verdict(result: Result) -> str:
@@ -143,10 +200,16 @@ def assumptions(result: Result) -> str:
         if workload.step_seconds
         else "no training step"
     )
-    return (
+    if workload.step_batches:
+        busy = f" that keeps {workload.step_cores:.1f} cores busy" * (workload.step_cores >= 0.05)
+        step += f"{busy}, measured over {counted(workload.step_batches, 'batch')}"
+    text = (
         f"Assumed {counted(workload.epochs, 'epoch')} (--epochs) of {counted(workload.batches, 'batch')}{how}"
         f" (--batches) {size}, and {step} (--step-time)."
     )
+    if workload.ranks > 1:
+        text += f" Batches, workers and memory are for each of {workload.ranks} ranks (--ranks)."
+    return text
 
 
 def method(result: Result) -> str:

@@ -1,9 +1,12 @@
 """A small process that cleans up once its supervisor's pipe closes, however the supervisor ended."""
 
+import itertools
+import secrets
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,8 +27,10 @@ def library_path() -> list[str]:
 class Guard:
     """Owns a run's temporary folder and every host that it is told of."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path | None = None) -> None:
+        # No longer than multiprocessing's own folder: a socket's path must fit in about 100 bytes.
+        self.folder = folder = folder or Path(tempfile.gettempdir()) / f"lt-{secrets.token_hex(4)}"
+        self._folders = itertools.count(1)
         code = (
             f"import sys; sys.path[:] = {library_path()!r}; from {__name__} import main;"
             f" main({str(folder)!r})"
@@ -37,6 +42,11 @@ class Guard:
             **processes.detached(),
         )
         folder.mkdir(mode=0o700)
+
+    def new_folder(self) -> Path:
+        folder = self.folder / str(next(self._folders))
+        folder.mkdir()
+        return folder
 
     def adopt(self, host: int, born: float) -> None:
         self._tell(f"{host} {born}")

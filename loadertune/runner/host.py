@@ -8,15 +8,16 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from dataclasses import replace
 from typing import IO, cast
 
 import psutil
 
-from loadertune.model.messages import GREETING, Beat, receive, send
-from loadertune.model.trial import Failure
+from loadertune.model.messages import GREETING, Beat, Ready, Refused, receive, send
+from loadertune.model.reading import Reading
+from loadertune.model.trial import Failure, Trial
 from loadertune.runner.guard import Guard, end_family, library_path
-from loadertune.runner.output import Output
+from loadertune.runner.output import Echo, Output
 from loadertune.runner.watchdog import Patience, Watchdog
 from loadertune.system import processes
 from loadertune.system.allowance import Allowance
@@ -27,31 +28,24 @@ import sys
 if __name__ == "__main__":
     sys.path[:] = {path!r}
     from loadertune.host.launch import main
-    main({folder!r}, {run_folder!r}, {file_system_sharing!r})
+    main({server!r}, {folder!r}, {file_system_sharing!r})
 else:
-    import torch.multiprocessing
-    if {file_system_sharing!r}:
-        torch.multiprocessing.set_sharing_strategy("file_system")
+    import torch
 """
 _POLL_SECONDS = 0.1
 _RECOVERY_SECONDS = 1.0
 
 
 class Host:
-    def __init__(
-        self, guard: Guard, number: int, file_system_sharing: bool, echo: Callable[[str], None] | None
-    ) -> None:
-        self.number = number
+    def __init__(self, guard: Guard, echo: Echo | None, file_system_sharing: bool, server: str) -> None:
         self._guard = guard
+        self._ready = self._stopped = False
+        self._stopping = threading.Lock()
         self._allowance = Allowance()
-        folder = guard.folder / str(number)
-        folder.mkdir()
+        folder = guard.new_folder()
         script = folder / "host.py"
         text = _SCRIPT.format(
-            path=library_path(),
-            folder=str(folder),
-            run_folder=str(guard.folder),
-            file_system_sharing=file_system_sharing,
+            path=library_path(), server=server, folder=str(folder), file_system_sharing=file_system_sharing
         )
         script.write_text(text, encoding="utf-8")
         self._process = subprocess.Popen(
@@ -64,7 +58,7 @@ class Host:
         )
         self._born = psutil.Process(self._process.pid).create_time()
         guard.adopt(self._process.pid, self._born)
-        self.output = Output(cast(io.BufferedReader, self._process.stderr), echo)
+        self._output = Output(cast(io.BufferedReader, self._process.stderr), echo)
         self._messages: queue.SimpleQueue[object] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True).start()
 
@@ -79,14 +73,26 @@ class Host:
         return self._process.poll() is None
 
     def ask(self, request: object, patience: Patience) -> object:
-        """The answer, or a Failure."""
+        """The answer or a Failure, with the cause that the host's output shows."""
+        if not self._ready:
+            if not isinstance(greeting := self._answer(Patience(patience.deadline)), Ready):
+                return greeting
+            self._ready = True
         assert self._process.stdin
-        self.output.tail = ""
-        with contextlib.suppress(OSError):  # `answer` reports a dead host
+        self._output.tail = ""
+        with contextlib.suppress(OSError, ValueError):  # `_answer` reports a dead host
             send(self._process.stdin, request)
-        return self.answer(patience)
+        answer = self._answer(patience)
+        if isinstance(answer, Refused) and answer.see_output and (said := self._output.last_lines(4)):
+            return Refused(f"{answer.message}\nIt printed:\n{said}")
+        if isinstance(answer, Trial | Reading) and answer.failure:
+            return replace(answer, failure=self._named(answer.failure))
+        return self._named(answer) if isinstance(answer, Failure) else answer
 
-    def answer(self, patience: Patience) -> object:
+    def _named(self, failure: Failure) -> Failure:
+        return failure if failure.code == "out-of-time" else self._output.cause(failure.message) or failure
+
+    def _answer(self, patience: Patience) -> object:
         # Forked workers inherit the pipe, so a dead host gives no end-of-file: watch the pid.
         watchdog = Watchdog(self._process.pid, self._born, patience, self._allowance)
         while True:
@@ -102,9 +108,9 @@ class Host:
             if not was_alive:
                 self.stop()
                 ending = processes.describe_exit(self._process.returncode)
-                return Failure("crash", f"the process {ending}", self.output.last_lines())
+                return Failure("crash", f"the process {ending}", self._output.last_lines())
             failure = watchdog.verdict() or (
-                self.output.cause() if watchdog.silence > 1 and watchdog.beat.workers else None
+                self._output.cause() if watchdog.silence > 1 and watchdog.beat.workers else None
             )
             if failure:
                 self._recover(failure, watchdog.beat.workers)
@@ -123,6 +129,12 @@ class Host:
         self.stop()
 
     def stop(self) -> None:
+        with self._stopping:
+            if not self._stopped:  # by now its id may be another process's
+                self._end()
+                self._stopped = True
+
+    def _end(self) -> None:
         killed, _ = end_family(self._process.pid, self._born)
         self._process.kill()
         self._process.wait()

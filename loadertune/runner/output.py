@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from loadertune.model.trial import Failure, FailureCode
 
+Echo = Callable[[str], None]
 _KEPT = 16_000
 _SIGNS: dict[FailureCode, re.Pattern[str]] = {
     "shared-memory-limit": re.compile(
@@ -25,12 +26,12 @@ _SIGNS: dict[FailureCode, re.Pattern[str]] = {
 
 
 class Output:
-    def __init__(self, pipe: io.BufferedReader, echo: Callable[[str], None] | None) -> None:
+    def __init__(self, pipe: io.BufferedReader, echo: Echo | None) -> None:
         self.tail = ""
         self._thread = threading.Thread(target=self._drain, args=(pipe, echo), daemon=True)
         self._thread.start()
 
-    def _drain(self, pipe: io.BufferedReader, echo: Callable[[str], None] | None) -> None:
+    def _drain(self, pipe: io.BufferedReader, echo: Echo | None) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         with pipe:
             while chunk := pipe.read1():

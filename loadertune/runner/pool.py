@@ -1,22 +1,17 @@
 """Keeps hosts for as long as they are clean, and gives each request one that it can trust."""
 
 import math
-import secrets
-import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from pathlib import Path
 from typing import Any
 
 from loadertune.errors import LoadertuneError
-from loadertune.model.messages import Build, Built, Measure, Profile, Read, Ready, Refused
+from loadertune.model.messages import Build, Built, Measure, Profile, Read, Refused
 from loadertune.model.reading import Hotspot, Reading
 from loadertune.model.settings import Settings
 from loadertune.model.trial import Failure, Trial
-from loadertune.runner.guard import Guard
-from loadertune.runner.host import Host
+from loadertune.runner.crew import Asked, Crew
 from loadertune.runner.watchdog import Patience
 
 _DEAR_SHARE = 0.12  # of the budget, for one build
@@ -39,23 +34,21 @@ class Wear(IntEnum):
 
 @dataclass
 class _Lease:
-    host: Host
+    host: Asked
+    number: int
     wear: Wear = Wear.FORKED
 
 
 class HostPool:
-    def __init__(self, build: Build, file_system_sharing: bool, echo: Callable[[str], None] | None) -> None:
+    def __init__(self, build: Build, file_system_sharing: bool, crew: Crew) -> None:
         self.deadline = math.inf
         self._builds = 0
         self.rebuild_seconds = self._build_seconds = 0.0
         self.frugal = False  # one host at a time, and as few as possible
-        self._build, self._file_system_sharing, self._echo = build, file_system_sharing, echo
+        self._build, self._file_system_sharing, self._crew = build, file_system_sharing, crew
         self._leases: list[_Lease] = []
-        self._spare: Host | None = None
-        self._started = 0
+        self._spare: Asked | None = None
         self._asked_at = time.monotonic()
-        # No longer than multiprocessing's own folder: a socket's path must fit in about 100 bytes.
-        self._guard = Guard(Path(tempfile.gettempdir()) / f"lt-{secrets.token_hex(4)}")
 
     def open(self, free_memory: int, spare: bool) -> Built:
         """Builds the dataset for the first time, however long that takes, and starts the budget."""
@@ -64,8 +57,7 @@ class HostPool:
             self._spare = self._start()  # its imports overlap the first one's, while nothing is timed
         built = self._prepare(first)
         if isinstance(built, Failure):
-            said = f" Its last output:\n{built.traceback}" if built.traceback else ""
-            raise LoadertuneError(f"While building {self._build.options.target.name}, {built.message}.{said}")
+            raise LoadertuneError(built.told(f"While building {self._build.options.target.name}"))
         workload, budget = built.workload, self._build.options.budget_seconds
         self.deadline = time.monotonic() + budget
         self.rebuild_seconds = workload.import_seconds + workload.build_seconds
@@ -77,13 +69,6 @@ class HostPool:
         self.frugal = dear or size > free_memory / 4
         return built
 
-    def close(self) -> None:
-        try:
-            self._guard.close()
-        finally:
-            for host in filter(None, [self._spare, *(lease.host for lease in self._leases)]):
-                host.stop()
-
     def seconds_to_ready(self, settings: Settings) -> float:
         if self._suitable(Wear.after(settings)):
             return 0.0
@@ -94,18 +79,14 @@ class HostPool:
         return self._build_seconds if self._spare else self.rebuild_seconds
 
     def measure(self, request: Measure, batch_seconds: float | None) -> Trial:
-        answer, lease = self._ask(request, Wear.after(request.settings), batch_seconds)
+        answer, _ = self._ask(request, Wear.after(request.settings), batch_seconds)
         trial = answer if isinstance(answer, Trial) else Trial(request.settings, failure=answer)
-        return replace(
-            trial, failure=self._named(trial.failure, lease), wall_seconds=time.monotonic() - self._asked_at
-        )
+        return replace(trial, wall_seconds=time.monotonic() - self._asked_at)
 
     def read(self, request: Read, batch_seconds: float | None, host: int | None = None) -> Reading:
         answer, lease = self._ask(request, Wear.after(request.settings), batch_seconds, host)
         reading = answer if isinstance(answer, Reading) else Reading(request.settings, failure=answer)
-        return replace(
-            reading, failure=self._named(reading.failure, lease), host=lease.host.number if lease else 0
-        )
+        return replace(reading, host=lease.number if lease else 0)
 
     def retire_in_process_hosts(self) -> None:
         for lease in self._leases:
@@ -116,16 +97,10 @@ class HostPool:
         answer, _ = self._ask(Profile(seconds), Wear.READ, None)
         return answer if isinstance(answer, list) else []
 
-    @staticmethod
-    def _named(failure: Failure | None, lease: _Lease | None) -> Failure | None:
-        if failure is None or lease is None or failure.code == "out-of-time":
-            return failure
-        return lease.host.output.cause(failure.message) or failure
-
     def _suitable(self, wear: Wear, number: int | None = None) -> _Lease | None:
         self._leases = [lease for lease in self._leases if lease.host.alive]
         fit = (lease for lease in self._leases if lease.wear <= wear)
-        return max(fit, key=lambda lease: (lease.host.number == number, lease.wear), default=None)
+        return max(fit, key=lambda lease: (lease.number == number, lease.wear), default=None)
 
     def _ask(
         self, request: object, wear: Wear, batch_seconds: float | None, number: int | None = None
@@ -155,24 +130,18 @@ class HostPool:
                 lease.host.stop()
         self._leases = kept
 
-    def _start(self) -> Host:
-        self._started += 1
-        return Host(self._guard, self._started, self._file_system_sharing, self._echo)
+    def _start(self) -> Asked:
+        return self._crew.start(self._file_system_sharing)
 
-    def _prepare(self, host: Host) -> Built | Failure:
-        self._leases.append(_Lease(host))
-        patience = Patience(self.deadline)
-        answer = host.answer(patience)
-        if isinstance(answer, Ready):
-            self._builds += 1
-            answer = host.ask(self._build, patience)
+    def _prepare(self, host: Asked) -> Built | Failure:
+        self._builds += 1
+        self._leases.append(_Lease(host, self._builds))
+        answer = host.ask(self._build, Patience(self.deadline))
         if isinstance(answer, Refused):
-            said = host.output.last_lines(4) if "exited while" in answer.message else ""
-            message = answer.message + (f"\nIt printed:\n{said}" if said else "")
             host.stop()
             if self._builds == 1:
-                raise LoadertuneError(message)
+                raise LoadertuneError(answer.message)
             self.frugal = True  # it may hold a lock or a port that only one process can have
-            return Failure("crash", "the dataset could not be built again", message)
+            return Failure("crash", "the dataset could not be built again", answer.message)
         assert isinstance(answer, Built | Failure)
         return answer

@@ -20,6 +20,7 @@ _WORTH_A_TRIAL = 0.03
 _FAR_BEHIND = 1.6
 _CLIFF = 1.3
 _MOST_NARROWINGS = 3
+_RESTARTS_ARE_FREE = 0.003  # of the run; past this, a tie would only be noise hiding a real cost
 
 
 class _Untried(Exception):
@@ -270,7 +271,7 @@ class Planner:
             yield settings.but(num_workers=2 * workers, prefetch_factor=1)  # the same queue, more workers
         restarting = settings.but(persistent_workers=False)
         extra = self._start_seconds(restarting, workers) - self._start_seconds(settings, workers)
-        if extra < 0.1 * best.projected_seconds:
+        if extra < _RESTARTS_ARE_FREE * best.projected_seconds:
             yield restarting
 
     def _is_cheap_to_drop(self, remedy: Remedy, best: Estimate) -> bool:

@@ -11,7 +11,7 @@ import psutil
 from loadertune.model.machine import Like, Machine
 from loadertune.model.settings import Context
 from loadertune.system.cgroups import Cgroups
-from loadertune.system.processes import SHARED_MEMORY, memory_metric
+from loadertune.system.processes import SHARED_MEMORY, allowed_cores, memory_metric
 
 
 class Allowance:
@@ -27,10 +27,9 @@ class Allowance:
         return self._slurm("CPUS_PER_TASK") or self._slurm("CPUS_ON_NODE")
 
     def cpus(self) -> tuple[float, str]:
-        affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
         limits = {
             "the machine": psutil.cpu_count() or 1,
-            "CPU affinity": len(affinity()) if affinity else None,
+            "CPU affinity": len(allowed_cores() or ()),
             "the cgroup's CPU quota": self._cgroups.cpus(),
             "SLURM": self._slurm_cpus(),
         }

@@ -121,6 +121,17 @@ def look_deadlocked(pids: Iterable[int]) -> bool:
     )
 
 
+def allowed_cores() -> list[int] | None:
+    affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
+    return list(affinity()) if affinity else None
+
+
+def keep_to(cores: list[int] | None) -> None:
+    affinity = getattr(psutil.Process(), "cpu_affinity", None)
+    if affinity and cores:
+        affinity(cores)
+
+
 def first_to_go_when_memory_ends() -> None:
     """Asks Linux to kill this process and its workers before anything else of the user's."""
     with gone_is_fine:

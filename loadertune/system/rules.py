@@ -1,6 +1,7 @@
 """Which start methods and sharing strategy a platform has, for real or under --like."""
 
 import multiprocessing
+import os
 import sys
 from dataclasses import dataclass
 from typing import cast
@@ -36,3 +37,9 @@ def rules_for(like: Like | None, asked: tuple[Context, ...] | None) -> Rules:
     wanted = asked or [c for c in present if c != "fork" or not fork_is_unsafe]
     searched = sorted(set(wanted), key=lambda c: (c != default, CONTEXTS.index(c)))
     return Rules(default, tuple(searched), file_system_sharing=like == "macos", can_pin=like != "macos")
+
+
+def torchrun_ranks() -> int | None:
+    """How many ranks there are, if this process is one that torchrun started."""
+    started = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+    return int(os.environ["WORLD_SIZE"]) if started and os.environ["WORLD_SIZE"].isdecimal() else None

@@ -5,17 +5,16 @@ import time
 from dataclasses import replace
 from typing import Protocol
 
-from loadertune.diagnose import data, faults, limits, symptoms
+from loadertune.diagnose import data, faults, limits, ranks, symptoms
 from loadertune.model.finding import Finding
-from loadertune.model.machine import Machine
-from loadertune.model.messages import Effort, Measure
+from loadertune.model.machine import Node
+from loadertune.model.messages import Built, Effort, Measure
 from loadertune.model.options import Options
 from loadertune.model.privacy import scrub, secrets_of
 from loadertune.model.result import Estimate
 from loadertune.model.settings import Settings
-from loadertune.model.snippet import snippet_for
+from loadertune.model.snippet import snippet_for_hosts
 from loadertune.model.trial import Purpose, Trial
-from loadertune.model.workload import Workload
 from loadertune.runner.pool import HostPool
 from loadertune.search.bench import Space
 from loadertune.search.projection import project
@@ -43,14 +42,15 @@ class LiveBench:
         self,
         pool: HostPool,
         options: Options,
-        machine: Machine,
+        nodes: tuple[Node, ...],
         space: Space,
-        workload: Workload,
+        built: Built,
         listener: Listener,
     ) -> None:
-        self.space, self.workload, self.machine = space, workload, machine
+        self.space, self.workload, self.nodes, self.machine = space, built.workload, nodes, nodes[0].machine
         self.trials: list[Trial] = []
-        self.findings: list[Finding] = []
+        self.findings = list(built.findings)
+        self._known_beforehand = built.findings
         self.sample_seconds = 0.0
         self.in_process_must_wait = False
         self.no_more_builds = False
@@ -68,10 +68,15 @@ class LiveBench:
         self._data_findings = self._data_findings if data_findings is None else data_findings
         # A ruled-out setting is timed only to say what it would gain, and misbehaves as expected.
         trials = [t for t in self.trials if not any(f.rules_out(t.settings) for f in self._data_findings)]
-        self.findings = data.merged([*self._data_findings, *faults.findings_of(trials, self.workload)])
+        known = [*self._known_beforehand, *self._data_findings]
+        self.findings = data.merged(
+            [*known, *faults.findings_of(trials, self.workload), *ranks.of_trials(trials, known)]
+        )
 
     def limit_on(self, settings: Settings) -> Finding | None:
-        return limits.exceeded(settings, self.workload, self.machine, self._options.max_memory, self.trials)
+        most = self._options.max_memory
+        found = (limits.exceeded(settings, self.workload, node, most, self.trials) for node in self.nodes)
+        return next(filter(None, found), None)
 
     def is_within_options(self, settings: Settings) -> bool:
         context, space = settings.multiprocessing_context, self.space
@@ -81,7 +86,8 @@ class LiveBench:
             or (settings == self.workload.baseline and not self._options.contexts)
         )
         most = self._options.max_workers
-        return asked_for and (most is None or settings.num_workers <= most)
+        expressible = self.workload.can_express(settings, self.machine.default_context)
+        return asked_for and expressible and (most is None or settings.num_workers <= most)
 
     def allows(self, settings: Settings) -> bool:
         return (
@@ -159,7 +165,7 @@ class LiveBench:
         cut = workload.batches_from == "given" or purpose == "if-fixed"
         request = Measure(
             settings=settings,
-            snippet=snippet_for(settings, workload),
+            snippet=snippet_for_hosts(settings, workload),
             effort=self._effort(settings, purpose, hopeless_batch_seconds),
             limit=workload.batches if cut else None,
             expected_batches=workload.batches,

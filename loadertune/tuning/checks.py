@@ -1,18 +1,17 @@
 """Decides which readings the data checks need, and takes them."""
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from loadertune.diagnose import data, hazards, indexed
+from loadertune.diagnose import data, indexed
 from loadertune.diagnose.data import Evidence
 from loadertune.errors import LoadertuneError
 from loadertune.model.messages import Read
 from loadertune.model.reading import Reading
-from loadertune.model.settings import Context, Settings
-from loadertune.model.snippet import snippet_for
+from loadertune.model.settings import PICKLING, Context, Settings
+from loadertune.model.snippet import snippet_for_hosts
 from loadertune.runner.pool import HostPool
 from loadertune.tuning.bench import LiveBench
 
@@ -42,7 +41,7 @@ class Checks:
         """Whether workers that unpickle the dataset get the same data, as they must on macOS and Windows."""
         if any(reading.settings.multiprocessing_context != "fork" for reading in self.evidence.readings):
             return
-        for context in hazards.PICKLING:
+        for context in PICKLING:
             settings = Settings(1, context)
             if self._bench.allows(settings.but(persistent_workers=True)) or self._bench.allows(settings):
                 if self._bench.affords(settings, "probe"):
@@ -180,7 +179,9 @@ class Checks:
         return lacks_epochs or bool(data.judge(reading, self.evidence, self._bench.workload))
 
     def _request(self, settings: Settings, epochs: tuple[int, ...], **extra: Any) -> Read:
-        return Read(settings, snippet_for(settings, self._bench.workload), epochs, self._glance, **extra)
+        return Read(
+            settings, snippet_for_hosts(settings, self._bench.workload), epochs, self._glance, **extra
+        )
 
     def _read(self, settings: Settings, epochs: tuple[int, ...], whole_seconds: float = 0.0) -> Reading:
         reading = self._take(self._request(settings, epochs, whole_seconds=whole_seconds))
@@ -213,12 +214,7 @@ class Checks:
                     raise LoadertuneError(
                         f"{workload.target} is empty: it yields no samples. Check its path and its arguments."
                     )
-                batches = max(
-                    1,
-                    (math.floor if workload.drop_last else math.ceil)(
-                        len(first.samples) / (workload.batch_size or 1)
-                    ),
-                )
+                batches = max(1, workload.batches_in(len(first.samples)))
                 if workload.batches_from != "given" or batches < workload.batches:
                     workload = replace(workload, batches=batches, batches_from="counted")
         bench.workload = workload

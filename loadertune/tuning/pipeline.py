@@ -2,17 +2,18 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from loadertune.diagnose import bottleneck
 from loadertune.diagnose.data import DATA_CODES
 from loadertune.errors import LoadertuneError
+from loadertune.model.finding import RANK_LOST, Finding
 from loadertune.model.messages import Build
 from loadertune.model.options import Options
 from loadertune.model.reading import Hotspot
 from loadertune.model.result import Result
 from loadertune.model.settings import Context, Settings
+from loadertune.runner.crew import Crew, RankLost
 from loadertune.runner.pool import HostPool
 from loadertune.search import race
 from loadertune.search.bench import Space
@@ -20,7 +21,6 @@ from loadertune.search.choice import choose
 from loadertune.search.planner import Planner
 from loadertune.search.storage import check_is_study, identity, open_study
 from loadertune.search.study import Search, quiet_optuna
-from loadertune.system.allowance import Allowance
 from loadertune.system.rules import rules_for
 from loadertune.tuning.bench import Listener, LiveBench
 from loadertune.tuning.checks import Checks
@@ -30,40 +30,45 @@ _MOST_VERIFICATIONS = 6
 _PROFILE_SECONDS = 0.4
 
 
-def run(options: Options, listener: Listener, echo: Callable[[str], None] | None) -> Result:
-    """A KeyboardInterrupt after the dataset is built gives the best so far, marked `interrupted`."""
+def run(options: Options, listener: Listener, crew: Crew) -> Result:
+    """Ctrl-C or a lost rank, once the dataset is built, gives the best so far, marked `interrupted`."""
     if options.study:
         check_is_study(options.study)
-    with open_bench(options, listener, echo) as (pool, bench), quiet_optuna():
-        checks = Checks(bench, pool, options.budget_seconds, listener.doing)
-        return _Tuning(options, pool, bench, checks).run()
+    pool, bench = open_bench(options, listener, crew)
+    with quiet_optuna():
+        return _Tuning(
+            options, pool, bench, Checks(bench, pool, options.budget_seconds, listener.doing)
+        ).run()
 
 
-@contextlib.contextmanager
 def open_bench(
-    options: Options, listener: Listener, echo: Callable[[str], None] | None, spare_host: bool = True
-) -> Iterator[tuple[HostPool, LiveBench]]:
+    options: Options, listener: Listener, crew: Crew, spare_host: bool = True
+) -> tuple[HostPool, LiveBench]:
     rules = rules_for(options.like, options.contexts)
-    machine = Allowance().machine(rules.default, options.like)
+    nodes = crew.nodes(rules.default, options.like)
+    # Each rank gets an equal share of its node, and all take the same settings.
+    cpus = min(node.machine.cpus / len(node.ranks) for node in nodes)
+    free_memory = min(node.machine.memory_free // len(node.ranks) for node in nodes)
     listener.doing(f"Building {options.target.name}")
-    with contextlib.closing(HostPool(Build(options, rules.can_pin), rules.file_system_sharing, echo)) as pool:
-        built = pool.open(machine.memory_free, spare_host and machine.cpus >= 2)
-        listener.budget_began(options.budget_seconds)
-        if options.out_of_order and not built.has_in_order:
-            raise LoadertuneError(f"--out-of-order needs torch 2.6 or newer, and this is {built.torch}.")
-        machine = replace(machine, torch=built.torch, accelerator=built.accelerator)
-        space = Space(
-            contexts=rules.searched,
-            max_workers=max(128, int(4 * machine.cpus))
-            if options.max_workers is None
-            else options.max_workers,
-            cpus=machine.cpus,
-            platform=machine.rules_of,
-            can_pin=built.accelerator is not None,
-            remedies=options.remedies,
-            out_of_order=options.out_of_order,
-        )
-        yield pool, LiveBench(pool, options, machine, space, built.workload, listener)
+    pool = HostPool(Build(options, rules.can_pin), rules.file_system_sharing, crew)
+    built = pool.open(free_memory, spare_host and cpus >= 2)
+    listener.budget_began(options.budget_seconds)
+    if options.out_of_order and not built.has_in_order:
+        raise LoadertuneError(f"--out-of-order needs torch 2.6 or newer, and this is {built.torch}.")
+    nodes = tuple(
+        replace(node, machine=replace(node.machine, torch=built.torch, accelerator=built.accelerator))
+        for node in nodes
+    )
+    space = Space(
+        contexts=rules.searched,
+        max_workers=max(128, int(4 * cpus)) if options.max_workers is None else options.max_workers,
+        cpus=cpus,
+        platform=nodes[0].machine.rules_of,
+        can_pin=built.accelerator is not None,
+        remedies=options.remedies,
+        out_of_order=options.out_of_order,
+    )
+    return pool, LiveBench(pool, options, nodes, space, built, listener)
 
 
 class _Tuning:
@@ -85,6 +90,9 @@ class _Tuning:
                 self._stages(Search(self._bench, self._options.sampler, study))
         except KeyboardInterrupt:
             interrupted = True
+        except RankLost as lost:
+            interrupted = True
+            self._bench.findings.append(Finding(RANK_LOST, str(lost), "problem"))
         result = self._summary.result(interrupted)
         return replace(result, tuning_seconds=time.monotonic() - began, check_seconds=self._checks.seconds)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from loadertune.diagnose import bottleneck, data, faults, notes
+from loadertune.diagnose import bottleneck, data, faults, notes, ranks
 from loadertune.diagnose.data import DATA_CODES, Evidence
 from loadertune.errors import LoadertuneError
 from loadertune.model.finding import Finding
@@ -12,7 +12,7 @@ from loadertune.model.privacy import scrub
 from loadertune.model.reading import Hotspot
 from loadertune.model.result import SCHEMA, Choice, Estimate, Result
 from loadertune.model.settings import Settings
-from loadertune.model.snippet import snippet_for
+from loadertune.model.snippet import keywords_for, snippet_for
 from loadertune.model.units import format_seconds
 from loadertune.search import race
 from loadertune.search.choice import choose
@@ -74,11 +74,13 @@ class Summary:
             *([Finding("unverified", f"Data unverified: {doubt}.")] if doubt else []),
             *([] if interrupted else self._budget(settings, estimates)),
         ]
+        if lag := ranks.laggard(bench.trials, settings, bench.nodes, workload):
+            findings.append(lag)
         if limit := self.bottleneck():
             findings.append(bottleneck.with_hotspots(limit, self.hotspots))
 
         def choice(of: Settings) -> Choice:
-            return Choice(of, of.keywords, snippet_for(of, workload), seconds.get(of))
+            return Choice(of, keywords_for(of, workload), snippet_for(of, workload), seconds.get(of))
 
         return Result(
             schema=SCHEMA,
@@ -97,6 +99,7 @@ class Summary:
             sizing=() if workload.step_seconds else bottleneck.sizing(estimates),
             data_check="unverified" if doubt else "passed",
             interrupted=interrupted,
+            nodes=bench.nodes if workload.ranks > 1 else (),
         )
 
     def _nothing_loads(self) -> LoadertuneError:

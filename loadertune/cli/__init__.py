@@ -1,0 +1,62 @@
+"""The command line: parse, call, print. Standard output carries the answer and nothing else."""
+
+import signal
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from loadertune.cli import handoff, results, tuning
+from loadertune.errors import LoadertuneError
+from loadertune.report import terminal
+from loadertune.version import VERSION
+
+
+class TuneByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, "--help", "-h", "--version"):
+            args = ["tune", *args]
+        return super().parse_args(ctx, args)
+
+
+app = typer.Typer(
+    cls=TuneByDefault,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(rich_help_panel="Measure")(tuning.tune)
+# Whatever follows the script's name is the script's.
+app.command(rich_help_panel="Measure", context_settings={"allow_interspersed_args": False})(tuning.run)
+app.command(rich_help_panel="Measure")(handoff.handoff)
+app.command(rich_help_panel="Read saved results")(results.show)
+app.command(rich_help_panel="Read saved results")(results.compare)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"loadertune {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def loadertune(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Find the fastest PyTorch DataLoader settings that still deliver your data.
+
+    Start with `loadertune my_module:MyDataset` or `loadertune run train.py`.
+    """
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
+    try:
+        app(prog_name="loadertune")
+    except LoadertuneError as error:
+        terminal.print_error(terminal.stderr_console(), str(error))
+        sys.exit(error.exit_code)

@@ -1,0 +1,61 @@
+"""`show` and `compare`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from loadertune.cli import flags
+from loadertune.errors import LoadertuneError
+from loadertune.handoff.model import HANDOFF_SCHEMA, Handoff
+from loadertune.handoff.table import text_of
+from loadertune.model.result import Result
+from loadertune.report import comparison, files, page, terminal
+from loadertune.report.markdown import markdown_of
+
+
+def show(
+    result_file: Annotated[Path, flags.argument("RESULT.json", "A file saved by --output.")],
+    html: flags.Html = None,
+) -> None:
+    """Print a saved result again, or draw it."""
+    flags.check_outputs({"--html": html}, result_file)
+    if files.kind_of(result_file) == "handoff":
+        if html:
+            raise LoadertuneError(
+                f"--html draws tunings, and {result_file} is from `loadertune handoff`. Drop it."
+            )
+        print_text(text_of(files.read(Handoff, HANDOFF_SCHEMA, result_file)))
+        return
+    result = files.load(result_file)
+    print_result(result)
+    if html:
+        files.write_atomically(html, page.of_result(result))
+
+
+def compare(
+    result_files: Annotated[list[Path], flags.argument("A.json B.json ...", "Files saved by --output.")],
+    markdown: Annotated[
+        bool, flags.option("--markdown", "Print Markdown for a bug report, snippet included.", flags.OUTPUT)
+    ] = False,
+    html: flags.Html = None,
+) -> None:
+    """Put machines side by side, and print one snippet for all."""
+    flags.check_outputs({"--html": html}, *result_files)
+    compared = comparison.compare([(path, files.load(path)) for path in result_files])
+    if markdown:
+        print_text(markdown_of(compared))
+    else:
+        terminal.print_comparison(terminal.stderr_console(), compared)
+        print(compared.snippet, end="", flush=True)
+    if html:
+        files.write_atomically(html, page.of_comparison(compared))
+
+
+def print_result(result: Result) -> None:
+    terminal.print_result(terminal.stderr_console(), result)
+    print(result.recommendation.snippet, end="", flush=True)
+
+
+def print_text(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())  # UTF-8 whatever the console's code page
+    sys.stdout.buffer.flush()

@@ -1,0 +1,1 @@
+"""`loadertune handoff`: what it costs to move a batch between processes."""

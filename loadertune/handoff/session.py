@@ -1,0 +1,189 @@
+"""Which contenders are timed, in which order, and how much each may hold."""
+
+import contextlib
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import get_args
+
+from loadertune.errors import LoadertuneError
+from loadertune.handoff.model import (
+    HANDOFF_SCHEMA,
+    Contender,
+    DeviceCopies,
+    Handoff,
+    Prepare,
+    Prepared,
+    Question,
+    TimeContender,
+    TimeCopy,
+    TimeDevice,
+    Timing,
+    Way,
+)
+from loadertune.handoff.table import fastest_way, name_of
+from loadertune.model.machine import Machine
+from loadertune.model.messages import Refused
+from loadertune.model.trial import Failure
+from loadertune.model.units import format_bytes
+from loadertune.model.workload import SMALL_TENSOR_BYTES
+from loadertune.runner.crew import LocalCrew
+from loadertune.runner.output import Echo
+from loadertune.runner.watchdog import Patience
+from loadertune.system import processes
+from loadertune.system.allowance import Allowance
+from loadertune.system.rules import rules_for
+from loadertune.version import VERSION
+
+_SERVER = "loadertune.handoff.server"
+_PHASE_SHARE = 0.008  # of the budget
+_USUAL_CAP = 2 << 30
+_MOST_IN_FLIGHT = 4096
+_PRODUCER_BYTES = 64 << 20
+_PAGE = 4096
+_SHARING_ONLY: tuple[Way, ...] = ("shared-whole", "shared-slices")  # otherwise they are a plain Queue
+
+
+def measure(question: Question, announce: Callable[[str], None], echo: Echo | None) -> Handoff:
+    """A KeyboardInterrupt once the batch is made gives what there is, marked `interrupted`."""
+    machine = Allowance().machine(rules_for(None, None).default, None)
+    if question.producers * _PRODUCER_BYTES > machine.memory_free / 2:
+        raise LoadertuneError(
+            f"{question.producers:,} producers would not fit in the {format_bytes(machine.memory_free)} that"
+            " is free. Lower --producers."
+        )
+    with contextlib.closing(LocalCrew(echo)) as crew:
+        session = _Session(question, machine, crew, announce)
+        try:
+            session.run()
+        except KeyboardInterrupt:
+            return replace(session.result, interrupted=True)
+        return session.result
+
+
+def most_in_flight(way: Way, sizes: tuple[int, ...], machine: Machine, cap: int) -> tuple[int, str]:
+    """How many batches the backlog may hold, and what limits that."""
+    by_value = [
+        size for size in sizes if way == "arrays" or (way == "by-value" and size <= SMALL_TENSOR_BYTES)
+    ]
+    shared = len(sizes) - len(by_value)
+    limits = {"--max-memory": min(_MOST_IN_FLIGHT, cap // sum(sizes))}
+    if shared and machine.shared_memory_free is not None:
+        size = sum(sizes) - sum(by_value) + shared * _PAGE
+        limits["shared memory (--shm-size)"] = int(0.8 * machine.shared_memory_free / size) - 1
+    if (
+        shared
+        and machine.descriptor_limit
+        and machine.platform == "linux"
+        and way not in ("ring", "file-system")
+    ):
+        limits["open files (ulimit -n)"] = (machine.descriptor_limit - 64) // shared - 2
+    return min((count, name) for name, count in limits.items())
+
+
+class _Session:
+    def __init__(
+        self, question: Question, machine: Machine, crew: LocalCrew, announce: Callable[[str], None]
+    ) -> None:
+        self._question, self._crew, self._announce = question, crew, announce
+        self._host = crew.start(server=_SERVER)
+        room = min(machine.memory_free // 3, question.max_memory or sys.maxsize)
+        announce("Building the batch")
+        # Each process holds the original, a batch in hand and up to two pickled copies.
+        copies = 4 * (question.producers + 1)
+        prepared = self._host.ask(Prepare(question.batch, room // (copies + 1)), Patience(math.inf))
+        if isinstance(prepared, Refused):
+            raise LoadertuneError(prepared.message)
+        if isinstance(prepared, Failure):
+            raise LoadertuneError(prepared.told("While building the batch"))
+        assert isinstance(prepared, Prepared)
+        self._prepared = prepared
+        size = prepared.batch.bytes
+        self._cap = min(room - copies * size, question.max_memory or max(_USUAL_CAP, 8 * size))
+        self._deadline = time.monotonic() + question.budget_seconds
+        self._phase_seconds = _PHASE_SHARE * question.budget_seconds
+        machine = replace(machine, torch=prepared.torch, accelerator=prepared.accelerator)
+        self.result = Handoff(
+            HANDOFF_SCHEMA, "handoff", VERSION, machine, prepared.batch, question.producers, question.rate
+        )
+
+    def run(self) -> None:
+        began = time.monotonic()
+        # What the advice rests on comes first, in case the budget ends.
+        ways = sorted(get_args(Way), key=lambda way: (way not in ("queue", "ring"), way in _SHARING_ONLY))
+        contenders = [Contender(way) for way in ways]
+        self._round(contenders)
+        variants = self._variants()
+        self._round(variants)
+        self._time_the_device()
+        each = (time.monotonic() - began) / len(self.result.timings)
+        self._round([*contenders[::-1], *variants], reserve=3 * each)  # again, to even out a drifting machine
+
+    def _variants(self) -> list[Contender]:
+        threads = max(2, round(self.result.machine.cpus))
+        return [
+            variant
+            for way in dict.fromkeys(("queue", fastest_way(self.result) or "queue"))
+            for variant in (
+                Contender(way, threads=threads),
+                Contender(way, placement="apart"),
+                Contender(way, placement="together"),
+            )
+        ]
+
+    def _round(self, contenders: list[Contender], reserve: float = -math.inf) -> None:
+        if isinstance(seconds := self._ask(TimeCopy(self._phase_seconds / 2)), float):
+            self.result = replace(self.result, copy_seconds=(*self.result.copy_seconds, seconds))
+        for contender in contenders:
+            if time.monotonic() + reserve > self._deadline:
+                return
+            if not any(t.contender == contender and t.not_measured for t in self.result.timings):
+                timing = self._time(contender)
+                self.result = replace(self.result, timings=(*self.result.timings, timing))
+
+    def _time_the_device(self) -> None:
+        if self._prepared.accelerator:
+            self._announce("Running copies to the device")
+            answer = self._ask(TimeDevice(2 * self._phase_seconds))
+            if isinstance(answer, DeviceCopies):
+                self.result = replace(self.result, device=answer)
+            elif isinstance(answer, Failure):
+                self.result = replace(self.result, device_not_measured=answer.message)
+        if self._prepared.accelerator == "cuda":
+            self._round([Contender("queue", device="cuda"), Contender("ring", device="cuda")])
+
+    def _obstacle(self, contender: Contender) -> str | None:
+        cores = processes.allowed_cores()
+        if contender.way == "by-value" and min(self.result.batch.sizes) > SMALL_TENSOR_BYTES:
+            return f"no tensor is {format_bytes(SMALL_TENSOR_BYTES)} or less"
+        if contender.way == "file-system" and not self._prepared.has_two_strategies:
+            return "Queue uses it on this platform"
+        if contender.placement != "anywhere" and len(cores or ()) < 2:
+            return "only one core is allowed" if cores else "this platform has no affinity"
+        return None
+
+    def _time(self, contender: Contender) -> Timing:
+        question = self._question
+        most, limit = most_in_flight(contender.way, self.result.batch.sizes, self.result.machine, self._cap)
+        if reason := self._obstacle(contender) or (f"too little {limit}" if most < 1 else None):
+            return Timing(contender, not_measured=reason)
+        self._announce(f"Running {name_of(contender)}")
+        overload = contender == Contender(contender.way) and contender.way not in _SHARING_ONLY
+        answer = self._ask(
+            TimeContender(contender, question.producers, self._phase_seconds, most, overload, question.rate)
+        )
+        if isinstance(answer, Failure):
+            return Timing(contender, not_measured=answer.message)
+        assert isinstance(answer, Timing)
+        return answer
+
+    def _ask(self, request: object) -> object:
+        if time.monotonic() > self._deadline:
+            return Failure("out-of-time", "the budget ended first")
+        if not self._host.alive:
+            self._host = self._crew.start(server=_SERVER)
+        slowest = 100 * statistics.median(self.result.copy_seconds or (0.1,))
+        return self._host.ask(request, Patience(self._deadline, slowest))

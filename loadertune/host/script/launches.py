@@ -1,0 +1,81 @@
+"""Notices a script that trains in processes of its own, where we could neither time nor stop it."""
+
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch.utils.data import get_worker_info
+
+from loadertune.host import internals
+
+_LAUNCHER = re.compile(r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate launch|mpirun|srun)\s")
+_TRAINS = re.compile(rb"^\s*(import|from) (torch|lightning|pytorch_lightning|transformers)\b", re.MULTILINE)
+_COMMANDS = {"subprocess.Popen": (1, 3), "os.exec": (1, 2), "os.posix_spawn": (1, 2), "os.system": (0, None)}
+
+ADVICE = """\
+It trains in processes of its own, which `loadertune run` cannot follow. Run it with one device and no launcher,
+or name its dataset or loader, with the number of training processes:
+  loadertune my_module:make_loader --ranks N"""
+
+
+class Launches:
+    def __init__(self, alarm: Path, stop: Callable[[str], None]) -> None:
+        self._alarm, self._stop, self._active = alarm, stop, True
+
+    def install(self) -> None:
+        def start_processes(*arguments: Any, **keywords: Any) -> Any:
+            if self._active:
+                self._stop("torch.multiprocessing.spawn")
+            return original(*arguments, **keywords)
+
+        original = vars(torch.multiprocessing)["start_processes"]
+        for module in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
+            vars(module)["start_processes"] = start_processes
+        sys.addaudithook(self._audit)
+        internals.call_in_spawned_children(_watch_child, self._alarm)
+
+    def remove(self) -> None:
+        self._active = False
+        internals.stop_calling_in_spawned_children(_watch_child)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self._active and event in _COMMANDS:
+            command, environment = (None if place is None else arguments[place] for place in _COMMANDS[event])
+            parts = command if isinstance(command, list | tuple) else [command or ""]
+            if reason := _why_it_trains([os.fsdecode(part) for part in parts], environment or {}):
+                self._stop(reason)
+
+
+def _why_it_trains(parts: list[str], environment: Any) -> str | None:
+    line = " ".join(parts)
+    if launcher := _LAUNCHER.search(f"{line} "):
+        return launcher[1]
+    if environment.get("LOCAL_RANK", os.environ.get("LOCAL_RANK")) != os.environ.get("LOCAL_RANK"):
+        return "another rank"
+    scripts = (Path(word) for word in (*parts, *line.split()) if word.endswith(".py") and "python" in line)
+    return next(
+        (path.name for path in scripts if os.path.isfile(path) and _TRAINS.search(path.read_bytes())), None
+    )
+
+
+def raise_alarm(alarm: Path, message: str) -> NoReturn:
+    """From a child, which cannot use the host's pipe. It stays put, so that its parent does not carry on."""
+    draft = alarm.with_suffix(f".{os.getpid()}")
+    draft.write_text(message, encoding="utf-8", errors="replace")
+    draft.replace(alarm)
+    while True:
+        threading.Event().wait()
+
+
+def check_child(alarm: Path) -> None:
+    if get_worker_info() is None:
+        raise_alarm(alarm, f"was stopped as a child process began to load data.\n{ADVICE}")
+
+
+def _watch_child(alarm: Path) -> None:
+    internals.hook_iterators(lambda iterator, loader: check_child(alarm), lambda iterator, fetch: fetch())

@@ -1,0 +1,185 @@
+"""A script's first run finds the training loader and times the step. Later ones stop at that loader."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+
+from loadertune.host import internals
+from loadertune.host.channel import Channel
+from loadertune.host.frameworks import Found
+from loadertune.host.script import source, steps
+from loadertune.host.script.intercept import Interception, start_method_of
+from loadertune.host.script.loaders import Sighting
+from loadertune.model.finding import Ban, Finding
+from loadertune.model.settings import PICKLING
+from loadertune.model.target import Script, Training
+from loadertune.system.processes import gone_is_fine
+
+_LONGEST_PAUSE = 2.0
+
+
+class Scouting(Interception):
+    def __init__(self, script: Script, channel: Channel) -> None:
+        super().__init__(script, channel)
+        self._training: Sighting | None = None
+        self._stop_at = 0, 0
+        self._why = ""
+        self._obstacle: Finding | None = None
+        self._open: dict[int, tuple[float, float, int]] = {}  # by loader: the clocks as its last batch came
+        self._loading = self._loading_cpu = 0.0  # taken off those clocks
+        self._optimizer_steps = 0
+        self._paused: list[psutil.Process] = []
+        self._paused_until = 0.0
+
+    def _choose(self, sighting: Sighting, reached: Sighting, why: str) -> None:
+        self._training, self._stop_at, self._why = sighting, (reached.number, reached.iterations), why
+        self._obstacle = self._against_spawning(sighting)
+        if not self.script.measures_step or sighting is not reached:
+            self.ending()
+
+    def _named(self) -> Sighting | None:
+        option = self.script.loader
+        return next(
+            (seen for seen in reversed(self.loaders.all) if option and seen.is_named_by(option)), None
+        )
+
+    def starting(self, sighting: Sighting, loader: internals.Loader) -> None:
+        self._open.pop(sighting.number, None)
+        named = self._named()
+        if named and not self._training and (named is sighting or not self.script.measures_step):
+            self._choose(named, sighting, "as --loader asks")
+
+    def learning(self, optimizer_steps: bool) -> None:
+        if self.live and not self._training:
+            if not self.script.loader:
+                self._choose(self.live, self.live, "which was live as the model learned")
+            elif named := self._named():
+                self._choose(named, self.live, "as --loader asks")
+            else:
+                self.refuse(f"began to train with no --loader {self.script.loader}.{self.choices()}")
+        self._optimizer_steps += optimizer_steps
+
+    def fetching(self, sighting: Sighting, iterator: Any, fetch: Callable[[], Any]) -> Any:
+        if not self.script.measures_step and self._is_best_guess(sighting):
+            if self.script.loader:
+                self.refuse(f"began to train with no --loader {self.script.loader}.{self.choices()}")
+            self._choose(sighting, sighting, "a guess, since no step was run")
+        self._close_gap(sighting)
+        if sighting is self._training and steps.is_enough(sighting.gaps):
+            self.ending()
+        self._resume()
+        began, cpu_began = time.perf_counter(), time.process_time()
+        try:
+            batch = fetch()
+        except StopIteration:
+            if sighting is self._training and sighting.gaps:
+                self.ending()  # what follows an epoch is validation and checkpoints
+            raise
+        if sighting is self._training:
+            self._pause(iterator, sighting)
+        self._loading += time.perf_counter() - began
+        self._loading_cpu += time.process_time() - cpu_began
+        self._open[sighting.number] = self._clocks()
+        return batch
+
+    def _is_best_guess(self, sighting: Sighting) -> bool:
+        likely = [seen for seen in self.loaders.all if seen.looks_like_training()]
+        return torch.is_grad_enabled() and (not likely or any(seen is sighting for seen in likely))
+
+    def _clocks(self) -> tuple[float, float, int]:
+        return (
+            time.perf_counter() - self._loading,
+            time.process_time() - self._loading_cpu,
+            self._optimizer_steps,
+        )
+
+    def _close_gap(self, sighting: Sighting) -> None:
+        if (opened := self._open.pop(sighting.number, None)) and sighting is self._training:
+            cpu_seconds = self._clocks()[1]
+            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+                torch.cuda.synchronize()  # or the step would hide in the wait for the next batch
+            seconds, _, optimizer_steps = self._clocks()
+            gap = steps.Gap(
+                max(0, seconds - opened[0]), max(0, cpu_seconds - opened[1]), optimizer_steps > opened[2]
+            )
+            sighting.gaps.append(gap)
+
+    def _pause(self, iterator: Any, sighting: Sighting) -> None:
+        """So that the step is timed with the cores to itself. Trials then show what workers take from it."""
+        longest = max((gap.seconds for gap in sighting.gaps), default=0.0)
+        self._paused_until = time.monotonic() + max(_LONGEST_PAUSE, 2 * longest)
+        for pid in internals.worker_pids(iterator):
+            with gone_is_fine:
+                self._paused.append(psutil.Process(pid))
+                self._paused[-1].suspend()
+
+    def _resume(self) -> None:
+        paused, self._paused = self._paused, []
+        for worker in paused:
+            with gone_is_fine:
+                worker.resume()
+
+    def tick(self) -> None:
+        if time.monotonic() > self._paused_until:  # the script may be waiting for one of them
+            self._resume()
+
+    def ending(self) -> None:
+        if not (training := self._training):
+            return
+        if not training.gaps:
+            self._close_gap(training)
+        findings = [self._obstacle] if self._obstacle else []
+        if len(self.loaders.all) > 1:
+            message = (
+                f"Loaders seen: {self.seen()}. Tuned {training.number}, {self._why}; --loader picks another."
+            )
+            findings.append(Finding("loaders-seen", message))
+        self.reply(Training(training.number, self._stop_at, *steps.step_of(training.gaps), tuple(findings)))
+
+    def _against_spawning(self, sighting: Sighting) -> Finding | None:
+        loader, rewritten = sighting.loader(), self.protection.rewritten_at_top_level()
+        if source.runs_again_in_workers():
+            harm = "train it all over again"
+        elif loader and loader.num_workers and start_method_of(loader) != "fork":
+            return None  # the script lives with whatever its top level does
+        elif rewritten:
+            harm = f"write {source.shortened(rewritten, self.folder)} anew"
+        elif self.exit_handler:
+            harm = f"run `{self.exit_handler}` as it exits"
+        else:
+            return None
+        message = (
+            "Spawn and forkserver, the defaults on macOS and Windows, were not tried: each worker would"
+            f" import the script and {harm}."
+        )
+        fix = 'if __name__ == "__main__":  # put that under this guard'
+        return Finding("no-main-guard", message, fix=fix, bans=(Ban(contexts=PICKLING),))
+
+
+class Returning(Interception):
+    def __init__(self, script: Script, channel: Channel, serve: Callable[[Found], None]) -> None:
+        super().__init__(script, channel)
+        assert script.training
+        self._serve, self._training = serve, script.training
+
+    def starting(self, sighting: Sighting, loader: internals.Loader) -> None:
+        number, iteration = self._training.stop_at
+        if sighting.number == number and sighting.iterations >= iteration:
+            self._take(self.loaders.all[self._training.number - 1])
+
+    def learning(self, optimizer_steps: bool) -> None:
+        """This run took another path than the first, perhaps because of what that one wrote."""
+        if self.live and not self.script.loader:
+            self._take(self.live)
+        if self.live:
+            self.refuse(f"was stopped: it would train again before it reached --loader {self.script.loader}.")
+
+    def _take(self, sighting: Sighting) -> None:
+        if (loader := sighting.loader()) is None:
+            self.refuse(f"dropped its loader {sighting} before it trained. Choose another with --loader.")
+        with self.leaving():
+            self.unhook()
+            self._serve(Found(loader, self._training.findings, sighting.site, sighting.for_trainer))

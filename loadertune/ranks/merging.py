@@ -1,0 +1,65 @@
+"""Every rank's answer as one."""
+
+from dataclasses import replace
+from typing import Any
+
+from loadertune.diagnose import ranks
+from loadertune.model.machine import Node
+from loadertune.model.messages import Built, Refused
+from loadertune.model.reading import Reading
+from loadertune.model.trial import Failure, Trial
+from loadertune.model.workload import Residence
+
+
+def nodes(described: list[tuple[str, Node]]) -> tuple[Node, ...]:
+    """From each rank's node id and its own view of that node."""
+    by_id: dict[str, Node] = {}
+    for rank, (node_id, node) in enumerate(described):
+        first = by_id.setdefault(node_id, replace(node, ranks=()))
+        by_id[node_id] = replace(first, ranks=(*first.ranks, rank))
+    return tuple(by_id.values())
+
+
+def answer(answers: list[Any]) -> object:
+    failures = [(rank, found) for rank, one in enumerate(answers) if (found := _failure_in(one))]
+    if failures:
+        # A rank whose peer has died fails too, and says less.
+        rank, failure = min(failures, key=lambda pair: "gloo" in pair[1].message.lower())
+        everywhere = len(failures) == len(answers) and len({found.message for _, found in failures}) == 1
+        return failure if everywhere else replace(failure, message=f"{failure.message} (on rank {rank})")
+    first = answers[0]
+    if isinstance(first, Built):
+        return _built(answers)
+    if isinstance(first, Trial):
+        return _trial(answers)
+    if isinstance(first, Reading):
+        return replace(first, peers=answers[1:])
+    return first
+
+
+def _failure_in(one: object) -> Failure | Refused | None:
+    return one if isinstance(one, Failure | Refused) else getattr(one, "failure", None)
+
+
+def _built(builds: list[Built]) -> Built:
+    workloads = [built.workload for built in builds]
+    residences = (vars(workload.residence).values() for workload in workloads)
+    workload = replace(
+        workloads[0],
+        residence=Residence(*map(max, *residences)),
+        import_seconds=max(workload.import_seconds for workload in workloads),
+        build_seconds=max(workload.build_seconds for workload in workloads),
+    )
+    lengths = [workload.batches for workload in workloads]
+    unequal = (ranks.unequal_batches(lengths),) if len(set(lengths)) > 1 else ()
+    return replace(builds[0], workload=workload, findings=(*builds[0].findings, *unequal))
+
+
+def _trial(trials: list[Trial]) -> Trial:
+    slowest = min(trials, key=lambda trial: trial.paces[0].waited_seconds)
+    return replace(
+        slowest,
+        paces=tuple(trial.paces[0] for trial in trials),
+        pruned=any(trial.pruned for trial in trials),
+        stalled_workers=max(trial.stalled_workers for trial in trials),
+    )

@@ -1,0 +1,173 @@
+import contextlib
+import importlib
+import multiprocessing
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from helpers import COMMAND, FIXTURES, ROOT, assert_nothing_is_left, cli, environment, linux_only
+
+from loadertune.handoff import copies, table
+from loadertune.handoff.model import HANDOFF_SCHEMA, Contender, DeviceCopies, Handoff, Timing
+from loadertune.handoff.payload import Payload, slices_of
+from loadertune.handoff.session import most_in_flight
+from loadertune.host.accelerator import Accelerator
+from loadertune.report import files
+
+RECORDED = FIXTURES / "handoff-1.json"
+
+
+def read(path):
+    return files.read(Handoff, HANDOFF_SCHEMA, path)
+
+
+def payload_of(folder, *sizes):
+    noise = np.random.default_rng(0)
+    Payload.save(folder / "batch", [noise.integers(0, 256, size, dtype=np.uint8) for size in sizes], [])
+    return Payload(folder / "batch")
+
+
+@pytest.mark.parametrize("sizes", [(1,), (7, 8, 9), (1000, 4096)])
+def test_the_consumer_notices_a_stale_or_damaged_batch(sizes, tmp_path):
+    payload = payload_of(tmp_path, *sizes)
+    batch = payload.make(7)
+    payload.check([piece for tensor in batch for piece in slices_of(tensor, 8)], 7)
+    with pytest.raises(RuntimeError, match="other data"):
+        payload.check(batch, 8)
+    batch[-1][sizes[-1] // 2] ^= 1
+    with pytest.raises(RuntimeError, match="other data"):
+        payload.check(batch, 7)
+
+
+@linux_only
+def test_a_real_batch_goes_through_every_way(tmp_path):
+    (tmp_path / "data.py").write_text(
+        "import torch\nprint('noise')\nrows = [{'x': torch.ones(9999), 'y': n, 'id': 'a'} for n in range(8)]"
+    )
+    arguments = "data:rows", "--batch-size", 4, "--producers", 2, "--output", "h.json"
+    done = cli("handoff", *arguments, cwd=tmp_path)
+    result = read(tmp_path / "h.json")
+    assert (done.returncode, sorted(result.batch.sizes)) == (0, [32, 4 * 4 * 9999])
+    assert {t.not_measured for t in result.timings} <= {None, "the budget ended first"}
+    by_way = {
+        t.contender.way: t
+        for t in result.timings
+        if t.contender == Contender(t.contender.way) and t.sustained
+    }
+    copied = {way: (timing.before_put.bytes, timing.in_queue.bytes) for way, timing in by_way.items()}
+    size = sum(result.batch.sizes)
+    assert copied["queue"] == (0, size)
+    assert copied["shared-whole"] == copied["shared-slices"] == (size, 0)
+    assert copied["by-value"] == (0, size - 32)
+    assert copied["ring"] == copied["arrays"] == (0, 0)
+    assert by_way["ring"].backlog.growth == by_way["bounded"].backlog.growth == 0
+    assert ("noise" in done.stdout, max(map(len, done.stdout.splitlines())) <= 80) == (False, True)
+    assert cli("show", tmp_path / "h.json").stdout == done.stdout
+
+
+def test_a_saved_result_still_reads_and_ends_with_the_advice():
+    text = table.text_of(read(RECORDED))
+    assert text.split("\n\n")[-1].startswith("Reuse a ring of shared buffers")
+    assert "from pinned memory       not measured: no accelerator here can pin" in text
+    assert "not from a tuning" in cli("compare", RECORDED, FIXTURES / "result-1.json").stderr
+
+
+@pytest.mark.parametrize(
+    ("rates", "rate", "words"),
+    [
+        ({"queue": 50, "ring": 500}, None, "ring.py does: it sustains 500 batches a second, 10× as many"),
+        ({"queue": 50, "ring": 500}, 400, "enough for your 400"),
+        ({"queue": 50, "ring": 500}, 900, "Nothing here sustains 900"),
+        ({"queue": 50, "ring": 500}, 30, "a Queue with a maxsize is enough"),
+        ({"queue": 50, "ring": 55, "file-system": 900}, None, "Use a Queue with a maxsize"),
+        ({}, None, "no advice"),
+    ],
+)
+def test_the_advice_follows_the_figures(rates, rate, words):
+    timings = tuple(Timing(Contender(way), transfers=(0.1,), sustained=r) for way, r in rates.items())
+    assert words in table.advice(replace(read(RECORDED), timings=timings, rate=rate))
+
+
+def test_the_backlog_is_capped_by_whatever_ends_first():
+    machine = replace(read(RECORDED).machine, shared_memory_free=64 << 20, descriptor_limit=256)
+    assert most_in_flight("queue", (11 << 20,), machine, 1 << 30) == (3, "shared memory (--shm-size)")
+    assert most_in_flight("arrays", (11 << 20,), machine, 1 << 30) == (93, "--max-memory")
+    assert most_in_flight("queue", (8,) * 100, machine, 1 << 30)[0] < 1
+    assert most_in_flight("by-value", (8,) * 100, machine, 1 << 30)[0] > 100
+
+
+def test_each_kind_of_memory_is_copied_to_the_device_and_awaited(tmp_path, monkeypatch):
+    class Device(Accelerator):
+        def copy(self, batch):
+            heard.append(
+                "pinned" if batch[0] == "pinned" else "shared" if batch[0].is_shared() else "pageable"
+            )
+
+        def synchronize(self):
+            heard.append("wait")
+
+    heard = []
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
+    assert isinstance(copies.device_copies(payload_of(tmp_path, 64), Device("cuda"), 0), DeviceCopies)
+    assert (set(heard[::2]), set(heard[1::2])) == ({"pageable", "shared", "pinned"}, {"wait"})
+    shown = table.text_of(replace(read(RECORDED), device=DeviceCopies(0.002, 0.002, 0.001, 0.009, 0.003)))
+    assert "from pinned memory        1.0 ms     10 GB" in shown
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_real_gpu_fills_the_device_rows(tmp_path):
+    cli("handoff", "--shape", "256,256", "--budget", "90s", "--output", tmp_path / "h.json")
+    result = read(tmp_path / "h.json")
+    assert result.device.pinned > 0
+    assert [bool(t.transfers) for t in result.timings if t.contender.device == "cuda"] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "either a TARGET"),
+        (["a:b", "--shape", "3"], "either a TARGET"),
+        (["--shape", "3,0"], "--shape needs sizes"),
+        (["--shape", "3", "--rate", "0"], "--rate needs"),
+        (["--shape", "3", "--producers", "0"], "--producers needs"),
+        (["--shape", "99999,99999,999"], "too large"),
+    ],
+)
+def test_bad_input_is_named(arguments, words):
+    done = cli("handoff", *arguments)
+    assert (done.returncode, done.stdout, words in done.stderr) == (2, "", True)
+
+
+@linux_only
+@pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
+def test_an_interrupted_run_leaves_nothing(ending, scratch):
+    command, pipe = [*COMMAND, "handoff", "--shape", "512,512"], subprocess.PIPE
+    with subprocess.Popen(
+        command, env=environment(TMPDIR=str(scratch)), stdout=pipe, stderr=pipe, text=True
+    ) as run:
+        next(
+            line for line in run.stderr if ("file_system" if ending == signal.SIGKILL else "bounded") in line
+        )
+        while len(family := psutil.Process(run.pid).children(recursive=True)) < 5:
+            time.sleep(0.01)
+        run.send_signal(ending)
+        printed = run.stdout.read()
+    assert ending == signal.SIGKILL or (run.returncode, "not measured: interrupted" in printed) == (130, True)
+    assert_nothing_is_left(scratch, family)
+
+
+def test_the_ring_example_delivers_every_frame_and_stops_early_cleanly(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    ring = importlib.import_module("ring")
+    seen = [(number, int(frame[-1, -1, 0])) for number, frame in ring.receive(producers=2, frames=12)]
+    assert sorted(seen) == [(number, number) for number in range(12) for _ in range(2)]
+    with contextlib.closing(ring.receive(producers=1, frames=sys.maxsize)) as frames:
+        next(frames)
+        producers = multiprocessing.active_children()
+    assert [producer.exitcode for producer in producers] == [0]

@@ -1,0 +1,116 @@
+import sys
+import threading
+from dataclasses import replace
+
+import hazards
+import pytest
+import torch
+from helpers import FIXTURES, linux_only, live
+from torch.utils.data import DataLoader, TensorDataset
+
+import loadertune
+from loadertune.host import parcel
+from loadertune.model.remedies import usable
+from loadertune.model.settings import Settings
+from loadertune.model.snippet import snippet_for
+from loadertune.model.workload import Workload
+from loadertune.report import files
+
+
+@linux_only
+def test_a_loader_in_use_is_copied_and_left_as_it_was():
+    table, scale = torch.arange(64), 2
+    loader = DataLoader(
+        TensorDataset(table),
+        8,
+        collate_fn=lambda rows: scale * len(rows),
+        num_workers=1,
+        persistent_workers=True,
+        multiprocessing_context="fork",
+    )
+    assert sum(loader) == 128
+    before = dict(vars(loader))
+    with live(parcel.pack(loader), epochs=1) as run:
+        assert run.bench.workload.baseline == Settings(1, "fork", persistent_workers=True)
+        assert run.bench.measure(Settings(2, "fork"), "search").epochs[0].batches == 8
+    assert (vars(loader) == before, table.is_shared(), sum(loader)) == (True, False, 128)
+
+
+@pytest.mark.parametrize("make", [threading.Lock, lambda: open(__file__)])  # noqa: SIM115
+def test_an_object_that_cannot_be_sent_shows_the_target_form(make):
+    dataset = TensorDataset(torch.ones(4))
+    dataset.parts = {"source": make()}
+    with pytest.raises(loadertune.LoadertuneError, match=r"(?s)`parts\['source'\]`.*my_data:make_dataset"):
+        loadertune.tune(dataset)
+    getattr(dataset.parts["source"], "close", bool)()
+
+
+class Forgetful:
+    def __getstate__(self):
+        return {}
+
+
+def test_a_file_that_only_the_live_object_has_open_rules_out_sharing_it():
+    dataset = Forgetful()
+    with open(__file__, "rb") as dataset.file:
+        (finding,) = parcel.findings_of(parcel.pack(dataset))
+    assert [finding.rules_out(Settings(n, "fork")) for n in (1, 2)] == [False, True]
+
+
+def test_a_class_from_main_rules_out_workers_that_would_import_it(monkeypatch):
+    from_a_cell = type("Rows", (), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "Rows", from_a_cell, raising=False)
+    (finding,) = parcel.findings_of(parcel.pack([from_a_cell()]))
+    assert [finding.rules_out(Settings(1, c)) for c in ("fork", "forkserver", "spawn")] == [False, True, True]
+    assert not usable("by-value", Settings(1, "spawn"), Workload("Rows", 1, 1, interactive=True), "linux")
+
+
+def test_a_global_that_a_cell_changed_travels_along(monkeypatch):
+    monkeypatch.setattr(hazards, "PALETTE", {"red": 1}, raising=False)
+    packed = parcel.pack(hazards.GlobalRng())
+    hazards.PALETTE = None
+    parcel.unpack(packed)
+    assert hazards.PALETTE == {"red": 1}
+
+
+def test_kwargs_hold_the_remedies_in_a_form_that_spawned_workers_take():
+    saved = files.load(FIXTURES / "result-1.json")
+    chosen = replace(saved.recommendation, settings=Settings(1, "spawn", remedies=("by-value",)))
+    result = loadertune.Result(**vars(saved) | {"recommendation": chosen})
+    (batch,) = DataLoader(range(4), 4, **result.kwargs)
+    assert (batch.tolist(), batch.is_shared()) == ([0, 1, 2, 3], False)
+
+
+def test_a_notebook_shows_names_as_text():
+    saved = files.load(FIXTURES / "result-1.json")
+    finding = replace(saved.findings[0], message="<script>alert(1)</script>")
+    page = loadertune.Result(**vars(saved) | {"findings": (finding,)})._repr_html_()
+    assert ("<table" in page, "<svg" in page, "<script" in page, "<style" in page) == (
+        True,
+        True,
+        False,
+        False,
+    )
+
+
+def test_a_trainer_gets_only_what_its_fields_can_say():
+    workload = Workload("t", 1, 1, trainer_keywords=("num_workers", "persistent_workers", "pin_memory"))
+    plain = Settings(4, "fork", persistent_workers=True)
+    others = (
+        plain.but(prefetch_factor=4),
+        plain.but(multiprocessing_context="spawn"),
+        plain.adding("by-value"),
+    )
+    assert [workload.can_express(settings, "fork") for settings in (plain, *others)] == [
+        True,
+        False,
+        False,
+        False,
+    ]
+    names = {}
+    exec(snippet_for(plain, workload), names)
+    assert names["loader_kwargs"] == {
+        "dataloader_num_workers": 4,
+        "dataloader_persistent_workers": True,
+        "dataloader_pin_memory": False,
+    }

@@ -1,0 +1,252 @@
+"""`loadertune run` on plain scripts. Most need only a script's first run, which is quick."""
+
+import contextlib
+import os
+import shutil
+import textwrap
+import time
+
+import pytest
+from helpers import ROOT, cli, codes, linux_only, live, paste_into, run_script, tuned
+
+from loadertune import LoadertuneError
+from loadertune.host.script import source, steps
+from loadertune.host.step import Step
+from loadertune.model.settings import Settings
+from loadertune.model.target import Script
+from loadertune.report.progress import Progress
+from loadertune.runner.crew import LocalCrew
+from loadertune.tuning.script import scout
+
+HEAD = """\
+import atexit, os, pathlib, shutil, subprocess, sys, time, torch
+from torch.utils.data import DataLoader
+def train(*_):
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for batch in DataLoader(range(64), shuffle=True):
+        (weight * batch).sum().backward()
+        optimizer.step()
+        after_a_step()
+    open("finished", "w")
+def after_a_step(): pass
+"""
+GUARD = 'if __name__ == "__main__":\n    '
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The current one, holding a checkpoint that must not change."""
+    monkeypatch.chdir(tmp_path)
+    checkpoint = tmp_path / "checkpoint.pt"
+    checkpoint.write_bytes(b"a month of training")
+    os.utime(checkpoint, (1, 1))
+    yield tmp_path
+    assert checkpoint.read_bytes() == b"a month of training"
+    assert not (tmp_path / "finished").exists()
+
+
+@pytest.fixture
+def plain(folder):
+    return folder / shutil.copy(ROOT / "tests" / "scripts" / "plain.py", "train.py")
+
+
+def scouted(name="train.py", **fields):
+    with contextlib.closing(LocalCrew(None)) as crew:
+        return scout(Script(name, began=time.time(), **fields), Progress(None), crew)
+
+
+@linux_only
+def test_a_script_is_tuned_unharmed_and_the_answer_pastes(plain, folder):
+    ours = "--epochs", 2, "--max-workers", 6, "--contexts", "fork"
+    done, result = tuned(folder, "run", *ours, "train.py", "--epochs", 1, "--token", "hunter2hunter2")
+    said, events = " ".join(done.stderr.split()), (folder / "events.log").read_text().split()
+    assert (result.baseline.kwargs["num_workers"], result.recommendation.kwargs["num_workers"] >= 3) == (
+        1,
+        True,
+    )
+    assert 0.005 <= result.workload.step_seconds < 0.1
+    assert said.index("will really run") < said.index("Training waits for data") < said.index("faster")
+    line = next(n for n, text in enumerate(plain.read_text().splitlines(), 1) if "training = " in text)
+    assert f"at train.py:{line}. Replace num_workers there" in said
+    assert "Files written: events.log." in said
+    assert "though the script wrote to them: checkpoint.pt." in said
+    assert (set(events), "set-up step" in " ".join(events[1:])) == ({"set-up", "step"}, False)
+    assert "hunter2" not in (folder / "result.json").read_text()
+    assert cli("show", folder / "result.json").stdout == done.stdout
+
+    (folder / "copy").mkdir()
+    pasted = folder / shutil.copy(plain, "copy")
+    paste_into(pasted, done.stdout, "num_workers=1")
+    assert "trained" in run_script(pasted, "--epochs", "1")
+
+
+@linux_only
+def test_with_a_step_time_no_step_runs_and_the_loader_is_guessed(plain, folder):
+    training = scouted(arguments=("--epochs", "1"), measures_step=False)
+    assert (training.number, (folder / "events.log").read_text()) == (2, "set-up\n")
+    assert "1 at train.py:" in training.findings[0].message
+
+
+@linux_only
+def test_another_loader_can_be_chosen(plain):
+    line = next(n for n, text in enumerate(plain.read_text().splitlines(), 1) if "validation = " in text)
+    assert scouted(arguments=("--epochs", "1"), loader=f"train.py:{line}").number == 1
+
+
+@pytest.mark.long
+def test_a_loader_that_does_not_exist_is_refused_with_those_that_do(plain):
+    with pytest.raises(
+        LoadertuneError, match=r"no --loader 7. Its loaders are 1 at train.py:\d+ \(Slow\) and 2"
+    ):
+        scouted(arguments=("--epochs", "1"), loader="7")
+
+
+@pytest.mark.parametrize(
+    ("body", "harm"),
+    [
+        ("train()", "train it all over again"),
+        pytest.param(f"open('log', 'w')\n{GUARD}train()", "write log anew", marks=pytest.mark.long),
+        pytest.param(
+            f"atexit.register(train)\n{GUARD}train()", "run `train` as it exits", marks=pytest.mark.long
+        ),
+    ],
+)
+def test_spawning_is_ruled_out_where_importing_the_script_does_harm(body, harm, folder):
+    (folder / "train.py").write_text(HEAD + body)
+    (finding,) = scouted().findings
+    assert (finding.code, harm in finding.message) == ("no-main-guard", True)
+    assert [finding.rules_out(Settings(1, c)) for c in ("fork", "forkserver", "spawn")] == [False, True, True]
+
+
+def test_a_module_runs_as_python_would_and_spawned_workers_import_it(folder):
+    (folder / "package").mkdir()
+    (folder / "package" / "sizes.py").write_text("LENGTH = 24")
+    body = """
+        from .sizes import LENGTH
+        class Own(list): pass
+        if __name__ == "__main__":
+            assert sys.argv[1:] == ["--budget", "x"] and sys.path[0] == os.getcwd()
+            for batch in DataLoader(Own(range(LENGTH)), 4):
+                torch.ones(1, requires_grad=True).sum().backward()
+    """
+    (folder / "package" / "train.py").write_text(HEAD + textwrap.dedent(body))
+    fields = {"is_module": True, "arguments": ("--budget", "x")}
+    training = scouted("package.train", **fields)
+    with live(Script("package.train", training=training, **fields), epochs=1) as run:
+        assert (training.findings, run.bench.workload.batches) == ((), 6)
+        assert run.bench.measure(Settings(1, "spawn"), "search").ok
+
+
+def test_every_way_of_overwriting_a_file_is_diverted_or_stopped(folder):
+    body = """
+        def after_a_step():
+            open("checkpoint.pt", "a").write("more")
+            pathlib.Path("checkpoint.pt").write_text("new")
+            assert open("checkpoint.pt").read() == "new"
+            torch.save(1, f="checkpoint.pt")
+            torch.save(1, "draft")
+            os.replace("draft", "checkpoint.pt")
+        train()
+    """
+    (folder / "train.py").write_text(HEAD + textwrap.dedent(body))
+    assert (scouted().step_batches, (folder / "draft").exists()) == (1, True)
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("shutil.rmtree('.')", "before it could delete"),
+        ("torch.multiprocessing.spawn(train, nprocs=2)", "--ranks N"),
+        long("os.remove('checkpoint.pt')", "before it could delete"),
+        long(
+            "p = torch.multiprocessing.get_context('spawn').Process(target=train); p.start(); p.join()",
+            "child process",
+        ),
+        long("p = torch.multiprocessing.Process(target=train); p.start(); p.join()", "child process"),
+        long(
+            "train() if sys.argv[1:] else subprocess.run([sys.executable, __file__, 'x'])",
+            "launched train.py",
+        ),
+        long("os.system('torchrun train.py')", "launched torchrun"),
+        long("print('done')", "ended before it built a DataLoader"),
+        long("sys.exit('no such config')", "no such config"),
+        long("{}['key']", r"(?s)train.py\", line \d+.*KeyError"),
+    ],
+)
+def test_a_script_that_cannot_be_followed_is_stopped_with_a_reason(body, words, folder):
+    (folder / "train.py").write_text(HEAD + GUARD + body)
+    with pytest.raises(LoadertuneError, match=words):
+        scouted()
+
+
+def test_the_deadline_stops_a_script_without_running_its_finally(folder):
+    (folder / "train.py").write_text(HEAD + "try:\n    time.sleep(99)\nfinally:\n    open('finished', 'w')")
+    done = cli("run", "--deadline", "0.5s", "train.py")
+    assert (done.returncode, "raise --deadline" in done.stderr) == (2, True)
+
+
+def test_under_torchrun_it_refuses_at_once(plain, folder):
+    variables = dict.fromkeys(("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"), "2")
+    done = cli("run", "train.py", **variables)
+    assert (done.returncode, "-m loadertune my_module:make_loader" in done.stderr) == (2, True)
+    assert not (folder / "events.log").exists()
+
+
+@linux_only
+@pytest.mark.long
+def test_a_script_without_a_guard_gets_fork_and_never_trains_in_a_worker(plain, folder):
+    plain.write_text(plain.read_text().replace(GUARD, ""))
+    _, result = tuned(folder, "run", "--step-time", "5ms", "--max-workers", 4, "train.py", "--epochs", 1)
+    assert "no-main-guard" in codes(result)
+    assert {trial.settings.multiprocessing_context for trial in result.trials} == {None, "fork"}
+    assert set((folder / "events.log").read_text().split()) == {"set-up"}
+
+
+def test_whole_optimizer_cycles_are_averaged_after_a_warm_up():
+    def cycle(seconds):
+        return [*[steps.Gap(0, 0, False)] * 3, steps.Gap(seconds, 2 * seconds, True)]
+
+    gaps = [*cycle(5.0), *cycle(0.4), *cycle(0.4)]
+    assert not steps.is_enough(gaps)
+    gaps += [*cycle(3.0), steps.Gap(0, 0, False)]  # this one saved a checkpoint
+    assert (steps.is_enough(gaps), steps.step_of(gaps)) == (True, (0.1, 2.0, 12))
+
+
+@pytest.mark.parametrize(("cores", "cpu_seconds"), [(0.0, 0.0), (0.5, 0.02), (2.0, 0.08)])
+def test_a_step_does_as_much_work_as_the_real_one(cores, cpu_seconds):
+    with contextlib.closing(Step(0.04, cores)) as step:
+        began = time.process_time()
+        step.take()
+        assert time.process_time() - began >= 0.7 * cpu_seconds
+        assert step.cpu_seconds == pytest.approx(cpu_seconds)
+
+
+@pytest.mark.parametrize(
+    ("code", "for_trainer", "expected"),
+    [
+        (
+            "x = wrap(DataLoader(d,\n  pin_memory=True, num_workers=n))",
+            False,
+            (1, "DataLoader", "pin_memory", "num_workers"),
+        ),
+        (
+            "x = data.DataLoader(d, 8, True, None, None, 4, **rest)",
+            False,
+            (1, "DataLoader", "num_workers", "**rest"),
+        ),
+        (
+            "t.train()\na = TrainingArguments(dataloader_num_workers=2)",
+            True,
+            (2, "TrainingArguments", "dataloader_num_workers"),
+        ),
+    ],
+)
+def test_the_call_and_its_arguments_are_named(code, for_trainer, expected, tmp_path):
+    (tmp_path / "a.py").write_text(code)
+    site = source.site_of([(str(tmp_path / "a.py"), 1)], for_trainer, str(tmp_path))
+    assert (site.place, site.call, *site.arguments) == (f"a.py:{expected[0]}", *expected[1:])
