@@ -82,7 +82,8 @@ def main():
         if frame[-1, -1, 0] != number or not frame.sum() > 0:  # reads all of it
             raise RuntimeError(f"frame {number} is not what was sent")
         times.append(time.perf_counter())
-    print(f"{len(times)} frames, {(len(times) - 1) / (times[-1] - times[0]):.0f} a second")
+    middle = times[len(times) // 4 : -(len(times) // 4) or None]  # producers start and end apart
+    print(f"{len(times)} frames, {len(middle) / (middle[-1] - middle[0] or 1):.0f} a second")
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def fastest_way(handoff: Handoff) -> Way | None:
 
 def text_of(handoff: Handoff) -> str:
     batch = handoff.batch
-    offered = f"offered {handoff.rate:g} a second" if handoff.rate else "flat out"
+    offered = f"offering {handoff.rate:g}" if handoff.rate else "flat out"
     blocks = [
         _wrapped(
             f"{batch.name}: {counted(len(batch.sizes), 'tensor')}, {format_bytes(batch.bytes)} a batch, from"
@@ -76,7 +76,7 @@ def text_of(handoff: Handoff) -> str:
             _sharing(handoff),
         ),
         _table(
-            f"2. Throughput in batches a second, and the backlog with producers {offered}",
+            f"2. Batches a second, and the backlog with producers {offered}",
             ["sustains", "delivered", "backlog grows", "memory lasts"],
             _throughput(handoff),
         ),

@@ -126,6 +126,7 @@ class TrialRun:
         accelerator = self._subject.accelerator
         window = self._window = self._new_window()
         self._all_issued = self._enough = False
+        self._peers.waited_seconds = 0.0
         if not self._request.settings.persistent_workers:
             self._stalls.stalled = 0
         skipped, first_batch, seconds = self._stalls.seconds_skipped, 0.0, 0.0
@@ -150,8 +151,6 @@ class TrialRun:
             seconds = clock.read()
             window.count(seconds)
             self._enough |= window.enough and not self._peers.present
-            if window.batches == 1:
-                in_step_since, self._peers.waited_seconds = seconds, 0.0
             self._beat(beat)
             if wants_usage and self._is_last_batch():
                 wants_usage = False
@@ -167,7 +166,7 @@ class TrialRun:
         shutdown = clock.read() - seconds + self._stalls.seconds_skipped - skipped
         self._offset += window.batches
         complete = not self._cut_short
-        self._pace = Pace(window.batches, complete, seconds - in_step_since, self._peers.waited_seconds)
+        self._pace = Pace(window.batches, complete, seconds, self._peers.waited_seconds)
         while self._peers.any(False, False)[0]:  # another rank has more batches; DDP would hang here
             pass
         marks = tuple((count, round(at, 6)) for count, at in window.marks)

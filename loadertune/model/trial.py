@@ -62,7 +62,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Pace:
-    """One rank's part in a trial's last epoch, from its first batch on."""
+    """One rank's part in a trial's last epoch."""
 
     batches: int
     complete: bool
@@ -71,7 +71,7 @@ class Pace:
 
     def loading_seconds(self, step_seconds: float) -> float:
         """For one batch."""
-        return max(0.0, (self.seconds - self.waited_seconds) / max(1, self.batches - 1) - step_seconds)
+        return max(0.0, (self.seconds - self.waited_seconds) / max(1, self.batches) - step_seconds)
 
     @property
     def waiting_share(self) -> float:

@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 from loadertune.host import internals
 
 _LAUNCHER = re.compile(r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate launch|mpirun|srun)\s")
-_TRAINS = re.compile(rb"^\s*(import|from) (torch|lightning|pytorch_lightning|transformers)\b", re.MULTILINE)
+_TRAINS = re.compile(rb"(?m)^\s*(import|from) (torch|lightning|pytorch_lightning|transformers)\b")
 _COMMANDS = {"subprocess.Popen": (1, 3), "os.exec": (1, 2), "os.posix_spawn": (1, 2), "os.system": (0, None)}
 
 ADVICE = """\
