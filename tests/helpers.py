@@ -56,7 +56,7 @@ def assert_nothing_is_left(folder, family):
     deadline = time.monotonic() + 30
     while left() and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert left() == []
+    assert not left(), left()
 
 
 def run_pasted(snippet, body, folder):

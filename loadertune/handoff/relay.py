@@ -6,6 +6,7 @@ for the rate that can be sustained, and up to the cap to see the backlog grow.
 
 import itertools
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -36,6 +37,7 @@ class _Control:
 def _produce(
     number: int, request: TimeContender, link: Link, control: _Control, path: Path, cores: list[int] | None
 ) -> None:
+    os.environ["TMPDIR"] = str(path.parent)  # torch_shm_manager leaves a folder if we are killed as it starts
     processes.keep_to(cores)
     torch.set_num_threads(request.contender.threads)
     payload = Payload(path, request.contender.device)

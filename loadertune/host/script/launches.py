@@ -18,8 +18,8 @@ _TRAINS = re.compile(rb"(?m)^\s*(import|from) (torch|lightning|pytorch_lightning
 _COMMANDS = {"subprocess.Popen": (1, 3), "os.exec": (1, 2), "os.posix_spawn": (1, 2), "os.system": (0, None)}
 
 ADVICE = """\
-It trains in processes of its own, which `loadertune run` cannot follow. Run it with one device and no launcher,
-or name its dataset or loader, with the number of training processes:
+It trains in processes of its own, which `loadertune run` cannot follow.
+Run it with one device and no launcher, or name its dataset or loader:
   loadertune my_module:make_loader --ranks N"""
 
 
