@@ -27,6 +27,7 @@ def folder(tmp_path):
         ("with_hydra.py", ["+lr=0.1"], "num_workers=0"),
         ("with_lightning.py", [], "num_workers=0"),
         ("with_trainer.py", [], "dataloader_num_workers=0"),
+        ("with_accelerate.py", [], "num_workers=0"),
         ("with_pyg.py", [], "num_workers=0"),
     ],
 )

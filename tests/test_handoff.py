@@ -14,7 +14,7 @@ import torch
 from helpers import COMMAND, FIXTURES, ROOT, assert_nothing_is_left, cli, environment, linux_only
 
 from loadertune.handoff import copies, table
-from loadertune.handoff.model import HANDOFF_SCHEMA, Contender, DeviceCopies, Handoff, Timing
+from loadertune.handoff.model import HANDOFF_SCHEMA, Backlog, Batch, Contender, DeviceCopies, Handoff, Timing
 from loadertune.handoff.payload import Payload, slices_of
 from loadertune.handoff.session import most_in_flight
 from loadertune.host.accelerator import Accelerator
@@ -96,10 +96,20 @@ def test_the_advice_follows_the_figures(rates, rate, words):
 
 def test_the_backlog_is_capped_by_whatever_ends_first():
     machine = replace(read(RECORDED).machine, shared_memory_free=64 << 20, descriptor_limit=256)
-    assert most_in_flight("queue", (11 << 20,), machine, 1 << 30) == (3, "shared memory (--shm-size)")
-    assert most_in_flight("arrays", (11 << 20,), machine, 1 << 30) == (93, "--max-memory")
-    assert most_in_flight("queue", (8,) * 100, machine, 1 << 30)[0] < 1
-    assert most_in_flight("by-value", (8,) * 100, machine, 1 << 30)[0] > 100
+    assert most_in_flight("queue", Batch("", (11 << 20,), 0), machine, 1 << 30) == (
+        3,
+        "shared memory (--shm-size)",
+    )
+    assert most_in_flight("arrays", Batch("", (11 << 20,), 0), machine, 1 << 30) == (93, "--max-memory")
+    assert most_in_flight("queue", Batch("", (8,) * 100, 0), machine, 1 << 30)[0] < 1
+    assert most_in_flight("by-value", Batch("", (8,) * 100, 0), machine, 1 << 30)[0] > 100
+    assert most_in_flight("by-value", Batch("", (4,) * 200, 0), machine, 5 << 20)[0] < 30
+
+
+def test_a_backlog_that_had_no_room_to_grow_is_not_called_steady():
+    timing = Timing(Contender("queue"), transfers=(0.1,), backlog=Backlog(6, 0, 0, capped=True))
+    timings = timing, replace(timing, contender=Contender("queue", threads=2))
+    assert "at the cap" in table.text_of(replace(read(RECORDED), timings=timings))
 
 
 def test_each_kind_of_memory_is_copied_to_the_device_and_awaited(tmp_path, monkeypatch):

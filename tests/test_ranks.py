@@ -9,14 +9,25 @@ from dataclasses import replace
 
 import psutil
 import pytest
-from helpers import COMMAND, FIXTURES, ROOT, assert_nothing_is_left, codes, environment, linux_only, tuned
+from helpers import (
+    COMMAND,
+    FIXTURES,
+    ROOT,
+    assert_nothing_is_left,
+    cli,
+    codes,
+    environment,
+    linux_only,
+    tuned,
+)
 
 from loadertune.diagnose import data, limits, ranks
 from loadertune.model.machine import Node
 from loadertune.model.reading import Pass, Reading, Sample
 from loadertune.model.settings import Settings
-from loadertune.model.trial import Pace, Trial
+from loadertune.model.trial import Failure, Pace, Trial
 from loadertune.model.workload import BatchShape, Workload
+from loadertune.ranks import merging
 from loadertune.report import files
 
 TORCHRUN = [
@@ -137,6 +148,37 @@ def test_shares_may_move_between_ranks_but_not_overlap(complete):
 def test_naturally_equal_samples_and_padding_are_no_overlap():
     assert judged(reading(Settings(), [[0, 1, 2] * 50], [[2, 1, 0] * 50])) == []
     assert judged(reading(Settings(), [range(200)], [[*range(200, 397), 0, 1, 2]])) == []
+
+
+def test_ranks_that_differ_only_in_their_noise_are_not_split():
+    def rank(number):
+        def seen(epoch):
+            values = (
+                {"label": index * index % 17, "image": hash((number, epoch, index))} for index in range(400)
+            )
+            return Pass(0, [Sample(0, value) for value in values], True, 1.0)
+
+        return Reading(Settings(), [seen(0), seen(1)])
+
+    (finding,) = ranks.of_reference(replace(rank(0), peers=[rank(1)]), STREAM)
+    assert (finding.code, "agree in `label`" in finding.message) == ("unsplit-between-ranks", True)
+
+
+def test_the_rank_that_failed_speaks_for_those_that_waited_for_it():
+    waited, failed = Failure("hang", "no batch came"), Failure("error", "KeyError", "Traceback")
+    merged = merging.answer([waited, Reading(Settings(), failure=failed, moved_handles=["file"])])
+    assert (merged.failure.message, merged.moved_handles) == ("KeyError (on rank 1)", ["file"])
+
+
+@linux_only
+@pytest.mark.long
+def test_an_error_on_one_rank_is_shown_though_the_other_waits_in_a_collective():
+    done = cli("ranked:BrokenOnRankOne", "--ranks", 2, *QUICK)
+    assert (done.returncode, "On rank 1" in done.stderr, "FileNotFoundError" in done.stderr) == (
+        1,
+        True,
+        True,
+    )
 
 
 def test_a_worker_count_that_unbalances_the_ranks_is_ruled_out():

@@ -40,7 +40,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     checkpoint = tmp_path / "checkpoint.pt"
     checkpoint.write_bytes(b"a month of training")
-    os.utime(checkpoint, (1, 1))
+    os.utime(checkpoint, (time.time() + 3600,) * 2)  # as from a file server whose clock is ahead
     yield tmp_path
     assert checkpoint.read_bytes() == b"a month of training"
     assert not (tmp_path / "finished").exists()
@@ -141,7 +141,9 @@ def test_a_module_runs_as_python_would_and_spawned_workers_import_it(folder):
 def test_every_way_of_overwriting_a_file_is_diverted_or_stopped(folder):
     body = """
         def after_a_step():
-            open("checkpoint.pt", "a").write("more")
+            open("checkpoint.pt", "r+").write("A")
+            open("checkpoint.pt", "a").write("!")
+            assert open("checkpoint.pt").read() == "A month of training!"
             pathlib.Path("checkpoint.pt").write_text("new")
             assert open("checkpoint.pt").read() == "new"
             torch.save(1, f="checkpoint.pt")
@@ -162,6 +164,8 @@ def long(*values):
     [
         ("shutil.rmtree('.')", "before it could delete"),
         ("torch.multiprocessing.spawn(train, nprocs=2)", "--ranks N"),
+        long("os.system('mkdir out; rm -f check*')", "before it could delete"),
+        long("subprocess.run(['cp', __file__, 'checkpoint.pt'])", "before it could overwrite"),
         long("os.remove('checkpoint.pt')", "before it could delete"),
         long(
             "p = torch.multiprocessing.get_context('spawn').Process(target=train); p.start(); p.join()",
@@ -207,13 +211,72 @@ def test_a_script_without_a_guard_gets_fork_and_never_trains_in_a_worker(plain, 
     assert set((folder / "events.log").read_text().split()) == {"set-up"}
 
 
+LOOPS = """
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0.1)
+rows = range(640)
+training, validation = DataLoader(rows, 8, shuffle=True), DataLoader(rows, 320)
+def step(batch):
+    print(file=open("steps", "a"))
+    (weight * batch).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("loop", "number", "most_steps"),
+    [
+        ("for _ in range(999): step(next(iter(training)))", 1, 9),
+        ("for batch in list(training) * 9: step(batch)", 1, 17),
+        ("for batch in training:\n    list(validation)\n    step(batch)", 1, 9),
+        ("for _ in range(99):\n    for _, batch in zip(range(3), training): step(batch)", 1, 3),
+        (
+            "for n, batch in enumerate(training):\n    step(batch)\n    n == 2 and torch.save(1, 'finished')",
+            1,
+            3,
+        ),
+        ("for batch in validation: step(batch)", 2, 2),
+    ],
+)
+def test_unusual_loops_are_left_early_with_the_right_loader(loop, number, most_steps, folder):
+    (folder / "train.py").write_text(f"{HEAD}{LOOPS}{loop}\nopen('finished', 'w')")
+    assert (scouted().number, len((folder / "steps").read_text()) <= most_steps) == (number, True)
+
+
+@linux_only
+@pytest.mark.long
+def test_a_new_output_folder_a_rebuilt_loader_and_spread_arguments(folder):
+    body = """
+        os.makedirs("runs/first")
+        given = {"batch_size": 8, "shuffle": True, "num_workers": 0}
+        class Slow(list):
+            def __getitem__(self, index): return time.sleep(0.004) or index
+        for epoch in range(3):
+            for batch in DataLoader(Slow(range(256)), **given):
+                torch.ones(1, requires_grad=True).sum().backward()
+    """
+    (folder / "train.py").write_text(HEAD + textwrap.dedent(body))
+    done, result = tuned(folder, "run", "--max-workers", 4, "train.py")
+    assert ("loader-rebuilt" in codes(result), result.recommendation.kwargs["persistent_workers"]) == (
+        True,
+        False,
+    )
+    assert ("Keep **given" in " ".join(done.stderr.split()), (folder / "runs").exists()) == (True, False)
+
+
+def test_a_cycle_ends_with_the_optimizer_that_steps_least():
+    critic, both = steps.Gap(0.01, 0, frozenset({1})), steps.Gap(0.11, 0, frozenset({1, 2}))
+    assert steps.step_of([*[critic] * 4, both] * 4)[0] == pytest.approx(0.03)
+
+
 def test_whole_optimizer_cycles_are_averaged_after_a_warm_up():
     def cycle(seconds):
-        return [*[steps.Gap(0, 0, False)] * 3, steps.Gap(seconds, 2 * seconds, True)]
+        return [*[steps.Gap(0, 0)] * 3, steps.Gap(seconds, 2 * seconds, frozenset({1}))]
 
     gaps = [*cycle(5.0), *cycle(0.4), *cycle(0.4)]
     assert not steps.is_enough(gaps)
-    gaps += [*cycle(3.0), steps.Gap(0, 0, False)]  # this one saved a checkpoint
+    gaps += [*cycle(3.0), steps.Gap(0, 0)]  # this one saved a checkpoint
     assert (steps.is_enough(gaps), steps.step_of(gaps)) == (True, (0.1, 2.0, 12))
 
 

@@ -12,7 +12,8 @@ INTERRUPTED = 130
 RUN, LIMITS, SEARCH, OUTPUT = "Your run", "Limits", "Search", "Output"
 
 
-def option(name: str, text: str, panel: str, metavar: str | None = None) -> Any:
+def option(name: str, text: str, panel: str, metavar: str = " ") -> Any:
+    """The blank default keeps "<bool>" out of a flag's help."""
     return typer.Option(name, help=text, rich_help_panel=panel, metavar=metavar, show_default=False)
 
 

@@ -22,7 +22,7 @@ _SHAPE = "Or a made-up batch"
 
 
 def handoff(
-    target: Annotated[str | None, flags.argument("[TARGET]", "As for tune. Its first batch is sent.")] = None,
+    target: Annotated[str | None, flags.argument("TARGET", "As for tune. Its first batch is sent.")] = None,
     batch_size: flags.BatchSize = None,
     collate_fn: flags.CollateFn = None,
     producers: Annotated[

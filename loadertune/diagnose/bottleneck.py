@@ -22,7 +22,7 @@ def explain(
         return max(own, key=lambda trial: (trial.usage is not None, trial.epochs[0].batches))
 
     waiting = 1 - workload.training_seconds / chosen.projected_seconds
-    if workload.step_seconds and waiting < _HIDDEN + 0.0002 / workload.step_seconds:
+    if workload.step_seconds and waiting < _HIDDEN + min(0.1, 0.0002 / workload.step_seconds):
         message = (
             f"The training step is the limit, and loading is no problem: it adds {max(waiting, 0):.0%} to the"
             " run."
@@ -59,8 +59,8 @@ def explain(
     used = sum(symptoms.cpu_per_batch(trial_of(chosen))) / max(chosen.batch_seconds, 1e-9)
     if busy >= 0.6 or (chosen.settings.multiprocessing_context == "fork" and used > 0.8 * cpus):
         message = (
-            f"CPU is the limit: a batch takes {format_seconds(loading * busy)} of it, with {cpus:g} cores to"
-            " share. "
+            f"CPU is the limit: a batch takes {format_seconds(loading * busy)} of it, with"
+            f" {round(cpus, 2):g} core{'s' * (cpus != 1)} to share. "
         )
         return Finding(
             "limited-by-cpu", message + "Next, do less for each sample: precompute it, or move it to the GPU."

@@ -7,14 +7,13 @@ from loadertune.model.machine import Node
 from loadertune.model.settings import Settings
 from loadertune.model.trial import Trial
 from loadertune.model.units import counted, format_bytes
-from loadertune.model.workload import SMALL_TENSOR_BYTES, Workload
+from loadertune.model.workload import PAGE_BYTES, SMALL_TENSOR_BYTES, Workload
 
 HOW_TO_LIFT = {
     "out-of-memory": "",
     "shared-memory-limit": "docker run --shm-size=8g ...  # or: mount -o remount,size=8G /dev/shm",
     "descriptor-limit": "ulimit -n 65536",
 }
-_PAGE = 4096
 _WORKER_BYTES = 16 << 20
 _PRIVATE_SHARE_OF_IMPORTS = 0.65
 _PAGES_COPIED_BY_A_SAMPLE = 8
@@ -38,7 +37,9 @@ def footprint(
     )
     by_value = batch.small_tensors if "by-value" in settings.remedies else 0
     shared_tensors = batch.tensors - by_value
-    shared = queued * (max(0, batch.shared_bytes - by_value * SMALL_TENSOR_BYTES) + shared_tensors * _PAGE)
+    shared = queued * (
+        max(0, batch.shared_bytes - by_value * SMALL_TENSOR_BYTES) + shared_tensors * PAGE_BYTES
+    )
     shared += workers * min(
         batch.shared_bytes, by_value * SMALL_TENSOR_BYTES
     )  # collated there, then copied out
@@ -61,7 +62,7 @@ def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -
     samples = workload.batches * (workload.batch_size or 1) / workers
     samples *= workload.epochs if settings.persistent_workers else 1
     if settings.multiprocessing_context == "fork":
-        growth = min(home.python_objects, samples * _PAGES_COPIED_BY_A_SAMPLE * _PAGE)  # copied on read
+        growth = min(home.python_objects, samples * _PAGES_COPIED_BY_A_SAMPLE * PAGE_BYTES)  # copied on read
         own = 0.0
     else:
         growth = 0

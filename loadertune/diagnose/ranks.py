@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from loadertune.diagnose import streams
+from loadertune.diagnose import hazards, streams
+from loadertune.diagnose.repetition import IMPROBABLE, surprise
 from loadertune.model.finding import Ban, Finding
 from loadertune.model.machine import Node
 from loadertune.model.reading import Pass, Reading
@@ -51,32 +52,43 @@ def _interleaved(passes: tuple[Pass, ...]) -> Pass:
     return replace(passes[0], samples=samples, complete=all(seen.complete for seen in passes))
 
 
-def _shares_overlap(reading: Reading, reference: Reading) -> bool:
-    if not reading.passes:
-        return False
-    own = reading.passes[0].samples
+def _overlapping_fields(reading: Reading, reference: Reading) -> list[str]:
+    """Those in which rank 0's samples are another rank's too: all of them, or all that are not random."""
+    own = reading.passes[0].samples if reading.passes else []
     everything = [field for field in own[0].values if field not in reading.opaque] if own else []
-    for fields, peer in itertools.product((streams.stable_fields(reference), everything), reading.peers):
+    for fields, peer in itertools.product((everything, streams.stable_fields(reference)), reading.peers):
         ours, theirs = (
-            Counter(tuple(map(sample.values.get, fields)) for sample in samples)
+            [tuple(map(sample.values.get, fields)) for sample in samples]
             for samples in (own, peer.passes[0].samples)
         )
         # Samples that are naturally equal repeat within a rank too.
-        shared, repeats = len(ours.keys() & theirs.keys()), len(own) - len(ours)
-        if shared > 4 * repeats + _BEYOND_PADDING or (ours == theirs and len(ours) > 3 + repeats):
-            return True
-    return False
+        distinct = set(ours)
+        shared, repeats = len(distinct & set(theirs)), len(ours) - len(distinct)
+        if shared > 4 * repeats + _BEYOND_PADDING or (
+            Counter(ours) == Counter(theirs) and shared > 3 + repeats
+        ):
+            return fields
+        pairs = list(zip(ours, theirs, strict=False))
+        in_step = reading.settings.num_workers < 2 and all(one == other for one, other in pairs)
+        if in_step and surprise([hash(one) for one, _ in pairs]) > IMPROBABLE:
+            return fields
+    return []
 
 
 def of_reference(reference: Reading, workload: Workload) -> Iterator[Finding]:
     """No setting cures these, so they rule none out."""
     if not (workload.stream and reference.peers and reference.passes):
         return
-    if _shares_overlap(reference, reference):
+    if fields := _overlapping_fields(reference, reference):
         message = (
             "The ranks read the same samples, so an epoch trains on each of them several times. `__iter__`"
             " does not give each rank a share of its own."
         )
+        if len(fields) < len(reference.passes[0].samples[0].values):
+            message = (
+                f"The ranks' samples agree in {hazards.names(fields)}, and differ only where they are random."
+                " Unless those values repeat by design, `__iter__` does not give each rank its own share."
+            )
         yield Finding("unsplit-between-ranks", message, "problem", _SPLITTING)
     passes = [one.passes[0] for one in (reference, *reference.peers)]
     counts = [workload.batches_in(len(seen.samples)) for seen in passes]
@@ -85,7 +97,7 @@ def of_reference(reference: Reading, workload: Workload) -> Iterator[Finding]:
 
 
 def overlap_from_workers(reading: Reading, reference: Reading) -> Finding | None:
-    if not _shares_overlap(reading, reference) or _shares_overlap(reference, reference):
+    if not _overlapping_fields(reading, reference) or _overlapping_fields(reference, reference):
         return None
     if reading.settings.multiprocessing_context in PICKLING:
         return worker_lost_rank("the ranks read the same samples")

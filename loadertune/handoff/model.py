@@ -7,6 +7,7 @@ from loadertune.model.machine import Machine
 from loadertune.model.options import Options
 
 HANDOFF_SCHEMA = 1
+TENSOR_OVERHEAD = 1024  # bytes that a waiting tensor takes beside its data
 
 Way = Literal[
     "queue", "shared-whole", "shared-slices", "bounded", "simple", "arrays", "by-value", "file-system", "ring"
@@ -47,6 +48,10 @@ class Batch:
     @property
     def bytes(self) -> int:
         return sum(self.sizes) + self.other_bytes
+
+    @property
+    def held_bytes(self) -> int:
+        return self.bytes + len(self.sizes) * TENSOR_OVERHEAD
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,7 @@ class Backlog:
     delivered: float  # batches a second
     growth: float  # batches a second; 0 where it stayed short
     wait_seconds: float  # of the last batches, on top of their transfer
+    capped: bool = False  # too few batches fit to see it grow
 
 
 @dataclass(frozen=True)

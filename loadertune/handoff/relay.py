@@ -182,11 +182,11 @@ class Relay:
             waits.append(read - label.made)
             reads.append(read)
             backlog = sum(self._control.made) - self._received
-        grew = backlog > self._depth or backlog >= full > 0
         bounded = request.contender.way in ("bounded", "ring")
         return Backlog(
             delivered=(self._received - before - 1) / (reads[-1] - reads[1]),
-            growth=backlog / (reads[-1] - began) if grew and not bounded else 0.0,
+            growth=backlog / (reads[-1] - began) if backlog > self._depth and not bounded else 0.0,
+            capped=full <= self._depth and not bounded,
             wait_seconds=max(0.0, statistics.median(waits[-5:]) - statistics.median(timing.transfers)),
         )
 

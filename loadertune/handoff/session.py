@@ -12,6 +12,7 @@ from typing import get_args
 from loadertune.errors import LoadertuneError
 from loadertune.handoff.model import (
     HANDOFF_SCHEMA,
+    Batch,
     Contender,
     DeviceCopies,
     Handoff,
@@ -29,7 +30,7 @@ from loadertune.model.machine import Machine
 from loadertune.model.messages import Refused
 from loadertune.model.trial import Failure
 from loadertune.model.units import format_bytes
-from loadertune.model.workload import SMALL_TENSOR_BYTES
+from loadertune.model.workload import PAGE_BYTES, SMALL_TENSOR_BYTES
 from loadertune.runner.crew import LocalCrew
 from loadertune.runner.output import Echo
 from loadertune.runner.watchdog import Patience
@@ -43,7 +44,6 @@ _PHASE_SHARE = 0.008  # of the budget
 _USUAL_CAP = 2 << 30
 _MOST_IN_FLIGHT = 4096
 _PRODUCER_BYTES = 64 << 20
-_PAGE = 4096
 _SHARING_ONLY: tuple[Way, ...] = ("shared-whole", "shared-slices")  # otherwise they are a plain Queue
 
 
@@ -64,15 +64,16 @@ def measure(question: Question, announce: Callable[[str], None], echo: Echo | No
         return session.result
 
 
-def most_in_flight(way: Way, sizes: tuple[int, ...], machine: Machine, cap: int) -> tuple[int, str]:
+def most_in_flight(way: Way, batch: Batch, machine: Machine, cap: int) -> tuple[int, str]:
     """How many batches the backlog may hold, and what limits that."""
+    sizes = batch.sizes
     by_value = [
         size for size in sizes if way == "arrays" or (way == "by-value" and size <= SMALL_TENSOR_BYTES)
     ]
     shared = len(sizes) - len(by_value)
-    limits = {"--max-memory": min(_MOST_IN_FLIGHT, cap // sum(sizes))}
+    limits = {"--max-memory": min(_MOST_IN_FLIGHT, cap // batch.held_bytes)}
     if shared and machine.shared_memory_free is not None:
-        size = sum(sizes) - sum(by_value) + shared * _PAGE
+        size = sum(sizes) - sum(by_value) + shared * PAGE_BYTES
         limits["shared memory (--shm-size)"] = int(0.8 * machine.shared_memory_free / size) - 1
     if (
         shared
@@ -167,7 +168,7 @@ class _Session:
 
     def _time(self, contender: Contender) -> Timing:
         question = self._question
-        most, limit = most_in_flight(contender.way, self.result.batch.sizes, self.result.machine, self._cap)
+        most, limit = most_in_flight(contender.way, self.result.batch, self.result.machine, self._cap)
         if reason := self._obstacle(contender) or (f"too little {limit}" if most < 1 else None):
             return Timing(contender, not_measured=reason)
         self._announce(f"Running {name_of(contender)}")

@@ -152,7 +152,9 @@ def _throughput(handoff: Handoff) -> Iterator[Row]:
         if not backlogs:
             return [sustained, "-", "-", "-"]
         delivered = format_number(statistics.fmean(backlog.delivered for backlog in backlogs))
-        growth = statistics.fmean(backlog.growth for backlog in backlogs) * handoff.batch.bytes
+        growth = statistics.fmean(backlog.growth for backlog in backlogs) * handoff.batch.held_bytes
+        if not growth and any(backlog.capped for backlog in backlogs):
+            return [sustained, delivered, "at the cap", "-"]
         if not growth:
             return [sustained, delivered, "bounded" if way in ("bounded", "ring") else "no", "-"]
         # A SimpleQueue has no buffer but its pipe, and put() blocks once that is full.
@@ -181,7 +183,8 @@ def _placement(handoff: Handoff) -> Iterator[str]:
         for name, variant in variants.items():
             rates = [_sustained(handoff, Contender(way, variant.threads, variant.placement)) for way in ways]
             cells = [format_number(rate) if rate else "-" for rate in rates]
-            yield name, cells if any(rates) else _row(handoff, variant, lambda _: [])[1]
+            why_not = _row(handoff, variant, lambda _: [])[1]
+            yield name, cells if any(rates) or not why_not else why_not
 
     yield _table(
         "   Sustained, by the producers' threads and affinity", [_NAMES[way] for way in ways], rows()

@@ -78,12 +78,12 @@ class Builder:
         findings = list(found.findings)
         for source in (options.target, options.collate_fn):
             findings += parcel.findings_of(source) if isinstance(source, Parcel) else []
-        if options.ranks > 1 and order.reads_everything(loader):
-            if is_own and not found.for_lightning:
-                findings.append(_NO_DISTRIBUTED_SAMPLER)
-            else:
-                shares: Any = DistributedSampler(loader.dataset, shuffle=order.is_shuffled(loader))
-                loader = internals.with_sampler(loader, shares)
+        unsplit = options.ranks > 1 and order.reads_everything(loader)
+        if adds_sampler := unsplit and (found.for_lightning or not is_own):
+            shares: Any = DistributedSampler(loader.dataset, shuffle=order.is_shuffled(loader))
+            loader = internals.with_sampler(loader, shares)
+        elif unsplit:
+            findings.append(_NO_DISTRIBUTED_SAMPLER)
         residence = self._residence(loader)
         accelerator = find_accelerator() if self._request.can_pin else None
         workload = replace(
@@ -94,6 +94,7 @@ class Builder:
             import_seconds=self._import_seconds,
             build_seconds=build_seconds,
             site=found.site,
+            sampler_added=adds_sampler,
             trainer_keywords=frameworks.trainer_keywords() if found.for_trainer else (),
         )
         return Subject(loader, workload, accelerator, tuple(findings))

@@ -156,7 +156,8 @@ class TrialRun:
                 wants_usage = False
                 host_cpu = time.process_time() - host_began - window.batches * self._step.cpu_seconds
                 cpu = max(0.0, host_cpu), max(0.0, cpu_seconds_of(beat.workers) - workers_began)
-                self._usage = Usage(*self._memory(beat.workers), *cpu, window.batches, seconds - start)
+                own_seconds = seconds - start - self._peers.waited_seconds
+                self._usage = Usage(*self._memory(beat.workers), *cpu, window.batches, own_seconds)
                 clock.rewind_to(seconds)
             if self._enough and not self._issued:  # a subclass that ignores its sampler
                 self._cut_short = True

@@ -12,7 +12,6 @@ from loadertune.model.target import Script
 from loadertune.model.workload import Workload
 
 GREETING = b"\nloadertune host\n"  # whatever Python printed while starting comes before this
-JOURNAL = "files.jsonl"  # in the run's folder: ["written" or "kept", path] for each file a script touches
 _LENGTH = struct.Struct("!Q")
 
 
@@ -79,9 +78,9 @@ class Read:
     snippet: str
     epochs: tuple[int, ...]  # one pass for each, after set_epoch
     seconds: float  # for a pass
+    most_samples: int
     is_reference: bool = False
     whole_seconds: float = 0.0  # for a stream's first pass, to see it end
-    most_samples: int = 50_000
     pose_among: int | None = None  # the one worker claims to be one of this many
     start_seconds: float = 0.0  # allowed on top for a posing worker to start
     end_by_posing: int | None = None  # reach the end of a long stream by reading that worker's empty share

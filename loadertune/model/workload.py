@@ -7,6 +7,7 @@ from typing import Literal
 from loadertune.model.settings import Context, Settings
 
 SMALL_TENSOR_BYTES = 65536
+PAGE_BYTES = 4096  # the least that a shared tensor takes
 ASSUMED_BATCHES = 1000
 
 # Ways to hold a worker to one thread. The OpenBLAS names are what NumPy's wheels have exported.
@@ -96,6 +97,7 @@ class Workload:
     lightning: Lightning | None = None  # the package whose worker seeding a remedy must keep
     interactive: bool = False  # the snippet goes into a notebook, which workers cannot import
     ranks: int = 1
+    sampler_added: bool = False  # a DistributedSampler, to split the dataset between them
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batches < 1:

@@ -21,12 +21,14 @@ def nodes(described: list[tuple[str, Node]]) -> tuple[Node, ...]:
 
 
 def answer(answers: list[Any]) -> object:
-    failures = [(rank, found) for rank, one in enumerate(answers) if (found := _failure_in(one))]
+    failures = [(rank, found) for rank, one in enumerate(answers) if (found := failure_in(one))]
     if failures:
-        # A rank whose peer has died fails too, and says less.
-        rank, failure = min(failures, key=lambda pair: "gloo" in pair[1].message.lower())
-        everywhere = len(failures) == len(answers) and len({found.message for _, found in failures}) == 1
-        return failure if everywhere else replace(failure, message=f"{failure.message} (on rank {rank})")
+        rank, failure = min(failures, key=lambda pair: _is_only_an_echo(pair[1]))
+        if len(failures) < len(answers) or len({found.message for _, found in failures}) > 1:
+            failure = replace(failure, message=f"{failure.message} (on rank {rank})")
+            if isinstance(failure, Failure) and failure.traceback:
+                failure = replace(failure, traceback=f"On rank {rank}:\n{failure.traceback}")
+        return replace(answers[rank], failure=failure) if isinstance(answers[rank], Reading) else failure
     first = answers[0]
     if isinstance(first, Built):
         return _built(answers)
@@ -37,7 +39,12 @@ def answer(answers: list[Any]) -> object:
     return first
 
 
-def _failure_in(one: object) -> Failure | Refused | None:
+def _is_only_an_echo(failure: Failure | Refused) -> bool:
+    """A rank whose peer has failed fails too, and says less."""
+    return "gloo" in failure.message.lower() or getattr(failure, "code", None) in ("hang", "out-of-time")
+
+
+def failure_in(one: object) -> Failure | Refused | None:
     return one if isinstance(one, Failure | Refused) else getattr(one, "failure", None)
 
 

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from loadertune.model.machine import Like, Node
-from loadertune.model.messages import Build, Measure, Refused
+from loadertune.model.messages import Build, Measure, Read
 from loadertune.model.settings import Context
-from loadertune.model.trial import Failure, Trial
 from loadertune.ranks import merging
 from loadertune.ranks.group import Group, node_of_this_rank
 from loadertune.runner.crew import LocalCrew, RankLost
@@ -21,6 +20,7 @@ from loadertune.runner.output import Echo
 from loadertune.runner.watchdog import Patience
 
 _TICK_SECONDS = 0.25
+_GRACE_TICKS = 16
 
 
 class Member:
@@ -50,30 +50,28 @@ class Member:
         """Every rank's answer, or None from those that were cut off by another's failure."""
         host = self.hosts[number]
         asked = self._asking.submit(host.ask, request, Patience(time.monotonic() + seconds, batch_seconds))
+        # After a failed build or trial, the others wait in a collective for ever. A read seldom has one.
+        grace = 0 if isinstance(request, Build | Measure) else _GRACE_TICKS
         while True:
             futures.wait([asked], _TICK_SECONDS)
             done = asked.done()
             answer = asked.result() if done else None
-            stranded = done and (not host.alive or _strands_the_others(request, answer))
-            words = self._group.exchange((done, stranded, self._group.wants_to_stop()))
-            all_done, any_stranded, interrupted = (
-                f(w[i] for w in words) for i, f in enumerate((all, any, any))
+            word = (
+                done,
+                bool(merging.failure_in(answer)),
+                done and not host.alive,
+                self._group.wants_to_stop(),
             )
-            if any_stranded or interrupted:
+            dones, failed, dead, interrupted = zip(*self._group.exchange(word), strict=True)
+            grace -= any(failed)
+            spoiled = any(dead) or (grace < 0 and not (all(dones) and isinstance(request, Read)))
+            if spoiled or any(interrupted):
                 host.stop()  # hosts share a process group, so they are replaced together
                 futures.wait([asked])
-            if interrupted:
+            if any(interrupted):
                 raise KeyboardInterrupt
-            if all_done or any_stranded:
+            if spoiled or all(dones):
                 return self._group.collect(answer)
-
-
-def _strands_the_others(request: object, answer: object) -> bool:
-    """They would wait for this host in a collective that it will never join."""
-    failed = isinstance(answer, Failure | Refused) or (
-        isinstance(answer, Trial) and answer.failure is not None
-    )
-    return failed and isinstance(request, Build | Measure)
 
 
 class Team:

@@ -74,9 +74,11 @@ def where_to_paste(result: Result) -> str | None:
     )
     if result.recommendation.settings == result.baseline.settings:
         return f"{built} It needs no change."
-    if site.arguments:
-        return f"{built} Replace {listed(site.arguments)} there with **loader_kwargs."
-    return f"{built} Add **loader_kwargs there."
+    named = [argument for argument in site.arguments if not argument.startswith("**")]
+    what = f"Replace {listed(named)} there with **loader_kwargs." if named else "Add **loader_kwargs there."
+    if spread := [argument for argument in site.arguments if argument.startswith("**")]:
+        what += f" Keep {listed(spread)}, less any of the arguments that the snippet's comment names."
+    return f"{built} {what}"
 
 
 NODE_COLUMNS = ("Ranks", "Cores", "Free", "Batch alone", "Waits")
@@ -208,7 +210,8 @@ def assumptions(result: Result) -> str:
         f" (--batches) {size}, and {step} (--step-time)."
     )
     if workload.ranks > 1:
-        text += f" Batches, workers and memory are for each of {workload.ranks} ranks (--ranks)."
+        text += f" Batches, workers and memory are for each of {workload.ranks} ranks (--ranks)"
+        text += ", split by a DistributedSampler." if workload.sampler_added else "."
     return text
 
 

@@ -16,6 +16,7 @@ from loadertune.runner.pool import HostPool
 from loadertune.tuning.bench import LiveBench
 
 _MANY_WORKERS = 1_000_000
+_FEWEST_SAMPLES, _MOST_SAMPLES = 500, 50_000  # of a stream
 _SLOWEST_GROUP = 4  # samples that a check fetches at once
 
 
@@ -179,6 +180,8 @@ class Checks:
         return lacks_epochs or bool(data.judge(reading, self.evidence, self._bench.workload))
 
     def _request(self, settings: Settings, epochs: tuple[int, ...], **extra: Any) -> Read:
+        # Rank 0 judges what all ranks read, while they wait for it.
+        extra["most_samples"] = max(_FEWEST_SAMPLES, _MOST_SAMPLES // self._bench.workload.ranks)
         return Read(
             settings, snippet_for_hosts(settings, self._bench.workload), epochs, self._glance, **extra
         )

@@ -1,7 +1,7 @@
 """`loadertune run`: a first look at the script, the tuning, and the files that it touched."""
 
+import contextlib
 import itertools
-import json
 import os
 import time
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from loadertune.errors import LoadertuneError
 from loadertune.model.finding import Finding
-from loadertune.model.messages import JOURNAL, Refused, Scout
+from loadertune.model.messages import Refused, Scout
 from loadertune.model.options import Options
 from loadertune.model.privacy import scrub, secrets_of
 from loadertune.model.result import Result
@@ -19,6 +19,7 @@ from loadertune.model.trial import Failure
 from loadertune.model.units import listed
 from loadertune.runner.crew import LocalCrew
 from loadertune.runner.watchdog import Patience
+from loadertune.system import journal
 from loadertune.tuning import pipeline
 from loadertune.tuning.bench import Listener
 
@@ -57,10 +58,15 @@ def scout(script: Script, listener: Listener, crew: LocalCrew) -> Training:
 
 
 def _files(script: Script, options: Options, folder: Path) -> Iterator[Finding]:
-    journal = folder / JOURNAL
-    entries = [json.loads(line) for line in journal.read_text().splitlines()] if journal.exists() else []
+    entries = journal.read(folder)
+    for path in sorted((path for what, path in entries if what == "folder"), reverse=True):
+        with contextlib.suppress(OSError):
+            os.rmdir(path)  # only if it is still empty: the real run may insist on making it
     written = {path for what, path in entries if what == "written" and os.path.isfile(path)}
-    written |= set(_changed_since(script.began))  # by native code, or by child processes
+    # By native code, or by child processes:
+    written |= {
+        path for path in _changed_since(script.began) if not Path(path).is_relative_to(folder.resolve())
+    }
     written -= {str(options.study.resolve())} if options.study else set()
     kept = {path for what, path in entries if what == "kept"}
     here = os.path.join(os.path.realpath(os.curdir), "")
@@ -85,7 +91,7 @@ def _changed_since(began: float) -> Iterator[str]:
                     status = entry.stat(follow_symlinks=False)
                     if entry.is_dir(follow_symlinks=False):
                         folders += [] if entry.name.startswith((".", "__pycache__")) else [entry.path]
-                    elif status.st_mtime >= began and not any(
+                    elif began <= status.st_mtime <= time.time() and not any(
                         os.path.samestat(status, o) for o in own_output
                     ):
                         yield entry.path

@@ -90,3 +90,12 @@ class AsksLate(Dealt):
     def share(self):
         self.place = rank_or_zero()
         return super().share()
+
+
+class BrokenOnRankOne(Dealt):
+    def __iter__(self):
+        if self.place[0] == 1:
+            raise FileNotFoundError("shard 1")
+        if not get_worker_info():
+            dist.barrier()
+        yield from super().__iter__()

@@ -33,9 +33,11 @@ class Interception:
     def __init__(self, script: Script, channel: Channel) -> None:
         self.script, self.channel, self.folder = script, channel, os.getcwd()
         self.loaders = Loaders(self.folder)
-        self.live: Sighting | None = None  # the loader that gave the last batch
+        self._recent: dict[
+            int, tuple[bool, bool]
+        ] = {}  # oldest first: read with gradients, and not yet ended
         self.exit_handler: str | None = None  # one that spawned workers would run too
-        self.protection = Protection(channel.folder, channel.run_folder, script.began, self._about_to)
+        self.protection = Protection(channel.folder, script.began, self._about_to, self._save)
         self._alarm = channel.folder / "alarm"
         self._launches = launches.Launches(self._alarm, self._launching)
         self._pid = os.getpid()
@@ -43,14 +45,23 @@ class Interception:
         self._hooks = contextlib.ExitStack()
         self._leaving = threading.Lock()
 
+    @property
+    def live(self) -> Sighting | None:
+        """The loader that gave the last batch, but for a validation pass in the middle of a step."""
+        number = max(reversed(self._recent), key=lambda number: self._recent[number], default=0)
+        return self.loaders.all[number - 1] if number else None
+
     def starting(self, sighting: Sighting, loader: internals.Loader) -> None:
         """An epoch begins. No worker has started yet."""
 
     def fetching(self, sighting: Sighting, iterator: Any, fetch: Callable[[], Any]) -> Any:
         return fetch()
 
-    def learning(self, optimizer_steps: bool) -> None:
-        """A backward pass or an optimizer step is about to run."""
+    def learning(self, optimizer: object | None) -> None:
+        """An optimizer is about to step; or with None, a backward pass to run."""
+
+    def saving(self) -> None:
+        """A new checkpoint is about to be written."""
 
     def ending(self) -> None:
         """The script goes no further. If this returns, it is refused."""
@@ -141,8 +152,10 @@ class Interception:
         self.protection.install()
         self._launches.install()
         self._hooks.callback(internals.hook_iterators(self._start, self._fetch))
-        self._hooks.callback(register_optimizer_step_pre_hook(lambda *_: self._learn(True)).remove)
-        self._before(torch.autograd, "backward", lambda *_, **__: self._learn(False))
+        self._hooks.callback(
+            register_optimizer_step_pre_hook(lambda optimizer, *_: self._learn(optimizer)).remove
+        )
+        self._before(torch.autograd, "backward", lambda *_, **__: self._learn(None))
         self._before(DataLoader, "__setattr__", self._set)
         self._before(atexit, "register", self._register)
 
@@ -184,13 +197,23 @@ class Interception:
         sighting = self._iterators.get(iterator)
         if sighting is None or os.getpid() != self._pid:
             return fetch()
-        batch = self.fetching(sighting, iterator, fetch)
-        self.live = sighting
+        try:
+            batch = self.fetching(sighting, iterator, fetch)
+        except StopIteration:
+            if sighting.number in self._recent:
+                self._recent[sighting.number] = self._recent[sighting.number][0], False
+            raise
+        self._recent.pop(sighting.number, None)
+        self._recent[sighting.number] = torch.is_grad_enabled(), True
         return batch
 
-    def _learn(self, optimizer_steps: bool) -> None:
+    def _learn(self, optimizer: object | None) -> None:
         if os.getpid() == self._pid:
-            self.learning(optimizer_steps)
+            self.learning(optimizer)
+
+    def _save(self) -> None:
+        if os.getpid() == self._pid:
+            self.saving()
 
 
 def start_method_of(loader: internals.Loader) -> str:

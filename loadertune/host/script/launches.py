@@ -44,11 +44,18 @@ class Launches:
         internals.stop_calling_in_spawned_children(_watch_child)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._active and event in _COMMANDS:
-            command, environment = (None if place is None else arguments[place] for place in _COMMANDS[event])
-            parts = command if isinstance(command, list | tuple) else [command or ""]
-            if reason := _why_it_trains([os.fsdecode(part) for part in parts], environment or {}):
+        if self._active and (command := command_of(event, arguments)):
+            place = _COMMANDS[event][1]
+            if reason := _why_it_trains(command, (place and arguments[place]) or {}):
                 self._stop(reason)
+
+
+def command_of(event: str, arguments: tuple[Any, ...]) -> list[str]:
+    """The words of the program that an audit event starts, if it starts one."""
+    command = arguments[_COMMANDS[event][0]] if event in _COMMANDS else None
+    return [
+        os.fsdecode(part) for part in (command if isinstance(command, list | tuple) else [command]) if part
+    ]
 
 
 def _why_it_trains(parts: list[str], environment: Any) -> str | None:

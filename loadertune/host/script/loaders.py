@@ -23,11 +23,14 @@ class Sighting:
     dataset_id: int
     for_trainer: bool
     loader: "weakref.ref[Loader]"
+    built_each_epoch: bool
     iterations: int = 0
     gaps: list[Gap] = field(default_factory=list)
 
     def __str__(self) -> str:
-        return f"{self.number} at {self.site.place} ({self.dataset})"
+        loader = self.loader()
+        shuffled = ", shuffled" if loader is not None and order.is_shuffled(loader) else ""
+        return f"{self.number} at {self.site.place} ({self.dataset}{shuffled})"
 
     def looks_like_training(self) -> bool:
         loader = self.loader()
@@ -64,13 +67,24 @@ class Loaders:
         maker = source.package_of(callers[0]) if callers else ""
         if maker in _REBUILDERS:  # it stands for the loader that the framework was handed
             datasets = id(dataset), id(getattr(dataset, "dataset", None))
-            if original := next((seen for seen in reversed(self.all) if seen.dataset_id in datasets), None):
+            same = [seen for seen in reversed(self.all) if seen.dataset_id in datasets]
+            held = (value for frame in callers for value in list(frame.f_locals.values()))
+            handed = (seen for value in held for seen in same if seen.loader() is value is not None)
+            if original := next(handed, same[0] if same else None):
                 return original
         stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in callers if source.is_theirs(frame)]
         for_trainer = maker == "transformers"
         site = source.site_of(stack, for_trainer, self._folder)
         name = type(dataset).__name__
         self.all.append(
-            Sighting(len(self.all) + 1, site, name, id(dataset), for_trainer, weakref.ref(loader))
+            Sighting(
+                len(self.all) + 1,
+                site,
+                name,
+                id(dataset),
+                for_trainer,
+                weakref.ref(loader),
+                source.in_epoch_loop(stack),
+            )
         )
         return self.all[-1]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 import torch
@@ -19,6 +19,7 @@ from loadertune.model.target import Script, Training
 from loadertune.system.processes import gone_is_fine
 
 _LONGEST_PAUSE = 2.0
+_MOST_UPDATES_A_BATCH = 32  # past this, the script trains on batches that it has stored
 
 
 class Scouting(Interception):
@@ -27,16 +28,18 @@ class Scouting(Interception):
         self._training: Sighting | None = None
         self._stop_at = 0, 0
         self._why = ""
-        self._obstacle: Finding | None = None
+        self._findings: list[Finding] = []
         self._open: dict[int, tuple[float, float, int]] = {}  # by loader: the clocks as its last batch came
         self._loading = self._loading_cpu = 0.0  # taken off those clocks
-        self._optimizer_steps = 0
+        self._updates: list[int | None] = []  # each optimizer that stepped, and None for each backward pass
+        self._updates_at_last_batch = 0
+        self._fetches = 0  # of the training loader's current pass
         self._paused: list[psutil.Process] = []
         self._paused_until = 0.0
 
     def _choose(self, sighting: Sighting, reached: Sighting, why: str) -> None:
         self._training, self._stop_at, self._why = sighting, (reached.number, reached.iterations), why
-        self._obstacle = self._against_spawning(sighting)
+        self._findings = list(filter(None, (self._against_spawning(sighting), _against_persisting(sighting))))
         if not self.script.measures_step or sighting is not reached:
             self.ending()
 
@@ -47,12 +50,16 @@ class Scouting(Interception):
         )
 
     def starting(self, sighting: Sighting, loader: internals.Loader) -> None:
-        self._open.pop(sighting.number, None)
+        self._close_gap(sighting)
+        if sighting is self._training and self._fetches > 1:
+            self.ending()  # the script broke its epoch off
+        if sighting is self._training:
+            self._fetches = 0
         named = self._named()
         if named and not self._training and (named is sighting or not self.script.measures_step):
             self._choose(named, sighting, "as --loader asks")
 
-    def learning(self, optimizer_steps: bool) -> None:
+    def learning(self, optimizer: object | None) -> None:
         if self.live and not self._training:
             if not self.script.loader:
                 self._choose(self.live, self.live, "which was live as the model learned")
@@ -60,7 +67,14 @@ class Scouting(Interception):
                 self._choose(named, self.live, "as --loader asks")
             else:
                 self.refuse(f"began to train with no --loader {self.script.loader}.{self.choices()}")
-        self._optimizer_steps += optimizer_steps
+        self._updates.append(None if optimizer is None else id(optimizer))
+        if self._training and len(self._updates) - self._updates_at_last_batch > _MOST_UPDATES_A_BATCH:
+            self._open.clear()
+            self.ending()
+
+    def saving(self) -> None:
+        if self._training and self._training.gaps:  # a real run might resume from it
+            self.ending()
 
     def fetching(self, sighting: Sighting, iterator: Any, fetch: Callable[[], Any]) -> Any:
         if not self.script.measures_step and self._is_best_guess(sighting):
@@ -79,7 +93,9 @@ class Scouting(Interception):
                 self.ending()  # what follows an epoch is validation and checkpoints
             raise
         if sighting is self._training:
-            self._pause(iterator, sighting)
+            self._fetches, self._updates_at_last_batch = self._fetches + 1, len(self._updates)
+            if self._fetches > 1:  # next(iter(loader)) would wait for its paused workers to exit
+                self._pause(iterator, sighting)
         self._loading += time.perf_counter() - began
         self._loading_cpu += time.process_time() - cpu_began
         self._open[sighting.number] = self._clocks()
@@ -93,7 +109,7 @@ class Scouting(Interception):
         return (
             time.perf_counter() - self._loading,
             time.process_time() - self._loading_cpu,
-            self._optimizer_steps,
+            len(self._updates),
         )
 
     def _close_gap(self, sighting: Sighting) -> None:
@@ -101,11 +117,10 @@ class Scouting(Interception):
             cpu_seconds = self._clocks()[1]
             if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
                 torch.cuda.synchronize()  # or the step would hide in the wait for the next batch
-            seconds, _, optimizer_steps = self._clocks()
-            gap = steps.Gap(
-                max(0, seconds - opened[0]), max(0, cpu_seconds - opened[1]), optimizer_steps > opened[2]
+            seconds, stepped = self._clocks()[0], frozenset(filter(None, self._updates[opened[2] :]))
+            sighting.gaps.append(
+                steps.Gap(max(0, seconds - opened[0]), max(0, cpu_seconds - opened[1]), stepped)
             )
-            sighting.gaps.append(gap)
 
     def _pause(self, iterator: Any, sighting: Sighting) -> None:
         """So that the step is timed with the cores to itself. Trials then show what workers take from it."""
@@ -131,8 +146,8 @@ class Scouting(Interception):
             return
         if not training.gaps:
             self._close_gap(training)
-        findings = [self._obstacle] if self._obstacle else []
-        if len(self.loaders.all) > 1:
+        findings = list(self._findings)
+        if len(self.loaders.all) > 1 or not self.script.measures_step:
             message = (
                 f"Loaders seen: {self.seen()}. Tuned {training.number}, {self._why}; --loader picks another."
             )
@@ -159,6 +174,17 @@ class Scouting(Interception):
         return Finding("no-main-guard", message, fix=fix, bans=(Ban(contexts=PICKLING),))
 
 
+def _against_persisting(sighting: Sighting) -> Finding | None:
+    loader = sighting.loader()
+    if not sighting.built_each_epoch or (loader and loader.persistent_workers):
+        return None
+    message = (
+        f"The loader at {sighting.site.place} is built anew each epoch, so its workers cannot persist. Build"
+        " it before the loop to save their starts."
+    )
+    return Finding("loader-rebuilt", message, bans=(Ban(persistent=True),))
+
+
 class Returning(Interception):
     def __init__(self, script: Script, channel: Channel, serve: Callable[[Found], None]) -> None:
         super().__init__(script, channel)
@@ -170,12 +196,16 @@ class Returning(Interception):
         if sighting.number == number and sighting.iterations >= iteration:
             self._take(self.loaders.all[self._training.number - 1])
 
-    def learning(self, optimizer_steps: bool) -> None:
+    def learning(self, optimizer: object | None) -> None:
         """This run took another path than the first, perhaps because of what that one wrote."""
         if self.live and not self.script.loader:
             self._take(self.live)
         if self.live:
             self.refuse(f"was stopped: it would train again before it reached --loader {self.script.loader}.")
+
+    def refuse(self, what: str, see_output: bool = False, may_end: bool = True) -> NoReturn:
+        again = "\nIts set-up ran well the first time. If that run's files are in its way, let it reuse them."
+        super().refuse(what + again, see_output, may_end)
 
     def _take(self, sighting: Sighting) -> None:
         if (loader := sighting.loader()) is None:

@@ -66,6 +66,19 @@ def runs_again_in_workers() -> bool:
     )
 
 
+def in_epoch_loop(stack: list[tuple[str, int]]) -> bool:
+    """By the loop's own words: one over folds or seeds still reuses its loader for many epochs."""
+    for filename, line in stack:
+        for node in _nodes(filename):
+            if isinstance(node, ast.For | ast.While) and node.body[0].lineno <= line <= (
+                node.end_lineno or 0
+            ):
+                header = (node.target, node.iter) if isinstance(node, ast.For) else (node.test,)
+                if "epoch" in " ".join(map(ast.unparse, header)).lower():
+                    return True
+    return False
+
+
 def _name_of(call: ast.Call) -> str:
     return ast.unparse(call.func).rpartition(".")[2]
 

@@ -1,9 +1,11 @@
 """The training step, from the gaps between batches. It is told the times, and reads no clock."""
 
 import statistics
+from collections import Counter
 from dataclasses import dataclass
 
 _FEWEST_CYCLES, _MOST_CYCLES = 4, 9
+_MOST_BATCHES = 256
 _ENOUGH_SECONDS, _TOO_MANY_SECONDS = 1.0, 20.0
 _LONGEST_CYCLE = 64  # batches; past this, the script has no optimizer that we can see
 
@@ -14,12 +16,14 @@ class Gap:
 
     seconds: float
     cpu_seconds: float
-    stepped: bool  # an optimizer did
+    stepped: frozenset[int] = frozenset()  # the optimizers that did
 
 
 def _cycles(gaps: list[Gap]) -> list[list[Gap]]:
     """With gradient accumulation the gaps differ, so only whole optimizer cycles count."""
-    ends = [place + 1 for place, gap in enumerate(gaps) if gap.stepped] or range(1, len(gaps) + 1)
+    counts = Counter(optimizer for gap in gaps for optimizer in gap.stepped)
+    rarest = min(counts, key=lambda optimizer: counts[optimizer], default=None)  # such as a GAN's generator
+    ends = [place + 1 for place, gap in enumerate(gaps) if rarest in gap.stepped or not counts]
     return [gaps[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
@@ -27,9 +31,10 @@ def is_enough(gaps: list[Gap]) -> bool:
     if not any(gap.stepped for gap in gaps):
         return len(gaps) >= _LONGEST_CYCLE
     cycles = _cycles(gaps)
-    warm = sum(gap.seconds for cycle in cycles[1:] for gap in cycle)
+    warm = sum(gap.seconds for gap in gaps[len(cycles[0]) :])
     return (
-        len(cycles) >= _MOST_CYCLES
+        len(gaps) >= _MOST_BATCHES
+        or len(cycles) >= _MOST_CYCLES
         or (len(cycles) >= _FEWEST_CYCLES and warm >= _ENOUGH_SECONDS)
         or warm >= _TOO_MANY_SECONDS
     )
