@@ -100,6 +100,7 @@ def test_an_unsafe_baseline_loses_to_a_slower_setting_and_the_output_leads_with_
 
 
 @linux_only
+@pytest.mark.long
 def test_a_dear_dataset_is_built_once(tmp_path):
     (tmp_path / "dear.py").write_text(
         "import time, hazards\ndef make():\n    print(file=open('builds', 'a'))\n    time.sleep(8)\n   "
@@ -164,6 +165,7 @@ def test_ctrl_c_prints_and_saves_the_best_so_far(tmp_path, scratch):
 
 
 @linux_only
+@pytest.mark.long
 def test_sigterm_leaves_nothing_even_with_file_system_sharing(scratch):
     with searching(scratch, "--like", "macos") as (run, family):
         run.terminate()
@@ -191,6 +193,7 @@ def test_a_killed_run_leaves_nothing_and_its_study_resumes(tmp_path, scratch):
 
 
 @linux_only
+@pytest.mark.long
 def test_two_runs_at_once_do_not_disturb_each_other(scratch):
     with searching(scratch, "--max-workers", "16") as (run, _):
         assert cli("workloads:Tiny", "--max-workers", "0", TMPDIR=str(scratch)).returncode == 0

@@ -1,5 +1,7 @@
 """Every hazard gets its finding and rules out what it must. Every look-alike keeps its workers."""
 
+from dataclasses import replace
+
 import pytest
 from helpers import linux_only, live
 
@@ -107,6 +109,7 @@ def test_what_only_fork_survives(target, code, name):
 
 def test_a_pool_that_hangs_under_fork_moves_on_to_another_start_method():
     with live("hazards:Pool", contexts=("fork", "forkserver")) as run:
+        run.bench.space = replace(run.bench.space, contexts=("fork", "forkserver"))  # whatever the default
         assert [finding.code for finding in surveyed(run)] == ["hang"]
         assert not run.bench.allows(Settings(1, "fork"))
         assert run.bench.allows(Settings(4, "forkserver", True))

@@ -50,7 +50,7 @@ def test_a_real_batch_goes_through_every_way(tmp_path):
     (tmp_path / "data.py").write_text(
         "import torch\nprint('noise')\nrows = [{'x': torch.ones(9999), 'y': n, 'id': 'a'} for n in range(8)]"
     )
-    arguments = "data:rows", "--batch-size", 4, "--producers", 2, "--output", "h.json"
+    arguments = "data:rows", "--batch-size", 4, "--producers", 2, "--budget", "30s", "--output", "h.json"
     done = cli("handoff", *arguments, cwd=tmp_path)
     result = read(tmp_path / "h.json")
     assert (done.returncode, sorted(result.batch.sizes)) == (0, [32, 4 * 4 * 9999])

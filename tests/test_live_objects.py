@@ -94,14 +94,20 @@ def test_a_notebook_shows_names_as_text():
 
 
 def test_a_trainer_gets_only_what_its_fields_can_say():
-    workload = Workload("t", 1, 1, trainer_keywords=("num_workers", "persistent_workers", "pin_memory"))
+    workload = Workload(
+        "t",
+        1,
+        1,
+        default_context="fork",
+        trainer_keywords=("num_workers", "persistent_workers", "pin_memory"),
+    )
     plain = Settings(4, "fork", persistent_workers=True)
     others = (
         plain.but(prefetch_factor=4),
         plain.but(multiprocessing_context="spawn"),
         plain.adding("by-value"),
     )
-    assert [workload.can_express(settings, "fork") for settings in (plain, *others)] == [
+    assert [workload.can_express(settings) for settings in (plain, *others)] == [
         True,
         False,
         False,

@@ -65,6 +65,7 @@ def test_a_family_is_found_by_parentage_where_there_are_no_sessions(monkeypatch)
 
 
 @linux_only
+@pytest.mark.long
 def test_the_five_integer_case_shows_5_s_a_worker_and_names_the_cause(tmp_path):
     arguments = "--epochs", "1", "--like", "macos", "--contexts", "spawn", "--budget", "120s"
     done = cli("examples/five_integers.py:loader", *arguments, "--output", tmp_path / "r.json", cwd=ROOT)

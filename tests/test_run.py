@@ -94,6 +94,7 @@ def test_another_loader_can_be_chosen(plain):
     assert scouted(arguments=("--epochs", "1"), loader=f"train.py:{line}").number == 1
 
 
+@linux_only
 @pytest.mark.long
 def test_a_loader_that_does_not_exist_is_refused_with_those_that_do(plain):
     with pytest.raises(

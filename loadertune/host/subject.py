@@ -143,6 +143,7 @@ def _workload_of(loader: Loader, options: Options) -> Workload:
         checkpoints=hasattr(loader, "state_dict"),
         thread_controls=thread_controls(),
         shuffle_seconds=order.shuffle_seconds(loader),
+        default_context=_default_context(options),
         lightning=frameworks.lightning_in_use(),
         interactive=any(isinstance(s, Parcel) and s.interactive for s in (target, options.collate_fn)),
         ranks=options.ranks,
@@ -193,12 +194,17 @@ def _empty(options: Options, loader: Loader | None) -> LoadertuneError:
     )
 
 
+def _default_context(options: Options) -> Context:
+    return "spawn" if options.like else cast(Context, multiprocessing.get_start_method())
+
+
 def _settings_of(loader: Loader, options: Options, accelerator: Accelerator | None) -> Settings:
     context = loader.multiprocessing_context
-    default = "spawn" if options.like else multiprocessing.get_start_method()
     return Settings(
         num_workers=loader.num_workers,
-        multiprocessing_context=cast(Context, context.get_start_method() if context else default),
+        multiprocessing_context=cast(
+            Context, context.get_start_method() if context else _default_context(options)
+        ),
         persistent_workers=loader.persistent_workers,
         pin_memory=loader.pin_memory and accelerator is not None,
         prefetch_factor=loader.prefetch_factor or DEFAULT_PREFETCH,

@@ -94,6 +94,7 @@ class Workload:
     step_batches: int = 0  # that the step was measured over; none, and it was given
     site: Site | None = None
     trainer_keywords: tuple[Keyword, ...] = ()  # those that a Hugging Face Trainer has fields for
+    default_context: Context = "spawn"  # which a script may have changed
     lightning: Lightning | None = None  # the package whose worker seeding a remedy must keep
     interactive: bool = False  # the snippet goes into a notebook, which workers cannot import
     ranks: int = 1
@@ -114,11 +115,11 @@ class Workload:
     def batches_in(self, samples: int) -> int:
         return (math.floor if self.drop_last else math.ceil)(samples / (self.batch_size or 1))
 
-    def can_express(self, settings: Settings, default_context: Context) -> bool:
+    def can_express(self, settings: Settings) -> bool:
         """A Trainer takes no worker_init_fn, and only the keywords that it has fields for."""
         if not self.trainer_keywords:
             return True
-        unsaid = Settings(1, default_context)
+        unsaid = Settings(1, self.default_context)
         changed = {name for name, value in vars(settings).items() if value != getattr(unsaid, name)}
         return not settings.num_workers or changed <= set(self.trainer_keywords)
 

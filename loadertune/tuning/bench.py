@@ -86,7 +86,7 @@ class LiveBench:
             or (settings == self.workload.baseline and not self._options.contexts)
         )
         most = self._options.max_workers
-        expressible = self.workload.can_express(settings, self.machine.default_context)
+        expressible = self.workload.can_express(settings)
         return asked_for and expressible and (most is None or settings.num_workers <= most)
 
     def allows(self, settings: Settings) -> bool:

@@ -30,6 +30,7 @@ def main():
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--token")
     options = parser.parse_args()
+    torch.multiprocessing.set_start_method("fork")  # for the closure below
     model, scale = torch.nn.Linear(4, 1), 0.5
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     validation = DataLoader(Slow(8), batch_size=8)
