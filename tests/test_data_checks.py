@@ -84,7 +84,16 @@ def surveyed(run):
     return run.bench.findings
 
 
-@pytest.mark.parametrize(("target", "code", "name", "left"), TABLE, ids=[row[0] for row in TABLE])
+def case(target, *rest):
+    """CI has time for the plain hazards, and for a disguised one of each sort."""
+    in_ci = not target.startswith("disguised") or any(
+        word in target
+        for word in ("nested", "records", "noisy=True)", "Zipped", "Sqlite", "Hdf5", "web_shards")
+    )
+    return pytest.param(target, *rest, id=target, marks=() if in_ci else pytest.mark.long)
+
+
+@pytest.mark.parametrize(("target", "code", "name", "left"), [case(*row) for row in TABLE])
 def test_known_answers(target, code, name, left, tmp_path):
     with live(target.format(folder=repr(str(tmp_path))), contexts=("fork",)) as run:
         findings = surveyed(run)
