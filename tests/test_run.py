@@ -7,6 +7,7 @@ import textwrap
 import time
 
 import pytest
+import torch
 from helpers import ROOT, cli, codes, linux_only, live, paste_into, run_script, tuned
 
 from loadertune import LoadertuneError
@@ -281,13 +282,21 @@ def test_whole_optimizer_cycles_are_averaged_after_a_warm_up():
     assert (steps.is_enough(gaps), steps.step_of(gaps)) == (True, (0.1, 2.0, 12))
 
 
-@pytest.mark.parametrize(("cores", "cpu_seconds"), [(0.0, 0.0), (0.5, 0.02), (2.0, 0.08)])
-def test_a_step_does_as_much_work_as_the_real_one(cores, cpu_seconds):
-    with contextlib.closing(Step(0.04, cores)) as step:
-        began = time.process_time()
+def test_a_step_on_one_thread_works_for_its_share_of_the_time_and_sleeps_the_rest(monkeypatch):
+    slept = []
+    monkeypatch.setattr(time, "sleep", slept.append)
+    idle, half = Step(0.08, 0.0), Step(0.08, 0.5)
+    idle.take(), half.take()
+    assert (slept, idle.cpu_seconds, half.cpu_seconds > 0.03) == ([0.08, 0.04], 0, True)
+
+
+def test_a_step_on_several_threads_is_a_fixed_number_of_parallel_operations(monkeypatch):
+    threads, usual = [], torch.get_num_threads()
+    assert (Step.products_for(0.05, 1.0), Step.products_for(0.05, 3.0) >= 1) == (0, True)
+    monkeypatch.setattr(torch, "mm", lambda *_, out: threads.append(torch.get_num_threads()))
+    with contextlib.closing(Step(0.05, 3.0, products=5)) as step:
         step.take()
-        assert time.process_time() - began >= 0.7 * cpu_seconds
-        assert step.cpu_seconds == pytest.approx(cpu_seconds)
+    assert (threads, torch.get_num_threads()) == ([3] * 5, usual)
 
 
 @pytest.mark.parametrize(

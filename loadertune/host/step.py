@@ -1,40 +1,66 @@
-"""Stands in for the training step: as much CPU work as the real one, on as many threads, then a sleep."""
+"""Stands in for the training step: as much CPU work as the real one, on as many threads, then a sleep.
 
+The work is a fixed amount, so it takes longer when workers take its cores. On several threads it is real
+torch operations, since each of those waits for its slowest thread, which is most of what workers cost it.
+"""
+
+import contextlib
 import hashlib
 import math
-import threading
+import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-_WORK = bytes(16384)  # hashing this much lets go of the GIL
+import torch
+
 _IDLE = 0.05
+_BYTES = bytes(16384)  # hashing this much lets go of the GIL, as torch's operations do
+_SIDE = 384  # a product takes about a millisecond
 
 
 class Step:
-    def __init__(self, seconds: float, cores: float) -> None:
+    def __init__(self, seconds: float, cores: float, products: int = 0) -> None:
+        self.cpu_seconds = 0.0  # summed, until its reader resets it
         self._threads = max(1, math.ceil(cores - 0.25))
         self._busy = seconds * min(1.0, cores / self._threads) if cores > _IDLE else 0.0
-        self._idle = seconds - self._busy
-        self.cpu_seconds = self._busy * self._threads
-        self._helpers = ThreadPoolExecutor(self._threads)
-        self._surplus = threading.local()
+        self._idle, self._products = seconds - self._busy, products
+        self._surplus = 0.0
+        self._usual_threads = torch.get_num_threads()
+        self._operands: list[torch.Tensor] = []
+        if self._threads > 1:
+            torch.set_num_threads(self._threads)
+            rows = _SIDE // 2 * self._threads
+            self._operands = [torch.ones(size, _SIDE, device="cpu") for size in (rows, _SIDE, rows)]
 
     def take(self) -> None:
         if self._busy:
-            others = [self._helpers.submit(self._work) for _ in range(self._threads - 1)]
-            self._work()
-            for other in others:
-                other.result()
+            began = time.process_time()
+            for _ in range(self._products):
+                self._multiply()
+            if not self._products:
+                self._spin()
+            self.cpu_seconds += time.process_time() - began
         if self._idle:
             time.sleep(self._idle)
 
-    def _work(self) -> None:
-        """A fixed amount, so that it takes longer when workers take its cores."""
-        # Carried over, because Windows counts a thread's time in 16 ms ticks.
-        end = time.thread_time() + self._busy - getattr(self._surplus, "seconds", 0.0)
+    def _multiply(self) -> float:
+        began = time.perf_counter()
+        torch.mm(self._operands[0], self._operands[1], out=self._operands[2])
+        return time.perf_counter() - began
+
+    def _spin(self) -> None:
+        end = time.thread_time() + self._busy - self._surplus
         while (now := time.thread_time()) < end:
-            hashlib.sha256(_WORK)
-        self._surplus.seconds = now - end
+            hashlib.sha256(_BYTES)
+        self._surplus = now - end  # carried over, because Windows counts a thread's time in 16 ms ticks
 
     def close(self) -> None:
-        self._helpers.shutdown()
+        if self._threads > 1:
+            torch.set_num_threads(self._usual_threads)
+
+    @classmethod
+    def products_for(cls, seconds: float, cores: float) -> int:
+        """Counted once, so that every host does the same work."""
+        with contextlib.closing(cls(seconds, cores)) as step:
+            if step._threads == 1:
+                return 0
+            return max(1, round(step._busy / statistics.median(step._multiply() for _ in range(50))))

@@ -131,6 +131,7 @@ def _workload_of(loader: Loader, options: Options) -> Workload:
         batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
         step_seconds=options.step_seconds or training.step_seconds,
         step_cores=training.step_cores,
+        step_products=training.step_products,
         step_batches=training.step_batches,
         stream=isinstance(loader.dataset, IterableDataset),
         samples=_length(loader.dataset),

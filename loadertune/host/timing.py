@@ -48,7 +48,8 @@ class TrialRun:
         self._offset = request.offset
         self._usage: Usage | None = None
         self._batch = BatchShape()
-        self._step = Step(subject.workload.step_seconds, subject.workload.step_cores)
+        workload = subject.workload
+        self._step = Step(workload.step_seconds, workload.step_cores, workload.step_products)
         self._peers = Peers()
         self._enough = False  # for any rank, so that all stop after the same batch
         self._pace: Pace | None = None
@@ -126,7 +127,7 @@ class TrialRun:
         accelerator = self._subject.accelerator
         window = self._window = self._new_window()
         self._all_issued = self._enough = False
-        self._peers.waited_seconds = 0.0
+        self._peers.waited_seconds = self._step.cpu_seconds = 0.0
         if not self._request.settings.persistent_workers:
             self._stalls.stalled = 0
         skipped, first_batch, seconds = self._stalls.seconds_skipped, 0.0, 0.0
@@ -154,7 +155,7 @@ class TrialRun:
             self._beat(beat)
             if wants_usage and self._is_last_batch():
                 wants_usage = False
-                host_cpu = time.process_time() - host_began - window.batches * self._step.cpu_seconds
+                host_cpu = time.process_time() - host_began - self._step.cpu_seconds
                 cpu = max(0.0, host_cpu), max(0.0, cpu_seconds_of(beat.workers) - workers_began)
                 own_seconds = seconds - start - self._peers.waited_seconds
                 self._usage = Usage(*self._memory(beat.workers), *cpu, window.batches, own_seconds)

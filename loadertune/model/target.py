@@ -33,6 +33,7 @@ class Training:
     step_seconds: float = 0.0
     step_cores: float = 0.0
     step_batches: int = 0  # that the step was measured over
+    step_products: int = 0  # matrix products that take as long, if it runs on several threads
     findings: tuple[Finding, ...] = ()
 
 

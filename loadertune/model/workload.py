@@ -92,6 +92,7 @@ class Workload:
     shuffle_seconds: float = 0.0  # a huge epoch's permutation, which trials skip
     step_cores: float = 0.0  # that the step keeps busy; none, and it is a sleep
     step_batches: int = 0  # that the step was measured over; none, and it was given
+    step_products: int = 0  # that stand in for it on several threads
     site: Site | None = None
     trainer_keywords: tuple[Keyword, ...] = ()  # those that a Hugging Face Trainer has fields for
     default_context: Context = "spawn"  # which a script may have changed

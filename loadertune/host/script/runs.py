@@ -13,6 +13,7 @@ from loadertune.host.frameworks import Found
 from loadertune.host.script import source, steps
 from loadertune.host.script.intercept import Interception, start_method_of
 from loadertune.host.script.loaders import Sighting
+from loadertune.host.step import Step
 from loadertune.model.finding import Ban, Finding
 from loadertune.model.settings import PICKLING
 from loadertune.model.target import Script, Training
@@ -152,7 +153,11 @@ class Scouting(Interception):
                 f"Loaders seen: {self.seen()}. Tuned {training.number}, {self._why}; --loader picks another."
             )
             findings.append(Finding("loaders-seen", message))
-        self.reply(Training(training.number, self._stop_at, *steps.step_of(training.gaps), tuple(findings)))
+        seconds, cores, batches = steps.step_of(training.gaps)
+        products = Step.products_for(seconds, cores)
+        self.reply(
+            Training(training.number, self._stop_at, seconds, cores, batches, products, tuple(findings))
+        )
 
     def _against_spawning(self, sighting: Sighting) -> Finding | None:
         loader, rewritten = sighting.loader(), self.protection.rewritten_at_top_level()
