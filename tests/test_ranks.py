@@ -34,7 +34,7 @@ TORCHRUN = [
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
     *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
 ]
-QUICK = "--contexts", "fork", "--epochs", "2", "--max-workers", "4"
+QUICK = "--contexts", "fork", "--epochs", "20", "--max-workers", "4"
 BOTH, FORK_ONLY = ["2 workers, fork", "1 worker, spawn"], ["2 workers, fork"]
 STREAM = Workload("ranked:stream", 2, 10, batch_size=8, stream=True, ranks=2)
 

@@ -13,7 +13,8 @@ def test_a_trial_times_its_parts_apart_and_reads_its_usage():
     with live("disguised:Mapped(int, 96)", epochs=2) as run:
         for settings in (TWO, TWO.but(persistent_workers=True), Settings(1, "forkserver"), Settings()):
             trial = run.bench.measure(settings, "search")
-            assert [(epoch.batches, epoch.complete) for epoch in trial.epochs] == [(3, True)] * 2
+            assert {(epoch.batches, epoch.complete) for epoch in trial.epochs} == {(3, True)}
+            assert len(trial.epochs) == 2 or settings == TWO  # a slow start is not paid twice
             assert all(0 < epoch.start <= epoch.first_batch <= epoch.seconds for epoch in trial.epochs)
             assert (trial.usage.worker_bytes > 0) == bool(settings.num_workers)
             assert trial.batch.shared_bytes == 32 * 8
