@@ -2,7 +2,7 @@
 
     python benchmarks/run.py [answers] [contest] [projection] [repeats] [scale] [report]
 
-With no argument it runs them all, in about half an hour on two cores. Each part saves its figures in
+With no argument it runs them all, in about 45 minutes on two cores. Each part saves its figures in
 results.json. It needs matplotlib and loadtune==0.3.0, and a machine that is otherwise idle.
 """
 
