@@ -86,7 +86,7 @@ def _made_up(shape: Shape, most_bytes: int) -> tuple[str, list[Any], list[Any]]:
 
 def _real(options: Options) -> tuple[str, list[Any], list[Any]]:
     subject = build_subject(Build(options, can_pin=False), 0.0)
-    loader = internals.reconfigured(subject.loader, {"num_workers": 0, "pin_memory": False, "timeout": 0})
+    loader = internals.in_process(subject.loader)
     try:
         batch = next(iter(loader))
     except StopIteration:

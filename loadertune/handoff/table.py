@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from loadertune.handoff.model import Contender, Copy, Handoff, Timing, Way
 from loadertune.model.units import counted, format_bytes, format_number, format_seconds
 from loadertune.report import words
+from loadertune.report.terminal import WIDTH
 
-WIDTH = 80
 _CLEARLY = 1.25
 _KEEPS_UP = 0.95
 _NAMES: dict[Way, str] = {

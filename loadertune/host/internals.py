@@ -96,6 +96,10 @@ def reconfigured(loader: Loader, keywords: dict[str, Any]) -> Loader:
     return twin
 
 
+def in_process(loader: Loader) -> Loader:
+    return reconfigured(loader, {"num_workers": 0, "pin_memory": False, "timeout": 0})
+
+
 def holds_iterator(loader: Loader) -> bool:
     return vars(loader).get("_iterator") is not None
 

@@ -15,7 +15,7 @@ _MOST = 3
 
 
 def hotspots(subject: Subject, seconds: float) -> list[Hotspot]:
-    loader = internals.reconfigured(subject.loader, {"num_workers": 0, "pin_memory": False, "timeout": 0})
+    loader = internals.in_process(subject.loader)
     internals.set_index_sampler(loader, order.Tap(None, lambda: order.indices(subject.loader)))
     deadline = time.perf_counter() + seconds
     with cProfile.Profile() as profiler:

@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import replace
 
 from loadertune.model.remedies import Code, code_of
-from loadertune.model.settings import Settings
+from loadertune.model.settings import PICKLING, Settings
 from loadertune.model.units import listed
 from loadertune.model.workload import Workload
 
@@ -112,7 +112,7 @@ def instructions(choices: list[Settings], workload: Workload) -> str:
     if workload.has_worker_init and "worker_init_fn" not in replaced and not workload.trainer_keywords:
         text += " Keep your worker_init_fn."
     lines = textwrap.wrap(text, WIDTH - 2)
-    unpickles = any(settings.multiprocessing_context in ("spawn", "forkserver") for settings in choices)
+    unpickles = any(settings.multiprocessing_context in PICKLING for settings in choices)
     if unpickles and not workload.interactive:
         lines.append('Paste at the top level, and train under `if __name__ == "__main__":`.')
     return "\n".join(f"# {line}" for line in lines)

@@ -12,7 +12,7 @@ from loadertune.model.messages import Build
 from loadertune.model.options import Options
 from loadertune.model.reading import Hotspot
 from loadertune.model.result import Result
-from loadertune.model.settings import Context, Settings
+from loadertune.model.settings import PICKLING, Context, Settings
 from loadertune.runner.crew import Crew, RankLost
 from loadertune.runner.pool import HostPool
 from loadertune.search import race
@@ -124,7 +124,7 @@ class _Tuning:
 
     def _finish_the_survey(self) -> None:
         self._checks.survey_pickling()
-        self._probe("forkserver", "spawn")
+        self._probe(*PICKLING)
         if not self._checks.evidence.references:
             self._checks.take_reference()
 
