@@ -55,7 +55,7 @@ def tune(
     batches: int | None = None,
     step_time: str | float = 0.0,
     ranks: int = 1,
-    budget: str | float = 60.0,
+    budget: str | float = "auto",
     max_workers: int | None = None,
     max_memory: str | int | None = None,
     contexts: str | Sequence[str] | None = None,

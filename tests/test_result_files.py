@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 from helpers import FIXTURES
+from loadertune.search.storage import open_study
 
 from loadertune import LoadertuneError
 from loadertune.model.codec import encode
 from loadertune.report import files
-from loadertune.search.storage import open_study
 
 SAVED = FIXTURES / "result-1.json"
 TEXT = SAVED.read_text(encoding="utf-8")

@@ -25,7 +25,10 @@ BatchSize = Annotated[str | None, option("--batch-size", "32 unless given; never
 CollateFn = Annotated[str | None, option("--collate-fn", "Your collate function.", RUN, "MODULE:NAME")]
 Epochs = Annotated[int, option("--epochs", "The run to optimise for; 10 unless given.", RUN, "N")]
 Batches = Annotated[int | None, option("--batches", "Batches in an epoch, if not all.", RUN, "N")]
-Budget = Annotated[str, option("--budget", "The most time to spend; 60s unless given.", LIMITS, "TIME")]
+Budget = Annotated[
+    str,
+    option("--budget", "The most time to spend. auto is 60s, or more for a long run.", LIMITS, "TIME|auto"),
+]
 MaxWorkers = Annotated[int | None, option("--max-workers", "The most workers to try.", LIMITS, "N")]
 MaxMemory = Annotated[
     str | None, option("--max-memory", "For all loading on a machine, such as 8GB.", LIMITS, "SIZE")

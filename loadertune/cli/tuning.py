@@ -43,7 +43,7 @@ def tune(
     ranks: Annotated[
         int | None, flags.option("--ranks", "Training processes on this machine.", RUN, "N")
     ] = None,
-    budget: flags.Budget = "60s",
+    budget: flags.Budget = "auto",
     max_workers: flags.MaxWorkers = None,
     max_memory: flags.MaxMemory = None,
     contexts: flags.Contexts = None,
@@ -103,7 +103,7 @@ def run(
     deadline: Annotated[
         str, flags.option("--deadline", "To reach the first steps; 5min unless given.", flags.LIMITS, "TIME")
     ] = "5min",
-    budget: flags.Budget = "60s",
+    budget: flags.Budget = "auto",
     max_workers: flags.MaxWorkers = None,
     max_memory: flags.MaxMemory = None,
     contexts: flags.Contexts = None,

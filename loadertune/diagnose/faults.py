@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from loadertune.diagnose import hazards, limits, ranks
+from loadertune.model.calibration import Start
 from loadertune.model.finding import NO_WORKERS, Ban, Finding
 from loadertune.model.remedies import PRIVATE_DESCRIPTORS
 from loadertune.model.settings import PICKLING, Context, Settings
@@ -114,32 +115,33 @@ def _epoch_length(trial: Trial, workload: Workload) -> Iterator[Finding]:
             yield Finding("dropped-tail", message, bans=(Ban(workers, workers),))
 
 
-def slow_start(trials: list[Trial], context: Context) -> Finding | None:
+def slow_start(starts: list[Start], context: Context) -> Finding | None:
     """Splits the start of one worker, in a start method that this user will meet."""
-    probe = next((t for t in trials if t.ok and t.settings == Settings(1, context)), None)
-    if probe is None or context == "fork":
+    timed = next((start for start in starts if start.settings == Settings(1, context)), None)
+    if timed is None or context == "fork":
         return None
-    first = probe.epochs[0]
-    loading = (first.seconds - first.first_batch) / max(1, first.batches - 1)
-    start = first.first_batch - loading
+    start = timed.server_seconds + timed.blocked_seconds + timed.ready_seconds
     if start < _SLOW_START:
         return None
-    pickling = min(start, 2 * probe.pickling_seconds)  # unpickling, which we cannot see, costs about as much
+    pickling = min(start, 2 * timed.pickling_seconds)  # unpickling, which we cannot see, costs about as much
     message = (
         f"A {context} worker takes {format_seconds(start)} to start: about {format_seconds(start - pickling)}"
         f" for imports and {format_seconds(pickling)} to pickle and unpickle the dataset. Your script's own"
         " imports come on top."
     )
+    if timed.blocked_seconds > start / 2:
+        message += " Workers start one after another, because the pickled dataset outgrows a pipe."
     if pickling > start / 4:
         message += " Arrays or tensors pickle far faster than lists of Python objects."
     return Finding("slow-start", message)
 
 
-def slow_shutdown(trials: list[Trial], file_system_sharing: bool) -> Finding | None:
-    stalled = [trial for trial in trials if trial.stalled_workers]
+def slow_shutdown(trials: list[Trial], starts: list[Start], file_system_sharing: bool) -> Finding | None:
+    stalled = [(trial.settings, trial.epochs[-1].shutdown) for trial in trials if trial.stalled_workers]
+    stalled += [(start.settings, start.shutdown_seconds) for start in starts if start.stalled]
     if not stalled:
         return None
-    settings, seconds = stalled[0].settings, stalled[0].epochs[-1].shutdown
+    settings, seconds = stalled[0]
     message = (
         f"With {settings}, each shutdown takes {format_seconds(seconds)}: torch waits {JOIN_TIMEOUT:.0f} s "
         "for each worker's exit. "

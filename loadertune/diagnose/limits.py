@@ -1,5 +1,6 @@
-"""What a setting would need with its queues full and a slow consumer, worked out before it is run."""
+"""The most that a setting's whole run would need, with full queues, worked out before it is run."""
 
+import math
 from dataclasses import dataclass
 
 from loadertune.model.finding import Ban, Finding
@@ -14,9 +15,11 @@ HOW_TO_LIFT = {
     "shared-memory-limit": "docker run --shm-size=8g ...  # or: mount -o remount,size=8G /dev/shm",
     "descriptor-limit": "ulimit -n 65536",
 }
-_WORKER_BYTES = 16 << 20
+_WORKER_BYTES = 12 << 20  # what a forked worker makes its own just by running
 _PRIVATE_SHARE_OF_IMPORTS = 0.65
-_PAGES_COPIED_BY_A_SAMPLE = 8
+_MOST_PAGES_A_SAMPLE = 8
+_BYTES_PER_INDEX = 48  # a shuffled epoch is a tensor, then a list of Python integers
+_WORTH_PACKING = 100 << 20
 _SAFE_SHARE = 0.85
 
 
@@ -44,8 +47,12 @@ def footprint(
         batch.shared_bytes, by_value * SMALL_TENSOR_BYTES
     )  # collated there, then copied out
     moved = home.tensors if settings.multiprocessing_context != "fork" else 0
-    memory = home.imports + home.dataset + queued * batch.bytes * (2 if settings.pin_memory else 1)
-    memory += workers * _worker_bytes(settings, workload, trials)
+    # Whoever makes a batch holds its samples too.
+    in_flight = (
+        queued * (2 if settings.pin_memory else 1) + min(max(1, workers), workload.batches) - bool(workers)
+    )
+    memory = home.imports + home.dataset + in_flight * batch.bytes + _kept_by_the_sampler(workload)
+    memory += workers * _worker_bytes(settings, workload, trials) if workers else _cached(settings, workload)
 
     # Batches that arrive early wait in the training process, each tensor with a descriptor.
     held = queued - settings.prefetch_factor + 1 if not settings.pin_memory else queued
@@ -57,30 +64,81 @@ def footprint(
     return Footprint(memory, shared + moved, descriptors)
 
 
-def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -> int:
-    home, workers = workload.residence, max(1, settings.num_workers)
-    samples = workload.batches * (workload.batch_size or 1) / workers
-    samples *= workload.epochs if settings.persistent_workers else 1
-    if settings.multiprocessing_context == "fork":
-        growth = min(home.python_objects, samples * _PAGES_COPIED_BY_A_SAMPLE * PAGE_BYTES)  # copied on read
-        own = 0.0
-    else:
-        growth = 0
-        own = max(0, home.dataset - home.tensors)
-        own += 0 if "preload" in settings.remedies else home.imports * _PRIVATE_SHARE_OF_IMPORTS
-    if workload.cache:
-        growth += (
-            min(samples, workload.samples or samples) * workload.batch.bytes / (workload.batch_size or 1)
+def _kept_by_the_sampler(workload: Workload) -> int:
+    is_random = workload.shuffled or "Random" in workload.sampler
+    return (
+        _BYTES_PER_INDEX * workload.batches * (workload.batch_size or 1) * workload.ranks if is_random else 0
+    )
+
+
+def _samples_read(settings: Settings, workload: Workload) -> float:
+    """The different samples that one process reads in its life."""
+    workers, epoch = max(1, settings.num_workers), workload.batches * (workload.batch_size or 1)
+    is_dealt_anew = settings.persistent_workers and (workload.shuffled or "Random" in workload.sampler)
+    return epoch * (1 - (1 - 1 / workers) ** (workload.epochs if is_dealt_anew else 1))
+
+
+def _cached(settings: Settings, workload: Workload) -> int:
+    each = workload.batch.bytes / (workload.batch_size or 1)
+    return int(_samples_read(settings, workload) * each) if workload.cache else 0
+
+
+def _copied(samples: float, settings: Settings, workload: Workload) -> float:
+    """Reading a Python object writes its reference count, and a forked worker then copies that whole page."""
+    home = workload.residence
+    if settings.multiprocessing_context != "fork" or not home.python_objects:
+        return 0.0
+    touched = samples * min(home.objects_per_item, _MOST_PAGES_A_SAMPLE) * PAGE_BYTES
+    if workload.sampler == "SequentialSampler" and not workload.stream:  # a batch's objects are neighbours
+        size = workload.batch_size or 1
+        return min(
+            home.python_objects, samples * home.python_objects / (workload.batches * size) + touched / size
         )
+    return home.python_objects * (1 - math.exp(-touched / home.python_objects))
+
+
+def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -> int:
+    """What it held in the trials, less what it had copied by then, and all that it will copy."""
+    home, own = workload.residence, float(_WORKER_BYTES)
+    if settings.multiprocessing_context != "fork":
+        own += max(0, home.dataset - home.tensors)
+        own += 0 if "preload" in settings.remedies else home.imports * _PRIVATE_SHARE_OF_IMPORTS
     measured = [
-        (trial.usage.host_bytes + trial.usage.worker_bytes - home.imports - home.dataset)
-        / trial.settings.num_workers
+        (usage.private_bytes or usage.worker_bytes / trial.settings.num_workers)
+        - _copied(usage.samples_read, settings, workload)
         for trial in trials
-        if trial.usage
-        and trial.settings.multiprocessing_context == settings.multiprocessing_context is not None
+        if (usage := trial.usage)
+        and trial.settings.multiprocessing_context == settings.multiprocessing_context
         and ("preload" in trial.settings.remedies) == ("preload" in settings.remedies)
     ]
-    return int(max(_WORKER_BYTES + own + workload.batch.bytes, min(measured, default=0)) + growth)
+    own = max(_WORKER_BYTES / 2, min(measured)) if measured else own
+    return int(
+        own + _copied(_samples_read(settings, workload), settings, workload) + _cached(settings, workload)
+    )
+
+
+def copied_objects(settings: Settings, workload: Workload) -> Finding | None:
+    home, workers = workload.residence, settings.num_workers
+    is_forked = settings.multiprocessing_context == "fork"
+    each = (
+        _copied(_samples_read(settings, workload), settings, workload) if is_forked else home.python_objects
+    )
+    if workers * each < max(_WORTH_PACKING, (home.imports + home.dataset) / 4):
+        return None
+    how = "copies as it reads them" if is_forked else "holds a copy of"
+    message = (
+        f"`{home.container}` holds Python objects, which each worker {how}:"
+        f" {format_bytes(workers * each)} in all with {counted(workers, 'worker')}. Pack them into one"
+        f" NumPy array, which {'forked workers share' if is_forked else 'is far smaller'}:"
+    )
+    pack, unpack = (
+        ("item.encode()", "{}.decode()") if home.holds_text else ("pickle.dumps(item)", "pickle.loads({})")
+    )
+    fix = (
+        f"packed = numpy.array([{pack} for item in items])  # in __init__\n"
+        f"item = {unpack.format('packed[i]')}  # in __getitem__; keep no list"
+    )
+    return Finding("copied-objects", message, fix=fix)
 
 
 def exceeded(

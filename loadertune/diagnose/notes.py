@@ -1,10 +1,15 @@
-"""What the recommendation changes though nothing is wrong, only where it applies."""
+"""What the recommendation changes, and what its figures rest on. Each note appears only where it applies."""
 
 from collections.abc import Iterator
 
+from loadertune.model.costs import Costs
 from loadertune.model.finding import Finding
+from loadertune.model.machine import Machine, is_busy
 from loadertune.model.settings import Settings
+from loadertune.model.units import format_seconds
 from loadertune.model.workload import Workload
+
+_SLOW_SAMPLER = 0.5  # seconds an epoch
 
 
 def side_effects(chosen: Settings, workload: Workload) -> Iterator[Finding]:
@@ -51,3 +56,35 @@ def side_effects(chosen: Settings, workload: Workload) -> Iterator[Finding]:
             " epochs assume that all of it is kept."
         )
         yield Finding("own-cache", message)
+
+
+def conditions(
+    machine: Machine, workload: Workload, costs: Costs | None, run_seconds: float | None
+) -> Iterator[Finding]:
+    if is_busy(machine.busy_cpus, machine.cpus):
+        message = (
+            f"Other programs kept {machine.busy_cpus:g} of the {machine.cpus:g} cores busy, so these times"
+            " are slower and noisier than an idle machine's. If training will not share it, tune again when"
+            " it is idle."
+        )
+        yield Finding("busy-machine", message, "problem")
+    if workload.shared_cache and costs:
+        later = {
+            "fits": " Later ones are projected warm, since the data fits in the cache.",
+            "too-large": " So are later ones, since the data does not fit in free memory.",
+        }[workload.shared_cache]
+        message = (
+            f"A batch takes {format_seconds(costs.cold.seconds)} cold, and"
+            f" {format_seconds(costs.warm.seconds)} once it has been read. The first epoch is projected from"
+            " cold reads."
+        )
+        yield Finding("cold-reads", message + later * (workload.epochs > 1))
+    seconds = workload.shuffle_seconds
+    if seconds > _SLOW_SAMPLER or (
+        run_seconds and seconds > 0.05 and workload.epochs * seconds > 0.1 * run_seconds
+    ):
+        message = (
+            f"The sampler, {workload.sampler}, takes {format_seconds(seconds)} before each epoch's first"
+            " batch. It runs in the training process, where no worker can help, and is counted once an epoch."
+        )
+        yield Finding("slow-sampler", message)

@@ -13,15 +13,7 @@ _MANY_TENSORS = 8
 def loading_seconds(trial: Trial, workload: Workload) -> float:
     """The first epoch, less its training steps."""
     first = trial.epochs[0]
-    return max(first.seconds - first.batches * workload.step_seconds, 1e-9)
-
-
-def cores_busy(trial: Trial, workload: Workload) -> float:
-    """While loading without workers: near 0 is waiting on storage, and above 1 is threads."""
-    usage = trial.usage
-    if usage is None:
-        return 1.0
-    return usage.host_cpu_seconds / max(usage.seconds - usage.batches * workload.step_seconds, 1e-9)
+    return max(first.seconds - first.batches * (workload.step_seconds - trial.skipped_step_seconds), 1e-9)
 
 
 def cpu_per_batch(trial: Trial) -> tuple[float, float]:
@@ -39,14 +31,11 @@ def receiving_share(trial: Trial) -> float:
     return trial.usage.host_cpu_seconds / max(trial.usage.seconds, 1e-9) if trial.usage else 0.0
 
 
-def handover_bound(trial: Trial) -> bool:
-    return receiving_share(trial) > 0.35
-
-
 def saturates(trial: Trial, cpus: float) -> bool:
     """The cores were full with loading, so neither more workers nor a deeper queue can help."""
     usage = trial.usage
-    loading_only = trial.settings.persistent_workers and len(trial.epochs) > 1
+    started_earlier = trial.reused_workers or (trial.settings.persistent_workers and len(trial.epochs) > 1)
+    loading_only = started_earlier or trial.settings.multiprocessing_context == "fork"  # no imports counted
     return bool(
         usage
         and loading_only
@@ -66,11 +55,11 @@ def straggler_share(alone: Trial) -> float:
     return share if share > 0.25 and len(slow) > 1 else 0.0
 
 
-def foreseen(workload: Workload, probe: Trial | None, platform: str) -> list[Remedy]:
-    """Remedies whose symptoms show before any search trial with workers."""
+def foreseen(workload: Workload, stalls: bool) -> list[Remedy]:
+    """Remedies whose symptoms show before any trial with workers."""
     signs: dict[Remedy, bool] = {
         "preload": True,  # without it, every forkserver worker imports torch
-        "private-descriptors": probe.stalled_workers > 0 if probe else platform == "darwin",
+        "private-descriptors": stalls,
         "one-thread": workload.threaded,
         "by-value": workload.batch.small_tensors >= _MANY_TENSORS,
     }

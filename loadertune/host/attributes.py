@@ -19,7 +19,7 @@ _PLAIN = (bool, int, float, str, bytes, type(None))
 _LEAVES = (*_PLAIN, torch.Tensor, np.ndarray, types.ModuleType, type)
 
 
-def _stored(items: Any, part: slice) -> Any:
+def stored(items: Any, part: slice) -> Any:
     """A dataset may be a subclass of list, whose own indexing loads a sample."""
     base: Any = list if isinstance(items, list) else tuple
     return base.__getitem__(items, part)
@@ -32,7 +32,7 @@ def children(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
         for key, item in itertools.islice(dict.items(thing), _MOST_ITEMS):
             yield f"{path}[{key!r:.30}]", item
     elif isinstance(thing, list | tuple):
-        yield from ((f"{path}[{i}]", item) for i, item in enumerate(_stored(thing, slice(_MOST_ITEMS))))
+        yield from ((f"{path}[{i}]", item) for i, item in enumerate(stored(thing, slice(_MOST_ITEMS))))
     elif isinstance(thing, types.MethodType):
         yield f"{path}.__self__", thing.__self__
     elif isinstance(thing, functools.partial):
@@ -140,7 +140,7 @@ def container_sizes(dataset: object) -> dict[str, int]:
 
 def _filled(items: list[Any]) -> int:
     length = list.__len__(items)
-    has_slots = any(item is None for item in _stored(items, slice(None, None, max(1, length // _MOST_ITEMS))))
+    has_slots = any(item is None for item in stored(items, slice(None, None, max(1, length // _MOST_ITEMS))))
     return sum(item is not None for item in list.__iter__(items)) if has_slots else length
 
 

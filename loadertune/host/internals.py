@@ -5,10 +5,12 @@ import copy
 import functools
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.process
 import multiprocessing.reduction
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import psutil
@@ -27,8 +29,13 @@ def keep_temporary_files_in(folder: str) -> None:
     process._config["tempdir"] = folder
 
 
-class _CallWhenUnpickled:
-    def __init__(self, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+class CallWhenUnpickled:
+    """As an index, it is a hook just before a worker's fetch, and the function returns the real index.
+
+    Wrapping the dataset instead would hide it from the user's `get_worker_info().dataset`.
+    """
+
+    def __init__(self, function: Callable[..., object], *arguments: Any) -> None:
         self._call = function, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,7 +45,7 @@ class _CallWhenUnpickled:
 def call_in_spawned_children(function: Callable[..., None], *arguments: Any) -> None:
     """Spawn and forkserver children call it once they have imported `__main__`, before their own work."""
     process: Any = multiprocessing.current_process()
-    process._config[function.__name__] = _CallWhenUnpickled(function, arguments)
+    process._config[function.__name__] = CallWhenUnpickled(function, *arguments)
 
 
 def stop_calling_in_spawned_children(function: Callable[..., None]) -> None:
@@ -63,22 +70,33 @@ def stop_forkserver() -> None:
         server.set_forkserver_preload(["__main__"])
 
 
-@contextlib.contextmanager
-def pickling_clock() -> Iterator[list[float]]:
-    """Yields the seconds of CPU that starting processes spend pickling their arguments."""
-    reduction: Any = multiprocessing.reduction
-    dump, seconds = reduction.dump, []
+@dataclass
+class StartTimes:
+    blocked: list[float] = field(default_factory=list)  # how long each Process.start() took
+    pickling: float = 0.0  # CPU seconds of that
 
-    def timed(*arguments: Any) -> None:
+
+@contextlib.contextmanager
+def timing_starts() -> Iterator[StartTimes]:
+    reduction: Any = multiprocessing.reduction
+    base: Any = multiprocessing.process.BaseProcess
+    dump, start, times = reduction.dump, base.start, StartTimes()
+
+    def timed_dump(*arguments: Any) -> None:
         began = time.thread_time()  # on Windows it writes into a pipe, and waits for the worker's imports
         dump(*arguments)
-        seconds.append(time.thread_time() - began)
+        times.pickling += time.thread_time() - began
 
-    reduction.dump = timed
+    def timed_start(process: Any) -> None:
+        began = time.perf_counter()
+        start(process)
+        times.blocked.append(time.perf_counter() - began)
+
+    reduction.dump, base.start = timed_dump, timed_start
     try:
-        yield seconds
+        yield times
     finally:
-        reduction.dump = dump
+        reduction.dump, base.start = dump, start
 
 
 def reconfigured(loader: Loader, keywords: dict[str, Any]) -> Loader:
@@ -90,6 +108,8 @@ def reconfigured(loader: Loader, keywords: dict[str, Any]) -> Loader:
     vars(twin).update(
         {"persistent_workers": False, "prefetch_factor": prefetch, "_iterator": None}, **keywords
     )
+    if hasattr(twin, "in_order"):
+        vars(twin)["in_order"] = keywords.get("in_order", True)
     if hasattr(twin, "next_iter_state"):  # torchdata: a checkpoint to resume from fits one worker count only
         vars(twin).update(next_iter_state=None, _initial_iter_for_state_dict=False)
     twin.multiprocessing_context = context
@@ -156,6 +176,24 @@ def worker_pids(iterator: Any) -> tuple[int, ...]:
     return tuple(process.pid for process in getattr(iterator, "_workers", ()))
 
 
+def is_plain(iterator: Any) -> bool:
+    """torch's own, and not a subclass that may keep more for each worker."""
+    return type(iterator) is dataloader._MultiProcessingDataLoaderIter
+
+
+@contextlib.contextmanager
+def using_only(iterator: Any, workers: int, prefetch_factor: int) -> Iterator[None]:
+    """Between two epochs, makes a persistent iterator leave its other workers idle."""
+    names = "_workers", "_index_queues", "_num_workers", "_prefetch_factor", "_workers_status"
+    whole = {name: getattr(iterator, name) for name in names}
+    iterator._workers, iterator._index_queues = iterator._workers[:workers], iterator._index_queues[:workers]
+    iterator._num_workers, iterator._prefetch_factor = workers, prefetch_factor
+    try:
+        yield
+    finally:
+        vars(iterator).update(whole)
+
+
 def drained(iterator: Any) -> bool:
     """Every batch that was asked for has been handed out."""
     return iterator is not None and bool(iterator._rcvd_idx >= iterator._send_idx)
@@ -191,7 +229,8 @@ class StallWatch:
     def __init__(self, known: bool) -> None:
         self.stalled = 0
         self.seconds_skipped = 0.0
-        self._known = known
+        self.mid_stream = False  # a worker may then hang on to its unfinished iterator, as no real one does
+        self._known, self._gave_up = known, False
         self._watched: set[int] = set()
 
     def watch(self, iterator: Any) -> None:
@@ -206,26 +245,31 @@ class StallWatch:
             process.join()
             return
         patience = timeout
-        if self.stalled:
+        if self.stalled or self._gave_up:
             patience = 0.01
-        elif self._known:
+        elif self._known or self.mid_stream:
             patience = 1.0
         if multiprocessing.connection.wait([process.sentinel], patience):
             process.join(timeout)
             return
-        self._known = True
-        self.stalled += 1
-        self.seconds_skipped += JOIN_TIMEOUT - patience
+        if self.mid_stream and not self.stalled and process.is_alive():
+            self._gave_up = True
+            self.seconds_skipped -= patience
+        else:
+            self._known = True
+            self.stalled += 1
+            self.seconds_skipped += JOIN_TIMEOUT - patience
         if process.is_alive():
             process.terminate()
         process.join = lambda timeout=None: None
 
 
-def pose_as_one_of(workers: int | None, dataset: Any = None) -> None:
-    """Makes get_worker_info() describe the last worker but one, since the last may take a remainder."""
+def pose_as_one_of(workers: int | None, dataset: Any = None, number: int | None = None) -> None:
+    """Changes get_worker_info(). By default to the last worker but one, as the last may take a remainder."""
     info: Any = get_worker_info()
     if workers is None:
         worker._worker_info = None
         return
     seed, dataset = (info.seed, info.dataset) if info else (0, dataset)
-    worker._worker_info = worker.WorkerInfo(id=workers - 2, num_workers=workers, seed=seed, dataset=dataset)
+    number = workers - 2 if number is None else number
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)

@@ -6,11 +6,19 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, cast
 
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from loadertune.host.internals import Loader, index_sampler
+from loadertune.host.seeds import seeded
 
-_LARGEST_PERMUTATION = 200_000
+_LARGEST_PERMUTATION = 200_000  # a longer one is not made: its indices are drawn one by one
+_CHEAP_SECONDS = 0.05
 
 
 def _plain_sampler(loader: Loader) -> Any:
@@ -42,41 +50,76 @@ def _huge_shuffle(sampler: Any) -> int:
     return length if length > _LARGEST_PERMUTATION else 0
 
 
-def shuffle_seconds(loader: Loader) -> float:
-    """What the permutation that `indices` skips costs an epoch, scaled up from a small one."""
-    length = _huge_shuffle(_plain_sampler(loader))
-    if not length:
-        return 0.0
-    began = time.perf_counter()
-    next(iter(RandomSampler(range(_LARGEST_PERMUTATION))))
-    return (time.perf_counter() - began) * length / _LARGEST_PERMUTATION
-
-
-def indices(loader: Loader, skip_batches: int = 0) -> Iterator[Any]:
-    """One epoch. A huge shuffle is drawn lazily. An unshuffled pass starts where the last one stopped."""
+def sampler_name(loader: Loader) -> str:
     sampler = _plain_sampler(loader)
-    batches: Any = loader.batch_sampler
-    keys: Iterable[int]
-    if isinstance(sampler, DistributedSampler):
-        sampler.set_epoch(skip_batches)  # or every trial would read the same samples; all ranks agree on it
-    if length := _huge_shuffle(sampler):
-        draw = random.Random().randrange
+    return type(loader.batch_sampler if sampler is None else sampler).__name__
+
+
+class Indices:
+    """One epoch of the loader's own sampler. All hosts draw it alike, so a trial can go on from where any
+    other stopped and read nothing twice. The sampler's work before its first index stays off their clocks.
+    """
+
+    def __init__(self, loader: Loader, seed: int) -> None:
+        self._loader, self._seed = loader, seed
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self._drawn: list[Any] = []
+        self._rest: Iterator[Any] = iter(())
+        self.first_index_seconds = 0.0 if self._is_stream else self._begin()
+
+    def _begin(self) -> float:
+        with seeded(self._seed):
+            began = time.perf_counter()
+            self._rest = self._epoch()
+            self._drawn = list(itertools.islice(self._rest, 1))
+            seconds = time.perf_counter() - began
+        if length := _huge_shuffle(_plain_sampler(self._loader)):
+            began = time.perf_counter()
+            next(iter(RandomSampler(range(_LARGEST_PERMUTATION))))
+            return (time.perf_counter() - began) * length / _LARGEST_PERMUTATION
+        return seconds
+
+    def _epoch(self) -> Iterator[Any]:
+        sampler = _plain_sampler(self._loader)
+        batches: Any = self._loader.batch_sampler
+        if not (length := _huge_shuffle(sampler)):
+            return iter(cast(Iterable[Any], index_sampler(self._loader)))
+        draw = random.Random(f"{self._seed} {getattr(sampler, 'rank', 0)}").randrange
         keys = (draw(length) for _ in range(len(sampler)))
-    elif type(sampler) in (SequentialSampler, DistributedSampler) and skip_batches:
-        whole = range(len(sampler)) if type(sampler) is SequentialSampler else list(sampler)
-        first = skip_batches * (batches.batch_size if batches is not None else 1)
-        keys = (whole[(first + i) % len(whole)] for i in range(len(whole)))
-    else:
-        own: Iterable[Any] = index_sampler(loader)
-        return iter(own)
-    return iter(keys if batches is None else BatchSampler(keys, batches.batch_size, batches.drop_last))
+        return iter(keys if batches is None else BatchSampler(keys, batches.batch_size, batches.drop_last))
 
+    def reshuffle(self) -> None:
+        """After a whole epoch: workers' own caches must not meet the same samples again."""
+        if not self._is_stream and self.first_index_seconds < _CHEAP_SECONDS:
+            self._seed += 1
+            if isinstance(sampler := _plain_sampler(self._loader), DistributedSampler):
+                sampler.set_epoch(sampler.epoch + 1)
+            self._begin()
 
-def spread(loader: Loader, count: int, batches: int) -> list[Any]:
-    """A few of an epoch's indices, from all over it where that is cheap."""
-    if type(_plain_sampler(loader)) is SequentialSampler:
-        return [next(indices(loader, number * batches // count)) for number in range(count)]
-    return list(itertools.islice(indices(loader), count))
+    def starting_at(self, offset: int) -> Iterator[Any]:
+        """Each index of the epoch once, going round. Skipping to the offset is done before this returns."""
+        if self._is_stream:
+            return iter(cast(Iterable[Any], index_sampler(self._loader)))
+        self._drawn += itertools.islice(self._rest, max(0, offset + 1 - len(self._drawn)))
+        return self._going_round(offset % max(1, len(self._drawn)))
+
+    def _going_round(self, first: int) -> Iterator[Any]:
+        yield from self._drawn[first:]
+        for index in self._rest:
+            self._drawn.append(index)
+            yield index
+        yield from self._drawn[:first]
+
+    def spread(self, count: int, batches: int) -> list[Any]:
+        """A few indices, from all over the epoch where it is in order."""
+        sampler = _plain_sampler(self._loader)
+        if type(sampler) is not SequentialSampler:
+            return list(itertools.islice(self.starting_at(0), count))
+        if self._loader.batch_sampler is None:
+            return [number * batches // count for number in range(count)]
+        size = cast(Any, self._loader.batch_sampler).batch_size
+        firsts = (number * batches // count * size for number in range(count))
+        return [list(range(first, min(first + size, len(sampler)))) for first in firsts]
 
 
 class Tap:
@@ -84,10 +127,10 @@ class Tap:
 
     def __init__(self, original: Any, source: Callable[[], Iterator[Any]]) -> None:
         self._original = original
-        self._source = source
+        self.source = source
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._source()  # lazily: torch calls iter() twice as it starts
+        yield from self.source()  # lazily: torch calls iter() twice as it starts
 
     def __len__(self) -> int:
         return len(self._original)

@@ -14,9 +14,9 @@ from loadertune.model.reading import Hotspot
 _MOST = 3
 
 
-def hotspots(subject: Subject, seconds: float) -> list[Hotspot]:
+def hotspots(subject: Subject, seconds: float, offset: int) -> list[Hotspot]:
     loader = internals.in_process(subject.loader)
-    internals.set_index_sampler(loader, order.Tap(None, lambda: order.indices(subject.loader)))
+    internals.set_index_sampler(loader, order.Tap(None, lambda: subject.indices.starting_at(offset)))
     deadline = time.perf_counter() + seconds
     with cProfile.Profile() as profiler:
         for _ in itertools.takewhile(lambda _: time.perf_counter() < deadline, loader):

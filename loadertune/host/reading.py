@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from loadertune.host import attributes, fields, internals, order, witness
+from loadertune.host import attributes, fields, internals, order, seeds, witness
+from loadertune.host.starts import StartTimer
 from loadertune.host.subject import Subject
 from loadertune.host.threads import thread_controls
-from loadertune.host.witness import Cue, Step, Testimony, Witness
+from loadertune.host.witness import Step, Testimony, Witness
 from loadertune.model.messages import Beat, Read
 from loadertune.model.reading import Pass, Reading
 from loadertune.model.workload import BatchShape
@@ -40,7 +41,7 @@ def fixed_groups(subject: Subject, folder: Path) -> list[Any]:
     path = folder / "indices.pickle"
     if not path.exists():
         loader = subject.loader
-        groups = order.spread(loader, len(_GROUP_SIZES), subject.workload.batches)
+        groups = subject.indices.spread(len(_GROUP_SIZES), subject.workload.batches)
         if loader.batch_sampler is not None:
             batches = zip(itertools.cycle(map(list, groups)), _GROUP_SIZES)
             groups = [
@@ -66,11 +67,13 @@ class ReadRun:
         self._shape = BatchShape()
         self._sample_seconds: list[float] = []
         self._garbled: set[str] = set()
+        self._timer = StartTimer(request.settings) if request.times_start else None
 
     def run(self, paste: Callable[[], dict[str, Any]]) -> Reading:
         request, loader, threads = self._request, self._loader(paste()), torch.get_num_threads()
         sizes = attributes.container_sizes(self._dataset) if request.is_reference else {}
         passes: list[Pass] = []
+        start = None
         began, cpu_began = time.perf_counter(), time.process_time()
         try:
             if not request.settings.num_workers:
@@ -79,6 +82,8 @@ class ReadRun:
                 if request.end_by_posing and len(passes) == 1:
                     self._read_an_empty_share()
                 passes.append(self._pass(loader, epoch, passes))
+                if self._timer:
+                    start = self._timer.stop(self._iterator, self._stream)
                 if not request.settings.persistent_workers:
                     internals.abandon(self._iterator)
                     loader = self._loader(paste())
@@ -105,6 +110,7 @@ class ReadRun:
             cache=self._cache(sizes, passes[0]) if request.is_reference else None,
             threaded=not request.settings.num_workers and cores_busy > _THREADED,
             thread_controls=thread_controls(),
+            start=start,
         )
 
     def _loader(self, keywords: dict[str, Any]) -> internals.Loader:
@@ -153,7 +159,10 @@ class ReadRun:
                 self._stopped = True
                 return
             for step, index in wave:
-                yield Cue(step, index) if self._request.settings.num_workers else witness.begin(step, index)
+                if self._request.settings.num_workers:
+                    yield internals.CallWhenUnpickled(witness.begin, step, index)
+                else:
+                    yield witness.begin(step, index)
 
     def _pass(self, loader: internals.Loader, epoch: int, earlier: list[Pass]) -> Pass:
         self._set_epoch(epoch)
@@ -183,11 +192,13 @@ class ReadRun:
         self._beat(Beat(starting=True))
         if self._request.pose_among:
             loader.timeout = self._request.seconds + self._request.start_seconds
-        self._iterator = iterator = iter(loader)
+        self._iterator = iterator = self._timer.start(loader) if self._timer else iter(loader)
         generators = self._global_state()  # iter() has just drawn a seed of its own
         pids = internals.worker_pids(iterator)
         self._beat(Beat(pids, starting=True))
         for testimony in iterator:
+            if self._timer and not began:
+                self._timer.first_batch(iterator, testimony.sample_seconds)
             began = began or time.perf_counter()  # a first sample may compile, connect or open
             self._beat(Beat(pids))
             self._note(testimony, seen)
@@ -209,7 +220,7 @@ class ReadRun:
 
     @staticmethod
     def _global_state() -> bytes:
-        python, numpy, pytorch = witness.global_generators()
+        python, numpy, pytorch = seeds.states()
         return pickle.dumps((python, numpy, pytorch.numpy()))
 
     def _note(self, testimony: Testimony, seen: Pass) -> None:

@@ -15,17 +15,20 @@ from typing import Any
 import torch
 
 from loadertune.host import attributes, internals, peers
+from loadertune.host.calibration import CalibrationRun
 from loadertune.host.channel import Channel
 from loadertune.host.failures import failure_of
 from loadertune.host.profile import hotspots
 from loadertune.host.reading import ReadRun
 from loadertune.host.script.runs import Returning, Scouting
 from loadertune.host.subject import Builder, Subject, build_subject
-from loadertune.host.timing import TrialRun
+from loadertune.host.timing import KeptWorkers, TrialRun
 from loadertune.host.tracebacks import refusal
+from loadertune.model.calibration import Calibration
 from loadertune.model.messages import (
     Build,
     Built,
+    Calibrate,
     Measure,
     Profile,
     Read,
@@ -35,6 +38,12 @@ from loadertune.model.reading import Reading
 from loadertune.model.target import Script
 from loadertune.model.trial import Trial
 from loadertune.system import processes
+
+_ANSWERS: dict[type, type[Trial | Calibration | Reading]] = {
+    Measure: Trial,
+    Calibrate: Calibration,
+    Read: Reading,
+}
 
 
 def serve(channel: Channel, import_seconds: float) -> None:
@@ -56,6 +65,7 @@ def serve(channel: Channel, import_seconds: float) -> None:
 class _Server:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
+        self._kept = KeptWorkers()
 
     def answer_for(self, build: Callable[[], Subject]) -> None:
         try:
@@ -74,27 +84,32 @@ class _Server:
             self._channel.send(self._answer(subject, self._channel.receive()))
 
     def _answer(self, subject: Subject, request: object) -> object:
+        if self._kept.loader is not None and not (isinstance(request, Measure) and request.reuse_workers):
+            self._kept.release()
+            internals.stop_forkserver()
         if isinstance(request, Profile):
             with contextlib.suppress(Exception):  # the user's own profiler may be in the way
-                return hotspots(subject, request.seconds)
+                return hotspots(subject, request.seconds, request.offset)
             return []
-        assert isinstance(request, Measure | Read)
-        paste = functools.partial(self._paste, self._save(request.snippet))
-        answer: Trial | Reading
+        assert isinstance(request, Measure | Calibrate | Read)
         with _offsets_restored(subject, bool(request.settings.num_workers)) as moved:
             try:
-                if isinstance(request, Measure):
-                    answer = TrialRun(subject, request, self._channel.beat).run(paste)
-                else:
-                    answer = ReadRun(subject, request, self._channel.run_folder, self._channel.beat).run(
-                        paste
-                    )
+                answer = self._run(subject, request)
             except (Exception, SystemExit) as error:
-                kind = Trial if isinstance(request, Measure) else Reading
-                answer = kind(request.settings, failure=failure_of(error, subject.loader))
+                answer = _ANSWERS[type(request)](request.settings, failure=failure_of(error, subject.loader))
+                self._kept.release()
             finally:
-                internals.stop_forkserver()
+                if self._kept.loader is None:
+                    internals.stop_forkserver()
         return replace(answer, moved_handles=moved) if isinstance(answer, Reading) else answer
+
+    def _run(self, subject: Subject, request: Measure | Calibrate | Read) -> Trial | Calibration | Reading:
+        paste, beat = functools.partial(self._paste, self._save(request.snippet)), self._channel.beat
+        if isinstance(request, Measure):
+            return TrialRun(subject, request, beat, self._kept).run(paste)
+        if isinstance(request, Calibrate):
+            return CalibrationRun(subject, request, beat).run(paste)
+        return ReadRun(subject, request, self._channel.run_folder, beat).run(paste)
 
     def _save(self, snippet: str) -> str:
         """As a module, because spawned workers must import the functions that it defines."""

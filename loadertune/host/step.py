@@ -12,6 +12,8 @@ import time
 
 import torch
 
+from loadertune.model.workload import Workload
+
 _IDLE = 0.05
 _BYTES = bytes(16384)  # hashing this much lets go of the GIL, as torch's operations do
 _SIDE = 384  # a product takes about a millisecond
@@ -30,6 +32,14 @@ class Step:
             torch.set_num_threads(self._threads)
             rows = _SIDE // 2 * self._threads
             self._operands = [torch.ones(size, _SIDE, device="cpu") for size in (rows, _SIDE, rows)]
+
+    @classmethod
+    def of(cls, workload: Workload, skipped_seconds: float) -> "Step":
+        seconds = workload.step_seconds - skipped_seconds
+        products = workload.step_products and math.ceil(
+            workload.step_products * seconds / workload.step_seconds
+        )
+        return cls(seconds, workload.step_cores, products)
 
     def take(self) -> None:
         if self._busy:

@@ -7,16 +7,16 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-import numpy as np
 import psutil
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from loadertune.errors import LoadertuneError
-from loadertune.host import attributes, frameworks, internals, order, parcel
+from loadertune.host import attributes, frameworks, internals, objects, order, parcel
 from loadertune.host.accelerator import Accelerator, find_accelerator
 from loadertune.host.frameworks import Found
 from loadertune.host.internals import Loader
+from loadertune.host.seeds import seed_everything
 from loadertune.host.target import build_data, resolve
 from loadertune.host.threads import thread_controls
 from loadertune.host.tracebacks import users_traceback
@@ -30,7 +30,6 @@ from loadertune.model.workload import ASSUMED_BATCHES, Residence, Workload
 from loadertune.system.processes import descriptors_open
 
 _BUILD_SEED = 0x10AD
-_BYTES_PER_OBJECT = 96
 _NO_DISTRIBUTED_SAMPLER = Finding(
     "no-distributed-sampler",
     "This loader has no DistributedSampler, so each rank reads the whole of its dataset. That is right only"
@@ -44,13 +43,8 @@ class Subject:
     loader: Loader
     workload: Workload
     accelerator: Accelerator | None
+    indices: order.Indices
     findings: tuple[Finding, ...] = ()
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
 
 
 def build_subject(request: Build, import_seconds: float) -> Subject:
@@ -64,7 +58,7 @@ class Builder:
 
     def __init__(self, request: Build, import_seconds: float) -> None:
         self._request, self._import_seconds = request, import_seconds
-        self._imports, self._objects = psutil.Process().memory_info().rss, sys.getallocatedblocks()
+        self._imports = psutil.Process().memory_info().rss
         self._began = time.perf_counter()
         seed_everything(_BUILD_SEED)  # so that every host makes the same random_split
 
@@ -85,6 +79,7 @@ class Builder:
         elif unsplit:
             findings.append(_NO_DISTRIBUTED_SAMPLER)
         residence = self._residence(loader)
+        indices = order.Indices(loader, self._request.seed)
         accelerator = find_accelerator() if self._request.can_pin else None
         workload = replace(
             _workload_of(loader, options),
@@ -93,21 +88,31 @@ class Builder:
             residence=residence,
             import_seconds=self._import_seconds,
             build_seconds=build_seconds,
+            shuffle_seconds=indices.first_index_seconds,
             site=found.site,
             sampler_added=adds_sampler,
             trainer_keywords=frameworks.trainer_keywords() if found.for_trainer else (),
         )
-        return Subject(loader, workload, accelerator, tuple(findings))
+        return Subject(loader, workload, accelerator, indices, tuple(findings))
 
     def _residence(self, loader: Loader) -> Residence:
         dataset_bytes = max(0, psutil.Process().memory_info().rss - self._imports)
-        objects = max(0, sys.getallocatedblocks() - self._objects)
-        return Residence(
+        containers = objects.large_containers(loader.dataset)
+        residence = Residence(
             imports=self._imports,
             dataset=dataset_bytes,
-            python_objects=min(dataset_bytes, objects * _BYTES_PER_OBJECT),
+            python_objects=min(dataset_bytes, sum(container.bytes for container in containers)),
             tensors=attributes.unshared_tensor_bytes(loader.dataset),
             descriptors=descriptors_open(),
+        )
+        if not containers:
+            return residence
+        largest = max(containers, key=lambda container: container.bytes)
+        return replace(
+            residence,
+            container=largest.path,
+            objects_per_item=largest.objects_per_item,
+            holds_text=largest.holds_text,
         )
 
 
@@ -143,7 +148,8 @@ def _workload_of(loader: Loader, options: Options) -> Workload:
         worker_init=_importable_name(worker_init),
         checkpoints=hasattr(loader, "state_dict"),
         thread_controls=thread_controls(),
-        shuffle_seconds=order.shuffle_seconds(loader),
+        sampler=order.sampler_name(loader),
+        own_out_of_order=not getattr(loader, "in_order", True),
         default_context=_default_context(options),
         lightning=frameworks.lightning_in_use(),
         interactive=any(isinstance(s, Parcel) and s.interactive for s in (target, options.collate_fn)),

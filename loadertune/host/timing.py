@@ -1,5 +1,6 @@
 """Times one setting: a real DataLoader, through the very snippet that would be printed."""
 
+import contextlib
 import itertools
 import os
 import time
@@ -8,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from loadertune.host import internals, order
+from loadertune.host.consumer import consume
 from loadertune.host.fields import shape_of
 from loadertune.host.peers import Peers
 from loadertune.host.step import Step
@@ -16,7 +18,7 @@ from loadertune.host.window import Window
 from loadertune.model.messages import Beat, Measure
 from loadertune.model.trial import Epoch, Pace, Trial, Usage
 from loadertune.model.workload import BatchShape
-from loadertune.system.processes import cpu_seconds_of, memory_of
+from loadertune.system.processes import cpu_seconds_of, memory_of, private_memory_of
 
 _SLOW_START = 0.5
 
@@ -34,13 +36,28 @@ class Stopwatch:
         self._began = time.perf_counter() - seconds
 
 
+class KeptWorkers:
+    """A persistent loader whose workers were dear to start, left running for later trials."""
+
+    def __init__(self) -> None:
+        self.loader: internals.Loader | None = None
+        self.iterator: Any = None
+
+    def release(self) -> None:
+        internals.abandon(self.iterator)
+        self.loader = self.iterator = None
+
+
 class TrialRun:
-    def __init__(self, subject: Subject, request: Measure, beat: Callable[[Beat], None]) -> None:
-        self._subject, self._request, self._beat = subject, request, beat
+    def __init__(
+        self, subject: Subject, request: Measure, beat: Callable[[Beat], None], kept: KeptWorkers
+    ) -> None:
+        self._subject, self._request, self._beat, self._kept = subject, request, beat, kept
         self._wave = max(1, request.settings.num_workers)
         self._stalls = internals.StallWatch(request.stall_known)
         self._iterator: Any = None
         self._window = self._new_window()
+        self._source: Iterator[Any] = iter(())
         self._issued: list[Any] = []
         self._all_issued = False
         self._cut_short = False
@@ -48,8 +65,7 @@ class TrialRun:
         self._offset = request.offset
         self._usage: Usage | None = None
         self._batch = BatchShape()
-        workload = subject.workload
-        self._step = Step(workload.step_seconds, workload.step_cores, workload.step_products)
+        self._step = Step.of(subject.workload, request.effort.skipped_step_seconds)
         self._peers = Peers()
         self._enough = False  # for any rank, so that all stop after the same batch
         self._pace: Pace | None = None
@@ -58,36 +74,55 @@ class TrialRun:
     def run(self, paste: Callable[[], dict[str, Any]]) -> Trial:
         if self._subject.accelerator:
             self._subject.accelerator.warm_up()
+        with contextlib.closing(self._step):
+            if self._request.reuse_workers and self._kept.loader is not None:
+                return self._on_kept_workers(self._kept.loader)
+            return self._on_new_workers(paste)
+
+    def _on_kept_workers(self, loader: internals.Loader) -> Trial:
+        settings, self._iterator = self._request.settings, self._kept.iterator
+        internals.index_sampler(loader).source = self._indices
+        with internals.using_only(self._iterator, settings.num_workers, settings.prefetch_factor):
+            return replace(self._epochs(loader), reused_workers=True, kept_workers=True)
+
+    def _on_new_workers(self, paste: Callable[[], dict[str, Any]]) -> Trial:
         clock = Stopwatch()
         loader = internals.reconfigured(self._subject.loader, paste())
         internals.set_index_sampler(loader, order.Tap(internals.index_sampler(loader), self._indices))
         setup_seconds = clock.read()
         try:
-            with self._peers.excused_while_waiting(lambda: self._beat(self._alive)):
-                self._peers.any(True)  # all ranks start together
-                with internals.pickling_clock() as pickling:
-                    epochs = [self._epoch(loader)]
-                while not self._peers.any(not self._wants_another(epochs))[0]:
-                    self._replaying = self._request.replay and not epochs[-1].complete
-                    epochs.append(self._epoch(loader))
-            clock = Stopwatch()
-            skipped = self._stalls.seconds_skipped
+            trial = replace(self._epochs(loader), setup_seconds=setup_seconds)
+            if self._request.keep_workers and internals.is_plain(self._iterator):
+                self._kept.loader, self._kept.iterator, self._iterator = loader, self._iterator, None
+                return replace(trial, kept_workers=True)
+            clock, skipped = Stopwatch(), self._stalls.seconds_skipped
             internals.shut_down(self._iterator)
-            closing = clock.read() + self._stalls.seconds_skipped - skipped
+            closing = max(0.0, clock.read() + self._stalls.seconds_skipped - skipped)
         finally:
             internals.abandon(self._iterator)
-            self._step.close()
-        epochs[-1] = replace(epochs[-1], shutdown=epochs[-1].shutdown + closing)
+        *earlier, last = trial.epochs
+        last = replace(last, shutdown=last.shutdown + closing)
+        return replace(trial, epochs=(*earlier, last), stalled_workers=self._stalls.stalled)
+
+    def _epochs(self, loader: internals.Loader) -> Trial:
+        with self._peers.excused_while_waiting(lambda: self._beat(self._alive)):
+            self._peers.any(True)  # all ranks start together
+            with internals.timing_starts() as starts:
+                epochs = [self._epoch(loader)]
+            while not self._peers.any(not self._wants_another(epochs))[0]:
+                self._replaying = self._request.replay and not epochs[-1].complete
+                epochs.append(self._epoch(loader))
+        further = starts.blocked[1 : self._request.settings.num_workers]  # the first may launch a forkserver
         return Trial(
             self._request.settings,
             epochs=tuple(epochs),
-            setup_seconds=setup_seconds,
             usage=self._usage,
             batch=self._batch,
-            pickling_seconds=sum(pickling),
-            stalled_workers=self._stalls.stalled,
+            pickling_seconds=starts.pickling,
             pruned=self._window.pruned,
             paces=(self._pace,) if self._pace and self._peers.present else (),
+            blocked_seconds=sum(further) / max(1, len(further)),
+            skipped_step_seconds=self._request.effort.skipped_step_seconds,
         )
 
     def _new_window(self) -> Window:
@@ -100,8 +135,8 @@ class TrialRun:
         if len(epochs) >= 2:
             spent = sum(epoch.seconds + epoch.shutdown for epoch in epochs[1:])
             return epochs[-1].complete and spent * len(epochs) / (len(epochs) - 1) < effort.least
-        if not settings.num_workers and not epochs[0].complete:
-            return self._request.replay  # a second sample would only be more of the first
+        if not epochs[0].complete:
+            return self._request.replay  # else a second sample would only be more of the first
         if not settings.persistent_workers and self._stalls.stalled:
             return False
         if settings.num_workers and settings.multiprocessing_context == "forkserver":
@@ -111,21 +146,25 @@ class TrialRun:
         return epochs[0].seconds - epochs[0].start < 8 * effort.most or self._request.replay
 
     def _indices(self) -> Iterator[Any]:
-        source = iter(self._issued) if self._replaying else order.indices(self._subject.loader, self._offset)
         self._issued = []
         self._cut_short = self._replaying
-        for index in itertools.islice(source, self._request.limit):
+        most = self._request.effort.most_batches
+        for index in itertools.islice(self._source, self._request.limit):
             issued = len(self._issued)
-            if self._enough and issued % self._wave == 0 and issued != self._request.expected_batches:
+            has_enough = issued == most or (self._enough and issued % self._wave == 0)
+            if has_enough and issued != self._request.expected_batches:
                 self._cut_short = True
                 break
             self._issued.append(index)
             yield index
         self._all_issued = True
+        self._stalls.mid_stream = self._cut_short and self._subject.workload.stream
 
     def _epoch(self, loader: internals.Loader) -> Epoch:
-        accelerator = self._subject.accelerator
         window = self._window = self._new_window()
+        self._source = (
+            iter(self._issued) if self._replaying else self._subject.indices.starting_at(self._offset)
+        )
         self._all_issued = self._enough = False
         self._peers.waited_seconds = self._step.cpu_seconds = 0.0
         if not self._request.settings.persistent_workers:
@@ -140,13 +179,12 @@ class TrialRun:
         start, host_began = clock.read(), time.process_time()
         beat = self._watch(loader, batches, starting=True)
         for batch in batches:
-            if accelerator:
-                accelerator.copy(batch)
-                accelerator.synchronize()
+            consume(batch, self._subject.accelerator)
             if not window.batches:
                 first_batch = clock.read()
                 beat = self._watch(loader, batches, starting=False)
                 self._batch = self._batch.widened(shape_of(batch))
+                clock.rewind_to(first_batch)
             self._step.take()
             _, self._enough = self._peers.any(True, window.enough)
             seconds = clock.read()
@@ -158,17 +196,20 @@ class TrialRun:
                 host_cpu = time.process_time() - host_began - self._step.cpu_seconds
                 cpu = max(0.0, host_cpu), max(0.0, cpu_seconds_of(beat.workers) - workers_began)
                 own_seconds = seconds - start - self._peers.waited_seconds
-                self._usage = Usage(*self._memory(beat.workers), *cpu, window.batches, own_seconds)
+                self._usage = self._usage_of(beat.workers, cpu, own_seconds)
                 clock.rewind_to(seconds)
             if self._enough and not self._issued:  # a subclass that ignores its sampler
                 self._cut_short = True
                 break
         if not window.batches:
             raise NoBatches
-        shutdown = clock.read() - seconds + self._stalls.seconds_skipped - skipped
+        shutdown = max(0.0, clock.read() - seconds + self._stalls.seconds_skipped - skipped)
         self._offset += window.batches
         complete = not self._cut_short
-        self._pace = Pace(window.batches, complete, seconds, self._peers.waited_seconds)
+        if complete:
+            self._subject.indices.reshuffle()
+        with_steps = seconds + window.batches * self._request.effort.skipped_step_seconds
+        self._pace = Pace(window.batches, complete, with_steps, self._peers.waited_seconds)
         while self._peers.any(False, False)[0]:  # another rank has more batches; DDP would hang here
             pass
         marks = tuple((count, round(at, 6)) for count, at in window.marks)
@@ -186,17 +227,29 @@ class TrialRun:
 
     def _is_last_batch(self) -> bool:
         done = self._window.batches
-        if not self._request.settings.num_workers and self._enough:
+        if not self._request.settings.num_workers and (
+            self._enough or done == self._request.effort.most_batches
+        ):
             return True
         return done == self._request.expected_batches or (
             self._all_issued and internals.drained(self._iterator)
         )
 
-    def _memory(self, workers: tuple[int, ...]) -> tuple[int, int]:
+    def _usage_of(self, workers: tuple[int, ...], cpu: tuple[float, float], seconds: float) -> Usage:
+        batches = self._window.batches
         if self._usage:
-            return self._usage.host_bytes, self._usage.worker_bytes
-        some = workers[:: max(1, len(workers) // 4)]  # reading them all takes long, and they are alike
-        return memory_of([os.getpid()]), memory_of(some) * len(workers) // max(1, len(some))
+            return replace(
+                self._usage,
+                host_cpu_seconds=cpu[0],
+                worker_cpu_seconds=cpu[1],
+                batches=batches,
+                seconds=seconds,
+            )
+        some = workers[:: max(1, len(workers) // 3)]  # reading them all takes long, and they are alike
+        in_workers = memory_of(some) * len(workers) // max(1, len(some))
+        private = private_memory_of(workers[0]) if workers else 0
+        samples = batches * (self._subject.workload.batch_size or 1) // self._wave
+        return Usage(memory_of([os.getpid()]), in_workers, *cpu, batches, seconds, private, samples)
 
 
 class NoBatches(Exception):

@@ -1,17 +1,13 @@
 """The parts of a data check that run beside the dataset, in a worker or in the host."""
 
-import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import default_collate, default_convert, get_worker_info
 
-from loadertune.host import attributes, fields, internals
-from loadertune.host.subject import seed_everything
+from loadertune.host import attributes, fields, internals, seeds
 from loadertune.model.reading import COLLATED, Sample
 from loadertune.model.workload import BatchShape
 
@@ -31,34 +27,16 @@ class Step:
 class _Current:
     step = Step()
     began = 0.0
-    generators: tuple[Any, Any, Any] | None = None
-
-
-def global_generators() -> tuple[Any, Any, Any]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+    generators: seeds.States | None = None
 
 
 def begin(step: Step, index: Any) -> Any:
     _Current.step = step
     if step.pinned:
-        _Current.generators = global_generators()
-        seed_everything(step.group)
+        _Current.generators = seeds.states()
+        seeds.seed_everything(step.group)
     _Current.began = time.perf_counter()
     return index
-
-
-@dataclass(frozen=True)
-class Cue:
-    """Unpickles as the bare index, after running `begin`: a hook just before a worker's fetch.
-
-    Wrapping the dataset instead would hide it from the user's `get_worker_info().dataset`.
-    """
-
-    step: Step
-    index: Any
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return begin, (self.step, self.index)
 
 
 @dataclass
@@ -99,10 +77,7 @@ class Witness:
         if step.first:
             testimony.state = attributes.state_of(info.dataset if info else self.dataset, self.collate_fn)
         if _Current.generators:
-            python, numpy, pytorch = _Current.generators
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_rng_state(pytorch)
+            seeds.restore(_Current.generators)
             _Current.generators = None
         return testimony
 

@@ -8,6 +8,11 @@ from loadertune.model.settings import Context
 Like = Literal["macos", "windows"]
 
 
+def is_busy(busy_cpus: float, cpus: float) -> bool:
+    """Enough to change timings."""
+    return busy_cpus >= max(min(0.5, cpus / 2), 0.2 * cpus)
+
+
 @dataclass(frozen=True)
 class Machine:
     """Sizes are bytes. A limit of None is unknown or absent."""
@@ -28,6 +33,7 @@ class Machine:
     torch: str = ""
     accelerator: str | None = None  # only one that can pin
     like: Like | None = None
+    busy_cpus: float = 0.0  # of `cpus`, that other programs were using
 
     @property
     def rules_of(self) -> str:

@@ -21,6 +21,7 @@ class Build:
 
     options: Options
     can_pin: bool
+    seed: int = 0  # for the sampler, so that every host draws the same epoch
     group: str | None = None  # the store prefix under which the ranks' hosts meet
 
 
@@ -54,6 +55,8 @@ class Effort:
     most: float  # used where the waits vary
     epochs: int
     hopeless_batch_seconds: float | None = None  # prune once clearly slower than this
+    most_batches: int | None = None  # where even one more wave of them is dear
+    skipped_step_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,27 @@ class Measure:
     effort: Effort
     limit: int | None  # batches after which the epoch counts as whole
     expected_batches: int
-    offset: int  # where an unshuffled pass starts, so that it reads nothing twice
-    replay: bool
+    offset: int  # batches of the sampler's epoch that were read already
+    replay: bool  # the second epoch reads the first one's samples again
     stall_known: bool
+    has_own_cache: bool = False
+    keep_workers: bool = False
+    reuse_workers: bool = False
+
+
+@dataclass(frozen=True)
+class Calibrate:
+    """Answered by a Calibration."""
+
+    settings: Settings
+    snippet: str
+    offset: int
+    seconds: float  # to sample for, after the first fetch
+    size: int | None = None  # of each fetch; None grows them from one sample
+    most_samples: int | None = None
+    most_bytes: int | None = None  # in one fetch
+    explores: bool = False  # also read the samples again, and count a stream's shards
+    stall_known: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +105,7 @@ class Read:
     pose_among: int | None = None  # the one worker claims to be one of this many
     start_seconds: float = 0.0  # allowed on top for a posing worker to start
     end_by_posing: int | None = None  # reach the end of a long stream by reading that worker's empty share
+    times_start: bool = False  # of its one worker, which saves starting another just for that
 
 
 @dataclass(frozen=True)
@@ -91,6 +113,15 @@ class Profile:
     """Answered by a list of Hotspots."""
 
     seconds: float
+    offset: int
+
+
+@dataclass(frozen=True)
+class Waits:
+    """What the watchdog should expect of a request."""
+
+    batch_seconds: float | None = None  # None never calls it hung
+    start_seconds: float = 0.0  # on top, before an epoch's first batch
 
 
 @dataclass(frozen=True)

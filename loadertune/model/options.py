@@ -13,6 +13,7 @@ from loadertune.model.units import parse_duration, parse_size
 
 SamplerName = Literal["structured", "tpe", "grid"]
 DEFAULT_BATCH_SIZE = 32
+AUTO_BUDGET_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Options:
     epochs: int = 10
     batches: int | None = None
     step_seconds: float = 0.0
-    budget_seconds: float = 60.0
+    budget_seconds: float = AUTO_BUDGET_SECONDS
+    budget_extends: bool = False  # --budget auto
     max_workers: int | None = None
     max_memory: int | None = None
     contexts: tuple[Context, ...] | None = None
@@ -60,7 +62,7 @@ def parse_options(
     *,
     collate_fn: str | Parcel | None = None,
     step_time: str | float = 0.0,
-    budget: str | float = 60.0,
+    budget: str | float = "auto",
     max_memory: str | int | None = None,
     contexts: str | Sequence[str] | None = None,
     **plain: Any,
@@ -68,11 +70,13 @@ def parse_options(
     """From the options as people write them. The plain ones need no parsing."""
     if isinstance(contexts, str):
         contexts = [name.strip() for name in contexts.split(",") if name.strip()]
+    is_auto = str(budget).strip().lower() == "auto"
     return Options(
         target=parse_target(target) if isinstance(target, str) else target,
         collate_fn=parse_target(collate_fn, "--collate-fn") if isinstance(collate_fn, str) else collate_fn,
         step_seconds=parse_duration(step_time, "--step-time"),
-        budget_seconds=parse_duration(budget, "--budget"),
+        budget_seconds=AUTO_BUDGET_SECONDS if is_auto else parse_duration(budget, "--budget", " (or auto)"),
+        budget_extends=is_auto,
         max_memory=None if max_memory is None else parse_size(max_memory, "--max-memory"),
         contexts=None if contexts is None else cast(Any, tuple(contexts)),
         **plain,

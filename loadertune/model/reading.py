@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from loadertune.model.calibration import Start
 from loadertune.model.settings import Settings
 from loadertune.model.trial import Failure
 from loadertune.model.workload import BatchShape, ThreadControl
@@ -56,6 +57,7 @@ class Reading:
     cache: str | None = None
     threaded: bool = False  # kept several cores busy, though torch was held to one
     thread_controls: tuple[ThreadControl, ...] = ()
+    start: Start | None = None
     peers: list["Reading"] = field(default_factory=list)  # from rank 1 on; this one is rank 0's
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from loadertune.model.calibration import Calibration
 from loadertune.model.finding import Finding
 from loadertune.model.machine import Machine, Node
 from loadertune.model.settings import Settings
@@ -14,7 +15,7 @@ SCHEMA = 1
 
 @dataclass(frozen=True)
 class Estimate:
-    """One setting's whole run, pooled over its trials."""
+    """One setting's whole run, pooled over its trials or predicted."""
 
     settings: Settings
     projected_seconds: float
@@ -30,6 +31,7 @@ class Estimate:
     trials: int
     stalls: bool = False
     eligible: bool = True
+    predicted: bool = False  # by the cost model, wholly or for the most part
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Choice:
     settings: Settings
     kwargs: dict[str, int | bool | str]
     snippet: str
-    projected_seconds: float | None  # None if it was never timed
+    projected_seconds: float | None  # None if it was neither timed nor predicted
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Result:
     check_seconds: float = 0.0
     interrupted: bool = False
     nodes: tuple[Node, ...] = ()  # with several ranks; `machine` is rank 0's
+    calibrations: tuple[Calibration, ...] = ()
 
     def estimate_of(self, settings: Settings) -> Estimate | None:
         return next((estimate for estimate in self.estimates if estimate.settings == settings), None)

@@ -7,7 +7,7 @@ from typing import Literal
 from loadertune.model.settings import Settings
 from loadertune.model.workload import BatchShape
 
-Purpose = Literal["probe", "search", "confirm", "race", "if-fixed"]
+Purpose = Literal["probe", "search", "confirm", "race", "if-fixed"]  # only older files hold probes
 FailureCode = Literal[
     "error",
     "not-picklable",
@@ -45,7 +45,7 @@ class Epoch:
     seconds: float  # until the last batch had been used
     shutdown: float  # after that; persistent workers pay it in the trial's last epoch only
     complete: bool
-    replayed: bool = False  # read the indices of the epoch before it again
+    replayed: bool = False  # its samples had been read before, so a cache may have held them
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,8 @@ class Usage:
     worker_cpu_seconds: float
     batches: int
     seconds: float
+    private_bytes: int = 0  # that one worker shares with no other process
+    samples_read: int = 0  # by one worker, when that was measured
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,10 @@ class Trial:
     failure: Failure | None = None
     wall_seconds: float = 0.0
     paces: tuple[Pace, ...] = ()  # by rank, if there are several
+    blocked_seconds: float = 0.0  # that starting each further worker held the training process up
+    skipped_step_seconds: float = 0.0  # of each training step, where the workers would only have idled
+    reused_workers: bool = False  # an earlier trial started them, so this one timed no start
+    kept_workers: bool = False  # for later trials, so this one timed no shutdown
 
     @property
     def ok(self) -> bool:

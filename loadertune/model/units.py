@@ -24,9 +24,10 @@ def _parse(value: str | float, units: dict[str, float] | dict[str, int], complai
     return number
 
 
-def parse_duration(value: str | float, option: str) -> float:
+def parse_duration(value: str | float, option: str, otherwise: str = "") -> float:
     """Seconds. A bare number is seconds already."""
-    return _parse(value, _SECONDS, f"{option} needs a duration such as 50ms, 30s or 2min, not {value!r}.")
+    complaint = f"{option} needs a duration such as 50ms, 30s or 2min{otherwise}, not {value!r}."
+    return _parse(value, _SECONDS, complaint)
 
 
 def parse_size(value: str | int, option: str) -> int:

@@ -61,6 +61,9 @@ class Residence:
     python_objects: int = 0  # the part of `dataset` that forked workers copy by reading it
     tensors: int = 0  # the part that spawn and forkserver move to shared memory
     descriptors: int = 0
+    container: str = ""  # the attribute that holds the most of `python_objects`
+    objects_per_item: int = 1  # in that container
+    holds_text: bool = False  # and nothing else
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class Workload:
     residence: Residence = Residence()
     import_seconds: float = 0.0
     build_seconds: float = 0.0
-    shuffle_seconds: float = 0.0  # a huge epoch's permutation, which trials skip
+    shuffle_seconds: float = 0.0  # the sampler's, before each epoch's first index; trials skip it
     step_cores: float = 0.0  # that the step keeps busy; none, and it is a sleep
     step_batches: int = 0  # that the step was measured over; none, and it was given
     step_products: int = 0  # that stand in for it on several threads
@@ -100,6 +103,11 @@ class Workload:
     interactive: bool = False  # the snippet goes into a notebook, which workers cannot import
     ranks: int = 1
     sampler_added: bool = False  # a DistributedSampler, to split the dataset between them
+    sampler: str = ""  # its class
+    own_out_of_order: bool = False  # the user's loader has in_order=False
+    shards: int | None = None  # of a stream
+    # Set where any process reads a sample faster the second time: whether an epoch's data stays cached.
+    shared_cache: Literal["fits", "too-large"] | None = None
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batches < 1:

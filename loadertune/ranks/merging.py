@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from loadertune.diagnose import ranks
+from loadertune.model.calibration import Calibration
 from loadertune.model.machine import Node
 from loadertune.model.messages import Built, Refused
 from loadertune.model.reading import Reading
@@ -34,9 +35,16 @@ def answer(answers: list[Any]) -> object:
         return _built(answers)
     if isinstance(first, Trial):
         return _trial(answers)
+    if isinstance(first, Calibration):
+        return max(answers, key=_seconds_a_sample)  # the others would wait for that rank
     if isinstance(first, Reading):
         return replace(first, peers=answers[1:])
     return first
+
+
+def _seconds_a_sample(calibration: Calibration) -> float:
+    fetches = calibration.fetches
+    return sum(fetch.seconds for fetch in fetches) / max(1, sum(fetch.samples for fetch in fetches))
 
 
 def _is_only_an_echo(failure: Failure | Refused) -> bool:
@@ -55,6 +63,7 @@ def _built(builds: list[Built]) -> Built:
         workloads[0],
         residence=Residence(*map(max, *residences)),
         import_seconds=max(workload.import_seconds for workload in workloads),
+        shuffle_seconds=max(workload.shuffle_seconds for workload in workloads),
         build_seconds=max(workload.build_seconds for workload in workloads),
     )
     lengths = [workload.batches for workload in workloads]

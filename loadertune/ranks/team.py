@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from loadertune.model.machine import Like, Node
-from loadertune.model.messages import Build, Measure, Read
+from loadertune.model.messages import Build, Calibrate, Measure, Read
 from loadertune.model.settings import Context
 from loadertune.ranks import merging
 from loadertune.ranks.group import Group, node_of_this_rank
@@ -46,10 +46,10 @@ class Member:
     def stop(self, number: int) -> None:
         self.hosts[number].stop()
 
-    def ask(self, number: int, request: object, seconds: float, batch_seconds: float | None) -> list[object]:
+    def ask(self, number: int, request: object, seconds: float, patience: Patience) -> list[object]:
         """Every rank's answer, or None from those that were cut off by another's failure."""
         host = self.hosts[number]
-        asked = self._asking.submit(host.ask, request, Patience(time.monotonic() + seconds, batch_seconds))
+        asked = self._asking.submit(host.ask, request, replace(patience, deadline=time.monotonic() + seconds))
         # After a failed build or trial, the others wait in a collective for ever. A read seldom has one.
         grace = 0 if isinstance(request, Build | Measure) else _GRACE_TICKS
         while True:
@@ -64,7 +64,7 @@ class Member:
             )
             dones, failed, dead, interrupted = zip(*self._group.exchange(word), strict=True)
             grace -= any(failed)
-            spoiled = any(dead) or (grace < 0 and not (all(dones) and isinstance(request, Read)))
+            spoiled = any(dead) or (grace < 0 and not (all(dones) and isinstance(request, Read | Calibrate)))
             if spoiled or any(interrupted):
                 host.stop()  # hosts share a process group, so they are replaced together
                 futures.wait([asked])
@@ -104,7 +104,7 @@ class TeamHost:
         if isinstance(request, Build):
             request = replace(request, group=f"loadertune/{secrets.token_hex(8)}")
         seconds = patience.deadline - time.monotonic()
-        return merging.answer(self._team.order("ask", self._number, request, seconds, patience.batch_seconds))
+        return merging.answer(self._team.order("ask", self._number, request, seconds, patience))
 
     def stop(self) -> None:
         self._team.order("stop", self._number)

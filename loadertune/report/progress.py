@@ -45,23 +45,26 @@ class Progress:
             self._live.stop()
 
     def doing(self, what: str) -> None:
-        if what != self._doing and what.startswith(("Building", "Checking", "Running", "Starting")):
+        if what != self._doing and what.startswith(
+            ("Building", "Checking", "Measuring", "Running", "Starting")
+        ):
             self._line(what)
         self._doing = what
 
     def budget_began(self, seconds: float) -> None:
         self._began, self._budget = time.monotonic(), seconds
 
+    def budget_extended(self, seconds: float, why: str) -> None:
+        self._budget = seconds
+        self._remember(f"Extending the budget to {seconds:.0f} s, to {why}. Ctrl-C keeps the best so far.")
+
     def measured(self, trial: Trial, estimate: Estimate | None) -> None:
         outcome = (
             format_seconds(estimate.projected_seconds) if estimate else trial.failure and trial.failure.code
         )
-        if estimate and trial.purpose == "probe":
-            outcome = (
-                f"starts in {format_seconds(estimate.start_seconds)}, stops in"
-                f" {format_seconds(estimate.shutdown_seconds)}"
-            )
-        line = f"{trial.purpose:>8}  {trial.settings}: {outcome}{' (pruned)' * trial.pruned}"
+        self._remember(f"{trial.purpose:>8}  {trial.settings}: {outcome}{' (pruned)' * trial.pruned}")
+
+    def _remember(self, line: str) -> None:
         self._recent = [*self._recent, line][-_RECENT:]
         self._line(line)
 
@@ -77,7 +80,7 @@ class Progress:
 
     def _draw(self) -> Group:
         now = time.monotonic()
-        clock = f"{now - self._began:.0f} s" + (f" of at most {self._budget:.0f}" if self._budget else "")
+        clock = f"{now - self._began:.0f} s" + (f" of {self._budget:.0f}" if self._budget else "")
         lines = [plain(line, "dim") for line in self._recent]
         lines.append(Text.assemble("-\\|/"[int(now * 4) % 4], " ", (clock, "bold"), "  ", plain(self._doing)))
         for line in lines:

@@ -104,6 +104,11 @@ def node_rows(result: Result) -> list[tuple[str, list[str]]]:
     return rows
 
 
+def is_predicted(result: Result) -> bool:
+    chosen = result.estimate_of(result.recommendation.settings)
+    return chosen is not None and chosen.predicted
+
+
 def verdict(result: Result) -> str:
     ours, theirs, gain = result.recommendation, result.baseline, result.gain
     whose = "your settings" if result.workload.own_settings else "PyTorch's defaults"
@@ -113,9 +118,13 @@ def verdict(result: Result) -> str:
         else f"{format_seconds(ours.projected_seconds)} for {counted(result.workload.epochs, 'epoch')}"
     )
     lead = "Interrupted; this is the best so far. " if result.interrupted else ""
+    if ours.settings != theirs.settings and is_predicted(result):
+        lead += "Predicted, not timed in full. "
     if ours.settings == theirs.settings:
         if result.interrupted or any(finding.code == "budget-too-small" for finding in result.findings):
             return f"{lead}Keep {whose} ({theirs.settings}) for now: nothing better was verified."
+        if any(finding.code == "limited-by-step" for finding in result.findings):
+            return f"Keep {whose} ({theirs.settings}): loading is already hidden behind the step. {run}."
         return f"Keep {whose} ({theirs.settings}): nothing safe was clearly faster. {run}."
     if reasons := against_baseline(result):
         cost = (
@@ -141,7 +150,7 @@ def verdict(result: Result) -> str:
 def worth_comparing(result: Result) -> list[Estimate]:
     """The answer, the baseline, the fastest, the best of each start method, then other worker counts."""
     ranked = sorted(result.estimates, key=lambda estimate: estimate.projected_seconds)
-    eligible = [estimate for estimate in ranked if estimate.eligible]
+    eligible = [estimate for estimate in ranked if estimate.eligible and estimate.trials]
     rows = [
         result.estimate_of(result.recommendation.settings),
         result.estimate_of(result.baseline.settings),
@@ -157,9 +166,12 @@ def worth_comparing(result: Result) -> list[Estimate]:
 
 
 def label(estimate: Estimate, result: Result) -> str:
-    tags = ["baseline"] * (estimate.settings == result.baseline.settings) + ["ruled out"] * (
-        not estimate.eligible
-    )
+    applies = {
+        "baseline": estimate.settings == result.baseline.settings,
+        "ruled out": not estimate.eligible,
+        "predicted": estimate.predicted,
+    }
+    tags = [tag for tag, is_so in applies.items() if is_so]
     return f"{estimate.settings} ({', '.join(tags)})" if tags else str(estimate.settings)
 
 
@@ -219,12 +231,19 @@ def method(result: Result) -> str:
     chosen, gain, machine = result.estimate_of(result.recommendation.settings), result.gain, result.machine
     parts = [f"{counted(len(result.trials), 'trial')} in {format_seconds(result.tuning_seconds)}"]
     if chosen:
-        parts.append("the run was timed whole" if chosen.timed_whole else "the run was sampled and projected")
+        how = (
+            "predicted"
+            if chosen.predicted
+            else "timed whole"
+            if chosen.timed_whole
+            else "sampled and projected"
+        )
+        parts.append(f"the run was {how}")
     if gain:
         parts.append(
             f"{gain.rounds} interleaved rounds give the 90% interval"
             if gain.interleaved
-            else "the race was not interleaved"
+            else "there was no interleaved race, so the interval assumes usual noise"
         )
     text = "; ".join(parts) + "."
     if result.data_check == "passed" and result.recommendation.settings.num_workers:

@@ -13,6 +13,7 @@ from typing import IO, cast
 
 import psutil
 
+from loadertune.model.calibration import Calibration
 from loadertune.model.messages import GREETING, Beat, Ready, Refused, receive, send
 from loadertune.model.reading import Reading
 from loadertune.model.trial import Failure, Trial
@@ -85,7 +86,7 @@ class Host:
         answer = self._answer(patience)
         if isinstance(answer, Refused) and answer.see_output and (said := self._output.last_lines(4)):
             return Refused(f"{answer.message}\nIt printed:\n{said}")
-        if isinstance(answer, Trial | Reading) and answer.failure:
+        if isinstance(answer, Trial | Calibration | Reading) and answer.failure:
             return replace(answer, failure=self._named(answer.failure))
         return self._named(answer) if isinstance(answer, Failure) else answer
 

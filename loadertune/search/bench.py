@@ -1,11 +1,13 @@
-"""All that the search knows of the world. A live host and a recorded landscape both provide it."""
+"""All that the search knows of the world. Real hosts, a simulator and a recording each provide it."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
+from loadertune.model.calibration import Calibration
+from loadertune.model.messages import Calibrate, Measure, Waits
+from loadertune.model.result import Estimate
 from loadertune.model.settings import Context, Settings
-from loadertune.model.trial import Purpose, Trial
-from loadertune.model.workload import Workload
+from loadertune.model.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -20,17 +22,22 @@ class Space:
 
 
 class Bench(Protocol):
-    space: Space
-    workload: Workload
-    trials: list[Trial]
+    def measure(self, request: Measure, waits: Waits) -> Trial: ...
 
-    def allows(self, settings: Settings) -> bool:
-        """Nothing known so far rules these settings out."""
+    def calibrate(self, request: Calibrate, waits: Waits) -> Calibration: ...
 
-    def affords(self, settings: Settings, purpose: Purpose) -> bool:
-        """There is time to measure them now."""
+    def seconds_to_ready(self, settings: Settings) -> float:
+        """To build the dataset again, if no process that has it is fit for these settings."""
 
-    def measure(
-        self, settings: Settings, purpose: Purpose, hopeless_batch_seconds: float | None = None
-    ) -> Trial:
-        """Runs a trial and appends it to `trials`."""
+    def kept_workers(self, settings: Settings) -> Settings | None:
+        """Those still running where these settings would be timed."""
+
+    def busy_cpus(self) -> float:
+        """That other programs have been using."""
+
+
+class Listener(Protocol):
+    def doing(self, what: str) -> None: ...
+    def budget_began(self, seconds: float) -> None: ...
+    def budget_extended(self, seconds: float, why: str) -> None: ...
+    def measured(self, trial: Trial, estimate: Estimate | None) -> None: ...

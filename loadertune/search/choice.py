@@ -8,14 +8,14 @@ from loadertune.model.settings import DEFAULT_PREFETCH
 from loadertune.search.bench import Space
 
 NEGLIGIBLE_SECONDS = 0.02
-_WIDEST_TIE = 0.05  # however noisy the machine, never give away more than this
+_WIDEST_TIE = 0.03  # however noisy the machine, never give away more than this
 _REMEDY_MUST_GAIN = 0.1  # it costs the reader more than a keyword does
 
 
 def ties(slower: Estimate, faster: Estimate) -> bool:
     margin = min(_WIDEST_TIE, math.hypot(slower.error, faster.error))
     if set(faster.settings.remedies) - set(slower.settings.remedies):
-        margin = min(_REMEDY_MUST_GAIN, margin * 2)
+        margin = min(_REMEDY_MUST_GAIN, margin * 3)
     return slower.projected_seconds <= faster.projected_seconds * (1 + margin) + NEGLIGIBLE_SECONDS
 
 

@@ -1,289 +1,203 @@
-"""The structured search. It is a pure function of the trials so far, so it can be replayed and resumed.
+"""What is worth measuring next, most valuable first. It is a pure function of the measurements so far."""
 
-Start method and persistence mostly set the fixed costs, and workers mostly set the rate. So it climbs
-the worker count once, from a guess, and then changes one other thing at a time.
-"""
-
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from loadertune.diagnose import symptoms
-from loadertune.model.remedies import usable
 from loadertune.model.result import Estimate
-from loadertune.model.settings import CONTEXTS, Context, Remedy, Settings
-from loadertune.search.bench import Bench
-from loadertune.search.choice import NEGLIGIBLE_SECONDS, choose, fastest, ties
-from loadertune.search.projection import estimates_of
+from loadertune.model.settings import DEFAULT_PREFETCH, Settings
+from loadertune.model.trial import Trial
+from loadertune.search.bench import Space
+from loadertune.search.candidates import Candidates
+from loadertune.search.choice import NEGLIGIBLE_SECONDS, choose, ties
+from loadertune.search.effort import DEAR_START
+from loadertune.search.forecast import Forecast, family_of, pace_remedies
+from loadertune.search.log import TrialLog
 
-_FORK_SECONDS = 0.01
-_WORTH_A_TRIAL = 0.03
+WORTH_A_TRIAL = 1.03
+_UNSETTLED = 1.1  # a predicted gain that `--budget auto` extends for
 _FAR_BEHIND = 1.6
-_CLIFF = 1.3
-_MOST_NARROWINGS = 3
-_RESTARTS_ARE_FREE = 0.003  # of the run; past this, a tie would only be noise hiding a real cost
+_PLAINLY_WORSE = 1.4
+_NEAR = 1.15  # a count this close to a measured one would give the same figure
+_FEWER, _MORE = 0.7, 1.5  # the neighbours of a count
+_DEEPEST_QUEUE = 64
 
 
-class _Untried(Exception):
-    """The walk reached settings that have no trial yet."""
+@dataclass(frozen=True)
+class Wish:
+    settings: Settings
+    why: str | None = None  # set where the answer is unsettled without it
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+
+def is_hidden(estimate: Estimate, training_seconds: float) -> bool:
+    """No loader could shorten this run by enough to notice."""
+    return training_seconds > 0 and estimate.projected_seconds <= WORTH_A_TRIAL * training_seconds
 
 
 class Planner:
-    def __init__(self, bench: Bench) -> None:
-        self._bench, self._space, self._workload = bench, bench.space, bench.workload
-        searched = [trial for trial in bench.trials if trial.purpose == "search"]
-        self._tried = {trial.settings: trial for trial in searched}
-        self._known = estimates_of(searched, bench.workload)
-        self._probes = {
-            t.settings.multiprocessing_context: t for t in bench.trials if t.purpose == "probe" and t.ok
-        }
-        self._seen: dict[Settings, Estimate] = {}  # what the walk has passed so far
-        self._alone = next((t for t in searched if t.ok and not t.settings.num_workers), None)
+    def __init__(
+        self, log: TrialLog, forecast: Forecast, space: Space, allows: Callable[[Settings], bool]
+    ) -> None:
+        self._log, self._forecast, self._space, self._allows = log, forecast, space, allows
+        self._workload = log.workload
+        self._candidates = Candidates(forecast, space, allows)
+        self._measured = [estimate for estimate in forecast.measured.values() if allows(estimate.settings)]
 
-    def next_settings(self) -> Settings | None:
-        """None once more trials could not change the answer."""
-        try:
-            self._walk()
-        except _Untried as untried:
-            return untried.settings
-        return None
+    def wishes(self) -> Iterator[Wish]:
+        for wish in self._wishes():
+            if not self._log.was_searched(wish.settings) and self._allows(wish.settings):
+                yield wish
 
-    def _score(self, settings: Settings) -> Estimate | None:
-        if not self._bench.allows(settings):
-            return None
-        if settings not in self._tried and self._bench.affords(settings, "search"):
-            raise _Untried(settings)
-        if estimate := self._known.get(settings):
-            self._seen[settings] = estimate
-        return estimate
+    def _wishes(self) -> Iterator[Wish]:
+        baseline, forecast = self._workload.baseline, self._forecast
+        own = Wish(baseline, "time your own settings")
+        if self._allows(baseline) and is_hidden(forecast.estimate(baseline), self._workload.training_seconds):
+            yield own
+            if baseline in forecast.measured:
+                return
+        leader = self._candidates.leader()
+        if not (leader and self._would_lend_workers(leader.settings, baseline)):
+            yield own
+        chosen = choose(self._measured, self._space)
+        if leader and self._could_replace(leader, chosen):
+            is_unsettled = chosen is None or leader.projected_seconds * _UNSETTLED < chosen.projected_seconds
+            yield Wish(leader.settings, f"confirm {leader.settings}" if is_unsettled else None)
+        yield own
+        if chosen is None:
+            return
+        for settings in self._rivals(chosen):
+            yield Wish(settings)
 
-    @property
-    def _best_seconds(self) -> float:
-        best = fastest(self._seen.values())
-        return best.projected_seconds if best else math.inf
+    def _would_lend_workers(self, leader: Settings, baseline: Settings) -> bool:
+        """Started first, the larger loader's workers can time the smaller one too."""
+        is_dear = self._forecast.model.start_seconds(leader) > DEAR_START
+        return is_dear and leader.persistent_workers and 0 < baseline.num_workers < leader.num_workers
 
-    def _could_win(self, at_best_seconds: float) -> bool:
-        floor = max(at_best_seconds, self._workload.training_seconds)
-        return floor * (1 + _WORTH_A_TRIAL) + NEGLIGIBLE_SECONDS < self._best_seconds
-
-    def _walk(self) -> None:
-        self._score(Settings())
-        self._score(self._workload.baseline)
-        if self._space.can_pin:
-            self._score(Settings(pin_memory=True))
-        for context in self._space.contexts:
-            template = self._template(context)
-            if template and self._worth_exploring(template):
-                self._explore(template)
-
-    def _counts(self, template: Settings) -> list[int]:
-        most = self._space.max_workers
-        if not self._workload.stream:
-            most = min(most, self._workload.batches)  # further workers would get no batch
-        return [n for n in range(1, most + 1) if self._bench.allows(template.but(num_workers=n))]
-
-    def _usable(self, remedy: Remedy, settings: Settings) -> bool:
-        return self._space.remedies and usable(remedy, settings, self._workload, self._space.platform)
-
-    def _template(self, context: Context) -> Settings | None:
-        """The likely best of all but the worker count, with remedies whose symptoms show already."""
-        plain = Settings(1, context, persistent_workers=self._workload.epochs > 1)
-        cured = plain
-        for remedy in symptoms.foreseen(self._workload, self._probes.get(context), self._space.platform):
-            if self._usable(remedy, plain) and self._counts(cured.adding(remedy)):
-                cured = cured.adding(remedy)
-        options = [
-            t.but(persistent_workers=p)
-            for p in (plain.persistent_workers, not plain.persistent_workers)
-            for t in (cured, plain)
-        ]
-        best = max(options, key=lambda option: min(2, max(self._counts(option), default=0)))
-        lean = best.but(prefetch_factor=1)
-        return next((option for option in (best, lean) if self._counts(option)), None)
-
-    def _start_seconds(self, template: Settings, workers: int) -> float:
-        """Roughly what starting and stopping this many workers costs the run."""
-        context, imports = template.multiprocessing_context, self._workload.import_seconds
-        starts = 1 if template.persistent_workers else self._workload.epochs
-        if context == "fork":
-            return starts * workers * _FORK_SECONDS
-        if "preload" in template.remedies:
-            return 0.7 * imports + starts * workers * 2 * _FORK_SECONDS
-        return starts * 0.7 * imports * max(1.0, workers / self._space.cpus)
-
-    def _worth_exploring(self, template: Settings) -> bool:
-        least = self._start_seconds(template, 1)
-        if not self._could_win(least):
-            return False
-        leader = fastest(
-            e for e in self._seen.values() if e.settings.num_workers and e.settings != self._workload.baseline
-        )
-        if leader is None:
+    def _could_replace(self, leader: Estimate, chosen: Estimate | None) -> bool:
+        if chosen is None:
             return True
-        theirs = leader.settings
-        if max(self._counts(template)) > 1 == max(self._counts(theirs), default=1):
-            return True  # only this start method may have several workers
-        # The same workers load about as fast however they started, so only fixed costs are at stake,
-        # and those also decide how many workers a run can pay for.
-        workers = theirs.num_workers
-        saved = self._start_seconds(theirs, workers) - self._start_seconds(template, workers)
-        if CONTEXTS.index(template.multiprocessing_context or "fork") < CONTEXTS.index(
-            theirs.multiprocessing_context or "fork"
-        ):
-            saved += leader.run_shutdown_seconds
-        return self._could_win(leader.projected_seconds - saved)
-
-    def first_guess(self, template: Settings) -> int:
-        """As many workers as the cores can feed, the training step needs and the run can pay to start."""
-        cpus, workload = self._space.cpus, self._workload
-        limits = [max(16.0, cpus)]
-        if self._alone is None:
-            return math.ceil(min(2 * cpus, *limits))
-        loading = max(self._known[self._alone.settings].batch_seconds - workload.step_seconds, 1e-6)
-        limits.append(cpus / min(1.0, max(symptoms.cores_busy(self._alone, workload), 1e-3)))
-        if workload.step_seconds:
-            limits.append(1.5 * loading / workload.step_seconds + 0.5)
-        each = (self._start_seconds(template, 256) - self._start_seconds(template, 1)) / 255
-        if each:
-            limits.append(math.sqrt(loading * workload.batches * workload.epochs / each))
-        return max(1, round(min(limits)))
-
-    def _explore(self, template: Settings) -> None:
-        best = self._climb(template, self.first_guess(template))
-        if best is None:
-            return
-        for remedy in symptoms.shown(self._tried[best.settings], self._alone):
-            cured = best.settings.adding(remedy)
-            if cured != best.settings and self._usable(remedy, cured):
-                trial = self._score(cured)
-                if trial and (not ties(best, trial) or (best.stalls and not trial.stalls)):
-                    reshaped = best.projected_seconds > _CLIFF * trial.projected_seconds
-                    best = trial
-                    if reshaped and not self._is_far_behind(trial):
-                        best = self._climb(cured, cured.num_workers) or trial
-        if self._is_far_behind(best):
-            return
-        best = self._deepen(best)
-        for variant in self._variants(best):
-            self._score(variant)
-
-    def _is_far_behind(self, estimate: Estimate) -> bool:
-        return estimate.projected_seconds > _FAR_BEHIND * self._best_seconds
-
-    def _climb(self, template: Settings, guess: int) -> Estimate | None:
-        """Doubles while that pays, halves while that is free, then narrows in on the fewest that tie."""
-        counts = self._counts(template)
-        rungs: dict[int, Estimate] = {}
-
-        def at(wanted: float) -> Estimate | None:
-            count = max((n for n in counts if n <= wanted), default=counts[0])
-            if estimate := self._score(template.but(num_workers=count)):
-                rungs[count] = estimate
-            return estimate
-
-        if not counts:
-            return None
-        while (here := at(guess)) is None and guess > counts[0]:
-            guess //= 2
-        if here is None:
-            return None
-        top = here
-        while top.settings.num_workers < counts[-1] and self._doubling_could_pay(top):
-            above = at(2 * top.settings.num_workers)
-            if above is None or ties(top, above):
-                break
-            top = above
-        bottom = here
-        while top is here and bottom.settings.num_workers > counts[0]:
-            below = at(bottom.settings.num_workers // 2)
-            if below is None or not ties(below, fastest(rungs.values()) or below):
-                break
-            bottom = below
-        for _ in range(_MOST_NARROWINGS):
-            if between := next(self._gaps(rungs, counts), None):
-                at(between)
-        return choose(list(rungs.values()), self._space)
-
-    def _gaps(self, rungs: dict[int, Estimate], counts: list[int]) -> Iterator[int]:
-        """Untried counts on either side of the choice that are far enough from it to matter."""
-        chosen = choose(list(rungs.values()), self._space)
-        if chosen is None or self._is_far_behind(chosen):
-            return
-        count = chosen.settings.num_workers
-        below = max((n for n in rungs if n < count), default=count)
-        above = min((n for n in rungs if n > count), default=count)
-        # Past a smooth optimum there is little to find, but a cliff may hide a better count before it.
-        cliff = rungs[above].projected_seconds > _CLIFF * chosen.projected_seconds
-        for other in (below, above) if cliff else (below,):
-            middle = (count + other + 1) // 2
-            if (
-                middle in counts
-                and middle not in rungs
-                and abs(count - other) > 0.3 * min(count, other) + 0.5
-            ):
-                yield middle
-
-    def _doubling_could_pay(self, estimate: Estimate) -> bool:
-        settings = estimate.settings
-        workers = settings.num_workers
-        if symptoms.saturates(self._tried[settings], self._space.cpus):
+        ours, theirs = leader.settings, chosen.settings
+        gain = (chosen.projected_seconds - NEGLIGIBLE_SECONDS) / leader.projected_seconds
+        if gain < _UNSETTLED and self._measured_between(ours, 1 / _NEAR, _NEAR):
             return False
-        extra = self._start_seconds(settings, 2 * workers) - self._start_seconds(settings, workers)
-        waiting = (
-            estimate.projected_seconds
-            - self._workload.training_seconds
-            - self._start_seconds(settings, workers)
+        is_lighter = ours.num_workers <= _FEWER * theirs.num_workers and theirs != self._workload.baseline
+        return gain > WORTH_A_TRIAL or (
+            is_lighter and leader.projected_seconds < WORTH_A_TRIAL * chosen.projected_seconds
         )
-        saved = min(waiting, (waiting + self._workload.training_seconds) / 2)
-        at_best = estimate.projected_seconds - saved + extra / 2
-        if self._is_far_behind(estimate) and symptoms.handover_bound(self._tried[settings]):
-            return False
-        return at_best < estimate.projected_seconds * (1 - _WORTH_A_TRIAL)
 
-    def _deepen(self, best: Estimate) -> Estimate:
-        """A deeper queue hides slow samples, and may then need fewer workers."""
-        if not self._could_win(0.0) or symptoms.saturates(self._tried[best.settings], self._space.cpus):
-            return best
-        uneven = symptoms.straggler_share(self._alone) > 0 if self._alone else True
-        for depth in (4, 8) if uneven else (4,):
-            if self._workload.batches <= best.settings.num_workers * best.settings.prefetch_factor:
-                break  # the whole epoch is requested at once already
-            deeper = self._score(best.settings.but(prefetch_factor=depth))
-            if deeper and not ties(best, deeper):
-                best = deeper
-        if uneven and best.settings.prefetch_factor > 2 and best.settings.num_workers > 1:
-            fewer = self._score(best.settings.but(num_workers=best.settings.num_workers // 2))
-            return fewer if fewer and ties(fewer, best) else best
-        return best
+    def _measured_between(self, settings: Settings, low: float, high: float) -> bool:
+        """In its family, at a count within these multiples of its own."""
+        family, workers = family_of(settings), settings.num_workers
+        return any(
+            family_of(other) == family
+            and other != settings
+            and low * workers <= other.num_workers <= high * workers
+            for other in self._forecast.measured
+        )
+
+    def _rivals(self, chosen: Estimate) -> Iterator[Settings]:
+        """What could still win if the model is wrong, or knows nothing of the difference."""
+
+        def is_close(estimate: Estimate) -> bool:
+            return estimate.projected_seconds < _FAR_BEHIND * chosen.projected_seconds
+
+        best = choose([e for e in self._measured if self._is_ours(e.settings)], self._space)
+        if best is None:
+            leader = self._candidates.leader_with_workers()
+            if leader and is_close(leader) and chosen.projected_seconds > 5 * NEGLIGIBLE_SECONDS:
+                yield leader.settings
+            best = chosen if chosen.settings.num_workers else None
+        if best:
+            yield from self._remedied(best)
+        if best and is_close(best):
+            yield from self._neighbours(best)
+            yield from self._variants(best)
+        if is_close(self._forecast.estimate(Settings())):
+            yield Settings()
+            if self._space.can_pin:
+                yield Settings(pin_memory=True)
+
+    def _is_ours(self, settings: Settings) -> bool:
+        return settings.num_workers > 0 and settings != self._workload.baseline
+
+    def _trial_of(self, settings: Settings) -> Trial | None:
+        return next((trial for trial in self._log.trials if trial.ok and trial.settings == settings), None)
+
+    def _could_gain(self, best: Estimate) -> bool:
+        return not is_hidden(best, self._workload.training_seconds)
+
+    def _remedied(self, best: Estimate) -> Iterator[Settings]:
+        trial, model = self._trial_of(best.settings), self._forecast.model
+        if trial is None or not self._could_gain(best):
+            return
+        for remedy in symptoms.shown(trial, self._trial_of(Settings())):
+            cured = best.settings.adding(remedy)
+            plain, hoped = (model.predict(s).projected_seconds for s in (best.settings, cured))
+            could_pay = (
+                remedy != "by-value" or _UNSETTLED * hoped < plain or best.projected_seconds > 1.3 * plain
+            )
+            is_new = not any(remedy in other.settings.remedies for other in self._log.trials)
+            if could_pay and is_new and self._candidates.can_add(remedy, best.settings):
+                yield cured
+
+    def _neighbours(self, best: Estimate) -> Iterator[Settings]:
+        settings, workers, forecast = best.settings, best.settings.num_workers, self._forecast
+        more = settings.but(
+            num_workers=min(self._space.max_workers, max(workers + 1, round(_MORE * workers)))
+        )
+        could_pay = (
+            forecast.predict(more, hopeful=True).projected_seconds * WORTH_A_TRIAL < best.projected_seconds
+        )
+        if could_pay and not self._measured_between(settings, 1.2, 2.0):
+            yield more
+        fewer = settings.but(num_workers=max(1, min(workers - 1, round(_FEWER * workers))))
+        # Behind a step, the trial showed only that these workers are enough.
+        could_tie = forecast.predict(fewer).projected_seconds < 1.15 * best.projected_seconds
+        is_cheap = forecast.model.pace(fewer).first_wave + forecast.model.pace(fewer).warm_up < 1
+        if (could_tie or (is_cheap and not self._could_gain(best))) and not self._measured_between(
+            settings, 0.5, 0.9
+        ):
+            yield fewer
 
     def _variants(self, best: Estimate) -> Iterator[Settings]:
-        settings, workers = best.settings, best.settings.num_workers
-        for remedy in settings.remedies:  # each must earn its lines
-            if self._is_cheap_to_drop(remedy, best):
-                yield settings.without(remedy)
-        if self._space.can_pin:
-            yield settings.without("by-value").but(pin_memory=True)
-        if self._space.out_of_order and workers > 1:
-            yield settings.but(in_order=False)
-        if not self._bench.allows(settings.but(num_workers=2 * workers)) and self._doubling_could_pay(best):
-            yield settings.but(num_workers=2 * workers, prefetch_factor=1)  # the same queue, more workers
-        restarting = settings.but(persistent_workers=False)
-        extra = self._start_seconds(restarting, workers) - self._start_seconds(settings, workers)
-        if extra < _RESTARTS_ARE_FREE * best.projected_seconds:
-            yield restarting
-
-    def _is_cheap_to_drop(self, remedy: Remedy, best: Estimate) -> bool:
-        """False where a probe has measured what the remedy saves, and that is plainly more than noise."""
+        """Each kind is tried once, at whichever count is the best by then."""
         settings = best.settings
-        probe = self._probes.get(settings.multiprocessing_context)
-        if remedy == "private-descriptors":
-            return not (probe and probe.stalled_workers)
-        if remedy == "preload" and probe:
-            workers = settings.num_workers
-            saved = self._start_seconds(settings.without(remedy), workers) - self._start_seconds(
-                settings, workers
+        variants = [*self._deeper(best)]
+        for remedy in filter(
+            pace_remedies(settings).__contains__, settings.remedies
+        ):  # each must earn its lines
+            plain = self._forecast.model.predict(settings.without(remedy))
+            if plain.projected_seconds < _PLAINLY_WORSE * best.projected_seconds:
+                variants.append(plain.settings)
+        if self._space.can_pin:
+            variants.append(settings.without("by-value").but(pin_memory=not settings.pin_memory))
+        if self._space.out_of_order and settings.num_workers > 1:
+            variants.append(settings.but(in_order=False))
+        tried = {family_of(trial.settings) for trial in self._log.trials if self._is_ours(trial.settings)}
+        yield from (variant for variant in variants if family_of(variant) not in tried)
+
+    def _deeper(self, best: Estimate) -> Iterator[Settings]:
+        """A deeper queue hides slow batches, where the cores have time to fill it."""
+        settings, forecast, workload = best.settings, self._forecast, self._workload
+        points = forecast.points_for(settings)
+        is_full = any(point.cores_full and point.workers <= settings.num_workers for point in points)
+        if (
+            not self._could_gain(best)
+            or is_full
+            or workload.batches <= settings.num_workers * settings.prefetch_factor
+        ):
+            return
+        alone = self._trial_of(Settings())
+        is_uneven = forecast.model.costs.pause > 0 or bool(alone and symptoms.straggler_share(alone))
+        depth = 8 if is_uneven else 4
+        if workload.stream and forecast.model.costs.pause:  # deep enough to last through the pause
+            while depth < _DEEPEST_QUEUE and forecast.model.pace(settings.but(prefetch_factor=depth)).pauses:
+                depth *= 2
+        is_unexplained = not ties(best, forecast.model.predict(settings, 1.0))
+        if settings.prefetch_factor == DEFAULT_PREFETCH and (is_uneven or is_unexplained):
+            fitting = (
+                settings.but(prefetch_factor=n)
+                for n in (depth, depth // 2, depth // 4)
+                if n > DEFAULT_PREFETCH
             )
-            return saved < 0.2 * best.projected_seconds
-        return True
+            yield from filter(None, [next(filter(self._allows, fitting), None)])

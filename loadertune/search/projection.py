@@ -1,4 +1,4 @@
-"""From the epochs that were timed to the length of the user's whole run."""
+"""From the epochs that a trial timed to the user's whole run. The cost model adds what it did not time."""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ from loadertune.model.result import Estimate
 from loadertune.model.settings import Settings
 from loadertune.model.trial import Epoch, Trial
 from loadertune.model.waves import steady_part, steady_rate
-from loadertune.model.workload import Workload
+from loadertune.search.cost_model import PREDICTION_ERROR, CostModel, cold_epochs, with_error
 
 PRIOR_NOISE = 0.05  # between repeats of one setting, until repeats say otherwise
 
@@ -29,66 +29,113 @@ def _rate(epochs: Iterable[Epoch]) -> tuple[float, float]:
     return (seconds / batches, math.sqrt(variance) / seconds) if batches and seconds > 0 else (0.0, 0.0)
 
 
-def _miss_share(settings: Settings, workload: Workload, epoch: int) -> float:
-    """Of a dataset's own cache. Each worker fills one, and a shuffle deals it new samples."""
-    return (1 - 1 / settings.num_workers) ** epoch if settings.num_workers and workload.shuffled else 0.0
+class _Projection:
+    def __init__(self, trial: Trial, model: CostModel) -> None:
+        self._trial, self._model = trial, model
+        self._settings, self._workload = trial.settings, model.workload
+        self._timed = trial.epochs[: model.workload.epochs]
+        self._pace = model.pace(trial.settings, warm=self._timed[0].replayed)
+        self._restarts = bool(trial.settings.num_workers) and not trial.settings.persistent_workers
+        first = self._timed[0]
+        self._rate, self._rate_error = _rate(e for e in self._timed if e.replayed == first.replayed)
+        self._once = model.start_cost(trial.settings).once
+        if trial.reused_workers:
+            self._start = self._once + model.start_seconds(trial.settings)
+        else:
+            filling = self._pace.warm_up + self._pace.first_wave
+            self._start = max(first.start, first.first_batch - filling)
 
+    def _with_whole_steps(self, rate: float) -> float:
+        """Waits that a short step left showing would be hidden by the rest of it."""
+        skipped = self._trial.skipped_step_seconds
+        if not skipped or not self._settings.num_workers:
+            return rate + skipped
+        return max(rate, min(rate + skipped, self._pace.using))
 
-def project(trial: Trial, workload: Workload) -> Estimate:
-    settings, timed = trial.settings, trial.epochs[: workload.epochs]
-    rate, rate_error = _rate(epoch for epoch in timed if not epoch.replayed)
-
-    def whole(epoch: Epoch) -> float:
-        missing = 0 if epoch.complete else workload.batches - epoch.batches
-        seconds = epoch.seconds + missing * (_rate([epoch])[0] if epoch.replayed else rate)
+    def _whole(self, epoch: Epoch) -> float:
+        """The epoch's length had it run to its end."""
+        workload, pace = self._workload, self._pace
+        timed = self._rate if epoch.replayed == self._timed[0].replayed else _rate([epoch])[0]
+        rate = self._with_whole_steps(timed)
+        seconds = epoch.seconds + epoch.batches * (rate - timed)
+        if self._trial.skipped_step_seconds:
+            seconds = max(seconds, epoch.first_batch + epoch.batches * workload.step_seconds)
+        if not epoch.complete:
+            if workload.stream and epoch.batches <= self._model.costs.pause_every * pace.workers:
+                rate = max(rate, pace.batch_seconds)  # it ended before the stream's next pause
+            seconds += (workload.batches - epoch.batches) * rate + self._model.uneven_end_seconds(pace)
         return max(seconds, epoch.first_batch) + workload.shuffle_seconds
 
-    lengths = [whole(epoch) for epoch in timed]
-    restarts = bool(settings.num_workers) and not settings.persistent_workers
-    untimed = workload.epochs - len(timed)
-    if len(timed) > 1:
-        later = statistics.fmean(lengths[1:])
-    else:
-        later = lengths[0] if restarts else max(lengths[0] - timed[0].first_batch + rate, 0.0)
-    loading = sum(lengths) + untimed * later
-    if workload.cache and len(timed) > 1 and not restarts:
-        loading = _with_cache(lengths, timed, settings, workload)
-        later = (loading - lengths[0]) / (workload.epochs - 1)
+    def _predicted_epoch(self, warm: bool) -> float:
+        return self._model.epoch_seconds(self._model.pace(self._settings, warm))
 
-    shutdown = statistics.fmean(epoch.shutdown for epoch in timed) if restarts else trial.epochs[-1].shutdown
-    starts = [epoch.first_batch for epoch in timed]
-    run_shutdown = shutdown * (workload.epochs if restarts else 1)
-    total = max(trial.setup_seconds + loading + run_shutdown, 1e-6)
-    complete = all(epoch.complete for epoch in timed)
-    return Estimate(
-        settings=settings,
-        projected_seconds=total,
-        error=0.0 if complete else rate_error,
-        start_seconds=starts[0],
-        epoch_seconds=later,
-        shutdown_seconds=shutdown,
-        run_start_seconds=sum(starts) + untimed * starts[-1] if restarts else starts[0],
-        run_shutdown_seconds=run_shutdown,
-        batch_seconds=rate,
-        memory_bytes=trial.usage.host_bytes + trial.usage.worker_bytes if trial.usage else None,
-        timed_whole=complete and not untimed,
-        trials=1,
-        stalls=trial.stalled_workers > 0,
-    )
+    def _loading(self) -> tuple[float, float]:
+        """The first epoch with its start, and all the others with theirs."""
+        workload, timed = self._workload, self._timed
+        lengths = [self._whole(epoch) for epoch in timed]
+        lengths[0] += self._start if self._trial.reused_workers else 0.0
+        restart = max(0.0, self._start - self._once) if self._restarts else 0.0
+        cold, others = lengths[0] - self._start, workload.epochs - 1
+        misses = cold_epochs(self._settings, workload) - 1
+        if timed[0].replayed:  # a cache held its samples, as it will not in a real first epoch
+            warm = statistics.fmean(lengths[1:]) - restart if lengths[1:] else cold
+            cold = max(warm, self._predicted_epoch(warm=False))
+        elif misses >= others:  # every epoch is like the first
+            later = statistics.fmean(lengths[1:]) if lengths[1:] else cold + restart
+            return lengths[0], others * later
+        elif len(timed) == 1:
+            warm = min(cold, self._predicted_epoch(warm=True))
+        else:
+            warm = self._warm(cold, lengths[-1] - restart)
+        return self._start + cold, others * (restart + warm) + misses * (cold - warm)
+
+    def _warm(self, cold: float, last: float) -> float:
+        """Takes out the last timed epoch's share of cache misses."""
+        workload, count = self._workload, len(self._timed)
+        before, after = (cold_epochs(self._settings, replace(workload, epochs=n)) for n in (count - 1, count))
+        misses = 0.0 if self._timed[-1].replayed else after - before
+        return min(cold, max((last - cold * misses) / (1 - misses), workload.batches * workload.step_seconds))
+
+    def estimate(self) -> Estimate:
+        trial, workload, timed = self._trial, self._workload, self._timed
+        first, others = self._loading()
+        if trial.kept_workers:
+            shutdown = self._model.shutdown_seconds(self._settings)
+        else:
+            shutdown = (
+                statistics.fmean(e.shutdown for e in timed) if self._restarts else trial.epochs[-1].shutdown
+            )
+        starts = workload.epochs if self._restarts else 1
+        to_first_batch = timed[0].first_batch + (self._start if trial.reused_workers else 0.0)
+        total = max(trial.setup_seconds + first + others + starts * shutdown, 1e-6)
+        complete = all(epoch.complete for epoch in timed)
+        modelled = timed[0].replayed and (others < first or workload.shared_cache != "fits")
+        estimate = Estimate(
+            settings=self._settings,
+            projected_seconds=total,
+            error=0.0 if complete else self._rate_error * max(0.25, 1 - workload.training_seconds / total),
+            start_seconds=to_first_batch,
+            epoch_seconds=others / (workload.epochs - 1)
+            if others
+            else first - self._start * (not self._restarts),
+            shutdown_seconds=shutdown,
+            run_start_seconds=to_first_batch + (starts - 1) * max(0.0, to_first_batch - self._once),
+            run_shutdown_seconds=starts * shutdown,
+            batch_seconds=self._with_whole_steps(self._rate),
+            memory_bytes=None,
+            timed_whole=complete
+            and len(timed) == workload.epochs
+            and not (timed[0].replayed or trial.skipped_step_seconds or trial.kept_workers),
+            trials=1,
+            stalls=trial.stalled_workers > 0
+            or (trial.kept_workers and self._model.start_cost(self._settings).stall > 0),
+            predicted=modelled,
+        )
+        return with_error(estimate, PREDICTION_ERROR, workload) if modelled else estimate
 
 
-def _with_cache(
-    lengths: list[float], timed: tuple[Epoch, ...], settings: Settings, workload: Workload
-) -> float:
-    """Mixes a cold epoch and a warm one by each epoch's share of misses."""
-    cold, last = lengths[0], len(timed) - 1
-    misses = 0.0 if timed[last].replayed else _miss_share(settings, workload, last)
-    warm = min(
-        cold, max((lengths[last] - cold * misses) / (1 - misses), workload.batches * workload.step_seconds)
-    )
-    known = lengths[:1] if timed[last].replayed else lengths
-    shares = (_miss_share(settings, workload, epoch) for epoch in range(len(known), workload.epochs))
-    return sum(known) + sum(warm + (cold - warm) * share for share in shares)
+def project(trial: Trial, model: CostModel) -> Estimate:
+    return _Projection(trial, model).estimate()
 
 
 def noise_of(groups: Iterable[list[float]]) -> float:
@@ -101,34 +148,30 @@ def noise_of(groups: Iterable[list[float]]) -> float:
     return math.sqrt(squares / freedom)
 
 
-def estimates_of(trials: Iterable[Trial], workload: Workload) -> dict[Settings, Estimate]:
+def estimates_of(trials: Iterable[Trial], model: CostModel) -> dict[Settings, Estimate]:
     by_settings: dict[Settings, list[Trial]] = defaultdict(list)
     for trial in trials:
         if trial.ok and trial.purpose != "if-fixed":
             by_settings[trial.settings].append(trial)
     runs = {}
     for settings, group in by_settings.items():
-        thorough = [trial for trial in group if not trial.pruned and trial.purpose != "probe"]
-        runs[settings] = [project(trial, workload) for trial in thorough or group]
+        thorough = [trial for trial in group if not trial.pruned and not trial.epochs[0].replayed]
+        runs[settings] = [project(trial, model) for trial in thorough or group]
     seconds = ([run.projected_seconds for run in group] for group in runs.values())
     noise = noise_of(group for group in seconds if min(group) > 0.05)
-    return {settings: _pooled(group, noise, workload) for settings, group in runs.items()}
+    return {settings: _pooled(group, noise, model) for settings, group in runs.items()}
 
 
-def _pooled(runs: list[Estimate], noise: float, workload: Workload) -> Estimate:
+def _pooled(runs: list[Estimate], noise: float, model: CostModel) -> Estimate:
     means = {
         name: statistics.fmean(getattr(run, name) for run in runs)
         for name in Estimate.__dataclass_fields__
-        if name.endswith("_seconds")
+        if name.endswith("_seconds") or name == "error"
     }
-    # A training step takes as long every time: only the waiting is noisy.
-    waiting = 1 - workload.training_seconds / means["projected_seconds"]
-    error = max(noise * max(waiting, 0.25), statistics.fmean(run.error for run in runs))
+    pooled = with_error(replace(runs[0], **means), noise, model.workload)  # type: ignore[arg-type]
     return replace(
-        runs[0],
-        **means,  # type: ignore[arg-type]
-        error=error / math.sqrt(len(runs)),
-        memory_bytes=max((run.memory_bytes for run in runs if run.memory_bytes), default=None),
+        pooled,
+        error=pooled.error / (1.0 if pooled.predicted else math.sqrt(len(runs))),
         timed_whole=all(run.timed_whole for run in runs),
         trials=len(runs),
         stalls=any(run.stalls for run in runs),

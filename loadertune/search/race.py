@@ -1,88 +1,92 @@
 """New, interleaved measurements: first among the finalists, then against the baseline."""
 
-import math
-import statistics
-
-from loadertune.model.result import Estimate, Gain
+from loadertune.model.result import Estimate
 from loadertune.model.settings import Settings
-from loadertune.model.trial import Trial
-from loadertune.model.workload import Workload
-from loadertune.search.bench import Bench
+from loadertune.search import gain as gains
 from loadertune.search.choice import NEGLIGIBLE_SECONDS, choose, fastest
-from loadertune.search.projection import PRIOR_NOISE, estimates_of, project
+from loadertune.search.runner import TrialRunner
+from loadertune.search.strategies import SEARCH_RESERVE, Filter
 
-_CLOSE = 1.15
-_FINALISTS = 3
-_CONFIRMATIONS = 2
-_MOST_ROUNDS = 6
-_LEAST_GAIN = 1.02
-_T_95 = (2.92, 2.35, 2.13, 2.02, 1.94, 1.89)  # Student's t by rounds; the prior adds two degrees of freedom
-
-
-def eligible(bench: Bench) -> list[Estimate]:
-    return [e for e in estimates_of(bench.trials, bench.workload).values() if bench.allows(e.settings)]
+_CLOSE = 1.1
+_FINALISTS = 2
+_CLEAR = 1.3  # a gain this large owes little to the winner's luck in the search
+_MOST_ROUNDS = 7
+_DEAR_RACE = 0.25  # of the time spent so far, or of the base budget
 
 
-def confirm(bench: Bench) -> None:
+def eligible(runner: TrialRunner) -> list[Estimate]:
+    measured = runner.forecast.measured.values() if runner.forecast else ()
+    return [estimate for estimate in measured if runner.constraints.allows(estimate.settings)]
+
+
+def confirm(runner: TrialRunner, only: Filter = lambda settings: True) -> None:
     """Repeats the close contenders, since the fastest of many single trials is partly the luckiest."""
-    for round_number in range(_CONFIRMATIONS):
-        estimates = eligible(bench)
-        best, chosen = fastest(estimates), choose(estimates, bench.space)
-        if best is None or chosen is None or best.projected_seconds < NEGLIGIBLE_SECONDS:
+    estimates, baseline = eligible(runner), runner.log.workload.baseline
+    best, chosen = fastest(estimates), choose(estimates, runner.space)
+    if (
+        best is None
+        or chosen is None
+        or best.projected_seconds < NEGLIGIBLE_SECONDS
+        or chosen.settings == baseline
+    ):
+        return
+    # The baseline has its turn in the race.
+    close = [
+        e
+        for e in estimates
+        if e.settings != baseline and e.projected_seconds < _CLOSE * best.projected_seconds
+    ]
+    close.sort(key=lambda e: (e is not chosen, e.projected_seconds))
+    if len(close) < 2 or max(estimate.error for estimate in close) < 0.02:
+        return
+    assert runner.forecast
+    if chosen is best and fastest(runner.forecast.model.predict(e.settings) for e in close) == (
+        runner.forecast.model.predict(chosen.settings)
+    ):
+        return  # the model, which owes nothing to these trials' luck, agrees
+    for settings in (estimate.settings for estimate in close[:_FINALISTS] if estimate.trials == 1):
+        if (
+            only(settings)
+            and runner.reads_cold(settings)
+            and runner.budget.fits(runner.cost(settings), SEARCH_RESERVE)
+        ):
+            runner.measure(settings, "confirm")
+
+
+def race(runner: TrialRunner, challenger: Settings) -> None:
+    """Takes turns. The number of rounds depends on the search's figures and on the race's noise, never on
+    who is ahead: stopping when the result looks good would make the interval too narrow.
+    """
+    log, budget, forecast = runner.log, runner.budget, runner.forecast
+    order = [challenger, log.workload.baseline]
+    if forecast is None or not all(settings in forecast.measured for settings in order):
+        return
+    expected = gains.from_estimates(*(forecast.measured[settings] for settings in order))
+    is_clear = expected.ratio > _CLEAR and expected.low > 1
+    rounds = gains.FEWEST_PAIRS - 1 if is_clear else gains.FEWEST_PAIRS
+    cost = rounds * sum(map(runner.cost, order))
+    if not budget.could_fit(cost) or (is_clear and cost > _DEAR_RACE * max(budget.base, budget.spent)):
+        return
+    budget.make_room(cost, f"race {challenger} against your own settings")
+    for _ in range(rounds):
+        if not _round(runner, order):
             return
-        if chosen.settings == bench.workload.baseline:
-            return
-        # The baseline has its turn in the race.
-        rivals = (e for e in estimates if e.settings != bench.workload.baseline)
-        close = [e for e in rivals if e.projected_seconds < _CLOSE * best.projected_seconds]
-        close.sort(key=lambda e: (e is not chosen, e.projected_seconds))
-        if len(close) < 2 or (round_number and chosen.trials > 1):
-            return
-        for estimate in close[:_FINALISTS]:
-            if estimate.trials <= round_number + 1 and bench.affords(estimate.settings, "confirm"):
-                bench.measure(estimate.settings, "confirm")
-
-
-def race(bench: Bench, challenger: Settings) -> None:
-    """Takes turns until the result is clear, either way."""
-    order = [challenger, bench.workload.baseline]
-    for round_number in range(_MOST_ROUNDS):
-        for settings in order:
-            if not bench.affords(settings, "race") or not bench.measure(settings, "race").ok:
-                return
-        order.reverse()
-        gain = gain_of(bench.trials, bench.workload, challenger)
-        if round_number and gain and (gain.low > _LEAST_GAIN or gain.ratio < _LEAST_GAIN):
+    assert runner.forecast
+    pairs = gains.pairs_of(log.trials, runner.forecast.model, challenger)
+    for _ in range(min(_MOST_ROUNDS, gains.pairs_needed(pairs, expected.ratio)) - len(pairs)):
+        if not budget.fits(sum(map(runner.cost, order))) or not _round(runner, order):
             return
 
 
-def gain_of(trials: list[Trial], workload: Workload, challenger: Settings) -> Gain | None:
-    def raced(settings: Settings) -> list[float]:
-        runs = (t for t in trials if t.purpose == "race" and t.ok and t.settings == settings)
-        return [project(trial, workload).projected_seconds for trial in runs]
-
-    ours = raced(challenger)
-    theirs = raced(workload.baseline)[-len(ours) :]
-    logs = [math.log(slow / fast) for slow, fast in zip(theirs, ours, strict=False)]
-    estimates = estimates_of(trials, workload)
-    if challenger not in estimates or workload.baseline not in estimates:
-        return None
-    fast, slow = estimates[challenger], estimates[workload.baseline]
-    if len(logs) >= 2:
-        waiting = max(0.25, 1 - workload.training_seconds / slow.projected_seconds)
-        squares = 2 * 2 * (PRIOR_NOISE * waiting) ** 2 + statistics.variance(logs) * (len(logs) - 1)
-        mean = statistics.fmean(logs)
-        spread = _T_95[min(len(logs), len(_T_95)) - 1] * math.sqrt(squares / (len(logs) + 1) / len(logs))
-    else:
-        mean = math.log(slow.projected_seconds / fast.projected_seconds)
-        spread = 2 * math.hypot(slow.error, fast.error)
-    rounds = len(logs) if len(logs) >= 2 else 0
-    return Gain(
-        math.exp(mean), math.exp(mean - spread), math.exp(mean + spread), rounds, interleaved=rounds > 0
-    )
-
-
-def wins(gain: Gain, baseline: Estimate) -> bool:
-    """A tie keeps the baseline."""
-    saved = baseline.projected_seconds * (1 - 1 / gain.ratio)
-    return gain.low > 1 and gain.ratio > _LEAST_GAIN and saved > NEGLIGIBLE_SECONDS
+def _round(runner: TrialRunner, order: list[Settings]) -> bool:
+    """A cold read never races a warm one."""
+    workload = runner.log.workload
+    if workload.shared_cache and not workload.stream:
+        most = [runner.effort(settings).most_batches or workload.batches for settings in order]
+        if any(map(runner.reads_cold, order)) and sum(most) > runner.log.unread_batches:
+            return False
+    for settings in order:
+        if not runner.budget.could_fit(runner.cost(settings)) or not runner.measure(settings, "race").ok:
+            return False
+    order.reverse()
+    return True

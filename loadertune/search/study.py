@@ -1,30 +1,41 @@
-"""The Optuna study: its parameters, its samplers and its ask-and-tell loop."""
+"""--study FILE: each search trial, kept in Optuna's SQLite storage as it finishes."""
 
 import contextlib
-import functools
-import itertools
-import math
+import hashlib
+import os
+import secrets
+import sqlite3
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import optuna
-from optuna.distributions import BaseDistribution
-from optuna.trial import FrozenTrial, TrialState
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.trial import TrialState
 
-from loadertune.model.codec import encode
-from loadertune.model.options import SamplerName
+from loadertune.errors import LoadertuneError
+from loadertune.model.codec import decode, encode
+from loadertune.model.machine import Machine
+from loadertune.model.options import Options
+from loadertune.model.result import SCHEMA
 from loadertune.model.settings import CONTEXTS, REMEDIES, Settings
+from loadertune.model.target import Script
 from loadertune.model.trial import Trial
-from loadertune.search.bench import Bench
-from loadertune.search.choice import fastest
-from loadertune.search.planner import Planner
-from loadertune.search.projection import estimates_of, project
+from loadertune.model.workload import Workload
 
-_MOST_WORKERS = 1 << 16
-_PREFETCH = (2, 4, 8)
-_HOPELESS = 1.5
-_MOST_ASKS = 300
+NAME = "loadertune"
+_OPTUNAS_TABLES = {"studies", "trials", "trial_params", "version_info"}
+_LOCK_SECONDS = 30
+_FLAGS = ("persistent_workers", "pin_memory", "in_order", *REMEDIES)
+# These never change, because a study does not allow that.
+_PARAMETERS: dict[str, BaseDistribution] = {
+    "num_workers": IntDistribution(0, 1 << 16),
+    "multiprocessing_context": CategoricalDistribution([None, *CONTEXTS]),
+    "prefetch_factor": IntDistribution(1, 1 << 16),
+    **{flag: CategoricalDistribution([False, True]) for flag in _FLAGS},
+}
 
 
 @contextlib.contextmanager
@@ -39,164 +50,188 @@ def quiet_optuna() -> Iterator[None]:
         optuna.logging.set_verbosity(verbosity)
 
 
-def _parameters(settings: Settings) -> dict[str, Any]:
-    return vars(settings) | {remedy: remedy in settings.remedies for remedy in REMEDIES}
+def identity(options: Options, workload: Workload, machine: Machine) -> dict[str, str]:
+    """What must be the same for old timings to still hold."""
+    facts = {
+        "target": workload.target,
+        # A slow hash, since the hidden arguments may hold a password.
+        "the target's arguments (hashed)": hashlib.pbkdf2_hmac(
+            "sha256", str(options.target).encode(), b"study", 100_000
+        ).hex()[:8],
+        "--loader": options.target.loader if isinstance(options.target, Script) else None,
+        "samples": workload.samples,
+        "--batch-size": workload.batch_size,
+        "--collate-fn": workload.collate_fn,
+        "shuffling": workload.shuffled,
+        "--epochs": options.epochs,
+        "--batches": options.batches,
+        "--step-time": "as measured" if workload.step_batches else workload.step_seconds,
+        "--like": options.like,
+        "--ranks": options.ranks,
+        "--sampler": options.sampler,
+        "platform": f"{machine.platform} {machine.processor}",
+        "cores": machine.cpus,
+        "memory in GB": round(machine.memory_total / 2**30),
+        "accelerator": machine.accelerator,
+        "Python": machine.python.rpartition(".")[0],
+        "torch": machine.torch,
+    }
+    return {name: str(value) for name, value in facts.items()}
 
 
-class StructuredSampler(optuna.samplers.BaseSampler):
-    """Hands Optuna the planner's next settings."""
-
-    def __init__(self) -> None:
-        self.planned = Settings()
-
-    def infer_relative_search_space(
-        self, study: optuna.Study, trial: FrozenTrial
-    ) -> dict[str, BaseDistribution]:
-        return {}
-
-    def sample_relative(
-        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        return {}
-
-    def sample_independent(
-        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> Any:
-        return _parameters(self.planned)[param_name]
+def check_is_study(path: Path) -> None:
+    """Optuna would add its tables to any database that it is pointed at."""
+    if not path.exists():
+        return
+    if not path.is_file() or not os.access(path, os.R_OK | os.W_OK):
+        raise _unwritable(path, "it is read-only" if path.is_file() else "it is not a plain file")
+    try:
+        with _connection(path) as database:
+            tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+    except sqlite3.Error:
+        tables = set()
+    if path.stat().st_size and not tables >= _OPTUNAS_TABLES:
+        raise LoadertuneError(
+            f"{path} is not an Optuna study, and was left as it is. Give --study a new file name."
+        )
 
 
-def _suggest_any(asked: optuna.Trial) -> Settings:
-    """The ranges never change, because a study does not allow that."""
-    flags = ("persistent_workers", "pin_memory", "in_order", *REMEDIES)
-    chosen: dict[str, Any] = {name: asked.suggest_categorical(name, [False, True]) for name in flags}
-    return Settings(
-        num_workers=asked.suggest_int("num_workers", 0, _MOST_WORKERS),
-        multiprocessing_context=asked.suggest_categorical("multiprocessing_context", [None, *CONTEXTS]),  # type: ignore[arg-type]
-        prefetch_factor=asked.suggest_int("prefetch_factor", 1, _MOST_WORKERS),
-        remedies=tuple(remedy for remedy in REMEDIES if chosen.pop(remedy)),
-        **chosen,
+def _unwritable(path: Path, why: object) -> LoadertuneError:
+    return LoadertuneError(f"--study cannot write to {path}: {why}. Copy it, or give a new file name.")
+
+
+@contextlib.contextmanager
+def _connection(path: Path) -> Iterator[sqlite3.Connection]:
+    with contextlib.closing(sqlite3.connect(path, timeout=_LOCK_SECONDS)) as database, database:
+        yield database
+
+
+@contextlib.contextmanager
+def _optuna_study(path: Path) -> Iterator[optuna.Study]:
+    storage = optuna.storages.RDBStorage(
+        f"sqlite:///{quote(path.name)}",
+        engine_kwargs={"creator": lambda: sqlite3.connect(path, timeout=_LOCK_SECONDS)},
     )
+    try:
+        yield optuna.create_study(storage=storage, study_name=NAME, load_if_exists=True)
+    finally:
+        storage.remove_session()
+        storage.engine.dispose()
 
 
-def keyword_grid(bench: Bench) -> dict[str, list[Any]]:
-    space = bench.space
-    most = min(space.max_workers, bench.workload.batches)
-    ladder = {0, round(space.cpus), *(round(2 ** (n / 2)) for n in range(2 * most.bit_length()))}
-    return {
-        "num_workers": sorted(n for n in ladder if n <= most),
-        "multiprocessing_context": list(space.contexts),
-        "persistent_workers": [False, True],
-        "prefetch_factor": list(_PREFETCH),
-        "pin_memory": [False, True] if space.can_pin else [False],
-        "in_order": [True, False] if space.out_of_order else [True],
-    }
+def _create(path: Path, ours: dict[str, str]) -> None:
+    """Whole and claimed before it appears, so that two runs can create one file at once."""
+    draft = path.with_name(f".loadertune-{secrets.token_hex(4)}.tmp")
+    try:
+        with _optuna_study(draft) as study:
+            _claim(study, path, ours)
+        with _connection(path) as database, _connection(draft) as made:
+            database.execute("BEGIN EXCLUSIVE")
+            if not database.execute("SELECT name FROM sqlite_master").fetchone():
+                for statement in list(made.iterdump())[1:-1]:  # less its own BEGIN and COMMIT
+                    database.execute(statement)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
-def _suggest_from(asked: optuna.Trial, grid: dict[str, list[Any]]) -> Settings:
-    """Workers are a position on the ladder, so that TPE sees their order."""
-    ladder = grid["num_workers"]
-    chosen = {
-        name: asked.suggest_categorical(name, values)
-        for name, values in grid.items()
-        if name != "num_workers"
-    }
-    return Settings(ladder[asked.suggest_int("worker_rung", 0, len(ladder) - 1)], **chosen)
+class Study:
+    def __init__(self, study: optuna.Study, path: Path) -> None:
+        self.optuna, self._path = study, path
+        saved = (decode(Trial, t.user_attrs["trial"]) for t in study.trials if "trial" in t.user_attrs)
+        self.trials = [trial for trial in saved if trial.ok]  # a failure's cause may have been fixed since
+
+    def record(self, trial: Trial, projected_seconds: float | None) -> None:
+        settings = trial.settings
+        parameters: dict[str, Any] = vars(settings) | {
+            remedy: remedy in settings.remedies for remedy in REMEDIES
+        }
+        state = TrialState.PRUNED if trial.pruned else TrialState.COMPLETE
+        with _reporting_errors(self._path):
+            self.optuna.add_trial(
+                optuna.trial.create_trial(
+                    state=TrialState.FAIL if projected_seconds is None else state,
+                    value=projected_seconds,
+                    params={name: parameters[name] for name in _PARAMETERS},
+                    distributions=_PARAMETERS,
+                    user_attrs={"settings": str(settings), "trial": encode(trial)},
+                )
+            )
+
+    def mark_eligible(self, allows: Callable[[Settings], bool]) -> None:
+        """Only these stay complete, and so can be the best trial. Optuna cannot change a finished one."""
+        changes = []
+        with _reporting_errors(self._path):
+            for saved in self.optuna.get_trials(deepcopy=False):
+                if "trial" in saved.user_attrs and saved.value is not None:
+                    trial = decode(Trial, saved.user_attrs["trial"])
+                    counts = trial.ok and not trial.pruned and allows(trial.settings)
+                    changes.append(("COMPLETE" if counts else "PRUNED", saved.number, NAME))
+            with _connection(self._path) as database:
+                database.executemany(
+                    "UPDATE trials SET state = ? WHERE number = ?"
+                    " AND study_id = (SELECT study_id FROM studies WHERE study_name = ?)",
+                    changes,
+                )
 
 
-class Search:
-    def __init__(
-        self,
-        bench: Bench,
-        sampler: SamplerName | optuna.samplers.BaseSampler = "structured",
-        study: optuna.Study | None = None,
-        seed: int = 0,
-    ) -> None:
-        self._bench = bench
-        self._structured = StructuredSampler()
-        self.study = study or optuna.create_study()
-        self._sampler = sampler
-        self._seed = seed
-
-    @functools.cached_property
-    def _grid(self) -> dict[str, list[Any]]:
-        """Fixed at the first run, by when a short stream has been counted."""
-        return keyword_grid(self._bench)
-
-    def run(self) -> None:
-        """May be called again once more settings have been ruled out."""
-        if self._sampler == "structured":
-            self.study.sampler = self._structured
-            while (settings := Planner(self._bench).next_settings()) is not None:
-                self._structured.planned = settings
-                asked = self.study.ask()
-                self._measure(asked, _suggest_any(asked))
-        else:
-            self._run_unstructured()
-
-    def _run_unstructured(self) -> None:
-        bench, grid = self._bench, self._grid
-        points = [
-            Settings(**dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values())
-        ]
-        self.study.sampler = self._optuna_sampler()
-        for settings in (Settings(), bench.workload.baseline):
-            if self._is_open(settings):
-                self._measure(self.study.ask(), settings)
-        for _ in range(len(points) if self._sampler == "grid" else _MOST_ASKS):
-            if not any(map(self._is_open, points)):
-                return
-            asked = self.study.ask()
-            settings = _suggest_from(asked, grid)
-            if self._is_open(settings):
-                self._measure(asked, settings)
-            else:
-                # TPE learns nothing from a failed trial, and may repeat itself.
-                known = estimates_of(bench.trials, bench.workload).get(settings)
-                self._tell(asked, known.projected_seconds if known and bench.allows(settings) else math.inf)
-
-    def _optuna_sampler(self) -> optuna.samplers.BaseSampler:
-        if self._sampler == "grid":
-            rungs = {"worker_rung": list(range(len(self._grid["num_workers"])))}
-            others = {name: values for name, values in self._grid.items() if name != "num_workers"}
-            return optuna.samplers.GridSampler(rungs | others, seed=self._seed)
-        if isinstance(self._sampler, str):
-            return optuna.samplers.TPESampler(seed=self._seed, n_startup_trials=6)
-        return self._sampler
-
-    def _is_open(self, settings: Settings) -> bool:
-        bench = self._bench
-        tried = any(trial.settings == settings and trial.purpose == "search" for trial in bench.trials)
-        return not tried and bench.allows(settings) and bench.affords(settings, "search")
-
-    def _measure(self, asked: optuna.Trial, settings: Settings) -> None:
-        try:
-            trial = self._bench.measure(settings, "search", self._hopeless_batch_seconds(settings))
-        except BaseException:
-            self._tell(asked, None, TrialState.FAIL)
+@contextlib.contextmanager
+def _reporting_errors(path: Path) -> Iterator[None]:
+    """SQLAlchemy and Optuna each wrap SQLite's errors in their own."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, sqlite3.Error):
+            cause = cause.__cause__
+        if cause is None:
             raise
-        _record(asked, trial)
-        seconds = project(trial, self._bench.workload).projected_seconds if trial.ok else math.inf
-        if trial.pruned:
-            asked.report(seconds, 0)
-            self._tell(asked, None, TrialState.PRUNED)
-        elif trial.ok or self._sampler != "structured":
-            self._tell(asked, seconds)
-        else:
-            self._tell(asked, None, TrialState.FAIL)
-
-    def _tell(self, asked: optuna.Trial, seconds: float | None, state: TrialState | None = None) -> None:
-        # GridSampler calls study.stop() at its last point, which only optimize() allows.
-        with contextlib.suppress(RuntimeError):
-            self.study.tell(asked, seconds, state)
-
-    def _hopeless_batch_seconds(self, settings: Settings) -> float | None:
-        bench, workload = self._bench, self._bench.workload
-        if workload.cache or not settings.num_workers or settings == workload.baseline:
-            return None  # a cache makes later epochs faster, and the other two are what all else is judged by
-        best = fastest(e for e in estimates_of(bench.trials, workload).values() if bench.allows(e.settings))
-        return _HOPELESS * best.projected_seconds / (workload.epochs * workload.batches) if best else None
+        raise _unwritable(path, cause) from None
 
 
-def _record(asked: optuna.Trial, trial: Trial) -> None:
-    asked.set_user_attr("settings", str(trial.settings))
-    asked.set_user_attr("trial", encode(trial))
+@contextlib.contextmanager
+def open_study(path: Path, ours: dict[str, str]) -> Iterator[Study]:
+    with quiet_optuna(), contextlib.ExitStack() as stack:
+        with _reporting_errors(path):
+            if not path.exists() or not path.stat().st_size:
+                _create(path, ours)
+            study = stack.enter_context(_optuna_study(path))
+            _claim(study, path, ours)
+            _rename_grid_parameters(path)
+            opened = Study(study, path)
+        yield opened
+
+
+def _rename_grid_parameters(path: Path) -> None:
+    """Release 0.1's TPE and grid trials used these names for other ranges, which a study cannot mix."""
+    with _connection(path) as database:
+        database.execute(
+            "UPDATE trial_params SET param_name = 'grid_' || param_name WHERE param_name NOT LIKE 'grid%'"
+            " AND trial_id IN (SELECT trial_id FROM trial_params JOIN trials USING (trial_id) JOIN studies"
+            " USING (study_id) WHERE param_name = 'worker_rung' AND study_name = ?)",
+            (NAME,),
+        )
+
+
+def _claim(study: optuna.Study, path: Path, ours: dict[str, str]) -> None:
+    if study.user_attrs.get("schema", SCHEMA) > SCHEMA:
+        raise LoadertuneError(
+            f"{path} was saved by a newer loadertune. Upgrade, or give --study a new file name."
+        )
+    theirs = study.user_attrs.get("identity", ours)
+    differences = [
+        f"  {name}: {theirs[name]} there, {value} here"
+        for name, value in ours.items()
+        if theirs.get(name, value) != value
+    ]
+    if differences:
+        raise LoadertuneError(
+            "\n".join(
+                [
+                    f"{path} holds a study of another machine or workload:",
+                    *differences,
+                    "Give --study a new file name.",
+                ]
+            )
+        )
+    study.set_user_attr("schema", SCHEMA)
+    study.set_user_attr("identity", ours)

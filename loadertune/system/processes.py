@@ -86,12 +86,43 @@ def memory_of(pids: Iterable[int]) -> int:
     return total
 
 
+def private_memory_of(pid: int) -> int:
+    """0 where the system does not tell."""
+    with gone_is_fine:
+        return 0 if memory_metric() == "rss" else int(psutil.Process(pid).memory_full_info().uss)
+    return 0
+
+
+def core_wait_seconds() -> float:
+    """How long this thread has been runnable but without a core. Only Linux tells."""
+    with gone_is_fine:
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    return 0.0
+
+
+def bytes_read() -> int:
+    """By this process, through calls or memory maps. macOS does not tell."""
+    with contextlib.suppress(AttributeError, ValueError), gone_is_fine:
+        process: Any = psutil.Process()
+        counters = process.io_counters()
+        return int(max(counters.read_bytes, getattr(counters, "read_chars", 0)))
+    return 0
+
+
 def cpu_seconds_of(pids: Iterable[int]) -> float:
     total = 0.0
     for pid in pids:
         with gone_is_fine:
             times = psutil.Process(pid).cpu_times()
             total += times.user + times.system
+    return total
+
+
+def wakings_of(pids: Iterable[int]) -> int:
+    total = 0
+    for pid in pids:
+        with gone_is_fine:
+            total += psutil.Process(pid).num_ctx_switches().voluntary
     return total
 
 

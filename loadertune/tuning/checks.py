@@ -8,52 +8,71 @@ from typing import Any
 from loadertune.diagnose import data, indexed
 from loadertune.diagnose.data import Evidence
 from loadertune.errors import LoadertuneError
-from loadertune.model.messages import Read
+from loadertune.model.calibration import Calibration
+from loadertune.model.messages import Read, Waits
 from loadertune.model.reading import Reading
-from loadertune.model.settings import PICKLING, Context, Settings
+from loadertune.model.settings import PICKLING, Settings
 from loadertune.model.snippet import snippet_for_hosts
 from loadertune.runner.pool import HostPool
-from loadertune.tuning.bench import LiveBench
+from loadertune.search.calibrating import may_start, quickest_start, start_cost
+from loadertune.search.runner import TrialRunner
 
 _MANY_WORKERS = 1_000_000
 _FEWEST_SAMPLES, _MOST_SAMPLES = 500, 50_000  # of a stream
+_DEAR_PASS = 6.0  # seconds to its first sample; the survey takes four passes
 _SLOWEST_GROUP = 4  # samples that a check fetches at once
 
 
 class Checks:
-    def __init__(
-        self, bench: LiveBench, pool: HostPool, budget_seconds: float, announce: Callable[[str], None]
-    ) -> None:
+    def __init__(self, runner: TrialRunner, pool: HostPool, announce: Callable[[str], None]) -> None:
         self.evidence = Evidence()
         self.seconds = 0.0
-        self._bench, self._pool, self._announce = bench, pool, announce
-        self._glance = min(0.6, budget_seconds / 40)
-        self._counting = budget_seconds / 20  # how long a stream gets to reach its end
+        self._runner, self._log, self._pool, self._announce = runner, runner.log, pool, announce
+        self._allows = runner.constraints.allows
+        self._glance = min(0.6, runner.budget.base / 40)
+        self._counting = runner.budget.base / 20  # how long a stream gets to reach its end
+        self._sample_seconds = 0.0
+        self._has_surveyed = False
+
+    def is_cheap(self) -> bool:
+        """If not, only settings that may be recommended are checked."""
+        return (
+            self._seconds_to_begin(quickest_start(self._runner, self._runner.space.contexts[0], 2))
+            < _DEAR_PASS
+        )
+
+    def _seconds_to_begin(self, settings: Settings) -> float:
+        """Until a pass has its first sample."""
+        model = self._runner.forecast and self._runner.forecast.model
+        return model.start_seconds(settings) + model.pace(settings).warm_up if model else 0.0
 
     def survey(self) -> None:
         """Reads with two workers, restarting and persistent, in the first start method that works."""
-        for context in self._bench.space.contexts:
+        if self._has_surveyed:
+            return
+        self._has_surveyed = True
+        for context in self._runner.space.contexts:
             for workers in (2, 1):
-                settings = self._quick(context, workers)
-                if self._bench.allows(settings) and self._survey(settings):
+                settings = quickest_start(self._runner, context, workers)
+                if self._allows(settings) and self._survey(settings):
                     return
 
-    def survey_pickling(self) -> None:
+    def survey_pickling(self, reserve: float = 0.0) -> None:
         """Whether workers that unpickle the dataset get the same data, as they must on macOS and Windows."""
         if any(reading.settings.multiprocessing_context != "fork" for reading in self.evidence.readings):
             return
-        for context in PICKLING:
-            settings = Settings(1, context)
-            if self._bench.allows(settings.but(persistent_workers=True)) or self._bench.allows(settings):
-                if self._bench.affords(settings, "probe"):
-                    self._read(settings, (0,))
-                return
-
-    def _quick(self, context: Context, workers: int) -> Settings:
-        preload = (
-            context == "forkserver" and self._bench.space.platform != "darwin" and self._bench.space.remedies
+        settings = next(
+            (s for s in (Settings(1, context) for context in PICKLING[::-1]) if may_start(self._runner, s)),
+            None,
         )
-        return Settings(workers, context, remedies=("preload",) if preload else ())
+        if settings and self._runner.budget.fits(start_cost(self._runner, settings) + self._glance, reserve):
+            reading = self._read(settings, (0,), times_start=True)
+            if reading.start:
+                self._log.add_calibration(Calibration(settings, start=reading.start))
+
+    def ensure_a_reference(self) -> None:
+        if not self.evidence.references:
+            self.take_reference()
 
     def _survey(self, settings: Settings) -> bool:
         reading = self._read(settings, (0, 1), whole_seconds=self._counting)
@@ -62,21 +81,19 @@ class Checks:
             reading = self._read(settings, (0, 1), whole_seconds=self._counting)
         if reading.failure or (reading.moved_handles and settings.num_workers > 1):
             return bool(reading.failure and reading.failure.code == "out-of-time")
-        if (self._bench.workload.stream and not reading.passes[0].complete) or self._is_slow_to_count(
-            reading
-        ):
-            self._pose(settings)
-        if self._bench.workload.epochs > 1 and not self._is_slow():
+        self._pose_if_needed(reading)
+        if self._log.workload.epochs > 1 and not self._is_slow():
             self._read(settings.but(persistent_workers=True), self._epochs(reading))
         return True
 
     def _is_slow(self) -> bool:
-        return self._bench.sample_seconds > self._glance
+        return self._sample_seconds > self._glance
 
-    def _is_slow_to_count(self, reading: Reading) -> bool:
-        return self._bench.workload.stream and (
-            self._pool.frugal or reading.passes[0].seconds > self._counting / 2
-        )
+    def _pose_if_needed(self, reading: Reading) -> None:
+        if self._log.workload.stream and self.evidence.posed is None and reading.passes:
+            first = reading.passes[0]
+            if not first.complete or self._pool.frugal or first.seconds > self._counting / 2:
+                self._pose(reading.settings.but(persistent_workers=False))
 
     def _deserves_another_try(self, reading: Reading) -> bool:
         """Reading in-process tells a broken dataset, or a merely slow one, from a fault of the workers."""
@@ -97,16 +114,21 @@ class Checks:
         return silent and reference.sample_seconds > 1
 
     def _epochs(self, known: Reading | None) -> tuple[int, ...]:
-        last = self._bench.workload.epochs - 1
+        last = self._log.workload.epochs - 1
         return (
             (0, 1, last)
-            if known and known.sets_epoch and last > 1 and not self._bench.workload.stream
+            if known and known.sets_epoch and last > 1 and not self._log.workload.stream
             else (0, 1)
         )
 
     def _pose(self, settings: Settings) -> None:
-        among = max(_MANY_WORKERS, self._bench.workload.samples or 0)
-        start = 0.0 if settings.multiprocessing_context == "fork" else 2 * self._bench.workload.import_seconds
+        among = max(_MANY_WORKERS, self._log.workload.samples or 0)
+        workload = self._log.workload
+        start = (
+            0.0
+            if settings.multiprocessing_context == "fork"
+            else 2 * (workload.import_seconds + workload.build_seconds)
+        )
         request = self._request(
             settings.but(num_workers=1),
             (0,),
@@ -118,7 +140,7 @@ class Checks:
 
     def take_reference(self, beside: Reading | None = None) -> Reading:
         """Reads in-process. This comes last in a host, since it changes what workers would inherit."""
-        workload, readings = self._bench.workload, [r for r in self.evidence.readings if r.passes]
+        workload, readings = self._log.workload, [r for r in self.evidence.readings if r.passes]
         known = beside or next(iter(readings), None)
         epochs = self._epochs(known) if known and known.sets_epoch else (0,)
         extra: dict[str, Any] = {"is_reference": True}
@@ -126,7 +148,9 @@ class Checks:
             epochs = (0, *epochs)
             ended = known is None or known.passes[0].complete
             extra["whole_seconds"] = (
-                min(2.5 * self._counting, self._bench.seconds_left / 4) if ended else self._counting / 3
+                min(2.5 * self._counting, max(self._glance, self._runner.budget.left / 4))
+                if ended
+                else self._counting / 3
             )
             posed = self.evidence.posed
             if not ended and posed and posed.passes and not posed.passes[0].samples:
@@ -147,7 +171,7 @@ class Checks:
         return reference
 
     def _needs_a_worker(self, reference: Reading, known: Reading) -> bool:
-        workload = self._bench.workload
+        workload = self._log.workload
         if reference.failure:
             return reference.failure.code != "out-of-time"
         if workload.stream or not (workload.has_worker_init and workload.baseline.num_workers):
@@ -157,8 +181,8 @@ class Checks:
         return bool(changed)
 
     def verify(self, settings: Settings) -> None:
-        """Checks these very settings, remedies and all. What fails shows in the bench's findings."""
-        workload = self._bench.workload
+        """Checks these very settings, remedies and all. What fails shows in the constraints' findings."""
+        workload = self._log.workload
         reading = self.evidence.reading_of(settings, workload)
         counted = next(
             (r.passes[0] for r in self.evidence.references if r.passes and r.passes[0].complete), None
@@ -168,7 +192,7 @@ class Checks:
             checked = settings if workload.stream else settings.but(num_workers=min(settings.num_workers, 2))
             whole = 0.0 if not needs_counting else 2 * counted.seconds + 1 if counted else self._counting
             epochs = self._epochs(next((r for r in self.evidence.readings if r.passes), None))
-            self._read(checked, epochs, whole_seconds=whole)
+            self._read(checked, epochs, whole_seconds=whole, poses=settings.num_workers > 1)
 
     def _needs_its_own_reference(self, reading: Reading) -> bool:
         """Another host's may lack these epochs, or differ only because two builds of the dataset do."""
@@ -177,35 +201,46 @@ class Checks:
             return False
         epochs = [{seen.epoch for seen in some.passes} for some in (reading, reference)]
         lacks_epochs = bool(reading.sets_epoch) and not epochs[0] <= epochs[1]
-        return lacks_epochs or bool(data.judge(reading, self.evidence, self._bench.workload))
+        return lacks_epochs or bool(data.judge(reading, self.evidence, self._log.workload))
 
     def _request(self, settings: Settings, epochs: tuple[int, ...], **extra: Any) -> Read:
         # Rank 0 judges what all ranks read, while they wait for it.
-        extra["most_samples"] = max(_FEWEST_SAMPLES, _MOST_SAMPLES // self._bench.workload.ranks)
-        return Read(
-            settings, snippet_for_hosts(settings, self._bench.workload), epochs, self._glance, **extra
-        )
+        extra["most_samples"] = max(_FEWEST_SAMPLES, _MOST_SAMPLES // self._log.workload.ranks)
+        return Read(settings, snippet_for_hosts(settings, self._log.workload), epochs, self._glance, **extra)
 
-    def _read(self, settings: Settings, epochs: tuple[int, ...], whole_seconds: float = 0.0) -> Reading:
-        reading = self._take(self._request(settings, epochs, whole_seconds=whole_seconds))
+    def _read(
+        self, settings: Settings, epochs: tuple[int, ...], poses: bool = False, **extra: Any
+    ) -> Reading:
+        reading = self._take(self._request(settings, epochs, **extra))
         self.evidence.readings.append(reading)
+        if poses:
+            self._pose_if_needed(reading)
         if self._needs_its_own_reference(reading):
             self.take_reference(reading)
         self._learn(reading)
         return reading
 
     def _take(self, request: Read, host: int | None = None) -> Reading:
-        self._announce(f"Checking the data with {request.settings}")
-        began = time.monotonic()
-        known = self._bench.sample_seconds * _SLOWEST_GROUP
-        reading = self._pool.read(request, known if known or request.settings.num_workers else None, host)
+        settings, began = request.settings, time.monotonic()
+        starts = 1 if settings.persistent_workers and not self._log.workload.stream else len(request.epochs)
+        if not request.times_start:
+            cost = starts * self._seconds_to_begin(settings) + len(request.epochs) * self._glance
+            self._runner.budget.make_room(cost + self._pool.seconds_to_ready(settings), "check the data")
+        self._announce(f"Checking the data with {settings}")
+        model = self._runner.forecast and self._runner.forecast.model
+        calibrated = model.costs.cold.seconds / (self._log.workload.batch_size or 1) if model else 0.0
+        known = max(self._sample_seconds, calibrated) * _SLOWEST_GROUP
+        waits = Waits(
+            known if known or settings.num_workers else None, self._runner.waits(settings).start_seconds
+        )
+        reading = self._pool.read(request, waits, host)
         self.seconds += time.monotonic() - began
         return reading
 
     def _learn(self, reading: Reading) -> None:
-        bench, workload = self._bench, self._bench.workload
+        workload = self._log.workload
         if reading.passes:
-            bench.sample_seconds = reading.sample_seconds
+            self._sample_seconds = reading.sample_seconds
             if not workload.batch.bytes:
                 workload = replace(workload, batch=reading.batch)
             controls = tuple(dict.fromkeys(reading.thread_controls + workload.thread_controls))
@@ -220,5 +255,5 @@ class Checks:
                 batches = max(1, workload.batches_in(len(first.samples)))
                 if workload.batches_from != "given" or batches < workload.batches:
                     workload = replace(workload, batches=batches, batches_from="counted")
-        bench.workload = workload
-        bench.learn(data.findings_of(self.evidence, workload))
+        self._log.workload = workload
+        self._runner.constraints.update(data.findings_of(self.evidence, workload))

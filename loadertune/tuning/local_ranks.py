@@ -19,10 +19,10 @@ from loadertune.model.options import Options
 from loadertune.model.result import Result
 from loadertune.runner.guard import Guard, library_path
 from loadertune.runner.output import Echo, Output
+from loadertune.search.bench import Listener
 from loadertune.system import processes
 from loadertune.system.allowance import Allowance
 from loadertune.tuning import pipeline
-from loadertune.tuning.bench import Listener
 
 _SCRIPT = "import sys\nsys.path[:] = {path!r}\nfrom {module} import be_a_rank\nbe_a_rank({folder!r})\n"
 _RANK_BYTES = 700 << 20  # a supervisor and two hosts, each with torch

@@ -1,186 +1,249 @@
-"""The order of a tuning's stages."""
+"""The order of a tuning's stages, which is the order of their value."""
 
 import contextlib
-import time
 from dataclasses import replace
 
 from loadertune.diagnose import bottleneck
 from loadertune.diagnose.data import DATA_CODES
-from loadertune.errors import LoadertuneError
 from loadertune.model.finding import RANK_LOST, Finding
-from loadertune.model.messages import Build
+from loadertune.model.messages import Profile
 from loadertune.model.options import Options
 from loadertune.model.reading import Hotspot
 from loadertune.model.result import Result
-from loadertune.model.settings import PICKLING, Context, Settings
+from loadertune.model.settings import Context, Settings
+from loadertune.model.trial import Trial
 from loadertune.runner.crew import Crew, RankLost
-from loadertune.runner.pool import HostPool
-from loadertune.search import race
-from loadertune.search.bench import Space
+from loadertune.search import calibrating, race, strategies
+from loadertune.search.bench import Listener
+from loadertune.search.candidates import Candidates
 from loadertune.search.choice import choose
-from loadertune.search.planner import Planner
-from loadertune.search.storage import check_is_study, identity, open_study
-from loadertune.search.study import Search, quiet_optuna
-from loadertune.system.rules import rules_for
-from loadertune.tuning.bench import Listener, LiveBench
-from loadertune.tuning.checks import Checks
+from loadertune.search.planner import is_hidden
+from loadertune.search.projection import project
+from loadertune.search.strategies import SEARCH_RESERVE, Filter
+from loadertune.tuning.answer import recommend
+from loadertune.tuning.setup import Tools, set_up
 from loadertune.tuning.summary import Summary
 
 _MOST_VERIFICATIONS = 6
-_PROFILE_SECONDS = 0.4
+_PROFILE_SECONDS = 0.25
+_LONGEST_PROFILE = 3.0
 
 
 def run(options: Options, listener: Listener, crew: Crew) -> Result:
     """Ctrl-C or a lost rank, once the dataset is built, gives the best so far, marked `interrupted`."""
     if options.study:
+        from loadertune.search.study import check_is_study  # late: only a study or a sampler needs Optuna
+
         check_is_study(options.study)
-    pool, bench = open_bench(options, listener, crew)
-    with quiet_optuna():
-        return _Tuning(
-            options, pool, bench, Checks(bench, pool, options.budget_seconds, listener.doing)
-        ).run()
+    return _Tuning(options, set_up(options, listener, crew)).run()
 
 
-def open_bench(
-    options: Options, listener: Listener, crew: Crew, spare_host: bool = True
-) -> tuple[HostPool, LiveBench]:
-    rules = rules_for(options.like, options.contexts)
-    nodes = crew.nodes(rules.default, options.like)
-    # Each rank gets an equal share of its node, and all take the same settings.
-    cpus = min(node.machine.cpus / len(node.ranks) for node in nodes)
-    free_memory = min(node.machine.memory_free // len(node.ranks) for node in nodes)
-    listener.doing(f"Building {options.target.name}")
-    pool = HostPool(Build(options, rules.can_pin), rules.file_system_sharing, crew)
-    built = pool.open(free_memory, spare_host and cpus >= 2)
-    listener.budget_began(options.budget_seconds)
-    if options.out_of_order and not built.has_in_order:
-        raise LoadertuneError(f"--out-of-order needs torch 2.6 or newer, and this is {built.torch}.")
-    nodes = tuple(
-        replace(node, machine=replace(node.machine, torch=built.torch, accelerator=built.accelerator))
-        for node in nodes
-    )
-    space = Space(
-        contexts=rules.searched,
-        max_workers=max(128, int(4 * cpus)) if options.max_workers is None else options.max_workers,
-        cpus=cpus,
-        platform=nodes[0].machine.rules_of,
-        can_pin=built.accelerator is not None,
-        remedies=options.remedies,
-        out_of_order=options.out_of_order,
-    )
-    return pool, LiveBench(pool, options, nodes, space, built, listener)
+def _anything(settings: Settings) -> bool:
+    return True
 
 
 class _Tuning:
-    def __init__(self, options: Options, pool: HostPool, bench: LiveBench, checks: Checks) -> None:
-        self._options, self._pool, self._bench, self._checks = options, pool, bench, checks
-        self._summary = Summary(bench, checks.evidence, options)
+    def __init__(self, options: Options, tools: Tools) -> None:
+        self._options, self._pool, self._runner, self._checks = (
+            options,
+            tools.pool,
+            tools.runner,
+            tools.checks,
+        )
+        self._log, self._budget, self._allows = (
+            tools.runner.log,
+            tools.runner.budget,
+            tools.runner.constraints.allows,
+        )
+        self._machine = tools.runner.constraints.nodes[0].machine
+        self._summary = Summary(tools, options)
 
     def run(self) -> Result:
-        began, interrupted = time.monotonic(), False
+        interrupted, lost = False, []
         try:
             with contextlib.ExitStack() as stack:
-                study = None
-                if path := self._options.study:
-                    study, saved = stack.enter_context(
-                        open_study(path, identity(self._options, self._bench.workload, self._bench.machine))
-                    )
-                    for trial in saved:
-                        self._bench.add(trial)
-                self._stages(Search(self._bench, self._options.sampler, study))
+                self._resume(stack)
+                self._stages()
         except KeyboardInterrupt:
             interrupted = True
-        except RankLost as lost:
-            interrupted = True
-            self._bench.findings.append(Finding(RANK_LOST, str(lost), "problem"))
+        except RankLost as error:
+            interrupted, lost = True, [Finding(RANK_LOST, str(error), "problem")]
         result = self._summary.result(interrupted)
-        return replace(result, tuning_seconds=time.monotonic() - began, check_seconds=self._checks.seconds)
+        return replace(
+            result,
+            findings=(*lost, *result.findings),
+            tuning_seconds=self._budget.spent,
+            check_seconds=self._checks.seconds,
+        )
 
-    def _stages(self, search: Search) -> None:
-        bench = self._bench
-        self._checks.survey()
-        self._probe("fork")
-        winner = self._search_in_one_host(search) if self._pool.frugal else self._search(search)
+    def _resume(self, stack: contextlib.ExitStack) -> None:
+        if not (path := self._options.study):
+            return
+        from loadertune.search.study import identity, open_study
+
+        runner = self._runner
+        study = stack.enter_context(
+            open_study(path, identity(self._options, self._log.workload, self._machine))
+        )
+        stack.callback(study.mark_eligible, self._allows)
+        for trial in study.trials:
+            self._log.add_trial(trial)
+        runner.constraints.update()
+
+        def record(trial: Trial) -> None:
+            if trial.purpose == "search":
+                model = runner.forecast and runner.forecast.model
+                study.record(trial, project(trial, model).projected_seconds if trial.ok and model else None)
+            study.mark_eligible(self._allows)
+
+        runner.after_a_trial = record
+
+    def _stages(self) -> None:
+        self._calibrate()
+        if self._checks.is_cheap():
+            self._checks.survey()
+        winner = self._search_in_one_host() if self._pool.frugal else self._search()
         self._time_a_ruled_out_baseline()
-        baseline = bench.workload.baseline
-        if winner and winner != baseline and bench.allows(baseline) and self._can_take_turns(winner):
-            race.race(bench, winner)
+        baseline = self._log.workload.baseline
+        if winner and winner != baseline and self._allows(baseline) and self._can_take_turns(winner):
+            race.race(self._runner, winner)
+        if self._allows(baseline) and self._recommendation() == baseline:
+            self._checks.verify(baseline)
         self._time_as_if_fixed()
         self._summary.hotspots = self._profile()
+        if not self._pool.frugal:
+            self._compare_start_methods(reserve=0.02)
 
-    def _search(self, search: Search) -> Settings | None:
-        self._finish_the_survey()
-        return self._find_winner(search)
+    def _calibrate(self) -> None:
+        """A calibration finds no fault itself. If one fails, the data checks find out why."""
+        while calibration := calibrating.measure_a_sample(self._runner, self._machine):
+            if calibration.ok or (calibration.failure and calibration.failure.code == "out-of-time"):
+                break
+            self._checks.survey()
+        if self._runner.forecast is None:
+            self._budget.limit_by(0.0)
+        self._pool.weigh_builds_against(self._budget.ceiling)
 
-    def _search_in_one_host(self, search: Search) -> Settings | None:
-        """In the order in which a host wears: forked workers, those that unpickle, then no workers."""
-        bench = self._bench
-        bench.in_process_must_wait = not self._checks.evidence.references
-        provisional = self._find_winner(search)
-        bench.in_process_must_wait = False
-        self._finish_the_survey()
-        bench.no_more_builds = provisional is not None
-        return self._find_winner(search)
+    def _recommendation(self) -> Settings:
+        return recommend(self._runner, self._checks.evidence)
 
-    def _finish_the_survey(self) -> None:
-        self._checks.survey_pickling()
-        self._probe(*PICKLING)
-        if not self._checks.evidence.references:
-            self._checks.take_reference()
+    def _search(self) -> Settings | None:
+        if not self._checks.is_cheap():
+            self._check_the_leader()  # before the reference, so that one host serves both
+        self._checks.ensure_a_reference()
+        self._check_the_leader()
+        return self._find_winner(_anything)
 
-    def _can_take_turns(self, winner: Settings) -> bool:
-        contenders = winner, self._bench.workload.baseline
-        in_one_host = all(s.num_workers and not self._pool.seconds_to_ready(s) for s in contenders)
-        return in_one_host or not self._pool.frugal
+    def _search_in_one_host(self) -> Settings | None:
+        """Forked workers go first: pickling the dataset, or reading it in-process, changes it for good."""
+        self._check_the_leader()
+        has_read = bool(self._checks.evidence.references)
+        provisional = self._find_winner(lambda settings: has_read or settings.num_workers > 0)
+        self._compare_start_methods(SEARCH_RESERVE)
+        self._checks.ensure_a_reference()
+        return self._find_winner(
+            lambda s: not (provisional and s.num_workers and self._pool.seconds_to_ready(s))
+        )
 
-    def _probe(self, *contexts: Context) -> None:
-        """One worker for a moment in each start method, so that any two results have rows in common."""
-        bench = self._bench
-        for settings in (Settings(1, context) for context in contexts):
-            allowed = bench.allows(settings) or bench.allows(settings.but(persistent_workers=True))
-            if allowed and bench.affords(settings, "probe"):
-                bench.measure(settings, "probe")
-
-    def _find_winner(self, search: Search) -> Settings | None:
-        """Searches again for as long as a close look at the winner's data rules it out."""
-        bench, baseline = self._bench, self._bench.workload.baseline
+    def _check_the_leader(self) -> None:
+        """From here on there is an answer, though only a predicted one."""
         for _ in range(_MOST_VERIFICATIONS):
-            search.run()
-            race.confirm(bench)
-            chosen = choose(race.eligible(bench), bench.space)
+            wishes = (wish.settings for wish in strategies.wishes(self._runner) if wish.why)
+            leader = next((s for s in wishes if s != self._log.workload.baseline), None)
+            if leader is None or not leader.num_workers:
+                return
+            if calibrating.needs_its_start_measured(self._runner, leader):
+                if not self._budget.could_fit(calibrating.start_cost(self._runner, leader)):
+                    return
+                calibrating.measure_a_start(self._runner, leader)
+                continue
+            self._checks.verify(leader)
+            if self._allows(leader):
+                return
+
+    def _find_winner(self, only: Filter) -> Settings | None:
+        """Searches again for as long as a close look at the winner's data rules it out."""
+        runner, baseline = self._runner, self._log.workload.baseline
+        for _ in range(_MOST_VERIFICATIONS):
+            if self._options.sampler == "structured":
+                strategies.search(runner, only)
+            else:
+                from loadertune.search import samplers
+
+                samplers.search(runner, self._options.sampler, only)
+            race.confirm(runner, only)
+            chosen = choose(race.eligible(runner), runner.space)
             if chosen is None:
                 return None
-            for settings in (chosen.settings, baseline):  # a tie would recommend the baseline
-                if bench.allows(settings):
-                    self._checks.verify(settings)
-            if bench.allows(chosen.settings):
+            self._checks.verify(chosen.settings)
+            if self._allows(baseline) and self._checks.is_cheap():
+                self._checks.verify(baseline)
+            if self._allows(chosen.settings):
                 return chosen.settings
         return None
 
+    def _can_take_turns(self, winner: Settings) -> bool:
+        contenders = winner, self._log.workload.baseline
+        in_one_host = all(s.num_workers and not self._pool.seconds_to_ready(s) for s in contenders)
+        return in_one_host or not self._pool.frugal
+
+    def _only_its_data_rules_out(self, settings: Settings) -> bool:
+        constraints = self._runner.constraints
+        codes = {finding.code for finding in constraints.findings if finding.rules_out(settings)}
+        return bool(codes) and codes <= DATA_CODES and not constraints.limit_on(settings)
+
     def _time_a_ruled_out_baseline(self) -> None:
         """So that the output can say what the safe answer costs."""
-        bench, baseline = self._bench, self._bench.workload.baseline
-        codes = {finding.code for finding in bench.findings if finding.rules_out(baseline)}
-        if codes and codes <= DATA_CODES and not bench.limit_on(baseline) and bench.affords(baseline, "race"):
-            bench.measure(baseline, "race")
+        baseline = self._log.workload.baseline
+        if self._only_its_data_rules_out(baseline) and self._budget.fits(self._runner.cost(baseline)):
+            self._runner.measure(baseline, "race")
 
     def _time_as_if_fixed(self) -> None:
-        bench, chosen = self._bench, self._summary.recommend()
-        freed = Settings(1, bench.space.contexts[0], persistent_workers=bench.workload.epochs > 1)
-        workers = min(Planner(bench).first_guess(freed), bench.space.max_workers, bench.workload.batches)
-        freed = freed.but(num_workers=max(workers, chosen.num_workers))
-        codes = {finding.code for finding in bench.findings if finding.rules_out(freed)}
-        if codes and codes <= DATA_CODES and not bench.limit_on(freed) and bench.affords(freed, "if-fixed"):
-            bench.measure(freed, "if-fixed")
+        runner = self._runner
+        if runner.forecast is None or not any(f.code in DATA_CODES for f in runner.constraints.findings):
+            return
+        family = Settings(1, runner.space.contexts[0], persistent_workers=self._log.workload.epochs > 1)
+        fitting = Candidates(runner.forecast, runner.space, lambda s: not runner.constraints.limit_on(s))
+        freed = fitting.best_count(family)
+        if (
+            freed
+            and self._only_its_data_rules_out(freed.settings)
+            and self._budget.fits(runner.cost(freed.settings))
+        ):
+            runner.measure(freed.settings, "if-fixed")
 
     def _profile(self) -> list[Hotspot]:
-        limit = self._summary.bottleneck()
-        bench = self._bench
-        needed = _PROFILE_SECONDS + 2 * bench.sample_seconds * (bench.workload.batch_size or 1)
-        if (
-            limit
-            and limit.code in bottleneck.OWN_CODE
-            and needed + self._pool.seconds_to_ready(Settings()) < min(bench.seconds_left, 6)
-        ):
-            return self._pool.profile(_PROFILE_SECONDS)
-        return []
+        limit, forecast = self._summary.bottleneck(), self._runner.forecast
+        if not (limit and forecast and limit.code in bottleneck.OWN_CODE):
+            return []
+        costs = forecast.model.costs
+        needed = (
+            _PROFILE_SECONDS
+            + costs.warm_up
+            + 2 * costs.cold.seconds
+            + self._pool.seconds_to_ready(Settings())
+        )
+        if needed > _LONGEST_PROFILE or not self._budget.fits(needed):
+            return []
+        return self._pool.profile(Profile(_PROFILE_SECONDS, self._log.batches_read))
+
+    def _compare_start_methods(self, reserve: float) -> None:
+        """Every platform has spawn, so any two results have that row in common. A forkserver's start costs
+        another import of torch, which is worth it only where the user cannot simply fork.
+        """
+        self._time_one_start("fork", reserve)
+        self._checks.survey_pickling(reserve)
+        self._time_one_start("spawn", reserve)
+        if self._runner.space.contexts[0] != "fork" or not self._allows(Settings(2, "fork", True)):
+            self._time_one_start("forkserver", reserve)
+
+    def _time_one_start(self, context: Context, reserve: float) -> None:
+        runner, settings, workload = self._runner, Settings(1, context), self._log.workload
+        own = runner.forecast and runner.forecast.measured.get(workload.baseline)
+        if own and self._allows(workload.baseline) and is_hidden(own, workload.training_seconds):
+            return
+        is_wanted = calibrating.may_start(runner, settings) and calibrating.needs_its_start_measured(
+            runner, settings
+        )
+        if is_wanted and self._budget.fits(calibrating.start_cost(runner, settings), reserve):
+            calibrating.measure_a_start(runner, settings)

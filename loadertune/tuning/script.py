@@ -19,9 +19,9 @@ from loadertune.model.trial import Failure
 from loadertune.model.units import listed
 from loadertune.runner.crew import LocalCrew
 from loadertune.runner.watchdog import Patience
+from loadertune.search.bench import Listener
 from loadertune.system import journal
 from loadertune.tuning import pipeline
-from loadertune.tuning.bench import Listener
 
 _GRACE_SECONDS = 60.0  # the host keeps the deadline itself, unless native code holds it up
 _MOST_SCANNED = 20_000

@@ -7,8 +7,8 @@ from loadertune.model.result import Result
 from loadertune.model.target import Script
 from loadertune.runner.crew import LocalCrew
 from loadertune.runner.output import Echo
+from loadertune.search.bench import Listener
 from loadertune.tuning import local_ranks, pipeline, script
-from loadertune.tuning.bench import Listener
 
 
 def tune_here(options: Options, listener: Listener, echo: Echo | None) -> Result:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from loadertune.diagnose import bottleneck, data, faults, notes, ranks
-from loadertune.diagnose.data import DATA_CODES, Evidence
+from loadertune.diagnose import bottleneck, data, faults, limits, notes, ranks
+from loadertune.diagnose.data import DATA_CODES
 from loadertune.errors import LoadertuneError
 from loadertune.model.finding import Finding
 from loadertune.model.options import Options
@@ -14,67 +14,70 @@ from loadertune.model.result import SCHEMA, Choice, Estimate, Result
 from loadertune.model.settings import Settings
 from loadertune.model.snippet import keywords_for, snippet_for
 from loadertune.model.units import format_seconds
-from loadertune.search import race
-from loadertune.search.choice import choose
-from loadertune.search.projection import estimates_of, project
-from loadertune.tuning.bench import LiveBench
+from loadertune.search import strategies
+from loadertune.search.explanation import facts_about
+from loadertune.search.gain import gain_of
+from loadertune.search.projection import project
+from loadertune.tuning.answer import recommend
+from loadertune.tuning.setup import Tools
 from loadertune.version import VERSION
 
 
 class Summary:
-    def __init__(self, bench: LiveBench, evidence: Evidence, options: Options) -> None:
+    def __init__(self, tools: Tools, options: Options) -> None:
         self.hotspots: list[Hotspot] = []
-        self._bench, self._evidence, self._options = bench, evidence, options
+        self._runner, self._log, self._constraints = tools.runner, tools.runner.log, tools.runner.constraints
+        self._evidence, self._secrets, self._options = tools.checks.evidence, tools.secrets, options
+        self._machine = self._constraints.nodes[0].machine
 
-    def _estimates(self) -> list[Estimate]:
-        estimates = estimates_of(self._bench.trials, self._bench.workload).values()
-        return [replace(estimate, eligible=self._bench.allows(estimate.settings)) for estimate in estimates]
-
-    def _was_checked(self, settings: Settings) -> bool:
-        """Exactly, or at least in the same start method with nothing added."""
-        evidence, workload = self._evidence, self._bench.workload
-        if not settings.num_workers or settings == workload.baseline:
-            return True
-        if not any(reference.passes for reference in evidence.references):
-            return False
-        nearest = settings.but(num_workers=2)
-        return any(evidence.reading_of(option, workload) for option in (settings, nearest))
-
-    def recommend(self) -> Settings:
-        bench, baseline = self._bench, self._bench.workload.baseline
-        estimates = {e.settings: e for e in self._estimates() if e.eligible and self._was_checked(e.settings)}
-        raced = [t.settings for t in bench.trials if t.purpose == "race" and t.settings != baseline]
-        chosen = estimates.get(raced[-1]) if raced else None
-        chosen = chosen or choose(list(estimates.values()), bench.space)
-        if not bench.allows(baseline):
-            return chosen.settings if chosen else Settings()
-        if chosen is None or baseline not in estimates:
-            return baseline
-        gain = race.gain_of(bench.trials, bench.workload, chosen.settings)
-        return chosen.settings if gain and race.wins(gain, estimates[baseline]) else baseline
+    def _estimates(self, chosen: Settings) -> list[Estimate]:
+        """All that were timed. Predictions stand in for the two choices, and for each start method's row."""
+        log, forecast, workload = self._log, self._runner.forecast, self._log.workload
+        if forecast is None:
+            return []
+        broken = {
+            trial.settings for trial in log.trials if trial.failure and trial.failure.code != "out-of-time"
+        }
+        shown = [
+            *forecast.measured,
+            chosen,
+            *(start.settings for start in log.starts if not start.settings.remedies),
+        ]
+        shown += [workload.baseline] * self._constraints.allows(workload.baseline)
+        return [
+            replace(
+                forecast.estimate(settings),
+                eligible=self._constraints.allows(settings),
+                memory_bytes=limits.footprint(settings, workload, log.trials, self._machine.rules_of).memory,
+            )
+            for settings in dict.fromkeys(shown)
+            if settings in forecast.measured or settings not in broken
+        ]
 
     def bottleneck(self) -> Finding | None:
-        bench, estimates, settings = self._bench, self._estimates(), self.recommend()
-        chosen = next((estimate for estimate in estimates if estimate.settings == settings), None)
-        if chosen is None:
-            return None
-        return bottleneck.explain(chosen, estimates, bench.trials, bench.workload, bench.space.cpus)
+        facts = facts_about(recommend(self._runner, self._evidence), self._runner)
+        return bottleneck.explain(facts) if facts else None
 
     def result(self, interrupted: bool) -> Result:
-        bench, workload, settings = self._bench, self._bench.workload, self.recommend()
-        if not bench.allows(settings):
+        log, workload, forecast = self._log, self._log.workload, self._runner.forecast
+        settings = recommend(self._runner, self._evidence)
+        if not self._constraints.allows(settings):
             raise self._nothing_loads()
-        estimates = self._estimates()
+        estimates = self._estimates(settings)
         seconds = {estimate.settings: estimate.projected_seconds for estimate in estimates}
         doubt = data.doubt_about(settings, self._evidence, workload)
+        machine = replace(self._machine, busy_cpus=round(self._runner.bench.busy_cpus(), 1))
         findings = [
             *self._faults(settings, seconds.get(settings)),
             *self._limits(settings),
             *notes.side_effects(settings, workload),
+            *notes.conditions(
+                machine, workload, forecast.model.costs if forecast else None, seconds.get(settings)
+            ),
             *([Finding("unverified", f"Data unverified: {doubt}.")] if doubt else []),
-            *([] if interrupted else self._budget(settings, estimates)),
+            *([] if interrupted else self._budget(settings)),
         ]
-        if lag := ranks.laggard(bench.trials, settings, bench.nodes, workload):
+        if lag := ranks.laggard(log.trials, settings, self._constraints.nodes, workload):
             findings.append(lag)
         if limit := self.bottleneck():
             findings.append(bottleneck.with_hotspots(limit, self.hotspots))
@@ -82,28 +85,30 @@ class Summary:
         def choice(of: Settings) -> Choice:
             return Choice(of, keywords_for(of, workload), snippet_for(of, workload), seconds.get(of))
 
+        is_compared = settings != workload.baseline and workload.baseline in seconds
         return Result(
             schema=SCHEMA,
             version=VERSION,
-            machine=bench.machine,
+            machine=machine,
             workload=workload,
             baseline=choice(workload.baseline),
             recommendation=choice(settings),
-            gain=race.gain_of(bench.trials, workload, settings) if settings != workload.baseline else None,
+            gain=gain_of(log.trials, forecast, settings) if forecast and is_compared else None,
             findings=tuple(
-                replace(f, message=scrub(f.message, bench.secrets), fix=scrub(f.fix, bench.secrets))
+                replace(f, message=scrub(f.message, self._secrets), fix=scrub(f.fix, self._secrets))
                 for f in findings
             ),
             estimates=tuple(estimates),
-            trials=tuple(bench.trials),
+            trials=tuple(log.trials),
             sizing=() if workload.step_seconds else bottleneck.sizing(estimates),
             data_check="unverified" if doubt else "passed",
             interrupted=interrupted,
-            nodes=bench.nodes if workload.ranks > 1 else (),
+            nodes=self._constraints.nodes if workload.ranks > 1 else (),
+            calibrations=tuple(log.calibrations),
         )
 
     def _nothing_loads(self) -> LoadertuneError:
-        reasons = ["\n".join(filter(None, (f.message, f.fix))) for f in self._bench.findings if f.bans]
+        reasons = ["\n".join(filter(None, (f.message, f.fix))) for f in self._constraints.findings if f.bans]
         if any("collate" in reason or "stack expects" in reason for reason in reasons):
             reasons.append(
                 "If samples cannot be stacked, give --collate-fn module:name, or --batch-size none."
@@ -111,51 +116,67 @@ class Summary:
         return LoadertuneError("\n".join(["No setting could load the data.", *reasons]), 1)
 
     def _faults(self, chosen: Settings, seconds: float | None) -> Iterator[Finding]:
-        bench = self._bench
-        fixed = next((trial for trial in bench.trials if trial.purpose == "if-fixed" and trial.ok), None)
-        for finding in bench.findings:
-            if fixed and seconds and finding.code in DATA_CODES and finding.rules_out(fixed.settings):
+        log, forecast = self._log, self._runner.forecast
+        fixed = next((trial for trial in log.trials if trial.purpose == "if-fixed" and trial.ok), None)
+        for finding in self._constraints.findings:
+            if (
+                fixed
+                and forecast
+                and seconds
+                and finding.code in DATA_CODES
+                and finding.rules_out(fixed.settings)
+            ):
                 finding = replace(
-                    finding, speedup_if_fixed=seconds / project(fixed, bench.workload).projected_seconds
+                    finding, speedup_if_fixed=seconds / project(fixed, forecast.model).projected_seconds
                 )
             yield finding
-        if slow := faults.slow_shutdown(bench.trials, bench.machine.rules_of == "darwin"):
+        if slow := faults.slow_shutdown(log.trials, log.starts, self._machine.rules_of == "darwin"):
             yield slow
-        if slow := faults.slow_start(bench.trials, chosen.multiprocessing_context or bench.space.contexts[0]):
+        if slow := faults.slow_start(
+            log.starts, chosen.multiprocessing_context or self._runner.space.contexts[0]
+        ):
             yield slow
 
     def _limits(self, chosen: Settings) -> Iterator[Finding]:
-        """Only a limit that rules out the baseline, or the very next worker, is worth a line."""
-        bench = self._bench
-        if limit := bench.limit_on(bench.workload.baseline):
-            yield replace(limit, level="problem")
-            return
-        context = chosen.multiprocessing_context or bench.space.contexts[0]
+        """Only a limit that rules out the baseline, or the very next workers, is worth a line."""
+        constraints, workload = self._constraints, self._log.workload
+        context = chosen.multiprocessing_context or self._runner.space.contexts[0]
         more = chosen.but(num_workers=max(2 * chosen.num_workers, 2), multiprocessing_context=context)
-        for candidate in (more, more.but(remedies=())):
-            limit = bench.limit_on(candidate) if bench.is_within_options(candidate) else None
-            if limit and all(finding.code != limit.code for finding in bench.findings):
+        limit = constraints.limit_on(workload.baseline)
+        if limit:
+            yield replace(limit, level="problem")
+        elif constraints.is_within_options(more):
+            limit = constraints.limit_on(more) or constraints.limit_on(more.but(remedies=()))
+            if limit and all(finding.code != limit.code for finding in constraints.findings):
                 yield replace(limit, bans=())
-                return
+        is_held_back = limit is not None and limit.code == "memory-limit" and not chosen.num_workers
+        if copied := limits.copied_objects(more if is_held_back else chosen, workload):
+            yield copied
 
-    def _budget(self, chosen: Settings, estimates: list[Estimate]) -> Iterator[Finding]:
-        bench, workload = self._bench, self._bench.workload
-        searched = {trial.settings for trial in bench.trials if trial.purpose == "search"}
-        compared = any(
-            e.settings.num_workers and e.settings in searched and self._was_checked(e.settings)
-            for e in estimates
+    def _budget(self, chosen: Settings) -> Iterator[Finding]:
+        runner, budget, forecast = self._runner, self._runner.budget, self._runner.forecast
+        if budget.reasons:
+            message = f"The budget grew to {format_seconds(budget.seconds)}, to {budget.reasons[-1]}."
+            yield Finding("budget-extended", f"{message} A --budget such as 60s is a hard limit.")
+        unmet = [wish for wish in strategies.wishes(runner) if wish.why or not budget.extends]
+        unmet = [
+            wish for wish in unmet if not budget.fits(runner.cost(wish.settings), strategies.SEARCH_RESERVE)
+        ]
+        cut_off = [t.settings for t in self._log.trials if t.failure and t.failure.code == "out-of-time"]
+        is_unchecked = budget.left <= 0 and not any(
+            reference.passes for reference in self._evidence.references
         )
-        timed = any(estimate.settings == chosen for estimate in estimates)
-        if not bench.ran_out_of_time and timed:
+        if not (unmet or cut_off or is_unchecked or forecast is None):
             return
-        batch = bench.sample_seconds * (workload.batch_size or 1)
-        more = f"--budget {max(2 * self._options.budget_seconds, 30, 30 * batch):.0f}s"
-        if timed and compared:
-            yield Finding("budget-ended", f"The budget ended before the search did. {more} may find better.")
-        else:
+        needed = sum(map(runner.cost, {*cut_off, *(wish.settings for wish in unmet if wish.why)}))
+        more = f"--budget {max(2 * budget.seconds, 30, 1.5 * (budget.spent + 2 * needed)):.0f}s"
+        has_compared = forecast and any(settings.num_workers for settings in forecast.measured)
+        if chosen != self._log.workload.baseline or (has_compared and not any(wish.why for wish in unmet)):
+            is_timed = forecast is not None and chosen in forecast.measured
+            outcome = "may find better" if is_timed else "would confirm the prediction"
+            yield Finding("budget-ended", f"The budget ended before the search did. {more} {outcome}.")
+        elif forecast is None or is_unchecked or cut_off or any(wish.why for wish in unmet):
+            batch = forecast.model.costs.cold.seconds if forecast else 0.0
             slow = f" A batch takes about {format_seconds(batch)}." if batch > 0.5 else ""
-            yield Finding(
-                "budget-too-small",
-                f"The budget was too small to verify anything better.{slow} Try {more}.",
-                "problem",
-            )
+            message = f"The budget was too small to verify anything better.{slow} Try {more}."
+            yield Finding("budget-too-small", message, "problem")

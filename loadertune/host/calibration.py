@@ -1,0 +1,201 @@
+"""Runs a calibration: small batches, no training step, and each fetch timed where it is made."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from loadertune.host import internals, meter, order
+from loadertune.host.consumer import consume
+from loadertune.host.fields import shape_of
+from loadertune.host.starts import StartTimer
+from loadertune.host.subject import Subject
+from loadertune.model.calibration import Calibration, Fetch
+from loadertune.model.messages import Beat, Calibrate
+from loadertune.model.workload import SMALL_TENSOR_BYTES, BatchShape
+
+_LONGEST_FETCH = 0.15  # seconds; batches grow until they are full or take this long
+_GROWTH = 4
+_FEWEST_FETCHES, _MOST_FETCHES = 3, 48  # for each worker; more would not sharpen the mean of even ones
+_UNEVEN = 3  # times as long to sample, where a few fetches took most of the time
+_SLOW_WARM_UP = 0.2
+_MOST_AFTER_A_WARM_UP = 2000  # fetches, which are all saved
+
+
+class CalibrationRun:
+    def __init__(self, subject: Subject, request: Calibrate, beat: Callable[[Beat], None]) -> None:
+        self._subject, self._request, self._beat = subject, request, beat
+        self._stream = subject.workload.stream
+        self._batched = subject.loader.batch_sampler is not None
+        self._wave = max(1, request.settings.num_workers)
+        self._fetches: list[Fetch] = []  # each worker's first included
+        self._issued: list[Any] = []
+        self._sampling_began = 0.0
+        self._batches = self._samples = 0
+        self._shape, self._shape_of_samples = BatchShape(), 0
+        self._shards: int | None = None
+        self._iterator: Any = None
+        self._timer = StartTimer(request.settings, request.stall_known)
+
+    def run(self, paste: Callable[[], dict[str, Any]]) -> Calibration:
+        request, loader = self._request, self._loader(paste())
+        workers, threads, rereads = request.settings.num_workers, torch.get_num_threads(), list[Fetch]()
+        try:
+            torch.set_num_threads(threads if workers else 1)  # as in a worker
+            self._pass(loader, self._new_indices, self._fetches)
+            if request.explores and self._fetches and self._warm_up < 1:
+                self._pass(loader, self._old_indices, rereads)
+            start = self._timer.stop(self._iterator, self._stream) if workers == 1 else None
+        finally:
+            internals.abandon(self._iterator)
+            if not workers:
+                torch.set_num_threads(threads)
+        return Calibration(
+            request.settings,
+            first=next(iter(self._fetches), None),
+            fetches=tuple(self._fetches[self._wave :] or self._fetches),
+            rereads=tuple(rereads[1:]),
+            start=start,
+            batches=self._batches,
+            batch=self._shape,
+            shards=self._shards,
+        )
+
+    def _loader(self, keywords: dict[str, Any]) -> internals.Loader:
+        theirs = self._subject.loader
+        keywords = {"worker_init_fn": theirs.worker_init_fn, **keywords, "pin_memory": False}
+        if keywords["num_workers"]:
+            # A lone worker idles while its batch is handed over, so that the two costs stay apart.
+            keywords |= {"persistent_workers": True, "prefetch_factor": min(2, self._wave)}
+            keywords["worker_init_fn"] = meter.StartsTheClock(keywords["worker_init_fn"])
+        if not self._stream:
+            keywords["sampler"] = [0]
+        collate_fn = meter.Meter(theirs.collate_fn, self._batched)
+        loader = DataLoader(theirs.dataset, 1 if self._batched else None, collate_fn=collate_fn, **keywords)
+        internals.set_index_sampler(loader, order.Tap(None, lambda: iter(())))
+        return loader
+
+    def _pass(
+        self, loader: internals.Loader, source: Callable[[], Iterator[Any]], fetches: list[Fetch]
+    ) -> None:
+        internals.index_sampler(loader).source = source
+        self._beat(Beat(starting=True))
+        if not loader.num_workers:
+            meter.StartsTheClock(None)(0)
+        self._iterator = iterator = self._timer.start(loader) if self._iterator is None else iter(loader)
+        pids = internals.worker_pids(iterator)
+        self._beat(Beat(pids, starting=True))
+        cpu = time.process_time()
+        for metered in iterator:
+            consume(metered.batch, self._subject.accelerator)
+            fetches.append(replace(metered.fetch, receive_seconds=time.process_time() - cpu if pids else 0.0))
+            if fetches is self._fetches and len(fetches) == self._wave:
+                self._timer.first_batch(iterator, metered.fetch.seconds)
+                self._sampling_began = time.perf_counter()
+            self._weigh(metered)
+            self._shards = metered.shards or self._shards
+            self._beat(Beat(pids, starting=len(fetches) < self._wave))
+            del metered
+            cpu = time.process_time()
+
+    def _weigh(self, metered: meter.Metered) -> None:
+        if metered.batch is not None and metered.fetch.samples > self._shape_of_samples:
+            shape, self._shape_of_samples = shape_of(metered.batch), metered.fetch.samples
+            scale = max(1.0, (self._subject.workload.batch_size or 1) / metered.fetch.samples)
+            shared = int(shape.shared_bytes * scale)
+            small = shape.small_tensors if shared <= shape.tensors * SMALL_TENSOR_BYTES else 0
+            self._shape = BatchShape(int(shape.bytes * scale), shared, shape.tensors, small)
+
+    def _hooked(self, index: Any, counts_shards: bool = False) -> Any:
+        arguments = index, len(index) if self._batched else 1, counts_shards
+        if self._request.settings.num_workers:
+            return internals.CallWhenUnpickled(meter.begin, *arguments)
+        return meter.begin(*arguments)
+
+    def _new_indices(self) -> Iterator[Any]:
+        for index in self._pieces():
+            self._issued.append(index)
+            self._samples += len(index) if self._batched else 1
+            yield self._hooked(index)
+            if len(self._issued) % self._wave == 0 and self._has_enough():
+                break
+        if self._counts_shards and self._warm_up >= 1:  # no second pass follows
+            yield self._hooked(self._issued[0], counts_shards=True)
+
+    def _old_indices(self) -> Iterator[Any]:
+        began = time.perf_counter()
+        for number, index in enumerate(self._issued):
+            is_last = number == len(self._issued) - 1 or (
+                number >= _FEWEST_FETCHES and time.perf_counter() - began > self._request.seconds / 3
+            )
+            yield self._hooked(index, is_last and self._counts_shards)
+            if is_last:
+                return
+
+    @property
+    def _counts_shards(self) -> bool:
+        return self._stream and self._request.explores and bool(self._fetches)
+
+    def _pieces(self) -> Iterator[Any]:
+        """The sampler's batches, cut up."""
+        for index in self._subject.indices.starting_at(self._request.offset):
+            self._batches += 1
+            if not self._batched:
+                yield index
+                continue
+            rest = list(index)
+            while rest:
+                size = self._next_size()
+                piece, rest = rest[:size], rest[size:]
+                yield piece
+
+    def _next_size(self) -> int:
+        """Two samples follow the first one, so that every later size can be compared with a small one."""
+        request, timed = self._request, self._fetches[1:]
+        if len(self._issued) < self._wave:
+            return 1
+        if request.size:
+            return request.size
+        size = 2.0
+        if timed:
+            quickest = min(fetch.seconds for fetch in timed)
+            each = min(fetch.seconds / fetch.samples for fetch in timed)
+            size = min(
+                _GROWTH * max(fetch.samples for fetch in timed), max(_LONGEST_FETCH, 3 * quickest) / each
+            )
+        if request.most_bytes and self._shape.bytes:
+            size = min(
+                size, request.most_bytes * (self._subject.workload.batch_size or 1) / self._shape.bytes
+            )
+        return max(1, int(size))
+
+    @property
+    def _warm_up(self) -> float:
+        return self._fetches[0].seconds if self._stream and self._fetches else 0.0
+
+    def _has_enough(self) -> bool:
+        request, waves = self._request, len(self._issued) // self._wave - 1
+        if request.most_samples and self._samples >= request.most_samples:
+            return waves > 0
+        if not request.seconds or not self._sampling_began:
+            return not request.seconds and waves > 0
+        sampled, timed = time.perf_counter() - self._sampling_began, self._fetches[self._wave :]
+        if waves < _FEWEST_FETCHES and (sampled < 10 * request.seconds or not waves):
+            return False
+        largest = max((fetch.samples for fetch in timed), default=1)
+        is_growing = not request.size and 1.5 * largest < min(
+            self._next_size(), self._subject.workload.batch_size or 1
+        )
+        if is_growing and sampled < 10 * request.seconds:
+            return False
+        if self._warm_up > _SLOW_WARM_UP:  # it may be the first of many blocks that are each read whole
+            return sampled > max(request.seconds, self._warm_up / 4) or waves > _MOST_AFTER_A_WARM_UP
+        if sampled < request.seconds:
+            return waves >= _MOST_FETCHES and self._samples > 1000
+        usual = statistics.median(fetch.seconds / fetch.samples for fetch in timed) if timed else 0.0
+        is_uneven = sum(fetch.seconds for fetch in timed) > 2 * usual * sum(fetch.samples for fetch in timed)
+        return not is_uneven or sampled > _UNEVEN * request.seconds

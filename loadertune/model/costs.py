@@ -1,0 +1,56 @@
+"""What loading costs, as fitted to the measurements. All figures are seconds."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Line:
+    """A cost that is part fixed for a batch, and part paid for each sample."""
+
+    fixed: float = 0.0
+    per_sample: float = 0.0
+
+    def at(self, samples: int) -> float:
+        return self.fixed + self.per_sample * samples
+
+
+@dataclass(frozen=True)
+class BatchCost:
+    """Making one full batch, in a process that loads alone."""
+
+    seconds: float
+    cpu: float  # more than `seconds` where a library runs threads
+    core_wait: float = 0.0
+
+    @property
+    def storage_wait(self) -> float:
+        return max(0.0, self.seconds - self.cpu - self.core_wait)
+
+
+@dataclass(frozen=True)
+class Costs:
+    cold: BatchCost
+    warm: BatchCost  # once a cache holds the samples
+    send: float = 0.0  # the two sides of a batch's hand-over
+    receive: float = 0.0
+    warm_up: float = 0.0  # before a process's first sample: in each epoch of a stream, else once
+    pause: float = 0.0  # what a rare slow batch takes beyond the usual; `cold` includes its share
+    pause_every: float = 0.0  # batches
+
+
+@dataclass(frozen=True)
+class StartCost:
+    """Of one start method."""
+
+    once: float = 0.0
+    serial: float = 0.0  # for each worker in turn
+    parallel: float = 0.0  # for all at once, given a core each
+    parallel_cpu: float = 0.0
+    exit: float = 0.0  # CPU for each worker
+    stall: float = 0.0  # waited out for each worker in turn
+
+    def start_seconds(self, workers: int, cores: float) -> float:
+        return self.serial * workers + max(self.parallel, self.parallel_cpu * workers / cores)
+
+    def shutdown_seconds(self, workers: int, cores: float) -> float:
+        return self.stall * workers or self.exit * max(1.0, workers / cores)

@@ -1,0 +1,106 @@
+"""The cheap measurements, and when each is taken."""
+
+from dataclasses import replace
+from typing import Any
+
+from loadertune.model.calibration import Calibration
+from loadertune.model.machine import Machine
+from loadertune.model.remedies import usable
+from loadertune.model.settings import Context, Settings
+from loadertune.search import effort as efforts
+from loadertune.search import fitting
+from loadertune.search.runner import TrialRunner
+
+_DEAR_TRIAL = 4.0  # seconds; small batches go first
+_NEAR = 1.3  # a count this close to a measured one scales alike
+
+
+def quickest_start(runner: TrialRunner, context: Context, workers: int = 1) -> Settings:
+    settings, space = Settings(workers, context), runner.space
+    preloads = space.remedies and usable("preload", settings, runner.log.workload, space.platform)
+    return settings.adding("preload") if preloads else settings
+
+
+def may_start(runner: TrialRunner, settings: Settings) -> bool:
+    allows = runner.constraints.allows
+    return allows(settings) or allows(settings.but(persistent_workers=True))
+
+
+def measure_a_sample(runner: TrialRunner, machine: Machine) -> Calibration | None:
+    """In one worker if there may be one, since reading in-process changes what later workers inherit."""
+    log = runner.log
+    tried = {calibration.settings for calibration in log.calibrations}
+    options = [*(quickest_start(runner, context) for context in runner.space.contexts), Settings()]
+    settings = next((s for s in options if s not in tried and may_start(runner, s)), None)
+    if settings is None:
+        return None
+    offset, room = log.batches_read, machine.shared_memory_free
+    most_bytes = min(machine.memory_free, room or machine.memory_free) // (4 * log.workload.ranks)
+    plan: dict[str, Any] = {"seconds": efforts.CALIBRATION_SECONDS, "most_bytes": most_bytes}
+    cold = runner.calibrate(settings, "what a sample costs", explores=True, **plan)
+    if not cold.ok:
+        return cold
+    log.workload = replace(log.workload, batch=log.workload.batch.widened(cold.batch))
+    if fitting.is_faster(cold.rereads, cold.fetches):
+        is_shared = True  # without workers, no other process reads
+        if settings.num_workers:
+            samples = sum(fetch.samples for fetch in cold.fetches) // 2
+            again = runner.calibrate(settings, "a second read", offset, most_samples=samples, **plan)
+            is_shared = fitting.is_faster(again.fetches, cold.fetches)
+        if is_shared:
+            log.workload = replace(
+                log.workload, shared_cache=fitting.cache_fit(cold, log.workload, machine.memory_free)
+            )
+    return cold
+
+
+def one_worker_like(settings: Settings) -> Settings:
+    remedies = tuple(remedy for remedy in settings.remedies if remedy == "preload")
+    return Settings(1, settings.multiprocessing_context, remedies=remedies)
+
+
+def needs_its_start_measured(runner: TrialRunner, settings: Settings) -> bool:
+    calibrated = {fitting.start_method(calibration.settings) for calibration in runner.log.calibrations}
+    return settings.num_workers > 0 and fitting.start_method(settings) not in calibrated
+
+
+def start_cost(runner: TrialRunner, settings: Settings) -> float:
+    """The seconds that `measure_a_start` would take."""
+    forecast, one = runner.forecast, one_worker_like(settings)
+    if forecast is None:
+        return runner.log.workload.import_seconds + runner.bench.seconds_to_ready(one)
+    stall = 0.0 if runner.log.has_stalled(one) else forecast.model.start_cost(one).stall
+    seconds = efforts.start_and_stop_seconds(one, forecast) + forecast.model.pace(one).warm_up + stall
+    return seconds + runner.bench.seconds_to_ready(one)
+
+
+def measure_a_start(runner: TrialRunner, settings: Settings) -> None:
+    one = one_worker_like(settings)
+    runner.calibrate(one, f"the start of {one}", seconds=0.0, size=1)
+
+
+def small_batches_cost(runner: TrialRunner, settings: Settings) -> float | None:
+    """Where they would tell, for much less than a trial, whether this many workers slow each other down."""
+    log, forecast, workers = runner.log, runner.forecast, settings.num_workers
+    if forecast is None or workers < 3 or fitting.first_calibration(log) is None:
+        return None
+    known = [calibration.settings.num_workers for calibration in log.calibrations]
+    if any(workers / _NEAR <= count <= workers * _NEAR for count in known):
+        return None
+    samples, seconds = efforts.small_run(settings, forecast)
+    seconds += runner.bench.seconds_to_ready(settings)
+    if log.workload.shared_cache:  # cold samples are what is scarce
+        return seconds if 2 * samples < log.unread_batches * (log.workload.batch_size or 1) else None
+    trial = runner.cost(settings)
+    return seconds if trial > _DEAR_TRIAL and seconds < trial / 2 else None
+
+
+def measure_small_batches(runner: TrialRunner, settings: Settings) -> None:
+    assert runner.forecast
+    size, (samples, seconds) = (
+        efforts.small_batch(settings, runner.forecast),
+        efforts.small_run(settings, runner.forecast),
+    )
+    runner.calibrate(
+        settings, f"{settings} on small batches", seconds=4 * seconds, size=size, most_samples=samples
+    )

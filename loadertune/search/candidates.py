@@ -1,0 +1,124 @@
+"""The settings that the forecast favours: the best worker count of each kind of loader."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from loadertune.diagnose import symptoms
+from loadertune.model.remedies import usable
+from loadertune.model.result import Estimate
+from loadertune.model.settings import Context, Remedy, Settings
+from loadertune.search.bench import Space
+from loadertune.search.choice import choose
+from loadertune.search.forecast import Forecast, family_of, pace_remedies
+from loadertune.search.scaling import slowdown_at
+
+_HEADROOM = 1.08  # workers that only just keep up fall behind whenever one batch is slow
+_AS_GOOD = 1.01
+_RESTARTS_ARE_FREE = 1.003
+_TIE = 0.015  # as an error: predictions share theirs, so they compare better than either is known
+
+
+class Candidates:
+    def __init__(self, forecast: Forecast, space: Space, allows: Callable[[Settings], bool]) -> None:
+        self._forecast, self._space, self._allows = forecast, space, allows
+        self._workload = forecast.model.workload
+
+    def leader(self) -> Estimate | None:
+        """The likely best of all, measured or not."""
+        alone = [self._forecast.estimate(Settings())] if self._allows(Settings()) else []
+        return self._cheapest([*alone, *self.with_workers()])
+
+    def leader_with_workers(self) -> Estimate | None:
+        return self._cheapest(self.with_workers())
+
+    def _cheapest(self, estimates: list[Estimate]) -> Estimate | None:
+        chosen = choose([replace(estimate, error=_TIE) for estimate in estimates], self._space)
+        return chosen and self._forecast.estimate(chosen.settings)
+
+    def with_workers(self) -> list[Estimate]:
+        found = [best for context in self._space.contexts for best in self._of_context(context)]
+        measured = (e for e in self._forecast.measured.values() if e.settings.num_workers)
+        variants = {family_of(e.settings) for e in measured if e.settings != self._workload.baseline}
+        variants -= {family_of(estimate.settings) for estimate in found}
+        return [*found, *filter(None, map(self.best_count, sorted(variants, key=str)))]
+
+    def can_add(self, remedy: Remedy, settings: Settings) -> bool:
+        return self._space.remedies and usable(remedy, settings, self._workload, self._space.platform)
+
+    def _of_context(self, context: Context) -> Iterator[Estimate]:
+        plain = Settings(1, context, in_order=not self._workload.own_out_of_order)
+        cured = plain
+        for remedy in symptoms.foreseen(self._workload, self._forecast.model.start_cost(plain).stall > 0):
+            cured = cured.adding(remedy) if self.can_add(remedy, plain) else cured
+        # What a remedy does to the pace is only a guess, so it is tried first and dropped afterwards.
+        unstarted = plain.but(remedies=tuple(pace_remedies(cured)))
+        found = [best for family in dict.fromkeys((cured, unstarted)) if (best := self._best_of(family))]
+        if all(best.settings.num_workers < 2 for best in found) and plain not in (cured, unstarted):
+            found += filter(None, [self._best_of(plain)])
+        yield from found
+
+    def _best_of(self, family: Settings) -> Estimate | None:
+        """Workers persist only where that saves something, or where they do already."""
+        workload = self._workload
+        restarting, persistent = (
+            self._within_limits(family.but(persistent_workers=p)) for p in (False, True)
+        )
+        if restarting is None or persistent is None:
+            return restarting or persistent
+        if workload.epochs > 1 and workload.baseline.persistent_workers:
+            return persistent
+        twin = persistent.settings.but(persistent_workers=False)
+        if not self._allows(twin):
+            return min(restarting, persistent, key=lambda estimate: estimate.projected_seconds)
+        kept, restarted = (
+            self._forecast.model.predict(s).projected_seconds for s in (persistent.settings, twin)
+        )
+        if restarted <= _RESTARTS_ARE_FREE * kept:
+            return restarting
+        needs_more = restarting.settings.num_workers > persistent.settings.num_workers
+        is_held_back = needs_more and not self._allows(restarting.settings.but(persistent_workers=True))
+        return (
+            restarting
+            if is_held_back and restarting.projected_seconds < persistent.projected_seconds
+            else persistent
+        )
+
+    def _within_limits(self, family: Settings) -> Estimate | None:
+        """Where memory is short, half the queue may leave room for more workers."""
+        best = self.best_count(family)
+        more = family.but(num_workers=best.settings.num_workers + 1) if best else family
+        lean = None if self._allows(more) else self.best_count(family.but(prefetch_factor=1))
+        if lean and (best is None or lean.settings.num_workers > best.settings.num_workers):
+            return lean if best is None or lean.projected_seconds < 0.9 * best.projected_seconds else best
+        return best
+
+    def best_count(self, family: Settings) -> Estimate | None:
+        """The fewest workers that are as good as any number."""
+        model, points = self._forecast.model, self._forecast.points_for(family)
+        seconds = {}
+        for count in self._counts():
+            settings = family.but(num_workers=count)
+            slowdown = slowdown_at(points, count)
+            is_step_bound = (
+                model.pace(settings, slowdown=slowdown).supply_seconds < model.workload.step_seconds * 1.2
+            )
+            seconds[settings] = model.predict(
+                settings, slowdown * (_HEADROOM if is_step_bound else 1)
+            ).projected_seconds
+        best = next(filter(self._allows, sorted(seconds, key=seconds.__getitem__)), None)
+        if best is None:
+            return None
+        good = (settings for settings, run in seconds.items() if run <= _AS_GOOD * seconds[best])
+        return self._forecast.estimate(next(filter(self._allows, good)))
+
+    def _counts(self) -> list[int]:
+        workload = self._workload
+        most = min(self._space.max_workers, workload.shards or self._space.max_workers)
+        if not workload.stream:
+            most = min(most, workload.batches)  # further workers would get no batch
+        ladder = {*range(1, 33), *(round(32 * 1.06**rung) for rung in range(120))}
+        even = {math.ceil((workload.shards or workload.batches) / waves) for waves in range(1, 9)}
+        named = {most, round(self._space.cpus), workload.baseline.num_workers}
+        measured = {settings.num_workers for settings in self._forecast.measured}
+        return sorted(count for count in ladder | even | named | measured if 1 <= count <= most)

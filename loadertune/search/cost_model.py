@@ -1,0 +1,186 @@
+"""Predicts any setting's run from what a batch, a hand-over and a start cost."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from loadertune.model.costs import Costs, StartCost
+from loadertune.model.result import Estimate
+from loadertune.model.settings import PICKLING, Settings
+from loadertune.model.trial import JOIN_TIMEOUT
+from loadertune.model.workload import Workload
+from loadertune.search.fitting import StartMethod, way_of_sending
+from loadertune.search.scaling import Point, slowdown_at
+
+PREDICTION_ERROR = 0.12  # relative, of the time that is not training
+
+# Hopeful guesses for what has not been measured: whatever they favour is measured next.
+_FORK = StartCost(serial=0.005, exit=0.005)
+_SHARE_OF_FIRST_IMPORT = 0.7  # that importing torch again takes
+_BY_VALUE = 0.3  # of the hand-over's cost
+
+
+def cold_epochs(settings: Settings, workload: Workload) -> float:
+    """How many epochs' worth of samples no cache holds."""
+    workers, epochs = settings.num_workers, workload.epochs
+    if workload.shared_cache == "fits":
+        return 1.0
+    if not workload.cache or (workers and not settings.persistent_workers):
+        return epochs
+    # Each worker fills a cache of its own, and a shuffle deals it new samples.
+    return workers * (1 - (1 - 1 / workers) ** epochs) if workers and workload.shuffled else 1.0
+
+
+def with_error(estimate: Estimate, noise: float, workload: Workload) -> Estimate:
+    """A training step takes as long every time: only the waiting is uncertain."""
+    waiting = 1 - workload.training_seconds / estimate.projected_seconds
+    return replace(estimate, error=max(estimate.error, noise * max(waiting, 0.25)))
+
+
+@dataclass(frozen=True)
+class CostModel:
+    workload: Workload
+    cores: float
+    costs: Costs
+    starts: dict[StartMethod, StartCost] = field(default_factory=dict)
+    receives: dict[tuple[bool, bool], float] = field(default_factory=dict)
+    points: tuple[Point, ...] = ()  # from small batches
+    platform: str = "linux"
+
+    def start_cost(self, settings: Settings) -> StartCost:
+        context, preloads = settings.multiprocessing_context, "preload" in settings.remedies
+        if context is None:
+            return StartCost()
+        cost = self.starts.get((context, preloads)) or (
+            _FORK if context == "fork" else self._guessed_start(context == "spawn", preloads)
+        )
+        return replace(cost, stall=0.0) if "private-descriptors" in settings.remedies else cost
+
+    def _guessed_start(self, spawns: bool, preloads: bool) -> StartCost:
+        """Spawn and forkserver import and unpickle alike."""
+        imports = _SHARE_OF_FIRST_IMPORT * self.workload.import_seconds
+        known = next(filter(None, (self.starts.get((context, False)) for context in PICKLING)), None)
+        cost = known or StartCost(parallel=imports, parallel_cpu=imports)
+        stall = JOIN_TIMEOUT if spawns and self.platform == "darwin" else 0.0
+        cost = replace(cost, once=0.0, exit=imports / 3 if spawns else _FORK.exit, stall=stall)
+        if not preloads:
+            return cost
+        serial, parallel, cpu = (
+            max(_FORK.serial, seconds - self.workload.import_seconds)
+            for seconds in (cost.serial, cost.parallel, cost.parallel_cpu)
+        )
+        return replace(cost, once=imports, serial=serial, parallel=parallel, parallel_cpu=cpu)
+
+    def start_seconds(self, settings: Settings) -> float:
+        """Each time that workers start, until they can fetch at their usual pace."""
+        first_use = 0.0 if self.workload.stream else self.costs.warm_up
+        return self.start_cost(settings).start_seconds(settings.num_workers, self.cores) + first_use
+
+    def shutdown_seconds(self, settings: Settings) -> float:
+        return self.start_cost(settings).shutdown_seconds(settings.num_workers, self.cores)
+
+    def receive_seconds(self, settings: Settings) -> float:
+        guess = self.costs.receive * (_BY_VALUE if "by-value" in settings.remedies else 1.0)
+        return self.receives.get(way_of_sending(settings), guess) if settings.num_workers else 0.0
+
+    def pace(self, settings: Settings, warm: bool = False, slowdown: float | None = None) -> "Pace":
+        costs, workload, workers = self.costs, self.workload, settings.num_workers
+        cost = costs.warm if warm else costs.cold
+        warm_up = costs.warm_up if workload.stream else 0.0
+        if not workers:
+            return Pace(1, cost.seconds + workload.step_seconds, 0.0, 0.0, 0.0, warm_up, 0.0)
+        slowdown = slowdown or slowdown_at(self.points, workers)
+        send = costs.send * (_BY_VALUE if "by-value" in settings.remedies else 1.0)
+        cpu = min(cost.cpu, cost.seconds) if "one-thread" in settings.remedies else cost.cpu
+        receive = self.receive_seconds(settings)
+        cpu = (cpu + send) * min(1.0, slowdown) + receive
+        active = min(workers, workload.batches, workload.shards or workers)
+        return Pace(
+            workers=active,
+            making=(cost.seconds + send) * slowdown,
+            cores=cpu / self.cores,
+            using=workload.step_seconds + receive,
+            step_cores=workload.step_seconds * workload.step_cores / self.cores,
+            warm_up=warm_up * max(1.0, active * min(1.0, cost.cpu / cost.seconds) / self.cores),
+            pauses=self._exposed_pauses(settings, active, workload.step_seconds + receive),
+        )
+
+    def _exposed_pauses(self, settings: Settings, workers: int, using: float) -> float:
+        """Seconds a batch of the pauses that outlast a full queue. A stream's workers all pause together."""
+        costs, queue = self.costs, workers * settings.prefetch_factor
+        if not costs.pause or not (settings.in_order or self.workload.stream):
+            return 0.0
+        apart = costs.pause_every * workers if self.workload.stream else costs.pause_every + queue
+        return max(0.0, costs.pause - queue * using) / apart
+
+    def uneven_end_seconds(self, pace: "Pace") -> float:
+        """Where a stream's shards do not divide evenly, its last ones are read by too few workers."""
+        shards = self.workload.shards or 0
+        if not (left := shards % pace.workers):
+            return 0.0
+        return self.workload.batches / shards * max(0.0, pace.making - left * pace.batch_seconds)
+
+    def epoch_seconds(self, pace: "Pace") -> float:
+        """With workers that have started."""
+        batches, workers = self.workload.batches, pace.workers
+        last_wave = batches % workers or workers
+        by_workers = math.ceil(batches / workers) * pace.making + last_wave * pace.using
+        by_cores = batches * (pace.cores + pace.step_cores)
+        by_consumer = pace.first_wave + batches * (pace.using + pace.pauses)
+        fixed = pace.warm_up + self.workload.shuffle_seconds + self.uneven_end_seconds(pace)
+        return fixed + max(by_workers, by_cores, by_consumer)
+
+    def predict(self, settings: Settings, slowdown: float | None = None) -> Estimate:
+        workload = self.workload
+        cold, warm = (self.pace(settings, is_warm, slowdown) for is_warm in (False, True))
+        first, misses = self.epoch_seconds(cold), cold_epochs(settings, workload)
+        loading = misses * first + (workload.epochs - misses) * self.epoch_seconds(warm)
+        start, shutdown = self.start_seconds(settings), self.shutdown_seconds(settings)
+        restarts = bool(settings.num_workers) and not settings.persistent_workers
+        starts, once = workload.epochs if restarts else 1, self.start_cost(settings).once
+        later = (loading - first) / (workload.epochs - 1) if workload.epochs > 1 else first
+        to_first_batch = (
+            start + cold.warm_up + cold.first_wave - (0 if settings.num_workers else workload.step_seconds)
+        )
+        estimate = Estimate(
+            settings=settings,
+            projected_seconds=once + starts * (start + shutdown) + loading,
+            error=0.0,
+            start_seconds=once + to_first_batch,
+            epoch_seconds=later + (start if restarts else 0.0),
+            shutdown_seconds=shutdown,
+            run_start_seconds=once + starts * to_first_batch,
+            run_shutdown_seconds=starts * shutdown,
+            batch_seconds=cold.batch_seconds,
+            memory_bytes=None,
+            timed_whole=False,
+            trials=0,
+            stalls=self.start_cost(settings).stall > 0,
+            predicted=True,
+        )
+        return with_error(estimate, PREDICTION_ERROR, workload)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """What one batch takes of each thing that can be the limit, in seconds."""
+
+    workers: int  # that get any batch
+    making: float  # of one worker; without workers the training step is included, since nothing overlaps
+    cores: float  # of all the cores together
+    using: float  # of the training process
+    step_cores: float
+    warm_up: float  # an epoch
+    pauses: float
+
+    @property
+    def supply_seconds(self) -> float:
+        """Between batches, if they were taken as fast as they came."""
+        return max(self.making / self.workers, self.cores)
+
+    @property
+    def batch_seconds(self) -> float:
+        return max(self.making / self.workers, self.cores + self.step_cores, self.using + self.pauses)
+
+    @property
+    def first_wave(self) -> float:
+        return self.workers * self.supply_seconds

@@ -1,0 +1,158 @@
+"""Fits the costs of loading, and of each start method, to the raw measurements."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from loadertune.diagnose import symptoms
+from loadertune.model.calibration import Calibration, Fetch, Start
+from loadertune.model.costs import BatchCost, Costs, Line, StartCost
+from loadertune.model.settings import Context, Settings
+from loadertune.model.trial import JOIN_TIMEOUT, Trial
+from loadertune.model.workload import Workload
+from loadertune.search.log import TrialLog
+
+StartMethod = tuple[Context | None, bool]  # and whether torch is preloaded
+
+_CACHED = 0.6  # a second read that takes less than this share of the first came from a cache
+_LEAST_SAVING = 1e-4  # seconds a sample; the processor's own caches save less
+_PAUSE = 3  # times the usual
+_SHORTEST_PAUSE = 0.02
+
+
+def line_of(fetches: Sequence[Fetch], cost: Callable[[Fetch], float] = lambda fetch: fetch.seconds) -> Line:
+    """The fixed part comes from the quickest fetch of each size, so a straggler counts per sample."""
+    small, large = (pick(fetch.samples for fetch in fetches) for pick in (min, max))
+    low, high = (min(cost(fetch) for fetch in fetches if fetch.samples == size) for size in (small, large))
+    fixed = low - small * (high - low) / (large - small) if large > small else 0.0
+    fixed = max(0.0, min(fixed, *map(cost, fetches)))
+    samples = max(1, sum(fetch.samples for fetch in fetches))
+    return Line(fixed, (sum(map(cost, fetches)) - fixed * len(fetches)) / samples)
+
+
+def first_calibration(log: TrialLog) -> Calibration | None:
+    return next((c for c in log.calibrations if c.ok and c.settings.num_workers <= 1 and not c.warm), None)
+
+
+def costs_of(log: TrialLog) -> Costs | None:
+    workload, calibration = log.workload, first_calibration(log)
+    if calibration is None:
+        trial = min((t for t in log.trials if t.ok), key=lambda t: t.settings.num_workers, default=None)
+        return _from_a_trial(trial, workload) if trial else None
+    fetches, size = calibration.fetches, workload.batch_size or 1
+    again = next((c.fetches for c in log.calibrations if c.ok and c.warm), calibration.rereads)
+    again = again if workload.shared_cache else calibration.rereads
+    first = calibration.first or fetches[0]
+    pause, pause_every = _pauses(fetches, size)
+    return Costs(
+        cold=_batch_cost(fetches, size),
+        warm=_batch_cost(again or fetches, size),
+        send=line_of(fetches, lambda fetch: fetch.send_seconds).at(size) if calibration.start else 0.0,
+        receive=line_of(fetches, lambda fetch: fetch.receive_seconds).at(size),
+        warm_up=max(0.0, first.seconds - line_of(fetches).at(first.samples)),
+        pause=pause,
+        pause_every=pause_every,
+    )
+
+
+def _batch_cost(fetches: Sequence[Fetch], size: int) -> BatchCost:
+    seconds = max(line_of(fetches).at(size), 1e-7)
+    scale = seconds / max(sum(fetch.seconds for fetch in fetches), 1e-9)
+    cpu = line_of(fetches, lambda fetch: fetch.cpu_seconds).at(size)
+    return BatchCost(seconds, cpu, scale * sum(fetch.core_wait_seconds for fetch in fetches))
+
+
+def _pauses(fetches: Sequence[Fetch], size: int) -> tuple[float, float]:
+    """How long the rare slow fetches take, and how many batches apart, if they are much of the time."""
+    fixed = line_of(fetches).fixed
+    usual = Line(fixed, statistics.median((f.seconds - fixed) / max(1, f.samples) for f in fetches))
+    extras = (fetch.seconds - fetch.core_wait_seconds - usual.at(fetch.samples) for fetch in fetches)
+    pauses = [extra for extra in extras if extra > max(_SHORTEST_PAUSE, _PAUSE * usual.at(size))]
+    if sum(pauses) <= sum(fetch.seconds for fetch in fetches) / 4:
+        return 0.0, 0.0
+    return statistics.fmean(pauses), max(1.0, sum(fetch.samples for fetch in fetches) / size / len(pauses))
+
+
+def _from_a_trial(trial: Trial, workload: Workload) -> Costs:
+    """Where small batches could not be made."""
+    in_host, in_workers = symptoms.cpu_per_batch(trial)
+    workers = trial.settings.num_workers
+    seconds = max(1, workers) * symptoms.loading_seconds(trial, workload) / trial.epochs[0].batches
+    cost = BatchCost(seconds, min(seconds, in_workers if workers else in_host))
+    return Costs(cost, cost, receive=in_host if workers else 0.0)
+
+
+def is_faster(again: Sequence[Fetch], first: Sequence[Fetch]) -> bool:
+    """Whether a second reading was served by a cache. Medians, since it may have missed a straggler."""
+    if not again:
+        return False
+    fixed = line_of(again).fixed
+    warm, cold = (
+        statistics.median((f.seconds - f.core_wait_seconds - fixed) / max(1, f.samples) for f in fetches)
+        for fetches in (again, first[: len(again)])
+    )
+    quicker_in_all = line_of(again).per_sample < _CACHED * line_of(first).per_sample
+    return quicker_in_all and warm + fixed / 2 < _CACHED * (cold + fixed / 2) and cold - warm > _LEAST_SAVING
+
+
+def cache_fit(cold: Calibration, workload: Workload, memory_free: int) -> Literal["fits", "too-large"]:
+    """Whether an epoch's files stay in the page cache. Where reads cannot be counted, batches stand in."""
+    size = workload.batch_size or 1
+    read = line_of(cold.fetches, lambda fetch: fetch.bytes_read).at(size) or cold.batch.bytes
+    return "fits" if read * workload.batches * workload.ranks < memory_free else "too-large"
+
+
+def slowdown_of(calibration: Calibration, alone: Calibration, cores: float) -> float:
+    """How much longer a fetch took beside the other workers, less what sharing the cores explains."""
+    line, cpu = line_of(alone.fetches), line_of(alone.fetches, lambda fetch: fetch.cpu_seconds)
+    expected = max(1e-9, sum(line.at(fetch.samples) for fetch in calibration.fetches))
+    busy = sum(cpu.at(fetch.samples) for fetch in calibration.fetches) / expected
+    slowdown = sum(fetch.seconds for fetch in calibration.fetches) / expected
+    crowding = max(1.0, calibration.settings.num_workers * busy / cores)
+    return slowdown if slowdown < 1 else max(1.0, slowdown / crowding)
+
+
+def start_method(settings: Settings) -> StartMethod:
+    return settings.multiprocessing_context, "preload" in settings.remedies
+
+
+def start_costs(log: TrialLog, cores: float) -> dict[StartMethod, StartCost]:
+    """From one worker's start, then from the trials with the most workers, which crowd each other."""
+    costs = {start_method(start.settings): _start_cost(start) for start in reversed(log.starts)}
+    trials = (trial for trial in log.trials if trial.ok and not trial.reused_workers)
+    for trial in sorted(trials, key=lambda trial: trial.settings.num_workers):
+        method, workers = start_method(trial.settings), trial.settings.num_workers
+        if cost := costs.get(method):
+            cost = replace(cost, serial=trial.blocked_seconds or cost.serial)
+            if trial.stalled_workers:
+                cost = replace(cost, stall=JOIN_TIMEOUT)
+            elif not trial.kept_workers:
+                cost = replace(cost, exit=trial.epochs[-1].shutdown / max(1.0, workers / cores))
+            costs[method] = cost
+    return costs
+
+
+def _start_cost(start: Start) -> StartCost:
+    return StartCost(
+        once=start.server_seconds,
+        serial=start.blocked_seconds,
+        parallel=start.ready_seconds,
+        parallel_cpu=min(start.ready_seconds, start.cpu_seconds),
+        exit=start.cpu_seconds / 3 if start.stalled else start.shutdown_seconds,  # the stall hid its own
+        stall=JOIN_TIMEOUT if start.stalled else 0.0,
+    )
+
+
+def receive_costs(log: TrialLog) -> dict[tuple[bool, bool], float]:
+    """The training process's CPU a batch in full-size trials, by whether they sent by value and pinned."""
+    costs: dict[tuple[bool, bool], float] = {}
+    for trial in log.trials:
+        if trial.ok and trial.usage and trial.settings.num_workers:
+            way, seconds = way_of_sending(trial.settings), symptoms.cpu_per_batch(trial)[0]
+            costs[way] = min(seconds, costs.get(way, seconds))
+    return costs
+
+
+def way_of_sending(settings: Settings) -> tuple[bool, bool]:
+    return "by-value" in settings.remedies, settings.pin_memory

@@ -1,0 +1,101 @@
+"""The best estimate of every setting's run: its trials, or else the cost model as other trials correct it."""
+
+import math
+from collections import defaultdict
+
+from loadertune.diagnose import symptoms
+from loadertune.model.result import Estimate
+from loadertune.model.settings import Settings
+from loadertune.search import fitting
+from loadertune.search.bench import Space
+from loadertune.search.cost_model import CostModel
+from loadertune.search.log import TrialLog
+from loadertune.search.projection import estimates_of
+from loadertune.search.scaling import Point, slowdown_at
+
+_EXPLAINED = 0.02  # a trial this close to its prediction corrects nothing
+_LEAST_SLOWDOWN, _MOST_SLOWDOWN = 0.05, 2000.0
+_MISSED = 1.3  # loading in-process was this much slower: the calibration met none of the slow samples
+
+
+def family_of(settings: Settings) -> Settings:
+    """The same but for the worker count."""
+    return settings.but(num_workers=1) if settings.num_workers else settings
+
+
+def pace_remedies(settings: Settings) -> set[str]:
+    """Those that change how fast started workers load."""
+    return {"by-value", "one-thread"} & set(settings.remedies)
+
+
+def forecast_of(log: TrialLog, space: Space, busy_cpus: float = 0.0) -> "Forecast | None":
+    """None until something has loaded."""
+    if (costs := fitting.costs_of(log)) is None:
+        return None
+    alone = fitting.first_calibration(log)
+    points = [
+        Point(calibration.settings.num_workers, fitting.slowdown_of(calibration, alone, space.cpus))
+        for calibration in log.calibrations
+        if alone and calibration.ok and calibration.settings.num_workers > 1
+    ]
+    model = CostModel(
+        log.workload,
+        space.cpus,
+        costs,
+        fitting.start_costs(log, space.cpus),
+        fitting.receive_costs(log),
+        tuple(sorted([Point(1, 1.0), *points])),
+        space.platform,
+    )
+    return Forecast(model, log, space.cpus - busy_cpus)
+
+
+class Forecast:
+    def __init__(self, model: CostModel, log: TrialLog, free_cpus: float) -> None:
+        self.model = model
+        self.measured = estimates_of(log.trials, model)
+        self._small = {point.workers: point for point in model.points}
+        if (alone := self.measured.get(Settings())) and not alone.predicted:
+            slowdown = (alone.batch_seconds - model.workload.step_seconds) / model.costs.cold.seconds
+            self._small[1] = Point(1, slowdown if slowdown > _MISSED else 1.0)
+        self._points: dict[Settings, dict[int, Point]] = defaultdict(dict)
+        for estimate in sorted(self.measured.values(), key=lambda estimate: estimate.settings.num_workers):
+            settings, workers = estimate.settings, estimate.settings.num_workers
+            trials = [trial for trial in log.trials if trial.ok and trial.settings == settings]
+            if workers and not all(trial.epochs[0].replayed for trial in trials):
+                own = self._points[family_of(settings)]
+                expected = slowdown_at(sorted((self._small | own).values()), workers, hopeful=True)
+                full = any(symptoms.saturates(trial, free_cpus) for trial in trials)
+                own[workers] = Point(workers, self._slowdown_behind(estimate, expected), full)
+
+    def _slowdown_behind(self, estimate: Estimate, expected: float) -> float:
+        """The one that explains a measured run. Where the step hides many, the nearest to that expected."""
+
+        def seconds(slowdown: float) -> float:
+            return self.model.predict(estimate.settings, slowdown).projected_seconds
+
+        measured = max(estimate.projected_seconds, seconds(_LEAST_SLOWDOWN))
+        if abs(seconds(expected) / measured - 1) <= _EXPLAINED:
+            return expected
+        low, high = _LEAST_SLOWDOWN, _MOST_SLOWDOWN
+        while high / low > 1.005:
+            middle = math.sqrt(low * high)
+            low, high = (middle, high) if seconds(middle) <= measured * 1.002 else (low, middle)
+        return low
+
+    def points_for(self, settings: Settings) -> list[Point]:
+        """From its own family's trials, or else from the best measured one that loads alike."""
+        alike = (
+            own for family, own in self._points.items() if pace_remedies(family) == pace_remedies(settings)
+        )
+        own = self._points.get(family_of(settings)) or max(alike, key=len, default={})
+        return sorted((self._small | own).values())
+
+    def slowdown(self, settings: Settings, hopeful: bool = False) -> float:
+        return slowdown_at(self.points_for(settings), settings.num_workers, hopeful)
+
+    def predict(self, settings: Settings, hopeful: bool = False) -> Estimate:
+        return self.model.predict(settings, self.slowdown(settings, hopeful))
+
+    def estimate(self, settings: Settings) -> Estimate:
+        return self.measured.get(settings) or self.predict(settings)

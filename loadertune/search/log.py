@@ -1,0 +1,53 @@
+"""Everything that has been measured, and what that showed about the workload."""
+
+from dataclasses import dataclass, field, replace
+
+from loadertune.model.calibration import Calibration, Start
+from loadertune.model.settings import Settings
+from loadertune.model.trial import Trial
+from loadertune.model.workload import Workload
+
+
+@dataclass
+class TrialLog:
+    workload: Workload
+    trials: list[Trial] = field(default_factory=list)
+    calibrations: list[Calibration] = field(default_factory=list)
+    batches_read: int = 0  # of the sampler's epoch, which each measurement goes on with
+
+    @property
+    def starts(self) -> list[Start]:
+        return [calibration.start for calibration in self.calibrations if calibration.start]
+
+    @property
+    def unread_batches(self) -> int:
+        """A stream can only be read from its beginning."""
+        return 0 if self.workload.stream else max(0, self.workload.batches - self.batches_read)
+
+    def add_trial(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        self.batches_read += sum(epoch.batches for epoch in trial.epochs[:1])
+        workload = replace(self.workload, batch=self.workload.batch.widened(trial.batch))
+        first = trial.epochs[0] if trial.epochs and trial.purpose != "if-fixed" else None
+        if first and first.complete and workload.batches_from == "assumed":
+            workload = replace(workload, batches=first.batches, batches_from="counted")
+        self.workload = workload
+
+    def add_calibration(self, calibration: Calibration) -> None:
+        self.calibrations.append(calibration)
+        self.batches_read += 0 if calibration.warm else calibration.batches
+        if calibration.shards:
+            self.workload = replace(self.workload, shards=calibration.shards)
+
+    def was_searched(self, settings: Settings) -> bool:
+        return any(trial.settings == settings and trial.purpose == "search" for trial in self.trials)
+
+    def has_stalled(self, settings: Settings) -> bool:
+        """Whether torch has been seen to wait out the exit of workers like these."""
+        stalled = [trial.settings for trial in self.trials if trial.stalled_workers]
+        stalled += [start.settings for start in self.starts if start.stalled]
+        return any(
+            (other.multiprocessing_context, other.remedies)
+            == (settings.multiprocessing_context, settings.remedies)
+            for other in stalled
+        )

@@ -1,0 +1,75 @@
+"""Predict, then confirm: spends the budget on the planner's wishes."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from loadertune.model.settings import Settings
+from loadertune.search import calibrating
+from loadertune.search.choice import fastest
+from loadertune.search.planner import Planner, Wish
+from loadertune.search.runner import TrialRunner
+
+Filter = Callable[[Settings], bool]
+
+SEARCH_RESERVE = 0.3  # of the budget, that optional trials leave for the last check and the race
+_MOST_TRIALS = 24  # a landscape that takes more is only noise
+_HOPELESS = 1.5
+
+
+@dataclass(frozen=True)
+class _Action:
+    seconds: float
+    take: Callable[[], object]
+
+
+def wishes(runner: TrialRunner) -> Iterator[Wish]:
+    log, allows = runner.log, runner.constraints.allows
+    if forecast := runner.forecast:
+        yield from Planner(log, forecast, runner.space, allows).wishes()
+        return
+    some_workers = (Settings(1, context, p) for context in runner.space.contexts for p in (False, True))
+    for settings in (log.workload.baseline, Settings(), *some_workers):
+        if allows(settings) and not log.was_searched(settings):
+            yield Wish(settings, "load a first batch")
+
+
+def search(runner: TrialRunner, only: Filter = lambda settings: True) -> None:
+    """May be called again once more settings have been ruled out."""
+    for _ in range(2 * _MOST_TRIALS):
+        if not any(_grant(runner, wish) for wish in wishes(runner) if only(wish.settings)):
+            return
+
+
+def _grant(runner: TrialRunner, wish: Wish) -> bool:
+    budget, action = runner.budget, _first_action(runner, wish.settings)
+    if wish.why and budget.could_fit(action.seconds):
+        budget.make_room(action.seconds, wish.why)
+    elif not budget.fits(action.seconds, SEARCH_RESERVE):
+        return False
+    action.take()
+    return True
+
+
+def _first_action(runner: TrialRunner, settings: Settings) -> _Action:
+    """A cheap measurement may yet show that the trial would be wasted."""
+    if settings != runner.log.workload.baseline and runner.forecast:
+        if calibrating.needs_its_start_measured(runner, settings):
+            measure = functools.partial(calibrating.measure_a_start, runner, settings)
+            return _Action(calibrating.start_cost(runner, settings), measure)
+        if (seconds := calibrating.small_batches_cost(runner, settings)) is not None:
+            return _Action(seconds, functools.partial(calibrating.measure_small_batches, runner, settings))
+    return _Action(runner.cost(settings), functools.partial(time_it, runner, settings))
+
+
+def time_it(runner: TrialRunner, settings: Settings) -> None:
+    runner.measure(settings, "search", _hopeless_batch_seconds(runner, settings))
+
+
+def _hopeless_batch_seconds(runner: TrialRunner, settings: Settings) -> float | None:
+    workload, forecast = runner.log.workload, runner.forecast
+    is_yardstick = not settings.num_workers or settings == workload.baseline
+    if forecast is None or is_yardstick or workload.cache or workload.shared_cache:
+        return None  # a cache makes later epochs faster
+    best = fastest(e for e in forecast.measured.values() if runner.constraints.allows(e.settings))
+    return _HOPELESS * best.projected_seconds / (workload.epochs * workload.batches) if best else None

@@ -1,0 +1,56 @@
+"""The best answer so far, whenever it is asked for."""
+
+from loadertune.diagnose.data import Evidence
+from loadertune.model.result import Estimate
+from loadertune.model.settings import Settings
+from loadertune.model.workload import Workload
+from loadertune.search import race
+from loadertune.search.candidates import Candidates
+from loadertune.search.choice import choose
+from loadertune.search.gain import gain_of, wins
+from loadertune.search.runner import TrialRunner
+
+_PREDICTION_MUST_GAIN = 1.15  # over the best that was timed
+
+
+def was_checked(settings: Settings, evidence: Evidence, workload: Workload, timed: bool = True) -> bool:
+    """Exactly, or with two workers in the same start method. A stream may fail under a count never tried."""
+    if not settings.num_workers or settings == workload.baseline:
+        return True
+    if not any(reference.passes for reference in evidence.references):
+        return False
+    several = {r.settings.num_workers for r in evidence.readings if r.settings.num_workers > 1}
+    counts = {settings.num_workers, *(several if timed or not workload.stream else ())}
+    return any(evidence.reading_of(settings.but(num_workers=count), workload) for count in counts)
+
+
+def recommend(runner: TrialRunner, evidence: Evidence) -> Settings:
+    log, forecast, baseline = runner.log, runner.forecast, runner.log.workload.baseline
+    chosen = _best(runner, evidence)
+    if not runner.constraints.allows(baseline):
+        return chosen.settings if chosen else Settings()
+    if chosen is None or forecast is None:
+        return baseline
+    has_won = wins(gain_of(log.trials, forecast, chosen.settings), forecast.estimate(baseline))
+    return chosen.settings if has_won else baseline
+
+
+def _best(runner: TrialRunner, evidence: Evidence) -> Estimate | None:
+    log, forecast, workload = runner.log, runner.forecast, runner.log.workload
+    if forecast is None:
+        return None
+    timed = {e.settings: e for e in race.eligible(runner) if was_checked(e.settings, evidence, workload)}
+    raced = [t.settings for t in log.trials if t.purpose == "race" and t.settings != workload.baseline]
+    if raced and raced[-1] in timed:
+        return timed[raced[-1]]
+    chosen = choose(list(timed.values()), runner.space)
+
+    def can_be_predicted(settings: Settings) -> bool:
+        return was_checked(settings, evidence, workload, timed=False) and runner.constraints.allows(settings)
+
+    leader = Candidates(forecast, runner.space, can_be_predicted).leader()
+    if leader and (
+        chosen is None or leader.projected_seconds * _PREDICTION_MUST_GAIN < chosen.projected_seconds
+    ):
+        return leader
+    return chosen
