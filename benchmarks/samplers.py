@@ -1,125 +1,85 @@
-"""Compares the structured sampler with TPE, random and grid search, by replay.
+"""The search on simulated machines: how near the best it comes, and how often its interval holds.
 
-python benchmarks/samplers.py            print the table
-python benchmarks/samplers.py --record   measure the landscapes again first
+python benchmarks/samplers.py [--seeds N]
 """
 
 import argparse
-import contextlib
-import itertools
-import json
+import functools
 import statistics
-import sys
-from pathlib import Path
 
 import optuna
-from simulation import LOADS, RecordedBench, SimulatedBench
+from replay import answer, runner_on, searched
+from simulation import LOADS, SimulatedBench
 
-from loadertune.model.codec import decode, encode
-from loadertune.model.options import Options
 from loadertune.model.settings import Settings
-from loadertune.model.target import parse_target
-from loadertune.model.trial import Trial
-from loadertune.model.workload import Workload
-from loadertune.report.progress import Progress
-from loadertune.runner.crew import LocalCrew
-from loadertune.search import race
-from loadertune.search.choice import choose
-from loadertune.search.study import Search, keyword_grid, quiet_optuna
-from loadertune.tuning.pipeline import open_bench
-
-HERE = Path(__file__).parent
-LANDSCAPES = HERE / "landscapes.jsonl"
-RECORDED = {"Remote": 45, "Jpeg": 8, "Tabular": 4, "Annotations": 16}  # the most workers worth recording
 
 
-def grid_of(bench):
-    grid = keyword_grid(bench)
-    points = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
-    return [
-        settings
-        for settings in dict.fromkeys(Settings(**point) for point in points)
-        if bench.allows(settings)
-    ]
+@functools.cache
+def true_seconds(load, cores, settings):
+    return SimulatedBench(load, cores).true_seconds(settings)
 
 
-def record():
-    sys.path.insert(0, str(HERE.parent / "tests" / "cases"))
-    with LANDSCAPES.open("w") as file:
-        for name, most in RECORDED.items():
-            options = Options(
-                parse_target(f"workloads:{name}"),
-                epochs=3,
-                max_workers=most,
-                contexts=("fork",),
-                budget_seconds=20,
-            )
-            with contextlib.closing(LocalCrew(None)) as crew:
-                pool, bench = open_bench(options, Progress(None), crew)
-                pool.deadline += 3600
-                for settings in grid_of(bench):
-                    if settings.prefetch_factor == 2:
-                        bench.measure(settings, "search")
-                landscape = {
-                    "cpus": bench.space.cpus,
-                    "workload": encode(bench.workload),
-                    "trials": encode(tuple(bench.trials)),
-                }
-                file.write(json.dumps(landscape, separators=(",", ":")) + "\n")
+def best_seconds(load, cores):
+    """Of persistent forked workers, which nothing beats here: a ladder, then finer steps around it."""
+    most = min(load.batches, max(128, 4 * cores))
+
+    def fastest(counts, depths):
+        grid = [Settings(n, "fork", True, prefetch_factor=d) for n in counts if n <= most for d in depths]
+        return min(grid, key=lambda settings: true_seconds(load, cores, settings))
+
+    rung = fastest({0, cores, most, *(2**n for n in range(10))}, [8 if load.straggler else 2]).num_workers
+    best = fastest({round(rung * 1.19**n) for n in range(-3, 4)}, [2, 8])
+    return true_seconds(load, cores, best)
 
 
-def regret(bench, sampler, seed):
-    """The answer's true run time over the grid's best, and the trials that it took."""
-    Search(bench, optuna.samplers.RandomSampler(seed) if sampler == "random" else sampler, seed=seed).run()
-    answer = choose(race.eligible(bench), bench.space).settings
-    return bench.true_seconds(answer), len(bench.trials)
-
-
-def row(title, makers, seeds):
-    ratios = {name: [] for name in ("structured", "tpe", "random", "grid")}
-    trials, sizes = [], []
-    for make in makers:
-        grid = grid_of(make(0))
-        best = min(map(make(0).true_seconds, grid))
-        sizes.append(len(grid))
+def regrets(cores, seeds):
+    """Each answer's true run time over the best. The other samplers get the time that ours took."""
+    ratios, trials = {name: {} for name in ("structured", "tpe", "random", "grid")}, []
+    for name, load in LOADS.items():
+        best = best_seconds(load, cores)
         for seed in range(seeds):
-            seconds, count = regret(make(seed), "structured", seed)
-            ratios["structured"].append(seconds / best)
-            trials.append(count)
-            for name in ("tpe", "random", "grid"):  # each gets as many trials as the structured one used
-                ratios[name].append(regret(make(seed, most_trials=count), name, seed)[0] / best)
-    cells = [f"{statistics.geometric_mean(values):.2f} ({max(values):.2f})" for values in ratios.values()]
-    print(
-        f"| {title} | {statistics.mean(sizes):.0f} | {statistics.mean(trials):.1f} | {' | '.join(cells)} |",
-        flush=True,
-    )
+            ours = runner_on(SimulatedBench(load, cores, seed))
+            choices = {"structured": answer(ours)[0]}
+            trials.append(sum(trial.purpose == "search" for trial in ours.log.trials))
+            for other in ("tpe", "random", "grid"):
+                runner = runner_on(
+                    SimulatedBench(load, cores, seed), 1.3 * ours.budget.spent + 1, remedies=False
+                )
+                sampler = optuna.samplers.RandomSampler(seed) if other == "random" else other
+                choices[other] = searched(runner, sampler, seed)
+            for sampler, settings in choices.items():
+                ratios[sampler][name, seed] = true_seconds(load, cores, settings) / best
+    return ratios, statistics.mean(trials)
+
+
+def coverage(load, cores, noise, seeds):
+    """The share of tunings whose interval holds the true gain."""
+    held = []
+    for seed in range(seeds):
+        settings, gain = answer(runner_on(SimulatedBench(load, cores, seed, noise), contexts=("fork",)))
+        if settings != Settings():
+            truth = true_seconds(load, cores, Settings()) / true_seconds(load, cores, settings)
+            held.append(gain.low <= truth <= gain.high)
+    return held
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--record", action="store_true")
-    parser.add_argument("--seeds", type=int, default=2)
-    arguments = parser.parse_args()
-    if arguments.record:
-        record()
-    print("| landscapes | grid size | trials | structured | TPE | random | grid |\n|" + " --- |" * 7)
-    with quiet_optuna():
-        landscapes = [json.loads(line) for line in LANDSCAPES.read_text().splitlines()]
-        recorded = [
-            (decode(tuple[Trial, ...], one["trials"]), decode(Workload, one["workload"]), one["cpus"])
-            for one in landscapes
+    parser.add_argument("--seeds", type=int, default=3)
+    seeds = parser.parse_args().seeds
+    print("| cores | trials | structured | TPE | random | grid | our worst |\n|" + " --- |" * 7)
+    for cores in (2, 16, 64, 192):
+        ratios, trials = regrets(cores, seeds)
+        cells = [
+            f"{statistics.geometric_mean(r.values()):.2f} ({max(r.values()):.2f})" for r in ratios.values()
         ]
-        row(
-            "recorded, 2 cores",
-            [lambda seed, one=one, **more: RecordedBench(*one, seed, **more) for one in recorded],
-            arguments.seeds,
-        )
-        for cpus in (2, 16, 64, 192):
-            makers = [
-                lambda seed, load=load, cpus=cpus, **more: SimulatedBench(load, cpus, seed, **more)
-                for load in LOADS.values()
-            ]
-            row(f"simulated, {cpus} cores", makers, arguments.seeds)
+        worst = max(ratios["structured"], key=ratios["structured"].get)[0]
+        print(f"| {cores} | {trials:.1f} | {' | '.join(cells)} | {worst} |", flush=True)
+    print("\n| noise | tunings | interval held |\n|" + " --- |" * 3)
+    for noise in (0.02, 0.05, 0.1, 0.2):
+        cases = [("decode", 2), ("decode, 20 ms step", 16), ("short run", 4), ("storage that saturates", 16)]
+        held = [one for name, cores in cases for one in coverage(LOADS[name], cores, noise, 25 * seeds)]
+        print(f"| {noise:.0%} | {len(held)} | {statistics.mean(held):.0%} |", flush=True)
 
 
 if __name__ == "__main__":

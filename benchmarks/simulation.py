@@ -1,141 +1,365 @@
-"""Benches without processes, for comparing samplers: a simulated machine, or a recorded landscape."""
+"""A machine simulated event by event, to try the search where we have no such machine.
 
+It shares no constant and no formula with the product. Workers and the training loop are coroutines that
+compute, read and wait. Cores and storage are each shared equally between whoever is using them, and
+whatever follows from that, such as saturation or a queue running dry, is left to happen.
+"""
+
+import heapq
+import itertools
 import math
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from loadertune.model.calibration import Calibration, Fetch, Start
 from loadertune.model.trial import Epoch, Trial, Usage
 from loadertune.model.workload import BatchShape, Residence, Workload
-from loadertune.search.bench import Space
-from loadertune.search.projection import project
 
-IMPORT_SECONDS = 2.0
+BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
 class Load:
-    """Seconds for each batch."""
+    """Seconds for a full batch, unless noted."""
 
     cpu: float
-    wait: float = 0.0
-    receive: float = 0.0005
-    batches: int = 5000
+    read: float = 0.0
+    channels: float = math.inf  # reads that storage serves at full speed at once
+    round_trip: float = 0.0  # a read that a batch of any size makes once
+    send: float = 0.0007
+    receive: float = 0.0004
+    batches: int = 1500
     step: float = 0.0
-    straggler: float = 0.0  # added to every seventh batch
+    straggler: float = 0.0  # read by one sample in 224
+    pin_gain: float | None = None  # on a copy to the device of 9 ms
+    imports: float = 1.7  # CPU, in each worker that is not forked
+    large_pickle: bool = False  # its parent waits for each such worker
+    hyperthreads: bool = False  # the second half of the cores gives a third as much
 
 
 LOADS = {
     "in memory": Load(cpu=0.0002, receive=0.001),
     "decode": Load(cpu=0.15),
     "decode, 20 ms step": Load(cpu=0.15, step=0.02),
-    "slow storage": Load(cpu=0.004, wait=0.4),
-    "large batches": Load(cpu=0.05, receive=0.01),
-    "short run": Load(cpu=0.05, wait=0.05, batches=60),
+    "hyperthreads": Load(cpu=0.3, hyperthreads=True),
+    "slow storage": Load(cpu=0.004, read=0.4),
+    "storage that saturates": Load(cpu=0.01, read=0.3, channels=12),
+    "one request a batch": Load(cpu=0.01, round_trip=0.5, step=0.025),
+    "large batches": Load(cpu=0.05, send=0.02, receive=0.01),
+    "short run": Load(cpu=0.05, read=0.05, batches=60),
     "stragglers": Load(cpu=0.01, straggler=0.5, step=0.01),
+    "ten seconds a batch": Load(cpu=1.0, read=9.0, step=0.4, batches=800),
 }
 
 
-class CountingBench:
-    """Stands in for the live bench."""
+class Shared:
+    """Each job gets an equal part of the capacity, and at most one unit."""
 
-    def __init__(self, space, workload, most_trials=math.inf):
-        self.space, self.workload, self.most_trials = space, workload, most_trials
-        self.trials = []
-        self.banned = []
+    def __init__(self, capacity):
+        self.capacity, self.jobs, self.served = capacity, [], 0.0
 
-    def allows(self, settings):
-        return not any(ban.covers(settings) for ban in self.banned)
+    @property
+    def speed(self):
+        return min(1.0, self.capacity(len(self.jobs)) / len(self.jobs)) if self.jobs else 0.0
 
-    def affords(self, settings, purpose):
-        return len(self.trials) < self.most_trials
-
-    def measure(self, settings, purpose, hopeless_batch_seconds=None):
-        self.trials.append(replace(self.trial_of(settings), purpose=purpose))
-        return self.trials[-1]
+    def seconds_to_next(self):
+        return max(0.0, self.jobs[0][0] - self.served) / self.speed if self.jobs else math.inf
 
 
-class SimulatedBench(CountingBench):
-    def __init__(
-        self, load, cpus, seed=0, noise=0.04, epochs=10, most_trials=math.inf, pin_gain=None, **space
-    ):
-        workload = Workload(
-            "simulated:load",
-            epochs,
-            load.batches,
-            step_seconds=load.step,
-            batch=BatchShape(1 << 20, 1 << 20, 1),
-            residence=Residence(200 << 20),
-            import_seconds=IMPORT_SECONDS,
+class Signal:
+    def __init__(self):
+        self.is_set, self.waiting = False, []
+
+
+class World:
+    """A coroutine yields a Signal to wait for, or a resource and the work that it needs from it."""
+
+    def __init__(self, load, cores):
+        real = cores / 2 if load.hyperthreads else cores
+        self.cores = Shared(lambda jobs: real + max(0, min(jobs, cores) - real) / 3)
+        self.storage = Shared(lambda jobs: load.channels)
+        self.timer = Shared(lambda jobs: math.inf)
+        self.now, self._ready, self._numbers = 0.0, [], itertools.count()
+
+    def start(self, coroutine):
+        self._ready.append(coroutine)
+
+    def set(self, signal):
+        signal.is_set = True
+        self._ready += signal.waiting
+
+    def run(self, main):
+        self.start(main)
+        resources = self.cores, self.storage, self.timer
+        while True:
+            while self._ready:
+                coroutine = self._ready.pop()
+                try:
+                    wanted = next(coroutine)
+                except StopIteration as end:
+                    if coroutine is main:
+                        return end.value
+                    continue
+                if isinstance(wanted, Signal):
+                    (self._ready if wanted.is_set else wanted.waiting).append(coroutine)
+                elif wanted[1] <= 0:
+                    self._ready.append(coroutine)
+                else:
+                    resource, work = wanted
+                    heapq.heappush(resource.jobs, (resource.served + work, next(self._numbers), coroutine))
+            first = min(resources, key=Shared.seconds_to_next)
+            seconds = first.seconds_to_next()
+            for resource in resources:
+                resource.served += seconds * resource.speed
+            self.now += seconds
+            self._ready.append(heapq.heappop(first.jobs)[2])
+
+
+class Loader:
+    """torch's: workers get indices in turn, and a new one is sent for each batch that is taken."""
+
+    def __init__(self, load, cores, settings, draw, speed=1.0):
+        self.world, self.load, self.settings, self.draw, self.speed = (
+            World(load, cores),
+            load,
+            settings,
+            draw,
+            speed,
         )
-        space = {"contexts": ("fork", "forkserver", "spawn"), "max_workers": max(128, 4 * cpus), **space}
-        super().__init__(Space(cpus=cpus, can_pin=pin_gain is not None, **space), workload, most_trials)
-        self.load, self.noise, self.pin_gain, self.random = load, noise, pin_gain, random.Random(seed)
+        self.blocked, self.up = [], []
+        self.host_cpu = self.worker_cpu = 0.0
+
+    def start_workers(self):
+        world, load, context = self.world, self.load, self.settings.multiprocessing_context
+        imports = 0.0 if context == "fork" or "preload" in self.settings.remedies else load.imports
+
+        def come_up(signal):
+            yield world.cores, imports + 0.013
+            world.set(signal)
+
+        self.up = [Signal() for _ in range(self.settings.num_workers)]
+        for signal in self.up:
+            began = world.now
+            yield world.cores, 0.007
+            world.start(come_up(signal))
+            if load.large_pickle and context != "fork":
+                yield signal
+            self.blocked.append(world.now - began)
+
+    def launch_server(self):
+        if self.settings.multiprocessing_context == "forkserver":
+            yield self.world.cores, self.load.imports if "preload" in self.settings.remedies else 0.06
+
+    def stop_workers(self):
+        world, gone = self.world, [Signal() for _ in self.up]
+
+        def leave(signal):
+            yield world.cores, 0.45 if self.settings.multiprocessing_context == "spawn" else 0.004
+            world.set(signal)
+
+        for signal in gone:
+            world.start(leave(signal))
+        yield from gone
+
+    def fetch(self, size):
+        world, load, share = self.world, self.load, self.speed * size / BATCH_SIZE
+        spread = 0.3 / math.sqrt(size)  # samples differ
+        cpu, began = load.cpu * share * self.draw.lognormvariate(-(spread**2) / 2, spread), world.now
+        slow = sum(self.draw.random() < 1 / 224 for _ in range(size)) if load.straggler else 0
+        yield world.storage, load.read * share * self.draw.lognormvariate(-(spread**2) / 2, spread)
+        yield world.timer, load.round_trip * self.speed + slow * load.straggler
+        computing = world.now
+        yield world.cores, cpu
+        return Fetch(
+            size, world.now - began, cpu, max(0.0, world.now - computing - cpu), load.send, load.receive
+        )
+
+    def epoch(self, sizes, step, use):
+        """`sizes` is drawn from as indices are sent. `use` is told of each batch once it has been used."""
+        world, load, workers = self.world, self.load, self.settings.num_workers
+        copy = 0.0 if load.pin_gain is None else 0.009 - load.pin_gain * self.settings.pin_memory
+        if not workers:
+            for size in sizes:
+                fetch = yield from self.fetch(size)
+                self.host_cpu, arrived = self.host_cpu + fetch.cpu_seconds, world.now
+                yield world.timer, step + copy
+                use(fetch, arrived)
+            return
+        sent, made = [], {}
+
+        def work(number, size, before):
+            yield before
+            made[number] = yield from self.fetch(size)
+            yield world.cores, load.send
+            self.worker_cpu += made[number].cpu_seconds + load.send
+            world.set(sent[number])
+
+        def send_one():
+            for size in itertools.islice(sizes, 1):
+                number = len(sent)
+                sent.append(Signal())
+                world.start(
+                    work(number, size, sent[number - workers] if number >= workers else self.up[number])
+                )
+
+        for _ in range(workers * self.settings.prefetch_factor):
+            send_one()
+        for number, signal in enumerate(sent):
+            yield signal
+            yield world.cores, load.receive
+            self.host_cpu, arrived = self.host_cpu + load.receive, world.now
+            send_one()
+            yield world.timer, step + copy
+            use(made.pop(number), arrived)
+
+
+def workload_of(load, epochs):
+    shape, home = BatchShape(1 << 20, 1 << 20, 1), Residence(200 << 20)
+    return Workload(
+        "simulated:load",
+        epochs,
+        load.batches,
+        step_seconds=load.step,
+        batch=shape,
+        residence=home,
+        import_seconds=load.imports,
+    )
+
+
+class SimulatedBench:
+    """`noise` is how much the whole machine's speed differs from one measurement to the next."""
+
+    def __init__(self, load, cores, seed=0, noise=0.03, epochs=3):
+        self.load, self.cores, self.noise, self.epochs = load, cores, noise, epochs
+        self.workload, self.now, self.workers_started = workload_of(load, epochs), 0.0, 0
+        self._draw, self._kept = random.Random(seed), None
 
     def true_seconds(self, settings):
-        return project(self.trial_of(settings, noisy=False), self.workload).projected_seconds
+        """The whole run."""
+        loader = Loader(self.load, self.cores, settings, random.Random(1))
 
-    def trial_of(self, settings, noisy=True):
-        speed = self.random.lognormvariate(0, self.noise) if noisy else 1.0
-        first = self._epoch(settings, speed, starts=True)
-        second = self._epoch(settings, speed, starts=not settings.persistent_workers)
-        if settings.persistent_workers:
-            first = replace(first, shutdown=0.0)
-        cpu, receive = (seconds * first.batches * speed for seconds in (self.load.cpu, self.load.receive))
-        spent = (receive, cpu) if settings.num_workers else (cpu, 0)
-        usage = Usage(0, 0, *spent, first.batches, first.seconds - first.start)
-        return Trial(settings, epochs=(first, second), usage=usage, batch=self.workload.batch)
+        def run():
+            yield from loader.launch_server()
+            for epoch in range(self.epochs):
+                if not epoch or not settings.persistent_workers:
+                    yield from loader.start_workers()
+                yield from loader.epoch(
+                    iter([BATCH_SIZE] * self.load.batches), self.load.step, lambda *_: None
+                )
+                if epoch == self.epochs - 1 or not settings.persistent_workers:
+                    yield from loader.stop_workers()
 
-    def _start(self, settings):
-        workers = settings.num_workers
-        if settings.multiprocessing_context == "fork":
-            return 0.01 * workers
-        if "preload" in settings.remedies:
-            return IMPORT_SECONDS + 0.02 * workers
-        return IMPORT_SECONDS * max(1, workers / self.space.cpus) + 0.02 * workers
+        loader.world.run(run())
+        return loader.world.now
 
-    def _epoch(self, settings, speed, starts):
-        """Workers take batches in turn, each running at most `prefetch_factor` ahead of the consumer."""
-        load, workers = self.load, settings.num_workers
-        wave = max(1, workers)
-        count = min(load.batches, wave * max(14, 56 // wave))
-        start = self._start(settings) if workers and starts else 0.0
-        crowding = max(
-            1.0, workers * load.cpu / (load.cpu + load.wait + load.straggler / 7) / self.space.cpus
+    def seconds_to_ready(self, settings):
+        return 0.0
+
+    def kept_workers(self, settings):
+        return self._kept if settings.num_workers else None
+
+    def busy_cpus(self):
+        return 0.0
+
+    def _loader(self, settings):
+        speed = self._draw.lognormvariate(-(self.noise**2) / 2, self.noise)
+        return Loader(self.load, self.cores, settings, self._draw, speed)
+
+    def _spend(self, loader, coroutine):
+        answer = loader.world.run(coroutine)
+        self.now += loader.world.now
+        self.workers_started += len(loader.blocked)
+        return answer
+
+    def measure(self, request, waits):
+        loader = self._loader(request.settings)
+        return self._spend(loader, self._trial(loader, request))
+
+    def _trial(self, loader, request):
+        world, settings, effort = loader.world, request.settings, request.effort
+        reuses, keeps, epochs = request.reuse_workers, request.reuse_workers or request.keep_workers, []
+        if settings.num_workers and not reuses:
+            self._kept = settings if keeps else None
+        while not epochs or (epochs[-1].complete and len(epochs) < min(2, effort.epochs)):
+            began = world.now
+            if reuses:
+                loader.up = [Signal() for _ in range(settings.num_workers)]
+                for signal in loader.up:
+                    world.set(signal)
+            elif not epochs or not settings.persistent_workers:
+                yield from loader.launch_server() if not epochs else ()
+                yield from loader.start_workers()
+            start, loader.host_cpu, loader.worker_cpu = world.now - began, 0.0, 0.0
+            arrived, used = yield from self._sample(loader, effort, began)
+            is_last = len(used) < self.load.batches or len(epochs) + 1 == min(2, effort.epochs)
+            if not keeps and (is_last or not settings.persistent_workers):
+                yield from loader.stop_workers()
+            wave = max(1, settings.num_workers)
+            marks = tuple((count, used[count - 1]) for count in range(wave, len(used) + 1, wave))
+            shutdown = world.now - began - used[-1]
+            epochs.append(
+                Epoch(start, arrived, marks, len(used), used[-1], shutdown, len(used) == self.load.batches)
+            )
+        further = loader.blocked[1 : settings.num_workers]
+        return Trial(
+            settings,
+            epochs=tuple(epochs),
+            usage=Usage(0, 0, loader.host_cpu, loader.worker_cpu, len(used), used[-1] - start),
+            wall_seconds=world.now,
+            blocked_seconds=sum(further) / max(1, len(further)),
+            skipped_step_seconds=effort.skipped_step_seconds,
+            reused_workers=reuses,
+            kept_workers=keeps,
         )
-        copy = 0.0 if self.pin_gain is None else 0.01 - self.pin_gain * settings.pin_memory
-        free, used, now = [start] * wave, [], start
-        for number in range(count):
-            work = (load.cpu + load.wait) * crowding**1.03 * speed + load.straggler * (number % 7 == 3)
-            if workers:
-                ahead = number - workers * settings.prefetch_factor
-                free[number % wave] = max(free[number % wave], used[ahead] if ahead >= 0 else 0) + work
-                now = max(now, free[number % wave]) + load.receive * speed
-            else:
-                now += work
-            now += load.step + copy
-            used.append(now)
-        marks = tuple((n, used[n - 1]) for n in range(wave, count + 1, wave))
-        return Epoch(start, used[0], marks, count, now, 0.003 * workers, count == load.batches)
 
+    def _sample(self, loader, effort, began):
+        world, wave, arrivals, used = loader.world, max(1, loader.settings.num_workers), [], []
+        long_enough = effort.most if self.load.straggler else effort.least
 
-class RecordedBench(CountingBench):
-    """Replays trials measured for real. Settings that were not recorded do not exist."""
+        def sizes():
+            for sent in range(min(self.load.batches, effort.most_batches or math.inf)):
+                if sent % wave == 0 and len(used) >= 2 * wave and used[-1] - used[wave - 1] > long_enough:
+                    return
+                yield BATCH_SIZE
 
-    def __init__(self, trials, workload, cpus, seed=0, most_trials=math.inf):
-        self.recorded = {}
-        for trial in trials:
-            if trial.ok:
-                self.recorded.setdefault(trial.settings, []).append(trial)
-        most = max(settings.num_workers for settings in self.recorded)
-        super().__init__(Space(("fork",), most, cpus, remedies=False), workload, most_trials)
-        self.random = random.Random(seed)
+        def use(fetch, arrived):
+            arrivals.append(arrived - began)
+            used.append(world.now - began)
 
-    def allows(self, settings):
-        return settings in self.recorded
+        yield from loader.epoch(sizes(), self.load.step - effort.skipped_step_seconds, use)
+        return arrivals[0], used
 
-    def trial_of(self, settings):
-        return self.random.choice(self.recorded[settings])
+    def calibrate(self, request, waits):
+        loader = self._loader(request.settings)
+        self._kept = None if request.settings.num_workers else self._kept
+        return self._spend(loader, self._calibration(loader, request))
 
-    def true_seconds(self, settings):
-        runs = [project(trial, self.workload).projected_seconds for trial in self.recorded[settings]]
-        return sum(runs) / len(runs)
+    def _calibration(self, loader, request):
+        world, settings, fetches, arrivals = loader.world, request.settings, [], []
+        wave = max(1, settings.num_workers)
+
+        def sizes():
+            yield from [1] * wave
+            if request.size:
+                yield from [request.size] * wave * (3 if request.seconds else 1)
+                return
+            for number in itertools.count():
+                if len(fetches) > 3 and (world.now > arrivals[0] + request.seconds or number > 60):
+                    return
+                is_slow = fetches[1:] and fetches[-1].seconds / fetches[-1].samples > 0.05
+                yield min(BATCH_SIZE, 2 * 3 ** min(number, 1 if is_slow else 3))
+
+        def use(fetch, arrived):
+            fetches.append(fetch)
+            arrivals.append(arrived)
+
+        yield from loader.launch_server()
+        server = world.now
+        yield from loader.start_workers()
+        yield from loader.epoch(sizes(), 0.0, use)
+        ended = world.now
+        yield from loader.stop_workers()
+        ready = max(0.0, arrivals[0] - server - sum(loader.blocked) - fetches[0].seconds)
+        start = Start(settings, server, sum(loader.blocked), ready, ready, 0.0, world.now - ended)
+        is_one = settings.num_workers == 1
+        return Calibration(settings, fetches[0], tuple(fetches[wave:]), start=start if is_one else None)

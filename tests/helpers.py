@@ -1,11 +1,11 @@
 """Real processes, as tests need them."""
 
 import contextlib
+import math
 import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -15,10 +15,9 @@ from loadertune.model.target import parse_target
 from loadertune.report import files
 from loadertune.report.progress import Progress
 from loadertune.runner.crew import LocalCrew
+from loadertune.search.calibrating import measure_a_sample
 from loadertune.system.processes import is_running
-from loadertune.tuning.bench import LiveBench
-from loadertune.tuning.checks import Checks
-from loadertune.tuning.pipeline import open_bench
+from loadertune.tuning.setup import set_up
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
@@ -29,7 +28,12 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the known answe
 
 
 def environment(**extra):
-    return {**os.environ, "PYTHONPATH": str(CASES), "PYTHONIOENCODING": "utf-8", **extra}
+    return {
+        **os.environ,
+        "PYTHONPATH": f"{CASES}{os.pathsep}{CASES.parent}",
+        "PYTHONIOENCODING": "utf-8",
+        **extra,
+    }
 
 
 def cli(*arguments, cwd=None, prefix=(), **extra):
@@ -44,7 +48,8 @@ def tuned(folder, *arguments, **more):
 
 
 def codes(result):
-    return {finding.code for finding in result.findings}
+    """Tests run side by side, so the machine may or may not be busy."""
+    return {finding.code for finding in result.findings} - {"busy-machine"}
 
 
 def assert_nothing_is_left(folder, family):
@@ -83,18 +88,25 @@ def run_script(script, *arguments):
     return done.stdout
 
 
-@dataclass
 class Live:
-    bench: LiveBench
-    checks: Checks
+    def __init__(self, tools):
+        self.runner, self.checks, self.log = tools.runner, tools.checks, tools.runner.log
+        self.measure, self.allows = tools.runner.measure, tools.runner.constraints.allows
+        # A busy test machine must not change a verdict.
+        tools.runner.budget.seconds = tools.runner.budget.ceiling = 600
+        tools.pool.weigh_builds_against(math.inf)
+
+    @property
+    def findings(self):
+        return self.runner.constraints.findings
+
+    def calibrate(self):
+        return measure_a_sample(self.runner, self.runner.constraints.nodes[0].machine)
 
 
 @contextlib.contextmanager
 def live(target, **options):
-    """A bench and its checks, on one real host at a time."""
+    """A trial runner and its checks, on one real host at a time."""
     chosen = Options(parse_target(target) if isinstance(target, str) else target, **options)
     with contextlib.closing(LocalCrew(None)) as crew:
-        pool, bench = open_bench(chosen, Progress(None), crew, spare_host=False)
-        # A busy test machine must not change a verdict.
-        pool.deadline, pool.frugal = pool.deadline + 600, False
-        yield Live(bench, Checks(bench, pool, chosen.budget_seconds, lambda what: None))
+        yield Live(set_up(chosen, Progress(None), crew, spare_host=False))

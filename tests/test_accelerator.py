@@ -8,7 +8,7 @@ from helpers import live
 
 from loadertune.host.accelerator import Accelerator
 from loadertune.host.subject import build_subject
-from loadertune.host.timing import TrialRun
+from loadertune.host.timing import KeptWorkers, TrialRun
 from loadertune.model.messages import Build, Effort, Measure
 from loadertune.model.options import Options
 from loadertune.model.settings import Settings
@@ -36,7 +36,7 @@ def test_every_batch_is_copied_and_awaited_inside_the_clock():
     subject = build_subject(Build(Options(parse_target("workloads:Tiny(64)")), can_pin=False), 0.0)
     subject.accelerator = SlowDevice()
     request = Measure(Settings(), "", Effort(1, 1, 1), None, 2, 0, replay=False, stall_known=False)
-    trial = TrialRun(subject, request, lambda beat: None).run(lambda: Settings().keywords)
+    trial = TrialRun(subject, request, lambda beat: None, KeptWorkers()).run(lambda: Settings().keywords)
     assert subject.accelerator.calls == ["warm up", *["copy", "synchronize"] * 2]
     assert trial.epochs[0].seconds >= 0.04
 
@@ -56,10 +56,10 @@ def test_tensors_are_found_wherever_a_batch_holds_them(monkeypatch):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_pinned_and_pageable_trials_run_on_a_real_gpu(workers):
     with live("workloads:Frames(16)", batch_size=4) as run:
-        assert run.bench.space.can_pin
+        assert run.runner.space.can_pin
         for pinned in (False, True):
-            assert run.bench.measure(
-                Settings(workers, run.bench.space.contexts[0], pin_memory=pinned), "search"
+            assert run.measure(
+                Settings(workers, run.runner.space.contexts[0], pin_memory=pinned), "search"
             ).ok
 
 

@@ -184,9 +184,8 @@ def test_a_killed_run_leaves_nothing_and_its_study_resumes(tmp_path, scratch):
     assert "search  no workers" not in done.stderr
     assert any(trial.settings.num_workers > 1 for trial in result.trials)
     copy = shutil.copy(study, tmp_path / "copy.db")
-    assert (
-        optuna.load_study(study_name="loadertune", storage=f"sqlite:///{copy}").best_params["num_workers"] > 1
-    )
+    saved = optuna.load_study(study_name="loadertune", storage=f"sqlite:///{copy}")
+    assert max(trial.params["num_workers"] for trial in saved.trials) > 1 >= saved.best_params["num_workers"]
 
     refused = cli("workloads:Remote", *FORK, "--study", study, "--batch-size", "8")
     assert (refused.returncode, "--batch-size: 32 there, 8 here" in refused.stderr) == (2, True)

@@ -81,7 +81,7 @@ def surveyed(run):
     run.checks.survey()
     if not run.checks.evidence.references:
         run.checks.take_reference()
-    return run.bench.findings
+    return run.findings
 
 
 def case(target, *rest):
@@ -99,7 +99,7 @@ def test_known_answers(target, code, name, left, tmp_path):
         findings = surveyed(run)
         assert [finding.code for finding in findings] == ([code] if code else [])
         assert name in "".join(finding.message + finding.fix for finding in findings)
-        assert [key for key, settings in SETTINGS.items() if run.bench.allows(settings)] == left.split()
+        assert [key for key, settings in SETTINGS.items() if run.allows(settings)] == left.split()
 
 
 @pytest.mark.parametrize(
@@ -111,17 +111,17 @@ def test_what_only_fork_survives(target, code, name):
         run.checks.survey()
         run.checks.survey_pickling()
         run.checks.take_reference()
-        (finding,) = run.bench.findings
+        (finding,) = run.findings
         assert (finding.code, name in finding.message) == (code, True)
-        assert [c for c in ("fork", "forkserver", "spawn") if run.bench.allows(Settings(4, c))] == ["fork"]
+        assert [c for c in ("fork", "forkserver", "spawn") if run.allows(Settings(4, c))] == ["fork"]
 
 
 def test_a_pool_that_hangs_under_fork_moves_on_to_another_start_method():
     with live("hazards:Pool", contexts=("fork", "forkserver")) as run:
-        run.bench.space = replace(run.bench.space, contexts=("fork", "forkserver"))  # whatever the default
+        run.runner.space = replace(run.runner.space, contexts=("fork", "forkserver"))  # whatever the default
         assert [finding.code for finding in surveyed(run)] == ["hang"]
-        assert not run.bench.allows(Settings(1, "fork"))
-        assert run.bench.allows(Settings(4, "forkserver", True))
+        assert not run.allows(Settings(1, "fork"))
+        assert run.allows(Settings(4, "forkserver", True))
 
 
 def test_a_stream_that_batches_for_itself_is_compared_by_rows():
@@ -134,12 +134,12 @@ def test_two_builds_that_differ_are_no_alarm():
         surveyed(run)
         settings = Settings(4, "fork", True, remedies=("by-value",))
         run.checks.verify(settings)
-        assert run.bench.findings == []
+        assert run.findings == []
         assert len({reference.host for reference in run.checks.evidence.references}) == 2
-        assert doubt_about(settings, run.checks.evidence, run.bench.workload) is None
+        assert doubt_about(settings, run.checks.evidence, run.log.workload) is None
 
 
 def test_an_endless_stream_is_unverified_not_passed():
     with live("hazards:Endless", contexts=("fork",), budget_seconds=20) as run:
         surveyed(run)
-        assert "did not end" in doubt_about(Settings(2, "fork"), run.checks.evidence, run.bench.workload)
+        assert "did not end" in doubt_about(Settings(2, "fork"), run.checks.evidence, run.log.workload)

@@ -3,25 +3,24 @@
 from dataclasses import replace
 
 import pytest
+from replay import MACHINE, runner_on, searched
 from simulation import LOADS, Load, SimulatedBench
 
 from loadertune.diagnose import bottleneck, faults, notes
+from loadertune.model.costs import BatchCost
 from loadertune.model.settings import Settings
 from loadertune.model.trial import Epoch, Trial
 from loadertune.model.workload import Workload
 from loadertune.search import race
-from loadertune.search.choice import choose
-from loadertune.search.study import Search, quiet_optuna
+from loadertune.search.explanation import facts_about
 
 FOUR = Settings(4, "fork", True)
 WORKLOAD = Workload("a:b", 10, 16)
 
 
-def searched(load, cpus, **more):
-    bench = SimulatedBench(load, cpus, noise=0, **more)
-    with quiet_optuna():
-        Search(bench).run()
-    return bench, race.eligible(bench)
+def facts_of(load, cores=4, **space):
+    runner = runner_on(SimulatedBench(load, cores, noise=0), **space)
+    return facts_about(searched(runner), runner)
 
 
 @pytest.mark.parametrize(
@@ -32,21 +31,44 @@ def searched(load, cpus, **more):
         (LOADS["in memory"], {}, "handover"),
         (LOADS["stragglers"], {"max_workers": 4}, "stragglers"),
         (Load(cpu=0.05, step=0.1), {}, "step"),
-        (Load(cpu=0.001, wait=0.05, batches=20), {"contexts": ("spawn",)}, "start-up"),
+        (Load(cpu=0.001, read=0.05, batches=20), {"contexts": ("spawn",)}, "start-up"),
     ],
 )
 def test_the_limit_is_named(load, more, limit):
-    bench, estimates = searched(load, 4, **more)
-    finding = bottleneck.explain(choose(estimates, bench.space), estimates, bench.trials, bench.workload, 4)
-    assert finding.code == f"limited-by-{limit}"
+    assert bottleneck.explain(facts_of(load, **more)).code == f"limited-by-{limit}"
+
+
+def test_a_sampler_is_not_taken_for_storage():
+    facts = facts_of(LOADS["slow storage"])
+    facts = replace(facts, workload=replace(facts.workload, shuffle_seconds=0.6 * facts.chosen.epoch_seconds))
+    assert bottleneck.explain(facts).code == "limited-by-sampler"
+
+
+@pytest.mark.parametrize(
+    ("core_wait", "code"), [(0.2, "limited-by-cpu"), (0.0, None)], ids=["Linux", "elsewhere"]
+)
+def test_waiting_for_a_core_is_never_called_storage(core_wait, code):
+    facts = facts_of(LOADS["decode"])
+    costs = replace(facts.costs, cold=BatchCost(seconds=0.25, cpu=0.05, core_wait=core_wait))
+    finding = bottleneck.explain(replace(facts, costs=costs, busy_cpus=4))
+    assert (finding and finding.code) == code
+
+
+@pytest.mark.parametrize(
+    ("cpus", "busy", "is_named"), [(2, 1, True), (2, 0.2, False), (64, 3, False), (64, 20, True)]
+)
+def test_a_busy_machine_is_named_where_it_would_change_timings(cpus, busy, is_named):
+    found = notes.conditions(replace(MACHINE, cpus=cpus, busy_cpus=busy), WORKLOAD, None, None)
+    assert [finding.code for finding in found] == ["busy-machine"] * is_named
 
 
 def test_each_row_of_the_sizing_table_keeps_up_with_its_step():
-    _, estimates = searched(LOADS["decode"], 16)
-    rows = bottleneck.sizing(estimates)
+    runner = runner_on(SimulatedBench(LOADS["decode"], 16, noise=0))
+    searched(runner)
+    rows = bottleneck.sizing(race.eligible(runner))
     assert len(rows) >= 3
     for step, workers in rows:
-        bench = SimulatedBench(replace(LOADS["decode"], step=step, receive=0), 16)
+        bench = SimulatedBench(replace(LOADS["decode"], step=step, receive=0), 16, epochs=1)
         assert bench.true_seconds(Settings(workers, "fork", True)) <= 1.06 * bench.workload.training_seconds
 
 

@@ -70,7 +70,11 @@ def test_slurm_limits_count_where_no_cgroup_enforces_them(tmp_path):
 
 def binding(settings, machine=MACHINE, max_memory=None, **workload):
     finding = limits.exceeded(
-        settings, Workload("a:b", 10, 10_000, **workload), Node("", (0,), machine), max_memory, []
+        settings,
+        Workload("a:b", 10, 100_000, shuffled=True, **workload),
+        Node("", (0,), machine),
+        max_memory,
+        [],
     )
     return finding and finding.code
 

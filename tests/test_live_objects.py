@@ -31,8 +31,8 @@ def test_a_loader_in_use_is_copied_and_left_as_it_was():
     assert sum(loader) == 128
     before = dict(vars(loader))
     with live(parcel.pack(loader), epochs=1) as run:
-        assert run.bench.workload.baseline == Settings(1, "fork", persistent_workers=True)
-        assert run.bench.measure(Settings(2, "fork"), "search").epochs[0].batches == 8
+        assert run.log.workload.baseline == Settings(1, "fork", persistent_workers=True)
+        assert run.measure(Settings(2, "fork"), "search").epochs[0].batches == 8
     assert (vars(loader) == before, table.is_shared(), sum(loader)) == (True, False, 128)
 
 

@@ -81,9 +81,7 @@ def test_the_five_integer_case_shows_5_s_a_worker_and_names_the_cause(tmp_path):
 def test_private_descriptors_cure_the_slow_shutdown():
     with live("workloads:Tiny", like="macos", epochs=1) as run:
         assert (
-            run.bench.measure(
-                Settings(1, "spawn", remedies=("private-descriptors",)), "search"
-            ).stalled_workers
+            run.measure(Settings(1, "spawn", remedies=("private-descriptors",)), "search").stalled_workers
             == 0
         )
 

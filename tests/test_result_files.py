@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 from helpers import FIXTURES
-from loadertune.search.storage import open_study
 
 from loadertune import LoadertuneError
 from loadertune.model.codec import encode
 from loadertune.report import files
+from loadertune.search.study import open_study
 
 SAVED = FIXTURES / "result-1.json"
 TEXT = SAVED.read_text(encoding="utf-8")
@@ -43,9 +43,10 @@ def test_every_released_result_opens_whole(path):
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("study-*.db")), ids=lambda path: path.name)
 def test_every_released_study_opens_whole(path, tmp_path):
     shutil.copy(path, tmp_path / "study.db")
-    with open_study(tmp_path / "study.db", {}) as (study, trials):
-        assert trials
-        assert holds(encode(tuple(trials)), [saved.user_attrs["trial"] for saved in study.trials])
+    with open_study(tmp_path / "study.db", {}) as study:
+        assert study.trials
+        saved = [trial.user_attrs["trial"] for trial in study.optuna.trials if trial.user_attrs]
+        assert holds(encode(tuple(study.trials)), saved)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

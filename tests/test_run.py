@@ -136,8 +136,8 @@ def test_a_module_runs_as_python_would_and_spawned_workers_import_it(folder):
     fields = {"is_module": True, "arguments": ("--budget", "x")}
     training = scouted("package.train", **fields)
     with live(Script("package.train", training=training, **fields), epochs=1) as run:
-        assert (training.findings, run.bench.workload.batches) == ((), 6)
-        assert run.bench.measure(Settings(1, "spawn"), "search").ok
+        assert (training.findings, run.log.workload.batches) == ((), 6)
+        assert run.measure(Settings(1, "spawn"), "search").ok
 
 
 def test_every_way_of_overwriting_a_file_is_diverted_or_stopped(folder):

@@ -1,120 +1,187 @@
 """The search's logic, on simulated machines with seeded noise."""
 
+from dataclasses import replace
+
 import pytest
-from samplers import grid_of
+from replay import answer, runner_on, searched
+from samplers import best_seconds, coverage, true_seconds
 from simulation import LOADS, Load, SimulatedBench
 
-from loadertune.model.finding import Ban
+from loadertune.model.finding import Ban, Finding
 from loadertune.model.settings import Settings
 from loadertune.search import race
-from loadertune.search.choice import choose
-from loadertune.search.projection import estimates_of
-from loadertune.search.study import Search, quiet_optuna
+from loadertune.search.budget import Budget
+from loadertune.search.gain import gain_of, wins
+
+SLOW_IMPORTS = Load(cpu=0.004, read=0.26, step=0.04, batches=4000, imports=8, large_pickle=True)
 
 
-def answer(bench, sampler="structured"):
-    with quiet_optuna():
-        Search(bench, sampler).run()
-    race.confirm(bench)
-    return choose(race.eligible(bench), bench.space).settings
+def on(load, cores, bans=(), own=None, seed=0, noise=0.02, epochs=3, **more):
+    bench = SimulatedBench(LOADS.get(load, load), cores, seed, noise, epochs)
+    bench.workload = replace(bench.workload, own_settings=own)
+    return runner_on(bench, known=(Finding("error", "", bans=tuple(bans)),), **more)
 
 
-@pytest.mark.parametrize("cpus", [2, 16, 64])
+def timed(runner):
+    return [trial.settings for trial in runner.log.trials]
+
+
+@pytest.mark.parametrize(
+    "cores", [16, pytest.param(2, marks=pytest.mark.long), pytest.param(192, marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize("name", LOADS)
-def test_it_comes_close_to_the_best_of_the_grid(name, cpus):
-    bench = SimulatedBench(LOADS[name], cpus, noise=0.02)
-    best = min(bench.true_seconds(s) for s in grid_of(bench) if s.multiprocessing_context in (None, "fork"))
-    assert bench.true_seconds(answer(bench)) <= 1.1 * best
+def test_it_comes_close_to_the_best_in_few_trials(name, cores):
+    load, runner = LOADS[name], on(name, cores)
+    assert true_seconds(load, cores, answer(runner)[0]) <= 1.07 * best_seconds(load, cores)
+    assert sum(trial.purpose == "search" for trial in runner.log.trials) <= 10
 
 
 def test_slow_storage_gets_many_more_workers_than_cores():
-    assert answer(SimulatedBench(Load(cpu=0.004, wait=0.16), cpus=2)).num_workers >= 32
+    assert searched(on(Load(cpu=0.004, read=0.16), 2)).num_workers >= 32
+
+
+def test_storage_that_saturates_gets_no_more_workers_than_it_can_serve():
+    assert 12 <= searched(on("storage that saturates", 64)).num_workers <= 24
 
 
 def test_rows_in_memory_get_no_workers():
-    assert answer(SimulatedBench(LOADS["in memory"], cpus=64)) == Settings()
+    assert searched(on("in memory", 64)) == Settings()
 
 
-def test_a_training_step_needs_only_enough_workers():
-    assert 8 <= answer(SimulatedBench(LOADS["decode, 20 ms step"], cpus=64)).num_workers <= 12
+@pytest.mark.parametrize(
+    ("name", "needed"), [("decode, 20 ms step", 8), ("one request a batch", 20), ("ten seconds a batch", 25)]
+)
+def test_a_training_step_needs_only_enough_workers(name, needed):
+    assert needed <= searched(on(name, 64)).num_workers <= 1.5 * needed
 
 
-def test_trials_grow_no_faster_than_the_logarithm_of_the_cores():
-    for cpus in (2, 16, 64, 192):
-        bench = SimulatedBench(LOADS["decode"], cpus)
-        answer(bench)
-        assert len(bench.trials) <= 12 + cpus.bit_length()
+def test_the_users_own_settings_and_the_predicted_best_come_first():
+    runner = on("ten seconds a batch", 64, own=Settings(4, "fork"))
+    chosen = searched(runner)
+    assert timed(runner)[:2] == [Settings(4, "fork"), chosen]
+    assert runner.budget.spent < 120
+
+
+def test_loading_that_is_hidden_already_takes_one_short_trial():
+    runner = on(Load(cpu=0.03, step=3, batches=200), 4, own=Settings(4, "fork"))
+    assert answer(runner) == (Settings(4, "fork"), None)
+    assert (len(runner.log.trials), runner.budget.spent < 5) == (1, True)
+
+
+def test_serial_starts_are_priced_as_serial_and_paid_for_once():
+    runner = on(SLOW_IMPORTS, 16, own=Settings(4, "spawn"), epochs=10, contexts=("spawn",))
+    chosen, gain = answer(runner)
+    assert (7 <= chosen.num_workers <= 9, chosen.persistent_workers, gain.interleaved) == (True, True, True)
+    assert runner.bench.workers_started == 1 + chosen.num_workers
+    for settings in (chosen, Settings(4, "spawn")):
+        assert runner.forecast.estimate(settings).projected_seconds == pytest.approx(
+            runner.bench.true_seconds(settings), rel=0.05
+        )
+
+
+def test_a_given_budget_is_a_hard_limit_and_leaves_a_prediction():
+    runner = on(SLOW_IMPORTS, 16, budget=30, epochs=10, contexts=("spawn",))
+    answer(runner)
+    assert (runner.budget.spent < 30, timed(runner)) == (True, [Settings()])
+    predicted = runner.forecast.estimate(Settings(8, "spawn", True))
+    assert predicted.predicted
+    assert predicted.projected_seconds == pytest.approx(
+        runner.bench.true_seconds(predicted.settings), rel=0.05
+    )
+
+
+@pytest.mark.parametrize(("run", "seconds"), [(100, 60), (2000, 100), (10**6, 600)])
+def test_auto_extends_to_a_twentieth_of_the_run_or_ten_minutes(run, seconds):
+    said = []
+    budget = Budget(60, True, lambda *arguments: said.append(arguments), clock=lambda: 0.0)
+    budget.begin()
+    budget.limit_by(run)
+    budget.make_room(30, "fit")
+    budget.make_room(1000, "confirm")
+    assert (budget.deadline(), said) == (seconds, [(seconds, "confirm")] * (seconds > 60))
 
 
 def test_spawn_is_not_started_to_learn_that_it_is_slow():
-    bench = SimulatedBench(LOADS["short run"], cpus=2)
-    answer(bench)
-    assert {trial.settings.multiprocessing_context for trial in bench.trials} == {None, "fork"}
+    runner = on("short run", 2)
+    searched(runner)
+    assert {settings.multiprocessing_context for settings in timed(runner)} == {None, "fork"}
 
 
 def test_another_start_method_is_searched_when_only_it_may_have_several_workers():
-    bench = SimulatedBench(LOADS["decode"], cpus=8)
-    bench.banned = [Ban(min_workers=2, contexts=("fork",))]
-    chosen = answer(bench)
+    chosen = searched(on("decode", 8, bans=[Ban(min_workers=2, contexts=("fork",))]))
     assert chosen.multiprocessing_context != "fork"
     assert chosen.num_workers >= 6
 
 
 def test_a_slow_default_start_method_gives_way_on_a_short_run_and_stays_on_a_long_one():
     contexts = ("spawn", "fork")
-    assert answer(SimulatedBench(LOADS["short run"], 8, contexts=contexts)).multiprocessing_context == "fork"
-    assert answer(SimulatedBench(LOADS["decode"], 8, contexts=contexts)).multiprocessing_context == "spawn"
+    assert searched(on("short run", 8, contexts=contexts)).multiprocessing_context == "fork"
+    assert searched(on("decode", 8, epochs=30, contexts=contexts)).multiprocessing_context == "spawn"
 
 
 def test_ruled_out_settings_are_never_measured():
-    bench = SimulatedBench(LOADS["slow storage"], cpus=4)
-    bench.banned = [Ban(min_workers=7), Ban(persistent=True)]
-    assert answer(bench).num_workers == 6
-    assert all(bench.allows(trial.settings) for trial in bench.trials)
+    runner = on("slow storage", 4, bans=[Ban(min_workers=7), Ban(persistent=True)])
+    assert searched(runner).num_workers == 6
+    assert all(map(runner.constraints.allows, timed(runner)))
 
 
 @pytest.mark.parametrize(("gain", "pinned"), [(0.008, True), (-0.008, False), (0.0, False)])
 def test_pinning_is_kept_only_where_it_wins(gain, pinned):
-    bench = SimulatedBench(Load(cpu=0.02), cpus=16, pin_gain=gain, noise=0.01)
-    assert answer(bench).pin_memory is pinned
-    assert any(trial.settings.pin_memory for trial in bench.trials)
+    runner = on(Load(cpu=0.02, pin_gain=gain), 16, noise=0.01, can_pin=True)
+    assert searched(runner).pin_memory is pinned
+    assert any(settings.pin_memory for settings in timed(runner))
 
 
 @pytest.mark.parametrize("asked", [False, True])
 def test_out_of_order_is_searched_only_on_request(asked):
-    bench = SimulatedBench(LOADS["stragglers"], cpus=4, out_of_order=asked)
-    answer(bench)
-    assert any(not trial.settings.in_order for trial in bench.trials) is asked
+    runner = on("stragglers", 4, out_of_order=asked, budget=200)
+    searched(runner)
+    assert any(not settings.in_order for settings in timed(runner)) is asked
+
+
+def test_a_users_in_order_false_stays_in_the_answer():
+    runner = on("decode", 4)
+    runner.log.workload = replace(runner.log.workload, own_out_of_order=True)
+    assert searched(runner).keywords["in_order"] is False
 
 
 def test_no_remedies_means_keywords_only():
-    bench = SimulatedBench(LOADS["decode"], cpus=4, contexts=("forkserver",), remedies=False)
-    answer(bench)
-    assert not any(trial.settings.remedies for trial in bench.trials)
+    runner = on("decode", 4, contexts=("forkserver",), remedies=False)
+    searched(runner)
+    assert not any(settings.remedies for settings in timed(runner))
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "grid"])
 def test_optunas_own_samplers_find_workers_and_repeat_nothing(sampler):
-    bench = SimulatedBench(LOADS["decode"], cpus=4, max_workers=4, contexts=("fork",), most_trials=30)
-    assert answer(bench, sampler).num_workers == 4
-    searched = [trial.settings for trial in bench.trials if trial.purpose == "search"]
-    assert len(searched) == len(set(searched))
+    runner = on("decode", 4, max_workers=4, contexts=("fork",), budget=400)
+    assert searched(runner, sampler).num_workers == 4
+    tried = [trial.settings for trial in runner.log.trials if trial.purpose == "search"]
+    assert len(tried) == len(set(tried))
+    assert sampler == "tpe" or len(tried) == 1 + 4 * 2 * 3
 
 
 def test_a_resumed_search_measures_nothing_twice():
-    whole, cut = (SimulatedBench(LOADS["decode"], cpus=16, noise=0) for _ in range(2))
-    cut.most_trials = 3
-    answer(cut)
-    cut.most_trials = 100
-    assert answer(cut) == answer(whole)
-    assert [t.settings for t in cut.trials] == [t.settings for t in whole.trials]
+    first, second = on("decode", 16, noise=0), on("decode", 16, noise=0)
+    chosen = searched(first)
+    for trial in first.log.trials:
+        second.log.add_trial(trial)
+    assert (searched(second), second.log.trials) == (chosen, first.log.trials)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_race_finds_a_real_gain_and_no_gain_in_a_tie(seed):
     for challenger, real in ((Settings(2, "fork", True), True), (Settings(1, "fork", True), False)):
-        bench = SimulatedBench(LOADS["decode"], cpus=2, seed=seed)
-        race.race(bench, challenger)
-        gain = race.gain_of(bench.trials, bench.workload, challenger)
-        assert race.wins(gain, estimates_of(bench.trials, bench.workload)[Settings()]) is real
-        assert [t.settings for t in bench.trials[:4]] == [challenger, Settings(), Settings(), challenger]
+        runner = on("decode", 2, seed=seed, noise=0.04)
+        for settings in (Settings(), challenger):
+            runner.measure(settings, "search")
+        race.race(runner, challenger)
+        gain = gain_of(runner.log.trials, runner.forecast, challenger)
+        assert wins(gain, runner.forecast.estimate(Settings())) is real
+        assert timed(runner)[2:6] == [challenger, Settings(), Settings(), challenger]
+
+
+@pytest.mark.parametrize("noise", [0.04, 0.15])
+def test_the_interval_holds_the_true_gain_about_nine_times_in_ten(noise):
+    held = coverage(replace(LOADS["decode"], batches=400), 4, noise, seeds=80)
+    assert len(held) > 70
+    assert 0.83 <= sum(held) / len(held) <= 0.98

@@ -12,7 +12,7 @@ TWO, THREE = Settings(2, "fork"), Settings(3, "fork")
 def test_a_trial_times_its_parts_apart_and_reads_its_usage():
     with live("disguised:Mapped(int, 96)", epochs=2) as run:
         for settings in (TWO, TWO.but(persistent_workers=True), Settings(1, "forkserver"), Settings()):
-            trial = run.bench.measure(settings, "search")
+            trial = run.measure(settings, "search")
             assert {(epoch.batches, epoch.complete) for epoch in trial.epochs} == {(3, True)}
             assert len(trial.epochs) == 2 or settings == TWO  # a slow start is not paid twice
             assert all(0 < epoch.start <= epoch.first_batch <= epoch.seconds for epoch in trial.epochs)
@@ -23,21 +23,21 @@ def test_a_trial_times_its_parts_apart_and_reads_its_usage():
 @pytest.mark.parametrize(("target", "options"), [("disguised:Huge(10**9)", {}), ("hazards:Endless", {})])
 def test_a_long_epoch_is_sampled_in_whole_waves(target, options):
     with live(target, budget_seconds=20, **options) as run:
-        first = run.bench.measure(THREE, "search").epochs[0]
+        first = run.measure(THREE, "search").epochs[0]
         assert (first.complete, first.batches % 3) == (False, 0)
 
 
 def test_a_run_cut_short_is_timed_as_a_whole_epoch():
     with live("hazards:Endless", batches=5, epochs=1) as run:
-        (epoch,) = run.bench.measure(TWO, "search").epochs
+        (epoch,) = run.measure(TWO, "search").epochs
         assert (epoch.batches, epoch.complete) == (5, True)
 
 
 def test_forked_workers_never_inherit_an_in_process_read():
     with live("hazards:LazyHandle", batches=2) as run:
-        run.bench.measure(Settings(), "search")
+        run.measure(Settings(), "search")
         run.checks.verify(TWO)
-        assert run.bench.findings == []
+        assert run.findings == []
 
 
 @pytest.mark.parametrize(
@@ -52,20 +52,20 @@ def test_forked_workers_never_inherit_an_in_process_read():
 )
 def test_a_fault_costs_one_trial_and_is_named(fault, code):
     with live(f"disguised:Faulty({fault!r})", epochs=1) as run:
-        assert run.bench.measure(TWO, "search").ok
-        assert run.bench.measure(THREE, "search").failure.code == code
-        assert [finding.code for finding in run.bench.findings] == [code]
-        assert not run.bench.allows(THREE)
-        assert run.bench.measure(TWO, "search").ok
+        assert run.measure(TWO, "search").ok
+        assert run.measure(THREE, "search").failure.code == code
+        assert [finding.code for finding in run.findings] == [code]
+        assert not run.allows(THREE)
+        assert run.measure(TWO, "search").ok
 
 
 def test_a_slow_exit_is_costed_in_full_but_waited_for_once():
     with live("disguised:Faulty('linger')", epochs=1) as run:
-        trial = run.bench.measure(THREE, "search")
+        trial = run.measure(THREE, "search")
         assert trial.stalled_workers == 3
         assert trial.epochs[0].shutdown >= 15 > trial.wall_seconds
 
 
 def test_a_dataset_that_takes_seconds_a_sample_is_not_called_hung():
     with live("disguised:Slow", batch_size=1, batches=1, epochs=1) as run:
-        assert run.bench.measure(Settings(1, "fork"), "search").ok
+        assert run.measure(Settings(1, "fork"), "search").ok

@@ -13,6 +13,7 @@ from loadertune.model.workload import Workload
 
 OWN_CODE = ("limited-by-cpu", "limited-by-storage", "limited-by-stragglers")
 _HIDDEN = 0.05
+_KEEPS_UP = 0.2  # of the run; past this, the starts or the hand-over are worth naming
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Facts:
     handover_seconds: float  # the CPU that workers add, on both sides
     receive_seconds: float
     straggler_share: float
+    keeps_up: bool  # the chosen workers supply batches faster than the step uses them
 
 
 def explain(facts: Facts) -> Finding | None:
@@ -38,6 +40,12 @@ def explain(facts: Facts) -> Finding | None:
         message = (
             f"The training step is the limit, and loading is no problem: it adds {max(waiting, 0):.0%} to the"
             " run."
+        )
+        return Finding("limited-by-step", message)
+    if facts.keeps_up and waiting < _KEEPS_UP:
+        message = (
+            "The training step is the limit: these workers keep up with it. Starting them and taking their"
+            f" batches over adds {waiting:.0%} to the run."
         )
         return Finding("limited-by-step", message)
     if not chosen.settings.num_workers and chosen.projected_seconds < 0.1:

@@ -83,18 +83,23 @@ def _cached(settings: Settings, workload: Workload) -> int:
     return int(_samples_read(settings, workload) * each) if workload.cache else 0
 
 
-def _copied(samples: float, settings: Settings, workload: Workload) -> float:
+def _copied(samples: float, settings: Settings, workload: Workload, trials: list[Trial]) -> float:
     """Reading a Python object writes its reference count, and a forked worker then copies that whole page."""
-    home = workload.residence
+    home, size = workload.residence, workload.batch_size or 1
     if settings.multiprocessing_context != "fork" or not home.python_objects:
         return 0.0
-    touched = samples * min(home.objects_per_item, _MOST_PAGES_A_SAMPLE) * PAGE_BYTES
+    each = float(min(home.objects_per_item, _MOST_PAGES_A_SAMPLE) * PAGE_BYTES)
     if workload.sampler == "SequentialSampler" and not workload.stream:  # a batch's objects are neighbours
-        size = workload.batch_size or 1
-        return min(
-            home.python_objects, samples * home.python_objects / (workload.batches * size) + touched / size
-        )
-    return home.python_objects * (1 - math.exp(-touched / home.python_objects))
+        each = min(each, home.python_objects / (workload.batches * size) + each / size)
+    seen = (
+        (usage.private_bytes - 2 * (_WORKER_BYTES + workload.batch.bytes)) / usage.samples_read
+        for trial in trials
+        if (usage := trial.usage) and usage.samples_read and trial.settings.multiprocessing_context == "fork"
+    )
+    each = max(each, min(seen, default=0.0))  # a sample may read many items
+    if workload.sampler == "SequentialSampler":
+        return min(home.python_objects, samples * each)
+    return home.python_objects * (1 - math.exp(-samples * each / home.python_objects))
 
 
 def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -> int:
@@ -105,7 +110,7 @@ def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -
         own += 0 if "preload" in settings.remedies else home.imports * _PRIVATE_SHARE_OF_IMPORTS
     measured = [
         (usage.private_bytes or usage.worker_bytes / trial.settings.num_workers)
-        - _copied(usage.samples_read, settings, workload)
+        - _copied(usage.samples_read, settings, workload, trials)
         for trial in trials
         if (usage := trial.usage)
         and trial.settings.multiprocessing_context == settings.multiprocessing_context
@@ -113,15 +118,19 @@ def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -
     ]
     own = max(_WORKER_BYTES / 2, min(measured)) if measured else own
     return int(
-        own + _copied(_samples_read(settings, workload), settings, workload) + _cached(settings, workload)
+        own
+        + _copied(_samples_read(settings, workload), settings, workload, trials)
+        + _cached(settings, workload)
     )
 
 
-def copied_objects(settings: Settings, workload: Workload) -> Finding | None:
+def copied_objects(settings: Settings, workload: Workload, trials: list[Trial]) -> Finding | None:
     home, workers = workload.residence, settings.num_workers
     is_forked = settings.multiprocessing_context == "fork"
     each = (
-        _copied(_samples_read(settings, workload), settings, workload) if is_forked else home.python_objects
+        _copied(_samples_read(settings, workload), settings, workload, trials)
+        if is_forked
+        else home.python_objects
     )
     if workers * each < max(_WORTH_PACKING, (home.imports + home.dataset) / 4):
         return None

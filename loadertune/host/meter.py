@@ -22,7 +22,7 @@ class _Clocks:
 
 class _Current:
     began: _Clocks | None = None
-    ended_cpu = 0.0
+    ended_cpu = send_seconds = 0.0
     samples = 1
     counts_shards = False
 
@@ -31,6 +31,7 @@ def begin(index: Any = None, samples: int = 1, counts_shards: bool = False) -> A
     """Called just before a fetch. A worker's first is timed from its start, to include `iter(dataset)`."""
     _Current.samples, _Current.counts_shards = samples, counts_shards
     if _Current.began is None:
+        _Current.send_seconds = time.process_time() - _Current.ended_cpu
         slow_to_read = processes.core_wait_seconds(), processes.bytes_read()
         _Current.began = _Clocks(time.perf_counter(), time.process_time(), *slow_to_read)
     return index
@@ -78,7 +79,7 @@ class Meter:
             seconds=wall - began.wall,
             cpu_seconds=cpu - began.cpu,
             core_wait_seconds=max(0.0, processes.core_wait_seconds() - began.core_wait),
-            send_seconds=max(0.0, began.cpu - _Current.ended_cpu),
+            send_seconds=_Current.send_seconds,
             bytes_read=max(0, processes.bytes_read() - began.bytes_read),
         )
         info = get_worker_info()

@@ -1,5 +1,6 @@
 """The sentences and rows that every kind of report shares."""
 
+import math
 import re
 
 from loadertune.model.finding import Finding
@@ -123,7 +124,7 @@ def verdict(result: Result) -> str:
     if ours.settings == theirs.settings:
         if result.interrupted or any(finding.code == "budget-too-small" for finding in result.findings):
             return f"{lead}Keep {whose} ({theirs.settings}) for now: nothing better was verified."
-        if any(finding.code == "limited-by-step" for finding in result.findings):
+        if result.workload.training_seconds > 0.95 * (ours.projected_seconds or math.inf):
             return f"Keep {whose} ({theirs.settings}): loading is already hidden behind the step. {run}."
         return f"Keep {whose} ({theirs.settings}): nothing safe was clearly faster. {run}."
     if reasons := against_baseline(result):

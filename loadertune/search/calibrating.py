@@ -12,6 +12,7 @@ from loadertune.search import fitting
 from loadertune.search.runner import TrialRunner
 
 _DEAR_TRIAL = 4.0  # seconds; small batches go first
+_RISKY_TRIAL = 20.0
 _NEAR = 1.3  # a count this close to a measured one scales alike
 
 
@@ -92,7 +93,12 @@ def small_batches_cost(runner: TrialRunner, settings: Settings) -> float | None:
     if log.workload.shared_cache:  # cold samples are what is scarce
         return seconds if 2 * samples < log.unread_batches * (log.workload.batch_size or 1) else None
     trial = runner.cost(settings)
-    return seconds if trial > _DEAR_TRIAL and seconds < trial / 2 else None
+    if trial > _DEAR_TRIAL and seconds < trial / 2:
+        return seconds
+    # If storage gives out far below this count, a trial would take as long as a few workers need for it.
+    most_known = max([*known, *(settings.num_workers for settings in forecast.measured)])
+    at_worst = min(3 * workers, log.workload.batches) * forecast.model.costs.cold.storage_wait / most_known
+    return seconds if workers > 4 * most_known and at_worst > _RISKY_TRIAL and seconds < 2 * trial else None
 
 
 def measure_small_batches(runner: TrialRunner, settings: Settings) -> None:

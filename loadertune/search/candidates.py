@@ -10,7 +10,8 @@ from loadertune.model.result import Estimate
 from loadertune.model.settings import Context, Remedy, Settings
 from loadertune.search.bench import Space
 from loadertune.search.choice import choose
-from loadertune.search.forecast import Forecast, family_of, pace_remedies
+from loadertune.search.fitting import pace_remedies
+from loadertune.search.forecast import Forecast, family_of
 from loadertune.search.scaling import slowdown_at
 
 _HEADROOM = 1.08  # workers that only just keep up fall behind whenever one batch is slow
@@ -52,7 +53,7 @@ class Candidates:
         for remedy in symptoms.foreseen(self._workload, self._forecast.model.start_cost(plain).stall > 0):
             cured = cured.adding(remedy) if self.can_add(remedy, plain) else cured
         # What a remedy does to the pace is only a guess, so it is tried first and dropped afterwards.
-        unstarted = plain.but(remedies=tuple(pace_remedies(cured)))
+        unstarted = plain.but(remedies=pace_remedies(cured))
         found = [best for family in dict.fromkeys((cured, unstarted)) if (best := self._best_of(family))]
         if all(best.settings.num_workers < 2 for best in found) and plain not in (cured, unstarted):
             found += filter(None, [self._best_of(plain)])
@@ -71,9 +72,7 @@ class Candidates:
         twin = persistent.settings.but(persistent_workers=False)
         if not self._allows(twin):
             return min(restarting, persistent, key=lambda estimate: estimate.projected_seconds)
-        kept, restarted = (
-            self._forecast.model.predict(s).projected_seconds for s in (persistent.settings, twin)
-        )
+        kept, restarted = (self._forecast.model.run_seconds(s) for s in (persistent.settings, twin))
         if restarted <= _RESTARTS_ARE_FREE * kept:
             return restarting
         needs_more = restarting.settings.num_workers > persistent.settings.num_workers
@@ -100,12 +99,13 @@ class Candidates:
         for count in self._counts():
             settings = family.but(num_workers=count)
             slowdown = slowdown_at(points, count)
-            is_step_bound = (
-                model.pace(settings, slowdown=slowdown).supply_seconds < model.workload.step_seconds * 1.2
+            supply = (
+                model.pace(settings, slowdown=slowdown).supply_seconds
+                if model.workload.step_seconds
+                else math.inf
             )
-            seconds[settings] = model.predict(
-                settings, slowdown * (_HEADROOM if is_step_bound else 1)
-            ).projected_seconds
+            headroom = _HEADROOM if supply < 1.2 * model.workload.step_seconds else 1.0
+            seconds[settings] = model.run_seconds(settings, slowdown * headroom)
         best = next(filter(self._allows, sorted(seconds, key=seconds.__getitem__)), None)
         if best is None:
             return None
@@ -117,7 +117,7 @@ class Candidates:
         most = min(self._space.max_workers, workload.shards or self._space.max_workers)
         if not workload.stream:
             most = min(most, workload.batches)  # further workers would get no batch
-        ladder = {*range(1, 33), *(round(32 * 1.06**rung) for rung in range(120))}
+        ladder = {*range(1, 33), *(round(32 * 1.08**rung) for rung in range(100))}
         even = {math.ceil((workload.shards or workload.batches) / waves) for waves in range(1, 9)}
         named = {most, round(self._space.cpus), workload.baseline.num_workers}
         measured = {settings.num_workers for settings in self._forecast.measured}

@@ -1,14 +1,15 @@
 """Predicts any setting's run from what a batch, a hand-over and a start cost."""
 
+import functools
 import math
 from dataclasses import dataclass, field, replace
 
 from loadertune.model.costs import Costs, StartCost
 from loadertune.model.result import Estimate
-from loadertune.model.settings import PICKLING, Settings
+from loadertune.model.settings import CONTEXTS, PICKLING, Settings
 from loadertune.model.trial import JOIN_TIMEOUT
 from loadertune.model.workload import Workload
-from loadertune.search.fitting import StartMethod, way_of_sending
+from loadertune.search.fitting import Route, StartMethod, route_of
 from loadertune.search.scaling import Point, slowdown_at
 
 PREDICTION_ERROR = 0.12  # relative, of the time that is not training
@@ -42,7 +43,7 @@ class CostModel:
     cores: float
     costs: Costs
     starts: dict[StartMethod, StartCost] = field(default_factory=dict)
-    receives: dict[tuple[bool, bool], float] = field(default_factory=dict)
+    cpu_in_trials: dict[Route, tuple[float, float]] = field(default_factory=dict)
     points: tuple[Point, ...] = ()  # from small batches
     platform: str = "linux"
 
@@ -50,10 +51,18 @@ class CostModel:
         context, preloads = settings.multiprocessing_context, "preload" in settings.remedies
         if context is None:
             return StartCost()
-        cost = self.starts.get((context, preloads)) or (
-            _FORK if context == "fork" else self._guessed_start(context == "spawn", preloads)
-        )
+        cost = self.starts.get((context, preloads)) or self._guessed_starts[context, preloads]
         return replace(cost, stall=0.0) if "private-descriptors" in settings.remedies else cost
+
+    @functools.cached_property
+    def _guessed_starts(self) -> dict[StartMethod, StartCost]:
+        return {
+            (context, preloads): _FORK
+            if context == "fork"
+            else self._guessed_start(context == "spawn", preloads)
+            for context in CONTEXTS
+            for preloads in (False, True)
+        }
 
     def _guessed_start(self, spawns: bool, preloads: bool) -> StartCost:
         """Spawn and forkserver import and unpickle alike."""
@@ -80,7 +89,7 @@ class CostModel:
 
     def receive_seconds(self, settings: Settings) -> float:
         guess = self.costs.receive * (_BY_VALUE if "by-value" in settings.remedies else 1.0)
-        return self.receives.get(way_of_sending(settings), guess) if settings.num_workers else 0.0
+        return self.cpu_in_trials.get(route_of(settings), (guess,))[0] if settings.num_workers else 0.0
 
     def pace(self, settings: Settings, warm: bool = False, slowdown: float | None = None) -> "Pace":
         costs, workload, workers = self.costs, self.workload, settings.num_workers
@@ -92,7 +101,8 @@ class CostModel:
         send = costs.send * (_BY_VALUE if "by-value" in settings.remedies else 1.0)
         cpu = min(cost.cpu, cost.seconds) if "one-thread" in settings.remedies else cost.cpu
         receive = self.receive_seconds(settings)
-        cpu = (cpu + send) * min(1.0, slowdown) + receive
+        in_trials = self.cpu_in_trials.get(route_of(settings), (0.0, math.inf))[1]
+        cpu = min((cpu + send) * min(1.0, slowdown), in_trials) + receive
         active = min(workers, workload.batches, workload.shards or workers)
         return Pace(
             workers=active,
@@ -105,12 +115,20 @@ class CostModel:
         )
 
     def _exposed_pauses(self, settings: Settings, workers: int, using: float) -> float:
-        """Seconds a batch of the pauses that outlast a full queue. A stream's workers all pause together."""
-        costs, queue = self.costs, workers * settings.prefetch_factor
+        """Seconds a batch of the pauses that outlast a full queue."""
+        costs, depth = self.costs, settings.prefetch_factor
         if not costs.pause or not (settings.in_order or self.workload.stream):
             return 0.0
-        apart = costs.pause_every * workers if self.workload.stream else costs.pause_every + queue
-        return max(0.0, costs.pause - queue * using) / apart
+        covered = workers * depth * using
+        if self.workload.stream:  # its workers all reach the end of a block together
+            return max(0.0, costs.pause - covered) / (costs.pause_every * workers)
+        # While the queue is used up once, the unluckiest worker meets some number of pauses.
+        chance, at_most, before, exposed = 1 / costs.pause_every, 0.0, 0.0, 0.0
+        for count in range(depth + 1):
+            at_most += math.comb(depth, count) * chance**count * (1 - chance) ** (depth - count)
+            exposed += (at_most**workers - before) * max(0.0, count * costs.pause - covered)
+            before = at_most**workers
+        return exposed / (workers * depth)
 
     def uneven_end_seconds(self, pace: "Pace") -> float:
         """Where a stream's shards do not divide evenly, its last ones are read by too few workers."""
@@ -129,11 +147,23 @@ class CostModel:
         fixed = pace.warm_up + self.workload.shuffle_seconds + self.uneven_end_seconds(pace)
         return fixed + max(by_workers, by_cores, by_consumer)
 
+    def _loading(self, settings: Settings, cold: "Pace", slowdown: float | None) -> tuple[float, float]:
+        """The first epoch and all of them, without starts."""
+        first, misses = self.epoch_seconds(cold), cold_epochs(settings, self.workload)
+        hits = self.workload.epochs - misses
+        return first, misses * first + (
+            hits and hits * self.epoch_seconds(self.pace(settings, True, slowdown))
+        )
+
+    def run_seconds(self, settings: Settings, slowdown: float | None = None) -> float:
+        restarts = settings.num_workers and not settings.persistent_workers
+        each = self.start_seconds(settings) + self.shutdown_seconds(settings)
+        loading = self._loading(settings, self.pace(settings, False, slowdown), slowdown)[1]
+        return self.start_cost(settings).once + each * (self.workload.epochs if restarts else 1) + loading
+
     def predict(self, settings: Settings, slowdown: float | None = None) -> Estimate:
-        workload = self.workload
-        cold, warm = (self.pace(settings, is_warm, slowdown) for is_warm in (False, True))
-        first, misses = self.epoch_seconds(cold), cold_epochs(settings, workload)
-        loading = misses * first + (workload.epochs - misses) * self.epoch_seconds(warm)
+        workload, cold = self.workload, self.pace(settings, False, slowdown)
+        first, loading = self._loading(settings, cold, slowdown)
         start, shutdown = self.start_seconds(settings), self.shutdown_seconds(settings)
         restarts = bool(settings.num_workers) and not settings.persistent_workers
         starts, once = workload.epochs if restarts else 1, self.start_cost(settings).once
@@ -143,7 +173,7 @@ class CostModel:
         )
         estimate = Estimate(
             settings=settings,
-            projected_seconds=once + starts * (start + shutdown) + loading,
+            projected_seconds=self.run_seconds(settings, slowdown),
             error=0.0,
             start_seconds=once + to_first_batch,
             epoch_seconds=later + (start if restarts else 0.0),

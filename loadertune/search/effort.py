@@ -12,6 +12,7 @@ DEAR_START = 4.0  # seconds; such workers are kept for later trials
 
 _WINDOW, _LONGEST_WINDOW = 0.3, 1.5  # seconds of an epoch, at a budget of a minute
 _WINDOW_SHARE_OF_RUN = 1 / 60
+_PAUSES_TO_MEET = 60
 _DEAR_WAVE = 1.0  # seconds; past this, waves are counted out beforehand
 _SHORTEST_STEP = 0.05
 _SMALL_FETCH = 0.1  # seconds
@@ -33,6 +34,8 @@ def effort_for(settings: Settings, forecast: Forecast, budget_seconds: float, un
     least = min(max(_WINDOW, _WINDOW_SHARE_OF_RUN * run), _LONGEST_WINDOW) * min(
         max(budget_seconds / 60, 0.4), 8
     )
+    if settings.num_workers and model.costs.pause:  # a window that met few pauses would look too good
+        least = max(least, min(3 * least, _PAUSES_TO_MEET * model.costs.pause_every * pace.batch_seconds))
     effort = Effort(least, (2.5 if settings.num_workers else 3) * least, workload.epochs)
     effort = replace(effort, skipped_step_seconds=workload.step_seconds - step)
     if model.start_seconds(settings) + pace.warm_up > DEAR_START:

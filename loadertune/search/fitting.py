@@ -1,5 +1,6 @@
 """Fits the costs of loading, and of each start method, to the raw measurements."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,25 +9,31 @@ from typing import Literal
 from loadertune.diagnose import symptoms
 from loadertune.model.calibration import Calibration, Fetch, Start
 from loadertune.model.costs import BatchCost, Costs, Line, StartCost
-from loadertune.model.settings import Context, Settings
+from loadertune.model.settings import Context, Remedy, Settings
 from loadertune.model.trial import JOIN_TIMEOUT, Trial
 from loadertune.model.workload import Workload
 from loadertune.search.log import TrialLog
 
 StartMethod = tuple[Context | None, bool]  # and whether torch is preloaded
+Route = tuple[tuple[Remedy, ...], bool]  # what a batch goes through: remedies, and pinning
 
 _CACHED = 0.6  # a second read that takes less than this share of the first came from a cache
 _LEAST_SAVING = 1e-4  # seconds a sample; the processor's own caches save less
+_FIXED_SHARE = 0.5  # of the smallest fetch; less may be only the samples' own spread
+_LARGE_BATCH = 1 << 20
 _PAUSE = 3  # times the usual
 _SHORTEST_PAUSE = 0.02
 
 
 def line_of(fetches: Sequence[Fetch], cost: Callable[[Fetch], float] = lambda fetch: fetch.seconds) -> Line:
-    """The fixed part comes from the quickest fetch of each size, so a straggler counts per sample."""
+    """The fixed part is at least what the quickest small fetch and a usual large one imply. Noise that
+    overstated it would understate a full batch many times over.
+    """
     small, large = (pick(fetch.samples for fetch in fetches) for pick in (min, max))
-    low, high = (min(cost(fetch) for fetch in fetches if fetch.samples == size) for size in (small, large))
+    low = min(cost(fetch) for fetch in fetches if fetch.samples == small)
+    high = statistics.median(cost(fetch) for fetch in fetches if fetch.samples == large)
     fixed = low - small * (high - low) / (large - small) if large > small else 0.0
-    fixed = max(0.0, min(fixed, *map(cost, fetches)))
+    fixed = min(fixed, *map(cost, fetches)) if fixed > _FIXED_SHARE * low else 0.0
     samples = max(1, sum(fetch.samples for fetch in fetches))
     return Line(fixed, (sum(map(cost, fetches)) - fixed * len(fetches)) / samples)
 
@@ -48,8 +55,8 @@ def costs_of(log: TrialLog) -> Costs | None:
     return Costs(
         cold=_batch_cost(fetches, size),
         warm=_batch_cost(again or fetches, size),
-        send=line_of(fetches, lambda fetch: fetch.send_seconds).at(size) if calibration.start else 0.0,
-        receive=line_of(fetches, lambda fetch: fetch.receive_seconds).at(size),
+        send=_handover(fetches, lambda fetch: fetch.send_seconds, workload) if calibration.start else 0.0,
+        receive=_handover(fetches, lambda fetch: fetch.receive_seconds, workload),
         warm_up=max(0.0, first.seconds - line_of(fetches).at(first.samples)),
         pause=pause,
         pause_every=pause_every,
@@ -61,6 +68,16 @@ def _batch_cost(fetches: Sequence[Fetch], size: int) -> BatchCost:
     scale = seconds / max(sum(fetch.seconds for fetch in fetches), 1e-9)
     cpu = line_of(fetches, lambda fetch: fetch.cpu_seconds).at(size)
     return BatchCost(seconds, cpu, scale * sum(fetch.core_wait_seconds for fetch in fetches))
+
+
+def _handover(fetches: Sequence[Fetch], cost: Callable[[Fetch], float], workload: Workload) -> float:
+    """The quickest, since the first ones set up connections. Only a large batch pays for its bytes."""
+    quickest = [
+        min((f for f in fetches if f.samples == size), key=cost) for size in {f.samples for f in fetches}
+    ]
+    if workload.batch.bytes < _LARGE_BATCH:
+        return min(map(cost, quickest))
+    return line_of(quickest, cost).at(workload.batch_size or 1)
 
 
 def _pauses(fetches: Sequence[Fetch], size: int) -> tuple[float, float]:
@@ -144,15 +161,23 @@ def _start_cost(start: Start) -> StartCost:
     )
 
 
-def receive_costs(log: TrialLog) -> dict[tuple[bool, bool], float]:
-    """The training process's CPU a batch in full-size trials, by whether they sent by value and pinned."""
-    costs: dict[tuple[bool, bool], float] = {}
+def cpu_in_trials(log: TrialLog) -> dict[Route, tuple[float, float]]:
+    """The least that a full batch has taken in the training process, and in its worker."""
+    least: dict[Route, tuple[float, float]] = {}
     for trial in log.trials:
         if trial.ok and trial.usage and trial.settings.num_workers:
-            way, seconds = way_of_sending(trial.settings), symptoms.cpu_per_batch(trial)[0]
-            costs[way] = min(seconds, costs.get(way, seconds))
-    return costs
+            in_host, in_worker = symptoms.cpu_per_batch(trial)
+            was_cold = not (log.workload.cache or any(epoch.replayed for epoch in trial.epochs))
+            before = least.get(route_of(trial.settings), (math.inf, math.inf))
+            in_worker = in_worker if was_cold and in_worker else math.inf
+            least[route_of(trial.settings)] = min(before[0], in_host), min(before[1], in_worker)
+    return least
 
 
-def way_of_sending(settings: Settings) -> tuple[bool, bool]:
-    return "by-value" in settings.remedies, settings.pin_memory
+def route_of(settings: Settings) -> Route:
+    return pace_remedies(settings), settings.pin_memory
+
+
+def pace_remedies(settings: Settings) -> tuple[Remedy, ...]:
+    """Those that change how fast started workers load."""
+    return tuple(remedy for remedy in settings.remedies if remedy in ("by-value", "one-thread"))

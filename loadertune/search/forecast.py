@@ -9,6 +9,7 @@ from loadertune.model.settings import Settings
 from loadertune.search import fitting
 from loadertune.search.bench import Space
 from loadertune.search.cost_model import CostModel
+from loadertune.search.fitting import pace_remedies
 from loadertune.search.log import TrialLog
 from loadertune.search.projection import estimates_of
 from loadertune.search.scaling import Point, slowdown_at
@@ -21,11 +22,6 @@ _MISSED = 1.3  # loading in-process was this much slower: the calibration met no
 def family_of(settings: Settings) -> Settings:
     """The same but for the worker count."""
     return settings.but(num_workers=1) if settings.num_workers else settings
-
-
-def pace_remedies(settings: Settings) -> set[str]:
-    """Those that change how fast started workers load."""
-    return {"by-value", "one-thread"} & set(settings.remedies)
 
 
 def forecast_of(log: TrialLog, space: Space, busy_cpus: float = 0.0) -> "Forecast | None":
@@ -43,7 +39,7 @@ def forecast_of(log: TrialLog, space: Space, busy_cpus: float = 0.0) -> "Forecas
         space.cpus,
         costs,
         fitting.start_costs(log, space.cpus),
-        fitting.receive_costs(log),
+        fitting.cpu_in_trials(log),
         tuple(sorted([Point(1, 1.0), *points])),
         space.platform,
     )
@@ -64,7 +60,7 @@ class Forecast:
             trials = [trial for trial in log.trials if trial.ok and trial.settings == settings]
             if workers and not all(trial.epochs[0].replayed for trial in trials):
                 own = self._points[family_of(settings)]
-                expected = slowdown_at(sorted((self._small | own).values()), workers, hopeful=True)
+                expected = slowdown_at(self._with_small_batches(own), workers, hopeful=True)
                 full = any(symptoms.saturates(trial, free_cpus) for trial in trials)
                 own[workers] = Point(workers, self._slowdown_behind(estimate, expected), full)
 
@@ -72,7 +68,7 @@ class Forecast:
         """The one that explains a measured run. Where the step hides many, the nearest to that expected."""
 
         def seconds(slowdown: float) -> float:
-            return self.model.predict(estimate.settings, slowdown).projected_seconds
+            return self.model.run_seconds(estimate.settings, slowdown)
 
         measured = max(estimate.projected_seconds, seconds(_LEAST_SLOWDOWN))
         if abs(seconds(expected) / measured - 1) <= _EXPLAINED:
@@ -89,7 +85,12 @@ class Forecast:
             own for family, own in self._points.items() if pace_remedies(family) == pace_remedies(settings)
         )
         own = self._points.get(family_of(settings)) or max(alike, key=len, default={})
-        return sorted((self._small | own).values())
+        return self._with_small_batches(own)
+
+    def _with_small_batches(self, own: dict[int, Point]) -> list[Point]:
+        """A full-size trial overrules what small batches showed near its count."""
+        kept = (p for p in self._small.values() if not any(n / 1.5 < p.workers < n * 1.5 for n in own))
+        return sorted([*kept, *own.values()])
 
     def slowdown(self, settings: Settings, hopeful: bool = False) -> float:
         return slowdown_at(self.points_for(settings), settings.num_workers, hopeful)

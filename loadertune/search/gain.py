@@ -15,7 +15,7 @@ FEWEST_PAIRS = 3
 _LEAST_GAIN = 1.02
 _Z_95 = 1.645
 _T_95 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86)  # Student's t, from one degree of freedom up
-_PROJECTION_ERROR = 0.02  # that repeats cannot show, since every one is projected alike
+_PROJECTION_ERROR = 0.012  # that repeats cannot show, since every one is projected alike
 
 
 def from_estimates(ours: Estimate, baseline: Estimate) -> Gain:

@@ -11,11 +11,13 @@ from loadertune.search.bench import Space
 from loadertune.search.candidates import Candidates
 from loadertune.search.choice import NEGLIGIBLE_SECONDS, choose, ties
 from loadertune.search.effort import DEAR_START
-from loadertune.search.forecast import Forecast, family_of, pace_remedies
+from loadertune.search.fitting import pace_remedies
+from loadertune.search.forecast import Forecast, family_of
 from loadertune.search.log import TrialLog
 
 WORTH_A_TRIAL = 1.03
-_UNSETTLED = 1.1  # a predicted gain that `--budget auto` extends for
+_UNSETTLED = 1.06  # a predicted gain that `--budget auto` extends for
+_CLEAR_GAIN = 1.1
 _FAR_BEHIND = 1.6
 _PLAINLY_WORSE = 1.4
 _NEAR = 1.15  # a count this close to a measured one would give the same figure
@@ -78,7 +80,7 @@ class Planner:
             return True
         ours, theirs = leader.settings, chosen.settings
         gain = (chosen.projected_seconds - NEGLIGIBLE_SECONDS) / leader.projected_seconds
-        if gain < _UNSETTLED and self._measured_between(ours, 1 / _NEAR, _NEAR):
+        if gain < _PLAINLY_WORSE and self._measured_between(ours, 1 / _NEAR, _NEAR):
             return False
         is_lighter = ours.num_workers <= _FEWER * theirs.num_workers and theirs != self._workload.baseline
         return gain > WORTH_A_TRIAL or (
@@ -132,9 +134,9 @@ class Planner:
             return
         for remedy in symptoms.shown(trial, self._trial_of(Settings())):
             cured = best.settings.adding(remedy)
-            plain, hoped = (model.predict(s).projected_seconds for s in (best.settings, cured))
+            plain, hoped = (model.run_seconds(s) for s in (best.settings, cured))
             could_pay = (
-                remedy != "by-value" or _UNSETTLED * hoped < plain or best.projected_seconds > 1.3 * plain
+                remedy != "by-value" or _CLEAR_GAIN * hoped < plain or best.projected_seconds > 1.3 * plain
             )
             is_new = not any(remedy in other.settings.remedies for other in self._log.trials)
             if could_pay and is_new and self._candidates.can_add(remedy, best.settings):
@@ -163,18 +165,19 @@ class Planner:
         """Each kind is tried once, at whichever count is the best by then."""
         settings = best.settings
         variants = [*self._deeper(best)]
-        for remedy in filter(
-            pace_remedies(settings).__contains__, settings.remedies
-        ):  # each must earn its lines
-            plain = self._forecast.model.predict(settings.without(remedy))
-            if plain.projected_seconds < _PLAINLY_WORSE * best.projected_seconds:
-                variants.append(plain.settings)
         if self._space.can_pin:
             variants.append(settings.without("by-value").but(pin_memory=not settings.pin_memory))
         if self._space.out_of_order and settings.num_workers > 1:
             variants.append(settings.but(in_order=False))
         tried = {family_of(trial.settings) for trial in self._log.trials if self._is_ours(trial.settings)}
         yield from (variant for variant in variants if family_of(variant) not in tried)
+        for plain in map(settings.without, pace_remedies(settings)):  # each must earn its lines
+            could_tie = (
+                self._forecast.model.predict(plain).projected_seconds
+                < _PLAINLY_WORSE * best.projected_seconds
+            )
+            if could_tie and not self._measured_between(plain, 1 / _NEAR, _NEAR):
+                yield plain
 
     def _deeper(self, best: Estimate) -> Iterator[Settings]:
         """A deeper queue hides slow batches, where the cores have time to fill it."""

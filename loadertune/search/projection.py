@@ -63,7 +63,9 @@ class _Projection:
         if not epoch.complete:
             if workload.stream and epoch.batches <= self._model.costs.pause_every * pace.workers:
                 rate = max(rate, pace.batch_seconds)  # it ended before the stream's next pause
-            seconds += (workload.batches - epoch.batches) * rate + self._model.uneven_end_seconds(pace)
+            missing = workload.batches - epoch.batches
+            in_waves = math.ceil(missing / pace.workers) * min(pace.making, pace.workers * rate)
+            seconds += max(missing * rate, in_waves) + self._model.uneven_end_seconds(pace)
         return max(seconds, epoch.first_batch) + workload.shuffle_seconds
 
     def _predicted_epoch(self, warm: bool) -> float:

@@ -13,7 +13,8 @@ from loadertune.search import effort as efforts
 from loadertune.search.bench import Bench, Listener, Space
 from loadertune.search.budget import Budget
 from loadertune.search.constraints import Constraints
-from loadertune.search.forecast import Forecast, forecast_of, pace_remedies
+from loadertune.search.fitting import pace_remedies
+from loadertune.search.forecast import Forecast, forecast_of
 from loadertune.search.log import TrialLog
 from loadertune.search.projection import project
 

@@ -5,9 +5,11 @@ measured counts this is hopeful: throughput grows in proportion until it reaches
 the count that it favours is the one most worth measuring next.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+_APART = 1.25  # closer counts differ by less than the noise
 _FLAT = 0.25  # of the growth that the added workers should have brought
 
 
@@ -33,8 +35,10 @@ def slowdown_at(points: Sequence[Point], workers: int, hopeful: bool = False) ->
         return last.slowdown
     if above:
         most = max(last.throughput, above.throughput)
-        return max(min(last.slowdown, above.slowdown), workers / most)
-    if last.cores_full or (len(below) > 1 and _is_flat(below[-2], last)):
+        way = math.log(workers / last.workers) / math.log(above.workers / last.workers)
+        return max(last.slowdown * min(1.0, above.slowdown / last.slowdown) ** way, workers / most)
+    before = next((point for point in reversed(below) if _APART * point.workers <= last.workers), None)
+    if last.cores_full or (before and _is_flat(before, last)):
         return workers / last.throughput
     return last.slowdown
 

@@ -150,7 +150,7 @@ class Summary:
             if limit and all(finding.code != limit.code for finding in constraints.findings):
                 yield replace(limit, bans=())
         is_held_back = limit is not None and limit.code == "memory-limit" and not chosen.num_workers
-        if copied := limits.copied_objects(more if is_held_back else chosen, workload):
+        if copied := limits.copied_objects(more if is_held_back else chosen, workload, self._log.trials):
             yield copied
 
     def _budget(self, chosen: Settings) -> Iterator[Finding]:

@@ -3,28 +3,27 @@
 import json
 import sys
 
+from helpers import Live
+
 from loadertune.model.options import parse_options
 from loadertune.model.settings import Settings
 from loadertune.ranks.group import Group
 from loadertune.ranks.team import team_of
 from loadertune.report.progress import Progress
-from loadertune.tuning.checks import Checks
-from loadertune.tuning.pipeline import open_bench
+from loadertune.tuning.setup import set_up
 
 with team_of(Group(), None) as team:
     if team:
         target, *stages = sys.argv[1:]
-        pool, bench = open_bench(
-            parse_options(target, ranks=2, batch_size=8, epochs=2), Progress(None), team, False
-        )
-        pool.deadline, pool.frugal = pool.deadline + 600, False
-        checks = Checks(bench, pool, 60, lambda what: None)
+        options = parse_options(target, ranks=2, batch_size=8, epochs=2, budget=60)
+        run = Live(set_up(options, Progress(None), team, False))
         for stage in stages:
-            getattr(checks, stage)() if hasattr(checks, stage) else bench.measure(
-                Settings(int(stage), "fork"), "search"
-            )
-        allowed = [str(s) for s in (Settings(2, "fork"), Settings(1, "spawn")) if bench.allows(s)]
+            if hasattr(run.checks, stage):
+                getattr(run.checks, stage)()
+            else:
+                run.measure(Settings(int(stage), "fork"), "search")
+        allowed = [str(s) for s in (Settings(2, "fork"), Settings(1, "spawn")) if run.allows(s)]
         trials = [
-            t.failure.message if t.failure else [pace.batches for pace in t.paces] for t in bench.trials
+            t.failure.message if t.failure else [pace.batches for pace in t.paces] for t in run.log.trials
         ]
-        print(json.dumps({"codes": [f.code for f in bench.findings], "allowed": allowed, "trials": trials}))
+        print(json.dumps({"codes": [f.code for f in run.findings], "allowed": allowed, "trials": trials}))

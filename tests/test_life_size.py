@@ -1,0 +1,190 @@
+"""What the cheap measurements find in real processes, and whole tunings of jobs at life size."""
+
+import os
+import pickle
+import subprocess
+import sys
+import uuid
+
+import numpy
+import pytest
+import torch
+from helpers import codes, linux_only, live, tuned
+
+from loadertune.diagnose import limits
+from loadertune.host.consumer import consume
+from loadertune.model.settings import Settings
+from loadertune.search import effort
+from loadertune.system import load
+from loadertune.tuning.answer import recommend
+
+pytestmark = linux_only
+FORK = {"contexts": ("fork",)}
+TWO = Settings(2, "fork")
+
+
+def test_a_slow_batch_is_priced_from_a_few_samples_and_split():
+    with live("life_size:Clips", batch_size=128, **FORK) as run:
+        calibration = run.calibrate()
+        cost = run.runner.forecast.model.costs.cold
+    assert sum(fetch.samples for fetch in calibration.fetches) < 64
+    assert cost.seconds >= cost.storage_wait > 0.8 * 128 * 0.08 > 10 * cost.cpu
+
+
+def test_a_streams_warm_up_and_its_shards_are_found():
+    with live("life_size:ShuffledShards(shards=12, buffer=300)", **FORK) as run:
+        run.calibrate()
+        assert (run.log.workload.shards, run.runner.forecast.model.costs.warm_up > 1) == (12, True)
+
+
+def test_checked_settings_are_recommended_before_any_trial_and_unchecked_ones_never():
+    with live("life_size:Clips", batch_size=128, step_seconds=0.4, **FORK) as run:
+        run.calibrate()
+        assert recommend(run.runner, run.checks.evidence) == Settings()
+        run.checks.survey()
+        run.checks.take_reference()
+        chosen = recommend(run.runner, run.checks.evidence)
+        assert (26 <= chosen.num_workers <= 52, run.log.trials) == (True, [])
+        assert run.runner.forecast.estimate(chosen).predicted
+
+
+def test_a_cache_on_disk_is_noticed_and_trials_read_cold(tmp_path):
+    with live(f"sized:Files({str(tmp_path)!r})", epochs=3, **FORK) as run:
+        run.calibrate()
+        assert run.log.workload.shared_cache == "fits"
+        for settings in (TWO, Settings()):
+            cold, *warm = run.measure(settings, "search").epochs
+            assert [epoch.replayed for epoch in (cold, *warm)] == [False, True]
+            assert run.runner.forecast.measured[settings].projected_seconds > 60 / 2 * 0.9
+
+
+def test_a_cache_in_each_process_is_not_taken_for_a_shared_one():
+    with live("workloads:Cached", **FORK) as run:
+        run.calibrate()
+        assert run.log.workload.shared_cache is None
+
+
+def test_no_trial_in_any_host_reads_what_another_has_read(tmp_path):
+    with live(f"sized:Logged({str(tmp_path / 'log')!r})", **FORK) as run:
+        for settings in (TWO, Settings(), TWO):
+            run.measure(settings, "search")
+    read = (tmp_path / "log").read_text().split()
+    assert len(read) == len(set(read)) > 3 * 32
+
+
+def test_a_samplers_cost_is_measured_once_and_kept_out_of_trials():
+    with live("sized:slow_sampler", epochs=4, **FORK) as run:
+        run.measure(Settings(), "search")
+        (epoch, *_), workload = run.log.trials[0].epochs, run.log.workload
+        assert (workload.sampler, workload.shuffle_seconds >= 1 > epoch.first_batch) == ("Thinks", True)
+        assert run.runner.forecast.measured[Settings()].projected_seconds > 4
+
+
+def test_dear_workers_are_started_once_and_lent_to_smaller_loaders(monkeypatch):
+    monkeypatch.setattr(effort, "DEAR_START", 0.0)
+    with live("workloads:Remote(256)", **FORK) as run:
+        run.calibrate()
+        trials = [run.measure(Settings(n, "fork", True), "search") for n in (4, 1, 4, 5)]
+    assert [trial.reused_workers for trial in trials] == [False, True, True, False]
+    assert [trial.epochs[0].marks[0][0] for trial in trials] == [4, 1, 4, 5]
+    assert trials[1].epochs[0].seconds >= trials[1].epochs[0].batches * 32 * 0.005  # one worker made them all
+
+
+def test_a_long_step_is_not_slept_through():
+    with live("workloads:Remote(256)", step_seconds=30, epochs=1, **FORK) as run:
+        run.calibrate()
+        assert run.measure(TWO, "search").wall_seconds < 30
+        assert run.runner.forecast.measured[TWO].projected_seconds == pytest.approx(240, rel=0.02)
+
+
+def test_a_stream_cut_short_is_not_blamed_for_its_shutdown():
+    with live("sized:HoldsAThread", **FORK) as run:
+        assert not run.calibrate().start.stalled
+        trial = run.measure(TWO, "search")
+        assert (trial.stalled_workers, trial.epochs[-1].shutdown < 5) == (0, True)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="needs in_order")
+def test_a_trial_is_in_order_unless_its_settings_say_otherwise():
+    with live("sized:out_of_order", epochs=1, **FORK) as run:
+        assert not run.log.workload.baseline.in_order
+        assert run.measure(TWO, "search").epochs[0].first_batch >= 0.5
+
+
+def test_the_consumer_maps_every_page_of_a_shared_batch():
+    import resource
+
+    loader = torch.utils.data.DataLoader(
+        [{"image": torch.ones(1 << 22)}], num_workers=1, multiprocessing_context="fork"
+    )
+    (batch,) = loader
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    consume(batch, None)
+    during = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    batch["image"].numpy().max()
+    assert during - before > 4 * (resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - during)
+
+
+@pytest.mark.parametrize(
+    ("target", "items"),
+    [
+        ("life_size:Names(400_000)", ["é.jpg", "b"]),
+        ("workloads:Annotations(400_000)", [{"box": [0, 1.5]}, None]),
+    ],
+)
+def test_python_objects_are_weighed_and_the_printed_packing_keeps_them(target, items):
+    with live(target, **FORK) as run:
+        workload = run.log.workload
+    assert workload.residence.python_objects > 0.7 * workload.residence.dataset
+    one, eight = (limits.footprint(Settings(n, "fork", True), workload, []).memory for n in (1, 8))
+    assert eight - one > 7 * workload.residence.python_objects
+    finding = limits.copied_objects(Settings(8, "fork", True), workload, [])
+    assert f"`{workload.residence.container}`" in finding.message
+    for i, item in enumerate(items):
+        names = {"numpy": numpy, "pickle": pickle, "items": items, "i": i}
+        exec(finding.fix, names)
+        assert (names["item"], names["packed"].dtype.hasobject) == (item, False)
+
+
+def test_other_programs_are_seen_and_our_own_children_are_not(monkeypatch):
+    times = iter([[5.0, 5.0], [5.0, 5.0], [5.0, 5.0], [5.0, 5.0]])
+    own = iter([0.0, 0.0, 0.0, 100.0])
+    monkeypatch.setattr(load, "_idle_seconds", lambda cores: next(times))
+    monkeypatch.setattr(load.processes, "cpu_seconds_of", lambda pids: next(own))
+    assert (load.busy_cpus(2), load.busy_cpus(2)) == (2, 0)
+
+
+@pytest.mark.long
+def test_a_busy_machine_is_named_and_kept_in_the_result(tmp_path):
+    (tmp_path / "sums.py").write_text(
+        "class Sums:\n    def __len__(self): return 256\n    "
+        "def __getitem__(self, i): return sum(range(200_000))"
+    )
+    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2 * os.cpu_count())]
+    try:
+        _, result = tuned(tmp_path, "sums:Sums", "--contexts", "fork", cwd=tmp_path)
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+    assert "busy-machine" in {finding.code for finding in result.findings}
+    assert (result.machine.busy_cpus > 0, "limited-by-storage" in codes(result)) == (True, False)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("command", "fewest", "most", "code"),
+    [
+        ("life_size:Clips --batch-size 128 --step-time 400ms", 26, 52, "limited-by-step"),
+        ("life_size:ShuffledShards --batch-size 64 --step-time 30ms", 10, 20, "unverified"),
+        ("slow_imports:Catalogue --step-time 40ms --like windows", 7, 14, "slow-start"),
+        ("life_size:ColdFiles('{new}') --no-shuffle --epochs 1 --budget 30s", 16, 128, "cold-reads"),
+        ("life_size:Names --max-workers 8", 8, 8, "copied-objects"),
+        ("life_size:weighted --max-workers 4", 4, 4, "slow-sampler"),
+    ],
+    ids=["Clips", "ShuffledShards", "Catalogue", "ColdFiles", "Names", "weighted"],
+)
+def test_jobs_at_life_size(command, fewest, most, code, tmp_path, scratch):
+    _, result = tuned(tmp_path, *command.format(new=uuid.uuid4().hex).split(), TMPDIR=str(scratch))
+    assert fewest <= result.recommendation.settings.num_workers <= most
+    assert code in codes(result)
