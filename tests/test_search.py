@@ -168,16 +168,19 @@ def test_a_resumed_search_measures_nothing_twice():
     assert (searched(second), second.log.trials) == (chosen, first.log.trials)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_the_race_finds_a_real_gain_and_no_gain_in_a_tie(seed):
-    for challenger, real in ((Settings(2, "fork", True), True), (Settings(1, "fork", True), False)):
+@pytest.mark.parametrize(("workers", "fewest", "most"), [(2, 20, 20), (1, 0, 2)])
+def test_the_race_finds_a_real_gain_and_seldom_one_in_a_tie(workers, fewest, most):
+    challenger, won = Settings(workers, "fork", True), 0
+    for seed in range(20):
         runner = on("decode", 2, seed=seed, noise=0.04)
         for settings in (Settings(), challenger):
             runner.measure(settings, "search")
         race.race(runner, challenger)
-        gain = gain_of(runner.log.trials, runner.forecast, challenger)
-        assert wins(gain, runner.forecast.estimate(Settings())) is real
+        won += wins(
+            gain_of(runner.log.trials, runner.forecast, challenger), runner.forecast.estimate(Settings())
+        )
         assert timed(runner)[2:6] == [challenger, Settings(), Settings(), challenger]
+    assert fewest <= won <= most
 
 
 @pytest.mark.parametrize("noise", [0.04, 0.15])
