@@ -5,6 +5,20 @@ import os
 
 from whole_run import run_script
 
+from loadertune.model.settings import Settings
+from loadertune.model.snippet import snippet_for
+from loadertune.model.workload import Workload
+
+# What release 299a835 answered, where that was not to use no workers.
+RELEASED = {
+    "Jpeg": Settings(2, "fork", True),
+    "Remote": Settings(32, "fork", True),
+    "Stragglers": Settings(18, "fork", True, prefetch_factor=8),
+    "Fragments": Settings(6, "fork", True, remedies=("by-value",)),
+    "Shards": Settings(6, "fork", True),
+    "Annotations": Settings(16, "fork", True),
+}
+
 # One process, and a newly built dataset for each point. A point is dropped once it is behind the best.
 GRID = """\
 import json, time, torch, workloads
@@ -70,6 +84,15 @@ def as_snippet(kwargs):
         key: value for key, value in sorted(kwargs.items()) if key not in defaults or defaults[key] != value
     }
     return f"loader_kwargs = {kept}"
+
+
+def released(case):
+    settings = RELEASED.get(case.name, Settings())
+    return (
+        snippet_for(settings, Workload(case.name, 1, 1))
+        if settings.remedies
+        else as_snippet(settings.keywords)
+    )
 
 
 def _answer(script):

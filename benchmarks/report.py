@@ -38,7 +38,34 @@ def report(saved):
     checks = statistics.median(row["checks"] for row in contest.values())
     print(
         f"tuning: median {statistics.median(tuning):.0f} s, at most {max(tuning):.0f} s; checks"
-        f" {checks:.1f} s\n"
+        f" {checks:.1f} s; with imports and the build {statistics.median(r['wall'] for r in contest.values()):.0f} s\n"
+    )
+    table(
+        ["workload", "our answer", "workers needed", "tuning", "step", "real batch", "over the step"],
+        [
+            [
+                name,
+                row["answer"],
+                row["needed"],
+                f"{row['tuning']:.0f} s",
+                *(f"{1000 * row[key]:.1f} ms" for key in ("step", "real")),
+                f"{row['real'] / row['step'] - 1:+.0%}",
+            ]
+            for name, row in saved["life_size"].items()
+        ],
+    )
+    table(
+        ["workload", "our answer", "projected MB", "real MB", "error"],
+        [
+            [
+                row["name"],
+                row["answer"],
+                row["projected"] >> 20,
+                row["real"] >> 20,
+                f"{row['projected'] / row['real'] - 1:+.0%}",
+            ]
+            for row in saved["memory"]
+        ],
     )
     table(
         ["workload", "our answer", "projected", "real", "error"],
@@ -67,7 +94,7 @@ def draw(timed, tools):
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     axes.axvline(1, color="black", linewidth=1, label="loadertune")
-    for tool, marker in zip(tools[1:], "osv^x", strict=True):
+    for tool, marker in zip(tools[1:], "+osv^x", strict=True):
         points = [(s[tool] / s["loadertune"], row) for row, s in enumerate(timed.values()) if s[tool]]
         axes.scatter(*zip(*points, strict=True), marker=marker, label=tool, alpha=0.75)
     axes.set(xscale="log", xlabel="whole-run time over loadertune's (right of the line is slower)")

@@ -1,16 +1,18 @@
 """Pastes each tool's answer into a real script and times whole runs, interleaved. Linux only.
 
-    python benchmarks/run.py [answers] [contest] [projection] [repeats] [scale] [report]
+    python benchmarks/run.py [answers contest life_size memory projection repeats scale report]
 
-With no argument it runs them all, in about 45 minutes on two cores. Each part saves its figures in
+With no argument it runs them all, in about an hour on two cores. Each part saves its figures in
 results.json. It needs matplotlib and loadtune==0.3.0, and a machine that is otherwise idle.
 """
 
 import json
 import sys
+import time
 from pathlib import Path
 
-from contenders import as_snippet, others
+from at_life_size import peak_bytes, seconds_a_batch
+from contenders import as_snippet, others, released
 from report import report
 from whole_run import CASES, Case, race, seconds_of
 
@@ -30,12 +32,23 @@ LONG_RUNS = [
     Case("Stragglers(n=32_000)", step=0.01),
     Case("Cached(n=10_500)", epochs=10),
 ]
+# With the fewest workers that could keep up.
+LIFE_SIZE = {
+    Case("Clips()", 128, 10, 0.4, "life_size"): 26,
+    Case("ShuffledShards()", 64, 10, 0.03, "life_size"): 9,
+    Case("Catalogue()", 32, 10, 0.04, "slow_imports", like="windows"): 7,
+}
+MEMORY = [
+    Case("Names()", epochs=1, module="life_size", max_workers=8),
+    Case("Annotations()"),
+    Case("Frames()", batch_size=8),
+    Case("Frames()", batch_size=8, step=0.3),
+]
 
 
 def tune(case):
-    return loadertune.tune(
-        f"workloads:{case.call}", batch_size=case.batch_size, epochs=case.epochs, step_time=case.step
-    )
+    options = {name: getattr(case, name) for name in ("batch_size", "epochs", "like", "max_workers")}
+    return loadertune.tune(f"{case.module}:{case.call}", step_time=case.step, **options)
 
 
 def snippet_of(result):
@@ -50,16 +63,54 @@ def answers(_):
 def contest(saved):
     rows = {}
     for case in WORKLOADS:
-        result = tune(case)
-        snippets = {"loadertune": snippet_of(result), **saved["answers"][case.name]}
+        began, result = time.monotonic(), tune(case)
+        wall = time.monotonic() - began
+        snippets = {
+            "loadertune": snippet_of(result),
+            "299a835": released(case),
+            **saved["answers"][case.name],
+        }
         seconds = race(case, filter(None, snippets.values()))
         rows[case.name] = {
             "answer": str(result.recommendation.settings),
             "tuning": result.tuning_seconds,
+            "wall": wall,
             "checks": result.check_seconds,
             "seconds": {name: seconds.get(snippet) for name, snippet in snippets.items()},
         }
         print(case.name, rows[case.name], file=sys.stderr, flush=True)
+    return rows
+
+
+def life_size(_):
+    rows = {}
+    for case, needed in LIFE_SIZE.items():
+        result = tune(case)
+        rows[case.name] = {
+            "answer": str(result.recommendation.settings),
+            "needed": needed,
+            "tuning": result.tuning_seconds,
+            "step": case.step,
+            "real": seconds_a_batch(case, result.recommendation.snippet),
+        }
+        print(case.name, rows[case.name], file=sys.stderr, flush=True)
+    return rows
+
+
+def memory(_):
+    rows = []
+    for case in MEMORY:
+        result = tune(case)
+        choice = result.recommendation
+        rows.append(
+            {
+                "name": case.name + f", {case.step} s step" * bool(case.step),
+                "answer": str(choice.settings),
+                "projected": result.estimate_of(choice.settings).memory_bytes,
+                "real": peak_bytes(case, choice.snippet, skips_waits=case.module == "life_size"),
+            }
+        )
+        print(rows[-1], file=sys.stderr, flush=True)
     return rows
 
 
@@ -94,7 +145,9 @@ def scale(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (answers, contest, projection, repeats, scale)}
+    parts = {
+        part.__name__: part for part in (answers, contest, life_size, memory, projection, repeats, scale)
+    }
     asked = sys.argv[1:] or [*parts, "report"]
     if set(asked) - {*parts, "report"}:
         sys.exit(__doc__)

@@ -14,20 +14,36 @@ CASES = Path(__file__).parents[1] / "tests" / "cases"
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(CASES), "PYTHONWARNINGS": "ignore"}
 LONG_RUN = 3.0  # a contender this slow and far behind is not repeated
 
+# Every page of each batch is read, as a copy to a device would.
 SCRIPT = """\
-import time, torch, workloads
+import itertools, time, torch, {case.module}
 began = time.perf_counter()
 {snippet}
 pasting = time.perf_counter() - began
+
+def read(batch):
+    if isinstance(batch, torch.Tensor):
+        if batch.nbytes > 16384:
+            torch.empty(0, dtype=torch.uint8).set_(batch.untyped_storage()).numpy()[::4096].sum()
+    elif isinstance(batch, (dict, list, tuple)):
+        for part in batch.values() if isinstance(batch, dict) else batch:
+            read(part)
+
+def step(batch):
+    read(batch)
+    if {case.step}:
+        time.sleep({case.step})
+
 if __name__ == "__main__":
-    dataset = workloads.{case.call}
+    dataset = {case.module}.{case.call}
     shuffle = not isinstance(dataset, torch.utils.data.IterableDataset)
     began = time.perf_counter()
     loader = torch.utils.data.DataLoader(dataset, {case.batch_size}, shuffle, **loader_kwargs)
+"""
+WHOLE_RUN = """\
     for epoch in range({case.epochs}):
         for batch in loader:
-            if {case.step}:
-                time.sleep({case.step})
+            step(batch)
     del loader
     print(pasting + time.perf_counter() - began)
 """
@@ -39,14 +55,21 @@ class Case:
     batch_size: int = 32
     epochs: int = 3
     step: float = 0.0
+    module: str = "workloads"
+    like: str | None = None
+    max_workers: int | None = None
 
     @property
     def name(self):
         return self.call.removesuffix("()")
 
 
-def run_script(source, timeout=150):
-    """What the script printed last, or None if it failed."""
+def script_of(case, snippet, body=WHOLE_RUN, **more):
+    return (SCRIPT + body).format(case=case, snippet=snippet, **more)
+
+
+def run_script(source, timeout=150, watch=lambda child: None):
+    """What the script printed last, or None if it failed. `watch` is given the process as it starts."""
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "script.py")
         script.write_text(source)
@@ -59,6 +82,7 @@ def run_script(source, timeout=150):
             start_new_session=True,
         )
         try:
+            watch(child)
             printed, _ = child.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
             os.killpg(child.pid, signal.SIGKILL)
@@ -68,7 +92,7 @@ def run_script(source, timeout=150):
 
 
 def seconds_of(case, snippet):
-    return float(run_script(SCRIPT.format(case=case, snippet=snippet)) or math.inf)
+    return float(run_script(script_of(case, snippet)) or math.inf)
 
 
 def race(case, snippets, rounds=3):

@@ -202,7 +202,7 @@ def open_study(path: Path, ours: dict[str, str]) -> Iterator[Study]:
 
 
 def _rename_grid_parameters(path: Path) -> None:
-    """Release 0.1's TPE and grid trials used these names for other ranges, which a study cannot mix."""
+    """TPE and grid trials saved by 299a835 use our names for other ranges, which a study cannot mix."""
     with _connection(path) as database:
         database.execute(
             "UPDATE trial_params SET param_name = 'grid_' || param_name WHERE param_name NOT LIKE 'grid%'"
