@@ -36,9 +36,10 @@ def report(saved):
         print(f"{tool} over ours: {statistics.geometric_mean(ratios):.2f}, at least {min(ratios):.2f}")
     tuning = [row["tuning"] for row in contest.values()]
     checks = statistics.median(row["checks"] for row in contest.values())
+    wall = statistics.median(row["wall"] for row in contest.values())
     print(
-        f"tuning: median {statistics.median(tuning):.0f} s, at most {max(tuning):.0f} s; checks"
-        f" {checks:.1f} s; with imports and the build {statistics.median(r['wall'] for r in contest.values()):.0f} s\n"
+        f"tuning: median {statistics.median(tuning):.1f} s, at most {max(tuning):.0f} s; checks"
+        f" {checks:.1f} s; with imports and the build {wall:.1f} s\n"
     )
     table(
         ["workload", "our answer", "workers needed", "tuning", "step", "real batch", "over the step"],

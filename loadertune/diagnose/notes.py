@@ -71,7 +71,7 @@ def conditions(
     if workload.shared_cache and costs:
         later = {
             "fits": " Later ones are projected warm, since the data fits in the cache.",
-            "too-large": " So are later ones, since the data does not fit in free memory.",
+            "too-large": " So are later ones, since they would not find their data in memory.",
         }[workload.shared_cache]
         message = (
             f"A batch takes {format_seconds(costs.cold.seconds)} cold, and"

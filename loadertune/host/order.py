@@ -65,7 +65,11 @@ class Indices:
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._drawn: list[Any] = []
         self._rest: Iterator[Any] = iter(())
-        self.first_index_seconds = 0.0 if self._is_stream else self._begin()
+        self._error: Exception | None = None
+        try:
+            self.first_index_seconds = 0.0 if self._is_stream else self._begin()
+        except Exception as error:  # a fault of loading, not of building
+            self.first_index_seconds, self._error = 0.0, error
 
     def _begin(self) -> float:
         with seeded(self._seed):
@@ -82,8 +86,8 @@ class Indices:
     def _epoch(self) -> Iterator[Any]:
         sampler = _plain_sampler(self._loader)
         batches: Any = self._loader.batch_sampler
-        if not (length := _huge_shuffle(sampler)):
-            return iter(cast(Iterable[Any], index_sampler(self._loader)))
+        if not (length := _huge_shuffle(sampler)):  # a batch sampler may fill one list again and again
+            return (index.copy() if type(index) is list else index for index in index_sampler(self._loader))
         draw = random.Random(f"{self._seed} {getattr(sampler, 'rank', 0)}").randrange
         keys = (draw(length) for _ in range(len(sampler)))
         return iter(keys if batches is None else BatchSampler(keys, batches.batch_size, batches.drop_last))
@@ -98,6 +102,8 @@ class Indices:
 
     def starting_at(self, offset: int) -> Iterator[Any]:
         """Each index of the epoch once, going round. Skipping to the offset is done before this returns."""
+        if self._error:
+            raise self._error
         if self._is_stream:
             return iter(cast(Iterable[Any], index_sampler(self._loader)))
         self._drawn += itertools.islice(self._rest, max(0, offset + 1 - len(self._drawn)))

@@ -30,6 +30,11 @@ class Failure:
     traceback: str = ""
     attribute: str | None = None  # the part of the dataset to blame
 
+    @property
+    def is_silence(self) -> bool:
+        """No batch came, and nothing showed why."""
+        return self.code == "hang" and "lock" not in self.message
+
     def told(self, when: str) -> str:
         return f"{when}, {self.message}." + (f" Its last output:\n{self.traceback}" if self.traceback else "")
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 _LONGEST = 600.0
+_FOR_THE_FIRST_SAMPLES = 150.0  # the ceiling until the baseline's run can be projected
 _SHARE_OF_RUN = 1 / 20
 _MARGIN = 1.15  # on a predicted cost
 _ROUND = 10.0
@@ -24,7 +25,7 @@ class Budget:
     ) -> None:
         self.base = self.seconds = seconds
         self.extends = extends
-        self.ceiling = _LONGEST if extends else seconds  # until the baseline's run is known
+        self.ceiling = _FOR_THE_FIRST_SAMPLES if extends else seconds
         self.reasons: list[str] = []
         self._announce, self._clock = announce, clock
         self._began: float | None = None

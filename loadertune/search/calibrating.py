@@ -27,11 +27,14 @@ def may_start(runner: TrialRunner, settings: Settings) -> bool:
     return allows(settings) or allows(settings.but(persistent_workers=True))
 
 
-def measure_a_sample(runner: TrialRunner, machine: Machine) -> Calibration | None:
+def measure_a_sample(runner: TrialRunner, machine: Machine, in_process: bool = False) -> Calibration | None:
     """In one worker if there may be one, since reading in-process changes what later workers inherit."""
     log = runner.log
     tried = {calibration.settings for calibration in log.calibrations}
-    options = [*(quickest_start(runner, context) for context in runner.space.contexts), Settings()]
+    options = [
+        *(quickest_start(runner, context) for context in runner.space.contexts if not in_process),
+        Settings(),
+    ]
     settings = next((s for s in options if s not in tried and may_start(runner, s)), None)
     if settings is None:
         return None

@@ -117,6 +117,8 @@ def cache_fit(cold: Calibration, workload: Workload, memory_free: int) -> Litera
     """Whether an epoch's files stay in the page cache. Where reads cannot be counted, batches stand in."""
     size = workload.batch_size or 1
     read = line_of(cold.fetches, lambda fetch: fetch.bytes_read).at(size) or cold.batch.bytes
+    if workload.batches_from == "given" and workload.shuffled:
+        return "too-large"  # each epoch draws other samples
     return "fits" if read * workload.batches * workload.ranks < memory_free else "too-large"
 
 

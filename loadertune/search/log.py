@@ -1,9 +1,10 @@
 """Everything that has been measured, and what that showed about the workload."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 from loadertune.model.calibration import Calibration, Start
-from loadertune.model.settings import Settings
+from loadertune.model.settings import Context, Settings
 from loadertune.model.trial import Trial
 from loadertune.model.workload import Workload
 
@@ -41,6 +42,23 @@ class TrialLog:
 
     def was_searched(self, settings: Settings) -> bool:
         return any(trial.settings == settings and trial.purpose == "search" for trial in self.trials)
+
+    @property
+    def failed(self) -> list[Settings]:
+        """Not for lack of time, and not for a fault that was known beforehand."""
+        trials = (trial for trial in self.trials if trial.purpose != "if-fixed")
+        return [trial.settings for trial in trials if trial.failure and trial.failure.code != "out-of-time"]
+
+    def most_workers_to_try(self, context: Context | None) -> float:
+        """After a failure, halfway between what worked and what did not. If nothing has worked, one."""
+        failed = [s.num_workers for s in self.failed if s.multiprocessing_context == context]
+        if self.failed and not any(trial.ok for trial in self.trials):
+            return 1
+        if not failed:
+            return math.inf
+        worked = (t.settings for t in self.trials if t.ok and t.settings.multiprocessing_context == context)
+        most = max((settings.num_workers for settings in worked), default=0)
+        return max(1, most, (most + min(failed)) // 2)
 
     def has_stalled(self, settings: Settings) -> bool:
         """Whether torch has been seen to wait out the exit of workers like these."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from loadertune.diagnose import symptoms
 from loadertune.model.result import Estimate
-from loadertune.model.settings import DEFAULT_PREFETCH, Settings
+from loadertune.model.settings import CONTEXTS, DEFAULT_PREFETCH, Settings
 from loadertune.model.trial import Trial
 from loadertune.search.bench import Space
 from loadertune.search.candidates import Candidates
@@ -40,9 +40,12 @@ class Planner:
     def __init__(
         self, log: TrialLog, forecast: Forecast, space: Space, allows: Callable[[Settings], bool]
     ) -> None:
+        most = {context: log.most_workers_to_try(context) for context in (None, *CONTEXTS)}
         self._log, self._forecast, self._space, self._allows = log, forecast, space, allows
         self._workload = log.workload
-        self._candidates = Candidates(forecast, space, allows)
+        self._candidates = Candidates(
+            forecast, space, lambda s: s.num_workers <= most[s.multiprocessing_context] and allows(s)
+        )
         self._measured = [estimate for estimate in forecast.measured.values() if allows(estimate.settings)]
 
     def wishes(self) -> Iterator[Wish]:

@@ -45,6 +45,9 @@ def _best(runner: TrialRunner, evidence: Evidence) -> Estimate | None:
         return timed[raced[-1]]
     chosen = choose(list(timed.values()), runner.space)
 
+    if any(settings.num_workers for settings in log.failed) or (log.failed and not timed):
+        return chosen  # small batches were no guide to what full ones do
+
     def can_be_predicted(settings: Settings) -> bool:
         return was_checked(settings, evidence, workload, timed=False) and runner.constraints.allows(settings)
 

@@ -99,7 +99,7 @@ class Checks:
         """Reading in-process tells a broken dataset, or a merely slow one, from a fault of the workers."""
         failure = reading.failure
         assert failure
-        silent = failure.code == "hang" and "lock" not in failure.message
+        silent = failure.is_silence
         if self.evidence.references or not (silent or failure.code == "error"):
             return False
         reference = self.take_reference()
@@ -256,4 +256,8 @@ class Checks:
                 if workload.batches_from != "given" or batches < workload.batches:
                     workload = replace(workload, batches=batches, batches_from="counted")
         self._log.workload = workload
-        self._runner.constraints.update(data.findings_of(self.evidence, workload))
+        self.judge()
+
+    def judge(self) -> None:
+        """All the readings so far. Ctrl-C may come between taking one and judging it."""
+        self._runner.constraints.update(data.findings_of(self.evidence, self._log.workload))

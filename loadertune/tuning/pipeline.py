@@ -68,6 +68,8 @@ class _Tuning:
             interrupted = True
         except RankLost as error:
             interrupted, lost = True, [Finding(RANK_LOST, str(error), "problem")]
+        if interrupted:
+            self._checks.judge()
         result = self._summary.result(interrupted)
         return replace(
             result,
@@ -116,10 +118,15 @@ class _Tuning:
 
     def _calibrate(self) -> None:
         """A calibration finds no fault itself. If one fails, the data checks find out why."""
-        while calibration := calibrating.measure_a_sample(self._runner, self._machine):
-            if calibration.ok or (calibration.failure and calibration.failure.code == "out-of-time"):
+        in_process = False
+        while calibration := calibrating.measure_a_sample(self._runner, self._machine, in_process):
+            failure = calibration.failure
+            if calibration.ok or (failure and failure.code == "out-of-time"):
                 break
-            self._checks.survey()
+            # Only loading in-process tells a long, silent warm-up from a hang.
+            in_process = not in_process and failure is not None and failure.is_silence
+            if not in_process:
+                self._checks.survey()
         if self._runner.forecast is None:
             self._budget.limit_by(0.0)
         self._pool.weigh_builds_against(self._budget.ceiling)

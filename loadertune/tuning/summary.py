@@ -13,12 +13,11 @@ from loadertune.model.reading import Hotspot
 from loadertune.model.result import SCHEMA, Choice, Estimate, Result
 from loadertune.model.settings import Settings
 from loadertune.model.snippet import keywords_for, snippet_for
-from loadertune.model.units import format_seconds
-from loadertune.search import strategies
 from loadertune.search.explanation import facts_about
 from loadertune.search.gain import gain_of
 from loadertune.search.projection import project
 from loadertune.tuning.answer import recommend
+from loadertune.tuning.budget_notes import budget_notes
 from loadertune.tuning.setup import Tools
 from loadertune.version import VERSION
 
@@ -35,9 +34,6 @@ class Summary:
         log, forecast, workload = self._log, self._runner.forecast, self._log.workload
         if forecast is None:
             return []
-        broken = {
-            trial.settings for trial in log.trials if trial.failure and trial.failure.code != "out-of-time"
-        }
         shown = [
             *forecast.measured,
             chosen,
@@ -51,7 +47,7 @@ class Summary:
                 memory_bytes=limits.footprint(settings, workload, log.trials, self._machine.rules_of).memory,
             )
             for settings in dict.fromkeys(shown)
-            if settings in forecast.measured or settings not in broken
+            if settings in forecast.measured or settings not in log.failed
         ]
 
     def bottleneck(self) -> Finding | None:
@@ -75,7 +71,7 @@ class Summary:
                 machine, workload, forecast.model.costs if forecast else None, seconds.get(settings)
             ),
             *([Finding("unverified", f"Data unverified: {doubt}.")] if doubt else []),
-            *([] if interrupted else self._budget(settings)),
+            *([] if interrupted else budget_notes(self._runner, self._evidence, settings)),
         ]
         if lag := ranks.laggard(log.trials, settings, self._constraints.nodes, workload):
             findings.append(lag)
@@ -152,31 +148,3 @@ class Summary:
         is_held_back = limit is not None and limit.code == "memory-limit" and not chosen.num_workers
         if copied := limits.copied_objects(more if is_held_back else chosen, workload, self._log.trials):
             yield copied
-
-    def _budget(self, chosen: Settings) -> Iterator[Finding]:
-        runner, budget, forecast = self._runner, self._runner.budget, self._runner.forecast
-        if budget.reasons:
-            message = f"The budget grew to {format_seconds(budget.seconds)}, to {budget.reasons[-1]}."
-            yield Finding("budget-extended", f"{message} A --budget such as 60s is a hard limit.")
-        unmet = [wish for wish in strategies.wishes(runner) if wish.why or not budget.extends]
-        unmet = [
-            wish for wish in unmet if not budget.fits(runner.cost(wish.settings), strategies.SEARCH_RESERVE)
-        ]
-        cut_off = [t.settings for t in self._log.trials if t.failure and t.failure.code == "out-of-time"]
-        is_unchecked = budget.left <= 0 and not any(
-            reference.passes for reference in self._evidence.references
-        )
-        if not (unmet or cut_off or is_unchecked or forecast is None):
-            return
-        needed = sum(map(runner.cost, {*cut_off, *(wish.settings for wish in unmet if wish.why)}))
-        more = f"--budget {max(2 * budget.seconds, 30, 1.5 * (budget.spent + 2 * needed)):.0f}s"
-        has_compared = forecast and any(settings.num_workers for settings in forecast.measured)
-        if chosen != self._log.workload.baseline or (has_compared and not any(wish.why for wish in unmet)):
-            is_timed = forecast is not None and chosen in forecast.measured
-            outcome = "may find better" if is_timed else "would confirm the prediction"
-            yield Finding("budget-ended", f"The budget ended before the search did. {more} {outcome}.")
-        elif forecast is None or is_unchecked or cut_off or any(wish.why for wish in unmet):
-            batch = forecast.model.costs.cold.seconds if forecast else 0.0
-            slow = f" A batch takes about {format_seconds(batch)}." if batch > 0.5 else ""
-            message = f"The budget was too small to verify anything better.{slow} Try {more}."
-            yield Finding("budget-too-small", message, "problem")
