@@ -9,6 +9,7 @@ from simulation import LOADS, Load, SimulatedBench
 
 from loadertune.model.finding import Ban, Finding
 from loadertune.model.settings import Settings
+from loadertune.model.trial import Failure, Trial
 from loadertune.search import race
 from loadertune.search.budget import Budget
 from loadertune.search.gain import gain_of, wins
@@ -188,3 +189,15 @@ def test_the_interval_holds_the_true_gain_about_nine_times_in_ten(noise):
     held = coverage(replace(LOADS["decode"], batches=400), 4, noise, seeds=80)
     assert len(held) > 70
     assert 0.83 <= sum(held) / len(held) <= 0.98
+
+
+def test_a_count_that_fails_is_halved_not_stepped_down_from():
+    runner = on("slow storage", 16, contexts=("fork",))
+    measure = runner.bench.measure
+    runner.bench.measure = lambda request, waits: (
+        Trial(request.settings, failure=Failure("error", "too many connections"))
+        if request.settings.num_workers > 20
+        else measure(request, waits)
+    )
+    assert 16 <= searched(runner).num_workers <= 20
+    assert len(runner.log.failed) <= 5

@@ -5,17 +5,24 @@ from collections.abc import Iterable
 
 from loadertune.model.result import Estimate
 from loadertune.model.settings import DEFAULT_PREFETCH
+from loadertune.model.workload import Workload
 from loadertune.search.bench import Space
 
 NEGLIGIBLE_SECONDS = 0.02
+WORTH_A_TRIAL = 1.03
 _WIDEST_TIE = 0.03  # however noisy the machine, never give away more than this
-_REMEDY_MUST_GAIN = 0.1  # it costs the reader more than a keyword does
+_REMEDY_MUST_GAIN = 3  # times as much: it costs the reader more than a keyword does
+
+
+def is_hidden(estimate: Estimate, workload: Workload) -> bool:
+    """Behind the step, so that no loader could shorten this run by enough to notice."""
+    return 0 < estimate.projected_seconds <= WORTH_A_TRIAL * workload.training_seconds
 
 
 def ties(slower: Estimate, faster: Estimate) -> bool:
     margin = min(_WIDEST_TIE, math.hypot(slower.error, faster.error))
     if set(faster.settings.remedies) - set(slower.settings.remedies):
-        margin = min(_REMEDY_MUST_GAIN, margin * 3)
+        margin *= _REMEDY_MUST_GAIN
     return slower.projected_seconds <= faster.projected_seconds * (1 + margin) + NEGLIGIBLE_SECONDS
 
 

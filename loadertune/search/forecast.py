@@ -14,6 +14,8 @@ from loadertune.search.log import TrialLog
 from loadertune.search.projection import estimates_of
 from loadertune.search.scaling import Point, slowdown_at
 
+NEAR = 1.15  # a count this close to a measured one would give the same figure
+
 _EXPLAINED = 0.02  # a trial this close to its prediction corrects nothing
 _LEAST_SLOWDOWN, _MOST_SLOWDOWN = 0.05, 2000.0
 _MISSED = 1.3  # loading in-process was this much slower: the calibration met none of the slow samples
@@ -91,6 +93,12 @@ class Forecast:
         """A full-size trial overrules what small batches showed near its count."""
         kept = (p for p in self._small.values() if not any(n / 1.5 < p.workers < n * 1.5 for n in own))
         return sorted([*kept, *own.values()])
+
+    def has_measured_between(self, settings: Settings, low: float, high: float) -> bool:
+        """Another count of its family, within these multiples of its own."""
+        family, workers = family_of(settings), settings.num_workers
+        counts = (other.num_workers for other in self.measured if family_of(other) == family)
+        return any(count != workers and low * workers <= count <= high * workers for count in counts)
 
     def slowdown(self, settings: Settings, hopeful: bool = False) -> float:
         return slowdown_at(self.points_for(settings), settings.num_workers, hopeful)

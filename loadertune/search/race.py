@@ -8,6 +8,7 @@ from loadertune.search.runner import TrialRunner
 from loadertune.search.strategies import SEARCH_RESERVE, Filter
 
 _CLOSE = 1.1
+_SURE = 0.02  # a relative error that a repeat would not improve on
 _FINALISTS = 2
 _CLEAR = 1.3  # a gain this large owes little to the winner's luck in the search
 _MOST_ROUNDS = 7
@@ -23,33 +24,19 @@ def confirm(runner: TrialRunner, only: Filter = lambda settings: True) -> None:
     """Repeats the close contenders, since the fastest of many single trials is partly the luckiest."""
     estimates, baseline = eligible(runner), runner.log.workload.baseline
     best, chosen = fastest(estimates), choose(estimates, runner.space)
-    if (
-        best is None
-        or chosen is None
-        or best.projected_seconds < NEGLIGIBLE_SECONDS
-        or chosen.settings == baseline
-    ):
+    if runner.forecast is None or best is None or chosen is None or chosen.settings == baseline:
         return
-    # The baseline has its turn in the race.
-    close = [
-        e
-        for e in estimates
-        if e.settings != baseline and e.projected_seconds < _CLOSE * best.projected_seconds
-    ]
+    rivals = (e for e in estimates if e.settings != baseline)  # the baseline has its turn in the race
+    close = [e for e in rivals if NEGLIGIBLE_SECONDS < e.projected_seconds < _CLOSE * best.projected_seconds]
+    if len(close) < 2 or max(estimate.error for estimate in close) < _SURE:
+        return
+    favoured = min((estimate.settings for estimate in close), key=runner.forecast.model.run_seconds)
+    if chosen is best and favoured == chosen.settings:
+        return  # the model owes nothing to these trials' luck
     close.sort(key=lambda e: (e is not chosen, e.projected_seconds))
-    if len(close) < 2 or max(estimate.error for estimate in close) < 0.02:
-        return
-    assert runner.forecast
-    if chosen is best and fastest(runner.forecast.model.predict(e.settings) for e in close) == (
-        runner.forecast.model.predict(chosen.settings)
-    ):
-        return  # the model, which owes nothing to these trials' luck, agrees
     for settings in (estimate.settings for estimate in close[:_FINALISTS] if estimate.trials == 1):
-        if (
-            only(settings)
-            and runner.reads_cold(settings)
-            and runner.budget.fits(runner.cost(settings), SEARCH_RESERVE)
-        ):
+        is_affordable = runner.budget.fits(runner.cost(settings), SEARCH_RESERVE)
+        if only(settings) and runner.reads_cold(settings) and is_affordable:
             runner.measure(settings, "confirm")
 
 

@@ -13,7 +13,7 @@ from loadertune.search.runner import TrialRunner
 Filter = Callable[[Settings], bool]
 
 SEARCH_RESERVE = 0.3  # of the budget, that optional trials leave for the last check and the race
-_MOST_TRIALS = 24  # a landscape that takes more is only noise
+_MOST_MEASUREMENTS = 48  # a landscape that takes more is only noise
 _HOPELESS = 1.5
 
 
@@ -36,7 +36,7 @@ def wishes(runner: TrialRunner) -> Iterator[Wish]:
 
 def search(runner: TrialRunner, only: Filter = lambda settings: True) -> None:
     """May be called again once more settings have been ruled out."""
-    for _ in range(2 * _MOST_TRIALS):
+    for _ in range(_MOST_MEASUREMENTS):
         if not any(_grant(runner, wish) for wish in wishes(runner) if only(wish.settings)):
             return
 

@@ -70,6 +70,10 @@ class Checks:
             if reading.start:
                 self._log.add_calibration(Calibration(settings, start=reading.start))
 
+    def reference_seconds(self) -> float:
+        """Roughly, with room to spare: without the reference no setting counts as checked."""
+        return 3 * (self._seconds_to_begin(Settings()) + self._counting)
+
     def ensure_a_reference(self) -> None:
         if not self.evidence.references:
             self.take_reference()

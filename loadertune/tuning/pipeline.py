@@ -16,8 +16,7 @@ from loadertune.runner.crew import Crew, RankLost
 from loadertune.search import calibrating, race, strategies
 from loadertune.search.bench import Listener
 from loadertune.search.candidates import Candidates
-from loadertune.search.choice import choose
-from loadertune.search.planner import is_hidden
+from loadertune.search.choice import choose, is_hidden
 from loadertune.search.projection import project
 from loadertune.search.strategies import SEARCH_RESERVE, Filter
 from loadertune.tuning.answer import recommend
@@ -145,7 +144,12 @@ class _Tuning:
         """Forked workers go first: pickling the dataset, or reading it in-process, changes it for good."""
         self._check_the_leader()
         has_read = bool(self._checks.evidence.references)
-        provisional = self._find_winner(lambda settings: has_read or settings.num_workers > 0)
+
+        def leaves_time_to_read(settings: Settings) -> bool:
+            cost = self._runner.cost(settings) + self._checks.reference_seconds()
+            return settings.num_workers > 0 and self._budget.could_fit(cost)
+
+        provisional = self._find_winner(_anything if has_read else leaves_time_to_read)
         self._compare_start_methods(SEARCH_RESERVE)
         self._checks.ensure_a_reference()
         return self._find_winner(
@@ -247,7 +251,7 @@ class _Tuning:
     def _time_one_start(self, context: Context, reserve: float) -> None:
         runner, settings, workload = self._runner, Settings(1, context), self._log.workload
         own = runner.forecast and runner.forecast.measured.get(workload.baseline)
-        if own and self._allows(workload.baseline) and is_hidden(own, workload.training_seconds):
+        if own and self._allows(workload.baseline) and is_hidden(own, workload):
             return
         is_wanted = calibrating.may_start(runner, settings) and calibrating.needs_its_start_measured(
             runner, settings
