@@ -80,6 +80,23 @@ def test_a_samplers_cost_is_measured_once_and_kept_out_of_trials():
         assert run.runner.forecast.measured[Settings()].projected_seconds > 4
 
 
+def test_a_samplers_cost_for_each_batch_is_a_floor_that_no_worker_lowers():
+    with live("sized:slow_batches", epochs=1, **FORK) as run:
+        run.calibrate()
+        assert run.runner.forecast.model.costs.cold.seconds >= 16 * 0.005
+        run.measure(Settings(8, "fork"), "search")
+        assert run.runner.forecast.measured[Settings(8, "fork")].projected_seconds >= 1000 * 0.03
+
+
+def test_data_sorted_by_length_is_priced_from_all_over_the_epoch():
+    with live("sized:SortedByLength", shuffle=False, **FORK) as run:
+        run.calibrate()
+        assert (run.log.workload.drifts, run.runner.forecast.model.costs.cold.seconds > 32 * 0.015) == (
+            True,
+            True,
+        )
+
+
 def test_dear_workers_are_started_once_and_lent_to_smaller_loaders(monkeypatch):
     monkeypatch.setattr(effort, "DEAR_START", 0.0)
     with live("workloads:Remote(256)", **FORK) as run:

@@ -54,14 +54,21 @@ def explain(facts: Facts) -> Finding | None:
             " no worker could repay."
         )
         return Finding("limited-by-start-up", message)
-    if workload.epochs * workload.shuffle_seconds > waiting * chosen.projected_seconds / 2:
-        message = f"The sampler is the limit: it takes {format_seconds(workload.shuffle_seconds)} an epoch."
+    if workload.epochs * workload.sampler_seconds > waiting * chosen.projected_seconds / 2:
+        message = f"The sampler is the limit: it takes {format_seconds(workload.sampler_seconds)} an epoch."
         return Finding("limited-by-sampler", message)
     return _cost_of_workers(facts) or _cost_of_samples(facts)
 
 
 def _cost_of_samples(facts: Facts) -> Finding | None:
     cost, cpus = facts.costs.cold, facts.cpus
+    if facts.workload.stream and facts.costs.pause:
+        message = (
+            f"The stream is the limit: it pauses for {format_seconds(facts.costs.pause)} every"
+            f" {counted(round(facts.costs.pause_every), 'batch')}. Next, read smaller blocks, or read"
+            " the next one ahead."
+        )
+        return Finding("limited-by-stragglers", message)
     if share := facts.straggler_share:
         message = (
             f"Stragglers are the limit: a few slow batches take {share:.0%} of the loading time, and later"

@@ -157,6 +157,11 @@ def slow_shutdown(trials: list[Trial], starts: list[Start], file_system_sharing:
         )
         fix = "\n".join(PRIVATE_DESCRIPTORS.in_worker[1:])
     else:
-        message += "A thread or child process that the dataset started is still running. Make it a daemon."
+        message += (
+            "It was still running by then. That is usually a thread or child process that the dataset"
+            " started, which should be a daemon"
+        )
+        is_copy = settings.multiprocessing_context != "fork"
+        message += ", or a large copy of the dataset being freed." if is_copy else "."
         fix = "threading.Thread(target=..., daemon=True)"
     return Finding("slow-shutdown", message, "problem", fix)

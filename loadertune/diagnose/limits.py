@@ -66,26 +66,24 @@ def footprint(
 
 def _kept_by_the_sampler(workload: Workload) -> int:
     is_random = workload.shuffled or "Random" in workload.sampler
-    return (
-        _BYTES_PER_INDEX * workload.batches * (workload.batch_size or 1) * workload.ranks if is_random else 0
-    )
+    return _BYTES_PER_INDEX * workload.batches * workload.batch_samples * workload.ranks if is_random else 0
 
 
 def _samples_read(settings: Settings, workload: Workload) -> float:
     """The different samples that one process reads in its life."""
-    workers, epoch = max(1, settings.num_workers), workload.batches * (workload.batch_size or 1)
+    workers, epoch = max(1, settings.num_workers), workload.batches * workload.batch_samples
     is_dealt_anew = settings.persistent_workers and (workload.shuffled or "Random" in workload.sampler)
     return epoch * (1 - (1 - 1 / workers) ** (workload.epochs if is_dealt_anew else 1))
 
 
 def _cached(settings: Settings, workload: Workload) -> int:
-    each = workload.batch.bytes / (workload.batch_size or 1)
+    each = workload.batch.bytes / workload.batch_samples
     return int(_samples_read(settings, workload) * each) if workload.cache else 0
 
 
 def _copied(samples: float, settings: Settings, workload: Workload, trials: list[Trial]) -> float:
     """Reading a Python object writes its reference count, and a forked worker then copies that whole page."""
-    home, size = workload.residence, workload.batch_size or 1
+    home, size = workload.residence, workload.batch_samples
     if settings.multiprocessing_context != "fork" or not home.python_objects:
         return 0.0
     each = float(min(home.objects_per_item, _MOST_PAGES_A_SAMPLE) * PAGE_BYTES)

@@ -79,12 +79,21 @@ def conditions(
             " cold reads."
         )
         yield Finding("cold-reads", message + later * (workload.epochs > 1))
-    seconds = workload.shuffle_seconds
+    if workload.drifts:
+        message = (
+            "Samples cost more in one part of the epoch than in another, so trials drew batches from all"
+            " over it. The projection is rougher than usual."
+        )
+        yield Finding("uneven-epoch", message)
+    seconds = workload.sampler_seconds
     if seconds > _SLOW_SAMPLER or (
         run_seconds and seconds > 0.05 and workload.epochs * seconds > 0.1 * run_seconds
     ):
+        when = (
+            "an epoch, spread over its batches" if seconds > 2 * workload.shuffle_seconds else "once an epoch"
+        )
         message = (
-            f"The sampler, {workload.sampler}, takes {format_seconds(seconds)} before each epoch's first"
-            " batch. It runs in the training process, where no worker can help, and is counted once an epoch."
+            f"The sampler, {workload.sampler}, takes {format_seconds(seconds)} {when}. It runs in the"
+            " training process, where no worker can help."
         )
         yield Finding("slow-sampler", message)

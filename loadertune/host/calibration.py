@@ -20,6 +20,7 @@ from loadertune.model.workload import SMALL_TENSOR_BYTES, BatchShape
 
 _LONGEST_FETCH = 0.15  # seconds; batches grow until they are full or take this long
 _GROWTH = 4
+_ELSEWHERE = (0.5, 0.9)  # of the way through an epoch
 _FEWEST_FETCHES, _MOST_FETCHES = 3, 48  # for each worker; more would not sharpen the mean of even ones
 _UNEVEN = 3  # times as long to sample, where a few fetches took most of the time
 _SLOW_WARM_UP = 0.2
@@ -44,11 +45,14 @@ class CalibrationRun:
     def run(self, paste: Callable[[], dict[str, Any]]) -> Calibration:
         request, loader = self._request, self._loader(paste())
         workers, threads, rereads = request.settings.num_workers, torch.get_num_threads(), list[Fetch]()
+        elsewhere: list[Fetch] = []
         try:
             torch.set_num_threads(threads if workers else 1)  # as in a worker
             self._pass(loader, self._new_indices, self._fetches)
             if request.explores and self._fetches and self._warm_up < 1:
                 self._pass(loader, self._old_indices, rereads)
+            if request.explores and self._fetches and self._subject.indices.at(_ELSEWHERE):
+                self._pass(loader, self._later_indices, elsewhere)
             start = self._timer.stop(self._iterator, self._stream) if workers == 1 else None
         finally:
             internals.abandon(self._iterator)
@@ -59,6 +63,7 @@ class CalibrationRun:
             first=next(iter(self._fetches), None),
             fetches=tuple(self._fetches[self._wave :] or self._fetches),
             rereads=tuple(rereads[1:]),
+            elsewhere=tuple(elsewhere[1::2]),
             start=start,
             batches=self._batches,
             batch=self._shape,
@@ -105,7 +110,7 @@ class CalibrationRun:
     def _weigh(self, metered: meter.Metered) -> None:
         if metered.batch is not None and metered.fetch.samples > self._shape_of_samples:
             shape, self._shape_of_samples = shape_of(metered.batch), metered.fetch.samples
-            scale = max(1.0, (self._subject.workload.batch_size or 1) / metered.fetch.samples)
+            scale = max(1.0, self._subject.workload.batch_samples / metered.fetch.samples)
             shared = int(shape.shared_bytes * scale)
             small = shape.small_tensors if shared <= shape.tensors * SMALL_TENSOR_BYTES else 0
             self._shape = BatchShape(int(shape.bytes * scale), shared, shape.tensors, small)
@@ -130,11 +135,21 @@ class CalibrationRun:
         began = time.perf_counter()
         for number, index in enumerate(self._issued):
             is_last = number == len(self._issued) - 1 or (
-                number >= _FEWEST_FETCHES and time.perf_counter() - began > self._request.seconds / 3
+                number > 0 and time.perf_counter() - began > self._request.seconds / 3
             )
             yield self._hooked(index, is_last and self._counts_shards)
             if is_last:
                 return
+
+    def _later_indices(self) -> Iterator[Any]:
+        """Two fetches at each place, since the first may have to open or seek."""
+        timed = self._fetches[1:] or self._fetches
+        each = sum(fetch.seconds for fetch in timed) / sum(fetch.samples for fetch in timed)
+        size = max(1, min(4, int(_LONGEST_FETCH / 4 / each)))
+        for index in self._subject.indices.at(_ELSEWHERE):
+            keys = list(index) if self._batched else []
+            for piece in (keys[:1], keys[1 : 1 + size] or keys) if self._batched else (index, index):
+                yield self._hooked(piece)
 
     @property
     def _counts_shards(self) -> bool:
@@ -142,7 +157,7 @@ class CalibrationRun:
 
     def _pieces(self) -> Iterator[Any]:
         """The sampler's batches, cut up."""
-        for index in self._subject.indices.starting_at(self._request.offset):
+        for index in self._subject.indices.starting_at(self._request.offset, self._request.scatters):
             self._batches += 1
             if not self._batched:
                 yield index
@@ -150,7 +165,7 @@ class CalibrationRun:
             rest = list(index)
             while rest:
                 size = self._next_size()
-                piece, rest = rest[:size], rest[size:]
+                piece, rest = rest[:size], [] if self._request.scatters else rest[size:]
                 yield piece
 
     def _next_size(self) -> int:
@@ -168,9 +183,7 @@ class CalibrationRun:
                 _GROWTH * max(fetch.samples for fetch in timed), max(_LONGEST_FETCH, 3 * quickest) / each
             )
         if request.most_bytes and self._shape.bytes:
-            size = min(
-                size, request.most_bytes * (self._subject.workload.batch_size or 1) / self._shape.bytes
-            )
+            size = min(size, request.most_bytes * self._subject.workload.batch_samples / self._shape.bytes)
         return max(1, int(size))
 
     @property
@@ -188,7 +201,7 @@ class CalibrationRun:
             return False
         largest = max((fetch.samples for fetch in timed), default=1)
         is_growing = not request.size and 1.5 * largest < min(
-            self._next_size(), self._subject.workload.batch_size or 1
+            self._next_size(), self._subject.workload.batch_samples
         )
         if is_growing and sampled < 10 * request.seconds:
             return False

@@ -1,9 +1,12 @@
 """The indices that a trial reads: the loader's own, except where those would distort a sample."""
 
 import itertools
+import math
 import random
+import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from operator import length_hint
 from typing import Any, cast
 
 from torch.utils.data import (
@@ -19,6 +22,9 @@ from loadertune.host.seeds import seeded
 
 _LARGEST_PERMUTATION = 200_000  # a longer one is not made: its indices are drawn one by one
 _CHEAP_SECONDS = 0.05
+_TIMED_DRAWS = 4
+_SLOW_DRAW = 0.001  # seconds a batch
+_GOLDEN = 0.618  # steps of this share cover an epoch evenly, however few are taken
 
 
 def _plain_sampler(loader: Loader) -> Any:
@@ -66,10 +72,29 @@ class Indices:
         self._drawn: list[Any] = []
         self._rest: Iterator[Any] = iter(())
         self._error: Exception | None = None
+        self.first_index_seconds = self.batch_seconds = 0.0
+        self.batch_size = 0
         try:
-            self.first_index_seconds = 0.0 if self._is_stream else self._begin()
+            if not self._is_stream:
+                self.first_index_seconds = self._begin()
+                self._time_further_batches()
         except Exception as error:  # a fault of loading, not of building
-            self.first_index_seconds, self._error = 0.0, error
+            self._error = error
+
+    def _time_further_batches(self) -> None:
+        began = time.perf_counter()
+        seconds = []
+        for index in itertools.islice(self._rest, _TIMED_DRAWS):
+            self._drawn.append(index)
+            seconds.append(time.perf_counter() - began)
+            if sum(seconds) > 1:
+                break
+            began = time.perf_counter()
+        if seconds and min(seconds) > _SLOW_DRAW:
+            self.batch_seconds = statistics.fmean(seconds)
+            self.first_index_seconds = max(0.0, self.first_index_seconds - self.batch_seconds)
+        if self._loader.batch_sampler is not None and self._drawn:
+            self.batch_size = round(statistics.fmean(map(length_hint, self._drawn)))
 
     def _begin(self) -> float:
         with seeded(self._seed):
@@ -100,12 +125,20 @@ class Indices:
                 sampler.set_epoch(sampler.epoch + 1)
             self._begin()
 
-    def starting_at(self, offset: int) -> Iterator[Any]:
+    def starting_at(self, offset: int, scatters: bool = False) -> Iterator[Any]:
         """Each index of the epoch once, going round. Skipping to the offset is done before this returns."""
         if self._error:
             raise self._error
         if self._is_stream:
             return iter(cast(Iterable[Any], index_sampler(self._loader)))
+        if scatters and (epoch := self._whole_epoch()):
+            count = len(epoch)
+            stride = next(n for n in itertools.count(round(_GOLDEN * count)) if math.gcd(n, count) == 1)
+            return (epoch[(offset + number) * stride % count] for number in range(count))
+        if self.batch_seconds:  # skipping would take as long as loading, and trials must pay for each draw
+            self._seed += 1 + offset
+            self._begin()
+            return self._going_round(0)
         self._drawn += itertools.islice(self._rest, max(0, offset + 1 - len(self._drawn)))
         return self._going_round(offset % max(1, len(self._drawn)))
 
@@ -116,16 +149,42 @@ class Indices:
             yield index
         yield from self._drawn[:first]
 
-    def spread(self, count: int, batches: int) -> list[Any]:
+    def _whole_epoch(self) -> Sequence[Any]:
+        """Where its order may follow the data's and can be had quickly; else nothing."""
+        loader, sampler = self._loader, _plain_sampler(self._loader)
+        if type(sampler) is SequentialSampler:
+            batches: Any = loader.batch_sampler
+            return range(len(sampler)) if batches is None else _InOrder(len(sampler), batches)
+        if self._is_stream or is_shuffled(loader) or self.batch_seconds:
+            return ()
+        most = _LARGEST_PERMUTATION // max(1, self.batch_size)
+        self._drawn += itertools.islice(self._rest, max(0, most - len(self._drawn)))
+        return self._drawn if len(self._drawn) < most else ()
+
+    def at(self, shares: Iterable[float]) -> list[Any]:
+        """The indices that far through the epoch, if `_whole_epoch` has them."""
+        epoch = self._whole_epoch()
+        return [epoch[int(share * len(epoch))] for share in shares] if epoch else []
+
+    def spread(self, count: int) -> list[Any]:
         """A few indices, from all over the epoch where it is in order."""
-        sampler = _plain_sampler(self._loader)
-        if type(sampler) is not SequentialSampler:
-            return list(itertools.islice(self.starting_at(0), count))
-        if self._loader.batch_sampler is None:
-            return [number * batches // count for number in range(count)]
-        size = cast(Any, self._loader.batch_sampler).batch_size
-        firsts = (number * batches // count * size for number in range(count))
-        return [list(range(first, min(first + size, len(sampler)))) for first in firsts]
+        if type(_plain_sampler(self._loader)) is SequentialSampler:
+            return self.at(number / count for number in range(count))
+        return list(itertools.islice(self.starting_at(0), count))
+
+
+class _InOrder(Sequence[Any]):
+    """The batches of a SequentialSampler, without making them all."""
+
+    def __init__(self, samples: int, batches: BatchSampler) -> None:
+        self._samples, self._batches = range(samples), batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, number: Any) -> Any:
+        size = self._batches.batch_size
+        return list(self._samples[number * size : (number + 1) * size])
 
 
 class Tap:

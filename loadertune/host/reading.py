@@ -41,7 +41,7 @@ def fixed_groups(subject: Subject, folder: Path) -> list[Any]:
     path = folder / "indices.pickle"
     if not path.exists():
         loader = subject.loader
-        groups = subject.indices.spread(len(_GROUP_SIZES), subject.workload.batches)
+        groups = subject.indices.spread(len(_GROUP_SIZES))
         if loader.batch_sampler is not None:
             batches = zip(itertools.cycle(map(list, groups)), _GROUP_SIZES)
             groups = [

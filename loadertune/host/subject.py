@@ -89,6 +89,8 @@ class Builder:
             import_seconds=self._import_seconds,
             build_seconds=build_seconds,
             shuffle_seconds=indices.first_index_seconds,
+            sampler_batch_seconds=indices.batch_seconds,
+            sampler_batch_size=indices.batch_size,
             site=found.site,
             sampler_added=adds_sampler,
             trainer_keywords=frameworks.trainer_keywords() if found.for_trainer else (),

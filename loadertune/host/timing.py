@@ -163,7 +163,9 @@ class TrialRun:
     def _epoch(self, loader: internals.Loader) -> Epoch:
         window = self._window = self._new_window()
         self._source = (
-            iter(self._issued) if self._replaying else self._subject.indices.starting_at(self._offset)
+            iter(self._issued)
+            if self._replaying
+            else self._subject.indices.starting_at(self._offset, self._request.scatters)
         )
         self._all_issued = self._enough = False
         self._peers.waited_seconds = self._step.cpu_seconds = 0.0
@@ -248,7 +250,7 @@ class TrialRun:
         some = workers[:: max(1, len(workers) // 3)]  # reading them all takes long, and they are alike
         in_workers = memory_of(some) * len(workers) // max(1, len(some))
         private = private_memory_of(workers[0]) if workers else 0
-        samples = batches * (self._subject.workload.batch_size or 1) // self._wave
+        samples = batches * self._subject.workload.batch_samples // self._wave
         return Usage(memory_of([os.getpid()]), in_workers, *cpu, batches, seconds, private, samples)
 
 

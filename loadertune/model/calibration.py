@@ -42,6 +42,7 @@ class Calibration:
     first: Fetch | None = None  # holds a stream's warm-up, or whatever is opened on first use
     fetches: tuple[Fetch, ...] = ()
     rereads: tuple[Fetch, ...] = ()  # the same samples again, in the same process
+    elsewhere: tuple[Fetch, ...] = ()  # from later parts of an epoch that is not shuffled
     start: Start | None = None
     warm: bool = False  # another process had read these samples already
     batches: int = 0  # of the epoch, that its samples came from

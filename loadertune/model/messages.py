@@ -72,6 +72,7 @@ class Measure:
     replay: bool  # the second epoch reads the first one's samples again
     stall_known: bool
     has_own_cache: bool = False
+    scatters: bool = False  # take batches from all over the epoch
     keep_workers: bool = False
     reuse_workers: bool = False
 
@@ -88,6 +89,7 @@ class Calibrate:
     most_samples: int | None = None
     most_bytes: int | None = None  # in one fetch
     explores: bool = False  # also read the samples again, and count a stream's shards
+    scatters: bool = False
     stall_known: bool = False
 
 

@@ -104,6 +104,9 @@ class Workload:
     ranks: int = 1
     sampler_added: bool = False  # a DistributedSampler, to split the dataset between them
     sampler: str = ""  # its class
+    sampler_batch_seconds: float = 0.0  # that it takes for each further batch
+    sampler_batch_size: int = 0  # of its first batches, where a batch sampler names none
+    drifts: bool = False  # samples cost more in one part of the epoch, so measurements draw from all over it
     own_out_of_order: bool = False  # the user's loader has in_order=False
     shards: int | None = None  # of a stream
     # Set where any process reads a sample faster the second time: whether an epoch's data stays cached.
@@ -121,6 +124,10 @@ class Workload:
     def baseline(self) -> Settings:
         return self.own_settings or Settings()
 
+    @property
+    def batch_samples(self) -> int:
+        return self.batch_size or self.sampler_batch_size or 1
+
     def batches_in(self, samples: int) -> int:
         return (math.floor if self.drop_last else math.ceil)(samples / (self.batch_size or 1))
 
@@ -131,6 +138,11 @@ class Workload:
         unsaid = Settings(1, self.default_context)
         changed = {name for name, value in vars(settings).items() if value != getattr(unsaid, name)}
         return not settings.num_workers or changed <= set(self.trainer_keywords)
+
+    @property
+    def sampler_seconds(self) -> float:
+        """In an epoch."""
+        return self.shuffle_seconds + self.batches * self.sampler_batch_seconds
 
     @property
     def training_seconds(self) -> float:

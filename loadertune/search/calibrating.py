@@ -13,6 +13,7 @@ from loadertune.search.runner import TrialRunner
 
 _DEAR_TRIAL = 4.0  # seconds; small batches go first
 _RISKY_TRIAL = 20.0
+_PLACES = 16
 _NEAR = 1.3  # a count this close to a measured one scales alike
 
 
@@ -55,6 +56,11 @@ def measure_a_sample(runner: TrialRunner, machine: Machine, in_process: bool = F
             log.workload = replace(
                 log.workload, shared_cache=fitting.cache_fit(cold, log.workload, machine.memory_free)
             )
+    if fitting.drifts(cold):
+        log.workload = replace(log.workload, drifts=True)
+        size = min(2, log.workload.batch_samples)
+        what = "samples from all over the epoch"
+        runner.calibrate(settings, what, seconds=_DEAR_TRIAL, size=size, most_samples=_PLACES * size)
     return cold
 
 
@@ -94,7 +100,7 @@ def small_batches_cost(runner: TrialRunner, settings: Settings) -> float | None:
     samples, seconds = efforts.small_run(settings, forecast)
     seconds += runner.bench.seconds_to_ready(settings)
     if log.workload.shared_cache:  # cold samples are what is scarce
-        return seconds if 2 * samples < log.unread_batches * (log.workload.batch_size or 1) else None
+        return seconds if 2 * samples < log.unread_batches * log.workload.batch_samples else None
     trial = runner.cost(settings)
     if trial > _DEAR_TRIAL and seconds < trial / 2:
         return seconds

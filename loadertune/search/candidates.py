@@ -95,16 +95,12 @@ class Candidates:
     def best_count(self, family: Settings) -> Estimate | None:
         """The fewest workers that are as good as any number."""
         model, points = self._forecast.model, self._forecast.points_for(family)
-        seconds = {}
+        seconds, demand = {}, model.workload.step_seconds + model.workload.sampler_batch_seconds
         for count in self._counts():
             settings = family.but(num_workers=count)
             slowdown = slowdown_at(points, count)
-            supply = (
-                model.pace(settings, slowdown=slowdown).supply_seconds
-                if model.workload.step_seconds
-                else math.inf
-            )
-            headroom = _HEADROOM if supply < 1.2 * model.workload.step_seconds else 1.0
+            supply = model.pace(settings, slowdown=slowdown).supply_seconds if demand else math.inf
+            headroom = _HEADROOM if supply < 1.2 * demand else 1.0
             seconds[settings] = model.run_seconds(settings, slowdown * headroom)
         best = next(filter(self._allows, sorted(seconds, key=seconds.__getitem__)), None)
         if best is None:

@@ -95,8 +95,9 @@ class CostModel:
         costs, workload, workers = self.costs, self.workload, settings.num_workers
         cost = costs.warm if warm else costs.cold
         warm_up = costs.warm_up if workload.stream else 0.0
+        between_batches = workload.step_seconds + workload.sampler_batch_seconds
         if not workers:
-            return Pace(1, cost.seconds + workload.step_seconds, 0.0, 0.0, 0.0, warm_up, 0.0)
+            return Pace(1, cost.seconds + between_batches, 0.0, 0.0, 0.0, warm_up, 0.0)
         slowdown = slowdown or slowdown_at(self.points, workers)
         send = costs.send * (_BY_VALUE if "by-value" in settings.remedies else 1.0)
         cpu = min(cost.cpu, cost.seconds) if "one-thread" in settings.remedies else cost.cpu
@@ -108,10 +109,10 @@ class CostModel:
             workers=active,
             making=(cost.seconds + send) * slowdown,
             cores=cpu / self.cores,
-            using=workload.step_seconds + receive,
+            using=between_batches + receive,
             step_cores=workload.step_seconds * workload.step_cores / self.cores,
             warm_up=warm_up * max(1.0, active * min(1.0, cost.cpu / cost.seconds) / self.cores),
-            pauses=self._exposed_pauses(settings, active, workload.step_seconds + receive),
+            pauses=self._exposed_pauses(settings, active, between_batches + receive),
         )
 
     def _exposed_pauses(self, settings: Settings, workers: int, using: float) -> float:

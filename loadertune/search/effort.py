@@ -43,7 +43,11 @@ def effort_for(settings: Settings, forecast: Forecast, budget_seconds: float, un
     wave = wave_seconds(settings, forecast, effort)
     if wave > _DEAR_WAVE * max(1.0, least):
         waves = 3 if wave < 3 else 2 if wave < 6 or settings.num_workers or workload.stream else 1
-        return replace(effort, epochs=1, most_batches=waves * workers)
+        # A trial that is neither all cold nor all warm tells nothing until it has read its samples again.
+        is_mixed = workload.shared_cache == "fits" and unread_batches < waves * workers
+        return replace(
+            effort, epochs=min(workload.epochs, 2 if is_mixed else 1), most_batches=waves * workers
+        )
     if workload.shared_cache and unread_batches >= 3 * workers:  # leave some cold ones for the next trial
         return replace(effort, most_batches=max(3, unread_batches // 4 // workers) * workers)
     return effort
@@ -87,7 +91,7 @@ def start_and_stop_seconds(settings: Settings, forecast: Forecast) -> float:
 
 def small_batch(settings: Settings, forecast: Forecast) -> int:
     """Samples enough that the workers, not the hand-over, set the pace."""
-    costs, size = forecast.model.costs, forecast.model.workload.batch_size or 1
+    costs, size = forecast.model.costs, forecast.model.workload.batch_samples
     seconds = max(_SMALL_FETCH, 2 * settings.num_workers * min(costs.receive, 0.001))
     return min(size, math.ceil(size * seconds / costs.cold.seconds))
 
@@ -96,6 +100,6 @@ def small_run(settings: Settings, forecast: Forecast) -> tuple[int, float]:
     """The samples that a calibration with many workers reads, and the seconds that it takes."""
     size = small_batch(settings, forecast)
     pace = forecast.model.pace(settings, slowdown=forecast.slowdown(settings))
-    loading = _SMALL_WAVES * pace.first_wave * size / (forecast.model.workload.batch_size or 1)
+    loading = _SMALL_WAVES * pace.first_wave * size / forecast.model.workload.batch_samples
     seconds = start_and_stop_seconds(settings, forecast) + pace.warm_up + loading
     return _SMALL_WAVES * size * settings.num_workers, seconds

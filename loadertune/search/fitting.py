@@ -21,6 +21,7 @@ _CACHED = 0.6  # a second read that takes less than this share of the first came
 _LEAST_SAVING = 1e-4  # seconds a sample; the processor's own caches save less
 _FIXED_SHARE = 0.5  # of the smallest fetch; less may be only the samples' own spread
 _LARGE_BATCH = 1 << 20
+_DRIFT, _LEAST_DRIFT = 1.6, 0.005  # a ratio, and seconds
 _PAUSE = 3  # times the usual
 _SHORTEST_PAUSE = 0.02
 
@@ -39,7 +40,17 @@ def line_of(fetches: Sequence[Fetch], cost: Callable[[Fetch], float] = lambda fe
 
 
 def first_calibration(log: TrialLog) -> Calibration | None:
-    return next((c for c in log.calibrations if c.ok and c.settings.num_workers <= 1 and not c.warm), None)
+    """The first, or where samples drift, the one from all over the epoch that followed it."""
+    alone = [c for c in log.calibrations if c.ok and c.settings.num_workers <= 1 and not c.warm]
+    return next(iter(alone[log.workload.drifts :] or alone), None)
+
+
+def drifts(calibration: Calibration) -> bool:
+    """Whether samples later in the epoch cost clearly more, or clearly less, than its first ones."""
+    line = line_of(calibration.fetches)
+    pairs = [(f.seconds - f.core_wait_seconds, line.at(f.samples)) for f in calibration.elsewhere]
+    later, first = (sum(pair[side] for pair in pairs) for side in (0, 1))
+    return abs(later - first) > _LEAST_DRIFT and max(later, first) > _DRIFT * min(later, first)
 
 
 def costs_of(log: TrialLog) -> Costs | None:
@@ -47,7 +58,7 @@ def costs_of(log: TrialLog) -> Costs | None:
     if calibration is None:
         trial = min((t for t in log.trials if t.ok), key=lambda t: t.settings.num_workers, default=None)
         return _from_a_trial(trial, workload) if trial else None
-    fetches, size = calibration.fetches, workload.batch_size or 1
+    fetches, size = calibration.fetches, workload.batch_samples
     again = next((c.fetches for c in log.calibrations if c.ok and c.warm), calibration.rereads)
     again = again if workload.shared_cache else calibration.rereads
     first = calibration.first or fetches[0]
@@ -77,7 +88,7 @@ def _handover(fetches: Sequence[Fetch], cost: Callable[[Fetch], float], workload
     ]
     if workload.batch.bytes < _LARGE_BATCH:
         return min(map(cost, quickest))
-    return line_of(quickest, cost).at(workload.batch_size or 1)
+    return line_of(quickest, cost).at(workload.batch_samples)
 
 
 def _pauses(fetches: Sequence[Fetch], size: int) -> tuple[float, float]:
@@ -115,7 +126,7 @@ def is_faster(again: Sequence[Fetch], first: Sequence[Fetch]) -> bool:
 
 def cache_fit(cold: Calibration, workload: Workload, memory_free: int) -> Literal["fits", "too-large"]:
     """Whether an epoch's files stay in the page cache. Where reads cannot be counted, batches stand in."""
-    size = workload.batch_size or 1
+    size = workload.batch_samples
     read = line_of(cold.fetches, lambda fetch: fetch.bytes_read).at(size) or cold.batch.bytes
     if workload.batches_from == "given" and workload.shuffled:
         return "too-large"  # each epoch draws other samples

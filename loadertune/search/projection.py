@@ -61,6 +61,8 @@ class _Projection:
         if self._trial.skipped_step_seconds:
             seconds = max(seconds, epoch.first_batch + epoch.batches * workload.step_seconds)
         if not epoch.complete:
+            if workload.sampler_batch_seconds:  # the trial's last batches needed no more draws
+                rate = max(rate, pace.using)
             if workload.stream and epoch.batches <= self._model.costs.pause_every * pace.workers:
                 rate = max(rate, pace.batch_seconds)  # it ended before the stream's next pause
             missing = workload.batches - epoch.batches

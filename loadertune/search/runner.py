@@ -59,6 +59,7 @@ class TrialRunner:
     def limit_the_budget(self) -> None:
         if forecast := self.forecast:
             self.budget.limit_by(forecast.estimate(self.log.workload.baseline).projected_seconds)
+        self.budget.make_room(0.0, "finish a measurement that took longer than predicted")
 
     def effort(self, settings: Settings) -> Effort:
         if (forecast := self.forecast) is None:
@@ -127,6 +128,7 @@ class TrialRunner:
             replay=bool(workload.cache) or workload.shared_cache == "fits",
             stall_known=log.has_stalled(settings),
             has_own_cache=bool(workload.cache),
+            scatters=workload.drifts,
             keep_workers=is_dear and settings.persistent_workers and purpose != "if-fixed",
             reuse_workers=self._can_reuse(settings),
         )
@@ -151,6 +153,7 @@ class TrialRunner:
             settings,
             snippet_for_hosts(settings, log.workload),
             log.batches_read if offset is None else offset,
+            scatters=log.workload.drifts,
             stall_known=log.has_stalled(settings),
             **plan,
         )

@@ -32,6 +32,14 @@ def budget_notes(runner: TrialRunner, evidence: Evidence, chosen: Settings) -> I
     if chosen == log.workload.baseline and is_unsettled:
         batch = forecast.model.costs.cold.seconds if forecast else 0.0
         slow = f" A batch takes about {format_seconds(batch)}." if batch > 0.5 else ""
+        hoped = next((wish.settings for wish in strategies.wishes(runner) if wish.settings != chosen), None)
+        if (
+            forecast
+            and hoped
+            and forecast.estimate(hoped).projected_seconds < forecast.estimate(chosen).projected_seconds
+        ):
+            run = format_seconds(forecast.estimate(hoped).projected_seconds)
+            slow += f" With {hoped}, the run is predicted to take {run}, but that is unchecked."
         message = f"The budget was too small to verify anything better.{slow} Try {more}."
         yield Finding("budget-too-small", message, "problem")
     elif is_unsettled or (unmet and not budget.extends):

@@ -19,7 +19,7 @@ from loadertune.search.runner import TrialRunner
 
 _MANY_WORKERS = 1_000_000
 _FEWEST_SAMPLES, _MOST_SAMPLES = 500, 50_000  # of a stream
-_DEAR_PASS = 6.0  # seconds to its first sample; the survey takes four passes
+_DEAR_PASS = 6.0  # seconds; the survey takes four passes
 _SLOWEST_GROUP = 4  # samples that a check fetches at once
 
 
@@ -35,11 +35,16 @@ class Checks:
         self._has_surveyed = False
 
     def is_cheap(self) -> bool:
-        """If not, only settings that may be recommended are checked."""
-        return (
-            self._seconds_to_begin(quickest_start(self._runner, self._runner.space.contexts[0], 2))
-            < _DEAR_PASS
+        """Whether a full survey is. If not, only settings that may be recommended are checked."""
+        runner, settings = self._runner, quickest_start(self._runner, self._runner.space.contexts[0], 2)
+        if runner.forecast is None:
+            return True
+        costs = runner.forecast.model.costs
+        reading = (
+            costs.pause * self._log.workload.stream
+            + 5 * costs.cold.seconds / self._log.workload.batch_samples
         )
+        return self._seconds_to_begin(settings) + reading < min(_DEAR_PASS, runner.budget.base / 8)
 
     def _seconds_to_begin(self, settings: Settings) -> float:
         """Until a pass has its first sample."""
@@ -232,7 +237,7 @@ class Checks:
             self._runner.budget.make_room(cost + self._pool.seconds_to_ready(settings), "check the data")
         self._announce(f"Checking the data with {settings}")
         model = self._runner.forecast and self._runner.forecast.model
-        calibrated = model.costs.cold.seconds / (self._log.workload.batch_size or 1) if model else 0.0
+        calibrated = model.costs.cold.seconds / self._log.workload.batch_samples if model else 0.0
         known = max(self._sample_seconds, calibrated) * _SLOWEST_GROUP
         waits = Waits(
             known if known or settings.num_workers else None, self._runner.waits(settings).start_seconds

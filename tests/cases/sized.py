@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, get_worker_info
+from workloads import Remote
 
 
 class Files(Dataset):
@@ -74,3 +75,28 @@ class FirstIsLate(Dataset):
 
 def out_of_order():
     return DataLoader(FirstIsLate(), 1, num_workers=2, in_order=False)
+
+
+class SortedByLength(Dataset):
+    def __len__(self):
+        return 20_000
+
+    def __getitem__(self, i):
+        time.sleep(0.001 + 0.04 * i / 20_000)
+        return i
+
+
+class Buckets:
+    """A batch sampler that names no batch size, and thinks before each batch."""
+
+    def __len__(self):
+        return 1000
+
+    def __iter__(self):
+        for first in range(0, 16_000, 16):
+            time.sleep(0.03)
+            yield list(range(first, first + 16))
+
+
+def slow_batches():
+    return DataLoader(Remote(16_000), batch_sampler=Buckets())
