@@ -22,7 +22,7 @@ def report(saved):
             [
                 name,
                 row["answer"],
-                f"{row['tuning']:.0f}",
+                f"{saved['tuning'][name]['seconds']:.0f}",
                 *("fails" if s is None else f"{s:.2f}" for s in row["seconds"].values()),
             ]
             for name, row in contest.items()
@@ -34,9 +34,9 @@ def report(saved):
     for tool in tools[1:]:
         ratios = [seconds[tool] / seconds["loadertune"] for seconds in timed.values() if seconds[tool]]
         print(f"{tool} over ours: {statistics.geometric_mean(ratios):.2f}, at least {min(ratios):.2f}")
-    tuning = [row["tuning"] for row in contest.values()]
-    checks = statistics.median(row["checks"] for row in contest.values())
-    wall = statistics.median(row["wall"] for row in contest.values())
+    tuning = [row["seconds"] for row in saved["tuning"].values()]
+    checks = statistics.median(row["checks"] for row in saved["tuning"].values())
+    wall = statistics.median(row["wall"] for row in saved["tuning"].values())
     print(
         f"tuning: median {statistics.median(tuning):.1f} s, at most {max(tuning):.0f} s; checks"
         f" {checks:.1f} s; with imports and the build {wall:.1f} s\n"

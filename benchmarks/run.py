@@ -1,6 +1,6 @@
 """Pastes each tool's answer into a real script and times whole runs, interleaved. Linux only.
 
-    python benchmarks/run.py [answers contest life_size memory projection repeats scale report]
+    python benchmarks/run.py [answers contest tuning life_size memory projection repeats scale report]
 
 With no argument it runs them all, in about an hour on two cores. Each part saves its figures in
 results.json. It needs matplotlib and loadtune==0.3.0, and a machine that is otherwise idle.
@@ -63,8 +63,7 @@ def answers(_):
 def contest(saved):
     rows = {}
     for case in WORKLOADS:
-        began, result = time.monotonic(), tune(case)
-        wall = time.monotonic() - began
+        result = tune(case)
         snippets = {
             "loadertune": snippet_of(result),
             "299a835": released(case),
@@ -73,10 +72,21 @@ def contest(saved):
         seconds = race(case, filter(None, snippets.values()))
         rows[case.name] = {
             "answer": str(result.recommendation.settings),
-            "tuning": result.tuning_seconds,
-            "wall": wall,
-            "checks": result.check_seconds,
             "seconds": {name: seconds.get(snippet) for name, snippet in snippets.items()},
+        }
+        print(case.name, rows[case.name], file=sys.stderr, flush=True)
+    return rows
+
+
+def tuning(_):
+    rows = {}
+    for case in WORKLOADS:
+        began, result = time.monotonic(), tune(case)
+        rows[case.name] = {
+            "answer": str(result.recommendation.settings),
+            "seconds": result.tuning_seconds,
+            "checks": result.check_seconds,
+            "wall": time.monotonic() - began,
         }
         print(case.name, rows[case.name], file=sys.stderr, flush=True)
     return rows
@@ -146,7 +156,8 @@ def scale(_):
 
 def main():
     parts = {
-        part.__name__: part for part in (answers, contest, life_size, memory, projection, repeats, scale)
+        part.__name__: part
+        for part in (answers, contest, tuning, life_size, memory, projection, repeats, scale)
     }
     asked = sys.argv[1:] or [*parts, "report"]
     if set(asked) - {*parts, "report"}:

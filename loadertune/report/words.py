@@ -242,7 +242,7 @@ def method(result: Result) -> str:
         parts.append(f"the run was {how}")
     if gain:
         parts.append(
-            f"{gain.rounds} interleaved rounds give the 90% interval"
+            f"the 90% interval rests on {counted(gain.rounds, 'interleaved round')}"
             if gain.interleaved
             else "there was no interleaved race, so the interval assumes usual noise"
         )

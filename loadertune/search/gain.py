@@ -11,7 +11,8 @@ from loadertune.search.cost_model import PREDICTION_ERROR, CostModel
 from loadertune.search.forecast import Forecast
 from loadertune.search.projection import project
 
-FEWEST_PAIRS = 3
+_USUAL_PAIRS = 3
+_CLEAR, _OVERWHELMING = 1.3, 3.0  # gains that owe little, and nothing, to the winner's luck in the search
 _LEAST_GAIN = 1.02
 _Z_95 = 1.645
 _T_95 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86)  # Student's t, from one degree of freedom up
@@ -22,6 +23,15 @@ def from_estimates(ours: Estimate, baseline: Estimate) -> Gain:
     """Without a race, the noise is for the most part assumed."""
     mean = math.log(baseline.projected_seconds / ours.projected_seconds)
     return _gain(mean, 2 * math.hypot(ours.error, baseline.error), rounds=0)
+
+
+def is_clear(expected: Gain) -> bool:
+    return expected.ratio > _CLEAR and expected.low > 1
+
+
+def rounds_for(expected: Gain) -> int:
+    """With fewer than three, the search's own two trials make one more pair."""
+    return 1 if expected.low > _OVERWHELMING else 2 if is_clear(expected) else _USUAL_PAIRS
 
 
 def pairs_of(trials: list[Trial], model: CostModel, challenger: Settings) -> list[float]:
@@ -35,7 +45,7 @@ def pairs_of(trials: list[Trial], model: CostModel, challenger: Settings) -> lis
     ours = runs(challenger, "race", trials)
     theirs = runs(baseline, "race", trials)[-len(ours) :] if ours else []
     pairs = list(zip(theirs, ours, strict=False))
-    if len(pairs) == FEWEST_PAIRS - 1:
+    if 0 < len(pairs) < _USUAL_PAIRS:
         pairs += zip(runs(baseline, "search", trials), runs(challenger, "search", trials), strict=False)
     return [math.log(slow / fast) for slow, fast in pairs]
 
@@ -52,8 +62,9 @@ def pairs_needed(pairs: list[float], expected_ratio: float) -> int:
 def gain_of(trials: list[Trial], forecast: Forecast, challenger: Settings) -> Gain:
     ours, theirs = (forecast.estimate(s) for s in (challenger, forecast.model.workload.baseline))
     pairs = pairs_of(trials, forecast.model, challenger)
-    if len(pairs) < FEWEST_PAIRS:
-        return from_estimates(ours, theirs)
+    unraced = from_estimates(ours, theirs)
+    if len(pairs) < min(_USUAL_PAIRS, rounds_for(unraced) + 1):
+        return unraced
     training = forecast.model.workload.training_seconds
     unseen = (
         (0.0 if e.timed_whole else PREDICTION_ERROR if e.predicted else _PROJECTION_ERROR)

@@ -10,7 +10,6 @@ from loadertune.search.strategies import SEARCH_RESERVE, Filter
 _CLOSE = 1.1
 _SURE = 0.02  # a relative error that a repeat would not improve on
 _FINALISTS = 2
-_CLEAR = 1.3  # a gain this large owes little to the winner's luck in the search
 _MOST_ROUNDS = 7
 _DEAR_RACE = 0.25  # of the time spent so far, or of the base budget
 
@@ -49,8 +48,7 @@ def race(runner: TrialRunner, challenger: Settings) -> None:
     if forecast is None or not all(settings in forecast.measured for settings in order):
         return
     expected = gains.from_estimates(*(forecast.measured[settings] for settings in order))
-    is_clear = expected.ratio > _CLEAR and expected.low > 1
-    rounds = gains.FEWEST_PAIRS - 1 if is_clear else gains.FEWEST_PAIRS
+    is_clear, rounds = gains.is_clear(expected), gains.rounds_for(expected)
     cost = rounds * sum(map(runner.cost, order))
     if not budget.could_fit(cost) or (is_clear and cost > _DEAR_RACE * max(budget.base, budget.spent)):
         return
@@ -58,9 +56,9 @@ def race(runner: TrialRunner, challenger: Settings) -> None:
     for _ in range(rounds):
         if not _round(runner, order):
             return
-    assert runner.forecast
-    pairs = gains.pairs_of(log.trials, runner.forecast.model, challenger)
-    for _ in range(min(_MOST_ROUNDS, gains.pairs_needed(pairs, expected.ratio)) - len(pairs)):
+    pairs = gains.pairs_of(log.trials, forecast.model, challenger)
+    needed = min(_MOST_ROUNDS, gains.pairs_needed(pairs, expected.ratio))
+    for _ in range(needed - rounds if needed > len(pairs) else 0):
         if not budget.fits(sum(map(runner.cost, order))) or not _round(runner, order):
             return
 
