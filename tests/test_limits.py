@@ -85,6 +85,15 @@ def test_shared_memory_is_counted_with_full_queues():
     assert binding(Settings(16, "fork", prefetch_factor=5), batch=batch) == "shared-memory-limit"
 
 
+def test_a_worker_that_makes_many_large_batches_keeps_freed_samples():
+    def memory(batches):
+        workload = Workload("a:b", 1, batches, batch=BatchShape(84 * MB, 84 * MB, 1))
+        return limits.footprint(Settings(2, "fork"), workload, []).memory
+
+    assert 11 * 84 * MB < memory(1000) < 13 * 84 * MB  # six queued, and three in each worker
+    assert memory(2) < 6 * 84 * MB
+
+
 def test_descriptors_are_counted_for_each_tensor_unless_it_goes_by_value():
     batch = BatchShape(30_000, 30_000, 60, 60)
     assert binding(Settings(16, "fork"), batch=batch) == "descriptor-limit"

@@ -17,6 +17,7 @@ HOW_TO_LIFT = {
 }
 _WORKER_BYTES = 12 << 20  # what a forked worker makes its own just by running
 _PRIVATE_SHARE_OF_IMPORTS = 0.65
+_MOST_LOOSE_BATCHES = 3  # with glibc and 11 MB samples, a worker's heap grew to this within ten batches
 _MOST_PAGES_A_SAMPLE = 8
 _BYTES_PER_INDEX = 48  # a shuffled epoch is a tensor, then a list of Python integers
 _WORTH_PACKING = 100 << 20
@@ -47,12 +48,12 @@ def footprint(
         batch.shared_bytes, by_value * SMALL_TENSOR_BYTES
     )  # collated there, then copied out
     moved = home.tensors if settings.multiprocessing_context != "fork" else 0
-    # Whoever makes a batch holds its samples too.
-    in_flight = (
-        queued * (2 if settings.pin_memory else 1) + min(max(1, workers), workload.batches) - bool(workers)
-    )
+    in_flight = queued * (2 if settings.pin_memory else 1)
     memory = home.imports + home.dataset + in_flight * batch.bytes + _kept_by_the_sampler(workload)
-    memory += workers * _worker_bytes(settings, workload, trials) if workers else _cached(settings, workload)
+    if workers:
+        memory += workers * _worker_bytes(settings, workload, trials)
+    else:
+        memory += _loose_samples(settings, workload) + _cached(settings, workload)
 
     # Batches that arrive early wait in the training process, each tensor with a descriptor.
     held = queued - settings.prefetch_factor + 1 if not settings.pin_memory else queued
@@ -67,6 +68,13 @@ def footprint(
 def _kept_by_the_sampler(workload: Workload) -> int:
     is_random = workload.shuffled or "Random" in workload.sampler
     return _BYTES_PER_INDEX * workload.batches * workload.batch_samples * workload.ranks if is_random else 0
+
+
+def _loose_samples(settings: Settings, workload: Workload) -> int:
+    """In a process that makes batches: the samples being collated, and freed ones that malloc keeps."""
+    made = workload.batches / max(1, settings.num_workers)
+    made *= workload.epochs if settings.persistent_workers or not settings.num_workers else 1
+    return int(workload.batch.bytes * min(_MOST_LOOSE_BATCHES, made, 1 + made / 4))
 
 
 def _samples_read(settings: Settings, workload: Workload) -> float:
@@ -114,7 +122,8 @@ def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -
         and trial.settings.multiprocessing_context == settings.multiprocessing_context
         and ("preload" in trial.settings.remedies) == ("preload" in settings.remedies)
     ]
-    own = max(_WORKER_BYTES / 2, min(measured)) if measured else own
+    loose = _loose_samples(settings, workload)
+    own = max(_WORKER_BYTES / 2 + loose, min(measured)) if measured else own + loose
     return int(
         own
         + _copied(_samples_read(settings, workload), settings, workload, trials)
