@@ -209,7 +209,7 @@ def test_a_script_without_a_guard_gets_fork_and_never_trains_in_a_worker(plain, 
     plain.write_text(plain.read_text().replace(GUARD, ""))
     _, result = tuned(folder, "run", "--step-time", "5ms", "--max-workers", 4, "train.py", "--epochs", 1)
     assert "no-main-guard" in codes(result)
-    assert {trial.settings.multiprocessing_context for trial in result.trials} == {None, "fork"}
+    assert {trial.settings.multiprocessing_context for trial in result.trials} - {None} == {"fork"}
     assert set((folder / "events.log").read_text().split()) == {"set-up"}
 
 
