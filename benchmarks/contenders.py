@@ -5,9 +5,9 @@ import os
 
 from whole_run import run_script
 
-from loadertune.model.settings import Settings
-from loadertune.model.snippet import snippet_for
 from loadertune.model.workload import Workload
+from loadertune.results import Settings
+from loadertune.snippet import snippet_for
 
 # What release 299a835 answered, where that was not to use no workers.
 RELEASED = {

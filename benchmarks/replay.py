@@ -1,11 +1,11 @@
 """The search, from its first measurement to its answer, on a bench that needs no process."""
 
-from loadertune.model.machine import Machine
 from loadertune.model.options import Options
 from loadertune.model.target import parse_target
 from loadertune.report.progress import Progress
+from loadertune.results import Machine
 from loadertune.search import calibrating, race, samplers, strategies
-from loadertune.search.bench import Space
+from loadertune.search.bench import SearchSpace
 from loadertune.search.budget import Budget
 from loadertune.search.choice import choose
 from loadertune.search.constraints import Constraints
@@ -20,7 +20,7 @@ MACHINE = Machine("linux", "", "", "", 1, "", PLENTY, PLENTY, "", None, None, "p
 def runner_on(bench, budget=None, known=(), **space):
     """Its clock is the bench's. Without a `budget`, it is auto."""
     usual = {"contexts": ("fork", "forkserver", "spawn"), "max_workers": max(128, 4 * bench.cores)}
-    space = Space(cpus=bench.cores, **usual | space)
+    space = SearchSpace(cpus=bench.cores, **usual | space)
     log, options = TrialLog(bench.workload), Options(parse_target("a:b"), max_workers=space.max_workers)
     budget = Budget(budget or 60, extends=budget is None, clock=lambda: bench.now)
     budget.begin()

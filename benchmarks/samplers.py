@@ -11,7 +11,7 @@ import optuna
 from replay import answer, runner_on, searched
 from simulation import LOADS, SimulatedBench
 
-from loadertune.model.settings import Settings
+from loadertune.results import Settings
 
 
 @functools.cache

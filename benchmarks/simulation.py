@@ -11,9 +11,8 @@ import math
 import random
 from dataclasses import dataclass
 
-from loadertune.model.calibration import Calibration, Fetch, Start
-from loadertune.model.trial import Epoch, Trial, Usage
-from loadertune.model.workload import BatchShape, Residence, Workload
+from loadertune.model.workload import Batching, Startup, TrainingStep, Workload
+from loadertune.results import BatchShape, Calibration, Epoch, Fetch, MemoryInUse, Start, Trial, Usage
 
 BATCH_SIZE = 32
 
@@ -127,7 +126,7 @@ class Loader:
             speed,
         )
         self.blocked, self.up = [], []
-        self.host_cpu = self.worker_cpu = 0.0
+        self.main_cpu = self.worker_cpu = 0.0
 
     def start_workers(self):
         world, load, context = self.world, self.load, self.settings.multiprocessing_context
@@ -181,7 +180,7 @@ class Loader:
         if not workers:
             for size in sizes:
                 fetch = yield from self.fetch(size)
-                self.host_cpu, arrived = self.host_cpu + fetch.cpu_seconds, world.now
+                self.main_cpu, arrived = self.main_cpu + fetch.cpu_seconds, world.now
                 yield world.timer, step + copy
                 use(fetch, arrived)
             return
@@ -207,23 +206,16 @@ class Loader:
         for number, signal in enumerate(sent):
             yield signal
             yield world.cores, load.receive
-            self.host_cpu, arrived = self.host_cpu + load.receive, world.now
+            self.main_cpu, arrived = self.main_cpu + load.receive, world.now
             send_one()
             yield world.timer, step + copy
             use(made.pop(number), arrived)
 
 
 def workload_of(load, epochs):
-    shape, home = BatchShape(1 << 20, 1 << 20, 1), Residence(200 << 20)
-    return Workload(
-        "simulated:load",
-        epochs,
-        load.batches,
-        step_seconds=load.step,
-        batch=shape,
-        residence=home,
-        import_seconds=load.imports,
-    )
+    shape, held = BatchShape(1 << 20, 1 << 20, 1), MemoryInUse(200 << 20)
+    step, batch, startup = TrainingStep(load.step), Batching(shape=shape), Startup(load.imports, memory=held)
+    return Workload("simulated:load", epochs, load.batches, step=step, batch=batch, startup=startup)
 
 
 class SimulatedBench:
@@ -276,11 +268,11 @@ class SimulatedBench:
         return self._spend(loader, self._trial(loader, request))
 
     def _trial(self, loader, request):
-        world, settings, effort = loader.world, request.settings, request.effort
+        world, settings, length = loader.world, request.settings, request.length
         reuses, keeps, epochs = request.reuse_workers, request.reuse_workers or request.keep_workers, []
         if settings.num_workers and not reuses:
             self._kept = settings if keeps else None
-        while not epochs or (epochs[-1].complete and len(epochs) < min(2, effort.epochs)):
+        while not epochs or (epochs[-1].complete and len(epochs) < min(2, length.epochs)):
             began = world.now
             if reuses:
                 loader.up = [Signal() for _ in range(settings.num_workers)]
@@ -289,9 +281,9 @@ class SimulatedBench:
             elif not epochs or not settings.persistent_workers:
                 yield from loader.launch_server() if not epochs else ()
                 yield from loader.start_workers()
-            start, loader.host_cpu, loader.worker_cpu = world.now - began, 0.0, 0.0
-            arrived, used = yield from self._sample(loader, effort, began)
-            is_last = len(used) < self.load.batches or len(epochs) + 1 == min(2, effort.epochs)
+            start, loader.main_cpu, loader.worker_cpu = world.now - began, 0.0, 0.0
+            arrived, used = yield from self._sample(loader, length, began)
+            is_last = len(used) < self.load.batches or len(epochs) + 1 == min(2, length.epochs)
             if not keeps and (is_last or not settings.persistent_workers):
                 yield from loader.stop_workers()
             wave = max(1, settings.num_workers)
@@ -304,20 +296,20 @@ class SimulatedBench:
         return Trial(
             settings,
             epochs=tuple(epochs),
-            usage=Usage(0, 0, loader.host_cpu, loader.worker_cpu, len(used), used[-1] - start),
+            usage=Usage(0, 0, loader.main_cpu, loader.worker_cpu, len(used), used[-1] - start),
             wall_seconds=world.now,
             blocked_seconds=sum(further) / max(1, len(further)),
-            skipped_step_seconds=effort.skipped_step_seconds,
+            skipped_step_seconds=length.skipped_step_seconds,
             reused_workers=reuses,
             kept_workers=keeps,
         )
 
-    def _sample(self, loader, effort, began):
+    def _sample(self, loader, length, began):
         world, wave, arrivals, used = loader.world, max(1, loader.settings.num_workers), [], []
-        long_enough = effort.most if self.load.straggler else effort.least
+        long_enough = length.most if self.load.straggler else length.least
 
         def sizes():
-            for sent in range(min(self.load.batches, effort.most_batches or math.inf)):
+            for sent in range(min(self.load.batches, length.most_batches or math.inf)):
                 if sent % wave == 0 and len(used) >= 2 * wave and used[-1] - used[wave - 1] > long_enough:
                     return
                 yield BATCH_SIZE
@@ -326,7 +318,7 @@ class SimulatedBench:
             arrivals.append(arrived - began)
             used.append(world.now - began)
 
-        yield from loader.epoch(sizes(), self.load.step - effort.skipped_step_seconds, use)
+        yield from loader.epoch(sizes(), self.load.step - length.skipped_step_seconds, use)
         return arrivals[0], used
 
     def calibrate(self, request, waits):

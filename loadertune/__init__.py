@@ -12,7 +12,7 @@ __all__ = ["LoadertuneError", "Result", "__version__", "tune"]
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, because hosts and their workers import this package too, and their start is being timed.
+    # Lazy, because trial processes and their workers import this package too, and their start is being timed.
     if name in ("Result", "tune"):
         from loadertune import api
 

@@ -6,30 +6,31 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from loadertune import results
 from loadertune.errors import LoadertuneError
-from loadertune.model import result as saved
-from loadertune.model.options import parse_options
-from loadertune.model.snippet import snippet_for
-from loadertune.model.target import Parcel
-from loadertune.report import files, page, words
+from loadertune.model.options import OPTIONS, parse_options
+from loadertune.model.target import PickledObject
+from loadertune.model.workload import Workload
+from loadertune.report import files, page, wording
 from loadertune.report.progress import Progress
 from loadertune.report.terminal import stderr_console
+from loadertune.snippet import snippet_for
 
 
-class Result(saved.Result):
+class Result(results.Result):
     """The fields of a result file. In a notebook it shows as a table and a plot."""
 
     @property
     def kwargs(self) -> dict[str, Any]:
         """The snippet's `loader_kwargs`, remedies included: `DataLoader(dataset, **result.kwargs)`."""
-        snippet = snippet_for(self.recommendation.settings, self.workload)
+        snippet = snippet_for(self.recommendation.settings, Workload.from_saved(self.workload))
         kwargs = _pasted(snippet)
         if "worker_init_fn" in kwargs:  # in a form that spawned workers can unpickle
             kwargs["worker_init_fn"] = functools.partial(_init_worker, snippet)
         return kwargs
 
     def __repr__(self) -> str:
-        return f"<loadertune.Result: {words.printable(words.verdict(self))}>"
+        return f"<loadertune.Result: {wording.printable(wording.verdict(self))}>"
 
     def _repr_html_(self) -> str:
         return page.for_notebook(self)
@@ -78,31 +79,15 @@ def tune(
     Raises LoadertuneError for a wrong call, and when nothing can load the data. After Ctrl-C it returns
     the best so far, with `interrupted` set.
     """
+    given = {name: value for name, value in locals().items() if name in OPTIONS}
     from loadertune.tuning.start import tune_here  # late, so that importing Result needs no Optuna
 
     if study is not None and not isinstance(target, str):
         raise LoadertuneError(
             'A study cannot tell one live object from another. Name the target, as in "my_data:make_dataset".'
         )
-    options = parse_options(
-        _sendable(target),
-        batch_size=batch_size,
-        collate_fn=None if collate_fn is None else _sendable(collate_fn),
-        shuffle=shuffle,
-        epochs=epochs,
-        batches=batches,
-        step_time=step_time,
-        ranks=ranks,
-        budget=budget,
-        max_workers=max_workers,
-        max_memory=max_memory,
-        contexts=contexts,
-        like=like,
-        sampler=sampler,
-        remedies=remedies,
-        out_of_order=out_of_order,
-        study=None if study is None else Path(study),
-    )
+    given["collate_fn"] = None if collate_fn is None else _sendable(collate_fn)
+    options = parse_options(_sendable(target), **given)
     files.check_outputs({"--output": output, "--study": study})
     with Progress(stderr_console() if progress or verbose else None, verbose) as listener:
         result = tune_here(options, listener, listener.echo)
@@ -111,9 +96,9 @@ def tune(
     return Result(**vars(result))
 
 
-def _sendable(thing: object) -> str | Parcel:
+def _sendable(thing: object) -> str | PickledObject:
     if isinstance(thing, str):
         return thing
-    from loadertune.host.parcel import pack  # late: it imports torch
+    from loadertune.execution.trial_process.live_objects import pack  # late: it imports torch
 
     return pack(thing)

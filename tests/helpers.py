@@ -6,15 +6,19 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from loadertune.execution.supervisor.launcher import LocalLauncher
 from loadertune.model.options import Options
-from loadertune.model.target import parse_target
+from loadertune.model.target import Script, parse_target
+from loadertune.model.workload import Workload
 from loadertune.report import files
 from loadertune.report.progress import Progress
-from loadertune.runner.crew import LocalCrew
+from loadertune.results import SavedWorkload
+from loadertune.script.command import SERVER
 from loadertune.search.calibrating import measure_a_sample
 from loadertune.system.processes import is_running
 from loadertune.tuning.setup import set_up
@@ -45,6 +49,15 @@ def tuned(folder, *arguments, **more):
     done = cli(*arguments[:1], "--output", folder / "result.json", *arguments[1:], **more)
     assert done.returncode == 0, done.stderr
     return done, files.load(folder / "result.json")
+
+
+def workload_with(epochs=1, batches=1, **facts):
+    """From the flat names that a result file has."""
+    return Workload.from_saved(SavedWorkload("a:b", epochs, batches, **facts))
+
+
+def changed(workload, **facts):
+    return Workload.from_saved(replace(workload.saved(), **facts))
 
 
 def codes(result):
@@ -106,7 +119,8 @@ class Live:
 
 @contextlib.contextmanager
 def live(target, **options):
-    """A trial runner and its checks, on one real host at a time."""
+    """A trial runner and its checks, on one real trial process at a time."""
     chosen = Options(parse_target(target) if isinstance(target, str) else target, **options)
-    with contextlib.closing(LocalCrew(None)) as crew:
-        yield Live(set_up(chosen, Progress(None), crew, spare_host=False))
+    server = {"server": SERVER} if isinstance(target, Script) else {}
+    with contextlib.closing(LocalLauncher(None, **server)) as launcher:
+        yield Live(set_up(chosen, Progress(None), launcher, spare_process=False))

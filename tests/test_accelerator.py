@@ -6,13 +6,14 @@ import pytest
 import torch
 from helpers import live
 
-from loadertune.host.accelerator import Accelerator
-from loadertune.host.subject import build_subject
-from loadertune.host.timing import KeptWorkers, TrialRun
-from loadertune.model.messages import Build, Effort, Measure
+from loadertune.execution.trial_process.accelerator import Accelerator
+from loadertune.execution.trial_process.building import build_target
+from loadertune.execution.trial_process.loaders import LoaderFactory
+from loadertune.execution.trial_process.timing import KeptWorkers, TrialRun
+from loadertune.model.messages import Build, Measure, TrialLength
 from loadertune.model.options import Options
-from loadertune.model.settings import Settings
 from loadertune.model.target import parse_target
+from loadertune.results import Settings
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -33,11 +34,11 @@ class SlowDevice(Accelerator):
 
 
 def test_every_batch_is_copied_and_awaited_inside_the_clock():
-    subject = build_subject(Build(Options(parse_target("workloads:Tiny(64)")), can_pin=False), 0.0)
-    subject.accelerator = SlowDevice()
-    request = Measure(Settings(), "", Effort(1, 1, 1), None, 2, 0, replay=False, stall_known=False)
-    trial = TrialRun(subject, request, lambda beat: None, KeptWorkers()).run(lambda: Settings().keywords)
-    assert subject.accelerator.calls == ["warm up", *["copy", "synchronize"] * 2]
+    built = build_target(Build(Options(parse_target("workloads:Tiny(64)")), can_pin=False), 0.0)
+    built.accelerator = SlowDevice()
+    request = Measure(Settings(), "", TrialLength(1, 1, 1), None, 2, 0, replay=False, stall_known=False)
+    trial = TrialRun(built, request, lambda heartbeat: None, KeptWorkers()).run(LoaderFactory(built.loader))
+    assert built.accelerator.calls == ["warm up", *["copy", "synchronize"] * 2]
     assert trial.epochs[0].seconds >= 0.04
 
 

@@ -3,30 +3,38 @@
 import ast
 import graphlib
 import re
+import subprocess
+import sys
 
 import pytest
 from helpers import ROOT
 
+from loadertune.remedies import REMEDIES
+
 SOURCE = ROOT / "loadertune"
-EVERYWHERE = {"model", "errors", "version"}
+EVERYWHERE = {"results", "model", "errors", "version"}
 MAY_IMPORT = {
-    "model": set(),
     "system": set(),
-    "diagnose": set(),
-    "report": set(),
-    "search": {"diagnose", "optuna"},
-    "host": {"system", "torch"},
-    "runner": {"system"},
-    "ranks": {"runner", "diagnose", "torch"},
-    "tuning": {"system", "runner", "ranks", "diagnose", "search"},
-    "handoff": {"system", "host", "runner", "report", "torch"},
-    "api": {"host", "tuning", "report"},
-    "cli": {"system", "ranks", "tuning", "handoff", "report"},
+    "remedies": set(),
+    "frameworks": set(),
+    "checks": {"system"},
+    "snippet": {"remedies", "frameworks"},
+    "diagnose": {"remedies", "checks"},
+    "report": {"remedies", "snippet"},
+    "search": {"remedies", "snippet", "diagnose", "optuna"},
+    "execution": {"system", "remedies", "checks", "frameworks", "torch"},
+    "tuning": {"system", "checks", "snippet", "execution", "diagnose", "search"},
+    "script": {"system", "frameworks", "execution", "search", "tuning", "torch"},
+    "handoff": {"system", "remedies", "execution", "report", "torch"},
+    "api": {"snippet", "execution", "tuning", "report"},
+    "cli": {"system", "execution", "tuning", "script", "handoff", "report"},
 }
 
 
 def files_of(package):
-    return [*(SOURCE / package).rglob("*.py"), *SOURCE.glob(f"{package}.py")]
+    """Less the printed code, which is only read."""
+    paths = *(SOURCE / package).rglob("*.py"), *SOURCE.glob(f"{package}.py")
+    return [path for path in paths if not path.name.startswith("printed")]
 
 
 def imports_of(path):
@@ -44,6 +52,24 @@ def test_imports_run_one_way(package):
     assert (ours | heavy) - EVERYWHERE - {package} <= MAY_IMPORT[package]
 
 
+@pytest.mark.parametrize(("package", "allowed"), [("results", set()), ("model", {"results", "errors"})])
+def test_saved_classes_know_nothing_of_the_rest(package, allowed):
+    names = {name for path in files_of(package) for name in imports_of(path)}
+    assert {name.split(".")[1] for name in names if name.startswith("loadertune.")} <= allowed | {package}
+
+
+@pytest.mark.parametrize("name", REMEDIES)
+def test_a_remedy_is_named_only_in_its_own_module(name):
+    paths = [path for path in SOURCE.rglob("*.py") if "handoff" not in path.parts]  # it saves a way's name
+    naming = [path.parent.name for path in paths if f'"{name}"' in path.read_text(encoding="utf-8")]
+    assert naming == [name.replace("-", "_")]
+
+
+def test_help_and_show_need_neither_torch_nor_optuna():
+    code = "import sys, loadertune.cli; print({'torch', 'optuna'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
 def test_the_rules_cover_every_package_and_have_no_cycle():
     present = {path.stem for path in SOURCE.iterdir() if not path.name.startswith(("_", "py.typed"))}
     assert present == set(MAY_IMPORT) | EVERYWHERE
@@ -52,7 +78,7 @@ def test_the_rules_cover_every_package_and_have_no_cycle():
 
 def test_every_finding_is_in_the_manual():
     text = "".join(path.read_text(encoding="utf-8") for path in SOURCE.rglob("*.py"))
-    found = set(re.findall(r'(?:Finding|_problem)\(\s*"([a-z-]+)"', text))
+    found = set(re.findall(r'(?:Finding\(\s*|code = )"([a-z-]+)"', text))
     manual = (ROOT / "docs" / "findings.md").read_text(encoding="utf-8")
     assert len(found) > 20
     assert {code for code in found if f"`{code}`" not in manual} == set()

@@ -6,7 +6,7 @@ import pytest
 from helpers import linux_only, live
 
 from loadertune.diagnose.data import doubt_about
-from loadertune.model.settings import Settings
+from loadertune.results import Settings
 
 pytestmark = linux_only
 
@@ -78,7 +78,7 @@ TABLE = [
 
 
 def surveyed(run):
-    run.checks.survey()
+    run.checks.check_first_start_method()
     if not run.checks.evidence.references:
         run.checks.take_reference()
     return run.findings
@@ -107,9 +107,9 @@ def test_known_answers(target, code, name, left, tmp_path):
     [("hazards:Lambda", "not-picklable", "`transform`"), ("hazards:configured", "samples-differ", "global")],
 )
 def test_what_only_fork_survives(target, code, name):
-    with live(target, contexts=("fork", "forkserver", "spawn"), budget_seconds=120) as run:
-        run.checks.survey()
-        run.checks.survey_pickling()
+    with live(target, contexts=("fork", "forkserver", "spawn"), budget=120) as run:
+        run.checks.check_first_start_method()
+        run.checks.check_pickling()
         run.checks.take_reference()
         (finding,) = run.findings
         assert (finding.code, name in finding.message) == (code, True)
@@ -135,11 +135,11 @@ def test_two_builds_that_differ_are_no_alarm():
         settings = Settings(4, "fork", True, remedies=("by-value",))
         run.checks.verify(settings)
         assert run.findings == []
-        assert len({reference.host for reference in run.checks.evidence.references}) == 2
+        assert len({reference.process for reference in run.checks.evidence.references}) == 2
         assert doubt_about(settings, run.checks.evidence, run.log.workload) is None
 
 
 def test_an_endless_stream_is_unverified_not_passed():
-    with live("hazards:Endless", contexts=("fork",), budget_seconds=20) as run:
+    with live("hazards:Endless", contexts=("fork",), budget=20) as run:
         surveyed(run)
         assert "did not end" in doubt_about(Settings(2, "fork"), run.checks.evidence, run.log.workload)

@@ -3,10 +3,9 @@
 import random
 
 import pytest
+from helpers import workload_with
 
-from loadertune.model.calibration import Calibration, Fetch
-from loadertune.model.settings import Settings
-from loadertune.model.workload import Workload
+from loadertune.results import Calibration, Fetch, Settings
 from loadertune.search import fitting
 from loadertune.search.log import TrialLog
 from loadertune.search.scaling import Point, slowdown_at
@@ -32,7 +31,7 @@ def test_small_batches_tell_what_a_full_one_costs(fixed, each, seed):
 def test_a_first_fetch_is_warm_up_and_a_rare_slow_one_a_pause():
     steady = (*[Fetch(32, 0.01)] * 9, Fetch(32, 1.01))
     calibration = Calibration(Settings(), Fetch(1, 8.0), steady)
-    costs = fitting.costs_of(TrialLog(Workload("a:b", 1, 100), calibrations=[calibration]))
+    costs = fitting.costs_of(TrialLog(workload_with(1, 100), calibrations=[calibration]))
     assert (costs.cold.seconds, costs.warm_up, costs.pause, costs.pause_every) == pytest.approx(
         (0.11, 8, 1, 10), rel=0.01
     )
@@ -48,7 +47,7 @@ def test_a_cache_is_told_from_a_missed_straggler_and_from_a_busy_core():
 @pytest.mark.parametrize(("free", "fit"), [(4 << 30, "fits"), (2 << 30, "too-large")])
 def test_an_epoch_stays_cached_only_if_its_files_fit(free, fit):
     cold = Calibration(Settings(), fetches=tuple(Fetch(n, 0.1, bytes_read=n << 20) for n in SIZES))
-    assert fitting.cache_fit(cold, Workload("a:b", 2, 100), free) == fit
+    assert fitting.cache_fit(cold, workload_with(2, 100), free) == fit
 
 
 def test_throughput_grows_up_to_the_best_that_was_seen():

@@ -6,11 +6,10 @@ import shutil
 import sys
 
 import pytest
-from helpers import ROOT, codes, linux_only, paste_into, run_pasted, run_script, tuned
+from helpers import ROOT, codes, linux_only, paste_into, run_pasted, run_script, tuned, workload_with
 
-from loadertune.model.settings import Settings
-from loadertune.model.snippet import snippet_for
-from loadertune.model.workload import Workload
+from loadertune.results import Settings
+from loadertune.snippet import snippet_for
 
 pytestmark = [pytest.mark.long, linux_only]
 QUICK = "--epochs", 2, "--max-workers", 4, "--contexts", "fork", "--budget", "120s"
@@ -68,7 +67,7 @@ def test_a_frameworks_object_is_a_target(target, batches, note, folder):
 
 @pytest.mark.parametrize("seeds_workers", [True, False])
 def test_a_remedy_leaves_lightnings_worker_seeding_as_it_was(seeds_workers, tmp_path):
-    workload = Workload("data:rows", 1, 1, lightning="lightning.fabric")
+    workload = workload_with(lightning="lightning.fabric")
     body = f"""\
 import lightning, random
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn

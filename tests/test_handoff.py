@@ -13,18 +13,18 @@ import pytest
 import torch
 from helpers import COMMAND, FIXTURES, ROOT, assert_nothing_is_left, cli, environment, linux_only
 
+from loadertune.execution.trial_process.accelerator import Accelerator
 from loadertune.handoff import copies, table
 from loadertune.handoff.model import HANDOFF_SCHEMA, Backlog, Batch, Contender, DeviceCopies, Handoff, Timing
 from loadertune.handoff.payload import Payload, slices_of
 from loadertune.handoff.session import most_in_flight
-from loadertune.host.accelerator import Accelerator
 from loadertune.report import files
 
 RECORDED = FIXTURES / "handoff-1.json"
 
 
 def read(path):
-    return files.read(Handoff, HANDOFF_SCHEMA, path)
+    return files.decoded(Handoff, HANDOFF_SCHEMA, files.read_json(path), path)
 
 
 def payload_of(folder, *sizes):

@@ -4,7 +4,8 @@ import pytest
 from helpers import linux_only
 from torch.utils.data import DataLoader, get_worker_info
 
-from loadertune.host import internals, order
+from loadertune.execution.trial_process import internals
+from loadertune.execution.trial_process.loaders import LoaderFactory
 
 
 class Custom(DataLoader):
@@ -20,12 +21,10 @@ class Custom(DataLoader):
 
 @linux_only
 @pytest.mark.parametrize("end", [internals.shut_down, internals.abandon])
-def test_a_subclass_is_reconfigured_tapped_and_ended(end):
+def test_a_subclass_is_reconfigured_and_ended(end):
     original = Custom(range(8), extra="kept")
-    loader = internals.reconfigured(
-        original, {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": True}
-    )
-    internals.set_index_sampler(loader, order.Tap(internals.index_sampler(loader), lambda: iter([[5, 6]])))
+    keywords = {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": True}
+    loader = LoaderFactory(original, lambda: {"loader_kwargs": keywords}).real(lambda: iter([[5, 6]]))
     batches = iter(loader)
     assert next(batches) == ("kept", [5, 6])
     iterator = internals.live_iterator(loader, batches)
@@ -36,10 +35,10 @@ def test_a_subclass_is_reconfigured_tapped_and_ended(end):
     assert (original.num_workers, len(list(original))) == (0, 4)
 
 
-def test_posing_changes_what_get_worker_info_says():
-    internals.pose_as_one_of(10, "dataset")
+def test_faking_changes_what_get_worker_info_says():
+    internals.fake_worker_info(10, "dataset")
     info = get_worker_info()
-    internals.pose_as_one_of(None)
+    internals.fake_worker_info(None)
     assert (info.id, info.num_workers, info.dataset, get_worker_info()) == (8, 10, "dataset", None)
 
 

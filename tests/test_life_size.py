@@ -11,11 +11,11 @@ import pytest
 import torch
 from helpers import codes, linux_only, live, tuned
 
-from loadertune.diagnose import limits
-from loadertune.host.consumer import consume
-from loadertune.model.settings import Settings
-from loadertune.search import effort
-from loadertune.system import load
+from loadertune.diagnose import memory
+from loadertune.execution.trial_process.consumer import consume
+from loadertune.results import Settings
+from loadertune.search import trial_length
+from loadertune.system import resources
 from loadertune.tuning.answer import recommend
 
 pytestmark = linux_only
@@ -34,14 +34,14 @@ def test_a_slow_batch_is_priced_from_a_few_samples_and_split():
 def test_a_streams_warm_up_and_its_shards_are_found():
     with live("life_size:ShuffledShards(shards=12, buffer=300)", **FORK) as run:
         run.calibrate()
-        assert (run.log.workload.shards, run.runner.forecast.model.costs.warm_up > 1) == (12, True)
+        assert (run.log.workload.dataset.shards, run.runner.forecast.model.costs.warm_up > 1) == (12, True)
 
 
 def test_checked_settings_are_recommended_before_any_trial_and_unchecked_ones_never():
-    with live("life_size:Clips", batch_size=128, step_seconds=0.4, **FORK) as run:
+    with live("life_size:Clips", batch_size=128, step_time=0.4, **FORK) as run:
         run.calibrate()
         assert recommend(run.runner, run.checks.evidence) == Settings()
-        run.checks.survey()
+        run.checks.check_first_start_method()
         run.checks.take_reference()
         chosen = recommend(run.runner, run.checks.evidence)
         assert (26 <= chosen.num_workers <= 52, run.log.trials) == (True, [])
@@ -51,7 +51,7 @@ def test_checked_settings_are_recommended_before_any_trial_and_unchecked_ones_ne
 def test_a_cache_on_disk_is_noticed_and_trials_read_cold(tmp_path):
     with live(f"sized:Files({str(tmp_path)!r})", epochs=3, **FORK) as run:
         run.calibrate()
-        assert run.log.workload.shared_cache == "fits"
+        assert run.log.workload.dataset.shared_cache == "fits"
         for settings in (TWO, Settings()):
             cold, *warm = run.measure(settings, "search").epochs
             assert [epoch.replayed for epoch in (cold, *warm)] == [False, True]
@@ -61,10 +61,10 @@ def test_a_cache_on_disk_is_noticed_and_trials_read_cold(tmp_path):
 def test_a_cache_in_each_process_is_not_taken_for_a_shared_one():
     with live("workloads:Cached", **FORK) as run:
         run.calibrate()
-        assert run.log.workload.shared_cache is None
+        assert run.log.workload.dataset.shared_cache is None
 
 
-def test_no_trial_in_any_host_reads_what_another_has_read(tmp_path):
+def test_no_trial_in_any_process_reads_what_another_has_read(tmp_path):
     with live(f"sized:Logged({str(tmp_path / 'log')!r})", **FORK) as run:
         for settings in (TWO, Settings(), TWO):
             run.measure(settings, "search")
@@ -76,7 +76,10 @@ def test_a_samplers_cost_is_measured_once_and_kept_out_of_trials():
     with live("sized:slow_sampler", epochs=4, **FORK) as run:
         run.measure(Settings(), "search")
         (epoch, *_), workload = run.log.trials[0].epochs, run.log.workload
-        assert (workload.sampler, workload.shuffle_seconds >= 1 > epoch.first_batch) == ("Thinks", True)
+        assert (workload.sampler.name, workload.sampler.start_seconds >= 1 > epoch.first_batch) == (
+            "Thinks",
+            True,
+        )
         assert run.runner.forecast.measured[Settings()].projected_seconds > 4
 
 
@@ -91,14 +94,17 @@ def test_a_samplers_cost_for_each_batch_is_a_floor_that_no_worker_lowers():
 def test_data_sorted_by_length_is_priced_from_all_over_the_epoch():
     with live("sized:SortedByLength", shuffle=False, **FORK) as run:
         run.calibrate()
-        assert (run.log.workload.drifts, run.runner.forecast.model.costs.cold.seconds > 32 * 0.015) == (
+        assert (
+            run.log.workload.dataset.drifts,
+            run.runner.forecast.model.costs.cold.seconds > 32 * 0.015,
+        ) == (
             True,
             True,
         )
 
 
-def test_dear_workers_are_started_once_and_lent_to_smaller_loaders(monkeypatch):
-    monkeypatch.setattr(effort, "DEAR_START", 0.0)
+def test_costly_workers_are_started_once_and_lent_to_smaller_loaders(monkeypatch):
+    monkeypatch.setattr(trial_length, "COSTLY_START", 0.0)
     with live("workloads:Remote(256)", **FORK) as run:
         run.calibrate()
         trials = [run.measure(Settings(n, "fork", True), "search") for n in (4, 1, 4, 5)]
@@ -108,7 +114,7 @@ def test_dear_workers_are_started_once_and_lent_to_smaller_loaders(monkeypatch):
 
 
 def test_a_long_step_is_not_slept_through():
-    with live("workloads:Remote(256)", step_seconds=30, epochs=1, **FORK) as run:
+    with live("workloads:Remote(256)", step_time=30, epochs=1, **FORK) as run:
         run.calibrate()
         assert run.measure(TWO, "search").wall_seconds < 30
         assert run.runner.forecast.measured[TWO].projected_seconds == pytest.approx(240, rel=0.02)
@@ -152,11 +158,11 @@ def test_the_consumer_maps_every_page_of_a_shared_batch():
 def test_python_objects_are_weighed_and_the_printed_packing_keeps_them(target, items):
     with live(target, **FORK) as run:
         workload = run.log.workload
-    assert workload.residence.python_objects > 0.7 * workload.residence.dataset
-    one, eight = (limits.footprint(Settings(n, "fork", True), workload, []).memory for n in (1, 8))
-    assert eight - one > 7 * workload.residence.python_objects
-    finding = limits.copied_objects(Settings(8, "fork", True), workload, [])
-    assert f"`{workload.residence.container}`" in finding.message
+    assert workload.startup.memory.python_objects > 0.7 * workload.startup.memory.dataset
+    one, eight = (memory.footprint(Settings(n, "fork", True), workload, [], "linux").memory for n in (1, 8))
+    assert eight - one > 7 * workload.startup.memory.python_objects
+    finding = memory.copied_objects(Settings(8, "fork", True), workload, [])
+    assert f"`{workload.startup.memory.container}`" in finding.message
     for i, item in enumerate(items):
         names = {"numpy": numpy, "pickle": pickle, "items": items, "i": i}
         exec(finding.fix, names)
@@ -166,9 +172,9 @@ def test_python_objects_are_weighed_and_the_printed_packing_keeps_them(target, i
 def test_other_programs_are_seen_and_our_own_children_are_not(monkeypatch):
     times = iter([[5.0, 5.0], [5.0, 5.0], [5.0, 5.0], [5.0, 5.0]])
     own = iter([0.0, 0.0, 0.0, 100.0])
-    monkeypatch.setattr(load, "_idle_seconds", lambda cores: next(times))
-    monkeypatch.setattr(load.processes, "cpu_seconds_of", lambda pids: next(own))
-    assert (load.busy_cpus(2), load.busy_cpus(2)) == (2, 0)
+    monkeypatch.setattr(resources, "_idle_seconds", lambda cores: next(times))
+    monkeypatch.setattr(resources.processes, "cpu_seconds_of", lambda pids: next(own))
+    assert (resources.busy_cpus(2), resources.busy_cpus(2)) == (2, 0)
 
 
 @pytest.mark.long

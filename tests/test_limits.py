@@ -3,17 +3,16 @@
 from dataclasses import replace
 
 import pytest
+from helpers import workload_with
 
-from loadertune.diagnose import limits
-from loadertune.model.machine import Node
-from loadertune.model.settings import Settings
-from loadertune.model.workload import BatchShape, Residence, Workload
-from loadertune.system.allowance import Allowance
+from loadertune.diagnose import memory
+from loadertune.results import BatchShape, MemoryInUse, Node, Settings
 from loadertune.system.cgroups import Cgroups
+from loadertune.system.resources import Resources
 
 MB, GB = 1 << 20, 1 << 30
 MACHINE = replace(
-    Allowance().machine("fork", None),
+    Resources().machine("fork", None),
     platform="linux",
     memory_free=16 * GB,
     shared_memory_free=8 * GB,
@@ -42,8 +41,8 @@ def test_cgroup_v2_limits_may_sit_on_an_ancestor(tmp_path):
             "sys/fs/cgroup/job/memory.stat": f"anon 1\ninactive_file {50 * MB}\n",
         },
     )
-    assert Allowance(groups, {}).cpus() == (0.5, "the cgroup's CPU quota")
-    assert Allowance(groups, {}).memory() == (100 * MB, 60 * MB, "the cgroup's limit")
+    assert Resources(groups, {}).cpus() == (0.5, "the cgroup's CPU quota")
+    assert Resources(groups, {}).memory() == (100 * MB, 60 * MB, "the cgroup's limit")
 
 
 def test_cgroup_v1_inside_a_container(tmp_path):
@@ -63,15 +62,15 @@ def test_cgroup_v1_inside_a_container(tmp_path):
 
 
 def test_slurm_limits_count_where_no_cgroup_enforces_them(tmp_path):
-    allowance = Allowance(Cgroups(tmp_path), {"SLURM_CPUS_PER_TASK": "1", "SLURM_MEM_PER_CPU": "100"})
-    assert allowance.cpus()[0] == 1
-    assert allowance.memory() == (100 * MB, 100 * MB, "SLURM")
+    resources = Resources(Cgroups(tmp_path), {"SLURM_CPUS_PER_TASK": "1", "SLURM_MEM_PER_CPU": "100"})
+    assert resources.cpus()[0] == 1
+    assert resources.memory() == (100 * MB, 100 * MB, "SLURM")
 
 
 def binding(settings, machine=MACHINE, max_memory=None, **workload):
-    finding = limits.exceeded(
+    finding = memory.exceeded(
         settings,
-        Workload("a:b", 10, 100_000, shuffled=True, **workload),
+        workload_with(10, 100_000, shuffled=True, **workload),
         Node("", (0,), machine),
         max_memory,
         [],
@@ -86,12 +85,12 @@ def test_shared_memory_is_counted_with_full_queues():
 
 
 def test_a_worker_that_makes_many_large_batches_keeps_freed_samples():
-    def memory(batches):
-        workload = Workload("a:b", 1, batches, batch=BatchShape(84 * MB, 84 * MB, 1))
-        return limits.footprint(Settings(2, "fork"), workload, []).memory
+    def peak(batches):
+        workload = workload_with(1, batches, batch=BatchShape(84 * MB, 84 * MB, 1))
+        return memory.footprint(Settings(2, "fork"), workload, [], "linux").memory
 
-    assert 11 * 84 * MB < memory(1000) < 13 * 84 * MB  # six queued, and three in each worker
-    assert memory(2) < 6 * 84 * MB
+    assert 11 * 84 * MB < peak(1000) < 13 * 84 * MB  # six queued, and three in each worker
+    assert peak(2) < 6 * 84 * MB
 
 
 def test_descriptors_are_counted_for_each_tensor_unless_it_goes_by_value():
@@ -103,9 +102,9 @@ def test_descriptors_are_counted_for_each_tensor_unless_it_goes_by_value():
 @pytest.mark.parametrize(
     ("context", "residence", "code"),
     [
-        ("fork", Residence(dataset=4 * GB, python_objects=4 * GB), "memory-limit"),
-        ("fork", Residence(dataset=4 * GB), None),
-        ("spawn", Residence(dataset=4 * GB), "memory-limit"),
+        ("fork", MemoryInUse(dataset=4 * GB, python_objects=4 * GB), "memory-limit"),
+        ("fork", MemoryInUse(dataset=4 * GB), None),
+        ("spawn", MemoryInUse(dataset=4 * GB), "memory-limit"),
     ],
 )
 def test_workers_copy_python_objects_and_spawned_ones_copy_everything(context, residence, code):
@@ -113,6 +112,6 @@ def test_workers_copy_python_objects_and_spawned_ones_copy_everything(context, r
 
 
 def test_max_memory_binds_but_never_rules_out_loading_in_process():
-    residence = Residence(imports=300 * MB)
+    residence = MemoryInUse(imports=300 * MB)
     assert binding(Settings(32, "fork"), max_memory=400 * MB, residence=residence) == "memory-limit"
     assert binding(Settings(), max_memory=1, residence=residence) is None

@@ -5,16 +5,15 @@ from dataclasses import replace
 import hazards
 import pytest
 import torch
-from helpers import FIXTURES, linux_only, live
+from helpers import FIXTURES, linux_only, live, workload_with
 from torch.utils.data import DataLoader, TensorDataset
 
 import loadertune
-from loadertune.host import parcel
-from loadertune.model.remedies import usable
-from loadertune.model.settings import Settings
-from loadertune.model.snippet import snippet_for
-from loadertune.model.workload import Workload
+from loadertune.execution.trial_process import live_objects
+from loadertune.remedies import usable
 from loadertune.report import files
+from loadertune.results import Settings
+from loadertune.snippet import snippet_for
 
 
 @linux_only
@@ -30,7 +29,7 @@ def test_a_loader_in_use_is_copied_and_left_as_it_was():
     )
     assert sum(loader) == 128
     before = dict(vars(loader))
-    with live(parcel.pack(loader), epochs=1) as run:
+    with live(live_objects.pack(loader), epochs=1) as run:
         assert run.log.workload.baseline == Settings(1, "fork", persistent_workers=True)
         assert run.measure(Settings(2, "fork"), "search").epochs[0].batches == 8
     assert (vars(loader) == before, table.is_shared(), sum(loader)) == (True, False, 128)
@@ -53,23 +52,23 @@ class Forgetful:
 def test_a_file_that_only_the_live_object_has_open_rules_out_sharing_it():
     dataset = Forgetful()
     with open(__file__, "rb") as dataset.file:
-        (finding,) = parcel.findings_of(parcel.pack(dataset))
+        (finding,) = live_objects.findings_of(live_objects.pack(dataset))
     assert [finding.rules_out(Settings(n, "fork")) for n in (1, 2)] == [False, True]
 
 
 def test_a_class_from_main_rules_out_workers_that_would_import_it(monkeypatch):
     from_a_cell = type("Rows", (), {"__module__": "__main__"})
     monkeypatch.setattr(sys.modules["__main__"], "Rows", from_a_cell, raising=False)
-    (finding,) = parcel.findings_of(parcel.pack([from_a_cell()]))
+    (finding,) = live_objects.findings_of(live_objects.pack([from_a_cell()]))
     assert [finding.rules_out(Settings(1, c)) for c in ("fork", "forkserver", "spawn")] == [False, True, True]
-    assert not usable("by-value", Settings(1, "spawn"), Workload("Rows", 1, 1, interactive=True), "linux")
+    assert not usable("by-value", Settings(1, "spawn"), workload_with(interactive=True), "linux")
 
 
 def test_a_global_that_a_cell_changed_travels_along(monkeypatch):
     monkeypatch.setattr(hazards, "PALETTE", {"red": 1}, raising=False)
-    packed = parcel.pack(hazards.GlobalRng())
+    packed = live_objects.pack(hazards.GlobalRng())
     hazards.PALETTE = None
-    parcel.unpack(packed)
+    live_objects.unpack(packed)
     assert hazards.PALETTE == {"red": 1}
 
 
@@ -94,11 +93,9 @@ def test_a_notebook_shows_names_as_text():
 
 
 def test_a_trainer_gets_only_what_its_fields_can_say():
-    workload = Workload(
-        "t",
-        1,
-        1,
+    workload = workload_with(
         default_context="fork",
+        framework="transformers",
         trainer_keywords=("num_workers", "persistent_workers", "pin_memory"),
     )
     plain = Settings(4, "fork", persistent_workers=True)

@@ -9,10 +9,10 @@ import pytest
 from helpers import ROOT, cli, linux_only, live
 
 from loadertune import LoadertuneError
-from loadertune.model.settings import Settings
+from loadertune.execution.supervisor.guard import end_family
 from loadertune.report import files
-from loadertune.runner.guard import end_family
-from loadertune.system import allowance, processes
+from loadertune.results import Settings
+from loadertune.system import processes, resources
 from loadertune.system.rules import rules_for
 
 
@@ -45,7 +45,7 @@ def test_windows_cannot_emulate_macos(monkeypatch):
 def test_limits_that_a_platform_lacks_are_unknown(platform, metric, monkeypatch):
     monkeypatch.setattr(sys, "platform", platform)
     monkeypatch.delattr(psutil.Process, "cpu_affinity")
-    machine = allowance.Allowance().machine("spawn", None)
+    machine = resources.Resources().machine("spawn", None)
     assert (machine.memory_metric, machine.shared_memory_free) == (metric, None)
     assert (machine.descriptor_limit is None) == (platform == "win32")
     assert processes.memory_of([psutil.Process().pid]) > 0

@@ -1,17 +1,16 @@
 from dataclasses import replace
 
 import pytest
+from helpers import changed, workload_with
 
-from loadertune.host.window import Window
+from loadertune.execution.trial_process.window import Window
 from loadertune.model.costs import BatchCost, Costs, StartCost
-from loadertune.model.messages import Effort
-from loadertune.model.settings import Settings
-from loadertune.model.trial import Epoch, Trial
-from loadertune.model.workload import Workload
+from loadertune.model.messages import TrialLength
+from loadertune.results import Epoch, Settings, Trial
 from loadertune.search import projection
 from loadertune.search.cost_model import CostModel
 
-WORKLOAD = Workload("a:b", epochs=10, batches=1000, shuffled=True)
+WORKLOAD = workload_with(epochs=10, batches=1000, shuffled=True)
 FOUR = Settings(4, "fork", True)
 
 
@@ -41,12 +40,12 @@ def test_batches_prefetched_during_the_start_do_not_look_free():
 
 def test_a_whole_run_is_not_projected():
     epoch = waves(3, 0.1, complete=True)
-    estimate = project(Trial(FOUR, epochs=(epoch, epoch)), replace(WORKLOAD, epochs=2, batches=12))
+    estimate = project(Trial(FOUR, epochs=(epoch, epoch)), changed(WORKLOAD, epochs=2, batches=12))
     assert (estimate.projected_seconds, estimate.timed_whole) == (pytest.approx(0.6), True)
 
 
 def test_each_worker_fills_its_own_cache():
-    cached = replace(WORKLOAD, cache="cache", epochs=3)
+    cached = changed(WORKLOAD, cache="cache", epochs=3)
     cold, warm = waves(6, 0.1), waves(6, 1e-9, replayed=True)
     alone = project(Trial(Settings(), epochs=(cold, warm)), cached)
     shared_out = project(Trial(FOUR, epochs=(cold, warm)), cached)
@@ -57,26 +56,26 @@ def test_each_worker_fills_its_own_cache():
 def test_a_streams_warm_up_is_paid_each_epoch_even_by_persistent_workers():
     trial = Trial(FOUR, epochs=(waves(6, 0.1, start=8),))
     trial = replace(trial, epochs=(replace(trial.epochs[0], start=0.0),))
-    stream = replace(WORKLOAD, stream=True)
+    stream = changed(WORKLOAD, stream=True)
     assert project(trial, stream, warm_up=8).projected_seconds == pytest.approx(10 * 33)
     assert project(trial, WORKLOAD, warm_up=8).projected_seconds == pytest.approx(8 + 10 * 25)
 
 
 def test_a_samplers_cost_is_counted_once_an_epoch():
     trial = Trial(FOUR, epochs=(waves(6, 0.1),))
-    assert project(trial, replace(WORKLOAD, shuffle_seconds=3)).projected_seconds == pytest.approx(280)
+    assert project(trial, changed(WORKLOAD, shuffle_seconds=3)).projected_seconds == pytest.approx(280)
 
 
 def test_shards_that_do_not_divide_evenly_end_slowly():
     trial = Trial(FOUR, epochs=(waves(6, 0.1),))
-    even, uneven = (project(trial, replace(WORKLOAD, stream=True, shards=n)) for n in (4, 5))
+    even, uneven = (project(trial, changed(WORKLOAD, stream=True, shards=n)) for n in (4, 5))
     assert (even.epoch_seconds, uneven.epoch_seconds) == pytest.approx((25, 40))  # two shards of 20 s
 
 
 def test_reused_workers_are_charged_their_start_and_shutdown():
     spawned = Settings(4, "spawn", True)
     trial = Trial(spawned, epochs=(waves(6, 0.1),), reused_workers=True, kept_workers=True)
-    starts = {("spawn", False): StartCost(serial=8, stall=5)}
+    starts = {("spawn", ()): StartCost(serial=8, stall=5)}
     assert project(trial, WORKLOAD, starts=starts).projected_seconds == pytest.approx(32 + 250 + 20)
     restarting = replace(trial, settings=spawned.but(persistent_workers=False))
     assert project(restarting, WORKLOAD, starts=starts).projected_seconds == pytest.approx(320 + 250 + 200)
@@ -86,20 +85,20 @@ def test_reused_workers_are_charged_their_start_and_shutdown():
 def test_the_part_of_a_step_that_a_trial_skipped_is_counted(settings, wave, batch):
     epoch = waves(6, 0.2 if settings.num_workers else 0.15, wave=wave)
     trial = Trial(settings, epochs=(epoch,), skipped_step_seconds=2.95)
-    assert project(trial, replace(WORKLOAD, step_seconds=3)).batch_seconds == pytest.approx(batch)
+    assert project(trial, changed(WORKLOAD, step_seconds=3)).batch_seconds == pytest.approx(batch)
 
 
 @pytest.mark.parametrize(("fit", "seconds"), [("fits", 25 + 9 * 2.5), ("too-large", 250)])
 @pytest.mark.parametrize("was_cold", [True, False])
 def test_the_first_epoch_is_cold_and_later_ones_warm_only_if_the_data_fits(fit, seconds, was_cold):
     epoch = waves(6, 0.1) if was_cold else waves(6, 0.01, replayed=True)
-    estimate = project(Trial(FOUR, epochs=(epoch,)), replace(WORKLOAD, shared_cache=fit), warm=0.01)
+    estimate = project(Trial(FOUR, epochs=(epoch,)), changed(WORKLOAD, shared_cache=fit), warm=0.01)
     assert estimate.projected_seconds == pytest.approx(seconds, rel=0.01)
     assert estimate.predicted is not was_cold
 
 
 def sampled(gaps, wave=1, hopeless=None):
-    window, now = Window(Effort(1.0, 4.0, 1, hopeless), wave, 10**6), 0.0
+    window, now = Window(TrialLength(1.0, 4.0, 1, hopeless), wave, 10**6), 0.0
     for gap in gaps:
         now += gap
         window.count(now)

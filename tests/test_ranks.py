@@ -19,16 +19,16 @@ from helpers import (
     environment,
     linux_only,
     tuned,
+    workload_with,
 )
 
-from loadertune.diagnose import data, limits, ranks
-from loadertune.model.machine import Node
-from loadertune.model.reading import Pass, Reading, Sample
-from loadertune.model.settings import Settings
-from loadertune.model.trial import Failure, Pace, Trial
-from loadertune.model.workload import BatchShape, Workload
-from loadertune.ranks import merging
+from loadertune.diagnose import data, memory, notes
+from loadertune.execution.ranks import merging
+from loadertune.model.reading import EpochRead, Evidence, Reading, Sample
+from loadertune.model.workload import Workload
 from loadertune.report import files
+from loadertune.results import BatchShape, Epoch, Failure, Node, Settings, Trial
+from loadertune.results.trial import RankTiming
 
 TORCHRUN = [
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
@@ -36,7 +36,7 @@ TORCHRUN = [
 ]
 QUICK = "--contexts", "fork", "--epochs", "20", "--max-workers", "4"
 BOTH, FORK_ONLY = ["2 workers, fork", "1 worker, spawn"], ["2 workers, fork"]
-STREAM = Workload("ranked:stream", 2, 10, batch_size=8, stream=True, ranks=2)
+STREAM = workload_with(2, 10, batch_size=8, stream=True, ranks=2)
 
 
 def two_ranks(*arguments):
@@ -47,7 +47,7 @@ def two_ranks(*arguments):
 
 
 @linux_only
-def test_two_ranks_take_their_own_shares_in_step_and_the_laggard_is_named(tmp_path):
+def test_two_ranks_take_their_own_shares_in_step_and_the_lagging_one_is_named(tmp_path):
     done, result = tuned(tmp_path, "ranked:SlowOnRankOne", "--ranks", 2, "--batch-size", 16, *QUICK)
     assert done.stdout == result.recommendation.snippet
     assert (result.workload.batches, [node.ranks for node in result.nodes]) == (16, [(0, 1)])
@@ -71,13 +71,13 @@ def test_two_ranks_take_their_own_shares_in_step_and_the_laggard_is_named(tmp_pa
     ],
 )
 def test_faults_between_ranks_are_findings(name, found, allowed):
-    seen = two_ranks(f"ranked:{name}", "survey", "2", "survey_pickling", "take_reference")
+    seen = two_ranks(f"ranked:{name}", "check_first_start_method", "2", "check_pickling", "take_reference")
     assert (seen["codes"], seen["allowed"]) == (found, allowed)
 
 
 @linux_only
 @pytest.mark.long
-def test_a_hung_host_on_one_rank_costs_one_trial():
+def test_a_hung_process_on_one_rank_costs_one_trial():
     hung, after = two_ranks("ranked:HangsOnRankOne", "3", "2")["trials"]
     assert ("no batch came" in hung, "(on rank 1)" in hung, after[0] == after[1]) == (True, True, True)
 
@@ -125,7 +125,7 @@ def reading(settings, *by_rank, complete=True):
 
     def of(shares):
         samples = [Sample(worker, {"sample": v}) for worker, share in enumerate(shares) for v in share]
-        return Reading(settings, [Pass(0, samples, complete, 1.0)] * 2)
+        return Reading(settings, [EpochRead(0, samples, complete, 1.0)] * 2)
 
     first, *peers = map(of, by_rank)
     return replace(first, peers=peers)
@@ -156,18 +156,18 @@ def test_ranks_that_differ_only_in_their_noise_are_not_split():
             values = (
                 {"label": index * index % 17, "image": hash((number, epoch, index))} for index in range(400)
             )
-            return Pass(0, [Sample(0, value) for value in values], True, 1.0)
+            return EpochRead(0, [Sample(0, value) for value in values], True, 1.0)
 
         return Reading(Settings(), [seen(0), seen(1)])
 
-    (finding,) = ranks.of_reference(replace(rank(0), peers=[rank(1)]), STREAM)
+    (finding,) = data.findings_of(Evidence([], [replace(rank(0), peers=[rank(1)])]), STREAM)
     assert (finding.code, "agree in `label`" in finding.message) == ("unsplit-between-ranks", True)
 
 
 def test_the_rank_that_failed_speaks_for_those_that_waited_for_it():
     waited, failed = Failure("hang", "no batch came"), Failure("error", "KeyError", "Traceback")
-    merged = merging.answer([waited, Reading(Settings(), failure=failed, moved_handles=["file"])])
-    assert (merged.failure.message, merged.moved_handles) == ("KeyError (on rank 1)", ["file"])
+    merged = merging.answer([waited, Reading(Settings(), failure=failed, records={"check": ["file"]})])
+    assert (merged.failure.message, merged.records) == ("KeyError (on rank 1)", {"check": ["file"]})
 
 
 @linux_only
@@ -183,19 +183,20 @@ def test_an_error_on_one_rank_is_shown_though_the_other_waits_in_a_collective():
 
 def test_a_worker_count_that_unbalances_the_ranks_is_ruled_out():
     def trial(workers, *counts):
-        return Trial(Settings(workers, "fork"), paces=tuple(Pace(count, True, 1, 0) for count in counts))
+        paces = tuple(RankTiming(count, True, 1, 0) for count in counts)
+        return Trial(Settings(workers, "fork"), epochs=(Epoch(0, 0, (), 1, 1, 0, True),), paces=paces)
 
-    (finding,) = ranks.of_trials([trial(0, 9, 9), trial(2, 10, 10), trial(4, 12, 11)], [])
+    (finding,) = data.of_trials([trial(0, 9, 9), trial(2, 10, 10), trial(4, 12, 11)], workload_with(), [])
     assert [finding.rules_out(Settings(n, "fork")) for n in (2, 4)] == [False, True]
-    (finding,) = ranks.of_trials([trial(4, 12, 11), trial(0, 9, 8)], [])
+    (finding,) = data.of_trials([trial(4, 12, 11), trial(0, 9, 8)], workload_with(), [])
     assert finding.bans == ()
 
 
 def test_a_nodes_shared_memory_is_divided_between_its_ranks():
     machine = replace(files.load(FIXTURES / "result-1.json").machine, shared_memory_free=1 << 30)
-    workload = Workload("a:b", 1, 100, batch=BatchShape(50 << 20, 50 << 20, 1), ranks=4)
+    workload = workload_with(1, 100, batch=BatchShape(50 << 20, 50 << 20, 1), ranks=4)
     found = [
-        limits.exceeded(Settings(2, "fork"), workload, Node("gpu7", r, machine), None, [])
+        memory.exceeded(Settings(2, "fork"), workload, Node("gpu7", r, machine), None, [])
         for r in ((0,), (1, 2, 3))
     ]
     assert found[0] is None
@@ -204,7 +205,10 @@ def test_a_nodes_shared_memory_is_divided_between_its_ranks():
 
 def test_a_result_from_two_nodes_still_reads_and_names_the_one_that_lags():
     result = files.load(FIXTURES / "result-1-two-nodes.json")
-    finding = ranks.laggard(
-        list(result.trials), result.recommendation.settings, result.nodes, result.workload
+    finding = notes.lagging_rank(
+        list(result.trials),
+        result.recommendation.settings,
+        result.nodes,
+        Workload.from_saved(result.workload),
     )
     assert ([node.ranks for node in result.nodes], finding.message[:6]) == ([(0,), (1,)], "Node 1")

@@ -10,11 +10,12 @@ import pytest
 from helpers import FIXTURES, cli, linux_only, run_pasted
 from rich.console import Console
 
-from loadertune.model.finding import Ban, Finding
-from loadertune.model.settings import Settings
+from loadertune.model.privacy import arguments_hash, public_name
+from loadertune.model.target import parse_target
 from loadertune.report import files, page, terminal
 from loadertune.report.comparison import compare
 from loadertune.report.markdown import markdown_of
+from loadertune.results import Ban, Finding, Settings
 
 LINUX, MAC = (files.load(FIXTURES / name) for name in ("result-1.json", "result-1-like-macos.json"))
 NASTY = "<img src=x onerror=alert(1)>[red]|$x^$\x1b[2J"
@@ -82,7 +83,17 @@ def test_two_machines_of_one_platform_get_settings_that_neither_rules_out(monkey
 
 def test_it_warns_when_workloads_differ():
     (warning,) = compared(a=LINUX, b=replace(LINUX, workload=replace(LINUX.workload, batch_size=8))).warnings
-    assert "batch size (32 against 8)" in warning
+    assert "--batch-size (32 against 8)" in warning
+
+
+def test_it_warns_when_only_a_hidden_argument_differs():
+    def of(split):
+        target = parse_target(f"data:Photos({split!r})")
+        workload = replace(LINUX.workload, target=public_name(target), arguments_hash=arguments_hash(target))
+        return replace(LINUX, workload=workload)
+
+    assert compared(a=of("train"), b=of("train")).warnings == []
+    assert "arguments" in compared(a=of("train"), b=of("val")).warnings[0]
 
 
 def nasty():

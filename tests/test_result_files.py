@@ -1,5 +1,6 @@
 """Result files travel between machines and people."""
 
+import dataclasses
 import json
 import shutil
 
@@ -7,8 +8,10 @@ import pytest
 from helpers import FIXTURES
 
 from loadertune import LoadertuneError
-from loadertune.model.codec import encode
+from loadertune.model.workload import Workload
 from loadertune.report import files
+from loadertune.results import SavedWorkload
+from loadertune.results.codec import encode
 from loadertune.search.study import open_study
 
 SAVED = FIXTURES / "result-1.json"
@@ -57,25 +60,26 @@ def test_encodings_and_line_ends_read_the_same(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        ("", "is empty"),
-        (TEXT[:1500], "is truncated"),
-        (TEXT.encode("utf-16")[:3001], "is truncated"),
-        (TEXT.replace(":", "=", 1), "damaged at line 2"),
-        ("name,age\n", "not JSON"),
-        (b"\x80\x04pickle", "not JSON"),
-        ("[" * 100_000, "not JSON"),
+        ("", "line 1"),
+        (TEXT[:1500], "Copy it again"),
+        (TEXT.encode("utf-16")[:3001], "Copy it again"),
+        (TEXT.replace(":", "=", 1), "line 2"),
+        ("name,age\n", "not a loadertune result"),
+        (b"\x80\x04pickle", "not a loadertune result"),
+        ("[" * 100_000, "not a loadertune result"),
         ('{"name": "package"}', "not a loadertune result"),
-        ('{"schema": 1}', "version is missing"),
+        ('{"schema": 1}', "missing required field `version`"),
         ('{"schema": 2}', "newer loadertune"),
-        (b" " * (files.LARGEST_FILE + 1), "too large"),
+        (b" " * (files.LARGEST_FILE + 1), "over 32 MB"),
         (edited(lambda d: d["recommendation"]["settings"].update(num_workers="evil()")), "num_workers"),
         (edited(lambda d: d["recommendation"]["settings"].update(remedies=["evil()"])), "remedies"),
         (edited(lambda d: d["workload"].update(worker_init="os:x\nevil()")), "worker_init"),
-        (edited(lambda d: d["estimates"][0].update(projected_seconds=float("nan"))), "projected_seconds"),
+        (edited(lambda d: d["estimates"][0].update(projected_seconds=float("nan"))), "NaN"),
+        (edited(lambda d: d["recommendation"]["settings"].update(remedies=["unknown"])), "unknown"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
-def test_a_bad_file_gets_a_message_that_says_which_kind(content, said, tmp_path):
+def test_a_bad_file_gets_a_message_that_says_why(content, said, tmp_path):
     with pytest.raises(LoadertuneError, match=said):
         loaded(tmp_path, content)
 
@@ -94,3 +98,38 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
     with pytest.raises(LoadertuneError, match="No space left"):
         files.save(files.load(SAVED), tmp_path / "r.json")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("r.json", "old")]
+
+
+def test_a_negative_measurement_is_read(tmp_path):
+    result = loaded(tmp_path, edited(lambda d: d["trials"][0].update(setup_seconds=-1e-6)))
+    assert result.trials[0].setup_seconds == -1e-6
+
+
+def test_a_released_trainers_result_still_prints_its_fields(tmp_path):
+    text = edited(lambda d: d["workload"].update(trainer_keywords=["num_workers", "pin_memory"]))
+    choice = loaded(tmp_path, text).recommendation
+    assert set(choice.kwargs) == {"dataloader_num_workers", "dataloader_pin_memory"}
+    assert "TrainingArguments" in choice.snippet
+
+
+def test_every_saved_fact_about_the_workload_has_one_place_inside():
+    names = [field.name for field in dataclasses.fields(SavedWorkload)]
+    marked = {name: number for number, name in enumerate(names, 1)} | {"worker_init": "a:b"}
+    assert Workload.from_saved(SavedWorkload(**marked)).saved() == SavedWorkload(**marked)
+    assert Workload("a:b", 1, 1).saved() == SavedWorkload("a:b", 1, 1)
+
+
+def test_the_released_methods_and_properties_still_work():
+    result = files.load(FIXTURES / "result-1-two-nodes.json")
+    workload, chosen, trial = result.workload, result.recommendation.settings, result.trials[0]
+    assert (workload.baseline, workload.training_seconds) == (result.baseline.settings, pytest.approx(1.92))
+    assert (workload.can_express(chosen), workload.batches_in(workload.batch_size + 1)) == (True, 2)
+    assert (result.machine.rules_of, trial.ok, chosen.keywords) == (
+        "linux",
+        True,
+        result.recommendation.kwargs,
+    )
+    assert (
+        chosen.adding("by-value").without("by-value") == chosen.but() == result.estimate_of(chosen).settings
+    )
+    assert 0 <= trial.paces[0].waiting_share < 1 and trial.paces[0].loading_seconds(0) > 0

@@ -10,14 +10,14 @@ import pytest
 import torch
 from helpers import ROOT, cli, codes, linux_only, live, paste_into, run_script, tuned
 
-from loadertune import LoadertuneError
-from loadertune.host.script import source, steps
-from loadertune.host.step import Step
-from loadertune.model.settings import Settings
+from loadertune import LoadertuneError, frameworks
+from loadertune.execution.supervisor.launcher import LocalLauncher
+from loadertune.execution.trial_process.step import SimulatedStep
 from loadertune.model.target import Script
 from loadertune.report.progress import Progress
-from loadertune.runner.crew import LocalCrew
-from loadertune.tuning.script import scout
+from loadertune.results import Settings
+from loadertune.script import source, steps
+from loadertune.script.command import SERVER, find_loader
 
 HEAD = """\
 import atexit, os, pathlib, shutil, subprocess, sys, time, torch
@@ -52,9 +52,9 @@ def plain(folder):
     return folder / shutil.copy(ROOT / "tests" / "scripts" / "plain.py", "train.py")
 
 
-def scouted(name="train.py", **fields):
-    with contextlib.closing(LocalCrew(None)) as crew:
-        return scout(Script(name, began=time.time(), **fields), Progress(None), crew)
+def first_run(name="train.py", **fields):
+    with contextlib.closing(LocalLauncher(None, server=SERVER)) as launcher:
+        return find_loader(Script(name, began=time.time(), **fields), Progress(None), launcher)
 
 
 @linux_only
@@ -84,7 +84,7 @@ def test_a_script_is_tuned_unharmed_and_the_answer_pastes(plain, folder):
 
 @linux_only
 def test_with_a_step_time_no_step_runs_and_the_loader_is_guessed(plain, folder):
-    training = scouted(arguments=("--epochs", "1"), measures_step=False)
+    training = first_run(arguments=("--epochs", "1"), measures_step=False)
     assert (training.number, (folder / "events.log").read_text()) == (2, "set-up\n")
     assert "1 at train.py:" in training.findings[0].message
 
@@ -92,7 +92,7 @@ def test_with_a_step_time_no_step_runs_and_the_loader_is_guessed(plain, folder):
 @linux_only
 def test_another_loader_can_be_chosen(plain):
     line = next(n for n, text in enumerate(plain.read_text().splitlines(), 1) if "validation = " in text)
-    assert scouted(arguments=("--epochs", "1"), loader=f"train.py:{line}").number == 1
+    assert first_run(arguments=("--epochs", "1"), loader=f"train.py:{line}").number == 1
 
 
 @linux_only
@@ -101,7 +101,7 @@ def test_a_loader_that_does_not_exist_is_refused_with_those_that_do(plain):
     with pytest.raises(
         LoadertuneError, match=r"no --loader 7. Its loaders are 1 at train.py:\d+ \(Slow\) and 2"
     ):
-        scouted(arguments=("--epochs", "1"), loader="7")
+        first_run(arguments=("--epochs", "1"), loader="7")
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_a_loader_that_does_not_exist_is_refused_with_those_that_do(plain):
 )
 def test_spawning_is_ruled_out_where_importing_the_script_does_harm(body, harm, folder):
     (folder / "train.py").write_text(HEAD + body)
-    (finding,) = scouted().findings
+    (finding,) = first_run().findings
     assert (finding.code, harm in finding.message) == ("no-main-guard", True)
     assert [finding.rules_out(Settings(1, c)) for c in ("fork", "forkserver", "spawn")] == [False, True, True]
 
@@ -134,7 +134,7 @@ def test_a_module_runs_as_python_would_and_spawned_workers_import_it(folder):
     """
     (folder / "package" / "train.py").write_text(HEAD + textwrap.dedent(body))
     fields = {"is_module": True, "arguments": ("--budget", "x")}
-    training = scouted("package.train", **fields)
+    training = first_run("package.train", **fields)
     with live(Script("package.train", training=training, **fields), epochs=1) as run:
         assert (training.findings, run.log.workload.batches) == ((), 6)
         assert run.measure(Settings(1, "spawn"), "search").ok
@@ -154,7 +154,7 @@ def test_every_way_of_overwriting_a_file_is_diverted_or_stopped(folder):
         train()
     """
     (folder / "train.py").write_text(HEAD + textwrap.dedent(body))
-    assert (scouted().step_batches, (folder / "draft").exists()) == (1, True)
+    assert (first_run().step.batches, (folder / "draft").exists()) == (1, True)
 
 
 def long(*values):
@@ -187,7 +187,7 @@ def long(*values):
 def test_a_script_that_cannot_be_followed_is_stopped_with_a_reason(body, words, folder):
     (folder / "train.py").write_text(HEAD + GUARD + body)
     with pytest.raises(LoadertuneError, match=words):
-        scouted()
+        first_run()
 
 
 def test_the_deadline_stops_a_script_without_running_its_finally(folder):
@@ -243,7 +243,7 @@ def step(batch):
 )
 def test_unusual_loops_are_left_early_with_the_right_loader(loop, number, most_steps, folder):
     (folder / "train.py").write_text(f"{HEAD}{LOOPS}{loop}\nopen('finished', 'w')")
-    assert (scouted().number, len((folder / "steps").read_text()) <= most_steps) == (number, True)
+    assert (first_run().number, len((folder / "steps").read_text()) <= most_steps) == (number, True)
 
 
 @linux_only
@@ -285,16 +285,16 @@ def test_whole_optimizer_cycles_are_averaged_after_a_warm_up():
 def test_a_step_on_one_thread_works_for_its_share_of_the_time_and_sleeps_the_rest(monkeypatch):
     slept = []
     monkeypatch.setattr(time, "sleep", slept.append)
-    idle, half = Step(0.08, 0.0), Step(0.08, 0.5)
+    idle, half = SimulatedStep(0.08, 0.0), SimulatedStep(0.08, 0.5)
     idle.take(), half.take()
     assert (slept, idle.cpu_seconds, half.cpu_seconds > 0.03) == ([0.08, 0.04], 0, True)
 
 
 def test_a_step_on_several_threads_is_a_fixed_number_of_parallel_operations(monkeypatch):
     threads, usual = [], torch.get_num_threads()
-    assert (Step.products_for(0.05, 1.0), Step.products_for(0.05, 3.0) >= 1) == (0, True)
+    assert (SimulatedStep.products_for(0.05, 1.0), SimulatedStep.products_for(0.05, 3.0) >= 1) == (0, True)
     monkeypatch.setattr(torch, "mm", lambda *_, out: threads.append(torch.get_num_threads()))
-    with contextlib.closing(Step(0.05, 3.0, products=5)) as step:
+    with contextlib.closing(SimulatedStep(0.05, 3.0, products=5)) as step:
         step.take()
     assert (threads, torch.get_num_threads()) == ([3] * 5, usual)
 
@@ -321,5 +321,7 @@ def test_a_step_on_several_threads_is_a_fixed_number_of_parallel_operations(monk
 )
 def test_the_call_and_its_arguments_are_named(code, for_trainer, expected, tmp_path):
     (tmp_path / "a.py").write_text(code)
-    site = source.site_of([(str(tmp_path / "a.py"), 1)], for_trainer, str(tmp_path))
+    site = source.site_of(
+        [(str(tmp_path / "a.py"), 1)], frameworks.named("transformers" * for_trainer), str(tmp_path)
+    )
     assert (site.place, site.call, *site.arguments) == (f"a.py:{expected[0]}", *expected[1:])

@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 import pytest
+from helpers import changed
 from replay import answer, runner_on, searched
 from samplers import best_seconds, coverage, true_seconds
 from simulation import LOADS, Load, SimulatedBench
 
-from loadertune.model.finding import Ban, Finding
-from loadertune.model.settings import Settings
-from loadertune.model.trial import Failure, Trial
+from loadertune.results import Ban, Failure, Finding, Settings, Trial
 from loadertune.search import race
 from loadertune.search.budget import Budget
 from loadertune.search.gain import gain_of, wins
@@ -19,7 +18,7 @@ SLOW_IMPORTS = Load(cpu=0.004, read=0.26, step=0.04, batches=4000, imports=8, la
 
 def on(load, cores, bans=(), own=None, seed=0, noise=0.02, epochs=3, **more):
     bench = SimulatedBench(LOADS.get(load, load), cores, seed, noise, epochs)
-    bench.workload = replace(bench.workload, own_settings=own)
+    bench.workload = changed(bench.workload, own_settings=own)
     return runner_on(bench, known=(Finding("error", "", bans=tuple(bans)),), **more)
 
 
@@ -142,7 +141,7 @@ def test_out_of_order_is_searched_only_on_request(asked):
 
 def test_a_users_in_order_false_stays_in_the_answer():
     runner = on("decode", 4)
-    runner.log.workload = replace(runner.log.workload, own_out_of_order=True)
+    runner.log.workload = changed(runner.log.workload, own_out_of_order=True)
     assert searched(runner).keywords["in_order"] is False
 
 

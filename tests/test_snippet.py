@@ -3,17 +3,14 @@ import warnings
 
 import pytest
 import torch
-from helpers import linux_only, run_pasted
+from helpers import linux_only, run_pasted, workload_with
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
-from loadertune.host.threads import thread_controls
-from loadertune.model.remedies import usable
-from loadertune.model.settings import CONTEXTS, Settings
-from loadertune.model.snippet import snippet_for
-from loadertune.model.workload import Workload
+from loadertune.results import CONTEXTS, Settings
+from loadertune.snippet import snippet_for
 
-PLAIN = Workload("a:b", 1, 1)
+PLAIN = workload_with()
 
 
 @linux_only
@@ -30,7 +27,7 @@ PLAIN = Workload("a:b", 1, 1)
 )
 def test_torch_accepts_every_snippet(chosen):
     pasted = {}
-    exec(snippet_for(chosen, Workload("a:b", 1, 1, own_timeout=True)), pasted)
+    exec(snippet_for(chosen, workload_with(own_timeout=True)), pasted)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         loader = torch.utils.data.DataLoader([1], **{"timeout": 5, **pasted["loader_kwargs"]})
@@ -44,26 +41,18 @@ def test_the_comment_asks_for_a_main_guard_only_where_one_is_needed():
 
 
 def test_the_comment_names_the_worker_options_that_must_go():
-    theirs = Workload("a:b", 1, 1, own_settings=Settings(8, "fork", True))
+    theirs = workload_with(own_settings=Settings(8, "fork", True))
     assert all(name in snippet_for(Settings(), theirs) for name in ("persistent_workers", "prefetch_factor"))
-
-
-def test_unsafe_combinations_are_left_out():
-    assert usable("by-value", Settings(2, "fork"), PLAIN, "linux")
-    assert not usable("by-value", Settings(2, "forkserver"), PLAIN, "linux")
-    assert not usable("by-value", Settings(2, "fork", pin_memory=True), PLAIN, "linux")
-    assert not usable("by-value", Settings(2, "fork"), Workload("a:b", 1, 1, has_worker_init=True), "linux")
-    assert not usable("preload", Settings(2, "forkserver"), PLAIN, "darwin")
 
 
 def test_a_name_cannot_carry_code_into_the_snippet():
     with pytest.raises(ValueError, match="module:name"):
-        Workload("a:b", 1, 1, worker_init="os:system; evil()")
+        workload_with(worker_init="os:system; evil()")
 
 
 @linux_only
 def test_remedies_compose_run_under_spawn_and_call_the_users_function(tmp_path):
-    workload = Workload("a:b", 1, 1, worker_init="hazards:reseed", thread_controls=thread_controls())
+    workload = workload_with(worker_init="hazards:reseed")
     snippet = snippet_for(
         Settings(2, "spawn", remedies=("by-value", "one-thread", "private-descriptors")), workload
     )
@@ -72,17 +61,3 @@ def test_remedies_compose_run_under_spawn_and_call_the_users_function(tmp_path):
     body = "import hazards\nloader = torch.utils.data.DataLoader(hazards.OwnRng(), 32, **loader_kwargs)\n"
     body += "print(len({x for _, batch in loader for x in batch.tolist()}))"
     assert run_pasted(snippet, body, tmp_path) == "512"
-
-
-@linux_only
-def test_sending_by_value_keeps_type_strides_and_aliasing(tmp_path):
-    body = """\
-base = torch.arange(12.0).reshape(3, 4)
-sent = [base, base.t(), base[1], base.bfloat16(), base > 3, torch.empty(0), torch.ones(50_000)]
-sent.append(base.to_sparse())
-(got,) = torch.utils.data.DataLoader([sent], batch_size=None, **loader_kwargs)
-assert all(a.dtype == b.dtype and a.to_dense().equal(b.to_dense()) for a, b in zip(sent, got))
-got[0][1, 0] = -1
-print(got[1].stride(), got[2][0].item(), got[0].is_shared(), got[6].is_shared())"""
-    snippet = snippet_for(Settings(1, "fork", remedies=("by-value",)), PLAIN)
-    assert run_pasted(snippet, body, tmp_path) == "(1, 4) -1.0 False True"

@@ -1,23 +1,23 @@
 """--study: what it holds, and the files that it refuses."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import optuna
 import pytest
-from helpers import FIXTURES
+from helpers import FIXTURES, changed, workload_with
 from replay import MACHINE
 
 from loadertune import LoadertuneError
 from loadertune.model.options import Options
-from loadertune.model.settings import Settings
-from loadertune.model.target import Script
-from loadertune.model.trial import Epoch, Failure, Trial
-from loadertune.model.workload import Workload
+from loadertune.model.privacy import arguments_hash
+from loadertune.model.target import Script, parse_target
+from loadertune.results import Epoch, Failure, Settings, Trial
+from loadertune.results.workload import ARGUMENTS
 from loadertune.search.study import check_is_study, identity, open_study
 
 
@@ -84,7 +84,7 @@ def test_a_read_only_study_is_refused_in_words(tmp_path, monkeypatch):
 
 
 def test_a_study_of_another_loader_is_refused_but_a_step_measured_anew_is_not(tmp_path):
-    workload = Workload("train.py", 1, 1, step_seconds=0.1, step_batches=8)
+    workload = workload_with(step_seconds=0.1, step_batches=8)
 
     def opened(loader, workload):
         options = Options(Script("train.py", loader=loader))
@@ -92,6 +92,16 @@ def test_a_study_of_another_loader_is_refused_but_a_step_measured_anew_is_not(tm
             pass
 
     opened("1", workload)
-    opened("1", replace(workload, step_seconds=0.11))
+    opened("1", changed(workload, step_seconds=0.11))
     with pytest.raises(LoadertuneError, match="--loader: 1 there, 2 here"):
         opened("2", workload)
+
+
+def test_a_released_studys_longer_hash_of_the_arguments_still_matches(tmp_path):
+    target = parse_target("data:Photos('train')")
+    ours = identity(Options(target), workload_with(arguments_hash=arguments_hash(target)), MACHINE)
+    released = hashlib.pbkdf2_hmac("sha256", str(target).encode(), b"study", 100_000).hex()[:8]
+    with open_study(tmp_path / "study.db", {}) as study:
+        study.optuna.set_user_attr("identity", ours | {ARGUMENTS: released})
+    with open_study(tmp_path / "study.db", ours) as study:
+        assert study.optuna.user_attrs["identity"] == ours

@@ -1,18 +1,19 @@
 """Every TARGET form, and the message for each way to get one wrong."""
 
+import inspect
 import sys
 
 import pytest
 from torch.utils.data import DataLoader
 
 from loadertune import LoadertuneError, tune
-from loadertune.host.subject import build_subject
+from loadertune.execution.trial_process.building import build_target
 from loadertune.model.messages import Build
-from loadertune.model.options import Options
-from loadertune.model.privacy import public_name, scrub, secrets_of
-from loadertune.model.settings import Settings
+from loadertune.model.options import OPTIONS, Options, parse_options
+from loadertune.model.privacy import public_name, scrub, scrubbed_finding, secrets_of
 from loadertune.model.target import parse_target
 from loadertune.model.units import parse_duration, parse_size
+from loadertune.results import Failure, Finding, Settings
 
 MODULE = """\
 from torch.utils.data import DataLoader
@@ -61,7 +62,7 @@ def project(tmp_path, monkeypatch):
 
 
 def built(target, **options):
-    return build_subject(Build(Options(parse_target(target), **options), can_pin=False), 0.0)
+    return build_target(Build(Options(parse_target(target), **options), can_pin=False), 0.0)
 
 
 @pytest.mark.parametrize(
@@ -78,13 +79,13 @@ def built(target, **options):
     ],
 )
 def test_forms(target, samples):
-    assert built(target).workload.samples == samples
+    assert built(target).workload.dataset.samples == samples
 
 
 def test_a_loader_keeps_its_own_settings_as_the_baseline():
-    subject = built("my_data:loader")
-    assert isinstance(subject.loader, DataLoader)
-    assert (subject.workload.batches, subject.workload.baseline) == (
+    own = built("my_data:loader")
+    assert isinstance(own.loader, DataLoader)
+    assert (own.workload.batches, own.workload.baseline) == (
         10,
         Settings(1, "spawn", prefetch_factor=4),
     )
@@ -120,7 +121,7 @@ def test_mistakes_name_the_cause_and_the_fix(target, said):
     assert said in str(raised.value)
     assert raised.value.exit_code == 2
     assert "importlib" not in str(raised.value)
-    assert "host" not in str(raised.value)
+    assert "trial_process" not in str(raised.value)
 
 
 def test_a_loader_refuses_options_that_it_would_ignore():
@@ -160,3 +161,19 @@ def test_credentials_stay_out_of_names_and_messages():
     secrets = secrets_of([target], {"AWS_SECRET_ACCESS_KEY": "abcdefgh", "HOME": "/home/me"})
     message = "12345678 abcdefgh /home/me https://u:p@h/f?sig=zz"
     assert scrub(message, secrets) == "... ... /home/me https://...@h/f?..."
+
+
+def test_a_fix_keeps_a_word_that_is_also_an_argument():
+    secrets = secrets_of([parse_target("d:Corpus('dataset', 'hunter22')")], {})
+    ours = Finding("repeated-randomness", "The dataset's `files['hunter22']`", fix="info.dataset.rng.seed(1)")
+    failure = Failure("error", "KeyError: hunter22", "File x\nKeyError: hunter22")
+    theirs = Finding("error", "The dataset failed: KeyError: hunter22.", fix=failure.traceback)
+    ours, theirs = (scrubbed_finding(finding, [failure], secrets) for finding in (ours, theirs))
+    assert (ours.message, ours.fix) == ("The dataset's `files['...']`", "info.dataset.rng.seed(1)")
+    assert (theirs.message, theirs.fix) == ("The dataset failed: KeyError: ....", "File x\nKeyError: ...")
+
+
+def test_tune_takes_every_option_with_the_same_default():
+    parameters = inspect.signature(tune).parameters
+    defaults = {name: parameters[name].default for name in OPTIONS}
+    assert parse_options("a:b", **defaults) == Options(parse_target("a:b"))

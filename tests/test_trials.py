@@ -1,9 +1,9 @@
-"""Real trials in real hosts: what they record, and what a fault costs."""
+"""Real trials in real trial processes: what they record, and what a fault costs."""
 
 import pytest
 from helpers import linux_only, live
 
-from loadertune.model.settings import Settings
+from loadertune.results import Settings
 
 pytestmark = linux_only
 TWO, THREE = Settings(2, "fork"), Settings(3, "fork")
@@ -22,7 +22,7 @@ def test_a_trial_times_its_parts_apart_and_reads_its_usage():
 
 @pytest.mark.parametrize(("target", "options"), [("disguised:Huge(10**9)", {}), ("hazards:Endless", {})])
 def test_a_long_epoch_is_sampled_in_whole_waves(target, options):
-    with live(target, budget_seconds=20, **options) as run:
+    with live(target, budget=20, **options) as run:
         first = run.measure(THREE, "search").epochs[0]
         assert (first.complete, first.batches % 3) == (False, 0)
 

@@ -41,12 +41,11 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+
+
 @app.callback()
-def loadertune(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
+def loadertune(version: Annotated[bool, _VERSION] = False) -> None:
     """Find the fastest PyTorch DataLoader settings that still deliver your data.
 
     Start with `loadertune my_module:MyDataset` or `loadertune run train.py`.

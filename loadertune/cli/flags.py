@@ -1,57 +1,59 @@
 """The options that several commands share."""
 
+import functools
+from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
-from loadertune.errors import LoadertuneError
+from loadertune.model.options import OPTIONS, flag_of
 from loadertune.report import files, page
 
 INTERRUPTED = 130
-RUN, LIMITS, SEARCH, OUTPUT = "Your run", "Limits", "Search", "Output"
+OUTPUT = "Output"
+Command = Callable[..., None]
 
 
-def option(name: str, text: str, panel: str, metavar: str = " ") -> Any:
-    """The blank default keeps "<bool>" out of a flag's help."""
-    return typer.Option(name, help=text, rich_help_panel=panel, metavar=metavar, show_default=False)
+def option(name: str, text: str, panel: str, metavar: str = "") -> Any:
+    """A blank keeps "<bool>" out of a switch's help."""
+    return typer.Option(name, help=text, rich_help_panel=panel, metavar=metavar or " ", show_default=False)
 
 
 def argument(metavar: str, text: str) -> Any:
     return typer.Argument(metavar=metavar, help=text, show_default=False)
 
 
-BatchSize = Annotated[str | None, option("--batch-size", "32 unless given; never tuned.", RUN, "N|none")]
-CollateFn = Annotated[str | None, option("--collate-fn", "Your collate function.", RUN, "MODULE:NAME")]
-Epochs = Annotated[int, option("--epochs", "The run to optimise for; 10 unless given.", RUN, "N")]
-Batches = Annotated[int | None, option("--batches", "Batches in an epoch, if not all.", RUN, "N")]
-Budget = Annotated[
-    str,
-    option("--budget", "The most time to spend. auto is 60s, or more for a long run.", LIMITS, "TIME|auto"),
-]
-MaxWorkers = Annotated[int | None, option("--max-workers", "The most workers to try.", LIMITS, "N")]
-MaxMemory = Annotated[
-    str | None, option("--max-memory", "For all loading on a machine, such as 8GB.", LIMITS, "SIZE")
-]
-Contexts = Annotated[str | None, option("--contexts", "Any of fork,forkserver,spawn.", LIMITS, "A,B")]
-Like = Annotated[str | None, option("--like", "Search under macos or windows rules.", SEARCH, "OS")]
-Sampler = Annotated[str, option("--sampler", "structured (the default), tpe or grid.", SEARCH, "NAME")]
-NoRemedies = Annotated[bool, option("--no-remedies", "Keywords only, no set-up lines.", SEARCH)]
-OutOfOrder = Annotated[bool, option("--out-of-order", "Also try in_order=False.", SEARCH)]
-Study = Annotated[Path | None, option("--study", "Keep trials here, and resume from them.", SEARCH, "FILE")]
 Output = Annotated[Path | None, option("--output", "Save the result as JSON.", OUTPUT, "FILE")]
 Html = Annotated[Path | None, option("--html", "Draw it on one self-contained page.", OUTPUT, "FILE")]
 Verbose = Annotated[bool, option("--verbose", "Show what your code prints.", OUTPUT)]
 
 
-def parse_batch_size(text: str | None) -> int | Literal["default"] | None:
-    if text is None:
-        return "default"
-    if text.lower() == "none":
-        return None
-    if not text.isdecimal():
-        raise LoadertuneError(f"--batch-size needs a whole number from 1 up or none, not {text!r}.")
-    return int(text)
+def taking_options(names: Iterable[str], **other_help: str) -> Callable[[Command], Command]:
+    """Turns a command's `given` parameter into a flag for each of these OPTIONS. It gets those given."""
+
+    def parameter(name: str) -> Parameter:
+        about = OPTIONS[name].metadata
+        kind = {"": bool, "N": int | None}.get(about["metavar"], str | None)
+        flag = option(flag_of(name), other_help.get(name, about["help"]), about["panel"], about["metavar"])
+        default = False if kind is bool else None
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag])
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_flags(**arguments: Any) -> None:
+            values = {flag.name: arguments.pop(flag.name) for flag in flags}
+            given = {name: value for name, value in values.items() if not (value is None or value is False)}
+            switched = {name: not OPTIONS[name].default for name, value in given.items() if value is True}
+            command(given=given | switched, **arguments)
+
+        flags, own = list(map(parameter, names)), signature(command).parameters.values()
+        parameters = [new for old in own for new in (flags if old.name == "given" else [old])]
+        vars(with_flags)["__signature__"] = Signature(parameters)
+        return with_flags
+
+    return decorate
 
 
 def check_outputs(outputs: dict[str, Path | None], *inputs: Path) -> None:

@@ -8,25 +8,25 @@ from loadertune.cli import flags
 from loadertune.errors import LoadertuneError
 from loadertune.handoff.model import HANDOFF_SCHEMA, Handoff
 from loadertune.handoff.table import text_of
-from loadertune.model.result import Result
 from loadertune.report import comparison, files, page, terminal
 from loadertune.report.markdown import markdown_of
+from loadertune.results import Result
+
+ResultFile = Annotated[Path, flags.argument("RESULT.json", "A file saved by --output.")]
 
 
-def show(
-    result_file: Annotated[Path, flags.argument("RESULT.json", "A file saved by --output.")],
-    html: flags.Html = None,
-) -> None:
+def show(result_file: ResultFile, html: flags.Html = None) -> None:
     """Print a saved result again, or draw it."""
     flags.check_outputs({"--html": html}, result_file)
-    if files.kind_of(result_file) == "handoff":
+    document = files.read_json(result_file)
+    if document.get("kind") == "handoff":
         if html:
             raise LoadertuneError(
                 f"--html draws tunings, and {result_file} is from `loadertune handoff`. Drop it."
             )
-        print_text(text_of(files.read(Handoff, HANDOFF_SCHEMA, result_file)))
+        print_text(text_of(files.decoded(Handoff, HANDOFF_SCHEMA, document, result_file)))
         return
-    result = files.load(result_file)
+    result = files.load(result_file, document)
     print_result(result)
     if html:
         files.write_atomically(html, page.of_result(result))

@@ -3,24 +3,25 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from loadertune.cli import flags
-from loadertune.cli.flags import RUN
 from loadertune.cli.results import print_result
 from loadertune.errors import LoadertuneError
-from loadertune.model.finding import RANK_LOST
-from loadertune.model.options import Options, parse_options
-from loadertune.model.result import Result
+from loadertune.model.options import LIMITS, OPTIONS, RUN, Options, parse_options
 from loadertune.model.target import Script
 from loadertune.model.units import parse_duration
 from loadertune.report import files, page, terminal
 from loadertune.report.progress import Progress
+from loadertune.results import RANK_LOST, Result
 from loadertune.system.rules import torchrun_ranks
 
+_SCRIPT_OPTIONS = [name for name in OPTIONS if name not in ("batch_size", "collate_fn", "shuffle", "ranks")]
 
+
+@flags.taking_options(OPTIONS)
 def tune(
     target: Annotated[
         str,
@@ -30,55 +31,17 @@ def tune(
             " 'data:Photos(\"train\", size=224)'",
         ),
     ],
-    batch_size: flags.BatchSize = None,
-    collate_fn: flags.CollateFn = None,
-    no_shuffle: Annotated[
-        bool, flags.option("--no-shuffle", "Read a map-style dataset in order.", RUN)
-    ] = False,
-    epochs: flags.Epochs = 10,
-    batches: flags.Batches = None,
-    step_time: Annotated[
-        str, flags.option("--step-time", "The training step, such as 50ms.", RUN, "TIME")
-    ] = "0",
-    ranks: Annotated[
-        int | None, flags.option("--ranks", "Training processes on this machine.", RUN, "N")
-    ] = None,
-    budget: flags.Budget = "auto",
-    max_workers: flags.MaxWorkers = None,
-    max_memory: flags.MaxMemory = None,
-    contexts: flags.Contexts = None,
-    like: flags.Like = None,
-    sampler: flags.Sampler = "structured",
-    no_remedies: flags.NoRemedies = False,
-    out_of_order: flags.OutOfOrder = False,
-    study: flags.Study = None,
+    *,
+    given: dict[str, Any],
     output: flags.Output = None,
     html: flags.Html = None,
     verbose: flags.Verbose = False,
 ) -> None:
     """Print DataLoader kwargs for a dataset. This is the default command."""
-    options = parse_options(
-        target,
-        batch_size=flags.parse_batch_size(batch_size),
-        collate_fn=collate_fn,
-        shuffle=not no_shuffle,
-        step_time=step_time,
-        ranks=1 if ranks is None else ranks,
-        epochs=epochs,
-        batches=batches,
-        budget=budget,
-        max_workers=max_workers,
-        max_memory=max_memory,
-        contexts=contexts,
-        like=like,
-        sampler=sampler,
-        remedies=not no_remedies,
-        out_of_order=out_of_order,
-        study=study,
-    )
-    outputs = {"--output": output, "--html": html, "--study": study}
+    options = parse_options(target, **given)
+    outputs = {"--output": output, "--html": html, "--study": options.study}
     launched = torchrun_ranks()
-    if launched and ranks is not None:
+    if launched and "ranks" in given:
         raise LoadertuneError("Under torchrun, drop --ranks: its --nproc-per-node sets them.")
     if launched and launched > 1:
         result = _tune_as_a_rank(replace(options, ranks=launched), outputs, verbose)
@@ -89,29 +52,18 @@ def tune(
         _deliver(result, output, html)
 
 
+@flags.taking_options(_SCRIPT_OPTIONS, step_time="Assume this step, and run none.")
 def run(
     command: Annotated[list[str], flags.argument("SCRIPT [ARGS]", "What you would give to python.")],
     module: Annotated[bool, flags.option("-m", "SCRIPT is a module, as for python -m.", RUN)] = False,
     loader: Annotated[
         str | None, flags.option("--loader", "Which to tune, if not the training one.", RUN, "N|FILE:LINE")
     ] = None,
-    epochs: flags.Epochs = 10,
-    batches: flags.Batches = None,
-    step_time: Annotated[
-        str | None, flags.option("--step-time", "Assume this step, and run none.", RUN, "TIME")
-    ] = None,
     deadline: Annotated[
-        str, flags.option("--deadline", "To reach the first steps; 5min unless given.", flags.LIMITS, "TIME")
+        str, flags.option("--deadline", "To reach the first steps; 5min unless given.", LIMITS, "TIME")
     ] = "5min",
-    budget: flags.Budget = "auto",
-    max_workers: flags.MaxWorkers = None,
-    max_memory: flags.MaxMemory = None,
-    contexts: flags.Contexts = None,
-    like: flags.Like = None,
-    sampler: flags.Sampler = "structured",
-    no_remedies: flags.NoRemedies = False,
-    out_of_order: flags.OutOfOrder = False,
-    study: flags.Study = None,
+    *,
+    given: dict[str, Any],
     output: flags.Output = None,
     html: flags.Html = None,
     verbose: flags.Verbose = False,
@@ -130,23 +82,9 @@ def run(
             " `python`:\n  loadertune run train.py --lr 0.1\n  loadertune run -m my_package.train --lr 0.1"
         )
     seconds = parse_duration(deadline, "--deadline")
-    script = Script(command[0], module, tuple(command[1:]), loader, seconds, measures_step=step_time is None)
-    options = parse_options(
-        script,
-        step_time=step_time or 0,
-        epochs=epochs,
-        batches=batches,
-        budget=budget,
-        max_workers=max_workers,
-        max_memory=max_memory,
-        contexts=contexts,
-        like=like,
-        sampler=sampler,
-        remedies=not no_remedies,
-        out_of_order=out_of_order,
-        study=study,
-    )
-    flags.check_outputs({"--output": output, "--html": html, "--study": study}, Path(script.name))
+    script = Script(command[0], module, tuple(command[1:]), loader, seconds, "step_time" not in given)
+    options = parse_options(script, **given)
+    flags.check_outputs({"--output": output, "--html": html, "--study": options.study}, Path(script.name))
     steps = "and a few training steps once" if script.measures_step else "but no training step"
     terminal.say(
         terminal.stderr_console(),
@@ -159,24 +97,26 @@ def run(
 
 # These import late, so that --help needs neither Optuna nor torch.
 def _tune_here(options: Options, verbose: bool) -> Result:
+    from loadertune.script import command
     from loadertune.tuning.start import tune_here
 
     with Progress(terminal.stderr_console(), verbose) as listener:
-        return tune_here(options, listener, listener.echo)
+        start = command.run if isinstance(options.target, Script) else tune_here
+        return start(options, listener, listener.echo)
 
 
 def _tune_as_a_rank(options: Options, outputs: dict[str, Path | None], verbose: bool) -> Result | None:
-    from loadertune.ranks.group import Group
-    from loadertune.ranks.team import team_of
+    from loadertune.execution.ranks.group import Group
+    from loadertune.execution.ranks.launcher import rank_launcher
     from loadertune.tuning import pipeline
 
     listener = Progress(terminal.stderr_console(), verbose)
-    with team_of(Group(), listener.echo) as team:
-        if team is None:
+    with rank_launcher(Group(), listener.echo) as launcher:
+        if launcher is None:
             return None
         flags.check_outputs(outputs)
         with listener:
-            return pipeline.run(options, listener, team)
+            return pipeline.run(options, listener, launcher)
 
 
 def _deliver(result: Result, output: Path | None, html: Path | None) -> None:

@@ -4,12 +4,10 @@ import math
 from dataclasses import dataclass
 
 from loadertune.model.costs import Costs
-from loadertune.model.finding import Finding
-from loadertune.model.machine import is_busy
 from loadertune.model.reading import Hotspot
-from loadertune.model.result import Estimate
 from loadertune.model.units import counted, format_bytes, format_seconds
 from loadertune.model.workload import Workload
+from loadertune.results import Estimate, Finding, is_busy
 
 OWN_CODE = ("limited-by-cpu", "limited-by-storage", "limited-by-stragglers")
 _HIDDEN = 0.05
@@ -36,11 +34,9 @@ class Facts:
 def explain(facts: Facts) -> Finding | None:
     workload, chosen = facts.workload, facts.chosen
     waiting = 1 - workload.training_seconds / chosen.projected_seconds
-    if workload.step_seconds and waiting < _HIDDEN + min(0.1, 0.0002 / workload.step_seconds):
-        message = (
-            f"The training step is the limit, and loading is no problem: it adds {max(waiting, 0):.0%} to the"
-            " run."
-        )
+    if workload.step.seconds and waiting < _HIDDEN + min(0.1, 0.0002 / workload.step.seconds):
+        added = f"it adds {max(waiting, 0):.0%} to the run"
+        message = f"The training step is the limit, and loading is no problem: {added}."
         return Finding("limited-by-step", message)
     if facts.keeps_up and waiting < _KEEPS_UP:
         message = (
@@ -62,7 +58,7 @@ def explain(facts: Facts) -> Finding | None:
 
 def _cost_of_samples(facts: Facts) -> Finding | None:
     cost, cpus = facts.costs.cold, facts.cpus
-    if facts.workload.stream and facts.costs.pause:
+    if facts.workload.dataset.stream and facts.costs.pause:
         message = (
             f"The stream is the limit: it pauses for {format_seconds(facts.costs.pause)} every"
             f" {counted(round(facts.costs.pause_every), 'batch')}. Next, read smaller blocks, or read"
@@ -81,19 +77,16 @@ def _cost_of_samples(facts: Facts) -> Finding | None:
             f"CPU is the limit: a batch takes {format_seconds(facts.making_seconds)} of it, with"
             f" {round(cpus, 2):g} core{'s' * (cpus != 1)} to share. "
         )
-        return Finding(
-            "limited-by-cpu", message + "Next, do less for each sample: precompute it, or move it to the GPU."
-        )
+        advice = "Next, do less for each sample: precompute it, or move it to the GPU."
+        return Finding("limited-by-cpu", message + advice)
     if is_busy(facts.busy_cpus, cpus) and not cost.core_wait and cost.storage_wait < 10 * cost.cpu:
         return None  # off Linux, waiting for a core looks just the same
     message = (
         f"Waiting on storage is the limit: a batch takes {format_seconds(cost.seconds)},"
         f" {cost.storage_wait / cost.seconds:.0%} of it idle. "
     )
-    return Finding(
-        "limited-by-storage",
-        message + "Next, fetch a batch's samples together (`__getitems__`), or keep a local copy.",
-    )
+    advice = "Next, fetch a batch's samples together (`__getitems__`), or keep a local copy."
+    return Finding("limited-by-storage", message + advice)
 
 
 def _cost_of_workers(facts: Facts) -> Finding | None:
@@ -108,19 +101,15 @@ def _cost_of_workers(facts: Facts) -> Finding | None:
             f" takes {format_seconds(fixed)} of a {format_seconds(best.projected_seconds)} run. "
         )
         return Finding("limited-by-start-up", message + "A longer run would repay more workers.")
-    if facts.handover_seconds < max(facts.making_seconds, best.batch_seconds - workload.step_seconds) / 2:
+    if facts.handover_seconds < max(facts.making_seconds, best.batch_seconds - workload.step.seconds) / 2:
         return None
-    if (
-        facts.receive_seconds < 0.35 * best.batch_seconds
-        and facts.costs.cold.storage_wait > facts.costs.cold.cpu
-    ):
+    cold = facts.costs.cold
+    if facts.receive_seconds < 0.35 * best.batch_seconds and cold.storage_wait > cold.cpu:
         return None
-    batch = workload.batch
-    advice = (
-        "Next, return fewer tensors, or use larger batches."
-        if batch.bytes < 1 << 20
-        else "Next, send smaller types (uint8) and convert on the device."
-    )
+    batch = workload.batch.shape
+    advice = "Next, send smaller types (uint8) and convert on the device."
+    if batch.bytes < 1 << 20:
+        advice = "Next, return fewer tensors, or use larger batches."
     message = (
         f"The hand-over is the limit: with workers a batch ({counted(batch.tensors, 'tensor')},"
         f" {format_bytes(batch.bytes)}) costs {format_seconds(facts.handover_seconds)} of extra CPU,"
@@ -138,12 +127,8 @@ def sizing(estimates: list[Estimate]) -> tuple[tuple[float, int], ...]:
     """Steps, longest first, with the fewest workers that keep up with each."""
     rates: dict[int, float] = {}
     for estimate in estimates:
-        if (
-            estimate.eligible
-            and estimate.batch_seconds
-            and (estimate.trials or estimate.settings.num_workers != 1)
-        ):
-            workers = estimate.settings.num_workers
+        workers = estimate.settings.num_workers
+        if estimate.eligible and estimate.batch_seconds and (estimate.trials or workers != 1):
             rates[workers] = min(rates.get(workers, math.inf), estimate.batch_seconds)
     alone = rates.get(0, 0.0)  # a short epoch has too few waves to show that nothing beats linear
     rates = {workers: max(rate, alone / max(1, workers)) for workers, rate in rates.items()}

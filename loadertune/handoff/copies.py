@@ -4,9 +4,9 @@ import statistics
 import time
 from collections.abc import Callable
 
+from loadertune.execution.trial_process.accelerator import Accelerator
 from loadertune.handoff.model import DeviceCopies
 from loadertune.handoff.payload import Payload
-from loadertune.host.accelerator import Accelerator
 
 _BUFFERS = 4  # as many as a ring cycles through, so that the cache helps both alike
 

@@ -9,13 +9,13 @@ import torch
 
 from loadertune.handoff.model import Copy, Way
 from loadertune.handoff.payload import Payload, room_for, slices_of
-from loadertune.model.remedies import BY_VALUE
+from loadertune.remedies.by_value import printed
 
 _SLICES = 8
 
 
 @dataclass
-class Label:
+class Envelope:
     """Travels with a batch. Times are perf_counter(), which all processes of a machine share."""
 
     stamp: int
@@ -33,7 +33,7 @@ def _private_bytes(tensors: list[Any]) -> int:
 
 
 @dataclass
-class _Look:
+class _PicklingProbe:
     """Unpickles as the time at which it was pickled, and the bytes not yet shared then."""
 
     tensors: list[torch.Tensor]
@@ -51,14 +51,14 @@ class QueueLink:
 
     def open_producer(self) -> None:
         if self._way == "by-value":  # the very lines that a tuning would print
-            exec("\n".join([*BY_VALUE.imports, BY_VALUE.top_level, *BY_VALUE.in_worker]), {})
+            printed.init_worker(0)
         if self._way == "file-system":
             torch.multiprocessing.set_sharing_strategy("file_system")  # type: ignore[no-untyped-call]
 
-    def make(self, payload: Payload, label: Label) -> list[torch.Tensor]:
+    def make(self, payload: Payload, label: Envelope) -> list[torch.Tensor]:
         return payload.make(label.stamp)
 
-    def put(self, label: Label, tensors: list[torch.Tensor]) -> None:
+    def put(self, label: Envelope, tensors: list[torch.Tensor]) -> None:
         parts: list[Any] = tensors
         if self._way == "arrays":
             parts = [tensor.numpy() for tensor in tensors]
@@ -69,14 +69,14 @@ class QueueLink:
             for part in parts:
                 part.share_memory_()
             label.before_put = Copy(private - _private_bytes(tensors), time.perf_counter() - began)
-        self._queue.put((label, _Look(tensors), parts, _Look(tensors)))
+        self._queue.put((label, _PicklingProbe(tensors), parts, _PicklingProbe(tensors)))
 
-    def get(self) -> tuple[Label, list[Any]]:
+    def get(self) -> tuple[Envelope, list[Any]]:
         label, (began, private), parts, (ended, still_private) = self._queue.get()
         label.in_queue = Copy(private - still_private, ended - began)
         return label, parts
 
-    def release(self, label: Label) -> None:
+    def release(self, label: Envelope) -> None:
         """Nothing is reused."""
 
 
@@ -100,18 +100,18 @@ class RingLink:
     def open_producer(self) -> None:
         self._tensors(0)
 
-    def make(self, payload: Payload, label: Label) -> list[torch.Tensor]:
+    def make(self, payload: Payload, label: Envelope) -> list[torch.Tensor]:
         label.slot = self._free.get()
         return payload.make(label.stamp, self._tensors(label.slot))
 
-    def put(self, label: Label, tensors: list[torch.Tensor]) -> None:
+    def put(self, label: Envelope, tensors: list[torch.Tensor]) -> None:
         self._full.put(label)
 
-    def get(self) -> tuple[Label, list[Any]]:
+    def get(self) -> tuple[Envelope, list[Any]]:
         label = self._full.get()
         return label, self._tensors(label.slot)
 
-    def release(self, label: Label) -> None:
+    def release(self, label: Envelope) -> None:
         self._free.put(label.slot)
 
 

@@ -1,10 +1,11 @@
-"""What is asked, what a host measures, and what the saved file holds."""
+"""What is asked, what a trial process measures, and what the saved file holds."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from loadertune.model.machine import Machine
+from loadertune.model.messages import Request, UserError
 from loadertune.model.options import Options
+from loadertune.results import Machine
 
 HANDOFF_SCHEMA = 1
 TENSOR_OVERHEAD = 1024  # bytes that a waiting tensor takes beside its data
@@ -23,7 +24,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Question:
+class HandoffOptions:
     batch: Shape | Options  # the options build a TARGET's loader
     producers: int = 1
     rate: float | None = None  # batches a second, from all producers together
@@ -66,14 +67,6 @@ class DeviceCopies:
 
 
 @dataclass(frozen=True)
-class Prepare:
-    """Answered by Prepared or Refused."""
-
-    batch: Shape | Options
-    most_bytes: int
-
-
-@dataclass(frozen=True)
 class Prepared:
     batch: Batch
     torch: str
@@ -82,23 +75,23 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class TimeCopy:
-    """Answered by the seconds of one plain memory copy."""
+class Prepare(Request[Prepared | UserError]):
+    batch: Shape | Options
+    most_bytes: int
 
+
+@dataclass(frozen=True)
+class TimeCopy(Request[float]):
+    seconds: float  # to spend on timing a plain memory copy
+
+
+@dataclass(frozen=True)
+class TimeDevice(Request[DeviceCopies]):
     seconds: float
 
 
 @dataclass(frozen=True)
-class TimeDevice:
-    """Answered by DeviceCopies."""
-
-    seconds: float
-
-
-@dataclass(frozen=True)
-class TimeContender:
-    """Answered by a Timing."""
-
+class TimeContender(Request["Timing"]):
     contender: Contender
     producers: int
     seconds: float  # for each phase

@@ -1,4 +1,4 @@
-"""Times one contender: real producer processes, with the host as their consumer.
+"""Times one contender: real producer processes, with the trial process as their consumer.
 
 A producer needs a credit for each batch, so the consumer sets how many are in flight: one for latency, a few
 for the rate that can be sustained, and up to the cap to see the backlog grow.
@@ -10,17 +10,16 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from loadertune.handoff.links import Label, Link, QueueLink, RingLink
+from loadertune.handoff.links import Envelope, Link, QueueLink, RingLink
 from loadertune.handoff.model import Backlog, Copy, TimeContender, Timing
 from loadertune.handoff.payload import Payload
-from loadertune.model.messages import Beat
+from loadertune.model.messages import Heartbeat, SendHeartbeat
 from loadertune.system import processes
 
 _FEWEST, _MOST = 7, 400  # messages for a latency
@@ -38,7 +37,7 @@ def _produce(
     number: int, request: TimeContender, link: Link, control: _Control, path: Path, cores: list[int] | None
 ) -> None:
     os.environ["TMPDIR"] = str(path.parent)  # torch_shm_manager leaves a folder if we are killed as it starts
-    processes.keep_to(cores)
+    processes.set_affinity(cores)
     torch.set_num_threads(request.contender.threads)
     payload = Payload(path, request.contender.device)
     link.open_producer()
@@ -49,7 +48,7 @@ def _produce(
         if interval := control.interval.value:
             due = due + interval if due else time.perf_counter() + interval * number / request.producers
             time.sleep(max(0.0, due - time.perf_counter()))
-        label = Label(count % 255 + 1, count == 0, payload.others, time.perf_counter())
+        label = Envelope(count % 255 + 1, count == 0, payload.others, time.perf_counter())
         tensors = link.make(payload, label)
         label.made = time.perf_counter()
         control.made[number] += 1
@@ -75,25 +74,20 @@ def _placed(request: TimeContender, cores: list[int] | None) -> list[list[int] |
 
 
 class Relay:
-    def __init__(self, request: TimeContender, path: Path, beat: Callable[[Beat], None]) -> None:
-        self._request, self._path, self._beat = request, path, beat
+    def __init__(self, request: TimeContender, path: Path, heartbeat: SendHeartbeat) -> None:
+        self._request, self._path, self._heartbeat = request, path, heartbeat
         self._payload = Payload(path, request.contender.device)
         self._depth = min(request.most_in_flight, 2 * request.producers + 2)
         context, way = _context(), request.contender.way
         self._context = context
+        queued, is_ring = max(1, self._depth - request.producers), way == "ring"
         self._link: Link = (
-            RingLink(context, self._depth, self._payload)
-            if way == "ring"
-            else QueueLink(way, context, max(1, self._depth - request.producers))
+            RingLink(context, self._depth, self._payload) if is_ring else QueueLink(way, context, queued)
         )
-        self._control = _Control(
-            context.Semaphore(0),
-            context.Semaphore(0),
-            context.RawValue("d", 0.0),
-            context.RawArray("q", request.producers),
-        )
+        interval, made = context.RawValue("d", 0.0), context.RawArray("q", request.producers)
+        self._control = _Control(context.Semaphore(0), context.Semaphore(0), interval, made)
         self._received = 0
-        self._alive = Beat()
+        self._alive = Heartbeat()
 
     def run(self) -> Timing:
         request, cores = self._request, processes.allowed_cores()
@@ -105,15 +99,15 @@ class Relay:
                 producer = self._context.Process(target=_produce, args=arguments, daemon=True)
                 producer.start()
                 producers.append(producer)
-            self._alive = Beat(tuple(producer.pid for producer in producers))
-            self._beat(replace(self._alive, starting=True))
+            self._alive = Heartbeat(tuple(producer.pid for producer in producers))
+            self._heartbeat(replace(self._alive, starting=True))
             for _ in producers:
                 self._control.ready.acquire()
-            processes.keep_to(own)
+            processes.set_affinity(own)
             timing = replace(self._one_at_a_time(), sustained=self._sustained())
             return replace(timing, backlog=self._overloaded(timing)) if request.overload else timing
         finally:
-            processes.keep_to(cores)
+            processes.set_affinity(cores)
             for producer in producers:
                 producer.kill()  # draining a backlog would take longer than making it
             for producer in producers:
@@ -124,24 +118,24 @@ class Relay:
         for _ in range(credits):
             self._control.credits.release()
 
-    def _consume(self) -> tuple[Label, float]:
+    def _consume(self) -> tuple[Envelope, float]:
         label, parts = self._link.get()
         self._payload.check(parts, label.stamp)
         read = time.perf_counter()
         self._link.release(label)
         self._received += 1
-        self._beat(self._alive)
+        self._heartbeat(self._alive)
         return label, read
 
     def _one_at_a_time(self) -> Timing:
-        def one() -> tuple[Label, float]:
+        def one() -> tuple[Envelope, float]:
             self._grant(1)
             return self._consume()
 
         first, first_read = one()
         for _ in range(self._depth - 1):  # every slot's pages have been touched after this
             one()
-        seen: list[tuple[Label, float]] = []
+        seen: list[tuple[Envelope, float]] = []
         end = time.perf_counter() + self._request.seconds * self._request.overload  # else only a warm-up
         while len(seen) < _FEWEST or (len(seen) < _MOST and time.perf_counter() < end):
             label, read = one()

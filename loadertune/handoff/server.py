@@ -1,4 +1,4 @@
-"""The handoff host's loop: gets the batch once, then times what it is asked to."""
+"""The handoff trial process's loop: gets the batch once, then times what it is asked to."""
 
 import math
 import os
@@ -11,49 +11,46 @@ import numpy as np
 import torch
 
 from loadertune.errors import LoadertuneError
+from loadertune.execution.trial_process.accelerator import find_accelerator
+from loadertune.execution.trial_process.building import build_target
+from loadertune.execution.trial_process.channel import Channel
+from loadertune.execution.trial_process.fields import fields_of
+from loadertune.execution.trial_process.loaders import LoaderFactory
+from loadertune.execution.trial_process.tracebacks import headline, user_error, users_traceback
 from loadertune.handoff import copies
 from loadertune.handoff.model import Batch, Prepare, Prepared, Shape, TimeContender, TimeCopy, TimeDevice
 from loadertune.handoff.payload import Payload
 from loadertune.handoff.relay import Relay
-from loadertune.host import internals
-from loadertune.host.accelerator import find_accelerator
-from loadertune.host.channel import Channel
-from loadertune.host.fields import fields_of
-from loadertune.host.subject import build_subject
-from loadertune.host.tracebacks import headline, refusal, users_traceback
 from loadertune.model.messages import Build
 from loadertune.model.options import Options
-from loadertune.model.trial import Failure
 from loadertune.model.units import format_bytes
+from loadertune.results import Failure
 
 
 def serve(channel: Channel, import_seconds: float) -> None:
-    path = channel.run_folder / "batch.pickle"  # a host that replaces this one need not build it again
+    path = channel.run_folder / "batch.pickle"  # so that a replacement process need not build it again
     sys.path[:] = [os.getcwd(), *sys.path]
     while True:
         request = channel.receive()
         try:
             channel.send(_answer(request, path, channel))
         except Exception as error:
-            channel.send(
-                refusal(error) if isinstance(request, Prepare) else Failure("error", headline(error))
-            )
+            is_users = isinstance(request, Prepare)
+            channel.send(user_error(error) if is_users else Failure("error", headline(error)))
 
 
 def _answer(request: object, path: Path, channel: Channel) -> object:
     if isinstance(request, Prepare):
         source = request.batch
-        name, arrays, others = (
-            _made_up(source, request.most_bytes) if isinstance(source, Shape) else _real(source)
-        )
+        made = _made_up(source, request.most_bytes) if isinstance(source, Shape) else _real(source)
+        name, arrays, others = made
         batch = Batch(name, tuple(map(len, arrays)), len(pickle.dumps(others)) if others else 0)
         _require_room(batch.bytes, request.most_bytes)
         Payload.save(path, arrays, others)
         accelerator = find_accelerator()
         strategies = torch.multiprocessing.get_all_sharing_strategies()  # type: ignore[no-untyped-call]
-        return Prepared(
-            batch, str(torch.__version__), accelerator.kind if accelerator else None, len(strategies) > 1
-        )
+        device = accelerator.kind if accelerator else None
+        return Prepared(batch, str(torch.__version__), device, len(strategies) > 1)
     torch.set_num_threads(1)
     if isinstance(request, TimeCopy):
         return copies.plain_copy_seconds(Payload(path), request.seconds)
@@ -62,7 +59,7 @@ def _answer(request: object, path: Path, channel: Channel) -> object:
         assert accelerator
         return copies.device_copies(Payload(path), accelerator, request.seconds)
     assert isinstance(request, TimeContender)
-    return Relay(request, path, channel.beat).run()
+    return Relay(request, path, channel.heartbeat).run()
 
 
 def _require_room(size: int, most: int) -> None:
@@ -85,8 +82,8 @@ def _made_up(shape: Shape, most_bytes: int) -> tuple[str, list[Any], list[Any]]:
 
 
 def _real(options: Options) -> tuple[str, list[Any], list[Any]]:
-    subject = build_subject(Build(options, can_pin=False), 0.0)
-    loader = internals.in_process(subject.loader)
+    built = build_target(Build(options, can_pin=False), 0.0)
+    loader = LoaderFactory(built.loader).real(lambda: built.indices.starting_at(0))
     try:
         batch = next(iter(loader))
     except StopIteration:
@@ -110,5 +107,5 @@ def _real(options: Options) -> tuple[str, list[Any], list[Any]]:
             f"A batch of {options.target.name} holds no tensor or array, so it is simply pickled. Give"
             " --collate-fn if yours makes tensors, or describe them with --shape."
         )
-    # As bytes, since a later host cannot import the classes of a dataset that it never built.
-    return subject.workload.target, arrays, [pickle.dumps(others)] if others else []
+    # As bytes, since a later trial process cannot import the classes of a dataset that it never built.
+    return built.workload.target, arrays, [pickle.dumps(others)] if others else []

@@ -10,32 +10,17 @@ from dataclasses import replace
 from typing import get_args
 
 from loadertune.errors import LoadertuneError
-from loadertune.handoff.model import (
-    HANDOFF_SCHEMA,
-    Batch,
-    Contender,
-    DeviceCopies,
-    Handoff,
-    Prepare,
-    Prepared,
-    Question,
-    TimeContender,
-    TimeCopy,
-    TimeDevice,
-    Timing,
-    Way,
-)
+from loadertune.execution.supervisor.launcher import LocalLauncher, answer_or_raise
+from loadertune.execution.supervisor.output import Echo
+from loadertune.handoff import model
+from loadertune.handoff.model import Batch, Contender, Handoff, HandoffOptions, Timing, Way
 from loadertune.handoff.table import fastest_way, name_of
-from loadertune.model.machine import Machine
-from loadertune.model.messages import Refused
-from loadertune.model.trial import Failure
+from loadertune.model.messages import Answer, Request, Waits
 from loadertune.model.units import format_bytes
 from loadertune.model.workload import PAGE_BYTES, SMALL_TENSOR_BYTES
-from loadertune.runner.crew import LocalCrew
-from loadertune.runner.output import Echo
-from loadertune.runner.watchdog import Patience
+from loadertune.results import Failure, Machine
 from loadertune.system import processes
-from loadertune.system.allowance import Allowance
+from loadertune.system.resources import Resources
 from loadertune.system.rules import rules_for
 from loadertune.version import VERSION
 
@@ -47,16 +32,16 @@ _PRODUCER_BYTES = 64 << 20
 _SHARING_ONLY: tuple[Way, ...] = ("shared-whole", "shared-slices")  # otherwise they are a plain Queue
 
 
-def measure(question: Question, announce: Callable[[str], None], echo: Echo | None) -> Handoff:
+def measure(options: HandoffOptions, announce: Callable[[str], None], echo: Echo | None) -> Handoff:
     """A KeyboardInterrupt once the batch is made gives what there is, marked `interrupted`."""
-    machine = Allowance().machine(rules_for(None, None).default, None)
-    if question.producers * _PRODUCER_BYTES > machine.memory_free / 2:
+    machine = Resources().machine(rules_for(None, None).default, None)
+    if options.producers * _PRODUCER_BYTES > machine.memory_free / 2:
         raise LoadertuneError(
-            f"{question.producers:,} producers would not fit in the {format_bytes(machine.memory_free)} that"
+            f"{options.producers:,} producers would not fit in the {format_bytes(machine.memory_free)} that"
             " is free. Lower --producers."
         )
-    with contextlib.closing(LocalCrew(echo)) as crew:
-        session = _Session(question, machine, crew, announce)
+    with contextlib.closing(LocalLauncher(echo, server=_SERVER)) as launcher:
+        session = _Session(options, machine, launcher, announce)
         try:
             session.run()
         except KeyboardInterrupt:
@@ -67,48 +52,37 @@ def measure(question: Question, announce: Callable[[str], None], echo: Echo | No
 def most_in_flight(way: Way, batch: Batch, machine: Machine, cap: int) -> tuple[int, str]:
     """How many batches the backlog may hold, and what limits that."""
     sizes = batch.sizes
-    by_value = [
-        size for size in sizes if way == "arrays" or (way == "by-value" and size <= SMALL_TENSOR_BYTES)
-    ]
+    by_value = [n for n in sizes if way == "arrays" or (way == "by-value" and n <= SMALL_TENSOR_BYTES)]
     shared = len(sizes) - len(by_value)
     limits = {"--max-memory": min(_MOST_IN_FLIGHT, cap // batch.held_bytes)}
     if shared and machine.shared_memory_free is not None:
         size = sum(sizes) - sum(by_value) + shared * PAGE_BYTES
         limits["shared memory (--shm-size)"] = int(0.8 * machine.shared_memory_free / size) - 1
-    if (
-        shared
-        and machine.descriptor_limit
-        and machine.platform == "linux"
-        and way not in ("ring", "file-system")
-    ):
+    needs_descriptors = shared and machine.platform == "linux" and way not in ("ring", "file-system")
+    if needs_descriptors and machine.descriptor_limit:
         limits["open files (ulimit -n)"] = (machine.descriptor_limit - 64) // shared - 2
     return min((count, name) for name, count in limits.items())
 
 
 class _Session:
     def __init__(
-        self, question: Question, machine: Machine, crew: LocalCrew, announce: Callable[[str], None]
+        self, options: HandoffOptions, machine: Machine, launcher: LocalLauncher, announce: Echo
     ) -> None:
-        self._question, self._crew, self._announce = question, crew, announce
-        self._host = crew.start(server=_SERVER)
-        room = min(machine.memory_free // 3, question.max_memory or sys.maxsize)
+        self._options, self._launcher, self._announce = options, launcher, announce
+        self._process = launcher.start()
+        room = min(machine.memory_free // 3, options.max_memory or sys.maxsize)
         announce("Building the batch")
         # Each process holds the original, a batch in hand and up to two pickled copies.
-        copies = 4 * (question.producers + 1)
-        prepared = self._host.ask(Prepare(question.batch, room // (copies + 1)), Patience(math.inf))
-        if isinstance(prepared, Refused):
-            raise LoadertuneError(prepared.message)
-        if isinstance(prepared, Failure):
-            raise LoadertuneError(prepared.told("While building the batch"))
-        assert isinstance(prepared, Prepared)
-        self._prepared = prepared
+        copies = 4 * (options.producers + 1)
+        answer = self._process.ask(model.Prepare(options.batch, room // (copies + 1)), math.inf)
+        self._prepared = prepared = answer_or_raise(answer, "While building the batch")
         size = prepared.batch.bytes
-        self._cap = min(room - copies * size, question.max_memory or max(_USUAL_CAP, 8 * size))
-        self._deadline = time.monotonic() + question.budget_seconds
-        self._phase_seconds = _PHASE_SHARE * question.budget_seconds
+        self._cap = min(room - copies * size, options.max_memory or max(_USUAL_CAP, 8 * size))
+        self._deadline = time.monotonic() + options.budget_seconds
+        self._phase_seconds = _PHASE_SHARE * options.budget_seconds
         machine = replace(machine, torch=prepared.torch, accelerator=prepared.accelerator)
         self.result = Handoff(
-            HANDOFF_SCHEMA, "handoff", VERSION, machine, prepared.batch, question.producers, question.rate
+            model.HANDOFF_SCHEMA, "handoff", VERSION, machine, prepared.batch, options.producers, options.rate
         )
 
     def run(self) -> None:
@@ -129,14 +103,14 @@ class _Session:
             variant
             for way in dict.fromkeys(("queue", fastest_way(self.result) or "queue"))
             for variant in (
-                Contender(way, threads=threads),
-                Contender(way, placement="apart"),
-                Contender(way, placement="together"),
+                Contender(way, threads),
+                Contender(way, 1, "apart"),
+                Contender(way, 1, "together"),
             )
         ]
 
     def _round(self, contenders: list[Contender], reserve: float = -math.inf) -> None:
-        if isinstance(seconds := self._ask(TimeCopy(self._phase_seconds / 2)), float):
+        if isinstance(seconds := self._ask(model.TimeCopy(self._phase_seconds / 2)), float):
             self.result = replace(self.result, copy_seconds=(*self.result.copy_seconds, seconds))
         for contender in contenders:
             if time.monotonic() + reserve > self._deadline:
@@ -148,10 +122,10 @@ class _Session:
     def _time_the_device(self) -> None:
         if self._prepared.accelerator:
             self._announce("Running copies to the device")
-            answer = self._ask(TimeDevice(2 * self._phase_seconds))
-            if isinstance(answer, DeviceCopies):
+            answer = self._ask(model.TimeDevice(2 * self._phase_seconds))
+            if isinstance(answer, model.DeviceCopies):
                 self.result = replace(self.result, device=answer)
-            elif isinstance(answer, Failure):
+            else:
                 self.result = replace(self.result, device_not_measured=answer.message)
         if self._prepared.accelerator == "cuda":
             self._round([Contender("queue", device="cuda"), Contender("ring", device="cuda")])
@@ -167,24 +141,22 @@ class _Session:
         return None
 
     def _time(self, contender: Contender) -> Timing:
-        question = self._question
+        options = self._options
         most, limit = most_in_flight(contender.way, self.result.batch, self.result.machine, self._cap)
         if reason := self._obstacle(contender) or (f"too little {limit}" if most < 1 else None):
             return Timing(contender, not_measured=reason)
         self._announce(f"Running {name_of(contender)}")
         overload = contender == Contender(contender.way) and contender.way not in _SHARING_ONLY
-        answer = self._ask(
-            TimeContender(contender, question.producers, self._phase_seconds, most, overload, question.rate)
+        request = model.TimeContender(
+            contender, options.producers, self._phase_seconds, most, overload, options.rate
         )
-        if isinstance(answer, Failure):
-            return Timing(contender, not_measured=answer.message)
-        assert isinstance(answer, Timing)
-        return answer
+        answer = self._ask(request)
+        return Timing(contender, not_measured=answer.message) if isinstance(answer, Failure) else answer
 
-    def _ask(self, request: object) -> object:
+    def _ask(self, request: Request[Answer]) -> Answer | Failure:
         if time.monotonic() > self._deadline:
             return Failure("out-of-time", "the budget ended first")
-        if not self._host.alive:
-            self._host = self._crew.start(server=_SERVER)
+        if not self._process.alive:
+            self._process = self._launcher.start()
         slowest = 100 * statistics.median(self.result.copy_seconds or (0.1,))
-        return self._host.ask(request, Patience(self._deadline, slowest))
+        return self._process.ask(request, self._deadline, Waits(slowest))

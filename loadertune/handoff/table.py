@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from loadertune.handoff.model import Contender, Copy, Handoff, Timing, Way
 from loadertune.model.units import counted, format_bytes, format_number, format_seconds
-from loadertune.report import words
+from loadertune.report import wording
 from loadertune.report.terminal import WIDTH
 
 _CLEARLY = 1.25
@@ -69,7 +69,7 @@ def text_of(handoff: Handoff) -> str:
             f" {counted(handoff.producers, 'producer')}"
         )
         + "\n"
-        + _wrapped(words.machine_line(handoff.machine)),
+        + _wrapped(wording.machine_line(handoff.machine)),
         _table(
             "1. What share_memory_() changes: bytes copied into shared memory, and when",
             ["before put()", "in the queue", "made to read"],
@@ -93,7 +93,7 @@ def text_of(handoff: Handoff) -> str:
 
 
 def _wrapped(text: str) -> str:
-    return textwrap.fill(words.printable(text), WIDTH)
+    return textwrap.fill(wording.printable(text), WIDTH)
 
 
 def _table(title: str, header: list[str], rows: Iterator[Row]) -> str:
@@ -105,10 +105,9 @@ def _table(title: str, header: list[str], rows: Iterator[Row]) -> str:
     for name, cells in listed[len(filled) == 1 :]:
         start = f"  {name:<{first}}  "
         if isinstance(cells, str):
-            reason = f"not measured: {words.printable(cells)}"
-            lines.append(
-                textwrap.fill(reason, WIDTH, initial_indent=start, subsequent_indent=" " * len(start))
-            )
+            reason = f"not measured: {wording.printable(cells)}"
+            margin = " " * len(start)
+            lines.append(textwrap.fill(reason, WIDTH, initial_indent=start, subsequent_indent=margin))
         else:
             lines.append(start + "  ".join(cell.rjust(n) for cell, n in zip(cells, widths, strict=True)))
     return "\n".join(lines)
@@ -131,11 +130,8 @@ def _copied(copies: list[Copy]) -> str:
 
 def _sharing(handoff: Handoff) -> Iterator[Row]:
     def cells(rounds: list[Timing]) -> list[str]:
-        return [
-            _copied([t.before_put for t in rounds]),
-            _copied([t.in_queue for t in rounds]),
-            _time(statistics.fmean(t.whole_seconds for t in rounds)),
-        ]
+        whole = _time(statistics.fmean(t.whole_seconds for t in rounds))
+        return [_copied([t.before_put for t in rounds]), _copied([t.in_queue for t in rounds]), whole]
 
     for way in ("queue", "shared-whole", "shared-slices", "ring"):
         yield _row(handoff, Contender(way), cells)
@@ -186,9 +182,8 @@ def _placement(handoff: Handoff) -> Iterator[str]:
             why_not = _row(handoff, variant, lambda _: [])[1]
             yield name, cells if any(rates) or not why_not else why_not
 
-    yield _table(
-        "   Sustained, by the producers' threads and affinity", [_NAMES[way] for way in ways], rows()
-    )
+    title = "   Sustained, by the producers' threads and affinity"
+    yield _table(title, [_NAMES[way] for way in ways], rows())
 
 
 def _latency(handoff: Handoff) -> Iterator[Row]:
@@ -222,12 +217,8 @@ def _device(handoff: Handoff) -> Iterator[Row]:
     }
     for field, name in names.items():
         if handoff.device is None:
-            yield (
-                name,
-                "interrupted"
-                if handoff.interrupted and handoff.machine.accelerator
-                else (handoff.device_not_measured),
-            )
+            was_cut_off = handoff.interrupted and handoff.machine.accelerator
+            yield name, "interrupted" if was_cut_off else handoff.device_not_measured
         else:
             seconds = max(getattr(handoff.device, field), 1e-9)
             yield name, [_time(seconds), format_bytes(sum(handoff.batch.sizes) / seconds)]
@@ -237,15 +228,12 @@ def advice(handoff: Handoff) -> str:
     way = fastest_way(handoff)
     if way is None:
         return "Nothing could be timed, so there is no advice."
-    rate, plain, limit = (
-        _sustained(handoff, Contender(way)),
-        _sustained(handoff, Contender("queue")),
-        _copy_rate(handoff),
-    )
+    rate, plain = (_sustained(handoff, Contender(some)) for some in (way, _COMPARED[0]))
+    limit = _copy_rate(handoff)
     rate = rate or _sustained(handoff, Contender("bounded"))
     figures = [f"it sustains {format_number(rate)} batches a second"]
     if way in _HOW and plain:
-        figures.append(f"{words.times(rate / plain)} as many as a Queue")
+        figures.append(f"{wording.times(rate / plain)} as many as a Queue")
     if limit:
         figures.append(f"{rate / limit:.0%} of a plain copy's rate")
     text = f"{_HOW.get(way, 'Use a Queue with a maxsize')}: {', '.join(figures)}."

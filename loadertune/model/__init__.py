@@ -1,1 +1,1 @@
-"""Plain typed data. Nothing here imports torch, starts a process or reads a clock."""
+"""Internal data that is never saved. Nothing here imports torch, starts a process or reads a clock."""

@@ -1,4 +1,4 @@
-"""What loading costs, as fitted to the measurements. All figures are seconds."""
+"""What loading costs, as fitted to the measurements. Times are seconds."""
 
 from dataclasses import dataclass
 
@@ -54,3 +54,14 @@ class StartCost:
 
     def shutdown_seconds(self, workers: int, cores: float) -> float:
         return self.stall * workers or self.exit * max(1.0, workers / cores)
+
+
+FORK_START = StartCost(serial=0.005, exit=0.005)  # a hopeful guess, until one is timed
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What processes share, where a remedy can change it."""
+
+    copied_tensors: int = 0  # of a batch, that do not go through shared memory
+    shares_imports: bool = False  # though the worker is not forked from the training process

@@ -1,28 +1,30 @@
-"""What a supervisor and its host say to each other."""
+"""The requests that the supervisor sends to a trial process, and the pipe's framing."""
 
 import pickle
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Generic, TypeVar
 
-from loadertune.model.finding import Finding
 from loadertune.model.options import Options
-from loadertune.model.settings import Settings
-from loadertune.model.target import Script
+from loadertune.model.reading import Hotspot, Reading
+from loadertune.model.target import Script, TrainingLoader
 from loadertune.model.workload import Workload
+from loadertune.results import Calibration, Finding, Settings, Trial
 
-GREETING = b"\nloadertune host\n"  # whatever Python printed while starting comes before this
+GREETING = b"\nloadertune trial process\n"  # whatever Python printed while starting comes before this
 _LENGTH = struct.Struct("!Q")
+Answer = TypeVar("Answer", covariant=True)
+
+
+class Request(Generic[Answer]):
+    """Its parameter is the type of its answer. Any request may also end in a Failure."""
 
 
 @dataclass(frozen=True)
-class Build:
-    """Answered by Built or Refused."""
-
-    options: Options
-    can_pin: bool
-    seed: int = 0  # for the sampler, so that every host draws the same epoch
-    group: str | None = None  # the store prefix under which the ranks' hosts meet
+class UserError:
+    message: str
+    see_output: bool = False  # the user's code exited, and only what it printed says why
 
 
 @dataclass(frozen=True)
@@ -35,37 +37,35 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Scout:
-    """Answered by a Training or Refused. The host is of no further use."""
-
-    script: Script
-
-
-@dataclass(frozen=True)
-class Refused:
-    message: str
-    see_output: bool = False  # the user's code exited, and only what it printed says why
+class Build(Request[Built | UserError]):
+    options: Options
+    can_pin: bool
+    seed: int = 0  # for the sampler, so that every trial process draws the same epoch
+    group: str | None = None  # the store prefix under which the ranks' trial processes meet
 
 
 @dataclass(frozen=True)
-class Effort:
+class FindLoader(Request[TrainingLoader | UserError]):
+    script: Script  # the trial process is of no further use afterwards
+
+
+@dataclass(frozen=True)
+class TrialLength:
     """How long to sample each epoch of a trial, in seconds from its first batch."""
 
     least: float
     most: float  # used where the waits vary
     epochs: int
     hopeless_batch_seconds: float | None = None  # prune once clearly slower than this
-    most_batches: int | None = None  # where even one more wave of them is dear
+    most_batches: int | None = None  # where even one more wave of them is costly
     skipped_step_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
-class Measure:
-    """Answered by a Trial."""
-
+class Measure(Request[Trial]):
     settings: Settings
     snippet: str
-    effort: Effort
+    length: TrialLength
     limit: int | None  # batches after which the epoch counts as whole
     expected_batches: int
     offset: int  # batches of the sampler's epoch that were read already
@@ -78,9 +78,7 @@ class Measure:
 
 
 @dataclass(frozen=True)
-class Calibrate:
-    """Answered by a Calibration."""
-
+class Calibrate(Request[Calibration]):
     settings: Settings
     snippet: str
     offset: int
@@ -94,9 +92,7 @@ class Calibrate:
 
 
 @dataclass(frozen=True)
-class Read:
-    """Answered by a Reading."""
-
+class Read(Request[Reading]):
     settings: Settings
     snippet: str
     epochs: tuple[int, ...]  # one pass for each, after set_epoch
@@ -104,16 +100,14 @@ class Read:
     most_samples: int
     is_reference: bool = False
     whole_seconds: float = 0.0  # for a stream's first pass, to see it end
-    pose_among: int | None = None  # the one worker claims to be one of this many
-    start_seconds: float = 0.0  # allowed on top for a posing worker to start
-    end_by_posing: int | None = None  # reach the end of a long stream by reading that worker's empty share
+    fake_worker_count: int | None = None  # get_worker_info() tells the one worker that there are this many
+    start_seconds: float = 0.0  # allowed on top for that worker to start
+    end_as_one_of: int | None = None  # run a long stream's last lines, by reading an empty share of this many
     times_start: bool = False  # of its one worker, which saves starting another just for that
 
 
 @dataclass(frozen=True)
-class Profile:
-    """Answered by a list of Hotspots."""
-
+class Profile(Request[list[Hotspot]]):
     seconds: float
     offset: int
 
@@ -126,17 +120,23 @@ class Waits:
     start_seconds: float = 0.0  # on top, before an epoch's first batch
 
 
+NO_LIMIT = Waits()
+
+
 @dataclass(frozen=True)
 class Ready:
-    """The host has finished its own imports."""
+    """The trial process has finished its own imports."""
 
 
 @dataclass(frozen=True)
-class Beat:
-    """The host is making progress."""
+class Heartbeat:
+    """The trial process is making progress."""
 
     workers: tuple[int, ...] = ()
     starting: bool = False
+
+
+SendHeartbeat = Callable[[Heartbeat], None]
 
 
 def send(pipe: IO[bytes], message: object) -> None:

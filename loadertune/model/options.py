@@ -1,93 +1,130 @@
-"""A tuning's options, checked before anything starts."""
+"""A tuning's options. Each is declared here once: the command line and `tune()` both read this class."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
 from loadertune.errors import LoadertuneError
-from loadertune.model.machine import Like
-from loadertune.model.settings import Context
-from loadertune.model.target import Parcel, Source, Target, parse_target
+from loadertune.model.target import PickledObject, Source, Target, parse_target
 from loadertune.model.units import parse_duration, parse_size
+from loadertune.results import CONTEXTS, Context, Like
 
 SamplerName = Literal["structured", "tpe", "grid"]
+Parser = Callable[[Any, str], Any]  # takes a value as people write it, and the flag to blame
+
 DEFAULT_BATCH_SIZE = 32
 AUTO_BUDGET_SECONDS = 60.0
+RUN, LIMITS, SEARCH = "Your run", "Limits", "Search"  # the panels of --help
+
+
+def count(least: int, otherwise: str = "") -> Parser:
+    def parse(value: object, flag: str) -> int:
+        if not isinstance(value, int) or isinstance(value, bool) or value < least:
+            raise LoadertuneError(f"{flag} needs a whole number from {least} up{otherwise}, not {value!r}.")
+        return value
+
+    return parse
+
+
+def _one_of(*choices: str) -> Parser:
+    def parse(value: object, flag: str) -> object:
+        if value not in choices:
+            raise LoadertuneError(f"{flag} takes {', '.join(choices[:-1])} or {choices[-1]}, not {value!r}.")
+        return value
+
+    return parse
+
+
+def _batch_size(value: Any, flag: str) -> Any:
+    if str(value).lower() == "none":
+        return None
+    return count(1, " or none")(int(value) if isinstance(value, str) and value.isdecimal() else value, flag)
+
+
+def _function(value: Any, flag: str) -> Any:
+    return parse_target(value, flag) if isinstance(value, str) else value
+
+
+def _budget(value: Any, flag: str) -> float | None:
+    seconds = None if str(value).strip().lower() == "auto" else parse_duration(value, flag, " (or auto)")
+    if seconds == 0:
+        raise LoadertuneError(f"{flag} must be more than zero, such as 60s.")
+    return seconds
+
+
+def _memory(value: Any, flag: str) -> int:
+    if not (size := parse_size(value, flag)):
+        raise LoadertuneError(f"{flag} must be more than zero, such as 8GB.")
+    return size
+
+
+def _contexts(value: Any, flag: str) -> tuple[Context, ...]:
+    names = [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+    return tuple(_one_of(*CONTEXTS)(name, flag) for name in names or [""])
+
+
+def _option(default: object, parse: Parser, panel: str, metavar: str, text: str) -> Any:
+    """One with a bool for a default is a switch, and has no `metavar`."""
+    return field(default=default, metadata={"parse": parse, "panel": panel, "metavar": metavar, "help": text})
+
+
+def _switch(default: bool, panel: str, text: str) -> Any:
+    return _option(default, lambda value, _: bool(value), panel, "", text)
+
+
+_SAMPLER = _one_of(*get_args(SamplerName))
 
 
 @dataclass(frozen=True)
 class Options:
     target: Source
-    batch_size: int | Literal["default"] | None = "default"
-    collate_fn: Target | Parcel | None = None
-    shuffle: bool = True
-    epochs: int = 10
-    batches: int | None = None
-    step_seconds: float = 0.0
-    budget_seconds: float = AUTO_BUDGET_SECONDS
-    budget_extends: bool = False  # --budget auto
-    max_workers: int | None = None
-    max_memory: int | None = None
-    contexts: tuple[Context, ...] | None = None
-    like: Like | None = None
-    sampler: SamplerName = "structured"
-    remedies: bool = True
-    out_of_order: bool = False
-    study: Path | None = None
-    ranks: int = 1
-
-    def __post_init__(self) -> None:
-        if self.batch_size not in ("default", None):
-            require_count("--batch-size", self.batch_size, 1, " or none")
-        require_count("--epochs", self.epochs, 1)
-        require_count("--ranks", self.ranks, 1)
-        if self.batches is not None:
-            require_count("--batches", self.batches, 1)
-        if self.max_workers is not None:
-            require_count("--max-workers", self.max_workers, 0)
-        if self.budget_seconds <= 0:
-            raise LoadertuneError("--budget must be more than zero, such as 60s.")
-        if self.max_memory == 0:
-            raise LoadertuneError("--max-memory must be more than zero, such as 8GB.")
-        for context in ("",) if self.contexts == () else self.contexts or ():
-            _require_one_of("--contexts", context, get_args(Context))
-        if self.like is not None:
-            _require_one_of("--like", self.like, get_args(Like))
-        _require_one_of("--sampler", self.sampler, get_args(SamplerName))
-
-
-def parse_options(
-    target: str | Source,
-    *,
-    collate_fn: str | Parcel | None = None,
-    step_time: str | float = 0.0,
-    budget: str | float = "auto",
-    max_memory: str | int | None = None,
-    contexts: str | Sequence[str] | None = None,
-    **plain: Any,
-) -> Options:
-    """From the options as people write them. The plain ones need no parsing."""
-    if isinstance(contexts, str):
-        contexts = [name.strip() for name in contexts.split(",") if name.strip()]
-    is_auto = str(budget).strip().lower() == "auto"
-    return Options(
-        target=parse_target(target) if isinstance(target, str) else target,
-        collate_fn=parse_target(collate_fn, "--collate-fn") if isinstance(collate_fn, str) else collate_fn,
-        step_seconds=parse_duration(step_time, "--step-time"),
-        budget_seconds=AUTO_BUDGET_SECONDS if is_auto else parse_duration(budget, "--budget", " (or auto)"),
-        budget_extends=is_auto,
-        max_memory=None if max_memory is None else parse_size(max_memory, "--max-memory"),
-        contexts=None if contexts is None else cast(Any, tuple(contexts)),
-        **plain,
+    batch_size: int | Literal["default"] | None = _option(
+        "default", _batch_size, RUN, "N|none", "32 unless given; never tuned."
+    )
+    collate_fn: Target | PickledObject | None = _option(
+        None, _function, RUN, "MODULE:NAME", "Your collate function."
+    )
+    shuffle: bool = _switch(True, RUN, "Read a map-style dataset in order.")
+    epochs: int = _option(10, count(1), RUN, "N", "The run to optimise for; 10 unless given.")
+    batches: int | None = _option(None, count(1), RUN, "N", "Batches in an epoch, if not all.")
+    step_time: float = _option(0.0, parse_duration, RUN, "TIME", "The training step, such as 50ms.")
+    ranks: int = _option(1, count(1), RUN, "N", "Training processes on this machine.")
+    budget: float | None = _option(
+        None, _budget, LIMITS, "TIME|auto", "The most time to spend. auto is 60s, or more for a long run."
+    )
+    max_workers: int | None = _option(None, count(0), LIMITS, "N", "The most workers to try.")
+    max_memory: int | None = _option(
+        None, _memory, LIMITS, "SIZE", "For all loading on a machine, such as 8GB."
+    )
+    contexts: tuple[Context, ...] | None = _option(
+        None, _contexts, LIMITS, "A,B", "Any of fork,forkserver,spawn."
+    )
+    like: Like | None = _option(
+        None, _one_of(*get_args(Like)), SEARCH, "OS", "Search under macos or windows rules."
+    )
+    sampler: SamplerName = _option(
+        "structured", _SAMPLER, SEARCH, "NAME", "structured (the default), tpe or grid."
+    )
+    remedies: bool = _switch(True, SEARCH, "Keywords only, no set-up lines.")
+    out_of_order: bool = _switch(False, SEARCH, "Also try in_order=False.")
+    study: Path | None = _option(
+        None, lambda value, _: Path(value), SEARCH, "FILE", "Keep trials here, and resume from them."
     )
 
 
-def require_count(option: str, value: object, least: int, otherwise: str = "") -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise LoadertuneError(f"{option} needs a whole number from {least} up{otherwise}, not {value!r}.")
+OPTIONS = {option.name: option for option in fields(Options) if option.metadata}
 
 
-def _require_one_of(option: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise LoadertuneError(f"{option} takes {', '.join(choices[:-1])} or {choices[-1]}, not {value!r}.")
+def flag_of(name: str) -> str:
+    return f"--{'no-' * (OPTIONS[name].default is True)}{name.replace('_', '-')}"
+
+
+def parse_options(target: str | Source, **given: Any) -> Options:
+    """From the options as people write them."""
+    parsed = {
+        name: OPTIONS[name].metadata["parse"](value, flag_of(name))
+        for name, value in given.items()
+        if (type(value), value) != (type(OPTIONS[name].default), OPTIONS[name].default)
+    }
+    return Options(parse_target(target) if isinstance(target, str) else target, **parsed)

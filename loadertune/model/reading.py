@@ -1,11 +1,10 @@
-"""What a data check saw. Readings are judged and dropped, never saved."""
+"""What the data checks saw. A reading is a few hashed epochs under one setting, and is never saved."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from loadertune.model.calibration import Start
-from loadertune.model.settings import Settings
-from loadertune.model.trial import Failure
-from loadertune.model.workload import BatchShape, ThreadControl
+from loadertune.model.workload import Workload
+from loadertune.results import BatchShape, Failure, Settings, Start
 
 COLLATED = -1  # the place in a group that stands for the whole collated batch
 
@@ -18,20 +17,20 @@ class Sample:
     values: dict[str, int]
     # Map-style only:
     key: tuple[int, int] = (0, 0)  # which of the fixed groups of indices, and where in it
-    pinned: bool = False  # read with the global generators reset
+    reseeded: bool = False  # read with the global generators reset
     sketches: dict[str, tuple[float, ...]] = field(default_factory=dict)  # to forgive rounding
     # Streams that batch for themselves: the rows in each field, and a sum of their hashes.
     rows: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Pass:
+class EpochRead:
     epoch: int  # as given to set_epoch
     samples: list[Sample]
     complete: bool
     seconds: float
     states: dict[int, dict[str, str]] = field(default_factory=dict)  # each worker's, after its first samples
-    host_state: dict[str, str] = field(default_factory=dict)  # before the pass
+    main_state: dict[str, str] = field(default_factory=dict)  # before the pass
 
     def of(self, worker: int) -> list[Sample]:
         return [sample for sample in self.samples if sample.worker == worker]
@@ -44,11 +43,11 @@ class Pass:
 @dataclass(frozen=True)
 class Reading:
     settings: Settings
-    passes: list[Pass] = field(default_factory=list)
+    passes: list[EpochRead] = field(default_factory=list)
     failure: Failure | None = None
-    host: int = 0  # two builds of a dataset may differ, so only one host's readings must agree
-    moved_handles: list[str] = field(default_factory=list)
-    garbled: list[str] = field(default_factory=list)  # fields that changed on their way from the worker
+    process: int = 0  # two builds of a dataset may differ, so only one trial process's readings must agree
+    records: dict[str, list[str]] = field(default_factory=dict)  # what each check recorded, by its name
+    overwritten: list[str] = field(default_factory=list)  # fields that changed on their way from the worker
     opaque: list[str] = field(default_factory=list)  # fields that could not be hashed
     generators: dict[str, str] = field(default_factory=dict)  # attribute: its kind
     sets_epoch: list[str] = field(default_factory=list)  # the objects that have set_epoch
@@ -56,9 +55,39 @@ class Reading:
     sample_seconds: float = 0.0
     cache: str | None = None
     threaded: bool = False  # kept several cores busy, though torch was held to one
-    thread_controls: tuple[ThreadControl, ...] = ()
+    libraries: tuple[str, ...] = ()  # imported by now, of those that a remedy asks about
     start: Start | None = None
     peers: list["Reading"] = field(default_factory=list)  # from rank 1 on; this one is rank 0's
+
+
+@dataclass
+class Evidence:
+    """All of a tuning's readings."""
+
+    readings: list[Reading] = field(default_factory=list)
+    references: list[Reading] = field(default_factory=list)  # in-process, to compare the others with
+    one_of_many: Reading | None = None  # of a stream, by a worker told that it is one of a million
+    changed_by_worker_init: list[str] = field(default_factory=list)
+
+    def reference_for(self, reading: Reading) -> Reading | None:
+        """Preferably from the same process, since two builds of a dataset may differ by themselves."""
+        good = [reference for reference in self.references if not reference.failure]
+        return max(reversed(good), key=lambda reference: reference.process == reading.process, default=None)
+
+    def seen_as(self, view: Callable[[Reading], Reading]) -> "Evidence":
+        readings, references = list(map(view, self.readings)), list(map(view, self.references))
+        one_of_many = self.one_of_many and view(self.one_of_many)
+        return Evidence(readings, references, one_of_many, self.changed_by_worker_init)
+
+    def reading_of(self, settings: Settings, workload: Workload) -> Reading | None:
+        """One whose workers saw the data as these settings' would."""
+
+        def traits(some: Settings) -> tuple[object, ...]:
+            workers = some.num_workers if workload.dataset.stream else min(some.num_workers, 2)
+            return workers, some.multiprocessing_context, some.persistent_workers, some.remedies
+
+        matches = (r for r in reversed(self.readings) if traits(r.settings) == traits(settings))
+        return next((reading for reading in matches if len(reading.passes) > 1), None)
 
 
 @dataclass(frozen=True)

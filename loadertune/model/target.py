@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass, field
 
 from loadertune.errors import LoadertuneError
-from loadertune.model.finding import Finding
+from loadertune.model.workload import TrainingStep
+from loadertune.results import Finding
 
 _FORM = re.compile(r"(?P<where>(?:[A-Za-z]:[\\/])?[^:]+\.py|[\w.-]+):(?P<expression>.+)", re.DOTALL)
 
@@ -25,15 +26,12 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingLoader:
     """Where a script's first run found the training loader, and what a step cost there."""
 
     number: int  # among the loaders, in the order in which they were built
     stop_at: tuple[int, int]  # later runs stop as this loader begins this pass
-    step_seconds: float = 0.0
-    step_cores: float = 0.0
-    step_batches: int = 0  # that the step was measured over
-    step_products: int = 0  # matrix products that take as long, if it runs on several threads
+    step: TrainingStep
     findings: tuple[Finding, ...] = ()
 
 
@@ -46,14 +44,14 @@ class Script:
     deadline_seconds: float = 300.0
     measures_step: bool = True
     began: float = 0.0  # on time.time(); files older than this are the user's
-    training: Training | None = None
+    training: TrainingLoader | None = None
 
     def __str__(self) -> str:
         return " ".join((self.name, *self.arguments))
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PickledObject:
     """A pickled copy of a live object."""
 
     name: str
@@ -66,7 +64,7 @@ class Parcel:
         return self.name
 
 
-Source = Target | Script | Parcel
+Source = Target | Script | PickledObject
 
 
 def parse_target(text: str, role: str = "TARGET") -> Target:

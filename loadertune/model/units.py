@@ -32,9 +32,8 @@ def parse_duration(value: str | float, option: str, otherwise: str = "") -> floa
 
 def parse_size(value: str | int, option: str) -> int:
     """Bytes. As in Docker and SLURM, a GB is 1024 MB."""
-    return int(
-        _parse(value, _BYTES, f"{option} needs a size with a unit, such as 512MB or 8GB, not {value!r}.")
-    )
+    complaint = f"{option} needs a size with a unit, such as 512MB or 8GB, not {value!r}."
+    return int(_parse(value, _BYTES, complaint))
 
 
 def format_number(number: float) -> str:
@@ -63,6 +62,10 @@ def counted(number: int, noun: str) -> str:
     """`counted(2, "batch")` is "2 batches"."""
     ending = "" if number == 1 else "es" if noun.endswith(("tch", "s")) else "s"
     return f"{number:,} {noun}{ending}"
+
+
+def quoted(names: Sequence[str]) -> str:
+    return listed([f"`{name}`" for name in names], most=3)
 
 
 def listed(items: Sequence[str], most: int = 99) -> str:

@@ -1,31 +1,20 @@
 """Results side by side, as rows and sentences that the terminal, Markdown and HTML all show."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from loadertune.errors import LoadertuneError
-from loadertune.model.remedies import usable
-from loadertune.model.result import Estimate, Result
-from loadertune.model.settings import CONTEXTS, Context, Settings
 from loadertune.model.units import counted, format_bytes, format_seconds
 from loadertune.model.workload import Workload
-from loadertune.report import words
-from loadertune.report.portable import PLATFORMS, portable_snippet
+from loadertune.remedies import usable, used_by
+from loadertune.report import wording
+from loadertune.report.portable import PLATFORMS, ByPlatform, portable_snippet
+from loadertune.results import CONTEXTS, Context, Estimate, Result, Settings
+from loadertune.results.workload import identity_of
 
 UNMEASURED = "not measured"
-_WORKLOAD: dict[str, Callable[[Workload], object]] = {
-    "target": lambda workload: workload.target,
-    "samples": lambda workload: workload.samples,
-    "batch size": lambda workload: workload.batch_size,
-    "epochs": lambda workload: workload.epochs,
-    "batches": lambda workload: workload.batches,
-    "step time": lambda workload: format_seconds(workload.step_seconds),
-    "collate_fn": lambda workload: workload.collate_fn,
-    "ranks": lambda workload: workload.ranks,
-    "shuffling": lambda workload: workload.shuffled,
-}
 
 
 @dataclass(frozen=True)
@@ -48,14 +37,8 @@ def compare(files: list[tuple[Path, Result]]) -> Comparison:
             "None of these results is from Linux, macOS or Windows. Print each with: loadertune show"
         )
     explanation = [*_explain(names, results), *notes]
-    return Comparison(
-        names,
-        results,
-        list(_warnings(names, results)),
-        list(_rows(names, results)),
-        explanation,
-        portable_snippet(chosen),
-    )
+    warnings, rows = list(_warnings(names, results)), list(_rows(names, results))
+    return Comparison(names, results, warnings, rows, explanation, portable_snippet(chosen))
 
 
 def _names(paths: list[Path]) -> list[str]:
@@ -66,11 +49,12 @@ def _names(paths: list[Path]) -> list[str]:
 
 
 def _warnings(names: list[str], results: list[Result]) -> Iterator[str]:
-    differences = []
-    for aspect, value_of in _WORKLOAD.items():
-        values = [str(value_of(result.workload)) for result in results]
-        if len(set(values)) > 1:
-            differences.append(f"{aspect} ({' against '.join(values)})")
+    # A step measured anew is the same workload to a study, but it changes how long these runs take.
+    workloads = [result.workload for result in results]
+    identities = [identity_of(w) | {"--step-time": format_seconds(w.step_seconds)} for w in workloads]
+    shared = [name for name in identities[0] if all(name in identity for identity in identities)]
+    values = {name: [str(identity[name]) for identity in identities] for name in shared}
+    differences = [f"{name} ({' against '.join(v)})" for name, v in values.items() if len(set(v)) > 1]
     if differences:
         yield f"the workloads differ, so their times do not compare: {'; '.join(differences)}."
     for name, result in zip(names, results, strict=True):
@@ -84,7 +68,7 @@ def probe_of(result: Result, context: Context) -> Estimate | None:
 
 def _rows(names: list[str], results: list[Result]) -> Iterator[tuple[str, list[str]]]:
     machines = [result.machine for result in results]
-    yield "Platform", [words.place(machine) for machine in machines]
+    yield "Platform", [wording.place(machine) for machine in machines]
     yield "Machine", [f"{m.cpus:g} cores, {format_bytes(m.memory_total)}, {m.processor}" for m in machines]
     yield "Python, torch", [f"{machine.python}, {machine.torch}" for machine in machines]
     for context in CONTEXTS:
@@ -99,10 +83,8 @@ def _rows(names: list[str], results: list[Result]) -> Iterator[tuple[str, list[s
                 ],
             )
             for part in ("start", "epoch", "shutdown"):
-                yield (
-                    f"  {part}",
-                    [format_seconds(getattr(p, f"{part}_seconds")) if p else "-" for p in probes],
-                )
+                cells = [format_seconds(getattr(p, f"{part}_seconds")) if p else "-" for p in probes]
+                yield f"  {part}", cells
     yield "Best settings", [str(result.recommendation.settings) for result in results]
     for name, result in zip(names, results, strict=True):
         yield f"Run with {name}'s best", [_pasted(result.recommendation.settings, there) for there in results]
@@ -121,11 +103,9 @@ def _why_not(result: Result, settings: Settings) -> str:
 
 def _pasted(settings: Settings, there: Result) -> str:
     estimate = there.estimate_of(settings)
-    return (
-        format_seconds(estimate.projected_seconds)
-        if estimate and estimate.eligible
-        else _why_not(there, settings)
-    )
+    if estimate and estimate.eligible:
+        return format_seconds(estimate.projected_seconds)
+    return _why_not(there, settings)
 
 
 def _explain(names: list[str], results: list[Result]) -> Iterator[str]:
@@ -150,8 +130,8 @@ def _differences(*pair: tuple[str, Result]) -> Iterator[str]:
     if ours and theirs and abs(math.log(ours / theirs)) > 0.15 and abs(ours - theirs) > 0.05:
         (slow_name, slow), (fast_name, fast) = pair if ours > theirs else pair[::-1]
         yield (
-            f"At its best, {slow_name} takes {words.times(max(ours, theirs) / min(ours, theirs))} as long as "
-            f"{fast_name}.{_where_the_gap_is(slow, fast)}"
+            f"At its best, {slow_name} takes {wording.times(max(ours, theirs) / min(ours, theirs))} as long"
+            f" as {fast_name}.{_where_the_gap_is(slow, fast)}"
         )
     probes = [probe_of(result, result.machine.default_context) for _, result in pair]
     if probes[0] and probes[1] and one.machine.default_context != other.machine.default_context:
@@ -183,42 +163,39 @@ def _where_the_gap_is(slow: Result, fast: Result) -> str:
     theirs, ours = (result.estimate_of(result.recommendation.settings) for result in (slow, fast))
     if theirs is None or ours is None:
         return ""
-    gaps = {
-        part: a - b for part, a, b in zip(words.PARTS, words.parts(theirs), words.parts(ours), strict=True)
-    }
+    parts = zip(wording.PARTS, wording.parts(theirs), wording.parts(ours), strict=True)
+    gaps = {part: slower - faster for part, slower, faster in parts}
     part = max(gaps, key=lambda name: gaps[name])
     counts = theirs.settings.num_workers, ours.settings.num_workers
     workers = f", with {counted(counts[0], 'worker')} against {counts[1]}" if counts[0] != counts[1] else ""
     return f" Most of the difference is {part} time: {format_seconds(gaps[part])} more{workers}."
 
 
-def _per_platform(
-    names: list[str], results: list[Result]
-) -> tuple[dict[str, tuple[Settings, Result]], list[str]]:
+def _per_platform(names: list[str], results: list[Result]) -> tuple[ByPlatform, list[str]]:
     chosen, notes = {}, []
     for platform in PLATFORMS:
         group = [result for result in results if result.machine.rules_of == platform]
-        group = [
-            result for result in group if not result.machine.like
-        ] or group  # a real machine outranks emulation
+        group = [r for r in group if not r.machine.like] or group  # a real machine outranks emulation
         if not group:
             continue
         chosen[platform] = settings, _ = _common_choice(group)
         if len({result.recommendation.settings for result in group}) > 1:
-            sharing = [
-                name for name, result in zip(names, results, strict=True) if any(result is r for r in group)
-            ]
+            sharing = [name for name, one in zip(names, results, strict=True) if any(one is r for r in group)]
             measured = all(result.estimate_of(settings) for result in group)
-            why = (
-                "it loses least on any of them"
-                if measured
-                else "it is the lightest answer, though not measured on each"
-            )
+            lightest = "it is the lightest answer, though not measured on each"
+            why = "it loses least on any of them" if measured else lightest
             notes.append(
                 f"sys.platform cannot tell {' from '.join(sharing)}. The snippet uses {settings} for"
-                f" {words.platform_name(platform)}: {why}. `loadertune show` prints each one's own."
+                f" {wording.platform_name(platform)}: {why}. `loadertune show` prints each one's own."
             )
     return chosen, notes
+
+
+def _remedies_suit(settings: Settings, measured: Result, other: Result) -> bool:
+    """They are usable on the other machine, and with the very same code."""
+    here, there = (Workload.from_saved(result.workload) for result in (measured, other))
+    is_usable = all(usable(name, settings, there, other.machine.rules_of) for name in settings.remedies)
+    return is_usable and all(remedy.code(here) == remedy.code(there) for remedy in used_by(settings))
 
 
 def _common_choice(group: list[Result]) -> tuple[Settings, Result]:
@@ -228,24 +205,14 @@ def _common_choice(group: list[Result]) -> tuple[Settings, Result]:
         (settings, result)
         for settings, result in (*answers, (Settings(), group[0]))
         if not any(finding.rules_out(settings) for other in group for finding in other.findings)
-        and all(
-            usable(remedy, settings, other.workload, other.machine.rules_of)
-            for remedy in settings.remedies
-            for other in group
-        )
-        and (
-            "one-thread" not in settings.remedies
-            or all(r.workload.thread_controls == result.workload.thread_controls for r in group)
-        )
+        and all(_remedies_suit(settings, result, other) for other in group)
     ]
 
     def worst_loss(pair: tuple[Settings, Result]) -> float:
         estimates = [result.estimate_of(pair[0]) for result in group]
         best = [result.recommendation.projected_seconds for result in group]
-        return max(
-            e.projected_seconds / b if e and e.eligible and b else math.inf
-            for e, b in zip(estimates, best, strict=True)
-        )
+        pairs = zip(estimates, best, strict=True)
+        return max(e.projected_seconds / b if e and e.eligible and b else math.inf for e, b in pairs)
 
     among_answers = [pair for pair in safe if any(pair[0] == settings for settings, _ in answers)]
     return min(among_answers or safe or answers, key=worst_loss)

@@ -6,15 +6,18 @@ import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from loadertune.errors import LoadertuneError
-from loadertune.model.codec import decode, encode
-from loadertune.model.result import SCHEMA, Choice, Result
-from loadertune.model.snippet import keywords_for, snippet_for
 from loadertune.model.units import format_bytes
+from loadertune.model.workload import Workload
+from loadertune.remedies import REMEDIES
+from loadertune.results import SCHEMA, Choice, Result
+from loadertune.results.codec import decode, encode, migrate_result
+from loadertune.snippet import choice_of
 
 LARGEST_FILE = 32 << 20
+_LARGEST_NUMBER = 1e30  # also rules out NaN and infinity, which json accepts
 T = TypeVar("T")
 
 
@@ -80,20 +83,34 @@ def save(result: object, path: Path) -> None:
     write_atomically(path, json.dumps(encode(result), indent=1) + "\n")
 
 
-def kind_of(path: Path) -> object:
-    """A tuning's file names none."""
-    document = _parse(path)
-    return document.get("kind") if isinstance(document, dict) else None
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+        if len(content) > LARGEST_FILE:
+            raise ValueError(f"it is over {format_bytes(LARGEST_FILE)}")
+        document = json.loads(content, parse_int=_number, parse_float=_number, parse_constant=_number)
+        if not isinstance(document, dict) or type(document.get("schema")) is not int:
+            raise ValueError("it has no schema")
+    except OSError as error:
+        raise LoadertuneError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise _unreadable(path, error) from None
+    return document
 
 
-def read(kind: type[T], newest_schema: int, path: Path) -> T:
-    document = _parse(path)
-    if not isinstance(document, dict) or type(document.get("schema")) is not int:
-        raise LoadertuneError(f"{path} is JSON, but not a loadertune result. Make one with --output.")
-    if kind is Result and document.get("kind") == "handoff":
-        raise LoadertuneError(
-            f"{path} is from `loadertune handoff`, not from a tuning. Print it with: loadertune show"
-        )
+def _number(text: str) -> float:
+    if not abs(number := float(text)) < _LARGEST_NUMBER:
+        raise ValueError(f"{text:.20} is no measurement")
+    return int(text) if text.lstrip("-").isdigit() else number
+
+
+def _unreadable(path: Path, why: object) -> LoadertuneError:
+    cause = f"{path} is damaged, or not a loadertune result: {why!s:.200}"
+    return LoadertuneError(f"{cause}. Copy it again, or make one with --output.")
+
+
+def decoded(kind: type[T], newest_schema: int, document: dict[str, Any], path: Path) -> T:
     if document["schema"] > newest_schema:
         raise LoadertuneError(
             f"{path} was saved by a newer loadertune (schema {document['schema']}; this one reads up to"
@@ -102,44 +119,26 @@ def read(kind: type[T], newest_schema: int, path: Path) -> T:
     try:
         return decode(kind, document)
     except ValueError as error:
-        raise LoadertuneError(f"{path} is damaged, or not a loadertune result: {error}.") from None
+        raise _unreadable(path, error) from None
 
 
-def load(path: Path) -> Result:
-    result = read(Result, SCHEMA, path)
+def load(path: Path, document: dict[str, Any] | None = None) -> Result:
+    """Give the `document` if it has been read already. Snippets are written anew, never taken from it."""
+    document = document or read_json(path)
+    if document.get("kind") == "handoff":
+        raise LoadertuneError(
+            f"{path} is from `loadertune handoff`, not from a tuning. Print it with: loadertune show"
+        )
+    migrate_result(document)
+    result = decoded(Result, SCHEMA, document, path)
 
     def rebuilt(choice: Choice) -> Choice:
-        settings, workload = choice.settings, result.workload
-        return replace(
-            choice, kwargs=keywords_for(settings, workload), snippet=snippet_for(settings, workload)
-        )
+        if unknown := set(choice.settings.remedies) - set(REMEDIES):
+            raise ValueError(f"this release has no remedies such as {min(unknown)}")
+        return choice_of(choice.settings, Workload.from_saved(result.workload), choice.projected_seconds)
 
-    return replace(result, baseline=rebuilt(result.baseline), recommendation=rebuilt(result.recommendation))
-
-
-def _parse(path: Path) -> object:
     try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise LoadertuneError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(content) > LARGEST_FILE:
-        raise LoadertuneError(
-            f"{path} is too large to be a loadertune result: over {format_bytes(LARGEST_FILE)}."
-        )
-    encoding = json.detect_encoding(content)  # byte-order marks, UTF-16 and UTF-32
-    text = content.decode(encoding, errors="replace").strip(" \t\r\n\x00\x1a\ufeff")
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if not text:
-            raise LoadertuneError(f"{path} is empty. Copy it again, or make one with --output.") from None
-        if not text.startswith("{") or not isinstance(error, json.JSONDecodeError):
-            raise LoadertuneError(
-                f"{path} is not a loadertune result: it is not JSON. Make one with --output."
-            ) from None
-        if text.count("{") > text.count("}"):
-            raise LoadertuneError(f"{path} is truncated: it ends in the middle. Copy it again.") from None
-        raise LoadertuneError(
-            f"{path} is damaged at line {error.lineno}: {error.msg}. Copy it again."
-        ) from None
+        baseline, recommendation = map(rebuilt, (result.baseline, result.recommendation))
+        return replace(result, baseline=baseline, recommendation=recommendation)
+    except ValueError as error:
+        raise _unreadable(path, error) from None

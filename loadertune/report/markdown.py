@@ -3,7 +3,7 @@
 import re
 
 from loadertune.report.comparison import Comparison
-from loadertune.report.words import printable
+from loadertune.report.wording import printable
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&#!$@]|:(?=//)|(?<=www)\.")
 

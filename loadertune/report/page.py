@@ -10,11 +10,9 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 
 from loadertune.errors import LoadertuneError
-from loadertune.model.finding import Finding
-from loadertune.model.result import Estimate, Result
-from loadertune.model.settings import CONTEXTS
-from loadertune.report import words
+from loadertune.report import wording
 from loadertune.report.comparison import Comparison, probe_of
+from loadertune.results import CONTEXTS, Estimate, Finding, Result
 
 _SCRIPT = """
 document.querySelector("button").onclick = async ({target}) => {
@@ -40,40 +38,36 @@ def check_can_draw() -> None:
 def of_result(result: Result) -> str:
     from loadertune.report import plots
 
-    rows = [(words.label(estimate, result), estimate) for estimate in words.worth_comparing(result)]
-    leading = words.against_baseline(result)
+    rows = [(wording.label(estimate, result), estimate) for estimate in wording.worth_comparing(result)]
+    leading = wording.against_baseline(result)
     body = [
         _tag("h1", result.workload.target),
-        _tag("p", words.machine_line(result.machine), "dim"),
+        _tag("p", wording.machine_line(result.machine), "dim"),
         _tag("p", _headline(result), "verdict"),
         *map(_finding, leading),
-        *(_tag("p", where) for where in [words.where_to_paste(result)] if where),
+        *(_tag("p", where) for where in [wording.where_to_paste(result)] if where),
         _snippet(result.recommendation.snippet),
     ]
     if rows:
-        body += [
-            _table(["Settings", *words.COLUMNS], [(label, words.figures(e)) for label, e in rows], "figures"),
-            _figures(
-                [("Run time against workers", plots.run_time_by_workers(result, "workers")), *_bars(rows)]
-            ),
-        ]
+        by_workers = plots.run_time_by_workers(result, "workers")
+        body.append(_settings_table(rows, "figures"))
+        body.append(_figures([("Run time against workers", by_workers), *_bars(rows)]))
     if result.nodes:
-        body.append(_table(["Node", *words.NODE_COLUMNS], words.node_rows(result), "figures"))
+        body.append(_table(["Node", *wording.NODE_COLUMNS], wording.node_rows(result), "figures"))
     if others := [finding for finding in result.findings if finding not in leading]:
         body += [_tag("h2", "Findings"), *map(_finding, others)]
-    if sizing := words.sizing(result):
+    if sizing := wording.sizing(result):
         steps, workers = zip(*sizing, strict=True)
-        body.append(
-            _table(["For a step of at least", *steps], [("these workers are enough", workers)], "figures")
-        )
-    body.append(_tag("p", f"{words.assumptions(result)} {words.method(result)}", "dim"))
+        enough = [("these workers are enough", workers)]
+        body.append(_table(["For a step of at least", *steps], enough, "figures"))
+    body.append(_tag("p", f"{wording.assumptions(result)} {wording.method(result)}", "dim"))
     return _page(result.workload.target, body)
 
 
 def for_notebook(result: Result) -> str:
     """A fragment, with no style or script of its own."""
-    rows = [(words.label(e, result), words.figures(e)) for e in words.worth_comparing(result)]
-    body = [f"<b>{_tag('p', _headline(result))}</b>", _table(["Settings", *words.COLUMNS], rows)]
+    rows = [(wording.label(e, result), e) for e in wording.worth_comparing(result)]
+    body = [f"<b>{_tag('p', _headline(result))}</b>", _settings_table(rows)]
     if importlib.util.find_spec("matplotlib") is None:
         body.append(_tag("p", "For a plot, install matplotlib."))
     elif rows:
@@ -81,13 +75,13 @@ def for_notebook(result: Result) -> str:
 
         body.append(plots.run_time_by_workers(result, secrets.token_hex(4)))  # ids must differ between cells
     body += map(_finding, result.findings)
-    body += [_tag("p", f"{words.assumptions(result)} {words.method(result)}")]
+    body += [_tag("p", f"{wording.assumptions(result)} {wording.method(result)}")]
     body += [_tag("pre", result.recommendation.snippet)]
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(body)}</div>'
 
 
 def _headline(result: Result) -> str:
-    return " ".join(filter(None, (words.waiting(result), words.verdict(result))))
+    return " ".join(filter(None, (wording.waiting(result), wording.verdict(result))))
 
 
 def of_comparison(comparison: Comparison) -> str:
@@ -101,7 +95,7 @@ def of_comparison(comparison: Comparison) -> str:
         estimates |= {f"1 {context} worker": probe_of(result, context) for context in CONTEXTS}
         rows += [(f"{shown}: {what}", estimate) for what, estimate in estimates.items() if estimate]
     curves = [
-        (f"{name} ({words.place(result.machine)})", plots.run_time_by_workers(result, f"workers{number}"))
+        (f"{name} ({wording.place(result.machine)})", plots.run_time_by_workers(result, f"workers{number}"))
         for number, (name, result) in enumerate(named)
         if result.estimates
     ]
@@ -115,7 +109,7 @@ def of_comparison(comparison: Comparison) -> str:
         _figures([*curves, *_bars(rows)]),
     ]
     for name, result in named:
-        body += [_tag("h2", f"{name} ({words.place(result.machine)})"), _tag("p", words.verdict(result))]
+        body += [_tag("h2", f"{name} ({wording.place(result.machine)})"), _tag("p", wording.verdict(result))]
         body += map(_finding, result.findings)
     return _page(title, body)
 
@@ -125,42 +119,38 @@ def _bars(rows: list[tuple[str, Estimate]]) -> list[tuple[str, str]]:
 
     if not rows:
         return []
-    return [
-        ("Where the time goes", plots.stacked_parts(rows, "parts")),
-        ("Memory", plots.memory(rows, "memory")),
-    ]
+    parts, memory = plots.stacked_parts(rows, "parts"), plots.memory(rows, "memory")
+    return [("Where the time goes", parts), ("Memory", memory)]
 
 
 def _tag(name: str, text: str, kind: str = "") -> str:
     attribute = f' class="{kind}"' if kind else ""
-    escaped = html.escape(words.printable(text))
+    escaped = html.escape(wording.printable(text))
     if name == "p":
         escaped = re.sub(r"`([^`]+)`", r"<code>\1</code>", escaped)
     return f"<{name}{attribute}>{escaped}</{name}>"
 
 
 def _snippet(snippet: str) -> str:
-    return (
-        '<h2>Paste this<button type="button">Copy</button></h2><pre'
-        f' id="snippet">{html.escape(snippet)}</pre>'
-    )
+    title = '<h2>Paste this<button type="button">Copy</button></h2>'
+    return f'{title}<pre id="snippet">{html.escape(snippet)}</pre>'
 
 
 def _finding(finding: Finding) -> str:
-    text = _tag("h3", finding.code) + _tag("p", words.finding_text(finding))
+    text = _tag("h3", finding.code) + _tag("p", wording.finding_text(finding))
     fix = _tag("pre", finding.fix) if finding.fix else ""
     return f'<div class="{finding.level}">{text}{fix}</div>'
 
 
 def _table(header: list[str], rows: Iterable[tuple[str, Sequence[str]]], kind: str = "") -> str:
     head = "".join(_tag("th", title) for title in header)
-    body = "".join(
-        f"<tr>{_tag('th', title)}{''.join(_tag('td', c) for c in cells)}</tr>" for title, cells in rows
-    )
-    return (
-        '<div class="scroll"><table'
-        f' class="{kind}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
-    )
+    body = "".join(f"<tr>{_tag('th', name)}{''.join(_tag('td', c) for c in row)}</tr>" for name, row in rows)
+    table = f'<table class="{kind}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    return f'<div class="scroll">{table}</div>'
+
+
+def _settings_table(rows: list[tuple[str, Estimate]], kind: str = "") -> str:
+    return _table(["Settings", *wording.COLUMNS], [(label, wording.figures(e)) for label, e in rows], kind)
 
 
 def _figures(drawings: list[tuple[str, str]]) -> str:

@@ -12,9 +12,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from loadertune.model.result import Estimate, Result
-from loadertune.model.units import format_seconds
-from loadertune.report import words
+from loadertune.model.units import format_bytes, format_seconds
+from loadertune.report import wording
+from loadertune.results import Estimate, Result
 
 _INK = "#010203"  # replaced by currentColor, so that one drawing serves light and dark
 _COLOURS = {None: "#8a8f98", "fork": "#2f81d6", "forkserver": "#1a9e77", "spawn": "#e0701a"}
@@ -37,17 +37,11 @@ def _drawing(name: str, height: float, svg: list[str]) -> Iterator[Any]:
         figure = Figure(figsize=(5.2, height), layout="constrained")
         yield figure.subplots()
         text = io.StringIO()
-        figure.savefig(
-            text,
-            format="svg",
-            transparent=True,
-            metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")),
-        )
+        no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
     drawn = text.getvalue()
     drawn = drawn[drawn.index("<svg") :].replace(_INK, "currentColor")
-    drawn = re.sub(
-        r'<g id="[^"]*"| xmlns(:xlink)?="[^"]*"', lambda match: "<g" * match[0].startswith("<g"), drawn
-    )
+    drawn = re.sub(r'(?<=<g) id="[^"]*"| xmlns(:xlink)?="[^"]*"', "", drawn)
     svg.append(re.sub(r"<style.*?</style>", "", drawn, flags=re.DOTALL))
 
 
@@ -58,10 +52,8 @@ def run_time_by_workers(result: Result, name: str) -> str:
     with _drawing(name, 3.4, svg) as axes:
         for context, colour in _COLOURS.items():
             own = (e for e in result.estimates if e.settings.multiprocessing_context == context)
-            best = {
-                e.settings.num_workers: e
-                for e in sorted(own, key=lambda e: (e.eligible, -e.projected_seconds))
-            }
+            best_last = sorted(own, key=lambda e: (e.eligible, -e.projected_seconds))
+            best = {e.settings.num_workers: e for e in best_last}
             points = [best[count] for count in counts if count in best]
             if points:
                 axes.errorbar(
@@ -78,20 +70,15 @@ def run_time_by_workers(result: Result, name: str) -> str:
         ruled_out = [e for e in result.estimates if not e.eligible]
         for label, marker, marked in (("recommended", "o", chosen), ("ruled out", "X", ruled_out)):
             if marked:
-                where = (
-                    [counts.index(e.settings.num_workers) for e in marked],
-                    [e.projected_seconds for e in marked],
-                )
-                axes.scatter(
-                    *where, s=150, marker=marker, facecolors="none", edgecolors=_INK, label=label, zorder=3
-                )
+                x = [counts.index(e.settings.num_workers) for e in marked]
+                y = [e.projected_seconds for e in marked]
+                axes.scatter(x, y, 150, "none", marker=marker, edgecolors=_INK, label=label, zorder=3)
         axes.set(yscale="log", xlabel="workers", ylabel="whole run", xlim=(-0.5, len(counts) - 0.5))
         axes.set_xticks(range(len(counts)), map(str, counts))
         low, high = axes.get_ylim()
         axes.set_ylim(low / 1.3, high * 1.3)
-        axes.yaxis.set_major_locator(
-            LogLocator(subs=(1.0,) if high > 300 * low else (1.0, 2.0, 5.0) if high > 3 * low else "all")
-        )
+        ticks: Any = (1.0,) if high > 300 * low else (1.0, 2.0, 5.0) if high > 3 * low else "all"
+        axes.yaxis.set_major_locator(LogLocator(subs=ticks))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_seconds(seconds)))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.figure.legend(loc="outside upper center", ncols=3, frameon=False)
@@ -99,9 +86,8 @@ def run_time_by_workers(result: Result, name: str) -> str:
 
 
 def _label_rows(axes: Any, rows: list[tuple[str, Estimate]]) -> None:
-    axes.set_yticks(
-        range(len(rows)), [textwrap.fill(words.printable(label), 24, max_lines=3) for label, _ in rows]
-    )
+    labels = [textwrap.fill(wording.printable(label), 24, max_lines=3) for label, _ in rows]
+    axes.set_yticks(range(len(rows)), labels)
     axes.tick_params(axis="y", length=0, labelsize=9)
     axes.invert_yaxis()
     axes.margins(x=0.25)
@@ -111,8 +97,8 @@ def stacked_parts(rows: list[tuple[str, Estimate]], name: str) -> str:
     svg: list[str] = []
     with _drawing(name, 1.0 + 0.48 * len(rows), svg) as axes:
         left = [0.0] * len(rows)
-        for number, (part, colour) in enumerate(zip(words.PARTS, _PART_COLOURS, strict=True)):
-            widths = [words.parts(estimate)[number] for _, estimate in rows]
+        for number, (part, colour) in enumerate(zip(wording.PARTS, _PART_COLOURS, strict=True)):
+            widths = [wording.parts(estimate)[number] for _, estimate in rows]
             bars = axes.barh(range(len(rows)), widths, 0.6, left, color=colour, label=part)
             left = [a + b for a, b in zip(left, widths, strict=True)]
         axes.bar_label(bars, [format_seconds(estimate.projected_seconds) for _, estimate in rows], padding=3)
@@ -125,10 +111,9 @@ def stacked_parts(rows: list[tuple[str, Estimate]], name: str) -> str:
 def memory(rows: list[tuple[str, Estimate]], name: str) -> str:
     svg: list[str] = []
     with _drawing(name, 0.7 + 0.48 * len(rows), svg) as axes:
-        bars = axes.barh(
-            range(len(rows)), [(e.memory_bytes or 0) / 2**20 for _, e in rows], 0.6, color=_COLOURS[None]
-        )
-        axes.bar_label(bars, [words.figures(e)[words.COLUMNS.index("Memory")] for _, e in rows], padding=3)
+        sizes = [estimate.memory_bytes or 0 for _, estimate in rows]
+        bars = axes.barh(range(len(rows)), [size / 2**20 for size in sizes], 0.6, color=_COLOURS[None])
+        axes.bar_label(bars, [format_bytes(size) if size else "-" for size in sizes], padding=3)
         _label_rows(axes, rows)
         axes.set_xlabel("MB, workers included")
     return svg[0]

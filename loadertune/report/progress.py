@@ -6,10 +6,9 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from loadertune.model.result import Estimate
-from loadertune.model.trial import Trial
 from loadertune.model.units import format_seconds
 from loadertune.report.terminal import plain
+from loadertune.results import Estimate, Trial
 
 _RECENT = 5
 
@@ -18,7 +17,7 @@ class Progress:
     def __init__(self, console: Console | None, verbose: bool = False) -> None:
         """Without a console, it shows nothing."""
         self._console = console
-        self.echo = self._host_output if verbose else None
+        self.echo = self._show_output if verbose else None
         self._doing = ""
         self._began = time.monotonic()
         self._budget: float | None = None
@@ -44,10 +43,8 @@ class Progress:
         if self._live:
             self._live.stop()
 
-    def doing(self, what: str) -> None:
-        if what != self._doing and what.startswith(
-            ("Building", "Checking", "Measuring", "Running", "Starting")
-        ):
+    def doing(self, what: str, is_trial: bool = False) -> None:
+        if what != self._doing and not is_trial:  # a trial gets its line when it has been measured
             self._line(what)
         self._doing = what
 
@@ -59,20 +56,18 @@ class Progress:
         self._remember(f"Extending the budget to {seconds:.0f} s, to {why}. Ctrl-C keeps the best so far.")
 
     def measured(self, trial: Trial, estimate: Estimate | None) -> None:
-        outcome = (
-            format_seconds(estimate.projected_seconds) if estimate else trial.failure and trial.failure.code
-        )
+        failed = trial.failure and trial.failure.code
+        outcome = format_seconds(estimate.projected_seconds) if estimate else failed
         self._remember(f"{trial.purpose:>8}  {trial.settings}: {outcome}{' (pruned)' * trial.pruned}")
 
     def _remember(self, line: str) -> None:
         self._recent = [*self._recent, line][-_RECENT:]
         self._line(line)
 
-    def _host_output(self, text: str) -> None:
+    def _show_output(self, text: str) -> None:
         if self._console:
-            self._console.print(
-                plain(text.replace("\r\n", "\n").replace("\r", "\n").expandtabs()), end="", soft_wrap=True
-            )
+            lines = text.replace("\r\n", "\n").replace("\r", "\n").expandtabs()
+            self._console.print(plain(lines), end="", soft_wrap=True)
 
     def _line(self, text: str) -> None:
         if self._console and not self._live:

@@ -1,4 +1,4 @@
-"""A result on one calm screen. Everything here goes to standard error."""
+"""Prints a result in the terminal. Everything here goes to standard error."""
 
 import re
 import sys
@@ -8,10 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from loadertune.model.finding import Finding
-from loadertune.model.result import Result
-from loadertune.report import words
+from loadertune.report import wording
 from loadertune.report.comparison import Comparison
+from loadertune.results import Finding, Result
 
 WIDTH = 80
 _SIDE_BY_SIDE = 3
@@ -25,12 +24,12 @@ def stderr_console() -> Console:
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(words.printable(text), style)
+    return Text(wording.printable(text), style)
 
 
 def say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
     margin = " " * indent
-    for paragraph in _NUMBER_AND_UNIT.sub("\\1\xa0", words.printable(text)).split("\n"):
+    for paragraph in _NUMBER_AND_UNIT.sub("\\1\xa0", wording.printable(text)).split("\n"):
         wrapped = textwrap.fill(
             paragraph, console.width, initial_indent=margin, subsequent_indent=margin, break_on_hyphens=False
         )
@@ -45,12 +44,12 @@ def print_error(console: Console, message: str) -> None:
 def print_result(console: Console, result: Result) -> None:
     console.print()
     say(console, result.workload.target, "bold")
-    say(console, words.machine_line(result.machine), "yellow" if result.machine.like else "dim")
+    say(console, wording.machine_line(result.machine), "yellow" if result.machine.like else "dim")
     console.print()
-    leading = words.against_baseline(result)
-    if waiting := words.waiting(result):
+    leading = wording.against_baseline(result)
+    if waiting := wording.waiting(result):
         say(console, waiting, "bold")
-    say(console, words.verdict(result), "bold red" if leading else "bold green")
+    say(console, wording.verdict(result), "bold red" if leading else "bold green")
     console.print()
     for finding in leading:
         _print_problem(console, finding)
@@ -68,12 +67,12 @@ def print_result(console: Console, result: Result) -> None:
         for finding in notes:
             say(console, finding.message)
         console.print()
-    if rows := words.sizing(result):
+    if rows := wording.sizing(result):
         console.print(_sizing(rows))
         console.print()
-    say(console, f"{words.assumptions(result)} {words.method(result)}", "dim")
+    say(console, f"{wording.assumptions(result)} {wording.method(result)}", "dim")
     console.print()
-    if where := words.where_to_paste(result):
+    if where := wording.where_to_paste(result):
         say(console, where, "bold")
         console.print()
 
@@ -100,7 +99,7 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
 
 def _print_problem(console: Console, finding: Finding) -> None:
     say(console, finding.code, "bold yellow")
-    say(console, words.finding_text(finding), indent=2)
+    say(console, wording.finding_text(finding), indent=2)
     for line in finding.fix.splitlines():
         console.print(plain(f"    {line}", "cyan"), soft_wrap=len(line) <= WIDTH - 4)
     console.print()
@@ -109,22 +108,22 @@ def _print_problem(console: Console, finding: Finding) -> None:
 def _table(result: Result) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 0, 0, 2), expand=True)
     table.add_column("  Settings", ratio=1)
-    for name in words.COLUMNS:
+    for name in wording.COLUMNS:
         table.add_column(name, justify="right", no_wrap=True)
-    for estimate in words.worth_comparing(result):
+    for estimate in wording.worth_comparing(result):
         chosen = estimate.settings == result.recommendation.settings
         label = Table.grid(padding=(0, 1))
-        label.add_row(">" if chosen else " ", words.label(estimate, result))
-        table.add_row(label, *words.figures(estimate), style="bold" if chosen else "")
+        label.add_row(">" if chosen else " ", wording.label(estimate, result))
+        table.add_row(label, *wording.figures(estimate), style="bold" if chosen else "")
     return table
 
 
 def _nodes(result: Result) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 0, 0, 2), expand=True)
     table.add_column("  Node", ratio=1, overflow="fold")
-    for name in words.NODE_COLUMNS:
+    for name in wording.NODE_COLUMNS:
         table.add_column(name, justify="right", no_wrap=True)
-    for name, cells in words.node_rows(result):
+    for name, cells in wording.node_rows(result):
         table.add_row(plain(f"  {name}"), *cells)
     return table
 

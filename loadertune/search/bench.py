@@ -1,17 +1,21 @@
-"""All that the search knows of the world. Real hosts, a simulator and a recording each provide it."""
+"""The interface through which the search measures. Real processes and a simulator both implement it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from loadertune.model.calibration import Calibration
 from loadertune.model.messages import Calibrate, Measure, Waits
-from loadertune.model.result import Estimate
-from loadertune.model.settings import Context, Settings
-from loadertune.model.trial import Trial
+from loadertune.results import Calibration, Context, Estimate, Settings, Trial
+
+Filter = Callable[[Settings], bool]
+
+
+def anything(settings: Settings) -> bool:
+    return True
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     contexts: tuple[Context, ...]  # the preferred one first
     max_workers: int
     cpus: float
@@ -27,17 +31,17 @@ class Bench(Protocol):
     def calibrate(self, request: Calibrate, waits: Waits) -> Calibration: ...
 
     def seconds_to_ready(self, settings: Settings) -> float:
-        """To build the dataset again, if no process that has it is fit for these settings."""
+        """The time to build the dataset again, or 0 if a running process suits these settings."""
 
     def kept_workers(self, settings: Settings) -> Settings | None:
-        """Those still running where these settings would be timed."""
+        """The settings of workers that an earlier trial left running, and that this one could reuse."""
 
     def busy_cpus(self) -> float:
-        """That other programs have been using."""
+        """How many cores other programs have been using."""
 
 
 class Listener(Protocol):
-    def doing(self, what: str) -> None: ...
+    def doing(self, what: str, is_trial: bool = False) -> None: ...
     def budget_began(self, seconds: float) -> None: ...
     def budget_extended(self, seconds: float, why: str) -> None: ...
     def measured(self, trial: Trial, estimate: Estimate | None) -> None: ...

@@ -42,7 +42,7 @@ class Budget:
         return self.seconds - self.spent
 
     def deadline(self) -> float:
-        """On the clock. Whatever is still running then is stopped."""
+        """The time on `clock` at which whatever is still running is stopped."""
         return math.inf if self._began is None else self._began + self.ceiling
 
     def limit_by(self, baseline_run_seconds: float) -> None:

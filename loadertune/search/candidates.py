@@ -1,16 +1,13 @@
 """The settings that the forecast favours: the best worker count of each kind of loader."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
-from loadertune.diagnose import symptoms
-from loadertune.model.remedies import usable
-from loadertune.model.result import Estimate
-from loadertune.model.settings import Context, Remedy, Settings
-from loadertune.search.bench import Space
+from loadertune.remedies import REMEDIES, changing_loading, usable
+from loadertune.results import Context, Estimate, Settings
+from loadertune.search.bench import Filter, SearchSpace
 from loadertune.search.choice import choose
-from loadertune.search.fitting import pace_remedies
 from loadertune.search.forecast import Forecast, family_of
 from loadertune.search.scaling import slowdown_at
 
@@ -21,7 +18,7 @@ _TIE = 0.015  # as an error: predictions share theirs, so they compare better th
 
 
 class Candidates:
-    def __init__(self, forecast: Forecast, space: Space, allows: Callable[[Settings], bool]) -> None:
+    def __init__(self, forecast: Forecast, space: SearchSpace, allows: Filter) -> None:
         self._forecast, self._space, self._allows = forecast, space, allows
         self._workload = forecast.model.workload
 
@@ -44,16 +41,16 @@ class Candidates:
         variants -= {family_of(estimate.settings) for estimate in found}
         return [*found, *filter(None, map(self.best_count, sorted(variants, key=str)))]
 
-    def can_add(self, remedy: Remedy, settings: Settings) -> bool:
+    def can_add(self, remedy: str, settings: Settings) -> bool:
         return self._space.remedies and usable(remedy, settings, self._workload, self._space.platform)
 
     def _of_context(self, context: Context) -> Iterator[Estimate]:
-        plain = Settings(1, context, in_order=not self._workload.own_out_of_order)
-        cured = plain
-        for remedy in symptoms.foreseen(self._workload, self._forecast.model.start_cost(plain).stall > 0):
-            cured = cured.adding(remedy) if self.can_add(remedy, plain) else cured
+        plain = Settings(1, context, in_order=not self._workload.own.out_of_order)
+        start = self._forecast.model.start_cost(plain)
+        needed = (name for name, remedy in REMEDIES.items() if remedy.is_needed(self._workload, start))
+        cured = plain.but(remedies=tuple(name for name in needed if self.can_add(name, plain)))
         # What a remedy does to the pace is only a guess, so it is tried first and dropped afterwards.
-        unstarted = plain.but(remedies=pace_remedies(cured))
+        unstarted = plain.but(remedies=changing_loading(cured))
         found = [best for family in dict.fromkeys((cured, unstarted)) if (best := self._best_of(family))]
         if all(best.settings.num_workers < 2 for best in found) and plain not in (cured, unstarted):
             found += filter(None, [self._best_of(plain)])
@@ -62,9 +59,8 @@ class Candidates:
     def _best_of(self, family: Settings) -> Estimate | None:
         """Workers persist only where that saves something, or where they do already."""
         workload = self._workload
-        restarting, persistent = (
-            self._within_limits(family.but(persistent_workers=p)) for p in (False, True)
-        )
+        restarting = self._within_limits(family.but(persistent_workers=False))
+        persistent = self._within_limits(family.but(persistent_workers=True))
         if restarting is None or persistent is None:
             return restarting or persistent
         if workload.epochs > 1 and workload.baseline.persistent_workers:
@@ -77,11 +73,8 @@ class Candidates:
             return restarting
         needs_more = restarting.settings.num_workers > persistent.settings.num_workers
         is_held_back = needs_more and not self._allows(restarting.settings.but(persistent_workers=True))
-        return (
-            restarting
-            if is_held_back and restarting.projected_seconds < persistent.projected_seconds
-            else persistent
-        )
+        is_faster = restarting.projected_seconds < persistent.projected_seconds
+        return restarting if is_held_back and is_faster else persistent
 
     def _within_limits(self, family: Settings) -> Estimate | None:
         """Where memory is short, half the queue may leave room for more workers."""
@@ -95,7 +88,7 @@ class Candidates:
     def best_count(self, family: Settings) -> Estimate | None:
         """The fewest workers that are as good as any number."""
         model, points = self._forecast.model, self._forecast.points_for(family)
-        seconds, demand = {}, model.workload.step_seconds + model.workload.sampler_batch_seconds
+        seconds, demand = {}, model.workload.step.seconds + model.workload.sampler.batch_seconds
         for count in self._counts():
             settings = family.but(num_workers=count)
             slowdown = slowdown_at(points, count)
@@ -110,11 +103,11 @@ class Candidates:
 
     def _counts(self) -> list[int]:
         workload = self._workload
-        most = min(self._space.max_workers, workload.shards or self._space.max_workers)
-        if not workload.stream:
+        most = min(self._space.max_workers, workload.dataset.shards or self._space.max_workers)
+        if not workload.dataset.stream:
             most = min(most, workload.batches)  # further workers would get no batch
         ladder = {*range(1, 33), *(round(32 * 1.08**rung) for rung in range(100))}
-        even = {math.ceil((workload.shards or workload.batches) / waves) for waves in range(1, 9)}
+        even = {math.ceil((workload.dataset.shards or workload.batches) / waves) for waves in range(1, 9)}
         named = {most, round(self._space.cpus), workload.baseline.num_workers}
         measured = {settings.num_workers for settings in self._forecast.measured}
         return sorted(count for count in ladder | even | named | measured if 1 <= count <= most)

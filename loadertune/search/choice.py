@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from loadertune.model.result import Estimate
-from loadertune.model.settings import DEFAULT_PREFETCH
 from loadertune.model.workload import Workload
-from loadertune.search.bench import Space
+from loadertune.results import KEYWORDS, Estimate, Settings
+from loadertune.results.settings import REMEDIES_TIE_RANK
+from loadertune.search.bench import SearchSpace
 
 NEGLIGIBLE_SECONDS = 0.02
 WORTH_A_TRIAL = 1.03
@@ -15,7 +15,7 @@ _REMEDY_MUST_GAIN = 3  # times as much: it costs the reader more than a keyword 
 
 
 def is_hidden(estimate: Estimate, workload: Workload) -> bool:
-    """Behind the step, so that no loader could shorten this run by enough to notice."""
+    """Whether loading is hidden behind the step, so that no loader could shorten the run noticeably."""
     return 0 < estimate.projected_seconds <= WORTH_A_TRIAL * workload.training_seconds
 
 
@@ -26,25 +26,21 @@ def ties(slower: Estimate, faster: Estimate) -> bool:
     return slower.projected_seconds <= faster.projected_seconds * (1 + margin) + NEGLIGIBLE_SECONDS
 
 
-def price(estimate: Estimate, space: Space) -> tuple[object, ...]:
-    settings = estimate.settings
-    return (
-        estimate.stalls,
-        settings.multiprocessing_context not in (None, space.contexts[0]),
-        len(settings.remedies),
-        not settings.in_order,
-        settings.num_workers,
-        settings.prefetch_factor != DEFAULT_PREFETCH,
-        settings.prefetch_factor,
-        settings.pin_memory,
-        settings.persistent_workers,
-    )
+def price(estimate: Estimate, space: SearchSpace) -> tuple[object, ...]:
+    """What it asks of the user. Lower is simpler: the default first, then smaller counts."""
+    settings, usual = estimate.settings, Settings(1, space.contexts[0])
+    ranked = [(REMEDIES_TIE_RANK, False, len(settings.remedies))]
+    for keyword in KEYWORDS:
+        value = getattr(settings, keyword.name)
+        is_unusual = value not in (getattr(Settings, keyword.name), getattr(usual, keyword.name))
+        ranked.append((keyword.tie_rank, is_unusual, value if isinstance(keyword.values, range) else 0))
+    return estimate.stalls, *sorted(ranked)
 
 
 def fastest(estimates: Iterable[Estimate]) -> Estimate | None:
     return min(estimates, key=lambda estimate: estimate.projected_seconds, default=None)
 
 
-def choose(estimates: list[Estimate], space: Space) -> Estimate | None:
+def choose(estimates: list[Estimate], space: SearchSpace) -> Estimate | None:
     best = fastest(estimates)
     return best and min((e for e in estimates if ties(e, best)), key=lambda e: price(e, space))

@@ -1,11 +1,9 @@
 """Which settings are eligible: within the options, within the machine, and ruled out by no finding."""
 
-from loadertune.diagnose import data, faults, limits, ranks
-from loadertune.model.finding import Finding
-from loadertune.model.machine import Node
+from loadertune.diagnose import data, failures, memory
 from loadertune.model.options import Options
-from loadertune.model.settings import Settings
-from loadertune.search.bench import Space
+from loadertune.results import Finding, Node, Settings
+from loadertune.search.bench import SearchSpace
 from loadertune.search.log import TrialLog
 
 
@@ -13,7 +11,7 @@ class Constraints:
     def __init__(
         self,
         options: Options,
-        space: Space,
+        space: SearchSpace,
         log: TrialLog,
         nodes: tuple[Node, ...] = (),
         known: tuple[Finding, ...] = (),
@@ -27,32 +25,24 @@ class Constraints:
         """From the log's trials, and from what the data checks have found by now."""
         self._data_findings = self._data_findings if data_findings is None else data_findings
         # A ruled-out setting is timed only to say what it would gain, and misbehaves as expected.
-        trials = [
-            t for t in self._log.trials if not any(f.rules_out(t.settings) for f in self._data_findings)
-        ]
+        trials = [trial for trial in self._log.trials if trial.purpose != "if-fixed"]
+        trials = [t for t in trials if not any(f.rules_out(t.settings) for f in self._data_findings)]
         known = [*self._known, *self._data_findings]
-        self.findings = data.merged(
-            [*known, *faults.findings_of(trials, self._log.workload), *ranks.of_trials(trials, known)]
-        )
+        found = [*failures.findings_of(trials), *data.of_trials(trials, self._log.workload, known)]
+        self.findings = data.merged([*known, *found])
 
     def allows(self, settings: Settings) -> bool:
-        return (
-            self.is_within_options(settings)
-            and not any(finding.rules_out(settings) for finding in self.findings)
-            and self.limit_on(settings) is None
-        )
+        is_ruled_out = any(finding.rules_out(settings) for finding in self.findings)
+        return self.is_within_options(settings) and not is_ruled_out and self.limit_on(settings) is None
 
     def is_within_options(self, settings: Settings) -> bool:
         context, workload = settings.multiprocessing_context, self._log.workload
-        asked_for = (
-            context is None
-            or context in self._space.contexts
-            or (settings == workload.baseline and not self._options.contexts)
-        )
+        is_users_own = settings == workload.baseline and not self._options.contexts
+        asked_for = context is None or context in self._space.contexts or is_users_own
         most = self._options.max_workers
         return asked_for and workload.can_express(settings) and (most is None or settings.num_workers <= most)
 
     def limit_on(self, settings: Settings) -> Finding | None:
         log, most = self._log, self._options.max_memory
-        found = (limits.exceeded(settings, log.workload, node, most, log.trials) for node in self.nodes)
+        found = (memory.exceeded(settings, log.workload, node, most, log.trials) for node in self.nodes)
         return next(filter(None, found), None)

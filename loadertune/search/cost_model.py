@@ -4,31 +4,26 @@ import functools
 import math
 from dataclasses import dataclass, field, replace
 
-from loadertune.model.costs import Costs, StartCost
-from loadertune.model.result import Estimate
-from loadertune.model.settings import CONTEXTS, PICKLING, Settings
-from loadertune.model.trial import JOIN_TIMEOUT
+from loadertune import remedies
+from loadertune.model.costs import FORK_START, Costs, StartCost
 from loadertune.model.workload import Workload
-from loadertune.search.fitting import Route, StartMethod, route_of
+from loadertune.results import PICKLING, Estimate, Settings
+from loadertune.results.trial import JOIN_TIMEOUT
+from loadertune.search.fitting import Route, StartMethod, route_of, start_method
 from loadertune.search.scaling import Point, slowdown_at
 
 PREDICTION_ERROR = 0.12  # relative, of the time that is not training
-
-# Hopeful guesses for what has not been measured: whatever they favour is measured next.
-_FORK = StartCost(serial=0.005, exit=0.005)
-_SHARE_OF_FIRST_IMPORT = 0.7  # that importing torch again takes
-_BY_VALUE = 0.3  # of the hand-over's cost
 
 
 def cold_epochs(settings: Settings, workload: Workload) -> float:
     """How many epochs' worth of samples no cache holds."""
     workers, epochs = settings.num_workers, workload.epochs
-    if workload.shared_cache == "fits":
+    if workload.dataset.shared_cache == "fits":
         return 1.0
-    if not workload.cache or (workers and not settings.persistent_workers):
+    if not workload.dataset.cache or (workers and not settings.persistent_workers):
         return epochs
     # Each worker fills a cache of its own, and a shuffle deals it new samples.
-    return workers * (1 - (1 - 1 / workers) ** epochs) if workers and workload.shuffled else 1.0
+    return workers * (1 - (1 - 1 / workers) ** epochs) if workers and workload.sampler.shuffled else 1.0
 
 
 def with_error(estimate: Estimate, noise: float, workload: Workload) -> Estimate:
@@ -48,69 +43,56 @@ class CostModel:
     platform: str = "linux"
 
     def start_cost(self, settings: Settings) -> StartCost:
-        context, preloads = settings.multiprocessing_context, "preload" in settings.remedies
-        if context is None:
+        """Where it has not been timed, a hopeful guess: whatever that favours is measured next."""
+        if (context := settings.multiprocessing_context) is None:
             return StartCost()
-        cost = self.starts.get((context, preloads)) or self._guessed_starts[context, preloads]
-        return replace(cost, stall=0.0) if "private-descriptors" in settings.remedies else cost
+        timed = self.starts.get(start_method(settings))
+        cost = timed or (FORK_START if context == "fork" else self._guessed_start(context == "spawn"))
+        for remedy in remedies.used_by(settings):
+            cost = cost if timed and remedy.changes == "start" else remedy.start_cost(cost, self.workload)
+        return cost
 
-    @functools.cached_property
-    def _guessed_starts(self) -> dict[StartMethod, StartCost]:
-        return {
-            (context, preloads): _FORK
-            if context == "fork"
-            else self._guessed_start(context == "spawn", preloads)
-            for context in CONTEXTS
-            for preloads in (False, True)
-        }
-
-    def _guessed_start(self, spawns: bool, preloads: bool) -> StartCost:
+    def _guessed_start(self, spawns: bool) -> StartCost:
         """Spawn and forkserver import and unpickle alike."""
-        imports = _SHARE_OF_FIRST_IMPORT * self.workload.import_seconds
-        known = next(filter(None, (self.starts.get((context, False)) for context in PICKLING)), None)
+        imports = self.workload.startup.reimport_seconds
+        known = next(filter(None, (self.starts.get((context, ())) for context in PICKLING)), None)
         cost = known or StartCost(parallel=imports, parallel_cpu=imports)
         stall = JOIN_TIMEOUT if spawns and self.platform == "darwin" else 0.0
-        cost = replace(cost, once=0.0, exit=imports / 3 if spawns else _FORK.exit, stall=stall)
-        if not preloads:
-            return cost
-        serial, parallel, cpu = (
-            max(_FORK.serial, seconds - self.workload.import_seconds)
-            for seconds in (cost.serial, cost.parallel, cost.parallel_cpu)
-        )
-        return replace(cost, once=imports, serial=serial, parallel=parallel, parallel_cpu=cpu)
+        return replace(cost, once=0.0, exit=imports / 3 if spawns else FORK_START.exit, stall=stall)
+
+    def _costs_with(self, settings: Settings) -> Costs:
+        return functools.reduce(lambda costs, r: r.costs(costs), remedies.used_by(settings), self.costs)
 
     def start_seconds(self, settings: Settings) -> float:
         """Each time that workers start, until they can fetch at their usual pace."""
-        first_use = 0.0 if self.workload.stream else self.costs.warm_up
+        first_use = 0.0 if self.workload.dataset.stream else self.costs.warm_up
         return self.start_cost(settings).start_seconds(settings.num_workers, self.cores) + first_use
 
     def shutdown_seconds(self, settings: Settings) -> float:
         return self.start_cost(settings).shutdown_seconds(settings.num_workers, self.cores)
 
     def receive_seconds(self, settings: Settings) -> float:
-        guess = self.costs.receive * (_BY_VALUE if "by-value" in settings.remedies else 1.0)
+        guess = self._costs_with(settings).receive
         return self.cpu_in_trials.get(route_of(settings), (guess,))[0] if settings.num_workers else 0.0
 
     def pace(self, settings: Settings, warm: bool = False, slowdown: float | None = None) -> "Pace":
-        costs, workload, workers = self.costs, self.workload, settings.num_workers
+        costs, workload, workers = self._costs_with(settings), self.workload, settings.num_workers
         cost = costs.warm if warm else costs.cold
-        warm_up = costs.warm_up if workload.stream else 0.0
-        between_batches = workload.step_seconds + workload.sampler_batch_seconds
+        warm_up = costs.warm_up if workload.dataset.stream else 0.0
+        between_batches = workload.step.seconds + workload.sampler.batch_seconds
         if not workers:
             return Pace(1, cost.seconds + between_batches, 0.0, 0.0, 0.0, warm_up, 0.0)
         slowdown = slowdown or slowdown_at(self.points, workers)
-        send = costs.send * (_BY_VALUE if "by-value" in settings.remedies else 1.0)
-        cpu = min(cost.cpu, cost.seconds) if "one-thread" in settings.remedies else cost.cpu
         receive = self.receive_seconds(settings)
         in_trials = self.cpu_in_trials.get(route_of(settings), (0.0, math.inf))[1]
-        cpu = min((cpu + send) * min(1.0, slowdown), in_trials) + receive
-        active = min(workers, workload.batches, workload.shards or workers)
+        cpu = min((cost.cpu + costs.send) * min(1.0, slowdown), in_trials) + receive
+        active = min(workers, workload.batches, workload.dataset.shards or workers)
         return Pace(
             workers=active,
-            making=(cost.seconds + send) * slowdown,
+            making=(cost.seconds + costs.send) * slowdown,
             cores=cpu / self.cores,
             using=between_batches + receive,
-            step_cores=workload.step_seconds * workload.step_cores / self.cores,
+            step_cores=workload.step.seconds * workload.step.cores / self.cores,
             warm_up=warm_up * max(1.0, active * min(1.0, cost.cpu / cost.seconds) / self.cores),
             pauses=self._exposed_pauses(settings, active, between_batches + receive),
         )
@@ -118,10 +100,10 @@ class CostModel:
     def _exposed_pauses(self, settings: Settings, workers: int, using: float) -> float:
         """Seconds a batch of the pauses that outlast a full queue."""
         costs, depth = self.costs, settings.prefetch_factor
-        if not costs.pause or not (settings.in_order or self.workload.stream):
+        if not costs.pause or not (settings.in_order or self.workload.dataset.stream):
             return 0.0
         covered = workers * depth * using
-        if self.workload.stream:  # its workers all reach the end of a block together
+        if self.workload.dataset.stream:  # its workers all reach the end of a block together
             return max(0.0, costs.pause - covered) / (costs.pause_every * workers)
         # While the queue is used up once, the unluckiest worker meets some number of pauses.
         chance, at_most, before, exposed = 1 / costs.pause_every, 0.0, 0.0, 0.0
@@ -133,7 +115,7 @@ class CostModel:
 
     def uneven_end_seconds(self, pace: "Pace") -> float:
         """Where a stream's shards do not divide evenly, its last ones are read by too few workers."""
-        shards = self.workload.shards or 0
+        shards = self.workload.dataset.shards or 0
         if not (left := shards % pace.workers):
             return 0.0
         return self.workload.batches / shards * max(0.0, pace.making - left * pace.batch_seconds)
@@ -145,16 +127,15 @@ class CostModel:
         by_workers = math.ceil(batches / workers) * pace.making + last_wave * pace.using
         by_cores = batches * (pace.cores + pace.step_cores)
         by_consumer = pace.first_wave + batches * (pace.using + pace.pauses)
-        fixed = pace.warm_up + self.workload.shuffle_seconds + self.uneven_end_seconds(pace)
+        fixed = pace.warm_up + self.workload.sampler.start_seconds + self.uneven_end_seconds(pace)
         return fixed + max(by_workers, by_cores, by_consumer)
 
     def _loading(self, settings: Settings, cold: "Pace", slowdown: float | None) -> tuple[float, float]:
         """The first epoch and all of them, without starts."""
         first, misses = self.epoch_seconds(cold), cold_epochs(settings, self.workload)
         hits = self.workload.epochs - misses
-        return first, misses * first + (
-            hits and hits * self.epoch_seconds(self.pace(settings, True, slowdown))
-        )
+        warm = self.epoch_seconds(self.pace(settings, True, slowdown)) if hits else 0.0
+        return first, misses * first + hits * warm
 
     def run_seconds(self, settings: Settings, slowdown: float | None = None) -> float:
         restarts = settings.num_workers and not settings.persistent_workers
@@ -169,9 +150,8 @@ class CostModel:
         restarts = bool(settings.num_workers) and not settings.persistent_workers
         starts, once = workload.epochs if restarts else 1, self.start_cost(settings).once
         later = (loading - first) / (workload.epochs - 1) if workload.epochs > 1 else first
-        to_first_batch = (
-            start + cold.warm_up + cold.first_wave - (0 if settings.num_workers else workload.step_seconds)
-        )
+        first_wave = cold.first_wave - (0 if settings.num_workers else workload.step.seconds)
+        to_first_batch = start + cold.warm_up + first_wave
         estimate = Estimate(
             settings=settings,
             projected_seconds=self.run_seconds(settings, slowdown),
@@ -193,7 +173,7 @@ class CostModel:
 
 @dataclass(frozen=True)
 class Pace:
-    """What one batch takes of each thing that can be the limit, in seconds."""
+    """The seconds that one batch takes of each possible bottleneck."""
 
     workers: int  # that get any batch
     making: float  # of one worker; without workers the training step is included, since nothing overlaps

@@ -4,18 +4,18 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal
 
-from loadertune.diagnose import symptoms
-from loadertune.model.calibration import Calibration, Fetch, Start
+from loadertune.model import trial_figures
 from loadertune.model.costs import BatchCost, Costs, Line, StartCost
-from loadertune.model.settings import Context, Remedy, Settings
-from loadertune.model.trial import JOIN_TIMEOUT, Trial
 from loadertune.model.workload import Workload
+from loadertune.remedies import changing_loading, changing_start
+from loadertune.results import Calibration, Context, Fetch, Settings, Start, Trial
+from loadertune.results.trial import JOIN_TIMEOUT
+from loadertune.results.workload import CacheFit
 from loadertune.search.log import TrialLog
 
-StartMethod = tuple[Context | None, bool]  # and whether torch is preloaded
-Route = tuple[tuple[Remedy, ...], bool]  # what a batch goes through: remedies, and pinning
+StartMethod = tuple[Context | None, tuple[str, ...]]  # and the remedies that change the start
+Route = tuple[tuple[str, ...], bool]  # what a batch goes through: remedies, and pinning
 
 _CACHED = 0.6  # a second read that takes less than this share of the first came from a cache
 _LEAST_SAVING = 1e-4  # seconds a sample; the processor's own caches save less
@@ -42,7 +42,7 @@ def line_of(fetches: Sequence[Fetch], cost: Callable[[Fetch], float] = lambda fe
 def first_calibration(log: TrialLog) -> Calibration | None:
     """The first, or where samples drift, the one from all over the epoch that followed it."""
     alone = [c for c in log.calibrations if c.ok and c.settings.num_workers <= 1 and not c.warm]
-    return next(iter(alone[log.workload.drifts :] or alone), None)
+    return next(iter(alone[log.workload.dataset.drifts :] or alone), None)
 
 
 def drifts(calibration: Calibration) -> bool:
@@ -60,7 +60,7 @@ def costs_of(log: TrialLog) -> Costs | None:
         return _from_a_trial(trial, workload) if trial else None
     fetches, size = calibration.fetches, workload.batch_samples
     again = next((c.fetches for c in log.calibrations if c.ok and c.warm), calibration.rereads)
-    again = again if workload.shared_cache else calibration.rereads
+    again = again if workload.dataset.shared_cache else calibration.rereads
     first = calibration.first or fetches[0]
     pause, pause_every = _pauses(fetches, size)
     return Costs(
@@ -82,11 +82,9 @@ def _batch_cost(fetches: Sequence[Fetch], size: int) -> BatchCost:
 
 
 def _handover(fetches: Sequence[Fetch], cost: Callable[[Fetch], float], workload: Workload) -> float:
-    """The quickest, since the first ones set up connections. Only a large batch pays for its bytes."""
-    quickest = [
-        min((f for f in fetches if f.samples == size), key=cost) for size in {f.samples for f in fetches}
-    ]
-    if workload.batch.bytes < _LARGE_BATCH:
+    """Takes the quickest, since the first set up connections. Only a large batch pays for its bytes."""
+    quickest = [min((f for f in fetches if f.samples == n), key=cost) for n in {f.samples for f in fetches}]
+    if workload.batch.shape.bytes < _LARGE_BATCH:
         return min(map(cost, quickest))
     return line_of(quickest, cost).at(workload.batch_samples)
 
@@ -104,11 +102,11 @@ def _pauses(fetches: Sequence[Fetch], size: int) -> tuple[float, float]:
 
 def _from_a_trial(trial: Trial, workload: Workload) -> Costs:
     """Where small batches could not be made."""
-    in_host, in_workers = symptoms.cpu_per_batch(trial)
+    in_main, in_workers = trial_figures.cpu_per_batch(trial)
     workers = trial.settings.num_workers
-    seconds = max(1, workers) * symptoms.loading_seconds(trial, workload) / trial.epochs[0].batches
-    cost = BatchCost(seconds, min(seconds, in_workers if workers else in_host))
-    return Costs(cost, cost, receive=in_host if workers else 0.0)
+    seconds = max(1, workers) * trial_figures.loading_seconds(trial, workload) / trial.epochs[0].batches
+    cost = BatchCost(seconds, min(seconds, in_workers if workers else in_main))
+    return Costs(cost, cost, receive=in_main if workers else 0.0)
 
 
 def is_faster(again: Sequence[Fetch], first: Sequence[Fetch]) -> bool:
@@ -124,11 +122,11 @@ def is_faster(again: Sequence[Fetch], first: Sequence[Fetch]) -> bool:
     return quicker_in_all and warm + fixed / 2 < _CACHED * (cold + fixed / 2) and cold - warm > _LEAST_SAVING
 
 
-def cache_fit(cold: Calibration, workload: Workload, memory_free: int) -> Literal["fits", "too-large"]:
+def cache_fit(cold: Calibration, workload: Workload, memory_free: int) -> CacheFit:
     """Whether an epoch's files stay in the page cache. Where reads cannot be counted, batches stand in."""
     size = workload.batch_samples
     read = line_of(cold.fetches, lambda fetch: fetch.bytes_read).at(size) or cold.batch.bytes
-    if workload.batches_from == "given" and workload.shuffled:
+    if workload.batches_from == "given" and workload.sampler.shuffled:
         return "too-large"  # each epoch draws other samples
     return "fits" if read * workload.batches * workload.ranks < memory_free else "too-large"
 
@@ -144,7 +142,7 @@ def slowdown_of(calibration: Calibration, alone: Calibration, cores: float) -> f
 
 
 def start_method(settings: Settings) -> StartMethod:
-    return settings.multiprocessing_context, "preload" in settings.remedies
+    return settings.multiprocessing_context, changing_start(settings)
 
 
 def start_costs(log: TrialLog, cores: float) -> dict[StartMethod, StartCost]:
@@ -179,18 +177,13 @@ def cpu_in_trials(log: TrialLog) -> dict[Route, tuple[float, float]]:
     least: dict[Route, tuple[float, float]] = {}
     for trial in log.trials:
         if trial.ok and trial.usage and trial.settings.num_workers:
-            in_host, in_worker = symptoms.cpu_per_batch(trial)
-            was_cold = not (log.workload.cache or any(epoch.replayed for epoch in trial.epochs))
+            in_main, in_worker = trial_figures.cpu_per_batch(trial)
+            was_cold = not (log.workload.dataset.cache or any(epoch.replayed for epoch in trial.epochs))
             before = least.get(route_of(trial.settings), (math.inf, math.inf))
             in_worker = in_worker if was_cold and in_worker else math.inf
-            least[route_of(trial.settings)] = min(before[0], in_host), min(before[1], in_worker)
+            least[route_of(trial.settings)] = min(before[0], in_main), min(before[1], in_worker)
     return least
 
 
 def route_of(settings: Settings) -> Route:
-    return pace_remedies(settings), settings.pin_memory
-
-
-def pace_remedies(settings: Settings) -> tuple[Remedy, ...]:
-    """Those that change how fast started workers load."""
-    return tuple(remedy for remedy in settings.remedies if remedy in ("by-value", "one-thread"))
+    return changing_loading(settings), settings.pin_memory

@@ -3,13 +3,12 @@
 import math
 from collections import defaultdict
 
-from loadertune.diagnose import symptoms
-from loadertune.model.result import Estimate
-from loadertune.model.settings import Settings
+from loadertune.model import trial_figures
+from loadertune.remedies import changing_loading
+from loadertune.results import Estimate, Settings
 from loadertune.search import fitting
-from loadertune.search.bench import Space
-from loadertune.search.cost_model import CostModel
-from loadertune.search.fitting import pace_remedies
+from loadertune.search.bench import SearchSpace
+from loadertune.search.cost_model import CostModel, Pace
 from loadertune.search.log import TrialLog
 from loadertune.search.projection import estimates_of
 from loadertune.search.scaling import Point, slowdown_at
@@ -22,11 +21,11 @@ _MISSED = 1.3  # loading in-process was this much slower: the calibration met no
 
 
 def family_of(settings: Settings) -> Settings:
-    """The same but for the worker count."""
+    """Settings that differ only in their worker count are one family."""
     return settings.but(num_workers=1) if settings.num_workers else settings
 
 
-def forecast_of(log: TrialLog, space: Space, busy_cpus: float = 0.0) -> "Forecast | None":
+def forecast_of(log: TrialLog, space: SearchSpace, busy_cpus: float = 0.0) -> "Forecast | None":
     """None until something has loaded."""
     if (costs := fitting.costs_of(log)) is None:
         return None
@@ -54,7 +53,7 @@ class Forecast:
         self.measured = estimates_of(log.trials, model)
         self._small = {point.workers: point for point in model.points}
         if (alone := self.measured.get(Settings())) and not alone.predicted:
-            slowdown = (alone.batch_seconds - model.workload.step_seconds) / model.costs.cold.seconds
+            slowdown = (alone.batch_seconds - model.workload.step.seconds) / model.costs.cold.seconds
             self._small[1] = Point(1, slowdown if slowdown > _MISSED else 1.0)
         self._points: dict[Settings, dict[int, Point]] = defaultdict(dict)
         for estimate in sorted(self.measured.values(), key=lambda estimate: estimate.settings.num_workers):
@@ -63,11 +62,11 @@ class Forecast:
             if workers and not all(trial.epochs[0].replayed for trial in trials):
                 own = self._points[family_of(settings)]
                 expected = slowdown_at(self._with_small_batches(own), workers, hopeful=True)
-                full = any(symptoms.saturates(trial, free_cpus) for trial in trials)
+                full = any(trial_figures.saturates(trial, free_cpus) for trial in trials)
                 own[workers] = Point(workers, self._slowdown_behind(estimate, expected), full)
 
     def _slowdown_behind(self, estimate: Estimate, expected: float) -> float:
-        """The one that explains a measured run. Where the step hides many, the nearest to that expected."""
+        """The slowdown that explains a measured run. If the step hides it, the one that was expected."""
 
         def seconds(slowdown: float) -> float:
             return self.model.run_seconds(estimate.settings, slowdown)
@@ -83,9 +82,7 @@ class Forecast:
 
     def points_for(self, settings: Settings) -> list[Point]:
         """From its own family's trials, or else from the best measured one that loads alike."""
-        alike = (
-            own for family, own in self._points.items() if pace_remedies(family) == pace_remedies(settings)
-        )
+        alike = (own for f, own in self._points.items() if changing_loading(f) == changing_loading(settings))
         own = self._points.get(family_of(settings)) or max(alike, key=len, default={})
         return self._with_small_batches(own)
 
@@ -95,13 +92,16 @@ class Forecast:
         return sorted([*kept, *own.values()])
 
     def has_measured_between(self, settings: Settings, low: float, high: float) -> bool:
-        """Another count of its family, within these multiples of its own."""
+        """Whether the same settings were timed with between `low` and `high` times as many workers."""
         family, workers = family_of(settings), settings.num_workers
         counts = (other.num_workers for other in self.measured if family_of(other) == family)
         return any(count != workers and low * workers <= count <= high * workers for count in counts)
 
     def slowdown(self, settings: Settings, hopeful: bool = False) -> float:
         return slowdown_at(self.points_for(settings), settings.num_workers, hopeful)
+
+    def pace(self, settings: Settings) -> Pace:
+        return self.model.pace(settings, slowdown=self.slowdown(settings))
 
     def predict(self, settings: Settings, hopeful: bool = False) -> Estimate:
         return self.model.predict(settings, self.slowdown(settings, hopeful))

@@ -3,9 +3,7 @@
 import math
 import statistics
 
-from loadertune.model.result import Estimate, Gain
-from loadertune.model.settings import Settings
-from loadertune.model.trial import Trial
+from loadertune.results import Estimate, Gain, Settings, Trial
 from loadertune.search.choice import NEGLIGIBLE_SECONDS
 from loadertune.search.cost_model import PREDICTION_ERROR, CostModel
 from loadertune.search.forecast import Forecast
@@ -73,9 +71,8 @@ def gain_of(trials: list[Trial], forecast: Forecast, challenger: Settings) -> Ga
     )
     seen = _t(len(pairs)) * statistics.stdev(pairs) / math.sqrt(len(pairs))
     rounds = sum(trial.purpose == "race" and trial.ok and trial.settings == challenger for trial in trials)
-    return _gain(
-        statistics.fmean(pairs), math.hypot(seen, _Z_95 * math.hypot(*unseen)), min(rounds, len(pairs))
-    )
+    spread = math.hypot(seen, _Z_95 * math.hypot(*unseen))
+    return _gain(statistics.fmean(pairs), spread, min(rounds, len(pairs)))
 
 
 def wins(gain: Gain, baseline: Estimate) -> bool:
@@ -89,6 +86,4 @@ def _t(pairs: int) -> float:
 
 
 def _gain(mean: float, spread: float, rounds: int) -> Gain:
-    return Gain(
-        math.exp(mean), math.exp(mean - spread), math.exp(mean + spread), rounds, interleaved=rounds > 0
-    )
+    return Gain(math.exp(mean), math.exp(mean - spread), math.exp(mean + spread), rounds, rounds > 0)

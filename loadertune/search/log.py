@@ -3,10 +3,8 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from loadertune.model.calibration import Calibration, Start
-from loadertune.model.settings import Context, Settings
-from loadertune.model.trial import Trial
 from loadertune.model.workload import Workload
+from loadertune.results import Calibration, Context, Settings, Start, Trial
 
 
 @dataclass
@@ -23,12 +21,12 @@ class TrialLog:
     @property
     def unread_batches(self) -> int:
         """A stream can only be read from its beginning."""
-        return 0 if self.workload.stream else max(0, self.workload.batches - self.batches_read)
+        return 0 if self.workload.dataset.stream else max(0, self.workload.batches - self.batches_read)
 
     def add_trial(self, trial: Trial) -> None:
         self.trials.append(trial)
         self.batches_read += sum(epoch.batches for epoch in trial.epochs[:1])
-        workload = replace(self.workload, batch=self.workload.batch.widened(trial.batch))
+        workload = self.workload.with_batch_of(trial.batch)
         first = trial.epochs[0] if trial.epochs and trial.purpose != "if-fixed" else None
         if first and first.complete and workload.batches_from == "assumed":
             workload = replace(workload, batches=first.batches, batches_from="counted")
@@ -38,14 +36,14 @@ class TrialLog:
         self.calibrations.append(calibration)
         self.batches_read += 0 if calibration.warm else calibration.batches
         if calibration.shards:
-            self.workload = replace(self.workload, shards=calibration.shards)
+            self.workload = self.workload.with_dataset(shards=calibration.shards)
 
     def was_searched(self, settings: Settings) -> bool:
         return any(trial.settings == settings and trial.purpose == "search" for trial in self.trials)
 
     @property
     def failed(self) -> list[Settings]:
-        """Not for lack of time, and not for a fault that was known beforehand."""
+        """Settings whose trial failed, other than for lack of time or for a fault known beforehand."""
         trials = (trial for trial in self.trials if trial.purpose != "if-fixed")
         return [trial.settings for trial in trials if trial.failure and trial.failure.code != "out-of-time"]
 
@@ -64,8 +62,5 @@ class TrialLog:
         """Whether torch has been seen to wait out the exit of workers like these."""
         stalled = [trial.settings for trial in self.trials if trial.stalled_workers]
         stalled += [start.settings for start in self.starts if start.stalled]
-        return any(
-            (other.multiprocessing_context, other.remedies)
-            == (settings.multiprocessing_context, settings.remedies)
-            for other in stalled
-        )
+        kinds = {(other.multiprocessing_context, other.remedies) for other in stalled}
+        return (settings.multiprocessing_context, settings.remedies) in kinds

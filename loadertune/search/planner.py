@@ -1,46 +1,43 @@
 """What is worth measuring next, most valuable first. It is a pure function of the measurements so far."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from loadertune.model.result import Estimate
-from loadertune.model.settings import CONTEXTS, Settings
-from loadertune.search.bench import Space
+from loadertune.results import CONTEXTS, Estimate, Settings
+from loadertune.search.alternatives import FEWER, Alternatives
+from loadertune.search.bench import Filter, SearchSpace
 from loadertune.search.candidates import Candidates
 from loadertune.search.choice import NEGLIGIBLE_SECONDS, WORTH_A_TRIAL, choose, is_hidden
-from loadertune.search.effort import DEAR_START
 from loadertune.search.forecast import NEAR, Forecast
 from loadertune.search.log import TrialLog
-from loadertune.search.rivals import FEWER, Rivals
+from loadertune.search.trial_length import COSTLY_START
 
 _UNSETTLED = 1.06  # a predicted gain that `--budget auto` extends for
 _CLIFF = 1.4  # a smaller gain, right beside a count that was timed, is only the fit's noise
 
 
 @dataclass(frozen=True)
-class Wish:
+class Proposal:
     settings: Settings
     why: str | None = None  # set where the answer is unsettled without it
 
 
 class Planner:
-    def __init__(
-        self, log: TrialLog, forecast: Forecast, space: Space, allows: Callable[[Settings], bool]
-    ) -> None:
+    def __init__(self, log: TrialLog, forecast: Forecast, space: SearchSpace, allows: Filter) -> None:
         self._log, self._forecast, self._space, self._allows = log, forecast, space, allows
         most = {context: log.most_workers_to_try(context) for context in (None, *CONTEXTS)}
         self._candidates = Candidates(
             forecast, space, lambda s: s.num_workers <= most[s.multiprocessing_context] and allows(s)
         )
 
-    def wishes(self) -> Iterator[Wish]:
-        for wish in self._wishes():
-            if not self._log.was_searched(wish.settings) and self._allows(wish.settings):
-                yield wish
+    def proposals(self) -> Iterator[Proposal]:
+        for proposal in self._proposals():
+            if not self._log.was_searched(proposal.settings) and self._allows(proposal.settings):
+                yield proposal
 
-    def _wishes(self) -> Iterator[Wish]:
+    def _proposals(self) -> Iterator[Proposal]:
         baseline, forecast = self._log.workload.baseline, self._forecast
-        own = Wish(baseline, "time your own settings")
+        own = Proposal(baseline, "time your own settings")
         if self._allows(baseline) and is_hidden(forecast.estimate(baseline), self._log.workload):
             yield own
             if baseline in forecast.measured:
@@ -51,16 +48,16 @@ class Planner:
         chosen = choose([e for s, e in forecast.measured.items() if self._allows(s)], self._space)
         if leader and (chosen is None or self._could_replace(leader, chosen)):
             is_unsettled = chosen is None or leader.projected_seconds * _UNSETTLED < chosen.projected_seconds
-            yield Wish(leader.settings, f"confirm {leader.settings}" if is_unsettled else None)
+            yield Proposal(leader.settings, f"confirm {leader.settings}" if is_unsettled else None)
         yield own
         if chosen:
-            rivals = Rivals(self._log, forecast, self._space, self._allows, self._candidates)
-            yield from map(Wish, rivals.of(chosen))
+            alternatives = Alternatives(self._log, forecast, self._space, self._allows, self._candidates)
+            yield from map(Proposal, alternatives.of(chosen))
 
     def _would_lend_workers(self, leader: Settings, baseline: Settings) -> bool:
-        """Started first, the larger loader's workers can time the smaller one too."""
-        is_dear = self._forecast.model.start_seconds(leader) > DEAR_START
-        return is_dear and leader.persistent_workers and 0 < baseline.num_workers < leader.num_workers
+        """If the larger loader starts first, the smaller one can be timed on some of its workers."""
+        is_costly = self._forecast.model.start_seconds(leader) > COSTLY_START
+        return is_costly and leader.persistent_workers and 0 < baseline.num_workers < leader.num_workers
 
     def _could_replace(self, leader: Estimate, chosen: Estimate) -> bool:
         ours, theirs = leader.settings, chosen.settings

@@ -6,10 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from loadertune.model.result import Estimate
-from loadertune.model.settings import Settings
-from loadertune.model.trial import Epoch, Trial
-from loadertune.model.waves import steady_part, steady_rate
+from loadertune.model.trial_figures import steady_part, steady_rate
+from loadertune.results import Epoch, Estimate, Settings, Trial
 from loadertune.search.cost_model import PREDICTION_ERROR, CostModel, cold_epochs, with_error
 
 PRIOR_NOISE = 0.05  # between repeats of one setting, until repeats say otherwise
@@ -46,7 +44,7 @@ class _Projection:
             self._start = max(first.start, first.first_batch - filling)
 
     def _with_whole_steps(self, rate: float) -> float:
-        """Waits that a short step left showing would be hidden by the rest of it."""
+        """Adds back the part of the step that the trial skipped, less the waiting that it would hide."""
         skipped = self._trial.skipped_step_seconds
         if not skipped or not self._settings.num_workers:
             return rate + skipped
@@ -59,16 +57,16 @@ class _Projection:
         rate = self._with_whole_steps(timed)
         seconds = epoch.seconds + epoch.batches * (rate - timed)
         if self._trial.skipped_step_seconds:
-            seconds = max(seconds, epoch.first_batch + epoch.batches * workload.step_seconds)
+            seconds = max(seconds, epoch.first_batch + epoch.batches * workload.step.seconds)
         if not epoch.complete:
-            if workload.sampler_batch_seconds:  # the trial's last batches needed no more draws
+            if workload.sampler.batch_seconds:  # the trial's last batches needed no more draws
                 rate = max(rate, pace.using)
-            if workload.stream and epoch.batches <= self._model.costs.pause_every * pace.workers:
+            if workload.dataset.stream and epoch.batches <= self._model.costs.pause_every * pace.workers:
                 rate = max(rate, pace.batch_seconds)  # it ended before the stream's next pause
             missing = workload.batches - epoch.batches
             in_waves = math.ceil(missing / pace.workers) * min(pace.making, pace.workers * rate)
             seconds += max(missing * rate, in_waves) + self._model.uneven_end_seconds(pace)
-        return max(seconds, epoch.first_batch) + workload.shuffle_seconds
+        return max(seconds, epoch.first_batch) + workload.sampler.start_seconds
 
     def _predicted_epoch(self, warm: bool) -> float:
         return self._model.epoch_seconds(self._model.pace(self._settings, warm))
@@ -98,7 +96,7 @@ class _Projection:
         workload, count = self._workload, len(self._timed)
         before, after = (cold_epochs(self._settings, replace(workload, epochs=n)) for n in (count - 1, count))
         misses = 0.0 if self._timed[-1].replayed else after - before
-        return min(cold, max((last - cold * misses) / (1 - misses), workload.batches * workload.step_seconds))
+        return min(cold, max((last - cold * misses) / (1 - misses), workload.batches * workload.step.seconds))
 
     def estimate(self) -> Estimate:
         trial, workload, timed = self._trial, self._workload, self._timed
@@ -106,14 +104,12 @@ class _Projection:
         if trial.kept_workers:
             shutdown = self._model.shutdown_seconds(self._settings)
         else:
-            shutdown = (
-                statistics.fmean(e.shutdown for e in timed) if self._restarts else trial.epochs[-1].shutdown
-            )
+            shutdown = statistics.fmean(e.shutdown for e in (timed if self._restarts else trial.epochs[-1:]))
         starts = workload.epochs if self._restarts else 1
         to_first_batch = timed[0].first_batch + (self._start if trial.reused_workers else 0.0)
         total = max(trial.setup_seconds + first + others + starts * shutdown, 1e-6)
         complete = all(epoch.complete for epoch in timed)
-        modelled = timed[0].replayed and (others < first or workload.shared_cache != "fits")
+        modelled = timed[0].replayed and (others < first or workload.dataset.shared_cache != "fits")
         estimate = Estimate(
             settings=self._settings,
             projected_seconds=total,
@@ -167,11 +163,8 @@ def estimates_of(trials: Iterable[Trial], model: CostModel) -> dict[Settings, Es
 
 
 def _pooled(runs: list[Estimate], noise: float, model: CostModel) -> Estimate:
-    means = {
-        name: statistics.fmean(getattr(run, name) for run in runs)
-        for name in Estimate.__dataclass_fields__
-        if name.endswith("_seconds") or name == "error"
-    }
+    names = (name for name in vars(runs[0]) if name.endswith("_seconds") or name == "error")
+    means = {name: statistics.fmean(getattr(run, name) for run in runs) for name in names}
     pooled = with_error(replace(runs[0], **means), noise, model.workload)  # type: ignore[arg-type]
     return replace(
         pooled,

@@ -1,17 +1,17 @@
 """New, interleaved measurements: first among the finalists, then against the baseline."""
 
-from loadertune.model.result import Estimate
-from loadertune.model.settings import Settings
+from loadertune.results import Estimate, Settings
 from loadertune.search import gain as gains
+from loadertune.search.bench import Filter, anything
 from loadertune.search.choice import NEGLIGIBLE_SECONDS, choose, fastest
 from loadertune.search.runner import TrialRunner
-from loadertune.search.strategies import SEARCH_RESERVE, Filter
+from loadertune.search.strategies import SEARCH_RESERVE
 
 _CLOSE = 1.1
 _SURE = 0.02  # a relative error that a repeat would not improve on
 _FINALISTS = 2
 _MOST_ROUNDS = 7
-_DEAR_RACE = 0.25  # of the time spent so far, or of the base budget
+_COSTLY_RACE = 0.25  # of the time spent so far, or of the base budget
 
 
 def eligible(runner: TrialRunner) -> list[Estimate]:
@@ -19,14 +19,14 @@ def eligible(runner: TrialRunner) -> list[Estimate]:
     return [estimate for estimate in measured if runner.constraints.allows(estimate.settings)]
 
 
-def confirm(runner: TrialRunner, only: Filter = lambda settings: True) -> None:
+def confirm(runner: TrialRunner, only: Filter = anything) -> None:
     """Repeats the close contenders, since the fastest of many single trials is partly the luckiest."""
     estimates, baseline = eligible(runner), runner.log.workload.baseline
     best, chosen = fastest(estimates), choose(estimates, runner.space)
     if runner.forecast is None or best is None or chosen is None or chosen.settings == baseline:
         return
-    rivals = (e for e in estimates if e.settings != baseline)  # the baseline has its turn in the race
-    close = [e for e in rivals if NEGLIGIBLE_SECONDS < e.projected_seconds < _CLOSE * best.projected_seconds]
+    others = (e for e in estimates if e.settings != baseline)  # the baseline has its turn in the race
+    close = [e for e in others if NEGLIGIBLE_SECONDS < e.projected_seconds < _CLOSE * best.projected_seconds]
     if len(close) < 2 or max(estimate.error for estimate in close) < _SURE:
         return
     favoured = min((estimate.settings for estimate in close), key=runner.forecast.model.run_seconds)
@@ -50,7 +50,7 @@ def race(runner: TrialRunner, challenger: Settings) -> None:
     expected = gains.from_estimates(*(forecast.measured[settings] for settings in order))
     is_clear, rounds = gains.is_clear(expected), gains.rounds_for(expected)
     cost = rounds * sum(map(runner.cost, order))
-    if not budget.could_fit(cost) or (is_clear and cost > _DEAR_RACE * max(budget.base, budget.spent)):
+    if not budget.could_fit(cost) or (is_clear and cost > _COSTLY_RACE * max(budget.base, budget.spent)):
         return
     budget.make_room(cost, f"race {challenger} against your own settings")
     for _ in range(rounds):
@@ -64,10 +64,10 @@ def race(runner: TrialRunner, challenger: Settings) -> None:
 
 
 def _round(runner: TrialRunner, order: list[Settings]) -> bool:
-    """A cold read never races a warm one."""
+    """One trial of each. False if one would read cached samples and the other not."""
     workload = runner.log.workload
-    if workload.shared_cache and not workload.stream:
-        most = [runner.effort(settings).most_batches or workload.batches for settings in order]
+    if workload.dataset.shared_cache and not workload.dataset.stream:
+        most = [runner.length(settings).most_batches or workload.batches for settings in order]
         if any(map(runner.reads_cold, order)) and sum(most) > runner.log.unread_batches:
             return False
     for settings in order:

@@ -1,22 +1,22 @@
 """Runs one trial or calibration on a bench, sized by the forecast, and logs it."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from loadertune.model.calibration import Calibration
-from loadertune.model.messages import Calibrate, Effort, Measure, Waits
-from loadertune.model.settings import Settings
-from loadertune.model.snippet import snippet_for_hosts
-from loadertune.model.trial import Purpose, Trial
-from loadertune.search import effort as efforts
-from loadertune.search.bench import Bench, Listener, Space
+from loadertune.model.messages import Calibrate, Measure, TrialLength, Waits
+from loadertune.results import Calibration, Settings, Trial
+from loadertune.results.trial import Purpose
+from loadertune.search import trial_length
+from loadertune.search.bench import Bench, Listener, SearchSpace
 from loadertune.search.budget import Budget
 from loadertune.search.constraints import Constraints
-from loadertune.search.fitting import pace_remedies
+from loadertune.search.fitting import route_of
 from loadertune.search.forecast import Forecast, forecast_of
 from loadertune.search.log import TrialLog
 from loadertune.search.projection import project
+from loadertune.snippet import snippet_for_trials
 
 _VERBS: dict[Purpose, str] = {
     "search": "Timing",
@@ -27,26 +27,16 @@ _VERBS: dict[Purpose, str] = {
 _UNKNOWN_TRIAL_SECONDS = 2.0
 
 
+@dataclass
 class TrialRunner:
-    def __init__(
-        self,
-        bench: Bench,
-        space: Space,
-        log: TrialLog,
-        constraints: Constraints,
-        budget: Budget,
-        listener: Listener,
-    ) -> None:
-        self.bench, self.space, self.log, self.constraints, self.budget = (
-            bench,
-            space,
-            log,
-            constraints,
-            budget,
-        )
-        self.after_a_trial: Callable[[Trial], None] = lambda trial: None
-        self._listener = listener
-        self._forecast: tuple[object, Forecast | None] = None, None
+    bench: Bench
+    space: SearchSpace
+    log: TrialLog
+    constraints: Constraints
+    budget: Budget
+    listener: Listener
+    after_a_trial: Callable[[Trial], None] | None = None
+    _forecast: tuple[object, Forecast | None] = None, None
 
     @property
     def forecast(self) -> Forecast | None:
@@ -61,11 +51,11 @@ class TrialRunner:
             self.budget.limit_by(forecast.estimate(self.log.workload.baseline).projected_seconds)
         self.budget.make_room(0.0, "finish a measurement that took longer than predicted")
 
-    def effort(self, settings: Settings) -> Effort:
+    def length(self, settings: Settings) -> TrialLength:
         if (forecast := self.forecast) is None:
-            return efforts.unknown_effort(self.log.workload.epochs)
-        effort = efforts.effort_for(settings, forecast, self.budget.base, self.log.unread_batches)
-        return replace(effort, epochs=1) if self._can_reuse(settings) else effort
+            return trial_length.default_length(self.log.workload.epochs)
+        length = trial_length.length_for(settings, forecast, self.budget.base, self.log.unread_batches)
+        return replace(length, epochs=1) if self._can_reuse(settings) else length
 
     def cost(self, settings: Settings) -> float:
         """The seconds that a trial of these settings would take now."""
@@ -73,87 +63,78 @@ class TrialRunner:
         like = (t for t in self.log.trials if t.ok and t.settings == settings and t.reused_workers == reuses)
         seconds = min((trial.wall_seconds for trial in like), default=0.0)
         if not seconds and forecast:
-            seconds = efforts.trial_seconds(settings, forecast, self.effort(settings), reuses)
+            seconds = trial_length.trial_seconds(settings, forecast, self.length(settings), reuses)
         return (seconds or _UNKNOWN_TRIAL_SECONDS) + self.bench.seconds_to_ready(settings)
 
     def reads_cold(self, settings: Settings) -> bool:
         """Whether a trial would meet the samples as a first epoch does."""
-        most = self.effort(settings).most_batches
-        return not self.log.workload.shared_cache or (most is not None and most <= self.log.unread_batches)
+        most = self.length(settings).most_batches
+        return not self.log.workload.dataset.shared_cache or (most or math.inf) <= self.log.unread_batches
 
     def _can_reuse(self, settings: Settings) -> bool:
         """A stream's workers keep the shares that they were started with."""
         kept = self.bench.kept_workers(settings)
         if kept is None or not 0 < settings.num_workers <= kept.num_workers:
             return False
-        alike = (
-            (s.multiprocessing_context, s.pin_memory, s.in_order, pace_remedies(s)) for s in (settings, kept)
-        )
-        return next(alike) == next(alike) and (settings == kept or not self.log.workload.stream)
+        alike = ((s.multiprocessing_context, route_of(s), s.in_order) for s in (settings, kept))
+        return next(alike) == next(alike) and (settings == kept or not self.log.workload.dataset.stream)
 
     def waits(self, settings: Settings) -> Waits:
         workload, forecast = self.log.workload, self.forecast
-        importing = workload.import_seconds + workload.build_seconds
+        importing = workload.startup.seconds
         if forecast is None:
             if not settings.num_workers:
                 return Waits()
-            return Waits(
-                0.0, 0.0 if settings.multiprocessing_context == "fork" else settings.num_workers * importing
-            )
-        costs, pace = (
-            forecast.model.costs,
-            forecast.model.pace(settings, slowdown=forecast.slowdown(settings)),
-        )
+            return Waits(0.0, settings.num_workers * importing * (settings.multiprocessing_context != "fork"))
+        costs, pace = forecast.model.costs, forecast.pace(settings)
         crowded = costs.cold.seconds * max(1.0, settings.num_workers / self.space.cpus)
         start = forecast.model.start_seconds(settings) + pace.warm_up
         if settings.multiprocessing_context not in (None, "fork"):
             start = max(start, importing)
-        return Waits(max(crowded, pace.first_wave) + costs.pause + workload.step_seconds, start)
+        return Waits(max(crowded, pace.first_wave) + costs.pause + workload.step.seconds, start)
 
-    def measure(
-        self, settings: Settings, purpose: Purpose, hopeless_batch_seconds: float | None = None
-    ) -> Trial:
-        self._listener.doing(f"{_VERBS[purpose]} {settings}")
+    def measure(self, settings: Settings, purpose: Purpose, prune_above: float | None = None) -> Trial:
+        self.listener.doing(f"{_VERBS[purpose]} {settings}", True)
         log, workload, forecast = self.log, self.log.workload, self.forecast
         is_cut = workload.batches_from == "given" or purpose == "if-fixed"
         is_cold = self.reads_cold(settings)
-        is_dear = forecast is not None and forecast.model.start_seconds(settings) > efforts.DEAR_START
+        is_costly = bool(forecast and forecast.model.start_seconds(settings) > trial_length.COSTLY_START)
         request = Measure(
             settings=settings,
-            snippet=snippet_for_hosts(settings, workload),
-            effort=replace(self.effort(settings), hopeless_batch_seconds=hopeless_batch_seconds),
+            snippet=snippet_for_trials(settings, workload),
+            length=replace(self.length(settings), hopeless_batch_seconds=prune_above),
             limit=workload.batches if is_cut else None,
             expected_batches=workload.batches,
             offset=log.batches_read if is_cold else 0,
-            replay=bool(workload.cache) or workload.shared_cache == "fits",
+            replay=bool(workload.dataset.cache) or workload.dataset.shared_cache == "fits",
             stall_known=log.has_stalled(settings),
-            has_own_cache=bool(workload.cache),
-            scatters=workload.drifts,
-            keep_workers=is_dear and settings.persistent_workers and purpose != "if-fixed",
+            has_own_cache=bool(workload.dataset.cache),
+            scatters=workload.dataset.drifts,
+            keep_workers=is_costly and settings.persistent_workers and purpose != "if-fixed",
             reuse_workers=self._can_reuse(settings),
         )
         trial = replace(self.bench.measure(request, self.waits(settings)), purpose=purpose)
-        if workload.shared_cache:
+        if workload.dataset.shared_cache:
             warm = (replace(epoch, replayed=bool(n) or not is_cold) for n, epoch in enumerate(trial.epochs))
             trial = replace(trial, epochs=tuple(warm))
         log.add_trial(trial)
         self.constraints.update()
         self.limit_the_budget()
-        self.after_a_trial(trial)
-        self._listener.measured(
-            trial, project(trial, self.forecast.model) if trial.ok and self.forecast else None
-        )
+        if self.after_a_trial:
+            self.after_a_trial(trial)
+        estimate = project(trial, self.forecast.model) if trial.ok and self.forecast else None
+        self.listener.measured(trial, estimate)
         return trial
 
     def calibrate(self, settings: Settings, what: str, offset: int | None = None, **plan: Any) -> Calibration:
         """`plan` holds fields of the request. An `offset` reads again what another process has read."""
-        self._listener.doing(f"Measuring {what}")
+        self.listener.doing(f"Measuring {what}")
         log = self.log
         request = Calibrate(
             settings,
-            snippet_for_hosts(settings, log.workload),
+            snippet_for_trials(settings, log.workload),
             log.batches_read if offset is None else offset,
-            scatters=log.workload.drifts,
+            scatters=log.workload.dataset.drifts,
             stall_known=log.has_stalled(settings),
             **plan,
         )

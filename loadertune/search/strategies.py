@@ -1,16 +1,15 @@
-"""Predict, then confirm: spends the budget on the planner's wishes."""
+"""Predict, then confirm: spends the budget on the planner's proposals."""
 
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from loadertune.model.settings import Settings
+from loadertune.results import Settings
 from loadertune.search import calibrating
+from loadertune.search.bench import Filter, anything
 from loadertune.search.choice import fastest
-from loadertune.search.planner import Planner, Wish
+from loadertune.search.planner import Planner, Proposal
 from loadertune.search.runner import TrialRunner
-
-Filter = Callable[[Settings], bool]
 
 SEARCH_RESERVE = 0.3  # of the budget, that optional trials leave for the last check and the race
 _MOST_MEASUREMENTS = 48  # a landscape that takes more is only noise
@@ -23,28 +22,28 @@ class _Action:
     take: Callable[[], object]
 
 
-def wishes(runner: TrialRunner) -> Iterator[Wish]:
+def proposals(runner: TrialRunner) -> Iterator[Proposal]:
     log, allows = runner.log, runner.constraints.allows
     if forecast := runner.forecast:
-        yield from Planner(log, forecast, runner.space, allows).wishes()
+        yield from Planner(log, forecast, runner.space, allows).proposals()
         return
     some_workers = (Settings(1, context, p) for context in runner.space.contexts for p in (False, True))
     for settings in (log.workload.baseline, Settings(), *some_workers):
         if allows(settings) and not log.was_searched(settings):
-            yield Wish(settings, "load a first batch")
+            yield Proposal(settings, "load a first batch")
 
 
-def search(runner: TrialRunner, only: Filter = lambda settings: True) -> None:
+def search(runner: TrialRunner, only: Filter = anything) -> None:
     """May be called again once more settings have been ruled out."""
     for _ in range(_MOST_MEASUREMENTS):
-        if not any(_grant(runner, wish) for wish in wishes(runner) if only(wish.settings)):
+        if not any(_grant(runner, proposal) for proposal in proposals(runner) if only(proposal.settings)):
             return
 
 
-def _grant(runner: TrialRunner, wish: Wish) -> bool:
-    budget, action = runner.budget, _first_action(runner, wish.settings)
-    if wish.why and budget.could_fit(action.seconds):
-        budget.make_room(action.seconds, wish.why)
+def _grant(runner: TrialRunner, proposal: Proposal) -> bool:
+    budget, action = runner.budget, _first_action(runner, proposal.settings)
+    if proposal.why and budget.could_fit(action.seconds):
+        budget.make_room(action.seconds, proposal.why)
     elif not budget.fits(action.seconds, SEARCH_RESERVE):
         return False
     action.take()
@@ -68,8 +67,8 @@ def time_it(runner: TrialRunner, settings: Settings) -> None:
 
 def _hopeless_batch_seconds(runner: TrialRunner, settings: Settings) -> float | None:
     workload, forecast = runner.log.workload, runner.forecast
-    is_yardstick = not settings.num_workers or settings == workload.baseline
-    if forecast is None or is_yardstick or workload.cache or workload.shared_cache:
+    is_reference = not settings.num_workers or settings == workload.baseline
+    if forecast is None or is_reference or workload.dataset.cache or workload.dataset.shared_cache:
         return None  # a cache makes later epochs faster
     best = fastest(e for e in forecast.measured.values() if runner.constraints.allows(e.settings))
     return _HOPELESS * best.projected_seconds / (workload.epochs * workload.batches) if best else None

@@ -1,12 +1,11 @@
 """--study FILE: each search trial, kept in Optuna's SQLite storage as it finishes."""
 
 import contextlib
-import hashlib
 import os
 import secrets
 import sqlite3
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,25 +15,26 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.trial import TrialState
 
 from loadertune.errors import LoadertuneError
-from loadertune.model.codec import decode, encode
-from loadertune.model.machine import Machine
 from loadertune.model.options import Options
-from loadertune.model.result import SCHEMA
-from loadertune.model.settings import CONTEXTS, REMEDIES, Settings
+from loadertune.model.privacy import HASH_DIGITS
 from loadertune.model.target import Script
-from loadertune.model.trial import Trial
 from loadertune.model.workload import Workload
+from loadertune.remedies import REMEDIES
+from loadertune.results import KEYWORDS, SCHEMA, Machine, Trial
+from loadertune.results.codec import decode, encode
+from loadertune.results.workload import ARGUMENTS, identity_of
+from loadertune.search.bench import Filter
 
 NAME = "loadertune"
 _OPTUNAS_TABLES = {"studies", "trials", "trial_params", "version_info"}
 _LOCK_SECONDS = 30
-_FLAGS = ("persistent_workers", "pin_memory", "in_order", *REMEDIES)
-# These never change, because a study does not allow that.
+_NEW_NAME = "Give --study a new file name."
+_VALUES = {k.name: k.values for k in KEYWORDS} | dict.fromkeys(REMEDIES, (False, True))
 _PARAMETERS: dict[str, BaseDistribution] = {
-    "num_workers": IntDistribution(0, 1 << 16),
-    "multiprocessing_context": CategoricalDistribution([None, *CONTEXTS]),
-    "prefetch_factor": IntDistribution(1, 1 << 16),
-    **{flag: CategoricalDistribution([False, True]) for flag in _FLAGS},
+    name: IntDistribution(values[0], values[-1])
+    if isinstance(values, range)
+    else CategoricalDistribution(values)
+    for name, values in _VALUES.items()
 }
 
 
@@ -53,21 +53,10 @@ def quiet_optuna() -> Iterator[None]:
 def identity(options: Options, workload: Workload, machine: Machine) -> dict[str, str]:
     """What must be the same for old timings to still hold."""
     facts = {
-        "target": workload.target,
-        # A slow hash, since the hidden arguments may hold a password.
-        "the target's arguments (hashed)": hashlib.pbkdf2_hmac(
-            "sha256", str(options.target).encode(), b"study", 100_000
-        ).hex()[:8],
+        **identity_of(workload.saved()),
         "--loader": options.target.loader if isinstance(options.target, Script) else None,
-        "samples": workload.samples,
-        "--batch-size": workload.batch_size,
-        "--collate-fn": workload.collate_fn,
-        "shuffling": workload.shuffled,
-        "--epochs": options.epochs,
         "--batches": options.batches,
-        "--step-time": "as measured" if workload.step_batches else workload.step_seconds,
         "--like": options.like,
-        "--ranks": options.ranks,
         "--sampler": options.sampler,
         "platform": f"{machine.platform} {machine.processor}",
         "cores": machine.cpus,
@@ -91,9 +80,7 @@ def check_is_study(path: Path) -> None:
     except sqlite3.Error:
         tables = set()
     if path.stat().st_size and not tables >= _OPTUNAS_TABLES:
-        raise LoadertuneError(
-            f"{path} is not an Optuna study, and was left as it is. Give --study a new file name."
-        )
+        raise LoadertuneError(f"{path} is not an Optuna study, and was left as it is. {_NEW_NAME}")
 
 
 def _unwritable(path: Path, why: object) -> LoadertuneError:
@@ -120,7 +107,7 @@ def _optuna_study(path: Path) -> Iterator[optuna.Study]:
 
 
 def _create(path: Path, ours: dict[str, str]) -> None:
-    """Whole and claimed before it appears, so that two runs can create one file at once."""
+    """Builds it aside and copies it in under a lock, so that two runs can create one file at once."""
     draft = path.with_name(f".loadertune-{secrets.token_hex(4)}.tmp")
     try:
         with _optuna_study(draft) as study:
@@ -138,13 +125,12 @@ class Study:
     def __init__(self, study: optuna.Study, path: Path) -> None:
         self.optuna, self._path = study, path
         saved = (decode(Trial, t.user_attrs["trial"]) for t in study.trials if "trial" in t.user_attrs)
-        self.trials = [trial for trial in saved if trial.ok]  # a failure's cause may have been fixed since
+        # A failure's cause may have been fixed since, and a later release may have had more remedies.
+        self.trials = [trial for trial in saved if trial.ok and set(trial.settings.remedies) <= set(REMEDIES)]
 
     def record(self, trial: Trial, projected_seconds: float | None) -> None:
         settings = trial.settings
-        parameters: dict[str, Any] = vars(settings) | {
-            remedy: remedy in settings.remedies for remedy in REMEDIES
-        }
+        parameters: dict[str, Any] = vars(settings) | {name: name in settings.remedies for name in REMEDIES}
         state = TrialState.PRUNED if trial.pruned else TrialState.COMPLETE
         with _reporting_errors(self._path):
             self.optuna.add_trial(
@@ -157,7 +143,7 @@ class Study:
                 )
             )
 
-    def mark_eligible(self, allows: Callable[[Settings], bool]) -> None:
+    def mark_eligible(self, allows: Filter) -> None:
         """Only these stay complete, and so can be the best trial. Optuna cannot change a finished one."""
         changes = []
         with _reporting_errors(self._path):
@@ -217,21 +203,13 @@ def _claim(study: optuna.Study, path: Path, ours: dict[str, str]) -> None:
         raise LoadertuneError(
             f"{path} was saved by a newer loadertune. Upgrade, or give --study a new file name."
         )
-    theirs = study.user_attrs.get("identity", ours)
-    differences = [
-        f"  {name}: {theirs[name]} there, {value} here"
-        for name, value in ours.items()
-        if theirs.get(name, value) != value
-    ]
+    saved = study.user_attrs.get("identity", {})  # 299a835 saved more digits of the hash
+    theirs = {name: value[:HASH_DIGITS] if name == ARGUMENTS else value for name, value in saved.items()}
+    changed = [name for name, value in ours.items() if theirs.get(name, value) != value]
+    differences = "".join(f"  {name}: {theirs[name]} there, {ours[name]} here\n" for name in changed)
     if differences:
         raise LoadertuneError(
-            "\n".join(
-                [
-                    f"{path} holds a study of another machine or workload:",
-                    *differences,
-                    "Give --study a new file name.",
-                ]
-            )
+            f"{path} holds a study of another machine or workload:\n{differences}{_NEW_NAME}"
         )
     study.set_user_attr("schema", SCHEMA)
     study.set_user_attr("identity", ours)

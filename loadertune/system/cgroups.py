@@ -62,8 +62,6 @@ class Cgroups:
             limit = self._memory_limit(folder) or 0
             used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes") or 0
             stat = dict(line.split()[:2] for line in _text(folder / "memory.stat").splitlines())
-            cache = sum(
-                int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("inactive_file", "active_file")
-            )
+            cache = sum(int(stat.get(f"total_{k}", stat.get(k, 0))) for k in ("inactive_file", "active_file"))
             found.append((limit, max(0, limit - max(0, used - cache))))
         return min(found, key=lambda pair: pair[1], default=None)

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 SHARED_MEMORY = Path("/dev/shm")
-gone_is_fine = contextlib.suppress(psutil.Error, OSError)
+ignore_if_gone = contextlib.suppress(psutil.Error, OSError)
 
 
 def detached() -> dict[str, Any]:
@@ -27,7 +27,7 @@ def family(root: int, born: float) -> list[psutil.Process]:
     """A detached process and all that it started, even after its death. `born` guards against reused pids."""
     young: dict[psutil.Process, int] = {}
     for process in psutil.process_iter():
-        with gone_is_fine:
+        with ignore_if_gone:
             if process.pid == root and process.create_time() > born + 1:
                 return []
             if process.create_time() >= born - 1:
@@ -35,7 +35,7 @@ def family(root: int, born: float) -> list[psutil.Process]:
     pids = {root}
     if sys.platform != "win32":  # Windows orphans keep their parent's id; POSIX ones keep its session
         for process in young:
-            with gone_is_fine:
+            with ignore_if_gone:
                 if os.getsid(process.pid) == root:
                     pids.add(process.pid)
     while children := {process.pid for process, parent in young.items() if parent in pids} - pids:
@@ -44,14 +44,14 @@ def family(root: int, born: float) -> list[psutil.Process]:
 
 
 def is_running(process: psutil.Process) -> bool:
-    with gone_is_fine:
+    with ignore_if_gone:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
-def is_janitor(process: psutil.Process) -> bool:
+def is_cleanup_process(process: psutil.Process) -> bool:
     """These remove shared memory and semaphores once their clients are gone: killing them leaks."""
-    with gone_is_fine:
+    with ignore_if_gone:
         command = " ".join(process.cmdline())
         return "torch_shm_manager" in command or "multiprocessing.resource_tracker" in command
     return False
@@ -59,7 +59,7 @@ def is_janitor(process: psutil.Process) -> bool:
 
 def kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
-        with gone_is_fine:
+        with ignore_if_gone:
             process.kill()
 
 
@@ -67,7 +67,7 @@ def remove_shared_files(pids: Iterable[int]) -> None:
     """torch names its shared memory after the creating process, and leaves it when that one fails."""
     for pid in pids:
         for path in SHARED_MEMORY.glob(f"torch_{pid}_*"):
-            with gone_is_fine:
+            with ignore_if_gone:
                 if not psutil.pid_exists(pid) or not is_running(psutil.Process(pid)):
                     path.unlink()
 
@@ -80,7 +80,7 @@ def memory_metric() -> str:
 def memory_of(pids: Iterable[int]) -> int:
     metric, total = memory_metric(), 0
     for pid in pids:
-        with gone_is_fine:
+        with ignore_if_gone:
             process = psutil.Process(pid)
             total += getattr(process.memory_info() if metric == "rss" else process.memory_full_info(), metric)
     return total
@@ -88,21 +88,21 @@ def memory_of(pids: Iterable[int]) -> int:
 
 def private_memory_of(pid: int) -> int:
     """0 where the system does not tell."""
-    with gone_is_fine:
+    with ignore_if_gone:
         return 0 if memory_metric() == "rss" else int(psutil.Process(pid).memory_full_info().uss)
     return 0
 
 
 def core_wait_seconds() -> float:
     """How long this thread has been runnable but without a core. Only Linux tells."""
-    with gone_is_fine:
+    with ignore_if_gone:
         return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
     return 0.0
 
 
 def bytes_read() -> int:
     """By this process, through calls or memory maps. macOS does not tell."""
-    with contextlib.suppress(AttributeError, ValueError), gone_is_fine:
+    with contextlib.suppress(AttributeError, ValueError), ignore_if_gone:
         process: Any = psutil.Process()
         counters = process.io_counters()
         return int(max(counters.read_bytes, getattr(counters, "read_chars", 0)))
@@ -112,16 +112,16 @@ def bytes_read() -> int:
 def cpu_seconds_of(pids: Iterable[int]) -> float:
     total = 0.0
     for pid in pids:
-        with gone_is_fine:
+        with ignore_if_gone:
             times = psutil.Process(pid).cpu_times()
             total += times.user + times.system
     return total
 
 
-def wakings_of(pids: Iterable[int]) -> int:
+def wakeups_of(pids: Iterable[int]) -> int:
     total = 0
     for pid in pids:
-        with gone_is_fine:
+        with ignore_if_gone:
             total += psutil.Process(pid).num_ctx_switches().voluntary
     return total
 
@@ -134,17 +134,23 @@ def descriptors_open() -> int:
 def read_offsets() -> dict[int, tuple[str, int]]:
     """The path and offset behind each descriptor that can be read. Only Linux tells."""
     if sys.platform == "linux":
-        with gone_is_fine:
+        with ignore_if_gone:
             files = psutil.Process().open_files()
             return {file.fd: (file.path, file.position) for file in files if file.mode in ("r", "r+")}
     return {}
+
+
+def moved_since(before: dict[int, tuple[str, int]]) -> dict[int, tuple[str, int]]:
+    """Those of `read_offsets` that are still open on the same file, at another offset."""
+    now = read_offsets() if before else {}
+    return {fd: was for fd, was in before.items() if fd in now and now[fd][0] == was[0] and now[fd] != was}
 
 
 def look_deadlocked(pids: Iterable[int]) -> bool:
     """Some process waits only on locks, and none is asleep or reading. Only Linux tells."""
     waits = []
     for pid in pids:
-        with gone_is_fine:
+        with ignore_if_gone:
             waits.append([path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/wchan")])
     idle = ("futex", "poll", "pipe", "accept")
     return any(threads and all("futex" in wait for wait in threads) for threads in waits) and all(
@@ -157,15 +163,15 @@ def allowed_cores() -> list[int] | None:
     return list(affinity()) if affinity else None
 
 
-def keep_to(cores: list[int] | None) -> None:
+def set_affinity(cores: list[int] | None) -> None:
     affinity = getattr(psutil.Process(), "cpu_affinity", None)
     if affinity and cores:
         affinity(cores)
 
 
-def first_to_go_when_memory_ends() -> None:
+def prefer_for_oom_kill() -> None:
     """Asks Linux to kill this process and its workers before anything else of the user's."""
-    with gone_is_fine:
+    with ignore_if_gone:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 

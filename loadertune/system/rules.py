@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from loadertune.errors import LoadertuneError
-from loadertune.model.machine import Like
-from loadertune.model.settings import CONTEXTS, Context
+from loadertune.results import CONTEXTS, Context, Like
 
 
 @dataclass(frozen=True)

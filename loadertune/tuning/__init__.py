@@ -1,1 +1,1 @@
-"""One tuning from start to end: joins the runner, the search and the diagnosis."""
+"""One tuning from start to end: joins the processes, the search and the diagnosis."""

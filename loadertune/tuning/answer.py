@@ -1,9 +1,10 @@
 """The best answer so far, whenever it is asked for."""
 
-from loadertune.diagnose.data import Evidence
-from loadertune.model.result import Estimate
-from loadertune.model.settings import Settings
+import math
+
+from loadertune.model.reading import Evidence
 from loadertune.model.workload import Workload
+from loadertune.results import Estimate, Settings
 from loadertune.search import race
 from loadertune.search.candidates import Candidates
 from loadertune.search.choice import choose
@@ -14,13 +15,13 @@ _PREDICTION_MUST_GAIN = 1.15  # over the best that was timed
 
 
 def was_checked(settings: Settings, evidence: Evidence, workload: Workload, timed: bool = True) -> bool:
-    """Exactly, or with two workers in the same start method. A stream may fail under a count never tried."""
+    """Whether the data was checked with these settings. A stream's prediction needs that very count."""
     if not settings.num_workers or settings == workload.baseline:
         return True
     if not any(reference.passes for reference in evidence.references):
         return False
     several = {r.settings.num_workers for r in evidence.readings if r.settings.num_workers > 1}
-    counts = {settings.num_workers, *(several if timed or not workload.stream else ())}
+    counts = {settings.num_workers, *(several if timed or not workload.dataset.stream else ())}
     return any(evidence.reading_of(settings.but(num_workers=count), workload) for count in counts)
 
 
@@ -52,8 +53,7 @@ def _best(runner: TrialRunner, evidence: Evidence) -> Estimate | None:
         return was_checked(settings, evidence, workload, timed=False) and runner.constraints.allows(settings)
 
     leader = Candidates(forecast, runner.space, can_be_predicted).leader()
-    if leader and (
-        chosen is None or leader.projected_seconds * _PREDICTION_MUST_GAIN < chosen.projected_seconds
-    ):
+    to_beat = chosen.projected_seconds if chosen else math.inf
+    if leader and leader.projected_seconds * _PREDICTION_MUST_GAIN < to_beat:
         return leader
     return chosen

@@ -1,22 +1,21 @@
-"""The search's bench, backed by real hosts."""
+"""The search's bench, backed by real trial processes."""
 
 import statistics
 import time
 from dataclasses import replace
 
-from loadertune.model.calibration import Calibration
+from loadertune.execution.supervisor.pool import ProcessPool
 from loadertune.model.messages import Calibrate, Measure, Waits
 from loadertune.model.privacy import scrub
-from loadertune.model.trial import Failure, Trial
-from loadertune.runner.pool import HostPool
+from loadertune.results import Calibration, Failure, Trial
 from loadertune.search.fitting import is_faster
-from loadertune.system import load
+from loadertune.system import resources
 
 _LOOK_EVERY = 3.0  # seconds, at what else the machine is doing
 
 
 class LiveBench:
-    def __init__(self, pool: HostPool, cpus: float, secrets: list[str]) -> None:
+    def __init__(self, pool: ProcessPool, cpus: float, secrets: list[str]) -> None:
         self.seconds_to_ready, self.kept_workers = pool.seconds_to_ready, pool.kept_workers
         self._pool, self._cpus, self._secrets = pool, cpus, secrets
         self._busy: list[float] = []
@@ -25,28 +24,25 @@ class LiveBench:
     def measure(self, request: Measure, waits: Waits) -> Trial:
         trial = self._pool.measure(request, waits)
         if trial.ok and not request.settings.num_workers and (request.has_own_cache or _warmed_up(trial)):
-            self._pool.retire_in_process_hosts()
+            self._pool.retire_warm_processes()
         self._look()
         return replace(trial, failure=self._scrubbed(trial.failure))
 
     def calibrate(self, request: Calibrate, waits: Waits) -> Calibration:
         calibration = self._pool.calibrate(request, waits)
-        if (
-            calibration.ok
-            and not request.settings.num_workers
-            and is_faster(calibration.rereads, calibration.fetches)
-        ):
-            self._pool.retire_in_process_hosts()
+        was_in_process = calibration.ok and not request.settings.num_workers
+        if was_in_process and is_faster(calibration.rereads, calibration.fetches):
+            self._pool.retire_warm_processes()
         self._look()
         return replace(calibration, failure=self._scrubbed(calibration.failure))
 
     def busy_cpus(self) -> float:
-        """The mean, less the highest look, which may have met the end of one of our own processes."""
+        """The mean of the samples but the highest, which may have caught one of our own processes exiting."""
         return statistics.fmean(sorted(self._busy)[:-1] or self._busy or [0.0])
 
     def _look(self) -> None:
         if time.monotonic() > self._next_look or len(self._busy) < 2:
-            self._busy.append(load.busy_cpus(self._cpus))
+            self._busy.append(resources.busy_cpus(self._cpus))
             self._next_look = time.monotonic() + _LOOK_EVERY
 
     def _scrubbed(self, failure: Failure | None) -> Failure | None:

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from loadertune.diagnose.data import Evidence
-from loadertune.model.finding import Finding
-from loadertune.model.settings import Settings
+from loadertune.model.reading import Evidence
 from loadertune.model.units import format_seconds
+from loadertune.results import Finding, Settings
 from loadertune.search import strategies
 from loadertune.search.runner import TrialRunner
 
@@ -15,13 +14,10 @@ def budget_notes(runner: TrialRunner, evidence: Evidence, chosen: Settings) -> I
     if budget.reasons:
         message = f"The budget grew to {format_seconds(budget.seconds)}, to {budget.reasons[-1]}."
         yield Finding("budget-extended", f"{message} A --budget such as 60s is a hard limit.")
-    unmet = [
-        w
-        for w in strategies.wishes(runner)
-        if not budget.fits(runner.cost(w.settings), strategies.SEARCH_RESERVE)
-    ]
+    proposals = list(strategies.proposals(runner))
+    unmet = [p for p in proposals if not budget.fits(runner.cost(p.settings), strategies.SEARCH_RESERVE)]
     cut_off = {t.settings for t in log.trials if t.failure and t.failure.code == "out-of-time"}
-    needed = {wish.settings for wish in unmet if wish.why} | cut_off
+    needed = {proposal.settings for proposal in unmet if proposal.why} | cut_off
     checks = (*evidence.readings, *evidence.references)
     was_cut_off = any(check.failure and check.failure.code == "out-of-time" for check in checks)
     is_unchecked = was_cut_off and not (chosen.num_workers and evidence.reading_of(chosen, log.workload))
@@ -32,13 +28,10 @@ def budget_notes(runner: TrialRunner, evidence: Evidence, chosen: Settings) -> I
     if chosen == log.workload.baseline and is_unsettled:
         batch = forecast.model.costs.cold.seconds if forecast else 0.0
         slow = f" A batch takes about {format_seconds(batch)}." if batch > 0.5 else ""
-        hoped = next((wish.settings for wish in strategies.wishes(runner) if wish.settings != chosen), None)
-        if (
-            forecast
-            and hoped
-            and forecast.estimate(hoped).projected_seconds < forecast.estimate(chosen).projected_seconds
-        ):
-            run = format_seconds(forecast.estimate(hoped).projected_seconds)
+        hoped = next((proposal.settings for proposal in proposals if proposal.settings != chosen), chosen)
+        hoped_seconds = forecast.estimate(hoped).projected_seconds if forecast else 0.0
+        if forecast and hoped_seconds < forecast.estimate(chosen).projected_seconds:
+            run = format_seconds(hoped_seconds)
             slow += f" With {hoped}, the run is predicted to take {run}, but that is unchecked."
         message = f"The budget was too small to verify anything better.{slow} Try {more}."
         yield Finding("budget-too-small", message, "problem")

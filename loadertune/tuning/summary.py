@@ -3,19 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from loadertune.diagnose import bottleneck, data, faults, limits, notes, ranks
-from loadertune.diagnose.data import DATA_CODES
+from loadertune.checks import DATA_CODES
+from loadertune.diagnose import bottleneck, data, failures, memory, notes
 from loadertune.errors import LoadertuneError
-from loadertune.model.finding import Finding
 from loadertune.model.options import Options
-from loadertune.model.privacy import scrub
+from loadertune.model.privacy import scrubbed_finding
 from loadertune.model.reading import Hotspot
-from loadertune.model.result import SCHEMA, Choice, Estimate, Result
-from loadertune.model.settings import Settings
-from loadertune.model.snippet import keywords_for, snippet_for
+from loadertune.results import SCHEMA, Estimate, Finding, Result, Settings
 from loadertune.search.explanation import facts_about
 from loadertune.search.gain import gain_of
 from loadertune.search.projection import project
+from loadertune.snippet import choice_of
 from loadertune.tuning.answer import recommend
 from loadertune.tuning.budget_notes import budget_notes
 from loadertune.tuning.setup import Tools
@@ -27,6 +25,7 @@ class Summary:
         self.hotspots: list[Hotspot] = []
         self._runner, self._log, self._constraints = tools.runner, tools.runner.log, tools.runner.constraints
         self._evidence, self._secrets, self._options = tools.checks.evidence, tools.secrets, options
+        self._checks = tools.checks
         self._machine = self._constraints.nodes[0].machine
 
     def _estimates(self, chosen: Settings) -> list[Estimate]:
@@ -34,17 +33,14 @@ class Summary:
         log, forecast, workload = self._log, self._runner.forecast, self._log.workload
         if forecast is None:
             return []
-        shown = [
-            *forecast.measured,
-            chosen,
-            *(start.settings for start in log.starts if not start.settings.remedies),
-        ]
+        plain_starts = (start.settings for start in log.starts if not start.settings.remedies)
+        shown = [*forecast.measured, chosen, *plain_starts]
         shown += [workload.baseline] * self._constraints.allows(workload.baseline)
         return [
             replace(
                 forecast.estimate(settings),
                 eligible=self._constraints.allows(settings),
-                memory_bytes=limits.footprint(settings, workload, log.trials, self._machine.rules_of).memory,
+                memory_bytes=memory.footprint(settings, workload, log.trials, self._machine.rules_of).memory,
             )
             for settings in dict.fromkeys(shown)
             if settings in forecast.measured or settings not in log.failed
@@ -63,41 +59,38 @@ class Summary:
         seconds = {estimate.settings: estimate.projected_seconds for estimate in estimates}
         doubt = data.doubt_about(settings, self._evidence, workload)
         machine = replace(self._machine, busy_cpus=round(self._runner.bench.busy_cpus(), 1))
+        costs = forecast.model.costs if forecast else None
         findings = [
             *self._faults(settings, seconds.get(settings)),
             *self._limits(settings),
             *notes.side_effects(settings, workload),
-            *notes.conditions(
-                machine, workload, forecast.model.costs if forecast else None, seconds.get(settings)
-            ),
+            *notes.conditions(machine, workload, costs, seconds.get(settings)),
             *([Finding("unverified", f"Data unverified: {doubt}.")] if doubt else []),
             *([] if interrupted else budget_notes(self._runner, self._evidence, settings)),
         ]
-        if lag := ranks.laggard(log.trials, settings, self._constraints.nodes, workload):
-            findings.append(lag)
+        if lagging := notes.lagging_rank(log.trials, settings, self._constraints.nodes, workload):
+            findings.append(lagging)
         if limit := self.bottleneck():
             findings.append(bottleneck.with_hotspots(limit, self.hotspots))
 
-        def choice(of: Settings) -> Choice:
-            return Choice(of, keywords_for(of, workload), snippet_for(of, workload), seconds.get(of))
-
+        readings = *self._evidence.readings, *self._evidence.references
+        failed = [run.failure for runs in (log.trials, readings) for run in runs if run.failure]
         is_compared = settings != workload.baseline and workload.baseline in seconds
         return Result(
             schema=SCHEMA,
             version=VERSION,
             machine=machine,
-            workload=workload,
-            baseline=choice(workload.baseline),
-            recommendation=choice(settings),
+            workload=workload.saved(),
+            baseline=choice_of(workload.baseline, workload, seconds.get(workload.baseline)),
+            recommendation=choice_of(settings, workload, seconds.get(settings)),
             gain=gain_of(log.trials, forecast, settings) if forecast and is_compared else None,
-            findings=tuple(
-                replace(f, message=scrub(f.message, self._secrets), fix=scrub(f.fix, self._secrets))
-                for f in findings
-            ),
+            findings=tuple(scrubbed_finding(finding, failed, self._secrets) for finding in findings),
             estimates=tuple(estimates),
             trials=tuple(log.trials),
-            sizing=() if workload.step_seconds else bottleneck.sizing(estimates),
+            sizing=() if workload.step.seconds else bottleneck.sizing(estimates),
             data_check="unverified" if doubt else "passed",
+            tuning_seconds=self._runner.budget.spent,
+            check_seconds=self._checks.seconds,
             interrupted=interrupted,
             nodes=self._constraints.nodes if workload.ranks > 1 else (),
             calibrations=tuple(log.calibrations),
@@ -105,36 +98,26 @@ class Summary:
 
     def _nothing_loads(self) -> LoadertuneError:
         reasons = ["\n".join(filter(None, (f.message, f.fix))) for f in self._constraints.findings if f.bans]
-        if any("collate" in reason or "stack expects" in reason for reason in reasons):
-            reasons.append(
-                "If samples cannot be stacked, give --collate-fn module:name, or --batch-size none."
-            )
         return LoadertuneError("\n".join(["No setting could load the data.", *reasons]), 1)
 
     def _faults(self, chosen: Settings, seconds: float | None) -> Iterator[Finding]:
         log, forecast = self._log, self._runner.forecast
         fixed = next((trial for trial in log.trials if trial.purpose == "if-fixed" and trial.ok), None)
         for finding in self._constraints.findings:
-            if (
-                fixed
-                and forecast
-                and seconds
-                and finding.code in DATA_CODES
-                and finding.rules_out(fixed.settings)
-            ):
-                finding = replace(
-                    finding, speedup_if_fixed=seconds / project(fixed, forecast.model).projected_seconds
-                )
+            held_back = fixed and finding.code in DATA_CODES and finding.rules_out(fixed.settings)
+            if fixed and held_back and forecast and seconds:
+                speedup = seconds / project(fixed, forecast.model).projected_seconds
+                finding = replace(finding, speedup_if_fixed=speedup)
             yield finding
-        if slow := faults.slow_shutdown(log.trials, log.starts, self._machine.rules_of == "darwin"):
+        is_mac = self._machine.rules_of == "darwin"
+        if slow := failures.slow_shutdown(log.trials, log.starts, log.workload, is_mac):
             yield slow
-        if slow := faults.slow_start(
-            log.starts, chosen.multiprocessing_context or self._runner.space.contexts[0]
-        ):
+        context = chosen.multiprocessing_context or self._runner.space.contexts[0]
+        if slow := failures.slow_start(log.starts, context):
             yield slow
 
     def _limits(self, chosen: Settings) -> Iterator[Finding]:
-        """Only a limit that rules out the baseline, or the very next workers, is worth a line."""
+        """Reports a limit only if it rules out the baseline, or twice the recommended workers."""
         constraints, workload = self._constraints, self._log.workload
         context = chosen.multiprocessing_context or self._runner.space.contexts[0]
         more = chosen.but(num_workers=max(2 * chosen.num_workers, 2), multiprocessing_context=context)
@@ -146,5 +129,5 @@ class Summary:
             if limit and all(finding.code != limit.code for finding in constraints.findings):
                 yield replace(limit, bans=())
         is_held_back = limit is not None and limit.code == "memory-limit" and not chosen.num_workers
-        if copied := limits.copied_objects(more if is_held_back else chosen, workload, self._log.trials):
+        if copied := memory.copied_objects(more if is_held_back else chosen, workload, self._log.trials):
             yield copied

@@ -5,18 +5,18 @@ import sys
 
 from helpers import Live
 
+from loadertune.execution.ranks.group import Group
+from loadertune.execution.ranks.launcher import rank_launcher
 from loadertune.model.options import parse_options
-from loadertune.model.settings import Settings
-from loadertune.ranks.group import Group
-from loadertune.ranks.team import team_of
 from loadertune.report.progress import Progress
+from loadertune.results import Settings
 from loadertune.tuning.setup import set_up
 
-with team_of(Group(), None) as team:
-    if team:
+with rank_launcher(Group(), None) as launcher:
+    if launcher:
         target, *stages = sys.argv[1:]
         options = parse_options(target, ranks=2, batch_size=8, epochs=2, budget=60)
-        run = Live(set_up(options, Progress(None), team, False))
+        run = Live(set_up(options, Progress(None), launcher, False))
         for stage in stages:
             if hasattr(run.checks, stage):
                 getattr(run.checks, stage)()

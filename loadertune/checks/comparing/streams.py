@@ -1,0 +1,149 @@
+"""Compares what workers read from a stream with in-process loading."""
+
+import functools
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from loadertune.checks.comparing.randomness import IMPROBABLE, surprise
+from loadertune.model.reading import EpochRead, Reading, Sample
+from loadertune.model.units import counted
+from loadertune.model.workload import Workload
+
+Identity = tuple[int | None, ...]
+
+
+def fields_in(seen: EpochRead) -> list[str]:
+    return list({field: None for sample in seen.samples[:64] for field in sample.values})
+
+
+def column(samples: list[Sample], field: str) -> list[int | None]:
+    return [sample.values.get(field) for sample in samples]
+
+
+def identities(samples: list[Sample], fields: list[str]) -> list[Identity]:
+    return [tuple(map(sample.values.get, fields)) for sample in samples]
+
+
+def agree(one: list[Sample], other: list[Sample], field: str) -> bool:
+    return all(a == b for a, b in zip(column(one, field), column(other, field), strict=False))
+
+
+def in_step(one: list[Sample], other: list[Sample], field: str) -> bool:
+    """The same values in the same order, and too varied for that to be chance."""
+    return agree(one, other, field) and surprise(column(one[: len(other)], field)) > IMPROBABLE
+
+
+def stable_fields(reference: Reading) -> list[str]:
+    """Fields whose values, in any order, are the same in two in-process epochs."""
+    first, second = reference.passes[:2]
+    if not second.complete:
+        fields = [field for field in fields_in(first) if agree(first.samples, second.samples, field)]
+    else:
+        one, other = first.samples, second.samples
+        fields = [f for f in fields_in(first) if Counter(column(one, f)) == Counter(column(other, f))]
+    if not first.complete:
+        return fields
+    # New values after set_epoch are seeded noise, whose seed may well include the worker.
+    other_epoch = reference.passes[-1].samples
+    return [field for field in fields if set(column(other_epoch, field)) <= set(column(first.samples, field))]
+
+
+def _rows(seen: EpochRead) -> dict[str, tuple[int, int]]:
+    totals: dict[str, tuple[int, int]] = {}
+    for sample in seen.samples:
+        for field, (count, hashed) in sample.rows.items():
+            so_far = totals.get(field, (0, 0))
+            totals[field] = so_far[0] + count, so_far[1] + hashed
+    return totals
+
+
+def _only_regrouped(seen: EpochRead, expected: EpochRead, stable: list[str]) -> bool:
+    """A stream that batches for itself cuts other batches from the same rows in each worker."""
+    if not seen.complete:
+        return False
+    ours, theirs = _rows(seen), _rows(expected)
+    if fields := [field for field in theirs if field in stable]:
+        return all(ours.get(field) == theirs[field] for field in fields)
+    telling = [field for field in theirs if len(set(column(expected.samples, field))) != 1]
+    return any(ours.get(field) == theirs[field] for field in telling)
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How often each sample came in a first epoch, with workers and without."""
+
+    got: Counter[Identity]
+    wanted: Counter[Identity]
+    is_too_many: bool
+    is_too_few: bool
+    sentence: str
+
+    @property
+    def has_unknown_samples(self) -> bool:
+        return bool(self.got.keys() - self.wanted.keys())
+
+
+class StreamComparison:
+    def __init__(
+        self, reading: Reading, reference: Reading | None, one_of_many: Reading | None, workload: Workload
+    ) -> None:
+        self.reading, self.reference, self.workload = reading, reference, workload
+        self.first = reading.passes[0]
+        self.workers, self.persistent = reading.settings.num_workers, reading.settings.persistent_workers
+        self.one_of_many = one_of_many.passes[0] if one_of_many and one_of_many.passes else None
+        self.stable = stable_fields(reference) if reference else []
+        self.is_counted = bool(reference and reference.passes[0].complete)  # else only its start is known
+
+    @functools.cached_property
+    def counts(self) -> Counts | None:
+        """None if the epoch was not counted, or if only its batches' boundaries moved."""
+        first, reference = self.first, self.reference
+        if not (reference and self.is_counted) or _only_regrouped(first, reference.passes[0], self.stable):
+            return None
+        expected, again, *_ = reference.passes
+        got, wanted = len(first.samples), len(expected.samples)
+        varies = again.complete and (len(again.samples) != wanted or not self.stable)
+        slack = 4 * math.sqrt(wanted) + self.workers if varies else 0
+        ours, theirs = (Counter(identities(epoch.samples, self.stable)) for epoch in (first, expected))
+        count = f"{got:,}" if first.complete else f"over {got:,}"
+        seen = f"{counted(self.workers, 'worker')} gave {count} samples, and in-process loading {wanted:,}."
+        return Counts(ours, theirs, got > wanted + slack, first.complete and got < wanted - slack, seen)
+
+    @functools.cached_property
+    def varying(self) -> list[str]:
+        """Fields that change from one in-process epoch to the next."""
+        if self.reference is None:
+            return []
+        expected, again, *_ = self.reference.passes
+        return [field for field in fields_in(expected) if not agree(expected.samples, again.samples, field)]
+
+    @functools.cached_property
+    def frozen(self) -> list[str]:
+        """Fields that change between in-process epochs, or with set_epoch, but not between the workers'."""
+        if self.reference is None or len(self.reading.passes) < 2:
+            return []
+        (first, second, *_), (expected, again, *later) = self.reading.passes, self.reference.passes
+        by_epoch = [f for f in fields_in(expected) if later and not agree(again.samples, later[0].samples, f)]
+        other = later[0] if later else expected
+        return [
+            field
+            for field in dict.fromkeys([*self.varying, *by_epoch])
+            if all(agree(first.of(w), second.of(w), field) for w in first.workers)
+            and (in_step(first.of(0), second.of(0), field) or _is_disjoint(again, other, field))
+        ]
+
+
+def _is_disjoint(one: EpochRead, other: EpochRead, field: str) -> bool:
+    """As an epoch number is, which is constant within an epoch."""
+    return set(column(one.samples, field)).isdisjoint(column(other.samples, field))
+
+
+def doubt(reading: Reading, reference: Reading, one_of_many: Reading | None) -> str | None:
+    if reading.passes[0].complete and reference.passes[0].complete:
+        is_random = not stable_fields(reference)
+        return "every field is random, so only the samples' count was compared" if is_random else None
+    shards = one_of_many and one_of_many.passes and not one_of_many.passes[0].samples
+    if reading.settings.num_workers > 1 and not shards:
+        return "the stream did not end and shows no sharding; if it is finite, each worker may give all of it"
+    return "the stream is too long to count, so only its beginning was checked"

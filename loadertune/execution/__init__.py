@@ -1,0 +1,1 @@
+"""The processes of a tuning: the supervisor, the trial processes that it starts, and several ranks."""

@@ -1,0 +1,73 @@
+"""Every rank's answer as one."""
+
+from dataclasses import replace
+from typing import Any
+
+from loadertune.checks.unequal_batches import UnequalBatches
+from loadertune.model.messages import Built, UserError
+from loadertune.model.reading import Reading
+from loadertune.results import Calibration, Failure, MemoryInUse, Node, Trial
+
+
+def nodes(described: list[tuple[str, Node]]) -> tuple[Node, ...]:
+    """From each rank's node id and its own view of that node."""
+    by_id: dict[str, Node] = {}
+    for rank, (node_id, node) in enumerate(described):
+        first = by_id.setdefault(node_id, replace(node, ranks=()))
+        by_id[node_id] = replace(first, ranks=(*first.ranks, rank))
+    return tuple(by_id.values())
+
+
+def answer(answers: list[Any]) -> object:
+    failures = [(rank, found) for rank, one in enumerate(answers) if (found := failure_in(one))]
+    if failures:
+        rank, failure = min(failures, key=lambda pair: _is_caused_by_a_peer(pair[1]))
+        if len(failures) < len(answers) or len({found.message for _, found in failures}) > 1:
+            failure = replace(failure, message=f"{failure.message} (on rank {rank})")
+            if isinstance(failure, Failure) and failure.traceback:
+                failure = replace(failure, traceback=f"On rank {rank}:\n{failure.traceback}")
+        return replace(answers[rank], failure=failure) if isinstance(answers[rank], Reading) else failure
+    first = answers[0]
+    if isinstance(first, Built):
+        return _built(answers)
+    if isinstance(first, Trial):
+        return _trial(answers)
+    if isinstance(first, Calibration):
+        return max(answers, key=_seconds_a_sample)  # the others would wait for that rank
+    if isinstance(first, Reading):
+        return replace(first, peers=answers[1:])
+    return first
+
+
+def _seconds_a_sample(calibration: Calibration) -> float:
+    fetches = calibration.fetches
+    return sum(fetch.seconds for fetch in fetches) / max(1, sum(fetch.samples for fetch in fetches))
+
+
+def _is_caused_by_a_peer(failure: Failure | UserError) -> bool:
+    """When one rank fails the others do too, with less useful messages."""
+    return "gloo" in failure.message.lower() or getattr(failure, "code", None) in ("hang", "out-of-time")
+
+
+def failure_in(one: object) -> Failure | UserError | None:
+    return one if isinstance(one, Failure | UserError) else getattr(one, "failure", None)
+
+
+def _built(builds: list[Built]) -> Built:
+    workloads = [built.workload for built in builds]
+    memory = MemoryInUse(*map(max, *(vars(w.startup.memory).values() for w in workloads)))
+    slowest = max((w.startup for w in workloads), key=lambda startup: startup.seconds)
+    sampler = max((w.sampler for w in workloads), key=lambda sampler: sampler.start_seconds)
+    workload = replace(workloads[0], startup=replace(slowest, memory=memory), sampler=sampler)
+    unequal = UnequalBatches().judge_counts([w.batches for w in workloads])
+    return replace(builds[0], workload=workload, findings=(*builds[0].findings, *unequal))
+
+
+def _trial(trials: list[Trial]) -> Trial:
+    slowest = min(trials, key=lambda trial: trial.paces[0].waited_seconds)
+    return replace(
+        slowest,
+        paces=tuple(trial.paces[0] for trial in trials),
+        pruned=any(trial.pruned for trial in trials),
+        stalled_workers=max(trial.stalled_workers for trial in trials),
+    )

@@ -1,0 +1,169 @@
+"""Reuses trial processes, since a dataset is slow to build, unless earlier trials would skew the next."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from loadertune.errors import LoadertuneError
+from loadertune.execution.supervisor.launcher import Launcher, Process
+from loadertune.model import messages
+from loadertune.model.messages import Answer, Build, Built, Calibrate, Measure, Read, Request, Waits
+from loadertune.model.reading import Hotspot, Reading
+from loadertune.results import Calibration, Failure, Settings, Trial
+
+_COSTLY_SHARE = 0.12  # of the budget, for one build
+
+
+class DatasetState(IntEnum):
+    """What trials have done to a process's dataset. None of it can be undone, so a request needs a process
+    whose state is no later than the one that the request will leave.
+    """
+
+    AS_BUILT = 0  # only forked workers have read it
+    PICKLED = 1  # its tensors have moved to shared memory for good
+    READ = 2  # it may have opened files or started threads that workers would inherit
+    CACHED = 3  # its cache is warm, so even in-process timings would lie
+
+    @classmethod
+    def after(cls, settings: Settings) -> "DatasetState":
+        if not settings.num_workers:
+            return cls.READ
+        return cls.AS_BUILT if settings.multiprocessing_context == "fork" else cls.PICKLED
+
+
+@dataclass
+class _Running:
+    process: Process
+    number: int
+    state: DatasetState = DatasetState.AS_BUILT
+    kept: Settings | None = None  # workers that its last trials left running
+
+
+class ProcessPool:
+    def __init__(
+        self, build: Build, file_system_sharing: bool, launcher: Launcher, deadline: Callable[[], float]
+    ) -> None:
+        self._deadline = deadline  # on time.monotonic()
+        self._builds = 0
+        self._rebuild_seconds = self._build_seconds = 0.0
+        self._only_one_fits = self._builds_are_costly = False
+        self._build, self._file_system_sharing, self._launcher = build, file_system_sharing, launcher
+        self._running: list[_Running] = []
+        self._spare: Process | None = None
+        self._asked_at = time.monotonic()
+
+    def open(self, free_memory: int, spare: bool) -> Built:
+        """Builds the dataset for the first time, however long that takes."""
+        first = self._start()
+        if spare and free_memory > 4 << 30:
+            self._spare = self._start()  # its imports overlap the first one's, while nothing is timed
+        built = self._prepare(first)
+        if isinstance(built, Failure):
+            raise LoadertuneError(built.told(f"While building {self._build.options.target.name}"))
+        startup = built.workload.startup
+        self._build_seconds = startup.build_seconds + built.workload.sampler.start_seconds
+        self._rebuild_seconds = startup.import_seconds + self._build_seconds
+        self._only_one_fits = startup.memory.imports + startup.memory.dataset > free_memory / 4
+        return built
+
+    def weigh_builds_against(self, seconds: float) -> None:
+        """`seconds` is the most that the tuning may take."""
+        costly = _COSTLY_SHARE * seconds
+        self._builds_are_costly = self._next_process_seconds > costly or self._rebuild_seconds > 3 * costly
+
+    @property
+    def one_at_a_time(self) -> bool:
+        """Whether the dataset is too large or too slow to build for two processes to hold it."""
+        return self._only_one_fits or self._builds_are_costly
+
+    def seconds_to_ready(self, settings: Settings) -> float:
+        if self._suitable(DatasetState.after(settings)):
+            return 0.0
+        return self._next_process_seconds
+
+    @property
+    def _next_process_seconds(self) -> float:
+        return self._build_seconds if self._spare else self._rebuild_seconds
+
+    def measure(self, request: Measure, waits: Waits) -> Trial:
+        answer, _ = self._ask(request, DatasetState.after(request.settings), waits)
+        trial = answer if isinstance(answer, Trial) else Trial(request.settings, failure=answer)
+        return replace(trial, wall_seconds=time.monotonic() - self._asked_at)
+
+    def calibrate(self, request: Calibrate, waits: Waits) -> Calibration:
+        answer, _ = self._ask(request, DatasetState.after(request.settings), waits)
+        done = answer if isinstance(answer, Calibration) else Calibration(request.settings, failure=answer)
+        return replace(done, wall_seconds=time.monotonic() - self._asked_at)
+
+    def read(self, request: Read, waits: Waits, process: int | None = None) -> Reading:
+        answer, running = self._ask(request, DatasetState.after(request.settings), waits, process)
+        reading = answer if isinstance(answer, Reading) else Reading(request.settings, failure=answer)
+        return replace(reading, process=running.number if running else 0)
+
+    def kept_workers(self, settings: Settings) -> Settings | None:
+        """Those that are still running in the trial process that these settings would get."""
+        running = self._suitable(DatasetState.after(settings))
+        return running.kept if running else None
+
+    def retire_warm_processes(self) -> None:
+        for running in self._running:
+            if running.state is DatasetState.READ:
+                running.state = DatasetState.CACHED
+
+    def profile(self, request: messages.Profile) -> list[Hotspot]:
+        answer, _ = self._ask(request, DatasetState.READ, Waits())
+        return answer if isinstance(answer, list) else []
+
+    def _suitable(self, state: DatasetState, number: int | None = None) -> _Running | None:
+        self._running = [r for r in self._running if r.process.alive]
+        fit = (r for r in self._running if r.state <= state)
+        return max(fit, key=lambda r: (r.number == number, r.state), default=None)
+
+    def _ask(
+        self, request: Request[Answer], state: DatasetState, waits: Waits, number: int | None = None
+    ) -> tuple[Answer | Failure, _Running | None]:
+        running = self._suitable(state, number)
+        if running is None:
+            if time.monotonic() + self._next_process_seconds > self._deadline():
+                return Failure("out-of-time", "the budget left no time to build the dataset again"), None
+            self._make_room()
+            process, self._spare = self._spare or self._start(), None
+            was_one_at_a_time = self.one_at_a_time
+            if isinstance(built := self._prepare(process), Failure):
+                if self.one_at_a_time and not was_one_at_a_time:
+                    return self._ask(request, state, waits)  # again, with the other trial process gone
+                return built, None
+            running = self._running[-1]
+        running.state = state
+        self._asked_at = time.monotonic()
+        answer = running.process.ask(request, self._deadline(), waits)
+        if not (isinstance(answer, Trial) and answer.kept_workers):
+            running.kept = None
+        elif not answer.reused_workers:
+            running.kept = answer.settings
+        return answer, running
+
+    def _make_room(self) -> None:
+        """Keeps at most one other: the race needs one that has read in-process and one that has not."""
+        usable = [r for r in self._running if r.state < DatasetState.CACHED]
+        kept = [] if self.one_at_a_time else sorted(usable, key=lambda r: r.state is DatasetState.PICKLED)[:1]
+        for running in self._running:
+            if running not in kept:
+                running.process.stop()
+        self._running = kept
+
+    def _start(self) -> Process:
+        return self._launcher.start(self._file_system_sharing)
+
+    def _prepare(self, process: Process) -> Built | Failure:
+        self._builds += 1
+        self._running.append(_Running(process, self._builds))
+        answer = process.ask(self._build, self._deadline())
+        if isinstance(answer, messages.UserError):
+            process.stop()
+            if self._builds == 1:
+                raise LoadertuneError(answer.message)
+            self._only_one_fits = True  # it may hold a lock or a port that only one process can have
+            return Failure("crash", "the dataset could not be built again", answer.message)
+        return answer

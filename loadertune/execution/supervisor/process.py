@@ -1,0 +1,136 @@
+"""One trial process, seen from the supervisor."""
+
+import contextlib
+import io
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+from typing import IO, cast
+
+import psutil
+
+from loadertune.execution.startup import script_for
+from loadertune.execution.supervisor.guard import Guard, end_family
+from loadertune.execution.supervisor.output import Echo, Output
+from loadertune.execution.supervisor.watchdog import Watchdog
+from loadertune.model import messages
+from loadertune.model.messages import NO_LIMIT, Answer, Heartbeat, Request, UserError, Waits
+from loadertune.model.reading import Reading
+from loadertune.results import Calibration, Failure, Trial
+from loadertune.system import processes
+from loadertune.system.resources import Resources
+
+_MAIN = "loadertune.execution.trial_process.main"
+_POLL_SECONDS = 0.1
+_RECOVERY_SECONDS = 1.0
+
+
+class TrialProcess:
+    def __init__(self, guard: Guard, echo: Echo | None, file_system_sharing: bool, server: str) -> None:
+        self._guard = guard
+        self._ready = self._stopped = False
+        self._stopping = threading.Lock()
+        self._resources = Resources()
+        folder = guard.new_folder()
+        # A script that imports torch, because spawned workers run a training script's top level again.
+        script, arguments = folder / "trial_process.py", (server, str(folder), file_system_sharing)
+        script.write_text(script_for(_MAIN, *arguments, when_imported="import torch"), encoding="utf-8")
+        self._process = subprocess.Popen(
+            [sys.executable, str(script)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**os.environ, "PYTHONUNBUFFERED": "1"} if echo else None,
+            **processes.detached(),
+        )
+        self._born = psutil.Process(self._process.pid).create_time()
+        guard.adopt(self._process.pid, self._born)
+        self._output = Output(cast(io.BufferedReader, self._process.stderr), echo)
+        self._messages: queue.SimpleQueue[object] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True).start()
+
+    def _listen(self, pipe: IO[bytes]) -> None:
+        with pipe, contextlib.suppress(EOFError, OSError):
+            next((line for line in pipe if line == messages.GREETING[1:]), None)
+            while True:
+                self._messages.put(messages.receive(pipe))
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: Request[Answer], deadline: float, waits: Waits = NO_LIMIT) -> Answer | Failure:
+        """`deadline` is on time.monotonic(). A failure names the cause that the process's output shows."""
+        if not self._ready:
+            if isinstance(greeting := self._answer(deadline, NO_LIMIT), Failure):
+                return greeting
+            self._ready = True
+        assert self._process.stdin
+        self._output.tail = ""
+        with contextlib.suppress(OSError, ValueError):  # `_answer` reports a dead trial process
+            messages.send(self._process.stdin, request)
+        return cast("Answer | Failure", self._with_causes(self._answer(deadline, waits)))
+
+    def _with_causes(self, answer: object) -> object:
+        if isinstance(answer, UserError) and answer.see_output and (said := self._output.last_lines(4)):
+            return UserError(f"{answer.message}\nIt printed:\n{said}")
+        if isinstance(answer, Trial | Calibration | Reading) and answer.failure:
+            return replace(answer, failure=self._named(answer.failure))
+        return self._named(answer) if isinstance(answer, Failure) else answer
+
+    def _named(self, failure: Failure) -> Failure:
+        return failure if failure.code == "out-of-time" else self._output.cause(failure.message) or failure
+
+    def _answer(self, deadline: float, waits: Waits) -> object:
+        # Forked workers inherit the pipe, so a dead trial process gives no end-of-file: watch the pid.
+        watchdog = Watchdog(self._process.pid, self._born, deadline, waits, self._resources)
+        while True:
+            was_alive = self.alive
+            with contextlib.suppress(queue.Empty):
+                message = self._messages.get(timeout=_POLL_SECONDS)
+                if not isinstance(message, Heartbeat):
+                    return message
+                if message.workers != watchdog.heartbeat.workers:
+                    self._guard.remember(message.workers)
+                watchdog.hear(message)
+                was_alive = True
+            if not was_alive:
+                self.stop()
+                ending = processes.describe_exit(self._process.returncode)
+                return Failure("crash", f"the process {ending}", self._output.last_lines())
+            is_stuck = watchdog.silence > 1 and watchdog.heartbeat.workers
+            failure = watchdog.verdict() or (self._output.cause() if is_stuck else None)
+            if failure:
+                self._recover(failure, watchdog.heartbeat.workers)
+                return failure
+
+    def _recover(self, failure: Failure, workers: tuple[int, ...]) -> None:
+        """Killing only the workers often saves a trial process whose dataset was costly to build."""
+        if workers and failure.code != "out-of-time":
+            processes.kill(p for p in processes.family(self._process.pid, self._born) if p.pid in workers)
+            deadline = time.monotonic() + _RECOVERY_SECONDS
+            with contextlib.suppress(queue.Empty):
+                while isinstance(self._messages.get(timeout=max(0, deadline - time.monotonic())), Heartbeat):
+                    pass
+                processes.remove_shared_files(workers)
+                return
+        self.stop()
+
+    def stop(self) -> None:
+        with self._stopping:
+            if not self._stopped:  # by now its id may be another process's
+                self._end()
+                self._stopped = True
+
+    def _end(self) -> None:
+        killed, _ = end_family(self._process.pid, self._born)
+        self._process.kill()
+        self._process.wait()
+        processes.remove_shared_files(killed)
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()

@@ -1,0 +1,50 @@
+"""Uses a batch as training would. A shared batch's pages are mapped only once they are read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadertune.execution.trial_process.accelerator import Accelerator
+from loadertune.model.workload import PAGE_BYTES
+
+_FEW_PAGES = 4 * PAGE_BYTES  # reading these would cost us more than it costs training
+_DEEPEST = 6
+_PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic)
+
+
+def consume(batch: Any, accelerator: Accelerator | None) -> None:
+    if accelerator:
+        accelerator.copy(batch)
+        accelerator.synchronize()
+    else:
+        _read_pages(batch, _DEEPEST)
+
+
+def _read_pages(thing: Any, depth: int) -> None:
+    if isinstance(thing, torch.Tensor):
+        is_large = thing.numel() * thing.element_size() > _FEW_PAGES
+        if is_large and thing.layout == torch.strided and thing.is_cpu:
+            _read_tensor(thing)
+    elif depth and not isinstance(thing, _PLAIN):
+        for part in _parts(thing):
+            _read_pages(part, depth - 1)
+
+
+def _parts(thing: Any) -> Any:
+    if isinstance(thing, Mapping):
+        return thing.values()
+    if isinstance(thing, list | tuple):
+        is_column = len(thing) > 8 and isinstance(thing[0], _PLAIN) and type(thing[0]) is type(thing[-1])
+        return () if is_column else thing
+    return getattr(thing, "__dict__", {}).values()
+
+
+def _read_tensor(tensor: torch.Tensor) -> None:
+    """Only its own pages: without workers it may be a view of the whole dataset."""
+    if tensor.is_nested:
+        tensor = tensor.values()
+    first = int(tensor.storage_offset()) * tensor.element_size()
+    content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
+    content[first : first + tensor.numel() * tensor.element_size() : PAGE_BYTES].sum()

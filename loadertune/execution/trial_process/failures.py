@@ -1,0 +1,58 @@
+"""Turns an exception in a trial into a typed failure."""
+
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from loadertune.execution.trial_process import attributes
+from loadertune.execution.trial_process.internals import Loader
+from loadertune.execution.trial_process.tracebacks import headline, users_traceback
+from loadertune.results import Failure
+
+
+def failure_of(error: BaseException, loader: Loader) -> Failure:
+    message = headline(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    while_pickling = any(frame.name == "dump" and frame.filename.endswith("reduction.py") for frame in frames)
+    if while_pickling and not isinstance(error, OSError):
+        roots = {"": loader.dataset, "collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn}
+        return Failure("not-picklable", message, attribute=unpicklable_part(roots, pickle.dump))
+    if isinstance(error, MemoryError) or message.startswith("MemoryError"):
+        return Failure("out-of-memory", message)
+    if "DataLoader worker (pid" in message:
+        return Failure("worker-died", message)
+    if "DataLoader timed out" in message:
+        return Failure("hang", message)
+    in_collate = "self.collate_fn(data)" in "".join(traceback.format_exception(error))  # a line of torch's
+    return Failure("error", message, users_traceback(error), "collate_fn" if in_collate else None)
+
+
+class _Nowhere:
+    def write(self, _data: bytes) -> None:
+        pass
+
+
+def _pickles(thing: object, dump: Callable[[Any, Any], None]) -> bool:
+    if type(thing).__module__.startswith("multiprocessing") and dump is pickle.dump:
+        return True  # these pickle only while a process is being started
+    try:
+        dump(thing, _Nowhere())
+    except Exception as error:
+        return "through inheritance" in str(error) and dump is pickle.dump
+    return True
+
+
+def unpicklable_part(roots: dict[str, Any], dump: Callable[[Any, Any], None]) -> str | None:
+    """The innermost attribute that does not pickle."""
+    culprit, candidates = None, list(roots.items())
+    seen: list[Any] = []
+
+    def is_to_blame(part: tuple[str, Any]) -> bool:
+        return not any(part[1] is other for other in seen) and not _pickles(part[1], dump)
+
+    while found := next(filter(is_to_blame, candidates), None):
+        culprit = found[0]
+        seen.append(found[1])
+        candidates = [(path, thing) for path, thing in attributes.children(*found) if "._" not in path]
+    return culprit or None

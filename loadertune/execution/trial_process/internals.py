@@ -1,0 +1,266 @@
+"""Every private torch and multiprocessing name that we use. tests/test_internals.py fails when one moves."""
+
+import contextlib
+import copy
+import functools
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.process
+import multiprocessing.reduction
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import psutil
+import torch
+from torch.utils.data import DataLoader, dataloader, get_worker_info
+from torch.utils.data._utils import signal_handling, worker
+
+from loadertune.results import KEYWORDS, Settings
+from loadertune.results.trial import JOIN_TIMEOUT
+
+Loader = DataLoader[Any]
+
+
+def keep_temporary_files_in(folder: str) -> None:
+    """Moves multiprocessing's sockets only: TMPDIR belongs to the user's code."""
+    process: Any = multiprocessing.current_process()
+    process._config["tempdir"] = folder
+
+
+class CallWhenUnpickled:
+    """Sent in place of an index, it calls the function in the worker, which returns the real index.
+
+    Wrapping the dataset instead would hide it from the user's `get_worker_info().dataset`.
+    """
+
+    def __init__(self, function: Callable[..., object], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def call_in_spawned_children(function: Callable[..., None], *arguments: Any) -> None:
+    """Spawn and forkserver children call it once they have imported `__main__`, before their own work."""
+    process: Any = multiprocessing.current_process()
+    process._config[function.__name__] = CallWhenUnpickled(function, *arguments)
+
+
+def stop_calling_in_spawned_children(function: Callable[..., None]) -> None:
+    process: Any = multiprocessing.current_process()
+    process._config.pop(function.__name__, None)
+
+
+def share_by_file_system() -> None:
+    """Here and in every worker, as on macOS."""
+    strategies: Any = torch.multiprocessing
+    strategies.set_sharing_strategy("file_system")
+    call_in_spawned_children(strategies.set_sharing_strategy, "file_system")
+
+
+def stop_forkserver() -> None:
+    """A forkserver that outlives its trial hides its start from the next, and ignores a new preload list."""
+    if module := sys.modules.get("multiprocessing.forkserver"):
+        server = module._forkserver
+        if server._forkserver_pid is not None:
+            psutil.Process(server._forkserver_pid).kill()  # a polite stop waits for torch to unload
+            server._stop()
+        server.set_forkserver_preload(["__main__"])
+
+
+@dataclass
+class StartTimes:
+    blocked: list[float] = field(default_factory=list)  # how long each Process.start() took
+    pickling: float = 0.0  # CPU seconds of that
+
+
+@contextlib.contextmanager
+def timing_starts() -> Iterator[StartTimes]:
+    reduction: Any = multiprocessing.reduction
+    base: Any = multiprocessing.process.BaseProcess
+    dump, start, times = reduction.dump, base.start, StartTimes()
+
+    def timed_dump(*arguments: Any) -> None:
+        began = time.thread_time()  # on Windows it writes into a pipe, and waits for the worker's imports
+        dump(*arguments)
+        times.pickling += time.thread_time() - began
+
+    def timed_start(process: Any) -> None:
+        began = time.perf_counter()
+        start(process)
+        times.blocked.append(time.perf_counter() - began)
+
+    reduction.dump, base.start = timed_dump, timed_start
+    try:
+        yield times
+    finally:
+        reduction.dump, base.start = dump, start
+
+
+def reconfigured(loader: Loader, arguments: dict[str, Any]) -> Loader:
+    """A copy with other arguments. Tuned keywords that they leave out go back to torch's defaults."""
+    twin = without_iterator(loader)
+    defaults = {k.name: getattr(Settings, k.name) for k in KEYWORDS if hasattr(loader, k.name)}
+    arguments = defaults | ({} if arguments["num_workers"] else {"prefetch_factor": None}) | arguments
+    context = arguments.pop("multiprocessing_context")
+    vars(twin).update(arguments)
+    twin.multiprocessing_context = context  # a property, which needs num_workers
+    return twin
+
+
+def holds_iterator(loader: Loader) -> bool:
+    return vars(loader).get("_iterator") is not None
+
+
+def without_iterator(loader: Loader) -> Loader:
+    twin = copy.copy(loader)
+    twin._iterator = None
+    return twin
+
+
+def with_sampler(loader: Loader, sampler: Any) -> Loader:
+    twin, batches = without_iterator(loader), cast(Any, copy.copy(loader.batch_sampler))
+    if batches is not None:
+        batches.sampler = sampler
+    vars(twin).update(sampler=sampler, batch_sampler=batches)
+    return twin
+
+
+def hook_iterators(
+    starting: Callable[[Any, Loader], None], fetching: Callable[[Any, Callable[[], Any]], Any]
+) -> Callable[[], None]:
+    """Returns the undo. Hooking DataLoader.__iter__ instead would miss subclasses such as torchdata's."""
+    base: Any = dataloader._BaseDataLoaderIter
+    start, fetch = base.__init__, base.__next__
+
+    def __init__(iterator: Any, loader: Loader) -> None:
+        starting(iterator, loader)  # before any worker starts
+        start(iterator, loader)
+
+    def undo() -> None:
+        base.__init__, base.__next__ = start, fetch
+
+    base.__init__ = __init__
+    base.__next__ = lambda iterator: fetching(iterator, functools.partial(fetch, iterator))
+    return undo
+
+
+def index_sampler(loader: Loader) -> Any:
+    return loader._index_sampler
+
+
+def index_sampler_name(loader: Loader) -> str:
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
+def live_iterator(loader: Loader, iterator: object) -> Any:
+    """torch's own iterator, where a subclass has wrapped it in a generator."""
+    frame = getattr(iterator, "gi_frame", None)
+    candidates = (iterator, loader._iterator, *(frame.f_locals.values() if frame else ()))
+    return next((candidate for candidate in candidates if hasattr(candidate, "_workers")), None)
+
+
+def worker_pids(iterator: Any) -> tuple[int, ...]:
+    return tuple(process.pid for process in getattr(iterator, "_workers", ()))
+
+
+def is_plain(iterator: Any) -> bool:
+    """torch's own, and not a subclass that may keep more for each worker."""
+    return type(iterator) is dataloader._MultiProcessingDataLoaderIter
+
+
+@contextlib.contextmanager
+def using_only(iterator: Any, workers: int, prefetch_factor: int) -> Iterator[None]:
+    """Between two epochs, makes a persistent iterator leave its other workers idle."""
+    names = "_workers", "_index_queues", "_num_workers", "_prefetch_factor", "_workers_status"
+    whole = {name: getattr(iterator, name) for name in names}
+    iterator._workers, iterator._index_queues = iterator._workers[:workers], iterator._index_queues[:workers]
+    iterator._num_workers, iterator._prefetch_factor = workers, prefetch_factor
+    try:
+        yield
+    finally:
+        vars(iterator).update(whole)
+
+
+def drained(iterator: Any) -> bool:
+    """Every batch that was asked for has been handed out."""
+    return iterator is not None and bool(iterator._rcvd_idx >= iterator._send_idx)
+
+
+def shut_down(iterator: Any) -> None:
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
+def abandon(iterator: Any) -> None:
+    """Ends the workers at once, without touching a lock that a dead one may hold."""
+    if getattr(iterator, "_shutdown", True):
+        return
+    iterator._shutdown = True
+    if iterator._worker_pids_set:
+        signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
+        iterator._worker_pids_set = False
+    if hasattr(iterator, "_pin_memory_thread_done_event"):
+        iterator._pin_memory_thread_done_event.set()
+    for process in iterator._workers:
+        process.kill()
+    for process in iterator._workers:
+        process.join()
+    for queue in iterator._index_queues:
+        queue.cancel_join_thread()
+        queue.close()
+
+
+class SlowExitCounter:
+    """Counts the workers whose exit torch waits out, without paying 5 s for each."""
+
+    def __init__(self, known: bool) -> None:
+        self.stalled = 0
+        self.seconds_skipped = 0.0
+        self.mid_stream = False  # a worker may then hang on to its unfinished iterator, as no real one does
+        self._known, self._gave_up = known, False
+        self._watched: set[int] = set()
+
+    def watch(self, iterator: Any) -> None:
+        for process in getattr(iterator, "_workers", ()):
+            if process.pid not in self._watched:
+                self._watched.add(process.pid)
+                process.join = functools.partial(self._join, process)
+
+    def _join(self, process: Any, timeout: float | None = None) -> None:
+        del process.join  # later joins are torch's own
+        if timeout is None:
+            process.join()
+            return
+        wait_seconds = timeout
+        if self.stalled or self._gave_up:
+            wait_seconds = 0.01
+        elif self._known or self.mid_stream:
+            wait_seconds = 1.0
+        if multiprocessing.connection.wait([process.sentinel], wait_seconds):
+            process.join(timeout)
+            return
+        if self.mid_stream and not self.stalled and process.is_alive():
+            self._gave_up = True
+            self.seconds_skipped -= wait_seconds
+        else:
+            self._known = True
+            self.stalled += 1
+            self.seconds_skipped += JOIN_TIMEOUT - wait_seconds
+        if process.is_alive():
+            process.terminate()
+        process.join = lambda timeout=None: None
+
+
+def fake_worker_info(workers: int | None, dataset: Any = None, number: int | None = None) -> None:
+    """Changes get_worker_info(). By default to the last worker but one, as the last may take a remainder."""
+    info: Any = get_worker_info()
+    if workers is None:
+        worker._worker_info = None
+        return
+    seed, dataset = (info.seed, info.dataset) if info else (0, dataset)
+    number = workers - 2 if number is None else number
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)

@@ -1,0 +1,77 @@
+"""Builds every loader that is timed or checked, so that both see what the user will run."""
+
+import hashlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from loadertune import frameworks
+from loadertune.execution.trial_process import internals
+from loadertune.execution.trial_process.internals import Loader
+from loadertune.execution.trial_process.sampling import SamplerOverride
+
+Paste = Callable[[], Mapping[str, Any]]  # runs a snippet, and returns the names that it defines
+IndexSource = Callable[[], Iterator[Any]]
+WorkerInit = Callable[[int], None]
+
+
+def pasting(snippet: str, folder: Path) -> Paste:
+    """As a module in `folder`, because spawned workers must import the functions that it defines."""
+    name = f"pasted_{hashlib.sha256(snippet.encode()).hexdigest()[:12]}"
+    (folder / f"{name}.py").write_text(snippet, encoding="utf-8")
+    importlib.invalidate_caches()
+
+    def paste() -> Mapping[str, Any]:
+        sys.modules.pop(name, None)
+        return vars(importlib.import_module(name))
+
+    return paste
+
+
+def _no_workers() -> Mapping[str, Any]:
+    return {"loader_kwargs": {"num_workers": 0, "pin_memory": False, "timeout": 0}}
+
+
+class LoaderFactory:
+    """The user's loader with a snippet applied: its `loader_kwargs`, and its `wrap_dataset` if it has one."""
+
+    def __init__(self, users: Loader, paste: Paste = _no_workers) -> None:
+        self._users, self._paste = users, paste
+
+    def _arguments(self) -> dict[str, Any]:
+        names, dataset = self._paste(), self._users.dataset
+        dataset = names["wrap_dataset"](dataset) if "wrap_dataset" in names else dataset
+        return {"dataset": dataset, "worker_init_fn": self._users.worker_init_fn, **names["loader_kwargs"]}
+
+    def real(self, indices: IndexSource) -> Loader:
+        """Of the user's own class, with their collate_fn."""
+        sampler = SamplerOverride(internals.index_sampler(self._users), indices)
+        arguments = self._arguments() | {internals.index_sampler_name(self._users): sampler}
+        framework = frameworks.owner_of(self._users) or frameworks.PLAIN
+        loader: Loader = framework.rebuild(self._users, arguments, internals.reconfigured)
+        return loader
+
+    def instrumented(
+        self,
+        indices: IndexSource,
+        collate_fn: Callable[[Any], Any],
+        wrap_worker_init: Callable[[WorkerInit | None], WorkerInit] | None = None,
+        **with_workers: Any,
+    ) -> Loader:
+        """A plain DataLoader, since a subclass may choke on the records that `collate_fn` sends."""
+        arguments: dict[str, Any] = self._arguments() | {"pin_memory": False, "collate_fn": collate_fn}
+        if arguments["num_workers"]:
+            # Persistent, so that we end the workers ourselves and wait out no slow shutdown.
+            arguments |= {"persistent_workers": True} | with_workers
+        if wrap_worker_init:
+            arguments["worker_init_fn"] = wrap_worker_init(arguments["worker_init_fn"])
+        if not isinstance(arguments["dataset"], IterableDataset):
+            arguments["sampler"] = [0]  # so that torch asks for no length
+        arguments.pop("in_order", None)
+        loader: Loader = DataLoader(batch_size=None if self._users.batch_sampler is None else 1, **arguments)
+        vars(loader)[internals.index_sampler_name(loader)] = SamplerOverride(None, indices)
+        return loader

@@ -1,0 +1,95 @@
+"""The trial process's loop: builds the dataset once, then answers requests until its pipe closes."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from loadertune.checks import CHECKS
+from loadertune.execution.trial_process import attributes, internals, peers
+from loadertune.execution.trial_process.building import BuiltLoader, build_target
+from loadertune.execution.trial_process.calibration import CalibrationRun
+from loadertune.execution.trial_process.channel import Channel
+from loadertune.execution.trial_process.failures import failure_of
+from loadertune.execution.trial_process.loaders import LoaderFactory, pasting
+from loadertune.execution.trial_process.profile import hotspots
+from loadertune.execution.trial_process.reading import ReadRun
+from loadertune.execution.trial_process.timing import KeptWorkers, TrialRun
+from loadertune.execution.trial_process.tracebacks import user_error
+from loadertune.model.messages import Build, Built, Calibrate, Measure, Profile, Read
+from loadertune.model.reading import Reading
+from loadertune.results import Calibration, Trial
+from loadertune.system import processes
+
+LoaderRequest = Measure | Calibrate | Read
+_ANSWERS: dict[type, Any] = {Measure: Trial, Calibrate: Calibration, Read: Reading}
+
+
+def serve(channel: Channel, import_seconds: float) -> None:
+    request = channel.receive()
+    assert isinstance(request, Build)
+    if request.group:
+        peers.join(request.group)
+    sys.path.insert(0, os.getcwd())
+    answer_requests(channel, lambda: build_target(request, import_seconds))
+
+
+def answer_requests(channel: Channel, build: Callable[[], BuiltLoader]) -> None:
+    try:
+        built = build()
+    except Exception as error:
+        channel.send(user_error(error))
+        channel.receive()  # an exit now would look to the other ranks like a crash
+        return
+    sys.path.append(str(channel.folder))  # where snippets are saved
+    accelerator = built.accelerator.kind if built.accelerator else None
+    has_in_order = hasattr(built.loader, "in_order")
+    channel.send(Built(built.workload, str(torch.__version__), accelerator, has_in_order, built.findings))
+    server = _Server(built, channel)
+    while True:
+        channel.send(server.answer(channel.receive()))
+
+
+class _Server:
+    def __init__(self, built: BuiltLoader, channel: Channel) -> None:
+        self._built, self._channel, self._kept = built, channel, KeptWorkers()
+
+    def answer(self, request: object) -> object:
+        if self._kept.loader is not None and not (isinstance(request, Measure) and request.reuse_workers):
+            self._kept.release()
+            internals.stop_forkserver()
+        if isinstance(request, Profile):
+            with contextlib.suppress(Exception):  # the user's own profiler may be in the way
+                return hotspots(self._built, request.seconds, request.offset)
+            return []
+        assert isinstance(request, LoaderRequest)
+        offsets = processes.read_offsets() if request.settings.num_workers else {}
+        walk = functools.partial(attributes.walk, self._built.loader.dataset)
+        with contextlib.ExitStack() as stack:
+            checks = CHECKS if isinstance(request, Read) and request.settings.num_workers else ()
+            records = {check.name: stack.enter_context(check.record(walk)) for check in checks}
+            answer = self._run(request)
+        for descriptor, (_, offset) in processes.moved_since(offsets).items():
+            os.lseek(descriptor, offset, os.SEEK_SET)  # forked workers moved it
+        return replace(answer, records=records) if isinstance(answer, Reading) else answer
+
+    def _run(self, request: LoaderRequest) -> object:
+        built, channel = self._built, self._channel
+        loaders = LoaderFactory(built.loader, pasting(request.snippet, channel.folder))
+        try:
+            if isinstance(request, Measure):
+                return TrialRun(built, request, channel.heartbeat, self._kept).run(loaders)
+            if isinstance(request, Calibrate):
+                return CalibrationRun(built, request, channel.heartbeat).run(loaders)
+            return ReadRun(built, request, channel.run_folder, channel.heartbeat).run(loaders)
+        except (Exception, SystemExit) as error:
+            self._kept.release()
+            return _ANSWERS[type(request)](request.settings, failure=failure_of(error, built.loader))
+        finally:
+            if self._kept.loader is None:
+                internals.stop_forkserver()

@@ -1,0 +1,53 @@
+"""What a framework tells us. The defaults are plain PyTorch's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from loadertune.model.code import Code
+from loadertune.model.workload import Destination
+from loadertune.results import Finding
+
+Copier = Callable[[Any, dict[str, Any]], Any]
+
+
+@dataclass(frozen=True)
+class Unwrapped:
+    data: Any  # a dataset, or the innermost DataLoader
+    findings: tuple[Finding, ...] = ()
+    destination: Destination = Destination()
+
+
+class Framework:
+    name = ""
+    makes_loaders = False  # its object is neither a dataset nor a loader, and `unwrap` runs the user's code
+    splits_between_ranks = False  # it adds a DistributedSampler by itself
+    packages: tuple[str, ...] = ()  # a loader that their code builds in a script is this framework's
+    copies_loaders = False  # and then stands for the one that the script handed over
+    call, keyword_prefix = "DataLoader", ""  # where the answer goes
+
+    def owns(self, thing: Any) -> bool:
+        return False
+
+    def prepare(self, thing: Any) -> None:
+        """Downloads and the like. One rank of a node runs it before the others."""
+
+    def unwrap(self, thing: Any, name: str) -> Unwrapped:
+        return Unwrapped(thing)
+
+    def rebuild(self, loader: Any, arguments: dict[str, Any], copy: Copier) -> Any:
+        """With other DataLoader arguments. `copy` sets them as attributes, which keeps a subclass's own
+        arguments. A class that starts its workers in `__init__` must call its constructor instead.
+        """
+        return copy(loader, arguments)
+
+    def describe(self, destination: Destination) -> Destination:
+        """Adds what the answer must respect. Every framework is asked, in the trial process."""
+        return destination
+
+    def is_own_worker_init(self, function: object) -> bool:
+        return False
+
+    def worker_init(self, destination: Destination) -> Code | None:
+        """What its own worker_init_fn does, which a remedy's would displace."""
+        return None

@@ -1,0 +1,38 @@
+"""Sends small tensors as bytes. Sharing one costs a file, a descriptor and a mapping, whatever its size."""
+
+from dataclasses import replace
+
+from loadertune.model.costs import Costs, Sharing, StartCost
+from loadertune.model.trial_figures import receiving_share
+from loadertune.model.workload import Workload
+from loadertune.remedies.base import Remedy
+from loadertune.results import Settings, Trial
+
+_MANY_TENSORS = 8
+_BUSY_RECEIVER = 0.15  # of the training process's time
+_HOPED_SHARE = 0.3  # of the hand-over's cost
+
+
+class ByValue(Remedy):
+    name = "by-value"
+    changes = "loading"
+    cures = "descriptor-limit"
+    has_common_symptom = True
+
+    def is_safe(self, settings: Settings, platform: str) -> bool:
+        # A worker killed in mid-send hangs the loader unless SIGCHLD reports it, and early stops
+        # leak the pinning thread.
+        reports_deaths = settings.multiprocessing_context != "forkserver" and platform != "win32"
+        return reports_deaths and not settings.pin_memory
+
+    def is_needed(self, workload: Workload, start: StartCost) -> bool:
+        return workload.batch.shape.small_tensors >= _MANY_TENSORS
+
+    def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
+        return trial.batch.small_tensors > 0 and receiving_share(trial) > _BUSY_RECEIVER
+
+    def costs(self, costs: Costs) -> Costs:
+        return replace(costs, send=costs.send * _HOPED_SHARE, receive=costs.receive * _HOPED_SHARE)
+
+    def sharing(self, sharing: Sharing, workload: Workload) -> Sharing:
+        return replace(sharing, copied_tensors=workload.batch.shape.small_tensors)

@@ -1,0 +1,5 @@
+import threadpoolctl
+
+
+def init_worker(worker_id: int) -> None:
+    threadpoolctl.threadpool_limits(1)  # no thread pool in each worker

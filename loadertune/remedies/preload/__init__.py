@@ -1,0 +1,31 @@
+"""Imports torch in the forkserver, so that the workers that it forks need not."""
+
+from dataclasses import replace
+
+from loadertune.model.costs import FORK_START, Sharing, StartCost
+from loadertune.model.workload import Workload
+from loadertune.remedies.base import Remedy
+from loadertune.results import Settings
+
+
+class Preload(Remedy):
+    name = "preload"
+    changes = "start"
+
+    def is_safe(self, settings: Settings, platform: str) -> bool:
+        # On macOS it may trip Objective-C's check against forking.
+        return settings.multiprocessing_context == "forkserver" and platform != "darwin"
+
+    def is_needed(self, workload: Workload, start: StartCost) -> bool:
+        return True
+
+    def start_cost(self, start: StartCost, workload: Workload) -> StartCost:
+        serial, parallel, cpu = (
+            max(FORK_START.serial, seconds - workload.startup.import_seconds)
+            for seconds in (start.serial, start.parallel, start.parallel_cpu)
+        )
+        once = workload.startup.reimport_seconds
+        return replace(start, once=once, serial=serial, parallel=parallel, parallel_cpu=cpu)
+
+    def sharing(self, sharing: Sharing, workload: Workload) -> Sharing:
+        return replace(sharing, shares_imports=True)

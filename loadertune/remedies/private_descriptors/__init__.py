@@ -1,0 +1,26 @@
+"""Keeps torch_shm_manager from inheriting the pipe that signals a spawned worker's exit."""
+
+from dataclasses import replace
+
+from loadertune.model.costs import StartCost
+from loadertune.model.workload import Workload
+from loadertune.remedies.base import Remedy
+from loadertune.results import Settings, Trial
+
+
+class PrivateDescriptors(Remedy):
+    name = "private-descriptors"
+    changes = "shutdown"
+    cures = "slow-shutdown"
+
+    def is_safe(self, settings: Settings, platform: str) -> bool:
+        return settings.multiprocessing_context == "spawn" and platform != "win32"
+
+    def is_needed(self, workload: Workload, start: StartCost) -> bool:
+        return start.stall > 0
+
+    def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
+        return trial.stalled_workers > 0
+
+    def start_cost(self, start: StartCost, workload: Workload) -> StartCost:
+        return replace(start, stall=0.0)

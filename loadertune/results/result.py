@@ -1,0 +1,79 @@
+"""What a tuning returns and what its file holds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from loadertune.results.calibration import Calibration
+from loadertune.results.finding import Finding
+from loadertune.results.machine import Machine, Node
+from loadertune.results.settings import Settings
+from loadertune.results.trial import Trial
+from loadertune.results.workload import SavedWorkload
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One setting's whole run, pooled over its trials or predicted."""
+
+    settings: Settings
+    projected_seconds: float
+    error: float  # relative standard error
+    start_seconds: float  # until the first batch
+    epoch_seconds: float  # a later epoch, without its shutdown
+    shutdown_seconds: float  # once
+    run_start_seconds: float  # these two are summed over the run
+    run_shutdown_seconds: float
+    batch_seconds: float  # the steady rate
+    memory_bytes: int | None
+    timed_whole: bool
+    trials: int
+    stalls: bool = False
+    eligible: bool = True
+    predicted: bool = False  # by the cost model, wholly or for the most part
+
+
+@dataclass(frozen=True)
+class Gain:
+    """The baseline's run time over the recommendation's, with a 90% interval."""
+
+    ratio: float
+    low: float
+    high: float
+    rounds: int  # of the race; 0 when the figure comes from the search
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`kwargs` holds the plain keywords. Remedies are code, so only `snippet` has them."""
+
+    settings: Settings
+    kwargs: dict[str, int | bool | str]
+    snippet: str
+    projected_seconds: float | None  # None if it was neither timed nor predicted
+
+
+@dataclass(frozen=True)
+class Result:
+    schema: int
+    version: str
+    machine: Machine
+    workload: SavedWorkload
+    baseline: Choice
+    recommendation: Choice
+    gain: Gain | None
+    findings: tuple[Finding, ...]
+    estimates: tuple[Estimate, ...]
+    trials: tuple[Trial, ...]
+    sizing: tuple[tuple[float, int], ...] = ()  # (step seconds, workers that are enough)
+    data_check: Literal["passed", "unverified"] = "unverified"  # of the recommendation
+    tuning_seconds: float = 0.0
+    check_seconds: float = 0.0
+    interrupted: bool = False
+    nodes: tuple[Node, ...] = ()  # with several ranks; `machine` is rank 0's
+    calibrations: tuple[Calibration, ...] = ()
+
+    def estimate_of(self, settings: Settings) -> Estimate | None:
+        return next((estimate for estimate in self.estimates if estimate.settings == settings), None)

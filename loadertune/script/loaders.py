@@ -1,0 +1,74 @@
+"""The loaders that a script has built so far."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from loadertune import frameworks
+from loadertune.execution.trial_process import sampling
+from loadertune.execution.trial_process.internals import Loader
+from loadertune.results import CallSite
+from loadertune.script import source
+from loadertune.script.steps import Gap
+
+
+@dataclass
+class SeenLoader:
+    number: int
+    site: CallSite
+    dataset: str
+    dataset_id: int
+    framework: str | None  # that built it
+    loader: "weakref.ref[Loader]"
+    built_each_epoch: bool
+    iterations: int = 0
+    gaps: list[Gap] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        loader = self.loader()
+        shuffled = ", shuffled" if loader is not None and sampling.is_shuffled(loader) else ""
+        return f"{self.number} at {self.site.place} ({self.dataset}{shuffled})"
+
+    def looks_like_training(self) -> bool:
+        loader = self.loader()
+        is_stream = loader is not None and isinstance(loader.dataset, IterableDataset)
+        return is_stream or (loader is not None and sampling.is_shuffled(loader))
+
+    def is_named_by(self, option: str) -> bool:
+        place, wanted = (text.replace("\\", "/") for text in (self.site.place, option.removeprefix("./")))
+        is_here = f"/{place}".endswith(f"/{wanted}") or wanted.endswith(f"/{place}")
+        return is_here or option == str(self.number)
+
+
+class Loaders:
+    def __init__(self, folder: str) -> None:
+        self.all: list[SeenLoader] = []
+        self._folder = folder
+        self._by_loader: weakref.WeakKeyDictionary[Loader, SeenLoader] = weakref.WeakKeyDictionary()
+
+    def note(self, loader: Loader, dataset: Any) -> SeenLoader:
+        if loader not in self._by_loader:
+            self._by_loader[loader] = self._new(loader, dataset)
+        return self._by_loader[loader]
+
+    def _new(self, loader: Loader, dataset: Any) -> SeenLoader:
+        # Constructors of subclasses, and what frameworks wrap them in, already hold the loader.
+        outside = (frame for frame in source.frames() if source.package_of(frame) != "loadertune")
+        callers = [f for f in outside if not any(value is loader for value in list(f.f_locals.values()))]
+        maker = frameworks.of_package(source.package_of(callers[0]) if callers else "")
+        if maker.copies_loaders:  # it stands for the loader that the framework was handed
+            datasets = id(dataset), id(getattr(dataset, "dataset", None))
+            same = [seen for seen in reversed(self.all) if seen.dataset_id in datasets]
+            held = (value for frame in callers for value in list(frame.f_locals.values()))
+            handed = (seen for value in held for seen in same if seen.loader() is value is not None)
+            if original := next(handed, same[0] if same else None):
+                return original
+        stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in callers if source.is_theirs(frame)]
+        site, name = source.site_of(stack, maker, self._folder), type(dataset).__name__
+        number, in_loop = len(self.all) + 1, source.in_epoch_loop(stack)
+        self.all.append(
+            SeenLoader(number, site, name, id(dataset), maker.name or None, weakref.ref(loader), in_loop)
+        )
+        return self.all[-1]

@@ -1,0 +1,113 @@
+"""Reads the script's stack and source: who built a loader, with what, and under which main guard."""
+
+import ast
+import functools
+import inspect
+import os
+import sys
+import threading
+import tokenize
+from collections.abc import Iterator
+from types import FrameType
+
+from loadertune.execution.trial_process.tracebacks import is_library
+from loadertune.frameworks.base import Framework
+from loadertune.results import KEYWORDS, CallSite
+
+_POSITION_OF_NUM_WORKERS = 5
+
+
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """Innermost first."""
+    frame = frame or inspect.currentframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__package__") or "").partition(".")[0]
+
+
+def is_theirs(frame: FrameType) -> bool:
+    """An installed package is the user's own if they run it with -m."""
+    own = str(getattr(sys.modules["__main__"], "__package__", None) or "").partition(".")[0]
+    return not is_library(frame.f_code.co_filename) or package_of(frame) == own != ""
+
+
+@functools.cache
+def _nodes(filename: str) -> list[ast.AST]:
+    try:
+        with tokenize.open(filename) as file:
+            return list(ast.walk(ast.parse(file.read())))
+    except (OSError, SyntaxError, ValueError):
+        return []
+
+
+def _calls(filename: str) -> list[ast.Call]:
+    return [node for node in _nodes(filename) if isinstance(node, ast.Call)]
+
+
+def _is_in_body(line: int, node: ast.If | ast.For | ast.While) -> bool:
+    return node.body[0].lineno <= line <= (node.body[-1].end_lineno or 0)
+
+
+def _requires_main(test: ast.expr) -> bool:
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+        return any(map(_requires_main, test.values))
+    return ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__")
+
+
+def runs_again_in_workers() -> bool:
+    """Whether the script is now at a top-level line that a spawned worker's import of it would run too."""
+    main = sys.modules["__main__"]
+    if str(getattr(main.__spec__, "name", "")).endswith("__main__"):
+        return False  # multiprocessing never imports a package's __main__
+    stack = frames(sys._current_frames().get(threading.main_thread().ident or 0))
+    top = next((f for f in stack if f.f_globals is vars(main) and f.f_code.co_name == "<module>"), None)
+    return top is not None and not any(
+        isinstance(node, ast.If) and _requires_main(node.test) and _is_in_body(top.f_lineno, node)
+        for node in _nodes(top.f_code.co_filename)
+    )
+
+
+def in_epoch_loop(stack: list[tuple[str, int]]) -> bool:
+    """Only a loop that mentions "epoch": one over folds or seeds keeps its loader for many epochs."""
+    for filename, line in stack:
+        for node in _nodes(filename):
+            if isinstance(node, ast.For | ast.While) and _is_in_body(line, node):
+                header = (node.target, node.iter) if isinstance(node, ast.For) else (node.test,)
+                if "epoch" in " ".join(map(ast.unparse, header)).lower():
+                    return True
+    return False
+
+
+def _name_of(call: ast.Call) -> str:
+    return ast.unparse(call.func).rpartition(".")[2]
+
+
+def site_of(stack: list[tuple[str, int]], maker: Framework, folder: str) -> CallSite:
+    """`stack` has the user's files and lines as the loader was built, innermost first."""
+    filename, line = stack[0] if stack else ("<unknown>", 0)
+    if maker.call != "DataLoader":
+        calls = [
+            (name, call) for name, _ in stack for call in _calls(name) if _name_of(call).endswith(maker.call)
+        ]
+    else:
+        calls = [(filename, call) for call in _calls(filename) if line in (call.lineno, call.func.end_lineno)]
+        calls.sort(key=lambda found: "loader" not in _name_of(found[1]).lower())
+    if not calls:
+        return CallSite(f"{shortened(filename, folder)}:{line}", "", ())
+    filename, call = calls[0]
+    is_positional = _name_of(call) == "DataLoader" and len(call.args) > _POSITION_OF_NUM_WORKERS
+    arguments = ["num_workers"] * is_positional
+    tuned = {maker.keyword_prefix + keyword.name for keyword in KEYWORDS}
+    arguments += [keyword.arg for keyword in call.keywords if keyword.arg and keyword.arg in tuned]
+    # Only a name is quoted, since an expression may hold a credential.
+    spread = (keyword.value for keyword in call.keywords if keyword.arg is None)
+    arguments += [f"**{value.id if isinstance(value, ast.Name) else '...'}" for value in spread]
+    return CallSite(f"{shortened(filename, folder)}:{call.lineno}", _name_of(call)[:60], tuple(arguments))
+
+
+def shortened(path: str, folder: str) -> str:
+    return os.path.abspath(os.path.join(folder, path)).removeprefix(os.path.join(folder, ""))

@@ -1,0 +1,112 @@
+"""Writes the snippet. Its only inputs are validated settings and names, never free text."""
+
+import json
+import sys
+import textwrap
+from dataclasses import replace
+
+from loadertune import frameworks, remedies
+from loadertune.model.code import Code
+from loadertune.model.units import listed
+from loadertune.model.workload import Workload
+from loadertune.results import PICKLING, Choice, Settings
+
+WIDTH = 79
+INDENT = "    "
+
+
+def snippet_for(settings: Settings, workload: Workload) -> str:
+    assignment = f"{instructions([settings], workload)}\n{assign(settings, workload)}"
+    return _join_blocks([*set_up_blocks(settings, workload), assignment])
+
+
+def choice_of(settings: Settings, workload: Workload, projected_seconds: float | None) -> Choice:
+    kwargs, snippet = keywords_for(settings, workload), snippet_for(settings, workload)
+    return Choice(settings, kwargs, snippet, projected_seconds)
+
+
+def snippet_for_trials(settings: Settings, workload: Workload) -> str:
+    """Trials build the DataLoader themselves, so they take its own keywords and not a framework's."""
+    plain = replace(workload.destination, framework=None, keywords=())
+    return snippet_for(settings, replace(workload, destination=plain))
+
+
+def keywords_for(settings: Settings, workload: Workload) -> dict[str, int | bool | str]:
+    """The plain keywords, in the form that the user's framework takes."""
+    taken = workload.destination.keywords
+    prefix = frameworks.named(workload.destination.framework).keyword_prefix
+    return {prefix + key: value for key, value in settings.keywords.items() if not taken or key in taken}
+
+
+def set_up_blocks(settings: Settings, workload: Workload) -> list[str]:
+    """All that comes before `loader_kwargs`."""
+    codes = _codes(settings, workload)
+    in_worker = "".join(code.in_worker for code in codes)
+    function = in_worker and f"def init_worker(worker_id):\n{textwrap.indent(in_worker.rstrip(), INDENT)}"
+    return list(filter(None, [_import_block(codes), *(code.top_level for code in codes), function]))
+
+
+def _codes(settings: Settings, workload: Workload) -> list[Code]:
+    """The remedies', and a call to whichever worker_init_fn theirs displaces."""
+    codes = [code for remedy in remedies.used_by(settings) for code in remedy.code(workload)]
+    if not any(code.in_worker for code in codes):
+        return codes
+    if workload.own.worker_init:
+        # Imported in the function, so that the snippet can also be pasted into that very module.
+        module, name = workload.own.worker_init.split(":")
+        importing = Code(in_worker=f"from {module} import {name}\n\n")
+        return [importing, *codes, Code(in_worker=f"{name}(worker_id)")]
+    return [*codes, *filter(None, (f.worker_init(workload.destination) for f in frameworks.FRAMEWORKS))]
+
+
+def _join_blocks(blocks: list[str]) -> str:
+    text = ""
+    previous = ""
+    for block in blocks:
+        gap = "\n\n\n" if block.startswith("def ") or previous.startswith("def ") else "\n\n"
+        text += (gap if text else "") + block
+        previous = block
+    return text + "\n"
+
+
+def _import_block(codes: list[Code]) -> str:
+    lines = sorted({line for code in codes for line in code.imports}, key=lambda s: (s.startswith("from"), s))
+    standard = [line for line in lines if line.split()[1].split(".")[0] in sys.stdlib_module_names]
+    groups = (standard, [line for line in lines if line not in standard])
+    return "\n\n".join("\n".join(group) for group in groups if group)
+
+
+def _arguments(settings: Settings, workload: Workload) -> dict[str, str]:
+    keywords = keywords_for(settings, workload).items()
+    arguments = {key: json.dumps(value) if isinstance(value, str) else repr(value) for key, value in keywords}
+    if any(code.in_worker for code in _codes(settings, workload)):
+        arguments["worker_init_fn"] = "init_worker"
+    if workload.own.has_timeout and not settings.num_workers:
+        arguments["timeout"] = "0"  # torch rejects a timeout without workers
+    return arguments
+
+
+def assign(settings: Settings, workload: Workload) -> str:
+    pairs = [f'"{key}": {value}' for key, value in _arguments(settings, workload).items()]
+    line = f"loader_kwargs = {{{', '.join(pairs)}}}"
+    if len(line) <= WIDTH - len(INDENT):
+        return line
+    return "loader_kwargs = {\n" + "".join(f"{INDENT}{pair},\n" for pair in pairs) + "}"
+
+
+def instructions(choices: list[Settings], workload: Workload) -> str:
+    """The comment that says what the reader must do."""
+    replaced = {key: None for settings in choices for key in _arguments(settings, workload)}
+    if workload.baseline.num_workers:
+        # A prefetch_factor may have been given even if it is the default.
+        replaced |= dict.fromkeys(keywords_for(workload.baseline.but(prefetch_factor=1), workload))
+    call = frameworks.named(workload.destination.framework).call
+    text = f"Use as {call}(..., **loader_kwargs), in place of your {listed(list(replaced))}."
+    passes_own = workload.own.has_worker_init and not workload.destination.keywords
+    if passes_own and "worker_init_fn" not in replaced:
+        text += " Keep your worker_init_fn."
+    lines = textwrap.wrap(text, WIDTH - 2)
+    unpickles = any(settings.multiprocessing_context in PICKLING for settings in choices)
+    if unpickles and not workload.destination.interactive:
+        lines.append('Paste at the top level, and train under `if __name__ == "__main__":`.')
+    return "\n".join(f"# {line}" for line in lines)

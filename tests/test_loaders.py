@@ -1,0 +1,114 @@
+"""One suite over every framework, on look-alikes of its objects, and the factory that rebuilds loaders.
+
+tests/test_frameworks.py has the real libraries.
+"""
+
+import sys
+import types
+
+import pytest
+from helpers import linux_only, workload_with
+from torch.utils.data import DataLoader, Subset
+
+from loadertune import frameworks
+from loadertune.execution.trial_process import building, target
+from loadertune.execution.trial_process.loaders import LoaderFactory
+from loadertune.frameworks.base import Framework
+from loadertune.model.messages import Build
+from loadertune.model.options import Options
+from loadertune.model.target import parse_target
+from loadertune.results import Settings
+from loadertune.snippet import snippet_for, snippet_for_trials
+
+ROWS = list(range(64))
+
+
+def loader(**attributes):
+    made = DataLoader(ROWS, 32)
+    vars(made).update(attributes)
+    return made
+
+
+def instance(base=object, **members):
+    return type("Theirs", (base,), members)
+
+
+LOOK_ALIKES = {
+    "transformers": instance(get_train_dataloader=lambda self: loader(base_dataloader=loader()))(),
+    "lightning": instance(train_dataloader=lambda self: loader())(),
+    "datasets": instance(dict, __module__="datasets.dataset_dict")(train=ROWS, test=[0]),
+    "webdataset": types.SimpleNamespace(pipeline=[loader(), print]),
+    "accelerate": types.SimpleNamespace(base_dataloader=loader()),
+    "torchdata": loader(next_iter_state={"workers": 8}),
+}
+every_framework = pytest.mark.parametrize("framework", frameworks.FRAMEWORKS, ids=lambda f: f.name)
+
+
+@pytest.fixture
+def built(framework, monkeypatch):
+    fields = dict.fromkeys(("dataloader_num_workers", "dataloader_pin_memory"))
+    transformers = types.SimpleNamespace(TrainingArguments=instance(__dataclass_fields__=fields))
+    monkeypatch.setitem(sys.modules, "transformers", transformers)
+    monkeypatch.setattr(target, "resolve", lambda _: LOOK_ALIKES[framework.name])  # a new one needs its own
+    return building.build_target(Build(Options(parse_target("a:b"), shuffle=True), can_pin=False), 0.0)
+
+
+@every_framework
+def test_it_owns_its_objects_and_no_plain_ones(framework):
+    assert frameworks.owner_of(LOOK_ALIKES[framework.name]) is frameworks.named(framework.name) is framework
+    assert not any(map(framework.owns, (ROWS, {"train": ROWS}, loader(), None, "text", DataLoader)))
+
+
+@every_framework
+def test_its_loader_is_found_and_rebuilt_with_the_same_data(framework, built):
+    rebuilt = LoaderFactory(built.loader).real(lambda: built.indices.starting_at(0))
+    assert sorted(row for batch in rebuilt for row in batch.tolist()) == ROWS
+    assert getattr(rebuilt, "next_iter_state", None) is None
+
+
+@every_framework
+def test_its_answer_names_its_call_and_trials_get_plain_keywords(framework, built):
+    printed, timed, settings = {}, {}, Settings(2, "spawn")
+    snippet = snippet_for(settings, built.workload)
+    exec(snippet, printed)
+    exec(snippet_for_trials(settings, built.workload), timed)
+    assert f"{framework.call}(..., **loader_kwargs)" in snippet
+    assert printed["loader_kwargs"][f"{framework.keyword_prefix}num_workers"] == 2
+    assert timed["loader_kwargs"] == settings.keywords
+
+
+def test_lightnings_seeding_is_imported_from_the_package_in_use():
+    snippet = snippet_for(
+        Settings(2, "fork", remedies=("by-value",)), workload_with(lightning="lightning_fabric")
+    )
+    assert "from lightning_fabric.utilities.seed import" in snippet
+
+
+@linux_only
+@pytest.mark.parametrize("settings", [Settings(), Settings(1, "fork")], ids=str)
+def test_timing_and_checks_both_read_a_wrapped_dataset(settings):
+    names = {"loader_kwargs": settings.keywords, "wrap_dataset": lambda rows: Subset(rows, ROWS[::-1])}
+    factory = LoaderFactory(loader(), lambda: names)
+    assert [batch.tolist() for batch in factory.real(lambda: iter([[0, 1]]))] == [[63, 62]]
+    assert list(factory.instrumented(lambda: iter([[0, 1]]), sum)) == [63 + 62]
+
+
+def test_a_framework_may_rebuild_its_loader_through_the_constructor(monkeypatch):
+    class KeepsItsIterator(DataLoader):
+        def __init__(self, *arguments, **keywords):
+            super().__init__(*arguments, **keywords)
+            self.batches = super().__iter__()
+
+        def __iter__(self):
+            return self.batches
+
+    class Theirs(Framework):
+        def owns(self, thing):
+            return isinstance(thing, KeepsItsIterator)
+
+        def rebuild(self, loader, arguments, copy):
+            return type(loader)(collate_fn=loader.collate_fn, **arguments)
+
+    monkeypatch.setattr(frameworks, "FRAMEWORKS", [Theirs()])
+    rebuilt = LoaderFactory(KeepsItsIterator(ROWS, 32, collate_fn=sum)).real(lambda: iter([[3, 4]]))
+    assert list(rebuilt) == [7]

@@ -1,0 +1,203 @@
+"""One suite over every check, on made-up readings: a faulty dataset and its correct twin for each."""
+
+import random
+from dataclasses import replace
+
+import pytest
+from helpers import workload_with
+
+from loadertune import checks
+from loadertune.diagnose import data
+from loadertune.model.reading import EpochRead, Evidence, Reading, Sample
+from loadertune.results import Settings
+
+ALONE, FORKED, KEPT, SPAWNED = (
+    Settings(),
+    Settings(2, "fork"),
+    Settings(2, "fork", True),
+    Settings(2, "spawn"),
+)
+ROWS = range(200)
+
+
+def stream(rows_of, settings=FORKED, complete=True, **about):
+    """`rows_of(worker, workers, epoch)` gives what `__iter__` yields; without workers, `workers` is 0."""
+
+    def read(settings, epochs):
+        workers = settings.num_workers
+        passes = [
+            [Sample(w, {"x": row}) for w in range(workers or 1) for row in rows_of(w, workers, epoch)]
+            for epoch in epochs
+        ]
+        seen = [
+            EpochRead(epoch, samples, complete, 1.0) for epoch, samples in zip(epochs, passes, strict=True)
+        ]
+        return Reading(settings, seen, **about)
+
+    reference = read(ALONE, (0, 0, 1) if about.get("sets_epoch") else (0, 1))
+    return Evidence([read(settings, (0, 1))], [reference]), workload_with(stream=True)
+
+
+def indexed(value_of, settings=FORKED, **about):
+    """`value_of(index, worker, epoch, draw)`; `worker` is None in-process, and `draw` 0 when reseeded."""
+
+    def epoch_read(workers, epoch):
+        samples = [
+            Sample(worker or 0, {"x": value_of(index, worker, epoch, draw)}, (index, 0), reseeded=not draw)
+            for worker in workers
+            for index in range(12)
+            for draw in (0, 0, 1, 2, 3, 4)
+        ]
+        return EpochRead(epoch, samples, True, 1.0)
+
+    reading = Reading(settings, [epoch_read((0, 1), epoch) for epoch in (0, 1)], **about)
+    reference = Reading(ALONE, [epoch_read((None,), epoch) for epoch in (0, 1)], **about)
+    return Evidence([reading], [reference]), workload_with()
+
+
+def on_ranks(rows_of, settings=FORKED):
+    """`rows_of(rank, workers)` gives a rank's rows, which its workers split properly."""
+    first, other = (
+        stream(lambda w, n, _, rank=rank: share(rows_of(rank, n), w, n), settings)[0] for rank in (0, 1)
+    )
+    readings = [replace(first.readings[0], peers=other.readings)]
+    references = [replace(first.references[0], peers=other.references)]
+    return Evidence(readings, references), workload_with(stream=True, ranks=2, batch_size=10)
+
+
+def share(rows, worker, workers):
+    return list(rows)[worker :: workers or 1]
+
+
+def shuffled(seed):
+    return random.Random(seed).sample(ROWS, len(ROWS))
+
+
+def plain(index, worker, epoch, draw):
+    return index
+
+
+def split(worker, workers, epoch):
+    return share(ROWS, worker, workers)
+
+
+def shuffled_each_epoch(worker, workers, epoch):
+    return share(shuffled(epoch), worker, workers)
+
+
+def stuck_in_workers(worker, workers, epoch):
+    return share(shuffled(0 if workers else epoch), worker, workers)
+
+
+def dealt(rank, workers):
+    return ROWS[rank::2]
+
+
+def dealt_only_in_process(rank, workers):
+    return ROWS[(0 if workers else rank) :: 2]
+
+
+def noise(*seed):
+    """Differs from read to read, but not once the generators are reseeded."""
+    return lambda index, worker, epoch, draw: hash(
+        (index, draw and hash((draw, *(f(worker, epoch) for f in seed))))
+    )
+
+
+def of_worker(worker, epoch):
+    return worker or 0
+
+
+def of_epoch(worker, epoch):
+    return epoch
+
+
+SETS_EPOCH = {"sets_epoch": [""]}
+# For each check: faulty evidence, a twin that is correct, and whether the fault rules the settings out.
+EXAMPLES = {
+    "SharedHandle": [(indexed(plain, records={"SharedHandle": ["file"]}), indexed(plain), True)],
+    "ReusedBuffer": [(stream(split, overwritten=["batch"]), stream(split), True)],
+    "DuplicatedSamples": [
+        (stream(lambda w, n, e: ROWS), stream(split), True),
+        (
+            stream(lambda w, n, e: share(shuffled(w), w, n)),
+            stream(lambda w, n, e: share(shuffled(0), w, n)),
+            True,
+        ),
+        (stream(lambda w, n, e: ROWS, complete=False), stream(split, complete=False), True),
+    ],
+    "EpochLength": [
+        (stream(lambda w, n, e: range(200 * w, 200 * w + 200)), stream(split), True),
+        (stream(lambda w, n, e: share(ROWS, w, 3 if n else 0)), stream(split), True),
+    ],
+    "RepeatedRandomness": [
+        (indexed(noise(of_epoch)), indexed(noise(of_worker, of_epoch)), True),
+        (indexed(noise(of_worker)), indexed(noise(of_worker, of_epoch)), True),
+        (stream(stuck_in_workers, KEPT), stream(shuffled_each_epoch, KEPT), True),
+    ],
+    "SamplesDiffer": [
+        (
+            indexed(lambda i, worker, *_: i + 99 * (worker is not None), SPAWNED),
+            indexed(plain, SPAWNED),
+            True,
+        ),
+        (stream(lambda w, n, e: [row + 999 * n for row in split(w, n, e)]), stream(split), True),
+    ],
+    "StaleEpoch": [
+        (
+            indexed(lambda i, worker, epoch, _: i + 99 * epoch * (worker is None), KEPT, **SETS_EPOCH),
+            indexed(lambda i, worker, epoch, _: i + 99 * epoch, KEPT, **SETS_EPOCH),
+            True,
+        ),
+        (stream(stuck_in_workers, KEPT, **SETS_EPOCH), stream(shuffled_each_epoch, KEPT, **SETS_EPOCH), True),
+    ],
+    "RepeatedEpoch": [(stream(stuck_in_workers), stream(shuffled_each_epoch), True)],
+    "StoredShare": [
+        (stream(lambda w, n, e: share(split(w, n, e), w * e, n * e), KEPT), stream(split, KEPT), True),
+    ],
+    "UnsplitBetweenRanks": [
+        (on_ranks(lambda rank, n: ROWS), on_ranks(dealt), False),
+        (on_ranks(dealt_only_in_process), on_ranks(dealt), True),
+    ],
+    "WorkerLostRank": [(on_ranks(dealt_only_in_process, SPAWNED), on_ranks(dealt, SPAWNED), True)],
+    "UnequalBatches": [
+        (on_ranks(lambda rank, n: ROWS[150:] if rank else ROWS[:150]), on_ranks(dealt), False)
+    ],
+}
+every_example = pytest.mark.parametrize(
+    ("check", "faulty", "correct", "rules_out"),
+    [
+        pytest.param(check, *example, id=f"{check.name}-{number}")
+        for check in checks.CHECKS
+        for number, example in enumerate(EXAMPLES[check.name])  # a new check needs an example
+    ],
+)
+
+
+@every_example
+def test_the_fault_gets_this_finding_and_no_other(check, faulty, correct, rules_out):
+    (finding,) = data.findings_of(*faulty)
+    assert (finding.code, finding.level) == (check.code, "problem")
+    assert (finding.rules_out(faulty[0].readings[0].settings), finding.rules_out(ALONE)) == (rules_out, False)
+
+
+@every_example
+def test_the_check_finds_it_without_the_others(check, faulty, correct, rules_out, monkeypatch):
+    monkeypatch.setattr(data, "CHECKS", [check])
+    assert [finding.code for finding in data.findings_of(*faulty)] == [check.code]
+
+
+@every_example
+def test_the_correct_twin_passes(check, faulty, correct, rules_out):
+    assert data.findings_of(*correct) == []
+
+
+def test_a_remedy_is_blamed_for_changed_samples_and_the_workers_are_kept():
+    settings = FORKED.adding("by-value")
+    (finding,) = data.findings_of(*indexed(lambda i, worker, *_: i + 99 * (worker is not None), settings))
+    assert (finding.level, finding.rules_out(settings), finding.rules_out(FORKED)) == ("note", True, False)
+
+
+@pytest.mark.parametrize(("complete", "is_verified"), [(True, True), (False, False)])
+def test_only_a_counted_stream_is_verified(complete, is_verified):
+    assert (data.doubt_about(FORKED, *stream(split, complete=complete)) is None) == is_verified
