@@ -1,6 +1,7 @@
 import contextlib
 import importlib
 import multiprocessing
+import pickle
 import signal
 import subprocess
 import sys
@@ -29,7 +30,9 @@ def read(path):
 
 def payload_of(folder, *sizes):
     noise = np.random.default_rng(0)
-    Payload.save(folder / "batch", [noise.integers(0, 256, size, dtype=np.uint8) for size in sizes], [])
+    (folder / "batch").write_bytes(
+        pickle.dumps(([noise.integers(0, 256, size, dtype=np.uint8) for size in sizes], []))
+    )
     return Payload(folder / "batch")
 
 

@@ -59,7 +59,11 @@ def handoff(
             " --tensors):\n  loadertune handoff my_module:MyDataset\n  loadertune handoff --shape 720,1280,3"
         )
     seconds = parse_duration(budget, "--budget")
-    _check_pace(producers, rate, seconds)
+    count(1)(producers, "--producers")
+    if rate is not None and not 0 < rate < math.inf:
+        raise LoadertuneError(f"--rate needs batches a second, above zero, not {rate:g}.")
+    if not seconds:
+        raise LoadertuneError("--budget must be more than zero, such as 45s.")
     cap = None if max_memory is None else parse_size(max_memory, "--max-memory")
     flags.check_outputs({"--output": output})
     with Progress(stderr_console(), verbose) as progress:
@@ -87,11 +91,3 @@ def _parse_shape(text: str, dtype: str | None, tensors: int | None) -> Shape:
     if tensors > _MOST_TENSORS:
         raise LoadertuneError(f"--tensors takes at most {_MOST_TENSORS:,}, not {tensors:,}.")
     return Shape(tuple(map(int, parts)), dtype or "float32", tensors)
-
-
-def _check_pace(producers: int, rate: float | None, budget_seconds: float) -> None:
-    count(1)(producers, "--producers")
-    if rate is not None and not 0 < rate < math.inf:
-        raise LoadertuneError(f"--rate needs batches a second, above zero, not {rate:g}.")
-    if not budget_seconds:
-        raise LoadertuneError("--budget must be more than zero, such as 45s.")

@@ -123,11 +123,10 @@ def slow_shutdown(trials: list[Trial], starts: list[Start], workload: Workload, 
         )
         fix = cure.code(workload)[0].in_worker.partition("\n")[2].rstrip()  # less its comment
     else:
-        message += (
-            "It was still running by then. That is usually a thread or child process that the dataset"
-            " started, which should be a daemon"
+        freeing = ", or a large copy of the dataset being freed" * (
+            settings.multiprocessing_context != "fork"
         )
-        is_copy = settings.multiprocessing_context != "fork"
-        message += ", or a large copy of the dataset being freed." if is_copy else "."
+        message += "It was still running by then. That is usually a thread or child process that the dataset"
+        message += f" started, which should be a daemon{freeing}."
         fix = "threading.Thread(target=..., daemon=True)"
     return Finding("slow-shutdown", message, "problem", fix)

@@ -43,7 +43,9 @@ def footprint(settings: Settings, workload: Workload, trials: list[Trial], platf
     shared += workers * min(batch.shared_bytes, by_value * SMALL_TENSOR_BYTES)  # collated there first
     moved = held.tensors if settings.multiprocessing_context != "fork" else 0
     in_flight = queued * (2 if settings.pin_memory else 1)
-    memory = held.imports + held.dataset + in_flight * batch.bytes + _kept_by_the_sampler(workload)
+    memory = held.imports + held.dataset + in_flight * batch.bytes
+    if workload.sampler.is_random:
+        memory += _BYTES_PER_INDEX * workload.batches * workload.batch_samples * workload.ranks
     if workers:
         memory += workers * _worker_bytes(settings, workload, trials)
     else:
@@ -60,11 +62,6 @@ def footprint(settings: Settings, workload: Workload, trials: list[Trial], platf
 
 def _sharing(settings: Settings, workload: Workload) -> Sharing:
     return functools.reduce(lambda so_far, r: r.sharing(so_far, workload), used_by(settings), Sharing())
-
-
-def _kept_by_the_sampler(workload: Workload) -> int:
-    indices = workload.batches * workload.batch_samples * workload.ranks
-    return _BYTES_PER_INDEX * indices if workload.sampler.is_random else 0
 
 
 def _loose_samples(settings: Settings, workload: Workload) -> int:

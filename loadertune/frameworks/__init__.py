@@ -1,15 +1,16 @@
 """Libraries that make, wrap or subclass a DataLoader. None is imported unless the user's code did."""
 
-from loadertune.frameworks import accelerate, datasets, lightning, torchdata, transformers, webdataset
 from loadertune.frameworks.base import Framework
+from loadertune.model.registry import instances
 
-FRAMEWORKS: tuple[Framework, ...] = (  # the first that owns an object gets it
-    transformers.Trainer(),
-    lightning.Lightning(),
-    datasets.DatasetDict(),
-    webdataset.WebLoader(),
-    accelerate.Accelerate(),
-    torchdata.StatefulLoader(),
+FRAMEWORKS: tuple[Framework, ...] = instances(  # the first that owns an object gets it
+    __name__,
+    "transformers:Trainer",
+    "lightning:Lightning",
+    "datasets:DatasetDict",
+    "webdataset:WebLoader",
+    "accelerate:Accelerate",
+    "torchdata:StatefulLoader",
 )
 PLAIN = Framework()
 

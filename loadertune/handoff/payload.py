@@ -20,10 +20,6 @@ class Payload:
         self._plain, once = (_checksum(self.make(stamp)) for stamp in (0, 1))
         self._per_stamp = once - self._plain
 
-    @staticmethod
-    def save(path: Path, arrays: list[Any], others: list[Any]) -> None:
-        path.write_bytes(pickle.dumps((arrays, others)))
-
     def make(self, stamp: int, into: list[torch.Tensor] | None = None) -> list[torch.Tensor]:
         """Writes every byte. The stamp, under 256, tells this batch from the one before it."""
         tensors = into or [torch.empty_like(original) for original in self._originals]

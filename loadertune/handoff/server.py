@@ -46,7 +46,7 @@ def _answer(request: object, path: Path, channel: Channel) -> object:
         name, arrays, others = made
         batch = Batch(name, tuple(map(len, arrays)), len(pickle.dumps(others)) if others else 0)
         _require_room(batch.bytes, request.most_bytes)
-        Payload.save(path, arrays, others)
+        path.write_bytes(pickle.dumps((arrays, others)))
         accelerator = find_accelerator()
         strategies = torch.multiprocessing.get_all_sharing_strategies()  # type: ignore[no-untyped-call]
         device = accelerator.kind if accelerator else None

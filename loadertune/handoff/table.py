@@ -63,29 +63,17 @@ def fastest_way(handoff: Handoff) -> Way | None:
 def text_of(handoff: Handoff) -> str:
     batch = handoff.batch
     offered = f"offering {handoff.rate:g}" if handoff.rate else "flat out"
+    size = f"{counted(len(batch.sizes), 'tensor')}, {format_bytes(batch.bytes)} a batch"
+    sharing = "1. What share_memory_() changes: bytes copied into shared memory, and when"
+    rates = f"2. Batches a second, and the backlog with producers {offered}"
+    latency = "3. Latency from put() until the data is read, one batch in flight"
+    title = _wrapped(f"{batch.name}: {size}, from {counted(handoff.producers, 'producer')}")
     blocks = [
-        _wrapped(
-            f"{batch.name}: {counted(len(batch.sizes), 'tensor')}, {format_bytes(batch.bytes)} a batch, from"
-            f" {counted(handoff.producers, 'producer')}"
-        )
-        + "\n"
-        + _wrapped(wording.machine_line(handoff.machine)),
-        _table(
-            "1. What share_memory_() changes: bytes copied into shared memory, and when",
-            ["before put()", "in the queue", "made to read"],
-            _sharing(handoff),
-        ),
-        _table(
-            f"2. Batches a second, and the backlog with producers {offered}",
-            ["sustains", "delivered", "backlog grows", "memory lasts"],
-            _throughput(handoff),
-        ),
+        f"{title}\n{_wrapped(wording.machine_line(handoff.machine))}",
+        _table(sharing, ["before put()", "in the queue", "made to read"], _sharing(handoff)),
+        _table(rates, ["sustains", "delivered", "backlog grows", "memory lasts"], _throughput(handoff)),
         *_placement(handoff),
-        _table(
-            "3. Latency from put() until the data is read, one batch in flight",
-            ["median", "p99", "of", "first adds", "backlog adds"],
-            _latency(handoff),
-        ),
+        _table(latency, ["median", "p99", "of", "first adds", "backlog adds"], _latency(handoff)),
         _table("4. The copy to the device", ["a batch", "a second"], _device(handoff)),
         _wrapped(advice(handoff)),
     ]

@@ -124,11 +124,6 @@ NO_LIMIT = Waits()
 
 
 @dataclass(frozen=True)
-class Ready:
-    """The trial process has finished its own imports."""
-
-
-@dataclass(frozen=True)
 class Heartbeat:
     """The trial process is making progress."""
 

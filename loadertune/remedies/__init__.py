@@ -2,20 +2,19 @@
 
 import sys
 
+from loadertune.model.registry import instances
 from loadertune.model.workload import Workload
-from loadertune.remedies import by_value, one_thread, preload, private_descriptors
 from loadertune.remedies.base import Remedy
 from loadertune.results import Settings
 
-REMEDIES: dict[str, Remedy] = {
-    remedy.name: remedy
-    for remedy in (
-        preload.Preload(),
-        private_descriptors.PrivateDescriptors(),
-        one_thread.OneThread(),
-        by_value.ByValue(),
-    )
-}
+_ALL: tuple[Remedy, ...] = instances(
+    __name__,
+    "preload:Preload",
+    "private_descriptors:PrivateDescriptors",
+    "one_thread:OneThread",
+    "by_value:ByValue",
+)
+REMEDIES = {remedy.name: remedy for remedy in _ALL}
 
 
 def used_by(settings: Settings) -> list[Remedy]:

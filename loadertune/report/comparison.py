@@ -14,8 +14,6 @@ from loadertune.report.portable import PLATFORMS, ByPlatform, portable_snippet
 from loadertune.results import CONTEXTS, Context, Estimate, Result, Settings
 from loadertune.results.workload import identity_of
 
-UNMEASURED = "not measured"
-
 
 @dataclass(frozen=True)
 class Comparison:
@@ -98,7 +96,7 @@ def _why_not(result: Result, settings: Settings) -> str:
         return f"ruled out: {code}"
     if platform == "darwin" and context == "fork":
         return "unsafe: fork on macOS"
-    return UNMEASURED
+    return "not measured"
 
 
 def _pasted(settings: Settings, there: Result) -> str:
@@ -127,7 +125,7 @@ def _explain(names: list[str], results: list[Result]) -> Iterator[str]:
 def _differences(*pair: tuple[str, Result]) -> Iterator[str]:
     (name, one), (other_name, other) = pair
     ours, theirs = one.recommendation.projected_seconds, other.recommendation.projected_seconds
-    if ours and theirs and abs(math.log(ours / theirs)) > 0.15 and abs(ours - theirs) > 0.05:
+    if ours and theirs and abs(ours - theirs) > max(0.05, 0.16 * min(ours, theirs)):
         (slow_name, slow), (fast_name, fast) = pair if ours > theirs else pair[::-1]
         yield (
             f"At its best, {slow_name} takes {wording.times(max(ours, theirs) / min(ours, theirs))} as long"

@@ -24,19 +24,14 @@ T = TypeVar("T")
 def _check_writable(path: Path, option: str) -> None:
     if path.is_dir():
         raise LoadertuneError(f"{option} needs a file name, and {path} is a folder.")
-    if not path.parent.is_dir():
-        raise LoadertuneError(
-            f"{option}: the folder {path.parent} does not exist. Create it, or choose another."
-        )
     try:
         if _is_plain(path):
             draft = _draft_of(path.resolve())
             draft.touch()
             draft.unlink()
     except OSError as error:
-        raise LoadertuneError(
-            f"{option}: cannot write in {path.parent} ({error.strerror}). Choose another folder."
-        ) from None
+        why = error.strerror if path.parent.is_dir() else "it does not exist"
+        raise LoadertuneError(f"{option}: cannot write in {path.parent}: {why}. Choose another.") from None
 
 
 def check_outputs(outputs: Mapping[str, str | os.PathLike[str] | None], inputs: Iterable[Path] = ()) -> None:

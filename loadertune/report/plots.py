@@ -59,7 +59,7 @@ def run_time_by_workers(result: Result, name: str) -> str:
                 axes.errorbar(
                     [counts.index(e.settings.num_workers) for e in points],
                     [e.projected_seconds for e in points],
-                    [min(2 * e.error, 0.9) * e.projected_seconds for e in points],
+                    [abs(min(2 * e.error, 0.9) * e.projected_seconds) for e in points],
                     color=colour,
                     marker="o",
                     markersize=4,

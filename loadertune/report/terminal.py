@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from loadertune.report import wording
@@ -105,11 +105,16 @@ def _print_problem(console: Console, finding: Finding) -> None:
     console.print()
 
 
+def _wide_table(title: str, columns: tuple[str, ...]) -> Table:
+    first = Column(f"  {title}", ratio=1, overflow="fold")
+    others = (Column(name, justify="right", no_wrap=True) for name in columns)
+    return Table(
+        first, *others, box=None, pad_edge=False, header_style="dim", padding=(0, 0, 0, 2), expand=True
+    )
+
+
 def _table(result: Result) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 0, 0, 2), expand=True)
-    table.add_column("  Settings", ratio=1)
-    for name in wording.COLUMNS:
-        table.add_column(name, justify="right", no_wrap=True)
+    table = _wide_table("Settings", wording.COLUMNS)
     for estimate in wording.worth_comparing(result):
         chosen = estimate.settings == result.recommendation.settings
         label = Table.grid(padding=(0, 1))
@@ -119,10 +124,7 @@ def _table(result: Result) -> Table:
 
 
 def _nodes(result: Result) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 0, 0, 2), expand=True)
-    table.add_column("  Node", ratio=1, overflow="fold")
-    for name in wording.NODE_COLUMNS:
-        table.add_column(name, justify="right", no_wrap=True)
+    table = _wide_table("Node", wording.NODE_COLUMNS)
     for name, cells in wording.node_rows(result):
         table.add_row(plain(f"  {name}"), *cells)
     return table

@@ -94,18 +94,14 @@ def node_rows(result: Result) -> list[tuple[str, list[str]]]:
     return rows
 
 
-def is_predicted(result: Result) -> bool:
-    chosen = result.estimate_of(result.recommendation.settings)
-    return chosen is not None and chosen.predicted
-
-
 def verdict(result: Result) -> str:
     ours, theirs, gain = result.recommendation, result.baseline, result.gain
     whose = "your settings" if result.workload.own_settings else "PyTorch's defaults"
     epochs = counted(result.workload.epochs, "epoch")
     run = "" if ours.projected_seconds is None else f"{format_seconds(ours.projected_seconds)} for {epochs}"
+    chosen = result.estimate_of(ours.settings)
     lead = "Interrupted; this is the best so far. " if result.interrupted else ""
-    if ours.settings != theirs.settings and is_predicted(result):
+    if ours.settings != theirs.settings and chosen and chosen.predicted:
         lead += "Predicted, not timed in full. "
     if ours.settings == theirs.settings:
         if result.interrupted or any(finding.code == "budget-too-small" for finding in result.findings):

@@ -38,7 +38,7 @@ class Interception:
         self.exit_handler: str | None = None  # one that spawned workers would run too
         self.file_guard = FileGuard(channel.folder, script.began, self._about_to, self._save)
         self._alarm = channel.folder / "alarm"
-        self._launches = launches.Launches(self._alarm, self._launching)
+        self._launches = launches.Launches(self._alarm, self.refuse)
         self._pid = os.getpid()
         self._iterators: weakref.WeakKeyDictionary[Any, SeenLoader] = weakref.WeakKeyDictionary()
         self._hooks = contextlib.ExitStack()
@@ -127,9 +127,6 @@ class Interception:
     def _about_to(self, harm: str) -> None:
         advice = "Point its output at an empty folder, or move that file."
         self.refuse(f"was stopped before it could {harm}. {advice}")
-
-    def _launching(self, what: str) -> None:
-        self.refuse(f"was stopped as it launched {what}.\n{launches.ADVICE}")
 
     def _watch(self) -> None:
         deadline = time.monotonic() + self.script.deadline_seconds

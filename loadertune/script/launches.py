@@ -21,6 +21,7 @@ ADVICE = """\
 It trains in processes of its own, which `loadertune run` cannot follow.
 Run it with one device and no launcher, or name its dataset or loader:
   loadertune my_module:make_loader --ranks N"""
+_LAUNCHED = f"was stopped as it launched {{}}.\n{ADVICE}"
 
 
 class Launches:
@@ -30,7 +31,7 @@ class Launches:
     def install(self) -> None:
         def start_processes(*arguments: Any, **keywords: Any) -> Any:
             if self._active:
-                self._stop("torch.multiprocessing.spawn")
+                self._stop(_LAUNCHED.format("torch.multiprocessing.spawn"))
             return original(*arguments, **keywords)
 
         original = vars(torch.multiprocessing)["start_processes"]
@@ -47,7 +48,7 @@ class Launches:
         if self._active and (command := command_of(event, arguments)):
             place = _COMMANDS[event][1]
             if reason := _why_it_trains(command, (place and arguments[place]) or {}):
-                self._stop(reason)
+                self._stop(_LAUNCHED.format(reason))
 
 
 def command_of(event: str, arguments: tuple[Any, ...]) -> list[str]:

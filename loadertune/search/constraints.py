@@ -1,5 +1,7 @@
 """Which settings are eligible: within the options, within the machine, and ruled out by no finding."""
 
+from dataclasses import dataclass
+
 from loadertune.diagnose import data, failures, memory
 from loadertune.model.options import Options
 from loadertune.results import Finding, Node, Settings
@@ -7,28 +9,25 @@ from loadertune.search.bench import SearchSpace
 from loadertune.search.log import TrialLog
 
 
+@dataclass
 class Constraints:
-    def __init__(
-        self,
-        options: Options,
-        space: SearchSpace,
-        log: TrialLog,
-        nodes: tuple[Node, ...] = (),
-        known: tuple[Finding, ...] = (),
-    ) -> None:
-        self.nodes = nodes
-        self.findings = list(known)
-        self._options, self._space, self._log, self._known = options, space, log, known
-        self._data_findings: list[Finding] = []
+    options: Options
+    space: SearchSpace
+    log: TrialLog
+    nodes: tuple[Node, ...] = ()
+    known: tuple[Finding, ...] = ()  # before anything was measured
+
+    def __post_init__(self) -> None:
+        self.findings, self._data_findings = list(self.known), list[Finding]()
 
     def update(self, data_findings: list[Finding] | None = None) -> None:
         """From the log's trials, and from what the data checks have found by now."""
         self._data_findings = self._data_findings if data_findings is None else data_findings
         # A ruled-out setting is timed only to say what it would gain, and misbehaves as expected.
-        trials = [trial for trial in self._log.trials if trial.purpose != "if-fixed"]
+        trials = [trial for trial in self.log.trials if trial.purpose != "if-fixed"]
         trials = [t for t in trials if not any(f.rules_out(t.settings) for f in self._data_findings)]
-        known = [*self._known, *self._data_findings]
-        found = [*failures.findings_of(trials), *data.of_trials(trials, self._log.workload, known)]
+        known = [*self.known, *self._data_findings]
+        found = [*failures.findings_of(trials), *data.of_trials(trials, self.log.workload, known)]
         self.findings = data.merged([*known, *found])
 
     def allows(self, settings: Settings) -> bool:
@@ -36,13 +35,13 @@ class Constraints:
         return self.is_within_options(settings) and not is_ruled_out and self.limit_on(settings) is None
 
     def is_within_options(self, settings: Settings) -> bool:
-        context, workload = settings.multiprocessing_context, self._log.workload
-        is_users_own = settings == workload.baseline and not self._options.contexts
-        asked_for = context is None or context in self._space.contexts or is_users_own
-        most = self._options.max_workers
+        context, workload = settings.multiprocessing_context, self.log.workload
+        is_users_own = settings == workload.baseline and not self.options.contexts
+        asked_for = context is None or context in self.space.contexts or is_users_own
+        most = self.options.max_workers
         return asked_for and workload.can_express(settings) and (most is None or settings.num_workers <= most)
 
     def limit_on(self, settings: Settings) -> Finding | None:
-        log, most = self._log, self._options.max_memory
+        log, most = self.log, self.options.max_memory
         found = (memory.exceeded(settings, log.workload, node, most, log.trials) for node in self.nodes)
         return next(filter(None, found), None)

@@ -53,7 +53,7 @@ class TrialRunner:
 
     def length(self, settings: Settings) -> TrialLength:
         if (forecast := self.forecast) is None:
-            return trial_length.default_length(self.log.workload.epochs)
+            return TrialLength(*trial_length.BEFORE_ANY_FORECAST, self.log.workload.epochs)
         length = trial_length.length_for(settings, forecast, self.budget.base, self.log.unread_batches)
         return replace(length, epochs=1) if self._can_reuse(settings) else length
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from loadertune.results import Settings
 from loadertune.search import calibrating
@@ -14,12 +13,6 @@ from loadertune.search.runner import TrialRunner
 SEARCH_RESERVE = 0.3  # of the budget, that optional trials leave for the last check and the race
 _MOST_MEASUREMENTS = 48  # a landscape that takes more is only noise
 _HOPELESS = 1.5
-
-
-@dataclass(frozen=True)
-class _Action:
-    seconds: float
-    take: Callable[[], object]
 
 
 def proposals(runner: TrialRunner) -> Iterator[Proposal]:
@@ -36,29 +29,33 @@ def proposals(runner: TrialRunner) -> Iterator[Proposal]:
 def search(runner: TrialRunner, only: Filter = anything) -> None:
     """May be called again once more settings have been ruled out."""
     for _ in range(_MOST_MEASUREMENTS):
-        if not any(_grant(runner, proposal) for proposal in proposals(runner) if only(proposal.settings)):
+        if not any(
+            _measure_if_affordable(runner, proposal)
+            for proposal in proposals(runner)
+            if only(proposal.settings)
+        ):
             return
 
 
-def _grant(runner: TrialRunner, proposal: Proposal) -> bool:
-    budget, action = runner.budget, _first_action(runner, proposal.settings)
-    if proposal.why and budget.could_fit(action.seconds):
-        budget.make_room(action.seconds, proposal.why)
-    elif not budget.fits(action.seconds, SEARCH_RESERVE):
+def _measure_if_affordable(runner: TrialRunner, proposal: Proposal) -> bool:
+    budget, (seconds, measure) = runner.budget, _next_measurement(runner, proposal.settings)
+    if proposal.why and budget.could_fit(seconds):
+        budget.make_room(seconds, proposal.why)
+    elif not budget.fits(seconds, SEARCH_RESERVE):
         return False
-    action.take()
+    measure()
     return True
 
 
-def _first_action(runner: TrialRunner, settings: Settings) -> _Action:
-    """A cheap measurement may yet show that the trial would be wasted."""
+def _next_measurement(runner: TrialRunner, settings: Settings) -> tuple[float, Callable[[], None]]:
+    """With its cost. A cheap one goes first if it may show that the trial would be wasted."""
     if settings != runner.log.workload.baseline and runner.forecast:
         if calibrating.needs_its_start_measured(runner, settings):
             measure = functools.partial(calibrating.measure_a_start, runner, settings)
-            return _Action(calibrating.start_cost(runner, settings), measure)
+            return (calibrating.start_cost(runner, settings), measure)
         if (seconds := calibrating.small_batches_cost(runner, settings)) is not None:
-            return _Action(seconds, functools.partial(calibrating.measure_small_batches, runner, settings))
-    return _Action(runner.cost(settings), functools.partial(time_it, runner, settings))
+            return (seconds, functools.partial(calibrating.measure_small_batches, runner, settings))
+    return (runner.cost(settings), functools.partial(time_it, runner, settings))
 
 
 def time_it(runner: TrialRunner, settings: Settings) -> None:

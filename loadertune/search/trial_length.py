@@ -17,11 +17,7 @@ _COSTLY_WAVE = 1.0  # seconds; past this, waves are counted out beforehand
 _SHORTEST_STEP = 0.05
 _SMALL_FETCH = 0.1  # seconds
 _SMALL_WAVES = 4
-
-
-def default_length(epochs: int) -> TrialLength:
-    """Before anything has loaded."""
-    return TrialLength(_WINDOW, 2 * _WINDOW, epochs)
+BEFORE_ANY_FORECAST = _WINDOW, 2 * _WINDOW
 
 
 def length_for(settings: Settings, forecast: Forecast, budget: float, unread_batches: int) -> TrialLength:

@@ -86,12 +86,9 @@ class DataChecks:
         if reading.failure or data.of_records(reading):
             return bool(reading.failure and reading.failure.code == "out-of-time")
         self._test_sharding_if_needed(reading)
-        if self._log.workload.epochs > 1 and not self._is_slow():
+        if self._log.workload.epochs > 1 and self._sample_seconds <= self._pass_seconds:
             self._read(settings.but(persistent_workers=True), self._epochs(reading))
         return True
-
-    def _is_slow(self) -> bool:
-        return self._sample_seconds > self._pass_seconds
 
     def _test_sharding_if_needed(self, reading: Reading) -> None:
         if self._is_stream and self.evidence.one_of_many is None and reading.passes:

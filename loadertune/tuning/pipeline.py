@@ -88,7 +88,7 @@ class _Tuning:
         self._time_if_only_data_rules_out(baseline, "race")
         if winner and winner != baseline and self._allows(baseline) and self._can_take_turns(winner):
             race.race(self._runner, winner)
-        if self._allows(baseline) and self._recommendation() == baseline:
+        if self._allows(baseline) and recommend(self._runner, self._checks.evidence) == baseline:
             self._checks.verify(baseline)
         self._time_as_if_fixed()
         self._summary.hotspots = self._profile()
@@ -109,9 +109,6 @@ class _Tuning:
         if self._runner.forecast is None:
             self._budget.limit_by(0.0)
         self._pool.weigh_builds_against(self._budget.ceiling)
-
-    def _recommendation(self) -> Settings:
-        return recommend(self._runner, self._checks.evidence)
 
     def _search(self) -> Settings | None:
         if not self._checks.is_cheap():

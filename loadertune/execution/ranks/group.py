@@ -26,8 +26,9 @@ class Group:
             dist.init_process_group("gloo", timeout=_ARRIVAL)
             self._group = dist.new_group(backend="gloo", timeout=_SILENCE)
         except (RuntimeError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0][:200]
             raise RankLost(
-                f"The ranks could not reach each other: {_first_line(error)}\nIf a node has several network"
+                f"The ranks could not reach each other: {cause}\nIf a node has several network"
                 " interfaces, name the right one in GLOO_SOCKET_IFNAME."
             ) from None
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -86,7 +87,3 @@ class Group:
 
 def node_of_this_rank() -> str:
     return os.environ.get("GROUP_RANK") or str(int(os.environ["RANK"]) - int(os.environ["LOCAL_RANK"]))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200]

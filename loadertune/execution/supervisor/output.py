@@ -45,9 +45,8 @@ class Output:
 
     def cause(self, said: str = "") -> Failure | None:
         """A worker that cannot send its batch prints why and carries on, so the loader just waits."""
-        text = f"{said}\n{self.tail}"
         for code, sign in _SIGNS.items():
-            if match := sign.search(text):
+            if match := sign.search(f"{said}\n{self.tail}"):
                 failure = Failure(code, match[0].strip().splitlines()[-1][:200])
                 return replace(failure, attribute="batch") if code == "not-picklable" else failure
         return None

@@ -1,5 +1,6 @@
 """Turns an exception in a trial into a typed failure."""
 
+import os
 import pickle
 import traceback
 from collections.abc import Callable
@@ -28,16 +29,12 @@ def failure_of(error: BaseException, loader: Loader) -> Failure:
     return Failure("error", message, users_traceback(error), "collate_fn" if in_collate else None)
 
 
-class _Nowhere:
-    def write(self, _data: bytes) -> None:
-        pass
-
-
 def _pickles(thing: object, dump: Callable[[Any, Any], None]) -> bool:
     if type(thing).__module__.startswith("multiprocessing") and dump is pickle.dump:
         return True  # these pickle only while a process is being started
     try:
-        dump(thing, _Nowhere())
+        with open(os.devnull, "wb") as nowhere:
+            dump(thing, nowhere)
     except Exception as error:
         return "through inheritance" in str(error) and dump is pickle.dump
     return True

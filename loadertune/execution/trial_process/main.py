@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from loadertune.execution.trial_process.channel import Channel
-from loadertune.model.messages import GREETING, Ready
+from loadertune.model.messages import GREETING
 
 
 def main(server: str, folder: str, file_system_sharing: bool) -> None:
@@ -37,7 +37,7 @@ def main(server: str, folder: str, file_system_sharing: bool) -> None:
     serve = importlib.import_module(server).serve
     channel = Channel(requests, replies, Path(folder))
     with then_exit():
-        channel.send(Ready())
+        channel.send("ready")
         serve(channel, import_seconds)
 
 

@@ -200,7 +200,7 @@ class TrialRun:
                 self._cut_short = True
                 break
         if not window.batches:
-            raise NoBatches
+            raise RuntimeError("an epoch gave no batches")
         shutdown = max(0.0, clock.read() - seconds + self._stalls.seconds_skipped - skipped)
         self._offset += window.batches
         complete = not self._cut_short
@@ -241,8 +241,3 @@ class TrialRun:
         private = private_memory_of(workers[0]) if workers else 0
         samples = batches * self._built.workload.batch_samples // self._wave
         return Usage(memory_of([os.getpid()]), in_workers, *cpu, batches, seconds, private, samples)
-
-
-class NoBatches(Exception):
-    def __str__(self) -> str:
-        return "an epoch gave no batches"
