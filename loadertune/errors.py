@@ -10,3 +10,7 @@ class LoadertuneError(Exception):
     def __init__(self, message: str, exit_code: int = 2) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+
+class Unsupported(LoadertuneError):
+    """The user's code is sound, but of a kind that we cannot tune."""

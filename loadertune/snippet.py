@@ -9,15 +9,47 @@ from loadertune import frameworks, remedies
 from loadertune.model.code import Code
 from loadertune.model.units import listed
 from loadertune.model.workload import Workload
-from loadertune.results import PICKLING, Choice, Settings
+from loadertune.results import PICKLING, Choice, Result, Settings
 
 WIDTH = 79
 INDENT = "    "
+_INIT = "init_worker"
 
 
 def snippet_for(settings: Settings, workload: Workload) -> str:
     assignment = f"{instructions([settings], workload)}\n{assign(settings, workload)}"
     return _join_blocks([*set_up_blocks(settings, workload), assignment])
+
+
+def variables_of(result: Result) -> list[str | None]:
+    """The name that each of `other_loaders` takes its answer from, or None if it needs no change."""
+    by_site = {result.workload.site: "loader_kwargs"}
+    names: list[str | None] = []
+    for other in result.other_loaders:
+        site, is_changed = other.workload.site, other.recommendation.settings != other.baseline.settings
+        if is_changed and site not in by_site:
+            by_site[site] = f"val{len(by_site) if len(by_site) > 1 else ''}_loader_kwargs"
+        names.append(by_site.get(site))
+    return names
+
+
+def with_whole_snippet(result: Result) -> Result:
+    """The recommendation's snippet then also holds the answers for a script's other lines."""
+    answers = {"loader_kwargs": result}
+    for name, other in zip(variables_of(result), result.other_loaders, strict=True):
+        answers.setdefault(name or "loader_kwargs", other)
+    codes, blocks = [], []
+    for name, own in answers.items():
+        settings, workload = own.recommendation.settings, Workload.from_saved(own.workload)
+        codes += _codes(settings, workload)
+        assignment = f"{instructions([settings], workload, name)}\n{assign(settings, workload, name)}"
+        function = _init_function(_codes(settings, workload))
+        blocks += [
+            text.replace(_INIT, name.removesuffix("loader_kwargs") + _INIT) for text in (function, assignment)
+        ]
+    top_level = dict.fromkeys(code.top_level for code in codes)
+    snippet = _join_blocks(list(filter(None, [_import_block(codes), *top_level, *blocks])))
+    return replace(result, recommendation=replace(result.recommendation, snippet=snippet))
 
 
 def choice_of(settings: Settings, workload: Workload, projected_seconds: float | None) -> Choice:
@@ -28,22 +60,30 @@ def choice_of(settings: Settings, workload: Workload, projected_seconds: float |
 def snippet_for_trials(settings: Settings, workload: Workload) -> str:
     """Trials build the DataLoader themselves, so they take its own keywords and not a framework's."""
     plain = replace(workload.destination, framework=None, keywords=())
-    return snippet_for(settings, replace(workload, destination=plain))
+    return snippet_for(
+        settings, replace(workload, destination=plain, own=replace(workload.own, pins_untimed=False))
+    )
 
 
 def keywords_for(settings: Settings, workload: Workload) -> dict[str, int | bool | str]:
     """The plain keywords, in the form that the user's framework takes."""
     taken = workload.destination.keywords
     prefix = frameworks.named(workload.destination.framework).keyword_prefix
-    return {prefix + key: value for key, value in settings.keywords.items() if not taken or key in taken}
+    keywords = settings.keywords | ({"pin_memory": True} if workload.own.pins_untimed else {})
+    return {prefix + key: value for key, value in keywords.items() if not taken or key in taken}
 
 
 def set_up_blocks(settings: Settings, workload: Workload) -> list[str]:
     """All that comes before `loader_kwargs`."""
     codes = _codes(settings, workload)
+    return list(
+        filter(None, [_import_block(codes), *(code.top_level for code in codes), _init_function(codes)])
+    )
+
+
+def _init_function(codes: list[Code]) -> str:
     in_worker = "".join(code.in_worker for code in codes)
-    function = in_worker and f"def init_worker(worker_id):\n{textwrap.indent(in_worker.rstrip(), INDENT)}"
-    return list(filter(None, [_import_block(codes), *(code.top_level for code in codes), function]))
+    return in_worker and f"def {_INIT}(worker_id):\n{textwrap.indent(in_worker.rstrip(), INDENT)}"
 
 
 def _codes(settings: Settings, workload: Workload) -> list[Code]:
@@ -80,28 +120,28 @@ def _arguments(settings: Settings, workload: Workload) -> dict[str, str]:
     keywords = keywords_for(settings, workload).items()
     arguments = {key: json.dumps(value) if isinstance(value, str) else repr(value) for key, value in keywords}
     if any(code.in_worker for code in _codes(settings, workload)):
-        arguments["worker_init_fn"] = "init_worker"
+        arguments["worker_init_fn"] = _INIT
     if workload.own.has_timeout and not settings.num_workers:
         arguments["timeout"] = "0"  # torch rejects a timeout without workers
     return arguments
 
 
-def assign(settings: Settings, workload: Workload) -> str:
+def assign(settings: Settings, workload: Workload, name: str = "loader_kwargs") -> str:
     pairs = [f'"{key}": {value}' for key, value in _arguments(settings, workload).items()]
-    line = f"loader_kwargs = {{{', '.join(pairs)}}}"
+    line = f"{name} = {{{', '.join(pairs)}}}"
     if len(line) <= WIDTH - len(INDENT):
         return line
-    return "loader_kwargs = {\n" + "".join(f"{INDENT}{pair},\n" for pair in pairs) + "}"
+    return f"{name} = {{\n" + "".join(f"{INDENT}{pair},\n" for pair in pairs) + "}"
 
 
-def instructions(choices: list[Settings], workload: Workload) -> str:
+def instructions(choices: list[Settings], workload: Workload, name: str = "loader_kwargs") -> str:
     """The comment that says what the reader must do."""
     replaced = {key: None for settings in choices for key in _arguments(settings, workload)}
     if workload.baseline.num_workers:
         # A prefetch_factor may have been given even if it is the default.
         replaced |= dict.fromkeys(keywords_for(workload.baseline.but(prefetch_factor=1), workload))
     call = frameworks.named(workload.destination.framework).call
-    text = f"Use as {call}(..., **loader_kwargs), in place of your {listed(list(replaced))}."
+    text = f"Use as {call}(..., **{name}), in place of your {listed(list(replaced))}."
     passes_own = workload.own.has_worker_init and not workload.destination.keywords
     if passes_own and "worker_init_fn" not in replaced:
         text += " Keep your worker_init_fn."

@@ -52,7 +52,9 @@ def tune(
         _deliver(result, output, html)
 
 
-@flags.taking_options(_SCRIPT_OPTIONS, step_time="Assume this step, and run none.")
+@flags.taking_options(
+    _SCRIPT_OPTIONS, step_time="Assume this step, and run none.", epochs="If not the script's own."
+)
 def run(
     command: Annotated[list[str], flags.argument("SCRIPT [ARGS]", "What you would give to python.")],
     module: Annotated[bool, flags.option("-m", "SCRIPT is a module, as for python -m.", RUN)] = False,
@@ -62,6 +64,9 @@ def run(
     deadline: Annotated[
         str, flags.option("--deadline", "To reach the first steps; 5min unless given.", LIMITS, "TIME")
     ] = "5min",
+    no_isolation: Annotated[
+        bool, flags.option("--no-isolation", "Protect files with the Python guard alone.", RUN)
+    ] = False,
     *,
     given: dict[str, Any],
     output: flags.Output = None,
@@ -69,11 +74,6 @@ def run(
     verbose: flags.Verbose = False,
 ) -> None:
     """Tune the loader that a training script builds. Our options go first."""
-    if torchrun_ranks():
-        raise LoadertuneError(
-            "`loadertune run` follows one process, so it does not work under torchrun. Name a function that"
-            " builds the dataset or the loader:\n  torchrun ... -m loadertune my_module:make_loader"
-        )
     if module and not all(part.isidentifier() for part in command[0].split(".")):
         raise LoadertuneError(f"-m needs a module's name, such as my_package.train, not {command[0]!r}.")
     if not module and not os.path.isfile(command[0]):
@@ -83,35 +83,40 @@ def run(
         )
     seconds = parse_duration(deadline, "--deadline")
     script = Script(command[0], module, tuple(command[1:]), loader, seconds, "step_time" not in given)
-    options = parse_options(script, **given)
+    script = replace(script, reads_epochs="epochs" not in given, isolates=not no_isolation)
+    options = replace(parse_options(script, **given), ranks=torchrun_ranks() or 1)
     flags.check_outputs({"--output": output, "--html": html, "--study": options.study}, Path(script.name))
-    steps = "and a few training steps once" if script.measures_step else "but no training step"
-    terminal.say(
-        terminal.stderr_console(),
-        f"{script.name} will really run: its set-up two or three times, {steps}. Files that it writes are"
-        " listed afterwards.",
-        "yellow",
-    )
-    _deliver(_tune_here(options, verbose), output, html)
+    if result := _run_script(options, verbose):
+        _deliver(result, output, html)
 
 
 # These import late, so that --help needs neither Optuna nor torch.
 def _tune_here(options: Options, verbose: bool) -> Result:
-    from loadertune.script import command
     from loadertune.tuning.start import tune_here
 
     with Progress(terminal.stderr_console(), verbose) as listener:
-        start = command.run if isinstance(options.target, Script) else tune_here
-        return start(options, listener, listener.echo)
+        return tune_here(options, listener, listener.echo)
+
+
+def _run_script(options: Options, verbose: bool) -> Result | None:
+    from loadertune.execution.ranks.group import Group
+    from loadertune.script import command
+
+    group, console = Group() if torchrun_ranks() else None, terminal.stderr_console()
+    with Progress(console if not (group and group.rank) else None, verbose) as listener:
+        return command.run(
+            options, listener, listener.echo, lambda text: terminal.say(console, text, "yellow"), group
+        )
 
 
 def _tune_as_a_rank(options: Options, outputs: dict[str, Path | None], verbose: bool) -> Result | None:
     from loadertune.execution.ranks.group import Group
     from loadertune.execution.ranks.launcher import rank_launcher
+    from loadertune.execution.supervisor.launcher import LocalLauncher
     from loadertune.tuning import pipeline
 
     listener = Progress(terminal.stderr_console(), verbose)
-    with rank_launcher(Group(), listener.echo) as launcher:
+    with rank_launcher(Group(), LocalLauncher(listener.echo)) as launcher:
         if launcher is None:
             return None
         flags.check_outputs(outputs)

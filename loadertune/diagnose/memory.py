@@ -2,7 +2,8 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 
 from loadertune.model.costs import Sharing
 from loadertune.model.units import counted, format_bytes
@@ -29,6 +30,11 @@ class Footprint:
     memory: int
     shared_memory: int
     descriptors: int  # in the busiest process
+
+    def less(self, other: "Footprint") -> "Footprint":
+        return Footprint(
+            *(max(0, own - theirs) for own, theirs in zip(astuple(self), astuple(other), strict=True))
+        )
 
 
 def footprint(settings: Settings, workload: Workload, trials: list[Trial], platform: str) -> Footprint:
@@ -146,16 +152,23 @@ def copied_objects(settings: Settings, workload: Workload, trials: list[Trial]) 
 
 
 def exceeded(
-    settings: Settings, workload: Workload, node: Node, max_memory: int | None, trials: list[Trial]
+    settings: Settings,
+    workload: Workload,
+    node: Node,
+    max_memory: int | None,
+    trials: list[Trial],
+    others: Sequence[Footprint] = (),
 ) -> Finding | None:
     if not settings.num_workers:
         return None
     machine, ranks = node.machine, len(node.ranks)
-    each = footprint(settings, workload, trials, machine.rules_of)
+    own = footprint(settings, workload, trials, machine.rules_of)
+    each = Footprint(*map(sum, zip(*map(astuple, (own, *others)), strict=True)))
     need = Footprint(each.memory * ranks, each.shared_memory * ranks, each.descriptors)
     count, context = settings.num_workers, settings.multiprocessing_context or "fork"
     ban = Ban(count, count, (context,), min_prefetch=settings.prefetch_factor)
     where = f" for {counted(ranks, 'rank')} on {node.name}" * (workload.ranks > 1)
+    where += " and the script's other loaders" * any(other.memory for other in others)
     start = f"With full queues, {settings}{where} would need"
     free = int(machine.memory_free * _SAFE_SHARE)
     if need.memory > min(free, max_memory or free):

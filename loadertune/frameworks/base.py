@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadertune.model.code import Code
+from loadertune.model.found import RunLength
 from loadertune.model.workload import Destination
 from loadertune.results import Finding
 
@@ -23,7 +24,7 @@ class Framework:
     makes_loaders = False  # its object is neither a dataset nor a loader, and `unwrap` runs the user's code
     splits_between_ranks = False  # it adds a DistributedSampler by itself
     packages: tuple[str, ...] = ()  # a loader that their code builds in a script is this framework's
-    copies_loaders = False  # and then stands for the one that the script handed over
+    copies_loaders = False  # such a loader is only a copy of the script's, whose line takes the answer
     call, keyword_prefix = "DataLoader", ""  # where the answer goes
 
     def owns(self, thing: Any) -> bool:
@@ -37,13 +38,23 @@ class Framework:
 
     def rebuild(self, loader: Any, arguments: dict[str, Any], copy: Copier) -> Any:
         """With other DataLoader arguments. `copy` sets them as attributes, which keeps a subclass's own
-        arguments. A class that starts its workers in `__init__` must call its constructor instead.
+        arguments. A class that keeps its own iterator never gets here: see own_iterator.py.
         """
         return copy(loader, arguments)
 
     def describe(self, destination: Destination) -> Destination:
         """Adds what the answer must respect. Every framework is asked, in the trial process."""
         return destination
+
+    def trains(self, thing: Any) -> bool:
+        """Whether this object, found on a script's stack, is its trainer. The next two are then asked."""
+        return False
+
+    def run_length(self, trainer: Any) -> RunLength:
+        return RunLength()
+
+    def validation_loaders(self, trainer: Any) -> list[Any]:
+        return []
 
     def is_own_worker_init(self, function: object) -> bool:
         return False

@@ -1,10 +1,12 @@
 """The Hugging Face Trainer builds its loader from fields of TrainingArguments, and takes no code."""
 
+import math
 import sys
 from dataclasses import replace
 from typing import Any
 
 from loadertune.frameworks.base import Framework, Unwrapped
+from loadertune.model.found import RunLength
 from loadertune.model.workload import Destination
 from loadertune.results import KEYWORDS
 
@@ -27,3 +29,24 @@ class Trainer(Framework):
         fields = sys.modules["transformers"].TrainingArguments.__dataclass_fields__
         taken = tuple(keyword.name for keyword in KEYWORDS if self.keyword_prefix + keyword.name in fields)
         return replace(destination, keywords=taken)
+
+    def trains(self, thing: Any) -> bool:
+        return self.owns(thing) and hasattr(thing, "state")
+
+    def run_length(self, trainer: Any) -> RunLength:
+        arguments, state = trainer.args, trainer.state
+        steps = state.max_steps * arguments.gradient_accumulation_steps
+        epochs = None if arguments.max_steps > 0 else math.ceil(arguments.num_train_epochs)
+        validations = state.num_train_epochs if _strategy(trainer) == "epoch" else None
+        if _strategy(trainer) == "steps":
+            validations = state.max_steps // max(1, int(state.eval_steps))
+        return RunLength(epochs, None, steps, validations and min(validations, steps), "the Trainer")
+
+    def validation_loaders(self, trainer: Any) -> list[Any]:
+        datasets = trainer.eval_dataset
+        datasets = list(datasets.values()) if isinstance(datasets, dict) else [datasets]
+        return [trainer.get_eval_dataloader(dataset) for dataset in datasets if dataset is not None]
+
+
+def _strategy(trainer: Any) -> Any:
+    return getattr(trainer.args, "eval_strategy", None) or getattr(trainer.args, "evaluation_strategy", None)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Generic, TypeVar
 
+from loadertune.model.found import FoundLoaders
 from loadertune.model.options import Options
 from loadertune.model.reading import Hotspot, Reading
-from loadertune.model.target import Script, TrainingLoader
+from loadertune.model.target import Script
 from loadertune.model.workload import Workload
 from loadertune.results import Calibration, Finding, Settings, Trial
 
@@ -25,6 +26,7 @@ class Request(Generic[Answer]):
 class UserError:
     message: str
     see_output: bool = False  # the user's code exited, and only what it printed says why
+    is_unsupported: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,25 @@ class Build(Request[Built | UserError]):
     can_pin: bool
     seed: int = 0  # for the sampler, so that every trial process draws the same epoch
     group: str | None = None  # the store prefix under which the ranks' trial processes meet
+    feeds_the_script: bool = False  # it answers Feed, and nothing else
 
 
 @dataclass(frozen=True)
-class FindLoader(Request[TrainingLoader | UserError]):
+class FindLoaders(Request[FoundLoaders | UserError]):
     script: Script  # the trial process is of no further use afterwards
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Feed(Request[Trial | UserError]):
+    """Feeds a script's own loop. A UserError says why it could take no more steps."""
+
+    settings: Settings
+    snippet: str
+    offset: int
+    settling: int  # batches before the steady ones
+    batches: int
+    epoch_batches: int
 
 
 @dataclass(frozen=True)

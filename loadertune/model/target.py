@@ -5,8 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from loadertune.errors import LoadertuneError
-from loadertune.model.workload import TrainingStep
-from loadertune.results import Finding
+from loadertune.model.found import FoundLoaders
 
 _FORM = re.compile(r"(?P<where>(?:[A-Za-z]:[\\/])?[^:]+\.py|[\w.-]+):(?P<expression>.+)", re.DOTALL)
 
@@ -26,16 +25,6 @@ class Target:
 
 
 @dataclass(frozen=True)
-class TrainingLoader:
-    """Where a script's first run found the training loader, and what a step cost there."""
-
-    number: int  # among the loaders, in the order in which they were built
-    stop_at: tuple[int, int]  # later runs stop as this loader begins this pass
-    step: TrainingStep
-    findings: tuple[Finding, ...] = ()
-
-
-@dataclass(frozen=True)
 class Script:
     name: str
     is_module: bool = False
@@ -43,8 +32,10 @@ class Script:
     loader: str | None = None  # --loader
     deadline_seconds: float = 300.0
     measures_step: bool = True
-    began: float = 0.0  # on time.time(); files older than this are the user's
-    training: TrainingLoader | None = None
+    reads_epochs: bool = True  # --epochs was not given
+    isolates: bool = True
+    found: FoundLoaders | None = None
+    tuned: int = 0  # the place of the loader at hand in `found.tuned`
 
     def __str__(self) -> str:
         return " ".join((self.name, *self.arguments))

@@ -75,6 +75,7 @@ class OwnLoader:
     """How the user loads now."""
 
     settings: Settings | None = None  # None if the target is a bare dataset
+    pins_untimed: bool = False  # it has pin_memory, which could not be timed here
     has_timeout: bool = False
     out_of_order: bool = False
     checkpoints: bool = False  # it has a state_dict
@@ -96,6 +97,7 @@ class Destination:
     site: CallSite | None = None
     framework: str | None = None  # that makes the loader
     keywords: tuple[str, ...] = ()  # set if it takes only these, and no code
+    workers_persist: bool = False  # without being asked to
     lightning: LightningPackage | None = None  # whose worker seeding a remedy must keep
     interactive: bool = False  # a notebook, which workers cannot import
 
@@ -108,6 +110,7 @@ class Workload:
     batches_from: BatchesFrom = "length"
     ranks: int = 1
     arguments_hash: str = ""  # of the target's hidden arguments
+    epochs_from: str = ""  # where a script shows them
     step: TrainingStep = TrainingStep()
     batch: Batching = Batching()
     sampler: SamplerFacts = SamplerFacts()
@@ -138,8 +141,11 @@ class Workload:
         return (math.floor if self.batch.drop_last else math.ceil)(samples / (self.batch.size or 1))
 
     def can_express(self, settings: Settings) -> bool:
-        keywords = self.destination.keywords
-        return not keywords or settings.needs_only(keywords, self.own.default_context)
+        keywords, unasked = (
+            self.destination.keywords,
+            ["persistent_workers"] * self.destination.workers_persist,
+        )
+        return not keywords or settings.needs_only([*keywords, *unasked], self.own.default_context)
 
     def with_dataset(self, **changes: Any) -> "Workload":
         return replace(self, dataset=replace(self.dataset, **changes))

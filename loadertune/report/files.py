@@ -14,7 +14,7 @@ from loadertune.model.workload import Workload
 from loadertune.remedies import REMEDIES
 from loadertune.results import SCHEMA, Choice, Result
 from loadertune.results.codec import decode, encode, migrate_result
-from loadertune.snippet import choice_of
+from loadertune.snippet import choice_of, with_whole_snippet
 
 LARGEST_FILE = 32 << 20
 _LARGEST_NUMBER = 1e30  # also rules out NaN and infinity, which json accepts
@@ -82,6 +82,10 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
+        if content.startswith(b"SQLite"):
+            raise LoadertuneError(
+                f"{path} is a database, not a result. If it is a study, give it to --study."
+            )
         if len(content) > LARGEST_FILE:
             raise ValueError(f"it is over {format_bytes(LARGEST_FILE)}")
         document = json.loads(content, parse_int=_number, parse_float=_number, parse_constant=_number)
@@ -127,13 +131,19 @@ def load(path: Path, document: dict[str, Any] | None = None) -> Result:
     migrate_result(document)
     result = decoded(Result, SCHEMA, document, path)
 
+    try:
+        if any(other.other_loaders for other in result.other_loaders):
+            raise ValueError("its loaders have loaders")
+        others = tuple(map(_with_new_snippets, result.other_loaders))
+        return with_whole_snippet(replace(_with_new_snippets(result), other_loaders=others))
+    except ValueError as error:
+        raise _unreadable(path, error) from None
+
+
+def _with_new_snippets(result: Result) -> Result:
     def rebuilt(choice: Choice) -> Choice:
         if unknown := set(choice.settings.remedies) - set(REMEDIES):
             raise ValueError(f"this release has no remedies such as {min(unknown)}")
         return choice_of(choice.settings, Workload.from_saved(result.workload), choice.projected_seconds)
 
-    try:
-        baseline, recommendation = map(rebuilt, (result.baseline, result.recommendation))
-        return replace(result, baseline=baseline, recommendation=recommendation)
-    except ValueError as error:
-        raise _unreadable(path, error) from None
+    return replace(result, baseline=rebuilt(result.baseline), recommendation=rebuilt(result.recommendation))

@@ -44,7 +44,8 @@ def of_result(result: Result) -> str:
         _tag("h1", result.workload.target),
         _tag("p", wording.machine_line(result.machine), "dim"),
         _tag("p", _headline(result), "verdict"),
-        *map(_finding, leading),
+        *(_tag("p", paragraph) for paragraph in wording.other_loaders(result)),
+        *map(_finding, (*leading, *wording.problems_of_other_loaders(result))),
         *(_tag("p", where) for where in [wording.where_to_paste(result)] if where),
         _snippet(result.recommendation.snippet),
     ]

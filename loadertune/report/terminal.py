@@ -50,8 +50,10 @@ def print_result(console: Console, result: Result) -> None:
     if waiting := wording.waiting(result):
         say(console, waiting, "bold")
     say(console, wording.verdict(result), "bold red" if leading else "bold green")
+    for paragraph in wording.other_loaders(result):
+        say(console, paragraph, "bold")
     console.print()
-    for finding in leading:
+    for finding in (*leading, *wording.problems_of_other_loaders(result)):
         _print_problem(console, finding)
     if result.estimates:
         console.print(_table(result))

@@ -2,10 +2,12 @@
 
 import math
 import re
+from dataclasses import replace
 
 from loadertune.model.units import counted, format_bytes, format_number, format_seconds, listed
 from loadertune.results import Estimate, Finding, Machine, Result, Settings
 from loadertune.results.trial import rank_timings_of
+from loadertune.snippet import variables_of
 
 COLUMNS = ("Start", "Epoch", "Shutdown", "Memory", "Run")
 PARTS = ("start", "load", "shutdown")
@@ -57,19 +59,56 @@ def waiting(result: Result) -> str | None:
 
 
 def where_to_paste(result: Result) -> str | None:
+    """A paragraph for each line of the script that builds a tuned loader."""
+    lines = {result.workload.site: _where(result, "loader_kwargs", "The loader")}
+    for name, other in zip(variables_of(result), result.other_loaders, strict=True):
+        lines.setdefault(other.workload.site, _where(other, name, "The validation loader"))
+    return "\n".join(filter(None, lines.values())) or None
+
+
+def _where(result: Result, name: str | None, which: str) -> str | None:
     site = result.workload.site
     if site is None:
         return None
     call = f"{site.call}(...)" if site.call else "the call"
     verb = "set up" if result.workload.trainer_keywords else "built"
-    built = f"The loader is {verb} by {call} at {site.place}."
-    if result.recommendation.settings == result.baseline.settings:
+    built = f"{which} is {verb} by {call} at {site.place}."
+    if all(own.recommendation.settings == own.baseline.settings for own in _on_its_line(result)):
         return f"{built} It needs no change."
     named = [argument for argument in site.arguments if not argument.startswith("**")]
-    what = f"Replace {listed(named)} there with **loader_kwargs." if named else "Add **loader_kwargs there."
+    what = f"Replace {listed(named)} there with **{name}." if named else f"Add **{name} there."
     if spread := [argument for argument in site.arguments if argument.startswith("**")]:
         what += f" Keep {listed(spread)}, less any of the arguments that the snippet's comment names."
     return f"{built} {what}"
+
+
+def _on_its_line(result: Result) -> list[Result]:
+    return [result, *(other for other in result.other_loaders if other.workload.site == result.workload.site)]
+
+
+def other_loaders(result: Result) -> list[str]:
+    """A paragraph for each, and one for the sum."""
+    paragraphs = []
+    for other in result.other_loaders:
+        site = other.workload.site
+        where = (
+            "built by the same line" if site == result.workload.site else f"at {site.place if site else '?'}"
+        )
+        paragraphs.append(f"The validation loader {where}: {verdict(other, 'pass')}")
+    everyone = result, *result.other_loaders
+    now, then = (
+        [getattr(own, name).projected_seconds or math.nan for own in everyone]
+        for name in ("baseline", "recommendation")
+    )
+    if paragraphs and sum(now) > sum(then):
+        paragraphs.append(f"Together: {format_seconds(sum(then))}, not {format_seconds(sum(now))}.")
+    return paragraphs
+
+
+def problems_of_other_loaders(result: Result) -> list[Finding]:
+    own = (f for other in result.other_loaders for f in other.findings if f.level == "problem")
+    new = (finding for finding in own if finding not in result.findings and finding.code != "busy-machine")
+    return [replace(finding, message=f"In the validation loader: {finding.message}") for finding in new]
 
 
 NODE_COLUMNS = ("Ranks", "Cores", "Free", "Batch alone", "Waits")
@@ -94,10 +133,10 @@ def node_rows(result: Result) -> list[tuple[str, list[str]]]:
     return rows
 
 
-def verdict(result: Result) -> str:
+def verdict(result: Result, each: str = "epoch") -> str:
     ours, theirs, gain = result.recommendation, result.baseline, result.gain
     whose = "your settings" if result.workload.own_settings else "PyTorch's defaults"
-    epochs = counted(result.workload.epochs, "epoch")
+    epochs = counted(result.workload.epochs, each)
     run = "" if ours.projected_seconds is None else f"{format_seconds(ours.projected_seconds)} for {epochs}"
     chosen = result.estimate_of(ours.settings)
     lead = "Interrupted; this is the best so far. " if result.interrupted else ""
@@ -116,15 +155,19 @@ def verdict(result: Result) -> str:
         return f"{lead}Do not keep {whose} ({theirs.settings}): {reasons[0].code}. {use}{cost}."
     if gain is None or theirs.projected_seconds is None:
         return f"{lead}{use}. Your own settings are outside the limits given."
-    return (
-        f"{lead}{times(gain.ratio)} faster than {whose} ({times(gain.low)} to {times(gain.high)}): {run}, not"
-        f" {format_seconds(theirs.projected_seconds)}."
-    )
+    before = format_seconds(theirs.projected_seconds)
+    if gain.low <= 1 and result.workload.site:  # for the sake of another loader
+        return f"{lead}{use}, against {before} now."
+    how = " on the script's own steps" if gain.real_steps else ", projected" if result.workload.site else ""
+    interval = f"{times(gain.low)} to {times(gain.high)}"
+    return f"{lead}{times(gain.ratio)} faster than {whose}{how} ({interval}): {run}, not {before}."
 
 
 def worth_comparing(result: Result) -> list[Estimate]:
     """The answer, the baseline, the fastest, the best of each start method, then other worker counts."""
     ranked = sorted(result.estimates, key=lambda estimate: estimate.projected_seconds)
+    if real := [estimate for estimate in ranked if estimate.real_steps]:
+        return real  # a stand-in's figures do not compare with these
     eligible = [estimate for estimate in ranked if estimate.eligible and estimate.trials]
     choices = result.recommendation, result.baseline
     rows = [*(result.estimate_of(choice.settings) for choice in choices), *eligible[:1]]
@@ -182,8 +225,10 @@ def assumptions(result: Result) -> str:
     if workload.step_batches:
         busy = f" that keeps {workload.step_cores:.1f} cores busy" * (workload.step_cores >= 0.05)
         step += f"{busy}, measured over {counted(workload.step_batches, 'batch')}"
+    source = f"from {workload.epochs_from}; " if workload.epochs_from else ""
     text = (
-        f"Assumed {counted(workload.epochs, 'epoch')} (--epochs) of {counted(workload.batches, 'batch')}{how}"
+        f"Assumed {counted(workload.epochs, 'epoch')} ({source}--epochs)"
+        f" of {counted(workload.batches, 'batch')}{how}"
         f" (--batches) {size}, and {step} (--step-time)."
     )
     if workload.ranks > 1:

@@ -32,6 +32,7 @@ class Estimate:
     stalls: bool = False
     eligible: bool = True
     predicted: bool = False  # by the cost model, wholly or for the most part
+    real_steps: bool = False  # timed in a script's own loop
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Gain:
     high: float
     rounds: int  # of the race; 0 when the figure comes from the search
     interleaved: bool
+    real_steps: bool = False  # a script's own, and not a stand-in's
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Result:
     interrupted: bool = False
     nodes: tuple[Node, ...] = ()  # with several ranks; `machine` is rank 0's
     calibrations: tuple[Calibration, ...] = ()
+    other_loaders: tuple["Result", ...] = ()  # of a script, such as its validation loader
 
     def estimate_of(self, settings: Settings) -> Estimate | None:
         return next((estimate for estimate in self.estimates if estimate.settings == settings), None)

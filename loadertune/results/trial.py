@@ -106,6 +106,7 @@ class Trial:
     skipped_step_seconds: float = 0.0  # of each training step, where the workers would only have idled
     reused_workers: bool = False  # an earlier trial started them, so this one timed no start
     kept_workers: bool = False  # for later trials, so this one timed no shutdown
+    real_steps: bool = False  # it fed a script's own loop
 
     @property
     def ok(self) -> bool:

@@ -93,6 +93,9 @@ class SavedWorkload:
     shared_cache: CacheFit | None = None
     framework: str | None = None
     arguments_hash: str = ""
+    epochs_from: str = ""
+    pins_untimed: bool = False
+    workers_persist: bool = False
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batches < 1:

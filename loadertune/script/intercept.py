@@ -1,8 +1,7 @@
-"""Runs a script as Python would, with hooks on its loaders and optimizers. Once stopped, it never resumes."""
+"""Runs a script as Python would, and stops it before it does harm or finishes training. It never resumes."""
 
-import atexit
+import ast
 import contextlib
-import itertools
 import multiprocessing
 import os
 import runpy
@@ -10,60 +9,50 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader
-
-from loadertune.execution.trial_process import internals
+from loadertune import frameworks
+from loadertune.execution.trial_process import internals, own_iterator, peers
 from loadertune.execution.trial_process.channel import Channel
 from loadertune.execution.trial_process.main import then_exit
 from loadertune.execution.trial_process.tracebacks import users_traceback
 from loadertune.model.messages import UserError
 from loadertune.model.target import Script
 from loadertune.model.units import format_seconds, listed
-from loadertune.script import launches, source
-from loadertune.script.file_guard import FileGuard
-from loadertune.script.loaders import Loaders, SeenLoader
+from loadertune.script import launches, loops, source
+from loadertune.script.devices import devices_of
+from loadertune.script.hooks import Hooks
+from loadertune.script.loaders import SeenLoader
+from loadertune.script.protection import commands, file_guard
+from loadertune.script.protection.plan import Plan
+from loadertune.script.run_length import trainer_in
+
+_MOST_STEPS_WITHOUT_A_LOADER = 16  # a warm-up on made-up batches takes fewer
 
 
-class Interception:
+class Interception(Hooks):
     def __init__(self, script: Script, channel: Channel) -> None:
-        self.script, self.channel, self.folder = script, channel, os.getcwd()
-        self.loaders = Loaders(self.folder)
-        # By loader, oldest first: whether it was read with gradients on, and whether its epoch goes on.
-        self._recent: dict[int, tuple[bool, bool]] = {}
-        self.exit_handler: str | None = None  # one that spawned workers would run too
-        self.file_guard = FileGuard(channel.folder, script.began, self._about_to, self._save)
-        self._alarm = channel.folder / "alarm"
-        self._launches = launches.Launches(self._alarm, self.refuse)
-        self._pid = os.getpid()
-        self._iterators: weakref.WeakKeyDictionary[Any, SeenLoader] = weakref.WeakKeyDictionary()
-        self._hooks = contextlib.ExitStack()
+        self.alarm = launches.Alarm(channel.folder / "alarm")
+        super().__init__(self.alarm)
+        self.script, self.channel = script, channel
+        self.devices: set[str] = set()
+        self.training_loop: loops.TrainingLoop | None = None
+        self.loops_around_the_optimizer: set[ast.AST] = set()  # over seeds or folds, not over epochs
+        self.is_past_the_last_epoch = False
+        self.deadline = time.monotonic() + script.deadline_seconds
+        self.guard = file_guard.FileGuard(Plan.load(channel.folder))
+        self._launches = launches.Launches(self.alarm, self.refuse)
+        self._learners: set[int] = set()
+        self._steps_without_a_loader = 0
+        self._made_for_validation: list[internals.Loader] = []
         self._leaving = threading.Lock()
 
-    @property
-    def live(self) -> SeenLoader | None:
-        """The loader that gave the last batch, ignoring a validation pass in the middle of a step."""
-        number = max(reversed(self._recent), key=lambda number: self._recent[number], default=0)
-        return self.loaders.all[number - 1] if number else None
+    def ending(self, why: str) -> None:
+        """The script goes no further, for the reason given. If this returns, it is refused."""
 
-    def starting(self, used: SeenLoader, loader: internals.Loader) -> None:
-        """An epoch begins. No worker has started yet."""
-
-    def fetching(self, used: SeenLoader, iterator: Any, fetch: Callable[[], Any]) -> Any:
-        return fetch()
-
-    def learning(self, optimizer: object | None) -> None:
-        """An optimizer is about to step; or with None, a backward pass to run."""
-
-    def saving(self) -> None:
-        """A new checkpoint is about to be written."""
-
-    def ending(self) -> None:
-        """The script goes no further. If this returns, it is refused."""
+    def writing(self, path: str, anew: bool) -> None:
+        self._check_training_goes_on()
 
     def tick(self) -> None:
         """From another thread, several times a second."""
@@ -84,37 +73,39 @@ class Interception:
             if error.code:
                 self.refuse(f"exited (status {error.code!r}) before it trained.", see_output=True)
         except Exception as error:
-            self.refuse(f"failed:\n{users_traceback(error)}", may_end=False)
+            self.failed(f"failed:\n{users_traceback(error)}")
         self.refuse(f"ended before {self._awaited()}.{self.choices()}")
+
+    def failed(self, what: str) -> NoReturn:
+        self.reply(UserError(f"{self.script.name} {what}"))
 
     @contextlib.contextmanager
     def leaving(self) -> Iterator[None]:
         """Only one thread gets here, and nothing unwinds into the script's `finally` blocks and handlers."""
-        with self._leaving, then_exit():
+        with self._leaving, then_exit(), self.loading():
             yield
 
     def unhook(self) -> None:
-        self.file_guard.active = False
+        """The file guard stays, since a dataset may write too."""
+        self.guard.stop = file_guard.deny
         self._launches.remove()
-        self._hooks.close()
+        super().unhook()
 
-    def reply(self, answer: object) -> None:
+    def reply(self, answer: object) -> NoReturn:
         with self.leaving():
-            self.channel.send(answer)
-            self.channel.receive()  # the supervisor ends us, with the workers
-
-    def refuse(self, what: str, see_output: bool = False, may_end: bool = True) -> NoReturn:
-        if os.getpid() != self._pid:
-            launches.raise_alarm(self._alarm, what)
-        if may_end:
-            self.ending()
-        self.reply(UserError(f"{self.script.name} {what}", see_output))
+            self.send_last(answer)
         raise AssertionError
 
-    def _awaited(self) -> str:
-        if self.script.loader:
-            return f"it used --loader {self.script.loader}"
-        return "it trained with a DataLoader" if self.loaders.all else "it built a DataLoader"
+    def send_last(self, answer: object) -> None:
+        peers.tell_of_our_end()
+        self.channel.send(answer)
+        self.channel.receive()  # the supervisor ends us, with the workers
+
+    def refuse(self, what: str, see_output: bool = False) -> NoReturn:
+        if os.getpid() != self.pid:
+            self.alarm.raise_from_a_child(what)
+        self.ending(f"it {what.partition('. ')[0].rstrip('.')}")
+        self.reply(UserError(f"{self.script.name} {what}", see_output))
 
     def choices(self) -> str:
         if not self.loaders.all:
@@ -124,16 +115,88 @@ class Interception:
     def seen(self) -> str:
         return listed([str(used) for used in self.loaders.all], most=8)
 
+    def starting(self, used: SeenLoader, loader: internals.Loader) -> None:
+        if loader.num_workers and start_method_of(loader) != "fork" and source.runs_again_in_workers():
+            self.refuse(
+                f"was stopped: the workers of its loader at {used.site.place} would each run the whole"
+                ' script again (no-main-guard). Put the training under `if __name__ == "__main__":`.'
+            )
+
+    def building_an_optimizer(self) -> None:
+        if not self.training_loop:
+            self.loops_around_the_optimizer |= {loop.node for loop in loops.loops_in(loops.current_stack())}
+
+    def learning(self, learner: Any) -> None:
+        if not self.devices or (hasattr(learner, "param_groups") and id(learner) not in self._learners):
+            self._learners.add(id(learner))
+            self.devices |= devices_of(learner)
+        if self.live is None:
+            self._steps_without_a_loader += 1
+            if self._steps_without_a_loader > _MOST_STEPS_WITHOUT_A_LOADER * self.script.measures_step:
+                self.refuse(
+                    "is unsupported: it trains on batches that do not come from torch's DataLoader, which is"
+                    " what loadertune tunes."
+                )
+        elif not self.training_loop and (around := self.loops_in(loops.current_stack())):
+            self.training_loop = loops.TrainingLoop(around)
+
+    def loops_in(self, stack: loops.Stack) -> list[loops.Loop]:
+        return loops.loops_in(stack, but_not=self.loops_around_the_optimizer)
+
+    def frameworks_validation_loaders(self, stack: loops.Stack) -> list[SeenLoader]:
+        """It may build them only much later, so we ask for them now."""
+        if not (trainer := trainer_in(stack)):
+            return []
+        found = []
+        for made in trainer[0].validation_loaders(trainer[1]):
+            loader = (frameworks.owner_of(made) or frameworks.PLAIN).unwrap(made, "").data
+            if internals.is_loader(loader):
+                self._made_for_validation.append(loader)
+                found.append(self.loaders.note(loader, loader.dataset))
+                found[-1].loader = weakref.ref(loader)
+        return found
+
+    def _awaited(self) -> str:
+        if self.script.loader:
+            return f"it used --loader {self.script.loader}"
+        return "it trained with a DataLoader" if self.loaders.all else "it built a DataLoader"
+
     def _about_to(self, harm: str) -> None:
+        if os.getpid() != self.pid:
+            file_guard.deny(harm)
         advice = "Point its output at an empty folder, or move that file."
         self.refuse(f"was stopped before it could {harm}. {advice}")
 
+    def _is_script_acting(self) -> bool:
+        return os.getpid() == self.pid and not self.is_loading and not self._leaving.locked()
+
+    def _check_training_goes_on(self) -> None:
+        loop = self.training_loop if self._is_script_acting() else None
+        if loop and (self.is_past_the_last_epoch or loop.has_ended()):
+            self.refuse("was about to finish training.")
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Once the model has changed, whatever the script sends might be that model."""
+        if not self.devices:
+            return
+        words = commands.command_of(event, arguments)
+        connects = event == "http.client.send" or (
+            event == "socket.connect" and isinstance(arguments[1], tuple)
+        )
+        if (connects or commands.could_upload(words)) and self._is_script_acting():
+            self.refuse("was about to use the network, where it might publish its model.")
+        if words:
+            self._check_training_goes_on()
+
     def _watch(self) -> None:
-        deadline = time.monotonic() + self.script.deadline_seconds
         while not self._leaving.locked():
-            if self._alarm.exists():
-                self.refuse(self._alarm.read_text(encoding="utf-8"))
-            if time.monotonic() > deadline:
+            if message := self.alarm.message():
+                self.refuse(message)
+            if peers.has_another_ended():
+                self.refuse("was stopped, because another rank was.")
+            if self.training_loop and self.training_loop.has_ended():
+                self.refuse("was about to finish training.")
+            if time.monotonic() > self.deadline:
                 waited = format_seconds(self.script.deadline_seconds)
                 self.refuse(
                     f"was stopped after {waited}, before {self._awaited()}. If it needs longer, raise"
@@ -143,70 +206,13 @@ class Interception:
             time.sleep(0.2)
 
     def _install(self) -> None:
-        self.file_guard.install()
         self._launches.install()
-        self._hooks.callback(internals.hook_iterators(self._start, self._fetch))
-        hook = register_optimizer_step_pre_hook(lambda optimizer, *_: self._learn(optimizer))
-        self._hooks.callback(hook.remove)
-        self._before(torch.autograd, "backward", lambda *_, **__: self._learn(None))
-        self._before(DataLoader, "__setattr__", self._set)
-        self._before(atexit, "register", self._register)
-
-    def _before(self, owner: Any, name: str, hook: Callable[..., None]) -> None:
-        original = getattr(owner, name)
-
-        def hooked(*arguments: Any, **keywords: Any) -> Any:
-            if not self._leaving.locked():
-                hook(*arguments, **keywords)
-            return original(*arguments, **keywords)
-
-        setattr(owner, name, hooked)
-        self._hooks.callback(setattr, owner, name, original)
-
-    def _set(self, loader: internals.Loader, name: str, value: object) -> None:
-        if name == "dataset" and os.getpid() == self._pid:  # even a subclass that skips __init__ sets this
-            self.loaders.note(loader, value)
-
-    def _register(self, function: Any, *_: Any, **__: Any) -> None:
-        outside = (frame for frame in source.frames() if source.package_of(frame) != "loadertune")
-        if any(map(source.is_theirs, itertools.islice(outside, 1))) and source.runs_again_in_workers():
-            self.exit_handler = getattr(function, "__name__", "a function")
-
-    def _start(self, iterator: Any, loader: internals.Loader) -> None:
-        if os.getpid() != self._pid:
-            launches.check_child(self._alarm)
-            return
-        used = self._iterators[iterator] = self.loaders.note(loader, loader.dataset)
-        used.loader = weakref.ref(loader)  # a framework may have rebuilt it
-        used.iterations += 1
-        self.starting(used, loader)
-        if loader.num_workers and start_method_of(loader) != "fork" and source.runs_again_in_workers():
-            self.refuse(
-                f"was stopped: the workers of its loader at {used.site.place} would each run the whole"
-                ' script again (no-main-guard). Put the training under `if __name__ == "__main__":`.'
-            )
-
-    def _fetch(self, iterator: Any, fetch: Callable[[], Any]) -> Any:
-        used = self._iterators.get(iterator)
-        if used is None or os.getpid() != self._pid:
-            return fetch()
-        try:
-            batch = self.fetching(used, iterator, fetch)
-        except StopIteration:
-            if used.number in self._recent:
-                self._recent[used.number] = self._recent[used.number][0], False
-            raise
-        self._recent.pop(used.number, None)
-        self._recent[used.number] = torch.is_grad_enabled(), True
-        return batch
-
-    def _learn(self, optimizer: object | None) -> None:
-        if os.getpid() == self._pid:
-            self.learning(optimizer)
-
-    def _save(self) -> None:
-        if os.getpid() == self._pid:
-            self.saving()
+        sys.addaudithook(self._audit)
+        self.guard.stop, self.guard.writing = self._about_to, self.writing
+        self.guard.install()
+        internals.call_first_in_spawned_children(file_guard.guard_a_child, self.channel.folder)
+        own_iterator.record_constructor_calls()
+        self.hook()
 
 
 def start_method_of(loader: internals.Loader) -> str:

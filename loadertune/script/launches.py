@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,20 +13,43 @@ import torch
 from torch.utils.data import get_worker_info
 
 from loadertune.execution.trial_process import internals
+from loadertune.execution.trial_process.tracebacks import is_library
+from loadertune.script.protection.commands import command_of
 
 _LAUNCHER = re.compile(r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate launch|mpirun|srun)\s")
 _TRAINS = re.compile(rb"(?m)^\s*(import|from) (torch|lightning|pytorch_lightning|transformers)\b")
-_COMMANDS = {"subprocess.Popen": (1, 3), "os.exec": (1, 2), "os.posix_spawn": (1, 2), "os.system": (0, None)}
+_PLACE_OF_VARIABLES = {"subprocess.Popen": 3, "os.exec": 2, "os.posix_spawn": 2}
+_TORCH = Path(torch.__file__).parent
 
 ADVICE = """\
 It trains in processes of its own, which `loadertune run` cannot follow.
-Run it with one device and no launcher, or name its dataset or loader:
+Run it with one device, or let torchrun start the processes:
+  torchrun --nproc-per-node N -m loadertune run train.py
+or name its dataset or loader:
   loadertune my_module:make_loader --ranks N"""
 _LAUNCHED = f"was stopped as it launched {{}}.\n{ADVICE}"
 
 
+@dataclass(frozen=True)
+class Alarm:
+    """A file through which a child, which has no pipe to us, has the script stopped."""
+
+    path: Path
+
+    def raise_from_a_child(self, message: str) -> NoReturn:
+        """It then blocks, so that its parent cannot carry on."""
+        draft = self.path.with_suffix(f".{os.getpid()}")
+        draft.write_text(message, encoding="utf-8", errors="replace")
+        draft.replace(self.path)
+        while True:
+            threading.Event().wait()
+
+    def message(self) -> str | None:
+        return self.path.read_text(encoding="utf-8") if self.path.exists() else None
+
+
 class Launches:
-    def __init__(self, alarm: Path, stop: Callable[[str], None]) -> None:
+    def __init__(self, alarm: Alarm, stop: Callable[[str], None]) -> None:
         self._alarm, self._stop, self._active = alarm, stop, True
 
     def install(self) -> None:
@@ -46,16 +70,9 @@ class Launches:
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if self._active and (command := command_of(event, arguments)):
-            place = _COMMANDS[event][1]
+            place = _PLACE_OF_VARIABLES.get(event)
             if reason := _why_it_trains(command, (place and arguments[place]) or {}):
                 self._stop(_LAUNCHED.format(reason))
-
-
-def command_of(event: str, arguments: tuple[Any, ...]) -> list[str]:
-    """The words of the program that an audit event starts, if it starts one."""
-    command = arguments[_COMMANDS[event][0]] if event in _COMMANDS else None
-    parts = command if isinstance(command, list | tuple) else [command]
-    return [os.fsdecode(part) for part in parts if part]
 
 
 def _why_it_trains(parts: list[str], environment: Any) -> str | None:
@@ -65,22 +82,17 @@ def _why_it_trains(parts: list[str], environment: Any) -> str | None:
     if environment.get("LOCAL_RANK", os.environ.get("LOCAL_RANK")) != os.environ.get("LOCAL_RANK"):
         return "another rank"
     scripts = (Path(word) for word in (*parts, *line.split()) if word.endswith(".py") and "python" in line)
-    return next((s.name for s in scripts if os.path.isfile(s) and _TRAINS.search(s.read_bytes())), None)
+    # A library's own helper, such as torch.compile's worker, imports torch without training.
+    theirs = (
+        script for script in scripts if not is_library(str(script)) and not script.is_relative_to(_TORCH)
+    )
+    return next((s.name for s in theirs if os.path.isfile(s) and _TRAINS.search(s.read_bytes())), None)
 
 
-def raise_alarm(alarm: Path, message: str) -> NoReturn:
-    """Called in a child, which has no pipe to us. It then blocks, so that its parent cannot carry on."""
-    draft = alarm.with_suffix(f".{os.getpid()}")
-    draft.write_text(message, encoding="utf-8", errors="replace")
-    draft.replace(alarm)
-    while True:
-        threading.Event().wait()
-
-
-def check_child(alarm: Path) -> None:
+def check_child(alarm: Alarm) -> None:
     if get_worker_info() is None:
-        raise_alarm(alarm, f"was stopped as a child process began to load data.\n{ADVICE}")
+        alarm.raise_from_a_child(f"was stopped as a child process began to load data.\n{ADVICE}")
 
 
-def _watch_child(alarm: Path) -> None:
+def _watch_child(alarm: Alarm) -> None:
     internals.hook_iterators(lambda iterator, loader: check_child(alarm), lambda iterator, fetch: fetch())

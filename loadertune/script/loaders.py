@@ -1,5 +1,7 @@
 """The loaders that a script has built so far."""
 
+import contextlib
+import time
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,16 +16,24 @@ from loadertune.script import source
 from loadertune.script.steps import Gap
 
 
-@dataclass
+@dataclass(eq=False)
 class SeenLoader:
+    """It also stands for those that the same code builds later in its place."""
+
     number: int
     site: CallSite
     dataset: str
     dataset_id: int
+    origin: object  # equal for its replacements
     framework: str | None  # that built it
     loader: "weakref.ref[Loader]"
     built_each_epoch: bool
-    iterations: int = 0
+    built_at: float = field(default_factory=time.time)
+    iterations: int = 0  # of torch's iterator
+    fetches: int = 0
+    fetches_in_pass: int = 0
+    keeps_its_iterator: bool = False  # known from its first batch on
+    length: int | None = None  # likewise
     gaps: list[Gap] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -42,6 +52,12 @@ class SeenLoader:
         return is_here or option == str(self.number)
 
 
+def length_of(thing: Any) -> int | None:
+    with contextlib.suppress(Exception):
+        return len(thing)
+    return None
+
+
 class Loaders:
     def __init__(self, folder: str) -> None:
         self.all: list[SeenLoader] = []
@@ -58,7 +74,7 @@ class Loaders:
         outside = (frame for frame in source.frames() if source.package_of(frame) != "loadertune")
         callers = [f for f in outside if not any(value is loader for value in list(f.f_locals.values()))]
         maker = frameworks.of_package(source.package_of(callers[0]) if callers else "")
-        if maker.copies_loaders:  # it stands for the loader that the framework was handed
+        if maker.copies_loaders:
             datasets = id(dataset), id(getattr(dataset, "dataset", None))
             same = [seen for seen in reversed(self.all) if seen.dataset_id in datasets]
             held = (value for frame in callers for value in list(frame.f_locals.values()))
@@ -66,9 +82,12 @@ class Loaders:
             if original := next(handed, same[0] if same else None):
                 return original
         stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in callers if source.is_theirs(frame)]
-        site, name = source.site_of(stack, maker, self._folder), type(dataset).__name__
-        number, in_loop = len(self.all) + 1, source.in_epoch_loop(stack)
-        self.all.append(
-            SeenLoader(number, site, name, id(dataset), maker.name or None, weakref.ref(loader), in_loop)
-        )
+        name = type(dataset).__name__
+        origin = [(frame.f_code, frame.f_lineno) for frame in callers], name, length_of(dataset)
+        if replaced := next((seen for seen in self.all if seen.origin == origin and seen.fetches), None):
+            replaced.dataset_id, replaced.built_each_epoch = id(dataset), True
+            return replaced
+        site, number = source.site_of(stack, maker, self._folder), len(self.all) + 1
+        made = maker.name or None, weakref.ref(loader), source.in_epoch_loop(stack)
+        self.all.append(SeenLoader(number, site, name, id(dataset), origin, *made))
         return self.all[-1]

@@ -44,6 +44,11 @@ def _nodes(filename: str) -> list[ast.AST]:
         return []
 
 
+@functools.cache
+def loops_of(filename: str) -> list[ast.For | ast.While]:
+    return [node for node in _nodes(filename) if isinstance(node, ast.For | ast.While)]
+
+
 def _calls(filename: str) -> list[ast.Call]:
     return [node for node in _nodes(filename) if isinstance(node, ast.Call)]
 
@@ -71,11 +76,19 @@ def runs_again_in_workers() -> bool:
     )
 
 
+def defined_under_the_guard() -> set[str]:
+    """Classes and functions of the script that a spawned worker's import of it would skip."""
+    nodes = _nodes(getattr(sys.modules["__main__"], "__file__", None) or "")
+    guards = (node for node in nodes if isinstance(node, ast.If) and _requires_main(node.test))
+    inside = (node for guard in guards for statement in guard.body for node in ast.walk(statement))
+    return {node.name for node in inside if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+
+
 def in_epoch_loop(stack: list[tuple[str, int]]) -> bool:
     """Only a loop that mentions "epoch": one over folds or seeds keeps its loader for many epochs."""
     for filename, line in stack:
-        for node in _nodes(filename):
-            if isinstance(node, ast.For | ast.While) and _is_in_body(line, node):
+        for node in loops_of(filename):
+            if _is_in_body(line, node):
                 header = (node.target, node.iter) if isinstance(node, ast.For) else (node.test,)
                 if "epoch" in " ".join(map(ast.unparse, header)).lower():
                     return True

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 _FEWEST_CYCLES, _MOST_CYCLES = 4, 9
 _MOST_BATCHES = 256
-_ENOUGH_SECONDS, _TOO_MANY_SECONDS = 1.0, 20.0
+_ENOUGH_SECONDS, _TOO_MANY_SECONDS = 1.0, 5.0
 _LONGEST_CYCLE = 64  # batches; past this, the script has no optimizer that we can see
 
 
@@ -17,6 +17,8 @@ class Gap:
     seconds: float
     cpu_seconds: float
     stepped: frozenset[int] = frozenset()  # the optimizers that did
+    learned: bool = False  # by a step or a backward pass
+    waited: float = 0.0  # for the batch before it
 
 
 def _cycles(gaps: list[Gap]) -> list[list[Gap]]:
@@ -29,11 +31,19 @@ def _cycles(gaps: list[Gap]) -> list[list[Gap]]:
 
 def is_enough(gaps: list[Gap]) -> bool:
     if not any(gap.stepped for gap in gaps):
-        return len(gaps) >= _LONGEST_CYCLE
+        return (
+            len(gaps) >= _LONGEST_CYCLE
+            or sum(g.seconds + g.waited for g in gaps[1:]) > 12 * _TOO_MANY_SECONDS
+        )
     cycles = _cycles(gaps)
     warm = sum(gap.seconds for gap in gaps[len(cycles[0]) :])
     is_precise = len(cycles) >= _MOST_CYCLES or (len(cycles) >= _FEWEST_CYCLES and warm >= _ENOUGH_SECONDS)
-    return is_precise or len(gaps) >= _MOST_BATCHES or warm >= _TOO_MANY_SECONDS
+    spent = sum(gap.seconds + gap.waited for cycle in cycles[1:] for gap in cycle)
+    return is_precise or len(gaps) >= _MOST_BATCHES or spent >= _TOO_MANY_SECONDS
+
+
+def cycle_length(gaps: list[Gap]) -> int:
+    return max(map(len, _cycles(gaps)), default=1)
 
 
 def step_of(gaps: list[Gap]) -> tuple[float, float, int]:

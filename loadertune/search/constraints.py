@@ -1,6 +1,7 @@
 """Which settings are eligible: within the options, within the machine, and ruled out by no finding."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from loadertune.diagnose import data, failures, memory
 from loadertune.model.options import Options
@@ -16,6 +17,8 @@ class Constraints:
     log: TrialLog
     nodes: tuple[Node, ...] = ()
     known: tuple[Finding, ...] = ()  # before anything was measured
+    # What each of a script's other loaders would hold meanwhile, if this one had these settings.
+    beside: list[Callable[[Settings], memory.Footprint]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.findings, self._data_findings = list(self.known), list[Finding]()
@@ -43,5 +46,8 @@ class Constraints:
 
     def limit_on(self, settings: Settings) -> Finding | None:
         log, most = self.log, self.options.max_memory
-        found = (memory.exceeded(settings, log.workload, node, most, log.trials) for node in self.nodes)
+        others = [footprint(settings) for footprint in self.beside]
+        found = (
+            memory.exceeded(settings, log.workload, node, most, log.trials, others) for node in self.nodes
+        )
         return next(filter(None, found), None)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from dataclasses import replace
 
 from loadertune.results import Estimate, Gain, Settings, Trial
 from loadertune.search.choice import NEGLIGIBLE_SECONDS
@@ -11,7 +12,7 @@ from loadertune.search.projection import project
 
 _USUAL_PAIRS = 3
 _CLEAR, _OVERWHELMING = 1.3, 3.0  # gains that owe little, and nothing, to the winner's luck in the search
-_LEAST_GAIN = 1.02
+LEAST_GAIN = 1.02
 _Z_95 = 1.645
 _T_95 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86)  # Student's t, from one degree of freedom up
 _PROJECTION_ERROR = 0.012  # that repeats cannot show, since every one is projected alike
@@ -50,7 +51,7 @@ def pairs_of(trials: list[Trial], model: CostModel, challenger: Settings) -> lis
 
 def pairs_needed(pairs: list[float], expected_ratio: float) -> int:
     """To tell the expected gain from none, at the noise that these pairs show."""
-    if len(pairs) < 2 or expected_ratio <= _LEAST_GAIN:
+    if len(pairs) < 2 or expected_ratio <= LEAST_GAIN:
         return 0
     wanted = math.log(expected_ratio) / 1.5
     counts = range(len(pairs), len(_T_95) + 2)
@@ -75,10 +76,17 @@ def gain_of(trials: list[Trial], forecast: Forecast, challenger: Settings) -> Ga
     return _gain(statistics.fmean(pairs), spread, min(rounds, len(pairs)))
 
 
+def from_real_steps(pairs: list[float]) -> Gain:
+    """From the logarithm of each round's gain."""
+    seen = _t(len(pairs)) * statistics.stdev(pairs) / math.sqrt(len(pairs))
+    gain = _gain(statistics.fmean(pairs), math.hypot(seen, _Z_95 * _PROJECTION_ERROR), len(pairs))
+    return replace(gain, real_steps=True)
+
+
 def wins(gain: Gain, baseline: Estimate) -> bool:
     """A tie keeps the baseline."""
     saved = baseline.projected_seconds * (1 - 1 / gain.ratio)
-    return gain.low > 1 and gain.ratio > _LEAST_GAIN and saved > NEGLIGIBLE_SECONDS
+    return gain.low > 1 and gain.ratio > LEAST_GAIN and saved > NEGLIGIBLE_SECONDS
 
 
 def _t(pairs: int) -> float:

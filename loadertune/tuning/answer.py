@@ -36,6 +36,12 @@ def recommend(runner: TrialRunner, evidence: Evidence) -> Settings:
     return chosen.settings if has_won else baseline
 
 
+def best_so_far(runner: TrialRunner, evidence: Evidence) -> Settings | None:
+    """Whether or not it has been shown to beat the baseline."""
+    best = _best(runner, evidence)
+    return best.settings if best else None
+
+
 def _best(runner: TrialRunner, evidence: Evidence) -> Estimate | None:
     log, forecast, workload = runner.log, runner.forecast, runner.log.workload
     if forecast is None:

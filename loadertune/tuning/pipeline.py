@@ -16,6 +16,7 @@ from loadertune.search.bench import Filter, Listener, anything
 from loadertune.search.candidates import Candidates
 from loadertune.search.choice import choose, is_hidden
 from loadertune.search.projection import project
+from loadertune.search.real_race import RealRace
 from loadertune.search.strategies import SEARCH_RESERVE
 from loadertune.tuning.answer import recommend
 from loadertune.tuning.setup import Tools, set_up
@@ -28,14 +29,26 @@ _LONGEST_PROFILE = 3.0
 
 def run(options: Options, listener: Listener, launcher: Launcher) -> Result:
     """Ctrl-C or a lost rank, once the dataset is built, gives the best so far, marked `interrupted`."""
+    check_the_study(options)
+    tuning = Tuning(options, set_up(options, listener, launcher))
+    try:
+        tuning.run_stages()
+    except KeyboardInterrupt:
+        return tuning.result(interrupted=True)
+    except RankLost as error:
+        result = tuning.result(interrupted=True)
+        return replace(result, findings=(Finding(RANK_LOST, str(error), "problem"), *result.findings))
+    return tuning.result(interrupted=False)
+
+
+def check_the_study(options: Options) -> None:
     if options.study:
         from loadertune.search.study import check_is_study  # late: only a study or a sampler needs Optuna
 
         check_is_study(options.study)
-    return _Tuning(options, set_up(options, listener, launcher)).run()
 
 
-class _Tuning:
+class Tuning:
     def __init__(self, options: Options, tools: Tools) -> None:
         self._options, self._pool, self._checks = options, tools.pool, tools.checks
         self._runner, self._log, self._budget = tools.runner, tools.runner.log, tools.runner.budget
@@ -43,20 +56,18 @@ class _Tuning:
         self._machine = tools.runner.constraints.nodes[0].machine
         self._summary = Summary(tools, options)
 
-    def run(self) -> Result:
-        interrupted, lost = False, []
-        try:
-            with contextlib.ExitStack() as stack:
-                self._resume(stack)
-                self._stages()
-        except KeyboardInterrupt:
-            interrupted = True
-        except RankLost as error:
-            interrupted, lost = True, [Finding(RANK_LOST, str(error), "problem")]
+    def run_stages(self, races: bool = True) -> None:
+        with contextlib.ExitStack() as stack:
+            self._resume(stack)
+            self._stages(races)
+
+    def result(
+        self, interrupted: bool, answer: Settings | None = None, race: RealRace | None = None
+    ) -> Result:
+        """`answer` overrules the search's own."""
         if interrupted:
             self._checks.judge()
-        result = self._summary.result(interrupted)
-        return replace(result, findings=(*lost, *result.findings))
+        return self._summary.result(interrupted, answer, race)
 
     def _resume(self, stack: contextlib.ExitStack) -> None:
         if not (path := self._options.study):
@@ -79,14 +90,20 @@ class _Tuning:
 
         runner.after_a_trial = record
 
-    def _stages(self) -> None:
+    def _stages(self, races: bool) -> None:
         self._calibrate()
         if self._checks.is_cheap():
             self._checks.check_first_start_method()
         winner = self._search_in_one_process() if self._pool.one_at_a_time else self._search()
         baseline = self._log.workload.baseline
         self._time_if_only_data_rules_out(baseline, "race")
-        if winner and winner != baseline and self._allows(baseline) and self._can_take_turns(winner):
+        if (
+            races
+            and winner
+            and winner != baseline
+            and self._allows(baseline)
+            and self._can_take_turns(winner)
+        ):
             race.race(self._runner, winner)
         if self._allows(baseline) and recommend(self._runner, self._checks.evidence) == baseline:
             self._checks.verify(baseline)

@@ -115,7 +115,7 @@ def main(where: str) -> None:
     group = Group(is_told_to_stop=lambda: (folder / "stop").exists() or not folder.exists())
     with (folder / "messages").open("ab") as messages:
         try:
-            with rank_launcher(group, echo, folder / f"r{group.rank}") as launcher:
+            with rank_launcher(group, LocalLauncher(echo, folder / f"r{group.rank}")) as launcher:
                 listener = cast(Listener, _RemoteListener(messages))
                 outcome: object = launcher and pipeline.run(options, listener, launcher)
         except (LoadertuneError, KeyboardInterrupt) as error:

@@ -7,12 +7,13 @@ from loadertune.checks import DATA_CODES
 from loadertune.diagnose import bottleneck, data, failures, memory, notes
 from loadertune.errors import LoadertuneError
 from loadertune.model.options import Options
-from loadertune.model.privacy import scrubbed_finding
+from loadertune.model.privacy import scrub, scrubbed_finding
 from loadertune.model.reading import Hotspot
 from loadertune.results import SCHEMA, Estimate, Finding, Result, Settings
 from loadertune.search.explanation import facts_about
 from loadertune.search.gain import gain_of
 from loadertune.search.projection import project
+from loadertune.search.real_race import RealRace
 from loadertune.snippet import choice_of
 from loadertune.tuning.answer import recommend
 from loadertune.tuning.budget_notes import budget_notes
@@ -28,17 +29,17 @@ class Summary:
         self._checks = tools.checks
         self._machine = self._constraints.nodes[0].machine
 
-    def _estimates(self, chosen: Settings) -> list[Estimate]:
+    def _estimates(self, chosen: Settings, real: dict[Settings, Estimate]) -> list[Estimate]:
         """All that were timed. Predictions stand in for the two choices, and for each start method's row."""
         log, forecast, workload = self._log, self._runner.forecast, self._log.workload
         if forecast is None:
             return []
         plain_starts = (start.settings for start in log.starts if not start.settings.remedies)
-        shown = [*forecast.measured, chosen, *plain_starts]
+        shown = [*forecast.measured, *real, chosen, *plain_starts]
         shown += [workload.baseline] * self._constraints.allows(workload.baseline)
         return [
             replace(
-                forecast.estimate(settings),
+                real.get(settings) or forecast.estimate(settings),
                 eligible=self._constraints.allows(settings),
                 memory_bytes=memory.footprint(settings, workload, log.trials, self._machine.rules_of).memory,
             )
@@ -46,16 +47,16 @@ class Summary:
             if settings in forecast.measured or settings not in log.failed
         ]
 
-    def bottleneck(self) -> Finding | None:
-        facts = facts_about(recommend(self._runner, self._evidence), self._runner)
+    def bottleneck(self, chosen: Settings | None = None) -> Finding | None:
+        facts = facts_about(chosen or recommend(self._runner, self._evidence), self._runner)
         return bottleneck.explain(facts) if facts else None
 
-    def result(self, interrupted: bool) -> Result:
+    def result(self, interrupted: bool, answer: Settings | None, race: RealRace | None) -> Result:
         log, workload, forecast = self._log, self._log.workload, self._runner.forecast
-        settings = recommend(self._runner, self._evidence)
+        settings = answer or recommend(self._runner, self._evidence)
         if not self._constraints.allows(settings):
             raise self._nothing_loads()
-        estimates = self._estimates(settings)
+        estimates = self._estimates(settings, race.estimates if race else {})
         seconds = {estimate.settings: estimate.projected_seconds for estimate in estimates}
         doubt = data.doubt_about(settings, self._evidence, workload)
         machine = replace(self._machine, busy_cpus=round(self._runner.bench.busy_cpus(), 1))
@@ -63,6 +64,7 @@ class Summary:
         findings = [
             *self._faults(settings, seconds.get(settings)),
             *self._limits(settings),
+            *(self._about_the_race(race, settings) if race else ()),
             *notes.side_effects(settings, workload),
             *notes.conditions(machine, workload, costs, seconds.get(settings)),
             *([Finding("unverified", f"Data unverified: {doubt}.")] if doubt else []),
@@ -70,7 +72,8 @@ class Summary:
         ]
         if lagging := notes.lagging_rank(log.trials, settings, self._constraints.nodes, workload):
             findings.append(lagging)
-        if limit := self.bottleneck():
+        was_overruled = race and race.gain and settings != race.challenger
+        if not was_overruled and (limit := self.bottleneck(settings)):
             findings.append(bottleneck.with_hotspots(limit, self.hotspots))
 
         readings = *self._evidence.readings, *self._evidence.references
@@ -83,10 +86,12 @@ class Summary:
             workload=workload.saved(),
             baseline=choice_of(workload.baseline, workload, seconds.get(workload.baseline)),
             recommendation=choice_of(settings, workload, seconds.get(settings)),
-            gain=gain_of(log.trials, forecast, settings) if forecast and is_compared else None,
+            gain=((race and race.gain) or gain_of(log.trials, forecast, settings))
+            if forecast and is_compared
+            else None,
             findings=tuple(scrubbed_finding(finding, failed, self._secrets) for finding in findings),
             estimates=tuple(estimates),
-            trials=tuple(log.trials),
+            trials=(*log.trials, *(race.trials if race else ())),
             sizing=() if workload.step.seconds else bottleneck.sizing(estimates),
             data_check="unverified" if doubt else "passed",
             tuning_seconds=self._runner.budget.spent,
@@ -95,6 +100,21 @@ class Summary:
             nodes=self._constraints.nodes if workload.ranks > 1 else (),
             calibrations=tuple(log.calibrations),
         )
+
+    def _about_the_race(self, race: RealRace, chosen: Settings) -> Iterator[Finding]:
+        if race.gain and chosen != race.challenger:
+            message = (
+                f"With a stand-in step, {race.challenger} looked faster. On the script's own steps it ran at"
+                f" {race.gain.ratio:.2f}× your speed ({race.gain.low:.2f}× to {race.gain.high:.2f}×),"
+                " so it was dropped."
+            )
+            yield Finding("lost-on-real-steps", message)
+        elif not race.gain and chosen == race.challenger:
+            why = scrub(race.why_not, self._secrets)
+            yield Finding(
+                "gain-projected",
+                f"The gain is projected with a stand-in step, not timed on real ones: {why}.",
+            )
 
     def _nothing_loads(self) -> LoadertuneError:
         reasons = ["\n".join(filter(None, (f.message, f.fix))) for f in self._constraints.findings if f.bans]

@@ -7,12 +7,13 @@ from helpers import Live
 
 from loadertune.execution.ranks.group import Group
 from loadertune.execution.ranks.launcher import rank_launcher
+from loadertune.execution.supervisor.launcher import LocalLauncher
 from loadertune.model.options import parse_options
 from loadertune.report.progress import Progress
 from loadertune.results import Settings
 from loadertune.tuning.setup import set_up
 
-with rank_launcher(Group(), None) as launcher:
+with rank_launcher(Group(), LocalLauncher(None)) as launcher:
     if launcher:
         target, *stages = sys.argv[1:]
         options = parse_options(target, ranks=2, batch_size=8, epochs=2, budget=60)

@@ -6,15 +6,24 @@ import time
 from collections.abc import Iterator
 from concurrent import futures
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, cast
 
 from loadertune.execution.ranks import merging
 from loadertune.execution.ranks.group import Group, node_of_this_rank
 from loadertune.execution.supervisor.launcher import LocalLauncher, RankLost
-from loadertune.execution.supervisor.output import Echo
 from loadertune.execution.supervisor.process import TrialProcess
-from loadertune.model.messages import NO_LIMIT, Answer, Build, Calibrate, Measure, Read, Request, Waits
+from loadertune.model.messages import (
+    NO_LIMIT,
+    Answer,
+    Build,
+    Calibrate,
+    Feed,
+    FindLoaders,
+    Measure,
+    Read,
+    Request,
+    Waits,
+)
 from loadertune.results import Context, Failure, Like, Node
 
 _TICK_SECONDS = 0.25
@@ -49,7 +58,7 @@ class Rank:
         process = self.processes[number]
         asked = self._asking.submit(process.ask, request, time.monotonic() + seconds, waits)
         # After a failed build or trial, the others wait in a collective for ever. A read seldom has one.
-        grace = 0 if isinstance(request, Build | Measure) else _GRACE_TICKS
+        grace = 0 if isinstance(request, Build | Measure | Feed) else _GRACE_TICKS
         while True:
             futures.wait([asked], _TICK_SECONDS)
             done = asked.done()
@@ -96,7 +105,7 @@ class RankProcesses:
 
     def ask(self, request: Request[Answer], deadline: float, waits: Waits = NO_LIMIT) -> Answer | Failure:
         group = f"loadertune/{secrets.token_hex(8)}"
-        sent = replace(request, group=group) if isinstance(request, Build) else request
+        sent = replace(request, group=group) if isinstance(request, Build | FindLoaders) else request
         answers = self._launcher.order("ask", self._number, sent, deadline - time.monotonic(), waits)
         return cast("Answer | Failure", merging.answer(answers))
 
@@ -105,11 +114,9 @@ class RankProcesses:
 
 
 @contextlib.contextmanager
-def rank_launcher(
-    group: Group, echo: Echo | None, folder: Path | None = None
-) -> Iterator[RankLauncher | None]:
+def rank_launcher(group: Group, launcher: LocalLauncher) -> Iterator[RankLauncher | None]:
     """Gives rank 0 the launcher at once. The other ranks follow its commands, and then get None."""
-    with contextlib.closing(group), contextlib.closing(LocalLauncher(echo, folder)) as launcher:
+    with contextlib.closing(group), contextlib.closing(launcher):
         rank = Rank(group, launcher)
         if group.rank:
             rank.follow()

@@ -1,9 +1,11 @@
 """Every rank's answer as one."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
 from loadertune.checks.unequal_batches import UnequalBatches
+from loadertune.model.found import FoundLoaders
 from loadertune.model.messages import Built, UserError
 from loadertune.model.reading import Reading
 from loadertune.results import Calibration, Failure, MemoryInUse, Node, Trial
@@ -30,6 +32,10 @@ def answer(answers: list[Any]) -> object:
     first = answers[0]
     if isinstance(first, Built):
         return _built(answers)
+    if isinstance(first, FoundLoaders):
+        return _found(answers)
+    if isinstance(first, Trial) and first.real_steps:
+        return max(answers, key=lambda trial: trial.epochs[0].seconds)
     if isinstance(first, Trial):
         return _trial(answers)
     if isinstance(first, Calibration):
@@ -46,11 +52,31 @@ def _seconds_a_sample(calibration: Calibration) -> float:
 
 def _is_caused_by_a_peer(failure: Failure | UserError) -> bool:
     """When one rank fails the others do too, with less useful messages."""
-    return "gloo" in failure.message.lower() or getattr(failure, "code", None) in ("hang", "out-of-time")
+    return (
+        "gloo" in failure.message.lower()
+        or "another rank was" in failure.message
+        or getattr(failure, "code", None) in ("hang", "out-of-time")
+    )
 
 
 def failure_in(one: object) -> Failure | UserError | None:
     return one if isinstance(one, Failure | UserError) else getattr(one, "failure", None)
+
+
+def _found(ranks: list[FoundLoaders]) -> FoundLoaders:
+    """Only the loaders that every rank has can be tuned in step."""
+    rows = zip(*(found.tuned for found in ranks), strict=False)
+    common = list(itertools.takewhile(lambda row: len({loader.site for loader in row}) == 1, rows))
+    common = common or [tuple(found.training for found in ranks)]
+    tuned = tuple(
+        replace(
+            row[0],
+            step=max((loader.step for loader in row), key=lambda step: step.seconds),
+            most_real_steps=min(loader.most_real_steps for loader in row),
+        )
+        for row in common
+    )
+    return replace(ranks[0], tuned=tuned, by_rank=tuple(ranks))
 
 
 def _built(builds: list[Built]) -> Built:

@@ -1,6 +1,8 @@
 """A small process that cleans up once its supervisor's pipe closes, however the supervisor ended."""
 
+import contextlib
 import itertools
+import os
 import secrets
 import shutil
 import signal
@@ -95,4 +97,14 @@ def main(folder: str) -> None:
     _wait_for(cleanup_processes, _CLEANUP_SECONDS)
     processes.kill(cleanup_processes)
     processes.remove_shared_files(pids)
+    _remove(folder)
+
+
+def _remove(folder: str) -> None:
+    """An overlay leaves folders that even their owner may not read."""
+    for parent, children, _ in os.walk(folder):
+        for child in (os.path.join(parent, name) for name in children):
+            if not os.path.islink(child):
+                with contextlib.suppress(OSError):
+                    os.chmod(child, 0o700)
     shutil.rmtree(folder, ignore_errors=True)

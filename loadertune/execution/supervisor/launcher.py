@@ -36,7 +36,6 @@ class Launcher(Protocol):
 
 class LocalLauncher:
     def __init__(self, echo: Echo | None, folder: Path | None = None, server: str = _SERVER) -> None:
-        """`server` names the module whose `serve` answers requests."""
         self._guard, self._echo, self._server = Guard(folder), echo, server
         self._processes: list[TrialProcess] = []
 
@@ -44,8 +43,11 @@ class LocalLauncher:
         return (Node(platform.node(), (0,), Resources().machine(default_context, like)),)
 
     def start(self, file_system_sharing: bool = False) -> TrialProcess:
-        self._processes.append(TrialProcess(self._guard, self._echo, file_system_sharing, self._server))
+        self._processes.append(self._launch(self._guard.new_folder(), file_system_sharing))
         return self._processes[-1]
+
+    def _launch(self, folder: Path, file_system_sharing: bool) -> TrialProcess:
+        return TrialProcess(self._guard, folder, self._echo, file_system_sharing, self._server)
 
     @property
     def folder(self) -> Path:

@@ -1,12 +1,13 @@
 """Reuses trial processes, since a dataset is slow to build, unless earlier trials would skew the next."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
-from loadertune.errors import LoadertuneError
-from loadertune.execution.supervisor.launcher import Launcher, Process
+from loadertune.errors import LoadertuneError, Unsupported
+from loadertune.execution.supervisor.launcher import Launcher, Process, RankLost
 from loadertune.model import messages
 from loadertune.model.messages import Answer, Build, Built, Calibrate, Measure, Read, Request, Waits
 from loadertune.model.reading import Hotspot, Reading
@@ -48,7 +49,7 @@ class ProcessPool:
         self._builds = 0
         self._rebuild_seconds = self._build_seconds = 0.0
         self._only_one_fits = self._builds_are_costly = False
-        self._build, self._file_system_sharing, self._launcher = build, file_system_sharing, launcher
+        self.build, self.file_system_sharing, self._launcher = build, file_system_sharing, launcher
         self._running: list[_Running] = []
         self._spare: Process | None = None
         self._asked_at = time.monotonic()
@@ -60,12 +61,19 @@ class ProcessPool:
             self._spare = self._start()  # its imports overlap the first one's, while nothing is timed
         built = self._prepare(first)
         if isinstance(built, Failure):
-            raise LoadertuneError(built.told(f"While building {self._build.options.target.name}"))
+            raise LoadertuneError(built.told(f"While building {self.build.options.target.name}"))
         startup = built.workload.startup
         self._build_seconds = startup.build_seconds + built.workload.sampler.start_seconds
         self._rebuild_seconds = startup.import_seconds + self._build_seconds
         self._only_one_fits = startup.memory.imports + startup.memory.dataset > free_memory / 4
         return built
+
+    def close(self) -> None:
+        """Frees what its processes hold. A later request starts another."""
+        running, self._running = self._running, []
+        with contextlib.suppress(RankLost):
+            for one in running:
+                one.process.stop()
 
     def weigh_builds_against(self, seconds: float) -> None:
         """`seconds` is the most that the tuning may take."""
@@ -154,16 +162,16 @@ class ProcessPool:
         self._running = kept
 
     def _start(self) -> Process:
-        return self._launcher.start(self._file_system_sharing)
+        return self._launcher.start(self.file_system_sharing)
 
     def _prepare(self, process: Process) -> Built | Failure:
         self._builds += 1
         self._running.append(_Running(process, self._builds))
-        answer = process.ask(self._build, self._deadline())
+        answer = process.ask(self.build, self._deadline())
         if isinstance(answer, messages.UserError):
             process.stop()
             if self._builds == 1:
-                raise LoadertuneError(answer.message)
+                raise (Unsupported if answer.is_unsupported else LoadertuneError)(answer.message)
             self._only_one_fits = True  # it may hold a lock or a port that only one process can have
             return Failure("crash", "the dataset could not be built again", answer.message)
         return answer

@@ -8,7 +8,9 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import IO, cast
 
 import psutil
@@ -30,21 +32,30 @@ _RECOVERY_SECONDS = 1.0
 
 
 class TrialProcess:
-    def __init__(self, guard: Guard, echo: Echo | None, file_system_sharing: bool, server: str) -> None:
+    def __init__(
+        self,
+        guard: Guard,
+        folder: Path,
+        echo: Echo | None,
+        file_system_sharing: bool,
+        server: str,
+        prefix: Sequence[str] = (),
+        variables: dict[str, str] | None = None,
+    ) -> None:
+        """`server` names the module whose `serve` answers requests. `prefix` goes before its command."""
         self._guard = guard
         self._ready = self._stopped = False
         self._stopping = threading.Lock()
         self._resources = Resources()
-        folder = guard.new_folder()
         # A script that imports torch, because spawned workers run a training script's top level again.
         script, arguments = folder / "trial_process.py", (server, str(folder), file_system_sharing)
         script.write_text(script_for(_MAIN, *arguments, when_imported="import torch"), encoding="utf-8")
         self._process = subprocess.Popen(
-            [sys.executable, str(script)],
+            [*prefix, sys.executable, str(script)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**os.environ, "PYTHONUNBUFFERED": "1"} if echo else None,
+            env=os.environ | (variables or {}) | ({"PYTHONUNBUFFERED": "1"} if echo else {}),
             **processes.detached(),
         )
         self._born = psutil.Process(self._process.pid).create_time()

@@ -13,9 +13,17 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from loadertune import frameworks
 from loadertune.errors import LoadertuneError
-from loadertune.execution.trial_process import attributes, internals, live_objects, python_objects, sampling
+from loadertune.execution.trial_process import (
+    attributes,
+    internals,
+    live_objects,
+    own_iterator,
+    python_objects,
+    sampling,
+)
 from loadertune.execution.trial_process.accelerator import Accelerator, find_accelerator
 from loadertune.execution.trial_process.internals import Loader
+from loadertune.execution.trial_process.loaders import Rebuild
 from loadertune.execution.trial_process.seeds import seed_everything
 from loadertune.execution.trial_process.target import build_data, resolve
 from loadertune.execution.trial_process.tracebacks import users_traceback
@@ -27,7 +35,7 @@ from loadertune.model.privacy import public_name
 from loadertune.model.target import PickledObject, Script
 from loadertune.model.workload import ASSUMED_BATCHES, Destination, OwnLoader, Workload
 from loadertune.remedies import imported_libraries
-from loadertune.results import KEYWORDS, Context, Finding, MemoryInUse, Settings
+from loadertune.results import KEYWORDS, Ban, Context, Finding, MemoryInUse, Settings
 from loadertune.results.workload import BatchesFrom
 from loadertune.system.processes import descriptors_open
 
@@ -47,11 +55,13 @@ class BuiltLoader:
     accelerator: Accelerator | None
     indices: sampling.Indices
     findings: tuple[Finding, ...] = ()
+    rebuild: Rebuild | None = None  # where setting attributes on a copy would not do
 
 
 def build_target(request: Build, import_seconds: float) -> BuiltLoader:
     assert not isinstance(request.options.target, Script)
     builder = Builder(request, import_seconds)
+    own_iterator.record_constructor_calls()
     return builder.finish(build_data(request.options.target))
 
 
@@ -68,15 +78,21 @@ class Builder:
         options, is_own = self._request.options, isinstance(found.data, DataLoader)
         loader = _own_loader(found.data, options) if is_own else _new_loader(found.data, options)
         build_seconds = time.perf_counter() - self._began
+        destination, rebuild, findings = _destination(found.destination, options), None, list(found.findings)
+        if own_iterator.keeps_its_iterator(loader):
+            kept = own_iterator.OwnIterator(loader)
+            destination = replace(destination, keywords=kept.keywords, workers_persist=kept.workers_persist)
+            findings += [_keeps_its_workers(loader)] * kept.workers_persist
+            loader, rebuild = kept.plain, kept.rebuild
         seeded = loader.generator is not None or torch.initial_seed() != _BUILD_SEED
         seed_everything(random.SystemRandom().getrandbits(48))  # but reads other samples than the last did
 
-        findings = list(found.findings)
         for source in (options.target, options.collate_fn):
             findings += live_objects.findings_of(source) if isinstance(source, PickledObject) else []
+        script = options.target if isinstance(options.target, Script) else None
         unsplit = options.ranks > 1 and sampling.reads_everything(loader)
         framework = frameworks.named(found.destination.framework)
-        if adds_sampler := unsplit and (framework.splits_between_ranks or not is_own):
+        if adds_sampler := unsplit and not script and (framework.splits_between_ranks or not is_own):
             shares: Any = DistributedSampler(loader.dataset, shuffle=sampling.is_shuffled(loader))
             loader = internals.with_sampler(loader, shares)
         elif unsplit:
@@ -84,9 +100,9 @@ class Builder:
         startup = facts.Startup(self._import_seconds, build_seconds, self._memory_in_use(loader))
         is_stream = isinstance(loader.dataset, IterableDataset)
         indices = sampling.Indices(loader, self._request.seed, is_stream)
-        accelerator = find_accelerator() if self._request.can_pin else None
+        accelerator = find_accelerator() if self._request.can_pin and not _trains_on_the_cpu(script) else None
         batches, batches_from = _batches(loader, options)
-        training = options.target.training if isinstance(options.target, Script) else None
+        seen = script.found.tuned[script.tuned] if script and script.found else None
         batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         collate_fn = public_name(options.collate_fn) if options.collate_fn else None
         name, shuffled = sampling.sampler_name(loader), sampling.is_shuffled(loader)
@@ -96,9 +112,8 @@ class Builder:
             batches,
             batches_from,
             options.ranks,
-            step=training.step
-            if training and not options.step_time
-            else facts.TrainingStep(options.step_time),
+            epochs_from=seen.passes_from if script and seen and seen.passes and script.reads_epochs else "",
+            step=seen.step if seen and not options.step_time else facts.TrainingStep(options.step_time),
             batch=facts.Batching(batch_size, loader.drop_last, collate_fn, observed_size=indices.batch_size),
             sampler=facts.SamplerFacts(
                 name, shuffled, seeded, adds_sampler, indices.first_index_seconds, indices.batch_seconds
@@ -106,9 +121,9 @@ class Builder:
             dataset=facts.DatasetFacts(is_stream, _length(loader.dataset), libraries=imported_libraries()),
             startup=startup,
             own=_describe(loader, options, _settings_of(loader, options, accelerator) if is_own else None),
-            destination=_destination(found.destination, options),
+            destination=destination,
         )
-        return BuiltLoader(loader, workload, accelerator, indices, tuple(findings))
+        return BuiltLoader(loader, workload, accelerator, indices, tuple(findings), rebuild)
 
     def _memory_in_use(self, loader: Loader) -> MemoryInUse:
         dataset_bytes = max(0, psutil.Process().memory_info().rss - self._imports)
@@ -118,6 +133,17 @@ class Builder:
         largest = max(containers, key=lambda container: container.bytes, default=None)
         about = (largest.path, largest.objects_per_item, largest.holds_text) if largest else ()
         return MemoryInUse(self._imports, dataset_bytes, copied, tensors, descriptors_open(), *about)
+
+
+def _trains_on_the_cpu(script: Script | None) -> bool:
+    return bool(script and script.found and script.found.devices == ("cpu",))
+
+
+def _keeps_its_workers(loader: Loader) -> Finding:
+    message = (
+        f"{type(loader).__name__} starts its workers once and keeps them, whatever `persistent_workers` says."
+    )
+    return Finding("keeps-workers", message, bans=(Ban(persistent=False),))
 
 
 def _batches(loader: Loader, options: Options) -> tuple[int, BatchesFrom]:
@@ -134,6 +160,7 @@ def _describe(loader: Loader, options: Options, settings: Settings | None) -> Ow
     worker_init = None if is_a_frameworks else loader.worker_init_fn
     return OwnLoader(
         settings,
+        pins_untimed=loader.pin_memory and settings is not None and not settings.pin_memory,
         has_timeout=loader.timeout > 0,
         out_of_order=not getattr(loader, "in_order", True),
         checkpoints=hasattr(loader, "state_dict"),

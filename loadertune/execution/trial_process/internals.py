@@ -3,14 +3,17 @@
 import contextlib
 import copy
 import functools
+import inspect
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.process
 import multiprocessing.reduction
+import multiprocessing.spawn
 import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from threading import Thread
 from typing import Any, cast
 
 import psutil
@@ -47,6 +50,13 @@ def call_in_spawned_children(function: Callable[..., None], *arguments: Any) -> 
     """Spawn and forkserver children call it once they have imported `__main__`, before their own work."""
     process: Any = multiprocessing.current_process()
     process._config[function.__name__] = CallWhenUnpickled(function, *arguments)
+
+
+def call_first_in_spawned_children(function: Callable[..., None], *arguments: Any) -> None:
+    """Before they import `__main__`."""
+    spawn: Any = multiprocessing.spawn
+    original = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: original(name) | {"": CallWhenUnpickled(function, *arguments)}
 
 
 def stop_calling_in_spawned_children(function: Callable[..., None]) -> None:
@@ -134,18 +144,57 @@ def hook_iterators(
 ) -> Callable[[], None]:
     """Returns the undo. Hooking DataLoader.__iter__ instead would miss subclasses such as torchdata's."""
     base: Any = dataloader._BaseDataLoaderIter
-    start, fetch = base.__init__, base.__next__
+    start, restart, fetch = base.__init__, base._reset, base.__next__
 
     def __init__(iterator: Any, loader: Loader) -> None:
         starting(iterator, loader)  # before any worker starts
         start(iterator, loader)
 
-    def undo() -> None:
-        base.__init__, base.__next__ = start, fetch
+    def _reset(iterator: Any, loader: Loader, first_iter: bool = False) -> None:
+        if not first_iter:  # of persistent workers
+            starting(iterator, loader)
+        restart(iterator, loader, first_iter)
 
-    base.__init__ = __init__
+    def undo() -> None:
+        base.__init__, base._reset, base.__next__ = start, restart, fetch
+
+    base.__init__, base._reset = __init__, _reset
     base.__next__ = lambda iterator: fetching(iterator, functools.partial(fetch, iterator))
     return undo
+
+
+def start_no_workers(applies: Callable[[Loader], bool]) -> Callable[[], None]:
+    """Such loaders get an iterator that can give no batch. Returns the undo."""
+    kind: Any = DataLoader
+    original = kind._get_iterator
+    kind._get_iterator = lambda loader: (dataloader._BaseDataLoaderIter if applies(loader) else original)(
+        loader
+    )
+    return lambda: setattr(kind, "_get_iterator", original)
+
+
+def is_loader(thing: object) -> bool:
+    return isinstance(thing, DataLoader)
+
+
+def kept_iterators(loader: Loader) -> list[Any]:
+    """Those of torch's that a subclass has stored, itself or in a generator or a thread."""
+    held = [value for name, value in vars(loader).items() if name not in ("_iterator", "dataset")]
+    for holder in list(held):
+        frame = getattr(holder, "gi_frame", None) if inspect.isgenerator(holder) else None
+        held += (
+            frame.f_locals.values() if frame else vars(holder).values() if isinstance(holder, Thread) else ()
+        )
+    return [value for value in held if isinstance(value, dataloader._BaseDataLoaderIter)]
+
+
+def as_plain(loader: Loader, indices: Any = None) -> Loader:
+    """A DataLoader with a subclass's settings, and these indices if given."""
+    plain: Loader = object.__new__(DataLoader)
+    names = {*vars(DataLoader(cast(Any, [0]))), "pin_memory_device"} & set(vars(loader))
+    vars(plain).update({name: vars(loader)[name] for name in names}, _iterator=None)
+    vars(plain).update({} if indices is None else {index_sampler_name(loader): indices})
+    return plain
 
 
 def index_sampler(loader: Loader) -> Any:
@@ -158,8 +207,11 @@ def index_sampler_name(loader: Loader) -> str:
 
 def live_iterator(loader: Loader, iterator: object) -> Any:
     """torch's own iterator, where a subclass has wrapped it in a generator."""
-    frame = getattr(iterator, "gi_frame", None)
-    candidates = (iterator, loader._iterator, *(frame.f_locals.values() if frame else ()))
+    candidates, generator = [iterator, loader._iterator], iterator
+    while frame := getattr(generator, "gi_frame", None):
+        candidates += frame.f_locals.values()
+        generator = getattr(generator, "gi_yieldfrom", None)
+    candidates.append(generator)
     return next((candidate for candidate in candidates if hasattr(candidate, "_workers")), None)
 
 

@@ -17,6 +17,7 @@ from loadertune.execution.trial_process.sampling import SamplerOverride
 Paste = Callable[[], Mapping[str, Any]]  # runs a snippet, and returns the names that it defines
 IndexSource = Callable[[], Iterator[Any]]
 WorkerInit = Callable[[int], None]
+Rebuild = Callable[[dict[str, Any]], Loader]
 
 
 def pasting(snippet: str, folder: Path) -> Paste:
@@ -39,8 +40,8 @@ def _no_workers() -> Mapping[str, Any]:
 class LoaderFactory:
     """The user's loader with a snippet applied: its `loader_kwargs`, and its `wrap_dataset` if it has one."""
 
-    def __init__(self, users: Loader, paste: Paste = _no_workers) -> None:
-        self._users, self._paste = users, paste
+    def __init__(self, users: Loader, paste: Paste = _no_workers, rebuild: Rebuild | None = None) -> None:
+        self._users, self._paste, self._rebuild = users, paste, rebuild
 
     def _arguments(self) -> dict[str, Any]:
         names, dataset = self._paste(), self._users.dataset
@@ -51,6 +52,8 @@ class LoaderFactory:
         """Of the user's own class, with their collate_fn."""
         sampler = SamplerOverride(internals.index_sampler(self._users), indices)
         arguments = self._arguments() | {internals.index_sampler_name(self._users): sampler}
+        if self._rebuild:
+            return self._rebuild(arguments)
         framework = frameworks.owner_of(self._users) or frameworks.PLAIN
         loader: Loader = framework.rebuild(self._users, arguments, internals.reconfigured)
         return loader

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,29 +13,56 @@ import torch
 import torch.distributed as dist
 
 _TIMEOUT = timedelta(days=1)  # the supervisors end a trial process whose peers have failed
-_joined = False
+_ENDED, _PORT = "ended", "port"
+_group: Any = None
+_store: Any = None
+
+
+def _connect(prefix: str) -> tuple[int, int]:
+    global _store
+    stores: Any = dist
+    store = stores.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_TIMEOUT)
+    _store = stores.PrefixStore(prefix, store)
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
 def join(prefix: str) -> None:
-    global _joined
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    stores: Any = dist
-    store = stores.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_TIMEOUT)
-    store = stores.PrefixStore(prefix, store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=_TIMEOUT)
+    global _group
+    rank, ranks = _connect(prefix)
+    dist.init_process_group("gloo", store=_store, rank=rank, world_size=ranks, timeout=_TIMEOUT)
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    _joined = True
+    _group = dist.group.WORLD
+
+
+def join_beside_a_script(prefix: str) -> None:
+    """The default group is the script's to make. It gets a new store, since torchrun's holds stale keys."""
+    global _group
+    rank, ranks = _connect(prefix)
+    _group = vars(dist)["ProcessGroupGloo"](_store, rank, ranks, _TIMEOUT)
+    if not rank:
+        with socket.create_server(("", 0)) as free:
+            _store.set(_PORT, str(free.getsockname()[1]))
+    os.environ.update(MASTER_PORT=_store.get(_PORT).decode(), TORCHELASTIC_USE_AGENT_STORE="False")
+
+
+def tell_of_our_end() -> None:
+    if _store:
+        _store.set(_ENDED, "")
+
+
+def has_another_ended() -> bool:
+    return bool(_store and _store.check([_ENDED]))
 
 
 @contextlib.contextmanager
 def first_rank_first() -> Iterator[None]:
     """So that only one rank of a node downloads or unpacks, and the rest find it done."""
-    waits = _joined and os.environ["LOCAL_RANK"] != "0"
+    waits = _group is not None and os.environ["LOCAL_RANK"] != "0"
     if waits:
         dist.barrier()
     yield
-    if _joined and not waits:
+    if _group is not None and not waits:
         dist.barrier()
 
 
@@ -42,7 +70,7 @@ class Peers:
     """Keeps a trial in step with the other ranks, if there are any."""
 
     def __init__(self) -> None:
-        self.present = _joined
+        self.present = _group is not None
         self.waited_seconds = 0.0
         self._waiting = False
 
@@ -50,8 +78,12 @@ class Peers:
         """Waits for every rank, as DDP's gradient exchange does, and tells which flags any of them set."""
         if not self.present:
             return list(flags)
-        began, shared, self._waiting = time.perf_counter(), torch.tensor(flags, dtype=torch.int32), True
-        dist.all_reduce(shared)
+        began, shared, self._waiting = (
+            time.perf_counter(),
+            torch.tensor(flags, dtype=torch.int32, device="cpu"),
+            True,
+        )
+        _group.allreduce([shared]).wait()
         self._waiting = False
         self.waited_seconds += time.perf_counter() - began
         return [bool(count) for count in shared.tolist()]

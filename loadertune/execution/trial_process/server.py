@@ -47,12 +47,16 @@ def answer_requests(channel: Channel, build: Callable[[], BuiltLoader]) -> None:
         channel.receive()  # an exit now would look to the other ranks like a crash
         return
     sys.path.append(str(channel.folder))  # where snippets are saved
-    accelerator = built.accelerator.kind if built.accelerator else None
-    has_in_order = hasattr(built.loader, "in_order")
-    channel.send(Built(built.workload, str(torch.__version__), accelerator, has_in_order, built.findings))
+    channel.send(describe(built))
     server = _Server(built, channel)
     while True:
         channel.send(server.answer(channel.receive()))
+
+
+def describe(built: BuiltLoader) -> Built:
+    accelerator = built.accelerator.kind if built.accelerator else None
+    has_in_order = hasattr(built.loader, "in_order")
+    return Built(built.workload, str(torch.__version__), accelerator, has_in_order, built.findings)
 
 
 class _Server:
@@ -80,7 +84,7 @@ class _Server:
 
     def _run(self, request: LoaderRequest) -> object:
         built, channel = self._built, self._channel
-        loaders = LoaderFactory(built.loader, pasting(request.snippet, channel.folder))
+        loaders = LoaderFactory(built.loader, pasting(request.snippet, channel.folder), built.rebuild)
         try:
             if isinstance(request, Measure):
                 return TrialRun(built, request, channel.heartbeat, self._kept).run(loaders)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from loadertune.errors import Unsupported
 from loadertune.execution.trial_process import internals
 from loadertune.execution.trial_process.building import BuiltLoader
 from loadertune.execution.trial_process.consumer import consume
@@ -218,7 +219,9 @@ class TrialRun:
         self._stalls.watch(self._iterator)
         heartbeat = Heartbeat(internals.worker_pids(self._iterator), starting)
         if self._iterator is not None and len(heartbeat.workers) != self._request.settings.num_workers:
-            raise RuntimeError(f"{type(loader).__name__} keeps its own workers. Name its dataset instead.")
+            raise Unsupported(
+                f"{type(loader).__name__} is unsupported: it ignores `num_workers`. Name its dataset instead"
+            )
         self._alive = heartbeat
         self._heartbeat(heartbeat)
         return heartbeat

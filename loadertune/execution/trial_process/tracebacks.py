@@ -5,7 +5,7 @@ import re
 import traceback
 
 import loadertune
-from loadertune.errors import LoadertuneError
+from loadertune.errors import LoadertuneError, Unsupported
 from loadertune.model.messages import UserError
 
 _NOT_THEIRS = re.compile(
@@ -43,7 +43,7 @@ def users_traceback(error: BaseException) -> str:
 
 def user_error(error: Exception) -> UserError:
     if isinstance(error, LoadertuneError):
-        return UserError(str(error), see_output=isinstance(error, Exited))
+        return UserError(str(error), isinstance(error, Exited), isinstance(error, Unsupported))
     return UserError(f"Building failed:\n{users_traceback(error)}")
 
 

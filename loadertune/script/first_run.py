@@ -1,0 +1,231 @@
+"""A script's first run finds the training loader and times its step. It then cuts a few epochs short, to
+see what the script does between them.
+"""
+
+import atexit
+import math
+import time
+from collections import defaultdict
+from typing import Any, NoReturn
+
+import torch
+
+from loadertune.execution.trial_process import internals
+from loadertune.execution.trial_process.channel import Channel
+from loadertune.execution.trial_process.peers import Peers
+from loadertune.model.target import Script
+from loadertune.script import loops, steps
+from loadertune.script.devices import copy_seconds
+from loadertune.script.hooks import Fetch, PassCut, is_being_built
+from loadertune.script.intercept import Interception
+from loadertune.script.loaders import SeenLoader
+from loadertune.script.observations import Observations
+from loadertune.script.protection.caches import CacheWatcher
+from loadertune.script.run_length import run_length, trainer_in
+from loadertune.script.spawning import TopLevel
+from loadertune.script.step_timer import StepTimer
+
+_MOST_UPDATES_A_BATCH = 32  # past this, the script trains on batches that it has stored
+_VALIDATION_BATCHES = 5
+_MOST_SHORT_EPOCHS = 10
+_SHORT_EPOCHS_SECONDS = 3.0  # after which no further one begins
+_LONGEST_EPOCH_END = 45.0
+
+
+class FirstRun(Interception):
+    def __init__(self, script: Script, channel: Channel) -> None:
+        super().__init__(script, channel)
+        self._seen: Observations | None = None  # once the training loader is chosen
+        self._timer, self._top_level, self._caches = StepTimer(), TopLevel(self.folder), CacheWatcher()
+        self._peers = Peers()
+        self._stacks: dict[SeenLoader, loops.Stack] = {}  # as each was last asked for a batch
+        self._epochs_read_after: dict[SeenLoader, set[int]] = defaultdict(set)
+        self._updates_at_last_batch = 0
+        self._last_batch: Any = None
+        self._first_epoch_ended = math.inf  # on time.monotonic()
+        self._epochs_ended = 0
+
+    def hook(self) -> None:
+        super().hook()
+        self.before(atexit, "register", self._top_level.registering)
+        self._caches.install()
+
+    def writing(self, path: str, anew: bool) -> None:
+        super().writing(path, anew)
+        if not self._seen:
+            self._top_level.writing(path, anew)
+
+    def _choose(self, used: SeenLoader, reached: SeenLoader, why: str) -> None:
+        stop_at = reached.number, reached.iterations
+        self._seen = seen = Observations(self.script, used, stop_at, why, self._epochs_read_after)
+        seen.built_in_time = [other for other in self.loaders.all if other.loader() is not None]
+        self._note_spawning(used)
+        if used is reached:
+            self._read_the_run_length(self._stacks.get(used) or loops.current_stack())
+        if not self.script.measures_step or used is not reached:
+            self.ending("")
+
+    def _read_the_run_length(self, stack: loops.Stack) -> None:
+        assert self._seen
+        self._seen.length = run_length(stack, self.loops_in(stack), self.script.arguments, self.folder)
+        self._seen.has_a_trainer = bool(trainer_in(stack))
+        self._seen.frameworks_loaders = self.frameworks_validation_loaders(stack)
+        self._stacks.clear()
+
+    def _note_spawning(self, used: SeenLoader) -> None:
+        if self._seen and used not in self._seen.against_spawning:
+            self._seen.against_spawning[used] = self._top_level.against_spawning(used.loader())
+
+    def _named(self) -> SeenLoader | None:
+        option = self.script.loader
+        return next((s for s in reversed(self.loaders.all) if option and s.is_named_by(option)), None)
+
+    def _lacks_the_named(self) -> NoReturn:
+        self.refuse(f"began to train with no --loader {self.script.loader}.{self.choices()}")
+
+    def starting(self, used: SeenLoader, loader: internals.Loader) -> None:
+        if self._seen and used is self._seen.training:
+            if self._epochs_ended:
+                self._end_unless_another_epoch_helps(used)
+            else:
+                self._timer.close_gap(used, self.devices)
+                if len(used.gaps) > 1 and used.gaps[-1].learned and not self._seen.takes_one_batch_a_pass():
+                    self.ending("")  # the script broke its epoch off
+        self._timer.drop_gap(used)
+        if self._seen and not is_being_built(loader):
+            self._seen.first_pass.setdefault(used, used.iterations)
+        super().starting(used, loader)
+
+    def learning(self, learner: Any) -> None:
+        super().learning(learner)
+        if self.live and not self._seen:
+            if not self.script.loader:
+                self._choose(self.live, self.live, "which was live as the model learned")
+            elif named := self._named():
+                self._choose(named, self.live, "as --loader asks")
+            else:
+                self._lacks_the_named()
+        is_an_optimizer = hasattr(learner, "param_groups")
+        self._timer.updates.append(id(learner) if is_an_optimizer else None)
+        if not self._seen:
+            return
+        training = self._seen.training
+        if len(self._timer.updates) - self._updates_at_last_batch > _MOST_UPDATES_A_BATCH:
+            self._timer.drop_gap(training)
+            self.ending("")
+        if is_an_optimizer and self._is_at_the_last_batch(self._seen, training.fetches_in_pass - 1):
+            self.ending("")
+
+    def fetching(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
+        if not self._seen:
+            self._consider(used)
+        self._timer.close_gap(used, self.devices)
+        if self._seen and used is self._seen.training:
+            return self._training_batch(self._seen, iterator, fetch)
+        if self._seen:
+            self._note_spawning(used)
+            self._epochs_read_after[used].add(self._epochs_ended)
+            recent = used.gaps[-_VALIDATION_BATCHES:]
+            if used.fetches_in_pass >= _VALIDATION_BATCHES and not any(gap.learned for gap in recent):
+                self._seen.fed_at_will.add(used)
+                raise PassCut
+        return self._timer.fetch(used, fetch)
+
+    def _consider(self, used: SeenLoader) -> None:
+        self._stacks[used] = loops.current_stack()
+        named = self._named()
+        if named and (named is used or not self.script.measures_step):
+            self._choose(named, used, "as --loader asks")
+        elif not self.script.measures_step and self._is_best_guess(used):
+            if self.script.loader:
+                self._lacks_the_named()
+            self._choose(used, used, "a guess, since no step was run")
+
+    def _is_best_guess(self, used: SeenLoader) -> bool:
+        likely = [seen for seen in self.loaders.all if seen.looks_like_training()]
+        return torch.is_grad_enabled() and (not likely or used in likely)
+
+    def _training_batch(self, seen: Observations, iterator: Any, fetch: Fetch) -> Any:
+        used = seen.training
+        if self._epochs_ended:
+            if used.fetches_in_pass:
+                self._end_the_epoch(seen)
+            self._end_unless_another_epoch_helps(used)
+        elif self._peers.any(
+            steps.is_enough(used.gaps) or self._is_at_the_last_batch(seen, used.fetches_in_pass)
+        )[0]:
+            self._end_the_epoch(seen)
+
+        def in_step_with_other_ranks() -> Any:
+            self._last_batch = batch = fetch()
+            self._peers.any(True)  # or their loading would count as our step
+            return batch
+
+        self._updates_at_last_batch = len(self._timer.updates)
+        try:
+            # next(iter(loader)) would wait for its paused workers to exit
+            return self._timer.fetch(
+                used, in_step_with_other_ranks, iterator if used.fetches_in_pass else None
+            )
+        except StopIteration:
+            self._end_the_epoch(seen)
+
+    def _is_at_the_last_batch(self, seen: Observations, fetched: int) -> bool:
+        """Of the epoch or of the run. A loop that counts its batches asks for none after it."""
+        used, length = seen.training, seen.length
+        in_the_epoch = min(filter(None, (used.length, length.batches)), default=math.inf)
+        in_earlier_passes = used.fetches - used.fetches_in_pass
+        return fetched + 1 >= min(in_the_epoch, (length.steps or math.inf) - in_earlier_passes)
+
+    def _end_the_epoch(self, seen: Observations) -> NoReturn:
+        if not self._epochs_ended:
+            seen.step_gaps, self._first_epoch_ended = list(seen.training.gaps), time.monotonic()
+        has_epochs = self.training_loop and self.training_loop.depth > 1 and not seen.length.steps
+        is_last = self._epochs_ended + 1 >= (seen.length.epochs or 1)
+        has_unread = any(not other.fetches for other in self.loaders.all)
+        if self.script.loader or seen.has_a_trainer or not has_epochs or (is_last and not has_unread):
+            self.ending("")
+        self._epochs_ended += 1
+        self.is_past_the_last_epoch = is_last
+        self._timer.resume()
+        raise PassCut
+
+    def _end_unless_another_epoch_helps(self, training: SeenLoader) -> None:
+        """Further ones show how often the script validates."""
+        assert self._seen
+        self._seen.epochs_seen = self._epochs_ended
+        is_known = any({1, 2} <= epochs for epochs in self._epochs_read_after.values())
+        has_time = (
+            time.monotonic() + training.gaps[-1].seconds < self._first_epoch_ended + _SHORT_EPOCHS_SECONDS
+        )
+        has_epochs = self._epochs_ended < _MOST_SHORT_EPOCHS and not self.is_past_the_last_epoch
+        if is_known or not has_time or not has_epochs:
+            self.ending("")
+
+    def tick(self) -> None:
+        self._timer.resume_if_overdue()
+        if time.monotonic() > self._first_epoch_ended + _LONGEST_EPOCH_END:
+            self.ending("")
+
+    def failed(self, what: str) -> NoReturn:
+        if self._epochs_ended:  # it may well be our doing
+            self.ending("")
+        super().failed(what)
+
+    def ending(self, why: str) -> None:
+        if not (seen := self._seen):
+            return
+        with self.leaving():
+            if not seen.training.gaps:
+                self._timer.close_gap(seen.training, self.devices)
+            self._timer.resume()
+            for used in self.loaders.all:
+                self._note_spawning(used)
+            seen.epochs_ended, seen.copy_seconds = (
+                self._epochs_ended,
+                copy_seconds(self._last_batch, self.devices),
+            )
+            found = seen.found(self.loaders.all, self.devices)
+            built = (self.loaders.all[loader.number - 1].built_at for loader in found.tuned)
+            self._caches.record(self.guard.files.journal, max(built))
+            self.send_last(found)

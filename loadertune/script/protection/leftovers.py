@@ -1,0 +1,70 @@
+"""What a script's processes have left behind: kept for later set-ups if it is a cache, and else undone."""
+
+import contextlib
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from loadertune.script.protection.caches import caches_among
+from loadertune.script.protection.journal import Entry, Journal
+from loadertune.script.protection.ownership import everything_in
+from loadertune.script.protection.plan import innermost
+
+
+class Leftovers:
+    def __init__(self, run_folder: Path, isolated: list[str]) -> None:
+        self.caches: list[str] = []
+        self.cache_layers = run_folder / "caches"
+        self._run_folder, self._isolated = run_folder, isolated
+        self._journal = Journal(str(run_folder))
+        self._entries: list[Entry] = []
+        self._undone: set[Entry] = set()
+
+    @property
+    def entries(self) -> list[Entry]:
+        self._entries += self._journal.unread()
+        return self._entries
+
+    def in_overlays(self, process: str) -> dict[str, str]:
+        """Each path that a trial process wrote or deleted there, and where that was recorded."""
+        layers = (str(self._run_folder / process / "written" / str(n)) for n in range(len(self._isolated)))
+        return {
+            folder + place.removeprefix(layer): place
+            for folder, layer in zip(self._isolated, layers, strict=True)
+            for place in everything_in(layer)
+            if place != layer
+        }
+
+    def keep_caches_of(self, process: str) -> None:
+        overlaid = {
+            path: place for path, place in self.in_overlays(process).items() if not os.path.lexists(path)
+        }
+        guarded = {entry.path: entry.path for entry in self.entries if entry.kind == "created"}
+        self.caches = caches_among(guarded | overlaid, self.entries)
+        for path in filter(overlaid.__contains__, self.caches):
+            folder = innermost(path, self._isolated) or ""
+            kept = self.cache_layers / str(self._isolated.index(folder)) / os.path.relpath(path, folder)
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(OSError):  # the script may have made its folder read-only
+                os.rename(overlaid[path], kept)
+
+    def undo(self, but_for: Collection[str] = ()) -> None:
+        """Removes only what the guard saw created, by trial processes other than these, which still run."""
+        due = [e for e in self.entries if e.process not in but_for and e not in self._undone]
+        caches = set(self.caches)
+        for entry in sorted(due, key=lambda entry: entry.path, reverse=True):
+            if entry.kind == "created" and entry.path not in caches:
+                with contextlib.suppress(OSError):
+                    is_folder = os.path.isdir(entry.path) and not os.path.islink(entry.path)
+                    if os.path.lexists(entry.path):
+                        (os.rmdir if is_folder else os.remove)(entry.path)
+                    self._undone.add(entry)
+        for entry in due:
+            if entry.kind == "removed-folder":
+                with contextlib.suppress(OSError):
+                    os.makedirs(entry.path, exist_ok=True)
+
+    def close(self) -> None:
+        self.caches = []
+        self.undo()
+        self._journal.close()

@@ -1,0 +1,130 @@
+"""How long a script trains, from its framework, its loops, its variables or its arguments."""
+
+import ast
+import contextlib
+import itertools
+import math
+import operator
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+from loadertune import frameworks
+from loadertune.frameworks.base import Framework
+from loadertune.model.found import RunLength
+from loadertune.script import source
+from loadertune.script.loops import Loop, Stack
+
+_EPOCHS = re.compile(r"(num_|n_|nb_|max_|total_|num_train_|train_)?epochs|(max|num|n)_epoch")
+_STEPS = re.compile(r"(max|total|num)_(train_|training_)?(steps|iters?|iterations)")
+_HOLDERS = ("self", "args", "opt", "opts", "options", "cfg", "config", "hparams")
+_ARITHMETIC: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+}
+
+
+def trainer_in(stack: Stack) -> tuple[Framework, Any] | None:
+    objects = (frame.f_locals.get("self") for frame, _ in stack)
+    return next(((f, thing) for thing in objects for f in frameworks.FRAMEWORKS if f.trains(thing)), None)
+
+
+def run_length(stack: Stack, loops: list[Loop], arguments: Sequence[str], folder: str) -> RunLength:
+    """`stack` and `loops` are from the moment that a training batch was asked for."""
+    if trainer := trainer_in(stack):
+        return trainer[0].run_length(trainer[1])
+    length = _from_loops(loops, folder)
+    numbers = [*_variables(stack, loops), *_flags(arguments)]
+    for field, pattern in (("epochs", _EPOCHS), ("steps", _STEPS)):
+        named = ((shown, value) for name, shown, value in numbers if pattern.fullmatch(name.lower()))
+        if not (getattr(length, field) or length.steps) and (found := next(named, None)):
+            counts: dict[str, Any] = {field: found[1]}
+            length = replace(length, **counts, source=length.source or f"`{found[0]}`")
+    return length
+
+
+def _from_loops(loops: list[Loop], folder: str) -> RunLength:
+    if not loops:
+        return RunLength()
+    batches, *outer = loops
+    epochs = next((loop for loop in outer if "epoch" in loop.header.lower()), None)
+    if epochs is None and not batches.in_body:
+        epochs = next(filter(_turns, outer), None)
+    loop = epochs or loops[-1]
+    place = f"the loop at {source.shortened(loop.frame.f_code.co_filename, folder)}:{loop.node.lineno}"
+    if epochs:
+        inner = [_turns(loop) or 0 for loop in loops[: loops.index(epochs)]]
+        each = math.prod(inner) if batches.in_body else None
+        return RunLength(_turns(epochs), each or None, source=place) if _turns(epochs) else RunLength()
+    if batches.in_body:  # next(batches)
+        steps = math.prod(_turns(loop) or 0 for loop in loops)
+        return RunLength(steps=steps, source=place) if steps else RunLength()
+    return RunLength() if outer else RunLength(1, source=place)
+
+
+def _turns(loop: Loop) -> int | None:
+    node = loop.node
+    with contextlib.suppress(Exception):  # the script's own objects are looked into
+        if isinstance(node, ast.For):
+            items = _value(node.iter, loop.frame)
+            return len(items) if isinstance(items, range) else None
+        if isinstance(node.test, ast.Compare) and isinstance(node.test.ops[0], ast.Lt | ast.LtE):
+            first, last = (_value(side, loop.frame) for side in (node.test.left, node.test.comparators[0]))
+            return max(1, operator.index(last - first) + isinstance(node.test.ops[0], ast.LtE))
+    return None
+
+
+def _value(node: ast.expr, frame: FrameType) -> Any:
+    """Of names, attributes, items, sums and ranges. None of the script's functions is called."""
+    match node:
+        case ast.Constant(value=value):
+            return value
+        case ast.Name(id=name):
+            return _unwrapped({**frame.f_globals, **frame.f_locals}[name])
+        case ast.Attribute(value=owner, attr=name):
+            return getattr(_value(owner, frame), name)
+        case ast.Subscript(value=owner, slice=key):
+            return _value(owner, frame)[_value(key, frame)]
+        case ast.BinOp(left=left, op=op, right=right):
+            return _ARITHMETIC[type(op)](_value(left, frame), _value(right, frame))
+        case ast.NamedExpr(value=value):
+            return _value(value, frame)
+        case ast.Call(func=function, args=arguments):
+            name, values = ast.unparse(function).rpartition(".")[2], [_value(a, frame) for a in arguments]
+            if name in ("range", "trange"):
+                return range(*values)
+            if name in ("int", "tqdm", "track", "enumerate"):
+                return int(values[0]) if name == "int" else values[0]
+    raise ValueError(node)
+
+
+def _unwrapped(thing: Any) -> Any:
+    return thing.iterable if type(thing).__module__.startswith("tqdm") else thing
+
+
+def _variables(stack: Stack, loops: list[Loop]) -> Iterator[tuple[str, str, int]]:
+    """Each positive whole number's name, how to show that, and its value."""
+    for frame, _ in stack:
+        is_theirs = source.is_theirs(frame)
+        if is_theirs or any(loop.frame is frame for loop in loops):
+            yield from _numbers({**(frame.f_globals if is_theirs else {}), **frame.f_locals}, "", depth=2)
+
+
+def _numbers(names: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, str, int]]:
+    items = [(str(name), value) for name, value in list(names.items())]
+    yield from ((name, prefix + name, value) for name, value in items if type(value) is int and value > 0)
+    for name, value in items:
+        if depth and name.lower() in _HOLDERS:
+            inside = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            yield from _numbers(inside, f"{prefix}{name}.", depth - 1)
+
+
+def _flags(arguments: Sequence[str]) -> Iterator[tuple[str, str, int]]:
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    for flag, value in itertools.pairwise(words):
+        if value.isdecimal() and int(value):
+            yield flag.lstrip("-+").replace("-", "_").rpartition(".")[2], flag, int(value)
