@@ -1,7 +1,11 @@
+import contextlib
 import tempfile
 from pathlib import Path
 
 import pytest
+
+from loadertune.model.target import Script
+from loadertune.script.launcher import ScriptLauncher
 
 
 @pytest.fixture
@@ -9,3 +13,11 @@ def scratch():
     """For TMPDIR: pytest's own folders are too deep to hold a socket."""
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
+
+
+@pytest.fixture
+def isolation(tmp_path):
+    """Skips where the system has none to give, as on macOS and in Docker."""
+    with contextlib.closing(ScriptLauncher(Script(str(tmp_path / "train.py")), None)) as launcher:
+        if not launcher.folders.isolated:
+            pytest.skip(str(launcher.folders.why_not))

@@ -18,7 +18,8 @@ from loadertune.model.workload import Workload
 from loadertune.report import files
 from loadertune.report.progress import Progress
 from loadertune.results import SavedWorkload
-from loadertune.script.command import SERVER
+from loadertune.script.command import find_loaders
+from loadertune.script.launcher import ScriptLauncher
 from loadertune.search.calibrating import measure_a_sample
 from loadertune.system.processes import is_running
 from loadertune.tuning.setup import set_up
@@ -121,6 +122,23 @@ class Live:
 def live(target, **options):
     """A trial runner and its checks, on one real trial process at a time."""
     chosen = Options(parse_target(target) if isinstance(target, str) else target, **options)
-    server = {"server": SERVER} if isinstance(target, Script) else {}
-    with contextlib.closing(LocalLauncher(None, **server)) as launcher:
+    launcher = ScriptLauncher(target, None) if isinstance(target, Script) else LocalLauncher(None)
+    with contextlib.closing(launcher):
         yield Live(set_up(chosen, Progress(None), launcher, spare_process=False))
+
+
+def first_run(name="train.py", **fields):
+    """The loaders that a script in the current folder has."""
+    script = Script(name, **fields)
+    with contextlib.closing(ScriptLauncher(script, None)) as launcher:
+        return find_loaders(script, Progress(None), launcher)
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+def contents(folder):
+    """Every name, link and byte, but for compiled Python."""
+    paths = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
+    return {p: os.readlink(p) if p.is_symlink() else p.is_dir() or p.read_bytes() for p in paths}

@@ -10,15 +10,14 @@ import pytest
 from helpers import linux_only, workload_with
 from torch.utils.data import DataLoader, Subset
 
-from loadertune import frameworks
+from loadertune import LoadertuneError, frameworks
 from loadertune.execution.trial_process import building, target
 from loadertune.execution.trial_process.loaders import LoaderFactory
-from loadertune.frameworks.base import Framework
 from loadertune.model.messages import Build
 from loadertune.model.options import Options
 from loadertune.model.target import parse_target
 from loadertune.results import Settings
-from loadertune.snippet import snippet_for, snippet_for_trials
+from loadertune.snippet import keywords_for, snippet_for, snippet_for_trials
 
 ROWS = list(range(64))
 
@@ -93,22 +92,75 @@ def test_timing_and_checks_both_read_a_wrapped_dataset(settings):
     assert list(factory.instrumented(lambda: iter([[0, 1]]), sum)) == [63 + 62]
 
 
-def test_a_framework_may_rebuild_its_loader_through_the_constructor(monkeypatch):
-    class KeepsItsIterator(DataLoader):
-        def __init__(self, *arguments, **keywords):
-            super().__init__(*arguments, **keywords)
-            self.batches = super().__iter__()
+class Forever:
+    def __init__(self, batches):
+        self.batches = batches
 
-        def __iter__(self):
-            return self.batches
+    def __iter__(self):
+        while True:
+            yield from self.batches
 
-    class Theirs(Framework):
-        def owns(self, thing):
-            return isinstance(thing, KeepsItsIterator)
 
-        def rebuild(self, loader, arguments, copy):
-            return type(loader)(collate_fn=loader.collate_fn, **arguments)
+class Repeats(DataLoader):
+    """Starts its iterator as it is built, or else on first use."""
 
-    monkeypatch.setattr(frameworks, "FRAMEWORKS", [Theirs()])
-    rebuilt = LoaderFactory(KeepsItsIterator(ROWS, 32, collate_fn=sum)).real(lambda: iter([[3, 4]]))
-    assert list(rebuilt) == [7]
+    def __init__(self, dataset, lazily, *arguments, **keywords):
+        super().__init__(dataset, *arguments, **keywords)
+        vars(self)["batch_sampler"] = Forever(self.batch_sampler)
+        self.batches = None if lazily else super().__iter__()
+
+    def __len__(self):
+        return len(self.batch_sampler.batches)
+
+    def __iter__(self):
+        self.batches = self.batches or super().__iter__()
+        return (next(self.batches) for _ in range(len(self)))
+
+
+class TakesOnlyWorkers(Repeats):
+    def __init__(self, num_workers):
+        super().__init__(ROWS, False, 32, num_workers=num_workers)
+
+
+class TakesNothing(Repeats):
+    def __init__(self, size):
+        super().__init__(ROWS, False, size)
+
+
+class Ignores(Repeats):
+    def __init__(self, size, **keywords):
+        super().__init__(ROWS, False, size)
+
+
+def built_from(make, monkeypatch):
+    monkeypatch.setattr(target, "resolve", lambda _: make)
+    return building.build_target(Build(Options(parse_target("a:b")), can_pin=False), 0.0)
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("make", "keywords"),
+    [
+        (lambda: Repeats(ROWS, False, 32, num_workers=1, prefetch_factor=4), None),
+        (lambda: Repeats(ROWS, True, 32, False, None, None, 0), None),
+        (lambda: TakesOnlyWorkers(0), ["num_workers"]),
+    ],
+)
+def test_a_class_that_keeps_its_iterator_is_rebuilt_through_its_constructor(make, keywords, monkeypatch):
+    built, settings = built_from(make, monkeypatch), Settings(2, "fork", persistent_workers=True)
+    assert list(keywords_for(settings, built.workload)) == (keywords or list(settings.keywords))
+    assert (built.workload.batches, built.findings[0].rules_out(Settings(2, "fork"))) == (2, True)
+    for asked in (settings, Settings()):
+        factory = LoaderFactory(built.loader, lambda s=asked: {"loader_kwargs": s.keywords}, built.rebuild)
+        rebuilt = factory.real(lambda: built.indices.starting_at(0))
+        assert [row for batch in rebuilt for row in batch.tolist()] == ROWS
+        assert (rebuilt.num_workers, rebuilt.persistent_workers) == (
+            asked.num_workers,
+            asked.persistent_workers,
+        )
+
+
+@pytest.mark.parametrize(("kind", "why"), [(TakesNothing, "takes no `num_workers`"), (Ignores, "it has 0")])
+def test_one_that_cannot_be_rebuilt_is_unsupported(kind, why, monkeypatch):
+    with pytest.raises(LoadertuneError, match=f"^{kind.__name__} is unsupported: .*{why}"):
+        built_from(lambda: kind(32), monkeypatch)

@@ -2,26 +2,27 @@
 
 import contextlib
 import os
+import select
 import shutil
+import socket
 import textwrap
 import time
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, cli, codes, linux_only, live, paste_into, run_script, tuned
+from helpers import ROOT, cli, codes, first_run, linux_only, live, long, paste_into, run_script, tuned
 
 from loadertune import LoadertuneError, frameworks
-from loadertune.execution.supervisor.launcher import LocalLauncher
 from loadertune.execution.trial_process.step import SimulatedStep
 from loadertune.model.target import Script
-from loadertune.report.progress import Progress
 from loadertune.results import Settings
-from loadertune.script import source, steps
-from loadertune.script.command import SERVER, find_loader
+from loadertune.script import devices, launches, source, steps
 
 HEAD = """\
 import atexit, os, pathlib, shutil, subprocess, sys, time, torch
 from torch.utils.data import DataLoader
+from telling import tell
 def train(*_):
     weight = torch.ones(1, requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=0.1)
@@ -29,22 +30,31 @@ def train(*_):
         (weight * batch).sum().backward()
         optimizer.step()
         after_a_step()
-    open("finished", "w")
+    open("model.pt", "w")
+    tell("finished")
 def after_a_step(): pass
 """
 GUARD = 'if __name__ == "__main__":\n    '
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, tmp_path_factory, monkeypatch):
     """The current one, holding a checkpoint that must not change."""
     monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "tests" / "scripts" / "telling.py", tmp_path)
     checkpoint = tmp_path / "checkpoint.pt"
     checkpoint.write_bytes(b"a month of training")
     os.utime(checkpoint, (time.time() + 3600,) * 2)  # as from a file server whose clock is ahead
+    monkeypatch.setenv("SEEN", str(tmp_path_factory.mktemp("seen") / "events"))
     yield tmp_path
     assert checkpoint.read_bytes() == b"a month of training"
-    assert not (tmp_path / "finished").exists()
+    assert "finished" not in events()
+
+
+def events():
+    """What the script has told us, through a file that is neither isolated nor guarded."""
+    path = Path(os.environ["SEEN"])
+    return path.read_text().split() if path.exists() else []
 
 
 @pytest.fixture
@@ -52,16 +62,11 @@ def plain(folder):
     return folder / shutil.copy(ROOT / "tests" / "scripts" / "plain.py", "train.py")
 
 
-def first_run(name="train.py", **fields):
-    with contextlib.closing(LocalLauncher(None, server=SERVER)) as launcher:
-        return find_loader(Script(name, began=time.time(), **fields), Progress(None), launcher)
-
-
 @linux_only
 def test_a_script_is_tuned_unharmed_and_the_answer_pastes(plain, folder):
-    ours = "--epochs", 2, "--max-workers", 6, "--contexts", "fork"
-    done, result = tuned(folder, "run", *ours, "train.py", "--epochs", 1, "--token", "hunter2hunter2")
-    said, events = " ".join(done.stderr.split()), (folder / "events.log").read_text().split()
+    ours = "--max-workers", 6, "--contexts", "fork"
+    done, result = tuned(folder, "run", *ours, "train.py", "--epochs", 8, "--token", "hunter2hunter2")
+    said = " ".join(done.stderr.split())
     assert (result.baseline.kwargs["num_workers"], result.recommendation.kwargs["num_workers"] >= 3) == (
         1,
         True,
@@ -70,29 +75,32 @@ def test_a_script_is_tuned_unharmed_and_the_answer_pastes(plain, folder):
     assert said.index("will really run") < said.index("Training waits for data") < said.index("faster")
     line = next(n for n, text in enumerate(plain.read_text().splitlines(), 1) if "training = " in text)
     assert f"at train.py:{line}. Replace num_workers there" in said
-    assert "Files written: events.log." in said
-    assert "though the script wrote to them: checkpoint.pt." in said
-    assert (set(events), "set-up step" in " ".join(events[1:])) == ({"set-up", "step"}, False)
+    assert "faster than your settings on the script's own steps" in said
+    assert (result.gain.real_steps, result.workload.epochs) == (True, 8)
+    assert "8 epochs (from the loop at train.py:" in said
+    assert "Discarded what the script wrote to checkpoint.pt." in said
+    assert set(events()) == {"set-up", "step"}
     assert "hunter2" not in (folder / "result.json").read_text()
     assert cli("show", folder / "result.json").stdout == done.stdout
 
     (folder / "copy").mkdir()
     pasted = folder / shutil.copy(plain, "copy")
+    shutil.copy("telling.py", "copy")
     paste_into(pasted, done.stdout, "num_workers=1")
     assert "trained" in run_script(pasted, "--epochs", "1")
 
 
 @linux_only
 def test_with_a_step_time_no_step_runs_and_the_loader_is_guessed(plain, folder):
-    training = first_run(arguments=("--epochs", "1"), measures_step=False)
-    assert (training.number, (folder / "events.log").read_text()) == (2, "set-up\n")
+    training = first_run(arguments=("--epochs", "1"), measures_step=False).training
+    assert (training.number, events()) == (2, ["set-up"])
     assert "1 at train.py:" in training.findings[0].message
 
 
 @linux_only
 def test_another_loader_can_be_chosen(plain):
     line = next(n for n, text in enumerate(plain.read_text().splitlines(), 1) if "validation = " in text)
-    assert first_run(arguments=("--epochs", "1"), loader=f"train.py:{line}").number == 1
+    assert first_run(arguments=("--epochs", "1"), loader=f"train.py:{line}").training.number == 1
 
 
 @linux_only
@@ -116,7 +124,7 @@ def test_a_loader_that_does_not_exist_is_refused_with_those_that_do(plain):
 )
 def test_spawning_is_ruled_out_where_importing_the_script_does_harm(body, harm, folder):
     (folder / "train.py").write_text(HEAD + body)
-    (finding,) = first_run().findings
+    (finding,) = first_run().training.findings
     assert (finding.code, harm in finding.message) == ("no-main-guard", True)
     assert [finding.rules_out(Settings(1, c)) for c in ("fork", "forkserver", "spawn")] == [False, True, True]
 
@@ -134,41 +142,16 @@ def test_a_module_runs_as_python_would_and_spawned_workers_import_it(folder):
     """
     (folder / "package" / "train.py").write_text(HEAD + textwrap.dedent(body))
     fields = {"is_module": True, "arguments": ("--budget", "x")}
-    training = first_run("package.train", **fields)
-    with live(Script("package.train", training=training, **fields), epochs=1) as run:
-        assert (training.findings, run.log.workload.batches) == ((), 6)
+    found = first_run("package.train", **fields)
+    with live(Script("package.train", found=found, **fields), epochs=1) as run:
+        assert (found.training.findings, run.log.workload.batches) == ((), 6)
         assert run.measure(Settings(1, "spawn"), "search").ok
-
-
-def test_every_way_of_overwriting_a_file_is_diverted_or_stopped(folder):
-    body = """
-        def after_a_step():
-            open("checkpoint.pt", "r+").write("A")
-            open("checkpoint.pt", "a").write("!")
-            assert open("checkpoint.pt").read() == "A month of training!"
-            pathlib.Path("checkpoint.pt").write_text("new")
-            assert open("checkpoint.pt").read() == "new"
-            torch.save(1, f="checkpoint.pt")
-            torch.save(1, "draft")
-            os.replace("draft", "checkpoint.pt")
-        train()
-    """
-    (folder / "train.py").write_text(HEAD + textwrap.dedent(body))
-    assert (first_run().step.batches, (folder / "draft").exists()) == (1, True)
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ("shutil.rmtree('.')", "before it could delete"),
         ("torch.multiprocessing.spawn(train, nprocs=2)", "--ranks N"),
-        long("os.system('mkdir out; rm -f check*')", "before it could delete"),
-        long("subprocess.run(['cp', __file__, 'checkpoint.pt'])", "before it could overwrite"),
-        long("os.remove('checkpoint.pt')", "before it could delete"),
         long(
             "p = torch.multiprocessing.get_context('spawn').Process(target=train); p.start(); p.join()",
             "child process",
@@ -179,6 +162,11 @@ def long(*values):
             "launched train.py",
         ),
         long("os.system('torchrun train.py')", "launched torchrun"),
+        long(
+            "w = torch.ones(1, requires_grad=True)\n    for _ in range(99): w.sum().backward()"
+            "\n    tell('finished')",
+            "is unsupported: it trains on batches that do not come from",
+        ),
         long("print('done')", "ended before it built a DataLoader"),
         long("sys.exit('no such config')", "no such config"),
         long("{}['key']", r"(?s)train.py\", line \d+.*KeyError"),
@@ -191,16 +179,9 @@ def test_a_script_that_cannot_be_followed_is_stopped_with_a_reason(body, words, 
 
 
 def test_the_deadline_stops_a_script_without_running_its_finally(folder):
-    (folder / "train.py").write_text(HEAD + "try:\n    time.sleep(99)\nfinally:\n    open('finished', 'w')")
+    (folder / "train.py").write_text(HEAD + "try:\n    time.sleep(99)\nfinally:\n    tell('finished')")
     done = cli("run", "--deadline", "0.5s", "train.py")
     assert (done.returncode, "raise --deadline" in done.stderr) == (2, True)
-
-
-def test_under_torchrun_it_refuses_at_once(plain, folder):
-    variables = dict.fromkeys(("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"), "2")
-    done = cli("run", "train.py", **variables)
-    assert (done.returncode, "-m loadertune my_module:make_loader" in done.stderr) == (2, True)
-    assert not (folder / "events.log").exists()
 
 
 @linux_only
@@ -210,7 +191,7 @@ def test_a_script_without_a_guard_gets_fork_and_never_trains_in_a_worker(plain, 
     _, result = tuned(folder, "run", "--step-time", "5ms", "--max-workers", 4, "train.py", "--epochs", 1)
     assert "no-main-guard" in codes(result)
     assert {trial.settings.multiprocessing_context for trial in result.trials} - {None} == {"fork"}
-    assert set((folder / "events.log").read_text().split()) == {"set-up"}
+    assert set(events()) == {"set-up"}
 
 
 LOOPS = """
@@ -219,7 +200,7 @@ optimizer = torch.optim.SGD([weight], lr=0.1)
 rows = range(640)
 training, validation = DataLoader(rows, 8, shuffle=True), DataLoader(rows, 320)
 def step(batch):
-    print(file=open("steps", "a"))
+    tell("step")
     (weight * batch).sum().backward()
     optimizer.step()
 """
@@ -233,8 +214,11 @@ def step(batch):
         ("for batch in list(training) * 9: step(batch)", 1, 17),
         ("for batch in training:\n    list(validation)\n    step(batch)", 1, 9),
         ("for _ in range(99):\n    for _, batch in zip(range(3), training): step(batch)", 1, 3),
+        ("for batch in training:\n    step(batch)\n    break", 1, 1),
+        ("batches = iter(training)\nfor _ in range(5): step(next(batches))", 1, 4),
         (
-            "for n, batch in enumerate(training):\n    step(batch)\n    n == 2 and torch.save(1, 'finished')",
+            "batches, n = iter(training), 0\nwhile True:\n    step(next(batches))"
+            "\n    if (n := n + 1) == 3: break",
             1,
             3,
         ),
@@ -242,8 +226,8 @@ def step(batch):
     ],
 )
 def test_unusual_loops_are_left_early_with_the_right_loader(loop, number, most_steps, folder):
-    (folder / "train.py").write_text(f"{HEAD}{LOOPS}{loop}\nopen('finished', 'w')")
-    assert (first_run().number, len((folder / "steps").read_text()) <= most_steps) == (number, True)
+    (folder / "train.py").write_text(f"{HEAD}{LOOPS}{loop}\nopen('model.pt', 'w')\ntell('finished')")
+    assert (first_run().training.number, len(events()) <= most_steps) == (number, True)
 
 
 @linux_only
@@ -265,6 +249,41 @@ def test_a_new_output_folder_a_rebuilt_loader_and_spread_arguments(folder):
         False,
     )
     assert ("Keep **given" in " ".join(done.stderr.split()), (folder / "runs").exists()) == (True, False)
+
+
+def test_a_class_under_the_main_guard_is_named(folder):
+    body = (
+        "class Rows(list): pass\n    for row in DataLoader(Rows([1.0] * 9)): row.requires_grad_().backward()"
+    )
+    (folder / "train.py").write_text(HEAD + GUARD + body)
+    (finding,) = first_run().training.findings
+    assert (finding.code, "`Rows`" in finding.message) == ("defined-in-main", True)
+    assert finding.rules_out(Settings(1, "spawn"))
+
+
+def test_trackers_are_off_and_the_script_is_stopped_before_it_uploads(folder):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        upload = f"import socket; socket.create_connection({server.getsockname()}); tell('finished')"
+        body = f"def after_a_step(): {upload}\ntell(os.environ['WANDB_MODE'])\ntrain()"
+        (folder / "train.py").write_text(HEAD + body)
+        assert (first_run().training.step.batches, events()) == (1, ["disabled"])
+        assert not select.select([server], [], [], 0)[0]
+
+
+def test_torch_compiles_worker_is_no_launch_of_training(tmp_path):
+    worker = Path(torch.__file__).parent / "_inductor" / "compile_worker" / "__main__.py"
+    (tmp_path / "own.py").write_text("import torch")
+    reasons = [launches.why_it_trains(["python", str(path)], {}) for path in (worker, tmp_path / "own.py")]
+    assert reasons == [None, "own.py"]
+
+
+def test_the_models_own_device_is_awaited_mps_too(monkeypatch):
+    awaited = []
+    for kind in ("cuda", "mps"):
+        monkeypatch.setattr(getattr(torch, kind), "synchronize", lambda *device: awaited.append(device))
+    optimizer = torch.optim.SGD([torch.ones(1, device="meta"), torch.ones(1)], lr=1)
+    devices.await_devices(["cpu", "cuda:3", "mps:0"])
+    assert (devices.devices_of(optimizer), set(awaited)) == ({"meta", "cpu"}, {(), (torch.device("cuda:3"),)})
 
 
 def test_a_cycle_ends_with_the_optimizer_that_steps_least():

@@ -40,7 +40,9 @@ class Trainer(Framework):
         validations = state.num_train_epochs if _strategy(trainer) == "epoch" else None
         if _strategy(trainer) == "steps":
             validations = state.max_steps // max(1, int(state.eval_steps))
-        return RunLength(epochs, None, steps, validations and min(validations, steps), "the Trainer")
+        return RunLength(
+            epochs, None, steps, validations=validations and min(validations, steps), source="the Trainer"
+        )
 
     def validation_loaders(self, trainer: Any) -> list[Any]:
         datasets = trainer.eval_dataset

@@ -13,6 +13,7 @@ class RunLength:
     epochs: int | None = None
     batches: int | None = None  # in an epoch, if it may be fewer than the loader has
     steps: int | None = None  # batches in the whole run
+    counts_updates: bool = False  # `steps` may count the optimizer's instead
     validations: int | None = None
     source: str = ""
 

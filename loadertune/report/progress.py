@@ -58,9 +58,8 @@ class Progress:
     def measured(self, trial: Trial, estimate: Estimate | None) -> None:
         failed = trial.failure and trial.failure.code
         outcome = format_seconds(estimate.projected_seconds) if estimate else failed
-        self._remember(
-            f"{'real' if trial.real_steps else trial.purpose:>8}  {trial.settings}: {outcome}{' (pruned)' * trial.pruned}"
-        )
+        kind = "real" if trial.real_steps else trial.purpose
+        self._remember(f"{kind:>8}  {trial.settings}: {outcome}{' (pruned)' * trial.pruned}")
 
     def _remember(self, line: str) -> None:
         self._recent = [*self._recent, line][-_RECENT:]

@@ -107,7 +107,11 @@ def other_loaders(result: Result) -> list[str]:
 
 def problems_of_other_loaders(result: Result) -> list[Finding]:
     own = (f for other in result.other_loaders for f in other.findings if f.level == "problem")
-    new = (finding for finding in own if finding not in result.findings and finding.code != "busy-machine")
+    new = (
+        finding
+        for finding in own
+        if finding not in result.findings and not finding.code.startswith(("busy", "budget"))
+    )
     return [replace(finding, message=f"In the validation loader: {finding.message}") for finding in new]
 
 

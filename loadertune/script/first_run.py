@@ -39,6 +39,7 @@ class FirstRun(Interception):
         self._timer, self._top_level, self._caches = StepTimer(), TopLevel(self.folder), CacheWatcher()
         self._peers = Peers()
         self._stacks: dict[SeenLoader, loops.Stack] = {}  # as each was last asked for a batch
+        self._built_by_first_batch: dict[SeenLoader, int] = {}  # of each one's latest pass
         self._epochs_read_after: dict[SeenLoader, set[int]] = defaultdict(set)
         self._updates_at_last_batch = 0
         self._last_batch: Any = None
@@ -58,7 +59,8 @@ class FirstRun(Interception):
     def _choose(self, used: SeenLoader, reached: SeenLoader, why: str) -> None:
         stop_at = reached.number, reached.iterations
         self._seen = seen = Observations(self.script, used, stop_at, why, self._epochs_read_after)
-        seen.built_in_time = [other for other in self.loaders.all if other.loader() is not None]
+        built = self.loaders.all[: self._built_by_first_batch[reached]]
+        seen.built_in_time = [other for other in built if other.loader() is not None]
         self._note_spawning(used)
         if used is reached:
             self._read_the_run_length(self._stacks.get(used) or loops.current_stack())
@@ -133,6 +135,8 @@ class FirstRun(Interception):
 
     def _consider(self, used: SeenLoader) -> None:
         self._stacks[used] = loops.current_stack()
+        if not used.fetches_in_pass:
+            self._built_by_first_batch[used] = len(self.loaders.all)
         named = self._named()
         if named and (named is used or not self.script.measures_step):
             self._choose(named, used, "as --loader asks")

@@ -105,7 +105,7 @@ class Hooks:
             launches.check_child(self._alarm)
         elif not self.is_loading:
             used = self._iterators[iterator] = self.loaders.note(loader, loader.dataset)
-            used.loader = weakref.ref(loader)  # a framework may have rebuilt it
+            used.loader, used.last_read = weakref.ref(loader), loader  # a framework may have rebuilt it
             used.iterations, used.fetches_in_pass = used.iterations + 1, 0
             self.starting(used, loader)
 

@@ -26,6 +26,8 @@ class LaterRun(Interception):
         self.wanted = self.found.tuned[script.tuned]
         self.stop_at = self.wanted.stop_at
         self._epochs_ended = 0
+        channel.run_folder /= f"loader-{script.tuned}"  # the data checks keep their indices there
+        channel.run_folder.mkdir(exist_ok=True)
 
     def arrived(self, used: SeenLoader, iterator: Any) -> Any:
         """At the first batch of `stop_at`, and at each one after it."""

@@ -71,11 +71,11 @@ class Launches:
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if self._active and (command := command_of(event, arguments)):
             place = _PLACE_OF_VARIABLES.get(event)
-            if reason := _why_it_trains(command, (place and arguments[place]) or {}):
+            if reason := why_it_trains(command, (place and arguments[place]) or {}):
                 self._stop(_LAUNCHED.format(reason))
 
 
-def _why_it_trains(parts: list[str], environment: Any) -> str | None:
+def why_it_trains(parts: list[str], environment: Any) -> str | None:
     line = " ".join(parts)
     if launcher := _LAUNCHER.search(f"{line} "):
         return launcher[1]

@@ -29,6 +29,7 @@ class SeenLoader:
     loader: "weakref.ref[Loader]"
     built_each_epoch: bool
     built_at: float = field(default_factory=time.time)
+    last_read: Loader | None = None  # kept alive, since torch's iterator does not hold its loader
     iterations: int = 0  # of torch's iterator
     fetches: int = 0
     fetches_in_pass: int = 0

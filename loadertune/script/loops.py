@@ -45,9 +45,14 @@ def loops_in(stack: Stack, but_not: Collection[ast.AST] = ()) -> list[Loop]:
             own = (
                 node for node in nodes if node.lineno >= frame.f_code.co_firstlineno and node not in but_not
             )
-            loops = (Loop(frame, node, line >= node.body[0].lineno > node.lineno) for node in own)
+            loops = (Loop(frame, node, _is_in_body(line, node)) for node in own)
             found += sorted((loop for loop in loops if loop.holds(line)), key=lambda loop: -loop.node.lineno)
     return found
+
+
+def _is_in_body(line: int, node: ast.For | ast.While) -> bool:
+    is_one_line = node.body[0].lineno == node.lineno
+    return "next(" in ast.unparse(node.body[0]) if is_one_line else line >= node.body[0].lineno
 
 
 class TrainingLoop:

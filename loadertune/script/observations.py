@@ -72,9 +72,9 @@ class Observations:
         gaps = gaps[next((place for place, gap in enumerate(gaps) if gap.learned), 0) :]
         gaps = [gap for gap in used.gaps if not gap.learned] if not any(g.learned for g in gaps) else gaps
         epochs, batches = length.epochs, min(filter(None, (used.length, length.batches)), default=None)
-        if length.steps and length.steps < (epochs or math.inf) * (batches or math.inf):
-            epochs = max(1, round(length.steps / (batches or length.steps)))
-            batches = min(batches or length.steps, length.steps)
+        in_all = length.steps and length.steps * (steps.cycle_length(gaps) if length.counts_updates else 1)
+        if in_all and in_all < (epochs or math.inf) * (batches or math.inf):
+            epochs, batches = max(1, round(in_all / (batches or in_all))), min(batches or in_all, in_all)
         return FoundLoader(
             used.number,
             used.site,

@@ -42,7 +42,7 @@ def run_length(stack: Stack, loops: list[Loop], arguments: Sequence[str], folder
     for field, pattern in (("epochs", _EPOCHS), ("steps", _STEPS)):
         named = ((shown, value) for name, shown, value in numbers if pattern.fullmatch(name.lower()))
         if not (getattr(length, field) or length.steps) and (found := next(named, None)):
-            counts: dict[str, Any] = {field: found[1]}
+            counts: dict[str, Any] = {field: found[1], "counts_updates": field == "steps"}
             length = replace(length, **counts, source=length.source or f"`{found[0]}`")
     return length
 

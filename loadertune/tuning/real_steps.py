@@ -5,19 +5,22 @@ from dataclasses import replace
 from loadertune.execution.supervisor.launcher import Launcher
 from loadertune.model.found import FoundLoader
 from loadertune.model.messages import Built, Feed, UserError, Waits
-from loadertune.results import Failure, Trial
+from loadertune.results import Failure, Settings, Trial
 from loadertune.search import real_race
 from loadertune.search.real_race import RealRace
 from loadertune.tuning.setup import Tools
 
 _EXTRA_SECONDS = 60.0  # that `--budget auto` allows past its ceiling, besides the script's set-up
+_CACHE_HELPS = 0.8  # a later epoch's share of the first one's time
 _SLOW_STEP = 300.0  # the first may compile the model
 
 
 def race_on_real_steps(race: RealRace, loader: FoundLoader, tools: Tools, launcher: Launcher) -> None:
     runner, budget = tools.runner, tools.runner.budget
     workload, forecast = runner.log.workload, runner.forecast
-    if forecast is None or workload.dataset.cache:
+    assert forecast
+    alone = forecast.estimate(Settings())
+    if workload.dataset.cache and alone.epoch_seconds < _CACHE_HELPS * alone.batch_seconds * workload.batches:
         race.why_not = "the dataset's own cache would carry over between turns"
         return
     set_up = workload.startup.seconds

@@ -10,6 +10,7 @@ from loadertune.errors import LoadertuneError
 from loadertune.execution.supervisor.launcher import Launcher, RankLost
 from loadertune.model.found import FoundLoader
 from loadertune.model.options import Options
+from loadertune.model.privacy import scrub
 from loadertune.model.target import Script
 from loadertune.results import RANK_LOST, Finding, Result, Settings
 from loadertune.search.bench import Listener
@@ -23,6 +24,7 @@ from loadertune.tuning.real_steps import race_on_real_steps
 from loadertune.tuning.setup import Tools, set_up
 
 _FEWEST_REAL_STEPS = 24  # with fewer, the stand-in step is raced instead
+_STAND_INS_ERROR = 1.5  # it has promised 1.38 times where real steps gave 0.94
 # How a given --budget is divided:
 _TRAINING_SHARE, _OTHER_SHARE = 2.0, 1.0
 _SEARCH_SHARE = 0.65  # of a loader's, where a race on real steps follows
@@ -111,7 +113,10 @@ class _ScriptTuning:
 
     def _give_up_on(self, loader: FoundLoader, line: list[_Member], why: str) -> None:
         stays = ", so the line that builds it stays as it is" if line else ""
-        message = f"Loader {loader.number} at {loader.site.place} was not tuned{stays}. {why.splitlines()[0]}"
+        first, *rest = scrub(why, self._members[0].tools.secrets).splitlines()
+        message = " ".join(
+            [f"Loader {loader.number} at {loader.site.place} was not tuned{stays}.", first, *rest[-1:]]
+        )
         self._notes.append(Finding("unsupported", message, "problem" if line else "note"))
         for member in line:
             member.answer = member.baseline if shared_line.may_stay([member.tools]) else Settings()
@@ -194,6 +199,8 @@ class _ScriptTuning:
                 race_on_real_steps(race, first.loader, first.tools, self._launcher)
             if race.gain and shared_line.may_stay(members):
                 answer = challenger if _has_won(race, line) else None
+            elif shared_line.may_stay(members) and _is_within_the_stand_ins_error(challenger, members):
+                answer = None
         for member in line:
             member.answer = answer or member.baseline
 
@@ -205,3 +212,17 @@ def _has_won(race: RealRace, line: list[_Member]) -> bool:
         return wins(race.gain, baseline)
     at_worst = baseline.projected_seconds / race.gain.low + shared_line.seconds_with(race.challenger, others)
     return at_worst < baseline.projected_seconds + shared_line.seconds_with(None, others)
+
+
+def _is_within_the_stand_ins_error(challenger: Settings, members: list[Tools]) -> bool:
+    """Where the step and the loader compete for the cores, only real steps show what that costs."""
+    runner = members[0].runner
+    assert runner.forecast
+    cost, step = runner.forecast.model.costs.cold, runner.log.workload.step
+    compete = (
+        cost.cpu > cost.seconds / 2
+        and step.cores + challenger.num_workers > runner.space.cpus
+        and step.cores > 0.5
+    )
+    gain = shared_line.seconds_with(None, members) / shared_line.seconds_with(challenger, members)
+    return compete and gain < _STAND_INS_ERROR

@@ -68,11 +68,17 @@ class Summary:
             *notes.side_effects(settings, workload),
             *notes.conditions(machine, workload, costs, seconds.get(settings)),
             *([Finding("unverified", f"Data unverified: {doubt}.")] if doubt else []),
-            *([] if interrupted else budget_notes(self._runner, self._evidence, settings)),
+            *(
+                []
+                if interrupted
+                else budget_notes(self._runner, self._evidence, race.challenger if race else settings)
+            ),
         ]
         if lagging := notes.lagging_rank(log.trials, settings, self._constraints.nodes, workload):
             findings.append(lagging)
-        was_overruled = race and race.gain and settings != race.challenger
+        was_overruled = settings != (
+            race.challenger if race and race.gain else recommend(self._runner, self._evidence)
+        )
         if not was_overruled and (limit := self.bottleneck(settings)):
             findings.append(bottleneck.with_hotspots(limit, self.hotspots))
 
@@ -109,12 +115,15 @@ class Summary:
                 " so it was dropped."
             )
             yield Finding("lost-on-real-steps", message)
-        elif not race.gain and chosen == race.challenger:
-            why = scrub(race.why_not, self._secrets)
-            yield Finding(
-                "gain-projected",
-                f"The gain is projected with a stand-in step, not timed on real ones: {why}.",
-            )
+        elif not race.gain:
+            why = f"with a stand-in step, not timed on real ones: {scrub(race.why_not, self._secrets)}."
+            if chosen == race.challenger:
+                yield Finding("gain-projected", f"The gain is projected {why}")
+            else:
+                yield Finding(
+                    "gain-projected",
+                    f"{race.challenger} may be faster, but its gain is small, and only projected {why}",
+                )
 
     def _nothing_loads(self) -> LoadertuneError:
         reasons = ["\n".join(filter(None, (f.message, f.fix))) for f in self._constraints.findings if f.bans]

@@ -5,6 +5,7 @@ import atexit
 import time
 
 import torch
+from telling import tell
 from torch.utils.data import DataLoader
 
 
@@ -20,11 +21,6 @@ class Slow(torch.utils.data.Dataset):
         return torch.full((4,), index / self.length)
 
 
-def note(what):
-    with open("events.log", "a") as log:
-        print(what, file=log)
-
-
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--epochs", type=int, required=True)
@@ -37,14 +33,14 @@ def main():
     training = DataLoader(
         Slow(256), 8, True, collate_fn=lambda rows: torch.stack(rows) * scale, num_workers=1
     )
-    atexit.register(note, "atexit")
-    note("set-up")
+    atexit.register(tell, "atexit")
+    tell("set-up")
     try:
         for _ in range(options.epochs):
             with torch.no_grad():
                 print(sum(model(batch).sum() for batch in validation))
             for batch in training:
-                note("step")
+                tell("step")
                 optimizer.zero_grad()
                 model(batch).square().mean().backward()
                 optimizer.step()
@@ -52,7 +48,7 @@ def main():
                 torch.save(model.state_dict(), "checkpoint.pt")
         print("trained")
     finally:
-        note("finally")
+        tell("finally")
 
 
 if __name__ == "__main__":

@@ -44,8 +44,8 @@ class Lightning(Framework):
             epochs,
             int(batches) if batches < math.inf else None,
             steps if trainer.max_steps > 0 else None,
-            int(validations or 0),
-            "Lightning's Trainer",
+            validations=int(validations or 0),
+            source="Lightning's Trainer",
         )
 
     def validation_loaders(self, trainer: Any) -> list[Any]:

@@ -18,6 +18,7 @@ from loadertune.script.protection.journal import Entry, Journal
 from loadertune.script.protection.ownership import is_cache
 
 _SLOW_TO_FILL = 0.5  # seconds. Scripts look for their output folder too, but put a config there at once
+_RECORDS = (".yaml", ".yml", ".toml", ".json", ".log", ".txt", ".py")  # of a run, and no sign of a cache
 _MOST_WATCHED = 50_000
 _CLOCK_TICK = 0.02  # by which a file's time may trail the clock
 
@@ -78,10 +79,11 @@ def caches_among(new: dict[str, str], entries: list[Entry]) -> list[str]:
         return next((str(up) for up in reversed(Path(path).parents) if str(up) in new), path)
 
     tops = {path: top_of(path) for path in made}
-    filled = {tops[path]: made[path] for path in sorted(made, key=made.__getitem__)}
+    data = (path for path in made if not path.endswith(_RECORDS))
+    filled = {tops[path]: made[path] for path in sorted(data, key=made.__getitem__)}
 
     def is_a_sign(entry: Entry) -> bool:
-        if entry.path in made or entry.path not in new:
+        if entry.path not in new or _is_file(new[entry.path]):
             return entry.path in made
         return entry.kind == "read" or filled.get(top_of(entry.path), 0.0) > entry.time + _SLOW_TO_FILL
 

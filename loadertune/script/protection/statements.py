@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from loadertune.model.units import counted, listed
 from loadertune.results import Finding
@@ -31,7 +32,8 @@ def beforehand(folders: Folders) -> str:
 
 
 def afterwards(inventory: Inventory, discarded: Collection[str]) -> Iterator[Finding]:
-    undone = f"Discarded what the script wrote to {_names(discarded)}. " if discarded else ""
+    gone = {next((str(up) for up in Path(path).parents[::-1] if not up.exists()), path) for path in discarded}
+    undone = f"Discarded what the script wrote to {_names(gone)}. " if gone else ""
     if changed := inventory.changed():
         message = f"{undone}Changed meanwhile, by the script or by another program: {_names(changed)}."
         yield Finding("files-written", message)

@@ -1,0 +1,233 @@
+"""Both protections of a script's files, each against the ways in which scripts write."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+from helpers import cli, contents, first_run, linux_only, long
+
+from loadertune import LoadertuneError
+from loadertune.script.protection import commands, folders
+from loadertune.script.protection.caches import caches_among
+from loadertune.script.protection.inventory import Inventory
+from loadertune.script.protection.journal import Entry
+from loadertune.script.protection.plan import Plan
+
+TRAINS = """
+for batch in torch.utils.data.DataLoader(range(64)):
+    (torch.ones(1, requires_grad=True) * batch).sum().backward()
+"""
+HEAD = "import gzip, os, pathlib, shutil, sqlite3, subprocess, sys, tarfile, numpy, torch\n"
+DIVERTED = """
+open("a.pt", "r+").write("A")
+open("a.pt", "a").write("!")
+assert open("a.pt").read() == "A month!"
+pathlib.Path("b.csv").touch()
+pathlib.Path("b.csv").write_text("new")
+assert open("b.csv").read() == "new"
+torch.save(1, f="a.pt")
+torch.save(1, "new.pt")
+for _ in range(2):
+    shutil.copy2("new.pt", "my runs/c.pt")
+with tarfile.open("d.tar", "a") as archive:
+    archive.add("new.pt")
+numpy.savetxt("e.txt", [1])
+open("link", "w").write("through it")
+os.write(os.open("empty", os.O_WRONLY), b"filled")
+gzip.open("e.txt", "wb").close()
+with sqlite3.connect("f.db") as database:
+    database.execute("create table runs (loss)")
+os.link("a.pt", "hard")
+open("hard", "w").close()
+shutil.rmtree("unused")
+os.makedirs("unused/logs")
+os.rename("new.pt", "unused/logs/new.pt")
+"""
+STOPPED = [
+    "shutil.rmtree('.')",
+    "subprocess.run('cd old && rm -f *.pt', shell=True)",
+    "subprocess.run(['rm', '-rf', 'my runs'])",
+    "os.remove('link'); os.symlink('e.txt', 'link')",
+    "torch.save(1, 'draft'); os.replace('draft', 'a.pt')",
+    "os.system('echo > b.csv')",
+    "os.rename('old', 'older')",
+]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.pt", "b.csv", "my runs/c.pt", "e.txt", "old/g.pt", "run[1]/h.pt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("a month")
+    (tmp_path / "unused").mkdir()
+    (tmp_path / "d.tar").write_bytes(bytes(10240))
+    (tmp_path / "empty").touch()
+    (tmp_path / "f.db").touch()
+    (tmp_path / "link").symlink_to("a.pt")
+    return tmp_path
+
+
+def script(folder, body):
+    (folder / "train.py").write_text(HEAD + body + TRAINS)
+    return contents(folder)
+
+
+@linux_only
+def test_the_guard_diverts_writes_and_undoes_new_files(folder):
+    before = script(folder, DIVERTED)
+    assert (first_run(isolates=False).training.number, contents(folder)) == (1, before)
+
+
+@linux_only
+@pytest.mark.parametrize("body", [STOPPED[1], *map(long, STOPPED[:1] + STOPPED[2:])])
+def test_the_guard_stops_what_it_cannot_divert(body, folder):
+    before = script(folder, body)
+    with pytest.raises(LoadertuneError, match="was stopped before it could"):
+        first_run(isolates=False)
+    assert contents(folder) == before
+
+
+def test_isolation_holds_whatever_writes_and_wherever_it_was_told_to(folder, isolation, tmp_path_factory):
+    output = tmp_path_factory.mktemp("output")
+    (output / "best.pt").write_text("a month")
+    native = f"subprocess.run([sys.executable, '-c', 'open(\"{output}/best.pt\", \"w\")'], check=True)"
+    before = script(
+        folder, "\n".join([DIVERTED, native, *STOPPED[1:], "assert not os.path.exists('my runs')"])
+    )
+    first_run(arguments=(f"--out={output}",))
+    assert (contents(folder), (output / "best.pt").read_text()) == (before, "a month")
+
+
+@linux_only
+@pytest.mark.long
+def test_spawned_workers_are_guarded_as_they_import_the_script(folder):
+    loader = "torch.utils.data.DataLoader(range(64), num_workers=1, multiprocessing_context='spawn')"
+    step = "(torch.ones(1, requires_grad=True) * batch).sum().backward()"
+    body = f"open('a.pt', 'w').close()\nif __name__ == '__main__':\n    for batch in {loader}: {step}"
+    (folder / "train.py").write_text(HEAD + body)
+    before = contents(folder)
+    assert (first_run(isolates=False).training.step.batches > 0, contents(folder)) == (True, before)
+
+
+@linux_only
+@pytest.mark.long
+def test_a_cache_under_hf_home_is_written_for_real(folder, tmp_path_factory, monkeypatch):
+    cache = tmp_path_factory.mktemp("hf") / "datasets" / "info.json"
+    cache.parent.mkdir()
+    cache.write_text("older")
+    monkeypatch.setenv("HF_HOME", str(cache.parents[1]))
+    script(folder, f"open('{cache}.tmp', 'w').write('newer'); os.replace('{cache}.tmp', '{cache}')")
+    first_run(isolates=False)
+    assert cache.read_text() == "newer"
+
+
+@linux_only
+@pytest.mark.long
+def test_what_the_guard_misses_is_reported_and_not_called_unchanged(folder):
+    script(folder, "subprocess.run([sys.executable, '-c', 'open(\"a.pt\", \"w\")'])\nsys.exit(1)")
+    said = " ".join(cli("run", "--no-isolation", "train.py").stderr.split())
+    assert ("by the script or by another program: a.pt." in said, "unchanged" in said) == (True, False)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="only root can become another user")
+def test_an_ordinary_user_is_isolated_as_themselves(isolation, scratch):
+    for name in ("project", "run"):
+        (scratch / name).mkdir()
+    (scratch / "project" / "a.pt").write_text("a month")
+    plan = Plan(str(scratch / "run"), "", [str(scratch / "project")])
+    plan.save()
+    subprocess.run(["chown", "-R", "4321:4321", scratch], check=True)
+    # Imported first, since root's Python may be out of that user's reach.
+    code = (
+        "import ctypes, os, runpy, sys; overlay = runpy.run_path(sys.argv[1]);"
+        "os.setgid(4321); os.setuid(4321);"
+        "ctypes.CDLL(None).prctl(4, 1); overlay['main'](sys.argv[2], '/bin/sh', '-c', 'rm a.pt && id -u')"
+    )
+    command = [sys.executable, "-c", code, *folders.command_prefix(plan)[-2:]]
+    done = subprocess.run(command, cwd=scratch / "project", capture_output=True, text=True)
+    if done.stderr.startswith(("unshare", "mount", "Permission", "Operation")):
+        pytest.skip("only root may have namespaces here")
+    assert (done.stdout, (scratch / "project" / "a.pt").read_text()) == ("4321\n", "a month"), done.stderr
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("line", "changed"),
+    [
+        ("rm -rf 'my runs'", "my runs"),
+        ("rm -r run[1]", "run[1]"),
+        ("mkdir -p x; cd old && rm -f *.pt", "old/g.pt"),
+        ("X=1 /bin/rm a.pt 2>&1", "a.pt"),
+        ("python plot.py >> b.csv", "b.csv"),
+        ("cp a.pt b.csv", "b.csv"),
+        ("mv a.pt old", "a.pt"),
+        ("bash -lc 'truncate -s0 a.pt'", "a.pt"),
+        ("tar rf d.tar a.pt", "d.tar"),
+        ("find old -name '*.pt' -delete", "old"),
+        ("ls | xargs rm", "."),
+        ("git clean -fd", "."),
+        ("rm -rf $UNSET/old", None),
+        ("rm $(ls)", None),
+    ],
+)
+def test_a_command_is_read_for_what_it_would_change(line, changed, folder):
+    found = {path and os.path.normpath(path) for path in commands.changed_by(["sh", "-c", line], str(folder))}
+    assert (commands.UNKNOWN if changed is None else os.path.normpath(folder / changed)) in found
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "line",
+    [
+        "git rev-parse HEAD",
+        "cp a.pt old/",
+        "curl -s x | tar t",
+        "nvidia-smi 2>&1",
+        "rm -f none",
+        "cat < a.pt",
+    ],
+)
+def test_a_harmless_command_changes_no_older_file(line, folder):
+    found = list(commands.changed_by(["sh", "-c", line], str(folder)))
+    assert commands.UNKNOWN not in found
+    assert not any(map(os.path.exists, found))
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "seconds_before", "kept"),
+    [
+        ("missed", "data/tokens.pt", 0, ["data/tokens.pt", "data/vocab.txt"]),
+        ("read", "data", 0, ["data/tokens.pt", "data/vocab.txt"]),
+        ("missed", "data", 5, ["data/tokens.pt", "data/vocab.txt"]),
+        ("missed", "data", -5, []),
+        ("missed", "out", 5, []),
+        ("read", "out/train.log", 0, []),
+    ],
+)
+def test_a_cache_is_what_the_set_up_wanted_and_made(kind, path, seconds_before, kept, tmp_path):
+    began = time.time()
+    for name in ("data/tokens.pt", "data/vocab.txt", "out/args.yaml", "out/train.log"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    new = {str(path): str(path) for path in tmp_path.rglob("*")}
+    entries = [
+        Entry(kind, str(tmp_path / path), "1", began - seconds_before),
+        Entry("open", str(tmp_path / "out/train.log"), "1", began),
+    ]
+    assert sorted(caches_among(new, [*entries, Entry("set-up-ended", "", "1", began + 60)])) == [
+        str(tmp_path / name) for name in kept
+    ]
+    assert caches_among(new, [*entries, Entry("set-up-ended", "", "1", began - 60)]) == []
+
+
+@linux_only
+def test_the_inventory_names_what_changed_came_or_went(folder):
+    inventory = Inventory([str(folder)], ignored=[str(folder / "old")])
+    assert (inventory.changed(), inventory.is_whole) == ([], True)
+    for name in ("a.pt", "my runs/new.pt", "old/g.pt"):
+        (folder / name).write_text("a day")
+    (folder / "e.txt").unlink()
+    assert inventory.changed() == [str(folder / name) for name in ("a.pt", "e.txt", "my runs/new.pt")]
