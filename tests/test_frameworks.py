@@ -12,7 +12,7 @@ from loadertune.results import Settings
 from loadertune.snippet import snippet_for
 
 pytestmark = [pytest.mark.long, linux_only]
-QUICK = "--epochs", 2, "--max-workers", 4, "--contexts", "fork", "--budget", "120s"
+QUICK = "--max-workers", 4, "--contexts", "fork", "--budget", "120s"
 
 
 @pytest.fixture
@@ -39,8 +39,13 @@ def test_a_script_is_tuned_unharmed_and_the_answer_pastes(name, arguments, old, 
     assert (workload.samples, result.recommendation.settings.num_workers > 1) == (256, True)
     assert result.data_check == "passed"
     line = int(workload.site.place.removeprefix(f"{name}:"))
-    assert (old in "".join(lines[line - 1 : line + 1]), workload.site.arguments) == (True, (old[:-2],))
+    assert (old in "".join(lines[line - 1 : line + 2]), workload.site.arguments) == (True, (old[:-2],))
+    if name in ("with_lightning.py", "with_trainer.py"):
+        (validation,) = result.other_loaders
+        assert (validation.workload.samples, validation.workload.epochs) == (64, 6)
+        assert (workload.epochs, "Trainer" in workload.epochs_from, result.gain.real_steps) == (6, True, True)
     if name == "with_trainer.py":
+        assert validation.recommendation.settings == result.recommendation.settings
         assert (workload.step_batches % 4, 0.01 <= workload.step_seconds < 0.04) == (0, True)
         assert all(key.startswith("dataloader_") for key in result.recommendation.kwargs)
     paste_into(script, done.stdout, old)
@@ -59,7 +64,7 @@ def test_a_script_is_tuned_unharmed_and_the_answer_pastes(name, arguments, old, 
     ],
 )
 def test_a_frameworks_object_is_a_target(target, batches, note, folder):
-    _, result = tuned(folder, target, *QUICK, cwd=folder)
+    _, result = tuned(folder, target, "--epochs", 2, *QUICK, cwd=folder)
     assert (result.workload.batches, result.recommendation.settings.num_workers > 1) == (batches, True)
     assert (result.data_check, all(trial.ok for trial in result.trials)) == ("passed", True)
     assert note is None or note in codes(result)

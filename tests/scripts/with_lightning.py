@@ -10,7 +10,7 @@ class Data(lightning.LightningDataModule):
         self.rows = Slow(256)
 
     def val_dataloader(self):
-        return DataLoader(Slow(16), batch_size=8)
+        return DataLoader(Slow(64), batch_size=8)
 
     def train_dataloader(self):
         return DataLoader(self.rows, batch_size=8, shuffle=True, num_workers=0)
@@ -34,5 +34,5 @@ if __name__ == "__main__":
     lightning.seed_everything(0, workers=True)
     saving = ModelCheckpoint(".", "checkpoint", save_on_exception=True, enable_version_counter=False)
     saving.FILE_EXTENSION = ".pt"
-    lightning.Trainer(max_epochs=1, callbacks=[saving], logger=False).fit(Model(), Data())
+    lightning.Trainer(max_epochs=6, callbacks=[saving], logger=False).fit(Model(), Data())
     print("trained")

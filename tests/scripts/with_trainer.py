@@ -17,9 +17,14 @@ def collate(rows):
 
 def make_trainer():
     arguments = TrainingArguments(
-        "out", num_train_epochs=1, gradient_accumulation_steps=4, report_to=[], dataloader_num_workers=0
+        "out",
+        dataloader_num_workers=0,
+        num_train_epochs=6,
+        eval_strategy="epoch",
+        gradient_accumulation_steps=4,
+        report_to=[],
     )
-    return Trainer(Model(4, 1), arguments, collate, Slow(256))
+    return Trainer(Model(4, 1), arguments, collate, Slow(256), Slow(64))
 
 
 if __name__ == "__main__":

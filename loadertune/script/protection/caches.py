@@ -4,6 +4,7 @@ A cache is what the first set-up made, and either read back or had looked for be
 """
 
 import contextlib
+import itertools
 import os
 import sys
 import time
@@ -13,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from loadertune.script import source
 from loadertune.script.protection.file_guard import replace_function
 from loadertune.script.protection.journal import Entry, Journal
 from loadertune.script.protection.ownership import is_cache
@@ -39,8 +41,11 @@ class CacheWatcher:
         try:
             return stat(path, **keywords)
         except FileNotFoundError:
-            callers = sys._getframe(1), sys._getframe(1).f_back
-            if not any(frame and frame.f_code.co_name == "makedirs" for frame in callers):
+            callers = itertools.islice(source.frames(sys._getframe(1)), 3)
+            if not any(
+                f.f_code.co_name == "makedirs" or f.f_globals.get("__package__") == __package__
+                for f in callers
+            ):
                 self._missed.setdefault(os.path.abspath(os.fsdecode(path)), time.time())
             raise
 

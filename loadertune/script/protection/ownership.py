@@ -42,7 +42,7 @@ def is_cache(path: str) -> bool:
 
 def everything_in(path: str) -> Iterator[str]:
     yield path
-    if not os.path.islink(path):
+    if os.path.isdir(path) and not os.path.islink(path):
         for folder, folders, files in os.walk(path):
             yield from (os.path.join(folder, name) for name in (*folders, *files))
 

@@ -1,0 +1,68 @@
+"""The real timm and Ultralytics loaders, on generated pictures."""
+
+import numpy as np
+import pytest
+from helpers import codes, contents, linux_only, run_script, tuned
+from PIL import Image
+
+pytestmark = [pytest.mark.vision, linux_only]
+
+LOOP = """
+import time, torch
+def main():
+    loader = make_loader()
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for epoch in range(30):
+        for batch in loader:
+            weight.sum().backward()
+            optimizer.step()
+            time.sleep(0.02)
+    print(loader.num_workers, "workers trained")
+if __name__ == "__main__":
+    main()
+"""
+TIMM = """
+from timm.data import create_dataset, create_transform
+from timm.data.loader import MultiEpochsDataLoader
+def make_loader():
+    pictures = create_dataset("", "images")
+    pictures.transform = create_transform(64, is_training=True)
+    return MultiEpochsDataLoader(pictures, batch_size=8, shuffle=True, num_workers=0)
+"""
+ULTRALYTICS = """
+from ultralytics.data import YOLODataset
+from ultralytics.data.build import InfiniteDataLoader
+def make_loader():
+    pictures = YOLODataset("images/train", data={"names": {0: "a"}, "channels": 3}, imgsz=64, augment=False)
+    return InfiniteDataLoader(pictures, 8, True, collate_fn=pictures.collate_fn, num_workers=0)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("YOLO_OFFLINE", "true")
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path_factory.mktemp("settings")))
+    noise = np.random.default_rng(0)
+    for kind in ("images", "labels"):
+        (tmp_path / kind / "train").mkdir(parents=True)
+    for number in range(96):
+        picture = Image.fromarray(noise.integers(0, 255, (60, 80, 3), dtype=np.uint8)).resize((800, 600))
+        picture.save(tmp_path / "images" / "train" / f"{number}.jpg")
+        (tmp_path / "labels" / "train" / f"{number}.txt").write_text("0 0.5 0.5 0.3 0.3")
+    return tmp_path
+
+
+@pytest.mark.parametrize("library", [TIMM, ULTRALYTICS], ids=["timm", "ultralytics"])
+def test_its_loader_gets_workers_on_real_steps_and_the_answer_pastes(library, folder, tmp_path_factory):
+    script = folder / "train.py"
+    script.write_text(library + LOOP)
+    before = contents(folder)
+    done, result = tuned(
+        tmp_path_factory.mktemp("result"), "run", "--contexts", "fork", "train.py", cwd=folder
+    )
+    workers = result.recommendation.settings.num_workers
+    assert (contents(folder), "keeps-workers" in codes(result)) == (before, True)
+    assert (workers > 0, result.gain.real_steps, result.data_check) == (True, True, "passed")
+    script.write_text(done.stdout + library.replace("num_workers=0", "**loader_kwargs") + LOOP)
+    assert f"{workers} workers trained" in run_script(script)
