@@ -64,6 +64,7 @@ def tune(
     sampler: str = "structured",
     remedies: bool = True,
     out_of_order: bool = False,
+    allow: str | Sequence[str] = (),
     study: str | os.PathLike[str] | None = None,
     output: str | os.PathLike[str] | None = None,
     progress: bool = False,

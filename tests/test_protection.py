@@ -19,8 +19,9 @@ TRAINS = """
 for batch in torch.utils.data.DataLoader(range(64)):
     (torch.ones(1, requires_grad=True) * batch).sum().backward()
 """
-HEAD = "import gzip, os, pathlib, shutil, sqlite3, subprocess, sys, tarfile, numpy, torch\n"
+HEAD = "import gzip, os, pathlib, pickle, shutil, sqlite3, subprocess, sys, tarfile, numpy, torch\n"
 DIVERTED = """
+assert pickle.loads(pickle.dumps([open, torch.save])) == [open, torch.save]
 open("a.pt", "r+").write("A")
 open("a.pt", "a").write("!")
 assert open("a.pt").read() == "A month!"

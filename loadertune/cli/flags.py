@@ -35,7 +35,7 @@ def taking_options(names: Iterable[str], **other_help: str) -> Callable[[Command
 
     def parameter(name: str) -> Parameter:
         about = OPTIONS[name].metadata
-        kind = {"": bool, "N": int | None}.get(about["metavar"], str | None)
+        kind = {"": bool, "N": int | None, "CODE": list[str] | None}.get(about["metavar"], str | None)
         flag = option(flag_of(name), other_help.get(name, about["help"]), about["panel"], about["metavar"])
         default = False if kind is bool else None
         return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag])

@@ -15,6 +15,11 @@ Parser = Callable[[Any, str], Any]  # takes a value as people write it, and the 
 
 DEFAULT_BATCH_SIZE = 32
 AUTO_BUDGET_SECONDS = 60.0
+ALLOWABLE = (  # findings about what the data would be. Settings that fail to run stay out
+    *("duplicated-samples", "epoch-length-changes", "shared-handle", "repeated-randomness", "stale-epoch"),
+    *("repeated-epoch", "samples-differ", "dataset-changes", "dropped-tail", "loader-rebuilt"),
+    *("unsplit-between-ranks", "unequal-batches"),
+)
 RUN, LIMITS, SEARCH = "Your run", "Limits", "Search"  # the panels of --help
 
 
@@ -64,6 +69,12 @@ def _contexts(value: Any, flag: str) -> tuple[Context, ...]:
     return tuple(_one_of(*CONTEXTS)(name, flag) for name in names or [""])
 
 
+def _codes(value: Any, flag: str) -> tuple[str, ...]:
+    given = [value] if isinstance(value, str) else value or ()
+    codes = (code.strip() for text in given for code in str(text).split(","))
+    return tuple(_one_of(*ALLOWABLE)(code, flag) for code in codes)
+
+
 def _option(default: object, parse: Parser, panel: str, metavar: str, text: str) -> Any:
     """One with a bool for a default is a switch, and has no `metavar`."""
     return field(default=default, metadata={"parse": parse, "panel": panel, "metavar": metavar, "help": text})
@@ -108,6 +119,9 @@ class Options:
     )
     remedies: bool = _switch(True, SEARCH, "Keywords only, no set-up lines.")
     out_of_order: bool = _switch(False, SEARCH, "Also try in_order=False.")
+    allow: tuple[str, ...] = _option(
+        (), _codes, SEARCH, "CODE", "Accept a finding: it then rules nothing out."
+    )
     study: Path | None = _option(
         None, lambda value, _: Path(value), SEARCH, "FILE", "Keep trials here, and resume from them."
     )

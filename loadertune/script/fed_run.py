@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ class FedRun(LaterRun):
         self._batches: Iterator[Any] | None = None
         self._epoch_ended = False
         self._steps = self._batches_between = 0
+        self._epochs_begun, self._most_steps = 1, self.wanted.most_real_steps
 
     def fetching(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
         if self._batches is None or self.has_arrived(used):
@@ -58,7 +60,11 @@ class FedRun(LaterRun):
     def arrived(self, used: SeenLoader, iterator: Any) -> Any:
         self._epoch_ended |= not used.fetches_in_pass
         self._steps += 1
-        if self._steps > self.wanted.most_real_steps:
+        if not used.fetches_in_pass and self._steps > 2 and not self.script.tuned:
+            self._epochs_begun += 1  # and they may be shorter than the loader
+            in_all = (self._steps - 1) // (self._epochs_begun - 1) * (self.wanted.passes or 1)
+            self._most_steps = min(self._most_steps, in_all - 1)
+        if self._steps > self._most_steps:
             self.ending("it would have finished training")
         with self.loading():
             if self._batches is None:
@@ -70,8 +76,11 @@ class FedRun(LaterRun):
         sys.path.append(str(self.channel.folder))  # where snippets are saved
         answer: object = describe(built)
         while True:
-            self.channel.send(answer)
-            request = self.channel.receive()
+            try:
+                self.channel.send(answer)
+                request = self.channel.receive()
+            except (EOFError, BrokenPipeError):
+                os._exit(0)  # the supervisor is gone, and nothing may unwind into the script
             assert isinstance(request, Feed)
             try:
                 answer = yield from self._turn(built, request)

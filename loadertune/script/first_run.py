@@ -15,6 +15,7 @@ from loadertune.execution.trial_process.channel import Channel
 from loadertune.execution.trial_process.peers import Peers
 from loadertune.model.target import Script
 from loadertune.script import loops, steps
+from loadertune.script.changes.watcher import ChangeWatcher
 from loadertune.script.devices import copy_seconds
 from loadertune.script.hooks import Fetch, PassCut, is_being_built
 from loadertune.script.intercept import Interception
@@ -43,6 +44,8 @@ class FirstRun(Interception):
         self._epochs_read_after: dict[SeenLoader, set[int]] = defaultdict(set)
         self._updates_at_last_batch = 0
         self._last_batch: Any = None
+        self._loops: list[loops.Loop] = []  # around the step
+        self._changes: ChangeWatcher | None = None
         self._first_epoch_ended = math.inf  # on time.monotonic()
         self._epochs_ended = 0
 
@@ -63,16 +66,24 @@ class FirstRun(Interception):
         seen.built_in_time = [other for other in built if other.loader() is not None]
         self._note_spawning(used)
         if used is reached:
-            self._read_the_run_length(self._stacks.get(used) or loops.current_stack())
+            with self._timer.off_the_clock():
+                self._read_the_script(self._stacks.get(used) or loops.current_stack())
         if not self.script.measures_step or used is not reached:
             self.ending("")
 
-    def _read_the_run_length(self, stack: loops.Stack) -> None:
+    def _read_the_script(self, stack: loops.Stack) -> None:
         assert self._seen
         self._seen.length = run_length(stack, self.loops_in(stack), self.script.arguments, self.folder)
         self._seen.has_a_trainer = bool(trainer_in(stack))
         self._seen.frameworks_loaders = self.frameworks_validation_loaders(stack)
         self._stacks.clear()
+        self._loops = self.loops_in(loops.current_stack())
+        self._changes = self._watcher_of(self._seen.training)
+
+    def _watcher_of(self, used: SeenLoader) -> ChangeWatcher | None:
+        assert self._seen
+        loader = used.loader()
+        return None if loader is None else ChangeWatcher(used, loader, self._loops, self._seen.has_a_trainer)
 
     def _note_spawning(self, used: SeenLoader) -> None:
         if self._seen and used not in self._seen.against_spawning:
@@ -122,6 +133,18 @@ class FirstRun(Interception):
         if not self._seen:
             self._consider(used)
         self._timer.close_gap(used, self.devices)
+        if not (self._changes and self._seen):
+            return self._batch_of(used, iterator, fetch)
+        with self._timer.off_the_clock():
+            self._changes.batch_wanted(
+                within_an_epoch=self._seen.training.fetches_in_pass > 0 and not self._epochs_ended
+            )
+        batch = self._batch_of(used, iterator, fetch)
+        with self._timer.off_the_clock():
+            self._changes.batch_made()
+        return batch
+
+    def _batch_of(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
         if self._seen and used is self._seen.training:
             return self._training_batch(self._seen, iterator, fetch)
         if self._seen:
@@ -225,6 +248,9 @@ class FirstRun(Interception):
             self._timer.resume()
             for used in self.loaders.all:
                 self._note_spawning(used)
+                is_training = used is seen.training
+                if watcher := (is_training and self._changes) or self._watcher_of(used):
+                    seen.changes[used] = watcher.finding(self.folder, is_training)
             seen.epochs_ended, seen.copy_seconds = (
                 self._epochs_ended,
                 copy_seconds(self._last_batch, self.devices),

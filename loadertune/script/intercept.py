@@ -29,6 +29,7 @@ from loadertune.script.protection.plan import Plan
 from loadertune.script.run_length import trainer_in
 
 _MOST_STEPS_WITHOUT_A_LOADER = 16  # a warm-up on made-up batches takes fewer
+_OUTWARD = {"socket.connect", "http.client.send", *commands.STARTS}
 
 
 class Interception(Hooks):
@@ -47,6 +48,7 @@ class Interception(Hooks):
         self._steps_without_a_loader = 0
         self._made_for_validation: list[internals.Loader] = []
         self._leaving = threading.Lock()
+        self._is_hooked = True
 
     def ending(self, why: str) -> None:
         """The script goes no further, for the reason given. If this returns, it is refused."""
@@ -87,7 +89,7 @@ class Interception(Hooks):
 
     def unhook(self) -> None:
         """The file guard stays, since a dataset may write too."""
-        self.guard.stop = file_guard.deny
+        self.guard.stop, self._is_hooked = file_guard.deny, False
         self._launches.remove()
         super().unhook()
 
@@ -168,7 +170,7 @@ class Interception(Hooks):
         self.refuse(f"was stopped before it could {harm}. {advice}")
 
     def _is_script_acting(self) -> bool:
-        return os.getpid() == self.pid and not self.is_loading and not self._leaving.locked()
+        return os.getpid() == self.pid and not self.is_loading and self._is_hooked
 
     def _check_training_goes_on(self) -> None:
         loop = self.training_loop if self._is_script_acting() else None
@@ -177,7 +179,7 @@ class Interception(Hooks):
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Once the model has changed, whatever the script sends might be that model."""
-        if not self.devices:
+        if event not in _OUTWARD or not self.devices:
             return
         words = commands.command_of(event, arguments)
         connects = event == "http.client.send" or (

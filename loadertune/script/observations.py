@@ -44,6 +44,7 @@ class Observations:
     first_pass: dict[SeenLoader, int] = field(default_factory=dict)  # since training began
     fed_at_will: set[SeenLoader] = field(default_factory=set)  # its passes ended only when we said so
     against_spawning: dict[SeenLoader, Finding | None] = field(default_factory=dict)
+    changes: dict[SeenLoader, Finding | None] = field(default_factory=dict)  # to its dataset
 
     def takes_one_batch_a_pass(self) -> bool:
         return self.training.fetches < self.training.iterations
@@ -137,7 +138,9 @@ class Observations:
         return waits > _NEGLIGIBLE * each * (training.passes or 1) * (training.batches or ASSUMED_BATCHES)
 
     def _findings(self, used: SeenLoader) -> tuple[Finding, ...]:
-        return tuple(filter(None, (self.against_spawning.get(used), _against_persisting(used))))
+        return tuple(
+            filter(None, (self.changes.get(used), self.against_spawning.get(used), _against_persisting(used)))
+        )
 
 
 def _step(gaps: list[steps.Gap], is_on_a_device: bool, copy_seconds: float = 0.0) -> TrainingStep:

@@ -70,15 +70,15 @@ def _turns(loop: Loop) -> int | None:
     node = loop.node
     with contextlib.suppress(Exception):  # the script's own objects are looked into
         if isinstance(node, ast.For):
-            items = _value(node.iter, loop.frame)
+            items = value_of(node.iter, loop.frame)
             return len(items) if isinstance(items, range) else None
         if isinstance(node.test, ast.Compare) and isinstance(node.test.ops[0], ast.Lt | ast.LtE):
-            first, last = (_value(side, loop.frame) for side in (node.test.left, node.test.comparators[0]))
+            first, last = (value_of(side, loop.frame) for side in (node.test.left, node.test.comparators[0]))
             return max(1, operator.index(last - first) + isinstance(node.test.ops[0], ast.LtE))
     return None
 
 
-def _value(node: ast.expr, frame: FrameType) -> Any:
+def value_of(node: ast.expr, frame: FrameType) -> Any:
     """Of names, attributes, items, sums and ranges. None of the script's functions is called."""
     match node:
         case ast.Constant(value=value):
@@ -86,15 +86,15 @@ def _value(node: ast.expr, frame: FrameType) -> Any:
         case ast.Name(id=name):
             return _unwrapped({**frame.f_globals, **frame.f_locals}[name])
         case ast.Attribute(value=owner, attr=name):
-            return getattr(_value(owner, frame), name)
+            return getattr(value_of(owner, frame), name)
         case ast.Subscript(value=owner, slice=key):
-            return _value(owner, frame)[_value(key, frame)]
+            return value_of(owner, frame)[value_of(key, frame)]
         case ast.BinOp(left=left, op=op, right=right):
-            return _ARITHMETIC[type(op)](_value(left, frame), _value(right, frame))
+            return _ARITHMETIC[type(op)](value_of(left, frame), value_of(right, frame))
         case ast.NamedExpr(value=value):
-            return _value(value, frame)
+            return value_of(value, frame)
         case ast.Call(func=function, args=arguments):
-            name, values = ast.unparse(function).rpartition(".")[2], [_value(a, frame) for a in arguments]
+            name, values = ast.unparse(function).rpartition(".")[2], [value_of(a, frame) for a in arguments]
             if name in ("range", "trange"):
                 return range(*values)
             if name in ("int", "tqdm", "track", "enumerate"):

@@ -36,7 +36,7 @@ def is_theirs(frame: FrameType) -> bool:
 
 
 @functools.cache
-def _nodes(filename: str) -> list[ast.AST]:
+def nodes_of(filename: str) -> list[ast.AST]:
     try:
         with tokenize.open(filename) as file:
             return list(ast.walk(ast.parse(file.read())))
@@ -46,11 +46,11 @@ def _nodes(filename: str) -> list[ast.AST]:
 
 @functools.cache
 def loops_of(filename: str) -> list[ast.For | ast.While]:
-    return [node for node in _nodes(filename) if isinstance(node, ast.For | ast.While)]
+    return [node for node in nodes_of(filename) if isinstance(node, ast.For | ast.While)]
 
 
 def _calls(filename: str) -> list[ast.Call]:
-    return [node for node in _nodes(filename) if isinstance(node, ast.Call)]
+    return [node for node in nodes_of(filename) if isinstance(node, ast.Call)]
 
 
 def _is_in_body(line: int, node: ast.If | ast.For | ast.While) -> bool:
@@ -72,13 +72,13 @@ def runs_again_in_workers() -> bool:
     top = next((f for f in stack if f.f_globals is vars(main) and f.f_code.co_name == "<module>"), None)
     return top is not None and not any(
         isinstance(node, ast.If) and _requires_main(node.test) and _is_in_body(top.f_lineno, node)
-        for node in _nodes(top.f_code.co_filename)
+        for node in nodes_of(top.f_code.co_filename)
     )
 
 
 def defined_under_the_guard() -> set[str]:
     """Classes and functions of the script that a spawned worker's import of it would skip."""
-    nodes = _nodes(getattr(sys.modules["__main__"], "__file__", None) or "")
+    nodes = nodes_of(getattr(sys.modules["__main__"], "__file__", None) or "")
     guards = (node for node in nodes if isinstance(node, ast.If) and _requires_main(node.test))
     inside = (node for guard in guards for statement in guard.body for node in ast.walk(statement))
     return {node.name for node in inside if isinstance(node, ast.ClassDef | ast.FunctionDef)}

@@ -1,7 +1,8 @@
 """Times the gaps between a script's batches."""
 
+import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import psutil
@@ -46,6 +47,13 @@ class StepTimer:
         self._loading_cpu += time.process_time() - cpu_began
         self._open[used] = self._clocks(), waited
         return batch
+
+    @contextlib.contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        began, cpu_began = time.perf_counter(), time.process_time()
+        yield
+        self._loading += time.perf_counter() - began
+        self._loading_cpu += time.process_time() - cpu_began
 
     def close_gap(self, used: SeenLoader, devices: Iterable[str]) -> None:
         if used in self._open:

@@ -1,7 +1,7 @@
 """Which settings are eligible: within the options, within the machine, and ruled out by no finding."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 
 from loadertune.diagnose import data, failures, memory
 from loadertune.model.options import Options
@@ -21,17 +21,28 @@ class Constraints:
     beside: list[Callable[[Settings], memory.Footprint]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.findings, self._data_findings = list(self.known), list[Finding]()
+        self.findings, self._data_findings = self._less_allowed(self.known), list[Finding]()
 
     def update(self, data_findings: list[Finding] | None = None) -> None:
         """From the log's trials, and from what the data checks have found by now."""
-        self._data_findings = self._data_findings if data_findings is None else data_findings
+        self._data_findings = (
+            self._data_findings if data_findings is None else self._less_allowed(data_findings)
+        )
         # A ruled-out setting is timed only to say what it would gain, and misbehaves as expected.
         trials = [trial for trial in self.log.trials if trial.purpose != "if-fixed"]
         trials = [t for t in trials if not any(f.rules_out(t.settings) for f in self._data_findings)]
         known = [*self.known, *self._data_findings]
         found = [*failures.findings_of(trials), *data.of_trials(trials, self.log.workload, known)]
-        self.findings = data.merged([*known, *found])
+        self.findings = self._less_allowed(data.merged([*known, *found]))
+
+    def _less_allowed(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Those that --allow names lose their bans."""
+        return [
+            replace(f, message=f"{f.message} You allowed this.", bans=())
+            if f.code in self.options.allow and f.bans
+            else f
+            for f in findings
+        ]
 
     def allows(self, settings: Settings) -> bool:
         is_ruled_out = any(finding.rules_out(settings) for finding in self.findings)

@@ -59,6 +59,8 @@ class Summary:
         estimates = self._estimates(settings, race.estimates if race else {})
         seconds = {estimate.settings: estimate.projected_seconds for estimate in estimates}
         doubt = data.doubt_about(settings, self._evidence, workload)
+        allowed = [f.code for f in self._constraints.findings if f.code in self._options.allow]
+        doubt = f"{allowed[0]} was found, and allowed" if allowed and settings.num_workers else doubt
         machine = replace(self._machine, busy_cpus=round(self._runner.bench.busy_cpus(), 1))
         costs = forecast.model.costs if forecast else None
         findings = [

@@ -71,6 +71,12 @@ def share_by_file_system() -> None:
     call_in_spawned_children(strategies.set_sharing_strategy, "file_system")
 
 
+def spawn_by_default() -> None:
+    """As macOS and Windows do. Unlike set_start_method, it leaves the user's code free to choose another."""
+    contexts: Any = multiprocessing.context
+    contexts._default_context._default_context = multiprocessing.get_context("spawn")
+
+
 def stop_forkserver() -> None:
     """A forkserver that outlives its trial hides its start from the next, and ignores a new preload list."""
     if module := sys.modules.get("multiprocessing.forkserver"):

@@ -35,6 +35,8 @@ def serve(channel: Channel, import_seconds: float) -> None:
     assert isinstance(request, Build)
     if request.group:
         peers.join(request.group)
+    if request.options.like:
+        internals.spawn_by_default()
     sys.path.insert(0, os.getcwd())
     answer_requests(channel, lambda: build_target(request, import_seconds))
 

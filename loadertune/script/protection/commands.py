@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 UNKNOWN = ""  # in place of a path that cannot be told without running the command
-_STARTS = {"subprocess.Popen": 1, "os.exec": 1, "os.posix_spawn": 1, "os.system": 0}
+STARTS = {"subprocess.Popen": 1, "os.exec": 1, "os.posix_spawn": 1, "os.system": 0}
 _SHELLS = {"sh", "bash", "zsh", "dash", "cmd", "powershell", "pwsh"}
 _WRAPPERS = {"sudo", "env", "nohup", "time", "command", "exec", "then", "do", "else", "{", "!"}
 _CHANGE_ALL = {"rm", "unlink", "shred", "truncate", "tee", "gzip", "gunzip", "bzip2", "xz", "zip", "rename"}
@@ -30,9 +30,9 @@ _UPLOADS = re.compile(r"\b(aws|gsutil|gcloud|az|azcopy|rclone|scp|curl|hf|huggin
 
 def command_of(event: str, arguments: tuple[Any, ...]) -> list[str]:
     """The words of the program that an audit event starts, if it starts one."""
-    if event not in _STARTS:
+    if event not in STARTS:
         return []
-    command = arguments[_STARTS[event]]
+    command = arguments[STARTS[event]]
     if isinstance(command, list | tuple):
         return [os.fsdecode(word) for word in command]
     return ["sh", "-c", os.fsdecode(command)]  # on Windows, Popen has joined the words by now

@@ -11,6 +11,7 @@ import hashlib
 import importlib
 import io
 import os
+import pkgutil
 import shutil
 import sys
 import time
@@ -36,11 +37,21 @@ def deny(harm: str) -> None:
     raise PermissionError(f"loadertune stopped this before it could {harm}")
 
 
+class _Replacement(functools.partial[Any]):
+    """Like a built-in, it does not become a method when a class holds it, and it pickles by name."""
+
+    place = ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self.place,)
+
+
 def replace_function(owner: Any, name: str, redirect: Redirect) -> None:
     """Also in modules that have taken a reference to it, as tarfile does with `open`."""
     original = getattr(owner, name)
-    # A partial, like a built-in, does not become a method when a class holds it.
-    replacement = functools.update_wrapper(functools.partial(redirect, original), original)
+    replacement = _Replacement(redirect, original)
+    functools.update_wrapper(replacement, original)
+    replacement.place = f"{owner.__name__}:{name}"
     for module in list(sys.modules.values()):
         names = vars(module) if type(module) is type(sys) and module.__name__ != os.name else {}
         names.update({key: replacement for key, value in list(names.items()) if value is original})
@@ -175,7 +186,7 @@ class FileGuard:
                 self.files.note_older_folders(path)
         elif event == "os.rename":
             self._check_rename(*arguments[:2])
-        elif words := commands.command_of(event, arguments):
+        elif event in commands.STARTS and (words := commands.command_of(event, arguments)):
             folder = arguments[2] if event == "subprocess.Popen" else None
             self._check_command(words, real_path(folder or os.curdir) or commands.UNKNOWN)
 

@@ -1,0 +1,131 @@
+"""The state that a loader's samples depend on: what its sample code reads, judged by name."""
+
+import dis
+import functools
+import itertools
+import re
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadertune.execution.trial_process import attributes
+from loadertune.execution.trial_process.internals import Loader
+from loadertune.execution.trial_process.tracebacks import is_library
+
+MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "add", "sort", "fill", "fill_"}
+_ENTRIES = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward", "collate_fn"}
+_PLAIN = (bool, int, float, str, bytes, type(None))
+_SHARED_OR_BUSY = ("multiprocessing", "ctypes", "queue", "concurrent")  # the modules of such objects
+_MOST_COMPARED = 200_000  # items of one container; a longer one is sampled
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        yield from _instructions(inner) if isinstance(inner, CodeType) else ()
+
+
+@functools.cache
+def _names(code: CodeType, *operations: str) -> frozenset[str]:
+    return frozenset(step.argval for step in _instructions(code) if step.opname in operations)
+
+
+def _attributes_read(function: FunctionType) -> frozenset[str]:
+    return _names(function.__code__, "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+
+
+def _methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
+    for base in kind.__mro__:
+        for name, member in vars(base).items() if base is not torch.nn.Module else ():
+            function = getattr(member, "fget" if isinstance(member, property) else "__func__", member)
+            if isinstance(function, FunctionType):
+                yield name, function
+
+
+class SampleState:
+    def __init__(self, loader: Loader) -> None:
+        self._roots = loader.dataset, loader.collate_fn
+        self.objects = [thing for _, thing in attributes.walk(*self._roots) if not isinstance(thing, _PLAIN)]
+        self._methods = [method for kind in set(map(type, self.objects)) for method in _methods_of(kind)]
+        self.globals: dict[tuple[str, str], dict[str, Any]] = {}  # by file and name, with their module's
+        self.names, self.written = set(_ENTRIES), set[str]()
+        self._follow([thing for thing in self.objects if isinstance(thing, FunctionType)])
+        self.attributes = {
+            name
+            for thing in self.objects
+            for name, value in getattr(thing, "__dict__", {}).items()
+            if name in self.names and not is_shared(value)
+        }
+
+    def _follow(self, functions: list[FunctionType]) -> None:
+        done: set[FunctionType] = set()
+        while waiting := {*functions, *(f for name, f in self._methods if name in self.names)} - done:
+            done |= waiting
+            for function in waiting:
+                self.names |= _attributes_read(function)
+                self.written |= _names(function.__code__, "STORE_ATTR", "STORE_GLOBAL")
+                file, module = function.__code__.co_filename, function.__globals__
+                for name in (
+                    () if is_library(file) else _names(function.__code__, "LOAD_GLOBAL") & set(module)
+                ):
+                    if isinstance(module[name], FunctionType):
+                        functions.append(module[name])
+                    elif not (isinstance(module[name], type | ModuleType) or is_shared(module[name])):
+                        self.globals[file, name] = module
+
+    def changed_by(self, method: str, depth: int = 2) -> str | None:
+        """An attribute that a method of this name writes, if any of the dataset's objects has one."""
+        if method in self.names or method in ("__init__", "set_epoch"):  # the data checks call set_epoch
+            return None
+        for function in (function for name, function in self._methods if name == method):
+            read, stored = _attributes_read(function), _names(function.__code__, "STORE_ATTR")
+            in_place = read & MUTATORS or _names(function.__code__, "STORE_SUBSCR")
+            written = self.attributes & (stored or (read if in_place else frozenset()))
+            through = (self.changed_by(name, depth - 1) for name in sorted(read) if depth)
+            if found := min(written, default=None) or next(filter(None, through), None):
+                return found
+        return None
+
+    def snapshot(self) -> dict[str, object]:
+        """By path. Only what is reached through attributes that the sample code reads."""
+        found: dict[str, object] = {}
+        variables = SimpleNamespace(**{name: module.get(name) for (_, name), module in self.globals.items()})
+        names, shared = {"", *self.names, *vars(variables)}, list[str]()
+        for path, thing in itertools.chain(attributes.walk(*self._roots), attributes.walk(variables)):
+            steps = re.sub(r"\[.*?\]", "", path).split(".")
+            if is_shared(thing):
+                shared.append(f"{path}.")
+            elif names.issuperset(steps) and not path.startswith(tuple(shared)):
+                found.setdefault(path, _fingerprint(thing))
+        return found
+
+
+def is_shared(thing: Any) -> bool:
+    if isinstance(thing, torch.Tensor):
+        return bool(thing.is_shared())  # type: ignore[no-untyped-call]
+    return isinstance(thing, np.memmap) or type(thing).__module__.startswith(_SHARED_OR_BUSY)
+
+
+def _fingerprint(thing: Any) -> object:
+    if isinstance(thing, _PLAIN):
+        return repr(thing) if isinstance(thing, float) else thing
+    if isinstance(thing, torch.Tensor):
+        is_plain = thing.is_cpu and thing.layout == torch.strided and thing.dtype != torch.bfloat16
+        return _fingerprint(thing.detach().numpy()) if is_plain else id(thing)
+    if isinstance(thing, np.ndarray):
+        return thing.shape, zlib.crc32(thing.flat[:: 1 + thing.size // _MOST_COMPARED].tobytes())
+    if isinstance(thing, list | tuple):
+        base: Any = list if isinstance(thing, list) else tuple
+        items = attributes.stored(thing, slice(None, None, 1 + base.__len__(thing) // _MOST_COMPARED))
+    elif isinstance(thing, dict | set | deque):
+        items = list(
+            itertools.islice(dict.values(thing) if isinstance(thing, dict) else thing, _MOST_COMPARED)
+        )
+    else:
+        return thing.__code__ if isinstance(thing, FunctionType) else type(thing)
+    return len(items), hash(tuple(item if isinstance(item, int | str) else id(item) for item in items))
