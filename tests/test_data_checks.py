@@ -29,6 +29,9 @@ TABLE = [
     ("hazards:SetEpoch", "stale-epoch", "set_epoch", "0 1 4"),
     ("hazards:CountsEpochs", "repeated-epoch", "`epoch`", "0 1p 4p"),
     ("hazards:DiesInWorker", "worker-died", "egmentation", "0"),
+    ("hazards:OwnOrder", "duplicated-samples", "Shuffle alike", AT_MOST_ONE),
+    ("hazards:SameOrder", None, "", ALL),
+    ("hazards:DiskCache", None, "", ALL),
     ("hazards:Endless", None, "", ALL),
     ("hazards:LazyHandle", None, "", ALL),
     ("hazards:GlobalRng", None, "", ALL),
@@ -114,6 +117,12 @@ def test_what_only_fork_survives(target, code, name):
         (finding,) = run.findings
         assert (finding.code, name in finding.message) == (code, True)
         assert [c for c in ("fork", "forkserver", "spawn") if run.allows(Settings(4, c))] == ["fork"]
+
+
+@pytest.mark.long
+def test_like_sets_the_default_start_method_too():
+    with live("hazards:SharedValue", like="macos", budget=120) as run:
+        assert (surveyed(run), run.allows(Settings(4, "spawn"))) == ([], True)
 
 
 def test_a_pool_that_hangs_under_fork_moves_on_to_another_start_method():

@@ -29,6 +29,8 @@ class DuplicatedSamples(Check):
             seen = _in_the_beginning(comparison)
         if seen:
             cause = "`__iter__` does not give each worker a share of its own by `get_worker_info()`."
+            if comparison.one_of_many and not comparison.one_of_many.samples:
+                cause = "Each takes a share, but of an order of its own. Shuffle alike in every worker."
             yield self.problem(f"{seen} {cause}", SHARDING, Ban(min_workers=2))
 
 
@@ -44,17 +46,20 @@ def _in_a_whole_epoch(comparison: StreamComparison, counts: Counts) -> str | Non
 
 def _in_the_beginning(comparison: StreamComparison) -> str | None:
     first, one_of_many = comparison.first, comparison.one_of_many
-    if one_of_many and not one_of_many.samples:
-        return None  # it plainly shards
     fields = [field for field in fields_in(first) if field not in comparison.reading.opaque]
     one, other = first.of(0), first.of(1)
+    unique = [field for field in fields if len(set(column(one, field))) == len(one)]
+    if one_of_many and not one_of_many.samples:  # it shards, so one field may be just a place in the shard
+        overlaps = unique and all(
+            _overlap([one, other], field) and not agree(one, other, field) for field in unique
+        )
+        return f"{comparison.workers} workers gave many of the same samples." if overlaps else None
     noise = set(fields) - set(comparison.stable) if comparison.reference else set()
     telling = [field for field in fields if field not in noise] or fields
     if other and all(agree(one, other, f) for f in telling) and any(in_step(one, other, f) for f in telling):
         return f"{comparison.workers} workers each gave the same samples."
     # A field that the workers do not share makes their samples different ones, unless it is noise.
     shares = [*map(first.of, first.workers), *([one_of_many.samples] if one_of_many else [])]
-    unique = [field for field in fields if len(set(column(one, field))) == len(one)]
     overlapping = [field for field in unique if _overlap(shares, field)]
     if overlapping and (noise.intersection(overlapping) or set(unique) - noise <= set(overlapping)):
         return f"{comparison.workers} workers gave many of the same samples."

@@ -48,6 +48,7 @@ class FirstRun(Interception):
         self._changes: ChangeWatcher | None = None
         self._first_epoch_ended = math.inf  # on time.monotonic()
         self._epochs_ended = 0
+        self._set_up_ended = 0.0  # on time.time()
 
     def hook(self) -> None:
         super().hook()
@@ -60,7 +61,7 @@ class FirstRun(Interception):
             self._top_level.writing(path, anew)
 
     def _choose(self, used: SeenLoader, reached: SeenLoader, why: str) -> None:
-        stop_at = reached.number, reached.iterations
+        stop_at, self._set_up_ended = (reached.number, reached.iterations), time.time()
         self._seen = seen = Observations(self.script, used, stop_at, why, self._epochs_read_after)
         built = self.loaders.all[: self._built_by_first_batch[reached]]
         seen.built_in_time = [other for other in built if other.loader() is not None]
@@ -256,6 +257,5 @@ class FirstRun(Interception):
                 copy_seconds(self._last_batch, self.devices),
             )
             found = seen.found(self.loaders.all, self.devices)
-            built = (self.loaders.all[loader.number - 1].built_at for loader in found.tuned)
-            self._caches.record(self.guard.files.journal, max(built))
+            self._caches.record(self.guard.files.journal, self._set_up_ended)
             self.send_last(found)

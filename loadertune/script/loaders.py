@@ -1,7 +1,6 @@
 """The loaders that a script has built so far."""
 
 import contextlib
-import time
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +27,6 @@ class SeenLoader:
     framework: str | None  # that built it
     loader: "weakref.ref[Loader]"
     built_each_epoch: bool
-    built_at: float = field(default_factory=time.time)
     last_read: Loader | None = None  # kept alive, since torch's iterator does not hold its loader
     iterations: int = 0  # of torch's iterator
     fetches: int = 0

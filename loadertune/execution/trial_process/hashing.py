@@ -1,8 +1,10 @@
 """The parts of a data check that run beside the dataset, in a worker or in the trial process."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import default_collate, default_convert, get_worker_info
@@ -22,6 +24,7 @@ class FetchPlan:
     reseeded: bool = False
     first: bool = False  # of its worker in this pass
     carry: bool = False  # also send the real batch, to see that it arrives intact
+    locks: tuple[Path, ...] = ()  # one for each index, where other workers read the same ones
 
 
 class _Current:
@@ -32,11 +35,32 @@ class _Current:
 
 def begin(plan: FetchPlan, index: Any) -> Any:
     _Current.plan = plan
+    if plan.locks:
+        internals.around_map_fetches(_alone_with_its_indices)
     if plan.reseeded:
         _Current.generators = seeds.states()
         seeds.seed_everything(plan.group)
     _Current.began = time.perf_counter()
     return index
+
+
+@contextlib.contextmanager
+def _alone_with_its_indices() -> Iterator[None]:
+    """No epoch has two workers read one index at once, so a dataset that caches on disk need not bear it."""
+    with contextlib.ExitStack() as held:
+        for lock in _Current.plan.locks:
+            while not _takes(lock):
+                time.sleep(0.001)
+            held.callback(lock.rmdir)
+        _Current.began = time.perf_counter()
+        yield
+
+
+def _takes(lock: Path) -> bool:
+    with contextlib.suppress(FileExistsError, PermissionError):  # Windows gives the second during a removal
+        lock.mkdir()
+        return True
+    return False
 
 
 @dataclass

@@ -19,7 +19,7 @@ from typing import Any, cast
 import psutil
 import torch
 from torch.utils.data import DataLoader, dataloader, get_worker_info
-from torch.utils.data._utils import signal_handling, worker
+from torch.utils.data._utils import fetch, signal_handling, worker
 
 from loadertune.results import KEYWORDS, Settings
 from loadertune.results.trial import JOIN_TIMEOUT
@@ -150,7 +150,7 @@ def hook_iterators(
 ) -> Callable[[], None]:
     """Returns the undo. Hooking DataLoader.__iter__ instead would miss subclasses such as torchdata's."""
     base: Any = dataloader._BaseDataLoaderIter
-    start, restart, fetch = base.__init__, base._reset, base.__next__
+    start, restart, take = base.__init__, base._reset, base.__next__
 
     def __init__(iterator: Any, loader: Loader) -> None:
         starting(iterator, loader)  # before any worker starts
@@ -162,10 +162,10 @@ def hook_iterators(
         restart(iterator, loader, first_iter)
 
     def undo() -> None:
-        base.__init__, base._reset, base.__next__ = start, restart, fetch
+        base.__init__, base._reset, base.__next__ = start, restart, take
 
     base.__init__, base._reset = __init__, _reset
-    base.__next__ = lambda iterator: fetching(iterator, functools.partial(fetch, iterator))
+    base.__next__ = lambda iterator: fetching(iterator, functools.partial(take, iterator))
     return undo
 
 
@@ -311,6 +311,19 @@ class SlowExitCounter:
         if process.is_alive():
             process.terminate()
         process.join = lambda timeout=None: None
+
+
+def around_map_fetches(manager: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """For the rest of this process's life."""
+    fetcher: Any = fetch._MapDatasetFetcher
+    original = getattr(fetcher.fetch, "__wrapped__", fetcher.fetch)
+
+    @functools.wraps(original)
+    def managed(*arguments: Any) -> Any:
+        with manager():
+            return original(*arguments)
+
+    fetcher.fetch = managed
 
 
 def fake_worker_info(workers: int | None, dataset: Any = None, number: int | None = None) -> None:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import pickle
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -58,6 +59,7 @@ class ReadRun:
         self._stream = built.workload.dataset.stream
         self._wave = max(1, request.settings.num_workers)
         self._groups = [] if self._stream else fixed_groups(built, folder)
+        self._folder = folder
         self._epoch_setters = attributes.with_set_epoch(self._dataset, self._collate_fn)
         self._iterator: Any = None
         self._stop: Callable[[], bool] = lambda: False
@@ -124,6 +126,7 @@ class ReadRun:
                 index = [None] * (_STREAM_GROUP if number > 1 else 1) if batched else None
                 plans = (FetchPlan(first=number == 0, carry=number < 2 and not w) for w in range(self._wave))
                 yield [(plan, index) for plan in plans]
+        locks = Path(tempfile.mkdtemp(dir=self._folder))  # new, since a killed worker leaves its own held
         for number, (group, reseeded) in enumerate(_PLAN):
             wave = []
             for worker in range(self._wave):
@@ -131,8 +134,14 @@ class ReadRun:
                 own = 1 + (group - 1 + worker) % (len(_GROUP_SIZES) - 1) if reseeded and group else group
                 own = min(own, len(self._groups) - 1)
                 plan = FetchPlan(own, reseeded, first=number == 0, carry=number in (0, 5) and not worker)
-                wave.append((plan, self._groups[own]))
+                wave.append((replace(plan, locks=self._locks(own, locks)), self._groups[own]))
             yield wave
+
+    def _locks(self, group: int, folder: Path) -> tuple[Path, ...]:
+        """In one order for every worker, so that none waits for another in a circle."""
+        indices = [self._groups[group]] if self._built.loader.batch_sampler is None else self._groups[group]
+        names = {str(fields.hash_of(index)) for index in indices} if self._wave > 1 else ()
+        return tuple(folder / name for name in sorted(names))
 
     def _indices(self) -> Iterator[Any]:
         for number, wave in enumerate(self._waves()):
