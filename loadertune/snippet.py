@@ -28,7 +28,9 @@ def variables_of(result: Result) -> list[str | None]:
     for other in result.other_loaders:
         site, is_changed = other.workload.site, other.recommendation.settings != other.baseline.settings
         if is_changed and site not in by_site:
-            by_site[site] = f"val{len(by_site) if len(by_site) > 1 else ''}_loader_kwargs"
+            kind = "second" if other.workload.also_trains else "val"
+            numbered = (f"{kind}{number}_loader_kwargs" for number in ("", *range(2, len(by_site) + 2)))
+            by_site[site] = next(name for name in numbered if name not in by_site.values())
         names.append(by_site.get(site))
     return names
 

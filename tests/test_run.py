@@ -251,6 +251,76 @@ def test_a_new_output_folder_a_rebuilt_loader_and_spread_arguments(folder):
     assert ("Keep **given" in " ".join(done.stderr.split()), (folder / "runs").exists()) == (True, False)
 
 
+READS_AHEAD = """
+import queue, threading
+def ahead(batches):
+    ready = queue.Queue(2)
+    threading.Thread(target=lambda: [*map(ready.put, batches), ready.put(None)], daemon=True).start()
+    while (batch := ready.get()) is not None:
+        yield batch
+class ReadsAhead(DataLoader):
+    def __iter__(self):
+        return ahead(super().__iter__())
+class OwnBatches(DataLoader):
+    def __iter__(self):
+        return iter(self.dataset)
+"""
+
+
+def test_a_subclass_that_reads_ahead_is_timed_where_the_script_takes_its_batches(folder):
+    loop = "for _ in range(7):\n    for batch in ReadsAhead(rows, 8):"
+    loop += "\n        step(batch)\n        time.sleep(0.02)"
+    (folder / "train.py").write_text(HEAD + LOOPS + READS_AHEAD + loop)
+    training = first_run().training
+    assert (training.passes, training.batches, training.step.seconds >= 0.02) == (7, 80, True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("batches", "why"), [("ahead(training)", "background thread"), ("OwnBatches(rows)", "without torch's")]
+)
+def test_a_loader_that_cannot_be_followed_is_unsupported(batches, why, folder):
+    (folder / "train.py").write_text(f"{HEAD}{LOOPS}{READS_AHEAD}for batch in {batches}: step(batch)")
+    with pytest.raises(LoadertuneError, match=f"is unsupported.*{why}"):
+        first_run()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "import itertools\nbatches = itertools.cycle(training)"
+        "\nfor _ in range(800):\n    step(next(batches))",
+        "epochs, kept = 10, list(training)\nfor _ in range(epochs):"
+        "\n    for batch in kept:\n        step(batch)",
+    ],
+)
+def test_replayed_batches_count_as_one_pass(loop, folder):
+    (folder / "train.py").write_text(HEAD + LOOPS + loop)
+    training = first_run().training
+    assert (training.passes, "batches-replayed" in [finding.code for finding in training.findings]) == (
+        1,
+        True,
+    )
+
+
+@pytest.mark.long
+def test_early_stopping_does_not_let_the_script_finish(folder):
+    loop = "for epoch in range(99):\n    for batch in training:"
+    loop += "\n        step(batch)\n    if epoch == 2:\n        break"
+    (folder / "train.py").write_text(f"{HEAD}{LOOPS}{loop}\ntell('finished')")
+    assert first_run().epochs_ended == 3
+
+
+@pytest.mark.long
+def test_a_second_training_loader_is_not_taken_for_validation(folder):
+    loop = "other = DataLoader(rows, 8)\nfor _ in range(9):"
+    loop += "\n    for a, b in zip(other, training):\n        step(a + b)"
+    (folder / "train.py").write_text(HEAD + LOOPS + loop)
+    training, *_, other = first_run().tuned
+    assert [(found.also_trains, found.passes) for found in (training, other)] == [(False, 9), (True, 9)]
+
+
 def test_a_class_under_the_main_guard_is_named(folder):
     body = (
         "class Rows(list): pass\n    for row in DataLoader(Rows([1.0] * 9)): row.requires_grad_().backward()"

@@ -59,6 +59,8 @@ def length_of(body, folder, arguments=()):
         ("it = cycle()\nfor step in range(70):\n  next(it)", None, None, 70),
         ("for step in range(70): next(batches)", None, None, 70),
         ("for step in range(70):\n  for micro in range(4):\n    next(batches)", None, None, 280),
+        ("for e in range(30):\n  losses = [b for b in batches]", 30, None, None),
+        ("for epoch in range(50):\n  total = sum(b for b in batches)", 50, None, None),
         ("for b in batches: pass", 1, None, None),
         ("args.num_epochs = 7\nfor e in itertools.count():\n  for b in batches: pass", 7, None, None),
         ("max_iters = 90\nnext(batches)", None, None, 90),

@@ -31,6 +31,7 @@ class FoundLoader:
     cycle: int = 1  # batches for one step of the optimizer
     findings: tuple[Finding, ...] = ()
     fed_from: int = 1  # the pass in which a validation loader's real steps can be had
+    also_trains: bool = False  # it is read beside the training loader, in the same steps
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,7 @@ class Workload:
     ranks: int = 1
     arguments_hash: str = ""  # of the target's hidden arguments
     epochs_from: str = ""  # where a script shows them
+    also_trains: bool = False  # a script's further loader that does not validate
     step: TrainingStep = TrainingStep()
     batch: Batching = Batching()
     sampler: SamplerFacts = SamplerFacts()

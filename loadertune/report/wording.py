@@ -45,14 +45,26 @@ def against_baseline(result: Result) -> list[Finding]:
     return [finding for finding in result.findings if finding.rules_out(result.baseline.settings)]
 
 
+def _is_unsettled(result: Result) -> bool:
+    problems = {finding.code for finding in result.findings if finding.level == "problem"}
+    return result.interrupted or bool(problems & {"budget-too-small", "unsupported"})
+
+
+def _role(other: Result) -> str:
+    return f"{'second training' if other.workload.also_trains else 'validation'} loader"
+
+
 def waiting(result: Result) -> str | None:
     """For a script, how much of its run goes to loading."""
     workload, ours, theirs = result.workload, result.recommendation, result.baseline
     if not (workload.site and workload.step_seconds and ours.projected_seconds and theirs.projected_seconds):
         return None
     runs = theirs.projected_seconds, ours.projected_seconds
-    now, then = (max(0.0, 1 - workload.training_seconds / seconds) for seconds in runs)
+    training = min(workload.training_seconds, *runs)
+    now, then = (1 - training / seconds for seconds in runs)
     waits = f"Training waits for data {now:.0%} of the time now"
+    if _is_unsettled(result) or any(other.workload.also_trains for other in result.other_loaders):
+        return f"{waits}."
     if ours.settings == theirs.settings:
         return f"{waits}, and no safe setting clearly shortens that."
     return f"{waits}, and would wait {then:.0%} afterwards."
@@ -62,7 +74,7 @@ def where_to_paste(result: Result) -> str | None:
     """A paragraph for each line of the script that builds a tuned loader."""
     lines = {result.workload.site: _where(result, "loader_kwargs", "The loader")}
     for name, other in zip(variables_of(result), result.other_loaders, strict=True):
-        lines.setdefault(other.workload.site, _where(other, name, "The validation loader"))
+        lines.setdefault(other.workload.site, _where(other, name, f"The {_role(other)}"))
     return "\n".join(filter(None, lines.values())) or None
 
 
@@ -74,7 +86,7 @@ def _where(result: Result, name: str | None, which: str) -> str | None:
     verb = "set up" if result.workload.trainer_keywords else "built"
     built = f"{which} is {verb} by {call} at {site.place}."
     if all(own.recommendation.settings == own.baseline.settings for own in _on_its_line(result)):
-        return f"{built} It needs no change."
+        return built if _is_unsettled(result) else f"{built} It needs no change."
     named = [argument for argument in site.arguments if not argument.startswith("**")]
     what = f"Replace {listed(named)} there with **{name}." if named else f"Add **{name} there."
     if spread := [argument for argument in site.arguments if argument.startswith("**")]:
@@ -94,25 +106,27 @@ def other_loaders(result: Result) -> list[str]:
         where = (
             "built by the same line" if site == result.workload.site else f"at {site.place if site else '?'}"
         )
-        paragraphs.append(f"The validation loader {where}: {verdict(other, 'pass')}")
+        paragraphs.append(f"The {_role(other)} {where}: {verdict(other, 'pass')}")
     everyone = result, *result.other_loaders
     now, then = (
         [getattr(own, name).projected_seconds or math.nan for own in everyone]
         for name in ("baseline", "recommendation")
     )
-    if paragraphs and sum(now) > sum(then):
+    adds_up = not any(other.workload.also_trains for other in result.other_loaders)
+    if paragraphs and adds_up and sum(now) > sum(then):
         paragraphs.append(f"Together: {format_seconds(sum(then))}, not {format_seconds(sum(now))}.")
     return paragraphs
 
 
 def problems_of_other_loaders(result: Result) -> list[Finding]:
-    own = (f for other in result.other_loaders for f in other.findings if f.level == "problem")
-    new = (
-        finding
-        for finding in own
-        if finding not in result.findings and not finding.code.startswith(("busy", "budget"))
-    )
-    return [replace(finding, message=f"In the validation loader: {finding.message}") for finding in new]
+    return [
+        replace(finding, message=f"In the {_role(other)}: {finding.message}")
+        for other in result.other_loaders
+        for finding in other.findings
+        if finding.level == "problem"
+        and finding not in result.findings
+        and not finding.code.startswith(("busy", "budget"))
+    ]
 
 
 NODE_COLUMNS = ("Ranks", "Cores", "Free", "Batch alone", "Waits")
@@ -147,7 +161,7 @@ def verdict(result: Result, each: str = "epoch") -> str:
     if ours.settings != theirs.settings and chosen and chosen.predicted:
         lead += "Predicted, not timed in full. "
     if ours.settings == theirs.settings:
-        if result.interrupted or any(finding.code == "budget-too-small" for finding in result.findings):
+        if _is_unsettled(result):
             return f"{lead}Keep {whose} ({theirs.settings}) for now: nothing better was verified."
         if result.workload.training_seconds > 0.95 * (ours.projected_seconds or math.inf):
             return f"Keep {whose} ({theirs.settings}): loading is already hidden behind the step. {run}."

@@ -94,6 +94,7 @@ class SavedWorkload:
     framework: str | None = None
     arguments_hash: str = ""
     epochs_from: str = ""
+    also_trains: bool = False
     pins_untimed: bool = False
     workers_persist: bool = False
 

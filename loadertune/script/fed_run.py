@@ -69,6 +69,7 @@ class FedRun(LaterRun):
         with self.loading():
             if self._batches is None:
                 self.deadline = math.inf
+                sys.settrace(None)
                 self._batches = self._turns(self._build(self.unwrapped(used)))
             return next(self._batches)
 

@@ -3,9 +3,14 @@ see what the script does between them.
 """
 
 import atexit
+import gc
+import itertools
 import math
+import threading
 import time
+import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -40,6 +45,8 @@ class FirstRun(Interception):
         self._timer, self._top_level, self._caches = StepTimer(), TopLevel(self.folder), CacheWatcher()
         self._peers = Peers()
         self._stacks: dict[SeenLoader, loops.Stack] = {}  # as each was last asked for a batch
+        self._threads: dict[SeenLoader, int] = {}  # that asked
+        self._iterator: Callable[[], Any] = lambda: None  # that was asked last
         self._built_by_first_batch: dict[SeenLoader, int] = {}  # of each one's latest pass
         self._epochs_read_after: dict[SeenLoader, set[int]] = defaultdict(set)
         self._updates_at_last_batch = 0
@@ -61,6 +68,15 @@ class FirstRun(Interception):
             self._top_level.writing(path, anew)
 
     def _choose(self, used: SeenLoader, reached: SeenLoader, why: str) -> None:
+        if used.fetches and not self.torch_iterators:
+            self.refuse(
+                f"is unsupported: its loader {used} makes batches without torch's workers or iterator."
+            )
+        if used.fetches and self._threads.get(used) != threading.get_ident():
+            self.refuse(
+                f"is unsupported as it stands: its loader {used} is read in a background thread, which"
+                " hides how long a step takes. Give that time, as in --step-time 50ms."
+            )
         stop_at, self._set_up_ended = (reached.number, reached.iterations), time.time()
         self._seen = seen = Observations(self.script, used, stop_at, why, self._epochs_read_after)
         built = self.loaders.all[: self._built_by_first_batch[reached]]
@@ -74,7 +90,14 @@ class FirstRun(Interception):
 
     def _read_the_script(self, stack: loops.Stack) -> None:
         assert self._seen
-        self._seen.length = run_length(stack, self.loops_in(stack), self.script.arguments, self.folder)
+        is_the_scripts_thread = threading.current_thread() is threading.main_thread()
+        around = self.loops_in(stack) if is_the_scripts_thread else []
+        self._seen.length = run_length(stack, around, self.script.arguments, self.folder)
+        holders = [] if (iterator := self._iterator()) is None else gc.get_referrers(iterator)
+        was_stored = self._seen.training.fetches and not self._seen.training.fetches_in_pass and not around
+        self._seen.is_replayed = bool(was_stored) or any(
+            type(holder) is itertools.cycle for holder in holders
+        )
         self._seen.has_a_trainer = bool(trainer_in(stack))
         self._seen.frameworks_loaders = self.frameworks_validation_loaders(stack)
         self._stacks.clear()
@@ -132,7 +155,7 @@ class FirstRun(Interception):
 
     def fetching(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
         if not self._seen:
-            self._consider(used)
+            self._consider(used, iterator)
         self._timer.close_gap(used, self.devices)
         if not (self._changes and self._seen):
             return self._batch_of(used, iterator, fetch)
@@ -157,8 +180,9 @@ class FirstRun(Interception):
                 raise PassCut
         return self._timer.fetch(used, fetch)
 
-    def _consider(self, used: SeenLoader) -> None:
-        self._stacks[used] = loops.current_stack()
+    def _consider(self, used: SeenLoader, iterator: Any) -> None:
+        self._stacks[used], self._threads[used] = loops.current_stack(), threading.get_ident()
+        self._iterator = weakref.ref(iterator)
         if not used.fetches_in_pass:
             self._built_by_first_batch[used] = len(self.loaders.all)
         named = self._named()
@@ -208,14 +232,16 @@ class FirstRun(Interception):
     def _end_the_epoch(self, seen: Observations) -> NoReturn:
         if not self._epochs_ended:
             seen.step_gaps, self._first_epoch_ended = list(seen.training.gaps), time.monotonic()
-        has_epochs = self.training_loop and self.training_loop.depth > 1 and not seen.length.steps
+        has_epochs = self.training_loop and (self.training_loop.depth > 1 or (seen.length.epochs or 0) > 1)
         is_last = self._epochs_ended + 1 >= (seen.length.epochs or 1)
         has_unread = any(not other.fetches for other in self.loaders.all)
-        if self.script.loader or seen.has_a_trainer or not has_epochs or (is_last and not has_unread):
+        is_no_use = self.script.loader or seen.has_a_trainer or seen.length.steps or seen.is_replayed
+        if is_no_use or not has_epochs or (is_last and not has_unread):
             self.ending("")
         self._epochs_ended += 1
         self.is_past_the_last_epoch = is_last
         self._timer.resume()
+        self.stop_as_the_loop_ends()
         raise PassCut
 
     def _end_unless_another_epoch_helps(self, training: SeenLoader) -> None:

@@ -1,7 +1,7 @@
 """Hears a script build and read its loaders, and learn. Subclasses decide what follows."""
 
 import contextlib
-import inspect
+import functools
 import os
 import threading
 import weakref
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
+from loadertune import frameworks
 from loadertune.execution.trial_process import internals, own_iterator
 from loadertune.script import launches, source
 from loadertune.script.loaders import Loaders, SeenLoader, length_of
@@ -32,11 +33,13 @@ class Hooks:
         # By loader, oldest first: whether it was read with gradients on, and whether its epoch goes on.
         self._recent: dict[SeenLoader, tuple[bool, bool]] = {}
         self._iterators: weakref.WeakKeyDictionary[Any, SeenLoader] = weakref.WeakKeyDictionary()
+        self.torch_iterators = 0  # started so far, heard or not
+        self._subclasses: set[type] = set()
         self._undo = contextlib.ExitStack()
         self._thread = threading.local()
 
     def starting(self, used: SeenLoader, loader: internals.Loader) -> None:
-        """torch's iterator begins a pass. No new worker has started yet."""
+        """A pass begins. No new worker has started yet."""
 
     def fetching(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
         return fetch()
@@ -98,13 +101,38 @@ class Hooks:
     def _set(self, loader: internals.Loader, name: str, value: object) -> None:
         if name == "dataset":  # even a subclass that skips __init__ sets this
             self.loaders.note(loader, value)
-            _let_passes_be_cut(type(loader))
+            self._hook_subclass(type(loader))
+
+    def _hook_subclass(self, kind: Any) -> None:
+        original, package = kind.__iter__, kind.__module__.partition(".")[0]
+        if original is DataLoader.__iter__ or kind in self._subclasses or frameworks.of_package(package).name:
+            return
+
+        def __iter__(loader: internals.Loader) -> Any:
+            if type(loader) is not kind or not self._is_heard() or frameworks.owner_of(loader):
+                return original(loader)
+            used = self.loaders.note(loader, loader.dataset)
+            if used.keeps_its_iterator or (not used.fetches and own_iterator.keeps_its_iterator(loader)):
+                return _until_cut(original(loader))
+            batches = _SubclassBatches(lambda: original(loader), self._fetch)
+            used.is_heard_outside = True
+            self._start(batches, loader)
+            return batches
+
+        self._subclasses.add(kind)
+        kind.__iter__ = __iter__
+        self._undo.callback(setattr, kind, "__iter__", original)
 
     def _start(self, iterator: Any, loader: internals.Loader) -> None:
         if os.getpid() != self.pid:
             launches.check_child(self._alarm)
-        elif not self.is_loading:
-            used = self._iterators[iterator] = self.loaders.note(loader, loader.dataset)
+            return
+        self.torch_iterators += not isinstance(iterator, _SubclassBatches)
+        if not self.is_loading:
+            used = self.loaders.note(loader, loader.dataset)
+            if used.is_heard_outside and not isinstance(iterator, _SubclassBatches):
+                return
+            self._iterators[iterator] = used
             used.loader, used.last_read = weakref.ref(loader), loader  # a framework may have rebuilt it
             used.iterations, used.fetches_in_pass = used.iterations + 1, 0
             self.starting(used, loader)
@@ -142,17 +170,28 @@ def is_being_built(loader: internals.Loader) -> bool:
     return any(frame.f_locals.get("self") is loader for frame in constructors)
 
 
-def _let_passes_be_cut(kind: Any) -> None:
+def _until_cut(batches: Iterator[Any]) -> Iterator[Any]:
     """Python makes an error of the StopIteration in a generator's `yield next(self.iterator)`."""
-    batches = kind.__iter__
-    if not inspect.isgeneratorfunction(batches) or batches.__module__ == __name__:
-        return
+    try:
+        yield from batches
+    except RuntimeError as error:
+        if not isinstance(error.__cause__, PassCut):
+            raise
 
-    def __iter__(loader: internals.Loader) -> Iterator[Any]:
-        try:
-            yield from batches(loader)
-        except RuntimeError as error:
-            if not isinstance(error.__cause__, PassCut):
-                raise
 
-    kind.__iter__ = __iter__
+class _SubclassBatches:
+    """What a subclass's own `__iter__` gives, heard as the script takes it: a thread may be reading ahead."""
+
+    def __init__(self, start: Callable[[], Iterator[Any]], hear: Callable[[Any, Fetch], Any]) -> None:
+        self._start, self._hear = functools.cache(start), hear  # not before a batch is really wanted
+
+    def __iter__(self) -> "_SubclassBatches":
+        return self
+
+    def __next__(self) -> Any:
+        return self._hear(self, lambda: next(self._start()))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._start(), name)

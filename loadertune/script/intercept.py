@@ -142,6 +142,11 @@ class Interception(Hooks):
         elif not self.training_loop and (around := self.loops_in(loops.current_stack())):
             self.training_loop = loops.TrainingLoop(around)
 
+    def stop_as_the_loop_ends(self) -> None:
+        """Short epochs may set off early stopping. Tracing is exact, but too slow for timed steps."""
+        if self.training_loop:
+            self.training_loop.trace(lambda: self.refuse("was about to finish training."))
+
     def loops_in(self, stack: loops.Stack) -> list[loops.Loop]:
         return loops.loops_in(stack, but_not=self.loops_around_the_optimizer)
 

@@ -1,6 +1,7 @@
 """A script's later runs go as far as one of its loaders, and hand that to the trials."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -41,7 +42,8 @@ class LaterRun(Interception):
         if not self._is_heard():
             return False
         used = self.loaders.note(loader, loader.dataset)
-        return used.number == self.stop_at[0] and used.iterations + 1 >= self.stop_at[1]
+        is_the_one = used.number == self.stop_at[0] and not used.is_heard_outside
+        return is_the_one and used.iterations + 1 >= self.stop_at[1]
 
     def has_arrived(self, used: SeenLoader) -> bool:
         return used.number == self.stop_at[0] and used.iterations >= self.stop_at[1]
@@ -55,6 +57,7 @@ class LaterRun(Interception):
                 self.refuse(f"did not reach its loader {self.wanted.number} again.")
             self._epochs_ended += 1
             self.is_past_the_last_epoch = self._epochs_ended >= (self.found.training.passes or 1)
+            self.stop_as_the_loop_ends()
             raise PassCut
         return fetch()
 
@@ -96,6 +99,7 @@ class RunForTrials(LaterRun):
     def _take(self, used: SeenLoader) -> NoReturn:
         found = self.unwrapped(used)
         with self.leaving():
+            sys.settrace(None)
             self.unhook()
             self._serve(found)
         raise AssertionError

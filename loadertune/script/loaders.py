@@ -28,11 +28,12 @@ class SeenLoader:
     loader: "weakref.ref[Loader]"
     built_each_epoch: bool
     last_read: Loader | None = None  # kept alive, since torch's iterator does not hold its loader
-    iterations: int = 0  # of torch's iterator
+    iterations: int = 0
     fetches: int = 0
     fetches_in_pass: int = 0
     keeps_its_iterator: bool = False  # known from its first batch on
     length: int | None = None  # likewise
+    is_heard_outside: bool = False  # of its class's own __iter__, and not at torch's iterator
     gaps: list[Gap] = field(default_factory=list)
 
     def __str__(self) -> str:

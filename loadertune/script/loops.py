@@ -3,10 +3,11 @@
 import ast
 import sys
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from inspect import CO_GENERATOR
 from types import FrameType
+from typing import Any
 
 from loadertune.script import source
 
@@ -45,14 +46,9 @@ def loops_in(stack: Stack, but_not: Collection[ast.AST] = ()) -> list[Loop]:
             own = (
                 node for node in nodes if node.lineno >= frame.f_code.co_firstlineno and node not in but_not
             )
-            loops = (Loop(frame, node, _is_in_body(line, node)) for node in own)
+            loops = (Loop(frame, node, line >= node.body[0].lineno) for node in own)
             found += sorted((loop for loop in loops if loop.holds(line)), key=lambda loop: -loop.node.lineno)
     return found
-
-
-def _is_in_body(line: int, node: ast.For | ast.While) -> bool:
-    is_one_line = node.body[0].lineno == node.lineno
-    return "next(" in ast.unparse(node.body[0]) if is_one_line else line >= node.body[0].lineno
 
 
 class TrainingLoop:
@@ -67,3 +63,12 @@ class TrainingLoop:
         top = sys._current_frames().get(self._thread)
         is_running = top is not None and any(other is frame for other in source.frames(top))
         return not is_running or (frame.f_lineno is not None and not self._loop.holds(frame.f_lineno))
+
+    def trace(self, at_its_end: Callable[[], None]) -> None:
+        def in_its_frame(frame: FrameType, event: str, _: object) -> Any:
+            if event == "return" or (event == "line" and not self._loop.holds(frame.f_lineno)):
+                at_its_end()
+            return in_its_frame
+
+        self._loop.frame.f_trace = in_its_frame
+        sys.settrace(lambda *_: None)  # a frame's own tracer is called only while there is a global one

@@ -17,6 +17,13 @@ _MOST_OTHERS = 3
 _NEGLIGIBLE = 0.02  # of the training's time, for all that another loader waits
 _FORWARD_SHARE = 1 / 3  # of a training step, since the backward pass has twice the operations
 _UNKNOWN_STEPS = 500  # that we dare take where the script shows no end
+_REPLAYED = Finding(
+    "batches-replayed",
+    "The script keeps the batches of its first pass, in a list or through `itertools.cycle`, and trains on"
+    " them again. These times cover that pass alone. Later steps gain nothing, and get no new order or"
+    " augmentation.",
+    "problem",
+)
 
 
 def most_steps(length: RunLength, batches: int | None) -> int:
@@ -35,6 +42,7 @@ class Observations:
     epochs_read_after: dict[SeenLoader, set[int]]  # how many had ended, each time that it was read
     length: RunLength = RunLength()
     has_a_trainer: bool = False
+    is_replayed: bool = False  # the script keeps the first pass's batches, and reads no other
     step_gaps: list[steps.Gap] = field(default_factory=list)
     copy_seconds: float = 0.0  # of a training batch to the device
     epochs_ended: int = 0
@@ -57,10 +65,9 @@ class Observations:
         others.sort(key=lambda other: other.site.place != training.site.place)
         tuned = training, *others[:_MOST_OTHERS]
         if len(loaders) > 1 or not self.script.measures_step:
-            also = f", and {listed([str(other.number) for other in tuned[1:]])}" if others else ""
             message = (
-                f"Loaders seen: {listed(list(map(str, loaders)), most=8)}. Tuned {training.number},"
-                f" {self.why}{also}; --loader picks another."
+                f"Loaders seen: {listed(list(map(str, loaders)), most=8)}. The first tuned is"
+                f" {training.number}, {self.why}; --loader picks another."
             )
             tuned = (
                 replace(training, findings=(*training.findings, Finding("loaders-seen", message))),
@@ -76,6 +83,10 @@ class Observations:
         in_all = length.steps and length.steps * (steps.cycle_length(gaps) if length.counts_updates else 1)
         if in_all and in_all < (epochs or math.inf) * (batches or math.inf):
             epochs, batches = max(1, round(in_all / (batches or in_all))), min(batches or in_all, in_all)
+        findings = self._findings(used)
+        if self.is_replayed:
+            epochs, length = 1, replace(length, source="its only pass over the loader")
+            findings = (*findings, _REPLAYED)
         return FoundLoader(
             used.number,
             used.site,
@@ -86,7 +97,7 @@ class Observations:
             batches,
             most_steps(length, used.length) if gaps and not self.takes_one_batch_a_pass() else 0,
             steps.cycle_length(gaps),
-            self._findings(used),
+            findings,
         )
 
     def _other(self, used: SeenLoader, training: FoundLoader, is_on_a_device: bool) -> FoundLoader | None:
@@ -95,7 +106,10 @@ class Observations:
         shares_the_line = used.site.place == training.site.place
         is_at_hand = used in self.built_in_time or used in self.frameworks_loaders
         after = self.epochs_read_after.get(used, set())
-        if used in self.frameworks_loaders:
+        trains = len(gaps) < len(used.gaps) / 2
+        if trains:  # beside the training loader, as in zip()
+            passes, source, gaps = training.passes or 1, training.passes_from, []
+        elif used in self.frameworks_loaders:
             passes, source = self.length.validations or 0, self.length.source
         elif seen := max(self.epochs_seen, *after, 0) if after - {0} else 0:
             passes = max(1, round((training.passes or 1) * len(after - {0}) / seen))
@@ -115,13 +129,14 @@ class Observations:
             used.number,
             used.site,
             training.stop_at if is_at_hand else own_pass,
-            step,
+            training.step if trains else step,
             max(1, passes),
             source if passes else "a guess",
             None if used.length or not used.fetches_in_pass else used.fetches_in_pass,
             most_real_steps=can_be_fed * (used.length or 0 if used.keeps_its_iterator else _UNKNOWN_STEPS),
             findings=self._findings(used),
             fed_from=own_pass[1],
+            also_trains=trains,
         )
 
     def _may_matter(

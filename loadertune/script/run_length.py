@@ -3,11 +3,13 @@
 import ast
 import contextlib
 import itertools
+import linecache
 import math
 import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from inspect import CO_GENERATOR
 from types import FrameType
 from typing import Any
 
@@ -37,7 +39,7 @@ def run_length(stack: Stack, loops: list[Loop], arguments: Sequence[str], folder
     """`stack` and `loops` are from the moment that a training batch was asked for."""
     if trainer := trainer_in(stack):
         return trainer[0].run_length(trainer[1])
-    length = _from_loops(loops, folder)
+    length = _from_loops(loops, _takes_next(stack, loops), folder)
     numbers = [*_variables(stack, loops), *_flags(arguments)]
     for field, pattern in (("epochs", _EPOCHS), ("steps", _STEPS)):
         named = ((shown, value) for name, shown, value in numbers if pattern.fullmatch(name.lower()))
@@ -47,22 +49,35 @@ def run_length(stack: Stack, loops: list[Loop], arguments: Sequence[str], folder
     return length
 
 
-def _from_loops(loops: list[Loop], folder: str) -> RunLength:
+def _takes_next(stack: Stack, loops: list[Loop]) -> bool:
+    """Whether the script calls next() for each batch, and does not go over the loader."""
+    for frame, line in stack if loops and loops[0].in_body else ():
+        is_its_own = not frame.f_code.co_flags & CO_GENERATOR and frame.f_code.co_name != "__next__"
+        if is_its_own and re.search(r"next_*\(", linecache.getline(frame.f_code.co_filename, line)):
+            return True
+        if frame is loops[0].frame:
+            break
+    return False
+
+
+def _from_loops(loops: list[Loop], takes_next: bool, folder: str) -> RunLength:
     if not loops:
         return RunLength()
-    batches, *outer = loops
+    innermost = loops[0]
+    is_one_line = innermost.node.lineno == innermost.node.body[0].lineno and not _turns(innermost)
+    is_over_batches = takes_next or not innermost.in_body or is_one_line  # or else a comprehension is
+    outer = loops[1:] if is_over_batches else loops
     epochs = next((loop for loop in outer if "epoch" in loop.header.lower()), None)
-    if epochs is None and not batches.in_body:
+    if epochs is None and not takes_next:
         epochs = next(filter(_turns, outer), None)
     loop = epochs or loops[-1]
     place = f"the loop at {source.shortened(loop.frame.f_code.co_filename, folder)}:{loop.node.lineno}"
+    inner = loops[: loops.index(epochs)] if epochs else loops
+    batches = math.prod(_turns(loop) or 0 for loop in inner) if takes_next else 0
     if epochs:
-        inner = [_turns(loop) or 0 for loop in loops[: loops.index(epochs)]]
-        each = math.prod(inner) if batches.in_body else None
-        return RunLength(_turns(epochs), each or None, source=place) if _turns(epochs) else RunLength()
-    if batches.in_body:  # next(batches)
-        steps = math.prod(_turns(loop) or 0 for loop in loops)
-        return RunLength(steps=steps, source=place) if steps else RunLength()
+        return RunLength(_turns(epochs), batches or None, source=place) if _turns(epochs) else RunLength()
+    if takes_next:
+        return RunLength(steps=batches, source=place) if batches else RunLength()
     return RunLength() if outer else RunLength(1, source=place)
 
 

@@ -27,6 +27,7 @@ _FEWEST_REAL_STEPS = 24  # with fewer, the stand-in step is raced instead
 _STAND_INS_ERROR = 1.5  # it has promised 1.38 times where real steps gave 0.94
 # How a given --budget is divided:
 _TRAINING_SHARE, _OTHER_SHARE = 2.0, 1.0
+_LEAST_SECONDS = 1.0
 _SEARCH_SHARE = 0.65  # of a loader's, where a race on real steps follows
 
 
@@ -137,9 +138,9 @@ class _ScriptTuning:
         )
         if place:
             self._listener.doing(f"Turning to loader {loader.number}, at {loader.site.place}")
+        began = time.monotonic()
         tools = set_up(options, self._listener, self._launcher, spare_process=False)
-        if not place:
-            self._began = time.monotonic()
+        self._began += time.monotonic() - began  # as with a TARGET, a first build is not on the budget
         for other in self._members:
             if other.loader.site.place != loader.site.place:
                 tools.runner.constraints.beside.append(functools.partial(lambda o, _: o.footprint(), other))
@@ -166,11 +167,9 @@ class _ScriptTuning:
         waiting = len(self._loaders) - len(self._members)
         if not self._members:
             return self._options.budget * _TRAINING_SHARE / (_TRAINING_SHARE + _OTHER_SHARE * (waiting - 1))
-        set_up = self._members[0].tools.runner.log.workload.startup.seconds
         unraced = sum((m.seconds or 0) * (1 - _SEARCH_SHARE) for m in self._members if m.answer is None)
-        share = (self._left() - unraced) / waiting - set_up
-        if share < set_up:
-            raise LoadertuneError("The budget had no time left for it.")
+        if (share := max(self._left() - unraced, self._left() / 2) / waiting) < _LEAST_SECONDS:
+            raise LoadertuneError("The budget had no time left for it. Raise --budget.")
         return share
 
     def _left(self) -> float:

@@ -114,6 +114,7 @@ class Builder:
             options.ranks,
             epochs_from=seen.passes_from if script and seen and seen.passes and script.reads_epochs else "",
             step=seen.step if seen and not options.step_time else facts.TrainingStep(options.step_time),
+            also_trains=bool(seen and seen.also_trains),
             batch=facts.Batching(batch_size, loader.drop_last, collate_fn, observed_size=indices.batch_size),
             sampler=facts.SamplerFacts(
                 name, shuffled, seeded, adds_sampler, indices.first_index_seconds, indices.batch_seconds

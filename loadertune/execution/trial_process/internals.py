@@ -212,12 +212,12 @@ def index_sampler_name(loader: Loader) -> str:
 
 
 def live_iterator(loader: Loader, iterator: object) -> Any:
-    """torch's own iterator, where a subclass has wrapped it in a generator."""
+    """torch's own iterator, where a subclass has wrapped it in a generator or an object."""
     candidates, generator = [iterator, loader._iterator], iterator
     while frame := getattr(generator, "gi_frame", None):
         candidates += frame.f_locals.values()
         generator = getattr(generator, "gi_yieldfrom", None)
-    candidates.append(generator)
+    candidates += generator, *getattr(generator, "__dict__", {}).values()
     return next((candidate for candidate in candidates if hasattr(candidate, "_workers")), None)
 
 
