@@ -11,7 +11,7 @@ from loadertune.search.real_race import RealRace
 from loadertune.tuning.setup import Tools
 
 _EXTRA_SECONDS = 60.0  # that `--budget auto` allows past its ceiling, besides the script's set-up
-_CACHE_HELPS = 0.8  # a later epoch's share of the first one's time
+_CACHE_HELPS = 0.5  # a later epoch's share of the first one's time
 _SLOW_STEP = 300.0  # the first may compile the model
 
 

@@ -25,6 +25,7 @@ from loadertune.tuning.setup import Tools, set_up
 
 _FEWEST_REAL_STEPS = 24  # with fewer, the stand-in step is raced instead
 _STAND_INS_ERROR = 1.5  # it has promised 1.38 times where real steps gave 0.94
+_NOISE = 1.1  # in a sum over several loaders, which has no interval
 # How a given --budget is divided:
 _TRAINING_SHARE, _OTHER_SHARE = 2.0, 1.0
 _LEAST_SECONDS = 1.0
@@ -224,4 +225,4 @@ def _is_within_the_stand_ins_error(challenger: Settings, members: list[Tools]) -
         and step.cores > 0.5
     )
     gain = shared_line.seconds_with(None, members) / shared_line.seconds_with(challenger, members)
-    return compete and gain < _STAND_INS_ERROR
+    return gain < (_STAND_INS_ERROR if compete else _NOISE if members[1:] else 1.0)

@@ -1,5 +1,6 @@
 """One answer for all the loaders that one line builds."""
 
+import math
 from collections.abc import Iterator
 
 from loadertune.results import Settings
@@ -28,9 +29,13 @@ def best_for_all(members: list[Tools]) -> Settings | None:
     for _ in range(_MOST_CHECKED):
         allowed = [settings for settings in dict.fromkeys(_candidates(members)) if _suits(settings, members)]
         fastest = min((seconds_with(settings, members) for settings in allowed), default=0.0)
-        good = (settings for settings in allowed if seconds_with(settings, members) <= _TIE * fastest)
+        good = (
+            settings
+            for settings in allowed
+            if seconds_with(settings, members) <= min(_TIE * fastest, has_to_beat or math.inf)
+        )
         best = min(good, key=lambda settings: (len(settings.remedies), settings.num_workers), default=None)
-        if best is None or (has_to_beat and fastest >= has_to_beat):
+        if best is None:
             break
         for tools in members:
             if not _was_checked(best, tools):

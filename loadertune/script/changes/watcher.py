@@ -52,8 +52,9 @@ class ChangeWatcher:
         if name is None:
             return None
         each_step = any(changed.values()) or any(w.is_certain and w.within_epochs for w in writes)
+        is_sure = seen or (write and write.is_certain)
         place = f"{source.shortened(write.file, folder)}:{write.line}" if write else "The script"
-        change = f"{place} {'changes' if seen or (write and write.is_certain) else 'may change'}"
+        change = f"{place} {'changes' if is_sure else 'may change'}"
         change += f" `{name}`, which samples depend on"
         if each_step and is_training and not self._has_workers:
             message = f"{change}, within an epoch. Workers would go on with their own, older copies."
@@ -61,4 +62,6 @@ class ChangeWatcher:
         message = f"{change}. Persistent workers would keep the value that they started with."
         if self._persists and not seen:  # too little to overrule the user with
             return Finding("dataset-changes", f"{message} Yours persist already, so check that line.")
-        return Finding("dataset-changes", message, "problem", bans=(Ban(persistent=True),))
+        return Finding(
+            "dataset-changes", message, "problem" if is_sure else "note", bans=(Ban(persistent=True),)
+        )
