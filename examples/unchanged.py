@@ -1,6 +1,6 @@
 """An ordinary training script, with PyTorch's default loader settings.
 
-loadertune run --epochs 3 examples/unchanged.py --epochs 3
+loadertune run examples/unchanged.py
 """
 
 import argparse

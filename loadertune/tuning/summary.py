@@ -114,7 +114,7 @@ class Summary:
             message = (
                 f"With a stand-in step, {race.challenger} looked faster. On the script's own steps it ran at"
                 f" {race.gain.ratio:.2f}× your speed ({race.gain.low:.2f}× to {race.gain.high:.2f}×),"
-                " so it was dropped."
+                " which is no sure gain, so it was dropped."
             )
             yield Finding("lost-on-real-steps", message)
         elif not race.gain:
