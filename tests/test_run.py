@@ -267,6 +267,7 @@ class OwnBatches(DataLoader):
 """
 
 
+@pytest.mark.long
 def test_a_subclass_that_reads_ahead_is_timed_where_the_script_takes_its_batches(folder):
     loop = "for _ in range(7):\n    for batch in ReadsAhead(rows, 8):"
     loop += "\n        step(batch)\n        time.sleep(0.02)"
@@ -321,6 +322,7 @@ def test_a_second_training_loader_is_not_taken_for_validation(folder):
     assert [(found.also_trains, found.passes) for found in (training, other)] == [(False, 9), (True, 9)]
 
 
+@pytest.mark.long
 def test_a_class_under_the_main_guard_is_named(folder):
     body = (
         "class Rows(list): pass\n    for row in DataLoader(Rows([1.0] * 9)): row.requires_grad_().backward()"

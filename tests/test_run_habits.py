@@ -104,6 +104,7 @@ def test_a_loader_that_keeps_its_iterator_gets_workers_that_hold_once_pasted(
     assert run_script(copy, "own-iterator", "same-line").count("tensor") == 12
 
 
+@pytest.mark.long
 def test_under_torchrun_a_ddp_script_is_tuned_on_all_ranks(project):
     ours = "-m", "loadertune", "run", *QUICK, "--output", project.output
     done = subprocess.run(

@@ -53,7 +53,7 @@ class Settings:
         if self.num_workers and self.multiprocessing_context is None:
             raise ValueError("workers need a multiprocessing_context")
         if not all(re.fullmatch("[a-z-]{1,40}", name) for name in self.remedies):
-            raise ValueError("a remedy's name is up to 40 lower-case letters and hyphens")
+            raise ValueError("remedies are named by up to 40 lower-case letters and hyphens")
         object.__setattr__(self, "remedies", tuple(sorted(set(self.remedies))))
         if not self.num_workers:
             for name in self.__dataclass_fields__.keys() - {"pin_memory"}:
