@@ -43,9 +43,10 @@ def with_whole_snippet(result: Result) -> Result:
     codes, blocks = [], []
     for name, own in answers.items():
         settings, workload = own.recommendation.settings, Workload.from_saved(own.workload)
-        codes += _codes(settings, workload)
+        own_codes = _codes(settings, workload)
+        codes += own_codes
         assignment = f"{instructions([settings], workload, name)}\n{assign(settings, workload, name)}"
-        function = _init_function(_codes(settings, workload))
+        function = _init_function(own_codes)
         blocks += [
             text.replace(_INIT, name.removesuffix("loader_kwargs") + _INIT) for text in (function, assignment)
         ]

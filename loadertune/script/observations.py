@@ -26,7 +26,7 @@ _REPLAYED = Finding(
 )
 
 
-def most_steps(length: RunLength, batches: int | None) -> int:
+def _most_steps(length: RunLength, batches: int | None) -> int:
     """Short of the run's last batch."""
     batches = min(filter(None, (batches, length.batches)), default=None)
     limits = filter(None, (length.steps, batches and batches * (length.epochs or 1)))
@@ -95,7 +95,7 @@ class Observations:
             epochs,
             length.source,
             batches,
-            most_steps(length, used.length) if gaps and not self.takes_one_batch_a_pass() else 0,
+            _most_steps(length, used.length) if gaps and not self.takes_one_batch_a_pass() else 0,
             steps.cycle_length(gaps),
             findings,
         )

@@ -11,7 +11,7 @@ from loadertune.search.forecast import Forecast
 from loadertune.search.projection import project
 
 _USUAL_PAIRS = 3
-_CLEAR, _OVERWHELMING = 1.3, 3.0  # gains that owe little, and nothing, to the winner's luck in the search
+_CLEAR, OVERWHELMING = 1.3, 3.0  # gains that owe little, and nothing, to the winner's luck in the search
 LEAST_GAIN = 1.02
 _Z_95 = 1.645
 _T_95 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86)  # Student's t, from one degree of freedom up
@@ -30,7 +30,7 @@ def is_clear(expected: Gain) -> bool:
 
 def rounds_for(expected: Gain) -> int:
     """With fewer than three, the search's own two trials make one more pair."""
-    return 1 if expected.low > _OVERWHELMING else 2 if is_clear(expected) else _USUAL_PAIRS
+    return 1 if expected.low > OVERWHELMING else 2 if is_clear(expected) else _USUAL_PAIRS
 
 
 def pairs_of(trials: list[Trial], model: CostModel, challenger: Settings) -> list[float]:

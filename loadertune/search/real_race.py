@@ -22,7 +22,6 @@ _TURN_SECONDS = (1.5, 0.7, 0.3, 0.0)  # of timed batches; the longest that fits 
 _MOST_TIMED, _FEWEST_TIMED = 400, 2
 _SETTLING, _SETTLING_SECONDS = 10, 0.3  # at most, unless a wave of batches is longer
 _WARM_UP = 3  # optimizer steps, which allocate, compile and tune
-_OVERWHELMING = 3.0  # a gain that two rounds show
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def schedule(challenger: Settings, forecast: Forecast, loader: FoundLoader, seco
     """The longest that fits in the script's steps and in these seconds, or else why none does."""
     baseline = forecast.model.workload.baseline
     ratio = forecast.estimate(baseline).projected_seconds / forecast.estimate(challenger).projected_seconds
-    fewest = 2 if ratio > _OVERWHELMING else _FEWEST_ROUNDS
+    fewest = 2 if ratio > gains.OVERWHELMING else _FEWEST_ROUNDS
     warm_ups = (_turn(s, forecast, 0, _WARM_UP * loader.cycle) for s in (challenger, baseline))
     warm_up = min(warm_ups, key=lambda turn: turn.seconds)
     plans = [
@@ -142,7 +141,7 @@ def run(runner: TrialRunner, plan: Schedule, most_steps: int, feed: Feeder, race
         pairs.append(math.log(runs[plan.turns[1]] / runs[plan.turns[0]]))
         if len(pairs) >= plan.fewest_rounds or (len(pairs) > 1 and statistics.fmean(pairs) < 0):
             race.gain = gains.from_real_steps(pairs)
-            race.estimates = _estimates(race.trials, forecast, race.gain)
+            race.estimates = _estimates(race.trials, forecast)
         if len(pairs) == plan.rounds:
             rounds = min(_MOST_ROUNDS, gains.pairs_needed(pairs, expected))
         has_room = plan.steps(len(pairs) + 1) <= most_steps and runner.budget.could_fit(plan.round_seconds)
@@ -150,7 +149,7 @@ def run(runner: TrialRunner, plan: Schedule, most_steps: int, feed: Feeder, race
             return
 
 
-def _estimates(trials: list[Trial], forecast: Forecast, gain: Gain) -> dict[Settings, Estimate]:
+def _estimates(trials: list[Trial], forecast: Forecast) -> dict[Settings, Estimate]:
     """The two runs' lengths are geometric means, so that their ratio is the gain."""
     pooled = estimates_of(trials, forecast.model)
     for settings, estimate in pooled.items():
