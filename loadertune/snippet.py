@@ -14,6 +14,7 @@ from loadertune.results import PICKLING, Choice, Result, Settings
 WIDTH = 79
 INDENT = "    "
 _INIT = "init_worker"
+_PERSISTENCE = "  # they miss later changes to the dataset"
 
 
 def snippet_for(settings: Settings, workload: Workload) -> str:
@@ -130,11 +131,15 @@ def _arguments(settings: Settings, workload: Workload) -> dict[str, str]:
 
 
 def assign(settings: Settings, workload: Workload, name: str = "loader_kwargs") -> str:
-    pairs = [f'"{key}": {value}' for key, value in _arguments(settings, workload).items()]
-    line = f"{name} = {{{', '.join(pairs)}}}"
+    pairs = [f'"{key}": {value},' for key, value in _arguments(settings, workload).items()]
+    is_known = workload.destination.site or workload.baseline.persistent_workers  # to be harmless
+    pairs = [
+        pair + _PERSISTENCE * (pair.endswith('persistent_workers": True,') and not is_known) for pair in pairs
+    ]
+    line = f"{name} = {{{' '.join(pairs).removesuffix(',')}}}"
     if len(line) <= WIDTH - len(INDENT):
         return line
-    return f"{name} = {{\n" + "".join(f"{INDENT}{pair},\n" for pair in pairs) + "}"
+    return f"{name} = {{\n" + "".join(f"{INDENT}{pair}\n" for pair in pairs) + "}"
 
 
 def instructions(choices: list[Settings], workload: Workload, name: str = "loader_kwargs") -> str:

@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "report": {"remedies", "snippet"},
     "search": {"remedies", "snippet", "diagnose", "optuna"},
     "execution": {"system", "remedies", "checks", "frameworks", "torch"},
-    "tuning": {"system", "checks", "snippet", "execution", "diagnose", "search"},
+    "tuning": {"system", "remedies", "checks", "snippet", "execution", "diagnose", "search"},
     "script": {"system", "frameworks", "execution", "search", "tuning", "torch"},
     "handoff": {"system", "remedies", "execution", "report", "torch"},
     "api": {"snippet", "execution", "tuning", "report"},

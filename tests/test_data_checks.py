@@ -25,7 +25,7 @@ TABLE = [
     ("hazards:Unsharded", "duplicated-samples", "get_worker_info", AT_MOST_ONE),
     ("hazards:CutPerWorker", "epoch-length-changes", "__iter__", AT_MOST_ONE),
     ("hazards:SharedHandle", "shared-handle", "`file`", AT_MOST_ONE),
-    ("hazards:OwnRng", "repeated-randomness", "info.dataset.rng = ", "0 1p"),
+    ("hazards:OwnRng", "repeated-randomness", "`rng`", "0 1p"),
     ("hazards:SetEpoch", "stale-epoch", "set_epoch", "0 1 4"),
     ("hazards:CountsEpochs", "repeated-epoch", "`epoch`", "0 1p 4p"),
     ("hazards:DiesInWorker", "worker-died", "egmentation", "0"),
@@ -151,4 +151,6 @@ def test_two_builds_that_differ_are_no_alarm():
 def test_an_endless_stream_is_unverified_not_passed():
     with live("hazards:Endless", contexts=("fork",), budget=20) as run:
         surveyed(run)
-        assert "did not end" in doubt_about(Settings(2, "fork"), run.checks.evidence, run.log.workload)
+        assert "sample independently" in doubt_about(
+            Settings(2, "fork"), run.checks.evidence, run.log.workload
+        )

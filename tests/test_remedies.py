@@ -68,7 +68,7 @@ def test_the_cost_model_expects_it_to_save_something_and_to_cost_nothing(remedy)
         )
 
     before, after = seconds(costs, start), seconds(remedy.costs(costs), remedy.start_cost(start, PLAIN))
-    assert after != before
+    assert after != before or remedy.cures
     assert all(new <= old for new, old in zip(after, before, strict=True))
     assert remedy.sharing(Sharing(), PLAIN).copied_tensors <= PLAIN.batch.shape.tensors
 
@@ -114,3 +114,14 @@ def threads(_):
 print(*torch.utils.data.DataLoader([0], collate_fn=threads, **loader_kwargs))"""
     assert run_pasted(snippet_for(settings, PLAIN), body, tmp_path) == "{1}"
     assert "cv2.setNumThreads" in snippet_for(settings, workload_with(thread_controls=("cv2",)))
+
+
+@linux_only
+def test_reseeding_reaches_every_kind_of_generator_and_keeps_pairs_in_step(tmp_path):
+    body = """\
+import field_hazards
+loader = torch.utils.data.DataLoader(field_hazards.PairedFlips(), 16, sampler=range(64), **loader_kwargs)
+image, mask, *others = map(torch.cat, zip(*loader, *loader))
+print(image.equal(mask), *(len(draws.unique()) for draws in (image, *others)))"""
+    snippet = snippet_for(Settings(2, "fork", remedies=("reseed",)), workload_with(torch_generators=True))
+    assert run_pasted(snippet, body, tmp_path) == "True 128 128 128 128"

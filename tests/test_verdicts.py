@@ -65,6 +65,10 @@ def on_ranks(rows_of, settings=FORKED):
     return Evidence(readings, references), workload_with(stream=True, ranks=2, batch_size=10)
 
 
+def on_cores(*cores):
+    return indexed(plain, worker_cores=list(cores), allowed_cores=8)
+
+
 def share(rows, worker, workers):
     return list(rows)[worker :: workers or 1]
 
@@ -160,6 +164,8 @@ EXAMPLES = {
         (on_ranks(dealt_only_in_process), on_ranks(dealt), True),
     ],
     "WorkerLostRank": [(on_ranks(dealt_only_in_process, SPAWNED), on_ranks(dealt, SPAWNED), True)],
+    "WorkerLeak": [(indexed(plain, KEPT, leak=1 << 30), indexed(plain, KEPT, leak=0.0), True)],
+    "WorkerAffinity": [(on_cores((0,), (0,)), on_cores((0,), (1,)), False)],
     "UnequalBatches": [
         (on_ranks(lambda rank, n: ROWS[150:] if rank else ROWS[:150]), on_ranks(dealt), False)
     ],

@@ -1,4 +1,4 @@
-"""The data checks: one module for each way in which workers or ranks can change the data."""
+"""The checks: one module for each way in which workers or ranks can change the data, or harm the run."""
 
 from loadertune.checks.base import Check
 from loadertune.model.registry import instances
@@ -17,6 +17,8 @@ CHECKS: tuple[Check, ...] = instances(  # findings are shown in this order
     "unsplit_between_ranks:UnsplitBetweenRanks",
     "worker_lost_rank:WorkerLostRank",
     "unequal_batches:UnequalBatches",
+    "worker_leak:WorkerLeak",
+    "worker_affinity:WorkerAffinity",
 )
 # Settings that only these rule out are still timed, to say what a fix would gain.
-DATA_CODES = frozenset(check.code for check in CHECKS if not check.is_between_ranks)
+DATA_CODES = frozenset(check.code for check in CHECKS if check.is_about_data)

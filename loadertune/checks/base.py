@@ -16,7 +16,7 @@ Attributes = Callable[[], Iterable[tuple[str, Any]]]  # the dataset's, nested on
 class Check(Protocol):
     code: str
     symptom_of: str | None = None  # where that code is found, this one goes unsaid
-    is_between_ranks: bool = False
+    is_about_data: bool = True  # that one rank gets
 
     @property
     def name(self) -> str:
@@ -50,5 +50,6 @@ class Check(Protocol):
         """Timed epochs, which are longer than any reading. `known` has the codes found so far."""
         return ()
 
-    def problem(self, message: str, fix: str, *bans: Ban) -> Finding:
-        return Finding(self.code, message, "problem", fix, bans)
+    def problem(self, message: str, *bans: Ban) -> Finding:
+        """The message says the cure in words: we cannot run a change to the user's code."""
+        return Finding(self.code, message, "problem", bans=bans)

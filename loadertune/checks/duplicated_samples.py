@@ -1,20 +1,19 @@
 """Several workers each give the same samples of a stream."""
 
-import itertools
-import math
-from collections import Counter
 from collections.abc import Iterator
 
 from loadertune.checks.base import Check
-from loadertune.checks.comparing.randomness import IMPROBABLE
-from loadertune.checks.comparing.streams import Counts, StreamComparison, agree, column, fields_in, in_step
-from loadertune.model.reading import Sample
+from loadertune.checks.comparing.randomness import copied_generators
+from loadertune.checks.comparing.shares import have_own_orders, overlap, unique_fields
+from loadertune.checks.comparing.streams import Counts, StreamComparison, agree, fields_in, in_step, rows_of
 from loadertune.results import Ban, Finding
 
-SHARDING = """\
-info = torch.utils.data.get_worker_info()  # in __iter__
-first, stride = (info.id, info.num_workers) if info else (0, 1)
-for item in items[first::stride]:  # shuffle alike in every worker"""
+_ALIKE = "Shuffle alike in every worker, with a seed such as `info.seed - info.id`"
+_NOT_SHARDED = (
+    f"`__iter__` does not give each worker a share of its own. {_ALIKE} from `get_worker_info()`, then take"
+    " every `info.num_workers`-th item from `info.id` on."
+)
+_OWN_ORDER = f"Each takes a share, but of an order of its own. {_ALIKE} from `get_worker_info()`."
 
 
 class DuplicatedSamples(Check):
@@ -23,15 +22,28 @@ class DuplicatedSamples(Check):
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
         if comparison.workers < 2:
             return
+        many = f"{comparison.workers} workers give many of the same samples."
         if comparison.is_counted:
             seen = comparison.counts and _in_a_whole_epoch(comparison, comparison.counts)
+        elif comparison.reading.endless:  # nothing is lost if workers draw from it independently
+            seen = None if copied_generators(comparison.reading) else _in_step(comparison)
+        elif comparison.is_sharded:
+            shares = list(map(comparison.first.of, comparison.first.workers))
+            seen = many if have_own_orders(shares, comparison.posed, _fields(comparison)) else None
         else:
-            seen = _in_the_beginning(comparison)
+            seen = _in_step(comparison) or (many if _beginnings_overlap(comparison) else None)
+        if not seen and _rows_overlap(comparison):
+            seen = f"{comparison.workers} workers give many of the same rows, in different batches."
         if seen:
-            cause = "`__iter__` does not give each worker a share of its own by `get_worker_info()`."
-            if comparison.one_of_many and not comparison.one_of_many.samples:
-                cause = "Each takes a share, but of an order of its own. Shuffle alike in every worker."
-            yield self.problem(f"{seen} {cause}", SHARDING, Ban(min_workers=2))
+            yield self.problem(f"{seen} {_OWN_ORDER if comparison.is_sharded else _NOT_SHARDED}", Ban(2))
+
+
+def _fields(comparison: StreamComparison) -> list[str]:
+    return [field for field in fields_in(comparison.first) if field not in comparison.reading.opaque]
+
+
+def _noise(comparison: StreamComparison) -> set[str]:
+    return set(_fields(comparison)) - set(comparison.stable) if comparison.reference else set()
 
 
 def _in_a_whole_epoch(comparison: StreamComparison, counts: Counts) -> str | None:
@@ -44,36 +56,31 @@ def _in_a_whole_epoch(comparison: StreamComparison, counts: Counts) -> str | Non
     return counts.sentence
 
 
-def _in_the_beginning(comparison: StreamComparison) -> str | None:
-    first, one_of_many = comparison.first, comparison.one_of_many
-    fields = [field for field in fields_in(first) if field not in comparison.reading.opaque]
-    one, other = first.of(0), first.of(1)
-    unique = [field for field in fields if len(set(column(one, field))) == len(one)]
-    if one_of_many and not one_of_many.samples:  # it shards, so one field may be just a place in the shard
-        overlaps = unique and all(
-            _overlap([one, other], field) and not agree(one, other, field) for field in unique
-        )
-        return f"{comparison.workers} workers gave many of the same samples." if overlaps else None
-    noise = set(fields) - set(comparison.stable) if comparison.reference else set()
+def _in_step(comparison: StreamComparison) -> str | None:
+    fields, noise = _fields(comparison), _noise(comparison)
+    one, other = comparison.first.of(0), comparison.first.of(1)
     telling = [field for field in fields if field not in noise] or fields
     if other and all(agree(one, other, f) for f in telling) and any(in_step(one, other, f) for f in telling):
         return f"{comparison.workers} workers each gave the same samples."
-    # A field that the workers do not share makes their samples different ones, unless it is noise.
-    shares = [*map(first.of, first.workers), *([one_of_many.samples] if one_of_many else [])]
-    overlapping = [field for field in unique if _overlap(shares, field)]
-    if overlapping and (noise.intersection(overlapping) or set(unique) - noise <= set(overlapping)):
-        return f"{comparison.workers} workers gave many of the same samples."
     return None
 
 
-def _overlap(shares: list[list[Sample]], field: str) -> bool:
-    """Values repeat across workers but never within one. Naturally equal samples would do both."""
-    counts = [Counter(column(share, field)) for share in shares]
-    within = sum(n * (n - 1) // 2 for count in counts for n in count.values())
-    across = sum(n * (n - 1) // 2 for n in sum(counts, Counter()).values()) - within
-    pairs_within = sum(len(share) * (len(share) - 1) // 2 for share in shares)
-    pairs_across = sum(len(a) * len(b) for a, b in itertools.combinations(shares, 2))
-    if not pairs_within or not pairs_across:
+def _beginnings_overlap(comparison: StreamComparison) -> bool:
+    """A field that the workers do not share makes their samples different ones, unless it is noise."""
+    first, one_of_many, noise = comparison.first, comparison.one_of_many, _noise(comparison)
+    unique = unique_fields([first.of(0)], _fields(comparison))
+    shares = [*map(first.of, first.workers), *([one_of_many.samples] if one_of_many else [])]
+    overlapping = {field for field in unique if overlap(shares, field)}
+    return bool(overlapping and (noise & overlapping or set(unique) - noise <= overlapping))
+
+
+def _rows_overlap(comparison: StreamComparison) -> bool:
+    """Of a stream that batches for itself. Neighbouring windows of one sequence overlap too, so this counts
+    only where the stream shows no split.
+    """
+    counts, one_of_many = comparison.counts, comparison.one_of_many
+    is_unsplit = counts.is_too_many if counts else one_of_many and len(one_of_many.samples) > 1
+    if not is_unsplit or comparison.reading.endless:
         return False
-    by_chance = math.log(pairs_across / (pairs_within + pairs_across))
-    return within == 0 and -across * by_chance > 0.6 * IMPROBABLE
+    fields = comparison.first.samples[0].rows if comparison.first.samples else ()
+    return any(overlap([rows_of(comparison.first.of(w), field) for w in (0, 1)], field) for field in fields)

@@ -4,17 +4,13 @@ import math
 from collections.abc import Iterator
 
 from loadertune.checks.base import Check
-from loadertune.checks.comparing.streams import StreamComparison
-from loadertune.checks.duplicated_samples import SHARDING, DuplicatedSamples
+from loadertune.checks.comparing.streams import FEW_ROWS, StreamComparison
+from loadertune.checks.duplicated_samples import DuplicatedSamples
 from loadertune.model.units import counted
 from loadertune.model.workload import Workload
 from loadertune.results import Ban, Finding, Trial
 
-_PADDING = 64  # samples that a sharded stream may give a worker beyond its share
 _MOST_DROPPED = 0.02
-_DIVIDING = """\
-info = torch.utils.data.get_worker_info()  # in __iter__
-share = length // (info.num_workers if info else 1)"""
 
 
 class EpochLength(Check):
@@ -29,13 +25,13 @@ class EpochLength(Check):
         elif counts and counts.is_too_few:
             cause = "`__iter__` does not split the stream exactly between that many workers."
             ban = Ban(workers, workers if workers > 2 else None)
-            yield self.problem(f"{counts.sentence} {cause}", SHARDING, ban)
+            yield self.problem(f"{counts.sentence} {cause}", ban)
         elif comparison.is_counted or workers < 2:
             return
-        elif length and first.complete and len(first.samples) > 1.5 * length + _PADDING:
+        elif length and first.complete and len(first.samples) > 1.5 * length + FEW_ROWS:
             seen = f"{workers} workers gave {len(first.samples):,} samples, and its length is {length:,}."
             yield self._grows(seen, workload)
-        elif one_of_many and len(one_of_many.samples) > _PADDING and (length or one_of_many.complete):
+        elif one_of_many and len(one_of_many.samples) > FEW_ROWS and (length or one_of_many.complete):
             seen = f"Even as one of a million workers, it gave {len(one_of_many.samples):,} samples."
             yield self._grows(seen, workload)
 
@@ -55,9 +51,12 @@ class EpochLength(Check):
                 yield Finding("dropped-tail", message, bans=(Ban(workers, workers),))
 
     def _grows(self, seen: str, workload: Workload) -> Finding:
-        message = f"{seen} The length that `__iter__` stops at applies to each worker, not to all together."
+        message = (
+            f"{seen} Each worker gives a whole epoch's length. Share the rows out by `get_worker_info()`, and"
+            " if `__iter__` stops at a length, divide that too."
+        )
         sized_for = workload.baseline.num_workers
         if sized_for < 2:
-            return self.problem(message, _DIVIDING, Ban(min_workers=2))
+            return self.problem(message, Ban(min_workers=2))
         message += f" Your epoch is sized for {sized_for} workers, so that count stays."
-        return self.problem(message, _DIVIDING, Ban(min_workers=0, unless_workers=sized_for))
+        return self.problem(message, Ban(min_workers=0, unless_workers=sized_for))

@@ -3,14 +3,10 @@
 from collections.abc import Iterator
 
 from loadertune.checks.base import Check
-from loadertune.checks.comparing.randomness import advanced, copied_generator
+from loadertune.checks.comparing.randomness import advanced, copied_generators
 from loadertune.checks.comparing.streams import StreamComparison
 from loadertune.model.units import quoted
 from loadertune.results import Ban, Finding
-
-_SETTING = """\
-def set_epoch(self, epoch):  # call it each epoch; no counting in __iter__
-    self.epoch = epoch"""
 
 
 class RepeatedEpoch(Check):
@@ -18,12 +14,12 @@ class RepeatedEpoch(Check):
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
         reading, reference = comparison.reading, comparison.reference
-        if reference and comparison.frozen and not comparison.persistent and not copied_generator(reading):
+        if reference and comparison.frozen and not comparison.persistent and not copied_generators(reading):
             before, after = (seen.main_state for seen in reference.passes[:2])
             counters = [path for path, value in after.items() if before.get(path, value) != value]
             state = quoted(counters or advanced(reading)) or "its state"
             message = (
                 "Workers that restart repeat the first epoch: `__iter__` advances"
-                f" {state} in a copy that ends with the worker."
+                f" {state} in a copy that ends with the worker. Set the epoch from the training loop instead."
             )
-            yield self.problem(message, _SETTING, Ban(persistent=False))
+            yield self.problem(message, Ban(persistent=False))

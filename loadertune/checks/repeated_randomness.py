@@ -4,18 +4,11 @@ from collections.abc import Iterator
 
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.indexed import IndexedComparison, draws, fields_in
-from loadertune.checks.comparing.randomness import IMPROBABLE, copied_generator, surprise
+from loadertune.checks.comparing.randomness import IMPROBABLE, copied_generators, surprise
 from loadertune.checks.comparing.streams import StreamComparison, in_step
 from loadertune.model.reading import Reading, Sample
 from loadertune.model.units import quoted
 from loadertune.results import Ban, Finding
-
-_RESEEDING = {
-    "Generator": " = numpy.random.default_rng(info.seed)",
-    "RandomState": ".seed(info.seed % 2**32)",
-    "Random": ".seed(info.seed)",
-    "torch": ".manual_seed(info.seed)",
-}
 
 
 class RepeatedRandomness(Check):
@@ -24,7 +17,7 @@ class RepeatedRandomness(Check):
     def judge_indexed(self, comparison: IndexedComparison) -> Iterator[Finding]:
         reading = comparison.reading
         first, *later = reading.passes
-        needed = 0.0 if copied_generator(reading) else IMPROBABLE
+        needed = 0.0 if copied_generators(reading) else IMPROBABLE
         if fields := _repeating(first.of(0), first.of(1), needed):
             yield self._repeats(fields, reading, "worker")
         if later and (fields := _repeating(first.of(0), later[0].of(0), needed)):
@@ -32,29 +25,25 @@ class RepeatedRandomness(Check):
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
         reading, first, persistent = comparison.reading, comparison.first, comparison.persistent
-        generator = copied_generator(reading)
-        if generator and (fields := [f for f in comparison.varying if in_step(first.of(0), first.of(1), f)]):
+        generators = copied_generators(reading)
+        if generators and (fields := [f for f in comparison.varying if in_step(first.of(0), first.of(1), f)]):
             yield self._repeats(fields, reading, "worker")
         # In an epoch cut short, a counter at the end of __iter__ has had no chance to advance.
-        is_to_blame = generator or (persistent and first.complete)
+        is_to_blame = generators or (persistent and first.complete)
         if comparison.frozen and is_to_blame and not (persistent and reading.sets_epoch):
             yield self._repeats(comparison.frozen, reading, "epoch")
 
     def _repeats(self, fields: list[str], reading: Reading, every: str) -> Finding:
-        generator = copied_generator(reading)
+        generators = copied_generators(reading)
         cause = "the same state: a generator of your own, or a fixed seed in `worker_init_fn`"
         message = (
             f"The random values in {quoted(fields)} repeat in every {every}. Each worker starts from"
-            f" {f'a copy of `{generator[0]}`' if generator else cause}."
+            f" {f'a copy of {quoted(generators)}' if generators else cause}, and needs a seed of its own,"
+            " from `get_worker_info().seed`."
         )
-        path, kind = generator or ("rng", "Generator")
-        owner = "" if path.startswith("collate_fn") else "info.dataset" + "." * (not path.startswith("["))
-        fix = (
-            "def reseed(worker_id):  # pass as worker_init_fn\n"
-            f"    info = torch.utils.data.get_worker_info()\n    {owner}{path}{_RESEEDING[kind]}"
+        return self.problem(
+            message, Ban(2) if every == "worker" else Ban(persistent=reading.settings.persistent_workers)
         )
-        ban = Ban(min_workers=2) if every == "worker" else Ban(persistent=reading.settings.persistent_workers)
-        return self.problem(message, fix, ban)
 
 
 def _repeating(one: list[Sample], other: list[Sample], needed: float) -> list[str]:

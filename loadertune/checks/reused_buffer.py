@@ -16,8 +16,8 @@ class ReusedBuffer(Check):
         if fields := comparison.reading.overwritten:
             message = (
                 f"{quoted(fields)} changed between leaving a worker and being used. "
-                "The dataset or `collate_fn` probably writes every batch into one buffer."
+                "The dataset or `collate_fn` probably writes every batch into one buffer. Return a copy."
             )
-            yield self.problem(message, "return buffer.clone()", Ban())
+            yield self.problem(message, Ban())
 
     judge_stream = judge_indexed

@@ -41,12 +41,12 @@ class SamplesDiffer(Check):
     def judge_references(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
         if fields := evidence.changed_by_worker_init:
             message = f"Your `worker_init_fn` changes {quoted(fields)}, and it does not run without workers."
-            yield self.problem(message, "", NO_WORKERS)
+            yield self.problem(message, NO_WORKERS)
 
     def _differ(self, settings: Settings, fields: list[str], several: bool, later: bool = False) -> Finding:
         is_forked = settings.multiprocessing_context == "fork"  # spawn and forkserver see the same dataset
         ban = Ban(1 + several, contexts=("fork",) if is_forked else PICKLING, persistent=later or None)
-        seen, fix = f"{quoted(fields)} differed from in-process loading", ""
+        seen = f"{quoted(fields)} differed from in-process loading"
         if several:
             cause = "They may share a connection, or depend on `get_worker_info()`."
             message = f"With several workers, {seen}. {cause}"
@@ -61,5 +61,4 @@ class SamplesDiffer(Check):
                 f"Under spawn and forkserver, {seen}. Those workers import your modules afresh and unpickle"
                 " the dataset, so a global set at run time is lost. Keep the value on the dataset."
             )
-            fix = "self.setting = SETTING  # in __init__, and read self.setting from then on"
-        return self.problem(message, fix, ban)
+        return self.problem(message, ban)

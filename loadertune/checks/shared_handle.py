@@ -1,4 +1,4 @@
-"""Forked workers share the position of a file that was opened before they started."""
+"""Forked workers share a connection, or the position of a file, that was opened before they started."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from loadertune.model.units import quoted
 from loadertune.results import Ban, Finding
 from loadertune.system import processes
 
+CONNECTIONS = "connections"  # among a reading's records
 _BAN = Ban(min_workers=2, contexts=("fork",))
 
 
@@ -22,8 +23,8 @@ class SharedHandle(Check):
         before, moved = processes.read_offsets(), list[str]()
         yield moved
         for descriptor, (path, _) in processes.moved_since(before).items():
-            if not _holds_process_lock(attributes):
-                moved.append(_holder_of(descriptor, attributes) or f"open({Path(path).name!r})")
+            if not holds_process_lock(attributes):
+                moved.append(holder_of(descriptor, attributes) or f"open({Path(path).name!r})")
 
     def judge_record(self, reading: Reading) -> Iterator[Finding]:
         """Even if no worker read another's record this time."""
@@ -32,28 +33,35 @@ class SharedHandle(Check):
                 f"Forked workers share one position in {quoted(handles)}, which was opened before they "
                 "started, so they can read each other's records. Open it in each process."
             )
-            name = handles[0].rpartition(".")[2]
-            fix = (
-                "if self.pid != os.getpid():  # before each read; None at first\n"
-                f"    self.pid, self.{name if name.isidentifier() else 'file'} = os.getpid(), open(...)"
-            )
-            yield self.problem(message, fix, _BAN)
+            yield self.problem(message, _BAN)
+        elif connections := reading.records.get(CONNECTIONS):
+            yield self.in_connections(connections)
+
+    def in_connections(self, holders: list[str]) -> Finding:
+        """Even one worker is out: the next finds the connection in whatever state the last left it."""
+        named = [holder for holder in holders if holder]
+        socket = f"the socket in {quoted(named)}" if named else "a socket"
+        message = (
+            f"Forked workers would share {socket}, which is open before they start, so they would hang or"
+            " take each other's replies. Connect in each process, on first use."
+        )
+        return self.problem(message, Ban(contexts=("fork",)))
 
     def in_live_object(self, path: str) -> Finding:
         """Its copy in a trial process has the file closed, so no reading can show this."""
         message = f"`{path}` is open, so forked workers would share one position in it."
-        return self.problem(f"{message} Open it in each process.", "", _BAN)
+        return self.problem(f"{message} Open it in each process.", _BAN)
 
 
-def _holder_of(descriptor: int, attributes: Attributes) -> str | None:
+def holder_of(descriptor: int, attributes: Attributes) -> str | None:
     for path, thing in attributes():
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(Exception):  # each library has its own for a closed one
             if hasattr(type(thing), "fileno") and thing.fileno() == descriptor:
                 return path
     return None
 
 
-def _holds_process_lock(attributes: Attributes) -> bool:
+def holds_process_lock(attributes: Attributes) -> bool:
     """One of the dataset's own, not the one inside a shared value or a queue."""
     modules = {path: type(thing).__module__ for path, thing in attributes()}
     locks = (path for path, module in modules.items() if module == "multiprocessing.synchronize")

@@ -8,10 +8,6 @@ from loadertune.checks.comparing.streams import StreamComparison
 from loadertune.model.reading import Reading
 from loadertune.results import Ban, Finding
 
-_SHARING = """\
-self.epoch = torch.tensor(0).share_memory_()  # in __init__
-self.epoch.fill_(epoch)  # in set_epoch"""
-
 
 class StaleEpoch(Check):
     code = "stale-epoch"
@@ -34,7 +30,7 @@ class StaleEpoch(Check):
         method = f"{reading.sets_epoch[0]}.set_epoch".lstrip(".")
         cause = f"`{method}` changes only the training process's copy"
         message = f"Persistent workers stay in the first epoch: {cause}."
-        return self.problem(message, _SHARING, Ban(persistent=True))
+        return self.problem(f"{message} A tensor in shared memory would reach them.", Ban(persistent=True))
 
 
 def _missed_it(reading: Reading) -> bool:

@@ -35,6 +35,6 @@ class StoredShare(Check):
         message = (
             "Persistent workers give other samples in their second epoch than in their first. "
             "`__iter__` probably stores the worker's share on the dataset, and then splits that again."
+            " Keep the share in a local variable."
         )
-        fix = "files = self.files[first::stride]  # a local, not self.files"
-        return self.problem(message, fix, Ban(persistent=True))
+        return self.problem(message, Ban(persistent=True))

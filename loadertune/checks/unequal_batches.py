@@ -10,7 +10,7 @@ from loadertune.results import Ban, Finding, Settings, Trial
 
 class UnequalBatches(Check):
     code = "unequal-batches"
-    is_between_ranks = True
+    is_about_data = False
 
     def judge_references(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
         for reference in evidence.references if workload.dataset.stream else ():
@@ -33,7 +33,6 @@ class UnequalBatches(Check):
             message = (
                 f"{f'With {settings}, r' if workers else 'R'}ank {counts.index(fewest)} ends its epoch after"
                 f" {fewest:,} batches, and rank {counts.index(most)} goes on to {most:,}. DDP would hang"
-                " there, unless you stop all ranks alike."
+                " there. Stop every rank at one count."
             )
-            fix = "for batch in itertools.islice(loader, batches):  # one count for all ranks"
-            yield self.problem(message, fix, *[Ban(workers, workers)] * bool(workers))
+            yield self.problem(message, *[Ban(workers, workers)] * bool(workers))

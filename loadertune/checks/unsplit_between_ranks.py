@@ -9,20 +9,18 @@ from loadertune.model.units import quoted
 from loadertune.model.workload import Workload
 from loadertune.results import PICKLING, Ban, Finding
 
-_SPLITTING = """\
-self.rank, self.ranks = dist.get_rank(), dist.get_world_size()  # in __init__
-items = items[self.rank :: self.ranks]  # in __iter__, then split by worker"""
+_SPLITTING = "Store the rank in `__init__`, and split by rank before splitting by worker."
 
 
 class UnsplitBetweenRanks(Check):
     code = "unsplit-between-ranks"
-    is_between_ranks = True
+    is_about_data = False
 
     def judge_ranks(self, reading: Reading, reference: Reading) -> Iterator[Finding]:
         settings, ban = reading.settings, Ban(min(reading.settings.num_workers, 2))
         if settings.multiprocessing_context not in PICKLING and workers_overlap(reading, reference):
             seen = f"With {settings}, the ranks read the same samples"
-            yield self.problem(f"{seen}: workers ignore the split between ranks.", _SPLITTING, ban)
+            yield self.problem(f"{seen}: workers ignore the split between ranks. {_SPLITTING}", ban)
 
     def judge_references(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
         """No setting cures this, so it rules none out."""
@@ -36,4 +34,4 @@ class UnsplitBetweenRanks(Check):
                     " random. Unless those values repeat by design, `__iter__` does not give each rank its"
                     " own share."
                 )
-                yield self.problem(message, _SPLITTING)
+                yield self.problem(f"{message} {_SPLITTING}")

@@ -10,7 +10,7 @@ from loadertune.results import PICKLING, Ban, Failure, Finding, Settings
 
 class WorkerLostRank(Check):
     code = "worker-lost-rank"
-    is_between_ranks = True
+    is_about_data = False
 
     def judge_ranks(self, reading: Reading, reference: Reading) -> Iterator[Finding]:
         if reading.settings.multiprocessing_context in PICKLING and workers_overlap(reading, reference):
@@ -29,7 +29,6 @@ class WorkerLostRank(Check):
     def _lost(self, symptom: str) -> Finding:
         message = (
             f"Under spawn and forkserver, {symptom}. Those workers are in no process group, so they cannot"
-            " ask for their rank."
+            " ask for their rank. Store it on the dataset in `__init__`."
         )
-        fix = "self.rank, self.ranks = dist.get_rank(), dist.get_world_size()  # in __init__"
-        return self.problem(message, fix, Ban(contexts=PICKLING))
+        return self.problem(message, Ban(contexts=PICKLING))

@@ -1,14 +1,16 @@
 """Runs every check over the readings."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from loadertune import remedies
 from loadertune.checks import CHECKS
 from loadertune.checks.comparing import indexed, ranks, streams
+from loadertune.checks.repeated_randomness import RepeatedRandomness
 from loadertune.checks.samples_differ import SamplesDiffer
 from loadertune.checks.worker_lost_rank import WorkerLostRank
-from loadertune.diagnose import failures
+from loadertune.diagnose import failures, precautions
 from loadertune.model.reading import Evidence, Reading
 from loadertune.model.units import quoted
 from loadertune.model.workload import Workload
@@ -23,11 +25,48 @@ def judge(reading: Reading, evidence: Evidence, workload: Workload) -> list[Find
     if reading.peers:
         return _judge_ranks(reading, evidence, workload)
     findings = of_records(reading) or _compare(reading, evidence, workload)
-    if suspects := remedies.changing_loading(reading.settings):
-        message = f"With {' and '.join(suspects)}, the data was not the same, so that is not offered."
-        note = Finding(SamplesDiffer.code, message, bans=(Ban(remedies=suspects),))
-        return [note if finding.code == note.code else finding for finding in findings]
-    return findings
+    if workload.dataset.stream and not _could_verify_a_cure(reading, findings):
+        return [_blaming_remedies(finding, reading.settings) for finding in findings]
+    return [_with_its_cure(_blaming_remedies(f, reading.settings), reading.settings) for f in findings]
+
+
+def _could_verify_a_cure(reading: Reading, findings: list[Finding]) -> bool:
+    """A stream's generator may also keep the workers' shuffles alike, and only a whole epoch would show."""
+    between_workers = (
+        ban.min_workers > 1 for f in findings if f.code == RepeatedRandomness.code for ban in f.bans
+    )
+    return any(between_workers) and (reading.endless or reading.passes[0].complete)
+
+
+def _blaming_remedies(finding: Finding, settings: Settings) -> Finding:
+    suspects = remedies.changing_loading(settings)
+    if finding.code != SamplesDiffer.code:
+        suspects = tuple(
+            remedy.name for remedy in remedies.used_by(settings) if finding.code in remedy.may_cause
+        )
+    message = f"With {' and '.join(suspects)}, the data was not the same, so that is not offered."
+    return Finding(SamplesDiffer.code, message, bans=(Ban(remedies=suspects),)) if suspects else finding
+
+
+def _with_its_cure(finding: Finding, settings: Settings) -> Finding:
+    """Settings with the cure stay eligible until a reading with it shows the same fault."""
+    if not (cure := remedies.cure_for(finding.code)):
+        return finding
+    if cure.name in settings.remedies:
+        return replace(finding, bans=(Ban(remedies=(cure.name,)),))
+    return replace(finding, bans=tuple(replace(ban, unless_remedy=cure.name) for ban in finding.bans))
+
+
+def curable(findings: list[Finding]) -> tuple[str, ...]:
+    """The codes whose cure is worth a try, or has worked."""
+    cures = ((finding, remedies.cure_for(finding.code)) for finding in findings)
+    return tuple(
+        finding.code
+        for finding, cure in cures
+        if cure
+        and Ban(remedies=(cure.name,)) not in finding.bans
+        and (not finding.bans or any(ban.unless_remedy for ban in finding.bans))
+    )
 
 
 def _compare(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
@@ -35,7 +74,7 @@ def _compare(reading: Reading, evidence: Evidence, workload: Workload) -> list[F
         return list(failures.of_failure(reading.settings, reading.failure, fewer_worked=False))
     reference = evidence.reference_for(reading)
     if workload.dataset.stream:
-        stream = streams.StreamComparison(reading, reference, evidence.one_of_many, workload)
+        stream = streams.StreamComparison(reading, evidence, workload)
         return [finding for check in CHECKS for finding in check.judge_stream(stream)]
     if reference is None and reading.settings.persistent_workers and reading.sets_epoch:
         restarting = reading.settings.but(persistent_workers=False)
@@ -62,9 +101,20 @@ def findings_of(evidence: Evidence, workload: Workload) -> list[Finding]:
         if reference.failure:
             findings += failures.of_failure(reference.settings, reference.failure, fewer_worked=False)
     findings += [finding for check in CHECKS for finding in check.judge_references(evidence, workload)]
+    findings += _after_a_read(evidence, workload, findings)
     found = {finding.code for finding in findings}
     symptoms = {check.code for check in CHECKS if check.symptom_of in found}
     return merged([finding for finding in findings if finding.code not in symptoms])
+
+
+def _after_a_read(evidence: Evidence, workload: Workload, known: list[Finding]) -> Iterator[Finding]:
+    if (reading := evidence.after_a_read) is None:
+        return
+    # Reading a stream moves its counters on, so its samples would differ with good reason.
+    is_comparable = reading.failure or not workload.dataset.stream
+    findings = judge(reading, evidence, workload) if is_comparable else of_records(reading)
+    codes = {finding.code for finding in known}
+    yield from precautions.after_a_read([f for f in findings if f.bans and f.code not in codes], workload)
 
 
 def of_trials(trials: list[Trial], workload: Workload, known: list[Finding]) -> list[Finding]:
@@ -90,9 +140,12 @@ def doubt_about(settings: Settings, evidence: Evidence, workload: Workload) -> s
     reading = evidence.reading_of(settings, workload)
     reference = reading and evidence.reference_for(reading)
     if reading is None or reference is None:
-        return "there was no time to compare these settings' data with in-process loading"
+        return "there was no time to compare the data with in-process loading. A larger --budget settles it"
     if reading.opaque:
-        return f"{quoted(reading.opaque)} cannot be compared"
+        return (
+            f"{quoted(reading.opaque)} cannot be hashed, and so was not compared. To settle it, return it as"
+            " an array or as bytes"
+        )
     if workload.dataset.stream:
-        return streams.doubt(reading, reference, evidence.one_of_many)
+        return streams.doubt(reading, reference, evidence)
     return indexed.doubt(reading, reference)

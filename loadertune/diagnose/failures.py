@@ -13,6 +13,13 @@ from loadertune.results.finding import NO_WORKERS
 from loadertune.results.trial import JOIN_TIMEOUT
 
 _SLOW_START = 0.3
+_WHY_A_FORK_HANGS = {  # by what the worker waits on
+    "pool": "A forked worker inherits the pool, but not its threads. Make one in each process.",
+    "queue": "A forked worker inherits the queue, but not its thread. Start one in each process.",
+    "lock": "A forked worker inherits a lock as it was, without the thread that would release it.",
+    "socket": "Forked workers share a connection that was opened before them. Connect in each process.",
+    None: "A forked worker inherits its parent's objects, but not the threads that serve them.",
+}
 
 
 def of_failure(settings: Settings, failure: Failure, fewer_worked: bool) -> Iterator[Finding]:
@@ -36,11 +43,7 @@ def of_failure(settings: Settings, failure: Failure, fewer_worked: bool) -> Iter
     elif failure.code != "error" and workers and not fewer_worked:
         ban = replace(ban, min_workers=1)  # finding out whether fewer would do costs too much
     if failure.code == "hang" and context == "fork":
-        message += " A forked worker inherits locks and pools, but not the threads that serve them."
-        fix = (
-            "if self.pid != os.getpid():  # before each use; None at first\n    self.pid, self.pool ="
-            " os.getpid(), ThreadPoolExecutor()"
-        )
+        message += " " + _WHY_A_FORK_HANGS.get(failure.attribute, _WHY_A_FORK_HANGS[None])
     if failure.attribute == "collate_fn":
         message += " If samples cannot be stacked, give --collate-fn module:name, or --batch-size none."
     if "AF_UNIX" in failure.message:
@@ -56,16 +59,13 @@ def _not_picklable(failure: Failure) -> Finding:
         message = f"Workers cannot send a batch ({failure.message}). Return tensors, arrays or plain values."
         return Finding("not-picklable", message, "problem", bans=(Ban(),))
     what = f"`{failure.attribute}`" if failure.attribute else "the dataset"
+    cure = "Define it at the top level of a module."
+    if "lambda" not in failure.message and "local" not in failure.message:
+        cure = "Make it in each process, on first use, or leave it out in `__getstate__`."
     message = (
-        f"Spawn and forkserver, the defaults on macOS and Windows, cannot pickle {what} ({failure.message}). "
-        "Define functions at the top level of a module, and open files on first use."
+        f"Spawn and forkserver, the defaults on macOS and Windows, cannot pickle {what} ({failure.message})."
     )
-    is_function = "lambda" in failure.message or "local" in failure.message
-    fix = "def transform(sample):  # at the top level, not a lambda\n    ..."
-    reopen = "def __getstate__(self):  # and open it again where it is None\n"
-    reopen += "    return {**vars(self), %r: None}"
-    fix = fix if is_function else reopen % (failure.attribute or "file").rpartition(".")[2]
-    return Finding("not-picklable", message, "problem", fix, (Ban(contexts=PICKLING),))
+    return Finding("not-picklable", f"{message} {cure}", "problem", bans=(Ban(contexts=PICKLING),))
 
 
 def findings_of(trials: list[Trial]) -> Iterator[Finding]:
@@ -121,12 +121,8 @@ def slow_shutdown(trials: list[Trial], starts: list[Start], workload: Workload, 
             " torch_shm_manager, which inherits the pipe that signals the worker's exit. The cure is"
             " forkserver, or a `worker_init_fn` that makes descriptors non-inheritable."
         )
-        fix = cure.code(workload)[0].in_worker.partition("\n")[2].rstrip()  # less its comment
-    else:
-        freeing = ", or a large copy of the dataset being freed" * (
-            settings.multiprocessing_context != "fork"
-        )
-        message += "It was still running by then. That is usually a thread or child process that the dataset"
-        message += f" started, which should be a daemon{freeing}."
-        fix = "threading.Thread(target=..., daemon=True)"
-    return Finding("slow-shutdown", message, "problem", fix)
+        lines = cure.code(workload)[0].in_worker.partition("\n")[2].rstrip()  # less its comment
+        return Finding("slow-shutdown", message, "problem", lines * cured)
+    freeing = ", or a large copy of the dataset being freed" * (settings.multiprocessing_context != "fork")
+    message += "It was still running by then. That is usually a thread or child process that the dataset"
+    return Finding("slow-shutdown", f"{message} started, which should be a daemon{freeing}.", "problem")

@@ -140,15 +140,10 @@ def copied_objects(settings: Settings, workload: Workload, trials: list[Trial]) 
     message = (
         f"`{held.container}` holds Python objects, which each worker {how}:"
         f" {format_bytes(workers * each)} in all with {counted(workers, 'worker')}. Pack them into one"
-        f" NumPy array, which {'forked workers share' if is_forked else 'is far smaller'}:"
+        f" NumPy array of bytes, {'encoded' if held.holds_text else 'pickled'}, and keep no list:"
+        f" {'forked workers share that' if is_forked else 'that is far smaller'}."
     )
-    pack = "item.encode()" if held.holds_text else "pickle.dumps(item)"
-    unpack = "{}.decode()" if held.holds_text else "pickle.loads({})"
-    fix = (
-        f"packed = numpy.array([{pack} for item in items])  # in __init__\n"
-        f"item = {unpack.format('packed[i]')}  # in __getitem__; keep no list"
-    )
-    return Finding("copied-objects", message, fix=fix)
+    return Finding("copied-objects", message)
 
 
 def exceeded(

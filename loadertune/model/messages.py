@@ -11,7 +11,7 @@ from loadertune.model.options import Options
 from loadertune.model.reading import Hotspot, Reading
 from loadertune.model.target import Script
 from loadertune.model.workload import Workload
-from loadertune.results import Calibration, Finding, Settings, Trial
+from loadertune.results import Calibration, Context, Finding, Settings, Trial
 
 GREETING = b"\nloadertune trial process\n"  # whatever Python printed while starting comes before this
 _LENGTH = struct.Struct("!Q")
@@ -120,6 +120,19 @@ class Read(Request[Reading]):
     start_seconds: float = 0.0  # allowed on top for that worker to start
     end_as_one_of: int | None = None  # run a long stream's last lines, by reading an empty share of this many
     times_start: bool = False  # of its one worker, which saves starting another just for that
+    measures_leak: bool = False
+    after_a_read: bool = False  # on purpose in a trial process that has read in-process
+
+
+@dataclass(frozen=True)
+class ReadShares(Request[Reading]):
+    """Poses as many of a stream's workers, a few at a time."""
+
+    settings: Settings
+    context: Context
+    at_once: int
+    seconds: float  # after which no more are started
+    first_seconds: float  # that one may take to start and to give a sample
 
 
 @dataclass(frozen=True)

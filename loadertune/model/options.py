@@ -15,10 +15,10 @@ Parser = Callable[[Any, str], Any]  # takes a value as people write it, and the 
 
 DEFAULT_BATCH_SIZE = 32
 AUTO_BUDGET_SECONDS = 60.0
-ALLOWABLE = (  # findings about what the data would be. Settings that fail to run stay out
+ALLOWABLE = (  # findings about what training would get. Settings that fail to run stay out
     *("duplicated-samples", "epoch-length-changes", "shared-handle", "repeated-randomness", "stale-epoch"),
     *("repeated-epoch", "samples-differ", "dataset-changes", "dropped-tail", "loader-rebuilt"),
-    *("unsplit-between-ranks", "unequal-batches"),
+    *("unsplit-between-ranks", "unequal-batches", "worker-leak", "fork-after-read"),
 )
 RUN, LIMITS, SEARCH = "Your run", "Limits", "Search"  # the panels of --help
 

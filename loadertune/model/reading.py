@@ -1,12 +1,32 @@
 """What the data checks saw. A reading is a few hashed epochs under one setting, and is never saved."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from loadertune.model.workload import Workload
 from loadertune.results import BatchShape, Failure, Settings, Start
 
 COLLATED = -1  # the place in a group that stands for the whole collated batch
+MANY_WORKERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Pose:
+    """The worker that a process of ours pretends to be."""
+
+    id: int
+    workers: int
+    epoch: int = 0  # each has other seeds
+    has_first_seed: bool = False  # worker 0's, in place of its own
+
+    def on_first_seed(self) -> "Pose":
+        return replace(self, has_first_seed=True)
+
+    def on_own_seed(self) -> "Pose":
+        return replace(self, has_first_seed=False)
+
+
+ALONE, SECOND_OF_TWO = Pose(0, 1), Pose(1, 2)
 
 
 @dataclass(frozen=True)
@@ -19,8 +39,7 @@ class Sample:
     key: tuple[int, int] = (0, 0)  # which of the fixed groups of indices, and where in it
     reseeded: bool = False  # read with the global generators reset
     sketches: dict[str, tuple[float, ...]] = field(default_factory=dict)  # to forgive rounding
-    # Streams that batch for themselves: the rows in each field, and a sum of their hashes.
-    rows: dict[str, tuple[int, int]] = field(default_factory=dict)
+    rows: dict[str, list[int]] = field(default_factory=dict)  # of a stream that may batch for itself
 
 
 @dataclass(frozen=True)
@@ -30,6 +49,7 @@ class EpochRead:
     complete: bool
     seconds: float
     states: dict[int, dict[str, str]] = field(default_factory=dict)  # each worker's, after its first samples
+    later_state: dict[str, str] = field(default_factory=dict)  # worker 0's, after reading those again
     main_state: dict[str, str] = field(default_factory=dict)  # before the pass
 
     def of(self, worker: int) -> list[Sample]:
@@ -57,6 +77,11 @@ class Reading:
     threaded: bool = False  # kept several cores busy, though torch was held to one
     libraries: tuple[str, ...] = ()  # imported by now, of those that a remedy asks about
     start: Start | None = None
+    endless: bool = False  # a stream whose source never ends
+    leak: float | None = None  # bytes that a worker keeps for each sample, if that was measured
+    worker_cores: list[tuple[int, ...]] = field(default_factory=list)  # that each may run on
+    allowed_cores: int = 0  # before any library could change that
+    posed: dict[Pose, list[Sample]] = field(default_factory=dict)  # the beginnings of a stream's shares
     peers: list["Reading"] = field(default_factory=list)  # from rank 1 on; this one is rank 0's
 
 
@@ -67,6 +92,8 @@ class Evidence:
     readings: list[Reading] = field(default_factory=list)
     references: list[Reading] = field(default_factory=list)  # in-process, to compare the others with
     one_of_many: Reading | None = None  # of a stream, by a worker told that it is one of a million
+    posed: dict[Pose, list[Sample]] | None = None
+    after_a_read: Reading | None = None  # by workers forked from a process that has read in-process
     changed_by_worker_init: list[str] = field(default_factory=list)
 
     def reference_for(self, reading: Reading) -> Reading | None:
@@ -77,7 +104,7 @@ class Evidence:
     def seen_as(self, view: Callable[[Reading], Reading]) -> "Evidence":
         readings, references = list(map(view, self.readings)), list(map(view, self.references))
         one_of_many = self.one_of_many and view(self.one_of_many)
-        return Evidence(readings, references, one_of_many, self.changed_by_worker_init)
+        return replace(self, readings=readings, references=references, one_of_many=one_of_many)
 
     def reading_of(self, settings: Settings, workload: Workload) -> Reading | None:
         """One whose workers saw the data as these settings' would."""

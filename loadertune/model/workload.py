@@ -53,6 +53,8 @@ class DatasetFacts:
     drifts: bool = False  # samples cost more in one part of the epoch
     threaded: bool = False  # through a library other than torch
     libraries: tuple[str, ...] = ()  # that it has imported, of those that a remedy asks about
+    curable: tuple[str, ...] = ()  # the codes of its findings that a remedy may cure
+    torch_generators: bool = False
 
 
 @dataclass(frozen=True)

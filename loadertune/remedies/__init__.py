@@ -13,6 +13,8 @@ _ALL: tuple[Remedy, ...] = instances(
     "private_descriptors:PrivateDescriptors",
     "one_thread:OneThread",
     "by_value:ByValue",
+    "reseed:Reseed",
+    "all_cores:AllCores",
 )
 REMEDIES = {remedy.name: remedy for remedy in _ALL}
 

@@ -1,4 +1,4 @@
-"""What a remedy tells the search. Only `name`, `changes` and one of the two symptoms are required."""
+"""What a remedy tells the search. It needs `name`, `changes`, and a symptom or a finding that it cures."""
 
 from typing import Literal, Protocol
 
@@ -13,6 +13,7 @@ class Remedy(Protocol):
     # One that changes loading is blamed if the data changes. One that changes the start has it timed anew.
     changes: Literal["loading", "start", "shutdown"]
     cures: str | None = None  # the code of a finding
+    may_cause: tuple[str, ...] = ()  # codes that it is blamed for, beside changed values
     libraries: tuple[str, ...] = ()  # `code` may ask which of these the dataset imports
     has_common_symptom: bool = False  # then it is tried only where the cost model expects a gain too
 
@@ -25,7 +26,7 @@ class Remedy(Protocol):
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
         """Its symptom, before any trial with workers."""
-        return False
+        return self.cures in workload.dataset.curable
 
     def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
         """Its symptom in a trial with workers."""

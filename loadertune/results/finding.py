@@ -44,7 +44,7 @@ class Finding:
     code: str
     message: str
     level: Literal["problem", "note"] = "note"
-    fix: str = ""  # lines of code or a command, shown as typed
+    fix: str = ""  # a command or a traceback, shown as typed. Never code that was not run
     bans: tuple[Ban, ...] = ()
     speedup_if_fixed: float | None = None
 

@@ -97,6 +97,8 @@ class SavedWorkload:
     also_trains: bool = False
     pins_untimed: bool = False
     workers_persist: bool = False
+    curable: tuple[str, ...] = ()
+    torch_generators: bool = False
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batches < 1:

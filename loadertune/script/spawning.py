@@ -43,8 +43,8 @@ class TopLevel:
         else:
             return None if loader is None else _hidden_from_workers(loader)
         message = f"{_NOT_TRIED} each worker would import the script and {harm}."
-        fix = 'if __name__ == "__main__":  # put that under this guard'
-        return Finding("no-main-guard", message, fix=fix, bans=(Ban(contexts=PICKLING),))
+        message += ' Put that under `if __name__ == "__main__":`.'
+        return Finding("no-main-guard", message, bans=(Ban(contexts=PICKLING),))
 
 
 def _hidden_from_workers(loader: Loader) -> Finding | None:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from loadertune.remedies import REMEDIES, changing_loading, usable
+from loadertune.remedies import REMEDIES, changing_loading, usable, used_by
 from loadertune.results import Context, Estimate, Settings
 from loadertune.search.bench import Filter, SearchSpace
-from loadertune.search.choice import choose
+from loadertune.search.choice import WORTH_A_TRIAL, choose
 from loadertune.search.forecast import Forecast, family_of
 from loadertune.search.scaling import slowdown_at
 
@@ -52,8 +52,11 @@ class Candidates:
         # What a remedy does to the pace is only a guess, so it is tried first and dropped afterwards.
         unstarted = plain.but(remedies=changing_loading(cured))
         found = [best for family in dict.fromkeys((cured, unstarted)) if (best := self._best_of(family))]
-        if all(best.settings.num_workers < 2 for best in found) and plain not in (cured, unstarted):
-            found += filter(None, [self._best_of(plain)])
+        curable = self._workload.dataset.curable
+        only_cures = plain.but(remedies=tuple(r.name for r in used_by(cured) if r.cures in curable))
+        for family in dict.fromkeys((only_cures, plain)):
+            if all(best.settings.num_workers < 2 for best in found) and family not in (cured, unstarted):
+                found += filter(None, [self._best_of(family)])
         yield from found
 
     def _best_of(self, family: Settings) -> Estimate | None:
@@ -69,7 +72,8 @@ class Candidates:
         if not self._allows(twin):
             return min(restarting, persistent, key=lambda estimate: estimate.projected_seconds)
         kept, restarted = (self._forecast.model.run_seconds(s) for s in (persistent.settings, twin))
-        if restarted <= _RESTARTS_ARE_FREE * kept:
+        # Only a script shows whether it changes its dataset, which persistent workers would miss.
+        if restarted <= (_RESTARTS_ARE_FREE if workload.destination.site else WORTH_A_TRIAL) * kept:
             return restarting
         needs_more = restarting.settings.num_workers > persistent.settings.num_workers
         is_held_back = needs_more and not self._allows(restarting.settings.but(persistent_workers=True))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from loadertune.diagnose import data, failures, memory
+from loadertune.diagnose import data, failures, memory, precautions
 from loadertune.model.options import Options
 from loadertune.results import Finding, Node, Settings
 from loadertune.search.bench import SearchSpace
@@ -30,10 +30,12 @@ class Constraints:
         )
         # A ruled-out setting is timed only to say what it would gain, and misbehaves as expected.
         trials = [trial for trial in self.log.trials if trial.purpose != "if-fixed"]
-        trials = [t for t in trials if not any(f.rules_out(t.settings) for f in self._data_findings)]
+        faults = [finding for finding in self._data_findings if finding.code not in precautions.CODES]
+        trials = [t for t in trials if not any(f.rules_out(t.settings) for f in faults)]
         known = [*self.known, *self._data_findings]
         found = [*failures.findings_of(trials), *data.of_trials(trials, self.log.workload, known)]
-        self.findings = self._less_allowed(data.merged([*known, *found]))
+        findings = self._less_allowed(data.merged([*known, *found]))
+        self.findings = precautions.affordable(findings, self.space.contexts)
 
     def _less_allowed(self, findings: Iterable[Finding]) -> list[Finding]:
         """Those that --allow names lose their bans."""

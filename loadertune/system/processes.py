@@ -1,10 +1,13 @@
 """Finding, measuring and ending processes."""
 
 import contextlib
+import faulthandler
+import functools
 import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -161,6 +164,26 @@ def look_deadlocked(pids: Iterable[int]) -> bool:
 def allowed_cores() -> list[int] | None:
     affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
     return list(affinity()) if affinity else None
+
+
+@functools.cache
+def cores_at_start() -> int:
+    """How many this process could use at the first call."""
+    return len(allowed_cores() or ())
+
+
+def ask_for_stacks(pids: Iterable[int]) -> None:
+    """One at a time, so that their lines do not mix. A process that has not agreed ignores the signal."""
+    if sys.platform != "win32":
+        for pid in pids:
+            with ignore_if_gone:
+                os.kill(pid, signal.SIGURG)
+            time.sleep(0.05)
+
+
+def print_stacks_when_asked() -> None:
+    if sys.platform != "win32":
+        faulthandler.register(signal.SIGURG, file=2)
 
 
 def set_affinity(cores: list[int] | None) -> None:

@@ -1,22 +1,22 @@
 """Decides which readings the data checks need, and takes them."""
 
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from loadertune.checks.comparing import indexed
+from loadertune.checks.comparing import indexed, streams
 from loadertune.diagnose import data
 from loadertune.errors import LoadertuneError
 from loadertune.execution.supervisor.pool import ProcessPool
-from loadertune.model.messages import Read, Waits
-from loadertune.model.reading import Evidence, Reading
+from loadertune.model.messages import Read, ReadShares, Waits
+from loadertune.model.reading import MANY_WORKERS, Evidence, Reading
 from loadertune.results import PICKLING, Calibration, Settings
 from loadertune.search.calibrating import may_start, quickest_start, start_cost
 from loadertune.search.runner import TrialRunner
 from loadertune.snippet import snippet_for_trials
 
-_MANY_WORKERS = 1_000_000
 _FEWEST_SAMPLES, _MOST_SAMPLES = 500, 50_000  # of a stream
 _COSTLY_PASS = 6.0  # seconds; checking a start method takes four
 _SLOWEST_GROUP = 4  # samples that a check fetches at once
@@ -95,6 +95,44 @@ class DataChecks:
             first = reading.passes[0]
             if not first.complete or self._pool.one_at_a_time or first.seconds > self._counting / 2:
                 self._read_as_one_of_many(reading.settings.but(persistent_workers=False))
+                one_of_many = self.evidence.one_of_many
+                may_be_sharded = streams.is_sharded(self.evidence) or (one_of_many and one_of_many.failure)
+                if may_be_sharded and not reading.endless:
+                    self._read_many_shares(reading.settings.but(persistent_workers=False))
+                self.judge()
+
+    def _read_many_shares(self, settings: Settings) -> None:
+        runner, began = self._runner, time.monotonic()
+        at_once = next((n for n in (8, 3) if not runner.constraints.limit_on(settings.but(num_workers=n))), 1)
+        # Only the start method's cost matters here, so Linux forks even under another platform's rules.
+        can_fork = sys.platform == "linux" and (runner.space.platform != "linux" or self._has_forked())
+        context = "fork" if can_fork else settings.multiprocessing_context or "spawn"
+        start = self._seconds_to_begin(settings.but(num_workers=at_once, multiprocessing_context=context))
+        if runner.budget.could_fit(2 * start + self._counting):
+            runner.budget.make_room(2 * start + self._counting / 2, "check the data")
+            self._announce("Checking how the stream is split")
+            seconds = self._counting / 2 + (1.5 * start if can_fork else 0.0)
+            request = ReadShares(settings, context, at_once, seconds, 3 * start + self._counting)
+            self.evidence.posed = self._pool.read(request, Waits()).posed
+        self.seconds += time.monotonic() - began
+
+    def _has_forked(self) -> bool:
+        return any(r.passes and r.settings.multiprocessing_context == "fork" for r in self.evidence.readings)
+
+    def _fork_after_a_read(self, settings: Settings) -> None:
+        """Many scripts look at `dataset[0]` first."""
+        reference = next(
+            (r for r in self.evidence.references if r.passes and not r.settings.num_workers), None
+        )
+        is_due = settings.multiprocessing_context == "fork" and self.evidence.after_a_read is None
+        if is_due and reference and self._allows(settings) and self._pool.state_of(reference.process):
+            forked = Settings(min(2, settings.num_workers), "fork", remedies=settings.remedies)
+            if self._runner.budget.could_fit(2 * (self._seconds_to_begin(forked) + self._pass_seconds)):
+                request = replace(
+                    self._request(forked, (0,), after_a_read=True), seconds=self._pass_seconds / 3
+                )
+                self.evidence.after_a_read = self._take(request, reference.process)
+                self.judge()
 
     def _deserves_another_try(self, reading: Reading) -> bool:
         """Reading in-process tells a broken dataset, or a merely slow one, from a fault of the workers."""
@@ -119,7 +157,7 @@ class DataChecks:
         return (0, 1, last) if known and known.sets_epoch and last > 1 and not self._is_stream else (0, 1)
 
     def _read_as_one_of_many(self, settings: Settings) -> None:
-        among = max(_MANY_WORKERS, self._log.workload.dataset.samples or 0)
+        among = max(MANY_WORKERS, self._log.workload.dataset.samples or 0)
         start = 0.0 if settings.multiprocessing_context == "fork" else 2 * self._log.workload.startup.seconds
         plan = {"fake_worker_count": among, "start_seconds": start, "whole_seconds": self._counting}
         request = self._request(settings.but(num_workers=1), (0,), **plan)
@@ -138,7 +176,7 @@ class DataChecks:
             extra["whole_seconds"] = to_count if ended else self._counting / 3
             one_of_many = self.evidence.one_of_many
             if not ended and one_of_many and one_of_many.passes and not one_of_many.passes[0].samples:
-                extra["end_as_one_of"] = _MANY_WORKERS
+                extra["end_as_one_of"] = MANY_WORKERS
         reference = self._take(self._request(Settings(), epochs, **extra), known.process if known else None)
         self.evidence.references.append(reference)
         if "end_as_one_of" in extra and not self._pool.one_at_a_time:
@@ -173,6 +211,7 @@ class DataChecks:
             whole = 0.0 if not needs_counting else 2 * counted.seconds + 1 if counted else self._counting
             epochs = self._epochs(next((r for r in self.evidence.readings if r.passes), None))
             self._read(checked, epochs, whole_seconds=whole, tests_sharding=settings.num_workers > 1)
+        self._fork_after_a_read(settings)
 
     def _needs_its_own_reference(self, reading: Reading) -> bool:
         """One from another process may lack these epochs, or differ only because two builds do."""
@@ -192,6 +231,10 @@ class DataChecks:
     def _read(
         self, settings: Settings, epochs: tuple[int, ...], tests_sharding: bool = False, **extra: Any
     ) -> Reading:
+        is_unmeasured = all(reading.leak is None for reading in self.evidence.readings)
+        extra["measures_leak"] = (
+            is_unmeasured and self._log.workload.epochs > 1 and "times_start" not in extra
+        )
         reading = self._take(self._request(settings, epochs, **extra))
         self.evidence.readings.append(reading)
         if tests_sharding:
@@ -206,7 +249,8 @@ class DataChecks:
         starts = 1 if settings.persistent_workers and not self._is_stream else len(request.epochs)
         if not request.times_start:
             cost = starts * self._seconds_to_begin(settings) + len(request.epochs) * self._pass_seconds
-            self._runner.budget.make_room(cost + self._pool.seconds_to_ready(settings), "check the data")
+            building = 0.0 if request.after_a_read else self._pool.seconds_to_ready(settings)
+            self._runner.budget.make_room(cost + building, "check the data")
         self._announce(f"Checking the data with {settings}")
         model = self._runner.forecast and self._runner.forecast.model
         calibrated = model.costs.cold.seconds / self._log.workload.batch_samples if model else 0.0
@@ -226,6 +270,7 @@ class DataChecks:
                 cache=reading.cache or workload.dataset.cache,
                 libraries=tuple(dict.fromkeys(reading.libraries + workload.dataset.libraries)),
                 threaded=reading.threaded or workload.dataset.threaded,
+                torch_generators="torch" in reading.generators.values(),
             )
             first = reading.passes[0]
             if self._is_stream and first.complete and not reading.settings.num_workers:
@@ -241,4 +286,7 @@ class DataChecks:
 
     def judge(self) -> None:
         """All the readings so far. Ctrl-C may come between taking one and judging it."""
-        self._runner.constraints.update(data.findings_of(self.evidence, self._log.workload))
+        constraints, findings = self._runner.constraints, data.findings_of(self.evidence, self._log.workload)
+        curable = tuple(code for code in data.curable(findings) if code not in constraints.options.allow)
+        self._log.workload = self._log.workload.with_dataset(curable=curable)
+        constraints.update(findings)

@@ -9,6 +9,7 @@ from loadertune.execution.supervisor.launcher import Launcher, RankLost
 from loadertune.model.messages import Profile
 from loadertune.model.options import Options
 from loadertune.model.reading import Hotspot
+from loadertune.remedies import used_by
 from loadertune.results import RANK_LOST, Context, Finding, Result, Settings, Trial
 from loadertune.results.trial import Purpose
 from loadertune.search import calibrating, race, strategies
@@ -147,7 +148,9 @@ class Tuning:
         self._compare_start_methods(SEARCH_RESERVE)
         self._checks.ensure_a_reference()
         needs_build = self._pool.seconds_to_ready
-        return self._find_winner(lambda s: not (provisional and s.num_workers and needs_build(s)))
+        return self._find_winner(
+            lambda s: not (provisional and self._allows(provisional) and s.num_workers and needs_build(s))
+        )
 
     def _check_the_leader(self) -> None:
         """From here on there is an answer, though only a predicted one."""
@@ -201,7 +204,10 @@ class Tuning:
 
     def _time_as_if_fixed(self) -> None:
         runner = self._runner
-        if runner.forecast is None or not any(f.code in DATA_CODES for f in runner.constraints.findings):
+        cured = {remedy.cures for remedy in used_by(recommend(runner, self._checks.evidence))}
+        if runner.forecast is None or not any(
+            f.code in DATA_CODES - cured for f in runner.constraints.findings
+        ):
             return
         family = Settings(1, runner.space.contexts[0], persistent_workers=self._log.workload.epochs > 1)
         fitting = Candidates(runner.forecast, runner.space, lambda s: not runner.constraints.limit_on(s))

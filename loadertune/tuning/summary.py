@@ -9,6 +9,7 @@ from loadertune.errors import LoadertuneError
 from loadertune.model.options import Options
 from loadertune.model.privacy import scrub, scrubbed_finding
 from loadertune.model.reading import Hotspot
+from loadertune.remedies import used_by
 from loadertune.results import SCHEMA, Estimate, Finding, Result, Settings
 from loadertune.search.explanation import facts_about
 from loadertune.search.gain import gain_of
@@ -134,7 +135,12 @@ class Summary:
     def _faults(self, chosen: Settings, seconds: float | None) -> Iterator[Finding]:
         log, forecast = self._log, self._runner.forecast
         fixed = next((trial for trial in log.trials if trial.purpose == "if-fixed" and trial.ok), None)
+        cures = {remedy.cures: remedy.name for remedy in used_by(chosen)}
         for finding in self._constraints.findings:
+            if finding.code in cures and finding.code in log.workload.dataset.curable:
+                cured = f"The snippet cures this ({cures[finding.code]}), and passed the same check."
+                yield replace(finding, message=f"{finding.message} {cured}")
+                continue
             held_back = fixed and finding.code in DATA_CODES and finding.rules_out(fixed.settings)
             if fixed and held_back and forecast and seconds:
                 speedup = seconds / project(fixed, forecast.model).projected_seconds

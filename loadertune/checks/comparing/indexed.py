@@ -4,7 +4,9 @@ import functools
 from collections import defaultdict
 from dataclasses import dataclass
 
+from loadertune.checks.comparing.randomness import copied_generators
 from loadertune.model.reading import EpochRead, Reading, Sample
+from loadertune.model.units import quoted
 
 _ROUNDING = 1e-4
 Key = tuple[int, int]
@@ -94,8 +96,20 @@ class IndexedComparison:
 def doubt(reading: Reading, reference: Reading) -> str | None:
     stable, samples = stable_fields(reference.passes[0]), reading.passes[0].of(0)
     if set(stable) <= set(reference.opaque):
-        return "no field is the same from one read to the next, so values could not be compared"
+        return (
+            "no field is the same from one read to the next, so values could not be compared with in-process"
+            " loading. To settle it, return the index too, or tune once with the augmentation off"
+        )
     random_fields = [field for field in fields_in(samples) if field not in stable]
     if any(max(map(len, draws(samples, field).values()), default=0) < 2 for field in random_fields):
-        return "samples are too slow to tell whether random values repeat; a larger --budget would"
+        return "samples are too slow to tell whether random values repeat. A larger --budget settles it"
+    first = reading.passes[0]
+    copied = copied_generators(reading) if len(first.states) > 1 else ()
+    if drawn := [
+        path for path in copied if first.later_state.get(path, "") not in ("", first.states[0][path])
+    ]:
+        return (
+            f"every worker draws the same numbers from {quoted(drawn)}, though no sample showed it. If a rare"
+            " augmentation uses them, it repeats. To settle it, tune once with its probability raised"
+        )
     return None

@@ -21,10 +21,8 @@ def advanced(reading: Reading) -> list[str]:
     return [path for path, was in first.main_state.items() if any(w.get(path, was) != was for w in workers)]
 
 
-def copied_generator(reading: Reading) -> tuple[str, str] | None:
-    """A generator that every worker advanced to the same state."""
+def copied_generators(reading: Reading) -> list[str]:
+    """Those that every worker advanced to the same state."""
     states = reading.passes[0].states.values()
-    for path in advanced(reading):
-        if path in reading.generators and len({state.get(path) for state in states}) == 1:
-            return path, reading.generators[path]
-    return None
+    generators = (path for path in advanced(reading) if path in reading.generators)
+    return [path for path in generators if len({state.get(path) for state in states}) == 1]

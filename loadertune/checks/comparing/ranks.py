@@ -22,7 +22,9 @@ def pooled(reading: Reading) -> Reading:
     return replace(
         reading,
         passes=[_interleaved(passes) for passes in zip(*(one.passes for one in everyone), strict=True)],
-        records={name: [item for one in everyone for item in one.records[name]] for name in reading.records},
+        records={
+            name: [item for one in everyone for item in one.records.get(name, ())] for name in reading.records
+        },
         overwritten=sorted({field for one in everyone for field in one.overwritten}),
         peers=[],
     )

@@ -6,11 +6,16 @@ from collections import Counter
 from dataclasses import dataclass
 
 from loadertune.checks.comparing.randomness import IMPROBABLE, surprise
-from loadertune.model.reading import EpochRead, Reading, Sample
+from loadertune.model.reading import EpochRead, Evidence, Reading, Sample
 from loadertune.model.units import counted
 from loadertune.model.workload import Workload
 
 Identity = tuple[int | None, ...]
+FEW_ROWS = 64  # that a sharded stream may give a worker beyond its share
+_COUNT_IT = "To settle it, tune once on a few thousand rows, or with a --budget of 20 times an epoch"
+_ALL_RANDOM = (
+    "every field is random, so only the number of samples was compared. To settle it, yield each row's id too"
+)
 
 
 def fields_in(seen: EpochRead) -> list[str]:
@@ -52,10 +57,14 @@ def stable_fields(reference: Reading) -> list[str]:
 def _rows(seen: EpochRead) -> dict[str, tuple[int, int]]:
     totals: dict[str, tuple[int, int]] = {}
     for sample in seen.samples:
-        for field, (count, hashed) in sample.rows.items():
+        for field, rows in sample.rows.items():
             so_far = totals.get(field, (0, 0))
-            totals[field] = so_far[0] + count, so_far[1] + hashed
+            totals[field] = so_far[0] + len(rows), so_far[1] + sum(rows)
     return totals
+
+
+def rows_of(batches: list[Sample], field: str) -> list[Sample]:
+    return [Sample(batch.worker, {field: row}) for batch in batches for row in batch.rows.get(field, ())]
 
 
 def _only_regrouped(seen: EpochRead, expected: EpochRead, stable: list[str]) -> bool:
@@ -85,10 +94,10 @@ class Counts:
 
 
 class StreamComparison:
-    def __init__(
-        self, reading: Reading, reference: Reading | None, one_of_many: Reading | None, workload: Workload
-    ) -> None:
+    def __init__(self, reading: Reading, evidence: Evidence, workload: Workload) -> None:
+        reference, one_of_many = evidence.reference_for(reading), evidence.one_of_many
         self.reading, self.reference, self.workload = reading, reference, workload
+        self.is_sharded, self.posed = is_sharded(evidence), evidence.posed or {}
         self.first = reading.passes[0]
         self.workers, self.persistent = reading.settings.num_workers, reading.settings.persistent_workers
         self.one_of_many = one_of_many.passes[0] if one_of_many and one_of_many.passes else None
@@ -139,11 +148,33 @@ def _is_disjoint(one: EpochRead, other: EpochRead, field: str) -> bool:
     return set(column(one.samples, field)).isdisjoint(column(other.samples, field))
 
 
-def doubt(reading: Reading, reference: Reading, one_of_many: Reading | None) -> str | None:
+def is_sharded(evidence: Evidence) -> bool:
+    """One of a million workers got nothing, or only a few rows of a stream that has millions."""
+    reading = evidence.one_of_many
+    if reading is None or reading.failure:  # it was still skipping the other workers' rows
+        return bool(evidence.posed)
+    (seen,) = reading.passes
+    return not seen.samples or (seen.complete and len(seen.samples) <= FEW_ROWS)
+
+
+def doubt(reading: Reading, reference: Reading, evidence: Evidence) -> str | None:
     if reading.passes[0].complete and reference.passes[0].complete:
-        is_random = not stable_fields(reference)
-        return "every field is random, so only the samples' count was compared" if is_random else None
-    shards = one_of_many and one_of_many.passes and not one_of_many.passes[0].samples
-    if reading.settings.num_workers > 1 and not shards:
-        return "the stream did not end and shows no sharding; if it is finite, each worker may give all of it"
-    return "the stream is too long to count, so only its beginning was checked"
+        return None if stable_fields(reference) else _ALL_RANDOM
+    if reading.settings.num_workers < 2:
+        return (
+            f"only the stream's first {len(reading.passes[0].samples):,} samples were compared. {_COUNT_IT}"
+        )
+    if reading.endless and not is_sharded(evidence):
+        return (
+            "the stream has no end to count to. Its workers sample independently, so a row may come twice"
+            " before another has come once. If that is what you want, there is nothing to settle"
+        )
+    if not is_sharded(evidence):
+        return (
+            "the stream did not end and shows no split between workers. If it is finite, each worker gives"
+            f" all of it. {_COUNT_IT}"
+        )
+    return (
+        "the stream is split between workers, and their shares begin differently. It is too long to count, so"
+        f" whether the shares lose or repeat rows further on is unknown. {_COUNT_IT}"
+    )

@@ -9,7 +9,17 @@ from enum import IntEnum
 from loadertune.errors import LoadertuneError, Unsupported
 from loadertune.execution.supervisor.launcher import Launcher, Process, RankLost
 from loadertune.model import messages
-from loadertune.model.messages import Answer, Build, Built, Calibrate, Measure, Read, Request, Waits
+from loadertune.model.messages import (
+    Answer,
+    Build,
+    Built,
+    Calibrate,
+    Measure,
+    Read,
+    ReadShares,
+    Request,
+    Waits,
+)
 from loadertune.model.reading import Hotspot, Reading
 from loadertune.results import Calibration, Failure, Settings, Trial
 
@@ -104,8 +114,15 @@ class ProcessPool:
         done = answer if isinstance(answer, Calibration) else Calibration(request.settings, failure=answer)
         return replace(done, wall_seconds=time.monotonic() - self._asked_at)
 
-    def read(self, request: Read, waits: Waits, process: int | None = None) -> Reading:
-        answer, running = self._ask(request, DatasetState.after(request.settings), waits, process)
+    def state_of(self, process: int) -> DatasetState | None:
+        """None once it has ended."""
+        return next((r.state for r in self._running if r.number == process and r.process.alive), None)
+
+    def read(self, request: Read | ReadShares, waits: Waits, process: int | None = None) -> Reading:
+        as_it_is = (
+            self.state_of(process) if process and isinstance(request, Read) and request.after_a_read else None
+        )
+        answer, running = self._ask(request, as_it_is or DatasetState.after(request.settings), waits, process)
         reading = answer if isinstance(answer, Reading) else Reading(request.settings, failure=answer)
         return replace(reading, process=running.number if running else 0)
 

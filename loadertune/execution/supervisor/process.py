@@ -18,6 +18,7 @@ import psutil
 from loadertune.execution.startup import script_for
 from loadertune.execution.supervisor.guard import Guard, end_family
 from loadertune.execution.supervisor.output import Echo, Output
+from loadertune.execution.supervisor.stacks import with_place
 from loadertune.execution.supervisor.watchdog import Watchdog
 from loadertune.model import messages
 from loadertune.model.messages import NO_LIMIT, Answer, Heartbeat, Request, UserError, Waits
@@ -29,6 +30,7 @@ from loadertune.system.resources import Resources
 _MAIN = "loadertune.execution.trial_process.main"
 _POLL_SECONDS = 0.1
 _RECOVERY_SECONDS = 1.0
+_MOST_STACKS = 4
 
 
 class TrialProcess:
@@ -115,6 +117,9 @@ class TrialProcess:
                 return Failure("crash", f"the process {ending}", self._output.last_lines())
             is_stuck = watchdog.silence > 1 and watchdog.heartbeat.workers
             failure = watchdog.verdict() or (self._output.cause() if is_stuck else None)
+            if failure and failure.code == "hang":
+                processes.ask_for_stacks(watchdog.heartbeat.workers[:_MOST_STACKS])
+                failure = with_place(failure, self._output.tail)
             if failure:
                 self._recover(failure, watchdog.heartbeat.workers)
                 return failure

@@ -56,7 +56,6 @@ class Watchdog:
         busy_limit = max(_STARTING_SECONDS if self.heartbeat.starting else _BUSY_SECONDS, 20 * expected)
         start = 2 * self._waits.start_seconds if self.heartbeat.starting and not stuck else 0.0
         if now - self._worked > idle_limit + start or self.silence > busy_limit + start:
-            doing = ", while workers waited on a lock" if stuck else ""
-            message = f"no batch came for {format_seconds(self.silence)}{doing}"
+            message = f"no batch came for {format_seconds(self.silence)}"
             return Failure("hang", message, on_lock=bool(stuck))
         return None

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from loadertune import frameworks
+from loadertune.checks.shared_handle import SharedHandle
 from loadertune.errors import LoadertuneError
 from loadertune.execution.trial_process import (
     attributes,
@@ -22,6 +23,7 @@ from loadertune.execution.trial_process import (
     sampling,
 )
 from loadertune.execution.trial_process.accelerator import Accelerator, find_accelerator
+from loadertune.execution.trial_process.connections import shared_connections
 from loadertune.execution.trial_process.internals import Loader
 from loadertune.execution.trial_process.loaders import Rebuild
 from loadertune.execution.trial_process.seeds import seed_everything
@@ -44,7 +46,6 @@ _NO_DISTRIBUTED_SAMPLER = Finding(
     "no-distributed-sampler",
     "This loader has no DistributedSampler, so each rank reads the whole of its dataset. That is right only"
     " if the dataset holds just its rank's share.",
-    fix="sampler=torch.utils.data.DistributedSampler(dataset)",
 )
 
 
@@ -100,6 +101,8 @@ class Builder:
         startup = facts.Startup(self._import_seconds, build_seconds, self._memory_in_use(loader))
         is_stream = isinstance(loader.dataset, IterableDataset)
         indices = sampling.Indices(loader, self._request.seed, is_stream)
+        if not options.like and (connections := shared_connections(loader, indices)):
+            findings.append(SharedHandle().in_connections(connections))  # before a trial can garble one
         accelerator = find_accelerator() if self._request.can_pin and not _trains_on_the_cpu(script) else None
         batches, batches_from = _batches(loader, options)
         seen = script.found.tuned[script.tuned] if script and script.found else None

@@ -104,11 +104,11 @@ def _sketch(value: Any) -> tuple[float, ...] | None:
     return float(np.square(flat).sum() ** 0.5), *projections
 
 
-def _rows(value: Any) -> tuple[int, int] | None:
+def _rows(value: Any) -> list[int] | None:
     sized = isinstance(value, list) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0)
     if not sized or len(value) > _MOST_ROWS:
         return None
-    return len(value), sum(hash_of(row) for row in value)
+    return [hash_of(row) for row in value]
 
 
 def indexed_sample(thing: Any, worker: int, key: tuple[int, int], reseeded: bool, prefix: str) -> Sample:

@@ -10,8 +10,11 @@ from typing import Any
 from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from loadertune.execution.trial_process import attributes, fields, internals, seeds
+from loadertune.execution.trial_process.endless import is_endless
+from loadertune.execution.trial_process.leaks import leak_of
 from loadertune.model.reading import COLLATED, Sample
 from loadertune.results import BatchShape
+from loadertune.system import processes
 
 _LARGEST_TO_COLLATE = 4 << 20  # a check must fit wherever one worker would
 
@@ -24,17 +27,20 @@ class FetchPlan:
     reseeded: bool = False
     first: bool = False  # of its worker in this pass
     carry: bool = False  # also send the real batch, to see that it arrives intact
+    again: bool = False  # the same indices as its first
+    measures_leak: bool = False  # afterwards
     locks: tuple[Path, ...] = ()  # one for each index, where other workers read the same ones
 
 
 class _Current:
     plan = FetchPlan()
+    index: Any = None
     began = 0.0
     generators: seeds.States | None = None
 
 
 def begin(plan: FetchPlan, index: Any) -> Any:
-    _Current.plan = plan
+    _Current.plan, _Current.index = plan, index
     if plan.locks:
         internals.around_map_fetches(_alone_with_its_indices)
     if plan.reseeded:
@@ -71,6 +77,9 @@ class HashedBatch:
     state: dict[str, str] | None = None
     shape: BatchShape = field(default_factory=BatchShape)
     carried: tuple[Any, dict[str, int]] | None = None
+    cores: tuple[int, ...] | None = None
+    endless: bool = False
+    leak: float = 0.0
 
 
 @dataclass
@@ -101,12 +110,23 @@ class HashingCollate:
             )
         if plan.first or plan.carry or self._hashes_batches:
             self._collate(fetched, len(items), plan, hashed)
-        if plan.first:
+        if plan.first or plan.again:
             hashed.state = attributes.state_of(info.dataset if info else self.dataset, self.collate_fn)
+        if info:
+            self._look_at_the_worker(info.dataset, plan, hashed)
         if _Current.generators:
             seeds.restore(_Current.generators)
             _Current.generators = None
         return hashed
+
+    def _look_at_the_worker(self, dataset: Any, plan: FetchPlan, hashed: HashedBatch) -> None:
+        if plan.first:
+            hashed.cores = tuple(processes.allowed_cores() or ())
+        with contextlib.suppress(Exception):  # a stream may bear no second pass, or have no source to read
+            if plan.first and plan.carry and self.stream:
+                hashed.endless = is_endless(internals.stream_being_collated())
+            if plan.measures_leak:
+                hashed.leak = leak_of(dataset, self.batched, _Current.index)
 
     def _collate(self, fetched: Any, count: int, plan: FetchPlan, hashed: HashedBatch) -> None:
         loose = fields.shape_of(fetched, whole_storages=not self.batched)

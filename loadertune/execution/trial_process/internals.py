@@ -11,6 +11,7 @@ import multiprocessing.reduction
 import multiprocessing.spawn
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from threading import Thread
@@ -18,7 +19,7 @@ from typing import Any, cast
 
 import psutil
 import torch
-from torch.utils.data import DataLoader, dataloader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, dataloader, get_worker_info
 from torch.utils.data._utils import fetch, signal_handling, worker
 
 from loadertune.results import KEYWORDS, Settings
@@ -326,12 +327,28 @@ def around_map_fetches(manager: Callable[[], contextlib.AbstractContextManager[N
     fetcher.fetch = managed
 
 
-def fake_worker_info(workers: int | None, dataset: Any = None, number: int | None = None) -> None:
+def fetch_one(dataset: Any, batched: bool, index: Any) -> Any:
+    """As a worker would, but only the first sample of the batch that the sampler's `index` stands for."""
+    kind: Any = (
+        fetch._IterableDatasetFetcher if isinstance(dataset, IterableDataset) else fetch._MapDatasetFetcher
+    )
+    return kind(dataset, batched, lambda fetched: fetched, False).fetch(list(index)[:1] if batched else index)
+
+
+def stream_being_collated() -> Any:
+    """From within a collate_fn, the iterator that its samples came from."""
+    fetchers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next((f.dataset_iter for f in fetchers if isinstance(f, fetch._IterableDatasetFetcher)), None)
+
+
+def fake_worker_info(
+    workers: int | None, dataset: Any = None, number: int | None = None, seed: int = 0
+) -> None:
     """Changes get_worker_info(). By default to the last worker but one, as the last may take a remainder."""
     info: Any = get_worker_info()
     if workers is None:
         worker._worker_info = None
         return
-    seed, dataset = (info.seed, info.dataset) if info else (0, dataset)
+    seed, dataset = (info.seed, info.dataset) if info else (seed, dataset)
     number = workers - 2 if number is None else number
     worker._worker_info = worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)

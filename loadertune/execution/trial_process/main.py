@@ -12,6 +12,7 @@ from pathlib import Path
 
 from loadertune.execution.trial_process.channel import Channel
 from loadertune.model.messages import GREETING
+from loadertune.system import processes
 
 
 def main(server: str, folder: str, file_system_sharing: bool) -> None:
@@ -23,13 +24,15 @@ def main(server: str, folder: str, file_system_sharing: bool) -> None:
     replies.write(GREETING)
     replies.flush()
 
+    processes.cores_at_start()  # importing an OpenMP runtime may bind this process
     began = time.perf_counter()
     importlib.import_module("torch")
     import_seconds = time.perf_counter() - began
     from loadertune.execution.trial_process import internals
-    from loadertune.system import processes
 
     processes.prefer_for_oom_kill()
+    processes.print_stacks_when_asked()
+    internals.call_in_spawned_children(processes.print_stacks_when_asked)
     internals.keep_temporary_files_in(folder)
     if file_system_sharing:
         internals.share_by_file_system()

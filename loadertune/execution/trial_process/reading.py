@@ -21,11 +21,13 @@ from loadertune.model.messages import Heartbeat, Read, SendHeartbeat
 from loadertune.model.reading import EpochRead, Reading
 from loadertune.remedies import imported_libraries
 from loadertune.results import BatchShape
+from loadertune.system import processes
 
 _GROUP_SIZES = (1, 4, 4, 4, 4, 4, 4)  # the first is small, for datasets that take seconds a sample
 _STREAM_GROUP = 4
 _REPEAT_PASS_SECONDS = 0.25
 _THREADED = 1.3
+_SLOWEST_FOR_LEAKS = 0.5  # seconds a sample; measuring one takes up to eight
 
 # Each fetch's group of indices, and whether the global generators are reseeded for it. Reseeded fetches are
 # compared with the reference. The others repeat a group, to show whether its random fields repeat too. The
@@ -68,13 +70,15 @@ class ReadRun:
         self._shape = BatchShape()
         self._sample_seconds: list[float] = []
         self._overwritten: set[str] = set()
+        self._cores: dict[int, tuple[int, ...]] = {}
+        self._endless = False
         self._timer = StartTimer(request.settings) if request.times_start else None
 
     def run(self, loaders: LoaderFactory) -> Reading:
         request, loader, threads = self._request, self._loader(loaders), torch.get_num_threads()
         sizes = attributes.container_sizes(self._dataset) if request.is_reference else {}
         passes: list[EpochRead] = []
-        start = None
+        start = leak = None
         began, cpu_began = time.perf_counter(), time.process_time()
         try:
             if not request.settings.num_workers:
@@ -85,6 +89,8 @@ class ReadRun:
                 passes.append(self._pass(loader, epoch, passes))
                 if self._timer:
                     start = self._timer.stop(self._iterator, self._stream)
+                if request.measures_leak and len(passes) == len(request.epochs):
+                    leak = self._leak(loader)
                 if not request.settings.persistent_workers:
                     internals.abandon(self._iterator)
                     loader = self._loader(loaders)
@@ -108,7 +114,25 @@ class ReadRun:
             threaded=not request.settings.num_workers and cores_busy > _THREADED,
             libraries=imported_libraries(),
             start=start,
+            endless=self._endless,
+            leak=leak,
+            worker_cores=list(self._cores.values()),
+            allowed_cores=processes.cores_at_start(),
         )
+
+    def _leak(self, loader: internals.Loader) -> float:
+        """In one more pass of the same workers, where only the first gets anything to do."""
+        if self._mean_sample_seconds() > _SLOWEST_FOR_LEAKS or self._first_seconds > _SLOWEST_FOR_LEAKS:
+            return 0.0
+        _, index = next(self._waves())[0]
+        sent = internals.CallWhenUnpickled(hashing.begin, FetchPlan(measures_leak=True), index)
+        internals.index_sampler(loader).source = lambda: iter([sent])
+        return max((hashed.leak for hashed in loader), default=0.0)
+
+    @property
+    def _first_seconds(self) -> float:
+        """A stream pays for its first sample in every pass."""
+        return max(self._sample_seconds[: self._wave], default=0.0) if self._stream else 0.0
 
     def _loader(self, loaders: LoaderFactory) -> internals.Loader:
         batched, fake_count = self._built.loader.batch_sampler is not None, self._request.fake_worker_count
@@ -134,7 +158,8 @@ class ReadRun:
                 own = 1 + (group - 1 + worker) % (len(_GROUP_SIZES) - 1) if reseeded and group else group
                 own = min(own, len(self._groups) - 1)
                 plan = FetchPlan(own, reseeded, first=number == 0, carry=number in (0, 5) and not worker)
-                wave.append((replace(plan, locks=self._locks(own, locks)), self._groups[own]))
+                plan = replace(plan, again=number == 3 and not worker, locks=self._locks(own, locks))
+                wave.append((plan, self._groups[own]))
             yield wave
 
     def _locks(self, group: int, folder: Path) -> tuple[Path, ...]:
@@ -212,8 +237,13 @@ class ReadRun:
 
     def _note(self, hashed: HashedBatch, seen: EpochRead) -> None:
         seen.samples.extend(hashed.samples)
-        if hashed.state is not None:
+        if hashed.state is not None and hashed.worker in seen.states:
+            seen.later_state.update(hashed.state)
+        elif hashed.state is not None:
             seen.states[hashed.worker] = hashed.state
+        if hashed.cores:
+            self._cores[hashed.worker] = hashed.cores
+        self._endless |= hashed.endless
         self._shape = self._shape.widened(hashed.shape)
         self._sample_seconds.append(hashed.sample_seconds)
 

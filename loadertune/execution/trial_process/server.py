@@ -11,23 +11,26 @@ from typing import Any
 import torch
 
 from loadertune.checks import CHECKS
+from loadertune.checks.shared_handle import CONNECTIONS
 from loadertune.execution.trial_process import attributes, internals, peers
 from loadertune.execution.trial_process.building import BuiltLoader, build_target
 from loadertune.execution.trial_process.calibration import CalibrationRun
 from loadertune.execution.trial_process.channel import Channel
+from loadertune.execution.trial_process.connections import shared_connections
 from loadertune.execution.trial_process.failures import failure_of
 from loadertune.execution.trial_process.loaders import LoaderFactory, pasting
 from loadertune.execution.trial_process.profile import hotspots
 from loadertune.execution.trial_process.reading import ReadRun
+from loadertune.execution.trial_process.shares import SharesRun
 from loadertune.execution.trial_process.timing import KeptWorkers, TrialRun
 from loadertune.execution.trial_process.tracebacks import user_error
-from loadertune.model.messages import Build, Built, Calibrate, Measure, Profile, Read
+from loadertune.model.messages import Build, Built, Calibrate, Measure, Profile, Read, ReadShares
 from loadertune.model.reading import Reading
-from loadertune.results import Calibration, Trial
+from loadertune.results import Calibration, Failure, Trial
 from loadertune.system import processes
 
-LoaderRequest = Measure | Calibrate | Read
-_ANSWERS: dict[type, Any] = {Measure: Trial, Calibrate: Calibration, Read: Reading}
+LoaderRequest = Measure | Calibrate | Read | ReadShares
+_ANSWERS: dict[type, Any] = {Measure: Trial, Calibrate: Calibration, Read: Reading, ReadShares: Reading}
 
 
 def serve(channel: Channel, import_seconds: float) -> None:
@@ -74,6 +77,10 @@ class _Server:
                 return hotspots(self._built, request.seconds, request.offset)
             return []
         assert isinstance(request, LoaderRequest)
+        is_after_a_read = isinstance(request, Read) and request.after_a_read
+        if is_after_a_read and (connections := shared_connections(self._built.loader, self._built.indices)):
+            unread = Failure("error", "the workers would share a connection")
+            return Reading(request.settings, failure=unread, records={CONNECTIONS: connections})
         offsets = processes.read_offsets() if request.settings.num_workers else {}
         walk = functools.partial(attributes.walk, self._built.loader.dataset)
         with contextlib.ExitStack() as stack:
@@ -86,8 +93,10 @@ class _Server:
 
     def _run(self, request: LoaderRequest) -> object:
         built, channel = self._built, self._channel
-        loaders = LoaderFactory(built.loader, pasting(request.snippet, channel.folder), built.rebuild)
         try:
+            if isinstance(request, ReadShares):
+                return SharesRun(built, request, channel.heartbeat).run()
+            loaders = LoaderFactory(built.loader, pasting(request.snippet, channel.folder), built.rebuild)
             if isinstance(request, Measure):
                 return TrialRun(built, request, channel.heartbeat, self._kept).run(loaders)
             if isinstance(request, Calibrate):

@@ -1,12 +1,11 @@
 """Counts a stream's shards, in a worker that is about to end: past the last shard, a worker gets nothing."""
 
-import contextlib
 import copy
-import threading
 import time
 from typing import Any
 
 from loadertune.execution.trial_process import internals
+from loadertune.execution.trial_process.posing import in_the_background
 
 _MOST_SHARDS = 1024
 _WORKERS = 4 * _MOST_SHARDS
@@ -31,12 +30,10 @@ def _gets_nothing(dataset: Any, worker: int, wait: float) -> bool:
     samples: list[Any] = []
 
     def read() -> None:
-        with contextlib.suppress(Exception):  # StopIteration, or a complaint about too many workers
-            twin = copy.copy(dataset)  # __iter__ may store its share on the dataset
-            internals.fake_worker_info(_WORKERS, number=worker)
-            samples.append(next(iter(twin)))
+        twin = copy.copy(dataset)  # __iter__ may store its share on the dataset
+        internals.fake_worker_info(_WORKERS, number=worker)
+        samples.append(next(iter(twin)))  # StopIteration, or a complaint about too many workers
 
-    thread = threading.Thread(target=read, daemon=True)
-    thread.start()
+    thread = in_the_background(read)
     thread.join(wait)
     return not thread.is_alive() and not samples

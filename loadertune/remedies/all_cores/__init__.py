@@ -1,0 +1,13 @@
+"""Undoes a CPU affinity that a runtime gave every worker."""
+
+from loadertune.remedies.base import Remedy
+from loadertune.results import Settings
+
+
+class AllCores(Remedy):
+    name = "all-cores"
+    changes = "loading"
+    cures = "worker-affinity"
+
+    def is_safe(self, settings: Settings, platform: str) -> bool:
+        return platform == "linux"

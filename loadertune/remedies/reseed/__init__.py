@@ -1,0 +1,16 @@
+"""Gives each worker's copy of a generator a state of its own. torch does that only for the global ones."""
+
+from loadertune.model.code import Code, printed_code
+from loadertune.model.workload import Workload
+from loadertune.remedies.base import Remedy
+
+
+class Reseed(Remedy):
+    name = "reseed"
+    changes = "loading"
+    cures = "repeated-randomness"
+    may_cause = ("duplicated-samples",)  # where the generator also keeps the workers' shuffles alike
+
+    def code(self, workload: Workload) -> list[Code]:
+        has_torchs = workload.dataset.torch_generators
+        return [printed_code(__name__)] + [printed_code(__name__, "printed_torch")] * has_torchs
