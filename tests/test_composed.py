@@ -25,9 +25,7 @@ def case(source, seed):
     return pytest.param(source, wrappers, id="+".join([source, *wrappers, str(seed)]), marks=marks)
 
 
-@pytest.mark.parametrize(
-    ("source", "wrappers"), [case(source, n) for source in SOURCES for n in range(3)]
-)
+@pytest.mark.parametrize(("source", "wrappers"), [case(source, n) for source in SOURCES for n in range(3)])
 def test_just_the_unsafe_settings_are_ruled_out(source, wrappers):
     fault = SOURCES[source][1]
     with live(f"composed:composed{(source, *wrappers)}", contexts=("fork",)) as run:

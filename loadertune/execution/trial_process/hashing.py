@@ -1,6 +1,7 @@
 """The parts of a data check that run beside the dataset, in a worker or in the trial process."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -53,10 +54,11 @@ def begin(plan: FetchPlan, index: Any) -> Any:
 @contextlib.contextmanager
 def _alone_with_its_indices() -> Iterator[None]:
     """No epoch has two workers read one index at once, so a dataset that caches on disk need not bear it."""
+    asked = time.perf_counter()
     with contextlib.ExitStack() as held:
         for lock in _Current.plan.locks:
-            while not _takes(lock):
-                time.sleep(0.001)
+            while not _takes(lock):  # ever more rarely, or the watchdog would take a hang for work
+                threading.Event().wait(0.001 + (time.perf_counter() - asked) / 4)
             held.callback(lock.rmdir)
         _Current.began = time.perf_counter()
         yield
