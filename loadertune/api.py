@@ -1,14 +1,20 @@
 """tune() and its Result, for programs and notebooks."""
 
 import functools
+import importlib.util
+import multiprocessing.util
 import os
-from collections.abc import Callable, Sequence
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from loadertune import results
 from loadertune.errors import LoadertuneError
 from loadertune.model.options import OPTIONS, parse_options
+from loadertune.model.pasting import module_name, pasting
 from loadertune.model.target import PickledObject
 from loadertune.model.workload import Workload
 from loadertune.report import files, page, wording
@@ -23,11 +29,19 @@ class Result(results.Result):
     @property
     def kwargs(self) -> dict[str, Any]:
         """The snippet's `loader_kwargs`, remedies included: `DataLoader(dataset, **result.kwargs)`."""
-        snippet = snippet_for(self.recommendation.settings, Workload.from_saved(self.workload))
-        kwargs = _pasted(snippet)
+        snippet = self._own_snippet()
+        kwargs = dict(_pasted(snippet)["loader_kwargs"])
         if "worker_init_fn" in kwargs:  # in a form that spawned workers can unpickle
             kwargs["worker_init_fn"] = functools.partial(_init_worker, snippet)
         return kwargs
+
+    def wrap_dataset(self, dataset: Any) -> Any:
+        """The snippet's function of that name. Where it has none, the dataset as it is."""
+        wrap = _pasted(self._own_snippet()).get("wrap_dataset")
+        return wrap(dataset) if wrap else dataset
+
+    def _own_snippet(self) -> str:
+        return snippet_for(self.recommendation.settings, Workload.from_saved(self.workload))
 
     def __repr__(self) -> str:
         return f"<loadertune.Result: {wording.printable(wording.verdict(self))}>"
@@ -36,14 +50,26 @@ class Result(results.Result):
         return page.for_notebook(self)
 
 
-def _pasted(snippet: str) -> dict[str, Any]:
-    names: dict[str, Any] = {"__name__": "loader_settings"}
-    exec(snippet, names)
-    return dict(names["loader_kwargs"])
+def _pasted(snippet: str) -> Mapping[str, Any]:
+    """Definitions go in a module, since workers and the training process pickle them by name."""
+    if "def " not in snippet:
+        exec(snippet, names := dict[str, Any]())
+        return names
+    if not importlib.util.find_spec(name := module_name(snippet)):
+        pasting(snippet, _folder())
+    return vars(importlib.import_module(name))
+
+
+@functools.cache
+def _folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="loadertune-")
+    multiprocessing.util.Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)  # in this process only
+    sys.path.append(folder)
+    return Path(folder)
 
 
 def _init_worker(snippet: str, worker_id: int) -> None:
-    _pasted(snippet)["worker_init_fn"](worker_id)
+    _pasted(snippet)["loader_kwargs"]["worker_init_fn"](worker_id)
 
 
 def tune(
@@ -63,6 +89,8 @@ def tune(
     like: str | None = None,
     sampler: str = "structured",
     remedies: bool = True,
+    wrap: bool = False,
+    cache: str | int | None = None,
     out_of_order: bool = False,
     allow: str | Sequence[str] = (),
     study: str | os.PathLike[str] | None = None,

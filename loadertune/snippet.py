@@ -1,8 +1,10 @@
 """Writes the snippet. Its only inputs are validated settings and names, never free text."""
 
 import json
+import re
 import sys
 import textwrap
+from collections.abc import Iterator
 from dataclasses import replace
 
 from loadertune import frameworks, remedies
@@ -13,13 +15,33 @@ from loadertune.results import PICKLING, Choice, Result, Settings
 
 WIDTH = 79
 INDENT = "    "
-_INIT = "init_worker"
+_INIT, _WRAP = "init_worker", "wrap_dataset"
+FILE_NAME = "loader_settings.py"
+_DEFINES = re.compile("^(def |class |@)", re.MULTILINE)
+_LONG = 40  # lines
 _PERSISTENCE = "  # they miss later changes to the dataset"
 
 
 def snippet_for(settings: Settings, workload: Workload) -> str:
-    assignment = f"{instructions([settings], workload)}\n{assign(settings, workload)}"
-    return _join_blocks([*set_up_blocks(settings, workload), assignment])
+    return _snippet({"loader_kwargs": (settings, workload)})
+
+
+def is_long(snippet: str) -> bool:
+    """Then it is meant to be saved as FILE_NAME, and not pasted."""
+    return snippet.count("\n") > _LONG
+
+
+def _snippet(answers: dict[str, tuple[Settings, Workload]]) -> str:
+    codes, blocks = [], []
+    for name, (settings, workload) in answers.items():
+        codes += (own := _codes(settings, workload))
+        assignment = f"{instructions([settings], workload, name)}\n{assign(settings, workload, name)}"
+        prefix = name.removesuffix("loader_kwargs")
+        blocks += [
+            re.sub(f"{_INIT}|{_WRAP}", rf"{prefix}\g<0>", text) for text in (*_functions(own), assignment)
+        ]
+    snippet = _join_blocks([*_shared_blocks(codes), *blocks])
+    return f"# Save this as {FILE_NAME}, and import from it.\n" * is_long(snippet) + snippet
 
 
 def variables_of(result: Result) -> list[str | None]:
@@ -41,18 +63,12 @@ def with_whole_snippet(result: Result) -> Result:
     answers = {"loader_kwargs": result}
     for name, other in zip(variables_of(result), result.other_loaders, strict=True):
         answers.setdefault(name or "loader_kwargs", other)
-    codes, blocks = [], []
-    for name, own in answers.items():
-        settings, workload = own.recommendation.settings, Workload.from_saved(own.workload)
-        own_codes = _codes(settings, workload)
-        codes += own_codes
-        assignment = f"{instructions([settings], workload, name)}\n{assign(settings, workload, name)}"
-        function = _init_function(own_codes)
-        blocks += [
-            text.replace(_INIT, name.removesuffix("loader_kwargs") + _INIT) for text in (function, assignment)
-        ]
-    top_level = dict.fromkeys(code.top_level for code in codes)
-    snippet = _join_blocks(list(filter(None, [_import_block(codes), *top_level, *blocks])))
+    snippet = _snippet(
+        {
+            name: (own.recommendation.settings, Workload.from_saved(own.workload))
+            for name, own in answers.items()
+        }
+    )
     return replace(result, recommendation=replace(result.recommendation, snippet=snippet))
 
 
@@ -80,19 +96,25 @@ def keywords_for(settings: Settings, workload: Workload) -> dict[str, int | bool
 def set_up_blocks(settings: Settings, workload: Workload) -> list[str]:
     """All that comes before `loader_kwargs`."""
     codes = _codes(settings, workload)
-    return list(
-        filter(None, [_import_block(codes), *(code.top_level for code in codes), _init_function(codes)])
-    )
+    return [*_shared_blocks(codes), *_functions(codes)]
 
 
-def _init_function(codes: list[Code]) -> str:
-    in_worker = "".join(code.in_worker for code in codes)
-    return in_worker and f"def {_INIT}(worker_id):\n{textwrap.indent(in_worker.rstrip(), INDENT)}"
+def _shared_blocks(codes: list[Code]) -> list[str]:
+    return list(filter(None, [_import_block(codes), *dict.fromkeys(code.top_level for code in codes)]))
+
+
+def _functions(codes: list[Code]) -> Iterator[str]:
+    if in_worker := "".join(code.in_worker for code in codes):
+        yield f"def {_INIT}(worker_id):\n{textwrap.indent(in_worker.rstrip(), INDENT)}"
+    if wrappings := [code.wrapping for code in codes if code.wrapping]:
+        body = "".join(f"dataset = {inner}\n" for inner in wrappings[:-1]) + f"return {wrappings[-1]}"
+        yield f"def {_WRAP}(dataset):\n{textwrap.indent(body, INDENT)}"
 
 
 def _codes(settings: Settings, workload: Workload) -> list[Code]:
     """The remedies', and a call to whichever worker_init_fn theirs displaces."""
-    codes = [code for remedy in remedies.used_by(settings) for code in remedy.code(workload)]
+    own = (code for remedy in remedies.used_by(settings) for code in remedy.code(settings, workload))
+    codes = [part for code in own for part in (*code.needs, code)]
     if not any(code.in_worker for code in codes):
         return codes
     if workload.own.worker_init:
@@ -107,7 +129,7 @@ def _join_blocks(blocks: list[str]) -> str:
     text = ""
     previous = ""
     for block in blocks:
-        gap = "\n\n\n" if block.startswith("def ") or previous.startswith("def ") else "\n\n"
+        gap = "\n\n\n" if _DEFINES.match(block) or _DEFINES.search(previous) else "\n\n"
         text += (gap if text else "") + block
         previous = block
     return text + "\n"
@@ -149,7 +171,8 @@ def instructions(choices: list[Settings], workload: Workload, name: str = "loade
         # A prefetch_factor may have been given even if it is the default.
         replaced |= dict.fromkeys(keywords_for(workload.baseline.but(prefetch_factor=1), workload))
     call = frameworks.named(workload.destination.framework).call
-    text = f"Use as {call}(..., **{name}), in place of your {listed(list(replaced))}."
+    dataset = f"{_WRAP}(dataset), " * any(map(remedies.wraps, choices))
+    text = f"Use as {call}({dataset}..., **{name}), in place of your {listed(list(replaced))}."
     passes_own = workload.own.has_worker_init and not workload.destination.keywords
     if passes_own and "worker_init_fn" not in replaced:
         text += " Keep your worker_init_fn."

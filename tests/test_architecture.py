@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "script": {"system", "frameworks", "execution", "search", "tuning", "torch"},
     "handoff": {"system", "remedies", "execution", "report", "torch"},
     "api": {"snippet", "execution", "tuning", "report"},
-    "cli": {"system", "execution", "tuning", "script", "handoff", "report"},
+    "cli": {"system", "snippet", "execution", "tuning", "script", "handoff", "report"},
 }
 
 
@@ -58,7 +58,7 @@ def test_saved_classes_know_nothing_of_the_rest(package, allowed):
     assert {name.split(".")[1] for name in names if name.startswith("loadertune.")} <= allowed | {package}
 
 
-@pytest.mark.parametrize("name", REMEDIES)
+@pytest.mark.parametrize("name", sorted({name.rstrip("-0123456789") for name in REMEDIES}))
 def test_a_remedy_is_named_only_in_its_own_module(name):
     paths = [path for path in SOURCE.rglob("*.py") if "handoff" not in path.parts]  # it saves a way's name
     naming = [path.parent.name for path in paths if f'"{name}"' in path.read_text(encoding="utf-8")]

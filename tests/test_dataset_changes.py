@@ -23,21 +23,26 @@ class Resize:
 class Photos(torch.utils.data.Dataset):
     def __init__(self):
         self.steps, self.labels, self.name = [Resize()], list(range(128)), "photos"
+        self.config = {"gain": 1, "step": 0}
         self.level, self.cache, self.reads = torch.tensor(0).share_memory_(), {}, 0
     def __len__(self): return 128
     def __getitem__(self, i):
         time.sleep(0.002)
         self.reads += 1
         self.cache[i] = i
-        return self.steps[0](i) + self.level, self.labels[i]
+        return self.steps[0](i) * self.config["gain"] + self.level, self.labels[i]
     def harden(self): self.steps[0].grow()
     def describe(self): return f"{self.name} {len(self.labels)}"
 def schedule(loader, size): loader.dataset.steps[0].size = size
+def refresh(table, label): table[:] = [label] * 128
+def adapt(epoch):
+    if epoch > 9: photos.steps[0].size += 1
 def rescale():
     global SCALE
     SCALE = 2
 args, photos = argparse.Namespace(size=1), Photos()
 photos.steps[0].size = 4
+config, labels_now = photos.config, photos.labels
 loader = torch.utils.data.DataLoader(photos, 8, num_workers=0)
 """
 LOOP = """\
@@ -91,6 +96,9 @@ def watched(between, within, folder, epochs):
         ("setattr(photos.steps[0], 'size', 16)", "size", "setattr"),
         ("photos.harden()", "size", "photos.harden()"),
         ("schedule(loader, 16)", "size", "def schedule"),
+        ("refresh(photos.labels, 1)", "labels", "def refresh"),
+        ("labels_now[0] = 5", "labels", "labels_now[0]"),
+        ("config['gain'] = 2", "config", "config['gain']"),
         ("SCALE = 2", "SCALE", "if epoch"),
         ("rescale()", "SCALE", "    SCALE = 2"),
     ],
@@ -116,6 +124,7 @@ def test_a_change_between_epochs_rules_out_persistence_and_names_its_line(
     [
         "photos.labels = [label + 1 for label in photos.labels]",
         "if epoch > 9: photos.labels[0] = 1",
+        "adapt(epoch)",
         "getattr(photos, 'lab' + 'els').reverse()",
     ],
 )
@@ -131,6 +140,9 @@ def test_a_change_within_an_epoch_rules_out_workers(change, tmp_path):
         "photos.name = str(epoch)",
         "photos.level.fill_(epoch)",
         "photos.describe()",
+        "config['step'] += 1",
+        "photos.config['step'] += 1",
+        "refresh([], 1)",
         "photos[99 + epoch]",
     ],
 )

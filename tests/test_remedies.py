@@ -1,76 +1,79 @@
 """One suite over every remedy, then what is particular to each."""
 
 import ast
+import re
 from dataclasses import replace
 
 import pytest
-from helpers import ROOT, linux_only, run_pasted, workload_with
+from helpers import ROOT, changed, linux_only, run_pasted, workload_with
 
-from loadertune.model.costs import BatchCost, Costs, Sharing, StartCost
+from loadertune.model.costs import BatchCost, Costs, StartCost
 from loadertune.model.workload import SMALL_TENSOR_BYTES
 from loadertune.remedies import REMEDIES, usable
-from loadertune.results import CONTEXTS, BatchShape, Epoch, Settings, Trial, Usage
+from loadertune.results import CONTEXTS, BatchShape, Epoch, Settings, Traits, Trial, Usage
 from loadertune.snippet import WIDTH, snippet_for
 
-every_remedy = pytest.mark.parametrize("remedy", REMEDIES.values(), ids=REMEDIES)
+KINDS = {type(remedy): remedy for remedy in REMEDIES.values()}.values()
+every_remedy = pytest.mark.parametrize("remedy", KINDS, ids=lambda remedy: remedy.name)
 PLAIN = workload_with(import_seconds=1.0, batch=BatchShape(4096, 4096, 2, 2))
+LARGE = changed(PLAIN, batch=BatchShape(2 << 20, 2 << 20, 2, 1), epochs=3, batch_size=64, wraps=True)
+WORKLOADS = [
+    changed(LARGE, cache_bytes=1 << 30, traits=traits) for traits in (Traits(), Traits(batch_seconds=1e-4))
+]
 
 
-def with_remedy(remedy):
-    """In the first start method that it suits."""
-    plain = (Settings(2, context) for context in CONTEXTS)
-    return next(s for s in plain if usable(remedy.name, s, PLAIN, "linux")).adding(remedy.name)
+def suiting(remedy, **facts):
+    """Settings with it in the first start method that it suits, and a workload for them."""
+    plain = [*(Settings(2, context) for context in CONTEXTS), Settings()]
+    settings, workload = next((s, w) for s in plain for w in WORKLOADS if usable(remedy.name, s, w, "linux"))
+    return settings.adding(remedy.name), changed(workload, **facts)
+
+
+def needs_init(remedy):
+    return any(code.in_worker for code in remedy.code(*suiting(remedy)))
 
 
 @every_remedy
 def test_its_snippet_stands_alone_and_holds_its_files_code(remedy):
-    snippet = snippet_for(with_remedy(remedy), PLAIN)
+    snippet = snippet_for(*suiting(remedy))
     source = (ROOT / type(remedy).__module__.replace(".", "/") / "printed.py").read_text(encoding="utf-8")
-    assert {line for line in source.splitlines() if "def init_worker" not in line} <= set(
-        snippet.splitlines()
-    )
+    rewritten = re.compile(r"def init_worker|def wrap_dataset|loadertune|(megabytes|threads)=\d")
+    assert {line for line in source.splitlines() if not rewritten.search(line)} <= set(snippet.splitlines())
     assert ("loadertune" not in snippet, max(map(len, snippet.splitlines())) <= WIDTH) == (True, True)
     assert ast.parse(snippet, feature_version=(3, 10)).body[-1].targets[0].id == "loader_kwargs"
 
 
 @linux_only
-@every_remedy
+@pytest.mark.parametrize("remedy", [r for r in KINDS if not r.flag], ids=lambda remedy: remedy.name)
 def test_pasted_it_delivers_the_data_and_calls_the_users_worker_init(remedy, tmp_path):
-    own = workload_with(has_worker_init=True, worker_init="hazards:reseed")
+    snippet = snippet_for(*suiting(remedy, has_worker_init=True, worker_init="hazards:reseed"))
     body = """\
 import hazards
 arguments = {"worker_init_fn": hazards.reseed} | loader_kwargs
 batches = list(torch.utils.data.DataLoader(hazards.OwnRng(), 32, **arguments))
 print([i for ids, _ in batches for i in ids.tolist()] == list(range(512)))
 print(len({x for _, draws in batches for x in draws.tolist()}))"""
-    assert run_pasted(snippet_for(with_remedy(remedy), own), body, tmp_path).split() == ["True", "512"]
+    assert run_pasted(snippet, body, tmp_path).split() == ["True", "512"]
 
 
 @every_remedy
 def test_it_is_not_offered_where_its_code_cannot_go(remedy):
-    settings, needs_init = with_remedy(remedy), any(code.in_worker for code in remedy.code(PLAIN))
-    assert not usable(remedy.name, settings, workload_with(trainer_keywords=("num_workers",)), "linux")
-    assert usable(remedy.name, settings, workload_with(has_worker_init=True), "linux") != needs_init
+    assert not usable(remedy.name, *suiting(remedy, trainer_keywords=("num_workers",)), "linux")
+    assert usable(remedy.name, *suiting(remedy, has_worker_init=True), "linux") != needs_init(remedy)
+    assert usable(remedy.name, *suiting(remedy, wraps=False, cache_bytes=0), "linux") != bool(remedy.flag)
 
 
 @every_remedy
-def test_the_cost_model_expects_it_to_save_something_and_to_cost_nothing(remedy):
-    costs = Costs(BatchCost(0.1, 0.4), BatchCost(0.1, 0.4), send=0.01, receive=0.01)
-    start = StartCost(serial=0.1, parallel=2, parallel_cpu=2, stall=5)
+def test_the_cost_model_expects_it_to_save_something(remedy):
+    costs = Costs(BatchCost(0.5, 0.4), BatchCost(0.1, 0.4), send=0.01, receive=0.01)
+    start, (settings, workload) = StartCost(serial=0.5, parallel=2, parallel_cpu=2, stall=5), suiting(remedy)
 
     def seconds(costs, start):
-        return (
-            costs.cold.cpu,
-            costs.send,
-            costs.receive,
-            start.start_seconds(4, 2),
-            start.shutdown_seconds(4, 2),
-        )
+        loading = costs.cold.seconds, costs.warm.seconds, costs.warm.cpu, costs.send, costs.receive
+        return sum(loading) + start.start_seconds(4, 4) + start.shutdown_seconds(4, 4)
 
-    before, after = seconds(costs, start), seconds(remedy.costs(costs), remedy.start_cost(start, PLAIN))
-    assert after != before or remedy.cures
-    assert all(new <= old for new, old in zip(after, before, strict=True))
-    assert remedy.sharing(Sharing(), PLAIN).copied_tensors <= PLAIN.batch.shape.tensors
+    after = seconds(remedy.costs(costs, settings, workload, 4), remedy.start_cost(start, workload))
+    assert after < seconds(costs, start) or (remedy.cures and after == seconds(costs, start))
 
 
 @every_remedy
@@ -82,7 +85,8 @@ def test_a_healthy_trial_shows_no_symptom(remedy):
 
 @every_remedy
 def test_it_is_in_the_manual(remedy):
-    assert f"| `{remedy.name}` |" in (ROOT / "docs" / "method.md").read_text(encoding="utf-8")
+    pages = [(ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("method.md", "speed-ups.md")]
+    assert f"| `{re.sub('[0-9]+', 'N', remedy.name)}` |" in "".join(pages)
 
 
 def test_unsafe_combinations_are_left_out():

@@ -10,6 +10,10 @@ from loadertune.model.reading import Reading, Sample
 from loadertune.model.units import quoted
 from loadertune.results import Ban, Finding
 
+_ORDER = (
+    " One that shuffles before the shares are taken must stay alike in all: give it `info.seed - info.id`."
+)
+
 
 class RepeatedRandomness(Check):
     code = "repeated-randomness"
@@ -27,19 +31,19 @@ class RepeatedRandomness(Check):
         reading, first, persistent = comparison.reading, comparison.first, comparison.persistent
         generators = copied_generators(reading)
         if generators and (fields := [f for f in comparison.varying if in_step(first.of(0), first.of(1), f)]):
-            yield self._repeats(fields, reading, "worker")
+            yield self._repeats(fields, reading, "worker", _ORDER)
         # In an epoch cut short, a counter at the end of __iter__ has had no chance to advance.
         is_to_blame = generators or (persistent and first.complete)
         if comparison.frozen and is_to_blame and not (persistent and reading.sets_epoch):
-            yield self._repeats(comparison.frozen, reading, "epoch")
+            yield self._repeats(comparison.frozen, reading, "epoch", _ORDER)
 
-    def _repeats(self, fields: list[str], reading: Reading, every: str) -> Finding:
+    def _repeats(self, fields: list[str], reading: Reading, every: str, caveat: str = "") -> Finding:
         generators = copied_generators(reading)
         cause = "the same state: a generator of your own, or a fixed seed in `worker_init_fn`"
         message = (
             f"The random values in {quoted(fields)} repeat in every {every}. Each worker starts from"
             f" {f'a copy of {quoted(generators)}' if generators else cause}, and needs a seed of its own,"
-            " from `get_worker_info().seed`."
+            f" from `get_worker_info().seed`.{caveat}"
         )
         return self.problem(
             message, Ban(2) if every == "worker" else Ban(persistent=reading.settings.persistent_workers)

@@ -1,6 +1,7 @@
 """`show` and `compare`."""
 
 import sys
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from loadertune.handoff.table import text_of
 from loadertune.report import comparison, files, page, terminal
 from loadertune.report.markdown import markdown_of
 from loadertune.results import Result
+from loadertune.snippet import FILE_NAME, is_long
 
 ResultFile = Annotated[Path, flags.argument("RESULT.json", "A file saved by --output.")]
 
@@ -46,14 +48,31 @@ def compare(
         print_text(markdown_of(compared))
     else:
         terminal.print_comparison(terminal.stderr_console(), compared)
-        print(compared.snippet, end="", flush=True)
+        _print_snippet(compared.snippet)
     if html:
         files.write_atomically(html, page.of_comparison(compared))
 
 
 def print_result(result: Result) -> None:
     terminal.print_result(terminal.stderr_console(), result)
-    print(result.recommendation.snippet, end="", flush=True)
+    _print_snippet(result.recommendation.snippet)
+
+
+def _print_snippet(snippet: str) -> None:
+    """A long one would scroll the verdict off a terminal, which gets its last part and a file."""
+    if not is_long(snippet):
+        print(snippet, end="", flush=True)
+        return
+    console, lines = terminal.stderr_console(), snippet.count("\n")
+    terminal.say(
+        console, f"The answer has {lines} lines. Save it as {FILE_NAME}, and import from it.", "bold"
+    )
+    if sys.stdout.isatty():
+        path = Path(tempfile.mkdtemp(prefix="loadertune-"), FILE_NAME)
+        path.write_text(snippet, encoding="utf-8")
+        console.print(terminal.plain(f"It is in {path}, and ends:\n"), soft_wrap=True)
+        snippet = snippet[max(0, snippet.find("# Use as")) :]
+    print(snippet, end="", flush=True)
 
 
 def print_text(text: str) -> None:

@@ -3,13 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from loadertune.model.costs import Costs
-from loadertune.model.reading import Hotspot
-from loadertune.model.units import counted, format_bytes, format_seconds
+from loadertune.model.costs import LARGE_BATCH, Costs
+from loadertune.model.reading import TimeSpent
+from loadertune.model.units import counted, format_bytes, format_seconds, quoted
 from loadertune.model.workload import Workload
+from loadertune.remedies import wraps
 from loadertune.results import Estimate, Finding, is_busy
 
 OWN_CODE = ("limited-by-cpu", "limited-by-storage", "limited-by-stragglers")
+WORTH_A_PROFILE = (*OWN_CODE, "limited-by-handover")
 _HIDDEN = 0.05
 _KEEPS_UP = 0.2  # of the run; past this, the starts or the hand-over are worth naming
 
@@ -85,7 +87,8 @@ def _cost_of_samples(facts: Facts) -> Finding | None:
         f"Waiting on storage is the limit: a batch takes {format_seconds(cost.seconds)},"
         f" {cost.storage_wait / cost.seconds:.0%} of it idle. "
     )
-    advice = "Next, fetch a batch's samples together (`__getitems__`), or keep a local copy."
+    together = "fetch a batch's samples together (`__getitems__`), or " * (not wraps(facts.chosen.settings))
+    advice = f"Next, {together}keep a local copy."
     return Finding("limited-by-storage", message + advice)
 
 
@@ -107,8 +110,8 @@ def _cost_of_workers(facts: Facts) -> Finding | None:
     if facts.receive_seconds < 0.35 * best.batch_seconds and cold.storage_wait > cold.cpu:
         return None
     batch = workload.batch.shape
-    advice = "Next, send smaller types (uint8) and convert on the device."
-    if batch.bytes < 1 << 20:
+    advice = "Next, send less: smaller types, or crops."
+    if batch.bytes < LARGE_BATCH:
         advice = "Next, return fewer tensors, or use larger batches."
     message = (
         f"The hand-over is the limit: with workers a batch ({counted(batch.tensors, 'tensor')},"
@@ -118,9 +121,21 @@ def _cost_of_workers(facts: Facts) -> Finding | None:
     return Finding("limited-by-handover", f"{message}{advice} `loadertune handoff` times each way.")
 
 
-def with_hotspots(finding: Finding, hotspots: list[Hotspot]) -> Finding:
-    listed = ", ".join(f"{spot.function} {spot.share:.0%}" for spot in hotspots)
-    return Finding(finding.code, f"{finding.message} Most time: {listed}.") if listed else finding
+def with_details(finding: Finding, spent: TimeSpent, workload: Workload) -> Finding:
+    sentences = [finding.message]
+    if spent.functions and finding.code in OWN_CODE:
+        sentences.append(f"Most time: {', '.join(f'{f.function} {f.share:.0%}' for f in spent.functions)}.")
+    if spent.transforms and finding.code in OWN_CODE:
+        each = (f"{name} {format_seconds(seconds)}" for name, seconds in spent.transforms)
+        sentences.append(f"Transforms, for a sample: {', '.join(each)}.")
+    size, saved = workload.batch.shape.bytes, sum(saved for _, saved in spent.widened)
+    if size > saved > LARGE_BATCH:
+        fields, smaller = quoted([field for field, _ in spent.widened]), format_bytes(size - saved)
+        sentences.append(
+            f"{fields} has only 8 bits a value: sent as uint8 and converted on the device, a batch would be"
+            f" {smaller}, not {format_bytes(size)}."
+        )
+    return Finding(finding.code, " ".join(sentences))
 
 
 def sizing(estimates: list[Estimate]) -> tuple[tuple[float, int], ...]:

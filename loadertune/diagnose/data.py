@@ -40,12 +40,16 @@ def _could_verify_a_cure(reading: Reading, findings: list[Finding]) -> bool:
 
 def _blaming_remedies(finding: Finding, settings: Settings) -> Finding:
     suspects = remedies.changing_loading(settings)
+    if finding.code == SamplesDiffer.code and (
+        wrappers := [r.name for r in remedies.used_by(settings) if r.flag]
+    ):
+        suspects = tuple(wrappers)
     if finding.code != SamplesDiffer.code:
         suspects = tuple(
             remedy.name for remedy in remedies.used_by(settings) if finding.code in remedy.may_cause
         )
     message = f"With {' and '.join(suspects)}, the data was not the same, so that is not offered."
-    return Finding(SamplesDiffer.code, message, bans=(Ban(remedies=suspects),)) if suspects else finding
+    return Finding(SamplesDiffer.code, message, bans=(Ban(0, remedies=suspects),)) if suspects else finding
 
 
 def _with_its_cure(finding: Finding, settings: Settings) -> Finding:
@@ -134,7 +138,7 @@ def merged(findings: list[Finding]) -> list[Finding]:
 
 def doubt_about(settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
     """What could not be decided about these settings."""
-    if not settings.num_workers:
+    if not remedies.could_change_the_data(settings):
         return None
     evidence = evidence.seen_as(ranks.pooled) if workload.dataset.stream and workload.ranks > 1 else evidence
     reading = evidence.reading_of(settings, workload)

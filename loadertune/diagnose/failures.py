@@ -6,7 +6,7 @@ from dataclasses import replace
 from loadertune import remedies
 from loadertune.checks.worker_lost_rank import WorkerLostRank
 from loadertune.diagnose import memory
-from loadertune.model.units import format_seconds
+from loadertune.model.units import format_seconds, listed
 from loadertune.model.workload import Workload
 from loadertune.results import PICKLING, Ban, Context, Failure, Finding, Settings, Start, Trial
 from loadertune.results.finding import NO_WORKERS
@@ -31,6 +31,10 @@ def of_failure(settings: Settings, failure: Failure, fewer_worked: bool) -> Iter
     workers, context = settings.num_workers, settings.multiprocessing_context
     if lost := WorkerLostRank().behind_failure(settings, failure):
         yield lost
+        return
+    if speed_ups := [r.name for r in remedies.used_by(settings) if r.is_speed_up or r.flag]:
+        message = f"With {settings}: {failure.message.rstrip('.')}. So {listed(speed_ups)} was not offered."
+        yield Finding("remedy-failed", message, bans=(Ban(0, remedies=tuple(speed_ups)),))
         return
     ban = NO_WORKERS if context is None else Ban(workers, contexts=(context,))
     ban = replace(ban, pinned=settings.pin_memory, remedies=remedies.changing_loading(settings))
@@ -121,7 +125,7 @@ def slow_shutdown(trials: list[Trial], starts: list[Start], workload: Workload, 
             " torch_shm_manager, which inherits the pipe that signals the worker's exit. The cure is"
             " forkserver, or a `worker_init_fn` that makes descriptors non-inheritable."
         )
-        lines = cure.code(workload)[0].in_worker.partition("\n")[2].rstrip()  # less its comment
+        lines = cure.code(settings, workload)[0].in_worker.partition("\n")[2].rstrip()  # less its comment
         return Finding("slow-shutdown", message, "problem", lines * cured)
     freeing = ", or a large copy of the dataset being freed" * (settings.multiprocessing_context != "fork")
     message += "It was still running by then. That is usually a thread or child process that the dataset"

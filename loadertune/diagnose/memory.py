@@ -3,13 +3,13 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from loadertune.model.costs import Sharing
 from loadertune.model.units import counted, format_bytes
 from loadertune.model.workload import PAGE_BYTES, SMALL_TENSOR_BYTES, Workload
-from loadertune.remedies import changing_start, used_by
-from loadertune.results import Ban, Finding, Node, Settings, Trial
+from loadertune.remedies import changing_start, used_by, without_speed_ups
+from loadertune.results import PICKLING, Ban, Finding, Node, Settings, Trial
 
 HOW_TO_LIFT = {
     "out-of-memory": "",
@@ -23,6 +23,7 @@ _MOST_PAGES_A_SAMPLE = 8
 _BYTES_PER_INDEX = 48  # a shuffled epoch is a tensor, then a list of Python integers
 _WORTH_PACKING = 100 << 20
 _SAFE_SHARE = 0.85
+_POOLED_BUFFERS = 16  # the most that a worker has, each with a descriptor in the training process
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,17 @@ def footprint(settings: Settings, workload: Workload, trials: list[Trial], platf
     # The consumer holds one batch while the next arrives.
     in_an_epoch = workload.batches + workers * workload.dataset.stream
     queued = min(workers * settings.prefetch_factor + 2, in_an_epoch + 1)
-    by_value = _sharing(settings, workload).copied_tensors
+    sharing = _sharing(settings, workload)
+    by_value = sharing.copied_tensors
     shared_tensors = batch.tensors - by_value
     each = max(0, batch.shared_bytes - by_value * SMALL_TENSOR_BYTES) + shared_tensors * PAGE_BYTES
     shared = queued * each
     shared += workers * min(batch.shared_bytes, by_value * SMALL_TENSOR_BYTES)  # collated there first
-    moved = held.tensors if settings.multiprocessing_context != "fork" else 0
+    moved = held.tensors if settings.multiprocessing_context in PICKLING else 0
     in_flight = queued * (2 if settings.pin_memory else 1)
-    memory = held.imports + held.dataset + in_flight * batch.bytes
+    by_remedies = sharing.cache_bytes + max(0, sharing.pooled_bytes - shared)
+    shared = shared * bool(workers) + by_remedies
+    memory = held.imports + held.dataset + in_flight * batch.bytes + by_remedies + sharing.kept_bytes
     if workload.sampler.is_random:
         memory += _BYTES_PER_INDEX * workload.batches * workload.batch_samples * workload.ranks
     if workers:
@@ -61,13 +65,16 @@ def footprint(settings: Settings, workload: Workload, trials: list[Trial], platf
     waiting = queued - settings.prefetch_factor + 1 if not settings.pin_memory else queued
     in_main = held.descriptors + 16 + 4 * workers
     in_worker = in_main + min(settings.prefetch_factor, workload.batches) * shared_tensors + batch.tensors
+    in_main += workers * _POOLED_BUFFERS * bool(sharing.pooled_bytes)
     busiest = max(in_main + max(waiting - 1, 2) * shared_tensors, in_worker)
     descriptors = busiest if platform == "linux" else in_main
     return Footprint(memory, shared + moved, descriptors)
 
 
 def _sharing(settings: Settings, workload: Workload) -> Sharing:
-    return functools.reduce(lambda so_far, r: r.sharing(so_far, workload), used_by(settings), Sharing())
+    return functools.reduce(
+        lambda so_far, r: r.sharing(so_far, settings, workload), used_by(settings), Sharing()
+    )
 
 
 def _loose_samples(settings: Settings, workload: Workload) -> int:
@@ -122,6 +129,7 @@ def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -
         if (usage := trial.usage)
         and trial.settings.multiprocessing_context == settings.multiprocessing_context
         and changing_start(trial.settings) == changing_start(settings)
+        and trial.settings == without_speed_ups(trial.settings)  # `sharing` adds what those take
     ]
     loose = _loose_samples(settings, workload)
     own = max(_WORKER_BYTES / 2 + loose, min(measured)) if measured else own + loose
@@ -154,7 +162,7 @@ def exceeded(
     trials: list[Trial],
     others: Sequence[Footprint] = (),
 ) -> Finding | None:
-    if not settings.num_workers:
+    if not (settings.num_workers or settings.remedies):
         return None
     machine, ranks = node.machine, len(node.ranks)
     own = footprint(settings, workload, trials, machine.rules_of)
@@ -162,6 +170,7 @@ def exceeded(
     need = Footprint(each.memory * ranks, each.shared_memory * ranks, each.descriptors)
     count, context = settings.num_workers, settings.multiprocessing_context or "fork"
     ban = Ban(count, count, (context,), min_prefetch=settings.prefetch_factor)
+    ban = ban if settings == without_speed_ups(settings) else replace(ban, remedies=settings.remedies)
     where = f" for {counted(ranks, 'rank')} on {node.name}" * (workload.ranks > 1)
     where += " and the script's other loaders" * any(other.memory for other in others)
     start = f"With full queues, {settings}{where} would need"

@@ -28,6 +28,7 @@ def after_a_read(new: list[Finding], workload: Workload) -> Iterator[Finding]:
             f"Workers that are forked after the training process has read a sample {symptom}: they inherit"
             " what the dataset sets up on first use. Read none before workers start, or set that up again"
             " whenever `os.getpid()` changes."
+            " Other start methods bear that read only if the dataset still pickles."
         )
         # A script has shown that it reads none, and so has a loader that forks today.
         survives = workload.destination.site is not None or finding.rules_out(workload.baseline)

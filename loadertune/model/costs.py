@@ -1,6 +1,9 @@
 """What loading costs, as fitted to the measurements. Times are seconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+LARGE_BATCH = 1 << 20  # bytes, past which a batch pays for its size
+FRESH_SECONDS_A_BYTE = 0.5e-9  # to fault in new pages: a hopeful 2 µs each, as in a virtual machine
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,15 @@ class Costs:
     pause: float = 0.0  # what a rare slow batch takes beyond the usual; `cold` includes its share
     pause_every: float = 0.0  # batches
 
+    def less_cpu(self, seconds: float, most: float) -> "Costs":
+        """For each batch, but no more than the share `most` of its CPU time."""
+
+        def cheaper(cost: BatchCost) -> BatchCost:
+            saved = min(seconds, most * min(cost.cpu, cost.seconds))
+            return replace(cost, seconds=cost.seconds - saved, cpu=cost.cpu - saved)
+
+        return replace(self, cold=cheaper(self.cold), warm=cheaper(self.warm))
+
 
 @dataclass(frozen=True)
 class StartCost:
@@ -65,3 +77,6 @@ class Sharing:
 
     copied_tensors: int = 0  # of a batch, that do not go through shared memory
     shares_imports: bool = False  # though the worker is not forked from the training process
+    kept_bytes: int = 0  # freed, but not given back to the system
+    pooled_bytes: int = 0  # of shared memory, which batches reuse
+    cache_bytes: int = 0  # of shared memory

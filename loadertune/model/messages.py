@@ -8,10 +8,10 @@ from typing import IO, Generic, TypeVar
 
 from loadertune.model.found import FoundLoaders
 from loadertune.model.options import Options
-from loadertune.model.reading import Hotspot, Reading
+from loadertune.model.reading import Reading, TimeSpent
 from loadertune.model.target import Script
 from loadertune.model.workload import Workload
-from loadertune.results import Calibration, Context, Finding, Settings, Trial
+from loadertune.results import Calibration, Context, Finding, Settings, Traits, Trial
 
 GREETING = b"\nloadertune trial process\n"  # whatever Python printed while starting comes before this
 _LENGTH = struct.Struct("!Q")
@@ -136,9 +136,16 @@ class ReadShares(Request[Reading]):
 
 
 @dataclass(frozen=True)
-class Profile(Request[list[Hotspot]]):
+class Profile(Request[TimeSpent]):
     seconds: float
     offset: int
+
+
+@dataclass(frozen=True)
+class Inspect(Request[Traits]):
+    samples: int  # in each of its few passes
+    is_thorough: bool  # also read on threads, and compare batched indexing on the whole dataset
+    whole_seconds: float  # that the latter may take
 
 
 @dataclass(frozen=True)

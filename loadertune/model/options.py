@@ -118,6 +118,10 @@ class Options:
         "structured", _SAMPLER, SEARCH, "NAME", "structured (the default), tpe or grid."
     )
     remedies: bool = _switch(True, SEARCH, "Keywords only, no set-up lines.")
+    wrap: bool = _switch(False, SEARCH, "Also try threads and other wrappers.")
+    cache: int | None = _option(
+        None, _memory, SEARCH, "SIZE", "Also try keeping samples in this much memory."
+    )
     out_of_order: bool = _switch(False, SEARCH, "Also try in_order=False.")
     allow: tuple[str, ...] = _option(
         (), _codes, SEARCH, "CODE", "Accept a finding: it then rules nothing out."
@@ -141,4 +145,8 @@ def parse_options(target: str | Source, **given: Any) -> Options:
         for name, value in given.items()
         if (type(value), value) != (type(OPTIONS[name].default), OPTIONS[name].default)
     }
-    return Options(parse_target(target) if isinstance(target, str) else target, **parsed)
+    options = Options(parse_target(target) if isinstance(target, str) else target, **parsed)
+    if (options.wrap or options.cache) and not (options.remedies and options.sampler == "structured"):
+        other = f"--sampler {options.sampler}" if options.remedies else "--no-remedies"
+        raise LoadertuneError(f"--wrap and --cache add code, and {other} searches keywords only. Drop one.")
+    return options

@@ -121,3 +121,10 @@ class Evidence:
 class Hotspot:
     function: str
     share: float
+
+
+@dataclass(frozen=True)
+class TimeSpent:
+    functions: tuple[Hotspot, ...] = ()
+    transforms: tuple[tuple[str, float], ...] = ()  # each one's seconds for a sample, in their order
+    widened: tuple[tuple[str, int], ...] = ()  # fields that would fit in uint8, and the bytes that it saves

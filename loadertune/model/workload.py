@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from loadertune.results import BatchShape, CallSite, Context, MemoryInUse, SavedWorkload, Settings
+from loadertune.results import BatchShape, CallSite, Context, MemoryInUse, SavedWorkload, Settings, Traits
 from loadertune.results.workload import BatchesFrom, CacheFit, LightningPackage
 
 SMALL_TENSOR_BYTES = 65536
@@ -55,6 +55,7 @@ class DatasetFacts:
     libraries: tuple[str, ...] = ()  # that it has imported, of those that a remedy asks about
     curable: tuple[str, ...] = ()  # the codes of its findings that a remedy may cure
     torch_generators: bool = False
+    traits: Traits | None = None  # once it has been inspected
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ class Destination:
     workers_persist: bool = False  # without being asked to
     lightning: LightningPackage | None = None  # whose worker seeding a remedy must keep
     interactive: bool = False  # a notebook, which workers cannot import
+    wraps: bool = False  # the user is willing to wrap the dataset
+    cache_bytes: int = 0  # and to give a cache this much
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
-"""What a remedy tells the search. It needs `name`, `changes`, and a symptom or a finding that it cures."""
+"""What a remedy tells the search. It needs `name`, `changes`, and a symptom, a cure or a promise."""
 
+from collections.abc import Iterable
 from typing import Literal, Protocol
 
 from loadertune.model.code import Code, printed_code
 from loadertune.model.costs import Costs, Sharing, StartCost
 from loadertune.model.workload import Workload
-from loadertune.results import Settings, Trial
+from loadertune.results import Finding, Settings, Trial
 
 
 class Remedy(Protocol):
@@ -16,13 +17,37 @@ class Remedy(Protocol):
     may_cause: tuple[str, ...] = ()  # codes that it is blamed for, beside changed values
     libraries: tuple[str, ...] = ()  # `code` may ask which of these the dataset imports
     has_common_symptom: bool = False  # then it is tried only where the cost model expects a gain too
+    is_speed_up: bool = False  # it has no symptom, and is tried wherever `costs` promises a gain
+    flag: Literal["--wrap", "--cache"] | None = None  # that it needs, since it wraps the dataset
+    needs_workers: bool = True
+    changes_the_process: bool = False  # that loads, for good
 
-    def code(self, workload: Workload) -> list[Code]:
+    def strengths(self) -> list["Remedy"]:
+        """Remedies of its class that exclude each other, the weakest first."""
+        return [self]
+
+    def code(self, settings: Settings, workload: Workload) -> list[Code]:
         """By default, printed.py in the remedy's folder."""
         return [printed_code(type(self).__module__)]
 
     def is_safe(self, settings: Settings, platform: str) -> bool:
         return True
+
+    def suits(self, settings: Settings, workload: Workload) -> bool:
+        """Whether there is anything for it to work on."""
+        return True
+
+    def objection(self, workload: Workload) -> str:
+        """A sentence on why it would change this dataset's data, if it would."""
+        return ""
+
+    def is_comparable(self, workload: Workload) -> bool:
+        """Whether samples read through it can be compared one by one. If not, the traits vouch for it."""
+        return True
+
+    def notes(self, workload: Workload) -> Iterable[Finding]:
+        """What the user should know if it is recommended."""
+        return ()
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
         """Its symptom, before any trial with workers."""
@@ -32,13 +57,17 @@ class Remedy(Protocol):
         """Its symptom in a trial with workers."""
         return False
 
-    def costs(self, costs: Costs) -> Costs:
+    def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
         """A hopeful guess, until a trial with the remedy corrects it."""
         return costs
+
+    def cached_share(self, workload: Workload) -> float:
+        """Of a later epoch's samples."""
+        return 0.0
 
     def start_cost(self, start: StartCost, workload: Workload) -> StartCost:
         return start
 
-    def sharing(self, sharing: Sharing, workload: Workload) -> Sharing:
+    def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
         """What it changes about memory."""
         return sharing

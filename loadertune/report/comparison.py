@@ -193,7 +193,7 @@ def _remedies_suit(settings: Settings, measured: Result, other: Result) -> bool:
     """They are usable on the other machine, and with the very same code."""
     here, there = (Workload.from_saved(result.workload) for result in (measured, other))
     is_usable = all(usable(name, settings, there, other.machine.rules_of) for name in settings.remedies)
-    return is_usable and all(remedy.code(here) == remedy.code(there) for remedy in used_by(settings))
+    return is_usable and all(r.code(settings, here) == r.code(settings, there) for r in used_by(settings))
 
 
 def _common_choice(group: list[Result]) -> tuple[Settings, Result]:

@@ -4,10 +4,12 @@ import textwrap
 
 from loadertune import snippet
 from loadertune.model.workload import Workload
+from loadertune.remedies import wraps
 from loadertune.report.wording import platform_name
 from loadertune.results import Result, Settings
 
 ByPlatform = dict[str, tuple[Settings, Result]]
+_UNWRAPPED = "\ndef wrap_dataset(dataset):  # unless a platform below has its own\n    return dataset\n\n\n"
 PLATFORMS = ("linux", "darwin", "win32")
 
 
@@ -18,7 +20,8 @@ def portable_snippet(chosen: ByPlatform) -> str:
         settings, result = chosen[platform]
         workload = Workload.from_saved(result.workload)
         # Each platform's imports and set-up stay in its branch: another may lack the package.
-        body = "\n\n".join([*snippet.set_up_blocks(settings, workload), snippet.assign(settings, workload)])
+        blocks = *snippet.set_up_blocks(settings, workload), snippet.assign(settings, workload)
+        body = "\n\n".join(blocks)
         is_emulated = result.machine.like and result.machine.platform in PLATFORMS
         note = f"  # emulated on {platform_name(result.machine.platform)}" if is_emulated else ""
         branches.append(f'if sys.platform == "{platform}":{note}\n{textwrap.indent(body, snippet.INDENT)}\n')
@@ -26,7 +29,8 @@ def portable_snippet(chosen: ByPlatform) -> str:
     fallback = snippet.assign(_fallback(chosen), first)
     otherwise = f"else:  # not measured\n{textwrap.indent(fallback, snippet.INDENT)}\n"
     comment = snippet.instructions([settings for settings, _ in chosen.values()], first)
-    return f"import sys\n\n{comment}\n{'el'.join(branches)}{otherwise}"
+    unwrapped = _UNWRAPPED * any(wraps(settings) for settings, _ in chosen.values())
+    return f"import sys\n\n{unwrapped}{comment}\n{'el'.join(branches)}{otherwise}"
 
 
 def _fallback(chosen: ByPlatform) -> Settings:

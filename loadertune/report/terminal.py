@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from loadertune.model.options import ALLOWABLE
 from loadertune.report import wording
 from loadertune.report.comparison import Comparison
 from loadertune.results import Finding, Result
@@ -62,10 +63,10 @@ def print_result(console: Console, result: Result) -> None:
         console.print(_nodes(result))
         console.print()
     others = [finding for finding in result.findings if finding not in leading]
-    for finding in others:
-        if finding.level == "problem" or finding.fix:
-            _print_problem(console, finding)
-    if notes := [finding for finding in others if finding.level == "note" and not finding.fix]:
+    named = [f for f in others if f.level == "problem" or f.fix or (f.bans and f.code in ALLOWABLE)]
+    for finding in named:
+        _print_problem(console, finding)
+    if notes := [finding for finding in others if finding not in named]:
         for finding in notes:
             say(console, finding.message)
         console.print()

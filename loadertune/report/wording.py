@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 
 from loadertune.model.units import counted, format_bytes, format_number, format_seconds, listed
+from loadertune.remedies import could_change_the_data, wraps
 from loadertune.results import Estimate, Finding, Machine, Result, Settings
 from loadertune.results.trial import rank_timings_of
 from loadertune.snippet import variables_of
@@ -89,6 +90,9 @@ def _where(result: Result, name: str | None, which: str) -> str | None:
         return built if _is_unsettled(result) else f"{built} It needs no change."
     named = [argument for argument in site.arguments if not argument.startswith("**")]
     what = f"Replace {listed(named)} there with **{name}." if named else f"Add **{name} there."
+    if wraps(result.recommendation.settings):
+        prefix = (name or "").removesuffix("loader_kwargs")
+        what += f" Give it {prefix}wrap_dataset(dataset) in place of the dataset."
     if spread := [argument for argument in site.arguments if argument.startswith("**")]:
         what += f" Keep {listed(spread)}, less any of the arguments that the snippet's comment names."
     return f"{built} {what}"
@@ -269,7 +273,7 @@ def method(result: Result) -> str:
             else "there was no interleaved race, so the interval assumes usual noise"
         )
     text = "; ".join(parts) + "."
-    if result.data_check == "passed" and result.recommendation.settings.num_workers:
+    if result.data_check == "passed" and could_change_the_data(result.recommendation.settings):
         text += " Data check passed."
     if machine.accelerator:
         return f"{text} Times include the copy to {machine.accelerator}."

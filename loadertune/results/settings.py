@@ -52,11 +52,11 @@ class Settings:
             raise ValueError("num_workers must be 0 or more, and prefetch_factor 1 or more")
         if self.num_workers and self.multiprocessing_context is None:
             raise ValueError("workers need a multiprocessing_context")
-        if not all(re.fullmatch("[a-z-]{1,40}", name) for name in self.remedies):
-            raise ValueError("remedies are named by up to 40 lower-case letters and hyphens")
+        if not all(re.fullmatch("[a-z0-9-]{1,40}", name) for name in self.remedies):
+            raise ValueError("remedies are named by up to 40 lower-case letters, digits and hyphens")
         object.__setattr__(self, "remedies", tuple(sorted(set(self.remedies))))
         if not self.num_workers:
-            for name in self.__dataclass_fields__.keys() - {"pin_memory"}:
+            for name in self.__dataclass_fields__.keys() - {"pin_memory", "remedies"}:
                 object.__setattr__(self, name, getattr(Settings, name))
 
     def but(self, **changes: Any) -> "Settings":
@@ -72,7 +72,7 @@ class Settings:
         """Whether these keywords, with no remedy, are enough to ask for it."""
         unsaid = Settings(1, default_context)
         changed = {name for name, value in vars(self).items() if value != getattr(unsaid, name)}
-        return not self.num_workers or changed <= set(keywords)
+        return changed <= set(keywords) if self.num_workers else not self.remedies
 
     def _changes(self, keyword: Keyword) -> bool:
         return bool(getattr(self, keyword.name) != getattr(Settings, keyword.name))

@@ -48,6 +48,20 @@ class MemoryInUse:
 
 
 @dataclass(frozen=True)
+class Traits:
+    """Which wrappers a map-style dataset would bear."""
+
+    against_threads: str = ""  # why not, if so
+    thread_gain: float = 1.0  # how much faster a few threads read, if that was timed
+    draws: bool = False  # random numbers
+    batch_seconds: float = 0.0  # if indexing it with a list gives the same batch
+    against_cache: str = ""
+    caches_reads: bool = False  # and not whole samples, since its `transform` is random
+    cached_bytes: int = 0  # for a sample
+    hit_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
 class SavedWorkload:
     target: str
     epochs: int
@@ -99,6 +113,9 @@ class SavedWorkload:
     workers_persist: bool = False
     curable: tuple[str, ...] = ()
     torch_generators: bool = False
+    traits: Traits | None = None
+    wraps: bool = False
+    cache_bytes: int = 0
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batches < 1:

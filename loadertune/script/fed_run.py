@@ -12,12 +12,13 @@ from loadertune.execution.trial_process import internals
 from loadertune.execution.trial_process.building import BuiltLoader
 from loadertune.execution.trial_process.channel import Channel
 from loadertune.execution.trial_process.failures import failure_of
-from loadertune.execution.trial_process.loaders import LoaderFactory, pasting
+from loadertune.execution.trial_process.loaders import LoaderFactory
 from loadertune.execution.trial_process.peers import Peers
 from loadertune.execution.trial_process.server import describe
 from loadertune.execution.trial_process.timing import Stopwatch
 from loadertune.frameworks.base import Unwrapped
 from loadertune.model.messages import Feed, Heartbeat, UserError
+from loadertune.model.pasting import pasting
 from loadertune.model.target import Script
 from loadertune.results import Epoch, Trial
 from loadertune.script.devices import await_devices

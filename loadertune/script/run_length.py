@@ -85,31 +85,41 @@ def _turns(loop: Loop) -> int | None:
     node = loop.node
     with contextlib.suppress(Exception):  # the script's own objects are looked into
         if isinstance(node, ast.For):
-            items = value_of(node.iter, loop.frame)
+            items = value_of(node.iter, variables_of(loop.frame))
             return len(items) if isinstance(items, range) else None
         if isinstance(node.test, ast.Compare) and isinstance(node.test.ops[0], ast.Lt | ast.LtE):
-            first, last = (value_of(side, loop.frame) for side in (node.test.left, node.test.comparators[0]))
+            first, last = (
+                value_of(side, variables_of(loop.frame))
+                for side in (node.test.left, node.test.comparators[0])
+            )
             return max(1, operator.index(last - first) + isinstance(node.test.ops[0], ast.LtE))
     return None
 
 
-def value_of(node: ast.expr, frame: FrameType) -> Any:
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    return {**frame.f_globals, **frame.f_locals}
+
+
+def value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
     """Of names, attributes, items, sums and ranges. None of the script's functions is called."""
     match node:
         case ast.Constant(value=value):
             return value
         case ast.Name(id=name):
-            return _unwrapped({**frame.f_globals, **frame.f_locals}[name])
+            return _unwrapped(variables[name])
         case ast.Attribute(value=owner, attr=name):
-            return getattr(value_of(owner, frame), name)
+            return getattr(value_of(owner, variables), name)
         case ast.Subscript(value=owner, slice=key):
-            return value_of(owner, frame)[value_of(key, frame)]
+            return value_of(owner, variables)[value_of(key, variables)]
         case ast.BinOp(left=left, op=op, right=right):
-            return _ARITHMETIC[type(op)](value_of(left, frame), value_of(right, frame))
+            return _ARITHMETIC[type(op)](value_of(left, variables), value_of(right, variables))
         case ast.NamedExpr(value=value):
-            return value_of(value, frame)
+            return value_of(value, variables)
         case ast.Call(func=function, args=arguments):
-            name, values = ast.unparse(function).rpartition(".")[2], [value_of(a, frame) for a in arguments]
+            name, values = (
+                ast.unparse(function).rpartition(".")[2],
+                [value_of(a, variables) for a in arguments],
+            )
             if name in ("range", "trange"):
                 return range(*values)
             if name in ("int", "tqdm", "track", "enumerate"):

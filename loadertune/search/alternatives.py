@@ -48,6 +48,10 @@ class Alternatives:
             yield from self._neighbours(best)
             yield from self._variants(best)
             yield from self._without_remedies(best)
+        if not chosen.settings.num_workers:
+            yield from self._without_remedies(chosen)
+            if self._space.can_pin and chosen.settings.remedies:
+                yield chosen.settings.but(pin_memory=True)
         if is_close(self._forecast.estimate(Settings())):
             yield Settings()
             if self._space.can_pin:

@@ -16,7 +16,7 @@ _NEAR = 1.3  # a count this close to a measured one scales alike
 def quickest_start(runner: TrialRunner, context: Context, workers: int = 1) -> Settings:
     settings, space = Settings(workers, context), runner.space
     for name, remedy in remedies.REMEDIES.items():
-        is_wanted = space.remedies and remedy.changes == "start"
+        is_wanted = space.remedies and remedy.changes == "start" and not remedy.flag
         if is_wanted and remedies.usable(name, settings, runner.log.workload, space.platform):
             settings = settings.adding(name)
     return settings
@@ -87,6 +87,8 @@ def measure_a_start(runner: TrialRunner, settings: Settings) -> None:
 def small_batches_cost(runner: TrialRunner, settings: Settings) -> float | None:
     """The seconds to test on small batches whether these workers slow each other down, if worth it."""
     log, forecast, workers = runner.log, runner.forecast, settings.num_workers
+    if settings != remedies.without_speed_ups(settings):
+        return None  # they would pass for the scaling of plain workers
     if forecast is None or workers < 3 or fitting.first_calibration(log) is None:
         return None
     known = [calibration.settings.num_workers for calibration in log.calibrations]

@@ -51,15 +51,17 @@ class Candidates:
         cured = plain.but(remedies=tuple(name for name in needed if self.can_add(name, plain)))
         # What a remedy does to the pace is only a guess, so it is tried first and dropped afterwards.
         unstarted = plain.but(remedies=changing_loading(cured))
-        found = [best for family in dict.fromkeys((cured, unstarted)) if (best := self._best_of(family))]
+        unwrapped = plain.but(remedies=tuple(r.name for r in used_by(cured) if not r.flag))
+        families = dict.fromkeys((cured, unwrapped, unstarted))
+        found = [best for family in families if (best := self.best_of(family))]
         curable = self._workload.dataset.curable
         only_cures = plain.but(remedies=tuple(r.name for r in used_by(cured) if r.cures in curable))
         for family in dict.fromkeys((only_cures, plain)):
-            if all(best.settings.num_workers < 2 for best in found) and family not in (cured, unstarted):
-                found += filter(None, [self._best_of(family)])
+            if all(best.settings.num_workers < 2 for best in found) and family not in families:
+                found += filter(None, [self.best_of(family)])
         yield from found
 
-    def _best_of(self, family: Settings) -> Estimate | None:
+    def best_of(self, family: Settings) -> Estimate | None:
         """Workers persist only where that saves something, or where they do already."""
         workload = self._workload
         restarting = self._within_limits(family.but(persistent_workers=False))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from loadertune.diagnose import data, failures, memory, precautions
 from loadertune.model.options import Options
+from loadertune.remedies import is_offered, used_by
 from loadertune.results import Finding, Node, Settings
 from loadertune.search.bench import SearchSpace
 from loadertune.search.log import TrialLog
@@ -55,6 +56,7 @@ class Constraints:
         is_users_own = settings == workload.baseline and not self.options.contexts
         asked_for = context is None or context in self.space.contexts or is_users_own
         most = self.options.max_workers
+        asked_for &= all(is_offered(remedy, settings, workload) for remedy in used_by(settings))
         return asked_for and workload.can_express(settings) and (most is None or settings.num_workers <= most)
 
     def limit_on(self, settings: Settings) -> Finding | None:

@@ -1,6 +1,5 @@
 """Predicts any setting's run from what a batch, a hand-over and a start cost."""
 
-import functools
 import math
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +17,8 @@ PREDICTION_ERROR = 0.12  # relative, of the time that is not training
 def cold_epochs(settings: Settings, workload: Workload) -> float:
     """How many epochs' worth of samples no cache holds."""
     workers, epochs = settings.num_workers, workload.epochs
+    if share := remedies.cached_share(settings, workload):
+        return 1 + (epochs - 1) * (1 - share)
     if workload.dataset.shared_cache == "fits":
         return 1.0
     if not workload.dataset.cache or (workers and not settings.persistent_workers):
@@ -60,8 +61,11 @@ class CostModel:
         stall = JOIN_TIMEOUT if spawns and self.platform == "darwin" else 0.0
         return replace(cost, once=0.0, exit=imports / 3 if spawns else FORK_START.exit, stall=stall)
 
-    def _costs_with(self, settings: Settings) -> Costs:
-        return functools.reduce(lambda costs, r: r.costs(costs), remedies.used_by(settings), self.costs)
+    def costs_with(self, settings: Settings) -> Costs:
+        costs = self.costs
+        for remedy in remedies.used_by(settings):
+            costs = remedy.costs(costs, settings, self.workload, self.cores)
+        return costs
 
     def start_seconds(self, settings: Settings) -> float:
         """Each time that workers start, until they can fetch at their usual pace."""
@@ -72,11 +76,11 @@ class CostModel:
         return self.start_cost(settings).shutdown_seconds(settings.num_workers, self.cores)
 
     def receive_seconds(self, settings: Settings) -> float:
-        guess = self._costs_with(settings).receive
+        guess = self.costs_with(settings).receive
         return self.cpu_in_trials.get(route_of(settings), (guess,))[0] if settings.num_workers else 0.0
 
     def pace(self, settings: Settings, warm: bool = False, slowdown: float | None = None) -> "Pace":
-        costs, workload, workers = self._costs_with(settings), self.workload, settings.num_workers
+        costs, workload, workers = self.costs_with(settings), self.workload, settings.num_workers
         cost = costs.warm if warm else costs.cold
         warm_up = costs.warm_up if workload.dataset.stream else 0.0
         between_batches = workload.step.seconds + workload.sampler.batch_seconds

@@ -14,7 +14,7 @@ def facts_about(chosen: Settings, runner: TrialRunner) -> Facts | None:
     model, costs, best = forecast.model, forecast.model.costs, forecast.estimate(chosen)
     candidates = Candidates(forecast, space, runner.constraints.allows)
     with_workers = best if chosen.num_workers else candidates.leader_with_workers()
-    alone = next((trial for trial in runner.log.trials if trial.ok and not trial.settings.num_workers), None)
+    alone = next((trial for trial in runner.log.trials if trial.ok and trial.settings == Settings()), None)
     in_process_cpu = trial_figures.cpu_per_batch(alone)[0] if alone else costs.cold.cpu
     pause_share = costs.pause / costs.pause_every / costs.cold.seconds if costs.pause else 0.0
     handover = 0.0

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from loadertune.model import trial_figures
-from loadertune.model.costs import BatchCost, Costs, Line, StartCost
+from loadertune.model.costs import LARGE_BATCH, BatchCost, Costs, Line, StartCost
 from loadertune.model.workload import Workload
-from loadertune.remedies import changing_loading, changing_start
+from loadertune.remedies import cached_share, changing_loading, changing_start
 from loadertune.results import Calibration, Context, Fetch, Settings, Start, Trial
 from loadertune.results.trial import JOIN_TIMEOUT
 from loadertune.results.workload import CacheFit
@@ -20,7 +20,6 @@ Route = tuple[tuple[str, ...], bool]  # what a batch goes through: remedies, and
 _CACHED = 0.6  # a second read that takes less than this share of the first came from a cache
 _LEAST_SAVING = 1e-4  # seconds a sample; the processor's own caches save less
 _FIXED_SHARE = 0.5  # of the smallest fetch; less may be only the samples' own spread
-_LARGE_BATCH = 1 << 20
 _DRIFT, _LEAST_DRIFT = 1.6, 0.005  # a ratio, and seconds
 _PAUSE = 3  # times the usual
 _SHORTEST_PAUSE = 0.02
@@ -84,7 +83,7 @@ def _batch_cost(fetches: Sequence[Fetch], size: int) -> BatchCost:
 def _handover(fetches: Sequence[Fetch], cost: Callable[[Fetch], float], workload: Workload) -> float:
     """Takes the quickest, since the first set up connections. Only a large batch pays for its bytes."""
     quickest = [min((f for f in fetches if f.samples == n), key=cost) for n in {f.samples for f in fetches}]
-    if workload.batch.shape.bytes < _LARGE_BATCH:
+    if workload.batch.shape.bytes < LARGE_BATCH:
         return min(map(cost, quickest))
     return line_of(quickest, cost).at(workload.batch_samples)
 
@@ -178,7 +177,8 @@ def cpu_in_trials(log: TrialLog) -> dict[Route, tuple[float, float]]:
     for trial in log.trials:
         if trial.ok and trial.usage and trial.settings.num_workers:
             in_main, in_worker = trial_figures.cpu_per_batch(trial)
-            was_cold = not (log.workload.dataset.cache or any(epoch.replayed for epoch in trial.epochs))
+            caches = log.workload.dataset.cache or cached_share(trial.settings, log.workload)
+            was_cold = not (caches or any(epoch.replayed for epoch in trial.epochs))
             before = least.get(route_of(trial.settings), (math.inf, math.inf))
             in_worker = in_worker if was_cold and in_worker else math.inf
             least[route_of(trial.settings)] = min(before[0], in_main), min(before[1], in_worker)

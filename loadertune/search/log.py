@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from loadertune.model.workload import Workload
+from loadertune.remedies import without_speed_ups
 from loadertune.results import Calibration, Context, Settings, Start, Trial
 
 
@@ -43,8 +44,10 @@ class TrialLog:
 
     @property
     def failed(self) -> list[Settings]:
-        """Settings whose trial failed, other than for lack of time or for a fault known beforehand."""
-        trials = (trial for trial in self.trials if trial.purpose != "if-fixed")
+        """Settings whose trial failed, other than for lack of time, a known fault or a speed-up."""
+        trials = (
+            t for t in self.trials if t.purpose != "if-fixed" and t.settings == without_speed_ups(t.settings)
+        )
         return [trial.settings for trial in trials if trial.failure and trial.failure.code != "out-of-time"]
 
     def most_workers_to_try(self, context: Context | None) -> float:

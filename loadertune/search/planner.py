@@ -10,9 +10,11 @@ from loadertune.search.candidates import Candidates
 from loadertune.search.choice import NEGLIGIBLE_SECONDS, WORTH_A_TRIAL, choose, is_hidden
 from loadertune.search.forecast import NEAR, Forecast
 from loadertune.search.log import TrialLog
+from loadertune.search.speed_ups import SpeedUps
 from loadertune.search.trial_length import COSTLY_START
 
 _UNSETTLED = 1.06  # a predicted gain that `--budget auto` extends for
+_FAR_AHEAD = 1.4  # for a speed-up's promise, which is only hopeful
 _CLIFF = 1.4  # a smaller gain, right beside a count that was timed, is only the fit's noise
 
 
@@ -46,13 +48,28 @@ class Planner:
         if not (leader and self._would_lend_workers(leader.settings, baseline)):
             yield own
         chosen = choose([e for s, e in forecast.measured.items() if self._allows(s)], self._space)
+        speed_ups = SpeedUps(forecast, self._space, self._allows)
+        stacks = speed_ups.promising()
+        yield from self._to_beat([leader, chosen], stacks, _FAR_AHEAD)  # the leader may then need no trial
         if leader and (chosen is None or self._could_replace(leader, chosen)):
             is_unsettled = chosen is None or leader.projected_seconds * _UNSETTLED < chosen.projected_seconds
             yield Proposal(leader.settings, f"confirm {leader.settings}" if is_unsettled else None)
         yield own
         if chosen:
+            yield from self._to_beat([chosen], stacks, _UNSETTLED)
+            if not is_hidden(chosen, self._log.workload):
+                yield from map(Proposal, speed_ups.other_strengths(chosen))
             alternatives = Alternatives(self._log, forecast, self._space, self._allows, self._candidates)
             yield from map(Proposal, alternatives.of(chosen))
+
+    def _to_beat(
+        self, rivals: list[Estimate | None], stacks: list[Estimate], by: float
+    ) -> Iterator[Proposal]:
+        seconds = min((rival.projected_seconds for rival in rivals if rival), default=0.0)
+        for stack in stacks:
+            if by * stack.projected_seconds + NEGLIGIBLE_SECONDS < seconds:
+                is_unsettled = _FAR_AHEAD * stack.projected_seconds < seconds
+                yield Proposal(stack.settings, f"try {stack.settings}" if is_unsettled else None)
 
     def _would_lend_workers(self, leader: Settings, baseline: Settings) -> bool:
         """If the larger loader starts first, the smaller one can be timed on some of its workers."""

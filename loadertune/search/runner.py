@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from loadertune.model.messages import Calibrate, Measure, TrialLength, Waits
+from loadertune.remedies import cached_share
 from loadertune.results import Calibration, Settings, Trial
 from loadertune.results.trial import Purpose
 from loadertune.search import trial_length
@@ -99,6 +100,7 @@ class TrialRunner:
         is_cut = workload.batches_from == "given" or purpose == "if-fixed"
         is_cold = self.reads_cold(settings)
         is_costly = bool(forecast and forecast.model.start_seconds(settings) > trial_length.COSTLY_START)
+        caches = cached_share(settings, workload) > 0
         request = Measure(
             settings=settings,
             snippet=snippet_for_trials(settings, workload),
@@ -106,11 +108,11 @@ class TrialRunner:
             limit=workload.batches if is_cut else None,
             expected_batches=workload.batches,
             offset=log.batches_read if is_cold else 0,
-            replay=bool(workload.dataset.cache) or workload.dataset.shared_cache == "fits",
+            replay=caches or bool(workload.dataset.cache) or workload.dataset.shared_cache == "fits",
             stall_known=log.has_stalled(settings),
             has_own_cache=bool(workload.dataset.cache),
             scatters=workload.dataset.drifts,
-            keep_workers=is_costly and settings.persistent_workers and purpose != "if-fixed",
+            keep_workers=is_costly and settings.persistent_workers and purpose != "if-fixed" and not caches,
             reuse_workers=self._can_reuse(settings),
         )
         trial = replace(self.bench.measure(request, self.waits(settings)), purpose=purpose)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 
+from loadertune.remedies import cached_share
 from loadertune.results import Settings
 from loadertune.search import calibrating
 from loadertune.search.bench import Filter, anything
@@ -65,7 +66,8 @@ def time_it(runner: TrialRunner, settings: Settings) -> None:
 def _hopeless_batch_seconds(runner: TrialRunner, settings: Settings) -> float | None:
     workload, forecast = runner.log.workload, runner.forecast
     is_reference = not settings.num_workers or settings == workload.baseline
-    if forecast is None or is_reference or workload.dataset.cache or workload.dataset.shared_cache:
+    caches = workload.dataset.cache or workload.dataset.shared_cache or cached_share(settings, workload)
+    if forecast is None or is_reference or caches:
         return None  # a cache makes later epochs faster
     best = fastest(e for e in forecast.measured.values() if runner.constraints.allows(e.settings))
     return _HOPELESS * best.projected_seconds / (workload.epochs * workload.batches) if best else None

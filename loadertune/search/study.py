@@ -56,6 +56,7 @@ def identity(options: Options, workload: Workload, machine: Machine) -> dict[str
         **identity_of(workload.saved()),
         "--loader": options.target.loader if isinstance(options.target, Script) else None,
         "--batches": options.batches,
+        "--cache": options.cache,
         "--like": options.like,
         "--sampler": options.sampler,
         "platform": f"{machine.platform} {machine.processor}",

@@ -4,6 +4,7 @@ import math
 
 from loadertune.model.reading import Evidence
 from loadertune.model.workload import Workload
+from loadertune.remedies import could_change_the_data
 from loadertune.results import Estimate, Settings
 from loadertune.search import race
 from loadertune.search.candidates import Candidates
@@ -16,11 +17,11 @@ _PREDICTION_MUST_GAIN = 1.15  # over the best that was timed
 
 def was_checked(settings: Settings, evidence: Evidence, workload: Workload, timed: bool = True) -> bool:
     """Whether the data was checked with these settings. A stream's prediction needs that very count."""
-    if not settings.num_workers or settings == workload.baseline:
+    if not could_change_the_data(settings) or settings == workload.baseline:
         return True
     if not any(reference.passes for reference in evidence.references):
         return False
-    several = {r.settings.num_workers for r in evidence.readings if r.settings.num_workers > 1}
+    several = {n for r in evidence.readings if (n := r.settings.num_workers) > 1 and settings.num_workers}
     counts = {settings.num_workers, *(several if timed or not workload.dataset.stream else ())}
     return any(evidence.reading_of(settings.but(num_workers=count), workload) for count in counts)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from loadertune.execution.supervisor.pool import ProcessPool
 from loadertune.model.messages import Calibrate, Measure, Waits
 from loadertune.model.privacy import scrub
+from loadertune.remedies import could_change_the_data
 from loadertune.results import Calibration, Failure, Trial
 from loadertune.search.fitting import is_faster
 from loadertune.system import resources
@@ -23,7 +24,8 @@ class LiveBench:
 
     def measure(self, request: Measure, waits: Waits) -> Trial:
         trial = self._pool.measure(request, waits)
-        if trial.ok and not request.settings.num_workers and (request.has_own_cache or _warmed_up(trial)):
+        is_plain = trial.ok and not could_change_the_data(request.settings)  # a wrapper's cache goes with it
+        if is_plain and (request.has_own_cache or _warmed_up(trial)):
             self._pool.retire_warm_processes()
         self._look()
         return replace(trial, failure=self._scrubbed(trial.failure))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from loadertune import remedies
 from loadertune.checks.comparing import indexed, streams
 from loadertune.diagnose import data
 from loadertune.errors import LoadertuneError
@@ -19,6 +20,7 @@ from loadertune.snippet import snippet_for_trials
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 500, 50_000  # of a stream
 _COSTLY_PASS = 6.0  # seconds; checking a start method takes four
+_SMALL_CACHE = 256 << 20  # holds what a check reads
 _SLOWEST_GROUP = 4  # samples that a check fetches at once
 
 
@@ -61,7 +63,7 @@ class DataChecks:
 
     def check_pickling(self, reserve: float = 0.0) -> None:
         """Whether workers that unpickle the dataset get the same data, as they must on macOS and Windows."""
-        if any(reading.settings.multiprocessing_context != "fork" for reading in self.evidence.readings):
+        if any(reading.settings.multiprocessing_context in PICKLING for reading in self.evidence.readings):
             return
         runner, candidates = self._runner, (Settings(1, context) for context in PICKLING[::-1])
         settings = next((some for some in candidates if may_start(runner, some)), None)
@@ -206,7 +208,8 @@ class DataChecks:
         firsts = (reference.passes[0] for reference in self.evidence.references if reference.passes)
         counted = next((first for first in firsts if first.complete), None)
         needs_counting = self._is_stream and (counted is not None or not self.evidence.references)
-        if settings.num_workers and (reading is None or (needs_counting and not reading.passes[0].complete)):
+        is_unread = reading is None or (needs_counting and not reading.passes[0].complete)
+        if remedies.could_change_the_data(settings) and is_unread:
             checked = settings if self._is_stream else settings.but(num_workers=min(settings.num_workers, 2))
             whole = 0.0 if not needs_counting else 2 * counted.seconds + 1 if counted else self._counting
             epochs = self._epochs(next((r for r in self.evidence.readings if r.passes), None))
@@ -225,13 +228,18 @@ class DataChecks:
     def _request(self, settings: Settings, epochs: tuple[int, ...], **extra: Any) -> Read:
         # Rank 0 judges what all ranks read, while they wait for it.
         extra["most_samples"] = max(_FEWEST_SAMPLES, _MOST_SAMPLES // self._log.workload.ranks)
-        snippet = snippet_for_trials(settings, self._log.workload)
+        workload = self._log.workload
+        comparable = (remedy.name for remedy in remedies.used_by(settings) if remedy.is_comparable(workload))
+        destination = replace(workload.destination, cache_bytes=_SMALL_CACHE)
+        snippet = snippet_for_trials(
+            settings.but(remedies=tuple(comparable)), replace(workload, destination=destination)
+        )
         return Read(settings, snippet, epochs, self._pass_seconds, **extra)
 
     def _read(
         self, settings: Settings, epochs: tuple[int, ...], tests_sharding: bool = False, **extra: Any
     ) -> Reading:
-        is_unmeasured = all(reading.leak is None for reading in self.evidence.readings)
+        is_unmeasured = settings.num_workers > 0 and all(r.leak is None for r in self.evidence.readings)
         extra["measures_leak"] = (
             is_unmeasured and self._log.workload.epochs > 1 and "times_start" not in extra
         )
@@ -273,7 +281,7 @@ class DataChecks:
                 torch_generators="torch" in reading.generators.values(),
             )
             first = reading.passes[0]
-            if self._is_stream and first.complete and not reading.settings.num_workers:
+            if self._is_stream and first.complete and reading.settings == Settings():
                 if not first.samples:
                     raise LoadertuneError(
                         f"{workload.target} is empty: it yields no samples. Check its path and its arguments."

@@ -8,8 +8,8 @@ from loadertune.diagnose import bottleneck
 from loadertune.execution.supervisor.launcher import Launcher, RankLost
 from loadertune.model.messages import Profile
 from loadertune.model.options import Options
-from loadertune.model.reading import Hotspot
-from loadertune.remedies import used_by
+from loadertune.model.reading import TimeSpent
+from loadertune.remedies import used_by, without_speed_ups
 from loadertune.results import RANK_LOST, Context, Finding, Result, Settings, Trial
 from loadertune.results.trial import Purpose
 from loadertune.search import calibrating, race, strategies
@@ -19,6 +19,7 @@ from loadertune.search.choice import choose, is_hidden
 from loadertune.search.projection import project
 from loadertune.search.real_race import RealRace
 from loadertune.search.strategies import SEARCH_RESERVE
+from loadertune.tuning import wrapping
 from loadertune.tuning.answer import recommend
 from loadertune.tuning.setup import Tools, set_up
 from loadertune.tuning.summary import Summary
@@ -55,7 +56,7 @@ class Tuning:
         self._runner, self._log, self._budget = tools.runner, tools.runner.log, tools.runner.budget
         self._allows = tools.runner.constraints.allows
         self._machine = tools.runner.constraints.nodes[0].machine
-        self._summary = Summary(tools, options)
+        self._tools, self._summary = tools, Summary(tools, options)
 
     def run_stages(self, races: bool = True) -> None:
         with contextlib.ExitStack() as stack:
@@ -109,7 +110,9 @@ class Tuning:
         if self._allows(baseline) and recommend(self._runner, self._checks.evidence) == baseline:
             self._checks.verify(baseline)
         self._time_as_if_fixed()
-        self._summary.hotspots = self._profile()
+        self._summary.time_spent = self._profile()
+        if not (self._log.workload.destination.wraps or self._is_hidden()):
+            wrapping.inspect(self._tools)
         if not self._pool.one_at_a_time:
             self._compare_start_methods(reserve=0.02)
 
@@ -133,6 +136,7 @@ class Tuning:
             self._check_the_leader()  # before the reference, so that one trial process serves both
         self._checks.ensure_a_reference()
         self._check_the_leader()
+        self._inspect_if_asked()
         return self._find_winner(anything)
 
     def _search_in_one_process(self) -> Settings | None:
@@ -147,6 +151,7 @@ class Tuning:
         provisional = self._find_winner(anything if has_read else leaves_time_to_read)
         self._compare_start_methods(SEARCH_RESERVE)
         self._checks.ensure_a_reference()
+        self._inspect_if_asked()
         needs_build = self._pool.seconds_to_ready
         return self._find_winner(
             lambda s: not (provisional and self._allows(provisional) and s.num_workers and needs_build(s))
@@ -156,7 +161,8 @@ class Tuning:
         """From here on there is an answer, though only a predicted one."""
         for _ in range(_MOST_VERIFICATIONS):
             proposals = (proposal.settings for proposal in strategies.proposals(self._runner) if proposal.why)
-            leader = next((s for s in proposals if s != self._log.workload.baseline), None)
+            plain = (s for s in proposals if s == without_speed_ups(s))  # those are never just predicted
+            leader = next((s for s in plain if s != self._log.workload.baseline), None)
             if leader is None or not leader.num_workers:
                 return
             if calibrating.needs_its_start_measured(self._runner, leader):
@@ -215,15 +221,23 @@ class Tuning:
         if freed:
             self._time_if_only_data_rules_out(freed.settings, "if-fixed")
 
-    def _profile(self) -> list[Hotspot]:
+    def _is_hidden(self) -> bool:
+        forecast, best = self._runner.forecast, recommend(self._runner, self._checks.evidence)
+        return forecast is None or is_hidden(forecast.estimate(best), self._log.workload)
+
+    def _inspect_if_asked(self) -> None:
+        if self._log.workload.destination.wraps:
+            wrapping.inspect(self._tools)
+
+    def _profile(self) -> TimeSpent:
         limit, forecast = self._summary.bottleneck(), self._runner.forecast
-        if not (limit and forecast and limit.code in bottleneck.OWN_CODE):
-            return []
+        if not (limit and forecast and limit.code in bottleneck.WORTH_A_PROFILE):
+            return TimeSpent()
         costs = forecast.model.costs
-        loading = costs.warm_up + 2 * costs.cold.seconds
-        needed = _PROFILE_SECONDS + loading + self._pool.seconds_to_ready(Settings())
+        loading = 2 * costs.warm_up + 3 * costs.cold.seconds
+        needed = _PROFILE_SECONDS + loading + self._pool.seconds_to_look
         if needed > _LONGEST_PROFILE or not self._budget.fits(needed):
-            return []
+            return TimeSpent()
         return self._pool.profile(Profile(_PROFILE_SECONDS, self._log.batches_read))
 
     def _compare_start_methods(self, reserve: float) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from loadertune.execution.supervisor.launcher import Launcher
 from loadertune.model.found import FoundLoader
 from loadertune.model.messages import Built, Feed, UserError, Waits
+from loadertune.remedies import cached_share, changes_the_training_process
 from loadertune.results import Failure, Settings, Trial
 from loadertune.search import real_race
 from loadertune.search.real_race import RealRace
@@ -22,6 +23,12 @@ def race_on_real_steps(race: RealRace, loader: FoundLoader, tools: Tools, launch
     alone = forecast.estimate(Settings())
     if workload.dataset.cache and alone.epoch_seconds < _CACHE_HELPS * alone.batch_seconds * workload.batches:
         race.why_not = "the dataset's own cache would carry over between turns"
+        return
+    if changes_the_training_process(race.challenger):
+        race.why_not = "its set-up lines would carry over to the turns of your own settings"
+        return
+    if cached_share(race.challenger, workload):
+        race.why_not = "a turn is too short to reach a second epoch, where the cache pays"
         return
     set_up = workload.startup.seconds
     if budget.extends:

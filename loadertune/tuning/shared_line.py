@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from loadertune.remedies import wraps
 from loadertune.results import Settings
 from loadertune.search.candidates import Candidates
 from loadertune.search.gain import LEAST_GAIN
@@ -54,7 +55,7 @@ def _was_checked(settings: Settings, tools: Tools) -> bool:
 def _suits(settings: Settings, members: list[Tools]) -> bool:
     inits = {tools.runner.log.workload.own.worker_init for tools in members}  # a remedy would call only one
     allowed = all(tools.runner.constraints.allows(settings) for tools in members)
-    return allowed and (len(inits) == 1 or not settings.remedies)
+    return allowed and not wraps(settings) and (len(inits) == 1 or not settings.remedies)
 
 
 def _candidates(members: list[Tools]) -> Iterator[Settings]:

@@ -8,14 +8,15 @@ from loadertune.diagnose import bottleneck, data, failures, memory, notes
 from loadertune.errors import LoadertuneError
 from loadertune.model.options import Options
 from loadertune.model.privacy import scrub, scrubbed_finding
-from loadertune.model.reading import Hotspot
-from loadertune.remedies import used_by
+from loadertune.model.reading import TimeSpent
+from loadertune.remedies import used_by, without_speed_ups
 from loadertune.results import SCHEMA, Estimate, Finding, Result, Settings
 from loadertune.search.explanation import facts_about
 from loadertune.search.gain import gain_of
 from loadertune.search.projection import project
 from loadertune.search.real_race import RealRace
 from loadertune.snippet import choice_of
+from loadertune.tuning import wrapping
 from loadertune.tuning.answer import recommend
 from loadertune.tuning.budget_notes import budget_notes
 from loadertune.tuning.setup import Tools
@@ -24,7 +25,7 @@ from loadertune.version import VERSION
 
 class Summary:
     def __init__(self, tools: Tools, options: Options) -> None:
-        self.hotspots: list[Hotspot] = []
+        self.time_spent = TimeSpent()
         self._runner, self._log, self._constraints = tools.runner, tools.runner.log, tools.runner.constraints
         self._evidence, self._secrets, self._options = tools.checks.evidence, tools.secrets, options
         self._checks = tools.checks
@@ -83,7 +84,8 @@ class Summary:
             race.challenger if race and race.gain else recommend(self._runner, self._evidence)
         )
         if not was_overruled and (limit := self.bottleneck(settings)):
-            findings.append(bottleneck.with_hotspots(limit, self.hotspots))
+            findings.append(bottleneck.with_details(limit, self.time_spent, workload))
+        findings += wrapping.findings(self._runner, settings)
 
         readings = *self._evidence.readings, *self._evidence.references
         failed = [run.failure for runs in (log.trials, readings) for run in runs if run.failure]
@@ -157,7 +159,9 @@ class Summary:
         """Reports a limit only if it rules out the baseline, or twice the recommended workers."""
         constraints, workload = self._constraints, self._log.workload
         context = chosen.multiprocessing_context or self._runner.space.contexts[0]
-        more = chosen.but(num_workers=max(2 * chosen.num_workers, 2), multiprocessing_context=context)
+        more = without_speed_ups(chosen).but(
+            num_workers=max(2 * chosen.num_workers, 2), multiprocessing_context=context
+        )
         limit = constraints.limit_on(workload.baseline)
         if limit:
             yield replace(limit, level="problem")

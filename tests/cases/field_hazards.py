@@ -39,7 +39,7 @@ class Dealt(IterableDataset):
     def __iter__(self):
         first, stride = share()
         order = list(range(self.files))
-        (random.Random(epoch_seed()) if self.alike else random).shuffle(order)
+        (np.random.default_rng(epoch_seed()) if self.alike else random).shuffle(order)
         for file in order[first::stride]:
             for row in range(file * self.rows, (file + 1) * self.rows):
                 time.sleep(0.001)

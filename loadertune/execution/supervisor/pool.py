@@ -20,8 +20,9 @@ from loadertune.model.messages import (
     Request,
     Waits,
 )
-from loadertune.model.reading import Hotspot, Reading
-from loadertune.results import Calibration, Failure, Settings, Trial
+from loadertune.model.reading import Reading, TimeSpent
+from loadertune.remedies import changes_the_training_process
+from loadertune.results import Calibration, Failure, Settings, Traits, Trial
 
 _COSTLY_SHARE = 0.12  # of the budget, for one build
 
@@ -34,12 +35,13 @@ class DatasetState(IntEnum):
     AS_BUILT = 0  # only forked workers have read it
     PICKLED = 1  # its tensors have moved to shared memory for good
     READ = 2  # it may have opened files or started threads that workers would inherit
-    CACHED = 3  # its cache is warm, so even in-process timings would lie
+    ALTERED = 3  # a remedy has changed how the process itself behaves
+    CACHED = 4  # its cache is warm, so even in-process timings would lie
 
     @classmethod
     def after(cls, settings: Settings) -> "DatasetState":
         if not settings.num_workers:
-            return cls.READ
+            return cls.ALTERED if changes_the_training_process(settings) else cls.READ
         return cls.AS_BUILT if settings.multiprocessing_context == "fork" else cls.PICKLED
 
 
@@ -101,6 +103,11 @@ class ProcessPool:
         return self._next_process_seconds
 
     @property
+    def seconds_to_look(self) -> float:
+        """Before a profile or an inspection could begin."""
+        return 0.0 if self._suitable(self._any_that_has_read()) else self._next_process_seconds
+
+    @property
     def _next_process_seconds(self) -> float:
         return self._build_seconds if self._spare else self._rebuild_seconds
 
@@ -133,12 +140,22 @@ class ProcessPool:
 
     def retire_warm_processes(self) -> None:
         for running in self._running:
-            if running.state is DatasetState.READ:
+            if running.state >= DatasetState.READ:
                 running.state = DatasetState.CACHED
 
-    def profile(self, request: messages.Profile) -> list[Hotspot]:
-        answer, _ = self._ask(request, DatasetState.READ, Waits())
-        return answer if isinstance(answer, list) else []
+    def profile(self, request: messages.Profile) -> TimeSpent:
+        answer, _ = self._ask(request, self._any_that_has_read(), Waits())
+        return answer if isinstance(answer, TimeSpent) else TimeSpent()
+
+    def inspect(self, request: messages.Inspect, waits: Waits) -> Traits | None:
+        answer, _ = self._ask(request, self._any_that_has_read(), waits)
+        return answer if isinstance(answer, Traits) else None
+
+    def _any_that_has_read(self) -> DatasetState:
+        """For requests that time nothing exactly, and so are not worth another build."""
+        states = {r.state for r in self._running if r.process.alive}
+        is_all_there_is = DatasetState.ALTERED in states and DatasetState.READ not in states
+        return DatasetState.ALTERED if is_all_there_is else DatasetState.READ
 
     def _suitable(self, state: DatasetState, number: int | None = None) -> _Running | None:
         self._running = [r for r in self._running if r.process.alive]

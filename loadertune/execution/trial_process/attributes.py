@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 _MOST_OBJECTS = 5000
 _MOST_ITEMS = 24
@@ -45,6 +46,8 @@ def children(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
 
 def walk(dataset: object, collate_fn: object = None) -> Iterator[tuple[str, Any]]:
     """Paths such as `datasets[0].transform.rng` with their values, nearest first. The dataset's is ""."""
+    while isinstance(dataset, Dataset) and "__wrapped__" in vars(dataset):  # by a remedy
+        dataset = vars(dataset)["__wrapped__"]
     queue: deque[tuple[str, Any]] = deque([("", dataset), ("collate_fn", collate_fn)])
     seen = set()
     for _ in range(_MOST_OBJECTS):
@@ -106,6 +109,21 @@ def only_counters_kept(dataset: object) -> Iterator[None]:
     for now, before in saved:
         counters = {name for name, was in before.items() if type(was) is type(now.get(name)) is int}
         now.update({n: was for n, was in before.items() if not (n in counters and now[n] == was + 1)})
+
+
+@contextlib.contextmanager
+def generators_rewound(dataset: object) -> Iterator[None]:
+    """Afterwards the dataset's own generators draw the same numbers again."""
+    own = (getattr(part, "bit_generator", part) for _, part in walk(dataset) if generator_kind(part))
+    saved = [
+        functools.partial(g.set_state, g.get_state())
+        if isinstance(g, torch.Generator)
+        else functools.partial(g.__setstate__, g.__getstate__())
+        for g in own
+    ]
+    yield
+    for rewind in saved:
+        rewind()
 
 
 def with_set_epoch(dataset: object, collate_fn: object = None) -> dict[str, Any]:

@@ -179,7 +179,8 @@ def _destination(destination: Destination, options: Options) -> Destination:
         destination = framework.describe(destination)
     sources = options.target, options.collate_fn
     is_from_a_cell = any(isinstance(source, PickledObject) and source.interactive for source in sources)
-    return replace(destination, interactive=is_from_a_cell)
+    wraps = options.wrap or options.cache is not None
+    return replace(destination, interactive=is_from_a_cell, wraps=wraps, cache_bytes=options.cache or 0)
 
 
 def _own_loader(loader: Loader, options: Options) -> Loader:

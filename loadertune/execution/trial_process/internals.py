@@ -342,13 +342,14 @@ def stream_being_collated() -> Any:
 
 
 def fake_worker_info(
-    workers: int | None, dataset: Any = None, number: int | None = None, seed: int = 0
+    workers: int | None, dataset: Any = None, number: int | None = None, seed: int | None = None
 ) -> None:
     """Changes get_worker_info(). By default to the last worker but one, as the last may take a remainder."""
     info: Any = get_worker_info()
     if workers is None:
         worker._worker_info = None
         return
-    seed, dataset = (info.seed, info.dataset) if info else (seed, dataset)
     number = workers - 2 if number is None else number
+    base_seed, dataset = (info.seed - info.id, info.dataset) if info else (0, dataset)
+    seed = base_seed + number if seed is None else seed  # as torch's are
     worker._worker_info = worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)

@@ -1,10 +1,6 @@
 """Builds every loader that is timed or checked, so that both see what the user will run."""
 
-import hashlib
-import importlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -13,24 +9,11 @@ from loadertune import frameworks
 from loadertune.execution.trial_process import internals
 from loadertune.execution.trial_process.internals import Loader
 from loadertune.execution.trial_process.sampling import SamplerOverride
+from loadertune.model.pasting import Paste
 
-Paste = Callable[[], Mapping[str, Any]]  # runs a snippet, and returns the names that it defines
 IndexSource = Callable[[], Iterator[Any]]
 WorkerInit = Callable[[int], None]
 Rebuild = Callable[[dict[str, Any]], Loader]
-
-
-def pasting(snippet: str, folder: Path) -> Paste:
-    """As a module in `folder`, because spawned workers must import the functions that it defines."""
-    name = f"pasted_{hashlib.sha256(snippet.encode()).hexdigest()[:12]}"
-    (folder / f"{name}.py").write_text(snippet, encoding="utf-8")
-    importlib.invalidate_caches()
-
-    def paste() -> Mapping[str, Any]:
-        sys.modules.pop(name, None)
-        return vars(importlib.import_module(name))
-
-    return paste
 
 
 def _no_workers() -> Mapping[str, Any]:

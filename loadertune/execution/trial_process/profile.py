@@ -1,21 +1,45 @@
-"""Which functions a batch's time goes to."""
+"""Which functions and transforms a batch's time goes to."""
 
 import cProfile
 import itertools
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
+import torch
+
+from loadertune.execution.trial_process import fields
 from loadertune.execution.trial_process.building import BuiltLoader
+from loadertune.execution.trial_process.internals import Loader
 from loadertune.execution.trial_process.loaders import LoaderFactory
-from loadertune.model.reading import Hotspot
+from loadertune.execution.trial_process.transforms import TransformTimer
+from loadertune.model.reading import Hotspot, TimeSpent
 
 _MOST = 3
 
 
-def hotspots(built: BuiltLoader, seconds: float, offset: int) -> list[Hotspot]:
+def time_spent(built: BuiltLoader, seconds: float, offset: int) -> TimeSpent:
     loader = LoaderFactory(built.loader).real(lambda: built.indices.starting_at(offset))
+    functions, timer = _hotspots(loader, seconds), TransformTimer(loader.dataset)
+    with timer.timing():
+        batch = next(iter(loader))
+    return TimeSpent(functions, timer.seconds_each(), tuple(_widened(batch)))
+
+
+def _widened(batch: Any) -> Iterator[tuple[str, int]]:
+    """Images of floats in which no channel has more values than a byte does."""
+    for path, images in fields.fields_of(batch):
+        if isinstance(images, torch.Tensor) and images.is_floating_point() and images.ndim >= 4:
+            image = images[0]
+            channels = next((axis for axis in (0, -1, 1) if image.shape[axis] in (1, 3, 4)), None)
+            if channels is not None and all(len(torch.unique(c)) <= 256 for c in image.unbind(channels)):
+                yield f"batch{path}", images.nbytes - images.numel()
+
+
+def _hotspots(loader: Loader, seconds: float) -> tuple[Hotspot, ...]:
     deadline = time.perf_counter() + seconds
     with cProfile.Profile() as profiler:
         for _ in itertools.takewhile(lambda _: time.perf_counter() < deadline, loader):
@@ -23,7 +47,7 @@ def hotspots(built: BuiltLoader, seconds: float, offset: int) -> list[Hotspot]:
     entries = sorted(profiler.getstats(), key=lambda entry: -entry.inlinetime)
     total = sum(entry.inlinetime for entry in entries)
     spots = [Hotspot(_name(entry.code), entry.inlinetime / total) for entry in entries[:_MOST]]
-    return [spot for spot in spots if spot.share >= 0.05]
+    return tuple(spot for spot in spots if spot.share >= 0.05)
 
 
 def _name(code: str | CodeType) -> str:

@@ -20,7 +20,7 @@ from loadertune.execution.trial_process.starts import StartTimer
 from loadertune.model.messages import Heartbeat, Read, SendHeartbeat
 from loadertune.model.reading import EpochRead, Reading
 from loadertune.remedies import imported_libraries
-from loadertune.results import BatchShape
+from loadertune.results import BatchShape, Settings
 from loadertune.system import processes
 
 _GROUP_SIZES = (1, 4, 4, 4, 4, 4, 4)  # the first is small, for datasets that take seconds a sample
@@ -111,7 +111,7 @@ class ReadRun:
             batch=self._shape,
             sample_seconds=self._mean_sample_seconds(),
             cache=self._cache(sizes, passes[0]) if request.is_reference else None,
-            threaded=not request.settings.num_workers and cores_busy > _THREADED,
+            threaded=request.settings == Settings() and cores_busy > _THREADED,
             libraries=imported_libraries(),
             start=start,
             endless=self._endless,

@@ -18,13 +18,15 @@ from loadertune.execution.trial_process.calibration import CalibrationRun
 from loadertune.execution.trial_process.channel import Channel
 from loadertune.execution.trial_process.connections import shared_connections
 from loadertune.execution.trial_process.failures import failure_of
-from loadertune.execution.trial_process.loaders import LoaderFactory, pasting
-from loadertune.execution.trial_process.profile import hotspots
+from loadertune.execution.trial_process.loaders import LoaderFactory
+from loadertune.execution.trial_process.profile import time_spent
 from loadertune.execution.trial_process.reading import ReadRun
 from loadertune.execution.trial_process.shares import SharesRun
 from loadertune.execution.trial_process.timing import KeptWorkers, TrialRun
 from loadertune.execution.trial_process.tracebacks import user_error
-from loadertune.model.messages import Build, Built, Calibrate, Measure, Profile, Read, ReadShares
+from loadertune.execution.trial_process.traits import traits_of
+from loadertune.model.messages import Build, Built, Calibrate, Inspect, Measure, Profile, Read, ReadShares
+from loadertune.model.pasting import pasting
 from loadertune.model.reading import Reading
 from loadertune.results import Calibration, Failure, Trial
 from loadertune.system import processes
@@ -72,10 +74,12 @@ class _Server:
         if self._kept.loader is not None and not (isinstance(request, Measure) and request.reuse_workers):
             self._kept.release()
             internals.stop_forkserver()
-        if isinstance(request, Profile):
+        if isinstance(request, Profile | Inspect):
             with contextlib.suppress(Exception):  # the user's own profiler may be in the way
-                return hotspots(self._built, request.seconds, request.offset)
-            return []
+                if isinstance(request, Inspect):
+                    return traits_of(self._built, request, self._channel.heartbeat)
+                return time_spent(self._built, request.seconds, request.offset)
+            return Failure("error", "the dataset could not be watched")
         assert isinstance(request, LoaderRequest)
         is_after_a_read = isinstance(request, Read) and request.after_a_read
         if is_after_a_read and (connections := shared_connections(self._built.loader, self._built.indices)):

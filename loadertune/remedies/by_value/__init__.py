@@ -31,8 +31,8 @@ class ByValue(Remedy):
     def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
         return trial.batch.small_tensors > 0 and receiving_share(trial) > _BUSY_RECEIVER
 
-    def costs(self, costs: Costs) -> Costs:
+    def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
         return replace(costs, send=costs.send * _HOPED_SHARE, receive=costs.receive * _HOPED_SHARE)
 
-    def sharing(self, sharing: Sharing, workload: Workload) -> Sharing:
+    def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
         return replace(sharing, copied_tensors=workload.batch.shape.small_tensors)

@@ -7,7 +7,7 @@ from loadertune.model.costs import Costs, StartCost
 from loadertune.model.trial_figures import cpu_per_batch, receiving_share
 from loadertune.model.workload import Workload
 from loadertune.remedies.base import Remedy
-from loadertune.results import Trial
+from loadertune.results import Settings, Trial
 
 
 class OneThread(Remedy):
@@ -15,7 +15,7 @@ class OneThread(Remedy):
     changes = "loading"
     libraries = ("cv2",)
 
-    def code(self, workload: Workload) -> list[Code]:
+    def code(self, settings: Settings, workload: Workload) -> list[Code]:
         uses_opencv = "cv2" in workload.dataset.libraries
         return [printed_code(__name__, "printed_opencv")] * uses_opencv + [printed_code(__name__)]
 
@@ -27,6 +27,6 @@ class OneThread(Remedy):
         alone = cpu_per_batch(in_process)[0] if in_process else 0.0
         return cpu_per_batch(trial)[1] > 1.5 * alone + 0.005 and receiving_share(trial) < 0.1
 
-    def costs(self, costs: Costs) -> Costs:
+    def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
         cold, warm = (replace(cost, cpu=min(cost.cpu, cost.seconds)) for cost in (costs.cold, costs.warm))
         return replace(costs, cold=cold, warm=warm)

@@ -27,5 +27,5 @@ class Preload(Remedy):
         once = workload.startup.reimport_seconds
         return replace(start, once=once, serial=serial, parallel=parallel, parallel_cpu=cpu)
 
-    def sharing(self, sharing: Sharing, workload: Workload) -> Sharing:
+    def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
         return replace(sharing, shares_imports=True)

@@ -3,6 +3,7 @@
 from loadertune.model.code import Code, printed_code
 from loadertune.model.workload import Workload
 from loadertune.remedies.base import Remedy
+from loadertune.results import Settings
 
 
 class Reseed(Remedy):
@@ -11,6 +12,6 @@ class Reseed(Remedy):
     cures = "repeated-randomness"
     may_cause = ("duplicated-samples",)  # where the generator also keeps the workers' shuffles alike
 
-    def code(self, workload: Workload) -> list[Code]:
+    def code(self, settings: Settings, workload: Workload) -> list[Code]:
         has_torchs = workload.dataset.torch_generators
         return [printed_code(__name__)] + [printed_code(__name__, "printed_torch")] * has_torchs

@@ -4,9 +4,9 @@ import contextlib
 import re
 
 from loadertune.execution.trial_process.internals import Loader
+from loadertune.execution.trial_process.sample_state import SampleState
 from loadertune.results import Ban, Finding
 from loadertune.script import source
-from loadertune.script.changes.state import SampleState
 from loadertune.script.changes.writes import writes_to
 from loadertune.script.loaders import SeenLoader
 from loadertune.script.loops import Loop
@@ -14,7 +14,7 @@ from loadertune.script.loops import Loop
 
 class ChangeWatcher:
     def __init__(self, used: SeenLoader, loader: Loader, loops: list[Loop], has_a_trainer: bool) -> None:
-        self._used, self._state = used, SampleState(loader)
+        self._used, self._state = used, SampleState(loader.dataset, loader.collate_fn)
         self._has_workers = loader.num_workers > 0
         self._persists = loader.persistent_workers or (self._has_workers and used.keeps_its_iterator)
         self._writes = writes_to(self._state, loops, has_a_trainer)
@@ -58,7 +58,8 @@ class ChangeWatcher:
         change += f" `{name}`, which samples depend on"
         if each_step and is_training and not self._has_workers:
             message = f"{change}, within an epoch. Workers would go on with their own, older copies."
-            return Finding("dataset-changes", message, "problem", bans=(Ban(),))
+            advice = "Keep it in shared memory, or accept the delay with --allow dataset-changes."
+            return Finding("dataset-changes", f"{message} {advice}", "problem", bans=(Ban(),))
         message = f"{change}. Persistent workers would keep the value that they started with."
         if self._persists and not seen:  # too little to overrule the user with
             return Finding("dataset-changes", f"{message} Yours persist already, so check that line.")

@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from loadertune.execution.trial_process import attributes
-from loadertune.execution.trial_process.internals import Loader
 from loadertune.execution.trial_process.tracebacks import is_library
 
 MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "add", "sort", "fill", "fill_"}
@@ -47,13 +46,31 @@ def _methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
                 yield name, function
 
 
+def _keys_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
+    """For each use of an attribute or a global, the text that it is indexed with at once, if any."""
+    steps = list(_instructions(code))
+    for load, key, use in zip(steps, steps[1:], [*steps[2:], steps[0]], strict=False):
+        if load.opname in ("LOAD_ATTR", "LOAD_GLOBAL"):
+            is_indexed = key.opname == "LOAD_CONST" and (use.opname == "BINARY_SUBSCR" or use.argrepr == "[]")
+            yield load.argval, key.argval if is_indexed and isinstance(key.argval, str) else None
+
+
+def words_of(function: FunctionType) -> frozenset[str]:
+    """The globals, modules and attributes that it names."""
+    return _attributes_read(function) | _names(function.__code__, "LOAD_GLOBAL", "IMPORT_NAME")
+
+
 class SampleState:
-    def __init__(self, loader: Loader) -> None:
-        self._roots = loader.dataset, loader.collate_fn
-        self.objects = [thing for _, thing in attributes.walk(*self._roots) if not isinstance(thing, _PLAIN)]
+    def __init__(self, dataset: Any, collate_fn: Any = None, leaving_out: Any = None) -> None:
+        self._roots = dataset, collate_fn
+        left_out = {id(thing) for _, thing in attributes.walk(leaving_out)}
+        parts = (thing for _, thing in attributes.walk(*self._roots) if id(thing) not in left_out)
+        self.objects = [thing for thing in parts if not isinstance(thing, _PLAIN)]
+        self.users_functions: list[FunctionType] = []
         self._methods = [method for kind in set(map(type, self.objects)) for method in _methods_of(kind)]
         self.globals: dict[tuple[str, str], dict[str, Any]] = {}  # by file and name, with their module's
         self.names, self.written = set(_ENTRIES), set[str]()
+        self._keys: dict[str, set[str | None]] = defaultdict(set)  # None stands for any other use
         self._follow([thing for thing in self.objects if isinstance(thing, FunctionType)])
         self.attributes = {
             name
@@ -68,15 +85,23 @@ class SampleState:
             done |= waiting
             for function in waiting:
                 self.names |= _attributes_read(function)
+                for name, key in _keys_read(function.__code__):
+                    self._keys[name].add(key)
                 self.written |= _names(function.__code__, "STORE_ATTR", "STORE_GLOBAL")
                 file, module = function.__code__.co_filename, function.__globals__
-                for name in (
-                    () if is_library(file) else _names(function.__code__, "LOAD_GLOBAL") & set(module)
-                ):
+                if is_library(file):
+                    continue
+                self.users_functions.append(function)
+                for name in _names(function.__code__, "LOAD_GLOBAL") & set(module):
                     if isinstance(module[name], FunctionType):
                         functions.append(module[name])
                     elif not (isinstance(module[name], type | ModuleType) or is_shared(module[name])):
                         self.globals[file, name] = module
+
+    def ignores(self, name: str, key: object) -> bool:
+        """Whether the mapping of this name, such as a config, is only ever read at other, fixed keys."""
+        keys = self._keys.get(name, {None})
+        return None not in keys and key not in keys
 
     def changed_by(self, method: str, depth: int = 2) -> str | None:
         """An attribute that a method of this name writes, if any of the dataset's objects has one."""
@@ -95,13 +120,17 @@ class SampleState:
         """By path. Only what is reached through attributes that the sample code reads."""
         found: dict[str, object] = {}
         variables = SimpleNamespace(**{name: module.get(name) for (_, name), module in self.globals.items()})
-        names, shared = {"", *self.names, *vars(variables)}, list[str]()
+        names, unread = {"", *self.names, *vars(variables)}, list[str]()
         for path, thing in itertools.chain(attributes.walk(*self._roots), attributes.walk(variables)):
             steps = re.sub(r"\[.*?\]", "", path).split(".")
             if is_shared(thing):
-                shared.append(f"{path}.")
-            elif names.issuperset(steps) and not path.startswith(tuple(shared)):
-                found.setdefault(path, _fingerprint(thing))
+                unread.append(f"{path}.")
+            elif isinstance(thing, dict) and self.ignores(steps[-1], None) and not path.endswith("]"):
+                unread += [f"{path}[{key!r:.30}]" for key in thing if self.ignores(steps[-1], key)]
+                read = (value for key, value in thing.items() if not self.ignores(steps[-1], key))
+                found.setdefault(path, tuple(map(fingerprint, read)))
+            elif names.issuperset(steps) and not path.startswith(tuple(unread)):
+                found.setdefault(path, fingerprint(thing))
         return found
 
 
@@ -111,12 +140,12 @@ def is_shared(thing: Any) -> bool:
     return isinstance(thing, np.memmap) or type(thing).__module__.startswith(_SHARED_OR_BUSY)
 
 
-def _fingerprint(thing: Any) -> object:
+def fingerprint(thing: Any) -> object:
     if isinstance(thing, _PLAIN):
         return repr(thing) if isinstance(thing, float) else thing
     if isinstance(thing, torch.Tensor):
         is_plain = thing.is_cpu and thing.layout == torch.strided and thing.dtype != torch.bfloat16
-        return _fingerprint(thing.detach().numpy()) if is_plain else id(thing)
+        return fingerprint(thing.detach().numpy()) if is_plain else id(thing)
     if isinstance(thing, np.ndarray):
         return thing.shape, zlib.crc32(thing.flat[:: 1 + thing.size // _MOST_COMPARED].tobytes())
     if isinstance(thing, list | tuple):

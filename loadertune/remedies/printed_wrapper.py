@@ -1,0 +1,24 @@
+from typing import Any
+
+import torch
+
+
+class Wrapper(torch.utils.data.Dataset[Any]):
+    """Stands in for a dataset, whose attributes it gets and sets."""
+
+    def __init__(self, dataset: Any, **own: Any) -> None:
+        vars(self).update(own, __wrapped__=dataset)
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.__wrapped__[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)

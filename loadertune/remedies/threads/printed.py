@@ -1,0 +1,26 @@
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from loadertune.remedies.printed_wrapper import Wrapper
+
+
+@functools.cache
+def thread_pool(threads: int, process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads)
+
+
+class Threaded(Wrapper):
+    """Reads a batch's samples side by side. Reading must change no state."""
+
+    def __init__(self, dataset: Any, threads: int) -> None:
+        super().__init__(dataset, _threads=threads)
+
+    def __getitems__(self, indices: list[Any]) -> list[Any]:
+        pool = thread_pool(self._threads, os.getpid())
+        return list(pool.map(self.__wrapped__.__getitem__, indices))
+
+
+def wrap_dataset(dataset: Any) -> Any:
+    return Threaded(dataset, threads=8)

@@ -1,0 +1,219 @@
+"""Which wrappers a dataset would bear: hazards for each, and look-alikes."""
+
+import multiprocessing
+import os
+import random
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+from helpers import linux_only, workload_with
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+
+from loadertune.execution.trial_process.building import BuiltLoader
+from loadertune.execution.trial_process.profile import time_spent
+from loadertune.execution.trial_process.sampling import Indices
+from loadertune.execution.trial_process.traits import traits_of
+from loadertune.model.messages import Inspect
+
+pytestmark = linux_only
+SEEN = {}
+
+
+def built(dataset, **more):
+    loader = DataLoader(dataset, 8, **more)
+    workload = workload_with(samples=len(dataset), batch_size=8, batches=len(loader))
+    return BuiltLoader(loader, workload, None, Indices(loader, 0, False))
+
+
+def traits(dataset, **more):
+    return traits_of(built(dataset, **more), Inspect(16, True, 60), lambda _: None)
+
+
+def made(read, **attributes):
+    """A dataset whose `__getitem__` is `read`."""
+    dataset = type("Made", (Dataset,), {"__getitem__": read, "__len__": lambda _: 200})()
+    vars(dataset).update(attributes)
+    return dataset
+
+
+def counts(self, i):
+    self.reads += 1
+    return i
+
+
+def remembers_for_a_moment(self, i):
+    self.current = i
+    doubled, self.current = 2 * self.current, None
+    return doubled
+
+
+def rarely_skips(self, i):
+    if i == 199:
+        self.skipped = i
+    return i
+
+
+def fills_a_buffer(self, i):
+    self.buffer[:] = i
+    return self.buffer.copy()
+
+
+def fills_a_global(self, i):
+    return SEEN.setdefault(i, i)
+
+
+def seeks(self, i):
+    self.file.seek(i)
+    return self.file.read(1)
+
+
+def pairs_by_seed(seed, draw):
+    def read(self, i):
+        seed(number := random.randrange(999))
+        image = draw()
+        seed(number)
+        return image, draw()
+
+    return read
+
+
+def pairs_by_numpy(self, i):
+    np.random.seed(i)
+    return np.random.rand()
+
+
+def pushes_and_pops(self, i):
+    self.stack.append(i)
+    time.sleep(0.001 * (i % 3))
+    return self.stack.pop()
+
+
+def in_a_closure():
+    seen = []
+    return made(lambda self, i: seen.append(i) or i)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "why"),
+    [
+        (made(counts, reads=0), "`reads`"),
+        (made(remembers_for_a_moment, current=None), "`current`"),
+        (made(rarely_skips, skipped=None), "`skipped`"),
+        (made(fills_a_buffer, buffer=np.zeros(4)), "`buffer`"),
+        (made(fills_a_global), "SEEN"),
+        (in_a_closure(), "seen"),
+        (Subset(made(lambda self, i: self.rng.random(), rng=random.Random(0)), range(99)), "`dataset.rng`"),
+        (made(pairs_by_seed(torch.manual_seed, lambda: torch.rand(1))), "seeds"),
+        (made(pairs_by_seed(random.seed, random.random)), "seeds"),
+        (made(pairs_by_numpy), "seeds"),
+        (made(lambda self, i: f"{os.getpid()}.wav"), "process"),
+        (made(pushes_and_pops, stack=[]), "differed"),
+        (made(lambda self, i: (i, torch.rand(2))), ""),
+        (made(lambda self, i: random.Random(self.seed + i).random(), seed=1), ""),
+        (made(lambda self, i: types.SimpleNamespace(x=self.rows[i]).x, rows=np.ones((200, 2))), ""),
+    ],
+)
+def test_threads_are_ruled_out_by_any_state(dataset, why):
+    objection = traits(dataset).against_threads
+    assert (why in objection, bool(objection)) == (True, bool(why)), objection
+
+
+def test_threads_may_not_share_a_place_in_a_file(tmp_path):
+    (tmp_path / "rows").write_bytes(bytes(range(200)))
+    with (tmp_path / "rows").open("rb", buffering=0) as file:
+        assert "rows" in traits(made(seeks, file=file)).against_threads
+
+
+def rarely_random(self, i):
+    return i + random.random() if i == 199 else i
+
+
+def transformed(self, i):
+    return self.transform(torch.full((4,), float(i))), i
+
+
+class Jitter:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self, image):
+        return image + self.rng.random()
+
+
+@pytest.mark.parametrize(
+    ("dataset", "why", "splits"),
+    [
+        (made(lambda self, i: i + (random.random() < 1e-9)), "random", False),
+        (made(lambda self, i: i + int(np.random.default_rng().random() < 1e-9)), "random", False),
+        (made(lambda self, i: i + (os.urandom(8) == b"")), "random", False),
+        (made(lambda self, i: i + (self.coin() < 1e-9), coin=random.Random(0).random), "random", False),
+        (made(rarely_random), "rarely", False),
+        (made(lambda self, i: i * (self.epoch > 50), epoch=0), "epoch", False),
+        (made(lambda self, i: i * self.level.value, level=multiprocessing.RawValue("i")), "shared", False),
+        (made(lambda self, i: i * self.level, level=torch.tensor(1).share_memory_()), "shared", False),
+        (made(counts, reads=0), "`reads`", False),
+        (made(lambda self, i: (self.transform(i) * 2, i), transform=Jitter()), "differed", False),
+        (made(lambda self, i: transformed(self, i + random.random()), transform=abs), "random", False),
+        (made(transformed, transform=abs), "", False),
+        (made(transformed, transform=Jitter()), "", True),
+        (Subset(made(transformed, transform=lambda x: x * torch.rand(1)), range(99)), "", True),
+    ],
+)
+def test_a_cache_is_ruled_out_by_any_randomness_or_epoch(dataset, why, splits):
+    found = traits(dataset)
+    assert (why in found.against_cache, bool(found.against_cache)) == (True, bool(why)), found
+    assert found.caches_reads == splits
+
+
+ROWS = torch.arange(800.0).view(200, 4)
+ONE_ODD_ROW = torch.cat([ROWS[:-1] / 800, ROWS[-1:]])
+
+
+@pytest.mark.parametrize(
+    ("dataset", "is_same"),
+    [
+        (Subset(TensorDataset(ROWS, ROWS[:, 0].long()), range(3, 200)), True),
+        (made(lambda self, i: {"x": ROWS.numpy()[i] * 2, "y": ROWS.numpy()[i, 0]}), True),
+        (made(lambda self, i: ROWS[i] - ROWS[i].mean()), False),
+        (made(lambda self, i: ROWS[i][:2]), False),
+        (made(lambda self, i: (ROWS[i], 1.0)), False),
+        (made(lambda self, i: ONE_ODD_ROW[i] / ONE_ODD_ROW[i].max().clamp(min=1)), False),
+        (made(lambda self, i: ROWS[i] * (1 + (torch.rand(()) < 1e-9))), False),
+        (made(lambda self, i: int(i)), False),
+    ],
+)
+def test_batched_indexing_must_give_every_batch_exactly(dataset, is_same):
+    assert (traits(dataset).batch_seconds > 0) == is_same
+
+
+def test_a_collate_function_of_the_users_rules_out_batched_indexing():
+    assert not traits(TensorDataset(ROWS), collate_fn=lambda rows: rows).batch_seconds
+
+
+class Blur:
+    def __call__(self, image):
+        time.sleep(0.005)
+        return image
+
+
+def to_floats(image):
+    return image / 255
+
+
+@pytest.mark.parametrize(("last", "widened"), [(to_floats, True), (lambda x: torch.rand(x.shape), False)])
+def test_each_transform_is_timed_and_bytes_sent_as_floats_are_noticed(last, widened):
+    def read(self, i):
+        image = torch.randint(256, (3, 32, 32), dtype=torch.uint8)
+        for step in self.steps:
+            image = step(image)
+        return image, i
+
+    spent = time_spent(built(made(read, steps=[Blur(), last])), 0.01, 0)
+    assert ([name for name, _ in spent.transforms], spent.transforms[0][1] >= 0.005) == (
+        ["Blur", last.__name__],
+        True,
+    )
+    assert spent.widened == (("batch[0]", 8 * 3 * 32 * 32 * 3),) * widened
