@@ -17,6 +17,7 @@ LONG_RUN = 3.0  # a contender this slow and far behind is not repeated
 # Every page of each batch is read, as a copy to a device would.
 SCRIPT = """\
 import itertools, time, torch, {case.module}
+make_loader, wrap_dataset = torch.utils.data.DataLoader, lambda dataset: dataset
 began = time.perf_counter()
 {snippet}
 pasting = time.perf_counter() - began
@@ -38,7 +39,7 @@ if __name__ == "__main__":
     dataset = {case.module}.{case.call}
     shuffle = not isinstance(dataset, torch.utils.data.IterableDataset)
     began = time.perf_counter()
-    loader = torch.utils.data.DataLoader(dataset, {case.batch_size}, shuffle, **loader_kwargs)
+    loader = make_loader(wrap_dataset(dataset), {case.batch_size}, shuffle, **loader_kwargs)
 """
 WHOLE_RUN = """\
     for epoch in range({case.epochs}):

@@ -85,7 +85,7 @@ def findings_of(trials: list[Trial]) -> Iterator[Finding]:
             yield from of_failure(trial.settings, trial.failure, fewer_worked)
 
 
-def slow_start(starts: list[Start], context: Context) -> Finding | None:
+def slow_start(starts: list[Start], context: Context, is_wrapped: bool = False) -> Finding | None:
     """Says how a worker's start divides into imports and pickling."""
     timed = next((start for start in starts if start.settings == Settings(1, context)), None)
     if timed is None or context == "fork":
@@ -99,7 +99,7 @@ def slow_start(starts: list[Start], context: Context) -> Finding | None:
         f" for imports and {format_seconds(pickling)} to pickle and unpickle the dataset. Your script's own"
         " imports come on top."
     )
-    if timed.blocked_seconds > start / 2:
+    if timed.blocked_seconds > start / 2 and not is_wrapped:
         message += " Workers start one after another, because the pickled dataset outgrows a pipe."
     if pickling > start / 4:
         message += " Arrays or tensors pickle far faster than lists of Python objects."

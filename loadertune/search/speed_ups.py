@@ -16,6 +16,10 @@ _AS_GOOD = 1.03
 _MOST_SETTINGS = 4  # that are timed with one kind of remedy, with workers and again without
 
 
+def _gains(new: Estimate, base: Estimate, ratio: float) -> bool:
+    return (new.projected_seconds + NEGLIGIBLE_SECONDS) * ratio < base.projected_seconds
+
+
 class SpeedUps:
     def __init__(self, forecast: Forecast, space: SearchSpace, allows: Filter) -> None:
         self._forecast, self._model, self._allows = forecast, forecast.model, allows
@@ -27,9 +31,11 @@ class SpeedUps:
         workload, kinds = self._model.workload, (Settings(), Settings(1, "fork"))
         if not any(r.is_speed_up and is_offered(r, s, workload) for r in REMEDIES.values() for s in kinds):
             return []
-        bases = [self._plain.leader_with_workers(), self._forecast.estimate(Settings())]
-        stacks = (self._stacked_on(base) for base in bases if base)
-        found = [stack for stack in stacks if stack not in bases and self._allows(stack.settings)]
+        bases = filter(None, [self._plain.leader_with_workers(), self._forecast.estimate(Settings())])
+        stacks = ((base, self._stacked_on(base)) for base in bases)
+        found = [
+            new for base, new in stacks if _gains(new, base, _MUST_PROMISE) and self._allows(new.settings)
+        ]
         return sorted(found, key=lambda estimate: estimate.projected_seconds)
 
     def other_strengths(self, best: Estimate) -> Iterator[Settings]:
@@ -46,10 +52,7 @@ class SpeedUps:
             promise for remedy in self._addable(base.settings) if (promise := self._promise(base, remedy))
         ]
         best = fastest(options)
-        if (
-            best is None
-            or (best.projected_seconds + NEGLIGIBLE_SECONDS) * _MUST_PROMISE > base.projected_seconds
-        ):
+        if best is None or not _gains(best, base, _AS_GOOD):
             return base
         good = (option for option in options if option.projected_seconds <= _AS_GOOD * best.projected_seconds)
         return self._stacked_on(next(good))

@@ -9,7 +9,7 @@ from loadertune.errors import LoadertuneError
 from loadertune.model.options import Options
 from loadertune.model.privacy import scrub, scrubbed_finding
 from loadertune.model.reading import TimeSpent
-from loadertune.remedies import used_by, without_speed_ups
+from loadertune.remedies import used_by, without_speed_ups, wraps
 from loadertune.results import SCHEMA, Estimate, Finding, Result, Settings
 from loadertune.search.explanation import facts_about
 from loadertune.search.gain import gain_of
@@ -152,7 +152,7 @@ class Summary:
         if slow := failures.slow_shutdown(log.trials, log.starts, log.workload, is_mac):
             yield slow
         context = chosen.multiprocessing_context or self._runner.space.contexts[0]
-        if slow := failures.slow_start(log.starts, context):
+        if slow := failures.slow_start(log.starts, context, wraps(chosen)):
             yield slow
 
     def _limits(self, chosen: Settings) -> Iterator[Finding]:

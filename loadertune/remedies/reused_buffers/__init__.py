@@ -10,7 +10,8 @@ from loadertune.remedies.base import Remedy
 from loadertune.results import Settings
 
 _HEADROOM = 1.25  # for batches that vary; a buffer itself has an eighth to spare
-_HOPED_SHARE = 0.3  # of the hand-over's cost
+_HOPED_SAVING = 0.7  # of the hand-over's cost
+_SHARED_PAGES = 2  # times as dear to set up and to free as private ones
 
 
 def _pool_bytes(settings: Settings, workload: Workload) -> int:
@@ -34,8 +35,11 @@ class ReusedBuffers(Remedy):
         return workload.batch.shape.shared_bytes >= LARGE_BATCH
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        costs = costs.less_cpu(workload.batch.shape.shared_bytes * FRESH_SECONDS_A_BYTE, 0.5)
-        return replace(costs, send=costs.send * _HOPED_SHARE, receive=costs.receive * _HOPED_SHARE)
+        batches = workload.batches * (workload.epochs if settings.persistent_workers else 1)
+        reused = max(0.0, 1 - settings.num_workers * (settings.prefetch_factor + 1) / batches)
+        fresh = workload.batch.shape.shared_bytes * _SHARED_PAGES * FRESH_SECONDS_A_BYTE
+        costs, left = costs.less_cpu(reused * fresh, reused / 2), 1 - reused * _HOPED_SAVING
+        return replace(costs, send=costs.send * left, receive=costs.receive * left)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
         return replace(sharing, pooled_bytes=settings.num_workers * _pool_bytes(settings, workload))
