@@ -3,7 +3,8 @@
 import json
 import os
 
-from whole_run import run_script
+from other_loaders import LOADERS, at_its_best_count
+from whole_run import READ, run_script
 
 from loadertune.model.workload import Workload
 from loadertune.results import Settings
@@ -23,6 +24,7 @@ RELEASED = {
 GRID = """\
 import json, time, torch, workloads
 
+{read}
 def seconds(kwargs, limit):
     dataset = workloads.{case.call}
     shuffle = not isinstance(dataset, torch.utils.data.IterableDataset)
@@ -30,6 +32,7 @@ def seconds(kwargs, limit):
     loader = torch.utils.data.DataLoader(dataset, {case.batch_size}, shuffle, **kwargs)
     for epoch in range({case.epochs}):
         for batch in loader:
+            read(batch)
             if {case.step}:
                 time.sleep({case.step})
             if time.perf_counter() - began > limit:
@@ -87,6 +90,8 @@ def as_snippet(kwargs):
 
 
 def released(case):
+    if case.name in ("image_folder", "Tutorial"):
+        return None  # it was not run on these
     settings = RELEASED.get(case.name, Settings())
     return (
         snippet_for(settings, Workload(case.name, 1, 1))
@@ -103,11 +108,13 @@ def _answer(script):
 def others(case):
     """None where a tool fails."""
     cores = len(os.sched_getaffinity(0))
+    is_a_stream = case.name == "Shards"  # which the other loaders cannot spread over threads
     most_workers = 8 if case.name == "Frames" else 64  # its batches are 88 MB, and a grid knows no limits
     return {
-        "grid": _answer(GRID.format(case=case, most_workers=most_workers)),
+        "grid": _answer(GRID.format(read=READ, case=case, most_workers=most_workers)),
         # loadtune does not finish on a dataset smaller than one batch.
         "loadtune": None if case.name == "Tiny" else _answer(LOADTUNE.format(case=case)),
+        **{name: None if is_a_stream else at_its_best_count(name, case) for name in LOADERS},
         "Lightning": as_snippet({"num_workers": max(1, cores - 1)}),
         "one a core": as_snippet({"num_workers": cores}),
         "default": as_snippet({"num_workers": 0}),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 PLOT = Path(__file__).parents[1] / "docs" / "benchmark.svg"
 TOO_SHORT = 0.1
+OURS = "loadertune", "--wrap", "--cache"
 
 
 def table(header, rows):
@@ -13,34 +14,50 @@ def table(header, rows):
     print()
 
 
-def report(saved):
-    contest = saved["contest"]
-    tools = list(next(iter(contest.values()))["seconds"])
-    table(
-        ["workload", "our answer", "tuning", *tools],
-        [
+def _cell(row, name):
+    return f"{row['seconds'][name]:.2f} s, {row['bytes'][name] >> 20:,} MB"
+
+
+def report_the_contest(contest):
+    rivals = [tool for tool in contest["Remote"]["seconds"] if tool not in OURS]
+    for flag in OURS:
+        table(
+            ["workload", flag, "tuning", "ours", "the grid's best"],
             [
-                name,
-                row["answer"],
-                f"{saved['tuning'][name]['seconds']:.0f}",
-                *("fails" if s is None else f"{s:.2f}" for s in row["seconds"].values()),
-            ]
+                [
+                    name,
+                    row["answers"][flag],
+                    f"{row['tuning'][flag]:.0f} s",
+                    _cell(row, flag),
+                    _cell(row, "grid"),
+                ]
+                for name, row in contest.items()
+                if flag in row["answers"]
+            ],
+        )
+    table(
+        ["workload", *rivals],
+        [
+            [name, *(f"{s:.2f}" if (s := row["seconds"][tool]) else "-" for tool in rivals)]
             for name, row in contest.items()
         ],
     )
-    timed = {
-        name: row["seconds"] for name, row in contest.items() if row["seconds"]["loadertune"] > TOO_SHORT
-    }
-    for tool in tools[1:]:
-        ratios = [seconds[tool] / seconds["loadertune"] for seconds in timed.values() if seconds[tool]]
-        print(f"{tool} over ours: {statistics.geometric_mean(ratios):.2f}, at least {min(ratios):.2f}")
-    tuning = [row["seconds"] for row in saved["tuning"].values()]
-    checks = statistics.median(row["checks"] for row in saved["tuning"].values())
-    wall = statistics.median(row["wall"] for row in saved["tuning"].values())
-    print(
-        f"tuning: median {statistics.median(tuning):.1f} s, at most {max(tuning):.0f} s; checks"
-        f" {checks:.1f} s; with imports and the build {wall:.1f} s\n"
-    )
+    timed = {name: row["seconds"] for name, row in contest.items() if row["seconds"]["default"] > TOO_SHORT}
+    others = "grid", "SPDL", "nodes", "Grain"
+    for flag in OURS[:2]:
+        for tools in (*([tool] for tool in rivals), others):
+            rows = (seconds for seconds in timed.values() if any(seconds[tool] for tool in tools))
+            ratios = [s[flag] / min(filter(None, map(s.get, tools))) for s in rows]
+            mean = statistics.geometric_mean(ratios)
+            print(f"{flag} over {'/'.join(tools)}: {mean:.2f}, at most {max(ratios):.2f}")
+        tuning = [row["tuning"][flag] for row in contest.values()]
+        print(f"tuning: median {statistics.median(tuning):.1f} s, at most {max(tuning):.0f} s")
+    print(f"checks: median {statistics.median(row['checks'] for row in contest.values()):.1f} s\n")
+    draw(timed, ["--wrap", "grid", "SPDL", "nodes", "Grain", "loadtune", "default"])
+
+
+def report(saved):
+    report_the_contest(saved["contest"])
     table(
         ["workload", "our answer", "workers needed", "tuning", "step", "real batch", "over the step"],
         [
@@ -86,7 +103,6 @@ def report(saved):
         ["samples", "tuning", "MB"],
         [[n, f"{row['tuning']:.0f}", row["memory"] >> 20] for n, row in saved["scale"].items()],
     )
-    draw(timed, tools)
 
 
 def draw(timed, tools):
@@ -95,11 +111,11 @@ def draw(timed, tools):
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     axes.axvline(1, color="black", linewidth=1, label="loadertune")
-    for tool, marker in zip(tools[1:], "+osv^x", strict=True):
+    for tool, marker in zip(tools, "*osv^+x", strict=True):
         points = [(s[tool] / s["loadertune"], row) for row, s in enumerate(timed.values()) if s[tool]]
         axes.scatter(*zip(*points, strict=True), marker=marker, label=tool, alpha=0.75)
     axes.set(xscale="log", xlabel="whole-run time over loadertune's (right of the line is slower)")
-    axes.set_xticks([1, 2, 5, 10, 20], ["1×", "2×", "5×", "10×", "20×"])
+    axes.set_xticks([0.2, 0.5, 1, 2, 5, 10, 20], ["0.2×", "0.5×", "1×", "2×", "5×", "10×", "20×"])
     axes.set_yticks(range(len(timed)), list(timed))
     axes.invert_yaxis()
     axes.grid(axis="y", alpha=0.2)

@@ -1,14 +1,13 @@
 """Pastes each tool's answer into a real script and times whole runs, interleaved. Linux only.
 
-    python benchmarks/run.py [answers contest tuning life_size memory projection repeats scale report]
+    python benchmarks/run.py [answers contest life_size memory projection repeats scale report] [WORKLOAD ...]
 
-With no argument it runs them all, in about an hour on two cores. Each part saves its figures in
-results.json. It needs matplotlib and loadtune==0.3.0, and a machine that is otherwise idle.
+With no argument it runs them all, in about two hours on two cores. Each part saves its figures in
+results.json, and names of workloads limit the first two. docs/benchmarks.md says what to install.
 """
 
 import json
 import sys
-import time
 from pathlib import Path
 
 from at_life_size import peak_bytes, seconds_a_batch
@@ -25,7 +24,10 @@ WORKLOADS = [
     Case("Frames()", batch_size=8),
     *(Case(f"{name}()") for name in ("Fragments", "Blas", "Shards", "Annotations")),
     Case("Cached()", epochs=10),
+    Case("Tutorial()"),
+    Case("image_folder()"),
 ]
+CACHED = "Remote", "Blas", "image_folder"  # the others are random, streams or in memory, or like these
 LONG_RUNS = [
     Case("Jpeg(n=7500)"),
     Case("Remote(n=60_000, latency=0.02)"),
@@ -46,9 +48,9 @@ MEMORY = [
 ]
 
 
-def tune(case):
+def tune(case, **flags):
     options = {name: getattr(case, name) for name in ("batch_size", "epochs", "like", "max_workers")}
-    return loadertune.tune(f"{case.module}:{case.call}", step_time=case.step, **options)
+    return loadertune.tune(f"{case.module}:{case.call}", step_time=case.step, **options, **flags)
 
 
 def snippet_of(result):
@@ -56,37 +58,30 @@ def snippet_of(result):
     return choice.snippet if choice.settings.remedies else as_snippet(choice.kwargs)
 
 
-def answers(_):
-    return {case.name: others(case) for case in WORKLOADS}
+def named_workloads():
+    return [case for case in WORKLOADS if case.name in sys.argv] or WORKLOADS
+
+
+def answers(saved):
+    return saved.get("answers", {}) | {case.name: others(case) for case in named_workloads()}
 
 
 def contest(saved):
-    rows = {}
-    for case in WORKLOADS:
-        result = tune(case)
-        snippets = {
-            "loadertune": snippet_of(result),
-            "299a835": released(case),
-            **saved["answers"][case.name],
-        }
+    rows = saved.get("contest", {})
+    for case in named_workloads():
+        flags = {"loadertune": {}, "--wrap": {"wrap": True}}
+        flags |= {"--cache": {"cache": "1GB"}} if case.name in CACHED else {}
+        results = {name: tune(case, **given) for name, given in flags.items()}
+        ours = {name: snippet_of(result) for name, result in results.items()}
+        snippets = {**ours, "299a835": released(case), **saved["answers"][case.name]}
         seconds = race(case, filter(None, snippets.values()))
+        peaks = {snippet: peak_bytes(case, snippet) for snippet in {*ours.values(), snippets["grid"]}}
         rows[case.name] = {
-            "answer": str(result.recommendation.settings),
+            "answers": {name: str(result.recommendation.settings) for name, result in results.items()},
+            "tuning": {name: result.tuning_seconds for name, result in results.items()},
+            "checks": results["loadertune"].check_seconds,
             "seconds": {name: seconds.get(snippet) for name, snippet in snippets.items()},
-        }
-        print(case.name, rows[case.name], file=sys.stderr, flush=True)
-    return rows
-
-
-def tuning(_):
-    rows = {}
-    for case in WORKLOADS:
-        began, result = time.monotonic(), tune(case)
-        rows[case.name] = {
-            "answer": str(result.recommendation.settings),
-            "seconds": result.tuning_seconds,
-            "checks": result.check_seconds,
-            "wall": time.monotonic() - began,
+            "bytes": {name: peaks[snippets[name]] for name in (*ours, "grid")},
         }
         print(case.name, rows[case.name], file=sys.stderr, flush=True)
     return rows
@@ -156,10 +151,12 @@ def scale(_):
 
 def main():
     parts = {
-        part.__name__: part
-        for part in (answers, contest, tuning, life_size, memory, projection, repeats, scale)
+        part.__name__: part for part in (answers, contest, life_size, memory, projection, repeats, scale)
     }
-    asked = sys.argv[1:] or [*parts, "report"]
+    asked = [word for word in sys.argv[1:] if all(word != case.name for case in WORKLOADS)] or [
+        *parts,
+        "report",
+    ]
     if set(asked) - {*parts, "report"}:
         sys.exit(__doc__)
     sys.path.insert(0, str(CASES))

@@ -15,13 +15,7 @@ ENVIRONMENT = {**os.environ, "PYTHONPATH": str(CASES), "PYTHONWARNINGS": "ignore
 LONG_RUN = 3.0  # a contender this slow and far behind is not repeated
 
 # Every page of each batch is read, as a copy to a device would.
-SCRIPT = """\
-import itertools, time, torch, {case.module}
-make_loader, wrap_dataset = torch.utils.data.DataLoader, lambda dataset: dataset
-began = time.perf_counter()
-{snippet}
-pasting = time.perf_counter() - began
-
+READ = """\
 def read(batch):
     if isinstance(batch, torch.Tensor):
         if batch.nbytes > 16384:
@@ -29,7 +23,15 @@ def read(batch):
     elif isinstance(batch, (dict, list, tuple)):
         for part in batch.values() if isinstance(batch, dict) else batch:
             read(part)
+"""
+SCRIPT = """\
+import itertools, time, torch, {case.module}
+make_loader, wrap_dataset = torch.utils.data.DataLoader, lambda dataset: dataset
+began = time.perf_counter()
+{snippet}
+pasting = time.perf_counter() - began
 
+{read}
 def step(batch):
     read(batch)
     if {case.step}:
@@ -66,7 +68,7 @@ class Case:
 
 
 def script_of(case, snippet, body=WHOLE_RUN, **more):
-    return (SCRIPT + body).format(case=case, snippet=snippet, **more)
+    return (SCRIPT + body).format(read=READ, case=case, snippet=snippet, **more)
 
 
 def run_script(source, timeout=150, watch=lambda child: None):
@@ -92,8 +94,8 @@ def run_script(source, timeout=150, watch=lambda child: None):
     return printed.splitlines()[-1] if child.returncode == 0 else None
 
 
-def seconds_of(case, snippet):
-    return float(run_script(script_of(case, snippet)) or math.inf)
+def seconds_of(case, snippet, timeout=150):
+    return float(run_script(script_of(case, snippet), timeout) or math.inf)
 
 
 def race(case, snippets, rounds=3):

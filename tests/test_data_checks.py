@@ -90,8 +90,7 @@ def surveyed(run):
 def case(target, *rest):
     """CI has time for the plain hazards, and for a disguised one of each sort."""
     in_ci = not (target.startswith("disguised") or target.endswith("Order")) or any(
-        word in target
-        for word in ("nested", "records", "noisy=True)", "Zipped", "Sqlite", "Hdf5", "web_shards")
+        word in target for word in ("nested", "records", "noisy=True)", "Zipped", "Sqlite", "Hdf5")
     )
     return pytest.param(target, *rest, id=target, marks=() if in_ci else pytest.mark.long)
 

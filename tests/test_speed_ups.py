@@ -1,0 +1,185 @@
+"""Which speed-ups the search tries and keeps: on a simulated machine, and then for real."""
+
+import os
+import re
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from helpers import COMMAND, FIXTURES, changed, cli, codes, environment, linux_only, run_pasted, tuned
+from replay import runner_on, searched
+from shaped import Shaped, same
+from simulation import Load, SimulatedBench
+from torch.utils.data import DataLoader
+
+import loadertune
+from loadertune.diagnose import memory
+from loadertune.model.workload import Workload
+from loadertune.report import files
+from loadertune.results import BatchShape, Failure, Settings, Traits, Trial
+from loadertune.tuning import wrapping
+
+LARGE = {"batch": BatchShape(80 << 20, 80 << 20, 1, 0)}
+DECODING, WAITING = Load(cpu=0.15, send=0.005, receive=0.005), Load(cpu=0.004, read=0.4, batches=64)
+
+
+class Bench(SimulatedBench):
+    """`effects` has each remedy's change to the load, or None if it crashes."""
+
+    def __init__(self, load, effects, **facts):
+        super().__init__(load, cores=4, noise=0.01)
+        self.workload, self._plain, self._effects = changed(self.workload, **facts), load, effects
+
+    def measure(self, request, waits):
+        effects = [self._effects.get(name, {}) for name in request.settings.remedies]
+        if None in effects:
+            return Trial(request.settings, failure=Failure("worker-died", "it crashed"))
+        self.load = replace(self._plain, **{key: value for e in effects for key, value in e.items()})
+        trial, self.load = super().measure(request, waits), self._plain
+        return trial
+
+
+def tried(runner):
+    return [trial.settings.remedies for trial in runner.log.trials if trial.settings.remedies]
+
+
+@pytest.mark.parametrize(
+    ("effects", "kept"),
+    [
+        ({"reused-buffers": {"cpu": 0.08}}, ("reused-buffers",)),
+        ({"kept-memory": {"cpu": 0.08}}, ("kept-memory",)),
+        ({}, ()),
+        ({"reused-buffers": None}, ()),
+    ],
+)
+def test_only_what_wins_is_kept_and_the_workers_stay(effects, kept):
+    runner = runner_on(Bench(DECODING, effects, **LARGE))
+    chosen = searched(runner)
+    assert (chosen.remedies, chosen.num_workers >= 3, 0 < len(tried(runner)) <= 8) == (kept, True, True)
+
+
+@pytest.mark.parametrize(
+    ("load", "facts"),
+    [
+        (DECODING, {}),
+        (replace(DECODING, step=0.5), LARGE),
+        (WAITING, {"traits": Traits()}),
+        (WAITING, {"wraps": True, "traits": Traits(against_threads="it counts")}),
+    ],
+)
+def test_none_is_tried_where_it_cannot_pay_or_may_not_be_used(load, facts):
+    runner = runner_on(Bench(load, {}, **facts), contexts=("fork",))
+    searched(runner)
+    assert tried(runner) == []
+
+
+THREADS = {f"threads-{n}": {"read": 0.4 / min(n, 32)} for n in (2, 4, 8, 16, 32, 64)}
+
+
+def test_threads_replace_workers_that_are_slow_to_start():
+    bench = Bench(replace(WAITING, imports=8), THREADS, wraps=True, traits=Traits())
+    runner = runner_on(bench, contexts=("spawn",))
+    assert searched(runner) == Settings(remedies=("threads-32",))
+    assert all(trial.settings.num_workers < 2 for trial in runner.log.trials)
+
+
+def saved_with(settings, **facts):
+    saved = files.load(FIXTURES / "result-1.json")
+    workload = replace(saved.workload, wraps=True, **facts)
+    return replace(saved, workload=workload, recommendation=replace(saved.recommendation, settings=settings))
+
+
+def test_a_cache_and_a_pool_count_against_shared_memory():
+    facts = {"samples": 1000, "batches": 100, "cache_bytes": 1 << 30, "traits": Traits(cached_bytes=1 << 30)}
+    workload = Workload.from_saved(saved_with(Settings(), **facts, **LARGE).workload)
+
+    def shared(*remedies):
+        return memory.footprint(Settings(4, "fork", remedies=remedies), workload, [], "linux").shared_memory
+
+    assert shared("sample-cache") - shared() == 1 << 30
+    assert shared("reused-buffers") == 4 * 4 * 1.25 * (80 << 20)
+
+
+@linux_only
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
+def test_a_result_gives_its_wrappers_and_its_pool_to_a_program(context):
+    settings = Settings(1, context, remedies=("threads-4", "reused-buffers"))
+    result = loadertune.Result(**vars(saved_with(settings, **LARGE)))
+    batches = list(DataLoader(result.wrap_dataset(Shaped(2, length=8)), 4, **result.kwargs))
+    assert (same(batches, list(DataLoader(Shaped(2, length=8), 4))), batches[0][0].is_shared()) == (
+        True,
+        False,
+    )
+
+
+@linux_only
+def test_a_long_answer_goes_whole_to_a_pipe_and_to_a_file_from_a_terminal(tmp_path):
+    files.save(saved_with(Settings(remedies=("threads-8",))), path := tmp_path / "result.json")
+    piped = cli("show", path)
+    ours, theirs = os.openpty()
+    done = subprocess.run(
+        [*COMMAND, "show", path], stdout=theirs, stderr=subprocess.PIPE, env=environment(TMPDIR=str(tmp_path))
+    )
+    shown = os.read(ours, 9999).decode()
+    list(map(os.close, (ours, theirs)))
+    assert Path(re.search(r"It is in (.*), and", done.stderr.decode())[1]).read_text() == piped.stdout
+    assert ("Save it as loader_settings.py" in piped.stderr, shown.startswith("# Use as")) == (True, True)
+
+
+def test_wrap_is_refused_beside_options_that_search_keywords_only():
+    done = cli("workloads:Tiny", "--cache", "1GB", "--no-remedies")
+    assert (done.returncode, "--no-remedies" in done.stderr) == (2, True)
+
+
+SAME_EPOCHS = """\
+import workloads
+from shaped import same
+dataset = workloads.{}
+wrapped = globals().get("wrap_dataset", lambda dataset: dataset)(dataset)
+loader = torch.utils.data.DataLoader(wrapped, 8, **loader_kwargs)
+print(all(all(map(same, loader, torch.utils.data.DataLoader(dataset, 8))) for epoch in range(2)))"""
+
+
+@linux_only
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("dataset", "flags", "remedy"),
+    [
+        ("Frames(48)", ("--batch-size", 8, "--epochs", 20), "kept-memory"),
+        ("Tabular(20_000)", ("--wrap", "--epochs", 30), "batched-indexing"),
+        ("Remote(512)", ("--wrap", "--max-workers", 2), "threads"),
+        ("Remote(512)", ("--wrap", "--like", "windows", "--epochs", 2), "threads"),
+        ("Remote(512, 0.02)", ("--cache", "1GB", "--max-workers", 2, "--batch-size", 2), "sample-cache"),
+    ],
+)
+def test_a_whole_tuning_finds_it_and_the_pasted_answer_gives_the_same_data(dataset, flags, remedy, tmp_path):
+    done, result = tuned(tmp_path, f"workloads:{dataset}", *flags)
+    assert (remedy in str(result.recommendation.settings), result.data_check) == (True, "passed"), done.stderr
+    assert run_pasted(done.stdout, SAME_EPOCHS.format(dataset), tmp_path) == "True"
+    assert cli("show", tmp_path / "result.json").stdout == done.stdout
+
+
+@linux_only
+@pytest.mark.long
+def test_a_whole_tuning_says_why_a_wrapper_is_out(tmp_path):
+    _, result = tuned(tmp_path, "hazards:OwnRng", "--cache", "1GB", "--max-workers", 2)
+    assert ("wrap_dataset" in result.recommendation.snippet, "wrapper-ruled-out" in codes(result)) == (
+        False,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("traits", "flags"),
+    [
+        (Traits(against_cache="random"), ["--wrap"]),
+        (Traits(against_threads="it counts", cached_bytes=1 << 20), ["--cache"]),
+        (Traits(against_threads="it counts", against_cache="random"), []),
+    ],
+)
+def test_one_line_names_the_flags_that_would_pay(traits, flags, monkeypatch):
+    monkeypatch.setattr(wrapping, "_room_for_a_cache", lambda runner: 1 << 40)
+    runner = runner_on(Bench(WAITING, {}, traits=traits, samples=2048), max_workers=4)
+    said = "".join(finding.message for finding in wrapping.findings(runner, searched(runner)))
+    assert re.findall(r"--\w+", said) == flags
