@@ -16,6 +16,7 @@ from loadertune.script.changes.watcher import ChangeWatcher
 HEAD = """\
 import argparse, time, torch
 SCALE = 1
+MODE, STAGE = 'plain', 1
 class Resize:
     def __init__(self): self.size = 8
     def __call__(self, row): return torch.ones(self.size) * SCALE
@@ -37,10 +38,13 @@ def schedule(loader, size): loader.dataset.steps[0].size = size
 def refresh(table, label): table[:] = [label] * 128
 def adapt(epoch):
     if epoch > 9: photos.steps[0].size += 1
+def advance():
+    global STAGE
+    STAGE, args.late = 2, True
 def rescale():
     global SCALE
     SCALE = 2
-args, photos = argparse.Namespace(size=1), Photos()
+args, photos = argparse.Namespace(size=1, relabels=False, late=False), Photos()
 photos.steps[0].size = 4
 config, labels_now = photos.config, photos.labels
 loader = torch.utils.data.DataLoader(photos, 8, num_workers=0)
@@ -125,12 +129,22 @@ def test_a_change_between_epochs_rules_out_persistence_and_names_its_line(
         "photos.labels = [label + 1 for label in photos.labels]",
         "if epoch > 9: photos.labels[0] = 1",
         "adapt(epoch)",
+        "if MODE == 'plain' and epoch > 9: photos.labels[0] = 1",
+        "if args.relabels or epoch > 9: photos.labels[0] = 1",
+        "if STAGE > 1: photos.labels[0] = 1",
+        "if args.late: photos.labels[0] = 1",
+        "if photos.reads > 999: photos.labels[0] = 1",
         "getattr(photos, 'lab' + 'els').reverse()",
     ],
 )
 def test_a_change_within_an_epoch_rules_out_workers(change, tmp_path):
     finding, _ = watched("pass", change, tmp_path, epochs=1)
     assert (finding.rules_out(Settings(1, "fork")), finding.rules_out(Settings())) == (True, False)
+
+
+def test_of_two_changes_the_one_that_rules_out_more_is_named(tmp_path):
+    finding, _ = watched("photos.harden()", "if epoch > 9: photos.labels[0] = 1", tmp_path, epochs=3)
+    assert "`labels`, which samples depend on, within an epoch" in finding.message
 
 
 @pytest.mark.parametrize(
@@ -143,6 +157,9 @@ def test_a_change_within_an_epoch_rules_out_workers(change, tmp_path):
         "config['step'] += 1",
         "photos.config['step'] += 1",
         "refresh([], 1)",
+        "if MODE in ('relabels', 'both'): photos.labels[0] = 1",
+        "if epoch > 9 and args.relabels: photos.harden()",
+        "if not MODE: adapt(epoch)",
         "photos[99 + epoch]",
     ],
 )

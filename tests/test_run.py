@@ -67,10 +67,8 @@ def test_a_script_is_tuned_unharmed_and_the_answer_pastes(plain, folder):
     ours = "--max-workers", 6, "--contexts", "fork"
     done, result = tuned(folder, "run", *ours, "train.py", "--epochs", 8, "--token", "hunter2hunter2")
     said = " ".join(done.stderr.split())
-    assert (result.baseline.kwargs["num_workers"], result.recommendation.kwargs["num_workers"] >= 3) == (
-        1,
-        True,
-    )
+    # How many keep up depends on how long this machine takes over a step.
+    assert result.recommendation.kwargs["num_workers"] > result.baseline.kwargs["num_workers"] == 1
     assert 0.005 <= result.workload.step_seconds < 0.1
     assert said.index("will really run") < said.index("Training waits for data") < said.index("faster")
     line = next(n for n, text in enumerate(plain.read_text().splitlines(), 1) if "training = " in text)

@@ -92,16 +92,28 @@ def test_one_line_gets_an_answer_that_suits_all_its_loaders(project):
     assert "duplicated-samples In the validation loader" in project.said
 
 
+@pytest.fixture
+def run_pasted_answer(project, tmp_path_factory, monkeypatch):
+    def run(*habits):
+        copy = shutil.copytree(project.folder, tmp_path_factory.mktemp("pasted") / "copy") / "habits.py"
+        copy.write_text(project.printed + copy.read_text().replace("**own", "**loader_kwargs"))
+        monkeypatch.delenv("SEEN")
+        return run_script(copy, *habits)
+
+    return run
+
+
 @pytest.mark.long
-def test_a_loader_that_keeps_its_iterator_gets_workers_that_hold_once_pasted(
-    project, tmp_path_factory, monkeypatch
-):
+def test_a_loader_that_keeps_its_iterator_gets_workers_that_hold_once_pasted(project, run_pasted_answer):
     result = project.tune("own-iterator", "same-line")
     assert (result.recommendation.settings.num_workers > 1, result.gain.real_steps) == (True, True)
-    copy = shutil.copytree(project.folder, tmp_path_factory.mktemp("pasted") / "copy") / "habits.py"
-    copy.write_text(project.printed + copy.read_text().replace("**own", "**loader_kwargs"))
-    monkeypatch.delenv("SEEN")
-    assert run_script(copy, "own-iterator", "same-line").count("tensor") == 12
+    assert run_pasted_answer("own-iterator", "same-line").count("tensor") == 12
+
+
+@pytest.mark.long
+def test_loaders_that_are_rebuilt_and_kept_leave_no_workers_behind(project, run_pasted_answer):
+    assert project.tune("keeps-loaders").recommendation.settings.num_workers > 1
+    assert run_pasted_answer("keeps-loaders").splitlines()[-1] == "0 workers alive"
 
 
 @pytest.mark.long

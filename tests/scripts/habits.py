@@ -1,5 +1,6 @@
 """One training script with the habits of many: `python habits.py HABIT...`."""
 
+import multiprocessing
 import os
 import shutil
 import sqlite3
@@ -105,6 +106,7 @@ def main():
     if "same-line" in HABITS:
         validation = make_loader(Unsplit() if "unsplit" in HABITS else Photos(96))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    kept = []
     for epoch in range(12):
         for batch in training:
             model(batch).sum().backward()
@@ -112,9 +114,12 @@ def main():
             time.sleep(3 if "slow-step" in HABITS else 0)
         if "builds-late" in HABITS:
             validation = DataLoader(Photos(96), 8, num_workers=0)
+        if "keeps-loaders" in HABITS:
+            kept.append(validation := make_loader(Photos(32)))
         if validation is not None and ("rarely" not in HABITS or epoch % 3 == 2):
             with torch.no_grad():
                 print(sum(model(batch).sum() for batch in validation))
+    print(len(multiprocessing.active_children()), "workers alive")
     torch.save(model.state_dict(), "best.pt")
     tell("finished")
 

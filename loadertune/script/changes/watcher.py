@@ -47,6 +47,8 @@ class ChangeWatcher:
         )
         changed = {name: within for name, within in sorted(self._changed.items()) if name not in self._own}
         seen = max(changed, key=changed.__getitem__, default=None)
+        if seen and not changed[seen] and writes and writes[0].is_certain and writes[0].within_epochs:
+            seen = None  # the stricter ban needs its own line
         write = next((w for w in writes if w.name == seen), None) if seen else next(iter(writes), None)
         name = seen or (write.name if write else None)
         if name is None:
@@ -61,7 +63,7 @@ class ChangeWatcher:
             advice = "Keep it in shared memory, or accept the delay with --allow dataset-changes."
             return Finding("dataset-changes", f"{message} {advice}", "problem", bans=(Ban(),))
         message = f"{change}. Persistent workers would keep the value that they started with."
-        if self._persists and not seen:  # too little to overrule the user with
+        if self._persists and not changed:  # too little to overrule the user with
             return Finding("dataset-changes", f"{message} Yours persist already, so check that line.")
         return Finding(
             "dataset-changes", message, "problem" if is_sure else "note", bans=(Ban(persistent=True),)

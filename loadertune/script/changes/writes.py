@@ -12,6 +12,7 @@ from typing import Any
 from loadertune.execution.trial_process.sample_state import MUTATORS, SampleState
 from loadertune.execution.trial_process.tracebacks import is_library
 from loadertune.script import source
+from loadertune.script.changes.switches import Switches
 from loadertune.script.loops import Loop
 from loadertune.script.run_length import value_of, variables_of
 
@@ -65,7 +66,8 @@ class _Code:
 
 def writes_to(state: SampleState, loops: list[Loop], has_a_trainer: bool) -> list[Write]:
     """`loops` are those around the step, innermost first."""
-    functions = _users_functions()
+    files = _users_files()
+    functions, switches = _functions_in(files), Switches(files)
     theirs = [loop for loop in loops if source.is_theirs(loop.frame)]
     waiting = [
         _Code(
@@ -83,7 +85,11 @@ def writes_to(state: SampleState, loops: list[Loop], has_a_trainer: bool) -> lis
     found: list[Write] = []
     followed = set()
     for code in waiting:
-        nodes = [node for statement in code.body for node in ast.walk(statement)]
+        nodes = [
+            node
+            for statement in code.body
+            for node in switches.live_nodes(statement, code.file, code.variables)
+        ]
         found += _writes_among(nodes, code, state)
         found += _through_other_names(nodes, code, state)
         found += _to_globals(nodes, code, loops, state)
@@ -96,11 +102,15 @@ def writes_to(state: SampleState, loops: list[Loop], has_a_trainer: bool) -> lis
     return found
 
 
-def _users_functions() -> dict[str, list[tuple[str, ast.FunctionDef]]]:
+def _users_files() -> list[str]:
     files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+    return sorted(f for f in files if isinstance(f, str) and f.endswith(".py") and not is_library(f))
+
+
+def _functions_in(files: list[str]) -> dict[str, list[tuple[str, ast.FunctionDef]]]:
     functions = defaultdict(list)
-    for file in sorted(file for file in files if isinstance(file, str) and file.endswith(".py")):
-        for node in () if is_library(file) else source.nodes_of(file):
+    for file in files:
+        for node in source.nodes_of(file):
             if isinstance(node, ast.FunctionDef):
                 functions[node.name].append((file, node))
     return functions
