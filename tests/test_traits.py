@@ -1,5 +1,8 @@
 """Which wrappers a dataset would bear: hazards for each, and look-alikes."""
 
+import copy
+import functools
+import io
 import multiprocessing
 import os
 import random
@@ -17,6 +20,8 @@ from loadertune.execution.trial_process.profile import time_spent
 from loadertune.execution.trial_process.sampling import Indices
 from loadertune.execution.trial_process.traits import traits_of
 from loadertune.model.messages import Inspect
+from loadertune.remedies.sample_cache.printed import Cached
+from loadertune.remedies.sample_cache.printed_reads import CachedReads
 
 pytestmark = linux_only
 SEEN = {}
@@ -85,10 +90,40 @@ def pairs_by_numpy(self, i):
     return np.random.rand()
 
 
-def pushes_and_pops(self, i):
-    self.stack.append(i)
+def push_and_pop(stack, i):
+    stack.append(i)
     time.sleep(0.001 * (i % 3))
-    return self.stack.pop()
+    return stack.pop()
+
+
+class RareDecoder:
+    scratch = np.zeros(4)
+
+    def __call__(self, i):
+        buffer = self.scratch
+        buffer[:] = i
+        return buffer.copy()
+
+
+class RareCounter:
+    def __call__(self, i):
+        self.last = i
+
+
+def rarely_decodes(self, i):
+    return self.decode(i) if i == 199 else i
+
+
+@functools.cache
+def shard(number):
+    return io.BytesIO(bytes(range(200)))
+
+
+def fills_its_own_array(self, i):
+    row = self.rows[i].copy()
+    row[0], size = np.append(row, 1).sum(), self.size
+    size += 1
+    return row
 
 
 def in_a_closure():
@@ -110,7 +145,11 @@ def in_a_closure():
         (made(pairs_by_seed(random.seed, random.random)), "seeds"),
         (made(pairs_by_numpy), "seeds"),
         (made(lambda self, i: f"{os.getpid()}.wav"), "process"),
-        (made(pushes_and_pops, stack=[]), "differed"),
+        (made(lambda self, i: push_and_pop(self.stack, i), stack=[]), "differed"),
+        (made(rarely_decodes, decode=RareDecoder()), "`scratch`"),
+        (made(rarely_decodes, decode=RareCounter()), "`last`"),
+        (made(lambda self, i: shard(i // 2).read(0)), "`shard`"),
+        (made(fills_its_own_array, rows=np.ones((200, 2)), size=1), ""),
         (made(lambda self, i: (i, torch.rand(2))), ""),
         (made(lambda self, i: random.Random(self.seed + i).random(), seed=1), ""),
         (made(lambda self, i: types.SimpleNamespace(x=self.rows[i]).x, rows=np.ones((200, 2))), ""),
@@ -155,7 +194,10 @@ class Jitter:
         (made(lambda self, i: i * self.level.value, level=multiprocessing.RawValue("i")), "shared", False),
         (made(lambda self, i: i * self.level, level=torch.tensor(1).share_memory_()), "shared", False),
         (made(counts, reads=0), "`reads`", False),
-        (made(lambda self, i: (self.transform(i) * 2, i), transform=Jitter()), "differed", False),
+        (made(lambda self, i: (self.transform(i) * 2, i), transform=Jitter()), "last step", False),
+        (made(lambda self, i: self.captions.sample(1) if i == 199 else i), "`sample`", False),
+        (made(rarely_decodes, decode=torch.nn.Dropout()), "`dropout`", False),
+        (made(rarely_decodes, decode=torch.nn.ReLU()), "", False),
         (made(lambda self, i: transformed(self, i + random.random()), transform=abs), "random", False),
         (made(transformed, transform=abs), "", False),
         (made(transformed, transform=Jitter()), "", True),
@@ -166,6 +208,29 @@ def test_a_cache_is_ruled_out_by_any_randomness_or_epoch(dataset, why, splits):
     found = traits(dataset)
     assert (why in found.against_cache, bool(found.against_cache)) == (True, bool(why)), found
     assert found.caches_reads == splits
+
+
+@pytest.mark.parametrize(
+    "rare",
+    [
+        lambda transform, x: (transform(x) + 1000, 0),
+        lambda transform, x: (x, 0),
+        lambda transform, x: (transform(transform(x)), 0),
+        lambda transform, x: (transform(x), transform(x)),
+    ],
+)
+def test_a_rare_sample_that_does_not_end_with_its_transform_is_read_whole(rare):
+    dataset = made(lambda self, i: rare(self.transform, i) if i == 199 else (self.transform(i), 0))
+    dataset.transform = lambda x: 2 * x
+    cached = CachedReads(dataset, megabytes=1)
+    assert [cached[i] for i in (198, 199) * 2] == [dataset[i] for i in (198, 199) * 2]
+
+
+def test_a_copy_of_a_wrapped_dataset_has_attributes_of_its_own():
+    cached = Cached(made(lambda self, i: i * self.scale, scale=1), megabytes=1)
+    other = copy.copy(cached)
+    other.scale = 7
+    assert (cached[2], other[2]) == (2, 14)
 
 
 ROWS = torch.arange(800.0).view(200, 4)
@@ -203,7 +268,10 @@ def to_floats(image):
     return image / 255
 
 
-@pytest.mark.parametrize(("last", "widened"), [(to_floats, True), (lambda x: torch.rand(x.shape), False)])
+@pytest.mark.parametrize(
+    ("last", "widened"),
+    [(to_floats, True), (lambda x: torch.rand(x.shape), False), (lambda x: x * 0.0 + 999, False)],
+)
 def test_each_transform_is_timed_and_bytes_sent_as_floats_are_noticed(last, widened):
     def read(self, i):
         image = torch.randint(256, (3, 32, 32), dtype=torch.uint8)

@@ -15,7 +15,7 @@ _QUANTITY = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*([a-z]*)\s*")
 
 def _parse(value: str | float, units: dict[str, float] | dict[str, int], complaint: str) -> float:
     number = math.nan
-    if isinstance(value, int | float):
+    if isinstance(value, int | float) and not isinstance(value, bool):
         number = value
     elif (match := _QUANTITY.fullmatch(str(value).lower())) and match[2] in units:
         number = float(match[1]) * units[match[2]]

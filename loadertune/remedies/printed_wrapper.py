@@ -1,3 +1,4 @@
+import copy
 from typing import Any
 
 import torch
@@ -22,3 +23,6 @@ class Wrapper(torch.utils.data.Dataset[Any]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)
+
+    def __copy__(self) -> Any:
+        return copy.copy(self.__wrapped__)

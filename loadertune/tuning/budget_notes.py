@@ -6,7 +6,9 @@ from loadertune.model.reading import Evidence
 from loadertune.model.units import format_seconds
 from loadertune.results import Finding, Settings
 from loadertune.search import strategies
+from loadertune.search.choice import fastest
 from loadertune.search.runner import TrialRunner
+from loadertune.tuning.answer import was_checked
 
 
 def budget_notes(runner: TrialRunner, evidence: Evidence, chosen: Settings) -> Iterator[Finding]:
@@ -37,4 +39,10 @@ def budget_notes(runner: TrialRunner, evidence: Evidence, chosen: Settings) -> I
         yield Finding("budget-too-small", message, "problem")
     elif is_unsettled or (unmet and not budget.extends):
         outcome = "may find better" if chosen in timed else "would confirm the prediction"
-        yield Finding("budget-ended", f"The budget ended before the search did. {more} {outcome}.")
+        ended = "before the search did"
+        best = fastest(
+            estimate for settings, estimate in timed.items() if runner.constraints.allows(settings)
+        )
+        if best and not was_checked(best.settings, evidence, log.workload):
+            ended = f"before the data was checked with the fastest settings ({best.settings})"
+        yield Finding("budget-ended", f"The budget ended {ended}. {more} {outcome}.")

@@ -19,6 +19,7 @@ from loadertune.execution.trial_process.transforms import TransformTimer
 from loadertune.model.reading import Hotspot, TimeSpent
 
 _MOST = 3
+_BLANK_LEVELS = 16  # so plain an image says nothing about the others
 
 
 def time_spent(built: BuiltLoader, seconds: float, offset: int) -> TimeSpent:
@@ -35,7 +36,8 @@ def _widened(batch: Any) -> Iterator[tuple[str, int]]:
         if isinstance(images, torch.Tensor) and images.is_floating_point() and images.ndim >= 4:
             image = images[0]
             channels = next((axis for axis in (0, -1, 1) if image.shape[axis] in (1, 3, 4)), None)
-            if channels is not None and all(len(torch.unique(c)) <= 256 for c in image.unbind(channels)):
+            levels = [0] if channels is None else [len(torch.unique(c)) for c in image.unbind(channels)]
+            if _BLANK_LEVELS < max(levels) <= 256:
                 yield f"batch{path}", images.nbytes - images.numel()
 
 

@@ -38,10 +38,15 @@ def _attributes_read(function: FunctionType) -> frozenset[str]:
     return _names(function.__code__, "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 
 
-def _methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
+def is_memoized(thing: Any) -> bool:
+    return isinstance(thing, functools._lru_cache_wrapper)
+
+
+def methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
     for base in kind.__mro__:
         for name, member in vars(base).items() if base is not torch.nn.Module else ():
             function = getattr(member, "fget" if isinstance(member, property) else "__func__", member)
+            function = function.__wrapped__ if is_memoized(function) else function
             if isinstance(function, FunctionType):
                 yield name, function
 
@@ -67,7 +72,7 @@ class SampleState:
         parts = (thing for _, thing in attributes.walk(*self._roots) if id(thing) not in left_out)
         self.objects = [thing for thing in parts if not isinstance(thing, _PLAIN)]
         self.users_functions: list[FunctionType] = []
-        self._methods = [method for kind in set(map(type, self.objects)) for method in _methods_of(kind)]
+        self.methods = [method for kind in set(map(type, self.objects)) for method in methods_of(kind)]
         self.globals: dict[tuple[str, str], dict[str, Any]] = {}  # by file and name, with their module's
         self.names, self.written = set(_ENTRIES), set[str]()
         self._keys: dict[str, set[str | None]] = defaultdict(set)  # None stands for any other use
@@ -81,7 +86,7 @@ class SampleState:
 
     def _follow(self, functions: list[FunctionType]) -> None:
         done: set[FunctionType] = set()
-        while waiting := {*functions, *(f for name, f in self._methods if name in self.names)} - done:
+        while waiting := {*functions, *(f for name, f in self.methods if name in self.names)} - done:
             done |= waiting
             for function in waiting:
                 self.names |= _attributes_read(function)
@@ -97,6 +102,8 @@ class SampleState:
                         functions.append(module[name])
                     elif not (isinstance(module[name], type | ModuleType) or is_shared(module[name])):
                         self.globals[file, name] = module
+                    if is_memoized(module[name]) and isinstance(module[name].__wrapped__, FunctionType):
+                        functions.append(module[name].__wrapped__)
 
     def ignores(self, name: str, key: object) -> bool:
         """Whether the mapping of this name, such as a config, is only ever read at other, fixed keys."""
@@ -107,7 +114,7 @@ class SampleState:
         """An attribute that a method of this name writes, if any of the dataset's objects has one."""
         if method in self.names or method in ("__init__", "set_epoch"):  # the data checks call set_epoch
             return None
-        for function in (function for name, function in self._methods if name == method):
+        for function in (function for name, function in self.methods if name == method):
             read, stored = _attributes_read(function), _names(function.__code__, "STORE_ATTR")
             in_place = read & MUTATORS or _names(function.__code__, "STORE_SUBSCR")
             written = self.attributes & (stored or (read if in_place else frozenset()))

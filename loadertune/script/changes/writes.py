@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from loadertune.execution.trial_process.sample_state import MUTATORS, SampleState
+from loadertune.execution.trial_process.in_place import changed_in_place, name_of
+from loadertune.execution.trial_process.sample_state import SampleState
 from loadertune.execution.trial_process.tracebacks import is_library
 from loadertune.script import source
 from loadertune.script.changes.switches import Switches
@@ -17,7 +18,6 @@ from loadertune.script.loops import Loop
 from loadertune.script.run_length import value_of, variables_of
 
 _CALLBACK = re.compile(r"on_\w+|\w+_step|\w+_epoch_end")
-_CHANGE_THEIR_ARGUMENT = {"shuffle", "copyto", "put"}
 _EACH_BATCH = re.compile(r"on_(train_batch|step)_\w+|training_step")
 
 
@@ -94,7 +94,7 @@ def writes_to(state: SampleState, loops: list[Loop], has_a_trainer: bool) -> lis
         found += _through_other_names(nodes, code, state)
         found += _to_globals(nodes, code, loops, state)
         for call in (node for node in nodes if isinstance(node, ast.Call)):
-            name = _name_of(call.func)
+            name = name_of(call.func)
             is_the_datasets = name in (*state.names, "__init__", "set_epoch") or state.changed_by(name)
             if (call, code.within_epochs) not in followed and name in functions and not is_the_datasets:
                 followed.add((call, code.within_epochs))
@@ -116,34 +116,14 @@ def _functions_in(files: list[str]) -> dict[str, list[tuple[str, ast.FunctionDef
     return functions
 
 
-def _name_of(node: ast.expr) -> str:
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
-
-
-def _changed_in_place(node: ast.AST) -> Iterator[ast.expr]:
-    match node:
-        case ast.Subscript(ctx=ast.Store() | ast.Del()):
-            yield node
-        case ast.AugAssign(target=ast.Name() as name):
-            yield name
-        case ast.Call(func=function, args=arguments, keywords=keywords):
-            yield from (keyword.value for keyword in keywords if keyword.arg == "out")
-            if _name_of(function) in _CHANGE_THEIR_ARGUMENT:
-                yield from arguments[:1]
-            if isinstance(function, ast.Attribute) and (
-                function.attr in MUTATORS or function.attr[-1] == "_"
-            ):
-                yield function.value
-
-
 def _targets(
-    nodes: list[ast.AST], state: SampleState, named: Callable[[ast.expr], str] = _name_of
+    nodes: list[ast.AST], state: SampleState, named: Callable[[ast.expr], str] = name_of
 ) -> Iterator[ast.expr]:
     """What is changed in place, and what is assigned to. `named` says what the dataset calls it."""
     for node in nodes:
         if isinstance(node, ast.Name | ast.Attribute) and not isinstance(node.ctx, ast.Load):
             yield node
-        for target in _changed_in_place(node):
+        for target in changed_in_place(node):
             key = None
             while isinstance(target, ast.Subscript):
                 key = target.slice

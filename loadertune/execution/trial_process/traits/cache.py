@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import textwrap
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +11,18 @@ import numpy as np
 import torch
 
 from loadertune.execution.trial_process import attributes, fields
-from loadertune.execution.trial_process.sample_state import SampleState, is_shared, words_of
+from loadertune.execution.trial_process.sample_state import SampleState, is_shared, methods_of, words_of
 from loadertune.execution.trial_process.tracebacks import headline
 from loadertune.execution.trial_process.traits.watching import Watched, read
 from loadertune.remedies.sample_cache.printed import Cached
-from loadertune.remedies.sample_cache.printed_reads import CachedReads, split_off_transform
+from loadertune.remedies.sample_cache.printed_reads import CachedReads, replace_transform
 
-_RANDOM = re.compile(r"rand.*|.*_rng|secrets|urandom|uuid4|bernoulli_?|multinomial|dropout|(normal|uniform)_")
+_RANDOM = re.compile(
+    r"rand.*|.*_rng|secrets|urandom|uuid4|bernoulli_?|multinomial|dropout.*|(normal|uniform|exponential)_"
+)
+# These are random in pandas, scipy, scikit-learn or torch. A function of the user's is read instead.
+_DRAWS = re.compile(r"Rand.*|r?sample|rvs|choices?|shuffle|permutation|normal|uniform|poisson|gauss")
+_APPLY = {"__call__", "forward", "get_params", "_get_params", "make_params"}  # of a library's transform
 _EPOCH = re.compile(r".*epoch.*|get_worker_info", re.IGNORECASE)
 _ENTROPY = {"urandom", "getrandom", "getrandbits", "random"}
 
@@ -33,7 +39,7 @@ def verdict(watched: Watched) -> Verdict:
     if not (why := _varies(watched)):
         return _tried(Cached, watched, watched.dataset)
     with contextlib.suppress(Exception):  # most datasets have no `transform`
-        plain, transform = split_off_transform(watched.dataset)
+        plain, transform = replace_transform(watched.dataset, lambda read: read)
         if not (why := _varies(Watched(plain, watched.keys), transform)):
             return _tried(CachedReads, watched, plain)
     return Verdict(why)
@@ -48,7 +54,11 @@ def _varies(watched: Watched, transform: Any = None) -> str:
     owners = [*parts, *(getattr(part, "__self__", None) for part in parts if callable(part))]
     if watched.draws or watched.native_calls & _ENTROPY or any(map(attributes.generator_kind, owners)):
         return "reading a sample draws random numbers"
-    if word := next(filter(_RANDOM.fullmatch, words), None):
+    own = {function.__name__ for function in state.users_functions}
+    steps = (method for part in parts if callable(part) for _, method in methods_of(type(part)))
+    in_steps = sorted({name for method in steps if method.__name__ in _APPLY for name in words_of(method)})
+    rare = [*filter(_RANDOM.fullmatch, words + in_steps), *filter(_DRAWS.fullmatch, words)]
+    if word := next((word for word in rare if word not in own), None):
         return f"the code that reads a sample uses `{word}`, if only rarely"
     if word := next(filter(_EPOCH.fullmatch, words), None):
         return f"samples may depend on `{word}`"
@@ -68,6 +78,8 @@ def _tried(kind: type[Cached], watched: Watched, plain: Any) -> Verdict:
     try:
         room = 2 * len(keys) * fields.shape_of(plain[keys[0]], whole_storages=False).bytes
         cached = kind(dataset, megabytes=8 + (room >> 20))
+        if kind is CachedReads and all(cached._read(key) is None for key in keys[:4]):
+            return Verdict("samples are random, and `transform` is not their last step")
         for seed in (3, 4):
             with attributes.generators_rewound(dataset):
                 expected = read(dataset, keys, seed)
@@ -79,5 +91,5 @@ def _tried(kind: type[Cached], watched: Watched, plain: Any) -> Verdict:
             cached[key]
         seconds = (time.perf_counter() - began) / len(kept)
     except Exception as error:
-        return Verdict(f"keeping a sample raised {headline(error):.100}")
+        return Verdict(f"keeping a sample raised {textwrap.shorten(headline(error), 100)}")
     return Verdict("", kind is CachedReads, cached._used.value // len(kept), seconds)

@@ -4,6 +4,7 @@ import dis
 import inspect
 import itertools
 import sys
+import textwrap
 import timeit
 from collections.abc import Callable
 from types import CodeType, SimpleNamespace
@@ -12,7 +13,8 @@ from typing import Any
 from torch.utils.data import Subset
 
 from loadertune.execution.trial_process import attributes, fields
-from loadertune.execution.trial_process.sample_state import SampleState, fingerprint, words_of
+from loadertune.execution.trial_process.in_place import lasting_changes
+from loadertune.execution.trial_process.sample_state import SampleState, fingerprint, is_memoized, words_of
 from loadertune.execution.trial_process.tracebacks import headline, is_library
 from loadertune.execution.trial_process.traits.watching import Watched, read
 from loadertune.remedies.threads.printed import Threaded
@@ -43,8 +45,12 @@ def objection(watched: Watched, other_keys: list[Any], races: bool) -> str:
     called = {getattr(value, "__name__", "") for value in reachable if inspect.isroutine(value)}
     if called & _SETTERS or any(map(_seeds, watched.ran)):
         return "the dataset seeds a global generator as it reads, and threads would draw from each other's"
-    if changed := watched.advanced or _written(watched) or _changed(watched, state, variables, other_keys):
+    offsets = processes.read_offsets()
+    changed = watched.advanced or _written(watched, state) or _changed(watched, state, variables, other_keys)
+    if changed:
         return f"the dataset changes `{changed[0]}` as it reads"
+    if moved := [path for path, _ in set(processes.read_offsets().values()) - set(offsets.values())]:
+        return f"the dataset keeps {min(moved)} open, and threads would share their place in it"
     if any({"getpid", "chdir"} & words_of(function) for function in state.users_functions):
         return "the dataset counts on having its process to itself"
     if watched.varying and (native := _native_part(dataset)):
@@ -63,18 +69,18 @@ def _seeds(code: CodeType) -> bool:
     return any(owner in _GENERATORS and method in _SETTERS for owner, method in itertools.pairwise(names))
 
 
-def _written(watched: Watched) -> list[str]:
+def _written(watched: Watched, state: SampleState) -> list[str]:
     """By the user's code, though perhaps only on first use, in a rare branch or for a moment."""
-    found = []
-    for code in (code for code in watched.ran if not is_library(code.co_filename)):
+    methods = {function for name, function in state.methods if name != "__init__"}
+    found = [name for f in state.users_functions for name in lasting_changes(f, f in methods)]
+    unseen = {f.__code__: f in methods for f in state.users_functions if f.__code__ not in watched.ran}
+    for code in (code for code in (*watched.ran, *unseen) if not is_library(code.co_filename)):
         for step in dis.get_instructions(code):
             is_outer = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-            is_own = step.opname == "STORE_ATTR" and code in watched.selves
-            if (
-                is_outer
-                or step.opname == "STORE_GLOBAL"
-                or (is_own and hasattr(watched.selves[code], step.argval))
-            ):
+            is_own = step.opname == "STORE_ATTR" and (
+                hasattr(watched.selves[code], step.argval) if code in watched.selves else unseen.get(code)
+            )
+            if is_outer or is_own or step.opname == "STORE_GLOBAL":
                 found.append(step.argval)
     return sorted(found)
 
@@ -89,10 +95,10 @@ def _changed(watched: Watched, state: SampleState, variables: dict[str, Any], ke
         parts = {path: fingerprint(part) for root in roots for path, part in attributes.walk(root)}
         return parts | attributes.state_of(outside)
 
-    before, offsets = snapshot(), processes.read_offsets()
+    before = snapshot()
     read(watched.dataset, keys, seed=2)
-    moved = [f"its place in {path}" for path, _ in processes.moved_since(offsets).values()]
-    return [path for path, now in snapshot().items() if before.get(path) != now] + moved
+    memoized = [name for name, value in vars(outside).items() if is_memoized(value)]
+    return [path for path, now in snapshot().items() if before.get(path) != now] + memoized
 
 
 def _native_part(dataset: Any) -> str | None:
@@ -115,7 +121,7 @@ def _race(watched: Watched) -> str:
                 if wrong := [f for f in wanted if f not in watched.varying and got.get(f) != wanted[f]]:
                     return f"`sample{wrong[0]}` differed when threads read at once"
     except Exception as error:
-        return f"reading on threads raised {headline(error):.100}"
+        return f"reading on threads raised {textwrap.shorten(headline(error), 100)}"
     finally:
         sys.setswitchinterval(interval)
     return ""
