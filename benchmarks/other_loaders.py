@@ -31,7 +31,6 @@ LOADERS = {
     "nodes": ("torchdata.nodes as nodes", _NODES),
     "Grain": ("grain", _GRAIN),
 }
-_COUNTS = 16, 64, 4, 1
 
 
 def at_its_best_count(name, case):
@@ -44,8 +43,9 @@ def at_its_best_count(name, case):
         snippets[count] = _EPOCHS.format(imports=imports, body=body, count=count)
         seconds[count] = seconds_of(case, snippets[count], timeout=8 + min([20, *seconds.values()]))
 
-    for count in _COUNTS:
-        attempt(count)
+    attempt(16)
+    attempt(4)
+    attempt(64 if seconds[16] < seconds[4] else 1)
     best = min(seconds, key=seconds.get)
     attempt(2 * best if best < 64 else 32)
     best = min(seconds, key=seconds.get)

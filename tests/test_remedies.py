@@ -65,7 +65,7 @@ def test_it_is_not_offered_where_its_code_cannot_go(remedy):
 
 @every_remedy
 def test_the_cost_model_expects_it_to_save_something(remedy):
-    costs = Costs(BatchCost(0.5, 0.4), BatchCost(0.1, 0.4), send=0.01, receive=0.01)
+    costs = Costs(BatchCost(0.8, 0.4), BatchCost(0.1, 0.4), send=0.01, receive=0.01)
     start, (settings, workload) = (
         StartCost(serial=0.5, parallel=2, parallel_cpu=2, stall=5),
         suiting(remedy, batches=100),

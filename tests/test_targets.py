@@ -153,6 +153,8 @@ def test_bad_options_are_refused_before_anything_starts(options, said):
 def test_durations_and_sizes():
     assert [parse_duration(text, "") for text in ("50ms", "1.5 min", "2", " 1H")] == [0.05, 90, 2, 3600]
     assert [parse_size(text, "") for text in ("8GB", "0.5 GiB", "64m")] == [8 << 30, 1 << 29, 64 << 20]
+    with pytest.raises(LoadertuneError, match="needs a size"):
+        parse_size(True, "--cache")
 
 
 def test_credentials_stay_out_of_names_and_messages():

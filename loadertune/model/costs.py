@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 LARGE_BATCH = 1 << 20  # bytes, past which a batch pays for its size
-FRESH_SECONDS_A_BYTE = 0.4e-9  # to fault in new pages: a hopeful figure, from a virtual machine
+FRESH_SECONDS_A_BYTE = 1.2e-9  # to fault in new pages: the most seen on a virtual machine, so it is hopeful
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,10 @@ class Threads(Remedy):
         paused = costs.pause / costs.pause_every if costs.pause else 0.0  # a batch waits for its slowest
 
         def threaded(cost: BatchCost) -> BatchCost:
+            if settings.num_workers and cost.storage_wait < cost.cpu / 2:
+                return cost  # the workers fill the cores already
             cpu, busy = cost.cpu + size * _SECONDS_A_TASK, min(cost.cpu, cost.seconds)
-            if not settings.num_workers and cost.storage_wait < cost.cpu:  # workers fill the cores anyway
+            if not settings.num_workers and cost.storage_wait < cost.cpu:
                 busy /= max(1.0, min(self.count, cores, gain))
             waiting = max(0.0, cost.seconds - cost.cpu - paused) * share + paused
             return replace(cost, seconds=busy + waiting + size * _SECONDS_A_TASK, cpu=cpu)
