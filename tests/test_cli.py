@@ -63,6 +63,7 @@ def test_tune_returns_the_typed_result(tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.long
 def test_verbose_shows_the_hosts_output_on_standard_error():
     done = cli("hazards:Chatty", "--max-workers", "0", "--batches", "1", "--verbose")
     assert "loading annotations..." in done.stderr
@@ -113,6 +114,7 @@ def test_a_dear_dataset_is_built_once(tmp_path):
 
 
 @linux_only
+@pytest.mark.long
 def test_256_descriptors_are_not_exceeded(tmp_path):
     prefix = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh"]
     _, result = tuned(tmp_path, "workloads:Fragments(256)", *FORK, "--no-remedies", prefix=prefix)
@@ -121,6 +123,7 @@ def test_256_descriptors_are_not_exceeded(tmp_path):
 
 
 @linux_only
+@pytest.mark.long
 def test_64_mb_of_shared_memory_are_not_exceeded(tmp_path):
     prefix = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
@@ -174,6 +177,7 @@ def test_sigterm_leaves_nothing_even_with_file_system_sharing(scratch):
 
 
 @linux_only
+@pytest.mark.long
 def test_a_killed_run_leaves_nothing_and_its_study_resumes(tmp_path, scratch):
     study = tmp_path / "a study?.db"
     with searching(scratch, "--study", study) as (run, family):
@@ -201,11 +205,13 @@ def test_two_runs_at_once_do_not_disturb_each_other(scratch):
 
 
 @linux_only
+@pytest.mark.long
 def test_the_example_training_script_runs():
     done = subprocess.run([sys.executable, ROOT / "examples" / "train.py"], capture_output=True, text=True)
     assert "epoch 3: loss" in done.stdout, done.stderr
 
 
+@pytest.mark.long
 def test_samples_that_cannot_be_stacked_point_to_collate_fn(tmp_path):
     (tmp_path / "ragged.py").write_text(
         "import torch\nrows = [torch.ones(n) for n in range(64)]\nkeep = list"

@@ -15,7 +15,7 @@ IS_UNSAFE = {
     "persistent": lambda settings: settings.persistent_workers,
     "unseeded": lambda settings: "reseed" not in settings.remedies,
 }
-IN_CI = {("closure", 0), ("own-file-order", 0)}
+IN_CI = {("own-file-order", 0)}
 
 
 def case(source, seed):

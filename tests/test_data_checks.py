@@ -89,8 +89,8 @@ def surveyed(run):
 
 def case(target, *rest):
     """CI has time for the plain hazards, and for a disguised one of each sort."""
-    in_ci = not (target.startswith("disguised") or target.endswith("Order")) or any(
-        word in target for word in ("nested", "records", "noisy=True)", "Zipped", "Sqlite", "Hdf5")
+    in_ci = not (target.startswith("disguised") or target.endswith(("Order", "Endless", "(n=1500)"))) or any(
+        word in target for word in ("nested", "records", "Zipped", "Sqlite", "Hdf5")
     )
     return pytest.param(target, *rest, id=target, marks=() if in_ci else pytest.mark.long)
 
@@ -124,6 +124,7 @@ def test_like_sets_the_default_start_method_too():
         assert (surveyed(run), run.allows(Settings(4, "spawn"))) == ([], True)
 
 
+@pytest.mark.long
 def test_a_pool_that_hangs_under_fork_moves_on_to_another_start_method():
     with live("hazards:Pool", contexts=("fork", "forkserver")) as run:
         run.runner.space = replace(run.runner.space, contexts=("fork", "forkserver"))  # whatever the default

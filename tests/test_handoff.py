@@ -49,6 +49,7 @@ def test_the_consumer_notices_a_stale_or_damaged_batch(sizes, tmp_path):
 
 
 @linux_only
+@pytest.mark.long
 def test_a_real_batch_goes_through_every_way(tmp_path):
     (tmp_path / "data.py").write_text(
         "import torch\nprint('noise')\nrows = [{'x': torch.ones(9999), 'y': n, 'id': 'a'} for n in range(8)]"
@@ -175,6 +176,7 @@ def test_an_interrupted_run_leaves_nothing(ending, scratch):
     assert_nothing_is_left(scratch, family)
 
 
+@pytest.mark.long
 def test_the_ring_example_delivers_every_frame_and_stops_early_cleanly(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     ring = importlib.import_module("ring")

@@ -62,6 +62,7 @@ def test_a_cache_in_each_process_is_not_taken_for_a_shared_one():
         assert run.log.workload.dataset.shared_cache is None
 
 
+@pytest.mark.long
 def test_no_trial_in_any_process_reads_what_another_has_read(tmp_path):
     with live(f"sized:Logged({str(tmp_path / 'log')!r})", **FORK) as run:
         for settings in (TWO, Settings(), TWO):
@@ -101,6 +102,7 @@ def test_data_sorted_by_length_is_priced_from_all_over_the_epoch():
         )
 
 
+@pytest.mark.long
 def test_costly_workers_are_started_once_and_lent_to_smaller_loaders(monkeypatch):
     monkeypatch.setattr(trial_length, "COSTLY_START", 0.0)
     with live("workloads:Remote(256)", **FORK) as run:
@@ -118,6 +120,7 @@ def test_a_long_step_is_not_slept_through():
         assert run.runner.forecast.measured[TWO].projected_seconds == pytest.approx(240, rel=0.02)
 
 
+@pytest.mark.long
 def test_a_stream_cut_short_is_not_blamed_for_its_shutdown():
     with live("sized:HoldsAThread", **FORK) as run:
         assert not run.calibrate().start.stalled

@@ -95,6 +95,7 @@ def searching(command, scratch):
 
 
 @linux_only
+@pytest.mark.long
 def test_under_torchrun_a_lost_rank_ends_the_run_and_the_trials_are_kept(tmp_path, scratch):
     command = [*TORCHRUN, f"--log-dir={tmp_path}", "-m", "loadertune", "ranked:sampled", *QUICK]
     with searching([*command, "--output", tmp_path / "r.json"], scratch) as (run, family):

@@ -59,6 +59,7 @@ def test_one_snippet_picks_by_platform_and_falls_back_to_no_workers(monkeypatch)
 
 
 @linux_only
+@pytest.mark.long
 def test_a_platforms_remedies_reach_spawned_workers(tmp_path):
     spawning = recommending(LINUX, Settings(1, "spawn", remedies=("by-value", "private-descriptors")))
     body = "print([b.is_shared() for b in torch.utils.data.DataLoader([1], **loader_kwargs)])"

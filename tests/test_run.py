@@ -127,6 +127,7 @@ def test_spawning_is_ruled_out_where_importing_the_script_does_harm(body, harm, 
     assert [finding.rules_out(Settings(1, c)) for c in ("fork", "forkserver", "spawn")] == [False, True, True]
 
 
+@pytest.mark.long
 def test_a_module_runs_as_python_would_and_spawned_workers_import_it(folder):
     (folder / "package").mkdir()
     (folder / "package" / "sizes.py").write_text("LENGTH = 24")
@@ -176,6 +177,7 @@ def test_a_script_that_cannot_be_followed_is_stopped_with_a_reason(body, words, 
         first_run()
 
 
+@pytest.mark.long
 def test_the_deadline_stops_a_script_without_running_its_finally(folder):
     (folder / "train.py").write_text(HEAD + "try:\n    time.sleep(99)\nfinally:\n    tell('finished')")
     done = cli("run", "--deadline", "0.5s", "train.py")

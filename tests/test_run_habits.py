@@ -42,7 +42,8 @@ def project(tmp_path, tmp_path_factory, monkeypatch):
     assert (contents(tmp_path), "finished" in made.events()) == (before, False)
 
 
-@pytest.mark.parametrize("isolates", [True, long(False)])
+@pytest.mark.parametrize("isolates", [True, False])
+@pytest.mark.long
 def test_every_set_up_starts_clean_but_for_its_cache(isolates, project, request):
     if isolates:
         request.getfixturevalue("isolation")

@@ -183,7 +183,7 @@ def test_the_race_finds_a_real_gain_and_seldom_one_in_a_tie(workers, fewest, mos
     assert fewest <= won <= most
 
 
-@pytest.mark.parametrize("noise", [0.04, 0.15])
+@pytest.mark.parametrize("noise", [0.04, pytest.param(0.15, marks=pytest.mark.long)])
 def test_the_interval_holds_the_true_gain_about_nine_times_in_ten(noise):
     held = coverage(replace(LOADS["decode"], batches=400), 4, noise, seeds=80)
     assert len(held) > 70

@@ -59,6 +59,7 @@ def test_a_fault_costs_one_trial_and_is_named(fault, code):
         assert run.measure(TWO, "search").ok
 
 
+@pytest.mark.long
 def test_a_slow_exit_is_costed_in_full_but_waited_for_once():
     with live("disguised:Faulty('linger')", epochs=1) as run:
         trial = run.measure(THREE, "search")
@@ -66,6 +67,7 @@ def test_a_slow_exit_is_costed_in_full_but_waited_for_once():
         assert trial.epochs[0].shutdown >= 15 > trial.wall_seconds
 
 
+@pytest.mark.long
 def test_a_dataset_that_takes_seconds_a_sample_is_not_called_hung():
     with live("disguised:Slow", batch_size=1, batches=1, epochs=1) as run:
         assert run.measure(Settings(1, "fork"), "search").ok
