@@ -105,7 +105,7 @@ def race(case, snippets, rounds=3):
     for number in range(rounds):
         fastest = min(min(seconds, default=math.inf) for seconds in runs.values())
         for snippet in order:
-            if number == 0 or runs[snippet][0] < max(LONG_RUN, 2 * fastest):
+            if number == 0 or runs[snippet][0] < max(LONG_RUN, 1.5 * fastest):
                 runs[snippet].append(seconds_of(case, snippet))
         order.append(order.pop(0))
     return {snippet: statistics.median(seconds) for snippet, seconds in runs.items()}
