@@ -45,7 +45,7 @@ def report_the_contest(contest):
     timed = {name: row["seconds"] for name, row in contest.items() if row["seconds"]["default"] > TOO_SHORT}
     others = "grid", "SPDL", "nodes", "Grain"
     for flag in OURS[:2]:
-        for tools in (*([tool] for tool in rivals), others):
+        for tools in (*([tool] for tool in rivals), others[1:], others):
             rows = (seconds for seconds in timed.values() if any(seconds[tool] for tool in tools))
             ratios = [s[flag] / min(filter(None, map(s.get, tools))) for s in rows]
             mean = statistics.geometric_mean(ratios)
