@@ -216,8 +216,10 @@ class Tuning:
         ):
             return
         family = Settings(1, runner.space.contexts[0], persistent_workers=self._log.workload.epochs > 1)
-        fitting = Candidates(runner.forecast, runner.space, lambda s: not runner.constraints.limit_on(s))
-        freed = fitting.best_count(family)
+        held_back = Candidates(
+            runner.forecast, runner.space, lambda s: not (self._allows(s) or runner.constraints.limit_on(s))
+        )
+        freed = held_back.best_count(family)
         if freed:
             self._time_if_only_data_rules_out(freed.settings, "if-fixed")
 
