@@ -49,7 +49,7 @@ def _needed(descriptors: list[int], batched: bool, indices: Indices, poser: Pose
     listening = {}
     for descriptor in descriptors:
         ours, theirs = socket.socketpair()
-        theirs.setblocking(os.get_blocking(descriptor))
+        theirs.setblocking(os.get_blocking(descriptor))  # type: ignore[attr-defined, unused-ignore]
         os.dup2(theirs.fileno(), descriptor)
         theirs.close()
         listening[ours] = descriptor
