@@ -82,6 +82,7 @@ def tune(
     batches: int | None = None,
     step_time: str | float = 0.0,
     ranks: int = 1,
+    device: object = None,
     budget: str | float = "auto",
     max_workers: int | None = None,
     max_memory: str | int | None = None,

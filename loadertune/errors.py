@@ -14,3 +14,7 @@ class LoadertuneError(Exception):
 
 class Unsupported(LoadertuneError):
     """The user's code is sound, but of a kind that we cannot tune."""
+
+
+class DeviceBusy(LoadertuneError):
+    """The accelerator is full, or another process has it to itself."""

@@ -1,72 +1,120 @@
-"""pin_memory: the logic at the seam everywhere, and the real thing where there is a GPU."""
+"""Devices: a stand-in everywhere, and the real thing where there is a GPU."""
 
-import time
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import live
+from helpers import cli, codes, linux_only, live, long, run_pasted, tuned, workload_with
 
-from loadertune.execution.trial_process.accelerator import Accelerator
-from loadertune.execution.trial_process.building import build_target
-from loadertune.execution.trial_process.loaders import LoaderFactory
-from loadertune.execution.trial_process.timing import KeptWorkers, TrialRun
-from loadertune.model.messages import Build, Measure, TrialLength
-from loadertune.model.options import Options
-from loadertune.model.target import parse_target
-from loadertune.results import Settings
+from loadertune.errors import LoadertuneError
+from loadertune.execution.trial_process.accelerator import find_accelerator
+from loadertune.execution.trial_process.consumer import consume
+from loadertune.model.options import parse_options
+from loadertune.results import BatchShape, Settings
+from loadertune.snippet import snippet_for
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+QUICK = "--device", "meta:2", "--max-workers", 1, "--contexts", "fork", "--budget", "20s"
 
 
-class SlowDevice(Accelerator):
-    def __init__(self):
-        self.calls = []
-
-    def warm_up(self):
-        self.calls.append("warm up")
-
-    def copy(self, batch):
-        self.calls.append("copy")
-
-    def synchronize(self):
-        self.calls.append("synchronize")
-        time.sleep(0.02)
+def test_a_trial_warms_pinned_memory_and_awaits_each_copy_on_its_clock(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEVICE_LOG", str(log := tmp_path / "log"))
+    with live("stand_in_device:Frames(4)", batch_size=1, epochs=1, device="meta:2") as run:
+        pageable = run.measure(Settings(), "search")
+        assert log.read_text().splitlines() == ["set 2", *["copy to meta:2"] * 5]
+        assert pageable.epochs[0].seconds >= 4 * 0.02
+        log.write_text("")
+        assert run.measure(Settings(pin_memory=True), "search").ok
+        assert log.read_text().splitlines()[:3] == [*[f"pin {720 * 1280 * 3 * 4}"] * 2, "copy to meta:2"]
+        machine = run.runner.constraints.nodes[0].machine
+        assert (machine.accelerator, machine.device) == ("meta", "meta:2")
 
 
-def test_every_batch_is_copied_and_awaited_inside_the_clock():
-    built = build_target(Build(Options(parse_target("workloads:Tiny(64)")), can_pin=False), 0.0)
-    built.accelerator = SlowDevice()
-    request = Measure(Settings(), "", TrialLength(1, 1, 1), None, 2, 0, replay=False, stall_known=False)
-    trial = TrialRun(built, request, lambda heartbeat: None, KeptWorkers()).run(LoaderFactory(built.loader))
-    assert built.accelerator.calls == ["warm up", *["copy", "synchronize"] * 2]
-    assert trial.epochs[0].seconds >= 0.04
+@linux_only
+@pytest.mark.parametrize("room", [0, long(8)], ids=["from the start", "for a batch"])
+def test_a_full_device_is_named_and_tuning_goes_on(room, tmp_path):
+    done, result = tuned(tmp_path, "stand_in_device:Tiny", *QUICK, DEVICE_ROOM=str(room))
+    assert "meta:2 is full" in done.stderr
+    assert (codes(result) >= {"device-busy"}, result.machine.device) == (True, None)
+    assert not any(trial.settings.pin_memory for trial in result.trials)
 
 
-def test_tensors_are_found_wherever_a_batch_holds_them(monkeypatch):
-    class Custom:
-        def __init__(self):
-            self.parts = {"a": [torch.ones(1)] * 100, "b": (torch.ones(2), "text")}
+@linux_only
+@pytest.mark.long
+@pytest.mark.parametrize("is_held", [False, True])
+def test_an_exclusive_device_serves_one_process_at_a_time(is_held, tmp_path):
+    import fcntl
 
+    with open(tmp_path / "lock", "w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX if is_held else fcntl.LOCK_UN)
+        done, result = tuned(tmp_path, "stand_in_device:Tiny", *QUICK, DEVICE_LOCK=lock.name)
+    assert ("held by another process" in done.stderr, result.machine.device is None) == (is_held, is_held)
+    assert all(trial.ok for trial in result.trials)
+
+
+def test_each_rank_takes_its_own_device_and_a_missing_one_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "meta", SimpleNamespace(device_count=lambda: 4), raising=False)
+    assert [find_accelerator("meta", rank).device.index for rank in (1, 6)] == [1, 2]
+    with pytest.raises(LoadertuneError, match="meta:0 to meta:3"):
+        find_accelerator("meta:4")
+    with pytest.raises(LoadertuneError, match="no tpu device"):
+        find_accelerator("tpu")
+    with pytest.raises(LoadertuneError, match="such as cuda"):
+        parse_options("a:b", device="0")
+
+
+def test_mps_gets_batches_but_no_pinning(monkeypatch):
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1, raising=False)
+    assert (find_accelerator("mps").device.type, find_accelerator("mps").can_pin) == ("mps", False)
+
+
+def test_tensors_are_found_wherever_a_batch_holds_them_and_columns_are_not_walked():
+    class Column(list):
+        def __iter__(self):
+            raise AssertionError
+
+    batch = SimpleNamespace(
+        parts={"a": [torch.ones(1)] * 100, "b": (torch.ones(2), "text")}, ids=[Column(range(512))] * 64
+    )
     copied = []
-    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device, non_blocking: copied.append(device))
-    Accelerator("cuda").copy(Custom())
-    assert copied == ["cuda"] * 101
+    consume(batch, SimpleNamespace(copy=copied.extend))
+    assert len(copied) == 101
 
 
 @needs_gpu
-@pytest.mark.parametrize("workers", [0, 2])
-def test_pinned_and_pageable_trials_run_on_a_real_gpu(workers):
-    with live("workloads:Frames(16)", batch_size=4) as run:
-        assert run.runner.space.can_pin
-        for pinned in (False, True):
-            assert run.measure(
-                Settings(workers, run.runner.space.contexts[0], pin_memory=pinned), "search"
-            ).ok
-
-
-@needs_gpu
-def test_a_tuning_on_a_real_gpu_searches_pinning():
-    from loadertune import tune
-
-    result = tune("workloads:Frames(64)", batch_size=4, epochs=3)
+def test_a_tuning_on_a_real_gpu_searches_pinning(tmp_path):
+    _, result = tuned(tmp_path, "workloads:Frames(64)", "--batch-size", 4, "--epochs", 3)
     assert {trial.settings.pin_memory for trial in result.trials if trial.ok} == {False, True}
+    assert "no tpu device" in cli("workloads:Tiny", "--device", "tpu").stderr
+
+
+@needs_gpu
+def test_a_full_gpu_is_named(tmp_path):
+    hog = (
+        "import torch\nheld = []\nfor size in (1 << 30, 1 << 24):\n    try:\n"
+        "        while True: held.append(torch.empty(size, dtype=torch.uint8, device='cuda'))\n"
+        "    except RuntimeError: pass\nprint(flush=True)\ninput()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", hog], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        child.stdout.readline()
+        done, _ = tuned(tmp_path, "workloads:Tiny", "--contexts", "fork")
+    assert "cuda is full" in done.stderr
+
+
+@needs_gpu
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_reused_buffers_survive_the_real_pin_thread(context, tmp_path):
+    settings = Settings(3, context, True, pin_memory=True, remedies=("reused-buffers",))
+    snippet = snippet_for(settings, workload_with(batch=BatchShape(23 << 20, 23 << 20, 1)))
+    body = """\
+import workloads
+loader = torch.utils.data.DataLoader(workloads.Frames(64), 2, **loader_kwargs)
+next(iter(loader))
+kept = [(batch, batch.cuda(non_blocking=True)) for batch in loader]
+rows = [row.unique().tolist() for copies in zip(*kept) for batch in copies for row in batch.cuda()]
+print(rows == [[n] for n in range(64)] * 2 and kept[0][0].is_pinned())"""
+    assert run_pasted(snippet, body, tmp_path) == "True"

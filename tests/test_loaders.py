@@ -49,7 +49,7 @@ def built(framework, monkeypatch):
     transformers = types.SimpleNamespace(TrainingArguments=instance(__dataclass_fields__=fields))
     monkeypatch.setitem(sys.modules, "transformers", transformers)
     monkeypatch.setattr(target, "resolve", lambda _: LOOK_ALIKES[framework.name])  # a new one needs its own
-    return building.build_target(Build(Options(parse_target("a:b"), shuffle=True), can_pin=False), 0.0)
+    return building.build_target(Build(Options(parse_target("a:b"), shuffle=True), "unused"), 0.0)
 
 
 @every_framework
@@ -134,7 +134,7 @@ class Ignores(Repeats):
 
 def built_from(make, monkeypatch):
     monkeypatch.setattr(target, "resolve", lambda _: make)
-    return building.build_target(Build(Options(parse_target("a:b")), can_pin=False), 0.0)
+    return building.build_target(Build(Options(parse_target("a:b")), "unused"), 0.0)
 
 
 @linux_only

@@ -62,7 +62,7 @@ def project(tmp_path, monkeypatch):
 
 
 def built(target, **options):
-    return build_target(Build(Options(parse_target(target), **options), can_pin=False), 0.0)
+    return build_target(Build(Options(parse_target(target), **options), "unused"), 0.0)
 
 
 @pytest.mark.parametrize(

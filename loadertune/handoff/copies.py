@@ -4,6 +4,8 @@ import statistics
 import time
 from collections.abc import Callable
 
+import torch
+
 from loadertune.execution.trial_process.accelerator import Accelerator
 from loadertune.handoff.model import DeviceCopies
 from loadertune.handoff.payload import Payload
@@ -31,18 +33,14 @@ def plain_copy_seconds(payload: Payload, seconds: float) -> float:
 
 
 def device_copies(payload: Payload, accelerator: Accelerator, seconds: float) -> DeviceCopies:
-    def copying(tensors: object) -> float:
-        def copy() -> None:
-            accelerator.copy(tensors)
-            accelerator.synchronize()
+    def copying(tensors: list[torch.Tensor]) -> float:
+        return _usual_seconds(lambda: accelerator.copy(tensors), seconds / 4)
 
-        return _usual_seconds(copy, seconds / 4)
-
-    accelerator.warm_up()
+    accelerator.claim()
     pageable = payload.make(0)
     shared = [tensor.share_memory_() for tensor in payload.make(0)]  # type: ignore[no-untyped-call]
 
-    def pin() -> object:
+    def pin() -> list[torch.Tensor]:
         return [tensor.pin_memory() for tensor in shared]
 
     first_pinning, pinning = _timed(pin), _usual_seconds(pin, seconds / 4)

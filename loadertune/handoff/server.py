@@ -49,7 +49,7 @@ def _answer(request: object, path: Path, channel: Channel) -> object:
         path.write_bytes(pickle.dumps((arrays, others)))
         accelerator = find_accelerator()
         strategies = torch.multiprocessing.get_all_sharing_strategies()  # type: ignore[no-untyped-call]
-        device = accelerator.kind if accelerator else None
+        device = accelerator.device.type if accelerator and accelerator.can_pin else None
         return Prepared(batch, str(torch.__version__), device, len(strategies) > 1)
     torch.set_num_threads(1)
     if isinstance(request, TimeCopy):
@@ -82,7 +82,7 @@ def _made_up(shape: Shape, most_bytes: int) -> tuple[str, list[Any], list[Any]]:
 
 
 def _real(options: Options) -> tuple[str, list[Any], list[Any]]:
-    built = build_target(Build(options, can_pin=False), 0.0)
+    built = build_target(Build(options, "unused"), 0.0)
     loader = LoaderFactory(built.loader).real(lambda: built.indices.starting_at(0))
     try:
         batch = next(iter(loader))

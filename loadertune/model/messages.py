@@ -4,14 +4,14 @@ import pickle
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Generic, TypeVar
+from typing import IO, Generic, Literal, TypeVar
 
 from loadertune.model.found import FoundLoaders
 from loadertune.model.options import Options
 from loadertune.model.reading import Reading, TimeSpent
 from loadertune.model.target import Script
 from loadertune.model.workload import Workload
-from loadertune.results import Calibration, Context, Finding, Settings, Traits, Trial
+from loadertune.results import BatchShape, Calibration, Context, Finding, Settings, Traits, Trial
 
 GREETING = b"\nloadertune trial process\n"  # whatever Python printed while starting comes before this
 _LENGTH = struct.Struct("!Q")
@@ -33,7 +33,8 @@ class UserError:
 class Built:
     workload: Workload
     torch: str
-    accelerator: str | None
+    device: str | None  # that batches are copied to
+    can_pin: bool
     has_in_order: bool
     findings: tuple[Finding, ...] = ()  # known before any trial
 
@@ -41,7 +42,7 @@ class Built:
 @dataclass(frozen=True)
 class Build(Request[Built | UserError]):
     options: Options
-    can_pin: bool
+    device: Literal["unused", "if free", "needed"]  # needed once one trial process has had it
     seed: int = 0  # for the sampler, so that every trial process draws the same epoch
     group: str | None = None  # the store prefix under which the ranks' trial processes meet
     feeds_the_script: bool = False  # it answers Feed, and nothing else
@@ -91,6 +92,7 @@ class Measure(Request[Trial]):
     scatters: bool = False  # take batches from all over the epoch
     keep_workers: bool = False
     reuse_workers: bool = False
+    batch: BatchShape = BatchShape()  # the largest so far
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A tuning's options. Each is declared here once: the command line and `tune()` both read this class."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -64,6 +65,12 @@ def _memory(value: Any, flag: str) -> int:
     return size
 
 
+def _device(value: Any, flag: str) -> str:
+    if not re.fullmatch(r"cpu|(?!cpu)[a-z]+(:(0|[1-9]\d?))?", str(value)):
+        raise LoadertuneError(f"{flag} needs a name such as cuda, cuda:3, mps or cpu, not {value!r}.")
+    return str(value)
+
+
 def _contexts(value: Any, flag: str) -> tuple[Context, ...]:
     names = [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
     return tuple(_one_of(*CONTEXTS)(name, flag) for name in names or [""])
@@ -101,6 +108,7 @@ class Options:
     batches: int | None = _option(None, count(1), RUN, "N", "Batches in an epoch, if not all.")
     step_time: float = _option(0.0, parse_duration, RUN, "TIME", "The training step, such as 50ms.")
     ranks: int = _option(1, count(1), RUN, "N", "Training processes on this machine.")
+    device: str | None = _option(None, _device, RUN, "NAME", "Where batches go: cuda:3, mps or cpu.")
     budget: float | None = _option(
         None, _budget, LIMITS, "TIME|auto", "The most time to spend. auto is 60s, or more for a long run."
     )
@@ -149,4 +157,6 @@ def parse_options(target: str | Source, **given: Any) -> Options:
     if (options.wrap or options.cache) and not (options.remedies and options.sampler == "structured"):
         other = f"--sampler {options.sampler}" if options.remedies else "--no-remedies"
         raise LoadertuneError(f"--wrap and --cache add code, and {other} searches keywords only. Drop one.")
+    if options.like == "macos" and options.device not in (None, "cpu", "mps"):
+        raise LoadertuneError(f"A Mac has no {options.device}. Drop --device or --like macos.")
     return options

@@ -275,10 +275,9 @@ def method(result: Result) -> str:
     text = "; ".join(parts) + "."
     if result.data_check == "passed" and could_change_the_data(result.recommendation.settings):
         text += " Data check passed."
-    if machine.accelerator:
-        return f"{text} Times include the copy to {machine.accelerator}."
-    where = "under these rules" if machine.like == "macos" else "here"
-    return f"{text} pin_memory was not searched: no accelerator {where} can pin."
+    if device := machine.device or machine.accelerator:
+        text += f" Times include the copy to {device}."
+    return text + " pin_memory was not searched: no device that was used can pin." * (not machine.accelerator)
 
 
 def sizing(result: Result) -> list[tuple[str, str]]:

@@ -50,3 +50,11 @@ class Finding:
 
     def rules_out(self, settings: Settings) -> bool:
         return any(ban.covers(settings) for ban in self.bans)
+
+
+def device_busy(why: str) -> Finding:
+    message = (
+        f"{why}, so no batch was copied to it and pin_memory was not searched. Tune again when it is free,"
+        " or name another with --device."
+    )
+    return Finding("device-busy", message, "problem")

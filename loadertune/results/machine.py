@@ -34,6 +34,7 @@ class Machine:
     accelerator: str | None = None  # only one that can pin
     like: Like | None = None
     busy_cpus: float = 0.0  # of `cpus`, that other programs were using
+    device: str | None = None  # that batches were copied to
 
     @property
     def rules_of(self) -> str:

@@ -18,6 +18,7 @@ FailureCode = Literal[
     "shared-memory-limit",
     "descriptor-limit",
     "out-of-time",
+    "device-busy",
 ]
 
 JOIN_TIMEOUT = 5.0  # how long torch waits for each worker to exit

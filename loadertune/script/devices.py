@@ -26,8 +26,10 @@ def await_devices(devices: Iterable[str]) -> None:
 
 def copy_seconds(batch: Any, devices: set[str]) -> float:
     """A real step holds this copy, which trials make themselves."""
-    accelerator = find_accelerator() if devices - {"cpu"} else None
+    accelerator = find_accelerator(min(devices - {"cpu"}, default="cpu"))
+    if accelerator is None:
+        return 0.0
+    await_devices(devices)
     began = time.perf_counter()
-    if accelerator:
-        consume(batch, accelerator)
-    return time.perf_counter() - began if accelerator else 0.0
+    consume(batch, accelerator)
+    return time.perf_counter() - began

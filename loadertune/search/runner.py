@@ -114,6 +114,7 @@ class TrialRunner:
             scatters=workload.dataset.drifts,
             keep_workers=is_costly and settings.persistent_workers and purpose != "if-fixed" and not caches,
             reuse_workers=self._can_reuse(settings),
+            batch=workload.batch.shape,
         )
         trial = replace(self.bench.measure(request, self.waits(settings)), purpose=purpose)
         if workload.dataset.shared_cache:

@@ -57,6 +57,7 @@ def identity(options: Options, workload: Workload, machine: Machine) -> dict[str
         "--loader": options.target.loader if isinstance(options.target, Script) else None,
         "--batches": options.batches,
         "--cache": options.cache,
+        "--device": options.device,
         "--like": options.like,
         "--sampler": options.sampler,
         "platform": f"{machine.platform} {machine.processor}",

@@ -15,7 +15,7 @@ class Rules:
     default: Context
     searched: tuple[Context, ...]  # the default first
     file_system_sharing: bool = False  # to be switched on; macOS itself has nothing else
-    can_pin: bool = True
+    uses_a_device: bool = True
 
 
 def rules_for(like: Like | None, asked: tuple[Context, ...] | None) -> Rules:
@@ -35,7 +35,8 @@ def rules_for(like: Like | None, asked: tuple[Context, ...] | None) -> Rules:
     fork_is_unsafe = like == "macos" or sys.platform == "darwin"
     wanted = asked or [c for c in present if c != "fork" or not fork_is_unsafe]
     searched = sorted(set(wanted), key=lambda c: (c != default, CONTEXTS.index(c)))
-    return Rules(default, tuple(searched), file_system_sharing=like == "macos", can_pin=like != "macos")
+    is_a_mac = like == "macos"  # which has no device of this machine's kind
+    return Rules(default, tuple(searched), is_a_mac, not is_a_mac or sys.platform == "darwin")
 
 
 def torchrun_ranks() -> int | None:

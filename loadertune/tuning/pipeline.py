@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from loadertune.checks import DATA_CODES
 from loadertune.diagnose import bottleneck
+from loadertune.errors import DeviceBusy
 from loadertune.execution.supervisor.launcher import Launcher, RankLost
 from loadertune.model.messages import Profile
 from loadertune.model.options import Options
 from loadertune.model.reading import TimeSpent
 from loadertune.remedies import used_by, without_speed_ups
 from loadertune.results import RANK_LOST, Context, Finding, Result, Settings, Trial
+from loadertune.results.finding import device_busy
 from loadertune.results.trial import Purpose
 from loadertune.search import calibrating, race, strategies
 from loadertune.search.bench import Filter, Listener, anything
@@ -37,6 +39,9 @@ def run(options: Options, listener: Listener, launcher: Launcher) -> Result:
         tuning.run_stages()
     except KeyboardInterrupt:
         return tuning.result(interrupted=True)
+    except DeviceBusy as error:  # afresh, since times with the copy and without it do not compare
+        result = run(replace(options, device="cpu", study=None), listener, launcher)
+        return replace(result, findings=(device_busy(str(error)), *result.findings))
     except RankLost as error:
         result = tuning.result(interrupted=True)
         return replace(result, findings=(Finding(RANK_LOST, str(error), "problem"), *result.findings))

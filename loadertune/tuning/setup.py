@@ -31,6 +31,8 @@ class Tools:
 
 def set_up(options: Options, listener: Listener, launcher: Launcher, spare_process: bool = True) -> Tools:
     """The budget begins as this returns."""
+    if options.ranks > 1 and ":" in (options.device or ""):
+        raise LoadertuneError("Each rank takes a device of its own. Give --device no number, as in cuda.")
     rules = rules_for(options.like, options.contexts)
     nodes = launcher.nodes(rules.default, options.like)
     # Each rank gets an equal share of its node, and all take the same settings.
@@ -38,7 +40,7 @@ def set_up(options: Options, listener: Listener, launcher: Launcher, spare_proce
     free_memory = min(node.machine.memory_free // len(node.ranks) for node in nodes)
     listener.doing(f"Building {options.target.name}")
     budget = Budget(options.budget or AUTO_BUDGET_SECONDS, options.budget is None, listener.budget_extended)
-    build = Build(options, rules.can_pin, seed=secrets.randbits(31))
+    build = Build(options, "if free" if rules.uses_a_device else "unused", seed=secrets.randbits(31))
     pool = ProcessPool(build, rules.file_system_sharing, launcher, budget.deadline)
     built = pool.open(free_memory, spare_process and cpus >= 2)
     pool.weigh_builds_against(budget.seconds)
@@ -46,14 +48,15 @@ def set_up(options: Options, listener: Listener, launcher: Launcher, spare_proce
     listener.budget_began(budget.seconds)
     if options.out_of_order and not built.has_in_order:
         raise LoadertuneError(f"--out-of-order needs torch 2.6 or newer, and this is {built.torch}.")
-    found: dict[str, Any] = {"torch": built.torch, "accelerator": built.accelerator}
+    pins_on = str(built.device).partition(":")[0] if built.can_pin else None
+    found: dict[str, Any] = {"torch": built.torch, "accelerator": pins_on, "device": built.device}
     nodes = tuple(replace(node, machine=replace(node.machine, **found)) for node in nodes)
     space = SearchSpace(
         contexts=rules.searched,
         max_workers=max(128, int(4 * cpus)) if options.max_workers is None else options.max_workers,
         cpus=cpus,
         platform=nodes[0].machine.rules_of,
-        can_pin=built.accelerator is not None,
+        can_pin=built.can_pin,
         remedies=options.remedies and options.sampler == "structured",
         out_of_order=options.out_of_order,
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
-from loadertune.errors import LoadertuneError, Unsupported
+from loadertune.errors import DeviceBusy, LoadertuneError, Unsupported
 from loadertune.execution.supervisor.launcher import Launcher, Process, RankLost
 from loadertune.model import messages
 from loadertune.model.messages import (
@@ -74,6 +74,7 @@ class ProcessPool:
         built = self._prepare(first)
         if isinstance(built, Failure):
             raise LoadertuneError(built.told(f"While building {self.build.options.target.name}"))
+        self.build = replace(self.build, device="needed" if built.device else "unused")
         startup = built.workload.startup
         self._build_seconds = startup.build_seconds + built.workload.sampler.start_seconds
         self._rebuild_seconds = startup.import_seconds + self._build_seconds
@@ -180,6 +181,9 @@ class ProcessPool:
         running.state = state
         self._asked_at = time.monotonic()
         answer = running.process.ask(request, self._deadline(), waits)
+        if (failure := getattr(answer, "failure", None)) and failure.code == "device-busy":
+            self.close()
+            raise DeviceBusy(failure.message)
         if not (isinstance(answer, Trial) and answer.kept_workers):
             running.kept = None
         elif not answer.reused_workers:
@@ -206,6 +210,6 @@ class ProcessPool:
             process.stop()
             if self._builds == 1:
                 raise (Unsupported if answer.is_unsupported else LoadertuneError)(answer.message)
-            self._only_one_fits = True  # it may hold a lock or a port that only one process can have
+            self._only_one_fits = True  # it may hold a lock, a port or a GPU that only one process can have
             return Failure("crash", "the dataset could not be built again", answer.message)
         return answer

@@ -1,6 +1,7 @@
 """Builds the loader to tune, and describes it as a Workload."""
 
 import multiprocessing
+import os
 import random
 import sys
 import time
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from loadertune import frameworks
 from loadertune.checks.shared_handle import SharedHandle
-from loadertune.errors import LoadertuneError
+from loadertune.errors import DeviceBusy, LoadertuneError
 from loadertune.execution.trial_process import (
     attributes,
     internals,
@@ -38,6 +39,7 @@ from loadertune.model.target import PickledObject, Script
 from loadertune.model.workload import ASSUMED_BATCHES, Destination, OwnLoader, Workload
 from loadertune.remedies import imported_libraries
 from loadertune.results import KEYWORDS, Ban, Context, Finding, MemoryInUse, Settings
+from loadertune.results.finding import device_busy
 from loadertune.results.workload import BatchesFrom
 from loadertune.system.processes import descriptors_open
 
@@ -103,7 +105,7 @@ class Builder:
         indices = sampling.Indices(loader, self._request.seed, is_stream)
         if not options.like and (connections := shared_connections(loader, indices)):
             findings.append(SharedHandle().in_connections(connections))  # before a trial can garble one
-        accelerator = find_accelerator() if self._request.can_pin and not _trains_on_the_cpu(script) else None
+        accelerator = self._accelerator(script, findings)
         batches, batches_from = _batches(loader, options)
         seen = script.found.tuned[script.tuned] if script and script.found else None
         batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
@@ -129,6 +131,22 @@ class Builder:
         )
         return BuiltLoader(loader, workload, accelerator, indices, tuple(findings), rebuild)
 
+    def _accelerator(self, script: Script | None, findings: list[Finding]) -> Accelerator | None:
+        options = self._request.options
+        if self._request.device == "unused":
+            return None
+        rank = int(os.environ["LOCAL_RANK"]) if options.ranks > 1 else None
+        accelerator = find_accelerator(options.device or _device_of(script, rank), rank)
+        try:
+            if accelerator:
+                accelerator.claim()
+        except DeviceBusy as error:
+            if self._request.device == "needed":
+                raise
+            findings.append(device_busy(str(error)))
+            return None
+        return accelerator
+
     def _memory_in_use(self, loader: Loader) -> MemoryInUse:
         dataset_bytes = max(0, psutil.Process().memory_info().rss - self._imports)
         containers = python_objects.large_containers(loader.dataset)
@@ -139,8 +157,10 @@ class Builder:
         return MemoryInUse(self._imports, dataset_bytes, copied, tensors, descriptors_open(), *about)
 
 
-def _trains_on_the_cpu(script: Script | None) -> bool:
-    return bool(script and script.found and script.found.devices == ("cpu",))
+def _device_of(script: Script | None, rank: int | None) -> str | None:
+    """The first that holds the model. With ranks, it was seen on rank 0 and stands for its kind."""
+    devices = sorted(script.found.devices, key=lambda name: name == "cpu") if script and script.found else []
+    return next((name if rank is None else name.partition(":")[0] for name in devices), None)
 
 
 def _keeps_its_workers(loader: Loader) -> Finding:
@@ -232,7 +252,7 @@ def _settings_of(loader: Loader, options: Options, accelerator: Accelerator | No
     context = loader.multiprocessing_context
     values = {keyword.name: getattr(loader, keyword.name, None) for keyword in KEYWORDS}
     values["multiprocessing_context"] = context.get_start_method() if context else _default_context(options)
-    values["pin_memory"] = loader.pin_memory and accelerator is not None
+    values["pin_memory"] = loader.pin_memory and accelerator is not None and accelerator.can_pin
     given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
     return Settings(**given)
 

@@ -1,6 +1,6 @@
 """Uses a batch as training would. A shared batch's pages are mapped only once they are read."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,21 +15,23 @@ _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic)
 
 
 def consume(batch: Any, accelerator: Accelerator | None) -> None:
+    tensors = _tensors_in(batch, _DEEPEST)
     if accelerator:
-        accelerator.copy(batch)
-        accelerator.synchronize()
-    else:
-        _read_pages(batch, _DEEPEST)
+        accelerator.copy(tensors)
+        return
+    for tensor in tensors:
+        is_large = tensor.numel() * tensor.element_size() > _FEW_PAGES
+        if is_large and tensor.layout == torch.strided and tensor.is_cpu:
+            _read_tensor(tensor)
 
 
-def _read_pages(thing: Any, depth: int) -> None:
+def _tensors_in(thing: Any, depth: int) -> Iterator[torch.Tensor]:
+    """This runs on the clock, so it passes over columns of plain values."""
     if isinstance(thing, torch.Tensor):
-        is_large = thing.numel() * thing.element_size() > _FEW_PAGES
-        if is_large and thing.layout == torch.strided and thing.is_cpu:
-            _read_tensor(thing)
+        yield thing
     elif depth and not isinstance(thing, _PLAIN):
         for part in _parts(thing):
-            _read_pages(part, depth - 1)
+            yield from _tensors_in(part, depth - 1)
 
 
 def _parts(thing: Any) -> Any:
@@ -38,7 +40,8 @@ def _parts(thing: Any) -> Any:
     if isinstance(thing, list | tuple):
         is_column = len(thing) > 8 and isinstance(thing[0], _PLAIN) and type(thing[0]) is type(thing[-1])
         return () if is_column else thing
-    return getattr(thing, "__dict__", {}).values()
+    slots = (getattr(thing, name, None) for name in getattr(thing, "__slots__", ()))
+    return [*getattr(thing, "__dict__", {}).values(), *slots]
 
 
 def _read_tensor(tensor: torch.Tensor) -> None:

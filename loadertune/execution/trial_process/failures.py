@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from loadertune.errors import Unsupported
+from loadertune.errors import DeviceBusy, Unsupported
 from loadertune.execution.trial_process import attributes
 from loadertune.execution.trial_process.internals import Loader
 from loadertune.execution.trial_process.tracebacks import headline, users_traceback
@@ -14,6 +14,8 @@ from loadertune.results import Failure
 
 
 def failure_of(error: BaseException, loader: Loader) -> Failure:
+    if isinstance(error, DeviceBusy):
+        return Failure("device-busy", str(error))
     if isinstance(error, Unsupported):
         return Failure("error", str(error))
     message = headline(error)

@@ -34,6 +34,11 @@ def keep_temporary_files_in(folder: str) -> None:
     process._config["tempdir"] = folder
 
 
+def free_pinned_memory() -> None:
+    """Only builds for CUDA have this, from torch 2.5."""
+    getattr(torch._C, "_host_emptyCache", lambda: None)()
+
+
 class CallWhenUnpickled:
     """Sent in place of an index, it calls the function in the worker, which returns the real index.
 

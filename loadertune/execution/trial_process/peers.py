@@ -30,8 +30,6 @@ def join(prefix: str) -> None:
     global _group
     rank, ranks = _connect(prefix)
     dist.init_process_group("gloo", store=_store, rank=rank, world_size=ranks, timeout=_TIMEOUT)
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     _group = dist.group.WORLD
 
 

@@ -61,9 +61,10 @@ def answer_requests(channel: Channel, build: Callable[[], BuiltLoader]) -> None:
 
 
 def describe(built: BuiltLoader) -> Built:
-    accelerator = built.accelerator.kind if built.accelerator else None
+    accelerator, version = built.accelerator, str(torch.__version__)
+    device, can_pin = (str(accelerator.device), accelerator.can_pin) if accelerator else (None, False)
     has_in_order = hasattr(built.loader, "in_order")
-    return Built(built.workload, str(torch.__version__), accelerator, has_in_order, built.findings)
+    return Built(built.workload, version, device, can_pin, has_in_order, built.findings)
 
 
 class _Server:

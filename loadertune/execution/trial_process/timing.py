@@ -73,9 +73,10 @@ class TrialRun:
         self._alive = Heartbeat()
 
     def run(self, loaders: LoaderFactory) -> Trial:
-        if self._built.accelerator:
-            self._built.accelerator.warm_up()
-        with contextlib.closing(self._step):
+        accelerator, request = self._built.accelerator, self._request
+        with contextlib.closing(self._step), contextlib.ExitStack() as stack:
+            if accelerator:
+                stack.enter_context(accelerator.warm_pinned_memory(request.settings, request.batch))
             if self._request.reuse_workers and self._kept.loader is not None:
                 return self._on_kept_workers(self._kept.loader)
             return self._on_new_workers(loaders)
