@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from loadertune.model.workload import TrainingStep
-from loadertune.results import CallSite, Finding
+from loadertune.results import CallSite, Finding, Settings
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,34 @@ class FoundLoader:
 
 
 @dataclass(frozen=True)
+class Flag:
+    """An argument of the script's that seems to set a DataLoader keyword."""
+
+    keyword: str
+    name: str  # an option, or a key that is given as key=value
+    switches: bool | None = None  # to this, if it takes no value
+    is_a_guess: bool = False  # its name could mean something else
+
+    def words_for(self, value: int | bool | str) -> tuple[str, ...]:
+        if self.switches is not None:
+            return (self.name,) if value is self.switches else ()
+        return (self.name, str(value)) if self.name.startswith("-") else (f"{self.name}={value}",)
+
+
+@dataclass(frozen=True)
+class BuiltAs:
+    place: str
+    settings: Settings | None  # None if it was dropped unread
+
+
+@dataclass(frozen=True)
 class FoundLoaders:
     tuned: tuple[FoundLoader, ...]  # the training loader first
     devices: tuple[str, ...] = ()  # that hold the model; none if no step ran
     epochs_ended: int = 0  # a later run may end as many, on its way to a loader
     by_rank: tuple["FoundLoaders", ...] = ()  # each may number its loaders differently
+    flags: tuple[Flag, ...] = ()
+    built: tuple[BuiltAs, ...] = ()  # every loader, by its number
 
     @property
     def training(self) -> FoundLoader:

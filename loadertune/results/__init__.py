@@ -3,7 +3,7 @@
 from loadertune.results.calibration import Calibration, Fetch, Start
 from loadertune.results.finding import RANK_LOST, Ban, Finding
 from loadertune.results.machine import Like, Machine, Node, is_busy
-from loadertune.results.result import SCHEMA, Choice, Estimate, Gain, Result
+from loadertune.results.result import SCHEMA, Choice, Estimate, Gain, Result, Shortcut
 from loadertune.results.settings import CONTEXTS, DEFAULT_PREFETCH, KEYWORDS, PICKLING, Context, Settings
 from loadertune.results.trial import Epoch, Failure, RankTiming, Trial, Usage
 from loadertune.results.workload import BatchShape, CallSite, MemoryInUse, SavedWorkload, Traits

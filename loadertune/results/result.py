@@ -58,6 +58,15 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Shortcut:
+    """Arguments of the script's own, and the settings that a loader was seen to get from them."""
+
+    arguments: tuple[str, ...]
+    settings: Settings
+    projected_seconds: float
+
+
+@dataclass(frozen=True)
 class Result:
     schema: int
     version: str
@@ -77,6 +86,7 @@ class Result:
     nodes: tuple[Node, ...] = ()  # with several ranks; `machine` is rank 0's
     calibrations: tuple[Calibration, ...] = ()
     other_loaders: tuple["Result", ...] = ()  # of a script, such as its validation loader
+    shortcut: Shortcut | None = None
 
     def estimate_of(self, settings: Settings) -> Estimate | None:
         return next((estimate for estimate in self.estimates if estimate.settings == settings), None)

@@ -1,7 +1,7 @@
 """The workload as files and `Result.workload` have it. `model.workload` holds the same facts in parts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from loadertune.results.settings import Context, Settings
@@ -18,6 +18,19 @@ class CallSite:
     place: str  # file:line
     call: str
     arguments: tuple[str, ...]  # those there that the answer replaces
+    nth: int = 0  # among its file's calls of that name
+    fingerprint: str = ""  # of the call's text; empty if no call could be told
+    in_package: bool = False
+    prefix: str = ""  # of its keywords, if it builds a framework's arguments and not the loader
+    # These may differ between the loaders of one call:
+    dataset: str = field(default="", compare=False)  # its class, and those inside it
+    takes: tuple[str, ...] = field(default=(), compare=False)  # keywords that get through to the loader
+    positional: tuple[str, ...] = field(default=(), compare=False)  # the names of its parameters
+    sources: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # files, with their digests
+
+    @property
+    def file(self) -> str:
+        return self.place.rpartition(":")[0]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import math
 import threading
 import time
 import weakref
+from argparse import ArgumentParser
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -22,6 +23,7 @@ from loadertune.model.target import Script
 from loadertune.script import loops, steps
 from loadertune.script.changes.watcher import ChangeWatcher
 from loadertune.script.devices import copy_seconds
+from loadertune.script.flags import flags_of
 from loadertune.script.hooks import Fetch, PassCut, is_being_built
 from loadertune.script.intercept import Interception
 from loadertune.script.loaders import SeenLoader
@@ -44,6 +46,7 @@ class FirstRun(Interception):
         self._seen: Observations | None = None  # once the training loader is chosen
         self._timer, self._top_level, self._caches = StepTimer(), TopLevel(self.folder), CacheWatcher()
         self._peers = Peers()
+        self._parsers: list[ArgumentParser] = []
         self._stacks: dict[SeenLoader, loops.Stack] = {}  # as each was last asked for a batch
         self._threads: dict[SeenLoader, int] = {}  # that asked
         self._iterator: Callable[[], Any] = lambda: None  # that was asked last
@@ -60,6 +63,7 @@ class FirstRun(Interception):
     def hook(self) -> None:
         super().hook()
         self.before(atexit, "register", self._top_level.registering)
+        self.before(ArgumentParser, "parse_known_args", lambda parser, *_, **__: self._parsers.append(parser))
         self._caches.install()
 
     def writing(self, path: str, anew: bool) -> None:
@@ -82,6 +86,8 @@ class FirstRun(Interception):
         built = self.loaders.all[: self._built_by_first_batch[reached]]
         seen.built_in_time = [other for other in built if other.loader() is not None]
         self._note_spawning(used)
+        with self._timer.off_the_clock():
+            seen.flags = flags_of(self._parsers, self.script.arguments)
         if used is reached:
             with self._timer.off_the_clock():
                 self._read_the_script(self._stacks.get(used) or loops.current_stack())

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import multiprocessing
 import os
 import runpy
 import sys
@@ -20,6 +19,7 @@ from loadertune.execution.trial_process.tracebacks import users_traceback
 from loadertune.model.messages import UserError
 from loadertune.model.target import Script
 from loadertune.model.units import format_seconds, listed
+from loadertune.results import PICKLING
 from loadertune.script import launches, loops, source
 from loadertune.script.devices import devices_of
 from loadertune.script.hooks import Hooks
@@ -118,7 +118,10 @@ class Interception(Hooks):
         return listed([str(used) for used in self.loaders.all], most=8)
 
     def starting(self, used: SeenLoader, loader: internals.Loader) -> None:
-        if loader.num_workers and start_method_of(loader) != "fork" and source.runs_again_in_workers():
+        if (
+            internals.settings_of(loader).multiprocessing_context in PICKLING
+            and source.runs_again_in_workers()
+        ):
             self.refuse(
                 f"was stopped: the workers of its loader at {used.site.place} would each run the whole"
                 ' script again (no-main-guard). Put the training under `if __name__ == "__main__":`.'
@@ -220,9 +223,3 @@ class Interception(Hooks):
         internals.call_first_in_spawned_children(file_guard.guard_a_child, self.channel.folder)
         own_iterator.record_constructor_calls()
         self.hook()
-
-
-def start_method_of(loader: internals.Loader) -> str:
-    if loader.multiprocessing_context:
-        return str(loader.multiprocessing_context.get_start_method())
-    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]

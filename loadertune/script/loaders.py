@@ -8,10 +8,10 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from loadertune import frameworks
-from loadertune.execution.trial_process import sampling
+from loadertune.execution.trial_process import internals, sampling
 from loadertune.execution.trial_process.internals import Loader
-from loadertune.results import CallSite
-from loadertune.script import source
+from loadertune.results import CallSite, Settings
+from loadertune.script import sites, source
 from loadertune.script.steps import Gap
 
 
@@ -40,6 +40,10 @@ class SeenLoader:
         loader = self.loader()
         shuffled = ", shuffled" if loader is not None and sampling.is_shuffled(loader) else ""
         return f"{self.number} at {self.site.place} ({self.dataset}{shuffled})"
+
+    def settings(self) -> Settings | None:
+        loader = self.loader()
+        return None if loader is None else internals.settings_of(loader)
 
     def looks_like_training(self) -> bool:
         loader = self.loader()
@@ -71,7 +75,7 @@ class Loaders:
 
     def _new(self, loader: Loader, dataset: Any) -> SeenLoader:
         # Constructors of subclasses, and what frameworks wrap them in, already hold the loader.
-        outside = (frame for frame in source.frames() if source.package_of(frame) != "loadertune")
+        outside = [frame for frame in source.frames() if source.package_of(frame) != "loadertune"]
         callers = [f for f in outside if not any(value is loader for value in list(f.f_locals.values()))]
         maker = frameworks.of_package(source.package_of(callers[0]) if callers else "")
         if maker.copies_loaders:
@@ -81,13 +85,14 @@ class Loaders:
             handed = (seen for value in held for seen in same if seen.loader() is value is not None)
             if original := next(handed, same[0] if same else None):
                 return original
-        stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in callers if source.is_theirs(frame)]
+        theirs = list(filter(source.is_theirs, callers))
+        stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in theirs]
         name = type(dataset).__name__
         origin = [(frame.f_code, frame.f_lineno) for frame in callers], name, length_of(dataset)
         if replaced := next((seen for seen in self.all if seen.origin == origin and seen.fetches), None):
             replaced.dataset_id, replaced.built_each_epoch = id(dataset), True
             return replaced
-        site, number = source.site_of(stack, maker, self._folder), len(self.all) + 1
+        site, number = sites.site_of(outside, theirs, dataset, maker, self._folder), len(self.all) + 1
         made = maker.name or None, weakref.ref(loader), source.in_epoch_loop(stack)
         self.all.append(SeenLoader(number, site, name, id(dataset), origin, *made))
         return self.all[-1]

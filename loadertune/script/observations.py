@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field, replace
 
 from loadertune.execution.trial_process.step import SimulatedStep
-from loadertune.model.found import FoundLoader, FoundLoaders, RunLength
+from loadertune.model.found import BuiltAs, Flag, FoundLoader, FoundLoaders, RunLength
 from loadertune.model.target import Script
 from loadertune.model.units import listed
 from loadertune.model.workload import ASSUMED_BATCHES, TrainingStep
@@ -45,6 +45,7 @@ class Observations:
     is_replayed: bool = False  # the script keeps the first pass's batches, and reads no other
     step_gaps: list[steps.Gap] = field(default_factory=list)
     copy_seconds: float = 0.0  # of a training batch to the device
+    flags: tuple[Flag, ...] = ()
     epochs_ended: int = 0
     epochs_seen: int = 0  # to their very end, validation and all
     built_in_time: list[SeenLoader] = field(default_factory=list)  # and alive, as training began
@@ -73,7 +74,8 @@ class Observations:
                 replace(training, findings=(*training.findings, Finding("loaders-seen", message))),
                 *tuned[1:],
             )
-        return FoundLoaders(tuned, tuple(sorted(devices)), self.epochs_ended)
+        built = tuple(BuiltAs(used.site.place, used.settings()) for used in loaders)
+        return FoundLoaders(tuned, tuple(sorted(devices)), self.epochs_ended, flags=self.flags, built=built)
 
     def _training(self, is_on_a_device: bool) -> FoundLoader:
         used, length, gaps = self.training, self.length, self.step_gaps or self.training.gaps
@@ -101,7 +103,7 @@ class Observations:
         )
 
     def _other(self, used: SeenLoader, training: FoundLoader, is_on_a_device: bool) -> FoundLoader | None:
-        """One that validates, or whose line the answer would change too."""
+        """One that validates, or that the answer's line or flag would change too."""
         gaps = [gap for gap in used.gaps if not gap.learned]
         shares_the_line = used.site.place == training.site.place
         is_at_hand = used in self.built_in_time or used in self.frameworks_loaders
@@ -118,7 +120,10 @@ class Observations:
             )
         else:
             passes, source = int(bool(after and gaps)), "one was seen"
-        if not (shares_the_line or (passes and self._may_matter(used, gaps, passes, training))):
+        may_share_a_flag = self.flags and (used.site.arguments or "timeout" not in used.site.takes)
+        if not (
+            shares_the_line or may_share_a_flag or (passes and self._may_matter(used, gaps, passes, training))
+        ):
             return None
         if not (is_at_hand or used.iterations):
             return None

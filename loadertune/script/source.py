@@ -1,4 +1,4 @@
-"""Reads the script's stack and source: who built a loader, with what, and under which main guard."""
+"""Reads the script's stack and source: whose code runs, in which loops, and under which main guard."""
 
 import ast
 import functools
@@ -11,10 +11,6 @@ from collections.abc import Iterator
 from types import FrameType
 
 from loadertune.execution.trial_process.tracebacks import is_library
-from loadertune.frameworks.base import Framework
-from loadertune.results import KEYWORDS, CallSite
-
-_POSITION_OF_NUM_WORKERS = 5
 
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -35,6 +31,11 @@ def is_theirs(frame: FrameType) -> bool:
     return not is_library(frame.f_code.co_filename) or package_of(frame) == own != ""
 
 
+def own_file_of(module: object) -> str | None:
+    path = getattr(module, "__file__", None)
+    return path if path and not is_library(path) else None
+
+
 @functools.cache
 def nodes_of(filename: str) -> list[ast.AST]:
     try:
@@ -47,10 +48,6 @@ def nodes_of(filename: str) -> list[ast.AST]:
 @functools.cache
 def loops_of(filename: str) -> list[ast.For | ast.While]:
     return [node for node in nodes_of(filename) if isinstance(node, ast.For | ast.While)]
-
-
-def _calls(filename: str) -> list[ast.Call]:
-    return [node for node in nodes_of(filename) if isinstance(node, ast.Call)]
 
 
 def _is_in_body(line: int, node: ast.If | ast.For | ast.While) -> bool:
@@ -93,33 +90,6 @@ def in_epoch_loop(stack: list[tuple[str, int]]) -> bool:
                 if "epoch" in " ".join(map(ast.unparse, header)).lower():
                     return True
     return False
-
-
-def _name_of(call: ast.Call) -> str:
-    return ast.unparse(call.func).rpartition(".")[2]
-
-
-def site_of(stack: list[tuple[str, int]], maker: Framework, folder: str) -> CallSite:
-    """`stack` has the user's files and lines as the loader was built, innermost first."""
-    filename, line = stack[0] if stack else ("<unknown>", 0)
-    if maker.call != "DataLoader":
-        calls = [
-            (name, call) for name, _ in stack for call in _calls(name) if _name_of(call).endswith(maker.call)
-        ]
-    else:
-        calls = [(filename, call) for call in _calls(filename) if line in (call.lineno, call.func.end_lineno)]
-        calls.sort(key=lambda found: "loader" not in _name_of(found[1]).lower())
-    if not calls:
-        return CallSite(f"{shortened(filename, folder)}:{line}", "", ())
-    filename, call = calls[0]
-    is_positional = _name_of(call) == "DataLoader" and len(call.args) > _POSITION_OF_NUM_WORKERS
-    arguments = ["num_workers"] * is_positional
-    tuned = {maker.keyword_prefix + keyword.name for keyword in KEYWORDS}
-    arguments += [keyword.arg for keyword in call.keywords if keyword.arg and keyword.arg in tuned]
-    # Only a name is quoted, since an expression may hold a credential.
-    spread = (keyword.value for keyword in call.keywords if keyword.arg is None)
-    arguments += [f"**{value.id if isinstance(value, ast.Name) else '...'}" for value in spread]
-    return CallSite(f"{shortened(filename, folder)}:{call.lineno}", _name_of(call)[:60], tuple(arguments))
 
 
 def shortened(path: str, folder: str) -> str:

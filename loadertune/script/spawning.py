@@ -5,10 +5,9 @@ import os
 from typing import Any
 
 from loadertune.execution.trial_process import attributes
-from loadertune.execution.trial_process.internals import Loader
+from loadertune.execution.trial_process.internals import Loader, settings_of
 from loadertune.results import PICKLING, Ban, Finding
 from loadertune.script import source
-from loadertune.script.intercept import start_method_of
 
 _NOT_TRIED = "Spawn and forkserver, the defaults on macOS and Windows, were not tried:"
 
@@ -34,7 +33,7 @@ class TopLevel:
         rewritten = next((path for path in self._rewritten if path.startswith(self._folder)), None)
         if source.runs_again_in_workers():
             harm = "train it all over again"
-        elif loader is not None and loader.num_workers and start_method_of(loader) != "fork":
+        elif loader is not None and settings_of(loader).multiprocessing_context in PICKLING:
             return None  # the script lives with whatever its top level does
         elif rewritten and os.path.isfile(rewritten):
             harm = f"write {source.shortened(rewritten, self._folder)} anew"

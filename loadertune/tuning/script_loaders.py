@@ -1,5 +1,6 @@
 """Tunes each of a script's loaders, line by line, and settles each answer on the script's own steps."""
 
+import contextlib
 import functools
 import itertools
 import time
@@ -22,6 +23,7 @@ from loadertune.tuning.answer import best_so_far, recommend
 from loadertune.tuning.pipeline import Tuning, check_the_study
 from loadertune.tuning.real_steps import race_on_real_steps
 from loadertune.tuning.setup import Tools, set_up
+from loadertune.tuning.shortcut import shortcuts
 
 _FEWEST_REAL_STEPS = 24  # with fewer, the stand-in step is raced instead
 _STAND_INS_ERROR = 1.5  # it has promised 1.38 times where real steps gave 0.94
@@ -86,9 +88,21 @@ class _ScriptTuning:
         finally:
             for member in self._members:
                 member.tools.pool.close()
-        training, *others = (self._result_of(member, interrupted) for member in self._members)
+        results = [self._result_of(member, interrupted) for member in self._members]
+        training, *others = results if interrupted else self._with_shortcuts(results)
         result = replace(training, findings=(*self._notes, *training.findings), other_loaders=tuple(others))
         return with_whole_snippet(replace(result, tuning_seconds=time.monotonic() - self._began))
+
+    def _with_shortcuts(self, results: list[Result]) -> list[Result]:
+        """The answer is complete without them, so Ctrl-C loses nothing here."""
+        members = {m.loader.number: (m.tools, r) for m, r in zip(self._members, results, strict=True)}
+        found = {}
+        for member in self._members:  # for a data check, since its clock ran on meanwhile
+            budget = member.tools.runner.budget
+            budget.seconds = budget.ceiling = budget.spent + (budget.base if budget.extends else self._left())
+        with contextlib.suppress(KeyboardInterrupt, LoadertuneError):
+            found = shortcuts(self._script, members, self._launcher, self._listener)
+        return [replace(result, shortcut=found.get(number)) for number, (_, result) in members.items()]
 
     def _result_of(self, member: _Member, interrupted: bool) -> Result:
         is_alone = sum(loader.site.place == member.loader.site.place for loader in self._loaders) == 1

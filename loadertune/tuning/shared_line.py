@@ -38,14 +38,18 @@ def best_for_all(members: list[Tools]) -> Settings | None:
         best = min(good, key=lambda settings: (len(settings.remedies), settings.num_workers), default=None)
         if best is None:
             break
-        for tools in members:
-            if not _was_checked(best, tools):
-                tools.checks.ensure_a_reference()
-                tools.checks.verify(best)
-                tools.pool.close()
-        if _suits(best, members) and all(_was_checked(best, tools) for tools in members):
+        if all(passes(best, tools) for tools in members) and _suits(best, members):
             return best
     return None if has_to_beat else Settings()
+
+
+def passes(settings: Settings, tools: Tools) -> bool:
+    """Checks a loader's data with these settings, unless that was done already."""
+    if tools.runner.constraints.allows(settings) and not _was_checked(settings, tools):
+        tools.checks.ensure_a_reference()
+        tools.checks.verify(settings)
+        tools.pool.close()
+    return tools.runner.constraints.allows(settings) and _was_checked(settings, tools)
 
 
 def _was_checked(settings: Settings, tools: Tools) -> bool:

@@ -38,7 +38,7 @@ from loadertune.model.privacy import public_name
 from loadertune.model.target import PickledObject, Script
 from loadertune.model.workload import ASSUMED_BATCHES, Destination, OwnLoader, Workload
 from loadertune.remedies import imported_libraries
-from loadertune.results import KEYWORDS, Ban, Context, Finding, MemoryInUse, Settings
+from loadertune.results import Ban, Context, Finding, MemoryInUse, Settings
 from loadertune.results.finding import device_busy
 from loadertune.results.workload import BatchesFrom
 from loadertune.system.processes import descriptors_open
@@ -249,12 +249,8 @@ def _default_context(options: Options) -> Context:
 
 
 def _settings_of(loader: Loader, options: Options, accelerator: Accelerator | None) -> Settings:
-    context = loader.multiprocessing_context
-    values = {keyword.name: getattr(loader, keyword.name, None) for keyword in KEYWORDS}
-    values["multiprocessing_context"] = context.get_start_method() if context else _default_context(options)
-    values["pin_memory"] = loader.pin_memory and accelerator is not None and accelerator.can_pin
-    given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
-    return Settings(**given)
+    own = internals.settings_of(loader, _default_context(options))
+    return own.but(pin_memory=own.pin_memory and accelerator is not None and accelerator.can_pin)
 
 
 def _importable_name(function: Any) -> str | None:

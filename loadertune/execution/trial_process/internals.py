@@ -1,5 +1,6 @@
 """Every private torch and multiprocessing name that we use. tests/test_internals.py fails when one moves."""
 
+import argparse
 import contextlib
 import copy
 import functools
@@ -125,12 +126,34 @@ def timing_starts() -> Iterator[StartTimes]:
 def reconfigured(loader: Loader, arguments: dict[str, Any]) -> Loader:
     """A copy with other arguments. Tuned keywords that they leave out go back to torch's defaults."""
     twin = without_iterator(loader)
+    reconfigure(twin, arguments)
+    return twin
+
+
+def reconfigure(loader: Loader, arguments: dict[str, Any]) -> None:
     defaults = {k.name: getattr(Settings, k.name) for k in KEYWORDS if hasattr(loader, k.name)}
     arguments = defaults | ({} if arguments["num_workers"] else {"prefetch_factor": None}) | arguments
     context = arguments.pop("multiprocessing_context")
-    vars(twin).update(arguments)
-    twin.multiprocessing_context = context  # a property, which needs num_workers
-    return twin
+    vars(loader).update(arguments)
+    loader.multiprocessing_context = context  # a property, which needs num_workers
+
+
+def is_end_of_construction(loader: Loader, attribute: str) -> bool:
+    """Whether setting this attribute closes the loader's constructor, which torchdata's only imitates."""
+    return attribute == "_DataLoader__initialized" and attribute not in vars(loader)
+
+
+def settings_of(loader: Loader, default_context: str | None = None) -> Settings:
+    values = {keyword.name: getattr(loader, keyword.name, None) for keyword in KEYWORDS}
+    usual = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    context = loader.multiprocessing_context
+    values["multiprocessing_context"] = context.get_start_method() if context else default_context or usual
+    given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
+    return Settings(**given)
+
+
+def actions_of(parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    return parser._actions
 
 
 def holds_iterator(loader: Loader) -> bool:

@@ -1,0 +1,55 @@
+"""Names a call in a file, in ways that outlast an edit elsewhere in it."""
+
+import ast
+import hashlib
+import importlib.util
+from collections.abc import Iterable
+from pathlib import Path
+
+SETTINGS_MODULE = "loader_settings"
+_LONGEST_NAME = 60
+
+
+def calls_among(nodes: Iterable[ast.AST]) -> list[ast.Call]:
+    """In the order in which they end."""
+    calls = (node for node in nodes if isinstance(node, ast.Call) and not is_ours(node))
+    return sorted(calls, key=lambda call: (call.end_lineno, call.end_col_offset))
+
+
+def is_ours(node: ast.expr) -> bool:
+    """Whether it is a call that `apply` wrote."""
+    owner = getattr(getattr(node, "func", None), "value", None)
+    return isinstance(node, ast.Call) and isinstance(owner, ast.Name) and owner.id.startswith(SETTINGS_MODULE)
+
+
+def callee_of(call: ast.Call) -> ast.expr:
+    """What the user calls, even after `apply` has wrapped it."""
+    return next(iter(getattr(call.func, "args", ())), call.func) if is_ours(call.func) else call.func
+
+
+def name_of(call: ast.Call) -> str:
+    """Only a name is quoted, since an expression may hold a credential."""
+    callee = callee_of(call)
+    return str(getattr(callee, "id", getattr(callee, "attr", "...")))[:_LONGEST_NAME]
+
+
+def named(calls: list[ast.Call], name: str) -> list[ast.Call]:
+    return [call for call in calls if name_of(call) == name]
+
+
+def fingerprint_of(call: ast.Call) -> str:
+    """Too short to confirm a guessed password. Any Python gives the same."""
+    parts = (
+        getattr(node, field, None) for node in ast.walk(call) for field in ("id", "attr", "arg", "value")
+    )
+    words = [ascii(part) for part in parts if isinstance(part, str | int | float)]
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()[:4]
+
+
+def digest_of(path: str | Path) -> str:
+    """Line ends do not count, so that a checkout on another platform has the same. Empty if unreadable."""
+    try:
+        text = importlib.util.decode_source(Path(path).read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return ""
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
