@@ -9,7 +9,8 @@ from whole_run import CASES, Case, run_script, script_of
 
 import loadertune
 from loadertune.model.workload import Workload
-from loadertune.report.terminal import print_result, stderr_console
+from loadertune.report.screen import print_result
+from loadertune.report.terminal import stderr_console
 from loadertune.snippet import snippet_for
 
 CASE = Case("image_folder(12_800)", batch_size=128, step=0.02)
@@ -30,13 +31,17 @@ ON_THE_GPU = """\
 
 def main():
     sys.path.insert(0, str(CASES))
-    result = loadertune.tune(f"workloads:{CASE.call}", batch_size=128, epochs=CASE.epochs, step_time=CASE.step)
-    print_result(stderr_console(), result)
+    result = loadertune.tune(
+        f"workloads:{CASE.call}", batch_size=128, epochs=CASE.epochs, step_time=CASE.step
+    )
+    print_result(stderr_console(), result, details=True)
     ours, cores = result.recommendation.settings, len(os.sched_getaffinity(0))
     flipped = ours.but(pin_memory=not ours.pin_memory)
     snippets = {
         f"ours: {ours}": result.recommendation.snippet,
-        f"ours, but pin_memory={flipped.pin_memory}": snippet_for(flipped, Workload.from_saved(result.workload)),
+        f"ours, but pin_memory={flipped.pin_memory}": snippet_for(
+            flipped, Workload.from_saved(result.workload)
+        ),
         "one a core, pinned, persistent": as_snippet(
             {"num_workers": cores, "pin_memory": True, "persistent_workers": True}
         ),
@@ -47,7 +52,9 @@ def main():
         for name, snippet in snippets.items():
             runs[name].append(float(run_script(script_of(CASE, snippet, ON_THE_GPU))))
             print(name, runs[name], file=sys.stderr, flush=True)
-    print(f"Tuned in {result.tuning_seconds:.0f} s; projected {result.recommendation.projected_seconds:.1f} s")
+    print(
+        f"Tuned in {result.tuning_seconds:.0f} s; projected {result.recommendation.projected_seconds:.1f} s"
+    )
     for name, seconds in runs.items():
         print(f"{statistics.median(seconds):5.1f} s  {name}")
 

@@ -16,8 +16,9 @@ from loadertune.errors import LoadertuneError
 from loadertune.model.options import OPTIONS, parse_options
 from loadertune.model.pasting import module_name, pasting
 from loadertune.model.target import PickledObject
+from loadertune.model.units import printable
 from loadertune.model.workload import Workload
-from loadertune.report import files, page, wording
+from loadertune.report import files, page, verdict
 from loadertune.report.progress import Progress
 from loadertune.report.terminal import stderr_console
 from loadertune.snippet import snippet_for
@@ -44,7 +45,7 @@ class Result(results.Result):
         return snippet_for(self.recommendation.settings, Workload.from_saved(self.workload))
 
     def __repr__(self) -> str:
-        return f"<loadertune.Result: {wording.printable(wording.verdict(self))}>"
+        return f"<loadertune.Result: {printable(str(verdict.verdict_of(self)))}>"
 
     def _repr_html_(self) -> str:
         return page.for_notebook(self)

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from loadertune import frameworks, remedies
@@ -34,14 +34,22 @@ def is_long(snippet: str) -> bool:
 def _snippet(answers: dict[str, tuple[Settings, Workload]]) -> str:
     codes, blocks = [], []
     for name, (settings, workload) in answers.items():
-        codes += (own := _codes(settings, workload))
+        codes += (own := codes_of(settings, workload))
         assignment = f"{instructions([settings], workload, name)}\n{assign(settings, workload, name)}"
-        prefix = name.removesuffix("loader_kwargs")
-        blocks += [
-            re.sub(f"{_INIT}|{_WRAP}", rf"{prefix}\g<0>", text) for text in (*_functions(own), assignment)
-        ]
+        blocks += _prefixed([*_functions(own), assignment], name.removesuffix("loader_kwargs"))
     snippet = _join_blocks([*_shared_blocks(codes), *blocks])
     return f"# Save this as {FILE_NAME}, and import from it.\n" * is_long(snippet) + snippet
+
+
+def module_for(codes: dict[str, list[Code]], helpers: list[Code]) -> str:
+    """Only the definitions. Those of each key of `codes` have it as their prefix."""
+    functions = [text for prefix, own in codes.items() for text in _prefixed(_functions(own), prefix)]
+    shared = _shared_blocks([*(code for own in codes.values() for code in own), *helpers])
+    return _join_blocks(['"""DataLoader set-up, as loadertune measured it."""', *shared, *functions])
+
+
+def _prefixed(blocks: Iterable[str], prefix: str) -> list[str]:
+    return [re.sub(f"{_INIT}|{_WRAP}", rf"{prefix}\g<0>", text) for text in blocks]
 
 
 def variables_of(result: Result) -> list[str | None]:
@@ -95,7 +103,7 @@ def keywords_for(settings: Settings, workload: Workload) -> dict[str, int | bool
 
 def set_up_blocks(settings: Settings, workload: Workload) -> list[str]:
     """All that comes before `loader_kwargs`."""
-    codes = _codes(settings, workload)
+    codes = codes_of(settings, workload)
     return [*_shared_blocks(codes), *_functions(codes)]
 
 
@@ -111,7 +119,7 @@ def _functions(codes: list[Code]) -> Iterator[str]:
         yield f"def {_WRAP}(dataset):\n{textwrap.indent(body, INDENT)}"
 
 
-def _codes(settings: Settings, workload: Workload) -> list[Code]:
+def codes_of(settings: Settings, workload: Workload) -> list[Code]:
     """The remedies', and a call to whichever worker_init_fn theirs displaces."""
     own = (code for remedy in remedies.used_by(settings) for code in remedy.code(settings, workload))
     codes = [part for code in own for part in (*code.needs, code)]
@@ -145,7 +153,7 @@ def _import_block(codes: list[Code]) -> str:
 def _arguments(settings: Settings, workload: Workload) -> dict[str, str]:
     keywords = keywords_for(settings, workload).items()
     arguments = {key: json.dumps(value) if isinstance(value, str) else repr(value) for key, value in keywords}
-    if any(code.in_worker for code in _codes(settings, workload)):
+    if any(code.in_worker for code in codes_of(settings, workload)):
         arguments["worker_init_fn"] = _INIT
     if workload.own.has_timeout and not settings.num_workers:
         arguments["timeout"] = "0"  # torch rejects a timeout without workers

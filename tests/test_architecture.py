@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "search": {"remedies", "snippet", "diagnose", "optuna"},
     "execution": {"system", "remedies", "checks", "frameworks", "torch"},
     "tuning": {"system", "remedies", "checks", "snippet", "execution", "diagnose", "search"},
-    "script": {"system", "frameworks", "execution", "search", "tuning", "torch"},
+    "script": {"system", "remedies", "snippet", "frameworks", "execution", "search", "tuning", "torch"},
     "handoff": {"system", "remedies", "execution", "report", "torch"},
     "api": {"snippet", "execution", "tuning", "report"},
     "cli": {"system", "snippet", "execution", "tuning", "script", "handoff", "report"},

@@ -13,11 +13,11 @@ import pytest
 import torch
 from helpers import ROOT, cli, codes, first_run, linux_only, live, long, paste_into, run_script, tuned
 
-from loadertune import LoadertuneError, frameworks
+from loadertune import LoadertuneError
 from loadertune.execution.trial_process.step import SimulatedStep
 from loadertune.model.target import Script
 from loadertune.results import Settings
-from loadertune.script import devices, launches, source, steps
+from loadertune.script import devices, launches, steps
 
 HEAD = """\
 import atexit, os, pathlib, shutil, subprocess, sys, time, torch
@@ -388,31 +388,3 @@ def test_a_step_on_several_threads_is_a_fixed_number_of_parallel_operations(monk
     with contextlib.closing(SimulatedStep(0.05, 3.0, products=5)) as step:
         step.take()
     assert (threads, torch.get_num_threads()) == ([3] * 5, usual)
-
-
-@pytest.mark.parametrize(
-    ("code", "for_trainer", "expected"),
-    [
-        (
-            "x = wrap(DataLoader(d,\n  pin_memory=True, num_workers=n))",
-            False,
-            (1, "DataLoader", "pin_memory", "num_workers"),
-        ),
-        (
-            "x = data.DataLoader(d, 8, True, None, None, 4, **rest)",
-            False,
-            (1, "DataLoader", "num_workers", "**rest"),
-        ),
-        (
-            "t.train()\na = TrainingArguments(dataloader_num_workers=2)",
-            True,
-            (2, "TrainingArguments", "dataloader_num_workers"),
-        ),
-    ],
-)
-def test_the_call_and_its_arguments_are_named(code, for_trainer, expected, tmp_path):
-    (tmp_path / "a.py").write_text(code)
-    site = source.site_of(
-        [(str(tmp_path / "a.py"), 1)], frameworks.named("transformers" * for_trainer), str(tmp_path)
-    )
-    assert (site.place, site.call, *site.arguments) == (f"a.py:{expected[0]}", *expected[1:])

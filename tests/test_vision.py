@@ -1,9 +1,12 @@
 """The real timm and Ultralytics loaders, on generated pictures."""
 
+import shutil
+
 import numpy as np
 import pytest
 from helpers import codes, contents, linux_only, run_script, tuned
 from PIL import Image
+from round_trip import assert_every_way_keeps_the_promise
 
 pytestmark = [pytest.mark.vision, linux_only]
 
@@ -66,3 +69,34 @@ def test_its_loader_gets_workers_on_real_steps_and_the_answer_pastes(library, fo
     assert (workers > 0, result.gain.real_steps, result.data_check) == (True, True, "passed")
     script.write_text(done.stdout + library.replace("num_workers=0", "**loader_kwargs") + LOOP)
     assert f"{workers} workers trained" in run_script(script)
+
+
+CREATE_LOADER = """
+import argparse
+from timm.data import create_dataset, create_loader
+parser = argparse.ArgumentParser()
+parser.add_argument("-j", "--workers", type=int, default=1)
+def make_loader():
+    pictures, workers = create_dataset("", "images"), parser.parse_args().workers
+    return create_loader(pictures, (3, 64, 64), 8, use_prefetcher=False, num_workers=workers)
+"""
+YOLO = """
+from ultralytics import YOLO
+if __name__ == "__main__":
+    model = YOLO("yolov8n.yaml")
+    model.train(data="data.yaml", epochs=6, imgsz=32, batch=8, val=False, plots=False, close_mosaic=2)
+"""
+
+
+@pytest.mark.parametrize("program", [CREATE_LOADER + LOOP, YOLO], ids=["timm", "ultralytics"])
+def test_a_loader_built_inside_the_library_gets_its_answer_every_way(program, folder, tmp_path_factory):
+    """Slow storage stands in for idle cores."""
+    slow = "import time, cv2, PIL.Image\n"
+    for reader in ("cv2.imdecode", "PIL.Image.open"):
+        slow += f"{reader} = (lambda read: lambda *a, **k: time.sleep(0.01) or read(*a, **k))({reader})\n"
+    (folder / "train.py").write_text(slow + program)
+    for kind in ("images", "labels"):
+        shutil.copytree(folder / kind / "train", folder / kind / "val", ignore=shutil.ignore_patterns("??.*"))
+    (folder / "data.yaml").write_text("train: images/train\nval: images/val\nnames: {0: a}\n")
+    ways, flags = tmp_path_factory.mktemp("ways"), ("--contexts", "fork", "--max-workers", "4")
+    assert_every_way_keeps_the_promise(folder, ways, "train.py", flags=flags, same_sums=program != YOLO)

@@ -1,5 +1,7 @@
 """The command line: parse, call, print. Standard output carries the answer and nothing else."""
 
+import errno
+import os
 import signal
 import sys
 from typing import Annotated, Any
@@ -7,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from loadertune.cli import handoff, results, tuning
+from loadertune.cli import adopting, handoff, results, tuning
 from loadertune.errors import LoadertuneError
 from loadertune.report import terminal
 from loadertune.version import VERSION
@@ -20,6 +22,7 @@ class TuneByDefault(TyperGroup):
         return super().parse_args(ctx, args)
 
 
+_THEN_THE_SCRIPTS = {"allow_interspersed_args": False}  # our options go before its name
 app = typer.Typer(
     cls=TuneByDefault,
     add_completion=False,
@@ -28,9 +31,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(rich_help_panel="Measure")(tuning.tune)
-# Whatever follows the script's name is the script's.
-app.command(rich_help_panel="Measure", context_settings={"allow_interspersed_args": False})(tuning.run)
+app.command(rich_help_panel="Measure", context_settings=_THEN_THE_SCRIPTS)(tuning.run)
 app.command(rich_help_panel="Measure")(handoff.handoff)
+app.command("exec", rich_help_panel="Use the answer", context_settings=_THEN_THE_SCRIPTS)(adopting.execute)
+app.command(rich_help_panel="Use the answer")(adopting.apply)
 app.command(rich_help_panel="Read saved results")(results.show)
 app.command(rich_help_panel="Read saved results")(results.compare)
 
@@ -55,7 +59,13 @@ def loadertune(version: Annotated[bool, _VERSION] = False) -> None:
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
     try:
-        app(prog_name="loadertune")
+        app(prog_name="loadertune", windows_expand_args=False)  # a script's arguments stay as typed
     except LoadertuneError as error:
         terminal.print_error(terminal.stderr_console(), str(error))
         sys.exit(error.exit_code)
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        terminal.print_error(terminal.stderr_console(), f"Could not write: {error.strerror}. Free some room.")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
+        sys.exit(1)

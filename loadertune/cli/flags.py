@@ -27,6 +27,7 @@ def argument(metavar: str, text: str) -> Any:
 
 Output = Annotated[Path | None, option("--output", "Save the result as JSON.", OUTPUT, "FILE")]
 Html = Annotated[Path | None, option("--html", "Draw it on one self-contained page.", OUTPUT, "FILE")]
+Details = Annotated[bool, option("--details", "Also show the trials, the profile and the method.", OUTPUT)]
 Verbose = Annotated[bool, option("--verbose", "Show what your code prints.", OUTPUT)]
 
 

@@ -9,7 +9,7 @@ from loadertune.cli import flags
 from loadertune.errors import LoadertuneError
 from loadertune.handoff.model import HANDOFF_SCHEMA, Handoff
 from loadertune.handoff.table import text_of
-from loadertune.report import comparison, files, page, terminal
+from loadertune.report import comparison, files, page, screen, terminal
 from loadertune.report.markdown import markdown_of
 from loadertune.results import Result
 from loadertune.snippet import FILE_NAME, is_long
@@ -17,7 +17,7 @@ from loadertune.snippet import FILE_NAME, is_long
 ResultFile = Annotated[Path, flags.argument("RESULT.json", "A file saved by --output.")]
 
 
-def show(result_file: ResultFile, html: flags.Html = None) -> None:
+def show(result_file: ResultFile, html: flags.Html = None, details: flags.Details = False) -> None:
     """Print a saved result again, or draw it."""
     flags.check_outputs({"--html": html}, result_file)
     document = files.read_json(result_file)
@@ -29,9 +29,11 @@ def show(result_file: ResultFile, html: flags.Html = None) -> None:
         print_text(text_of(files.decoded(Handoff, HANDOFF_SCHEMA, document, result_file)))
         return
     result = files.load(result_file, document)
-    print_result(result)
-    if html:
-        files.write_atomically(html, page.of_result(result))
+    try:
+        print_result(result, details, result_file)
+    finally:
+        if html:
+            files.write_atomically(html, page.of_result(result, str(result_file)))
 
 
 def compare(
@@ -44,17 +46,19 @@ def compare(
     """Put machines side by side, and print one snippet for all."""
     flags.check_outputs({"--html": html}, *result_files)
     compared = comparison.compare([(path, files.load(path)) for path in result_files])
-    if markdown:
-        print_text(markdown_of(compared))
-    else:
-        terminal.print_comparison(terminal.stderr_console(), compared)
-        _print_snippet(compared.snippet)
-    if html:
-        files.write_atomically(html, page.of_comparison(compared))
+    try:
+        if markdown:
+            print_text(markdown_of(compared))
+        else:
+            terminal.print_comparison(terminal.stderr_console(), compared)
+            _print_snippet(compared.snippet)
+    finally:
+        if html:
+            files.write_atomically(html, page.of_comparison(compared))
 
 
-def print_result(result: Result) -> None:
-    terminal.print_result(terminal.stderr_console(), result)
+def print_result(result: Result, details: bool, saved: Path | None) -> None:
+    screen.print_result(terminal.stderr_console(), result, details, str(saved) if saved else None)
     _print_snippet(result.recommendation.snippet)
 
 
@@ -64,9 +68,7 @@ def _print_snippet(snippet: str) -> None:
         print(snippet, end="", flush=True)
         return
     console, lines = terminal.stderr_console(), snippet.count("\n")
-    terminal.say(
-        console, f"The answer has {lines} lines. Save it as {FILE_NAME}, and import from it.", "bold"
-    )
+    terminal.say(console, f"The answer has {lines} lines. Save it as {FILE_NAME}, and import from it.")
     if sys.stdout.isatty():
         path = Path(tempfile.mkdtemp(prefix="loadertune-"), FILE_NAME)
         path.write_text(snippet, encoding="utf-8")

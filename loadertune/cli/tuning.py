@@ -1,6 +1,9 @@
 """`tune` and `run`."""
 
+import contextlib
 import os
+import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,6 +38,7 @@ def tune(
     given: dict[str, Any],
     output: flags.Output = None,
     html: flags.Html = None,
+    details: flags.Details = False,
     verbose: flags.Verbose = False,
 ) -> None:
     """Print DataLoader kwargs for a dataset. This is the default command."""
@@ -49,7 +53,7 @@ def tune(
         flags.check_outputs(outputs)
         result = _tune_here(options, verbose)
     if result:
-        _deliver(result, output, html)
+        _deliver(result, output, html, details)
 
 
 @flags.taking_options(
@@ -71,6 +75,7 @@ def run(
     given: dict[str, Any],
     output: flags.Output = None,
     html: flags.Html = None,
+    details: flags.Details = False,
     verbose: flags.Verbose = False,
 ) -> None:
     """Tune the loader that a training script builds. Our options go first."""
@@ -87,7 +92,7 @@ def run(
     options = replace(parse_options(script, **given), ranks=torchrun_ranks() or 1)
     flags.check_outputs({"--output": output, "--html": html, "--study": options.study}, Path(script.name))
     if result := _run_script(options, verbose):
-        _deliver(result, output, html)
+        _deliver(result, output, html, details)
 
 
 # These import late, so that --help needs neither Optuna nor torch.
@@ -124,13 +129,16 @@ def _tune_as_a_rank(options: Options, outputs: dict[str, Path | None], verbose: 
             return pipeline.run(options, listener, launcher)
 
 
-def _deliver(result: Result, output: Path | None, html: Path | None) -> None:
-    try:
-        print_result(result)
-    finally:  # neither a closed pipe nor a full disk may cost the other copy
+def _deliver(result: Result, output: Path | None, html: Path | None, details: bool) -> None:
+    if output is None and result.workload.site and sys.stderr.isatty():  # `exec` and `apply` need a file
+        output = Path(tempfile.mkdtemp(prefix="loadertune-"), "result.json")
+    with contextlib.ExitStack() as afterwards:  # neither a closed pipe nor a full disk may cost another copy
+        if html:
+            afterwards.callback(
+                lambda: files.write_atomically(html, page.of_result(result, str(output or "RESULT.json")))
+            )
         if output:
-            files.save(result, output)
-    if html:
-        files.write_atomically(html, page.of_result(result))
+            afterwards.callback(files.save, result, output)
+        print_result(result, details, output)
     if result.interrupted:
         raise typer.Exit(1 if any(f.code == RANK_LOST for f in result.findings) else flags.INTERRUPTED)

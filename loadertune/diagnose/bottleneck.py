@@ -122,7 +122,7 @@ def _cost_of_workers(facts: Facts) -> Finding | None:
 
 
 def with_details(finding: Finding, spent: TimeSpent, workload: Workload) -> Finding:
-    sentences = [finding.message]
+    message, sentences = finding.message, []
     if spent.functions and finding.code in OWN_CODE:
         sentences.append(f"Most time: {', '.join(f'{f.function} {f.share:.0%}' for f in spent.functions)}.")
     if spent.transforms and finding.code in OWN_CODE:
@@ -131,11 +131,11 @@ def with_details(finding: Finding, spent: TimeSpent, workload: Workload) -> Find
     size, saved = workload.batch.shape.bytes, sum(saved for _, saved in spent.widened)
     if size > saved > LARGE_BATCH:
         fields, smaller = quoted([field for field, _ in spent.widened]), format_bytes(size - saved)
-        sentences.append(
-            f"{fields} has only 8 bits a value: sent as uint8 and converted on the device, a batch would be"
+        message += (
+            f" {fields} has only 8 bits a value: sent as uint8 and converted on the device, a batch would be"
             f" {smaller}, not {format_bytes(size)}."
         )
-    return Finding(finding.code, " ".join(sentences))
+    return Finding(finding.code, message, details=" ".join(sentences))
 
 
 def sizing(estimates: list[Estimate]) -> tuple[tuple[float, int], ...]:

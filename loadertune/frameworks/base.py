@@ -42,6 +42,9 @@ class Framework:
         """
         return copy(loader, arguments)
 
+    def adopt(self, thing: Any, loader: Any, keywords: dict[str, Any]) -> None:
+        """`exec` has just put these keywords into a loader that its object is building."""
+
     def describe(self, destination: Destination) -> Destination:
         """Adds what the answer must respect. Every framework is asked, in the trial process."""
         return destination

@@ -23,6 +23,13 @@ class Trainer(Framework):
     def unwrap(self, thing: Any, name: str) -> Unwrapped:
         return Unwrapped(thing.get_train_dataloader())
 
+    def adopt(self, thing: Any, loader: Any, keywords: dict[str, Any]) -> None:
+        """Its fields also decide how workers are seeded, and whether evaluation loaders are reused."""
+        for name, value in keywords.items():
+            setattr(thing.args, self.keyword_prefix + name, value)
+        if "num_workers" in getattr(loader.worker_init_fn, "keywords", ()):
+            loader.worker_init_fn.keywords["num_workers"] = loader.num_workers
+
     def describe(self, destination: Destination) -> Destination:
         if destination.framework != self.name:
             return destination

@@ -6,12 +6,13 @@ import textwrap
 from collections.abc import Callable, Iterator
 
 from loadertune.handoff.model import Contender, Copy, Handoff, Timing, Way
-from loadertune.model.units import counted, format_bytes, format_number, format_seconds
+from loadertune.model.units import counted, format_bytes, format_number, format_seconds, printable
 from loadertune.report import wording
 from loadertune.report.terminal import WIDTH
 
 _CLEARLY = 1.25
 _KEEPS_UP = 0.95
+_COPIES_IN_A_RUN = 2000  # plain copies of the batch take about as long as all the ways do
 _NAMES: dict[Way, str] = {
     "queue": "Queue",
     "bounded": "bounded Queue",
@@ -81,7 +82,7 @@ def text_of(handoff: Handoff) -> str:
 
 
 def _wrapped(text: str) -> str:
-    return textwrap.fill(wording.printable(text), WIDTH)
+    return textwrap.fill(printable(text), WIDTH)
 
 
 def _table(title: str, header: list[str], rows: Iterator[Row]) -> str:
@@ -93,7 +94,7 @@ def _table(title: str, header: list[str], rows: Iterator[Row]) -> str:
     for name, cells in listed[len(filled) == 1 :]:
         start = f"  {name:<{first}}  "
         if isinstance(cells, str):
-            reason = f"not measured: {wording.printable(cells)}"
+            reason = f"not measured: {printable(cells)}"
             margin = " " * len(start)
             lines.append(textwrap.fill(reason, WIDTH, initial_indent=start, subsequent_indent=margin))
         else:
@@ -215,7 +216,7 @@ def _device(handoff: Handoff) -> Iterator[Row]:
 def advice(handoff: Handoff) -> str:
     way = fastest_way(handoff)
     if way is None:
-        return "Nothing could be timed, so there is no advice."
+        return f"Nothing could be timed, so there is no advice.{_more_time(handoff)}"
     rate, plain = (_sustained(handoff, Contender(some)) for some in (way, _COMPARED[0]))
     limit = _copy_rate(handoff)
     rate = rate or _sustained(handoff, Contender("bounded"))
@@ -232,3 +233,10 @@ def advice(handoff: Handoff) -> str:
     if rate > handoff.rate:
         return f"{text} That is enough for your {handoff.rate:g} a second."
     return f"{text} Nothing here sustains {handoff.rate:g} a second: send fewer bytes, or drop batches."
+
+
+def _more_time(handoff: Handoff) -> str:
+    if handoff.interrupted or not any("budget" in (timing.not_measured or "") for timing in handoff.timings):
+        return ""
+    seconds = max(90, _COPIES_IN_A_RUN / (_copy_rate(handoff) or math.inf))
+    return f" The budget ended first. Try --budget {seconds:.0f}s, or a smaller batch."

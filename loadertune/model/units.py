@@ -1,4 +1,4 @@
-"""Durations and sizes, read from people and written for them."""
+"""Durations, sizes and names, read from people and written for them."""
 
 import math
 import re
@@ -10,6 +10,7 @@ _SECONDS = {"": 1.0, "us": 1e-6, "ms": 1e-3, "s": 1.0, "sec": 1.0, "m": 60.0, "m
 _BYTES = {"b": 1} | {
     prefix + suffix: 1024**power for power, prefix in enumerate("kmgt", 1) for suffix in ("", "b", "ib")
 }
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _QUANTITY = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*([a-z]*)\s*")
 
 
@@ -72,3 +73,8 @@ def listed(items: Sequence[str], most: int = 99) -> str:
     """`a, b and c`, or `a, b and 3 more`."""
     shown = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else items
     return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
+
+
+def printable(text: str) -> str:
+    """Control characters are spelled out, so that a name cannot move the cursor or recolour the screen."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

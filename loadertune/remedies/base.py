@@ -1,4 +1,4 @@
-"""What a remedy tells the search. It needs `name`, `changes`, and a symptom, a cure or a promise."""
+"""What a remedy tells the search. It needs `name`, `does`, `changes`, and a symptom, a cure or a promise."""
 
 from collections.abc import Iterable
 from typing import Literal, Protocol
@@ -11,6 +11,7 @@ from loadertune.results import Finding, Settings, Trial
 
 class Remedy(Protocol):
     name: str
+    does: str  # what follows its name in a sentence
     # One that changes loading is blamed if the data changes. One that changes the start has it timed anew.
     changes: Literal["loading", "start", "shutdown"]
     cures: str | None = None  # the code of a finding

@@ -11,7 +11,7 @@ from loadertune.model.workload import Workload
 from loadertune.remedies import usable, used_by
 from loadertune.report import wording
 from loadertune.report.portable import PLATFORMS, ByPlatform, portable_snippet
-from loadertune.results import CONTEXTS, Context, Estimate, Result, Settings
+from loadertune.results import CONTEXTS, Context, Estimate, Machine, Result, Settings, is_busy
 from loadertune.results.workload import identity_of
 
 
@@ -34,7 +34,9 @@ def compare(files: list[tuple[Path, Result]]) -> Comparison:
         raise LoadertuneError(
             "None of these results is from Linux, macOS or Windows. Print each with: loadertune show"
         )
-    explanation = [*_explain(names, results), *notes]
+    shown = [*(result.recommendation.settings for result in results), *(s for s, _ in chosen.values())]
+    remedies = dict.fromkeys(f"{r.name} {r.does}." for settings in shown for r in used_by(settings))
+    explanation = [*_explain(names, results), *notes, *(f"The remedy {text}" for text in remedies)]
     warnings, rows = list(_warnings(names, results)), list(_rows(names, results))
     return Comparison(names, results, warnings, rows, explanation, portable_snippet(chosen))
 
@@ -58,6 +60,28 @@ def _warnings(names: list[str], results: list[Result]) -> Iterator[str]:
     for name, result in zip(names, results, strict=True):
         if result.interrupted:
             yield f"{name} was interrupted, so its search is incomplete."
+        if _was_busy(result):
+            yield (
+                f"other programs kept {result.machine.busy_cpus:g} of {name}'s {result.machine.cpus:g} cores"
+                " busy, so these times do not compare. Tune it again when it is idle."
+            )
+
+
+def _was_busy(result: Result) -> bool:
+    return is_busy(result.machine.busy_cpus, result.machine.cpus)
+
+
+def _is_one_machine(one: Machine, other: Machine) -> bool:
+    """As far as a result shows."""
+    return (
+        len(
+            {
+                (machine.system, machine.processor, machine.cpus, machine.memory_total)
+                for machine in (one, other)
+            }
+        )
+        == 1
+    )
 
 
 def probe_of(result: Result, context: Context) -> Estimate | None:
@@ -71,7 +95,7 @@ def _rows(names: list[str], results: list[Result]) -> Iterator[tuple[str, list[s
     yield "Python, torch", [f"{machine.python}, {machine.torch}" for machine in machines]
     for context in CONTEXTS:
         probes = [probe_of(result, context) for result in results]
-        if any(probes):
+        if any(probes) or any(machine.default_context == context for machine in machines):
             default = [" (default)" * (machine.default_context == context) for machine in machines]
             yield (
                 f"1 {context} worker",
@@ -80,12 +104,22 @@ def _rows(names: list[str], results: list[Result]) -> Iterator[tuple[str, list[s
                     for probe, result, mark in zip(probes, results, default, strict=True)
                 ],
             )
-            for part in ("start", "epoch", "shutdown"):
+            for part in ("start", "epoch", "shutdown") if any(probes) else ():
                 cells = [format_seconds(getattr(p, f"{part}_seconds")) if p else "-" for p in probes]
                 yield f"  {part}", cells
-    yield "Best settings", [str(result.recommendation.settings) for result in results]
-    for name, result in zip(names, results, strict=True):
+    for title, choices in (
+        ("Default", [r.baseline for r in results]),
+        ("Best", [r.recommendation for r in results]),
+    ):
+        yield f"{title} settings", [str(choice.settings) for choice in choices]
+        runs = zip(choices, results, strict=True)
+        yield "  run", [_pasted(choice.settings, result) for choice, result in runs]
+    for name, result in zip(names, results, strict=True) if _answers_differ(results) else ():
         yield f"Run with {name}'s best", [_pasted(result.recommendation.settings, there) for there in results]
+
+
+def _answers_differ(results: list[Result]) -> bool:
+    return len({result.recommendation.settings for result in results}) > 1
 
 
 def _why_not(result: Result, settings: Settings) -> str:
@@ -115,7 +149,11 @@ def _explain(names: list[str], results: list[Result]) -> Iterator[str]:
     for name, result in zip(names, results, strict=True):
         for finding in result.findings:
             everywhere = all(any(f.code == finding.code for f in other.findings) for other in results)
-            if finding.level == "problem" and (not everywhere or finding.bans):
+            if (
+                finding.level == "problem"
+                and finding.code != "busy-machine"
+                and (not everywhere or finding.bans)
+            ):
                 said = True
                 yield f"On {name}, {finding.code}: {finding.message}"
     if not said:
@@ -139,10 +177,16 @@ def _differences(*pair: tuple[str, Result]) -> Iterator[str]:
     if alone[0] and alone[1] and min(alone[0].batch_seconds, alone[1].batch_seconds) > 1e-3:
         rates = alone[0].batch_seconds, alone[1].batch_seconds
         if max(rates) > 1.25 * min(rates):
+            cause = "That is the processor, the storage or the dataset's code."
+            if _was_busy(one) or _was_busy(other):
+                cause = "Other programs may account for that."
+            elif _is_one_machine(one.machine, other.machine):
+                cause = (
+                    "Both seem to be one machine, so look at its load, its file cache or the dataset's code."
+                )
             yield (
                 f"Loading itself differs: without workers a batch takes {format_seconds(rates[0])} on {name}"
-                f" and {format_seconds(rates[1])} on {other_name}. That is the processor, the storage or the"
-                " dataset's code."
+                f" and {format_seconds(rates[1])} on {other_name}. {cause}"
             )
     if one.machine.cpus != other.machine.cpus:
         yield f"{name} may use {one.machine.cpus:g} cores, and {other_name} {other.machine.cpus:g}."
@@ -177,7 +221,7 @@ def _per_platform(names: list[str], results: list[Result]) -> tuple[ByPlatform, 
         if not group:
             continue
         chosen[platform] = settings, _ = _common_choice(group)
-        if len({result.recommendation.settings for result in group}) > 1:
+        if _answers_differ(group):
             sharing = [name for name, one in zip(names, results, strict=True) if any(one is r for r in group)]
             measured = all(result.estimate_of(settings) for result in group)
             lightest = "it is the lightest answer, though not measured on each"

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from loadertune.snippet import choice_of, with_whole_snippet
 
 LARGEST_FILE = 32 << 20
 _LARGEST_NUMBER = 1e30  # also rules out NaN and infinity, which json accepts
+_MOST_LOADERS = 256
 T = TypeVar("T")
 
 
@@ -56,21 +58,27 @@ def _draft_of(path: Path) -> Path:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    content = text.encode(errors="backslashreplace")
-    draft = _draft_of(path.resolve())
+    write_together({path: text.encode(errors="backslashreplace")})
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """No file is replaced until all are safely on the disk."""
+    drafts = {path: _draft_of(path.resolve()) for path in contents if _is_plain(path)}
     try:
-        if not _is_plain(path):
-            path.write_bytes(content)
-            return
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path.resolve())
+        for path, content in contents.items():
+            with drafts.get(path, path).open("wb") as file:
+                file.write(content)
+                file.flush()
+                if path in drafts:
+                    os.fsync(file.fileno())
+            if path in drafts and path.exists():
+                shutil.copymode(path, drafts[path])
+        for path, draft in drafts.items():
+            draft.replace(path.resolve())
     except OSError as error:
         raise LoadertuneError(f"Could not save {path}: {error.strerror}.") from None
     finally:
-        if draft.exists():
+        for draft in filter(Path.exists, drafts.values()):
             draft.unlink()
 
 
@@ -134,6 +142,8 @@ def load(path: Path, document: dict[str, Any] | None = None) -> Result:
     try:
         if any(other.other_loaders for other in result.other_loaders):
             raise ValueError("its loaders have loaders")
+        if len(result.other_loaders) > _MOST_LOADERS:
+            raise ValueError(f"it has over {_MOST_LOADERS} loaders")
         others = tuple(map(_with_new_snippets, result.other_loaders))
         return with_whole_snippet(replace(_with_new_snippets(result), other_loaders=others))
     except ValueError as error:

@@ -2,8 +2,8 @@
 
 import re
 
+from loadertune.model.units import printable
 from loadertune.report.comparison import Comparison
-from loadertune.report.wording import printable
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&#!$@]|:(?=//)|(?<=www)\.")
 

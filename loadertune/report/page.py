@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 
 from loadertune.errors import LoadertuneError
-from loadertune.report import wording
+from loadertune.model.units import printable
+from loadertune.report import next_steps, verdict, wording
 from loadertune.report.comparison import Comparison, probe_of
 from loadertune.results import CONTEXTS, Estimate, Finding, Result
 
@@ -35,18 +36,22 @@ def check_can_draw() -> None:
         )
 
 
-def of_result(result: Result) -> str:
+def of_result(result: Result, saved: str = "RESULT.json") -> str:
     from loadertune.report import plots
 
     rows = [(wording.label(estimate, result), estimate) for estimate in wording.worth_comparing(result)]
-    leading = wording.against_baseline(result)
+    lead, findings = verdict.verdict_of(result), wording.by_urgency(result)
+    leading = [f for f in findings if f.level == "problem" or f.rules_out(result.baseline.settings)]
+    commands = "\n".join(f"{command}  # {why.lower()}" for why, command in next_steps.commands(result, saved))
     body = [
         _tag("h1", result.workload.target),
         _tag("p", wording.machine_line(result.machine), "dim"),
-        _tag("p", _headline(result), "verdict"),
-        *(_tag("p", paragraph) for paragraph in wording.other_loaders(result)),
-        *map(_finding, (*leading, *wording.problems_of_other_loaders(result))),
-        *(_tag("p", where) for where in [wording.where_to_paste(result)] if where),
+        _tag("p", str(lead), "verdict"),
+        *_paragraphs(wording.waiting(result), *verdict.of_other_loaders(result)),
+        *(_finding(finding) for finding in leading if finding != lead.quotes),
+        *_paragraphs(next_steps.shortcut(result)),
+        *[_tag("pre", commands)] * bool(commands),
+        *_paragraphs(*next_steps.where_to_paste(result)),
         _snippet(result.recommendation.snippet),
     ]
     if rows:
@@ -55,12 +60,13 @@ def of_result(result: Result) -> str:
         body.append(_figures([("Run time against workers", by_workers), *_bars(rows)]))
     if result.nodes:
         body.append(_table(["Node", *wording.NODE_COLUMNS], wording.node_rows(result), "figures"))
-    if others := [finding for finding in result.findings if finding not in leading]:
+    if others := [finding for finding in findings if finding not in leading and finding != lead.quotes]:
         body += [_tag("h2", "Findings"), *map(_finding, others)]
     if sizing := wording.sizing(result):
         steps, workers = zip(*sizing, strict=True)
         enough = [("these workers are enough", workers)]
         body.append(_table(["For a step of at least", *steps], enough, "figures"))
+    body += _paragraphs(wording.probes(result))
     body.append(_tag("p", f"{wording.assumptions(result)} {wording.method(result)}", "dim"))
     return _page(result.workload.target, body)
 
@@ -68,7 +74,7 @@ def of_result(result: Result) -> str:
 def for_notebook(result: Result) -> str:
     """A fragment, with no style or script of its own."""
     rows = [(wording.label(e, result), e) for e in wording.worth_comparing(result)]
-    body = [f"<b>{_tag('p', _headline(result))}</b>", _settings_table(rows)]
+    body = [f"<b>{_tag('p', str(verdict.verdict_of(result)))}</b>", _settings_table(rows)]
     if importlib.util.find_spec("matplotlib") is None:
         body.append(_tag("p", "For a plot, install matplotlib."))
     elif rows:
@@ -81,8 +87,8 @@ def for_notebook(result: Result) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(body)}</div>'
 
 
-def _headline(result: Result) -> str:
-    return " ".join(filter(None, (wording.waiting(result), wording.verdict(result))))
+def _paragraphs(*texts: str | None) -> list[str]:
+    return [_tag("p", text) for text in texts if text]
 
 
 def of_comparison(comparison: Comparison) -> str:
@@ -110,7 +116,10 @@ def of_comparison(comparison: Comparison) -> str:
         _figures([*curves, *_bars(rows)]),
     ]
     for name, result in named:
-        body += [_tag("h2", f"{name} ({wording.place(result.machine)})"), _tag("p", wording.verdict(result))]
+        body += [
+            _tag("h2", f"{name} ({wording.place(result.machine)})"),
+            _tag("p", str(verdict.verdict_of(result))),
+        ]
         body += map(_finding, result.findings)
     return _page(title, body)
 
@@ -126,7 +135,7 @@ def _bars(rows: list[tuple[str, Estimate]]) -> list[tuple[str, str]]:
 
 def _tag(name: str, text: str, kind: str = "") -> str:
     attribute = f' class="{kind}"' if kind else ""
-    escaped = html.escape(wording.printable(text))
+    escaped = html.escape(printable(text))
     if name == "p":
         escaped = re.sub(r"`([^`]+)`", r"<code>\1</code>", escaped)
     return f"<{name}{attribute}>{escaped}</{name}>"

@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from loadertune.model.units import format_bytes, format_seconds
+from loadertune.model.units import format_bytes, format_seconds, printable
 from loadertune.report import wording
 from loadertune.results import Estimate, Result
 
@@ -86,7 +86,7 @@ def run_time_by_workers(result: Result, name: str) -> str:
 
 
 def _label_rows(axes: Any, rows: list[tuple[str, Estimate]]) -> None:
-    labels = [textwrap.fill(wording.printable(label), 24, max_lines=3) for label, _ in rows]
+    labels = [textwrap.fill(printable(label), 24, max_lines=3) for label, _ in rows]
     axes.set_yticks(range(len(rows)), labels)
     axes.tick_params(axis="y", length=0, labelsize=9)
     axes.invert_yaxis()

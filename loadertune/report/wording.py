@@ -1,25 +1,17 @@
 """The sentences and rows that every kind of report shares."""
 
-import math
-import re
 from dataclasses import replace
 
+from loadertune.model.options import ALLOWABLE
 from loadertune.model.units import counted, format_bytes, format_number, format_seconds, listed
-from loadertune.remedies import could_change_the_data, wraps
-from loadertune.results import Estimate, Finding, Machine, Result, Settings
+from loadertune.remedies import could_change_the_data
+from loadertune.results import CONTEXTS, Estimate, Finding, Machine, Result, Settings
 from loadertune.results.trial import rank_timings_of
-from loadertune.snippet import variables_of
 
 COLUMNS = ("Start", "Epoch", "Shutdown", "Memory", "Run")
 PARTS = ("start", "load", "shutdown")
-_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PLATFORMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
 _MOST_ROWS = 6
-
-
-def printable(text: str) -> str:
-    """Control characters are spelled out, so that a name cannot move the cursor or recolour the screen."""
-    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def platform_name(platform: str) -> str:
@@ -46,12 +38,7 @@ def against_baseline(result: Result) -> list[Finding]:
     return [finding for finding in result.findings if finding.rules_out(result.baseline.settings)]
 
 
-def _is_unsettled(result: Result) -> bool:
-    problems = {finding.code for finding in result.findings if finding.level == "problem"}
-    return result.interrupted or bool(problems & {"budget-too-small", "unsupported"})
-
-
-def _role(other: Result) -> str:
+def role(other: Result) -> str:
     return f"{'second training' if other.workload.also_trains else 'validation'} loader"
 
 
@@ -64,67 +51,23 @@ def waiting(result: Result) -> str | None:
     training = min(workload.training_seconds, *runs)
     now, then = (1 - training / seconds for seconds in runs)
     waits = f"Training waits for data {now:.0%} of the time now"
-    if _is_unsettled(result) or any(other.workload.also_trains for other in result.other_loaders):
+    if ours.settings == theirs.settings or any(other.workload.also_trains for other in result.other_loaders):
         return f"{waits}."
-    if ours.settings == theirs.settings:
-        return f"{waits}, and no safe setting clearly shortens that."
-    return f"{waits}, and would wait {then:.0%} afterwards."
+    return f"{waits}, and would wait {then:.0%}."
 
 
-def where_to_paste(result: Result) -> str | None:
-    """A paragraph for each line of the script that builds a tuned loader."""
-    lines = {result.workload.site: _where(result, "loader_kwargs", "The loader")}
-    for name, other in zip(variables_of(result), result.other_loaders, strict=True):
-        lines.setdefault(other.workload.site, _where(other, name, f"The {_role(other)}"))
-    return "\n".join(filter(None, lines.values())) or None
-
-
-def _where(result: Result, name: str | None, which: str) -> str | None:
-    site = result.workload.site
-    if site is None:
-        return None
-    call = f"{site.call}(...)" if site.call else "the call"
-    verb = "set up" if result.workload.trainer_keywords else "built"
-    built = f"{which} is {verb} by {call} at {site.place}."
-    if all(own.recommendation.settings == own.baseline.settings for own in _on_its_line(result)):
-        return built if _is_unsettled(result) else f"{built} It needs no change."
-    named = [argument for argument in site.arguments if not argument.startswith("**")]
-    what = f"Replace {listed(named)} there with **{name}." if named else f"Add **{name} there."
-    if wraps(result.recommendation.settings):
-        prefix = (name or "").removesuffix("loader_kwargs")
-        what += f" Give it {prefix}wrap_dataset(dataset) in place of the dataset."
-    if spread := [argument for argument in site.arguments if argument.startswith("**")]:
-        what += f" Keep {listed(spread)}, less any of the arguments that the snippet's comment names."
-    return f"{built} {what}"
-
-
-def _on_its_line(result: Result) -> list[Result]:
-    return [result, *(other for other in result.other_loaders if other.workload.site == result.workload.site)]
-
-
-def other_loaders(result: Result) -> list[str]:
-    """A paragraph for each, and one for the sum."""
-    paragraphs = []
-    for other in result.other_loaders:
-        site = other.workload.site
-        where = (
-            "built by the same line" if site == result.workload.site else f"at {site.place if site else '?'}"
-        )
-        paragraphs.append(f"The {_role(other)} {where}: {verdict(other, 'pass')}")
-    everyone = result, *result.other_loaders
-    now, then = (
-        [getattr(own, name).projected_seconds or math.nan for own in everyone]
-        for name in ("baseline", "recommendation")
+def by_urgency(result: Result) -> list[Finding]:
+    """What rules the user's own settings out comes first."""
+    own = sorted(
+        result.findings, key=lambda f: (not f.rules_out(result.baseline.settings), f.level != "problem")
     )
-    adds_up = not any(other.workload.also_trains for other in result.other_loaders)
-    if paragraphs and adds_up and sum(now) > sum(then):
-        paragraphs.append(f"Together: {format_seconds(sum(then))}, not {format_seconds(sum(now))}.")
-    return paragraphs
+    leading = len(against_baseline(result))
+    return [*own[:leading], *_problems_of_other_loaders(result), *own[leading:]]
 
 
-def problems_of_other_loaders(result: Result) -> list[Finding]:
+def _problems_of_other_loaders(result: Result) -> list[Finding]:
     return [
-        replace(finding, message=f"In the {_role(other)}: {finding.message}")
+        replace(finding, message=f"In the {role(other)}: {finding.message}")
         for other in result.other_loaders
         for finding in other.findings
         if finding.level == "problem"
@@ -155,51 +98,44 @@ def node_rows(result: Result) -> list[tuple[str, list[str]]]:
     return rows
 
 
-def verdict(result: Result, each: str = "epoch") -> str:
-    ours, theirs, gain = result.recommendation, result.baseline, result.gain
-    whose = "your settings" if result.workload.own_settings else "PyTorch's defaults"
-    epochs = counted(result.workload.epochs, each)
-    run = "" if ours.projected_seconds is None else f"{format_seconds(ours.projected_seconds)} for {epochs}"
-    chosen = result.estimate_of(ours.settings)
-    lead = "Interrupted; this is the best so far. " if result.interrupted else ""
-    if ours.settings != theirs.settings and chosen and chosen.predicted:
-        lead += "Predicted, not timed in full. "
-    if ours.settings == theirs.settings:
-        if _is_unsettled(result):
-            return f"{lead}Keep {whose} ({theirs.settings}) for now: nothing better was verified."
-        if result.workload.training_seconds > 0.95 * (ours.projected_seconds or math.inf):
-            return f"Keep {whose} ({theirs.settings}): loading is already hidden behind the step. {run}."
-        return f"Keep {whose} ({theirs.settings}): nothing safe was clearly faster. {run}."
-    use = f"Use {ours.settings}{': ' if run else ''}{run}"
-    if reasons := against_baseline(result):
-        now = theirs.projected_seconds if run else None
-        cost = f", against {format_seconds(now)} now" if now else ""
-        return f"{lead}Do not keep {whose} ({theirs.settings}): {reasons[0].code}. {use}{cost}."
-    if gain is None or theirs.projected_seconds is None:
-        return f"{lead}{use}. Your own settings are outside the limits given."
-    before = format_seconds(theirs.projected_seconds)
-    if gain.low <= 1 and result.workload.site:  # for the sake of another loader
-        return f"{lead}{use}, against {before} now."
-    how = " on the script's own steps" if gain.real_steps else ", projected" if result.workload.site else ""
-    interval = f"{times(gain.low)} to {times(gain.high)}"
-    return f"{lead}{times(gain.ratio)} faster than {whose}{how} ({interval}): {run}, not {before}."
-
-
 def worth_comparing(result: Result) -> list[Estimate]:
     """The answer, the baseline, the fastest, the best of each start method, then other worker counts."""
     ranked = sorted(result.estimates, key=lambda estimate: estimate.projected_seconds)
     if real := [estimate for estimate in ranked if estimate.real_steps]:
         return real  # a stand-in's figures do not compare with these
-    eligible = [estimate for estimate in ranked if estimate.eligible and estimate.trials]
+    eligible = [
+        estimate
+        for estimate in ranked
+        if estimate.eligible and estimate.trials and not _is_a_probe(estimate, result)
+    ]
     choices = result.recommendation, result.baseline
     rows = [*(result.estimate_of(choice.settings) for choice in choices), *eligible[:1]]
     kept = [row for row in dict.fromkeys(rows) if row]
     most = result.recommendation.settings.num_workers
     for aspect in ("multiprocessing_context", "num_workers"):
         for estimate in sorted(eligible, key=lambda e: e.settings.num_workers > most):
-            if all(getattr(estimate.settings, aspect) != getattr(row.settings, aspect) for row in kept):
+            if len(kept) < _MOST_ROWS and all(
+                getattr(estimate.settings, aspect) != getattr(row.settings, aspect) for row in kept
+            ):
                 kept.append(estimate)
-    return sorted(kept[:_MOST_ROWS], key=lambda estimate: estimate.projected_seconds)
+    return sorted(kept, key=lambda estimate: estimate.projected_seconds)
+
+
+def _is_a_probe(estimate: Estimate, result: Result) -> bool:
+    """Files from 299a835 timed one worker of each start method, to learn what a start costs."""
+    return estimate.settings.num_workers == 1 and all(
+        trial.purpose == "probe" for trial in result.trials if trial.settings == estimate.settings
+    )
+
+
+def probes(result: Result) -> str | None:
+    found = {context: result.estimate_of(Settings(1, context)) for context in CONTEXTS}
+    costs = [
+        f"{format_seconds(probe.start_seconds)} and {format_seconds(probe.shutdown_seconds)} with {context}"
+        for context, probe in found.items()
+        if probe
+    ]
+    return f"One worker's start and shutdown take {'; '.join(costs)}." if costs else None
 
 
 def label(estimate: Estimate, result: Result) -> str:
@@ -230,12 +166,42 @@ def parts(estimate: Estimate) -> tuple[float, float, float]:
     return start, max(0.0, estimate.projected_seconds - start - shutdown), shutdown
 
 
-def finding_text(finding: Finding) -> str:
-    speedup = finding.speedup_if_fixed
-    if speedup is None:
-        return finding.message
-    gain = f"Fixed, the run could be {times(speedup)} faster."
-    return f"{finding.message} {gain if speedup > 1.1 else 'Fixing it would gain little speed.'}"
+def finding_text(finding: Finding, details: bool = True) -> str:
+    parts = [finding.message, finding.details * details]
+    if (speedup := finding.speedup_if_fixed) is not None:
+        gain = f"Fixed, the run could be {times(speedup)} faster."
+        parts.append(gain if speedup > 1.1 else "Fixing it would gain little speed.")
+    return " ".join(filter(None, parts))
+
+
+def assumptions_in_brief(result: Result) -> str:
+    """Only what the user did not give, and a script did not show."""
+    workload = result.workload
+    step = f"a {format_seconds(workload.step_seconds)}" if workload.step_seconds else "no"
+    assumed = {
+        f"{counted(workload.epochs, 'epoch')} (--epochs)": not workload.epochs_from,
+        f"{counted(workload.batches, 'batch')} an epoch (--batches)": workload.batches_from == "assumed",
+        f"batches of {workload.batch_size} (--batch-size)": workload.batch_size and not workload.own_settings,
+        f"{step} training step (--step-time)": not workload.step_batches,
+        f"{workload.ranks} ranks": workload.ranks > 1,
+    }
+    named = [text for text, is_so in assumed.items() if is_so]
+    return " ".join(filter(None, (f"Assumed {listed(named)}." * bool(named), _data_check(result))))
+
+
+def _data_check(result: Result) -> str:
+    """Beside a fault in the data, a bare "passed" would read as a clean bill for the dataset."""
+    loaders = [
+        own for own in (result, *result.other_loaders) if could_change_the_data(own.recommendation.settings)
+    ]
+    if not loaders or any(own.data_check != "passed" for own in loaders):
+        return ""
+    faults = [finding for own in loaders for finding in own.findings if finding.code in ALLOWABLE]
+    if not faults:
+        return "Data check passed."
+    return f"These settings avoid {listed(list(dict.fromkeys(f.code for f in faults)))}." * all(
+        f.bans for f in faults
+    )
 
 
 def assumptions(result: Result) -> str:
@@ -270,11 +236,10 @@ def method(result: Result) -> str:
         parts.append(
             f"the 90% interval rests on {counted(gain.rounds, 'interleaved round')}"
             if gain.interleaved
-            else "there was no interleaved race, so the interval assumes usual noise"
+            else "the interval assumes usual noise, for want of interleaved rounds"
         )
     text = "; ".join(parts) + "."
-    if result.data_check == "passed" and could_change_the_data(result.recommendation.settings):
-        text += " Data check passed."
+    text = f"{text} {_data_check(result)}".rstrip()
     if device := machine.device or machine.accelerator:
         text += f" Times include the copy to {device}."
     return text + " pin_memory was not searched: no device that was used can pin." * (not machine.accelerator)

@@ -47,6 +47,7 @@ class Finding:
     fix: str = ""  # a command or a traceback, shown as typed. Never code that was not run
     bans: tuple[Ban, ...] = ()
     speedup_if_fixed: float | None = None
+    details: str = ""  # such as a profile; the short screen leaves it out
 
     def rules_out(self, settings: Settings) -> bool:
         return any(ban.covers(settings) for ban in self.bans)

@@ -3,8 +3,11 @@
 import ast
 import hashlib
 import importlib.util
+import os
 from collections.abc import Iterable
 from pathlib import Path
+
+from loadertune.results import CallSite
 
 SETTINGS_MODULE = "loader_settings"
 _LONGEST_NAME = 60
@@ -53,3 +56,13 @@ def digest_of(path: str | Path) -> str:
     except (OSError, SyntaxError, ValueError):
         return ""
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
+
+
+def changed_files(sites: Iterable[CallSite], folder: Path, must_exist: bool = True) -> list[str]:
+    """Of those that built the loaders or define their datasets."""
+    changed = []
+    for name, digest in dict(source for site in sites for source in site.sources).items():
+        path = folder / name.replace("\\", "/")
+        if digest and (digest_of(path) != digest if os.path.isfile(path) else must_exist):
+            changed.append(name)
+    return changed

@@ -68,12 +68,10 @@ def run(
 
 
 def _announcement(script: Script, launcher: ScriptLauncher) -> str:
-    steps = (
-        "and some training steps, but never to its end" if script.measures_step else "but no training step"
-    )
+    steps = "a few steps" if script.measures_step else "no step"
     return (
-        f"{script.name} will really run: its set-up several times, {steps}. {listed(trackers.NAMES)} are"
-        f" switched off. {statements.beforehand(launcher.folders)}"
+        f"{script.name} will really run: its set-up several times, and {steps}. Trackers are off"
+        f" ({listed(trackers.NAMES, most=2)}). {statements.beforehand(launcher.folders)}"
     )
 
 

@@ -21,6 +21,7 @@ class SearchSpace:
     cpus: float
     platform: str = "linux"
     can_pin: bool = False
+    pins_now: bool = False  # so answers do too, unless they are faster without
     remedies: bool = True
     out_of_order: bool = False
 

@@ -24,7 +24,8 @@ class Candidates:
 
     def leader(self) -> Estimate | None:
         """The likely best of all, measured or not."""
-        alone = [self._forecast.estimate(Settings())] if self._allows(Settings()) else []
+        in_process = Settings(pin_memory=self._space.pins_now)
+        alone = [self._forecast.estimate(in_process)] if self._allows(in_process) else []
         return self._cheapest([*alone, *self.with_workers()])
 
     def leader_with_workers(self) -> Estimate | None:
@@ -45,7 +46,9 @@ class Candidates:
         return self._space.remedies and usable(remedy, settings, self._workload, self._space.platform)
 
     def _of_context(self, context: Context) -> Iterator[Estimate]:
-        plain = Settings(1, context, in_order=not self._workload.own.out_of_order)
+        plain = Settings(
+            1, context, pin_memory=self._space.pins_now, in_order=not self._workload.own.out_of_order
+        )
         start = self._forecast.model.start_cost(plain)
         needed = (name for name, remedy in REMEDIES.items() if remedy.is_needed(self._workload, start))
         cured = plain.but(remedies=tuple(name for name in needed if self.can_add(name, plain)))

@@ -28,11 +28,12 @@ def ties(slower: Estimate, faster: Estimate) -> bool:
 
 def price(estimate: Estimate, space: SearchSpace) -> tuple[object, ...]:
     """What it asks of the user. Lower is simpler: the default first, then smaller counts."""
-    settings, usual = estimate.settings, Settings(1, space.contexts[0])
+    settings, alone = estimate.settings, Settings(pin_memory=space.pins_now)
+    usual = alone.but(num_workers=1, multiprocessing_context=space.contexts[0])
     ranked = [(REMEDIES_TIE_RANK, False, len(settings.remedies))]
     for keyword in KEYWORDS:
         value = getattr(settings, keyword.name)
-        is_unusual = value not in (getattr(Settings, keyword.name), getattr(usual, keyword.name))
+        is_unusual = value not in (getattr(alone, keyword.name), getattr(usual, keyword.name))
         ranked.append((keyword.tie_rank, is_unusual, value if isinstance(keyword.values, range) else 0))
     return estimate.stalls, *sorted(ranked)
 

@@ -57,6 +57,7 @@ def set_up(options: Options, listener: Listener, launcher: Launcher, spare_proce
         cpus=cpus,
         platform=nodes[0].machine.rules_of,
         can_pin=built.can_pin,
+        pins_now=built.can_pin and built.workload.baseline.pin_memory,
         remedies=options.remedies and options.sampler == "structured",
         out_of_order=options.out_of_order,
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from loadertune.checks import DATA_CODES
 from loadertune.diagnose import bottleneck, data, failures, memory, notes
 from loadertune.errors import LoadertuneError
-from loadertune.model.options import Options
+from loadertune.model.options import ALLOWABLE, Options
 from loadertune.model.privacy import scrub, scrubbed_finding
 from loadertune.model.reading import TimeSpent
 from loadertune.remedies import used_by, without_speed_ups, wraps
@@ -38,7 +38,10 @@ class Summary:
             return []
         plain_starts = (start.settings for start in log.starts if not start.settings.remedies)
         shown = [*forecast.measured, *real, chosen, *plain_starts]
-        shown += [workload.baseline] * self._constraints.allows(workload.baseline)
+        is_wrong = any(
+            f.code in ALLOWABLE and f.rules_out(workload.baseline) for f in self._constraints.findings
+        )
+        shown += [workload.baseline] * (is_wrong or self._constraints.allows(workload.baseline))
         return [
             replace(
                 real.get(settings) or forecast.estimate(settings),
@@ -89,7 +92,9 @@ class Summary:
 
         readings = *self._evidence.readings, *self._evidence.references
         failed = [run.failure for runs in (log.trials, readings) for run in runs if run.failure]
+        was_timed = forecast is not None and workload.baseline in forecast.measured
         is_compared = settings != workload.baseline and workload.baseline in seconds
+        is_compared &= was_timed or self._constraints.allows(workload.baseline)
         return Result(
             schema=SCHEMA,
             version=VERSION,

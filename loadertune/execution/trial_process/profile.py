@@ -56,5 +56,5 @@ def _name(code: str | CodeType) -> str:
     if isinstance(code, str):
         if method := re.fullmatch(r"<method '(\w+)' of '(?:.*\.)?(\w+)' objects>", code):
             return f"{method[2]}.{method[1]}"
-        return code.removeprefix("<built-in method ").removesuffix(">")
+        return code.strip("<>").removeprefix("built-in method ")
     return f"{code.co_name} ({Path(code.co_filename).name}:{code.co_firstlineno})"

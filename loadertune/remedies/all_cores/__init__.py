@@ -6,6 +6,7 @@ from loadertune.results import Settings
 
 class AllCores(Remedy):
     name = "all-cores"
+    does = "gives each worker all the cores back, where a library held it to one"
     changes = "loading"
     cures = "worker-affinity"
 

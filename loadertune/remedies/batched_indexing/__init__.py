@@ -10,6 +10,7 @@ from loadertune.results import Settings
 
 class BatchedIndexing(Remedy):
     name = "batched-indexing"
+    does = "indexes the dataset once for each batch, not once for each sample"
     changes = "loading"
     flag = "--wrap"
     is_speed_up = True

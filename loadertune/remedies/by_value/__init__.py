@@ -15,6 +15,7 @@ _HOPED_SHARE = 0.3  # of the hand-over's cost
 
 class ByValue(Remedy):
     name = "by-value"
+    does = "sends small tensors as bytes, which is cheaper than sharing their memory"
     changes = "loading"
     cures = "descriptor-limit"
     has_common_symptom = True

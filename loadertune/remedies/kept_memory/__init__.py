@@ -11,6 +11,7 @@ from loadertune.results import Settings
 
 class KeptMemory(Remedy):
     name = "kept-memory"
+    does = "keeps freed memory for the next batch, which spares its page faults"
     changes = "loading"
     is_speed_up = True
     needs_workers = False

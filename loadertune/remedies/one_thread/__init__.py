@@ -12,6 +12,7 @@ from loadertune.results import Settings, Trial
 
 class OneThread(Remedy):
     name = "one-thread"
+    does = "holds BLAS and OpenCV to one thread in each worker"
     changes = "loading"
     libraries = ("cv2",)
 

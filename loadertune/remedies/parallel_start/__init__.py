@@ -14,6 +14,7 @@ _HOPED_SHARE = 0.05  # of that, which is the pickling itself
 
 class ParallelStart(Remedy):
     name = "parallel-start"
+    does = "lets new workers do their imports side by side"
     changes = "start"
     flag = "--wrap"
 

@@ -10,6 +10,7 @@ from loadertune.results import Settings
 
 class Preload(Remedy):
     name = "preload"
+    does = "imports torch once in the forkserver, not in every worker"
     changes = "start"
 
     def is_safe(self, settings: Settings, platform: str) -> bool:

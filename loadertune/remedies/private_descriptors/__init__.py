@@ -10,6 +10,7 @@ from loadertune.results import Settings, Trial
 
 class PrivateDescriptors(Remedy):
     name = "private-descriptors"
+    does = "keeps torch_shm_manager from delaying each worker's exit by 5 s"
     changes = "shutdown"
     cures = "slow-shutdown"
 

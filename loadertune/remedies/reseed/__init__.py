@@ -8,6 +8,7 @@ from loadertune.results import Settings
 
 class Reseed(Remedy):
     name = "reseed"
+    does = "gives each worker's random generators a state of their own"
     changes = "loading"
     cures = "repeated-randomness"
     may_cause = ("duplicated-samples",)  # where the generator also keeps the workers' shuffles alike

@@ -21,6 +21,7 @@ def _pool_bytes(settings: Settings, workload: Workload) -> int:
 
 class ReusedBuffers(Remedy):
     name = "reused-buffers"
+    does = "hands batches over in shared buffers that are reused"
     changes = "loading"
     is_speed_up = True
 

@@ -28,6 +28,7 @@ def _megabytes(workload: Workload) -> int:
 
 class SampleCache(Remedy):
     name = "sample-cache"
+    does = "keeps samples in shared memory after their first read"
     changes = "loading"
     flag = "--cache"
     is_speed_up = True

@@ -23,6 +23,7 @@ class Threads(Remedy):
 
     def __init__(self, count: int = _COUNTS[0]) -> None:
         self.count, self.name = count, f"{self.kind}-{count}"
+        self.does = f"reads the samples of a batch on {count} threads"
 
     def strengths(self) -> list[Remedy]:
         return [Threads(count) for count in _COUNTS]

@@ -1,0 +1,48 @@
+"""`apply` and `exec`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from loadertune.cli import flags
+from loadertune.model.units import listed
+from loadertune.report import files, terminal
+from loadertune.report.next_steps import as_typed
+
+ScriptResult = Annotated[Path, flags.argument("RESULT.json", "A file saved by `loadertune run --output`.")]
+
+
+def apply(
+    result_file: ScriptResult,
+    write: Annotated[bool, flags.option("--write", "Make the change.", flags.OUTPUT)] = False,
+) -> None:
+    """Print the answer as a diff of your code, or edit the code."""
+    from loadertune.script.applying.change import change_for
+
+    change = change_for(files.load(result_file), Path.cwd())
+    diff, names = change.diff(), listed([change.name_of(path) for path in change.files])
+    if write:
+        files.write_together(change.files)
+    sys.stdout.buffer.write(diff)
+    sys.stdout.buffer.flush()
+    if not change.files:
+        said = "The code has this answer already." if change.was_made else "The code needs no edit."
+    else:
+        said = f"Wrote {names}." if write else f"Nothing was written. Add --write to change {names}."
+    console = terminal.stderr_console()
+    terminal.say(console, said)
+    if change.arguments:
+        terminal.say(console, f"Give the script its own setting: {as_typed(change.arguments)}", "bold")
+
+
+def execute(
+    result_file: ScriptResult,
+    command: Annotated[list[str], flags.argument("SCRIPT [ARGS]", "What you would give to python.")],
+) -> None:
+    """Really train, with the answer put in and no file edited."""
+    from loadertune.script.executing.command import train
+
+    def warn(text: str) -> None:
+        terminal.stderr_console().print(terminal.plain(f"loadertune: warning: {text}"), soft_wrap=True)
+
+    train(files.load(result_file), command[command[0] == "--" :], warn)

@@ -1,0 +1,1 @@
+"""`loadertune apply`: the answer as a change to the user's code."""

@@ -1,0 +1,308 @@
+"""`apply`: each edited script is run, to see what its loader really gets."""
+
+import codecs
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from helpers import FIXTURES, cli, contents, linux_only
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from script_results import FOUR, names_of, result_for
+
+from loadertune import LoadertuneError
+from loadertune.execution.trial_process.internals import settings_of
+from loadertune.report import files
+from loadertune.results import Ban, Finding, Settings, Shortcut
+from loadertune.script.applying.call import Call
+from loadertune.script.applying.change import change_for
+from loadertune.script.applying.source_file import SourceFile
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+HEAD = '''\
+"""Trains."""
+import sys, types, functools
+import torch.utils.data as data
+from torch.utils.data import DataLoader, DataLoader as DL
+rows, calls = list(range(64)), []
+args = types.SimpleNamespace(workers=int(sys.argv[-1]) if sys.argv[1:] else 0)
+def seed(worker_id): calls.append(worker_id)
+'''
+SUBCLASS = (
+    "class Mine(DL):\n    def __init__(self, x, dataset, **kw):\n        super().__init__(dataset, **kw)\n"
+)
+FIXED = "class Mine(DL):\n    def __init__(self, d):\n        super().__init__(d, worker_init_fn=seed)\n"
+CALLS = {
+    "keywords": "loader = DataLoader(rows, batch_size=8, num_workers=2)  # two",
+    "bare": "loader = data.DataLoader(rows)",
+    "alias": "loader = (lambda x: x)(DL(dataset=rows, num_workers=(1 + 1), pin_memory=True))",
+    "positional": "loader = DL(rows, 8, True, None, None, 2, None, False, False, 5, seed)",
+    "spread": "kw = dict(num_workers=2, prefetch_factor=2, persistent_workers=True)\nloader = DL(rows, **kw)",
+    "spreads": "a, b = {'batch_size': 2}, {'num_workers': 1}\nloader = DL(rows, **a, **b if a else {})",
+    "apart": "a, b = {'batch_size': 2}, {'num_workers': 1}\nloader = DL(rows, **a, shuffle=True, **b)",
+    "dict": "loader = DL(rows, **{'num_workers': 1, **{'num_workers': 2}})",
+    "starred": "loader = DL(*(rows, 8, True, None, None, 2))",
+    "hidden init": "kw = dict(num_workers=1, worker_init_fn=seed)\nloader = DL(rows, **kw)",
+    "conditional": "loader = DL(rows, num_workers=args.workers, prefetch_factor=4 if args.workers else None)",
+    "partial": "make = functools.partial(DL, num_workers=2)\nloader = make(rows)",
+    "subclass": f"{SUBCLASS}loader = Mine(1, rows, num_workers=2, worker_init_fn=lambda n: seed(n))",
+    "closed subclass": f"{FIXED}loader = Mine(rows)",
+    "helper": "def make(d):\n    return DL(\n\td,  # é\n\tnum_workers=2  # two\n)\nloader = make(rows)",
+}
+ANSWERS = {
+    "keywords": FOUR.but(prefetch_factor=3),
+    "none": Settings(),
+    "code": Settings(3, "fork", remedies=("one-thread", "threads-4")),
+}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    return tmp_path / "project"
+
+
+def write(body, name="train.py"):
+    Path(name).write_bytes(f"{HEAD}{body}\n".encode())
+
+
+def applied(result):
+    change = change_for(result, Path.cwd())
+    files.write_together(change.files)
+    assert not change_for(result, Path.cwd()).files
+    return change
+
+
+@pytest.mark.parametrize("answer", ANSWERS.values(), ids=ANSWERS)
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_the_edited_call_builds_the_answer_and_keeps_the_rest(call, answer, monkeypatch):
+    monkeypatch.setattr("threadpoolctl.threadpool_limits", lambda count: None)
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none=False: "fork")
+    write(call)
+    before = names_of()["loader"]
+    applied(result_for(answer))
+    names = names_of()
+    after = names["loader"]
+    assert settings_of(after) == answer.but(remedies=(), pin_memory=before.pin_memory)
+    assert (type(after).__name__, after.batch_size, len(after)) == (
+        type(before).__name__,
+        before.batch_size,
+        len(before),
+    )
+    assert (type(after.dataset).__name__ == "Threaded") == bool(answer.remedies)
+    assert after.timeout == (before.timeout if answer.num_workers else 0)
+    assert (after.worker_init_fn is not None) == bool(answer.remedies or before.worker_init_fn)
+    if before.worker_init_fn:
+        after.worker_init_fn(7)
+        assert names["calls"] == [7]
+    assert Path("train.py").read_bytes().count(b"#") == call.count("#")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("f(a)", "f(a, n=1, m=2)"),
+        ("f(a, n=(0),)", "f(a, n=(1), m=2,)"),
+        ("f(\n\ta,  # )\n)", "f(\n\ta,  # )\n\tn=1,\n\tm=2,\n)"),
+        ("f(\r\n  (a)  # ,\r\n)", "f(\r\n  (a),  # ,\r\n  n=1,\r\n  m=2\r\n)"),
+        ("f('é😀', n=g(  # why\n  0))", "f('é😀', n=1  # why\n, m=2)"),
+        (f"f({'a' * 80})", f"f({'a' * 80},\n  n=1,\n  m=2)"),
+        ("f(**kw)", 'f(**{**kw, "n": 1, "m": 2})'),
+    ],
+)
+def test_new_arguments_follow_the_layout(before, after):
+    file = SourceFile(before.encode())
+    Call(file, file.tree.body[0].value, (), "").give({"n": "1", "m": "2"})
+    assert file.edited().decode() == after
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    st.lists(
+        st.sampled_from(["x=1", "n=(0)", "s='#)é'", "y=[1,\n2]", "**{'z': 1}", "**({} if 1 else {})"]),
+        unique=True,
+    ),
+    st.lists(
+        st.sampled_from(["", " ", "\n  ", "  # ),\n\t", "\r\n", "\\\n", "\f"]), min_size=14, max_size=14
+    ),
+    st.booleans(),
+)
+def test_any_layout_gets_its_arguments_once(arguments, gaps, has_a_comma):
+    parts = [f"{gaps.pop()}{argument}{gaps.pop()}" for argument in ("0", *arguments)]
+    text = f"dict_of({','.join(parts)}{',' * has_a_comma})".encode()
+    edits = [text]
+    for _ in range(2):
+        file = SourceFile(edits[-1])
+        call = Call(file, file.tree.body[0].value, (), "")
+        if not call.is_readable:
+            return
+        call.give({"n": "1", "m": "2"})
+        edits.append(file.edited())
+    before, after = (eval(code, {"dict_of": lambda _, **given: given}) for code in edits[:2])
+    assert (after, edits[2], edits[1].count(b"#")) == (before | {"n": 1, "m": 2}, edits[1], text.count(b"#"))
+
+
+@pytest.mark.parametrize(
+    ("start", "encoding", "end"),
+    [(codecs.BOM_UTF8, "utf-8", "\r\n"), (b"# coding: latin-1\n", "latin-1", "\n"), (b"", "utf-8", "\r")],
+)
+def test_encoding_line_ends_and_mode_are_kept(start, encoding, end):
+    def saved(imports, more):
+        lines = (
+            HEAD.replace("rows, calls", f"{imports}rows, calls") + f"é = 'ü'; loader = DL(rows{more})  # ñ"
+        )
+        return start + lines.replace("\n", end).encode(encoding)
+
+    Path("train.py").write_bytes(saved("", ""))
+    os.chmod("train.py", 0o750)
+    mode = os.stat("train.py").st_mode
+    applied(result_for(Settings(2, "forkserver", remedies=("preload",))))
+    more = ', num_workers=2, multiprocessing_context="forkserver"'
+    assert Path("train.py").read_bytes() == saved("import loader_settings  # noqa: F401\n", more)
+    assert os.stat("train.py").st_mode == mode
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_the_diff_is_the_change_and_only_write_makes_it(folder):
+    Path("pkg").mkdir()
+    write("def make(): return DL(rows)", "pkg/loading.py")
+    Path("train.py").write_bytes(
+        f"{HEAD}from pkg.loading import make\nloader, val = make(), DL(rows, 2)".encode()
+    )
+    files.save(
+        result_for(ANSWERS["code"], Settings(2, "fork", remedies=("one-thread",))),
+        saved := folder.parent / "r.json",
+    )
+    before, copy = contents(folder), shutil.copytree(folder, folder.parent / "copy")
+    diff = cli("apply", saved)
+    assert (diff.returncode, contents(folder), "Add --write" in diff.stderr) == (0, before, True)
+    subprocess.run(
+        ["git", "-c", "core.autocrlf=false", "apply"], cwd=copy, input=diff.stdout.encode(), check=True
+    )
+    assert cli("apply", saved, "--write").stdout == diff.stdout
+    assert sorted(map(str, contents(folder).values())) == sorted(map(str, contents(copy).values()))
+    names = names_of()
+    assert [names[name].worker_init_fn.__name__ for name in ("loader", "val")] == [
+        "init_worker",
+        "val_init_worker",
+    ]
+    again = cli("apply", saved, "--write")
+    assert (again.returncode, again.stdout, "already" in again.stderr) == (0, "", True)
+
+
+def test_a_module_of_the_users_with_our_name_is_left_alone():
+    write(CALLS["bare"])
+    Path("loader_settings.py").write_text("mine = 1\n")
+    change = applied(result_for(ANSWERS["code"]))
+    assert [path.name for path in change.files] == ["loader_settings_2.py", "train.py"]
+
+
+def with_a_flag(answer):
+    write("loader = DL(rows, num_workers=args.workers)")
+    return replace(result_for(answer), shortcut=Shortcut(("-j", "4"), Settings(4, "fork"), 4.0))
+
+
+def test_a_flag_stays_alive_and_works_with_any_count():
+    change = applied(with_a_flag(FOUR))
+    assert change.arguments == ("-j", "4")
+    assert [settings_of(names_of("train.py", count)["loader"]) for count in "40"] == [FOUR, Settings()]
+
+
+def test_a_flag_that_is_the_whole_answer_needs_no_edit():
+    change = applied(with_a_flag(Settings(4, "fork")))
+    assert (change.files, change.arguments) == ({}, ("-j", "4"))
+
+
+def test_a_fault_is_not_left_to_a_flag_that_may_be_forgotten():
+    fault = Finding("samples-differ", "", "problem", bans=(Ban(0, 0),))
+    change = applied(replace(with_a_flag(FOUR), findings=(fault,)))
+    assert (change.arguments, settings_of(names_of()["loader"])) == ((), FOUR)
+
+
+def test_pinning_is_edited_only_where_it_was_measured():
+    write("loader = DL(rows, pin_memory=True)")
+    applied(result_for(FOUR, accelerator="cuda"))
+    assert not names_of()["loader"].pin_memory
+
+
+def at(result, **changes):
+    return replace(result, workload=replace(result.workload, site=replace(result.workload.site, **changes)))
+
+
+@pytest.mark.parametrize("changed", ["train.py", "sets.py"])
+def test_code_that_changed_since_the_tuning_is_refused(changed):
+    Path("sets.py").write_text("class Rows(list): pass\n")
+    write("import sets\nloader = DL(sets.Rows(rows))")
+    result = result_for(FOUR)
+    Path(changed).write_bytes(Path(changed).read_bytes() + b"rate = 2\n")
+    with pytest.raises(LoadertuneError, match=f"{changed} has changed.*Tune again"):
+        change_for(result, Path.cwd())
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        ("../outside.py", "is outside"),
+        ("out/outside.py", "is outside"),
+        ("link.py", "is a link"),
+        ("venv/site-packages/a.py", "installed package"),
+        ("train.sh", "not a .py file"),
+        ("fixed.py", "read-only"),
+        ("/dev/zero", "There is no"),
+        ("a\0.py", "There is no"),
+    ],
+)
+def test_a_strangers_result_cannot_name_another_file(name, why, folder):
+    write(CALLS["bare"])
+    result = result_for(ANSWERS["code"])
+    Path("venv/site-packages").mkdir(parents=True)
+    for copy in ("../outside.py", "venv/site-packages/a.py", "train.sh", "fixed.py"):
+        shutil.copy("train.py", copy)
+    os.symlink("train.py", "link.py"), os.symlink("..", "out"), os.chmod("fixed.py", 0o444)
+    with pytest.raises(LoadertuneError, match=why):
+        change_for(
+            at(result, place=f"{name}:8", sources=((name, result.workload.site.sources[0][1]),)), folder
+        )
+
+
+def test_no_text_of_a_result_reaches_the_code(folder):
+    write(CALLS["hidden init"])
+    result = result_for(ANSWERS["code"], worker_init="os:abort")
+    assert not any(b"abort" in text for text in change_for(at(result, prefix="abort"), folder).files.values())
+    with pytest.raises(LoadertuneError, match="damaged"):
+        change_for(at(result, dataset='"]+abort()+["'), folder)
+    with pytest.raises(LoadertuneError, match="has changed"):
+        change_for(at(result, sources=(("train.py", ""),)), folder)
+
+
+def test_a_failed_write_changes_no_file(folder):
+    Path("a.py").write_text("old")
+    with pytest.raises(LoadertuneError, match="Could not save"):
+        files.write_together({folder / "a.py": b"new", folder / "gone" / "b.py": b"new"})
+    assert contents(folder) == {folder / "a.py": b"old"}
+
+
+def test_a_result_that_names_no_call_says_what_to_do(folder):
+    write(CALLS["bare"])
+    with pytest.raises(LoadertuneError, match="tune again"):
+        change_for(at(result_for(FOUR), fingerprint="", sources=()), folder)
+    with pytest.raises(LoadertuneError, match="loadertune run --output"):
+        change_for(files.load(FIXTURES / "result-1.json"), folder)
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments"),
+    [
+        ("alias", ("num_workers", "pin_memory")),
+        ("positional", ("num_workers", "pin_memory")),
+        ("spread", ("**kw",)),
+    ],
+)
+def test_the_arguments_to_replace_by_hand_are_named(call, arguments):
+    write(CALLS[call])
+    assert result_for(FOUR).workload.site.arguments == arguments

@@ -1,0 +1,125 @@
+"""`exec` against `python`, on real processes."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from helpers import COMMAND, cli, contents, environment, linux_only, long
+from script_results import result_for
+from test_ranks import TORCHRUN
+
+from loadertune.report import files
+from loadertune.results import Settings
+from loadertune.script.answers import answers_of
+from loadertune.script.executing import command
+
+SCRIPT = """\
+import json, os, random, sys, time, torch
+from torch.utils.data import DataLoader
+class Rows(torch.utils.data.Dataset):
+    offset = 0
+    def __len__(self): return 16
+    def __getitem__(self, index): return index + Rows.offset
+def set_up(worker_id): Rows.offset = 100
+def make(rows): return DataLoader(rows, 4, True, num_workers=1, worker_init_fn=set_up, pin_memory=True)
+random.seed(0), torch.manual_seed(0)
+loader, same_line, other = make(Rows()), make(list(range(4))), DataLoader(Rows())
+def train(rank=0):
+    seen = [batch.tolist() for batch in loader]
+    built = [(x.num_workers, x.pin_memory, type(x.dataset).__name__) for x in (loader, same_line, other)]
+    facts = [built, seen, random.random(), sys.argv, sys.path, os.environ.get("MINE")]
+    sys.stdout.write(json.dumps(facts) + "\\n")
+if __name__ == "__main__":
+    if "spawns" in sys.argv:
+        torch.multiprocessing.spawn(train)
+    else:
+        train()
+    if "waits" in sys.argv:
+        sys.stdout.flush(), time.sleep(60)
+    sys.exit(3 * ("fails" in sys.argv))
+"""
+UNTOUCHED = [[1, True, "list"], [0, False, "Rows"]]
+FORKED = Settings(2, "spawn" if sys.platform == "win32" else "fork", remedies=("one-thread", "threads-4"))
+
+
+@pytest.fixture(autouse=True)
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore")
+    Path("train.py").write_text(SCRIPT)
+    files.save(result_for(FORKED), Path("r.json"))
+
+
+@pytest.mark.parametrize("answer", [FORKED, long(FORKED.but(multiprocessing_context="spawn"))])
+def test_only_the_tuned_loader_differs_from_pythons_run(answer, tmp_path):
+    files.save(result_for(answer), Path("r.json"))
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("import os; os.environ['MINE'] = 'ran'")
+    before, arguments = contents(tmp_path), ["train.py", "--help", "-m", "a b", "*", "--", "fails"]
+    theirs = {"PYTHONPATH": str(tmp_path / "site")}
+    plain = subprocess.run([sys.executable, *arguments], env=environment(**theirs), capture_output=True)
+    ours = cli("exec", "r.json", *arguments, **theirs)
+    built, *rest = json.loads(ours.stdout)
+    assert (built, rest) == ([[2, True, "Threaded"], *UNTOUCHED], json.loads(plain.stdout)[1:])
+    assert (ours.returncode, contents(tmp_path), rest[-1], min(map(min, rest[0]))) == (3, before, "ran", 100)
+    assert re.fullmatch(
+        r"loadertune: training waited .* for 4 batches; projected 1.5 s, untuned 4.5 s.\n", ours.stderr
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arguments", [["-m", "train"], ["-u", "train.py", "spawns"]])
+def test_modules_and_spawned_ranks_get_the_answer(arguments):
+    done = cli("exec", "r.json", *arguments)
+    assert (json.loads(done.stdout)[0][0][0], done.stderr.count("training waited")) == (2, 1)
+
+
+@linux_only
+@pytest.mark.long
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_under_torchrun_every_rank_gets_it_and_one_speaks(is_inside):
+    inside = [*TORCHRUN, "-m", "loadertune", "exec", "r.json", "train.py"]
+    outside = [*COMMAND, "exec", "r.json", *TORCHRUN[1:], "train.py"]
+    done = subprocess.run(inside if is_inside else outside, env=environment(), capture_output=True, text=True)
+    assert [json.loads(line)[0][0][0] for line in done.stdout.splitlines()] == [2, 2]
+    assert (done.stderr.count("training waited"), done.stderr.count("for 1 rank, not 2")) == (1, 1)
+
+
+@linux_only
+@pytest.mark.parametrize("number", [long(signal.SIGTERM), long(signal.SIGINT)])
+def test_a_signal_ends_it_as_it_ends_python(number):
+    with subprocess.Popen([*COMMAND, "exec", "r.json", "train.py", "waits"], stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        child.send_signal(number)
+    assert child.returncode == -number
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "workers", "said"),
+    [
+        ("import json", "\n\nimport json", 2, "train.py changed since"),
+        long("4, True", "8, True", 1, "was not seen"),
+    ],
+)
+def test_a_moved_call_is_recognised_and_a_changed_one_is_left_alone(old, new, workers, said):
+    Path("train.py").write_text(SCRIPT.replace(old, new))
+    done = cli("exec", "r.json", "train.py")
+    assert (json.loads(done.stdout)[0][0][0], said in done.stderr) == (workers, True)
+
+
+def test_another_machine_is_named_and_what_is_unsafe_here_is_left_out(monkeypatch):
+    result = result_for(Settings(2, "fork"))
+    assert list(command.warnings_about(result, answers_of(result))) == []
+    result = replace(result, machine=replace(result.machine, platform="freebsd", cpus=999))
+    monkeypatch.setattr("multiprocessing.get_all_start_methods", lambda: ["spawn"])
+    machine, unsafe = command.warnings_about(result, answers_of(result))
+    assert ("not freebsd" in machine, "not 999" in machine, "fork is not safe here" in unsafe) == (
+        True,
+        True,
+        True,
+    )
