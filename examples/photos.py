@@ -1,7 +1,7 @@
 """A folder of JPEG files, decoded and augmented as for image classification.
 
 loadertune examples/photos.py:Photos
-loadertune 'examples/photos.py:Photos("/path/to/your/photos")'
+loadertune "examples/photos.py:Photos('/path/to/your/photos')"
 """
 
 import os

@@ -26,8 +26,9 @@ MAY_IMPORT = {
     "tuning": {"system", "remedies", "checks", "snippet", "execution", "diagnose", "search"},
     "script": {"system", "remedies", "snippet", "frameworks", "execution", "search", "tuning", "torch"},
     "handoff": {"system", "remedies", "execution", "report", "torch"},
+    "selfcheck": {"report", "torch"},
     "api": {"snippet", "execution", "tuning", "report"},
-    "cli": {"system", "snippet", "execution", "tuning", "script", "handoff", "report"},
+    "cli": {"system", "snippet", "execution", "tuning", "script", "handoff", "report", "selfcheck"},
 }
 
 

@@ -1,19 +1,22 @@
 """macOS and Windows, as far as Linux allows."""
 
+import getpass
 import multiprocessing
+import platform
 import subprocess
 import sys
 
 import psutil
 import pytest
-from helpers import ROOT, cli, linux_only, live
+from helpers import ROOT, cli, linux_only, live, tuned
 
 from loadertune import LoadertuneError
 from loadertune.execution.supervisor.guard import end_family
 from loadertune.report import files
 from loadertune.results import Settings
 from loadertune.system import processes, resources
-from loadertune.system.rules import rules_for
+from loadertune.system.cgroups import Cgroups
+from loadertune.system.rules import rules_for, torchrun_ranks
 
 
 @pytest.mark.parametrize(
@@ -91,3 +94,71 @@ def test_like_windows_shows_a_pickling_failure(tmp_path):
     result = files.load(tmp_path / "r.json")
     assert result.recommendation.kwargs["num_workers"] == 0
     assert any(f.code == "not-picklable" and "`transform`" in f.message for f in result.findings)
+
+
+def test_a_process_older_than_its_supposed_parent_is_a_strangers(monkeypatch):
+    def process(pid, parent, born):
+        about = {"pid": pid, "ppid": lambda _: parent, "create_time": lambda _: born}
+        return type("Process", (), about)()
+
+    everyone = [process(11, 10, 100.5), process(12, 10, 99.9), process(13, 11, 100.2), process(14, 11, 101)]
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr(psutil, "process_iter", lambda: everyone)
+    monkeypatch.setattr(processes, "is_running", bool)
+    assert [member.pid for member in processes.family(10, 100)] == [11, 14]
+
+
+@pytest.mark.parametrize(("size", "torchrun", "ranks"), [("1", False, None), ("1", True, 1), ("8", False, 8)])
+def test_one_task_with_torchruns_variables_is_no_rank(size, torchrun, ranks, monkeypatch):
+    for name in ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", *["TORCHELASTIC_RUN_ID"] * torchrun):
+        monkeypatch.setenv(name, "0")
+    monkeypatch.setenv("WORLD_SIZE", size)
+    assert torchrun_ranks() == ranks
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+@pytest.mark.parametrize(("tasks", "cpus"), [(8, 64), (1, 8)])
+def test_ranks_that_are_slurm_tasks_each_bring_their_cores(tasks, cpus, is_bound, tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "cpu_count", lambda: 128)
+    cores = [range(8 * task, 8 * task + 8) if is_bound else range(128) for task in range(tasks)]
+    shares = [resources.Share(str(rank % tasks), list(cores[rank % tasks])) for rank in range(8)]
+    node = resources.Resources(
+        Cgroups(tmp_path), {"SLURM_CPUS_PER_TASK": "8", "SLURM_MEM_PER_CPU": "1"}, shares
+    )
+    assert (node.cpus()[0], node.memory()[0]) == (cpus, cpus << 20)
+
+
+@pytest.mark.long
+def test_a_dataset_may_print_what_the_code_page_lacks(tmp_path):
+    (tmp_path / "ticks.py").write_text("print('\\u2713')\nrows = range(8)\n")
+    assert cli("ticks:rows", "--max-workers", 0, cwd=tmp_path, PYTHONIOENCODING="cp1252").returncode == 0
+
+
+OLDER_TRAINER = """
+import dataclasses, torch, workloads
+@dataclasses.dataclass
+class TrainingArguments:
+    dataloader_num_workers: int = 0
+    dataloader_persistent_workers: bool = False
+    dataloader_pin_memory: bool = False
+class Trainer:
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(workloads.Remote(), 8)
+"""
+
+
+@linux_only
+@pytest.mark.long
+def test_a_trainer_that_would_fork_on_mps_is_timed_with_fork(tmp_path):
+    (tmp_path / "transformers.py").write_text(OLDER_TRAINER)
+    _, result = tuned(tmp_path, "transformers:Trainer()", "--like", "macos", "--max-workers", 4, cwd=tmp_path)
+    chosen = result.recommendation.settings
+    assert (chosen.num_workers > 1, chosen.multiprocessing_context) == (True, "fork")
+
+
+@pytest.mark.long
+def test_the_self_check_passes_and_names_nothing_private():
+    done = cli("selfcheck")
+    assert (done.returncode, done.stdout.count("| passed |")) == (0, 6), done.stdout + done.stderr
+    assert "| 3 workers" in done.stdout
+    assert not any(word in done.stdout for word in ("/", "\\\\", platform.node(), getpass.getuser()))

@@ -31,7 +31,7 @@ def tune(
         flags.argument(
             "TARGET",
             "module:name or file.py:name of a Dataset, a DataLoader, or what returns one. It may be called:"
-            " 'data:Photos(\"train\", size=224)'",
+            " \"data:Photos('train', size=224)\"",
         ),
     ],
     *,

@@ -25,6 +25,7 @@ class Framework:
     splits_between_ranks = False  # it adds a DistributedSampler by itself
     packages: tuple[str, ...] = ()  # a loader that their code builds in a script is this framework's
     copies_loaders = False  # such a loader is only a copy of the script's, whose line takes the answer
+    forks_on_mps = False  # two or more workers, unless it is given a start method
     call, keyword_prefix = "DataLoader", ""  # where the answer goes
 
     def owns(self, thing: Any) -> bool:

@@ -13,7 +13,7 @@ from loadertune.results import KEYWORDS
 
 class Trainer(Framework):
     name = "transformers"
-    makes_loaders = True
+    makes_loaders = forks_on_mps = True
     packages = ("transformers",)
     call, keyword_prefix = "TrainingArguments", "dataloader_"
 

@@ -70,7 +70,7 @@ def parse_target(text: str, role: str = "TARGET") -> Target:
     except (SyntaxError, ValueError) as error:
         raise LoadertuneError(
             f"{role} is not valid Python after the colon: {expression}\nQuote the whole of it so that the"
-            " shell keeps the inner quotes: 'data:Photos(\"train\", size=224)'"
+            " shell keeps the inner quotes: \"data:Photos('train', size=224)\""
         ) from error
     name = re.match(r"[^\W\d]\w*(\.\w+)*", expression)
     if not name:

@@ -101,6 +101,7 @@ class Destination:
     framework: str | None = None  # that makes the loader
     keywords: tuple[str, ...] = ()  # set if it takes only these, and no code
     workers_persist: bool = False  # without being asked to
+    forks_several: bool = False  # two or more workers, whatever the platform's default
     lightning: LightningPackage | None = None  # whose worker seeding a remedy must keep
     interactive: bool = False  # a notebook, which workers cannot import
     wraps: bool = False  # the user is willing to wrap the dataset
@@ -151,7 +152,14 @@ class Workload:
             self.destination.keywords,
             ["persistent_workers"] * self.destination.workers_persist,
         )
-        return not keywords or settings.needs_only([*keywords, *unasked], self.own.default_context)
+        return not keywords or settings.needs_only([*keywords, *unasked], self.default_context_of(settings))
+
+    def default_context_of(self, settings: Settings) -> Context:
+        return (
+            "fork"
+            if self.destination.forks_several and settings.num_workers > 1
+            else self.own.default_context
+        )
 
     def with_dataset(self, **changes: Any) -> "Workload":
         return replace(self, dataset=replace(self.dataset, **changes))

@@ -1,6 +1,7 @@
-"""A comparison to paste into a bug report."""
+"""Markdown to paste into a bug report."""
 
 import re
+from collections.abc import Iterable, Sequence
 
 from loadertune.model.units import printable
 from loadertune.report.comparison import Comparison
@@ -12,12 +13,16 @@ def _text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text)).replace("\n", " ")
 
 
+def table(header: Sequence[str], body: Iterable[tuple[str, Sequence[str]]]) -> str:
+    rows = [list(map(_text, header)), ["---"] * len(header)]
+    rows += [[_text(title).replace("  ", "&emsp;"), *map(_text, cells)] for title, cells in body]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
 def markdown_of(comparison: Comparison) -> str:
-    rows = [["", *map(_text, comparison.names)], ["---"] * (len(comparison.names) + 1)]
-    rows += [[_text(title).replace("  ", "&emsp;"), *map(_text, cells)] for title, cells in comparison.rows]
     blocks = [
         *(f"**Warning:** {_text(warning)}" for warning in comparison.warnings),
-        "\n".join(f"| {' | '.join(row)} |" for row in rows),
+        table(["", *comparison.names], comparison.rows),
         *map(_text, comparison.explanation),
         f"```python\n{comparison.snippet}```",
     ]

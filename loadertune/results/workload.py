@@ -129,6 +129,7 @@ class SavedWorkload:
     traits: Traits | None = None
     wraps: bool = False
     cache_bytes: int = 0
+    forks_several: bool = False
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batches < 1:

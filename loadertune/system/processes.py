@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import functools
+import math
 import os
 import signal
 import subprocess
@@ -35,15 +36,20 @@ def family(root: int, born: float) -> list[psutil.Process]:
                 return []
             if process.create_time() >= born - 1:
                 young[process] = process.ppid()  # slow on Windows, so not asked of every process
-    pids = {root}
+    births = {root: born}
     if sys.platform != "win32":  # Windows orphans keep their parent's id; POSIX ones keep its session
         for process in young:
             with ignore_if_gone:
                 if os.getsid(process.pid) == root:
-                    pids.add(process.pid)
-    while children := {process.pid for process, parent in young.items() if parent in pids} - pids:
-        pids |= children
-    return [process for process in young if process.pid in pids and is_running(process)]
+                    births[process.pid] = process.create_time()
+    # One that is older than its parent had another, whose id was then reused.
+    while children := {
+        process.pid: process.create_time()
+        for process, parent in young.items()
+        if process.pid not in births and process.create_time() >= births.get(parent, math.inf)
+    }:
+        births |= children
+    return [process for process in young if process.pid in births and is_running(process)]
 
 
 def is_running(process: psutil.Process) -> bool:

@@ -5,7 +5,8 @@ import platform
 import shutil
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import psutil
 
@@ -16,22 +17,41 @@ from loadertune.system.cgroups import Cgroups
 _LOOK_SECONDS = 0.1  # ten of the kernel's ticks
 
 
+class Share(NamedTuple):
+    """What a launcher may have given one rank alone."""
+
+    task: str | None  # SLURM's
+    cores: list[int]
+
+
+def own_share() -> Share:
+    return Share(os.environ.get("SLURM_PROCID"), processes.allowed_cores() or [])
+
+
 class Resources:
-    def __init__(self, cgroups: Cgroups | None = None, environment: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self,
+        cgroups: Cgroups | None = None,
+        environment: Mapping[str, str] = os.environ,
+        ranks: Sequence[Share] = (),
+    ) -> None:
+        """With the shares of a node's `ranks`, the limits are what they have together."""
         self._cgroups = cgroups or Cgroups()
         self._environment = environment
+        self._ranks = ranks
 
     def _slurm(self, name: str) -> int | None:
         value = self._environment.get(f"SLURM_{name}", "")
         return int(value) or None if value.isdigit() else None
 
     def _slurm_cpus(self) -> int | None:
-        return self._slurm("CPUS_PER_TASK") or self._slurm("CPUS_ON_NODE")
+        tasks = len({share.task for share in self._ranks}) or 1
+        return tasks * (self._slurm("CPUS_PER_TASK") or 0) or self._slurm("CPUS_ON_NODE")
 
     def cpus(self) -> tuple[float, str]:
         limits = {
             "the machine": psutil.cpu_count() or 1,
-            "CPU affinity": len(processes.allowed_cores() or ()),
+            "CPU affinity": len({core for share in self._ranks or [own_share()] for core in share.cores}),
             "the cgroup's CPU quota": self._cgroups.cpus(),
             "SLURM": self._slurm_cpus(),
         }
@@ -102,4 +122,4 @@ def busy_cpus(allowed: float) -> float:
     free = sum(_idle_seconds(cores)) - sum(idle)
     seconds = time.monotonic() - began
     free += max(0.0, processes.cpu_seconds_of(pids) - own)
-    return max(0.0, allowed - free / seconds)
+    return max(0.0, min(allowed, len(idle)) - free / seconds)  # other ranks may have cores of their own

@@ -40,6 +40,8 @@ def rules_for(like: Like | None, asked: tuple[Context, ...] | None) -> Rules:
 
 
 def torchrun_ranks() -> int | None:
-    """How many ranks there are, if this process is one that torchrun started."""
+    """How many ranks there are, if this process is one that torchrun or a scheduler started."""
     started = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
-    return int(os.environ["WORLD_SIZE"]) if started and os.environ["WORLD_SIZE"].isdecimal() else None
+    ranks = int(os.environ["WORLD_SIZE"]) if started and os.environ["WORLD_SIZE"].isdecimal() else None
+    is_alone = ranks == 1 and "TORCHELASTIC_RUN_ID" not in os.environ  # Enroot sets them for any task
+    return None if is_alone else ranks

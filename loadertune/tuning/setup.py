@@ -11,6 +11,7 @@ from loadertune.execution.supervisor.pool import ProcessPool
 from loadertune.model.messages import Build
 from loadertune.model.options import AUTO_BUDGET_SECONDS, Options
 from loadertune.model.privacy import arguments_hash, secrets_of
+from loadertune.results import Settings
 from loadertune.search.bench import Listener, SearchSpace
 from loadertune.search.budget import Budget
 from loadertune.search.constraints import Constraints
@@ -51,8 +52,13 @@ def set_up(options: Options, listener: Listener, launcher: Launcher, spare_proce
     pins_on = str(built.device).partition(":")[0] if built.can_pin else None
     found: dict[str, Any] = {"torch": built.torch, "accelerator": pins_on, "device": built.device}
     nodes = tuple(replace(node, machine=replace(node.machine, **found)) for node in nodes)
+    several = Settings(2, "fork")
+    must_fork = not any(
+        built.workload.can_express(several.but(multiprocessing_context=c)) for c in rules.searched
+    )
+    adds_fork = must_fork and built.workload.destination.forks_several and not options.contexts
     space = SearchSpace(
-        contexts=rules.searched,
+        contexts=(*rules.searched, "fork") if adds_fork else rules.searched,
         max_workers=max(128, int(4 * cpus)) if options.max_workers is None else options.max_workers,
         cpus=cpus,
         platform=nodes[0].machine.rules_of,

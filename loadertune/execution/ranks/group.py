@@ -86,4 +86,5 @@ class Group:
 
 
 def node_of_this_rank() -> str:
-    return os.environ.get("GROUP_RANK") or str(int(os.environ["RANK"]) - int(os.environ["LOCAL_RANK"]))
+    named = os.environ.get("GROUP_RANK") or os.environ.get("SLURM_NODEID")
+    return named or str(int(os.environ["RANK"]) - int(os.environ["LOCAL_RANK"]))

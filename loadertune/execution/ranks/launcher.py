@@ -1,6 +1,7 @@
 """Rank 0's commands, carried out on every rank at once, rank 0 included."""
 
 import contextlib
+import platform
 import secrets
 import time
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from loadertune.model.messages import (
     Waits,
 )
 from loadertune.results import Context, Failure, Like, Node
+from loadertune.system.resources import Resources, own_share
 
 _TICK_SECONDS = 0.25
 _GRACE_TICKS = 16
@@ -45,7 +47,10 @@ class Rank:
                 getattr(self, name)(*arguments)
 
     def describe(self, default_context: Context, like: Like | None) -> list[tuple[str, Node]]:
-        return self._group.collect((node_of_this_rank(), *self._launcher.nodes(default_context, like)))
+        here = node_of_this_rank()
+        shares = [share for node, share in self._group.exchange((here, own_share())) if node == here]
+        machine = Resources(ranks=shares).machine(default_context, like)
+        return self._group.collect((here, Node(platform.node(), (), machine)))
 
     def start(self, file_system_sharing: bool) -> None:
         self.processes.append(self._launcher.start(file_system_sharing))

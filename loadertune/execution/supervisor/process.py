@@ -31,6 +31,7 @@ _MAIN = "loadertune.execution.trial_process.main"
 _POLL_SECONDS = 0.1
 _RECOVERY_SECONDS = 1.0
 _MOST_STACKS = 4
+_AS_OUTPUT_READS_IT = {"PYTHONIOENCODING": "utf-8:backslashreplace"}  # a pipe on Windows has a code page
 
 
 class TrialProcess:
@@ -57,7 +58,10 @@ class TrialProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=os.environ | (variables or {}) | ({"PYTHONUNBUFFERED": "1"} if echo else {}),
+            env=os.environ
+            | _AS_OUTPUT_READS_IT
+            | (variables or {})
+            | ({"PYTHONUNBUFFERED": "1"} if echo else {}),
             **processes.detached(),
         )
         self._born = psutil.Process(self._process.pid).create_time()

@@ -200,6 +200,10 @@ def _destination(destination: Destination, options: Options) -> Destination:
     sources = options.target, options.collate_fn
     is_from_a_cell = any(isinstance(source, PickledObject) and source.interactive for source in sources)
     wraps = options.wrap or options.cache is not None
+    has_mps = options.like == "macos" or torch.backends.mps.is_available()
+    destination = replace(
+        destination, forks_several=has_mps and frameworks.named(destination.framework).forks_on_mps
+    )
     return replace(destination, interactive=is_from_a_cell, wraps=wraps, cache_bytes=options.cache or 0)
 
 

@@ -95,7 +95,7 @@ def _build_error(target: Target | PickledObject, named: Any, error: BaseExceptio
     if in_the_call_itself and isinstance(error, NameError):
         return LoadertuneError(
             f"{shown}. If that is text, quote it, and quote the whole TARGET for the shell: "
-            f"'{target.where}:{target.name}(\"text\")'"
+            f"\"{target.where}:{target.name}('text')\""
         )
     if in_the_call_itself and isinstance(error, TypeError) and (form := _call_form(target, named)):
         return LoadertuneError(f"{error}\nPut the arguments in the TARGET:\n  loadertune '{form}'")

@@ -1,4 +1,4 @@
 import multiprocessing
 
 # Import torch once, not in every worker.
-multiprocessing.set_forkserver_preload(["torch"])
+multiprocessing.set_forkserver_preload(["__main__", "torch"])

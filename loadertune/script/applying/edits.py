@@ -14,7 +14,7 @@ from loadertune.script.applying.call import Call
 
 def differences(answer: Answer, starts: list[Settings]) -> dict[str, Value]:
     """The keywords that a call needs, if its loaders now get these settings."""
-    default_context = answer.workload.own.default_context
+    default_context = answer.workload.default_context_of(answer.settings)
     unsaid = {"multiprocessing_context": default_context, "prefetch_factor": DEFAULT_PREFETCH}
     now = [
         keywords_of(start) | (unsaid if answer.settings.num_workers and not start.num_workers else {})
@@ -101,6 +101,7 @@ def whole_edit(answer: Answer, call: Call, starts: list[Settings]) -> Edit:
         hidden = list(NEED_WORKERS) if call.has_a_spread and not answer.settings.num_workers else []
         is_torchs = "multiprocessing_context" in answer.site.positional or answer.site.prefix
         hidden += [] if is_torchs else ["persistent_workers"]
+        hidden += ["multiprocessing_context"] * answer.workload.destination.forks_several
         stated = (name for name in NEED_WORKERS if name in hidden or call.value_of(name))
         needed |= {name: answer.keywords[name] for name in stated if name in answer.keywords}
     texts = {name: literal(value, call.file.quote) for name, value in needed.items()}

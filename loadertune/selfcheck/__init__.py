@@ -1,0 +1,1 @@
+"""`loadertune selfcheck`: cases with known answers, for platforms that we cannot try ourselves."""
