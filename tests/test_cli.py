@@ -93,7 +93,7 @@ def test_an_unsafe_baseline_loses_to_a_slower_setting_and_the_output_leads_with_
     done, result = tuned(tmp_path, "hazards:unsafe_baseline", *FORK)
     assert result.recommendation.kwargs["num_workers"] <= 1
     assert (
-        done.stderr.index("Do not keep")
+        done.stderr.index("Slower but correct")
         < done.stderr.index("get_worker_info")
         < done.stderr.index("Shutdown")
     )

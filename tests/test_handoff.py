@@ -116,20 +116,20 @@ def test_a_backlog_that_had_no_room_to_grow_is_not_called_steady():
     assert "at the cap" in table.text_of(replace(read(RECORDED), timings=timings))
 
 
-def test_each_kind_of_memory_is_copied_to_the_device_and_awaited(tmp_path, monkeypatch):
+def test_each_kind_of_memory_is_copied_to_the_device(tmp_path, monkeypatch):
     class Device(Accelerator):
+        def claim(self):
+            heard.append("claimed")
+
         def copy(self, batch):
             heard.append(
                 "pinned" if batch[0] == "pinned" else "shared" if batch[0].is_shared() else "pageable"
             )
 
-        def synchronize(self):
-            heard.append("wait")
-
     heard = []
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
     assert isinstance(copies.device_copies(payload_of(tmp_path, 64), Device("cuda"), 0), DeviceCopies)
-    assert (set(heard[::2]), set(heard[1::2])) == ({"pageable", "shared", "pinned"}, {"wait"})
+    assert list(dict.fromkeys(heard)) == ["claimed", "pageable", "shared", "pinned"]
     shown = table.text_of(replace(read(RECORDED), device=DeviceCopies(0.002, 0.002, 0.001, 0.009, 0.003)))
     assert "from pinned memory        1.0 ms     10 GB" in shown
 

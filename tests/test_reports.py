@@ -12,9 +12,11 @@ from rich.console import Console
 
 from loadertune.model.privacy import arguments_hash, public_name
 from loadertune.model.target import parse_target
+from loadertune.remedies import REMEDIES
 from loadertune.report import files, page, terminal
 from loadertune.report.comparison import compare
 from loadertune.report.markdown import markdown_of
+from loadertune.report.screen import print_result
 from loadertune.results import Ban, Finding, Settings
 
 LINUX, MAC = (files.load(FIXTURES / name) for name in ("result-1.json", "result-1-like-macos.json"))
@@ -42,12 +44,6 @@ def kwargs_on(platform, snippet, monkeypatch):
         pasted = {}
         exec(snippet, pasted)
     return {key: value for key, value in pasted["loader_kwargs"].items() if key != "worker_init_fn"}
-
-
-def test_the_screen_fits_and_names_every_assumption_with_its_flag():
-    text = screen(terminal.print_result, MAC)
-    assert max(map(len, text.splitlines())) <= 80
-    assert all(part in text for part in ("--epochs", "--batches", "--step-time", "emulated", "slow-shutdown"))
 
 
 def test_one_snippet_picks_by_platform_and_falls_back_to_no_workers(monkeypatch):
@@ -82,6 +78,32 @@ def test_two_machines_of_one_platform_get_settings_that_neither_rules_out(monkey
     assert "cannot tell before from after" in comparison.explanation[-1]
 
 
+def test_each_platforms_default_and_best_are_rows_even_if_unmeasured():
+    rows = dict(compared(linux=LINUX, mac=replace(MAC, estimates=())).rows)
+    assert rows["1 spawn worker"][1] == "not measured (default)"
+    assert (rows["Default settings"][1], rows["Best settings"][1]) == tuple(
+        str(choice.settings) for choice in (MAC.baseline, MAC.recommendation)
+    )
+
+
+@pytest.mark.parametrize("name", REMEDIES)
+def test_a_remedy_that_is_printed_is_explained(name):
+    settings = Settings(2, "forkserver", remedies=(name,))
+    explanation = compared(a=recommending(LINUX, settings), b=MAC).explanation
+    assert f"The remedy {name} {REMEDIES[name].does}." in explanation
+
+
+@pytest.mark.parametrize(("busy", "cause"), [(0.0, "one machine"), (1.5, "Other programs")])
+def test_two_runs_on_one_machine_do_not_blame_its_hardware(busy, cause):
+    slower = tuple(replace(e, batch_seconds=2 * e.batch_seconds) for e in LINUX.estimates)
+    comparison = compared(
+        a=LINUX, b=replace(LINUX, estimates=slower, machine=replace(LINUX.machine, busy_cpus=busy))
+    )
+    said = " ".join(comparison.explanation)
+    assert (cause in said, "processor" in said) == (True, False)
+    assert ["do not compare" in warning for warning in comparison.warnings] == [True] * bool(busy)
+
+
 def test_it_warns_when_workloads_differ():
     (warning,) = compared(a=LINUX, b=replace(LINUX, workload=replace(LINUX.workload, batch_size=8))).warnings
     assert "--batch-size (32 against 8)" in warning
@@ -106,7 +128,7 @@ def nasty():
 
 def test_names_stay_text_in_the_terminal_and_in_markdown():
     comparison = compared(linux=LINUX, **{NASTY: nasty()})
-    for text in (screen(terminal.print_result, nasty()), screen(terminal.print_comparison, comparison)):
+    for text in (screen(print_result, nasty()), screen(terminal.print_comparison, comparison)):
         assert "[red]" in text
         assert "\x1b" not in text
     markdown = markdown_of(comparison)

@@ -64,16 +64,16 @@ def plain(folder):
 
 @linux_only
 def test_a_script_is_tuned_unharmed_and_the_answer_pastes(plain, folder):
-    ours = "--max-workers", 6, "--contexts", "fork"
+    ours = "--details", "--max-workers", 6, "--contexts", "fork"
     done, result = tuned(folder, "run", *ours, "train.py", "--epochs", 8, "--token", "hunter2hunter2")
     said = " ".join(done.stderr.split())
     # How many keep up depends on how long this machine takes over a step.
     assert result.recommendation.kwargs["num_workers"] > result.baseline.kwargs["num_workers"] == 1
     assert 0.005 <= result.workload.step_seconds < 0.1
-    assert said.index("will really run") < said.index("Training waits for data") < said.index("faster")
+    assert said.index("will really run") < said.index("Faster: ") < said.index("Training waits for data")
     line = next(n for n, text in enumerate(plain.read_text().splitlines(), 1) if "training = " in text)
-    assert f"at train.py:{line}. Replace num_workers there" in said
-    assert "faster than your settings on the script's own steps" in said
+    assert f"at train.py:{line}. To paste by hand, replace num_workers there" in said
+    assert "on the script's own steps" in said
     assert (result.gain.real_steps, result.workload.epochs) == (True, 8)
     assert "8 epochs (from the loop at train.py:" in said
     assert "Discarded what the script wrote to checkpoint.pt." in said
@@ -243,7 +243,7 @@ def test_a_new_output_folder_a_rebuilt_loader_and_spread_arguments(folder):
                 torch.ones(1, requires_grad=True).sum().backward()
     """
     (folder / "train.py").write_text(HEAD + textwrap.dedent(body))
-    done, result = tuned(folder, "run", "--max-workers", 4, "train.py")
+    done, result = tuned(folder, "run", "--details", "--max-workers", 4, "train.py")
     assert ("loader-rebuilt" in codes(result), result.recommendation.kwargs["persistent_workers"]) == (
         True,
         False,

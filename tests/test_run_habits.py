@@ -21,7 +21,7 @@ class Project:
         return self._events.read_text().split() if self._events.exists() else []
 
     def tune(self, *habits, flags=()):
-        done = cli("run", *QUICK, *flags, "--output", self.output, "habits.py", *habits)
+        done = cli("run", "--details", *QUICK, *flags, "--output", self.output, "habits.py", *habits)
         assert done.returncode == 0, done.stderr
         self.said, self.printed = " ".join(done.stderr.split()), done.stdout
         return files.load(self.output)

@@ -132,6 +132,12 @@ def test_pinning_is_kept_only_where_it_wins(gain, pinned):
     assert any(settings.pin_memory for settings in timed(runner))
 
 
+@pytest.mark.parametrize(("gain", "pinned"), [(-0.008, False), (0.0, True)])
+def test_a_users_pinning_stays_unless_it_loses(gain, pinned):
+    runner = on(Load(cpu=0.02, pin_gain=gain), 16, noise=0.01, can_pin=True, pins_now=True)
+    assert searched(runner).pin_memory is pinned
+
+
 @pytest.mark.parametrize("asked", [False, True])
 def test_out_of_order_is_searched_only_on_request(asked):
     runner = on("stragglers", 4, out_of_order=asked, budget=200)

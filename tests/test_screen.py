@@ -1,0 +1,129 @@
+"""The verdict and the short screen, from recorded results."""
+
+import io
+import os
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from helpers import COMMAND, FIXTURES, linux_only
+from rich.console import Console
+from script_results import FOUR, result_for
+
+from loadertune.report import files, wording
+from loadertune.report.screen import print_result
+from loadertune.report.verdict import verdict_of
+from loadertune.results import Ban, Finding, Gain, Settings, Shortcut
+
+LINUX, MAC = (files.load(FIXTURES / name) for name in ("result-1.json", "result-1-like-macos.json"))
+KEPT = replace(LINUX, recommendation=LINUX.baseline, gain=None)
+WRONG = Finding("repeated-randomness", "Workers draw alike.", "problem", bans=(Ban(min_workers=2),))
+CORRECTED = replace(
+    LINUX, baseline=LINUX.recommendation, recommendation=LINUX.baseline, gain=None, findings=(WRONG,)
+)
+ENDED = Finding("budget-ended", "The budget ended before the search did. --budget 90s may find better.")
+VERDICTS = {
+    "faster": (LINUX, "Faster", "for 3 epochs"),
+    "faster, budget ended": (replace(LINUX, findings=(ENDED,)), "Faster", ""),
+    "kept": (KEPT, "Already as good as it gets", "keep PyTorch's defaults"),
+    "kept, budget ended": (replace(KEPT, findings=(ENDED,)), "Not settled", "--budget 90s"),
+    "kept, projected": (
+        replace(KEPT, findings=(Finding("gain-projected", ""),)),
+        "Not settled",
+        "more steps",
+    ),
+    "interrupted": (replace(LINUX, interrupted=True), "Not settled", "Run it to its end"),
+    "outside the limits": (replace(LINUX, gain=None), "Not settled", "--max-workers"),
+    "corrected": (CORRECTED, "Slower but correct", "repeated-randomness"),
+    "corrected, faster": (
+        replace(LINUX, findings=(replace(WRONG, bans=(Ban(0, 0),)),)),
+        "Faster",
+        "and correct",
+    ),
+    "validation faster": (replace(KEPT, other_loaders=(LINUX,)), "Faster", "in the validation loader"),
+    "validation wrong": (replace(KEPT, other_loaders=(CORRECTED,)), "Slower but correct", "validation"),
+    "for validation's sake": (
+        replace(LINUX, gain=Gain(1, 0.9, 1.1, 3, True), other_loaders=(LINUX,)),
+        "Faster",
+        "in the validation loader",
+    ),
+}
+
+
+def screen(result, width=80, **more):
+    console = Console(file=io.StringIO(), width=width)
+    print_result(console, result, **more)
+    return console.file.getvalue()
+
+
+def words(result, **more):
+    return " ".join(screen(result, **more).split())
+
+
+@pytest.mark.parametrize(("result", "kind", "phrase"), VERDICTS.values(), ids=VERDICTS)
+def test_the_screen_leads_with_one_of_four_verdicts(result, kind, phrase):
+    assert (verdict_of(result).kind, phrase in verdict_of(result).text) == (kind, True)
+    assert words(result).startswith(f"{kind}: ")
+    assert len(screen(result).splitlines()) <= 20
+
+
+@pytest.mark.parametrize("details", [False, True])
+@pytest.mark.parametrize("width", [40, 80])
+def test_it_fits_and_keeps_its_settings_column(width, details):
+    text = screen(replace(MAC, findings=()), width, details=details)
+    assert max(map(len, text.splitlines())) <= width
+    assert all(part in text for part in ("Settings", "workers", "--epochs", "--step-time", "emulated"))
+
+
+def test_probes_files_the_profile_and_the_method_are_details():
+    limit = Finding("limited-by-cpu", "CPU is the limit.", details="Most time: imread.")
+    result = replace(LINUX, findings=(limit, Finding("files-kept", "Discarded a.pt.")))
+    for part in ("imread", "Discarded", "trials in", "One worker's start"):
+        assert (part in words(result), part in words(result, details=True)) == (False, True)
+    assert all(row.settings.num_workers != 1 for row in wording.worth_comparing(LINUX))
+
+
+def test_passed_never_stands_beside_a_fault():
+    assert "Data check passed" in words(LINUX)
+    for fault in (WRONG, replace(WRONG, bans=())):
+        assert "passed" not in words(replace(LINUX, findings=(fault,)), details=True)
+
+
+@pytest.mark.parametrize(
+    ("got", "said"),
+    [
+        (FOUR, "Give the script `-j 4`. That is the whole answer."),
+        (Settings(4, "spawn"), "`-j 4` alone gives about 2.0×; persistent_workers needs exec or an edit."),
+    ],
+)
+def test_a_scripts_screen_says_what_to_do(got, said, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text("import torch\nloader = torch.utils.data.DataLoader([1])\n")
+    result = replace(result_for(FOUR), shortcut=Shortcut(("-j", "4"), got, 4.5))
+    result = replace(result, workload=replace(result.workload, target="train.py ..."))
+    text = words(result, saved="r.json")
+    assert all(
+        p in text for p in (said, "loadertune exec r.json train.py ARGS", "loadertune apply r.json --write")
+    )
+
+
+def test_a_huge_file_gives_a_bounded_screen():
+    many = tuple(replace(LINUX.estimates[0], settings=Settings(n, "fork")) for n in range(2, 20_002))
+    result = replace(LINUX, estimates=many, workload=replace(LINUX.workload, target="x" * 10_000_000))
+    assert len(screen(result, details=True)) < 100_000
+
+
+@linux_only
+@pytest.mark.parametrize("is_full", [False, True], ids=["closed pipe", "full disk"])
+def test_a_lost_output_costs_neither_the_page_nor_a_traceback(is_full, tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open("/dev/full" if is_full else writing, "w") as output:
+        command = [*COMMAND, "show", FIXTURES / "result-1.json", "--html", tmp_path / "page.html"]
+        done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, (tmp_path / "page.html").exists()) == (1, True)
+    assert ("Traceback" in done.stderr or "Exception" in done.stderr, "No space" in done.stderr) == (
+        False,
+        is_full,
+    )
