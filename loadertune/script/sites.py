@@ -55,6 +55,7 @@ def site_of(
     stack: list[FrameType], theirs: list[FrameType], dataset: Any, maker: Framework, folder: str
 ) -> CallSite:
     """`stack` is from where the loader took its dataset, and `theirs` is the user's part. Innermost first."""
+    theirs = [frame for frame in theirs if frame.f_back]  # the outermost is the trial process's own
     if not theirs:
         return CallSite("<unknown>:0", "", ())
     frame, call = theirs[0], call_at(theirs[0])
