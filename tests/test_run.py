@@ -78,6 +78,7 @@ def test_a_script_is_tuned_unharmed_and_the_answer_pastes(plain, folder):
     assert "8 epochs (from the loop at train.py:" in said
     assert "Discarded what the script wrote to checkpoint.pt." in said
     assert set(events()) == {"set-up", "step"}
+    assert [name for name, _ in result.workload.site.sources] == ["train.py"]
     assert "hunter2" not in (folder / "result.json").read_text()
     assert cli("show", folder / "result.json").stdout == done.stdout
 
