@@ -78,6 +78,8 @@ def test_tensors_are_found_wherever_a_batch_holds_them_and_columns_are_not_walke
     batch = SimpleNamespace(
         parts={"a": [torch.ones(1)] * 100, "b": (torch.ones(2), "text")}, ids=[Column(range(512))] * 64
     )
+    batch.kind = type("Kind", (), {"__slots__": (), "table": torch.ones(3)})
+    batch.lenient = type("Lenient", (), {"__getattr__": lambda *_: None})()
     copied = []
     consume(batch, SimpleNamespace(copy=copied.extend))
     assert len(copied) == 101

@@ -11,7 +11,7 @@ from loadertune.model.workload import PAGE_BYTES
 
 _FEW_PAGES = 4 * PAGE_BYTES  # reading these would cost us more than it costs training
 _DEEPEST = 6
-_PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic)
+_PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, type)
 
 
 def consume(batch: Any, accelerator: Accelerator | None) -> None:
@@ -40,7 +40,7 @@ def _parts(thing: Any) -> Any:
     if isinstance(thing, list | tuple):
         is_column = len(thing) > 8 and isinstance(thing[0], _PLAIN) and type(thing[0]) is type(thing[-1])
         return () if is_column else thing
-    slots = (getattr(thing, name, None) for name in getattr(thing, "__slots__", ()))
+    slots = (getattr(thing, name, None) for name in getattr(type(thing), "__slots__", None) or ())
     return [*getattr(thing, "__dict__", {}).values(), *slots]
 
 
