@@ -14,7 +14,7 @@ from script_results import result_for
 from test_ranks import TORCHRUN
 
 from loadertune.report import files
-from loadertune.results import Settings
+from loadertune.results import Node, Settings
 from loadertune.script.answers import answers_of
 from loadertune.script.executing import command
 
@@ -123,3 +123,13 @@ def test_another_machine_is_named_and_what_is_unsafe_here_is_left_out(monkeypatc
         True,
         True,
     )
+
+
+@pytest.mark.parametrize("is_a_task", [True, False])
+def test_a_slurm_task_with_its_share_of_the_node_is_no_other_machine(is_a_task, monkeypatch):
+    result = result_for(Settings())
+    task = result.machine
+    node = replace(task, cpus=4 * task.cpus, memory_total=4 * task.memory_total)
+    result = replace(result, machine=node, nodes=(Node("node0", (0, 1, 2, 3), node),))
+    monkeypatch.setenv("SLURM_PROCID" if is_a_task else "OTHER", "0")
+    assert len(list(command.warnings_about(result, answers_of(result)))) == (not is_a_task)

@@ -51,7 +51,8 @@ def _obstacle(answer: Answer) -> str | None:
 
 
 def warnings_about(result: Result, answers: list[Answer]) -> Iterator[str]:
-    if differences := list(_differences(result.machine)):
+    ranks = len(result.nodes[0].ranks) if result.nodes else 1
+    if differences := list(_differences(result.machine, ranks)):
         yield f"this machine differs from the result's: {'; '.join(differences)}. Tune again here."
     for answer in answers:
         if obstacle := _obstacle(answer):
@@ -60,16 +61,19 @@ def warnings_about(result: Result, answers: list[Answer]) -> Iterator[str]:
         yield f"{listed(changed, most=3)} changed since the tuning. If the dataset did, tune again."
 
 
-def _differences(there: Machine) -> Iterator[str]:
+def _differences(there: Machine, ranks: int) -> Iterator[str]:
+    """`there` is a node, whose `ranks` a scheduler may each hold to a share."""
     here = Resources().machine(there.default_context, None)
+    shares = (1, ranks) if "SLURM_PROCID" in os.environ else (1,)
     pairs = {
         "platform": (here.platform, there.rules_of),
         "processor": (here.processor, there.processor),
-        "cores": (f"{here.cpus:g}", f"{there.cpus:g}"),
         "Python": (_release(platform.python_version()), _release(there.python)),
         "torch": (_release(importlib.metadata.version("torch")), _release(there.torch)),
     }
-    if not 0.9 * there.memory_total <= here.memory_total <= 1.1 * there.memory_total:
+    if not any(n * here.cpus == there.cpus for n in shares):
+        pairs["cores"] = f"{here.cpus:g}", f"{there.cpus:g}"
+    if not any(0.9 * there.memory_total <= n * here.memory_total <= 1.1 * there.memory_total for n in shares):
         pairs["memory"] = format_bytes(here.memory_total), format_bytes(there.memory_total)
     if (shared := here.shared_memory_free) and shared < (there.shared_memory_free or 0) / 4:
         pairs["free shared memory"] = format_bytes(shared), format_bytes(there.shared_memory_free or 0)
