@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -28,6 +29,7 @@ ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
 FIXTURES = ROOT / "tests" / "fixtures"
 COMMAND = [sys.executable, "-m", "loadertune"]
+KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, that cannot be caught either
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the known answers are for Linux")
 

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import COMMAND, FIXTURES, ROOT, assert_nothing_is_left, cli, environment, linux_only
+from helpers import COMMAND, FIXTURES, KILL, ROOT, assert_nothing_is_left, cli, environment, linux_only
 
 from loadertune.execution.trial_process.accelerator import Accelerator
 from loadertune.handoff import copies, table
@@ -159,20 +159,18 @@ def test_bad_input_is_named(arguments, words):
 
 
 @linux_only
-@pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
+@pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(KILL, marks=pytest.mark.long)])
 def test_an_interrupted_run_leaves_nothing(ending, scratch):
     command, pipe = [*COMMAND, "handoff", "--shape", "512,512"], subprocess.PIPE
     with subprocess.Popen(
         command, env=environment(TMPDIR=str(scratch)), stdout=pipe, stderr=pipe, text=True
     ) as run:
-        next(
-            line for line in run.stderr if ("file_system" if ending == signal.SIGKILL else "bounded") in line
-        )
+        next(line for line in run.stderr if ("file_system" if ending == KILL else "bounded") in line)
         while len(family := psutil.Process(run.pid).children(recursive=True)) < 5:
             time.sleep(0.01)
         run.send_signal(ending)
         printed = run.stdout.read()
-    assert ending == signal.SIGKILL or (run.returncode, "not measured: interrupted" in printed) == (130, True)
+    assert ending == KILL or (run.returncode, "not measured: interrupted" in printed) == (130, True)
     assert_nothing_is_left(scratch, family)
 
 

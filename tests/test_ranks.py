@@ -12,6 +12,7 @@ import pytest
 from helpers import (
     COMMAND,
     FIXTURES,
+    KILL,
     ROOT,
     assert_nothing_is_left,
     cli,
@@ -112,12 +113,12 @@ def test_under_torchrun_a_lost_rank_ends_the_run_and_the_trials_are_kept(tmp_pat
 
 @linux_only
 @pytest.mark.long
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGINT, KILL])
 def test_ending_the_command_ends_every_rank(ending, scratch):
     with searching([*COMMAND, "ranked:Rows", "--ranks", 2, *QUICK], scratch) as (run, family):
         run.send_signal(ending)
         printed, _ = run.communicate()
-    assert ending == signal.SIGKILL or (run.returncode, "loader_kwargs" in printed) == (130, True)
+    assert ending == KILL or (run.returncode, "loader_kwargs" in printed) == (130, True)
     assert_nothing_is_left(scratch, family)
 
 

@@ -32,7 +32,11 @@ A_FIELD = {
         ("with_lightning.py", {}, None),
         ("with_pyg.py", {}, None),
         ("with_trainer.py", {}, None),
-        ("with_trainer.py --output_dir out --num_train_epochs 6 --eval_strategy epoch", A_FIELD, "--dataloader_num_workers"),
+        (
+            "with_trainer.py --output_dir out --num_train_epochs 6 --eval_strategy epoch",
+            A_FIELD,
+            "--dataloader_num_workers",
+        ),
     ],
 )
 def test_it_trains_with_the_promised_settings_and_the_same_data(
