@@ -11,6 +11,7 @@ from loadertune import frameworks, remedies
 from loadertune.model.code import Code
 from loadertune.model.units import listed
 from loadertune.model.workload import Workload
+from loadertune.remedies.guard import guard_for, unguarded
 from loadertune.results import PICKLING, Choice, Result, Settings
 
 WIDTH = 79
@@ -88,9 +89,8 @@ def choice_of(settings: Settings, workload: Workload, projected_seconds: float |
 def snippet_for_trials(settings: Settings, workload: Workload) -> str:
     """Trials build the DataLoader themselves, so they take its own keywords and not a framework's."""
     plain = replace(workload.destination, framework=None, keywords=())
-    return snippet_for(
-        settings, replace(workload, destination=plain, own=replace(workload.own, pins_untimed=False))
-    )
+    own = replace(workload.own, pins_untimed=False)
+    return snippet_for(settings, replace(unguarded(workload), destination=plain, own=own))
 
 
 def keywords_for(settings: Settings, workload: Workload) -> dict[str, int | bool | str]:
@@ -115,7 +115,8 @@ def _functions(codes: list[Code]) -> Iterator[str]:
     if in_worker := "".join(code.in_worker for code in codes):
         yield f"def {_INIT}(worker_id):\n{textwrap.indent(in_worker.rstrip(), INDENT)}"
     if wrappings := [code.wrapping for code in codes if code.wrapping]:
-        body = "".join(f"dataset = {inner}\n" for inner in wrappings[:-1]) + f"return {wrappings[-1]}"
+        body = "".join(code.guard for code in codes)
+        body += "".join(f"dataset = {inner}\n" for inner in wrappings[:-1]) + f"return {wrappings[-1]}"
         yield f"def {_WRAP}(dataset):\n{textwrap.indent(body, INDENT)}"
 
 
@@ -123,6 +124,8 @@ def codes_of(settings: Settings, workload: Workload) -> list[Code]:
     """The remedies', and a call to whichever worker_init_fn theirs displaces."""
     own = (code for remedy in remedies.used_by(settings) for code in remedy.code(settings, workload))
     codes = [part for code in own for part in (*code.needs, code)]
+    if any(remedy.flag and remedy.changes == "loading" for remedy in remedies.used_by(settings)):
+        codes += guard_for(workload)
     if not any(code.in_worker for code in codes):
         return codes
     if workload.own.worker_init:

@@ -1,5 +1,6 @@
 """The printed wrappers, in real workers."""
 
+import functools
 import multiprocessing
 import os
 import pickle
@@ -14,12 +15,13 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSa
 
 from loadertune.remedies.batched_indexing.printed import IndexedInBatches
 from loadertune.remedies.parallel_start.printed import SentAtOnce
+from loadertune.remedies.printed_guard import parts_of
 from loadertune.remedies.sample_cache import printed
 from loadertune.remedies.sample_cache.printed import Cached
 from loadertune.remedies.sample_cache.printed_reads import CachedReads
 from loadertune.remedies.threads.printed import Threaded
 from loadertune.results import Settings, Traits
-from loadertune.snippet import snippet_for
+from loadertune.snippet import WIDTH, snippet_for
 
 pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
 
@@ -141,3 +143,54 @@ loader = torch.utils.data.DataLoader(wrap_dataset(workloads.Shards(60)), 5, **lo
 print(sorted(torch.cat(list(loader))[:, 0].tolist()) == list(range(60)))"""
     snippet = snippet_for(Settings(2, "spawn", remedies=("parallel-start",)), workload_with(stream=True))
     assert run_pasted(snippet, body, tmp_path) == "True"
+
+
+def guarded(dataset, *remedies):
+    traits = Traits(cached_bytes=1 << 10, parts=tuple(parts_of(dataset)))
+    workload = workload_with(samples=16, cache_bytes=1 << 20, traits=traits)
+    exec(snippet := snippet_for(Settings(remedies=remedies), workload), names := {})
+    assert max(map(len, snippet.splitlines())) <= WIDTH
+    return names["wrap_dataset"]
+
+
+def with_transform(transform):
+    dataset = Labelled()
+    dataset.transform = transform
+    return dataset
+
+
+def größe(x):
+    return x
+
+
+@pytest.mark.parametrize("remedy", ["sample-cache", "threads-4", "batched-indexing"])
+@pytest.mark.parametrize(
+    ("other", "name"),
+    [
+        (with_transform(torch.rand_like), "rand_like"),
+        (with_transform(lambda x: x + random.random()), "random"),
+        (with_transform(functools.partial(torch.dropout, p=0.5, train=True)), "dropout"),
+        (Subset(with_transform(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout())), [1]), "Dropout"),
+        (with_transform({"image": [torch.nn.Dropout().forward]}), "Dropout"),
+        (Shaped(1), "Shaped"),
+    ],
+)
+def test_a_dataset_that_the_checks_did_not_see_is_left_unwrapped(remedy, other, name):
+    wrap = guarded(with_transform(torch.nn.Sequential(torch.nn.ReLU())), remedy)
+    with pytest.warns(UserWarning, match=f"did not see .*{name}"):
+        assert wrap(other) is other
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_checked_dataset_is_wrapped_when_built_anew_or_split():
+    def built():
+        layers = (getattr(torch.nn, name)() for name in dir(torch.nn) if name.endswith("LU"))
+        return with_transform([größe, *layers, lambda x: x.neg()])
+
+    wrap = guarded(built(), "sample-cache")
+    assert {type(wrap(d)).__name__ for d in (built(), Subset(built(), [1]), Labelled())} == {"Cached"}
+
+
+def test_only_names_reach_the_guard_from_a_result():
+    workload = workload_with(traits=Traits(parts=("Rows", 'x"; import os; "', "a\nb")))
+    assert '    checked = "Rows"\n' in snippet_for(Settings(remedies=("threads-4",)), workload)

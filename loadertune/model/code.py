@@ -17,6 +17,7 @@ class Code:
     top_level: str = ""
     in_worker: str = ""  # its part of the snippet's one worker_init_fn
     wrapping: str = ""  # an expression around `dataset`, for the snippet's one wrap_dataset
+    guard: str = ""  # the lines that wrap_dataset begins with
     needs: tuple["Code", ...] = ()  # printed before it
 
     def with_arguments(self, **numbers: int) -> "Code":
@@ -43,5 +44,5 @@ def printed_code(package: str, module: str = "printed") -> Code:
         top_level.strip(),
         textwrap.dedent(in_worker),
         wrapping.strip(),
-        tuple(part for code in needed for part in (*code.needs, Code(code.imports, code.top_level))),
+        needs=tuple(part for code in needed for part in (*code.needs, Code(code.imports, code.top_level))),
     )

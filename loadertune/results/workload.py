@@ -72,6 +72,7 @@ class Traits:
     caches_reads: bool = False  # and not whole samples, since its `transform` is random
     cached_bytes: int = 0  # for a sample
     hit_seconds: float = 0.0
+    parts: tuple[str, ...] = ()  # names of the datasets and transforms that all this is true of
 
 
 @dataclass(frozen=True)

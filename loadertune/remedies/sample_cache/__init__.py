@@ -56,7 +56,8 @@ class SampleCache(Remedy):
         what = "what is read before `transform`" if splits else "whole samples"
         message = (
             f"The cache holds {what}: {self.cached_share(workload):.0%} of about"
-            f" {format_bytes(_needed(workload))}. It would miss later changes to the dataset or its files."
+            f" {format_bytes(_needed(workload))}, with `megabytes={_megabytes(workload)}`. It would miss"
+            " later changes to the dataset or its files."
         )
         yield Finding("cached-samples", message)
 

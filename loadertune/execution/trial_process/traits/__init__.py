@@ -8,12 +8,13 @@ from loadertune.execution.trial_process.building import BuiltLoader
 from loadertune.execution.trial_process.traits import batches, cache, threads
 from loadertune.execution.trial_process.traits.watching import Watched
 from loadertune.model.messages import Heartbeat, Inspect, SendHeartbeat
+from loadertune.remedies.printed_guard import parts_of
 from loadertune.results import Traits
 
 
 def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) -> Traits:
     loader, keys = built.loader, _distinct_keys(built, 2 * request.samples)
-    changes = ""
+    changes, parts = "", parts_of(loader.dataset)
     if any(finding.code == "dataset-changes" for finding in built.findings):
         changes = "your script changes the dataset"
     elif attributes.with_set_epoch(loader.dataset):
@@ -39,6 +40,7 @@ def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) ->
         caches_reads=cached.splits,
         cached_bytes=cached.bytes,
         hit_seconds=cached.hit_seconds,
+        parts=tuple(sorted(parts | parts_of(loader.dataset))),
     )
 
 
