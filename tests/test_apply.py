@@ -2,8 +2,11 @@
 
 import codecs
 import os
+import re
+import runpy
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +14,7 @@ import pytest
 from helpers import FIXTURES, cli, contents, linux_only
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from script_results import FOUR, names_of, result_for
+from script_results import FOUR, as_a_script, names_of, result_for
 
 from loadertune import LoadertuneError
 from loadertune.execution.trial_process.internals import settings_of
@@ -55,7 +58,7 @@ CALLS = {
 ANSWERS = {
     "keywords": FOUR.but(prefetch_factor=3),
     "none": Settings(),
-    "code": Settings(3, "fork", remedies=("one-thread", "threads-4")),
+    "code": Settings(3, "spawn", remedies=("one-thread", "threads-4")),
 }
 
 
@@ -192,6 +195,25 @@ def test_the_diff_is_the_change_and_only_write_makes_it(folder):
     ]
     again = cli("apply", saved, "--write")
     assert (again.returncode, again.stdout, "already" in again.stderr) == (0, "", True)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_file_of_a_package_still_runs_by_its_path(end):
+    Path("pkg").mkdir()
+    body = "def make(): return DL(rows)\nif __name__ == '__main__': loader = make()\n"
+    Path("pkg/loading.py").write_bytes((HEAD + body).replace("\n", end).encode())
+    write("from pkg.loading import make\nloader = make()")
+    applied(result_for(ANSWERS["code"]))
+    with as_a_script("loading.py"):
+        sys.path.insert(0, os.path.abspath("pkg"))
+        alone = runpy.run_path("pkg/loading.py", run_name="__main__")
+    assert (names_of()["loader"].num_workers, alone["loader"].num_workers) == (3, 3)
+    assert set(re.findall(b"\r?\n", Path("pkg/loading.py").read_bytes())) == {end.encode()}
+
+
+def test_a_setting_that_the_edit_overrides_is_named():
+    write("loader = DL(rows, num_workers=args.workers)\nval = DL(rows, 2, num_workers=1)")
+    assert applied(result_for(FOUR, FOUR)).overridden == ("`args.workers` at train.py:8",)
 
 
 def test_a_module_of_the_users_with_our_name_is_left_alone():

@@ -133,3 +133,8 @@ def test_a_slurm_task_with_its_share_of_the_node_is_no_other_machine(is_a_task, 
     result = replace(result, machine=node, nodes=(Node("node0", (0, 1, 2, 3), node),))
     monkeypatch.setenv("SLURM_PROCID" if is_a_task else "OTHER", "0")
     assert len(list(command.warnings_about(result, answers_of(result)))) == (not is_a_task)
+
+
+def test_a_forgotten_result_is_named():
+    done = cli("exec", "train.py", "--lr", "3")
+    assert (done.returncode, "The result comes first" in done.stderr) == (2, True)

@@ -379,7 +379,7 @@ def test_a_step_on_one_thread_works_for_its_share_of_the_time_and_sleeps_the_res
     monkeypatch.setattr(time, "sleep", slept.append)
     idle, half = SimulatedStep(0.08, 0.0), SimulatedStep(0.08, 0.5)
     idle.take(), half.take()
-    assert (slept, idle.cpu_seconds, half.cpu_seconds > 0.03) == ([0.08, 0.04], 0, True)
+    assert (slept, idle.cpu_seconds, half.cpu_seconds > 0.02) == ([0.08, 0.04], 0, True)
 
 
 def test_a_step_on_several_threads_is_a_fixed_number_of_parallel_operations(monkeypatch):

@@ -103,9 +103,8 @@ def test_a_scripts_screen_says_what_to_do(got, said, tmp_path, monkeypatch):
     result = replace(result_for(FOUR), shortcut=Shortcut(("-j", "4"), got, 4.5))
     result = replace(result, workload=replace(result.workload, target="train.py ..."))
     text = words(result, saved="r.json")
-    assert all(
-        p in text for p in (said, "loadertune exec r.json train.py ARGS", "loadertune apply r.json --write")
-    )
+    assert (said in text, "loadertune exec r.json train.py ARGS" in text) == (True, True)
+    assert ("loadertune apply r.json --write" in text) == (got != FOUR)
 
 
 def test_a_huge_file_gives_a_bounded_screen():

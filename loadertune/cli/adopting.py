@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from loadertune.cli import flags
+from loadertune.errors import LoadertuneError
 from loadertune.model.units import listed
 from loadertune.report import files, terminal
 from loadertune.report.next_steps import as_typed
@@ -31,6 +32,8 @@ def apply(
         said = f"Wrote {names}." if write else f"Nothing was written. Add --write to change {names}."
     console = terminal.stderr_console()
     terminal.say(console, said)
+    if change.files and change.overridden:
+        terminal.say(console, f"With this edit, {listed(change.overridden)} no longer sets the worker count.")
     if change.arguments:
         terminal.say(console, f"Give the script its own setting: {as_typed(change.arguments)}", "bold")
 
@@ -45,4 +48,6 @@ def execute(
     def warn(text: str) -> None:
         terminal.stderr_console().print(terminal.plain(f"loadertune: warning: {text}"), soft_wrap=True)
 
+    if result_file.suffix == ".py":
+        raise LoadertuneError(f"The result comes first: loadertune exec RESULT.json {result_file} ...")
     train(files.load(result_file), command[command[0] == "--" :], warn)

@@ -11,6 +11,7 @@ from loadertune.model.units import listed
 from loadertune.remedies import wraps
 from loadertune.report import wording
 from loadertune.results import KEYWORDS, Result
+from loadertune.results.result import is_safe_as_it_is
 from loadertune.snippet import variables_of
 
 _INSTALLED = re.compile(r"(site|dist)-packages[/\\]")
@@ -38,22 +39,27 @@ def commands(result: Result, saved: str) -> list[tuple[str, str]]:
         else ["-m", script]
     )
     steps = [("Train with it", f"loadertune exec {as_typed([saved, *words])}{' ARGS' * (script != target)}")]
-    if site.fingerprint and not _INSTALLED.search(site.file) and not os.path.isabs(site.file):
+    is_theirs = site.fingerprint and not _INSTALLED.search(site.file) and not os.path.isabs(site.file)
+    if is_theirs and (not result.shortcut or _beyond_the_flags(result) or not is_safe_as_it_is(result)):
         steps.append((f"Or edit {site.place}", f"loadertune apply {as_typed([saved])} --write"))
     return steps
+
+
+def _beyond_the_flags(result: Result) -> list[str]:
+    missing: dict[str, None] = {}
+    for own in (result, *result.other_loaders):
+        got, wanted = (own.shortcut or own.baseline).settings, own.recommendation.settings
+        names = [k.name for k in KEYWORDS if getattr(got, k.name) != getattr(wanted, k.name)]
+        names += wanted.remedies
+        missing |= dict.fromkeys(names if own is result else [f"the {wording.role(own)}"] * bool(names))
+    return list(missing)
 
 
 def shortcut(result: Result) -> str | None:
     """What the script's own arguments gain alone, and what they cannot say."""
     if result.shortcut is None:
         return None
-    missing: dict[str, None] = {}
-    for own in (result, *result.other_loaders):
-        got, wanted = (own.shortcut or own.baseline).settings, own.recommendation.settings
-        names = [k.name for k in KEYWORDS if getattr(got, k.name) != getattr(wanted, k.name)] + [
-            *wanted.remedies
-        ]
-        missing |= dict.fromkeys(names if own is result else [f"the {wording.role(own)}"] * bool(names))
+    missing = _beyond_the_flags(result)
     flags, now = f"`{as_typed(result.shortcut.arguments)}`", result.baseline.projected_seconds
     if not missing:
         return f"Give the script {flags}. That is the whole answer."
@@ -65,7 +71,7 @@ def shortcut(result: Result) -> str | None:
         if ratio > 1.05
         else "gains nothing"
     )
-    return f"{flags} alone {gain}; {listed(list(missing))} need{'s' * (len(missing) == 1)} exec or an edit."
+    return f"{flags} alone {gain}; {listed(missing)} need{'s' * (len(missing) == 1)} exec or an edit."
 
 
 def where_to_paste(result: Result) -> list[str]:

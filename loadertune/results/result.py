@@ -90,3 +90,9 @@ class Result:
 
     def estimate_of(self, settings: Settings) -> Estimate | None:
         return next((estimate for estimate in self.estimates if estimate.settings == settings), None)
+
+
+def is_safe_as_it_is(result: Result) -> bool:
+    """Whether no finding rules out the settings that the user has now."""
+    loaders = result, *result.other_loaders
+    return not any(finding.rules_out(own.baseline.settings) for own in loaders for finding in own.findings)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from loadertune.errors import LoadertuneError
 from loadertune.results import Result
+from loadertune.results.result import is_safe_as_it_is
 from loadertune.script import calls
 from loadertune.script.answers import Answer, answers_of, module_of
 from loadertune.script.applying import edits
@@ -20,6 +21,7 @@ class Change:
     files: dict[Path, bytes]  # a new module comes before the files that import it
     arguments: tuple[str, ...]  # that the script must be given as well
     was_made: bool  # by an earlier `apply`
+    overridden: tuple[str, ...]  # where the code chose a worker count, and no longer will
 
     def name_of(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
@@ -40,19 +42,15 @@ class Change:
 
 def change_for(result: Result, folder: Path) -> Change:
     answers, project = answers_of(result), Project(folder)
-    is_safe_as_it_is = not any(
-        finding.rules_out(loader.baseline.settings)
-        for loader in (result, *result.other_loaders)
-        for finding in loader.findings
-    )
-    planned = _beside_the_flags(answers, project) if result.shortcut and is_safe_as_it_is else None
+    planned = _beside_the_flags(answers, project) if result.shortcut and is_safe_as_it_is(result) else None
     arguments = result.shortcut.arguments if result.shortcut and planned is not None else ()
     if planned is None:
         planned = [_whole_edit(answer, project) for answer in answers if answer.is_a_change]
     files = _files_after(planned, project)
     if files and (stale := calls.changed_files((answer.site for answer in answers), project.folder)):
         raise changed_since_the_tuning(stale[0])
-    return Change(project.folder, files, arguments, was_made=bool(planned) and not files)
+    overridden = tuple(filter(None, (edit.overridden for edit in planned)))
+    return Change(project.folder, files, arguments, bool(planned) and not files, overridden)
 
 
 def _whole_edit(answer: Answer, project: Project) -> Edit:
@@ -79,9 +77,11 @@ def _files_after(planned: list[Edit], project: Project) -> dict[Path, bytes]:
     for path, edit in importing.items():
         own = [other for other in planned if other.call.file is edit.call.file]
         is_used = any(e.answer.init_worker or e.answer.wrap_dataset or not e.is_direct for e in own)
-        statement = (
-            "from . " * edit.answer.site.in_package + f"import {module}" + "  # noqa: F401" * (not is_used)
-        )
+        statement = f"import {module}" + "  # noqa: F401" * (not is_used)
+        if edit.answer.site.in_package and edit.call.file.runs_by_its_path:
+            statement = f"if __package__:\n    from . {statement}\nelse:\n    {statement}"
+        elif edit.answer.site.in_package:
+            statement = f"from . {statement}"
         edit.call.file.add_import(statement, min((e.call.node for e in own), key=lambda node: node.lineno))
         if not (beside := path.with_name(f"{module}.py")).exists():
             files[beside] = text.encode()

@@ -43,6 +43,13 @@ class Edit:
         return bool(self.answer.codes) or not self.is_direct
 
     @property
+    def overridden(self) -> str | None:
+        count = self.call.value_of("num_workers")
+        if count is None or isinstance(count, ast.Constant) or "num_workers" not in self.keywords:
+            return None
+        return f"`{ast.unparse(count)}` at {self.answer.site.place}"
+
+    @property
     def helpers(self) -> list[Code]:
         answer = self.answer
         if self.is_direct:

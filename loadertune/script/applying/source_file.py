@@ -75,14 +75,21 @@ class SourceFile:
     def add_import(self, statement: str, before: ast.Call) -> None:
         """After the file's own imports, since it may set variables before it imports torch."""
         body = self.tree.body
-        if any(ast.unparse(node) == statement.partition("  #")[0] for node in body):
+        if ast.unparse(ast.parse(statement)) in map(ast.unparse, body):
             return
         earlier = [node for node in body if (node.end_lineno or 0) < before.lineno]
         leading = earlier[: ast.get_docstring(self.tree) is not None]
         leading += [node for node in earlier if isinstance(node, ast.Import | ast.ImportFrom)]
         opening = min(node.lineno for node in (body[0], *getattr(body[0], "decorator_list", ())))
         number = (leading[-1].end_lineno or 0) + 1 if leading else opening
-        self._insert(self._offset(number, 0), statement + self._newline(number - 1))
+        self._insert(self._offset(number, 0), f"{statement}\n".replace("\n", self._newline(number - 1)))
+
+    @property
+    def runs_by_its_path(self) -> bool:
+        """Whether `python FILE` does something, and works."""
+        is_relative = any(isinstance(node, ast.ImportFrom) and node.level for node in self.tree.body)
+        tests = (ast.unparse(node.test) for node in self.tree.body if isinstance(node, ast.If))
+        return not is_relative and any("__main__" in test for test in tests)
 
     def _with_its_comments(self, node: ast.expr, new: str) -> str:
         tokens = tokenize.generate_tokens(io.StringIO(f"({self.text_of(node)})", newline=None).readline)

@@ -79,7 +79,8 @@ class Waiting:
         if tally is None:
             self._say(
                 f"the loader that was tuned at {training.site.place} was not seen, and loaders that were not"
-                " recognised were left as they are. If the code or the dataset is another, tune again."
+                " recognised were left as they are. After `apply`, train without exec. If the code or the"
+                " dataset is another, tune again."
             )
             return
         if not tally.batches:
