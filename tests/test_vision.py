@@ -77,7 +77,7 @@ from timm.data import create_dataset, create_loader
 parser = argparse.ArgumentParser()
 parser.add_argument("-j", "--workers", type=int, default=1)
 def make_loader():
-    pictures, workers = create_dataset("", "images"), parser.parse_args().workers
+    pictures, workers = create_dataset("", "images", "train"), parser.parse_args().workers
     return create_loader(pictures, (3, 64, 64), 8, use_prefetcher=False, num_workers=workers)
 """
 YOLO = """
