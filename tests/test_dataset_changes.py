@@ -182,7 +182,6 @@ def script(between, within):
     return f'{HEAD}{STEP}if __name__ == "__main__":\n{textwrap.indent(body, "    ")}'
 
 
-@linux_only
 def test_run_finds_a_late_change_even_with_no_step(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(script("if epoch == 30: photos.harden()", "pass"))

@@ -129,6 +129,7 @@ def test_ranks_that_are_slurm_tasks_each_bring_their_cores(tasks, cpus, is_bound
 
 
 @pytest.mark.long
+@pytest.mark.windows
 def test_a_dataset_may_print_what_the_code_page_lacks(tmp_path):
     (tmp_path / "ticks.py").write_text("print('\\u2713')\nrows = range(8)\n")
     assert cli("ticks:rows", "--max-workers", 0, cwd=tmp_path, PYTHONIOENCODING="cp1252").returncode == 0
@@ -157,6 +158,7 @@ def test_a_trainer_that_would_fork_on_mps_is_timed_with_fork(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.windows
 def test_the_self_check_passes_and_names_nothing_private():
     done = cli("selfcheck")
     assert (done.returncode, done.stdout.count("| passed |")) == (0, 6), done.stdout + done.stderr

@@ -76,13 +76,11 @@ def script(folder, body):
     return contents(folder)
 
 
-@linux_only
 def test_the_guard_diverts_writes_and_undoes_new_files(folder):
     before = script(folder, DIVERTED)
     assert (first_run(isolates=False).training.number, contents(folder)) == (1, before)
 
 
-@linux_only
 @pytest.mark.parametrize("body", [STOPPED[1], *map(long, STOPPED[:1] + STOPPED[2:])])
 def test_the_guard_stops_what_it_cannot_divert(body, folder):
     before = script(folder, body)
@@ -102,7 +100,7 @@ def test_isolation_holds_whatever_writes_and_wherever_it_was_told_to(folder, iso
     assert (contents(folder), (output / "best.pt").read_text()) == (before, "a month")
 
 
-@linux_only
+@pytest.mark.windows
 @pytest.mark.long
 def test_spawned_workers_are_guarded_as_they_import_the_script(folder):
     loader = "torch.utils.data.DataLoader(range(64), num_workers=1, multiprocessing_context='spawn')"
@@ -154,7 +152,6 @@ def test_an_ordinary_user_is_isolated_as_themselves(isolation, scratch):
     assert (done.stdout, (scratch / "project" / "a.pt").read_text()) == ("4321\n", "a month"), done.stderr
 
 
-@linux_only
 @pytest.mark.parametrize(
     ("line", "changed"),
     [
@@ -179,7 +176,6 @@ def test_a_command_is_read_for_what_it_would_change(line, changed, folder):
     assert (commands.UNKNOWN if changed is None else os.path.normpath(folder / changed)) in found
 
 
-@linux_only
 @pytest.mark.parametrize(
     "line",
     [
@@ -224,7 +220,6 @@ def test_a_cache_is_what_the_set_up_wanted_and_made(kind, path, seconds_before, 
     assert caches_among(new, [*entries, Entry("set-up-ended", "", "1", began - 60)]) == []
 
 
-@linux_only
 def test_the_inventory_names_what_changed_came_or_went(folder):
     inventory = Inventory([str(folder)], ignored=[str(folder / "old")])
     assert (inventory.changed(), inventory.is_whole) == ([], True)

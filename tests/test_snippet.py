@@ -50,7 +50,6 @@ def test_a_name_cannot_carry_code_into_the_snippet():
         workload_with(worker_init="os:system; evil()")
 
 
-@linux_only
 def test_remedies_compose_run_under_spawn_and_call_the_users_function(tmp_path):
     workload = workload_with(worker_init="hazards:reseed")
     snippet = snippet_for(

@@ -12,7 +12,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from helpers import linux_only, workload_with
+from helpers import workload_with
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from loadertune.execution.trial_process.building import BuiltLoader
@@ -23,7 +23,6 @@ from loadertune.model.messages import Inspect
 from loadertune.remedies.sample_cache.printed import Cached
 from loadertune.remedies.sample_cache.printed_reads import CachedReads
 
-pytestmark = linux_only
 SEEN = {}
 
 
@@ -160,10 +159,12 @@ def test_threads_are_ruled_out_by_any_state(dataset, why):
     assert (why in objection, bool(objection)) == (True, bool(why)), objection
 
 
-def test_threads_may_not_share_a_place_in_a_file(tmp_path):
+@pytest.mark.parametrize("buffering", [0, 4096])
+def test_threads_may_not_share_a_place_in_a_file(buffering, tmp_path):
     (tmp_path / "rows").write_bytes(bytes(range(200)))
-    with (tmp_path / "rows").open("rb", buffering=0) as file:
+    with (tmp_path / "rows").open("rb", buffering) as file:
         assert "rows" in traits(made(seeks, file=file)).against_threads
+    assert "BytesIO" in traits(made(seeks, file=io.BytesIO(bytes(200)))).against_threads
 
 
 def rarely_random(self, i):

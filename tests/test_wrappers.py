@@ -23,7 +23,7 @@ from loadertune.remedies.threads.printed import Threaded
 from loadertune.results import Settings, Traits
 from loadertune.snippet import WIDTH, snippet_for
 
-pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 
 class Counted(Shaped):
@@ -73,6 +73,7 @@ def test_a_wrapped_dataset_keeps_its_attributes_and_its_sampler(wrap):
     assert same(*map(list, loaders))
 
 
+@linux_only
 @pytest.mark.parametrize(
     ("seed", "context"),
     [
@@ -95,6 +96,7 @@ def test_workers_share_a_cache_that_nobody_can_change(seed, context):
     assert 16 <= dataset.reads.value < (24 if fits else 48)
 
 
+@linux_only
 @pytest.mark.parametrize("holding_the_lock", [False, True])
 def test_a_worker_that_dies_in_mid_write_leaves_no_half_sample(holding_the_lock, monkeypatch):
     class Dying(printed.io.BytesIO):
@@ -122,6 +124,7 @@ def test_a_cached_read_still_gets_the_transform_of_the_moment():
     assert same(cached[0], (torch.tensor(-5.0), torch.tensor(1)))
 
 
+@linux_only
 @pytest.mark.parametrize("context", ["spawn", long("forkserver")])
 def test_stacked_wrappers_hold_once_pasted(context, tmp_path):
     names = "sample-cache", "threads-4", "parallel-start", "reused-buffers", "kept-memory"

@@ -49,8 +49,9 @@ def objection(watched: Watched, other_keys: list[Any], races: bool) -> str:
     changed = watched.advanced or _written(watched, state) or _changed(watched, state, variables, other_keys)
     if changed:
         return f"the dataset changes `{changed[0]}` as it reads"
-    if moved := [path for path, _ in set(processes.read_offsets().values()) - set(offsets.values())]:
-        return f"the dataset keeps {min(moved)} open, and threads would share their place in it"
+    moved = (path for path, _ in set(processes.read_offsets().values()) - set(offsets.values()))
+    if file := min(moved, default=watched.shared_file):
+        return f"the dataset keeps {file} open, and threads would share their place in it"
     if any({"getpid", "chdir"} & words_of(function) for function in state.users_functions):
         return "the dataset counts on having its process to itself"
     if watched.varying and (native := _native_part(dataset)):

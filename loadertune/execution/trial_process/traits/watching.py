@@ -28,9 +28,11 @@ class Watched:
         self.native_calls: set[str] = set()
         self.selves: dict[CodeType, Any] = {}  # of the user's methods that ran on a part of the dataset
         self.enclosed: dict[str, Any] = {}  # the variables that the user's closures share
+        self.shared_file: str | None = None  # in which more than one sample seeks
+        self._sought: dict[int, tuple[Any, int]] = {}  # each file, and the first sample that did
         self._parts = {id(part) for _, part in attributes.walk(dataset)}
         generators, own, profiler = _global_generators(), attributes.state_of(dataset), sys.getprofile()
-        self.samples = []
+        self.samples: list[Hashes] = []
         for key in keys:
             sys.setprofile(self._note)
             try:
@@ -38,6 +40,7 @@ class Watched:
             finally:
                 sys.setprofile(profiler)
             self.samples.append(fields.hashes_of(sample))
+        self._sought.clear()
         self.advanced = [
             path for path, now in attributes.state_of(dataset).items() if own.get(path, now) != now
         ]
@@ -49,7 +52,11 @@ class Watched:
     def _note(self, frame: FrameType, event: str, called: Any) -> None:
         code = frame.f_code
         if event == "c_call":
-            self.native_calls.add(getattr(called, "__name__", ""))
+            self.native_calls.add(name := getattr(called, "__name__", ""))
+            if name == "seek":
+                file, sample = called.__self__, len(self.samples)
+                if self._sought.setdefault(id(file), (file, sample))[1] != sample:
+                    self.shared_file = str(getattr(file, "name", f"a {type(file).__name__}"))
         elif event == "call":
             self.ran.add(code)
             if not is_library(code.co_filename):

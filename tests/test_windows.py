@@ -1,0 +1,79 @@
+"""What needs neither fork nor signals. Elsewhere than on Windows, these run under its rules."""
+
+import subprocess
+import time
+
+import psutil
+import pytest
+from helpers import COMMAND, assert_nothing_is_left, contents, environment, live, run_pasted, workload_with
+from test_data_checks import surveyed
+
+from loadertune.remedies import usable
+from loadertune.results import Settings, Traits
+from loadertune.snippet import snippet_for
+
+pytestmark = [pytest.mark.long, pytest.mark.windows]
+SETTINGS = {"0": Settings(), "4": Settings(4, "spawn"), "4p": Settings(4, "spawn", True)}
+
+
+@pytest.mark.parametrize(
+    ("target", "code", "left"),
+    [
+        ("Unsharded", "duplicated-samples", "0"),
+        ("OwnRng", "repeated-randomness", "0"),
+        ("SetEpoch", "stale-epoch", "0 4"),
+        ("CountsEpochs", "repeated-epoch", "0 4p"),
+        ("GlobalRng", None, "0 4 4p"),
+        ("LazyHandle", None, "0 4 4p"),
+    ],
+)
+def test_known_answers_hold_with_spawn_alone(target, code, left):
+    with live(f"hazards:{target}", like="windows", budget=300) as run:
+        assert [finding.code for finding in surveyed(run)] == [code] * bool(code)
+        assert [key for key, settings in SETTINGS.items() if run.allows(settings)] == left.split()
+
+
+@pytest.mark.parametrize("names", [("one-thread", "reseed"), ("sample-cache", "threads-4", "parallel-start")])
+def test_the_remedies_hold_once_pasted(names, tmp_path):
+    facts = {"samples": 16, "cache_bytes": 1 << 30, "traits": Traits(cached_bytes=1 << 20, parts=("Shaped",))}
+    settings, workload = Settings(2, "spawn", True, remedies=names), workload_with(2, wraps=True, **facts)
+    assert usable(names[0], settings, workload, "win32")
+    body = """\
+from shaped import Shaped, same
+dataset = globals().get("wrap_dataset", lambda plain: plain)(Shaped(3, length=16))
+loader = torch.utils.data.DataLoader(dataset, 4, **loader_kwargs)
+print(same([*loader, *loader], 2 * [*torch.utils.data.DataLoader(Shaped(3, length=16), 4)]))
+print(hasattr(dataset, "_starts") and bool(dataset._starts.ge(0).all()))"""
+    printed = run_pasted(snippet_for(settings, workload), body, tmp_path)
+    assert printed.split() == ["True", str("sample-cache" in names)]
+
+
+SCRIPT = """\
+import pathlib, torch, workloads
+if __name__ == "__main__":
+    pathlib.Path("older.txt").write_text("lost")
+    pathlib.Path("new.txt").write_text("left")
+    optimizer = torch.optim.SGD([weight := torch.ones(1, requires_grad=True)], lr=0.1)
+    for batch in torch.utils.data.DataLoader(workloads.Remote(50_000), 32, num_workers=2):
+        weight.sum().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("command", [("tune", "workloads:Remote"), ("run", "--no-isolation", "train.py")])
+def test_a_kill_leaves_no_process_and_no_file(command, tmp_path, scratch):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "older.txt").write_text("kept")
+    before = contents(tmp_path)
+    variables = environment(TMPDIR=str(scratch), TEMP=str(scratch), TMP=str(scratch))
+    words = [*COMMAND, command[0], "--like", "windows", *command[1:]]
+    with subprocess.Popen(words, cwd=tmp_path, env=variables, stderr=subprocess.DEVNULL) as run:
+        try:
+            ours = psutil.Process(run.pid)
+            while len(family := ours.children(recursive=True)) < len(ours.children()) + 2:
+                assert run.poll() is None
+                time.sleep(0.1)
+        finally:
+            run.kill()
+    assert_nothing_is_left(scratch, family)
+    assert contents(tmp_path) == before
