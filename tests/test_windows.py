@@ -1,6 +1,7 @@
 """What needs neither fork nor signals. Elsewhere than on Windows, these run under its rules."""
 
 import subprocess
+import tempfile
 import time
 
 import psutil
@@ -66,6 +67,7 @@ def test_a_kill_leaves_no_process_and_no_file(command, tmp_path, scratch):
     (tmp_path / "older.txt").write_text("kept")
     before = contents(tmp_path)
     variables = environment(TMPDIR=str(scratch), TEMP=str(scratch), TMP=str(scratch))
+    variables["TORCHINDUCTOR_CACHE_DIR"] = tempfile.gettempdir()  # or any optimizer makes it in scratch
     words = [*COMMAND, command[0], "--like", "windows", *command[1:]]
     with subprocess.Popen(words, cwd=tmp_path, env=variables, stderr=subprocess.DEVNULL) as run:
         try:
