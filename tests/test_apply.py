@@ -265,6 +265,14 @@ def test_code_that_changed_since_the_tuning_is_refused(changed):
         change_for(result, Path.cwd())
 
 
+def test_what_an_editor_trims_is_no_change():
+    write(f"\n  \n{CALLS['bare']}  \n")
+    result = result_for(FOUR)
+    write(CALLS["bare"])
+    applied(result)
+    assert settings_of(names_of()["loader"]) == FOUR
+
+
 @linux_only
 @pytest.mark.parametrize(
     ("name", "why"),

@@ -50,11 +50,12 @@ def fingerprint_of(call: ast.Call) -> str:
 
 
 def digest_of(path: str | Path) -> str:
-    """Line ends do not count, so that a checkout on another platform has the same. Empty if unreadable."""
+    """Line ends and what an editor trims do not count. Empty if the file is unreadable."""
     try:
         text = importlib.util.decode_source(Path(path).read_bytes())
     except (OSError, SyntaxError, ValueError):
         return ""
+    text = "\n".join(filter(None, map(str.rstrip, text.splitlines())))
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
 
 
