@@ -42,6 +42,7 @@ CALLS = {
     "keywords": "loader = DataLoader(rows, batch_size=8, num_workers=2)  # two",
     "bare": "loader = data.DataLoader(rows)",
     "alias": "loader = (lambda x: x)(DL(dataset=rows, num_workers=(1 + 1), pin_memory=True))",
+    "among calls": "loader = next(iter([DL(list(rows), num_workers=int('2'))]))",
     "positional": "loader = DL(rows, 8, True, None, None, 2, None, False, False, 5, seed)",
     "spread": "kw = dict(num_workers=2, prefetch_factor=2, persistent_workers=True)\nloader = DL(rows, **kw)",
     "spreads": "a, b = {'batch_size': 2}, {'num_workers': 1}\nloader = DL(rows, **a, **b if a else {})",

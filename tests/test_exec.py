@@ -102,7 +102,7 @@ def test_a_signal_ends_it_as_it_ends_python(number):
 @pytest.mark.parametrize(
     ("old", "new", "workers", "said"),
     [
-        ("import json", "\n\nimport json", 2, "train.py changed since"),
+        ("import json", "# A comment.\nimport json", 2, "train.py changed since"),
         long("4, True", "8, True", 1, "was not seen"),
     ],
 )

@@ -85,7 +85,7 @@ class Result:
     interrupted: bool = False
     nodes: tuple[Node, ...] = ()  # with several ranks; `machine` is rank 0's
     calibrations: tuple[Calibration, ...] = ()
-    other_loaders: tuple["Result", ...] = ()  # of a script, such as its validation loader
+    other_loaders: "tuple[Result, ...]" = ()  # of a script, such as its validation loader
     shortcut: Shortcut | None = None
 
     def estimate_of(self, settings: Settings) -> Estimate | None:

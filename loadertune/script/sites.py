@@ -1,6 +1,7 @@
 """The call in the user's code that a loader comes from, and which arguments reach the loader from there."""
 
 import ast
+import dis
 import functools
 import inspect
 import itertools
@@ -34,9 +35,29 @@ def call_at(frame: FrameType) -> ast.Call | None:
         return next(
             (call for call in found if (call.end_lineno, call.end_col_offset) == (line, column)), None
         )
-    near = [call for call in found if frame.f_lineno in (call.lineno, call.func.end_lineno)]
-    likely = [call for call in near if "loader" in calls.name_of(call).lower()] or near[-1:]
+    return _among([call for call in found if frame.f_lineno in (call.lineno, call.func.end_lineno)], frame)
+
+
+def _among(on_the_line: list[ast.Call], frame: FrameType) -> ast.Call | None:
+    """Without columns: a line's calls are made in the order in which they end."""
+    spans = [range(start, end) for start, end, line in frame.f_code.co_lines() if line == frame.f_lineno]
+    made = [
+        instruction
+        for instruction in dis.get_instructions(frame.f_code)
+        if instruction.opname.startswith("CALL") and any(instruction.offset in span for span in spans)
+    ]
+    ordered = sorted(on_the_line, key=lambda call: (call.end_lineno, call.end_col_offset))
+    if len(made) == len(ordered) and all(map(_could_make, made, ordered)):
+        return next(
+            (call for at, call in zip(made, ordered, strict=True) if at.offset == frame.f_lasti), None
+        )
+    # A comprehension, a lambda or a conditional expression upsets that order.
+    likely = [call for call in ordered if "loader" in calls.name_of(call).lower()] or ordered
     return likely[0] if len(likely) == 1 else None
+
+
+def _could_make(instruction: dis.Instruction, call: ast.Call) -> bool:
+    return instruction.opname == "CALL_FUNCTION_EX" or instruction.arg == len(call.args) + len(call.keywords)
 
 
 def _layers(dataset: Any) -> Iterator[type]:
