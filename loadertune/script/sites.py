@@ -19,6 +19,7 @@ _TUNED = tuple(keyword.name for keyword in KEYWORDS)
 _PASSED_ON = ("dataset", "num_workers", "worker_init_fn")  # must arrive as they were given
 _EDITABLE = (*_TUNED, "dataset", "worker_init_fn", "timeout")
 _DEEPEST_WRAPPER = 4
+_COUNTED_CALLS = ("CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD")  # of Python 3.10
 
 
 @functools.cache
@@ -39,25 +40,26 @@ def call_at(frame: FrameType) -> ast.Call | None:
 
 
 def _among(on_the_line: list[ast.Call], frame: FrameType) -> ast.Call | None:
-    """Without columns: a line's calls are made in the order in which they end."""
+    """Without columns, a call is known by its count of arguments, and then by its turn on the line."""
     spans = [range(start, end) for start, end, line in frame.f_code.co_lines() if line == frame.f_lineno]
-    made = [
-        instruction
+    counts = {
+        instruction.offset: instruction.arg
         for instruction in dis.get_instructions(frame.f_code)
-        if instruction.opname.startswith("CALL") and any(instruction.offset in span for span in spans)
-    ]
-    ordered = sorted(on_the_line, key=lambda call: (call.end_lineno, call.end_col_offset))
-    if len(made) == len(ordered) and all(map(_could_make, made, ordered)):
-        return next(
-            (call for at, call in zip(made, ordered, strict=True) if at.offset == frame.f_lasti), None
-        )
-    # A comprehension, a lambda or a conditional expression upsets that order.
-    likely = [call for call in ordered if "loader" in calls.name_of(call).lower()] or ordered
+        if instruction.opname in _COUNTED_CALLS and any(instruction.offset in span for span in spans)
+    }
+    count = counts.get(frame.f_lasti)
+    alike = [call for call in on_the_line if _count_of(call) == count] or on_the_line
+    turns = [offset for offset in counts if counts[offset] == count]
+    if turns and len(turns) == len(alike):  # unless a lambda or a comprehension makes some of them
+        in_turn = sorted(alike, key=lambda call: (call.end_lineno, call.end_col_offset))
+        return in_turn[turns.index(frame.f_lasti)]
+    likely = [call for call in alike if "loader" in calls.name_of(call).lower()] or alike
     return likely[0] if len(likely) == 1 else None
 
 
-def _could_make(instruction: dis.Instruction, call: ast.Call) -> bool:
-    return instruction.opname == "CALL_FUNCTION_EX" or instruction.arg == len(call.args) + len(call.keywords)
+def _count_of(call: ast.Call) -> int | None:
+    spreads = any(isinstance(a, ast.Starred) for a in call.args) or any(not k.arg for k in call.keywords)
+    return None if spreads else len(call.args) + len(call.keywords)
 
 
 def _layers(dataset: Any) -> Iterator[type]:
