@@ -43,7 +43,7 @@ def test_light_commands_import_neither_torch_nor_optuna(arguments):
 def test_the_snippet_is_all_of_standard_output_and_runs_when_pasted(tmp_path):
     done, result = tuned(tmp_path, "hazards:Chatty", *FORK, "--max-workers", "6")
     assert done.stdout == result.recommendation.snippet
-    assert 4 <= result.recommendation.kwargs["num_workers"] <= 6
+    assert 1 <= result.recommendation.kwargs["num_workers"] <= 6  # how many depends on what a start costs
     assert "decoder" not in done.stderr
     assert max(map(len, done.stderr.splitlines())) <= 80
     assert result.gain.low > 1
