@@ -61,6 +61,7 @@ TABLE = [
     ("disguised:SeededByWorker", "stale-epoch", "set_epoch", "0 1 4"),
     ("disguised:SlowFirstSample", "repeated-randomness", "`rng`", "0 1p"),
     ("disguised:one_at_a_time", "samples-differ", "get_worker_info", "0"),
+    ("disguised:RewoundHandle", "shared-handle", "`file`", AT_MOST_ONE),
     ("disguised:HandleAndCounter", "shared-handle", "`file`", AT_MOST_ONE),
     ("disguised:LastTakesTheRest(50_000)", None, "", ALL),
     ("disguised:SeedsOnFirstUse", None, "", ALL),
@@ -90,7 +91,7 @@ def surveyed(run):
 def case(target, *rest):
     """CI has time for the plain hazards, and for a disguised one of each sort."""
     in_ci = not (target.startswith("disguised") or target.endswith(("Order", "Endless", "(n=1500)"))) or any(
-        word in target for word in ("nested", "records", "Zipped", "Sqlite", "Hdf5")
+        word in target for word in ("nested", "records", "Rewound", "Zipped", "Sqlite", "Hdf5")
     )
     return pytest.param(target, *rest, id=target, marks=() if in_ci else pytest.mark.long)
 

@@ -1,6 +1,9 @@
 """Forked workers share a connection, or the position of a file, that was opened before they started."""
 
 import contextlib
+import itertools
+import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +15,8 @@ from loadertune.system import processes
 
 CONNECTIONS = "connections"  # among a reading's records
 _BAN = Ban(min_workers=2, contexts=("fork",))
+_GLANCE_SECONDS = 0.002
+_MOST_WATCHED = 64  # keeps a glance short beside thousands of open shards
 
 
 class SharedHandle(Check):
@@ -21,9 +26,12 @@ class SharedHandle(Check):
     def record(self, attributes: Attributes) -> Iterator[list[str]]:
         """The attributes whose files the workers moved."""
         before, moved = processes.read_offsets(), list[str]()
-        yield moved
-        for descriptor, (path, _) in processes.moved_since(before).items():
-            if not holds_process_lock(attributes):
+        with _watching({descriptor: offset for descriptor, (_, offset) in before.items()}) as strayed:
+            yield moved
+        for descriptor, (path, offset) in (processes.read_offsets() if before else {}).items():
+            was_path, was_offset = before.get(descriptor, (None, None))
+            has_moved = path == was_path and (offset != was_offset or descriptor in strayed)
+            if has_moved and not holds_process_lock(attributes):
                 moved.append(holder_of(descriptor, attributes) or f"open({Path(path).name!r})")
 
     def judge_record(self, reading: Reading) -> Iterator[Finding]:
@@ -51,6 +59,27 @@ class SharedHandle(Check):
         """Its copy in a trial process has the file closed, so no reading can show this."""
         message = f"`{path}` is open, so forked workers would share one position in it."
         return self.problem(f"{message} Open it in each process.", _BAN)
+
+
+@contextlib.contextmanager
+def _watching(offsets: dict[int, int]) -> Iterator[set[int]]:
+    """Those seen elsewhere meanwhile: the last read may leave a file where it was, such as at its end."""
+    strayed, ended = set[int](), threading.Event()
+
+    def watch() -> None:
+        while offsets and not ended.wait(_GLANCE_SECONDS):
+            for descriptor, offset in itertools.islice(offsets.items(), _MOST_WATCHED):
+                with contextlib.suppress(OSError):
+                    if os.lseek(descriptor, 0, os.SEEK_CUR) != offset:
+                        strayed.add(descriptor)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield strayed
+    finally:
+        ended.set()
+        watcher.join()
 
 
 def holder_of(descriptor: int, attributes: Attributes) -> str | None:

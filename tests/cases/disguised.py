@@ -124,6 +124,17 @@ def nested_handle():
     return ConcatDataset([hazards.SharedHandle(), hazards.SharedHandle()])
 
 
+class RewoundHandle(hazards.SharedHandle):
+    """Every read leaves the file where it found it."""
+
+    def load(self, i):
+        try:
+            return super().load(i)
+        finally:
+            time.sleep(0.01)
+            self.file.seek(0)
+
+
 class LockedHandle(hazards.SharedHandle):
     def __init__(self):
         super().__init__()
