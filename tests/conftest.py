@@ -1,4 +1,5 @@
 import contextlib
+import signal
 import tempfile
 from pathlib import Path
 
@@ -6,6 +7,9 @@ import pytest
 
 from loadertune.model.target import Script
 from loadertune.script.launcher import ScriptLauncher
+
+# A shell's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

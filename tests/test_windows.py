@@ -72,7 +72,11 @@ def test_a_kill_leaves_no_process_and_no_file(command, tmp_path, scratch):
     with subprocess.Popen(words, cwd=tmp_path, env=variables, stderr=subprocess.DEVNULL) as run:
         try:
             ours = psutil.Process(run.pid)
-            while len(family := ours.children(recursive=True)) < len(ours.children()) + 2:
+            while True:
+                family = ours.children(recursive=True)
+                has_written = command[0] == "tune" or (tmp_path / "new.txt").exists()
+                if has_written and len(family) >= len(ours.children()) + 2:
+                    break
                 assert run.poll() is None
                 time.sleep(0.1)
         finally:

@@ -13,6 +13,7 @@ from loadertune.script import trackers
 from loadertune.script.protection import folders
 from loadertune.script.protection.leftovers import Leftovers
 from loadertune.script.protection.plan import Plan
+from loadertune.script.protection.undoing import undo_the_rest
 
 Exchange = Callable[[Any], list[Any]]  # gives every rank's value, by rank
 
@@ -34,6 +35,7 @@ class ScriptLauncher(LocalLauncher):
         chosen = folders.choose(script, refusal, self._scratch_folder) if self._leads else None
         self.folders: folders.Folders = exchange(chosen)[everyone.index((node, self.run_folders[0]))]
         self._leftovers = Leftovers(Path(own), self.folders.isolated)
+        self._guard.call_if_killed(undo_the_rest)
         self._started: dict[str, TrialProcess] = {}
         self.discarded: set[str] = set()
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import pkgutil
 import secrets
 import shutil
 import signal
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import psutil
@@ -47,6 +48,10 @@ class Guard:
     def remember(self, workers: Iterable[int]) -> None:
         self._tell(*map(str, workers))
 
+    def call_if_killed(self, function: Callable[[str], None]) -> None:
+        """It is given the folder, once the trial processes are gone."""
+        self._tell(f"call {function.__module__}:{function.__name__}")
+
     def _tell(self, *lines: str) -> None:
         assert self._process.stdin
         with processes.ignore_if_gone:
@@ -82,9 +87,14 @@ def main(folder: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # a scheduler signals every process of a job
     roots, pids = {}, set()
+    calls: list[Callable[[str], None]] = []
     for line in sys.stdin:
         if line.strip() == "end":
+            calls.clear()
             break
+        if line.startswith("call "):
+            calls.append(pkgutil.resolve_name(line.split()[1]))
+            continue
         pid, *born = line.split()
         pids.add(int(pid))
         if born:
@@ -97,6 +107,9 @@ def main(folder: str) -> None:
     _wait_for(cleanup_processes, _CLEANUP_SECONDS)
     processes.kill(cleanup_processes)
     processes.remove_shared_files(pids)
+    for call in calls:
+        with contextlib.suppress(OSError):
+            call(folder)
     _remove(folder)
 
 

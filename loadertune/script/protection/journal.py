@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 Kind = Literal[
     "created",  # it did not exist
+    "undone",  # the creation at that time has been taken back
     "diverted",  # it did, and the write went to a scratch file
     "removed-folder",  # an older one, with no file in it
     "read",  # by the first set-up, after making it

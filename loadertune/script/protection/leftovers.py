@@ -9,6 +9,7 @@ from loadertune.script.protection.caches import caches_among
 from loadertune.script.protection.journal import Entry, Journal
 from loadertune.script.protection.ownership import everything_in
 from loadertune.script.protection.plan import innermost
+from loadertune.script.protection.undoing import undo
 
 
 class Leftovers:
@@ -18,7 +19,6 @@ class Leftovers:
         self._run_folder, self._isolated = run_folder, isolated
         self._journal = Journal(str(run_folder))
         self._entries: list[Entry] = []
-        self._undone: set[Entry] = set()
 
     @property
     def entries(self) -> list[Entry]:
@@ -50,19 +50,8 @@ class Leftovers:
 
     def undo(self, but_for: Collection[str] = ()) -> None:
         """Removes only what the guard saw created, by trial processes other than these, which still run."""
-        due = [e for e in self.entries if e.process not in but_for and e not in self._undone]
-        caches = set(self.caches)
-        for entry in sorted(due, key=lambda entry: entry.path, reverse=True):
-            if entry.kind == "created" and entry.path not in caches:
-                with contextlib.suppress(OSError):
-                    is_folder = os.path.isdir(entry.path) and not os.path.islink(entry.path)
-                    if os.path.lexists(entry.path):
-                        (os.rmdir if is_folder else os.remove)(entry.path)
-                    self._undone.add(entry)
-        for entry in due:
-            if entry.kind == "removed-folder":
-                with contextlib.suppress(OSError):
-                    os.makedirs(entry.path, exist_ok=True)
+        due = [entry for entry in self.entries if entry.process not in but_for]
+        undo(self._journal, due, kept=set(self.caches))
 
     def close(self) -> None:
         self.caches = []
