@@ -85,7 +85,8 @@ def run_pasted(snippet, body, folder):
     indented = "".join(f"    {line}\n" for line in body.splitlines())
     script = folder / "pasted.py"
     script.write_text(f"import torch\n{snippet}\nif __name__ == '__main__':\n{indented}")
-    done = subprocess.run([sys.executable, script], env=environment(), capture_output=True, text=True)
+    command = [sys.executable, script]
+    done = subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 

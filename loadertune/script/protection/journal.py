@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 
 Kind = Literal[
     "created",  # it did not exist
-    "undone",  # the creation at that time has been taken back
     "diverted",  # it did, and the write went to a scratch file
     "removed-folder",  # an older one, with no file in it
+    "undone",  # the creation at that time has been taken back
     "read",  # by the first set-up, after making it
     "missed",  # looked for by the first set-up, before making it
     "open",  # still being written as the first run ended
