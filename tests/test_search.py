@@ -44,6 +44,18 @@ def test_storage_that_saturates_gets_no_more_workers_than_it_can_serve():
     assert 12 <= searched(on("storage that saturates", 64)).num_workers <= 24
 
 
+@pytest.mark.parametrize(
+    ("load", "cores"),
+    [(Load(cpu=0.001, read=0.032, step=0.01), 2), (Load(cpu=0.08, step=0.01), 64)],
+    ids=["waits", "computes"],
+)
+@pytest.mark.parametrize("busy_share", [0.99, 1])
+def test_other_programs_on_every_core_do_not_end_the_search_at_one_worker(load, cores, busy_share):
+    runner = on(load, cores, own=Settings(1, "fork"), remedies=False)
+    runner.bench.busy_cpus = lambda: busy_share * cores
+    assert searched(runner).num_workers >= 3
+
+
 def test_rows_in_memory_get_no_workers():
     assert searched(on("in memory", 64)) == Settings()
 

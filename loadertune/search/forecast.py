@@ -18,6 +18,7 @@ NEAR = 1.15  # a count this close to a measured one would give the same figure
 _EXPLAINED = 0.02  # a trial this close to its prediction corrects nothing
 _LEAST_SLOWDOWN, _MOST_SLOWDOWN = 0.05, 2000.0
 _MISSED = 1.3  # loading in-process was this much slower: the calibration met none of the slow samples
+_FAIR_SHARE = 0.5  # of the cores, which workers can still get when other programs want them all
 
 
 def family_of(settings: Settings) -> Settings:
@@ -44,7 +45,7 @@ def forecast_of(log: TrialLog, space: SearchSpace, busy_cpus: float = 0.0) -> "F
         tuple(sorted([Point(1, 1.0), *points])),
         space.platform,
     )
-    return Forecast(model, log, space.cpus - busy_cpus)
+    return Forecast(model, log, max(space.cpus - busy_cpus, _FAIR_SHARE * space.cpus))
 
 
 class Forecast:
