@@ -23,6 +23,7 @@ CORRECTED = replace(
     LINUX, baseline=LINUX.recommendation, recommendation=LINUX.baseline, gain=None, findings=(WRONG,)
 )
 ENDED = Finding("budget-ended", "The budget ended before the search did. --budget 90s may find better.")
+UNGUARDED = Finding("no-main-guard", "Add a guard.", bans=(Ban(contexts=("spawn", "forkserver")),))
 VERDICTS = {
     "faster": (LINUX, "Faster", "for 3 epochs"),
     "faster, budget ended": (replace(LINUX, findings=(ENDED,)), "Faster", ""),
@@ -32,6 +33,11 @@ VERDICTS = {
         replace(KEPT, findings=(Finding("gain-projected", ""),)),
         "Not settled",
         "more steps",
+    ),
+    "kept, for want of a guard": (
+        replace(KEPT, machine=MAC.machine, findings=(UNGUARDED,)),
+        "Not settled",
+        "Add a guard.",
     ),
     "interrupted": (replace(LINUX, interrupted=True), "Not settled", "Run it to its end"),
     "outside the limits": (replace(LINUX, gain=None), "Not settled", "--max-workers"),
@@ -82,6 +88,16 @@ def test_probes_files_the_profile_and_the_method_are_details():
     for part in ("imread", "Discarded", "trials in", "One worker's start"):
         assert (part in words(result), part in words(result, details=True)) == (False, True)
     assert all(row.settings.num_workers != 1 for row in wording.worth_comparing(LINUX))
+
+
+@pytest.mark.parametrize("like", [None, "macos", "windows"])
+@pytest.mark.parametrize("code", ["no-main-guard", "defined-in-main"])
+@pytest.mark.parametrize("result", [KEPT, LINUX], ids=["kept", "faster"])
+def test_what_rules_spawn_out_is_said_once_where_there_is_no_fork(result, code, like):
+    result = replace(
+        result, machine=replace(result.machine, like=like), findings=(replace(UNGUARDED, code=code),)
+    )
+    assert words(result).count("Add a guard.") == bool(like)
 
 
 def test_passed_never_stands_beside_a_fault():

@@ -61,7 +61,7 @@ def _is_a_problem(finding: Finding, result: Result) -> bool:
 def _is_urgent(finding: Finding, result: Result) -> bool:
     if finding.code.startswith("limited-by"):  # a script's screen says how long training waits instead
         return not (result.workload.site and next_steps.changes_anything(result))
-    return finding.code not in _NOT_URGENT
+    return finding.code not in _NOT_URGENT or finding in wording.against_every_worker(result)
 
 
 def _print_next_steps(console: Console, result: Result, saved: str | None) -> None:

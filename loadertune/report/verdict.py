@@ -107,6 +107,10 @@ def _keeping(result: Result, keep: str, run: str) -> Verdict:
     is_hidden = result.workload.training_seconds > _HIDDEN * (
         result.recommendation.projected_seconds or math.inf
     )
+    if (obstacles := wording.against_every_worker(result)) and not is_hidden:
+        return Verdict(
+            "Not settled", f"for now, {keep}. {obstacles[0].message} Then tune again.", obstacles[0]
+        )
     why = "Loading is already hidden behind the step" if is_hidden else "Nothing safe was clearly faster"
     return Verdict("Already as good as it gets", f"{keep}{', ' * bool(run)}{run}. {why}.")
 

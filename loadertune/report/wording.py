@@ -38,6 +38,12 @@ def against_baseline(result: Result) -> list[Finding]:
     return [finding for finding in result.findings if finding.rules_out(result.baseline.settings)]
 
 
+def against_every_worker(result: Result) -> list[Finding]:
+    """Notes that ask nothing on Linux, which can fork, but leave macOS and Windows no workers."""
+    cannot_fork = result.machine.rules_of in ("darwin", "win32")
+    return [f for f in result.findings if cannot_fork and f.code in ("defined-in-main", "no-main-guard")]
+
+
 def role(other: Result) -> str:
     return f"{'second training' if other.workload.also_trains else 'validation'} loader"
 
