@@ -12,6 +12,7 @@ from loadertune.errors import LoadertuneError
 from loadertune.execution.trial_process.accelerator import find_accelerator
 from loadertune.execution.trial_process.consumer import consume
 from loadertune.model.options import parse_options
+from loadertune.report import files
 from loadertune.results import BatchShape, Settings
 from loadertune.snippet import snippet_for
 
@@ -39,6 +40,33 @@ def test_a_full_device_is_named_and_tuning_goes_on(room, tmp_path):
     assert "meta:2 is full" in done.stderr
     assert (codes(result) >= {"device-busy"}, result.machine.device) == (True, None)
     assert not any(trial.settings.pin_memory for trial in result.trials)
+
+
+TRAINS = """\
+import stand_in_device, torch
+from torch.utils.data import DataLoader
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0.1)
+small, large = DataLoader(torch.ones(64, 1), 2), DataLoader(torch.ones(64, 8), 2)
+for epoch in range(2):
+    for batch in small:
+        (weight * batch).sum().backward()
+        optimizer.step()
+    with torch.no_grad():
+        for batch in large:
+            pass
+"""
+
+
+@linux_only
+@pytest.mark.long
+@pytest.mark.parametrize("room", [4, 8], ids=["for training", "for validation"])
+def test_run_goes_on_when_a_batch_fills_the_device(room, tmp_path):
+    (tmp_path / "train.py").write_text(TRAINS)
+    done = cli("run", "--output", "r.json", *QUICK, "train.py", cwd=tmp_path, DEVICE_ROOM=str(room))
+    assert (done.returncode, "meta:2 is full" in done.stderr) == (0, True), done.stderr
+    result = files.load(tmp_path / "r.json")
+    assert [one.machine.device for one in (result, *result.other_loaders)] == [None, None]
 
 
 @linux_only

@@ -1,6 +1,7 @@
 """Runs a tuning's stages, the most useful first: calibrate, check the data, search, race, explain."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 
 from loadertune.checks import DATA_CODES
@@ -33,15 +34,24 @@ _LONGEST_PROFILE = 3.0
 
 def run(options: Options, listener: Listener, launcher: Launcher) -> Result:
     """Ctrl-C or a lost rank, once the dataset is built, gives the best so far, marked `interrupted`."""
+    return even_if_the_device_is_busy(lambda given: _run(given, listener, launcher), options)
+
+
+def even_if_the_device_is_busy(tune: Callable[[Options], Result], options: Options) -> Result:
+    try:
+        return tune(options)
+    except DeviceBusy as error:  # afresh, since times with the copy and without it do not compare
+        result = tune(replace(options, device="cpu", study=None))
+        return replace(result, findings=(device_busy(str(error)), *result.findings))
+
+
+def _run(options: Options, listener: Listener, launcher: Launcher) -> Result:
     check_the_study(options)
     tuning = Tuning(options, set_up(options, listener, launcher))
     try:
         tuning.run_stages()
     except KeyboardInterrupt:
         return tuning.result(interrupted=True)
-    except DeviceBusy as error:  # afresh, since times with the copy and without it do not compare
-        result = run(replace(options, device="cpu", study=None), listener, launcher)
-        return replace(result, findings=(device_busy(str(error)), *result.findings))
     except RankLost as error:
         result = tuning.result(interrupted=True)
         return replace(result, findings=(Finding(RANK_LOST, str(error), "problem"), *result.findings))

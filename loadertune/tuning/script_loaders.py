@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, replace
 
 from loadertune.diagnose import memory
-from loadertune.errors import LoadertuneError
+from loadertune.errors import DeviceBusy, LoadertuneError
 from loadertune.execution.supervisor.launcher import Launcher, RankLost
 from loadertune.model.found import FoundLoader
 from loadertune.model.options import Options
@@ -20,7 +20,7 @@ from loadertune.search.real_race import RealRace
 from loadertune.snippet import with_whole_snippet
 from loadertune.tuning import shared_line
 from loadertune.tuning.answer import best_so_far, recommend
-from loadertune.tuning.pipeline import Tuning, check_the_study
+from loadertune.tuning.pipeline import Tuning, check_the_study, even_if_the_device_is_busy
 from loadertune.tuning.real_steps import race_on_real_steps
 from loadertune.tuning.setup import Tools, set_up
 from loadertune.tuning.shortcut import shortcuts
@@ -58,7 +58,7 @@ class _Member:
 
 def tune_loaders(options: Options, listener: Listener, launcher: Launcher) -> Result:
     check_the_study(options)
-    return _ScriptTuning(options, listener, launcher).run()
+    return even_if_the_device_is_busy(lambda given: _ScriptTuning(given, listener, launcher).run(), options)
 
 
 class _ScriptTuning:
@@ -115,7 +115,7 @@ class _ScriptTuning:
         for loader in loaders:
             try:
                 line.append(self._search(loader, is_first=not line))
-            except RankLost:
+            except (RankLost, DeviceBusy):
                 raise
             except LoadertuneError as error:
                 if loader is self._loaders[0]:

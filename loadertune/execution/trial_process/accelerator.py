@@ -75,7 +75,8 @@ def find_accelerator(name: str | None = None, local_rank: int | None = None) -> 
     count = backend.device_count() if hasattr(backend, "device_count") else int(kind == _usual_kind())
     if int(number or 0) >= count:
         has = {0: f"no {kind} device", 1: f"only {kind}:0"}.get(count, f"{kind}:0 to {kind}:{count - 1}")
-        raise LoadertuneError(f"--device {name}: torch finds {has} here. Name another, or cpu.")
+        usable = " or ".join(filter(None, (_usual_kind(), "cpu")))
+        raise LoadertuneError(f"--device {name}: torch finds {has} here. Name another, such as {usable}.")
     if not number and local_rank is not None:
         return Accelerator(torch.device(kind, local_rank % count))
     return Accelerator(torch.device(str(name)))
