@@ -112,6 +112,11 @@ def test_a_moved_call_is_recognised_and_a_changed_one_is_left_alone(old, new, wo
     assert (json.loads(done.stdout)[0][0][0], said in done.stderr) == (workers, True)
 
 
+def test_the_script_is_recognised_by_its_name_in_another_case():
+    Path("train.py").rename("Train.py")
+    assert json.loads(cli("exec", "r.json", "Train.py").stdout)[0][0][0] == 2
+
+
 def test_another_machine_is_named_and_what_is_unsafe_here_is_left_out(monkeypatch):
     result = result_for(Settings(2, "fork"))
     assert list(command.warnings_about(result, answers_of(result))) == []

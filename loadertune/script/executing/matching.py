@@ -55,13 +55,13 @@ def match(loader: Loader, tuned: tuple[TunedLoader, ...]) -> TunedLoader | None:
 
 
 def _is_in_the_file(frame: FrameType, site: CallSite) -> bool:
-    path, wanted = (
-        name.replace("\\", "/") for name in (os.path.normpath(frame.f_code.co_filename), site.file)
-    )
+    """Windows and macOS find a file by its name in any case."""
+    file = os.path.normpath(frame.f_code.co_filename)
+    path, wanted = (name.replace("\\", "/").casefold() for name in (file, site.file))
     if f"/{path}".endswith(f"/{wanted.lstrip('/')}"):
         return True
     has_its_name = os.path.basename(path) == os.path.basename(wanted)
-    return has_its_name and calls.digest_of(path) == dict(site.sources).get(site.file)
+    return has_its_name and calls.digest_of(file) == dict(site.sources).get(site.file)
 
 
 def _is_at(frame: FrameType, site: CallSite) -> bool:
