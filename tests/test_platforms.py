@@ -16,7 +16,7 @@ from loadertune.report import files
 from loadertune.results import Settings
 from loadertune.system import processes, resources
 from loadertune.system.cgroups import Cgroups
-from loadertune.system.rules import rules_for, torchrun_ranks
+from loadertune.system.rules import incomplete_launch, rules_for, torchrun_ranks
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,26 @@ def test_one_task_with_torchruns_variables_is_no_rank(size, torchrun, ranks, mon
         monkeypatch.setenv(name, "0")
     monkeypatch.setenv("WORLD_SIZE", size)
     assert torchrun_ranks() == ranks
+
+
+ALL_BUT_ONE = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "to_set"),
+    [
+        ({"SLURM_STEP_NUM_TASKS": "2"}, "RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT"),
+        (ALL_BUT_ONE, "LOCAL_RANK"),
+        ({**ALL_BUT_ONE, "LOCAL_RANK": "0", "SLURM_STEP_NUM_TASKS": "2"}, None),
+        ({"SLURM_NTASKS": "2", "WORLD_SIZE": "2"}, None),
+        ({"SLURM_STEP_NUM_TASKS": "1"}, None),
+    ],
+)
+def test_tasks_that_cannot_join_as_ranks_are_told_what_to_set(variables, to_set, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    warning = incomplete_launch()
+    assert f"set {to_set} (" in warning if to_set else warning is None
 
 
 @pytest.mark.parametrize("is_bound", [False, True])

@@ -19,7 +19,7 @@ from loadertune.model.units import parse_duration
 from loadertune.report import files, page, terminal
 from loadertune.report.progress import Progress
 from loadertune.results import RANK_LOST, Result
-from loadertune.system.rules import torchrun_ranks
+from loadertune.system.rules import incomplete_launch, torchrun_ranks
 
 _SCRIPT_OPTIONS = [name for name in OPTIONS if name not in ("batch_size", "collate_fn", "shuffle", "ranks")]
 
@@ -44,7 +44,7 @@ def tune(
     """Print DataLoader kwargs for a dataset. This is the default command."""
     options = parse_options(target, **given)
     outputs = {"--output": output, "--html": html, "--study": options.study}
-    launched = torchrun_ranks()
+    launched = _launched_ranks()
     if launched and "ranks" in given:
         raise LoadertuneError("Under torchrun, drop --ranks: its --nproc-per-node sets them.")
     if launched and launched > 1:
@@ -89,10 +89,16 @@ def run(
     seconds = parse_duration(deadline, "--deadline")
     script = Script(command[0], module, tuple(command[1:]), loader, seconds, "step_time" not in given)
     script = replace(script, reads_epochs="epochs" not in given, isolates=not no_isolation)
-    options = replace(parse_options(script, **given), ranks=torchrun_ranks() or 1)
+    options = replace(parse_options(script, **given), ranks=_launched_ranks() or 1)
     flags.check_outputs({"--output": output, "--html": html, "--study": options.study}, Path(script.name))
     if result := _run_script(options, verbose):
         _deliver(result, output, html, details)
+
+
+def _launched_ranks() -> int | None:
+    if warning := incomplete_launch():
+        terminal.say(terminal.stderr_console(), warning, "yellow")
+    return torchrun_ranks()
 
 
 # These import late, so that --help needs neither Optuna nor torch.

@@ -9,6 +9,8 @@ from typing import cast
 from loadertune.errors import LoadertuneError
 from loadertune.results import CONTEXTS, Context, Like
 
+_OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -41,7 +43,21 @@ def rules_for(like: Like | None, asked: tuple[Context, ...] | None) -> Rules:
 
 def torchrun_ranks() -> int | None:
     """How many ranks there are, if this process is one that torchrun or a scheduler started."""
-    started = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+    started = all(name in os.environ for name in _OF_A_RANK)
     ranks = int(os.environ["WORLD_SIZE"]) if started and os.environ["WORLD_SIZE"].isdecimal() else None
     is_alone = ranks == 1 and "TORCHELASTIC_RUN_ID" not in os.environ  # Enroot sets them for any task
     return None if is_alone else ranks
+
+
+def incomplete_launch() -> str | None:
+    """A warning, if this is one of several tasks that cannot join as ranks."""
+    missing = [name for name in _OF_A_RANK if name not in os.environ]
+    counts = [os.environ.get("SLURM_STEP_NUM_TASKS", "")]  # SLURM_NTASKS is set without srun too
+    counts += [os.environ.get("WORLD_SIZE", "")] * ("RANK" in os.environ)
+    tasks = max((int(count) for count in counts if count.isdecimal()), default=1)
+    if tasks < 2 or not missing:
+        return None
+    return (
+        f"This is one of {tasks} tasks, and each is tuning alone. To tune them together as ranks, start"
+        f" loadertune with torchrun, or set {', '.join(missing)} (docs/ranks.md)."
+    )
