@@ -41,9 +41,10 @@ def test_light_commands_import_neither_torch_nor_optuna(arguments):
 
 @linux_only
 def test_the_snippet_is_all_of_standard_output_and_runs_when_pasted(tmp_path):
-    done, result = tuned(tmp_path, "hazards:Chatty", *FORK, "--max-workers", "6")
+    repays_any_start = "--contexts", "fork", "--epochs", "100"
+    done, result = tuned(tmp_path, "hazards:Chatty", *repays_any_start, "--max-workers", "6")
     assert done.stdout == result.recommendation.snippet
-    assert 1 <= result.recommendation.kwargs["num_workers"] <= 6  # how many depends on what a start costs
+    assert 1 <= result.recommendation.kwargs["num_workers"] <= 6
     assert "decoder" not in done.stderr
     assert max(map(len, done.stderr.splitlines())) <= 80
     assert result.gain.low > 1
@@ -89,13 +90,12 @@ def test_a_budget_that_verifies_nothing_keeps_the_baseline(tmp_path):
 
 
 @linux_only
-def test_an_unsafe_baseline_loses_to_a_slower_setting_and_the_output_leads_with_why(tmp_path):
+def test_an_unsafe_baseline_loses_and_the_output_leads_with_why(tmp_path):
     done, result = tuned(tmp_path, "hazards:unsafe_baseline", *FORK)
     assert result.recommendation.kwargs["num_workers"] <= 1
+    said = " ".join(done.stderr.split())
     assert (
-        done.stderr.index("Slower but correct")
-        < done.stderr.index("get_worker_info")
-        < done.stderr.index("Shutdown")
+        said.index("ruled out by duplicated-samples") < said.index("get_worker_info") < said.index("Shutdown")
     )
     assert result.findings[0].speedup_if_fixed is not None
 

@@ -3,6 +3,7 @@
 import pytest
 from helpers import linux_only, live
 
+from loadertune.model.messages import TrialLength
 from loadertune.results import Settings
 
 pytestmark = linux_only
@@ -11,6 +12,7 @@ TWO, THREE = Settings(2, "fork"), Settings(3, "fork")
 
 def test_a_trial_times_its_parts_apart_and_reads_its_usage():
     with live("disguised:Mapped(int, 96)", epochs=2) as run:
+        run.runner.length = lambda settings: TrialLength(5, 10, epochs=2)  # however slowly workers start
         for settings in (TWO, TWO.but(persistent_workers=True), Settings(1, "forkserver"), Settings()):
             trial = run.measure(settings, "search")
             assert {(epoch.batches, epoch.complete) for epoch in trial.epochs} == {(3, True)}

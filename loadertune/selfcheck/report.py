@@ -49,7 +49,7 @@ class SelfCheck:
         return _outcome(result, bool(found) and not found[0].rules_out(result.recommendation.settings))
 
     def script(self) -> str:
-        self._script = self._tuned("run", _SCRIPT)
+        self._script = self._tuned("run", "--epochs", "100", _SCRIPT)  # enough to repay a slow spawn
         return _outcome(self._script, self._script.recommendation.settings.num_workers > 0)
 
     def trains(self, edits: bool) -> str:
