@@ -7,6 +7,7 @@ results.json, and names of workloads limit the first two. docs/benchmarks.md say
 """
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -74,7 +75,8 @@ def contest(saved):
         results = {name: tune(case, **given) for name, given in flags.items()}
         ours = {name: snippet_of(result) for name, result in results.items()}
         snippets = {**ours, "299a835": released(case), **saved["answers"][case.name]}
-        seconds = race(case, filter(None, snippets.values()))
+        raced = race(case, filter(None, snippets.values()))
+        seconds = {snippet: time for snippet, time in raced.items() if math.isfinite(time)}  # else it failed
         peaks = {snippet: peak_bytes(case, snippet) for snippet in {*ours.values(), snippets["grid"]}}
         rows[case.name] = {
             "answers": {name: str(result.recommendation.settings) for name, result in results.items()},
