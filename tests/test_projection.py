@@ -38,6 +38,28 @@ def test_batches_prefetched_during_the_start_do_not_look_free():
     assert project(trial, WORKLOAD).batch_seconds == pytest.approx(0.025, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("first_batch", "marks"), [(14.636, ((12, 15.916), (64, 16.871))), (13.357, ((12, 14.781), (64, 15.729)))]
+)
+def test_workers_that_start_after_the_first_delay_only_the_first_epoch(first_batch, marks):
+    """Recorded turns of four spawned workers, whose later epochs took 1.21 s."""
+    trial = Trial(FOUR, epochs=(Epoch(0.28, first_batch, marks, *marks[-1], 0.0, True),))
+    estimate = project(trial, changed(WORKLOAD, epochs=100, batches=64))
+    assert estimate.epoch_seconds == pytest.approx(1.21, rel=0.07)
+    assert estimate.projected_seconds == pytest.approx(marks[-1][1] + 99 * 1.21, rel=0.07)
+
+
+@pytest.mark.parametrize(
+    ("settings", "start", "epoch"),
+    [(FOUR, 0.02, 3.6), (FOUR.but(num_workers=1), 5, 3.6), (FOUR.but(persistent_workers=False), 5, 8.6)],
+    ids=["workers-start-quickly", "there-is-no-other-worker", "workers-restart"],
+)
+def test_any_other_early_wait_is_paid_every_epoch(settings, start, epoch):
+    marks = ((4, start + 2.1), (64, start + 3.6))
+    trial = Trial(settings, epochs=(Epoch(start, start + 0.1, marks, *marks[-1], 0.0, True),))
+    assert project(trial, changed(WORKLOAD, batches=64)).epoch_seconds == pytest.approx(epoch, rel=0.01)
+
+
 def test_a_whole_run_is_not_projected():
     epoch = waves(3, 0.1, complete=True)
     estimate = project(Trial(FOUR, epochs=(epoch, epoch)), changed(WORKLOAD, epochs=2, batches=12))

@@ -42,6 +42,15 @@ class _Projection:
         else:
             filling = self._pace.warm_up + self._pace.first_wave
             self._start = max(first.start, first.first_batch - filling)
+            # Workers start alike, so a longer wait than the first one's start is the dataset's own.
+            self._start += min(self._start, self._wait_for_other_workers(first))
+
+    def _wait_for_other_workers(self, epoch: Epoch) -> float:
+        """The first batch shows only that one worker has started. By the first mark, all have."""
+        if self._settings.num_workers < 2 or not epoch.marks:
+            return 0.0
+        batches, seconds = epoch.marks[0]
+        return max(0.0, seconds - epoch.first_batch - batches * self._rate)
 
     def _with_whole_steps(self, rate: float) -> float:
         """Adds back the part of the step that the trial skipped, less the waiting that it would hide."""
