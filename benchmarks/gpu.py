@@ -8,7 +8,6 @@ from contenders import as_snippet
 from whole_run import CASES, Case, run_script, script_of
 
 import loadertune
-from loadertune.model.workload import Workload
 from loadertune.report.screen import print_result
 from loadertune.report.terminal import stderr_console
 from loadertune.snippet import snippet_for
@@ -39,9 +38,7 @@ def main():
     flipped = ours.but(pin_memory=not ours.pin_memory)
     snippets = {
         f"ours: {ours}": result.recommendation.snippet,
-        f"ours, but pin_memory={flipped.pin_memory}": snippet_for(
-            flipped, Workload.from_saved(result.workload)
-        ),
+        f"ours, but pin_memory={flipped.pin_memory}": snippet_for(flipped, result.workload),
         "one a core, pinned, persistent": as_snippet(
             {"num_workers": cores, "pin_memory": True, "persistent_workers": True}
         ),

@@ -11,8 +11,8 @@ import math
 import random
 from dataclasses import dataclass
 
-from loadertune.model.workload import Batching, Startup, TrainingStep, Workload
 from loadertune.results import BatchShape, Calibration, Epoch, Fetch, MemoryInUse, Start, Trial, Usage
+from loadertune.results.workload import Workload
 
 BATCH_SIZE = 32
 
@@ -213,9 +213,15 @@ class Loader:
 
 
 def workload_of(load, epochs):
-    shape, held = BatchShape(1 << 20, 1 << 20, 1), MemoryInUse(200 << 20)
-    step, batch, startup = TrainingStep(load.step), Batching(shape=shape), Startup(load.imports, memory=held)
-    return Workload("simulated:load", epochs, load.batches, step=step, batch=batch, startup=startup)
+    return Workload(
+        "simulated:load",
+        epochs,
+        load.batches,
+        step_seconds=load.step,
+        batch=BatchShape(1 << 20, 1 << 20, 1),
+        import_seconds=load.imports,
+        residence=MemoryInUse(200 << 20),
+    )
 
 
 class SimulatedBench:

@@ -17,7 +17,6 @@ from loadertune.model.options import OPTIONS, parse_options
 from loadertune.model.pasting import module_name, pasting
 from loadertune.model.target import PickledObject
 from loadertune.model.units import printable
-from loadertune.model.workload import Workload
 from loadertune.report import files, page, verdict
 from loadertune.report.progress import Progress
 from loadertune.report.terminal import stderr_console
@@ -42,7 +41,7 @@ class Result(results.Result):
         return wrap(dataset) if wrap else dataset
 
     def _own_snippet(self) -> str:
-        return snippet_for(self.recommendation.settings, Workload.from_saved(self.workload))
+        return snippet_for(self.recommendation.settings, self.workload)
 
     def __repr__(self) -> str:
         return f"<loadertune.Result: {printable(str(verdict.verdict_of(self)))}>"

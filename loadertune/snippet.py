@@ -10,9 +10,8 @@ from dataclasses import replace
 from loadertune import frameworks, remedies
 from loadertune.model.code import Code
 from loadertune.model.units import listed
-from loadertune.model.workload import Workload
 from loadertune.remedies.guard import guard_for, unguarded
-from loadertune.results import PICKLING, Choice, Result, Settings
+from loadertune.results import PICKLING, Choice, Result, Settings, Workload
 
 WIDTH = 79
 INDENT = "    "
@@ -72,12 +71,7 @@ def with_whole_snippet(result: Result) -> Result:
     answers = {"loader_kwargs": result}
     for name, other in zip(variables_of(result), result.other_loaders, strict=True):
         answers.setdefault(name or "loader_kwargs", other)
-    snippet = _snippet(
-        {
-            name: (own.recommendation.settings, Workload.from_saved(own.workload))
-            for name, own in answers.items()
-        }
-    )
+    snippet = _snippet({name: (own.recommendation.settings, own.workload) for name, own in answers.items()})
     return replace(result, recommendation=replace(result.recommendation, snippet=snippet))
 
 
@@ -88,16 +82,15 @@ def choice_of(settings: Settings, workload: Workload, projected_seconds: float |
 
 def snippet_for_trials(settings: Settings, workload: Workload) -> str:
     """Trials build the DataLoader themselves, so they take its own keywords and not a framework's."""
-    plain = replace(workload.destination, framework=None, keywords=())
-    own = replace(workload.own, pins_untimed=False)
-    return snippet_for(settings, replace(unguarded(workload), destination=plain, own=own))
+    plain = unguarded(workload).but(framework=None, trainer_keywords=(), pins_untimed=False)
+    return snippet_for(settings, plain)
 
 
 def keywords_for(settings: Settings, workload: Workload) -> dict[str, int | bool | str]:
     """The plain keywords, in the form that the user's framework takes."""
-    taken = workload.destination.keywords
-    prefix = frameworks.named(workload.destination.framework).keyword_prefix
-    keywords = settings.keywords | ({"pin_memory": True} if workload.own.pins_untimed else {})
+    taken = workload.trainer_keywords
+    prefix = frameworks.named(workload.framework).keyword_prefix
+    keywords = settings.keywords | ({"pin_memory": True} if workload.pins_untimed else {})
     return {prefix + key: value for key, value in keywords.items() if not taken or key in taken}
 
 
@@ -128,12 +121,12 @@ def codes_of(settings: Settings, workload: Workload) -> list[Code]:
         codes += guard_for(workload)
     if not any(code.in_worker for code in codes):
         return codes
-    if workload.own.worker_init:
+    if workload.worker_init:
         # Imported in the function, so that the snippet can also be pasted into that very module.
-        module, name = workload.own.worker_init.split(":")
+        module, name = workload.worker_init.split(":")
         importing = Code(in_worker=f"from {module} import {name}\n\n")
         return [importing, *codes, Code(in_worker=f"{name}(worker_id)")]
-    return [*codes, *filter(None, (f.worker_init(workload.destination) for f in frameworks.FRAMEWORKS))]
+    return [*codes, *filter(None, (f.worker_init(workload) for f in frameworks.FRAMEWORKS))]
 
 
 def _join_blocks(blocks: list[str]) -> str:
@@ -158,14 +151,14 @@ def _arguments(settings: Settings, workload: Workload) -> dict[str, str]:
     arguments = {key: json.dumps(value) if isinstance(value, str) else repr(value) for key, value in keywords}
     if any(code.in_worker for code in codes_of(settings, workload)):
         arguments["worker_init_fn"] = _INIT
-    if workload.own.has_timeout and not settings.num_workers:
+    if workload.own_timeout and not settings.num_workers:
         arguments["timeout"] = "0"  # torch rejects a timeout without workers
     return arguments
 
 
 def assign(settings: Settings, workload: Workload, name: str = "loader_kwargs") -> str:
     pairs = [f'"{key}": {value},' for key, value in _arguments(settings, workload).items()]
-    is_known = workload.destination.site or workload.baseline.persistent_workers  # to be harmless
+    is_known = workload.site or workload.baseline.persistent_workers  # to be harmless
     pairs = [
         pair + _PERSISTENCE * (pair.endswith('persistent_workers": True,') and not is_known) for pair in pairs
     ]
@@ -181,14 +174,14 @@ def instructions(choices: list[Settings], workload: Workload, name: str = "loade
     if workload.baseline.num_workers:
         # A prefetch_factor may have been given even if it is the default.
         replaced |= dict.fromkeys(keywords_for(workload.baseline.but(prefetch_factor=1), workload))
-    call = frameworks.named(workload.destination.framework).call
+    call = frameworks.named(workload.framework).call
     dataset = f"{_WRAP}(dataset), " * any(map(remedies.wraps, choices))
     text = f"Use as {call}({dataset}..., **{name}), in place of your {listed(list(replaced))}."
-    passes_own = workload.own.has_worker_init and not workload.destination.keywords
+    passes_own = workload.has_worker_init and not workload.trainer_keywords
     if passes_own and "worker_init_fn" not in replaced:
         text += " Keep your worker_init_fn."
     lines = textwrap.wrap(text, WIDTH - 2)
     unpickles = any(settings.multiprocessing_context in PICKLING for settings in choices)
-    if unpickles and not workload.destination.interactive:
+    if unpickles and not workload.interactive:
         lines.append('Paste at the top level, and train under `if __name__ == "__main__":`.')
     return "\n".join(f"# {line}" for line in lines)

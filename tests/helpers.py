@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,10 +14,9 @@ import pytest
 from loadertune.execution.supervisor.launcher import LocalLauncher
 from loadertune.model.options import Options
 from loadertune.model.target import Script, parse_target
-from loadertune.model.workload import Workload
 from loadertune.report import files
 from loadertune.report.progress import Progress
-from loadertune.results import SavedWorkload
+from loadertune.results import Workload
 from loadertune.script.command import find_loaders
 from loadertune.script.launcher import ScriptLauncher
 from loadertune.search.calibrating import measure_a_sample
@@ -55,12 +53,7 @@ def tuned(folder, *arguments, **more):
 
 
 def workload_with(epochs=1, batches=1, **facts):
-    """From the flat names that a result file has."""
-    return Workload.from_saved(SavedWorkload("a:b", epochs, batches, **facts))
-
-
-def changed(workload, **facts):
-    return Workload.from_saved(replace(workload.saved(), **facts))
+    return Workload("a:b", epochs, batches, **facts)
 
 
 def codes(result):

@@ -78,5 +78,5 @@ def result_for(*answers, script="train.py", accelerator=None, **facts):
         )
         choices = choice_of(own, workload, 9.0), choice_of(answer, workload, 3.0)
         gain = Gain(3.0, 2.5, 3.5, 3, True, True)
-        results.append(Result(SCHEMA, "0", machine, workload.saved(), *choices, gain, (), (), ()))
+        results.append(Result(SCHEMA, "0", machine, workload, *choices, gain, (), (), ()))
     return with_whole_snippet(replace(results[0], other_loaders=tuple(results[1:])))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from helpers import changed, workload_with
+from helpers import workload_with
 from replay import MACHINE, runner_on, searched
 from simulation import LOADS, Load, SimulatedBench
 
@@ -39,7 +39,7 @@ def test_the_limit_is_named(load, more, limit):
 
 def test_a_sampler_is_not_taken_for_storage():
     facts = facts_of(LOADS["slow storage"])
-    facts = replace(facts, workload=changed(facts.workload, shuffle_seconds=0.6 * facts.chosen.epoch_seconds))
+    facts = replace(facts, workload=facts.workload.but(shuffle_seconds=0.6 * facts.chosen.epoch_seconds))
     assert bottleneck.explain(facts).code == "limited-by-sampler"
 
 
@@ -82,11 +82,11 @@ def test_each_row_of_the_sizing_table_keeps_up_with_its_step():
     ],
 )
 def test_notes_appear_only_where_they_apply(facts, codes):
-    assert [finding.code for finding in notes.side_effects(FOUR, changed(WORKLOAD, **facts))] == codes
+    assert [finding.code for finding in notes.side_effects(FOUR, WORKLOAD.but(**facts))] == codes
 
 
 def test_workers_that_are_fast_because_drop_last_eats_the_stream_are_ruled_out():
-    workload = changed(WORKLOAD, stream=True, drop_last=True, batches_from="counted")
+    workload = WORKLOAD.but(stream=True, drop_last=True, batches_from="counted")
     trial = Trial(FOUR, epochs=(Epoch(0, 0.1, (), 12, 0.2, 0, True),))
     (finding,) = data.of_trials([trial], workload, [])
     assert (finding.code, finding.rules_out(FOUR)) == ("dropped-tail", True)

@@ -32,7 +32,7 @@ def test_a_slow_batch_is_priced_from_a_few_samples_and_split():
 def test_a_streams_warm_up_and_its_shards_are_found():
     with live("life_size:ShuffledShards(shards=12, buffer=300)", **FORK) as run:
         run.calibrate()
-        assert (run.log.workload.dataset.shards, run.runner.forecast.model.costs.warm_up > 1) == (12, True)
+        assert (run.log.workload.shards, run.runner.forecast.model.costs.warm_up > 1) == (12, True)
 
 
 def test_checked_settings_are_recommended_before_any_trial_and_unchecked_ones_never():
@@ -49,7 +49,7 @@ def test_checked_settings_are_recommended_before_any_trial_and_unchecked_ones_ne
 def test_a_cache_on_disk_is_noticed_and_trials_read_cold(tmp_path):
     with live(f"sized:Files({str(tmp_path)!r})", epochs=3, **FORK) as run:
         run.calibrate()
-        assert run.log.workload.dataset.shared_cache == "fits"
+        assert run.log.workload.shared_cache == "fits"
         for settings in (TWO, Settings()):
             cold, *warm = run.measure(settings, "search").epochs
             assert [epoch.replayed for epoch in (cold, *warm)] == [False, True]
@@ -59,7 +59,7 @@ def test_a_cache_on_disk_is_noticed_and_trials_read_cold(tmp_path):
 def test_a_cache_in_each_process_is_not_taken_for_a_shared_one():
     with live("workloads:Cached", **FORK) as run:
         run.calibrate()
-        assert run.log.workload.dataset.shared_cache is None
+        assert run.log.workload.shared_cache is None
 
 
 @pytest.mark.long
@@ -75,7 +75,7 @@ def test_a_samplers_cost_is_measured_once_and_kept_out_of_trials():
     with live("sized:slow_sampler", epochs=4, **FORK) as run:
         run.measure(Settings(), "search")
         (epoch, *_), workload = run.log.trials[0].epochs, run.log.workload
-        assert (workload.sampler.name, workload.sampler.start_seconds >= 1 > epoch.first_batch) == (
+        assert (workload.sampler, workload.shuffle_seconds >= 1 > epoch.first_batch) == (
             "Thinks",
             True,
         )
@@ -94,7 +94,7 @@ def test_data_sorted_by_length_is_priced_from_all_over_the_epoch():
     with live("sized:SortedByLength", shuffle=False, **FORK) as run:
         run.calibrate()
         assert (
-            run.log.workload.dataset.drifts,
+            run.log.workload.drifts,
             run.runner.forecast.model.costs.cold.seconds > 32 * 0.015,
         ) == (
             True,
@@ -156,11 +156,11 @@ def test_the_consumer_maps_every_page_of_a_shared_batch():
 def test_python_objects_are_weighed_and_named(target, packing):
     with live(target, **FORK) as run:
         workload = run.log.workload
-    assert workload.startup.memory.python_objects > 0.7 * workload.startup.memory.dataset
+    assert workload.residence.python_objects > 0.7 * workload.residence.dataset
     one, eight = (memory.footprint(Settings(n, "fork", True), workload, [], "linux").memory for n in (1, 8))
-    assert eight - one > 7 * workload.startup.memory.python_objects
+    assert eight - one > 7 * workload.residence.python_objects
     finding = memory.copied_objects(Settings(8, "fork", True), workload, [])
-    assert f"`{workload.startup.memory.container}`" in finding.message
+    assert f"`{workload.residence.container}`" in finding.message
     assert packing in finding.message
 
 

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from helpers import changed, workload_with
+from helpers import workload_with
 
 from loadertune.execution.trial_process.window import Window
 from loadertune.model.costs import BatchCost, Costs, StartCost
@@ -44,7 +44,7 @@ def test_batches_prefetched_during_the_start_do_not_look_free():
 def test_workers_that_start_after_the_first_delay_only_the_first_epoch(first_batch, marks):
     """Recorded turns of four spawned workers, whose later epochs took 1.21 s."""
     trial = Trial(FOUR, epochs=(Epoch(0.28, first_batch, marks, *marks[-1], 0.0, True),))
-    estimate = project(trial, changed(WORKLOAD, epochs=100, batches=64))
+    estimate = project(trial, WORKLOAD.but(epochs=100, batches=64))
     assert estimate.epoch_seconds == pytest.approx(1.21, rel=0.07)
     assert estimate.projected_seconds == pytest.approx(marks[-1][1] + 99 * 1.21, rel=0.07)
 
@@ -57,17 +57,17 @@ def test_workers_that_start_after_the_first_delay_only_the_first_epoch(first_bat
 def test_any_other_early_wait_is_paid_every_epoch(settings, start, epoch):
     marks = ((4, start + 2.1), (64, start + 3.6))
     trial = Trial(settings, epochs=(Epoch(start, start + 0.1, marks, *marks[-1], 0.0, True),))
-    assert project(trial, changed(WORKLOAD, batches=64)).epoch_seconds == pytest.approx(epoch, rel=0.01)
+    assert project(trial, WORKLOAD.but(batches=64)).epoch_seconds == pytest.approx(epoch, rel=0.01)
 
 
 def test_a_whole_run_is_not_projected():
     epoch = waves(3, 0.1, complete=True)
-    estimate = project(Trial(FOUR, epochs=(epoch, epoch)), changed(WORKLOAD, epochs=2, batches=12))
+    estimate = project(Trial(FOUR, epochs=(epoch, epoch)), WORKLOAD.but(epochs=2, batches=12))
     assert (estimate.projected_seconds, estimate.timed_whole) == (pytest.approx(0.6), True)
 
 
 def test_each_worker_fills_its_own_cache():
-    cached = changed(WORKLOAD, cache="cache", epochs=3)
+    cached = WORKLOAD.but(cache="cache", epochs=3)
     cold, warm = waves(6, 0.1), waves(6, 1e-9, replayed=True)
     alone = project(Trial(Settings(), epochs=(cold, warm)), cached)
     shared_out = project(Trial(FOUR, epochs=(cold, warm)), cached)
@@ -78,19 +78,19 @@ def test_each_worker_fills_its_own_cache():
 def test_a_streams_warm_up_is_paid_each_epoch_even_by_persistent_workers():
     trial = Trial(FOUR, epochs=(waves(6, 0.1, start=8),))
     trial = replace(trial, epochs=(replace(trial.epochs[0], start=0.0),))
-    stream = changed(WORKLOAD, stream=True)
+    stream = WORKLOAD.but(stream=True)
     assert project(trial, stream, warm_up=8).projected_seconds == pytest.approx(10 * 33)
     assert project(trial, WORKLOAD, warm_up=8).projected_seconds == pytest.approx(8 + 10 * 25)
 
 
 def test_a_samplers_cost_is_counted_once_an_epoch():
     trial = Trial(FOUR, epochs=(waves(6, 0.1),))
-    assert project(trial, changed(WORKLOAD, shuffle_seconds=3)).projected_seconds == pytest.approx(280)
+    assert project(trial, WORKLOAD.but(shuffle_seconds=3)).projected_seconds == pytest.approx(280)
 
 
 def test_shards_that_do_not_divide_evenly_end_slowly():
     trial = Trial(FOUR, epochs=(waves(6, 0.1),))
-    even, uneven = (project(trial, changed(WORKLOAD, stream=True, shards=n)) for n in (4, 5))
+    even, uneven = (project(trial, WORKLOAD.but(stream=True, shards=n)) for n in (4, 5))
     assert (even.epoch_seconds, uneven.epoch_seconds) == pytest.approx((25, 40))  # two shards of 20 s
 
 
@@ -107,14 +107,14 @@ def test_reused_workers_are_charged_their_start_and_shutdown():
 def test_the_part_of_a_step_that_a_trial_skipped_is_counted(settings, wave, batch):
     epoch = waves(6, 0.2 if settings.num_workers else 0.15, wave=wave)
     trial = Trial(settings, epochs=(epoch,), skipped_step_seconds=2.95)
-    assert project(trial, changed(WORKLOAD, step_seconds=3)).batch_seconds == pytest.approx(batch)
+    assert project(trial, WORKLOAD.but(step_seconds=3)).batch_seconds == pytest.approx(batch)
 
 
 @pytest.mark.parametrize(("fit", "seconds"), [("fits", 25 + 9 * 2.5), ("too-large", 250)])
 @pytest.mark.parametrize("was_cold", [True, False])
 def test_the_first_epoch_is_cold_and_later_ones_warm_only_if_the_data_fits(fit, seconds, was_cold):
     epoch = waves(6, 0.1) if was_cold else waves(6, 0.01, replayed=True)
-    estimate = project(Trial(FOUR, epochs=(epoch,)), changed(WORKLOAD, shared_cache=fit), warm=0.01)
+    estimate = project(Trial(FOUR, epochs=(epoch,)), WORKLOAD.but(shared_cache=fit), warm=0.01)
     assert estimate.projected_seconds == pytest.approx(seconds, rel=0.01)
     assert estimate.predicted is not was_cold
 

@@ -26,7 +26,6 @@ from helpers import (
 from loadertune.diagnose import data, memory, notes
 from loadertune.execution.ranks import merging
 from loadertune.model.reading import EpochRead, Evidence, Reading, Sample
-from loadertune.model.workload import Workload
 from loadertune.report import files
 from loadertune.results import BatchShape, Epoch, Failure, Node, Settings, Trial
 from loadertune.results.trial import RankTiming
@@ -211,6 +210,6 @@ def test_a_result_from_two_nodes_still_reads_and_names_the_one_that_lags():
         list(result.trials),
         result.recommendation.settings,
         result.nodes,
-        Workload.from_saved(result.workload),
+        result.workload,
     )
     assert ([node.ranks for node in result.nodes], finding.message[:6]) == ([(0,), (1,)], "Node 1")

@@ -10,8 +10,7 @@ from simulation import Load
 from test_search import on
 
 from loadertune.diagnose.memory import Footprint
-from loadertune.model.found import FoundLoader
-from loadertune.model.workload import TrainingStep
+from loadertune.model.found import FoundLoader, TrainingStep
 from loadertune.results import Ban, CallSite, Epoch, Machine, Node, Settings, Trial
 from loadertune.search import real_race
 from loadertune.search.gain import wins

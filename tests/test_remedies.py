@@ -5,20 +5,20 @@ import re
 from dataclasses import replace
 
 import pytest
-from helpers import ROOT, changed, linux_only, run_pasted, workload_with
+from helpers import ROOT, linux_only, run_pasted, workload_with
 
 from loadertune.model.costs import BatchCost, Costs, StartCost
-from loadertune.model.workload import SMALL_TENSOR_BYTES
 from loadertune.remedies import REMEDIES, usable
 from loadertune.results import CONTEXTS, BatchShape, Epoch, Settings, Traits, Trial, Usage
+from loadertune.results.workload import SMALL_TENSOR_BYTES
 from loadertune.snippet import WIDTH, snippet_for
 
 KINDS = {type(remedy): remedy for remedy in REMEDIES.values()}.values()
 every_remedy = pytest.mark.parametrize("remedy", KINDS, ids=lambda remedy: remedy.name)
 PLAIN = workload_with(import_seconds=1.0, batch=BatchShape(4096, 4096, 2, 2))
-LARGE = changed(PLAIN, batch=BatchShape(2 << 20, 2 << 20, 2, 1), epochs=3, batch_size=64, wraps=True)
+LARGE = PLAIN.but(batch=BatchShape(2 << 20, 2 << 20, 2, 1), epochs=3, batch_size=64, wraps=True)
 WORKLOADS = [
-    changed(LARGE, cache_bytes=1 << 30, traits=traits) for traits in (Traits(), Traits(batch_seconds=1e-4))
+    LARGE.but(cache_bytes=1 << 30, traits=traits) for traits in (Traits(), Traits(batch_seconds=1e-4))
 ]
 
 
@@ -26,7 +26,7 @@ def suiting(remedy, **facts):
     """Settings with it in the first start method that it suits, and a workload for them."""
     plain = [*(Settings(2, context) for context in CONTEXTS), Settings()]
     settings, workload = next((s, w) for s in plain for w in WORKLOADS if usable(remedy.name, s, w, "linux"))
-    return settings.adding(remedy.name), changed(workload, **facts)
+    return settings.adding(remedy.name), workload.but(**facts)
 
 
 def needs_init(remedy):
@@ -83,7 +83,7 @@ def test_the_cost_model_expects_it_to_save_something(remedy):
 def test_a_healthy_trial_shows_no_symptom(remedy):
     alone = Trial(Settings(), epochs=(Epoch(0, 0.1, (), 10, 1, 0, True),), usage=Usage(0, 0, 1, 0, 10, 1))
     trial = replace(alone, settings=Settings(2, "fork"), usage=Usage(0, 0, 0.01, 1, 10, 0.5))
-    assert not remedy.is_shown_by(replace(trial, batch=PLAIN.batch.shape), alone)
+    assert not remedy.is_shown_by(replace(trial, batch=PLAIN.batch), alone)
 
 
 @every_remedy

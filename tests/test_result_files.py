@@ -1,6 +1,5 @@
 """Result files travel between machines and people."""
 
-import dataclasses
 import json
 import shutil
 
@@ -8,9 +7,7 @@ import pytest
 from helpers import FIXTURES
 
 from loadertune import LoadertuneError
-from loadertune.model.workload import Workload
 from loadertune.report import files
-from loadertune.results import SavedWorkload
 from loadertune.results.codec import encode
 from loadertune.search.study import open_study
 
@@ -110,13 +107,6 @@ def test_a_released_trainers_result_still_prints_its_fields(tmp_path):
     choice = loaded(tmp_path, text).recommendation
     assert set(choice.kwargs) == {"dataloader_num_workers", "dataloader_pin_memory"}
     assert "TrainingArguments" in choice.snippet
-
-
-def test_every_saved_fact_about_the_workload_has_one_place_inside():
-    names = [field.name for field in dataclasses.fields(SavedWorkload)]
-    marked = {name: number for number, name in enumerate(names, 1)} | {"worker_init": "a:b"}
-    assert Workload.from_saved(SavedWorkload(**marked)).saved() == SavedWorkload(**marked)
-    assert Workload("a:b", 1, 1).saved() == SavedWorkload("a:b", 1, 1)
 
 
 def test_the_released_methods_and_properties_still_work():

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-from helpers import changed
 from replay import answer, runner_on, searched
 from samplers import best_seconds, coverage, true_seconds
 from simulation import LOADS, Load, SimulatedBench
@@ -18,7 +17,7 @@ SLOW_IMPORTS = Load(cpu=0.004, read=0.26, step=0.04, batches=4000, imports=8, la
 
 def on(load, cores, bans=(), own=None, seed=0, noise=0.02, epochs=3, **more):
     bench = SimulatedBench(LOADS.get(load, load), cores, seed, noise, epochs)
-    bench.workload = changed(bench.workload, own_settings=own)
+    bench.workload = bench.workload.but(own_settings=own)
     return runner_on(bench, known=(Finding("error", "", bans=tuple(bans)),), **more)
 
 
@@ -159,7 +158,7 @@ def test_out_of_order_is_searched_only_on_request(asked):
 
 def test_a_users_in_order_false_stays_in_the_answer():
     runner = on("decode", 4)
-    runner.log.workload = changed(runner.log.workload, own_out_of_order=True)
+    runner.log.workload = runner.log.workload.but(own_out_of_order=True)
     assert searched(runner).keywords["in_order"] is False
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, FIXTURES, changed, cli, codes, environment, linux_only, run_pasted, tuned
+from helpers import COMMAND, FIXTURES, cli, codes, environment, linux_only, run_pasted, tuned
 from replay import runner_on, searched
 from shaped import Shaped, same
 from simulation import Load, SimulatedBench
@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader
 
 import loadertune
 from loadertune.diagnose import memory
-from loadertune.model.workload import Workload
 from loadertune.report import files
 from loadertune.results import BatchShape, Failure, Settings, Traits, Trial
 from loadertune.tuning import wrapping
@@ -29,7 +28,7 @@ class Bench(SimulatedBench):
 
     def __init__(self, load, effects, **facts):
         super().__init__(load, cores=4, noise=0.01)
-        self.workload, self._plain, self._effects = changed(self.workload, **facts), load, effects
+        self.workload, self._plain, self._effects = self.workload.but(**facts), load, effects
 
     def measure(self, request, waits):
         effects = [self._effects.get(name, {}) for name in request.settings.remedies]
@@ -92,7 +91,7 @@ def saved_with(settings, **facts):
 
 def test_a_cache_and_a_pool_count_against_shared_memory():
     facts = {"samples": 1000, "batches": 100, "cache_bytes": 1 << 30, "traits": Traits(cached_bytes=1 << 30)}
-    workload = Workload.from_saved(saved_with(Settings(), **facts, **LARGE).workload)
+    workload = saved_with(Settings(), **facts, **LARGE).workload
 
     def shared(*remedies):
         return memory.footprint(Settings(4, "fork", remedies=remedies), workload, [], "linux").shared_memory

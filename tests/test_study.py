@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import optuna
 import pytest
-from helpers import FIXTURES, changed, workload_with
+from helpers import FIXTURES, workload_with
 from replay import MACHINE
 
 from loadertune import LoadertuneError
@@ -92,7 +92,7 @@ def test_a_study_of_another_loader_is_refused_but_a_step_measured_anew_is_not(tm
             pass
 
     opened("1", workload)
-    opened("1", changed(workload, step_seconds=0.11))
+    opened("1", workload.but(step_seconds=0.11))
     with pytest.raises(LoadertuneError, match="--loader: 1 there, 2 here"):
         opened("2", workload)
 

@@ -79,7 +79,7 @@ def built(target, **options):
     ],
 )
 def test_forms(target, samples):
-    assert built(target).workload.dataset.samples == samples
+    assert built(target).workload.samples == samples
 
 
 def test_a_loader_keeps_its_own_settings_as_the_baseline():

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 from loadertune.checks.comparing.indexed import IndexedComparison
 from loadertune.checks.comparing.streams import StreamComparison
 from loadertune.model.reading import Evidence, Reading
-from loadertune.model.workload import Workload
-from loadertune.results import Ban, Finding, Trial
+from loadertune.results import Ban, Finding, Trial, Workload
 
 Attributes = Callable[[], Iterable[tuple[str, Any]]]  # the dataset's, nested ones too, with their paths
 

@@ -7,8 +7,7 @@ from loadertune.checks.base import Check
 from loadertune.checks.comparing.streams import FEW_ROWS, StreamComparison
 from loadertune.checks.duplicated_samples import DuplicatedSamples
 from loadertune.model.units import counted
-from loadertune.model.workload import Workload
-from loadertune.results import Ban, Finding, Trial
+from loadertune.results import Ban, Finding, Trial, Workload
 
 _MOST_DROPPED = 0.02
 
@@ -19,7 +18,7 @@ class EpochLength(Check):
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
         workers, workload, counts = comparison.workers, comparison.workload, comparison.counts
-        first, one_of_many, length = comparison.first, comparison.one_of_many, workload.dataset.samples
+        first, one_of_many, length = comparison.first, comparison.one_of_many, workload.samples
         if counts and counts.is_too_many:
             yield self._grows(counts.sentence, workload)
         elif counts and counts.is_too_few:
@@ -37,7 +36,7 @@ class EpochLength(Check):
 
     def judge_trials(self, trials: list[Trial], workload: Workload, known: set[str]) -> Iterator[Finding]:
         """Each worker batches for itself, so it may add a short batch, or lose one to drop_last."""
-        for trial in trials if workload.dataset.stream and workload.batches_from == "counted" else ():
+        for trial in trials if workload.stream and workload.batches_from == "counted" else ():
             workers, first = trial.settings.num_workers, trial.epochs[0]
             if workers < 2 or len({rank.batches for rank in trial.paces}) > 1:
                 continue  # the count is rank 0's, and these timings may be another's
@@ -46,7 +45,7 @@ class EpochLength(Check):
             is_short = first.complete and first.batches < math.floor(workload.batches * (1 - _MOST_DROPPED))
             if first.batches > 1.5 * workload.batches + workers:
                 yield self._grows(seen, workload)
-            elif is_short and workload.batch.drop_last and trial.settings != workload.baseline:
+            elif is_short and workload.drop_last and trial.settings != workload.baseline:
                 message = f"{seen} With `drop_last`, each worker drops its own last, short batch."
                 yield Finding("dropped-tail", message, bans=(Ban(workers, workers),))
 

@@ -7,8 +7,7 @@ from loadertune.checks.comparing.indexed import IndexedComparison, differing_fie
 from loadertune.checks.comparing.streams import StreamComparison, agree, column, in_step
 from loadertune.model.reading import Evidence
 from loadertune.model.units import quoted
-from loadertune.model.workload import Workload
-from loadertune.results import PICKLING, Ban, Finding, Settings
+from loadertune.results import PICKLING, Ban, Finding, Settings, Workload
 from loadertune.results.finding import NO_WORKERS
 
 

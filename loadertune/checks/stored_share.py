@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.streams import StreamComparison, agree, fields_in
-from loadertune.model.workload import Workload
-from loadertune.results import Ban, Finding, Trial
+from loadertune.results import Ban, Finding, Trial, Workload
 
 _SHRUNK = 1.5  # times shorter than the first epoch; a second cut between two workers halves it
 
@@ -25,7 +24,7 @@ class StoredShare(Check):
             yield self._differs()
 
     def judge_trials(self, trials: list[Trial], workload: Workload, known: set[str]) -> Iterator[Finding]:
-        for trial in trials if workload.dataset.stream else ():
+        for trial in trials if workload.stream else ():
             first, *later = trial.epochs
             short = (first.batches - trial.settings.num_workers) / _SHRUNK
             if trial.settings.persistent_workers and any(e.complete and e.batches < short for e in later):

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from loadertune.checks.base import Check
 from loadertune.model.reading import Evidence
-from loadertune.model.workload import Workload
-from loadertune.results import Ban, Finding, Settings, Trial
+from loadertune.results import Ban, Finding, Settings, Trial, Workload
 
 
 class UnequalBatches(Check):
@@ -13,7 +12,7 @@ class UnequalBatches(Check):
     is_about_data = False
 
     def judge_references(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
-        for reference in evidence.references if workload.dataset.stream else ():
+        for reference in evidence.references if workload.stream else ():
             epochs = [rank.passes[0] for rank in (reference, *reference.peers) if rank.passes]
             if all(epoch.complete for epoch in epochs):
                 yield from self.judge_counts([workload.batches_in(len(epoch.samples)) for epoch in epochs])

@@ -6,8 +6,7 @@ from loadertune.checks.base import Check
 from loadertune.checks.comparing.ranks import overlapping_fields, workers_overlap
 from loadertune.model.reading import Evidence, Reading
 from loadertune.model.units import quoted
-from loadertune.model.workload import Workload
-from loadertune.results import PICKLING, Ban, Finding
+from loadertune.results import PICKLING, Ban, Finding, Workload
 
 _SPLITTING = "Store the rank in `__init__`, and split by rank before splitting by worker."
 
@@ -24,7 +23,7 @@ class UnsplitBetweenRanks(Check):
 
     def judge_references(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
         """No setting cures this, so it rules none out."""
-        for reference in evidence.references if workload.dataset.stream else ():
+        for reference in evidence.references if workload.stream else ():
             if reference.peers and reference.passes and (fields := overlapping_fields(reference, reference)):
                 message = (
                     "The ranks read the same samples, so an epoch trains on each of them several times."

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from loadertune.checks.base import Check
 from loadertune.model.reading import Evidence
 from loadertune.model.units import counted, format_bytes
-from loadertune.model.workload import Workload
-from loadertune.results import Ban, Finding
+from loadertune.results import Ban, Finding, Workload
 from loadertune.results.finding import NO_WORKERS
 
 _WORTH_RESTARTS = 256 << 20  # in a run

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from loadertune.model.costs import LARGE_BATCH, Costs
 from loadertune.model.reading import TimeSpent
 from loadertune.model.units import counted, format_bytes, format_seconds, quoted
-from loadertune.model.workload import Workload
 from loadertune.remedies import wraps
-from loadertune.results import Estimate, Finding, is_busy
+from loadertune.results import Estimate, Finding, Workload, is_busy
 
 OWN_CODE = ("limited-by-cpu", "limited-by-storage", "limited-by-stragglers")
 WORTH_A_PROFILE = (*OWN_CODE, "limited-by-handover")
@@ -36,7 +35,7 @@ class Facts:
 def explain(facts: Facts) -> Finding | None:
     workload, chosen = facts.workload, facts.chosen
     waiting = 1 - workload.training_seconds / chosen.projected_seconds
-    if workload.step.seconds and waiting < _HIDDEN + min(0.1, 0.0002 / workload.step.seconds):
+    if workload.step_seconds and waiting < _HIDDEN + min(0.1, 0.0002 / workload.step_seconds):
         added = f"it adds {max(waiting, 0):.0%} to the run"
         message = f"The training step is the limit, and loading is no problem: {added}."
         return Finding("limited-by-step", message)
@@ -60,7 +59,7 @@ def explain(facts: Facts) -> Finding | None:
 
 def _cost_of_samples(facts: Facts) -> Finding | None:
     cost, cpus = facts.costs.cold, facts.cpus
-    if facts.workload.dataset.stream and facts.costs.pause:
+    if facts.workload.stream and facts.costs.pause:
         message = (
             f"The stream is the limit: it pauses for {format_seconds(facts.costs.pause)} every"
             f" {counted(round(facts.costs.pause_every), 'batch')}. Next, read smaller blocks, or read"
@@ -104,12 +103,12 @@ def _cost_of_workers(facts: Facts) -> Finding | None:
             f" takes {format_seconds(fixed)} of a {format_seconds(best.projected_seconds)} run. "
         )
         return Finding("limited-by-start-up", message + "A longer run would repay more workers.")
-    if facts.handover_seconds < max(facts.making_seconds, best.batch_seconds - workload.step.seconds) / 2:
+    if facts.handover_seconds < max(facts.making_seconds, best.batch_seconds - workload.step_seconds) / 2:
         return None
     cold = facts.costs.cold
     if facts.receive_seconds < 0.35 * best.batch_seconds and cold.storage_wait > cold.cpu:
         return None
-    batch = workload.batch.shape
+    batch = workload.batch
     advice = "Next, send less: smaller types, or crops."
     if batch.bytes < LARGE_BATCH:
         advice = "Next, return fewer tensors, or use larger batches."
@@ -128,7 +127,7 @@ def with_details(finding: Finding, spent: TimeSpent, workload: Workload) -> Find
     if spent.transforms and finding.code in OWN_CODE:
         each = (f"{name} {format_seconds(seconds)}" for name, seconds in spent.transforms)
         sentences.append(f"Transforms, for a sample: {', '.join(each)}.")
-    size, saved = workload.batch.shape.bytes, sum(saved for _, saved in spent.widened)
+    size, saved = workload.batch.bytes, sum(saved for _, saved in spent.widened)
     if size > saved > LARGE_BATCH:
         fields, smaller = quoted([field for field, _ in spent.widened]), format_bytes(size - saved)
         message += (

@@ -13,8 +13,7 @@ from loadertune.checks.worker_lost_rank import WorkerLostRank
 from loadertune.diagnose import failures, precautions
 from loadertune.model.reading import Evidence, Reading
 from loadertune.model.units import quoted
-from loadertune.model.workload import Workload
-from loadertune.results import Ban, Finding, Settings, Trial
+from loadertune.results import Ban, Finding, Settings, Trial, Workload
 
 
 def of_records(reading: Reading) -> list[Finding]:
@@ -25,7 +24,7 @@ def judge(reading: Reading, evidence: Evidence, workload: Workload) -> list[Find
     if reading.peers:
         return _judge_ranks(reading, evidence, workload)
     findings = of_records(reading) or _compare(reading, evidence, workload)
-    if workload.dataset.stream and not _could_verify_a_cure(reading, findings):
+    if workload.stream and not _could_verify_a_cure(reading, findings):
         return [_blaming_remedies(finding, reading.settings) for finding in findings]
     return [_with_its_cure(_blaming_remedies(f, reading.settings), reading.settings) for f in findings]
 
@@ -77,7 +76,7 @@ def _compare(reading: Reading, evidence: Evidence, workload: Workload) -> list[F
     if reading.failure:
         return list(failures.of_failure(reading.settings, reading.failure, fewer_worked=False))
     reference = evidence.reference_for(reading)
-    if workload.dataset.stream:
+    if workload.stream:
         stream = streams.StreamComparison(reading, evidence, workload)
         return [finding for check in CHECKS for finding in check.judge_stream(stream)]
     if reference is None and reading.settings.persistent_workers and reading.sets_epoch:
@@ -88,10 +87,10 @@ def _compare(reading: Reading, evidence: Evidence, workload: Workload) -> list[F
 
 
 def _judge_ranks(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
-    if workload.dataset.stream:
-        reference, samples = evidence.reference_for(reading), workload.dataset.samples
+    if workload.stream:
+        reference, samples = evidence.reference_for(reading), workload.samples
         between = [f for check in CHECKS for f in check.judge_ranks(reading, reference)] if reference else []
-        whole = workload.with_dataset(samples=samples and samples * workload.ranks)
+        whole = workload.but(samples=samples and samples * workload.ranks)
         return between or judge(ranks.pooled(reading), evidence.seen_as(ranks.pooled), whole)
     views = [functools.partial(ranks.of_rank, rank=rank) for rank in range(workload.ranks)]
     first, *others = (judge(view(reading), evidence.seen_as(view), workload) for view in views)
@@ -115,7 +114,7 @@ def _after_a_read(evidence: Evidence, workload: Workload, known: list[Finding]) 
     if (reading := evidence.after_a_read) is None:
         return
     # Reading a stream moves its counters on, so its samples would differ with good reason.
-    is_comparable = reading.failure or not workload.dataset.stream
+    is_comparable = reading.failure or not workload.stream
     findings = judge(reading, evidence, workload) if is_comparable else of_records(reading)
     codes = {finding.code for finding in known}
     yield from precautions.after_a_read([f for f in findings if f.bans and f.code not in codes], workload)
@@ -140,7 +139,7 @@ def doubt_about(settings: Settings, evidence: Evidence, workload: Workload) -> s
     """What could not be decided about these settings."""
     if not remedies.could_change_the_data(settings):
         return None
-    evidence = evidence.seen_as(ranks.pooled) if workload.dataset.stream and workload.ranks > 1 else evidence
+    evidence = evidence.seen_as(ranks.pooled) if workload.stream and workload.ranks > 1 else evidence
     reading = evidence.reading_of(settings, workload)
     reference = reading and evidence.reference_for(reading)
     if reading is None or reference is None:
@@ -150,6 +149,6 @@ def doubt_about(settings: Settings, evidence: Evidence, workload: Workload) -> s
             f"{quoted(reading.opaque)} cannot be hashed, and so was not compared. To settle it, return it as"
             " an array or as bytes"
         )
-    if workload.dataset.stream:
+    if workload.stream:
         return streams.doubt(reading, reference, evidence)
     return indexed.doubt(reading, reference)

@@ -7,8 +7,7 @@ from loadertune import remedies
 from loadertune.checks.worker_lost_rank import WorkerLostRank
 from loadertune.diagnose import memory
 from loadertune.model.units import format_seconds, listed
-from loadertune.model.workload import Workload
-from loadertune.results import PICKLING, Ban, Context, Failure, Finding, Settings, Start, Trial
+from loadertune.results import PICKLING, Ban, Context, Failure, Finding, Settings, Start, Trial, Workload
 from loadertune.results.finding import NO_WORKERS
 from loadertune.results.trial import JOIN_TIMEOUT
 

@@ -7,9 +7,9 @@ from dataclasses import astuple, dataclass, replace
 
 from loadertune.model.costs import Sharing
 from loadertune.model.units import counted, format_bytes
-from loadertune.model.workload import PAGE_BYTES, SMALL_TENSOR_BYTES, Workload
 from loadertune.remedies import changing_start, used_by, without_speed_ups
 from loadertune.results import PICKLING, Ban, Finding, Node, Settings, Trial
+from loadertune.results.workload import PAGE_BYTES, SMALL_TENSOR_BYTES, Workload
 
 HOW_TO_LIFT = {
     "out-of-memory": "",
@@ -39,9 +39,9 @@ class Footprint:
 
 
 def footprint(settings: Settings, workload: Workload, trials: list[Trial], platform: str) -> Footprint:
-    workers, batch, held = settings.num_workers, workload.batch.shape, workload.startup.memory
+    workers, batch, held = settings.num_workers, workload.batch, workload.residence
     # The consumer holds one batch while the next arrives.
-    in_an_epoch = workload.batches + workers * workload.dataset.stream
+    in_an_epoch = workload.batches + workers * workload.stream
     queued = min(workers * settings.prefetch_factor + 2, in_an_epoch + 1)
     sharing = _sharing(settings, workload)
     by_value = sharing.copied_tensors
@@ -54,7 +54,7 @@ def footprint(settings: Settings, workload: Workload, trials: list[Trial], platf
     by_remedies = sharing.cache_bytes + max(0, sharing.pooled_bytes - shared)
     shared = shared * bool(workers) + by_remedies
     memory = held.imports + held.dataset + in_flight * batch.bytes + by_remedies + sharing.kept_bytes
-    if workload.sampler.is_random:
+    if workload.has_random_sampler:
         memory += _BYTES_PER_INDEX * workload.batches * workload.batch_samples * workload.ranks
     if workers:
         memory += workers * _worker_bytes(settings, workload, trials)
@@ -81,32 +81,32 @@ def _loose_samples(settings: Settings, workload: Workload) -> int:
     """In a process that makes batches: the samples being collated, and freed ones that malloc keeps."""
     made = workload.batches / max(1, settings.num_workers)
     made *= workload.epochs if settings.persistent_workers or not settings.num_workers else 1
-    return int(workload.batch.shape.bytes * min(_MOST_LOOSE_BATCHES, made, 1 + made / 4))
+    return int(workload.batch.bytes * min(_MOST_LOOSE_BATCHES, made, 1 + made / 4))
 
 
 def _samples_read(settings: Settings, workload: Workload) -> float:
     """The different samples that one process reads in its life."""
     workers, epoch = max(1, settings.num_workers), workload.batches * workload.batch_samples
-    is_dealt_anew = settings.persistent_workers and workload.sampler.is_random
+    is_dealt_anew = settings.persistent_workers and workload.has_random_sampler
     return epoch * (1 - (1 - 1 / workers) ** (workload.epochs if is_dealt_anew else 1))
 
 
 def _cached(settings: Settings, workload: Workload) -> int:
-    each = workload.batch.shape.bytes / workload.batch_samples
-    return int(_samples_read(settings, workload) * each) if workload.dataset.cache else 0
+    each = workload.batch.bytes / workload.batch_samples
+    return int(_samples_read(settings, workload) * each) if workload.cache else 0
 
 
 def _copied(samples: float, settings: Settings, workload: Workload, trials: list[Trial]) -> float:
     """Reading a Python object writes its reference count, and a forked worker then copies that whole page."""
-    held, size = workload.startup.memory, workload.batch_samples
+    held, size = workload.residence, workload.batch_samples
     if settings.multiprocessing_context != "fork" or not held.python_objects:
         return 0.0
     each = float(min(held.objects_per_item, _MOST_PAGES_A_SAMPLE) * PAGE_BYTES)
-    is_in_order = workload.sampler.name == "SequentialSampler"
-    if is_in_order and not workload.dataset.stream:  # a batch's objects are neighbours
+    is_in_order = workload.sampler == "SequentialSampler"
+    if is_in_order and not workload.stream:  # a batch's objects are neighbours
         each = min(each, held.python_objects / (workload.batches * size) + each / size)
     seen = (
-        (usage.private_bytes - 2 * (_WORKER_BYTES + workload.batch.shape.bytes)) / usage.samples_read
+        (usage.private_bytes - 2 * (_WORKER_BYTES + workload.batch.bytes)) / usage.samples_read
         for trial in trials
         if (usage := trial.usage) and usage.samples_read and trial.settings.multiprocessing_context == "fork"
     )
@@ -118,7 +118,7 @@ def _copied(samples: float, settings: Settings, workload: Workload, trials: list
 
 def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -> int:
     """One worker's peak: its own memory, as measured if it was, plus the pages that it will copy."""
-    held, own = workload.startup.memory, float(_WORKER_BYTES)
+    held, own = workload.residence, float(_WORKER_BYTES)
     if settings.multiprocessing_context != "fork":
         own += max(0, held.dataset - held.tensors)
         own += 0 if _sharing(settings, workload).shares_imports else held.imports * _PRIVATE_SHARE_OF_IMPORTS
@@ -138,7 +138,7 @@ def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -
 
 
 def copied_objects(settings: Settings, workload: Workload, trials: list[Trial]) -> Finding | None:
-    held, workers = workload.startup.memory, settings.num_workers
+    held, workers = workload.residence, settings.num_workers
     is_forked = settings.multiprocessing_context == "fork"
     copied = _copied(_samples_read(settings, workload), settings, workload, trials)
     each = copied if is_forked else held.python_objects

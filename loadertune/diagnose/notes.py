@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from loadertune.model.costs import Costs
 from loadertune.model.units import format_number, format_seconds
-from loadertune.model.workload import Workload
-from loadertune.results import Finding, Machine, Node, Settings, Trial, is_busy
+from loadertune.results import Finding, Machine, Node, Settings, Trial, Workload, is_busy
 from loadertune.results.trial import rank_timings_of
 
 _SLOW_SAMPLER = 0.5  # seconds an epoch
@@ -13,31 +12,31 @@ _LAGS = 1.3
 
 
 def side_effects(chosen: Settings, workload: Workload) -> Iterator[Finding]:
-    baseline, batch = workload.baseline, workload.batch
+    baseline, batch_size = workload.baseline, workload.batch_size
     other_count = chosen.num_workers != baseline.num_workers
-    is_seeded_shuffle = workload.sampler.seeded and workload.sampler.shuffled
+    is_seeded_shuffle = workload.seeded and workload.shuffled
     if is_seeded_shuffle and workload.epochs > 1 and chosen.persistent_workers != baseline.persistent_workers:
         message = (
             "Changing `persistent_workers` changes a seeded run's order from its second epoch on. It stays"
             " repeatable."
         )
         yield Finding("seeded-order", message)
-    if workload.own.checkpoints and other_count:
+    if workload.checkpoints and other_count:
         message = (
             "This loader's `state_dict` may load only under the count it was saved with,"
             f" {baseline.num_workers} workers. Switch between runs."
         )
         yield Finding("checkpoint-workers", message)
-    if workload.dataset.stream and batch.drop_last and batch.size and other_count and chosen.num_workers > 1:
-        most = chosen.num_workers * (batch.size - 1)
+    if workload.stream and workload.drop_last and batch_size and other_count and chosen.num_workers > 1:
+        most = chosen.num_workers * (batch_size - 1)
         message = f"With `drop_last`, each worker drops its own short batch: up to {most:,} samples an epoch."
         yield Finding("dropped-tail", message)
     if not chosen.in_order and baseline.in_order:
         message = "the order of batches depends on timing, so a seeded run is not repeatable"
         yield Finding("out-of-order", f"With `in_order=False` {message}.")
-    if workload.dataset.cache and workload.epochs > 1:
+    if workload.cache and workload.epochs > 1:
         message = (
-            f"The dataset keeps what it loads in `{workload.dataset.cache}`, and each worker fills its"
+            f"The dataset keeps what it loads in `{workload.cache}`, and each worker fills its"
             " own. Later epochs assume that all of it is kept."
         )
         yield Finding("own-cache", message)
@@ -53,18 +52,18 @@ def conditions(
             " it is idle."
         )
         yield Finding("busy-machine", message, "problem")
-    if workload.dataset.shared_cache and costs:
+    if workload.shared_cache and costs:
         later = {
             "fits": " Later ones are projected warm, since the data fits in the cache.",
             "too-large": " So are later ones, since they would not find their data in memory.",
-        }[workload.dataset.shared_cache]
+        }[workload.shared_cache]
         message = (
             f"A batch takes {format_seconds(costs.cold.seconds)} cold, and"
             f" {format_seconds(costs.warm.seconds)} once it has been read. The first epoch is projected from"
             " cold reads."
         )
         yield Finding("cold-reads", message + later * (workload.epochs > 1))
-    if workload.dataset.drifts:
+    if workload.drifts:
         message = (
             "Samples cost more in one part of the epoch than in another, so trials drew batches from all"
             " over it. The projection is rougher than usual."
@@ -73,10 +72,10 @@ def conditions(
     seconds = workload.sampler_seconds
     is_much_of_the_run = run_seconds and seconds > 0.05 and workload.epochs * seconds > 0.1 * run_seconds
     if seconds > _SLOW_SAMPLER or is_much_of_the_run:
-        is_spread = seconds > 2 * workload.sampler.start_seconds
+        is_spread = seconds > 2 * workload.shuffle_seconds
         when = "an epoch, spread over its batches" if is_spread else "once an epoch"
         message = (
-            f"The sampler, {workload.sampler.name}, takes {format_seconds(seconds)} {when}. It runs in the"
+            f"The sampler, {workload.sampler}, takes {format_seconds(seconds)} {when}. It runs in the"
             " training process, where no worker can help."
         )
         yield Finding("slow-sampler", message)
@@ -85,7 +84,7 @@ def conditions(
 def lagging_rank(
     trials: list[Trial], chosen: Settings, nodes: tuple[Node, ...], workload: Workload
 ) -> Finding | None:
-    alone = [pace.loading_seconds(workload.step.seconds) for pace in rank_timings_of(trials, Settings())]
+    alone = [pace.loading_seconds(workload.step_seconds) for pace in rank_timings_of(trials, Settings())]
     if not alone or max(alone) < _LAGS * min(alone) + 0.001:
         return None
     by_node = len(nodes) > 1

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from loadertune.checks.worker_leak import WorkerLeak
-from loadertune.model.workload import Workload
 from loadertune.remedies import REMEDIES
-from loadertune.results import Ban, Context, Finding, Settings
+from loadertune.results import Ban, Context, Finding, Settings, Workload
 
 AFTER_A_READ = "fork-after-read"
 CODES = AFTER_A_READ, WorkerLeak.code
@@ -31,7 +30,7 @@ def after_a_read(new: list[Finding], workload: Workload) -> Iterator[Finding]:
             " Other start methods bear that read only if the dataset still pickles."
         )
         # A script has shown that it reads none, and so has a loader that forks today.
-        survives = workload.destination.site is not None or finding.rules_out(workload.baseline)
+        survives = workload.site is not None or finding.rules_out(workload.baseline)
         is_only_forks = finding.code != "repeated-randomness"
         bans = [Ban(contexts=("fork",))] * (is_only_forks and not survives)
         yield Finding(AFTER_A_READ, message, bans=tuple(bans))

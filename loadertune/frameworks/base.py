@@ -6,8 +6,7 @@ from typing import Any
 
 from loadertune.model.code import Code
 from loadertune.model.found import RunLength
-from loadertune.model.workload import Destination
-from loadertune.results import Finding
+from loadertune.results import CallSite, Finding, Workload
 
 Copier = Callable[[Any, dict[str, Any]], Any]
 
@@ -16,7 +15,8 @@ Copier = Callable[[Any, dict[str, Any]], Any]
 class Unwrapped:
     data: Any  # a dataset, or the innermost DataLoader
     findings: tuple[Finding, ...] = ()
-    destination: Destination = Destination()
+    site: CallSite | None = None  # The call in a script that built it.
+    framework: str | None = None  # The name of the framework that made it.
 
 
 class Framework:
@@ -46,9 +46,9 @@ class Framework:
     def adopt(self, thing: Any, loader: Any, keywords: dict[str, Any]) -> None:
         """`exec` has just put these keywords into a loader that its object is building."""
 
-    def describe(self, destination: Destination) -> Destination:
+    def describe(self, workload: Workload) -> Workload:
         """Adds what the answer must respect. Every framework is asked, in the trial process."""
-        return destination
+        return workload
 
     def trains(self, thing: Any) -> bool:
         """Whether this object, found on a script's stack, is its trainer. The next two are then asked."""
@@ -63,6 +63,6 @@ class Framework:
     def is_own_worker_init(self, function: object) -> bool:
         return False
 
-    def worker_init(self, destination: Destination) -> Code | None:
+    def worker_init(self, workload: Workload) -> Code | None:
         """What its own worker_init_fn does, which a remedy's would displace."""
         return None

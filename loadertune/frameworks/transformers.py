@@ -2,13 +2,11 @@
 
 import math
 import sys
-from dataclasses import replace
 from typing import Any
 
 from loadertune.frameworks.base import Framework, Unwrapped
 from loadertune.model.found import RunLength
-from loadertune.model.workload import Destination
-from loadertune.results import KEYWORDS
+from loadertune.results import KEYWORDS, Workload
 
 
 class Trainer(Framework):
@@ -30,12 +28,12 @@ class Trainer(Framework):
         if "num_workers" in getattr(loader.worker_init_fn, "keywords", ()):
             loader.worker_init_fn.keywords["num_workers"] = loader.num_workers
 
-    def describe(self, destination: Destination) -> Destination:
-        if destination.framework != self.name:
-            return destination
+    def describe(self, workload: Workload) -> Workload:
+        if workload.framework != self.name:
+            return workload
         fields = sys.modules["transformers"].TrainingArguments.__dataclass_fields__
         taken = tuple(keyword.name for keyword in KEYWORDS if self.keyword_prefix + keyword.name in fields)
-        return replace(destination, keywords=taken)
+        return workload.but(trainer_keywords=taken)
 
     def trains(self, thing: Any) -> bool:
         return self.owns(thing) and hasattr(thing, "state")

@@ -17,8 +17,8 @@ from loadertune.handoff.model import Batch, Contender, Handoff, HandoffOptions, 
 from loadertune.handoff.table import fastest_way, name_of
 from loadertune.model.messages import Answer, Request, Waits
 from loadertune.model.units import format_bytes
-from loadertune.model.workload import PAGE_BYTES, SMALL_TENSOR_BYTES
 from loadertune.results import Failure, Machine
+from loadertune.results.workload import PAGE_BYTES, SMALL_TENSOR_BYTES
 from loadertune.system import processes
 from loadertune.system.resources import Resources
 from loadertune.system.rules import rules_for

@@ -2,8 +2,17 @@
 
 from dataclasses import dataclass
 
-from loadertune.model.workload import TrainingStep
 from loadertune.results import CallSite, Finding, Settings
+
+
+@dataclass(frozen=True)
+class TrainingStep:
+    """One measurement of a script's step. `Workload` describes these fields, with `step_` before them."""
+
+    seconds: float = 0.0
+    cores: float = 0.0
+    batches: int = 0
+    products: int = 0
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from loadertune.model.found import FoundLoaders
 from loadertune.model.options import Options
 from loadertune.model.reading import Reading, TimeSpent
 from loadertune.model.target import Script
-from loadertune.model.workload import Workload
-from loadertune.results import BatchShape, Calibration, Context, Finding, Settings, Traits, Trial
+from loadertune.results import BatchShape, Calibration, Context, Finding, Settings, Traits, Trial, Workload
 
 GREETING = b"\nloadertune trial process\n"  # whatever Python printed while starting comes before this
 _LENGTH = struct.Struct("!Q")

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from loadertune.model.workload import Workload
-from loadertune.results import BatchShape, Failure, Settings, Start
+from loadertune.results import BatchShape, Failure, Settings, Start, Workload
 
 COLLATED = -1  # the place in a group that stands for the whole collated batch
 MANY_WORKERS = 1_000_000
@@ -110,7 +109,7 @@ class Evidence:
         """One whose workers saw the data as these settings' would."""
 
         def traits(some: Settings) -> tuple[object, ...]:
-            workers = some.num_workers if workload.dataset.stream else min(some.num_workers, 2)
+            workers = some.num_workers if workload.stream else min(some.num_workers, 2)
             return workers, some.multiprocessing_context, some.persistent_workers, some.remedies
 
         matches = (r for r in reversed(self.readings) if traits(r.settings) == traits(settings))

@@ -5,8 +5,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from loadertune.model.workload import Workload
-from loadertune.results import Trial
+from loadertune.results import Trial, Workload
 
 _FULL = 0.88  # of the cores; a loader that is bound by them still leaves some idle
 _CHUNKS = 8
@@ -15,7 +14,7 @@ _CHUNKS = 8
 def loading_seconds(trial: Trial, workload: Workload) -> float:
     """The first epoch, less its training steps."""
     first = trial.epochs[0]
-    return max(first.seconds - first.batches * (workload.step.seconds - trial.skipped_step_seconds), 1e-9)
+    return max(first.seconds - first.batches * (workload.step_seconds - trial.skipped_step_seconds), 1e-9)
 
 
 def cpu_per_batch(trial: Trial) -> tuple[float, float]:

@@ -4,9 +4,8 @@ import functools
 import sys
 
 from loadertune.model.registry import instances
-from loadertune.model.workload import Workload
 from loadertune.remedies.base import Remedy
-from loadertune.results import Settings
+from loadertune.results import Settings, Workload
 
 _ALL: tuple[Remedy, ...] = instances(  # their code runs in this order, so the last wrapper is the outermost
     __name__,
@@ -73,8 +72,7 @@ def imported_libraries() -> tuple[str, ...]:
 
 def is_offered(remedy: Remedy, settings: Settings, workload: Workload) -> bool:
     """Whether the options ask for it, and it suits this dataset."""
-    destination = workload.destination
-    is_asked_for = {None: True, "--wrap": destination.wraps, "--cache": destination.cache_bytes > 0}
+    is_asked_for = {None: True, "--wrap": workload.wraps, "--cache": workload.cache_bytes > 0}
     has_a_place = settings.num_workers > 0 or not remedy.needs_workers
     suits = remedy.suits(settings, workload) and not remedy.objection(workload)
     return is_asked_for[remedy.flag] and has_a_place and suits
@@ -82,13 +80,13 @@ def is_offered(remedy: Remedy, settings: Settings, workload: Workload) -> bool:
 
 def usable(name: str, settings: Settings, workload: Workload, platform: str) -> bool:
     """Whether the remedy is safe and printable beside these settings."""
-    remedy, destination = REMEDIES[name], workload.destination
-    if destination.keywords or not is_offered(remedy, settings, workload):
+    remedy = REMEDIES[name]
+    if workload.trainer_keywords or not is_offered(remedy, settings, workload):
         return False
     needs_init = any(code.in_worker for code in remedy.code(settings, workload))
     unpickles = settings.multiprocessing_context not in (None, "fork")
-    if destination.interactive and unpickles and (needs_init or remedy.flag):
+    if workload.interactive and unpickles and (needs_init or remedy.flag):
         return False  # these workers cannot import from a cell
-    if needs_init and workload.own.has_worker_init and not workload.own.worker_init:
+    if needs_init and workload.has_worker_init and not workload.worker_init:
         return False  # ours would replace a function that it cannot call
     return remedy.is_safe(settings, platform)

@@ -5,8 +5,7 @@ from typing import Literal, Protocol
 
 from loadertune.model.code import Code, printed_code
 from loadertune.model.costs import Costs, Sharing, StartCost
-from loadertune.model.workload import Workload
-from loadertune.results import Finding, Settings, Trial
+from loadertune.results import Finding, Settings, Trial, Workload
 
 
 class Remedy(Protocol):
@@ -52,7 +51,7 @@ class Remedy(Protocol):
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
         """Its symptom, before any trial with workers."""
-        return self.cures in workload.dataset.curable
+        return self.cures in workload.curable
 
     def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
         """Its symptom in a trial with workers."""

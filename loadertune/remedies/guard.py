@@ -4,14 +4,14 @@ import textwrap
 from dataclasses import replace
 
 from loadertune.model.code import Code, printed_code
-from loadertune.model.workload import Workload
+from loadertune.results import Workload
 
 _WIDTH = 75  # inside wrap_dataset
 _RETURN = "if not is_as_checked(dataset, checked):\n    return dataset\n"
 
 
 def guard_for(workload: Workload) -> list[Code]:
-    traits = workload.dataset.traits
+    traits = workload.traits
     names = filter(str.isidentifier, traits.parts if traits else ())  # a result file is not trusted
     if not (text := " ".join(names).encode("ascii", "backslashreplace").decode()):
         return []
@@ -23,5 +23,5 @@ def guard_for(workload: Workload) -> list[Code]:
 
 
 def unguarded(workload: Workload) -> Workload:
-    traits = workload.dataset.traits and replace(workload.dataset.traits, parts=())
-    return replace(workload, dataset=replace(workload.dataset, traits=traits))
+    traits = workload.traits and replace(workload.traits, parts=())
+    return workload.but(traits=traits)

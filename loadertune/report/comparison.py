@@ -7,7 +7,6 @@ from pathlib import Path
 
 from loadertune.errors import LoadertuneError
 from loadertune.model.units import counted, format_bytes, format_seconds
-from loadertune.model.workload import Workload
 from loadertune.remedies import usable, used_by
 from loadertune.report import wording
 from loadertune.report.portable import PLATFORMS, ByPlatform, portable_snippet
@@ -235,7 +234,7 @@ def _per_platform(names: list[str], results: list[Result]) -> tuple[ByPlatform, 
 
 def _remedies_suit(settings: Settings, measured: Result, other: Result) -> bool:
     """They are usable on the other machine, and with the very same code."""
-    here, there = (Workload.from_saved(result.workload) for result in (measured, other))
+    here, there = (result.workload for result in (measured, other))
     is_usable = all(usable(name, settings, there, other.machine.rules_of) for name in settings.remedies)
     return is_usable and all(r.code(settings, here) == r.code(settings, there) for r in used_by(settings))
 

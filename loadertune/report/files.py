@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from loadertune.errors import LoadertuneError
 from loadertune.model.units import format_bytes
-from loadertune.model.workload import Workload
 from loadertune.remedies import REMEDIES
 from loadertune.results import SCHEMA, Choice, Result
 from loadertune.results.codec import decode, encode, migrate_result
@@ -154,6 +153,6 @@ def _with_new_snippets(result: Result) -> Result:
     def rebuilt(choice: Choice) -> Choice:
         if unknown := set(choice.settings.remedies) - set(REMEDIES):
             raise ValueError(f"this release has no remedies such as {min(unknown)}")
-        return choice_of(choice.settings, Workload.from_saved(result.workload), choice.projected_seconds)
+        return choice_of(choice.settings, result.workload, choice.projected_seconds)
 
     return replace(result, baseline=rebuilt(result.baseline), recommendation=rebuilt(result.recommendation))

@@ -3,7 +3,6 @@
 import textwrap
 
 from loadertune import snippet
-from loadertune.model.workload import Workload
 from loadertune.remedies import wraps
 from loadertune.report.wording import platform_name
 from loadertune.results import Result, Settings
@@ -18,14 +17,14 @@ def portable_snippet(chosen: ByPlatform) -> str:
     branches = []
     for platform in (platform for platform in PLATFORMS if platform in chosen):
         settings, result = chosen[platform]
-        workload = Workload.from_saved(result.workload)
+        workload = result.workload
         # Each platform's imports and set-up stay in its branch: another may lack the package.
         blocks = *snippet.set_up_blocks(settings, workload), snippet.assign(settings, workload)
         body = "\n\n".join(blocks)
         is_emulated = result.machine.like and result.machine.platform in PLATFORMS
         note = f"  # emulated on {platform_name(result.machine.platform)}" if is_emulated else ""
         branches.append(f'if sys.platform == "{platform}":{note}\n{textwrap.indent(body, snippet.INDENT)}\n')
-    first = Workload.from_saved(next(iter(chosen.values()))[1].workload)
+    first = next(iter(chosen.values()))[1].workload
     fallback = snippet.assign(_fallback(chosen), first)
     otherwise = f"else:  # not measured\n{textwrap.indent(fallback, snippet.INDENT)}\n"
     comment = snippet.instructions([settings for settings, _ in chosen.values()], first)

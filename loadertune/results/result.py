@@ -8,7 +8,7 @@ from loadertune.results.finding import Finding
 from loadertune.results.machine import Machine, Node
 from loadertune.results.settings import Settings
 from loadertune.results.trial import Trial
-from loadertune.results.workload import SavedWorkload
+from loadertune.results.workload import Workload
 
 SCHEMA = 1
 
@@ -71,7 +71,7 @@ class Result:
     schema: int
     version: str
     machine: Machine
-    workload: SavedWorkload
+    workload: Workload
     baseline: Choice
     recommendation: Choice
     gain: Gain | None

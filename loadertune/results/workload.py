@@ -1,10 +1,17 @@
-"""The workload as files and `Result.workload` have it. `model.workload` holds the same facts in parts."""
+"""The workload: the run to optimise for, and everything that is known about its data.
+
+There is one record. The trial process fills it in, the search reads it, and result files save it.
+"""
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from loadertune.results.settings import Context, Settings
+
+SMALL_TENSOR_BYTES = 65536
+PAGE_BYTES = 4096  # A shared tensor takes at least this much.
+ASSUMED_BATCHES = 1000  # An epoch of unknown length is taken to have this many.
 
 BatchesFrom = Literal["length", "counted", "given", "assumed"]
 CacheFit = Literal["fits", "too-large"]
@@ -76,85 +83,158 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class SavedWorkload:
+class Workload:
+    """Result files hold these fields under these names, so a new field needs a default."""
+
+    # The run.
     target: str
     epochs: int
-    batches: int
+    batches: int  # The number of batches in one epoch.
     batches_from: BatchesFrom = "length"
-    batch_size: int | None = 32
-    step_seconds: float = 0.0
-    stream: bool = False
-    samples: int | None = None
-    shuffled: bool = False
-    drop_last: bool = False
-    seeded: bool = False
-    collate_fn: str | None = None
-    own_settings: Settings | None = None
-    own_timeout: bool = False
-    has_worker_init: bool = False
-    worker_init: str | None = None
-    checkpoints: bool = False
-    cache: str | None = None
-    threaded: bool = False
-    thread_controls: tuple[str, ...] = ()
-    batch: BatchShape = BatchShape()
-    residence: MemoryInUse = MemoryInUse()
-    import_seconds: float = 0.0
-    build_seconds: float = 0.0
-    shuffle_seconds: float = 0.0
-    step_cores: float = 0.0
-    step_batches: int = 0
-    step_products: int = 0
-    site: CallSite | None = None
-    trainer_keywords: tuple[str, ...] = ()
-    default_context: Context = "spawn"
-    lightning: LightningPackage | None = None
-    interactive: bool = False
+    epochs_from: str = ""  # The place in a script that shows the number of epochs.
     ranks: int = 1
-    sampler_added: bool = False
-    sampler: str = ""
-    sampler_batch_seconds: float = 0.0
-    sampler_batch_size: int = 0
-    drifts: bool = False
+    arguments_hash: str = ""  # This tells apart the target's arguments, which are not saved.
+    also_trains: bool = False  # True for a script's further loader that is not for validation.
+
+    # The training step.
+    step_seconds: float = 0.0
+    step_cores: float = 0.0  # The cores that it keeps busy. If there are none, a sleep imitates it.
+    step_batches: int = 0  # The batches that it was measured over, or 0 if --step-time gave it.
+    step_products: int = 0  # The matrix products that take as long, if it runs on several threads.
+
+    # The batches.
+    batch_size: int | None = 32
+    sampler_batch_size: int = 0  # The size of the first batches, if a batch sampler states none.
+    drop_last: bool = False
+    collate_fn: str | None = None
+    batch: BatchShape = BatchShape()  # The largest batch that has been seen.
+
+    # The sampler.
+    sampler: str = ""  # The name of its class.
+    shuffled: bool = False
+    seeded: bool = False
+    sampler_added: bool = False  # True if we added a DistributedSampler to split the data between ranks.
+    shuffle_seconds: float = 0.0  # The time before each epoch's first index, which trials skip.
+    sampler_batch_seconds: float = 0.0  # The time to draw each further batch.
+
+    # The dataset.
+    stream: bool = False  # True for an IterableDataset.
+    samples: int | None = None
+    shards: int | None = None  # A stream has work for no more workers than this.
+    cache: str | None = None  # The attribute in which the dataset keeps what it has loaded.
+    shared_cache: CacheFit | None = None  # This is set if any process reads a sample faster the second time.
+    drifts: bool = False  # True if samples cost more in one part of the epoch than in another.
+    threaded: bool = False  # True if a library other than torch runs threads while it loads.
+    thread_controls: tuple[str, ...] = ()  # The imported libraries that some remedy asks about.
+    curable: tuple[str, ...] = ()  # The codes of the findings that a remedy may cure.
+    torch_generators: bool = False  # True if the dataset holds a torch.Generator.
+    traits: Traits | None = None  # This is None until the dataset has been inspected.
+
+    # The start of the training process.
+    import_seconds: float = 0.0  # The time to import torch.
+    build_seconds: float = 0.0  # The time for the user's imports and for building the dataset.
+    residence: MemoryInUse = MemoryInUse()  # What the process holds before it loads anything.
+
+    # The loader that the user has now.
+    own_settings: Settings | None = None  # This is None if the target is a bare dataset.
+    own_timeout: bool = False
     own_out_of_order: bool = False
-    shards: int | None = None
-    shared_cache: CacheFit | None = None
-    framework: str | None = None
-    arguments_hash: str = ""
-    epochs_from: str = ""
-    also_trains: bool = False
-    pins_untimed: bool = False
-    workers_persist: bool = False
-    curable: tuple[str, ...] = ()
-    torch_generators: bool = False
-    traits: Traits | None = None
-    wraps: bool = False
-    cache_bytes: int = 0
-    forks_several: bool = False
+    pins_untimed: bool = False  # True if it has pin_memory, which could not be timed on this machine.
+    checkpoints: bool = False  # True if it has a state_dict.
+    has_worker_init: bool = False
+    worker_init: str | None = None  # Its worker_init_fn as module:name, if that can be imported.
+    default_context: Context = "spawn"  # A script may have changed this from the platform's default.
+
+    # The place where the answer will be pasted.
+    site: CallSite | None = None
+    framework: str | None = None  # The name of the framework that makes the loader.
+    trainer_keywords: tuple[str, ...] = ()  # If set, the call takes only these keywords, and no code.
+    workers_persist: bool = False  # True if the loader's class keeps its workers without being asked to.
+    forks_several: bool = False  # True if two or more workers are forked, whatever the platform's default.
+    lightning: LightningPackage | None = None  # A remedy must keep this package's seeding of workers.
+    interactive: bool = False  # True in a notebook, which workers cannot import.
+    wraps: bool = False  # True if the user is willing to wrap the dataset.
+    cache_bytes: int = 0  # The memory that the user allows a remedy to fill.
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batches < 1:
             raise ValueError("epochs and batches must be 1 or more")
+        if self.worker_init is not None:
+            # The name goes into the snippet, and it may come from a stranger's result file.
+            module, _, name = self.worker_init.partition(":")
+            parts = [*module.split("."), name]
+            if not all(part.isidentifier() for part in parts):
+                raise ValueError("worker_init must be module:name")
+
+    def but(self, **changes: Any) -> "Workload":
+        """Returns a copy in which these fields have other values."""
+        return replace(self, **changes)
+
+    def with_batch_of(self, shape: BatchShape) -> "Workload":
+        """Returns a copy whose `batch` is at least as large as this one."""
+        return self.but(batch=self.batch.widened(shape))
 
     @property
     def baseline(self) -> Settings:
+        """The settings that the user has now. For a bare dataset, they are torch's defaults."""
         return self.own_settings or Settings()
 
     @property
+    def batch_samples(self) -> int:
+        """The number of samples in a full batch."""
+        return self.batch_size or self.sampler_batch_size or 1
+
+    @property
+    def has_random_sampler(self) -> bool:
+        return self.shuffled or "Random" in self.sampler
+
+    @property
+    def sampler_seconds(self) -> float:
+        """The time that the sampler takes in one epoch."""
+        return self.shuffle_seconds + self.batches * self.sampler_batch_seconds
+
+    @property
+    def startup_seconds(self) -> float:
+        """The time from the start of Python until the dataset is built."""
+        return self.import_seconds + self.build_seconds
+
+    @property
+    def reimport_seconds(self) -> float:
+        """A hopeful guess at a worker's import of torch, whose files are cached by then."""
+        return 0.7 * self.import_seconds
+
+    @property
     def training_seconds(self) -> float:
+        """The length that the run would have if loading took no time."""
         return self.epochs * self.batches * self.step_seconds
 
     def batches_in(self, samples: int) -> int:
-        return (math.floor if self.drop_last else math.ceil)(samples / (self.batch_size or 1))
+        """Returns the number of batches that this many samples make."""
+        batches = samples / (self.batch_size or 1)
+        if self.drop_last:
+            return math.floor(batches)
+        return math.ceil(batches)
 
     def can_express(self, settings: Settings) -> bool:
-        return not self.trainer_keywords or settings.needs_only(self.trainer_keywords, self.default_context)
+        """Returns True if the call that takes the answer has a way to ask for these settings."""
+        if not self.trainer_keywords:
+            return True
+        available = list(self.trainer_keywords)
+        if self.workers_persist:
+            available.append("persistent_workers")
+        return settings.needs_only(available, self.default_context_of(settings))
+
+    def default_context_of(self, settings: Settings) -> Context:
+        """Returns the start method that these settings' workers get if the call names none."""
+        if self.forks_several and settings.num_workers > 1:
+            return "fork"
+        return self.default_context
 
 
 ARGUMENTS = "the target's arguments (hashed)"
 
 
-def identity_of(workload: SavedWorkload) -> dict[str, object]:
+def identity_of(workload: Workload) -> dict[str, object]:
     """What must be equal for two runs' times to compare. Studies save these names."""
     return {
         "target": workload.target,

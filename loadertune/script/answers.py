@@ -1,12 +1,11 @@
 """A script's result as `apply` and `exec` need it: one answer for each call, and one module of code."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from loadertune import snippet
 from loadertune.errors import LoadertuneError
 from loadertune.model.code import Code, printed_code
-from loadertune.model.workload import Workload
-from loadertune.results import KEYWORDS, CallSite, Result, Settings
+from loadertune.results import KEYWORDS, CallSite, Result, Settings, Workload
 
 Value = int | bool | str | None
 CHAIN = printed_code("loadertune.script", "printed_chain")
@@ -30,10 +29,9 @@ class Answer:
     @property
     def workload(self) -> Workload:
         """Less its worker_init_fn, which is taken from the code and never from the result file."""
-        workload = Workload.from_saved(self.loaders[0].workload)
-        lightning = None if workload.own.has_worker_init else workload.destination.lightning
-        destination = replace(workload.destination, lightning=lightning)
-        return replace(workload, own=replace(workload.own, worker_init=None), destination=destination)
+        workload = self.loaders[0].workload
+        lightning = None if workload.has_worker_init else workload.lightning
+        return workload.but(worker_init=None, lightning=lightning)
 
     @property
     def codes(self) -> list[Code]:

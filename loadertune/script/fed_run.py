@@ -90,7 +90,7 @@ class FedRun(LaterRun):
                 self.ending(f"{request.settings} failed there ({failure_of(error, built.loader).message})")
 
     def _turn(self, built: BuiltLoader, request: Feed) -> Any:
-        source = built.indices.starting_at(request.offset, built.workload.dataset.drifts)
+        source = built.indices.starting_at(request.offset, built.workload.drifts)
         factory = LoaderFactory(built.loader, pasting(request.snippet, self.channel.folder), built.rebuild)
         await_devices(self.devices)
         Peers().any(True)  # all ranks start together

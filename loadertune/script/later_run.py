@@ -9,7 +9,6 @@ from loadertune.execution.trial_process import internals
 from loadertune.execution.trial_process.channel import Channel
 from loadertune.frameworks.base import Unwrapped
 from loadertune.model.target import Script
-from loadertune.model.workload import Destination
 from loadertune.script import loops
 from loadertune.script.hooks import Fetch, PassCut, is_being_built
 from loadertune.script.intercept import Interception
@@ -64,7 +63,7 @@ class LaterRun(Interception):
     def unwrapped(self, used: SeenLoader) -> Unwrapped:
         if (loader := used.loader()) is None:
             self.refuse(f"dropped its loader {used} before it trained. Choose another with --loader.")
-        return Unwrapped(loader, self.wanted.findings, Destination(used.site, used.framework))
+        return Unwrapped(loader, self.wanted.findings, used.site, used.framework)
 
 
 class RunForTrials(LaterRun):

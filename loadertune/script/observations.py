@@ -5,11 +5,11 @@ import statistics
 from dataclasses import dataclass, field, replace
 
 from loadertune.execution.trial_process.step import SimulatedStep
-from loadertune.model.found import BuiltAs, Flag, FoundLoader, FoundLoaders, RunLength
+from loadertune.model.found import BuiltAs, Flag, FoundLoader, FoundLoaders, RunLength, TrainingStep
 from loadertune.model.target import Script
 from loadertune.model.units import listed
-from loadertune.model.workload import ASSUMED_BATCHES, TrainingStep
 from loadertune.results import Ban, Finding
+from loadertune.results.workload import ASSUMED_BATCHES
 from loadertune.script import steps
 from loadertune.script.loaders import SeenLoader, length_of
 

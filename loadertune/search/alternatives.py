@@ -128,7 +128,7 @@ class Alternatives:
         if not is_uneven and ties(best, self._model.predict(settings, 1.0)):
             return None
         depth = 8 if is_uneven else 4
-        deepest = _DEEPEST_QUEUE if workload.dataset.stream else depth
+        deepest = _DEEPEST_QUEUE if workload.stream else depth
         while depth < deepest and self._model.pace(settings.but(prefetch_factor=depth)).pauses:
             depth *= 2
         deeper = (

@@ -51,9 +51,9 @@ def measure_a_sample(runner: TrialRunner, machine: Machine, in_process: bool = F
             is_shared = fitting.is_faster(again.fetches, cold.fetches)
         if is_shared:
             fit = fitting.cache_fit(cold, log.workload, machine.memory_free)
-            log.workload = log.workload.with_dataset(shared_cache=fit)
+            log.workload = log.workload.but(shared_cache=fit)
     if fitting.drifts(cold):
-        log.workload = log.workload.with_dataset(drifts=True)
+        log.workload = log.workload.but(drifts=True)
         size = min(2, log.workload.batch_samples)
         what = "samples from all over the epoch"
         runner.calibrate(settings, what, seconds=_COSTLY_TRIAL, size=size, most_samples=_PLACES * size)
@@ -73,7 +73,7 @@ def start_cost(runner: TrialRunner, settings: Settings) -> float:
     """The seconds that `measure_a_start` would take."""
     forecast, one = runner.forecast, one_worker_like(settings)
     if forecast is None:
-        return runner.log.workload.startup.import_seconds + runner.bench.seconds_to_ready(one)
+        return runner.log.workload.import_seconds + runner.bench.seconds_to_ready(one)
     stall = 0.0 if runner.log.has_stalled(one) else forecast.model.start_cost(one).stall
     seconds = trial_length.start_and_stop_seconds(one, forecast) + forecast.model.pace(one).warm_up + stall
     return seconds + runner.bench.seconds_to_ready(one)
@@ -96,7 +96,7 @@ def small_batches_cost(runner: TrialRunner, settings: Settings) -> float | None:
         return None
     samples, seconds = trial_length.small_run(settings, forecast)
     seconds += runner.bench.seconds_to_ready(settings)
-    if log.workload.dataset.shared_cache:  # cold samples are what is scarce
+    if log.workload.shared_cache:  # cold samples are what is scarce
         return seconds if 2 * samples < log.unread_batches * log.workload.batch_samples else None
     trial = runner.cost(settings)
     if trial > _COSTLY_TRIAL and seconds < trial / 2:

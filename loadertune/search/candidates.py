@@ -47,7 +47,7 @@ class Candidates:
 
     def _of_context(self, context: Context) -> Iterator[Estimate]:
         plain = Settings(
-            1, context, pin_memory=self._space.pins_now, in_order=not self._workload.own.out_of_order
+            1, context, pin_memory=self._space.pins_now, in_order=not self._workload.own_out_of_order
         )
         start = self._forecast.model.start_cost(plain)
         needed = (name for name, remedy in REMEDIES.items() if remedy.is_needed(self._workload, start))
@@ -57,7 +57,7 @@ class Candidates:
         unwrapped = plain.but(remedies=tuple(r.name for r in used_by(cured) if not r.flag))
         families = dict.fromkeys((cured, unwrapped, unstarted))
         found = [best for family in families if (best := self.best_of(family))]
-        curable = self._workload.dataset.curable
+        curable = self._workload.curable
         only_cures = plain.but(remedies=tuple(r.name for r in used_by(cured) if r.cures in curable))
         for family in dict.fromkeys((only_cures, plain)):
             if all(best.settings.num_workers < 2 for best in found) and family not in families:
@@ -78,7 +78,7 @@ class Candidates:
             return min(restarting, persistent, key=lambda estimate: estimate.projected_seconds)
         kept, restarted = (self._forecast.model.run_seconds(s) for s in (persistent.settings, twin))
         # Only a script shows whether it changes its dataset, which persistent workers would miss.
-        if restarted <= (_RESTARTS_ARE_FREE if workload.destination.site else WORTH_A_TRIAL) * kept:
+        if restarted <= (_RESTARTS_ARE_FREE if workload.site else WORTH_A_TRIAL) * kept:
             return restarting
         needs_more = restarting.settings.num_workers > persistent.settings.num_workers
         is_held_back = needs_more and not self._allows(restarting.settings.but(persistent_workers=True))
@@ -97,7 +97,7 @@ class Candidates:
     def best_count(self, family: Settings) -> Estimate | None:
         """The fewest workers that are as good as any number."""
         model, points = self._forecast.model, self._forecast.points_for(family)
-        seconds, demand = {}, model.workload.step.seconds + model.workload.sampler.batch_seconds
+        seconds, demand = {}, model.workload.step_seconds + model.workload.sampler_batch_seconds
         for count in self._counts():
             settings = family.but(num_workers=count)
             slowdown = slowdown_at(points, count)
@@ -112,11 +112,11 @@ class Candidates:
 
     def _counts(self) -> list[int]:
         workload = self._workload
-        most = min(self._space.max_workers, workload.dataset.shards or self._space.max_workers)
-        if not workload.dataset.stream:
+        most = min(self._space.max_workers, workload.shards or self._space.max_workers)
+        if not workload.stream:
             most = min(most, workload.batches)  # further workers would get no batch
         ladder = {*range(1, 33), *(round(32 * 1.08**rung) for rung in range(100))}
-        even = {math.ceil((workload.dataset.shards or workload.batches) / waves) for waves in range(1, 9)}
+        even = {math.ceil((workload.shards or workload.batches) / waves) for waves in range(1, 9)}
         named = {most, round(self._space.cpus), workload.baseline.num_workers}
         measured = {settings.num_workers for settings in self._forecast.measured}
         return sorted(count for count in ladder | even | named | measured if 1 <= count <= most)

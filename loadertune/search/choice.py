@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from loadertune.model.workload import Workload
-from loadertune.results import KEYWORDS, Estimate, Settings
+from loadertune.results import KEYWORDS, Estimate, Settings, Workload
 from loadertune.results.settings import REMEDIES_TIE_RANK
 from loadertune.search.bench import SearchSpace
 

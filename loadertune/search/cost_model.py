@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from loadertune import remedies
 from loadertune.model.costs import FORK_START, Costs, StartCost
-from loadertune.model.workload import Workload
-from loadertune.results import PICKLING, Estimate, Settings
+from loadertune.results import PICKLING, Estimate, Settings, Workload
 from loadertune.results.trial import JOIN_TIMEOUT
 from loadertune.search.fitting import Route, StartMethod, route_of, start_method
 from loadertune.search.scaling import Point, slowdown_at
@@ -19,12 +18,12 @@ def cold_epochs(settings: Settings, workload: Workload) -> float:
     workers, epochs = settings.num_workers, workload.epochs
     if share := remedies.cached_share(settings, workload):
         return 1 + (epochs - 1) * (1 - share)
-    if workload.dataset.shared_cache == "fits":
+    if workload.shared_cache == "fits":
         return 1.0
-    if not workload.dataset.cache or (workers and not settings.persistent_workers):
+    if not workload.cache or (workers and not settings.persistent_workers):
         return epochs
     # Each worker fills a cache of its own, and a shuffle deals it new samples.
-    return workers * (1 - (1 - 1 / workers) ** epochs) if workers and workload.sampler.shuffled else 1.0
+    return workers * (1 - (1 - 1 / workers) ** epochs) if workers and workload.shuffled else 1.0
 
 
 def with_error(estimate: Estimate, noise: float, workload: Workload) -> Estimate:
@@ -55,7 +54,7 @@ class CostModel:
 
     def _guessed_start(self, spawns: bool) -> StartCost:
         """Spawn and forkserver import and unpickle alike."""
-        imports = self.workload.startup.reimport_seconds
+        imports = self.workload.reimport_seconds
         known = next(filter(None, (self.starts.get((context, ())) for context in PICKLING)), None)
         cost = known or StartCost(parallel=imports, parallel_cpu=imports)
         stall = JOIN_TIMEOUT if spawns and self.platform == "darwin" else 0.0
@@ -69,7 +68,7 @@ class CostModel:
 
     def start_seconds(self, settings: Settings) -> float:
         """Each time that workers start, until they can fetch at their usual pace."""
-        first_use = 0.0 if self.workload.dataset.stream else self.costs.warm_up
+        first_use = 0.0 if self.workload.stream else self.costs.warm_up
         return self.start_cost(settings).start_seconds(settings.num_workers, self.cores) + first_use
 
     def shutdown_seconds(self, settings: Settings) -> float:
@@ -82,21 +81,21 @@ class CostModel:
     def pace(self, settings: Settings, warm: bool = False, slowdown: float | None = None) -> "Pace":
         costs, workload, workers = self.costs_with(settings), self.workload, settings.num_workers
         cost = costs.warm if warm else costs.cold
-        warm_up = costs.warm_up if workload.dataset.stream else 0.0
-        between_batches = workload.step.seconds + workload.sampler.batch_seconds
+        warm_up = costs.warm_up if workload.stream else 0.0
+        between_batches = workload.step_seconds + workload.sampler_batch_seconds
         if not workers:
             return Pace(1, cost.seconds + between_batches, 0.0, 0.0, 0.0, warm_up, 0.0)
         slowdown = slowdown or slowdown_at(self.points, workers)
         receive = self.receive_seconds(settings)
         in_trials = self.cpu_in_trials.get(route_of(settings), (0.0, math.inf))[1]
         cpu = min((cost.cpu + costs.send) * min(1.0, slowdown), in_trials) + receive
-        active = min(workers, workload.batches, workload.dataset.shards or workers)
+        active = min(workers, workload.batches, workload.shards or workers)
         return Pace(
             workers=active,
             making=(cost.seconds + costs.send) * slowdown,
             cores=cpu / self.cores,
             using=between_batches + receive,
-            step_cores=workload.step.seconds * workload.step.cores / self.cores,
+            step_cores=workload.step_seconds * workload.step_cores / self.cores,
             warm_up=warm_up * max(1.0, active * min(1.0, cost.cpu / cost.seconds) / self.cores),
             pauses=self._exposed_pauses(settings, active, between_batches + receive),
         )
@@ -104,10 +103,10 @@ class CostModel:
     def _exposed_pauses(self, settings: Settings, workers: int, using: float) -> float:
         """Seconds a batch of the pauses that outlast a full queue."""
         costs, depth = self.costs, settings.prefetch_factor
-        if not costs.pause or not (settings.in_order or self.workload.dataset.stream):
+        if not costs.pause or not (settings.in_order or self.workload.stream):
             return 0.0
         covered = workers * depth * using
-        if self.workload.dataset.stream:  # its workers all reach the end of a block together
+        if self.workload.stream:  # its workers all reach the end of a block together
             return max(0.0, costs.pause - covered) / (costs.pause_every * workers)
         # While the queue is used up once, the unluckiest worker meets some number of pauses.
         chance, at_most, before, exposed = 1 / costs.pause_every, 0.0, 0.0, 0.0
@@ -119,7 +118,7 @@ class CostModel:
 
     def uneven_end_seconds(self, pace: "Pace") -> float:
         """Where a stream's shards do not divide evenly, its last ones are read by too few workers."""
-        shards = self.workload.dataset.shards or 0
+        shards = self.workload.shards or 0
         if not (left := shards % pace.workers):
             return 0.0
         return self.workload.batches / shards * max(0.0, pace.making - left * pace.batch_seconds)
@@ -131,7 +130,7 @@ class CostModel:
         by_workers = math.ceil(batches / workers) * pace.making + last_wave * pace.using
         by_cores = batches * (pace.cores + pace.step_cores)
         by_consumer = pace.first_wave + batches * (pace.using + pace.pauses)
-        fixed = pace.warm_up + self.workload.sampler.start_seconds + self.uneven_end_seconds(pace)
+        fixed = pace.warm_up + self.workload.shuffle_seconds + self.uneven_end_seconds(pace)
         return fixed + max(by_workers, by_cores, by_consumer)
 
     def _loading(self, settings: Settings, cold: "Pace", slowdown: float | None) -> tuple[float, float]:
@@ -154,7 +153,7 @@ class CostModel:
         restarts = bool(settings.num_workers) and not settings.persistent_workers
         starts, once = workload.epochs if restarts else 1, self.start_cost(settings).once
         later = (loading - first) / (workload.epochs - 1) if workload.epochs > 1 else first
-        first_wave = cold.first_wave - (0 if settings.num_workers else workload.step.seconds)
+        first_wave = cold.first_wave - (0 if settings.num_workers else workload.step_seconds)
         to_first_batch = start + cold.warm_up + first_wave
         estimate = Estimate(
             settings=settings,

@@ -34,7 +34,7 @@ def facts_about(chosen: Settings, runner: TrialRunner) -> Facts | None:
         handover_seconds=handover,
         receive_seconds=model.receive_seconds(with_workers.settings) if with_workers else 0.0,
         keeps_up=chosen.num_workers > 0
-        and best.batch_seconds < 1.05 * (model.workload.step.seconds + model.receive_seconds(chosen))
-        and model.workload.step.seconds > 0,
+        and best.batch_seconds < 1.05 * (model.workload.step_seconds + model.receive_seconds(chosen))
+        and model.workload.step_seconds > 0,
         straggler_share=min(1.0, max(pause_share, trial_figures.straggler_share(alone) if alone else 0.0)),
     )

@@ -7,9 +7,8 @@ from dataclasses import replace
 
 from loadertune.model import trial_figures
 from loadertune.model.costs import LARGE_BATCH, BatchCost, Costs, Line, StartCost
-from loadertune.model.workload import Workload
 from loadertune.remedies import cached_share, changing_loading, changing_start
-from loadertune.results import Calibration, Context, Fetch, Settings, Start, Trial
+from loadertune.results import Calibration, Context, Fetch, Settings, Start, Trial, Workload
 from loadertune.results.trial import JOIN_TIMEOUT
 from loadertune.results.workload import CacheFit
 from loadertune.search.log import TrialLog
@@ -41,7 +40,7 @@ def line_of(fetches: Sequence[Fetch], cost: Callable[[Fetch], float] = lambda fe
 def first_calibration(log: TrialLog) -> Calibration | None:
     """The first, or where samples drift, the one from all over the epoch that followed it."""
     alone = [c for c in log.calibrations if c.ok and c.settings.num_workers <= 1 and not c.warm]
-    return next(iter(alone[log.workload.dataset.drifts :] or alone), None)
+    return next(iter(alone[log.workload.drifts :] or alone), None)
 
 
 def drifts(calibration: Calibration) -> bool:
@@ -59,7 +58,7 @@ def costs_of(log: TrialLog) -> Costs | None:
         return _from_a_trial(trial, workload) if trial else None
     fetches, size = calibration.fetches, workload.batch_samples
     again = next((c.fetches for c in log.calibrations if c.ok and c.warm), calibration.rereads)
-    again = again if workload.dataset.shared_cache else calibration.rereads
+    again = again if workload.shared_cache else calibration.rereads
     first = calibration.first or fetches[0]
     pause, pause_every = _pauses(fetches, size)
     return Costs(
@@ -83,7 +82,7 @@ def _batch_cost(fetches: Sequence[Fetch], size: int) -> BatchCost:
 def _handover(fetches: Sequence[Fetch], cost: Callable[[Fetch], float], workload: Workload) -> float:
     """Takes the quickest, since the first set up connections. Only a large batch pays for its bytes."""
     quickest = [min((f for f in fetches if f.samples == n), key=cost) for n in {f.samples for f in fetches}]
-    if workload.batch.shape.bytes < LARGE_BATCH:
+    if workload.batch.bytes < LARGE_BATCH:
         return min(map(cost, quickest))
     return line_of(quickest, cost).at(workload.batch_samples)
 
@@ -125,7 +124,7 @@ def cache_fit(cold: Calibration, workload: Workload, memory_free: int) -> CacheF
     """Whether an epoch's files stay in the page cache. Where reads cannot be counted, batches stand in."""
     size = workload.batch_samples
     read = line_of(cold.fetches, lambda fetch: fetch.bytes_read).at(size) or cold.batch.bytes
-    if workload.batches_from == "given" and workload.sampler.shuffled:
+    if workload.batches_from == "given" and workload.shuffled:
         return "too-large"  # each epoch draws other samples
     return "fits" if read * workload.batches * workload.ranks < memory_free else "too-large"
 
@@ -177,7 +176,7 @@ def cpu_in_trials(log: TrialLog) -> dict[Route, tuple[float, float]]:
     for trial in log.trials:
         if trial.ok and trial.usage and trial.settings.num_workers:
             in_main, in_worker = trial_figures.cpu_per_batch(trial)
-            caches = log.workload.dataset.cache or cached_share(trial.settings, log.workload)
+            caches = log.workload.cache or cached_share(trial.settings, log.workload)
             was_cold = not (caches or any(epoch.replayed for epoch in trial.epochs))
             before = least.get(route_of(trial.settings), (math.inf, math.inf))
             in_worker = in_worker if was_cold and in_worker else math.inf

@@ -54,7 +54,7 @@ class Forecast:
         self.measured = estimates_of(log.trials, model)
         self._small = {point.workers: point for point in model.points}
         if (alone := self.measured.get(Settings())) and not alone.predicted:
-            slowdown = (alone.batch_seconds - model.workload.step.seconds) / model.costs.cold.seconds
+            slowdown = (alone.batch_seconds - model.workload.step_seconds) / model.costs.cold.seconds
             self._small[1] = Point(1, slowdown if slowdown > _MISSED else 1.0)
         self._points: dict[Settings, dict[int, Point]] = defaultdict(dict)
         for estimate in sorted(self.measured.values(), key=lambda estimate: estimate.settings.num_workers):

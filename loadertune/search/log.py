@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from loadertune.model.workload import Workload
 from loadertune.remedies import without_speed_ups
-from loadertune.results import Calibration, Context, Settings, Start, Trial
+from loadertune.results import Calibration, Context, Settings, Start, Trial, Workload
 
 
 @dataclass
@@ -22,7 +21,7 @@ class TrialLog:
     @property
     def unread_batches(self) -> int:
         """A stream can only be read from its beginning."""
-        return 0 if self.workload.dataset.stream else max(0, self.workload.batches - self.batches_read)
+        return 0 if self.workload.stream else max(0, self.workload.batches - self.batches_read)
 
     def add_trial(self, trial: Trial) -> None:
         self.trials.append(trial)
@@ -37,7 +36,7 @@ class TrialLog:
         self.calibrations.append(calibration)
         self.batches_read += 0 if calibration.warm else calibration.batches
         if calibration.shards:
-            self.workload = self.workload.with_dataset(shards=calibration.shards)
+            self.workload = self.workload.but(shards=calibration.shards)
 
     def was_searched(self, settings: Settings) -> bool:
         return any(trial.settings == settings and trial.purpose == "search" for trial in self.trials)

@@ -66,16 +66,16 @@ class _Projection:
         rate = self._with_whole_steps(timed)
         seconds = epoch.seconds + epoch.batches * (rate - timed)
         if self._trial.skipped_step_seconds:
-            seconds = max(seconds, epoch.first_batch + epoch.batches * workload.step.seconds)
+            seconds = max(seconds, epoch.first_batch + epoch.batches * workload.step_seconds)
         if not epoch.complete:
-            if workload.sampler.batch_seconds:  # the trial's last batches needed no more draws
+            if workload.sampler_batch_seconds:  # the trial's last batches needed no more draws
                 rate = max(rate, pace.using)
-            if workload.dataset.stream and epoch.batches <= self._model.costs.pause_every * pace.workers:
+            if workload.stream and epoch.batches <= self._model.costs.pause_every * pace.workers:
                 rate = max(rate, pace.batch_seconds)  # it ended before the stream's next pause
             missing = workload.batches - epoch.batches
             in_waves = math.ceil(missing / pace.workers) * min(pace.making, pace.workers * rate)
             seconds += max(missing * rate, in_waves) + self._model.uneven_end_seconds(pace)
-        return max(seconds, epoch.first_batch) + workload.sampler.start_seconds
+        return max(seconds, epoch.first_batch) + workload.shuffle_seconds
 
     def _predicted_epoch(self, warm: bool) -> float:
         return self._model.epoch_seconds(self._model.pace(self._settings, warm))
@@ -105,7 +105,7 @@ class _Projection:
         workload, count = self._workload, len(self._timed)
         before, after = (cold_epochs(self._settings, replace(workload, epochs=n)) for n in (count - 1, count))
         misses = 0.0 if self._timed[-1].replayed else after - before
-        return min(cold, max((last - cold * misses) / (1 - misses), workload.batches * workload.step.seconds))
+        return min(cold, max((last - cold * misses) / (1 - misses), workload.batches * workload.step_seconds))
 
     def estimate(self) -> Estimate:
         trial, workload, timed = self._trial, self._workload, self._timed
@@ -118,7 +118,7 @@ class _Projection:
         to_first_batch = timed[0].first_batch + (self._start if trial.reused_workers else 0.0)
         total = max(trial.setup_seconds + first + others + starts * shutdown, 1e-6)
         complete = all(epoch.complete for epoch in timed)
-        modelled = timed[0].replayed and (others < first or workload.dataset.shared_cache != "fits")
+        modelled = timed[0].replayed and (others < first or workload.shared_cache != "fits")
         estimate = Estimate(
             settings=self._settings,
             projected_seconds=total,

@@ -66,7 +66,7 @@ def race(runner: TrialRunner, challenger: Settings) -> None:
 def _round(runner: TrialRunner, order: list[Settings]) -> bool:
     """One trial of each. False if one would read cached samples and the other not."""
     workload = runner.log.workload
-    if workload.dataset.shared_cache and not workload.dataset.stream:
+    if workload.shared_cache and not workload.stream:
         most = [runner.length(settings).most_batches or workload.batches for settings in order]
         if any(map(runner.reads_cold, order)) and sum(most) > runner.log.unread_batches:
             return False

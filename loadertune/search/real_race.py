@@ -112,7 +112,7 @@ def run(runner: TrialRunner, plan: Schedule, most_steps: int, feed: Feeder, race
     forecast, log = runner.forecast, runner.log
     assert forecast
     workload, offset = log.workload, log.batches_read
-    reads_warm = bool(workload.dataset.shared_cache) and plan.steps(plan.rounds) > log.unread_batches
+    reads_warm = bool(workload.shared_cache) and plan.steps(plan.rounds) > log.unread_batches
     expected = gains.from_estimates(*(forecast.estimate(turn.settings) for turn in plan.turns)).ratio
 
     def take(turn: Turn) -> Trial | None:
@@ -145,7 +145,7 @@ def run(runner: TrialRunner, plan: Schedule, most_steps: int, feed: Feeder, race
         if len(pairs) == plan.rounds:
             rounds = min(_MOST_ROUNDS, gains.pairs_needed(pairs, expected))
         has_room = plan.steps(len(pairs) + 1) <= most_steps and runner.budget.could_fit(plan.round_seconds)
-        if len(pairs) >= plan.rounds and (reads_warm != bool(workload.dataset.shared_cache) or not has_room):
+        if len(pairs) >= plan.rounds and (reads_warm != bool(workload.shared_cache) or not has_room):
             return
 
 

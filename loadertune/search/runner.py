@@ -70,7 +70,7 @@ class TrialRunner:
     def reads_cold(self, settings: Settings) -> bool:
         """Whether a trial would meet the samples as a first epoch does."""
         most = self.length(settings).most_batches
-        return not self.log.workload.dataset.shared_cache or (most or math.inf) <= self.log.unread_batches
+        return not self.log.workload.shared_cache or (most or math.inf) <= self.log.unread_batches
 
     def _can_reuse(self, settings: Settings) -> bool:
         """A stream's workers keep the shares that they were started with."""
@@ -78,11 +78,11 @@ class TrialRunner:
         if kept is None or not 0 < settings.num_workers <= kept.num_workers:
             return False
         alike = ((s.multiprocessing_context, route_of(s), s.in_order) for s in (settings, kept))
-        return next(alike) == next(alike) and (settings == kept or not self.log.workload.dataset.stream)
+        return next(alike) == next(alike) and (settings == kept or not self.log.workload.stream)
 
     def waits(self, settings: Settings) -> Waits:
         workload, forecast = self.log.workload, self.forecast
-        importing = workload.startup.seconds
+        importing = workload.startup_seconds
         if forecast is None:
             if not settings.num_workers:
                 return Waits()
@@ -92,7 +92,7 @@ class TrialRunner:
         start = forecast.model.start_seconds(settings) + pace.warm_up
         if settings.multiprocessing_context not in (None, "fork"):
             start = max(start, importing)
-        return Waits(max(crowded, pace.first_wave) + costs.pause + workload.step.seconds, start)
+        return Waits(max(crowded, pace.first_wave) + costs.pause + workload.step_seconds, start)
 
     def measure(self, settings: Settings, purpose: Purpose, prune_above: float | None = None) -> Trial:
         self.listener.doing(f"{_VERBS[purpose]} {settings}", True)
@@ -108,16 +108,16 @@ class TrialRunner:
             limit=workload.batches if is_cut else None,
             expected_batches=workload.batches,
             offset=log.batches_read if is_cold else 0,
-            replay=caches or bool(workload.dataset.cache) or workload.dataset.shared_cache == "fits",
+            replay=caches or bool(workload.cache) or workload.shared_cache == "fits",
             stall_known=log.has_stalled(settings),
-            has_own_cache=bool(workload.dataset.cache),
-            scatters=workload.dataset.drifts,
+            has_own_cache=bool(workload.cache),
+            scatters=workload.drifts,
             keep_workers=is_costly and settings.persistent_workers and purpose != "if-fixed" and not caches,
             reuse_workers=self._can_reuse(settings),
-            batch=workload.batch.shape,
+            batch=workload.batch,
         )
         trial = replace(self.bench.measure(request, self.waits(settings)), purpose=purpose)
-        if workload.dataset.shared_cache:
+        if workload.shared_cache:
             warm = (replace(epoch, replayed=bool(n) or not is_cold) for n, epoch in enumerate(trial.epochs))
             trial = replace(trial, epochs=tuple(warm))
         log.add_trial(trial)
@@ -137,7 +137,7 @@ class TrialRunner:
             settings,
             snippet_for_trials(settings, log.workload),
             log.batches_read if offset is None else offset,
-            scatters=log.workload.dataset.drifts,
+            scatters=log.workload.drifts,
             stall_known=log.has_stalled(settings),
             **plan,
         )

@@ -27,7 +27,7 @@ def keyword_grid(runner: TrialRunner) -> dict[str, list[Any]]:
         "multiprocessing_context": list(space.contexts),
         "prefetch_factor": list(_PREFETCH),
         "pin_memory": [False, True] if space.can_pin else [False],
-        "in_order": [False] if workload.own.out_of_order else [True, False] if space.out_of_order else [True],
+        "in_order": [False] if workload.own_out_of_order else [True, False] if space.out_of_order else [True],
     }
     return {keyword.name: narrowed.get(keyword.name) or list(keyword.values) for keyword in KEYWORDS}
 

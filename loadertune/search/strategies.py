@@ -66,7 +66,7 @@ def time_it(runner: TrialRunner, settings: Settings) -> None:
 def _hopeless_batch_seconds(runner: TrialRunner, settings: Settings) -> float | None:
     workload, forecast = runner.log.workload, runner.forecast
     is_reference = not settings.num_workers or settings == workload.baseline
-    caches = workload.dataset.cache or workload.dataset.shared_cache or cached_share(settings, workload)
+    caches = workload.cache or workload.shared_cache or cached_share(settings, workload)
     if forecast is None or is_reference or caches:
         return None  # a cache makes later epochs faster
     best = fastest(e for e in forecast.measured.values() if runner.constraints.allows(e.settings))

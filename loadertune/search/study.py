@@ -18,9 +18,8 @@ from loadertune.errors import LoadertuneError
 from loadertune.model.options import Options
 from loadertune.model.privacy import HASH_DIGITS
 from loadertune.model.target import Script
-from loadertune.model.workload import Workload
 from loadertune.remedies import REMEDIES
-from loadertune.results import KEYWORDS, SCHEMA, Machine, Trial
+from loadertune.results import KEYWORDS, SCHEMA, Machine, Trial, Workload
 from loadertune.results.codec import decode, encode
 from loadertune.results.workload import ARGUMENTS, identity_of
 from loadertune.search.bench import Filter
@@ -53,7 +52,7 @@ def quiet_optuna() -> Iterator[None]:
 def identity(options: Options, workload: Workload, machine: Machine) -> dict[str, str]:
     """What must be the same for old timings to still hold."""
     facts = {
-        **identity_of(workload.saved()),
+        **identity_of(workload),
         "--loader": options.target.loader if isinstance(options.target, Script) else None,
         "--batches": options.batches,
         "--cache": options.cache,

@@ -26,26 +26,26 @@ def length_for(settings: Settings, forecast: Forecast, budget: float, unread_bat
     pace = forecast.pace(settings)
     supply = pace.supply_seconds if settings.num_workers else model.costs_with(settings).cold.seconds
     # Once the workers have caught up, the rest of a step would show nothing.
-    step = min(workload.step.seconds, max(_SHORTEST_STEP, 2 * supply, pace.pauses and math.inf))
+    step = min(workload.step_seconds, max(_SHORTEST_STEP, 2 * supply, pace.pauses and math.inf))
     run = forecast.estimate(settings).projected_seconds
     scale = min(max(budget / 60, 0.4), 8)
     least = scale * min(max(_WINDOW, _WINDOW_SHARE_OF_RUN * run), _LONGEST_WINDOW)
     if settings.num_workers and model.costs.pause:  # a window that met few pauses would look too good
         least = max(least, min(3 * least, _PAUSES_TO_MEET * model.costs.pause_every * pace.batch_seconds))
     length = TrialLength(least, (2.5 if settings.num_workers else 3) * least, workload.epochs)
-    length = replace(length, skipped_step_seconds=workload.step.seconds - step)
+    length = replace(length, skipped_step_seconds=workload.step_seconds - step)
     caches = cached_share(settings, workload) > 0
     if model.start_seconds(settings) + pace.warm_up > COSTLY_START and not caches:
         length = replace(length, epochs=1)
     wave = wave_seconds(settings, forecast, length)
     if wave > _COSTLY_WAVE * max(1.0, least):
-        waves = 3 if wave < 3 else 2 if wave < 6 or settings.num_workers or workload.dataset.stream else 1
+        waves = 3 if wave < 3 else 2 if wave < 6 or settings.num_workers or workload.stream else 1
         # A trial that is neither all cold nor all warm tells nothing until it has read its samples again.
-        is_mixed = workload.dataset.shared_cache == "fits" and unread_batches < waves * workers
+        is_mixed = workload.shared_cache == "fits" and unread_batches < waves * workers
         return replace(
             length, epochs=min(workload.epochs, 1 + (is_mixed or caches)), most_batches=waves * workers
         )
-    if workload.dataset.shared_cache and unread_batches >= 3 * workers:  # leave cold ones for later trials
+    if workload.shared_cache and unread_batches >= 3 * workers:  # leave cold ones for later trials
         return replace(length, most_batches=max(3, unread_batches // 4 // workers) * workers)
     return length
 
@@ -66,7 +66,7 @@ def trial_seconds(settings: Settings, forecast: Forecast, length: TrialLength, r
     waves = min(whole, max(2, length.least / wave) + in_flight, (length.most_batches or math.inf) / workers)
     filling = pace.first_wave if settings.num_workers and wave > pace.first_wave else 0
     epoch = pace.warm_up + waves * wave + filling
-    is_cached = workload.dataset.cache or workload.dataset.shared_cache or cached_share(settings, workload)
+    is_cached = workload.cache or workload.shared_cache or cached_share(settings, workload)
     epochs = min(2, length.epochs) if waves == whole or is_cached else 1
     starts = 0 if reuses_workers else 1 if settings.persistent_workers else epochs
     return epochs * epoch + starts * start_and_stop_seconds(settings, forecast)

@@ -3,9 +3,8 @@
 import math
 
 from loadertune.model.reading import Evidence
-from loadertune.model.workload import Workload
 from loadertune.remedies import could_change_the_data
-from loadertune.results import Estimate, Settings
+from loadertune.results import Estimate, Settings, Workload
 from loadertune.search import race
 from loadertune.search.candidates import Candidates
 from loadertune.search.choice import choose
@@ -22,7 +21,7 @@ def was_checked(settings: Settings, evidence: Evidence, workload: Workload, time
     if not any(reference.passes for reference in evidence.references):
         return False
     several = {n for r in evidence.readings if (n := r.settings.num_workers) > 1 and settings.num_workers}
-    counts = {settings.num_workers, *(several if timed or not workload.dataset.stream else ())}
+    counts = {settings.num_workers, *(several if timed or not workload.stream else ())}
     return any(evidence.reading_of(settings.but(num_workers=count), workload) for count in counts)
 
 

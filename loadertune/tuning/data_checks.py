@@ -29,7 +29,7 @@ class DataChecks:
         self.evidence = Evidence()
         self.seconds = 0.0
         self._runner, self._log, self._pool, self._announce = runner, runner.log, pool, announce
-        self._is_stream = runner.log.workload.dataset.stream
+        self._is_stream = runner.log.workload.stream
         self._allows = runner.constraints.allows
         self._pass_seconds = min(0.6, runner.budget.base / 40)
         self._counting = runner.budget.base / 20  # how long a stream gets to reach its end
@@ -159,8 +159,8 @@ class DataChecks:
         return (0, 1, last) if known and known.sets_epoch and last > 1 and not self._is_stream else (0, 1)
 
     def _read_as_one_of_many(self, settings: Settings) -> None:
-        among = max(MANY_WORKERS, self._log.workload.dataset.samples or 0)
-        start = 0.0 if settings.multiprocessing_context == "fork" else 2 * self._log.workload.startup.seconds
+        among = max(MANY_WORKERS, self._log.workload.samples or 0)
+        start = 0.0 if settings.multiprocessing_context == "fork" else 2 * self._log.workload.startup_seconds
         plan = {"fake_worker_count": among, "start_seconds": start, "whole_seconds": self._counting}
         request = self._request(settings.but(num_workers=1), (0,), **plan)
         self.evidence.one_of_many = self._take(request)
@@ -195,7 +195,7 @@ class DataChecks:
         workload = self._log.workload
         if reference.failure:
             return reference.failure.code != "out-of-time"
-        if self._is_stream or not (workload.own.has_worker_init and workload.baseline.num_workers):
+        if self._is_stream or not (workload.has_worker_init and workload.baseline.num_workers):
             return False
         changed = indexed.differing_fields(known.passes[0].of(0), reference.passes[0])
         self.evidence.changed_by_worker_init = changed
@@ -230,9 +230,8 @@ class DataChecks:
         extra["most_samples"] = max(_FEWEST_SAMPLES, _MOST_SAMPLES // self._log.workload.ranks)
         workload = self._log.workload
         comparable = (remedy.name for remedy in remedies.used_by(settings) if remedy.is_comparable(workload))
-        destination = replace(workload.destination, cache_bytes=_SMALL_CACHE)
         snippet = snippet_for_trials(
-            settings.but(remedies=tuple(comparable)), replace(workload, destination=destination)
+            settings.but(remedies=tuple(comparable)), workload.but(cache_bytes=_SMALL_CACHE)
         )
         return Read(settings, snippet, epochs, self._pass_seconds, **extra)
 
@@ -273,11 +272,11 @@ class DataChecks:
         workload = self._log.workload
         if reading.passes:
             self._sample_seconds = reading.sample_seconds
-            workload = workload if workload.batch.shape.bytes else workload.with_batch_of(reading.batch)
-            workload = workload.with_dataset(
-                cache=reading.cache or workload.dataset.cache,
-                libraries=tuple(dict.fromkeys(reading.libraries + workload.dataset.libraries)),
-                threaded=reading.threaded or workload.dataset.threaded,
+            workload = workload if workload.batch.bytes else workload.with_batch_of(reading.batch)
+            workload = workload.but(
+                cache=reading.cache or workload.cache,
+                thread_controls=tuple(dict.fromkeys(reading.libraries + workload.thread_controls)),
+                threaded=reading.threaded or workload.threaded,
                 torch_generators="torch" in reading.generators.values(),
             )
             first = reading.passes[0]
@@ -296,5 +295,5 @@ class DataChecks:
         """All the readings so far. Ctrl-C may come between taking one and judging it."""
         constraints, findings = self._runner.constraints, data.findings_of(self.evidence, self._log.workload)
         curable = tuple(code for code in data.curable(findings) if code not in constraints.options.allow)
-        self._log.workload = self._log.workload.with_dataset(curable=curable)
+        self._log.workload = self._log.workload.but(curable=curable)
         constraints.update(findings)

@@ -126,7 +126,7 @@ class Tuning:
             self._checks.verify(baseline)
         self._time_as_if_fixed()
         self._summary.time_spent = self._profile()
-        if not (self._log.workload.destination.wraps or self._is_hidden()):
+        if not (self._log.workload.wraps or self._is_hidden()):
             wrapping.inspect(self._tools)
         if not self._pool.one_at_a_time:
             self._compare_start_methods(reserve=0.02)
@@ -243,7 +243,7 @@ class Tuning:
         return forecast is None or is_hidden(forecast.estimate(best), self._log.workload)
 
     def _inspect_if_asked(self) -> None:
-        if self._log.workload.destination.wraps:
+        if self._log.workload.wraps:
             wrapping.inspect(self._tools)
 
     def _profile(self) -> TimeSpent:

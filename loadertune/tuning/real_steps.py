@@ -21,7 +21,7 @@ def race_on_real_steps(race: RealRace, loader: FoundLoader, tools: Tools, launch
     workload, forecast = runner.log.workload, runner.forecast
     assert forecast
     alone = forecast.estimate(Settings())
-    if workload.dataset.cache and alone.epoch_seconds < _CACHE_HELPS * alone.batch_seconds * workload.batches:
+    if workload.cache and alone.epoch_seconds < _CACHE_HELPS * alone.batch_seconds * workload.batches:
         race.why_not = "the dataset's own cache would carry over between turns"
         return
     if changes_the_training_process(race.challenger):
@@ -30,7 +30,7 @@ def race_on_real_steps(race: RealRace, loader: FoundLoader, tools: Tools, launch
     if cached_share(race.challenger, workload):
         race.why_not = "a turn is too short to reach a second epoch, where the cache pays"
         return
-    set_up = workload.startup.seconds
+    set_up = workload.startup_seconds
     if budget.extends:
         budget.ceiling = max(budget.ceiling, budget.spent + set_up + _EXTRA_SECONDS)
     plan = real_race.schedule(

@@ -232,11 +232,11 @@ def _is_within_the_stand_ins_error(challenger: Settings, members: list[Tools]) -
     """Where the step and the loader compete for the cores, only real steps show what that costs."""
     runner = members[0].runner
     assert runner.forecast
-    cost, step = runner.forecast.model.costs.cold, runner.log.workload.step
+    cost, step_cores = runner.forecast.model.costs.cold, runner.log.workload.step_cores
     compete = (
         cost.cpu > cost.seconds / 2
-        and step.cores + challenger.num_workers > runner.space.cpus
-        and step.cores > 0.5
+        and step_cores + challenger.num_workers > runner.space.cpus
+        and step_cores > 0.5
     )
     gain = shared_line.seconds_with(None, members) / shared_line.seconds_with(challenger, members)
     return gain < (_STAND_INS_ERROR if compete else _NOISE if members[1:] else 1.0)

@@ -56,7 +56,7 @@ def set_up(options: Options, listener: Listener, launcher: Launcher, spare_proce
     must_fork = not any(
         built.workload.can_express(several.but(multiprocessing_context=c)) for c in rules.searched
     )
-    adds_fork = must_fork and built.workload.destination.forks_several and not options.contexts
+    adds_fork = must_fork and built.workload.forks_several and not options.contexts
     space = SearchSpace(
         contexts=(*rules.searched, "fork") if adds_fork else rules.searched,
         max_workers=max(128, int(4 * cpus)) if options.max_workers is None else options.max_workers,

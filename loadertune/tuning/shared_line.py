@@ -57,7 +57,7 @@ def _was_checked(settings: Settings, tools: Tools) -> bool:
 
 
 def _suits(settings: Settings, members: list[Tools]) -> bool:
-    inits = {tools.runner.log.workload.own.worker_init for tools in members}  # a remedy would call only one
+    inits = {tools.runner.log.workload.worker_init for tools in members}  # a remedy would call only one
     allowed = all(tools.runner.constraints.allows(settings) for tools in members)
     return allowed and not wraps(settings) and (len(inits) == 1 or not settings.remedies)
 

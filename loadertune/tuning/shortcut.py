@@ -7,7 +7,6 @@ from loadertune.execution.supervisor.launcher import Launcher
 from loadertune.model.found import BuiltAs, Flag, FoundLoaders
 from loadertune.model.messages import FindLoaders
 from loadertune.model.target import Script
-from loadertune.model.workload import Workload
 from loadertune.results import Result, Shortcut
 from loadertune.search.bench import Listener
 from loadertune.tuning import shared_line
@@ -15,8 +14,8 @@ from loadertune.tuning.setup import Tools
 
 
 def arguments_for(flags: tuple[Flag, ...], result: Result) -> tuple[str, ...]:
-    own, workload = vars(result.baseline.settings), Workload.from_saved(result.workload)
-    told = None if workload.destination.forks_several else own["multiprocessing_context"]
+    own, workload = vars(result.baseline.settings), result.workload
+    told = None if workload.forks_several else own["multiprocessing_context"]
     own = own | {
         "multiprocessing_context": told or workload.default_context_of(result.recommendation.settings)
     }

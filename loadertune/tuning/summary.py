@@ -99,7 +99,7 @@ class Summary:
             schema=SCHEMA,
             version=VERSION,
             machine=machine,
-            workload=workload.saved(),
+            workload=workload,
             baseline=choice_of(workload.baseline, workload, seconds.get(workload.baseline)),
             recommendation=choice_of(settings, workload, seconds.get(settings)),
             gain=((race and race.gain) or gain_of(log.trials, forecast, settings))
@@ -108,7 +108,7 @@ class Summary:
             findings=tuple(scrubbed_finding(finding, failed, self._secrets) for finding in findings),
             estimates=tuple(estimates),
             trials=(*log.trials, *(race.trials if race else ())),
-            sizing=() if workload.step.seconds else bottleneck.sizing(estimates),
+            sizing=() if workload.step_seconds else bottleneck.sizing(estimates),
             data_check="unverified" if doubt else "passed",
             tuning_seconds=self._runner.budget.spent,
             check_seconds=self._checks.seconds,
@@ -144,7 +144,7 @@ class Summary:
         fixed = next((trial for trial in log.trials if trial.purpose == "if-fixed" and trial.ok), None)
         cures = {remedy.cures: remedy.name for remedy in used_by(chosen)}
         for finding in self._constraints.findings:
-            if finding.code in cures and finding.code in log.workload.dataset.curable:
+            if finding.code in cures and finding.code in log.workload.curable:
                 cured = f"The snippet cures this ({cures[finding.code]}), and passed the same check."
                 yield replace(finding, message=f"{finding.message} {cured}")
                 continue

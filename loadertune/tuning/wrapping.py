@@ -1,13 +1,11 @@
 """Finds out which wrappers the dataset would bear, and says what the others would have gained."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from loadertune.model.messages import Inspect, Waits
 from loadertune.model.units import format_bytes, format_number, listed
-from loadertune.model.workload import Workload
 from loadertune.remedies import REMEDIES, is_offered, used_by, wraps
-from loadertune.results import Estimate, Finding, Settings
+from loadertune.results import Estimate, Finding, Settings, Workload
 from loadertune.search.candidates import Candidates
 from loadertune.search.choice import fastest
 from loadertune.search.forecast import forecast_of
@@ -25,9 +23,9 @@ _SHARE_FOR_A_CACHE = 0.5  # of the memory that is free
 def inspect(tools: Tools) -> None:
     """Thoroughly if wrappers may be recommended. A stream, or a dataset that caches, takes none of these."""
     runner, workload = tools.runner, tools.runner.log.workload
-    dataset, is_asked = workload.dataset, workload.destination.wraps
-    takes_code = runner.space.remedies and not workload.destination.keywords
-    if runner.forecast is None or dataset.traits or dataset.stream or dataset.cache or not takes_code:
+    is_asked = workload.wraps
+    takes_code = runner.space.remedies and not workload.trainer_keywords
+    if runner.forecast is None or workload.traits or workload.stream or workload.cache or not takes_code:
         return
     each = runner.forecast.model.costs.cold.seconds / workload.batch_samples
     samples = max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, int(_PASS_SECONDS / each)))
@@ -39,9 +37,8 @@ def inspect(tools: Tools) -> None:
     runner.listener.doing("Looking at how the dataset reads")
     request = Inspect(samples, is_asked, whole_seconds=max(runner.budget.left, 0.0) / 3)
     traits = tools.pool.inspect(request, Waits(max(runner.waits(Settings()).batch_seconds or 0.0, seconds)))
-    room = min(workload.destination.cache_bytes, _room_for_a_cache(runner))
-    destination = replace(workload.destination, cache_bytes=room)
-    runner.log.workload = replace(workload, destination=destination).with_dataset(traits=traits)
+    room = min(workload.cache_bytes, _room_for_a_cache(runner))
+    runner.log.workload = workload.but(cache_bytes=room, traits=traits)
 
 
 def _room_for_a_cache(runner: TrialRunner) -> int:
@@ -60,18 +57,17 @@ def findings(runner: TrialRunner, chosen: Settings) -> Iterator[Finding]:
 
 
 def _why_not(workload: Workload) -> Iterator[Finding]:
-    destination, dataset = workload.destination, workload.dataset
-    asked = {"--wrap": destination.wraps, "--cache": destination.cache_bytes > 0, None: False}
+    asked = {"--wrap": workload.wraps, "--cache": workload.cache_bytes > 0, None: False}
     objections = {
         objection
         for remedy in REMEDIES.values()
         if asked[remedy.flag] and (objection := remedy.objection(workload))
     }
-    if destination.wraps and dataset.traits is None:
+    if workload.wraps and workload.traits is None:
         reasons = {
-            "your framework takes only keywords": destination.keywords,
-            "a stream has no indices": dataset.stream,
-            f"the dataset fills `{dataset.cache}` as it reads": dataset.cache,
+            "your framework takes only keywords": workload.trainer_keywords,
+            "a stream has no indices": workload.stream,
+            f"the dataset fills `{workload.cache}` as it reads": workload.cache,
             "the dataset could not be inspected in-process, or not in time": True,
         }
         objections = {
@@ -84,18 +80,16 @@ def _why_not(workload: Workload) -> Iterator[Finding]:
 def _hint(runner: TrialRunner, chosen: Estimate) -> Iterator[Finding]:
     """For the flags that were not given."""
     workload, hints = runner.log.workload, []
-    to_beat, destination = chosen.projected_seconds, workload.destination
-    for cache_bytes in (0, _room_for_a_cache(runner)) if not destination.cache_bytes else ():
-        if not cache_bytes and destination.wraps:
+    to_beat = chosen.projected_seconds
+    for cache_bytes in (0, _room_for_a_cache(runner)) if not workload.cache_bytes else ():
+        if not cache_bytes and workload.wraps:
             continue
-        hopeful = replace(workload, destination=replace(destination, wraps=True, cache_bytes=cache_bytes))
+        hopeful = workload.but(wraps=True, cache_bytes=cache_bytes)
         best = _best_with(runner, hopeful, chosen)
         new = [r for r in used_by(best.settings) if r.flag and not is_offered(r, best.settings, workload)]
         if new and best.projected_seconds * _WORTH_A_HINT + 0.1 < to_beat:
-            to_beat, traits = best.projected_seconds, workload.dataset.traits
-            size = min(
-                cache_bytes, 1.3 * (traits.cached_bytes if traits else 0) * (workload.dataset.samples or 0)
-            )
+            to_beat, traits = best.projected_seconds, workload.traits
+            size = min(cache_bytes, 1.3 * (traits.cached_bytes if traits else 0) * (workload.samples or 0))
             flag = f"--cache {format_bytes(max(size, 2**20)).replace(' ', '')}" if cache_bytes else "--wrap"
             gain = format_number(chosen.projected_seconds / to_beat)
             hints.append(f"{flag} ({listed([remedy.name for remedy in new])}: up to {gain}×)")

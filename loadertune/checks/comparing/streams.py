@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from loadertune.checks.comparing.randomness import IMPROBABLE, surprise
 from loadertune.model.reading import EpochRead, Evidence, Reading, Sample
 from loadertune.model.units import counted
-from loadertune.model.workload import Workload
+from loadertune.results import Workload
 
 Identity = tuple[int | None, ...]
 FEW_ROWS = 64  # that a sharded stream may give a worker beyond its share

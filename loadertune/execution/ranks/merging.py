@@ -84,10 +84,16 @@ def _found(ranks: list[FoundLoaders]) -> FoundLoaders:
 
 def _built(builds: list[Built]) -> Built:
     workloads = [built.workload for built in builds]
-    memory = MemoryInUse(*map(max, *(vars(w.startup.memory).values() for w in workloads)))
-    slowest = max((w.startup for w in workloads), key=lambda startup: startup.seconds)
-    sampler = max((w.sampler for w in workloads), key=lambda sampler: sampler.start_seconds)
-    workload = replace(workloads[0], startup=replace(slowest, memory=memory), sampler=sampler)
+    memory = MemoryInUse(*map(max, *(vars(w.residence).values() for w in workloads)))
+    slowest_start = max(workloads, key=lambda workload: workload.startup_seconds)
+    slowest_sampler = max(workloads, key=lambda workload: workload.shuffle_seconds)
+    workload = workloads[0].but(
+        residence=memory,
+        import_seconds=slowest_start.import_seconds,
+        build_seconds=slowest_start.build_seconds,
+        shuffle_seconds=slowest_sampler.shuffle_seconds,
+        sampler_batch_seconds=slowest_sampler.sampler_batch_seconds,
+    )
     unequal = UnequalBatches().judge_counts([w.batches for w in workloads])
     return replace(builds[0], workload=workload, findings=(*builds[0].findings, *unequal))
 

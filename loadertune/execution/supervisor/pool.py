@@ -75,10 +75,10 @@ class ProcessPool:
         if isinstance(built, Failure):
             raise LoadertuneError(built.told(f"While building {self.build.options.target.name}"))
         self.build = replace(self.build, device="needed" if built.device else "unused")
-        startup = built.workload.startup
-        self._build_seconds = startup.build_seconds + built.workload.sampler.start_seconds
-        self._rebuild_seconds = startup.import_seconds + self._build_seconds
-        self._only_one_fits = startup.memory.imports + startup.memory.dataset > free_memory / 4
+        workload = built.workload
+        self._build_seconds = workload.build_seconds + workload.shuffle_seconds
+        self._rebuild_seconds = workload.import_seconds + self._build_seconds
+        self._only_one_fits = workload.residence.imports + workload.residence.dataset > free_memory / 4
         return built
 
     def close(self) -> None:

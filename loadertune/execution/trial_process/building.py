@@ -5,7 +5,7 @@ import os
 import random
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 import psutil
@@ -31,16 +31,15 @@ from loadertune.execution.trial_process.seeds import seed_everything
 from loadertune.execution.trial_process.target import build_data, resolve
 from loadertune.execution.trial_process.tracebacks import users_traceback
 from loadertune.frameworks.base import Unwrapped
-from loadertune.model import workload as facts
+from loadertune.model.found import TrainingStep
 from loadertune.model.messages import Build
 from loadertune.model.options import DEFAULT_BATCH_SIZE, Options
 from loadertune.model.privacy import public_name
 from loadertune.model.target import PickledObject, Script
-from loadertune.model.workload import ASSUMED_BATCHES, Destination, OwnLoader, Workload
 from loadertune.remedies import imported_libraries
 from loadertune.results import Ban, Context, Finding, MemoryInUse, Settings
 from loadertune.results.finding import device_busy
-from loadertune.results.workload import BatchesFrom
+from loadertune.results.workload import ASSUMED_BATCHES, BatchesFrom, Workload
 from loadertune.system.processes import descriptors_open
 
 _BUILD_SEED = 0x10AD
@@ -81,10 +80,11 @@ class Builder:
         options, is_own = self._request.options, isinstance(found.data, DataLoader)
         loader = _own_loader(found.data, options) if is_own else _new_loader(found.data, options)
         build_seconds = time.perf_counter() - self._began
-        destination, rebuild, findings = _destination(found.destination, options), None, list(found.findings)
+        findings = list(found.findings)
+        kept = None
+        rebuild = None
         if own_iterator.keeps_its_iterator(loader):
             kept = own_iterator.OwnIterator(loader)
-            destination = replace(destination, keywords=kept.keywords, workers_persist=kept.workers_persist)
             findings += [_keeps_its_workers(loader)] * kept.workers_persist
             loader, rebuild = kept.plain, kept.rebuild
         seeded = loader.generator is not None or torch.initial_seed() != _BUILD_SEED
@@ -94,13 +94,13 @@ class Builder:
             findings += live_objects.findings_of(source) if isinstance(source, PickledObject) else []
         script = options.target if isinstance(options.target, Script) else None
         unsplit = options.ranks > 1 and sampling.reads_everything(loader)
-        framework = frameworks.named(found.destination.framework)
+        framework = frameworks.named(found.framework)
         if adds_sampler := unsplit and not script and (framework.splits_between_ranks or not is_own):
             shares: Any = DistributedSampler(loader.dataset, shuffle=sampling.is_shuffled(loader))
             loader = internals.with_sampler(loader, shares)
         elif unsplit:
             findings.append(_NO_DISTRIBUTED_SAMPLER)
-        startup = facts.Startup(self._import_seconds, build_seconds, self._memory_in_use(loader))
+        residence = self._memory_in_use(loader)
         is_stream = isinstance(loader.dataset, IterableDataset)
         indices = sampling.Indices(loader, self._request.seed, is_stream)
         if not options.like and (connections := shared_connections(loader, indices)):
@@ -110,25 +110,43 @@ class Builder:
         seen = script.found.tuned[script.tuned] if script and script.found else None
         batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         collate_fn = public_name(options.collate_fn) if options.collate_fn else None
-        name, shuffled = sampling.sampler_name(loader), sampling.is_shuffled(loader)
+        step = TrainingStep(options.step_time)
+        if seen and not options.step_time:
+            step = seen.step
         workload = Workload(
-            public_name(options.target),
-            options.epochs,
-            batches,
-            batches_from,
-            options.ranks,
+            target=public_name(options.target),
+            epochs=options.epochs,
+            batches=batches,
+            batches_from=batches_from,
             epochs_from=seen.passes_from if script and seen and seen.passes and script.reads_epochs else "",
-            step=seen.step if seen and not options.step_time else facts.TrainingStep(options.step_time),
+            ranks=options.ranks,
             also_trains=bool(seen and seen.also_trains),
-            batch=facts.Batching(batch_size, loader.drop_last, collate_fn, observed_size=indices.batch_size),
-            sampler=facts.SamplerFacts(
-                name, shuffled, seeded, adds_sampler, indices.first_index_seconds, indices.batch_seconds
-            ),
-            dataset=facts.DatasetFacts(is_stream, _length(loader.dataset), libraries=imported_libraries()),
-            startup=startup,
-            own=_describe(loader, options, _settings_of(loader, options, accelerator) if is_own else None),
-            destination=destination,
+            step_seconds=step.seconds,
+            step_cores=step.cores,
+            step_batches=step.batches,
+            step_products=step.products,
+            batch_size=batch_size,
+            sampler_batch_size=indices.batch_size,
+            drop_last=loader.drop_last,
+            collate_fn=collate_fn,
+            sampler=sampling.sampler_name(loader),
+            shuffled=sampling.is_shuffled(loader),
+            seeded=seeded,
+            sampler_added=adds_sampler,
+            shuffle_seconds=indices.first_index_seconds,
+            sampler_batch_seconds=indices.batch_seconds,
+            stream=is_stream,
+            samples=_length(loader.dataset),
+            thread_controls=imported_libraries(),
+            import_seconds=self._import_seconds,
+            build_seconds=build_seconds,
+            residence=residence,
         )
+        own_settings = _settings_of(loader, options, accelerator) if is_own else None
+        workload = _with_own_loader(workload, loader, options, own_settings)
+        workload = _with_destination(workload, found, options)
+        if kept:
+            workload = workload.but(trainer_keywords=kept.keywords, workers_persist=kept.workers_persist)
         return BuiltLoader(loader, workload, accelerator, indices, tuple(findings), rebuild)
 
     def _accelerator(self, script: Script | None, findings: list[Finding]) -> Accelerator | None:
@@ -179,14 +197,17 @@ def _batches(loader: Loader, options: Options) -> tuple[int, BatchesFrom]:
     return (length, "length") if length else (ASSUMED_BATCHES, "assumed")
 
 
-def _describe(loader: Loader, options: Options, settings: Settings | None) -> OwnLoader:
+def _with_own_loader(
+    workload: Workload, loader: Loader, options: Options, settings: Settings | None
+) -> Workload:
+    """Adds how the user loads now."""
     is_a_frameworks = any(f.is_own_worker_init(loader.worker_init_fn) for f in frameworks.FRAMEWORKS)
     worker_init = None if is_a_frameworks else loader.worker_init_fn
-    return OwnLoader(
-        settings,
+    return workload.but(
+        own_settings=settings,
         pins_untimed=loader.pin_memory and settings is not None and not settings.pin_memory,
-        has_timeout=loader.timeout > 0,
-        out_of_order=not getattr(loader, "in_order", True),
+        own_timeout=loader.timeout > 0,
+        own_out_of_order=not getattr(loader, "in_order", True),
         checkpoints=hasattr(loader, "state_dict"),
         has_worker_init=worker_init is not None,
         worker_init=_importable_name(worker_init),
@@ -194,17 +215,22 @@ def _describe(loader: Loader, options: Options, settings: Settings | None) -> Ow
     )
 
 
-def _destination(destination: Destination, options: Options) -> Destination:
-    for framework in frameworks.FRAMEWORKS:
-        destination = framework.describe(destination)
+def _with_destination(workload: Workload, found: Unwrapped, options: Options) -> Workload:
+    """Adds what the answer must respect in the place where it will be pasted."""
     sources = options.target, options.collate_fn
     is_from_a_cell = any(isinstance(source, PickledObject) and source.interactive for source in sources)
-    wraps = options.wrap or options.cache is not None
     has_mps = options.like == "macos" or torch.backends.mps.is_available()
-    destination = replace(
-        destination, forks_several=has_mps and frameworks.named(destination.framework).forks_on_mps
+    workload = workload.but(
+        site=found.site,
+        framework=found.framework,
+        forks_several=has_mps and frameworks.named(found.framework).forks_on_mps,
+        interactive=is_from_a_cell,
+        wraps=options.wrap or options.cache is not None,
+        cache_bytes=options.cache or 0,
     )
-    return replace(destination, interactive=is_from_a_cell, wraps=wraps, cache_bytes=options.cache or 0)
+    for framework in frameworks.FRAMEWORKS:
+        workload = framework.describe(workload)
+    return workload
 
 
 def _own_loader(loader: Loader, options: Options) -> Loader:

@@ -15,8 +15,8 @@ from loadertune.execution.trial_process.fields import shape_of
 from loadertune.execution.trial_process.loaders import IndexSource, LoaderFactory
 from loadertune.execution.trial_process.starts import StartTimer
 from loadertune.model.messages import Calibrate, Heartbeat, SendHeartbeat
-from loadertune.model.workload import SMALL_TENSOR_BYTES
 from loadertune.results import BatchShape, Calibration, Fetch
+from loadertune.results.workload import SMALL_TENSOR_BYTES
 
 _LONGEST_FETCH = 0.15  # seconds; batches grow until they are full or take this long
 _GROWTH = 4
@@ -30,7 +30,7 @@ _MOST_AFTER_A_WARM_UP = 2000  # fetches, which are all saved
 class CalibrationRun:
     def __init__(self, built: BuiltLoader, request: Calibrate, heartbeat: SendHeartbeat) -> None:
         self._built, self._request, self._heartbeat = built, request, heartbeat
-        self._stream = built.workload.dataset.stream
+        self._stream = built.workload.stream
         self._batched = built.loader.batch_sampler is not None
         self._wave = max(1, request.settings.num_workers)
         self._fetches: list[Fetch] = []  # each worker's first included

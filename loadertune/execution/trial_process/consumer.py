@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from loadertune.execution.trial_process.accelerator import Accelerator
-from loadertune.model.workload import PAGE_BYTES
+from loadertune.results.workload import PAGE_BYTES
 
 _FEW_PAGES = 4 * PAGE_BYTES  # reading these would cost us more than it costs training
 _DEEPEST = 6

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from loadertune.model.reading import Sample
-from loadertune.model.workload import SMALL_TENSOR_BYTES
 from loadertune.results import BatchShape
+from loadertune.results.workload import SMALL_TENSOR_BYTES
 
 OPAQUE = 0
 _DEEPEST = 8

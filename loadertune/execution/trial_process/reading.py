@@ -58,7 +58,7 @@ class ReadRun:
     def __init__(self, built: BuiltLoader, request: Read, folder: Path, heartbeat: SendHeartbeat) -> None:
         self._built, self._request, self._heartbeat = built, request, heartbeat
         self._dataset, self._collate_fn = built.loader.dataset, built.loader.collate_fn
-        self._stream = built.workload.dataset.stream
+        self._stream = built.workload.stream
         self._wave = max(1, request.settings.num_workers)
         self._groups = [] if self._stream else fixed_groups(built, folder)
         self._folder = folder
@@ -136,7 +136,7 @@ class ReadRun:
 
     def _loader(self, loaders: LoaderFactory) -> internals.Loader:
         batched, fake_count = self._built.loader.batch_sampler is not None, self._request.fake_worker_count
-        batch_size = (self._built.workload.batch.size or _STREAM_GROUP) if batched else 1
+        batch_size = (self._built.workload.batch_size or _STREAM_GROUP) if batched else 1
         in_main = None if self._request.settings.num_workers else self._dataset
         collate_fn = HashingCollate(self._collate_fn, batched, batch_size, self._stream, in_main)
         faking = functools.partial(hashing.FakeWorkerCount, fake_count) if fake_count else None

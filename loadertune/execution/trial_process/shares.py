@@ -46,7 +46,7 @@ class SharesRun:
 
     def run(self) -> Reading:
         self._read([ALONE, SECOND_OF_TWO, SECOND_OF_TWO.on_first_seed()])
-        length = self._built.workload.dataset.samples or 0
+        length = self._built.workload.samples or 0
         # Where shares are rounded down, too many workers all get nothing.
         for workers in filter(None, (max(MANY_WORKERS, length), length, 4096, 512, 64, 8)):
             if got := self._read([Pose(number, workers) for number in range(_FIRST_FEW)]):

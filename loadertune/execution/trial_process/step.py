@@ -12,7 +12,7 @@ import time
 
 import torch
 
-from loadertune.model.workload import Workload
+from loadertune.results import Workload
 
 _IDLE = 0.05
 _BYTES = bytes(16384)  # hashing this much lets go of the GIL, as torch's operations do
@@ -35,10 +35,10 @@ class SimulatedStep:
 
     @classmethod
     def of(cls, workload: Workload, skipped_seconds: float) -> "SimulatedStep":
-        seconds = workload.step.seconds - skipped_seconds
-        share = seconds / workload.step.seconds if workload.step.products else 0
-        products = math.ceil(workload.step.products * share)
-        return cls(seconds, workload.step.cores, products)
+        seconds = workload.step_seconds - skipped_seconds
+        share = seconds / workload.step_seconds if workload.step_products else 0
+        products = math.ceil(workload.step_products * share)
+        return cls(seconds, workload.step_cores, products)
 
     def take(self) -> None:
         if self._busy:

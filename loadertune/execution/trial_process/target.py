@@ -19,7 +19,6 @@ from loadertune.execution.trial_process.peers import first_rank_first
 from loadertune.execution.trial_process.tracebacks import Exited, users_traceback
 from loadertune.frameworks.base import Unwrapped
 from loadertune.model.target import PickledObject, Target
-from loadertune.model.workload import Destination
 
 
 def resolve(target: Target | PickledObject) -> Any:
@@ -82,7 +81,7 @@ def _unwrap(thing: object, name: str) -> Unwrapped:
             f"{name} gave a {type(made).__name__}, not one DataLoader. Name a function that returns one of"
             " its loaders, or use: loadertune run --loader N train.py"
         )
-    return replace(found, destination=Destination(framework=framework.name))
+    return replace(found, framework=framework.name)
 
 
 def _build_error(target: Target | PickledObject, named: Any, error: BaseException) -> LoadertuneError:

@@ -159,7 +159,7 @@ class TrialRun:
             self._issued.append(index)
             yield index
         self._all_issued = True
-        self._stalls.mid_stream = self._cut_short and self._built.workload.dataset.stream
+        self._stalls.mid_stream = self._cut_short and self._built.workload.stream
 
     def _epoch(self, loader: internals.Loader) -> Epoch:
         window = self._window = self._new_window()

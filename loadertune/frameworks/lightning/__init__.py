@@ -8,8 +8,7 @@ from typing import Any, get_args
 from loadertune.frameworks.base import Framework, Unwrapped
 from loadertune.model.code import Code, printed_code
 from loadertune.model.found import RunLength
-from loadertune.model.workload import Destination
-from loadertune.results.workload import LightningPackage
+from loadertune.results.workload import LightningPackage, Workload
 
 
 class Lightning(Framework):
@@ -27,9 +26,9 @@ class Lightning(Framework):
         getattr(thing, "setup", lambda stage: None)("fit")
         return Unwrapped(thing.train_dataloader())
 
-    def describe(self, destination: Destination) -> Destination:
+    def describe(self, workload: Workload) -> Workload:
         imported = (package for package in get_args(LightningPackage) if package in sys.modules)
-        return replace(destination, lightning=next(imported, None))
+        return workload.but(lightning=next(imported, None))
 
     def trains(self, thing: Any) -> bool:
         return "fit_loop" in getattr(thing, "__dict__", {})
@@ -61,8 +60,8 @@ class Lightning(Framework):
     def is_own_worker_init(self, function: object) -> bool:
         return getattr(getattr(function, "func", None), "__name__", None) == "pl_worker_init_function"
 
-    def worker_init(self, destination: Destination) -> Code | None:
-        if destination.lightning is None:
+    def worker_init(self, workload: Workload) -> Code | None:
+        if workload.lightning is None:
             return None
         code = printed_code(__name__)
-        return replace(code, in_worker=code.in_worker.replace("lightning.fabric", destination.lightning))
+        return replace(code, in_worker=code.in_worker.replace("lightning.fabric", workload.lightning))

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from loadertune.model.costs import BatchCost, Costs
-from loadertune.model.workload import Workload
 from loadertune.remedies.base import Remedy
-from loadertune.results import Settings
+from loadertune.results import Settings, Workload
 
 
 class BatchedIndexing(Remedy):
@@ -17,12 +16,12 @@ class BatchedIndexing(Remedy):
     needs_workers = False
 
     def suits(self, settings: Settings, workload: Workload) -> bool:
-        traits = workload.dataset.traits
+        traits = workload.traits
         return traits is not None and traits.batch_seconds > 0 and not settings.num_workers
 
     def is_comparable(self, workload: Workload) -> bool:
         return False
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        seconds = workload.dataset.traits.batch_seconds if workload.dataset.traits else costs.cold.seconds
+        seconds = workload.traits.batch_seconds if workload.traits else costs.cold.seconds
         return replace(costs, cold=BatchCost(seconds, seconds), warm=BatchCost(seconds, seconds))

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from loadertune.model.costs import Costs, Sharing, StartCost
 from loadertune.model.trial_figures import receiving_share
-from loadertune.model.workload import Workload
 from loadertune.remedies.base import Remedy
-from loadertune.results import Settings, Trial
+from loadertune.results import Settings, Trial, Workload
 
 _MANY_TENSORS = 8
 _BUSY_RECEIVER = 0.15  # of the training process's time
@@ -27,7 +26,7 @@ class ByValue(Remedy):
         return reports_deaths and not settings.pin_memory
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
-        return workload.batch.shape.small_tensors >= _MANY_TENSORS
+        return workload.batch.small_tensors >= _MANY_TENSORS
 
     def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
         return trial.batch.small_tensors > 0 and receiving_share(trial) > _BUSY_RECEIVER
@@ -36,4 +35,4 @@ class ByValue(Remedy):
         return replace(costs, send=costs.send * _HOPED_SHARE, receive=costs.receive * _HOPED_SHARE)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
-        return replace(sharing, copied_tensors=workload.batch.shape.small_tensors)
+        return replace(sharing, copied_tensors=workload.batch.small_tensors)

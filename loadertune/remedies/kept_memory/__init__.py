@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from loadertune.model.code import Code, printed_code
 from loadertune.model.costs import FRESH_SECONDS_A_BYTE, LARGE_BATCH, Costs, Sharing
-from loadertune.model.workload import Workload
 from loadertune.remedies.base import Remedy
-from loadertune.results import Settings
+from loadertune.results import Settings, Workload
 
 
 class KeptMemory(Remedy):
@@ -27,11 +26,11 @@ class KeptMemory(Remedy):
         return platform == "linux"
 
     def suits(self, settings: Settings, workload: Workload) -> bool:
-        return workload.batch.shape.bytes >= LARGE_BATCH
+        return workload.batch.bytes >= LARGE_BATCH
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
         copies = 1 if settings.num_workers else 2  # the samples, and the batch unless that is shared
-        return costs.less_cpu(copies * workload.batch.shape.bytes * FRESH_SECONDS_A_BYTE, 0.35 * copies)
+        return costs.less_cpu(copies * workload.batch.bytes * FRESH_SECONDS_A_BYTE, 0.35 * copies)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
-        return replace(sharing, kept_bytes=workload.batch.shape.bytes * max(1, settings.num_workers))
+        return replace(sharing, kept_bytes=workload.batch.bytes * max(1, settings.num_workers))

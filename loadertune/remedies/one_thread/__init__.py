@@ -5,9 +5,8 @@ from dataclasses import replace
 from loadertune.model.code import Code, printed_code
 from loadertune.model.costs import Costs, StartCost
 from loadertune.model.trial_figures import cpu_per_batch, receiving_share
-from loadertune.model.workload import Workload
 from loadertune.remedies.base import Remedy
-from loadertune.results import Settings, Trial
+from loadertune.results import Settings, Trial, Workload
 
 
 class OneThread(Remedy):
@@ -17,11 +16,11 @@ class OneThread(Remedy):
     libraries = ("cv2",)
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
-        uses_opencv = "cv2" in workload.dataset.libraries
+        uses_opencv = "cv2" in workload.thread_controls
         return [printed_code(__name__, "printed_opencv")] * uses_opencv + [printed_code(__name__)]
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
-        return workload.dataset.threaded
+        return workload.threaded
 
     def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
         """Workers use far more CPU than the same batch takes in-process, and not for the hand-over."""

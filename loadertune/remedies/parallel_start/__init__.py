@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from loadertune.model.code import Code, printed_code
 from loadertune.model.costs import StartCost
-from loadertune.model.workload import Workload
 from loadertune.remedies.base import Remedy
-from loadertune.results import PICKLING, Settings
+from loadertune.results import PICKLING, Settings, Workload
 
 _HELD_UP = 0.3  # seconds for each worker
 _HOPED_SHARE = 0.05  # of that, which is the pickling itself
@@ -19,7 +18,7 @@ class ParallelStart(Remedy):
     flag = "--wrap"
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
-        return [printed_code(__name__, "printed_stream" if workload.dataset.stream else "printed")]
+        return [printed_code(__name__, "printed_stream" if workload.stream else "printed")]
 
     def is_safe(self, settings: Settings, platform: str) -> bool:
         return settings.multiprocessing_context in PICKLING

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from loadertune.model.costs import FORK_START, Sharing, StartCost
-from loadertune.model.workload import Workload
 from loadertune.remedies.base import Remedy
-from loadertune.results import Settings
+from loadertune.results import Settings, Workload
 
 
 class Preload(Remedy):
@@ -22,10 +21,10 @@ class Preload(Remedy):
 
     def start_cost(self, start: StartCost, workload: Workload) -> StartCost:
         serial, parallel, cpu = (
-            max(FORK_START.serial, seconds - workload.startup.import_seconds)
+            max(FORK_START.serial, seconds - workload.import_seconds)
             for seconds in (start.serial, start.parallel, start.parallel_cpu)
         )
-        once = workload.startup.reimport_seconds
+        once = workload.reimport_seconds
         return replace(start, once=once, serial=serial, parallel=parallel, parallel_cpu=cpu)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:

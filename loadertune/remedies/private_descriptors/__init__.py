@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from loadertune.model.costs import StartCost
-from loadertune.model.workload import Workload
 from loadertune.remedies.base import Remedy
-from loadertune.results import Settings, Trial
+from loadertune.results import Settings, Trial, Workload
 
 
 class PrivateDescriptors(Remedy):

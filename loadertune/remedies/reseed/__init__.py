@@ -1,9 +1,8 @@
 """Gives each worker's copy of a generator a state of its own. torch does that only for the global ones."""
 
 from loadertune.model.code import Code, printed_code
-from loadertune.model.workload import Workload
 from loadertune.remedies.base import Remedy
-from loadertune.results import Settings
+from loadertune.results import Settings, Workload
 
 
 class Reseed(Remedy):
@@ -14,5 +13,5 @@ class Reseed(Remedy):
     may_cause = ("duplicated-samples",)  # where the generator also keeps the workers' shuffles alike
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
-        has_torchs = workload.dataset.torch_generators
+        has_torchs = workload.torch_generators
         return [printed_code(__name__)] + [printed_code(__name__, "printed_torch")] * has_torchs

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from loadertune.model.code import Code, printed_code
 from loadertune.model.costs import BatchCost, Costs
-from loadertune.model.workload import Workload
 from loadertune.remedies.base import Remedy
-from loadertune.results import Finding, Settings
+from loadertune.results import Finding, Settings, Workload
 
 _COUNTS = 2, 4, 8, 16, 32, 64
 _SECONDS_A_TASK = 40e-6
@@ -32,15 +31,15 @@ class Threads(Remedy):
         return [printed_code(__name__).with_arguments(threads=self.count)]
 
     def suits(self, settings: Settings, workload: Workload) -> bool:
-        traits = workload.dataset.traits
+        traits = workload.traits
         return traits is not None and not traits.batch_seconds and self.count < 2 * workload.batch_samples
 
     def objection(self, workload: Workload) -> str:
-        why = workload.dataset.traits.against_threads if workload.dataset.traits else ""
+        why = workload.traits.against_threads if workload.traits else ""
         return why and f"No threads: {why}."
 
     def is_comparable(self, workload: Workload) -> bool:
-        return not (workload.dataset.traits and workload.dataset.traits.draws)
+        return not (workload.traits and workload.traits.draws)
 
     def notes(self, workload: Workload) -> Iterator[Finding]:
         if not self.is_comparable(workload):
@@ -50,7 +49,7 @@ class Threads(Remedy):
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
         size = workload.batch_samples
         share = math.ceil(size / self.count) / size
-        gain = workload.dataset.traits.thread_gain if workload.dataset.traits else 1.0
+        gain = workload.traits.thread_gain if workload.traits else 1.0
         paused = costs.pause / costs.pause_every if costs.pause else 0.0  # a batch waits for its slowest
 
         def threaded(cost: BatchCost) -> BatchCost:

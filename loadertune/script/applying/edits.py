@@ -53,7 +53,7 @@ class Edit:
     def helpers(self) -> list[Code]:
         answer = self.answer
         if self.is_direct:
-            return [CHAIN] * bool(answer.init_worker and answer.workload.own.has_worker_init)
+            return [CHAIN] * bool(answer.init_worker and answer.workload.has_worker_init)
         names = {(loader.workload.site or answer.site).dataset.partition("/")[0] for loader in answer.loaders}
         if not all(name.isidentifier() for name in names):
             raise LoadertuneError("This result is damaged: it names no dataset's class. Tune again.")
@@ -76,7 +76,7 @@ class Edit:
             call.pass_through(dataset, f"{module}.{answer.wrap_dataset}")
         if answer.init_worker:
             ours, theirs = f"{module}.{answer.init_worker}", call.value_of("worker_init_fn")
-            if theirs and answer.workload.own.has_worker_init:
+            if theirs and answer.workload.has_worker_init:
                 call.pass_through(theirs, f"{module}.chained", f"{ours}, ")
             else:
                 keywords["worker_init_fn"] = ours
@@ -108,12 +108,12 @@ def whole_edit(answer: Answer, call: Call, starts: list[Settings]) -> Edit:
         hidden = list(NEED_WORKERS) if call.has_a_spread and not answer.settings.num_workers else []
         is_torchs = "multiprocessing_context" in answer.site.positional or answer.site.prefix
         hidden += [] if is_torchs else ["persistent_workers"]
-        hidden += ["multiprocessing_context"] * answer.workload.destination.forks_several
+        hidden += ["multiprocessing_context"] * answer.workload.forks_several
         stated = (name for name in NEED_WORKERS if name in hidden or call.value_of(name))
         needed |= {name: answer.keywords[name] for name in stated if name in answer.keywords}
     texts = {name: literal(value, call.file.quote) for name, value in needed.items()}
     is_direct = _reaches(answer, call, needed)
-    framework = frameworks.named(answer.workload.destination.framework)
+    framework = frameworks.named(answer.workload.framework)
     if not is_direct and framework.keyword_prefix:
         fields = ", ".join(f"{framework.keyword_prefix}{name}={text}" for name, text in texts.items())
         raise LoadertuneError(
@@ -124,7 +124,7 @@ def whole_edit(answer: Answer, call: Call, starts: list[Settings]) -> Edit:
 
 
 def _reaches(answer: Answer, call: Call, keywords: dict[str, Value]) -> bool:
-    has_own_init = answer.workload.own.has_worker_init
+    has_own_init = answer.workload.has_worker_init
     to_find = ["dataset"] * bool(answer.wrap_dataset)
     to_find += ["worker_init_fn"] * bool(answer.init_worker and has_own_init)
     to_pass = {*keywords, *to_find, *["worker_init_fn"] * bool(answer.init_worker)}

@@ -61,7 +61,7 @@ class Project:
         named = calls.named(calls.calls_among(ast.walk(file.tree)), site.call)
         if not 0 <= site.nth < len(named):
             raise changed_since_the_tuning(site.file)
-        prefix = frameworks.named(answer.workload.destination.framework).keyword_prefix if site.prefix else ""
+        prefix = frameworks.named(answer.workload.framework).keyword_prefix if site.prefix else ""
         return Call(file, named[site.nth], site.positional, prefix)
 
     def name_for_the_module(self, text: str, folders: set[Path]) -> str:

@@ -15,7 +15,7 @@ from loadertune.remedies.batched_indexing.printed import IndexedInBatches
 
 def seconds_if_same(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) -> float:
     """For one batch. 0 if any differs, or if there is no time to compare the whole dataset."""
-    loader, size, length = built.loader, built.workload.batch_samples, built.workload.dataset.samples or 0
+    loader, size, length = built.loader, built.workload.batch_samples, built.workload.samples or 0
     if loader.batch_sampler is None or loader.collate_fn is not default_collate:
         return 0.0
     first = list(next(built.indices.starting_at(0)))
