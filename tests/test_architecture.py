@@ -12,7 +12,7 @@ from helpers import ROOT
 from loadertune.remedies import REMEDIES
 
 SOURCE = ROOT / "loadertune"
-EVERYWHERE = {"results", "model", "errors", "version"}
+EVERYWHERE = {"results", "model", "errors", "version", "debug"}
 MAY_IMPORT = {
     "system": set(),
     "remedies": set(),
