@@ -58,8 +58,13 @@ def changes_the_training_process(settings: Settings) -> bool:
     return not settings.num_workers and any(remedy.changes_the_process for remedy in used_by(settings))
 
 
-def cached_share(settings: Settings, workload: Workload) -> float:
-    return max((remedy.cached_share(workload) for remedy in used_by(settings)), default=0.0)
+def warm_share(settings: Settings, workload: Workload) -> float:
+    """Returns the fraction of a later epoch's samples that the remedies serve without loading them again."""
+    shares = [remedy.warm_share(workload) for remedy in used_by(settings)]
+    return max(shares, default=0.0)
+
+
+cached_share = warm_share
 
 
 def cure_for(code: str) -> Remedy | None:

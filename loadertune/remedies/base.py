@@ -22,6 +22,16 @@ class Remedy(Protocol):
     needs_workers: bool = True
     changes_the_process: bool = False  # that loads, for good
 
+    @property
+    def parameter(self) -> str:
+        """The name of its parameter in a study. Remedies that share one exclude each other."""
+        return self.name
+
+    @property
+    def strength(self) -> bool | int:
+        """The value that its parameter has in a trial that uses it."""
+        return True
+
     def strengths(self) -> list["Remedy"]:
         """Remedies of its class that exclude each other, the weakest first."""
         return [self]
@@ -61,7 +71,7 @@ class Remedy(Protocol):
         """A hopeful guess, until a trial with the remedy corrects it."""
         return costs
 
-    def cached_share(self, workload: Workload) -> float:
+    def warm_share(self, workload: Workload) -> float:
         """Of a later epoch's samples."""
         return 0.0
 

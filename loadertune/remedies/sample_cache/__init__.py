@@ -45,14 +45,14 @@ class SampleCache(Remedy):
         why = workload.traits.against_cache if workload.traits else ""
         return why and f"No cache: {why}."
 
-    def cached_share(self, workload: Workload) -> float:
+    def warm_share(self, workload: Workload) -> float:
         return min(1.0, (_megabytes(workload) << 20) / _needed(workload))
 
     def notes(self, workload: Workload) -> Iterator[Finding]:
         splits = workload.traits and workload.traits.caches_reads
         what = "what is read before `transform`" if splits else "whole samples"
         message = (
-            f"The cache holds {what}: {self.cached_share(workload):.0%} of about"
+            f"The cache holds {what}: {self.warm_share(workload):.0%} of about"
             f" {format_bytes(_needed(workload))}, with `megabytes={_megabytes(workload)}`. It would miss"
             " later changes to the dataset or its files."
         )

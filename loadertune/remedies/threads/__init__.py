@@ -14,15 +14,22 @@ _SECONDS_A_TASK = 40e-6
 
 
 class Threads(Remedy):
-    kind = "threads"
     changes = "loading"
     flag = "--wrap"
     is_speed_up = True
     needs_workers = False
 
     def __init__(self, count: int = _COUNTS[0]) -> None:
-        self.count, self.name = count, f"{self.kind}-{count}"
+        self.count, self.name = count, f"{self.parameter}-{count}"
         self.does = f"reads the samples of a batch on {count} threads"
+
+    @property
+    def parameter(self) -> str:
+        return "threads"
+
+    @property
+    def strength(self) -> int:
+        return self.count
 
     def strengths(self) -> list[Remedy]:
         return [Threads(count) for count in _COUNTS]
