@@ -217,3 +217,11 @@ def test_a_count_that_fails_is_halved_not_stepped_down_from():
     )
     assert 16 <= searched(runner).num_workers <= 20
     assert len(runner.log.failed) <= 5
+
+
+@pytest.mark.parametrize(
+    "settings", [Settings(4, "fork", remedies=("reseed",)), Settings(4, "fork", in_order=False)], ids=str
+)
+def test_what_the_options_do_not_ask_for_is_not_eligible(settings):
+    assert on("decode", 4, remedies=True, out_of_order=True).constraints.allows(settings)
+    assert not on("decode", 4, remedies=False, out_of_order=False).constraints.allows(settings)

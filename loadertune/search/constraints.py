@@ -1,12 +1,18 @@
-"""Which settings are eligible: within the options, within the machine, and ruled out by no finding."""
+"""Says which settings are eligible, and why the others are not.
 
+Settings are eligible if the user's options ask for them, if no finding rules them out, and if they fit in
+the machine. Every part of the search asks this one class, so a trial that was resumed from a study obeys the
+same rules as a new one.
+"""
+
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
+from loadertune import remedies
 from loadertune.diagnose import data, failures, memory, precautions
 from loadertune.model.options import Options
-from loadertune.remedies import is_offered, used_by
-from loadertune.results import Finding, Node, Settings
+from loadertune.results import Finding, Node, Settings, Trial, Workload
 from loadertune.search.bench import SearchSpace
 from loadertune.search.log import TrialLog
 
@@ -17,52 +23,102 @@ class Constraints:
     space: SearchSpace
     log: TrialLog
     nodes: tuple[Node, ...] = ()
-    known: tuple[Finding, ...] = ()  # before anything was measured
-    # What each of a script's other loaders would hold meanwhile, if this one had these settings.
+    known: tuple[Finding, ...] = ()  # These were found before anything was measured.
+    # Each of these says what another loader of the script would hold, if this one had the given settings.
     beside: list[Callable[[Settings], memory.Footprint]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.findings, self._data_findings = self._less_allowed(self.known), list[Finding]()
+        self.findings = self._without_allowed_bans(self.known)
+        self._data_findings: list[Finding] = []
+
+    def for_workload(self, workload: Workload) -> "Constraints":
+        """Returns the constraints that would hold if the workload were this one."""
+        supposed = copy.copy(self)
+        supposed.log = self.log.for_workload(workload)
+        return supposed
 
     def update(self, data_findings: list[Finding] | None = None) -> None:
-        """From the log's trials, and from what the data checks have found by now."""
-        self._data_findings = (
-            self._data_findings if data_findings is None else self._less_allowed(data_findings)
-        )
-        # A ruled-out setting is timed only to say what it would gain, and misbehaves as expected.
-        trials = [trial for trial in self.log.trials if trial.purpose != "if-fixed"]
-        faults = [finding for finding in self._data_findings if finding.code not in precautions.CODES]
-        trials = [t for t in trials if not any(f.rules_out(t.settings) for f in faults)]
-        known = [*self.known, *self._data_findings]
-        found = [*failures.findings_of(trials), *data.of_trials(trials, self.log.workload, known)]
-        findings = self._less_allowed(data.merged([*known, *found]))
+        """Works out the findings again, from the log's trials and from what the data checks have found."""
+        if data_findings is not None:
+            self._data_findings = self._without_allowed_bans(data_findings)
+        trials = self._trials_to_judge()
+        findings = [*self.known, *self._data_findings]
+        from_epochs = data.of_trials(trials, self.log.workload, findings)
+        findings += failures.findings_of(trials)
+        findings += from_epochs
+        findings = self._without_allowed_bans(data.merged(findings))
         self.findings = precautions.affordable(findings, self.space.contexts)
 
-    def _less_allowed(self, findings: Iterable[Finding]) -> list[Finding]:
-        """Those that --allow names lose their bans."""
-        return [
-            replace(f, message=f"{f.message} You allowed this.", bans=())
-            if f.code in self.options.allow and f.bans
-            else f
-            for f in findings
-        ]
+    def _trials_to_judge(self) -> list[Trial]:
+        """Leaves out the trials of settings with a known fault, since those misbehave as expected."""
+        faults = [finding for finding in self._data_findings if finding.code not in precautions.CODES]
+        trials = []
+        for trial in self.log.trials:
+            is_ruled_out = any(fault.rules_out(trial.settings) for fault in faults)
+            if trial.purpose != "if-fixed" and not is_ruled_out:
+                trials.append(trial)
+        return trials
+
+    def _without_allowed_bans(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Takes the bans off the findings that --allow names."""
+        kept = []
+        for finding in findings:
+            if finding.code in self.options.allow and finding.bans:
+                finding = replace(finding, message=f"{finding.message} You allowed this.", bans=())
+            kept.append(finding)
+        return kept
 
     def allows(self, settings: Settings) -> bool:
-        is_ruled_out = any(finding.rules_out(settings) for finding in self.findings)
-        return self.is_within_options(settings) and not is_ruled_out and self.limit_on(settings) is None
+        return self.objection_to(settings) is None
+
+    def objection_to(self, settings: Settings) -> str | None:
+        """Returns the reason why these settings are not eligible, or None if they are."""
+        for finding in self.findings:
+            if finding.rules_out(settings):
+                return f"the finding {finding.code} rules it out"
+        objection = self._objection_from_the_options(settings)
+        if objection:
+            return objection
+        limit = self.limit_on(settings)
+        if limit:
+            return f"it would not fit in this machine ({limit.code})"
+        return None
 
     def is_within_options(self, settings: Settings) -> bool:
-        context, workload = settings.multiprocessing_context, self.log.workload
-        is_users_own = settings == workload.baseline and not self.options.contexts
-        asked_for = context is None or context in self.space.contexts or is_users_own
-        most = self.options.max_workers
-        asked_for &= all(is_offered(remedy, settings, workload) for remedy in used_by(settings))
-        return asked_for and workload.can_express(settings) and (most is None or settings.num_workers <= most)
+        return self._objection_from_the_options(settings) is None
+
+    def _objection_from_the_options(self, settings: Settings) -> str | None:
+        workload = self.log.workload
+        most_workers = self.options.max_workers
+        if most_workers is not None and settings.num_workers > most_workers:
+            return f"--max-workers is {most_workers}"
+
+        context = settings.multiprocessing_context
+        keeps_own_context = settings == workload.baseline and not self.options.contexts
+        if context and context not in self.space.contexts and not keeps_own_context:
+            return f"{context} is not among the start methods to search"
+
+        may_reorder = self.space.out_of_order or workload.own_out_of_order or not workload.baseline.in_order
+        if not settings.in_order and not may_reorder:
+            return "--out-of-order was not given"
+
+        if settings.remedies and not self.space.remedies:
+            return "--no-remedies was given"
+        for name in settings.remedies:
+            if not remedies.usable(name, settings, workload, self.space.platform):
+                return f"the remedy {name} is not offered here"
+
+        if not workload.can_express(settings):
+            return "the call that builds the loader has no way to ask for it"
+        return None
 
     def limit_on(self, settings: Settings) -> Finding | None:
-        log, most = self.log, self.options.max_memory
+        """Returns the finding about the first limit on memory or open files that these settings exceed."""
         others = [footprint(settings) for footprint in self.beside]
-        found = (
-            memory.exceeded(settings, log.workload, node, most, log.trials, others) for node in self.nodes
-        )
-        return next(filter(None, found), None)
+        for node in self.nodes:
+            limit = memory.exceeded(
+                settings, self.log.workload, node, self.options.max_memory, self.log.trials, others
+            )
+            if limit:
+                return limit
+        return None

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from loadertune.remedies import without_speed_ups
 from loadertune.results import Calibration, Context, Settings, Start, Trial, Workload
@@ -22,6 +23,14 @@ class TrialLog:
     def unread_batches(self) -> int:
         """A stream can only be read from its beginning."""
         return 0 if self.workload.stream else max(0, self.workload.batches - self.batches_read)
+
+    def learn(self, **facts: Any) -> None:
+        """Records what a measurement has shown, as new values of the workload's fields."""
+        self.workload = self.workload.but(**facts)
+
+    def for_workload(self, workload: Workload) -> "TrialLog":
+        """Returns a log with the same measurements and another workload, to ask what that would change."""
+        return replace(self, workload=workload)
 
     def add_trial(self, trial: Trial) -> None:
         self.trials.append(trial)
