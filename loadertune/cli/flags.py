@@ -29,6 +29,7 @@ Output = Annotated[Path | None, option("--output", "Save the result as JSON.", O
 Html = Annotated[Path | None, option("--html", "Draw it on one self-contained page.", OUTPUT, "FILE")]
 Details = Annotated[bool, option("--details", "Also show the trials, the profile and the method.", OUTPUT)]
 Verbose = Annotated[bool, option("--verbose", "Show what your code prints.", OUTPUT)]
+Debug = Annotated[bool, option("--debug", "Log every decision and its reason.", OUTPUT)]
 
 
 def taking_options(names: Iterable[str], **other_help: str) -> Callable[[Command], Command]:

@@ -12,6 +12,7 @@ import typer
 
 from loadertune.cli import flags
 from loadertune.cli.results import print_result
+from loadertune.debug import log_to_stderr
 from loadertune.errors import LoadertuneError
 from loadertune.model.options import LIMITS, OPTIONS, RUN, Options, parse_options
 from loadertune.model.target import Script
@@ -40,8 +41,11 @@ def tune(
     html: flags.Html = None,
     details: flags.Details = False,
     verbose: flags.Verbose = False,
+    debug: flags.Debug = False,
 ) -> None:
     """Print DataLoader kwargs for a dataset. This is the default command."""
+    if debug:
+        log_to_stderr()
     options = parse_options(target, **given)
     outputs = {"--output": output, "--html": html, "--study": options.study}
     launched = _launched_ranks()
@@ -77,8 +81,11 @@ def run(
     html: flags.Html = None,
     details: flags.Details = False,
     verbose: flags.Verbose = False,
+    debug: flags.Debug = False,
 ) -> None:
     """Tune the loader that a training script builds. Our options go first."""
+    if debug:
+        log_to_stderr()
     if module and not all(part.isidentifier() for part in command[0].split(".")):
         raise LoadertuneError(f"-m needs a module's name, such as my_package.train, not {command[0]!r}.")
     if not module and not os.path.isfile(command[0]):

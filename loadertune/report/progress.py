@@ -6,6 +6,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from loadertune import debug
 from loadertune.model.units import format_seconds
 from loadertune.report.terminal import plain
 from loadertune.results import Estimate, Trial
@@ -23,7 +24,9 @@ class Progress:
         self._budget: float | None = None
         self._recent: list[str] = []
         self._live = None
-        if console and not verbose and console.is_terminal and not console.is_dumb_terminal:
+        # A live display would be torn by the lines that --verbose and --debug print.
+        has_the_screen = not verbose and not debug.is_enabled()
+        if console and has_the_screen and console.is_terminal and not console.is_dumb_terminal:
             # A slow refresh, since drawing competes with the trials for CPU.
             self._live = Live(
                 console=console,

@@ -7,7 +7,7 @@ from typing import Any
 
 from loadertune.model.messages import Calibrate, Measure, TrialLength, Waits
 from loadertune.remedies import cached_share
-from loadertune.results import Calibration, Settings, Trial
+from loadertune.results import Calibration, Settings, Trial, Workload
 from loadertune.results.trial import Purpose
 from loadertune.search import trial_length
 from loadertune.search.bench import Bench, Listener, SearchSpace
@@ -46,6 +46,10 @@ class TrialRunner:
         if self._forecast[0] != known:
             self._forecast = known, forecast_of(self.log, self.space, self.bench.busy_cpus())
         return self._forecast[1]
+
+    def forecast_for(self, workload: Workload) -> Forecast | None:
+        """Returns the forecast that the same measurements would give if the workload were this one."""
+        return forecast_of(self.log.for_workload(workload), self.space)
 
     def limit_the_budget(self) -> None:
         if forecast := self.forecast:
