@@ -1,27 +1,52 @@
 """Libraries that make, wrap or subclass a DataLoader. None is imported unless the user's code did."""
 
+from loadertune.frameworks.accelerate import Accelerate
 from loadertune.frameworks.base import Framework
-from loadertune.model.registry import instances
+from loadertune.frameworks.datasets import DatasetDict
+from loadertune.frameworks.lightning import Lightning
+from loadertune.frameworks.torchdata import StatefulLoader
+from loadertune.frameworks.transformers import Trainer
+from loadertune.frameworks.webdataset import WebLoader
 
-FRAMEWORKS: tuple[Framework, ...] = instances(  # the first that owns an object gets it
-    __name__,
-    "transformers:Trainer",
-    "lightning:Lightning",
-    "datasets:DatasetDict",
-    "webdataset:WebLoader",
-    "accelerate:Accelerate",
-    "torchdata:StatefulLoader",
+# The first one that owns an object gets it.
+FRAMEWORKS: tuple[Framework, ...] = (
+    Trainer(),
+    Lightning(),
+    DatasetDict(),
+    WebLoader(),
+    Accelerate(),
+    StatefulLoader(),
 )
 PLAIN = Framework()
 
 
 def owner_of(thing: object) -> Framework | None:
-    return next((framework for framework in FRAMEWORKS if framework.owns(thing)), None)
+    """Returns the framework that this object belongs to, if there is one."""
+    for framework in FRAMEWORKS:
+        if framework.owns(thing):
+            return framework
+    return None
 
 
 def named(name: str | None) -> Framework:
-    return next((framework for framework in FRAMEWORKS if framework.name == name), PLAIN)
+    """Returns the framework of this name, or else plain PyTorch."""
+    for framework in FRAMEWORKS:
+        if framework.name == name:
+            return framework
+    return PLAIN
 
 
 def of_package(package: str) -> Framework:
-    return next((framework for framework in FRAMEWORKS if package in framework.packages), PLAIN)
+    """Returns the framework whose code is in this top-level package, or else plain PyTorch."""
+    for framework in FRAMEWORKS:
+        if package in framework.packages:
+            return framework
+    return PLAIN
+
+
+def training_packages() -> list[str]:
+    """Returns the top-level packages whose import suggests that a Python file trains a model."""
+    packages = ["torch"]
+    for framework in FRAMEWORKS:
+        packages.extend(framework.packages)
+    return packages

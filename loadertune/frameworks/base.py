@@ -1,4 +1,18 @@
-"""What a framework tells us. The defaults are plain PyTorch's."""
+"""What loadertune needs to know of a library that makes, wraps or subclasses a DataLoader.
+
+A framework overrides only what differs from plain PyTorch, which is what the defaults describe. Its module
+is also imported by the supervisor, so it imports neither torch nor the library. It recognises objects by
+their attributes, and takes the library from `sys.modules` when it needs it.
+
+The methods are grouped by the process that calls them, in the order of the calls:
+
+1. The trial process finds the loader inside a TARGET with `owns`, `prepare` and `unwrap`. It describes the
+   workload with `is_own_worker_init` and `describe`, and calls `rebuild` for each trial.
+2. The user's script, under `loadertune run`, is asked about with `trains`, `run_length` and
+   `validation_loaders`.
+3. The supervisor calls `worker_init` as it writes an answer.
+4. The user's real training, under `loadertune exec`, calls `adopt`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,56 +27,101 @@ Copier = Callable[[Any, dict[str, Any]], Any]
 
 @dataclass(frozen=True)
 class Unwrapped:
-    data: Any  # a dataset, or the innermost DataLoader
+    data: Any  # A dataset, or the innermost DataLoader.
     findings: tuple[Finding, ...] = ()
     site: CallSite | None = None  # The call in a script that built it.
     framework: str | None = None  # The name of the framework that made it.
 
 
 class Framework:
+    # Result files save this name.
     name = ""
-    makes_loaders = False  # its object is neither a dataset nor a loader, and `unwrap` runs the user's code
-    splits_between_ranks = False  # it adds a DistributedSampler by itself
-    packages: tuple[str, ...] = ()  # a loader that their code builds in a script is this framework's
-    copies_loaders = False  # such a loader is only a copy of the script's, whose line takes the answer
-    forks_on_mps = False  # two or more workers, unless it is given a start method
-    call, keyword_prefix = "DataLoader", ""  # where the answer goes
+    # A loader that is built by code of these top-level packages belongs to this framework.
+    packages: tuple[str, ...] = ()
+    # True if its object is neither a dataset nor a loader, so that `unwrap` runs the user's code.
+    makes_loaders = False
+    # True if the loaders that it builds are copies of the script's. The script's line then takes the answer.
+    copies_loaders = False
+    # True if it adds a DistributedSampler by itself.
+    splits_between_ranks = False
+    # The name of the call that takes the answer.
+    call = "DataLoader"
+    # If that call builds an object of settings and not the loader, its keywords are DataLoader's with this
+    # in front.
+    keyword_prefix = ""
+
+    @property
+    def has_settings_object(self) -> bool:
+        """True if the user fills in an object of settings, from which the framework builds the loader."""
+        return bool(self.keyword_prefix)
+
+    # The trial process calls these.
 
     def owns(self, thing: Any) -> bool:
+        """Returns True if this object is the framework's.
+
+        It is asked about a TARGET and each layer inside it, and under `run` and `exec` about the script's
+        objects. It must accept any object and run none of its code.
+        """
         return False
 
     def prepare(self, thing: Any) -> None:
-        """Downloads and the like. One rank of a node runs it before the others."""
+        """Does what must happen once on a machine, such as a download.
+
+        It is called before `unwrap` if `makes_loaders` is set. One rank of a node goes before the others.
+        """
 
     def unwrap(self, thing: Any, name: str) -> Unwrapped:
+        """Returns the next layer inside an object that it owns. Messages call that object `name`."""
         return Unwrapped(thing)
 
+    def is_own_worker_init(self, function: object) -> bool:
+        """Returns True if the framework gave the loader this worker_init_fn, and the user did not.
+
+        Every framework is asked, once the loader has been found.
+        """
+        return False
+
+    def describe(self, workload: Workload, has_mps: bool) -> Workload:
+        """Returns the workload with the facts that the answer must respect.
+
+        Every framework is asked, once the loader has been found. `workload.framework` names the one that
+        made it. `has_mps` is True if the machine has Apple's GPU, or imitates a Mac.
+        """
+        return workload
+
     def rebuild(self, loader: Any, arguments: dict[str, Any], copy: Copier) -> Any:
-        """With other DataLoader arguments. `copy` sets them as attributes, which keeps a subclass's own
-        arguments. A class that keeps its own iterator never gets here: see own_iterator.py.
+        """Returns a loader like this one, which it owns, with other DataLoader arguments.
+
+        It is called for each trial. `copy` sets the arguments as attributes, which keeps a subclass's own.
+        A class that keeps its own iterator never gets here: see own_iterator.py.
         """
         return copy(loader, arguments)
 
-    def adopt(self, thing: Any, loader: Any, keywords: dict[str, Any]) -> None:
-        """`exec` has just put these keywords into a loader that its object is building."""
-
-    def describe(self, workload: Workload) -> Workload:
-        """Adds what the answer must respect. Every framework is asked, in the trial process."""
-        return workload
+    # The user's script calls these, in its first run under `loadertune run`.
 
     def trains(self, thing: Any) -> bool:
-        """Whether this object, found on a script's stack, is its trainer. The next two are then asked."""
+        """Returns True if this object, which was found on the script's stack, runs the training loop."""
         return False
 
-    def run_length(self, trainer: Any) -> RunLength:
+    def run_length(self, loop: Any) -> RunLength:
+        """Returns how long the script trains. `loop` is an object that `trains`, and has begun to."""
         return RunLength()
 
-    def validation_loaders(self, trainer: Any) -> list[Any]:
+    def validation_loaders(self, loop: Any) -> list[Any]:
+        """Returns the loaders that `loop` will validate with, so that the script need not get that far."""
         return []
 
-    def is_own_worker_init(self, function: object) -> bool:
-        return False
+    # The supervisor calls this.
 
     def worker_init(self, workload: Workload) -> Code | None:
-        """What its own worker_init_fn does, which a remedy's would displace."""
+        """Returns code that does the work of the framework's own worker_init_fn.
+
+        Every framework is asked whenever an answer brings a worker_init_fn to a loader that had none.
+        """
         return None
+
+    # The user's real training calls this, under `loadertune exec`.
+
+    def adopt(self, thing: Any, loader: Any, keywords: dict[str, Any]) -> None:
+        """Tells an object that it owns that the loader which it is building has just got these keywords."""

@@ -1,4 +1,8 @@
-"""The Hugging Face Trainer builds its loader from fields of TrainingArguments, and takes no code."""
+"""The Hugging Face Trainer builds its loader from fields of TrainingArguments.
+
+So its answer is a set of `dataloader_*` fields. Which of them exist depends on the release of transformers,
+and none of them takes code.
+"""
 
 import math
 import sys
@@ -11,15 +15,43 @@ from loadertune.results import KEYWORDS, Workload
 
 class Trainer(Framework):
     name = "transformers"
-    makes_loaders = forks_on_mps = True
     packages = ("transformers",)
-    call, keyword_prefix = "TrainingArguments", "dataloader_"
+    makes_loaders = True
+    call = "TrainingArguments"
+    keyword_prefix = "dataloader_"
 
     def owns(self, thing: Any) -> bool:
         return hasattr(type(thing), "get_train_dataloader")
 
     def unwrap(self, thing: Any, name: str) -> Unwrapped:
         return Unwrapped(thing.get_train_dataloader())
+
+    def describe(self, workload: Workload, has_mps: bool) -> Workload:
+        if workload.framework != self.name:
+            return workload
+        fields = sys.modules["transformers"].TrainingArguments.__dataclass_fields__
+        accepted = [keyword.name for keyword in KEYWORDS if self.keyword_prefix + keyword.name in fields]
+        # On MPS, the Trainer forks two or more workers unless it is given a start method.
+        return workload.but(trainer_keywords=tuple(accepted), forks_several=has_mps)
+
+    def trains(self, thing: Any) -> bool:
+        return self.owns(thing) and hasattr(thing, "state")
+
+    def run_length(self, loop: Any) -> RunLength:
+        steps = loop.state.max_steps * loop.args.gradient_accumulation_steps
+        epochs = None
+        if loop.args.max_steps <= 0:
+            epochs = math.ceil(loop.args.num_train_epochs)
+        validations = _count_validations(loop)
+        if validations:
+            validations = min(validations, steps)
+        return RunLength(epochs=epochs, steps=steps, validations=validations, source="the Trainer")
+
+    def validation_loaders(self, loop: Any) -> list[Any]:
+        datasets = [loop.eval_dataset]
+        if isinstance(loop.eval_dataset, dict):
+            datasets = list(loop.eval_dataset.values())
+        return [loop.get_eval_dataloader(dataset) for dataset in datasets if dataset is not None]
 
     def adopt(self, thing: Any, loader: Any, keywords: dict[str, Any]) -> None:
         """Its fields also decide how workers are seeded, and whether evaluation loaders are reused."""
@@ -28,32 +60,15 @@ class Trainer(Framework):
         if "num_workers" in getattr(loader.worker_init_fn, "keywords", ()):
             loader.worker_init_fn.keywords["num_workers"] = loader.num_workers
 
-    def describe(self, workload: Workload) -> Workload:
-        if workload.framework != self.name:
-            return workload
-        fields = sys.modules["transformers"].TrainingArguments.__dataclass_fields__
-        taken = tuple(keyword.name for keyword in KEYWORDS if self.keyword_prefix + keyword.name in fields)
-        return workload.but(trainer_keywords=taken)
 
-    def trains(self, thing: Any) -> bool:
-        return self.owns(thing) and hasattr(thing, "state")
-
-    def run_length(self, trainer: Any) -> RunLength:
-        arguments, state = trainer.args, trainer.state
-        steps = state.max_steps * arguments.gradient_accumulation_steps
-        epochs = None if arguments.max_steps > 0 else math.ceil(arguments.num_train_epochs)
-        validations = state.num_train_epochs if _strategy(trainer) == "epoch" else None
-        if _strategy(trainer) == "steps":
-            validations = state.max_steps // max(1, int(state.eval_steps))
-        return RunLength(
-            epochs, None, steps, validations=validations and min(validations, steps), source="the Trainer"
-        )
-
-    def validation_loaders(self, trainer: Any) -> list[Any]:
-        datasets = trainer.eval_dataset
-        datasets = list(datasets.values()) if isinstance(datasets, dict) else [datasets]
-        return [trainer.get_eval_dataloader(dataset) for dataset in datasets if dataset is not None]
-
-
-def _strategy(trainer: Any) -> Any:
-    return getattr(trainer.args, "eval_strategy", None) or getattr(trainer.args, "evaluation_strategy", None)
+def _count_validations(trainer: Any) -> int | None:
+    """Returns how often the whole run evaluates, or None if it has no schedule for that."""
+    strategy = getattr(trainer.args, "eval_strategy", None)
+    if not strategy:
+        strategy = getattr(trainer.args, "evaluation_strategy", None)  # Older releases have this name.
+    if strategy == "epoch":
+        return int(trainer.state.num_train_epochs)
+    if strategy == "steps":
+        steps_between = max(1, int(trainer.state.eval_steps))
+        return int(trainer.state.max_steps // steps_between)
+    return None

@@ -4,6 +4,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from loadertune.results.workload import described_by_length
+
 T = TypeVar("T")
 encode = msgspec.to_builtins
 
@@ -17,6 +19,21 @@ def decode(kind: type[T], document: object) -> T:
 
 
 def migrate_result(document: dict[str, Any]) -> None:
+    """Fills in what release 299a835 did not save. The document has not been validated yet."""
     workload = document.get("workload")
-    if isinstance(workload, dict) and workload.get("trainer_keywords"):
-        workload.setdefault("framework", "transformers")  # files from 299a835 name no framework
+    if isinstance(workload, dict):
+        _name_the_framework(workload)
+        _describe_the_dataset(workload)
+
+
+def _name_the_framework(workload: dict[str, Any]) -> None:
+    """In that release, only one framework limited the keywords."""
+    if workload.get("trainer_keywords"):
+        workload.setdefault("framework", "transformers")
+
+
+def _describe_the_dataset(workload: dict[str, Any]) -> None:
+    """That release saved no class for a script's dataset, so `exec` has to know it by its length."""
+    site = workload.get("site")
+    if isinstance(site, dict):
+        site.setdefault("dataset", described_by_length(workload.get("samples")))

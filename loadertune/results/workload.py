@@ -39,6 +39,15 @@ class CallSite:
     def file(self) -> str:
         return self.place.rpartition(":")[0]
 
+    def has_dataset(self, class_names: str, samples: int | None) -> bool:
+        """Returns True if `dataset` describes a dataset of these classes, or one of this length."""
+        return self.dataset in (class_names, described_by_length(samples))
+
+
+def described_by_length(samples: object) -> str:
+    """Returns the `CallSite.dataset` of a dataset whose class is not known."""
+    return f"{samples} samples"
+
 
 @dataclass(frozen=True)
 class BatchShape:
@@ -148,9 +157,9 @@ class Workload:
     # The place where the answer will be pasted.
     site: CallSite | None = None
     framework: str | None = None  # The name of the framework that makes the loader.
-    trainer_keywords: tuple[str, ...] = ()  # If set, the call takes only these keywords, and no code.
+    trainer_keywords: tuple[str, ...] = ()  # This is the saved name of `accepted_keywords`.
     workers_persist: bool = False  # True if the loader's class keeps its workers without being asked to.
-    forks_several: bool = False  # True if two or more workers are forked, whatever the platform's default.
+    forks_several: bool = False  # This is the saved name of `context_depends_on_count`.
     lightning: LightningPackage | None = None  # A remedy must keep this package's seeding of workers.
     interactive: bool = False  # True in a notebook, which workers cannot import.
     wraps: bool = False  # True if the user is willing to wrap the dataset.
@@ -215,20 +224,51 @@ class Workload:
             return math.floor(batches)
         return math.ceil(batches)
 
+    @property
+    def accepted_keywords(self) -> tuple[str, ...]:
+        """The only DataLoader keywords that the call takes. This is empty if it takes them all."""
+        return self.trainer_keywords
+
+    def accepting_only(self, keywords: tuple[str, ...]) -> "Workload":
+        """Returns a copy with other `accepted_keywords`."""
+        return self.but(trainer_keywords=keywords)
+
+    def accepts(self, keyword: str) -> bool:
+        """Returns True if the call that takes the answer has this DataLoader keyword."""
+        return not self.accepted_keywords or keyword in self.accepted_keywords
+
+    @property
+    def accepts_code(self) -> bool:
+        """True if the call can be given a remedy's worker_init_fn, or a wrapped dataset."""
+        return not self.accepted_keywords
+
+    @property
+    def context_depends_on_count(self) -> bool:
+        """True if two or more workers are forked when the call names no start method, on any platform."""
+        return self.forks_several
+
     def can_express(self, settings: Settings) -> bool:
         """Returns True if the call that takes the answer has a way to ask for these settings."""
-        if not self.trainer_keywords:
+        if not self.accepted_keywords:
             return True
-        available = list(self.trainer_keywords)
+        available = list(self.accepted_keywords)
         if self.workers_persist:
             available.append("persistent_workers")
         return settings.needs_only(available, self.default_context_of(settings))
 
     def default_context_of(self, settings: Settings) -> Context:
         """Returns the start method that these settings' workers get if the call names none."""
-        if self.forks_several and settings.num_workers > 1:
+        if self.context_depends_on_count and settings.num_workers > 1:
             return "fork"
         return self.default_context
+
+    def contexts_to_search(self, usual: tuple[Context, ...]) -> tuple[Context, ...]:
+        """Returns the usual start methods, and the call's own if several workers can have no other."""
+        if not self.context_depends_on_count:
+            return usual
+        if any(self.can_express(Settings(2, context)) for context in usual):
+            return usual
+        return (*usual, "fork")
 
 
 ARGUMENTS = "the target's arguments (hashed)"

@@ -146,7 +146,7 @@ class Builder:
         workload = _with_own_loader(workload, loader, options, own_settings)
         workload = _with_destination(workload, found, options)
         if kept:
-            workload = workload.but(trainer_keywords=kept.keywords, workers_persist=kept.workers_persist)
+            workload = workload.accepting_only(kept.keywords).but(workers_persist=kept.workers_persist)
         return BuiltLoader(loader, workload, accelerator, indices, tuple(findings), rebuild)
 
     def _accelerator(self, script: Script | None, findings: list[Finding]) -> Accelerator | None:
@@ -223,13 +223,12 @@ def _with_destination(workload: Workload, found: Unwrapped, options: Options) ->
     workload = workload.but(
         site=found.site,
         framework=found.framework,
-        forks_several=has_mps and frameworks.named(found.framework).forks_on_mps,
         interactive=is_from_a_cell,
         wraps=options.wrap or options.cache is not None,
         cache_bytes=options.cache or 0,
     )
     for framework in frameworks.FRAMEWORKS:
-        workload = framework.describe(workload)
+        workload = framework.describe(workload, has_mps)
     return workload
 
 

@@ -41,9 +41,7 @@ def match(loader: Loader, tuned: tuple[TunedLoader, ...]) -> TunedLoader | None:
         return any(_is_in_the_file(frame, one.site) and _is_at(frame, one.site) for frame in callers)
 
     def has_the_dataset(one: TunedLoader) -> bool:
-        if not one.site.dataset:  # an earlier release saved it
-            return one.samples == length_of(loader.dataset)
-        return one.site.dataset == sites.dataset_name(loader.dataset)
+        return one.site.has_dataset(sites.dataset_name(loader.dataset), length_of(loader.dataset))
 
     def likeness(one: TunedLoader) -> tuple[bool, ...]:
         is_as_long, is_shuffled = one.samples == length_of(loader.dataset), sampling.is_shuffled(loader)
