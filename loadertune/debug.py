@@ -6,10 +6,18 @@ logger below. A program that calls `tune()` sees the same records by configuring
 
 import logging
 import sys
+from typing import NamedTuple
 
 from loadertune.model.units import printable
 
 LOGGER = logging.getLogger("loadertune")
+
+
+class DebugRecord(NamedTuple):
+    """A sentence that a trial process has logged, on its way to the supervisor."""
+
+    logger_name: str
+    message: str
 
 
 class _Formatter(logging.Formatter):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import os
 import queue
 import subprocess
@@ -15,17 +16,30 @@ from typing import IO, cast
 
 import psutil
 
+from loadertune import debug
 from loadertune.execution.startup import script_for
 from loadertune.execution.supervisor.guard import Guard, end_family
 from loadertune.execution.supervisor.output import Echo, Output
 from loadertune.execution.supervisor.stacks import with_place
 from loadertune.execution.supervisor.watchdog import Watchdog
 from loadertune.model import messages
-from loadertune.model.messages import NO_LIMIT, Answer, Heartbeat, Request, UserError, Waits
+from loadertune.model.messages import (
+    NO_LIMIT,
+    Answer,
+    Build,
+    FindLoaders,
+    Heartbeat,
+    Request,
+    UserError,
+    Waits,
+)
+from loadertune.model.privacy import scrub, secrets_of
 from loadertune.model.reading import Reading
 from loadertune.results import Calibration, Failure, Trial
 from loadertune.system import processes
 from loadertune.system.resources import Resources
+
+_log = logging.getLogger(__name__)
 
 _MAIN = "loadertune.execution.trial_process.main"
 _POLL_SECONDS = 0.1
@@ -47,21 +61,25 @@ class TrialProcess:
     ) -> None:
         """`server` names the module whose `serve` answers requests. `prefix` goes before its command."""
         self._guard = guard
-        self._ready = self._stopped = False
+        self._name = folder.name
+        self._secrets = secrets_of([], os.environ)
+        self._ready = False
+        self._stopped = False
         self._stopping = threading.Lock()
         self._resources = Resources()
         # A script that imports torch, because spawned workers run a training script's top level again.
-        script, arguments = folder / "trial_process.py", (server, str(folder), file_system_sharing)
+        script = folder / "trial_process.py"
+        arguments = (server, str(folder), file_system_sharing, debug.is_enabled())
         script.write_text(script_for(_MAIN, *arguments, when_imported="import torch"), encoding="utf-8")
+        environment = os.environ | _AS_OUTPUT_READS_IT | (variables or {})
+        if echo:
+            environment["PYTHONUNBUFFERED"] = "1"
         self._process = subprocess.Popen(
             [*prefix, sys.executable, str(script)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=os.environ
-            | _AS_OUTPUT_READS_IT
-            | (variables or {})
-            | ({"PYTHONUNBUFFERED": "1"} if echo else {}),
+            env=environment,
             **processes.detached(),
         )
         self._born = psutil.Process(self._process.pid).create_time()
@@ -72,9 +90,29 @@ class TrialProcess:
 
     def _listen(self, pipe: IO[bytes]) -> None:
         with pipe, contextlib.suppress(EOFError, OSError):
-            next((line for line in pipe if line == messages.GREETING[1:]), None)
+            for line in pipe:
+                if line == messages.GREETING[1:]:
+                    break
             while True:
-                self._messages.put(messages.receive(pipe))
+                message = messages.receive(pipe)
+                if isinstance(message, debug.DebugRecord):
+                    self._log_record(message)
+                else:
+                    self._messages.put(message)
+
+    def _log_record(self, record: debug.DebugRecord) -> None:
+        message = scrub(record.message, self._secrets)
+        logging.getLogger(record.logger_name).debug("[process %s] %s", self._name, message)
+
+    def _note_secrets(self, request: object) -> None:
+        """Learns from a trial process's first request which arguments its records must not repeat."""
+        if isinstance(request, FindLoaders):
+            self._secrets = secrets_of([request.script], os.environ)
+        elif isinstance(request, Build):
+            targets = [request.options.target]
+            if request.options.collate_fn:
+                targets.append(request.options.collate_fn)
+            self._secrets = secrets_of(targets, os.environ)
 
     @property
     def alive(self) -> bool:
@@ -83,9 +121,11 @@ class TrialProcess:
     def ask(self, request: Request[Answer], deadline: float, waits: Waits = NO_LIMIT) -> Answer | Failure:
         """`deadline` is on time.monotonic(). A failure names the cause that the process's output shows."""
         if not self._ready:
-            if isinstance(greeting := self._answer(deadline, NO_LIMIT), Failure):
+            greeting = self._answer(deadline, NO_LIMIT)
+            if isinstance(greeting, Failure):
                 return greeting
             self._ready = True
+        self._note_secrets(request)
         assert self._process.stdin
         self._output.tail = ""
         with contextlib.suppress(OSError, ValueError):  # `_answer` reports a dead trial process
@@ -125,6 +165,7 @@ class TrialProcess:
                 processes.ask_for_stacks(watchdog.heartbeat.workers[:_MOST_STACKS])
                 failure = with_place(failure, self._output.tail)
             if failure:
+                _log.debug("Gave up waiting for process %s: %s.", self._name, failure.code)
                 self._recover(failure, watchdog.heartbeat.workers)
                 return failure
 

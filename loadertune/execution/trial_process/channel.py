@@ -12,11 +12,13 @@ _HEARTBEAT_SECONDS = 0.25
 
 class Channel:
     def __init__(self, requests: IO[bytes], replies: IO[bytes], folder: Path) -> None:
-        self.folder = folder  # this trial process's own
-        self.run_folder = folder.parent  # shared with the trial processes before and after it
-        self._requests, self._replies = requests, replies
-        self._sending = threading.Lock()
-        self._last_heartbeat = (Heartbeat(), 0.0)
+        self.folder = folder  # This folder is this trial process's own.
+        self.run_folder = folder.parent  # This one is shared with the trial processes before and after it.
+        self._requests = requests
+        self._replies = replies
+        self._sending = threading.RLock()  # A finalizer may log while its thread is sending.
+        self._last_heartbeat = Heartbeat()
+        self._last_heartbeat_at = 0.0
 
     def receive(self) -> object:
         return receive(self._requests)
@@ -26,8 +28,11 @@ class Channel:
             send(self._replies, message)
 
     def heartbeat(self, heartbeat: Heartbeat) -> None:
-        last, when = self._last_heartbeat
+        """Sends a heartbeat if it has news or if one is due. It is cheap enough to call for every batch."""
         now = time.monotonic()
-        if now - when > _HEARTBEAT_SECONDS or (heartbeat is not last and heartbeat != last):
-            self._last_heartbeat = heartbeat, now
+        is_due = now - self._last_heartbeat_at > _HEARTBEAT_SECONDS
+        has_news = heartbeat is not self._last_heartbeat and heartbeat != self._last_heartbeat
+        if is_due or has_news:
+            self._last_heartbeat = heartbeat
+            self._last_heartbeat_at = now
             self.send(heartbeat)

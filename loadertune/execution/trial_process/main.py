@@ -10,21 +10,28 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from loadertune.execution.trial_process import private_log
 from loadertune.execution.trial_process.channel import Channel
 from loadertune.model.messages import GREETING
 from loadertune.system import processes
 
 
-def main(server: str, folder: str, file_system_sharing: bool) -> None:
+def main(server: str, folder: str, file_system_sharing: bool, sends_its_log: bool) -> None:
     """`server` names a module with a function `serve(channel, import_seconds)`."""
     # The pipes move to private descriptors, so that nothing the user's code prints or reads can touch them.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     replies.write(GREETING)
     replies.flush()
+    channel = Channel(requests, replies, Path(folder))
+    if sends_its_log:
+        private_log.send_to_supervisor(channel.send)
+    else:
+        private_log.separate()
 
-    processes.cores_at_start()  # importing an OpenMP runtime may bind this process
+    processes.cores_at_start()  # Importing an OpenMP runtime may bind this process to fewer cores.
     began = time.perf_counter()
     importlib.import_module("torch")
     import_seconds = time.perf_counter() - began
@@ -33,12 +40,12 @@ def main(server: str, folder: str, file_system_sharing: bool) -> None:
     processes.prefer_for_oom_kill()
     processes.print_stacks_when_asked()
     internals.call_in_spawned_children(processes.print_stacks_when_asked)
+    internals.call_in_spawned_children(private_log.separate)
     internals.keep_temporary_files_in(folder)
     if file_system_sharing:
         internals.share_by_file_system()
     warnings.filterwarnings("ignore", "This DataLoader will create")
     serve = importlib.import_module(server).serve
-    channel = Channel(requests, replies, Path(folder))
     with then_exit():
         channel.send("ready")
         serve(channel, import_seconds)

@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from loadertune.errors import Unsupported
-from loadertune.execution.trial_process import internals
+from loadertune.execution.trial_process import internals, patches
 from loadertune.execution.trial_process.internals import Loader
 from loadertune.execution.trial_process.tracebacks import headline
 from loadertune.results import KEYWORDS
@@ -31,7 +31,8 @@ def record_constructor_calls() -> None:
             _calls[loader] = arguments, keywords
         return loader
 
-    DataLoader.__new__ = staticmethod(__new__)  # type: ignore[assignment,method-assign]
+    purpose = "to record the arguments of subclasses that must be rebuilt"
+    patches.replace(DataLoader, "__new__", staticmethod(__new__), purpose)
 
 
 def _repeated_sampler(loader: Loader) -> Any:
