@@ -12,7 +12,7 @@ from helpers import ROOT
 from loadertune.remedies import REMEDIES
 
 SOURCE = ROOT / "loadertune"
-EVERYWHERE = {"results", "model", "errors", "version", "debug"}
+EVERYWHERE = {"results", "model", "errors", "version", "debug", "analysis"}
 MAY_IMPORT = {
     "system": set(),
     "remedies": set(),
@@ -64,6 +64,12 @@ def test_a_remedy_is_named_only_in_its_own_module(name):
     paths = [path for path in SOURCE.rglob("*.py") if "handoff" not in path.parts]  # it saves a way's name
     naming = [path.parent.name for path in paths if f'"{name}"' in path.read_text(encoding="utf-8")]
     assert naming == [name.replace("-", "_")]
+
+
+def test_analysis_imports_only_itself_and_the_standard_library():
+    names = {name for path in files_of("analysis") for name in imports_of(path)}
+    outside = {name.split(".")[0] for name in names if not name.startswith("loadertune.analysis.")}
+    assert outside <= sys.stdlib_module_names
 
 
 def test_help_and_show_need_neither_torch_nor_optuna():

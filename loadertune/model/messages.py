@@ -36,6 +36,7 @@ class Built:
     can_pin: bool
     has_in_order: bool
     findings: tuple[Finding, ...] = ()  # known before any trial
+    code_digest: str = ""  # A hash of the code that makes the samples. It is computed only for a study.
 
 
 @dataclass(frozen=True)
