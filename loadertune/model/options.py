@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from loadertune.errors import LoadertuneError
+from loadertune.findings import table
 from loadertune.model.target import PickledObject, Source, Target, parse_target
 from loadertune.model.units import parse_duration, parse_size
 from loadertune.results import CONTEXTS, Context, Like
@@ -16,11 +17,7 @@ Parser = Callable[[Any, str], Any]  # takes a value as people write it, and the 
 
 DEFAULT_BATCH_SIZE = 32
 AUTO_BUDGET_SECONDS = 60.0
-ALLOWABLE = (  # findings about what training would get. Settings that fail to run stay out
-    *("duplicated-samples", "epoch-length-changes", "shared-handle", "repeated-randomness", "stale-epoch"),
-    *("repeated-epoch", "samples-differ", "dataset-changes", "dropped-tail", "loader-rebuilt"),
-    *("unsplit-between-ranks", "unequal-batches", "worker-leak", "fork-after-read"),
-)
+ALLOWABLE = table.allowable_codes()
 RUN, LIMITS, SEARCH = "Your run", "Limits", "Search"  # the panels of --help
 
 
@@ -79,7 +76,7 @@ def _contexts(value: Any, flag: str) -> tuple[Context, ...]:
 def _codes(value: Any, flag: str) -> tuple[str, ...]:
     given = [value] if isinstance(value, str) else value or ()
     codes = (code.strip() for text in given for code in str(text).split(","))
-    return tuple(_one_of(*ALLOWABLE)(code, flag) for code in codes)
+    return tuple(_one_of(*table.allowable_codes())(code, flag) for code in codes)
 
 
 def _option(default: object, parse: Parser, panel: str, metavar: str, text: str) -> Any:

@@ -1,0 +1,73 @@
+"""Findings about the data that several checks or remedies name. The others are declared by their check."""
+
+from loadertune.results import FindingKind, Section
+
+DUPLICATED_SAMPLES = FindingKind(
+    code="duplicated-samples",
+    section=Section.DATA,
+    meaning="workers of a stream give the same samples",
+    rules_out="2 or more workers",
+    fix="shuffle alike in every worker, then split by `get_worker_info()`",
+    level="problem",
+    may_be_allowed=True,
+    is_about_data=True,
+)
+
+REPEATED_RANDOMNESS = FindingKind(
+    code="repeated-randomness",
+    section=Section.DATA,
+    meaning="random values agree between workers, or between epochs",
+    rules_out="2 or more workers, and workers that restart, unless they are reseeded",
+    fix="the `reseed` remedy, where it passes",
+    level="problem",
+    may_be_allowed=True,
+    is_about_data=True,
+)
+
+SAMPLES_DIFFER = FindingKind(
+    code="samples-differ",
+    section=Section.DATA,
+    meaning="a field's value depends on how it was loaded",
+    rules_out="that start method, or persistence; no workers, if your `worker_init_fn` sets the data up",
+    fix=(
+        "keep settings on the dataset, not in globals; do not reuse a buffer, or store a worker's share on"
+        " the dataset"
+    ),
+    level="problem",
+    may_be_allowed=True,
+    is_about_data=True,
+)
+
+FORK_AFTER_READ = FindingKind(
+    code="fork-after-read",
+    section=Section.HARM,
+    meaning="workers hang, crash or misread if they are forked after the training process has read a sample",
+    rules_out="fork, unless your script or loader shows that it reads none first",
+    fix="set up again whenever `os.getpid()` changes",
+    may_be_allowed=True,
+    is_precaution=True,
+)
+
+WORKER_AFFINITY = FindingKind(
+    code="worker-affinity",
+    section=Section.HARM,
+    meaning="every worker is held to the same core",
+    fix="the `all-cores` remedy",
+    level="problem",
+)
+
+DROPPED_TAIL = FindingKind(
+    code="dropped-tail",
+    section=Section.NOTE,
+    meaning=(
+        "with `drop_last`, each worker of a stream drops its own short batch; counts that lose over 2% are"
+        " ruled out"
+    ),
+    may_be_allowed=True,
+)
+
+UNVERIFIED = FindingKind(
+    code="unverified",
+    section=Section.NOTE,
+    meaning="a data check could not decide. It says what is unknown, and how to settle it",
+)

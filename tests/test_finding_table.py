@@ -1,0 +1,52 @@
+"""Each finding code is declared once, and the manual is written from those declarations."""
+
+from dataclasses import replace
+from typing import get_args
+
+import pytest
+from helpers import ROOT
+
+from loadertune.findings import manual, table
+from loadertune.findings.budget import BUDGET_ENDED, BUDGET_TOO_SMALL
+from loadertune.results import Ban, Finding
+from loadertune.results.trial import FailureCode
+
+PAGE = ROOT / "docs" / "findings.md"
+
+
+def test_the_manual_is_up_to_date():
+    page = PAGE.read_text(encoding="utf-8")
+    assert page == manual.with_fresh_tables(page), f"docs/findings.md is stale. Run: {manual.COMMAND}"
+
+
+def test_a_stale_row_of_the_manual_is_written_again():
+    fresh = manual.with_fresh_tables(PAGE.read_text(encoding="utf-8"))
+    stale = fresh.replace(BUDGET_ENDED.meaning, "something else")
+    assert stale != fresh
+    assert manual.with_fresh_tables(stale) == fresh
+
+
+def test_a_finding_takes_its_code_and_level_from_its_row():
+    finding = BUDGET_TOO_SMALL.finding("Too small.", bans=[Ban()])
+    assert finding == Finding("budget-too-small", "Too small.", "problem", bans=(Ban(),))
+
+
+def test_a_finding_may_have_another_level_than_its_row():
+    assert BUDGET_TOO_SMALL.finding("Too small.", level="note").level == "note"
+
+
+def test_two_rows_may_not_share_a_code():
+    with pytest.raises(ValueError, match="'budget-ended' is declared twice"):
+        table.join([BUDGET_ENDED, replace(BUDGET_ENDED, meaning="another")])
+
+
+def test_two_features_may_list_the_same_row():
+    assert table.join([BUDGET_ENDED, BUDGET_ENDED]) == {"budget-ended": BUDGET_ENDED}
+
+
+def test_an_unknown_code_cannot_be_allowed():
+    assert not table.kind_of(Finding("from-another-version", "Hello.")).may_be_allowed
+
+
+def test_every_failure_that_is_reported_has_a_row():
+    assert set(get_args(FailureCode)) - set(table.all_kinds()) == {"out-of-time"}
