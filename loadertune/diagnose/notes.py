@@ -1,105 +1,165 @@
-"""What the recommendation changes, and what its figures rest on. Each note appears only where it applies."""
+"""Notes on what the recommendation changes, and on what its figures assume.
 
+Each note appears only where it applies.
+"""
+
+import statistics
 from collections.abc import Iterator
 
+from loadertune.findings.data import DROPPED_TAIL
+from loadertune.findings.machine import BUSY_MACHINE
+from loadertune.findings.notes import (
+    CHECKPOINT_WORKERS,
+    COLD_READS,
+    OUT_OF_ORDER,
+    OWN_CACHE,
+    SEEDED_ORDER,
+    SLOW_SAMPLER,
+    UNEVEN_EPOCH,
+)
+from loadertune.findings.ranks import LAGGING_RANK
 from loadertune.model.costs import Costs
 from loadertune.model.units import format_number, format_seconds
 from loadertune.results import Finding, Machine, Node, Settings, Trial, Workload, is_busy
 from loadertune.results.trial import rank_timings_of
 
-_SLOW_SAMPLER = 0.5  # seconds an epoch
-_LAGS = 1.3
+# A sampler that takes this many seconds an epoch is always worth a note.
+_SLOW_SAMPLER_SECONDS = 0.5
+# A faster one is worth a note if it takes at least these seconds an epoch, and this share of the run.
+_NOTICEABLE_SAMPLER_SECONDS = 0.05
+_NOTICEABLE_SAMPLER_SHARE = 0.1
+# A rank lags if it takes this many times as long for a batch as the fastest, and these seconds more.
+_LAG_RATIO = 1.3
+_LAG_SECONDS = 0.001
 
 
 def side_effects(chosen: Settings, workload: Workload) -> Iterator[Finding]:
-    baseline, batch_size = workload.baseline, workload.batch_size
-    other_count = chosen.num_workers != baseline.num_workers
+    """What the chosen settings change about training, apart from its speed."""
+    baseline = workload.baseline
+    changes_workers = chosen.num_workers != baseline.num_workers
+    changes_persistence = chosen.persistent_workers != baseline.persistent_workers
+
     is_seeded_shuffle = workload.seeded and workload.shuffled
-    if is_seeded_shuffle and workload.epochs > 1 and chosen.persistent_workers != baseline.persistent_workers:
-        message = (
+    if is_seeded_shuffle and workload.epochs > 1 and changes_persistence:
+        yield SEEDED_ORDER.finding(
             "Changing `persistent_workers` changes a seeded run's order from its second epoch on. It stays"
             " repeatable."
         )
-        yield Finding("seeded-order", message)
-    if workload.checkpoints and other_count:
-        message = (
+
+    if workload.checkpoints and changes_workers:
+        yield CHECKPOINT_WORKERS.finding(
             "This loader's `state_dict` may load only under the count it was saved with,"
             f" {baseline.num_workers} workers. Switch between runs."
         )
-        yield Finding("checkpoint-workers", message)
-    if workload.stream and workload.drop_last and batch_size and other_count and chosen.num_workers > 1:
-        most = chosen.num_workers * (batch_size - 1)
-        message = f"With `drop_last`, each worker drops its own short batch: up to {most:,} samples an epoch."
-        yield Finding("dropped-tail", message)
-    if not chosen.in_order and baseline.in_order:
-        message = "the order of batches depends on timing, so a seeded run is not repeatable"
-        yield Finding("out-of-order", f"With `in_order=False` {message}.")
+
+    each_worker_drops = workload.stream and workload.drop_last and chosen.num_workers > 1
+    if each_worker_drops and changes_workers and workload.batch_size:
+        most = chosen.num_workers * (workload.batch_size - 1)
+        yield DROPPED_TAIL.finding(
+            f"With `drop_last`, each worker drops its own short batch: up to {most:,} samples an epoch."
+        )
+
+    if baseline.in_order and not chosen.in_order:
+        yield OUT_OF_ORDER.finding(
+            "With `in_order=False` the order of batches depends on timing, so a seeded run is not repeatable."
+        )
+
     if workload.cache and workload.epochs > 1:
-        message = (
+        yield OWN_CACHE.finding(
             f"The dataset keeps what it loads in `{workload.cache}`, and each worker fills its"
             " own. Later epochs assume that all of it is kept."
         )
-        yield Finding("own-cache", message)
 
 
 def conditions(
     machine: Machine, workload: Workload, costs: Costs | None, run_seconds: float | None
 ) -> Iterator[Finding]:
+    """What the user should know about the conditions under which the figures were measured."""
     if is_busy(machine.busy_cpus, machine.cpus):
-        message = (
+        yield BUSY_MACHINE.finding(
             f"Other programs kept {machine.busy_cpus:g} of the {machine.cpus:g} cores busy, so these times"
             " are slower and noisier than an idle machine's. If training will not share it, tune again when"
             " it is idle."
         )
-        yield Finding("busy-machine", message, "problem")
+
     if workload.shared_cache and costs:
-        later = {
-            "fits": " Later ones are projected warm, since the data fits in the cache.",
-            "too-large": " So are later ones, since they would not find their data in memory.",
-        }[workload.shared_cache]
-        message = (
-            f"A batch takes {format_seconds(costs.cold.seconds)} cold, and"
-            f" {format_seconds(costs.warm.seconds)} once it has been read. The first epoch is projected from"
-            " cold reads."
-        )
-        yield Finding("cold-reads", message + later * (workload.epochs > 1))
+        yield _cold_reads(workload, costs)
+
     if workload.drifts:
-        message = (
+        yield UNEVEN_EPOCH.finding(
             "Samples cost more in one part of the epoch than in another, so trials drew batches from all"
             " over it. The projection is rougher than usual."
         )
-        yield Finding("uneven-epoch", message)
+
+    if _sampler_is_slow(workload, run_seconds):
+        yield _slow_sampler(workload)
+
+
+def _cold_reads(workload: Workload, costs: Costs) -> Finding:
+    message = (
+        f"A batch takes {format_seconds(costs.cold.seconds)} cold, and"
+        f" {format_seconds(costs.warm.seconds)} once it has been read. The first epoch is projected from"
+        " cold reads."
+    )
+    if workload.epochs > 1:
+        if workload.shared_cache == "fits":
+            message += " Later ones are projected warm, since the data fits in the cache."
+        else:
+            message += " So are later ones, since they would not find their data in memory."
+    return COLD_READS.finding(message)
+
+
+def _sampler_is_slow(workload: Workload, run_seconds: float | None) -> bool:
     seconds = workload.sampler_seconds
-    is_much_of_the_run = run_seconds and seconds > 0.05 and workload.epochs * seconds > 0.1 * run_seconds
-    if seconds > _SLOW_SAMPLER or is_much_of_the_run:
-        is_spread = seconds > 2 * workload.shuffle_seconds
-        when = "an epoch, spread over its batches" if is_spread else "once an epoch"
-        message = (
-            f"The sampler, {workload.sampler}, takes {format_seconds(seconds)} {when}. It runs in the"
-            " training process, where no worker can help."
-        )
-        yield Finding("slow-sampler", message)
+    if seconds > _SLOW_SAMPLER_SECONDS:
+        return True
+    if not run_seconds or seconds <= _NOTICEABLE_SAMPLER_SECONDS:
+        return False
+    return workload.epochs * seconds > _NOTICEABLE_SAMPLER_SHARE * run_seconds
+
+
+def _slow_sampler(workload: Workload) -> Finding:
+    seconds = workload.sampler_seconds
+    is_spread = seconds > 2 * workload.shuffle_seconds
+    when = "an epoch, spread over its batches" if is_spread else "once an epoch"
+    return SLOW_SAMPLER.finding(
+        f"The sampler, {workload.sampler}, takes {format_seconds(seconds)} {when}. It runs in the"
+        " training process, where no worker can help."
+    )
 
 
 def lagging_rank(
     trials: list[Trial], chosen: Settings, nodes: tuple[Node, ...], workload: Workload
 ) -> Finding | None:
-    alone = [pace.loading_seconds(workload.step_seconds) for pace in rank_timings_of(trials, Settings())]
-    if not alone or max(alone) < _LAGS * min(alone) + 0.001:
+    """Names a node that loads much more slowly than another, or a rank if there is only one node."""
+    without_workers = rank_timings_of(trials, Settings())
+    rank_seconds = [timing.loading_seconds(workload.step_seconds) for timing in without_workers]
+    if not rank_seconds or max(rank_seconds) < _LAG_RATIO * min(rank_seconds) + _LAG_SECONDS:
         return None
-    by_node = len(nodes) > 1
-    groups = [node.ranks for node in nodes] if by_node else [(rank,) for rank in range(len(alone))]
-    seconds = [sum(alone[rank] for rank in group) / len(group) for group in groups]
-    slow = seconds.index(max(seconds))
-    if seconds[slow] < _LAGS * min(seconds):
+
+    seconds_by_name: dict[str, float] = {}
+    if len(nodes) > 1:
+        for number, node in enumerate(nodes):
+            own_seconds = [rank_seconds[rank] for rank in node.ranks]
+            seconds_by_name[f"Node {number} ({node.name})"] = statistics.fmean(own_seconds)
+    else:
+        for rank, seconds in enumerate(rank_seconds):
+            seconds_by_name[f"Rank {rank}"] = seconds
+
+    laggard = max(seconds_by_name, key=lambda name: seconds_by_name[name])
+    slowest = seconds_by_name[laggard]
+    fastest = min(seconds_by_name.values())
+    if slowest < _LAG_RATIO * fastest:
         return None
-    who = f"Node {slow} ({nodes[slow].name})" if by_node else f"Rank {slow}"
+
+    ratio = slowest / max(fastest, 1e-6)
     message = (
-        f"{who} lags: without workers it loads a batch in {format_seconds(seconds[slow])},"
-        f" {format_number(seconds[slow] / max(min(seconds), 1e-6))} times as long as the fastest."
+        f"{laggard} lags: without workers it loads a batch in {format_seconds(slowest)},"
+        f" {format_number(ratio)} times as long as the fastest."
     )
-    if paces := rank_timings_of(trials, chosen):
-        most = max(rank.waiting_share for rank in paces)
-        message += f" With these settings, others wait for up to {most:.0%} of the time."
-    advice = "Look at its storage, its share of the data and what else it runs."
-    return Finding("lagging-rank", f"{message} {advice}")
+    with_chosen = rank_timings_of(trials, chosen)
+    if with_chosen:
+        longest_wait = max(timing.waiting_share for timing in with_chosen)
+        message += f" With these settings, others wait for up to {longest_wait:.0%} of the time."
+    message += " Look at its storage, its share of the data and what else it runs."
+    return LAGGING_RANK.finding(message)

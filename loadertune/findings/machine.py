@@ -1,6 +1,6 @@
 """Findings about the machine's limits, and about other programs that use it."""
 
-from loadertune.results import FindingKind, Section
+from loadertune.results import Finding, FindingKind, Section
 
 MEMORY_LIMIT = FindingKind(
     code="memory-limit",
@@ -46,3 +46,11 @@ BUSY_MACHINE = FindingKind(
     level="problem",
     is_about_the_tuning=True,
 )
+
+
+def device_busy(why: str) -> Finding:
+    """Both the supervisor and a trial process may find the device in use, and they say the same."""
+    return DEVICE_BUSY.finding(
+        f"{why}, so no batch was copied to it and pin_memory was not searched. Tune again when it is free,"
+        " or name another with --device."
+    )

@@ -64,6 +64,7 @@ GAIN_PROJECTED = FindingKind(
 
 BATCHES_REPLAYED = FindingKind(
     code="batches-replayed",
+    level="problem",
     section=Section.SCRIPT,
     meaning="the script stores its first pass's batches, so only that pass is tuned",
 )

@@ -7,9 +7,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from loadertune.findings.data import DUPLICATED_SAMPLES, REPEATED_RANDOMNESS
 from loadertune.model.units import format_seconds
 from loadertune.report import files, markdown, wording
-from loadertune.results import Result
+from loadertune.results import FindingKind, Result
 from loadertune.version import VERSION
 
 _SCRIPT, _RESULT = "train.py", "result.json"
@@ -43,10 +44,11 @@ class SelfCheck:
         self.five = self._tuned("tune", f"{_SCRIPT}:five_integers", "--epochs", "1")
         return _outcome(self.five, self.five.recommendation.settings.num_workers == 0)
 
-    def finds(self, name: str, code: str) -> str:
+    def finds(self, name: str, kind: FindingKind) -> str:
         result = self._tuned("tune", f"{_SCRIPT}:{name}", "--epochs", "50")
-        found = [finding for finding in result.findings if finding.code == code]
-        return _outcome(result, bool(found) and not found[0].rules_out(result.recommendation.settings))
+        found = kind.first_in(result.findings)
+        is_avoided = found is not None and not found.rules_out(result.recommendation.settings)
+        return _outcome(result, is_avoided)
 
     def script(self) -> str:
         self._script = self._tuned("run", "--epochs", "100", _SCRIPT)  # enough to repay a slow spawn
@@ -65,8 +67,8 @@ class SelfCheck:
     def rows(self, announce: Callable[[str], None]) -> Iterator[tuple[str, bool, str]]:
         checks: dict[str, Callable[[], str]] = {
             "Five integers need no workers": self.five_integers,
-            "An unsplit stream is caught": lambda: self.finds("Unsplit", "duplicated-samples"),
-            "A copied generator is caught": lambda: self.finds("OwnGenerator", "repeated-randomness"),
+            "An unsplit stream is caught": lambda: self.finds("Unsplit", DUPLICATED_SAMPLES),
+            "A copied generator is caught": lambda: self.finds("OwnGenerator", REPEATED_RANDOMNESS),
             "A slow script gets workers": self.script,
             "exec trains with them": lambda: self.trains(edits=False),
             "apply trains with them": lambda: self.trains(edits=True),

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from loadertune.checks.unequal_batches import UnequalBatches
+from loadertune.findings.script import UNSUPPORTED
 from loadertune.model.found import FoundLoaders
 from loadertune.model.messages import Built, UserError
 from loadertune.model.reading import Reading
-from loadertune.results import Calibration, Failure, Finding, MemoryInUse, Node, Trial
+from loadertune.results import Calibration, Failure, MemoryInUse, Node, Trial
 
 
 def nodes(described: list[tuple[str, Node]]) -> tuple[Node, ...]:
@@ -77,7 +78,7 @@ def _found(ranks: list[FoundLoaders]) -> FoundLoaders:
         for row in common
     )
     if any(len(found.tuned) > len(tuned) for found in ranks):
-        left = Finding("unsupported", "A loader that only some of the ranks read was not tuned.")
+        left = UNSUPPORTED.finding("A loader that only some of the ranks read was not tuned.")
         tuned = replace(tuned[0], findings=(*tuned[0].findings, left)), *tuned[1:]
     return replace(ranks[0], tuned=tuned, by_rank=tuple(ranks))
 

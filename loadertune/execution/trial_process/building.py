@@ -30,6 +30,9 @@ from loadertune.execution.trial_process.loaders import Rebuild
 from loadertune.execution.trial_process.seeds import seed_everything
 from loadertune.execution.trial_process.target import build_data, resolve
 from loadertune.execution.trial_process.tracebacks import users_traceback
+from loadertune.findings.machine import device_busy
+from loadertune.findings.ranks import NO_DISTRIBUTED_SAMPLER
+from loadertune.findings.script import KEEPS_WORKERS
 from loadertune.frameworks.base import Unwrapped
 from loadertune.model.found import TrainingStep
 from loadertune.model.messages import Build
@@ -38,13 +41,11 @@ from loadertune.model.privacy import public_name
 from loadertune.model.target import PickledObject, Script
 from loadertune.remedies import imported_libraries
 from loadertune.results import Ban, Context, Finding, MemoryInUse, Settings
-from loadertune.results.finding import device_busy
 from loadertune.results.workload import ASSUMED_BATCHES, BatchesFrom, Workload
 from loadertune.system.processes import descriptors_open
 
 _BUILD_SEED = 0x10AD
-_NO_DISTRIBUTED_SAMPLER = Finding(
-    "no-distributed-sampler",
+_NO_DISTRIBUTED_SAMPLER = NO_DISTRIBUTED_SAMPLER.finding(
     "This loader has no DistributedSampler, so each rank reads the whole of its dataset. That is right only"
     " if the dataset holds just its rank's share.",
 )
@@ -185,7 +186,7 @@ def _keeps_its_workers(loader: Loader) -> Finding:
     message = (
         f"{type(loader).__name__} starts its workers once and keeps them, whatever `persistent_workers` says."
     )
-    return Finding("keeps-workers", message, bans=(Ban(persistent=False),))
+    return KEEPS_WORKERS.finding(message, bans=[Ban(persistent=False)])
 
 
 def _batches(loader: Loader, options: Options) -> tuple[int, BatchesFrom]:

@@ -15,6 +15,7 @@ from loadertune.errors import LoadertuneError
 from loadertune.execution.trial_process import attributes, internals
 from loadertune.execution.trial_process.failures import unpicklable_part
 from loadertune.execution.trial_process.tracebacks import headline, is_library, users_traceback
+from loadertune.findings.script import DEFINED_IN_MAIN
 from loadertune.model.target import PickledObject
 from loadertune.model.units import quoted
 from loadertune.results import PICKLING, Ban, Finding
@@ -110,7 +111,7 @@ def findings_of(pickled: PickledObject) -> list[Finding]:
             f" {quoted(pickled.from_main)} from {where}. Move that to a"
             " module to use them, as macOS and Windows must."
         )
-        findings.append(Finding("defined-in-main", message, bans=(Ban(contexts=PICKLING),)))
+        findings.append(DEFINED_IN_MAIN.finding(message, bans=[Ban(contexts=PICKLING)]))
     if pickled.open_files:
         findings.append(SharedHandle().in_live_object(pickled.open_files[0]))
     return findings
