@@ -1,0 +1,348 @@
+"""Says what a function reads, writes and calls, in any branch, and on which line.
+
+Watching a function run shows only the branches that it took, so the checks also read its code. Reads and
+assignments come from its bytecode, which even a function from a notebook or from `exec` has. Calls and
+changes in place, such as `self.buffer[:] = 0`, come from its syntax tree. Without source they are estimated
+from the bytecode. The functions and comprehensions that are defined inside a function count as part of it.
+
+Everything is judged by name: `Effect("attribute", "size", owner="self")` does not say which object `self` is.
+"""
+
+import ast
+import dis
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from types import CodeType, FunctionType, ModuleType
+from typing import Literal
+
+from loadertune.analysis import source
+
+Scope = Literal["attribute", "global", "closure", "argument", "import"]
+
+_MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "add", "sort", "fill", "fill_"}
+_CHANGE_THEIR_ARGUMENT = {"shuffle", "copyto", "put", "readinto"}
+_READS: dict[str, Scope] = {
+    "LOAD_ATTR": "attribute",
+    "LOAD_METHOD": "attribute",
+    "LOAD_SUPER_ATTR": "attribute",
+    "LOAD_GLOBAL": "global",
+    "LOAD_NAME": "global",
+    "LOAD_DEREF": "closure",
+    "IMPORT_NAME": "import",
+    "IMPORT_FROM": "import",
+}
+_ASSIGNMENTS: dict[str, Scope] = {
+    "STORE_ATTR": "attribute",
+    "DELETE_ATTR": "attribute",
+    "STORE_GLOBAL": "global",
+    "DELETE_GLOBAL": "global",
+    "STORE_DEREF": "closure",
+}
+_VARIABLE_LOADS = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
+
+
+@dataclass(frozen=True)
+class Effect:
+    """One use of an attribute, a variable or a module."""
+
+    scope: Scope
+    name: str
+    file: str
+    line: int
+    # The code before an attribute's dot, such as `self` or `np.random`. It is empty if that is unknown.
+    # For the `name` in `from module import name`, it is the module.
+    owner: str = ""
+    key: str | None = None  # The text that the value is indexed with at once, as in `config["size"]`.
+    in_place: bool = False  # True for a write that changes the value, and does not assign another.
+    level: int = 0  # The number of leading dots in a relative import.
+
+    @property
+    def variable(self) -> str:
+        """The name that the expression begins with, such as `self` in `self.parts[0].size`."""
+        if self.scope != "attribute":
+            return self.name
+        return self.owner.partition(".")[0].partition("[")[0]
+
+
+@dataclass(frozen=True)
+class Target:
+    """An expression in a syntax tree that is assigned to, or whose value is changed in place."""
+
+    node: ast.expr  # Any indexing is left off, so `self.rows[i][0] = 1` gives `self.rows`.
+    key: ast.expr | None = None  # The first index, which is `i` in that example.
+
+
+class Effects:
+    """The effects of one function. Each list is worked out when it is first needed."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code
+
+    @functools.cached_property
+    def reads(self) -> list[Effect]:
+        """The attributes, globals and closure variables that it reads, and what it imports."""
+        return self._from_bytecode(_READS)
+
+    @functools.cached_property
+    def assignments(self) -> list[Effect]:
+        """The attributes, globals and closure variables that it assigns or deletes."""
+        return self._from_bytecode(_ASSIGNMENTS)
+
+    @functools.cached_property
+    def changes_in_place(self) -> list[Effect]:
+        """The attributes, globals, closure variables and arguments whose values it changes in place."""
+        if not self._nodes:
+            return self._mutator_calls_in_bytecode()
+        aliases = _aliases_among(self._nodes)
+        changes = []
+        for node in self._nodes:
+            if isinstance(node, ast.AugAssign):
+                continue  # `size += 1` on a variable nearly always makes a new number.
+            for target in changed_in_place(node):
+                changed = target.node
+                if isinstance(changed, ast.Name):
+                    changed = aliases.get(changed.id, changed)
+                effect = self._effect_on(changed, target.node.lineno)
+                if effect:
+                    changes.append(replace(effect, in_place=True))
+        return changes
+
+    @property
+    def writes(self) -> list[Effect]:
+        """Its assignments, and then its changes in place."""
+        return self.assignments + self.changes_in_place
+
+    @functools.cached_property
+    def calls(self) -> list[Effect]:
+        """The methods and the non-local functions that it calls. Without source, any read may be one."""
+        if not self._nodes:
+            return [read for read in self.reads if read.scope != "import"]
+        calls = []
+        for node in self._nodes:
+            if isinstance(node, ast.Call):
+                effect = self._effect_on(node.func, node.lineno)
+                if effect:
+                    calls.append(effect)
+        return calls
+
+    @functools.cached_property
+    def may_change_in_place(self) -> bool:
+        """True if it assigns an item or calls a method like `append`, on any object. This needs no source."""
+        if names_in(self.reads, "attribute") & _MUTATORS:
+            return True
+        return any(step.opname == "STORE_SUBSCR" for step in instructions_of(self._code))
+
+    @functools.cached_property
+    def words(self) -> frozenset[str]:
+        """The names of all the attributes, globals and modules that it reads."""
+        return names_in(self.reads, "attribute", "global", "import")
+
+    @functools.cached_property
+    def _nodes(self) -> list[ast.AST]:
+        nodes: list[ast.AST] = []
+        for definition in source.definitions_of(self._code):
+            nodes += ast.walk(definition)
+        return nodes
+
+    def _from_bytecode(self, scopes: dict[str, Scope]) -> list[Effect]:
+        effects = []
+        for code in _with_inner_code(self._code):
+            for effect in _effects_in_bytecode(code, scopes):
+                # A variable that only an inner function shares is gone when the outer one returns.
+                is_local = effect.scope == "closure" and effect.name not in self._code.co_freevars
+                if not is_local:
+                    effects.append(effect)
+        return effects
+
+    def _mutator_calls_in_bytecode(self) -> list[Effect]:
+        changes = []
+        for read in self.reads:
+            if read.scope != "attribute" or read.name not in _MUTATORS or not read.owner:
+                continue
+            owner, _, name = read.owner.rpartition(".")
+            scope = "attribute" if owner else self._scope_of(name)
+            if scope:
+                changes.append(Effect(scope, name, read.file, read.line, owner, in_place=True))
+        return changes
+
+    def _effect_on(self, node: ast.expr, line: int) -> Effect | None:
+        """Describes a use of an expression. A local variable or a computed value gives None."""
+        file = self._code.co_filename
+        if isinstance(node, ast.Attribute):
+            owner = ast.unparse(node.value) if _is_stored(node.value) else ""
+            return Effect("attribute", node.attr, file, line, owner)
+        if isinstance(node, ast.Name):
+            scope = self._scope_of(node.id)
+            if scope:
+                return Effect(scope, node.id, file, line)
+        return None
+
+    def _scope_of(self, variable: str) -> Scope | None:
+        code = self._code
+        if variable in code.co_freevars:
+            return "closure"
+        if variable in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            return "argument"
+        if variable in names_in(self.reads, "global"):
+            return "global"
+        return None
+
+
+def effects_of(function: FunctionType | CodeType) -> Effects:
+    code = function if isinstance(function, CodeType) else function.__code__
+    return _cached_effects(code, code.co_filename)
+
+
+@functools.cache
+def _cached_effects(code: CodeType, filename: str) -> Effects:
+    """The file's name is part of the key because the same code in two files compares equal."""
+    return Effects(code)
+
+
+def names_in(effects: Iterable[Effect], *scopes: Scope) -> frozenset[str]:
+    return frozenset(effect.name for effect in effects if effect.scope in scopes)
+
+
+def lasting_changes(function: FunctionType, is_a_method: bool) -> list[Effect]:
+    """Returns the changes in place that outlive a call: those to a global, or to a method's own object."""
+    effects = effects_of(function)
+    lasting = set()
+    for name in names_in(effects.reads, "global"):
+        # A call such as `os.remove(path)` or `np.append(row, 1)` does not change the module.
+        if name in function.__globals__ and not isinstance(function.__globals__[name], ModuleType):
+            lasting.add(name)
+    if is_a_method:
+        lasting.update(function.__code__.co_varnames[:1])
+    return [change for change in effects.changes_in_place if change.variable in lasting]
+
+
+def written_by(node: ast.AST) -> Iterator[Target]:
+    """Yields what one node of a syntax tree assigns, deletes or changes in place."""
+    if isinstance(node, ast.Name | ast.Attribute) and not isinstance(node.ctx, ast.Load):
+        yield Target(node)
+    yield from changed_in_place(node)
+
+
+def changed_in_place(node: ast.AST) -> Iterator[Target]:
+    """Yields what one node of a syntax tree changes in place."""
+    match node:
+        case ast.Subscript(ctx=ast.Store() | ast.Del()):
+            yield _without_indexing(node)
+        case ast.AugAssign(target=ast.Name() as variable):
+            yield Target(variable)
+        case ast.Call(func=function, args=arguments, keywords=keywords):
+            for keyword in keywords:
+                if keyword.arg == "out":
+                    yield _without_indexing(keyword.value)
+            name = source.name_of(function)
+            if arguments and name in _CHANGE_THEIR_ARGUMENT:
+                yield _without_indexing(arguments[0])
+            # In torch, a method whose name ends in an underscore works in place.
+            if isinstance(function, ast.Attribute) and (name in _MUTATORS or name.endswith("_")):
+                yield _without_indexing(function.value)
+
+
+def set_by_setattr(node: ast.AST) -> tuple[ast.expr, str] | None:
+    """Returns the object and the attribute's name if the node is a call like `setattr(owner, "size", 1)`."""
+    match node:
+        case ast.Call(func=ast.Name(id="setattr"), args=[owner, ast.Constant(value=str(name)), _]):
+            return owner, name
+    return None
+
+
+def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yields the bytecode of a function, and then that of the functions inside it."""
+    for part in _with_inner_code(code):
+        yield from dis.get_instructions(part)
+
+
+def _without_indexing(node: ast.expr) -> Target:
+    key = None
+    while isinstance(node, ast.Subscript):
+        key = node.slice
+        node = node.value
+    return Target(node, key)
+
+
+def _is_stored(node: ast.expr) -> bool:
+    """Returns True for a chain of attributes and items that starts at a variable, and holds no call."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return isinstance(node, ast.Name)
+
+
+def _aliases_among(nodes: list[ast.AST]) -> dict[str, ast.expr]:
+    """Returns what each variable is last assigned, so that `buffer = self.scratch` can be seen through."""
+    aliases = {}
+    for node in nodes:
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            aliases[node.targets[0].id] = node.value
+    return aliases
+
+
+def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_inner_code(constant)
+
+
+def _effects_in_bytecode(code: CodeType, scopes: dict[str, Scope]) -> Iterator[Effect]:
+    """Yields an effect for each instruction that `scopes` names. Inner functions are left out."""
+    line_starts = dict(dis.findlinestarts(code))
+    line = code.co_firstlineno
+    steps = []
+    lines = []
+    for step in dis.get_instructions(code):
+        line = line_starts.get(step.offset) or line
+        if step.opname != "EXTENDED_ARG":
+            steps.append(step)
+            lines.append(line)
+
+    on_top = ""  # The dotted name of the value on top of the stack, if it has one.
+    last_owners: dict[str, str] = {}
+    last_import = Effect("import", "", code.co_filename, line)
+    for place, step in enumerate(steps):
+        effect = None
+        if step.opname in scopes:
+            key = _text_key(steps[place + 1 : place + 3])
+            effect = Effect(scopes[step.opname], step.argval, code.co_filename, lines[place], key=key)
+        if effect and step.opname == "IMPORT_NAME":
+            last_import = replace(effect, level=steps[place - 2].argval)
+            yield last_import
+        elif effect and step.opname == "IMPORT_FROM":
+            yield replace(effect, owner=last_import.name, level=last_import.level)
+        elif effect and step.opname == "STORE_ATTR" and steps[place - 1].opname in ("SWAP", "ROT_TWO"):
+            # In `self.count += 1`, the owner was loaded before the attribute was read.
+            yield replace(effect, owner=last_owners.get(step.argval, ""))
+        elif effect and effect.scope == "attribute":
+            yield replace(effect, owner=on_top)
+        elif effect:
+            yield effect
+        if step.opname == "LOAD_ATTR":
+            last_owners[step.argval] = on_top
+        on_top = _name_on_top(step, on_top)
+
+
+def _name_on_top(step: dis.Instruction, before: str) -> str:
+    """Returns the dotted name of the value that an instruction leaves on top of the stack, if it has one."""
+    if step.opname.startswith(_VARIABLE_LOADS):
+        # From Python 3.13, one instruction may handle two variables.
+        return str(step.argval[-1] if isinstance(step.argval, tuple) else step.argval)
+    if step.opname == "LOAD_ATTR" and before:
+        return f"{before}.{step.argval}"
+    if step.opname == "DUP_TOP" or (step.opname == "COPY" and step.arg == 1):
+        return before
+    return ""
+
+
+def _text_key(following: list[dis.Instruction]) -> str | None:
+    """Returns the key if the next two instructions index the value with a constant text."""
+    if len(following) < 2:
+        return None
+    key, use = following
+    is_indexing = use.opname == "BINARY_SUBSCR" or (use.opname == "BINARY_OP" and use.argrepr == "[]")
+    if is_indexing and key.opname == "LOAD_CONST" and isinstance(key.argval, str):
+        return key.argval
+    return None
