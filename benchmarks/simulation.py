@@ -230,10 +230,16 @@ class SimulatedBench:
     def __init__(self, load, cores, seed=0, noise=0.03, epochs=3):
         self.load, self.cores, self.noise, self.epochs = load, cores, noise, epochs
         self.workload, self.now, self.workers_started = workload_of(load, epochs), 0.0, 0
-        self._draw, self._kept = random.Random(seed), None
+        self._draw = random.Random(seed)
+        self._true_seconds = {}
 
     def true_seconds(self, settings):
-        """The whole run."""
+        """Returns the length of the whole run, without noise."""
+        if settings not in self._true_seconds:
+            self._true_seconds[settings] = self._whole_run(settings)
+        return self._true_seconds[settings]
+
+    def _whole_run(self, settings):
         loader = Loader(self.load, self.cores, settings, random.Random(1))
 
         def run():
@@ -250,15 +256,6 @@ class SimulatedBench:
         loader.world.run(run())
         return loader.world.now
 
-    def seconds_to_ready(self, settings):
-        return 0.0
-
-    def kept_workers(self, settings):
-        return self._kept if settings.num_workers else None
-
-    def busy_cpus(self):
-        return 0.0
-
     def _loader(self, settings):
         speed = self._draw.lognormvariate(-(self.noise**2) / 2, self.noise)
         return Loader(self.load, self.cores, settings, self._draw, speed)
@@ -269,15 +266,13 @@ class SimulatedBench:
         self.workers_started += len(loader.blocked)
         return answer
 
-    def measure(self, request, waits):
+    def measure(self, request):
         loader = self._loader(request.settings)
         return self._spend(loader, self._trial(loader, request))
 
     def _trial(self, loader, request):
         world, settings, length = loader.world, request.settings, request.length
         reuses, keeps, epochs = request.reuse_workers, request.reuse_workers or request.keep_workers, []
-        if settings.num_workers and not reuses:
-            self._kept = settings if keeps else None
         while not epochs or (epochs[-1].complete and len(epochs) < min(2, length.epochs)):
             began = world.now
             if reuses:
@@ -327,9 +322,34 @@ class SimulatedBench:
         yield from loader.epoch(sizes(), self.load.step - length.skipped_step_seconds, use)
         return arrivals[0], used
 
-    def calibrate(self, request, waits):
+    def read_samples(self, settings, epochs, samples):
+        """Spends the time of a data check, and returns how its first workers started."""
+        loader = Loader(self.load, self.cores, settings, random.Random(2))
+        start = loader.world.run(self._reading(loader, epochs, samples))
+        self.now += loader.world.now
+        return start
+
+    def _reading(self, loader, epochs, samples):
+        world = loader.world
+        settings = loader.settings
+        yield from loader.launch_server()
+        server = world.now
+        yield from loader.start_workers()
+        blocked = world.now - server
+        yield from loader.up
+        ready = world.now - server - blocked
+        for epoch in range(epochs):
+            if epoch > 0 and not settings.persistent_workers:
+                yield from loader.stop_workers()
+                yield from loader.start_workers()
+            fetches = [samples // 3] * 3 * max(1, settings.num_workers)
+            yield from loader.epoch(iter(fetches), 0.0, lambda *_: None)
+        ended = world.now
+        yield from loader.stop_workers()
+        return Start(settings, server, blocked, ready, ready, 0.0, world.now - ended)
+
+    def calibrate(self, request):
         loader = self._loader(request.settings)
-        self._kept = None if request.settings.num_workers else self._kept
         return self._spend(loader, self._calibration(loader, request))
 
     def _calibration(self, loader, request):

@@ -21,6 +21,7 @@ from loadertune.script.command import find_loaders
 from loadertune.script.launcher import ScriptLauncher
 from loadertune.search.calibrating import measure_a_sample
 from loadertune.system.processes import is_running
+from loadertune.tuning.environment import Environment
 from loadertune.tuning.setup import set_up
 
 ROOT = Path(__file__).parents[1]
@@ -120,7 +121,7 @@ def live(target, **options):
     chosen = Options(parse_target(target) if isinstance(target, str) else target, **options)
     launcher = ScriptLauncher(target, None) if isinstance(target, Script) else LocalLauncher(None)
     with contextlib.closing(launcher):
-        yield Live(set_up(chosen, Progress(None), launcher, spare_process=False))
+        yield Live(set_up(chosen, Progress(None), Environment(launcher), spare_process=False))
 
 
 def first_run(name="train.py", **fields):

@@ -4,22 +4,24 @@ from dataclasses import replace
 
 import pytest
 from helpers import workload_with
-from replay import MACHINE, runner_on, searched
+from simulated import on
+from simulated_machine import MACHINE
 from simulation import LOADS, Load, SimulatedBench
 
 from loadertune.diagnose import bottleneck, data, notes
 from loadertune.model.costs import BatchCost
 from loadertune.results import Epoch, Settings, Trial
 from loadertune.search import race
+from loadertune.search.choice import choose
 from loadertune.search.explanation import facts_about
 
 FOUR = Settings(4, "fork", True)
 WORKLOAD = workload_with(10, 16)
 
 
-def facts_of(load, cores=4, **space):
-    runner = runner_on(SimulatedBench(load, cores, noise=0), **space)
-    return facts_about(searched(runner), runner)
+def facts_of(load, cores=4, contexts=("fork",), **options):
+    runner = on(load, cores, contexts, noise=0).search(**options).runner
+    return facts_about(choose(race.eligible(runner), runner.space).settings, runner)
 
 
 @pytest.mark.parametrize(
@@ -62,9 +64,7 @@ def test_a_busy_machine_is_named_where_it_would_change_timings(cpus, busy, is_na
 
 
 def test_each_row_of_the_sizing_table_keeps_up_with_its_step():
-    runner = runner_on(SimulatedBench(LOADS["decode"], 16, noise=0))
-    searched(runner)
-    rows = bottleneck.sizing(race.eligible(runner))
+    rows = on("decode", 16, noise=0).tune().sizing
     assert len(rows) >= 3
     for step, workers in rows:
         bench = SimulatedBench(replace(LOADS["decode"], step=step, receive=0), 16, epochs=1)

@@ -1,4 +1,4 @@
-"""Which speed-ups the search tries and keeps: on a simulated machine, and then for real."""
+"""Speed-ups in real tunings, and in the answers that they print."""
 
 import os
 import re
@@ -8,79 +8,15 @@ from pathlib import Path
 
 import pytest
 from helpers import COMMAND, FIXTURES, cli, codes, environment, linux_only, run_pasted, tuned
-from replay import runner_on, searched
 from shaped import Shaped, same
-from simulation import Load, SimulatedBench
 from torch.utils.data import DataLoader
 
 import loadertune
 from loadertune.diagnose import memory
 from loadertune.report import files
-from loadertune.results import BatchShape, Failure, Settings, Traits, Trial
-from loadertune.tuning import wrapping
+from loadertune.results import BatchShape, Settings, Traits
 
 LARGE = {"batch": BatchShape(80 << 20, 80 << 20, 1, 0)}
-DECODING, WAITING = Load(cpu=0.15, send=0.005, receive=0.005), Load(cpu=0.004, read=0.4, batches=64)
-
-
-class Bench(SimulatedBench):
-    """`effects` has each remedy's change to the load, or None if it crashes."""
-
-    def __init__(self, load, effects, **facts):
-        super().__init__(load, cores=4, noise=0.01)
-        self.workload, self._plain, self._effects = self.workload.but(**facts), load, effects
-
-    def measure(self, request, waits):
-        effects = [self._effects.get(name, {}) for name in request.settings.remedies]
-        if None in effects:
-            return Trial(request.settings, failure=Failure("worker-died", "it crashed"))
-        self.load = replace(self._plain, **{key: value for e in effects for key, value in e.items()})
-        trial, self.load = super().measure(request, waits), self._plain
-        return trial
-
-
-def tried(runner):
-    return [trial.settings.remedies for trial in runner.log.trials if trial.settings.remedies]
-
-
-@pytest.mark.parametrize(
-    ("effects", "kept"),
-    [
-        ({"reused-buffers": {"cpu": 0.08}}, ("reused-buffers",)),
-        ({"kept-memory": {"cpu": 0.08}}, ("kept-memory",)),
-        ({}, ()),
-        ({"reused-buffers": None}, ()),
-    ],
-)
-def test_only_what_wins_is_kept_and_the_workers_stay(effects, kept):
-    runner = runner_on(Bench(DECODING, effects, **LARGE))
-    chosen = searched(runner)
-    assert (chosen.remedies, chosen.num_workers >= 3, 0 < len(tried(runner)) <= 8) == (kept, True, True)
-
-
-@pytest.mark.parametrize(
-    ("load", "facts"),
-    [
-        (DECODING, {}),
-        (replace(DECODING, step=0.5), LARGE),
-        (WAITING, {"traits": Traits()}),
-        (WAITING, {"wraps": True, "traits": Traits(against_threads="it counts")}),
-    ],
-)
-def test_none_is_tried_where_it_cannot_pay_or_may_not_be_used(load, facts):
-    runner = runner_on(Bench(load, {}, **facts), contexts=("fork",))
-    searched(runner)
-    assert tried(runner) == []
-
-
-THREADS = {f"threads-{n}": {"read": 0.4 / min(n, 32)} for n in (2, 4, 8, 16, 32, 64)}
-
-
-def test_threads_replace_workers_that_are_slow_to_start():
-    bench = Bench(replace(WAITING, imports=8), THREADS, wraps=True, traits=Traits())
-    runner = runner_on(bench, contexts=("spawn",))
-    assert searched(runner) == Settings(remedies=("threads-32",))
-    assert all(trial.settings.num_workers < 2 for trial in runner.log.trials)
 
 
 def saved_with(settings, **facts):
@@ -167,18 +103,3 @@ def test_a_whole_tuning_says_why_a_wrapper_is_out(tmp_path):
         False,
         True,
     )
-
-
-@pytest.mark.parametrize(
-    ("traits", "flags"),
-    [
-        (Traits(against_cache="random"), ["--wrap"]),
-        (Traits(against_threads="it counts", cached_bytes=1 << 20), ["--cache"]),
-        (Traits(against_threads="it counts", against_cache="random"), []),
-    ],
-)
-def test_one_line_names_the_flags_that_would_pay(traits, flags, monkeypatch):
-    monkeypatch.setattr(wrapping, "_room_for_a_cache", lambda runner: 1 << 40)
-    runner = runner_on(Bench(WAITING, {}, traits=traits, samples=2048), max_workers=4)
-    said = "".join(finding.message for finding in wrapping.findings(runner, searched(runner)))
-    assert re.findall(r"--\w+", said) == flags

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import optuna
 import pytest
 from helpers import FIXTURES, workload_with
-from replay import MACHINE
+from simulated_machine import MACHINE
 
 from loadertune import LoadertuneError
 from loadertune.model.options import Options

@@ -132,6 +132,7 @@ def _tune_as_a_rank(options: Options, outputs: dict[str, Path | None], verbose: 
     from loadertune.execution.ranks.launcher import rank_launcher
     from loadertune.execution.supervisor.launcher import LocalLauncher
     from loadertune.tuning import pipeline
+    from loadertune.tuning.environment import Environment
 
     listener = Progress(terminal.stderr_console(), verbose)
     with rank_launcher(Group(), LocalLauncher(listener.echo)) as launcher:
@@ -139,7 +140,7 @@ def _tune_as_a_rank(options: Options, outputs: dict[str, Path | None], verbose: 
             return None
         flags.check_outputs(outputs)
         with listener:
-            return pipeline.run(options, listener, launcher)
+            return pipeline.run(options, listener, Environment(launcher))
 
 
 def _deliver(result: Result, output: Path | None, html: Path | None, details: bool) -> None:

@@ -23,6 +23,7 @@ from loadertune.script.launcher import ScriptLauncher
 from loadertune.script.protection import statements
 from loadertune.script.protection.inventory import Inventory
 from loadertune.search.bench import Listener
+from loadertune.tuning.environment import Environment
 from loadertune.tuning.script_loaders import tune_loaders
 
 Say = Callable[[str], None]
@@ -79,14 +80,14 @@ def _tune(
     options: Options, script: Script, listener: Listener, launcher: Launcher, local: ScriptLauncher
 ) -> Result:
     try:
-        return tune_loaders(replace(options, target=script), listener, launcher)
+        return tune_loaders(replace(options, target=script), listener, Environment(launcher))
     except (RankLost, Unsupported):
         raise
     except LoadertuneError:
         if not local.forget_caches():
             raise
     listener.doing("Starting again, without the files that looked like a cache")
-    return tune_loaders(replace(options, target=script), listener, launcher)
+    return tune_loaders(replace(options, target=script), listener, Environment(launcher))
 
 
 def find_loaders(script: Script, listener: Listener, launcher: Launcher) -> FoundLoaders:

@@ -1,7 +1,6 @@
 """The search's bench, backed by real trial processes."""
 
 import statistics
-import time
 from dataclasses import replace
 
 from loadertune.execution.supervisor.pool import ProcessPool
@@ -10,15 +9,16 @@ from loadertune.model.privacy import scrub
 from loadertune.remedies import could_change_the_data
 from loadertune.results import Calibration, Failure, Trial
 from loadertune.search.fitting import is_faster
-from loadertune.system import resources
+from loadertune.tuning.environment import Environment
 
 _LOOK_EVERY = 3.0  # seconds, at what else the machine is doing
 
 
 class LiveBench:
-    def __init__(self, pool: ProcessPool, cpus: float, secrets: list[str]) -> None:
+    def __init__(self, pool: ProcessPool, environment: Environment, cpus: float, secrets: list[str]) -> None:
         self.seconds_to_ready, self.kept_workers = pool.seconds_to_ready, pool.kept_workers
         self._pool, self._cpus, self._secrets = pool, cpus, secrets
+        self._environment = environment
         self._busy: list[float] = []
         self._next_look = 0.0
 
@@ -43,9 +43,9 @@ class LiveBench:
         return statistics.fmean(sorted(self._busy)[:-1] or self._busy or [0.0])
 
     def _look(self) -> None:
-        if time.monotonic() > self._next_look or len(self._busy) < 2:
-            self._busy.append(resources.busy_cpus(self._cpus))
-            self._next_look = time.monotonic() + _LOOK_EVERY
+        if self._environment.clock() > self._next_look or len(self._busy) < 2:
+            self._busy.append(self._environment.busy_cpus(self._cpus))
+            self._next_look = self._environment.clock() + _LOOK_EVERY
 
     def _scrubbed(self, failure: Failure | None) -> Failure | None:
         if failure is None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from loadertune.checks import DATA_CODES
 from loadertune.diagnose import bottleneck
 from loadertune.errors import DeviceBusy
-from loadertune.execution.supervisor.launcher import Launcher, RankLost
+from loadertune.execution.supervisor.launcher import RankLost
 from loadertune.model.messages import Profile
 from loadertune.model.options import Options
 from loadertune.model.reading import TimeSpent
@@ -24,6 +24,7 @@ from loadertune.search.real_race import RealRace
 from loadertune.search.strategies import SEARCH_RESERVE
 from loadertune.tuning import wrapping
 from loadertune.tuning.answer import recommend
+from loadertune.tuning.environment import Environment
 from loadertune.tuning.setup import Tools, set_up
 from loadertune.tuning.summary import Summary
 
@@ -32,9 +33,9 @@ _PROFILE_SECONDS = 0.25
 _LONGEST_PROFILE = 3.0
 
 
-def run(options: Options, listener: Listener, launcher: Launcher) -> Result:
+def run(options: Options, listener: Listener, environment: Environment) -> Result:
     """Ctrl-C or a lost rank, once the dataset is built, gives the best so far, marked `interrupted`."""
-    return even_if_the_device_is_busy(lambda given: _run(given, listener, launcher), options)
+    return even_if_the_device_is_busy(lambda given: _run(given, listener, environment), options)
 
 
 def even_if_the_device_is_busy(tune: Callable[[Options], Result], options: Options) -> Result:
@@ -45,9 +46,9 @@ def even_if_the_device_is_busy(tune: Callable[[Options], Result], options: Optio
         return replace(result, findings=(device_busy(str(error)), *result.findings))
 
 
-def _run(options: Options, listener: Listener, launcher: Launcher) -> Result:
+def _run(options: Options, listener: Listener, environment: Environment) -> Result:
     check_the_study(options)
-    tuning = Tuning(options, set_up(options, listener, launcher))
+    tuning = Tuning(options, set_up(options, listener, environment))
     try:
         tuning.run_stages()
     except KeyboardInterrupt:

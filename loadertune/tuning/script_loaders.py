@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import itertools
-import time
 from dataclasses import dataclass, replace
 
 from loadertune.diagnose import memory
 from loadertune.errors import DeviceBusy, LoadertuneError
-from loadertune.execution.supervisor.launcher import Launcher, RankLost
+from loadertune.execution.supervisor.launcher import RankLost
 from loadertune.model.found import FoundLoader
 from loadertune.model.options import Options
 from loadertune.model.privacy import scrub
@@ -20,6 +19,7 @@ from loadertune.search.real_race import RealRace
 from loadertune.snippet import with_whole_snippet
 from loadertune.tuning import shared_line
 from loadertune.tuning.answer import best_so_far, recommend
+from loadertune.tuning.environment import Environment
 from loadertune.tuning.pipeline import Tuning, check_the_study, even_if_the_device_is_busy
 from loadertune.tuning.real_steps import race_on_real_steps
 from loadertune.tuning.setup import Tools, set_up
@@ -56,24 +56,26 @@ class _Member:
         )
 
 
-def tune_loaders(options: Options, listener: Listener, launcher: Launcher) -> Result:
+def tune_loaders(options: Options, listener: Listener, environment: Environment) -> Result:
     check_the_study(options)
-    return even_if_the_device_is_busy(lambda given: _ScriptTuning(given, listener, launcher).run(), options)
+    return even_if_the_device_is_busy(
+        lambda given: _ScriptTuning(given, listener, environment).run(), options
+    )
 
 
 class _ScriptTuning:
-    def __init__(self, options: Options, listener: Listener, launcher: Launcher) -> None:
+    def __init__(self, options: Options, listener: Listener, environment: Environment) -> None:
         assert isinstance(options.target, Script) and options.target.found
-        self._options, self._script, self._listener, self._launcher = (
+        self._options, self._script, self._listener, self._environment = (
             options,
             options.target,
             listener,
-            launcher,
+            environment,
         )
         self._loaders = options.target.found.tuned
         self._members: list[_Member] = []
         self._notes: list[Finding] = []
-        self._began = time.monotonic()
+        self._began = self._environment.clock()
 
     def run(self) -> Result:
         interrupted = False
@@ -91,7 +93,7 @@ class _ScriptTuning:
         results = [self._result_of(member, interrupted) for member in self._members]
         training, *others = results if interrupted else self._with_shortcuts(results)
         result = replace(training, findings=(*self._notes, *training.findings), other_loaders=tuple(others))
-        return with_whole_snippet(replace(result, tuning_seconds=time.monotonic() - self._began))
+        return with_whole_snippet(replace(result, tuning_seconds=self._environment.clock() - self._began))
 
     def _with_shortcuts(self, results: list[Result]) -> list[Result]:
         """The answer is complete without them, so Ctrl-C loses nothing here."""
@@ -101,7 +103,7 @@ class _ScriptTuning:
             budget = member.tools.runner.budget
             budget.seconds = budget.ceiling = budget.spent + (budget.base if budget.extends else self._left())
         with contextlib.suppress(KeyboardInterrupt, LoadertuneError):
-            found = shortcuts(self._script, members, self._launcher, self._listener)
+            found = shortcuts(self._script, members, self._environment.launcher, self._listener)
         return [replace(result, shortcut=found.get(number)) for number, (_, result) in members.items()]
 
     def _result_of(self, member: _Member, interrupted: bool) -> Result:
@@ -153,9 +155,11 @@ class _ScriptTuning:
         )
         if place:
             self._listener.doing(f"Turning to loader {loader.number}, at {loader.site.place}")
-        began = time.monotonic()
-        tools = set_up(options, self._listener, self._launcher, spare_process=False)
-        self._began += time.monotonic() - began  # as with a TARGET, a first build is not on the budget
+        began = self._environment.clock()
+        tools = set_up(options, self._listener, self._environment, spare_process=False)
+        self._began += (
+            self._environment.clock() - began
+        )  # as with a TARGET, a first build is not on the budget
         for other in self._members:
             if other.loader.site.place != loader.site.place:
                 tools.runner.constraints.beside.append(functools.partial(lambda o, _: o.footprint(), other))
@@ -188,7 +192,7 @@ class _ScriptTuning:
         return share
 
     def _left(self) -> float:
-        return (self._options.budget or 0.0) - (time.monotonic() - self._began)
+        return (self._options.budget or 0.0) - (self._environment.clock() - self._began)
 
     def _settle(self, line: list[_Member]) -> None:
         first, members = line[0], [member.tools for member in line]
@@ -210,7 +214,7 @@ class _ScriptTuning:
             if not self._script.measures_step:
                 race.why_not = "--step-time runs none"
             elif first.loader.most_real_steps >= _FEWEST_REAL_STEPS:
-                race_on_real_steps(race, first.loader, first.tools, self._launcher)
+                race_on_real_steps(race, first.loader, first.tools, self._environment.launcher)
             if race.gain and shared_line.may_stay(members):
                 answer = challenger if _has_won(race, line) else None
             elif shared_line.may_stay(members) and _is_within_the_stand_ins_error(challenger, members):

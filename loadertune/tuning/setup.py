@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from loadertune.errors import LoadertuneError
-from loadertune.execution.supervisor.launcher import Launcher
 from loadertune.execution.supervisor.pool import ProcessPool
 from loadertune.model.messages import Build
 from loadertune.model.options import AUTO_BUDGET_SECONDS, Options
@@ -17,9 +16,9 @@ from loadertune.search.budget import Budget
 from loadertune.search.constraints import Constraints
 from loadertune.search.log import TrialLog
 from loadertune.search.runner import TrialRunner
-from loadertune.system.rules import rules_for
 from loadertune.tuning.bench import LiveBench
 from loadertune.tuning.data_checks import DataChecks
+from loadertune.tuning.environment import Environment
 
 
 @dataclass(frozen=True)
@@ -30,19 +29,28 @@ class Tools:
     secrets: list[str]
 
 
-def set_up(options: Options, listener: Listener, launcher: Launcher, spare_process: bool = True) -> Tools:
+def set_up(
+    options: Options, listener: Listener, environment: Environment, spare_process: bool = True
+) -> Tools:
     """The budget begins as this returns."""
     if options.ranks > 1 and ":" in (options.device or ""):
         raise LoadertuneError("Each rank takes a device of its own. Give --device no number, as in cuda.")
-    rules = rules_for(options.like, options.contexts)
-    nodes = launcher.nodes(rules.default, options.like)
+    rules = environment.rules_for(options.like, options.contexts)
+    nodes = environment.launcher.nodes(rules.default, options.like)
     # Each rank gets an equal share of its node, and all take the same settings.
     cpus = min(node.machine.cpus / len(node.ranks) for node in nodes)
     free_memory = min(node.machine.memory_free // len(node.ranks) for node in nodes)
     listener.doing(f"Building {options.target.name}")
-    budget = Budget(options.budget or AUTO_BUDGET_SECONDS, options.budget is None, listener.budget_extended)
+    budget = Budget(
+        options.budget or AUTO_BUDGET_SECONDS,
+        options.budget is None,
+        listener.budget_extended,
+        environment.clock,
+    )
     build = Build(options, "if free" if rules.uses_a_device else "unused", seed=secrets.randbits(31))
-    pool = ProcessPool(build, rules.file_system_sharing, launcher, budget.deadline)
+    pool = ProcessPool(
+        build, rules.file_system_sharing, environment.launcher, environment.clock, budget.deadline
+    )
     built = pool.open(free_memory, spare_process and cpus >= 2)
     pool.weigh_builds_against(budget.seconds)
     budget.begin()
@@ -70,6 +78,6 @@ def set_up(options: Options, listener: Listener, launcher: Launcher, spare_proce
     hidden = secrets_of([options.target, *filter(None, [options.collate_fn])], os.environ)
     log = TrialLog(replace(built.workload, arguments_hash=arguments_hash(options.target)))
     constraints = Constraints(options, space, log, nodes, built.findings)
-    bench = LiveBench(pool, nodes[0].machine.cpus, hidden)
+    bench = LiveBench(pool, environment, nodes[0].machine.cpus, hidden)
     runner = TrialRunner(bench, space, log, constraints, budget, listener)
     return Tools(pool, runner, DataChecks(runner, pool, listener.doing), hidden)

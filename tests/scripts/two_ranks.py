@@ -11,13 +11,14 @@ from loadertune.execution.supervisor.launcher import LocalLauncher
 from loadertune.model.options import parse_options
 from loadertune.report.progress import Progress
 from loadertune.results import Settings
+from loadertune.tuning.environment import Environment
 from loadertune.tuning.setup import set_up
 
 with rank_launcher(Group(), LocalLauncher(None)) as launcher:
     if launcher:
         target, *stages = sys.argv[1:]
         options = parse_options(target, ranks=2, batch_size=8, epochs=2, budget=60)
-        run = Live(set_up(options, Progress(None), launcher, False))
+        run = Live(set_up(options, Progress(None), Environment(launcher), False))
         for stage in stages:
             if hasattr(run.checks, stage):
                 getattr(run.checks, stage)()

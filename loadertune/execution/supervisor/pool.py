@@ -1,7 +1,6 @@
 """Reuses trial processes, since a dataset is slow to build, unless earlier trials would skew the next."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -55,16 +54,22 @@ class _Running:
 
 class ProcessPool:
     def __init__(
-        self, build: Build, file_system_sharing: bool, launcher: Launcher, deadline: Callable[[], float]
+        self,
+        build: Build,
+        file_system_sharing: bool,
+        launcher: Launcher,
+        clock: Callable[[], float],
+        deadline: Callable[[], float],
     ) -> None:
-        self._deadline = deadline  # on time.monotonic()
+        self._clock = clock
+        self._deadline = deadline  # It returns a time on that clock.
         self._builds = 0
         self._rebuild_seconds = self._build_seconds = 0.0
         self._only_one_fits = self._builds_are_costly = False
         self.build, self.file_system_sharing, self._launcher = build, file_system_sharing, launcher
         self._running: list[_Running] = []
         self._spare: Process | None = None
-        self._asked_at = time.monotonic()
+        self._asked_at = self._clock()
 
     def open(self, free_memory: int, spare: bool) -> Built:
         """Builds the dataset for the first time, however long that takes."""
@@ -115,12 +120,12 @@ class ProcessPool:
     def measure(self, request: Measure, waits: Waits) -> Trial:
         answer, _ = self._ask(request, DatasetState.after(request.settings), waits)
         trial = answer if isinstance(answer, Trial) else Trial(request.settings, failure=answer)
-        return replace(trial, wall_seconds=time.monotonic() - self._asked_at)
+        return replace(trial, wall_seconds=self._clock() - self._asked_at)
 
     def calibrate(self, request: Calibrate, waits: Waits) -> Calibration:
         answer, _ = self._ask(request, DatasetState.after(request.settings), waits)
         done = answer if isinstance(answer, Calibration) else Calibration(request.settings, failure=answer)
-        return replace(done, wall_seconds=time.monotonic() - self._asked_at)
+        return replace(done, wall_seconds=self._clock() - self._asked_at)
 
     def state_of(self, process: int) -> DatasetState | None:
         """None once it has ended."""
@@ -168,7 +173,7 @@ class ProcessPool:
     ) -> tuple[Answer | Failure, _Running | None]:
         running = self._suitable(state, number)
         if running is None:
-            if time.monotonic() + self._next_process_seconds > self._deadline():
+            if self._clock() + self._next_process_seconds > self._deadline():
                 return Failure("out-of-time", "the budget left no time to build the dataset again"), None
             self._make_room()
             process, self._spare = self._spare or self._start(), None
@@ -179,7 +184,7 @@ class ProcessPool:
                 return built, None
             running = self._running[-1]
         running.state = state
-        self._asked_at = time.monotonic()
+        self._asked_at = self._clock()
         answer = running.process.ask(request, self._deadline(), waits)
         if (failure := getattr(answer, "failure", None)) and failure.code == "device-busy":
             self.close()

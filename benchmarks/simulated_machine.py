@@ -1,0 +1,191 @@
+"""Runs loadertune's real stages and its real decision on a simulated machine.
+
+`SimulatedMachine` takes the place of the launcher, the clock and the platform. Its trial processes answer the
+supervisor's requests from the event-by-event simulation in simulation.py, so a tuning needs no process and
+takes no time.
+"""
+
+import random
+from dataclasses import replace
+
+from simulation import SimulatedBench
+
+from loadertune.model import messages
+from loadertune.model.found import FoundLoader, FoundLoaders, TrainingStep
+from loadertune.model.options import Options
+from loadertune.model.reading import EpochRead, Reading, Sample, TimeSpent
+from loadertune.model.target import Script, parse_target
+from loadertune.report.progress import Progress
+from loadertune.results import CallSite, Epoch, Failure, Machine, Node, Trial
+from loadertune.system.rules import Rules
+from loadertune.tuning import pipeline, script_loaders
+from loadertune.tuning.environment import Environment
+from loadertune.tuning.setup import set_up
+
+PLENTY = 1 << 40
+MACHINE = Machine("linux", "", "", "", 1, "", PLENTY, PLENTY, "", None, None, "pss", "fork")
+SAMPLES_IN_A_CHECK = 12
+
+
+class SimulatedLoader:
+    """One loader of the user's. A test makes a faulty one by overriding a method or setting an attribute."""
+
+    def __init__(self, load, cores, seed=0, noise=0.03, epochs=3, **facts):
+        self.bench = SimulatedBench(load, cores, seed, noise, epochs)
+        self.workload = self.bench.workload.but(**facts)
+        self.findings = ()  # These are known as soon as the dataset is built.
+        self.traits = None
+        self.build_seconds = 0.0
+        self.code_digest = "first"
+        self._draw = random.Random(seed)
+
+    def changes_the_data(self, settings):
+        """Returns True if the samples are wrong under these settings."""
+        return False
+
+    def real_batch_seconds(self, settings):
+        """Returns the time of a batch in the script's own loop, or a sentence on why the script ended."""
+        return self.bench.true_seconds(settings) / (self.workload.epochs * self.workload.batches)
+
+    def measure(self, request):
+        return self.bench.measure(request)
+
+    def calibrate(self, request):
+        return self.bench.calibrate(request)
+
+    def read(self, request):
+        settings = request.settings
+        start = self.bench.read_samples(settings, len(request.epochs), SAMPLES_IN_A_CHECK)
+        passes = []
+        for epoch in request.epochs:
+            passes.append(EpochRead(epoch, self._hashed_samples(settings), complete=False, seconds=0.1))
+        return Reading(settings, passes, start=start if request.times_start else None)
+
+    def _hashed_samples(self, settings):
+        """Every worker reads each index twice, as in a real check."""
+        error = 1000 if self.changes_the_data(settings) else 0
+        samples = []
+        for worker in range(max(1, settings.num_workers)):
+            for index in [*range(SAMPLES_IN_A_CHECK), *range(SAMPLES_IN_A_CHECK)]:
+                samples.append(Sample(worker, {"sample": index + error}, key=(index, 0), reseeded=True))
+        return samples
+
+    def feed(self, request):
+        each = self.real_batch_seconds(request.settings)
+        if isinstance(each, str):
+            return messages.UserError(each)
+        each *= self._draw.lognormvariate(0, self.bench.noise)
+        marks = [(count, count * each) for count in (request.settling, request.batches) if count]
+        seconds = request.batches * each
+        self.bench.now += seconds
+        epoch = Epoch(0.0, each, tuple(marks), request.batches, seconds, 0.0, False)
+        return Trial(request.settings, "race", (epoch,), kept_workers=True, real_steps=True)
+
+
+class SimulatedProcess:
+    def __init__(self, machine):
+        self.alive = True
+        self._machine = machine
+        self._imported_at = machine.now + machine.loaders[0].workload.import_seconds
+        self._loader = machine.loaders[0]
+
+    def ask(self, request, deadline, waits=None):
+        machine = self._machine
+        machine.requests.append(request)
+        machine.before_a_request(request)
+        machine.now = max(machine.now, self._imported_at)
+        if isinstance(request, messages.Build):
+            answer = self._build(request.options)
+        else:
+            began = self._loader.bench.now
+            answer = self._answer(request)
+            machine.now += self._loader.bench.now - began
+        if machine.now > deadline:
+            machine.now = deadline
+            self.stop()
+            return Failure("out-of-time", "the budget ended")
+        return answer
+
+    def _build(self, options):
+        site = None
+        if isinstance(options.target, Script):
+            self._loader = self._machine.loaders[options.target.tuned]
+            site = options.target.found.tuned[options.target.tuned].site
+        loader = self._loader
+        self._machine.now += loader.build_seconds
+        workload = loader.workload.but(site=site, build_seconds=loader.build_seconds)
+        can_pin = loader.bench.load.pin_gain is not None
+        device = "cuda:0" if can_pin else None
+        return messages.Built(workload, "2", device, can_pin, True, loader.findings, loader.code_digest)
+
+    def _answer(self, request):
+        if isinstance(request, messages.Measure):
+            return self._loader.measure(request)
+        if isinstance(request, messages.Calibrate):
+            return self._loader.calibrate(request)
+        if isinstance(request, messages.Read):
+            return self._loader.read(request)
+        if isinstance(request, messages.Feed):
+            return self._loader.feed(request)
+        if isinstance(request, messages.Inspect):
+            return self._loader.traits
+        assert isinstance(request, messages.Profile)
+        return TimeSpent()
+
+    def stop(self):
+        self.alive = False
+
+
+class SimulatedMachine:
+    """`contexts` has the platform's start methods, with its default first."""
+
+    def __init__(self, *loaders, contexts=("fork", "forkserver", "spawn"), memory=PLENTY, busy_cpus=0.0):
+        self.loaders = loaders
+        self.now = 0.0
+        self.requests = []
+        self._memory = memory
+        rules = Rules(contexts[0], contexts)
+        self.environment = Environment(self, lambda: self.now, lambda _: busy_cpus, lambda *_: rules)
+
+    def before_a_request(self, request):
+        """A test may replace this, for instance to press Ctrl-C."""
+
+    def nodes(self, default_context, like):
+        machine = replace(
+            MACHINE,
+            cpus=self.loaders[0].bench.cores,
+            memory_total=self._memory,
+            memory_free=self._memory,
+            default_context=default_context,
+        )
+        return (Node("simulated", (0,), machine),)
+
+    def start(self, file_system_sharing):
+        return SimulatedProcess(self)
+
+    def tune(self, **options):
+        """Does what `loadertune TARGET` does, and returns the result."""
+        given = Options(parse_target("simulated:load"), **options)
+        return pipeline.run(given, Progress(None), self.environment)
+
+    def search(self, **options):
+        """Runs the stages for a TARGET, and returns what they measured instead of the result."""
+        given = Options(parse_target("simulated:load"), **options)
+        tools = set_up(given, Progress(None), self.environment)
+        pipeline.Tuning(given, tools).run_stages()
+        return tools
+
+    def run(self, lines=None, real_steps=100_000, **options):
+        """Does what `loadertune run` does once it has found the loaders, and returns the result.
+
+        `lines` has the number of the line that builds each loader. By default each has a line of its own.
+        """
+        found = []
+        for number, loader in enumerate(self.loaders, start=1):
+            line = lines[number - 1] if lines else number
+            site = CallSite(f"train.py:{line}", "DataLoader", ())
+            step = TrainingStep(loader.workload.step_seconds)
+            passes = loader.workload.epochs
+            found.append(FoundLoader(number, site, (number, 1), step, passes, most_real_steps=real_steps))
+        script = Script("train.py", found=FoundLoaders(tuple(found)))
+        return script_loaders.tune_loaders(Options(script, **options), Progress(None), self.environment)

@@ -1,0 +1,36 @@
+"""Shorthands for the tests that tune on a simulated machine."""
+
+from simulated_machine import SimulatedLoader, SimulatedMachine
+from simulation import LOADS
+
+from loadertune.results import Finding
+
+
+def loader_of(load, cores, bans=(), seed=0, noise=0.02, epochs=3, **facts):
+    """`load` is a Load or the name of one. `bans` are known before anything is measured."""
+    loader = SimulatedLoader(LOADS.get(load, load), cores, seed, noise, epochs, **facts)
+    if bans:
+        loader.findings = (Finding("error", "It is known to fail.", bans=tuple(bans)),)
+    return loader
+
+
+def on(load, cores, contexts=("fork", "forkserver", "spawn"), **about_the_loader):
+    """Returns a machine with one loader."""
+    return SimulatedMachine(loader_of(load, cores, **about_the_loader), contexts=contexts)
+
+
+def answer(result):
+    return result.recommendation.settings
+
+
+def timed(result, purpose=None):
+    """Returns the settings of each trial, in order."""
+    return [trial.settings for trial in result.trials if purpose in (None, trial.purpose)]
+
+
+def finding_codes(result):
+    return {finding.code for finding in result.findings}
+
+
+def requests_of(machine, kind):
+    return [request for request in machine.requests if isinstance(request, kind)]

@@ -1,0 +1,97 @@
+"""The race between the search's winner and the user's own settings, on seeded timings."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+from samplers import coverage
+from simulated import answer, finding_codes, on, requests_of, timed
+from simulation import LOADS, Load
+
+from loadertune.model.messages import Feed
+from loadertune.results import Settings
+
+FORK = ("fork",)
+LOAD = Load(cpu=0.012, step=0.008, batches=100)
+BATCH_SECONDS = 0.02  # This is without workers, and includes the step.
+
+
+def script(true_gain, seed=0, ends_after=None):
+    """Returns a machine whose script gains this much from workers, whatever the stand-in step promises."""
+    machine = on(LOAD, 16, FORK, seed=seed, noise=0.05, epochs=60)
+
+    def real_batch_seconds(settings):
+        if ends_after and len(requests_of(machine, Feed)) > ends_after:
+            return "it raised IndexError"
+        if settings.num_workers:
+            return BATCH_SECONDS / true_gain
+        return BATCH_SECONDS
+
+    machine.loaders[0].real_batch_seconds = real_batch_seconds
+    return machine
+
+
+def test_the_two_sides_take_turns_and_swap_places():
+    result = on("decode", 2, FORK).tune()
+    assert timed(result, "race")[:4] == [answer(result), Settings(), Settings(), answer(result)]
+    assert result.gain.interleaved
+
+
+@pytest.mark.parametrize(("workers", "fewest", "most"), [(2, 20, 20), (1, 0, 2)])
+def test_the_race_finds_a_real_gain_and_seldom_one_in_a_tie(workers, fewest, most):
+    load = replace(LOADS["decode"], batches=200)
+    results = [on(load, 2, FORK, seed=seed, noise=0.04).tune(max_workers=workers) for seed in range(20)]
+    won = sum(answer(result) != Settings() for result in results)
+    assert fewest <= won <= most
+
+
+@pytest.mark.parametrize("noise", [0.04, pytest.param(0.15, marks=pytest.mark.long)])
+def test_the_interval_holds_the_true_gain_about_nine_times_in_ten(noise):
+    held = coverage(replace(LOADS["decode"], batches=400), 4, noise, seeds=80)
+    assert len(held) > 70
+    assert 0.83 <= sum(held) / len(held) <= 0.98
+
+
+def test_a_scripts_figure_comes_from_its_own_steps():
+    result = script(true_gain=1.3).run()
+    assert result.gain.real_steps
+    assert result.gain.ratio == pytest.approx(1.3, rel=0.12)
+    ratio = result.baseline.projected_seconds / result.recommendation.projected_seconds
+    assert ratio == pytest.approx(result.gain.ratio)
+
+
+def test_a_winner_that_loses_on_the_scripts_own_steps_is_dropped():
+    result = script(true_gain=0.9).run()
+    assert answer(result) == Settings()
+    assert "lost-on-real-steps" in finding_codes(result)
+
+
+def test_they_take_turns_on_unread_batches_and_within_the_scripts_steps():
+    machine = script(true_gain=1.02)
+    machine.run(real_steps=300)
+    _warm_up, *turns = requests_of(machine, Feed)
+    assert [bool(turn.settings.num_workers) for turn in turns[:4]] == [True, False, False, True]
+    assert sum(turn.batches for turn in turns) < 300
+    for one, next_one in itertools.pairwise(turns):
+        assert one.offset + one.batches <= next_one.offset
+
+
+def test_a_script_that_ends_early_proves_no_gain():
+    result = script(true_gain=1.3, ends_after=5).run()
+    assert not result.gain.real_steps
+    (note,) = [finding for finding in result.findings if finding.code == "gain-projected"]
+    assert "it raised IndexError" in note.message
+
+
+def test_a_script_that_ends_early_may_prove_a_loss():
+    result = script(true_gain=0.7, ends_after=5).run()
+    assert answer(result) == Settings()
+    assert "lost-on-real-steps" in finding_codes(result)
+
+
+def test_a_script_with_too_few_steps_is_raced_on_the_stand_in():
+    machine = script(true_gain=2)
+    result = machine.run(real_steps=10)
+    assert requests_of(machine, Feed) == []
+    assert result.gain.interleaved
+    assert "gain-projected" in finding_codes(result)
