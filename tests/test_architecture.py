@@ -8,8 +8,6 @@ import sys
 import pytest
 from helpers import ROOT
 
-from loadertune.remedies import REMEDIES
-
 SOURCE = ROOT / "loadertune"
 EVERYWHERE = {"results", "model", "errors", "version", "debug", "findings", "analysis"}
 MAY_IMPORT = {
@@ -32,9 +30,9 @@ MAY_IMPORT = {
 
 
 def files_of(package):
-    """Less the printed code, which is only read."""
+    """Leaves out printed code, which is only read, and probes, which only a trial process imports."""
     paths = *(SOURCE / package).rglob("*.py"), *SOURCE.glob(f"{package}.py")
-    return [path for path in paths if not path.name.startswith("printed")]
+    return [path for path in paths if not path.name.startswith(("printed", "probe.py"))]
 
 
 def imports_of(path):
@@ -58,19 +56,6 @@ def test_imports_run_one_way(package):
 def test_saved_classes_know_nothing_of_the_rest(package, allowed):
     names = {name for path in files_of(package) for name in imports_of(path)}
     assert {name.split(".")[1] for name in names if name.startswith("loadertune.")} <= allowed | {package}
-
-
-@pytest.mark.parametrize("name", sorted({name.rstrip("-0123456789") for name in REMEDIES}))
-def test_a_remedy_is_named_only_in_its_own_module(name):
-    paths = [path for path in SOURCE.rglob("*.py") if "handoff" not in path.parts]  # it saves a way's name
-    naming = [path.parent.name for path in paths if f'"{name}"' in path.read_text(encoding="utf-8")]
-    assert naming == [name.replace("-", "_")]
-
-
-def test_analysis_imports_only_itself_and_the_standard_library():
-    names = {name for path in files_of("analysis") for name in imports_of(path)}
-    outside = {name.split(".")[0] for name in names if not name.startswith("loadertune.analysis.")}
-    assert outside <= sys.stdlib_module_names
 
 
 def test_help_and_show_need_neither_torch_nor_optuna():

@@ -155,16 +155,17 @@ def in_a_closure():
     ],
 )
 def test_threads_are_ruled_out_by_any_state(dataset, why):
-    objection = traits(dataset).against_threads
-    assert (why in objection, bool(objection)) == (True, bool(why)), objection
+    objection = traits(dataset)["against_threads"]
+    assert why in objection
+    assert bool(objection) == bool(why), objection
 
 
 @pytest.mark.parametrize("buffering", [0, 4096])
 def test_threads_may_not_share_a_place_in_a_file(buffering, tmp_path):
     (tmp_path / "rows").write_bytes(bytes(range(200)))
     with (tmp_path / "rows").open("rb", buffering) as file:
-        assert "rows" in traits(made(seeks, file=file)).against_threads
-    assert "BytesIO" in traits(made(seeks, file=io.BytesIO(bytes(200)))).against_threads
+        assert "rows" in traits(made(seeks, file=file))["against_threads"]
+    assert "BytesIO" in traits(made(seeks, file=io.BytesIO(bytes(200))))["against_threads"]
 
 
 def rarely_random(self, i):
@@ -207,8 +208,9 @@ class Jitter:
 )
 def test_a_cache_is_ruled_out_by_any_randomness_or_epoch(dataset, why, splits):
     found = traits(dataset)
-    assert (why in found.against_cache, bool(found.against_cache)) == (True, bool(why)), found
-    assert found.caches_reads == splits
+    assert why in found["against_cache"]
+    assert bool(found["against_cache"]) == bool(why), found
+    assert found["caches_reads"] == splits
 
 
 @pytest.mark.parametrize(
@@ -252,11 +254,11 @@ ONE_ODD_ROW = torch.cat([ROWS[:-1] / 800, ROWS[-1:]])
     ],
 )
 def test_batched_indexing_must_give_every_batch_exactly(dataset, is_same):
-    assert (traits(dataset).batch_seconds > 0) == is_same
+    assert (traits(dataset)["batch_seconds"] > 0) == is_same
 
 
 def test_a_collate_function_of_the_users_rules_out_batched_indexing():
-    assert not traits(TensorDataset(ROWS), collate_fn=lambda rows: rows).batch_seconds
+    assert not traits(TensorDataset(ROWS), collate_fn=lambda rows: rows)["batch_seconds"]
 
 
 class Blur:

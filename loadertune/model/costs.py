@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-LARGE_BATCH = 1 << 20  # bytes, past which a batch pays for its size
-FRESH_SECONDS_A_BYTE = 1.2e-9  # to fault in new pages: the most seen on a virtual machine, so it is hopeful
+LARGE_BATCH = 1 << 20  # Past this many bytes, the size of a batch adds to its cost.
+# This is the time to fault in new pages. It is the most that was seen on a virtual machine, so a saving
+# that is predicted from it is a hopeful one.
+FRESH_SECONDS_A_BYTE = 1.2e-9
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,11 @@ class Line:
 
 @dataclass(frozen=True)
 class BatchCost:
-    """Making one full batch, in a process that loads alone."""
+    """The cost of making one full batch, in a process that loads alone."""
 
     seconds: float
-    cpu: float  # more than `seconds` where a library runs threads
-    core_wait: float = 0.0
+    cpu: float  # This is more than `seconds` where a library runs threads.
+    core_wait: float = 0.0  # The time spent waiting for a free core.
 
     @property
     def storage_wait(self) -> float:
@@ -32,16 +34,18 @@ class BatchCost:
 
 @dataclass(frozen=True)
 class Costs:
-    cold: BatchCost
-    warm: BatchCost  # once a cache holds the samples
-    send: float = 0.0  # the two sides of a batch's hand-over
-    receive: float = 0.0
-    warm_up: float = 0.0  # before a process's first sample: in each epoch of a stream, else once
-    pause: float = 0.0  # what a rare slow batch takes beyond the usual; `cold` includes its share
-    pause_every: float = 0.0  # batches
+    """The costs of one batch, from reading its samples to receiving it."""
+
+    cold: BatchCost  # The cost when its samples are read for the first time.
+    warm: BatchCost  # The cost when its samples have been read before, and something has kept them.
+    send: float = 0.0  # The worker's side of the hand-over.
+    receive: float = 0.0  # The training process's side of the hand-over.
+    warm_up: float = 0.0  # The time before a process's first sample. A stream pays it in every epoch.
+    pause: float = 0.0  # The time that a rare slow batch takes beyond the usual. `cold` includes its share.
+    pause_every: float = 0.0  # The number of batches from one pause to the next.
 
     def less_cpu(self, seconds: float, most: float) -> "Costs":
-        """For each batch, but no more than the share `most` of its CPU time."""
+        """Returns the costs with `seconds` saved on each batch, up to the share `most` of its CPU time."""
 
         def cheaper(cost: BatchCost) -> BatchCost:
             saved = min(seconds, most * min(cost.cpu, cost.seconds))
@@ -52,31 +56,35 @@ class Costs:
 
 @dataclass(frozen=True)
 class StartCost:
-    """Of one start method."""
+    """The cost of starting and stopping workers with one start method."""
 
-    once: float = 0.0
-    serial: float = 0.0  # for each worker in turn
-    parallel: float = 0.0  # for all at once, given a core each
-    parallel_cpu: float = 0.0
-    exit: float = 0.0  # CPU for each worker
-    stall: float = 0.0  # waited out for each worker in turn
+    once: float = 0.0  # The time that is paid once in a run, such as for the forkserver.
+    serial: float = 0.0  # The time for which each worker's start holds up the next one's.
+    parallel: float = 0.0  # The time that all workers then take side by side, if each has a core.
+    parallel_cpu: float = 0.0  # The CPU time that one worker uses meanwhile.
+    exit: float = 0.0  # The CPU time that one worker takes to exit.
+    stall: float = 0.0  # The time that the loader waits for each worker in turn, if their exits hang.
 
     def start_seconds(self, workers: int, cores: float) -> float:
         return self.serial * workers + max(self.parallel, self.parallel_cpu * workers / cores)
 
     def shutdown_seconds(self, workers: int, cores: float) -> float:
-        return self.stall * workers or self.exit * max(1.0, workers / cores)
+        stalled = self.stall * workers
+        if stalled:
+            return stalled
+        return self.exit * max(1.0, workers / cores)
 
 
-FORK_START = StartCost(serial=0.005, exit=0.005)  # a hopeful guess, until one is timed
+FORK_START = StartCost(serial=0.005, exit=0.005)  # This is a hopeful guess, until a fork has been timed.
 
 
 @dataclass(frozen=True)
 class Sharing:
-    """What processes share, where a remedy can change it."""
+    """What remedies change about the memory and the open files of a loader."""
 
-    copied_tensors: int = 0  # of a batch, that do not go through shared memory
-    shares_imports: bool = False  # though the worker is not forked from the training process
-    kept_bytes: int = 0  # freed, but not given back to the system
-    pooled_bytes: int = 0  # of shared memory, which batches reuse
-    cache_bytes: int = 0  # of shared memory
+    copied_tensors: int = 0  # This many of a batch's tensors do not go through shared memory.
+    shares_imports: bool = False  # True if workers share their imports, though the context is not fork.
+    kept_bytes: int = 0  # Private memory that is freed, but not given back to the system.
+    pooled_bytes: int = 0  # Shared memory that the queued batches use in place of their own.
+    reserved_bytes: int = 0  # Shared memory that is held for the whole run, beside that of the batches.
+    descriptors: int = 0  # Further open files in the training process.

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 
 from loadertune.errors import LoadertuneError
 
@@ -57,6 +58,19 @@ def format_bytes(size: float) -> str:
         if size >= scale:
             return f"{format_number(size / scale)} {unit}"
     return f"{size:.0f} bytes"
+
+
+def format_size_option(size: int) -> str:
+    """Returns a size to type after an option, such as `1.3GB`. `parse_size` reads it as at least `size`."""
+    for unit in ("TB", "GB", "MB", "KB"):
+        scale = _BYTES[unit.lower()]
+        if size < scale:
+            continue
+        tenths = math.ceil(Fraction(10 * size, scale))
+        if tenths < 100:
+            return f"{tenths / 10:.1f}{unit}"
+        return f"{math.ceil(Fraction(size, scale))}{unit}"
+    return f"{size}B"
 
 
 def counted(number: int, noun: str) -> str:

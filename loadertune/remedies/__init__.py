@@ -1,61 +1,99 @@
-"""Remedies: pasteable code that removes a cost no keyword reaches. Each has a folder of its own."""
+"""A remedy is pasteable code that removes a cost which no DataLoader keyword reaches.
+
+Each remedy has a folder:
+
+    __init__.py   says when it is offered, and what it would gain. `base.Remedy` describes every member.
+    printed.py    is the code that goes into the snippet. It is a real file, so that ruff and mypy check it.
+    probe.py      looks at the dataset in a trial process. Only a `wrappers.ProbedWrapper` has one.
+
+This module lists the remedies, and answers questions about those that a `Settings` names.
+"""
 
 import functools
 import sys
 
-from loadertune.model.registry import instances
+from loadertune.remedies.all_cores import AllCores
 from loadertune.remedies.base import Remedy
+from loadertune.remedies.batched_indexing import BatchedIndexing
+from loadertune.remedies.by_value import ByValue
+from loadertune.remedies.guard import GuardTraits
+from loadertune.remedies.kept_memory import KeptMemory
+from loadertune.remedies.one_thread import OneThread
+from loadertune.remedies.parallel_start import ParallelStart
+from loadertune.remedies.preload import Preload
+from loadertune.remedies.private_descriptors import PrivateDescriptors
+from loadertune.remedies.reseed import Reseed
+from loadertune.remedies.reused_buffers import ReusedBuffers
+from loadertune.remedies.sample_cache import SampleCache
+from loadertune.remedies.threads import Threads
+from loadertune.remedies.wrappers import ProbedWrapper
 from loadertune.results import Settings, Workload
+from loadertune.results.codec import decode
 
-_ALL: tuple[Remedy, ...] = instances(  # their code runs in this order, so the last wrapper is the outermost
-    __name__,
-    "all_cores:AllCores",
-    "by_value:ByValue",
-    "kept_memory:KeptMemory",
-    "one_thread:OneThread",
-    "preload:Preload",
-    "private_descriptors:PrivateDescriptors",
-    "reseed:Reseed",
-    "reused_buffers:ReusedBuffers",
-    "batched_indexing:BatchedIndexing",
-    "sample_cache:SampleCache",
-    "threads:Threads",
-    "parallel_start:ParallelStart",
+# Their code runs in this order, so the last wrapper is the outermost.
+# Remedies that share a study parameter are listed weakest first.
+_ALL: tuple[Remedy, ...] = (
+    AllCores(),
+    ByValue(),
+    KeptMemory(),
+    OneThread(),
+    Preload(),
+    PrivateDescriptors(),
+    Reseed(),
+    ReusedBuffers(),
+    BatchedIndexing(),
+    SampleCache(),
+    *Threads.of_every_count(),
+    ParallelStart(),
 )
-REMEDIES = {remedy.name: remedy for kind in _ALL for remedy in kind.strengths()}
+REMEDIES = {remedy.name: remedy for remedy in _ALL}
+
+_ONE_FOR_EACH_PARAMETER = {remedy.parameter: remedy for remedy in _ALL}.values()
+PROBED_WRAPPERS = tuple(remedy for remedy in _ONE_FOR_EACH_PARAMETER if isinstance(remedy, ProbedWrapper))
+FLAGS = tuple(dict.fromkeys(remedy.flag for remedy in _ALL if remedy.flag is not None))
 
 
 def used_by(settings: Settings) -> tuple[Remedy, ...]:
+    """Returns the remedies that these settings name, in the order in which their code runs."""
     return _named(settings.remedies)
 
 
 @functools.cache
 def _named(names: tuple[str, ...]) -> tuple[Remedy, ...]:
-    return tuple(remedy for name, remedy in REMEDIES.items() if name in names)
+    return tuple(remedy for remedy in _ALL if remedy.name in names)
 
 
 def changing_loading(settings: Settings) -> tuple[str, ...]:
+    """Returns the names of these settings' remedies that act on how batches are made or handed over."""
     return tuple(remedy.name for remedy in used_by(settings) if remedy.changes == "loading")
 
 
 def changing_start(settings: Settings) -> tuple[str, ...]:
+    """Returns the names of these settings' remedies that act on how workers start."""
     return tuple(remedy.name for remedy in used_by(settings) if remedy.changes == "start")
 
 
 def without_speed_ups(settings: Settings) -> Settings:
-    return settings.but(remedies=tuple(r.name for r in used_by(settings) if not r.is_speed_up))
+    """Returns these settings with only the remedies that answer a symptom or a finding."""
+    kept = tuple(remedy.name for remedy in used_by(settings) if not remedy.is_speed_up)
+    return settings.but(remedies=kept)
 
 
 def wraps(settings: Settings) -> bool:
-    return any(remedy.flag for remedy in used_by(settings))
+    """Returns True if the snippet for these settings has a `wrap_dataset`."""
+    return any(remedy.flag is not None for remedy in used_by(settings))
 
 
 def could_change_the_data(settings: Settings) -> bool:
+    """Returns True if samples are read in any other way than by the training process from the dataset."""
     return settings.num_workers > 0 or wraps(settings)
 
 
 def changes_the_training_process(settings: Settings) -> bool:
-    return not settings.num_workers and any(remedy.changes_the_process for remedy in used_by(settings))
+    """Returns True if these settings leave a lasting change in the process that builds the loader."""
+    if settings.num_workers > 0:
+        return False
+    return any(remedy.changes_the_process for remedy in used_by(settings))
 
 
 def warm_share(settings: Settings, workload: Workload) -> float:
@@ -67,31 +105,78 @@ def warm_share(settings: Settings, workload: Workload) -> float:
 cached_share = warm_share
 
 
+def for_data_checks(settings: Settings, workload: Workload) -> tuple[Settings, Workload]:
+    """Returns the settings and the workload whose snippet the data checks read through."""
+    for remedy in used_by(settings):
+        adjusted = remedy.for_data_checks(workload)
+        if adjusted is None:
+            settings = settings.without(remedy.name)
+        else:
+            workload = adjusted
+    return settings, workload
+
+
 def cure_for(code: str) -> Remedy | None:
-    return next((remedy for remedy in REMEDIES.values() if remedy.cures == code), None)
+    """Returns the remedy that cures findings with this code, if there is one."""
+    for remedy in _ALL:
+        if remedy.cures == code:
+            return remedy
+    return None
 
 
 def imported_libraries() -> tuple[str, ...]:
-    return tuple(name for remedy in REMEDIES.values() for name in remedy.libraries if name in sys.modules)
+    """Returns the libraries that some remedy asks about and that this process has imported."""
+    imported: list[str] = []
+    for remedy in _ALL:
+        imported.extend(name for name in remedy.libraries if name in sys.modules)
+    return tuple(imported)
+
+
+def validate_traits(workload: Workload) -> None:
+    """Raises ValueError, naming the field, if a trait from a file has another type than its reader needs."""
+    classes: list[type] = [GuardTraits, *(wrapper.traits_class for wrapper in PROBED_WRAPPERS)]
+    for traits_class in classes:
+        try:
+            decode(traits_class, workload.traits or {})
+        except ValueError as error:
+            raise ValueError(str(error).replace("`$.", "`$.workload.traits.")) from None
 
 
 def is_offered(remedy: Remedy, settings: Settings, workload: Workload) -> bool:
-    """Whether the options ask for it, and it suits this dataset."""
-    is_asked_for = {None: True, "--wrap": workload.wraps, "--cache": workload.cache_bytes > 0}
-    has_a_place = settings.num_workers > 0 or not remedy.needs_workers
-    suits = remedy.suits(settings, workload) and not remedy.objection(workload)
-    return is_asked_for[remedy.flag] and has_a_place and suits
+    """Returns True if the options ask for the remedy, and it suits this dataset."""
+    return _why_not_offered(remedy, settings, workload) is None
 
 
 def usable(name: str, settings: Settings, workload: Workload, platform: str) -> bool:
-    """Whether the remedy is safe and printable beside these settings."""
-    remedy = REMEDIES[name]
-    if workload.trainer_keywords or not is_offered(remedy, settings, workload):
-        return False
-    needs_init = any(code.in_worker for code in remedy.code(settings, workload))
-    unpickles = settings.multiprocessing_context not in (None, "fork")
-    if workload.interactive and unpickles and (needs_init or remedy.flag):
-        return False  # these workers cannot import from a cell
-    if needs_init and workload.has_worker_init and not workload.worker_init:
-        return False  # ours would replace a function that it cannot call
-    return remedy.is_safe(settings, platform)
+    """Returns True if the remedy is offered, and is safe and printable beside these settings."""
+    return why_unusable(REMEDIES[name], settings, workload, platform) is None
+
+
+def why_unusable(remedy: Remedy, settings: Settings, workload: Workload, platform: str) -> str | None:
+    """Returns the reason that the remedy cannot be added to these settings, or None if it can."""
+    if not workload.accepts_code:
+        return "the framework takes only keywords"
+    reason = _why_not_offered(remedy, settings, workload)
+    if reason is not None:
+        return reason
+
+    needs_worker_init = any(code.in_worker for code in remedy.code(settings, workload))
+    workers_need_its_code = needs_worker_init or remedy.flag is not None
+    workers_import = settings.multiprocessing_context not in (None, "fork")
+    if workload.interactive and workers_import and workers_need_its_code:
+        return "workers that are not forked cannot import its code from a notebook's cell"
+    if needs_worker_init and workload.has_worker_init and not workload.worker_init:
+        return "it would replace a worker_init_fn that it cannot import, and so cannot call"
+    if not remedy.is_safe(settings, platform):
+        return f"it is not safe or has no effect with those keywords on {platform}"
+    return None
+
+
+def _why_not_offered(remedy: Remedy, settings: Settings, workload: Workload) -> str | None:
+    if remedy.flag is not None and not remedy.flag.is_given(workload):
+        return "the option that allows it was not given"
+    if isinstance(remedy, ProbedWrapper):
+        for other in PROBED_WRAPPERS:
+            if other.parameter != remedy.parameter and other.excludes_other_wrappers(workload):
+                return f"{other.name} leaves it nothing to gain"
+    return remedy.why_useless(settings, workload) or remedy.objection(workload)

@@ -1,30 +1,54 @@
-"""What a remedy tells the search. It needs `name`, `does`, `changes`, and a symptom, a cure or a promise."""
+"""The interface between a remedy and the rest of loadertune.
+
+Nothing outside a remedy's folder knows it by name. The search, the data checks, the memory model and the
+snippet each loop over the remedies and ask the questions below.
+"""
 
 from collections.abc import Iterable
 from typing import Literal, Protocol
 
 from loadertune.model.code import Code, printed_code
 from loadertune.model.costs import Costs, Sharing, StartCost
-from loadertune.results import Finding, Settings, Trial, Workload
+from loadertune.remedies.flags import Flag
+from loadertune.results import Finding, FindingKind, Settings, Trial, Workload
 
 
 class Remedy(Protocol):
+    """A few lines of set-up code that remove a cost which no DataLoader keyword reaches.
+
+    A subclass must set `name`, `does` and `changes`, and have a printed.py in its folder. It must also give
+    the search a reason to try it: `cures`, `is_needed`, `is_shown_by` or `is_speed_up`. Every other member
+    has a default. A tuning uses the members in this order:
+
+    1. `remedies.usable` asks whether the remedy may be offered at all.
+    2. The search asks whether it is worth a trial.
+    3. The cost model and the memory model ask what it would change.
+    4. The snippet asks for its code, and a trial runs that code.
+    5. The data checks read samples through that code.
+    6. If it is part of the answer, the result asks for its notes.
+
+    All of them are called many times, in a process that has not imported torch. They must be quick, and must
+    keep no state. A wrapper that has to look at the dataset first subclasses `ProbedWrapper` instead.
+    """
+
+    # What the remedy is.
+
     name: str
-    does: str  # what follows its name in a sentence
-    # One that changes loading is blamed if the data changes. One that changes the start has it timed anew.
+    """Settings and result files know it by this name of lower-case letters, digits and hyphens."""
+
+    does: str
+    """Reports complete a sentence with this text, after the name: "imports torch once in the forkserver"."""
+
     changes: Literal["loading", "start", "shutdown"]
-    cures: str | None = None  # the code of a finding
-    may_cause: tuple[str, ...] = ()  # codes that it is blamed for, beside changed values
-    libraries: tuple[str, ...] = ()  # `code` may ask which of these the dataset imports
-    has_common_symptom: bool = False  # then it is tried only where the cost model expects a gain too
-    is_speed_up: bool = False  # it has no symptom, and is tried wherever `costs` promises a gain
-    flag: Literal["--wrap", "--cache"] | None = None  # that it needs, since it wraps the dataset
-    needs_workers: bool = True
-    changes_the_process: bool = False  # that loads, for good
+    """This is the phase of a loader's life that it acts on.
+
+    A remedy that changes loading is blamed if the data changes. One that changes the start makes the search
+    time the start of workers again.
+    """
 
     @property
     def parameter(self) -> str:
-        """The name of its parameter in a study. Remedies that share one exclude each other."""
+        """The name of its parameter in a study. Remedies that share a parameter exclude each other."""
         return self.name
 
     @property
@@ -32,52 +56,104 @@ class Remedy(Protocol):
         """The value that its parameter has in a trial that uses it."""
         return True
 
-    def strengths(self) -> list["Remedy"]:
-        """Remedies of its class that exclude each other, the weakest first."""
-        return [self]
+    # 1. May it be offered? `remedies.usable` asks this for each setting that the search considers.
 
-    def code(self, settings: Settings, workload: Workload) -> list[Code]:
-        """By default, printed.py in the remedy's folder."""
-        return [printed_code(type(self).__module__)]
+    flag: Flag | None = None
+    """A remedy that wraps the dataset is offered only if the user gave this option."""
+
+    def why_useless(self, settings: Settings, workload: Workload) -> str | None:
+        """Returns the reason that it has nothing to work on, or None if it has. `--debug` prints it."""
+        if settings.num_workers == 0:
+            return "it acts only on workers"
+        return None
+
+    def objection(self, workload: Workload) -> str | None:
+        """Returns a sentence on why it would change this dataset's data, or None if it would not.
+
+        A user who gave the remedy's `flag` sees that sentence.
+        """
+        return None
 
     def is_safe(self, settings: Settings, platform: str) -> bool:
+        """Returns True if its code works beside these keywords on this `sys.platform`.
+
+        `exec` asks again when it applies an answer on another platform.
+        """
         return True
 
-    def suits(self, settings: Settings, workload: Workload) -> bool:
-        """Whether there is anything for it to work on."""
-        return True
+    # 2. Is it worth a trial? The search asks this each time that it chooses the next setting.
 
-    def objection(self, workload: Workload) -> str:
-        """A sentence on why it would change this dataset's data, if it would."""
-        return ""
+    is_speed_up: bool = False
+    """If True, it needs no symptom, and is tried wherever `costs` promises a gain."""
 
-    def is_comparable(self, workload: Workload) -> bool:
-        """Whether samples read through it can be compared one by one. If not, the traits vouch for it."""
-        return True
-
-    def notes(self, workload: Workload) -> Iterable[Finding]:
-        """What the user should know if it is recommended."""
-        return ()
+    cures: str | None = None
+    """A finding with this code stops ruling out the settings that have the remedy."""
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
-        """Its symptom, before any trial with workers."""
+        """Returns True if its symptom shows before any trial with workers has run."""
         return self.cures in workload.curable
 
     def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
-        """Its symptom in a trial with workers."""
+        """Returns True if its symptom shows in this trial with workers. `in_process` is a trial without."""
         return False
 
+    has_common_symptom: bool = False
+    """If True, `is_shown_by` leads to a trial only where the cost model also expects a gain."""
+
+    # 3. What would it change? Each answer is a hopeful guess, until a trial with the remedy corrects it.
+
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        """A hopeful guess, until a trial with the remedy corrects it."""
+        """Returns the costs of a batch with the remedy, given those without it."""
         return costs
 
     def warm_share(self, workload: Workload) -> float:
-        """Of a later epoch's samples."""
+        """Returns the fraction of a later epoch's samples that it serves at the price of `Costs.warm`."""
         return 0.0
 
     def start_cost(self, start: StartCost, workload: Workload) -> StartCost:
+        """Returns the cost of starting and stopping workers with the remedy, given that without it."""
         return start
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
-        """What it changes about memory."""
+        """Returns `sharing` with the memory and the open files that the remedy takes or saves."""
         return sharing
+
+    # 4. What is its code? The snippet asks this for each trial, and again when a result file is loaded.
+
+    def code(self, settings: Settings, workload: Workload) -> list[Code]:
+        """Returns the code to print. By default, that is printed.py in the remedy's folder."""
+        return [printed_code(type(self).__module__)]
+
+    libraries: tuple[str, ...] = ()
+    """Those of these modules that the dataset imports are put in `workload.thread_controls`, for `code`."""
+
+    changes_the_process: bool = False
+    """If True, its code cannot be undone, so a trial process that ran it without workers is not reused."""
+
+    # 5. Does it keep the data? The data checks ask this around each reading that has the remedy.
+
+    def for_data_checks(self, workload: Workload) -> Workload | None:
+        """Returns the workload that its code is written for while the data checks read through it.
+
+        It returns None if samples that pass through it cannot be compared one by one. The checks then leave
+        it out, so its probe must have shown that it keeps the data.
+        """
+        return workload
+
+    may_cause: tuple[str, ...] = ()
+    """It is blamed for findings with these codes, as well as for changed values."""
+
+    # 6. What should the user know? The result asks this once, if the remedy is part of the answer.
+
+    kinds: tuple[FindingKind, ...] = ()
+    """These rows of the table of findings are declared in its folder, because only its notes use them."""
+
+    def notes(self, workload: Workload) -> Iterable[Finding]:
+        """Returns the notes to show beside the answer."""
+        return ()
+
+    def is_comparable(self, workload: Workload) -> bool:
+        return self.for_data_checks(workload) is not None
+
+    def strengths(self) -> list["Remedy"]:
+        return [self]

@@ -1,27 +1,46 @@
-"""Keeps a wrapper off any dataset but the kind that was checked, as when a flag adds a random transform."""
+"""Keeps a pasted wrapper off any dataset but the kind that was checked.
+
+A wrapper that is safe today may not be once a flag of the script adds a random transform. So the inspection
+records the names of the dataset's parts, and `wrap_dataset` begins by comparing the dataset that it is given
+with those names. printed_guard.py holds that comparison.
+"""
 
 import textwrap
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from loadertune.model.code import Code, printed_code
 from loadertune.results import Workload
+from loadertune.results.codec import decode
 
-_WIDTH = 75  # inside wrap_dataset
-_RETURN = "if not is_as_checked(dataset, checked):\n    return dataset\n"
+_WIDTH = 75  # A line inside wrap_dataset may be this long, not counting its indentation.
+_INDENT = "    "
+_RETURN_UNWRAPPED = "if not is_as_checked(dataset, checked):\n    return dataset\n"
+
+
+@dataclass(frozen=True)
+class GuardTraits:
+    parts: tuple[str, ...] = ()  # The names of the datasets and transforms that the probes saw.
 
 
 def guard_for(workload: Workload) -> list[Code]:
-    traits = workload.traits
-    names = filter(str.isidentifier, traits.parts if traits else ())  # a result file is not trusted
-    if not (text := " ".join(names).encode("ascii", "backslashreplace").decode()):
+    """Returns the guard's code, or nothing if no parts are known."""
+    traits = decode(GuardTraits, workload.traits or {})
+    # The names go into the snippet, and they may come from a stranger's result file.
+    names = [name for name in traits.parts if name.isidentifier()]
+    if not names:
         return []
-    checked = f'checked = "{text}"'
-    if len(checked) > _WIDTH:
-        lines = textwrap.fill(text, _WIDTH - 4, break_long_words=False)
-        checked = f'checked = """\n{textwrap.indent(lines, "    ")}\n"""'
-    return [replace(printed_code(__package__, "printed_guard"), guard=f"{checked}\n{_RETURN}")]
+
+    text = " ".join(names).encode("ascii", "backslashreplace").decode()
+    assignment = f'checked = "{text}"'
+    if len(assignment) > _WIDTH:
+        lines = textwrap.fill(text, _WIDTH - len(_INDENT), break_long_words=False)
+        assignment = f'checked = """\n{textwrap.indent(lines, _INDENT)}\n"""'
+    code = printed_code(__package__, "printed_guard")
+    return [replace(code, guard=f"{assignment}\n{_RETURN_UNWRAPPED}")]
 
 
 def unguarded(workload: Workload) -> Workload:
-    traits = workload.traits and replace(workload.traits, parts=())
-    return workload.but(traits=traits)
+    """Returns a workload whose snippet has no guard."""
+    if workload.traits is None:
+        return workload
+    return workload.but(traits={**workload.traits, "parts": []})

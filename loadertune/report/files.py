@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from loadertune.errors import LoadertuneError
 from loadertune.model.units import format_bytes
-from loadertune.remedies import REMEDIES
+from loadertune.remedies import REMEDIES, validate_traits
 from loadertune.results import SCHEMA, Choice, Result
 from loadertune.results.codec import decode, encode, migrate_result
 from loadertune.snippet import choice_of, with_whole_snippet
@@ -155,4 +155,5 @@ def _with_new_snippets(result: Result) -> Result:
             raise ValueError(f"this release has no remedies such as {min(unknown)}")
         return choice_of(choice.settings, result.workload, choice.projected_seconds)
 
+    validate_traits(result.workload)
     return replace(result, baseline=rebuilt(result.baseline), recommendation=rebuilt(result.recommendation))

@@ -76,19 +76,8 @@ class MemoryInUse:
     holds_text: bool = False  # and nothing else
 
 
-@dataclass(frozen=True)
-class Traits:
-    """Which wrappers a map-style dataset would bear."""
-
-    against_threads: str = ""  # why not, if so
-    thread_gain: float = 1.0  # how much faster a few threads read, if that was timed
-    draws: bool = False  # random numbers
-    batch_seconds: float = 0.0  # if indexing it with a list gives the same batch
-    against_cache: str = ""
-    caches_reads: bool = False  # and not whole samples, since its `transform` is random
-    cached_bytes: int = 0  # for a sample
-    hit_seconds: float = 0.0
-    parts: tuple[str, ...] = ()  # names of the datasets and transforms that all this is true of
+class Traits(dict[str, Any]):
+    """What the wrappers' probes found out about a map-style dataset."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +126,8 @@ class Workload:
     thread_controls: tuple[str, ...] = ()  # The imported libraries that some remedy asks about.
     curable: tuple[str, ...] = ()  # The codes of the findings that a remedy may cure.
     torch_generators: bool = False  # True if the dataset holds a torch.Generator.
-    traits: Traits | None = None  # This is None until the dataset has been inspected.
+    # This is what the wrappers' probes found, or None if they have not run. Each wrapper knows its own keys.
+    traits: dict[str, Any] | None = field(default=None, hash=False)
 
     # The start of the training process.
     import_seconds: float = 0.0  # The time to import torch.

@@ -1,5 +1,6 @@
 """Undoes a CPU affinity that a runtime gave every worker."""
 
+from loadertune.findings.data import WORKER_AFFINITY
 from loadertune.remedies.base import Remedy
 from loadertune.results import Settings
 
@@ -8,7 +9,7 @@ class AllCores(Remedy):
     name = "all-cores"
     does = "gives each worker all the cores back, where a library held it to one"
     changes = "loading"
-    cures = "worker-affinity"
+    cures = WORKER_AFFINITY.code
 
     def is_safe(self, settings: Settings, platform: str) -> bool:
         return platform == "linux"

@@ -1,27 +1,43 @@
 """Indexes data that is in memory once for each batch, and not once for each sample."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from loadertune.model.costs import BatchCost, Costs
-from loadertune.remedies.base import Remedy
+from loadertune.remedies.wrappers import ProbedWrapper
 from loadertune.results import Settings, Workload
 
 
-class BatchedIndexing(Remedy):
+@dataclass(frozen=True)
+class BatchTraits:
+    batch_seconds: float = 0.0  # The time to index a batch with a list, or 0 if that gives another batch.
+
+
+class BatchedIndexing(ProbedWrapper[BatchTraits]):
     name = "batched-indexing"
     does = "indexes the dataset once for each batch, not once for each sample"
-    changes = "loading"
-    flag = "--wrap"
-    is_speed_up = True
-    needs_workers = False
+    noun = "batched reads"
+    traits_class = BatchTraits
 
-    def suits(self, settings: Settings, workload: Workload) -> bool:
-        traits = workload.traits
-        return traits is not None and traits.batch_seconds > 0 and not settings.num_workers
+    def why_useless(self, settings: Settings, workload: Workload) -> str | None:
+        if not self._gives_the_same_batches(workload):
+            return "indexing the dataset with a list was not shown to give the same batches"
+        if settings.num_workers > 0:
+            return "handing a batch over from a worker would cost more than indexing it"
+        return None
 
-    def is_comparable(self, workload: Workload) -> bool:
-        return False
+    def excludes_other_wrappers(self, workload: Workload) -> bool:
+        return self._gives_the_same_batches(workload)
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        seconds = workload.traits.batch_seconds if workload.traits else costs.cold.seconds
-        return replace(costs, cold=BatchCost(seconds, seconds), warm=BatchCost(seconds, seconds))
+        seconds = costs.cold.seconds
+        if workload.traits is not None:
+            seconds = self.traits(workload).batch_seconds
+        cost = BatchCost(seconds=seconds, cpu=seconds)
+        return replace(costs, cold=cost, warm=cost)
+
+    def for_data_checks(self, workload: Workload) -> Workload | None:
+        """The wrapper yields no single samples. The probe has compared every batch instead."""
+        return None
+
+    def _gives_the_same_batches(self, workload: Workload) -> bool:
+        return self.traits(workload).batch_seconds > 0

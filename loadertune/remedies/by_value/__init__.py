@@ -2,28 +2,29 @@
 
 from dataclasses import replace
 
+from loadertune.findings.machine import DESCRIPTOR_LIMIT
 from loadertune.model.costs import Costs, Sharing, StartCost
 from loadertune.model.trial_figures import receiving_share
 from loadertune.remedies.base import Remedy
 from loadertune.results import Settings, Trial, Workload
 
-_MANY_TENSORS = 8
-_BUSY_RECEIVER = 0.15  # of the training process's time
-_HOPED_SHARE = 0.3  # of the hand-over's cost
+_MANY_TENSORS = 8  # With this many small tensors in a batch, the remedy is tried from the start.
+_BUSY_RECEIVER = 0.15  # It is also tried if the training process spends this share of its time receiving.
+_HOPED_SHARE = 0.3  # We hope that this share of the hand-over's cost is left.
 
 
 class ByValue(Remedy):
     name = "by-value"
     does = "sends small tensors as bytes, which is cheaper than sharing their memory"
     changes = "loading"
-    cures = "descriptor-limit"
+    cures = DESCRIPTOR_LIMIT.code
     has_common_symptom = True
 
     def is_safe(self, settings: Settings, platform: str) -> bool:
-        # A worker killed in mid-send hangs the loader unless SIGCHLD reports it, and early stops
-        # leak the pinning thread.
-        reports_deaths = settings.multiprocessing_context != "forkserver" and platform != "win32"
-        return reports_deaths and not settings.pin_memory
+        if settings.pin_memory:
+            return False  # Each epoch that is stopped early would leak the pinning thread.
+        # A worker that is killed while it sends hangs the loader, unless SIGCHLD reports its death.
+        return settings.multiprocessing_context != "forkserver" and platform != "win32"
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
         return workload.batch.small_tensors >= _MANY_TENSORS

@@ -7,30 +7,39 @@ from loadertune.model.costs import FRESH_SECONDS_A_BYTE, LARGE_BATCH, Costs, Sha
 from loadertune.remedies.base import Remedy
 from loadertune.results import Settings, Workload
 
+_MOST_SAVED_SHARE = 0.35  # Page faults for one copy of a batch take at most this share of its CPU time.
+
 
 class KeptMemory(Remedy):
     name = "kept-memory"
     does = "keeps freed memory for the next batch, which spares its page faults"
     changes = "loading"
     is_speed_up = True
-    needs_workers = False
     changes_the_process = True
 
-    def code(self, settings: Settings, workload: Workload) -> list[Code]:
-        code = printed_code(__name__)
-        if settings.num_workers:
-            return [code]
-        return [replace(code, in_worker=""), Code(top_level=code.in_worker.strip())]
+    def why_useless(self, settings: Settings, workload: Workload) -> str | None:
+        if workload.batch.bytes < LARGE_BATCH:
+            return "batches are too small for their page faults to matter"
+        return None
 
     def is_safe(self, settings: Settings, platform: str) -> bool:
         return platform == "linux"
 
-    def suits(self, settings: Settings, workload: Workload) -> bool:
-        return workload.batch.bytes >= LARGE_BATCH
-
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        copies = 1 if settings.num_workers else 2  # the samples, and the batch unless that is shared
-        return costs.less_cpu(copies * workload.batch.bytes * FRESH_SECONDS_A_BYTE, 0.35 * copies)
+        # The samples take fresh memory. So does the batch, unless a worker collates it into shared memory.
+        copies = 1 if settings.num_workers > 0 else 2
+        saved_seconds = copies * workload.batch.bytes * FRESH_SECONDS_A_BYTE
+        return costs.less_cpu(saved_seconds, most=_MOST_SAVED_SHARE * copies)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
-        return replace(sharing, kept_bytes=workload.batch.bytes * max(1, settings.num_workers))
+        loading_processes = max(1, settings.num_workers)
+        return replace(sharing, kept_bytes=workload.batch.bytes * loading_processes)
+
+    def code(self, settings: Settings, workload: Workload) -> list[Code]:
+        code = printed_code(__name__)
+        if settings.num_workers > 0:
+            return [code]
+        # The training process loads, so the body of init_worker runs at the snippet's top level instead.
+        definitions = replace(code, in_worker="")
+        call = Code(top_level=code.in_worker.strip())
+        return [definitions, call]

@@ -3,10 +3,19 @@
 from dataclasses import replace
 
 from loadertune.model.code import Code, printed_code
-from loadertune.model.costs import Costs, StartCost
+from loadertune.model.costs import BatchCost, Costs, StartCost
 from loadertune.model.trial_figures import cpu_per_batch, receiving_share
 from loadertune.remedies.base import Remedy
 from loadertune.results import Settings, Trial, Workload
+
+# A worker is taken to run too many threads if a batch takes more CPU time there than these allow.
+_CPU_RATIO_TO_IN_PROCESS = 1.5
+_CPU_SLACK_SECONDS = 0.005
+_BUSY_RECEIVER = 0.1  # Above this share of time spent receiving, the hand-over explains the extra CPU time.
+
+
+def _on_one_core(cost: BatchCost) -> BatchCost:
+    return replace(cost, cpu=min(cost.cpu, cost.seconds))
 
 
 class OneThread(Remedy):
@@ -15,18 +24,24 @@ class OneThread(Remedy):
     changes = "loading"
     libraries = ("cv2",)
 
-    def code(self, settings: Settings, workload: Workload) -> list[Code]:
-        uses_opencv = "cv2" in workload.thread_controls
-        return [printed_code(__name__, "printed_opencv")] * uses_opencv + [printed_code(__name__)]
-
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
         return workload.threaded
 
     def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
-        """Workers use far more CPU than the same batch takes in-process, and not for the hand-over."""
-        alone = cpu_per_batch(in_process)[0] if in_process else 0.0
-        return cpu_per_batch(trial)[1] > 1.5 * alone + 0.005 and receiving_share(trial) < 0.1
+        """Returns True if workers use far more CPU than a batch takes in-process, and not to hand it over."""
+        cpu_in_process = 0.0
+        if in_process is not None:
+            cpu_in_process, _ = cpu_per_batch(in_process)
+        _, cpu_in_workers = cpu_per_batch(trial)
+        usual_cpu = _CPU_RATIO_TO_IN_PROCESS * cpu_in_process + _CPU_SLACK_SECONDS
+        return cpu_in_workers > usual_cpu and receiving_share(trial) < _BUSY_RECEIVER
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        cold, warm = (replace(cost, cpu=min(cost.cpu, cost.seconds)) for cost in (costs.cold, costs.warm))
-        return replace(costs, cold=cold, warm=warm)
+        return replace(costs, cold=_on_one_core(costs.cold), warm=_on_one_core(costs.warm))
+
+    def code(self, settings: Settings, workload: Workload) -> list[Code]:
+        codes = []
+        if "cv2" in workload.thread_controls:
+            codes.append(printed_code(__name__, "printed_opencv"))
+        codes.append(printed_code(__name__))
+        return codes

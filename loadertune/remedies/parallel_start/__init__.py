@@ -5,20 +5,22 @@ from dataclasses import replace
 from loadertune.model.code import Code, printed_code
 from loadertune.model.costs import StartCost
 from loadertune.remedies.base import Remedy
+from loadertune.remedies.flags import WRAP
 from loadertune.results import PICKLING, Settings, Workload
 
-_HELD_UP = 0.3  # seconds for each worker
-_HOPED_SHARE = 0.05  # of that, which is the pickling itself
+_HELD_UP = 0.3  # The remedy is tried if each worker holds up the next one for this many seconds.
+_HOPED_SHARE = 0.05  # This share of that time is the pickling itself, which stays.
 
 
 class ParallelStart(Remedy):
     name = "parallel-start"
     does = "lets new workers do their imports side by side"
     changes = "start"
-    flag = "--wrap"
+    flag = WRAP
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
-        return [printed_code(__name__, "printed_stream" if workload.stream else "printed")]
+        module = "printed_stream" if workload.stream else "printed"
+        return [printed_code(__name__, module)]
 
     def is_safe(self, settings: Settings, platform: str) -> bool:
         return settings.multiprocessing_context in PICKLING

@@ -20,12 +20,16 @@ class Preload(Remedy):
         return True
 
     def start_cost(self, start: StartCost, workload: Workload) -> StartCost:
-        serial, parallel, cpu = (
-            max(FORK_START.serial, seconds - workload.import_seconds)
-            for seconds in (start.serial, start.parallel, start.parallel_cpu)
+        def without_the_import(seconds: float) -> float:
+            return max(FORK_START.serial, seconds - workload.import_seconds)
+
+        return replace(
+            start,
+            once=workload.reimport_seconds,
+            serial=without_the_import(start.serial),
+            parallel=without_the_import(start.parallel),
+            parallel_cpu=without_the_import(start.parallel_cpu),
         )
-        once = workload.reimport_seconds
-        return replace(start, once=once, serial=serial, parallel=parallel, parallel_cpu=cpu)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
         return replace(sharing, shares_imports=True)

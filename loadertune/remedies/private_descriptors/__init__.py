@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from loadertune.findings.failures import SLOW_SHUTDOWN
 from loadertune.model.costs import StartCost
 from loadertune.remedies.base import Remedy
 from loadertune.results import Settings, Trial, Workload
@@ -11,7 +12,7 @@ class PrivateDescriptors(Remedy):
     name = "private-descriptors"
     does = "keeps torch_shm_manager from delaying each worker's exit by 5 s"
     changes = "shutdown"
-    cures = "slow-shutdown"
+    cures = SLOW_SHUTDOWN.code
 
     def is_safe(self, settings: Settings, platform: str) -> bool:
         return settings.multiprocessing_context == "spawn" and platform != "win32"

@@ -8,14 +8,25 @@ from loadertune.model.costs import FRESH_SECONDS_A_BYTE, LARGE_BATCH, Costs, Sha
 from loadertune.remedies.base import Remedy
 from loadertune.results import Settings, Workload
 
-_HEADROOM = 1.25  # for batches that vary; a buffer itself has an eighth to spare
-_HOPED_SAVING = 0.7  # of the hand-over's cost
-_SHARED_PAGES = 2  # times as dear to set up and to free as private ones
+_HEADROOM = 1.25  # This leaves room for batches that vary. A buffer itself has an eighth to spare.
+_HOPED_SAVING = 0.7  # We hope that a reused buffer saves this share of the hand-over's cost.
+_SHARED_PAGE_COST = 2  # A shared page costs this many times as much to set up and free as a private one.
+_MOST_BUFFERS = 16  # BufferPool makes no more than this many in one worker.
 
 
 def _pool_bytes(settings: Settings, workload: Workload) -> int:
-    """A worker's queue, the batch in training and the one before it."""
-    return int((settings.prefetch_factor + 2) * workload.batch.shared_bytes * _HEADROOM)
+    """Returns the size of one worker's pool. It holds its queue, the batch in training and the one before."""
+    batches = settings.prefetch_factor + 2
+    return int(batches * workload.batch.shared_bytes * _HEADROOM)
+
+
+def _reused_share(settings: Settings, workload: Workload) -> float:
+    """Returns the fraction of batches that find a buffer ready. A new worker's first batches do not."""
+    batches_in_a_life = workload.batches
+    if settings.persistent_workers:
+        batches_in_a_life *= workload.epochs
+    first_batches = settings.num_workers * (settings.prefetch_factor + 1)
+    return max(0.0, 1 - first_batches / batches_in_a_life)
 
 
 class ReusedBuffers(Remedy):
@@ -24,22 +35,28 @@ class ReusedBuffers(Remedy):
     changes = "loading"
     is_speed_up = True
 
+    def why_useless(self, settings: Settings, workload: Workload) -> str | None:
+        if workload.batch.shared_bytes < LARGE_BATCH:
+            return "batches take too little shared memory for its set-up to matter"
+        return super().why_useless(settings, workload)
+
+    def is_safe(self, settings: Settings, platform: str) -> bool:
+        # Windows shares memory in a way of its own, with which the pool has not been tried.
+        return platform != "win32"
+
+    def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
+        reused = _reused_share(settings, workload)
+        set_up_seconds = workload.batch.shared_bytes * _SHARED_PAGE_COST * FRESH_SECONDS_A_BYTE
+        costs = costs.less_cpu(reused * set_up_seconds, most=reused / 2)
+        share_left = 1 - reused * _HOPED_SAVING
+        return replace(costs, send=costs.send * share_left, receive=costs.receive * share_left)
+
+    def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
+        pooled_bytes = settings.num_workers * _pool_bytes(settings, workload)
+        # The training process keeps every buffer mapped, which takes a descriptor.
+        descriptors = settings.num_workers * _MOST_BUFFERS
+        return replace(sharing, pooled_bytes=pooled_bytes, descriptors=sharing.descriptors + descriptors)
+
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
         megabytes = math.ceil(_pool_bytes(settings, workload) / 2**20)
         return [printed_code(__name__).with_arguments(megabytes=megabytes)]
-
-    def is_safe(self, settings: Settings, platform: str) -> bool:
-        return platform != "win32"  # it shares memory in a way of its own, which has not been tried
-
-    def suits(self, settings: Settings, workload: Workload) -> bool:
-        return workload.batch.shared_bytes >= LARGE_BATCH
-
-    def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        batches = workload.batches * (workload.epochs if settings.persistent_workers else 1)
-        reused = max(0.0, 1 - settings.num_workers * (settings.prefetch_factor + 1) / batches)
-        fresh = workload.batch.shared_bytes * _SHARED_PAGES * FRESH_SECONDS_A_BYTE
-        costs, left = costs.less_cpu(reused * fresh, reused / 2), 1 - reused * _HOPED_SAVING
-        return replace(costs, send=costs.send * left, receive=costs.receive * left)
-
-    def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
-        return replace(sharing, pooled_bytes=settings.num_workers * _pool_bytes(settings, workload))

@@ -1,67 +1,127 @@
-"""Keeps samples in shared memory from the first epoch on, or what is read before a random transform."""
+"""Keeps samples in shared memory from the first epoch on.
+
+printed.py keeps whole samples. Where the dataset's `transform` is random, printed_reads.py keeps what is read
+before it. probe.py finds out which of the two keeps the data, if either does.
+"""
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from loadertune.model.code import Code, printed_code
 from loadertune.model.costs import BatchCost, Costs, Sharing
-from loadertune.model.units import format_bytes
-from loadertune.remedies.base import Remedy
-from loadertune.results import Finding, Settings, Workload
+from loadertune.model.units import format_bytes, format_size_option
+from loadertune.remedies.flags import Flag
+from loadertune.remedies.wrappers import ProbedWrapper
+from loadertune.results import Finding, FindingKind, Section, Settings, Workload
 
-_HEADROOM = 1.25  # since only a few samples were weighed
-_SECONDS_A_BYTE = 0.3e-9  # to collate a batch, which no cache saves
+_MEGABYTE = 1 << 20
+_HEADROOM = 1.25  # Only a few samples were weighed, so the cache is this much larger than they suggest.
+_SUGGESTED_HEADROOM = 1.3  # The size that a hint names is larger again, so that it is not the limit.
+_COLLATE_SECONDS_A_BYTE = 0.3e-9  # A cache cannot save the time to collate a batch.
+_BYTES_FOR_DATA_CHECKS = 256 * _MEGABYTE  # This holds all that a data check reads, and is quick to set up.
+
+CACHED_SAMPLES = FindingKind(
+    code="cached-samples",
+    section=Section.NOTE,
+    meaning="what the answer's cache holds, and how much of it fits",
+)
 
 
-def _needed(workload: Workload) -> int:
-    traits = workload.traits
-    return max(1, traits.cached_bytes * (workload.samples or 0) if traits else 0)
+@dataclass(frozen=True)
+class CacheTraits:
+    against_cache: str = ""  # The reason that a cache would change the data, if it would.
+    caches_reads: bool = False  # True if only what is read before a random `transform` may be kept.
+    cached_bytes: int = 0  # The room that one sample takes in the cache.
+    hit_seconds: float = 0.0  # The time to get one sample from the cache.
 
 
-def _megabytes(workload: Workload) -> int:
-    return max(1, min(workload.cache_bytes >> 20, math.ceil(_HEADROOM * _needed(workload) / 2**20)))
-
-
-class SampleCache(Remedy):
+class SampleCache(ProbedWrapper[CacheTraits]):
     name = "sample-cache"
     does = "keeps samples in shared memory after their first read"
-    changes = "loading"
-    flag = "--cache"
-    is_speed_up = True
-    needs_workers = False
+    noun = "cache"
+    traits_class = CacheTraits
+    kinds = (CACHED_SAMPLES,)
 
-    def code(self, settings: Settings, workload: Workload) -> list[Code]:
-        splits = workload.traits and workload.traits.caches_reads
-        code = printed_code(__name__, "printed_reads" if splits else "printed")
-        return [code.with_arguments(megabytes=_megabytes(workload))]
+    def __init__(self) -> None:
+        self.flag = _CacheFlag(self)
 
-    def suits(self, settings: Settings, workload: Workload) -> bool:
-        traits = workload.traits
-        reads_all = (workload.batches + 1) * workload.batch_samples >= (workload.samples or 0)
-        return traits is not None and not traits.batch_seconds and workload.epochs > 1 and reads_all
+    def why_useless(self, settings: Settings, workload: Workload) -> str | None:
+        if workload.epochs == 1:
+            return "a run of one epoch reads no sample twice"
+        # One more batch makes up for the samples that drop_last leaves out.
+        samples_in_an_epoch = (workload.batches + 1) * workload.batch_samples
+        if samples_in_an_epoch < (workload.samples or 0):
+            return "an epoch reads only a part of the dataset"
+        return super().why_useless(settings, workload)
 
-    def objection(self, workload: Workload) -> str:
-        why = workload.traits.against_cache if workload.traits else ""
-        return why and f"No cache: {why}."
-
-    def warm_share(self, workload: Workload) -> float:
-        return min(1.0, (_megabytes(workload) << 20) / _needed(workload))
-
-    def notes(self, workload: Workload) -> Iterator[Finding]:
-        splits = workload.traits and workload.traits.caches_reads
-        what = "what is read before `transform`" if splits else "whole samples"
-        message = (
-            f"The cache holds {what}: {self.warm_share(workload):.0%} of about"
-            f" {format_bytes(_needed(workload))}, with `megabytes={_megabytes(workload)}`. It would miss"
-            " later changes to the dataset or its files."
-        )
-        yield Finding("cached-samples", message)
+    def objection(self, workload: Workload) -> str | None:
+        return self.ruled_out(self.traits(workload).against_cache)
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        hit = workload.traits.hit_seconds if workload.traits else 0.0
-        seconds = hit * workload.batch_samples + workload.batch.bytes * _SECONDS_A_BYTE
-        return replace(costs, warm=BatchCost(seconds, seconds))
+        hit_seconds = self.traits(workload).hit_seconds * workload.batch_samples
+        collate_seconds = workload.batch.bytes * _COLLATE_SECONDS_A_BYTE
+        seconds = hit_seconds + collate_seconds
+        return replace(costs, warm=BatchCost(seconds=seconds, cpu=seconds))
+
+    def warm_share(self, workload: Workload) -> float:
+        size = self._megabytes(workload) * _MEGABYTE
+        return min(1.0, size / self.bytes_for_all_samples(workload))
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
-        return replace(sharing, cache_bytes=_megabytes(workload) << 20)
+        size = self._megabytes(workload) * _MEGABYTE
+        return replace(sharing, reserved_bytes=sharing.reserved_bytes + size)
+
+    def code(self, settings: Settings, workload: Workload) -> list[Code]:
+        module = "printed_reads" if self.traits(workload).caches_reads else "printed"
+        code = printed_code(__name__, module)
+        return [code.with_arguments(megabytes=self._megabytes(workload))]
+
+    def for_data_checks(self, workload: Workload) -> Workload:
+        return workload.but(cache_bytes=_BYTES_FOR_DATA_CHECKS)
+
+    def notes(self, workload: Workload) -> Iterator[Finding]:
+        content = "whole samples"
+        if self.traits(workload).caches_reads:
+            content = "what is read before `transform`"
+        total = format_bytes(self.bytes_for_all_samples(workload))
+        message = (
+            f"The cache holds {content}: {self.warm_share(workload):.0%} of about {total}, with"
+            f" `megabytes={self._megabytes(workload)}`. It would miss later changes to the dataset or its"
+            " files."
+        )
+        yield CACHED_SAMPLES.finding(message)
+
+    def bytes_for_all_samples(self, workload: Workload) -> int:
+        """Returns the room that the whole dataset would take in the cache, which is at least 1."""
+        samples = workload.samples or 0
+        return max(1, self.traits(workload).cached_bytes * samples)
+
+    def _megabytes(self, workload: Workload) -> int:
+        """Returns the size of the cache: enough for every sample, but no more than the user allows."""
+        wanted = math.ceil(_HEADROOM * self.bytes_for_all_samples(workload) / _MEGABYTE)
+        allowed = workload.cache_bytes // _MEGABYTE
+        return max(1, min(wanted, allowed))
+
+
+class _CacheFlag(Flag):
+    """`--cache SIZE` allows a cache of that size, and all that `--wrap` allows."""
+
+    def __init__(self, cache: SampleCache) -> None:
+        self._cache = cache
+
+    def is_given(self, workload: Workload) -> bool:
+        return workload.cache_bytes > 0
+
+    def facts_if_given(self, spare_bytes: int) -> dict[str, Any]:
+        return {"wraps": True, "cache_bytes": spare_bytes}
+
+    def facts_within(self, workload: Workload, spare_bytes: int) -> dict[str, Any]:
+        return {"cache_bytes": min(workload.cache_bytes, spare_bytes)}
+
+    def as_typed(self, workload: Workload) -> str:
+        # The cache uses only whole megabytes of what it is allowed.
+        megabytes = math.ceil(_SUGGESTED_HEADROOM * self._cache.bytes_for_all_samples(workload) / _MEGABYTE)
+        size = min(megabytes * _MEGABYTE, workload.cache_bytes)
+        return f"--cache {format_size_option(max(size, _MEGABYTE))}"

@@ -1,27 +1,52 @@
-"""Reads the samples of a batch on several threads. Each count is a remedy of its own."""
+"""Reads the samples of a batch on several threads.
+
+Each count is a remedy with a name of its own, such as `threads-8`. Together they are one parameter of a
+study. probe.py finds out whether threads may share the dataset.
+"""
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from loadertune.model.code import Code, printed_code
 from loadertune.model.costs import BatchCost, Costs
 from loadertune.remedies.base import Remedy
-from loadertune.results import Finding, Settings, Workload
+from loadertune.remedies.wrappers import ProbedWrapper
+from loadertune.results import Finding, FindingKind, Section, Settings, Workload
 
 _COUNTS = 2, 4, 8, 16, 32, 64
-_SECONDS_A_TASK = 40e-6
+_SECONDS_A_TASK = 40e-6  # A thread pool takes this long to hand out one sample and collect it.
+
+NOT_REPEATABLE = FindingKind(
+    code="not-repeatable",
+    section=Section.NOTE,
+    meaning="where threads draw random numbers, a seeded run is not repeatable",
+)
 
 
-class Threads(Remedy):
-    changes = "loading"
-    flag = "--wrap"
-    is_speed_up = True
-    needs_workers = False
+@dataclass(frozen=True)
+class ThreadTraits:
+    against_threads: str = ""  # The reason that threads would change the data, if they would.
+    thread_gain: float = 1.0  # How many times faster a few threads read, or 1 if that was not timed.
+    draws: bool = False  # True if reading a sample draws random numbers.
 
-    def __init__(self, count: int = _COUNTS[0]) -> None:
-        self.count, self.name = count, f"{self.parameter}-{count}"
+
+class Threads(ProbedWrapper[ThreadTraits]):
+    noun = "threads"
+    traits_class = ThreadTraits
+    kinds = (NOT_REPEATABLE,)
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.name = f"threads-{count}"
         self.does = f"reads the samples of a batch on {count} threads"
+
+    @classmethod
+    def of_every_count(cls) -> list["Threads"]:
+        return [cls(count) for count in _COUNTS]
+
+    def strengths(self) -> list[Remedy]:
+        return list(self.of_every_count())
 
     @property
     def parameter(self) -> str:
@@ -31,41 +56,44 @@ class Threads(Remedy):
     def strength(self) -> int:
         return self.count
 
-    def strengths(self) -> list[Remedy]:
-        return [Threads(count) for count in _COUNTS]
+    def why_useless(self, settings: Settings, workload: Workload) -> str | None:
+        if self.count >= 2 * workload.batch_samples:
+            return "half as many threads already read all the samples of a batch at once"
+        return super().why_useless(settings, workload)
+
+    def objection(self, workload: Workload) -> str | None:
+        return self.ruled_out(self.traits(workload).against_threads)
+
+    def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
+        samples = workload.batch_samples
+        share_of_one_thread = math.ceil(samples / self.count) / samples
+        overhead = samples * _SECONDS_A_TASK
+        computing_gain = max(1.0, min(self.count, cores, self.traits(workload).thread_gain))
+        # A batch waits for its slowest sample, so threads do not shorten a rare long pause.
+        paused = costs.pause / costs.pause_every if costs.pause else 0.0
+
+        def on_threads(cost: BatchCost) -> BatchCost:
+            if settings.num_workers > 0 and cost.storage_wait < cost.cpu / 2:
+                return cost  # The workers fill the cores already.
+            computing = min(cost.cpu, cost.seconds)
+            if settings.num_workers == 0 and cost.storage_wait < cost.cpu:
+                computing /= computing_gain
+            waiting_in_turn = max(0.0, cost.seconds - cost.cpu - paused)
+            waiting = waiting_in_turn * share_of_one_thread + paused
+            return replace(cost, seconds=computing + waiting + overhead, cpu=cost.cpu + overhead)
+
+        return replace(costs, cold=on_threads(costs.cold), warm=on_threads(costs.warm))
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
         return [printed_code(__name__).with_arguments(threads=self.count)]
 
-    def suits(self, settings: Settings, workload: Workload) -> bool:
-        traits = workload.traits
-        return traits is not None and not traits.batch_seconds and self.count < 2 * workload.batch_samples
-
-    def objection(self, workload: Workload) -> str:
-        why = workload.traits.against_threads if workload.traits else ""
-        return why and f"No threads: {why}."
-
-    def is_comparable(self, workload: Workload) -> bool:
-        return not (workload.traits and workload.traits.draws)
+    def for_data_checks(self, workload: Workload) -> Workload | None:
+        """Threads draw random numbers in no fixed order, so random samples would differ without a fault."""
+        if self.traits(workload).draws:
+            return None
+        return workload
 
     def notes(self, workload: Workload) -> Iterator[Finding]:
-        if not self.is_comparable(workload):
+        if self.traits(workload).draws:
             message = "Threads draw random numbers in no fixed order, so a seeded run is not repeatable."
-            yield Finding("not-repeatable", message)
-
-    def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        size = workload.batch_samples
-        share = math.ceil(size / self.count) / size
-        gain = workload.traits.thread_gain if workload.traits else 1.0
-        paused = costs.pause / costs.pause_every if costs.pause else 0.0  # a batch waits for its slowest
-
-        def threaded(cost: BatchCost) -> BatchCost:
-            if settings.num_workers and cost.storage_wait < cost.cpu / 2:
-                return cost  # the workers fill the cores already
-            cpu, busy = cost.cpu + size * _SECONDS_A_TASK, min(cost.cpu, cost.seconds)
-            if not settings.num_workers and cost.storage_wait < cost.cpu:
-                busy /= max(1.0, min(self.count, cores, gain))
-            waiting = max(0.0, cost.seconds - cost.cpu - paused) * share + paused
-            return replace(cost, seconds=busy + waiting + size * _SECONDS_A_TASK, cpu=cpu)
-
-        return replace(costs, cold=threaded(costs.cold), warm=threaded(costs.warm))
+            yield NOT_REPEATABLE.finding(message)

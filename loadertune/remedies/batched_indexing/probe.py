@@ -1,0 +1,90 @@
+"""Finds out whether indexing the dataset with a list gives the very batch that collating its samples does.
+
+Code such as `row - row.mean()` accepts a list without an error and returns other values, perhaps only for
+one odd row. So a thorough inspection compares the two ways on the whole dataset, through the printed wrapper.
+"""
+
+import math
+import random
+import time
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from loadertune.execution.trial_process import fields
+from loadertune.execution.trial_process.traits import Inspection
+from loadertune.model.messages import Heartbeat
+from loadertune.remedies.batched_indexing import BatchTraits
+from loadertune.remedies.batched_indexing.printed import IndexedInBatches
+
+_BATCHES_BETWEEN_HEARTBEATS = 64
+
+
+def probe(inspection: Inspection) -> BatchTraits:
+    loader = inspection.built.loader
+    if inspection.why_samples_change or inspection.watched.draws:
+        return BatchTraits()
+    if loader.batch_sampler is None or loader.collate_fn is not default_collate:
+        return BatchTraits()
+    return BatchTraits(batch_seconds=_seconds_if_all_are_equal(inspection))
+
+
+def _seconds_if_all_are_equal(inspection: Inspection) -> float:
+    """Returns the time to index a full batch, or 0 if a batch differs or there is no time to compare all."""
+    dataset = inspection.built.loader.dataset
+    wrapped = IndexedInBatches(dataset)
+    batches = _batches_to_compare(inspection)
+    full_size = len(batches[0])
+    quickest = math.inf
+    began = time.perf_counter()
+    for done, keys in enumerate(batches, start=1):
+        try:
+            asked = time.perf_counter()
+            at_once = default_collate(wrapped.__getitems__(keys))
+            seconds = time.perf_counter() - asked
+            one_by_one = default_collate([dataset[key] for key in keys])
+            if not _is_same(at_once, one_by_one):
+                return 0.0
+        except Exception:
+            return 0.0  # Most datasets cannot be indexed with a list.
+        if len(keys) == full_size:
+            quickest = min(quickest, seconds)
+
+        if done % _BATCHES_BETWEEN_HEARTBEATS == 0:
+            inspection.heartbeat(Heartbeat())
+            seconds_for_all = (time.perf_counter() - began) * len(batches) / done
+            if seconds_for_all > inspection.request.whole_seconds:
+                return 0.0
+    return quickest
+
+
+def _batches_to_compare(inspection: Inspection) -> list[list[Any]]:
+    """Returns the keys of the loader's own first batch, of a batch of one, and of random batches."""
+    built = inspection.built
+    batch_size = built.workload.batch_samples
+    length = built.workload.samples or 0
+    count = length if inspection.request.is_thorough else min(length, 2 * batch_size)
+
+    first = list(next(built.indices.starting_at(0)))
+    batches = [first, first[:1]]
+    shuffled = random.sample(range(length), count)
+    for start in range(0, count, batch_size):
+        batches.append(shuffled[start : start + batch_size])
+    return batches
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, torch.Tensor):
+        if one.dtype != other.dtype or one.is_contiguous() != other.is_contiguous():
+            return False
+        # A tensor that holds NaN is not equal to itself, but has the same hash.
+        return one.equal(other) or fields.hash_of(one) == fields.hash_of(other)
+    if isinstance(one, dict):
+        return list(one) == list(other) and all(map(_is_same, one.values(), other.values()))
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    digest = fields.hash_of(one)
+    return digest != fields.OPAQUE and digest == fields.hash_of(other)

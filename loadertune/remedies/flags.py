@@ -1,0 +1,41 @@
+"""The options with which a user lets remedies wrap the dataset.
+
+A wrapper needs a change to the user's own code, so it is tried only on request. To tell the user what an
+option that they did not give would gain, we predict the run as if they had given it. A `Flag` therefore
+says how its option shows in the `Workload`.
+"""
+
+from typing import Any, Protocol
+
+from loadertune.results import Workload
+
+
+class Flag(Protocol):
+    """An option that some remedies need. `spare_bytes` is the memory that a remedy may fill."""
+
+    def is_given(self, workload: Workload) -> bool:
+        """Returns True if the user gave the option."""
+
+    def facts_if_given(self, spare_bytes: int) -> dict[str, Any]:
+        """Returns the fields that the workload would have if the user gave it, with a generous value."""
+
+    def facts_within(self, workload: Workload, spare_bytes: int) -> dict[str, Any]:
+        """Returns the fields of the workload that must change for the option's value to fit this machine."""
+        return {}
+
+    def as_typed(self, workload: Workload) -> str:
+        """Returns the option as the user should type it for this workload, with its value if it takes one."""
+
+
+class _WrapFlag(Flag):
+    def is_given(self, workload: Workload) -> bool:
+        return workload.wraps
+
+    def facts_if_given(self, spare_bytes: int) -> dict[str, Any]:
+        return {"wraps": True}
+
+    def as_typed(self, workload: Workload) -> str:
+        return "--wrap"
+
+
+WRAP: Flag = _WrapFlag()

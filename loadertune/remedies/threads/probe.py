@@ -1,0 +1,215 @@
+"""Finds out whether several threads may read one dataset at once, and what they would gain.
+
+A rare race escapes any number of trial reads. So threads are ruled out by anything that two reads share:
+a global generator that they seed, state that they change, a place in an open file, or a native object. Only
+a dataset that passes all of that is also read on threads, and compared with what it gave one at a time.
+"""
+
+import dis
+import inspect
+import itertools
+import sys
+import textwrap
+import timeit
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+from torch.utils.data import Subset
+
+from loadertune.execution.trial_process import attributes, fields
+from loadertune.execution.trial_process.in_place import lasting_changes
+from loadertune.execution.trial_process.sample_state import SampleState, fingerprint, is_memoized, words_of
+from loadertune.execution.trial_process.tracebacks import headline, is_library
+from loadertune.execution.trial_process.traits import Inspection
+from loadertune.execution.trial_process.watched_reads import WatchedReads, read_hashes
+from loadertune.remedies.threads import ThreadTraits
+from loadertune.remedies.threads.printed import Threaded
+from loadertune.system import processes
+
+_GLOBAL_GENERATORS = {"random", "default_generator"}
+_SEEDING_FUNCTIONS = {"seed", "manual_seed", "setstate", "set_state"}
+_PER_PROCESS_FUNCTIONS = {"getpid", "chdir"}
+# The native objects of these modules may be read by several threads at once.
+_SAFE_MODULES = {
+    "builtins",
+    "collections",
+    "functools",
+    "numpy",
+    "pandas",
+    "pathlib",
+    "pyarrow",
+    "re",
+    "torch",
+}
+_THREADS = 8
+_ROUNDS = 2
+_SWITCH_SECONDS = 1e-5  # Switching between threads this often makes a race far more likely to show.
+
+
+def probe(inspection: Inspection) -> ThreadTraits:
+    watched = inspection.watched
+    if inspection.built.loader.batch_sampler is None:
+        return ThreadTraits(against_threads="the loader makes no batches", draws=watched.draws)
+
+    reason = _what_reads_share(watched, inspection.other_keys)
+    if reason is None and inspection.request.is_thorough:
+        reason = _fault_on_threads(watched)
+    if reason is not None:
+        return ThreadTraits(against_threads=reason, draws=watched.draws)
+
+    gain = _measure_gain(watched) if inspection.request.is_thorough else 1.0
+    return ThreadTraits(thread_gain=gain, draws=watched.draws)
+
+
+def _what_reads_share(watched: WatchedReads, other_keys: list[Any]) -> str | None:
+    """Returns the reason that two reads at once could disturb each other, or None if none was found."""
+    if _reads_batches(watched.dataset):
+        return "the dataset reads whole batches already"
+
+    state = SampleState(watched.dataset)
+    global_values = {name: module.get(name) for (_, name), module in state.globals.items()}
+    if _seeds_a_global_generator(watched, state, global_values):
+        return "the dataset seeds a global generator as it reads, and threads would draw from each other's"
+
+    offsets_before = set(processes.read_offsets().values())
+    changed = watched.advanced or _written_in_the_code(watched, state)
+    if not changed:
+        changed = _changed_by_reading(watched, state, global_values, other_keys)
+    if changed:
+        return f"the dataset changes `{changed[0]}` as it reads"
+
+    moved_offsets = set(processes.read_offsets().values()) - offsets_before
+    file = min((path for path, _ in moved_offsets), default=watched.shared_file)
+    if file:
+        return f"the dataset keeps {file} open, and threads would share their place in it"
+
+    for function in state.users_functions:
+        if words_of(function) & _PER_PROCESS_FUNCTIONS:
+            return "the dataset counts on having its process to itself"
+
+    if watched.varying:
+        native = _native_part(watched.dataset)
+        if native:
+            return f"`{native}` may keep native state, and random samples would hide a race for it"
+    return None
+
+
+def _reads_batches(dataset: Any) -> bool:
+    # A Subset has a __getitems__ of its own, which only passes the keys on.
+    if isinstance(dataset, Subset):
+        return _reads_batches(dataset.dataset)
+    return callable(getattr(dataset, "__getitems__", None))
+
+
+def _seeds_a_global_generator(
+    watched: WatchedReads, state: SampleState, global_values: dict[str, Any]
+) -> bool:
+    # The function may be held under another name, as after `from random import seed as reset`.
+    for value in (*global_values.values(), *watched.enclosed.values(), *state.objects):
+        if inspect.isroutine(value) and getattr(value, "__name__", "") in _SEEDING_FUNCTIONS:
+            return True
+    return any(map(_names_a_seeding_function, watched.ran))
+
+
+def _names_a_seeding_function(code: CodeType) -> bool:
+    names = (step.argval for step in dis.get_instructions(code) if isinstance(step.argval, str))
+    for owner, method in itertools.pairwise(names):
+        if owner in _GLOBAL_GENERATORS and method in _SEEDING_FUNCTIONS:
+            return True
+    return False
+
+
+def _written_in_the_code(watched: WatchedReads, state: SampleState) -> list[str]:
+    """Returns what the user's code writes, though perhaps only once, in a rare branch or for a moment."""
+    methods = {function for name, function in state.methods if name != "__init__"}
+    found = [name for f in state.users_functions for name in lasting_changes(f, f in methods)]
+    unseen = {f.__code__: f in methods for f in state.users_functions if f.__code__ not in watched.ran}
+    for code in (code for code in (*watched.ran, *unseen) if not is_library(code.co_filename)):
+        for step in dis.get_instructions(code):
+            is_outer = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+            is_own = step.opname == "STORE_ATTR" and (
+                hasattr(watched.selves[code], step.argval) if code in watched.selves else unseen.get(code)
+            )
+            if is_outer or is_own or step.opname == "STORE_GLOBAL":
+                found.append(step.argval)
+    return sorted(found)
+
+
+def _changed_by_reading(
+    watched: WatchedReads, state: SampleState, global_values: dict[str, Any], keys: list[Any]
+) -> list[str]:
+    """Reads these samples, and returns the paths that changed, in the dataset or in what its code uses."""
+    class_attributes = {}
+    for part in watched.selves.values():
+        for base in type(part).__mro__:
+            for name, value in vars(base).items():
+                if name in state.names:
+                    class_attributes[name] = value
+    outside = SimpleNamespace(**(class_attributes | global_values | watched.enclosed))
+
+    def snapshot() -> dict[str, object]:
+        fingerprints: dict[str, object] = {}
+        for root in (watched.dataset, outside):
+            for path, part in attributes.walk(root):
+                fingerprints[path] = fingerprint(part)
+        return fingerprints | attributes.state_of(outside)
+
+    before = snapshot()
+    read_hashes(watched.dataset, keys, seed=2)
+    changed = [path for path, now in snapshot().items() if before.get(path) != now]
+    # A memoized function hands the same object, such as an open shard, to every thread.
+    memoized = [name for name, value in vars(outside).items() if is_memoized(value)]
+    return changed + memoized
+
+
+def _native_part(dataset: Any) -> str | None:
+    """Returns the path of an object whose state we cannot see, if the dataset holds one."""
+    for path, part in attributes.walk(dataset):
+        kind = type(part)
+        is_written_in_python = hasattr(part, "__dict__") or hasattr(kind, "__slots__")
+        is_native = kind.__module__ == "ctypes" or not is_written_in_python
+        package = kind.__module__.partition(".")[0]
+        if is_native and package not in _SAFE_MODULES:
+            return path
+    return None
+
+
+def _fault_on_threads(watched: WatchedReads) -> str | None:
+    """Reads the watched samples on threads, and returns what went wrong, if anything did."""
+    usual_interval = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        for _ in range(_ROUNDS):
+            samples = Threaded(watched.dataset, _THREADS).__getitems__(watched.keys)
+            field = _first_field_that_differs(samples, watched)
+            if field is not None:
+                return f"`sample{field}` differed when threads read at once"
+    except Exception as error:
+        return f"reading on threads raised {textwrap.shorten(headline(error), 100)}"
+    finally:
+        sys.setswitchinterval(usual_interval)
+    return None
+
+
+def _first_field_that_differs(samples: list[Any], watched: WatchedReads) -> str | None:
+    for sample, expected in zip(samples, watched.samples, strict=True):
+        hashes = fields.hashes_of(sample)
+        for field in expected:
+            if field not in watched.varying and hashes.get(field) != expected[field]:
+                return field
+    return None
+
+
+def _measure_gain(watched: WatchedReads) -> float:
+    """Returns how many times faster threads read. No formula can tell how often the code frees the GIL."""
+    threaded = Threaded(watched.dataset, _THREADS)
+
+    def read_in_turn() -> list[Any]:
+        return [watched.dataset[key] for key in watched.keys]
+
+    def read_on_threads() -> list[Any]:
+        return threaded.__getitems__(watched.keys)
+
+    seconds_in_turn = min(timeit.repeat(read_in_turn, repeat=2, number=1))
+    seconds_on_threads = min(timeit.repeat(read_on_threads, repeat=2, number=1))
+    return seconds_in_turn / seconds_on_threads

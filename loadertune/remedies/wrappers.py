@@ -1,0 +1,52 @@
+"""The base class of the remedies that change how a dataset's samples are read.
+
+Whether such a wrapper keeps the data depends on what the dataset does as it reads, and only a process that
+holds the dataset can see that. So the wrapper's folder has a probe.py, whose function
+
+    def probe(inspection: Inspection) -> ItsTraits
+
+runs once in a trial process and returns a small dataclass. The fields of all the wrappers' dataclasses are
+saved side by side in the flat mapping `Workload.traits`, and each wrapper decodes its own from there.
+"""
+
+from typing import Generic, TypeVar
+
+from loadertune.remedies.base import Remedy
+from loadertune.remedies.flags import WRAP, Flag
+from loadertune.results import Settings, Workload
+from loadertune.results.codec import decode
+
+TraitsT = TypeVar("TraitsT")
+
+
+class ProbedWrapper(Remedy, Generic[TraitsT]):
+    """A subclass also sets `noun` and `traits_class`, and has a probe.py in its folder."""
+
+    changes = "loading"
+    flag: Flag | None = WRAP
+    is_speed_up = True
+
+    noun: str
+    """Messages put this after "No" to say that the wrapper is ruled out, as in "No threads"."""
+
+    traits_class: type[TraitsT]
+    """The probe returns this dataclass. Each field needs a default, and a name that no other wrapper uses."""
+
+    def traits(self, workload: Workload) -> TraitsT:
+        """Returns what the probe found, or the defaults if the dataset has not been inspected."""
+        return decode(self.traits_class, workload.traits or {})
+
+    def why_useless(self, settings: Settings, workload: Workload) -> str | None:
+        if workload.traits is None:
+            return "the dataset has not been inspected"
+        return None
+
+    def excludes_other_wrappers(self, workload: Workload) -> bool:
+        """Returns True if it reads this dataset in a way that leaves the other wrappers nothing to gain."""
+        return False
+
+    def ruled_out(self, reason: str) -> str | None:
+        """Returns the `objection` for a reason that the probe gave, or None if that is empty."""
+        if not reason:
+            return None
+        return f"No {self.noun}: {reason}."
