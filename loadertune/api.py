@@ -20,7 +20,7 @@ from loadertune.model.units import printable
 from loadertune.report import files, page, verdict
 from loadertune.report.progress import Progress
 from loadertune.report.terminal import stderr_console
-from loadertune.snippet import snippet_for
+from loadertune.snippet import snippet_as_module
 
 
 class Result(results.Result):
@@ -41,7 +41,7 @@ class Result(results.Result):
         return wrap(dataset) if wrap else dataset
 
     def _own_snippet(self) -> str:
-        return snippet_for(self.recommendation.settings, self.workload)
+        return snippet_as_module(self.recommendation.settings, self.workload)
 
     def __repr__(self) -> str:
         return f"<loadertune.Result: {printable(str(verdict.verdict_of(self)))}>"

@@ -6,7 +6,7 @@ logger below. A program that calls `tune()` sees the same records by configuring
 
 import logging
 import sys
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from loadertune.model.units import printable
 
@@ -28,11 +28,16 @@ class _Formatter(logging.Formatter):
         return printable(f"debug: {source}: {record.getMessage()}")
 
 
+def handler_for(stream: TextIO) -> logging.Handler:
+    """Returns a handler that prints our records on this stream."""
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(_Formatter())
+    return handler
+
+
 def log_to_stderr() -> None:
     """Prints all of our records on standard error, and keeps them out of the user's own logs."""
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter())
-    LOGGER.addHandler(handler)
+    LOGGER.addHandler(handler_for(sys.stderr))
     LOGGER.setLevel(logging.DEBUG)
     LOGGER.propagate = False
 

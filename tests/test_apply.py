@@ -337,3 +337,15 @@ def test_a_result_that_names_no_call_says_what_to_do(folder):
 def test_the_arguments_to_replace_by_hand_are_named(call, arguments):
     write(CALLS[call])
     assert result_for(FOUR).workload.site.arguments == arguments
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [("bare", "The call at train.py:8 is given num_workers=4"), ("starred", "train.py:8 is wrapped, since")],
+)
+def test_debug_says_which_edit_was_chosen(call, said):
+    write(CALLS[call])
+    files.save(result_for(FOUR), Path("r.json"))
+    done = cli("apply", "r.json", "--debug")
+    assert said in done.stderr
+    assert "debug" not in done.stdout

@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, cli, contents, environment, linux_only, long
+from helpers import COMMAND, FIXTURES, cli, contents, environment, linux_only, long
 from script_results import result_for
 from test_ranks import TORCHRUN
 
+from loadertune.answer.calls import answers_of
 from loadertune.report import files
 from loadertune.results import Node, Settings
-from loadertune.script.answers import answers_of
 from loadertune.script.executing import command
 
 SCRIPT = """\
@@ -143,3 +143,52 @@ def test_a_slurm_task_with_its_share_of_the_node_is_no_other_machine(is_a_task, 
 def test_a_forgotten_result_is_named():
     done = cli("exec", "train.py", "--lr", "3")
     assert (done.returncode, "The result comes first" in done.stderr) == (2, True)
+
+
+# The first release tuned this script, and saved result-1-script.json.
+RELEASED_SCRIPT = """\
+import time, torch
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, length): self.length = length
+    def __len__(self): return self.length
+    def __getitem__(self, index): time.sleep(0.01); return index
+def make(length): return torch.utils.data.DataLoader(Rows(length), 4, True)
+if __name__ == "__main__":
+    loader, shorter = make(128), make(8)
+    print(loader.num_workers, shorter.num_workers)
+    for batch in loader:
+        pass
+"""
+
+
+@linux_only
+def test_the_first_releases_result_reaches_only_the_loader_of_its_length():
+    Path("train.py").write_text(RELEASED_SCRIPT)
+    assert cli("exec", FIXTURES / "result-1-script.json", "train.py").stdout == "2 0\n"
+
+
+LOGGING = """\
+import logging, sys
+logging.basicConfig(filename="own.log", level=logging.DEBUG)
+sys.stderr = open("own.err", "w")
+"""
+
+
+def test_debug_says_which_loader_got_the_answer_and_what_was_patched():
+    Path("train.py").write_text(LOGGING + SCRIPT)
+    said = cli("exec", "--debug", "r.json", "train.py").stderr
+    assert "It is the loader tuned at train.py:8, and gets {'num_workers': 2," in said
+    assert "It is not the one tuned at train.py:8, whose dataset was Rows." in said
+    assert "It is not the one tuned at train.py:8, since another call builds it" in said
+    assert "DataLoader.__setattr__ to" in said
+    assert "DataLoader.__iter__ to" in said
+    assert Path("own.log").read_text() == ""
+    assert Path("own.err").read_text() == ""
+
+
+def test_without_debug_a_script_that_logs_everything_gets_nothing_of_ours():
+    Path("train.py").write_text(LOGGING + SCRIPT)
+    done = cli("exec", "r.json", "train.py", "--debug")
+    assert json.loads(done.stdout)[0][0][0] == 2
+    assert "debug:" not in done.stderr
+    assert Path("own.log").read_text() == ""

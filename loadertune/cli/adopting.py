@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from loadertune.cli import flags
+from loadertune.debug import log_to_stderr
 from loadertune.errors import LoadertuneError
 from loadertune.model.units import listed
 from loadertune.report import files, terminal
@@ -16,20 +17,28 @@ ScriptResult = Annotated[Path, flags.argument("RESULT.json", "A file saved by `l
 def apply(
     result_file: ScriptResult,
     write: Annotated[bool, flags.option("--write", "Make the change.", flags.OUTPUT)] = False,
+    debug: flags.Debug = False,
 ) -> None:
     """Print the answer as a diff of your code, or edit the code."""
     from loadertune.script.applying.change import change_for
 
+    if debug:
+        log_to_stderr()
     change = change_for(files.load(result_file), Path.cwd())
-    diff, names = change.diff(), listed([change.name_of(path) for path in change.files])
+    diff = change.diff()
+    names = listed([change.name_of(path) for path in change.files])
     if write:
         files.write_together(change.files)
     sys.stdout.buffer.write(diff)
     sys.stdout.buffer.flush()
-    if not change.files:
-        said = "The code has this answer already." if change.was_made else "The code needs no edit."
+    if change.was_made:
+        said = "The code has this answer already."
+    elif not change.files:
+        said = "The code needs no edit."
+    elif write:
+        said = f"Wrote {names}."
     else:
-        said = f"Wrote {names}." if write else f"Nothing was written. Add --write to change {names}."
+        said = f"Nothing was written. Add --write to change {names}."
     console = terminal.stderr_console()
     terminal.say(console, said)
     if change.files and change.overridden:
@@ -41,6 +50,7 @@ def apply(
 def execute(
     result_file: ScriptResult,
     command: Annotated[list[str], flags.argument("SCRIPT [ARGS]", "What you would give to python.")],
+    debug: flags.Debug = False,
 ) -> None:
     """Really train, with the answer put in and no file edited."""
     from loadertune.script.executing.command import train
@@ -50,4 +60,8 @@ def execute(
 
     if result_file.suffix == ".py":
         raise LoadertuneError(f"The result comes first: loadertune exec RESULT.json {result_file} ...")
-    train(files.load(result_file), command[command[0] == "--" :], warn)
+    if debug:
+        log_to_stderr()
+    if command[0] == "--":
+        command = command[1:]
+    train(files.load(result_file), command, warn)

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Annotated
 
+from loadertune.answer.names import file_name_for
 from loadertune.cli import flags
 from loadertune.errors import LoadertuneError
 from loadertune.handoff.model import HANDOFF_SCHEMA, Handoff
@@ -12,7 +13,7 @@ from loadertune.handoff.table import text_of
 from loadertune.report import comparison, files, page, screen, terminal
 from loadertune.report.markdown import markdown_of
 from loadertune.results import Result
-from loadertune.snippet import FILE_NAME, is_long
+from loadertune.snippet import is_long, workloads_of
 
 ResultFile = Annotated[Path, flags.argument("RESULT.json", "A file saved by --output.")]
 
@@ -51,7 +52,7 @@ def compare(
             print_text(markdown_of(compared))
         else:
             terminal.print_comparison(terminal.stderr_console(), compared)
-            _print_snippet(compared.snippet)
+            _print_snippet(compared.snippet, file_name_for(result.workload for result in compared.results))
     finally:
         if html:
             files.write_atomically(html, page.of_comparison(compared))
@@ -59,18 +60,18 @@ def compare(
 
 def print_result(result: Result, details: bool, saved: Path | None) -> None:
     screen.print_result(terminal.stderr_console(), result, details, str(saved) if saved else None)
-    _print_snippet(result.recommendation.snippet)
+    _print_snippet(result.recommendation.snippet, file_name_for(workloads_of(result)))
 
 
-def _print_snippet(snippet: str) -> None:
+def _print_snippet(snippet: str, file_name: str) -> None:
     """A long one would scroll the verdict off a terminal, which gets its last part and a file."""
     if not is_long(snippet):
         print(snippet, end="", flush=True)
         return
     console, lines = terminal.stderr_console(), snippet.count("\n")
-    terminal.say(console, f"The answer has {lines} lines. Save it as {FILE_NAME}, and import from it.")
+    terminal.say(console, f"The answer has {lines} lines. Save it as {file_name}, and import from it.")
     if sys.stdout.isatty():
-        path = Path(tempfile.mkdtemp(prefix="loadertune-"), FILE_NAME)
+        path = Path(tempfile.mkdtemp(prefix="loadertune-"), file_name)
         path.write_text(snippet, encoding="utf-8")
         console.print(terminal.plain(f"It is in {path}, and ends:\n"), soft_wrap=True)
         snippet = snippet[max(0, snippet.find("# Use as")) :]

@@ -20,7 +20,7 @@ from typing import Any
 
 from loadertune.model.code import Code
 from loadertune.model.found import RunLength
-from loadertune.results import CallSite, Finding, Workload
+from loadertune.results import CallSite, Finding, FindingKind, Workload
 
 Copier = Callable[[Any, dict[str, Any]], Any]
 
@@ -49,6 +49,8 @@ class Framework:
     # If that call builds an object of settings and not the loader, its keywords are DataLoader's with this
     # in front.
     keyword_prefix = ""
+    # The rows of the table of findings that only this framework makes.
+    kinds: tuple[FindingKind, ...] = ()
 
     @property
     def has_settings_object(self) -> bool:

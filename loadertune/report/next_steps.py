@@ -1,4 +1,4 @@
-"""What the user of `run` does with the answer: give a flag, `exec`, `apply`, or paste it."""
+"""Tells the user of `run` what to do with the answer: give a flag, `exec`, `apply`, or paste it."""
 
 import os
 import re
@@ -6,100 +6,124 @@ import shlex
 import subprocess
 from collections.abc import Sequence
 
+from loadertune.answer.calls import CallAnswer, answers_of
 from loadertune.model.privacy import HIDDEN
 from loadertune.model.units import listed
-from loadertune.remedies import wraps
 from loadertune.report import wording
-from loadertune.results import KEYWORDS, Result
+from loadertune.results import CallSite, Result, Shortcut
 from loadertune.results.result import is_safe_as_it_is
-from loadertune.snippet import variables_of
 
 _INSTALLED = re.compile(r"(site|dist)-packages[/\\]")
+_LEAST_GAIN_OF_FLAGS = 1.05
 
 
 def as_typed(words: Sequence[str]) -> str:
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    """Returns the words quoted for this platform's shell."""
+    if os.name == "nt":
+        return subprocess.list2cmdline(words)
+    return shlex.join(words)
 
 
 def changes_anything(result: Result) -> bool:
-    return any(
-        own.recommendation.settings != own.baseline.settings for own in (result, *result.other_loaders)
-    )
+    return any(answer.is_a_change for answer in answers_of(result))
 
 
 def commands(result: Result, saved: str) -> list[tuple[str, str]]:
-    """Each with its purpose. `saved` names the result's file."""
-    site, target = result.workload.site, result.workload.target
+    """Returns the commands that use the answer, each after its purpose. `saved` names the result's file."""
+    site = result.workload.site
     if site is None or not changes_anything(result):
         return []
-    script = target.removesuffix(f" {HIDDEN}")
-    words = (
-        [script]
-        if script.endswith(".py") or not all(map(str.isidentifier, script.split(".")))
-        else ["-m", script]
-    )
-    steps = [("Train with it", f"loadertune exec {as_typed([saved, *words])}{' ARGS' * (script != target)}")]
-    is_theirs = site.fingerprint and not _INSTALLED.search(site.file) and not os.path.isabs(site.file)
-    if is_theirs and (not result.shortcut or _beyond_the_flags(result) or not is_safe_as_it_is(result)):
+    steps = [("Train with it", _exec_command(result.workload.target, saved))]
+    flags_are_enough = result.shortcut and not beyond_the_flags(result) and is_safe_as_it_is(result)
+    if _can_be_edited(site) and not flags_are_enough:
         steps.append((f"Or edit {site.place}", f"loadertune apply {as_typed([saved])} --write"))
     return steps
 
 
-def _beyond_the_flags(result: Result) -> list[str]:
-    missing: dict[str, None] = {}
-    for own in (result, *result.other_loaders):
-        got, wanted = (own.shortcut or own.baseline).settings, own.recommendation.settings
-        names = [k.name for k in KEYWORDS if getattr(got, k.name) != getattr(wanted, k.name)]
-        names += wanted.remedies
-        missing |= dict.fromkeys(names if own is result else [f"the {wording.role(own)}"] * bool(names))
-    return list(missing)
+def _exec_command(target: str, saved: str) -> str:
+    script = target.removesuffix(f" {HIDDEN}")
+    words = [saved, script]
+    is_a_module = not script.endswith(".py") and all(part.isidentifier() for part in script.split("."))
+    if is_a_module:
+        words = [saved, "-m", script]
+    command = f"loadertune exec {as_typed(words)}"
+    if script != target:
+        command += " ARGS"  # A result does not keep the script's arguments.
+    return command
+
+
+def _can_be_edited(site: CallSite) -> bool:
+    return bool(site.fingerprint) and not _INSTALLED.search(site.file) and not os.path.isabs(site.file)
+
+
+def beyond_the_flags(result: Result) -> list[str]:
+    """Returns what the script's flags cannot set: the training loader's keywords and remedies by name, and
+    any other loader as a whole.
+    """
+    missing = []
+    for answer in answers_of(result):
+        if answer.flags_are_enough:
+            continue
+        for loader, settings in zip(answer.loaders, answer.settings_with_flags, strict=True):
+            names = [*answer.changes_from(settings), *answer.settings.remedies]
+            if loader is result:
+                missing += names
+            elif names:
+                missing.append(f"the {wording.role(loader)}")
+    return list(dict.fromkeys(missing))
 
 
 def shortcut(result: Result) -> str | None:
-    """What the script's own arguments gain alone, and what they cannot say."""
+    """Says what the script's own arguments gain alone, and what they cannot set."""
     if result.shortcut is None:
         return None
-    missing = _beyond_the_flags(result)
-    flags, now = f"`{as_typed(result.shortcut.arguments)}`", result.baseline.projected_seconds
+    flags = f"`{as_typed(result.shortcut.arguments)}`"
+    missing = beyond_the_flags(result)
     if not missing:
         return f"Give the script {flags}. That is the whole answer."
-    ratio = now / result.shortcut.projected_seconds if now and result.shortcut.projected_seconds else None
-    gain = (
-        "is safe"
-        if ratio is None
-        else f"gives about {wording.times(ratio)}"
-        if ratio > 1.05
-        else "gains nothing"
-    )
-    return f"{flags} alone {gain}; {listed(missing)} need{'s' * (len(missing) == 1)} exec or an edit."
+    gain = _gain_of(result.shortcut, result.baseline.projected_seconds)
+    need = "needs" if len(missing) == 1 else "need"
+    return f"{flags} alone {gain}; {listed(missing)} {need} exec or an edit."
+
+
+def _gain_of(flags: Shortcut, seconds_now: float | None) -> str:
+    if not seconds_now or not flags.projected_seconds:
+        return "is safe"
+    ratio = seconds_now / flags.projected_seconds
+    if ratio > _LEAST_GAIN_OF_FLAGS:
+        return f"gives about {wording.times(ratio)}"
+    return "gains nothing"
 
 
 def where_to_paste(result: Result) -> list[str]:
-    """A paragraph for each line of the script that builds a tuned loader."""
-    lines = {result.workload.site: _where(result, "loader_kwargs", "The loader")}
-    for name, other in zip(variables_of(result), result.other_loaders, strict=True):
-        lines.setdefault(other.workload.site, _where(other, name, f"The {wording.role(other)}"))
-    return list(filter(None, lines.values()))
+    """Returns a paragraph for each call in the script that builds a tuned loader."""
+    paragraphs = []
+    for answer in answers_of(result):
+        if answer.workload.site is None:
+            continue
+        loader = answer.loaders[0]
+        role = "loader" if loader is result else wording.role(loader)
+        verb = "built" if answer.workload.accepts_code else "set up"
+        call = f"{answer.site.call}(...)" if answer.site.call else "the call"
+        paragraph = f"The {role} is {verb} by {call} at {answer.site.place}."
+        if answer.is_a_change:
+            paragraph += f" {_how_to_paste(answer)}"
+        paragraphs.append(paragraph)
+    return paragraphs
 
 
-def _where(result: Result, name: str | None, which: str) -> str | None:
-    site = result.workload.site
-    if site is None:
-        return None
-    call = f"{site.call}(...)" if site.call else "the call"
-    built = (
-        f"{which} is {'set up' if result.workload.trainer_keywords else 'built'} by {call} at {site.place}."
-    )
-    on_its_line = (own for own in (result, *result.other_loaders) if own.workload.site == site)
-    if all(own.recommendation.settings == own.baseline.settings for own in on_its_line):
-        return built
-    if site.fingerprint and not {*result.recommendation.settings.keywords} <= {*site.takes}:
-        return f"{built} That call does not take all these keywords, so use exec or apply."
+def _how_to_paste(answer: CallAnswer) -> str:
+    site = answer.site
+    if site.fingerprint and not set(answer.settings.keywords) <= set(site.takes):
+        return "That call does not take all these keywords, so use exec or apply."
     named = [argument for argument in site.arguments if not argument.startswith("**")]
-    what = f"replace {listed(named)} there with **{name}." if named else f"add **{name} there."
-    if wraps(result.recommendation.settings):
-        prefix = (name or "").removesuffix("loader_kwargs")
-        what += f" Give it {prefix}wrap_dataset(dataset) in place of the dataset."
-    if spread := [argument for argument in site.arguments if argument.startswith("**")]:
-        what += f" Keep {listed(spread)}, less any of the arguments that the snippet's comment names."
-    return f"{built} To paste by hand, {what}"
+    spread = [argument for argument in site.arguments if argument.startswith("**")]
+    if named:
+        text = f"To paste by hand, replace {listed(named)} there with **{answer.names.loader_kwargs}."
+    else:
+        text = f"To paste by hand, add **{answer.names.loader_kwargs} there."
+    if answer.wrap_dataset:
+        text += f" Give it {answer.wrap_dataset}(dataset) in place of the dataset."
+    if spread:
+        text += f" Keep {listed(spread)}, less any of the arguments that the snippet's comment names."
+    return text

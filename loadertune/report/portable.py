@@ -1,39 +1,60 @@
-"""One snippet that picks its settings by platform."""
+"""Writes one snippet that picks its settings by platform."""
 
 import textwrap
 
-from loadertune import snippet
-from loadertune.remedies import wraps
+from loadertune.answer import set_up
+from loadertune.answer.assignment import assignment, instructions
+from loadertune.answer.keywords import Answer
+from loadertune.answer.names import Names, own_functions
 from loadertune.report.wording import platform_name
-from loadertune.results import Result, Settings
+from loadertune.results import Machine, Result, Settings
+from loadertune.snippet import heading_against_clashes
 
 ByPlatform = dict[str, tuple[Settings, Result]]
-_UNWRAPPED = "\ndef wrap_dataset(dataset):  # unless a platform below has its own\n    return dataset\n\n\n"
 PLATFORMS = ("linux", "darwin", "win32")
 
 
 def portable_snippet(chosen: ByPlatform) -> str:
     """`chosen` holds, for each of PLATFORMS that was measured, its settings and the result behind them."""
-    branches = []
-    for platform in (platform for platform in PLATFORMS if platform in chosen):
-        settings, result = chosen[platform]
-        workload = result.workload
-        # Each platform's imports and set-up stay in its branch: another may lack the package.
-        blocks = *snippet.set_up_blocks(settings, workload), snippet.assign(settings, workload)
-        body = "\n\n".join(blocks)
-        is_emulated = result.machine.like and result.machine.platform in PLATFORMS
-        note = f"  # emulated on {platform_name(result.machine.platform)}" if is_emulated else ""
-        branches.append(f'if sys.platform == "{platform}":{note}\n{textwrap.indent(body, snippet.INDENT)}\n')
-    first = next(iter(chosen.values()))[1].workload
-    fallback = snippet.assign(_fallback(chosen), first)
-    otherwise = f"else:  # not measured\n{textwrap.indent(fallback, snippet.INDENT)}\n"
-    comment = snippet.instructions([settings for settings, _ in chosen.values()], first)
-    unwrapped = _UNWRAPPED * any(wraps(settings) for settings, _ in chosen.values())
-    return f"import sys\n\n{unwrapped}{comment}\n{'el'.join(branches)}{otherwise}"
+    workloads = [result.workload for _, result in chosen.values()]
+    names = Names(taken=own_functions(workloads))
+    answers = {}
+    for platform, (settings, result) in chosen.items():
+        answers[platform] = Answer(settings, (result.workload,), names)
+
+    text = "import sys\n\n"
+    if any(answer.wrap_dataset for answer in answers.values()):
+        text += f"\ndef {names.wrap_dataset}(dataset):  # unless a platform below has its own\n"
+        text += f"{set_up.INDENT}return dataset\n\n\n"
+    text += instructions(list(answers.values())) + "\n"
+    keyword = "if"
+    for platform in PLATFORMS:
+        if platform in chosen:
+            _, result = chosen[platform]
+            text += f'{keyword} sys.platform == "{platform}":{_emulation_note(result.machine)}\n'
+            text += _branch(answers[platform])
+            keyword = "elif"
+    text += "else:  # not measured\n"
+    text += _branch(Answer(_fallback(chosen), (workloads[0],), names))
+    return heading_against_clashes(text, workloads) + text
+
+
+def _branch(answer: Answer) -> str:
+    """A platform's imports and set-up stay in its branch, since another platform may lack the package."""
+    blocks = set_up.shared_blocks(answer.codes)
+    blocks += set_up.function_blocks(answer.codes, answer.names)
+    blocks.append(assignment(answer))
+    return textwrap.indent("\n\n".join(blocks), set_up.INDENT) + "\n"
+
+
+def _emulation_note(machine: Machine) -> str:
+    if machine.like and machine.platform in PLATFORMS:
+        return f"  # emulated on {platform_name(machine.platform)}"
+    return ""
 
 
 def _fallback(chosen: ByPlatform) -> Settings:
-    """No workers, unless this dataset needs them: then spawned ones, which every platform has."""
+    """Returns no workers, unless the dataset needs them. Then they are spawned, as every platform can."""
     for settings, result in chosen.values():
         if any(finding.rules_out(Settings()) for finding in result.findings):
             return settings.but(multiprocessing_context="spawn", remedies=(), pin_memory=False)

@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from loadertune.answer.names import SETTINGS_MODULE
 from loadertune.results import CallSite
 
-SETTINGS_MODULE = "loader_settings"
 _LONGEST_NAME = 60
 
 

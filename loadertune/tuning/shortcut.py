@@ -1,10 +1,17 @@
-"""Finds out what a script's own flags would do for its loaders, by running it with them."""
+"""Finds out what a script's own flags would do for its loaders.
 
+A flag is only guessed from its name. So the script's set-up runs once more with the flags, and they are
+offered only if the training loader got its worker count, and the data is right in every loader that changed.
+"""
+
+import logging
 import time
 from dataclasses import replace
 
+from loadertune.answer.calls import answers_of
+from loadertune.answer.flags import arguments_for
 from loadertune.execution.supervisor.launcher import Launcher
-from loadertune.model.found import BuiltAs, Flag, FoundLoaders
+from loadertune.model.found import BuiltAs, FoundLoaders
 from loadertune.model.messages import FindLoaders
 from loadertune.model.target import Script
 from loadertune.results import Result, Shortcut
@@ -12,58 +19,81 @@ from loadertune.search.bench import Listener
 from loadertune.tuning import shared_line
 from loadertune.tuning.setup import Tools
 
-
-def arguments_for(flags: tuple[Flag, ...], result: Result) -> tuple[str, ...]:
-    own, workload = vars(result.baseline.settings), result.workload
-    told = None if workload.forks_several else own["multiprocessing_context"]
-    own = own | {
-        "multiprocessing_context": told or workload.default_context_of(result.recommendation.settings)
-    }
-    words: list[str] = []
-    for keyword, value in result.recommendation.settings.keywords.items():
-        if value != own[keyword]:
-            words += next(filter(None, (f.words_for(value) for f in flags if f.keyword == keyword)), ())
-    return tuple(words)
+_log = logging.getLogger(__name__)
 
 
 def shortcuts(
     script: Script, members: dict[int, tuple[Tools, Result]], launcher: Launcher, listener: Listener
 ) -> dict[int, Shortcut]:
-    """By each loader's number. None at all unless the data checks out for every loader that they reach."""
+    """Returns what the flags give each loader that they change, by its number, or nothing at all."""
     assert script.found
-    first, before = script.found.training.number, script.found.built
-    training = members[first][1]
-    words = arguments_for(script.found.flags, training)
-    if not words:
+    training_number = script.found.training.number
+    _, training = members[training_number]
+    arguments = arguments_for(answers_of(training)[0], training.baseline.settings, script.found.flags)
+    if not arguments:
+        _log.debug("The script has no flag for any keyword that the answer changes.")
         return {}
-    listener.doing(f"Running {script.name} with {' '.join(words)}")
+
+    listener.doing(f"Running {script.name} with {' '.join(arguments)}")
+    changed = _loaders_changed_by(arguments, script, launcher)
+    if training_number not in changed:
+        _log.debug("The flags are not offered, since they were not seen to change the training loader.")
+        return {}
+    if changed.keys() - members.keys():
+        _log.debug("The flags are not offered, since they change a loader that was not tuned.")
+        return {}
+
+    found = {}
+    for number, built in changed.items():
+        tools, result = members[number]
+        shortcut = _checked_shortcut(arguments, built, tools, result)
+        if shortcut is None:
+            _log.debug(
+                "The flags are not offered, since loader %d was not shown to be safe with them.", number
+            )
+            return {}
+        found[number] = shortcut
+    if found[training_number].settings.num_workers != training.recommendation.settings.num_workers:
+        _log.debug("The flags are not offered, since the training loader got another worker count.")
+        return {}
+    return found
+
+
+def _loaders_changed_by(arguments: tuple[str, ...], script: Script, launcher: Launcher) -> dict[int, BuiltAs]:
+    """Runs the script's set-up with these arguments. Returns nothing if it fails or builds other loaders."""
+    assert script.found
+    request = FindLoaders(replace(script, arguments=(*script.arguments, *arguments), found=None))
     process = launcher.start(False)
-    again = FindLoaders(replace(script, arguments=(*script.arguments, *words), found=None))
-    seen = process.ask(again, time.monotonic() + script.deadline_seconds)
+    reply = process.ask(request, time.monotonic() + script.deadline_seconds)
     process.stop()
-    after = seen.built if isinstance(seen, FoundLoaders) else ()
-    if [built.place for built in before] != [built.place for built in after]:
+    if not isinstance(reply, FoundLoaders):
         return {}
-    changed = {number: new for number, new in enumerate(after, 1) if new != before[number - 1]}
-    if first not in changed or changed.keys() - members.keys():
+    before = script.found.built
+    if [built.place for built in before] != [built.place for built in reply.built]:
         return {}
-    found = {n: _shortcut(words, built, *members[n]) for n, built in changed.items()}
-    safe = {number: shortcut for number, shortcut in found.items() if shortcut}
-    if len(safe) < len(found):
-        return {}
-    return safe if safe[first].settings.num_workers == training.recommendation.settings.num_workers else {}
+    changed = {}
+    for number, (old, new) in enumerate(zip(before, reply.built, strict=True), start=1):
+        if new != old:
+            changed[number] = new
+    return changed
 
 
-def _shortcut(words: tuple[str, ...], built: BuiltAs, tools: Tools, result: Result) -> Shortcut | None:
-    runner, ours = tools.runner, result.recommendation
-    if built.settings is None:
+def _checked_shortcut(
+    arguments: tuple[str, ...], built: BuiltAs, tools: Tools, result: Result
+) -> Shortcut | None:
+    """Returns None unless the loader's data is right with the settings that the flags gave it."""
+    runner = tools.runner
+    recommendation = result.recommendation
+    if built.settings is None or not runner.forecast or not recommendation.projected_seconds:
         return None
     settings = built.settings.but(
         pin_memory=built.settings.pin_memory and runner.space.can_pin,
         persistent_workers=built.settings.persistent_workers or result.workload.workers_persist,
     )
-    if not (runner.forecast and ours.projected_seconds and shared_line.passes(settings, tools)):
+    if not shared_line.passes(settings, tools):
         return None
     # The answer's own figure may come from real steps, which the forecast knows nothing of.
-    theirs, best = (runner.forecast.estimate(s).projected_seconds for s in (settings, ours.settings))
-    return Shortcut(words, settings, ours.projected_seconds * max(1.0, theirs / best))
+    with_flags = runner.forecast.estimate(settings).projected_seconds
+    with_the_answer = runner.forecast.estimate(recommendation.settings).projected_seconds
+    slowdown = max(1.0, with_flags / with_the_answer)
+    return Shortcut(arguments, settings, recommendation.projected_seconds * slowdown)

@@ -3,7 +3,7 @@ from typing import Any
 
 import torch
 
-from loadertune.script.printed_chain import chained
+from loadertune.answer.printed_chain import chained
 
 
 def building_with(

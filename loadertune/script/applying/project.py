@@ -1,15 +1,14 @@
 """Which files `apply` may touch. A result may be a stranger's, so no path in it is trusted."""
 
 import ast
-import itertools
 import os
 from pathlib import Path
 
-from loadertune import frameworks
+from loadertune.answer.calls import CallAnswer
+from loadertune.answer.names import SETTINGS_MODULE
 from loadertune.errors import LoadertuneError
 from loadertune.execution.trial_process.tracebacks import is_library
 from loadertune.script import calls
-from loadertune.script.answers import Answer
 from loadertune.script.applying.call import Call
 from loadertune.script.applying.source_file import SourceFile
 
@@ -26,7 +25,7 @@ class Project:
         self.folder = folder.resolve()
         self.files: dict[Path, SourceFile] = {}
 
-    def path_of(self, answer: Answer) -> Path:
+    def path_of(self, answer: CallAnswer) -> Path:
         name = answer.site.file
         path = self.folder / name.replace("\\", "/")
         if not os.path.isfile(path):
@@ -41,12 +40,14 @@ class Project:
             "is not a .py file": real.suffix != ".py",
             "is read-only": not (os.access(real, os.W_OK) and real.stat().st_mode & 0o222),
         }
-        if why := next((why for why, applies in obstacles.items() if applies), None):
-            raise LoadertuneError(f"The loader is built in {name}, which {why}. {OR_EXEC}")
+        for why, applies in obstacles.items():
+            if applies:
+                raise LoadertuneError(f"The loader is built in {name}, which {why}. {OR_EXEC}")
         return real
 
-    def call_of(self, answer: Answer) -> Call:
-        site, path = answer.site, self.path_of(answer)
+    def call_of(self, answer: CallAnswer) -> Call:
+        site = answer.site
+        path = self.path_of(answer)
         if not (site.fingerprint and site.sources):
             raise LoadertuneError(
                 f"This result does not say which call at {site.place} builds the loader. If an earlier"
@@ -54,23 +55,29 @@ class Project:
             )
         if not dict(site.sources).get(site.file):
             raise changed_since_the_tuning(site.file)
-        try:
-            file = self.files.get(path) or self.files.setdefault(path, SourceFile(path.read_bytes()))
-        except (OSError, SyntaxError, ValueError) as error:
-            raise LoadertuneError(f"Cannot edit {site.file}: {error}. {OR_EXEC}") from None
+        if path not in self.files:
+            try:
+                self.files[path] = SourceFile(path.read_bytes())
+            except (OSError, SyntaxError, ValueError) as error:
+                raise LoadertuneError(f"Cannot edit {site.file}: {error}. {OR_EXEC}") from None
+        file = self.files[path]
         named = calls.named(calls.calls_among(ast.walk(file.tree)), site.call)
         if not 0 <= site.nth < len(named):
             raise changed_since_the_tuning(site.file)
-        prefix = frameworks.named(answer.workload.framework).keyword_prefix if site.prefix else ""
+        prefix = answer.framework.keyword_prefix if site.prefix else ""
         return Call(file, named[site.nth], site.positional, prefix)
 
     def name_for_the_module(self, text: str, folders: set[Path]) -> str:
-        """One that is free in each folder, or that holds this very text."""
+        """Returns a name that is free in each of these folders, or whose file has this very text."""
 
         def is_free(path: Path) -> bool:
             if path.is_file():
                 return path.read_bytes().splitlines() == text.encode().splitlines()
             return not (os.path.lexists(path) or path.with_suffix("").exists())
 
-        names = (calls.SETTINGS_MODULE + f"_{number}" * (number > 1) for number in itertools.count(1))
-        return next(name for name in names if all(is_free(folder / f"{name}.py") for folder in folders))
+        name = SETTINGS_MODULE
+        number = 1
+        while not all(is_free(folder / f"{name}.py") for folder in folders):
+            number += 1
+            name = f"{SETTINGS_MODULE}_{number}"
+        return name

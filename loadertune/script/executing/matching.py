@@ -1,10 +1,11 @@
-"""Tells which tuned loader, if any, is being built. It never reads the locals of the user's frames, since
-Python would then keep their values alive.
+"""Tells which tuned loader, if any, is being built.
+
+A loader is recognised by the user's call that is building it and by its dataset. This module never reads the
+locals of the user's frames, since Python would then keep their values alive.
 """
 
-import itertools
+import logging
 import os
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -17,55 +18,102 @@ from loadertune.script import calls, sites, source
 from loadertune.script.executing.plan import TunedLoader
 from loadertune.script.loaders import length_of
 
+_log = logging.getLogger(__name__)
 
-def held_by_frameworks() -> Iterator[tuple[Framework, Any]]:
-    """The variables of any framework between the user's code and the loader."""
-    for frame in itertools.takewhile(lambda frame: not source.is_theirs(frame), source.frames()):
-        if (framework := frameworks.of_package(source.package_of(frame))).name:
-            yield from ((framework, value) for value in list(frame.f_locals.values()))
+# The variables of the frameworks' code between the user's call and the loader, each with its framework.
+Held = list[tuple[Framework, Any]]
+
+
+def held_by_frameworks() -> Held:
+    held: Held = []
+    for frame in source.frames():
+        if source.is_theirs(frame):
+            break
+        framework = frameworks.of_package(source.package_of(frame))
+        if framework is not frameworks.PLAIN:
+            held += [(framework, value) for value in list(frame.f_locals.values())]
+    return held
 
 
 def batch_size_of(loader: Loader) -> int | None:
     return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
 
 
-def match(loader: Loader, tuned: tuple[TunedLoader, ...]) -> TunedLoader | None:
-    theirs = list(filter(source.is_theirs, source.frames()))
-    makers = {framework.name for framework, _ in held_by_frameworks() if framework.keyword_prefix}
-    constructors = itertools.takewhile(lambda frame: frame.f_code.co_name == "__init__", theirs)
-    callers = theirs[: len(list(constructors)) + 1]  # a subclass's constructor may be in between
+def match(loader: Loader, tuned_loaders: tuple[TunedLoader, ...], held: Held) -> TunedLoader | None:
+    """Returns the tuned loader that this one is, which must be under construction now."""
+    frames = [frame for frame in source.frames() if source.is_theirs(frame)]
+    dataset = sites.dataset_name(loader.dataset)
+    if frames:
+        _log.debug(
+            "A loader of %s is being built at %s:%s.",
+            dataset,
+            frames[0].f_code.co_filename,
+            frames[0].f_lineno,
+        )
+    candidates = []
+    for tuned in tuned_loaders:
+        place = tuned.site.place
+        if not _is_built_by_its_call(tuned, frames, held):
+            _log.debug(
+                "It is not the one tuned at %s, since another call builds it or that call changed.", place
+            )
+        elif not tuned.site.has_dataset(dataset, length_of(loader.dataset)):
+            _log.debug("It is not the one tuned at %s, whose dataset was %s.", place, tuned.site.dataset)
+        else:
+            candidates.append(tuned)
+    return max(candidates, key=lambda tuned: _likeness(tuned, loader), default=None)
 
-    def is_built_here(one: TunedLoader) -> bool:
-        if frameworks.named(one.framework).keyword_prefix:
-            return one.framework in makers and any(_is_in_the_file(frame, one.site) for frame in theirs)
-        return any(_is_in_the_file(frame, one.site) and _is_at(frame, one.site) for frame in callers)
 
-    def has_the_dataset(one: TunedLoader) -> bool:
-        return one.site.has_dataset(sites.dataset_name(loader.dataset), length_of(loader.dataset))
-
-    def likeness(one: TunedLoader) -> tuple[bool, ...]:
-        is_as_long, is_shuffled = one.samples == length_of(loader.dataset), sampling.is_shuffled(loader)
-        return is_as_long, one.shuffled == is_shuffled, one.batch_size == batch_size_of(loader)
-
-    return max(
-        (one for one in tuned if is_built_here(one) and has_the_dataset(one)), key=likeness, default=None
+def _likeness(tuned: TunedLoader, loader: Loader) -> tuple[bool, ...]:
+    """Ranks the loaders of one call whose datasets are of the same class."""
+    return (
+        tuned.samples == length_of(loader.dataset),
+        tuned.shuffled == sampling.is_shuffled(loader),
+        tuned.batch_size == batch_size_of(loader),
     )
 
 
+def _is_built_by_its_call(tuned: TunedLoader, frames: list[FrameType], held: Held) -> bool:
+    """`frames` are the user's, with the innermost first."""
+    framework = frameworks.named(tuned.framework)
+    if framework.has_settings_object:
+        # The call that made the settings returned long ago, so only its file can be recognised.
+        is_building = any(holder is framework for holder, _ in held)
+        return is_building and any(_is_in_the_file(frame, tuned.site) for frame in frames)
+    for frame in frames:
+        if _is_in_the_file(frame, tuned.site) and _is_at_the_call(frame, tuned.site):
+            return True
+        if frame.f_code.co_name != "__init__":
+            break  # Only the constructors of subclasses may stand between the call and the loader.
+    return False
+
+
 def _is_in_the_file(frame: FrameType, site: CallSite) -> bool:
-    """Windows and macOS find a file by its name in any case."""
     file = os.path.normpath(frame.f_code.co_filename)
-    path, wanted = (name.replace("\\", "/").casefold() for name in (file, site.file))
+    path = _comparable(file)
+    wanted = _comparable(site.file)
     if f"/{path}".endswith(f"/{wanted.lstrip('/')}"):
         return True
+    # A file in another folder counts if it has the same name and content.
     has_its_name = os.path.basename(path) == os.path.basename(wanted)
     return has_its_name and calls.digest_of(file) == dict(site.sources).get(site.file)
 
 
-def _is_at(frame: FrameType, site: CallSite) -> bool:
+def _comparable(path: str) -> str:
+    """Windows and macOS find a file by its name in any case."""
+    return path.replace("\\", "/").casefold()
+
+
+def _is_at_the_call(frame: FrameType, site: CallSite) -> bool:
     call = sites.call_at(frame)
     if not site.fingerprint:
-        return site.place.endswith((f":{frame.f_lineno}", f":{call.lineno if call else ''}"))
-    named = calls.named(sites.calls_in(frame.f_code.co_filename), site.call)
-    alike = [other for other in named if calls.fingerprint_of(other) == site.fingerprint]
-    return call in alike and (len(alike) == 1 or named.index(call) == site.nth)
+        # The tuning could not tell which call it was, as with two on one line, so only the line is known.
+        lines = [frame.f_lineno]
+        if call:
+            lines.append(call.lineno)
+        return any(site.place.endswith(f":{line}") for line in lines)
+    namesakes = calls.named(sites.calls_in(frame.f_code.co_filename), site.call)
+    identical = [other for other in namesakes if calls.fingerprint_of(other) == site.fingerprint]
+    if call not in identical:
+        return False
+    return len(identical) == 1 or namesakes.index(call) == site.nth

@@ -3,12 +3,13 @@
 import base64
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from loadertune.answer.keywords import Value
 from loadertune.results import CallSite
 from loadertune.results.codec import encode
 
-VARIABLE = "LOADERTUNE_EXEC"  # startup/sitecustomize.py reads it
+VARIABLE = "LOADERTUNE_EXEC"  # startup/sitecustomize.py reads this.
 
 
 @dataclass(frozen=True)
@@ -19,18 +20,20 @@ class TunedLoader:
     batch_size: int | None
     shuffled: bool
     ranks: int
-    keywords: dict[str, int | bool | str | None]  # empty if it stays as it is
-    init_worker: str | None  # names in the module
-    wrap_dataset: str | None
-    wait_seconds: float | None  # for a batch, as projected
-    old_wait_seconds: float | None  # with the script's own settings
+    wait_seconds: float | None  # The projected wait for a batch.
+    old_wait_seconds: float | None = None  # The same with the script's own settings, if they are replaced.
+    keywords: dict[str, Value] = field(default_factory=dict)  # This is empty if the loader stays as it is.
+    init_worker: str | None = None  # These two are the names of functions in the plan's module.
+    wrap_dataset: str | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
-    prefix: str  # sys.prefix; another Python may lack our packages
-    module: str  # its source
-    loaders: tuple[TunedLoader, ...]  # the training loader first
+    prefix: str  # Our sys.prefix. Another Python is left alone, since it may lack our packages.
+    module: str  # The source of the answer's code.
+    loaders: tuple[TunedLoader, ...]  # The training loader comes first.
+    debug: bool
 
     def packed(self) -> str:
-        return base64.b64encode(zlib.compress(json.dumps(encode(self)).encode())).decode()
+        text = json.dumps(encode(self))
+        return base64.b64encode(zlib.compress(text.encode())).decode()
