@@ -63,7 +63,7 @@ def inspect(tools: Tools) -> None:
     if traits is not None:
         runner.log.learn(traits=dict(traits))
     for flag in remedies.FLAGS:
-        runner.log.learn(**flag.facts_within(workload, _room_for_a_cache(runner)))
+        runner.log.learn(**flag.facts_within(workload, _spare_bytes(runner)))
 
 
 def _why_not_wrappable(workload: Workload) -> str | None:
@@ -77,7 +77,7 @@ def _why_not_wrappable(workload: Workload) -> str | None:
     return None
 
 
-def _room_for_a_cache(runner: TrialRunner) -> int:
+def _spare_bytes(runner: TrialRunner) -> int:
     """Returns the memory that a remedy may fill."""
     machine = runner.constraints.nodes[0].machine
     limits = machine.memory_free, machine.shared_memory_free, runner.constraints.options.max_memory
@@ -157,7 +157,7 @@ def _hints(runner: TrialRunner, chosen: Estimate) -> list[str]:
     for flag in remedies.FLAGS:
         if flag.is_given(workload):
             continue
-        supposed = workload.but(**flag.facts_if_given(_room_for_a_cache(runner)))
+        supposed = workload.but(**flag.facts_if_given(_spare_bytes(runner)))
         best = _fastest_wrapped(runner, supposed)
         if best is None:
             continue

@@ -10,8 +10,8 @@ import sys
 from types import CodeType, FrameType
 from typing import Any
 
+from loadertune.analysis.source import is_library
 from loadertune.execution.trial_process import attributes, fields, seeds
-from loadertune.execution.trial_process.tracebacks import is_library
 
 Hashes = dict[str, int]  # The hash of each field of one sample.
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from loadertune.analysis.objects import children
 from loadertune.execution.trial_process import fields
 from loadertune.execution.trial_process.traits import Inspection
 from loadertune.model.messages import Heartbeat
@@ -82,9 +83,16 @@ def _is_same(one: Any, other: Any) -> bool:
             return False
         # A tensor that holds NaN is not equal to itself, but has the same hash.
         return one.equal(other) or fields.hash_of(one) == fields.hash_of(other)
-    if isinstance(one, dict):
-        return list(one) == list(other) and all(map(_is_same, one.values(), other.values()))
-    if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(_is_same, one, other))
+    if isinstance(one, dict | list | tuple):
+        return _have_the_same_children(one, other)
     digest = fields.hash_of(one)
     return digest != fields.OPAQUE and digest == fields.hash_of(other)
+
+
+def _have_the_same_children(one: Any, other: Any) -> bool:
+    if len(one) != len(other):
+        return False
+    for (key, value), (other_key, other_value) in zip(children(one), children(other), strict=True):
+        if key != other_key or not _is_same(value, other_value):
+            return False
+    return True

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from loadertune.analysis.effects import effects_of
 from loadertune.execution.trial_process import attributes, fields
-from loadertune.execution.trial_process.sample_state import SampleState, is_shared, methods_of, words_of
+from loadertune.execution.trial_process.sample_state import SampleState, is_shared, methods_of
 from loadertune.execution.trial_process.tracebacks import headline
 from loadertune.execution.trial_process.traits import Inspection
 from loadertune.execution.trial_process.watched_reads import WatchedReads, read_hashes
@@ -70,7 +71,7 @@ def _why_samples_vary(watched: WatchedReads, transform: Any = None) -> str | Non
 
     users_names: set[str] = set()
     for function in state.users_functions:
-        users_names |= words_of(function)
+        users_names |= effects_of(function).words
     # A function of the user's has been read itself, so its name does not count.
     users_functions = {function.__name__ for function in state.users_functions}
     for name in _random_names(users_names, _names_in_transforms(parts)):
@@ -100,7 +101,7 @@ def _names_in_transforms(parts: list[Any]) -> set[str]:
     for part in filter(callable, parts):
         for _, method in methods_of(type(part)):
             if method.__name__ in _TRANSFORM_METHODS:
-                names |= words_of(method)
+                names |= effects_of(method).words
     return names
 
 

@@ -5,9 +5,7 @@ a global generator that they seed, state that they change, a place in an open fi
 a dataset that passes all of that is also read on threads, and compared with what it gave one at a time.
 """
 
-import dis
 import inspect
-import itertools
 import sys
 import textwrap
 import timeit
@@ -16,10 +14,11 @@ from typing import Any
 
 from torch.utils.data import Subset
 
+from loadertune.analysis.effects import effects_of, lasting_changes
+from loadertune.analysis.source import is_library
 from loadertune.execution.trial_process import attributes, fields
-from loadertune.execution.trial_process.in_place import lasting_changes
-from loadertune.execution.trial_process.sample_state import SampleState, fingerprint, is_memoized, words_of
-from loadertune.execution.trial_process.tracebacks import headline, is_library
+from loadertune.execution.trial_process.sample_state import SampleState, fingerprint, is_memoized
+from loadertune.execution.trial_process.tracebacks import headline
 from loadertune.execution.trial_process.traits import Inspection
 from loadertune.execution.trial_process.watched_reads import WatchedReads, read_hashes
 from loadertune.remedies.threads import ThreadTraits
@@ -84,7 +83,7 @@ def _what_reads_share(watched: WatchedReads, other_keys: list[Any]) -> str | Non
         return f"the dataset keeps {file} open, and threads would share their place in it"
 
     for function in state.users_functions:
-        if words_of(function) & _PER_PROCESS_FUNCTIONS:
+        if effects_of(function).words & _PER_PROCESS_FUNCTIONS:
             return "the dataset counts on having its process to itself"
 
     if watched.varying:
@@ -112,9 +111,11 @@ def _seeds_a_global_generator(
 
 
 def _names_a_seeding_function(code: CodeType) -> bool:
-    names = (step.argval for step in dis.get_instructions(code) if isinstance(step.argval, str))
-    for owner, method in itertools.pairwise(names):
-        if owner in _GLOBAL_GENERATORS and method in _SEEDING_FUNCTIONS:
+    if _SEEDING_FUNCTIONS.isdisjoint(code.co_names):
+        return False  # This spares the analysis of nearly all the library code that ran.
+    for read in effects_of(code).reads:
+        generator = read.owner.rpartition(".")[2]
+        if read.name in _SEEDING_FUNCTIONS and generator in _GLOBAL_GENERATORS:
             return True
     return False
 
@@ -122,17 +123,33 @@ def _names_a_seeding_function(code: CodeType) -> bool:
 def _written_in_the_code(watched: WatchedReads, state: SampleState) -> list[str]:
     """Returns what the user's code writes, though perhaps only once, in a rare branch or for a moment."""
     methods = {function for name, function in state.methods if name != "__init__"}
-    found = [name for f in state.users_functions for name in lasting_changes(f, f in methods)]
-    unseen = {f.__code__: f in methods for f in state.users_functions if f.__code__ not in watched.ran}
-    for code in (code for code in (*watched.ran, *unseen) if not is_library(code.co_filename)):
-        for step in dis.get_instructions(code):
-            is_outer = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-            is_own = step.opname == "STORE_ATTR" and (
-                hasattr(watched.selves[code], step.argval) if code in watched.selves else unseen.get(code)
-            )
-            if is_outer or is_own or step.opname == "STORE_GLOBAL":
-                found.append(step.argval)
-    return sorted(found)
+    written = []
+    methods_not_run = set()
+    for function in state.users_functions:
+        written += [change.name for change in lasting_changes(function, is_a_method=function in methods)]
+        if function in methods and function.__code__ not in watched.ran:
+            methods_not_run.add(function.__code__)
+
+    codes = {function.__code__ for function in state.users_functions}
+    codes.update(filter(_is_a_function_of_the_users, watched.ran))
+    for code in codes:
+        for assignment in effects_of(code).assignments:
+            if assignment.scope != "attribute":
+                is_shared = True  # It is a global, or a variable of a closure.
+            elif code in watched.selves:
+                # An attribute that the method's own object lacks belongs to another, such as the sample.
+                is_shared = hasattr(watched.selves[code], assignment.name)
+            else:
+                is_shared = code in methods_not_run
+            if is_shared:
+                written.append(assignment.name)
+    return sorted(written)
+
+
+def _is_a_function_of_the_users(code: CodeType) -> bool:
+    """Returns False for the body of a module or a class, which runs if a read imports something."""
+    is_a_function = bool(code.co_flags & inspect.CO_OPTIMIZED)
+    return is_a_function and not is_library(code.co_filename)
 
 
 def _changed_by_reading(
