@@ -12,8 +12,8 @@ import torch
 from helpers import FIXTURES, ROOT, workload_with
 from hypothesis import given
 from hypothesis import strategies as st
-from replay import runner_on
-from simulation import Load, SimulatedBench
+from simulated_machine import SimulatedLoader, SimulatedMachine
+from simulation import Load
 
 from loadertune import LoadertuneError, remedies
 from loadertune.model.costs import BatchCost, Costs, Sharing, StartCost
@@ -23,7 +23,6 @@ from loadertune.remedies.reused_buffers.printed import BufferPool
 from loadertune.report import files
 from loadertune.results import BatchShape, Settings
 from loadertune.results.codec import encode
-from loadertune.tuning import wrapping
 
 MB = 1 << 20
 SOURCE = ROOT / "loadertune"
@@ -197,9 +196,9 @@ def test_a_descriptor_is_counted_for_each_buffer_that_the_printed_pool_can_make(
 
 
 def test_debug_gives_each_reason_for_a_remedy_once(caplog):
-    runner = runner_on(SimulatedBench(Load(cpu=0.1), cores=4), contexts=("fork", "forkserver", "spawn"))
+    machine = SimulatedMachine(SimulatedLoader(Load(cpu=0.1), cores=4))
     with caplog.at_level(logging.DEBUG, "loadertune"):
-        list(wrapping.findings(runner, Settings()))
+        machine.tune()
     assert [message for message in caplog.messages if message.startswith("preload")] == [
         "preload is not offered with no workers: it acts only on workers.",
         "preload is not offered with fork workers and spawn workers: it is not safe or has no effect with"
