@@ -133,7 +133,7 @@ def reading(settings, *by_rank, complete=True):
 
 
 def judged(reference, *readings):
-    return [f.code for f in data.findings_of(data.Evidence(list(readings), [reference]), STREAM)]
+    return [f.code for f in data.findings_of(Evidence(list(readings), [reference]), STREAM)]
 
 
 @pytest.mark.parametrize("complete", [True, False])
@@ -167,8 +167,8 @@ def test_ranks_that_differ_only_in_their_noise_are_not_split():
 
 def test_the_rank_that_failed_speaks_for_those_that_waited_for_it():
     waited, failed = Failure("hang", "no batch came"), Failure("error", "KeyError", "Traceback")
-    merged = merging.answer([waited, Reading(Settings(), failure=failed, records={"check": ["file"]})])
-    assert (merged.failure.message, merged.records) == ("KeyError (on rank 1)", {"check": ["file"]})
+    merged = merging.answer([waited, Reading(Settings(), failure=failed, measurements={"check": ["file"]})])
+    assert (merged.failure.message, merged.measurements) == ("KeyError (on rank 1)", {"check": ["file"]})
 
 
 @linux_only

@@ -7,9 +7,15 @@ import pytest
 from helpers import workload_with
 
 from loadertune import checks
+from loadertune.checks.worker_affinity.judge import AllowedCpus
 from loadertune.diagnose import data
+from loadertune.findings import table
+from loadertune.model.options import parse_options
 from loadertune.model.reading import EpochRead, Evidence, Reading, Sample
 from loadertune.results import Settings
+from loadertune.search.bench import SearchSpace
+from loadertune.search.constraints import Constraints
+from loadertune.search.log import TrialLog
 
 ALONE, FORKED, KEPT, SPAWNED = (
     Settings(),
@@ -66,7 +72,7 @@ def on_ranks(rows_of, settings=FORKED):
 
 
 def on_cores(*cores):
-    return indexed(plain, worker_cores=list(cores), allowed_cores=8)
+    return indexed(plain, measurements={"WorkerAffinity": AllowedCpus(list(cores), 8)})
 
 
 def share(rows, worker, workers):
@@ -119,8 +125,8 @@ def of_epoch(worker, epoch):
 SETS_EPOCH = {"sets_epoch": [""]}
 # For each check: faulty evidence, a twin that is correct, and whether the fault rules the settings out.
 EXAMPLES = {
-    "SharedHandle": [(indexed(plain, records={"SharedHandle": ["file"]}), indexed(plain), True)],
-    "ReusedBuffer": [(stream(split, overwritten=["batch"]), stream(split), True)],
+    "SharedHandle": [(indexed(plain, measurements={"SharedHandle": ["file"]}), indexed(plain), True)],
+    "ReusedBuffer": [(stream(split, measurements={"ReusedBuffer": ["batch"]}), stream(split), True)],
     "DuplicatedSamples": [
         (stream(lambda w, n, e: ROWS), stream(split), True),
         (
@@ -164,7 +170,13 @@ EXAMPLES = {
         (on_ranks(dealt_only_in_process), on_ranks(dealt), True),
     ],
     "WorkerLostRank": [(on_ranks(dealt_only_in_process, SPAWNED), on_ranks(dealt, SPAWNED), True)],
-    "WorkerLeak": [(indexed(plain, KEPT, leak=1 << 30), indexed(plain, KEPT, leak=0.0), True)],
+    "WorkerLeak": [
+        (
+            indexed(plain, KEPT, measurements={"WorkerLeak": 1 << 30}),
+            indexed(plain, KEPT, measurements={"WorkerLeak": 0.0}),
+            True,
+        )
+    ],
     "WorkerAffinity": [(on_cores((0,), (0,)), on_cores((0,), (1,)), False)],
     "UnequalBatches": [
         (on_ranks(lambda rank, n: ROWS[150:] if rank else ROWS[:150]), on_ranks(dealt), False)
@@ -183,14 +195,16 @@ every_example = pytest.mark.parametrize(
 @every_example
 def test_the_fault_gets_this_finding_and_no_other(check, faulty, correct, rules_out):
     (finding,) = data.findings_of(*faulty)
-    assert (finding.code, finding.level) == (check.code, "problem")
-    assert (finding.rules_out(faulty[0].readings[0].settings), finding.rules_out(ALONE)) == (rules_out, False)
+    assert finding.code == check.kind.code
+    assert finding.level == "problem"
+    assert finding.rules_out(faulty[0].readings[0].settings) == rules_out
+    assert not finding.rules_out(ALONE)
 
 
 @every_example
 def test_the_check_finds_it_without_the_others(check, faulty, correct, rules_out, monkeypatch):
     monkeypatch.setattr(data, "CHECKS", [check])
-    assert [finding.code for finding in data.findings_of(*faulty)] == [check.code]
+    assert [finding.code for finding in data.findings_of(*faulty)] == [check.kind.code]
 
 
 @every_example
@@ -200,10 +214,76 @@ def test_the_correct_twin_passes(check, faulty, correct, rules_out):
 
 def test_a_remedy_is_blamed_for_changed_samples_and_the_workers_are_kept():
     settings = FORKED.adding("by-value")
-    (finding,) = data.findings_of(*indexed(lambda i, worker, *_: i + 99 * (worker is not None), settings))
-    assert (finding.level, finding.rules_out(settings), finding.rules_out(FORKED)) == ("note", True, False)
+    (finding,) = data.findings_of(*indexed(differs_in_workers, settings))
+    assert finding.level == "note"
+    assert finding.rules_out(settings)
+    assert not finding.rules_out(FORKED)
 
 
 @pytest.mark.parametrize(("complete", "is_verified"), [(True, True), (False, False)])
 def test_only_a_counted_stream_is_verified(complete, is_verified):
     assert (data.doubt_about(FORKED, *stream(split, complete=complete)) is None) == is_verified
+
+
+def differs_in_workers(index, worker, epoch, draw):
+    return index + 99 * (worker is not None)
+
+
+def constraints_after(evidence, workload, allow):
+    """Returns what a tuning with this evidence rules out, when it is given `--allow` with that code."""
+    space = SearchSpace(contexts=("fork",), max_workers=8, cpus=8)
+    constraints = Constraints(parse_options("a:b", allow=[allow]), space, TrialLog(workload))
+    constraints.update(data.findings_of(evidence, workload))
+    return constraints
+
+
+def is_ruled_out(settings, constraints):
+    return any(finding.rules_out(settings) for finding in constraints.findings)
+
+
+@pytest.mark.parametrize("code", table.allowable_codes())
+def test_no_allowed_code_lets_in_a_remedy_that_changed_the_data(code):
+    settings = FORKED.adding("by-value")
+    constraints = constraints_after(*indexed(differs_in_workers, settings), allow=code)
+    (finding,) = constraints.findings
+    assert finding.code == "remedy-rejected"
+    assert finding.message == "With by-value, the data was not the same, so that is not offered."
+    assert is_ruled_out(settings, constraints)
+
+
+def test_allowing_duplicates_does_not_let_in_the_remedy_that_caused_them():
+    settings = FORKED.adding("reseed")
+    evidence, workload = stream(lambda w, n, e: share(shuffled(w), w, n), settings)
+    assert is_ruled_out(settings, constraints_after(evidence, workload, allow="duplicated-samples"))
+
+
+def with_a_failed_cure():
+    evidence, workload = indexed(noise(of_epoch))
+    cured, _ = indexed(noise(of_epoch), FORKED.adding("reseed"))
+    evidence.readings += cured.readings
+    return evidence, workload
+
+
+def test_a_cure_is_tried_until_it_fails():
+    assert data.curable(data.findings_of(*indexed(noise(of_epoch)))) == ("repeated-randomness",)
+    assert data.curable(data.findings_of(*with_a_failed_cure())) == ()
+
+
+def test_allowing_a_fault_does_not_let_in_the_cure_that_failed():
+    constraints = constraints_after(*with_a_failed_cure(), allow="repeated-randomness")
+    assert not is_ruled_out(FORKED, constraints)
+    assert is_ruled_out(FORKED.adding("reseed"), constraints)
+
+
+def test_two_checks_with_one_code_both_keep_their_text():
+    overwritten = {"ReusedBuffer": ["batch"]}
+    (finding,) = data.findings_of(*indexed(differs_in_workers, SPAWNED, measurements=overwritten))
+    assert "writes every batch into one buffer" in finding.message
+    assert "a global set at run time is lost" in finding.message
+
+
+def test_a_measurement_is_judged_on_every_rank():
+    evidence, workload = on_ranks(dealt)
+    (reading,) = evidence.readings
+    reading.peers[0].measurements["SharedHandle"] = ["file"]
+    assert [finding.code for finding in data.findings_of(evidence, workload)] == ["shared-handle"]

@@ -1,24 +1,41 @@
-"""The checks: one module for each way in which workers or ranks can change the data, or harm the run."""
+"""The checks: one for each way in which workers or ranks can change the data, or harm the run.
+
+A check that needs only the hashed samples or the timed trials is one module. One that needs a measurement of
+its own is a folder: probe.py takes it beside the dataset, judge.py draws the verdict, and `__init__.py` says
+what the hazard is. `Check` and `Probe` describe who calls each method, and when.
+"""
 
 from loadertune.checks.base import Check
-from loadertune.model.registry import instances
+from loadertune.checks.duplicated_samples import DuplicatedSamples
+from loadertune.checks.epoch_length import EpochLength
+from loadertune.checks.repeated_epoch import RepeatedEpoch
+from loadertune.checks.repeated_randomness import RepeatedRandomness
+from loadertune.checks.reused_buffer.judge import ReusedBuffer
+from loadertune.checks.samples_differ import SamplesDiffer
+from loadertune.checks.shared_handle.judge import SharedHandle
+from loadertune.checks.stale_epoch import StaleEpoch
+from loadertune.checks.stored_share import StoredShare
+from loadertune.checks.unequal_batches import UnequalBatches
+from loadertune.checks.unsplit_between_ranks import UnsplitBetweenRanks
+from loadertune.checks.worker_affinity.judge import WorkerAffinity
+from loadertune.checks.worker_leak.judge import WorkerLeak
+from loadertune.checks.worker_lost_rank import WorkerLostRank
 
-CHECKS: tuple[Check, ...] = instances(  # findings are shown in this order
-    __name__,
-    "shared_handle:SharedHandle",
-    "reused_buffer:ReusedBuffer",
-    "duplicated_samples:DuplicatedSamples",
-    "epoch_length:EpochLength",
-    "repeated_randomness:RepeatedRandomness",
-    "samples_differ:SamplesDiffer",
-    "stale_epoch:StaleEpoch",
-    "repeated_epoch:RepeatedEpoch",
-    "stored_share:StoredShare",
-    "unsplit_between_ranks:UnsplitBetweenRanks",
-    "worker_lost_rank:WorkerLostRank",
-    "unequal_batches:UnequalBatches",
-    "worker_leak:WorkerLeak",
-    "worker_affinity:WorkerAffinity",
+# The findings of one reading are shown in this order.
+CHECKS: tuple[Check, ...] = (
+    SharedHandle(),
+    ReusedBuffer(),
+    DuplicatedSamples(),
+    EpochLength(),
+    RepeatedRandomness(),
+    SamplesDiffer(),
+    StaleEpoch(),
+    RepeatedEpoch(),
+    StoredShare(),
+    UnsplitBetweenRanks(),
+    WorkerLostRank(),
+    UnequalBatches(),
+    WorkerLeak(),
+    WorkerAffinity(),
 )
-# Settings that only these rule out are still timed, to say what a fix would gain.
-DATA_CODES = frozenset(check.code for check in CHECKS if check.is_about_data)
+DATA_CODES = frozenset(check.kind.code for check in CHECKS if check.kind.is_about_data)

@@ -1,54 +1,129 @@
-"""What a check can record and judge. It overrides only the methods that its hazard needs."""
+"""The base class of the checks."""
 
-import contextlib
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import Any
 
 from loadertune.checks.comparing.indexed import IndexedComparison
 from loadertune.checks.comparing.streams import StreamComparison
+from loadertune.model.probing import Probe
 from loadertune.model.reading import Evidence, Reading
-from loadertune.results import Ban, Finding, Trial, Workload
-
-Attributes = Callable[[], Iterable[tuple[str, Any]]]  # the dataset's, nested ones too, with their paths
+from loadertune.results import Ban, Failure, Finding, FindingKind, Settings, Trial, Workload
 
 
-class Check(Protocol):
-    code: str
-    symptom_of: str | None = None  # where that code is found, this one goes unsaid
-    is_about_data: bool = True  # that one rank gets
+class Check:
+    """Recognises one hazard. Set `kind`, and override only the methods that the hazard needs.
+
+    A *reading* is a few short passes over the dataset with workers, in which the samples are hashed. A
+    *reference* is a reading without workers. A check's methods are called at these moments:
+
+        when                             process          methods
+        ----                             -------          -------
+        the dataset has been built       trial process    make_probe, judge_hazard, judge_open_files
+        all ranks have built theirs      supervisor       judge_batch_counts
+        before a reading                 supervisor       wants_probe
+        during that reading              trial process    make_probe, and then see `Probe`
+        after every reading              supervisor       judge_measurement, judge_ranks, judge_indexed or
+                                                          judge_stream, explain_other_ranks, judge_references
+        after every timed trial          supervisor       judge_trials
+        a reading or a trial failed      supervisor       explain_failure
+
+    All the evidence is judged anew whenever more has come in, so a check keeps no state, and may be asked
+    about one reading many times. Findings with the same code are then merged into one.
+
+    The supervisor never imports torch, so neither may a check's module. Only its probe.py may.
+    """
+
+    # The check's row in the table of findings: its code, how it is treated, and its text in the manual.
+    kind: FindingKind
+    # Where a finding of this other kind is made, the check's own is only a symptom, and is left out.
+    symptom_of: FindingKind | None = None
+    # True if the samples mean nothing once `judge_measurement` has found the fault. They are then not
+    # compared, and if the reading failed, that fault counts as the reason.
+    spoils_the_reading = False
+    # What the faulty workers do, as it would continue the sentence "Workers that are forked too late ...".
+    effect = ""
 
     @property
     def name(self) -> str:
-        """Unique, where several checks may share a code."""
+        """Identifies the check, since several may share one kind of finding."""
         return type(self).__name__
 
-    def record(self, attributes: Attributes) -> contextlib.AbstractContextManager[list[str]]:
-        """Runs in the trial process while workers read. The list ends up in `Reading.records[name]`."""
-        return contextlib.nullcontext([])
+    @property
+    def kinds(self) -> tuple[FindingKind, ...]:
+        """The rows that the check adds to the table of findings."""
+        return (self.kind,)
 
-    def judge_record(self, reading: Reading) -> Iterable[Finding]:
-        """A finding here ends the judging, and explains a reading that failed."""
+    def problem(self, message: str, *bans: Ban) -> Finding:
+        """Makes the check's finding. The message gives the cure in words, since we cannot run a change to
+        the user's code. The bans say which settings it rules out.
+        """
+        return self.kind.finding(message, bans=bans)
+
+    # These four are for a check with a measurement of its own.
+
+    def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
+        """Returns True if the check's probe should take part in the next reading, with these settings.
+
+        It is asked only about readings with workers. One that also times a worker's start carries no probes,
+        since importing them would slow that start.
+        """
+        return False
+
+    def make_probe(self) -> Probe | None:
+        """Returns a new probe. Import probe.py inside this method, which the supervisor never calls."""
+        return None
+
+    def judge_measurement(
+        self, measurement: Any, settings: Settings, workload: Workload
+    ) -> Iterable[Finding]:
+        """Judges what `Probe.after_reading` returned, for one rank's reading with these settings."""
         return ()
 
+    def judge_hazard(self, hazard: Any) -> Iterable[Finding]:
+        """Judges what `Probe.find_hazard` returned. A reading that was about to start is then called off."""
+        return ()
+
+    # These judge hashed samples.
+
     def judge_indexed(self, comparison: IndexedComparison) -> Iterable[Finding]:
-        """What workers read from a map-style dataset."""
+        """Judges what one rank's workers read from a map-style dataset."""
         return ()
 
     def judge_stream(self, comparison: StreamComparison) -> Iterable[Finding]:
+        """Judges what the workers of all ranks together read from a stream."""
         return ()
 
     def judge_ranks(self, reading: Reading, reference: Reading) -> Iterable[Finding]:
-        """What all ranks' workers read from a stream. A finding here ends the judging."""
+        """Compares the ranks' shares of a stream. After a finding here, `judge_stream` is not called."""
         return ()
 
     def judge_references(self, evidence: Evidence, workload: Workload) -> Iterable[Finding]:
-        """What was read without workers."""
+        """Judges what was read without workers."""
+        return ()
+
+    # These judge what is known without a reading.
+
+    def judge_open_files(self, paths: list[str]) -> Iterable[Finding]:
+        """Judges the attributes that were open files in an object that the user passed to `tune()`.
+
+        The trial process's copy has them closed, so no reading can show their effect.
+        """
+        return ()
+
+    def judge_batch_counts(self, counts: list[int]) -> Iterable[Finding]:
+        """Judges the length of each rank's loader."""
         return ()
 
     def judge_trials(self, trials: list[Trial], workload: Workload, known: set[str]) -> Iterable[Finding]:
-        """Timed epochs, which are longer than any reading. `known` has the codes found so far."""
+        """Judges timed epochs, which are longer than any reading. `known` has the codes found so far."""
         return ()
 
-    def problem(self, message: str, *bans: Ban) -> Finding:
-        """The message says the cure in words: we cannot run a change to the user's code."""
-        return Finding(self.code, message, "problem", bans=bans)
+    # These name the real cause of what another part has seen. The first check that does so wins.
+
+    def explain_failure(self, settings: Settings, failure: Failure) -> Finding | None:
+        """Returns the finding to report in place of this failure, if the check's hazard caused it."""
+        return None
+
+    def explain_other_ranks(self, settings: Settings, finding: Finding) -> Finding | None:
+        """Returns the finding to report in place of one that other ranks have and rank 0 has not."""
+        return None

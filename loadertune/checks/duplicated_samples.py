@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.randomness import copied_generators
 from loadertune.checks.comparing.shares import have_own_orders, overlap, unique_fields
-from loadertune.checks.comparing.streams import Counts, StreamComparison, agree, fields_in, in_step, rows_of
+from loadertune.checks.comparing.streams import StreamComparison, agree, fields_in, in_step, rows_of
+from loadertune.findings.data import DUPLICATED_SAMPLES
 from loadertune.results import Ban, Finding
 
 _ALIKE = "Shuffle alike in every worker, with a seed such as `info.seed - info.id`"
@@ -17,70 +18,105 @@ _OWN_ORDER = f"Each takes a share, but of an order of its own. {_ALIKE} from `ge
 
 
 class DuplicatedSamples(Check):
-    code = "duplicated-samples"
+    kind = DUPLICATED_SAMPLES
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
         if comparison.workers < 2:
             return
-        many = f"{comparison.workers} workers give many of the same samples."
         if comparison.is_counted:
-            seen = comparison.counts and _in_a_whole_epoch(comparison, comparison.counts)
-        elif comparison.reading.endless:  # nothing is lost if workers draw from it independently
-            seen = None if copied_generators(comparison.reading) else _in_step(comparison)
-        elif comparison.is_sharded:
-            shares = list(map(comparison.first.of, comparison.first.workers))
-            seen = many if have_own_orders(shares, comparison.posed, _fields(comparison)) else None
+            seen = _repeats_in_a_whole_epoch(comparison)
         else:
-            seen = _in_step(comparison) or (many if _beginnings_overlap(comparison) else None)
-        if not seen and _rows_overlap(comparison):
+            seen = _repeats_in_the_beginnings(comparison)
+        if seen is None and _rows_overlap(comparison):
             seen = f"{comparison.workers} workers give many of the same rows, in different batches."
-        if seen:
-            yield self.problem(f"{seen} {_OWN_ORDER if comparison.is_sharded else _NOT_SHARDED}", Ban(2))
+        if seen is not None:
+            cause = _OWN_ORDER if comparison.is_sharded else _NOT_SHARDED
+            yield self.problem(f"{seen} {cause}", Ban(min_workers=2))
 
 
-def _fields(comparison: StreamComparison) -> list[str]:
-    return [field for field in fields_in(comparison.first) if field not in comparison.reading.opaque]
-
-
-def _noise(comparison: StreamComparison) -> set[str]:
-    return set(_fields(comparison)) - set(comparison.stable) if comparison.reference else set()
-
-
-def _in_a_whole_epoch(comparison: StreamComparison, counts: Counts) -> str | None:
-    got, wanted = counts.got.total(), counts.wanted.total()
-    repeats = comparison.stable and any(counts.got[sample] > times for sample, times in counts.wanted.items())
-    if not repeats or counts.has_unknown_samples or (len(counts.wanted) < 2 and got <= wanted):
+def _repeats_in_a_whole_epoch(comparison: StreamComparison) -> str | None:
+    """Returns a sentence on the repeats in a stream whose epoch was counted, or None if it has none."""
+    counts = comparison.counts
+    if counts is None or not comparison.stable or counts.has_unknown_samples:
+        return None
+    if not any(counts.got[sample] > times for sample, times in counts.wanted.items()):
+        return None
+    got = counts.got.total()
+    wanted = counts.wanted.total()
+    if len(counts.wanted) < 2 and got <= wanted:
         return None
     if got == wanted or (not comparison.first.complete and got < wanted):
         return f"{comparison.workers} workers gave some samples more often than in-process loading does."
     return counts.sentence
 
 
-def _in_step(comparison: StreamComparison) -> str | None:
-    fields, noise = _fields(comparison), _noise(comparison)
-    one, other = comparison.first.of(0), comparison.first.of(1)
-    telling = [field for field in fields if field not in noise] or fields
-    if other and all(agree(one, other, f) for f in telling) and any(in_step(one, other, f) for f in telling):
-        return f"{comparison.workers} workers each gave the same samples."
+def _repeats_in_the_beginnings(comparison: StreamComparison) -> str | None:
+    """Returns a sentence on the repeats in a stream that is too long to count, or None if none show."""
+    all_the_same = f"{comparison.workers} workers each gave the same samples."
+    many_the_same = f"{comparison.workers} workers give many of the same samples."
+    if comparison.reading.endless:
+        # Nothing is lost if workers draw from an endless stream independently.
+        if not copied_generators(comparison.reading) and _workers_are_in_step(comparison):
+            return all_the_same
+    elif comparison.is_sharded:
+        shares = [comparison.first.of(worker) for worker in comparison.first.workers]
+        if have_own_orders(shares, comparison.posed, _hashed_fields(comparison)):
+            return many_the_same
+    elif _workers_are_in_step(comparison):
+        return all_the_same
+    elif _beginnings_overlap(comparison):
+        return many_the_same
     return None
 
 
+def _hashed_fields(comparison: StreamComparison) -> list[str]:
+    return [field for field in fields_in(comparison.first) if field not in comparison.reading.opaque]
+
+
+def _random_fields(comparison: StreamComparison) -> set[str]:
+    if comparison.reference is None:
+        return set()
+    return set(_hashed_fields(comparison)) - set(comparison.stable)
+
+
+def _workers_are_in_step(comparison: StreamComparison) -> bool:
+    one = comparison.first.of(0)
+    other = comparison.first.of(1)
+    fields = _hashed_fields(comparison)
+    random_fields = _random_fields(comparison)
+    telling = [field for field in fields if field not in random_fields] or fields
+    if not other or not all(agree(one, other, field) for field in telling):
+        return False
+    return any(in_step(one, other, field) for field in telling)
+
+
 def _beginnings_overlap(comparison: StreamComparison) -> bool:
-    """A field that the workers do not share makes their samples different ones, unless it is noise."""
-    first, one_of_many, noise = comparison.first, comparison.one_of_many, _noise(comparison)
-    unique = unique_fields([first.of(0)], _fields(comparison))
-    shares = [*map(first.of, first.workers), *([one_of_many.samples] if one_of_many else [])]
+    """A field that the workers do not share makes their samples different ones, unless it is random."""
+    first = comparison.first
+    shares = [first.of(worker) for worker in first.workers]
+    if comparison.one_of_many:
+        shares.append(comparison.one_of_many.samples)
+    unique = unique_fields([first.of(0)], _hashed_fields(comparison))
     overlapping = {field for field in unique if overlap(shares, field)}
-    return bool(overlapping and (noise & overlapping or set(unique) - noise <= overlapping))
+    if not overlapping:
+        return False
+    random_fields = _random_fields(comparison)
+    return bool(random_fields & overlapping) or set(unique) - random_fields <= overlapping
 
 
 def _rows_overlap(comparison: StreamComparison) -> bool:
-    """Of a stream that batches for itself. Neighbouring windows of one sequence overlap too, so this counts
-    only where the stream shows no split.
+    """True if a stream that batches for itself puts the same rows into two workers' batches.
+
+    Neighbouring windows of one sequence overlap too, so this counts only where the stream shows no split.
     """
-    counts, one_of_many = comparison.counts, comparison.one_of_many
-    is_unsplit = counts.is_too_many if counts else one_of_many and len(one_of_many.samples) > 1
-    if not is_unsplit or comparison.reading.endless:
+    if comparison.counts:
+        is_unsplit = comparison.counts.is_too_many
+    else:
+        is_unsplit = comparison.one_of_many is not None and len(comparison.one_of_many.samples) > 1
+    first = comparison.first
+    if not is_unsplit or comparison.reading.endless or not first.samples:
         return False
-    fields = comparison.first.samples[0].rows if comparison.first.samples else ()
-    return any(overlap([rows_of(comparison.first.of(w), field) for w in (0, 1)], field) for field in fields)
+    for field in first.samples[0].rows:
+        if overlap([rows_of(first.of(0), field), rows_of(first.of(1), field)], field):
+            return True
+    return False

@@ -5,49 +5,74 @@ from collections.abc import Iterator
 
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.streams import FEW_ROWS, StreamComparison
-from loadertune.checks.duplicated_samples import DuplicatedSamples
+from loadertune.findings.data import DROPPED_TAIL, DUPLICATED_SAMPLES
 from loadertune.model.units import counted
-from loadertune.results import Ban, Finding, Trial, Workload
+from loadertune.results import Ban, Finding, FindingKind, Section, Trial, Workload
 
-_MOST_DROPPED = 0.02
+_MOST_DROPPED = 0.02  # The fraction of an epoch's batches that `drop_last` may lose.
+_GROWN = 1.5  # An epoch has grown if it is this many times as long as it should be.
 
 
 class EpochLength(Check):
-    code = "epoch-length-changes"
-    symptom_of = DuplicatedSamples.code
+    kind = FindingKind(
+        code="epoch-length-changes",
+        section=Section.DATA,
+        meaning="the number of samples depends on the workers",
+        rules_out=(
+            "2 or more workers, or the count that loses samples; if your loader has 2 or more and the epoch"
+            " grows with them, every other count"
+        ),
+        fix="divide the length between the workers",
+        level="problem",
+        may_be_allowed=True,
+        is_about_data=True,
+    )
+    symptom_of = DUPLICATED_SAMPLES
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
-        workers, workload, counts = comparison.workers, comparison.workload, comparison.counts
-        first, one_of_many, length = comparison.first, comparison.one_of_many, workload.samples
+        workers = comparison.workers
+        counts = comparison.counts
         if counts and counts.is_too_many:
-            yield self._grows(counts.sentence, workload)
+            yield self._grows(counts.sentence, comparison.workload)
         elif counts and counts.is_too_few:
             cause = "`__iter__` does not split the stream exactly between that many workers."
-            ban = Ban(workers, workers if workers > 2 else None)
+            # If even two workers lose samples, any count may. Otherwise only this one is known to.
+            ban = Ban(min_workers=workers, max_workers=workers if workers > 2 else None)
             yield self.problem(f"{counts.sentence} {cause}", ban)
-        elif comparison.is_counted or workers < 2:
-            return
-        elif length and first.complete and len(first.samples) > 1.5 * length + FEW_ROWS:
-            seen = f"{workers} workers gave {len(first.samples):,} samples, and its length is {length:,}."
-            yield self._grows(seen, workload)
+        elif workers > 1 and not comparison.is_counted:
+            yield from self._judge_uncounted(comparison)
+
+    def _judge_uncounted(self, comparison: StreamComparison) -> Iterator[Finding]:
+        """Judges a stream that did not end in-process, by its stated length or by one of many workers."""
+        length = comparison.workload.samples
+        samples = len(comparison.first.samples)
+        one_of_many = comparison.one_of_many
+        if length and comparison.first.complete and samples > _GROWN * length + FEW_ROWS:
+            seen = f"{comparison.workers} workers gave {samples:,} samples, and its length is {length:,}."
+            yield self._grows(seen, comparison.workload)
         elif one_of_many and len(one_of_many.samples) > FEW_ROWS and (length or one_of_many.complete):
             seen = f"Even as one of a million workers, it gave {len(one_of_many.samples):,} samples."
-            yield self._grows(seen, workload)
+            yield self._grows(seen, comparison.workload)
 
     def judge_trials(self, trials: list[Trial], workload: Workload, known: set[str]) -> Iterator[Finding]:
         """Each worker batches for itself, so it may add a short batch, or lose one to drop_last."""
-        for trial in trials if workload.stream and workload.batches_from == "counted" else ():
-            workers, first = trial.settings.num_workers, trial.epochs[0]
-            if workers < 2 or len({rank.batches for rank in trial.paces}) > 1:
-                continue  # the count is rank 0's, and these timings may be another's
+        if not workload.stream or workload.batches_from != "counted":
+            return
+        for trial in trials:
+            workers = trial.settings.num_workers
+            # The count is rank 0's, while the trial's epochs may be another rank's.
+            ranks_differ = len({rank.batches for rank in trial.paces}) > 1
+            if workers < 2 or ranks_differ:
+                continue
+            first = trial.epochs[0]
             got = counted(first.batches, "batch")
             seen = f"{workers} workers gave {got}, where {workload.batches:,} were counted."
             is_short = first.complete and first.batches < math.floor(workload.batches * (1 - _MOST_DROPPED))
-            if first.batches > 1.5 * workload.batches + workers:
+            if first.batches > _GROWN * workload.batches + workers:
                 yield self._grows(seen, workload)
             elif is_short and workload.drop_last and trial.settings != workload.baseline:
                 message = f"{seen} With `drop_last`, each worker drops its own last, short batch."
-                yield Finding("dropped-tail", message, bans=(Ban(workers, workers),))
+                yield DROPPED_TAIL.finding(message, bans=[Ban(min_workers=workers, max_workers=workers)])
 
     def _grows(self, seen: str, workload: Workload) -> Finding:
         message = (

@@ -6,20 +6,33 @@ from loadertune.checks.base import Check
 from loadertune.checks.comparing.randomness import advanced, copied_generators
 from loadertune.checks.comparing.streams import StreamComparison
 from loadertune.model.units import quoted
-from loadertune.results import Ban, Finding
+from loadertune.results import Ban, Finding, FindingKind, Section
 
 
 class RepeatedEpoch(Check):
-    code = "repeated-epoch"
+    kind = FindingKind(
+        code="repeated-epoch",
+        section=Section.DATA,
+        meaning="state that `__iter__` advances is lost with each worker",
+        rules_out="workers that restart",
+        fix="use `set_epoch`",
+        level="problem",
+        may_be_allowed=True,
+        is_about_data=True,
+    )
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
-        reading, reference = comparison.reading, comparison.reference
-        if reference and comparison.frozen and not comparison.persistent and not copied_generators(reading):
-            before, after = (seen.main_state for seen in reference.passes[:2])
-            counters = [path for path, value in after.items() if before.get(path, value) != value]
-            state = quoted(counters or advanced(reading)) or "its state"
-            message = (
-                "Workers that restart repeat the first epoch: `__iter__` advances"
-                f" {state} in a copy that ends with the worker. Set the epoch from the training loop instead."
-            )
-            yield self.problem(message, Ban(persistent=False))
+        if comparison.reference is None or comparison.persistent or not comparison.frozen:
+            return
+        if copied_generators(comparison.reading):
+            # `RepeatedRandomness` reports this case, which has a cure.
+            return
+        before = comparison.reference.passes[0].main_state
+        after = comparison.reference.passes[1].main_state
+        counters = [path for path, value in after.items() if before.get(path, value) != value]
+        state = quoted(counters or advanced(comparison.reading)) or "its state"
+        message = (
+            "Workers that restart repeat the first epoch: `__iter__` advances"
+            f" {state} in a copy that ends with the worker. Set the epoch from the training loop instead."
+        )
+        yield self.problem(message, Ban(persistent=False))

@@ -6,35 +6,57 @@ from loadertune.checks.base import Check
 from loadertune.checks.comparing.indexed import IndexedComparison, fields_in, stable_fields
 from loadertune.checks.comparing.streams import StreamComparison
 from loadertune.model.reading import Reading
-from loadertune.results import Ban, Finding
+from loadertune.results import Ban, Finding, FindingKind, Section
 
 
 class StaleEpoch(Check):
-    code = "stale-epoch"
+    kind = FindingKind(
+        code="stale-epoch",
+        section=Section.DATA,
+        meaning="`set_epoch` does not reach persistent workers",
+        rules_out="persistent workers",
+        fix="keep the epoch in a shared tensor",
+        level="problem",
+        may_be_allowed=True,
+        is_about_data=True,
+    )
 
     def judge_indexed(self, comparison: IndexedComparison) -> Iterator[Finding]:
-        reading, reference, difference = comparison.reading, comparison.reference, comparison.difference
-        if reference and reading.settings.persistent_workers and reading.sets_epoch:
-            first = reference.passes[0]
-            noise_may_hide_it = len(stable_fields(first)) < len(fields_in(first.samples))
-            if difference.is_in_later_epoch if difference else noise_may_hide_it and _missed_it(reading):
-                yield self._stale(reading)
+        reading = comparison.reading
+        if comparison.reference is None or not reading.settings.persistent_workers or not reading.sets_epoch:
+            return
+        if comparison.difference is not None:
+            is_stale = comparison.difference.is_in_later_epoch
+        else:
+            # Random fields cannot be compared, so the epoch's effect may be hidden in one.
+            expected = comparison.reference.passes[0]
+            has_random_fields = len(stable_fields(expected)) < len(fields_in(expected.samples))
+            is_stale = has_random_fields and _workers_missed_a_change(reading)
+        if is_stale:
+            yield self._stale(reading)
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
         reading = comparison.reading
-        could_be = comparison.persistent and reading.sets_epoch
-        if could_be and (comparison.frozen or (comparison.varying and _missed_it(reading))):
+        if not comparison.persistent or not reading.sets_epoch:
+            return
+        if comparison.frozen or (comparison.varying and _workers_missed_a_change(reading)):
             yield self._stale(reading)
 
     def _stale(self, reading: Reading) -> Finding:
         method = f"{reading.sets_epoch[0]}.set_epoch".lstrip(".")
-        cause = f"`{method}` changes only the training process's copy"
-        message = f"Persistent workers stay in the first epoch: {cause}."
-        return self.problem(f"{message} A tensor in shared memory would reach them.", Ban(persistent=True))
+        message = (
+            f"Persistent workers stay in the first epoch: `{method}` changes only the training process's"
+            " copy. A tensor in shared memory would reach them."
+        )
+        return self.problem(message, Ban(persistent=True))
 
 
-def _missed_it(reading: Reading) -> bool:
-    """An attribute changed in the main process between epochs, and the workers still hold the old value."""
-    first, last = reading.passes[0], reading.passes[-1]
-    changed = [path for path, value in last.main_state.items() if first.main_state.get(path, value) != value]
-    return any(seen.get(path) == first.main_state[path] for path in changed for seen in last.states.values())
+def _workers_missed_a_change(reading: Reading) -> bool:
+    """True if an attribute changed in the main process between epochs, and a worker has the old value."""
+    first = reading.passes[0]
+    last = reading.passes[-1]
+    for path, old_value in first.main_state.items():
+        has_changed = last.main_state.get(path, old_value) != old_value
+        if has_changed and any(state.get(path) == old_value for state in last.states.values()):
+            return True
+    return False

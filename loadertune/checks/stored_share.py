@@ -3,31 +3,40 @@
 from collections.abc import Iterator
 
 from loadertune.checks.base import Check
-from loadertune.checks.comparing.streams import StreamComparison, agree, fields_in
+from loadertune.checks.comparing.streams import StreamComparison, agree, fields_in, workers_agree
+from loadertune.findings.data import SAMPLES_DIFFER
+from loadertune.model.reading import EpochRead
 from loadertune.results import Ban, Finding, Trial, Workload
 
-_SHRUNK = 1.5  # times shorter than the first epoch; a second cut between two workers halves it
+# An epoch has shrunk if it is this many times shorter than the first. Two workers' second cut halves it.
+_SHRUNK = 1.5
 
 
 class StoredShare(Check):
-    code = "samples-differ"
+    kind = SAMPLES_DIFFER
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
-        if not (comparison.reference and comparison.persistent and len(comparison.reading.passes) > 1):
+        if comparison.reference is None or not comparison.persistent or len(comparison.reading.passes) < 2:
             return
-        (first, second, *_), (expected, *others) = comparison.reading.passes, comparison.reference.passes
+        first, second, *_ = comparison.reading.passes
+        expected, *later_expected = comparison.reference.passes
         fields = fields_in(expected)
-        is_steady = all(o.samples and agree(expected.samples, o.samples, f) for o in others for f in fields)
-        changed = not all(agree(first.of(w), second.of(w), f) for w in first.workers for f in fields)
-        shrank = second.complete and len(second.samples) < len(first.samples) / _SHRUNK and others[0].samples
-        if shrank or (changed and is_steady):
+
+        has_shrunk = second.complete and len(second.samples) < len(first.samples) / _SHRUNK
+        can_be_read_twice = bool(later_expected[0].samples)
+        has_changed = not all(workers_agree(first, second, field) for field in fields)
+        is_steady_in_process = all(_repeats(expected, later, fields) for later in later_expected)
+        if (has_shrunk and can_be_read_twice) or (has_changed and is_steady_in_process):
             yield self._differs()
 
     def judge_trials(self, trials: list[Trial], workload: Workload, known: set[str]) -> Iterator[Finding]:
-        for trial in trials if workload.stream else ():
+        if not workload.stream:
+            return
+        for trial in trials:
             first, *later = trial.epochs
-            short = (first.batches - trial.settings.num_workers) / _SHRUNK
-            if trial.settings.persistent_workers and any(e.complete and e.batches < short for e in later):
+            too_few = (first.batches - trial.settings.num_workers) / _SHRUNK
+            has_shrunk = any(epoch.complete and epoch.batches < too_few for epoch in later)
+            if trial.settings.persistent_workers and has_shrunk:
                 yield self._differs()
 
     def _differs(self) -> Finding:
@@ -37,3 +46,7 @@ class StoredShare(Check):
             " Keep the share in a local variable."
         )
         return self.problem(message, Ban(persistent=True))
+
+
+def _repeats(first: EpochRead, later: EpochRead, fields: list[str]) -> bool:
+    return bool(later.samples) and all(agree(first.samples, later.samples, field) for field in fields)

@@ -4,34 +4,55 @@ from collections.abc import Iterator
 
 from loadertune.checks.base import Check
 from loadertune.model.reading import Evidence
-from loadertune.results import Ban, Finding, Settings, Trial, Workload
+from loadertune.results import Ban, Finding, FindingKind, Section, Settings, Trial, Workload
 
 
 class UnequalBatches(Check):
-    code = "unequal-batches"
-    is_about_data = False
+    kind = FindingKind(
+        code="unequal-batches",
+        section=Section.RANKS,
+        meaning="one rank's epoch ends first, where DDP would hang",
+        rules_out="a worker count that causes it",
+        fix="stop every rank at one count",
+        level="problem",
+        may_be_allowed=True,
+    )
+
+    def judge_batch_counts(self, counts: list[int]) -> Iterator[Finding]:
+        if len(set(counts)) > 1:
+            yield self._unequal(counts, Settings())
 
     def judge_references(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
-        for reference in evidence.references if workload.stream else ():
+        if not workload.stream:
+            return
+        for reference in evidence.references:
             epochs = [rank.passes[0] for rank in (reference, *reference.peers) if rank.passes]
             if all(epoch.complete for epoch in epochs):
-                yield from self.judge_counts([workload.batches_in(len(epoch.samples)) for epoch in epochs])
+                counts = [workload.batches_in(len(epoch.samples)) for epoch in epochs]
+                yield from self.judge_batch_counts(counts)
 
     def judge_trials(self, trials: list[Trial], workload: Workload, known: set[str]) -> Iterator[Finding]:
         """Each worker ends on a short batch of its own, so a worker count can unbalance equal ranks."""
-        for trial in () if self.code in known else sorted(trials, key=lambda t: t.settings.num_workers):
+        if self.kind.code in known:
+            return
+        for trial in sorted(trials, key=lambda trial: trial.settings.num_workers):
             counts = [rank.batches for rank in trial.paces]
             if any(rank.complete and rank.batches < max(counts) for rank in trial.paces):
-                yield from self.judge_counts(counts, trial.settings)
-                if not trial.settings.num_workers:
-                    return  # no setting cures it
+                yield self._unequal(counts, trial.settings)
+                if trial.settings.num_workers == 0:
+                    # The ranks differ even without workers, so no worker count is to blame.
+                    return
 
-    def judge_counts(self, counts: list[int], settings: Settings | None = None) -> Iterator[Finding]:
-        if len(set(counts)) > 1:
-            fewest, most, workers = min(counts), max(counts), settings.num_workers if settings else 0
-            message = (
-                f"{f'With {settings}, r' if workers else 'R'}ank {counts.index(fewest)} ends its epoch after"
-                f" {fewest:,} batches, and rank {counts.index(most)} goes on to {most:,}. DDP would hang"
-                " there. Stop every rank at one count."
-            )
-            yield self.problem(message, *[Ban(workers, workers)] * bool(workers))
+    def _unequal(self, counts: list[int], settings: Settings) -> Finding:
+        fewest = min(counts)
+        most = max(counts)
+        opening = "Rank"
+        bans = []
+        if settings.num_workers > 0:
+            opening = f"With {settings}, rank"
+            bans.append(Ban(min_workers=settings.num_workers, max_workers=settings.num_workers))
+        message = (
+            f"{opening} {counts.index(fewest)} ends its epoch after {fewest:,} batches, and rank"
+            f" {counts.index(most)} goes on to {most:,}. DDP would hang there. Stop every rank at one count."
+        )
+        return self.problem(message, *bans)

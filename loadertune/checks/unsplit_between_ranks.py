@@ -6,31 +6,50 @@ from loadertune.checks.base import Check
 from loadertune.checks.comparing.ranks import overlapping_fields, workers_overlap
 from loadertune.model.reading import Evidence, Reading
 from loadertune.model.units import quoted
-from loadertune.results import PICKLING, Ban, Finding, Workload
+from loadertune.results import PICKLING, Ban, Finding, FindingKind, Section, Workload
 
 _SPLITTING = "Store the rank in `__init__`, and split by rank before splitting by worker."
 
 
 class UnsplitBetweenRanks(Check):
-    code = "unsplit-between-ranks"
-    is_about_data = False
+    kind = FindingKind(
+        code="unsplit-between-ranks",
+        section=Section.RANKS,
+        meaning="ranks read the same samples of a stream",
+        rules_out="workers, if only they overlap",
+        fix="split the stream by rank",
+        level="problem",
+        may_be_allowed=True,
+    )
 
     def judge_ranks(self, reading: Reading, reference: Reading) -> Iterator[Finding]:
-        settings, ban = reading.settings, Ban(min(reading.settings.num_workers, 2))
+        settings = reading.settings
         if settings.multiprocessing_context not in PICKLING and workers_overlap(reading, reference):
-            seen = f"With {settings}, the ranks read the same samples"
-            yield self.problem(f"{seen}: workers ignore the split between ranks. {_SPLITTING}", ban)
+            message = (
+                f"With {settings}, the ranks read the same samples: workers ignore the split between ranks."
+                f" {_SPLITTING}"
+            )
+            yield self.problem(message, Ban(min_workers=min(settings.num_workers, 2)))
 
     def judge_references(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
-        """No setting cures this, so it rules none out."""
-        for reference in evidence.references if workload.stream else ():
-            if reference.peers and reference.passes and (fields := overlapping_fields(reference, reference)):
+        """No setting cures an overlap that is there without workers, so this rules none out."""
+        if not workload.stream:
+            return
+        for reference in evidence.references:
+            if not reference.peers or not reference.passes:
+                continue
+            fields = overlapping_fields(reference, reference)
+            if not fields:
+                continue
+            first_sample = reference.passes[0].samples[0]
+            if len(fields) >= len(first_sample.values):
                 message = (
                     "The ranks read the same samples, so an epoch trains on each of them several times."
                     " `__iter__` does not give each rank a share of its own."
-                    if len(fields) >= len(reference.passes[0].samples[0].values)
-                    else f"The ranks' samples agree in {quoted(fields)}, and differ only where they are"
-                    " random. Unless those values repeat by design, `__iter__` does not give each rank its"
-                    " own share."
                 )
-                yield self.problem(f"{message} {_SPLITTING}")
+            else:
+                message = (
+                    f"The ranks' samples agree in {quoted(fields)}, and differ only where they are random."
+                    " Unless those values repeat by design, `__iter__` does not give each rank its own share."
+                )
+            yield self.problem(f"{message} {_SPLITTING}")

@@ -4,27 +4,37 @@ from collections.abc import Iterator
 
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.ranks import workers_overlap
+from loadertune.findings.data import SAMPLES_DIFFER
 from loadertune.model.reading import Reading
-from loadertune.results import PICKLING, Ban, Failure, Finding, Settings
+from loadertune.results import PICKLING, Ban, Failure, Finding, FindingKind, Section, Settings
 
 
 class WorkerLostRank(Check):
-    code = "worker-lost-rank"
-    is_about_data = False
+    kind = FindingKind(
+        code="worker-lost-rank",
+        section=Section.RANKS,
+        meaning="spawned workers are in no process group, so `get_rank()` raises or the code takes it for 0",
+        rules_out="spawn and forkserver",
+        fix="store the rank in `__init__`",
+        level="problem",
+    )
 
     def judge_ranks(self, reading: Reading, reference: Reading) -> Iterator[Finding]:
         if reading.settings.multiprocessing_context in PICKLING and workers_overlap(reading, reference):
             yield self._lost("the ranks read the same samples")
 
-    def behind_failure(self, settings: Settings, failure: Failure) -> Finding | None:
-        asked = "process group has not been initialized" in failure.message  # torch raises a bare ValueError
-        is_lost = asked and settings.multiprocessing_context in PICKLING
-        return self._lost("asking torch.distributed raises an error") if is_lost else None
+    def explain_failure(self, settings: Settings, failure: Failure) -> Finding | None:
+        # Torch raises a bare ValueError, so only the text tells.
+        asked_for_rank = "process group has not been initialized" in failure.message
+        if asked_for_rank and settings.multiprocessing_context in PICKLING:
+            return self._lost("asking torch.distributed raises an error")
+        return None
 
-    def behind_other_ranks(self, settings: Settings, finding: Finding) -> Finding:
-        """For a finding that rank 0 does not share: a worker that knows no rank takes it for 0."""
-        is_lost = finding.code == "samples-differ" and settings.multiprocessing_context in PICKLING
-        return self._lost("samples are wrong on every rank but 0") if is_lost else finding
+    def explain_other_ranks(self, settings: Settings, finding: Finding) -> Finding | None:
+        # A worker that knows no rank takes it for 0, which is right only on rank 0.
+        if SAMPLES_DIFFER.matches(finding) and settings.multiprocessing_context in PICKLING:
+            return self._lost("samples are wrong on every rank but 0")
+        return None
 
     def _lost(self, symptom: str) -> Finding:
         message = (

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from loadertune import remedies
-from loadertune.checks.worker_lost_rank import WorkerLostRank
+from loadertune.checks import CHECKS
 from loadertune.diagnose import memory
 from loadertune.findings import table
 from loadertune.findings.failures import NOT_PICKLABLE, REMEDY_FAILED, SLOW_SHUTDOWN
@@ -55,9 +55,10 @@ def _explain(settings: Settings, failure: Failure, fewer_worked: bool) -> Findin
     if failure.code == "not-picklable":
         return _not_picklable(failure)
 
-    lost_rank = WorkerLostRank().behind_failure(settings, failure)
-    if lost_rank:
-        return lost_rank
+    for check in CHECKS:
+        cause = check.explain_failure(settings, failure)
+        if cause is not None:
+            return cause
 
     message = f"With {settings}: {failure.message.rstrip('.')}."
     speed_ups = [remedy.name for remedy in remedies.used_by(settings) if remedy.is_speed_up or remedy.flag]

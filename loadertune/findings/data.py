@@ -38,6 +38,13 @@ SAMPLES_DIFFER = FindingKind(
     is_about_data=True,
 )
 
+REMEDY_REJECTED = FindingKind(
+    code="remedy-rejected",
+    section=Section.DATA,
+    meaning="one of our remedies changed the data, or did not cure the fault that it is for",
+    rules_out="only that remedy",
+)
+
 FORK_AFTER_READ = FindingKind(
     code="fork-after-read",
     section=Section.HARM,

@@ -122,7 +122,7 @@ class Read(Request[Reading]):
     start_seconds: float = 0.0  # allowed on top for that worker to start
     end_as_one_of: int | None = None  # run a long stream's last lines, by reading an empty share of this many
     times_start: bool = False  # of its one worker, which saves starting another just for that
-    measures_leak: bool = False
+    probes: tuple[str, ...] = ()  # the names of the checks whose probes take part
     after_a_read: bool = False  # on purpose in a trial process that has read in-process
 
 

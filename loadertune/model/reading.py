@@ -2,30 +2,37 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from loadertune.results import BatchShape, Failure, Settings, Start, Workload
+from loadertune.results import BatchShape, Failure, Finding, Settings, Start, Workload
 
-COLLATED = -1  # the place in a group that stands for the whole collated batch
+COLLATED = -1  # The place in a group that stands for the whole collated batch.
 MANY_WORKERS = 1_000_000
 
 
 @dataclass(frozen=True)
-class Pose:
-    """The worker that a process of ours pretends to be."""
+class FakeWorker:
+    """A worker that one of our processes pretends to be, to see which samples the dataset would give it."""
 
     id: int
-    workers: int
-    epoch: int = 0  # each has other seeds
-    has_first_seed: bool = False  # worker 0's, in place of its own
+    num_workers: int
+    epoch: int = 0  # Each epoch has other seeds.
+    has_first_seed: bool = False  # True if it has worker 0's seed in place of its own.
 
-    def on_first_seed(self) -> "Pose":
+    @classmethod
+    def one_of(cls, num_workers: int) -> "FakeWorker":
+        """Returns the last worker but one, since the very last may be given the rows that are left over."""
+        return cls(num_workers - 2, num_workers)
+
+    def on_first_seed(self) -> "FakeWorker":
         return replace(self, has_first_seed=True)
 
-    def on_own_seed(self) -> "Pose":
+    def on_own_seed(self) -> "FakeWorker":
         return replace(self, has_first_seed=False)
 
 
-ALONE, SECOND_OF_TWO = Pose(0, 1), Pose(1, 2)
+ALONE = FakeWorker(0, 1)
+SECOND_OF_TWO = FakeWorker(1, 2)
 
 
 @dataclass(frozen=True)
@@ -34,22 +41,28 @@ class Sample:
 
     worker: int
     values: dict[str, int]
-    # Map-style only:
-    key: tuple[int, int] = (0, 0)  # which of the fixed groups of indices, and where in it
-    reseeded: bool = False  # read with the global generators reset
-    sketches: dict[str, tuple[float, ...]] = field(default_factory=dict)  # to forgive rounding
-    rows: dict[str, list[int]] = field(default_factory=dict)  # of a stream that may batch for itself
+
+    # These three are for map-style datasets only.
+    key: tuple[int, int] = (0, 0)  # Which of the fixed groups of indices it is from, and its place there.
+    reseeded: bool = False  # True if it was read with the global generators reset.
+    # A few sums of each float field, by which a difference in rounding is told from a real one.
+    sketches: dict[str, tuple[float, ...]] = field(default_factory=dict)
+
+    # The hash of each row of each field, for a stream whose samples may really be batches.
+    rows: dict[str, list[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class EpochRead:
-    epoch: int  # as given to set_epoch
+    """One pass of a reading. A *state* maps the path of each of the dataset's attributes to its value."""
+
+    epoch: int  # The number that was given to `set_epoch`.
     samples: list[Sample]
-    complete: bool
+    complete: bool  # False if the pass was cut short.
     seconds: float
-    states: dict[int, dict[str, str]] = field(default_factory=dict)  # each worker's, after its first samples
-    later_state: dict[str, str] = field(default_factory=dict)  # worker 0's, after reading those again
-    main_state: dict[str, str] = field(default_factory=dict)  # before the pass
+    states: dict[int, dict[str, str]] = field(default_factory=dict)  # Each worker's, after its first fetch.
+    later_state: dict[str, str] = field(default_factory=dict)  # Worker 0's, after making that fetch again.
+    main_state: dict[str, str] = field(default_factory=dict)  # The trial process's, before the pass.
 
     def of(self, worker: int) -> list[Sample]:
         return [sample for sample in self.samples if sample.worker == worker]
@@ -61,27 +74,35 @@ class EpochRead:
 
 @dataclass(frozen=True)
 class Reading:
+    """The answer to a `Read` request. What only one check needs belongs in `measurements`, not in a field."""
+
     settings: Settings
     passes: list[EpochRead] = field(default_factory=list)
     failure: Failure | None = None
-    process: int = 0  # two builds of a dataset may differ, so only one trial process's readings must agree
-    records: dict[str, list[str]] = field(default_factory=dict)  # what each check recorded, by its name
-    overwritten: list[str] = field(default_factory=list)  # fields that changed on their way from the worker
-    opaque: list[str] = field(default_factory=list)  # fields that could not be hashed
-    generators: dict[str, str] = field(default_factory=dict)  # attribute: its kind
-    sets_epoch: list[str] = field(default_factory=list)  # the objects that have set_epoch
+    # The number of the trial process. Two builds of a dataset may differ, so only its readings must agree.
+    process: int = 0
+    peers: list["Reading"] = field(default_factory=list)  # The other ranks' readings. This one is rank 0's.
+
+    # What each check's probe measured, by the check's name.
+    measurements: dict[str, Any] = field(default_factory=dict)
+    # What made it unsafe to start the workers at all, if the reading was called off.
+    hazards: list[Finding] = field(default_factory=list)
+
+    # Several checks need these to make sense of the samples.
+    opaque: list[str] = field(default_factory=list)  # The fields that could not be hashed.
+    generators: dict[str, str] = field(default_factory=dict)  # The library of each generator, by its path.
+    sets_epoch: list[str] = field(default_factory=list)  # The paths of the objects that have `set_epoch`.
+    endless: bool = False  # True for a stream whose source code shows that it never ends.
+    # For a `ReadShares` request, the beginning of each fake worker's share.
+    posed: dict[FakeWorker, list[Sample]] = field(default_factory=dict)
+
+    # The search learns these from a reading, since they come at no cost.
     batch: BatchShape = field(default_factory=BatchShape)
     sample_seconds: float = 0.0
-    cache: str | None = None
-    threaded: bool = False  # kept several cores busy, though torch was held to one
-    libraries: tuple[str, ...] = ()  # imported by now, of those that a remedy asks about
+    cache: str | None = None  # The path of a container in which the dataset keeps what it has loaded.
+    threaded: bool = False  # True if it kept several cores busy, though torch was held to one.
+    libraries: tuple[str, ...] = ()  # Those that a remedy asks about, and that have been imported by now.
     start: Start | None = None
-    endless: bool = False  # a stream whose source never ends
-    leak: float | None = None  # bytes that a worker keeps for each sample, if that was measured
-    worker_cores: list[tuple[int, ...]] = field(default_factory=list)  # that each may run on
-    allowed_cores: int = 0  # before any library could change that
-    posed: dict[Pose, list[Sample]] = field(default_factory=dict)  # the beginnings of a stream's shares
-    peers: list["Reading"] = field(default_factory=list)  # from rank 1 on; this one is rank 0's
 
 
 @dataclass
@@ -89,31 +110,42 @@ class Evidence:
     """All of a tuning's readings."""
 
     readings: list[Reading] = field(default_factory=list)
-    references: list[Reading] = field(default_factory=list)  # in-process, to compare the others with
-    one_of_many: Reading | None = None  # of a stream, by a worker told that it is one of a million
-    posed: dict[Pose, list[Sample]] | None = None
-    after_a_read: Reading | None = None  # by workers forked from a process that has read in-process
-    changed_by_worker_init: list[str] = field(default_factory=list)
+    references: list[Reading] = field(
+        default_factory=list
+    )  # In-process readings, to compare the others with.
+    one_of_many: Reading | None = None  # A stream, as read by a worker that is told it is one of a million.
+    posed: dict[FakeWorker, list[Sample]] | None = None  # The beginnings of a long stream's shares.
+    after_a_read: Reading | None = None  # By workers that were forked after the trial process had read.
+    changed_by_worker_init: list[str] = field(default_factory=list)  # Fields that `worker_init_fn` changes.
 
     def reference_for(self, reading: Reading) -> Reading | None:
-        """Preferably from the same process, since two builds of a dataset may differ by themselves."""
+        """Returns the latest good reference, from the same process if possible, since builds may differ."""
         good = [reference for reference in self.references if not reference.failure]
-        return max(reversed(good), key=lambda reference: reference.process == reading.process, default=None)
+        from_same_process = [reference for reference in good if reference.process == reading.process]
+        candidates = from_same_process or good
+        return candidates[-1] if candidates else None
 
     def seen_as(self, view: Callable[[Reading], Reading]) -> "Evidence":
-        readings, references = list(map(view, self.readings)), list(map(view, self.references))
-        one_of_many = self.one_of_many and view(self.one_of_many)
-        return replace(self, readings=readings, references=references, one_of_many=one_of_many)
+        """Applies a view, such as one rank's part or all ranks together, to the readings."""
+        return replace(
+            self,
+            readings=[view(reading) for reading in self.readings],
+            references=[view(reference) for reference in self.references],
+            one_of_many=view(self.one_of_many) if self.one_of_many else None,
+        )
 
     def reading_of(self, settings: Settings, workload: Workload) -> Reading | None:
-        """One whose workers saw the data as these settings' would."""
+        """Returns the latest reading of several epochs that holds for these settings too."""
 
-        def traits(some: Settings) -> tuple[object, ...]:
+        def what_matters(some: Settings) -> tuple[object, ...]:
+            # Only a stream's samples depend on the exact number of workers.
             workers = some.num_workers if workload.stream else min(some.num_workers, 2)
             return workers, some.multiprocessing_context, some.persistent_workers, some.remedies
 
-        matches = (r for r in reversed(self.readings) if traits(r.settings) == traits(settings))
-        return next((reading for reading in matches if len(reading.passes) > 1), None)
+        for reading in reversed(self.readings):
+            if len(reading.passes) > 1 and what_matters(reading.settings) == what_matters(settings):
+                return reading
+        return None
 
 
 @dataclass(frozen=True)

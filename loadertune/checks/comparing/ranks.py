@@ -19,15 +19,8 @@ def of_rank(reading: Reading, rank: int) -> Reading:
 def pooled(reading: Reading) -> Reading:
     """A stream may deal its shards to ranks and workers together, so only their sum must stay the same."""
     everyone = [reading, *reading.peers]
-    return replace(
-        reading,
-        passes=[_interleaved(passes) for passes in zip(*(one.passes for one in everyone), strict=True)],
-        records={
-            name: [item for one in everyone for item in one.records.get(name, ())] for name in reading.records
-        },
-        overwritten=sorted({field for one in everyone for field in one.overwritten}),
-        peers=[],
-    )
+    by_epoch = zip(*(of_rank.passes for of_rank in everyone), strict=True)
+    return replace(reading, passes=[_interleaved(passes) for passes in by_epoch], peers=[])
 
 
 def _interleaved(passes: tuple[EpochRead, ...]) -> EpochRead:

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 
 from loadertune.checks.comparing.randomness import IMPROBABLE
 from loadertune.checks.comparing.streams import agree, column, in_step
-from loadertune.model.reading import ALONE, SECOND_OF_TWO, Pose, Sample
+from loadertune.model.reading import ALONE, SECOND_OF_TWO, FakeWorker, Sample
 
 Share = list[Sample]
-Posed = dict[Pose, Share]
+Posed = dict[FakeWorker, Share]
 _FEWEST_PAIRS = 6
 
 
@@ -53,22 +53,24 @@ def have_own_orders(real: list[Share], posed: Posed, fields: list[str]) -> bool:
 def _small_shares(posed: Posed) -> list[dict[int, Share]]:
     """For each epoch's seed, what each of very many workers got: a row or a file."""
     epochs: dict[int, dict[int, Share]] = defaultdict(dict)
-    for pose, share in posed.items():
-        if share and pose.workers > 2 and not pose.has_first_seed:
-            epochs[pose.epoch][pose.id] = share
+    for worker, share in posed.items():
+        if share and worker.num_workers > 2 and not worker.has_first_seed:
+            epochs[worker.epoch][worker.id] = share
     return list(epochs.values())
 
 
 def _would_agree_on_one_seed(posed: Posed, fields: list[str]) -> bool:
     """On the first worker's seeds, the others take their rows from its order. On their own they do not."""
     alone = posed.get(ALONE, [])
-    of_many = sorted((pose for pose in posed if pose.has_first_seed and pose.workers > 2), key=lambda p: p.id)
-    for poses, expected, most in (
+    of_many = sorted(
+        (worker for worker in posed if worker.has_first_seed and worker.num_workers > 2), key=lambda p: p.id
+    )
+    for workers, expected, most in (
         ([SECOND_OF_TWO.on_first_seed()], alone[1::2], None),
         (of_many, alone[1:], 1),
     ):
-        borrowed = [sample for pose in poses for sample in posed.get(pose, [])[:most]]
-        own = [sample for pose in poses for sample in posed.get(pose.on_own_seed(), [])[:most]]
+        borrowed = [sample for worker in workers for sample in posed.get(worker, [])[:most]]
+        own = [sample for worker in workers for sample in posed.get(worker.on_own_seed(), [])[:most]]
         varied = [field for field in fields if len(set(column(expected[: len(own)], field))) > 1]
         follows = any(in_step(borrowed, expected, field) for field in varied)
         if follows and not any(agree(own, expected, field) for field in varied):

@@ -34,6 +34,11 @@ def agree(one: list[Sample], other: list[Sample], field: str) -> bool:
     return all(a == b for a, b in zip(column(one, field), column(other, field), strict=False))
 
 
+def workers_agree(one: EpochRead, other: EpochRead, field: str) -> bool:
+    """True if each worker gave the same values, in the same order, in both epochs."""
+    return all(agree(one.of(worker), other.of(worker), field) for worker in one.workers)
+
+
 def in_step(one: list[Sample], other: list[Sample], field: str) -> bool:
     """The same values in the same order, and too varied for that to be chance."""
     return agree(one, other, field) and surprise(column(one[: len(other)], field)) > IMPROBABLE

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from loadertune.checks.unequal_batches import UnequalBatches
+from loadertune.checks import CHECKS
 from loadertune.findings.script import UNSUPPORTED
 from loadertune.model.found import FoundLoaders
 from loadertune.model.messages import Built, UserError
@@ -95,8 +95,11 @@ def _built(builds: list[Built]) -> Built:
         shuffle_seconds=slowest_sampler.shuffle_seconds,
         sampler_batch_seconds=slowest_sampler.sampler_batch_seconds,
     )
-    unequal = UnequalBatches().judge_counts([w.batches for w in workloads])
-    return replace(builds[0], workload=workload, findings=(*builds[0].findings, *unequal))
+    batch_counts = [of_rank.batches for of_rank in workloads]
+    findings = list(builds[0].findings)
+    for check in CHECKS:
+        findings += check.judge_batch_counts(batch_counts)
+    return replace(builds[0], workload=workload, findings=tuple(findings))
 
 
 def _trial(trials: list[Trial]) -> Trial:

@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from loadertune import frameworks
-from loadertune.checks.shared_handle import SharedHandle
 from loadertune.errors import DeviceBusy, LoadertuneError
 from loadertune.execution.trial_process import (
     attributes,
@@ -24,7 +23,7 @@ from loadertune.execution.trial_process import (
     sampling,
 )
 from loadertune.execution.trial_process.accelerator import Accelerator, find_accelerator
-from loadertune.execution.trial_process.connections import shared_connections
+from loadertune.execution.trial_process.check_probes import find_hazards
 from loadertune.execution.trial_process.internals import Loader
 from loadertune.execution.trial_process.loaders import Rebuild
 from loadertune.execution.trial_process.seeds import seed_everything
@@ -104,8 +103,8 @@ class Builder:
         residence = self._memory_in_use(loader)
         is_stream = isinstance(loader.dataset, IterableDataset)
         indices = sampling.Indices(loader, self._request.seed, is_stream)
-        if not options.like and (connections := shared_connections(loader, indices)):
-            findings.append(SharedHandle().in_connections(connections))  # before a trial can garble one
+        if not options.like:
+            findings += find_hazards(loader, indices)
         accelerator = self._accelerator(script, findings)
         batches, batches_from = _batches(loader, options)
         seen = script.found.tuned[script.tuned] if script and script.found else None

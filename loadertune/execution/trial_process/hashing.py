@@ -1,74 +1,32 @@
-"""The parts of a data check that run beside the dataset, in a worker or in the trial process."""
+"""The probe that every reading has: it hashes samples beside the dataset, and reports only the hashes."""
 
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from loadertune.execution.trial_process import attributes, fields, internals, seeds
 from loadertune.execution.trial_process.endless import is_endless
-from loadertune.execution.trial_process.leaks import leak_of
+from loadertune.model.probing import Probe, ProbedFetch
 from loadertune.model.reading import COLLATED, Sample
 from loadertune.results import BatchShape
-from loadertune.system import processes
 
-_LARGEST_TO_COLLATE = 4 << 20  # a check must fit wherever one worker would
+_LARGEST_TO_COLLATE = 4 << 20  # A check must fit in memory wherever one worker would.
 
 
 @dataclass(frozen=True)
 class FetchPlan:
-    """What the next fetch is for."""
+    """What the hasher should do around one fetch."""
 
-    group: int = 0
-    reseeded: bool = False
-    first: bool = False  # of its worker in this pass
-    carry: bool = False  # also send the real batch, to see that it arrives intact
-    again: bool = False  # the same indices as its first
-    measures_leak: bool = False  # afterwards
-    locks: tuple[Path, ...] = ()  # one for each index, where other workers read the same ones
-
-
-class _Current:
-    plan = FetchPlan()
-    index: Any = None
-    began = 0.0
-    generators: seeds.States | None = None
-
-
-def begin(plan: FetchPlan, index: Any) -> Any:
-    _Current.plan, _Current.index = plan, index
-    if plan.locks:
-        internals.around_map_fetches(_alone_with_its_indices)
-    if plan.reseeded:
-        _Current.generators = seeds.states()
-        seeds.seed_everything(plan.group)
-    _Current.began = time.perf_counter()
-    return index
-
-
-@contextlib.contextmanager
-def _alone_with_its_indices() -> Iterator[None]:
-    """No epoch has two workers read one index at once, so a dataset that caches on disk need not bear it."""
-    asked = time.perf_counter()
-    with contextlib.ExitStack() as held:
-        for lock in _Current.plan.locks:
-            while not _takes(lock):  # ever more rarely, or the watchdog would take a hang for work
-                threading.Event().wait(0.001 + (time.perf_counter() - asked) / 4)
-            held.callback(lock.rmdir)
-        _Current.began = time.perf_counter()
-        yield
-
-
-def _takes(lock: Path) -> bool:
-    with contextlib.suppress(FileExistsError, PermissionError):  # Windows gives the second during a removal
-        lock.mkdir()
-        return True
-    return False
+    group: int = 0  # Which of the fixed groups of indices this is.
+    reseeded: bool = False  # Reset the global generators for the fetch, and put them back afterwards.
+    weighs_batch: bool = False  # Collate the samples, to learn how large a batch is.
+    reports_state: bool = False  # Report the dataset's attributes as they are after the fetch.
+    locks: tuple[Path, ...] = ()  # One for each index, where other workers read the same indices.
 
 
 @dataclass
@@ -78,86 +36,114 @@ class HashedBatch:
     sample_seconds: float
     state: dict[str, str] | None = None
     shape: BatchShape = field(default_factory=BatchShape)
-    carried: tuple[Any, dict[str, int]] | None = None
-    cores: tuple[int, ...] | None = None
     endless: bool = False
-    leak: float = 0.0
 
 
-@dataclass
-class HashingCollate:
-    """A collate_fn that sends hashes in place of data."""
+def is_small_enough_to_collate(fetch: ProbedFetch) -> bool:
+    return _loose_shape(fetch).bytes <= _LARGEST_TO_COLLATE
 
-    collate_fn: Callable[[Any], Any]
-    batched: bool
-    batch_size: int
-    stream: bool
-    dataset: Any = None  # in the trial process only
 
-    @property
-    def _hashes_batches(self) -> bool:
-        return not self.stream and self.collate_fn not in (default_collate, default_convert)
+def _loose_shape(fetch: ProbedFetch) -> BatchShape:
+    """The size of the samples before they are collated."""
+    return fields.shape_of(fetch.data, whole_storages=not fetch.is_batched)
 
-    def __call__(self, fetched: Any) -> HashedBatch:
-        plan, info = _Current.plan, get_worker_info()
-        worker = info.id if info else 0
-        # __getitems__ may return a whole batch in any form.
-        items = fetched if self.batched and isinstance(fetched, list) else [fetched]
-        hashed = HashedBatch(worker, [], (time.perf_counter() - _Current.began) / max(1, len(items)))
-        for place, item in enumerate(items):
-            hashed.samples.append(
-                fields.streamed_sample(item, worker, may_be_a_batch=not self.batched)
-                if self.stream
-                else fields.indexed_sample(item, worker, (plan.group, place), plan.reseeded, "sample")
-            )
-        if plan.first or plan.carry or self._hashes_batches:
-            self._collate(fetched, len(items), plan, hashed)
-        if plan.first or plan.again:
-            hashed.state = attributes.state_of(info.dataset if info else self.dataset, self.collate_fn)
-        if info:
-            self._look_at_the_worker(info.dataset, plan, hashed)
-        if _Current.generators:
-            seeds.restore(_Current.generators)
-            _Current.generators = None
+
+class SampleHasher(Probe):
+    """Reports a `HashedBatch` for each fetch, whose plan is a `FetchPlan`."""
+
+    def __init__(self, batch_size: int, is_stream: bool) -> None:
+        self._batch_size = batch_size
+        self._is_stream = is_stream
+        self._locks: tuple[Path, ...] = ()
+        self._began = 0.0
+        self._saved_generators: seeds.States | None = None
+
+    def before_fetch(self, fetch: ProbedFetch) -> None:
+        plan: FetchPlan = fetch.plan
+        self._locks = plan.locks
+        if plan.locks:
+            internals.around_map_fetches(self._holding_locks)
+        if plan.reseeded:
+            self._saved_generators = seeds.states()
+            seeds.seed_everything(plan.group)
+        self._began = time.perf_counter()
+
+    def after_fetch(self, fetch: ProbedFetch) -> HashedBatch:
+        seconds = time.perf_counter() - self._began
+        plan: FetchPlan = fetch.plan
+        samples = self._hash_samples(fetch)
+        count = max(1, len(samples))
+        hashed = HashedBatch(fetch.worker, samples, seconds / count)
+
+        # A collate function of the user's own may augment, so its output is compared too.
+        hashes_batch = not self._is_stream and fetch.collate_fn not in (default_collate, default_convert)
+        if plan.weighs_batch or hashes_batch:
+            batch = fetch.collated() if is_small_enough_to_collate(fetch) else None
+            hashed.shape = self._full_batch_shape(fetch, batch, count)
+            if hashes_batch and batch is not None:
+                key = (plan.group, COLLATED)
+                samples.append(fields.indexed_sample(batch, fetch.worker, key, plan.reseeded, "batch"))
+
+        if plan.reports_state:
+            hashed.state = attributes.state_of(fetch.dataset, fetch.collate_fn)
+        if self._is_stream and fetch.worker == 0 and fetch.number == 0 and get_worker_info() is not None:
+            # The stream may have no source code to read.
+            with contextlib.suppress(Exception):
+                hashed.endless = is_endless(internals.stream_being_collated())
+        if self._saved_generators is not None:
+            seeds.restore(self._saved_generators)
+            self._saved_generators = None
+        self._locks = ()
         return hashed
 
-    def _look_at_the_worker(self, dataset: Any, plan: FetchPlan, hashed: HashedBatch) -> None:
-        if plan.first:
-            hashed.cores = tuple(processes.allowed_cores() or ())
-        with contextlib.suppress(Exception):  # a stream may bear no second pass, or have no source to read
-            if plan.first and plan.carry and self.stream:
-                hashed.endless = is_endless(internals.stream_being_collated())
-            if plan.measures_leak:
-                hashed.leak = leak_of(dataset, self.batched, _Current.index)
+    def _hash_samples(self, fetch: ProbedFetch) -> list[Sample]:
+        plan: FetchPlan = fetch.plan
+        # `__getitems__` may return a whole batch in any form, which then counts as one sample.
+        items = [fetch.data]
+        if fetch.is_batched and isinstance(fetch.data, list):
+            items = fetch.data
+        samples = []
+        for place, item in enumerate(items):
+            if self._is_stream:
+                sample = fields.streamed_sample(item, fetch.worker, may_be_a_batch=not fetch.is_batched)
+            else:
+                key = (plan.group, place)
+                sample = fields.indexed_sample(item, fetch.worker, key, plan.reseeded, "sample")
+            samples.append(sample)
+        return samples
 
-    def _collate(self, fetched: Any, count: int, plan: FetchPlan, hashed: HashedBatch) -> None:
-        loose = fields.shape_of(fetched, whole_storages=not self.batched)
-        scale = self.batch_size / max(1, count)
+    def _full_batch_shape(self, fetch: ProbedFetch, batch: object, count: int) -> BatchShape:
+        """Scales these few samples up to the user's batch size. `batch` is None if they were not collated."""
+        loose = _loose_shape(fetch)
+        scale = self._batch_size / count
         size = int(loose.bytes * scale)
-        hashed.shape = BatchShape(size, size, max(1, loose.tensors // max(1, count)))
-        if loose.bytes > _LARGEST_TO_COLLATE:
-            return
-        try:
-            batch = self.collate_fn(fetched)
-        except Exception:
-            return  # it may need a full batch; if it is broken, the first trial says so
-        shape = fields.shape_of(batch)
-        hashed.shape = BatchShape(size, int(shape.shared_bytes * scale), shape.tensors)
-        if self._hashes_batches:
-            key = (plan.group, COLLATED)
-            hashed.samples.append(fields.indexed_sample(batch, hashed.worker, key, plan.reseeded, "batch"))
-        if plan.carry and get_worker_info():
-            hashed.carried = batch, fields.hashes_of(batch)
+        if batch is None:
+            return BatchShape(size, size, max(1, loose.tensors // count))
+        collated = fields.shape_of(batch)
+        return BatchShape(size, int(collated.shared_bytes * scale), collated.tensors)
+
+    @contextlib.contextmanager
+    def _holding_locks(self) -> Iterator[None]:
+        """Keeps other workers away from this fetch's indices.
+
+        No real epoch has two workers read one index at once, so a dataset that caches on disk need not be
+        safe against that.
+        """
+        asked = time.perf_counter()
+        with contextlib.ExitStack() as held:
+            for lock in self._locks:
+                while not _try_to_lock(lock):
+                    # The attempts grow ever rarer, or the watchdog would take a hang for work.
+                    waited = time.perf_counter() - asked
+                    threading.Event().wait(0.001 + waited / 4)
+                held.callback(lock.rmdir)
+            self._began = time.perf_counter()
+            yield
 
 
-@dataclass
-class FakeWorkerCount:
-    """A worker_init_fn that first claims to be one of many workers."""
-
-    among: int
-    users_own: Callable[[int], None] | None
-
-    def __call__(self, _worker_id: int) -> None:
-        internals.fake_worker_info(self.among)
-        if self.users_own:
-            self.users_own(self.among - 2)
+def _try_to_lock(lock: Path) -> bool:
+    try:
+        lock.mkdir()
+    except (FileExistsError, PermissionError):  # Windows raises the second while the folder is being removed.
+        return False
+    return True

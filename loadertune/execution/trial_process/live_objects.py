@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 from torch.utils.data import DataLoader
 
-from loadertune.checks.shared_handle import SharedHandle
+from loadertune.checks import CHECKS
 from loadertune.errors import LoadertuneError
 from loadertune.execution.trial_process import attributes, internals
 from loadertune.execution.trial_process.failures import unpicklable_part
@@ -112,6 +112,6 @@ def findings_of(pickled: PickledObject) -> list[Finding]:
             " module to use them, as macOS and Windows must."
         )
         findings.append(DEFINED_IN_MAIN.finding(message, bans=[Ban(contexts=PICKLING)]))
-    if pickled.open_files:
-        findings.append(SharedHandle().in_live_object(pickled.open_files[0]))
+    for check in CHECKS:
+        findings += check.judge_open_files(list(pickled.open_files))
     return findings

@@ -1,22 +1,18 @@
 """The trial process's loop: builds the dataset once, then answers requests until its pipe closes."""
 
 import contextlib
-import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from loadertune.checks import CHECKS
-from loadertune.checks.shared_handle import CONNECTIONS
-from loadertune.execution.trial_process import attributes, internals, peers
+from loadertune.execution.trial_process import internals, peers
 from loadertune.execution.trial_process.building import BuiltLoader, build_target
 from loadertune.execution.trial_process.calibration import CalibrationRun
 from loadertune.execution.trial_process.channel import Channel
-from loadertune.execution.trial_process.connections import shared_connections
+from loadertune.execution.trial_process.check_probes import CheckProbes, find_hazards
 from loadertune.execution.trial_process.failures import failure_of
 from loadertune.execution.trial_process.loaders import LoaderFactory
 from loadertune.execution.trial_process.profile import time_spent
@@ -28,11 +24,10 @@ from loadertune.execution.trial_process.traits import traits_of
 from loadertune.model.messages import Build, Built, Calibrate, Inspect, Measure, Profile, Read, ReadShares
 from loadertune.model.pasting import pasting
 from loadertune.model.reading import Reading
-from loadertune.results import Calibration, Failure, Trial
+from loadertune.results import Calibration, Failure, Settings, Trial
 from loadertune.system import processes
 
 LoaderRequest = Measure | Calibrate | Read | ReadShares
-_ANSWERS: dict[type, Any] = {Measure: Trial, Calibrate: Calibration, Read: Reading, ReadShares: Reading}
 
 
 def serve(channel: Channel, import_seconds: float) -> None:
@@ -61,55 +56,97 @@ def answer_requests(channel: Channel, build: Callable[[], BuiltLoader]) -> None:
 
 
 def describe(built: BuiltLoader) -> Built:
-    accelerator, version = built.accelerator, str(torch.__version__)
-    device, can_pin = (str(accelerator.device), accelerator.can_pin) if accelerator else (None, False)
-    has_in_order = hasattr(built.loader, "in_order")
-    return Built(built.workload, version, device, can_pin, has_in_order, built.findings)
+    accelerator = built.accelerator
+    return Built(
+        built.workload,
+        torch=str(torch.__version__),
+        device=str(accelerator.device) if accelerator else None,
+        can_pin=accelerator.can_pin if accelerator else False,
+        has_in_order=hasattr(built.loader, "in_order"),
+        findings=built.findings,
+    )
 
 
 class _Server:
+    """Answers requests about one built loader. Whatever the user's code raises becomes part of the answer."""
+
     def __init__(self, built: BuiltLoader, channel: Channel) -> None:
-        self._built, self._channel, self._kept = built, channel, KeptWorkers()
+        self._built = built
+        self._channel = channel
+        self._kept = KeptWorkers()
 
     def answer(self, request: object) -> object:
-        if self._kept.loader is not None and not (isinstance(request, Measure) and request.reuse_workers):
+        reuses_workers = isinstance(request, Measure) and request.reuse_workers
+        if self._kept.loader is not None and not reuses_workers:
             self._kept.release()
             internals.stop_forkserver()
         if isinstance(request, Profile | Inspect):
-            with contextlib.suppress(Exception):  # the user's own profiler may be in the way
-                if isinstance(request, Inspect):
-                    return traits_of(self._built, request, self._channel.heartbeat)
-                return time_spent(self._built, request.seconds, request.offset)
-            return Failure("error", "the dataset could not be watched")
+            return self._watch(request)
+
         assert isinstance(request, LoaderRequest)
-        is_after_a_read = isinstance(request, Read) and request.after_a_read
-        if is_after_a_read and (connections := shared_connections(self._built.loader, self._built.indices)):
-            unread = Failure("error", "the workers would share a connection")
-            return Reading(request.settings, failure=unread, records={CONNECTIONS: connections})
-        offsets = processes.read_offsets() if request.settings.num_workers else {}
-        walk = functools.partial(attributes.walk, self._built.loader.dataset)
-        with contextlib.ExitStack() as stack:
-            checks = CHECKS if isinstance(request, Read) and request.settings.num_workers else ()
-            records = {check.name: stack.enter_context(check.record(walk)) for check in checks}
-            answer = self._run(request)
-        for descriptor, (_, offset) in processes.moved_since(offsets).items():
-            os.lseek(descriptor, offset, os.SEEK_SET)  # forked workers moved it
-        return replace(answer, records=records) if isinstance(answer, Reading) else answer
+        with _restoring_file_offsets(request.settings):
+            try:
+                return self._run(request)
+            except (Exception, SystemExit) as error:
+                self._kept.release()
+                return _failed(request, failure_of(error, self._built.loader))
+            finally:
+                if self._kept.loader is None:
+                    internals.stop_forkserver()
+
+    def _watch(self, request: Profile | Inspect) -> object:
+        try:
+            if isinstance(request, Inspect):
+                return traits_of(self._built, request, self._channel.heartbeat)
+            return time_spent(self._built, request.seconds, request.offset)
+        except Exception:
+            # The user's own profiler may be in the way.
+            return Failure("error", "the dataset could not be watched")
 
     def _run(self, request: LoaderRequest) -> object:
-        built, channel = self._built, self._channel
+        built = self._built
+        heartbeat = self._channel.heartbeat
+        if isinstance(request, ReadShares):
+            return SharesRun(built, request, heartbeat).run()
+        loaders = LoaderFactory(built.loader, pasting(request.snippet, self._channel.folder), built.rebuild)
+        if isinstance(request, Measure):
+            return TrialRun(built, request, heartbeat, self._kept).run(loaders)
+        if isinstance(request, Calibrate):
+            return CalibrationRun(built, request, heartbeat).run(loaders)
+        return self._read(request, loaders)
+
+    def _read(self, request: Read, loaders: LoaderFactory) -> Reading:
+        built = self._built
+        if request.after_a_read:
+            # Reading may have opened something that was not there when the dataset was built.
+            hazards = find_hazards(built.loader, built.indices)
+            if hazards:
+                called_off = Failure("error", "it was not safe to start the workers")
+                return Reading(request.settings, failure=called_off, hazards=hazards)
+
+        probes = CheckProbes(request.probes, built.loader, built.indices)
+        probes.before_reading()
         try:
-            if isinstance(request, ReadShares):
-                return SharesRun(built, request, channel.heartbeat).run()
-            loaders = LoaderFactory(built.loader, pasting(request.snippet, channel.folder), built.rebuild)
-            if isinstance(request, Measure):
-                return TrialRun(built, request, channel.heartbeat, self._kept).run(loaders)
-            if isinstance(request, Calibrate):
-                return CalibrationRun(built, request, channel.heartbeat).run(loaders)
-            return ReadRun(built, request, channel.run_folder, channel.heartbeat).run(loaders)
+            run = ReadRun(built, request, self._channel.run_folder, self._channel.heartbeat, probes)
+            reading = run.run(loaders)
         except (Exception, SystemExit) as error:
-            self._kept.release()
-            return _ANSWERS[type(request)](request.settings, failure=failure_of(error, built.loader))
-        finally:
-            if self._kept.loader is None:
-                internals.stop_forkserver()
+            # The probes are still asked, since what they have seen may explain the failure.
+            reading = Reading(request.settings, failure=failure_of(error, built.loader))
+        return replace(reading, measurements=probes.after_reading())
+
+
+def _failed(request: LoaderRequest, failure: Failure) -> Trial | Calibration | Reading:
+    if isinstance(request, Measure):
+        return Trial(request.settings, failure=failure)
+    if isinstance(request, Calibrate):
+        return Calibration(request.settings, failure=failure)
+    return Reading(request.settings, failure=failure)
+
+
+@contextlib.contextmanager
+def _restoring_file_offsets(settings: Settings) -> Iterator[None]:
+    """Forked workers share the positions of our open files, and the next request needs them as they were."""
+    offsets = processes.read_offsets() if settings.num_workers else {}
+    yield
+    for descriptor, (_, offset) in processes.moved_since(offsets).items():
+        os.lseek(descriptor, offset, os.SEEK_SET)

@@ -1,0 +1,33 @@
+"""Rules out workers if a batch changed on its way from one."""
+
+from collections.abc import Iterator
+
+from loadertune.checks.base import Check
+from loadertune.findings.data import SAMPLES_DIFFER
+from loadertune.model.probing import Probe
+from loadertune.model.reading import Evidence
+from loadertune.model.units import quoted
+from loadertune.results import Ban, Finding, Settings, Workload
+
+
+class ReusedBuffer(Check):
+    kind = SAMPLES_DIFFER
+
+    def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
+        return True
+
+    def make_probe(self) -> Probe:
+        from loadertune.checks.reused_buffer.probe import HandOverProbe
+
+        return HandOverProbe()
+
+    def judge_measurement(
+        self, measurement: list[str], settings: Settings, workload: Workload
+    ) -> Iterator[Finding]:
+        """The measurement names the fields that changed."""
+        if measurement:
+            message = (
+                f"{quoted(measurement)} changed between leaving a worker and being used. "
+                "The dataset or `collate_fn` probably writes every batch into one buffer. Return a copy."
+            )
+            yield self.problem(message, Ban())

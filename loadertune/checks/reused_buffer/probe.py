@@ -1,0 +1,41 @@
+"""Sends a few real batches with their hashes, and hashes them again once the workers have ended."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from loadertune.execution.trial_process import fields
+from loadertune.execution.trial_process.hashing import is_small_enough_to_collate
+from loadertune.model.probing import Probe, ProbedFetch, ProbedLoader
+
+# The fetches of worker 0 whose batches are sent. Each pair holds different samples, so at least one of the
+# two differs from whatever a shared buffer holds in the end.
+_SENT_OF_A_STREAM = (0, 1)
+_SENT_OF_A_MAP = (0, 5)
+
+
+@dataclass
+class SentBatch:
+    batch: Any
+    hashes: dict[str, int]  # Each field's hash, as it left the worker.
+
+
+class HandOverProbe(Probe):
+    def after_fetch(self, fetch: ProbedFetch) -> SentBatch | None:
+        numbers = _SENT_OF_A_STREAM if isinstance(fetch.dataset, IterableDataset) else _SENT_OF_A_MAP
+        if fetch.worker != 0 or fetch.number not in numbers or not is_small_enough_to_collate(fetch):
+            return None
+        batch = fetch.collated()
+        if batch is None:
+            return None
+        return SentBatch(batch, fields.hashes_of(batch))
+
+    def after_reading(self, probed: ProbedLoader, reports: list[SentBatch]) -> list[str]:
+        changed = set()
+        for sent in reports:
+            received = fields.hashes_of(sent.batch)
+            for path, sent_hash in sent.hashes.items():
+                if received.get(path, sent_hash) != sent_hash:
+                    changed.add(f"batch{path}")
+        return sorted(changed)

@@ -1,0 +1,66 @@
+"""Rules out forked workers that would share a file's position or a socket."""
+
+from collections.abc import Iterator
+
+from loadertune.checks.base import Check
+from loadertune.model.probing import Probe
+from loadertune.model.reading import Evidence
+from loadertune.model.units import quoted
+from loadertune.results import Ban, Finding, FindingKind, Section, Settings, Workload
+
+_SEVERAL_FORKED = Ban(min_workers=2, contexts=("fork",))
+
+
+class SharedHandle(Check):
+    kind = FindingKind(
+        code="shared-handle",
+        section=Section.DATA,
+        meaning=(
+            "forked workers move the offset of a file, or need a socket, that was opened before they started"
+        ),
+        rules_out="2 or more forked workers; for a socket, any",
+        fix="open it in each process",
+        level="problem",
+        may_be_allowed=True,
+        is_about_data=True,
+    )
+    spoils_the_reading = True
+    effect = "share a file or a connection, and can read each other's records"
+
+    def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
+        return settings.num_workers > 1
+
+    def make_probe(self) -> Probe:
+        from loadertune.checks.shared_handle.probe import HandleProbe
+
+        return HandleProbe()
+
+    def judge_measurement(
+        self, measurement: list[str], settings: Settings, workload: Workload
+    ) -> Iterator[Finding]:
+        """The measurement names the files that workers moved. That counts even if no sample was wrong."""
+        if measurement:
+            message = (
+                f"Forked workers share one position in {quoted(measurement)}, which was opened before they "
+                "started, so they can read each other's records. Open it in each process."
+            )
+            yield self.problem(message, _SEVERAL_FORKED)
+
+    def judge_hazard(self, hazard: list[str]) -> Iterator[Finding]:
+        """The hazard has the attribute that holds each socket, or an empty name where none was found."""
+        holders = [holder for holder in hazard if holder]
+        socket = f"the socket in {quoted(holders)}" if holders else "a socket"
+        message = (
+            f"Forked workers would share {socket}, which is open before they start, so they would hang or"
+            " take each other's replies. Connect in each process, on first use."
+        )
+        # Even one worker is ruled out: the next finds the connection in whatever state the last left it.
+        yield self.problem(message, Ban(contexts=("fork",)))
+
+    def judge_open_files(self, paths: list[str]) -> Iterator[Finding]:
+        if paths:
+            message = (
+                f"`{paths[0]}` is open, so forked workers would share one position in it."
+                " Open it in each process."
+            )
+            yield self.problem(message, _SEVERAL_FORKED)

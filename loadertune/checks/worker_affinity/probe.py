@@ -1,0 +1,22 @@
+"""Asks each worker which CPUs it may run on, once it has read a sample and so imported what it needs."""
+
+from loadertune.checks.worker_affinity.judge import AllowedCpus
+from loadertune.model.probing import Probe, ProbedFetch, ProbedLoader
+from loadertune.system import processes
+
+WorkerCpus = tuple[int, tuple[int, ...]]  # A worker's id, and its CPUs.
+
+
+class AffinityProbe(Probe):
+    def after_fetch(self, fetch: ProbedFetch) -> WorkerCpus | None:
+        if fetch.number > 0:
+            return None
+        cpus = processes.allowed_cores()
+        if not cpus:
+            # macOS has no affinity.
+            return None
+        return fetch.worker, tuple(cpus)
+
+    def after_reading(self, probed: ProbedLoader, reports: list[WorkerCpus]) -> AllowedCpus:
+        latest_by_worker = dict(reports)
+        return AllowedCpus(list(latest_by_worker.values()), processes.cores_at_start())

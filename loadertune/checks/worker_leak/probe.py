@@ -1,0 +1,86 @@
+"""Measures, in a worker that is about to end, the memory that loading keeps for good.
+
+It reads the same samples again and again, so caches and copied pages stop growing, and only a leak goes on.
+"""
+
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+from torch.utils.data import IterableDataset
+
+from loadertune.execution.trial_process import internals, seeds
+from loadertune.model.probing import FinishedPasses, Probe, ProbedFetch, ProbedLoader
+
+_SLOWEST_SAMPLE_SECONDS = 0.5  # A measurement reads at least eight samples.
+_STRETCH_SECONDS = 0.1
+_STRETCHES = 6  # malloc's own growth comes in a few steps, and does not last this long.
+_LEAST_GROWTH = 128 << 10  # A leak adds at least this many bytes in every stretch.
+_UNEVEN = 3  # In no stretch does a leak add this many times less than usual.
+
+
+class LeakProbe(Probe):
+    def wants_last_pass(self, passes: FinishedPasses) -> bool:
+        return max(passes.sample_seconds, passes.restart_seconds) <= _SLOWEST_SAMPLE_SECONDS
+
+    def in_last_pass(self, fetch: ProbedFetch) -> float | None:
+        try:
+            return _bytes_kept_for_each_sample(fetch)
+        except Exception:
+            # Some streams cannot be read a second time.
+            return None
+
+    def after_reading(self, probed: ProbedLoader, reports: list[float]) -> float:
+        return max(reports, default=0.0)
+
+
+def _bytes_kept_for_each_sample(fetch: ProbedFetch) -> float:
+    # After this, a collection skips all that the worker inherited.
+    gc.freeze()
+    samples = _samples_forever(fetch)
+    next(samples)
+
+    samples_in_a_stretch = 0
+    began = time.perf_counter()
+    while time.perf_counter() - began < _STRETCH_SECONDS:
+        next(samples)
+        samples_in_a_stretch += 1
+
+    sizes = [_resident_bytes()]
+    for stretch in range(_STRETCHES):
+        if stretch % 2:
+            # A shuffle buffer grows too, but only until its pass ends.
+            samples = _samples_forever(fetch)
+        for _ in range(samples_in_a_stretch):
+            next(samples)
+        sizes.append(_resident_bytes())
+        if sizes[-1] - sizes[-2] < _LEAST_GROWTH:
+            return 0.0
+
+    growth = [after - before for before, after in itertools.pairwise(sizes)]
+    usual = statistics.median(growth)
+    if _UNEVEN * min(growth) <= usual:
+        return 0.0
+    return usual / samples_in_a_stretch
+
+
+def _samples_forever(fetch: ProbedFetch) -> Iterator[Any]:
+    while True:
+        # A sample may draw others at random, and a cache of those would look like a leak.
+        seeds.seed_everything(0)
+        if isinstance(fetch.dataset, IterableDataset):
+            stream = iter(fetch.dataset)
+            # An empty stream raises here, where it would otherwise loop for ever.
+            yield next(stream)
+            yield from stream
+        else:
+            yield internals.fetch_one(fetch.dataset, fetch.is_batched, fetch.index)
+
+
+def _resident_bytes() -> int:
+    gc.collect()
+    return int(psutil.Process().memory_info().rss)

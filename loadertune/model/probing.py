@@ -1,0 +1,131 @@
+"""A probe takes a measurement while a DataLoader reads, in the trial process or inside the workers.
+
+A worker is another process, and all that comes back from it is what `collate_fn` returns. So an instrumented
+loader replaces `collate_fn`, calls a list of probes around each fetch, and sends back their reports in place
+of the batch. Calibration's clocks and the hashing of samples are such probes, and a check may bring its own.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from loadertune.results import Settings
+
+
+@dataclass(frozen=True)
+class ProbedLoader:
+    """What a probe in the trial process can see of the user's loader."""
+
+    loader: Any  # The user's own DataLoader, from which a probe must not read.
+    indices: Callable[[], Iterator[Any]]  # Gives what the loader's sampler, or batch sampler, would give.
+
+
+@dataclass(frozen=True)
+class FinishedPasses:
+    """How a reading went, for a probe that decides whether an extra pass is affordable."""
+
+    settings: Settings
+    sample_seconds: float
+    # The time until a stream's first sample, which every pass pays again. It is 0 for a map-style dataset.
+    restart_seconds: float
+
+
+@dataclass
+class ProbedFetch:
+    """One fetch from the dataset, as a probe in the worker sees it."""
+
+    worker: int  # The worker's id, which is 0 when loading in-process.
+    number: int  # How many fetches this worker has been sent before this one, in this pass.
+    dataset: Any  # This process's own copy.
+    collate_fn: Callable[[Any], Any]  # The user's own.
+    is_batched: bool  # True if `index` and `data` are lists, which is so unless `batch_size` is None.
+    index: Any
+    plan: Any  # Instructions from the run that issued the fetch, for that run's own probes.
+    data: Any = None  # What the dataset returned. It is None before the fetch.
+    _batches: list[Any] = field(default_factory=list)
+
+    def collated(self) -> Any:
+        """Returns the batch that the user's `collate_fn` makes of `data`, or None if it raises.
+
+        It runs once however many probes ask, since it may draw random numbers or keep a count.
+        """
+        if not self._batches:
+            try:
+                batch = self.collate_fn(self.data)
+            except Exception:
+                # It may need a full batch. If it is broken, the first trial says so.
+                batch = None
+            self._batches.append(batch)
+        return self._batches[0]
+
+
+class Probe:
+    """Takes one measurement. Override only the methods that it needs.
+
+    A *reading* makes a few short passes over the dataset with real workers. For each reading that a check
+    `wants_probe` for, its probe's methods are called in this order:
+
+        trial process                    each worker
+        -------------                    -----------
+        before_reading
+                                         after_start
+                                         before_fetch, after_fetch     (for every fetch of every pass)
+        wants_last_pass
+                                         in_last_pass                  (in worker 0 only)
+        after_reading
+
+    The workers have a copy of their own, which is made before `before_reading` and must pickle. So `self`
+    carries nothing between the two columns, and workers that restart begin with a fresh copy. What
+    `after_fetch` and `in_last_pass` return, unless it is None, is a *report*, and must pickle too.
+    `after_reading` turns the reports into the *measurement*, which the supervisor gives to the check's
+    `judge_measurement`. The supervisor never imports torch, so a measurement holds plain values, or classes
+    from the check's judge.py.
+
+    An error in a worker's method fails the reading as if the dataset had raised it, so a probe that runs
+    the user's code in an unusual way must catch what that raises.
+
+    `find_hazard` stands apart from this order, because it runs when no worker may be started yet.
+    """
+
+    def find_hazard(self, probed: ProbedLoader) -> Any:
+        """Looks for something that would make it unsafe even to try workers, and returns None if all is well.
+
+        The trial process calls this once it has built the dataset, and again before it forks workers from a
+        dataset that it has read itself. Any other value goes to the check's `judge_hazard`.
+        """
+        return None
+
+    def before_reading(self, probed: ProbedLoader) -> None:
+        """The trial process calls this before the first worker starts."""
+
+    def after_start(self) -> None:
+        """Each worker calls this after the user's `worker_init_fn`, and before it touches the dataset."""
+
+    def before_fetch(self, fetch: ProbedFetch) -> None:
+        """Each worker calls this just before it asks the dataset for `fetch.index`."""
+
+    def after_fetch(self, fetch: ProbedFetch) -> Any:
+        """Each worker calls this once `fetch.data` is there. It returns a report, or None.
+
+        It must leave the dataset and the random generators as they are, since later samples are compared.
+        """
+        return None
+
+    def wants_last_pass(self, passes: FinishedPasses) -> bool:
+        """The trial process asks this after the last ordinary pass, while the workers are still alive."""
+        return False
+
+    def in_last_pass(self, fetch: ProbedFetch) -> Any:
+        """Worker 0 calls this once, after one more fetch. It returns a report, or None.
+
+        The worker is killed afterwards, so this may read from `fetch.dataset` at will and change any state.
+        It should return within a few seconds, or the watchdog takes it for a hang.
+        """
+        return None
+
+    def after_reading(self, probed: ProbedLoader, reports: list[Any]) -> Any:
+        """The trial process calls this when the workers have ended, even if the reading failed.
+
+        It returns the measurement. By default that is the list of all reports, in the order of their arrival.
+        """
+        return reports
