@@ -8,7 +8,6 @@ import pytest
 from helpers import ROOT, linux_only, run_pasted, workload_with
 
 from loadertune.answer.set_up import WIDTH
-from loadertune.model.costs import BatchCost, Costs, StartCost
 from loadertune.remedies import REMEDIES, usable
 from loadertune.results import CONTEXTS, BatchShape, Epoch, Settings, Traits, Trial, Usage
 from loadertune.results.workload import SMALL_TENSOR_BYTES
@@ -62,22 +61,6 @@ def test_it_is_not_offered_where_its_code_cannot_go(remedy):
     assert not usable(remedy.name, *suiting(remedy, trainer_keywords=("num_workers",)), "linux")
     assert usable(remedy.name, *suiting(remedy, has_worker_init=True), "linux") != needs_init(remedy)
     assert usable(remedy.name, *suiting(remedy, wraps=False, cache_bytes=0), "linux") != bool(remedy.flag)
-
-
-@every_remedy
-def test_the_cost_model_expects_it_to_save_something(remedy):
-    costs = Costs(BatchCost(0.8, 0.4), BatchCost(0.1, 0.4), send=0.01, receive=0.01)
-    start, (settings, workload) = (
-        StartCost(serial=0.5, parallel=2, parallel_cpu=2, stall=5),
-        suiting(remedy, batches=100),
-    )
-
-    def seconds(costs, start):
-        loading = costs.cold.seconds, costs.warm.seconds, costs.warm.cpu, costs.send, costs.receive
-        return sum(loading) + start.start_seconds(4, 4) + start.shutdown_seconds(4, 4)
-
-    after = seconds(remedy.costs(costs, settings, workload, 4), remedy.start_cost(start, workload))
-    assert after < seconds(costs, start) or (remedy.cures and after == seconds(costs, start))
 
 
 @every_remedy

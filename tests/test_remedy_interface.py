@@ -154,6 +154,26 @@ def test_four_workers_are_predicted_to_start_in(name, before, seconds):
     assert REMEDIES[name].start_cost(before, WORKLOAD).start_seconds(4, 4) == pytest.approx(seconds)
 
 
+@pytest.mark.parametrize(("name", "share_left"), [("by-value", 0.3), ("reused-buffers", 0.342)])
+def test_the_hand_over_is_predicted_to_shrink_to(name, share_left):
+    """Two workers that restart make 6 of an epoch's 100 batches before they have a buffer to reuse."""
+    costs = Costs(BatchCost(1, 1), BatchCost(1, 1), send=1.0, receive=2.0)
+    new = REMEDIES[name].costs(costs, WORKERS, WORKLOAD, 4)
+    assert new.send == pytest.approx(share_left)
+    assert new.receive == pytest.approx(2 * share_left)
+
+
+def test_on_one_thread_a_batch_is_predicted_to_use_one_core():
+    on_four_cores = BatchCost(seconds=0.1, cpu=0.4)
+    costs = REMEDIES["one-thread"].costs(Costs(on_four_cores, on_four_cores), WORKERS, WORKLOAD, 4)
+    assert costs.cold == BatchCost(seconds=0.1, cpu=0.1)
+
+
+def test_with_private_descriptors_no_exit_is_predicted_to_stall():
+    start = REMEDIES["private-descriptors"].start_cost(StartCost(exit=0.1, stall=5), WORKLOAD)
+    assert start.shutdown_seconds(4, 4) == 0.1
+
+
 @pytest.mark.parametrize(("megabytes", "share"), [(800, 0.25), (3200, 1.0), (9999, 1.0)])
 def test_a_cache_serves_the_share_of_the_samples_that_fits(megabytes, share):
     workload = WORKLOAD.but(cache_bytes=megabytes * MB, traits={"cached_bytes": MB})

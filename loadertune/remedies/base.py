@@ -152,8 +152,5 @@ class Remedy(Protocol):
         """Returns the notes to show beside the answer."""
         return ()
 
-    def is_comparable(self, workload: Workload) -> bool:
-        return self.for_data_checks(workload) is not None
-
     def strengths(self) -> list["Remedy"]:
         return [self]
