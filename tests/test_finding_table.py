@@ -1,13 +1,15 @@
 """Each finding code is declared once, and the manual is written from those declarations."""
 
+import json
 from dataclasses import replace
 from typing import get_args
 
 import pytest
-from helpers import ROOT
+from helpers import FIXTURES, ROOT
 
 from loadertune.findings import manual, table
 from loadertune.findings.budget import BUDGET_ENDED, BUDGET_TOO_SMALL
+from loadertune.report import files, layout, terminal
 from loadertune.results import Ban, Finding
 from loadertune.results.trial import FailureCode
 
@@ -50,3 +52,12 @@ def test_an_unknown_code_cannot_be_allowed():
 
 def test_every_failure_that_is_reported_has_a_row():
     assert set(get_args(FailureCode)) - set(table.all_kinds()) == {"out-of-time"}
+
+
+def test_a_saved_result_with_an_unknown_code_opens_and_is_shown(tmp_path):
+    document = json.loads((FIXTURES / "result-1.json").read_text(encoding="utf-8"))
+    document["findings"] = [{"code": "from-another-version", "message": "A forgotten note."}]
+    path = tmp_path / "result.json"
+    path.write_text(json.dumps(document), encoding="utf-8")
+    screen = terminal.render(layout.short_screen(files.load(path), saved=None))
+    assert "A forgotten note." in screen

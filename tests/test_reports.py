@@ -13,10 +13,10 @@ from rich.console import Console
 from loadertune.model.privacy import arguments_hash, public_name
 from loadertune.model.target import parse_target
 from loadertune.remedies import REMEDIES
-from loadertune.report import files, page, terminal
+from loadertune.report import files, layout, page
 from loadertune.report.comparison import compare
-from loadertune.report.markdown import markdown_of
-from loadertune.report.screen import print_result
+from loadertune.report.markdown import render as as_markdown
+from loadertune.report.screen import print_comparison, print_result
 from loadertune.results import Ban, Finding, Settings
 
 LINUX, MAC = (files.load(FIXTURES / name) for name in ("result-1.json", "result-1-like-macos.json"))
@@ -128,10 +128,10 @@ def nasty():
 
 def test_names_stay_text_in_the_terminal_and_in_markdown():
     comparison = compared(linux=LINUX, **{NASTY: nasty()})
-    for text in (screen(print_result, nasty()), screen(terminal.print_comparison, comparison)):
+    for text in (screen(print_result, nasty()), screen(print_comparison, comparison)):
         assert "[red]" in text
         assert "\x1b" not in text
-    markdown = markdown_of(comparison)
+    markdown = as_markdown(layout.comparison_for_a_bug_report(comparison))
     assert "<img" not in markdown.replace("\\<", "")
     assert {line.replace("\\|", "").count("|") for line in markdown.splitlines() if line.startswith("|")} == {
         4

@@ -10,8 +10,8 @@ from loadertune.cli import flags
 from loadertune.errors import LoadertuneError
 from loadertune.handoff.model import HANDOFF_SCHEMA, Handoff
 from loadertune.handoff.table import text_of
-from loadertune.report import comparison, files, page, screen, terminal
-from loadertune.report.markdown import markdown_of
+from loadertune.report import comparison, files, layout, page, screen, terminal
+from loadertune.report.markdown import render as as_markdown
 from loadertune.results import Result
 from loadertune.snippet import is_long, workloads_of
 
@@ -49,9 +49,9 @@ def compare(
     compared = comparison.compare([(path, files.load(path)) for path in result_files])
     try:
         if markdown:
-            print_text(markdown_of(compared))
+            print_text(as_markdown(layout.comparison_for_a_bug_report(compared)))
         else:
-            terminal.print_comparison(terminal.stderr_console(), compared)
+            screen.print_comparison(terminal.stderr_console(), compared)
             _print_snippet(compared.snippet, file_name_for(result.workload for result in compared.results))
     finally:
         if html:

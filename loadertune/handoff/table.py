@@ -1,18 +1,21 @@
-"""A handoff result as plain text: four questions, then the advice."""
+"""A handoff result as a report: a table for each of four questions, then the advice."""
 
 import math
 import statistics
-import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 
 from loadertune.handoff.model import Contender, Copy, Handoff, Timing, Way
-from loadertune.model.units import counted, format_bytes, format_number, format_seconds, printable
-from loadertune.report import wording
-from loadertune.report.terminal import WIDTH
+from loadertune.model.units import counted, format_bytes, format_number, format_seconds
+from loadertune.report import terminal, wording
+from loadertune.report.blocks import Block, Fit, Group, Paragraph, Row, Table, Title
 
-_CLEARLY = 1.25
-_KEEPS_UP = 0.95
-_COPIES_IN_A_RUN = 2000  # plain copies of the batch take about as long as all the ways do
+# Another way is advised only if it sustains this many times a Queue's rate.
+_CLEARLY_FASTER = 1.25
+# A Queue is enough for the user's rate if this share of what it sustains still exceeds that rate.
+_SAFE_SHARE = 0.95
+# Timing all the ways takes about as long as this many plain copies of the batch.
+_COPIES_IN_A_RUN = 2000
 _NAMES: dict[Way, str] = {
     "queue": "Queue",
     "bounded": "bounded Queue",
@@ -31,212 +34,264 @@ _HOW: dict[Way, str] = {
     "by-value": "Send small tensors by value, as `loadertune tune` prints it, through a bounded Queue",
     "simple": "Use a SimpleQueue",
 }
-Row = tuple[str, list[str] | str]  # its cells, or why there are none
-
-
-def name_of(contender: Contender) -> str:
-    parts = [
-        _NAMES[contender.way],
-        f"{contender.threads} threads" * (contender.threads > 1),
-        f"cores {contender.placement}" * (contender.placement != "anywhere"),
-        "CUDA" * (contender.device == "cuda"),
-    ]
-    return ", ".join(filter(None, parts))
-
-
-def _rounds(handoff: Handoff, contender: Contender) -> list[Timing]:
-    return [t for t in handoff.timings if t.contender == contender and not t.not_measured and t.transfers]
-
-
-def _sustained(handoff: Handoff, contender: Contender) -> float:
-    return statistics.fmean([t.sustained for t in _rounds(handoff, contender)] or [0.0])
-
-
-def fastest_way(handoff: Handoff) -> Way | None:
-    """Of those that are safe to advise: file_system leaks on a kill. A bounded Queue wins a near tie."""
-    rates = {way: _sustained(handoff, Contender(way)) for way in _COMPARED if way != "file-system"}
-    best = max(rates, key=lambda way: rates[way])
-    if not rates[best]:
-        return None
-    return "queue" if rates[best] < _CLEARLY * max(rates["queue"], rates["bounded"]) else best
 
 
 def text_of(handoff: Handoff) -> str:
+    return terminal.render(blocks_of(handoff))
+
+
+def blocks_of(handoff: Handoff) -> list[Block]:
     batch = handoff.batch
-    offered = f"offering {handoff.rate:g}" if handoff.rate else "flat out"
     size = f"{counted(len(batch.sizes), 'tensor')}, {format_bytes(batch.bytes)} a batch"
-    sharing = "1. What share_memory_() changes: bytes copied into shared memory, and when"
-    rates = f"2. Batches a second, and the backlog with producers {offered}"
-    latency = "3. Latency from put() until the data is read, one batch in flight"
-    title = _wrapped(f"{batch.name}: {size}, from {counted(handoff.producers, 'producer')}")
-    blocks = [
-        f"{title}\n{_wrapped(wording.machine_line(handoff.machine))}",
-        _table(sharing, ["before put()", "in the queue", "made to read"], _sharing(handoff)),
-        _table(rates, ["sustains", "delivered", "backlog grows", "memory lasts"], _throughput(handoff)),
+    title = Title(f"{batch.name}: {size}, from {counted(handoff.producers, 'producer')}")
+    return [
+        Group([title, Paragraph(wording.machine_line(handoff.machine))]),
+        _sharing(handoff),
+        _throughput(handoff),
         *_placement(handoff),
-        _table(latency, ["median", "p99", "of", "first adds", "backlog adds"], _latency(handoff)),
-        _table("4. The copy to the device", ["a batch", "a second"], _device(handoff)),
-        _wrapped(advice(handoff)),
+        _latency(handoff),
+        _device(handoff),
+        Paragraph(advice(handoff)),
     ]
-    return "\n\n".join(blocks) + "\n"
 
 
-def _wrapped(text: str) -> str:
-    return textwrap.fill(printable(text), WIDTH)
+def name_of(contender: Contender) -> str:
+    parts = [_NAMES[contender.way]]
+    if contender.threads > 1:
+        parts.append(f"{contender.threads} threads")
+    if contender.placement != "anywhere":
+        parts.append(f"cores {contender.placement}")
+    if contender.device == "cuda":
+        parts.append("CUDA")
+    return ", ".join(parts)
 
 
-def _table(title: str, header: list[str], rows: Iterator[Row]) -> str:
-    listed = [("", header), *rows]
-    first = max(len(name) for name, _ in listed)
-    filled = [cells for _, cells in listed if isinstance(cells, list)]
-    widths = [max(map(len, column)) for column in zip(*filled, strict=True)]
-    lines = [title]
-    for name, cells in listed[len(filled) == 1 :]:
-        start = f"  {name:<{first}}  "
-        if isinstance(cells, str):
-            reason = f"not measured: {printable(cells)}"
-            margin = " " * len(start)
-            lines.append(textwrap.fill(reason, WIDTH, initial_indent=start, subsequent_indent=margin))
-        else:
-            lines.append(start + "  ".join(cell.rjust(n) for cell, n in zip(cells, widths, strict=True)))
-    return "\n".join(lines)
+def _rounds(handoff: Handoff, contender: Contender) -> list[Timing]:
+    """The timings in which this contender handed batches over."""
+    own = [timing for timing in handoff.timings if timing.contender == contender]
+    return [timing for timing in own if timing.transfers and not timing.not_measured]
 
 
-def _row(handoff: Handoff, contender: Contender, cells: Callable[[list[Timing]], list[str]]) -> Row:
+def _sustained(handoff: Handoff, contender: Contender) -> float:
+    """Batches a second, or zero if the contender was not measured."""
     rounds = _rounds(handoff, contender)
-    reasons = (t.not_measured for t in handoff.timings if t.contender == contender and t.not_measured)
-    return name_of(contender), cells(rounds) if rounds else next(reasons, "interrupted")
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds * 1e6:.0f} us" if 0 < seconds < 0.0000995 else format_seconds(seconds)
-
-
-def _copied(copies: list[Copy]) -> str:
-    seconds = statistics.fmean(copy.seconds for copy in copies)
-    return f"{format_bytes(copies[0].bytes)}, {_time(seconds)}" if copies[0].bytes else "nothing"
-
-
-def _sharing(handoff: Handoff) -> Iterator[Row]:
-    def cells(rounds: list[Timing]) -> list[str]:
-        whole = _time(statistics.fmean(t.whole_seconds for t in rounds))
-        return [_copied([t.before_put for t in rounds]), _copied([t.in_queue for t in rounds]), whole]
-
-    for way in ("queue", "shared-whole", "shared-slices", "ring"):
-        yield _row(handoff, Contender(way), cells)
+    if not rounds:
+        return 0.0
+    return statistics.fmean(timing.sustained for timing in rounds)
 
 
 def _copy_rate(handoff: Handoff) -> float:
-    return 1 / max(statistics.median(handoff.copy_seconds), 1e-9) if handoff.copy_seconds else 0.0
+    """Plain memory copies of the batch a second, or zero if those were not measured."""
+    if not handoff.copy_seconds:
+        return 0.0
+    return 1 / max(statistics.median(handoff.copy_seconds), 1e-9)
 
 
-def _throughput(handoff: Handoff) -> Iterator[Row]:
-    def cells(rounds: list[Timing]) -> list[str]:
-        sustained, way = format_number(statistics.fmean(t.sustained for t in rounds)), rounds[0].contender.way
-        backlogs = [t.backlog for t in rounds if t.backlog]
-        if not backlogs:
-            return [sustained, "-", "-", "-"]
-        delivered = format_number(statistics.fmean(backlog.delivered for backlog in backlogs))
-        growth = statistics.fmean(backlog.growth for backlog in backlogs) * handoff.batch.held_bytes
-        if not growth and any(backlog.capped for backlog in backlogs):
-            return [sustained, delivered, "at the cap", "-"]
-        if not growth:
-            return [sustained, delivered, "bounded" if way in ("bounded", "ring") else "no", "-"]
+def _table(caption: str, columns: list[str], rows: list[Row]) -> Table:
+    return Table(["", *columns], rows, Fit.COMPACT, caption)
+
+
+def _row(handoff: Handoff, contender: Contender, cells_of: Callable[[list[Timing]], list[str]]) -> Row:
+    rounds = _rounds(handoff, contender)
+    if not rounds:
+        return _unmeasured(name_of(contender), _why_not_measured(handoff, contender))
+    return Row(name_of(contender), cells_of(rounds))
+
+
+def _unmeasured(name: str, reason: str) -> Row:
+    return Row(name, instead=f"not measured: {reason}")
+
+
+def _why_not_measured(handoff: Handoff, contender: Contender) -> str:
+    for timing in handoff.timings:
+        if timing.contender == contender and timing.not_measured:
+            return timing.not_measured
+    return "interrupted"
+
+
+def _time(seconds: float) -> str:
+    """A time that would round to under 0.1 ms is given in microseconds."""
+    if 0 < seconds < 0.0000995:
+        return f"{seconds * 1e6:.0f} us"
+    return format_seconds(seconds)
+
+
+def _sharing(handoff: Handoff) -> Table:
+    ways: tuple[Way, ...] = ("queue", "shared-whole", "shared-slices", "ring")
+    rows = [_row(handoff, Contender(way), _sharing_cells) for way in ways]
+    caption = "1. What share_memory_() changes: bytes copied into shared memory, and when"
+    return _table(caption, ["before put()", "in the queue", "made to read"], rows)
+
+
+def _sharing_cells(rounds: list[Timing]) -> list[str]:
+    return [
+        _copied([timing.before_put for timing in rounds]),
+        _copied([timing.in_queue for timing in rounds]),
+        _time(statistics.fmean(timing.whole_seconds for timing in rounds)),
+    ]
+
+
+def _copied(copies: list[Copy]) -> str:
+    if not copies[0].bytes:
+        return "nothing"
+    seconds = statistics.fmean(copy.seconds for copy in copies)
+    return f"{format_bytes(copies[0].bytes)}, {_time(seconds)}"
+
+
+def _throughput(handoff: Handoff) -> Table:
+    def cells_of(rounds: list[Timing]) -> list[str]:
+        sustained = statistics.fmean(timing.sustained for timing in rounds)
+        return [format_number(sustained), *_backlog_cells(handoff, rounds)]
+
+    rows = [_row(handoff, Contender(way), cells_of) for way in _COMPARED]
+    copy_rate = _copy_rate(handoff)
+    if copy_rate:
+        rows.append(Row("plain memory copy", [format_number(copy_rate), "-", "-", "-"]))
+    offered = f"offering {handoff.rate:g}" if handoff.rate else "flat out"
+    caption = f"2. Batches a second, and the backlog with producers {offered}"
+    return _table(caption, ["sustains", "delivered", "backlog grows", "memory lasts"], rows)
+
+
+def _backlog_cells(handoff: Handoff, rounds: list[Timing]) -> list[str]:
+    """The batches delivered a second, how fast the backlog grows, and how long memory would last."""
+    backlogs = [timing.backlog for timing in rounds if timing.backlog]
+    if not backlogs:
+        return ["-", "-", "-"]
+    way = rounds[0].contender.way
+    delivered = format_number(statistics.fmean(backlog.delivered for backlog in backlogs))
+    bytes_a_second = statistics.fmean(backlog.growth for backlog in backlogs) * handoff.batch.held_bytes
+
+    if not bytes_a_second:
+        if any(backlog.capped for backlog in backlogs):
+            return [delivered, "at the cap", "-"]
+        if way in ("bounded", "ring"):
+            return [delivered, "bounded", "-"]
+        return [delivered, "no", "-"]
+
+    growth = f"{format_bytes(bytes_a_second)}/s"
+    if way == "simple":
         # A SimpleQueue has no buffer but its pipe, and put() blocks once that is full.
-        lasts = "pipe fills" if way == "simple" else format_seconds(handoff.machine.memory_free / growth)
-        return [sustained, delivered, f"{format_bytes(growth)}/s", lasts]
-
-    for way in _COMPARED:
-        yield _row(handoff, Contender(way), cells)
-    if rate := _copy_rate(handoff):
-        yield "plain memory copy", [format_number(rate), "-", "-", "-"]
+        return [delivered, growth, "pipe fills"]
+    return [delivered, growth, format_seconds(handoff.machine.memory_free / bytes_a_second)]
 
 
-def _placement(handoff: Handoff) -> Iterator[str]:
-    varied = [t.contender for t in handoff.timings if t.contender.threads > 1]
-    ways = list(dict.fromkeys(contender.way for contender in varied))
-    if not varied:
-        return
+def _placement(handoff: Handoff) -> list[Table]:
+    """How the producers' threads and cores change the rate, for the ways that were timed like that."""
+    threaded = [timing.contender for timing in handoff.timings if timing.contender.threads > 1]
+    if not threaded:
+        return []
+    ways = list(dict.fromkeys(contender.way for contender in threaded))
+    threads = threaded[0].threads
     variants = {
         "1 thread, as above": Contender("queue"),
-        f"{varied[0].threads} threads": Contender("queue", threads=varied[0].threads),
+        f"{threads} threads": Contender("queue", threads=threads),
         "off the consumer's core": Contender("queue", placement="apart"),
         "on the consumer's core": Contender("queue", placement="together"),
     }
 
-    def rows() -> Iterator[Row]:
-        for name, variant in variants.items():
-            rates = [_sustained(handoff, Contender(way, variant.threads, variant.placement)) for way in ways]
-            cells = [format_number(rate) if rate else "-" for rate in rates]
-            why_not = _row(handoff, variant, lambda _: [])[1]
-            yield name, cells if any(rates) or not why_not else why_not
+    rows = []
+    for name, variant in variants.items():
+        rates = [_sustained(handoff, replace(variant, way=way)) for way in ways]
+        if any(rates) or _rounds(handoff, variant):
+            rows.append(Row(name, [format_number(rate) if rate else "-" for rate in rates]))
+        else:
+            rows.append(_unmeasured(name, _why_not_measured(handoff, variant)))
+    caption = "   Sustained, by the producers' threads and affinity"
+    return [_table(caption, [_NAMES[way] for way in ways], rows)]
 
-    title = "   Sustained, by the producers' threads and affinity"
-    yield _table(title, [_NAMES[way] for way in ways], rows())
 
-
-def _latency(handoff: Handoff) -> Iterator[Row]:
-    def cells(rounds: list[Timing]) -> list[str]:
-        transfers = sorted(seconds for t in rounds for seconds in t.transfers)
-        waits = [t.backlog.wait_seconds for t in rounds if t.backlog]
-        return [
-            _time(statistics.median(transfers)),
-            _time(transfers[math.ceil(0.99 * len(transfers)) - 1]),
-            str(len(transfers)),
-            _time(statistics.fmean(t.set_up_seconds for t in rounds)),
-            _time(statistics.fmean(waits)) if waits else "-",
-        ]
-
-    for way in _COMPARED:
-        yield _row(handoff, Contender(way), cells)
+def _latency(handoff: Handoff) -> Table:
+    rows = [_row(handoff, Contender(way), _latency_cells) for way in _COMPARED]
     if handoff.machine.accelerator == "cuda":
-        yield "CUDA handles, Queue", _row(handoff, Contender("queue", device="cuda"), cells)[1]
-        yield "CUDA handles, ring", _row(handoff, Contender("ring", device="cuda"), cells)[1]
+        through_a_queue = _row(handoff, Contender("queue", device="cuda"), _latency_cells)
+        through_a_ring = _row(handoff, Contender("ring", device="cuda"), _latency_cells)
+        rows.append(replace(through_a_queue, name="CUDA handles, Queue"))
+        rows.append(replace(through_a_ring, name="CUDA handles, ring"))
     else:
-        yield "CUDA handles", "there is no CUDA device here"
+        rows.append(_unmeasured("CUDA handles", "there is no CUDA device here"))
+    caption = "3. Latency from put() until the data is read, one batch in flight"
+    return _table(caption, ["median", "p99", "of", "first adds", "backlog adds"], rows)
 
 
-def _device(handoff: Handoff) -> Iterator[Row]:
-    names = {
+def _latency_cells(rounds: list[Timing]) -> list[str]:
+    transfers: list[float] = []
+    for timing in rounds:
+        transfers.extend(timing.transfers)
+    transfers.sort()
+    p99 = transfers[math.ceil(0.99 * len(transfers)) - 1]
+    waits = [timing.backlog.wait_seconds for timing in rounds if timing.backlog]
+    return [
+        _time(statistics.median(transfers)),
+        _time(p99),
+        str(len(transfers)),
+        _time(statistics.fmean(timing.set_up_seconds for timing in rounds)),
+        _time(statistics.fmean(waits)) if waits else "-",
+    ]
+
+
+def _device(handoff: Handoff) -> Table:
+    names_by_field = {
         "pageable": "from pageable memory",
         "shared": "from shared memory",
         "pinned": "from pinned memory",
         "pinning": "pinning it",
         "first_pinning": "pinning, the first time",
     }
-    for field, name in names.items():
+    was_cut_off = handoff.interrupted and handoff.machine.accelerator
+    why_not = "interrupted" if was_cut_off else handoff.device_not_measured
+    rows = []
+    for field, name in names_by_field.items():
         if handoff.device is None:
-            was_cut_off = handoff.interrupted and handoff.machine.accelerator
-            yield name, "interrupted" if was_cut_off else handoff.device_not_measured
+            rows.append(_unmeasured(name, why_not))
         else:
             seconds = max(getattr(handoff.device, field), 1e-9)
-            yield name, [_time(seconds), format_bytes(sum(handoff.batch.sizes) / seconds)]
+            bytes_a_second = sum(handoff.batch.sizes) / seconds
+            rows.append(Row(name, [_time(seconds), format_bytes(bytes_a_second)]))
+    return _table("4. The copy to the device", ["a batch", "a second"], rows)
+
+
+def fastest_way(handoff: Handoff) -> Way | None:
+    """The way to advise. A Queue wins a near tie, and file_system is left out because it leaks on a kill."""
+    rates = {way: _sustained(handoff, Contender(way)) for way in _COMPARED if way != "file-system"}
+    best = max(rates, key=lambda way: rates[way])
+    if not rates[best]:
+        return None
+    if rates[best] < _CLEARLY_FASTER * max(rates["queue"], rates["bounded"]):
+        return "queue"
+    return best
 
 
 def advice(handoff: Handoff) -> str:
     way = fastest_way(handoff)
     if way is None:
-        return f"Nothing could be timed, so there is no advice.{_more_time(handoff)}"
-    rate, plain = (_sustained(handoff, Contender(some)) for some in (way, _COMPARED[0]))
-    limit = _copy_rate(handoff)
-    rate = rate or _sustained(handoff, Contender("bounded"))
+        return wording.joined("Nothing could be timed, so there is no advice.", _more_time(handoff))
+    rate = _sustained(handoff, Contender(way)) or _sustained(handoff, Contender("bounded"))
+    queue_rate = _sustained(handoff, Contender("queue"))
+    copy_rate = _copy_rate(handoff)
+
     figures = [f"it sustains {format_number(rate)} batches a second"]
-    if way in _HOW and plain:
-        figures.append(f"{wording.times(rate / plain)} as many as a Queue")
-    if limit:
-        figures.append(f"{rate / limit:.0%} of a plain copy's rate")
+    if way in _HOW and queue_rate:
+        figures.append(f"{wording.times(rate / queue_rate)} as many as a Queue")
+    if copy_rate:
+        figures.append(f"{rate / copy_rate:.0%} of a plain copy's rate")
     text = f"{_HOW.get(way, 'Use a Queue with a maxsize')}: {', '.join(figures)}."
+
     if not handoff.rate:
         return text
-    if plain * _KEEPS_UP > handoff.rate:
+    if queue_rate * _SAFE_SHARE > handoff.rate:
         return f"{text} For your {handoff.rate:g} a second, a Queue with a maxsize is enough."
     if rate > handoff.rate:
         return f"{text} That is enough for your {handoff.rate:g} a second."
     return f"{text} Nothing here sustains {handoff.rate:g} a second: send fewer bytes, or drop batches."
 
 
-def _more_time(handoff: Handoff) -> str:
-    if handoff.interrupted or not any("budget" in (timing.not_measured or "") for timing in handoff.timings):
-        return ""
-    seconds = max(90, _COPIES_IN_A_RUN / (_copy_rate(handoff) or math.inf))
-    return f" The budget ended first. Try --budget {seconds:.0f}s, or a smaller batch."
+def _more_time(handoff: Handoff) -> str | None:
+    """Suggests a budget, if it was the budget that kept the ways from being timed."""
+    reasons = [timing.not_measured for timing in handoff.timings if timing.not_measured]
+    if handoff.interrupted or not any("budget" in reason for reason in reasons):
+        return None
+    seconds = 90.0
+    copy_rate = _copy_rate(handoff)
+    if copy_rate:
+        seconds = max(seconds, _COPIES_IN_A_RUN / copy_rate)
+    return f"The budget ended first. Try --budget {seconds:.0f}s, or a smaller batch."

@@ -1,4 +1,8 @@
-"""Results side by side, as rows and sentences that the terminal, Markdown and HTML all show."""
+"""Puts results side by side, and says why they differ.
+
+A comparison has warnings where the times do not compare, a table with a column for each result, sentences
+that explain the differences, and one snippet that picks the right settings on each platform.
+"""
 
 import math
 from collections.abc import Iterator
@@ -6,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loadertune.errors import LoadertuneError
+from loadertune.findings.machine import BUSY_MACHINE
 from loadertune.model.units import counted, format_bytes, format_seconds
 from loadertune.remedies import usable, used_by
 from loadertune.report import wording
@@ -13,50 +18,87 @@ from loadertune.report.portable import PLATFORMS, ByPlatform, portable_snippet
 from loadertune.results import CONTEXTS, Context, Estimate, Machine, Result, Settings, is_busy
 from loadertune.results.workload import identity_of
 
+# Results by the names that the user knows them under, in the order given.
+Named = dict[str, Result]
+# A row of the table: its name, and a cell for each result.
+TableRow = tuple[str, list[str]]
+
+# Two runs differ if they are this many seconds apart, and also this share of the shorter one.
+_NOTABLE_SECONDS = 0.05
+_NOTABLE_SHARE = 0.16
+# Loading without workers differs above this ratio, if a batch takes long enough to be timed well.
+_NOTABLE_LOADING_RATIO = 1.25
+_SHORTEST_BATCH_SECONDS = 1e-3
+
 
 @dataclass(frozen=True)
 class Comparison:
     names: list[str]
     results: list[Result]
     warnings: list[str]
-    rows: list[tuple[str, list[str]]]
+    rows: list[TableRow]
     explanation: list[str]
     snippet: str
+
+    @property
+    def title(self) -> str:
+        return " against ".join(self.names)
 
 
 def compare(files: list[tuple[Path, Result]]) -> Comparison:
     if len(files) < 2:
         raise LoadertuneError("compare needs two or more result files. To print one, use: loadertune show")
-    names, results = _names([path for path, _ in files]), [result for _, result in files]
-    chosen, notes = _per_platform(names, results)
+    names = _unique_names([path for path, _ in files])
+    results = [result for _, result in files]
+    named = dict(zip(names, results, strict=True))
+
+    chosen, notes = _choose_for_each_platform(named)
     if not chosen:
         raise LoadertuneError(
             "None of these results is from Linux, macOS or Windows. Print each with: loadertune show"
         )
-    shown = [*(result.recommendation.settings for result in results), *(s for s, _ in chosen.values())]
-    remedies = dict.fromkeys(f"{r.name} {r.does}." for settings in shown for r in used_by(settings))
-    explanation = [*_explain(names, results), *notes, *(f"The remedy {text}" for text in remedies)]
-    warnings, rows = list(_warnings(names, results)), list(_rows(names, results))
-    return Comparison(names, results, warnings, rows, explanation, portable_snippet(chosen))
+    shown = [result.recommendation.settings for result in results]
+    shown += [settings for settings, _ in chosen.values()]
+    return Comparison(
+        names=names,
+        results=results,
+        warnings=list(_warnings(named)),
+        rows=list(_rows(named)),
+        explanation=[*_explanation(named), *notes, *_what_remedies_do(shown)],
+        snippet=portable_snippet(chosen),
+    )
 
 
-def _names(paths: list[Path]) -> list[str]:
-    for names in ([path.stem for path in paths], [str(path) for path in paths]):
+def probe_of(result: Result, context: Context) -> Estimate | None:
+    """The estimate for one worker, which shows what this start method costs."""
+    return result.estimate_of(Settings(1, context))
+
+
+def _unique_names(paths: list[Path]) -> list[str]:
+    """The files' stems, or their whole paths if those are needed to tell them apart."""
+    stems = [path.stem for path in paths]
+    whole_paths = [str(path) for path in paths]
+    for names in (stems, whole_paths):
         if len(set(names)) == len(names):
             return names
-    return [f"{path.stem} {number}" for number, path in enumerate(paths, 1)]
+    return [f"{stem} {number}" for number, stem in enumerate(stems, 1)]
 
 
-def _warnings(names: list[str], results: list[Result]) -> Iterator[str]:
-    # A step measured anew is the same workload to a study, but it changes how long these runs take.
-    workloads = [result.workload for result in results]
-    identities = [identity_of(w) | {"--step-time": format_seconds(w.step_seconds)} for w in workloads]
-    shared = [name for name in identities[0] if all(name in identity for identity in identities)]
-    values = {name: [str(identity[name]) for identity in identities] for name in shared}
-    differences = [f"{name} ({' against '.join(v)})" for name, v in values.items() if len(set(v)) > 1]
+def _what_remedies_do(shown: list[Settings]) -> list[str]:
+    sentences = []
+    for settings in shown:
+        for remedy in used_by(settings):
+            sentence = f"The remedy {remedy.name} {remedy.does}."
+            if sentence not in sentences:
+                sentences.append(sentence)
+    return sentences
+
+
+def _warnings(named: Named) -> Iterator[str]:
+    differences = _workload_differences(list(named.values()))
     if differences:
         yield f"the workloads differ, so their times do not compare: {'; '.join(differences)}."
-    for name, result in zip(names, results, strict=True):
+    for name, result in named.items():
         if result.interrupted:
             yield f"{name} was interrupted, so its search is incomplete."
         if _was_busy(result):
@@ -66,194 +108,292 @@ def _warnings(names: list[str], results: list[Result]) -> Iterator[str]:
             )
 
 
+def _workload_differences(results: list[Result]) -> list[str]:
+    identities = []
+    for result in results:
+        # To a study, a step that was measured anew is the same workload. Here it changes the run's time.
+        step = {"--step-time": format_seconds(result.workload.step_seconds)}
+        identities.append(identity_of(result.workload) | step)
+
+    differences = []
+    for name in identities[0]:
+        if not all(name in identity for identity in identities):
+            continue
+        values = [str(identity[name]) for identity in identities]
+        if len(set(values)) > 1:
+            differences.append(f"{name} ({' against '.join(values)})")
+    return differences
+
+
 def _was_busy(result: Result) -> bool:
     return is_busy(result.machine.busy_cpus, result.machine.cpus)
-
-
-def _is_one_machine(one: Machine, other: Machine) -> bool:
-    """As far as a result shows."""
-    return (
-        len(
-            {
-                (machine.system, machine.processor, machine.cpus, machine.memory_total)
-                for machine in (one, other)
-            }
-        )
-        == 1
-    )
-
-
-def probe_of(result: Result, context: Context) -> Estimate | None:
-    return result.estimate_of(Settings(1, context))
-
-
-def _rows(names: list[str], results: list[Result]) -> Iterator[tuple[str, list[str]]]:
-    machines = [result.machine for result in results]
-    yield "Platform", [wording.place(machine) for machine in machines]
-    yield "Machine", [f"{m.cpus:g} cores, {format_bytes(m.memory_total)}, {m.processor}" for m in machines]
-    yield "Python, torch", [f"{machine.python}, {machine.torch}" for machine in machines]
-    for context in CONTEXTS:
-        probes = [probe_of(result, context) for result in results]
-        if any(probes) or any(machine.default_context == context for machine in machines):
-            default = [" (default)" * (machine.default_context == context) for machine in machines]
-            yield (
-                f"1 {context} worker",
-                [
-                    (("" if probe else _why_not(result, Settings(1, context))) + mark).strip()
-                    for probe, result, mark in zip(probes, results, default, strict=True)
-                ],
-            )
-            for part in ("start", "epoch", "shutdown") if any(probes) else ():
-                cells = [format_seconds(getattr(p, f"{part}_seconds")) if p else "-" for p in probes]
-                yield f"  {part}", cells
-    for title, choices in (
-        ("Default", [r.baseline for r in results]),
-        ("Best", [r.recommendation for r in results]),
-    ):
-        yield f"{title} settings", [str(choice.settings) for choice in choices]
-        runs = zip(choices, results, strict=True)
-        yield "  run", [_pasted(choice.settings, result) for choice, result in runs]
-    for name, result in zip(names, results, strict=True) if _answers_differ(results) else ():
-        yield f"Run with {name}'s best", [_pasted(result.recommendation.settings, there) for there in results]
 
 
 def _answers_differ(results: list[Result]) -> bool:
     return len({result.recommendation.settings for result in results}) > 1
 
 
-def _why_not(result: Result, settings: Settings) -> str:
-    platform, context = result.machine.rules_of, settings.multiprocessing_context
+def _rows(named: Named) -> Iterator[TableRow]:
+    results = list(named.values())
+    machines = [result.machine for result in results]
+    yield "Platform", [wording.place(machine) for machine in machines]
+    yield "Machine", [_hardware(machine) for machine in machines]
+    yield "Python, torch", [f"{machine.python}, {machine.torch}" for machine in machines]
+
+    for context in CONTEXTS:
+        yield from _start_method_rows(results, context)
+
+    yield "Default settings", [str(result.baseline.settings) for result in results]
+    yield "  run", [_run_time_on(result, result.baseline.settings) for result in results]
+    yield "Best settings", [str(result.recommendation.settings) for result in results]
+    yield "  run", [_run_time_on(result, result.recommendation.settings) for result in results]
+
+    if _answers_differ(results):
+        for name, result in named.items():
+            best = result.recommendation.settings
+            yield f"Run with {name}'s best", [_run_time_on(other, best) for other in results]
+
+
+def _hardware(machine: Machine) -> str:
+    return f"{machine.cpus:g} cores, {format_bytes(machine.memory_total)}, {machine.processor}"
+
+
+def _start_method_rows(results: list[Result], context: Context) -> Iterator[TableRow]:
+    probes = [probe_of(result, context) for result in results]
+    is_a_default = any(result.machine.default_context == context for result in results)
+    if not any(probes) and not is_a_default:
+        return
+
+    remarks = []
+    for result, probe in zip(results, probes, strict=True):
+        remark = "" if probe else _why_not_measured(result, Settings(1, context))
+        if result.machine.default_context == context:
+            remark = wording.joined(remark, "(default)")
+        remarks.append(remark)
+    yield f"1 {context} worker", remarks
+
+    if any(probes):
+        yield "  start", [format_seconds(probe.start_seconds) if probe else "-" for probe in probes]
+        yield "  epoch", [format_seconds(probe.epoch_seconds) if probe else "-" for probe in probes]
+        yield "  shutdown", [format_seconds(probe.shutdown_seconds) if probe else "-" for probe in probes]
+
+
+def _run_time_on(result: Result, settings: Settings) -> str:
+    """How long the run takes with these settings on this result's machine, or why that is unknown."""
+    estimate = result.estimate_of(settings)
+    if estimate and estimate.eligible:
+        return format_seconds(estimate.projected_seconds)
+    return _why_not_measured(result, settings)
+
+
+def _why_not_measured(result: Result, settings: Settings) -> str:
+    platform = result.machine.rules_of
+    context = settings.multiprocessing_context
     if platform == "win32" and context not in (None, "spawn"):
         return f"fails: no {context}"
-    if code := next((finding.code for finding in result.findings if finding.rules_out(settings)), None):
-        return f"ruled out: {code}"
+    for finding in result.findings:
+        if finding.rules_out(settings):
+            return f"ruled out: {finding.code}"
     if platform == "darwin" and context == "fork":
         return "unsafe: fork on macOS"
     return "not measured"
 
 
-def _pasted(settings: Settings, there: Result) -> str:
-    estimate = there.estimate_of(settings)
-    if estimate and estimate.eligible:
-        return format_seconds(estimate.projected_seconds)
-    return _why_not(there, settings)
+def _explanation(named: Named) -> list[str]:
+    """Compares each result with the first, and then names the problems that set a result apart."""
+    first_name, *other_names = named
+    sentences: list[str] = []
+    for name in other_names:
+        pair = {first_name: named[first_name], name: named[name]}
+        for explain in (_best_runs_differ, _defaults_differ, _loading_differs, _cores_differ):
+            sentence = explain(pair)
+            if sentence:
+                sentences.append(sentence)
+    sentences += _problems(named)
+    return sentences or ["These results differ by no more than the noise."]
 
 
-def _explain(names: list[str], results: list[Result]) -> Iterator[str]:
-    said = False
-    for name, result in zip(names[1:], results[1:], strict=True):
-        for sentence in _differences((names[0], results[0]), (name, result)):
-            said = True
-            yield sentence
-    for name, result in zip(names, results, strict=True):
+def _best_runs_differ(pair: Named) -> str | None:
+    seconds: dict[str, float] = {}
+    for name, result in pair.items():
+        if not result.recommendation.projected_seconds:
+            return None
+        seconds[name] = result.recommendation.projected_seconds
+    fast, slow = sorted(seconds, key=lambda name: seconds[name])
+    if seconds[slow] - seconds[fast] <= max(_NOTABLE_SECONDS, _NOTABLE_SHARE * seconds[fast]):
+        return None
+    ratio = wording.times(seconds[slow] / seconds[fast])
+    sentence = f"At its best, {slow} takes {ratio} as long as {fast}."
+    return wording.joined(sentence, _where_the_gap_is(pair[slow], pair[fast]))
+
+
+def _where_the_gap_is(slow: Result, fast: Result) -> str | None:
+    slower = slow.estimate_of(slow.recommendation.settings)
+    faster = fast.estimate_of(fast.recommendation.settings)
+    if slower is None or faster is None:
+        return None
+    gaps = {}
+    for index, part in enumerate(wording.PARTS):
+        gaps[part] = wording.parts(slower)[index] - wording.parts(faster)[index]
+    widest = max(gaps, key=lambda part: gaps[part])
+
+    sentence = f"Most of the difference is {widest} time: {format_seconds(gaps[widest])} more"
+    if slower.settings.num_workers != faster.settings.num_workers:
+        workers = counted(slower.settings.num_workers, "worker")
+        sentence += f", with {workers} against {faster.settings.num_workers}"
+    return f"{sentence}."
+
+
+def _defaults_differ(pair: Named) -> str | None:
+    one, other = pair.values()
+    if one.machine.default_context == other.machine.default_context:
+        return None
+    clauses = []
+    for name, result in pair.items():
+        context = result.machine.default_context
+        probe = probe_of(result, context)
+        if probe is None:
+            return None
+        if context == "fork":
+            how = "forks a copy of the running process"
+        else:
+            how = f"uses {context}, where each worker imports torch and unpickles the dataset"
+        start = format_seconds(probe.start_seconds)
+        stop = format_seconds(probe.shutdown_seconds)
+        clauses.append(f"{name} {how} ({start} to start, {stop} to stop)")
+    return f"By default, {'; '.join(clauses)}."
+
+
+def _loading_differs(pair: Named) -> str | None:
+    seconds: dict[str, float] = {}
+    for name, result in pair.items():
+        without_workers = result.estimate_of(Settings())
+        if without_workers is None:
+            return None
+        seconds[name] = without_workers.batch_seconds
+    fastest, slowest = sorted(seconds.values())
+    if fastest <= _SHORTEST_BATCH_SECONDS or slowest <= _NOTABLE_LOADING_RATIO * fastest:
+        return None
+
+    one, other = pair.values()
+    if _was_busy(one) or _was_busy(other):
+        cause = "Other programs may account for that."
+    elif _seem_to_be_one_machine(one.machine, other.machine):
+        cause = "Both seem to be one machine, so look at its load, its file cache or the dataset's code."
+    else:
+        cause = "That is the processor, the storage or the dataset's code."
+    each = [f"{format_seconds(seconds[name])} on {name}" for name in pair]
+    return f"Loading itself differs: without workers a batch takes {' and '.join(each)}. {cause}"
+
+
+def _seem_to_be_one_machine(one: Machine, other: Machine) -> bool:
+    return (
+        one.system == other.system
+        and one.processor == other.processor
+        and one.cpus == other.cpus
+        and one.memory_total == other.memory_total
+    )
+
+
+def _cores_differ(pair: Named) -> str | None:
+    name, other_name = pair
+    cores = pair[name].machine.cpus
+    other_cores = pair[other_name].machine.cpus
+    if cores == other_cores:
+        return None
+    return f"{name} may use {cores:g} cores, and {other_name} {other_cores:g}."
+
+
+def _problems(named: Named) -> Iterator[str]:
+    """The problems that only some results have, or that rule settings out."""
+    for name, result in named.items():
         for finding in result.findings:
-            everywhere = all(any(f.code == finding.code for f in other.findings) for other in results)
-            if (
-                finding.level == "problem"
-                and finding.code != "busy-machine"
-                and (not everywhere or finding.bans)
-            ):
-                said = True
+            # A busy machine has its warning already.
+            if finding.level != "problem" or BUSY_MACHINE.matches(finding):
+                continue
+            is_everywhere = all(_has_code(other, finding.code) for other in named.values())
+            if finding.bans or not is_everywhere:
                 yield f"On {name}, {finding.code}: {finding.message}"
-    if not said:
-        yield "These results differ by no more than the noise."
 
 
-def _differences(*pair: tuple[str, Result]) -> Iterator[str]:
-    (name, one), (other_name, other) = pair
-    ours, theirs = one.recommendation.projected_seconds, other.recommendation.projected_seconds
-    if ours and theirs and abs(ours - theirs) > max(0.05, 0.16 * min(ours, theirs)):
-        (slow_name, slow), (fast_name, fast) = pair if ours > theirs else pair[::-1]
-        yield (
-            f"At its best, {slow_name} takes {wording.times(max(ours, theirs) / min(ours, theirs))} as long"
-            f" as {fast_name}.{_where_the_gap_is(slow, fast)}"
-        )
-    probes = [probe_of(result, result.machine.default_context) for _, result in pair]
-    if probes[0] and probes[1] and one.machine.default_context != other.machine.default_context:
-        costs = [_default_start(name, probes[0]), _default_start(other_name, probes[1])]
-        yield f"By default, {costs[0]}; {costs[1]}."
-    alone = [result.estimate_of(Settings()) for _, result in pair]
-    if alone[0] and alone[1] and min(alone[0].batch_seconds, alone[1].batch_seconds) > 1e-3:
-        rates = alone[0].batch_seconds, alone[1].batch_seconds
-        if max(rates) > 1.25 * min(rates):
-            cause = "That is the processor, the storage or the dataset's code."
-            if _was_busy(one) or _was_busy(other):
-                cause = "Other programs may account for that."
-            elif _is_one_machine(one.machine, other.machine):
-                cause = (
-                    "Both seem to be one machine, so look at its load, its file cache or the dataset's code."
-                )
-            yield (
-                f"Loading itself differs: without workers a batch takes {format_seconds(rates[0])} on {name}"
-                f" and {format_seconds(rates[1])} on {other_name}. {cause}"
-            )
-    if one.machine.cpus != other.machine.cpus:
-        yield f"{name} may use {one.machine.cpus:g} cores, and {other_name} {other.machine.cpus:g}."
+def _has_code(result: Result, code: str) -> bool:
+    return any(finding.code == code for finding in result.findings)
 
 
-def _default_start(name: str, probe: Estimate) -> str:
-    context = probe.settings.multiprocessing_context
-    how = "forks a copy of the running process"
-    if context != "fork":
-        how = f"uses {context}, where each worker imports torch and unpickles the dataset"
-    start, stop = format_seconds(probe.start_seconds), format_seconds(probe.shutdown_seconds)
-    return f"{name} {how} ({start} to start, {stop} to stop)"
-
-
-def _where_the_gap_is(slow: Result, fast: Result) -> str:
-    theirs, ours = (result.estimate_of(result.recommendation.settings) for result in (slow, fast))
-    if theirs is None or ours is None:
-        return ""
-    parts = zip(wording.PARTS, wording.parts(theirs), wording.parts(ours), strict=True)
-    gaps = {part: slower - faster for part, slower, faster in parts}
-    part = max(gaps, key=lambda name: gaps[name])
-    counts = theirs.settings.num_workers, ours.settings.num_workers
-    workers = f", with {counted(counts[0], 'worker')} against {counts[1]}" if counts[0] != counts[1] else ""
-    return f" Most of the difference is {part} time: {format_seconds(gaps[part])} more{workers}."
-
-
-def _per_platform(names: list[str], results: list[Result]) -> tuple[ByPlatform, list[str]]:
-    chosen, notes = {}, []
+def _choose_for_each_platform(named: Named) -> tuple[ByPlatform, list[str]]:
+    """The settings that the snippet gives each platform, and a note wherever they are a compromise."""
+    chosen: ByPlatform = {}
+    notes = []
     for platform in PLATFORMS:
-        group = [result for result in results if result.machine.rules_of == platform]
-        group = [r for r in group if not r.machine.like] or group  # a real machine outranks emulation
+        group = _results_for(platform, named)
         if not group:
             continue
-        chosen[platform] = settings, _ = _common_choice(group)
-        if _answers_differ(group):
-            sharing = [name for name, one in zip(names, results, strict=True) if any(one is r for r in group)]
-            measured = all(result.estimate_of(settings) for result in group)
-            lightest = "it is the lightest answer, though not measured on each"
-            why = "it loses least on any of them" if measured else lightest
-            notes.append(
-                f"sys.platform cannot tell {' from '.join(sharing)}. The snippet uses {settings} for"
-                f" {wording.platform_name(platform)}: {why}. `loadertune show` prints each one's own."
-            )
+        results = list(group.values())
+        settings, source = _common_choice(results)
+        chosen[platform] = settings, source
+        if not _answers_differ(results):
+            continue
+        if all(result.estimate_of(settings) for result in results):
+            why = "it loses least on any of them"
+        else:
+            why = "it is the lightest answer, though not measured on each"
+        notes.append(
+            f"sys.platform cannot tell {' from '.join(group)}. The snippet uses {settings} for"
+            f" {wording.platform_name(platform)}: {why}. `loadertune show` prints each one's own."
+        )
     return chosen, notes
 
 
-def _remedies_suit(settings: Settings, measured: Result, other: Result) -> bool:
-    """They are usable on the other machine, and with the very same code."""
-    here, there = (result.workload for result in (measured, other))
-    is_usable = all(usable(name, settings, there, other.machine.rules_of) for name in settings.remedies)
-    return is_usable and all(r.code(settings, here) == r.code(settings, there) for r in used_by(settings))
+def _results_for(platform: str, named: Named) -> Named:
+    """The results from real machines of this platform, or else those that emulated it."""
+    with_its_rules = {name: result for name, result in named.items() if result.machine.rules_of == platform}
+    real = {name: result for name, result in with_its_rules.items() if not result.machine.like}
+    return real or with_its_rules
 
 
 def _common_choice(group: list[Result]) -> tuple[Settings, Result]:
-    """For machines of one platform: settings that none rules out, measured on all if any such are good."""
-    answers = sorted(((r.recommendation.settings, r) for r in group), key=lambda pair: pair[0].num_workers)
-    safe = [
-        (settings, result)
-        for settings, result in (*answers, (Settings(), group[0]))
-        if not any(finding.rules_out(settings) for other in group for finding in other.findings)
-        and all(_remedies_suit(settings, result, other) for other in group)
-    ]
+    """One setting for several machines of a platform, and the result whose workload it is printed for.
 
-    def worst_loss(pair: tuple[Settings, Result]) -> float:
-        estimates = [result.estimate_of(pair[0]) for result in group]
-        best = [result.recommendation.projected_seconds for result in group]
-        pairs = zip(estimates, best, strict=True)
-        return max(e.projected_seconds / b if e and e.eligible and b else math.inf for e, b in pairs)
+    Of the answers that are safe on every machine, it takes the one that loses least on any of them. A tie
+    goes to fewer workers. If no answer is safe everywhere, it falls back to no workers.
+    """
+    answers = [(result.recommendation.settings, result) for result in group]
+    answers.sort(key=lambda answer: answer[0].num_workers)
+    no_workers = Settings(), group[0]
 
-    among_answers = [pair for pair in safe if any(pair[0] == settings for settings, _ in answers)]
-    return min(among_answers or safe or answers, key=worst_loss)
+    candidates = [answer for answer in answers if _is_safe_everywhere(*answer, group)]
+    if not candidates and _is_safe_everywhere(*no_workers, group):
+        return no_workers
+    return min(candidates or answers, key=lambda answer: _worst_loss(answer[0], group))
+
+
+def _is_safe_everywhere(settings: Settings, source: Result, group: list[Result]) -> bool:
+    for other in group:
+        if any(finding.rules_out(settings) for finding in other.findings):
+            return False
+        if not _remedies_carry_over(settings, source, other):
+            return False
+    return True
+
+
+def _remedies_carry_over(settings: Settings, source: Result, other: Result) -> bool:
+    """Whether each remedy is usable on the other machine too, and with the very same code."""
+    for name in settings.remedies:
+        if not usable(name, settings, other.workload, other.machine.rules_of):
+            return False
+    for remedy in used_by(settings):
+        if remedy.code(settings, source.workload) != remedy.code(settings, other.workload):
+            return False
+    return True
+
+
+def _worst_loss(settings: Settings, group: list[Result]) -> float:
+    """The largest ratio of these settings' run time to a machine's own best. Unmeasured counts as endless."""
+    losses = []
+    for result in group:
+        estimate = result.estimate_of(settings)
+        best_seconds = result.recommendation.projected_seconds
+        if estimate is None or not estimate.eligible or not best_seconds:
+            return math.inf
+        losses.append(estimate.projected_seconds / best_seconds)
+    return max(losses)

@@ -1,29 +1,91 @@
-"""Markdown to paste into a bug report."""
+"""Shows blocks as Markdown, to paste into a bug report. All text is escaped or stands in a code fence."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from loadertune.model.units import printable
-from loadertune.report.comparison import Comparison
+from loadertune.report.blocks import (
+    Alert,
+    Block,
+    Callout,
+    Commands,
+    Gallery,
+    Group,
+    Heading,
+    Paragraph,
+    Plot,
+    Snippet,
+    Table,
+    Title,
+    Verbatim,
+)
 
+# These characters would make markup, a mention or a link on GitHub.
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&#!$@]|:(?=//)|(?<=www)\.")
 
 
-def _text(text: str) -> str:
+def render(blocks: Sequence[Block]) -> str:
+    return _joined(blocks) + "\n"
+
+
+def _joined(blocks: Sequence[Block]) -> str:
+    rendered = [_render_block(block) for block in blocks]
+    return "\n\n".join(text for text in rendered if text)
+
+
+def _render_block(block: Block) -> str:
+    match block:
+        case Title():
+            # A report is pasted under a bug's own title, so its headings start small.
+            return f"### {_escaped(block.text)}"
+        case Heading():
+            return f"#### {_escaped(block.text)}"
+        case Paragraph():
+            return _escaped(block.text)
+        case Alert():
+            return f"**Warning:** {_escaped(block.text)}"
+        case Callout():
+            text = f"**{_escaped(block.code)}:** {_escaped(block.text)}"
+            if block.fix:
+                text += "\n\n" + _fenced(printable(block.fix))
+            return text
+        case Verbatim():
+            return _fenced(printable(block.text))
+        case Commands():
+            return _fenced(printable(block.as_script()), "sh")
+        case Snippet():
+            return _fenced(block.code, "python")
+        case Table():
+            return _table(block)
+        case Group():
+            return _joined(block.blocks)
+        case Plot() | Gallery():
+            return ""
+
+
+def _escaped(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text)).replace("\n", " ")
 
 
-def table(header: Sequence[str], body: Iterable[tuple[str, Sequence[str]]]) -> str:
-    rows = [list(map(_text, header)), ["---"] * len(header)]
-    rows += [[_text(title).replace("  ", "&emsp;"), *map(_text, cells)] for title, cells in body]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def _fenced(text: str, language: str = "") -> str:
+    # The fence is longer than any run of backticks in the text, which therefore cannot close it.
+    fence = "```"
+    while fence in text:
+        fence += "`"
+    return "\n".join([fence + language, text.removesuffix("\n"), fence])
 
 
-def markdown_of(comparison: Comparison) -> str:
-    blocks = [
-        *(f"**Warning:** {_text(warning)}" for warning in comparison.warnings),
-        table(["", *comparison.names], comparison.rows),
-        *map(_text, comparison.explanation),
-        f"```python\n{comparison.snippet}```",
-    ]
-    return "\n\n".join(blocks) + "\n"
+def _table(table: Table) -> str:
+    lines = [_line([_escaped(title) for title in table.header]), _line(["---"] * len(table.header))]
+    for row in table.rows:
+        # Markdown would drop the spaces that indent a name.
+        name = _escaped(row.name).replace("  ", "&emsp;")
+        cells = [_escaped(cell) for cell in row.cells or [row.instead]]
+        lines.append(_line([name, *cells]))
+    if table.caption:
+        lines = [_escaped(table.caption), "", *lines]
+    return "\n".join(lines)
+
+
+def _line(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"

@@ -1,139 +1,207 @@
-"""The first thing that every report says. It is one of four."""
+"""The verdict, which is the first thing that every report says.
 
-import math
+It is one of four kinds. Each loader gets its own, by whether the answer keeps the user's settings, replaces
+settings that a finding rules out, or replaces them only for speed. A script's verdict is that of its training
+loader, unless that has nothing to report and another loader has.
+"""
+
 from dataclasses import dataclass
 from typing import Literal
 
+from loadertune.findings.budget import BUDGET_ENDED, BUDGET_TOO_SMALL
+from loadertune.findings.ranks import RANK_LOST
+from loadertune.findings.script import GAIN_PROJECTED, UNSUPPORTED
 from loadertune.model.units import counted, format_seconds
 from loadertune.report import wording
-from loadertune.results import RANK_LOST, Finding, Result
+from loadertune.results import Finding, Result
 
 Kind = Literal["Faster", "Already as good as it gets", "Slower but correct", "Not settled"]
-_PREDICTION_IS_SURE = 1.15  # as a ratio; the search asks the same of a prediction
-_HIDDEN = 0.95  # of the run is the step
+
+# A gain that was never measured counts as sure above this ratio.
+_SURE_PREDICTED_GAIN = 1.15
+# Loading is hidden if the training step takes more than this share of the run.
+_HIDDEN_SHARE = 0.95
 
 
 @dataclass(frozen=True)
 class Verdict:
     kind: Kind
     text: str
-    quotes: Finding | None = None  # which then need not be shown again
+    # The finding whose message is part of the text, and so need not be shown again.
+    quotes: Finding | None = None
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.text}"
 
 
 def verdict_of(result: Result) -> Verdict:
-    """Of the whole run, so another loader of a script may decide it."""
+    """The verdict on the whole run, which another loader of a script may decide."""
     own = of_one_loader(result)
-    others = [(other, of_one_loader(other, "pass")) for other in result.other_loaders]
-    is_for_the_others = own.kind == "Faster" and bool(others and result.gain and result.gain.low <= 1)
-    if own.kind != "Already as good as it gets" and not is_for_the_others:
+    if not _leaves_it_to_other_loaders(own, result):
         return own
-    if unsupported := _finding(result, "unsupported", only_problems=True):
-        return Verdict("Not settled", f"{unsupported.message} Mend that, and tune again.", unsupported)
+
+    for finding in result.findings:
+        if UNSUPPORTED.matches(finding) and finding.level == "problem":
+            return Verdict("Not settled", f"{finding.message} Mend that, and tune again.", quotes=finding)
+
     for kind in ("Slower but correct", "Faster", "Not settled"):
-        for other, verdict in others:
+        for other in result.other_loaders:
+            verdict = of_one_loader(other, "pass")
             if verdict.kind == kind:
                 return Verdict(verdict.kind, f"in the {wording.role(other)}, {verdict.text}")
     return own
 
 
+def _leaves_it_to_other_loaders(own: Verdict, result: Result) -> bool:
+    if own.kind == "Already as good as it gets":
+        return True
+    # The training loader may change only because it shares its line with a loader that gains.
+    has_no_sure_gain = result.gain is not None and result.gain.low <= 1
+    return own.kind == "Faster" and has_no_sure_gain and bool(result.other_loaders)
+
+
 def of_other_loaders(result: Result) -> list[str]:
-    """A sentence or two for each."""
+    """A sentence or two on each of a script's other loaders."""
     paragraphs = []
     for other in result.other_loaders:
-        site, verdict = other.workload.site, of_one_loader(other, "pass")
-        where = "on the same line" if site == result.workload.site else f"at {site.place if site else '?'}"
+        site = other.workload.site
+        if site == result.workload.site:
+            where = "on the same line"
+        elif site is None:
+            where = "at ?"
+        else:
+            where = f"at {site.place}"
+        verdict = of_one_loader(other, "pass")
         paragraphs.append(f"The {wording.role(other)} {where} is {verdict.kind.lower()}: {verdict.text}")
     return paragraphs
 
 
 def in_brief(result: Result) -> str | None:
-    """One sentence on a script's other loaders."""
-    parts = []
+    """One sentence on all of a script's other loaders."""
+    clauses = []
     for other in result.other_loaders:
-        now, then = other.baseline.projected_seconds, other.recommendation.projected_seconds
+        role = wording.role(other)
+        before = other.baseline.projected_seconds
+        after = other.recommendation.projected_seconds
         if other.recommendation.settings == other.baseline.settings:
-            parts.append(f"{wording.role(other)} stays as it is")
-        elif now and then:
-            parts.append(f"{wording.role(other)} takes {format_seconds(then)}, not {format_seconds(now)}")
+            clauses.append(f"{role} stays as it is")
+        elif before and after:
+            clauses.append(f"{role} takes {format_seconds(after)}, not {format_seconds(before)}")
         else:
-            parts.append(f"{wording.role(other)} gets {other.recommendation.settings}")
-    return f"The {'; the '.join(parts)}." if parts else None
+            clauses.append(f"{role} gets {other.recommendation.settings}")
+    if not clauses:
+        return None
+    return f"The {'; the '.join(clauses)}."
 
 
-def of_one_loader(result: Result, each: str = "epoch") -> Verdict:
-    ours, theirs = result.recommendation, result.baseline
-    whose = "your settings" if result.workload.own_settings else "PyTorch's defaults"
-    seconds, passes = ours.projected_seconds, counted(result.workload.epochs, each)
-    run = f"{format_seconds(seconds)} for {passes}" if seconds is not None else ""
-    if ours.settings == theirs.settings:
-        return _keeping(result, f"keep {whose} ({theirs.settings})", run)
+def of_one_loader(result: Result, epoch_noun: str = "epoch") -> Verdict:
+    """`epoch_noun` is what one reading of this loader is called, such as a validation loader's "pass"."""
+    settings = result.recommendation.settings
+    run = _run_time(result, epoch_noun)
+    if settings == result.baseline.settings:
+        return _keeping(result, run)
     if result.interrupted:
-        return Verdict("Not settled", f"{_interruption(result)} The best so far is {ours.settings}.")
-    if reasons := wording.against_baseline(result):
-        return _correcting(result, f"{whose} ({theirs.settings}) are ruled out by {reasons[0].code}", run)
-    use = f"{ours.settings}{', ' * bool(run)}{run}"
-    if result.gain is None or theirs.projected_seconds is None:
-        text = f"the best within your limits is {use}. To compare {whose}, drop --max-workers and --contexts."
-        return Verdict("Not settled", text)
-    gain, before = result.gain, format_seconds(theirs.projected_seconds)
-    chosen = result.estimate_of(ours.settings)
-    if chosen and chosen.predicted and (ended := _finding(result, "budget-ended")):
-        return Verdict("Not settled", f"predicted with {use}, not {before}. {ended.message}", ended)
-    how = ", projected" * bool(result.workload.site)
-    how = (
-        ", on the script's own steps"
-        if gain.real_steps
-        else ", predicted"
-        if chosen and chosen.predicted
-        else how
-    )
-    interval = f"{wording.times(gain.low)} to {wording.times(gain.high)}"
-    return Verdict(
-        "Faster", f"{wording.times(gain.ratio)} ({interval}{how}) with {ours.settings}. {run}, not {before}."
-    )
+        return Verdict("Not settled", f"{_interruption(result)} The best so far is {settings}.")
+    against_baseline = wording.against_baseline(result)
+    if against_baseline:
+        return _correcting(result, against_baseline[0], run)
+    return _speeding_up(result, run)
 
 
-def _keeping(result: Result, keep: str, run: str) -> Verdict:
+def _keeping(result: Result, run: str) -> Verdict:
+    """The answer is the settings that the user has now."""
+    keep = f"keep {_baseline_name(result)} ({result.baseline.settings})"
     if result.interrupted:
         return Verdict("Not settled", f"{_interruption(result)} For now, {keep}.")
-    if short := _finding(result, "budget-too-small") or _finding(result, "budget-ended"):
-        return Verdict("Not settled", f"for now, {keep}. {short.message}", short)
-    if projected := _finding(result, "gain-projected"):
-        settle = "To settle it, tune a run with more steps, and without --step-time."
-        return Verdict("Not settled", f"for now, {keep}. {projected.message} {settle}", projected)
-    is_hidden = result.workload.training_seconds > _HIDDEN * (
-        result.recommendation.projected_seconds or math.inf
-    )
-    if (obstacles := wording.against_every_worker(result)) and not is_hidden:
-        return Verdict(
-            "Not settled", f"for now, {keep}. {obstacles[0].message} Then tune again.", obstacles[0]
-        )
-    why = "Loading is already hidden behind the step" if is_hidden else "Nothing safe was clearly faster"
-    return Verdict("Already as good as it gets", f"{keep}{', ' * bool(run)}{run}. {why}.")
+
+    out_of_time = BUDGET_TOO_SMALL.first_in(result.findings) or BUDGET_ENDED.first_in(result.findings)
+    if out_of_time:
+        return Verdict("Not settled", f"for now, {keep}. {out_of_time.message}", quotes=out_of_time)
+
+    projected = GAIN_PROJECTED.first_in(result.findings)
+    if projected:
+        advice = "To settle it, tune a run with more steps, and without --step-time."
+        return Verdict("Not settled", f"for now, {keep}. {projected.message} {advice}", quotes=projected)
+
+    keep_and_run = wording.joined(keep, run, separator=", ")
+    if _loading_is_hidden(result):
+        text = f"{keep_and_run}. Loading is already hidden behind the step."
+        return Verdict("Already as good as it gets", text)
+
+    obstacles = wording.against_every_worker(result)
+    if obstacles:
+        text = f"for now, {keep}. {obstacles[0].message} Then tune again."
+        return Verdict("Not settled", text, quotes=obstacles[0])
+    return Verdict("Already as good as it gets", f"{keep_and_run}. Nothing safe was clearly faster.")
 
 
-def _correcting(result: Result, why: str, run: str) -> Verdict:
-    now, then = result.baseline.projected_seconds, result.recommendation.projected_seconds
-    use = f"Use {result.recommendation.settings}{': ' * bool(run)}{run}"
-    if not (now and then):
+def _correcting(result: Result, reason: Finding, run: str) -> Verdict:
+    """The user's settings have to change whatever that costs, because `reason` rules them out."""
+    why = f"{_baseline_name(result)} ({result.baseline.settings}) are ruled out by {reason.code}"
+    use = wording.joined(f"Use {result.recommendation.settings}", run, separator=": ")
+    before = result.baseline.projected_seconds
+    after = result.recommendation.projected_seconds
+    if not before or not after:
         return Verdict("Slower but correct", f"{why}, and have no time to compare. {use}.")
-    is_faster = result.gain.low > 1 if result.gain else now > _PREDICTION_IS_SURE * then
+
+    is_faster = result.gain.low > 1 if result.gain else before > _SURE_PREDICTED_GAIN * after
     if is_faster:
-        return Verdict(
-            "Faster", f"{wording.times(now / then)}, and correct: {why}. {use}, not {format_seconds(now)}."
-        )
-    against = f"against {format_seconds(now)} now" + ", which is within the noise" * (then < now)
+        text = f"{wording.times(before / after)}, and correct: {why}. {use}, not {format_seconds(before)}."
+        return Verdict("Faster", text)
+
+    against = f"against {format_seconds(before)} now"
+    if after < before:
+        against += ", which is within the noise"
     return Verdict("Slower but correct", f"{why}. {use}, {against}.")
 
 
+def _speeding_up(result: Result, run: str) -> Verdict:
+    """Nothing is wrong with the user's settings, but the answer is another."""
+    settings = result.recommendation.settings
+    settings_and_run = wording.joined(str(settings), run, separator=", ")
+    gain = result.gain
+    if gain is None or result.baseline.projected_seconds is None:
+        advice = f"To compare {_baseline_name(result)}, drop --max-workers and --contexts."
+        return Verdict("Not settled", f"the best within your limits is {settings_and_run}. {advice}")
+
+    before = format_seconds(result.baseline.projected_seconds)
+    chosen = result.estimate_of(settings)
+    is_predicted = chosen is not None and chosen.predicted
+    budget_ended = BUDGET_ENDED.first_in(result.findings)
+    if is_predicted and budget_ended:
+        text = f"predicted with {settings_and_run}, not {before}. {budget_ended.message}"
+        return Verdict("Not settled", text, quotes=budget_ended)
+
+    interval = f"{wording.times(gain.low)} to {wording.times(gain.high)}"
+    if gain.real_steps:
+        interval += ", on the script's own steps"
+    elif is_predicted:
+        interval += ", predicted"
+    elif result.workload.site is not None:
+        interval += ", projected"
+    text = f"{wording.times(gain.ratio)} ({interval}) with {settings}. {run}, not {before}."
+    return Verdict("Faster", text)
+
+
+def _baseline_name(result: Result) -> str:
+    return "your settings" if result.workload.own_settings else "PyTorch's defaults"
+
+
+def _run_time(result: Result, epoch_noun: str) -> str:
+    """Such as "12 s for 3 epochs". It is empty if the answer was neither timed nor predicted."""
+    seconds = result.recommendation.projected_seconds
+    if seconds is None:
+        return ""
+    return f"{format_seconds(seconds)} for {counted(result.workload.epochs, epoch_noun)}"
+
+
+def _loading_is_hidden(result: Result) -> bool:
+    run_seconds = result.recommendation.projected_seconds
+    if not run_seconds:
+        return False
+    return result.workload.training_seconds > _HIDDEN_SHARE * run_seconds
+
+
 def _interruption(result: Result) -> str:
-    cause = "a rank was lost" if _finding(result, RANK_LOST) else "the tuning was interrupted"
+    cause = "a rank was lost" if RANK_LOST.first_in(result.findings) else "the tuning was interrupted"
     return f"{cause}. Run it to its end to settle this."
-
-
-def _finding(result: Result, code: str, only_problems: bool = False) -> Finding | None:
-    found = (finding for finding in result.findings if finding.code == code)
-    return next((finding for finding in found if finding.level == "problem" or not only_problems), None)

@@ -1,17 +1,32 @@
-"""The sentences and rows that every kind of report shares."""
+"""The sentences and table cells that every kind of report shares."""
 
 from dataclasses import replace
 
-from loadertune.model.options import ALLOWABLE
+from loadertune.findings import table
 from loadertune.model.units import counted, format_bytes, format_number, format_seconds, listed
 from loadertune.remedies import could_change_the_data
-from loadertune.results import CONTEXTS, Estimate, Finding, Machine, Result, Settings
+from loadertune.results import CONTEXTS, Estimate, Finding, Machine, Result, Settings, Workload
 from loadertune.results.trial import rank_timings_of
 
 COLUMNS = ("Start", "Epoch", "Shutdown", "Memory", "Run")
+NODE_COLUMNS = ("Ranks", "Cores", "Free", "Batch alone", "Waits")
 PARTS = ("start", "load", "shutdown")
 _PLATFORMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
 _MOST_ROWS = 6
+# A fix that would make the run faster by less than this ratio is said to gain little.
+_NOTABLE_SPEEDUP = 1.1
+
+
+def joined(*texts: str | None, separator: str = " ") -> str:
+    """Joins the texts that are not empty."""
+    return separator.join(text for text in texts if text)
+
+
+def times(ratio: float) -> str:
+    """Such as "1.05×" or "3.2×". A ratio near one needs two decimals to say anything."""
+    if ratio < 1.2:
+        return f"{ratio:.2f}×"
+    return f"{format_number(ratio)}×"
 
 
 def platform_name(platform: str) -> str:
@@ -19,80 +34,110 @@ def platform_name(platform: str) -> str:
 
 
 def place(machine: Machine) -> str:
+    """The operating system, and the one whose rules were followed if that is another."""
     real = platform_name(machine.platform)
-    return f"{platform_name(machine.rules_of)} rules, emulated on {real}" if machine.like else real
+    if machine.like:
+        return f"{platform_name(machine.rules_of)} rules, emulated on {real}"
+    return real
 
 
 def machine_line(machine: Machine) -> str:
-    held = "" if machine.cpus_limited_by == "the machine" else f" (by {machine.cpus_limited_by})"
-    cores = f"{machine.cpus:g} core{'s' * (machine.cpus != 1)}{held}"
-    versions = f"Python {machine.python}, torch {machine.torch}"
-    return f"{place(machine)}, {cores}, {format_bytes(machine.memory_total)}, {versions}"
+    cores = "1 core" if machine.cpus == 1 else f"{machine.cpus:g} cores"
+    if machine.cpus_limited_by != "the machine":
+        cores += f" (by {machine.cpus_limited_by})"
+    memory = format_bytes(machine.memory_total)
+    return f"{place(machine)}, {cores}, {memory}, Python {machine.python}, torch {machine.torch}"
 
 
-def times(ratio: float) -> str:
-    return f"{ratio:.2f}×" if ratio < 1.2 else f"{format_number(ratio)}×"
+def role(other: Result) -> str:
+    """What to call one of a script's other loaders."""
+    return "second training loader" if other.workload.also_trains else "validation loader"
+
+
+def waiting(result: Result) -> str | None:
+    """For a script, how much of its run goes to waiting for data."""
+    workload = result.workload
+    before = result.baseline.projected_seconds
+    after = result.recommendation.projected_seconds
+    if workload.site is None or not workload.step_seconds or not before or not after:
+        return None
+
+    training = min(workload.training_seconds, before, after)
+    waits_now = f"Training waits for data {1 - training / before:.0%} of the time now"
+    is_unchanged = result.recommendation.settings == result.baseline.settings
+    # With a second training loader, this one alone does not decide how long training would wait.
+    shares_the_step = any(other.workload.also_trains for other in result.other_loaders)
+    if is_unchanged or shares_the_step:
+        return f"{waits_now}."
+    return f"{waits_now}, and would wait {1 - training / after:.0%}."
 
 
 def against_baseline(result: Result) -> list[Finding]:
+    """The findings that rule out the settings that the user has now."""
     return [finding for finding in result.findings if finding.rules_out(result.baseline.settings)]
 
 
 def against_every_worker(result: Result) -> list[Finding]:
     """Notes that ask nothing on Linux, which can fork, but leave macOS and Windows no workers."""
-    cannot_fork = result.machine.rules_of in ("darwin", "win32")
-    return [f for f in result.findings if cannot_fork and f.code in ("defined-in-main", "no-main-guard")]
-
-
-def role(other: Result) -> str:
-    return f"{'second training' if other.workload.also_trains else 'validation'} loader"
-
-
-def waiting(result: Result) -> str | None:
-    """For a script, how much of its run goes to loading."""
-    workload, ours, theirs = result.workload, result.recommendation, result.baseline
-    if not (workload.site and workload.step_seconds and ours.projected_seconds and theirs.projected_seconds):
-        return None
-    runs = theirs.projected_seconds, ours.projected_seconds
-    training = min(workload.training_seconds, *runs)
-    now, then = (1 - training / seconds for seconds in runs)
-    waits = f"Training waits for data {now:.0%} of the time now"
-    if ours.settings == theirs.settings or any(other.workload.also_trains for other in result.other_loaders):
-        return f"{waits}."
-    return f"{waits}, and would wait {then:.0%}."
+    if result.machine.rules_of not in ("darwin", "win32"):
+        return []
+    return [finding for finding in result.findings if table.kind_of(finding).leaves_only_fork]
 
 
 def by_urgency(result: Result) -> list[Finding]:
-    """What rules the user's own settings out comes first."""
-    own = sorted(
-        result.findings, key=lambda f: (not f.rules_out(result.baseline.settings), f.level != "problem")
-    )
-    leading = len(against_baseline(result))
-    return [*own[:leading], *_problems_of_other_loaders(result), *own[leading:]]
+    """What rules the user's settings out, then other loaders' problems, then its own problems and notes."""
+    problems_first = sorted(result.findings, key=lambda finding: finding.level != "problem")
+    leading = []
+    rest = []
+    for finding in problems_first:
+        if finding.rules_out(result.baseline.settings):
+            leading.append(finding)
+        else:
+            rest.append(finding)
+    return [*leading, *_problems_of_other_loaders(result), *rest]
 
 
 def _problems_of_other_loaders(result: Result) -> list[Finding]:
-    return [
-        replace(finding, message=f"In the {role(other)}: {finding.message}")
-        for other in result.other_loaders
-        for finding in other.findings
-        if finding.level == "problem"
-        and finding not in result.findings
-        and not finding.code.startswith(("busy", "budget"))
-    ]
+    problems = []
+    for other in result.other_loaders:
+        for finding in other.findings:
+            is_said_already = finding in result.findings or table.kind_of(finding).is_about_the_tuning
+            if finding.level == "problem" and not is_said_already:
+                problems.append(replace(finding, message=f"In the {role(other)}: {finding.message}"))
+    return problems
 
 
-NODE_COLUMNS = ("Ranks", "Cores", "Free", "Batch alone", "Waits")
+def finding_text(finding: Finding, details: bool = True) -> str:
+    sentences = [finding.message]
+    if details:
+        sentences.append(finding.details)
+    if finding.speedup_if_fixed is not None:
+        if finding.speedup_if_fixed > _NOTABLE_SPEEDUP:
+            sentences.append(f"Fixed, the run could be {times(finding.speedup_if_fixed)} faster.")
+        else:
+            sentences.append("Fixing it would gain little speed.")
+    return joined(*sentences)
 
 
 def node_rows(result: Result) -> list[tuple[str, list[str]]]:
-    """A batch's loading time without workers, and the share of time spent waiting for other ranks."""
-    alone, chosen = (rank_timings_of(result.trials, s) for s in (Settings(), result.recommendation.settings))
+    """Each node's name, and a cell for each of NODE_COLUMNS.
+
+    The last two are the time to load a batch without workers, and the share of the time that the node waits
+    for other ranks under the recommended settings.
+    """
+    without_workers = rank_timings_of(result.trials, Settings())
+    with_the_answer = rank_timings_of(result.trials, result.recommendation.settings)
+    step_seconds = result.workload.step_seconds
     rows = []
     for number, node in enumerate(result.nodes):
-        own = [timing for rank, timing in enumerate(alone) if rank in node.ranks]
-        loading = [timing.loading_seconds(result.workload.step_seconds) for timing in own]
-        waits = [pace.waiting_share for rank, pace in enumerate(chosen) if rank in node.ranks]
+        loading = []
+        for rank, timing in enumerate(without_workers):
+            if rank in node.ranks:
+                loading.append(timing.loading_seconds(step_seconds))
+        waits = []
+        for rank, timing in enumerate(with_the_answer):
+            if rank in node.ranks:
+                waits.append(timing.waiting_share)
         cells = [
             str(len(node.ranks)),
             f"{node.machine.cpus:g}",
@@ -105,57 +150,79 @@ def node_rows(result: Result) -> list[tuple[str, list[str]]]:
 
 
 def worth_comparing(result: Result) -> list[Estimate]:
-    """The answer, the baseline, the fastest, the best of each start method, then other worker counts."""
-    ranked = sorted(result.estimates, key=lambda estimate: estimate.projected_seconds)
-    if real := [estimate for estimate in ranked if estimate.real_steps]:
-        return real  # a stand-in's figures do not compare with these
-    eligible = [
-        estimate
-        for estimate in ranked
-        if estimate.eligible and estimate.trials and not _is_a_probe(estimate, result)
-    ]
-    choices = result.recommendation, result.baseline
-    rows = [*(result.estimate_of(choice.settings) for choice in choices), *eligible[:1]]
-    kept = [row for row in dict.fromkeys(rows) if row]
-    most = result.recommendation.settings.num_workers
-    for aspect in ("multiprocessing_context", "num_workers"):
-        for estimate in sorted(eligible, key=lambda e: e.settings.num_workers > most):
-            if len(kept) < _MOST_ROWS and all(
-                getattr(estimate.settings, aspect) != getattr(row.settings, aspect) for row in kept
-            ):
-                kept.append(estimate)
-    return sorted(kept, key=lambda estimate: estimate.projected_seconds)
+    """The few estimates that a table shows, fastest first.
+
+    They are the answer, the baseline and the fastest. While there is room, the best of each other start
+    method follows, and then the best of each other worker count.
+    """
+    ranked = _fastest_first(list(result.estimates))
+    on_real_steps = [estimate for estimate in ranked if estimate.real_steps]
+    if on_real_steps:
+        # Figures from a stand-in step do not compare with these.
+        return on_real_steps
+
+    candidates = [estimate for estimate in ranked if estimate.eligible and _was_tried(estimate, result)]
+    answer = result.estimate_of(result.recommendation.settings)
+    baseline = result.estimate_of(result.baseline.settings)
+    rows: list[Estimate] = []
+    for estimate in (answer, baseline, *candidates[:1]):
+        if estimate is not None and estimate not in rows:
+            rows.append(estimate)
+
+    # Settings with more workers than the answer are of the least interest, so they come last.
+    answer_workers = result.recommendation.settings.num_workers
+    candidates.sort(key=lambda estimate: estimate.settings.num_workers > answer_workers)
+    for keyword in ("multiprocessing_context", "num_workers"):
+        for candidate in candidates:
+            shown = {getattr(row.settings, keyword) for row in rows}
+            if len(rows) < _MOST_ROWS and getattr(candidate.settings, keyword) not in shown:
+                rows.append(candidate)
+    return _fastest_first(rows)
 
 
-def _is_a_probe(estimate: Estimate, result: Result) -> bool:
-    """Files from 299a835 timed one worker of each start method, to learn what a start costs."""
-    return estimate.settings.num_workers == 1 and all(
-        trial.purpose == "probe" for trial in result.trials if trial.settings == estimate.settings
-    )
+def _fastest_first(estimates: list[Estimate]) -> list[Estimate]:
+    return sorted(estimates, key=lambda estimate: estimate.projected_seconds)
+
+
+def _was_tried(estimate: Estimate, result: Result) -> bool:
+    """Whether the settings were timed as a possible answer, and not only to learn what a start costs."""
+    if not estimate.trials:
+        return False
+    if estimate.settings.num_workers != 1:
+        return True
+    purposes = {trial.purpose for trial in result.trials if trial.settings == estimate.settings}
+    return bool(purposes - {"probe"})
 
 
 def probes(result: Result) -> str | None:
-    found = {context: result.estimate_of(Settings(1, context)) for context in CONTEXTS}
-    costs = [
-        f"{format_seconds(probe.start_seconds)} and {format_seconds(probe.shutdown_seconds)} with {context}"
-        for context, probe in found.items()
-        if probe
-    ]
-    return f"One worker's start and shutdown take {'; '.join(costs)}." if costs else None
+    """What starting and stopping one worker costs under each start method."""
+    costs = []
+    for context in CONTEXTS:
+        probe = result.estimate_of(Settings(1, context))
+        if probe:
+            start = format_seconds(probe.start_seconds)
+            shutdown = format_seconds(probe.shutdown_seconds)
+            costs.append(f"{start} and {shutdown} with {context}")
+    if not costs:
+        return None
+    return f"One worker's start and shutdown take {'; '.join(costs)}."
 
 
 def label(estimate: Estimate, result: Result) -> str:
-    applies = {
-        "baseline": estimate.settings == result.baseline.settings,
-        "ruled out": not estimate.eligible,
-        "predicted": estimate.predicted,
-    }
-    tags = [tag for tag, is_so in applies.items() if is_so]
-    return f"{estimate.settings} ({', '.join(tags)})" if tags else str(estimate.settings)
+    tags = []
+    if estimate.settings == result.baseline.settings:
+        tags.append("baseline")
+    if not estimate.eligible:
+        tags.append("ruled out")
+    if estimate.predicted:
+        tags.append("predicted")
+    if not tags:
+        return str(estimate.settings)
+    return f"{estimate.settings} ({', '.join(tags)})"
 
 
 def figures(estimate: Estimate) -> list[str]:
-    """One for each of COLUMNS."""
+    """A cell for each of COLUMNS."""
     return [
         format_seconds(estimate.start_seconds),
         format_seconds(estimate.epoch_seconds),
@@ -169,88 +236,119 @@ def parts(estimate: Estimate) -> tuple[float, float, float]:
     """The run's seconds in each of PARTS."""
     start = estimate.run_start_seconds if estimate.settings.num_workers else 0.0
     shutdown = estimate.run_shutdown_seconds
-    return start, max(0.0, estimate.projected_seconds - start - shutdown), shutdown
-
-
-def finding_text(finding: Finding, details: bool = True) -> str:
-    parts = [finding.message, finding.details * details]
-    if (speedup := finding.speedup_if_fixed) is not None:
-        gain = f"Fixed, the run could be {times(speedup)} faster."
-        parts.append(gain if speedup > 1.1 else "Fixing it would gain little speed.")
-    return " ".join(filter(None, parts))
-
-
-def assumptions_in_brief(result: Result) -> str:
-    """Only what the user did not give, and a script did not show."""
-    workload = result.workload
-    step = f"a {format_seconds(workload.step_seconds)}" if workload.step_seconds else "no"
-    assumed = {
-        f"{counted(workload.epochs, 'epoch')} (--epochs)": not workload.epochs_from,
-        f"{counted(workload.batches, 'batch')} an epoch (--batches)": workload.batches_from == "assumed",
-        f"batches of {workload.batch_size} (--batch-size)": workload.batch_size and not workload.own_settings,
-        f"{step} training step (--step-time)": not workload.step_batches,
-        f"{workload.ranks} ranks": workload.ranks > 1,
-    }
-    named = [text for text, is_so in assumed.items() if is_so]
-    return " ".join(filter(None, (f"Assumed {listed(named)}." * bool(named), _data_check(result))))
-
-
-def _data_check(result: Result) -> str:
-    """Beside a fault in the data, a bare "passed" would read as a clean bill for the dataset."""
-    loaders = [
-        own for own in (result, *result.other_loaders) if could_change_the_data(own.recommendation.settings)
-    ]
-    if not loaders or any(own.data_check != "passed" for own in loaders):
-        return ""
-    faults = [finding for own in loaders for finding in own.findings if finding.code in ALLOWABLE]
-    if not faults:
-        return "Data check passed."
-    return f"These settings avoid {listed(list(dict.fromkeys(f.code for f in faults)))}." * all(
-        f.bans for f in faults
-    )
-
-
-def assumptions(result: Result) -> str:
-    workload = result.workload
-    how = {"assumed": ", a guess", "counted": ", counted"}.get(workload.batches_from, "")
-    size = f"of {workload.batch_size}" if workload.batch_size else "as the dataset gives them"
-    size += "" if workload.own_settings else " (--batch-size)"
-    step = f"{f'a {format_seconds(workload.step_seconds)}' if workload.step_seconds else 'no'} training step"
-    if workload.step_batches:
-        busy = f" that keeps {workload.step_cores:.1f} cores busy" * (workload.step_cores >= 0.05)
-        step += f"{busy}, measured over {counted(workload.step_batches, 'batch')}"
-    source = f"from {workload.epochs_from}; " if workload.epochs_from else ""
-    text = (
-        f"Assumed {counted(workload.epochs, 'epoch')} ({source}--epochs)"
-        f" of {counted(workload.batches, 'batch')}{how}"
-        f" (--batches) {size}, and {step} (--step-time)."
-    )
-    if workload.ranks > 1:
-        text += f" Batches, workers and memory are for each of {workload.ranks} ranks (--ranks)"
-        text += ", split by a DistributedSampler." if workload.sampler_added else "."
-    return text
-
-
-def method(result: Result) -> str:
-    chosen, gain, machine = result.estimate_of(result.recommendation.settings), result.gain, result.machine
-    parts = [f"{counted(len(result.trials), 'trial')} in {format_seconds(result.tuning_seconds)}"]
-    if chosen:
-        timed = "timed whole" if chosen.timed_whole else "sampled and projected"
-        how = "predicted" if chosen.predicted else timed
-        parts.append(f"the run was {how}")
-    if gain:
-        parts.append(
-            f"the 90% interval rests on {counted(gain.rounds, 'interleaved round')}"
-            if gain.interleaved
-            else "the interval assumes usual noise, for want of interleaved rounds"
-        )
-    text = "; ".join(parts) + "."
-    text = f"{text} {_data_check(result)}".rstrip()
-    if device := machine.device or machine.accelerator:
-        text += f" Times include the copy to {device}."
-    return text + " pin_memory was not searched: no device that was used can pin." * (not machine.accelerator)
+    load = max(0.0, estimate.projected_seconds - start - shutdown)
+    return start, load, shutdown
 
 
 def sizing(result: Result) -> list[tuple[str, str]]:
-    rows = [(format_seconds(step), str(workers)) for step, workers in result.sizing]
-    return rows if len(rows) > 1 else []
+    """Training steps, each with the workers that are enough for it. A single one is not worth a table."""
+    if len(result.sizing) < 2:
+        return []
+    return [(format_seconds(step), str(workers)) for step, workers in result.sizing]
+
+
+def assumptions_in_brief(result: Result) -> str:
+    """The assumptions that were not read from a script or a loader, and the outcome of the data check."""
+    workload = result.workload
+    assumed = []
+    if not workload.epochs_from:
+        assumed.append(f"{counted(workload.epochs, 'epoch')} (--epochs)")
+    if workload.batches_from == "assumed":
+        assumed.append(f"{counted(workload.batches, 'batch')} an epoch (--batches)")
+    if workload.batch_size and not workload.own_settings:
+        assumed.append(f"batches of {workload.batch_size} (--batch-size)")
+    if not workload.step_batches:
+        assumed.append(f"{_training_step(workload)} (--step-time)")
+    if workload.ranks > 1:
+        assumed.append(f"{workload.ranks} ranks")
+    if not assumed:
+        return _data_check(result)
+    return joined(f"Assumed {listed(assumed)}.", _data_check(result))
+
+
+def assumptions(result: Result) -> str:
+    """The whole run that the figures are for, with the flag that changes each part of it."""
+    workload = result.workload
+    epochs = counted(workload.epochs, "epoch")
+    if workload.epochs_from:
+        epochs += f" (from {workload.epochs_from}; --epochs)"
+    else:
+        epochs += " (--epochs)"
+
+    batches = counted(workload.batches, "batch")
+    if workload.batches_from == "assumed":
+        batches += ", a guess"
+    elif workload.batches_from == "counted":
+        batches += ", counted"
+
+    size = f"of {workload.batch_size}" if workload.batch_size else "as the dataset gives them"
+    if not workload.own_settings:
+        size += " (--batch-size)"
+
+    step = _training_step(workload)
+    if workload.step_batches:
+        if workload.step_cores >= 0.05:
+            step += f" that keeps {workload.step_cores:.1f} cores busy"
+        step += f", measured over {counted(workload.step_batches, 'batch')}"
+
+    text = f"Assumed {epochs} of {batches} (--batches) {size}, and {step} (--step-time)."
+    if workload.ranks > 1:
+        text += f" Batches, workers and memory are for each of {workload.ranks} ranks (--ranks)"
+        if workload.sampler_added:
+            text += ", split by a DistributedSampler"
+        text += "."
+    return text
+
+
+def _training_step(workload: Workload) -> str:
+    if not workload.step_seconds:
+        return "no training step"
+    return f"a {format_seconds(workload.step_seconds)} training step"
+
+
+def method(result: Result) -> str:
+    """How the figures were measured."""
+    clauses = [f"{counted(len(result.trials), 'trial')} in {format_seconds(result.tuning_seconds)}"]
+
+    chosen = result.estimate_of(result.recommendation.settings)
+    if chosen is not None:
+        if chosen.predicted:
+            clauses.append("the run was predicted")
+        elif chosen.timed_whole:
+            clauses.append("the run was timed whole")
+        else:
+            clauses.append("the run was sampled and projected")
+
+    if result.gain is not None:
+        if result.gain.interleaved:
+            clauses.append(f"the 90% interval rests on {counted(result.gain.rounds, 'interleaved round')}")
+        else:
+            clauses.append("the two were not timed side by side, so the interval assumes typical noise")
+
+    sentences = [f"{'; '.join(clauses)}.", _data_check(result)]
+    device = result.machine.device or result.machine.accelerator
+    if device:
+        sentences.append(f"Times include the copy to {device}.")
+    if not result.machine.accelerator:
+        sentences.append("pin_memory was not searched: no device that was used can pin.")
+    return joined(*sentences)
+
+
+def _data_check(result: Result) -> str:
+    """Says that the answer delivers the right data, if that was shown for every loader that needs it."""
+    loaders = (result, *result.other_loaders)
+    checked = [loader for loader in loaders if could_change_the_data(loader.recommendation.settings)]
+    if not checked or any(loader.data_check != "passed" for loader in checked):
+        return ""
+
+    faults = []
+    for loader in checked:
+        faults += [finding for finding in loader.findings if table.kind_of(finding).may_be_allowed]
+    if not faults:
+        return "Data check passed."
+
+    # Beside a fault, a bare "passed" would read as if nothing were wrong with the dataset.
+    if not all(fault.bans for fault in faults):
+        return ""
+    codes = list(dict.fromkeys(fault.code for fault in faults))
+    return f"These settings avoid {listed(codes)}."

@@ -10,6 +10,7 @@ from pathlib import Path
 from loadertune.findings.data import DUPLICATED_SAMPLES, REPEATED_RANDOMNESS
 from loadertune.model.units import format_seconds
 from loadertune.report import files, markdown, wording
+from loadertune.report.blocks import Block, Paragraph, Row, Table, Title
 from loadertune.results import FindingKind, Result
 from loadertune.version import VERSION
 
@@ -98,13 +99,18 @@ def self_check(announce: Callable[[str], None], echo: Callable[[str], None]) -> 
 
 
 def report_of(rows: list[tuple[str, bool, str]], five: Result | None) -> str:
-    outcomes = [(name, ["passed" if passed else "FAILED", seen]) for name, passed, seen in rows]
-    blocks = [f"### loadertune {VERSION} self-check", markdown.table(["Check", "Outcome", "Seen"], outcomes)]
+    """`five` is the result for five integers, which also describes the machine."""
+    blocks: list[Block] = [Title(f"loadertune {VERSION} self-check")]
     if five:
         machine = five.machine
-        release = machine.system.partition("-")[0]  # a kernel's suffix may name its owner
-        about = wording.machine_line(machine), release, machine.processor, machine.device or "no device"
-        blocks.insert(1, ", ".join(about))
-        times = [(wording.label(estimate, five), wording.figures(estimate)) for estimate in five.estimates]
-        blocks.append(markdown.table(["Five integers", *wording.COLUMNS], times))
-    return "\n\n".join(blocks) + "\n"
+        # A kernel's suffix may name its owner, so it is left out.
+        release = machine.system.partition("-")[0]
+        about = [wording.machine_line(machine), release, machine.processor, machine.device or "no device"]
+        blocks.append(Paragraph(", ".join(about)))
+
+    outcomes = [Row(name, ["passed" if passed else "FAILED", seen]) for name, passed, seen in rows]
+    blocks.append(Table(["Check", "Outcome", "Seen"], outcomes))
+    if five:
+        times = [Row(wording.label(estimate, five), wording.figures(estimate)) for estimate in five.estimates]
+        blocks.append(Table(["Five integers", *wording.COLUMNS], times))
+    return markdown.render(blocks)
