@@ -1,4 +1,8 @@
-"""What `Result` exposes and files hold. Released fields never change: see docs/architecture.md."""
+"""What `Result` exposes and files hold. Every saved file opens in later releases: see docs/architecture.md.
+
+Programs may rely on these classes, except where a docstring calls one a diagnostic. A diagnostic records how
+loadertune measured or decided something, for people and for loadertune itself, and changes with the method.
+"""
 
 from loadertune.results.calibration import Calibration, Fetch, Start
 from loadertune.results.finding import RANK_LOST, Ban, Finding, FindingKind, Section

@@ -9,7 +9,10 @@ from loadertune.results.workload import BatchShape
 
 @dataclass(frozen=True)
 class Fetch:
-    """One batch, usually a small one, timed where it was made."""
+    """One batch, usually a small one, timed where it was made.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
 
     samples: int
     seconds: float
@@ -22,7 +25,10 @@ class Fetch:
 
 @dataclass(frozen=True)
 class Start:
-    """Starting and stopping one worker."""
+    """Starting and stopping one worker.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
 
     settings: Settings
     server_seconds: float = 0.0  # launching a forkserver, which a run does once
@@ -36,7 +42,10 @@ class Start:
 
 @dataclass(frozen=True)
 class Calibration:
-    """A short run with no training step."""
+    """A short run with no training step.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
 
     settings: Settings
     first: Fetch | None = None  # holds a stream's warm-up, or whatever is opened on first use

@@ -16,7 +16,10 @@ Level = Literal["problem", "note"]
 
 @dataclass(frozen=True)
 class Ban:
-    """A region of the search space. By default, every setting with workers."""
+    """A region of the search space. By default, every setting with workers.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
 
     min_workers: int = 1
     max_workers: int | None = None

@@ -43,7 +43,10 @@ class Failure:
 
 @dataclass(frozen=True)
 class Epoch:
-    """One pass, whole or cut short. Times are seconds since it began."""
+    """One pass, whole or cut short. Times are seconds since it began.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
 
     start: float  # until iter(loader) returned
     first_batch: float
@@ -57,7 +60,10 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Usage:
-    """Read at an epoch's last batch, off the clock. CPU time covers `batches` batches and `seconds`."""
+    """Read at an epoch's last batch, off the clock. CPU time covers `batches` batches and `seconds`.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
 
     host_bytes: int
     worker_bytes: int
@@ -71,7 +77,10 @@ class Usage:
 
 @dataclass(frozen=True)
 class RankTiming:
-    """One rank's part in a trial's last epoch."""
+    """One rank's part in a trial's last epoch.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
 
     batches: int
     complete: bool

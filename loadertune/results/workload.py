@@ -20,7 +20,10 @@ LightningPackage = Literal["lightning.fabric", "lightning_fabric"]
 
 @dataclass(frozen=True)
 class CallSite:
-    """The call in a script that the answer goes into."""
+    """The call in a script that the answer goes into.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
 
     place: str  # file:line
     call: str
@@ -51,7 +54,10 @@ def described_by_length(samples: object) -> str:
 
 @dataclass(frozen=True)
 class BatchShape:
-    """What one batch costs to hold and to hand over."""
+    """What one batch costs to hold and to hand over.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
 
     bytes: int = 0
     shared_bytes: int = 0  # the part that travels through shared memory
@@ -64,7 +70,10 @@ class BatchShape:
 
 @dataclass(frozen=True)
 class MemoryInUse:
-    """Bytes that the training process holds before it loads anything."""
+    """Bytes that the training process holds before it loads anything.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
 
     imports: int = 0
     dataset: int = 0
@@ -82,7 +91,11 @@ class Traits(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Workload:
-    """Result files hold these fields under these names, so a new field needs a default."""
+    """Result files hold these fields under these names, so a new field needs a default.
+
+    Programs may rely on the fields that restate the options: `target`, `epochs`, `batches`, `batch_size`,
+    `step_seconds` and `ranks`. The others are diagnostics, and are not promised to them.
+    """
 
     # The run.
     target: str
