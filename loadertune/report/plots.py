@@ -77,12 +77,20 @@ def run_time_by_workers(result: Result, name: str) -> str:
         axes.set_xticks(range(len(counts)), map(str, counts))
         low, high = axes.get_ylim()
         axes.set_ylim(low / 1.3, high * 1.3)
-        ticks: Any = (1.0,) if high > 300 * low else (1.0, 2.0, 5.0) if high > 3 * low else "all"
-        axes.yaxis.set_major_locator(LogLocator(subs=ticks))
+        axes.yaxis.set_major_locator(LogLocator(subs=_ticks_in_a_decade(low, high)))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_seconds(seconds)))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return svg[0]
+
+
+def _ticks_in_a_decade(low: float, high: float) -> Any:
+    """The wider the axis's range, the fewer ticks each power of ten gets."""
+    if high > 300 * low:
+        return (1.0,)
+    if high > 3 * low:
+        return (1.0, 2.0, 5.0)
+    return "all"
 
 
 def _label_rows(axes: Any, rows: list[tuple[str, Estimate]]) -> None:
