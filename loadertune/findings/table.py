@@ -8,7 +8,7 @@ each check, remedy and framework lists in its `kinds`.
 import functools
 from collections.abc import Iterable
 
-from loadertune.findings import bottlenecks, budget, data, failures, machine, notes, ranks, script, unmoved
+from loadertune.findings import bottlenecks, budget, data, failures, machine, notes, ranks, script
 from loadertune.results import Finding, FindingKind, Section
 
 _TOPICS = (data, ranks, script, failures, machine, notes, budget, bottlenecks)
@@ -23,10 +23,6 @@ def all_kinds() -> dict[str, FindingKind]:
             if isinstance(value, FindingKind):
                 rows.append(value)
     rows.extend(_rows_of_features())
-    declared = {row.code for row in rows}
-    for value in vars(unmoved).values():
-        if isinstance(value, FindingKind) and value.code not in declared:
-            rows.append(value)
     return join(rows)
 
 
@@ -37,8 +33,12 @@ def _rows_of_features() -> list[FindingKind]:
     from loadertune.remedies import REMEDIES
 
     rows: list[FindingKind] = []
-    for feature in (*CHECKS, *REMEDIES.values(), *FRAMEWORKS):
-        rows.extend(getattr(feature, "kinds", ()))
+    for check in CHECKS:
+        rows.extend(check.kinds)
+    for remedy in REMEDIES.values():
+        rows.extend(remedy.kinds)
+    for framework in FRAMEWORKS:
+        rows.extend(framework.kinds)
     return rows
 
 
