@@ -9,9 +9,10 @@ from pathlib import Path
 
 from helpers import workload_with
 
+from loadertune.analysis import source
 from loadertune.execution.trial_process import internals
 from loadertune.results import SCHEMA, BatchShape, Gain, Result, Settings
-from loadertune.script import launches, sites, source
+from loadertune.script import launches, sites
 from loadertune.script.hooks import Hooks
 from loadertune.script.loaders import length_of
 from loadertune.snippet import choice_of, with_whole_snippet
@@ -45,7 +46,9 @@ def names_of(script="train.py", *arguments):
 
 def result_for(*answers, script="train.py", accelerator=None, **facts):
     """`answers` are for the first loaders that the script's top level builds."""
-    source.nodes_of.cache_clear(), sites.calls_in.cache_clear()
+    source.tree_of.cache_clear()
+    source.nodes_of.cache_clear()
+    sites.calls_in.cache_clear()
     hooks = Hooks(launches.Alarm(Path("unused")))
     hooks.hook()
     try:

@@ -40,7 +40,7 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
 
 
 class Evaluator:
-    """Evaluates expressions with the given variables. A subclass may refuse more by overriding `look_up`."""
+    """Evaluates expressions with the given variables. A subclass may override `look_up` and `call`."""
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self.variables = variables
@@ -94,10 +94,11 @@ class Evaluator:
             case ast.NamedExpr(value=value):
                 return self._compute(value)
             case ast.Call():
-                return self._call(node)
+                return self.call(node)
         return ast.literal_eval(node)
 
-    def _call(self, call: ast.Call) -> Any:
+    def call(self, call: ast.Call) -> Any:
+        """Returns the value of a call that only makes a range or a number, or wraps what a loop goes over."""
         name = source.name_of(call.func)
         arguments = [self._compute(argument) for argument in call.args]
         if name in ("range", "trange"):

@@ -6,15 +6,17 @@ them: in a mapping, in a sequence, in `__dict__`, or in the `__slots__` of any b
 
 import functools
 import itertools
+import re
 import types
 import zlib
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 _CONTAINERS = (list, tuple, dict, deque, set, frozenset)
 _SEQUENCES = (list, tuple)
 _LONGEST_KEY = 30
+_NEXT_STEP = re.compile(r"[.\[]")
 
 
 class Attribute(str):
@@ -35,12 +37,12 @@ def children(thing: Any, as_stored: bool = False, most_items: int | None = None)
     """
     if as_stored:
         first_items = list(itertools.islice(stored_items(thing), most_items))
-        return first_items + _attributes(thing)
+        return first_items + attributes_of(thing)
     if isinstance(thing, _SEQUENCES):
         return enumerate(thing)
     if type(thing) is dict or isinstance(thing, Mapping):  # The first test is much the quicker.
         return thing.items()
-    return _attributes(thing)
+    return attributes_of(thing)
 
 
 def label(key: Any) -> str:
@@ -60,6 +62,14 @@ def path_to(parent: str, key: Any) -> str:
         checksum = zlib.crc32(text.encode(errors="backslashreplace"))
         text = f"{text[:_LONGEST_KEY]}...{checksum:08x}"
     return f"{parent}[{text}]"
+
+
+def paths_above(path: str) -> Iterator[str]:
+    """Yields the paths of the objects that a path leads through, beginning with the root's."""
+    if path:
+        yield ""
+    for step in _NEXT_STEP.finditer(path, 1):
+        yield path[: step.start()]
 
 
 def container_type(thing: Any) -> Any:
@@ -95,7 +105,8 @@ def stored_slice(items: list[Any] | tuple[Any, ...], part: slice) -> Any:
     return container_type(items).__getitem__(items, part)
 
 
-def _attributes(thing: Any) -> list[Child]:
+def attributes_of(thing: Any) -> list[Child]:
+    """Returns the attributes that an object stores, in its `__dict__` or in slots. No property runs."""
     kind: type = type(thing)
     if kind is types.MethodType:
         return [(Attribute("__self__"), thing.__self__)]

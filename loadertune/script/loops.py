@@ -9,45 +9,40 @@ from inspect import CO_GENERATOR
 from types import FrameType
 from typing import Any
 
+from loadertune.analysis.source import LoopNode, is_in_loop, loops_around
 from loadertune.script import source
 
-Stack = list[tuple[FrameType, int]]  # with the line that each frame was at, innermost first
+Stack = list[tuple[FrameType, int]]  # Each frame with the line that it was at, innermost first.
 
 
 @dataclass(frozen=True)
 class Loop:
     frame: FrameType
-    node: ast.For | ast.While
-    in_body: bool  # and not at its first line, taking the next item
-
-    @property
-    def header(self) -> str:
-        node = self.node
-        if isinstance(node, ast.While):
-            return f"while {ast.unparse(node.test)}"
-        return f"for {ast.unparse(node.target)} in {ast.unparse(node.iter)}"
+    node: LoopNode
+    in_body: bool  # False if the loop is at its first line, taking the next item.
 
     def holds(self, line: int) -> bool:
-        return self.node.lineno <= line <= (self.node.body[-1].end_lineno or 0)
+        return is_in_loop(line, self.node)
 
 
 def current_stack() -> Stack:
-    """From the script's own top level down."""
-    stack = [(f, f.f_lineno) for f in source.frames() if source.package_of(f) != "loadertune"]
-    return [(frame, line) for frame, line in stack if frame.f_globals.get("__name__") != "runpy"]
+    """Returns the frames of the script and of its libraries, without those that started it."""
+    stack = []
+    for frame in source.frames():
+        if source.package_of(frame) != "loadertune" and frame.f_globals.get("__name__") != "runpy":
+            stack.append((frame, frame.f_lineno))
+    return stack
 
 
 def loops_in(stack: Stack, but_not: Collection[ast.AST] = ()) -> list[Loop]:
-    """Innermost first. A generator's loops only pass batches on."""
+    """Returns the loops that the stack is in, innermost first."""
     found = []
     for frame, line in stack:
-        if not frame.f_code.co_flags & CO_GENERATOR:
-            nodes = source.loops_of(frame.f_code.co_filename)
-            own = (
-                node for node in nodes if node.lineno >= frame.f_code.co_firstlineno and node not in but_not
-            )
-            loops = (Loop(frame, node, line >= node.body[0].lineno) for node in own)
-            found += sorted((loop for loop in loops if loop.holds(line)), key=lambda loop: -loop.node.lineno)
+        if frame.f_code.co_flags & CO_GENERATOR:
+            continue  # A generator's loops only pass batches on.
+        for node in loops_around(frame.f_code, line):
+            if node not in but_not:
+                found.append(Loop(frame, node, in_body=line >= node.body[0].lineno))
     return found
 
 
@@ -56,19 +51,23 @@ class TrainingLoop:
 
     def __init__(self, loops: list[Loop]) -> None:
         self.depth = len(loops)
-        self._loop, self._thread = loops[-1], threading.get_ident()
+        self._loop = loops[-1]
+        self._thread = threading.get_ident()
 
     def has_ended(self) -> bool:
         frame = self._loop.frame
-        top = sys._current_frames().get(self._thread)
-        is_running = top is not None and any(other is frame for other in source.frames(top))
-        return not is_running or (frame.f_lineno is not None and not self._loop.holds(frame.f_lineno))
+        innermost = sys._current_frames().get(self._thread)
+        if innermost is None or frame not in source.frames(innermost):
+            return True
+        return frame.f_lineno is not None and not self._loop.holds(frame.f_lineno)
 
     def trace(self, at_its_end: Callable[[], None]) -> None:
+        """Calls a function as soon as the script leaves the loop."""
+
         def in_its_frame(frame: FrameType, event: str, _: object) -> Any:
             if event == "return" or (event == "line" and not self._loop.holds(frame.f_lineno)):
                 at_its_end()
             return in_its_frame
 
         self._loop.frame.f_trace = in_its_frame
-        sys.settrace(lambda *_: None)  # a frame's own tracer is called only while there is a global one
+        sys.settrace(lambda *_: None)  # A frame's own tracer is called only while there is a global one.

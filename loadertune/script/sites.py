@@ -11,6 +11,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+from loadertune.analysis.source import nodes_of
 from loadertune.frameworks.base import Framework
 from loadertune.results import KEYWORDS, CallSite
 from loadertune.script import calls, source
@@ -24,7 +25,7 @@ _COUNTED_CALLS = ("CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD")  # of Pyth
 
 @functools.cache
 def calls_in(filename: str) -> list[ast.Call]:
-    return calls.calls_among(source.nodes_of(filename))
+    return calls.calls_among(nodes_of(filename))
 
 
 def call_at(frame: FrameType) -> ast.Call | None:

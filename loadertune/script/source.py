@@ -1,20 +1,18 @@
-"""Reads the script's stack and source: whose code runs, in which loops, and under which main guard."""
+"""Reads a running script's stack: whose code runs, and whether under the main guard or in an epoch loop."""
 
 import ast
-import functools
 import inspect
 import os
 import sys
 import threading
-import tokenize
 from collections.abc import Iterator
 from types import FrameType
 
-from loadertune.execution.trial_process.tracebacks import is_library
+from loadertune.analysis.source import is_in_body, is_library, loops_of, main_guards_of, mentions_epochs
 
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
-    """Innermost first."""
+    """Yields a frame and its callers, innermost first. It starts at the current frame by default."""
     frame = frame or inspect.currentframe()
     while frame:
         yield frame
@@ -26,9 +24,11 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_theirs(frame: FrameType) -> bool:
-    """An installed package is the user's own if they run it with -m."""
-    own = str(getattr(sys.modules["__main__"], "__package__", None) or "").partition(".")[0]
-    return not is_library(frame.f_code.co_filename) or package_of(frame) == own != ""
+    """Returns True if a frame runs the user's code. An installed package is theirs if they run it with -m."""
+    if not is_library(frame.f_code.co_filename):
+        return True
+    main_package = str(getattr(sys.modules["__main__"], "__package__", None) or "").partition(".")[0]
+    return main_package != "" and package_of(frame) == main_package
 
 
 def own_file_of(module: object) -> str | None:
@@ -36,61 +36,42 @@ def own_file_of(module: object) -> str | None:
     return path if path and not is_library(path) else None
 
 
-@functools.cache
-def nodes_of(filename: str) -> list[ast.AST]:
-    try:
-        with tokenize.open(filename) as file:
-            return list(ast.walk(ast.parse(file.read())))
-    except (OSError, SyntaxError, ValueError):
-        return []
-
-
-@functools.cache
-def loops_of(filename: str) -> list[ast.For | ast.While]:
-    return [node for node in nodes_of(filename) if isinstance(node, ast.For | ast.While)]
-
-
-def _is_in_body(line: int, node: ast.If | ast.For | ast.While) -> bool:
-    return node.body[0].lineno <= line <= (node.body[-1].end_lineno or 0)
-
-
-def _requires_main(test: ast.expr) -> bool:
-    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
-        return any(map(_requires_main, test.values))
-    return ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__")
-
-
 def runs_again_in_workers() -> bool:
-    """Whether the script is now at a top-level line that a spawned worker's import of it would run too."""
+    """Returns True if the script is now at a top-level line that a spawned worker's import would run too."""
     main = sys.modules["__main__"]
     if str(getattr(main.__spec__, "name", "")).endswith("__main__"):
-        return False  # multiprocessing never imports a package's __main__
-    stack = frames(sys._current_frames().get(threading.main_thread().ident or 0))
-    top = next((f for f in stack if f.f_globals is vars(main) and f.f_code.co_name == "<module>"), None)
-    return top is not None and not any(
-        isinstance(node, ast.If) and _requires_main(node.test) and _is_in_body(top.f_lineno, node)
-        for node in nodes_of(top.f_code.co_filename)
-    )
+        return False  # multiprocessing never imports a package's __main__.
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    for frame in frames(innermost):
+        if frame.f_globals is vars(main) and frame.f_code.co_name == "<module>":
+            guards = main_guards_of(frame.f_code.co_filename)
+            return not any(is_in_body(frame.f_lineno, guard) for guard in guards)
+    return False
 
 
 def defined_under_the_guard() -> set[str]:
-    """Classes and functions of the script that a spawned worker's import of it would skip."""
-    nodes = nodes_of(getattr(sys.modules["__main__"], "__file__", None) or "")
-    guards = (node for node in nodes if isinstance(node, ast.If) and _requires_main(node.test))
-    inside = (node for guard in guards for statement in guard.body for node in ast.walk(statement))
-    return {node.name for node in inside if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+    """Returns the script's classes and functions that a spawned worker's import of it would skip."""
+    names = set()
+    for guard in main_guards_of(getattr(sys.modules["__main__"], "__file__", None) or ""):
+        for statement in guard.body:
+            for node in ast.walk(statement):
+                if isinstance(node, ast.ClassDef | ast.FunctionDef):
+                    names.add(node.name)
+    return names
 
 
 def in_epoch_loop(stack: list[tuple[str, int]]) -> bool:
-    """Only a loop that mentions "epoch": one over folds or seeds keeps its loader for many epochs."""
+    """Returns True if one of the lines is in a loop that mentions "epoch".
+
+    Other loops do not count, since one over folds or seeds keeps its loader for many epochs.
+    """
     for filename, line in stack:
-        for node in loops_of(filename):
-            if _is_in_body(line, node):
-                header = (node.target, node.iter) if isinstance(node, ast.For) else (node.test,)
-                if "epoch" in " ".join(map(ast.unparse, header)).lower():
-                    return True
+        for loop in loops_of(filename):
+            if is_in_body(line, loop) and mentions_epochs(loop):
+                return True
     return False
 
 
 def shortened(path: str, folder: str) -> str:
+    """Returns a path relative to the folder if it is inside it, and otherwise in full."""
     return os.path.abspath(os.path.join(folder, path)).removeprefix(os.path.join(folder, ""))

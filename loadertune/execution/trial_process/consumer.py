@@ -1,21 +1,41 @@
 """Uses a batch as training would. A shared batch's pages are mapped only once they are read."""
 
-from collections.abc import Iterator, Mapping
+import functools
+import types
 from typing import Any
 
 import numpy as np
 import torch
 
+from loadertune.analysis.objects import children
 from loadertune.execution.trial_process.accelerator import Accelerator
 from loadertune.results.workload import PAGE_BYTES
 
-_FEW_PAGES = 4 * PAGE_BYTES  # reading these would cost us more than it costs training
+_FEW_PAGES = 4 * PAGE_BYTES  # Reading these would cost us more than it costs training.
 _DEEPEST = 6
-_PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, type)
+_LONGEST_RECORD = 8
+_SEQUENCES = (list, tuple)
+# The tensors behind a method or a partial are not the batch's own.
+_PLAIN = (
+    str,
+    bytes,
+    int,
+    float,
+    type(None),
+    np.ndarray,
+    np.generic,
+    type,
+    types.MethodType,
+    functools.partial,
+)
 
 
 def consume(batch: Any, accelerator: Accelerator | None) -> None:
-    tensors = _tensors_in(batch, _DEEPEST)
+    tensors: list[torch.Tensor] = []
+    if isinstance(batch, torch.Tensor):
+        tensors.append(batch)
+    elif not isinstance(batch, _PLAIN):
+        _collect_tensors(batch, _DEEPEST, tensors)
     if accelerator:
         accelerator.copy(tensors)
         return
@@ -25,23 +45,17 @@ def consume(batch: Any, accelerator: Accelerator | None) -> None:
             _read_tensor(tensor)
 
 
-def _tensors_in(thing: Any, depth: int) -> Iterator[torch.Tensor]:
-    """This runs on the clock, so it passes over columns of plain values."""
-    if isinstance(thing, torch.Tensor):
-        yield thing
-    elif depth and not isinstance(thing, _PLAIN):
-        for part in _parts(thing):
-            yield from _tensors_in(part, depth - 1)
-
-
-def _parts(thing: Any) -> Any:
-    if isinstance(thing, Mapping):
-        return thing.values()
-    if isinstance(thing, list | tuple):
-        is_column = len(thing) > 8 and isinstance(thing[0], _PLAIN) and type(thing[0]) is type(thing[-1])
-        return () if is_column else thing
-    slots = (getattr(thing, name, None) for name in getattr(type(thing), "__slots__", None) or ())
-    return [*getattr(thing, "__dict__", {}).values(), *slots]
+def _collect_tensors(thing: Any, depth: int, tensors: list[torch.Tensor]) -> None:
+    """Adds the tensors inside an object to the list. This is timed, so it skips columns of plain values."""
+    if isinstance(thing, _SEQUENCES) and len(thing) > _LONGEST_RECORD:
+        first = thing[0]
+        if isinstance(first, _PLAIN) and type(first) is type(thing[-1]):
+            return
+    for _, child in children(thing):
+        if isinstance(child, torch.Tensor):
+            tensors.append(child)
+        elif depth > 1 and not isinstance(child, _PLAIN):
+            _collect_tensors(child, depth - 1, tensors)
 
 
 def _read_tensor(tensor: torch.Tensor) -> None:

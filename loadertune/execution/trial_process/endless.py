@@ -1,70 +1,76 @@
-"""Tells from a stream's running generators that it draws for ever, which no amount of reading could."""
+"""Tells from a stream's running generators that it draws for ever, which no amount of reading could.
+
+It follows each iterator to those that it draws from. The stream is endless if one of them counts or cycles
+without end, or is a generator that is paused inside a `while True` with no way out.
+"""
 
 import ast
-import functools
 import gc
 import itertools
-import linecache
 import operator
 import types
 from typing import Any
 
-_FOR_EVER = 10**12  # rounds; webdataset counts to sys.maxsize
-_DEEPEST = 24
-_RANGES = type(iter(range(1))), type(iter(range(1 << 64)))
-_PASSING_ON = map, filter, enumerate, itertools.islice
-_Loop = ast.For | ast.While
+from loadertune.analysis import source
+
+_FOR_EVER = 10**12  # A range with more rounds never ends in practice. webdataset counts to sys.maxsize.
+_RANGES = (type(iter(range(1))), type(iter(range(1 << 64))))
+_PASSING_ON = (map, filter, enumerate, itertools.islice)
 
 
-def is_endless(iterator: Any, depth: int = _DEEPEST) -> bool:
-    """Of its source: something further out may still cut it to a length."""
+def is_endless(iterator: Any) -> bool:
+    """Returns True if the iterator's source never ends. Something further out may still cut it short."""
+    waiting = [iterator]
+    seen = set()
+    for current in waiting:
+        if id(current) in seen:
+            continue
+        seen.add(id(current))
+        if _never_ends(current):
+            return True
+        waiting += _sources_of(current)
+    return False
+
+
+def _never_ends(iterator: Any) -> bool:
     if isinstance(iterator, itertools.count | itertools.cycle):
         return True
     if isinstance(iterator, _RANGES):
         return operator.length_hint(iterator) > _FOR_EVER
+    return any(source.never_ends(loop) for loop in _running_loops(iterator))
+
+
+def _running_loops(iterator: Any) -> list[source.LoopNode]:
+    if isinstance(iterator, types.GeneratorType) and iterator.gi_frame:
+        return source.loops_around(iterator.gi_code, iterator.gi_frame.f_lineno)
+    return []
+
+
+def _sources_of(iterator: Any) -> list[Any]:
+    """Returns the objects that an iterator may be drawing its items from."""
+    if isinstance(iterator, types.GeneratorType) and iterator.gi_frame:
+        return _sources_of_generator(iterator, iterator.gi_frame)
+    sources: list[Any] = []
     if isinstance(iterator, _PASSING_ON):
-        sources = [
-            p for part in gc.get_referents(iterator) for p in (part if type(part) is tuple else [part])
-        ]
-    elif isinstance(iterator, types.GeneratorType) and (frame := iterator.gi_frame):
-        loops = _loops_around(frame)
-        if any(map(_never_ends, loops)):
-            return True
-        # A generator that is only held in a variable, such as one of seeds, is not the source of the samples.
-        named = {n.id for o in loops if isinstance(o, ast.For) for n in [o.iter] if isinstance(n, ast.Name)}
-        aside = {id(value) for name, value in frame.f_locals.items() if name not in {*named, ".0"}}
-        leaves = any(isinstance(loop, ast.For) and _has_a_way_out(loop) for loop in loops)
-        sources = [part for part in gc.get_referents(iterator) if id(part) not in aside] + [
-            iterator.gi_yieldfrom
-        ]
-        sources = [part for part in sources if not (leaves and isinstance(part, itertools.count))]
-    else:
-        return False
-    return depth > 0 and any(is_endless(source, depth - 1) for source in sources)
+        for held in gc.get_referents(iterator):
+            if type(held) is tuple:  # A map keeps its iterators in a tuple.
+                sources += held
+            else:
+                sources.append(held)
+    return sources
 
 
-@functools.cache
-def _tree(filename: str) -> ast.AST:
-    return ast.parse("".join(linecache.getlines(filename)))
-
-
-def _loops_around(frame: types.FrameType) -> list[_Loop]:
-    code, line = frame.f_code, frame.f_lineno
-    loops = (node for node in ast.walk(_tree(code.co_filename)) if isinstance(node, _Loop))
-    return [loop for loop in loops if code.co_firstlineno <= loop.lineno <= line <= (loop.end_lineno or 0)]
-
-
-def _never_ends(loop: _Loop) -> bool:
-    is_for_ever = isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant)
-    return is_for_ever and not _has_a_way_out(loop)
-
-
-def _has_a_way_out(node: ast.AST, is_nested: bool = False) -> bool:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Return) or (isinstance(child, ast.Break) and not is_nested):
-            return True
-        if not isinstance(child, ast.FunctionDef) and _has_a_way_out(
-            child, is_nested or isinstance(child, _Loop)
-        ):
-            return True
-    return False
+def _sources_of_generator(generator: Any, frame: types.FrameType) -> list[Any]:
+    for_loops = [loop for loop in _running_loops(generator) if isinstance(loop, ast.For)]
+    looped_over = {".0"}  # This is Python's name for the input of a generator expression.
+    for loop in for_loops:
+        if isinstance(loop.iter, ast.Name):
+            looped_over.add(loop.iter.id)
+    # A generator that is only held in a variable, such as one of seeds, is not the source of the samples.
+    only_held = {id(value) for name, value in frame.f_locals.items() if name not in looped_over}
+    sources = [held for held in gc.get_referents(generator) if id(held) not in only_held]
+    sources.append(generator.gi_yieldfrom)
+    if any(source.has_a_way_out(loop) for loop in for_loops):
+        # `for number in itertools.count():` with a `break` is a common way to write a loop that does end.
+        return [held for held in sources if not isinstance(held, itertools.count)]
+    return sources

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from loadertune.errors import DeviceBusy, Unsupported
-from loadertune.execution.trial_process import attributes
 from loadertune.execution.trial_process.internals import Loader
 from loadertune.execution.trial_process.tracebacks import headline, users_traceback
+from loadertune.execution.trial_process.walking import Walk
 from loadertune.results import Failure
 
 
@@ -46,15 +46,17 @@ def _pickles(thing: object, dump: Callable[[Any, Any], None]) -> bool:
 
 
 def unpicklable_part(roots: dict[str, Any], dump: Callable[[Any, Any], None]) -> str | None:
-    """The innermost attribute that does not pickle."""
-    culprit, candidates = None, list(roots.items())
-    seen: list[Any] = []
-
-    def is_to_blame(part: tuple[str, Any]) -> bool:
-        return not any(part[1] is other for other in seen) and not _pickles(part[1], dump)
-
-    while found := next(filter(is_to_blame, candidates), None):
-        culprit = found[0]
-        seen.append(found[1])
-        candidates = [(path, thing) for path, thing in attributes.children(*found) if "._" not in path]
-    return culprit or None
+    """Returns the path of the innermost attribute that does not pickle."""
+    culprit = ""
+    candidates = list(roots.items())
+    blamed: set[int] = set()
+    while True:
+        for path, thing in candidates:
+            if id(thing) not in blamed and not _pickles(thing, dump):
+                culprit = path
+                break
+        else:
+            return culprit or None
+        blamed.add(id(thing))
+        children = Walk({culprit: thing}).children_of_roots()
+        candidates = [(path, child) for path, child in children if "._" not in path]

@@ -4,6 +4,7 @@ import enum
 import hashlib
 import io
 import numbers
+import operator
 import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from loadertune.analysis import objects
 from loadertune.model.reading import Sample
 from loadertune.results import BatchShape
 from loadertune.results.workload import SMALL_TENSOR_BYTES
@@ -28,24 +30,25 @@ def _is_image(thing: object) -> bool:
 
 
 def _parts(thing: Any) -> list[tuple[str, Any]] | None:
-    """The named parts of a container or an object; None for a value."""
+    """Returns the named parts of a container or an object, or None for a single value."""
     is_function = callable(thing) and not hasattr(thing, "keys")
     if isinstance(thing, (torch.Tensor, np.ndarray, *_SCALARS)) or _is_image(thing) or is_function:
         return None
-    if isinstance(thing, Mapping):
-        return sorted(((f"[{key!r}]", item) for key, item in thing.items()), key=lambda part: part[0])
+    parts = [(objects.label(key), child) for key, child in objects.children(thing)]
     if isinstance(thing, list | tuple):
-        return [(f"[{i}]", item) for i, item in enumerate(thing)]
-    slots = [name for kind in type(thing).__mro__ for name in getattr(kind, "__slots__", ())]
-    names = [name for name in (*getattr(thing, "__dict__", ()), *slots) if not name.startswith("__")]
-    return [(f".{name}", getattr(thing, name, None)) for name in sorted(names)] or None
+        return parts
+    parts.sort(key=operator.itemgetter(0))
+    if isinstance(thing, Mapping):
+        return parts
+    return [(name, part) for name, part in parts if not name.startswith(".__")] or None
 
 
 def fields_of(
     thing: Any, path: str = "", depth: int = 0, longest: float = _LONGEST_RECORD
 ) -> Iterator[tuple[str, Any]]:
-    parts = _parts(thing) if depth < _DEEPEST else None
-    if not parts or (isinstance(thing, list | tuple) and len(parts) > longest):
+    is_a_column = isinstance(thing, list | tuple) and len(thing) > longest
+    parts = None if is_a_column or depth >= _DEEPEST else _parts(thing)
+    if not parts:
         yield path, thing
         return
     for name, part in parts:
@@ -74,7 +77,8 @@ def _content(value: Any, depth: int = 0) -> bytes | None:
         return None
     if isinstance(value, set | frozenset):
         return b",".join(sorted(_content(item, depth + 1) or b"" for item in value))
-    if (parts := _parts(value)) is not None:
+    parts = _parts(value)
+    if parts is not None:
         return b",".join(name.encode() + (_content(part, depth + 1) or b"") for name, part in parts)
     try:
         return pickle.dumps(value)
@@ -113,15 +117,24 @@ def _rows(value: Any) -> list[int] | None:
 
 def indexed_sample(thing: Any, worker: int, key: tuple[int, int], reseeded: bool, prefix: str) -> Sample:
     fields = {prefix + path: value for path, value in fields_of(thing)}
-    sketches = {path: sketch for path, value in fields.items() if reseeded and (sketch := _sketch(value))}
+    sketches = {}
+    for path, value in fields.items():
+        sketch = _sketch(value) if reseeded else None
+        if sketch:
+            sketches[path] = sketch
     return Sample(worker, {path: hash_of(value) for path, value in fields.items()}, key, reseeded, sketches)
 
 
 def streamed_sample(thing: Any, worker: int, may_be_a_batch: bool) -> Sample:
     rows = {}
     if may_be_a_batch:
-        columns = [*fields_of(thing), *([("", thing)] if isinstance(thing, list) else [])]
-        rows = {f"sample{path}": found for path, value in columns if (found := _rows(value))}
+        columns = list(fields_of(thing))
+        if isinstance(thing, list):
+            columns.append(("", thing))
+        for path, value in columns:
+            hashes = _rows(value)
+            if hashes:
+                rows[f"sample{path}"] = hashes
     return Sample(worker, {f"sample{path}": value for path, value in hashes_of(thing).items()}, rows=rows)
 
 

@@ -1,41 +1,34 @@
-"""The state that a loader's samples depend on: what its sample code reads, judged by name."""
+"""Finds the code that makes a loader's samples, and the state that this code reads.
 
-import dis
+If a script changes such state, or a read does, then workers, threads or a cache may deliver other data.
+The search starts at methods like `__getitem__` on every object in the dataset. It then follows each attribute
+that they read to the methods of that name, and each global to the user's function of that name, until it
+finds no more. Since it goes by names, it may include too much, but it covers branches that rarely run.
+"""
+
 import functools
 import itertools
 import re
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
+from loadertune.analysis import objects
+from loadertune.analysis.effects import effects_of, names_in
+from loadertune.analysis.source import is_library
 from loadertune.execution.trial_process import attributes
-from loadertune.execution.trial_process.tracebacks import is_library
+from loadertune.execution.trial_process.walking import PLAIN
 
-MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "add", "sort", "fill", "fill_"}
 _ENTRIES = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward", "collate_fn"}
-_PLAIN = (bool, int, float, str, bytes, type(None))
-_SHARED_OR_BUSY = ("multiprocessing", "ctypes", "queue", "concurrent")  # the modules of such objects
-_MOST_COMPARED = 200_000  # items of one container; a longer one is sampled
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        yield from _instructions(inner) if isinstance(inner, CodeType) else ()
-
-
-@functools.cache
-def _names(code: CodeType, *operations: str) -> frozenset[str]:
-    return frozenset(step.argval for step in _instructions(code) if step.opname in operations)
-
-
-def _attributes_read(function: FunctionType) -> frozenset[str]:
-    return _names(function.__code__, "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+# Workers see a change to an object from one of these modules, or else it changes all the time.
+_SHARED_OR_BUSY = ("multiprocessing", "ctypes", "queue", "concurrent")
+_MOST_COMPARED = 200_000  # Of a container with more items than this, only a sample is compared.
+_INDEXING = re.compile(r"\[.*?\]")
 
 
 def is_memoized(thing: Any) -> bool:
@@ -43,125 +36,172 @@ def is_memoized(thing: Any) -> bool:
 
 
 def methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
+    """Yields the names and functions of a class's methods and properties, with the inherited ones."""
     for base in kind.__mro__:
-        for name, member in vars(base).items() if base is not torch.nn.Module else ():
-            function = getattr(member, "fget" if isinstance(member, property) else "__func__", member)
-            function = function.__wrapped__ if is_memoized(function) else function
+        if base is torch.nn.Module:
+            continue  # Its methods read and write the hooks and parameters of every module.
+        for name, member in vars(base).items():
+            function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+            function = _without_cache(function)
             if isinstance(function, FunctionType):
                 yield name, function
 
 
-def _keys_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
-    """For each use of an attribute or a global, the text that it is indexed with at once, if any."""
-    steps = list(_instructions(code))
-    for load, key, use in zip(steps, steps[1:], [*steps[2:], steps[0]], strict=False):
-        if load.opname in ("LOAD_ATTR", "LOAD_GLOBAL"):
-            is_indexed = key.opname == "LOAD_CONST" and (use.opname == "BINARY_SUBSCR" or use.argrepr == "[]")
-            yield load.argval, key.argval if is_indexed and isinstance(key.argval, str) else None
+def _without_cache(thing: Any) -> Any:
+    return thing.__wrapped__ if is_memoized(thing) else thing
 
 
-def words_of(function: FunctionType) -> frozenset[str]:
-    """The globals, modules and attributes that it names."""
-    return _attributes_read(function) | _names(function.__code__, "LOAD_GLOBAL", "IMPORT_NAME")
+def attribute_names_in(path: str) -> list[str]:
+    """Returns `["steps", "size"]` for the path `steps[0].size`."""
+    return _INDEXING.sub("", path).split(".")
 
 
 class SampleState:
-    def __init__(self, dataset: Any, collate_fn: Any = None, leaving_out: Any = None) -> None:
-        self._roots = dataset, collate_fn
-        left_out = {id(thing) for _, thing in attributes.walk(leaving_out)}
-        parts = (thing for _, thing in attributes.walk(*self._roots) if id(thing) not in left_out)
-        self.objects = [thing for thing in parts if not isinstance(thing, _PLAIN)]
-        self.users_functions: list[FunctionType] = []
-        self.methods = [method for kind in set(map(type, self.objects)) for method in methods_of(kind)]
-        self.globals: dict[tuple[str, str], dict[str, Any]] = {}  # by file and name, with their module's
-        self.names, self.written = set(_ENTRIES), set[str]()
-        self._keys: dict[str, set[str | None]] = defaultdict(set)  # None stands for any other use
-        self._follow([thing for thing in self.objects if isinstance(thing, FunctionType)])
-        self.attributes = {
-            name
-            for thing in self.objects
-            for name, value in getattr(thing, "__dict__", {}).items()
-            if name in self.names and not is_shared(value)
-        }
+    """What one loader's sample code is, and what it reads. Objects inside `leaving_out` do not count."""
 
-    def _follow(self, functions: list[FunctionType]) -> None:
+    def __init__(self, dataset: Any, collate_fn: Any = None, leaving_out: Any = None) -> None:
+        self._dataset = dataset
+        self._collate_fn = collate_fn
+        left_out = {id(thing) for _, thing in attributes.walk(leaving_out)}
+        self.objects: list[Any] = []
+        for _, thing in attributes.walk(dataset, collate_fn):
+            if id(thing) not in left_out and not isinstance(thing, PLAIN):
+                self.objects.append(thing)
+        self.methods: list[tuple[str, FunctionType]] = []
+        for kind in {type(thing) for thing in self.objects}:
+            self.methods += methods_of(kind)
+
+        self.users_functions: list[FunctionType] = []  # The sample code that is not a library's.
+        self.names = set(_ENTRIES)  # The names of the attributes and methods that the sample code reads.
+        self.written: set[str] = set()  # The names of the attributes and globals that it assigns.
+        # For the file and the name of each global variable that it reads, all the globals of that module.
+        self.globals: dict[tuple[str, str], dict[str, Any]] = {}
+        # The fixed keys at which it indexes each name. None stands for any other use of that name.
+        self._keys: dict[str, set[str | None]] = defaultdict(set)
+        self._follow_sample_code()
+
+        self.attributes: set[str] = set()  # The names that it reads of which each worker has its own copy.
+        for thing in self.objects:
+            for name, value in objects.attributes_of(thing):
+                if name in self.names and not is_shared(value):
+                    self.attributes.add(str(name))
+
+    def _follow_sample_code(self) -> None:
+        found = {thing for thing in self.objects if isinstance(thing, FunctionType)}
         done: set[FunctionType] = set()
-        while waiting := {*functions, *(f for name, f in self.methods if name in self.names)} - done:
+        while True:
+            found.update(function for name, function in self.methods if name in self.names)
+            waiting = found - done
+            if not waiting:
+                return
             done |= waiting
             for function in waiting:
-                self.names |= _attributes_read(function)
-                for name, key in _keys_read(function.__code__):
-                    self._keys[name].add(key)
-                self.written |= _names(function.__code__, "STORE_ATTR", "STORE_GLOBAL")
-                file, module = function.__code__.co_filename, function.__globals__
-                if is_library(file):
-                    continue
-                self.users_functions.append(function)
-                for name in _names(function.__code__, "LOAD_GLOBAL") & set(module):
-                    if isinstance(module[name], FunctionType):
-                        functions.append(module[name])
-                    elif not (isinstance(module[name], type | ModuleType) or is_shared(module[name])):
-                        self.globals[file, name] = module
-                    if is_memoized(module[name]) and isinstance(module[name].__wrapped__, FunctionType):
-                        functions.append(module[name].__wrapped__)
+                self._note_effects(function)
+                if not is_library(function.__code__.co_filename):
+                    self.users_functions.append(function)
+                    found.update(self._note_globals(function))
+
+    def _note_effects(self, function: FunctionType) -> None:
+        effects = effects_of(function)
+        self.names |= names_in(effects.reads, "attribute")
+        self.written |= names_in(effects.assignments, "attribute", "global")
+        for read in effects.reads:
+            if read.scope in ("attribute", "global"):
+                self._keys[read.name].add(read.key)
+
+    def _note_globals(self, function: FunctionType) -> list[FunctionType]:
+        """Records the global variables that a function reads, and returns the global functions."""
+        module = function.__globals__
+        helpers = []
+        for name in names_in(effects_of(function).reads, "global") & module.keys():
+            value = module[name]
+            if isinstance(_without_cache(value), FunctionType):
+                helpers.append(_without_cache(value))
+            if not isinstance(value, FunctionType | type | ModuleType) and not is_shared(value):
+                self.globals[function.__code__.co_filename, name] = module
+        return helpers
 
     def ignores(self, name: str, key: object) -> bool:
-        """Whether the mapping of this name, such as a config, is only ever read at other, fixed keys."""
+        """Returns True if the mapping of this name, such as a config, is only read at other, fixed keys."""
         keys = self._keys.get(name, {None})
         return None not in keys and key not in keys
 
     def changed_by(self, method: str, depth: int = 2) -> str | None:
-        """An attribute that a method of this name writes, if any of the dataset's objects has one."""
-        if method in self.names or method in ("__init__", "set_epoch"):  # the data checks call set_epoch
+        """Returns an attribute that samples depend on and that a method of this name writes, if any."""
+        # The sample code's own writes are for the data checks to judge, and those also call set_epoch.
+        if method in self.names or method in ("__init__", "set_epoch"):
             return None
-        for function in (function for name, function in self.methods if name == method):
-            read, stored = _attributes_read(function), _names(function.__code__, "STORE_ATTR")
-            in_place = read & MUTATORS or _names(function.__code__, "STORE_SUBSCR")
-            written = self.attributes & (stored or (read if in_place else frozenset()))
-            through = (self.changed_by(name, depth - 1) for name in sorted(read) if depth)
-            if found := min(written, default=None) or next(filter(None, through), None):
-                return found
+        for name, function in self.methods:
+            if name != method:
+                continue
+            effects = effects_of(function)
+            read = names_in(effects.reads, "attribute")
+            written = names_in(effects.assignments, "attribute")
+            if not written and effects.may_change_in_place:
+                written = read
+            if written & self.attributes:
+                return min(written & self.attributes)
+            if depth == 0:
+                continue
+            for other_method in sorted(read):
+                changed = self.changed_by(other_method, depth - 1)
+                if changed:
+                    return changed
         return None
 
     def snapshot(self) -> dict[str, object]:
-        """By path. Only what is reached through attributes that the sample code reads."""
+        """Returns a fingerprint for each path whose attributes are all read by the sample code."""
+        variables = {name: module.get(name) for (_, name), module in self.globals.items()}
+        names = {"", *self.names, *variables}
+        in_dataset = attributes.walk(self._dataset, self._collate_fn)
+        in_globals = attributes.walk(SimpleNamespace(**variables))
         found: dict[str, object] = {}
-        variables = SimpleNamespace(**{name: module.get(name) for (_, name), module in self.globals.items()})
-        names, unread = {"", *self.names, *vars(variables)}, list[str]()
-        for path, thing in itertools.chain(attributes.walk(*self._roots), attributes.walk(variables)):
-            steps = re.sub(r"\[.*?\]", "", path).split(".")
-            if is_shared(thing):
-                unread.append(f"{path}.")
-            elif isinstance(thing, dict) and self.ignores(steps[-1], None) and not path.endswith("]"):
-                unread += [f"{path}[{key!r:.30}]" for key in thing if self.ignores(steps[-1], key)]
-                read = (value for key, value in thing.items() if not self.ignores(steps[-1], key))
-                found.setdefault(path, tuple(map(fingerprint, read)))
-            elif names.issuperset(steps) and not path.startswith(tuple(unread)):
+        unread: set[str] = set()  # What lies at or below these paths does not count.
+        for path, thing in itertools.chain(in_dataset, in_globals):
+            steps = attribute_names_in(path)
+            name = steps[-1]
+            if path and is_shared(thing):
+                unread.add(path)
+            elif isinstance(thing, dict) and self.ignores(name, None) and not path.endswith("]"):
+                fingerprints = []
+                for key, value in objects.stored_items(thing):
+                    if self.ignores(name, key):
+                        unread.add(objects.path_to(path, key))
+                    else:
+                        fingerprints.append(fingerprint(value))
+                found.setdefault(path, tuple(fingerprints))
+            elif names.issuperset(steps) and unread.isdisjoint([path, *objects.paths_above(path)]):
                 found.setdefault(path, fingerprint(thing))
         return found
 
 
 def is_shared(thing: Any) -> bool:
+    """Returns True if workers use the object itself, and not a copy."""
     if isinstance(thing, torch.Tensor):
         return bool(thing.is_shared())  # type: ignore[no-untyped-call]
     return isinstance(thing, np.memmap) or type(thing).__module__.startswith(_SHARED_OR_BUSY)
 
 
 def fingerprint(thing: Any) -> object:
-    if isinstance(thing, _PLAIN):
-        return repr(thing) if isinstance(thing, float) else thing
+    """Returns a value that differs once the object has changed. It does not look into a container's items."""
+    if isinstance(thing, float):
+        return repr(thing)  # NaN does not equal itself, but its text does.
+    if isinstance(thing, PLAIN):
+        return thing
     if isinstance(thing, torch.Tensor):
-        is_plain = thing.is_cpu and thing.layout == torch.strided and thing.dtype != torch.bfloat16
-        return fingerprint(thing.detach().numpy()) if is_plain else id(thing)
+        fits_numpy = thing.is_cpu and thing.layout == torch.strided and thing.dtype != torch.bfloat16
+        return fingerprint(thing.detach().numpy()) if fits_numpy else id(thing)
     if isinstance(thing, np.ndarray):
-        return thing.shape, zlib.crc32(thing.flat[:: 1 + thing.size // _MOST_COMPARED].tobytes())
+        stride = 1 + thing.size // _MOST_COMPARED
+        return thing.shape, zlib.crc32(thing.flat[::stride].tobytes())
+    if isinstance(thing, FunctionType):
+        return thing.__code__
     if isinstance(thing, list | tuple):
-        base: Any = list if isinstance(thing, list) else tuple
-        items = attributes.stored(thing, slice(None, None, 1 + base.__len__(thing) // _MOST_COMPARED))
+        stride = 1 + objects.stored_length(thing) // _MOST_COMPARED
+        items = objects.stored_slice(thing, slice(None, None, stride))
     elif isinstance(thing, dict | set | deque):
-        items = list(
-            itertools.islice(dict.values(thing) if isinstance(thing, dict) else thing, _MOST_COMPARED)
-        )
+        items = list(itertools.islice(objects.stored_values(thing), _MOST_COMPARED))
     else:
-        return thing.__code__ if isinstance(thing, FunctionType) else type(thing)
-    return len(items), hash(tuple(item if isinstance(item, int | str) else id(item) for item in items))
+        return type(thing)
+    identities = tuple(item if isinstance(item, int | str) else id(item) for item in items)
+    return len(items), hash(identities)

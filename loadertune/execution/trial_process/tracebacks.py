@@ -1,10 +1,9 @@
 """The user's part of a traceback."""
 
-import os
 import re
 import traceback
 
-import loadertune
+from loadertune.analysis.source import is_library as is_library
 from loadertune.errors import LoadertuneError, Unsupported
 from loadertune.model.messages import UserError
 
@@ -14,12 +13,6 @@ _NOT_THEIRS = re.compile(
     r"runpy\.py|multiprocessing|torch[/\\](utils[/\\]data|_utils\.py)))"
 )
 _FROM_A_WORKER = "Original Traceback (most recent call last):"
-_LIBRARY = re.compile(r"^<|[/\\](site|dist)-packages[/\\]")
-_OWN_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (os.__file__, loadertune.__file__))
-
-
-def is_library(filename: str) -> bool:
-    return bool(_LIBRARY.search(filename)) or filename.startswith(_OWN_FOLDERS)
 
 
 class Exited(LoadertuneError):

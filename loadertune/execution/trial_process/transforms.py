@@ -8,16 +8,24 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from loadertune.analysis import objects
 from loadertune.execution.trial_process import attributes
+from loadertune.execution.trial_process.walking import is_part
 
 
 def _steps_of(thing: Any) -> list[Any]:
-    """As torchvision, albumentations and MONAI hold them, or any list of callables."""
+    """Returns a pipeline's steps, as torchvision, albumentations and MONAI hold them, or any callables."""
     if isinstance(thing, list | tuple):
-        steps = list(attributes.stored(thing, slice(64)))
-    else:
-        steps = list(thing) if type(thing).__name__ == "Sequential" else []
-    return steps if all(map(callable, steps)) else []
+        if all(map(_is_a_step, objects.stored_values(thing))):
+            return list(objects.stored_values(thing))
+    elif type(thing).__name__ == "Sequential" and all(map(callable, thing)):
+        return list(thing)
+    return []
+
+
+def _is_a_step(thing: Any) -> bool:
+    """A sample of PyG's is callable too, but is not a part."""
+    return callable(thing) and (is_part(thing) or isinstance(thing, type))
 
 
 class TransformTimer:

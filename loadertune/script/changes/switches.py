@@ -1,95 +1,104 @@
-"""Leaves out the branches that a run's options switch off, since a write there never happens."""
+"""Leaves out the branches that a run's options switch off, since a write there never happens.
+
+An option is a value that stays the same for the whole run. It is either a global that is set once, or a field
+of argparse or Hydra that the script never sets. A condition on anything else may hold at some time.
+"""
 
 import argparse
 import ast
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from loadertune.script import source
-from loadertune.script.run_length import value_of
+from loadertune.analysis import source
+from loadertune.analysis.effects import set_by_setattr
+from loadertune.analysis.evaluate import Evaluator, Unknown
 
-_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.In: lambda item, among: item in among,
-    ast.NotIn: lambda item, among: item not in among,
-}
-_IMMUTABLE = str, int, float, tuple, frozenset, type(None)
+_IMMUTABLE = (str, int, float, tuple, frozenset, type(None))
 
 
 class Switches:
-    """An option is a global that is set once, or a field of argparse or Hydra that `files` never set."""
+    def __init__(self, users_files: Iterable[str]) -> None:
+        self._set_by_the_script: set[object] = set()
+        for file in users_files:
+            for node in source.nodes_of(file):
+                self._set_by_the_script.update(_fields_set_by(node))
 
-    def __init__(self, files: Iterable[str]) -> None:
-        self._set_by_the_script = {
-            name for file in files for node in source.nodes_of(file) for name in _fields_set_by(node)
-        }
-
-    def live_nodes(self, node: ast.AST, file: str, variables: Mapping[str, Any]) -> Iterator[ast.AST]:
-        children = list(ast.iter_child_nodes(node))
-        if isinstance(node, ast.If) and (holds := self._holds(node.test, file, variables)) is not None:
-            children = [node.test, *(node.body if holds else node.orelse)]
-        yield node
-        for child in children:
-            yield from self.live_nodes(child, file, variables)
-
-    def _holds(self, test: ast.expr, file: str, variables: Mapping[str, Any]) -> bool | None:
-        """None unless it is the same for the whole run."""
-        match test:
-            case ast.BoolOp(op=op, values=parts):
-                found, deciding = {self._holds(p, file, variables) for p in parts}, isinstance(op, ast.Or)
-                return deciding if deciding in found else None if None in found else not deciding
-            case ast.UnaryOp(op=ast.Not(), operand=part):
-                return None if (holds := self._holds(part, file, variables)) is None else not holds
-        try:
-            return bool(self._fixed_value(test, file, variables))
-        except Exception:
-            return None
-
-    def _fixed_value(self, node: ast.expr, file: str, variables: Mapping[str, Any]) -> Any:
-        match node:
-            case ast.Compare(left=left, ops=[op], comparators=[right]):
-                return _COMPARISONS[type(op)](*(self._fixed_value(n, file, variables) for n in (left, right)))
-            case ast.Name(id=name):
-                is_fixed = name not in self._set_by_the_script and _is_set_once(name, file)
-            case ast.Attribute(value=owner, attr=name):
-                is_fixed = name not in self._set_by_the_script and _holds_options(value_of(owner, variables))
-            case _:
-                return ast.literal_eval(node)
-        if is_fixed and isinstance(value := value_of(node, variables), _IMMUTABLE):
-            return value
-        raise ValueError(node)
+    def live_nodes(self, body: list[ast.stmt], file: str, variables: Mapping[str, Any]) -> list[ast.AST]:
+        """Returns the nodes of a block in the order of the source, less those that can never run."""
+        options = _Options(variables, file, self._set_by_the_script)
+        nodes: list[ast.AST] = []
+        for statement in body:
+            nodes += _live_nodes(statement, options)
+        return nodes
 
 
-def _holds_options(thing: object) -> bool:
-    return isinstance(thing, argparse.Namespace) or type(thing).__module__.startswith("omegaconf.")
+class _Options(Evaluator):
+    """Knows only the values that stay the same for the whole run."""
+
+    def __init__(self, variables: Mapping[str, Any], file: str, set_by_the_script: set[object]) -> None:
+        super().__init__(variables)
+        self._present = Evaluator(variables)
+        self._file = file
+        self._set_by_the_script = set_by_the_script
+
+    def look_up(self, node: ast.Name | ast.Attribute | ast.Subscript) -> Any:
+        if not self._is_an_option(node):
+            raise Unknown
+        value = self._present.value_of(node)
+        if not isinstance(value, _IMMUTABLE):
+            raise Unknown
+        return value
+
+    def call(self, call: ast.Call) -> Any:
+        raise Unknown
+
+    def _is_an_option(self, node: ast.expr) -> bool:
+        if source.name_of(node) in self._set_by_the_script:
+            return False
+        if isinstance(node, ast.Name):
+            return _is_set_once(node.id, self._file)
+        if isinstance(node, ast.Attribute):
+            owner = self._present.value_of(node.value)
+            return isinstance(owner, argparse.Namespace) or type(owner).__module__.startswith("omegaconf.")
+        return False
+
+
+def _live_nodes(node: ast.AST, options: _Options) -> Iterator[ast.AST]:
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.If):
+        holds = options.truth_of(node.test)
+        if holds is not None:
+            branch = node.body if holds else node.orelse
+            children = [node.test, *branch]
+    yield node
+    for child in children:
+        yield from _live_nodes(child, options)
 
 
 def _fields_set_by(node: ast.AST) -> Iterator[object]:
+    """Yields the name in `args.name = ...`, in `config["name"] = ...` and in a call of setattr."""
     match node:
-        case (
-            ast.Attribute(attr=name, ctx=ast.Store())
-            | ast.Subscript(slice=ast.Constant(value=name), ctx=ast.Store())
-            | ast.Call(func=ast.Name(id="setattr"), args=[_, ast.Constant(value=name), _])
-        ):
+        case ast.Attribute(attr=name, ctx=ast.Store()):
             yield name
+        case ast.Subscript(slice=ast.Constant(value=key), ctx=ast.Store()):
+            yield key
+    assigned = set_by_setattr(node)
+    if assigned:
+        _, name = assigned
+        yield name
 
 
 def _is_set_once(name: str, file: str) -> bool:
-    """By one plain statement at the top level."""
-    module, *nodes = source.nodes_of(file)
-    bindings = [
-        node
-        for node in nodes
-        if (isinstance(node, ast.Name) and node.id == name and not isinstance(node.ctx, ast.Load))
-        or (isinstance(node, ast.arg) and node.arg == name)
-    ]
-    plain = (s for s in ast.iter_child_nodes(module) if isinstance(s, ast.Assign | ast.AnnAssign))
-    return len(bindings) == 1 and any(bindings[0] in ast.walk(statement) for statement in plain)
+    """Returns True if one plain statement at the top level binds the name, and nothing else in the file."""
+    bindings: list[ast.AST] = []
+    for node in source.nodes_of(file):
+        is_assigned = isinstance(node, ast.Name) and node.id == name and not isinstance(node.ctx, ast.Load)
+        is_a_parameter = isinstance(node, ast.arg) and node.arg == name
+        if is_assigned or is_a_parameter:
+            bindings.append(node)
+    if len(bindings) != 1:
+        return False
+    for statement in source.tree_of(file).body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and bindings[0] in ast.walk(statement):
+            return True
+    return False

@@ -1,70 +1,98 @@
-"""Watches one loader's dataset while the script steps, and rules out the workers that would miss a change."""
+"""Watches one loader's dataset while the script steps, and rules out the workers that would miss a change.
+
+There are two kinds of evidence. Snapshots of the dataset before and after each step show the changes that
+really happened. The search of the source in writes.py shows those that may come later, with their lines.
+"""
 
 import contextlib
-import re
 
 from loadertune.execution.trial_process.internals import Loader
-from loadertune.execution.trial_process.sample_state import SampleState
+from loadertune.execution.trial_process.sample_state import SampleState, attribute_names_in
+from loadertune.findings.script import DATASET_CHANGES
 from loadertune.results import Ban, Finding
+from loadertune.results.finding import Level
 from loadertune.script import source
-from loadertune.script.changes.writes import writes_to
+from loadertune.script.changes.writes import Write, writes_to
 from loadertune.script.loaders import SeenLoader
 from loadertune.script.loops import Loop
 
 
 class ChangeWatcher:
-    def __init__(self, used: SeenLoader, loader: Loader, loops: list[Loop], has_a_trainer: bool) -> None:
-        self._used, self._state = used, SampleState(loader.dataset, loader.collate_fn)
+    def __init__(
+        self, used: SeenLoader, loader: Loader, loops: list[Loop], framework_runs_loop: bool
+    ) -> None:
+        self._used = used
+        self._state = SampleState(loader.dataset, loader.collate_fn)
         self._has_workers = loader.num_workers > 0
         self._persists = loader.persistent_workers or (self._has_workers and used.keeps_its_iterator)
-        self._writes = writes_to(self._state, loops, has_a_trainer)
+        self._writes = writes_to(self._state, loops, framework_runs_loop)
         self._snapshot: dict[str, object] = {}
         self._iterations = used.iterations
-        self._own = set(
-            self._state.written
-        )  # what the dataset changes as it loads is the data checks' concern
-        self._changed: dict[str, bool] = {}  # by attribute: whether that was within an epoch
+        # What the dataset itself changes as it loads is for the data checks to judge.
+        self._changed_by_loading = set(self._state.written)
+        # For each attribute that the script has changed, True if it did so within an epoch.
+        self._changed: dict[str, bool] = {}
 
     def batch_made(self) -> None:
-        self._own |= self._changed_since()
+        self._changed_by_loading |= self._changed_since_last_time()
 
     def batch_wanted(self, within_an_epoch: bool) -> None:
-        changed, restarted = self._changed_since(), self._used.iterations != self._iterations
+        changed = self._changed_since_last_time()
+        has_restarted = self._used.iterations != self._iterations
         self._iterations = self._used.iterations
-        if not (restarted and self._used.keeps_its_iterator):  # as Ultralytics does, to pass a change on
-            self._changed |= {name: self._changed.get(name) or within_an_epoch for name in changed}
+        if has_restarted and self._used.keeps_its_iterator:
+            return  # The script restarted its workers to pass the change on, as Ultralytics does.
+        for name in changed:
+            self._changed[name] = self._changed.get(name) or within_an_epoch
 
-    def _changed_since(self) -> set[str]:
+    def _changed_since_last_time(self) -> set[str]:
         before = self._snapshot
-        with contextlib.suppress(RuntimeError):  # another thread is changing it
+        with contextlib.suppress(RuntimeError):  # Another thread may be changing the dataset just now.
             self._snapshot = self._state.snapshot()
-        paths = (path for path, was in before.items() if self._snapshot.get(path, was) != was)
-        return {re.sub(r"\[.*?\]", "", path).rpartition(".")[2] or "dataset" for path in paths}
+        names = set()
+        for path, old in before.items():
+            if self._snapshot.get(path, old) != old:
+                names.add(attribute_names_in(path)[-1] or "dataset")
+        return names
 
     def finding(self, folder: str, is_training: bool) -> Finding | None:
-        writes = sorted(
-            self._writes, key=lambda w: (not (w.is_certain and w.within_epochs), not w.is_certain)
-        )
-        changed = {name: within for name, within in sorted(self._changed.items()) if name not in self._own}
-        seen = max(changed, key=changed.__getitem__, default=None)
-        if seen and not changed[seen] and writes and writes[0].is_certain and writes[0].within_epochs:
-            seen = None  # the stricter ban needs its own line
-        write = next((w for w in writes if w.name == seen), None) if seen else next(iter(writes), None)
-        name = seen or (write.name if write else None)
-        if name is None:
+        """Names the change that rules out the most, if there is any."""
+        seen = {}
+        for name, within_an_epoch in sorted(self._changed.items()):
+            if name not in self._changed_by_loading:
+                seen[name] = within_an_epoch
+        writes = sorted(self._writes, key=_strictness, reverse=True)
+        is_seen_each_step = any(seen.values())
+        is_written_each_step = any(write.is_certain and write.within_epochs for write in writes)
+
+        # A change that was seen is the better evidence, unless only the source explains the stricter ban.
+        if seen and (is_seen_each_step or not is_written_each_step):
+            name = max(seen, key=lambda name: seen[name])
+            write = next((write for write in writes if write.name == name), None)
+            is_certain = True
+        elif writes:
+            write = writes[0]
+            name = write.name
+            is_certain = write.is_certain
+        else:
             return None
-        each_step = any(changed.values()) or any(w.is_certain and w.within_epochs for w in writes)
-        is_sure = seen or (write and write.is_certain)
+
         place = f"{source.shortened(write.file, folder)}:{write.line}" if write else "The script"
-        change = f"{place} {'changes' if is_sure else 'may change'}"
-        change += f" `{name}`, which samples depend on"
-        if each_step and is_training and not self._has_workers:
-            message = f"{change}, within an epoch. Workers would go on with their own, older copies."
-            advice = "Keep it in shared memory, or accept the delay with --allow dataset-changes."
-            return Finding("dataset-changes", f"{message} {advice}", "problem", bans=(Ban(),))
+        verb = "changes" if is_certain else "may change"
+        change = f"{place} {verb} `{name}`, which samples depend on"
+        if (is_seen_each_step or is_written_each_step) and is_training and not self._has_workers:
+            message = (
+                f"{change}, within an epoch. Workers would go on with their own, older copies."
+                " Keep it in shared memory, or accept the delay with --allow dataset-changes."
+            )
+            return DATASET_CHANGES.finding(message, bans=[Ban()])
         message = f"{change}. Persistent workers would keep the value that they started with."
-        if self._persists and not changed:  # too little to overrule the user with
-            return Finding("dataset-changes", f"{message} Yours persist already, so check that line.")
-        return Finding(
-            "dataset-changes", message, "problem" if is_sure else "note", bans=(Ban(persistent=True),)
-        )
+        if self._persists and not seen:  # The source alone is too little evidence to overrule the user.
+            message += " Yours persist already, so check that line."
+            return DATASET_CHANGES.finding(message, level="note")
+        level: Level = "problem" if is_certain else "note"
+        return DATASET_CHANGES.finding(message, bans=[Ban(persistent=True)], level=level)
+
+
+def _strictness(write: Write) -> tuple[bool, bool]:
+    return write.is_certain, write.is_certain and write.within_epochs

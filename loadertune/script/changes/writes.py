@@ -1,21 +1,27 @@
-"""Reads the user's source for writes to a dataset's state that may run once training has begun."""
+"""Reads the user's source for writes to a dataset's state that may run once training has begun.
+
+We watch only a script's first few steps, and a change at epoch 30 would escape that. So the search starts at
+the bodies of the loops around the step, and at a framework's callbacks. It follows their calls into the
+user's functions by name. In each block it looks for writes to the state that samples depend on.
+"""
 
 import ast
 import contextlib
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from loadertune.execution.trial_process.in_place import changed_in_place, name_of
+from loadertune.analysis import objects
+from loadertune.analysis.effects import Target, set_by_setattr, written_by
+from loadertune.analysis.evaluate import Evaluator, Unknown, stored_value_of, variables_of
+from loadertune.analysis.source import is_library, name_of, nodes_of, parameters_of
 from loadertune.execution.trial_process.sample_state import SampleState
-from loadertune.execution.trial_process.tracebacks import is_library
 from loadertune.script import source
 from loadertune.script.changes.switches import Switches
 from loadertune.script.loops import Loop
-from loadertune.script.run_length import value_of, variables_of
 
 _CALLBACK = re.compile(r"on_\w+|\w+_step|\w+_epoch_end")
 _EACH_BATCH = re.compile(r"on_(train_batch|step)_\w+|training_step")
@@ -27,160 +33,207 @@ class Write:
     file: str
     line: int
     within_epochs: bool
-    is_certain: bool  # its object is the dataset's, and not just one with an attribute of that name
+    is_certain: bool  # True if the object is the dataset's, and not just one with an attribute of that name.
 
 
 @dataclass(frozen=True)
-class _Code:
+class _Block:
+    """The body of a loop or of a function that may run during training."""
+
     file: str
     body: list[ast.stmt]
     within_epochs: bool
-    variables: Mapping[str, Any]  # as far as they are known
+    variables: Mapping[str, Any]  # Only those whose values are known.
     is_top_level: bool = False
+    loop_variables: ast.expr | None = None  # A `for` loop assigns these at each turn.
 
-    def values_of(self, node: ast.expr) -> list[Any]:
-        """Its value, or nothing if that is unknown."""
-        with contextlib.suppress(Exception):
-            return [value_of(node, self.variables)]
-        return []
-
-    def _stored(self, node: ast.expr) -> list[Any]:
-        """As `values_of`, but it runs no property and reads no item."""
-        if isinstance(node, ast.Attribute):
-            owners = (getattr(owner, "__dict__", {}) for owner in self._stored(node.value))
-            return [owner[node.attr] for owner in owners if node.attr in owner]
-        return self.values_of(node) if isinstance(node, ast.Name) else []
-
-    def calling(self, call: ast.Call, file: str, function: ast.FunctionDef) -> "_Code":
-        """A function in the same file sees this code's variables, as a closure or as globals."""
-        own = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-        own |= {n.id for n in ast.walk(function) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-        variables = {name: v for name, v in self.variables.items() if file == self.file and name not in own}
-        parameters = [argument.arg for argument in (*function.args.posonlyargs, *function.args.args)]
-        is_a_method = isinstance(call.func, ast.Attribute) and parameters[:1] in (["self"], ["cls"])
-        given = [*zip(parameters[is_a_method:], call.args, strict=False)]
-        given += [(keyword.arg, keyword.value) for keyword in call.keywords if keyword.arg]
-        variables |= {name: value for name, node in given for value in self._stored(node)}
-        return _Code(file, function.body, self.within_epochs, variables)
+    def called(self, call: ast.Call, file: str, function: ast.FunctionDef) -> "_Block":
+        """Returns the body of a function that this block calls, with the variables that it would see."""
+        variables = {}
+        if file == self.file:
+            # A function in the same file sees this block's variables, as a closure or as globals.
+            own_names = _local_names(function)
+            variables = {name: value for name, value in self.variables.items() if name not in own_names}
+        for name, argument in _arguments_by_name(call, function):
+            with contextlib.suppress(Unknown):
+                variables[name] = stored_value_of(argument, self.variables)
+        return _Block(file, function.body, self.within_epochs, variables)
 
 
-def writes_to(state: SampleState, loops: list[Loop], has_a_trainer: bool) -> list[Write]:
+def writes_to(state: SampleState, loops: list[Loop], framework_runs_loop: bool) -> list[Write]:
     """`loops` are those around the step, innermost first."""
     files = _users_files()
-    functions, switches = _functions_in(files), Switches(files)
-    theirs = [loop for loop in loops if source.is_theirs(loop.frame)]
-    waiting = [
-        _Code(
-            loop.frame.f_code.co_filename,
-            loop.node.body,
-            loop is loops[0],
-            variables_of(loop.frame),
-            loop.frame.f_code.co_name == "<module>",
-        )
-        for loop in theirs
-    ]
-    for name in filter(_CALLBACK.fullmatch, functions) if has_a_trainer else ():
-        each_batch = bool(_EACH_BATCH.fullmatch(name))
-        waiting += [_Code(file, node.body, each_batch, {}) for file, node in functions[name]]
+    functions = _functions_in(files)
+    switches = Switches(files)
+    finder = _WriteFinder(state)
+    blocks = list(_loop_bodies(loops))
+    if framework_runs_loop:
+        blocks += _callbacks(functions)
+
     found: list[Write] = []
     followed = set()
-    for code in waiting:
-        nodes = [
-            node
-            for statement in code.body
-            for node in switches.live_nodes(statement, code.file, code.variables)
-        ]
-        found += _writes_among(nodes, code, state)
-        found += _through_other_names(nodes, code, state)
-        found += _to_globals(nodes, code, loops, state)
-        for call in (node for node in nodes if isinstance(node, ast.Call)):
-            name = name_of(call.func)
-            is_the_datasets = name in (*state.names, "__init__", "set_epoch") or state.changed_by(name)
-            if (call, code.within_epochs) not in followed and name in functions and not is_the_datasets:
-                followed.add((call, code.within_epochs))
-                waiting += [code.calling(call, file, function) for file, function in functions[name]]
+    for block in blocks:  # The list grows as calls are followed.
+        nodes = switches.live_nodes(block.body, block.file, block.variables)
+        found += finder.writes_in(block, nodes)
+        for node in nodes:
+            if not isinstance(node, ast.Call) or (node, block.within_epochs) in followed:
+                continue
+            followed.add((node, block.within_epochs))
+            name = name_of(node.func)
+            if name in functions and not _is_a_method_of_the_dataset(name, state):
+                blocks += [block.called(node, file, function) for file, function in functions[name]]
     return found
 
 
+class _WriteFinder:
+    """Finds the writes in one block that reach the state of one loader."""
+
+    def __init__(self, state: SampleState) -> None:
+        self._state = state
+        self._object_ids = {id(thing) for thing in state.objects}
+        self._container_names: dict[
+            int, str
+        ] = {}  # By its id, what the dataset calls each of its containers.
+        for thing in state.objects:
+            for name, value in objects.attributes_of(thing):
+                if name in state.attributes and hasattr(value, "__setitem__"):
+                    self._container_names[id(value)] = str(name)
+
+    def writes_in(self, block: _Block, nodes: list[ast.AST]) -> Iterator[Write]:
+        yield from self._to_attributes(block, nodes)
+        yield from self._through_other_names(block, nodes)
+        yield from self._to_globals(block, nodes)
+
+    def _to_attributes(self, block: _Block, nodes: list[ast.AST]) -> Iterator[Write]:
+        """Finds writes such as `dataset.size = 16`, and calls of the dataset's methods that make one."""
+        evaluator = Evaluator(block.variables)
+        for owner, name in self._attributes_written(nodes):
+            if name not in self._state.attributes:
+                continue
+            try:
+                is_certain = id(evaluator.value_of(owner)) in self._object_ids
+                is_possible = is_certain
+            except Unknown:
+                is_certain = False
+                is_possible = ast.unparse(owner) != "self"  # That `self` is a callback or a model.
+            if is_possible:
+                yield Write(name, block.file, owner.lineno, block.within_epochs, is_certain)
+
+    def _attributes_written(self, nodes: list[ast.AST]) -> Iterator[tuple[ast.expr, str]]:
+        """Yields the owner and the name of each attribute that is written, the direct writes first."""
+        for written in self._written(nodes):
+            if isinstance(written, ast.Attribute):
+                yield written.value, written.attr
+        for node in nodes:
+            assigned = set_by_setattr(node)
+            if assigned:
+                yield assigned
+            elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+                changed = self._state.changed_by(node.func.attr)
+                if changed:
+                    yield node.func.value, changed
+
+    def _through_other_names(self, block: _Block, nodes: list[ast.AST]) -> Iterator[Write]:
+        """Finds changes to a container of the dataset's that are made through a variable or a parameter."""
+        evaluator = Evaluator(block.variables)
+        for node in nodes:
+            if isinstance(node, ast.Name):
+                continue  # Giving the variable another value leaves the container as it is.
+            for target in written_by(node):
+                if not isinstance(target.node, ast.Name) or target.node.id not in block.variables:
+                    continue
+                name = self._container_names.get(id(evaluator.value_of(target.node)))
+                if name and not self._is_an_unread_key(name, target):
+                    yield Write(name, block.file, target.node.lineno, block.within_epochs, is_certain=True)
+
+    def _to_globals(self, block: _Block, nodes: list[ast.AST]) -> Iterator[Write]:
+        declared_global = set()
+        for node in nodes:
+            if isinstance(node, ast.Global):
+                declared_global.update(node.names)
+        if block.loop_variables:
+            nodes = [*ast.walk(block.loop_variables), *nodes]
+        for written in self._written(nodes):
+            while isinstance(written, ast.Attribute) and written.attr in self._state.names:
+                written = written.value
+            if not isinstance(written, ast.Name) or (block.file, written.id) not in self._state.globals:
+                continue
+            is_assigned = isinstance(written.ctx, ast.Store)
+            if is_assigned and not block.is_top_level and written.id not in declared_global:
+                continue  # This is a local variable with the same name.
+            yield Write(written.id, block.file, written.lineno, block.within_epochs, is_certain=False)
+
+    def _written(self, nodes: list[ast.AST]) -> Iterator[ast.expr]:
+        for node in nodes:
+            for target in written_by(node):
+                if not self._is_an_unread_key(name_of(target.node), target):
+                    yield target.node
+
+    def _is_an_unread_key(self, name: str, target: Target) -> bool:
+        """Returns True for a write such as `config["step"] = 1`, if samples never read that key."""
+        return isinstance(target.key, ast.Constant) and self._state.ignores(name, target.key.value)
+
+
+_Functions = dict[str, list[tuple[str, ast.FunctionDef]]]  # By name, each definition with its file.
+
+
 def _users_files() -> list[str]:
-    files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
-    return sorted(f for f in files if isinstance(f, str) and f.endswith(".py") and not is_library(f))
+    files = set()
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and not is_library(file):
+            files.add(file)
+    return sorted(files)
 
 
-def _functions_in(files: list[str]) -> dict[str, list[tuple[str, ast.FunctionDef]]]:
+def _functions_in(files: list[str]) -> _Functions:
     functions = defaultdict(list)
     for file in files:
-        for node in source.nodes_of(file):
+        for node in nodes_of(file):
             if isinstance(node, ast.FunctionDef):
                 functions[node.name].append((file, node))
     return functions
 
 
-def _targets(
-    nodes: list[ast.AST], state: SampleState, named: Callable[[ast.expr], str] = name_of
-) -> Iterator[ast.expr]:
-    """What is changed in place, and what is assigned to. `named` says what the dataset calls it."""
-    for node in nodes:
-        if isinstance(node, ast.Name | ast.Attribute) and not isinstance(node.ctx, ast.Load):
-            yield node
-        for target in changed_in_place(node):
-            key = None
-            while isinstance(target, ast.Subscript):
-                key = target.slice
-                target = target.value
-            if not (isinstance(key, ast.Constant) and state.ignores(named(target), key.value)):
-                yield target
-
-
-def _through_other_names(nodes: list[ast.AST], code: _Code, state: SampleState) -> Iterator[Write]:
-    """To a container that the dataset holds, through a variable or a parameter."""
-    held = {
-        id(value): name
-        for thing in state.objects
-        for name, value in getattr(thing, "__dict__", {}).items()
-        if name in state.attributes and hasattr(value, "__setitem__")
-    }
-
-    def named(target: ast.expr) -> str:
-        return next((held.get(id(value), "") for value in code.values_of(target)), "")
-
-    in_place = [node for node in nodes if not isinstance(node, ast.Name)]  # rebinding one changes nothing
-    for target in _targets(in_place, state, named):
-        if isinstance(target, ast.Name) and (name := named(target)):
-            yield Write(name, code.file, target.lineno, code.within_epochs, is_certain=True)
-
-
-def _writes_among(nodes: list[ast.AST], code: _Code, state: SampleState) -> Iterator[Write]:
-    written = [
-        (t.attr, t.value)
-        for t in _targets(nodes, state)
-        if isinstance(t, ast.Attribute) and t.attr in state.attributes
-    ]
-    for node in nodes:
-        match node:
-            case ast.Call(func=ast.Name(id="setattr"), args=[owner, ast.Constant(value=str(name)), _]):
-                written += [(name, owner)] * (name in state.attributes)
-            case ast.Call(func=ast.Attribute(value=owner, attr=method)) if changed := state.changed_by(
-                method
-            ):
-                written.append((changed, owner))
-    for name, owner in written:
-        known = code.values_of(owner)
-        is_ours = any(thing is one for thing in state.objects for one in known)
-        if is_ours or not (known or ast.unparse(owner) == "self"):
-            yield Write(name, code.file, owner.lineno, code.within_epochs, is_ours)
-
-
-def _to_globals(nodes: list[ast.AST], code: _Code, loops: list[Loop], state: SampleState) -> Iterator[Write]:
-    declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
-    own_loops = (loop.node for loop in loops if loop.node.body is code.body)
-    counters = [node for loop in own_loops if isinstance(loop, ast.For) for node in ast.walk(loop.target)]
-    for target in _targets([*counters, *nodes], state):
-        while isinstance(target, ast.Attribute) and target.attr in state.names:
-            target = target.value
-        if isinstance(target, ast.Name) and (code.file, target.id) in state.globals:
-            is_rebound_locally = isinstance(target.ctx, ast.Store) and not (
-                code.is_top_level or target.id in declared
+def _loop_bodies(loops: list[Loop]) -> Iterator[_Block]:
+    for loop in loops:
+        if source.is_theirs(loop.frame):
+            code = loop.frame.f_code
+            yield _Block(
+                code.co_filename,
+                loop.node.body,
+                within_epochs=loop is loops[0],
+                variables=variables_of(loop.frame),
+                is_top_level=code.co_name == "<module>",
+                loop_variables=loop.node.target if isinstance(loop.node, ast.For) else None,
             )
-            if not is_rebound_locally:
-                yield Write(target.id, code.file, target.lineno, code.within_epochs, is_certain=False)
+
+
+def _callbacks(functions: _Functions) -> Iterator[_Block]:
+    for name, definitions in functions.items():
+        if _CALLBACK.fullmatch(name):
+            for file, function in definitions:
+                yield _Block(file, function.body, bool(_EACH_BATCH.fullmatch(name)), variables={})
+
+
+def _is_a_method_of_the_dataset(name: str, state: SampleState) -> bool:
+    """Such a method is not followed, since it is judged at the line that calls it, or by the data checks."""
+    return name in state.names or name in ("__init__", "set_epoch") or state.changed_by(name) is not None
+
+
+def _local_names(function: ast.FunctionDef) -> set[str]:
+    names = parameters_of(function)
+    for node in ast.walk(function):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+    return names
+
+
+def _arguments_by_name(call: ast.Call, function: ast.FunctionDef) -> Iterator[tuple[str, ast.expr]]:
+    parameters = [parameter.arg for parameter in function.args.posonlyargs + function.args.args]
+    if isinstance(call.func, ast.Attribute) and parameters[:1] in (["self"], ["cls"]):
+        del parameters[0]
+    yield from zip(parameters, call.args, strict=False)
+    for keyword in call.keywords:
+        if keyword.arg:
+            yield keyword.arg, keyword.value

@@ -1,0 +1,288 @@
+"""Visits the objects inside a dataset, so that checks can find its generators, files and transforms.
+
+A dataset holds two sorts of thing. Its *parts* do something: inner datasets, transforms, generators, files
+and locks. Every part must be found, wherever it is. The rest is *data*, such as ten million file names, and
+visiting all of that one object at a time would take a minute. So the walk visits:
+
+1. every part and its attributes;
+2. the first few items of each container as examples of the data, until it has seen enough examples;
+3. any other object through which a part can be reached.
+
+To find the last sort, it sifts the skipped data in bulk, with built-in functions only. That takes about a
+third of a second for ten million strings. The checks walk a dataset often, so a long container that proved to
+be plain data is not sifted again until its length changes. This also keeps a forked worker from touching the
+data, which would copy it.
+
+There are limits on the number of objects and on repeated sifting. `Walk.gave_up_at` says if one was reached.
+"""
+
+import datetime
+import enum
+import functools
+import gc
+import io
+import itertools
+import numbers
+import random
+import socket
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from loadertune.analysis import objects
+
+GENERATOR_KINDS = {
+    np.random.Generator: "Generator",
+    np.random.RandomState: "RandomState",
+    random.Random: "Random",
+    torch.Generator: "torch",
+}
+PLAIN = (bool, int, float, str, bytes, type(None))
+LEAVES = (*PLAIN, torch.Tensor, np.ndarray, types.ModuleType, type)
+
+_OTHER_VALUES = (numbers.Number, np.generic, PurePath, enum.Enum, datetime.date, weakref.ref)
+_CLOSED_MODULES = ("logging", "threading")  # Their objects lead to everything else in the process.
+_HANDLES = (io.IOBase, socket.socket)
+_HANDLE_MODULES = ("_thread", "multiprocessing", "sqlite3")
+_PART_METHODS = ("__call__", "__getitem__", "__next__")
+
+_EXAMPLES_OF_EACH = 24
+_MOST_EXAMPLES = 5000
+_OWN_STATE_DEPTH = 3  # `self.state.counter.value` is a part's own state, and is always visited.
+_SIFTED_AT_ONCE = 4096
+_SLOW_SIFTING = 200_000  # After sifting this many references, a walk starts to remember its results.
+_LONG = 100  # A shorter container is more likely to hold settings than data, and is always sifted.
+_MOST_OBJECTS = 500_000
+_MOST_SIFTED_FOR_PARTS = 100_000_000  # Data that lies beside a part is sifted again at each level.
+
+# The path, identity and length of each long container that was found to lead to no part.
+_plain_containers: set[tuple[str, int, int]] = set()
+
+
+@functools.lru_cache(maxsize=4096)
+def _role(kind: type) -> Literal["value", "part", "data"]:
+    """Says whether the instances of a class are single values, parts, or data that may hold other things."""
+    if issubclass(kind, (Dataset, *GENERATOR_KINDS, *_HANDLES)) or hasattr(kind, "set_epoch"):
+        return "part"
+    module = str(kind.__module__)
+    if issubclass(kind, LEAVES + _OTHER_VALUES) or module.startswith(_CLOSED_MODULES):
+        return "value"
+    if module.startswith(_HANDLE_MODULES):
+        return "part"
+    # A sample may have such methods too, as a graph of PyG's or a table does, but then it has keys.
+    is_a_collection = hasattr(kind, "keys") or issubclass(kind, list | tuple | deque | bytearray | range)
+    if not is_a_collection and any(name in vars(base) for base in kind.__mro__ for name in _PART_METHODS):
+        return "part"
+    return "data"
+
+
+def is_part(thing: object) -> bool:
+    kind: type = type(thing)
+    return _role(kind) == "part"
+
+
+def _is_value(thing: object) -> bool:
+    kind: type = type(thing)
+    return _role(kind) == "value"
+
+
+class _Visit(NamedTuple):
+    path: str
+    thing: Any
+    depth: int  # The number of attributes between it and the nearest part. An item counts as far away.
+
+
+class Walk:
+    """Iterates once over paths such as `datasets[0].transform.rng` and their values, nearest first."""
+
+    def __init__(self, roots: dict[str, Any]) -> None:
+        self.gave_up_at: str | None = None  # The path of the first object that was not searched in full.
+        self._queue: deque[_Visit] = deque()
+        self._queued: set[int] = set()
+        # These objects are queued already, or lead only to parts that are, so sifting stops at them.
+        self._settled: set[int] = set()
+        self._objects_left = _MOST_OBJECTS
+        self._examples_left = _MOST_EXAMPLES
+        self._sifted = 0
+        self._sifted_for_parts = 0
+        for path, root in roots.items():
+            self._add(path, root, depth=0)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        while self._queue:
+            visit = self._queue.popleft()
+            yield visit.path, visit.thing
+            self._add_children(visit)
+
+    def children_of_roots(self) -> list[tuple[str, Any]]:
+        """Takes one step only, and returns the children that the walk would visit next."""
+        for _ in range(len(self._queue)):
+            self._add_children(self._queue.popleft())
+        return [(visit.path, visit.thing) for visit in self._queue]
+
+    def _add(self, path: str, thing: Any, depth: int) -> None:
+        if not isinstance(thing, PLAIN):
+            if id(thing) in self._queued:
+                return
+            self._queued.add(id(thing))
+            self._settled.add(id(thing))
+        self._objects_left -= 1
+        self._queue.append(_Visit(path, thing, 0 if is_part(thing) else depth))
+
+    def _add_children(self, visit: _Visit) -> None:
+        if _is_value(visit.thing):
+            return
+        # A set has no order that another process would share, and a deque is usually a queue in use.
+        has_examples = self._examples_left > 0 and isinstance(visit.thing, list | tuple | dict)
+        examples = _EXAMPLES_OF_EACH if has_examples else 0
+        skipped_attributes = []
+        for key, child in objects.children(visit.thing, as_stored=True, most_items=examples):
+            is_an_attribute = isinstance(key, objects.Attribute)
+            if is_an_attribute and visit.depth < _OWN_STATE_DEPTH:
+                self._add_child(visit, key, child, visit.depth + 1)
+            elif not is_an_attribute or self._examples_left > 0:
+                self._examples_left -= 1
+                self._add_child(visit, key, child, _OWN_STATE_DEPTH)
+            else:
+                skipped_attributes.append((key, child))
+        if skipped_attributes:
+            values = [child for _, child in skipped_attributes]
+            self._add_ways_to_parts(visit, values, keys=[key for key, _ in skipped_attributes])
+        if objects.stored_length(visit.thing) > examples:
+            self._add_later_items(visit)
+
+    def _add_child(self, parent: _Visit, key: Any, child: Any, depth: int) -> None:
+        if self._objects_left > 0:
+            self._add(objects.path_to(parent.path, key), child, depth)
+        else:
+            self._give_up(parent)
+
+    def _add_later_items(self, visit: _Visit) -> None:
+        container = visit.thing
+        length = objects.stored_length(container)
+        memo = (visit.path, id(container), length)
+        if memo in _plain_containers:
+            return
+        # Each copy is made in one step, so another thread cannot change the container during the search.
+        keys = list(dict.keys(container)) if objects.container_type(container) is dict else range(length)
+        is_ordered = objects.container_type(container) in (list, tuple)
+        values = objects.stored_values(container) if is_ordered else list(objects.stored_values(container))
+        search = self._add_ways_to_parts(visit, values, keys)
+        is_worth_remembering = length > _LONG and self._sifted > _SLOW_SIFTING
+        if is_worth_remembering and search.is_plain and not search.has_gaps:
+            _plain_containers.add(memo)
+
+    def _add_ways_to_parts(self, parent: _Visit, values: Iterable[Any], keys: Any) -> "_Search":
+        """Queues each of the values through which a part can be reached that the walk has not met yet."""
+        search = _Search(self._settled)
+        if self._sifted_for_parts > _MOST_SIFTED_FOR_PARTS:
+            self._give_up(parent)
+            search.is_plain = False
+            return search
+        for place, value in search.ways_to_parts(values):
+            if place < len(keys):
+                self._add_child(parent, keys[place], value, _OWN_STATE_DEPTH)
+            if self._objects_left <= 0:
+                self._give_up(parent)
+                break
+        self._sifted += search.references
+        if search.is_plain:
+            self._settled |= search.met
+        else:
+            self._sifted_for_parts += search.references
+        return search
+
+    def _give_up(self, visit: _Visit) -> None:
+        if self.gave_up_at is None:
+            self.gave_up_at = visit.path or "dataset"
+
+
+class _Search:
+    """Sifts the values of one container for parts, a few thousand values at a time."""
+
+    def __init__(self, settled: set[int]) -> None:
+        self.is_plain = True  # It has found no new part.
+        self.has_gaps = False  # A value is None, so a file or a generator may be put there later.
+        self.references = 0
+        self.met: set[int] = set()  # The objects behind the values that have been sifted so far.
+        self._settled = settled
+
+    def ways_to_parts(self, values: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        """Yields the places and values that lead to a part. Of several ways to a part, it takes the first."""
+        remaining = iter(values)
+        start = 0
+        size = _EXAMPLES_OF_EACH
+        while True:
+            chunk = list(itertools.islice(remaining, size))
+            if not chunk:
+                return
+            references_before = self.references
+            has_a_part, met = self._sift(chunk)
+            # Large values are sifted a few at a time, since all their children are listed at once.
+            if self.references - references_before < _SLOW_SIFTING:
+                size = min(2 * size, _SIFTED_AT_ONCE)
+            if has_a_part:
+                self.is_plain = False
+                yield from self._one_by_one(chunk, start)
+            else:
+                self.met |= met
+            start += len(chunk)
+
+    def _one_by_one(self, chunk: list[Any], start: int) -> Iterator[tuple[int, Any]]:
+        for place, value in enumerate(chunk, start):
+            has_a_part, met = self._sift([value])
+            self.met |= met
+            if has_a_part:
+                yield place, value
+
+    def _sift(self, values: list[Any]) -> tuple[bool, set[int]]:
+        """Returns whether the values lead to a new part, and the objects behind them that are new.
+
+        It goes one level deeper in each round. `gc.get_referents` gives the children of a whole level at
+        once, and the loops over a level all run in C.
+        """
+        has_a_part = False
+        met: set[int] = set()
+        level = values
+        while level:
+            self.references += len(level)
+            kinds = set(map(type, level))
+            if level is values and type(None) in kinds:
+                self.has_gaps = True
+            part_kinds = {kind for kind in kinds if _role(kind) == "part"}
+            data_kinds = {kind for kind in kinds if _role(kind) == "data"}
+            parts = self._new_among(_of_kinds(level, part_kinds, kinds), met)
+            data = _of_kinds(level, data_kinds, kinds)
+            # A full chunk has small values, and recording those would cost as much memory as they do.
+            if level is not values or len(values) < _SIFTED_AT_ONCE:
+                data = self._new_among(data, met)
+            if parts:
+                has_a_part = True
+            level = gc.get_referents(*data)
+        return has_a_part, met
+
+    def _new_among(self, things: list[Any], met: set[int]) -> list[Any]:
+        """Returns the things that have not been met before, and adds them to `met`."""
+        if not things:
+            return []
+        by_id = dict(zip(map(id, things), things, strict=True))
+        new = set(by_id) - met - self.met - self._settled
+        met |= new
+        return list(map(by_id.__getitem__, new))
+
+
+def _of_kinds(things: list[Any], wanted: set[type], present: set[type]) -> list[Any]:
+    """Returns the things whose classes are wanted. `present` has the classes of them all."""
+    if not wanted:
+        return []
+    if wanted == present:
+        return things
+    is_wanted = map(wanted.__contains__, map(type, things))
+    return list(itertools.compress(things, is_wanted))
