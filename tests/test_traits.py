@@ -15,6 +15,7 @@ import torch
 from helpers import workload_with
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
+from loadertune.execution.trial_process import walking
 from loadertune.execution.trial_process.building import BuiltLoader
 from loadertune.execution.trial_process.profile import time_spent
 from loadertune.execution.trial_process.sampling import Indices
@@ -259,6 +260,16 @@ def test_batched_indexing_must_give_every_batch_exactly(dataset, is_same):
 
 def test_a_collate_function_of_the_users_rules_out_batched_indexing():
     assert not traits(TensorDataset(ROWS), collate_fn=lambda rows: rows)["batch_seconds"]
+
+
+def test_no_wrapper_is_offered_for_a_dataset_that_was_not_searched_in_full(monkeypatch):
+    dataset = made(lambda self, i: ROWS[i], steps=[lambda row: row for _ in range(200)])
+    assert traits(dataset)["batch_seconds"] > 0
+    monkeypatch.setattr(walking, "_MOST_OBJECTS", 100)
+    found = traits(dataset)
+    assert found["against_threads"] == "`steps` holds too many objects to check them all"
+    assert found["against_cache"] == found["against_threads"]
+    assert found["batch_seconds"] == 0
 
 
 class Blur:

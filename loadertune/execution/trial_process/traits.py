@@ -32,6 +32,7 @@ class Inspection:
     watched: WatchedReads
     other_keys: list[Any]  # These samples were not watched, unless the dataset has no others.
     why_samples_change: str  # The reason that a later epoch may have other samples, if there is one.
+    why_unsearched: str  # The reason that a generator or other state may have been missed, if there is one.
 
 
 def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) -> Traits:
@@ -49,6 +50,7 @@ def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) ->
             watched=WatchedReads(dataset, keys[: request.samples]),
             other_keys=keys[request.samples :] or keys,
             why_samples_change=why_samples_change,
+            why_unsearched=_why_unsearched(dataset),
         )
         # The outermost wrapper goes first. An inner one's probe may read the whole dataset, and state that
         # fills up on first reads can no longer be seen to change after that.
@@ -70,6 +72,14 @@ def _why_samples_change(built: BuiltLoader) -> str:
     if attributes.with_set_epoch(built.loader.dataset):
         return "samples may depend on `set_epoch`"
     return ""
+
+
+def _why_unsearched(dataset: Any) -> str:
+    path = attributes.unsearched(dataset)
+    if path is None:
+        return ""
+    holder = f"`{path}`" if path else "the dataset"
+    return f"{holder} holds too many objects to check them all"
 
 
 def _distinct_keys(built: BuiltLoader, count: int) -> list[Any]:

@@ -24,7 +24,7 @@ _BATCHES_BETWEEN_HEARTBEATS = 64
 
 def probe(inspection: Inspection) -> BatchTraits:
     loader = inspection.built.loader
-    if inspection.why_samples_change or inspection.watched.draws:
+    if inspection.why_samples_change or inspection.why_unsearched or inspection.watched.draws:
         return BatchTraits()
     if loader.batch_sampler is None or loader.collate_fn is not default_collate:
         return BatchTraits()

@@ -43,6 +43,8 @@ def probe(inspection: Inspection) -> CacheTraits:
         return CacheTraits(against_cache="each rank would fill one of its own, from a share that changes")
     if inspection.why_samples_change:
         return CacheTraits(against_cache=inspection.why_samples_change)
+    if inspection.why_unsearched:
+        return CacheTraits(against_cache=inspection.why_unsearched)
 
     watched = inspection.watched
     reason = _why_samples_vary(watched)

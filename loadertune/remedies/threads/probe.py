@@ -49,6 +49,8 @@ def probe(inspection: Inspection) -> ThreadTraits:
     watched = inspection.watched
     if inspection.built.loader.batch_sampler is None:
         return ThreadTraits(against_threads="the loader makes no batches", draws=watched.draws)
+    if inspection.why_unsearched:
+        return ThreadTraits(against_threads=inspection.why_unsearched, draws=watched.draws)
 
     reason = _what_reads_share(watched, inspection.other_keys)
     if reason is None and inspection.request.is_thorough:
