@@ -7,9 +7,15 @@ import tokenize
 from collections.abc import Sequence
 
 Node = ast.expr | ast.keyword | ast.stmt
-_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # unlike splitlines, as Python reads them
-_NOT_CODE = re.compile(r"#[^\r\n]*|\\")  # between two tokens
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # Unlike splitlines, this splits lines as Python does.
+_NOT_CODE = re.compile(r"#[^\r\n]*|\\")  # A comment or a continuation, between two tokens.
 _USUAL_WIDTH = 88
+
+
+def _parts_of(holder: ast.Call | ast.Dict) -> list[Node]:
+    if isinstance(holder, ast.Call):
+        return [*holder.args, *holder.keywords]
+    return [*holder.values]
 
 
 class SourceFile:
@@ -25,10 +31,11 @@ class SourceFile:
         self.quote = "'" if self._text.count("'") > self._text.count('"') else '"'
 
     def edited(self) -> bytes:
+        """Returns the content with all the splices made. Raises SyntaxError if that is no longer Python."""
         text = self._text
-        for start, end, new in sorted(self._splices, key=lambda splice: splice[:2])[
-            ::-1
-        ]:  # ties keep their order
+        # Going backwards keeps the offsets right, and insertions at one place stay in the order of asking.
+        in_order = sorted(self._splices, key=lambda splice: splice[:2])
+        for start, end, new in reversed(in_order):
             text = text[:start] + new + text[end:]
         ast.parse(text)
         return text.encode(self._encoding)
@@ -46,52 +53,72 @@ class SourceFile:
 
     def append(self, holder: ast.Call | ast.Dict, items: Sequence[str]) -> None:
         """Adds arguments or entries, laid out as those before them are."""
-        if not items:
-            return
-        parts: list[Node] = (
-            [*holder.args, *holder.keywords] if isinstance(holder, ast.Call) else [*holder.values]
-        )
+        parts = _parts_of(holder)
         closing = self._end(holder) - 1
         if not parts:
             self._insert(closing, ", ".join(items))
             return
-        first, last = min(parts, key=self._start), max(parts, key=self._end)
+
+        first = min(parts, key=self._start)
+        last = max(parts, key=self._end)
+        # Parentheses and a comma may follow the last part. Comments are blanked, as they may hold either.
         gap = _NOT_CODE.sub(lambda found: " " * len(found[0]), self._text[self._end(last) : closing])
-        end, has_comma = self._end(last) + len(gap.rstrip()), "," in gap
-        line_number = holder.end_lineno or 0
-        line, line_start = self._lines[line_number - 1], self._offset(line_number, 0)
-        indent, newline = self._indent_of(last.lineno), self._newline(last.lineno)
+        end = self._end(last) + len(gap.rstrip())
+        if "," in gap:
+            comma_before = ""
+            comma_after = ","
+        else:
+            comma_before = ","
+            comma_after = ""
+
+        newline = self._newline(last.lineno)
+        indent = self._indent_of(last.lineno)
         if last.lineno == holder.lineno:
-            indent += " " * (self._start(first) - self._offset(first.lineno, 0) - len(indent))
-        if end <= line_start:  # the bracket has a line of its own
-            self._insert(end, "," * (not has_comma))
+            first_column = self._start(first) - self._offset(first.lineno, 0)
+            indent = indent.ljust(first_column)
+
+        closing_line = holder.end_lineno or 0
+        line_start = self._offset(closing_line, 0)
+        if end <= line_start:
+            # The closing bracket has a line of its own, so each item gets one too.
+            self._insert(end, comma_before)
             added = f",{newline}".join(indent + item for item in items)
-            self._insert(line_start, added + "," * has_comma + newline)
+            self._insert(line_start, added + comma_after + newline)
             return
         width = max(_USUAL_WIDTH, *map(len, self._lines))
-        space = " " if len(", ".join([line, *items])) <= width else newline + indent
-        self._insert(end, "," * (not has_comma) + space + f",{space}".join(items) + "," * has_comma)
+        fits = len(", ".join([self._lines[closing_line - 1], *items])) <= width
+        space = " " if fits else newline + indent
+        self._insert(end, comma_before + space + f",{space}".join(items) + comma_after)
 
     def add_import(self, statement: str, before: ast.Call) -> None:
-        """After the file's own imports, since it may set variables before it imports torch."""
-        body = self.tree.body
-        if ast.unparse(ast.parse(statement)) in map(ast.unparse, body):
+        """Adds an import after the file's own, since the file may set variables before it imports torch."""
+        present = [ast.unparse(node) for node in self.tree.body]
+        if ast.unparse(ast.parse(statement)) in present:
             return
-        earlier = [node for node in body if (node.end_lineno or 0) < before.lineno]
-        leading = earlier[: ast.get_docstring(self.tree) is not None]
-        leading += [node for node in earlier if isinstance(node, ast.Import | ast.ImportFrom)]
-        opening = min(node.lineno for node in (body[0], *getattr(body[0], "decorator_list", ())))
-        number = (leading[-1].end_lineno or 0) + 1 if leading else opening
-        self._insert(self._offset(number, 0), f"{statement}\n".replace("\n", self._newline(number - 1)))
+        number = self._line_for_an_import(before)
+        text = f"{statement}\n".replace("\n", self._newline(number - 1))
+        self._insert(self._offset(number, 0), text)
+
+    def _line_for_an_import(self, before: ast.Call) -> int:
+        """Returns the line after the docstring and the imports that come before this call."""
+        opening = self.tree.body[0]
+        number = min(node.lineno for node in (opening, *getattr(opening, "decorator_list", ())))
+        for node in self.tree.body:
+            end = node.end_lineno or 0
+            is_the_docstring = node is opening and ast.get_docstring(self.tree) is not None
+            if end < before.lineno and (is_the_docstring or isinstance(node, ast.Import | ast.ImportFrom)):
+                number = end + 1
+        return number
 
     @property
     def runs_by_its_path(self) -> bool:
-        """Whether `python FILE` does something, and works."""
+        """True if `python FILE` does something, and is not broken by a relative import."""
         is_relative = any(isinstance(node, ast.ImportFrom) and node.level for node in self.tree.body)
-        tests = (ast.unparse(node.test) for node in self.tree.body if isinstance(node, ast.If))
+        tests = [ast.unparse(node.test) for node in self.tree.body if isinstance(node, ast.If)]
         return not is_relative and any("__main__" in test for test in tests)
 
     def _with_its_comments(self, node: ast.expr, new: str) -> str:
+        """Returns the text that replaces an expression, followed by the comments that were inside it."""
         tokens = tokenize.generate_tokens(io.StringIO(f"({self.text_of(node)})", newline=None).readline)
         gap = self._newline(node.lineno) + self._indent_of(node.lineno)
         comments = "".join(f"{token.string}{gap}" for token in tokens if token.type == tokenize.COMMENT)
@@ -101,19 +128,22 @@ class SourceFile:
         self._splices.append((at, at, new))
 
     def _newline(self, number: int) -> str:
-        line = self._lines[max(0, number - 1)]
-        endings = (text[len(text.rstrip("\r\n")) :] for text in (line, self._lines[0]))
-        return next(filter(None, endings), "\n")
+        """Returns the end of this line, or of the first line if this one has none."""
+        for line in (self._lines[max(0, number - 1)], self._lines[0]):
+            ending = line[len(line.rstrip("\r\n")) :]
+            if ending:
+                return ending
+        return "\n"
 
     def _indent_of(self, number: int) -> str:
         line = self._lines[number - 1]
         return line[: len(line) - len(line.lstrip(" \t"))]
 
     def _offset(self, number: int, column: int) -> int:
-        """The tree counts columns in bytes of UTF-8."""
-        return sum(map(len, self._lines[: number - 1])) + len(
-            self._lines[number - 1].encode()[:column].decode()
-        )
+        """Returns a position's index in the text. The tree counts columns in bytes of UTF-8."""
+        line_start = sum(len(line) for line in self._lines[: number - 1])
+        before_the_column = self._lines[number - 1].encode()[:column].decode()
+        return line_start + len(before_the_column)
 
     def _start(self, node: Node) -> int:
         return self._offset(node.lineno, node.col_offset)

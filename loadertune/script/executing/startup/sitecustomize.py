@@ -13,11 +13,12 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-_ANSWER, _LOADERS = "loadertune_answer", "torch.utils.data.dataloader"
+_ANSWER = "loadertune_answer"
+_LOADERS = "torch.utils.data.dataloader"
 
 
 class _Importer:
-    """Serves the answer's code as a module, and hears torch's DataLoader being imported."""
+    """Serves the answer's code as a module, and patches torch's DataLoader once that has been imported."""
 
     def __init__(self, plan: dict[str, Any]) -> None:
         self._plan = plan
@@ -55,12 +56,15 @@ class _Importer:
 
 
 def _start() -> None:
-    if packed := os.environ.get("LOADERTUNE_EXEC"):
+    packed = os.environ.get("LOADERTUNE_EXEC")
+    if packed:
         plan = json.loads(zlib.decompress(base64.b64decode(packed)))
         if plan["prefix"] == sys.prefix:
             sys.meta_path.insert(0, _Importer(plan))
     sys.path[:] = [path for path in sys.path if path != os.path.dirname(__file__)]
-    if (theirs := PathFinder.find_spec("sitecustomize")) and theirs.loader:  # this file hid it
+    # This file has hidden any sitecustomize of the user's own, which must still run.
+    theirs = PathFinder.find_spec("sitecustomize")
+    if theirs and theirs.loader:
         sys.modules["sitecustomize"] = importlib.util.module_from_spec(theirs)
         theirs.loader.exec_module(sys.modules["sitecustomize"])
 
