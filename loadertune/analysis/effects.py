@@ -131,7 +131,10 @@ class Effects:
         """True if it assigns an item or calls a method like `append`, on any object. This needs no source."""
         if names_in(self.reads, "attribute") & _MUTATORS:
             return True
-        return any(step.opname == "STORE_SUBSCR" for step in instructions_of(self._code))
+        for code in _with_inner_code(self._code):
+            if any(step.opname == "STORE_SUBSCR" for step in dis.get_instructions(code)):
+                return True
+        return False
 
     @functools.cached_property
     def words(self) -> frozenset[str]:
@@ -249,12 +252,6 @@ def set_by_setattr(node: ast.AST) -> tuple[ast.expr, str] | None:
         case ast.Call(func=ast.Name(id="setattr"), args=[owner, ast.Constant(value=str(name)), _]):
             return owner, name
     return None
-
-
-def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
-    """Yields the bytecode of a function, and then that of the functions inside it."""
-    for part in _with_inner_code(code):
-        yield from dis.get_instructions(part)
 
 
 def _without_indexing(node: ast.expr) -> Target:

@@ -77,6 +77,10 @@ def _functions_of(filename: str) -> dict[tuple[str, int], list[FunctionNode]]:
     return dict(functions)
 
 
+def classes_named(name: str, filename: str) -> list[ast.ClassDef]:
+    return [node for node in nodes_of(filename) if isinstance(node, ast.ClassDef) and node.name == name]
+
+
 def parameters_of(function: FunctionNode) -> set[str]:
     return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
 

@@ -103,6 +103,11 @@ def nested_set_epoch():
     return Subset(hazards.SetEpoch(), range(256))
 
 
+def set_epoch_on_a_late_part():
+    """Only the last of 30 parts has `set_epoch`. It holds most of the samples."""
+    return ConcatDataset([[(-1 - part, 0)] for part in range(29)] + [hazards.SetEpoch()])
+
+
 class SharedEpoch(Mapped):
     def __init__(self):
         super().__init__()

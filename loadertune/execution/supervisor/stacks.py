@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import replace
 
-from loadertune.execution.trial_process.tracebacks import is_library
+from loadertune.analysis.source import is_library
 from loadertune.results import Failure
 
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)

@@ -24,6 +24,7 @@ from loadertune.execution.trial_process import (
 )
 from loadertune.execution.trial_process.accelerator import Accelerator, find_accelerator
 from loadertune.execution.trial_process.check_probes import find_hazards
+from loadertune.execution.trial_process.code_digest import code_digest
 from loadertune.execution.trial_process.internals import Loader
 from loadertune.execution.trial_process.loaders import Rebuild
 from loadertune.execution.trial_process.seeds import seed_everything
@@ -58,13 +59,15 @@ class BuiltLoader:
     indices: sampling.Indices
     findings: tuple[Finding, ...] = ()
     rebuild: Rebuild | None = None  # where setting attributes on a copy would not do
+    code_digest: str = ""  # A hash of the code that makes the samples. It is computed only for a study.
 
 
 def build_target(request: Build, import_seconds: float) -> BuiltLoader:
     assert not isinstance(request.options.target, Script)
     builder = Builder(request, import_seconds)
     own_iterator.record_constructor_calls()
-    return builder.finish(build_data(request.options.target))
+    named = resolve(request.options.target)
+    return builder.finish(build_data(request.options.target, named), named)
 
 
 class Builder:
@@ -76,7 +79,8 @@ class Builder:
         self._began = time.perf_counter()
         seed_everything(_BUILD_SEED)  # so that every trial process makes the same random_split
 
-    def finish(self, found: Unwrapped) -> BuiltLoader:
+    def finish(self, found: Unwrapped, named: Any = None) -> BuiltLoader:
+        """`named` is the object that a TARGET gave, from which `found` was built."""
         options, is_own = self._request.options, isinstance(found.data, DataLoader)
         loader = _own_loader(found.data, options) if is_own else _new_loader(found.data, options)
         build_seconds = time.perf_counter() - self._began
@@ -147,7 +151,8 @@ class Builder:
         workload = _with_destination(workload, found, options)
         if kept:
             workload = workload.accepting_only(kept.keywords).but(workers_persist=kept.workers_persist)
-        return BuiltLoader(loader, workload, accelerator, indices, tuple(findings), rebuild)
+        digest = code_digest(loader, options.target, named) if options.study else ""
+        return BuiltLoader(loader, workload, accelerator, indices, tuple(findings), rebuild, digest)
 
     def _accelerator(self, script: Script | None, findings: list[Finding]) -> Accelerator | None:
         options = self._request.options

@@ -42,8 +42,15 @@ def resolve(target: Target | PickledObject) -> Any:
         raise _build_error(target, named, error) from None
 
 
-def build_data(target: Target | PickledObject) -> Unwrapped:
-    found = resolve(target)
+def imported_module(target: Target) -> ModuleType:
+    """Returns the module of a TARGET that has been resolved."""
+    name = _name_and_root(Path(target.where))[0] if target.is_file else target.where
+    return sys.modules[name]
+
+
+def build_data(target: Target | PickledObject, named: Any) -> Unwrapped:
+    """Gets a dataset or a loader from `named`, which is what `resolve` gave for this target."""
+    found = named
     if inspect.isclass(found) or (callable(found) and not _holds_data(found)):
         try:
             found = found()
@@ -143,14 +150,21 @@ def _module_of_file(path: Path) -> str:
             f"Workers cannot import {path.name}, because of the dot in its name. Rename it."
         )
     path = path.absolute()
-    parts, root = [] if path.stem == "__init__" else [path.stem], path.parent
-    while (root / "__init__.py").is_file() and root != root.parent:
-        parts.insert(0, root.name)
-        root = root.parent
+    name, root = _name_and_root(path)
     sys.path.insert(0, str(root))
     if path.parent != root:
         sys.path.append(str(path.parent))  # a script imports its neighbours by their bare names
-    return ".".join(parts)
+    return name
+
+
+def _name_and_root(path: Path) -> tuple[str, Path]:
+    """Returns a file's name as a module, and the folder from which it is imported by that name."""
+    parts = [] if path.stem == "__init__" else [path.stem]
+    root = path.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        parts.insert(0, root.name)
+        root = root.parent
+    return ".".join(parts), root
 
 
 def _refuse_if_shadowed(top_level: str) -> None:
