@@ -1,4 +1,9 @@
-"""Compares what workers read from a map-style dataset with in-process loading."""
+"""Compares what workers read from a map-style dataset with in-process loading.
+
+Augmentation makes a sample differ from one read to the next, so each index is read in two ways. With the
+global generators reseeded, a field that always comes out the same is *stable*, and must equal the in-process
+value. Without reseeding, the values are *draws*, which must not repeat between workers or epochs.
+"""
 
 import functools
 from collections import defaultdict
@@ -8,20 +13,25 @@ from loadertune.checks.comparing.randomness import copied_generators
 from loadertune.model.reading import EpochRead, Reading, Sample
 from loadertune.model.units import quoted
 
-_ROUNDING = 1e-4
+_ROUNDING = 1e-4  # Two sums of floats count as equal within this relative error.
 Key = tuple[int, int]
 
 
 def _same(field: str, one: Sample, other: Sample) -> bool:
     if one.values.get(field) == other.values.get(field):
         return True
-    ours, theirs = one.sketches.get(field), other.sketches.get(field)
-    if not ours or not theirs or ours == theirs:
-        return False  # with equal numbers but unequal hashes, the type or shape differs
+    ours = one.sketches.get(field)
+    theirs = other.sketches.get(field)
+    if not ours or not theirs:
+        return False
+    if ours == theirs:
+        # With equal numbers but unequal hashes, the type or the shape differs.
+        return False
     return all(abs(a - b) <= _ROUNDING * ours[0] for a, b in zip(ours, theirs, strict=True))
 
 
 def _reseeded(samples: list[Sample]) -> dict[Key, list[Sample]]:
+    """Groups the reseeded reads by the index that was read."""
     by_key = defaultdict(list)
     for sample in samples:
         if sample.reseeded:
@@ -34,38 +44,52 @@ def fields_in(samples: list[Sample]) -> list[str]:
 
 
 def _is_stable(field: str, by_key: dict[Key, list[Sample]]) -> bool:
+    """True if some index was read several times, and every such index always gave the same value."""
     repeated = [reads for reads in by_key.values() if len(reads) > 1]
-    return bool(repeated) and all(_same(field, reads[0], read) for reads in repeated for read in reads[1:])
+    for first, *later in repeated:
+        if not all(_same(field, first, read) for read in later):
+            return False
+    return bool(repeated)
 
 
 def stable_fields(reference: EpochRead) -> list[str]:
-    """Those that the index and the three global generators decide."""
+    """Returns the fields that depend only on the index and the three global generators."""
     by_key = _reseeded(reference.samples)
     return [field for field in fields_in(reference.samples) if _is_stable(field, by_key)]
 
 
 def differing_fields(samples: list[Sample], reference: EpochRead) -> list[str]:
-    expected, got = _reseeded(reference.samples), _reseeded(samples)
-    pairs = [(expected[key][0], read) for key, reads in got.items() if key in expected for read in reads]
-    differing = []
-    for field in stable_fields(reference):
-        wrong = [read for right, read in pairs if not _same(field, right, read)]
-        # A rare augmentation can pass for stable, so a few stray values prove nothing by themselves.
-        values = {reads[0].values.get(field) for reads in expected.values()}
-        is_varied = len(values) >= max(8, len(expected) // 2)
-        swapped = is_varied and any(read.values.get(field) in values for read in wrong)
-        always = any(len(got[read.key]) > 1 for read in wrong) and _is_stable(field, got)
-        if wrong and (swapped or always or len(wrong) >= max(3, 0.3 * len(pairs))):
-            differing.append(field)
-    return differing
+    """Returns the stable fields in which these samples are not the reference's."""
+    expected = _reseeded(reference.samples)
+    got = _reseeded(samples)
+    return [field for field in stable_fields(reference) if _differs(field, got, expected)]
+
+
+def _differs(field: str, got: dict[Key, list[Sample]], expected: dict[Key, list[Sample]]) -> bool:
+    """A rare augmentation can pass for stable, so a few stray values prove nothing by themselves."""
+    compared = 0
+    wrong = []
+    for key, reads in got.items():
+        if key in expected:
+            compared += len(reads)
+            wrong += [read for read in reads if not _same(field, expected[key][0], read)]
+
+    right_values = {reads[0].values.get(field) for reads in expected.values()}
+    is_varied = len(right_values) >= max(8, len(expected) // 2)
+    has_another_samples_value = is_varied and any(read.values.get(field) in right_values for read in wrong)
+    is_wrong_every_time = any(len(got[read.key]) > 1 for read in wrong) and _is_stable(field, got)
+    is_often_wrong = len(wrong) >= max(3, 0.3 * compared)
+    return has_another_samples_value or is_wrong_every_time or is_often_wrong
 
 
 def draws(samples: list[Sample], field: str) -> dict[Key, list[int | None]]:
+    """Returns the values that each index gave when the generators were left alone."""
     by_key = defaultdict(list)
     for sample in samples:
         if not sample.reseeded:
             by_key[sample.key].append(sample.values.get(field))
-    return {key: values[1:] for key, values in by_key.items()}  # a first read may differ for being the first
+    # The first read of an index is left out, since it may differ just for being the first.
+    return {key: values[1:] for key, values in by_key.items()}
 
 
 @dataclass(frozen=True)
@@ -73,43 +97,63 @@ class Difference:
     seen: EpochRead
     expected: EpochRead
     fields: list[str]
-    is_in_later_epoch: bool  # of persistent workers
+    is_in_later_epoch: bool  # True if persistent workers were right in their first epoch.
 
 
 @dataclass
 class IndexedComparison:
+    """One rank's reading with workers, beside the reference if there is one yet."""
+
     reading: Reading
     reference: Reading | None
 
     @functools.cached_property
     def difference(self) -> Difference | None:
         """The first epoch that is not as in the reference."""
+        if self.reference is None:
+            return None
         reading = self.reading
-        by_epoch = {seen.epoch: seen for seen in self.reference.passes} if self.reference else {}
+        expected_by_epoch = {seen.epoch: seen for seen in self.reference.passes}
         for number, seen in enumerate(reading.passes):
-            expected = by_epoch.get(seen.epoch if reading.sets_epoch else 0)
-            if expected and (fields := differing_fields(seen.samples, expected)):
-                return Difference(seen, expected, fields, number > 0 and reading.settings.persistent_workers)
+            expected = expected_by_epoch.get(seen.epoch if reading.sets_epoch else 0)
+            if expected is None:
+                continue
+            fields = differing_fields(seen.samples, expected)
+            if fields:
+                is_in_later_epoch = number > 0 and reading.settings.persistent_workers
+                return Difference(seen, expected, fields, is_in_later_epoch)
         return None
 
 
 def doubt(reading: Reading, reference: Reading) -> str | None:
-    stable, samples = stable_fields(reference.passes[0]), reading.passes[0].of(0)
+    """Says what comparing these two could not decide, or returns None if it settled everything."""
+    stable = stable_fields(reference.passes[0])
     if set(stable) <= set(reference.opaque):
         return (
             "no field is the same from one read to the next, so values could not be compared with in-process"
             " loading. To settle it, return the index too, or tune once with the augmentation off"
         )
-    random_fields = [field for field in fields_in(samples) if field not in stable]
-    if any(max(map(len, draws(samples, field).values()), default=0) < 2 for field in random_fields):
-        return "samples are too slow to tell whether random values repeat. A larger --budget settles it"
-    first = reading.passes[0]
-    copied = copied_generators(reading) if len(first.states) > 1 else ()
-    if drawn := [
-        path for path in copied if first.later_state.get(path, "") not in ("", first.states[0][path])
-    ]:
+    samples = reading.passes[0].of(0)
+    for field in fields_in(samples):
+        if field not in stable and all(len(values) < 2 for values in draws(samples, field).values()):
+            return "samples are too slow to tell whether random values repeat. A larger --budget settles it"
+    drawn = _copied_generators_in_use(reading)
+    if drawn:
         return (
             f"every worker draws the same numbers from {quoted(drawn)}, though no sample showed it. If a rare"
             " augmentation uses them, it repeats. To settle it, tune once with its probability raised"
         )
     return None
+
+
+def _copied_generators_in_use(reading: Reading) -> list[str]:
+    """Returns those that several workers advanced alike, and that a later fetch advanced again."""
+    first = reading.passes[0]
+    if len(first.states) < 2:
+        return []
+    in_use = []
+    for path in copied_generators(reading):
+        later_value = first.later_state.get(path)
+        if later_value and later_value != first.states[0][path]:
+            in_use.append(path)
+    return in_use

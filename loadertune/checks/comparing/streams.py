@@ -1,4 +1,9 @@
-"""Compares what workers read from a stream with in-process loading."""
+"""Compares what workers read from a stream with in-process loading.
+
+A stream has no index, and workers change its order. So a sample is known by its *stable* fields, which are
+those whose values two in-process epochs have in common. Where an epoch ended in time, each sample is counted.
+Otherwise only the beginnings can be compared.
+"""
 
 import functools
 import math
@@ -11,7 +16,7 @@ from loadertune.model.units import counted
 from loadertune.results import Workload
 
 Identity = tuple[int | None, ...]
-FEW_ROWS = 64  # that a sharded stream may give a worker beyond its share
+FEW_ROWS = 64  # A sharded stream may give a worker this many rows beyond its share.
 _COUNT_IT = "To settle it, tune once on a few thousand rows, or with a --budget of 20 times an epoch"
 _ALL_RANDOM = (
     "every field is random, so only the number of samples was compared. To settle it, yield each row's id too"
@@ -31,6 +36,7 @@ def identities(samples: list[Sample], fields: list[str]) -> list[Identity]:
 
 
 def agree(one: list[Sample], other: list[Sample], field: str) -> bool:
+    """True if both have the same values in the same order, as far as the shorter one goes."""
     return all(a == b for a, b in zip(column(one, field), column(other, field), strict=False))
 
 
@@ -40,47 +46,57 @@ def workers_agree(one: EpochRead, other: EpochRead, field: str) -> bool:
 
 
 def in_step(one: list[Sample], other: list[Sample], field: str) -> bool:
-    """The same values in the same order, and too varied for that to be chance."""
+    """True if both have the same values in the same order, too varied for that to be chance."""
     return agree(one, other, field) and surprise(column(one[: len(other)], field)) > IMPROBABLE
 
 
 def stable_fields(reference: Reading) -> list[str]:
-    """Fields whose values, in any order, are the same in two in-process epochs."""
-    first, second = reference.passes[:2]
-    if not second.complete:
-        fields = [field for field in fields_in(first) if agree(first.samples, second.samples, field)]
-    else:
-        one, other = first.samples, second.samples
-        fields = [f for f in fields_in(first) if Counter(column(one, f)) == Counter(column(other, f))]
-    if not first.complete:
-        return fields
-    # New values after set_epoch are seeded noise, whose seed may well include the worker.
-    other_epoch = reference.passes[-1].samples
-    return [field for field in fields if set(column(other_epoch, field)) <= set(column(first.samples, field))]
+    """Returns the fields whose values, in any order, are the same in two in-process epochs."""
+    first, second, *_ = reference.passes
+    last = reference.passes[-1]
+    stable = []
+    for field in fields_in(first):
+        values = column(first.samples, field)
+        if second.complete:
+            repeats = Counter(values) == Counter(column(second.samples, field))
+        else:
+            repeats = agree(first.samples, second.samples, field)
+        # New values after set_epoch are seeded noise, whose seed may well include the worker.
+        is_seeded_noise = first.complete and not set(column(last.samples, field)) <= set(values)
+        if repeats and not is_seeded_noise:
+            stable.append(field)
+    return stable
 
 
-def _rows(seen: EpochRead) -> dict[str, tuple[int, int]]:
+def _row_totals(seen: EpochRead) -> dict[str, tuple[int, int]]:
+    """Returns the number of rows of each field and the sum of their hashes, which no regrouping changes."""
     totals: dict[str, tuple[int, int]] = {}
     for sample in seen.samples:
         for field, rows in sample.rows.items():
-            so_far = totals.get(field, (0, 0))
-            totals[field] = so_far[0] + len(rows), so_far[1] + sum(rows)
+            count, hash_sum = totals.get(field, (0, 0))
+            totals[field] = (count + len(rows), hash_sum + sum(rows))
     return totals
 
 
 def rows_of(batches: list[Sample], field: str) -> list[Sample]:
-    return [Sample(batch.worker, {field: row}) for batch in batches for row in batch.rows.get(field, ())]
+    """Takes the batches of a stream that batches for itself apart, into one sample for each row."""
+    rows = []
+    for batch in batches:
+        rows += [Sample(batch.worker, {field: row}) for row in batch.rows.get(field, ())]
+    return rows
 
 
 def _only_regrouped(seen: EpochRead, expected: EpochRead, stable: list[str]) -> bool:
-    """A stream that batches for itself cuts other batches from the same rows in each worker."""
+    """True if a stream that batches for itself has only cut other batches from the same rows."""
     if not seen.complete:
         return False
-    ours, theirs = _rows(seen), _rows(expected)
-    if fields := [field for field in theirs if field in stable]:
-        return all(ours.get(field) == theirs[field] for field in fields)
-    telling = [field for field in theirs if len(set(column(expected.samples, field))) != 1]
-    return any(ours.get(field) == theirs[field] for field in telling)
+    ours = _row_totals(seen)
+    theirs = _row_totals(expected)
+    stable_with_rows = [field for field in theirs if field in stable]
+    if stable_with_rows:
+        return all(ours.get(field) == theirs[field] for field in stable_with_rows)
+    varied = [field for field in theirs if len(set(column(expected.samples, field))) != 1]
+    return any(ours.get(field) == theirs[field] for field in varied)
 
 
 @dataclass(frozen=True)
@@ -99,70 +115,101 @@ class Counts:
 
 
 class StreamComparison:
+    """A reading with workers, beside all else that is known about the stream."""
+
     def __init__(self, reading: Reading, evidence: Evidence, workload: Workload) -> None:
-        reference, one_of_many = evidence.reference_for(reading), evidence.one_of_many
-        self.reading, self.reference, self.workload = reading, reference, workload
-        self.is_sharded, self.posed = is_sharded(evidence), evidence.posed or {}
+        self.reading = reading
+        self.workload = workload
         self.first = reading.passes[0]
-        self.workers, self.persistent = reading.settings.num_workers, reading.settings.persistent_workers
-        self.one_of_many = one_of_many.passes[0] if one_of_many and one_of_many.passes else None
-        self.stable = stable_fields(reference) if reference else []
-        self.is_counted = bool(reference and reference.passes[0].complete)  # else only its start is known
+        self.workers = reading.settings.num_workers
+        self.persistent = reading.settings.persistent_workers
+
+        self.reference = evidence.reference_for(reading)
+        self.stable = stable_fields(self.reference) if self.reference else []
+        # True if the reference has a whole epoch. Otherwise only the stream's beginning is known.
+        self.is_counted = self.reference is not None and self.reference.passes[0].complete
+
+        self.is_sharded = is_sharded(evidence)
+        self.posed = evidence.posed or {}
+        self.one_of_many: EpochRead | None = None
+        if evidence.one_of_many and evidence.one_of_many.passes:
+            self.one_of_many = evidence.one_of_many.passes[0]
 
     @functools.cached_property
     def counts(self) -> Counts | None:
-        """None if the epoch was not counted, or if only its batches' boundaries moved."""
-        first, reference = self.first, self.reference
-        if not (reference and self.is_counted) or _only_regrouped(first, reference.passes[0], self.stable):
+        """This is None if the epoch was not counted, or if only its batches' boundaries moved."""
+        if self.reference is None or not self.is_counted:
             return None
-        expected, again, *_ = reference.passes
-        got, wanted = len(first.samples), len(expected.samples)
-        varies = again.complete and (len(again.samples) != wanted or not self.stable)
-        slack = 4 * math.sqrt(wanted) + self.workers if varies else 0
-        ours, theirs = (Counter(identities(epoch.samples, self.stable)) for epoch in (first, expected))
+        first = self.first
+        expected, again, *_ = self.reference.passes
+        if _only_regrouped(first, expected, self.stable):
+            return None
+        got = len(first.samples)
+        wanted = len(expected.samples)
+        # A stream that filters at random has another length in every epoch, even without workers.
+        length_may_vary = again.complete and (len(again.samples) != wanted or not self.stable)
+        slack = 4 * math.sqrt(wanted) + self.workers if length_may_vary else 0
         count = f"{got:,}" if first.complete else f"over {got:,}"
-        seen = f"{counted(self.workers, 'worker')} gave {count} samples, and in-process loading {wanted:,}."
-        return Counts(ours, theirs, got > wanted + slack, first.complete and got < wanted - slack, seen)
+        workers = counted(self.workers, "worker")
+        return Counts(
+            got=Counter(identities(first.samples, self.stable)),
+            wanted=Counter(identities(expected.samples, self.stable)),
+            is_too_many=got > wanted + slack,
+            is_too_few=first.complete and got < wanted - slack,
+            sentence=f"{workers} gave {count} samples, and in-process loading {wanted:,}.",
+        )
 
     @functools.cached_property
     def varying(self) -> list[str]:
-        """Fields that change from one in-process epoch to the next."""
+        """The fields that change from one in-process epoch to the next."""
         if self.reference is None:
             return []
         expected, again, *_ = self.reference.passes
-        return [field for field in fields_in(expected) if not agree(expected.samples, again.samples, field)]
+        return _changing_fields(expected, again, fields_in(expected))
 
     @functools.cached_property
     def frozen(self) -> list[str]:
-        """Fields that change between in-process epochs, or with set_epoch, but not between the workers'."""
+        """The fields that change between in-process epochs, or with set_epoch, but not in the workers."""
         if self.reference is None or len(self.reading.passes) < 2:
             return []
-        (first, second, *_), (expected, again, *later) = self.reading.passes, self.reference.passes
-        by_epoch = [f for f in fields_in(expected) if later and not agree(again.samples, later[0].samples, f)]
-        other = later[0] if later else expected
-        return [
-            field
-            for field in dict.fromkeys([*self.varying, *by_epoch])
-            if all(agree(first.of(w), second.of(w), field) for w in first.workers)
-            and (in_step(first.of(0), second.of(0), field) or _is_disjoint(again, other, field))
-        ]
+        first, second, *_ = self.reading.passes
+        expected, again, *after_set_epoch = self.reference.passes
+        should_change = list(self.varying)
+        another_epoch = expected
+        if after_set_epoch:
+            another_epoch = after_set_epoch[0]
+            should_change += _changing_fields(again, another_epoch, fields_in(expected))
+
+        frozen = []
+        for field in dict.fromkeys(should_change):
+            if not workers_agree(first, second, field):
+                continue
+            if in_step(first.of(0), second.of(0), field) or _is_disjoint(again, another_epoch, field):
+                frozen.append(field)
+        return frozen
+
+
+def _changing_fields(one: EpochRead, other: EpochRead, fields: list[str]) -> list[str]:
+    return [field for field in fields if not agree(one.samples, other.samples, field)]
 
 
 def _is_disjoint(one: EpochRead, other: EpochRead, field: str) -> bool:
-    """As an epoch number is, which is constant within an epoch."""
+    """True if the epochs share no value of this field, as with one that holds the epoch's number."""
     return set(column(one.samples, field)).isdisjoint(column(other.samples, field))
 
 
 def is_sharded(evidence: Evidence) -> bool:
-    """One of a million workers got nothing, or only a few rows of a stream that has millions."""
+    """True if one of a million workers got nothing, or only a few rows of a stream that has millions."""
     reading = evidence.one_of_many
-    if reading is None or reading.failure:  # it was still skipping the other workers' rows
+    if reading is None or reading.failure:
+        # It may have timed out while skipping the other workers' rows. The fake workers then decide.
         return bool(evidence.posed)
     (seen,) = reading.passes
     return not seen.samples or (seen.complete and len(seen.samples) <= FEW_ROWS)
 
 
 def doubt(reading: Reading, reference: Reading, evidence: Evidence) -> str | None:
+    """Says what comparing these two could not decide, or returns None if it settled everything."""
     if reading.passes[0].complete and reference.passes[0].complete:
         return None if stable_fields(reference) else _ALL_RANDOM
     if reading.settings.num_workers < 2:
