@@ -225,6 +225,12 @@ def test_only_a_counted_stream_is_verified(complete, is_verified):
     assert (data.doubt_about(FORKED, *stream(split, complete=complete)) is None) == is_verified
 
 
+def test_a_dataset_that_is_too_large_to_search_is_not_verified():
+    assert data.doubt_about(FORKED, *indexed(plain)) is None
+    doubt = data.doubt_about(FORKED, *indexed(plain, unsearched="datasets"))
+    assert doubt == "`datasets` holds too many datasets, transforms or generators to search them all"
+
+
 def differs_in_workers(index, worker, epoch, draw):
     return index + 99 * (worker is not None)
 

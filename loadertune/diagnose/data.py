@@ -243,6 +243,9 @@ def doubt_about(settings: Settings, evidence: Evidence, workload: Workload) -> s
             f"{quoted(reading.opaque)} cannot be hashed, and so was not compared. To settle it, return it as"
             " an array or as bytes"
         )
+    if reference.unsearched is not None:
+        holder = f"`{reference.unsearched}`" if reference.unsearched else "the dataset"
+        return f"{holder} holds too many datasets, transforms or generators to search them all"
     if workload.stream:
         return streams.doubt(reading, reference, evidence)
     return indexed.doubt(reading, reference)

@@ -92,6 +92,7 @@ class Reading:
     opaque: list[str] = field(default_factory=list)  # The fields that could not be hashed.
     generators: dict[str, str] = field(default_factory=dict)  # The library of each generator, by its path.
     sets_epoch: list[str] = field(default_factory=list)  # The paths of the objects that have `set_epoch`.
+    unsearched: str | None = None  # In a reference, a path that holds too much to search for those two.
     endless: bool = False  # True for a stream whose source code shows that it never ends.
     # For a `ReadShares` request, the beginning of each fake worker's share.
     posed: dict[FakeWorker, list[Sample]] = field(default_factory=dict)

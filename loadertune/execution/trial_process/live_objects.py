@@ -10,11 +10,12 @@ from typing import Any
 import cloudpickle
 from torch.utils.data import DataLoader
 
+from loadertune.analysis.source import is_library
 from loadertune.checks import CHECKS
 from loadertune.errors import LoadertuneError
 from loadertune.execution.trial_process import attributes, internals
 from loadertune.execution.trial_process.failures import unpicklable_part
-from loadertune.execution.trial_process.tracebacks import headline, is_library, users_traceback
+from loadertune.execution.trial_process.tracebacks import headline, users_traceback
 from loadertune.findings.script import DEFINED_IN_MAIN
 from loadertune.model.target import PickledObject
 from loadertune.model.units import quoted

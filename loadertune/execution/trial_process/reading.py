@@ -126,6 +126,9 @@ class ReadRun:
             self._passes,
             opaque=self._opaque_fields(),
             generators=self._generators(),
+            unsearched=attributes.unsearched(self._dataset, self._collate_fn)
+            if request.is_reference
+            else None,
             sets_epoch=list(self._epoch_setters),
             batch=self._shape,
             sample_seconds=self._mean_sample_seconds(),

@@ -64,6 +64,7 @@ def describe(built: BuiltLoader) -> Built:
         can_pin=accelerator.can_pin if accelerator else False,
         has_in_order=hasattr(built.loader, "in_order"),
         findings=built.findings,
+        code_digest=built.code_digest,
     )
 
 
