@@ -5,15 +5,14 @@ import os
 import runpy
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 from helpers import workload_with
 
 from loadertune.analysis import source
 from loadertune.execution.trial_process import internals
 from loadertune.results import SCHEMA, BatchShape, Gain, Result, Settings
-from loadertune.script import launches, sites
-from loadertune.script.hooks import Hooks
+from loadertune.script import sites
+from loadertune.script.events import ScriptEvents
 from loadertune.script.loaders import length_of
 from loadertune.snippet import choice_of, with_whole_snippet
 from loadertune.system.resources import Resources
@@ -49,19 +48,19 @@ def result_for(*answers, script="train.py", accelerator=None, **facts):
     source.tree_of.cache_clear()
     source.nodes_of.cache_clear()
     sites.calls_in.cache_clear()
-    hooks = Hooks(launches.Alarm(Path("unused")))
-    hooks.hook()
+    events = ScriptEvents()
+    events.install()
     try:
         _alive = names_of(script)
     finally:
-        hooks.unhook()
+        events.uninstall()
     machine = replace(
         Resources().machine("fork", None),
         torch=str(sys.modules["torch"].__version__),
         accelerator=accelerator,
     )
     results = []
-    for answer, seen in zip(answers, hooks.loaders.all, strict=False):
+    for answer, seen in zip(answers, events.loaders.all, strict=False):
         loader = seen.loader()
         own = internals.settings_of(loader, "fork").but(pin_memory=loader.pin_memory and bool(accelerator))
         ours = tuple(pair for pair in seen.site.sources if not os.path.isabs(pair[0]))

@@ -9,7 +9,7 @@ import pytest
 from helpers import cli, contents, first_run, linux_only, long
 
 from loadertune import LoadertuneError
-from loadertune.script.protection import commands, folders
+from loadertune.script.protection import folders
 from loadertune.script.protection.caches import caches_among
 from loadertune.script.protection.inventory import Inventory
 from loadertune.script.protection.journal import Entry
@@ -150,47 +150,6 @@ def test_an_ordinary_user_is_isolated_as_themselves(isolation, scratch):
     if done.stderr.startswith(("unshare", "mount", "Permission", "Operation")):
         pytest.skip("only root may have namespaces here")
     assert (done.stdout, (scratch / "project" / "a.pt").read_text()) == ("4321\n", "a month"), done.stderr
-
-
-@pytest.mark.parametrize(
-    ("line", "changed"),
-    [
-        ("rm -rf 'my runs'", "my runs"),
-        ("rm -r run[1]", "run[1]"),
-        ("mkdir -p x; cd old && rm -f *.pt", "old/g.pt"),
-        ("X=1 /bin/rm a.pt 2>&1", "a.pt"),
-        ("python plot.py >> b.csv", "b.csv"),
-        ("cp a.pt b.csv", "b.csv"),
-        ("mv a.pt old", "a.pt"),
-        ("bash -lc 'truncate -s0 a.pt'", "a.pt"),
-        ("tar rf d.tar a.pt", "d.tar"),
-        ("find old -name '*.pt' -delete", "old"),
-        ("ls | xargs rm", "."),
-        ("git clean -fd", "."),
-        ("rm -rf $UNSET/old", None),
-        ("rm $(ls)", None),
-    ],
-)
-def test_a_command_is_read_for_what_it_would_change(line, changed, folder):
-    found = {path and os.path.normpath(path) for path in commands.changed_by(["sh", "-c", line], str(folder))}
-    assert (commands.UNKNOWN if changed is None else os.path.normpath(folder / changed)) in found
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "git rev-parse HEAD",
-        "cp a.pt old/",
-        "curl -s x | tar t",
-        "nvidia-smi 2>&1",
-        "rm -f none",
-        "cat < a.pt",
-    ],
-)
-def test_a_harmless_command_changes_no_older_file(line, folder):
-    found = list(commands.changed_by(["sh", "-c", line], str(folder)))
-    assert commands.UNKNOWN not in found
-    assert not any(map(os.path.exists, found))
 
 
 @pytest.mark.parametrize(

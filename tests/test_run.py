@@ -17,7 +17,7 @@ from loadertune import LoadertuneError
 from loadertune.execution.trial_process.step import SimulatedStep
 from loadertune.model.target import Script
 from loadertune.results import Settings
-from loadertune.script import devices, launches, steps
+from loadertune.script import devices, steps
 
 HEAD = """\
 import atexit, os, pathlib, shutil, subprocess, sys, time, torch
@@ -343,11 +343,17 @@ def test_trackers_are_off_and_the_script_is_stopped_before_it_uploads(folder):
         assert not select.select([server], [], [], 0)[0]
 
 
-def test_torch_compiles_worker_is_no_launch_of_training(tmp_path):
-    worker = Path(torch.__file__).parent / "_inductor" / "compile_worker" / "__main__.py"
-    (tmp_path / "own.py").write_text("import torch")
-    reasons = [launches.why_it_trains(["python", str(path)], {}) for path in (worker, tmp_path / "own.py")]
-    assert reasons == [None, "own.py"]
+@linux_only
+def test_the_script_is_stopped_before_a_program_uploads_but_not_for_a_harmless_one(folder, monkeypatch):
+    stub = folder / "bin" / "git"
+    stub.parent.mkdir()
+    stub.write_text('#!/bin/sh\necho "$1" >> "$SEEN"')
+    stub.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{stub.parent}{os.pathsep}{os.environ['PATH']}")
+    body = "def after_a_step(): os.system('git status'); os.system('git push')\ntrain()"
+    (folder / "train.py").write_text(HEAD + body)
+    first_run()
+    assert events() == ["status"]
 
 
 def test_the_models_own_device_is_awaited_mps_too(monkeypatch):

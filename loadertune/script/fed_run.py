@@ -1,130 +1,200 @@
-"""Feeds a script's own loop from loaders of ours, one turn at a time, and times its real steps."""
+"""Feeds a script's own loop from loaders of ours, and times its real steps.
+
+ReachFedLoader runs the script up to its loader. From then on, FeedSteps answers each of the script's fetches
+with a batch from the turn that the supervisor has asked for. One turn follows another within the same pass,
+so a plain loop never sees its epoch end, and it neither validates nor saves. A loop that counts its batches
+does, and that time is taken off the clock.
+"""
 
 import itertools
-import math
 import os
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NoReturn
 
 from loadertune.execution.trial_process import internals
 from loadertune.execution.trial_process.building import BuiltLoader
 from loadertune.execution.trial_process.channel import Channel
+from loadertune.execution.trial_process.epoch_timer import Consumer, EpochEnd, EpochTimer, Stopwatch
 from loadertune.execution.trial_process.failures import failure_of
 from loadertune.execution.trial_process.loaders import LoaderFactory
 from loadertune.execution.trial_process.peers import Peers
 from loadertune.execution.trial_process.server import describe
-from loadertune.execution.trial_process.timing import Stopwatch
 from loadertune.frameworks.base import Unwrapped
-from loadertune.model.messages import Feed, Heartbeat, UserError
+from loadertune.model.messages import Feed, UserError
 from loadertune.model.pasting import pasting
 from loadertune.model.target import Script
-from loadertune.results import Epoch, Trial
+from loadertune.results import Trial
 from loadertune.script.devices import await_devices
-from loadertune.script.hooks import Fetch, PassCut
-from loadertune.script.later_run import LaterRun
+from loadertune.script.events import Fetch, PassCut, Phase
+from loadertune.script.later_run import ReachLoader
 from loadertune.script.loaders import SeenLoader
+from loadertune.script.runner import ScriptRunner
+from loadertune.script.stops import Stop
 
-_MOST_BATCHES_BETWEEN = 2  # of another loader that is only validating, between two of ours
+_MOST_BATCHES_BETWEEN = 2  # Another loader that gives more than this between two steps is only validating.
+_LONGEST_CRASH_REASON = 110
+
+BuildLoader = Callable[[Unwrapped], BuiltLoader]
 
 
-class FedRun(LaterRun):
-    """A plain loop never sees its epoch end, so it neither validates nor saves. One that counts its batches
-    does, and that time is taken off the clock.
-    """
+def feed_steps(script: Script, channel: Channel, build: BuildLoader) -> NoReturn:
+    runner = ScriptRunner(script, channel)
+    ReachFedLoader(runner, build).run()
 
-    def __init__(self, script: Script, channel: Channel, build: Callable[[Unwrapped], BuiltLoader]) -> None:
-        super().__init__(script, channel)
-        self.stop_at = (self.wanted.number, self.wanted.fed_from) if script.tuned else self.wanted.stop_at
+
+def _why_no_more_steps(stop: Stop) -> UserError:
+    """The supervisor already has an answer without real steps, so it needs only the reason for a stop."""
+    if stop.is_a_crash:
+        return UserError(stop.reason[:_LONGEST_CRASH_REASON])
+    return UserError(stop.reason)
+
+
+class ReachFedLoader(ReachLoader):
+    def __init__(self, runner: ScriptRunner, build: BuildLoader) -> None:
+        super().__init__(runner)
         self._build = build
-        self._batches: Iterator[Any] | None = None
-        self._epoch_ended = False
-        self._steps = self._batches_between = 0
-        self._epochs_begun, self._most_steps = 1, self.wanted.most_real_steps
+        if runner.script.tuned:
+            self.stop_at = (self.wanted.number, self.wanted.fed_from)
 
-    def fetching(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
-        if self._batches is None or self.has_arrived(used):
-            return super().fetching(used, iterator, fetch)
+    def arrived(self, used: SeenLoader, iterator: Any) -> Any:
+        feeding = FeedSteps(self, lambda: self._build(self.unwrapped(used)))
+        self.runner.events.enter(feeding, f"it has reached its loader {used}")
+        self.runner.lift_the_deadline()
+        sys.settrace(None)  # Tracing would slow the steps.
+        return feeding.our_batch(used)
+
+    def last_answer(self, stop: Stop) -> object:
+        return _why_no_more_steps(stop)
+
+
+class FeedSteps(Phase):
+    def __init__(self, reached: ReachLoader, build: Callable[[], BuiltLoader]) -> None:
+        self._runner = reached.runner
+        self._wanted = reached.wanted
+        self._is_fed = reached.has_arrived
+        self._feeds_the_training_loader = reached.runner.script.tuned == 0
+        self._batches = self._serve_turns(build)
+        self._turn: ScriptSteps | None = None
+        self._steps = 0
+        self._most_steps = reached.wanted.most_real_steps
+        self._epochs_ended = 0
+        self._batches_between = 0
+
+    def next_batch(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
+        if self._is_fed(used):
+            return self.our_batch(used)
         self._batches_between += 1
-        if self._batches_between > _MOST_BATCHES_BETWEEN * self.wanted.cycle and used.length:
-            self._epoch_ended, self._batches_between = True, 0
+        if self._batches_between > _MOST_BATCHES_BETWEEN * self._wanted.cycle and used.length:
+            self._batches_between = 0
+            self._note_more_than_a_step()
             raise PassCut
         return fetch()
 
     def learning(self, learner: Any) -> None:
-        super().learning(learner)
         self._batches_between = 0
-        if self.script.tuned and self._batches is not None:
-            self.ending("its pass ended by itself")
+        if not self._feeds_the_training_loader:
+            self._runner.stop("its pass ended by itself")
 
-    def arrived(self, used: SeenLoader, iterator: Any) -> Any:
-        self._epoch_ended |= not used.fetches_in_pass
+    def last_answer(self, stop: Stop) -> object:
+        return _why_no_more_steps(stop)
+
+    def our_batch(self, used: SeenLoader) -> Any:
+        if not used.fetches_in_pass:
+            self._note_more_than_a_step()
+            if self._steps > 1 and self._feeds_the_training_loader:
+                self._allow_for_short_epochs()
         self._steps += 1
-        if not used.fetches_in_pass and self._steps > 2 and not self.script.tuned:
-            self._epochs_begun += 1  # and they may be shorter than the loader
-            in_all = (self._steps - 1) // (self._epochs_begun - 1) * (self.wanted.passes or 1)
-            self._most_steps = min(self._most_steps, in_all - 1)
         if self._steps > self._most_steps:
-            self.ending("it would have finished training")
-        with self.loading():
-            if self._batches is None:
-                self.deadline = math.inf
-                sys.settrace(None)
-                self._batches = self._turns(self._build(self.unwrapped(used)))
+            self._runner.stop("it would have finished training")
+        with self._runner.events.loading():
             return next(self._batches)
 
-    def _turns(self, built: BuiltLoader) -> Iterator[Any]:
-        sys.path.append(str(self.channel.folder))  # where snippets are saved
+    def _note_more_than_a_step(self) -> None:
+        if self._turn:
+            self._turn.did_more_than_a_step = True
+
+    def _allow_for_short_epochs(self) -> None:
+        """The script has ended an epoch by itself, so it may finish sooner than its loader's length says."""
+        self._epochs_ended += 1
+        steps_an_epoch = self._steps // self._epochs_ended
+        steps_in_all = steps_an_epoch * (self._wanted.passes or 1)
+        self._most_steps = min(self._most_steps, steps_in_all - 1)
+
+    def _serve_turns(self, build: Callable[[], BuiltLoader]) -> Iterator[Any]:
+        """Yields the batches of one turn after another. In between, the script waits for the supervisor."""
+        built = build()
+        channel = self._runner.channel
+        sys.path.append(str(channel.folder))  # The snippets are saved there.
         answer: object = describe(built)
         while True:
             try:
-                self.channel.send(answer)
-                request = self.channel.receive()
+                channel.send(answer)
+                request = channel.receive()
             except (EOFError, BrokenPipeError):
-                os._exit(0)  # the supervisor is gone, and nothing may unwind into the script
+                os._exit(0)  # The supervisor is gone, and nothing may unwind into the script.
             assert isinstance(request, Feed)
             try:
-                answer = yield from self._turn(built, request)
+                answer = yield from self._take_turn(built, request)
             except Exception as error:
-                self.ending(f"{request.settings} failed there ({failure_of(error, built.loader).message})")
+                failure = failure_of(error, built.loader)
+                self._runner.stop(f"{request.settings} failed there ({failure.message})")
 
-    def _turn(self, built: BuiltLoader, request: Feed) -> Any:
-        source = built.indices.starting_at(request.offset, built.workload.drifts)
-        factory = LoaderFactory(built.loader, pasting(request.snippet, self.channel.folder), built.rebuild)
-        await_devices(self.devices)
-        Peers().any(True)  # all ranks start together
+    def _take_turn(self, built: BuiltLoader, request: Feed) -> Generator[Any, None, Trial]:
+        channel = self._runner.channel
+        devices = self._runner.events.progress.devices
+        indices = built.indices.starting_at(request.offset, built.workload.drifts)
+        factory = LoaderFactory(built.loader, pasting(request.snippet, channel.folder), built.rebuild)
+        await_devices(devices)
+        Peers().any(True)  # All ranks start together.
         clock = Stopwatch()
-        loader = factory.real(lambda: itertools.islice(source, request.epoch_batches))
-        setup_seconds, clock = clock.read(), Stopwatch()
-        self.channel.heartbeat(Heartbeat(starting=True))
-        batches = iter(loader)
-        start, first_batch, iterator = clock.read(), 0.0, internals.live_iterator(loader, batches)
-        heartbeat, marks, steps, count = Heartbeat(internals.worker_pids(iterator)), [], [0.0], 0
-        for count, batch in enumerate(itertools.islice(batches, request.batches), 1):
-            self.channel.heartbeat(heartbeat)
-            handed_at, self._epoch_ended = clock.read(), False
-            first_batch = first_batch or handed_at
-            yield batch
-            if self._epoch_ended:
-                clock.rewind_to(handed_at + statistics.fmean(steps[1:] or steps))
-            steps.append(clock.read() - handed_at)
-            if count == request.settling:
-                await_devices(self.devices)
-                marks.append((count, clock.read()))
-        await_devices(self.devices)
-        seconds = clock.read()
-        stalls = internals.SlowExitCounter(known=True)
-        stalls.watch(iterator)
-        internals.shut_down(iterator)
+        loader = factory.real(lambda: itertools.islice(indices, request.epoch_batches))
+        setup_seconds = clock.read()
+
+        self._turn = ScriptSteps(request, devices)
+        timer = EpochTimer(loader, self._turn, channel.heartbeat)
+        epoch = yield from timer.hand_out_batches()
+
+        internals.SlowExitCounter(known=True).watch(timer.iterator)  # No slow exit is waited out.
+        internals.shut_down(timer.iterator)
         internals.stop_forkserver()
-        is_whole = count < request.batches or count == request.epoch_batches
-        marks = [*(mark for mark in marks if mark[0] < count), (count, seconds)]
-        epoch = Epoch(start, first_batch, tuple(marks), count, seconds, 0.0, is_whole)
         return Trial(request.settings, "race", (epoch,), setup_seconds, kept_workers=True, real_steps=True)
 
-    def ending(self, why: str) -> None:
-        self.reply(UserError(why))
 
-    def failed(self, what: str) -> NoReturn:
-        self.reply(UserError(f"it raised {what.rpartition(chr(10))[2]:.100}"))
+class ScriptSteps(Consumer):
+    """Accounts for the steps that the script takes with the batches of one turn."""
+
+    def __init__(self, request: Feed, devices: set[str]) -> None:
+        self.did_more_than_a_step = False  # It has validated or ended an epoch since it got the last batch.
+        self._request = request
+        self._devices = devices
+        self._handed_at = 0.0
+        self._step_seconds: list[float] = []
+        self._settled_at: float | None = None
+
+    def receive(self, batch: Any, timer: EpochTimer) -> None:
+        self._handed_at = timer.clock.read()
+        self.did_more_than_a_step = False
+
+    def step(self, timer: EpochTimer) -> bool:
+        if self.did_more_than_a_step:
+            usual_step = statistics.fmean(self._step_seconds or [0.0])
+            timer.clock.rewind_to(self._handed_at + usual_step)
+        self._step_seconds.append(timer.clock.read() - self._handed_at)
+        if timer.batches == self._request.settling:
+            await_devices(self._devices)
+            self._settled_at = timer.clock.read()
+        return timer.batches < self._request.batches
+
+    def finish(self, timer: EpochTimer) -> EpochEnd:
+        await_devices(self._devices)
+        seconds = timer.clock.read()
+        marks = []
+        if self._settled_at is not None and self._request.settling < timer.batches:
+            marks.append((self._request.settling, self._settled_at))
+        marks.append((timer.batches, seconds))
+        ran_out = timer.batches < self._request.batches
+        return EpochEnd(
+            tuple(marks), seconds, complete=ran_out or timer.batches == self._request.epoch_batches
+        )

@@ -1,18 +1,19 @@
 """What spawned workers would do to a script, since each imports it afresh."""
 
-import itertools
 import os
 from typing import Any
 
 from loadertune.execution.trial_process import attributes
 from loadertune.execution.trial_process.internals import Loader, settings_of
+from loadertune.findings.script import DEFINED_IN_MAIN, NO_MAIN_GUARD
 from loadertune.results import PICKLING, Ban, Finding
 from loadertune.script import source
+from loadertune.script.listener import Listener
 
 _NOT_TRIED = "Spawn and forkserver, the defaults on macOS and Windows, were not tried:"
 
 
-class TopLevel:
+class TopLevel(Listener):
     """Notes what the script does outside its main guard."""
 
     def __init__(self, folder: str) -> None:
@@ -25,8 +26,9 @@ class TopLevel:
             self._rewritten.append(path)
 
     def registering(self, function: Any, *_: Any, **__: Any) -> None:
-        outside = (frame for frame in source.frames() if source.package_of(frame) != "loadertune")
-        if any(map(source.is_theirs, itertools.islice(outside, 1))) and source.runs_again_in_workers():
+        """Is called with the arguments of `atexit.register`."""
+        caller = next((frame for frame in source.frames() if source.package_of(frame) != "loadertune"), None)
+        if caller and source.is_theirs(caller) and source.runs_again_in_workers():
             self._exit_handler = getattr(function, "__name__", "a function")
 
     def against_spawning(self, loader: Loader | None) -> Finding | None:
@@ -34,7 +36,7 @@ class TopLevel:
         if source.runs_again_in_workers():
             harm = "train it all over again"
         elif loader is not None and settings_of(loader).multiprocessing_context in PICKLING:
-            return None  # the script lives with whatever its top level does
+            return None  # The script spawns already, so it lives with whatever its top level does.
         elif rewritten and os.path.isfile(rewritten):
             harm = f"write {source.shortened(rewritten, self._folder)} anew"
         elif self._exit_handler:
@@ -43,7 +45,7 @@ class TopLevel:
             return None if loader is None else _hidden_from_workers(loader)
         message = f"{_NOT_TRIED} each worker would import the script and {harm}."
         message += ' Put that under `if __name__ == "__main__":`.'
-        return Finding("no-main-guard", message, bans=(Ban(contexts=PICKLING),))
+        return NO_MAIN_GUARD.finding(message, bans=[Ban(contexts=PICKLING)])
 
 
 def _hidden_from_workers(loader: Loader) -> Finding | None:
@@ -56,5 +58,5 @@ def _hidden_from_workers(loader: Loader) -> Finding | None:
                     f"{_NOT_TRIED} their workers cannot import `{name}`, which is defined under `if __name__"
                     ' == "__main__":`. Move it above that line.'
                 )
-                return Finding("defined-in-main", message, bans=(Ban(contexts=PICKLING),))
+                return DEFINED_IN_MAIN.finding(message, bans=[Ban(contexts=PICKLING)])
     return None

@@ -28,7 +28,7 @@ def replace(owner: Any, name: str, replacement: Any, purpose: str) -> Undo:
     """
     own_value = vars(owner).get(name, _MISSING)
     setattr(owner, name, replacement)
-    _report(owner, name, purpose)
+    _report("Replaced", owner, name, purpose)
 
     def undo() -> None:
         if own_value is not _MISSING:
@@ -37,6 +37,13 @@ def replace(owner: Any, name: str, replacement: Any, purpose: str) -> Undo:
             delattr(owner, name)  # The inherited attribute shows again.
 
     return undo
+
+
+def remove(owner: Any, name: str, purpose: str) -> None:
+    """Deletes an attribute, if there is one, for the rest of this process's life."""
+    if name in vars(owner):
+        delattr(owner, name)
+        _report("Removed", owner, name, purpose)
 
 
 def call_before(owner: Any, name: str, listener: Callable[..., None], purpose: str) -> Undo:
@@ -72,7 +79,7 @@ def redirect_everywhere(module: ModuleType, name: str, redirect: Redirect, purpo
     for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
         if original in abilities:
             abilities.add(replacement)
-    _report(module, name, purpose)
+    _report("Replaced", module, name, purpose)
 
 
 class _Redirected(functools.partial[Any]):
@@ -84,7 +91,7 @@ class _Redirected(functools.partial[Any]):
         return pkgutil.resolve_name, (self.place,)
 
 
-def _report(owner: Any, name: str, purpose: str) -> None:
+def _report(verb: str, owner: Any, name: str, purpose: str) -> None:
     if not _log.isEnabledFor(logging.DEBUG):
         return
     if isinstance(owner, ModuleType):
@@ -92,7 +99,7 @@ def _report(owner: Any, name: str, purpose: str) -> None:
     else:
         kind = owner if isinstance(owner, type) else type(owner)
         owner_name = f"{kind.__module__}.{kind.__qualname__}"
-    _log_once(f"Replaced {owner_name}.{name} {purpose}.")
+    _log_once(f"{verb} {owner_name}.{name} {purpose}.")
 
 
 @functools.cache

@@ -1,105 +1,211 @@
-"""Reads a command line for the files that it would change."""
+"""Parses a command that a script is about to start.
+
+Three questions are asked of it: which files it would change, whether it would upload something, and whether
+it would train. The program that matters is often not the first word. It may follow `sudo` or `env`, or be one
+of several in a shell line. So the command is parsed once, into the programs that it runs.
+"""
 
 import glob
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-UNKNOWN = ""  # in place of a path that cannot be told without running the command
-STARTS = {"subprocess.Popen": 1, "os.exec": 1, "os.posix_spawn": 1, "os.system": 0}
+UNKNOWN = ""  # This stands for a path that cannot be told without running the command.
+
 _SHELLS = {"sh", "bash", "zsh", "dash", "cmd", "powershell", "pwsh"}
-_WRAPPERS = {"sudo", "env", "nohup", "time", "command", "exec", "then", "do", "else", "{", "!"}
-_CHANGE_ALL = {"rm", "unlink", "shred", "truncate", "tee", "gzip", "gunzip", "bzip2", "xz", "zip", "rename"}
-_CHANGE_ALL |= {"del", "erase", "rd", "rmdir", "ren", "remove-item"}
-_COPY = {"cp", "ln", "install", "rsync", "scp", "copy", "xcopy", "robocopy", "copy-item"}
-_MOVE = {"mv", "move", "move-item"}
-# With these among their arguments, they change files that they do not name.
-_CHANGE_ANY = {
-    "git": r"\b(clean|checkout|reset|restore|stash|pull|switch|rm|mv|commit|add)\b",
-    "find": r" -(delete|exec)",
-    "tar": r"^ -?[a-zA-Z]*x| -[a-zA-Z]*x|--extract",
-    "unzip": r" -[a-z]*o",
-    "sed": r" -[a-z]*i|--in-place",
-    "dd": r" of=",
-    "xargs": r"\b(rm|mv|cp|sed)\b",
+_SHELL_KEYWORDS = {"if", "then", "elif", "else", "while", "until", "do", "{", "!"}
+# These programs run the rest of their arguments as a command. Each has its options that take a value.
+_WRAPPERS = {
+    "sudo": {"-u", "-g", "-p", "--user", "--group"},
+    "env": {"-u", "--unset", "-C", "--chdir"},
+    "nice": {"-n"},
+    "timeout": {"-k", "-s", "--kill-after", "--signal"},
+    "time": {"-f", "-o"},
+    "stdbuf": {"-i", "-o", "-e"},
+    "exec": {"-a"},
+    "command": set(),
+    "nohup": set(),
+    "setsid": set(),
 }
-_UPLOADS = re.compile(r"\b(aws|gsutil|gcloud|az|azcopy|rclone|scp|curl|hf|huggingface-cli|kaggle|git push)\s")
+# The name of another program among the arguments of these is only text.
+_RUN_NO_OTHER = {"echo", "printf", "which", "where", "type", "cat", "grep", "ls", "mkdir", "cp", "mv", "rm"}
+_RUN_NO_OTHER |= {"pip", "git", "rsync", "scp", "curl", "wget"}
+_ASSIGNMENT = re.compile(r"\w+=")
+_QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"[^"]*")|(?<!\S)#.*""")
+_TOKEN = re.compile(r"[^\s'\"`;()&|]+")
 
 
-def command_of(event: str, arguments: tuple[Any, ...]) -> list[str]:
-    """The words of the program that an audit event starts, if it starts one."""
-    if event not in STARTS:
-        return []
-    command = arguments[STARTS[event]]
-    if isinstance(command, list | tuple):
-        return [os.fsdecode(word) for word in command]
-    return ["sh", "-c", os.fsdecode(command)]  # on Windows, Popen has joined the words by now
+@dataclass(frozen=True)
+class Program:
+    """One program with its arguments, and the folder that it starts in."""
+
+    words: tuple[str, ...]
+    folder: str
+
+    @property
+    def name(self) -> str:
+        return _program_name(self.words[0])
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return self.words[1:]
+
+    @property
+    def tokens(self) -> list[str]:
+        """The words, split further at spaces and quotes, since one of them may hold a whole command."""
+        return _TOKEN.findall(" ".join(self.words))
+
+    def operands(self, options_with_values: Collection[str] = ()) -> list[str]:
+        """Returns the arguments that are neither options nor the values of the given options."""
+        operands = []
+        arguments = iter(self.arguments)
+        for argument in arguments:
+            if not argument.startswith("-"):
+                operands.append(argument)
+            elif _takes_the_next_word(argument, options_with_values):
+                next(arguments, None)
+        return operands
 
 
-def could_upload(words: list[str]) -> bool:
-    return bool(_UPLOADS.search(" ".join(words)))
+@dataclass
+class Command:
+    words: tuple[str, ...]  # These are as the script gave them.
+    environment: Mapping[Any, Any]  # This is empty if the command inherits the script's.
+    programs: list[Program] = field(default_factory=list)
+    redirections: list[str] = field(default_factory=list)  # The shell writes to these paths.
+    is_understood: bool = True  # This is False if a shell line could not be split into words.
+
+    def may_run(self, names: Collection[str]) -> Iterator[Program]:
+        """Yields each program with one of these names that the command runs, or hands to another to run.
+
+        We cannot know every program that starts others, as `xargs` and `conda run` do. So a name among the
+        arguments counts too, unless we know that it is only text there.
+        """
+        for program in self.programs:
+            if program.name in names:
+                yield program
+            elif program.name not in _RUN_NO_OTHER:
+                tokens = program.tokens
+                for place, token in enumerate(tokens):
+                    if _program_name(token) in names and _may_be_a_program(token):
+                        yield Program(tuple(tokens[place:]), program.folder)
 
 
-def changed_by(words: list[str], folder: str) -> Iterator[str]:
-    """The files and whole folders that a program started in `folder` would delete or overwrite."""
-    while words and (words[0] in _WRAPPERS or re.match(r"\w+=", words[0])):
+def parse(words: Sequence[str], folder: str, environment: Mapping[Any, Any] | None = None) -> Command:
+    """Parses a command that starts in `folder`."""
+    command = Command(tuple(words), environment or {})
+    _add_program(command, list(words), folder)
+    return command
+
+
+def paths_named(name: str, folder: str) -> list[str]:
+    """Returns the path that an argument names as it is written, and those that it matches as a pattern."""
+    name = os.path.expanduser(os.path.expandvars(name))
+    if re.search(r"[$`%{]", name):
+        return [UNKNOWN]
+    if folder == UNKNOWN and not os.path.isabs(name):
+        return [UNKNOWN]
+    matches = glob.glob(os.path.join(glob.escape(folder), name))
+    return [os.path.join(folder, name), *matches]
+
+
+def _program_name(word: str) -> str:
+    name = os.path.basename(word).lower()
+    return re.sub(r"\.(exe|cmd|bat)$", "", name)
+
+
+def _may_be_a_program(token: str) -> bool:
+    """Returns False for a path such as `cache/az`, which only happens to end in a program's name."""
+    return os.path.basename(os.path.dirname(token)) in ("", ".", "bin", "Scripts")
+
+
+def _takes_the_next_word(option: str, options_with_values: Collection[str]) -> bool:
+    if option.startswith("--"):
+        return option in options_with_values
+    # Short options may be joined, as in `-avze ssh`. The first that takes a value takes the rest of the word.
+    for place, letter in enumerate(option[1:], start=1):
+        if f"-{letter}" in options_with_values:
+            return place == len(option) - 1
+    return False
+
+
+def _add_program(command: Command, words: list[str], folder: str) -> None:
+    while words and (words[0] in _SHELL_KEYWORDS or _ASSIGNMENT.match(words[0])):
         words = words[1:]
-    program = os.path.basename(words[0]).lower().removesuffix(".exe") if words else ""
-    rest = words[1:]
-    if program in _SHELLS:
-        flags = (n for n, word in enumerate(rest) if re.fullmatch(r"-\w*c|/c|-command", word.lower()))
-        if (flag := next(flags, None)) is not None:
-            yield from _changed_by_line(" ".join(rest[flag + 1 :]), folder)
+    if not words:
         return
-    names = [word for word in rest if not word.startswith("-")]
-    if program in _CHANGE_ANY and re.search(_CHANGE_ANY[program], " " + " ".join(rest)):
-        yield folder
-        names = [name.removeprefix("of=") for name in names]
-    elif program in _COPY | _MOVE and len(names) > 1:
-        *sources, into = names
-        is_unusual = program == "rsync" or any(word.lower().startswith(("-t", "--target")) for word in rest)
-        if not is_unusual and os.path.isdir(os.path.join(folder, into)):
-            found = (path for source in sources for path in _paths(source, folder))
-            names = [os.path.join(into, os.path.basename(path)) for path in found]
-        elif not is_unusual:
-            names = [into]
-        names += sources * (program in _MOVE)
-    elif program == "tar" and re.match(r"-?[a-z]*[cru]", " ".join(rest)):
-        names = [name for name in names if not name.isalpha()][:1]
-    elif program not in _CHANGE_ALL:
+    program = Program(tuple(words), folder)
+    if program.name in _WRAPPERS:
+        _add_wrapped_program(command, program)
         return
-    for name in names:
-        yield from _paths(name, folder)
+    if program.name in _SHELLS:
+        for place, word in enumerate(words):
+            if re.fullmatch(r"-\w*c|/c|-command", word.lower()):
+                _add_shell_line(command, " ".join(words[place + 1 :]), folder)
+                return
+    command.programs.append(program)
 
 
-def _changed_by_line(line: str, folder: str) -> Iterator[str]:
-    lexer = shlex.shlex(line.replace("\n", ";"), posix=True, punctuation_chars=True)
-    lexer.whitespace_split, lexer.escape = True, "" if os.sep == "\\" else lexer.escape
-    try:
-        tokens = iter([*lexer, ";"])
-    except ValueError:
-        yield UNKNOWN
+def _add_wrapped_program(command: Command, wrapper: Program) -> None:
+    words = list(wrapper.arguments)
+    folder = wrapper.folder
+    while words and words[0].startswith("-"):
+        option = words.pop(0)
+        if wrapper.name == "command" and option in ("-v", "-V"):
+            return  # This only looks the program up.
+        name, _, value = option.partition("=")
+        if words and _takes_the_next_word(option, _WRAPPERS[wrapper.name]):
+            value = words.pop(0)
+        if wrapper.name == "env" and name in ("-C", "--chdir"):
+            folder = paths_named(value, folder)[0]
+    if wrapper.name == "timeout":
+        words = words[1:]  # The duration comes before the program.
+    _add_program(command, words, folder)
+
+
+def _add_shell_line(command: Command, line: str, folder: str) -> None:
+    tokens = _shell_tokens(line)
+    if tokens is None or "`" in line or "$(" in line:
+        # Splitting does not find every program in such a line, so `may_run` gets the whole text too.
+        command.programs.append(Program(("sh", line), folder))
+    if tokens is None:
+        command.is_understood = False
         return
+
     words: list[str] = []
-    for token in tokens:
-        if token.strip("();<>|&") or not token:
+    remaining = iter([*tokens, ";"])
+    for token in remaining:
+        is_punctuation = token and not token.strip("();<>|&")
+        if not is_punctuation:
             words.append(token)
         elif ">" in token or "<" in token:
-            words = words[:-1] if words and words[-1].isdecimal() else words
-            name = next(tokens)
-            yield from _paths(name, folder) if ">" in token and not token.endswith("&") else ()
-        elif words[:1] in (["cd"], ["pushd"]):
-            folder, words = _paths(words[-1] if words[1:] else "~", folder)[0], []
+            if words and words[-1].isdecimal():
+                words.pop()  # It is the descriptor in `2>`.
+            target = next(remaining)
+            if ">" in token and not token.endswith("&"):
+                command.redirections += paths_named(target, folder)
+        elif words and words[0] in ("cd", "pushd"):
+            target = words[-1] if len(words) > 1 else "~"
+            folder = paths_named(target, folder)[0]
+            words = []
         else:
-            yield from changed_by(words, folder)
+            _add_program(command, words, folder)
             words = []
 
 
-def _paths(name: str, folder: str) -> list[str]:
-    """As it is written, and as a pattern."""
-    name = os.path.expanduser(os.path.expandvars(name))
-    if re.search(r"[$`%{]", name) or (folder == UNKNOWN and not os.path.isabs(name)):
-        return [UNKNOWN]
-    return [os.path.join(folder, name), *glob.glob(os.path.join(glob.escape(folder), name))]
+def _shell_tokens(line: str) -> list[str] | None:
+    """Splits a line into words and punctuation. Returns None if it cannot, as when a quote is left open."""
+    line = _QUOTED_OR_COMMENT.sub(r"\1", line)
+    line = line.replace("\\\n", " ").replace("\n", ";")
+    lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    lexer.commenters = ""  # shlex would take any `#`, even one in a URL, to hide all the lines after it.
+    if os.sep == "\\":
+        lexer.escape = ""
+    try:
+        return list(lexer)
+    except ValueError:
+        return None

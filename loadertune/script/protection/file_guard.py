@@ -1,6 +1,8 @@
 """Keeps Python code from changing older files wherever Linux does not isolate them.
 
-A write goes to a scratch copy instead. What cannot be diverted, such as a deletion, is stopped beforehand.
+It has two parts. Patched functions such as `open` divert a write to a scratch copy, so that the script can go
+on. As a listener, the guard stops what cannot be diverted, such as a deletion, just before it happens. Both
+parts put each new file in the journal, so that it can be removed afterwards.
 """
 
 import builtins
@@ -10,10 +12,11 @@ import functools
 import hashlib
 import importlib
 import io
+import logging
 import os
-import pkgutil
 import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,185 +25,185 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadertune.script.protection import commands
+from loadertune.execution.trial_process import patches, private_log
+from loadertune.script import audit
+from loadertune.script.listener import Listener
+from loadertune.script.protection.command_changes import changed_by
+from loadertune.script.protection.commands import UNKNOWN, Command
 from loadertune.script.protection.ownership import Ownership, everything_in, real_path
 from loadertune.script.protection.plan import Plan
 
+_log = logging.getLogger(__name__)
+
 _LARGEST_COPY = 256 << 20
 _WRITING = os.O_WRONLY | os.O_RDWR
-_CREATES = {"os.mkdir": 0, "os.link": 1, "os.symlink": 1, "sqlite3.connect": 0}  # the path's place
-_CHANGES = {"os.remove": "delete", "os.rmdir": "delete", "shutil.rmtree": "delete", "os.truncate": "truncate"}
-Redirect = Callable[..., Any]  # takes a function and a call's arguments, and makes the call
 
 
 def deny(harm: str) -> None:
     raise PermissionError(f"loadertune stopped this before it could {harm}")
 
 
-class _Replacement(functools.partial[Any]):
-    """Like a built-in, it does not become a method when a class holds it, and it pickles by name."""
-
-    place = ""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (self.place,)
-
-
-def replace_function(owner: Any, name: str, redirect: Redirect) -> None:
-    """Also in modules that have taken a reference to it, as tarfile does with `open`."""
-    original = getattr(owner, name)
-    replacement = _Replacement(redirect, original)
-    functools.update_wrapper(replacement, original)
-    replacement.place = f"{owner.__name__}:{name}"
-    for module in list(sys.modules.values()):
-        names = vars(module) if type(module) is type(sys) and module.__name__ != os.name else {}
-        names.update({key: replacement for key, value in list(names.items()) if value is original})
-    for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        if original in abilities:
-            abilities.add(replacement)
-
-
 def guard_a_child(folder: Path) -> None:
-    FileGuard(Plan.load(folder)).install()
+    """Runs in each spawned child, before it imports the script."""
+    private_log.separate()
+    guard = FileGuard(Plan.load(folder), stop=deny, report_write=lambda path, anew: None)
+    guard.install()
+    audit.install(lambda: [guard])
 
 
-class FileGuard:
-    def __init__(self, plan: Plan) -> None:
-        self.stop: Callable[[str], None] = deny
-        self.writing: Callable[[str, bool], None] = lambda path, anew: (
-            None
-        )  # told of every file of the user's
+class FileGuard(Listener):
+    def __init__(
+        self, plan: Plan, stop: Callable[[str], None], report_write: Callable[[str, bool], None]
+    ) -> None:
+        """`stop` is given the harm that is about to be done, and must not return.
+
+        `report_write` is told of each write to a file of the user's, whether or not it needs guarding.
+        """
+        self.stop = stop
         self.files = Ownership(plan)
+        self._report_write = report_write
         self._scratch = Path(plan.folder, "diverted")
-        self._diverted: set[str] = set()  # by name alone, so that other reads cost next to nothing
+        self._diverted_names: set[str] = set()  # Comparing only names keeps other reads nearly free.
 
     def install(self) -> None:
-        replace_function(builtins, "open", self._open)
-        replace_function(os, "open", self._open_descriptor)
-        replace_function(torch, "save", functools.partial(self._save, 1, "f"))
-        replace_function(np, "savetxt", functools.partial(self._save, 0, "fname"))
-        for name in ("utime", "chmod"):
-            replace_function(os, name, self._set_metadata)
-        for name in ("rename", "replace"):
-            replace_function(os, name, _rename)
+        """Makes the patches. The guard must also be among the listeners of the audit hook."""
+        redirect = patches.redirect_everywhere
+        diverts = "to divert writes to older files"
+        redirect(builtins, "open", self._open, diverts)
+        redirect(os, "open", self._open_descriptor, diverts)
+        redirect(torch, "save", functools.partial(self._save, 1, "f"), diverts)
+        redirect(np, "savetxt", functools.partial(self._save, 0, "fname"), diverts)
         with contextlib.suppress(ImportError):
-            replace_function(importlib.import_module("sqlite3"), "connect", self._connect)
+            redirect(importlib.import_module("sqlite3"), "connect", self._connect, diverts)
         with contextlib.suppress(ImportError):
             safetensors = importlib.import_module("safetensors")
-            replace_function(safetensors, "serialize_file", functools.partial(self._save, 1, "filename"))
-        if accessor := getattr(Path, "_accessor", None):  # Python 3.10
-            accessor.open = io.open
-        if windows := sys.modules.get("_winapi"):
-            vars(windows).pop("CopyFile2", None)  # shutil.copy2 then uses `open`
+            redirect(safetensors, "serialize_file", functools.partial(self._save, 1, "filename"), diverts)
+        for name in ("utime", "chmod"):
+            redirect(os, name, self._set_metadata, "to keep the times and modes of older files")
+        for name in ("rename", "replace"):
+            redirect(os, name, _rename, "to copy what an overlay cannot rename")
+
+        accessor = getattr(Path, "_accessor", None)  # Python 3.10's pathlib keeps the real `open` there.
+        if accessor:
+            patches.replace(accessor, "open", io.open, diverts)
+        windows = sys.modules.get("_winapi")
+        if windows:
+            patches.remove(windows, "CopyFile2", "to make shutil.copy2 use `open`")
         _map_large_files_privately()
-        sys.addaudithook(self._audit)
 
     def _open(
         self, open_: Callable[..., Any], file: Any, mode: str = "r", *rest: Any, **keywords: Any
     ) -> Any:
-        if not {"w", "a", "+"}.isdisjoint(mode) and "opener" not in keywords:
+        writes = not {"w", "a", "+"}.isdisjoint(mode)
+        if writes and "opener" not in keywords:
             file = self._for_writing(file, anew="w" in mode, appends="a" in mode)
-        elif self._diverted:
+        elif self._diverted_names:
             file = self._for_reading(file)
         return open_(file, mode, *rest, **keywords)
 
     def _open_descriptor(
-        self, open_: Callable[..., int], path: Any, flags: int, *rest: Any, **more: Any
+        self, open_: Callable[..., int], path: Any, flags: int, *rest: Any, **keywords: Any
     ) -> int:
-        if flags & _WRITING and not flags & os.O_EXCL and more.get("dir_fd") is None:
-            path = self._for_writing(path, bool(flags & os.O_TRUNC), bool(flags & os.O_APPEND))
-        return open_(path, flags, *rest, **more)
+        if flags & _WRITING and not flags & os.O_EXCL and keywords.get("dir_fd") is None:
+            path = self._for_writing(path, anew=bool(flags & os.O_TRUNC), appends=bool(flags & os.O_APPEND))
+        return open_(path, flags, *rest, **keywords)
 
     def _save(self, place: int, name: str, save: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """For functions that open the file in native code."""
-        given = list(arguments)
-        where: Any = (given, place) if len(given) > place else (keywords, name)
-        with contextlib.suppress(KeyError):
-            where[0][where[1]] = self._for_writing(where[0][where[1]], anew=True, even_in_a_cache=True)
-        return save(*given, **keywords)
+        """Diverts a function that opens its file in native code. That argument has this place and name."""
+        positional = list(arguments)
+        if len(positional) > place:
+            positional[place] = self._for_writing(positional[place], anew=True, even_in_a_cache=True)
+        elif name in keywords:
+            keywords[name] = self._for_writing(keywords[name], anew=True, even_in_a_cache=True)
+        return save(*positional, **keywords)
 
     def _connect(self, connect: Callable[..., Any], database: Any, *rest: Any, **keywords: Any) -> Any:
-        name = os.fsdecode(database)
-        if keywords.get("uri") and name.startswith("file:"):
-            name, _, query = name.removeprefix("file:").partition("?")
-            name = "" if "mode=ro" in query or "immutable" in query else name
-        path = real_path(name) if name not in ("", ":memory:") else None
-        if not (path and self.files.needs_guarding(path) and self.files.is_older(path)):
+        path = _writable_database(os.fsdecode(database), is_a_uri=bool(keywords.get("uri")))
+        if path is None or not self._is_guarded_and_older(path):
             return connect(database, *rest, **keywords)
-        if os.path.getsize(path) > _LARGEST_COPY:  # most likely the dataset
-            return connect(f"{Path(path).as_uri()}?mode=ro", *rest, **keywords | {"uri": True})
+        if os.path.getsize(path) > _LARGEST_COPY:  # It is most likely the dataset, which is only read.
+            keywords["uri"] = True
+            return connect(f"{Path(path).as_uri()}?mode=ro", *rest, **keywords)
         return connect(self._for_writing(path), *rest, **keywords)
 
     def _set_metadata(self, change: Callable[..., None], path: Any, *rest: Any, **keywords: Any) -> None:
         real = real_path(path)
-        if not (real and self.files.needs_guarding(real) and self.files.is_older(real)):
+        if real is None or not self._is_guarded_and_older(real):
             change(path, *rest, **keywords)
 
+    def _is_guarded_and_older(self, path: str) -> bool:
+        return self.files.needs_guarding(path) and self.files.is_older(path)
+
     def _stand_in(self, path: str) -> Path:
-        return self._scratch / hashlib.sha256(os.fsencode(path)).hexdigest()[:16] / os.path.basename(path)
+        folder = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+        return self._scratch / folder / os.path.basename(path)
 
     def _for_reading(self, file: Any) -> Any:
-        if isinstance(file, str | os.PathLike) and os.path.basename(file) in self._diverted:
+        """Returns the scratch copy if writes to the file have been diverted, and otherwise the file."""
+        if isinstance(file, str | os.PathLike) and os.path.basename(file) in self._diverted_names:
             stand_in = self._stand_in(os.path.realpath(file))
-            return stand_in if stand_in.exists() else file
+            if stand_in.exists():
+                return stand_in
         return file
 
     def _for_writing(
         self, file: Any, anew: bool = False, appends: bool = False, even_in_a_cache: bool = False
     ) -> Any:
-        if not ((path := real_path(file)) and self.files.is_users(path)):
+        """Returns a scratch copy if the file is an older one that needs guarding, and otherwise the file."""
+        path = real_path(file)
+        if path is None or not self.files.is_users(path):
             return file
-        self.writing(path, anew)
+        self._report_write(path, anew)
         if not self.files.needs_guarding(path, even_in_a_cache):
             return file
         if not self.files.is_older(path):
             if self.files.needs_guarding(path):
                 self.files.note_if_new(path)
             return file
+
         stand_in = self._stand_in(path)
         if not stand_in.exists():
-            is_small = os.path.getsize(path) <= _LARGEST_COPY
-            if not (anew or appends or is_small):
-                self.stop(f"open {path} for writing, which is too large to copy")
-            content = Path(path).read_bytes() if is_small and not anew else b""
-            stand_in.parent.mkdir(parents=True, exist_ok=True)
-            stand_in.write_bytes(content)
-            self.files.journal.add("diverted", path)
-        self._diverted |= {os.path.basename(path), os.path.basename(os.fsdecode(file))}
+            self._make_stand_in(path, stand_in, anew, appends)
+        self._diverted_names.add(os.path.basename(path))
+        self._diverted_names.add(os.path.basename(os.fsdecode(file)))  # A link has a name of its own.
         return str(stand_in)
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open":
-            if arguments[2] & _WRITING and (path := self._guarded(arguments[0])):
-                if not arguments[2] & os.O_EXCL:
-                    self._stop_for_older("overwrite", path)
-                self.files.note_if_new(path)
-        elif event in _CREATES:
-            if path := self._guarded(arguments[_CREATES[event]], follow=False):
-                self.files.note_if_new(path)
-        elif event in _CHANGES:
-            # rmtree names what it removes relative to a descriptor, and has been checked as a whole.
-            is_relative = event in ("os.remove", "os.rmdir") and arguments[1] not in (-1, None)
-            if not is_relative and (path := self._guarded(arguments[0], follow=event == "os.truncate")):
-                self._stop_for_older(_CHANGES[event], path)
-                self.files.note_older_folders(path)
-        elif event == "os.rename":
-            self._check_rename(*arguments[:2])
-        elif event in commands.STARTS and (words := commands.command_of(event, arguments)):
-            folder = arguments[2] if event == "subprocess.Popen" else None
-            self._check_command(words, real_path(folder or os.curdir) or commands.UNKNOWN)
+    def _make_stand_in(self, path: str, stand_in: Path, anew: bool, appends: bool) -> None:
+        is_small = os.path.getsize(path) <= _LARGEST_COPY
+        if not (anew or appends or is_small):
+            self.stop(f"open {path} for writing, which is too large to copy")
+        content = b""
+        if is_small and not anew:
+            content = Path(path).read_bytes()
+        stand_in.parent.mkdir(parents=True, exist_ok=True)
+        stand_in.write_bytes(content)
+        self.files.journal.add("diverted", path)
+        _log.debug("Diverted the writes to %s, because it is an older file.", path)
 
-    def _guarded(self, file: Any, follow: bool = True) -> str | None:
-        path = real_path(file, follow)
-        return path if path and self.files.needs_guarding(path) else None
+    def opening(self, file: Any, flags: int) -> None:
+        """A write that reaches an older file here has got past the patches."""
+        if not flags & _WRITING:
+            return
+        path = self._guarded_path(file, follow=True)
+        if path:
+            if not flags & os.O_EXCL:
+                self._stop_for_older("overwrite", path)
+            self.files.note_if_new(path)
 
-    def _stop_for_older(self, verb: str, path: str) -> None:
-        guarded = filter(self.files.needs_guarding, everything_in(path))
-        if older := next(filter(self.files.is_older, guarded), None):
-            self.stop(f"{verb} {older}")
+    def creating(self, file: Any) -> None:
+        path = self._guarded_path(file, follow=False)
+        if path:
+            self.files.note_if_new(path)
 
-    def _check_rename(self, old: Any, new: Any) -> None:
-        source, target = (real_path(path, follow=False) or "" for path in (old, new))
+    def destroying(self, file: Any, verb: str) -> None:
+        path = self._guarded_path(file, follow=verb == "truncate")  # Deleting a link spares its target.
+        if path:
+            self._stop_for_older(verb, path)
+            self.files.note_older_folders(path)
+
+    def renaming(self, old: Any, new: Any) -> None:
+        source = real_path(old, follow=False) or ""
+        target = real_path(new, follow=False) or ""
         if self.files.needs_guarding(source):
             self._stop_for_older("move", source)
             self.files.note_older_folders(source)
@@ -209,12 +212,38 @@ class FileGuard:
             for path in everything_in(source):
                 self.files.note_if_new(target + path.removeprefix(source))
 
-    def _check_command(self, words: list[str], folder: str) -> None:
-        for name in commands.changed_by(words, folder):
-            if name == commands.UNKNOWN:
-                self.stop(f"run `{words[-1]:.60}`, which may change any file")
-            for path in filter(None, {self._guarded(name, follow) for follow in (False, True)}):
-                self._stop_for_older(f"run `{os.path.basename(words[0])}` on", path)
+    def command_starting(self, command: Command) -> None:
+        for name in changed_by(command):
+            if name == UNKNOWN:
+                # It is cut between words, since part of a secret could not be scrubbed from a log.
+                line = textwrap.shorten(command.words[-1], 60, placeholder=" ...", break_on_hyphens=False)
+                self.stop(f"run `{line}`, which may change any file")
+            for follow in (False, True):
+                path = self._guarded_path(name, follow)
+                if path:
+                    self._stop_for_older(f"run `{os.path.basename(command.words[0])}` on", path)
+
+    def _guarded_path(self, file: Any, follow: bool) -> str | None:
+        path = real_path(file, follow)
+        if path and self.files.needs_guarding(path):
+            return path
+        return None
+
+    def _stop_for_older(self, verb: str, top: str) -> None:
+        for path in everything_in(top):
+            if self._is_guarded_and_older(path):
+                self.stop(f"{verb} {path}")
+
+
+def _writable_database(name: str, is_a_uri: bool) -> str | None:
+    """Returns the file that `sqlite3.connect` could write to, if there is one."""
+    if is_a_uri and name.startswith("file:"):
+        name, _, query = name.removeprefix("file:").partition("?")
+        if "mode=ro" in query or "immutable" in query:
+            return None
+    if name in ("", ":memory:"):
+        return None
+    return real_path(name)
 
 
 def _rename(rename: Callable[..., None], src: Any, dst: Any, **keywords: Any) -> None:
@@ -237,12 +266,17 @@ def _map_large_files_privately() -> None:
     original: Any = np.memmap.__new__
     began = time.time()
 
-    def __new__(
-        kind: Any, filename: Any, dtype: Any = np.uint8, mode: str = "r+", *rest: Any, **more: Any
-    ) -> Any:
-        path = real_path(filename) if mode in ("r+", "readwrite") else None
-        is_large = path and os.path.isfile(path) and os.path.getsize(path) > _LARGEST_COPY
-        is_older = path and is_large and os.path.getmtime(path) < began
-        return original(kind, filename, dtype, "c" if is_older else mode, *rest, **more)
+    def is_large_and_older(file: Any) -> bool:
+        path = real_path(file)
+        if path is None or not os.path.isfile(path):
+            return False
+        return os.path.getsize(path) > _LARGEST_COPY and os.path.getmtime(path) < began
 
-    np.memmap.__new__ = __new__  # type: ignore[method-assign,assignment]
+    def __new__(
+        kind: Any, filename: Any, dtype: Any = np.uint8, mode: str = "r+", *rest: Any, **keywords: Any
+    ) -> Any:
+        if mode in ("r+", "readwrite") and is_large_and_older(filename):
+            mode = "c"
+        return original(kind, filename, dtype, mode, *rest, **keywords)
+
+    patches.replace(np.memmap, "__new__", __new__, "to keep writes to large older files in memory")

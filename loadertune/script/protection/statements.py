@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from loadertune.findings.script import FILES_KEPT, FILES_WRITTEN
 from loadertune.model.units import counted, listed
 from loadertune.results import Finding
 from loadertune.script.protection.folders import Folders
@@ -36,8 +37,8 @@ def afterwards(inventory: Inventory, discarded: Collection[str]) -> Iterator[Fin
     undone = f"Discarded what the script wrote to {_names(gone)}. " if gone else ""
     if changed := inventory.changed():
         message = f"{undone}Changed meanwhile, by the script or by another program: {_names(changed)}."
-        yield Finding("files-written", message)
+        yield FILES_WRITTEN.finding(message)
         return
     files = f"{'the' if inventory.is_whole else 'the nearest'} {counted(inventory.files, 'file')}"
     message = f"{undone}Sizes and times are unchanged for {files} in the project and the paths it was given."
-    yield Finding("files-kept", message)
+    yield FILES_KEPT.finding(message)
