@@ -18,9 +18,11 @@ from loadertune.model.target import Script, parse_target
 from loadertune.report.progress import Progress
 from loadertune.results import CallSite, Epoch, Failure, Machine, Node, Trial
 from loadertune.system.rules import Rules
-from loadertune.tuning import pipeline, script_loaders
 from loadertune.tuning.environment import Environment
+from loadertune.tuning.job import Job
+from loadertune.tuning.script_job import ScriptJob
 from loadertune.tuning.setup import set_up
+from loadertune.tuning.stages import run_stages
 
 PLENTY = 1 << 40
 MACHINE = Machine("linux", "", "", "", 1, "", PLENTY, PLENTY, "", None, None, "pss", "fork")
@@ -166,14 +168,18 @@ class SimulatedMachine:
     def tune(self, **options):
         """Does what `loadertune TARGET` does, and returns the result."""
         given = Options(parse_target("simulated:load"), **options)
-        return pipeline.run(given, Progress(None), self.environment)
+        return Job.run(given, Progress(None), self.environment)
+
+    def set_up(self, **options):
+        """Builds the dataset of a TARGET, and returns its tuning before any stage has run."""
+        given = Options(parse_target("simulated:load"), **options)
+        return set_up(given, Progress(None), self.environment)
 
     def search(self, **options):
-        """Runs the stages for a TARGET, and returns what they measured instead of the result."""
-        given = Options(parse_target("simulated:load"), **options)
-        tools = set_up(given, Progress(None), self.environment)
-        pipeline.Tuning(given, tools).run_stages()
-        return tools
+        """Runs the stages for a TARGET, and returns its tuning instead of the result."""
+        tuning = self.set_up(**options)
+        run_stages(tuning)
+        return tuning
 
     def run(self, lines=None, real_steps=100_000, **options):
         """Does what `loadertune run` does once it has found the loaders, and returns the result.
@@ -188,4 +194,4 @@ class SimulatedMachine:
             passes = loader.workload.epochs
             found.append(FoundLoader(number, site, (number, 1), step, passes, most_real_steps=real_steps))
         script = Script("train.py", found=FoundLoaders(tuple(found)))
-        return script_loaders.tune_loaders(Options(script, **options), Progress(None), self.environment)
+        return ScriptJob.run(Options(script, **options), Progress(None), self.environment)

@@ -100,12 +100,13 @@ def run_script(script, *arguments):
 
 
 class Live:
-    def __init__(self, tools):
-        self.runner, self.checks, self.log = tools.runner, tools.checks, tools.runner.log
-        self.measure, self.allows = tools.runner.measure, tools.runner.constraints.allows
+    def __init__(self, tuning):
+        self.tuning = tuning
+        self.runner, self.checks, self.log = tuning.runner, tuning.checks, tuning.runner.log
+        self.measure, self.allows = tuning.runner.measure, tuning.runner.constraints.allows
         # A busy test machine must not change a verdict.
-        tools.runner.budget.seconds = tools.runner.budget.ceiling = 600
-        tools.pool.weigh_builds_against(math.inf)
+        tuning.runner.budget.grant(600)
+        tuning.pool.weigh_builds_against(math.inf)
 
     @property
     def findings(self):

@@ -11,8 +11,6 @@ from simulation import LOADS, Load, SimulatedBench
 from loadertune.diagnose import bottleneck, data, notes
 from loadertune.model.costs import BatchCost
 from loadertune.results import Epoch, Settings, Trial
-from loadertune.search import race
-from loadertune.search.choice import choose
 from loadertune.search.explanation import facts_about
 
 FOUR = Settings(4, "fork", True)
@@ -21,7 +19,7 @@ WORKLOAD = workload_with(10, 16)
 
 def facts_of(load, cores=4, contexts=("fork",), **options):
     runner = on(load, cores, contexts, noise=0).search(**options).runner
-    return facts_about(choose(race.eligible(runner), runner.space).settings, runner)
+    return facts_about(runner.best_timed().settings, runner)
 
 
 @pytest.mark.parametrize(

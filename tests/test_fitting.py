@@ -31,7 +31,9 @@ def test_small_batches_tell_what_a_full_one_costs(fixed, each, seed):
 def test_a_first_fetch_is_warm_up_and_a_rare_slow_one_a_pause():
     steady = (*[Fetch(32, 0.01)] * 9, Fetch(32, 1.01))
     calibration = Calibration(Settings(), Fetch(1, 8.0), steady)
-    costs = fitting.costs_of(TrialLog(workload_with(1, 100), calibrations=[calibration]))
+    log = TrialLog(workload_with(1, 100))
+    log.add_calibration(calibration)
+    costs = fitting.costs_of(log)
     assert (costs.cold.seconds, costs.warm_up, costs.pause, costs.pause_every) == pytest.approx(
         (0.11, 8, 1, 10), rel=0.01
     )

@@ -14,7 +14,7 @@ from loadertune.execution.trial_process.consumer import consume
 from loadertune.results import Settings
 from loadertune.search import trial_length
 from loadertune.system import resources
-from loadertune.tuning.answer import recommend
+from loadertune.tuning.decide import decide
 
 pytestmark = linux_only
 FORK = {"contexts": ("fork",)}
@@ -38,10 +38,10 @@ def test_a_streams_warm_up_and_its_shards_are_found():
 def test_checked_settings_are_recommended_before_any_trial_and_unchecked_ones_never():
     with live("life_size:Clips", batch_size=128, step_time=0.4, **FORK) as run:
         run.calibrate()
-        assert recommend(run.runner, run.checks.evidence) == Settings()
+        assert decide([run.tuning]).settings_for(run.tuning) == Settings()
         run.checks.check_first_start_method()
         run.checks.take_reference()
-        chosen = recommend(run.runner, run.checks.evidence)
+        chosen = decide([run.tuning]).settings_for(run.tuning)
         assert (26 <= chosen.num_workers <= 52, run.log.trials) == (True, [])
         assert run.runner.forecast.estimate(chosen).predicted
 

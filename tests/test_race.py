@@ -1,6 +1,7 @@
 """The race between the search's winner and the user's own settings, on seeded timings."""
 
 import itertools
+import random
 from dataclasses import replace
 
 import pytest
@@ -8,8 +9,12 @@ from samplers import coverage
 from simulated import answer, finding_codes, on, requests_of, timed
 from simulation import LOADS, Load
 
+from loadertune.model.found import FoundLoader, TrainingStep
 from loadertune.model.messages import Feed
-from loadertune.results import Settings
+from loadertune.results import CallSite, Epoch, Settings, Trial
+from loadertune.search.gain import wins
+from loadertune.search.race import Race
+from loadertune.search.schedule import schedule
 
 FORK = ("fork",)
 LOAD = Load(cpu=0.012, step=0.008, batches=100)
@@ -95,3 +100,54 @@ def test_a_script_with_too_few_steps_is_raced_on_the_stand_in():
     assert requests_of(machine, Feed) == []
     assert result.gain.interleaved
     assert "gain-projected" in finding_codes(result)
+
+
+def test_a_schedule_times_whole_cycles_or_says_what_it_lacks():
+    tuning = on(replace(LOAD, batches=2000), 16, FORK).search()
+
+    def planned(steps, seconds):
+        site = CallSite("train.py:1", "DataLoader", ())
+        loader = FoundLoader(1, site, (1, 1), TrainingStep(), most_real_steps=steps, cycle=4)
+        return schedule(tuning.winner, tuning.runner.forecast, loader, seconds)
+
+    for turn in planned(5000, 60).turns.values():
+        assert (turn.batches - turn.settling) % 4 == 0
+    assert "too few steps" in planned(20, 60)
+    assert "no time" in planned(5000, 0.1)
+
+
+@pytest.fixture(scope="module")
+def searched():
+    return on(LOAD, 16, FORK, epochs=60).search()
+
+
+class SeededSteps:
+    """A track on which workers gain this much, with 5% noise in each turn."""
+
+    def __init__(self, true_gain, seed):
+        self._true_gain = true_gain
+        self._noise = random.Random(seed)
+
+    def take_turn(self, settings):
+        each = BATCH_SECONDS * self._noise.lognormvariate(0, 0.05)
+        if settings.num_workers:
+            each /= self._true_gain
+        epoch = Epoch(0.0, each, ((10, 10 * each), (60, 60 * each)), 60, 60 * each, 0.0, False)
+        return Trial(settings, "race", (epoch,), kept_workers=True, real_steps=True)
+
+    def may_continue(self, rounds_done, is_extra):
+        return True
+
+
+@pytest.mark.parametrize(
+    ("true_gain", "fewest", "most"), [(0.9, 0, 3), (1, 0, 3), (1.3, 40, 40), (2.5, 40, 40)]
+)
+def test_the_figure_is_the_real_steps_own_whatever_the_stand_in_promised(true_gain, fewest, most, searched):
+    gains = []
+    for seed in range(40):
+        race = Race(searched.runner, searched.winner)
+        race.run(SeededSteps(true_gain, seed), planned_rounds=4)
+        gains.append(race.gain())
+    assert all(gain.ratio == pytest.approx(true_gain, rel=0.12) for gain in gains)
+    assert sum(gain.low <= true_gain <= gain.high for gain in gains) >= 34
+    assert fewest <= sum(wins(gain, baseline_seconds=120) for gain in gains) <= most

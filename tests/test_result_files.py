@@ -1,5 +1,6 @@
 """Result files travel between machines and people."""
 
+import contextlib
 import json
 import shutil
 
@@ -9,7 +10,7 @@ from helpers import FIXTURES
 from loadertune import LoadertuneError
 from loadertune.report import files
 from loadertune.results.codec import encode
-from loadertune.search.study import open_study
+from loadertune.search.storage import StudyFile
 
 SAVED = FIXTURES / "result-1.json"
 TEXT = SAVED.read_text(encoding="utf-8")
@@ -43,10 +44,11 @@ def test_every_released_result_opens_whole(path):
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("study-*.db")), ids=lambda path: path.name)
 def test_every_released_study_opens_whole(path, tmp_path):
     shutil.copy(path, tmp_path / "study.db")
-    with open_study(tmp_path / "study.db", {}) as study:
-        assert study.trials
-        saved = [trial.user_attrs["trial"] for trial in study.optuna.trials if trial.user_attrs]
-        assert holds(encode(tuple(study.trials)), saved)
+    with contextlib.closing(StudyFile(tmp_path / "study.db", {}, "digest")) as storage:
+        trials = storage.finished_trials()
+        saved = [trial.user_attrs["trial"] for trial in storage.study.trials if trial.user_attrs]
+    assert trials
+    assert holds(encode(tuple(trials)), saved)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

@@ -109,10 +109,10 @@ def test_a_slow_default_start_method_gives_way_on_a_short_run_and_stays_on_a_lon
     assert answer(on("decode", 8, contexts, epochs=30).tune()).multiprocessing_context == "spawn"
 
 
-@pytest.mark.parametrize("sampler", ["structured"])
+@pytest.mark.parametrize("sampler", ["structured", "tpe", "grid"])
 def test_ruled_out_settings_are_never_measured(sampler):
     bans = [Ban(min_workers=7), Ban(persistent=True)]
-    result = on("slow storage", 4, FORK, bans=bans).tune(sampler=sampler, budget=400)
+    result = on("slow storage", 4, FORK, bans=bans).tune(sampler=sampler, budget=400, remedies=False)
     assert answer(result).num_workers == 6
     for ban in bans:
         assert not any(map(ban.covers, timed(result)))
@@ -150,7 +150,7 @@ def test_no_remedies_means_keywords_only(remedies):
 
 @pytest.mark.parametrize("sampler", ["tpe", "grid"])
 def test_the_other_samplers_find_workers_and_repeat_nothing(sampler):
-    result = on("decode", 4, FORK).tune(sampler=sampler, max_workers=4, budget=400)
+    result = on("decode", 4, FORK).tune(sampler=sampler, max_workers=4, budget=400, remedies=False)
     assert answer(result).num_workers == 4
     tried = timed(result, "search")
     assert len(tried) == len(set(tried))

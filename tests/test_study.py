@@ -1,4 +1,4 @@
-"""--study: what it holds, and the files that it refuses."""
+"""The search as an Optuna study: what its trials hold, how it resumes, and the files that it refuses."""
 
 import contextlib
 import hashlib
@@ -6,102 +6,303 @@ import os
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import optuna
 import pytest
 from helpers import FIXTURES, workload_with
+from simulated import answer, finding_codes, on, requests_of, timed
 from simulated_machine import MACHINE
+from simulation import Load
 
 from loadertune import LoadertuneError
+from loadertune.model.messages import Measure
 from loadertune.model.options import Options
 from loadertune.model.privacy import arguments_hash
 from loadertune.model.target import Script, parse_target
-from loadertune.results import Epoch, Failure, Settings, Trial
+from loadertune.results import Ban, Failure, Settings, Trial
 from loadertune.results.workload import ARGUMENTS
-from loadertune.search.study import check_is_study, identity, open_study
+from loadertune.search.identity import identity
+from loadertune.search.parameters import parameters_for
+from loadertune.search.samplers.cost_model import CostModelSampler
+from loadertune.search.storage import StudyFile, check_is_study
+
+LOAD = Load(cpu=0.05, batches=200)
+FORK = ("fork",)
+SAMPLERS = ["structured", "tpe", "grid"]
+KEYWORDS = {"num_workers", "multiprocessing_context", "persistent_workers", "prefetch_factor", "pin_memory"}
 
 
-def trial(workers):
-    return Trial(Settings(workers, "fork"), epochs=(Epoch(0, 0.1, (), 4, 1, 0, True),))
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "study.db"
 
 
-def loaded(path):
-    return optuna.load_study(study_name="loadertune", storage=f"sqlite:///{path}")
+def loaded(path, name="loadertune"):
+    return optuna.load_study(study_name=name, storage=f"sqlite:///{path}")
 
 
-def test_every_trial_has_its_parameters_and_the_best_is_eligible(tmp_path):
-    path = tmp_path / "study.db"
-    with open_study(path, {}) as study:
-        for workers, seconds in ((0, 9), (1, 8), (4, 2)):
-            study.record(trial(workers), seconds)
-        study.record(Trial(Settings(8, "fork"), failure=Failure("hang", "")), None)
-        study.mark_eligible(lambda settings: settings.num_workers < 2)
-    assert [saved.params["num_workers"] for saved in loaded(path).trials] == [0, 1, 4, 8]
-    assert loaded(path).best_params["num_workers"] == 1
-    with open_study(path, {}) as study:  # the dataset has been fixed
-        assert study.trials == [trial(0), trial(1), trial(4)]
-        study.mark_eligible(lambda settings: True)
-    assert loaded(path).best_params["num_workers"] == 4
+def small_machine(contexts=FORK, code="first", load=LOAD, **about_the_loader):
+    machine = on(load, 4, contexts, noise=0, **about_the_loader)
+    machine.loaders[0].code_digest = code
+    return machine
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("study-*.db")), ids=lambda path: path.name)
-def test_a_released_study_takes_new_trials(path, tmp_path):
-    copy = shutil.copy(path, tmp_path / "study.db")
-    before = [sorted(map(str, saved.params.values())) for saved in loaded(copy).trials]
-    with open_study(copy, {}) as study:
-        study.record(trial(0), 1e-9)
-    assert [sorted(map(str, saved.params.values())) for saved in loaded(copy).trials[:-1]] == before
-    assert loaded(copy).best_params["num_workers"] == 0
+def machine_that_needs_preload():
+    """Its forkserver workers must restart in every epoch, and each would import torch."""
+    return small_machine(("forkserver",), bans=[Ban(persistent=True)])
 
 
-def test_several_runs_may_create_one_file_at_once(tmp_path):
+def opened(path, facts):
+    return contextlib.closing(StudyFile(path, facts, "first"))
+
+
+def test_the_default_search_is_a_study_in_memory():
+    tuning = small_machine().search()
+    study = tuning.search.study
+    assert isinstance(study.sampler, CostModelSampler)
+    searched = [trial for trial in tuning.runner.log.trials if trial.purpose in ("search", "confirm")]
+    assert [trial.user_attrs["settings"] for trial in study.trials] == [str(t.settings) for t in searched]
+    assert study.best_params["num_workers"] >= 4
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_sampler_has_the_same_few_parameters_with_real_bounds(sampler):
+    study = small_machine().search(sampler=sampler, max_workers=6, budget=20, remedies=False).search.study
+    for trial in study.trials:
+        assert set(trial.params) == KEYWORDS
+        assert trial.distributions["num_workers"].high == 6
+        assert trial.distributions["prefetch_factor"].high == 8
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_sampler_tries_the_remedies(sampler):
+    result = machine_that_needs_preload().tune(sampler=sampler, max_workers=4, budget=120)
+    assert any("preload" in settings.remedies for settings in timed(result))
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_trial_of_a_study_was_measured(sampler):
+    machine = small_machine(bans=[Ban(min_workers=3)])
+    study = machine.search(sampler=sampler, budget=60).search.study
+    assert all("trial" in trial.user_attrs for trial in study.trials)
+
+
+def test_a_trials_duration_covers_its_measurement():
+    machine = small_machine()
+    running = []
+    tuning = machine.set_up()
+
+    def note_the_running_trials(request):
+        if isinstance(request, Measure):
+            running.append(len(tuning.search.study.get_trials(states=[optuna.trial.TrialState.RUNNING])))
+
+    machine.before_a_request = note_the_running_trials
+    tuning.search.run()
+    assert running == [1] * len(tuning.search.study.trials)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        Settings(),
+        Settings(500, "spawn", True, True, 100, in_order=False),
+        Settings(2, "fork", remedies=("threads-8", "reseed")),
+    ],
+    ids=str,
+)
+def test_any_settings_can_be_a_trials_parameters(settings):
+    parameters = parameters_for(small_machine().set_up().runner, settings)
+    trial = optuna.trial.FixedTrial(parameters.values_of(settings))
+    assert parameters.suggest(trial) == settings
+
+
+def test_threads_are_one_parameter():
+    settings = Settings(remedies=("threads-8",))
+    values = parameters_for(small_machine().set_up().runner, settings).values_of(settings)
+    assert {name: value for name, value in values.items() if "threads" in name} == {"threads": 8}
+
+
+def test_a_resumed_search_times_nothing_twice(path):
+    first = small_machine().tune(study=path)
+    machine = small_machine()
+    second = machine.tune(study=path)
+    assert answer(second) == answer(first)
+    assert timed(second, "search") == timed(first, "search")
+    assert len(requests_of(machine, Measure)) == len(timed(second, "race"))
+
+
+def test_a_study_that_was_interrupted_goes_on_where_it_stopped(path):
+    machine = small_machine()
+
+    def press_ctrl_c(request):
+        if len(requests_of(machine, Measure)) == 2:
+            raise KeyboardInterrupt
+
+    machine.before_a_request = press_ctrl_c
+    first = machine.tune(study=path)
+    assert [trial.state.name for trial in loaded(path).trials] == ["COMPLETE", "FAIL"]
+    second = small_machine().tune(study=path)
+    assert second.trials[0] == first.trials[0]
+    assert answer(second).num_workers == 4
+
+
+def test_a_failed_trial_is_run_again(path):
+    broken = small_machine()
+    loader = broken.loaders[0]
+
+    def fail_with_workers(request):
+        if request.settings.num_workers:
+            return Trial(request.settings, failure=Failure("worker-died", "it crashed"))
+        return loader.bench.measure(request)
+
+    loader.measure = fail_with_workers
+    assert answer(broken.tune(study=path)) == Settings()
+    assert answer(small_machine().tune(study=path)).num_workers == 4
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "grid"])
+def test_another_sampler_goes_on_with_the_same_study(sampler, path):
+    first = small_machine().tune(study=path)
+    second = small_machine().tune(study=path, sampler=sampler, max_workers=1, remedies=False)
+    tried = timed(second, "search")
+    assert set(tried) > set(timed(first, "search"))
+    assert len(tried) == len(set(tried))
+
+
+def test_a_resumed_study_obeys_no_remedies(path):
+    assert answer(machine_that_needs_preload().tune(study=path)).remedies == ("preload",)
+    assert answer(machine_that_needs_preload().tune(study=path, remedies=False)).remedies == ()
+
+
+def test_a_resumed_study_keeps_the_order_of_batches_unless_asked(path):
+    def tuned(**options):
+        machine = small_machine()
+        bench = machine.loaders[0].bench
+
+        def measure(request):
+            bench.load = LOAD if request.settings.in_order else replace(LOAD, cpu=LOAD.cpu / 2)
+            return bench.measure(request)
+
+        machine.loaders[0].measure = measure
+        return answer(machine.tune(study=path, **options))
+
+    assert not tuned(out_of_order=True).in_order
+    assert tuned().in_order
+
+
+def test_the_best_trial_is_eligible_as_the_latest_run_found(path):
+    small_machine().tune(study=path)
+    small_machine(bans=[Ban(min_workers=2)]).tune(study=path)
+    assert loaded(path).best_params["num_workers"] < 2
+    small_machine().tune(study=path)
+    assert loaded(path).best_params["num_workers"] >= 4
+
+
+def test_the_study_holds_the_recommendation_and_the_calibrations(path):
+    result = small_machine().tune(study=path)
+    attributes = loaded(path).user_attrs
+    assert attributes["recommendation"]["kwargs"] == result.recommendation.kwargs
+    assert attributes["recommendation"]["snippet"] == result.recommendation.snippet
+    assert len(attributes["calibrations"]) == len(result.calibrations)
+
+
+def test_a_queued_trial_is_timed_only_if_it_is_eligible(path):
+    small_machine().tune(study=path, max_workers=0)
+    for workers in (3, 7):
+        loaded(path).enqueue_trial({"num_workers": workers})
+    result = small_machine(bans=[Ban(min_workers=6)]).tune(study=path)
+    counts = [settings.num_workers for settings in timed(result)]
+    assert 3 in counts
+    assert 7 not in counts
+
+
+def test_other_code_is_timed_afresh_and_the_old_timings_stay_in_the_file(path):
+    first = small_machine().tune(study=path)
+    first_trials = loaded(path).trials
+    second = small_machine(code="second", load=replace(LOAD, cpu=0.0002)).tune(study=path)
+    assert "study-set-aside" in finding_codes(second)
+    assert answer(second) == Settings()
+    assert not set(first.trials) & set(second.trials)
+    assert loaded(path).best_params["num_workers"] == 0
+    assert loaded(path, "loadertune-first").trials == first_trials
+
+
+def test_a_study_comes_back_with_its_code(path):
+    first = small_machine().tune(study=path)
+    small_machine(code="second", load=replace(LOAD, cpu=0.0002)).tune(study=path)
+    third = small_machine().tune(study=path)
+    assert third.trials[:2] == first.trials[:2]
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("released", sorted(FIXTURES.glob("study-*.db")), ids=lambda path: path.name)
+def test_a_released_study_takes_new_trials(released, sampler, path):
+    shutil.copy(released, path)
+    loaded(path).set_user_attr("identity", {})  # The simulated machine is not the one that saved it.
+    before = [sorted(map(str, trial.params.values())) for trial in loaded(path).trials]
+    machine = small_machine(("forkserver",), load=replace(LOAD, batches=64))
+    machine.tune(study=path, sampler=sampler, max_workers=2, budget=20)
+    after = [sorted(map(str, trial.params.values())) for trial in loaded(path).trials]
+    assert after[: len(before)] == before
+    assert len(after) > len(before)
+
+
+def test_several_runs_may_create_one_file_at_once(path):
     def run(workers):
-        with open_study(tmp_path / "study.db", {"target": "a:b"}) as study:
-            study.record(trial(workers), 1.0)
+        return small_machine().tune(study=path, max_workers=workers)
 
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(run, (1, 2, 3)))
-    assert sorted(saved.params["num_workers"] for saved in loaded(tmp_path / "study.db").trials) == [1, 2, 3]
-    assert os.listdir(tmp_path) == ["study.db"]
+        results = list(pool.map(run, (2, 3, 4)))
+    saved = {trial.params["num_workers"] for trial in loaded(path).trials}
+    assert saved >= {answer(result).num_workers for result in results}
+    assert os.listdir(path.parent) == ["study.db"]
 
 
 @pytest.mark.parametrize("statement", ["CREATE TABLE studies (patient)", "PRAGMA user_version = 7"])
-def test_another_database_is_left_as_it_is(statement, tmp_path):
-    with contextlib.closing(sqlite3.connect(tmp_path / "theirs.db")) as database:
+def test_another_database_is_left_as_it_is(statement, path):
+    with contextlib.closing(sqlite3.connect(path)) as database:
         database.execute(statement)
-    before = (tmp_path / "theirs.db").read_bytes()
+    before = path.read_bytes()
     with pytest.raises(LoadertuneError, match="not an Optuna study"):
-        check_is_study(tmp_path / "theirs.db")
-    assert (tmp_path / "theirs.db").read_bytes() == before
+        check_is_study(path)
+    assert path.read_bytes() == before
 
 
-def test_a_read_only_study_is_refused_in_words(tmp_path, monkeypatch):
-    path = shutil.copy(FIXTURES / "study-1.db", tmp_path / "study.db")
-    connect = sqlite3.connect  # permissions would not stop root
+def test_a_read_only_study_is_refused_in_words(path, monkeypatch):
+    shutil.copy(FIXTURES / "study-1.db", path)
+    connect = sqlite3.connect  # Permissions would not stop root.
     monkeypatch.setattr(sqlite3, "connect", lambda name, **_: connect(f"file:{name}?mode=ro", uri=True))
-    with pytest.raises(LoadertuneError, match=r"cannot write to .* readonly"), open_study(path, {}):
-        pass
+    with pytest.raises(LoadertuneError, match=r"cannot write to .* readonly"):
+        opened(path, {})
 
 
-def test_a_study_of_another_loader_is_refused_but_a_step_measured_anew_is_not(tmp_path):
+def test_a_study_with_a_damaged_trial_is_refused_in_words(path):
+    small_machine().tune(study=path)
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE trial_user_attributes SET value_json = '{}' WHERE key = 'trial'")
+    with pytest.raises(LoadertuneError, match=r"Trial 0 of the study is damaged.*new file name"):
+        small_machine().tune(study=path)
+
+
+def test_a_study_of_another_loader_is_refused_but_a_step_measured_anew_is_not(path):
     workload = workload_with(step_seconds=0.1, step_batches=8)
 
-    def opened(loader, workload):
-        options = Options(Script("train.py", loader=loader))
-        with open_study(tmp_path / "study.db", identity(options, workload, MACHINE)):
+    def open_for(loader, workload):
+        with opened(path, identity(Options(Script("train.py", loader=loader)), workload, MACHINE)):
             pass
 
-    opened("1", workload)
-    opened("1", workload.but(step_seconds=0.11))
+    open_for("1", workload)
+    open_for("1", workload.but(step_seconds=0.11))
     with pytest.raises(LoadertuneError, match="--loader: 1 there, 2 here"):
-        opened("2", workload)
+        open_for("2", workload)
 
 
-def test_a_released_studys_longer_hash_of_the_arguments_still_matches(tmp_path):
+def test_a_released_studys_longer_hash_of_the_arguments_still_matches(path):
     target = parse_target("data:Photos('train')")
     ours = identity(Options(target), workload_with(arguments_hash=arguments_hash(target)), MACHINE)
     released = hashlib.pbkdf2_hmac("sha256", str(target).encode(), b"study", 100_000).hex()[:8]
-    with open_study(tmp_path / "study.db", {}) as study:
-        study.optuna.set_user_attr("identity", ours | {ARGUMENTS: released})
-    with open_study(tmp_path / "study.db", ours) as study:
-        assert study.optuna.user_attrs["identity"] == ours
+    with opened(path, ours) as storage:
+        storage.study.set_user_attr("identity", ours | {ARGUMENTS: released})
+    with opened(path, ours) as storage:
+        assert storage.study.user_attrs["identity"] == ours

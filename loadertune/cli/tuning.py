@@ -14,12 +14,13 @@ from loadertune.cli import flags
 from loadertune.cli.results import print_result
 from loadertune.debug import log_to_stderr
 from loadertune.errors import LoadertuneError
+from loadertune.findings.ranks import RANK_LOST
 from loadertune.model.options import LIMITS, OPTIONS, RUN, Options, parse_options
 from loadertune.model.target import Script
 from loadertune.model.units import parse_duration
 from loadertune.report import files, page, terminal
 from loadertune.report.progress import Progress
-from loadertune.results import RANK_LOST, Result
+from loadertune.results import Result
 from loadertune.system.rules import incomplete_launch, torchrun_ranks
 
 _SCRIPT_OPTIONS = [name for name in OPTIONS if name not in ("batch_size", "collate_fn", "shuffle", "ranks")]
@@ -131,8 +132,8 @@ def _tune_as_a_rank(options: Options, outputs: dict[str, Path | None], verbose: 
     from loadertune.execution.ranks.group import Group
     from loadertune.execution.ranks.launcher import rank_launcher
     from loadertune.execution.supervisor.launcher import LocalLauncher
-    from loadertune.tuning import pipeline
     from loadertune.tuning.environment import Environment
+    from loadertune.tuning.job import Job
 
     listener = Progress(terminal.stderr_console(), verbose)
     with rank_launcher(Group(), LocalLauncher(listener.echo)) as launcher:
@@ -140,7 +141,7 @@ def _tune_as_a_rank(options: Options, outputs: dict[str, Path | None], verbose: 
             return None
         flags.check_outputs(outputs)
         with listener:
-            return pipeline.run(options, listener, Environment(launcher))
+            return Job.run(options, listener, Environment(launcher))
 
 
 def _deliver(result: Result, output: Path | None, html: Path | None, details: bool) -> None:
@@ -155,4 +156,4 @@ def _deliver(result: Result, output: Path | None, html: Path | None, details: bo
             afterwards.callback(files.save, result, output)
         print_result(result, details, output)
     if result.interrupted:
-        raise typer.Exit(1 if any(f.code == RANK_LOST for f in result.findings) else flags.INTERRUPTED)
+        raise typer.Exit(1 if RANK_LOST.first_in(result.findings) else flags.INTERRUPTED)

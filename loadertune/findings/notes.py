@@ -66,3 +66,10 @@ SLOW_START = FindingKind(
     meaning="a spawn or forkserver worker's start, split into imports and pickling",
     is_urgent=False,
 )
+
+STUDY_SET_ASIDE = FindingKind(
+    code="study-set-aside",
+    section=Section.NOTE,
+    meaning="the dataset's code has changed, so the [study's](usage.md#studies) timings were not reused",
+    is_about_the_tuning=True,
+)

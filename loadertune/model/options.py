@@ -151,9 +151,10 @@ def parse_options(target: str | Source, **given: Any) -> Options:
         if (type(value), value) != (type(OPTIONS[name].default), OPTIONS[name].default)
     }
     options = Options(parse_target(target) if isinstance(target, str) else target, **parsed)
-    if (options.wrap or options.cache) and not (options.remedies and options.sampler == "structured"):
-        other = f"--sampler {options.sampler}" if options.remedies else "--no-remedies"
-        raise LoadertuneError(f"--wrap and --cache add code, and {other} searches keywords only. Drop one.")
+    if (options.wrap or options.cache) and not options.remedies:
+        raise LoadertuneError(
+            "--wrap and --cache add code, and --no-remedies searches keywords only. Drop one."
+        )
     if options.like == "macos" and options.device not in (None, "cpu", "mps"):
         raise LoadertuneError(f"A Mac has no {options.device}. Drop --device or --like macos.")
     return options

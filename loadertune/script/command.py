@@ -24,7 +24,7 @@ from loadertune.script.protection import statements
 from loadertune.script.protection.inventory import Inventory
 from loadertune.search.bench import Listener
 from loadertune.tuning.environment import Environment
-from loadertune.tuning.script_loaders import tune_loaders
+from loadertune.tuning.script_job import ScriptJob
 
 Say = Callable[[str], None]
 _GRACE_SECONDS = 60.0  # the trial process keeps the deadline itself, unless native code holds it up
@@ -80,14 +80,14 @@ def _tune(
     options: Options, script: Script, listener: Listener, launcher: Launcher, local: ScriptLauncher
 ) -> Result:
     try:
-        return tune_loaders(replace(options, target=script), listener, Environment(launcher))
+        return ScriptJob.run(replace(options, target=script), listener, Environment(launcher))
     except (RankLost, Unsupported):
         raise
     except LoadertuneError:
         if not local.forget_caches():
             raise
     listener.doing("Starting again, without the files that looked like a cache")
-    return tune_loaders(replace(options, target=script), listener, Environment(launcher))
+    return ScriptJob.run(replace(options, target=script), listener, Environment(launcher))
 
 
 def find_loaders(script: Script, listener: Listener, launcher: Launcher) -> FoundLoaders:

@@ -1,137 +1,196 @@
-"""Settings worth a trial beside the current best: other counts, remedies, deeper queues and pinning."""
+"""Plans the trials beside the best so far: other counts of workers, remedies, deeper queues and pinning.
+
+The cost model is too rough to settle these, so each is timed wherever the model's error could hide a win.
+"""
 
 from collections.abc import Iterator
 
 from loadertune.model import trial_figures
 from loadertune.remedies import REMEDIES, changing_loading
-from loadertune.results import DEFAULT_PREFETCH, Estimate, Settings, Trial
-from loadertune.search.bench import Filter, SearchSpace
+from loadertune.results import DEFAULT_PREFETCH, Estimate, Settings
+from loadertune.search import tolerance
 from loadertune.search.candidates import Candidates
-from loadertune.search.choice import NEGLIGIBLE_SECONDS, WORTH_A_TRIAL, choose, is_hidden, ties
-from loadertune.search.forecast import NEAR, Forecast, family_of
-from loadertune.search.log import TrialLog
+from loadertune.search.choice import choose, loading_is_hidden, ties
+from loadertune.search.forecast import NEAR_COUNT, Forecast, family_of
+from loadertune.search.proposal import Proposal, Skip, Step, compared
+from loadertune.search.runner import TrialRunner
 
-FEWER, _MORE = 0.7, 1.5  # the neighbours of a count
-# Predicted run times over the best, within which the model's usual error could hide a tie.
-_NEIGHBOUR_MARGIN, _REMEDY_MARGIN, _OTHER_KIND_MARGIN = 1.15, 1.4, 1.6
-_REMEDY_MUST_PROMISE = 1.1
-_QUICK_WAVE = 1.0  # seconds
+# The neighbours of a count have these multiples of its workers.
+FEWER_WORKERS = 0.7
+_MORE_WORKERS = 1.5
+# The model can be wrong by these ratios about a remedy, and about loading with workers against without.
+_ERROR_ABOUT_REMEDIES = 1.4
+_ERROR_ABOUT_WORKERS = 1.6
+_TOO_SHORT_FOR_WORKERS = 5 * tolerance.LEAST_SECONDS
+_QUICK_WAVE_SECONDS = 1.0
 _DEEPEST_QUEUE = 64
 
 
 class Alternatives:
-    def __init__(
-        self,
-        log: TrialLog,
-        forecast: Forecast,
-        space: SearchSpace,
-        allows: Filter,
-        candidates: Candidates,
-    ) -> None:
-        self._log, self._forecast, self._space, self._allows = log, forecast, space, allows
-        self._candidates, self._workload, self._model = candidates, log.workload, forecast.model
+    def __init__(self, runner: TrialRunner, forecast: Forecast, candidates: Candidates) -> None:
+        self._runner = runner
+        self._log = runner.log
+        self._space = runner.space
+        self._workload = runner.log.workload
+        self._forecast = forecast
+        self._model = forecast.model
+        self._candidates = candidates
 
-    def of(self, chosen: Estimate) -> Iterator[Settings]:
-        def is_close(estimate: Estimate) -> bool:
-            return estimate.projected_seconds < _OTHER_KIND_MARGIN * chosen.projected_seconds
-
-        ours = [e for s, e in self._forecast.measured.items() if self._is_ours(s) and self._allows(s)]
-        best = choose(ours, self._space)
-        if best is None:
-            leader = self._candidates.leader_with_workers()
-            if leader and is_close(leader) and chosen.projected_seconds > 5 * NEGLIGIBLE_SECONDS:
-                yield leader.settings
-            best = chosen if chosen.settings.num_workers else None
-        if best:
-            yield from self._with_remedies(best)
-        if best and is_close(best):
-            yield from self._neighbours(best)
-            yield from self._variants(best)
-            yield from self._without_remedies(best)
-        if not chosen.settings.num_workers:
+    def of(self, chosen: Estimate) -> Iterator[Step]:
+        """`chosen` is the best of the settings that have been timed."""
+        yield from self._with_workers(chosen)
+        if chosen.settings.num_workers == 0:
             yield from self._without_remedies(chosen)
             if self._space.can_pin and chosen.settings.remedies:
-                yield chosen.settings.but(pin_memory=True)
-        if is_close(self._forecast.estimate(Settings())):
-            yield Settings()
-            if self._space.can_pin:
-                yield Settings(pin_memory=True)
+                yield Proposal(chosen.settings.but(pin_memory=True), "only a trial shows what pinning gains")
 
-    def _is_ours(self, settings: Settings) -> bool:
+        in_process = self._forecast.estimate(Settings())
+        if not _could_rival(in_process, chosen):
+            yield Skip(Settings(), compared(in_process, chosen))
+            return
+        yield Proposal(Settings(), compared(in_process, chosen))
+        if self._space.can_pin:
+            yield Proposal(Settings(pin_memory=True), "only a trial shows what pinning gains")
+
+    def _with_workers(self, chosen: Estimate) -> Iterator[Step]:
+        searched = [estimate for estimate in self._runner.eligible() if self._is_our_idea(estimate.settings)]
+        best = choose(searched, self._space)
+        if best is None:
+            leader = self._candidates.leader_with_workers()
+            if leader and _could_rival(leader, chosen) and chosen.projected_seconds > _TOO_SHORT_FOR_WORKERS:
+                yield Proposal(leader.settings, compared(leader, chosen))
+            if chosen.settings.num_workers == 0:
+                return
+            best = chosen
+        yield from self._with_remedies(best)
+        if _could_rival(best, chosen):
+            yield self._more_workers(best)
+            yield self._fewer_workers(best)
+            yield from self._variants(best)
+            yield from self._without_remedies(best)
+
+    def _is_our_idea(self, settings: Settings) -> bool:
+        """Returns True for settings that have workers, and that are not the user's own."""
         return settings.num_workers > 0 and settings != self._workload.baseline
 
-    def _trial_of(self, settings: Settings) -> Trial | None:
-        return next((trial for trial in self._log.trials if trial.ok and trial.settings == settings), None)
-
-    def _with_remedies(self, best: Estimate) -> Iterator[Settings]:
-        trial = self._trial_of(best.settings)
-        if trial is None or is_hidden(best, self._workload):
+    def _with_remedies(self, best: Estimate) -> Iterator[Step]:
+        """A remedy gets one trial if the best setting's trial shows its symptom."""
+        trial = self._log.first_trial(best.settings)
+        if trial is None or loading_is_hidden(best, self._workload):
             return
-        plain = self._model.run_seconds(best.settings)
-        is_unexplained = best.projected_seconds > _REMEDY_MARGIN * plain
+        in_process_trial = self._log.first_trial(Settings())
+        predicted_seconds = self._model.run_seconds(best.settings)
+        is_unexplained = best.projected_seconds > _ERROR_ABOUT_REMEDIES * predicted_seconds
         for name, remedy in REMEDIES.items():
+            was_tried = any(name in other.settings.remedies for other in self._log.trials)
+            if was_tried or not remedy.is_shown_by(trial, in_process_trial):
+                continue
             cured = best.settings.adding(name)
-            is_new = not any(name in other.settings.remedies for other in self._log.trials)
-            is_shown = remedy.is_shown_by(trial, self._trial_of(Settings()))
-            if is_new and is_shown and self._candidates.can_add(name, best.settings):
-                is_promised = _REMEDY_MUST_PROMISE * self._model.run_seconds(cured) < plain
-                if is_promised or is_unexplained or not remedy.has_common_symptom:
-                    yield cured
+            if not self._candidates.can_add(name, best.settings):
+                yield Skip(cured, f"the remedy {name} is not offered here")
+                continue
+            is_promising = tolerance.LEAST_REMEDY_GAIN * self._model.run_seconds(cured) < predicted_seconds
+            if is_promising or is_unexplained or not remedy.has_common_symptom:
+                yield Proposal(cured, f"a trial showed the symptom that {name} cures")
+            else:
+                yield Skip(cured, f"{name} is predicted to gain too little to be worth its lines")
 
-    def _without_remedies(self, best: Estimate) -> Iterator[Settings]:
+    def _without_remedies(self, best: Estimate) -> Iterator[Step]:
         """A remedy is printed only if the same settings are slower without it."""
-        for plain in map(best.settings.without, changing_loading(best.settings)):
-            could_tie = self._model.run_seconds(plain) < _REMEDY_MARGIN * best.projected_seconds
-            if could_tie and not self._forecast.has_measured_between(plain, 1 / NEAR, NEAR):
-                yield plain
+        for name in changing_loading(best.settings):
+            plain = best.settings.without(name)
+            if self._model.run_seconds(plain) >= _ERROR_ABOUT_REMEDIES * best.projected_seconds:
+                yield Skip(plain, f"it is predicted to be far slower without {name}")
+            elif self._forecast.has_measured_near(plain):
+                yield Skip(plain, "nearly the same count of workers was timed")
+            else:
+                yield Proposal(plain, f"{name} is printed only if the run is slower without it")
 
-    def _neighbours(self, best: Estimate) -> Iterator[Settings]:
-        settings, workers, forecast = best.settings, best.settings.num_workers, self._forecast
-        above = min(self._space.max_workers, max(workers + 1, round(_MORE * workers)))
-        more = forecast.predict(settings.but(num_workers=above), hopeful=True)
-        could_pay = more.projected_seconds * WORTH_A_TRIAL < best.projected_seconds
-        if could_pay and not forecast.has_measured_between(settings, NEAR, 2):
-            yield more.settings
+    def _more_workers(self, best: Estimate) -> Step:
+        workers = best.settings.num_workers
+        count = max(workers + 1, round(_MORE_WORKERS * workers))
+        settings = best.settings.but(num_workers=min(count, self._space.max_workers))
+        if self._forecast.has_measured_between(best.settings, NEAR_COUNT, 2):
+            return Skip(settings, "a similar count of workers was timed")
+        hoped = self._forecast.predict(settings, hopeful=True)
+        if hoped.projected_seconds * tolerance.LEAST_GAIN < best.projected_seconds:
+            return Proposal(settings, compared(hoped, best))
+        return Skip(settings, compared(hoped, best))
 
-        below = max(1, min(workers - 1, round(FEWER * workers)))
-        fewer = forecast.predict(settings.but(num_workers=below))
-        could_tie = fewer.projected_seconds < _NEIGHBOUR_MARGIN * best.projected_seconds
-        # Behind a step, a trial shows only that its workers are enough.
-        pace = self._model.pace(fewer.settings)
-        may_be_too_many = is_hidden(best, self._workload) and pace.warm_up + pace.first_wave < _QUICK_WAVE
-        if (could_tie or may_be_too_many) and not forecast.has_measured_between(settings, 1 / 2, 1 / NEAR):
-            yield fewer.settings
+    def _fewer_workers(self, best: Estimate) -> Step:
+        workers = best.settings.num_workers
+        count = min(workers - 1, round(FEWER_WORKERS * workers))
+        settings = best.settings.but(num_workers=max(1, count))
+        if self._forecast.has_measured_between(best.settings, 1 / 2, 1 / NEAR_COUNT):
+            return Skip(settings, "a similar count of workers was timed")
+        predicted = self._forecast.predict(settings)
+        if predicted.projected_seconds < self._forecast.tolerance.predicted_tie * best.projected_seconds:
+            return Proposal(settings, f"fewer workers may tie, since {compared(predicted, best)}")
+        pace = self._model.pace(settings)
+        is_quick_to_time = pace.warm_up + pace.first_wave < _QUICK_WAVE_SECONDS
+        if loading_is_hidden(best, self._workload) and is_quick_to_time:
+            return Proposal(settings, "behind a step, a trial shows only that its workers are enough")
+        return Skip(settings, compared(predicted, best))
 
-    def _variants(self, best: Estimate) -> Iterator[Settings]:
-        """Each kind is tried once, at whichever count is the best by then."""
+    def _variants(self, best: Estimate) -> Iterator[Step]:
+        """Each kind of variant is tried once, at whichever count is the best by then."""
         settings = best.settings
-        variants = [self._deeper(best)]
+        steps: list[Step] = []
+        if settings.prefetch_factor == DEFAULT_PREFETCH:
+            steps.append(self._deeper_queue(best))
         if self._space.can_pin:
-            other = settings.but(pin_memory=not settings.pin_memory)
-            kept = tuple(name for name in other.remedies if self._candidates.can_add(name, other))
-            variants.append(other.but(remedies=kept))
+            flipped = settings.but(pin_memory=not settings.pin_memory)
+            usable = tuple(name for name in flipped.remedies if self._candidates.can_add(name, flipped))
+            steps.append(Proposal(flipped.but(remedies=usable), "only a trial shows what pinning gains"))
         if self._space.out_of_order and settings.num_workers > 1:
-            variants.append(settings.but(in_order=False))
-        tried = {family_of(trial.settings) for trial in self._log.trials if self._is_ours(trial.settings)}
-        yield from (variant for variant in variants if variant and family_of(variant) not in tried)
+            steps.append(Proposal(settings.but(in_order=False), "--out-of-order asks for it"))
 
-    def _deeper(self, best: Estimate) -> Settings | None:
+        tried = {family_of(trial.settings) for trial in self._log.trials if self._is_our_idea(trial.settings)}
+        for step in steps:
+            if family_of(step.settings) in tried:
+                yield Skip(step.settings, "it was timed with another count of workers")
+            else:
+                yield step
+
+    def _deeper_queue(self, best: Estimate) -> Step:
         """A deeper queue hides slow batches, where the cores have time to fill it."""
-        settings, workload, workers = best.settings, self._workload, best.settings.num_workers
-        is_full = any(p.cores_full and p.workers <= workers for p in self._forecast.points_for(settings))
-        is_queued_whole = workload.batches <= workers * settings.prefetch_factor
-        is_usual = settings.prefetch_factor == DEFAULT_PREFETCH
-        if is_hidden(best, workload) or is_full or is_queued_whole or not is_usual:
-            return None
-        alone = self._trial_of(Settings())
-        is_uneven = self._model.costs.pause > 0 or bool(alone and trial_figures.straggler_share(alone))
-        if not is_uneven and ties(best, self._model.predict(settings, 1.0)):
-            return None
+        settings = best.settings
+        is_uneven = self._has_slow_batches()
         depth = 8 if is_uneven else 4
-        deepest = _DEEPEST_QUEUE if workload.stream else depth
-        while depth < deepest and self._model.pace(settings.but(prefetch_factor=depth)).pauses:
+        why_not = self._why_no_deeper_queue(best, is_uneven)
+        if why_not:
+            return Skip(settings.but(prefetch_factor=depth), why_not)
+
+        # A stream's workers all pause together, so its queue must outlast a whole pause.
+        while self._workload.stream and depth < _DEEPEST_QUEUE:
+            if not self._model.pace(settings.but(prefetch_factor=depth)).pauses:
+                break
             depth *= 2
-        deeper = (
-            settings.but(prefetch_factor=n) for n in (depth, depth // 2, depth // 4) if n > DEFAULT_PREFETCH
-        )
-        return next(filter(self._allows, deeper), None)
+        for affordable_depth in (depth, depth // 2, depth // 4):
+            deeper = settings.but(prefetch_factor=affordable_depth)
+            if affordable_depth > DEFAULT_PREFETCH and self._runner.constraints.allows(deeper):
+                return Proposal(deeper, "a deeper queue may hide slow batches")
+        return Skip(settings.but(prefetch_factor=depth), "no deeper queue is eligible")
+
+    def _has_slow_batches(self) -> bool:
+        if self._model.costs.pause > 0:
+            return True
+        in_process_trial = self._log.first_trial(Settings())
+        return in_process_trial is not None and trial_figures.straggler_share(in_process_trial) > 0
+
+    def _why_no_deeper_queue(self, best: Estimate, is_uneven: bool) -> str | None:
+        settings = best.settings
+        if loading_is_hidden(best, self._workload):
+            return "loading already hides behind the step"
+        for point in self._forecast.points_for(settings):
+            if point.cores_full and point.workers <= settings.num_workers:
+                return "the cores are full, so a deeper queue would not fill"
+        if self._workload.batches <= settings.num_workers * settings.prefetch_factor:
+            return "the queue already holds a whole epoch"
+        if not is_uneven and ties(best, self._model.predict(settings, slowdown=1.0)):
+            return "batches come evenly, and as fast as the cost model allows"
+        return None
+
+
+def _could_rival(estimate: Estimate, chosen: Estimate) -> bool:
+    return estimate.projected_seconds < _ERROR_ABOUT_WORKERS * chosen.projected_seconds

@@ -1,47 +1,31 @@
-"""The interface through which the search measures. Real processes and a simulator both implement it."""
+"""The two interfaces through which the search reaches the outside: it measures, and it tells the user."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
 from loadertune.model.messages import Calibrate, Measure, Waits
-from loadertune.results import Calibration, Context, Estimate, Settings, Trial
-
-Filter = Callable[[Settings], bool]
+from loadertune.results import Calibration, Estimate, Settings, Trial
 
 
-def anything(settings: Settings) -> bool:
-    return True
+class TrialBackend(Protocol):
+    """Takes the measurements that the search asks for."""
 
-
-@dataclass(frozen=True)
-class SearchSpace:
-    contexts: tuple[Context, ...]  # the preferred one first
-    max_workers: int
-    cpus: float
-    platform: str = "linux"
-    can_pin: bool = False
-    pins_now: bool = False  # so answers do too, unless they are faster without
-    remedies: bool = True
-    out_of_order: bool = False
-
-
-class Bench(Protocol):
     def measure(self, request: Measure, waits: Waits) -> Trial: ...
 
     def calibrate(self, request: Calibrate, waits: Waits) -> Calibration: ...
 
     def seconds_to_ready(self, settings: Settings) -> float:
-        """The time to build the dataset again, or 0 if a running process suits these settings."""
+        """Returns the time to build the dataset again, or 0 if a running process suits these settings."""
 
     def kept_workers(self, settings: Settings) -> Settings | None:
-        """The settings of workers that an earlier trial left running, and that this one could reuse."""
+        """Returns the settings of workers that an earlier trial left running, where this one would run."""
 
     def busy_cpus(self) -> float:
-        """How many cores other programs have been using."""
+        """Returns how many cores other programs have been using."""
 
 
 class Listener(Protocol):
+    """Shows the progress of a tuning."""
+
     def doing(self, what: str, is_trial: bool = False) -> None: ...
     def budget_began(self, seconds: float) -> None: ...
     def budget_extended(self, seconds: float, why: str) -> None: ...

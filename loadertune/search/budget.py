@@ -1,65 +1,123 @@
-"""The time that a tuning may take."""
+"""The time that a tuning may take.
 
+A budget has two limits. Optional work must fit within `seconds`. Work that settles the answer may extend
+`seconds` as far as `ceiling`, where anything that still runs is stopped. With a given `--budget` the two are
+the same. `--budget auto` starts at a minute, and its ceiling is a twentieth of the user's run, up to ten
+minutes.
+"""
+
+import contextlib
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-_LONGEST = 600.0
-_FOR_THE_FIRST_SAMPLES = 150.0  # the ceiling until the baseline's run can be projected
+# Optional trials leave this share of the budget for the last data check and the race.
+SEARCH_RESERVE = 0.3
+
+_HIGHEST_CEILING = 600.0
+_FIRST_CEILING = 150.0  # This holds until the length of the user's run can be projected.
 _SHARE_OF_RUN = 1 / 20
-_MARGIN = 1.15  # on a predicted cost
-_ROUND = 10.0
+_COST_MARGIN = 1.15  # A predicted cost is multiplied by this when the budget extends for it.
+_EXTENSION_STEP = 10.0
 
 
 class Budget:
-    """A given time is a hard limit. `--budget auto` starts at a minute, and grows for work that settles the
-    answer, up to a twentieth of the baseline's run or ten minutes.
-    """
+    """Its clock stands still until `resume()` is called."""
 
     def __init__(
         self,
         seconds: float,
+        clock: Callable[[], float],
         extends: bool = False,
-        announce: Callable[[float, str], None] = lambda seconds, why: None,
-        clock: Callable[[], float] = time.monotonic,
+        announce: Callable[[float, str], None] | None = None,
     ) -> None:
-        self.base = self.seconds = seconds
+        self.base = seconds
         self.extends = extends
-        self.ceiling = _FOR_THE_FIRST_SAMPLES if extends else seconds
-        self.reasons: list[str] = []
-        self._announce, self._clock = announce, clock
-        self._began: float | None = None
+        self.reasons: list[str] = []  # Each extension adds what it was for.
+        self._seconds = seconds
+        self._ceiling = _FIRST_CEILING if extends else seconds
+        self._announce = announce
+        self._clock = clock
+        self._spent_earlier = 0.0
+        self._running_since: float | None = None
 
-    def begin(self) -> None:
-        self._began = self._clock()
+    def resume(self) -> None:
+        if self._running_since is None:
+            self._running_since = self._clock()
+
+    def pause(self) -> None:
+        """Stops the clock, for instance while another loader of the script is tuned."""
+        self._spent_earlier = self.spent
+        self._running_since = None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.pause()
+        try:
+            yield
+        finally:
+            self.resume()
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds
+
+    @property
+    def ceiling(self) -> float:
+        return self._ceiling
 
     @property
     def spent(self) -> float:
-        return 0.0 if self._began is None else self._clock() - self._began
+        if self._running_since is None:
+            return self._spent_earlier
+        return self._spent_earlier + self._clock() - self._running_since
 
     @property
     def left(self) -> float:
-        return self.seconds - self.spent
+        return self._seconds - self.spent
+
+    @property
+    def left_at_most(self) -> float:
+        """The time that is left if the budget extends as far as it can."""
+        return self._ceiling - self.spent
 
     def deadline(self) -> float:
-        """The time on `clock` at which whatever is still running is stopped."""
-        return math.inf if self._began is None else self._began + self.ceiling
-
-    def limit_by(self, baseline_run_seconds: float) -> None:
-        if self.extends:
-            self.ceiling = max(self.seconds, min(_LONGEST, _SHARE_OF_RUN * baseline_run_seconds))
+        """Returns the time on the clock at which whatever is still running is stopped."""
+        if self._running_since is None:
+            return math.inf
+        return self._running_since + self._ceiling - self._spent_earlier
 
     def fits(self, cost: float, reserve: float = 0.0) -> bool:
-        """Without extending. `reserve` is the share of the base budget to leave for what follows."""
+        """Returns True if the work fits without an extension, and leaves the share `reserve` of the base."""
         return cost + reserve * self.base < self.left
 
     def could_fit(self, cost: float) -> bool:
-        return self.spent + cost < self.ceiling
+        """Returns True if the work fits once the budget has extended for it."""
+        return cost < self.left_at_most
 
     def make_room(self, cost: float, why: str) -> None:
         """Extends as far as the cost needs and the ceiling allows. `why` continues "extending to 90 s to"."""
-        needed = self.spent + _MARGIN * cost
-        if needed > self.seconds < self.ceiling:
-            self.seconds = min(self.ceiling, _ROUND * math.ceil(needed / _ROUND))
-            self.reasons.append(why)
-            self._announce(self.seconds, why)
+        needed = self.spent + _COST_MARGIN * cost
+        if needed <= self._seconds or self._seconds >= self._ceiling:
+            return
+        rounded = _EXTENSION_STEP * math.ceil(needed / _EXTENSION_STEP)
+        self._seconds = min(self._ceiling, rounded)
+        self.reasons.append(why)
+        if self._announce:
+            self._announce(self._seconds, why)
+
+    def limit_by(self, baseline_run_seconds: float) -> None:
+        """Sets the ceiling of `--budget auto` from the length of the user's run."""
+        if self.extends:
+            affordable = min(_HIGHEST_CEILING, _SHARE_OF_RUN * baseline_run_seconds)
+            self._ceiling = max(self._seconds, affordable)
+
+    def raise_ceiling(self, seconds: float) -> None:
+        """Lets `--budget auto` extend for at least this long from now."""
+        if self.extends:
+            self._ceiling = max(self._ceiling, self.spent + seconds)
+
+    def grant(self, seconds: float) -> None:
+        """Starts the clock again, with exactly this much time left."""
+        self.resume()
+        self._seconds = self.spent + seconds
+        self._ceiling = self._seconds

@@ -1,4 +1,8 @@
-"""The cheap measurements, and when each is taken."""
+"""Takes the cheap measurements that the cost model is fitted to, and says when each is worth its time.
+
+There are three: what a sample costs, what one worker's start costs, and whether many workers slow each other
+down. The last two go before a trial, because they may show that the trial would be wasted.
+"""
 
 from typing import Any
 
@@ -7,61 +11,80 @@ from loadertune.results import Calibration, Context, Machine, Settings
 from loadertune.search import fitting, trial_length
 from loadertune.search.runner import TrialRunner
 
-_COSTLY_TRIAL = 4.0  # seconds; small batches go first
-_RISKY_TRIAL = 20.0
-_PLACES = 16
-_NEAR = 1.3  # a count this close to a measured one scales alike
+_SAMPLE_SECONDS = 0.35
+_COSTLY_TRIAL_SECONDS = 4.0
+_RISKY_TRIAL_SECONDS = 20.0
+_PLACES_IN_THE_EPOCH = 16
+_SCALES_ALIKE = 1.3  # A count within this ratio of a calibrated one needs no calibration of its own.
 
 
 def quickest_start(runner: TrialRunner, context: Context, workers: int = 1) -> Settings:
-    settings, space = Settings(workers, context), runner.space
+    """Returns these workers with every remedy that shortens their start and needs no wrapper."""
+    settings = Settings(workers, context)
+    if not runner.space.remedies:
+        return settings
     for name, remedy in remedies.REMEDIES.items():
-        is_wanted = space.remedies and remedy.changes == "start" and not remedy.flag
-        if is_wanted and remedies.usable(name, settings, runner.log.workload, space.platform):
+        if remedy.changes != "start" or remedy.flag:
+            continue
+        if remedies.usable(name, settings, runner.log.workload, runner.space.platform):
             settings = settings.adding(name)
     return settings
 
 
 def may_start(runner: TrialRunner, settings: Settings) -> bool:
+    """Returns True if such workers are eligible, whether they restart or persist."""
     allows = runner.constraints.allows
     return allows(settings) or allows(settings.but(persistent_workers=True))
 
 
 def measure_a_sample(runner: TrialRunner, machine: Machine, in_process: bool = False) -> Calibration | None:
-    """In one worker if there may be one, since reading in-process changes what later workers inherit."""
-    log = runner.log
-    tried = {calibration.settings for calibration in log.calibrations}
-    contexts = () if in_process else runner.space.contexts
-    options = [*(quickest_start(runner, context) for context in contexts), Settings()]
-    settings = next((s for s in options if s not in tried and may_start(runner, s)), None)
+    """Measures what a sample costs, with the first settings that have not been calibrated yet.
+
+    It prefers one worker to none, since reading in-process changes what later workers inherit.
+    """
+    settings = _next_to_calibrate(runner, in_process)
     if settings is None:
         return None
-    offset, room = log.batches_read, machine.shared_memory_free
-    most_bytes = min(machine.memory_free, room or machine.memory_free) // (4 * log.workload.ranks)
-    plan: dict[str, Any] = {"seconds": trial_length.CALIBRATION_SECONDS, "most_bytes": most_bytes}
+    log = runner.log
+    offset = log.batches_read
+    room = min(machine.memory_free, machine.shared_memory_free or machine.memory_free)
+    plan: dict[str, Any] = {"seconds": _SAMPLE_SECONDS, "most_bytes": room // (4 * log.workload.ranks)}
     cold = runner.calibrate(settings, "what a sample costs", explores=True, **plan)
     if not cold.ok:
         return cold
-    log.workload = log.workload.with_batch_of(cold.batch)
-    if fitting.is_faster(cold.rereads, cold.fetches):
-        is_shared = True  # without workers, no other process reads
-        if settings.num_workers:
-            samples = sum(fetch.samples for fetch in cold.fetches) // 2
-            again = runner.calibrate(settings, "a second read", offset, most_samples=samples, **plan)
-            is_shared = fitting.is_faster(again.fetches, cold.fetches)
-        if is_shared:
-            fit = fitting.cache_fit(cold, log.workload, machine.memory_free)
-            log.workload = log.workload.but(shared_cache=fit)
+    log.learn(batch=log.workload.batch.widened(cold.batch))
+
+    is_cached = fitting.is_faster(cold.rereads, cold.fetches)
+    if is_cached and settings.num_workers > 0:
+        # Only a second process tells a cache that all share from one that each process has for itself.
+        samples = sum(fetch.samples for fetch in cold.fetches) // 2
+        again = runner.calibrate(settings, "a second read", offset, most_samples=samples, **plan)
+        is_cached = fitting.is_faster(again.fetches, cold.fetches)
+    if is_cached:
+        log.learn(shared_cache=fitting.cache_fit(cold, log.workload, machine.memory_free))
+
     if fitting.drifts(cold):
-        log.workload = log.workload.but(drifts=True)
+        log.learn(drifts=True)
         size = min(2, log.workload.batch_samples)
-        what = "samples from all over the epoch"
-        runner.calibrate(settings, what, seconds=_COSTLY_TRIAL, size=size, most_samples=_PLACES * size)
+        runner.calibrate(
+            settings,
+            "samples from all over the epoch",
+            seconds=_COSTLY_TRIAL_SECONDS,
+            size=size,
+            most_samples=_PLACES_IN_THE_EPOCH * size,
+        )
     return cold
 
 
-def one_worker_like(settings: Settings) -> Settings:
-    return Settings(1, settings.multiprocessing_context, remedies=remedies.changing_start(settings))
+def _next_to_calibrate(runner: TrialRunner, in_process: bool) -> Settings | None:
+    candidates = []
+    if not in_process:
+        candidates = [quickest_start(runner, context) for context in runner.space.contexts]
+    tried = {calibration.settings for calibration in runner.log.calibrations}
+    for settings in (*candidates, Settings()):
+        if settings not in tried and may_start(runner, settings):
+            return settings
+    return None
 
 
 def needs_its_start_measured(runner: TrialRunner, settings: Settings) -> bool:
@@ -70,45 +93,67 @@ def needs_its_start_measured(runner: TrialRunner, settings: Settings) -> bool:
 
 
 def start_cost(runner: TrialRunner, settings: Settings) -> float:
-    """The seconds that `measure_a_start` would take."""
-    forecast, one = runner.forecast, one_worker_like(settings)
+    """Returns the seconds that `measure_a_start` would take."""
+    forecast = runner.forecast
+    one_worker = _one_worker_like(settings)
+    seconds = runner.backend.seconds_to_ready(one_worker)
     if forecast is None:
-        return runner.log.workload.import_seconds + runner.bench.seconds_to_ready(one)
-    stall = 0.0 if runner.log.has_stalled(one) else forecast.model.start_cost(one).stall
-    seconds = trial_length.start_and_stop_seconds(one, forecast) + forecast.model.pace(one).warm_up + stall
-    return seconds + runner.bench.seconds_to_ready(one)
+        return seconds + runner.log.workload.import_seconds
+    seconds += trial_length.start_and_stop_seconds(one_worker, forecast)
+    seconds += forecast.model.pace(one_worker).warm_up
+    if not runner.log.has_stalled(one_worker):  # A stall is waited out only the first time.
+        seconds += forecast.model.start_cost(one_worker).stall
+    return seconds
 
 
 def measure_a_start(runner: TrialRunner, settings: Settings) -> None:
-    one = one_worker_like(settings)
-    runner.calibrate(one, f"the start of {one}", seconds=0.0, size=1)
+    one_worker = _one_worker_like(settings)
+    runner.calibrate(one_worker, f"the start of {one_worker}", seconds=0.0, size=1)
+
+
+def _one_worker_like(settings: Settings) -> Settings:
+    return Settings(1, settings.multiprocessing_context, remedies=remedies.changing_start(settings))
 
 
 def small_batches_cost(runner: TrialRunner, settings: Settings) -> float | None:
-    """The seconds to test on small batches whether these workers slow each other down, if worth it."""
-    log, forecast, workers = runner.log, runner.forecast, settings.num_workers
-    if settings != remedies.without_speed_ups(settings):
-        return None  # they would pass for the scaling of plain workers
+    """Returns the seconds that `measure_small_batches` would take, or None if it is not worth them."""
+    log = runner.log
+    forecast = runner.forecast
+    workers = settings.num_workers
     if forecast is None or workers < 3 or fitting.first_calibration(log) is None:
         return None
-    known = [calibration.settings.num_workers for calibration in log.calibrations]
-    if any(workers / _NEAR <= count <= workers * _NEAR for count in known):
+    if settings != remedies.without_speed_ups(settings):
+        return None  # What the speed-ups gain would pass for the scaling of plain workers.
+    calibrated_counts = [calibration.settings.num_workers for calibration in log.calibrations]
+    if any(workers / _SCALES_ALIKE <= count <= workers * _SCALES_ALIKE for count in calibrated_counts):
         return None
+
     samples, seconds = trial_length.small_run(settings, forecast)
-    seconds += runner.bench.seconds_to_ready(settings)
-    if log.workload.shared_cache:  # cold samples are what is scarce
-        return seconds if 2 * samples < log.unread_batches * log.workload.batch_samples else None
-    trial = runner.cost(settings)
-    if trial > _COSTLY_TRIAL and seconds < trial / 2:
+    seconds += runner.backend.seconds_to_ready(settings)
+    if log.workload.shared_cache:
+        # Here it is cold samples that are scarce, and small batches use up fewer of them.
+        unread_samples = log.unread_batches * log.workload.batch_samples
+        return seconds if 2 * samples < unread_samples else None
+    trial_seconds = runner.cost(settings)
+    if trial_seconds > _COSTLY_TRIAL_SECONDS and seconds < trial_seconds / 2:
         return seconds
+
     # If storage gives out far below this count, a trial would take as long as a few workers need for it.
-    most_known = max([*known, *(settings.num_workers for settings in forecast.measured)])
-    at_worst = min(3 * workers, log.workload.batches) * forecast.model.costs.cold.storage_wait / most_known
-    return seconds if workers > 4 * most_known and at_worst > _RISKY_TRIAL and seconds < 2 * trial else None
+    timed_counts = [timed.num_workers for timed in forecast.measured]
+    most_known = max(calibrated_counts + timed_counts)
+    if workers <= 4 * most_known:
+        return None
+    batches = min(3 * workers, log.workload.batches)
+    seconds_at_worst = batches * forecast.model.costs.cold.storage_wait / most_known
+    if seconds_at_worst > _RISKY_TRIAL_SECONDS and seconds < 2 * trial_seconds:
+        return seconds
+    return None
 
 
 def measure_small_batches(runner: TrialRunner, settings: Settings) -> None:
+    """Shows, much sooner than a trial would, whether these workers slow each other down."""
     assert runner.forecast
     samples, seconds = trial_length.small_run(settings, runner.forecast)
-    size, what = trial_length.small_batch(settings, runner.forecast), f"{settings} on small batches"
+    size = trial_length.small_batch(settings, runner.forecast)
+    what = f"{settings} on small batches"
     runner.calibrate(settings, what, seconds=4 * seconds, size=size, most_samples=samples)

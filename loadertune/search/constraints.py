@@ -11,10 +11,12 @@ from dataclasses import dataclass, field, replace
 
 from loadertune import remedies
 from loadertune.diagnose import data, failures, memory, precautions
+from loadertune.diagnose.merging import merged
+from loadertune.findings import table
 from loadertune.model.options import Options
 from loadertune.results import Finding, Node, Settings, Trial, Workload
-from loadertune.search.bench import SearchSpace
 from loadertune.search.log import TrialLog
+from loadertune.search.space import SearchSpace
 
 
 @dataclass
@@ -46,12 +48,12 @@ class Constraints:
         from_epochs = data.of_trials(trials, self.log.workload, findings)
         findings += failures.findings_of(trials)
         findings += from_epochs
-        findings = self._without_allowed_bans(data.merged(findings))
+        findings = self._without_allowed_bans(merged(findings))
         self.findings = precautions.affordable(findings, self.space.contexts)
 
     def _trials_to_judge(self) -> list[Trial]:
         """Leaves out the trials of settings with a known fault, since those misbehave as expected."""
-        faults = [finding for finding in self._data_findings if finding.code not in precautions.CODES]
+        faults = [finding for finding in self._data_findings if not table.kind_of(finding).is_precaution]
         trials = []
         for trial in self.log.trials:
             is_ruled_out = any(fault.rules_out(trial.settings) for fault in faults)

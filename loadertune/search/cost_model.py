@@ -9,27 +9,22 @@ from loadertune.results import PICKLING, Estimate, Settings, Workload
 from loadertune.results.trial import JOIN_TIMEOUT
 from loadertune.search.fitting import Route, StartMethod, route_of, start_method
 from loadertune.search.scaling import Point, slowdown_at
+from loadertune.search.tolerance import PREDICTION_ERROR
+from loadertune.search.warm_epochs import cold_epochs
 
-PREDICTION_ERROR = 0.12  # relative, of the time that is not training
+_LEAST_UNCERTAIN_SHARE = 0.25
 
 
-def cold_epochs(settings: Settings, workload: Workload) -> float:
-    """How many epochs' worth of samples no cache holds."""
-    workers, epochs = settings.num_workers, workload.epochs
-    if share := remedies.cached_share(settings, workload):
-        return 1 + (epochs - 1) * (1 - share)
-    if workload.shared_cache == "fits":
-        return 1.0
-    if not workload.cache or (workers and not settings.persistent_workers):
-        return epochs
-    # Each worker fills a cache of its own, and a shuffle deals it new samples.
-    return workers * (1 - (1 - 1 / workers) ** epochs) if workers and workload.shuffled else 1.0
+def uncertain_share(run_seconds: float, workload: Workload) -> float:
+    """Returns the share of a run that noise can change. A training step takes as long every time."""
+    waiting_share = 1 - workload.training_seconds / run_seconds
+    return max(waiting_share, _LEAST_UNCERTAIN_SHARE)
 
 
 def with_error(estimate: Estimate, noise: float, workload: Workload) -> Estimate:
-    """A training step takes as long every time: only the waiting is uncertain."""
-    waiting = 1 - workload.training_seconds / estimate.projected_seconds
-    return replace(estimate, error=max(estimate.error, noise * max(waiting, 0.25)))
+    """Raises the estimate's error to what this much noise in its waiting would cause."""
+    error = noise * uncertain_share(estimate.projected_seconds, workload)
+    return replace(estimate, error=max(estimate.error, error))
 
 
 @dataclass(frozen=True)

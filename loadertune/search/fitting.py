@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from loadertune.model import trial_figures
 from loadertune.model.costs import LARGE_BATCH, BatchCost, Costs, Line, StartCost
-from loadertune.remedies import cached_share, changing_loading, changing_start
+from loadertune.remedies import changing_loading, changing_start
 from loadertune.results import Calibration, Context, Fetch, Settings, Start, Trial, Workload
 from loadertune.results.trial import JOIN_TIMEOUT
 from loadertune.results.workload import CacheFit
 from loadertune.search.log import TrialLog
+from loadertune.search.warm_epochs import is_warmed_by_a_remedy
 
 StartMethod = tuple[Context | None, tuple[str, ...]]  # and the remedies that change the start
 Route = tuple[tuple[str, ...], bool]  # what a batch goes through: remedies, and pinning
@@ -176,7 +177,7 @@ def cpu_in_trials(log: TrialLog) -> dict[Route, tuple[float, float]]:
     for trial in log.trials:
         if trial.ok and trial.usage and trial.settings.num_workers:
             in_main, in_worker = trial_figures.cpu_per_batch(trial)
-            caches = log.workload.cache or cached_share(trial.settings, log.workload)
+            caches = log.workload.cache or is_warmed_by_a_remedy(trial.settings, log.workload)
             was_cold = not (caches or any(epoch.replayed for epoch in trial.epochs))
             before = least.get(route_of(trial.settings), (math.inf, math.inf))
             in_worker = in_worker if was_cold and in_worker else math.inf

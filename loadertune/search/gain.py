@@ -1,97 +1,96 @@
-"""How much faster than the baseline, with a 90% interval."""
+"""The statistics of a gain: how many times faster than the baseline, with a 90% interval.
+
+A *pair* is the logarithm of the gain in one round of a race, in which each side had one turn.
+"""
 
 import math
 import statistics
-from dataclasses import replace
 
-from loadertune.results import Estimate, Gain, Settings, Trial
-from loadertune.search.choice import NEGLIGIBLE_SECONDS
-from loadertune.search.cost_model import PREDICTION_ERROR, CostModel
-from loadertune.search.forecast import Forecast
-from loadertune.search.projection import project
+from loadertune.results import Estimate, Gain, Workload
+from loadertune.search import tolerance
+from loadertune.search.cost_model import uncertain_share
 
-_USUAL_PAIRS = 3
-_CLEAR, OVERWHELMING = 1.3, 3.0  # gains that owe little, and nothing, to the winner's luck in the search
-LEAST_GAIN = 1.02
+USUAL_PAIRS = 3
+# The search picks the fastest of many trials, which is partly luck. Luck explains little of a gain above
+# the first of these ratios, and nothing of one above the second.
+_CLEAR = 1.3
+_OVERWHELMING = 3.0
+
 _Z_95 = 1.645
-_T_95 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86)  # Student's t, from one degree of freedom up
-_PROJECTION_ERROR = 0.012  # that repeats cannot show, since every one is projected alike
+_T_95 = (
+    6.31,
+    2.92,
+    2.35,
+    2.13,
+    2.02,
+    1.94,
+    1.89,
+    1.86,
+)  # This is Student's t, from one degree of freedom up.
+_PROJECTION_ERROR = 0.012  # Repeats cannot show this error, since every one is projected alike.
 
 
 def from_estimates(ours: Estimate, baseline: Estimate) -> Gain:
-    """Without a race, the noise is for the most part assumed."""
+    """Returns the gain without a race, whose interval rests for the most part on assumed noise."""
     mean = math.log(baseline.projected_seconds / ours.projected_seconds)
-    return _gain(mean, 2 * math.hypot(ours.error, baseline.error), rounds=0)
+    spread = 2 * math.hypot(ours.error, baseline.error)
+    return _gain(mean, spread, rounds=0)
+
+
+def from_pairs(pairs: list[float], rounds: int, sides: list[Estimate], workload: Workload) -> Gain:
+    """Returns the gain that a race measured. `sides` has the estimates of its two settings."""
+    unseen_errors = [_unseen_error(estimate, workload) for estimate in sides]
+    unseen_spread = _Z_95 * math.hypot(*unseen_errors)
+    seen_spread = _spread(statistics.stdev(pairs), len(pairs))
+    return _gain(statistics.fmean(pairs), math.hypot(seen_spread, unseen_spread), rounds)
+
+
+def _unseen_error(estimate: Estimate, workload: Workload) -> float:
+    """Returns the relative error that is the same in every turn, so that the pairs cannot show it."""
+    if estimate.timed_whole:
+        return 0.0
+    error = tolerance.PREDICTION_ERROR if estimate.predicted else _PROJECTION_ERROR
+    return error * uncertain_share(estimate.projected_seconds, workload)
 
 
 def is_clear(expected: Gain) -> bool:
     return expected.ratio > _CLEAR and expected.low > 1
 
 
-def rounds_for(expected: Gain) -> int:
-    """With fewer than three, the search's own two trials make one more pair."""
-    return 1 if expected.low > OVERWHELMING else 2 if is_clear(expected) else _USUAL_PAIRS
-
-
-def pairs_of(trials: list[Trial], model: CostModel, challenger: Settings) -> list[float]:
-    """The logarithm of each round's gain. A short race is filled up with each side's search trial."""
-
-    def runs(settings: Settings, purpose: str, trials: list[Trial]) -> list[float]:
-        own = (t for t in trials if t.purpose == purpose and t.ok and not t.pruned and t.settings == settings)
-        return [project(trial, model).projected_seconds for trial in own]
-
-    baseline = model.workload.baseline
-    ours = runs(challenger, "race", trials)
-    theirs = runs(baseline, "race", trials)[-len(ours) :] if ours else []
-    pairs = list(zip(theirs, ours, strict=False))
-    if 0 < len(pairs) < _USUAL_PAIRS:
-        pairs += zip(runs(baseline, "search", trials), runs(challenger, "search", trials), strict=False)
-    return [math.log(slow / fast) for slow, fast in pairs]
+def fewest_pairs(expected: Gain) -> int:
+    """Returns the number of pairs that can confirm a gain of this size."""
+    return 2 if expected.low > _OVERWHELMING else USUAL_PAIRS
 
 
 def pairs_needed(pairs: list[float], expected_ratio: float) -> int:
-    """To tell the expected gain from none, at the noise that these pairs show."""
-    if len(pairs) < 2 or expected_ratio <= LEAST_GAIN:
+    """Returns how many pairs would tell the expected gain from none, at the noise that these show."""
+    if len(pairs) < 2 or expected_ratio <= tolerance.LEAST_GAIN:
         return 0
-    wanted = math.log(expected_ratio) / 1.5
-    counts = range(len(pairs), len(_T_95) + 2)
-    return next((n for n in counts if _t(n) * statistics.stdev(pairs) / math.sqrt(n) < wanted), counts.stop)
+    wanted_spread = math.log(expected_ratio) / 1.5
+    deviation = statistics.stdev(pairs)
+    count = len(pairs)
+    while count <= len(_T_95) + 1 and _spread(deviation, count) >= wanted_spread:
+        count += 1
+    return count
 
 
-def gain_of(trials: list[Trial], forecast: Forecast, challenger: Settings) -> Gain:
-    ours, theirs = (forecast.estimate(s) for s in (challenger, forecast.model.workload.baseline))
-    pairs = pairs_of(trials, forecast.model, challenger)
-    unraced = from_estimates(ours, theirs)
-    if len(pairs) < min(_USUAL_PAIRS, rounds_for(unraced) + 1):
-        return unraced
-    training = forecast.model.workload.training_seconds
-    unseen = (
-        (0.0 if e.timed_whole else PREDICTION_ERROR if e.predicted else _PROJECTION_ERROR)
-        * max(0.25, 1 - training / e.projected_seconds)
-        for e in (ours, theirs)
-    )
-    seen = _t(len(pairs)) * statistics.stdev(pairs) / math.sqrt(len(pairs))
-    rounds = sum(trial.purpose == "race" and trial.ok and trial.settings == challenger for trial in trials)
-    spread = math.hypot(seen, _Z_95 * math.hypot(*unseen))
-    return _gain(statistics.fmean(pairs), spread, min(rounds, len(pairs)))
+def wins(gain: Gain, baseline_seconds: float) -> bool:
+    """Returns True if the gain is sure, and worth printing. A tie keeps the baseline."""
+    saved_seconds = baseline_seconds * (1 - 1 / gain.ratio)
+    return gain.low > 1 and gain.ratio > tolerance.LEAST_GAIN and saved_seconds > tolerance.LEAST_SECONDS
 
 
-def from_real_steps(pairs: list[float]) -> Gain:
-    """From the logarithm of each round's gain."""
-    seen = _t(len(pairs)) * statistics.stdev(pairs) / math.sqrt(len(pairs))
-    gain = _gain(statistics.fmean(pairs), math.hypot(seen, _Z_95 * _PROJECTION_ERROR), len(pairs))
-    return replace(gain, real_steps=True)
-
-
-def wins(gain: Gain, baseline: Estimate) -> bool:
-    """A tie keeps the baseline."""
-    saved = baseline.projected_seconds * (1 - 1 / gain.ratio)
-    return gain.low > 1 and gain.ratio > LEAST_GAIN and saved > NEGLIGIBLE_SECONDS
-
-
-def _t(pairs: int) -> float:
-    return _T_95[min(pairs - 2, len(_T_95) - 1)]
+def _spread(deviation: float, pairs: int) -> float:
+    """Returns half the width of the 90% interval for the mean of this many pairs."""
+    degrees_of_freedom = min(pairs - 1, len(_T_95))
+    return _T_95[degrees_of_freedom - 1] * deviation / math.sqrt(pairs)
 
 
 def _gain(mean: float, spread: float, rounds: int) -> Gain:
-    return Gain(math.exp(mean), math.exp(mean - spread), math.exp(mean + spread), rounds, rounds > 0)
+    return Gain(
+        ratio=math.exp(mean),
+        low=math.exp(mean - spread),
+        high=math.exp(mean + spread),
+        rounds=rounds,
+        interleaved=rounds > 0,
+    )

@@ -1,28 +1,22 @@
-"""Everything that has been measured, and what that showed about the workload."""
+"""Everything that has been measured for one loader, and what that has shown about its workload."""
 
+import copy
 import math
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loadertune.remedies import without_speed_ups
 from loadertune.results import Calibration, Context, Settings, Start, Trial, Workload
 
 
-@dataclass
 class TrialLog:
-    workload: Workload
-    trials: list[Trial] = field(default_factory=list)
-    calibrations: list[Calibration] = field(default_factory=list)
-    batches_read: int = 0  # of the sampler's epoch, which each measurement goes on with
+    """Holds the study's trials, the trials that are no part of the search, and the calibrations."""
 
-    @property
-    def starts(self) -> list[Start]:
-        return [calibration.start for calibration in self.calibrations if calibration.start]
-
-    @property
-    def unread_batches(self) -> int:
-        """A stream can only be read from its beginning."""
-        return 0 if self.workload.stream else max(0, self.workload.batches - self.batches_read)
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.trials: list[Trial] = []
+        self.calibrations: list[Calibration] = []
+        # Each measurement goes on through one epoch of the sampler, so that it meets samples that are cold.
+        self.batches_read = 0
 
     def learn(self, **facts: Any) -> None:
         """Records what a measurement has shown, as new values of the workload's fields."""
@@ -30,48 +24,85 @@ class TrialLog:
 
     def for_workload(self, workload: Workload) -> "TrialLog":
         """Returns a log with the same measurements and another workload, to ask what that would change."""
-        return replace(self, workload=workload)
+        supposed = copy.copy(self)
+        supposed.workload = workload
+        return supposed
 
     def add_trial(self, trial: Trial) -> None:
         self.trials.append(trial)
-        self.batches_read += sum(epoch.batches for epoch in trial.epochs[:1])
-        workload = self.workload.with_batch_of(trial.batch)
-        first = trial.epochs[0] if trial.epochs and trial.purpose != "if-fixed" else None
-        if first and first.complete and workload.batches_from == "assumed":
-            workload = replace(workload, batches=first.batches, batches_from="counted")
-        self.workload = workload
+        self.learn(batch=self.workload.batch.widened(trial.batch))
+        if not trial.epochs:
+            return
+        first_epoch = trial.epochs[0]
+        self.batches_read += first_epoch.batches
+        shows_the_length = first_epoch.complete and trial.purpose != "if-fixed"
+        if shows_the_length and self.workload.batches_from == "assumed":
+            self.learn(batches=first_epoch.batches, batches_from="counted")
 
     def add_calibration(self, calibration: Calibration) -> None:
         self.calibrations.append(calibration)
-        self.batches_read += 0 if calibration.warm else calibration.batches
+        if not calibration.warm:
+            self.batches_read += calibration.batches
         if calibration.shards:
-            self.workload = self.workload.but(shards=calibration.shards)
+            self.learn(shards=calibration.shards)
+
+    @property
+    def starts(self) -> list[Start]:
+        return [calibration.start for calibration in self.calibrations if calibration.start]
+
+    @property
+    def unread_batches(self) -> int:
+        """The batches that no measurement has read. A stream has none, since it starts at its beginning."""
+        if self.workload.stream:
+            return 0
+        return max(0, self.workload.batches - self.batches_read)
+
+    def finished_trials(self, settings: Settings) -> list[Trial]:
+        """Returns the trials of these settings that did not fail."""
+        return [trial for trial in self.trials if trial.ok and trial.settings == settings]
+
+    def first_trial(self, settings: Settings) -> Trial | None:
+        """Returns the first trial of these settings that did not fail."""
+        finished = self.finished_trials(settings)
+        return finished[0] if finished else None
 
     def was_searched(self, settings: Settings) -> bool:
         return any(trial.settings == settings and trial.purpose == "search" for trial in self.trials)
 
     @property
     def failed(self) -> list[Settings]:
-        """Settings whose trial failed, other than for lack of time, a known fault or a speed-up."""
-        trials = (
-            t for t in self.trials if t.purpose != "if-fixed" and t.settings == without_speed_ups(t.settings)
-        )
-        return [trial.settings for trial in trials if trial.failure and trial.failure.code != "out-of-time"]
+        """The settings whose trial failed, other than for lack of time, a known fault or a speed-up."""
+        failed = []
+        for trial in self.trials:
+            if trial.failure is None or trial.failure.code == "out-of-time" or trial.purpose == "if-fixed":
+                continue
+            if trial.settings == without_speed_ups(trial.settings):
+                failed.append(trial.settings)
+        return failed
 
     def most_workers_to_try(self, context: Context | None) -> float:
-        """After a failure, halfway between what worked and what did not. If nothing has worked, one."""
-        failed = [s.num_workers for s in self.failed if s.multiprocessing_context == context]
-        if self.failed and not any(trial.ok for trial in self.trials):
+        """Returns the count halfway between the most workers that worked and the fewest that failed."""
+        failed = self.failed
+        worked = [trial.settings for trial in self.trials if trial.ok]
+        if failed and not worked:
             return 1
-        if not failed:
+        failed_counts = _counts_with(context, failed)
+        if not failed_counts:
             return math.inf
-        worked = (t.settings for t in self.trials if t.ok and t.settings.multiprocessing_context == context)
-        most = max((settings.num_workers for settings in worked), default=0)
-        return max(1, most, (most + min(failed)) // 2)
+        most_that_worked = max(_counts_with(context, worked), default=0)
+        halfway = (most_that_worked + min(failed_counts)) // 2
+        return max(1, most_that_worked, halfway)
 
     def has_stalled(self, settings: Settings) -> bool:
-        """Whether torch has been seen to wait out the exit of workers like these."""
+        """Returns True if torch has been seen to wait out the exit of workers like these."""
         stalled = [trial.settings for trial in self.trials if trial.stalled_workers]
         stalled += [start.settings for start in self.starts if start.stalled]
-        kinds = {(other.multiprocessing_context, other.remedies) for other in stalled}
-        return (settings.multiprocessing_context, settings.remedies) in kinds
+        for other in stalled:
+            starts_alike = other.multiprocessing_context == settings.multiprocessing_context
+            if starts_alike and other.remedies == settings.remedies:
+                return True
+        return False
+
+
+def _counts_with(context: Context | None, all_settings: list[Settings]) -> list[int]:
+    return [settings.num_workers for settings in all_settings if settings.multiprocessing_context == context]

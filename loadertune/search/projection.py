@@ -8,9 +8,11 @@ from dataclasses import replace
 
 from loadertune.model.trial_figures import steady_part, steady_rate
 from loadertune.results import Epoch, Estimate, Settings, Trial
-from loadertune.search.cost_model import PREDICTION_ERROR, CostModel, cold_epochs, with_error
+from loadertune.search.cost_model import CostModel, with_error
+from loadertune.search.tolerance import ASSUMED_NOISE, PREDICTION_ERROR
+from loadertune.search.warm_epochs import cold_epochs
 
-PRIOR_NOISE = 0.05  # between repeats of one setting, until repeats say otherwise
+_SHORTEST_TELLING_RUN = 0.05  # The spread of shorter runs says nothing about the machine's noise.
 
 
 def _rate(epochs: Iterable[Epoch]) -> tuple[float, float]:
@@ -147,28 +149,35 @@ def project(trial: Trial, model: CostModel) -> Estimate:
     return _Projection(trial, model).estimate()
 
 
-def noise_of(groups: Iterable[list[float]]) -> float:
-    """The relative spread between repeats, pooled over settings and pulled towards the prior."""
-    squares, freedom = 2 * PRIOR_NOISE**2, 2
-    for values in groups:
-        if len(values) > 1:
-            squares += statistics.variance(map(math.log, values)) * (len(values) - 1)
-            freedom += len(values) - 1
-    return math.sqrt(squares / freedom)
-
-
-def estimates_of(trials: Iterable[Trial], model: CostModel) -> dict[Settings, Estimate]:
-    by_settings: dict[Settings, list[Trial]] = defaultdict(list)
+def runs_by_settings(trials: Iterable[Trial], model: CostModel) -> dict[Settings, list[Estimate]]:
+    """Projects each trial. Pruned and warm trials count only for settings that have no others."""
+    trials_by_settings: dict[Settings, list[Trial]] = defaultdict(list)
     for trial in trials:
         if trial.ok and trial.purpose != "if-fixed":
-            by_settings[trial.settings].append(trial)
+            trials_by_settings[trial.settings].append(trial)
     runs = {}
-    for settings, group in by_settings.items():
-        thorough = [trial for trial in group if not trial.pruned and not trial.epochs[0].replayed]
-        runs[settings] = [project(trial, model) for trial in thorough or group]
-    seconds = ([run.projected_seconds for run in group] for group in runs.values())
-    noise = noise_of(group for group in seconds if min(group) > 0.05)
-    return {settings: _pooled(group, noise, model) for settings, group in runs.items()}
+    for settings, repeats in trials_by_settings.items():
+        thorough = [trial for trial in repeats if not trial.pruned and not trial.epochs[0].replayed]
+        runs[settings] = [project(trial, model) for trial in thorough or repeats]
+    return runs
+
+
+def noise_of(runs: dict[Settings, list[Estimate]]) -> float:
+    """Returns the relative spread between repeats, pooled over settings and pulled towards the assumed."""
+    degrees_of_freedom = 2
+    squares = degrees_of_freedom * ASSUMED_NOISE**2
+    for repeats in runs.values():
+        seconds = [run.projected_seconds for run in repeats]
+        if len(seconds) > 1 and min(seconds) > _SHORTEST_TELLING_RUN:
+            squares += statistics.variance(map(math.log, seconds)) * (len(seconds) - 1)
+            degrees_of_freedom += len(seconds) - 1
+    return math.sqrt(squares / degrees_of_freedom)
+
+
+def pooled(runs: dict[Settings, list[Estimate]], model: CostModel) -> dict[Settings, Estimate]:
+    """Returns one estimate for each setting, which is the mean of its runs."""
+    noise = noise_of(runs)
+    return {settings: _pooled(repeats, noise, model) for settings, repeats in runs.items()}
 
 
 def _pooled(runs: list[Estimate], noise: float, model: CostModel) -> Estimate:

@@ -1,23 +1,31 @@
-"""Runs one trial or calibration on a bench, sized by the forecast, and logs it."""
+"""Takes one measurement at a time, and keeps the log, the constraints and the forecast up to date.
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+The forecast sizes each measurement: how long to sample, what that will cost, and how long the watchdog should
+wait for a batch.
+"""
+
+import logging
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loadertune.model.messages import Calibrate, Measure, TrialLength, Waits
-from loadertune.remedies import cached_share
-from loadertune.results import Calibration, Settings, Trial, Workload
+from loadertune.model.units import format_seconds
+from loadertune.results import PICKLING, Calibration, Estimate, Settings, Trial, Workload
 from loadertune.results.trial import Purpose
 from loadertune.search import trial_length
-from loadertune.search.bench import Bench, Listener, SearchSpace
+from loadertune.search.bench import Listener, TrialBackend
 from loadertune.search.budget import Budget
+from loadertune.search.choice import choose
 from loadertune.search.constraints import Constraints
 from loadertune.search.fitting import route_of
 from loadertune.search.forecast import Forecast, forecast_of
 from loadertune.search.log import TrialLog
 from loadertune.search.projection import project
+from loadertune.search.space import SearchSpace
+from loadertune.search.warm_epochs import is_warmed_by_a_remedy
 from loadertune.snippet import snippet_for_trials
+
+logger = logging.getLogger(__name__)
 
 _VERBS: dict[Purpose, str] = {
     "search": "Timing",
@@ -30,122 +38,175 @@ _UNKNOWN_TRIAL_SECONDS = 2.0
 
 @dataclass
 class TrialRunner:
-    bench: Bench
+    backend: TrialBackend
     space: SearchSpace
     log: TrialLog
     constraints: Constraints
     budget: Budget
     listener: Listener
-    after_a_trial: Callable[[Trial], None] | None = None
-    _forecast: tuple[object, Forecast | None] = None, None
+    _forecast: Forecast | None = field(default=None, init=False)
+    _forecast_made_from: object = field(default=None, init=False)
 
     @property
     def forecast(self) -> Forecast | None:
-        """None until something has loaded."""
+        """This is None until something has loaded."""
         known = len(self.log.trials), len(self.log.calibrations), self.log.workload
-        if self._forecast[0] != known:
-            self._forecast = known, forecast_of(self.log, self.space, self.bench.busy_cpus())
-        return self._forecast[1]
+        if known != self._forecast_made_from:
+            self._forecast = forecast_of(self.log, self.space, self.backend.busy_cpus())
+            self._forecast_made_from = known
+        return self._forecast
 
     def forecast_for(self, workload: Workload) -> Forecast | None:
         """Returns the forecast that the same measurements would give if the workload were this one."""
         return forecast_of(self.log.for_workload(workload), self.space)
 
-    def limit_the_budget(self) -> None:
-        if forecast := self.forecast:
-            self.budget.limit_by(forecast.estimate(self.log.workload.baseline).projected_seconds)
-        self.budget.make_room(0.0, "finish a measurement that took longer than predicted")
+    def eligible(self) -> list[Estimate]:
+        """Returns the estimates of the settings that were timed, and that nothing rules out."""
+        if self.forecast is None:
+            return []
+        measured = self.forecast.measured.values()
+        return [estimate for estimate in measured if self.constraints.allows(estimate.settings)]
+
+    def best_timed(self) -> Estimate | None:
+        """Returns the simplest of the eligible settings that tie with the fastest."""
+        return choose(self.eligible(), self.space)
 
     def length(self, settings: Settings) -> TrialLength:
-        if (forecast := self.forecast) is None:
-            return TrialLength(*trial_length.BEFORE_ANY_FORECAST, self.log.workload.epochs)
-        length = trial_length.length_for(settings, forecast, self.budget.base, self.log.unread_batches)
-        return replace(length, epochs=1) if self._can_reuse(settings) else length
+        if self.forecast is None:
+            return trial_length.before_any_forecast(self.log.workload)
+        length = trial_length.length_for(settings, self.forecast, self.budget.base, self.log.unread_batches)
+        if self._can_reuse_workers(settings):
+            return replace(length, epochs=1)
+        return length
 
     def cost(self, settings: Settings) -> float:
-        """The seconds that a trial of these settings would take now."""
-        reuses, forecast = self._can_reuse(settings), self.forecast
-        like = (t for t in self.log.trials if t.ok and t.settings == settings and t.reused_workers == reuses)
-        seconds = min((trial.wall_seconds for trial in like), default=0.0)
-        if not seconds and forecast:
-            seconds = trial_length.trial_seconds(settings, forecast, self.length(settings), reuses)
-        return (seconds or _UNKNOWN_TRIAL_SECONDS) + self.bench.seconds_to_ready(settings)
+        """Returns the seconds that a trial of these settings would take now."""
+        reuses_workers = self._can_reuse_workers(settings)
+        earlier = [
+            trial for trial in self.log.finished_trials(settings) if trial.reused_workers == reuses_workers
+        ]
+        seconds = min((trial.wall_seconds for trial in earlier), default=0.0)
+        if not seconds and self.forecast:
+            length = self.length(settings)
+            seconds = trial_length.trial_seconds(settings, self.forecast, length, reuses_workers)
+        return (seconds or _UNKNOWN_TRIAL_SECONDS) + self.backend.seconds_to_ready(settings)
 
     def reads_cold(self, settings: Settings) -> bool:
-        """Whether a trial would meet the samples as a first epoch does."""
-        most = self.length(settings).most_batches
-        return not self.log.workload.shared_cache or (most or math.inf) <= self.log.unread_batches
+        """Returns True if a trial would meet its samples as a first epoch does."""
+        if not self.log.workload.shared_cache:
+            return True
+        most_batches = self.length(settings).most_batches
+        return most_batches is not None and most_batches <= self.log.unread_batches
 
-    def _can_reuse(self, settings: Settings) -> bool:
-        """A stream's workers keep the shares that they were started with."""
-        kept = self.bench.kept_workers(settings)
+    def _can_reuse_workers(self, settings: Settings) -> bool:
+        kept = self.backend.kept_workers(settings)
         if kept is None or not 0 < settings.num_workers <= kept.num_workers:
             return False
-        alike = ((s.multiprocessing_context, route_of(s), s.in_order) for s in (settings, kept))
-        return next(alike) == next(alike) and (settings == kept or not self.log.workload.stream)
+        if self.log.workload.stream:
+            return settings == kept  # A stream's workers keep the shares that they were started with.
+        starts_alike = settings.multiprocessing_context == kept.multiprocessing_context
+        return starts_alike and route_of(settings) == route_of(kept) and settings.in_order == kept.in_order
 
     def waits(self, settings: Settings) -> Waits:
-        workload, forecast = self.log.workload, self.forecast
-        importing = workload.startup_seconds
-        if forecast is None:
-            if not settings.num_workers:
+        """Returns how long a batch and a start should take, so that the watchdog can tell a hang."""
+        workload = self.log.workload
+        import_seconds = workload.startup_seconds if settings.multiprocessing_context in PICKLING else 0.0
+        if self.forecast is None:
+            if settings.num_workers == 0:
                 return Waits()
-            return Waits(0.0, settings.num_workers * importing * (settings.multiprocessing_context != "fork"))
-        costs, pace = forecast.model.costs, forecast.pace(settings)
-        crowded = costs.cold.seconds * max(1.0, settings.num_workers / self.space.cpus)
-        start = forecast.model.start_seconds(settings) + pace.warm_up
-        if settings.multiprocessing_context not in (None, "fork"):
-            start = max(start, importing)
-        return Waits(max(crowded, pace.first_wave) + costs.pause + workload.step_seconds, start)
+            return Waits(batch_seconds=0.0, start_seconds=settings.num_workers * import_seconds)
+        model = self.forecast.model
+        pace = self.forecast.pace(settings)
+        crowding = max(1.0, settings.num_workers / self.space.cpus)
+        making_seconds = max(model.costs.cold.seconds * crowding, pace.first_wave)
+        batch_seconds = making_seconds + model.costs.pause + workload.step_seconds
+        start_seconds = max(model.start_seconds(settings) + pace.warm_up, import_seconds)
+        return Waits(batch_seconds, start_seconds)
 
     def measure(self, settings: Settings, purpose: Purpose, prune_above: float | None = None) -> Trial:
+        """Runs a trial. It stops early if a batch clearly takes more than `prune_above` seconds."""
         self.listener.doing(f"{_VERBS[purpose]} {settings}", True)
-        log, workload, forecast = self.log, self.log.workload, self.forecast
-        is_cut = workload.batches_from == "given" or purpose == "if-fixed"
-        is_cold = self.reads_cold(settings)
-        is_costly = bool(forecast and forecast.model.start_seconds(settings) > trial_length.COSTLY_START)
-        caches = cached_share(settings, workload) > 0
-        request = Measure(
-            settings=settings,
-            snippet=snippet_for_trials(settings, workload),
-            length=replace(self.length(settings), hopeless_batch_seconds=prune_above),
-            limit=workload.batches if is_cut else None,
-            expected_batches=workload.batches,
-            offset=log.batches_read if is_cold else 0,
-            replay=caches or bool(workload.cache) or workload.shared_cache == "fits",
-            stall_known=log.has_stalled(settings),
-            has_own_cache=bool(workload.cache),
-            scatters=workload.drifts,
-            keep_workers=is_costly and settings.persistent_workers and purpose != "if-fixed" and not caches,
-            reuse_workers=self._can_reuse(settings),
-            batch=workload.batch,
-        )
-        trial = replace(self.bench.measure(request, self.waits(settings)), purpose=purpose)
-        if workload.shared_cache:
-            warm = (replace(epoch, replayed=bool(n) or not is_cold) for n, epoch in enumerate(trial.epochs))
-            trial = replace(trial, epochs=tuple(warm))
-        log.add_trial(trial)
+        reads_cold = self.reads_cold(settings)
+        request = self._request(settings, purpose, prune_above, reads_cold)
+        trial = self.backend.measure(request, self.waits(settings))
+        trial = replace(trial, purpose=purpose)
+        if self.log.workload.shared_cache:
+            trial = _with_warm_epochs_marked(trial, reads_cold)
+        self.log.add_trial(trial)
         self.constraints.update()
-        self.limit_the_budget()
-        if self.after_a_trial:
-            self.after_a_trial(trial)
-        estimate = project(trial, self.forecast.model) if trial.ok and self.forecast else None
+        self._limit_the_budget()
+        estimate = self.projection_of(trial)
+        if estimate:
+            run = format_seconds(estimate.projected_seconds)
+            logger.debug("The %s trial of %s projects a run of %s.", purpose, settings, run)
+        elif trial.failure:
+            logger.debug("The %s trial of %s failed (%s).", purpose, settings, trial.failure.code)
         self.listener.measured(trial, estimate)
         return trial
 
+    def projection_of(self, trial: Trial) -> Estimate | None:
+        """Returns the whole run as this one trial projects it, or None if the trial failed."""
+        if not trial.ok or self.forecast is None:
+            return None
+        return project(trial, self.forecast.model)
+
+    def _request(
+        self, settings: Settings, purpose: Purpose, prune_above: float | None, reads_cold: bool
+    ) -> Measure:
+        workload = self.log.workload
+        is_cut_short = workload.batches_from == "given" or purpose == "if-fixed"
+        is_warmed = is_warmed_by_a_remedy(settings, workload)
+        is_slow_to_start = False
+        if self.forecast:
+            is_slow_to_start = self.forecast.model.start_seconds(settings) > trial_length.COSTLY_START
+        could_serve_later_trials = settings.persistent_workers and purpose != "if-fixed" and not is_warmed
+        return Measure(
+            settings=settings,
+            snippet=snippet_for_trials(settings, workload),
+            length=replace(self.length(settings), hopeless_batch_seconds=prune_above),
+            limit=workload.batches if is_cut_short else None,
+            expected_batches=workload.batches,
+            offset=self.log.batches_read if reads_cold else 0,
+            replay=is_warmed or bool(workload.cache) or workload.shared_cache == "fits",
+            stall_known=self.log.has_stalled(settings),
+            has_own_cache=bool(workload.cache),
+            scatters=workload.drifts,
+            keep_workers=is_slow_to_start and could_serve_later_trials,
+            reuse_workers=self._can_reuse_workers(settings),
+            batch=workload.batch,
+        )
+
     def calibrate(self, settings: Settings, what: str, offset: int | None = None, **plan: Any) -> Calibration:
-        """`plan` holds fields of the request. An `offset` reads again what another process has read."""
+        """Runs a calibration. `plan` has fields of the request.
+
+        With an `offset`, it reads samples again that another process has read.
+        """
         self.listener.doing(f"Measuring {what}")
-        log = self.log
+        workload = self.log.workload
         request = Calibrate(
-            settings,
-            snippet_for_trials(settings, log.workload),
-            log.batches_read if offset is None else offset,
-            scatters=log.workload.drifts,
-            stall_known=log.has_stalled(settings),
+            settings=settings,
+            snippet=snippet_for_trials(settings, workload),
+            offset=self.log.batches_read if offset is None else offset,
+            scatters=workload.drifts,
+            stall_known=self.log.has_stalled(settings),
             **plan,
         )
-        calibration = replace(self.bench.calibrate(request, self.waits(settings)), warm=offset is not None)
-        log.add_calibration(calibration)
-        self.limit_the_budget()
+        calibration = self.backend.calibrate(request, self.waits(settings))
+        calibration = replace(calibration, warm=offset is not None)
+        self.log.add_calibration(calibration)
+        self._limit_the_budget()
         return calibration
+
+    def _limit_the_budget(self) -> None:
+        if self.forecast:
+            self.budget.limit_by(self.forecast.seconds(self.log.workload.baseline))
+        self.budget.make_room(0.0, "finish a measurement that took longer than predicted")
+
+
+def _with_warm_epochs_marked(trial: Trial, first_was_cold: bool) -> Trial:
+    """Under the page cache, only a first epoch on unread samples is cold."""
+    epochs = []
+    for number, epoch in enumerate(trial.epochs):
+        is_cold = number == 0 and first_was_cold
+        epochs.append(replace(epoch, replayed=not is_cold))
+    return replace(trial, epochs=tuple(epochs))

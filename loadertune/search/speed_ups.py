@@ -1,4 +1,8 @@
-"""Remedies that have no symptom: the cost model says which of them could pay, alone or together."""
+"""Finds the speed-ups that could pay, alone or together.
+
+A speed-up is a remedy that has no symptom. Each one promises to lower some cost. This module stacks them on
+the best plain loader, one at a time, for as long as the cost model predicts a further gain.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,87 +10,113 @@ from dataclasses import replace
 from loadertune.remedies import REMEDIES, is_offered, used_by, without_speed_ups
 from loadertune.remedies.base import Remedy
 from loadertune.results import Estimate, Settings
-from loadertune.search.bench import Filter, SearchSpace
+from loadertune.search import tolerance
 from loadertune.search.candidates import Candidates
-from loadertune.search.choice import NEGLIGIBLE_SECONDS, fastest
+from loadertune.search.choice import fastest
 from loadertune.search.forecast import Forecast, family_of
+from loadertune.search.space import Filter, SearchSpace
 
-_MUST_PROMISE = 1.1  # a smaller gain would not be printed
-_AS_GOOD = 1.03
-_MOST_SETTINGS = 4  # that are timed with one kind of remedy, with workers and again without
-
-
-def _gains(new: Estimate, base: Estimate, ratio: float) -> bool:
-    return (new.projected_seconds + NEGLIGIBLE_SECONDS) * ratio < base.projected_seconds
+# One kind of remedy is timed in at most this many settings with workers, and as many without.
+_MOST_TRIALS = 4
 
 
 class SpeedUps:
     def __init__(self, forecast: Forecast, space: SearchSpace, allows: Filter) -> None:
-        self._forecast, self._model, self._allows = forecast, forecast.model, allows
+        self._forecast = forecast
+        self._model = forecast.model
+        self._allows = allows
         self._candidates = Candidates(forecast, space, allows)
-        self._plain = Candidates(forecast, space, lambda s: s == without_speed_ups(s) and allows(s))
+        self._plain_candidates = Candidates(forecast, space, self._is_plain_and_allowed)
+
+    def _is_plain_and_allowed(self, settings: Settings) -> bool:
+        return settings == without_speed_ups(settings) and self._allows(settings)
 
     def promising(self) -> list[Estimate]:
-        """The best stack of them on the best loader with workers, and on none. The fastest comes first."""
-        workload, kinds = self._model.workload, (Settings(), Settings(1, "fork"))
-        if not any(r.is_speed_up and is_offered(r, s, workload) for r in REMEDIES.values() for s in kinds):
+        """Returns the best stack on the best loader with workers, and on one without, the faster first."""
+        if not self._any_is_offered():
             return []
-        bases = filter(None, [self._plain.leader_with_workers(), self._forecast.estimate(Settings())])
-        stacks = ((base, self._stacked_on(base)) for base in bases)
-        found = [
-            new for base, new in stacks if _gains(new, base, _MUST_PROMISE) and self._allows(new.settings)
-        ]
+        found = []
+        for base in (self._plain_candidates.leader_with_workers(), self._forecast.estimate(Settings())):
+            if base is None:
+                continue
+            stack = self._stacked_on(base)
+            if _gains(stack, base, tolerance.LEAST_REMEDY_GAIN) and self._allows(stack.settings):
+                found.append(stack)
         return sorted(found, key=lambda estimate: estimate.projected_seconds)
 
+    def _any_is_offered(self) -> bool:
+        for remedy in REMEDIES.values():
+            for settings in (Settings(), Settings(1, "fork")):
+                if remedy.is_speed_up and is_offered(remedy, settings, self._model.workload):
+                    return True
+        return False
+
     def other_strengths(self, best: Estimate) -> Iterator[Settings]:
-        """Storage and the GIL give out at thread counts that no formula knows."""
+        """Yields the settings with the next stronger and the next weaker form of each of their remedies."""
         for used in used_by(best.settings):
-            names = [remedy.name for remedy in used.strengths()]
-            place, rest = names.index(used.name), best.settings.without(used.name)
-            for name in (*names[place + 1 : place + 2], *names[:place][-1:]):
-                if self._is_open(REMEDIES[name], rest) and self._candidates.can_add(name, rest):
-                    yield rest.adding(name)
+            forms = [remedy for remedy in REMEDIES.values() if remedy.parameter == used.parameter]
+            stronger = [remedy for remedy in forms if remedy.strength > used.strength]
+            weaker = [remedy for remedy in forms if remedy.strength < used.strength]
+            rest = best.settings.without(used.name)
+            for remedy in (*stronger[:1], *weaker[-1:]):
+                if self._may_add(remedy, rest):
+                    yield rest.adding(remedy.name)
 
     def _stacked_on(self, base: Estimate) -> Estimate:
-        options = [
-            promise for remedy in self._addable(base.settings) if (promise := self._promise(base, remedy))
-        ]
-        best = fastest(options)
-        if best is None or not _gains(best, base, _AS_GOOD):
+        in_use = _parameters_of(base.settings)
+        promises = []
+        for remedy in REMEDIES.values():
+            if remedy.is_speed_up and remedy.parameter not in in_use and self._may_add(remedy, base.settings):
+                promise = self._promise(base, remedy)
+                if promise:
+                    promises.append(promise)
+        best = fastest(promises)
+        if best is None or not _gains(best, base, tolerance.LEAST_GAIN):
             return base
-        good = (option for option in options if option.projected_seconds <= _AS_GOOD * best.projected_seconds)
-        return self._stacked_on(next(good))
+        # Weaker forms are listed first, so the first that is as good as the best is the simplest.
+        good_enough_seconds = tolerance.LEAST_GAIN * best.projected_seconds
+        as_good = [promise for promise in promises if promise.projected_seconds <= good_enough_seconds]
+        return self._stacked_on(as_good[0])
 
-    def _addable(self, settings: Settings) -> Iterator[Remedy]:
-        kinds = set(map(type, used_by(settings)))
-        for name, remedy in REMEDIES.items():
-            is_new = remedy.is_speed_up and type(remedy) not in kinds
-            if is_new and self._candidates.can_add(name, settings) and self._is_open(remedy, settings):
-                yield remedy
-
-    def _is_open(self, remedy: Remedy, settings: Settings) -> bool:
-        """Until it has had its trials, or has lost to loading without it."""
-        alike = [
-            e for s, e in self._forecast.measured.items() if bool(s.num_workers) == bool(settings.num_workers)
-        ]
-        tried = [e for e in alike if type(remedy) in map(type, used_by(e.settings))]
-        best = fastest(e for e in alike if self._allows(e.settings))
-        return not tried or (best in tried and len(tried) < _MOST_SETTINGS)
+    def _may_add(self, remedy: Remedy, settings: Settings) -> bool:
+        """A remedy may be added until it has had its trials, or has lost to loading without it."""
+        if not self._candidates.can_add(remedy.name, settings):
+            return False
+        has_workers = settings.num_workers > 0
+        alike = []
+        for estimate in self._forecast.measured.values():
+            if (estimate.settings.num_workers > 0) == has_workers:
+                alike.append(estimate)
+        tried = [estimate for estimate in alike if remedy.parameter in _parameters_of(estimate.settings)]
+        if not tried:
+            return True
+        best = fastest(estimate for estimate in alike if self._allows(estimate.settings))
+        return best in tried and len(tried) < _MOST_TRIALS
 
     def _promise(self, base: Estimate, remedy: Remedy) -> Estimate | None:
-        """The model's ratio, applied to what is known of `base`."""
+        """Applies the ratio that the model predicts for the remedy to what is known of `base`."""
         settings = base.settings.adding(remedy.name)
         if self._model.costs_with(settings) == self._model.costs_with(base.settings):
             return None
-        if timed := fastest(
-            e for s, e in self._forecast.measured.items() if family_of(s) == family_of(settings)
-        ):
+        family = family_of(settings)
+        measured = self._forecast.measured.values()
+        timed = fastest(estimate for estimate in measured if family_of(estimate.settings) == family)
+        if timed:
             return timed
-        found = (
-            self._candidates.best_of(settings) if settings.num_workers else self._forecast.estimate(settings)
-        )
-        if found is None:
+        if settings.num_workers > 0:
+            predicted = self._candidates.best_of(settings)
+        else:
+            predicted = self._forecast.estimate(settings)
+        if predicted is None:
             return None
-        ratio = self._model.run_seconds(found.settings) / self._model.run_seconds(base.settings)
+        ratio = self._model.run_seconds(predicted.settings) / self._model.run_seconds(base.settings)
         seconds = max(ratio * base.projected_seconds, self._model.workload.training_seconds)
-        return replace(found, projected_seconds=seconds)
+        return replace(predicted, projected_seconds=seconds)
+
+
+def _parameters_of(settings: Settings) -> set[str]:
+    return {remedy.parameter for remedy in used_by(settings)}
+
+
+def _gains(new: Estimate, base: Estimate, ratio: float) -> bool:
+    return (new.projected_seconds + tolerance.LEAST_SECONDS) * ratio < base.projected_seconds

@@ -4,11 +4,10 @@ import math
 from dataclasses import replace
 
 from loadertune.model.messages import TrialLength
-from loadertune.remedies import cached_share
-from loadertune.results import Settings
+from loadertune.results import Settings, Workload
 from loadertune.search.forecast import Forecast
+from loadertune.search.warm_epochs import is_warmed_by_a_remedy, may_warm_up
 
-CALIBRATION_SECONDS = 0.35
 COSTLY_START = 4.0  # seconds; such workers are kept for later trials
 
 _WINDOW, _LONGEST_WINDOW = 0.3, 1.5  # seconds of an epoch, at a budget of a minute
@@ -18,7 +17,10 @@ _COSTLY_WAVE = 1.0  # seconds; past this, waves are counted out beforehand
 _SHORTEST_STEP = 0.05
 _SMALL_FETCH = 0.1  # seconds
 _SMALL_WAVES = 4
-BEFORE_ANY_FORECAST = _WINDOW, 2 * _WINDOW
+
+
+def before_any_forecast(workload: Workload) -> TrialLength:
+    return TrialLength(_WINDOW, 2 * _WINDOW, workload.epochs)
 
 
 def length_for(settings: Settings, forecast: Forecast, budget: float, unread_batches: int) -> TrialLength:
@@ -34,7 +36,7 @@ def length_for(settings: Settings, forecast: Forecast, budget: float, unread_bat
         least = max(least, min(3 * least, _PAUSES_TO_MEET * model.costs.pause_every * pace.batch_seconds))
     length = TrialLength(least, (2.5 if settings.num_workers else 3) * least, workload.epochs)
     length = replace(length, skipped_step_seconds=workload.step_seconds - step)
-    caches = cached_share(settings, workload) > 0
+    caches = is_warmed_by_a_remedy(settings, workload)
     if model.start_seconds(settings) + pace.warm_up > COSTLY_START and not caches:
         length = replace(length, epochs=1)
     wave = wave_seconds(settings, forecast, length)
@@ -66,7 +68,7 @@ def trial_seconds(settings: Settings, forecast: Forecast, length: TrialLength, r
     waves = min(whole, max(2, length.least / wave) + in_flight, (length.most_batches or math.inf) / workers)
     filling = pace.first_wave if settings.num_workers and wave > pace.first_wave else 0
     epoch = pace.warm_up + waves * wave + filling
-    is_cached = workload.cache or workload.shared_cache or cached_share(settings, workload)
+    is_cached = may_warm_up(settings, workload)
     epochs = min(2, length.epochs) if waves == whole or is_cached else 1
     starts = 0 if reuses_workers else 1 if settings.persistent_workers else epochs
     return epochs * epoch + starts * start_and_stop_seconds(settings, forecast)

@@ -1,1 +1,1 @@
-"""One tuning from start to end: joins the processes, the search and the diagnosis."""
+"""One tuning from start to end. It joins the processes, the search and the checks, and decides the answer."""

@@ -1,48 +1,79 @@
-"""What the budget did to the answer."""
+"""Says what the budget did to the answer, and how large a budget would settle it."""
 
 from collections.abc import Iterator
 
-from loadertune.model.reading import Evidence
+from loadertune.findings.budget import BUDGET_ENDED, BUDGET_EXTENDED, BUDGET_TOO_SMALL
 from loadertune.model.units import format_seconds
-from loadertune.results import Finding, Settings
-from loadertune.search import strategies
+from loadertune.results import Failure, Finding, Settings
+from loadertune.search import planner
+from loadertune.search.budget import SEARCH_RESERVE
 from loadertune.search.choice import fastest
-from loadertune.search.runner import TrialRunner
-from loadertune.tuning.answer import was_checked
+from loadertune.search.proposal import Proposal
+from loadertune.tuning.loader_tuning import LoaderTuning
+
+_SLOW_BATCH_SECONDS = 0.5
+_LEAST_SUGGESTED_SECONDS = 30
 
 
-def budget_notes(runner: TrialRunner, evidence: Evidence, chosen: Settings) -> Iterator[Finding]:
-    budget, forecast, log = runner.budget, runner.forecast, runner.log
+def budget_notes(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
+    runner = tuning.runner
+    budget = runner.budget
     if budget.reasons:
-        message = f"The budget grew to {format_seconds(budget.seconds)}, to {budget.reasons[-1]}."
-        yield Finding("budget-extended", f"{message} A --budget such as 60s is a hard limit.")
-    proposals = list(strategies.proposals(runner))
-    unmet = [p for p in proposals if not budget.fits(runner.cost(p.settings), strategies.SEARCH_RESERVE)]
-    cut_off = {t.settings for t in log.trials if t.failure and t.failure.code == "out-of-time"}
-    needed = {proposal.settings for proposal in unmet if proposal.why} | cut_off
-    checks = (*evidence.readings, *evidence.references)
-    was_cut_off = any(check.failure and check.failure.code == "out-of-time" for check in checks)
-    is_unchecked = was_cut_off and not (chosen.num_workers and evidence.reading_of(chosen, log.workload))
-    seconds = max(2 * budget.seconds, 30, 1.5 * (budget.spent + 2 * sum(map(runner.cost, needed))))
-    more = f"--budget {seconds:.0f}s"
-    timed = forecast.measured if forecast else {}
-    is_unsettled = forecast is None or bool(needed) or is_unchecked
-    if chosen == log.workload.baseline and is_unsettled:
-        batch = forecast.model.costs.cold.seconds if forecast else 0.0
-        slow = f" A batch takes about {format_seconds(batch)}." if batch > 0.5 else ""
-        hoped = next((proposal.settings for proposal in proposals if proposal.settings != chosen), chosen)
-        hoped_seconds = forecast.estimate(hoped).projected_seconds if forecast else 0.0
-        if forecast and hoped_seconds < forecast.estimate(chosen).projected_seconds:
-            run = format_seconds(hoped_seconds)
-            slow += f" With {hoped}, the run is predicted to take {run}, but that is unchecked."
-        message = f"The budget was too small to verify anything better.{slow} Try {more}."
-        yield Finding("budget-too-small", message, "problem")
-    elif is_unsettled or (unmet and not budget.extends):
-        outcome = "may find better" if chosen in timed else "would confirm the prediction"
-        ended = "before the search did"
-        best = fastest(
-            estimate for settings, estimate in timed.items() if runner.constraints.allows(settings)
+        yield BUDGET_EXTENDED.finding(
+            f"The budget grew to {format_seconds(budget.seconds)}, to {budget.reasons[-1]}."
+            " A --budget such as 60s is a hard limit."
         )
-        if best and not was_checked(best.settings, evidence, log.workload):
-            ended = f"before the data was checked with the fastest settings ({best.settings})"
-        yield Finding("budget-ended", f"The budget ended {ended}. {more} {outcome}.")
+
+    proposals = list(planner.proposals(runner))
+    unaffordable = []
+    for proposal in proposals:
+        if not budget.fits(runner.cost(proposal.settings), SEARCH_RESERVE):
+            unaffordable.append(proposal)
+    needed = {proposal.settings for proposal in unaffordable if proposal.needed_to}
+    needed |= {trial.settings for trial in runner.log.trials if _ran_out_of_time(trial.failure)}
+    is_unsettled = runner.forecast is None or bool(needed) or _check_was_cut_off(tuning, chosen)
+
+    missing_seconds = sum(runner.cost(settings) for settings in needed)
+    seconds = max(2 * budget.seconds, 1.5 * (budget.spent + 2 * missing_seconds), _LEAST_SUGGESTED_SECONDS)
+    larger_budget = f"--budget {seconds:.0f}s"
+    if is_unsettled and chosen == tuning.baseline:
+        yield _too_small(tuning, proposals, larger_budget)
+    elif is_unsettled or (unaffordable and not budget.extends):
+        yield _ended(tuning, chosen, larger_budget)
+
+
+def _ran_out_of_time(failure: Failure | None) -> bool:
+    return failure is not None and failure.code == "out-of-time"
+
+
+def _check_was_cut_off(tuning: LoaderTuning, chosen: Settings) -> bool:
+    evidence = tuning.checks.evidence
+    if chosen.num_workers > 0 and evidence.reading_of(chosen, tuning.workload):
+        return False
+    return any(_ran_out_of_time(reading.failure) for reading in (*evidence.readings, *evidence.references))
+
+
+def _too_small(tuning: LoaderTuning, proposals: list[Proposal], larger_budget: str) -> Finding:
+    sentences = ["The budget was too small to verify anything better."]
+    forecast = tuning.runner.forecast
+    if forecast:
+        batch_seconds = forecast.model.costs.cold.seconds
+        if batch_seconds > _SLOW_BATCH_SECONDS:
+            sentences.append(f"A batch takes about {format_seconds(batch_seconds)}.")
+        untried = [proposal.settings for proposal in proposals if proposal.settings != tuning.baseline]
+        if untried and forecast.seconds(untried[0]) < forecast.seconds(tuning.baseline):
+            run = format_seconds(forecast.seconds(untried[0]))
+            sentences.append(f"With {untried[0]}, the run is predicted to take {run}, but that is unchecked.")
+    sentences.append(f"Try {larger_budget}.")
+    return BUDGET_TOO_SMALL.finding(" ".join(sentences))
+
+
+def _ended(tuning: LoaderTuning, chosen: Settings, larger_budget: str) -> Finding:
+    when = "before the search did"
+    best = fastest(tuning.runner.eligible())
+    if best and not tuning.was_checked(best.settings, was_timed=True):
+        when = f"before the data was checked with the fastest settings ({best.settings})"
+    outcome = (
+        "may find better" if tuning.runner.log.finished_trials(chosen) else "would confirm the prediction"
+    )
+    return BUDGET_ENDED.finding(f"The budget ended {when}. {larger_budget} {outcome}.")

@@ -1,38 +1,40 @@
-"""Builds the dataset, and puts together what a tuning works with."""
+"""Builds the dataset for the first time, and puts together what the tuning of its loader works with."""
 
 import os
 import secrets
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from loadertune.errors import LoadertuneError
 from loadertune.execution.supervisor.pool import ProcessPool
-from loadertune.model.messages import Build
+from loadertune.findings.notes import STUDY_SET_ASIDE
+from loadertune.model.messages import Build, Built
 from loadertune.model.options import AUTO_BUDGET_SECONDS, Options
 from loadertune.model.privacy import arguments_hash, secrets_of
-from loadertune.results import Settings
-from loadertune.search.bench import Listener, SearchSpace
+from loadertune.model.target import Source
+from loadertune.results import Node
+from loadertune.search.bench import Listener
 from loadertune.search.budget import Budget
 from loadertune.search.constraints import Constraints
+from loadertune.search.identity import identity
 from loadertune.search.log import TrialLog
 from loadertune.search.runner import TrialRunner
-from loadertune.tuning.bench import LiveBench
-from loadertune.tuning.data_checks import DataChecks
+from loadertune.search.space import SearchSpace
+from loadertune.system.rules import Rules
+from loadertune.tuning.bench import PoolBackend
+from loadertune.tuning.data_checks import data_checks_for
 from loadertune.tuning.environment import Environment
+from loadertune.tuning.loader_tuning import LoaderTuning
 
+Tools = LoaderTuning
 
-@dataclass(frozen=True)
-class Tools:
-    pool: ProcessPool
-    runner: TrialRunner
-    checks: DataChecks
-    secrets: list[str]
+_USUAL_MOST_WORKERS = 128
+_MOST_WORKERS_A_CORE = 4
 
 
 def set_up(
     options: Options, listener: Listener, environment: Environment, spare_process: bool = True
-) -> Tools:
-    """The budget begins as this returns."""
+) -> LoaderTuning:
+    """The budget begins as this returns. With `spare_process`, a second trial process is started early."""
     if options.ranks > 1 and ":" in (options.device or ""):
         raise LoadertuneError("Each rank takes a device of its own. Give --device no number, as in cuda.")
     rules = environment.rules_for(options.like, options.contexts)
@@ -40,44 +42,89 @@ def set_up(
     # Each rank gets an equal share of its node, and all take the same settings.
     cpus = min(node.machine.cpus / len(node.ranks) for node in nodes)
     free_memory = min(node.machine.memory_free // len(node.ranks) for node in nodes)
-    listener.doing(f"Building {options.target.name}")
     budget = Budget(
         options.budget or AUTO_BUDGET_SECONDS,
-        options.budget is None,
-        listener.budget_extended,
         environment.clock,
+        extends=options.budget is None,
+        announce=listener.budget_extended,
     )
+
+    listener.doing(f"Building {options.target.name}")
     build = Build(options, "if free" if rules.uses_a_device else "unused", seed=secrets.randbits(31))
     pool = ProcessPool(
         build, rules.file_system_sharing, environment.launcher, environment.clock, budget.deadline
     )
-    built = pool.open(free_memory, spare_process and cpus >= 2)
+    pool.start(free_memory, with_a_spare=spare_process and cpus >= 2)
+    # These import Optuna, which costs no time here, since the trial process is still importing torch.
+    from loadertune.search.samplers import SAMPLERS
+    from loadertune.search.storage import StudyFile, StudyStorage
+    from loadertune.search.study import Search
+
+    built = pool.build_the_dataset()
     pool.weigh_builds_against(budget.seconds)
-    budget.begin()
-    listener.budget_began(budget.seconds)
     if options.out_of_order and not built.has_in_order:
         raise LoadertuneError(f"--out-of-order needs torch 2.6 or newer, and this is {built.torch}.")
-    pins_on = str(built.device).partition(":")[0] if built.can_pin else None
-    found: dict[str, Any] = {"torch": built.torch, "accelerator": pins_on, "device": built.device}
-    nodes = tuple(replace(node, machine=replace(node.machine, **found)) for node in nodes)
-    several = Settings(2, "fork")
-    must_fork = not any(
-        built.workload.can_express(several.but(multiprocessing_context=c)) for c in rules.searched
+
+    nodes = tuple(_with_torch(node, built) for node in nodes)
+    machine = nodes[0].machine
+    log = TrialLog(built.workload.but(arguments_hash=arguments_hash(options.target)))
+    if options.study:
+        storage: StudyStorage = StudyFile(
+            options.study, identity(options, log.workload, machine), built.code_digest
+        )
+    else:
+        storage = StudyStorage()
+    known = built.findings
+    if storage.set_aside_as:
+        message = (
+            "The code that makes the samples has changed, so none of the study's timings were reused. They"
+            f" stay in the same file, as the study `{storage.set_aside_as}`."
+        )
+        known = (*known, STUDY_SET_ASIDE.finding(message))
+
+    budget.resume()
+    listener.budget_began(budget.seconds)
+    space = _search_space(options, rules, built, cpus, machine.rules_of)
+    hidden = _secrets_of(options)
+    backend = PoolBackend(pool, environment, machine.cpus, hidden)
+    runner = TrialRunner(
+        backend, space, log, Constraints(options, space, log, nodes, known), budget, listener
     )
-    adds_fork = must_fork and built.workload.forks_several and not options.contexts
-    space = SearchSpace(
-        contexts=(*rules.searched, "fork") if adds_fork else rules.searched,
-        max_workers=max(128, int(4 * cpus)) if options.max_workers is None else options.max_workers,
+    search = Search(runner, SAMPLERS[options.sampler](runner), storage)
+    checks = data_checks_for(runner, pool, listener.doing)
+    return LoaderTuning(options, pool, runner, checks, search, hidden)
+
+
+def _with_torch(node: Node, built: Built) -> Node:
+    """Adds what only a process with torch can tell about the machine."""
+    accelerator = None
+    if built.can_pin:
+        accelerator, _, _number = str(built.device).partition(":")
+    machine = replace(node.machine, torch=built.torch, accelerator=accelerator, device=built.device)
+    return replace(node, machine=machine)
+
+
+def _search_space(options: Options, rules: Rules, built: Built, cpus: float, platform: str) -> SearchSpace:
+    contexts = rules.searched
+    if not options.contexts:
+        contexts = built.workload.contexts_to_search(contexts)
+    max_workers = options.max_workers
+    if max_workers is None:
+        max_workers = max(_USUAL_MOST_WORKERS, int(_MOST_WORKERS_A_CORE * cpus))
+    return SearchSpace(
+        contexts=contexts,
+        max_workers=max_workers,
         cpus=cpus,
-        platform=nodes[0].machine.rules_of,
+        platform=platform,
         can_pin=built.can_pin,
         pins_now=built.can_pin and built.workload.baseline.pin_memory,
-        remedies=options.remedies and options.sampler == "structured",
+        remedies=options.remedies,
         out_of_order=options.out_of_order,
     )
-    hidden = secrets_of([options.target, *filter(None, [options.collate_fn])], os.environ)
-    log = TrialLog(replace(built.workload, arguments_hash=arguments_hash(options.target)))
-    constraints = Constraints(options, space, log, nodes, built.findings)
-    bench = LiveBench(pool, environment, nodes[0].machine.cpus, hidden)
-    runner = TrialRunner(bench, space, log, constraints, budget, listener)
-    return Tools(pool, runner, DataChecks(runner, pool, listener.doing), hidden)
+
+
+def _secrets_of(options: Options) -> list[str]:
+    sources: list[Source] = [options.target]
+    if options.collate_fn:
+        sources.append(options.collate_fn)
+    return secrets_of(sources, os.environ)

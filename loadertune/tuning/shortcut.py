@@ -16,14 +16,13 @@ from loadertune.model.messages import FindLoaders
 from loadertune.model.target import Script
 from loadertune.results import Result, Shortcut
 from loadertune.search.bench import Listener
-from loadertune.tuning import shared_line
-from loadertune.tuning.setup import Tools
+from loadertune.tuning.loader_tuning import LoaderTuning
 
 _log = logging.getLogger(__name__)
 
 
 def shortcuts(
-    script: Script, members: dict[int, tuple[Tools, Result]], launcher: Launcher, listener: Listener
+    script: Script, members: dict[int, tuple[LoaderTuning, Result]], launcher: Launcher, listener: Listener
 ) -> dict[int, Shortcut]:
     """Returns what the flags give each loader that they change, by its number, or nothing at all."""
     assert script.found
@@ -45,8 +44,8 @@ def shortcuts(
 
     found = {}
     for number, built in changed.items():
-        tools, result = members[number]
-        shortcut = _checked_shortcut(arguments, built, tools, result)
+        tuning, result = members[number]
+        shortcut = _checked_shortcut(arguments, built, tuning, result)
         if shortcut is None:
             _log.debug(
                 "The flags are not offered, since loader %d was not shown to be safe with them.", number
@@ -79,10 +78,10 @@ def _loaders_changed_by(arguments: tuple[str, ...], script: Script, launcher: La
 
 
 def _checked_shortcut(
-    arguments: tuple[str, ...], built: BuiltAs, tools: Tools, result: Result
+    arguments: tuple[str, ...], built: BuiltAs, tuning: LoaderTuning, result: Result
 ) -> Shortcut | None:
     """Returns None unless the loader's data is right with the settings that the flags gave it."""
-    runner = tools.runner
+    runner = tuning.runner
     recommendation = result.recommendation
     if built.settings is None or not runner.forecast or not recommendation.projected_seconds:
         return None
@@ -90,7 +89,7 @@ def _checked_shortcut(
         pin_memory=built.settings.pin_memory and runner.space.can_pin,
         persistent_workers=built.settings.persistent_workers or result.workload.workers_persist,
     )
-    if not shared_line.passes(settings, tools):
+    if not tuning.passes_the_checks(settings):
         return None
     # The answer's own figure may come from real steps, which the forecast knows nothing of.
     with_flags = runner.forecast.estimate(settings).projected_seconds

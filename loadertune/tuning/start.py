@@ -24,8 +24,8 @@ from loadertune.results import Result
 from loadertune.search.bench import Listener
 from loadertune.system import processes
 from loadertune.system.resources import Resources
-from loadertune.tuning import pipeline
 from loadertune.tuning.environment import Environment
+from loadertune.tuning.job import Job
 
 Outcome = Result | BaseException | None
 _RANK_BYTES = 700 << 20  # a supervisor and two trial processes, each with torch
@@ -35,7 +35,7 @@ def tune_here(options: Options, listener: Listener, echo: Echo | None) -> Result
     if options.ranks > 1:
         return _on_ranks(options, listener, echo)
     with contextlib.closing(LocalLauncher(echo)) as launcher:
-        return pipeline.run(options, listener, Environment(launcher))
+        return Job.run(options, listener, Environment(launcher))
 
 
 def _on_ranks(options: Options, listener: Listener, echo: Echo | None) -> Result:
@@ -118,7 +118,7 @@ def main(where: str) -> None:
         try:
             with rank_launcher(group, LocalLauncher(echo, folder / f"r{group.rank}")) as launcher:
                 listener = cast(Listener, _RemoteListener(messages))
-                outcome: object = launcher and pipeline.run(options, listener, Environment(launcher))
+                outcome: object = launcher and Job.run(options, listener, Environment(launcher))
         except (LoadertuneError, KeyboardInterrupt) as error:
             outcome = error
         if group.rank == 0:

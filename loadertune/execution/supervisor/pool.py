@@ -1,6 +1,11 @@
-"""Reuses trial processes, since a dataset is slow to build, unless earlier trials would skew the next."""
+"""Reuses trial processes, since a dataset is slow to build, unless earlier trials would skew the next.
+
+Pickling a dataset for spawned workers, or reading it in-process, changes it for good. The pool remembers what
+has been done to each process's dataset, and builds another only when no running process suits a request.
+"""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -23,7 +28,10 @@ from loadertune.model.reading import Reading, TimeSpent
 from loadertune.remedies import changes_the_training_process
 from loadertune.results import Calibration, Failure, Settings, Traits, Trial
 
-_COSTLY_SHARE = 0.12  # of the budget, for one build
+logger = logging.getLogger(__name__)
+
+_COSTLY_SHARE = 0.12  # A build is costly if it takes more than this share of the budget.
+_MEMORY_FOR_A_SPARE = 4 << 30
 
 
 class DatasetState(IntEnum):
@@ -63,27 +71,36 @@ class ProcessPool:
     ) -> None:
         self._clock = clock
         self._deadline = deadline  # It returns a time on that clock.
+        self._launcher = launcher
+        self.build = build
+        self.file_system_sharing = file_system_sharing
         self._builds = 0
-        self._rebuild_seconds = self._build_seconds = 0.0
-        self._only_one_fits = self._builds_are_costly = False
-        self.build, self.file_system_sharing, self._launcher = build, file_system_sharing, launcher
+        self._build_seconds = 0.0
+        self._rebuild_seconds = 0.0  # This includes the start of a new process.
+        self._free_memory = 0
+        self._only_one_fits = False
+        self._builds_are_costly = False
         self._running: list[_Running] = []
-        self._spare: Process | None = None
+        self._unused: list[Process] = []  # These have been started, and have not built the dataset yet.
         self._asked_at = self._clock()
 
-    def open(self, free_memory: int, spare: bool) -> Built:
+    def start(self, free_memory: int, with_a_spare: bool) -> None:
+        """Starts the first process without waiting for it. A spare imports torch meanwhile, off the clock."""
+        self._free_memory = free_memory
+        self._unused.append(self._start())
+        if with_a_spare and free_memory > _MEMORY_FOR_A_SPARE:
+            self._unused.append(self._start())
+
+    def build_the_dataset(self) -> Built:
         """Builds the dataset for the first time, however long that takes."""
-        first = self._start()
-        if spare and free_memory > 4 << 30:
-            self._spare = self._start()  # its imports overlap the first one's, while nothing is timed
-        built = self._prepare(first)
+        built = self._prepare(self._unused.pop(0))
         if isinstance(built, Failure):
             raise LoadertuneError(built.told(f"While building {self.build.options.target.name}"))
         self.build = replace(self.build, device="needed" if built.device else "unused")
         workload = built.workload
         self._build_seconds = workload.build_seconds + workload.shuffle_seconds
         self._rebuild_seconds = workload.import_seconds + self._build_seconds
-        self._only_one_fits = workload.residence.imports + workload.residence.dataset > free_memory / 4
+        self._only_one_fits = workload.residence.imports + workload.residence.dataset > self._free_memory / 4
         return built
 
     def close(self) -> None:
@@ -115,7 +132,7 @@ class ProcessPool:
 
     @property
     def _next_process_seconds(self) -> float:
-        return self._build_seconds if self._spare else self._rebuild_seconds
+        return self._build_seconds if self._unused else self._rebuild_seconds
 
     def measure(self, request: Measure, waits: Waits) -> Trial:
         answer, _ = self._ask(request, DatasetState.after(request.settings), waits)
@@ -155,7 +172,7 @@ class ProcessPool:
 
     def inspect(self, request: messages.Inspect, waits: Waits) -> Traits | None:
         answer, _ = self._ask(request, self._any_that_has_read(), waits)
-        return answer if isinstance(answer, Traits) else None
+        return answer if isinstance(answer, dict) else None
 
     def _any_that_has_read(self) -> DatasetState:
         """For requests that time nothing exactly, and so are not worth another build."""
@@ -176,7 +193,8 @@ class ProcessPool:
             if self._clock() + self._next_process_seconds > self._deadline():
                 return Failure("out-of-time", "the budget left no time to build the dataset again"), None
             self._make_room()
-            process, self._spare = self._spare or self._start(), None
+            logger.debug("The dataset is built again, since no running process suits this measurement.")
+            process = self._unused.pop() if self._unused else self._start()
             was_one_at_a_time = self.one_at_a_time
             if isinstance(built := self._prepare(process), Failure):
                 if self.one_at_a_time and not was_one_at_a_time:

@@ -1,0 +1,121 @@
+"""`--sampler grid` times every point of a grid in a random order, until the budget ends.
+
+Optuna's own GridSampler takes the full product of the parameters. Most of that product is no loader at all,
+such as a start method without workers, and it could not leave out the points that a finding rules out.
+"""
+
+import itertools
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+
+import optuna
+from optuna.trial import FrozenTrial
+
+from loadertune import remedies
+from loadertune.model.units import format_seconds
+from loadertune.remedies.base import Remedy
+from loadertune.results import Settings
+from loadertune.search.budget import SEARCH_RESERVE
+from loadertune.search.parameters import most_workers, parameters_for, remedies_in_play
+from loadertune.search.runner import TrialRunner
+from loadertune.search.samplers.base import SettingsSampler
+from loadertune.search.space import Filter, anything
+
+logger = logging.getLogger(__name__)
+
+_QUEUE_DEPTHS = (2, 4, 8)
+
+
+class GridSampler(SettingsSampler):
+    def __init__(self, runner: TrialRunner) -> None:
+        super().__init__(runner)
+        self._points: list[Settings] = []
+        self._remedies: list[Remedy] | None = None
+        self._skipped: set[Settings] = set()
+        self._only: Filter = anything
+        self._first_open = Settings()
+
+    def prepare(self, only: Filter) -> bool:
+        self._only = only
+        self.parameters = parameters_for(self._runner)
+        in_play = remedies_in_play(self._runner)
+        if in_play != self._remedies:  # A trial may have shown another remedy's symptom.
+            self._remedies = in_play
+            self._points = _grid(self._runner, in_play)
+            random.Random(0).shuffle(self._points)
+        for settings in (*self._references(), *self._points):
+            if self._is_open(settings):
+                self._first_open = settings
+                return True
+        return False
+
+    def choose(self, study: optuna.Study, trial: FrozenTrial) -> Settings:
+        reason = "it is the next point of the grid"
+        if self._first_open in self._references():
+            reason = "every other setting is compared with it"
+        logger.debug("Trying %s, because %s.", self._first_open, reason)
+        return self._first_open
+
+    def _references(self) -> tuple[Settings, Settings]:
+        return self._runner.log.workload.baseline, Settings()
+
+    def _is_open(self, settings: Settings) -> bool:
+        """Returns True if these settings are untried, eligible and affordable."""
+        if settings in self._skipped or self._runner.log.was_searched(settings) or not self._only(settings):
+            return False
+        objection = self._runner.constraints.objection_to(settings) or self._lack_of_time(settings)
+        if objection:
+            logger.debug("Skipping %s, because %s.", settings, objection)
+            self._skipped.add(settings)
+        return objection is None
+
+    def _lack_of_time(self, settings: Settings) -> str | None:
+        reserve = 0.0 if settings in self._references() else SEARCH_RESERVE
+        if not self._runner.budget.fits(0.0, reserve):
+            return "the search has used its share of the budget"
+        seconds = self._runner.cost(settings)
+        if not self._runner.budget.fits(seconds, reserve):
+            return f"the budget cannot spare the {format_seconds(seconds)} that it takes"
+        return None
+
+
+def _grid(runner: TrialRunner, in_play: list[Remedy]) -> list[Settings]:
+    points = []
+    for keywords in _keyword_points(runner):
+        # Each remedy's parameter is off, or has one of its strengths.
+        forms: dict[str, list[str]] = defaultdict(lambda: [""])
+        for remedy in in_play:
+            if remedies.usable(remedy.name, keywords, runner.log.workload, runner.space.platform):
+                forms[remedy.parameter].append(remedy.name)
+        for combination in itertools.product(*forms.values()):
+            names = tuple(name for name in combination if name)
+            points.append(keywords.but(remedies=names))
+    return points
+
+
+def _keyword_points(runner: TrialRunner) -> Iterator[Settings]:
+    space = runner.space
+    pinning = [False, True] if space.can_pin else [False]
+    orders = [True]
+    if runner.log.workload.own_out_of_order:
+        orders = [False]
+    elif space.out_of_order:
+        orders = [True, False]
+
+    for pin_memory in pinning:
+        yield Settings(pin_memory=pin_memory)
+    product = itertools.product(
+        _counts(runner), space.contexts, (False, True), pinning, _QUEUE_DEPTHS, orders
+    )
+    for workers, context, persistent, pin_memory, depth, in_order in product:
+        yield Settings(workers, context, persistent, pin_memory, depth, in_order)
+
+
+def _counts(runner: TrialRunner) -> list[int]:
+    """Returns the number of cores, and a ladder of counts on which every second rung doubles."""
+    most = most_workers(runner)
+    counts = {round(2 ** (rung / 2)) for rung in range(2 * most.bit_length())}
+    counts.add(round(runner.space.cpus))
+    return sorted(count for count in counts if 1 <= count <= most)

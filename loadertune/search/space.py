@@ -1,0 +1,24 @@
+"""The region of settings that the options and the machine leave open to the search."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from loadertune.results import Context, Settings
+
+Filter = Callable[[Settings], bool]
+
+
+def anything(settings: Settings) -> bool:
+    return True
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    contexts: tuple[Context, ...]  # The preferred start method comes first.
+    max_workers: int
+    cpus: float  # These are the cores of one rank.
+    platform: str = "linux"
+    can_pin: bool = False
+    pins_now: bool = False  # If the user pins memory, answers do too, unless they are faster without.
+    remedies: bool = True
+    out_of_order: bool = False

@@ -1,0 +1,267 @@
+"""Keeps a study in memory, or with `--study` in an SQLite file.
+
+Optuna saves and resumes the trials. This module adds what Optuna cannot know: whether the saved timings still
+hold. A study of another machine or workload is refused. A study of other code is set aside in the same file,
+under a name that has the code's digest, and comes back if that code does.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import sqlite3
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import quote
+
+import optuna
+
+from loadertune.errors import LoadertuneError
+from loadertune.model.privacy import HASH_DIGITS
+from loadertune.remedies import REMEDIES
+from loadertune.results import Trial
+from loadertune.results.codec import decode
+from loadertune.results.workload import ARGUMENTS
+from loadertune.search.space import Filter
+
+logger = logging.getLogger(__name__)
+
+NAME = "loadertune"
+STUDY_SCHEMA = 1
+RAW_TIMINGS = "trial"  # Each trial has an attribute of this name.
+
+_OPTUNAS_TABLES = {"studies", "trials", "trial_params", "version_info"}
+_LOCK_SECONDS = 30
+_HEARTBEAT_SECONDS = 60  # Optuna marks a killed run's last trial as failed once it has missed two of these.
+_NEW_NAME = "Give --study a new file name."
+
+
+class StudyStorage:
+    """A study that lives in memory, and so has nothing to resume."""
+
+    def __init__(self) -> None:
+        self.set_aside_as: str | None = None  # This names an earlier study of other code, if there was one.
+        with self.in_use():
+            self.study = self._open()
+
+    def _open(self) -> optuna.Study:
+        return optuna.create_study(study_name=NAME)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Surrounds every call to Optuna, to keep its messages off the user's screen."""
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module="optuna|loadertune")
+                yield
+        finally:
+            optuna.logging.set_verbosity(verbosity)
+
+    def finished_trials(self) -> list[Trial]:
+        """Returns the trials that need not run again. The cause of a failed one may have been fixed."""
+        finished = []
+        for _, trial in self._trials_with_timings():
+            knows_its_remedies = all(name in REMEDIES for name in trial.settings.remedies)
+            if trial.ok and knows_its_remedies:
+                finished.append(trial)
+        return finished
+
+    def _trials_with_timings(self) -> list[tuple[optuna.trial.FrozenTrial, Trial]]:
+        with self.in_use():
+            saved_trials = self.study.get_trials(deepcopy=False)
+        pairs = []
+        for saved in saved_trials:
+            if RAW_TIMINGS not in saved.user_attrs:
+                continue
+            try:
+                pairs.append((saved, decode(Trial, saved.user_attrs[RAW_TIMINGS])))
+            except ValueError as error:
+                raise LoadertuneError(
+                    f"Trial {saved.number} of the study is damaged: {error}. {_NEW_NAME}"
+                ) from None
+        return pairs
+
+    def mark_eligible(self, allows: Filter) -> None:
+        """Keeps settings that are ruled out from being the best trial of a study that others can read."""
+
+    def close(self) -> None:
+        pass
+
+
+class StudyFile(StudyStorage):
+    def __init__(self, path: Path, identity: dict[str, str], code_digest: str) -> None:
+        self._path = path
+        self._identity = identity
+        self._code_digest = code_digest
+        self._database: optuna.storages.RDBStorage | None = None
+        try:
+            super().__init__()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self) -> optuna.Study:
+        if not self._path.exists() or self._path.stat().st_size == 0:
+            self._create()
+        self._database = _optuna_storage(self._path)
+        study = self._load()
+        self._refuse_unless_comparable(study)
+        # A study without a digest cannot show what code it timed, and is taken to have timed this code.
+        saved_digest = study.user_attrs.get("code", self._code_digest)
+        if saved_digest != self._code_digest:
+            self._swap_for_this_code(saved_digest)
+            study = self._load()
+        self._describe(study)
+        self._migrate()
+        return study
+
+    def _load(self) -> optuna.Study:
+        return optuna.create_study(storage=self._database, study_name=NAME, load_if_exists=True)
+
+    def _create(self) -> None:
+        """Builds the file aside and copies it in under a lock, so that two runs can create it at once."""
+        draft = self._path.with_name(f".loadertune-{secrets.token_hex(4)}.tmp")
+        try:
+            storage = _optuna_storage(draft)
+            try:
+                self._describe(optuna.create_study(storage=storage, study_name=NAME))
+            finally:
+                _close(storage)
+            with _connection(self._path) as database, _connection(draft) as made:
+                database.execute("BEGIN EXCLUSIVE")
+                if database.execute("SELECT name FROM sqlite_master").fetchone():
+                    return
+                _begin, *statements, _commit = made.iterdump()
+                for statement in statements:
+                    database.execute(statement)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _describe(self, study: optuna.Study) -> None:
+        study.set_user_attr("schema", STUDY_SCHEMA)
+        study.set_user_attr("identity", self._identity)
+        study.set_user_attr("code", self._code_digest)
+
+    def _refuse_unless_comparable(self, study: optuna.Study) -> None:
+        if study.user_attrs.get("schema", STUDY_SCHEMA) > STUDY_SCHEMA:
+            raise LoadertuneError(
+                f"{self._path} was saved by a newer loadertune. Upgrade, or give --study a new file name."
+            )
+        saved = dict(study.user_attrs.get("identity", {}))
+        if ARGUMENTS in saved:  # The first release saved more digits of the same hash.
+            saved[ARGUMENTS] = saved[ARGUMENTS][:HASH_DIGITS]
+        differences = ""
+        for name, value in self._identity.items():
+            if name in saved and saved[name] != value:
+                differences += f"  {name}: {saved[name]} there, {value} here\n"
+        if differences:
+            raise LoadertuneError(
+                f"{self._path} holds a study of another machine or workload:\n{differences}{_NEW_NAME}"
+            )
+
+    def _swap_for_this_code(self, saved_digest: str) -> None:
+        """Sets the study aside, and brings back the one that timed this very code, if there is one."""
+        self.set_aside_as = f"{NAME}-{saved_digest}"
+        logger.debug("The dataset's code has changed, so the study is set aside as %s.", self.set_aside_as)
+        rename = "UPDATE studies SET study_name = ? WHERE study_name = ?"
+        with _connection(self._path) as database:
+            database.execute(rename, (self.set_aside_as, NAME))
+            database.execute(rename, (NAME, f"{NAME}-{self._code_digest}"))
+
+    def _migrate(self) -> None:
+        """The first release's TPE and grid trials use our names for other ranges, which Optuna cannot mix."""
+        with _connection(self._path) as database:
+            database.execute(
+                "UPDATE trial_params SET param_name = 'grid_' || param_name WHERE param_name NOT LIKE 'grid%'"
+                " AND trial_id IN (SELECT trial_id FROM trial_params JOIN trials USING (trial_id)"
+                " JOIN studies USING (study_id) WHERE param_name = 'worker_rung' AND study_name = ?)",
+                (NAME,),
+            )
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Also puts SQLite's errors into words. SQLAlchemy and Optuna each wrap them in their own."""
+        try:
+            with super().in_use():
+                yield
+        except Exception as error:
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, sqlite3.Error):
+                cause = cause.__cause__
+            if cause is None:
+                raise
+            raise _unwritable(self._path, cause) from None
+
+    def mark_eligible(self, allows: Filter) -> None:
+        """Marks every other trial as pruned, so that `best_params` never names settings that change the data.
+
+        A check may rule settings out after their trial has finished, and Optuna has no call to change a
+        finished trial.
+        """
+        changes = []
+        for saved, trial in self._trials_with_timings():
+            if saved.value is not None:
+                is_eligible = trial.ok and not trial.pruned and allows(trial.settings)
+                state = "COMPLETE" if is_eligible else "PRUNED"
+                changes.append((state, saved.number, NAME))
+        with self.in_use(), _connection(self._path) as database:
+            database.executemany(
+                "UPDATE trials SET state = ? WHERE number = ?"
+                " AND study_id = (SELECT study_id FROM studies WHERE study_name = ?)",
+                changes,
+            )
+
+    def close(self) -> None:
+        if self._database:
+            _close(self._database)
+
+
+def check_is_study(path: Path) -> None:
+    """Refuses any other file, since Optuna would add its tables to any database that it is pointed at."""
+    if not path.exists():
+        return
+    if not path.is_file():
+        raise _unwritable(path, "it is not a plain file")
+    if not os.access(path, os.R_OK | os.W_OK):
+        raise _unwritable(path, "it is read-only")
+    if path.stat().st_size == 0:
+        return
+    try:
+        with _connection(path) as database:
+            tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+    except sqlite3.Error:
+        tables = set()
+    if not tables >= _OPTUNAS_TABLES:
+        raise LoadertuneError(f"{path} is not an Optuna study, and was left as it is. {_NEW_NAME}")
+
+
+def _unwritable(path: Path, why: object) -> LoadertuneError:
+    return LoadertuneError(f"--study cannot write to {path}: {why}. Copy it, or give a new file name.")
+
+
+def _optuna_storage(path: Path) -> optuna.storages.RDBStorage:
+    """The file is opened by its path, since a URL cannot hold every name that a file can have."""
+
+    def connect() -> sqlite3.Connection:
+        return sqlite3.connect(path, timeout=_LOCK_SECONDS, check_same_thread=False)
+
+    return optuna.storages.RDBStorage(
+        f"sqlite:///{quote(path.name)}",
+        engine_kwargs={"creator": connect},
+        heartbeat_interval=_HEARTBEAT_SECONDS,
+    )
+
+
+def _close(storage: optuna.storages.RDBStorage) -> None:
+    storage.remove_session()
+    storage.engine.dispose()
+
+
+@contextlib.contextmanager
+def _connection(path: Path) -> Iterator[sqlite3.Connection]:
+    """Opens the file for one transaction."""
+    with contextlib.closing(sqlite3.connect(path, timeout=_LOCK_SECONDS)) as database, database:
+        yield database

@@ -1,0 +1,52 @@
+"""Says how close two run times must be to count as the same.
+
+Every such threshold in the search comes from two figures: the least gain that is worth printing, and the
+noise between repeats of one setting. Each threshold is the ratio of a slower run to a faster one.
+"""
+
+import math
+from dataclasses import dataclass
+
+# Nobody should edit their code for less than this share of the run, or for less than these seconds.
+LEAST_SHARE = 0.03
+LEAST_SECONDS = 0.02
+# The relative spread between repeats is taken to be this, until repeats have shown otherwise.
+ASSUMED_NOISE = 0.05
+# A prediction misses by about this share of the time that is not spent in training steps.
+PREDICTION_ERROR = 0.12
+
+LEAST_GAIN = 1 + LEAST_SHARE
+# Code costs its reader more than a keyword does, so a remedy must gain this many times as much.
+REMEDY_PRICE = 3
+LEAST_REMEDY_GAIN = 1 + REMEDY_PRICE * LEAST_SHARE
+# Two predictions share their errors, so a part of the least gain is enough to tell them apart.
+SAME_PREDICTION = 1 + LEAST_SHARE / 3
+# A cost this far below the least gain is not worth any thought.
+FREE = 1 + LEAST_SHARE / 10
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The thresholds that widen on a noisy machine."""
+
+    noise: float = ASSUMED_NOISE
+
+    @property
+    def _between_two_trials(self) -> float:
+        """The standard error of the ratio of two single trials."""
+        return math.sqrt(2) * self.noise
+
+    @property
+    def visible_gain(self) -> float:
+        """One trial of each setting could show a gain of this size."""
+        return max(LEAST_GAIN, 1 + self._between_two_trials)
+
+    @property
+    def timed_tie(self) -> float:
+        """Two trials that are this close may differ by less than the least gain in truth."""
+        return LEAST_GAIN + self._between_two_trials
+
+    @property
+    def predicted_tie(self) -> float:
+        """A prediction that is this close to a trial may differ by less than the least gain in truth."""
+        return LEAST_GAIN + max(PREDICTION_ERROR, self._between_two_trials)
