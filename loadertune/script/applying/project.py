@@ -4,10 +4,10 @@ import ast
 import os
 from pathlib import Path
 
+from loadertune.analysis.source import is_library
 from loadertune.answer.calls import CallAnswer
 from loadertune.answer.names import SETTINGS_MODULE
 from loadertune.errors import LoadertuneError
-from loadertune.execution.trial_process.tracebacks import is_library
 from loadertune.script import calls
 from loadertune.script.applying.call import Call
 from loadertune.script.applying.source_file import SourceFile
