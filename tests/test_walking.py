@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import pickle
 import random
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from loadertune.execution.trial_process import attributes, walking
 from loadertune.execution.trial_process.failures import unpicklable_part
 from loadertune.execution.trial_process.sample_state import SampleState
 from loadertune.execution.trial_process.transforms import TransformTimer
+from loadertune.script import sites
 
 
 class Holding(Dataset):
@@ -80,6 +82,13 @@ def test_a_generator_is_found_under_any_number_of_subsets():
     for _ in range(300):
         dataset = Subset(dataset, list(range(40)))
     assert generators_in(dataset) == ["dataset." * 300 + "rng"]
+
+
+def test_the_file_of_a_deeply_wrapped_dataset_is_one_that_an_answer_depends_on():
+    dataset = Holding()
+    for _ in range(9):
+        dataset = Subset(dataset, [0])
+    assert sites._files_defining(dataset) == [__file__]
 
 
 def with_last(count, filler, last):
@@ -162,8 +171,9 @@ def linked_records(count):
         lambda: [Record("photo.jpg", abs) for _ in range(50_000)],
         lambda: [[0] * 100_000] * 10_000,
         lambda: linked_records(20_000),
+        lambda: [ElementTree.Element("box", x=str(n)) for n in range(20_000)],
     ],
-    ids=["strings", "pairs", "records", "one shared transform", "one shared list", "a graph"],
+    ids=["strings", "pairs", "records", "one shared transform", "one shared list", "a graph", "annotations"],
 )
 def test_data_is_not_visited_one_by_one(make):
     dataset = Holding(samples=make())

@@ -19,7 +19,7 @@ from loadertune.script import calls, source
 _TUNED = tuple(keyword.name for keyword in KEYWORDS)
 _PASSED_ON = ("dataset", "num_workers", "worker_init_fn")  # must arrive as they were given
 _EDITABLE = (*_TUNED, "dataset", "worker_init_fn", "timeout")
-_DEEPEST_WRAPPER = 4
+_LAYERS_IN_A_NAME = 4
 _COUNTED_CALLS = ("CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD")  # of Python 3.10
 
 
@@ -64,15 +64,27 @@ def _count_of(call: ast.Call) -> int | None:
 
 
 def _layers(dataset: Any) -> Iterator[type]:
-    """Its class, and those of the datasets inside a Subset or the like."""
-    for _ in range(_DEEPEST_WRAPPER):
+    """Yields the dataset's class, and those of the datasets inside a Subset or the like, at any depth."""
+    seen = set()
+    while dataset is not None and id(dataset) not in seen:
+        seen.add(id(dataset))
         yield type(dataset)
-        if (dataset := getattr(dataset, "__dict__", {}).get("dataset")) is None:
-            return
+        dataset = getattr(dataset, "__dict__", {}).get("dataset")
 
 
 def dataset_name(dataset: Any) -> str:
-    return "/".join(kind.__name__ for kind in _layers(dataset))
+    outermost = itertools.islice(_layers(dataset), _LAYERS_IN_A_NAME)
+    return "/".join(kind.__name__ for kind in outermost)
+
+
+def _files_defining(dataset: Any) -> list[str]:
+    """Returns the user's files that define the dataset's class, or that of a dataset which it wraps."""
+    files = []
+    for kind in _layers(dataset):
+        file = source.own_file_of(sys.modules.get(kind.__module__))
+        if file:
+            files.append(file)
+    return files
 
 
 def site_of(
@@ -95,8 +107,7 @@ def site_of(
     if len(settings) == 1:
         (frame, call), prefix, takes, positional = settings[0], maker.keyword_prefix, _TUNED, ()
     filename = frame.f_code.co_filename
-    modules = (sys.modules.get(kind.__module__) for kind in _layers(dataset))
-    read = [*files, *(path for module in modules if (path := source.own_file_of(module)))]
+    read = [*files, *_files_defining(dataset)]
     site = CallSite(
         f"{source.shortened(filename, folder)}:{call.lineno if call else frame.f_lineno}",
         calls.name_of(call) if call else "",

@@ -1,6 +1,7 @@
 """Takes samples and batches apart into fields, whatever their types, and hashes or weighs those."""
 
 import enum
+import functools
 import hashlib
 import io
 import numbers
@@ -23,16 +24,23 @@ _DEEPEST = 8
 _LONGEST_RECORD = 64  # a longer list is one field, not many
 _MOST_ROWS = 4096
 _SCALARS = (numbers.Number, str, bytes, bytearray, type(None), np.generic, enum.Enum, PurePath)
+_VALUES = (str, int, float, torch.Tensor, np.ndarray, *_SCALARS)  # The commonest are tested first.
 
 
 def _is_image(thing: object) -> bool:
-    return any(kind.__module__ == "PIL.Image" for kind in type(thing).__mro__)
+    kind: type = type(thing)
+    return _is_an_image_class(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_an_image_class(kind: type) -> bool:
+    return any(base.__module__ == "PIL.Image" for base in kind.__mro__)
 
 
 def _parts(thing: Any) -> list[tuple[str, Any]] | None:
     """Returns the named parts of a container or an object, or None for a single value."""
     is_function = callable(thing) and not hasattr(thing, "keys")
-    if isinstance(thing, (torch.Tensor, np.ndarray, *_SCALARS)) or _is_image(thing) or is_function:
+    if isinstance(thing, _VALUES) or _is_image(thing) or is_function:
         return None
     parts = [(objects.label(key), child) for key, child in objects.children(thing)]
     if isinstance(thing, list | tuple):

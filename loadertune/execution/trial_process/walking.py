@@ -16,6 +16,7 @@ data, which would copy it.
 There are limits on the number of objects and on repeated sifting. `Walk.gave_up_at` says if one was reached.
 """
 
+import array
 import datetime
 import enum
 import functools
@@ -51,7 +52,9 @@ _OTHER_VALUES = (numbers.Number, np.generic, PurePath, enum.Enum, datetime.date,
 _CLOSED_MODULES = ("logging", "threading")  # Their objects lead to everything else in the process.
 _HANDLES = (io.IOBase, socket.socket)
 _HANDLE_MODULES = ("_thread", "multiprocessing", "sqlite3")
-_PART_METHODS = ("__call__", "__getitem__", "__next__")
+_PART_METHODS = {"__call__", "__getitem__", "__next__"}
+_SEQUENCES = (list, tuple, deque, bytearray, memoryview, range, array.array)
+_DATA_MODULES = ("pandas", "pyarrow", "scipy.sparse", "xml.")
 
 _EXAMPLES_OF_EACH = 24
 _MOST_EXAMPLES = 5000
@@ -76,10 +79,12 @@ def _role(kind: type) -> Literal["value", "part", "data"]:
         return "value"
     if module.startswith(_HANDLE_MODULES):
         return "part"
-    # A sample may have such methods too, as a graph of PyG's or a table does, but then it has keys.
-    is_a_collection = hasattr(kind, "keys") or issubclass(kind, list | tuple | deque | bytearray | range)
-    if not is_a_collection and any(name in vars(base) for base in kind.__mro__ for name in _PART_METHODS):
-        return "part"
+    # A sample may have a part's methods too, as a graph of PyG's, a table or a sparse matrix does.
+    if hasattr(kind, "keys") or issubclass(kind, _SEQUENCES) or module.startswith(_DATA_MODULES):
+        return "data"
+    for base in kind.__mro__:
+        if not _PART_METHODS.isdisjoint(vars(base)):
+            return "part"
     return "data"
 
 
