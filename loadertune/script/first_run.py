@@ -41,7 +41,7 @@ _SHORT_EPOCHS_SECONDS = 3.0  # No further short epoch begins after this long.
 _LONGEST_EPOCH_END = 45.0
 
 
-def find_loaders(script: Script, channel: Channel) -> NoReturn:
+def observe_script(script: Script, channel: Channel) -> NoReturn:
     runner = ScriptRunner(script, channel)
     runner.install()
     instruments = Instruments(runner)

@@ -8,7 +8,7 @@ from loadertune.frameworks.base import Unwrapped
 from loadertune.model.messages import Build, FindLoaders
 from loadertune.model.target import Script
 from loadertune.script.fed_run import feed_steps
-from loadertune.script.first_run import find_loaders
+from loadertune.script.first_run import observe_script
 from loadertune.script.later_run import take_loader
 
 
@@ -18,7 +18,7 @@ def serve(channel: Channel, import_seconds: float) -> None:
     if request.group:
         peers.join_beside_a_script(request.group)
     if isinstance(request, FindLoaders):
-        find_loaders(request.script, channel)
+        observe_script(request.script, channel)
 
     builder = Builder(request, import_seconds)
     script = request.options.target

@@ -1,0 +1,89 @@
+"""The one epoch timer, and how a fed script's steps are counted. The clock is made up."""
+
+import time
+
+import pytest
+from torch.utils.data import DataLoader
+
+from loadertune.execution.trial_process.epoch_timer import Consumer, EpochEnd, EpochTimer
+from loadertune.model.messages import Feed
+from loadertune.results import Settings
+from loadertune.script.fed_run import ScriptSteps
+
+
+class Clock:
+    now = 0.0
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
+    return clock
+
+
+def loader_of(batches, clock):
+    """Each of its batches takes one second to load."""
+
+    def collate(batch):
+        clock.now += 1
+        return batch
+
+    return DataLoader(range(batches), collate_fn=collate)
+
+
+class StandIn(Consumer):
+    def __init__(self, clock):
+        self.clock = clock
+
+    def receive(self, batch, timer):
+        self.clock.now += 0.5
+
+    def inspect_first(self, batch, timer):
+        self.clock.now += 1000
+
+    def step(self, timer):
+        self.clock.now += 10
+        return True
+
+    def finish(self, timer):
+        return EpochEnd((), timer.clock.read(), complete=True)
+
+
+def test_receiving_and_steps_are_timed_but_inspecting_is_not(clock):
+    epoch = EpochTimer(loader_of(3, clock), StandIn(clock), lambda heartbeat: None).run()
+    assert epoch.first_batch == 1.5
+    assert epoch.batches == 3
+    assert epoch.seconds == 34.5
+
+
+def fed_epoch(clock, available, validates_after=None):
+    """Feeds a loop whose steps take ten seconds. The turn asks for four batches, of which one settles."""
+    steps = ScriptSteps(Feed(Settings(0), "", offset=0, settling=1, batches=4, epoch_batches=9), set())
+    timer = EpochTimer(loader_of(available, clock), steps, lambda heartbeat: None)
+    batches = timer.hand_out_batches()
+    try:
+        while True:
+            next(batches)
+            clock.now += 10
+            if timer.batches == validates_after:
+                clock.now += 1000
+                steps.did_more_than_a_step = True
+    except StopIteration as end:
+        return end.value
+
+
+def test_a_turn_ends_with_the_batches_that_were_asked_for(clock):
+    epoch = fed_epoch(clock, available=9)
+    assert epoch.marks == ((1, 11), (4, 44))
+    assert not epoch.complete
+
+
+def test_a_turn_that_runs_out_of_batches_is_a_whole_epoch(clock):
+    epoch = fed_epoch(clock, available=1)
+    assert epoch.marks == ((1, 11),)
+    assert epoch.complete
+
+
+def test_validation_counts_as_one_usual_step(clock):
+    assert fed_epoch(clock, available=9, validates_after=3).seconds == 44
