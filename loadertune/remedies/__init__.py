@@ -102,9 +102,6 @@ def warm_share(settings: Settings, workload: Workload) -> float:
     return max(shares, default=0.0)
 
 
-cached_share = warm_share
-
-
 def for_data_checks(settings: Settings, workload: Workload) -> tuple[Settings, Workload]:
     """Returns the settings and the workload whose snippet the data checks read through."""
     for remedy in used_by(settings):

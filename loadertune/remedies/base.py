@@ -151,6 +151,3 @@ class Remedy(Protocol):
     def notes(self, workload: Workload) -> Iterable[Finding]:
         """Returns the notes to show beside the answer."""
         return ()
-
-    def strengths(self) -> list["Remedy"]:
-        return [self]

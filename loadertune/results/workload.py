@@ -14,6 +14,7 @@ PAGE_BYTES = 4096  # A shared tensor takes at least this much.
 ASSUMED_BATCHES = 1000  # An epoch of unknown length is taken to have this many.
 
 BatchesFrom = Literal["length", "counted", "given", "assumed"]
+Traits = dict[str, Any]
 CacheFit = Literal["fits", "too-large"]
 LightningPackage = Literal["lightning.fabric", "lightning_fabric"]
 
@@ -85,10 +86,6 @@ class MemoryInUse:
     holds_text: bool = False  # and nothing else
 
 
-class Traits(dict[str, Any]):
-    """What the wrappers' probes found out about a map-style dataset."""
-
-
 @dataclass(frozen=True)
 class Workload:
     """Result files hold these fields under these names, so a new field needs a default.
@@ -140,7 +137,7 @@ class Workload:
     curable: tuple[str, ...] = ()  # The codes of the findings that a remedy may cure.
     torch_generators: bool = False  # True if the dataset holds a torch.Generator.
     # This is what the wrappers' probes found, or None if they have not run. Each wrapper knows its own keys.
-    traits: dict[str, Any] | None = field(default=None, hash=False)
+    traits: Traits | None = field(default=None, hash=False)
 
     # The start of the training process.
     import_seconds: float = 0.0  # The time to import torch.

@@ -17,7 +17,7 @@ from loadertune.search.candidates import Candidates
 from loadertune.search.choice import fastest
 from loadertune.search.runner import TrialRunner
 from loadertune.search.speed_ups import SpeedUps
-from loadertune.tuning.setup import Tools
+from loadertune.tuning.loader_tuning import LoaderTuning
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ _LEAST_SAVED_SECONDS = 0.1  # and would save this much more.
 _SPARE_SHARE = 0.5  # A remedy may fill this share of the memory that is free.
 
 
-def inspect(tools: Tools) -> None:
+def inspect(tuning: LoaderTuning) -> None:
     """Runs the wrappers' probes, if there is time. They are thorough only if the user allowed wrappers."""
-    runner = tools.runner
+    runner = tuning.runner
     workload = runner.log.workload
     if runner.forecast is None or workload.traits is not None or not runner.space.remedies:
         return
@@ -45,7 +45,7 @@ def inspect(tools: Tools) -> None:
     seconds_a_sample = runner.forecast.model.costs.cold.seconds / workload.batch_samples
     samples = int(_PASS_SECONDS / seconds_a_sample)
     samples = max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, samples))
-    seconds = _PASSES * samples * seconds_a_sample + tools.pool.seconds_to_look
+    seconds = _PASSES * samples * seconds_a_sample + tuning.pool.seconds_to_look
     if workload.wraps:
         has_time = runner.budget.could_fit(seconds)
     else:
@@ -59,9 +59,8 @@ def inspect(tools: Tools) -> None:
     runner.listener.doing("Looking at how the dataset reads")
     request = Inspect(samples, is_thorough=workload.wraps, whole_seconds=max(runner.budget.left, 0.0) / 3)
     batch_seconds = runner.waits(Settings()).batch_seconds or 0.0
-    traits = tools.pool.inspect(request, Waits(max(batch_seconds, seconds)))
-    if traits is not None:
-        runner.log.learn(traits=dict(traits))
+    traits = tuning.pool.inspect(request, Waits(max(batch_seconds, seconds)))
+    runner.log.learn(traits=traits)
     for flag in remedies.FLAGS:
         runner.log.learn(**flag.facts_within(workload, _spare_bytes(runner)))
 

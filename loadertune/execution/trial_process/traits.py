@@ -41,7 +41,7 @@ def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) ->
     why_samples_change = _why_samples_change(built)
     parts_before_reading = parts_of(dataset)
 
-    traits = Traits()
+    traits: Traits = {}
     with seeds.seeded(0):
         inspection = Inspection(
             built,

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 from loadertune.model.code import Code, printed_code
 from loadertune.model.costs import BatchCost, Costs
-from loadertune.remedies.base import Remedy
 from loadertune.remedies.wrappers import ProbedWrapper
 from loadertune.results import Finding, FindingKind, Section, Settings, Workload
 
@@ -44,9 +43,6 @@ class Threads(ProbedWrapper[ThreadTraits]):
     @classmethod
     def of_every_count(cls) -> list["Threads"]:
         return [cls(count) for count in _COUNTS]
-
-    def strengths(self) -> list[Remedy]:
-        return list(self.of_every_count())
 
     @property
     def parameter(self) -> str:
