@@ -1,14 +1,20 @@
-"""From the epochs that a trial timed to the user's whole run. The cost model adds what it did not time."""
+"""Projects the user's whole run from the parts of one or two epochs that a trial timed.
+
+Each timed epoch is extended to its full length at its steady rate. The later epochs are copies of those, made
+warmer where a cache would help. The cost model adds whatever the trial left out, such as the start of workers
+that it reused.
+"""
 
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from loadertune.model.trial_figures import steady_part, steady_rate
 from loadertune.results import Epoch, Estimate, Settings, Trial
-from loadertune.search.cost_model import CostModel, with_error
+from loadertune.search.cost_model import CostModel, uncertain_share, with_error, workers_restart
 from loadertune.search.tolerance import ASSUMED_NOISE, PREDICTION_ERROR
 from loadertune.search.warm_epochs import cold_epochs
 
@@ -16,36 +22,50 @@ _SHORTEST_TELLING_RUN = 0.05  # The spread of shorter runs says nothing about th
 
 
 def _rate(epochs: Iterable[Epoch]) -> tuple[float, float]:
-    """Seconds a batch over all these epochs' steady parts, and its relative error."""
-    batches = seconds = variance = 0.0
+    """Returns the seconds for a batch over all these epochs' steady parts, and its relative error."""
+    batches = 0
+    seconds = 0.0
+    variance = 0.0
     for epoch in epochs:
         marks = epoch.marks or ((epoch.batches, epoch.seconds),)
         steady = steady_part(marks)
-        count, span = steady[-1][0] - steady[0][0], steady[-1][1] - steady[0][1]
+        first_batches, first_seconds = steady[0]
+        last_batches, last_seconds = steady[-1]
+        span = last_seconds - first_seconds
         if len(marks) == 1:
             span -= epoch.start
-        batches, seconds = batches + count, seconds + span
-        variance += (steady_rate(marks)[1] * span) ** 2
-    return (seconds / batches, math.sqrt(variance) / seconds) if batches and seconds > 0 else (0.0, 0.0)
+        batches += last_batches - first_batches
+        seconds += span
+        _, error = steady_rate(marks)
+        variance += (error * span) ** 2
+    if batches == 0 or seconds <= 0:
+        return 0.0, 0.0
+    return seconds / batches, math.sqrt(variance) / seconds
 
 
 class _Projection:
     def __init__(self, trial: Trial, model: CostModel) -> None:
-        self._trial, self._model = trial, model
-        self._settings, self._workload = trial.settings, model.workload
+        self._trial = trial
+        self._model = model
+        self._settings = trial.settings
+        self._workload = model.workload
         self._timed = trial.epochs[: model.workload.epochs]
-        self._pace = model.pace(trial.settings, warm=self._timed[0].replayed)
-        self._restarts = bool(trial.settings.num_workers) and not trial.settings.persistent_workers
-        first = self._timed[0]
-        self._rate, self._rate_error = _rate(e for e in self._timed if e.replayed == first.replayed)
-        self._once = model.start_cost(trial.settings).once
-        if trial.reused_workers:
-            self._start = self._once + model.start_seconds(trial.settings)
-        else:
-            filling = self._pace.warm_up + self._pace.first_wave
-            self._start = max(first.start, first.first_batch - filling)
-            # Workers start alike, so a longer wait than the first one's start is the dataset's own.
-            self._start += min(self._start, self._wait_for_other_workers(first))
+        self._began_warm = self._timed[0].replayed
+        self._pace = model.pace(trial.settings, warm=self._began_warm)
+        self._restarts = workers_restart(trial.settings)
+        like_the_first = [epoch for epoch in self._timed if epoch.replayed == self._began_warm]
+        self._rate, self._rate_error = _rate(like_the_first)
+        self._server_seconds = model.start_cost(trial.settings).once
+        self._start_seconds = self._first_start_seconds()
+
+    def _first_start_seconds(self) -> float:
+        if self._trial.reused_workers:
+            return self._server_seconds + self._model.start_seconds(self._settings)
+        epoch = self._timed[0]
+        making_the_first_batch = self._pace.warm_up + self._pace.first_wave
+        one_worker = max(epoch.start, epoch.first_batch - making_the_first_batch)
+        # Workers start alike, so a longer wait than the first one's start is the dataset's own.
+        return one_worker + min(one_worker, self._wait_for_other_workers(epoch))
 
     def _wait_for_other_workers(self, epoch: Epoch) -> float:
         """The first batch shows only that one worker has started. By the first mark, all have."""
@@ -56,93 +76,133 @@ class _Projection:
 
     def _with_whole_steps(self, rate: float) -> float:
         """Adds back the part of the step that the trial skipped, less the waiting that it would hide."""
-        skipped = self._trial.skipped_step_seconds
-        if not skipped or not self._settings.num_workers:
-            return rate + skipped
-        return max(rate, min(rate + skipped, self._pace.using))
+        with_the_rest = rate + self._trial.skipped_step_seconds
+        if self._settings.num_workers == 0:
+            return with_the_rest
+        return max(rate, min(with_the_rest, self._pace.using))
 
-    def _whole(self, epoch: Epoch) -> float:
-        """The epoch's length had it run to its end."""
-        workload, pace = self._workload, self._pace
-        timed = self._rate if epoch.replayed == self._timed[0].replayed else _rate([epoch])[0]
-        rate = self._with_whole_steps(timed)
-        seconds = epoch.seconds + epoch.batches * (rate - timed)
+    def _whole_epoch_seconds(self, epoch: Epoch) -> float:
+        """Returns the length that the epoch would have had with whole steps, had it run to its end."""
+        workload = self._workload
+        timed_rate = self._rate
+        if epoch.replayed != self._began_warm:
+            timed_rate, _ = _rate([epoch])
+        rate = self._with_whole_steps(timed_rate)
+        seconds = epoch.seconds + epoch.batches * (rate - timed_rate)
         if self._trial.skipped_step_seconds:
             seconds = max(seconds, epoch.first_batch + epoch.batches * workload.step_seconds)
         if not epoch.complete:
-            if workload.sampler_batch_seconds:  # the trial's last batches needed no more draws
-                rate = max(rate, pace.using)
-            if workload.stream and epoch.batches <= self._model.costs.pause_every * pace.workers:
-                rate = max(rate, pace.batch_seconds)  # it ended before the stream's next pause
-            missing = workload.batches - epoch.batches
-            in_waves = math.ceil(missing / pace.workers) * min(pace.making, pace.workers * rate)
-            seconds += max(missing * rate, in_waves) + self._model.uneven_end_seconds(pace)
+            seconds += self._rest_of_the_epoch_seconds(epoch, rate)
         return max(seconds, epoch.first_batch) + workload.shuffle_seconds
 
-    def _predicted_epoch(self, warm: bool) -> float:
+    def _rest_of_the_epoch_seconds(self, epoch: Epoch, rate: float) -> float:
+        workload = self._workload
+        pace = self._pace
+        if workload.sampler_batch_seconds:  # The trial's last batches needed no more draws from the sampler.
+            rate = max(rate, pace.using)
+        ended_before_a_pause = epoch.batches <= self._model.costs.pause_every * pace.workers
+        if workload.stream and ended_before_a_pause:
+            rate = max(rate, pace.batch_seconds)
+        batches = workload.batches - epoch.batches
+        waves = math.ceil(batches / pace.workers)
+        wave_seconds = min(pace.making, pace.workers * rate)
+        return max(batches * rate, waves * wave_seconds) + self._model.uneven_end_seconds(pace)
+
+    def _predicted_epoch_seconds(self, warm: bool) -> float:
         return self._model.epoch_seconds(self._model.pace(self._settings, warm))
 
-    def _loading(self) -> tuple[float, float]:
-        """The first epoch with its start, and all the others with theirs."""
-        workload, timed = self._workload, self._timed
-        lengths = [self._whole(epoch) for epoch in timed]
-        lengths[0] += self._start if self._trial.reused_workers else 0.0
-        restart = max(0.0, self._start - self._once) if self._restarts else 0.0
-        cold, others = lengths[0] - self._start, workload.epochs - 1
-        misses = cold_epochs(self._settings, workload) - 1
-        if timed[0].replayed:  # a cache held its samples, as it will not in a real first epoch
-            warm = statistics.fmean(lengths[1:]) - restart if lengths[1:] else cold
-            cold = max(warm, self._predicted_epoch(warm=False))
-        elif misses >= others:  # every epoch is like the first
-            later = statistics.fmean(lengths[1:]) if lengths[1:] else cold + restart
-            return lengths[0], others * later
-        elif len(timed) == 1:
-            warm = min(cold, self._predicted_epoch(warm=True))
-        else:
-            warm = self._warm(cold, lengths[-1] - restart)
-        return self._start + cold, others * (restart + warm) + misses * (cold - warm)
+    def _loading_seconds(self) -> tuple[float, float]:
+        """Returns the length of the first epoch, and that of all the others, each with its start."""
+        first, *later = [self._whole_epoch_seconds(epoch) for epoch in self._timed]
+        if self._trial.reused_workers:
+            first += self._start_seconds
+        restart = 0.0
+        if self._restarts:
+            restart = max(0.0, self._start_seconds - self._server_seconds)
+        cold = first - self._start_seconds
+        later_epochs = self._workload.epochs - 1
+        later_cold_epochs = cold_epochs(self._settings, self._workload) - 1
 
-    def _warm(self, cold: float, last: float) -> float:
-        """Takes out the last timed epoch's share of cache misses."""
-        workload, count = self._workload, len(self._timed)
-        before, after = (cold_epochs(self._settings, replace(workload, epochs=n)) for n in (count - 1, count))
-        misses = 0.0 if self._timed[-1].replayed else after - before
-        return min(cold, max((last - cold * misses) / (1 - misses), workload.batches * workload.step_seconds))
+        if self._began_warm:  # A cache held its samples, as it will not in a real first epoch.
+            warm = statistics.fmean(later) - restart if later else cold
+            cold = max(warm, self._predicted_epoch_seconds(warm=False))
+        elif later_cold_epochs >= later_epochs:  # Every epoch is like the first.
+            each = statistics.fmean(later) if later else cold + restart
+            return first, later_epochs * each
+        elif later:
+            warm = self._warm_epoch_seconds(cold, later[-1] - restart)
+        else:
+            warm = min(cold, self._predicted_epoch_seconds(warm=True))
+        others = later_epochs * (restart + warm) + later_cold_epochs * (cold - warm)
+        return self._start_seconds + cold, others
+
+    def _warm_epoch_seconds(self, cold: float, last_timed: float) -> float:
+        """Takes the share of cache misses out of the last epoch that was timed."""
+        workload = self._workload
+        missed_share = 0.0
+        if not self._timed[-1].replayed:
+            epochs = len(self._timed)
+            missed_before = cold_epochs(self._settings, workload.but(epochs=epochs - 1))
+            missed_share = cold_epochs(self._settings, workload.but(epochs=epochs)) - missed_before
+        warm = (last_timed - cold * missed_share) / (1 - missed_share)
+        steps_alone = workload.batches * workload.step_seconds
+        return min(cold, max(warm, steps_alone))
+
+    def _shutdown_seconds(self) -> float:
+        if self._trial.kept_workers:
+            return self._model.shutdown_seconds(self._settings)
+        if self._restarts:
+            return statistics.fmean(epoch.shutdown for epoch in self._timed)
+        return self._trial.epochs[-1].shutdown
+
+    def _stalls(self) -> bool:
+        if self._trial.stalled_workers > 0:
+            return True
+        return self._trial.kept_workers and self._model.start_cost(self._settings).stall > 0
 
     def estimate(self) -> Estimate:
-        trial, workload, timed = self._trial, self._workload, self._timed
-        first, others = self._loading()
-        if trial.kept_workers:
-            shutdown = self._model.shutdown_seconds(self._settings)
-        else:
-            shutdown = statistics.fmean(e.shutdown for e in (timed if self._restarts else trial.epochs[-1:]))
+        trial = self._trial
+        workload = self._workload
+        first_epoch, later_epochs = self._loading_seconds()
         starts = workload.epochs if self._restarts else 1
-        to_first_batch = timed[0].first_batch + (self._start if trial.reused_workers else 0.0)
-        total = max(trial.setup_seconds + first + others + starts * shutdown, 1e-6)
-        complete = all(epoch.complete for epoch in timed)
-        modelled = timed[0].replayed and (others < first or workload.shared_cache != "fits")
+        shutdown_seconds = self._shutdown_seconds()
+        run_seconds = max(trial.setup_seconds + first_epoch + later_epochs + starts * shutdown_seconds, 1e-6)
+
+        to_first_batch = self._timed[0].first_batch
+        if trial.reused_workers:
+            to_first_batch += self._start_seconds
+        to_first_batch_again = max(0.0, to_first_batch - self._server_seconds)
+        if later_epochs:
+            epoch_seconds = later_epochs / (workload.epochs - 1)
+        elif self._restarts:
+            epoch_seconds = first_epoch
+        else:
+            epoch_seconds = first_epoch - self._start_seconds
+
+        is_complete = all(epoch.complete for epoch in self._timed)
+        took_a_short_cut = self._began_warm or trial.skipped_step_seconds > 0 or trial.kept_workers
+        # A trial that began warm leaves the cold epochs to the model, and they may be most of the run.
+        is_mostly_cold = later_epochs < first_epoch or workload.shared_cache != "fits"
+        is_predicted = self._began_warm and is_mostly_cold
         estimate = Estimate(
             settings=self._settings,
-            projected_seconds=total,
-            error=0.0 if complete else self._rate_error * max(0.25, 1 - workload.training_seconds / total),
+            projected_seconds=run_seconds,
+            error=0.0 if is_complete else self._rate_error * uncertain_share(run_seconds, workload),
             start_seconds=to_first_batch,
-            epoch_seconds=others / (workload.epochs - 1)
-            if others
-            else first - self._start * (not self._restarts),
-            shutdown_seconds=shutdown,
-            run_start_seconds=to_first_batch + (starts - 1) * max(0.0, to_first_batch - self._once),
-            run_shutdown_seconds=starts * shutdown,
+            epoch_seconds=epoch_seconds,
+            shutdown_seconds=shutdown_seconds,
+            run_start_seconds=to_first_batch + (starts - 1) * to_first_batch_again,
+            run_shutdown_seconds=starts * shutdown_seconds,
             batch_seconds=self._with_whole_steps(self._rate),
             memory_bytes=None,
-            timed_whole=complete
-            and len(timed) == workload.epochs
-            and not (timed[0].replayed or trial.skipped_step_seconds or trial.kept_workers),
+            timed_whole=is_complete and len(self._timed) == workload.epochs and not took_a_short_cut,
             trials=1,
-            stalls=trial.stalled_workers > 0
-            or (trial.kept_workers and self._model.start_cost(self._settings).stall > 0),
-            predicted=modelled,
+            stalls=self._stalls(),
+            predicted=is_predicted,
         )
-        return with_error(estimate, PREDICTION_ERROR, workload) if modelled else estimate
+        if is_predicted:
+            return with_error(estimate, PREDICTION_ERROR, workload)
+        return estimate
 
 
 def project(trial: Trial, model: CostModel) -> Estimate:
@@ -181,12 +241,17 @@ def pooled(runs: dict[Settings, list[Estimate]], model: CostModel) -> dict[Setti
 
 
 def _pooled(runs: list[Estimate], noise: float, model: CostModel) -> Estimate:
-    names = (name for name in vars(runs[0]) if name.endswith("_seconds") or name == "error")
-    means = {name: statistics.fmean(getattr(run, name) for run in runs) for name in names}
-    pooled = with_error(replace(runs[0], **means), noise, model.workload)  # type: ignore[arg-type]
+    means: dict[str, Any] = {}
+    for name in vars(runs[0]):
+        if name.endswith("_seconds") or name == "error":
+            means[name] = statistics.fmean(getattr(run, name) for run in runs)
+    mean = with_error(replace(runs[0], **means), noise, model.workload)
+    error = mean.error
+    if not mean.predicted:  # Repeats average out noise, but not the model's own error.
+        error /= math.sqrt(len(runs))
     return replace(
-        pooled,
-        error=pooled.error / (1.0 if pooled.predicted else math.sqrt(len(runs))),
+        mean,
+        error=error,
         timed_whole=all(run.timed_whole for run in runs),
         trials=len(runs),
         stalls=any(run.stalls for run in runs),

@@ -15,6 +15,7 @@ import statistics
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from loadertune.model.units import counted
 from loadertune.results import Estimate, Gain, Settings, Trial
 from loadertune.search import gain as gains
 from loadertune.search import projection
@@ -46,7 +47,7 @@ class Race:
 
     def run(self, track: Track, planned_rounds: int) -> None:
         expected = self.expected_gain()
-        logger.debug("The race of %s is planned for %d rounds.", self.challenger, planned_rounds)
+        logger.debug("The race of %s is planned for %s.", self.challenger, counted(planned_rounds, "round"))
         if not self._run_until(track, planned_rounds, is_extra=False):
             return
         pairs = self._pairs()

@@ -1,22 +1,24 @@
-"""How far workers slow each other down, at counts that were not measured.
+"""Estimates how far workers slow each other down, at counts that were not measured.
 
 Storage, locks and memory bandwidth all give out somewhere, and only measurement shows where. Between two
-measured counts this is hopeful: throughput grows in proportion until it reaches the better of the two. So
-the count that it favours is the one most worth measuring next.
+measured counts the estimate is hopeful: throughput grows in proportion until it reaches the better of the
+two. So the count that it favours is the one most worth measuring next.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_APART = 1.25  # closer counts differ by less than the noise
-_FLAT = 0.25  # of the growth that the added workers should have brought
+_APART = 1.25  # Counts that are closer than this ratio differ by less than the noise.
+_FLAT = 0.25  # Throughput is flat if it grew by less than this share of what the added workers should bring.
 
 
 @dataclass(frozen=True, order=True)
 class Point:
+    """What was measured at one count of workers."""
+
     workers: int
-    slowdown: float  # a batch's time in its worker, over the cost model's
+    slowdown: float  # This is a batch's time in its worker, divided by the cost model's figure for it.
     cores_full: bool = False
 
     @property
@@ -25,23 +27,34 @@ class Point:
 
 
 def slowdown_at(points: Sequence[Point], workers: int, hopeful: bool = False) -> float:
-    """`points` are in order. With `hopeful`, more workers pay even where the last ones did not."""
+    """`points` must be in order. With `hopeful`, more workers pay even where the last ones did not."""
     below = [point for point in points if point.workers <= workers]
-    above = next((point for point in points if point.workers > workers), None)
+    above = points[len(below) :]
     if not below:
-        return min(1.0, above.slowdown) if above else 1.0
+        return min(1.0, above[0].slowdown) if above else 1.0
     last = below[-1]
     if last.workers == workers or (hopeful and not last.cores_full):
         return last.slowdown
     if above:
-        most = max(last.throughput, above.throughput)
-        way = math.log(workers / last.workers) / math.log(above.workers / last.workers)
-        return max(last.slowdown * min(1.0, above.slowdown / last.slowdown) ** way, workers / most)
-    before = next((point for point in reversed(below) if _APART * point.workers <= last.workers), None)
-    if last.cores_full or (before and _is_flat(before, last)):
+        return _between(last, above[0], workers)
+    if last.cores_full or _has_stopped_growing(below):
         return workers / last.throughput
     return last.slowdown
 
 
-def _is_flat(before: Point, last: Point) -> bool:
-    return last.throughput / before.throughput - 1 < _FLAT * (last.workers / before.workers - 1)
+def _between(lower: Point, upper: Point, workers: int) -> float:
+    progress = math.log(workers / lower.workers) / math.log(upper.workers / lower.workers)
+    improvement = min(1.0, upper.slowdown / lower.slowdown)
+    hoped_slowdown = lower.slowdown * math.pow(improvement, progress)
+    most_throughput = max(lower.throughput, upper.throughput)
+    return max(hoped_slowdown, workers / most_throughput)
+
+
+def _has_stopped_growing(points: list[Point]) -> bool:
+    last = points[-1]
+    for earlier in reversed(points):
+        if _APART * earlier.workers <= last.workers:
+            growth = last.throughput / earlier.throughput - 1
+            added_workers = last.workers / earlier.workers - 1
+            return growth < _FLAT * added_workers
+    return False
