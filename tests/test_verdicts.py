@@ -13,9 +13,9 @@ from loadertune.findings import table
 from loadertune.model.options import parse_options
 from loadertune.model.reading import EpochRead, Evidence, Reading, Sample
 from loadertune.results import Settings
-from loadertune.search.bench import SearchSpace
 from loadertune.search.constraints import Constraints
 from loadertune.search.log import TrialLog
+from loadertune.search.space import SearchSpace
 
 ALONE, FORKED, KEPT, SPAWNED = (
     Settings(),

@@ -38,4 +38,3 @@ CHECKS: tuple[Check, ...] = (
     WorkerLeak(),
     WorkerAffinity(),
 )
-DATA_CODES = frozenset(check.kind.code for check in CHECKS if check.kind.is_about_data)

@@ -13,8 +13,6 @@ from loadertune.model.reading import Evidence, Reading
 from loadertune.model.units import listed, quoted
 from loadertune.results import Ban, Finding, Settings, Trial, Workload
 
-__all__ = ["curable", "doubt_about", "findings_of", "merged", "of_trials", "sample_faults", "spoiling_faults"]
-
 
 def findings_of(evidence: Evidence, workload: Workload) -> list[Finding]:
     """Returns all that the readings show, with one finding for each code."""

@@ -10,7 +10,6 @@ from loadertune.findings.failures import HANG, WORKER_DIED
 from loadertune.remedies import REMEDIES
 from loadertune.results import Ban, Context, Finding, Settings, Workload
 
-CODES = [kind.code for kind in table.all_kinds().values() if kind.is_precaution]
 _SYMPTOMS_OF_FAILURES = {HANG.code: "hang", WORKER_DIED.code: "crash"}
 
 

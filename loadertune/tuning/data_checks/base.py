@@ -33,11 +33,6 @@ class DataChecks:
     `data_checks_for` returns the subclass for the dataset.
     """
 
-    def __new__(cls, runner: TrialRunner, pool: ProcessPool, announce: Callable[[str], None]) -> "DataChecks":
-        from loadertune.tuning.data_checks import data_checks_for
-
-        return data_checks_for(runner, pool, announce) if cls is DataChecks else super().__new__(cls)
-
     def __init__(self, runner: TrialRunner, pool: ProcessPool, announce: Callable[[str], None]) -> None:
         self.evidence = Evidence()
         self.seconds = 0.0  # The time that all the readings have taken.
