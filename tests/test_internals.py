@@ -4,8 +4,9 @@ import pytest
 from helpers import linux_only
 from torch.utils.data import DataLoader, get_worker_info
 
-from loadertune.execution.trial_process import internals
+from loadertune.execution.trial_process import fake_workers, internals
 from loadertune.execution.trial_process.loaders import LoaderFactory
+from loadertune.model.reading import FakeWorker
 
 
 class Custom(DataLoader):
@@ -36,10 +37,13 @@ def test_a_subclass_is_reconfigured_and_ended(end):
 
 
 def test_faking_changes_what_get_worker_info_says():
-    internals.fake_worker_info(10, "dataset")
+    fake_workers.pose_as(FakeWorker.one_of(10), "dataset")
     info = get_worker_info()
-    internals.fake_worker_info(None)
-    assert (info.id, info.num_workers, info.dataset, get_worker_info()) == (8, 10, "dataset", None)
+    fake_workers.stop_posing()
+    assert info.id == 8
+    assert info.num_workers == 10
+    assert info.dataset == "dataset"
+    assert get_worker_info() is None
 
 
 def test_iterators_are_hooked_and_unhooked():

@@ -40,7 +40,8 @@ def pose_as(worker: FakeWorker, dataset: Any) -> int:
         seed = real.seed - real.id
     if not worker.has_first_seed:
         seed += worker.id
-    internals.fake_worker_info(worker.num_workers, dataset, worker.id, seed)
+    fields = {"id": worker.id, "num_workers": worker.num_workers, "seed": seed, "dataset": dataset}
+    internals.fake_worker_info(fields)
     return seed
 
 

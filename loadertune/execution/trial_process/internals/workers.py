@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 from torch.utils.data._utils import fetch, worker
 
 from loadertune.execution.trial_process import patches
@@ -45,23 +45,7 @@ def stream_being_collated() -> Any:
     return None
 
 
-def fake_worker_info(
-    workers: int | None, dataset: Any = None, number: int | None = None, seed: int | None = None
-) -> None:
-    """Makes `get_worker_info()` describe worker `number` of `workers`, or no worker if `workers` is None."""
-    purpose = "to pose as another worker"
-    if workers is None:
-        patches.replace(worker, "_worker_info", None, purpose)
-        return
-    if number is None:
-        number = workers - 2  # The last worker is not typical, since it may take a remainder.
-
-    base_seed = 0
-    current = get_worker_info()
-    if current:
-        base_seed = current.seed - current.id
-        dataset = current.dataset
-    if seed is None:
-        seed = base_seed + number  # This is how torch seeds its workers.
-    info = worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
-    patches.replace(worker, "_worker_info", info, purpose)
+def fake_worker_info(fields: dict[str, Any] | None) -> None:
+    """Makes `get_worker_info()` return a `WorkerInfo` with these fields, or None."""
+    info = None if fields is None else worker.WorkerInfo(**fields)
+    patches.replace(worker, "_worker_info", info, "to pose as another worker")
