@@ -144,3 +144,11 @@ def test_a_hopeless_trial_is_pruned_early():
     window, seconds = sampled([0.01] * 1000, hopeless=0.002)
     assert window.pruned
     assert seconds < 0.5
+
+
+@pytest.mark.parametrize("workers", range(1, 12))
+def test_one_epoch_is_projected_whatever_the_rounding_of_the_workers_caches(workers):
+    workload = WORKLOAD.but(epochs=1, batches=12, cache="cache", shuffled=True)
+    epoch = Epoch(0.0, 0.1, (), 12, 1.2, 0.0, True)
+    trial = Trial(Settings(workers, "fork", True), epochs=(epoch,))
+    assert project(trial, workload).projected_seconds == pytest.approx(1.2)

@@ -172,7 +172,7 @@ class _Projection:
         if trial.reused_workers:
             to_first_batch += self._start_seconds
         to_first_batch_again = max(0.0, to_first_batch - self._server_seconds)
-        if later_epochs:
+        if workload.epochs > 1:
             epoch_seconds = later_epochs / (workload.epochs - 1)
         elif self._restarts:
             epoch_seconds = first_epoch
