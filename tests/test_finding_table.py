@@ -1,8 +1,9 @@
 """Each finding code is declared once, and the manual is written from those declarations."""
 
+import ast
 import json
 from dataclasses import replace
-from typing import get_args
+from typing import get_args, get_type_hints
 
 import pytest
 from helpers import FIXTURES, ROOT
@@ -10,7 +11,7 @@ from helpers import FIXTURES, ROOT
 from loadertune.findings import manual, table
 from loadertune.findings.budget import BUDGET_ENDED, BUDGET_TOO_SMALL
 from loadertune.report import files, layout, terminal
-from loadertune.results import Ban, Finding
+from loadertune.results import Ban, Finding, Result
 from loadertune.results.trial import FailureCode
 
 PAGE = ROOT / "docs" / "findings.md"
@@ -61,3 +62,31 @@ def test_a_saved_result_with_an_unknown_code_opens_and_is_shown(tmp_path):
     path.write_text(json.dumps(document), encoding="utf-8")
     screen = terminal.render(layout.short_screen(files.load(path), saved=None))
     assert "A forgotten note." in screen
+
+
+def source_nodes():
+    """Every node of the product's source, with its place. The calls that declare rows are left out."""
+    for path in sorted((ROOT / "loadertune").rglob("*.py")):
+        pending = [ast.parse(path.read_text(encoding="utf-8"))]
+        while pending:
+            node = pending.pop()
+            if not is_call_of(node, "FindingKind"):
+                yield f"{path.relative_to(ROOT).as_posix()}:{getattr(node, 'lineno', 0)}", node
+                pending.extend(ast.iter_child_nodes(node))
+
+
+def is_call_of(node, name):
+    return isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == name
+
+
+def test_a_code_is_spelled_out_only_in_its_row():
+    # A trial's failure and a result's data check are saved as Literals, which mypy checks.
+    literals = {*get_args(FailureCode), *get_args(get_type_hints(Result)["data_check"])}
+    codes = set(table.all_kinds()) - literals
+    constants = [(place, node.value) for place, node in source_nodes() if isinstance(node, ast.Constant)]
+    assert [(place, value) for place, value in constants if value in codes] == []
+
+
+def test_findings_are_made_only_from_rows():
+    places = [place for place, node in source_nodes() if is_call_of(node, "Finding")]
+    assert [place for place in places if not place.startswith("loadertune/results/finding.py")] == []

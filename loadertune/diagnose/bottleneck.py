@@ -23,7 +23,6 @@ from loadertune.remedies import wraps
 from loadertune.results import Estimate, Finding, Workload, is_busy
 
 _IN_THE_USERS_CODE = (LIMITED_BY_CPU, LIMITED_BY_STORAGE, LIMITED_BY_STRAGGLERS)
-WORTH_A_PROFILE = tuple(kind.code for kind in (*_IN_THE_USERS_CODE, LIMITED_BY_HANDOVER))
 
 # Loading is hidden behind the step if training waits for less than this share of the run.
 _HIDDEN_SHARE = 0.05

@@ -17,7 +17,6 @@ Parser = Callable[[Any, str], Any]  # takes a value as people write it, and the 
 
 DEFAULT_BATCH_SIZE = 32
 AUTO_BUDGET_SECONDS = 60.0
-ALLOWABLE = table.allowable_codes()
 RUN, LIMITS, SEARCH = "Your run", "Limits", "Search"  # the panels of --help
 
 

@@ -47,7 +47,6 @@ class Ban:
 
 
 NO_WORKERS = Ban(min_workers=0, max_workers=0)
-RANK_LOST = "rank-lost"
 
 
 @dataclass(frozen=True)
@@ -124,11 +123,3 @@ class FindingKind:
             if self.matches(finding):
                 return finding
         return None
-
-
-def device_busy(why: str) -> Finding:
-    message = (
-        f"{why}, so no batch was copied to it and pin_memory was not searched. Tune again when it is free,"
-        " or name another with --device."
-    )
-    return Finding("device-busy", message, "problem")
