@@ -41,7 +41,7 @@ TABLE = [
     ("disguised:same_seed_every_epoch", "repeated-randomness", "worker_init_fn", "0 1p 4p"),
     ("disguised:collate_with_own_generator", "repeated-randomness", "collate_fn.generator", "0 1p"),
     ("disguised:nested_set_epoch", "stale-epoch", "dataset.set_epoch", "0 1 4"),
-    ("disguised:set_epoch_on_a_late_part", "stale-epoch", "datasets[29].set_epoch", "0 1 4"),
+    ("disguised:set_epoch_on_a_late_part", "stale-epoch", "[29].dataset.set_epoch", "0 1 4"),
     ("disguised:LateCurriculum", "stale-epoch", "set_epoch", "0 1 4"),
     ("disguised:nested_handle", "shared-handle", "datasets[", AT_MOST_ONE),
     ("disguised:records_that_differ", "samples-differ", "sample.image", "0"),

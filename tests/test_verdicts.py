@@ -293,3 +293,19 @@ def test_a_measurement_is_judged_on_every_rank():
     (reading,) = evidence.readings
     reading.peers[0].measurements["SharedHandle"] = ["file"]
     assert [finding.code for finding in data.findings_of(evidence, workload)] == ["shared-handle"]
+
+
+@pytest.mark.parametrize(("epoch_in_workers", "is_stale"), [("0", True), ("1", False)])
+@pytest.mark.parametrize("is_a_stream", [False, True])
+def test_a_part_that_was_not_read_is_stale_if_workers_kept_its_epoch(is_a_stream, epoch_in_workers, is_stale):
+    parts = ["datasets[0]", "datasets[29]"]
+    if is_a_stream:
+        evidence, workload = stream(split, KEPT, complete=False, sets_epoch=parts)
+    else:
+        evidence, workload = indexed(plain, KEPT, sets_epoch=parts)
+    first, last = evidence.readings[0].passes
+    first.main_state["datasets[29].epoch"] = "0"
+    last.main_state["datasets[29].epoch"] = "1"
+    last.states[0] = {"datasets[29].epoch": epoch_in_workers}
+    messages = [finding.message for finding in data.findings_of(evidence, workload)]
+    assert any("`datasets[29].set_epoch`" in message for message in messages) == is_stale

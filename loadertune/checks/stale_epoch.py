@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from loadertune.analysis.objects import paths_above
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.indexed import IndexedComparison, fields_in, stable_fields
 from loadertune.checks.comparing.streams import StreamComparison
@@ -31,19 +32,23 @@ class StaleEpoch(Check):
             # Random fields cannot be compared, so the epoch's effect may be hidden in one.
             expected = comparison.reference.passes[0]
             has_random_fields = len(stable_fields(expected)) < len(fields_in(expected.samples))
-            is_stale = has_random_fields and _workers_missed_a_change(reading)
-        if is_stale:
-            yield self._stale(reading)
+            is_stale = has_random_fields and bool(_changes_missed_by_workers(reading))
+        part = _stale_part(reading)
+        if is_stale or part:
+            yield self._stale(part or reading.sets_epoch[0])
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
         reading = comparison.reading
         if not comparison.persistent or not reading.sets_epoch:
             return
-        if comparison.frozen or (comparison.varying and _workers_missed_a_change(reading)):
-            yield self._stale(reading)
+        is_stale = comparison.frozen or (comparison.varying and bool(_changes_missed_by_workers(reading)))
+        was_read_whole = all(epoch.complete for epoch in reading.passes)
+        part = None if was_read_whole else _stale_part(reading)
+        if is_stale or part:
+            yield self._stale(part or reading.sets_epoch[0])
 
-    def _stale(self, reading: Reading) -> Finding:
-        method = f"{reading.sets_epoch[0]}.set_epoch".lstrip(".")
+    def _stale(self, owner: str) -> Finding:
+        method = f"{owner}.set_epoch".lstrip(".")
         message = (
             f"Persistent workers stay in the first epoch: `{method}` changes only the training process's"
             " copy. A tensor in shared memory would reach them."
@@ -51,12 +56,26 @@ class StaleEpoch(Check):
         return self.problem(message, Ban(persistent=True))
 
 
-def _workers_missed_a_change(reading: Reading) -> bool:
-    """True if an attribute changed in the main process between epochs, and a worker has the old value."""
+def _changes_missed_by_workers(reading: Reading) -> list[str]:
+    """Returns the attributes that changed in the main process between epochs, but not in a worker."""
     first = reading.passes[0]
     last = reading.passes[-1]
+    missed = []
     for path, old_value in first.main_state.items():
         has_changed = last.main_state.get(path, old_value) != old_value
         if has_changed and any(state.get(path) == old_value for state in last.states.values()):
-            return True
-    return False
+            missed.append(path)
+    return missed
+
+
+def _stale_part(reading: Reading) -> str | None:
+    """Returns one of several parts, as in a ConcatDataset, whose `set_epoch` did not reach the workers.
+
+    The few samples that were read may all come from other parts, so that they show no difference.
+    """
+    parts = {owner for owner in reading.sets_epoch if "[" in owner}
+    for path in _changes_missed_by_workers(reading):
+        for owner in paths_above(path):
+            if owner in parts:
+                return owner
+    return None

@@ -104,8 +104,9 @@ def nested_set_epoch():
 
 
 def set_epoch_on_a_late_part():
-    """Only the last of 30 parts has `set_epoch`. It holds most of the samples."""
-    return ConcatDataset([[(-1 - part, 0)] for part in range(29)] + [hazards.SetEpoch()])
+    """Only the last of 30 parts has `set_epoch`, and it is too small for the checks to read a sample of."""
+    plain = [(index, 0) for index in range(2000)]
+    return ConcatDataset([plain] * 29 + [Subset(hazards.SetEpoch(), [0])])
 
 
 class SharedEpoch(Mapped):
