@@ -30,7 +30,7 @@ from loadertune.script.instruments import Instruments
 from loadertune.script.loaders import SeenLoader
 from loadertune.script.observations import Observations
 from loadertune.script.progress import is_optimizer
-from loadertune.script.run_length import run_length, trainer_in
+from loadertune.script.run_length import framework_loop_in, run_length
 from loadertune.script.runner import ScriptRunner
 from loadertune.script.stops import Stop
 
@@ -151,7 +151,7 @@ class FindLoader(Phase):
         has_read_a_whole_pass = seen.training.fetches > 0 and not seen.training.fetches_in_pass
         has_stored_its_batches = has_read_a_whole_pass and not around_the_fetch
         seen.is_replayed = has_stored_its_batches or _is_in_a_cycle(self._last_iterator())
-        seen.framework_runs_loop = bool(trainer_in(stack))
+        seen.framework_runs_loop = bool(framework_loop_in(stack))
         seen.frameworks_loaders = self._runner.frameworks_validation_loaders(stack)
         self._stacks.clear()  # Their frames would keep the script's objects alive.
 

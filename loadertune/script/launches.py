@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from loadertune import frameworks
+from loadertune.analysis.source import is_library
 from loadertune.execution.trial_process import internals, patches
-from loadertune.execution.trial_process.tracebacks import is_library
 from loadertune.script.listener import Listener
 from loadertune.script.protection.commands import Command
 

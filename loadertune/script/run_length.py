@@ -37,7 +37,7 @@ class _Number(NamedTuple):
     value: int
 
 
-def trainer_in(stack: Stack) -> tuple[Framework, Any] | None:
+def framework_loop_in(stack: Stack) -> tuple[Framework, Any] | None:
     """Returns the framework whose object runs the training loop, and that object."""
     for frame, _ in stack:
         owner = frame.f_locals.get("self")
@@ -49,7 +49,7 @@ def trainer_in(stack: Stack) -> tuple[Framework, Any] | None:
 
 def run_length(stack: Stack, loops: list[Loop], arguments: Sequence[str], folder: str) -> RunLength:
     """`stack` and `loops` are from the moment that a training batch was asked for."""
-    running = trainer_in(stack)
+    running = framework_loop_in(stack)
     if running:
         framework, owner = running
         return framework.run_length(owner)

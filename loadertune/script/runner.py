@@ -29,7 +29,7 @@ from loadertune.script.events import PassCut, Phase, ScriptEvents
 from loadertune.script.loaders import SeenLoader
 from loadertune.script.protection import file_guard
 from loadertune.script.protection.plan import Plan
-from loadertune.script.run_length import trainer_in
+from loadertune.script.run_length import framework_loop_in
 from loadertune.script.stops import Stop
 
 _log = logging.getLogger(__name__)
@@ -139,7 +139,7 @@ class ScriptRunner:
 
     def frameworks_validation_loaders(self, stack: loops.Stack) -> list[SeenLoader]:
         """Asks the framework that runs the loop for its validation loaders, which it may build much later."""
-        running = trainer_in(stack)
+        running = framework_loop_in(stack)
         if not running:
             return []
         framework, loop = running

@@ -3,7 +3,6 @@
 import re
 import traceback
 
-from loadertune.analysis.source import is_library as is_library
 from loadertune.errors import LoadertuneError, Unsupported
 from loadertune.model.messages import UserError
 
