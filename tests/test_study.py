@@ -228,6 +228,11 @@ def test_other_code_is_timed_afresh_and_the_old_timings_stay_in_the_file(path):
     assert loaded(path, "loadertune-first").trials == first_trials
 
 
+def test_code_that_could_not_be_hashed_is_never_taken_for_the_same(path):
+    small_machine(code="").tune(study=path)
+    assert "study-set-aside" in finding_codes(small_machine(code="").tune(study=path))
+
+
 def test_a_study_comes_back_with_its_code(path):
     first = small_machine().tune(study=path)
     small_machine(code="second", load=replace(LOAD, cpu=0.0002)).tune(study=path)

@@ -25,8 +25,6 @@ from loadertune.tuning.data_checks import data_checks_for
 from loadertune.tuning.environment import Environment
 from loadertune.tuning.loader_tuning import LoaderTuning
 
-Tools = LoaderTuning
-
 _USUAL_MOST_WORKERS = 128
 _MOST_WORKERS_A_CORE = 4
 
@@ -69,16 +67,18 @@ def set_up(
     machine = nodes[0].machine
     log = TrialLog(built.workload.but(arguments_hash=arguments_hash(options.target)))
     if options.study:
+        # Code that could not be hashed may have changed, so it gets a digest that no other run has.
+        code_digest = built.code_digest or secrets.token_hex(4)
         storage: StudyStorage = StudyFile(
-            options.study, identity(options, log.workload, machine), built.code_digest
+            options.study, identity(options, log.workload, machine), code_digest
         )
     else:
         storage = StudyStorage()
     known = built.findings
     if storage.set_aside_as:
         message = (
-            "The code that makes the samples has changed, so none of the study's timings were reused. They"
-            f" stay in the same file, as the study `{storage.set_aside_as}`."
+            "The code that makes the samples is not as the study recorded it, so none of its timings were"
+            f" reused. They stay in the same file, as the study `{storage.set_aside_as}`."
         )
         known = (*known, STUDY_SET_ASIDE.finding(message))
 
