@@ -6,8 +6,8 @@ import os
 from other_loaders import LOADERS, at_its_best_count
 from whole_run import READ, run_script
 
+from loadertune.answer.snippet import snippet_for
 from loadertune.results import Settings, Workload
-from loadertune.snippet import snippet_for
 
 # What release 299a835 answered, where that was not to use no workers.
 RELEASED = {

@@ -8,9 +8,9 @@ from contenders import as_snippet
 from whole_run import CASES, Case, run_script, script_of
 
 import loadertune
+from loadertune.answer.snippet import snippet_for
 from loadertune.report.screen import print_result
 from loadertune.report.terminal import stderr_console
-from loadertune.snippet import snippet_for
 
 CASE = Case("image_folder(12_800)", batch_size=128, step=0.02)
 ROUNDS = 3

@@ -10,19 +10,19 @@ from dataclasses import replace
 
 from simulation import SimulatedBench
 
-from loadertune.model import messages
-from loadertune.model.found import FoundLoader, FoundLoaders, TrainingStep
-from loadertune.model.options import Options
-from loadertune.model.reading import EpochRead, Reading, Sample, TimeSpent
-from loadertune.model.target import Script, parse_target
+from loadertune.machine.rules import Rules
+from loadertune.options import Options
+from loadertune.protocol import messages
+from loadertune.protocol.found import FoundLoader, FoundLoaders, TrainingStep
+from loadertune.protocol.reading import EpochRead, Reading, Sample, TimeSpent
 from loadertune.report.progress import Progress
 from loadertune.results import CallSite, Epoch, Failure, Machine, Node, Trial
-from loadertune.system.rules import Rules
-from loadertune.tuning.environment import Environment
-from loadertune.tuning.job import Job
-from loadertune.tuning.script_job import ScriptJob
-from loadertune.tuning.setup import set_up
-from loadertune.tuning.stages import run_stages
+from loadertune.script.job import ScriptJob
+from loadertune.supervisor.environment import Environment
+from loadertune.supervisor.job import Job
+from loadertune.supervisor.setup import set_up
+from loadertune.supervisor.stages import run_stages
+from loadertune.target import Script, parse_target
 
 PLENTY = 1 << 40
 MACHINE = Machine("linux", "", "", "", 1, "", PLENTY, PLENTY, "", None, None, "pss", "fork")

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from loadertune import results
+from loadertune.answer.pasting import module_name, pasting
+from loadertune.answer.snippet import snippet_as_module
 from loadertune.errors import LoadertuneError
-from loadertune.model.options import OPTIONS, parse_options
-from loadertune.model.pasting import module_name, pasting
-from loadertune.model.target import PickledObject
-from loadertune.model.units import printable
+from loadertune.options import OPTIONS, parse_options
 from loadertune.report import files, page, verdict
 from loadertune.report.progress import Progress
 from loadertune.report.terminal import stderr_console
-from loadertune.snippet import snippet_as_module
+from loadertune.target import PickledObject
+from loadertune.units import printable
 
 
 class Result(results.Result):
@@ -110,7 +110,7 @@ def tune(
     the best so far, with `interrupted` set.
     """
     given = {name: value for name, value in locals().items() if name in OPTIONS}
-    from loadertune.tuning.start import tune_here  # late, so that importing Result needs no Optuna
+    from loadertune.supervisor.start import tune_here  # late, so that importing Result needs no Optuna
 
     if study is not None and not isinstance(target, str):
         raise LoadertuneError(
@@ -129,6 +129,6 @@ def tune(
 def _sendable(thing: object) -> str | PickledObject:
     if isinstance(thing, str):
         return thing
-    from loadertune.execution.trial_process.live_objects import pack  # late: it imports torch
+    from loadertune.trial.building.live_objects import pack  # late: it imports torch
 
     return pack(thing)

@@ -8,7 +8,7 @@ import logging
 import sys
 from typing import NamedTuple, TextIO
 
-from loadertune.model.units import printable
+from loadertune.units import printable
 
 LOGGER = logging.getLogger("loadertune")
 

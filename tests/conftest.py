@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from loadertune.model.target import Script
 from loadertune.script.launcher import ScriptLauncher
+from loadertune.target import Script
 
 # A shell's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

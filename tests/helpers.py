@@ -11,18 +11,18 @@ from pathlib import Path
 
 import pytest
 
-from loadertune.execution.supervisor.launcher import LocalLauncher
-from loadertune.model.options import Options
-from loadertune.model.target import Script, parse_target
+from loadertune.machine.processes import is_running
+from loadertune.options import Options
 from loadertune.report import files
 from loadertune.report.progress import Progress
 from loadertune.results import Workload
 from loadertune.script.command import find_loaders
 from loadertune.script.launcher import ScriptLauncher
 from loadertune.search.calibrating import measure_a_sample
-from loadertune.system.processes import is_running
-from loadertune.tuning.environment import Environment
-from loadertune.tuning.setup import set_up
+from loadertune.supervisor.environment import Environment
+from loadertune.supervisor.processes.launcher import LocalLauncher
+from loadertune.supervisor.setup import set_up
+from loadertune.target import Script, parse_target
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"

@@ -9,13 +9,13 @@ from dataclasses import replace
 from helpers import workload_with
 
 from loadertune.analysis import source
-from loadertune.execution.trial_process import internals
+from loadertune.answer.snippet import choice_of, with_whole_snippet
+from loadertune.machine.resources import Resources
 from loadertune.results import SCHEMA, BatchShape, Gain, Result, Settings
-from loadertune.script import sites
-from loadertune.script.events import ScriptEvents
-from loadertune.script.loaders import length_of
-from loadertune.snippet import choice_of, with_whole_snippet
-from loadertune.system.resources import Resources
+from loadertune.script.inside import sites
+from loadertune.script.inside.events import ScriptEvents
+from loadertune.script.inside.loaders import length_of
+from loadertune.trial import internals
 
 FOUR = Settings(4, "spawn", True)
 

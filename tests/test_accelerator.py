@@ -8,13 +8,13 @@ import pytest
 import torch
 from helpers import cli, codes, linux_only, live, long, run_pasted, tuned, workload_with
 
+from loadertune.answer.snippet import snippet_for
 from loadertune.errors import LoadertuneError
-from loadertune.execution.trial_process.accelerator import find_accelerator
-from loadertune.execution.trial_process.consumer import consume
-from loadertune.model.options import parse_options
+from loadertune.options import parse_options
 from loadertune.report import files
 from loadertune.results import BatchShape, Settings
-from loadertune.snippet import snippet_for
+from loadertune.trial.timing.accelerator import find_accelerator
+from loadertune.trial.timing.consumer import consume
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 QUICK = "--device", "meta:2", "--max-workers", 1, "--contexts", "fork", "--budget", "20s"

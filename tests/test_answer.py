@@ -10,16 +10,16 @@ from helpers import linux_only, workload_with
 from script_results import names_of, result_for
 from torch.utils.data import DataLoader
 
+from loadertune.answer.apply.change import change_for
 from loadertune.answer.calls import answers_for_the_script, answers_of
+from loadertune.answer.exec import training
+from loadertune.answer.exec.command import plan_for
 from loadertune.answer.flags import arguments_for
 from loadertune.answer.keywords import Answer
-from loadertune.execution.trial_process import internals
-from loadertune.model.found import Flag
+from loadertune.protocol.found import Flag
 from loadertune.report import files, next_steps
 from loadertune.results import CONTEXTS, Settings, Shortcut
-from loadertune.script.applying.change import change_for
-from loadertune.script.executing import training
-from loadertune.script.executing.command import plan_for
+from loadertune.trial import internals
 
 pytestmark = [
     linux_only,

@@ -17,12 +17,12 @@ from hypothesis import strategies as st
 from script_results import FOUR, as_a_script, names_of, result_for
 
 from loadertune import LoadertuneError
-from loadertune.execution.trial_process.internals import settings_of
+from loadertune.answer.apply.call import Call
+from loadertune.answer.apply.change import change_for
+from loadertune.answer.apply.source_file import SourceFile
 from loadertune.report import files
 from loadertune.results import Ban, Finding, Settings, Shortcut
-from loadertune.script.applying.call import Call
-from loadertune.script.applying.change import change_for
-from loadertune.script.applying.source_file import SourceFile
+from loadertune.trial.internals import settings_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 HEAD = '''\

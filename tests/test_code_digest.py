@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from loadertune.analysis import digest
-from loadertune.execution.trial_process.code_digest import code_digest
-from loadertune.execution.trial_process.target import build_data, resolve
-from loadertune.model.target import PickledObject, parse_target
+from loadertune.target import PickledObject, parse_target
+from loadertune.trial.building.code_digest import code_digest
+from loadertune.trial.building.target import build_data, resolve
 
 FILES = {
     "photos.py": '''\

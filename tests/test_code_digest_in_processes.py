@@ -16,10 +16,10 @@ class Rows(torch.utils.data.Dataset):
 """
 BUILD = """\
 from pathlib import Path
-from loadertune.execution.trial_process.building import build_target
-from loadertune.model.messages import Build
-from loadertune.model.options import Options
-from loadertune.model.target import parse_target
+from loadertune.trial.building.builder import build_target
+from loadertune.protocol.messages import Build
+from loadertune.options import Options
+from loadertune.target import parse_target
 for study in (Path("study.db"), None):
     options = Options(parse_target("data.py:Rows"), study=study)
     print(build_target(Build(options, "unused"), 0.0).code_digest)

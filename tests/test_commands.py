@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from loadertune.script import audit
-from loadertune.script.launches import why_it_trains
-from loadertune.script.listener import Listener
-from loadertune.script.protection import commands
-from loadertune.script.protection.command_changes import changed_by
-from loadertune.script.protection.uploads import could_upload
+from loadertune.script.files import commands
+from loadertune.script.files.command_changes import changed_by
+from loadertune.script.files.uploads import could_upload
+from loadertune.script.inside import audit
+from loadertune.script.inside.launches import why_it_trains
+from loadertune.script.inside.listener import Listener
 
 
 @pytest.fixture

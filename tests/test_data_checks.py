@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from helpers import linux_only, live
 
-from loadertune.diagnose.data import doubt_about
+from loadertune.checks.judging.data import doubt_about
 from loadertune.results import Settings
 
 pytestmark = linux_only

@@ -10,8 +10,8 @@ from helpers import cli, first_run, linux_only, paste_into, run_script
 from torch.utils import data
 
 from loadertune.results import Settings
-from loadertune.script import loops
-from loadertune.script.changes.watcher import ChangeWatcher
+from loadertune.script.inside import loops
+from loadertune.script.inside.changes.watcher import ChangeWatcher
 
 HEAD = """\
 import argparse, time, torch

@@ -7,7 +7,7 @@ from simulated import answer, on, timed
 from simulation import Load
 
 from loadertune.results import Ban, Settings
-from loadertune.tuning.decide import Reason, decide
+from loadertune.supervisor.decide import Reason, decide
 
 FORK = ("fork",)
 DECODING = Load(cpu=0.05, batches=200)

@@ -5,10 +5,10 @@ import time
 import pytest
 from torch.utils.data import DataLoader
 
-from loadertune.execution.trial_process.epoch_timer import Consumer, EpochEnd, EpochTimer
-from loadertune.model.messages import Feed
+from loadertune.protocol.messages import Feed
 from loadertune.results import Settings
-from loadertune.script.fed_run import ScriptSteps
+from loadertune.script.inside.fed_run import ScriptSteps
+from loadertune.trial.timing.epoch_timer import Consumer, EpochEnd, EpochTimer
 
 
 class Clock:

@@ -14,9 +14,9 @@ from script_results import result_for
 from test_ranks import TORCHRUN
 
 from loadertune.answer.calls import answers_of
+from loadertune.answer.exec import command
 from loadertune.report import files
 from loadertune.results import Node, Settings
-from loadertune.script.executing import command
 
 SCRIPT = """\
 import json, os, random, sys, time, torch

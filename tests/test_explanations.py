@@ -8,10 +8,11 @@ from simulated import on
 from simulated_machine import MACHINE
 from simulation import LOADS, Load, SimulatedBench
 
-from loadertune.diagnose import bottleneck, data, notes
-from loadertune.model.costs import BatchCost
+from loadertune.checks.judging import data
+from loadertune.remedies.costs import BatchCost
 from loadertune.results import Epoch, Settings, Trial
-from loadertune.search.explanation import facts_about
+from loadertune.supervisor.result import bottleneck, notes
+from loadertune.supervisor.result.bottleneck_facts import facts_about
 
 FOUR = Settings(4, "fork", True)
 WORKLOAD = workload_with(10, 16)

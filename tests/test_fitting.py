@@ -6,9 +6,9 @@ import pytest
 from helpers import workload_with
 
 from loadertune.results import Calibration, Fetch, Settings
-from loadertune.search import fitting
+from loadertune.search.costs import fitting
+from loadertune.search.costs.scaling import Point, slowdown_at
 from loadertune.search.log import TrialLog
-from loadertune.search.scaling import Point, slowdown_at
 
 SIZES = (2, 2, 8, 8, 24, 24)
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 from helpers import ROOT, codes, linux_only, paste_into, run_pasted, run_script, tuned, workload_with
 
+from loadertune.answer.snippet import snippet_for
 from loadertune.results import Settings
-from loadertune.snippet import snippet_for
 
 pytestmark = [pytest.mark.long, linux_only]
 QUICK = "--max-workers", 4, "--contexts", "fork", "--budget", "120s"

@@ -14,12 +14,12 @@ import pytest
 import torch
 from helpers import COMMAND, FIXTURES, KILL, ROOT, assert_nothing_is_left, cli, environment, linux_only
 
-from loadertune.execution.trial_process.accelerator import Accelerator
 from loadertune.handoff import copies, table
 from loadertune.handoff.model import HANDOFF_SCHEMA, Backlog, Batch, Contender, DeviceCopies, Handoff, Timing
 from loadertune.handoff.payload import Payload, slices_of
 from loadertune.handoff.session import most_in_flight
 from loadertune.report import files
+from loadertune.trial.timing.accelerator import Accelerator
 
 RECORDED = FIXTURES / "handoff-1.json"
 

@@ -4,9 +4,10 @@ import pytest
 from helpers import linux_only
 from torch.utils.data import DataLoader, get_worker_info
 
-from loadertune.execution.trial_process import fake_workers, internals
-from loadertune.execution.trial_process.loaders import LoaderFactory
-from loadertune.model.reading import FakeWorker
+from loadertune.protocol.reading import FakeWorker
+from loadertune.trial import internals
+from loadertune.trial.loaders import LoaderFactory
+from loadertune.trial.reading import fake_workers
 
 
 class Custom(DataLoader):

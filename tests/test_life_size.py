@@ -9,12 +9,12 @@ import pytest
 import torch
 from helpers import codes, linux_only, live, tuned
 
-from loadertune.diagnose import memory
-from loadertune.execution.trial_process.consumer import consume
+from loadertune.checks.judging import memory
+from loadertune.machine import resources
 from loadertune.results import Settings
-from loadertune.search import trial_length
-from loadertune.system import resources
-from loadertune.tuning.decide import decide
+from loadertune.search.costs import trial_length
+from loadertune.supervisor.decide import decide
+from loadertune.trial.timing.consumer import consume
 
 pytestmark = linux_only
 FORK = {"contexts": ("fork",)}

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from helpers import workload_with
 
-from loadertune.diagnose import memory
+from loadertune.checks.judging import memory
+from loadertune.machine.cgroups import Cgroups
+from loadertune.machine.resources import Resources
 from loadertune.results import BatchShape, MemoryInUse, Node, Settings
-from loadertune.system.cgroups import Cgroups
-from loadertune.system.resources import Resources
 
 MB, GB = 1 << 20, 1 << 30
 MACHINE = replace(

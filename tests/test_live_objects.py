@@ -9,11 +9,11 @@ from helpers import FIXTURES, linux_only, live, workload_with
 from torch.utils.data import DataLoader, TensorDataset
 
 import loadertune
-from loadertune.execution.trial_process import live_objects
+from loadertune.answer.snippet import snippet_for
 from loadertune.remedies import usable
 from loadertune.report import files
 from loadertune.results import Settings
-from loadertune.snippet import snippet_for
+from loadertune.trial.building import live_objects
 
 
 @linux_only

@@ -11,13 +11,13 @@ from helpers import linux_only, workload_with
 from torch.utils.data import DataLoader, Subset
 
 from loadertune import LoadertuneError, frameworks
-from loadertune.execution.trial_process import building, target
-from loadertune.execution.trial_process.loaders import LoaderFactory
-from loadertune.model.messages import Build
-from loadertune.model.options import Options
-from loadertune.model.target import parse_target
+from loadertune.answer.snippet import keywords_for, snippet_for, snippet_for_trials
+from loadertune.options import Options
+from loadertune.protocol.messages import Build
 from loadertune.results import Settings
-from loadertune.snippet import keywords_for, snippet_for, snippet_for_trials
+from loadertune.target import parse_target
+from loadertune.trial.building import builder, target
+from loadertune.trial.loaders import LoaderFactory
 
 ROWS = list(range(64))
 
@@ -49,7 +49,7 @@ def built(framework, monkeypatch):
     transformers = types.SimpleNamespace(TrainingArguments=instance(__dataclass_fields__=fields))
     monkeypatch.setitem(sys.modules, "transformers", transformers)
     monkeypatch.setattr(target, "resolve", lambda _: LOOK_ALIKES[framework.name])  # a new one needs its own
-    return building.build_target(Build(Options(parse_target("a:b"), shuffle=True), "unused"), 0.0)
+    return builder.build_target(Build(Options(parse_target("a:b"), shuffle=True), "unused"), 0.0)
 
 
 @every_framework
@@ -134,7 +134,7 @@ class Ignores(Repeats):
 
 def built_from(make, monkeypatch):
     monkeypatch.setattr(target, "resolve", lambda _: make)
-    return building.build_target(Build(Options(parse_target("a:b")), "unused"), 0.0)
+    return builder.build_target(Build(Options(parse_target("a:b")), "unused"), 0.0)
 
 
 @linux_only

@@ -2,7 +2,7 @@
 
 import pytest
 
-from loadertune.diagnose.merging import merged
+from loadertune.checks.judging.merging import merged
 from loadertune.results import Ban, Finding
 
 

@@ -10,10 +10,10 @@ import pytest
 from helpers import FIXTURES, linux_only, run_script, workload_with
 
 from loadertune import Result
+from loadertune.answer.snippet import choice_of, snippet_for, with_whole_snippet
 from loadertune.report import files
 from loadertune.report.portable import portable_snippet
 from loadertune.results import CallSite, Settings
-from loadertune.snippet import choice_of, snippet_for, with_whole_snippet
 
 pytestmark = linux_only
 WITH_CODE = Settings(1, "fork", remedies=("by-value", "reseed"))

@@ -5,7 +5,7 @@ import pickle
 import sys
 import types
 
-from loadertune.execution.trial_process import patches
+from loadertune.trial import patches
 
 
 class Base:

@@ -11,12 +11,12 @@ import pytest
 from helpers import ROOT, cli, linux_only, live, tuned
 
 from loadertune import LoadertuneError
-from loadertune.execution.supervisor.guard import end_family
+from loadertune.machine import processes, resources
+from loadertune.machine.cgroups import Cgroups
+from loadertune.machine.rules import incomplete_launch, rules_for, torchrun_ranks
 from loadertune.report import files
 from loadertune.results import Settings
-from loadertune.system import processes, resources
-from loadertune.system.cgroups import Cgroups
-from loadertune.system.rules import incomplete_launch, rules_for, torchrun_ranks
+from loadertune.supervisor.processes.cleanup import end_family
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ import pytest
 from helpers import linux_only, live
 from torch.utils.data import DataLoader, get_worker_info
 
-from loadertune.execution.trial_process.instrumented import FetchOrder, InstrumentedLoader
-from loadertune.execution.trial_process.loaders import LoaderFactory
-from loadertune.model.probing import Probe, ProbedFetch
-from loadertune.model.reading import FakeWorker
+from loadertune.protocol.probing import Probe, ProbedFetch
+from loadertune.protocol.reading import FakeWorker
 from loadertune.results import Settings
+from loadertune.trial.instrumented import FetchOrder, InstrumentedLoader
+from loadertune.trial.loaders import LoaderFactory
 
 pytestmark = linux_only
 
@@ -98,7 +98,7 @@ def test_the_users_collate_function_runs_once_however_many_probes_ask():
 
 def test_a_worker_whose_start_is_timed_imports_no_check():
     modules = ", ".join(
-        f"loadertune.execution.trial_process.{name}" for name in ("instrument", "meter", "hashing")
+        f"loadertune.trial.{name}" for name in ("instrument", "timing.meter", "reading.hashing")
     )
     code = f"import sys, {modules}; print([name for name in sys.modules if 'loadertune.checks' in name])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 from helpers import workload_with
 
-from loadertune.execution.trial_process.window import Window
-from loadertune.model.costs import BatchCost, Costs, StartCost
-from loadertune.model.messages import TrialLength
+from loadertune.protocol.messages import TrialLength
+from loadertune.remedies.costs import BatchCost, Costs, StartCost
 from loadertune.results import Epoch, Settings, Trial
-from loadertune.search import projection
-from loadertune.search.cost_model import CostModel
+from loadertune.search.costs import projection
+from loadertune.search.costs.cost_model import CostModel
+from loadertune.trial.timing.window import Window
 
 WORKLOAD = workload_with(epochs=10, batches=1000, shuffled=True)
 FOUR = Settings(4, "fork", True)

@@ -9,11 +9,11 @@ import pytest
 from helpers import cli, contents, first_run, linux_only, long
 
 from loadertune import LoadertuneError
-from loadertune.script.protection import folders
-from loadertune.script.protection.caches import caches_among
-from loadertune.script.protection.inventory import Inventory
-from loadertune.script.protection.journal import Entry
-from loadertune.script.protection.plan import Plan
+from loadertune.script.files import folders
+from loadertune.script.files.caches import caches_among
+from loadertune.script.files.inventory import Inventory
+from loadertune.script.files.journal import Entry
+from loadertune.script.files.plan import Plan
 
 TRAINS = """
 for batch in torch.utils.data.DataLoader(range(64)):

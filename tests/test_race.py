@@ -9,12 +9,12 @@ from samplers import coverage
 from simulated import answer, finding_codes, on, requests_of, timed
 from simulation import LOADS, Load
 
-from loadertune.model.found import FoundLoader, TrainingStep
-from loadertune.model.messages import Feed
+from loadertune.protocol.found import FoundLoader, TrainingStep
+from loadertune.protocol.messages import Feed
 from loadertune.results import CallSite, Epoch, Settings, Trial
-from loadertune.search.gain import wins
-from loadertune.search.race import Race
-from loadertune.search.schedule import schedule
+from loadertune.search.racing.gain import wins
+from loadertune.search.racing.race import Race
+from loadertune.search.racing.schedule import schedule
 
 FORK = ("fork",)
 LOAD = Load(cpu=0.012, step=0.008, batches=100)

@@ -23,12 +23,13 @@ from helpers import (
     workload_with,
 )
 
-from loadertune.diagnose import data, memory, notes
-from loadertune.execution.ranks import merging
-from loadertune.model.reading import EpochRead, Evidence, Reading, Sample
+from loadertune.checks.judging import data, memory
+from loadertune.protocol.reading import EpochRead, Evidence, Reading, Sample
 from loadertune.report import files
 from loadertune.results import BatchShape, Epoch, Failure, Node, Settings, Trial
 from loadertune.results.trial import RankTiming
+from loadertune.supervisor.processes.ranks import merging
+from loadertune.supervisor.result import notes
 
 TORCHRUN = [
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),

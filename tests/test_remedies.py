@@ -8,10 +8,10 @@ import pytest
 from helpers import ROOT, linux_only, run_pasted, workload_with
 
 from loadertune.answer.set_up import WIDTH
+from loadertune.answer.snippet import snippet_for
 from loadertune.remedies import REMEDIES, usable
 from loadertune.results import CONTEXTS, BatchShape, Epoch, Settings, Traits, Trial, Usage
 from loadertune.results.workload import SMALL_TENSOR_BYTES
-from loadertune.snippet import snippet_for
 
 KINDS = {type(remedy): remedy for remedy in REMEDIES.values()}.values()
 every_remedy = pytest.mark.parametrize("remedy", KINDS, ids=lambda remedy: remedy.name)

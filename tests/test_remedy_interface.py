@@ -16,8 +16,8 @@ from simulated_machine import SimulatedLoader, SimulatedMachine
 from simulation import Load
 
 from loadertune import LoadertuneError, remedies
-from loadertune.model.costs import BatchCost, Costs, Sharing, StartCost
 from loadertune.remedies import PROBED_WRAPPERS, REMEDIES
+from loadertune.remedies.costs import BatchCost, Costs, Sharing, StartCost
 from loadertune.remedies.guard import GuardTraits
 from loadertune.remedies.reused_buffers.printed import BufferPool
 from loadertune.report import files

@@ -10,14 +10,14 @@ import pytest
 from helpers import FIXTURES, cli, linux_only, run_pasted
 from rich.console import Console
 
-from loadertune.model.privacy import arguments_hash, public_name
-from loadertune.model.target import parse_target
+from loadertune.privacy import arguments_hash, public_name
 from loadertune.remedies import REMEDIES
 from loadertune.report import files, layout, page
 from loadertune.report.comparison import compare
 from loadertune.report.markdown import render as as_markdown
 from loadertune.report.screen import print_comparison, print_result
 from loadertune.results import Ban, Finding, Settings
+from loadertune.target import parse_target
 
 LINUX, MAC = (files.load(FIXTURES / name) for name in ("result-1.json", "result-1-like-macos.json"))
 NASTY = "<img src=x onerror=alert(1)>[red]|$x^$\x1b[2J"

@@ -14,10 +14,10 @@ import torch
 from helpers import ROOT, cli, codes, first_run, linux_only, live, long, paste_into, run_script, tuned
 
 from loadertune import LoadertuneError
-from loadertune.execution.trial_process.step import SimulatedStep
-from loadertune.model.target import Script
 from loadertune.results import Settings
-from loadertune.script import devices, steps
+from loadertune.script.inside import devices, steps
+from loadertune.target import Script
+from loadertune.trial.timing.step import SimulatedStep
 
 HEAD = """\
 import atexit, os, pathlib, shutil, subprocess, sys, time, torch

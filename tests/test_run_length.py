@@ -4,8 +4,8 @@ import runpy
 
 import pytest
 
-from loadertune.script import loops
-from loadertune.script.run_length import run_length
+from loadertune.script.inside import loops
+from loadertune.script.inside.run_length import run_length
 
 HEAD = """\
 import argparse, itertools

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from loadertune.script.events import PassCut, Phase, ScriptEvents
-from loadertune.script.listener import Listener
-from loadertune.script.stops import Stop
+from loadertune.script.inside.events import PassCut, Phase, ScriptEvents
+from loadertune.script.inside.listener import Listener
+from loadertune.script.inside.stops import Stop
 
 
 class Recorder(Listener):

@@ -5,7 +5,7 @@ from simulated import answer, finding_codes, loader_of, requests_of
 from simulated_machine import SimulatedMachine
 from simulation import Load
 
-from loadertune.model.messages import Build
+from loadertune.protocol.messages import Build
 from loadertune.results import Ban, BatchShape, Settings
 
 SLOW = Load(cpu=0.002, read=0.2, step=0.01, batches=200)

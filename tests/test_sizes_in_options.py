@@ -8,12 +8,12 @@ from helpers import FIXTURES, workload_with
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from loadertune.diagnose import memory
-from loadertune.model.options import parse_options
-from loadertune.model.units import format_size_option, parse_size
+from loadertune.checks.judging import memory
+from loadertune.options import parse_options
 from loadertune.remedies import REMEDIES
 from loadertune.report import files
 from loadertune.results import BatchShape, Node, Settings
+from loadertune.units import format_size_option, parse_size
 
 MB = 1 << 20
 # Every unit is as likely as every other, so that sizes near each boundary are drawn.

@@ -7,8 +7,8 @@ from helpers import linux_only, run_pasted, workload_with
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
+from loadertune.answer.snippet import snippet_for
 from loadertune.results import CONTEXTS, Settings
-from loadertune.snippet import snippet_for
 
 PLAIN = workload_with()
 

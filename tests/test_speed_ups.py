@@ -12,7 +12,7 @@ from shaped import Shaped, same
 from torch.utils.data import DataLoader
 
 import loadertune
-from loadertune.diagnose import memory
+from loadertune.checks.judging import memory
 from loadertune.report import files
 from loadertune.results import BatchShape, Settings, Traits
 

@@ -5,7 +5,7 @@ from simulated import answer, finding_codes, on, requests_of, timed
 from simulation import Load
 
 from loadertune import LoadertuneError
-from loadertune.model.messages import Build, Calibrate, Measure, Read
+from loadertune.protocol.messages import Build, Calibrate, Measure, Read
 from loadertune.results import Ban, Failure, Settings, Trial
 
 

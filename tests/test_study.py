@@ -16,16 +16,16 @@ from simulated_machine import MACHINE
 from simulation import Load
 
 from loadertune import LoadertuneError
-from loadertune.model.messages import Measure
-from loadertune.model.options import Options
-from loadertune.model.privacy import arguments_hash
-from loadertune.model.target import Script, parse_target
+from loadertune.options import Options
+from loadertune.privacy import arguments_hash
+from loadertune.protocol.messages import Measure
 from loadertune.results import Ban, Failure, Settings, Trial
 from loadertune.results.workload import ARGUMENTS
 from loadertune.search.identity import identity
 from loadertune.search.parameters import parameters_for
 from loadertune.search.samplers.cost_model import CostModelSampler
 from loadertune.search.storage import StudyFile, check_is_study
+from loadertune.target import Script, parse_target
 
 LOAD = Load(cpu=0.05, batches=200)
 FORK = ("fork",)

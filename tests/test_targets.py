@@ -7,13 +7,13 @@ import pytest
 from torch.utils.data import DataLoader
 
 from loadertune import LoadertuneError, tune
-from loadertune.execution.trial_process.building import build_target
-from loadertune.model.messages import Build
-from loadertune.model.options import OPTIONS, Options, parse_options
-from loadertune.model.privacy import public_name, scrub, scrubbed_finding, secrets_of
-from loadertune.model.target import parse_target
-from loadertune.model.units import parse_duration, parse_size
+from loadertune.options import OPTIONS, Options, parse_options
+from loadertune.privacy import public_name, scrub, scrubbed_finding, secrets_of
+from loadertune.protocol.messages import Build
 from loadertune.results import Failure, Finding, Settings
+from loadertune.target import parse_target
+from loadertune.trial.building.builder import build_target
+from loadertune.units import parse_duration, parse_size
 
 MODULE = """\
 from torch.utils.data import DataLoader

@@ -15,14 +15,14 @@ import torch
 from helpers import workload_with
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
-from loadertune.execution.trial_process import walking
-from loadertune.execution.trial_process.building import BuiltLoader
-from loadertune.execution.trial_process.profile import time_spent
-from loadertune.execution.trial_process.sampling import Indices
-from loadertune.execution.trial_process.traits import traits_of
-from loadertune.model.messages import Inspect
+from loadertune.protocol.messages import Inspect
 from loadertune.remedies.sample_cache.printed import Cached
 from loadertune.remedies.sample_cache.printed_reads import CachedReads
+from loadertune.trial.building.builder import BuiltLoader
+from loadertune.trial.inspecting import walking
+from loadertune.trial.inspecting.traits import traits_of
+from loadertune.trial.sampling import Indices
+from loadertune.trial.timing.profile import time_spent
 
 SEEN = {}
 

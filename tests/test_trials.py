@@ -3,7 +3,7 @@
 import pytest
 from helpers import linux_only, live
 
-from loadertune.model.messages import TrialLength
+from loadertune.protocol.messages import TrialLength
 from loadertune.results import Settings
 
 pytestmark = linux_only

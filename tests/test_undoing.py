@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from loadertune.script.protection.journal import Journal
-from loadertune.script.protection.undoing import undo_the_rest
+from loadertune.script.files.journal import Journal
+from loadertune.script.files.undoing import undo_the_rest
 
 
 @pytest.fixture
@@ -39,5 +39,5 @@ def test_a_later_file_of_the_same_name_is_removed_only_if_the_script_made_it(jou
 
 
 def test_it_needs_no_torch():
-    code = "import sys, loadertune.script.protection.undoing; print('torch' in sys.modules)"
+    code = "import sys, loadertune.script.files.undoing; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

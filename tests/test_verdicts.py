@@ -7,11 +7,11 @@ import pytest
 from helpers import workload_with
 
 from loadertune import checks
+from loadertune.checks.judging import data
 from loadertune.checks.worker_affinity.judge import AllowedCpus
-from loadertune.diagnose import data
 from loadertune.findings import table
-from loadertune.model.options import parse_options
-from loadertune.model.reading import EpochRead, Evidence, Reading, Sample
+from loadertune.options import parse_options
+from loadertune.protocol.reading import EpochRead, Evidence, Reading, Sample
 from loadertune.results import Settings
 from loadertune.search.constraints import Constraints
 from loadertune.search.log import TrialLog

@@ -11,11 +11,11 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from loadertune.execution.trial_process import attributes, walking
-from loadertune.execution.trial_process.failures import unpicklable_part
-from loadertune.execution.trial_process.sample_state import SampleState
-from loadertune.execution.trial_process.transforms import TransformTimer
-from loadertune.script import sites
+from loadertune.script.inside import sites
+from loadertune.trial.failures import unpicklable_part
+from loadertune.trial.inspecting import attributes, walking
+from loadertune.trial.inspecting.sample_state import SampleState
+from loadertune.trial.timing.transforms import TransformTimer
 
 
 class Holding(Dataset):

@@ -9,9 +9,9 @@ import pytest
 from helpers import COMMAND, assert_nothing_is_left, contents, environment, live, run_pasted, workload_with
 from test_data_checks import surveyed
 
+from loadertune.answer.snippet import snippet_for
 from loadertune.remedies import usable
 from loadertune.results import Settings, Traits
-from loadertune.snippet import snippet_for
 
 pytestmark = [pytest.mark.long, pytest.mark.windows]
 SETTINGS = {"0": Settings(), "4": Settings(4, "spawn"), "4p": Settings(4, "spawn", True)}

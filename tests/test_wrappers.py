@@ -14,6 +14,7 @@ from shaped import Shaped, same
 from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
 
 from loadertune.answer.set_up import WIDTH
+from loadertune.answer.snippet import snippet_for
 from loadertune.remedies.batched_indexing.printed import IndexedInBatches
 from loadertune.remedies.parallel_start.printed import SentAtOnce
 from loadertune.remedies.printed_guard import parts_of
@@ -22,7 +23,6 @@ from loadertune.remedies.sample_cache.printed import Cached
 from loadertune.remedies.sample_cache.printed_reads import CachedReads
 from loadertune.remedies.threads.printed import Threaded
 from loadertune.results import Settings, Traits
-from loadertune.snippet import snippet_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 

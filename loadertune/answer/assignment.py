@@ -7,8 +7,8 @@ import textwrap
 
 from loadertune.answer.keywords import Answer, literal
 from loadertune.answer.set_up import INDENT, WIDTH
-from loadertune.model.units import listed
 from loadertune.results import PICKLING, Settings
+from loadertune.units import listed
 
 _PERSISTENCE_WARNING = "  # they miss later changes to the dataset"
 

@@ -9,7 +9,7 @@ from loadertune.answer import set_up
 from loadertune.answer.keywords import Answer
 from loadertune.answer.names import Names, own_functions
 from loadertune.errors import LoadertuneError
-from loadertune.model.code import Code
+from loadertune.remedies.code import Code
 from loadertune.results import CallSite, Result, Settings
 
 

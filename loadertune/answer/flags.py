@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from loadertune.answer.keywords import Answer
-from loadertune.model.found import Flag
+from loadertune.protocol.found import Flag
 from loadertune.results import Settings
 
 

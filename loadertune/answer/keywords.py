@@ -11,7 +11,7 @@ from loadertune import frameworks
 from loadertune.answer import set_up
 from loadertune.answer.names import Names
 from loadertune.frameworks.base import Framework
-from loadertune.model.code import Code
+from loadertune.remedies.code import Code
 from loadertune.results import DEFAULT_PREFETCH, KEYWORDS, Settings, Workload
 
 Value = int | bool | str | None

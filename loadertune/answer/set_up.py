@@ -12,7 +12,7 @@ import textwrap
 
 from loadertune import frameworks, remedies
 from loadertune.answer.names import Names
-from loadertune.model.code import Code, printed_code
+from loadertune.remedies.code import Code, printed_code
 from loadertune.remedies.guard import guard_for
 from loadertune.results import Settings, Workload
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from loadertune.checks.comparing.indexed import IndexedComparison
 from loadertune.checks.comparing.streams import StreamComparison
-from loadertune.model.probing import Probe
-from loadertune.model.reading import Evidence, Reading
+from loadertune.protocol.probing import Probe
+from loadertune.protocol.reading import Evidence, Reading
 from loadertune.results import Ban, Failure, Finding, FindingKind, Settings, Trial, Workload
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.streams import FEW_ROWS, StreamComparison
 from loadertune.findings.data import DROPPED_TAIL, DUPLICATED_SAMPLES
-from loadertune.model.units import counted
 from loadertune.results import Ban, Finding, FindingKind, Section, Trial, Workload
+from loadertune.units import counted
 
 _MOST_DROPPED = 0.02  # The fraction of an epoch's batches that `drop_last` may lose.
 _GROWN = 1.5  # An epoch has grown if it is this many times as long as it should be.

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.randomness import advanced, copied_generators
 from loadertune.checks.comparing.streams import StreamComparison
-from loadertune.model.units import quoted
 from loadertune.results import Ban, Finding, FindingKind, Section
+from loadertune.units import quoted
 
 
 class RepeatedEpoch(Check):

@@ -8,9 +8,9 @@ from loadertune.checks.comparing.indexed import IndexedComparison, draws, fields
 from loadertune.checks.comparing.randomness import IMPROBABLE, copied_generators, surprise
 from loadertune.checks.comparing.streams import StreamComparison, in_step
 from loadertune.findings.data import REPEATED_RANDOMNESS
-from loadertune.model.reading import Reading, Sample
-from loadertune.model.units import quoted
+from loadertune.protocol.reading import Reading, Sample
 from loadertune.results import Ban, Finding
+from loadertune.units import quoted
 
 _ORDER = (
     " One that shuffles before the shares are taken must stay alike in all: give it `info.seed - info.id`."

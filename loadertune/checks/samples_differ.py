@@ -6,10 +6,10 @@ from loadertune.checks.base import Check
 from loadertune.checks.comparing.indexed import IndexedComparison, differing_fields, stable_fields
 from loadertune.checks.comparing.streams import StreamComparison, agree, column, in_step
 from loadertune.findings.data import SAMPLES_DIFFER
-from loadertune.model.reading import Evidence
-from loadertune.model.units import quoted
+from loadertune.protocol.reading import Evidence
 from loadertune.results import PICKLING, Ban, Finding, Settings, Workload
 from loadertune.results.finding import NO_WORKERS
+from loadertune.units import quoted
 
 
 class SamplesDiffer(Check):

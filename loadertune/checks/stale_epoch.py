@@ -6,7 +6,7 @@ from loadertune.analysis.objects import paths_above
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.indexed import IndexedComparison, fields_in, stable_fields
 from loadertune.checks.comparing.streams import StreamComparison
-from loadertune.model.reading import Reading
+from loadertune.protocol.reading import Reading
 from loadertune.results import Ban, Finding, FindingKind, Section
 
 

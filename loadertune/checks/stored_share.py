@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.streams import StreamComparison, agree, fields_in, workers_agree
 from loadertune.findings.data import SAMPLES_DIFFER
-from loadertune.model.reading import EpochRead
+from loadertune.protocol.reading import EpochRead
 from loadertune.results import Ban, Finding, Trial, Workload
 
 # An epoch has shrunk if it is this many times shorter than the first. Two workers' second cut halves it.

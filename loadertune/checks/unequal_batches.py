@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from loadertune.checks.base import Check
-from loadertune.model.reading import Evidence
+from loadertune.protocol.reading import Evidence
 from loadertune.results import Ban, Finding, FindingKind, Section, Settings, Trial, Workload
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.ranks import overlapping_fields, workers_overlap
-from loadertune.model.reading import Evidence, Reading
-from loadertune.model.units import quoted
+from loadertune.protocol.reading import Evidence, Reading
 from loadertune.results import PICKLING, Ban, Finding, FindingKind, Section, Workload
+from loadertune.units import quoted
 
 _SPLITTING = "Store the rank in `__init__`, and split by rank before splitting by worker."
 

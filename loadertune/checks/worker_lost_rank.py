@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.ranks import workers_overlap
 from loadertune.findings.data import SAMPLES_DIFFER
-from loadertune.model.reading import Reading
+from loadertune.protocol.reading import Reading
 from loadertune.results import PICKLING, Ban, Failure, Finding, FindingKind, Section, Settings
 
 

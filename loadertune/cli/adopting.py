@@ -7,9 +7,9 @@ from typing import Annotated
 from loadertune.cli import flags
 from loadertune.debug import log_to_stderr
 from loadertune.errors import LoadertuneError
-from loadertune.model.units import listed
 from loadertune.report import files, terminal
 from loadertune.report.next_steps import as_typed
+from loadertune.units import listed
 
 ScriptResult = Annotated[Path, flags.argument("RESULT.json", "A file saved by `loadertune run --output`.")]
 
@@ -20,7 +20,7 @@ def apply(
     debug: flags.Debug = False,
 ) -> None:
     """Print the answer as a diff of your code, or edit the code."""
-    from loadertune.script.applying.change import change_for
+    from loadertune.answer.apply.change import change_for
 
     if debug:
         log_to_stderr()
@@ -53,7 +53,7 @@ def execute(
     debug: flags.Debug = False,
 ) -> None:
     """Really train, with the answer put in and no file edited."""
-    from loadertune.script.executing.command import train
+    from loadertune.answer.exec.command import train
 
     def warn(text: str) -> None:
         terminal.stderr_console().print(terminal.plain(f"loadertune: warning: {text}"), soft_wrap=True)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from loadertune.model.options import OPTIONS, flag_of
+from loadertune.options import OPTIONS, flag_of
 from loadertune.report import files, page
 
 INTERRUPTED = 130

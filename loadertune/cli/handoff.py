@@ -14,11 +14,11 @@ from loadertune.errors import LoadertuneError
 from loadertune.handoff import session
 from loadertune.handoff.model import HandoffOptions, Shape
 from loadertune.handoff.table import text_of
-from loadertune.model.options import LIMITS, RUN, Options, count, parse_options
-from loadertune.model.units import parse_duration, parse_size
+from loadertune.options import LIMITS, RUN, Options, count, parse_options
 from loadertune.report import files
 from loadertune.report.progress import Progress
 from loadertune.report.terminal import stderr_console
+from loadertune.units import parse_duration, parse_size
 
 _SHAPE = "Or a made-up batch"
 _MOST_TENSORS = 100_000

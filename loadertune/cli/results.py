@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from loadertune.answer.names import file_name_for
+from loadertune.answer.snippet import is_long, workloads_of
 from loadertune.cli import flags
 from loadertune.errors import LoadertuneError
 from loadertune.handoff.model import HANDOFF_SCHEMA, Handoff
@@ -13,7 +14,6 @@ from loadertune.handoff.table import text_of
 from loadertune.report import comparison, files, layout, page, screen, terminal
 from loadertune.report.markdown import render as as_markdown
 from loadertune.results import Result
-from loadertune.snippet import is_long, workloads_of
 
 ResultFile = Annotated[Path, flags.argument("RESULT.json", "A file saved by --output.")]
 

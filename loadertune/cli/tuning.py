@@ -15,13 +15,13 @@ from loadertune.cli.results import print_result
 from loadertune.debug import log_to_stderr
 from loadertune.errors import LoadertuneError
 from loadertune.findings.ranks import RANK_LOST
-from loadertune.model.options import LIMITS, OPTIONS, RUN, Options, parse_options
-from loadertune.model.target import Script
-from loadertune.model.units import parse_duration
+from loadertune.machine.rules import incomplete_launch, torchrun_ranks
+from loadertune.options import LIMITS, OPTIONS, RUN, Options, parse_options
 from loadertune.report import files, page, terminal
 from loadertune.report.progress import Progress
 from loadertune.results import Result
-from loadertune.system.rules import incomplete_launch, torchrun_ranks
+from loadertune.target import Script
+from loadertune.units import parse_duration
 
 _SCRIPT_OPTIONS = [name for name in OPTIONS if name not in ("batch_size", "collate_fn", "shuffle", "ranks")]
 
@@ -111,15 +111,15 @@ def _launched_ranks() -> int | None:
 
 # These import late, so that --help needs neither Optuna nor torch.
 def _tune_here(options: Options, verbose: bool) -> Result:
-    from loadertune.tuning.start import tune_here
+    from loadertune.supervisor.start import tune_here
 
     with Progress(terminal.stderr_console(), verbose) as listener:
         return tune_here(options, listener, listener.echo)
 
 
 def _run_script(options: Options, verbose: bool) -> Result | None:
-    from loadertune.execution.ranks.group import Group
     from loadertune.script import command
+    from loadertune.supervisor.processes.ranks.group import Group
 
     group, console = Group() if torchrun_ranks() else None, terminal.stderr_console()
     with Progress(console if not (group and group.rank) else None, verbose) as listener:
@@ -129,11 +129,11 @@ def _run_script(options: Options, verbose: bool) -> Result | None:
 
 
 def _tune_as_a_rank(options: Options, outputs: dict[str, Path | None], verbose: bool) -> Result | None:
-    from loadertune.execution.ranks.group import Group
-    from loadertune.execution.ranks.launcher import rank_launcher
-    from loadertune.execution.supervisor.launcher import LocalLauncher
-    from loadertune.tuning.environment import Environment
-    from loadertune.tuning.job import Job
+    from loadertune.supervisor.environment import Environment
+    from loadertune.supervisor.job import Job
+    from loadertune.supervisor.processes.launcher import LocalLauncher
+    from loadertune.supervisor.processes.ranks.group import Group
+    from loadertune.supervisor.processes.ranks.launcher import rank_launcher
 
     listener = Progress(terminal.stderr_console(), verbose)
     with rank_launcher(Group(), LocalLauncher(listener.echo)) as launcher:

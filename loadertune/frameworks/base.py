@@ -18,8 +18,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from loadertune.model.code import Code
-from loadertune.model.found import RunLength
+from loadertune.protocol.found import RunLength
+from loadertune.remedies.code import Code
 from loadertune.results import CallSite, Finding, FindingKind, Workload
 
 Copier = Callable[[Any, dict[str, Any]], Any]

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from loadertune.frameworks.base import Framework, Unwrapped
-from loadertune.model.found import RunLength
+from loadertune.protocol.found import RunLength
 from loadertune.results import KEYWORDS, Workload
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from loadertune.execution.trial_process.accelerator import Accelerator
 from loadertune.handoff.model import DeviceCopies
 from loadertune.handoff.payload import Payload
+from loadertune.trial.timing.accelerator import Accelerator
 
 _BUFFERS = 4  # as many as a ring cycles through, so that the cache helps both alike
 

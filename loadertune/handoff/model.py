@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from loadertune.model.messages import Request, UserError
-from loadertune.model.options import Options
+from loadertune.options import Options
+from loadertune.protocol.messages import Request, UserError
 from loadertune.results import Machine
 
 HANDOFF_SCHEMA = 1

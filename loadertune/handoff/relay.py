@@ -19,8 +19,8 @@ import torch
 from loadertune.handoff.links import Envelope, Link, QueueLink, RingLink
 from loadertune.handoff.model import Backlog, Copy, TimeContender, Timing
 from loadertune.handoff.payload import Payload
-from loadertune.model.messages import Heartbeat, SendHeartbeat
-from loadertune.system import processes
+from loadertune.machine import processes
+from loadertune.protocol.messages import Heartbeat, SendHeartbeat
 
 _FEWEST, _MOST = 7, 400  # messages for a latency
 

@@ -11,20 +11,20 @@ import numpy as np
 import torch
 
 from loadertune.errors import LoadertuneError
-from loadertune.execution.trial_process.accelerator import find_accelerator
-from loadertune.execution.trial_process.building import build_target
-from loadertune.execution.trial_process.channel import Channel
-from loadertune.execution.trial_process.fields import fields_of
-from loadertune.execution.trial_process.loaders import LoaderFactory
-from loadertune.execution.trial_process.tracebacks import headline, user_error, users_traceback
 from loadertune.handoff import copies
 from loadertune.handoff.model import Batch, Prepare, Prepared, Shape, TimeContender, TimeCopy, TimeDevice
 from loadertune.handoff.payload import Payload
 from loadertune.handoff.relay import Relay
-from loadertune.model.messages import Build
-from loadertune.model.options import Options
-from loadertune.model.units import format_bytes
+from loadertune.options import Options
+from loadertune.protocol.messages import Build
 from loadertune.results import Failure
+from loadertune.trial.building.builder import build_target
+from loadertune.trial.channel import Channel
+from loadertune.trial.loaders import LoaderFactory
+from loadertune.trial.reading.fields import fields_of
+from loadertune.trial.timing.accelerator import find_accelerator
+from loadertune.trial.tracebacks import headline, user_error, users_traceback
+from loadertune.units import format_bytes
 
 
 def serve(channel: Channel, import_seconds: float) -> None:

@@ -10,18 +10,18 @@ from dataclasses import replace
 from typing import get_args
 
 from loadertune.errors import LoadertuneError
-from loadertune.execution.supervisor.launcher import LocalLauncher, answer_or_raise
-from loadertune.execution.supervisor.output import Echo
 from loadertune.handoff import model
 from loadertune.handoff.model import Batch, Contender, Handoff, HandoffOptions, Timing, Way
 from loadertune.handoff.table import fastest_way, name_of
-from loadertune.model.messages import Answer, Request, Waits
-from loadertune.model.units import format_bytes
+from loadertune.machine import processes
+from loadertune.machine.resources import Resources
+from loadertune.machine.rules import rules_for
+from loadertune.protocol.messages import Answer, Request, Waits
 from loadertune.results import Failure, Machine
 from loadertune.results.workload import PAGE_BYTES, SMALL_TENSOR_BYTES
-from loadertune.system import processes
-from loadertune.system.resources import Resources
-from loadertune.system.rules import rules_for
+from loadertune.supervisor.processes.launcher import LocalLauncher, answer_or_raise
+from loadertune.supervisor.processes.output import Echo
+from loadertune.units import format_bytes
 from loadertune.version import VERSION
 
 _SERVER = "loadertune.handoff.server"

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from loadertune.handoff.model import Contender, Copy, Handoff, Timing, Way
-from loadertune.model.units import counted, format_bytes, format_number, format_seconds
 from loadertune.report import terminal, wording
 from loadertune.report.blocks import Block, Fit, Group, Paragraph, Row, Table, Title
+from loadertune.units import counted, format_bytes, format_number, format_seconds
 
 # Another way is advised only if it sustains this many times a Queue's rate.
 _CLEARLY_FASTER = 1.25

@@ -7,8 +7,8 @@ snippet each loop over the remedies and ask the questions below.
 from collections.abc import Iterable
 from typing import Literal, Protocol
 
-from loadertune.model.code import Code, printed_code
-from loadertune.model.costs import Costs, Sharing, StartCost
+from loadertune.remedies.code import Code, printed_code
+from loadertune.remedies.costs import Costs, Sharing, StartCost
 from loadertune.remedies.flags import Flag
 from loadertune.results import Finding, FindingKind, Settings, Trial, Workload
 

@@ -8,7 +8,7 @@ with those names. printed_guard.py holds that comparison.
 import textwrap
 from dataclasses import dataclass, replace
 
-from loadertune.model.code import Code, printed_code
+from loadertune.remedies.code import Code, printed_code
 from loadertune.results import Workload
 from loadertune.results.codec import decode
 

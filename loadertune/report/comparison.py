@@ -11,12 +11,12 @@ from pathlib import Path
 
 from loadertune.errors import LoadertuneError
 from loadertune.findings.machine import BUSY_MACHINE
-from loadertune.model.units import counted, format_bytes, format_seconds
 from loadertune.remedies import usable, used_by
 from loadertune.report import wording
 from loadertune.report.portable import PLATFORMS, ByPlatform, portable_snippet
 from loadertune.results import CONTEXTS, Context, Estimate, Machine, Result, Settings, is_busy
 from loadertune.results.workload import identity_of
+from loadertune.units import counted, format_bytes, format_seconds
 
 # Results by the names that the user knows them under, in the order given.
 Named = dict[str, Result]

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from loadertune.answer.snippet import choice_of, with_whole_snippet
 from loadertune.errors import LoadertuneError
-from loadertune.model.units import format_bytes
 from loadertune.remedies import REMEDIES, validate_traits
 from loadertune.results import SCHEMA, Choice, Result
 from loadertune.results.codec import decode, encode, migrate_result
-from loadertune.snippet import choice_of, with_whole_snippet
+from loadertune.units import format_bytes
 
 LARGEST_FILE = 32 << 20
 _LARGEST_NUMBER = 1e30  # also rules out NaN and infinity, which json accepts

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 
-from loadertune.model.units import printable
 from loadertune.report.blocks import (
     Alert,
     Block,
@@ -19,6 +18,7 @@ from loadertune.report.blocks import (
     Title,
     Verbatim,
 )
+from loadertune.units import printable
 
 # These characters would make markup, a mention or a link on GitHub.
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&#!$@]|:(?=//)|(?<=www)\.")

@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 from importlib import resources
 
-from loadertune.model.units import printable
 from loadertune.report.blocks import (
     Alert,
     Block,
@@ -26,6 +25,7 @@ from loadertune.report.blocks import (
     Tone,
     Verbatim,
 )
+from loadertune.units import printable
 
 _COPY_BUTTON_SCRIPT = """
 document.querySelector("button").onclick = async ({target}) => {

@@ -7,11 +7,11 @@ import subprocess
 from collections.abc import Sequence
 
 from loadertune.answer.calls import CallAnswer, answers_of
-from loadertune.model.privacy import HIDDEN
-from loadertune.model.units import listed
+from loadertune.privacy import HIDDEN
 from loadertune.report import wording
 from loadertune.results import CallSite, Result, Shortcut
 from loadertune.results.result import is_safe_as_it_is
+from loadertune.units import listed
 
 _INSTALLED = re.compile(r"(site|dist)-packages[/\\]")
 _LEAST_GAIN_OF_FLAGS = 1.05

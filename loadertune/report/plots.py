@@ -12,9 +12,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from loadertune.model.units import format_bytes, format_seconds, printable
 from loadertune.report import wording
 from loadertune.results import Estimate, Result
+from loadertune.units import format_bytes, format_seconds, printable
 
 _INK = "#010203"  # replaced by currentColor, so that one drawing serves light and dark
 _COLOURS = {None: "#8a8f98", "fork": "#2f81d6", "forkserver": "#1a9e77", "spawn": "#e0701a"}

@@ -6,9 +6,9 @@ from loadertune.answer import set_up
 from loadertune.answer.assignment import assignment, instructions
 from loadertune.answer.keywords import Answer
 from loadertune.answer.names import Names, own_functions
+from loadertune.answer.snippet import heading_against_clashes
 from loadertune.report.wording import platform_name
 from loadertune.results import Machine, Result, Settings
-from loadertune.snippet import heading_against_clashes
 
 ByPlatform = dict[str, tuple[Settings, Result]]
 PLATFORMS = ("linux", "darwin", "win32")

@@ -7,9 +7,9 @@ from rich.live import Live
 from rich.text import Text
 
 from loadertune import debug
-from loadertune.model.units import format_seconds
 from loadertune.report.terminal import plain
 from loadertune.results import Estimate, Trial
+from loadertune.units import format_seconds
 
 _RECENT = 5
 

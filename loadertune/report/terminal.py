@@ -10,7 +10,6 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from loadertune.model.units import printable
 from loadertune.report.blocks import (
     Alert,
     Block,
@@ -29,6 +28,7 @@ from loadertune.report.blocks import (
     Tone,
     Verbatim,
 )
+from loadertune.units import printable
 
 WIDTH = 80
 # A terminal with fewer columns than this is narrow, and its tables give way.

@@ -11,9 +11,9 @@ from typing import Literal
 from loadertune.findings.budget import BUDGET_ENDED, BUDGET_TOO_SMALL
 from loadertune.findings.ranks import RANK_LOST
 from loadertune.findings.script import GAIN_PROJECTED, UNSUPPORTED
-from loadertune.model.units import counted, format_seconds
 from loadertune.report import wording
 from loadertune.results import Finding, Result
+from loadertune.units import counted, format_seconds
 
 Kind = Literal["Faster", "Already as good as it gets", "Slower but correct", "Not settled"]
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from loadertune.findings import table
-from loadertune.model.units import counted, format_bytes, format_number, format_seconds, listed
 from loadertune.remedies import could_change_the_data
 from loadertune.results import CONTEXTS, Estimate, Finding, Machine, Result, Settings, Workload
 from loadertune.results.trial import rank_timings_of
+from loadertune.units import counted, format_bytes, format_number, format_seconds, listed
 
 COLUMNS = ("Start", "Epoch", "Shutdown", "Memory", "Run")
 NODE_COLUMNS = ("Ranks", "Cores", "Free", "Batch alone", "Waits")

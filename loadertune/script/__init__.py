@@ -1,1 +1,1 @@
-"""Runs a training script as far as its loader, and does no harm on the way."""
+"""Runs in the supervisor, for `loadertune run`. The code in inside/ runs in the user's script."""

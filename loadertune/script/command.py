@@ -7,24 +7,24 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from loadertune.errors import LoadertuneError, Unsupported
-from loadertune.execution.ranks.group import Group, node_of_this_rank
-from loadertune.execution.ranks.launcher import rank_launcher
-from loadertune.execution.supervisor.launcher import Launcher, RankLost, answer_or_raise
-from loadertune.execution.supervisor.output import Echo
-from loadertune.model.found import FoundLoaders
-from loadertune.model.messages import FindLoaders
-from loadertune.model.options import Options
-from loadertune.model.privacy import scrub, secrets_of
-from loadertune.model.target import Script
-from loadertune.model.units import listed
+from loadertune.options import Options
+from loadertune.privacy import scrub, secrets_of
+from loadertune.protocol.found import FoundLoaders
+from loadertune.protocol.messages import FindLoaders
 from loadertune.results import Failure, Finding, Result
 from loadertune.script import trackers
+from loadertune.script.files import statements
+from loadertune.script.files.inventory import Inventory
+from loadertune.script.job import ScriptJob
 from loadertune.script.launcher import ScriptLauncher
-from loadertune.script.protection import statements
-from loadertune.script.protection.inventory import Inventory
-from loadertune.search.bench import Listener
-from loadertune.tuning.environment import Environment
-from loadertune.tuning.script_job import ScriptJob
+from loadertune.search.backend import Listener
+from loadertune.supervisor.environment import Environment
+from loadertune.supervisor.processes.launcher import Launcher, RankLost, answer_or_raise
+from loadertune.supervisor.processes.output import Echo
+from loadertune.supervisor.processes.ranks.group import Group, node_of_this_rank
+from loadertune.supervisor.processes.ranks.launcher import rank_launcher
+from loadertune.target import Script
+from loadertune.units import listed
 
 Say = Callable[[str], None]
 _GRACE_SECONDS = 60.0  # the trial process keeps the deadline itself, unless native code holds it up

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from loadertune.execution.supervisor.launcher import LocalLauncher
-from loadertune.execution.supervisor.output import Echo
-from loadertune.execution.supervisor.process import TrialProcess
-from loadertune.model.target import Script
 from loadertune.script import trackers
-from loadertune.script.protection import folders
-from loadertune.script.protection.leftovers import Leftovers
-from loadertune.script.protection.plan import Plan
-from loadertune.script.protection.undoing import undo_the_rest
+from loadertune.script.files import folders
+from loadertune.script.files.leftovers import Leftovers
+from loadertune.script.files.plan import Plan
+from loadertune.script.files.undoing import undo_the_rest
+from loadertune.supervisor.processes.launcher import LocalLauncher
+from loadertune.supervisor.processes.output import Echo
+from loadertune.supervisor.processes.process import TrialProcess
+from loadertune.target import Script
 
 Exchange = Callable[[Any], list[Any]]  # gives every rank's value, by rank
 
@@ -23,7 +23,7 @@ class ScriptLauncher(LocalLauncher):
         self, script: Script, echo: Echo | None, node: str = "", exchange: Exchange | None = None
     ) -> None:
         """A node's ranks share one view of the files, which its first rank looks after."""
-        super().__init__(echo, server="loadertune.script.server")
+        super().__init__(echo, server="loadertune.script.inside.server")
         exchange = exchange or (lambda value: [value])
         own = os.path.realpath(self.folder)
         everyone = exchange((node, own))

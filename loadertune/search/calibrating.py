@@ -8,7 +8,7 @@ from typing import Any
 
 from loadertune import remedies
 from loadertune.results import Calibration, Context, Machine, Settings
-from loadertune.search import fitting, trial_length
+from loadertune.search.costs import fitting, trial_length
 from loadertune.search.runner import TrialRunner
 
 _SAMPLE_SECONDS = 0.35

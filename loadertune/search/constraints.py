@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from loadertune import remedies
-from loadertune.diagnose import data, failures, memory, precautions
-from loadertune.diagnose.merging import merged
+from loadertune.checks.judging import data, failures, memory, precautions
+from loadertune.checks.judging.merging import merged
 from loadertune.findings import table
-from loadertune.model.options import Options
+from loadertune.options import Options
 from loadertune.results import Finding, Node, Settings, Trial, Workload
 from loadertune.search.log import TrialLog
 from loadertune.search.space import SearchSpace

@@ -1,9 +1,9 @@
 """Lists what must be the same in two runs for one study to hold the timings of both."""
 
-from loadertune.model.options import Options
-from loadertune.model.target import Script
+from loadertune.options import Options
 from loadertune.results import Machine, Workload
 from loadertune.results.workload import identity_of
+from loadertune.target import Script
 
 
 def identity(options: Options, workload: Workload, machine: Machine) -> dict[str, str]:

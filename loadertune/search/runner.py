@@ -8,22 +8,22 @@ import logging
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from loadertune.model.messages import Calibrate, Measure, TrialLength, Waits
-from loadertune.model.units import format_seconds
+from loadertune.answer.snippet import snippet_for_trials
+from loadertune.protocol.messages import Calibrate, Measure, TrialLength, Waits
 from loadertune.results import PICKLING, Calibration, Estimate, Settings, Trial, Workload
 from loadertune.results.trial import Purpose
-from loadertune.search import trial_length
-from loadertune.search.bench import Listener, TrialBackend
+from loadertune.search.backend import Listener, TrialBackend
 from loadertune.search.budget import Budget
 from loadertune.search.choice import choose
 from loadertune.search.constraints import Constraints
-from loadertune.search.fitting import route_of
-from loadertune.search.forecast import Forecast, forecast_of
+from loadertune.search.costs import trial_length
+from loadertune.search.costs.fitting import route_of
+from loadertune.search.costs.forecast import Forecast, forecast_of
+from loadertune.search.costs.projection import project
+from loadertune.search.costs.warm_epochs import is_warmed_by_a_remedy
 from loadertune.search.log import TrialLog
-from loadertune.search.projection import project
 from loadertune.search.space import SearchSpace
-from loadertune.search.warm_epochs import is_warmed_by_a_remedy
-from loadertune.snippet import snippet_for_trials
+from loadertune.units import format_seconds
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from urllib.parse import quote
 import optuna
 
 from loadertune.errors import LoadertuneError
-from loadertune.model.privacy import HASH_DIGITS
+from loadertune.privacy import HASH_DIGITS
 from loadertune.remedies import REMEDIES
 from loadertune.results import Trial
 from loadertune.results.codec import decode

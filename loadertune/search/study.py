@@ -14,12 +14,12 @@ from loadertune.results.codec import encode
 from loadertune.search import tolerance
 from loadertune.search.budget import SEARCH_RESERVE
 from loadertune.search.choice import fastest
+from loadertune.search.costs.warm_epochs import may_warm_up
 from loadertune.search.parameters import parameters_for
 from loadertune.search.runner import TrialRunner
 from loadertune.search.samplers.base import SettingsSampler
 from loadertune.search.space import Filter, anything
 from loadertune.search.storage import RAW_TIMINGS, StudyStorage
-from loadertune.search.warm_epochs import may_warm_up
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from loadertune.findings.data import DUPLICATED_SAMPLES, REPEATED_RANDOMNESS
-from loadertune.model.units import format_seconds
 from loadertune.report import files, markdown, wording
 from loadertune.report.blocks import Block, Paragraph, Row, Table, Title
 from loadertune.results import FindingKind, Result
+from loadertune.units import format_seconds
 from loadertune.version import VERSION
 
 _SCRIPT, _RESULT = "train.py", "result.json"

@@ -5,14 +5,14 @@ import sys
 
 from helpers import Live
 
-from loadertune.execution.ranks.group import Group
-from loadertune.execution.ranks.launcher import rank_launcher
-from loadertune.execution.supervisor.launcher import LocalLauncher
-from loadertune.model.options import parse_options
+from loadertune.options import parse_options
 from loadertune.report.progress import Progress
 from loadertune.results import Settings
-from loadertune.tuning.environment import Environment
-from loadertune.tuning.setup import set_up
+from loadertune.supervisor.environment import Environment
+from loadertune.supervisor.processes.launcher import LocalLauncher
+from loadertune.supervisor.processes.ranks.group import Group
+from loadertune.supervisor.processes.ranks.launcher import rank_launcher
+from loadertune.supervisor.setup import set_up
 
 with rank_launcher(Group(), LocalLauncher(None)) as launcher:
     if launcher:

@@ -10,8 +10,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from loadertune.checks.comparing.randomness import copied_generators
-from loadertune.model.reading import EpochRead, Reading, Sample
-from loadertune.model.units import quoted
+from loadertune.protocol.reading import EpochRead, Reading, Sample
+from loadertune.units import quoted
 
 _ROUNDING = 1e-4  # Two sums of floats count as equal within this relative error.
 Key = tuple[int, int]

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from loadertune.model.reading import Reading
+from loadertune.protocol.reading import Reading
 
 IMPROBABLE = 9.0  # A surprise of this many nats happens by chance about once in 8,000 times.
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from loadertune.checks.comparing import streams
 from loadertune.checks.comparing.randomness import IMPROBABLE, surprise
-from loadertune.model.reading import EpochRead, Reading
+from loadertune.protocol.reading import EpochRead, Reading
 
 _BEYOND_PADDING = 16  # A sampler may repeat up to this many samples to give all ranks the same count.
 

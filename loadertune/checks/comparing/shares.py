@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 
 from loadertune.checks.comparing.randomness import IMPROBABLE
 from loadertune.checks.comparing.streams import agree, column, in_step
-from loadertune.model.reading import ALONE, SECOND_OF_TWO, FakeWorker, Sample
+from loadertune.protocol.reading import ALONE, SECOND_OF_TWO, FakeWorker, Sample
 
 Share = list[Sample]
 Posed = dict[FakeWorker, Share]

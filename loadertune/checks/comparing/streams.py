@@ -11,9 +11,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from loadertune.checks.comparing.randomness import IMPROBABLE, surprise
-from loadertune.model.reading import EpochRead, Evidence, Reading, Sample
-from loadertune.model.units import counted
+from loadertune.protocol.reading import EpochRead, Evidence, Reading, Sample
 from loadertune.results import Workload
+from loadertune.units import counted
 
 Identity = tuple[int | None, ...]
 FEW_ROWS = 64  # A sharded stream may give a worker this many rows beyond its share.

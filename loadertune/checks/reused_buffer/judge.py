@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from loadertune.checks.base import Check
 from loadertune.findings.data import SAMPLES_DIFFER
-from loadertune.model.probing import Probe
-from loadertune.model.reading import Evidence
-from loadertune.model.units import quoted
+from loadertune.protocol.probing import Probe
+from loadertune.protocol.reading import Evidence
 from loadertune.results import Ban, Finding, Settings, Workload
+from loadertune.units import quoted
 
 
 class ReusedBuffer(Check):

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from loadertune.execution.trial_process import fields
-from loadertune.execution.trial_process.hashing import is_small_enough_to_collate
-from loadertune.model.probing import Probe, ProbedFetch, ProbedLoader
+from loadertune.protocol.probing import Probe, ProbedFetch, ProbedLoader
+from loadertune.trial.reading import fields
+from loadertune.trial.reading.hashing import is_small_enough_to_collate
 
 # The fetches of worker 0 whose batches are sent. Each pair holds different samples, so at least one of the
 # two differs from whatever a shared buffer holds in the end.

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from loadertune.checks.base import Check
-from loadertune.model.probing import Probe
-from loadertune.model.reading import Evidence
-from loadertune.model.units import quoted
+from loadertune.protocol.probing import Probe
+from loadertune.protocol.reading import Evidence
 from loadertune.results import Ban, Finding, FindingKind, Section, Settings, Workload
+from loadertune.units import quoted
 
 _SEVERAL_FORKED = Ban(min_workers=2, contexts=("fork",))
 

@@ -19,11 +19,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from loadertune.execution.trial_process import attributes, internals
-from loadertune.execution.trial_process.fake_workers import in_the_background, run_in_fake_workers
-from loadertune.model.probing import Probe, ProbedLoader
-from loadertune.model.reading import FakeWorker
-from loadertune.system import processes
+from loadertune.machine import processes
+from loadertune.protocol.probing import Probe, ProbedLoader
+from loadertune.protocol.reading import FakeWorker
+from loadertune.trial import internals
+from loadertune.trial.inspecting import attributes
+from loadertune.trial.reading.fake_workers import in_the_background, run_in_fake_workers
 
 _GLANCE_SECONDS = 0.002
 _MOST_WATCHED = 64  # This keeps a glance short where thousands of shards are open.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from loadertune.checks.base import Check
 from loadertune.findings.data import WORKER_AFFINITY
-from loadertune.model.probing import Probe
-from loadertune.model.reading import Evidence
-from loadertune.model.units import listed
+from loadertune.protocol.probing import Probe
+from loadertune.protocol.reading import Evidence
 from loadertune.results import Finding, Settings, Workload
+from loadertune.units import listed
 
 _CPUS_OF_ONE_CORE = 2  # With hyper-threading, one core has two CPU numbers.
 

@@ -1,8 +1,8 @@
 """Asks each worker which CPUs it may run on, once it has read a sample and so imported what it needs."""
 
 from loadertune.checks.worker_affinity.judge import AllowedCpus
-from loadertune.model.probing import Probe, ProbedFetch, ProbedLoader
-from loadertune.system import processes
+from loadertune.machine import processes
+from loadertune.protocol.probing import Probe, ProbedFetch, ProbedLoader
 
 WorkerCpus = tuple[int, tuple[int, ...]]  # A worker's id, and its CPUs.
 

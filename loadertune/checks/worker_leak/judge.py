@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from loadertune.checks.base import Check
-from loadertune.model.probing import Probe
-from loadertune.model.reading import Evidence
-from loadertune.model.units import counted, format_bytes
+from loadertune.protocol.probing import Probe
+from loadertune.protocol.reading import Evidence
 from loadertune.results import Ban, Finding, FindingKind, Section, Settings, Workload
 from loadertune.results.finding import NO_WORKERS
+from loadertune.units import counted, format_bytes
 
 _WORTH_RESTARTS = 256 << 20  # A run that leaks more bytes than this needs workers that restart.
 

@@ -13,8 +13,8 @@ from typing import Any
 import psutil
 from torch.utils.data import IterableDataset
 
-from loadertune.execution.trial_process import internals, seeds
-from loadertune.model.probing import FinishedPasses, Probe, ProbedFetch, ProbedLoader
+from loadertune.protocol.probing import FinishedPasses, Probe, ProbedFetch, ProbedLoader
+from loadertune.trial import internals, seeds
 
 _SLOWEST_SAMPLE_SECONDS = 0.5  # A measurement reads at least eight samples.
 _STRETCH_SECONDS = 0.1

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from loadertune.frameworks.base import Framework, Unwrapped
-from loadertune.model.code import Code, printed_code
-from loadertune.model.found import RunLength
+from loadertune.protocol.found import RunLength
+from loadertune.remedies.code import Code, printed_code
 from loadertune.results.workload import LightningPackage, Workload
 
 

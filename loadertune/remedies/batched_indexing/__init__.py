@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from loadertune.model.costs import BatchCost, Costs
+from loadertune.remedies.costs import BatchCost, Costs
 from loadertune.remedies.wrappers import ProbedWrapper
 from loadertune.results import Settings, Workload
 

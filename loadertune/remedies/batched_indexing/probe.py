@@ -13,11 +13,11 @@ import torch
 from torch.utils.data import default_collate
 
 from loadertune.analysis.objects import children
-from loadertune.execution.trial_process import fields
-from loadertune.execution.trial_process.traits import Inspection
-from loadertune.model.messages import Heartbeat
+from loadertune.protocol.messages import Heartbeat
 from loadertune.remedies.batched_indexing import BatchTraits
 from loadertune.remedies.batched_indexing.printed import IndexedInBatches
+from loadertune.trial.inspecting.traits import Inspection
+from loadertune.trial.reading import fields
 
 _BATCHES_BETWEEN_HEARTBEATS = 64
 

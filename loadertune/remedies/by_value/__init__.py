@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from loadertune.findings.machine import DESCRIPTOR_LIMIT
-from loadertune.model.costs import Costs, Sharing, StartCost
-from loadertune.model.trial_figures import receiving_share
 from loadertune.remedies.base import Remedy
+from loadertune.remedies.costs import Costs, Sharing, StartCost
 from loadertune.results import Settings, Trial, Workload
+from loadertune.results.trial_figures import receiving_share
 
 _MANY_TENSORS = 8  # With this many small tensors in a batch, the remedy is tried from the start.
 _BUSY_RECEIVER = 0.15  # It is also tried if the training process spends this share of its time receiving.

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from loadertune.model.code import Code, printed_code
-from loadertune.model.costs import FRESH_SECONDS_A_BYTE, LARGE_BATCH, Costs, Sharing
 from loadertune.remedies.base import Remedy
+from loadertune.remedies.code import Code, printed_code
+from loadertune.remedies.costs import FRESH_SECONDS_A_BYTE, LARGE_BATCH, Costs, Sharing
 from loadertune.results import Settings, Workload
 
 _MOST_SAVED_SHARE = 0.35  # Page faults for one copy of a batch take at most this share of its CPU time.

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from loadertune.model.code import Code, printed_code
-from loadertune.model.costs import BatchCost, Costs, StartCost
-from loadertune.model.trial_figures import cpu_per_batch, receiving_share
 from loadertune.remedies.base import Remedy
+from loadertune.remedies.code import Code, printed_code
+from loadertune.remedies.costs import BatchCost, Costs, StartCost
 from loadertune.results import Settings, Trial, Workload
+from loadertune.results.trial_figures import cpu_per_batch, receiving_share
 
 # A worker is taken to run too many threads if a batch takes more CPU time there than these allow.
 _CPU_RATIO_TO_IN_PROCESS = 1.5

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from loadertune.model.code import Code, printed_code
-from loadertune.model.costs import StartCost
 from loadertune.remedies.base import Remedy
+from loadertune.remedies.code import Code, printed_code
+from loadertune.remedies.costs import StartCost
 from loadertune.remedies.flags import WRAP
 from loadertune.results import PICKLING, Settings, Workload
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from loadertune.model.costs import FORK_START, Sharing, StartCost
 from loadertune.remedies.base import Remedy
+from loadertune.remedies.costs import FORK_START, Sharing, StartCost
 from loadertune.results import Settings, Workload
 
 

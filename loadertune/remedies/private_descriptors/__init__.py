@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from loadertune.findings.failures import SLOW_SHUTDOWN
-from loadertune.model.costs import StartCost
 from loadertune.remedies.base import Remedy
+from loadertune.remedies.costs import StartCost
 from loadertune.results import Settings, Trial, Workload
 
 

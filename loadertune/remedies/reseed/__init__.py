@@ -1,8 +1,8 @@
 """Gives each worker's copy of a generator a state of its own. torch does that only for the global ones."""
 
 from loadertune.findings.data import DUPLICATED_SAMPLES, REPEATED_RANDOMNESS
-from loadertune.model.code import Code, printed_code
 from loadertune.remedies.base import Remedy
+from loadertune.remedies.code import Code, printed_code
 from loadertune.results import Settings, Workload
 
 

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from loadertune.model.code import Code, printed_code
-from loadertune.model.costs import FRESH_SECONDS_A_BYTE, LARGE_BATCH, Costs, Sharing
 from loadertune.remedies.base import Remedy
+from loadertune.remedies.code import Code, printed_code
+from loadertune.remedies.costs import FRESH_SECONDS_A_BYTE, LARGE_BATCH, Costs, Sharing
 from loadertune.results import Settings, Workload
 
 _HEADROOM = 1.25  # This leaves room for batches that vary. A buffer itself has an eighth to spare.

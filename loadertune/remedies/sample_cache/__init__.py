@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from loadertune.model.code import Code, printed_code
-from loadertune.model.costs import BatchCost, Costs, Sharing
-from loadertune.model.units import format_bytes, format_size_option
+from loadertune.remedies.code import Code, printed_code
+from loadertune.remedies.costs import BatchCost, Costs, Sharing
 from loadertune.remedies.flags import Flag
 from loadertune.remedies.wrappers import ProbedWrapper
 from loadertune.results import Finding, FindingKind, Section, Settings, Workload
+from loadertune.units import format_bytes, format_size_option
 
 _MEGABYTE = 1 << 20
 _HEADROOM = 1.25  # Only a few samples were weighed, so the cache is this much larger than they suggest.

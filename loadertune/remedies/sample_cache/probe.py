@@ -14,14 +14,15 @@ import numpy as np
 import torch
 
 from loadertune.analysis.effects import effects_of
-from loadertune.execution.trial_process import attributes, fields
-from loadertune.execution.trial_process.sample_state import SampleState, is_shared, methods_of
-from loadertune.execution.trial_process.tracebacks import headline
-from loadertune.execution.trial_process.traits import Inspection
-from loadertune.execution.trial_process.watched_reads import WatchedReads, read_hashes
 from loadertune.remedies.sample_cache import CacheTraits
 from loadertune.remedies.sample_cache.printed import Cached
 from loadertune.remedies.sample_cache.printed_reads import CachedReads, replace_transform
+from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.sample_state import SampleState, is_shared, methods_of
+from loadertune.trial.inspecting.traits import Inspection
+from loadertune.trial.inspecting.watched_reads import WatchedReads, read_hashes
+from loadertune.trial.reading import fields
+from loadertune.trial.tracebacks import headline
 
 # These names mean randomness wherever they are used.
 _RANDOM = re.compile(

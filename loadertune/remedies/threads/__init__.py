@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from loadertune.model.code import Code, printed_code
-from loadertune.model.costs import BatchCost, Costs
+from loadertune.remedies.code import Code, printed_code
+from loadertune.remedies.costs import BatchCost, Costs
 from loadertune.remedies.wrappers import ProbedWrapper
 from loadertune.results import Finding, FindingKind, Section, Settings, Workload
 

@@ -16,14 +16,15 @@ from torch.utils.data import Subset
 
 from loadertune.analysis.effects import effects_of, lasting_changes
 from loadertune.analysis.source import is_library
-from loadertune.execution.trial_process import attributes, fields
-from loadertune.execution.trial_process.sample_state import SampleState, fingerprint, is_memoized
-from loadertune.execution.trial_process.tracebacks import headline
-from loadertune.execution.trial_process.traits import Inspection
-from loadertune.execution.trial_process.watched_reads import WatchedReads, read_hashes
+from loadertune.machine import processes
 from loadertune.remedies.threads import ThreadTraits
 from loadertune.remedies.threads.printed import Threaded
-from loadertune.system import processes
+from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.sample_state import SampleState, fingerprint, is_memoized
+from loadertune.trial.inspecting.traits import Inspection
+from loadertune.trial.inspecting.watched_reads import WatchedReads, read_hashes
+from loadertune.trial.reading import fields
+from loadertune.trial.tracebacks import headline
 
 _GLOBAL_GENERATORS = {"random", "default_generator"}
 _SEEDING_FUNCTIONS = {"seed", "manual_seed", "setstate", "set_state"}

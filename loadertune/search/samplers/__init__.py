@@ -1,6 +1,6 @@
 """The Optuna samplers that `--sampler` chooses between. base.py says how the study calls them."""
 
-from loadertune.model.options import SamplerName
+from loadertune.options import SamplerName
 from loadertune.search.samplers.base import SettingsSampler
 from loadertune.search.samplers.cost_model import CostModelSampler
 from loadertune.search.samplers.grid import GridSampler

@@ -5,15 +5,16 @@ import logging
 import optuna
 from optuna.trial import FrozenTrial
 
-from loadertune.model.units import format_seconds
 from loadertune.results import Settings
-from loadertune.search import calibrating, planner
+from loadertune.search import calibrating
 from loadertune.search.budget import SEARCH_RESERVE
 from loadertune.search.parameters import parameters_for
-from loadertune.search.proposal import Proposal
+from loadertune.search.planning import planner
+from loadertune.search.planning.proposal import Proposal
 from loadertune.search.runner import TrialRunner
 from loadertune.search.samplers.base import SettingsSampler
 from loadertune.search.space import Filter
+from loadertune.units import format_seconds
 
 logger = logging.getLogger(__name__)
 

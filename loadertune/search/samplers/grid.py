@@ -14,7 +14,6 @@ import optuna
 from optuna.trial import FrozenTrial
 
 from loadertune import remedies
-from loadertune.model.units import format_seconds
 from loadertune.remedies.base import Remedy
 from loadertune.results import Settings
 from loadertune.search.budget import SEARCH_RESERVE
@@ -22,6 +21,7 @@ from loadertune.search.parameters import most_workers, parameters_for, remedies_
 from loadertune.search.runner import TrialRunner
 from loadertune.search.samplers.base import SettingsSampler
 from loadertune.search.space import Filter, anything
+from loadertune.units import format_seconds
 
 logger = logging.getLogger(__name__)
 

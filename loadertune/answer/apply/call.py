@@ -1,0 +1,86 @@
+"""Reads and changes the arguments of one call, whether they are given by name, by position or in a dict."""
+
+import ast
+
+from loadertune.answer import call_names
+from loadertune.answer.apply.source_file import SourceFile
+
+# These need no parentheses after the `**` in a dict.
+_BINDS_TIGHTLY = ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.Dict | ast.DictComp | ast.BinOp
+
+
+class Call:
+    """Its methods take DataLoader's own names for arguments. A spread is an argument such as `**kwargs`."""
+
+    def __init__(self, file: SourceFile, node: ast.Call, positional: tuple[str, ...], prefix: str) -> None:
+        self.file = file
+        self.node = node
+        self._positional = positional  # The names of the callee's parameters, in order.
+        self._prefix = prefix  # The callee's keywords have this in front of DataLoader's.
+        self._spreads = [keyword for keyword in node.keywords if keyword.arg is None]
+
+    @property
+    def has_a_spread(self) -> bool:
+        return bool(self._spreads)
+
+    @property
+    def is_readable(self) -> bool:
+        """True if each argument can be found, or else overridden."""
+        if any(isinstance(argument, ast.Starred) for argument in self.node.args):
+            return False
+        # Spreads can be merged into one dict only if they are next to each other.
+        places = [self.node.keywords.index(spread) for spread in self._spreads]
+        return not places or places[-1] - places[0] < len(places)
+
+    @property
+    def _spread_dict(self) -> ast.Dict | None:
+        """The dict that is written out as the call's only spread, if there is one."""
+        if len(self._spreads) == 1 and isinstance(self._spreads[0].value, ast.Dict):
+            return self._spreads[0].value
+        return None
+
+    def value_of(self, name: str) -> ast.expr | None:
+        """Returns the expression that is given for this argument, if it is written in the call."""
+        given: dict[object, ast.expr] = {}
+        if self._spread_dict:
+            for key, value in zip(self._spread_dict.keys, self._spread_dict.values, strict=True):
+                if isinstance(key, ast.Constant):
+                    given[key.value] = value
+                else:
+                    given.clear()  # A computed key or a nested spread may override all before it.
+        given.update(zip(self._positional, self.node.args, strict=False))
+        for keyword in self.node.keywords:
+            given[keyword.arg] = keyword.value
+        return given.get(self._prefix + name)
+
+    def give(self, arguments: dict[str, str]) -> None:
+        """Replaces or adds these arguments, whose values are source text."""
+        added = {}
+        for name, text in arguments.items():
+            old = self.value_of(name)
+            if old is None:
+                added[self._prefix + name] = text
+            else:
+                self.file.replace(old, text)
+        if not added:
+            return
+        if not self._spreads:
+            self.file.append(self.node, [f"{name}={text}" for name, text in added.items()])
+            return
+        # A keyword beside a spread could be in the spread too, which is an error. So ours go inside it.
+        quote = self.file.quote
+        entries = [f"{quote}{name}{quote}: {text}" for name, text in added.items()]
+        if self._spread_dict:
+            self.file.append(self._spread_dict, entries)
+            return
+        for spread in self._spreads:
+            if not isinstance(spread.value, _BINDS_TIGHTLY):
+                self.file.surround(spread.value, spread.value, "(", ")")
+        self.file.surround(self._spreads[0], self._spreads[-1], "**{", ", " + ", ".join(entries) + "}")
+
+    def pass_through(self, node: ast.expr, function: str, before: str = "") -> None:
+        """Turns the expression into `function(before node)`, unless an earlier `apply` has done that."""
+        opening = f"{function}({before}"
+        is_done = call_names.is_ours(node) and ast.unparse(node).startswith(opening)
+        if not is_done:
+            self.file.surround(node, node, opening, ")")

@@ -1,0 +1,160 @@
+"""Turns a result into the new content of the project's files, and into the diff that shows it."""
+
+import difflib
+import io
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from loadertune.answer import call_names
+from loadertune.answer.apply.edits import Edit, edit_beside_the_flags, whole_edit
+from loadertune.answer.apply.project import OR_EXEC, Project, changed_since_the_tuning
+from loadertune.answer.calls import CallAnswer, answers_for_the_script, module_of
+from loadertune.errors import LoadertuneError
+from loadertune.results import Result
+from loadertune.results.result import is_safe_as_it_is
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Change:
+    folder: Path
+    files: dict[Path, bytes]  # A new module comes before the files that import it.
+    arguments: tuple[str, ...]  # The script must be given these as well.
+    was_made: bool  # True if an earlier `apply` has made this change already.
+    overridden: tuple[str, ...]  # The expressions that chose a worker count, and no longer will.
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def diff(self) -> bytes:
+        return b"".join(self._diff_of(path) for path in self.files)
+
+    def _diff_of(self, path: Path) -> bytes:
+        name = self.name_of(path).encode(errors="surrogateescape")
+        if b" " in name:
+            name += b"\t"  # This tells `patch` where the name ends.
+        old_name = b"/dev/null"
+        old_lines = []
+        if path.exists():
+            old_name = b"a/" + name
+            old_lines = io.BytesIO(path.read_bytes()).readlines()
+        new_lines = io.BytesIO(self.files[path]).readlines()
+        diff = b""
+        for line in difflib.diff_bytes(difflib.unified_diff, old_lines, new_lines, old_name, b"b/" + name):
+            diff += line
+            if not line.endswith(b"\n"):
+                diff += b"\n\\ No newline at end of file\n"
+        return diff
+
+
+def change_for(result: Result, folder: Path) -> Change:
+    answers = answers_for_the_script(result)
+    project = Project(folder)
+    edits, arguments = _choose_edits(result, answers, project)
+    for edit in edits:
+        _log_edit(edit)
+    files = _files_after(edits, project)
+    if files:
+        stale = call_names.changed_files([answer.site for answer in answers], project.folder)
+        if stale:
+            raise changed_since_the_tuning(stale[0])
+    overridden = tuple(edit.overridden for edit in edits if edit.overridden)
+    return Change(project.folder, files, arguments, was_made=bool(edits) and not files, overridden=overridden)
+
+
+def _choose_edits(
+    result: Result, answers: list[CallAnswer], project: Project
+) -> tuple[list[Edit], tuple[str, ...]]:
+    """Returns the edits, and the arguments that the script must be given as well."""
+    if result.shortcut is None:
+        _log.debug("The result has no flags of the script's own, so the answer is written out.")
+    elif not is_safe_as_it_is(result):
+        _log.debug("The answer is written out, since the data would be wrong if its flags were forgotten.")
+    else:
+        edits = _edits_beside_the_flags(answers, project)
+        if edits is not None:
+            _log.debug("The worker count is left to the flags %s.", " ".join(result.shortcut.arguments))
+            return edits, result.shortcut.arguments
+        _log.debug("The answer is written out, since its other keywords cannot follow the script's flag.")
+    edits = []
+    for answer in answers:
+        if answer.is_a_change:
+            edits.append(whole_edit(answer, project.call_of(answer)))
+        else:
+            _log.debug("The call at %s needs no edit, since it keeps its settings.", answer.site.place)
+    return edits, ()
+
+
+def _edits_beside_the_flags(answers: list[CallAnswer], project: Project) -> list[Edit] | None:
+    """Returns None if the training loader cannot keep its flag."""
+    edits = []
+    for answer in answers:
+        if answer.flags_are_enough:
+            _log.debug("The call at %s needs no edit once the script has its flags.", answer.site.place)
+            continue
+        call = project.call_of(answer)
+        edit = edit_beside_the_flags(answer, call)
+        if edit is None and answer is answers[0]:
+            return None
+        edits.append(edit or whole_edit(answer, call))
+    return edits
+
+
+def _log_edit(edit: Edit) -> None:
+    site = edit.answer.site
+    if edit.is_direct:
+        given = [f"{name}={text}" for name, text in edit.keywords.items()]
+        given += [f"the code of {name}" for name in edit.answer.settings.remedies]
+        _log.debug("The call at %s is given %s.", site.place, ", ".join(given))
+    else:
+        _log.debug(
+            "The call at %s is wrapped, since its arguments cannot carry the answer. It passes on %s.",
+            site.place,
+            ", ".join(site.takes) or "none of DataLoader's",
+        )
+
+
+def _files_after(edits: list[Edit], project: Project) -> dict[Path, bytes]:
+    """Makes the edits in memory, and returns the content of each file that is new or has changed."""
+    importing = {project.path_of(edit.answer): edit for edit in edits if edit.needs_the_module}
+    helpers = []
+    for edit in edits:
+        helpers += edit.helpers
+    text = module_of([edit.answer for edit in edits], helpers)
+    module = project.name_for_the_module(text, {path.parent for path in importing})
+
+    files = {}
+    for path, edit in importing.items():
+        _add_import(module, [other for other in edits if other.call.file is edit.call.file])
+        module_path = path.with_name(f"{module}.py")
+        _log.debug("%s imports the answer's code from %s.", path.name, module_path)
+        if not module_path.exists():
+            files[module_path] = text.encode()
+    for edit in edits:
+        edit.make(module)
+    for path, file in project.files.items():
+        try:
+            edited = file.edited()
+        except SyntaxError:
+            message = f"The layout of {path.name} leaves no place for the edit. {OR_EXEC}"
+            raise LoadertuneError(message) from None
+        if edited != path.read_bytes():
+            files[path] = edited
+    return files
+
+
+def _add_import(module: str, edits: list[Edit]) -> None:
+    """Imports the answer's code into the one file that all these edits are in."""
+    first = min(edits, key=lambda edit: edit.call.node.lineno)
+    file = first.call.file
+    statement = f"import {module}"
+    if not any(edit.names_the_module for edit in edits):
+        statement += "  # noqa: F401"
+    in_package = any(edit.answer.site.in_package for edit in edits)
+    if in_package and file.runs_by_its_path:
+        statement = f"if __package__:\n    from . {statement}\nelse:\n    {statement}"
+    elif in_package:
+        statement = f"from . {statement}"
+    file.add_import(statement, first.call.node)

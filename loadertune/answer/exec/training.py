@@ -1,0 +1,133 @@
+"""Runs inside the training process, and puts the answer into each loader as its constructor ends."""
+
+import importlib
+import logging
+import sys
+import weakref
+from typing import Any
+
+import torch
+
+from loadertune import debug, frameworks
+from loadertune.answer.exec import matching
+from loadertune.answer.exec.plan import Plan, TunedLoader
+from loadertune.answer.exec.waiting import Waiting
+from loadertune.answer.keywords import WITHOUT_WORKERS
+from loadertune.results.codec import decode
+from loadertune.results.settings import DEFAULT_PREFETCH, KEYWORDS
+from loadertune.trial import internals, private_log
+from loadertune.trial.internals import Loader
+
+_log = logging.getLogger(__name__)
+
+
+class Training:
+    def __init__(self, plan: Plan, module_name: str) -> None:
+        self._plan = plan
+        self._module_name = module_name
+        self._recognised: weakref.WeakKeyDictionary[Loader, TunedLoader] = weakref.WeakKeyDictionary()
+        _set_up_logging(plan)
+        Waiting(plan, self._recognised.get).install()
+
+    def built(self, loader: Loader) -> None:
+        """Gives a new loader its answer, if it is one that was tuned."""
+        held = matching.held_by_frameworks()
+        original = self._original_of(loader, held)
+        if original is None:
+            tuned = matching.match(loader, self._plan.loaders, held)
+        else:
+            _log.debug("A framework is building a copy of a loader that was recognised.")
+            tuned = self._recognised[original]
+        if tuned is None:
+            _log.debug("It matches no tuned loader, so it is left as it is.")
+            return
+        self._recognised[loader] = tuned
+        if not tuned.keywords:
+            _log.debug("It is the loader tuned at %s, which keeps its settings.", tuned.site.place)
+            return
+
+        code = self._code_arguments(loader, tuned, original)
+        _log.debug("It is the loader tuned at %s, and gets %s.", tuned.site.place, tuned.keywords)
+        for name in code:
+            _log.debug("Its %s now goes through the answer's code.", name)
+        internals.reconfigure(loader, keywords_for(loader, tuned) | code)
+        maker = frameworks.named(tuned.framework)
+        for framework, value in held:
+            if framework is maker and maker.owns(value):
+                maker.adopt(value, loader, tuned.keywords)
+
+    def _code_arguments(self, loader: Loader, tuned: TunedLoader, original: Loader | None) -> dict[str, Any]:
+        """Returns the worker_init_fn and the wrapped dataset. A copy shares those of its original."""
+        module = importlib.import_module(self._module_name)  # Its top level may be part of the answer.
+        arguments = {}
+        if original is None:
+            if tuned.init_worker:
+                ours = getattr(module, tuned.init_worker)
+                arguments["worker_init_fn"] = module.chained(ours, loader.worker_init_fn)
+            if tuned.wrap_dataset:
+                arguments["dataset"] = getattr(module, tuned.wrap_dataset)(loader.dataset)
+        else:
+            if tuned.init_worker:
+                arguments["worker_init_fn"] = original.worker_init_fn
+            if getattr(original.dataset, "__wrapped__", None) is loader.dataset:
+                arguments["dataset"] = original.dataset
+        return arguments
+
+    def _original_of(self, loader: Loader, held: matching.Held) -> Loader | None:
+        """Returns the recognised loader that a framework is copying, if it is.
+
+        Such a copy may be made from the arguments that the script gave, and so would lose ours.
+        """
+        for framework, value in held:
+            if not framework.copies_loaders or not internals.is_loader(value) or value is loader:
+                continue
+            other: Loader = value
+            if other in self._recognised and _has_the_dataset_of(loader, other):
+                return other
+        return None
+
+
+def _has_the_dataset_of(copy: Loader, original: Loader) -> bool:
+    """Either dataset may be wrapped: the original's by the answer, and the copy's by the framework."""
+    inside_the_copys = getattr(copy.dataset, "dataset", None)
+    unwrapped = getattr(original.dataset, "__wrapped__", original.dataset)
+    for dataset in (original.dataset, unwrapped):
+        if copy.dataset is dataset or inside_the_copys is dataset:
+            return True
+    return False
+
+
+def keywords_for(loader: Loader, tuned: TunedLoader) -> dict[str, Any]:
+    """Returns the answer's keywords, with the loader's own for those that the answer does not decide."""
+    keywords = {}
+    for keyword in KEYWORDS:
+        if hasattr(loader, keyword.name):
+            keywords[keyword.name] = getattr(loader, keyword.name)
+    if tuned.keywords["num_workers"]:
+        keywords["prefetch_factor"] = loader.prefetch_factor or DEFAULT_PREFETCH
+    else:
+        keywords.update(WITHOUT_WORKERS)
+    return keywords | tuned.keywords
+
+
+def _set_up_logging(plan: Plan) -> None:
+    """Our records never reach the script's handlers, nor a file that it has put in place of sys.stderr."""
+    handler = None
+    if plan.debug and sys.__stderr__:
+        handler = debug.handler_for(sys.__stderr__)
+    private_log.separate(handler)
+    # sitecustomize.py made this patch before loadertune was imported, and so could not log it.
+    _log.debug("Replaced torch.utils.data.dataloader.DataLoader.__setattr__ to see each constructor end.")
+
+
+_training: Training | None = None
+
+
+def about_to_set(loader: Loader, attribute: str, plan: dict[str, Any], module_name: str) -> None:
+    """sitecustomize.py calls this before any attribute of a DataLoader is set."""
+    global _training
+    if not internals.is_end_of_construction(loader, attribute) or torch.utils.data.get_worker_info():
+        return
+    if _training is None:
+        _training = Training(decode(Plan, plan), module_name)
+    _training.built(loader)

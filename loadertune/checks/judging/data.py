@@ -1,0 +1,249 @@
+"""Runs every check over the readings, and decides whether a remedy of ours is to blame for a fault."""
+
+import functools
+from dataclasses import replace
+
+from loadertune import remedies
+from loadertune.checks import CHECKS
+from loadertune.checks.comparing import indexed, ranks, streams
+from loadertune.checks.judging import failures, precautions
+from loadertune.checks.judging.merging import merged
+from loadertune.findings.data import REMEDY_REJECTED, REPEATED_RANDOMNESS, SAMPLES_DIFFER
+from loadertune.protocol.reading import Evidence, Reading
+from loadertune.results import Ban, Finding, Settings, Trial, Workload
+from loadertune.units import listed, quoted
+
+
+def findings_of(evidence: Evidence, workload: Workload) -> list[Finding]:
+    """Returns all that the readings show, with one finding for each code."""
+    findings: list[Finding] = []
+    for reading in evidence.readings:
+        findings += _with_remedies(_faults(reading, evidence, workload), reading, workload)
+    for reference in evidence.references:
+        if reference.failure:
+            findings += failures.of_failure(reference.settings, reference.failure, fewer_worked=False)
+    for check in CHECKS:
+        findings += check.judge_references(evidence, workload)
+    findings += _only_after_a_read(evidence, workload, findings)
+
+    found = {finding.code for finding in findings}
+    symptoms = set()
+    for check in CHECKS:
+        if check.symptom_of is not None and check.symptom_of.code in found:
+            symptoms.add(check.kind.code)
+    return merged([finding for finding in findings if finding.code not in symptoms])
+
+
+def of_trials(trials: list[Trial], workload: Workload, known: list[Finding]) -> list[Finding]:
+    """Returns what the timed trials show, beyond the `known` findings."""
+    finished = [trial for trial in trials if trial.ok]
+    known_codes = {finding.code for finding in known}
+    findings: list[Finding] = []
+    for check in CHECKS:
+        findings += check.judge_trials(finished, workload, known_codes)
+    return findings
+
+
+def _faults(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
+    """Returns what is wrong in one reading, whoever is to blame."""
+    spoiling = spoiling_faults(reading, workload)
+    if spoiling:
+        return spoiling
+    faults = _measured_faults(reading, workload, spoiling=False) + sample_faults(reading, evidence, workload)
+    codes = [check.kind.code for check in CHECKS]
+    return sorted(faults, key=lambda fault: codes.index(fault.code) if fault.code in codes else -1)
+
+
+def spoiling_faults(reading: Reading, workload: Workload) -> list[Finding]:
+    """Returns the faults that make this reading's samples, or its failure, meaningless."""
+    return reading.hazards + _measured_faults(reading, workload, spoiling=True)
+
+
+def _measured_faults(reading: Reading, workload: Workload, spoiling: bool) -> list[Finding]:
+    faults: list[Finding] = []
+    for check in CHECKS:
+        if check.spoils_the_reading != spoiling:
+            continue
+        for of_rank in (reading, *reading.peers):
+            if check.name in of_rank.measurements:
+                measurement = of_rank.measurements[check.name]
+                faults += check.judge_measurement(measurement, reading.settings, workload)
+    return faults
+
+
+def sample_faults(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
+    """Returns what is wrong with the samples that the workers gave, or why they gave none."""
+    if reading.failure:
+        return list(failures.of_failure(reading.settings, reading.failure, fewer_worked=False))
+    if workload.stream and reading.peers:
+        return _compare_stream_on_ranks(reading, evidence, workload)
+    if workload.stream:
+        return _compare_stream(reading, evidence, workload)
+    if reading.peers:
+        return _compare_indexed_on_ranks(reading, evidence, workload)
+    return _compare_indexed(reading, evidence)
+
+
+def _compare_stream(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
+    comparison = streams.StreamComparison(reading, evidence, workload)
+    faults: list[Finding] = []
+    for check in CHECKS:
+        faults += check.judge_stream(comparison)
+    return faults
+
+
+def _compare_stream_on_ranks(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
+    reference = evidence.reference_for(reading)
+    faults: list[Finding] = []
+    if reference is not None:
+        for check in CHECKS:
+            faults += check.judge_ranks(reading, reference)
+    if faults:
+        return faults
+    if workload.samples:
+        workload = workload.but(samples=workload.samples * workload.ranks)
+    return _compare_stream(ranks.pooled(reading), evidence.seen_as(ranks.pooled), workload)
+
+
+def _compare_indexed(reading: Reading, evidence: Evidence) -> list[Finding]:
+    reference = evidence.reference_for(reading)
+    if reference is None and reading.settings.persistent_workers and reading.sets_epoch:
+        # Workers that restart do get each epoch's number, so they can stand in for the reference.
+        restarting = reading.settings.but(persistent_workers=False)
+        stand_ins = (other for other in evidence.readings if other.settings == restarting and other.passes)
+        reference = next(stand_ins, None)
+    comparison = indexed.IndexedComparison(reading, reference)
+    faults: list[Finding] = []
+    for check in CHECKS:
+        faults += check.judge_indexed(comparison)
+    return faults
+
+
+def _compare_indexed_on_ranks(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
+    faults: list[Finding] = []
+    codes_of_rank_0 = set()
+    for rank in range(workload.ranks):
+        of_rank = functools.partial(ranks.of_rank, rank=rank)
+        for fault in _compare_indexed(of_rank(reading), evidence.seen_as(of_rank)):
+            if rank == 0:
+                faults.append(fault)
+                codes_of_rank_0.add(fault.code)
+            elif fault.code not in codes_of_rank_0:
+                faults.append(_explain_other_ranks(reading.settings, fault))
+    return faults
+
+
+def _explain_other_ranks(settings: Settings, fault: Finding) -> Finding:
+    for check in CHECKS:
+        cause = check.explain_other_ranks(settings, fault)
+        if cause is not None:
+            return cause
+    return fault
+
+
+def _with_remedies(faults: list[Finding], reading: Reading, workload: Workload) -> list[Finding]:
+    """Blames a fault on the remedies that could have caused it, and leaves room for one that could cure it.
+
+    A ban on a remedy gets a code of its own, which `--allow` does not take. The user can accept a fault of
+    their dataset, but that must never let us print code that has failed its check.
+    """
+    settings = reading.settings
+    may_try_a_cure = not workload.stream or _could_verify_a_cure(reading, faults)
+    findings = []
+    for fault in faults:
+        suspects = _remedies_that_may_cause(fault, settings)
+        cure = remedies.cure_for(fault.code) if may_try_a_cure else None
+        if suspects:
+            message = f"With {listed(suspects)}, the data was not the same, so that is not offered."
+            findings.append(REMEDY_REJECTED.finding(message, bans=[Ban(0, remedies=tuple(suspects))]))
+        elif cure is None:
+            findings.append(fault)
+        elif cure.name in settings.remedies:
+            message = f"{fault.code} was still found with {cure.name}, so that is not offered."
+            findings.append(replace(fault, bans=()))
+            findings.append(REMEDY_REJECTED.finding(message, bans=[_ban_on_cure(cure.name)]))
+        else:
+            # Settings with the cure stay eligible until a reading with it shows the same fault.
+            bans = tuple(replace(ban, unless_remedy=cure.name) for ban in fault.bans)
+            findings.append(replace(fault, bans=bans))
+    return findings
+
+
+def _ban_on_cure(name: str) -> Ban:
+    return Ban(remedies=(name,))
+
+
+def _remedies_that_may_cause(fault: Finding, settings: Settings) -> list[str]:
+    used = remedies.used_by(settings)
+    if not SAMPLES_DIFFER.matches(fault):
+        return [remedy.name for remedy in used if fault.code in remedy.may_cause]
+    wrappers = [remedy.name for remedy in used if remedy.flag]
+    return wrappers or list(remedies.changing_loading(settings))
+
+
+def _could_verify_a_cure(reading: Reading, faults: list[Finding]) -> bool:
+    """A stream's generator may also keep the workers' shuffles alike, and only a whole epoch would show that
+    reseeding it has broken the split.
+    """
+    repeats_between_workers = False
+    for fault in faults:
+        if REPEATED_RANDOMNESS.matches(fault) and any(ban.min_workers > 1 for ban in fault.bans):
+            repeats_between_workers = True
+    if not repeats_between_workers:
+        return False
+    return reading.endless or all(of_rank.passes[0].complete for of_rank in (reading, *reading.peers))
+
+
+def curable(findings: list[Finding]) -> tuple[str, ...]:
+    """Returns the codes whose cure is worth a try, or has worked."""
+    rejections = REMEDY_REJECTED.first_in(findings)
+    codes = []
+    for finding in findings:
+        cure = remedies.cure_for(finding.code)
+        if cure is None:
+            continue
+        has_failed = rejections is not None and _ban_on_cure(cure.name) in rejections.bans
+        would_lift_a_ban = any(ban.unless_remedy for ban in finding.bans)
+        if not has_failed and (would_lift_a_ban or not finding.bans):
+            codes.append(finding.code)
+    return tuple(codes)
+
+
+def _only_after_a_read(evidence: Evidence, workload: Workload, known: list[Finding]) -> list[Finding]:
+    """Returns what goes wrong in forked workers only once the training process has read a sample."""
+    reading = evidence.after_a_read
+    if reading is None:
+        return []
+    if reading.failure or not workload.stream:
+        faults = _faults(reading, evidence, workload)
+    else:
+        # Reading a stream moves its counters on, so its samples would differ with good reason.
+        faults = spoiling_faults(reading, workload)
+    known_codes = {finding.code for finding in known}
+    for fault in faults:
+        if fault.bans and fault.code not in known_codes:
+            return [precautions.after_a_read(fault, workload)]
+    return []
+
+
+def doubt_about(settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
+    """Says what could not be decided about these settings, or returns None if their data is verified."""
+    if not remedies.could_change_the_data(settings):
+        return None
+    if workload.stream and workload.ranks > 1:
+        evidence = evidence.seen_as(ranks.pooled)
+    reading = evidence.reading_of(settings, workload)
+    reference = reading and evidence.reference_for(reading)
+    if reading is None or reference is None:
+        return "there was no time to compare the data with in-process loading. A larger --budget settles it"
+    if reading.opaque:
+        return (
+            f"{quoted(reading.opaque)} cannot be hashed, and so was not compared. To settle it, return it as"
+            " an array or as bytes"
+        )
+    if reference.unsearched is not None:
+        holder = f"`{reference.unsearched}`" if reference.unsearched else "the dataset"
+        return f"{holder} holds too many datasets, transforms or generators to search them all"
+    if workload.stream:
+        return streams.doubt(reading, reference, evidence)
+    return indexed.doubt(reading, reference)

@@ -1,1 +1,0 @@
-"""Trials and readings in, findings out."""

@@ -1,1 +1,0 @@
-"""The processes of a tuning: the supervisor, the trial processes that it starts, and several ranks."""

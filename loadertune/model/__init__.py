@@ -1,1 +1,0 @@
-"""Internal data that is never saved. Nothing here imports torch, starts a process or reads a clock."""

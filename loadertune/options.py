@@ -1,0 +1,159 @@
+"""A tuning's options. Each is declared here once: the command line and `tune()` both read this class."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from loadertune.errors import LoadertuneError
+from loadertune.findings import table
+from loadertune.results import CONTEXTS, Context, Like
+from loadertune.target import PickledObject, Source, Target, parse_target
+from loadertune.units import parse_duration, parse_size
+
+SamplerName = Literal["structured", "tpe", "grid"]
+Parser = Callable[[Any, str], Any]  # takes a value as people write it, and the flag to blame
+
+DEFAULT_BATCH_SIZE = 32
+AUTO_BUDGET_SECONDS = 60.0
+RUN, LIMITS, SEARCH = "Your run", "Limits", "Search"  # the panels of --help
+
+
+def count(least: int, otherwise: str = "") -> Parser:
+    def parse(value: object, flag: str) -> int:
+        if not isinstance(value, int) or isinstance(value, bool) or value < least:
+            raise LoadertuneError(f"{flag} needs a whole number from {least} up{otherwise}, not {value!r}.")
+        return value
+
+    return parse
+
+
+def _one_of(*choices: str) -> Parser:
+    def parse(value: object, flag: str) -> object:
+        if value not in choices:
+            raise LoadertuneError(f"{flag} takes {', '.join(choices[:-1])} or {choices[-1]}, not {value!r}.")
+        return value
+
+    return parse
+
+
+def _batch_size(value: Any, flag: str) -> Any:
+    if str(value).lower() == "none":
+        return None
+    return count(1, " or none")(int(value) if isinstance(value, str) and value.isdecimal() else value, flag)
+
+
+def _function(value: Any, flag: str) -> Any:
+    return parse_target(value, flag) if isinstance(value, str) else value
+
+
+def _budget(value: Any, flag: str) -> float | None:
+    seconds = None if str(value).strip().lower() == "auto" else parse_duration(value, flag, " (or auto)")
+    if seconds == 0:
+        raise LoadertuneError(f"{flag} must be more than zero, such as 60s.")
+    return seconds
+
+
+def _memory(value: Any, flag: str) -> int:
+    if not (size := parse_size(value, flag)):
+        raise LoadertuneError(f"{flag} must be more than zero, such as 8GB.")
+    return size
+
+
+def _device(value: Any, flag: str) -> str:
+    if not re.fullmatch(r"cpu|(?!cpu)[a-z]+(:(0|[1-9]\d?))?", str(value)):
+        raise LoadertuneError(f"{flag} needs a name such as cuda, cuda:3, mps or cpu, not {value!r}.")
+    return str(value)
+
+
+def _contexts(value: Any, flag: str) -> tuple[Context, ...]:
+    names = [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+    return tuple(_one_of(*CONTEXTS)(name, flag) for name in names or [""])
+
+
+def _codes(value: Any, flag: str) -> tuple[str, ...]:
+    given = [value] if isinstance(value, str) else value or ()
+    codes = (code.strip() for text in given for code in str(text).split(","))
+    return tuple(_one_of(*table.allowable_codes())(code, flag) for code in codes)
+
+
+def _option(default: object, parse: Parser, panel: str, metavar: str, text: str) -> Any:
+    """One with a bool for a default is a switch, and has no `metavar`."""
+    return field(default=default, metadata={"parse": parse, "panel": panel, "metavar": metavar, "help": text})
+
+
+def _switch(default: bool, panel: str, text: str) -> Any:
+    return _option(default, lambda value, _: bool(value), panel, "", text)
+
+
+_SAMPLER = _one_of(*get_args(SamplerName))
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Source
+    batch_size: int | Literal["default"] | None = _option(
+        "default", _batch_size, RUN, "N|none", "32 unless given; never tuned."
+    )
+    collate_fn: Target | PickledObject | None = _option(
+        None, _function, RUN, "MODULE:NAME", "Your collate function."
+    )
+    shuffle: bool = _switch(True, RUN, "Read a map-style dataset in order.")
+    epochs: int = _option(10, count(1), RUN, "N", "The run to optimise for; 10 unless given.")
+    batches: int | None = _option(None, count(1), RUN, "N", "Batches in an epoch, if not all.")
+    step_time: float = _option(0.0, parse_duration, RUN, "TIME", "The training step, such as 50ms.")
+    ranks: int = _option(1, count(1), RUN, "N", "Training processes on this machine.")
+    device: str | None = _option(None, _device, RUN, "NAME", "Where batches go: cuda:3, mps or cpu.")
+    budget: float | None = _option(
+        None, _budget, LIMITS, "TIME|auto", "The most time to spend. auto is 60s, or more for a long run."
+    )
+    max_workers: int | None = _option(None, count(0), LIMITS, "N", "The most workers to try.")
+    max_memory: int | None = _option(
+        None, _memory, LIMITS, "SIZE", "For all loading on a machine, such as 8GB."
+    )
+    contexts: tuple[Context, ...] | None = _option(
+        None, _contexts, LIMITS, "A,B", "Any of fork,forkserver,spawn."
+    )
+    like: Like | None = _option(
+        None, _one_of(*get_args(Like)), SEARCH, "OS", "Search under macos or windows rules."
+    )
+    sampler: SamplerName = _option(
+        "structured", _SAMPLER, SEARCH, "NAME", "structured (the default), tpe or grid."
+    )
+    remedies: bool = _switch(True, SEARCH, "Keywords only, no set-up lines.")
+    wrap: bool = _switch(False, SEARCH, "Also try threads and other wrappers.")
+    cache: int | None = _option(
+        None, _memory, SEARCH, "SIZE", "Also try keeping samples in this much memory."
+    )
+    out_of_order: bool = _switch(False, SEARCH, "Also try in_order=False.")
+    allow: tuple[str, ...] = _option(
+        (), _codes, SEARCH, "CODE", "Accept a finding: it then rules nothing out."
+    )
+    study: Path | None = _option(
+        None, lambda value, _: Path(value), SEARCH, "FILE", "Keep trials here, and resume from them."
+    )
+
+
+OPTIONS = {option.name: option for option in fields(Options) if option.metadata}
+
+
+def flag_of(name: str) -> str:
+    return f"--{'no-' * (OPTIONS[name].default is True)}{name.replace('_', '-')}"
+
+
+def parse_options(target: str | Source, **given: Any) -> Options:
+    """From the options as people write them."""
+    parsed = {
+        name: OPTIONS[name].metadata["parse"](value, flag_of(name))
+        for name, value in given.items()
+        if (type(value), value) != (type(OPTIONS[name].default), OPTIONS[name].default)
+    }
+    options = Options(parse_target(target) if isinstance(target, str) else target, **parsed)
+    if (options.wrap or options.cache) and not options.remedies:
+        raise LoadertuneError(
+            "--wrap and --cache add code, and --no-remedies searches keywords only. Drop one."
+        )
+    if options.like == "macos" and options.device not in (None, "cpu", "mps"):
+        raise LoadertuneError(f"A Mac has no {options.device}. Drop --device or --like macos.")
+    return options

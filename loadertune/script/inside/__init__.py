@@ -1,0 +1,1 @@
+"""Runs inside the user's script, and follows it to its loaders and through a few steps."""

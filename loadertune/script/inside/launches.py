@@ -1,0 +1,129 @@
+"""Notices a script that trains in processes of its own, where we could neither time nor stop it."""
+
+import contextlib
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch.utils.data import get_worker_info
+
+from loadertune import frameworks
+from loadertune.analysis.source import is_library
+from loadertune.script.files.commands import Command
+from loadertune.script.inside.listener import Listener
+from loadertune.trial import internals, patches
+
+_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "mpirun", "srun"}
+_TORCH = Path(torch.__file__).parent
+_ADVICE = """\
+It trains in processes of its own, which `loadertune run` cannot follow.
+Run it with one device, or let torchrun start the processes:
+  torchrun --nproc-per-node N -m loadertune run train.py
+or name its dataset or loader:
+  loadertune my_module:make_loader --ranks N"""
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A file through which a child, which has no pipe to us, has the script stopped."""
+
+    path: Path
+
+    def raise_from_a_child(self, message: str) -> NoReturn:
+        """Leaves the message and then blocks, so that the child's parent cannot carry on."""
+        draft = self.path.with_suffix(f".{os.getpid()}")
+        draft.write_text(message, encoding="utf-8", errors="replace")
+        draft.replace(self.path)
+        while True:
+            threading.Event().wait()
+
+    def message(self) -> str | None:
+        return self.path.read_text(encoding="utf-8") if self.path.exists() else None
+
+
+class LaunchGuard(Listener):
+    def __init__(self, alarm: Alarm, refuse: Callable[[str], NoReturn]) -> None:
+        self._alarm = alarm
+        self._refuse = refuse
+        self._is_installed = False
+
+    def install(self) -> patches.Undo:
+        undo = contextlib.ExitStack()
+        # `torch.multiprocessing.spawn` is a function, which hides the module of that name.
+        for module in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
+            purpose = "to stop a script that trains in processes of its own"
+            undo.callback(patches.call_before(module, "start_processes", self._spawning, purpose))
+        internals.call_in_spawned_children(_watch_child, self._alarm)
+        undo.callback(internals.stop_calling_in_spawned_children, _watch_child)
+        self._is_installed = True
+        undo.callback(setattr, self, "_is_installed", False)
+        return undo.close
+
+    def command_starting(self, command: Command) -> None:
+        launched = why_it_trains(command)
+        if launched:
+            self._stop_for(launched)
+
+    def child_loading(self) -> None:
+        _stop_unless_in_a_worker(self._alarm)
+
+    def tick(self) -> None:
+        message = self._alarm.message()
+        if message:
+            self._refuse(message)
+
+    def _spawning(self, *_: Any, **__: Any) -> None:
+        if self._is_installed:  # A module that imported the patched function still has it afterwards.
+            self._stop_for("torch.multiprocessing.spawn")
+
+    def _stop_for(self, launched: str) -> NoReturn:
+        self._refuse(f"was stopped as it launched {launched}.\n{_ADVICE}")
+
+
+def why_it_trains(command: Command) -> str | None:
+    """Returns the launcher, rank or training script that the command starts, if it starts one."""
+    for program in command.may_run({*_LAUNCHERS, "accelerate"}):
+        if program.name in _LAUNCHERS:
+            return program.name
+        if program.arguments[:1] == ("launch",):
+            return f"{program.name} launch"
+
+    own_rank = os.environ.get("LOCAL_RANK")
+    if command.environment.get("LOCAL_RANK", own_rank) != own_rank:
+        return "another rank"
+
+    if any("python" in word for word in command.words):
+        for program in command.programs:
+            for word in (*program.words, *program.tokens):
+                if word.endswith(".py") and _is_a_training_script(Path(program.folder, word)):
+                    return os.path.basename(word)
+    return None
+
+
+def _is_a_training_script(path: Path) -> bool:
+    # A library's own helper, such as torch.compile's worker, imports torch without training.
+    if is_library(str(path)) or path.is_relative_to(_TORCH) or not os.path.isfile(path):
+        return False
+    packages = "|".join(frameworks.training_packages())
+    imports_one = rf"(?m)^\s*(import|from) ({packages})\b"
+    return re.search(imports_one.encode(), path.read_bytes()) is not None
+
+
+def _stop_unless_in_a_worker(alarm: Alarm) -> None:
+    """A worker may use a loader inside its dataset, but any other child that does so is training."""
+    if get_worker_info() is None:
+        alarm.raise_from_a_child(f"was stopped as a child process began to load data.\n{_ADVICE}")
+
+
+def _watch_child(alarm: Alarm) -> None:
+    """Runs in each spawned child, which has none of our patches."""
+    internals.hook_iterators(
+        starting=lambda iterator, loader: _stop_unless_in_a_worker(alarm),
+        fetching=lambda iterator, fetch: fetch(),
+    )

@@ -1,0 +1,66 @@
+"""Everything that we can hear a running script do."""
+
+from typing import TYPE_CHECKING, Any
+
+from loadertune.script.files.commands import Command
+
+if TYPE_CHECKING:
+    from loadertune.script.inside.loaders import SeenLoader
+    from loadertune.trial.internals import Loader
+
+
+class Listener:
+    """Has a method for each event, which does nothing unless it is overridden.
+
+    A method runs in the thread that caused the event. It may stop the script, and then it never returns.
+    """
+
+    # ScriptEvents reports the next five, and only for the script itself. What happens in a worker or in the
+    # middle of a fetch is the dataset's doing.
+
+    def pass_starting(self, used: "SeenLoader", loader: "Loader") -> None:
+        """A pass over a loader begins. No new worker has started yet."""
+
+    def batch_wanted(self, used: "SeenLoader", iterator: Any) -> None:
+        """The script asks a loader for a batch."""
+
+    def batch_made(self, used: "SeenLoader") -> None:
+        """The script is about to get the batch that it asked for."""
+
+    def learning(self, learner: Any) -> None:
+        """An optimizer is about to step, or a backward pass is about to run from these tensors."""
+
+    def child_loading(self) -> None:
+        """A process that the script forked begins a pass over a loader. This runs in that process."""
+
+    # The audit hook reports the next seven just before they happen, whatever code does them, and in forked
+    # processes too. A `file` is as Python was given it, so it may be a descriptor.
+
+    def opening(self, file: Any, flags: int) -> None:
+        """A file is about to be opened with these flags of `os.open`."""
+
+    def listing(self, folder: Any) -> None:
+        """A folder is about to be listed."""
+
+    def creating(self, file: Any) -> None:
+        """A folder, a link or a database is about to be created, unless it exists."""
+
+    def destroying(self, file: Any, verb: str) -> None:
+        """The contents of a file or a folder are about to be lost. `verb` is "delete" or "truncate"."""
+
+    def renaming(self, old: Any, new: Any) -> None:
+        """A file or a folder is about to be renamed."""
+
+    def command_starting(self, command: Command) -> None:
+        """Another program is about to start."""
+
+    def connecting(self) -> None:
+        """Python code is about to open a network connection, or to send an HTTP request."""
+
+    # The file guard and the runner report the last two.
+
+    def writing(self, path: str, anew: bool) -> None:
+        """One of the user's files is about to be written. `anew` says that its old contents would be lost."""
+
+    def tick(self) -> None:
+        """Time has passed. This is called from a thread of ours, several times a second."""

@@ -1,0 +1,73 @@
+"""The loops that a running script is in, from its stack and its source."""
+
+import ast
+import sys
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from inspect import CO_GENERATOR
+from types import FrameType
+from typing import Any
+
+from loadertune.analysis.source import LoopNode, is_in_loop, loops_around
+from loadertune.script.inside import source
+
+Stack = list[tuple[FrameType, int]]  # Each frame with the line that it was at, innermost first.
+
+
+@dataclass(frozen=True)
+class Loop:
+    frame: FrameType
+    node: LoopNode
+    in_body: bool  # False if the loop is at its first line, taking the next item.
+
+    def holds(self, line: int) -> bool:
+        return is_in_loop(line, self.node)
+
+
+def current_stack() -> Stack:
+    """Returns the frames of the script and of its libraries, without those that started it."""
+    stack = []
+    for frame in source.frames():
+        if source.package_of(frame) != "loadertune" and frame.f_globals.get("__name__") != "runpy":
+            stack.append((frame, frame.f_lineno))
+    return stack
+
+
+def loops_in(stack: Stack, but_not: Collection[ast.AST] = ()) -> list[Loop]:
+    """Returns the loops that the stack is in, innermost first."""
+    found = []
+    for frame, line in stack:
+        if frame.f_code.co_flags & CO_GENERATOR:
+            continue  # A generator's loops only pass batches on.
+        for node in loops_around(frame.f_code, line):
+            if node not in but_not:
+                found.append(Loop(frame, node, in_body=line >= node.body[0].lineno))
+    return found
+
+
+class TrainingLoop:
+    """The outermost loop around the step. What follows it saves, evaluates and publishes the final model."""
+
+    def __init__(self, loops: list[Loop]) -> None:
+        self.depth = len(loops)
+        self._loop = loops[-1]
+        self._thread = threading.get_ident()
+
+    def has_ended(self) -> bool:
+        frame = self._loop.frame
+        innermost = sys._current_frames().get(self._thread)
+        if innermost is None or frame not in source.frames(innermost):
+            return True
+        return frame.f_lineno is not None and not self._loop.holds(frame.f_lineno)
+
+    def trace(self, at_its_end: Callable[[], None]) -> None:
+        """Calls a function as soon as the script leaves the loop."""
+
+        def in_its_frame(frame: FrameType, event: str, _: object) -> Any:
+            if event == "return" or (event == "line" and not self._loop.holds(frame.f_lineno)):
+                at_its_end()
+            return in_its_frame
+
+        self._loop.frame.f_trace = in_its_frame
+        sys.settrace(lambda *_: None)  # A frame's own tracer is called only while there is a global one.

@@ -1,0 +1,240 @@
+"""Turns what a script's first run saw into the loaders to tune."""
+
+import math
+import statistics
+from dataclasses import dataclass, field, replace
+
+from loadertune.findings.script import BATCHES_REPLAYED, LOADER_REBUILT, LOADERS_SEEN
+from loadertune.protocol.found import BuiltAs, Flag, FoundLoader, FoundLoaders, RunLength, TrainingStep
+from loadertune.results import Ban, Finding
+from loadertune.results.workload import ASSUMED_BATCHES
+from loadertune.script.inside import steps
+from loadertune.script.inside.loaders import SeenLoader, length_of
+from loadertune.target import Script
+from loadertune.trial.timing.step import SimulatedStep
+from loadertune.units import listed
+
+_MOST_OTHERS = 3
+_NEGLIGIBLE = 0.02  # A loader whose waits are less than this share of the training's time is not tuned.
+_FORWARD_SHARE = 1 / 3  # The backward pass has twice the operations of the forward pass.
+_UNKNOWN_STEPS = 500  # We dare take this many steps where the script shows no end.
+_REPLAYED = BATCHES_REPLAYED.finding(
+    "The script keeps the batches of its first pass, in a list or through `itertools.cycle`, and trains on"
+    " them again. These times cover that pass alone. Later steps gain nothing, and get no new order or"
+    " augmentation."
+)
+
+
+@dataclass
+class Observations:
+    """Is made as the training loader is chosen, and filled in by the phases that follow."""
+
+    script: Script
+    training: SeenLoader
+    stop_at: tuple[int, int]  # Later runs stop as the loader with this number begins this pass.
+    why: str  # This says why that loader was chosen.
+    length: RunLength = RunLength()
+    framework_runs_loop: bool = False
+    is_replayed: bool = False  # The script keeps the first pass's batches, and reads no others.
+    step_gaps: list[steps.Gap] = field(default_factory=list)  # These are from before any short epoch.
+    copy_seconds: float = 0.0  # Copying a training batch to the device takes this long.
+    flags: tuple[Flag, ...] = ()
+    epochs_ended: int = 0
+    epochs_seen: int = 0  # These were followed to their very end, including validation.
+    # For each other loader, this says how many epochs had ended each time that it was read.
+    epochs_read_after: dict[SeenLoader, set[int]] = field(default_factory=dict)
+    built_in_time: list[SeenLoader] = field(default_factory=list)  # These were alive as training began.
+    frameworks_loaders: list[SeenLoader] = field(default_factory=list)
+    first_pass: dict[SeenLoader, int] = field(default_factory=dict)  # Each one's first since training began.
+    fed_at_will: set[SeenLoader] = field(default_factory=set)  # Their passes ended only when we said so.
+    against_spawning: dict[SeenLoader, Finding | None] = field(default_factory=dict)
+    changes: dict[SeenLoader, Finding | None] = field(default_factory=dict)  # These are to each dataset.
+
+    def takes_one_batch_a_pass(self) -> bool:
+        return self.training.fetches < self.training.iterations
+
+    def found(self, loaders: list[SeenLoader], devices: set[str]) -> FoundLoaders:
+        is_on_a_device = bool(devices - {"cpu"})
+        training = self._training(is_on_a_device)
+        others = []
+        for used in loaders:
+            if used is not self.training and not self.script.loader:
+                other = self._other(used, training, is_on_a_device)
+                if other:
+                    others.append(other)
+        others.sort(key=lambda other: other.site.place != training.site.place)
+
+        if len(loaders) > 1 or not self.script.measures_step:
+            names = listed([str(used) for used in loaders], most=8)
+            message = (
+                f"Loaders seen: {names}. The first tuned is {training.number}, {self.why}; --loader picks"
+                " another."
+            )
+            training = replace(training, findings=(*training.findings, LOADERS_SEEN.finding(message)))
+        tuned = (training, *others[:_MOST_OTHERS])
+        built = tuple(BuiltAs(used.site.place, used.settings()) for used in loaders)
+        return FoundLoaders(tuned, tuple(sorted(devices)), self.epochs_ended, flags=self.flags, built=built)
+
+    def _training(self, is_on_a_device: bool) -> FoundLoader:
+        used = self.training
+        gaps = self._training_gaps()
+        epochs, batches = self._epochs_and_batches(gaps)
+        passes_from = self.length.source
+        findings = self._findings(used)
+        if self.is_replayed:
+            epochs = 1
+            passes_from = "its only pass over the loader"
+            findings = (*findings, _REPLAYED)
+        can_be_fed = bool(gaps) and not self.takes_one_batch_a_pass()
+        return FoundLoader(
+            number=used.number,
+            site=used.site,
+            stop_at=self.stop_at,
+            step=_step(gaps, is_on_a_device, self.copy_seconds),
+            passes=epochs,
+            passes_from=passes_from,
+            batches=batches,
+            most_real_steps=self._steps_short_of_the_end() if can_be_fed else 0,
+            cycle=steps.cycle_length(gaps),
+            findings=findings,
+        )
+
+    def _training_gaps(self) -> list[steps.Gap]:
+        """Returns the gaps from the first in which the model learned, or those in which it did not."""
+        gaps = self.step_gaps or self.training.gaps
+        for place, gap in enumerate(gaps):
+            if gap.learned:
+                return gaps[place:]
+        return [gap for gap in self.training.gaps if not gap.learned]
+
+    def _batches_an_epoch(self) -> int | None:
+        limits = [limit for limit in (self.training.length, self.length.batches) if limit]
+        return min(limits, default=None)
+
+    def _epochs_and_batches(self, gaps: list[steps.Gap]) -> tuple[int | None, int | None]:
+        """A limit on the run's steps may end it before its epochs do."""
+        epochs = self.length.epochs
+        batches = self._batches_an_epoch()
+        in_all = self.length.steps
+        if in_all and self.length.counts_updates:
+            in_all *= steps.cycle_length(gaps)
+        if in_all and in_all < (epochs or math.inf) * (batches or math.inf):
+            epochs = max(1, round(in_all / (batches or in_all)))
+            batches = min(batches or in_all, in_all)
+        return epochs, batches
+
+    def _steps_short_of_the_end(self) -> int:
+        limits = []
+        if self.length.steps:
+            limits.append(self.length.steps)
+        batches = self._batches_an_epoch()
+        if batches:
+            limits.append(batches * (self.length.epochs or 1))
+        return min(limits, default=_UNKNOWN_STEPS) - 1
+
+    def _other(self, used: SeenLoader, training: FoundLoader, is_on_a_device: bool) -> FoundLoader | None:
+        """Describes a loader that validates, or that the answer's line or flag would change too."""
+        gaps = [gap for gap in used.gaps if not gap.learned]
+        also_trains = len(gaps) < len(used.gaps) / 2  # It is read beside the training loader, as in `zip`.
+        if also_trains:
+            gaps = []
+            passes = training.passes or 1
+            passes_from = training.passes_from
+        else:
+            passes, passes_from = self._validation_passes(used, training, was_timed=bool(gaps))
+
+        shares_the_line = used.site.place == training.site.place
+        may_share_a_flag = self.flags and (used.site.arguments or "timeout" not in used.site.takes)
+        may_matter = passes > 0 and self._may_matter(used, gaps, passes, training)
+        if not (shares_the_line or may_share_a_flag or may_matter):
+            return None
+        is_at_hand = used in self.built_in_time or used in self.frameworks_loaders
+        if not is_at_hand and not used.iterations:
+            return None
+
+        if also_trains:
+            step = training.step
+        elif gaps:
+            step = _step(gaps, is_on_a_device)
+        else:
+            step = TrainingStep(_FORWARD_SHARE * training.step.seconds)
+        own_pass = self.first_pass.get(used, used.iterations)
+        batches = None
+        if not used.length and used.fetches_in_pass:
+            batches = used.fetches_in_pass
+        return FoundLoader(
+            number=used.number,
+            site=used.site,
+            stop_at=training.stop_at if is_at_hand else (used.number, own_pass),
+            step=step,
+            passes=max(1, passes),
+            passes_from=passes_from if passes else "a guess",
+            batches=batches,
+            most_real_steps=self._most_validation_steps(used),
+            findings=self._findings(used),
+            fed_from=own_pass,
+            also_trains=also_trains,
+        )
+
+    def _validation_passes(self, used: SeenLoader, training: FoundLoader, was_timed: bool) -> tuple[int, str]:
+        """Returns how many passes the whole run would make over a loader, and how we know."""
+        if used in self.frameworks_loaders:
+            return self.length.validations or 0, self.length.source
+        read_after = self.epochs_read_after.get(used, set())
+        validations = len(read_after - {0})
+        if not validations:
+            passes = 1 if read_after and was_timed else 0
+            return passes, "one was seen"
+        epochs = max(self.epochs_seen, *read_after)
+        passes = max(1, round((training.passes or 1) * validations / epochs))
+        if epochs == 1:
+            return passes, "one after the first epoch"
+        return passes, f"{validations} in the first {epochs} epochs"
+
+    def _most_validation_steps(self, used: SeenLoader) -> int:
+        if used not in self.fed_at_will or not self.script.measures_step:
+            return 0
+        if used.keeps_its_iterator:
+            return used.length or 0
+        return _UNKNOWN_STEPS
+
+    def _may_matter(
+        self, used: SeenLoader, gaps: list[steps.Gap], passes: int, training: FoundLoader
+    ) -> bool:
+        """Returns False if even a high estimate of this loader's waits is negligible beside training."""
+        training_gaps = self.step_gaps or self.training.gaps
+        if not gaps or not training_gaps:
+            return True
+        loader = used.loader()
+        workers = 1 if loader is None else max(1, loader.num_workers)
+        batches = used.length or length_of(loader) or ASSUMED_BATCHES
+        longest_wait = max(gap.waited for gap in gaps)
+        waits = passes * longest_wait * (1 + batches / workers)
+
+        seconds_a_batch = training.step.seconds + statistics.median(gap.waited for gap in training_gaps)
+        training_seconds = seconds_a_batch * (training.passes or 1) * (training.batches or ASSUMED_BATCHES)
+        return waits > _NEGLIGIBLE * training_seconds
+
+    def _findings(self, used: SeenLoader) -> tuple[Finding, ...]:
+        findings = (self.changes.get(used), self.against_spawning.get(used), _against_persisting(used))
+        return tuple(finding for finding in findings if finding)
+
+
+def _step(gaps: list[steps.Gap], is_on_a_device: bool, copy_seconds: float = 0.0) -> TrainingStep:
+    seconds, cores, batches = steps.step_of(gaps)
+    seconds = max(seconds / 2, seconds - copy_seconds)  # Trials copy each batch to the device themselves.
+    if is_on_a_device:
+        cores = 0.0  # The CPU spins as it waits for a device, which is no work that a worker could delay.
+    return TrainingStep(seconds, cores, batches, SimulatedStep.products_for(seconds, cores))
+
+
+def _against_persisting(used: SeenLoader) -> Finding | None:
+    loader = used.loader()
+    persists_already = used.keeps_its_iterator or (loader is not None and loader.persistent_workers)
+    if persists_already or not used.built_each_epoch:
+        return None
+    message = (
+        f"The loader at {used.site.place} is built anew each epoch, so its workers cannot persist. Build"
+        " it before the loop to save their starts."
+    )
+    return LOADER_REBUILT.finding(message, bans=[Ban(persistent=True)])

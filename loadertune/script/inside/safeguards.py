@@ -1,0 +1,95 @@
+"""Listeners that stop a script in any run, before it does harm or goes where we cannot follow."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from loadertune.findings.script import NO_MAIN_GUARD
+from loadertune.results import PICKLING
+from loadertune.script.files.commands import Command
+from loadertune.script.files.uploads import could_upload
+from loadertune.script.inside import source
+from loadertune.script.inside.events import ScriptEvents
+from loadertune.script.inside.listener import Listener
+from loadertune.script.inside.loaders import SeenLoader
+from loadertune.trial import internals
+
+Refuse = Callable[[str], NoReturn]
+ABOUT_TO_FINISH = "was about to finish training."
+_MOST_STEPS_WITHOUT_A_LOADER = 16  # A warm-up on made-up batches takes fewer.
+
+
+class UploadGuard(Listener):
+    """Keeps the script off the network once its model has changed, since it might send that model."""
+
+    def __init__(self, events: ScriptEvents, refuse: Refuse) -> None:
+        self._events = events
+        self._refuse = refuse
+
+    def connecting(self) -> None:
+        if self._events.progress.devices and self._events.is_script_acting:
+            self._refuse("was about to use the network, where it might publish its model.")
+
+    def command_starting(self, command: Command) -> None:
+        if could_upload(command):
+            self.connecting()
+
+
+class FinishGuard(Listener):
+    """Stops a script that has left its training loop, since what follows saves and publishes the model."""
+
+    def __init__(self, events: ScriptEvents, refuse: Refuse) -> None:
+        self._events = events
+        self._refuse = refuse
+
+    def writing(self, path: str, anew: bool) -> None:
+        self._stop_unless_training_goes_on()
+
+    def command_starting(self, command: Command) -> None:
+        self._stop_unless_training_goes_on()
+
+    def tick(self) -> None:
+        loop = self._events.progress.training_loop
+        if loop and loop.has_ended():
+            self._refuse(ABOUT_TO_FINISH)
+
+    def _stop_unless_training_goes_on(self) -> None:
+        progress = self._events.progress
+        if progress.training_loop is None or not self._events.is_script_acting:
+            return
+        if progress.is_past_the_last_epoch or progress.training_loop.has_ended():
+            self._refuse(ABOUT_TO_FINISH)
+
+
+class MainGuardCheck(Listener):
+    """Stops a script whose spawned workers would each train, because it has no main guard."""
+
+    def __init__(self, refuse: Refuse) -> None:
+        self._refuse = refuse
+
+    def pass_starting(self, used: SeenLoader, loader: internals.Loader) -> None:
+        workers_import_the_script = internals.settings_of(loader).multiprocessing_context in PICKLING
+        if workers_import_the_script and source.runs_again_in_workers():
+            self._refuse(
+                f"was stopped: the workers of its loader at {used.site.place} would each run the whole"
+                f" script again ({NO_MAIN_GUARD.code}). Put the training under"
+                ' `if __name__ == "__main__":`.'
+            )
+
+
+class DataLoaderCheck(Listener):
+    """Stops a script that trains without a DataLoader."""
+
+    def __init__(self, events: ScriptEvents, refuse: Refuse, may_take_steps: bool) -> None:
+        self._progress = events.progress
+        self._refuse = refuse
+        self._steps_left = _MOST_STEPS_WITHOUT_A_LOADER if may_take_steps else 0
+
+    def learning(self, learner: Any) -> None:
+        if self._progress.live_loader:
+            return
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            self._refuse(
+                "is unsupported: it trains on batches that do not come from torch's DataLoader, which is"
+                " what loadertune tunes."
+            )

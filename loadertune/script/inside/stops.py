@@ -1,0 +1,32 @@
+"""Why a script is stopped."""
+
+import re
+from dataclasses import dataclass
+
+from loadertune.protocol.messages import UserError
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Every stop has a reason, but whether the user gets an error depends on the phase that it comes in."""
+
+    reason: str  # This ends the sentence "Stopped the script, because ...".
+    error: UserError  # The user gets this if we have not yet seen enough of the script.
+    is_a_crash: bool = False  # The script raised an exception.
+
+    @classmethod
+    def planned(cls, reason: str) -> "Stop":
+        return cls(reason, UserError(reason))
+
+    @classmethod
+    def refusal(cls, script_name: str, what: str, see_output: bool = False) -> "Stop":
+        """`what` follows the script's name in a sentence, and further sentences may give advice."""
+        first_sentence = re.split(r"\.\s", what, maxsplit=1)[0].rstrip(".")
+        return cls(f"it {first_sentence}", UserError(f"{script_name} {what}", see_output))
+
+    @classmethod
+    def crash(cls, script_name: str, traceback: str) -> "Stop":
+        last_line = traceback.rpartition("\n")[2]
+        return cls(
+            f"it raised {last_line}", UserError(f"{script_name} failed:\n{traceback}"), is_a_crash=True
+        )

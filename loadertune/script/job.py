@@ -1,0 +1,229 @@
+"""Tunes each of a script's loaders, line by line, and settles each line's answer on the script's own steps.
+
+Each loader is searched alone, with its own share of the budget, and only one has trial processes at a time.
+The loaders that one line builds then get one answer, since they take the same keywords.
+"""
+
+import contextlib
+import functools
+import itertools
+import logging
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from loadertune.answer.snippet import with_whole_snippet
+from loadertune.checks.judging import memory
+from loadertune.errors import DeviceBusy, LoadertuneError
+from loadertune.findings.script import UNSUPPORTED
+from loadertune.options import Options
+from loadertune.privacy import scrub
+from loadertune.protocol.found import FoundLoader
+from loadertune.results import Result, Settings
+from loadertune.script.own_flags import shortcuts
+from loadertune.script.real_steps import race_on_real_steps
+from loadertune.search import tolerance
+from loadertune.search.backend import Listener
+from loadertune.search.budget import Budget
+from loadertune.search.racing.race import Race
+from loadertune.search.racing.schedule import TOO_FEW_STEPS
+from loadertune.supervisor.challenger import challenger_of, check_the_shared_challenger, total_seconds
+from loadertune.supervisor.decide import decide
+from loadertune.supervisor.environment import Environment
+from loadertune.supervisor.job import Job, TunedLine
+from loadertune.supervisor.loader_tuning import LoaderTuning
+from loadertune.supervisor.processes.launcher import RankLost
+from loadertune.supervisor.result import summary
+from loadertune.supervisor.stages import run_stages
+from loadertune.target import Script
+
+logger = logging.getLogger(__name__)
+
+_FEWEST_REAL_STEPS = 24  # With fewer to spare, the race uses the stand-in step.
+# Of a given --budget, the training loader gets this many times the share of any other.
+_TRAINING_WEIGHT = 2.0
+_SEARCH_SHARE = 0.65  # Where a race on real steps follows, the search gets this part of its loader's share.
+_LEAST_SECONDS = 1.0
+
+
+class ScriptJob(Job):
+    def __init__(self, options: Options, listener: Listener, environment: Environment) -> None:
+        super().__init__(options, listener, environment)
+        assert isinstance(options.target, Script) and options.target.found
+        self._script = options.target
+        self._found = options.target.found.tuned
+        self._found_as: dict[LoaderTuning, FoundLoader] = {}
+        # Each loader has a budget of its own. This one is the whole job's, and has no limit under `auto`.
+        self._budget = Budget(options.budget or math.inf, environment.clock)
+        self._kept_for_the_race = 0.0
+
+    def _tune_loaders(self) -> None:
+        self._budget.resume()
+        found_by_place = defaultdict(list)
+        for found in self._found:
+            found_by_place[found.site.place].append(found)
+        for on_one_line in found_by_place.values():
+            line = TunedLine(is_complete=len(on_one_line) == 1)
+            self._lines.append(line)
+            self._tune_line(line, on_one_line)
+
+    def _tune_line(self, line: TunedLine, on_one_line: list[FoundLoader]) -> None:
+        self._kept_for_the_race = 0.0
+        for found in on_one_line:
+            try:
+                self._search(found, line)
+            except (RankLost, DeviceBusy):
+                raise
+            except LoadertuneError as error:
+                if found is self._found[0]:
+                    raise
+                self._give_up_on(found, line, str(error))
+                return
+        for loader, other in itertools.permutations(line.loaders, 2):
+            loader.runner.constraints.beside.append(functools.partial(_added_footprint, other))
+        line.is_complete = True
+        try:
+            self._settle(line)
+        finally:
+            for loader in line.loaders:
+                loader.pool.close()
+                loader.runner.budget.pause()
+
+    def _search(self, found: FoundLoader, line: TunedLine) -> None:
+        if found is not self._found[0]:
+            self._listener.doing(f"Turning to loader {found.number}, at {found.site.place}")
+        awaits_real_steps = not line.loaders and found.most_real_steps >= _FEWEST_REAL_STEPS
+        options = self._options_for(found, self._seconds_for_a_search(awaits_real_steps))
+        with self._budget.paused():  # As with a TARGET, a first build is not on the budget.
+            tuning = self._set_up(options, spare_process=False)
+        tuning.awaits_real_steps = awaits_real_steps
+        for earlier_line in self._lines[:-1]:
+            self._make_room_for(earlier_line, tuning)
+        self._found_as[tuning] = found
+        line.loaders.append(tuning)
+        try:
+            run_stages(tuning)
+            summary.require_eligible(tuning, decide([tuning]).settings_for(tuning))
+        finally:
+            tuning.pool.close()
+            tuning.runner.budget.pause()
+
+    def _make_room_for(self, line: TunedLine, tuning: LoaderTuning) -> None:
+        """In training, the workers of a line that is settled will run beside this loader's."""
+        for other in line.loaders:
+            footprint = _added_footprint(other, line.decision().settings_for(other))
+            tuning.runner.constraints.beside.append(functools.partial(_always, footprint))
+
+    def _options_for(self, found: FoundLoader, seconds: float | None) -> Options:
+        options = replace(
+            self._options,
+            target=replace(self._script, tuned=self._found.index(found)),
+            budget=seconds,
+            epochs=self._passes_of(found),
+        )
+        if found is self._found[0]:
+            return replace(options, batches=options.batches or found.batches)
+        # These options describe the training loader.
+        return replace(options, batches=found.batches, step_time=0.0, study=None)
+
+    def _passes_of(self, found: FoundLoader) -> int:
+        """A given --epochs scales the passes of the other loaders too."""
+        script_epochs = self._found[0].passes
+        epochs = self._options.epochs
+        if script_epochs and self._script.reads_epochs:
+            epochs = script_epochs
+        if found is self._found[0]:
+            return epochs
+        passes = (found.passes or 1) * epochs / (script_epochs or 1)
+        return max(1, round(passes))
+
+    @property
+    def _loaders_to_come(self) -> int:
+        return len(self._found) - len(self._loaders)
+
+    def _seconds_for_a_search(self, awaits_real_steps: bool) -> float | None:
+        """Returns the next search's part of a given budget, or None under `--budget auto`."""
+        if self._options.budget is None:
+            return None
+        if not self._loaders:
+            share = self._options.budget * _TRAINING_WEIGHT / (_TRAINING_WEIGHT + len(self._found) - 1)
+        else:
+            left = self._budget.left
+            share = max(left - self._kept_for_the_race, left / 2) / self._loaders_to_come
+            if share < _LEAST_SECONDS:
+                raise LoadertuneError("The budget had no time left for it. Raise --budget.")
+        self._kept_for_the_race += (1 - _SEARCH_SHARE) * share
+        return _SEARCH_SHARE * share if awaits_real_steps else share
+
+    def _give_up_on(self, found: FoundLoader, line: TunedLine, why: str) -> None:
+        line.loaders = [loader for loader in line.loaders if self._found_as[loader] is not found]
+        first_line, *more_lines = scrub(why, self._loaders[0].secrets).splitlines()
+        cause = " ".join([first_line, *more_lines[-1:]])
+        message = f"Loader {found.number} at {found.site.place} was not tuned"
+        if line.loaders:
+            message += f", so the line that builds it stays as it is. {cause}"
+            self._notes.append(UNSUPPORTED.finding(message, level="problem"))
+        else:
+            self._notes.append(UNSUPPORTED.finding(f"{message}. {cause}", level="note"))
+
+    def _settle(self, line: TunedLine) -> None:
+        """Takes the measurements that the line's decision still needs."""
+        is_shared = len(line.loaders) > 1
+        for loader in line.loaders:
+            budget = loader.runner.budget
+            if not budget.extends:
+                budget.grant(self._budget.left / (1 + self._loaders_to_come))
+            elif is_shared:
+                budget.grant(max(budget.base, budget.left_at_most))
+            else:
+                budget.resume()
+        if is_shared:
+            check_the_shared_challenger(line.loaders)
+
+        first = line.loaders[0]
+        challenger = challenger_of(line.loaders)
+        if challenger is None or challenger == first.baseline or not first.allows(first.baseline):
+            return
+        if total_seconds(line.loaders, challenger) * tolerance.LEAST_GAIN >= total_seconds(line.loaders):
+            logger.debug("There is no race on real steps, because %s promises too little.", challenger)
+            return
+        if first.race is None or first.race.challenger != challenger:
+            first.race = Race(first.runner, challenger)
+        first.race.wants_real_steps = True
+        if not self._script.measures_step:
+            first.race.why_no_real_steps = "--step-time runs none"
+        elif not first.awaits_real_steps:
+            first.race.why_no_real_steps = TOO_FEW_STEPS
+        else:
+            race_on_real_steps(first.race, self._found_as[first], first, self._environment.launcher)
+
+    def _joined(self, results: list[Result], interrupted: bool) -> Result:
+        if not interrupted:
+            results = self._with_script_flags(results)
+        training, *others = results
+        result = replace(training, other_loaders=tuple(others), tuning_seconds=self._budget.spent)
+        return with_whole_snippet(result)
+
+    def _with_script_flags(self, results: list[Result]) -> list[Result]:
+        """Adds what the script's own flags would give. The answer is complete without that."""
+        by_number = {}
+        for loader, result in zip(self._loaders, results, strict=True):
+            by_number[self._found_as[loader].number] = loader, result
+            budget = loader.runner.budget
+            budget.grant(budget.base if budget.extends else self._budget.left)  # The flags need data checks.
+        found = {}
+        with contextlib.suppress(KeyboardInterrupt, LoadertuneError):
+            found = shortcuts(self._script, by_number, self._environment.launcher, self._listener)
+        return [replace(result, shortcut=found.get(number)) for number, (_, result) in by_number.items()]
+
+
+def _added_footprint(loader: LoaderTuning, settings: Settings) -> memory.Footprint:
+    """Returns what this loader's workers would add to the training process's own footprint."""
+    trials = loader.runner.log.trials
+    platform = loader.runner.space.platform
+    with_workers = memory.footprint(settings, loader.workload, trials, platform)
+    return with_workers.less(memory.footprint(Settings(), loader.workload, trials, platform))
+
+
+def _always(footprint: memory.Footprint, _settings: Settings) -> memory.Footprint:
+    return footprint

@@ -1,0 +1,1 @@
+"""Fits the costs of loading, predicts any setting's run, and projects a run from a trial."""

@@ -1,0 +1,254 @@
+"""Predicts any setting's run from what a batch, a hand-over and a start cost.
+
+A batch takes as long as the slowest of three things: the workers that make it, the cores that they share, and
+the training process that uses it. `Pace` holds those three times. An epoch adds what happens only once in it,
+and a run adds each start and shutdown.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from loadertune import remedies
+from loadertune.remedies.costs import FORK_START, Costs, StartCost
+from loadertune.results import PICKLING, Estimate, Settings, Workload
+from loadertune.results.trial import JOIN_TIMEOUT
+from loadertune.search.costs.fitting import CpuInTrials, Route, StartMethod, route_of, start_method
+from loadertune.search.costs.scaling import Point, slowdown_at
+from loadertune.search.costs.warm_epochs import cold_epochs
+from loadertune.search.tolerance import PREDICTION_ERROR
+
+_LEAST_UNCERTAIN_SHARE = 0.25
+
+
+def uncertain_share(run_seconds: float, workload: Workload) -> float:
+    """Returns the share of a run that noise can change. A training step takes as long every time."""
+    waiting_share = 1 - workload.training_seconds / run_seconds
+    return max(waiting_share, _LEAST_UNCERTAIN_SHARE)
+
+
+def with_error(estimate: Estimate, noise: float, workload: Workload) -> Estimate:
+    """Raises the estimate's error to what this much noise in its waiting would cause."""
+    error = noise * uncertain_share(estimate.projected_seconds, workload)
+    return replace(estimate, error=max(estimate.error, error))
+
+
+def workers_restart(settings: Settings) -> bool:
+    return settings.num_workers > 0 and not settings.persistent_workers
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The seconds that one batch takes of each possible bottleneck."""
+
+    workers: int  # This counts only the workers that get any batch.
+    making: float  # The time in one worker. Without workers it includes the step, since nothing overlaps.
+    cores: float = 0.0  # The time of all the cores together, for loading.
+    using: float = 0.0  # The time in the training process.
+    step_cores: float = 0.0  # The time of all the cores together, for the step.
+    pauses: float = 0.0  # A batch's share of the pauses that the queue does not hide.
+    warm_up: float = 0.0  # A stream's wait for its first sample. Unlike the others, this is for an epoch.
+
+    @property
+    def supply_seconds(self) -> float:
+        """The time between batches, if they were taken as fast as they came."""
+        return max(self.making / self.workers, self.cores)
+
+    @property
+    def batch_seconds(self) -> float:
+        return max(self.making / self.workers, self.cores + self.step_cores, self.using + self.pauses)
+
+    @property
+    def first_wave(self) -> float:
+        """The time until every worker has made one batch."""
+        return self.workers * self.supply_seconds
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """Where a method takes a `slowdown`, that replaces the one that small batches have shown."""
+
+    workload: Workload
+    cores: float
+    costs: Costs
+    starts: dict[StartMethod, StartCost] = field(default_factory=dict)
+    cpu_in_trials: dict[Route, CpuInTrials] = field(default_factory=dict)
+    points: tuple[Point, ...] = ()  # These come from small batches.
+    platform: str = "linux"
+
+    def start_cost(self, settings: Settings) -> StartCost:
+        """A start that has not been timed gets a hopeful guess. Whatever that favours is measured next."""
+        context = settings.multiprocessing_context
+        if context is None:
+            return StartCost()
+        timed = self.starts.get(start_method(settings))
+        if timed:
+            cost = timed
+        elif context == "fork":
+            cost = FORK_START
+        else:
+            cost = self._guessed_start(spawns=context == "spawn")
+        for remedy in remedies.used_by(settings):
+            was_timed_with_it = timed is not None and remedy.changes == "start"
+            if not was_timed_with_it:
+                cost = remedy.start_cost(cost, self.workload)
+        return cost
+
+    def _guessed_start(self, spawns: bool) -> StartCost:
+        """Spawn and forkserver import and unpickle alike, so a start of either stands in for the other."""
+        import_seconds = self.workload.reimport_seconds
+        timed = [self.starts[context, ()] for context in PICKLING if (context, ()) in self.starts]
+        cost = timed[0] if timed else StartCost(parallel=import_seconds, parallel_cpu=import_seconds)
+        exit_seconds = import_seconds / 3 if spawns else FORK_START.exit
+        stall_seconds = JOIN_TIMEOUT if spawns and self.platform == "darwin" else 0.0
+        return replace(cost, once=0.0, exit=exit_seconds, stall=stall_seconds)
+
+    def costs_with(self, settings: Settings) -> Costs:
+        """Returns the costs as these settings' remedies promise to change them."""
+        costs = self.costs
+        for remedy in remedies.used_by(settings):
+            costs = remedy.costs(costs, settings, self.workload, self.cores)
+        return costs
+
+    def start_seconds(self, settings: Settings) -> float:
+        """Returns the time from each start of the workers until they can fetch at their usual pace."""
+        seconds = self.start_cost(settings).start_seconds(settings.num_workers, self.cores)
+        if not self.workload.stream:  # A stream warms up in every epoch, so its pace has that cost.
+            seconds += self.costs.warm_up
+        return seconds
+
+    def shutdown_seconds(self, settings: Settings) -> float:
+        return self.start_cost(settings).shutdown_seconds(settings.num_workers, self.cores)
+
+    def receive_seconds(self, settings: Settings) -> float:
+        """Returns the training process's time to take one batch over from a worker."""
+        if settings.num_workers == 0:
+            return 0.0
+        measured = self.cpu_in_trials.get(route_of(settings))
+        if measured:
+            return measured.in_training_process
+        return self.costs_with(settings).receive
+
+    def pace(self, settings: Settings, warm: bool = False, slowdown: float | None = None) -> Pace:
+        workload = self.workload
+        costs = self.costs_with(settings)
+        cost = costs.warm if warm else costs.cold
+        warm_up = costs.warm_up if workload.stream else 0.0
+        between_batches = workload.step_seconds + workload.sampler_batch_seconds
+        if settings.num_workers == 0:
+            return Pace(workers=1, making=cost.seconds + between_batches, warm_up=warm_up)
+
+        slowdown = slowdown or slowdown_at(self.points, settings.num_workers)
+        worker_cpu = (cost.cpu + costs.send) * min(1.0, slowdown)
+        measured = self.cpu_in_trials.get(route_of(settings))
+        if measured:
+            worker_cpu = min(worker_cpu, measured.in_worker)
+        receive_seconds = self.receive_seconds(settings)
+        using_seconds = between_batches + receive_seconds
+        active_workers = min(settings.num_workers, workload.batches, workload.shards or settings.num_workers)
+        cores_wanted = active_workers * min(1.0, cost.cpu / cost.seconds)
+        return Pace(
+            workers=active_workers,
+            making=(cost.seconds + costs.send) * slowdown,
+            cores=(worker_cpu + receive_seconds) / self.cores,
+            using=using_seconds,
+            step_cores=workload.step_seconds * workload.step_cores / self.cores,
+            pauses=self._exposed_pauses(settings, active_workers, using_seconds),
+            warm_up=warm_up * max(1.0, cores_wanted / self.cores),
+        )
+
+    def _exposed_pauses(self, settings: Settings, workers: int, using_seconds: float) -> float:
+        """Returns a batch's share of the pauses that outlast a full queue."""
+        costs = self.costs
+        others_can_overtake = not settings.in_order and not self.workload.stream
+        if not costs.pause or others_can_overtake:
+            return 0.0
+        depth = settings.prefetch_factor
+        covered_seconds = workers * depth * using_seconds
+        if self.workload.stream:  # Its workers all reach the end of a block together.
+            return max(0.0, costs.pause - covered_seconds) / (costs.pause_every * workers)
+
+        # While the queue is used up once, training waits for the worker that meets the most pauses.
+        chance = 1 / costs.pause_every
+        one_has_at_most = 0.0
+        all_have_fewer = 0.0
+        exposed_seconds = 0.0
+        for count in range(depth + 1):
+            one_has_at_most += math.comb(depth, count) * chance**count * (1 - chance) ** (depth - count)
+            all_have_at_most = one_has_at_most**workers
+            waiting_seconds = max(0.0, count * costs.pause - covered_seconds)
+            exposed_seconds += (all_have_at_most - all_have_fewer) * waiting_seconds
+            all_have_fewer = all_have_at_most
+        return exposed_seconds / (workers * depth)
+
+    def uneven_end_seconds(self, pace: Pace) -> float:
+        """Where a stream's shards do not divide evenly, its last ones are read by too few workers."""
+        shards = self.workload.shards or 0
+        last_shards = shards % pace.workers
+        if last_shards == 0:
+            return 0.0
+        batches_in_a_shard = self.workload.batches / shards
+        return batches_in_a_shard * max(0.0, pace.making - last_shards * pace.batch_seconds)
+
+    def epoch_seconds(self, pace: Pace) -> float:
+        """Returns the length of an epoch with workers that have started."""
+        batches = self.workload.batches
+        waves = math.ceil(batches / pace.workers)
+        batches_in_the_last_wave = batches % pace.workers or pace.workers
+        by_workers = waves * pace.making + batches_in_the_last_wave * pace.using
+        by_cores = batches * (pace.cores + pace.step_cores)
+        by_training_process = pace.first_wave + batches * (pace.using + pace.pauses)
+        once = pace.warm_up + self.workload.shuffle_seconds + self.uneven_end_seconds(pace)
+        return once + max(by_workers, by_cores, by_training_process)
+
+    def _loading_seconds(self, settings: Settings, slowdown: float | None) -> float:
+        """Returns the length of all the epochs, without starts and shutdowns."""
+        cold = cold_epochs(settings, self.workload)
+        warm = self.workload.epochs - cold
+        seconds = cold * self.epoch_seconds(self.pace(settings, warm=False, slowdown=slowdown))
+        if warm:
+            seconds += warm * self.epoch_seconds(self.pace(settings, warm=True, slowdown=slowdown))
+        return seconds
+
+    def _starts(self, settings: Settings) -> int:
+        return self.workload.epochs if workers_restart(settings) else 1
+
+    def run_seconds(self, settings: Settings, slowdown: float | None = None) -> float:
+        start_and_shutdown = self.start_seconds(settings) + self.shutdown_seconds(settings)
+        fixed_seconds = self.start_cost(settings).once + self._starts(settings) * start_and_shutdown
+        return fixed_seconds + self._loading_seconds(settings, slowdown)
+
+    def predict(self, settings: Settings, slowdown: float | None = None) -> Estimate:
+        workload = self.workload
+        pace = self.pace(settings, warm=False, slowdown=slowdown)
+        start_cost = self.start_cost(settings)
+        start_seconds = self.start_seconds(settings)
+        shutdown_seconds = self.shutdown_seconds(settings)
+        starts = self._starts(settings)
+
+        to_first_batch = start_seconds + pace.warm_up + pace.first_wave
+        if settings.num_workers == 0:
+            to_first_batch -= workload.step_seconds  # Without workers, the pace includes the step.
+        later_epoch = self.epoch_seconds(pace)
+        if workload.epochs > 1:
+            later_epochs = self._loading_seconds(settings, slowdown) - self.epoch_seconds(pace)
+            later_epoch = later_epochs / (workload.epochs - 1)
+        if workers_restart(settings):
+            later_epoch += start_seconds
+
+        estimate = Estimate(
+            settings=settings,
+            projected_seconds=self.run_seconds(settings, slowdown),
+            error=0.0,
+            start_seconds=start_cost.once + to_first_batch,
+            epoch_seconds=later_epoch,
+            shutdown_seconds=shutdown_seconds,
+            run_start_seconds=start_cost.once + starts * to_first_batch,
+            run_shutdown_seconds=starts * shutdown_seconds,
+            batch_seconds=pace.batch_seconds,
+            memory_bytes=None,
+            timed_whole=False,
+            trials=0,
+            stalls=start_cost.stall > 0,
+            predicted=True,
+        )
+        return with_error(estimate, PREDICTION_ERROR, workload)

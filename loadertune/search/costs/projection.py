@@ -1,0 +1,258 @@
+"""Projects the user's whole run from the parts of one or two epochs that a trial timed.
+
+Each timed epoch is extended to its full length at its steady rate. The later epochs are copies of those, made
+warmer where a cache would help. The cost model adds whatever the trial left out, such as the start of workers
+that it reused.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from loadertune.results import Epoch, Estimate, Settings, Trial
+from loadertune.results.trial_figures import steady_part, steady_rate
+from loadertune.search.costs.cost_model import CostModel, uncertain_share, with_error, workers_restart
+from loadertune.search.costs.warm_epochs import cold_epochs
+from loadertune.search.tolerance import ASSUMED_NOISE, PREDICTION_ERROR
+
+_SHORTEST_TELLING_RUN = 0.05  # The spread of shorter runs says nothing about the machine's noise.
+
+
+def _rate(epochs: Iterable[Epoch]) -> tuple[float, float]:
+    """Returns the seconds for a batch over all these epochs' steady parts, and its relative error."""
+    batches = 0
+    seconds = 0.0
+    variance = 0.0
+    for epoch in epochs:
+        marks = epoch.marks or ((epoch.batches, epoch.seconds),)
+        steady = steady_part(marks)
+        first_batches, first_seconds = steady[0]
+        last_batches, last_seconds = steady[-1]
+        span = last_seconds - first_seconds
+        if len(marks) == 1:
+            span -= epoch.start
+        batches += last_batches - first_batches
+        seconds += span
+        _, error = steady_rate(marks)
+        variance += (error * span) ** 2
+    if batches == 0 or seconds <= 0:
+        return 0.0, 0.0
+    return seconds / batches, math.sqrt(variance) / seconds
+
+
+class _Projection:
+    def __init__(self, trial: Trial, model: CostModel) -> None:
+        self._trial = trial
+        self._model = model
+        self._settings = trial.settings
+        self._workload = model.workload
+        self._timed = trial.epochs[: model.workload.epochs]
+        self._began_warm = self._timed[0].replayed
+        self._pace = model.pace(trial.settings, warm=self._began_warm)
+        self._restarts = workers_restart(trial.settings)
+        like_the_first = [epoch for epoch in self._timed if epoch.replayed == self._began_warm]
+        self._rate, self._rate_error = _rate(like_the_first)
+        self._server_seconds = model.start_cost(trial.settings).once
+        self._start_seconds = self._first_start_seconds()
+
+    def _first_start_seconds(self) -> float:
+        if self._trial.reused_workers:
+            return self._server_seconds + self._model.start_seconds(self._settings)
+        epoch = self._timed[0]
+        making_the_first_batch = self._pace.warm_up + self._pace.first_wave
+        one_worker = max(epoch.start, epoch.first_batch - making_the_first_batch)
+        # Workers start alike, so a longer wait than the first one's start is the dataset's own.
+        return one_worker + min(one_worker, self._wait_for_other_workers(epoch))
+
+    def _wait_for_other_workers(self, epoch: Epoch) -> float:
+        """The first batch shows only that one worker has started. By the first mark, all have."""
+        if self._settings.num_workers < 2 or not epoch.marks:
+            return 0.0
+        batches, seconds = epoch.marks[0]
+        return max(0.0, seconds - epoch.first_batch - batches * self._rate)
+
+    def _with_whole_steps(self, rate: float) -> float:
+        """Adds back the part of the step that the trial skipped, less the waiting that it would hide."""
+        with_the_rest = rate + self._trial.skipped_step_seconds
+        if self._settings.num_workers == 0:
+            return with_the_rest
+        return max(rate, min(with_the_rest, self._pace.using))
+
+    def _whole_epoch_seconds(self, epoch: Epoch) -> float:
+        """Returns the length that the epoch would have had with whole steps, had it run to its end."""
+        workload = self._workload
+        timed_rate = self._rate
+        if epoch.replayed != self._began_warm:
+            timed_rate, _ = _rate([epoch])
+        rate = self._with_whole_steps(timed_rate)
+        seconds = epoch.seconds + epoch.batches * (rate - timed_rate)
+        if self._trial.skipped_step_seconds:
+            seconds = max(seconds, epoch.first_batch + epoch.batches * workload.step_seconds)
+        if not epoch.complete:
+            seconds += self._rest_of_the_epoch_seconds(epoch, rate)
+        return max(seconds, epoch.first_batch) + workload.shuffle_seconds
+
+    def _rest_of_the_epoch_seconds(self, epoch: Epoch, rate: float) -> float:
+        workload = self._workload
+        pace = self._pace
+        if workload.sampler_batch_seconds:  # The trial's last batches needed no more draws from the sampler.
+            rate = max(rate, pace.using)
+        ended_before_a_pause = epoch.batches <= self._model.costs.pause_every * pace.workers
+        if workload.stream and ended_before_a_pause:
+            rate = max(rate, pace.batch_seconds)
+        batches = workload.batches - epoch.batches
+        waves = math.ceil(batches / pace.workers)
+        wave_seconds = min(pace.making, pace.workers * rate)
+        return max(batches * rate, waves * wave_seconds) + self._model.uneven_end_seconds(pace)
+
+    def _predicted_epoch_seconds(self, warm: bool) -> float:
+        return self._model.epoch_seconds(self._model.pace(self._settings, warm))
+
+    def _loading_seconds(self) -> tuple[float, float]:
+        """Returns the length of the first epoch, and that of all the others, each with its start."""
+        first, *later = [self._whole_epoch_seconds(epoch) for epoch in self._timed]
+        if self._trial.reused_workers:
+            first += self._start_seconds
+        restart = 0.0
+        if self._restarts:
+            restart = max(0.0, self._start_seconds - self._server_seconds)
+        cold = first - self._start_seconds
+        later_epochs = self._workload.epochs - 1
+        later_cold_epochs = cold_epochs(self._settings, self._workload) - 1
+
+        if self._began_warm:  # A cache held its samples, as it will not in a real first epoch.
+            warm = statistics.fmean(later) - restart if later else cold
+            cold = max(warm, self._predicted_epoch_seconds(warm=False))
+        elif later_cold_epochs >= later_epochs:  # Every epoch is like the first.
+            each = statistics.fmean(later) if later else cold + restart
+            return first, later_epochs * each
+        elif later:
+            warm = self._warm_epoch_seconds(cold, later[-1] - restart)
+        else:
+            warm = min(cold, self._predicted_epoch_seconds(warm=True))
+        others = later_epochs * (restart + warm) + later_cold_epochs * (cold - warm)
+        return self._start_seconds + cold, others
+
+    def _warm_epoch_seconds(self, cold: float, last_timed: float) -> float:
+        """Takes the share of cache misses out of the last epoch that was timed."""
+        workload = self._workload
+        missed_share = 0.0
+        if not self._timed[-1].replayed:
+            epochs = len(self._timed)
+            missed_before = cold_epochs(self._settings, workload.but(epochs=epochs - 1))
+            missed_share = cold_epochs(self._settings, workload.but(epochs=epochs)) - missed_before
+        warm = (last_timed - cold * missed_share) / (1 - missed_share)
+        steps_alone = workload.batches * workload.step_seconds
+        return min(cold, max(warm, steps_alone))
+
+    def _shutdown_seconds(self) -> float:
+        if self._trial.kept_workers:
+            return self._model.shutdown_seconds(self._settings)
+        if self._restarts:
+            return statistics.fmean(epoch.shutdown for epoch in self._timed)
+        return self._trial.epochs[-1].shutdown
+
+    def _stalls(self) -> bool:
+        if self._trial.stalled_workers > 0:
+            return True
+        return self._trial.kept_workers and self._model.start_cost(self._settings).stall > 0
+
+    def estimate(self) -> Estimate:
+        trial = self._trial
+        workload = self._workload
+        first_epoch, later_epochs = self._loading_seconds()
+        starts = workload.epochs if self._restarts else 1
+        shutdown_seconds = self._shutdown_seconds()
+        run_seconds = max(trial.setup_seconds + first_epoch + later_epochs + starts * shutdown_seconds, 1e-6)
+
+        to_first_batch = self._timed[0].first_batch
+        if trial.reused_workers:
+            to_first_batch += self._start_seconds
+        to_first_batch_again = max(0.0, to_first_batch - self._server_seconds)
+        if workload.epochs > 1:
+            epoch_seconds = later_epochs / (workload.epochs - 1)
+        elif self._restarts:
+            epoch_seconds = first_epoch
+        else:
+            epoch_seconds = first_epoch - self._start_seconds
+
+        is_complete = all(epoch.complete for epoch in self._timed)
+        took_a_short_cut = self._began_warm or trial.skipped_step_seconds > 0 or trial.kept_workers
+        # A trial that began warm leaves the cold epochs to the model, and they may be most of the run.
+        is_mostly_cold = later_epochs < first_epoch or workload.shared_cache != "fits"
+        is_predicted = self._began_warm and is_mostly_cold
+        estimate = Estimate(
+            settings=self._settings,
+            projected_seconds=run_seconds,
+            error=0.0 if is_complete else self._rate_error * uncertain_share(run_seconds, workload),
+            start_seconds=to_first_batch,
+            epoch_seconds=epoch_seconds,
+            shutdown_seconds=shutdown_seconds,
+            run_start_seconds=to_first_batch + (starts - 1) * to_first_batch_again,
+            run_shutdown_seconds=starts * shutdown_seconds,
+            batch_seconds=self._with_whole_steps(self._rate),
+            memory_bytes=None,
+            timed_whole=is_complete and len(self._timed) == workload.epochs and not took_a_short_cut,
+            trials=1,
+            stalls=self._stalls(),
+            predicted=is_predicted,
+        )
+        if is_predicted:
+            return with_error(estimate, PREDICTION_ERROR, workload)
+        return estimate
+
+
+def project(trial: Trial, model: CostModel) -> Estimate:
+    return _Projection(trial, model).estimate()
+
+
+def runs_by_settings(trials: Iterable[Trial], model: CostModel) -> dict[Settings, list[Estimate]]:
+    """Projects each trial. Pruned and warm trials count only for settings that have no others."""
+    trials_by_settings: dict[Settings, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        if trial.ok and trial.purpose != "if-fixed":
+            trials_by_settings[trial.settings].append(trial)
+    runs = {}
+    for settings, repeats in trials_by_settings.items():
+        thorough = [trial for trial in repeats if not trial.pruned and not trial.epochs[0].replayed]
+        runs[settings] = [project(trial, model) for trial in thorough or repeats]
+    return runs
+
+
+def noise_of(runs: dict[Settings, list[Estimate]]) -> float:
+    """Returns the relative spread between repeats, pooled over settings and pulled towards the assumed."""
+    degrees_of_freedom = 2
+    squares = degrees_of_freedom * ASSUMED_NOISE**2
+    for repeats in runs.values():
+        seconds = [run.projected_seconds for run in repeats]
+        if len(seconds) > 1 and min(seconds) > _SHORTEST_TELLING_RUN:
+            squares += statistics.variance(map(math.log, seconds)) * (len(seconds) - 1)
+            degrees_of_freedom += len(seconds) - 1
+    return math.sqrt(squares / degrees_of_freedom)
+
+
+def pooled(runs: dict[Settings, list[Estimate]], model: CostModel) -> dict[Settings, Estimate]:
+    """Returns one estimate for each setting, which is the mean of its runs."""
+    noise = noise_of(runs)
+    return {settings: _pooled(repeats, noise, model) for settings, repeats in runs.items()}
+
+
+def _pooled(runs: list[Estimate], noise: float, model: CostModel) -> Estimate:
+    means: dict[str, Any] = {}
+    for name in vars(runs[0]):
+        if name.endswith("_seconds") or name == "error":
+            means[name] = statistics.fmean(getattr(run, name) for run in runs)
+    mean = with_error(replace(runs[0], **means), noise, model.workload)
+    error = mean.error
+    if not mean.predicted:  # Repeats average out noise, but not the model's own error.
+        error /= math.sqrt(len(runs))
+    return replace(
+        mean,
+        error=error,
+        timed_whole=all(run.timed_whole for run in runs),
+        trials=len(runs),
+        stalls=any(run.stalls for run in runs),
+    )

@@ -1,0 +1,159 @@
+"""Plans the next trials from the cost model, with the most valuable first.
+
+The plan is a pure function of the measurements so far, and is made again after each one:
+
+1. Time the user's own settings. If their loading hides behind the step, nothing else is needed.
+2. Time a speed-up that promises to be far ahead of everything else.
+3. Time the leader, which is the setting that the forecast favours.
+4. Time the other speed-ups, and then the alternatives to the best that has been timed.
+"""
+
+from collections.abc import Iterator
+
+from loadertune.results import CONTEXTS, Estimate, Settings
+from loadertune.search import tolerance
+from loadertune.search.choice import fastest, loading_is_hidden
+from loadertune.search.costs.forecast import Forecast
+from loadertune.search.costs.trial_length import COSTLY_START
+from loadertune.search.planning.alternatives import FEWER_WORKERS, Alternatives
+from loadertune.search.planning.candidates import Candidates
+from loadertune.search.planning.proposal import Proposal, Skip, Step, compared
+from loadertune.search.planning.speed_ups import SpeedUps
+from loadertune.search.runner import TrialRunner
+
+# A speed-up's promise is only hopeful, so it must be this far ahead before the budget extends for it.
+_FAR_AHEAD = 1.4
+# Right beside a count that was timed, a predicted gain smaller than this is only noise in the fit.
+_CLIFF = 1.4
+
+
+def plan(runner: TrialRunner) -> Iterator[Step]:
+    """Yields a proposal for each untried setting that is worth a trial, and a skip for those that are not."""
+    if runner.forecast is None:
+        steps = _anything_that_loads(runner)
+    else:
+        steps = _Planner(runner, runner.forecast).steps()
+    for step in steps:
+        if runner.log.was_searched(step.settings):
+            continue
+        objection = runner.constraints.objection_to(step.settings)
+        if objection:
+            yield Skip(step.settings, objection)
+        else:
+            yield step
+
+
+def proposals(runner: TrialRunner) -> Iterator[Proposal]:
+    for step in plan(runner):
+        if isinstance(step, Proposal):
+            yield step
+
+
+def _anything_that_loads(runner: TrialRunner) -> Iterator[Step]:
+    candidates = [runner.log.workload.baseline, Settings()]
+    for context in runner.space.contexts:
+        candidates.append(Settings(1, context))
+        candidates.append(Settings(1, context, persistent_workers=True))
+    for settings in candidates:
+        yield Proposal(settings, "nothing has loaded yet", needed_to="load a first batch")
+
+
+class _Planner:
+    def __init__(self, runner: TrialRunner, forecast: Forecast) -> None:
+        self._runner = runner
+        self._forecast = forecast
+        self._workload = runner.log.workload
+        self._allows = runner.constraints.allows
+        self._most_workers = {
+            context: runner.log.most_workers_to_try(context) for context in (None, *CONTEXTS)
+        }
+        self._candidates = Candidates(forecast, runner.space, self._may_try)
+        self._speed_ups = SpeedUps(forecast, runner.space, self._allows)
+
+    def _may_try(self, settings: Settings) -> bool:
+        """After a failure, the count of workers is halved, and not stepped down from."""
+        most = self._most_workers[settings.multiprocessing_context]
+        return settings.num_workers <= most and self._allows(settings)
+
+    def steps(self) -> Iterator[Step]:
+        baseline = self._workload.baseline
+        own = Proposal(baseline, "they are your own settings", needed_to="time your own settings")
+        if self._allows(baseline) and loading_is_hidden(self._forecast.estimate(baseline), self._workload):
+            yield own
+            if baseline in self._forecast.measured:
+                yield from self._other_candidates("your own settings already hide loading behind the step")
+                return
+
+        leader = self._candidates.leader()
+        if leader is None or not self._would_lend_workers(leader.settings):
+            yield own
+        chosen = self._runner.best_timed()
+        promises = self._speed_ups.promising()
+        # These go first, because the leader may then need no trial.
+        yield from self._speed_ups_ahead_of([leader, chosen], promises, _FAR_AHEAD)
+        if leader:
+            yield self._about_the_leader(leader, chosen)
+        yield own
+        if chosen is None:
+            return
+
+        yield from self._speed_ups_ahead_of([chosen], promises, self._forecast.tolerance.visible_gain)
+        if not loading_is_hidden(chosen, self._workload):
+            for settings in self._speed_ups.other_strengths(chosen):
+                yield Proposal(settings, "the best strength of this remedy can only be measured")
+        yield from Alternatives(self._runner, self._forecast, self._candidates).of(chosen)
+        for promise in promises:
+            yield Skip(promise.settings, compared(promise, chosen))
+        yield from self._other_candidates()
+
+    def _would_lend_workers(self, leader: Settings) -> bool:
+        """If workers are slow to start, the user's few are best timed on some of the leader's, afterwards."""
+        is_costly = self._forecast.model.start_seconds(leader) > COSTLY_START
+        has_more_workers = 0 < self._workload.baseline.num_workers < leader.num_workers
+        return is_costly and leader.persistent_workers and has_more_workers
+
+    def _speed_ups_ahead_of(
+        self, rivals: list[Estimate | None], promises: list[Estimate], ratio: float
+    ) -> Iterator[Proposal]:
+        rival = fastest(estimate for estimate in rivals if estimate)
+        if rival is None:
+            return
+        for promise in promises:
+            if ratio * promise.projected_seconds + tolerance.LEAST_SECONDS >= rival.projected_seconds:
+                continue
+            needed_to = None
+            if _FAR_AHEAD * promise.projected_seconds < rival.projected_seconds:
+                needed_to = f"try {promise.settings}"
+            yield Proposal(promise.settings, compared(promise, rival), needed_to)
+
+    def _about_the_leader(self, leader: Estimate, chosen: Estimate | None) -> Step:
+        settings = leader.settings
+        confirm = f"confirm {settings}"
+        if chosen is None:
+            return Proposal(settings, "the cost model favours it", needed_to=confirm)
+
+        gain = (chosen.projected_seconds - tolerance.LEAST_SECONDS) / leader.projected_seconds
+        if gain < _CLIFF and self._forecast.has_measured_near(settings):
+            return Skip(settings, "nearly the same count of workers was timed")
+        if gain > tolerance.LEAST_GAIN:
+            visible_gain = self._forecast.tolerance.visible_gain
+            is_unsettled = leader.projected_seconds * visible_gain < chosen.projected_seconds
+            return Proposal(settings, compared(leader, chosen), confirm if is_unsettled else None)
+
+        has_far_fewer_workers = settings.num_workers <= FEWER_WORKERS * chosen.settings.num_workers
+        could_tie = leader.projected_seconds < tolerance.LEAST_GAIN * chosen.projected_seconds
+        if has_far_fewer_workers and could_tie and chosen.settings != self._workload.baseline:
+            return Proposal(settings, f"it may do as well as {chosen.settings}, with far fewer workers")
+        return Skip(settings, compared(leader, chosen))
+
+    def _other_candidates(self, reason: str | None = None) -> Iterator[Skip]:
+        """Accounts for the start methods and the persistence that the leader was preferred to."""
+        chosen = self._runner.best_timed()
+        assert chosen
+        for estimate in self._candidates.with_workers():
+            yield Skip(estimate.settings, reason or compared(estimate, chosen))
+        workers = max(2, chosen.settings.num_workers)
+        for context in self._runner.space.contexts:
+            for persistent in (False, True):
+                settings = Settings(workers, context, persistent_workers=persistent)
+                yield Skip(settings, reason or compared(self._forecast.estimate(settings), chosen))

@@ -1,0 +1,1 @@
+"""Tests the search's winner against the user's own settings, and gives the gain an interval."""

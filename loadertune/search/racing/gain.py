@@ -1,0 +1,96 @@
+"""The statistics of a gain: how many times faster than the baseline, with a 90% interval.
+
+A *pair* is the logarithm of the gain in one round of a race, in which each side had one turn.
+"""
+
+import math
+import statistics
+
+from loadertune.results import Estimate, Gain, Workload
+from loadertune.search import tolerance
+from loadertune.search.costs.cost_model import uncertain_share
+
+USUAL_PAIRS = 3
+# The search picks the fastest of many trials, which is partly luck. Luck explains little of a gain above
+# the first of these ratios, and nothing of one above the second.
+_CLEAR = 1.3
+_OVERWHELMING = 3.0
+
+_Z_95 = 1.645
+_T_95 = (
+    6.31,
+    2.92,
+    2.35,
+    2.13,
+    2.02,
+    1.94,
+    1.89,
+    1.86,
+)  # This is Student's t, from one degree of freedom up.
+_PROJECTION_ERROR = 0.012  # Repeats cannot show this error, since every one is projected alike.
+
+
+def from_estimates(ours: Estimate, baseline: Estimate) -> Gain:
+    """Returns the gain without a race, whose interval rests for the most part on assumed noise."""
+    mean = math.log(baseline.projected_seconds / ours.projected_seconds)
+    spread = 2 * math.hypot(ours.error, baseline.error)
+    return _gain(mean, spread, rounds=0)
+
+
+def from_pairs(pairs: list[float], rounds: int, sides: list[Estimate], workload: Workload) -> Gain:
+    """Returns the gain that a race measured. `sides` has the estimates of its two settings."""
+    unseen_errors = [_unseen_error(estimate, workload) for estimate in sides]
+    unseen_spread = _Z_95 * math.hypot(*unseen_errors)
+    seen_spread = _spread(statistics.stdev(pairs), len(pairs))
+    return _gain(statistics.fmean(pairs), math.hypot(seen_spread, unseen_spread), rounds)
+
+
+def _unseen_error(estimate: Estimate, workload: Workload) -> float:
+    """Returns the relative error that is the same in every turn, so that the pairs cannot show it."""
+    if estimate.timed_whole:
+        return 0.0
+    error = tolerance.PREDICTION_ERROR if estimate.predicted else _PROJECTION_ERROR
+    return error * uncertain_share(estimate.projected_seconds, workload)
+
+
+def is_clear(expected: Gain) -> bool:
+    return expected.ratio > _CLEAR and expected.low > 1
+
+
+def fewest_pairs(expected: Gain) -> int:
+    """Returns the number of pairs that can confirm a gain of this size."""
+    return 2 if expected.low > _OVERWHELMING else USUAL_PAIRS
+
+
+def pairs_needed(pairs: list[float], expected_ratio: float) -> int:
+    """Returns how many pairs would tell the expected gain from none, at the noise that these show."""
+    if len(pairs) < 2 or expected_ratio <= tolerance.LEAST_GAIN:
+        return 0
+    wanted_spread = math.log(expected_ratio) / 1.5
+    deviation = statistics.stdev(pairs)
+    count = len(pairs)
+    while count <= len(_T_95) + 1 and _spread(deviation, count) >= wanted_spread:
+        count += 1
+    return count
+
+
+def wins(gain: Gain, baseline_seconds: float) -> bool:
+    """Returns True if the gain is sure, and worth printing. A tie keeps the baseline."""
+    saved_seconds = baseline_seconds * (1 - 1 / gain.ratio)
+    return gain.low > 1 and gain.ratio > tolerance.LEAST_GAIN and saved_seconds > tolerance.LEAST_SECONDS
+
+
+def _spread(deviation: float, pairs: int) -> float:
+    """Returns half the width of the 90% interval for the mean of this many pairs."""
+    degrees_of_freedom = min(pairs - 1, len(_T_95))
+    return _T_95[degrees_of_freedom - 1] * deviation / math.sqrt(pairs)
+
+
+def _gain(mean: float, spread: float, rounds: int) -> Gain:
+    return Gain(
+        ratio=math.exp(mean),
+        low=math.exp(mean - spread),
+        high=math.exp(mean + spread),
+        rounds=rounds,
+        interleaved=rounds > 0,
+    )

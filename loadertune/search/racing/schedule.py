@@ -1,0 +1,99 @@
+"""Plans a race on a script's own steps: how many batches each turn has, and how many rounds there are.
+
+The script can take only so many steps before it would end or save, and the budget has only so many seconds.
+The schedule is the longest that fits in both.
+"""
+
+import math
+from dataclasses import dataclass
+
+from loadertune.protocol.found import FoundLoader
+from loadertune.results import Settings
+from loadertune.search.costs.forecast import Forecast
+from loadertune.search.costs.trial_length import start_and_stop_seconds
+from loadertune.search.racing import gain as gains
+
+TOO_FEW_STEPS = "the script has too few steps to spare"
+
+_USUAL_ROUNDS = 4
+_TURN_SECONDS = (1.5, 0.7, 0.3, 0.0)  # A turn's timed batches last for the first of these that fits.
+_MOST_TIMED_BATCHES = 400
+_FEWEST_TIMED_WAVES = 2
+# Before the timed batches, a turn lets the queue settle for the shorter of these, or for one wave.
+_SETTLING_BATCHES = 10
+_SETTLING_SECONDS = 0.3
+_WARM_UP_UPDATES = 3  # The optimizer's first steps allocate, compile and tune.
+
+
+@dataclass(frozen=True)
+class Turn:
+    settings: Settings
+    settling: int
+    batches: int  # This includes the settling ones.
+    expected_seconds: float
+
+
+@dataclass(frozen=True)
+class Schedule:
+    warm_up: Turn
+    turns: dict[Settings, Turn]
+    rounds: int
+
+    def steps(self, rounds: int) -> int:
+        """Returns the batches that the script has taken after this many rounds."""
+        return self.warm_up.batches + rounds * sum(turn.batches for turn in self.turns.values())
+
+    @property
+    def round_seconds(self) -> float:
+        return sum(turn.expected_seconds for turn in self.turns.values())
+
+    @property
+    def seconds(self) -> float:
+        return self.warm_up.expected_seconds + self.rounds * self.round_seconds
+
+
+def schedule(challenger: Settings, forecast: Forecast, loader: FoundLoader, seconds: float) -> Schedule | str:
+    """Returns the longest schedule that fits in the script's steps and in these seconds, or why none does."""
+    baseline = forecast.model.workload.baseline
+    sides = [challenger, baseline]
+    expected = gains.from_estimates(forecast.estimate(challenger), forecast.estimate(baseline))
+    warm_ups = [_turn(settings, forecast, 0, _WARM_UP_UPDATES * loader.cycle) for settings in sides]
+    warm_up = min(warm_ups, key=lambda turn: turn.expected_seconds)
+
+    why_not = TOO_FEW_STEPS
+    for turn_seconds in _TURN_SECONDS:
+        turns = {settings: _timed_turn(settings, forecast, loader.cycle, turn_seconds) for settings in sides}
+        for rounds in reversed(range(gains.fewest_pairs(expected), _USUAL_ROUNDS + 1)):
+            plan = Schedule(warm_up, turns, rounds)
+            if plan.steps(rounds) > loader.most_real_steps:
+                continue
+            if plan.seconds <= seconds:
+                return plan
+            why_not = "the budget had no time left for them"
+    return why_not
+
+
+def _timed_turn(settings: Settings, forecast: Forecast, cycle: int, seconds: float) -> Turn:
+    """The timed part starts and ends with a wave of batches, and at one point of an optimizer's cycle."""
+    wave = max(1, settings.num_workers)
+    batch_seconds = max(forecast.estimate(settings).batch_seconds, 1e-4)
+    most_settling = _SETTLING_BATCHES if seconds else 1
+    settling = _rounded_up(min(most_settling, _SETTLING_SECONDS / batch_seconds), wave)
+    unit = math.lcm(wave, cycle) if cycle <= wave else cycle
+    wanted = min(_MOST_TIMED_BATCHES, seconds / batch_seconds)
+    timed = _rounded_up(max(_FEWEST_TIMED_WAVES * wave, wanted), unit)
+    return _turn(settings, forecast, settling, settling + timed)
+
+
+def _rounded_up(count: float, unit: int) -> int:
+    return unit * max(1, math.ceil(count / unit))
+
+
+def _turn(settings: Settings, forecast: Forecast, settling: int, batches: int) -> Turn:
+    batches = min(batches, forecast.model.workload.batches)
+    pace = forecast.pace(settings)
+    seconds = pace.warm_up + start_and_stop_seconds(settings, forecast)
+    if settings.num_workers > 0:
+        seconds += 2 * pace.first_wave  # The queue fills at the start, and drains at the end.
+    seconds += batches * forecast.estimate(settings).batch_seconds
+    return Turn(settings, settling, batches, seconds)

@@ -1,0 +1,64 @@
+"""Runs a race as ordinary trials, in which a stand-in takes the place of the training step."""
+
+import logging
+
+from loadertune.results import Settings, Trial
+from loadertune.search.racing import gain as gains
+from loadertune.search.racing.race import Race
+from loadertune.search.runner import TrialRunner
+
+logger = logging.getLogger(__name__)
+
+_COSTLY_SHARE = 0.25  # A race that takes more than this share of the tuning is left out if the gain is clear.
+
+
+def race_on_the_stand_in(race: Race) -> None:
+    runner = race.runner
+    budget = runner.budget
+    sides = [race.challenger, runner.log.workload.baseline]
+    if not all(runner.log.finished_trials(settings) for settings in sides):
+        logger.debug("There is no race, because the search did not time both sides.")
+        return
+
+    expected = race.expected_gain()
+    rounds = gains.fewest_pairs(expected)
+    if gains.is_clear(expected):
+        rounds -= 1  # The search's own two trials make up one pair.
+    track = _StandInTrack(runner, sides)
+    cost = rounds * track.round_seconds()
+    if not budget.could_fit(cost):
+        logger.debug("There is no race, because the budget cannot spare its %.0f s.", cost)
+        return
+    if gains.is_clear(expected) and cost > _COSTLY_SHARE * max(budget.base, budget.spent):
+        logger.debug("There is no race, because the gain is clear and a race would take %.0f s.", cost)
+        return
+    budget.make_room(cost, f"race {race.challenger} against your own settings")
+    race.run(track, rounds)
+
+
+class _StandInTrack:
+    def __init__(self, runner: TrialRunner, sides: list[Settings]) -> None:
+        self._runner = runner
+        self._sides = sides
+
+    def round_seconds(self) -> float:
+        return sum(self._runner.cost(settings) for settings in self._sides)
+
+    def take_turn(self, settings: Settings) -> Trial | None:
+        if not self._runner.budget.could_fit(self._runner.cost(settings)):
+            return None
+        trial = self._runner.measure(settings, "race")
+        return trial if trial.ok else None
+
+    def may_continue(self, rounds_done: int, is_extra: bool) -> bool:
+        if is_extra and not self._runner.budget.fits(self.round_seconds()):
+            return False
+        return not self._only_one_side_would_read_cold()
+
+    def _only_one_side_would_read_cold(self) -> bool:
+        runner = self._runner
+        workload = runner.log.workload
+        if not workload.shared_cache or workload.stream:
+            return False
+        batches = sum(runner.length(settings).most_batches or workload.batches for settings in self._sides)
+        return any(map(runner.reads_cold, self._sides)) and batches > runner.log.unread_batches

@@ -1,0 +1,80 @@
+"""Takes the search's measurements in the pool's trial processes."""
+
+import statistics
+from dataclasses import replace
+
+from loadertune.privacy import scrub
+from loadertune.protocol.messages import Calibrate, Measure, Waits
+from loadertune.remedies import could_change_the_data
+from loadertune.results import Calibration, Failure, Settings, Trial
+from loadertune.search.costs.fitting import is_faster
+from loadertune.supervisor.environment import Environment
+from loadertune.supervisor.processes.pool import ProcessPool
+
+_SECONDS_BETWEEN_LOOKS = 3.0  # This often, we look at what else the machine is doing.
+_WARM_SHARE = 0.4  # A second epoch that takes less than this share of the first was served by a cache.
+_SHORTEST_TELLING_EPOCH = 0.1
+
+
+class PoolBackend:
+    """It also retires a process whose dataset has filled a cache, since later timings there would lie."""
+
+    def __init__(self, pool: ProcessPool, environment: Environment, cpus: float, secrets: list[str]) -> None:
+        self._pool = pool
+        self._environment = environment
+        self._cpus = cpus
+        self._secrets = secrets
+        self._busy_cpus: list[float] = []
+        self._next_look = 0.0
+
+    def measure(self, request: Measure, waits: Waits) -> Trial:
+        trial = self._pool.measure(request, waits)
+        # What a worker or a wrapper keeps goes away with it.
+        read_the_dataset_itself = trial.ok and not could_change_the_data(request.settings)
+        if read_the_dataset_itself and (request.has_own_cache or _warmed_up(trial)):
+            self._pool.retire_warm_processes()
+        self._look_at_the_machine()
+        return replace(trial, failure=self._scrubbed(trial.failure))
+
+    def calibrate(self, request: Calibrate, waits: Waits) -> Calibration:
+        calibration = self._pool.calibrate(request, waits)
+        was_in_process = calibration.ok and request.settings.num_workers == 0
+        if was_in_process and is_faster(calibration.rereads, calibration.fetches):
+            self._pool.retire_warm_processes()
+        self._look_at_the_machine()
+        return replace(calibration, failure=self._scrubbed(calibration.failure))
+
+    def seconds_to_ready(self, settings: Settings) -> float:
+        return self._pool.seconds_to_ready(settings)
+
+    def kept_workers(self, settings: Settings) -> Settings | None:
+        return self._pool.kept_workers(settings)
+
+    def busy_cpus(self) -> float:
+        """Leaves out the highest look, which may have caught one of our own processes as it exited."""
+        looks = sorted(self._busy_cpus)
+        if len(looks) > 1:
+            looks.pop()
+        return statistics.fmean(looks) if looks else 0.0
+
+    def _look_at_the_machine(self) -> None:
+        if self._environment.clock() > self._next_look or len(self._busy_cpus) < 2:
+            self._busy_cpus.append(self._environment.busy_cpus(self._cpus))
+            self._next_look = self._environment.clock() + _SECONDS_BETWEEN_LOOKS
+
+    def _scrubbed(self, failure: Failure | None) -> Failure | None:
+        if failure is None:
+            return None
+        message = scrub(failure.message, self._secrets)
+        traceback = scrub(failure.traceback, self._secrets)
+        return replace(failure, message=message, traceback=traceback)
+
+
+def _warmed_up(trial: Trial) -> bool:
+    """Returns True if the second epoch was much faster, which shows a cache that the checks did not see."""
+    first, *later = trial.epochs
+    if first.seconds <= _SHORTEST_TELLING_EPOCH or not any(epoch.complete for epoch in later):
+        return False
+    first_rate = (first.seconds - first.first_batch) / first.batches
+    second_rate = later[0].seconds / later[0].batches
+    return second_rate < _WARM_SHARE * first_rate

@@ -1,0 +1,346 @@
+"""The readings that both kinds of dataset need, and the steps that each kind fills in."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+from loadertune import remedies
+from loadertune.answer.snippet import snippet_for_trials
+from loadertune.checks import CHECKS
+from loadertune.checks.judging import data
+from loadertune.errors import LoadertuneError
+from loadertune.protocol.messages import Read, Waits
+from loadertune.protocol.reading import Evidence, Reading
+from loadertune.results import PICKLING, Calibration, Settings, Workload
+from loadertune.search.calibrating import may_start, quickest_start, start_cost
+from loadertune.search.runner import TrialRunner
+from loadertune.supervisor.processes.pool import ProcessPool
+
+logger = logging.getLogger(__name__)
+
+# A pass over a stream ends after this many samples on all ranks together, but each gets at least the second.
+_MOST_SAMPLES = 50_000
+_FEWEST_SAMPLES = 500
+_COSTLY_PASS_SECONDS = 6.0  # Checking one start method takes four passes.
+_LARGEST_FETCH = 4  # A reading fetches at most this many samples at once.
+
+
+class DataChecks:
+    """Takes readings, has them judged, and passes the findings on to the search's constraints.
+
+    A tuning calls `check_first_start_method` and `check_pickling` to learn early what is ruled out,
+    `ensure_a_reference` once forked workers have been timed, and `verify` for each setting that may win.
+    `data_checks_for` returns the subclass for the dataset.
+    """
+
+    def __init__(self, runner: TrialRunner, pool: ProcessPool, announce: Callable[[str], None]) -> None:
+        self.evidence = Evidence()
+        self.seconds = 0.0  # The time that all the readings have taken.
+        self._runner = runner
+        self._pool = pool
+        self._announce = announce
+        self._pass_seconds = min(0.6, runner.budget.base / 40)
+        self._counting_seconds = runner.budget.base / 20  # How long a stream gets to reach its end.
+        self._sample_seconds = 0.0
+        self._has_checked_workers = False
+
+    @property
+    def _workload(self) -> Workload:
+        return self._runner.log.workload
+
+    def is_cheap(self) -> bool:
+        """True if we can afford to check before the search. If not, only likely winners are checked."""
+        runner = self._runner
+        if runner.forecast is None:
+            return True
+        settings = quickest_start(runner, runner.space.contexts[0], 2)
+        seconds = self._seconds_to_begin(settings) + self._seconds_for_a_few_samples()
+        affordable = min(_COSTLY_PASS_SECONDS, runner.budget.base / 8)
+        logger.debug("A pass of a data check needs %.2f s, and under %.2f s is cheap.", seconds, affordable)
+        return seconds < affordable
+
+    def check_first_start_method(self) -> None:
+        """Reads with two workers, restarting and persistent, in the first start method that works."""
+        if self._has_checked_workers:
+            return
+        self._has_checked_workers = True
+        for context in self._runner.space.contexts:
+            for workers in (2, 1):
+                settings = quickest_start(self._runner, context, workers)
+                if not self._runner.constraints.allows(settings):
+                    logger.debug("Not reading with %s, which is already ruled out.", settings)
+                elif self._check_start_method(settings):
+                    return
+
+    def check_pickling(self, reserve: float = 0.0) -> None:
+        """Checks that workers which unpickle the dataset get the same data, as on macOS and Windows.
+
+        `reserve` is the share of the budget that must be left afterwards.
+        """
+        runner = self._runner
+        if any(reading.settings.multiprocessing_context in PICKLING for reading in self.evidence.readings):
+            logger.debug("Not checking pickling, since such workers have already read the dataset.")
+            return
+        candidates = (Settings(1, context) for context in reversed(PICKLING))
+        settings = next((candidate for candidate in candidates if may_start(runner, candidate)), None)
+        if settings is None:
+            logger.debug("Not checking pickling, since no worker that unpickles may be started.")
+            return
+        if not runner.budget.fits(start_cost(runner, settings) + self._pass_seconds, reserve):
+            logger.debug("Not checking pickling, since the budget has no room to start %s.", settings)
+            return
+        request = replace(self._request(settings, (0,)), times_start=True)
+        reading = self._read(request, "to see whether the data survives pickling, and to time the start")
+        if reading.start:
+            runner.log.add_calibration(Calibration(settings, start=reading.start))
+
+    def reference_seconds(self) -> float:
+        """A generous estimate, since without the reference no setting counts as checked."""
+        return 3 * (self._seconds_to_begin(Settings()) + self._counting_seconds)
+
+    def ensure_a_reference(self) -> None:
+        if not self.evidence.references:
+            self.take_reference()
+
+    def take_reference(self, beside: Reading | None = None) -> Reading:
+        """Reads in-process, if possible in the trial process of the reading that it is to be compared with.
+
+        Forked workers must have read first, because this opens handles that they would inherit.
+        """
+        known = beside or self._first_good_reading()
+        request = self._reference_request(known)
+        process = known.process if known else None
+        reference = self._take(request, "to have samples to compare the workers' with", process)
+        self.evidence.references.append(reference)
+        self._after_reference(request)
+        if known and self._needs_a_worker_as_reference(reference, known):
+            one_worker = self._request(self._one_worker_like(known.settings), request.epochs)
+            request = replace(request, settings=one_worker.settings, snippet=one_worker.snippet)
+            stand_in = self._take(request, "as the reference, since only a worker gives the user's data")
+            self.evidence.references.append(replace(stand_in, process=known.process))
+        self._learn(reference)
+        return reference
+
+    def verify(self, settings: Settings) -> None:
+        """Checks these very settings, remedies and all. What fails shows in the constraints' findings."""
+        if not remedies.could_change_the_data(settings):
+            logger.debug("Not reading with %s, which cannot change the data.", settings)
+        elif self._is_covered(settings):
+            logger.debug("Not reading with %s, since an earlier reading covers it.", settings)
+        else:
+            self._read_candidate(settings)
+        self._fork_after_a_read(settings)
+
+    def judge(self) -> None:
+        """Judges all the data so far. Ctrl-C may have come between taking one and judging it."""
+        constraints = self._runner.constraints
+        findings = data.findings_of(self.evidence, self._workload)
+        curable = tuple(code for code in data.curable(findings) if code not in constraints.options.allow)
+        self._runner.log.workload = self._workload.but(curable=curable)
+        constraints.update(findings)
+
+    # Each kind of dataset fills in the following steps.
+
+    def _is_covered(self, settings: Settings) -> bool:
+        """True if an earlier reading has shown all that a reading with these settings could."""
+        return self.evidence.reading_of(settings, self._workload) is not None
+
+    def _read_candidate(self, settings: Settings) -> None:
+        """Takes the reading that verifies these settings."""
+        raise NotImplementedError
+
+    def _reference_request(self, known: Reading | None) -> Read:
+        """Returns the in-process reading to compare with `known`, which is a reading with workers."""
+        raise NotImplementedError
+
+    def _epochs(self, known: Reading | None) -> tuple[int, ...]:
+        """Returns the epochs to read, given what an earlier reading has shown of the dataset."""
+        return (0, 1)
+
+    def _one_worker_like(self, settings: Settings) -> Settings:
+        """Returns the settings of a lone worker that stands in for in-process loading."""
+        return settings.but(num_workers=1, persistent_workers=False)
+
+    def _needs_a_worker_as_reference(self, reference: Reading, known: Reading) -> bool:
+        """True if in-process loading does not give the data that the user trains on."""
+        return reference.failure is not None and reference.failure.code != "out-of-time"
+
+    def _check_sharding(self, reading: Reading) -> None:
+        """Takes any further readings that show how the dataset is split between this reading's workers."""
+
+    def _after_reference(self, request: Read) -> None:
+        """Deals with what reading in-process has done to the trial process's dataset."""
+
+    def _starts_in(self, request: Read) -> int:
+        """Returns how often this reading must wait for a first sample."""
+        return len(request.epochs)
+
+    def _with_length_from(self, reading: Reading, workload: Workload) -> Workload:
+        """Corrects the length of an epoch, if this reading has counted it."""
+        return workload
+
+    def _seconds_for_a_few_samples(self) -> float:
+        return 5 * self._calibrated_sample_seconds()
+
+    # The remaining steps are the same for both kinds.
+
+    def _check_start_method(self, settings: Settings) -> bool:
+        """Returns True if there is no need to try fewer workers or another start method."""
+        request = replace(self._request(settings, (0, 1)), whole_seconds=self._counting_seconds)
+        reading = self._read(request, "to check workers that restart")
+        if self._deserves_another_try(reading):
+            self.evidence.readings.remove(reading)
+            reading = self._read(request, "again, since the dataset is slow and had not hung")
+        if reading.failure:
+            return reading.failure.code == "out-of-time"
+        if data.spoiling_faults(reading, self._workload):
+            return False
+
+        self._check_sharding(reading)
+        if self._workload.epochs < 2:
+            logger.debug("Not checking persistent workers, since the run has only one epoch.")
+        elif self._sample_seconds > self._pass_seconds:
+            logger.debug("Not checking persistent workers yet, since one sample takes longer than a pass.")
+        else:
+            persistent = self._request(settings.but(persistent_workers=True), self._epochs(reading))
+            self._read(persistent, "to check workers that persist")
+        return True
+
+    def _deserves_another_try(self, reading: Reading) -> bool:
+        """Reads in-process after a failure, to tell a broken or slow dataset from a fault of the workers."""
+        failure = reading.failure
+        if failure is None or self.evidence.references or data.spoiling_faults(reading, self._workload):
+            return False
+        if not failure.is_silence and failure.code != "error":
+            return False
+        reference = self.take_reference()
+        if reference.failure and reference.failure.code == "error" and failure.code == "error":
+            message = f"The dataset fails with and without workers:\n{reference.failure.traceback}"
+            raise LoadertuneError(message, 1)
+        if reference.failure and reference.failure.code == "out-of-time":
+            # The dataset is too slow to tell, so the workers are not blamed.
+            self.evidence.readings.remove(reading)
+            self._learn(reading)
+            return False
+        return failure.is_silence and reference.sample_seconds > 1
+
+    def _fork_after_a_read(self, settings: Settings) -> None:
+        """Forks workers from a process that has read a sample, since many scripts look at `dataset[0]`."""
+        if settings.multiprocessing_context != "fork" or self.evidence.after_a_read is not None:
+            return
+        if not self._runner.constraints.allows(settings):
+            logger.debug("Not forking after a read, since %s is ruled out.", settings)
+            return
+        in_process = (ref for ref in self.evidence.references if ref.passes and not ref.settings.num_workers)
+        reference = next(in_process, None)
+        if reference is None or not self._pool.state_of(reference.process):
+            logger.debug("Not forking after a read, since no trial process that has read is running.")
+            return
+        forked = Settings(min(2, settings.num_workers), "fork", remedies=settings.remedies)
+        if not self._runner.budget.could_fit(2 * (self._seconds_to_begin(forked) + self._pass_seconds)):
+            logger.debug("Not forking after a read, since the budget has no room for it.")
+            return
+        request = replace(self._request(forked, (0,)), after_a_read=True, seconds=self._pass_seconds / 3)
+        why = "to see whether workers can be forked after the training process has read a sample"
+        self.evidence.after_a_read = self._take(self._with_probes(request), why, reference.process)
+        self.judge()
+
+    def _request(self, settings: Settings, epochs: tuple[int, ...]) -> Read:
+        checked, workload = remedies.for_data_checks(settings, self._workload)
+        snippet = snippet_for_trials(checked, workload)
+        # Rank 0 judges what all the ranks have read, while the others wait for it.
+        most_samples = max(_FEWEST_SAMPLES, _MOST_SAMPLES // workload.ranks)
+        return Read(settings, snippet, epochs, self._pass_seconds, most_samples)
+
+    def _with_probes(self, request: Read) -> Read:
+        if request.times_start or request.settings.num_workers == 0:
+            return request
+        names = []
+        for check in CHECKS:
+            if check.wants_probe(request.settings, self.evidence, self._workload):
+                names.append(check.name)
+        return replace(request, probes=tuple(names))
+
+    def _read(self, request: Read, why: str, checks_sharding: bool = False) -> Reading:
+        """Takes a reading, adds it to the evidence, and has it judged."""
+        reading = self._take(self._with_probes(request), why)
+        self.evidence.readings.append(reading)
+        if checks_sharding:
+            self._check_sharding(reading)
+        if self._needs_its_own_reference(reading):
+            logger.debug("The reference is from another build of the dataset, and does not settle this one.")
+            self.take_reference(reading)
+        self._learn(reading)
+        return reading
+
+    def _needs_its_own_reference(self, reading: Reading) -> bool:
+        """A reference from another process may lack these epochs, or differ only because two builds do."""
+        reference = self.evidence.reference_for(reading)
+        if reading.failure or reference is None or reference.process == reading.process:
+            return False
+        epochs_read = {seen.epoch for seen in reading.passes}
+        reference_epochs = {seen.epoch for seen in reference.passes}
+        if reading.sets_epoch and not epochs_read <= reference_epochs:
+            return True
+        return bool(data.sample_faults(reading, self.evidence, self._workload))
+
+    def _take(self, request: Read, why: str, process: int | None = None) -> Reading:
+        """Sends the request to a trial process. `why` continues the sentence "Reading with 2 workers"."""
+        settings = request.settings
+        budget = self._runner.budget
+        began = budget.spent
+        logger.debug("Reading with %s %s. Its probes are %s.", settings, why, list(request.probes))
+        if not request.times_start:
+            budget.make_room(self._seconds_for(request), "check the data")
+        self._announce(f"Checking the data with {settings}")
+        reading = self._pool.read(request, self._waits(settings), process)
+        if reading.failure:
+            logger.debug("The reading with %s failed: %s.", settings, reading.failure.code)
+        self.seconds += budget.spent - began
+        return reading
+
+    def _seconds_for(self, request: Read) -> float:
+        seconds = self._starts_in(request) * self._seconds_to_begin(request.settings)
+        seconds += len(request.epochs) * self._pass_seconds
+        if not request.after_a_read:
+            seconds += self._pool.seconds_to_ready(request.settings)
+        return seconds
+
+    def _waits(self, settings: Settings) -> Waits:
+        start_seconds = self._runner.waits(settings).start_seconds
+        fetch_seconds = max(self._sample_seconds, self._calibrated_sample_seconds()) * _LARGEST_FETCH
+        if fetch_seconds == 0 and settings.num_workers == 0:
+            # Nothing says yet how slow the dataset is, so no wait for it counts as a hang.
+            return Waits(None, start_seconds)
+        return Waits(fetch_seconds, start_seconds)
+
+    def _learn(self, reading: Reading) -> None:
+        """Adds what a reading shows about the dataset to the workload, and judges all the evidence anew."""
+        if reading.passes:
+            self._sample_seconds = reading.sample_seconds
+            workload = self._workload
+            if not workload.batch.bytes:
+                workload = workload.with_batch_of(reading.batch)
+            workload = workload.but(
+                cache=reading.cache or workload.cache,
+                thread_controls=tuple(dict.fromkeys(reading.libraries + workload.thread_controls)),
+                threaded=reading.threaded or workload.threaded,
+                torch_generators="torch" in reading.generators.values(),
+            )
+            self._runner.log.workload = self._with_length_from(reading, workload)
+        self.judge()
+
+    def _first_good_reading(self) -> Reading | None:
+        return next((reading for reading in self.evidence.readings if reading.passes), None)
+
+    def _seconds_to_begin(self, settings: Settings) -> float:
+        """Predicts the time until a pass has its first sample."""
+        if self._runner.forecast is None:
+            return 0.0
+        model = self._runner.forecast.model
+        return model.start_seconds(settings) + model.pace(settings).warm_up
+
+    def _calibrated_sample_seconds(self) -> float:
+        if self._runner.forecast is None:
+            return 0.0
+        return self._runner.forecast.model.costs.cold.seconds / self._workload.batch_samples

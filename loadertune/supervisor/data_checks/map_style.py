@@ -1,0 +1,41 @@
+"""The readings of a map-style dataset, whose samples can be compared index by index."""
+
+from dataclasses import replace
+
+from loadertune.checks.comparing import indexed
+from loadertune.protocol.messages import Read
+from loadertune.protocol.reading import Reading
+from loadertune.results import Settings
+from loadertune.supervisor.data_checks.base import DataChecks
+
+
+class MapStyleChecks(DataChecks):
+    def _read_candidate(self, settings: Settings) -> None:
+        # An index gives the same sample however many workers there are, so two stand for many.
+        checked = settings.but(num_workers=min(settings.num_workers, 2))
+        request = self._request(checked, self._epochs(self._first_good_reading()))
+        self._read(request, f"to verify {settings}")
+
+    def _reference_request(self, known: Reading | None) -> Read:
+        epochs = self._epochs(known) if known and known.sets_epoch else (0,)
+        return replace(self._request(Settings(), epochs), is_reference=True)
+
+    def _epochs(self, known: Reading | None) -> tuple[int, ...]:
+        """The last epoch is read too if there is a `set_epoch`, since a curriculum may begin late."""
+        last = self._workload.epochs - 1
+        if known and known.sets_epoch and last > 1:
+            return (0, 1, last)
+        return (0, 1)
+
+    def _needs_a_worker_as_reference(self, reference: Reading, known: Reading) -> bool:
+        """This is also so if the user trains with workers, and their `worker_init_fn` changes the samples."""
+        if reference.failure:
+            return super()._needs_a_worker_as_reference(reference, known)
+        if not self._workload.has_worker_init or self._workload.baseline.num_workers == 0:
+            return False
+        changed = indexed.differing_fields(known.passes[0].of(0), reference.passes[0])
+        self.evidence.changed_by_worker_init = changed
+        return bool(changed)
+
+    def _starts_in(self, request: Read) -> int:
+        return 1 if request.settings.persistent_workers else len(request.epochs)

@@ -1,0 +1,163 @@
+"""The readings of a stream, which splits itself between workers and so must be checked at each worker count.
+
+Where an epoch ends in time, its samples are counted. Where it does not, the split is tested with fake
+workers: first with one that is told it is one of a million, and then with many that each read a little.
+"""
+
+import logging
+import sys
+from dataclasses import replace
+
+from loadertune.checks.comparing import streams
+from loadertune.errors import LoadertuneError
+from loadertune.protocol.messages import Read, ReadShares, Waits
+from loadertune.protocol.reading import MANY_WORKERS, EpochRead, Reading
+from loadertune.results import Settings, Workload
+from loadertune.supervisor.data_checks.base import DataChecks
+
+logger = logging.getLogger(__name__)
+
+
+class StreamChecks(DataChecks):
+    def _is_covered(self, settings: Settings) -> bool:
+        reading = self.evidence.reading_of(settings, self._workload)
+        if reading is None:
+            return False
+        return reading.passes[0].complete or not self._may_be_countable()
+
+    def _read_candidate(self, settings: Settings) -> None:
+        counted = self._counted_epoch()
+        if counted is not None:
+            whole_seconds = 2 * counted.seconds + 1
+        elif self._may_be_countable():
+            whole_seconds = self._counting_seconds
+        else:
+            whole_seconds = 0.0
+        request = replace(self._request(settings, (0, 1)), whole_seconds=whole_seconds)
+        self._read(request, "to verify it", checks_sharding=settings.num_workers > 1)
+
+    def _counted_epoch(self) -> EpochRead | None:
+        """Returns a whole epoch that a reference has read."""
+        for reference in self.evidence.references:
+            if reference.passes and reference.passes[0].complete:
+                return reference.passes[0]
+        return None
+
+    def _may_be_countable(self) -> bool:
+        return not self.evidence.references or self._counted_epoch() is not None
+
+    def _reference_request(self, known: Reading | None) -> Read:
+        # Epoch 0 is read twice, which shows the fields that are random.
+        epochs = (0, 0, 1) if known and known.sets_epoch else (0, 0)
+        request = replace(self._request(Settings(), epochs), is_reference=True)
+        if known is None or known.passes[0].complete:
+            affordable = max(self._pass_seconds, self._runner.budget.left / 4)
+            return replace(request, whole_seconds=min(2.5 * self._counting_seconds, affordable))
+
+        # Even workers did not reach the end, so only the beginning is read.
+        request = replace(request, whole_seconds=self._counting_seconds / 3)
+        one_of_many = self.evidence.one_of_many
+        if one_of_many and one_of_many.passes and not one_of_many.passes[0].samples:
+            # An empty share ends at once, which lets the last lines of `__iter__` run.
+            request = replace(request, end_as_one_of=MANY_WORKERS)
+        return request
+
+    def _after_reference(self, request: Read) -> None:
+        if request.end_as_one_of and not self._pool.one_at_a_time:
+            # The dataset may have stored that empty share, so its process is not used again.
+            self._pool.retire_warm_processes()
+
+    def _one_worker_like(self, settings: Settings) -> Settings:
+        # A persistent worker keeps the stream's own count of epochs, as in-process loading does.
+        return settings.but(num_workers=1, persistent_workers=True)
+
+    def _check_sharding(self, reading: Reading) -> None:
+        if self.evidence.one_of_many is not None or not reading.passes:
+            return
+        first = reading.passes[0]
+        is_quick_to_count = first.complete and first.seconds <= self._counting_seconds / 2
+        if is_quick_to_count and not self._pool.one_at_a_time:
+            logger.debug("Not testing the split with fake workers, since the whole epoch can be counted.")
+            return
+        settings = reading.settings.but(persistent_workers=False)
+        one_of_many = self._read_as_one_of_many(settings)
+        self.evidence.one_of_many = one_of_many
+        if reading.endless:
+            logger.debug("Not comparing many workers' shares, since the stream has no end.")
+        elif streams.is_sharded(self.evidence) or one_of_many.failure:
+            self._read_many_shares(settings)
+        else:
+            logger.debug("Not comparing many workers' shares, since the stream shows no split.")
+        self.judge()
+
+    def _read_as_one_of_many(self, settings: Settings) -> Reading:
+        start_seconds = 0.0
+        if settings.multiprocessing_context != "fork":
+            start_seconds = 2 * self._workload.startup_seconds
+        request = replace(
+            self._request(settings.but(num_workers=1), (0,)),
+            fake_worker_count=max(MANY_WORKERS, self._workload.samples or 0),
+            start_seconds=start_seconds,
+            whole_seconds=self._counting_seconds,
+        )
+        return self._take(request, "as one of very many workers, to see whether the stream is split")
+
+    def _read_many_shares(self, settings: Settings) -> None:
+        budget = self._runner.budget
+        at_once = self._most_fake_workers(settings)
+        can_fork = self._can_fork()
+        context = settings.multiprocessing_context or "spawn"
+        if can_fork:
+            context = "fork"
+        start = self._seconds_to_begin(settings.but(num_workers=at_once, multiprocessing_context=context))
+        if not budget.could_fit(2 * start + self._counting_seconds):
+            logger.debug("Not comparing many workers' shares, since the budget has no room for it.")
+            return
+
+        logger.debug("Reading shares with %d fake workers at a time, to see whether they overlap.", at_once)
+        began = budget.spent
+        seconds = self._counting_seconds / 2
+        budget.make_room(2 * start + seconds, "check the data")
+        self._announce("Checking how the stream is split")
+        if can_fork:
+            seconds += 1.5 * start
+        first_seconds = 3 * start + self._counting_seconds
+        request = ReadShares(settings, context, at_once, seconds, first_seconds)
+        self.evidence.posed = self._pool.read(request, Waits()).posed
+        self.seconds += budget.spent - began
+
+    def _most_fake_workers(self, settings: Settings) -> int:
+        """Returns how many fit in memory at once."""
+        for workers in (8, 3):
+            if self._runner.constraints.limit_on(settings.but(num_workers=workers)) is None:
+                return workers
+        return 1
+
+    def _can_fork(self) -> bool:
+        """Only a start's cost matters for fake workers, so Linux forks them even under `--like`."""
+        if sys.platform != "linux":
+            return False
+        if self._runner.space.platform != "linux":
+            return True
+        good_readings = [reading for reading in self.evidence.readings if reading.passes]
+        return any(reading.settings.multiprocessing_context == "fork" for reading in good_readings)
+
+    def _with_length_from(self, reading: Reading, workload: Workload) -> Workload:
+        first = reading.passes[0]
+        if not first.complete or reading.settings != Settings():
+            return workload
+        if not first.samples:
+            raise LoadertuneError(
+                f"{workload.target} is empty: it yields no samples. Check its path and its arguments."
+            )
+        batches = max(1, workload.batches_in(len(first.samples)))
+        if workload.batches_from == "given" and workload.batches <= batches:
+            return workload
+        return workload.but(batches=batches, batches_from="counted")
+
+    def _seconds_for_a_few_samples(self) -> float:
+        seconds = super()._seconds_for_a_few_samples()
+        if self._runner.forecast is not None:
+            # A stream may stop between blocks, to read the next one whole.
+            seconds += self._runner.forecast.model.costs.pause
+        return seconds

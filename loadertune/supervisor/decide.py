@@ -1,0 +1,124 @@
+"""Decides the answer. Nothing else does, and this measures nothing, so it can be asked at any moment.
+
+The user's own settings stay, unless they are ruled out or a challenger is surely faster. The best evidence
+that exists decides what is sure: a race on the script's own steps, then a race with the stand-in step, then
+the forecast.
+"""
+
+import enum
+from dataclasses import dataclass
+
+from loadertune.results import Gain, Settings
+from loadertune.search.racing.gain import wins
+from loadertune.search.racing.race import Race, best_known_gain
+from loadertune.supervisor.challenger import Line, challenger_of, may_stay, total_seconds
+from loadertune.supervisor.loader_tuning import LoaderTuning
+
+# Where workers take cores from a step that runs on the CPU, the stand-in step can overstate their gain by
+# this ratio. It has promised 1.38 times where the real steps gave 0.94.
+_STAND_IN_ERROR = 1.5
+
+
+class Reason(enum.Enum):
+    """Each value continues the sentence "The answer is this, because"."""
+
+    NOTHING_FASTER = "nothing that is eligible and checked is faster than your own settings"
+    OWN_SETTINGS_RULED_OUT = "your own settings are ruled out"
+    FASTER = "it is surely faster than your own settings"
+    FASTER_ON_REAL_STEPS = "it was surely faster on the script's own steps"
+    NO_SURE_GAIN = "the challenger's gain is too small, or too uncertain"
+    LOST_ON_REAL_STEPS = "the challenger was not surely faster on the script's own steps"
+    STAND_IN_TOO_ROUGH = "the challenger's gain is within the error of the stand-in step"
+    LINE_NOT_CHECKED = "the same line builds a loader that was not tuned"
+
+
+@dataclass(frozen=True)
+class Decision:
+    settings: Settings | None  # This is None if every loader keeps its own settings.
+    reason: Reason
+    challenger: Settings | None = None
+    # These loaders do not get what their own search favoured, so that search cannot say what limits them.
+    overruled: tuple[LoaderTuning, ...] = ()
+
+    def settings_for(self, loader: LoaderTuning) -> Settings:
+        return self.settings or loader.baseline
+
+
+def decide(line: Line, is_complete: bool = True) -> Decision:
+    """`is_complete` is False if the same call also builds a loader that has not been searched."""
+    if not is_complete:
+        settings = None if may_stay(line) else Settings()
+        return Decision(settings, Reason.LINE_NOT_CHECKED, overruled=tuple(line))
+
+    challenger = challenger_of(line)
+    reason = _weigh(challenger, line)
+    settings = None
+    if reason in (Reason.FASTER, Reason.FASTER_ON_REAL_STEPS):
+        settings = challenger
+    elif reason is Reason.OWN_SETTINGS_RULED_OUT:
+        settings = challenger or Settings()
+    return Decision(settings, reason, challenger, _overruled(line, settings, reason))
+
+
+def _weigh(challenger: Settings | None, line: Line) -> Reason:
+    first, *others = line
+    if not may_stay(line):
+        return Reason.OWN_SETTINGS_RULED_OUT
+    if challenger is None or all(challenger == loader.baseline for loader in line):
+        return Reason.NOTHING_FASTER
+
+    race = first.race if first.race and first.race.challenger == challenger else None
+    real_gain = race.gain() if race and race.real_turns else None
+    if race and real_gain:
+        if _has_won_on_real_steps(race, real_gain, line):
+            return Reason.FASTER_ON_REAL_STEPS
+        return Reason.LOST_ON_REAL_STEPS
+
+    forecast = first.runner.forecast
+    if forecast is None:
+        return Reason.NO_SURE_GAIN
+    gain_in_sum = total_seconds(line) / total_seconds(line, challenger)
+    lacks_real_steps = race is not None and race.wants_real_steps
+    if lacks_real_steps and _competes_with_the_step(challenger, first) and gain_in_sum < _STAND_IN_ERROR:
+        return Reason.STAND_IN_TOO_ROUGH
+    if others:
+        # A sum over several loaders has no interval.
+        is_sure = gain_in_sum >= forecast.tolerance.timed_tie
+    else:
+        is_sure = wins(best_known_gain(first.runner, race, challenger), forecast.seconds(first.baseline))
+    return Reason.FASTER if is_sure else Reason.NO_SURE_GAIN
+
+
+def _has_won_on_real_steps(race: Race, gain: Gain, line: Line) -> bool:
+    """Only the line's first loader is raced. At worst, its gain must make up for what the others lose."""
+    first, *others = line
+    own_seconds = race.real_estimates()[first.baseline].projected_seconds
+    if not others:
+        return wins(gain, own_seconds)
+    seconds_at_worst = own_seconds / gain.low + total_seconds(others, race.challenger)
+    return seconds_at_worst < own_seconds + total_seconds(others)
+
+
+def _competes_with_the_step(challenger: Settings, loader: LoaderTuning) -> bool:
+    """Returns True if the workers and the training step both need cores, and there are too few for both."""
+    assert loader.runner.forecast
+    cost = loader.runner.forecast.model.costs.cold
+    step_cores = loader.workload.step_cores
+    loading_computes = cost.cpu > cost.seconds / 2
+    step_computes = step_cores > 0.5
+    cores_are_short = step_cores + challenger.num_workers > loader.runner.space.cpus
+    return loading_computes and step_computes and cores_are_short
+
+
+def _overruled(line: Line, settings: Settings | None, reason: Reason) -> tuple[LoaderTuning, ...]:
+    if reason in (Reason.LOST_ON_REAL_STEPS, Reason.STAND_IN_TOO_ROUGH):
+        return tuple(line)
+    if len(line) == 1:
+        return ()
+    # Real steps have confirmed the first loader's settings, whatever its own search favoured.
+    unconfirmed = line[1:] if reason is Reason.FASTER_ON_REAL_STEPS else line
+    overruled = []
+    for loader in unconfirmed:
+        if decide([loader]).settings_for(loader) != (settings or loader.baseline):
+            overruled.append(loader)
+    return tuple(overruled)

@@ -1,0 +1,111 @@
+"""Tunes a job's loaders, and gives a result however that ends.
+
+A TARGET is a job with one loader. `ScriptJob` adds what a script needs: several loaders, and a race on its
+own steps. Once the first dataset is built, Ctrl-C or a lost rank gives the best answer so far.
+"""
+
+import contextlib
+import logging
+from dataclasses import dataclass, field, replace
+
+from loadertune.errors import DeviceBusy
+from loadertune.findings.machine import device_busy
+from loadertune.findings.ranks import RANK_LOST
+from loadertune.options import Options
+from loadertune.results import Finding, Result
+from loadertune.search.backend import Listener
+from loadertune.supervisor.decide import Decision, decide
+from loadertune.supervisor.environment import Environment
+from loadertune.supervisor.loader_tuning import LoaderTuning
+from loadertune.supervisor.processes.launcher import RankLost
+from loadertune.supervisor.result import summary
+from loadertune.supervisor.setup import set_up
+from loadertune.supervisor.stages import run_stages
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class TunedLine:
+    """The loaders that one call builds, as far as their tuning has come."""
+
+    loaders: list[LoaderTuning] = field(default_factory=list)
+    # A line with several loaders may take an answer only once every one of them has been searched.
+    is_complete: bool = True
+
+    def decision(self) -> Decision:
+        return decide(self.loaders, self.is_complete)
+
+
+class Job:
+    def __init__(self, options: Options, listener: Listener, environment: Environment) -> None:
+        self._options = options
+        self._listener = listener
+        self._environment = environment
+        self._lines: list[TunedLine] = []
+        self._notes: list[Finding] = []
+        self._cleanup = contextlib.ExitStack()
+
+    @classmethod
+    def run(cls, options: Options, listener: Listener, environment: Environment) -> Result:
+        if options.study:
+            from loadertune.search.storage import check_is_study  # This imports Optuna, which takes a moment.
+
+            check_is_study(options.study)
+        try:
+            return cls(options, listener, environment)._run()
+        except DeviceBusy as error:
+            # Timings with the copy to the device and without it do not compare, so none of them are kept.
+            logger.debug("The tuning starts again on the CPU, because the device is busy.")
+            on_the_cpu = replace(options, device="cpu", study=None)
+            result = cls(on_the_cpu, listener, environment)._run()
+            return replace(result, findings=(device_busy(str(error)), *result.findings))
+
+    def _run(self) -> Result:
+        with self._cleanup:
+            interrupted = False
+            try:
+                self._tune_loaders()
+            except (KeyboardInterrupt, RankLost) as error:
+                if not self._loaders:
+                    raise
+                interrupted = True
+                if isinstance(error, RankLost):
+                    self._notes.append(RANK_LOST.finding(str(error)))
+            result = self._joined(self._results(interrupted), interrupted)
+            self._loaders[0].search.record(result.recommendation)
+            return replace(result, findings=(*self._notes, *result.findings))
+
+    @property
+    def _loaders(self) -> list[LoaderTuning]:
+        return [loader for line in self._lines for loader in line.loaders]
+
+    def _tune_loaders(self) -> None:
+        tuning = self._set_up(self._options, spare_process=True)
+        self._lines.append(TunedLine(loaders=[tuning]))
+        run_stages(tuning)
+
+    def _set_up(self, options: Options, spare_process: bool) -> LoaderTuning:
+        tuning = set_up(options, self._listener, self._environment, spare_process)
+        self._cleanup.callback(tuning.search.close)
+        return tuning
+
+    def _results(self, interrupted: bool) -> list[Result]:
+        if interrupted:
+            for loader in self._loaders:
+                loader.checks.judge()  # Ctrl-C may have come between taking a reading and judging it.
+        results = []
+        for line in self._lines:
+            if not line.loaders:
+                continue
+            decision = line.decision()
+            for loader in line.loaders:
+                settings = decision.settings_for(loader)
+                logger.debug("The answer is %s, because %s.", settings, decision.reason.value)
+                results.append(summary.result_of(loader, decision, interrupted))
+        return results
+
+    def _joined(self, results: list[Result], interrupted: bool) -> Result:
+        """Makes the job's one result from those of its loaders."""
+        (result,) = results
+        return result

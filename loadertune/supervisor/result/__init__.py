@@ -1,0 +1,1 @@
+"""Turns the measurements and the decision into a result, with the notes that explain it."""

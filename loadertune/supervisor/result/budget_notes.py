@@ -1,0 +1,79 @@
+"""Says what the budget did to the answer, and how large a budget would settle it."""
+
+from collections.abc import Iterator
+
+from loadertune.findings.budget import BUDGET_ENDED, BUDGET_EXTENDED, BUDGET_TOO_SMALL
+from loadertune.results import Failure, Finding, Settings
+from loadertune.search.budget import SEARCH_RESERVE
+from loadertune.search.choice import fastest
+from loadertune.search.planning import planner
+from loadertune.search.planning.proposal import Proposal
+from loadertune.supervisor.loader_tuning import LoaderTuning
+from loadertune.units import format_seconds
+
+_SLOW_BATCH_SECONDS = 0.5
+_LEAST_SUGGESTED_SECONDS = 30
+
+
+def budget_notes(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
+    runner = tuning.runner
+    budget = runner.budget
+    if budget.reasons:
+        yield BUDGET_EXTENDED.finding(
+            f"The budget grew to {format_seconds(budget.seconds)}, to {budget.reasons[-1]}."
+            " A --budget such as 60s is a hard limit."
+        )
+
+    proposals = list(planner.proposals(runner))
+    unaffordable = []
+    for proposal in proposals:
+        if not budget.fits(runner.cost(proposal.settings), SEARCH_RESERVE):
+            unaffordable.append(proposal)
+    needed = {proposal.settings for proposal in unaffordable if proposal.needed_to}
+    needed |= {trial.settings for trial in runner.log.trials if _ran_out_of_time(trial.failure)}
+    is_unsettled = runner.forecast is None or bool(needed) or _check_was_cut_off(tuning, chosen)
+
+    missing_seconds = sum(runner.cost(settings) for settings in needed)
+    seconds = max(2 * budget.seconds, 1.5 * (budget.spent + 2 * missing_seconds), _LEAST_SUGGESTED_SECONDS)
+    larger_budget = f"--budget {seconds:.0f}s"
+    if is_unsettled and chosen == tuning.baseline:
+        yield _too_small(tuning, proposals, larger_budget)
+    elif is_unsettled or (unaffordable and not budget.extends):
+        yield _ended(tuning, chosen, larger_budget)
+
+
+def _ran_out_of_time(failure: Failure | None) -> bool:
+    return failure is not None and failure.code == "out-of-time"
+
+
+def _check_was_cut_off(tuning: LoaderTuning, chosen: Settings) -> bool:
+    evidence = tuning.checks.evidence
+    if chosen.num_workers > 0 and evidence.reading_of(chosen, tuning.workload):
+        return False
+    return any(_ran_out_of_time(reading.failure) for reading in (*evidence.readings, *evidence.references))
+
+
+def _too_small(tuning: LoaderTuning, proposals: list[Proposal], larger_budget: str) -> Finding:
+    sentences = ["The budget was too small to verify anything better."]
+    forecast = tuning.runner.forecast
+    if forecast:
+        batch_seconds = forecast.model.costs.cold.seconds
+        if batch_seconds > _SLOW_BATCH_SECONDS:
+            sentences.append(f"A batch takes about {format_seconds(batch_seconds)}.")
+        untried = [proposal.settings for proposal in proposals if proposal.settings != tuning.baseline]
+        if untried and forecast.seconds(untried[0]) < forecast.seconds(tuning.baseline):
+            run = format_seconds(forecast.seconds(untried[0]))
+            sentences.append(f"With {untried[0]}, the run is predicted to take {run}, but that is unchecked.")
+    sentences.append(f"Try {larger_budget}.")
+    return BUDGET_TOO_SMALL.finding(" ".join(sentences))
+
+
+def _ended(tuning: LoaderTuning, chosen: Settings, larger_budget: str) -> Finding:
+    when = "before the search did"
+    best = fastest(tuning.runner.eligible())
+    if best and not tuning.was_checked(best.settings, was_timed=True):
+        when = f"before the data was checked with the fastest settings ({best.settings})"
+    outcome = (
+        "may find better" if tuning.runner.log.finished_trials(chosen) else "would confirm the prediction"
+    )
+    return BUDGET_ENDED.finding(f"The budget ended {when}. {larger_budget} {outcome}.")

@@ -1,0 +1,142 @@
+"""Gathers the findings that a loader's result shows, in the order in which it shows them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from loadertune.checks.judging import failures, memory
+from loadertune.findings import table
+from loadertune.findings.data import UNVERIFIED
+from loadertune.findings.machine import MEMORY_LIMIT
+from loadertune.findings.script import GAIN_PROJECTED, LOST_ON_REAL_STEPS
+from loadertune.privacy import scrub
+from loadertune.remedies import used_by, without_speed_ups, wraps
+from loadertune.results import Context, Finding, Machine, Settings
+from loadertune.supervisor import wrapping
+from loadertune.supervisor.decide import Decision, Reason
+from loadertune.supervisor.loader_tuning import LoaderTuning
+from loadertune.supervisor.result import bottleneck, notes
+from loadertune.supervisor.result.bottleneck_facts import facts_about
+from loadertune.supervisor.result.budget_notes import budget_notes
+
+
+def findings_about(
+    tuning: LoaderTuning,
+    decision: Decision,
+    machine: Machine,
+    run_seconds: float | None,
+    doubt: str | None,
+    interrupted: bool,
+) -> list[Finding]:
+    """`run_seconds` is the length of the answer's run, and `doubt` what the data checks left open."""
+    runner = tuning.runner
+    workload = tuning.workload
+    chosen = decision.settings_for(tuning)
+    costs = runner.forecast.model.costs if runner.forecast else None
+
+    findings = [*_faults(tuning, chosen, run_seconds), *_slow_starts_and_shutdowns(tuning, chosen)]
+    findings += _limits(tuning, chosen)
+    findings += _about_real_steps(tuning, decision)
+    findings += notes.side_effects(chosen, workload)
+    findings += notes.conditions(machine, workload, costs, run_seconds)
+    if doubt:
+        findings.append(UNVERIFIED.finding(f"Data unverified: {doubt}."))
+    if not interrupted:
+        # A challenger that was dropped for want of real steps, or on them, was not dropped for want of time.
+        searched_for = chosen
+        if tuning.race and tuning.race.wants_real_steps:
+            searched_for = tuning.race.challenger
+        findings += budget_notes(tuning, searched_for)
+    lagging = notes.lagging_rank(runner.log.trials, chosen, runner.constraints.nodes, workload)
+    if lagging:
+        findings.append(lagging)
+    if tuning not in decision.overruled:
+        findings += _bottleneck(tuning, chosen)
+    findings += wrapping.findings(runner, chosen)
+    return findings
+
+
+def _faults(tuning: LoaderTuning, chosen: Settings, run_seconds: float | None) -> Iterator[Finding]:
+    """Yields what rules settings out, with the remedy that cures it or with what a fix would gain."""
+    runner = tuning.runner
+    cures = {remedy.cures: remedy.name for remedy in used_by(chosen)}
+    as_if_fixed = None
+    for trial in runner.log.trials:
+        if trial.purpose == "if-fixed" and trial.ok:
+            as_if_fixed = runner.projection_of(trial)
+
+    for finding in runner.constraints.findings:
+        if finding.code in cures and finding.code in tuning.workload.curable:
+            cured = f"The snippet cures this ({cures[finding.code]}), and passed the same check."
+            yield replace(finding, message=f"{finding.message} {cured}")
+            continue
+        is_about_data = table.kind_of(finding).is_about_data
+        if as_if_fixed and run_seconds and is_about_data and finding.rules_out(as_if_fixed.settings):
+            yield replace(finding, speedup_if_fixed=run_seconds / as_if_fixed.projected_seconds)
+        else:
+            yield finding
+
+
+def _slow_starts_and_shutdowns(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
+    log = tuning.runner.log
+    is_a_mac = tuning.machine.rules_of == "darwin"
+    slow_shutdown = failures.slow_shutdown(log.trials, log.starts, log.workload, is_a_mac)
+    if slow_shutdown:
+        yield slow_shutdown
+    slow_start = failures.slow_start(log.starts, _context_of(chosen, tuning), wraps(chosen))
+    if slow_start:
+        yield slow_start
+
+
+def _context_of(settings: Settings, tuning: LoaderTuning) -> Context:
+    """Returns the start method that these settings have, or would have with workers."""
+    return settings.multiprocessing_context or tuning.runner.space.contexts[0]
+
+
+def _limits(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
+    """Yields a limit only if it rules out the user's own settings, or twice the recommended workers."""
+    constraints = tuning.runner.constraints
+    doubled = without_speed_ups(chosen).but(
+        num_workers=max(2 * chosen.num_workers, 2), multiprocessing_context=_context_of(chosen, tuning)
+    )
+    limit = constraints.limit_on(tuning.baseline)
+    if limit:
+        yield replace(limit, level="problem")
+    elif constraints.is_within_options(doubled):
+        limit = constraints.limit_on(doubled) or constraints.limit_on(doubled.but(remedies=()))
+        if limit and all(finding.code != limit.code for finding in constraints.findings):
+            yield replace(limit, bans=())
+
+    lacks_memory_for_workers = chosen.num_workers == 0 and limit is not None and MEMORY_LIMIT.matches(limit)
+    with_workers = doubled if lacks_memory_for_workers else chosen
+    copied = memory.copied_objects(with_workers, tuning.workload, tuning.runner.log.trials)
+    if copied:
+        yield copied
+
+
+def _about_real_steps(tuning: LoaderTuning, decision: Decision) -> Iterator[Finding]:
+    race = tuning.race
+    if race is None or not race.wants_real_steps:
+        return
+    gain = race.gain()
+    if gain and gain.real_steps:
+        if decision.reason is Reason.LOST_ON_REAL_STEPS:
+            yield LOST_ON_REAL_STEPS.finding(
+                f"With a stand-in step, {race.challenger} looked faster. On the script's own steps it ran at"
+                f" {gain.ratio:.2f}× your speed ({gain.low:.2f}× to {gain.high:.2f}×), which is no sure"
+                " gain, so it was dropped."
+            )
+    else:
+        why = scrub(race.why_no_real_steps, tuning.secrets)
+        how = f"with a stand-in step, not timed on real ones: {why}."
+        if decision.settings == race.challenger:
+            yield GAIN_PROJECTED.finding(f"The gain is projected {how}")
+        else:
+            doubt = f"{race.challenger} may be faster, but its gain is small, and only projected"
+            yield GAIN_PROJECTED.finding(f"{doubt} {how}")
+
+
+def _bottleneck(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
+    facts = facts_about(chosen, tuning.runner)
+    limit = bottleneck.explain(facts) if facts else None
+    if limit:
+        yield bottleneck.with_details(limit, tuning.time_spent, tuning.workload)

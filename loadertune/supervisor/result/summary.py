@@ -1,0 +1,117 @@
+"""Turns a loader's measurements and the decision into a result. It decides nothing itself."""
+
+from dataclasses import replace
+
+from loadertune.answer.snippet import choice_of
+from loadertune.checks.judging import data, memory
+from loadertune.errors import LoadertuneError
+from loadertune.findings import table
+from loadertune.privacy import scrubbed_finding
+from loadertune.results import SCHEMA, Estimate, Failure, Gain, Result, Settings
+from loadertune.search.racing.race import best_known_gain
+from loadertune.supervisor.decide import Decision
+from loadertune.supervisor.loader_tuning import LoaderTuning
+from loadertune.supervisor.result import bottleneck
+from loadertune.supervisor.result.findings import findings_about
+from loadertune.version import VERSION
+
+
+def require_eligible(tuning: LoaderTuning, settings: Settings) -> None:
+    """The decision falls back on no workers. If even that is ruled out, this raises with every reason."""
+    if tuning.allows(settings):
+        return
+    lines = ["No setting could load the data."]
+    for finding in tuning.runner.constraints.findings:
+        if finding.bans:
+            lines.append(finding.message)
+        if finding.bans and finding.fix:
+            lines.append(finding.fix)
+    raise LoadertuneError("\n".join(lines), exit_code=1)
+
+
+def result_of(tuning: LoaderTuning, decision: Decision, interrupted: bool) -> Result:
+    runner = tuning.runner
+    workload = tuning.workload
+    settings = decision.settings_for(tuning)
+    require_eligible(tuning, settings)
+
+    estimates = _estimates(tuning, settings)
+    seconds = {estimate.settings: estimate.projected_seconds for estimate in estimates}
+    machine = replace(tuning.machine, busy_cpus=round(runner.backend.busy_cpus(), 1))
+    doubt = _doubt_about_the_data(tuning, settings)
+    findings = findings_about(tuning, decision, machine, seconds.get(settings), doubt, interrupted)
+    failures = _failures(tuning)
+    real_turns = tuning.race.real_turns if tuning.race else []
+    return Result(
+        schema=SCHEMA,
+        version=VERSION,
+        machine=machine,
+        workload=workload,
+        baseline=choice_of(tuning.baseline, workload, seconds.get(tuning.baseline)),
+        recommendation=choice_of(settings, workload, seconds.get(settings)),
+        gain=_gain(tuning, settings) if tuning.baseline in seconds else None,
+        findings=tuple(scrubbed_finding(finding, failures, tuning.secrets) for finding in findings),
+        estimates=tuple(estimates),
+        trials=(*runner.log.trials, *real_turns),
+        sizing=() if workload.step_seconds else bottleneck.sizing(estimates),
+        data_check="unverified" if doubt else "passed",
+        tuning_seconds=runner.budget.spent,
+        check_seconds=tuning.checks.seconds,
+        interrupted=interrupted,
+        nodes=runner.constraints.nodes if workload.ranks > 1 else (),
+        calibrations=tuple(runner.log.calibrations),
+    )
+
+
+def _estimates(tuning: LoaderTuning, chosen: Settings) -> list[Estimate]:
+    """Returns all that were timed. Predictions stand in for the two choices, and for each start method."""
+    log = tuning.runner.log
+    forecast = tuning.runner.forecast
+    if forecast is None:
+        return []
+    on_real_steps = tuning.race.real_estimates() if tuning.race else {}
+    shown = [*forecast.measured, *on_real_steps, chosen]
+    shown += [start.settings for start in log.starts if not start.settings.remedies]
+    if _could_run(tuning, tuning.baseline):
+        shown.append(tuning.baseline)
+
+    estimates = []
+    for settings in dict.fromkeys(shown):
+        if settings in log.failed and settings not in forecast.measured:
+            continue
+        estimate = on_real_steps.get(settings) or forecast.estimate(settings)
+        footprint = memory.footprint(settings, log.workload, log.trials, tuning.machine.rules_of)
+        estimates.append(replace(estimate, eligible=tuning.allows(settings), memory_bytes=footprint.memory))
+    return estimates
+
+
+def _could_run(tuning: LoaderTuning, settings: Settings) -> bool:
+    """Returns True if the settings are eligible, or are ruled out for what they would give training."""
+    for finding in tuning.runner.constraints.findings:
+        if table.kind_of(finding).may_be_allowed and finding.rules_out(settings):
+            return True
+    return tuning.allows(settings)
+
+
+def _gain(tuning: LoaderTuning, chosen: Settings) -> Gain | None:
+    """Settings that are ruled out are compared with only if they were timed."""
+    forecast = tuning.runner.forecast
+    if forecast is None or chosen == tuning.baseline:
+        return None
+    if tuning.baseline not in forecast.measured and not tuning.allows(tuning.baseline):
+        return None
+    return best_known_gain(tuning.runner, tuning.race, chosen)
+
+
+def _doubt_about_the_data(tuning: LoaderTuning, chosen: Settings) -> str | None:
+    for finding in tuning.runner.constraints.findings:
+        if chosen.num_workers > 0 and finding.code in tuning.options.allow:
+            return f"{finding.code} was found, and allowed"
+    return data.doubt_about(chosen, tuning.checks.evidence, tuning.workload)
+
+
+def _failures(tuning: LoaderTuning) -> list[Failure]:
+    evidence = tuning.checks.evidence
+    failures = [trial.failure for trial in tuning.runner.log.trials]
+    failures += [reading.failure for reading in (*evidence.readings, *evidence.references)]
+    return [failure for failure in failures if failure]

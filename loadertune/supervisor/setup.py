@@ -1,0 +1,130 @@
+"""Builds the dataset for the first time, and puts together what the tuning of its loader works with."""
+
+import os
+import secrets
+from dataclasses import replace
+
+from loadertune.errors import LoadertuneError
+from loadertune.findings.notes import STUDY_SET_ASIDE
+from loadertune.machine.rules import Rules
+from loadertune.options import AUTO_BUDGET_SECONDS, Options
+from loadertune.privacy import arguments_hash, secrets_of
+from loadertune.protocol.messages import Build, Built
+from loadertune.results import Node
+from loadertune.search.backend import Listener
+from loadertune.search.budget import Budget
+from loadertune.search.constraints import Constraints
+from loadertune.search.identity import identity
+from loadertune.search.log import TrialLog
+from loadertune.search.runner import TrialRunner
+from loadertune.search.space import SearchSpace
+from loadertune.supervisor.backend import PoolBackend
+from loadertune.supervisor.data_checks import data_checks_for
+from loadertune.supervisor.environment import Environment
+from loadertune.supervisor.loader_tuning import LoaderTuning
+from loadertune.supervisor.processes.pool import ProcessPool
+from loadertune.target import Source
+
+_USUAL_MOST_WORKERS = 128
+_MOST_WORKERS_A_CORE = 4
+
+
+def set_up(
+    options: Options, listener: Listener, environment: Environment, spare_process: bool = True
+) -> LoaderTuning:
+    """The budget begins as this returns. With `spare_process`, a second trial process is started early."""
+    if options.ranks > 1 and ":" in (options.device or ""):
+        raise LoadertuneError("Each rank takes a device of its own. Give --device no number, as in cuda.")
+    rules = environment.rules_for(options.like, options.contexts)
+    nodes = environment.launcher.nodes(rules.default, options.like)
+    # Each rank gets an equal share of its node, and all take the same settings.
+    cpus = min(node.machine.cpus / len(node.ranks) for node in nodes)
+    free_memory = min(node.machine.memory_free // len(node.ranks) for node in nodes)
+    budget = Budget(
+        options.budget or AUTO_BUDGET_SECONDS,
+        environment.clock,
+        extends=options.budget is None,
+        announce=listener.budget_extended,
+    )
+
+    listener.doing(f"Building {options.target.name}")
+    build = Build(options, "if free" if rules.uses_a_device else "unused", seed=secrets.randbits(31))
+    pool = ProcessPool(
+        build, rules.file_system_sharing, environment.launcher, environment.clock, budget.deadline
+    )
+    pool.start(free_memory, with_a_spare=spare_process and cpus >= 2)
+    # These import Optuna, which costs no time here, since the trial process is still importing torch.
+    from loadertune.search.samplers import SAMPLERS
+    from loadertune.search.storage import StudyFile, StudyStorage
+    from loadertune.search.study import Search
+
+    built = pool.build_the_dataset()
+    pool.weigh_builds_against(budget.seconds)
+    if options.out_of_order and not built.has_in_order:
+        raise LoadertuneError(f"--out-of-order needs torch 2.6 or newer, and this is {built.torch}.")
+
+    nodes = tuple(_with_torch(node, built) for node in nodes)
+    machine = nodes[0].machine
+    log = TrialLog(built.workload.but(arguments_hash=arguments_hash(options.target)))
+    if options.study:
+        # Code that could not be hashed may have changed, so it gets a digest that no other run has.
+        code_digest = built.code_digest or secrets.token_hex(4)
+        storage: StudyStorage = StudyFile(
+            options.study, identity(options, log.workload, machine), code_digest
+        )
+    else:
+        storage = StudyStorage()
+    known = built.findings
+    if storage.set_aside_as:
+        message = (
+            "The code that makes the samples is not as the study recorded it, so none of its timings were"
+            f" reused. They stay in the same file, as the study `{storage.set_aside_as}`."
+        )
+        known = (*known, STUDY_SET_ASIDE.finding(message))
+
+    budget.resume()
+    listener.budget_began(budget.seconds)
+    space = _search_space(options, rules, built, cpus, machine.rules_of)
+    hidden = _secrets_of(options)
+    backend = PoolBackend(pool, environment, machine.cpus, hidden)
+    runner = TrialRunner(
+        backend, space, log, Constraints(options, space, log, nodes, known), budget, listener
+    )
+    search = Search(runner, SAMPLERS[options.sampler](runner), storage)
+    checks = data_checks_for(runner, pool, listener.doing)
+    return LoaderTuning(options, pool, runner, checks, search, hidden)
+
+
+def _with_torch(node: Node, built: Built) -> Node:
+    """Adds what only a process with torch can tell about the machine."""
+    accelerator = None
+    if built.can_pin:
+        accelerator, _, _number = str(built.device).partition(":")
+    machine = replace(node.machine, torch=built.torch, accelerator=accelerator, device=built.device)
+    return replace(node, machine=machine)
+
+
+def _search_space(options: Options, rules: Rules, built: Built, cpus: float, platform: str) -> SearchSpace:
+    contexts = rules.searched
+    if not options.contexts:
+        contexts = built.workload.contexts_to_search(contexts)
+    max_workers = options.max_workers
+    if max_workers is None:
+        max_workers = max(_USUAL_MOST_WORKERS, int(_MOST_WORKERS_A_CORE * cpus))
+    return SearchSpace(
+        contexts=contexts,
+        max_workers=max_workers,
+        cpus=cpus,
+        platform=platform,
+        can_pin=built.can_pin,
+        pins_now=built.can_pin and built.workload.baseline.pin_memory,
+        remedies=options.remedies,
+        out_of_order=options.out_of_order,
+    )
+
+
+def _secrets_of(options: Options) -> list[str]:
+    sources: list[Source] = [options.target]
+    if options.collate_fn:
+        sources.append(options.collate_fn)
+    return secrets_of(sources, os.environ)

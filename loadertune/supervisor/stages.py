@@ -1,0 +1,297 @@
+"""The stages of one loader's tuning, and the loop that orders them.
+
+The most useful stages come first, so that there is an answer whenever the budget or Ctrl-C ends the tuning.
+
+One rule can change that order. A trial process can fork clean workers only until its dataset has been pickled
+or read in-process. Usually the pool just builds the dataset again. If it is too large or too slow to build
+for that, the stages are sorted by what they do to it: fork first, then pickle, then read.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from loadertune.findings import table
+from loadertune.protocol.messages import Profile
+from loadertune.remedies import used_by, without_speed_ups
+from loadertune.results import Context, Settings
+from loadertune.results.trial import Purpose
+from loadertune.search import calibrating
+from loadertune.search.budget import SEARCH_RESERVE
+from loadertune.search.choice import loading_is_hidden
+from loadertune.search.planning import planner
+from loadertune.search.planning.candidates import Candidates
+from loadertune.search.racing.race import Race
+from loadertune.search.racing.stand_in_track import race_on_the_stand_in
+from loadertune.search.space import Filter, anything
+from loadertune.supervisor import wrapping
+from loadertune.supervisor.decide import decide
+from loadertune.supervisor.loader_tuning import LoaderTuning
+from loadertune.supervisor.processes.pool import DatasetState
+from loadertune.supervisor.result import bottleneck
+from loadertune.supervisor.result.bottleneck_facts import facts_about
+
+logger = logging.getLogger(__name__)
+
+_MOST_VERIFICATIONS = 6
+_PROFILE_SECONDS = 0.25
+_LONGEST_PROFILE_SECONDS = 3.0
+_LAST_RESERVE = 0.02  # The last stage leaves this share of the budget for shutting down.
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    run: Callable[[LoaderTuning], None]
+    # This is the most that the stage may do to the dataset in a trial process.
+    leaves: DatasetState
+    # If this is set, the stage runs only where one process must serve all (True), or only elsewhere (False).
+    one_process: bool | None = None
+
+
+def run_stages(tuning: LoaderTuning) -> None:
+    """Each stage works out its own cost, and leaves out what the budget cannot pay for."""
+    _calibrate(tuning)
+    if tuning.checks.is_cheap():
+        tuning.checks.check_first_start_method()
+
+    one_process = tuning.pool.one_at_a_time
+    stages = [stage for stage in _stages() if stage.one_process in (None, one_process)]
+    if one_process:
+        logger.debug("The dataset is too costly to build again, so workers are forked before all else.")
+        stages.sort(key=lambda stage: stage.leaves)
+    for stage in stages:
+        logger.debug("At %.1f s, the next stage is to %s.", tuning.runner.budget.spent, stage.name)
+        stage.run(tuning)
+
+
+def _stages() -> list[Stage]:
+    forks = DatasetState.AS_BUILT
+    pickles = DatasetState.PICKLED
+    reads = DatasetState.READ
+    return [
+        Stage("check the likely best, if checks are slow", _check_the_leader_early, forks, one_process=False),
+        Stage("read a reference without workers", _take_a_reference, reads),
+        Stage("check the data with the likely best", _check_the_leader, forks),
+        Stage("search the settings with workers", _search_with_workers, forks, one_process=True),
+        Stage("inspect the dataset, if wrappers are allowed", _inspect_if_asked, reads),
+        Stage("search", _search, reads),
+        Stage("time your own settings, if they change the data", _time_a_faulty_baseline, reads),
+        Stage("race the winner against your own settings", _race, reads),
+        Stage("check your own settings, if they stay", _check_a_baseline_that_stays, reads),
+        Stage("time what a fix to the dataset would gain", _time_as_if_fixed, reads),
+        Stage("profile the loading", _profile, reads),
+        Stage("see whether a wrapper would pay", _inspect_for_a_hint, reads),
+        Stage("compare the start methods", _compare_start_methods, pickles),
+    ]
+
+
+def _calibrate(tuning: LoaderTuning) -> None:
+    """A calibration finds no fault itself. If one fails, the data checks find out why."""
+    runner = tuning.runner
+    in_process = False
+    while True:
+        calibration = calibrating.measure_a_sample(runner, tuning.machine, in_process)
+        if calibration is None or calibration.ok:
+            break
+        failure = calibration.failure
+        if failure and failure.code == "out-of-time":
+            break
+        # Only loading in-process tells a long, silent warm-up from a hang.
+        was_silent = failure is not None and failure.is_silence
+        in_process = was_silent and not in_process
+        if not in_process:
+            tuning.checks.check_first_start_method()
+    if runner.forecast is None:
+        runner.budget.limit_by(0.0)
+    tuning.pool.weigh_builds_against(runner.budget.ceiling)
+
+
+def _check_the_leader_early(tuning: LoaderTuning) -> None:
+    """No check has run yet if checks are slow. Before the reference, one trial process can serve both."""
+    if not tuning.checks.is_cheap():
+        _check_the_leader(tuning)
+
+
+def _take_a_reference(tuning: LoaderTuning) -> None:
+    tuning.checks.ensure_a_reference()
+
+
+def _check_the_leader(tuning: LoaderTuning) -> None:
+    """After this and the reference, there is an answer, though only a predicted one."""
+    runner = tuning.runner
+    for _ in range(_MOST_VERIFICATIONS):
+        leader = _plain_leader(tuning)
+        if leader is None or leader.num_workers == 0:
+            return
+        if calibrating.needs_its_start_measured(runner, leader):
+            if not runner.budget.could_fit(calibrating.start_cost(runner, leader)):
+                return
+            calibrating.measure_a_start(runner, leader)
+            continue
+        tuning.checks.verify(leader)
+        if tuning.allows(leader):
+            return
+
+
+def _plain_leader(tuning: LoaderTuning) -> Settings | None:
+    """Leaves out speed-ups, which are never recommended on a prediction alone."""
+    for proposal in planner.proposals(tuning.runner):
+        settings = proposal.settings
+        if proposal.needed_to and settings != tuning.baseline and settings == without_speed_ups(settings):
+            return settings
+    return None
+
+
+def _search_with_workers(tuning: LoaderTuning) -> None:
+    def leaves_time_for_the_reference(settings: Settings) -> bool:
+        seconds = tuning.runner.cost(settings) + tuning.checks.reference_seconds()
+        return settings.num_workers > 0 and tuning.runner.budget.could_fit(seconds)
+
+    has_read_already = bool(tuning.checks.evidence.references)
+    _find_a_winner(tuning, anything if has_read_already else leaves_time_for_the_reference)
+
+
+def _inspect_if_asked(tuning: LoaderTuning) -> None:
+    if tuning.workload.wraps:
+        wrapping.inspect(tuning)
+
+
+def _search(tuning: LoaderTuning) -> None:
+    earlier_winner = tuning.winner
+
+    def is_worth_its_process(settings: Settings) -> bool:
+        """Once workers have been searched, only the loss of their winner is worth another build."""
+        needs_a_build = settings.num_workers > 0 and tuning.pool.seconds_to_ready(settings) > 0
+        has_a_winner = earlier_winner is not None and tuning.allows(earlier_winner)
+        return not (needs_a_build and has_a_winner)
+
+    _find_a_winner(tuning, is_worth_its_process)
+    tuning.has_searched = True
+
+
+def _find_a_winner(tuning: LoaderTuning, only: Filter) -> None:
+    """Searches again for as long as a close look at the winner's data rules it out."""
+    tuning.winner = None
+    for _ in range(_MOST_VERIFICATIONS):
+        tuning.search.run(only)
+        best = tuning.runner.best_timed()
+        if best is None:
+            return
+        tuning.checks.verify(best.settings)
+        if tuning.allows(tuning.baseline) and tuning.checks.is_cheap():
+            tuning.checks.verify(tuning.baseline)
+        objection = tuning.runner.constraints.objection_to(best.settings)
+        if objection is None:
+            logger.debug("The search's winner is %s.", best.settings)
+            tuning.winner = best.settings
+            return
+        logger.debug("The search goes on without its winner, %s, because %s.", best.settings, objection)
+
+
+def _time_a_faulty_baseline(tuning: LoaderTuning) -> None:
+    """The screen can then say what the safe answer costs."""
+    _time_if_only_its_data_is_wrong(tuning, tuning.baseline, "race")
+
+
+def _time_if_only_its_data_is_wrong(tuning: LoaderTuning, settings: Settings, purpose: Purpose) -> None:
+    runner = tuning.runner
+    against = [finding for finding in runner.constraints.findings if finding.rules_out(settings)]
+    if not against or not all(table.kind_of(finding).is_about_data for finding in against):
+        return
+    if runner.constraints.limit_on(settings) is None and runner.budget.fits(runner.cost(settings)):
+        logger.debug("Timing %s, though it changes the data, to say what that costs.", settings)
+        runner.measure(settings, purpose)
+
+
+def _race(tuning: LoaderTuning) -> None:
+    winner = tuning.winner
+    baseline = tuning.baseline
+    if tuning.awaits_real_steps or winner is None or winner == baseline or not tuning.allows(baseline):
+        return
+    if tuning.pool.one_at_a_time:
+        for settings in (winner, baseline):
+            if settings.num_workers == 0 or tuning.pool.seconds_to_ready(settings) > 0:
+                logger.debug("There is no race, because one process cannot serve both sides in turn.")
+                return
+    tuning.race = Race(tuning.runner, winner)
+    race_on_the_stand_in(tuning.race)
+
+
+def _answer_so_far(tuning: LoaderTuning) -> Settings:
+    return decide([tuning]).settings_for(tuning)
+
+
+def _check_a_baseline_that_stays(tuning: LoaderTuning) -> None:
+    if tuning.allows(tuning.baseline) and _answer_so_far(tuning) == tuning.baseline:
+        tuning.checks.verify(tuning.baseline)
+
+
+def _time_as_if_fixed(tuning: LoaderTuning) -> None:
+    runner = tuning.runner
+    faults = [finding for finding in runner.constraints.findings if table.kind_of(finding).is_about_data]
+    if runner.forecast is None or not faults:
+        return
+    cured_codes = {remedy.cures for remedy in used_by(_answer_so_far(tuning))}
+    if all(fault.code in cured_codes for fault in faults):
+        return
+
+    def is_held_back(settings: Settings) -> bool:
+        return not tuning.allows(settings) and runner.constraints.limit_on(settings) is None
+
+    family = Settings(1, runner.space.contexts[0], persistent_workers=tuning.workload.epochs > 1)
+    best = Candidates(runner.forecast, runner.space, is_held_back).best_count(family)
+    if best:
+        _time_if_only_its_data_is_wrong(tuning, best.settings, "if-fixed")
+
+
+def _profile(tuning: LoaderTuning) -> None:
+    runner = tuning.runner
+    facts = facts_about(_answer_so_far(tuning), runner)
+    if facts is None:
+        return
+    limit = bottleneck.explain(facts)
+    if limit is None or not bottleneck.is_worth_a_profile(limit):
+        return
+    loading_seconds = 2 * facts.costs.warm_up + 3 * facts.costs.cold.seconds
+    seconds = _PROFILE_SECONDS + loading_seconds + tuning.pool.seconds_to_look
+    if seconds <= _LONGEST_PROFILE_SECONDS and runner.budget.fits(seconds):
+        tuning.time_spent = tuning.pool.profile(Profile(_PROFILE_SECONDS, runner.log.batches_read))
+
+
+def _inspect_for_a_hint(tuning: LoaderTuning) -> None:
+    forecast = tuning.runner.forecast
+    if forecast is None or tuning.workload.wraps:
+        return
+    if not loading_is_hidden(forecast.estimate(_answer_so_far(tuning)), tuning.workload):
+        wrapping.inspect(tuning)
+
+
+def _compare_start_methods(tuning: LoaderTuning) -> None:
+    """Times one start of spawn, which every platform has, so that any two results have a row in common.
+
+    A forkserver's start costs another import of torch, which is worth it only where the user cannot fork.
+    """
+    if tuning.has_searched and tuning.pool.one_at_a_time:
+        return  # The one process has read the dataset by now.
+    reserve = _LAST_RESERVE if tuning.has_searched else SEARCH_RESERVE
+    _time_one_start(tuning, "fork", reserve)
+    tuning.checks.check_pickling(reserve)
+    _time_one_start(tuning, "spawn", reserve)
+    forks_by_default = tuning.runner.space.contexts[0] == "fork"
+    if not forks_by_default or not tuning.allows(Settings(2, "fork", persistent_workers=True)):
+        _time_one_start(tuning, "forkserver", reserve)
+
+
+def _time_one_start(tuning: LoaderTuning, context: Context, reserve: float) -> None:
+    runner = tuning.runner
+    own = runner.forecast.measured.get(tuning.baseline) if runner.forecast else None
+    if own and tuning.allows(tuning.baseline) and loading_is_hidden(own, tuning.workload):
+        return
+    settings = Settings(1, context)
+    if not calibrating.needs_its_start_measured(runner, settings) or not calibrating.may_start(
+        runner, settings
+    ):
+        return
+    if runner.budget.fits(calibrating.start_cost(runner, settings), reserve):
+        calibrating.measure_a_start(runner, settings)

@@ -1,0 +1,195 @@
+"""The stage that inspects the dataset for the wrappers, and the notes about remedies that the result gets.
+
+A wrapper is offered only once its probe has looked at the dataset, which `inspect` has a trial process do.
+If the user allowed no wrapper, a quick look is still worth taking: `findings` can then predict the run as if
+they had, and name the option that would pay.
+"""
+
+import logging
+from collections.abc import Iterator
+
+from loadertune import remedies
+from loadertune.findings.notes import TRY_A_WRAPPER, WRAPPER_RULED_OUT
+from loadertune.protocol.messages import Inspect, Waits
+from loadertune.results import Estimate, Finding, Settings, Workload
+from loadertune.search.choice import fastest
+from loadertune.search.planning.candidates import Candidates
+from loadertune.search.planning.speed_ups import SpeedUps
+from loadertune.search.runner import TrialRunner
+from loadertune.supervisor.loader_tuning import LoaderTuning
+from loadertune.units import format_number, listed
+
+logger = logging.getLogger(__name__)
+
+_PASS_SECONDS = 0.05  # One pass over the watched samples should take about this long.
+_PASSES = 12  # The probes make about this many passes in all.
+_FEWEST_SAMPLES = 4
+_MOST_SAMPLES = 64
+_LONGEST_GLANCE = 2.0  # No more seconds than this are spent only to say whether an option would pay.
+_WORTH_A_HINT = 1.3  # An option is named if it would make the run this many times faster,
+_LEAST_SAVED_SECONDS = 0.1  # and would save this much more.
+_SPARE_SHARE = 0.5  # A remedy may fill this share of the memory that is free.
+
+
+def inspect(tuning: LoaderTuning) -> None:
+    """Runs the wrappers' probes, if there is time. They are thorough only if the user allowed wrappers."""
+    runner = tuning.runner
+    workload = runner.log.workload
+    if runner.forecast is None or workload.traits is not None or not runner.space.remedies:
+        return
+    reason = _why_not_wrappable(workload)
+    if reason is not None:
+        logger.debug("The dataset is not inspected, because %s.", reason)
+        return
+
+    seconds_a_sample = runner.forecast.model.costs.cold.seconds / workload.batch_samples
+    samples = int(_PASS_SECONDS / seconds_a_sample)
+    samples = max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, samples))
+    seconds = _PASSES * samples * seconds_a_sample + tuning.pool.seconds_to_look
+    if workload.wraps:
+        has_time = runner.budget.could_fit(seconds)
+    else:
+        has_time = seconds <= _LONGEST_GLANCE and runner.budget.fits(seconds)
+    if not has_time:
+        logger.debug("The dataset is not inspected, because there is no time for the %.1f s.", seconds)
+        return
+    if workload.wraps:
+        runner.budget.make_room(seconds, "check which wrappers are safe for this dataset")
+
+    runner.listener.doing("Looking at how the dataset reads")
+    request = Inspect(samples, is_thorough=workload.wraps, whole_seconds=max(runner.budget.left, 0.0) / 3)
+    batch_seconds = runner.waits(Settings()).batch_seconds or 0.0
+    traits = tuning.pool.inspect(request, Waits(max(batch_seconds, seconds)))
+    runner.log.learn(traits=traits)
+    for flag in remedies.FLAGS:
+        runner.log.learn(**flag.facts_within(workload, _spare_bytes(runner)))
+
+
+def _why_not_wrappable(workload: Workload) -> str | None:
+    """Returns the reason that no probed wrapper can be used, if that is known without a look."""
+    if not workload.accepts_code:
+        return "your framework takes only keywords"
+    if workload.stream:
+        return "a stream has no indices"
+    if workload.cache:
+        return f"the dataset fills `{workload.cache}` as it reads"
+    return None
+
+
+def _spare_bytes(runner: TrialRunner) -> int:
+    """Returns the memory that a remedy may fill."""
+    machine = runner.constraints.nodes[0].machine
+    limits = machine.memory_free, machine.shared_memory_free, runner.constraints.options.max_memory
+    tightest = min(limit for limit in limits if limit is not None)
+    return int(_SPARE_SHARE * tightest)
+
+
+def findings(runner: TrialRunner, chosen: Settings) -> Iterator[Finding]:
+    """Yields the chosen remedies' notes, why wrappers were ruled out, and the options that would pay."""
+    workload = runner.log.workload
+    _log_offers(runner)
+    for remedy in remedies.used_by(chosen):
+        yield from remedy.notes(workload)
+    if runner.forecast is None or not runner.space.remedies:
+        return
+
+    objections = _objections(workload)
+    if objections:
+        yield WRAPPER_RULED_OUT.finding(" ".join(objections))
+    hints = _hints(runner, runner.forecast.estimate(chosen))
+    if hints:
+        yield TRY_A_WRAPPER.finding(f"Probably faster still: {', or '.join(hints)}.")
+
+
+def _log_offers(runner: TrialRunner) -> None:
+    """Logs where each remedy was offered, and each reason that it was not, once.
+
+    The search asks the same question thousands of times, so it is asked once more here, when all is known.
+    """
+    if not logger.isEnabledFor(logging.DEBUG):
+        return
+    space = runner.space
+    if not space.remedies:
+        logger.debug("No remedy is offered, because the options ask for keywords only.")
+        return
+
+    loaders = {"no workers": Settings()}
+    for context in space.contexts:
+        loaders[f"{context} workers"] = Settings(1, context)
+        if space.can_pin:
+            loaders[f"pinned {context} workers"] = Settings(1, context, pin_memory=True)
+    for remedy in remedies.REMEDIES.values():
+        labels_by_reason: dict[str | None, list[str]] = {}
+        for label, settings in loaders.items():
+            reason = remedies.why_unusable(remedy, settings, runner.log.workload, space.platform)
+            labels_by_reason.setdefault(reason, []).append(label)
+        for reason, labels in labels_by_reason.items():
+            where = "any loader" if len(labels) == len(loaders) else listed(labels)
+            if reason is None:
+                logger.debug("%s is offered with %s.", remedy.name, where)
+            else:
+                logger.debug("%s is not offered with %s: %s.", remedy.name, where, reason.rstrip("."))
+
+
+def _objections(workload: Workload) -> list[str]:
+    """Returns sentences on why wrappers that the user allowed were not tried."""
+    if workload.wraps and workload.traits is None:
+        reason = _why_not_wrappable(workload)
+        if reason is None:
+            reason = "the dataset could not be inspected in-process, or not in time"
+        *others, last = [wrapper.noun for wrapper in reversed(remedies.PROBED_WRAPPERS)]
+        return [f"No {', '.join(others)} or {last}: {reason}."]
+
+    objections = set()
+    for remedy in remedies.REMEDIES.values():
+        objection = remedy.objection(workload)
+        if objection and remedy.flag is not None and remedy.flag.is_given(workload):
+            objections.add(objection)
+    return sorted(objections)
+
+
+def _hints(runner: TrialRunner, chosen: Estimate) -> list[str]:
+    """Returns each option that was not given and would clearly beat the answer and the hints before it."""
+    workload = runner.log.workload
+    seconds_to_beat = chosen.projected_seconds
+    hints = []
+    for flag in remedies.FLAGS:
+        if flag.is_given(workload):
+            continue
+        supposed = workload.but(**flag.facts_if_given(_spare_bytes(runner)))
+        best = _fastest_wrapped(runner, supposed)
+        if best is None:
+            continue
+        unlocked = _wrappers_not_offered(best.settings, workload)
+        is_clearly_faster = best.projected_seconds * _WORTH_A_HINT + _LEAST_SAVED_SECONDS < seconds_to_beat
+        if unlocked and is_clearly_faster:
+            seconds_to_beat = best.projected_seconds
+            gain = format_number(chosen.projected_seconds / best.projected_seconds)
+            hints.append(f"{flag.as_typed(supposed)} ({listed(unlocked)}: up to {gain}×)")
+    return hints
+
+
+def _wrappers_not_offered(settings: Settings, workload: Workload) -> list[str]:
+    """Returns the names of the wrappers in these settings that this workload does not allow."""
+    names = []
+    for remedy in remedies.used_by(settings):
+        if remedy.flag is not None and not remedies.is_offered(remedy, settings, workload):
+            names.append(remedy.name)
+    return names
+
+
+def _fastest_wrapped(runner: TrialRunner, supposed: Workload) -> Estimate | None:
+    """Predicts the fastest settings with a wrapper that the search would find for this workload."""
+    forecast = runner.forecast_for(supposed)
+    assert forecast is not None
+    allows = runner.constraints.for_workload(supposed).allows
+    promised = SpeedUps(forecast, runner.space, allows).promising()
+    promised += Candidates(forecast, runner.space, allows).with_workers()
+
+    estimates = []
+    for promise in promised:
+        if remedies.wraps(promise.settings):
+            # No trial will test a hint, so it takes the slower of the promise and the model's own figure.
+            predicted = forecast.predict(promise.settings)
+            estimates.append(max(promise, predicted, key=lambda estimate: estimate.projected_seconds))
+    return fastest(estimates)

@@ -1,0 +1,1 @@
+"""Builds the user's dataset and loader, and describes them to the supervisor."""

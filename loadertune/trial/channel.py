@@ -1,0 +1,38 @@
+"""A trial process's end of its pipes."""
+
+import threading
+import time
+from pathlib import Path
+from typing import IO
+
+from loadertune.protocol.messages import Heartbeat, receive, send
+
+_HEARTBEAT_SECONDS = 0.25
+
+
+class Channel:
+    def __init__(self, requests: IO[bytes], replies: IO[bytes], folder: Path) -> None:
+        self.folder = folder  # This folder is this trial process's own.
+        self.run_folder = folder.parent  # This one is shared with the trial processes before and after it.
+        self._requests = requests
+        self._replies = replies
+        self._sending = threading.RLock()  # A finalizer may log while its thread is sending.
+        self._last_heartbeat = Heartbeat()
+        self._last_heartbeat_at = 0.0
+
+    def receive(self) -> object:
+        return receive(self._requests)
+
+    def send(self, message: object) -> None:
+        with self._sending:
+            send(self._replies, message)
+
+    def heartbeat(self, heartbeat: Heartbeat) -> None:
+        """Sends a heartbeat if it has news or if one is due. It is cheap enough to call for every batch."""
+        now = time.monotonic()
+        is_due = now - self._last_heartbeat_at > _HEARTBEAT_SECONDS
+        has_news = heartbeat is not self._last_heartbeat and heartbeat != self._last_heartbeat
+        if is_due or has_news:
+            self._last_heartbeat = heartbeat
+            self._last_heartbeat_at = now
+            self.send(heartbeat)

@@ -1,0 +1,171 @@
+"""Answers questions about the objects in a dataset, so that a finding can name the one at fault."""
+
+import contextlib
+import functools
+import random
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from loadertune.analysis import objects
+from loadertune.trial.inspecting.walking import GENERATOR_KINDS, LEAVES, PLAIN, Walk
+
+_PLACES_TRIED = 24  # A list is tested for empty places at this many of them.
+
+
+def walk(dataset: object, collate_fn: object = None) -> Walk:
+    """Gives paths such as `datasets[0].transform.rng` with their values. The dataset's own path is empty."""
+    while isinstance(dataset, Dataset) and "__wrapped__" in vars(dataset):  # A remedy has wrapped it.
+        dataset = vars(dataset)["__wrapped__"]
+    return Walk({"": dataset, "collate_fn": collate_fn})
+
+
+def unsearched(dataset: object, collate_fn: object = None) -> str | None:
+    """Returns the path of an object that holds too many parts to be searched in full, if there is one."""
+    whole_walk = walk(dataset, collate_fn)
+    for _ in whole_walk:
+        if whole_walk.gave_up_at:
+            break
+    return whole_walk.gave_up_at
+
+
+def generator_kind(thing: object) -> str | None:
+    if isinstance(thing, (*PLAIN, random.SystemRandom)):
+        return None
+    for kind, name in GENERATOR_KINDS.items():
+        if isinstance(thing, kind):
+            return name
+    return None
+
+
+def _generator_state(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.RandomState):
+        state: Any = generator.get_state()
+        return bytes(state[1].tobytes()) + repr(state[2:]).encode()
+    state = generator.getstate() if isinstance(generator, random.Random) else generator.bit_generator.state
+    return repr(state).encode()
+
+
+def state_of(dataset: object, collate_fn: object = None) -> dict[str, str]:
+    """Returns the counters and generators that a dataset carries from one sample to the next."""
+    state = {}
+    counters_of = functools.cache(_counters_in_class)
+    for path, thing in walk(dataset, collate_fn):
+        if generator_kind(thing):
+            state[path] = str(zlib.crc32(_generator_state(thing)))
+        elif isinstance(thing, int | float) and not path.endswith("]"):
+            state[path] = repr(thing)
+        elif isinstance(thing, torch.Tensor) and thing.ndim == 0 and thing.is_cpu:
+            state[path] = repr(thing.item())
+        elif not isinstance(thing, LEAVES):
+            kind: type = type(thing)
+            for name, value in counters_of(kind):
+                state.setdefault(objects.path_to(path, name), repr(value))
+    return state
+
+
+def _counters_in_class(kind: type) -> list[tuple[objects.Attribute, int]]:
+    """A counter such as `epoch = 0` stays in the class body until an instance first advances it."""
+    counters = []
+    for base in kind.__mro__:
+        for name, value in vars(base).items():
+            if type(value) is int and not name.startswith("__"):
+                counters.append((objects.Attribute(name), value))
+    return counters
+
+
+@contextlib.contextmanager
+def only_counters_kept(dataset: object) -> Iterator[None]:
+    """Undoes every assignment to an attribute, except where a number went up by one."""
+    saved = []
+    for _, thing in walk(dataset):
+        if not isinstance(thing, LEAVES) and isinstance(getattr(thing, "__dict__", None), dict):
+            saved.append((vars(thing), dict(vars(thing))))
+    yield
+    for now, before in saved:
+        for name, old in before.items():
+            new = now.get(name)
+            has_counted = type(old) is int and type(new) is int and new == old + 1
+            if not has_counted:
+                now[name] = old
+
+
+@contextlib.contextmanager
+def generators_rewound(dataset: object) -> Iterator[None]:
+    """Makes the dataset's own generators draw the same numbers again after the block."""
+    rewinds: list[Callable[[], object]] = []
+    for _, thing in walk(dataset):
+        if isinstance(thing, torch.Generator):
+            rewinds.append(functools.partial(thing.set_state, thing.get_state()))
+        elif generator_kind(thing):
+            generator = getattr(thing, "bit_generator", thing)
+            rewinds.append(functools.partial(generator.__setstate__, generator.__getstate__()))
+    yield
+    for rewind in rewinds:
+        rewind()
+
+
+def with_set_epoch(dataset: object, collate_fn: object = None) -> dict[str, Any]:
+    """Returns the outermost objects with a set_epoch method, which a training script would call."""
+    found: dict[str, Any] = {}
+    for path, thing in walk(dataset, collate_fn):
+        if not callable(getattr(type(thing), "set_epoch", None)):
+            continue
+        if not any(outer in found for outer in objects.paths_above(path)):
+            found[path] = thing
+    return found
+
+
+def container_sizes(dataset: object) -> dict[str, int]:
+    """Returns how full each container and unbounded functools cache is. One that grows may be a cache."""
+    sizes = {}
+    caches_of = functools.cache(_caches_in_class)
+    for path, thing in walk(dataset):
+        if isinstance(thing, list):
+            sizes[path] = _filled(thing)
+        elif isinstance(thing, dict):
+            sizes[path] = len(thing)
+        elif _is_an_unbounded_cache(thing):
+            sizes[path] = thing.cache_info().currsize
+        kind: type = type(thing)
+        for name, size in caches_of(kind):
+            sizes[objects.path_to(path, name)] = size
+    return sizes
+
+
+def _caches_in_class(kind: type) -> list[tuple[objects.Attribute, int]]:
+    caches = []
+    for name, member in vars(kind).items():
+        if _is_an_unbounded_cache(member):
+            caches.append((objects.Attribute(name), member.cache_info().currsize))
+    return caches
+
+
+def _is_an_unbounded_cache(thing: Any) -> bool:
+    return isinstance(thing, functools._lru_cache_wrapper) and thing.cache_info().maxsize is None
+
+
+def _filled(items: list[Any]) -> int:
+    """Counts a list's items, less the places that hold None until they are filled."""
+    length = objects.stored_length(items)
+    tried = objects.stored_slice(items, slice(None, None, max(1, length // _PLACES_TRIED)))
+    if all(item is not None for item in tried):
+        return length
+    return sum(item is not None for item in objects.stored_values(items))
+
+
+def unshared_tensor_bytes(dataset: object) -> int:
+    sizes = {}
+    for _, thing in walk(dataset):
+        if not isinstance(thing, torch.Tensor) or thing.layout != torch.strided:
+            continue
+        if thing.is_cpu and not thing.is_shared():  # type: ignore[no-untyped-call]
+            storage = thing.untyped_storage()
+            sizes[storage.data_ptr()] = storage.nbytes()
+    return sum(sizes.values())

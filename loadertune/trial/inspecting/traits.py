@@ -1,0 +1,93 @@
+"""Answers an `Inspect` request, by running the probe of each wrapper beside a map-style dataset.
+
+The probes share one `Inspection`, so that the dataset is watched only once. Each returns a dataclass, and the
+fields of all of them become the flat mapping `Workload.traits`. remedies/wrappers.py has the other side.
+"""
+
+import importlib
+import itertools
+import logging
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from loadertune.findings.script import DATASET_CHANGES
+from loadertune.protocol.messages import Heartbeat, Inspect, SendHeartbeat
+from loadertune.remedies import PROBED_WRAPPERS
+from loadertune.remedies.printed_guard import parts_of
+from loadertune.results import Traits
+from loadertune.trial import seeds
+from loadertune.trial.building.builder import BuiltLoader
+from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.watched_reads import WatchedReads
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What every probe is given."""
+
+    built: BuiltLoader
+    request: Inspect
+    heartbeat: SendHeartbeat  # A probe that may take seconds calls this, or it is taken to hang.
+    watched: WatchedReads
+    other_keys: list[Any]  # These samples were not watched, unless the dataset has no others.
+    why_samples_change: str  # The reason that a later epoch may have other samples, if there is one.
+    why_unsearched: str  # The reason that a generator or other state may have been missed, if there is one.
+
+
+def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) -> Traits:
+    dataset = built.loader.dataset
+    keys = _distinct_keys(built, 2 * request.samples)
+    why_samples_change = _why_samples_change(built)
+    parts_before_reading = parts_of(dataset)
+
+    traits: Traits = {}
+    with seeds.seeded(0):
+        inspection = Inspection(
+            built,
+            request,
+            heartbeat,
+            watched=WatchedReads(dataset, keys[: request.samples]),
+            other_keys=keys[request.samples :] or keys,
+            why_samples_change=why_samples_change,
+            why_unsearched=_why_unsearched(dataset),
+        )
+        # The outermost wrapper goes first. An inner one's probe may read the whole dataset, and state that
+        # fills up on first reads can no longer be seen to change after that.
+        for wrapper in reversed(PROBED_WRAPPERS):
+            heartbeat(Heartbeat())
+            module = importlib.import_module(f"{type(wrapper).__module__}.probe")
+            found = module.probe(inspection)
+            logger.debug("The probe for %s found %s.", wrapper.parameter, found)
+            traits.update(asdict(found))
+
+    # A dataset may build some of its transforms on its first read.
+    traits["parts"] = sorted(parts_before_reading | parts_of(dataset))
+    return traits
+
+
+def _why_samples_change(built: BuiltLoader) -> str:
+    if DATASET_CHANGES.first_in(built.findings) is not None:
+        return "your script changes the dataset"
+    if attributes.with_set_epoch(built.loader.dataset):
+        return "samples may depend on `set_epoch`"
+    return ""
+
+
+def _why_unsearched(dataset: Any) -> str:
+    path = attributes.unsearched(dataset)
+    if path is None:
+        return ""
+    holder = f"`{path}`" if path else "the dataset"
+    return f"{holder} holds too many objects to check them all"
+
+
+def _distinct_keys(built: BuiltLoader, count: int) -> list[Any]:
+    """Returns the first `count` keys that the loader would ask for, without repeats."""
+    keys = built.indices.starting_at(0)
+    if built.loader.batch_sampler is not None:
+        keys = itertools.chain.from_iterable(keys)
+    # A key may be a list or a tensor, which cannot be compared through a set.
+    by_text = {repr(key): key for key in itertools.islice(keys, count)}
+    return list(by_text.values())

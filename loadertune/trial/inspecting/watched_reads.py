@@ -1,0 +1,110 @@
+"""Reads a few samples under a profiler, to see what a dataset does as it reads.
+
+Source code does not show which branches run, or what a library calls. So `WatchedReads` reads each sample
+once while it notes every call, and once more from another seed to see which fields are random. The wrappers'
+probes draw their own conclusions from that record.
+"""
+
+import pickle
+import sys
+from types import CodeType, FrameType
+from typing import Any
+
+from loadertune.analysis.source import is_library
+from loadertune.trial import seeds
+from loadertune.trial.inspecting import attributes
+from loadertune.trial.reading import fields
+
+Hashes = dict[str, int]  # The hash of each field of one sample.
+
+
+def read_hashes(dataset: Any, keys: list[Any], seed: int) -> list[Hashes]:
+    """Reads these samples, with the global generators seeded, and then puts the generators back."""
+    with seeds.seeded(seed):
+        return [fields.hashes_of(dataset[key]) for key in keys]
+
+
+def _state_of_global_generators() -> bytes:
+    python, numpy, pytorch = seeds.states()
+    return pickle.dumps((python, numpy, pytorch.numpy()))
+
+
+class WatchedReads:
+    """What happened while a dataset read the samples with these keys."""
+
+    def __init__(self, dataset: Any, keys: list[Any]) -> None:
+        self.dataset = dataset
+        self.keys = keys
+        self.samples: list[Hashes] = []
+        self.ran: set[CodeType] = set()  # The Python code that ran, that of libraries included.
+        self.native_calls: set[str] = set()  # The names of the functions written in C that were called.
+        self.selves: dict[CodeType, Any] = {}  # The part of the dataset that each of the user's methods had.
+        self.enclosed: dict[str, Any] = {}  # The variables that the user's closures share, by name.
+        self.shared_file: str | None = None  # The name of an open file in which two samples called seek().
+
+        self._ids_of_parts = {id(part) for _, part in attributes.walk(dataset)}
+        # This has the first sample that sought in each file. It holds the file too, so that no id is reused.
+        self._first_seeks: dict[int, tuple[Any, int]] = {}
+
+        generators_before = _state_of_global_generators()
+        state_before = attributes.state_of(dataset)
+        self._read_under_the_profiler()
+        self.advanced = self._changed_since(state_before)  # The paths of counters and generators that moved.
+        self.varying = self._fields_that_vary()  # The fields that have other values under another seed.
+        # This is True if reading a sample draws random numbers.
+        self.draws = bool(self.varying) or generators_before != _state_of_global_generators()
+
+    def _read_under_the_profiler(self) -> None:
+        users_profiler = sys.getprofile()
+        for key in self.keys:
+            sys.setprofile(self._note_event)
+            try:
+                sample = self.dataset[key]
+            finally:
+                sys.setprofile(users_profiler)
+            self.samples.append(fields.hashes_of(sample))
+        self._first_seeks.clear()
+
+    def _changed_since(self, before: dict[str, str]) -> list[str]:
+        now = attributes.state_of(self.dataset)
+        return [path for path in now if path in before and before[path] != now[path]]
+
+    def _fields_that_vary(self) -> set[str]:
+        varying = set()
+        again = read_hashes(self.dataset, self.keys, seed=1)
+        for first, second in zip(self.samples, again, strict=True):
+            for field in first:
+                if first[field] != second.get(field):
+                    varying.add(field)
+        return varying
+
+    def _note_event(self, frame: FrameType, event: str, called: Any) -> None:
+        if event == "c_call":
+            self._note_native_call(called)
+        elif event == "call":
+            self._note_python_call(frame)
+
+    def _note_native_call(self, called: Any) -> None:
+        name = getattr(called, "__name__", "")
+        self.native_calls.add(name)
+        if name != "seek":
+            return
+        file = called.__self__
+        this_sample = len(self.samples)
+        _, first_sample = self._first_seeks.setdefault(id(file), (file, this_sample))
+        if first_sample != this_sample:
+            self.shared_file = str(getattr(file, "name", f"a {type(file).__name__}"))
+
+    def _note_python_call(self, frame: FrameType) -> None:
+        code = frame.f_code
+        self.ran.add(code)
+        if is_library(code.co_filename):
+            return
+        variables = frame.f_locals
+        if code.co_argcount > 0:
+            first_argument = variables.get(code.co_varnames[0])
+            if id(first_argument) in self._ids_of_parts and hasattr(first_argument, "__dict__"):
+                self.selves[code] = first_argument
+        for name in code.co_freevars:
+            if name in variables:
+                self.enclosed[name] = variables[name]

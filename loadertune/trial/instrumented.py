@@ -1,0 +1,88 @@
+"""Runs passes over the dataset in which probes watch every fetch. instrument.py is the workers' end."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from loadertune.protocol.messages import Heartbeat, SendHeartbeat
+from loadertune.protocol.probing import Probe
+from loadertune.protocol.reading import FakeWorker
+from loadertune.trial import internals
+from loadertune.trial.instrument import Instrument, InstrumentInit, Reports, announce_fetch
+from loadertune.trial.loaders import LoaderFactory
+from loadertune.trial.timing.starts import StartTimer
+
+
+@dataclass(frozen=True)
+class FetchOrder:
+    """Asks the next worker for one fetch."""
+
+    index: Any
+    plan: Any = None  # It becomes `ProbedFetch.plan`.
+    last_pass_of: tuple[str, ...] = ()  # If any probes are named, only their `in_last_pass` is called.
+
+
+class InstrumentedLoader:
+    """A DataLoader with the settings under test, whose workers live until `stop_workers` is called.
+
+    For each pass, call `start_pass` and then `finish_pass`.
+    """
+
+    def __init__(
+        self,
+        users: internals.Loader,
+        loaders: LoaderFactory,
+        probes: Mapping[str, Probe],
+        heartbeat: SendHeartbeat,
+        fake_worker: FakeWorker | None = None,
+        **with_workers: Any,
+    ) -> None:
+        """Probes are called in the order given. If there is a `fake_worker`, each real one poses as it."""
+        self._users_dataset = users.dataset
+        self._heartbeat = heartbeat
+        self._instrument = Instrument(probes, users.collate_fn, users.batch_sampler is not None)
+        self._orders: Iterator[FetchOrder] = iter(())
+
+        def wrap_worker_init(users_own: Callable[[int], None] | None) -> InstrumentInit:
+            return InstrumentInit(self._instrument, fake_worker, users_own)
+
+        self.loader = loaders.instrumented(self._indices, self._instrument, wrap_worker_init, **with_workers)
+        self.iterator: Any = None
+        self.cpu_before_wait = 0.0  # This process's CPU time when it began to wait for the latest reports.
+
+    def start_pass(self, orders: Iterator[FetchOrder], timer: StartTimer | None = None) -> None:
+        """Starts the workers unless they are running. The orders go to them in turn, as they need more."""
+        self._orders = orders
+        self._heartbeat(Heartbeat(starting=True))
+        if not self.loader.num_workers:
+            self._instrument.activate(0, self._users_dataset)
+        if timer is None:
+            self.iterator = iter(self.loader)
+        else:
+            self.iterator = timer.start(self.loader)
+        self._heartbeat(Heartbeat(internals.worker_pids(self.iterator), starting=True))
+
+    def finish_pass(self, receive: Callable[[Reports], None], starting_fetches: int = 1) -> None:
+        """Calls `receive` for each fetch. The workers count as starting until that many have arrived."""
+        pids = internals.worker_pids(self.iterator)
+        received = 0
+        self.cpu_before_wait = time.process_time()
+        for reports in self.iterator:
+            receive(reports)
+            received += 1  # noqa: SIM113, since enumerate would keep the last batch alive
+            self._heartbeat(Heartbeat(pids, starting=received < starting_fetches))
+            del reports
+            self.cpu_before_wait = time.process_time()
+
+    def stop_workers(self) -> None:
+        internals.abandon(self.iterator)
+
+    def _indices(self) -> Iterator[Any]:
+        workers = self.loader.num_workers
+        for sent, order in enumerate(self._orders):
+            arguments = (sent // max(1, workers), order.index, order.plan, order.last_pass_of)
+            if workers:
+                yield internals.CallWhenUnpickled(announce_fetch, *arguments)
+            else:
+                yield announce_fetch(*arguments)

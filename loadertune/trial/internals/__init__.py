@@ -1,0 +1,108 @@
+"""Every private name of torch and the standard library that we use.
+
+Other modules call these functions as `internals.NAME`, which marks each place that depends on such a name.
+tests/test_internals.py fails when one moves.
+"""
+
+import argparse
+
+import torch
+
+from loadertune.trial.internals.iterators import (
+    SlowExitCounter,
+    abandon,
+    drained,
+    hook_iterators,
+    is_plain,
+    kept_iterators,
+    live_iterator,
+    shut_down,
+    start_no_workers,
+    using_only,
+    worker_pids,
+)
+from loadertune.trial.internals.loaders import (
+    Loader,
+    as_plain,
+    holds_iterator,
+    index_sampler,
+    index_sampler_name,
+    is_end_of_construction,
+    is_loader,
+    reconfigure,
+    reconfigured,
+    settings_of,
+    with_sampler,
+    without_iterator,
+)
+from loadertune.trial.internals.processes import (
+    CallWhenUnpickled,
+    StartTimes,
+    call_first_in_spawned_children,
+    call_in_spawned_children,
+    keep_temporary_files_in,
+    share_by_file_system,
+    spawn_by_default,
+    stop_calling_in_spawned_children,
+    stop_forkserver,
+    timing_starts,
+)
+from loadertune.trial.internals.workers import (
+    around_map_fetches,
+    fake_worker_info,
+    fetch_one,
+    stream_being_collated,
+)
+
+__all__ = [
+    "CallWhenUnpickled",
+    "Loader",
+    "SlowExitCounter",
+    "StartTimes",
+    "abandon",
+    "actions_of",
+    "around_map_fetches",
+    "as_plain",
+    "call_first_in_spawned_children",
+    "call_in_spawned_children",
+    "drained",
+    "fake_worker_info",
+    "fetch_one",
+    "free_pinned_memory",
+    "holds_iterator",
+    "hook_iterators",
+    "index_sampler",
+    "index_sampler_name",
+    "is_end_of_construction",
+    "is_loader",
+    "is_plain",
+    "keep_temporary_files_in",
+    "kept_iterators",
+    "live_iterator",
+    "reconfigure",
+    "reconfigured",
+    "settings_of",
+    "share_by_file_system",
+    "shut_down",
+    "spawn_by_default",
+    "start_no_workers",
+    "stop_calling_in_spawned_children",
+    "stop_forkserver",
+    "stream_being_collated",
+    "timing_starts",
+    "using_only",
+    "with_sampler",
+    "without_iterator",
+    "worker_pids",
+]
+
+
+def free_pinned_memory() -> None:
+    """Empties torch's cache of pinned memory. Only builds for CUDA can, from torch 2.5."""
+    empty_cache = getattr(torch._C, "_host_emptyCache", None)
+    if empty_cache:
+        empty_cache()
+
+
+def actions_of(parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    return parser._actions

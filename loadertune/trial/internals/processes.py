@@ -1,0 +1,127 @@
+"""The private parts of multiprocessing: how children start, and what they run first."""
+
+import contextlib
+import logging
+import multiprocessing
+import multiprocessing.process
+import multiprocessing.reduction
+import multiprocessing.spawn
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+
+from loadertune.trial import patches
+
+_log = logging.getLogger(__name__)
+
+
+class CallWhenUnpickled:
+    """Turns into the result of a call, in the process that unpickles it.
+
+    Sent in place of an index, it runs our function in the worker, and that function returns the real index.
+    Wrapping the dataset instead would hide it from the user's `get_worker_info().dataset`.
+    """
+
+    def __init__(self, function: Callable[..., object], *arguments: Any) -> None:
+        self._call = (function, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def _inherited_config() -> dict[str, Any]:
+    """Returns the settings that multiprocessing hands on to each child, by pickling unless it forks."""
+    process: Any = multiprocessing.current_process()
+    config: dict[str, Any] = process._config
+    return config
+
+
+def keep_temporary_files_in(folder: str) -> None:
+    """Moves only multiprocessing's sockets, because TMPDIR belongs to the user's code."""
+    _inherited_config()["tempdir"] = folder
+
+
+def call_in_spawned_children(function: Callable[..., None], *arguments: Any) -> None:
+    """Spawn and forkserver children call it once they have imported `__main__`, before their own work."""
+    _inherited_config()[function.__name__] = CallWhenUnpickled(function, *arguments)
+    _log.debug("Each spawned child will call %s.%s as it starts.", function.__module__, function.__name__)
+
+
+def stop_calling_in_spawned_children(function: Callable[..., None]) -> None:
+    _inherited_config().pop(function.__name__, None)
+
+
+def call_first_in_spawned_children(function: Callable[..., None], *arguments: Any) -> None:
+    """Spawn and forkserver children call it before they import `__main__`."""
+    original = multiprocessing.spawn.get_preparation_data
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        return original(name) | {function.__name__: CallWhenUnpickled(function, *arguments)}
+
+    purpose = f"to call {function.__name__} in each spawned child before it imports the script"
+    patches.replace(multiprocessing.spawn, "get_preparation_data", get_preparation_data, purpose)
+
+
+def share_by_file_system() -> None:
+    """Makes this process and every worker share tensors as they do on macOS."""
+    strategies: Any = torch.multiprocessing
+    strategies.set_sharing_strategy("file_system")
+    call_in_spawned_children(strategies.set_sharing_strategy, "file_system")
+
+
+def spawn_by_default() -> None:
+    """Makes spawn the default. Unlike `set_start_method`, it lets the user's code choose another."""
+    contexts: Any = multiprocessing.context
+    spawn = multiprocessing.get_context("spawn")
+    patches.replace(contexts._default_context, "_default_context", spawn, "to spawn as macOS and Windows do")
+
+
+def stop_forkserver() -> None:
+    """A forkserver that outlives its trial hides its start from the next, and ignores a new preload list."""
+    module = sys.modules.get("multiprocessing.forkserver")
+    if module is None:
+        return
+    server = module._forkserver
+    if server._forkserver_pid is not None:
+        psutil.Process(server._forkserver_pid).kill()  # A polite stop would wait for torch to unload.
+        server._stop()
+    server.set_forkserver_preload(["__main__"])
+
+
+@dataclass
+class StartTimes:
+    blocked: list[float] = field(default_factory=list)  # How long each `Process.start()` took.
+    pickling: float = 0.0  # The CPU seconds that those calls spent on pickling.
+
+
+@contextlib.contextmanager
+def timing_starts() -> Iterator[StartTimes]:
+    """Times every process that is started within the block."""
+    process_class = multiprocessing.process.BaseProcess
+    dump: Any = multiprocessing.reduction.dump
+    start = process_class.start
+    times = StartTimes()
+
+    def timed_dump(*arguments: Any) -> None:
+        # This is CPU time, since on Windows it writes into a pipe and waits for the worker's imports.
+        began = time.thread_time()
+        dump(*arguments)
+        times.pickling += time.thread_time() - began
+
+    def timed_start(process: Any) -> None:
+        began = time.perf_counter()
+        start(process)
+        times.blocked.append(time.perf_counter() - began)
+
+    restore_dump = patches.replace(multiprocessing.reduction, "dump", timed_dump, "to time pickling")
+    restore_start = patches.replace(process_class, "start", timed_start, "to time each worker's start")
+    try:
+        yield times
+    finally:
+        restore_dump()
+        restore_start()

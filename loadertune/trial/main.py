@@ -1,0 +1,67 @@
+"""A trial process's entry point: sets up its pipes, times the import of torch, and calls a server."""
+
+import contextlib
+import importlib
+import os
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from loadertune.machine import processes
+from loadertune.protocol.messages import GREETING
+from loadertune.trial import private_log
+from loadertune.trial.channel import Channel
+
+
+def main(server: str, folder: str, file_system_sharing: bool, sends_its_log: bool) -> None:
+    """`server` names a module with a function `serve(channel, import_seconds)`."""
+    # The pipes move to private descriptors, so that nothing the user's code prints or reads can touch them.
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    replies.write(GREETING)
+    replies.flush()
+    channel = Channel(requests, replies, Path(folder))
+    if sends_its_log:
+        private_log.send_to_supervisor(channel.send)
+    else:
+        private_log.separate()
+
+    processes.cores_at_start()  # Importing an OpenMP runtime may bind this process to fewer cores.
+    began = time.perf_counter()
+    importlib.import_module("torch")
+    import_seconds = time.perf_counter() - began
+    from loadertune.trial import internals
+
+    processes.prefer_for_oom_kill()
+    processes.print_stacks_when_asked()
+    internals.call_in_spawned_children(processes.print_stacks_when_asked)
+    internals.call_in_spawned_children(private_log.separate)
+    internals.keep_temporary_files_in(folder)
+    if file_system_sharing:
+        internals.share_by_file_system()
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    serve = importlib.import_module(server).serve
+    with then_exit():
+        channel.send("ready")
+        serve(channel, import_seconds)
+
+
+@contextlib.contextmanager
+def then_exit() -> Iterator[None]:
+    """Exits without unwinding: the user's `finally` blocks and exit handlers are not ours to run."""
+    status = 0
+    try:
+        with contextlib.suppress(EOFError, BrokenPipeError):
+            yield
+    except BaseException:
+        status = 1
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        os._exit(status)

@@ -1,0 +1,67 @@
+"""Keeps our log apart from the user's, in a process that runs their code.
+
+Python has one tree of loggers in a process, and a training script configures all of it. With `basicConfig` it
+would get our records in its files, and with `dictConfig` or `logging.disable` it would silence them. So our
+loggers move to a tree of their own, which none of those functions can reach.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+
+from loadertune.debug import LOGGER, DebugRecord
+from loadertune.trial import patches
+
+
+def separate(handler: logging.Handler | None = None) -> None:
+    """Moves our loggers to their own tree. Their records go to `handler`, or nowhere if there is none."""
+    if LOGGER.manager is logging.root.manager:
+        _move_to_a_private_tree(handler)
+
+
+def send_to_supervisor(send: Callable[[DebugRecord], None]) -> None:
+    """Moves our loggers to their own tree, and has the supervisor log their records."""
+    separate(_Forwarder(send))
+
+
+def _is_ours(logger_name: str) -> bool:
+    return logger_name.partition(".")[0] == LOGGER.name
+
+
+def _move_to_a_private_tree(handler: logging.Handler | None) -> None:
+    shared = logging.root.manager
+    private = logging.Manager(logging.RootLogger(logging.WARNING))
+    for name in list(shared.loggerDict):
+        if _is_ours(name):
+            logger = shared.loggerDict.pop(name)
+            private.loggerDict[name] = logger
+            if isinstance(logger, logging.Logger):
+                logger.manager = private
+                logger.disabled = False
+
+    LOGGER.parent = private.root
+    LOGGER.handlers = [handler or logging.NullHandler()]
+    LOGGER.setLevel(logging.DEBUG if handler else logging.WARNING)
+
+    get_shared_logger = shared.getLogger
+
+    def get_logger(name: str) -> logging.Logger:
+        if isinstance(name, str) and _is_ours(name):
+            return private.getLogger(name)
+        return get_shared_logger(name)
+
+    patches.replace(shared, "getLogger", get_logger, "to keep our records out of the user's logs")
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, send: Callable[[DebugRecord], None]) -> None:
+        super().__init__()
+        self._send = send
+        self._pid = os.getpid()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if os.getpid() != self._pid:
+            return  # A forked worker inherits the pipe, and would garble our messages if it wrote to it.
+        with contextlib.suppress(OSError):  # The supervisor may be gone.
+            self._send(DebugRecord(record.name, record.getMessage()))

@@ -1,0 +1,1 @@
+"""Takes the readings that the checks judge."""

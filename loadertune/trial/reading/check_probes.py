@@ -1,0 +1,68 @@
+"""The trial process's side of the checks' probes. `Probe` describes when each of their methods is called."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from loadertune.checks import CHECKS
+from loadertune.protocol.probing import FinishedPasses, Probe, ProbedLoader
+from loadertune.results import Finding
+from loadertune.trial.instrument import Reports
+from loadertune.trial.internals import Loader
+from loadertune.trial.sampling import Indices
+
+
+def _probed(loader: Loader, indices: Indices) -> ProbedLoader:
+    return ProbedLoader(loader, functools.partial(indices.starting_at, 0))
+
+
+def _new_probes(names: Iterable[str]) -> dict[str, Probe]:
+    """Makes a probe for each named check that has one."""
+    probes = {}
+    for check in CHECKS:
+        probe = check.make_probe() if check.name in names else None
+        if probe is not None:
+            probes[check.name] = probe
+    return probes
+
+
+def find_hazards(loader: Loader, indices: Indices) -> list[Finding]:
+    """Returns what makes it unsafe even to try some workers on the dataset as it is now."""
+    findings: list[Finding] = []
+    for check in CHECKS:
+        probe = check.make_probe()
+        if probe is None:
+            continue
+        hazard = probe.find_hazard(_probed(loader, indices))
+        if hazard is not None:
+            findings += check.judge_hazard(hazard)
+    return findings
+
+
+class CheckProbes:
+    """The probes of one reading, and the reports that their copies in the workers have sent."""
+
+    def __init__(self, names: tuple[str, ...], loader: Loader, indices: Indices) -> None:
+        self.for_workers = _new_probes(names)
+        self._own = _new_probes(names)
+        self._probed = _probed(loader, indices)
+        self._reports: dict[str, list[Any]] = {name: [] for name in self._own}
+
+    def before_reading(self) -> None:
+        for probe in self._own.values():
+            probe.before_reading(self._probed)
+
+    def receive(self, reports: Reports) -> None:
+        for name, report in reports.items():
+            if name in self._reports:
+                self._reports[name].append(report)
+
+    def wanting_last_pass(self, passes: FinishedPasses) -> tuple[str, ...]:
+        return tuple(name for name, probe in self._own.items() if probe.wants_last_pass(passes))
+
+    def after_reading(self) -> dict[str, Any]:
+        """Returns each check's measurement, by the check's name."""
+        measurements = {}
+        for name, probe in self._own.items():
+            measurements[name] = probe.after_reading(self._probed, self._reports[name])
+        return measurements

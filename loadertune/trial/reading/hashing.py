@@ -1,0 +1,151 @@
+"""The probe that every reading has: it hashes samples beside the dataset, and reports only the hashes."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch.utils.data import default_collate, default_convert, get_worker_info
+
+from loadertune.protocol.probing import Probe, ProbedFetch
+from loadertune.protocol.reading import COLLATED, Sample
+from loadertune.results import BatchShape
+from loadertune.trial import internals, seeds
+from loadertune.trial.inspecting import attributes
+from loadertune.trial.reading import fields
+from loadertune.trial.reading.endless import is_endless
+
+_LARGEST_TO_COLLATE = 4 << 20  # A check must fit in memory wherever one worker would.
+
+
+@dataclass(frozen=True)
+class FetchPlan:
+    """What the hasher should do around one fetch."""
+
+    group: int = 0  # Which of the fixed groups of indices this is.
+    reseeded: bool = False  # Reset the global generators for the fetch, and put them back afterwards.
+    weighs_batch: bool = False  # Collate the samples, to learn how large a batch is.
+    reports_state: bool = False  # Report the dataset's attributes as they are after the fetch.
+    locks: tuple[Path, ...] = ()  # One for each index, where other workers read the same indices.
+
+
+@dataclass
+class HashedBatch:
+    worker: int
+    samples: list[Sample]
+    sample_seconds: float
+    state: dict[str, str] | None = None
+    shape: BatchShape = field(default_factory=BatchShape)
+    endless: bool = False
+
+
+def is_small_enough_to_collate(fetch: ProbedFetch) -> bool:
+    return _loose_shape(fetch).bytes <= _LARGEST_TO_COLLATE
+
+
+def _loose_shape(fetch: ProbedFetch) -> BatchShape:
+    """The size of the samples before they are collated."""
+    return fields.shape_of(fetch.data, whole_storages=not fetch.is_batched)
+
+
+class SampleHasher(Probe):
+    """Reports a `HashedBatch` for each fetch, whose plan is a `FetchPlan`."""
+
+    def __init__(self, batch_size: int, is_stream: bool) -> None:
+        self._batch_size = batch_size
+        self._is_stream = is_stream
+        self._locks: tuple[Path, ...] = ()
+        self._began = 0.0
+        self._saved_generators: seeds.States | None = None
+
+    def before_fetch(self, fetch: ProbedFetch) -> None:
+        plan: FetchPlan = fetch.plan
+        self._locks = plan.locks
+        if plan.locks:
+            internals.around_map_fetches(self._holding_locks)
+        if plan.reseeded:
+            self._saved_generators = seeds.states()
+            seeds.seed_everything(plan.group)
+        self._began = time.perf_counter()
+
+    def after_fetch(self, fetch: ProbedFetch) -> HashedBatch:
+        seconds = time.perf_counter() - self._began
+        plan: FetchPlan = fetch.plan
+        samples = self._hash_samples(fetch)
+        count = max(1, len(samples))
+        hashed = HashedBatch(fetch.worker, samples, seconds / count)
+
+        # A collate function of the user's own may augment, so its output is compared too.
+        hashes_batch = not self._is_stream and fetch.collate_fn not in (default_collate, default_convert)
+        if plan.weighs_batch or hashes_batch:
+            batch = fetch.collated() if is_small_enough_to_collate(fetch) else None
+            hashed.shape = self._full_batch_shape(fetch, batch, count)
+            if hashes_batch and batch is not None:
+                key = (plan.group, COLLATED)
+                samples.append(fields.indexed_sample(batch, fetch.worker, key, plan.reseeded, "batch"))
+
+        if plan.reports_state:
+            hashed.state = attributes.state_of(fetch.dataset, fetch.collate_fn)
+        if self._is_stream and fetch.worker == 0 and fetch.number == 0 and get_worker_info() is not None:
+            # The stream may have no source code to read.
+            with contextlib.suppress(Exception):
+                hashed.endless = is_endless(internals.stream_being_collated())
+        if self._saved_generators is not None:
+            seeds.restore(self._saved_generators)
+            self._saved_generators = None
+        self._locks = ()
+        return hashed
+
+    def _hash_samples(self, fetch: ProbedFetch) -> list[Sample]:
+        plan: FetchPlan = fetch.plan
+        # `__getitems__` may return a whole batch in any form, which then counts as one sample.
+        items = [fetch.data]
+        if fetch.is_batched and isinstance(fetch.data, list):
+            items = fetch.data
+        samples = []
+        for place, item in enumerate(items):
+            if self._is_stream:
+                sample = fields.streamed_sample(item, fetch.worker, may_be_a_batch=not fetch.is_batched)
+            else:
+                key = (plan.group, place)
+                sample = fields.indexed_sample(item, fetch.worker, key, plan.reseeded, "sample")
+            samples.append(sample)
+        return samples
+
+    def _full_batch_shape(self, fetch: ProbedFetch, batch: object, count: int) -> BatchShape:
+        """Scales these few samples up to the user's batch size. `batch` is None if they were not collated."""
+        loose = _loose_shape(fetch)
+        scale = self._batch_size / count
+        size = int(loose.bytes * scale)
+        if batch is None:
+            return BatchShape(size, size, max(1, loose.tensors // count))
+        collated = fields.shape_of(batch)
+        return BatchShape(size, int(collated.shared_bytes * scale), collated.tensors)
+
+    @contextlib.contextmanager
+    def _holding_locks(self) -> Iterator[None]:
+        """Keeps other workers away from this fetch's indices.
+
+        No real epoch has two workers read one index at once, so a dataset that caches on disk need not be
+        safe against that.
+        """
+        asked = time.perf_counter()
+        with contextlib.ExitStack() as held:
+            for lock in self._locks:
+                while not _try_to_lock(lock):
+                    # The attempts grow ever rarer, or the watchdog would take a hang for work.
+                    waited = time.perf_counter() - asked
+                    threading.Event().wait(0.001 + waited / 4)
+                held.callback(lock.rmdir)
+            self._began = time.perf_counter()
+            yield
+
+
+def _try_to_lock(lock: Path) -> bool:
+    try:
+        lock.mkdir()
+    except (FileExistsError, PermissionError):  # Windows raises the second while the folder is being removed.
+        return False
+    return True

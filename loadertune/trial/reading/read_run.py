@@ -1,0 +1,348 @@
+"""Takes a reading: a few short passes under one setting, in which samples are hashed and not delivered.
+
+A map-style dataset is read at the same few indices in every reading, so that the hashes can be compared one
+by one. A stream is read from its beginning, until it ends or the time is up.
+"""
+
+import itertools
+import pickle
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from loadertune.protocol.messages import Read, SendHeartbeat
+from loadertune.protocol.probing import FinishedPasses
+from loadertune.protocol.reading import EpochRead, FakeWorker, Reading
+from loadertune.remedies import imported_libraries
+from loadertune.results import BatchShape, Settings, Start
+from loadertune.trial import seeds
+from loadertune.trial.building.builder import BuiltLoader
+from loadertune.trial.inspecting import attributes
+from loadertune.trial.instrument import Reports
+from loadertune.trial.instrumented import FetchOrder, InstrumentedLoader
+from loadertune.trial.loaders import LoaderFactory
+from loadertune.trial.reading import fake_workers, fields
+from loadertune.trial.reading.check_probes import CheckProbes
+from loadertune.trial.reading.hashing import FetchPlan, HashedBatch, SampleHasher
+from loadertune.trial.timing.starts import StartTimer
+
+_HASHES = "hashes"  # The name of the `SampleHasher` among the probes.
+_GROUP_SIZES = (1, 4, 4, 4, 4, 4, 4)  # The first is small, for datasets that take seconds a sample.
+_STREAM_GROUP = 4
+_REPEAT_PASS_SECONDS = 0.25
+_THREADED_CORES = 1.3  # A dataset that keeps more cores busy than this has threads of its own.
+
+# Each fetch's group of indices, and whether the global generators are reseeded for it. Reseeded fetches are
+# compared with the reference. The others repeat a group, to show whether its random fields repeat too. The
+# most useful come first, since a slow dataset gets only those. The very first is not reseeded, in case the
+# dataset seeds a generator of its own on first use.
+_PLAN = (
+    *[(0, False), (0, True), (0, True), (0, False), (0, False), (1, True), (1, False), (1, False), (2, True)],
+    *[(1, True), (1, False), (1, False), (3, True), (2, True), (4, True), (5, True), (6, True)],
+    *[(1, False)] * 5,
+    *[(3, True), (4, True), (5, True), (6, True)],
+)
+_FIRST_REPEAT = 3  # The place in the plan at which the first fetch is made again.
+_FIRST_OF_SEVERAL = 5  # The place in the plan of the first fetch that has several samples.
+
+
+def fixed_groups(built: BuiltLoader, folder: Path) -> list[Any]:
+    """The indices that every trial process of this run checks, drawn once from the loader's own sampler."""
+    path = folder / "indices.pickle"
+    if not path.exists():
+        path.write_bytes(pickle.dumps(_draw_groups(built)))
+    return list(pickle.loads(path.read_bytes()))
+
+
+def _draw_groups(built: BuiltLoader) -> list[Any]:
+    drawn = built.indices.spread(len(_GROUP_SIZES))
+    if built.loader.batch_sampler is None:
+        return list(drawn)
+    groups = []
+    batches = itertools.cycle([list(batch) for batch in drawn])
+    for number, (batch, size) in enumerate(zip(batches, _GROUP_SIZES, strict=False)):
+        # A short epoch gives the same batch several times, so each group starts at another place in it.
+        start = number % len(batch)
+        rotated = batch[start:] + batch[:start]
+        groups.append(rotated[:size])
+    return groups
+
+
+@dataclass
+class _Pass:
+    """The pass that is being read."""
+
+    seen: EpochRead
+    generators_at_start: bytes = b""
+    first_arrival: float | None = None  # Time counts from here, since a first sample may compile or connect.
+    was_cut_short: bool = False
+
+    @property
+    def seconds(self) -> float:
+        if self.first_arrival is None:
+            return 0.0
+        return time.perf_counter() - self.first_arrival
+
+
+class ReadRun:
+    """Answers one `Read` request. A *wave* is one fetch for each worker."""
+
+    def __init__(
+        self, built: BuiltLoader, request: Read, folder: Path, heartbeat: SendHeartbeat, probes: CheckProbes
+    ) -> None:
+        self._built = built
+        self._request = request
+        self._folder = folder
+        self._heartbeat = heartbeat
+        self._probes = probes
+        self._dataset = built.loader.dataset
+        self._collate_fn = built.loader.collate_fn
+        self._is_stream = built.workload.stream
+        self._is_batched = built.loader.batch_sampler is not None
+        self._wave_size = max(1, request.settings.num_workers)
+        self._groups = [] if self._is_stream else fixed_groups(built, folder)
+        self._epoch_setters = attributes.with_set_epoch(self._dataset, self._collate_fn)
+        self._timer = StartTimer(request.settings) if request.times_start else None
+
+        self._passes: list[EpochRead] = []
+        self._start: Start | None = None
+        self._shape = BatchShape()
+        self._sample_seconds: list[float] = []
+        self._is_endless = False
+
+    def run(self, loaders: LoaderFactory) -> Reading:
+        request = self._request
+        loader = self._new_loader(loaders)
+        sizes_before = attributes.container_sizes(self._dataset) if request.is_reference else {}
+        began = time.perf_counter()
+        cpu_began = time.process_time()
+        self._read_passes(loader, loaders)
+        cores_busy = (time.process_time() - cpu_began) / (time.perf_counter() - began)
+        return Reading(
+            request.settings,
+            self._passes,
+            opaque=self._opaque_fields(),
+            generators=self._generators(),
+            unsearched=attributes.unsearched(self._dataset, self._collate_fn)
+            if request.is_reference
+            else None,
+            sets_epoch=list(self._epoch_setters),
+            batch=self._shape,
+            sample_seconds=self._mean_sample_seconds(),
+            cache=self._find_cache(sizes_before) if request.is_reference else None,
+            threaded=request.settings == Settings() and cores_busy > _THREADED_CORES,
+            libraries=imported_libraries(),
+            start=self._start,
+            endless=self._is_endless,
+        )
+
+    def _read_passes(self, loader: InstrumentedLoader, loaders: LoaderFactory) -> None:
+        request = self._request
+        threads = torch.get_num_threads()
+        try:
+            if not request.settings.num_workers:
+                # A worker has one thread, and another count would round sums differently.
+                torch.set_num_threads(1)
+            for number, epoch in enumerate(request.epochs):
+                if number > 0 and not request.settings.persistent_workers:
+                    loader.stop_workers()
+                    loader = self._new_loader(loaders)
+                if number == 1 and request.end_as_one_of:
+                    self._read_an_empty_share(FakeWorker.one_of(request.end_as_one_of))
+                self._passes.append(self._read_pass(loader, epoch))
+                if self._timer:
+                    self._start = self._timer.stop(loader.iterator, self._is_stream)
+            self._run_last_pass(loader)
+        finally:
+            loader.stop_workers()
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
+            self._set_epoch(0)
+
+    def _new_loader(self, loaders: LoaderFactory) -> InstrumentedLoader:
+        batch_size = 1
+        if self._is_batched:
+            batch_size = self._built.workload.batch_size or _STREAM_GROUP
+        probes = {_HASHES: SampleHasher(batch_size, self._is_stream), **self._probes.for_workers}
+        if not self._request.fake_worker_count:
+            return InstrumentedLoader(self._built.loader, loaders, probes, self._heartbeat)
+        fake_worker = FakeWorker.one_of(self._request.fake_worker_count)
+        # One of very many workers may skip the others' rows for hours before it gives a sample.
+        timeout = self._request.seconds + self._request.start_seconds
+        return InstrumentedLoader(
+            self._built.loader, loaders, probes, self._heartbeat, fake_worker, timeout=timeout
+        )
+
+    def _read_pass(self, loader: InstrumentedLoader, epoch: int) -> EpochRead:
+        self._set_epoch(epoch)
+        main_state = attributes.state_of(self._dataset, self._collate_fn)
+        current = _Pass(EpochRead(epoch, [], complete=False, seconds=0.0, main_state=main_state))
+
+        def receive(reports: Reports) -> None:
+            hashed: HashedBatch = reports[_HASHES]
+            if current.first_arrival is None:
+                if self._timer:
+                    self._timer.first_batch(loader.iterator, hashed.sample_seconds)
+                current.first_arrival = time.perf_counter()
+            self._record(hashed, current.seen)
+            self._probes.receive(reports)
+
+        loader.start_pass(self._orders(current), self._timer)
+        # Starting a pass draws a seed from torch's generator, so the state is taken afterwards.
+        current.generators_at_start = _global_generators()
+        loader.finish_pass(receive)
+        return replace(current.seen, complete=not current.was_cut_short, seconds=current.seconds)
+
+    def _run_last_pass(self, loader: InstrumentedLoader) -> None:
+        """Makes one more pass for the probes that want it, in which only worker 0 gets anything to do."""
+        restart_seconds = 0.0
+        if self._is_stream:
+            restart_seconds = max(self._sample_seconds[: self._wave_size], default=0.0)
+        passes = FinishedPasses(self._request.settings, self._mean_sample_seconds(), restart_seconds)
+        names = self._probes.wanting_last_pass(passes)
+        if names:
+            first_wave = next(self._waves())
+            loader.start_pass(iter([FetchOrder(first_wave[0].index, last_pass_of=names)]))
+            loader.finish_pass(self._probes.receive)
+
+    def _orders(self, current: _Pass) -> Iterator[FetchOrder]:
+        for waves_issued, wave in enumerate(self._waves()):
+            if self._has_enough(current, waves_issued):
+                current.was_cut_short = True
+                return
+            yield from wave
+
+    def _waves(self) -> Iterator[list[FetchOrder]]:
+        return self._stream_waves() if self._is_stream else self._indexed_waves()
+
+    def _stream_waves(self) -> Iterator[list[FetchOrder]]:
+        for number in itertools.count():
+            # For a stream, torch takes the length of the index as the number of samples to fetch.
+            index = None
+            if self._is_batched:
+                index = [None] * (_STREAM_GROUP if number > 1 else 1)
+            wave = []
+            for worker in range(self._wave_size):
+                weighs_batch = number == 0 or (number == 1 and worker == 0)
+                plan = FetchPlan(weighs_batch=weighs_batch, reports_state=number == 0)
+                wave.append(FetchOrder(index, plan))
+            yield wave
+
+    def _indexed_waves(self) -> Iterator[list[FetchOrder]]:
+        # Each pass has a new folder of locks, since a killed worker leaves its own held.
+        lock_folder = Path(tempfile.mkdtemp(dir=self._folder))
+        for number, (planned_group, reseeded) in enumerate(_PLAN):
+            wave = []
+            for worker in range(self._wave_size):
+                group = planned_group
+                if reseeded and group > 0:
+                    # Workers that fetched the same record at once would hide a race for it.
+                    group = 1 + (group - 1 + worker) % (len(_GROUP_SIZES) - 1)
+                group = min(group, len(self._groups) - 1)
+                plan = FetchPlan(
+                    group,
+                    reseeded,
+                    weighs_batch=number == 0 or (number == _FIRST_OF_SEVERAL and worker == 0),
+                    reports_state=number == 0 or (number == _FIRST_REPEAT and worker == 0),
+                    locks=self._locks(group, lock_folder),
+                )
+                wave.append(FetchOrder(self._groups[group], plan))
+            yield wave
+
+    def _locks(self, group: int, folder: Path) -> tuple[Path, ...]:
+        """Returns them in the same order for every worker, so that none waits for another in a circle."""
+        if self._wave_size == 1:
+            return ()
+        indices = self._groups[group] if self._is_batched else [self._groups[group]]
+        names = {str(fields.hash_of(index)) for index in indices}
+        return tuple(folder / name for name in sorted(names))
+
+    def _has_enough(self, current: _Pass, waves_issued: int) -> bool:
+        request = self._request
+        if not self._is_stream:
+            is_slow = self._mean_sample_seconds() > 2 * request.seconds
+            fewest_waves = 3 if is_slow else 5
+            return current.seconds > request.seconds and waves_issued >= fewest_waves
+
+        samples = len(current.seen.samples)
+        if samples > request.most_samples:
+            return True
+        if not self._passes:
+            return current.seconds > max(request.seconds, request.whole_seconds)
+        seconds = request.seconds
+        if samples >= 16 * self._wave_size:
+            seconds = min(seconds, _REPEAT_PASS_SECONDS)
+        return current.seconds > seconds and not self._must_finish(current)
+
+    def _must_finish(self, current: _Pass) -> bool:
+        """Only two whole epochs tell which fields of a shuffled or noisy stream are stable."""
+        if not self._request.is_reference or len(self._passes) != 1 or not self._passes[0].complete:
+            return False
+        pairs = zip(current.seen.samples, self._passes[0].samples, strict=False)
+        is_same_so_far = all(one.values == other.values for one, other in pairs)
+        return not is_same_so_far or current.generators_at_start != _global_generators()
+
+    def _record(self, hashed: HashedBatch, seen: EpochRead) -> None:
+        seen.samples.extend(hashed.samples)
+        if hashed.state is not None:
+            if hashed.worker in seen.states:
+                seen.later_state.update(hashed.state)
+            else:
+                seen.states[hashed.worker] = hashed.state
+        self._is_endless |= hashed.endless
+        self._shape = self._shape.widened(hashed.shape)
+        self._sample_seconds.append(hashed.sample_seconds)
+
+    def _mean_sample_seconds(self) -> float:
+        warm = self._sample_seconds[self._wave_size :] or self._sample_seconds
+        return sum(warm) / max(1, len(warm))
+
+    def _set_epoch(self, epoch: int) -> None:
+        for owner in self._epoch_setters.values():
+            owner.set_epoch(epoch)
+
+    def _read_an_empty_share(self, worker: FakeWorker) -> None:
+        """Runs the last lines of a long stream's `__iter__`, which may advance a counter of epochs."""
+        fake_workers.pose_as(worker, self._dataset)
+        try:
+            with attributes.only_counters_kept(self._dataset):
+                next(iter(self._dataset), None)
+        finally:
+            fake_workers.stop_posing()
+
+    def _opaque_fields(self) -> list[str]:
+        opaque = set()
+        for sample in self._passes[0].samples[:8]:
+            for name, value in sample.values.items():
+                if value == fields.OPAQUE:
+                    opaque.add(name)
+        return sorted(opaque)
+
+    def _generators(self) -> dict[str, str]:
+        kinds = {}
+        for path, part in attributes.walk(self._dataset, self._collate_fn):
+            kind = attributes.generator_kind(part)
+            if kind:
+                kinds[path] = kind
+        return kinds
+
+    def _find_cache(self, sizes_before: dict[str, int]) -> str | None:
+        """Finds a container that grew by about one entry for each distinct sample, however often read."""
+        if self._is_stream:
+            return None
+        distinct = len({sample.key for sample in self._passes[0].samples if sample.key[1] >= 0})
+        for path, size in attributes.container_sizes(self._dataset).items():
+            growth = size - sizes_before.get(path, size)
+            if max(2, distinct / 2) <= growth <= distinct:
+                return path
+        return None
+
+
+def _global_generators() -> bytes:
+    python, numpy, pytorch = seeds.states()
+    return pickle.dumps((python, numpy, pytorch.numpy()))

@@ -1,0 +1,1 @@
+"""Times trials and calibrations, with a stand-in for the training step."""

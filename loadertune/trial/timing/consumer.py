@@ -1,0 +1,67 @@
+"""Uses a batch as training would. A shared batch's pages are mapped only once they are read."""
+
+import functools
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadertune.analysis.objects import children
+from loadertune.results.workload import PAGE_BYTES
+from loadertune.trial.timing.accelerator import Accelerator
+
+_FEW_PAGES = 4 * PAGE_BYTES  # Reading these would cost us more than it costs training.
+_DEEPEST = 6
+_LONGEST_RECORD = 8
+_SEQUENCES = (list, tuple)
+# The tensors behind a method or a partial are not the batch's own.
+_PLAIN = (
+    str,
+    bytes,
+    int,
+    float,
+    type(None),
+    np.ndarray,
+    np.generic,
+    type,
+    types.MethodType,
+    functools.partial,
+)
+
+
+def consume(batch: Any, accelerator: Accelerator | None) -> None:
+    tensors: list[torch.Tensor] = []
+    if isinstance(batch, torch.Tensor):
+        tensors.append(batch)
+    elif not isinstance(batch, _PLAIN):
+        _collect_tensors(batch, _DEEPEST, tensors)
+    if accelerator:
+        accelerator.copy(tensors)
+        return
+    for tensor in tensors:
+        is_large = tensor.numel() * tensor.element_size() > _FEW_PAGES
+        if is_large and tensor.layout == torch.strided and tensor.is_cpu:
+            _read_tensor(tensor)
+
+
+def _collect_tensors(thing: Any, depth: int, tensors: list[torch.Tensor]) -> None:
+    """Adds the tensors inside an object to the list. This is timed, so it skips columns of plain values."""
+    if isinstance(thing, _SEQUENCES) and len(thing) > _LONGEST_RECORD:
+        first = thing[0]
+        if isinstance(first, _PLAIN) and type(first) is type(thing[-1]):
+            return
+    for _, child in children(thing):
+        if isinstance(child, torch.Tensor):
+            tensors.append(child)
+        elif depth > 1 and not isinstance(child, _PLAIN):
+            _collect_tensors(child, depth - 1, tensors)
+
+
+def _read_tensor(tensor: torch.Tensor) -> None:
+    """Only its own pages: without workers it may be a view of the whole dataset."""
+    if tensor.is_nested:
+        tensor = tensor.values()
+    first = int(tensor.storage_offset()) * tensor.element_size()
+    content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
+    content[first : first + tensor.numel() * tensor.element_size() : PAGE_BYTES].sum()

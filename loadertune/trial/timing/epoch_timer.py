@@ -1,0 +1,121 @@
+"""Times one pass over a loader, whatever uses its batches.
+
+A trial uses them in a stand-in step, and a fed script uses them in its own. The two figures are compared, so
+one timer starts the clock, finds the workers, tells the supervisor that we are alive, and counts the batches.
+A consumer does the rest.
+"""
+
+import time
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+from loadertune.protocol.messages import Heartbeat, SendHeartbeat
+from loadertune.results import Epoch
+from loadertune.trial import internals
+
+
+class Stopwatch:
+    """A clock that our own bookkeeping can be taken off."""
+
+    def __init__(self) -> None:
+        self._began = time.perf_counter()
+
+    def read(self) -> float:
+        return time.perf_counter() - self._began
+
+    def rewind_to(self, seconds: float) -> None:
+        self._began = time.perf_counter() - seconds
+
+
+class EpochEnd(NamedTuple):
+    """The fields of an `Epoch` that depend on the consumer."""
+
+    marks: tuple[tuple[int, float], ...]
+    seconds: float
+    complete: bool
+    shutdown: float = 0.0
+    replayed: bool = False
+
+
+class Consumer:
+    """Uses the batches of one epoch. The timer calls these methods in this order, with the clock running."""
+
+    def begin(self, timer: "EpochTimer") -> None:
+        """Is called once, when `iter(loader)` has returned."""
+
+    def receive(self, batch: Any, timer: "EpochTimer") -> None:
+        """Is called for each batch, which counts as having arrived only when this returns."""
+
+    def inspect_first(self, batch: Any, timer: "EpochTimer") -> None:
+        """Is called for the first batch only. This one call is off the clock."""
+
+    def step(self, timer: "EpochTimer") -> bool:
+        """Takes the step for each batch, or accounts for one just taken. Returns False to end the epoch."""
+        raise NotImplementedError
+
+    def finish(self, timer: "EpochTimer") -> EpochEnd:
+        """Is called once, after the last step."""
+        raise NotImplementedError
+
+
+class EpochTimer:
+    def __init__(self, loader: internals.Loader, consumer: Consumer, send_heartbeat: SendHeartbeat) -> None:
+        self.loader = loader
+        self.clock = Stopwatch()
+        self.start_seconds = 0.0  # How long `iter(loader)` took.
+        self.batches = 0  # How many have arrived so far.
+        self.iterator: Any = None  # This is torch's own iterator, if it has workers.
+        self.heartbeat = Heartbeat(starting=True)
+        self._consumer = consumer
+        self._send_heartbeat = send_heartbeat
+
+    def run(self) -> Epoch:
+        """Times the epoch, for a consumer that takes the steps itself."""
+        batches = self.hand_out_batches()
+        try:
+            while True:
+                next(batches)
+        except StopIteration as end:
+            epoch: Epoch = end.value
+            return epoch
+
+    def hand_out_batches(self) -> Generator[Any, None, Epoch]:
+        """Times the epoch, and yields each batch just before `step`, so that the caller can train on it."""
+        consumer = self._consumer
+        self._send_heartbeat(self.heartbeat)
+        self.clock.rewind_to(0.0)
+        batches = iter(self.loader)
+        self.start_seconds = self.clock.read()
+        self._find_workers(batches, starting=True)
+        consumer.begin(self)
+
+        first_batch_at = 0.0
+        for batch in batches:
+            consumer.receive(batch, self)
+            self.batches += 1
+            if self.batches == 1:
+                first_batch_at = self.clock.read()
+                self._find_workers(batches, starting=False)  # A subclass's generator starts them only now.
+                consumer.inspect_first(batch, self)
+                self.clock.rewind_to(first_batch_at)
+            self._send_heartbeat(self.heartbeat)
+            yield batch
+            if not consumer.step(self):
+                break
+
+        end = consumer.finish(self)
+        return Epoch(
+            start=self.start_seconds,
+            first_batch=first_batch_at,
+            marks=end.marks,
+            batches=self.batches,
+            seconds=end.seconds,
+            shutdown=end.shutdown,
+            complete=end.complete,
+            replayed=end.replayed,
+        )
+
+    def _find_workers(self, batches: object, starting: bool) -> None:
+        self.iterator = internals.live_iterator(self.loader, batches)
+        self.heartbeat = Heartbeat(internals.worker_pids(self.iterator), starting)
+        self._send_heartbeat(self.heartbeat)

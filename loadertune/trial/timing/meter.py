@@ -1,0 +1,92 @@
+"""The probes of a calibration. They run beside the dataset, in a worker or in the trial process."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from loadertune.machine import processes
+from loadertune.protocol.probing import Probe, ProbedFetch
+from loadertune.results import Fetch
+from loadertune.trial.timing.shards import count_shards
+
+COUNT_SHARDS = "count shards"  # The plan of the fetch after which `ShardCounter` acts.
+
+
+@dataclass(frozen=True)
+class _Clocks:
+    wall: float
+    cpu: float
+    core_wait: float
+    bytes_read: int
+
+
+@dataclass
+class TimedBatch:
+    batch: Any
+    fetch: Fetch
+
+
+class FetchTimer(Probe):
+    """Reports the real batch, and what it cost to make it and to send the one before."""
+
+    def __init__(self) -> None:
+        self._began: _Clocks | None = None
+        self._cpu_after_fetch = 0.0
+        self._send_seconds = 0.0
+
+    def after_start(self) -> None:
+        # A worker's first fetch is timed from here, so that it includes `iter(dataset)`.
+        self._stop_clocks()
+        self._start_clocks()
+
+    def before_fetch(self, fetch: ProbedFetch) -> None:
+        if self._began is None:
+            self._start_clocks()
+
+    def after_fetch(self, fetch: ProbedFetch) -> TimedBatch:
+        batch = fetch.collated()
+        wall = time.perf_counter()
+        cpu = time.process_time()
+        began = self._began
+        assert began is not None
+        timing = Fetch(
+            samples=_samples_in(fetch),
+            seconds=wall - began.wall,
+            cpu_seconds=cpu - began.cpu,
+            core_wait_seconds=max(0.0, processes.core_wait_seconds() - began.core_wait),
+            send_seconds=self._send_seconds,
+            bytes_read=max(0, processes.bytes_read() - began.bytes_read),
+        )
+        self._stop_clocks()
+        return TimedBatch(batch, timing)
+
+    def _start_clocks(self) -> None:
+        self._send_seconds = time.process_time() - self._cpu_after_fetch
+        # These two are slow to read, so they come before the clocks that time the fetch.
+        core_wait = processes.core_wait_seconds()
+        bytes_read = processes.bytes_read()
+        self._began = _Clocks(time.perf_counter(), time.process_time(), core_wait, bytes_read)
+
+    def _stop_clocks(self) -> None:
+        self._began = None
+        self._cpu_after_fetch = time.process_time()
+
+
+def _samples_in(fetch: ProbedFetch) -> int:
+    if not fetch.is_batched:
+        return 1
+    if isinstance(fetch.data, list):
+        return len(fetch.data)
+    # `__getitems__` may return a whole batch in any form.
+    return len(fetch.index)
+
+
+class ShardCounter(Probe):
+    """Reports how many shards a stream has. The worker keeps a false id, so this must be its last fetch."""
+
+    def after_fetch(self, fetch: ProbedFetch) -> int | None:
+        if fetch.plan != COUNT_SHARDS or get_worker_info() is None:
+            return None
+        return count_shards(fetch.dataset)

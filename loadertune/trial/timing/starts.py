@@ -1,0 +1,51 @@
+"""Times the start and the shutdown of a loader's one worker."""
+
+import multiprocessing
+import time
+from dataclasses import replace
+from typing import Any
+
+from loadertune.machine.processes import cpu_seconds_of
+from loadertune.results import Settings, Start
+from loadertune.trial import internals
+
+
+class StartTimer:
+    def __init__(self, settings: Settings, stall_known: bool = False) -> None:
+        self._start = Start(settings)
+        self._stalls = internals.SlowExitCounter(stall_known)
+        self._began = 0.0
+
+    def start(self, loader: internals.Loader) -> Any:
+        """In place of iter(loader)."""
+        server = _launch_forkserver() if self._start.settings.multiprocessing_context == "forkserver" else 0.0
+        self._began = time.perf_counter()
+        with internals.timing_starts() as times:
+            iterator = iter(loader)
+        self._start = Start(self._start.settings, server, sum(times.blocked), pickling_seconds=times.pickling)
+        return iterator
+
+    def first_batch(self, iterator: Any, fetch_seconds: float) -> None:
+        ready = time.perf_counter() - self._began - fetch_seconds - self._start.blocked_seconds
+        cpu = cpu_seconds_of(internals.worker_pids(iterator))
+        self._start = replace(self._start, ready_seconds=max(0.0, ready), cpu_seconds=cpu)
+
+    def stop(self, iterator: Any, mid_stream: bool) -> Start:
+        self._stalls.watch(iterator)
+        self._stalls.mid_stream = mid_stream
+        began = time.perf_counter()
+        internals.shut_down(iterator)
+        seconds = max(0.0, time.perf_counter() - began + self._stalls.seconds_skipped)
+        return replace(self._start, shutdown_seconds=seconds, stalled=bool(self._stalls.stalled))
+
+
+def _launch_forkserver() -> float:
+    """Starts a process that does nothing, so that the server's launch is timed apart from the worker's."""
+    began = time.perf_counter()
+    context: Any = multiprocessing.get_context("forkserver")
+    process = context.Process()
+    process.start()
+    seconds = time.perf_counter() - began
+    process.kill()
+    process.join()
+    return seconds
