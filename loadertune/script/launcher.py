@@ -35,7 +35,7 @@ class ScriptLauncher(LocalLauncher):
         chosen = folders.choose(script, refusal, self._scratch_folder) if self._leads else None
         self.folders: folders.Folders = exchange(chosen)[everyone.index((node, self.run_folders[0]))]
         self._leftovers = Leftovers(Path(own), self.folders.isolated)
-        self._guard.call_if_killed(undo_the_rest)
+        self._cleanup.call_if_killed(undo_the_rest)
         self._started: dict[str, TrialProcess] = {}
         self.discarded: set[str] = set()
 
@@ -56,7 +56,7 @@ class ScriptLauncher(LocalLauncher):
         prefix = folders.command_prefix(plan) if plan.isolated else []
         variables = trackers.switched_off(folder)
         process = TrialProcess(
-            self._guard, folder, self._echo, file_system_sharing, self._server, prefix, variables
+            self._cleanup, folder, self._echo, file_system_sharing, self._server, prefix, variables
         )
         self._started[folder.name] = process
         return process

@@ -22,7 +22,7 @@ from loadertune.results import Result
 from loadertune.search.backend import Listener
 from loadertune.supervisor.environment import Environment
 from loadertune.supervisor.job import Job
-from loadertune.supervisor.processes.cleanup import Guard
+from loadertune.supervisor.processes.cleanup import CleanupProcess
 from loadertune.supervisor.processes.launcher import LocalLauncher
 from loadertune.supervisor.processes.output import Echo, Output
 from loadertune.supervisor.processes.startup import script_for
@@ -44,13 +44,13 @@ def _on_ranks(options: Options, listener: Listener, echo: Echo | None) -> Result
             f"{options.ranks:,} ranks would not fit in this machine's free memory. Lower --ranks."
         )
     listener.doing(f"Starting {options.ranks} ranks")
-    with contextlib.closing(Guard()) as guard:
-        folder = guard.folder
+    with contextlib.closing(CleanupProcess()) as cleanup:
+        folder = cleanup.folder
         (folder / "options").write_bytes(pickle.dumps((options, echo is not None)))
         (folder / "rank.py").write_text(script_for(__name__, str(folder)), encoding="utf-8")
         with (folder / "messages").open("w+b") as messages:
             launcher = _launch(options.ranks, folder)
-            guard.adopt(launcher.pid, psutil.Process(launcher.pid).create_time())
+            cleanup.adopt(launcher.pid, psutil.Process(launcher.pid).create_time())
             output = Output(cast(io.BufferedReader, launcher.stdout), echo)
             try:
                 outcome = _relay(messages, launcher, listener)

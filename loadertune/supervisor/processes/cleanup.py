@@ -22,7 +22,7 @@ from loadertune.supervisor.processes.startup import script_for
 _CLEANUP_SECONDS = 4.0
 
 
-class Guard:
+class CleanupProcess:
     """Owns a run's temporary folder and every trial process that it is told of."""
 
     def __init__(self, folder: Path | None = None) -> None:

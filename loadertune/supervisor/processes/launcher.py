@@ -8,7 +8,7 @@ from loadertune.errors import LoadertuneError
 from loadertune.machine.resources import Resources
 from loadertune.protocol.messages import NO_LIMIT, Answer, Request, UserError, Waits
 from loadertune.results import Context, Failure, Like, Node
-from loadertune.supervisor.processes.cleanup import Guard
+from loadertune.supervisor.processes.cleanup import CleanupProcess
 from loadertune.supervisor.processes.output import Echo
 from loadertune.supervisor.processes.process import TrialProcess
 
@@ -36,26 +36,26 @@ class Launcher(Protocol):
 
 class LocalLauncher:
     def __init__(self, echo: Echo | None, folder: Path | None = None, server: str = _SERVER) -> None:
-        self._guard, self._echo, self._server = Guard(folder), echo, server
+        self._cleanup, self._echo, self._server = CleanupProcess(folder), echo, server
         self._processes: list[TrialProcess] = []
 
     def nodes(self, default_context: Context, like: Like | None) -> tuple[Node, ...]:
         return (Node(platform.node(), (0,), Resources().machine(default_context, like)),)
 
     def start(self, file_system_sharing: bool = False) -> TrialProcess:
-        self._processes.append(self._launch(self._guard.new_folder(), file_system_sharing))
+        self._processes.append(self._launch(self._cleanup.new_folder(), file_system_sharing))
         return self._processes[-1]
 
     def _launch(self, folder: Path, file_system_sharing: bool) -> TrialProcess:
-        return TrialProcess(self._guard, folder, self._echo, file_system_sharing, self._server)
+        return TrialProcess(self._cleanup, folder, self._echo, file_system_sharing, self._server)
 
     @property
     def folder(self) -> Path:
-        return self._guard.folder
+        return self._cleanup.folder
 
     def close(self) -> None:
         try:
-            self._guard.close()
+            self._cleanup.close()
         finally:
             for process in self._processes:
                 process.stop()

@@ -33,7 +33,7 @@ from loadertune.protocol.messages import (
 )
 from loadertune.protocol.reading import Reading
 from loadertune.results import Calibration, Failure, Trial
-from loadertune.supervisor.processes.cleanup import Guard, end_family
+from loadertune.supervisor.processes.cleanup import CleanupProcess, end_family
 from loadertune.supervisor.processes.output import Echo, Output
 from loadertune.supervisor.processes.stacks import with_place
 from loadertune.supervisor.processes.startup import script_for
@@ -51,7 +51,7 @@ _AS_OUTPUT_READS_IT = {"PYTHONIOENCODING": "utf-8:backslashreplace"}  # a pipe o
 class TrialProcess:
     def __init__(
         self,
-        guard: Guard,
+        cleanup: CleanupProcess,
         folder: Path,
         echo: Echo | None,
         file_system_sharing: bool,
@@ -60,7 +60,7 @@ class TrialProcess:
         variables: dict[str, str] | None = None,
     ) -> None:
         """`server` names the module whose `serve` answers requests. `prefix` goes before its command."""
-        self._guard = guard
+        self._cleanup = cleanup
         self._name = folder.name
         self._secrets = secrets_of([], os.environ)
         self._ready = False
@@ -83,7 +83,7 @@ class TrialProcess:
             **processes.detached(),
         )
         self._born = psutil.Process(self._process.pid).create_time()
-        guard.adopt(self._process.pid, self._born)
+        cleanup.adopt(self._process.pid, self._born)
         self._output = Output(cast(io.BufferedReader, self._process.stderr), echo)
         self._messages: queue.SimpleQueue[object] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True).start()
@@ -152,7 +152,7 @@ class TrialProcess:
                 if not isinstance(message, Heartbeat):
                     return message
                 if message.workers != watchdog.heartbeat.workers:
-                    self._guard.remember(message.workers)
+                    self._cleanup.remember(message.workers)
                 watchdog.hear(message)
                 was_alive = True
             if not was_alive:
