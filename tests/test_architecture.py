@@ -1,80 +1,150 @@
-"""Data flows one way through the packages, as docs/architecture.md draws it."""
+"""Imports run one way, and a folder says which process runs its code, as docs/architecture.md draws it."""
 
 import ast
+import functools
 import graphlib
-import subprocess
-import sys
+import re
 
 import pytest
 from helpers import ROOT
 
 SOURCE = ROOT / "loadertune"
-EVERYWHERE = {"results", "model", "errors", "version", "debug", "findings", "analysis"}
-MAY_IMPORT = {
-    "system": set(),
-    "remedies": set(),
-    "frameworks": set(),
-    "checks": {"system"},
-    "answer": {"remedies", "frameworks"},
-    "snippet": {"remedies", "answer"},
-    "diagnose": {"remedies", "checks"},
-    "report": {"answer", "remedies", "snippet"},
-    "search": {"remedies", "snippet", "diagnose", "optuna"},
-    "execution": {"system", "remedies", "checks", "frameworks", "torch"},
-    "tuning": {"answer", "system", "remedies", "checks", "snippet", "execution", "diagnose", "search"},
-    "script": {
-        "answer",
-        "system",
-        "remedies",
-        "snippet",
-        "frameworks",
-        "execution",
-        "search",
-        "tuning",
-        "torch",
-    },
-    "handoff": {"system", "remedies", "execution", "report", "torch"},
-    "selfcheck": {"report", "torch"},
-    "api": {"snippet", "execution", "tuning", "report"},
-    "cli": {"answer", "system", "snippet", "execution", "tuning", "script", "handoff", "report", "selfcheck"},
+# Any process may import these, and so may any other layer.
+BASICS = {
+    "analysis": set(),
+    "errors": set(),
+    "version": set(),
+    "results": set(),
+    "units": {"errors"},
+    "debug": {"units"},
+    "machine": {"errors", "results"},
+    "findings": {"results"},
+    "options": {"errors", "findings", "results", "target", "units"},
+    "target": {"errors", "protocol"},
+    "privacy": {"results", "target"},
+    "protocol": {"options", "results", "target"},
 }
+# These are the other layers, with what each may import besides the basics.
+LAYERS = {
+    "remedies": set(),
+    "checks": set(),
+    "checks.judging": {"checks", "remedies"},
+    "frameworks": {"remedies"},
+    "answer": {"frameworks", "remedies"},
+    "answer.apply": {"answer", "remedies"},
+    "report": {"answer", "remedies"},
+    "search": {"answer", "checks.judging", "remedies", "optuna"},
+    "trial": {"answer", "checks", "frameworks", "remedies", "torch"},
+    "supervisor.processes": {"remedies"},
+    "supervisor.processes.ranks": {"checks", "supervisor.processes", "torch"},
+    "supervisor": {
+        *("answer", "checks", "checks.judging", "remedies", "search"),
+        *("supervisor.processes", "supervisor.processes.ranks"),
+    },
+    "script.files": set(),
+    "script.inside": {"answer", "frameworks", "script.files", "trial", "torch"},
+    "script": {
+        *("answer", "checks.judging", "remedies", "script.files", "search"),
+        *("supervisor", "supervisor.processes", "supervisor.processes.ranks"),
+    },
+    "answer.exec": {"answer", "frameworks", "remedies", "script.inside", "trial", "torch"},
+    "handoff": {"remedies", "report", "supervisor.processes", "trial", "torch"},
+    "selfcheck": {"report", "torch"},
+    "api": {"answer", "report", "supervisor", "trial"},
+    "cli": {
+        *("answer", "answer.apply", "answer.exec", "handoff", "report", "script", "selfcheck"),
+        *("supervisor", "supervisor.processes", "supervisor.processes.ranks"),
+    },
+}
+# These files belong with their feature, and run beside the user's dataset or inside their script.
+RUN_ELSEWHERE = ("probe.py", "file_guard.py", "cache_watcher.py")
+# The table of findings collects each feature's rows on first use.
+EXCEPTIONS = {"findings/table.py": {"checks", "frameworks", "remedies"}}
 
 
-def files_of(package):
-    """Leaves out printed code, which is only read, and probes, which only a trial process imports."""
-    paths = *(SOURCE / package).rglob("*.py"), *SOURCE.glob(f"{package}.py")
-    return [path for path in paths if not path.name.startswith(("printed", "probe.py"))]
+def layer_of(module):
+    """Returns the layer of a dotted name, or the name's first part if it is not ours."""
+    if not module.startswith("loadertune."):
+        return module.partition(".")[0]
+    inner = module.removeprefix("loadertune.") + "."
+    matches = [layer for layer in (*BASICS, *LAYERS) if inner.startswith(f"{layer}.")]
+    return max(matches, key=len, default=None)
 
 
-def imports_of(path):
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
+
+
+@functools.cache
+def source_files():
+    """Leaves out printed code, which is only read, and the package's two entry points."""
+    paths = []
+    for path in sorted(SOURCE.rglob("*.py")):
+        is_an_entry_point = path.parent == SOURCE and path.name.startswith("__")
+        if not is_an_entry_point and not path.name.startswith("printed"):
+            paths.append(path)
+    return paths
+
+
+def imported_layers(path):
+    layers = set()
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from (prefix + alias.name for alias in node.names)
+        if isinstance(node, ast.Import):
+            layers |= {layer_of(alias.name) for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            layers |= {layer_of(f"{node.module}.{alias.name}") for alias in node.names}
+    return layers & {*BASICS, *LAYERS, "torch", "optuna"}
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_run_one_way(package):
-    names = {name for path in files_of(package) for name in imports_of(path)}
-    ours = {name.split(".")[1] for name in names if name.startswith("loadertune.")}
-    heavy = {name.split(".")[0] for name in names} & {"torch", "optuna"}
-    assert (ours | heavy) - EVERYWHERE - {package} <= MAY_IMPORT[package]
+@pytest.mark.parametrize("layer", [*BASICS, *LAYERS])
+def test_imports_run_one_way(layer):
+    allowed = BASICS[layer] if layer in BASICS else LAYERS[layer] | set(BASICS)
+    for path in source_files():
+        if layer_of(module_of(path)) != layer:
+            continue
+        extra = EXCEPTIONS.get(path.relative_to(SOURCE).as_posix(), set())
+        if path.name in RUN_ELSEWHERE:
+            extra = {"trial", "script.inside", "torch"}
+        assert imported_layers(path) - {layer} - allowed - extra == set(), path
+
+
+def test_every_file_is_in_a_layer():
+    assert [path for path in source_files() if layer_of(module_of(path)) is None] == []
+
+
+def test_the_layers_have_no_cycle():
+    order = list(graphlib.TopologicalSorter(LAYERS).static_order())  # A cycle would raise.
+    assert order.index("search") < order.index("supervisor") < order.index("cli")
+
+
+def test_the_search_starts_no_process_and_reads_no_clock():
+    for path in (SOURCE / "search").rglob("*.py"):
+        text = path.read_text(encoding="utf-8")
+        assert not re.search(r"^\s*(import|from) (time|subprocess|multiprocessing|psutil)\b", text, re.M), (
+            path
+        )
 
 
 @pytest.mark.parametrize(
-    ("package", "allowed"), [("results", set()), ("model", {"results", "errors", "findings"})]
+    ("home", "words"),
+    [
+        ("checks/worker_leak", r"(?i)worker.?leak"),
+        ("remedies/sample_cache", r"(?i)sample.?cache|cached.bytes|against_cache|caches_reads"),
+        ("frameworks/transformers.py", r"TrainingArguments|\bTrainer\(|import Trainer|[\"']dataloader_"),
+    ],
 )
-def test_saved_classes_know_nothing_of_the_rest(package, allowed):
-    names = {name for path in files_of(package) for name in imports_of(path)}
-    assert {name.split(".")[1] for name in names if name.startswith("loadertune.")} <= allowed | {package}
+def test_a_feature_has_at_most_two_lines_outside_its_home(home, words):
+    outside = []
+    for path in SOURCE.rglob("*.py"):
+        if not path.is_relative_to(SOURCE / home):
+            lines = path.read_text(encoding="utf-8").splitlines()
+            outside += [line for line in lines if re.search(words, line)]
+    assert len(outside) <= 2, outside
 
 
-def test_help_and_show_need_neither_torch_nor_optuna():
-    code = "import sys, loadertune.cli; print({'torch', 'optuna'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
-def test_the_rules_cover_every_package_and_have_no_cycle():
-    present = {path.stem for path in SOURCE.iterdir() if not path.name.startswith(("_", "py.typed"))}
-    assert present == set(MAY_IMPORT) | EVERYWHERE
-    assert next(graphlib.TopologicalSorter(MAY_IMPORT).static_order()) != "cli"  # a cycle would raise
+def test_every_path_that_the_architecture_page_names_exists():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`([\w/]+/(?:\w+\.(?:py|md))?)`", page)
+    assert len(paths) > 30
+    for path in paths:
+        assert "NAME" in path or (SOURCE / path).exists() or (ROOT / path).exists(), path

@@ -221,3 +221,16 @@ def test_samples_that_cannot_be_stacked_point_to_collate_fn(tmp_path):
     assert (
         cli("ragged:rows", "--max-workers", "0", "--collate-fn", "ragged:keep", cwd=tmp_path).returncode == 0
     )
+
+
+@pytest.mark.parametrize(
+    ("modules", "unwanted"),
+    [
+        ("loadertune.cli", {"torch", "optuna"}),
+        ("loadertune.supervisor.start, loadertune.script.job, loadertune.search.samplers", {"torch"}),
+    ],
+    ids=["help and show", "the supervisor"],
+)
+def test_heavy_libraries_are_imported_only_where_they_are_needed(modules, unwanted):
+    code = f"import sys, {modules}; print({unwanted} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -16,7 +16,7 @@ from loadertune.options import Options
 from loadertune.protocol.messages import Build
 from loadertune.results import Settings
 from loadertune.target import parse_target
-from loadertune.trial.building import builder, target
+from loadertune.trial.building import builder
 from loadertune.trial.loaders import LoaderFactory
 
 ROWS = list(range(64))
@@ -48,7 +48,7 @@ def built(framework, monkeypatch):
     fields = dict.fromkeys(("dataloader_num_workers", "dataloader_pin_memory"))
     transformers = types.SimpleNamespace(TrainingArguments=instance(__dataclass_fields__=fields))
     monkeypatch.setitem(sys.modules, "transformers", transformers)
-    monkeypatch.setattr(target, "resolve", lambda _: LOOK_ALIKES[framework.name])  # a new one needs its own
+    monkeypatch.setattr(builder, "resolve", lambda _: LOOK_ALIKES[framework.name])  # a new one needs its own
     return builder.build_target(Build(Options(parse_target("a:b"), shuffle=True), "unused"), 0.0)
 
 
@@ -133,7 +133,7 @@ class Ignores(Repeats):
 
 
 def built_from(make, monkeypatch):
-    monkeypatch.setattr(target, "resolve", lambda _: make)
+    monkeypatch.setattr(builder, "resolve", lambda _: make)
     return builder.build_target(Build(Options(parse_target("a:b")), "unused"), 0.0)
 
 
