@@ -10,7 +10,7 @@ The methods are grouped by the process that calls them, in the order of the call
    workload with `is_own_worker_init` and `describe`, and calls `rebuild` for each trial.
 2. The user's script, under `loadertune run`, is asked about with `trains`, `run_length` and
    `validation_loaders`.
-3. The supervisor calls `worker_init` as it writes an answer.
+3. The supervisor calls `worker_init` as it writes an answer, and `migrate` as it opens a result file.
 4. The user's real training, under `loadertune exec`, calls `adopt`.
 """
 
@@ -115,6 +115,9 @@ class Framework:
         return []
 
     # The supervisor calls this.
+
+    def migrate(self, saved_workload: dict[str, Any]) -> None:
+        """Fills in facts of its own that an older result file lacks. The values are not validated yet."""
 
     def worker_init(self, workload: Workload) -> Code | None:
         """Returns code that does the work of the framework's own worker_init_fn.

@@ -34,6 +34,11 @@ class Trainer(Framework):
         # On MPS, the Trainer forks two or more workers unless it is given a start method.
         return workload.but(trainer_keywords=tuple(accepted), forks_several=has_mps)
 
+    def migrate(self, saved_workload: dict[str, Any]) -> None:
+        """The first release named no framework, and only the Trainer limited the keywords then."""
+        if saved_workload.get("trainer_keywords"):
+            saved_workload.setdefault("framework", self.name)
+
     def trains(self, thing: Any) -> bool:
         return self.owns(thing) and hasattr(thing, "state")
 

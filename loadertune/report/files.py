@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from loadertune.answer.snippet import choice_of, with_whole_snippet
 from loadertune.errors import LoadertuneError
+from loadertune.frameworks import FRAMEWORKS
 from loadertune.remedies import REMEDIES, validate_traits
 from loadertune.results import SCHEMA, Choice, Result
 from loadertune.results.codec import decode, encode, migrate_result
@@ -135,7 +136,9 @@ def load(path: Path, document: dict[str, Any] | None = None) -> Result:
         raise LoadertuneError(
             f"{path} is from `loadertune handoff`, not from a tuning. Print it with: loadertune show"
         )
-    migrate_result(document)
+    saved_workload = migrate_result(document)
+    for framework in FRAMEWORKS:
+        framework.migrate(saved_workload)
     result = decoded(Result, SCHEMA, document, path)
 
     try:

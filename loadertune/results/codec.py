@@ -18,22 +18,16 @@ def decode(kind: type[T], document: object) -> T:
         raise ValueError(error) from None
 
 
-def migrate_result(document: dict[str, Any]) -> None:
-    """Fills in what release 299a835 did not save. The document has not been validated yet."""
+def migrate_result(document: dict[str, Any]) -> dict[str, Any]:
+    """Fills in what the first release did not save, and returns the saved workload.
+
+    The document has not been validated yet, so a workload that is no mapping counts as an empty one.
+    """
     workload = document.get("workload")
-    if isinstance(workload, dict):
-        _name_the_framework(workload)
-        _describe_the_dataset(workload)
-
-
-def _name_the_framework(workload: dict[str, Any]) -> None:
-    """In that release, only one framework limited the keywords."""
-    if workload.get("trainer_keywords"):
-        workload.setdefault("framework", "transformers")
-
-
-def _describe_the_dataset(workload: dict[str, Any]) -> None:
-    """That release saved no class for a script's dataset, so `exec` has to know it by its length."""
+    if not isinstance(workload, dict):
+        return {}
+    # That release saved no class for a script's dataset, so `exec` has to know it by its length.
     site = workload.get("site")
     if isinstance(site, dict):
         site.setdefault("dataset", described_by_length(workload.get("samples")))
+    return workload
