@@ -12,6 +12,7 @@ COLUMNS = ("Start", "Epoch", "Shutdown", "Memory", "Run")
 NODE_COLUMNS = ("Ranks", "Cores", "Free", "Batch alone", "Waits")
 PARTS = ("start", "load", "shutdown")
 _PLATFORMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
+_FOR_AN_ANSWER = ("search", "confirm", "race")  # Trials with these purposes time a possible answer.
 _MOST_ROWS = 6
 # A fix that would make the run faster by less than this ratio is said to gain little.
 _NOTABLE_SPEEDUP = 1.1
@@ -161,7 +162,8 @@ def worth_comparing(result: Result) -> list[Estimate]:
         # Figures from a stand-in step do not compare with these.
         return on_real_steps
 
-    candidates = [estimate for estimate in ranked if estimate.eligible and _was_tried(estimate, result)]
+    contenders = {trial.settings for trial in result.trials if trial.ok and trial.purpose in _FOR_AN_ANSWER}
+    candidates = [estimate for estimate in ranked if estimate.eligible and estimate.settings in contenders]
     answer = result.estimate_of(result.recommendation.settings)
     baseline = result.estimate_of(result.baseline.settings)
     rows: list[Estimate] = []
@@ -182,16 +184,6 @@ def worth_comparing(result: Result) -> list[Estimate]:
 
 def _fastest_first(estimates: list[Estimate]) -> list[Estimate]:
     return sorted(estimates, key=lambda estimate: estimate.projected_seconds)
-
-
-def _was_tried(estimate: Estimate, result: Result) -> bool:
-    """Whether the settings were timed as a possible answer, and not only to learn what a start costs."""
-    if not estimate.trials:
-        return False
-    if estimate.settings.num_workers != 1:
-        return True
-    purposes = {trial.purpose for trial in result.trials if trial.settings == estimate.settings}
-    return bool(purposes - {"probe"})
 
 
 def probes(result: Result) -> str | None:
