@@ -59,10 +59,15 @@ class Progress:
         self._remember(f"Extending the budget to {seconds:.0f} s, to {why}. Ctrl-C keeps the best so far.")
 
     def measured(self, trial: Trial, estimate: Estimate | None) -> None:
-        failed = trial.failure and trial.failure.code
-        outcome = format_seconds(estimate.projected_seconds) if estimate else failed
+        outcome = ""
+        if estimate:
+            outcome = format_seconds(estimate.projected_seconds)
+        elif trial.failure:
+            outcome = trial.failure.code
+        if trial.pruned:
+            outcome += " (pruned)"
         kind = "real" if trial.real_steps else trial.purpose
-        self._remember(f"{kind:>8}  {trial.settings}: {outcome}{' (pruned)' * trial.pruned}")
+        self._remember(f"{kind:>8}  {trial.settings}: {outcome}")
 
     def _remember(self, line: str) -> None:
         self._recent = [*self._recent, line][-_RECENT:]

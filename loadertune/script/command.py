@@ -91,7 +91,10 @@ def _tune(
 
 
 def find_loaders(script: Script, listener: Listener, launcher: Launcher) -> FoundLoaders:
-    listener.doing(f"Running {script.name}{' up to its first steps' * script.measures_step}")
+    if script.measures_step:
+        listener.doing(f"Running {script.name} up to its first steps")
+    else:
+        listener.doing(f"Running {script.name}")
     process = launcher.start(False)
     answer = process.ask(FindLoaders(script), time.monotonic() + script.deadline_seconds + _GRACE_SECONDS)
     process.stop()

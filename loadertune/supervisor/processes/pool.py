@@ -35,21 +35,28 @@ _MEMORY_FOR_A_SPARE = 4 << 30
 
 
 class DatasetState(IntEnum):
-    """What trials have done to a process's dataset. None of it can be undone, so a request needs a process
-    whose state is no later than the one that the request will leave.
+    """What has been done to a process's dataset.
+
+    None of it can be undone, so a request needs a process whose state is no later than the one that the
+    request will leave.
     """
 
-    AS_BUILT = 0  # only forked workers have read it
-    PICKLED = 1  # its tensors have moved to shared memory for good
-    READ = 2  # it may have opened files or started threads that workers would inherit
-    ALTERED = 3  # a remedy has changed how the process itself behaves
-    CACHED = 4  # its cache is warm, so even in-process timings would lie
+    AS_BUILT = 0  # Only forked workers have read it.
+    PICKLED = 1  # Its tensors have moved to shared memory for good.
+    READ = 2  # It may have opened files or started threads that workers would inherit.
+    ALTERED = 3  # A remedy has changed how the process itself behaves.
+    CACHED = 4  # Its cache is warm, so even in-process timings would lie.
 
     @classmethod
     def after(cls, settings: Settings) -> "DatasetState":
-        if not settings.num_workers:
-            return cls.ALTERED if changes_the_training_process(settings) else cls.READ
-        return cls.AS_BUILT if settings.multiprocessing_context == "fork" else cls.PICKLED
+        """Returns the state that loading with these settings leaves."""
+        if settings.multiprocessing_context == "fork":
+            return cls.AS_BUILT
+        if settings.num_workers > 0:
+            return cls.PICKLED
+        if changes_the_training_process(settings):
+            return cls.ALTERED
+        return cls.READ
 
 
 @dataclass
@@ -57,7 +64,7 @@ class _Running:
     process: Process
     number: int
     state: DatasetState = DatasetState.AS_BUILT
-    kept: Settings | None = None  # workers that its last trials left running
+    kept_workers: Settings | None = None  # Its last trials left such workers running.
 
 
 class ProcessPool:
@@ -105,30 +112,35 @@ class ProcessPool:
 
     def close(self) -> None:
         """Frees what its processes hold. A later request starts another."""
-        running, self._running = self._running, []
+        to_stop = self._running
+        self._running = []
         with contextlib.suppress(RankLost):
-            for one in running:
-                one.process.stop()
+            for running in to_stop:
+                running.process.stop()
 
     def weigh_builds_against(self, seconds: float) -> None:
-        """`seconds` is the most that the tuning may take."""
+        """Decides whether another build is affordable in a tuning that may take this long."""
         costly = _COSTLY_SHARE * seconds
         self._builds_are_costly = self._next_process_seconds > costly or self._rebuild_seconds > 3 * costly
 
     @property
     def one_at_a_time(self) -> bool:
-        """Whether the dataset is too large or too slow to build for two processes to hold it."""
+        """True if the dataset is too large, or too slow to build, for two processes to hold it."""
         return self._only_one_fits or self._builds_are_costly
 
     def seconds_to_ready(self, settings: Settings) -> float:
-        if self._suitable(DatasetState.after(settings)):
-            return 0.0
-        return self._next_process_seconds
+        """Returns the time until some process could load with these settings."""
+        return self._seconds_to_reach(DatasetState.after(settings))
 
     @property
     def seconds_to_look(self) -> float:
-        """Before a profile or an inspection could begin."""
-        return 0.0 if self._suitable(self._any_that_has_read()) else self._next_process_seconds
+        """The time until a profile or an inspection could begin."""
+        return self._seconds_to_reach(self._state_for_a_look())
+
+    def _seconds_to_reach(self, state: DatasetState) -> float:
+        if self._suitable(state):
+            return 0.0
+        return self._next_process_seconds
 
     @property
     def _next_process_seconds(self) -> float:
@@ -136,87 +148,109 @@ class ProcessPool:
 
     def measure(self, request: Measure, waits: Waits) -> Trial:
         answer, _ = self._ask(request, DatasetState.after(request.settings), waits)
-        trial = answer if isinstance(answer, Trial) else Trial(request.settings, failure=answer)
-        return replace(trial, wall_seconds=self._clock() - self._asked_at)
+        if isinstance(answer, Failure):
+            answer = Trial(request.settings, failure=answer)
+        return replace(answer, wall_seconds=self._clock() - self._asked_at)
 
     def calibrate(self, request: Calibrate, waits: Waits) -> Calibration:
         answer, _ = self._ask(request, DatasetState.after(request.settings), waits)
-        done = answer if isinstance(answer, Calibration) else Calibration(request.settings, failure=answer)
-        return replace(done, wall_seconds=self._clock() - self._asked_at)
-
-    def state_of(self, process: int) -> DatasetState | None:
-        """None once it has ended."""
-        return next((r.state for r in self._running if r.number == process and r.process.alive), None)
+        if isinstance(answer, Failure):
+            answer = Calibration(request.settings, failure=answer)
+        return replace(answer, wall_seconds=self._clock() - self._asked_at)
 
     def read(self, request: Read | ReadShares, waits: Waits, process: int | None = None) -> Reading:
-        as_it_is = (
-            self.state_of(process) if process and isinstance(request, Read) and request.after_a_read else None
-        )
-        answer, running = self._ask(request, as_it_is or DatasetState.after(request.settings), waits, process)
-        reading = answer if isinstance(answer, Reading) else Reading(request.settings, failure=answer)
-        return replace(reading, process=running.number if running else 0)
+        """Prefers the process with that number. The reading says which process took it."""
+        state = DatasetState.after(request.settings)
+        if process and isinstance(request, Read) and request.after_a_read:
+            # This reading forks on purpose from a process that has read the dataset.
+            state = self.state_of(process) or state
+        answer, running = self._ask(request, state, waits, process)
+        if isinstance(answer, Failure):
+            answer = Reading(request.settings, failure=answer)
+        return replace(answer, process=running.number if running else 0)
+
+    def profile(self, request: messages.Profile) -> TimeSpent:
+        answer, _ = self._ask(request, self._state_for_a_look(), Waits())
+        return TimeSpent() if isinstance(answer, Failure) else answer
+
+    def inspect(self, request: messages.Inspect, waits: Waits) -> Traits | None:
+        answer, _ = self._ask(request, self._state_for_a_look(), waits)
+        return None if isinstance(answer, Failure) else answer
+
+    def state_of(self, process: int) -> DatasetState | None:
+        """Returns None once that process has ended."""
+        for running in self._alive():
+            if running.number == process:
+                return running.state
+        return None
 
     def kept_workers(self, settings: Settings) -> Settings | None:
-        """Those that are still running in the trial process that these settings would get."""
+        """Returns the workers that still run in the trial process that these settings would get."""
         running = self._suitable(DatasetState.after(settings))
-        return running.kept if running else None
+        return running.kept_workers if running else None
 
     def retire_warm_processes(self) -> None:
         for running in self._running:
             if running.state >= DatasetState.READ:
                 running.state = DatasetState.CACHED
 
-    def profile(self, request: messages.Profile) -> TimeSpent:
-        answer, _ = self._ask(request, self._any_that_has_read(), Waits())
-        return answer if isinstance(answer, TimeSpent) else TimeSpent()
+    def _alive(self) -> list[_Running]:
+        self._running = [running for running in self._running if running.process.alive]
+        return self._running
 
-    def inspect(self, request: messages.Inspect, waits: Waits) -> Traits | None:
-        answer, _ = self._ask(request, self._any_that_has_read(), waits)
-        return answer if isinstance(answer, dict) else None
-
-    def _any_that_has_read(self) -> DatasetState:
-        """For requests that time nothing exactly, and so are not worth another build."""
-        states = {r.state for r in self._running if r.process.alive}
-        is_all_there_is = DatasetState.ALTERED in states and DatasetState.READ not in states
-        return DatasetState.ALTERED if is_all_there_is else DatasetState.READ
+    def _state_for_a_look(self) -> DatasetState:
+        """A profile or an inspection times nothing exactly, so an altered process will do for it."""
+        states = {running.state for running in self._alive()}
+        if DatasetState.ALTERED in states and DatasetState.READ not in states:
+            return DatasetState.ALTERED
+        return DatasetState.READ
 
     def _suitable(self, state: DatasetState, number: int | None = None) -> _Running | None:
-        self._running = [r for r in self._running if r.process.alive]
-        fit = (r for r in self._running if r.state <= state)
-        return max(fit, key=lambda r: (r.number == number, r.state), default=None)
+        """Prefers the process with that number, and else the one that the request changes least."""
+        suitable = [running for running in self._alive() if running.state <= state]
+        return max(suitable, key=lambda running: (running.number == number, running.state), default=None)
 
     def _ask(
         self, request: Request[Answer], state: DatasetState, waits: Waits, number: int | None = None
     ) -> tuple[Answer | Failure, _Running | None]:
-        running = self._suitable(state, number)
-        if running is None:
-            if self._clock() + self._next_process_seconds > self._deadline():
-                return Failure("out-of-time", "the budget left no time to build the dataset again"), None
-            self._make_room()
-            logger.debug("The dataset is built again, since no running process suits this measurement.")
-            process = self._unused.pop() if self._unused else self._start()
-            was_one_at_a_time = self.one_at_a_time
-            if isinstance(built := self._prepare(process), Failure):
-                if self.one_at_a_time and not was_one_at_a_time:
-                    return self._ask(request, state, waits)  # again, with the other trial process gone
-                return built, None
-            running = self._running[-1]
+        running = self._suitable(state, number) or self._build_again()
+        if isinstance(running, Failure):
+            return running, None
         running.state = state
         self._asked_at = self._clock()
         answer = running.process.ask(request, self._deadline(), waits)
-        if (failure := getattr(answer, "failure", None)) and failure.code == "device-busy":
+
+        failure = getattr(answer, "failure", None)
+        if failure and failure.code == "device-busy":
             self.close()
             raise DeviceBusy(failure.message)
-        if not (isinstance(answer, Trial) and answer.kept_workers):
-            running.kept = None
+        if not isinstance(answer, Trial) or not answer.kept_workers:
+            running.kept_workers = None
         elif not answer.reused_workers:
-            running.kept = answer.settings
+            running.kept_workers = answer.settings
         return answer, running
 
+    def _build_again(self) -> _Running | Failure:
+        if self._clock() + self._next_process_seconds > self._deadline():
+            return Failure("out-of-time", "the budget left no time to build the dataset again")
+        logger.debug("The dataset is built again, since no running process suits this measurement.")
+        self._make_room()
+        process = self._unused.pop() if self._unused else self._start()
+        was_one_at_a_time = self.one_at_a_time
+        built = self._prepare(process)
+        if not isinstance(built, Failure):
+            return self._running[-1]
+        if self.one_at_a_time and not was_one_at_a_time:
+            return self._build_again()  # This time, the other trial process is stopped first.
+        return built
+
     def _make_room(self) -> None:
-        """Keeps at most one other: the race needs one that has read in-process and one that has not."""
-        usable = [r for r in self._running if r.state < DatasetState.CACHED]
-        kept = [] if self.one_at_a_time else sorted(usable, key=lambda r: r.state is DatasetState.PICKLED)[:1]
+        """Keeps at most one process. The race needs one that has read in-process and one that has not."""
+        kept = []
+        if not self.one_at_a_time:
+            usable = [running for running in self._running if running.state < DatasetState.CACHED]
+            usable.sort(key=lambda running: running.state is DatasetState.PICKLED)
+            kept = usable[:1]
         for running in self._running:
             if running not in kept:
                 running.process.stop()
@@ -229,10 +263,12 @@ class ProcessPool:
         self._builds += 1
         self._running.append(_Running(process, self._builds))
         answer = process.ask(self.build, self._deadline())
-        if isinstance(answer, messages.UserError):
-            process.stop()
-            if self._builds == 1:
-                raise (Unsupported if answer.is_unsupported else LoadertuneError)(answer.message)
-            self._only_one_fits = True  # it may hold a lock, a port or a GPU that only one process can have
+        if not isinstance(answer, messages.UserError):
+            return answer
+        process.stop()
+        if self._builds > 1:
+            self._only_one_fits = True  # It may hold a lock, a port or a GPU that only one process can have.
             return Failure("crash", "the dataset could not be built again", answer.message)
-        return answer
+        if answer.is_unsupported:
+            raise Unsupported(answer.message)
+        raise LoadertuneError(answer.message)
