@@ -5,13 +5,13 @@ import os
 import re
 import runpy
 import shutil
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, cli, contents, linux_only
+from edited_scripts import ANSWERS, CALLS, HEAD, enter_empty_project, write
+from helpers import FIXTURES, contents, linux_only
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from script_results import FOUR, as_a_script, names_of, result_for
@@ -25,53 +25,11 @@ from loadertune.results import Ban, Finding, Settings, Shortcut
 from loadertune.trial.internals import settings_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-HEAD = '''\
-"""Trains."""
-import sys, types, functools
-import torch.utils.data as data
-from torch.utils.data import DataLoader, DataLoader as DL
-rows, calls = list(range(64)), []
-args = types.SimpleNamespace(workers=int(sys.argv[-1]) if sys.argv[1:] else 0)
-def seed(worker_id): calls.append(worker_id)
-'''
-SUBCLASS = (
-    "class Mine(DL):\n    def __init__(self, x, dataset, **kw):\n        super().__init__(dataset, **kw)\n"
-)
-FIXED = "class Mine(DL):\n    def __init__(self, d):\n        super().__init__(d, worker_init_fn=seed)\n"
-CALLS = {
-    "keywords": "loader = DataLoader(rows, batch_size=8, num_workers=2)  # two",
-    "bare": "loader = data.DataLoader(rows)",
-    "alias": "loader = (lambda x: x)(DL(dataset=rows, num_workers=(1 + 1), pin_memory=True))",
-    "among calls": "loader = next(iter([DL(list(rows), num_workers=int('2'))]))",
-    "positional": "loader = DL(rows, 8, True, None, None, 2, None, False, False, 5, seed)",
-    "spread": "kw = dict(num_workers=2, prefetch_factor=2, persistent_workers=True)\nloader = DL(rows, **kw)",
-    "spreads": "a, b = {'batch_size': 2}, {'num_workers': 1}\nloader = DL(rows, **a, **b if a else {})",
-    "apart": "a, b = {'batch_size': 2}, {'num_workers': 1}\nloader = DL(rows, **a, shuffle=True, **b)",
-    "dict": "loader = DL(rows, **{'num_workers': 1, **{'num_workers': 2}})",
-    "starred": "loader = DL(*(rows, 8, True, None, None, 2))",
-    "hidden init": "kw = dict(num_workers=1, worker_init_fn=seed)\nloader = DL(rows, **kw)",
-    "conditional": "loader = DL(rows, num_workers=args.workers, prefetch_factor=4 if args.workers else None)",
-    "partial": "make = functools.partial(DL, num_workers=2)\nloader = make(rows)",
-    "subclass": f"{SUBCLASS}loader = Mine(1, rows, num_workers=2, worker_init_fn=lambda n: seed(n))",
-    "closed subclass": f"{FIXED}loader = Mine(rows)",
-    "helper": "def make(d):\n    return DL(\n\td,  # é\n\tnum_workers=2  # two\n)\nloader = make(rows)",
-}
-ANSWERS = {
-    "keywords": FOUR.but(prefetch_factor=3),
-    "none": Settings(),
-    "code": Settings(3, "spawn", remedies=("one-thread", "threads-4")),
-}
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    (tmp_path / "project").mkdir()
-    monkeypatch.chdir(tmp_path / "project")
-    return tmp_path / "project"
-
-
-def write(body, name="train.py"):
-    Path(name).write_bytes(f"{HEAD}{body}\n".encode())
+    return enter_empty_project(tmp_path, monkeypatch)
 
 
 def applied(result):
@@ -168,34 +126,6 @@ def test_encoding_line_ends_and_mode_are_kept(start, encoding, end):
     more = ', num_workers=2, multiprocessing_context="forkserver"'
     assert Path("train.py").read_bytes() == saved("import loader_settings  # noqa: F401\n", more)
     assert os.stat("train.py").st_mode == mode
-
-
-@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-def test_the_diff_is_the_change_and_only_write_makes_it(folder):
-    Path("pkg").mkdir()
-    write("def make(): return DL(rows)", "pkg/loading.py")
-    Path("train.py").write_bytes(
-        f"{HEAD}from pkg.loading import make\nloader, val = make(), DL(rows, 2)".encode()
-    )
-    files.save(
-        result_for(ANSWERS["code"], Settings(2, "fork", remedies=("one-thread",))),
-        saved := folder.parent / "r.json",
-    )
-    before, copy = contents(folder), shutil.copytree(folder, folder.parent / "copy")
-    diff = cli("apply", saved)
-    assert (diff.returncode, contents(folder), "Add --write" in diff.stderr) == (0, before, True)
-    subprocess.run(
-        ["git", "-c", "core.autocrlf=false", "apply"], cwd=copy, input=diff.stdout.encode(), check=True
-    )
-    assert cli("apply", saved, "--write").stdout == diff.stdout
-    assert sorted(map(str, contents(folder).values())) == sorted(map(str, contents(copy).values()))
-    names = names_of()
-    assert [names[name].worker_init_fn.__name__ for name in ("loader", "val")] == [
-        "init_worker",
-        "val_init_worker",
-    ]
-    again = cli("apply", saved, "--write")
-    assert (again.returncode, again.stdout, "already" in again.stderr) == (0, "", True)
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
@@ -337,15 +267,3 @@ def test_a_result_that_names_no_call_says_what_to_do(folder):
 def test_the_arguments_to_replace_by_hand_are_named(call, arguments):
     write(CALLS[call])
     assert result_for(FOUR).workload.site.arguments == arguments
-
-
-@pytest.mark.parametrize(
-    ("call", "said"),
-    [("bare", "The call at train.py:8 is given num_workers=4"), ("starred", "train.py:8 is wrapped, since")],
-)
-def test_debug_says_which_edit_was_chosen(call, said):
-    write(CALLS[call])
-    files.save(result_for(FOUR), Path("r.json"))
-    done = cli("apply", "r.json", "--debug")
-    assert said in done.stderr
-    assert "debug" not in done.stdout

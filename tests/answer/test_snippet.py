@@ -1,9 +1,8 @@
-import ast
 import warnings
 
 import pytest
 import torch
-from helpers import linux_only, run_pasted, workload_with
+from helpers import linux_only, workload_with
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
@@ -48,15 +47,3 @@ def test_the_comment_names_the_worker_options_that_must_go():
 def test_a_name_cannot_carry_code_into_the_snippet():
     with pytest.raises(ValueError, match="module:name"):
         workload_with(worker_init="os:system; evil()")
-
-
-def test_remedies_compose_run_under_spawn_and_call_the_users_function(tmp_path):
-    workload = workload_with(worker_init="hazards:reseed")
-    snippet = snippet_for(
-        Settings(2, "spawn", remedies=("by-value", "one-thread", "private-descriptors")), workload
-    )
-    assert "loadertune" not in snippet
-    assert sum(isinstance(node, ast.FunctionDef) for node in ast.parse(snippet).body) == 2
-    body = "import hazards\nloader = torch.utils.data.DataLoader(hazards.OwnRng(), 32, **loader_kwargs)\n"
-    body += "print(len({x for _, batch in loader for x in batch.tolist()}))"
-    assert run_pasted(snippet, body, tmp_path) == "512"

@@ -1,6 +1,6 @@
 """One suite over every framework, on look-alikes of its objects, and the factory that rebuilds loaders.
 
-tests/test_frameworks.py has the real libraries.
+tests/end_to_end/frameworks/test_frameworks.py has the real libraries.
 """
 
 import sys
@@ -8,7 +8,8 @@ import types
 
 import pytest
 from helpers import linux_only, workload_with
-from torch.utils.data import DataLoader, Subset
+from plain_loader import ROWS, loader
+from torch.utils.data import DataLoader
 
 from loadertune import LoadertuneError, frameworks
 from loadertune.answer.snippet import keywords_for, snippet_for, snippet_for_trials
@@ -18,14 +19,6 @@ from loadertune.results import Settings
 from loadertune.target import parse_target
 from loadertune.trial.building import builder
 from loadertune.trial.loaders import LoaderFactory
-
-ROWS = list(range(64))
-
-
-def loader(**attributes):
-    made = DataLoader(ROWS, 32)
-    vars(made).update(attributes)
-    return made
 
 
 def instance(base=object, **members):
@@ -81,15 +74,6 @@ def test_lightnings_seeding_is_imported_from_the_package_in_use():
         Settings(2, "fork", remedies=("by-value",)), workload_with(lightning="lightning_fabric")
     )
     assert "from lightning_fabric.utilities.seed import" in snippet
-
-
-@linux_only
-@pytest.mark.parametrize("settings", [Settings(), Settings(1, "fork")], ids=str)
-def test_timing_and_checks_both_read_a_wrapped_dataset(settings):
-    names = {"loader_kwargs": settings.keywords, "wrap_dataset": lambda rows: Subset(rows, ROWS[::-1])}
-    factory = LoaderFactory(loader(), lambda: names)
-    assert [batch.tolist() for batch in factory.real(lambda: iter([[0, 1]]))] == [[63, 62]]
-    assert list(factory.instrumented(lambda: iter([[0, 1]]), sum)) == [63 + 62]
 
 
 class Forever:

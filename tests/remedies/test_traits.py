@@ -3,7 +3,6 @@
 import copy
 import functools
 import io
-import multiprocessing
 import os
 import random
 import time
@@ -12,41 +11,15 @@ import types
 import numpy as np
 import pytest
 import torch
-from helpers import workload_with
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from dataset_traits import built, counts, made, rarely_decodes, traits
+from torch.utils.data import Subset, TensorDataset
 
-from loadertune.protocol.messages import Inspect
 from loadertune.remedies.sample_cache.printed import Cached
 from loadertune.remedies.sample_cache.printed_reads import CachedReads
-from loadertune.trial.building.builder import BuiltLoader
 from loadertune.trial.inspecting import walking
-from loadertune.trial.inspecting.traits import traits_of
-from loadertune.trial.sampling import Indices
 from loadertune.trial.timing.profile import time_spent
 
 SEEN = {}
-
-
-def built(dataset, **more):
-    loader = DataLoader(dataset, 8, **more)
-    workload = workload_with(samples=len(dataset), batch_size=8, batches=len(loader))
-    return BuiltLoader(loader, workload, None, Indices(loader, 0, False))
-
-
-def traits(dataset, **more):
-    return traits_of(built(dataset, **more), Inspect(16, True, 60), lambda _: None)
-
-
-def made(read, **attributes):
-    """A dataset whose `__getitem__` is `read`."""
-    dataset = type("Made", (Dataset,), {"__getitem__": read, "__len__": lambda _: 200})()
-    vars(dataset).update(attributes)
-    return dataset
-
-
-def counts(self, i):
-    self.reads += 1
-    return i
 
 
 def remembers_for_a_moment(self, i):
@@ -110,10 +83,6 @@ class RareCounter:
         self.last = i
 
 
-def rarely_decodes(self, i):
-    return self.decode(i) if i == 199 else i
-
-
 @functools.cache
 def shard(number):
     return io.BytesIO(bytes(range(200)))
@@ -167,51 +136,6 @@ def test_threads_may_not_share_a_place_in_a_file(buffering, tmp_path):
     with (tmp_path / "rows").open("rb", buffering) as file:
         assert "rows" in traits(made(seeks, file=file))["against_threads"]
     assert "BytesIO" in traits(made(seeks, file=io.BytesIO(bytes(200))))["against_threads"]
-
-
-def rarely_random(self, i):
-    return i + random.random() if i == 199 else i
-
-
-def transformed(self, i):
-    return self.transform(torch.full((4,), float(i))), i
-
-
-class Jitter:
-    def __init__(self):
-        self.rng = np.random.default_rng(0)
-
-    def __call__(self, image):
-        return image + self.rng.random()
-
-
-@pytest.mark.parametrize(
-    ("dataset", "why", "splits"),
-    [
-        (made(lambda self, i: i + (random.random() < 1e-9)), "random", False),
-        (made(lambda self, i: i + int(np.random.default_rng().random() < 1e-9)), "random", False),
-        (made(lambda self, i: i + (os.urandom(8) == b"")), "random", False),
-        (made(lambda self, i: i + (self.coin() < 1e-9), coin=random.Random(0).random), "random", False),
-        (made(rarely_random), "rarely", False),
-        (made(lambda self, i: i * (self.epoch > 50), epoch=0), "epoch", False),
-        (made(lambda self, i: i * self.level.value, level=multiprocessing.RawValue("i")), "shared", False),
-        (made(lambda self, i: i * self.level, level=torch.tensor(1).share_memory_()), "shared", False),
-        (made(counts, reads=0), "`reads`", False),
-        (made(lambda self, i: (self.transform(i) * 2, i), transform=Jitter()), "last step", False),
-        (made(lambda self, i: self.captions.sample(1) if i == 199 else i), "`sample`", False),
-        (made(rarely_decodes, decode=torch.nn.Dropout()), "`dropout`", False),
-        (made(rarely_decodes, decode=torch.nn.ReLU()), "", False),
-        (made(lambda self, i: transformed(self, i + random.random()), transform=abs), "random", False),
-        (made(transformed, transform=abs), "", False),
-        (made(transformed, transform=Jitter()), "", True),
-        (Subset(made(transformed, transform=lambda x: x * torch.rand(1)), range(99)), "", True),
-    ],
-)
-def test_a_cache_is_ruled_out_by_any_randomness_or_epoch(dataset, why, splits):
-    found = traits(dataset)
-    assert why in found["against_cache"]
-    assert bool(found["against_cache"]) == bool(why), found
-    assert found["caches_reads"] == splits
 
 
 @pytest.mark.parametrize(

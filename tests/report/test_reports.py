@@ -4,31 +4,20 @@ import io
 import shutil
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, cli, linux_only, run_pasted
+from recorded_results import LINUX, MAC, compared, recommending
 from rich.console import Console
 
 from loadertune.privacy import arguments_hash, public_name
 from loadertune.remedies import REMEDIES
-from loadertune.report import files, layout, page
-from loadertune.report.comparison import compare
+from loadertune.report import layout, page
 from loadertune.report.markdown import render as as_markdown
 from loadertune.report.screen import print_comparison, print_result
 from loadertune.results import Ban, Finding, Settings
 from loadertune.target import parse_target
 
-LINUX, MAC = (files.load(FIXTURES / name) for name in ("result-1.json", "result-1-like-macos.json"))
 NASTY = "<img src=x onerror=alert(1)>[red]|$x^$\x1b[2J"
-
-
-def recommending(result, settings, **changes):
-    return replace(result, recommendation=replace(result.recommendation, settings=settings), **changes)
-
-
-def compared(**results):
-    return compare([(Path(f"{name}.json"), result) for name, result in results.items()])
 
 
 def screen(show, thing):
@@ -52,14 +41,6 @@ def test_one_snippet_picks_by_platform_and_falls_back_to_no_workers(monkeypatch)
     assert kwargs_on("darwin", snippet, monkeypatch) == MAC.recommendation.kwargs
     assert kwargs_on("win32", snippet, monkeypatch) == {"num_workers": 0, "pin_memory": False}
     assert "file_system" not in snippet
-
-
-@linux_only
-@pytest.mark.long
-def test_a_platforms_remedies_reach_spawned_workers(tmp_path):
-    spawning = recommending(LINUX, Settings(1, "spawn", remedies=("by-value", "private-descriptors")))
-    body = "print([b.is_shared() for b in torch.utils.data.DataLoader([1], **loader_kwargs)])"
-    assert run_pasted(compared(linux=spawning, mac=MAC).snippet, body, tmp_path) == "[False]"
 
 
 def test_it_says_where_the_difference_comes_from_and_what_pasting_would_do():
@@ -136,20 +117,6 @@ def test_names_stay_text_in_the_terminal_and_in_markdown():
     assert {line.replace("\\|", "").count("|") for line in markdown.splitlines() if line.startswith("|")} == {
         4
     }
-
-
-def test_compare_prints_only_the_snippet_and_imports_no_torch(tmp_path):
-    paths = FIXTURES / "result-1.json", FIXTURES / "result-1-like-macos.json"
-    done = cli("compare", *paths, "--html", tmp_path / "both.html", PYTHONPROFILEIMPORTTIME="1")
-    assert done.stdout == compared(a=LINUX, b=MAC).snippet
-    assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert (tmp_path / "both.html").read_text(encoding="utf-8").count("<svg") == 4
-
-
-def test_the_page_never_overwrites_the_result(tmp_path):
-    path = shutil.copy(FIXTURES / "result-1.json", tmp_path)
-    assert cli("show", path, "--html", path).returncode == 2
-    assert files.load(Path(path)) == LINUX
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

@@ -1,13 +1,11 @@
 """The verdict and the short screen, from recorded results."""
 
 import io
-import os
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, FIXTURES, linux_only
+from helpers import FIXTURES
 from rich.console import Console
 from script_results import FOUR, result_for
 
@@ -127,18 +125,3 @@ def test_a_huge_file_gives_a_bounded_screen():
     many = tuple(replace(LINUX.estimates[0], settings=Settings(n, "fork")) for n in range(2, 20_002))
     result = replace(LINUX, estimates=many, workload=replace(LINUX.workload, target="x" * 10_000_000))
     assert len(screen(result, details=True)) < 100_000
-
-
-@linux_only
-@pytest.mark.parametrize("is_full", [False, True], ids=["closed pipe", "full disk"])
-def test_a_lost_output_costs_neither_the_page_nor_a_traceback(is_full, tmp_path):
-    reading, writing = os.pipe()
-    os.close(reading)
-    with open("/dev/full" if is_full else writing, "w") as output:
-        command = [*COMMAND, "show", FIXTURES / "result-1.json", "--html", tmp_path / "page.html"]
-        done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True)
-    assert (done.returncode, (tmp_path / "page.html").exists()) == (1, True)
-    assert ("Traceback" in done.stderr or "Exception" in done.stderr, "No space" in done.stderr) == (
-        False,
-        is_full,
-    )

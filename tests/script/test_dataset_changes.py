@@ -2,60 +2,15 @@
 
 import re
 import runpy
-import textwrap
 import types
 
 import pytest
-from helpers import cli, first_run, linux_only, paste_into, run_script
+from changing_scripts import HEAD, LOOP
 from torch.utils import data
 
 from loadertune.results import Settings
 from loadertune.script.inside import loops
 from loadertune.script.inside.changes.watcher import ChangeWatcher
-
-HEAD = """\
-import argparse, time, torch
-SCALE = 1
-MODE, STAGE = 'plain', 1
-class Resize:
-    def __init__(self): self.size = 8
-    def __call__(self, row): return torch.ones(self.size) * SCALE
-    def grow(self): self.size *= 2
-class Photos(torch.utils.data.Dataset):
-    def __init__(self):
-        self.steps, self.labels, self.name = [Resize()], list(range(128)), "photos"
-        self.config = {"gain": 1, "step": 0}
-        self.level, self.cache, self.reads = torch.tensor(0).share_memory_(), {}, 0
-    def __len__(self): return 128
-    def __getitem__(self, i):
-        time.sleep(0.002)
-        self.reads += 1
-        self.cache[i] = i
-        return self.steps[0](i) * self.config["gain"] + self.level, self.labels[i]
-    def harden(self): self.steps[0].grow()
-    def describe(self): return f"{self.name} {len(self.labels)}"
-def schedule(loader, size): loader.dataset.steps[0].size = size
-def refresh(table, label): table[:] = [label] * 128
-def adapt(epoch):
-    if epoch > 9: photos.steps[0].size += 1
-def advance():
-    global STAGE
-    STAGE, args.late = 2, True
-def rescale():
-    global SCALE
-    SCALE = 2
-args, photos = argparse.Namespace(size=1, relabels=False, late=False), Photos()
-photos.steps[0].size = 4
-config, labels_now = photos.config, photos.labels
-loader = torch.utils.data.DataLoader(photos, 8, num_workers=0)
-"""
-LOOP = """\
-for epoch in range(EPOCHS):
-    {between}
-    for images, labels in loader:
-        step()
-        {within}
-"""
 
 
 def watched(between, within, folder, epochs):
@@ -165,46 +120,3 @@ def test_of_two_changes_the_one_that_rules_out_more_is_named(tmp_path):
 )
 def test_a_look_alike_keeps_its_persistent_workers(harmless, tmp_path):
     assert watched(harmless, harmless, tmp_path, epochs=3)[0] is None
-
-
-STEP = """
-optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 1)
-def step(): optimizer.step()
-EPOCHS = 40
-"""
-
-
-def script(between, within):
-    body = (
-        LOOP.format(between=between, within=within)
-        + "print(images.shape[1], photos.labels[-1] - int(labels[-1]))"
-    )
-    return f'{HEAD}{STEP}if __name__ == "__main__":\n{textwrap.indent(body, "    ")}'
-
-
-def test_run_finds_a_late_change_even_with_no_step(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "train.py").write_text(script("if epoch == 30: photos.harden()", "pass"))
-    assert [f.code for f in first_run(measures_step=False).training.findings][:1] == ["dataset-changes"]
-
-
-@linux_only
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("between", "within", "flags", "has_workers", "printed"),
-    [
-        ("if epoch == 30: photos.harden()", "pass", (), True, "8 0"),
-        ("pass", "photos.labels = [label + 1 for label in photos.labels]", (), False, "4 1"),
-        ("if epoch == 30: photos.harden()", "pass", ("--allow", "dataset-changes"), True, "4 0"),
-    ],
-)
-def test_the_pasted_answer_delivers_the_changed_data_unless_allowed(
-    between, within, flags, has_workers, printed, tmp_path
-):
-    (tmp_path / "train.py").write_text(script(between, within).replace("self.cache[i] = i", "pass"))
-    done = cli("run", "--max-workers", 4, "--contexts", "fork", *flags, "train.py", cwd=tmp_path)
-    assert ("dataset-changes" in done.stderr, '"num_workers": 0' not in done.stdout) == (True, has_workers), (
-        done.stderr
-    )
-    paste_into(tmp_path / "train.py", done.stdout, "num_workers=0")
-    assert run_script(tmp_path / "train.py").strip() == printed

@@ -1,8 +1,6 @@
 """What the clean-up process takes back once the command has been killed."""
 
 import contextlib
-import subprocess
-import sys
 
 import pytest
 
@@ -36,8 +34,3 @@ def test_a_later_file_of_the_same_name_is_removed_only_if_the_script_made_it(jou
             journal.add("created", str(model), when)
         undo_the_rest(str(scratch))
         assert model.exists() != by_the_script
-
-
-def test_it_needs_no_torch():
-    code = "import sys, loadertune.script.files.undoing; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

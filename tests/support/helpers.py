@@ -24,9 +24,10 @@ from loadertune.supervisor.processes.launcher import LocalLauncher
 from loadertune.supervisor.setup import set_up
 from loadertune.target import Script, parse_target
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CASES = ROOT / "tests" / "cases"
 FIXTURES = ROOT / "tests" / "fixtures"
+SUPPORT = ROOT / "tests" / "support"
 COMMAND = [sys.executable, "-m", "loadertune"]
 KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, that cannot be caught either
 
@@ -36,7 +37,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the known answe
 def environment(**extra):
     return {
         **os.environ,
-        "PYTHONPATH": f"{CASES}{os.pathsep}{CASES.parent}",
+        "PYTHONPATH": f"{CASES}{os.pathsep}{SUPPORT}",
         "PYTHONIOENCODING": "utf-8",
         **extra,
     }

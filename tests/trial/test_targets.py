@@ -129,27 +129,6 @@ def test_a_loader_refuses_options_that_it_would_ignore():
         built("my_data:loader", batch_size=4)
 
 
-@pytest.mark.parametrize(
-    ("options", "said"),
-    [
-        ({"budget": "soon"}, "--budget needs a duration"),
-        ({"budget": 0}, "more than zero"),
-        ({"step_time": -1}, "--step-time"),
-        ({"step_time": float("nan")}, "--step-time"),
-        ({"max_memory": "8"}, "with a unit"),
-        ({"epochs": 0}, "--epochs"),
-        ({"contexts": "fork,thread"}, "'thread'"),
-        ({"like": "windows", "contexts": "fork"}, "no fork"),
-        ({"output": "absent/result.json"}, "does not exist"),
-        ({"output": "pkg"}, "is a folder"),
-        ({"study": "my_data.py"}, "not an Optuna study"),
-    ],
-)
-def test_bad_options_are_refused_before_anything_starts(options, said):
-    with pytest.raises(LoadertuneError, match=said):
-        tune("never_imported:x", **options)
-
-
 def test_durations_and_sizes():
     assert [parse_duration(text, "") for text in ("50ms", "1.5 min", "2", " 1H")] == [0.05, 90, 2, 3600]
     assert [parse_size(text, "") for text in ("8GB", "0.5 GiB", "64m")] == [8 << 30, 1 << 29, 64 << 20]

@@ -1,45 +1,24 @@
 """The user's worker_init_fn still runs once the answer is pasted, whatever its name and its file."""
 
 import re
-import sys
-import types
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, linux_only, run_script, workload_with
+from helpers import linux_only, run_script, workload_with
+from own_worker_init import calling, own_function, result_with
 
-from loadertune import Result
-from loadertune.answer.snippet import choice_of, snippet_for, with_whole_snippet
-from loadertune.report import files
+from loadertune.answer.snippet import snippet_for, with_whole_snippet
 from loadertune.report.portable import portable_snippet
 from loadertune.results import CallSite, Settings
 
 pytestmark = linux_only
 WITH_CODE = Settings(1, "fork", remedies=("by-value", "reseed"))
-SAVED = files.load(FIXTURES / "result-1.json")
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def calling(function, **facts):
-    return workload_with(has_worker_init=True, worker_init=function, **facts)
-
-
-def result_with(settings, workload):
-    return replace(
-        SAVED,
-        workload=workload,
-        baseline=choice_of(Settings(), workload, 2.0),
-        recommendation=choice_of(settings, workload, 1.0),
-    )
-
-
-def own_function(name):
-    return f"def {name}(worker_id):\n    print('mine ran', flush=True)\n"
 
 
 def trained(top_level, kwargs="loader_kwargs"):
@@ -110,16 +89,3 @@ def test_the_snippet_for_all_platforms_takes_a_free_name_too():
     result = result_with(WITH_CODE, calling("__main__:init_worker"))
     snippet = portable_snippet({"linux": (WITH_CODE, result)})
     assert trained(own_function("init_worker") + snippet) == ["mine ran", "[7]"]
-
-
-@pytest.mark.parametrize("name", ["init_worker", "wrap_dataset", "loader_kwargs"])
-def test_a_results_kwargs_and_wrapper_work_whatever_the_name(name, monkeypatch, capsys):
-    module = types.ModuleType("own_code")
-    exec(own_function(name), vars(module))
-    monkeypatch.setitem(sys.modules, "own_code", module)
-    monkeypatch.setattr("threadpoolctl.threadpool_limits", lambda count: None)
-    settings = Settings(1, "fork", remedies=("one-thread", "threads-4"))
-    result = Result(**vars(result_with(settings, calling(f"own_code:{name}"))))
-    result.kwargs["worker_init_fn"](0)
-    assert capsys.readouterr().out == "mine ran\n"
-    assert type(result.wrap_dataset([7])).__name__ == "Threaded"

@@ -10,7 +10,6 @@ import torch
 from helpers import codes, linux_only, live, tuned
 
 from loadertune.checks.judging import memory
-from loadertune.machine import resources
 from loadertune.results import Settings
 from loadertune.search.costs import trial_length
 from loadertune.supervisor.decide import decide
@@ -162,14 +161,6 @@ def test_python_objects_are_weighed_and_named(target, packing):
     finding = memory.copied_objects(Settings(8, "fork", True), workload, [])
     assert f"`{workload.residence.container}`" in finding.message
     assert packing in finding.message
-
-
-def test_other_programs_are_seen_and_our_own_children_are_not(monkeypatch):
-    times = iter([[5.0, 5.0], [5.0, 5.0], [5.0, 5.0], [5.0, 5.0]])
-    own = iter([0.0, 0.0, 0.0, 100.0])
-    monkeypatch.setattr(resources, "_idle_seconds", lambda cores: next(times))
-    monkeypatch.setattr(resources.processes, "cpu_seconds_of", lambda pids: next(own))
-    assert (resources.busy_cpus(2), resources.busy_cpus(2)) == (2, 0)
 
 
 @pytest.mark.long

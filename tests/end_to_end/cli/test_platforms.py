@@ -11,9 +11,7 @@ import pytest
 from helpers import ROOT, cli, linux_only, live, tuned
 
 from loadertune import LoadertuneError
-from loadertune.machine import processes, resources
-from loadertune.machine.cgroups import Cgroups
-from loadertune.machine.rules import incomplete_launch, rules_for, torchrun_ranks
+from loadertune.machine.rules import rules_for
 from loadertune.report import files
 from loadertune.results import Settings
 from loadertune.supervisor.processes.cleanup import end_family
@@ -41,18 +39,6 @@ def test_windows_cannot_emulate_macos(monkeypatch):
     monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: ["spawn"])
     with pytest.raises(LoadertuneError, match="POSIX"):
         rules_for("macos", None)
-
-
-@linux_only
-@pytest.mark.parametrize(("platform", "metric"), [("darwin", "rss"), ("win32", "uss")])
-def test_limits_that_a_platform_lacks_are_unknown(platform, metric, monkeypatch):
-    monkeypatch.setattr(sys, "platform", platform)
-    monkeypatch.delattr(psutil.Process, "cpu_affinity")
-    machine = resources.Resources().machine("spawn", None)
-    assert (machine.memory_metric, machine.shared_memory_free) == (metric, None)
-    assert (machine.descriptor_limit is None) == (platform == "win32")
-    assert processes.memory_of([psutil.Process().pid]) > 0
-    assert processes.read_offsets() == {}
 
 
 def test_a_family_is_found_by_parentage_where_there_are_no_sessions(monkeypatch):
@@ -94,58 +80,6 @@ def test_like_windows_shows_a_pickling_failure(tmp_path):
     result = files.load(tmp_path / "r.json")
     assert result.recommendation.kwargs["num_workers"] == 0
     assert any(f.code == "not-picklable" and "`transform`" in f.message for f in result.findings)
-
-
-def test_a_process_older_than_its_supposed_parent_is_a_strangers(monkeypatch):
-    def process(pid, parent, born):
-        about = {"pid": pid, "ppid": lambda _: parent, "create_time": lambda _: born}
-        return type("Process", (), about)()
-
-    everyone = [process(11, 10, 100.5), process(12, 10, 99.9), process(13, 11, 100.2), process(14, 11, 101)]
-    monkeypatch.setattr(sys, "platform", "win32")
-    monkeypatch.setattr(psutil, "process_iter", lambda: everyone)
-    monkeypatch.setattr(processes, "is_running", bool)
-    assert [member.pid for member in processes.family(10, 100)] == [11, 14]
-
-
-@pytest.mark.parametrize(("size", "torchrun", "ranks"), [("1", False, None), ("1", True, 1), ("8", False, 8)])
-def test_one_task_with_torchruns_variables_is_no_rank(size, torchrun, ranks, monkeypatch):
-    for name in ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", *["TORCHELASTIC_RUN_ID"] * torchrun):
-        monkeypatch.setenv(name, "0")
-    monkeypatch.setenv("WORLD_SIZE", size)
-    assert torchrun_ranks() == ranks
-
-
-ALL_BUT_ONE = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
-
-
-@pytest.mark.parametrize(
-    ("variables", "to_set"),
-    [
-        ({"SLURM_STEP_NUM_TASKS": "2"}, "RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT"),
-        (ALL_BUT_ONE, "LOCAL_RANK"),
-        ({**ALL_BUT_ONE, "LOCAL_RANK": "0", "SLURM_STEP_NUM_TASKS": "2"}, None),
-        ({"SLURM_NTASKS": "2", "WORLD_SIZE": "2"}, None),
-        ({"SLURM_STEP_NUM_TASKS": "1"}, None),
-    ],
-)
-def test_tasks_that_cannot_join_as_ranks_are_told_what_to_set(variables, to_set, monkeypatch):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    warning = incomplete_launch()
-    assert f"set {to_set} (" in warning if to_set else warning is None
-
-
-@pytest.mark.parametrize("is_bound", [False, True])
-@pytest.mark.parametrize(("tasks", "cpus"), [(8, 64), (1, 8)])
-def test_ranks_that_are_slurm_tasks_each_bring_their_cores(tasks, cpus, is_bound, tmp_path, monkeypatch):
-    monkeypatch.setattr(psutil, "cpu_count", lambda: 128)
-    cores = [range(8 * task, 8 * task + 8) if is_bound else range(128) for task in range(tasks)]
-    shares = [resources.Share(str(rank % tasks), list(cores[rank % tasks])) for rank in range(8)]
-    node = resources.Resources(
-        Cgroups(tmp_path), {"SLURM_CPUS_PER_TASK": "8", "SLURM_MEM_PER_CPU": "1"}, shares
-    )
-    assert (node.cpus()[0], node.memory()[0]) == (cpus, cpus << 20)
 
 
 @pytest.mark.long

@@ -3,37 +3,17 @@
 import os
 import re
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, FIXTURES, cli, codes, environment, linux_only, run_pasted, tuned
+from helpers import COMMAND, cli, codes, environment, linux_only, run_pasted, tuned
+from saved_speed_ups import LARGE, saved_with
 from shaped import Shaped, same
 from torch.utils.data import DataLoader
 
 import loadertune
-from loadertune.checks.judging import memory
 from loadertune.report import files
-from loadertune.results import BatchShape, Settings, Traits
-
-LARGE = {"batch": BatchShape(80 << 20, 80 << 20, 1, 0)}
-
-
-def saved_with(settings, **facts):
-    saved = files.load(FIXTURES / "result-1.json")
-    workload = replace(saved.workload, wraps=True, **facts)
-    return replace(saved, workload=workload, recommendation=replace(saved.recommendation, settings=settings))
-
-
-def test_a_cache_and_a_pool_count_against_shared_memory():
-    facts = {"samples": 1000, "batches": 100, "cache_bytes": 1 << 30, "traits": Traits(cached_bytes=1 << 30)}
-    workload = saved_with(Settings(), **facts, **LARGE).workload
-
-    def shared(*remedies):
-        return memory.footprint(Settings(4, "fork", remedies=remedies), workload, [], "linux").shared_memory
-
-    assert shared("sample-cache") - shared() == 1 << 30
-    assert shared("reused-buffers") == 4 * 4 * 1.25 * (80 << 20)
+from loadertune.results import Settings
 
 
 @linux_only

@@ -3,16 +3,13 @@
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 from helpers import cli, contents, first_run, linux_only, long
+from users_files import enter_folder_of_files
 
 from loadertune import LoadertuneError
 from loadertune.script.files import folders
-from loadertune.script.files.caches import caches_among
-from loadertune.script.files.inventory import Inventory
-from loadertune.script.files.journal import Entry
 from loadertune.script.files.plan import Plan
 
 TRAINS = """
@@ -59,16 +56,7 @@ STOPPED = [
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in ("a.pt", "b.csv", "my runs/c.pt", "e.txt", "old/g.pt", "run[1]/h.pt"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text("a month")
-    (tmp_path / "unused").mkdir()
-    (tmp_path / "d.tar").write_bytes(bytes(10240))
-    (tmp_path / "empty").touch()
-    (tmp_path / "f.db").touch()
-    (tmp_path / "link").symlink_to("a.pt")
-    return tmp_path
+    return enter_folder_of_files(tmp_path, monkeypatch)
 
 
 def script(folder, body):
@@ -150,39 +138,3 @@ def test_an_ordinary_user_is_isolated_as_themselves(isolation, scratch):
     if done.stderr.startswith(("unshare", "mount", "Permission", "Operation")):
         pytest.skip("only root may have namespaces here")
     assert (done.stdout, (scratch / "project" / "a.pt").read_text()) == ("4321\n", "a month"), done.stderr
-
-
-@pytest.mark.parametrize(
-    ("kind", "path", "seconds_before", "kept"),
-    [
-        ("missed", "data/tokens.pt", 0, ["data/tokens.pt", "data/vocab.txt"]),
-        ("read", "data", 0, ["data/tokens.pt", "data/vocab.txt"]),
-        ("missed", "data", 5, ["data/tokens.pt", "data/vocab.txt"]),
-        ("missed", "data", -5, []),
-        ("missed", "out", 5, []),
-        ("read", "out/train.log", 0, []),
-    ],
-)
-def test_a_cache_is_what_the_set_up_wanted_and_made(kind, path, seconds_before, kept, tmp_path):
-    began = time.time()
-    for name in ("data/tokens.pt", "data/vocab.txt", "out/args.yaml", "out/train.log"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    new = {str(path): str(path) for path in tmp_path.rglob("*")}
-    entries = [
-        Entry(kind, str(tmp_path / path), "1", began - seconds_before),
-        Entry("open", str(tmp_path / "out/train.log"), "1", began),
-    ]
-    assert sorted(caches_among(new, [*entries, Entry("set-up-ended", "", "1", began + 60)])) == [
-        str(tmp_path / name) for name in kept
-    ]
-    assert caches_among(new, [*entries, Entry("set-up-ended", "", "1", began - 60)]) == []
-
-
-def test_the_inventory_names_what_changed_came_or_went(folder):
-    inventory = Inventory([str(folder)], ignored=[str(folder / "old")])
-    assert (inventory.changed(), inventory.is_whole) == ([], True)
-    for name in ("a.pt", "my runs/new.pt", "old/g.pt"):
-        (folder / name).write_text("a day")
-    (folder / "e.txt").unlink()
-    assert inventory.changed() == [str(folder / name) for name in ("a.pt", "e.txt", "my runs/new.pt")]

@@ -1,0 +1,33 @@
+"""The commands that print reports, and the snippet for several platforms."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import FIXTURES, cli, linux_only, run_pasted
+from recorded_results import LINUX, MAC, compared, recommending
+
+from loadertune.report import files
+from loadertune.results import Settings
+
+
+@linux_only
+@pytest.mark.long
+def test_a_platforms_remedies_reach_spawned_workers(tmp_path):
+    spawning = recommending(LINUX, Settings(1, "spawn", remedies=("by-value", "private-descriptors")))
+    body = "print([b.is_shared() for b in torch.utils.data.DataLoader([1], **loader_kwargs)])"
+    assert run_pasted(compared(linux=spawning, mac=MAC).snippet, body, tmp_path) == "[False]"
+
+
+def test_compare_prints_only_the_snippet_and_imports_no_torch(tmp_path):
+    paths = FIXTURES / "result-1.json", FIXTURES / "result-1-like-macos.json"
+    done = cli("compare", *paths, "--html", tmp_path / "both.html", PYTHONPROFILEIMPORTTIME="1")
+    assert done.stdout == compared(a=LINUX, b=MAC).snippet
+    assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (tmp_path / "both.html").read_text(encoding="utf-8").count("<svg") == 4
+
+
+def test_the_page_never_overwrites_the_result(tmp_path):
+    path = shutil.copy(FIXTURES / "result-1.json", tmp_path)
+    assert cli("show", path, "--html", path).returncode == 2
+    assert files.load(Path(path)) == LINUX

@@ -1,0 +1,51 @@
+"""Which files count as a script's cache, and what the inventory of a folder notices."""
+
+import time
+
+import pytest
+from users_files import enter_folder_of_files
+
+from loadertune.script.files.caches import caches_among
+from loadertune.script.files.inventory import Inventory
+from loadertune.script.files.journal import Entry
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    return enter_folder_of_files(tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "seconds_before", "kept"),
+    [
+        ("missed", "data/tokens.pt", 0, ["data/tokens.pt", "data/vocab.txt"]),
+        ("read", "data", 0, ["data/tokens.pt", "data/vocab.txt"]),
+        ("missed", "data", 5, ["data/tokens.pt", "data/vocab.txt"]),
+        ("missed", "data", -5, []),
+        ("missed", "out", 5, []),
+        ("read", "out/train.log", 0, []),
+    ],
+)
+def test_a_cache_is_what_the_set_up_wanted_and_made(kind, path, seconds_before, kept, tmp_path):
+    began = time.time()
+    for name in ("data/tokens.pt", "data/vocab.txt", "out/args.yaml", "out/train.log"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    new = {str(path): str(path) for path in tmp_path.rglob("*")}
+    entries = [
+        Entry(kind, str(tmp_path / path), "1", began - seconds_before),
+        Entry("open", str(tmp_path / "out/train.log"), "1", began),
+    ]
+    assert sorted(caches_among(new, [*entries, Entry("set-up-ended", "", "1", began + 60)])) == [
+        str(tmp_path / name) for name in kept
+    ]
+    assert caches_among(new, [*entries, Entry("set-up-ended", "", "1", began - 60)]) == []
+
+
+def test_the_inventory_names_what_changed_came_or_went(folder):
+    inventory = Inventory([str(folder)], ignored=[str(folder / "old")])
+    assert (inventory.changed(), inventory.is_whole) == ([], True)
+    for name in ("a.pt", "my runs/new.pt", "old/g.pt"):
+        (folder / name).write_text("a day")
+    (folder / "e.txt").unlink()
+    assert inventory.changed() == [str(folder / name) for name in ("a.pt", "e.txt", "my runs/new.pt")]

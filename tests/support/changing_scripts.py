@@ -1,0 +1,45 @@
+"""The parts of the scripts that change their dataset."""
+
+HEAD = """\
+import argparse, time, torch
+SCALE = 1
+MODE, STAGE = 'plain', 1
+class Resize:
+    def __init__(self): self.size = 8
+    def __call__(self, row): return torch.ones(self.size) * SCALE
+    def grow(self): self.size *= 2
+class Photos(torch.utils.data.Dataset):
+    def __init__(self):
+        self.steps, self.labels, self.name = [Resize()], list(range(128)), "photos"
+        self.config = {"gain": 1, "step": 0}
+        self.level, self.cache, self.reads = torch.tensor(0).share_memory_(), {}, 0
+    def __len__(self): return 128
+    def __getitem__(self, i):
+        time.sleep(0.002)
+        self.reads += 1
+        self.cache[i] = i
+        return self.steps[0](i) * self.config["gain"] + self.level, self.labels[i]
+    def harden(self): self.steps[0].grow()
+    def describe(self): return f"{self.name} {len(self.labels)}"
+def schedule(loader, size): loader.dataset.steps[0].size = size
+def refresh(table, label): table[:] = [label] * 128
+def adapt(epoch):
+    if epoch > 9: photos.steps[0].size += 1
+def advance():
+    global STAGE
+    STAGE, args.late = 2, True
+def rescale():
+    global SCALE
+    SCALE = 2
+args, photos = argparse.Namespace(size=1, relabels=False, late=False), Photos()
+photos.steps[0].size = 4
+config, labels_now = photos.config, photos.labels
+loader = torch.utils.data.DataLoader(photos, 8, num_workers=0)
+"""
+LOOP = """\
+for epoch in range(EPOCHS):
+    {between}
+    for images, labels in loader:
+        step()
+        {within}
+"""
