@@ -5,6 +5,7 @@ compute, read and wait. Cores and storage are each shared equally between whoeve
 whatever follows from that, such as saturation or a queue running dry, is left to happen.
 """
 
+import functools
 import heapq
 import itertools
 import math
@@ -55,14 +56,10 @@ class Shared:
     """Each job gets an equal part of the capacity, and at most one unit."""
 
     def __init__(self, capacity):
-        self.capacity, self.jobs, self.served = capacity, [], 0.0
-
-    @property
-    def speed(self):
-        return min(1.0, self.capacity(len(self.jobs)) / len(self.jobs)) if self.jobs else 0.0
-
-    def seconds_to_next(self):
-        return max(0.0, self.jobs[0][0] - self.served) / self.speed if self.jobs else math.inf
+        self.jobs = []
+        self.served = 0.0
+        self.speed = 0.0  # This is each job's speed until the next event.
+        self.speed_among = functools.cache(lambda jobs: min(1.0, capacity(jobs) / jobs))
 
 
 class Signal:
@@ -89,7 +86,6 @@ class World:
 
     def run(self, main):
         self.start(main)
-        resources = self.cores, self.storage, self.timer
         while True:
             while self._ready:
                 coroutine = self._ready.pop()
@@ -106,12 +102,27 @@ class World:
                 else:
                     resource, work = wanted
                     heapq.heappush(resource.jobs, (resource.served + work, next(self._numbers), coroutine))
-            first = min(resources, key=Shared.seconds_to_next)
-            seconds = first.seconds_to_next()
-            for resource in resources:
+            self._finish_next_job()
+
+    def _finish_next_job(self):
+        """Moves the clock to the end of the job that ends first. The tests spend much of their time here."""
+        resources = (self.cores, self.storage, self.timer)
+        first = None
+        seconds = math.inf
+        for resource in resources:
+            jobs = resource.jobs
+            if jobs:
+                resource.speed = resource.speed_among(len(jobs))
+                work_left = jobs[0][0] - resource.served
+                seconds_left = work_left / resource.speed if work_left > 0 else 0.0
+                if seconds_left < seconds:
+                    first = resource
+                    seconds = seconds_left
+        for resource in resources:
+            if resource.jobs:
                 resource.served += seconds * resource.speed
-            self.now += seconds
-            self._ready.append(heapq.heappop(first.jobs)[2])
+        self.now += seconds
+        self._ready.append(heapq.heappop(first.jobs)[2])
 
 
 class Loader:

@@ -67,11 +67,12 @@ def test_a_saved_result_with_an_unknown_code_opens_and_is_shown(tmp_path):
 def source_nodes():
     """Every node of the product's source, with its place. The calls that declare rows are left out."""
     for path in sorted((ROOT / "loadertune").rglob("*.py")):
+        name = path.relative_to(ROOT).as_posix()
         pending = [ast.parse(path.read_text(encoding="utf-8"))]
         while pending:
             node = pending.pop()
             if not is_call_of(node, "FindingKind"):
-                yield f"{path.relative_to(ROOT).as_posix()}:{getattr(node, 'lineno', 0)}", node
+                yield f"{name}:{getattr(node, 'lineno', 0)}", node
                 pending.extend(ast.iter_child_nodes(node))
 
 
