@@ -32,7 +32,7 @@ LAYERS = {
     "frameworks": {"remedies"},
     "answer": {"frameworks", "remedies"},
     "answer.apply": {"answer", "remedies"},
-    "report": {"answer", "remedies"},
+    "report": {"answer", "frameworks", "remedies"},
     "search": {"answer", "checks.judging", "remedies", "optuna"},
     "trial": {"answer", "checks", "frameworks", "remedies", "torch"},
     "supervisor.processes": {"remedies"},
@@ -130,7 +130,10 @@ def test_the_search_starts_no_process_and_reads_no_clock():
     [
         ("checks/worker_leak", r"(?i)worker.?leak"),
         ("remedies/sample_cache", r"(?i)sample.?cache|cached.bytes|against_cache|caches_reads"),
-        ("frameworks/transformers.py", r"TrainingArguments|\bTrainer\(|import Trainer|[\"']dataloader_"),
+        (
+            "frameworks/transformers.py",
+            r"TrainingArguments|\bTrainer\(|import Trainer|\btransformers\b|[\"']dataloader_",
+        ),
     ],
 )
 def test_a_feature_has_at_most_two_lines_outside_its_home(home, words):
