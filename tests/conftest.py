@@ -4,12 +4,40 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from process_starts import recording_starts
 
 from loadertune.script.launcher import ScriptLauncher
 from loadertune.target import Script
 
 # A shell's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+END_TO_END = Path(__file__).parent / "end_to_end"
+
+
+def is_end_to_end(item):
+    return item.path.is_relative_to(END_TO_END)
+
+
+def pytest_collection_modifyitems(items):
+    """Puts the slow tests first, so that the quick ones fill the time until the last of them ends."""
+    items.sort(key=lambda item: not is_end_to_end(item))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Fails a test outside end_to_end/ that starts a process."""
+    if is_end_to_end(item):
+        return (yield)
+    with recording_starts() as starts:
+        outcome = yield
+    if starts:
+        pytest.fail(f"This test started a process, so it belongs in tests/end_to_end/: {starts[0]}")
+    return outcome
+
+
+# The same holds for its fixtures, whatever their scope.
+pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.fixture

@@ -23,6 +23,6 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python -m pip install --constraint constraints.txt --editable ".[dev]"
-      - run: python -m pytest --numprocesses 2
+      - run: python -m pytest --numprocesses 2 --maxschedchunk 1
       - run: python -m ruff check .
       - run: python -m mypy

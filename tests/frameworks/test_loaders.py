@@ -7,12 +7,12 @@ import sys
 import types
 
 import pytest
-from helpers import linux_only, workload_with
-from plain_loader import ROWS, loader
+from helpers import workload_with
+from plain_loader import ROWS, Repeats, built_from, loader
 from torch.utils.data import DataLoader
 
 from loadertune import LoadertuneError, frameworks
-from loadertune.answer.snippet import keywords_for, snippet_for, snippet_for_trials
+from loadertune.answer.snippet import snippet_for, snippet_for_trials
 from loadertune.options import Options
 from loadertune.protocol.messages import Build
 from loadertune.results import Settings
@@ -76,36 +76,6 @@ def test_lightnings_seeding_is_imported_from_the_package_in_use():
     assert "from lightning_fabric.utilities.seed import" in snippet
 
 
-class Forever:
-    def __init__(self, batches):
-        self.batches = batches
-
-    def __iter__(self):
-        while True:
-            yield from self.batches
-
-
-class Repeats(DataLoader):
-    """Starts its iterator as it is built, or else on first use."""
-
-    def __init__(self, dataset, lazily, *arguments, **keywords):
-        super().__init__(dataset, *arguments, **keywords)
-        vars(self)["batch_sampler"] = Forever(self.batch_sampler)
-        self.batches = None if lazily else super().__iter__()
-
-    def __len__(self):
-        return len(self.batch_sampler.batches)
-
-    def __iter__(self):
-        self.batches = self.batches or super().__iter__()
-        return (next(self.batches) for _ in range(len(self)))
-
-
-class TakesOnlyWorkers(Repeats):
-    def __init__(self, num_workers):
-        super().__init__(ROWS, False, 32, num_workers=num_workers)
-
-
 class TakesNothing(Repeats):
     def __init__(self, size):
         super().__init__(ROWS, False, size)
@@ -114,34 +84,6 @@ class TakesNothing(Repeats):
 class Ignores(Repeats):
     def __init__(self, size, **keywords):
         super().__init__(ROWS, False, size)
-
-
-def built_from(make, monkeypatch):
-    monkeypatch.setattr(builder, "resolve", lambda _: make)
-    return builder.build_target(Build(Options(parse_target("a:b")), "unused"), 0.0)
-
-
-@linux_only
-@pytest.mark.parametrize(
-    ("make", "keywords"),
-    [
-        (lambda: Repeats(ROWS, False, 32, num_workers=1, prefetch_factor=4), None),
-        (lambda: Repeats(ROWS, True, 32, False, None, None, 0), None),
-        (lambda: TakesOnlyWorkers(0), ["num_workers"]),
-    ],
-)
-def test_a_class_that_keeps_its_iterator_is_rebuilt_through_its_constructor(make, keywords, monkeypatch):
-    built, settings = built_from(make, monkeypatch), Settings(2, "fork", persistent_workers=True)
-    assert list(keywords_for(settings, built.workload)) == (keywords or list(settings.keywords))
-    assert (built.workload.batches, built.findings[0].rules_out(Settings(2, "fork"))) == (2, True)
-    for asked in (settings, Settings()):
-        factory = LoaderFactory(built.loader, lambda s=asked: {"loader_kwargs": s.keywords}, built.rebuild)
-        rebuilt = factory.real(lambda: built.indices.starting_at(0))
-        assert [row for batch in rebuilt for row in batch.tolist()] == ROWS
-        assert (rebuilt.num_workers, rebuilt.persistent_workers) == (
-            asked.num_workers,
-            asked.persistent_workers,
-        )
 
 
 @pytest.mark.parametrize(("kind", "why"), [(TakesNothing, "takes no `num_workers`"), (Ignores, "it has 0")])

@@ -29,6 +29,10 @@ CASES = ROOT / "tests" / "cases"
 FIXTURES = ROOT / "tests" / "fixtures"
 SUPPORT = ROOT / "tests" / "support"
 COMMAND = [sys.executable, "-m", "loadertune"]
+TORCHRUN = [
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+]
 KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, that cannot be caught either
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the known answers are for Linux")
@@ -124,6 +128,13 @@ def live(target, **options):
     launcher = ScriptLauncher(target, None) if isinstance(target, Script) else LocalLauncher(None)
     with contextlib.closing(launcher):
         yield Live(set_up(chosen, Progress(None), Environment(launcher), spare_process=False))
+
+
+def surveyed(run):
+    run.checks.check_first_start_method()
+    if not run.checks.evidence.references:
+        run.checks.take_reference()
+    return run.findings
 
 
 def first_run(name="train.py", **fields):

@@ -6,7 +6,7 @@ import hazards
 import pytest
 import torch
 from helpers import FIXTURES, workload_with
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 import loadertune
 from loadertune.answer.snippet import snippet_for
@@ -51,14 +51,6 @@ def test_a_global_that_a_cell_changed_travels_along(monkeypatch):
     hazards.PALETTE = None
     live_objects.unpack(packed)
     assert hazards.PALETTE == {"red": 1}
-
-
-def test_kwargs_hold_the_remedies_in_a_form_that_spawned_workers_take():
-    saved = files.load(FIXTURES / "result-1.json")
-    chosen = replace(saved.recommendation, settings=Settings(1, "spawn", remedies=("by-value",)))
-    result = loadertune.Result(**vars(saved) | {"recommendation": chosen})
-    (batch,) = DataLoader(range(4), 4, **result.kwargs)
-    assert (batch.tolist(), batch.is_shared()) == ([0, 1, 2, 3], False)
 
 
 def test_a_notebook_shows_names_as_text():

@@ -1,7 +1,7 @@
 """Every private name of torch and the standard library that we use.
 
 Other modules call these functions as `internals.NAME`, which marks each place that depends on such a name.
-tests/test_internals.py fails when one moves.
+tests/trial/test_internals.py fails when one moves.
 """
 
 import argparse

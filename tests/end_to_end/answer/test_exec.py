@@ -8,9 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, FIXTURES, cli, contents, environment, linux_only, long
+from helpers import COMMAND, FIXTURES, TORCHRUN, cli, contents, environment, linux_only, long
 from script_results import result_for
-from test_ranks import TORCHRUN
 
 from loadertune.report import files
 from loadertune.results import Settings

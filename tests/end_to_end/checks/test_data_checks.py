@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from helpers import linux_only, live
+from helpers import linux_only, live, surveyed
 
 from loadertune.checks.judging.data import doubt_about
 from loadertune.results import Settings
@@ -80,13 +80,6 @@ TABLE = [
     ("disguised:hugging_face({folder}, streaming=True)", None, "", ALL),
     ("disguised:web_shards({folder})", None, "", ALL),
 ]
-
-
-def surveyed(run):
-    run.checks.check_first_start_method()
-    if not run.checks.evidence.references:
-        run.checks.take_reference()
-    return run.findings
 
 
 def case(target, *rest):

@@ -6,8 +6,16 @@ import time
 
 import psutil
 import pytest
-from helpers import COMMAND, assert_nothing_is_left, contents, environment, live, run_pasted, workload_with
-from test_data_checks import surveyed
+from helpers import (
+    COMMAND,
+    assert_nothing_is_left,
+    contents,
+    environment,
+    live,
+    run_pasted,
+    surveyed,
+    workload_with,
+)
 
 from loadertune.answer.snippet import snippet_for
 from loadertune.remedies import usable

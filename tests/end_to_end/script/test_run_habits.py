@@ -4,8 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import ROOT, cli, codes, contents, environment, first_run, linux_only, long, run_script
-from test_ranks import TORCHRUN
+from helpers import ROOT, TORCHRUN, cli, codes, contents, environment, first_run, linux_only, long, run_script
 
 from loadertune.report import files
 

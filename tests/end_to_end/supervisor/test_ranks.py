@@ -4,7 +4,6 @@ import contextlib
 import json
 import signal
 import subprocess
-import sys
 
 import psutil
 import pytest
@@ -12,6 +11,7 @@ from helpers import (
     COMMAND,
     KILL,
     ROOT,
+    TORCHRUN,
     assert_nothing_is_left,
     cli,
     codes,
@@ -22,10 +22,6 @@ from helpers import (
 
 from loadertune.report import files
 
-TORCHRUN = [
-    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-]
 QUICK = "--contexts", "fork", "--epochs", "20", "--max-workers", "4"
 BOTH, FORK_ONLY = ["2 workers, fork", "1 worker, spawn"], ["2 workers, fork"]
 

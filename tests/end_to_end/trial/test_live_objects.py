@@ -1,9 +1,13 @@
-"""A loader that is in use, sent to a real trial process."""
+"""Live objects and a result's keywords, sent to real processes."""
+
+from dataclasses import replace
 
 import torch
-from helpers import linux_only, live
+from helpers import FIXTURES, linux_only, live
 from torch.utils.data import DataLoader, TensorDataset
 
+import loadertune
+from loadertune.report import files
 from loadertune.results import Settings
 from loadertune.trial.building import live_objects
 
@@ -25,3 +29,11 @@ def test_a_loader_in_use_is_copied_and_left_as_it_was():
         assert run.log.workload.baseline == Settings(1, "fork", persistent_workers=True)
         assert run.measure(Settings(2, "fork"), "search").epochs[0].batches == 8
     assert (vars(loader) == before, table.is_shared(), sum(loader)) == (True, False, 128)
+
+
+def test_kwargs_hold_the_remedies_in_a_form_that_spawned_workers_take():
+    saved = files.load(FIXTURES / "result-1.json")
+    chosen = replace(saved.recommendation, settings=Settings(1, "spawn", remedies=("by-value",)))
+    result = loadertune.Result(**vars(saved) | {"recommendation": chosen})
+    (batch,) = DataLoader(range(4), 4, **result.kwargs)
+    assert (batch.tolist(), batch.is_shared()) == ([0, 1, 2, 3], False)
