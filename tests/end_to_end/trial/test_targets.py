@@ -21,6 +21,9 @@ from loadertune import LoadertuneError, tune
         ({"study": "my_data.py"}, "not an Optuna study"),
     ],
 )
-def test_bad_options_are_refused_before_anything_starts(options, said):
+def test_bad_options_are_refused_before_anything_starts(options, said, tmp_path, monkeypatch):
+    (tmp_path / "pkg").mkdir()
+    (tmp_path / "my_data.py").write_text("rows = [1, 2, 3, 4]\n")
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(LoadertuneError, match=said):
         tune("never_imported:x", **options)
