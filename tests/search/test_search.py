@@ -3,7 +3,7 @@
 import pytest
 from samplers import best_seconds, true_seconds
 from simulated import answer, finding_codes, loader_of, on, timed
-from simulated_machine import SimulatedMachine
+from simulated_machine import SimulatedLoader, SimulatedMachine
 from simulation import LOADS, Load
 
 from loadertune.results import Ban, Failure, Settings, Trial
@@ -17,7 +17,7 @@ FORK = ("fork",)
 )
 @pytest.mark.parametrize("name", LOADS)
 def test_it_comes_close_to_the_best_in_few_trials(name, cores):
-    result = on(name, cores).tune()
+    result = SimulatedMachine(SimulatedLoader(LOADS[name], cores, noise=0.02)).tune()
     assert true_seconds(LOADS[name], cores, answer(result)) <= 1.07 * best_seconds(LOADS[name], cores)
     assert len(timed(result, "search")) <= 10
 

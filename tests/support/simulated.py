@@ -3,11 +3,15 @@
 from simulated_machine import SimulatedLoader, SimulatedMachine
 from simulation import LOADS
 
-from loadertune.results import Finding
+from loadertune.results import BatchShape, Finding
+
+# No speed-up suits a batch as small as this, which spares most tests the planning of them.
+SMALL_BATCH = BatchShape(1 << 19, 1 << 19, 1)
 
 
 def loader_of(load, cores, bans=(), seed=0, noise=0.02, epochs=3, **facts):
     """`load` is a Load or the name of one. `bans` are known before anything is measured."""
+    facts.setdefault("batch", SMALL_BATCH)
     loader = SimulatedLoader(LOADS.get(load, load), cores, seed, noise, epochs, **facts)
     if bans:
         loader.findings = (Finding("error", "It is known to fail.", bans=tuple(bans)),)

@@ -74,9 +74,18 @@ class CostModel:
     cpu_in_trials: dict[Route, CpuInTrials] = field(default_factory=dict)
     points: tuple[Point, ...] = ()  # These come from small batches.
     platform: str = "linux"
+    # The planner asks about thousands of settings, several times each, so these two answers are remembered.
+    _start_costs: dict[StartMethod, StartCost] = field(default_factory=dict, init=False, compare=False)
+    _loading_costs: dict[Settings, Costs] = field(default_factory=dict, init=False, compare=False)
 
     def start_cost(self, settings: Settings) -> StartCost:
         """A start that has not been timed gets a hopeful guess. Whatever that favours is measured next."""
+        key = settings.multiprocessing_context, settings.remedies
+        if key not in self._start_costs:
+            self._start_costs[key] = self._work_out_start_cost(settings)
+        return self._start_costs[key]
+
+    def _work_out_start_cost(self, settings: Settings) -> StartCost:
         context = settings.multiprocessing_context
         if context is None:
             return StartCost()
@@ -104,10 +113,14 @@ class CostModel:
 
     def costs_with(self, settings: Settings) -> Costs:
         """Returns the costs as these settings' remedies promise to change them."""
-        costs = self.costs
-        for remedy in remedies.used_by(settings):
-            costs = remedy.costs(costs, settings, self.workload, self.cores)
-        return costs
+        if not settings.remedies:
+            return self.costs
+        if settings not in self._loading_costs:
+            costs = self.costs
+            for remedy in remedies.used_by(settings):
+                costs = remedy.costs(costs, settings, self.workload, self.cores)
+            self._loading_costs[settings] = costs
+        return self._loading_costs[settings]
 
     def start_seconds(self, settings: Settings) -> float:
         """Returns the time from each start of the workers until they can fetch at their usual pace."""
