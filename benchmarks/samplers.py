@@ -66,7 +66,8 @@ def coverage(load, cores, noise, seeds):
     """Returns, for each tuning that found a gain, whether its interval holds the true gain."""
     held = []
     for seed in range(seeds):
-        result = SimulatedMachine(SimulatedLoader(load, cores, seed, noise), contexts=("fork",)).tune()
+        machine = SimulatedMachine(SimulatedLoader(load, cores, seed, noise), contexts=("fork",))
+        result = machine.tune(remedies=False)
         settings = result.recommendation.settings
         if settings != Settings():
             truth = true_seconds(load, cores, Settings()) / true_seconds(load, cores, settings)

@@ -41,7 +41,7 @@ def named(calls: list[ast.Call], name: str) -> list[ast.Call]:
 
 
 def fingerprint_of(call: ast.Call) -> str:
-    """Too short to confirm a guessed password. Any Python gives the same."""
+    """Returns a hash of the call that is the same on any Python, and too short to confirm a password."""
     parts = (
         getattr(node, field, None) for node in ast.walk(call) for field in ("id", "attr", "arg", "value")
     )

@@ -73,3 +73,12 @@ STUDY_SET_ASIDE = FindingKind(
     meaning="the dataset's code has changed, so the [study's](usage.md#studies) timings were not reused",
     is_about_the_tuning=True,
 )
+
+STUDY_NOT_SAVED = FindingKind(
+    code="study-not-saved",
+    section=Section.FAILURE,
+    meaning="the answer stands, but `--study` could not write it into the study",
+    fix="free the disk, or close the program that has locked the file",
+    level="problem",
+    is_about_the_tuning=True,
+)

@@ -52,7 +52,7 @@ LOADERS_SEEN = FindingKind(
 LOST_ON_REAL_STEPS = FindingKind(
     code="lost-on-real-steps",
     section=Section.SCRIPT,
-    meaning="the search's winner was no faster in the script's own loop, so it was dropped",
+    meaning="the search's winner was no faster in the script's own loop, or failed there, so it was dropped",
 )
 
 GAIN_PROJECTED = FindingKind(

@@ -39,7 +39,7 @@ class ProbedFetch:
     dataset: Any  # This process's own copy.
     collate_fn: Callable[[Any], Any]  # The user's own.
     is_batched: bool  # True if `index` and `data` are lists, which is so unless `batch_size` is None.
-    index: Any
+    index: Any  # A stream has no indices, so it gets None in place of each.
     plan: Any  # Instructions from the run that issued the fetch, for that run's own probes.
     data: Any = None  # What the dataset returned. It is None before the fetch.
     _batches: list[Any] = field(default_factory=list)
@@ -62,7 +62,11 @@ class ProbedFetch:
 class Probe:
     """Takes one measurement. Override only the methods that it needs.
 
-    A *reading* makes a few short passes over the dataset with real workers. For each reading that a check
+    A *reading* makes two or three short passes over the dataset with real workers. Each worker fetches no
+    more than about a hundred samples of a map-style dataset in a pass, so a slow trend needs `in_last_pass`,
+    as in checks/worker_leak/probe.py.
+
+    For each reading that a check
     `wants_probe` for, its probe's methods are called in this order:
 
         trial process                    each worker
@@ -119,6 +123,7 @@ class Probe:
         """Worker 0 calls this once, after one more fetch. It returns a report, or None.
 
         The worker is killed afterwards, so this may read from `fetch.dataset` at will and change any state.
+        It runs on the copy that saw that worker's last ordinary pass, one probe after another.
         It should return within a few seconds, or the watchdog takes it for a hang.
         """
         return None

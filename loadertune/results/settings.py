@@ -59,6 +59,11 @@ class Settings:
             for name in self.__dataclass_fields__.keys() - {"pin_memory", "remedies"}:
                 object.__setattr__(self, name, getattr(Settings, name))
 
+    @property
+    def workers_restart(self) -> bool:
+        """True if there are workers, and each epoch starts new ones."""
+        return self.num_workers > 0 and not self.persistent_workers
+
     def but(self, **changes: Any) -> "Settings":
         return replace(self, **changes)
 

@@ -20,14 +20,19 @@ from loadertune.options import Options
 from loadertune.privacy import scrub
 from loadertune.protocol.found import FoundLoader
 from loadertune.results import Result, Settings
-from loadertune.script.own_flags import shortcuts
+from loadertune.script.own_flags import script_flags
 from loadertune.script.real_steps import race_on_real_steps
 from loadertune.search import tolerance
 from loadertune.search.backend import Listener
 from loadertune.search.budget import Budget
 from loadertune.search.racing.race import Race
 from loadertune.search.racing.schedule import TOO_FEW_STEPS
-from loadertune.supervisor.challenger import challenger_of, check_the_shared_challenger, total_seconds
+from loadertune.supervisor.challenger import (
+    challenger_of,
+    check_the_shared_challenger,
+    may_stay,
+    total_seconds,
+)
 from loadertune.supervisor.decide import decide
 from loadertune.supervisor.environment import Environment
 from loadertune.supervisor.job import Job, TunedLine
@@ -112,7 +117,7 @@ class ScriptJob(Job):
         """In training, the workers of a line that is settled will run beside this loader's."""
         for other in line.loaders:
             footprint = _added_footprint(other, line.decision().settings_for(other))
-            tuning.runner.constraints.beside.append(functools.partial(_always, footprint))
+            tuning.runner.constraints.settled_beside.append(footprint)
 
     def _options_for(self, found: FoundLoader, seconds: float | None) -> Options:
         options = replace(
@@ -161,7 +166,8 @@ class ScriptJob(Job):
         cause = " ".join([first_line, *more_lines[-1:]])
         message = f"Loader {found.number} at {found.site.place} was not tuned"
         if line.loaders:
-            message += f", so the line that builds it stays as it is. {cause}"
+            outcome = "stays as it is" if may_stay(line.loaders) else "gets no workers"
+            message += f", so the line that builds it {outcome}. {cause}"
             self._notes.append(UNSUPPORTED.finding(message, level="problem"))
         else:
             self._notes.append(UNSUPPORTED.finding(f"{message}. {cause}", level="note"))
@@ -213,7 +219,7 @@ class ScriptJob(Job):
             budget.grant(budget.base if budget.extends else self._budget.left)  # The flags need data checks.
         found = {}
         with contextlib.suppress(KeyboardInterrupt, LoadertuneError):
-            found = shortcuts(self._script, by_number, self._environment.launcher, self._listener)
+            found = script_flags(self._script, by_number, self._environment.launcher, self._listener)
         return [replace(result, shortcut=found.get(number)) for number, (_, result) in by_number.items()]
 
 
@@ -223,7 +229,3 @@ def _added_footprint(loader: LoaderTuning, settings: Settings) -> memory.Footpri
     platform = loader.runner.space.platform
     with_workers = memory.footprint(settings, loader.workload, trials, platform)
     return with_workers.less(memory.footprint(Settings(), loader.workload, trials, platform))
-
-
-def _always(footprint: memory.Footprint, _settings: Settings) -> memory.Footprint:
-    return footprint

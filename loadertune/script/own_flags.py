@@ -18,42 +18,42 @@ from loadertune.supervisor.loader_tuning import LoaderTuning
 from loadertune.supervisor.processes.launcher import Launcher
 from loadertune.target import Script
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
-def shortcuts(
-    script: Script, members: dict[int, tuple[LoaderTuning, Result]], launcher: Launcher, listener: Listener
+def script_flags(
+    script: Script, loaders: dict[int, tuple[LoaderTuning, Result]], launcher: Launcher, listener: Listener
 ) -> dict[int, Shortcut]:
     """Returns what the flags give each loader that they change, by its number, or nothing at all."""
     assert script.found
     training_number = script.found.training.number
-    _, training = members[training_number]
+    _, training = loaders[training_number]
     arguments = arguments_for(answers_of(training)[0], training.baseline.settings, script.found.flags)
     if not arguments:
-        _log.debug("The script has no flag for any keyword that the answer changes.")
+        logger.debug("The script has no flag for any keyword that the answer changes.")
         return {}
 
     listener.doing(f"Running {script.name} with {' '.join(arguments)}")
     changed = _loaders_changed_by(arguments, script, launcher)
     if training_number not in changed:
-        _log.debug("The flags are not offered, since they were not seen to change the training loader.")
+        logger.debug("The flags are not offered, since they were not seen to change the training loader.")
         return {}
-    if changed.keys() - members.keys():
-        _log.debug("The flags are not offered, since they change a loader that was not tuned.")
+    if changed.keys() - loaders.keys():
+        logger.debug("The flags are not offered, since they change a loader that was not tuned.")
         return {}
 
     found = {}
     for number, built in changed.items():
-        tuning, result = members[number]
+        tuning, result = loaders[number]
         shortcut = _checked_shortcut(arguments, built, tuning, result)
         if shortcut is None:
-            _log.debug(
+            logger.debug(
                 "The flags are not offered, since loader %d was not shown to be safe with them.", number
             )
             return {}
         found[number] = shortcut
     if found[training_number].settings.num_workers != training.recommendation.settings.num_workers:
-        _log.debug("The flags are not offered, since the training loader got another worker count.")
+        logger.debug("The flags are not offered, since the training loader got another worker count.")
         return {}
     return found
 
@@ -89,7 +89,7 @@ def _checked_shortcut(
         pin_memory=built.settings.pin_memory and runner.space.can_pin,
         persistent_workers=built.settings.persistent_workers or result.workload.workers_persist,
     )
-    if not tuning.passes_the_checks(settings):
+    if not tuning.check_late(settings):
         return None
     # The answer's own figure may come from real steps, which the forecast knows nothing of.
     with_flags = runner.forecast.estimate(settings).projected_seconds

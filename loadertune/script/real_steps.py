@@ -79,6 +79,11 @@ def _in_words(answer: UserError | Failure) -> str:
     return answer.message.rstrip(".")
 
 
+def _is_the_loaders_fault(answer: UserError | Failure) -> bool:
+    """A script may end for reasons of its own, and a long silence may be a step that compiles."""
+    return isinstance(answer, Failure) and answer.code != "out-of-time" and not answer.is_silence
+
+
 class _RealStepsTrack:
     def __init__(self, race: Race, plan: Schedule, most_steps: int, process: Process) -> None:
         self._race = race
@@ -130,6 +135,7 @@ class _RealStepsTrack:
         answer = self._process.ask(request, runner.budget.deadline(), waits)
         if not isinstance(answer, Trial):
             self._race.why_no_real_steps = _in_words(answer)
+            self._race.challenger_failed = settings == self._race.challenger and _is_the_loaders_fault(answer)
             return None
         epochs = tuple(replace(epoch, replayed=self._reads_warm) for epoch in answer.epochs)
         return replace(answer, epochs=epochs)

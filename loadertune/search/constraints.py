@@ -26,7 +26,9 @@ class Constraints:
     log: TrialLog
     nodes: tuple[Node, ...] = ()
     known: tuple[Finding, ...] = ()  # These were found before anything was measured.
-    # Each of these says what another loader of the script would hold, if this one had the given settings.
+    # A script's loaders run side by side. Those whose answer is settled hold this much.
+    settled_beside: list[memory.Footprint] = field(default_factory=list)
+    # The others on this loader's line will share its settings. Each of these says what one would then hold.
     beside: list[Callable[[Settings], memory.Footprint]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -86,6 +88,12 @@ class Constraints:
             return f"it would not fit in this machine ({limit.code})"
         return None
 
+    @property
+    def may_reorder(self) -> bool:
+        """True if batches may come out of order, because the user asked for that or has it already."""
+        workload = self.log.workload
+        return self.space.out_of_order or workload.own_out_of_order or not workload.baseline.in_order
+
     def is_within_options(self, settings: Settings) -> bool:
         return self._objection_from_the_options(settings) is None
 
@@ -100,8 +108,7 @@ class Constraints:
         if context and context not in self.space.contexts and not keeps_own_context:
             return f"{context} is not among the start methods to search"
 
-        may_reorder = self.space.out_of_order or workload.own_out_of_order or not workload.baseline.in_order
-        if not settings.in_order and not may_reorder:
+        if not settings.in_order and not self.may_reorder:
             return "--out-of-order was not given"
 
         if settings.remedies and not self.space.remedies:
@@ -116,7 +123,7 @@ class Constraints:
 
     def limit_on(self, settings: Settings) -> Finding | None:
         """Returns the finding about the first limit on memory or open files that these settings exceed."""
-        others = [footprint(settings) for footprint in self.beside]
+        others = self.settled_beside + [footprint(settings) for footprint in self.beside]
         for node in self.nodes:
             limit = memory.exceeded(
                 settings, self.log.workload, node, self.options.max_memory, self.log.trials, others

@@ -15,9 +15,8 @@ from loadertune import remedies
 from loadertune.remedies.base import Remedy
 from loadertune.results import KEYWORDS, Context, Settings
 from loadertune.search.runner import TrialRunner
+from loadertune.search.space import DEEPEST_QUEUE, DEEPEST_QUEUE_OF_A_STREAM
 
-_DEEPEST_QUEUE = 8
-_DEEPEST_QUEUE_OF_A_STREAM = 64
 _SWITCH = CategoricalDistribution((False, True))
 
 
@@ -67,7 +66,7 @@ def parameters_for(runner: TrialRunner, *needed: Settings) -> Parameters:
     """Returns the parameters that can vary in this tuning, widened until they can express `needed`."""
     workload = runner.log.workload
     examples = [workload.baseline, *needed]
-    deepest_queue = _DEEPEST_QUEUE_OF_A_STREAM if workload.stream else _DEEPEST_QUEUE
+    deepest_queue = DEEPEST_QUEUE_OF_A_STREAM if workload.stream else DEEPEST_QUEUE
     highest = {"num_workers": most_workers(runner), "prefetch_factor": deepest_queue}
 
     distributions: dict[str, BaseDistribution] = {}
@@ -78,8 +77,7 @@ def parameters_for(runner: TrialRunner, *needed: Settings) -> Parameters:
             distributions[keyword.name] = IntDistribution(keyword.values.start, high)
         else:
             distributions[keyword.name] = CategoricalDistribution(keyword.values)
-    may_reorder = runner.space.out_of_order or workload.own_out_of_order
-    if not may_reorder and all(settings.in_order for settings in examples):
+    if not runner.constraints.may_reorder and all(settings.in_order for settings in examples):
         del distributions["in_order"]
 
     in_play = remedies_in_play(runner)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from loadertune.results import Context, Settings
 
+DEEPEST_QUEUE = 8  # This is the highest prefetch_factor that the search tries.
+DEEPEST_QUEUE_OF_A_STREAM = 64
+
 Filter = Callable[[Settings], bool]
 
 

@@ -33,7 +33,6 @@ RAW_TIMINGS = "trial"  # Each trial has an attribute of this name.
 
 _OPTUNAS_TABLES = {"studies", "trials", "trial_params", "version_info"}
 _LOCK_SECONDS = 30
-_HEARTBEAT_SECONDS = 60  # Optuna marks a killed run's last trial as failed once it has missed two of these.
 _NEW_NAME = "Give --study a new file name."
 
 
@@ -190,7 +189,7 @@ class StudyFile(StudyStorage):
         except Exception as error:
             cause: BaseException | None = error
             while cause and not isinstance(cause, sqlite3.Error):
-                cause = cause.__cause__
+                cause = cause.__cause__ or cause.__context__
             if cause is None:
                 raise
             raise _unwritable(self._path, cause) from None
@@ -246,12 +245,11 @@ def _optuna_storage(path: Path) -> optuna.storages.RDBStorage:
     """The file is opened by its path, since a URL cannot hold every name that a file can have."""
 
     def connect() -> sqlite3.Connection:
-        return sqlite3.connect(path, timeout=_LOCK_SECONDS, check_same_thread=False)
+        return sqlite3.connect(path, timeout=_LOCK_SECONDS)
 
     return optuna.storages.RDBStorage(
         f"sqlite:///{quote(path.name)}",
         engine_kwargs={"creator": connect},
-        heartbeat_interval=_HEARTBEAT_SECONDS,
     )
 
 

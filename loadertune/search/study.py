@@ -1,15 +1,18 @@
 """The search, which is an ordinary Optuna study.
 
-The sampler chooses settings. The objective times them, and returns the projected length of the whole run.
+The sampler chooses settings, a trial times them, and its value is the projected length of the whole run.
 Each trial of the study also carries its raw timings, from which the log is rebuilt when a study is resumed.
 The race stays outside the study, since it tests one answer and searches nothing.
 """
 
+import contextlib
 import logging
 
 import optuna
+from optuna.trial import TrialState
 
-from loadertune.results import Choice, Settings
+from loadertune.errors import LoadertuneError
+from loadertune.results import Choice, Settings, Trial
 from loadertune.results.codec import encode
 from loadertune.search import tolerance
 from loadertune.search.budget import SEARCH_RESERVE
@@ -28,10 +31,6 @@ _FINALISTS = 2
 _SURE_ERROR = 0.02  # A repeat would not improve on a relative error as small as this.
 
 
-class TrialFailed(Exception):
-    """Tells Optuna that a trial gave no value. The study goes on."""
-
-
 class Search:
     def __init__(self, runner: TrialRunner, sampler: SettingsSampler, storage: StudyStorage) -> None:
         self._runner = runner
@@ -46,15 +45,8 @@ class Search:
 
     def run(self, only: Filter = anything) -> None:
         """Times settings until the sampler has none left. It may be called again once more are ruled out."""
-
-        def stop_unless_worthwhile(study: optuna.Study, _: optuna.trial.FrozenTrial) -> None:
-            self._storage.mark_eligible(self._runner.constraints.allows)
-            if not self._sampler.prepare(only):
-                study.stop()
-
-        if self._sampler.prepare(only):
-            with self._storage.in_use():
-                self.study.optimize(self._objective, catch=TrialFailed, callbacks=[stop_unless_worthwhile])
+        while self._sampler.prepare(only):
+            self._run_a_trial()
         for settings in self._close_contenders():
             is_affordable = self._runner.budget.fits(self._runner.cost(settings), SEARCH_RESERVE)
             if only(settings) and self._runner.reads_cold(settings) and is_affordable:
@@ -67,30 +59,54 @@ class Search:
         self._sampler.parameters = parameters_for(self._runner, settings)
         with self._storage.in_use():
             self.study.enqueue_trial(self._sampler.parameters.values_of(settings))
-            self.study.optimize(self._objective, n_trials=1, catch=TrialFailed)
+        self._run_a_trial()
 
-    def _objective(self, trial: optuna.Trial) -> float:
-        runner = self._runner
-        settings = self._sampler.parameters.suggest(trial)
-        trial.set_user_attr("settings", str(settings))
-        # A sampler never chooses such settings, but anyone can put a trial into a study's queue.
-        objection = runner.constraints.objection_to(settings)
+    def _run_a_trial(self) -> None:
+        """Uses `ask` and `tell`, because `optimize` turns Ctrl-C or a locked file into errors of its own."""
+        with self._storage.in_use():
+            trial = self.study.ask()
+        try:
+            settings = self._eligible_settings_of(trial)
+            measured = self._measure(settings) if settings else None
+        except BaseException:
+            with contextlib.suppress(LoadertuneError):
+                self._tell(trial, None)
+            raise
+        self._tell(trial, measured)
+        self._storage.mark_eligible(self._runner.constraints.allows)
+
+    def _eligible_settings_of(self, trial: optuna.Trial) -> Settings | None:
+        """A sampler chooses only eligible settings, but anyone can put a trial into a study's queue."""
+        try:
+            with self._storage.in_use():
+                settings = self._sampler.parameters.suggest(trial)
+                trial.set_user_attr("settings", str(settings))
+        except ValueError as error:
+            logger.debug("Skipping a queued trial, because its parameters are wrong (%s).", error)
+            return None
+        objection = self._runner.constraints.objection_to(settings)
         if objection:
             logger.debug("Skipping the queued trial of %s, because %s.", settings, objection)
-            raise optuna.TrialPruned(objection)
+            return None
+        return settings
 
-        if runner.log.was_searched(settings):
-            measured = runner.measure(settings, "confirm")
-        else:
-            measured = runner.measure(settings, "search", self._hopeless_batch_seconds(settings))
-        trial.set_user_attr(RAW_TIMINGS, encode(measured))
-        estimate = runner.projection_of(measured)
-        if estimate is None:
-            raise TrialFailed
-        if measured.pruned:
-            trial.report(estimate.projected_seconds, step=0)
-            raise optuna.TrialPruned
-        return estimate.projected_seconds
+    def _measure(self, settings: Settings) -> Trial:
+        if self._runner.log.was_searched(settings):
+            return self._runner.measure(settings, "confirm")
+        return self._runner.measure(settings, "search", self._hopeless_batch_seconds(settings))
+
+    def _tell(self, trial: optuna.Trial, measured: Trial | None) -> None:
+        estimate = self._runner.projection_of(measured) if measured else None
+        with self._storage.in_use():
+            if measured:
+                trial.set_user_attr(RAW_TIMINGS, encode(measured))
+            if measured is None or estimate is None:
+                self.study.tell(trial, state=TrialState.FAIL)
+            elif measured.pruned:
+                trial.report(estimate.projected_seconds, step=0)  # A pruned trial keeps this as its value.
+                self.study.tell(trial, state=TrialState.PRUNED)
+            else:
+                self.study.tell(trial, estimate.projected_seconds)
 
     def _hopeless_batch_seconds(self, settings: Settings) -> float | None:
         """Returns the time for a batch above which the trial is pruned, or None if it must run its course."""
@@ -132,7 +148,6 @@ class Search:
             self.study.set_user_attr("recommendation", encode(recommendation))
 
     def close(self) -> None:
-        try:
+        """Findings may have come since the last trial. If the file cannot take them, `record` has said so."""
+        with contextlib.closing(self._storage), contextlib.suppress(LoadertuneError):
             self._storage.mark_eligible(self._runner.constraints.allows)
-        finally:
-            self._storage.close()

@@ -17,11 +17,11 @@ from loadertune.supervisor.loader_tuning import LoaderTuning
 
 logger = logging.getLogger(__name__)
 
-Line = Sequence[LoaderTuning]  # These are the loaders that one call builds. A TARGET is a line with one.
+Loaders = Sequence[LoaderTuning]  # These are the loaders that one call builds. A TARGET is a line with one.
 _MOST_SHARED_CHECKS = 4
 
 
-def challenger_of(line: Line) -> Settings | None:
+def challenger_of(line: Loaders) -> Settings | None:
     """Returns None if nothing can challenge. For one loader, it may return the user's own settings."""
     if len(line) == 1:
         return _best_for_one(line[0])
@@ -32,23 +32,23 @@ def challenger_of(line: Line) -> Settings | None:
     return _best_in_sum(checked, line)
 
 
-def check_the_shared_challenger(line: Line) -> None:
+def check_the_shared_challenger(line: Loaders) -> None:
     """Each loader was searched alone, so the best for all of them may not have been checked with each."""
     for _ in range(_MOST_SHARED_CHECKS):
         best = _best_in_sum(_shared_candidates(line), line)
         if best is None:
             return
         logger.debug("The best for all the loaders of the line would be %s.", best)
-        if all(loader.passes_the_checks(best) for loader in line) and _suits_all(best, line):
+        if all(loader.check_late(best) for loader in line) and _suits_all(best, line):
             return
 
 
-def may_stay(line: Line) -> bool:
+def may_stay(line: Loaders) -> bool:
     """Returns True if nothing rules out the settings that the loaders have now."""
     return all(loader.allows(loader.baseline) for loader in line)
 
 
-def total_seconds(line: Line, settings: Settings | None = None) -> float:
+def total_seconds(line: Loaders, settings: Settings | None = None) -> float:
     """Returns the sum of the loaders' runs, with these settings or else with their own."""
     seconds = 0.0
     for loader in line:
@@ -68,14 +68,16 @@ def _best_for_one(loader: LoaderTuning) -> Settings | None:
     ]
     race = loader.race
     if race and race.turns and any(estimate.settings == race.challenger for estimate in timed):
-        return race.challenger  # The race took the luck out of its figure, but not out of its rivals'.
+        return race.challenger  # A rival that now looks faster has had only a single, maybe lucky, trial.
     best = choose(timed, runner.space)
     best_settings = best.settings if best else None
 
     failed = runner.log.failed
     workers_failed = any(settings.num_workers > 0 for settings in failed)
     if workers_failed or (failed and not timed):
-        return best_settings  # Small batches were no guide to what full ones do.
+        return (
+            best_settings  # A trial failed that the model expected to work, so predictions are not trusted.
+        )
 
     def may_be_predicted(settings: Settings) -> bool:
         return loader.was_checked(settings) and loader.allows(settings)
@@ -87,7 +89,7 @@ def _best_for_one(loader: LoaderTuning) -> Settings | None:
     return best_settings
 
 
-def _shared_candidates(line: Line) -> list[Settings]:
+def _shared_candidates(line: Loaders) -> list[Settings]:
     def suits_all(settings: Settings) -> bool:
         return _suits_all(settings, line)
 
@@ -101,7 +103,7 @@ def _shared_candidates(line: Line) -> list[Settings]:
     return [settings for settings in dict.fromkeys(candidates) if suits_all(settings)]
 
 
-def _suits_all(settings: Settings, line: Line) -> bool:
+def _suits_all(settings: Settings, line: Loaders) -> bool:
     if wraps(settings):
         return False  # A wrapper is checked for one dataset.
     worker_inits = {loader.workload.worker_init for loader in line}
@@ -110,7 +112,7 @@ def _suits_all(settings: Settings, line: Line) -> bool:
     return all(loader.allows(settings) for loader in line)
 
 
-def _best_in_sum(candidates: list[Settings], line: Line) -> Settings | None:
+def _best_in_sum(candidates: list[Settings], line: Loaders) -> Settings | None:
     """Returns the simplest of the fastest, or None if the line had better stay as it is."""
     if not candidates:
         return None

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from loadertune.results import Gain, Settings
 from loadertune.search.racing.gain import wins
 from loadertune.search.racing.race import Race, best_known_gain
-from loadertune.supervisor.challenger import Line, challenger_of, may_stay, total_seconds
+from loadertune.supervisor.challenger import Loaders, challenger_of, may_stay, total_seconds
 from loadertune.supervisor.loader_tuning import LoaderTuning
 
 # Where workers take cores from a step that runs on the CPU, the stand-in step can overstate their gain by
@@ -28,6 +28,7 @@ class Reason(enum.Enum):
     FASTER_ON_REAL_STEPS = "it was surely faster on the script's own steps"
     NO_SURE_GAIN = "the challenger's gain is too small, or too uncertain"
     LOST_ON_REAL_STEPS = "the challenger was not surely faster on the script's own steps"
+    FAILED_ON_REAL_STEPS = "the challenger failed in the script's own loop"
     STAND_IN_TOO_ROUGH = "the challenger's gain is within the error of the stand-in step"
     LINE_NOT_CHECKED = "the same line builds a loader that was not tuned"
 
@@ -44,7 +45,7 @@ class Decision:
         return self.settings or loader.baseline
 
 
-def decide(line: Line, is_complete: bool = True) -> Decision:
+def decide(line: Loaders, is_complete: bool = True) -> Decision:
     """`is_complete` is False if the same call also builds a loader that has not been searched."""
     if not is_complete:
         settings = None if may_stay(line) else Settings()
@@ -60,7 +61,7 @@ def decide(line: Line, is_complete: bool = True) -> Decision:
     return Decision(settings, reason, challenger, _overruled(line, settings, reason))
 
 
-def _weigh(challenger: Settings | None, line: Line) -> Reason:
+def _weigh(challenger: Settings | None, line: Loaders) -> Reason:
     first, *others = line
     if not may_stay(line):
         return Reason.OWN_SETTINGS_RULED_OUT
@@ -68,6 +69,8 @@ def _weigh(challenger: Settings | None, line: Line) -> Reason:
         return Reason.NOTHING_FASTER
 
     race = first.race if first.race and first.race.challenger == challenger else None
+    if race and race.challenger_failed:
+        return Reason.FAILED_ON_REAL_STEPS
     real_gain = race.gain() if race and race.real_turns else None
     if race and real_gain:
         if _has_won_on_real_steps(race, real_gain, line):
@@ -89,8 +92,8 @@ def _weigh(challenger: Settings | None, line: Line) -> Reason:
     return Reason.FASTER if is_sure else Reason.NO_SURE_GAIN
 
 
-def _has_won_on_real_steps(race: Race, gain: Gain, line: Line) -> bool:
-    """Only the line's first loader is raced. At worst, its gain must make up for what the others lose."""
+def _has_won_on_real_steps(race: Race, gain: Gain, line: Loaders) -> bool:
+    """Only the line's first loader is raced. The low end of its gain must exceed what the others lose."""
     first, *others = line
     own_seconds = race.real_estimates()[first.baseline].projected_seconds
     if not others:
@@ -110,8 +113,8 @@ def _competes_with_the_step(challenger: Settings, loader: LoaderTuning) -> bool:
     return loading_computes and step_computes and cores_are_short
 
 
-def _overruled(line: Line, settings: Settings | None, reason: Reason) -> tuple[LoaderTuning, ...]:
-    if reason in (Reason.LOST_ON_REAL_STEPS, Reason.STAND_IN_TOO_ROUGH):
+def _overruled(line: Loaders, settings: Settings | None, reason: Reason) -> tuple[LoaderTuning, ...]:
+    if reason in (Reason.LOST_ON_REAL_STEPS, Reason.FAILED_ON_REAL_STEPS, Reason.STAND_IN_TOO_ROUGH):
         return tuple(line)
     if len(line) == 1:
         return ()

@@ -8,8 +8,9 @@ import contextlib
 import logging
 from dataclasses import dataclass, field, replace
 
-from loadertune.errors import DeviceBusy
+from loadertune.errors import DeviceBusy, LoadertuneError
 from loadertune.findings.machine import device_busy
+from loadertune.findings.notes import STUDY_NOT_SAVED
 from loadertune.findings.ranks import RANK_LOST
 from loadertune.options import Options
 from loadertune.results import Finding, Result
@@ -73,8 +74,16 @@ class Job:
                 if isinstance(error, RankLost):
                     self._notes.append(RANK_LOST.finding(str(error)))
             result = self._joined(self._results(interrupted), interrupted)
-            self._loaders[0].search.record(result.recommendation)
+            self._record(result)
             return replace(result, findings=(*self._notes, *result.findings))
+
+    def _record(self, result: Result) -> None:
+        """Saves the answer in the study. Neither Ctrl-C nor a file that fails may lose the result."""
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                self._loaders[0].search.record(result.recommendation)
+        except LoadertuneError as error:
+            self._notes.append(STUDY_NOT_SAVED.finding(str(error)))
 
     @property
     def _loaders(self) -> list[LoaderTuning]:

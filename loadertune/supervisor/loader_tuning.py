@@ -28,7 +28,6 @@ class LoaderTuning:
     awaits_real_steps: bool = False
     # The search's winner so far, once its data has passed the checks.
     winner: Settings | None = None
-    has_searched: bool = False
     race: Race | None = None
     time_spent: TimeSpent = field(default_factory=TimeSpent)
 
@@ -65,8 +64,11 @@ class LoaderTuning:
             counts |= {count for count in checked_counts if count > 1}
         return any(evidence.reading_of(settings.but(num_workers=count), self.workload) for count in counts)
 
-    def passes_the_checks(self, settings: Settings) -> bool:
-        """Checks the data with these settings, unless that was done, after the stages have ended."""
+    def check_late(self, settings: Settings) -> bool:
+        """Returns True if these settings pass the data checks, for use once the stages have ended.
+
+        If they were not checked yet, it starts a trial process for that, and stops it again.
+        """
         if self.allows(settings) and not self.was_checked(settings):
             self.checks.ensure_a_reference()
             self.checks.verify(settings)

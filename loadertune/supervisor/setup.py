@@ -85,14 +85,14 @@ def set_up(
     budget.resume()
     listener.budget_began(budget.seconds)
     space = _search_space(options, rules, built, cpus, machine.rules_of)
-    hidden = _secrets_of(options)
-    backend = PoolBackend(pool, environment, machine.cpus, hidden)
+    secret_texts = _secrets_of(options)
+    backend = PoolBackend(pool, environment, machine.cpus, secret_texts)
     runner = TrialRunner(
         backend, space, log, Constraints(options, space, log, nodes, known), budget, listener
     )
     search = Search(runner, SAMPLERS[options.sampler](runner), storage)
     checks = data_checks_for(runner, pool, listener.doing)
-    return LoaderTuning(options, pool, runner, checks, search, hidden)
+    return LoaderTuning(options, pool, runner, checks, search, secret_texts)
 
 
 def _with_torch(node: Node, built: Built) -> Node:

@@ -43,10 +43,9 @@ _LAST_RESERVE = 0.02  # The last stage leaves this share of the budget for shutt
 class Stage:
     name: str
     run: Callable[[LoaderTuning], None]
-    # This is the most that the stage may do to the dataset in a trial process.
-    leaves: DatasetState
-    # If this is set, the stage runs only where one process must serve all (True), or only elsewhere (False).
-    one_process: bool | None = None
+    dataset_state_after: DatasetState  # The stage does no more than this to a trial process's dataset.
+    with_one_process: bool = True  # False leaves the stage out where one trial process must serve all.
+    with_several_processes: bool = True
 
 
 def run_stages(tuning: LoaderTuning) -> None:
@@ -55,34 +54,36 @@ def run_stages(tuning: LoaderTuning) -> None:
     if tuning.checks.is_cheap():
         tuning.checks.check_first_start_method()
 
-    one_process = tuning.pool.one_at_a_time
-    stages = [stage for stage in _stages() if stage.one_process in (None, one_process)]
-    if one_process:
+    if tuning.pool.one_at_a_time:
         logger.debug("The dataset is too costly to build again, so workers are forked before all else.")
-        stages.sort(key=lambda stage: stage.leaves)
+        stages = [stage for stage in _stages() if stage.with_one_process]
+        stages.sort(key=lambda stage: stage.dataset_state_after)
+    else:
+        stages = [stage for stage in _stages() if stage.with_several_processes]
     for stage in stages:
         logger.debug("At %.1f s, the next stage is to %s.", tuning.runner.budget.spent, stage.name)
         stage.run(tuning)
 
 
 def _stages() -> list[Stage]:
-    forks = DatasetState.AS_BUILT
-    pickles = DatasetState.PICKLED
-    reads = DatasetState.READ
+    as_built = DatasetState.AS_BUILT
+    pickled = DatasetState.PICKLED
+    read = DatasetState.READ
     return [
-        Stage("check the likely best, if checks are slow", _check_the_leader_early, forks, one_process=False),
-        Stage("read a reference without workers", _take_a_reference, reads),
-        Stage("check the data with the likely best", _check_the_leader, forks),
-        Stage("search the settings with workers", _search_with_workers, forks, one_process=True),
-        Stage("inspect the dataset, if wrappers are allowed", _inspect_if_asked, reads),
-        Stage("search", _search, reads),
-        Stage("time your own settings, if they change the data", _time_a_faulty_baseline, reads),
-        Stage("race the winner against your own settings", _race, reads),
-        Stage("check your own settings, if they stay", _check_a_baseline_that_stays, reads),
-        Stage("time what a fix to the dataset would gain", _time_as_if_fixed, reads),
-        Stage("profile the loading", _profile, reads),
-        Stage("see whether a wrapper would pay", _inspect_for_a_hint, reads),
-        Stage("compare the start methods", _compare_start_methods, pickles),
+        Stage("check the likely best early", _check_the_leader_early, as_built, with_one_process=False),
+        Stage("read a reference without workers", _take_a_reference, read),
+        Stage("check the data with the likely best", _check_the_leader, as_built),
+        Stage("search with workers only", _search_with_workers, as_built, with_several_processes=False),
+        Stage("compare the start methods", _compare_starts_early, pickled, with_several_processes=False),
+        Stage("inspect the dataset, if wrappers are allowed", _inspect_if_asked, read),
+        Stage("search", _search, read),
+        Stage("time your own settings, if they change the data", _time_a_faulty_baseline, read),
+        Stage("race the winner against your own settings", _race, read),
+        Stage("check your own settings, if they stay", _check_a_baseline_that_stays, read),
+        Stage("time what a fix to the dataset would gain", _time_as_if_fixed, read),
+        Stage("profile the loading", _profile, read),
+        Stage("see whether a wrapper would pay", _inspect_for_a_hint, read),
+        Stage("compare the start methods", _compare_starts_last, pickled, with_one_process=False),
     ]
 
 
@@ -108,7 +109,7 @@ def _calibrate(tuning: LoaderTuning) -> None:
 
 
 def _check_the_leader_early(tuning: LoaderTuning) -> None:
-    """No check has run yet if checks are slow. Before the reference, one trial process can serve both."""
+    """Slow checks run before the reference, so that both can use the same trial process."""
     if not tuning.checks.is_cheap():
         _check_the_leader(tuning)
 
@@ -161,13 +162,12 @@ def _search(tuning: LoaderTuning) -> None:
     earlier_winner = tuning.winner
 
     def is_worth_its_process(settings: Settings) -> bool:
-        """Once workers have been searched, only the loss of their winner is worth another build."""
+        """The dataset is built again for workers only if the earlier search's winner is ruled out."""
         needs_a_build = settings.num_workers > 0 and tuning.pool.seconds_to_ready(settings) > 0
         has_a_winner = earlier_winner is not None and tuning.allows(earlier_winner)
         return not (needs_a_build and has_a_winner)
 
     _find_a_winner(tuning, is_worth_its_process)
-    tuning.has_searched = True
 
 
 def _find_a_winner(tuning: LoaderTuning, only: Filter) -> None:
@@ -267,14 +267,20 @@ def _inspect_for_a_hint(tuning: LoaderTuning) -> None:
         wrapping.inspect(tuning)
 
 
-def _compare_start_methods(tuning: LoaderTuning) -> None:
+def _compare_starts_early(tuning: LoaderTuning) -> None:
+    _compare_start_methods(tuning, SEARCH_RESERVE)
+
+
+def _compare_starts_last(tuning: LoaderTuning) -> None:
+    if not tuning.pool.one_at_a_time:  # A second build may have failed since the stages were ordered.
+        _compare_start_methods(tuning, _LAST_RESERVE)
+
+
+def _compare_start_methods(tuning: LoaderTuning, reserve: float) -> None:
     """Times one start of spawn, which every platform has, so that any two results have a row in common.
 
     A forkserver's start costs another import of torch, which is worth it only where the user cannot fork.
     """
-    if tuning.has_searched and tuning.pool.one_at_a_time:
-        return  # The one process has read the dataset by now.
-    reserve = _LAST_RESERVE if tuning.has_searched else SEARCH_RESERVE
     _time_one_start(tuning, "fork", reserve)
     tuning.checks.check_pickling(reserve)
     _time_one_start(tuning, "spawn", reserve)

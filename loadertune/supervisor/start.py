@@ -99,10 +99,10 @@ class _RemoteListener:
     """A Listener whose calls are made in the process that launched us."""
 
     def __init__(self, messages: IO[bytes]) -> None:
-        self._said = messages
+        self._messages = messages
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *arguments: send(self._said, (name, arguments))
+        return lambda *arguments: send(self._messages, (name, arguments))
 
 
 def main(where: str) -> None:
@@ -114,11 +114,13 @@ def main(where: str) -> None:
     options, verbose = pickle.loads((folder / "options").read_bytes())
     echo = functools.partial(print, end="", flush=True) if verbose else None
     group = Group(is_told_to_stop=lambda: (folder / "stop").exists() or not folder.exists())
+    outcome: Outcome = None
     with (folder / "messages").open("ab") as messages:
         try:
             with rank_launcher(group, LocalLauncher(echo, folder / f"r{group.rank}")) as launcher:
                 listener = cast(Listener, _RemoteListener(messages))
-                outcome: object = launcher and Job.run(options, listener, Environment(launcher))
+                if launcher:  # Only rank 0 has one. The other ranks have served it, and are done.
+                    outcome = Job.run(options, listener, Environment(launcher))
         except (LoadertuneError, KeyboardInterrupt) as error:
             outcome = error
         if group.rank == 0:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 _MISSING = object()
 
 Undo = Callable[[], None]
@@ -92,7 +92,7 @@ class _Redirected(functools.partial[Any]):
 
 
 def _report(verb: str, owner: Any, name: str, purpose: str) -> None:
-    if not _log.isEnabledFor(logging.DEBUG):
+    if not logger.isEnabledFor(logging.DEBUG):
         return
     if isinstance(owner, ModuleType):
         owner_name = owner.__name__
@@ -105,4 +105,4 @@ def _report(verb: str, owner: Any, name: str, purpose: str) -> None:
 @functools.cache
 def _log_once(sentence: str) -> None:
     """Logs a sentence only the first time, because some patches are made anew for every trial."""
-    _log.debug("%s", sentence)
+    logger.debug("%s", sentence)

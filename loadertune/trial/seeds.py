@@ -1,6 +1,7 @@
 """The three global generators: Python's, NumPy's and torch's."""
 
 import contextlib
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -35,3 +36,9 @@ def seeded(seed: int) -> Iterator[None]:
         yield
     finally:
         restore(saved)
+
+
+def fingerprint() -> bytes:
+    """Returns bytes that change whenever one of the three generators is drawn from."""
+    python, numpy, pytorch = states()
+    return pickle.dumps((python, numpy, pytorch.numpy()))

@@ -60,6 +60,14 @@ def test_a_line_stays_as_it_is_if_one_of_its_loaders_cannot_be_tuned():
     assert "unsupported" in finding_codes(result)
 
 
+def test_such_a_line_gets_no_workers_if_its_own_are_ruled_out():
+    unsafe = loader_of(SLOW, 16, own_settings=Settings(4, "fork"), bans=[Ban(min_workers=2)])
+    untunable = loader_of(SLOW, 16, bans=[Ban(min_workers=0)])
+    result = SimulatedMachine(unsafe, untunable, contexts=("fork",)).run(ONE_LINE)
+    assert answers(result) == [Settings()]
+    assert "gets no workers" in result.findings[0].message
+
+
 @pytest.mark.parametrize(("lines", "keeps_its_answer"), [(ONE_LINE, False), ((1, 2), True)])
 def test_ctrl_c_gives_no_answer_to_a_line_with_an_unchecked_loader(lines, keeps_its_answer):
     machine = machine_with(loader_of(SLOW, 16))

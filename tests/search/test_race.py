@@ -11,7 +11,7 @@ from simulation import LOADS, Load
 
 from loadertune.protocol.found import FoundLoader, TrainingStep
 from loadertune.protocol.messages import Feed
-from loadertune.results import CallSite, Epoch, Settings, Trial
+from loadertune.results import CallSite, Epoch, Failure, Settings, Trial
 from loadertune.search.racing.gain import wins
 from loadertune.search.racing.race import Race
 from loadertune.search.racing.schedule import schedule
@@ -92,6 +92,21 @@ def test_a_script_that_ends_early_may_prove_a_loss():
     result = script(true_gain=0.7, ends_after=5).run()
     assert answer(result) == Settings()
     assert "lost-on-real-steps" in finding_codes(result)
+
+
+@pytest.mark.parametrize(
+    ("failure", "is_dropped"),
+    [(Failure("worker-died", "a worker was killed"), True), (Failure("hang", "no batch came"), False)],
+    ids=["a worker dies", "a step is silent"],
+)
+def test_a_winner_whose_loader_fails_in_the_scripts_own_loop_is_dropped(failure, is_dropped):
+    machine = script(true_gain=2)
+    loader = machine.loaders[0]
+    feed = loader.feed
+    loader.feed = lambda request: failure if request.settings.num_workers else feed(request)
+    result = machine.run()
+    assert (answer(result) == Settings()) is is_dropped
+    assert ("lost-on-real-steps" in finding_codes(result)) is is_dropped
 
 
 def test_a_script_with_too_few_steps_is_raced_on_the_stand_in():

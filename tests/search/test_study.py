@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 import shutil
 import sqlite3
@@ -18,9 +19,10 @@ from simulation import Load
 from loadertune import LoadertuneError
 from loadertune.options import Options
 from loadertune.privacy import arguments_hash
-from loadertune.protocol.messages import Measure
-from loadertune.results import Ban, Failure, Settings, Trial
+from loadertune.protocol.messages import Measure, Profile
+from loadertune.results import Ban, BatchShape, Failure, Settings, Trial
 from loadertune.results.workload import ARGUMENTS
+from loadertune.search import storage as storage_module
 from loadertune.search.identity import identity
 from loadertune.search.parameters import parameters_for
 from loadertune.search.samplers.cost_model import CostModelSampler
@@ -311,3 +313,63 @@ def test_a_released_studys_longer_hash_of_the_arguments_still_matches(path):
         storage.study.set_user_attr("identity", ours | {ARGUMENTS: released})
     with opened(path, ours) as storage:
         assert storage.study.user_attrs["identity"] == ours
+
+
+@pytest.mark.parametrize("parameters", [{"prefetch_factor": 0}, {"multiprocessing_context": "Fork"}])
+def test_a_queued_trial_with_wrong_parameters_fails_and_the_search_goes_on(parameters, path):
+    small_machine().tune(study=path, max_workers=0)
+    loaded(path).enqueue_trial({"num_workers": 2, **parameters})
+    assert answer(small_machine().tune(study=path)).num_workers == 4
+    assert loaded(path).trials[1].state.name == "FAIL"
+
+
+@pytest.mark.parametrize("method", ["ask", "tell"])
+def test_ctrl_c_inside_optuna_keeps_the_best_so_far(method, monkeypatch):
+    def press_ctrl_c(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(optuna.Study, method, press_ctrl_c)
+    result = small_machine().tune()
+    assert result.interrupted
+    assert answer(result).num_workers == 4
+
+
+@contextlib.contextmanager
+def locked_at(is_the_moment, machine, path, monkeypatch):
+    """Another program takes the file for itself at the first request for which this is the moment."""
+    monkeypatch.setattr(storage_module, "_LOCK_SECONDS", 0)
+    with contextlib.closing(sqlite3.connect(path)) as other:
+
+        def lock(request):
+            if is_the_moment(request) and not other.in_transaction:
+                other.execute("BEGIN EXCLUSIVE")
+
+        machine.before_a_request = lock
+        yield
+
+
+def test_a_study_that_is_locked_during_the_search_is_reported_in_words(path, monkeypatch):
+    machine = small_machine()
+    with (
+        locked_at(lambda request: isinstance(request, Measure), machine, path, monkeypatch),
+        pytest.raises(LoadertuneError, match=r"cannot write to .* locked"),
+    ):
+        machine.tune(study=path)
+
+
+def test_a_study_that_is_locked_after_the_search_does_not_cost_the_result(path, monkeypatch):
+    machine = small_machine()
+    with locked_at(lambda request: isinstance(request, Profile), machine, path, monkeypatch):
+        result = machine.tune(study=path)
+    assert answer(result).num_workers == 4
+    assert "study-not-saved" in finding_codes(result)
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "grid"])
+def test_a_large_grid_is_not_priced_point_by_point_once_the_budget_has_ended(sampler, caplog):
+    caplog.set_level(logging.DEBUG, logger="loadertune")
+    small_machine(("fork", "forkserver", "spawn"), batch=BatchShape(8 << 20, 8 << 20, 1)).tune(
+        sampler=sampler, budget=6
+    )
+    unaffordable = [line for line in caplog.messages if "the budget cannot spare" in line]
+    assert 0 < len(unaffordable) < 400

@@ -14,7 +14,7 @@ from loadertune.errors import LoadertuneError
 from loadertune.results import Result
 from loadertune.results.result import is_safe_as_it_is
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -69,21 +69,21 @@ def _choose_edits(
 ) -> tuple[list[Edit], tuple[str, ...]]:
     """Returns the edits, and the arguments that the script must be given as well."""
     if result.shortcut is None:
-        _log.debug("The result has no flags of the script's own, so the answer is written out.")
+        logger.debug("The result has no flags of the script's own, so the answer is written out.")
     elif not is_safe_as_it_is(result):
-        _log.debug("The answer is written out, since the data would be wrong if its flags were forgotten.")
+        logger.debug("The answer is written out, since the data would be wrong if its flags were forgotten.")
     else:
         edits = _edits_beside_the_flags(answers, project)
         if edits is not None:
-            _log.debug("The worker count is left to the flags %s.", " ".join(result.shortcut.arguments))
+            logger.debug("The worker count is left to the flags %s.", " ".join(result.shortcut.arguments))
             return edits, result.shortcut.arguments
-        _log.debug("The answer is written out, since its other keywords cannot follow the script's flag.")
+        logger.debug("The answer is written out, since its other keywords cannot follow the script's flag.")
     edits = []
     for answer in answers:
         if answer.is_a_change:
             edits.append(whole_edit(answer, project.call_of(answer)))
         else:
-            _log.debug("The call at %s needs no edit, since it keeps its settings.", answer.site.place)
+            logger.debug("The call at %s needs no edit, since it keeps its settings.", answer.site.place)
     return edits, ()
 
 
@@ -92,7 +92,7 @@ def _edits_beside_the_flags(answers: list[CallAnswer], project: Project) -> list
     edits = []
     for answer in answers:
         if answer.flags_are_enough:
-            _log.debug("The call at %s needs no edit once the script has its flags.", answer.site.place)
+            logger.debug("The call at %s needs no edit once the script has its flags.", answer.site.place)
             continue
         call = project.call_of(answer)
         edit = edit_beside_the_flags(answer, call)
@@ -107,9 +107,9 @@ def _log_edit(edit: Edit) -> None:
     if edit.is_direct:
         given = [f"{name}={text}" for name, text in edit.keywords.items()]
         given += [f"the code of {name}" for name in edit.answer.settings.remedies]
-        _log.debug("The call at %s is given %s.", site.place, ", ".join(given))
+        logger.debug("The call at %s is given %s.", site.place, ", ".join(given))
     else:
-        _log.debug(
+        logger.debug(
             "The call at %s is wrapped, since its arguments cannot carry the answer. It passes on %s.",
             site.place,
             ", ".join(site.takes) or "none of DataLoader's",
@@ -129,7 +129,7 @@ def _files_after(edits: list[Edit], project: Project) -> dict[Path, bytes]:
     for path, edit in importing.items():
         _add_import(module, [other for other in edits if other.call.file is edit.call.file])
         module_path = path.with_name(f"{module}.py")
-        _log.debug("%s imports the answer's code from %s.", path.name, module_path)
+        logger.debug("%s imports the answer's code from %s.", path.name, module_path)
         if not module_path.exists():
             files[module_path] = text.encode()
     for edit in edits:

@@ -23,7 +23,7 @@ from loadertune.remedies import used_by
 from loadertune.results import Choice, Machine, Result, Workload
 from loadertune.units import format_bytes, listed
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def train(result: Result, arguments: list[str], warn: Callable[[str], None]) -> NoReturn:
@@ -37,7 +37,9 @@ def train(result: Result, arguments: list[str], warn: Callable[[str], None]) -> 
         paths.append(os.environ["PYTHONPATH"])
     environment = {**os.environ, VARIABLE: plan_for(answers).packed(), "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, *arguments]
-    _log.debug("Starting %s, with the answer in %s and %s on PYTHONPATH.", sys.executable, VARIABLE, paths[0])
+    logger.debug(
+        "Starting %s, with the answer in %s and %s on PYTHONPATH.", sys.executable, VARIABLE, paths[0]
+    )
     if sys.platform == "win32":
         # On Windows, exec would return to the shell at once. The console sends Ctrl-C to the script itself.
         signal.signal(signal.SIGINT, lambda *_: None)
@@ -53,9 +55,9 @@ def plan_for(answers: list[CallAnswer]) -> Plan:
         is_used = answer.is_a_change and not _obstacle(answer)
         if is_used:
             used.append(answer)
-            _log.debug("The answer for the call at %s is %s.", answer.site.place, answer.settings)
+            logger.debug("The answer for the call at %s is %s.", answer.site.place, answer.settings)
         else:
-            _log.debug("The call at %s will be left as it is, and only timed.", answer.site.place)
+            logger.debug("The call at %s will be left as it is, and only timed.", answer.site.place)
         for loader in answer.loaders:
             loaders.append(_tuned(loader, answer, is_used))
     return Plan(sys.prefix, module_of(used, [CHAIN]), tuple(loaders), debug.is_enabled())

@@ -19,7 +19,7 @@ from loadertune.script.inside.loaders import length_of
 from loadertune.trial import sampling
 from loadertune.trial.internals import Loader
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # The variables of the frameworks' code between the user's call and the loader, each with its framework.
 Held = list[tuple[Framework, Any]]
@@ -45,7 +45,7 @@ def match(loader: Loader, tuned_loaders: tuple[TunedLoader, ...], held: Held) ->
     frames = [frame for frame in source.frames() if source.is_theirs(frame)]
     dataset = sites.dataset_name(loader.dataset)
     if frames:
-        _log.debug(
+        logger.debug(
             "A loader of %s is being built at %s:%s.",
             dataset,
             frames[0].f_code.co_filename,
@@ -55,11 +55,11 @@ def match(loader: Loader, tuned_loaders: tuple[TunedLoader, ...], held: Held) ->
     for tuned in tuned_loaders:
         place = tuned.site.place
         if not _is_built_by_its_call(tuned, frames, held):
-            _log.debug(
+            logger.debug(
                 "It is not the one tuned at %s, since another call builds it or that call changed.", place
             )
         elif not tuned.site.has_dataset(dataset, length_of(loader.dataset)):
-            _log.debug("It is not the one tuned at %s, whose dataset was %s.", place, tuned.site.dataset)
+            logger.debug("It is not the one tuned at %s, whose dataset was %s.", place, tuned.site.dataset)
         else:
             candidates.append(tuned)
     return max(candidates, key=lambda tuned: _likeness(tuned, loader), default=None)

@@ -18,7 +18,7 @@ from loadertune.results.settings import DEFAULT_PREFETCH, KEYWORDS
 from loadertune.trial import internals, private_log
 from loadertune.trial.internals import Loader
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Training:
@@ -36,20 +36,20 @@ class Training:
         if original is None:
             tuned = matching.match(loader, self._plan.loaders, held)
         else:
-            _log.debug("A framework is building a copy of a loader that was recognised.")
+            logger.debug("A framework is building a copy of a loader that was recognised.")
             tuned = self._recognised[original]
         if tuned is None:
-            _log.debug("It matches no tuned loader, so it is left as it is.")
+            logger.debug("It matches no tuned loader, so it is left as it is.")
             return
         self._recognised[loader] = tuned
         if not tuned.keywords:
-            _log.debug("It is the loader tuned at %s, which keeps its settings.", tuned.site.place)
+            logger.debug("It is the loader tuned at %s, which keeps its settings.", tuned.site.place)
             return
 
         code = self._code_arguments(loader, tuned, original)
-        _log.debug("It is the loader tuned at %s, and gets %s.", tuned.site.place, tuned.keywords)
+        logger.debug("It is the loader tuned at %s, and gets %s.", tuned.site.place, tuned.keywords)
         for name in code:
-            _log.debug("Its %s now goes through the answer's code.", name)
+            logger.debug("Its %s now goes through the answer's code.", name)
         internals.reconfigure(loader, keywords_for(loader, tuned) | code)
         maker = frameworks.named(tuned.framework)
         for framework, value in held:
@@ -117,7 +117,7 @@ def _set_up_logging(plan: Plan) -> None:
         handler = debug.handler_for(sys.__stderr__)
     private_log.separate(handler)
     # sitecustomize.py made this patch before loadertune was imported, and so could not log it.
-    _log.debug("Replaced torch.utils.data.dataloader.DataLoader.__setattr__ to see each constructor end.")
+    logger.debug("Replaced torch.utils.data.dataloader.DataLoader.__setattr__ to see each constructor end.")
 
 
 _training: Training | None = None

@@ -33,7 +33,7 @@ from loadertune.script.inside import audit
 from loadertune.script.inside.listener import Listener
 from loadertune.trial import patches, private_log
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _LARGEST_COPY = 256 << 20
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -178,7 +178,7 @@ class FileGuard(Listener):
         stand_in.parent.mkdir(parents=True, exist_ok=True)
         stand_in.write_bytes(content)
         self.files.journal.add("diverted", path)
-        _log.debug("Diverted the writes to %s, because it is an older file.", path)
+        logger.debug("Diverted the writes to %s, because it is an older file.", path)
 
     def opening(self, file: Any, flags: int) -> None:
         """A write that reaches an older file here has got past the patches."""

@@ -14,7 +14,7 @@ from loadertune.script.files import commands
 from loadertune.script.files.ownership import real_path
 from loadertune.script.inside.listener import Listener
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _LISTS = {"os.scandir", "os.listdir"}
 # Each of these has the place of the new path among its arguments.
@@ -33,7 +33,7 @@ def install(listeners: Callable[[], Sequence[Listener]]) -> None:
             report(event, arguments, listeners())
 
     sys.addaudithook(hook)
-    _log.debug(
+    logger.debug(
         "Added an audit hook to see files being used, programs being started and the network being used."
     )
 

@@ -31,7 +31,7 @@ from loadertune.script.inside.stops import Stop
 from loadertune.trial import internals, patches
 from loadertune.trial.building import own_iterator
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Fetch = Callable[[], Any]
 
@@ -75,7 +75,7 @@ class ScriptEvents:
 
     def enter(self, phase: Phase, reason: str) -> None:
         """Changes the phase. `reason` ends the sentence "The phase is X, because ..."."""
-        _log.debug("The phase is %s, because %s.", type(phase).__name__, reason)
+        logger.debug("The phase is %s, because %s.", type(phase).__name__, reason)
         self.phase = phase
 
     def _audience(self) -> tuple[Listener, ...]:
@@ -107,7 +107,7 @@ class ScriptEvents:
     def install(self) -> None:
         self.undo_with_the_rest(internals.hook_iterators(self._start_pass, self._fetch))
         step_hook = register_optimizer_step_pre_hook(self._before_a_step)
-        _log.debug("Added a hook to every optimizer to see it step.")
+        logger.debug("Added a hook to every optimizer to see it step.")
         self.undo_with_the_rest(step_hook.remove)
         self.call_before(torch.autograd, "backward", self._before_backward, "to see the model learn")
         self.call_before(Optimizer, "add_param_group", self._new_optimizer, "to see optimizers being built")
@@ -115,7 +115,7 @@ class ScriptEvents:
 
     def uninstall(self) -> None:
         self._undo.close()
-        _log.debug("Undid the patches that follow the script's loaders and steps.")
+        logger.debug("Undid the patches that follow the script's loaders and steps.")
 
     def undo_with_the_rest(self, undo: patches.Undo) -> None:
         self._undo.callback(undo)

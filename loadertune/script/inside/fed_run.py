@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from loadertune.answer.pasting import pasting
 from loadertune.frameworks.base import Unwrapped
 from loadertune.protocol.messages import Feed, UserError
-from loadertune.results import Trial
+from loadertune.results import Failure, Trial
 from loadertune.script.inside.devices import await_devices
 from loadertune.script.inside.events import Fetch, PassCut, Phase
 from loadertune.script.inside.later_run import ReachLoader
@@ -71,6 +71,7 @@ class ReachFedLoader(ReachLoader):
 
 class FeedSteps(Phase):
     def __init__(self, reached: ReachLoader, build: Callable[[], BuiltLoader]) -> None:
+        self._loader_failure: Failure | None = None  # This is set if the loader failed, and not the script.
         self._runner = reached.runner
         self._wanted = reached.wanted
         self._is_fed = reached.has_arrived
@@ -98,7 +99,7 @@ class FeedSteps(Phase):
             self._runner.stop("its pass ended by itself")
 
     def last_answer(self, stop: Stop) -> object:
-        return _why_no_more_steps(stop)
+        return self._loader_failure or _why_no_more_steps(stop)
 
     def our_batch(self, used: SeenLoader) -> Any:
         if not used.fetches_in_pass:
@@ -138,8 +139,8 @@ class FeedSteps(Phase):
             try:
                 answer = yield from self._take_turn(built, request)
             except Exception as error:
-                failure = failure_of(error, built.loader)
-                self._runner.stop(f"{request.settings} failed there ({failure.message})")
+                self._loader_failure = failure_of(error, built.loader)
+                self._runner.stop(f"{request.settings} failed there ({self._loader_failure.message})")
 
     def _take_turn(self, built: BuiltLoader, request: Feed) -> Generator[Any, None, Trial]:
         channel = self._runner.channel

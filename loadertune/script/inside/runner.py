@@ -33,7 +33,7 @@ from loadertune.trial.main import then_exit
 from loadertune.trial.tracebacks import users_traceback
 from loadertune.units import format_seconds, listed
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.2
 
@@ -122,7 +122,7 @@ class ScriptRunner:
     def _leaving_the_script(self, reason: str) -> Iterator[None]:
         """Lets only one thread in. Any other that tries to stop the script waits here for ever."""
         with self._leaving, then_exit(), self.events.loading():
-            _log.debug("Stopped %s, because %s.", self.script.name, reason)
+            logger.debug("Stopped %s, because %s.", self.script.name, reason)
             yield
 
     def cut_the_epoch_short(self, is_last: bool) -> NoReturn:
@@ -132,7 +132,7 @@ class ScriptRunner:
         if progress.training_loop:
             # Short epochs may set off early stopping. Tracing sees that at once, but would slow timed steps.
             progress.training_loop.trace(lambda: self.refuse(safeguards.ABOUT_TO_FINISH))
-        _log.debug("Cut an epoch short, so that the script goes on to what follows it.")
+        logger.debug("Cut an epoch short, so that the script goes on to what follows it.")
         raise PassCut
 
     def lift_the_deadline(self) -> None:

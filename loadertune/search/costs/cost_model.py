@@ -32,10 +32,6 @@ def with_error(estimate: Estimate, noise: float, workload: Workload) -> Estimate
     return replace(estimate, error=max(estimate.error, error))
 
 
-def workers_restart(settings: Settings) -> bool:
-    return settings.num_workers > 0 and not settings.persistent_workers
-
-
 @dataclass(frozen=True)
 class Pace:
     """The seconds that one batch takes of each possible bottleneck."""
@@ -223,7 +219,7 @@ class CostModel:
         return seconds
 
     def _starts(self, settings: Settings) -> int:
-        return self.workload.epochs if workers_restart(settings) else 1
+        return self.workload.epochs if settings.workers_restart else 1
 
     def run_seconds(self, settings: Settings, slowdown: float | None = None) -> float:
         start_and_shutdown = self.start_seconds(settings) + self.shutdown_seconds(settings)
@@ -245,7 +241,7 @@ class CostModel:
         if workload.epochs > 1:
             later_epochs = self._loading_seconds(settings, slowdown) - self.epoch_seconds(pace)
             later_epoch = later_epochs / (workload.epochs - 1)
-        if workers_restart(settings):
+        if settings.workers_restart:
             later_epoch += start_seconds
 
         estimate = Estimate(

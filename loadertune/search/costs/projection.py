@@ -14,7 +14,7 @@ from typing import Any
 
 from loadertune.results import Epoch, Estimate, Settings, Trial
 from loadertune.results.trial_figures import steady_part, steady_rate
-from loadertune.search.costs.cost_model import CostModel, uncertain_share, with_error, workers_restart
+from loadertune.search.costs.cost_model import CostModel, uncertain_share, with_error
 from loadertune.search.costs.warm_epochs import cold_epochs
 from loadertune.search.tolerance import ASSUMED_NOISE, PREDICTION_ERROR
 
@@ -52,7 +52,7 @@ class _Projection:
         self._timed = trial.epochs[: model.workload.epochs]
         self._began_warm = self._timed[0].replayed
         self._pace = model.pace(trial.settings, warm=self._began_warm)
-        self._restarts = workers_restart(trial.settings)
+        self._restarts = trial.settings.workers_restart
         like_the_first = [epoch for epoch in self._timed if epoch.replayed == self._began_warm]
         self._rate, self._rate_error = _rate(like_the_first)
         self._server_seconds = model.start_cost(trial.settings).once

@@ -25,8 +25,7 @@ def cold_epochs(settings: Settings, workload: Workload) -> float:
         return 1 + (epochs - 1) * (1 - warm_share)
     if workload.shared_cache == "fits":
         return 1.0
-    workers_restart = workers > 0 and not settings.persistent_workers
-    if not workload.cache or workers_restart:
+    if not workload.cache or settings.workers_restart:
         return epochs
     if workers > 0 and workload.shuffled:
         # Each worker fills a cache of its own, and every shuffle deals it some samples that it has not seen.

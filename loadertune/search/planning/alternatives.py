@@ -13,6 +13,7 @@ from loadertune.search.costs.forecast import NEAR_COUNT, Forecast, family_of
 from loadertune.search.planning.candidates import Candidates
 from loadertune.search.planning.proposal import Proposal, Skip, Step, compared
 from loadertune.search.runner import TrialRunner
+from loadertune.search.space import DEEPEST_QUEUE, DEEPEST_QUEUE_OF_A_STREAM
 
 # The neighbours of a count have these multiples of its workers.
 FEWER_WORKERS = 0.7
@@ -22,7 +23,6 @@ _ERROR_ABOUT_REMEDIES = 1.4
 _ERROR_ABOUT_WORKERS = 1.6
 _TOO_SHORT_FOR_WORKERS = 5 * tolerance.LEAST_SECONDS
 _QUICK_WAVE_SECONDS = 1.0
-_DEEPEST_QUEUE = 64
 
 
 class Alternatives:
@@ -128,7 +128,7 @@ class Alternatives:
         pace = self._model.pace(settings)
         is_quick_to_time = pace.warm_up + pace.first_wave < _QUICK_WAVE_SECONDS
         if loading_is_hidden(best, self._workload) and is_quick_to_time:
-            return Proposal(settings, "behind a step, a trial shows only that its workers are enough")
+            return Proposal(settings, "loading hides behind the step, and fewer workers may also keep up")
         return Skip(settings, compared(predicted, best))
 
     def _variants(self, best: Estimate) -> Iterator[Step]:
@@ -155,13 +155,13 @@ class Alternatives:
         """A deeper queue hides slow batches, where the cores have time to fill it."""
         settings = best.settings
         is_uneven = self._has_slow_batches()
-        depth = 8 if is_uneven else 4
+        depth = DEEPEST_QUEUE if is_uneven else DEEPEST_QUEUE // 2
         why_not = self._why_no_deeper_queue(best, is_uneven)
         if why_not:
             return Skip(settings.but(prefetch_factor=depth), why_not)
 
         # A stream's workers all pause together, so its queue must outlast a whole pause.
-        while self._workload.stream and depth < _DEEPEST_QUEUE:
+        while self._workload.stream and depth < DEEPEST_QUEUE_OF_A_STREAM:
             if not self._model.pace(settings.but(prefetch_factor=depth)).pauses:
                 break
             depth *= 2

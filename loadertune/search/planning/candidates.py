@@ -188,8 +188,7 @@ class Candidates:
             most = min(most, workload.batches)  # Further workers would get no batch.
         counts = _LADDER | {most, round(self._space.cpus), workload.baseline.num_workers}
         pieces = workload.shards or workload.batches
-        counts |= {
-            math.ceil(pieces / waves) for waves in range(1, 9)
-        }  # These leave no worker idle at the end.
+        # These counts leave no worker idle at the end of an epoch.
+        counts |= {math.ceil(pieces / waves) for waves in range(1, 9)}
         counts |= {settings.num_workers for settings in self._forecast.measured}
         return sorted(count for count in counts if 1 <= count <= most)

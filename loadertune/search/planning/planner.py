@@ -85,7 +85,7 @@ class _Planner:
                 return
 
         leader = self._candidates.leader()
-        if leader is None or not self._would_lend_workers(leader.settings):
+        if leader is None or not self._baseline_can_reuse_workers(leader.settings):
             yield own
         chosen = self._runner.best_timed()
         promises = self._speed_ups.promising()
@@ -106,7 +106,7 @@ class _Planner:
             yield Skip(promise.settings, compared(promise, chosen))
         yield from self._other_candidates()
 
-    def _would_lend_workers(self, leader: Settings) -> bool:
+    def _baseline_can_reuse_workers(self, leader: Settings) -> bool:
         """If workers are slow to start, the user's few are best timed on some of the leader's, afterwards."""
         is_costly = self._forecast.model.start_seconds(leader) > COSTLY_START
         has_more_workers = 0 < self._workload.baseline.num_workers < leader.num_workers

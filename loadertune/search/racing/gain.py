@@ -17,16 +17,8 @@ _CLEAR = 1.3
 _OVERWHELMING = 3.0
 
 _Z_95 = 1.645
-_T_95 = (
-    6.31,
-    2.92,
-    2.35,
-    2.13,
-    2.02,
-    1.94,
-    1.89,
-    1.86,
-)  # This is Student's t, from one degree of freedom up.
+# This is Student's t, from one degree of freedom up.
+_T_95 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86)
 _PROJECTION_ERROR = 0.012  # Repeats cannot show this error, since every one is projected alike.
 
 

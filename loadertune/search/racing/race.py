@@ -44,6 +44,9 @@ class Race:
     # True for a script, whose figure should come from its own steps. If it does not, the text says why.
     wants_real_steps: bool = False
     why_no_real_steps: str = "the race was interrupted"
+    challenger_failed: bool = (
+        False  # True if its loader failed, or its process died, in the script's own loop.
+    )
 
     def run(self, track: Track, planned_rounds: int) -> None:
         expected = self.expected_gain()

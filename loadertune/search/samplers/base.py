@@ -6,7 +6,7 @@ whole settings, and this base class hands them to Optuna as one relative sample.
 
 The study calls a sampler in this order:
 
-1. Before each trial, it calls `prepare`. If that returns False, the study stops.
+1. Before each trial, it calls `prepare`. If that returns False, the search ends.
 2. As the trial asks for its first parameter, Optuna calls `sample_relative`, which calls `choose`.
 """
 

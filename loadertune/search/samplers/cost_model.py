@@ -22,7 +22,7 @@ _MOST_MEASUREMENTS = 48  # A search that needs more than this is only following 
 
 
 class CostModelSampler(SettingsSampler):
-    """Proposes the setting that the cost model expects to win, and stops the study when none could."""
+    """Proposes the setting that the cost model expects to win, and ends the search when none could."""
 
     def __init__(self, runner: TrialRunner) -> None:
         super().__init__(runner)

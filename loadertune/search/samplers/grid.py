@@ -26,6 +26,9 @@ from loadertune.units import format_seconds
 logger = logging.getLogger(__name__)
 
 _QUEUE_DEPTHS = (2, 4, 8)
+# A grid can have thousands of points, and pricing each takes time. So the search ends at this many that the
+# budget cannot pay for.
+_MOST_UNAFFORDABLE = 100
 
 
 class GridSampler(SettingsSampler):
@@ -34,11 +37,13 @@ class GridSampler(SettingsSampler):
         self._points: list[Settings] = []
         self._remedies: list[Remedy] | None = None
         self._skipped: set[Settings] = set()
+        self._unaffordable = 0
         self._only: Filter = anything
         self._first_open = Settings()
 
     def prepare(self, only: Filter) -> bool:
         self._only = only
+        self._unaffordable = 0
         self.parameters = parameters_for(self._runner)
         in_play = remedies_in_play(self._runner)
         if in_play != self._remedies:  # A trial may have shown another remedy's symptom.
@@ -63,22 +68,25 @@ class GridSampler(SettingsSampler):
 
     def _is_open(self, settings: Settings) -> bool:
         """Returns True if these settings are untried, eligible and affordable."""
-        if settings in self._skipped or self._runner.log.was_searched(settings) or not self._only(settings):
+        if self._unaffordable >= _MOST_UNAFFORDABLE or settings in self._skipped:
             return False
-        objection = self._runner.constraints.objection_to(settings) or self._lack_of_time(settings)
+        if self._runner.log.was_searched(settings):
+            return False
+        objection = self._runner.constraints.objection_to(settings)
+        if objection is None and not self._is_affordable(settings):
+            objection = (
+                f"the budget cannot spare the {format_seconds(self._runner.cost(settings))} that it takes"
+            )
+            self._unaffordable += 1
         if objection:
             logger.debug("Skipping %s, because %s.", settings, objection)
             self._skipped.add(settings)
-        return objection is None
+            return False
+        return self._only(settings)
 
-    def _lack_of_time(self, settings: Settings) -> str | None:
+    def _is_affordable(self, settings: Settings) -> bool:
         reserve = 0.0 if settings in self._references() else SEARCH_RESERVE
-        if not self._runner.budget.fits(0.0, reserve):
-            return "the search has used its share of the budget"
-        seconds = self._runner.cost(settings)
-        if not self._runner.budget.fits(seconds, reserve):
-            return f"the budget cannot spare the {format_seconds(seconds)} that it takes"
-        return None
+        return self._runner.budget.fits(self._runner.cost(settings), reserve)
 
 
 def _grid(runner: TrialRunner, in_play: list[Remedy]) -> list[Settings]:

@@ -18,9 +18,8 @@ from loadertune.supervisor.processes.pool import ProcessPool
 
 logger = logging.getLogger(__name__)
 
-# A pass over a stream ends after this many samples on all ranks together, but each gets at least the second.
-_MOST_SAMPLES = 50_000
-_FEWEST_SAMPLES = 500
+_MOST_SAMPLES = 50_000  # A pass over a stream ends after this many samples, on all ranks together.
+_FEWEST_SAMPLES = 500  # However many ranks there are, each may read this many.
 _COSTLY_PASS_SECONDS = 6.0  # Checking one start method takes four passes.
 _LARGEST_FETCH = 4  # A reading fetches at most this many samples at once.
 
@@ -132,11 +131,11 @@ class DataChecks:
         self._fork_after_a_read(settings)
 
     def judge(self) -> None:
-        """Judges all the data so far. Ctrl-C may have come between taking one and judging it."""
+        """Judges all the data so far. Ctrl-C may have come between taking a reading and judging it."""
         constraints = self._runner.constraints
         findings = data.findings_of(self.evidence, self._workload)
         curable = tuple(code for code in data.curable(findings) if code not in constraints.options.allow)
-        self._runner.log.workload = self._workload.but(curable=curable)
+        self._runner.log.learn(curable=curable)
         constraints.update(findings)
 
     # Each kind of dataset fills in the following steps.

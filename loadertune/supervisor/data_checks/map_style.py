@@ -28,7 +28,7 @@ class MapStyleChecks(DataChecks):
         return (0, 1)
 
     def _needs_a_worker_as_reference(self, reference: Reading, known: Reading) -> bool:
-        """This is also so if the user trains with workers, and their `worker_init_fn` changes the samples."""
+        """Returns True if loading in-process failed, or lacks what the user's `worker_init_fn` sets up."""
         if reference.failure:
             return super()._needs_a_worker_as_reference(reference, known)
         if not self._workload.has_worker_init or self._workload.baseline.num_workers == 0:

@@ -39,7 +39,7 @@ from loadertune.supervisor.processes.stacks import with_place
 from loadertune.supervisor.processes.startup import script_for
 from loadertune.supervisor.processes.watchdog import Watchdog
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _MAIN = "loadertune.trial.main"
 _POLL_SECONDS = 0.1
@@ -165,7 +165,7 @@ class TrialProcess:
                 processes.ask_for_stacks(watchdog.heartbeat.workers[:_MOST_STACKS])
                 failure = with_place(failure, self._output.tail)
             if failure:
-                _log.debug("Gave up waiting for process %s: %s.", self._name, failure.code)
+                logger.debug("Gave up waiting for process %s: %s.", self._name, failure.code)
                 self._recover(failure, watchdog.heartbeat.workers)
                 return failure
 

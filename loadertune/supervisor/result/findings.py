@@ -118,7 +118,13 @@ def _about_real_steps(tuning: LoaderTuning, decision: Decision) -> Iterator[Find
     if race is None or not race.wants_real_steps:
         return
     gain = race.gain()
-    if gain and gain.real_steps:
+    if decision.reason is Reason.FAILED_ON_REAL_STEPS:
+        why = scrub(race.why_no_real_steps, tuning.secrets)
+        yield LOST_ON_REAL_STEPS.finding(
+            f"With a stand-in step, {race.challenger} looked faster. In the script's own loop it failed"
+            f" ({why}), so it was dropped."
+        )
+    elif gain and gain.real_steps:
         if decision.reason is Reason.LOST_ON_REAL_STEPS:
             yield LOST_ON_REAL_STEPS.finding(
                 f"With a stand-in step, {race.challenger} looked faster. On the script's own steps it ran at"

@@ -5,7 +5,6 @@ once while it notes every call, and once more from another seed to see which fie
 probes draw their own conclusions from that record.
 """
 
-import pickle
 import sys
 from types import CodeType, FrameType
 from typing import Any
@@ -22,11 +21,6 @@ def read_hashes(dataset: Any, keys: list[Any], seed: int) -> list[Hashes]:
     """Reads these samples, with the global generators seeded, and then puts the generators back."""
     with seeds.seeded(seed):
         return [fields.hashes_of(dataset[key]) for key in keys]
-
-
-def _state_of_global_generators() -> bytes:
-    python, numpy, pytorch = seeds.states()
-    return pickle.dumps((python, numpy, pytorch.numpy()))
 
 
 class WatchedReads:
@@ -46,13 +40,13 @@ class WatchedReads:
         # This has the first sample that sought in each file. It holds the file too, so that no id is reused.
         self._first_seeks: dict[int, tuple[Any, int]] = {}
 
-        generators_before = _state_of_global_generators()
+        generators_before = seeds.fingerprint()
         state_before = attributes.state_of(dataset)
         self._read_under_the_profiler()
         self.advanced = self._changed_since(state_before)  # The paths of counters and generators that moved.
         self.varying = self._fields_that_vary()  # The fields that have other values under another seed.
         # This is True if reading a sample draws random numbers.
-        self.draws = bool(self.varying) or generators_before != _state_of_global_generators()
+        self.draws = bool(self.varying) or generators_before != seeds.fingerprint()
 
     def _read_under_the_profiler(self) -> None:
         users_profiler = sys.getprofile()

@@ -17,7 +17,7 @@ import torch
 
 from loadertune.trial import patches
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class CallWhenUnpickled:
@@ -49,7 +49,7 @@ def keep_temporary_files_in(folder: str) -> None:
 def call_in_spawned_children(function: Callable[..., None], *arguments: Any) -> None:
     """Spawn and forkserver children call it once they have imported `__main__`, before their own work."""
     _inherited_config()[function.__name__] = CallWhenUnpickled(function, *arguments)
-    _log.debug("Each spawned child will call %s.%s as it starts.", function.__module__, function.__name__)
+    logger.debug("Each spawned child will call %s.%s as it starts.", function.__module__, function.__name__)
 
 
 def stop_calling_in_spawned_children(function: Callable[..., None]) -> None:

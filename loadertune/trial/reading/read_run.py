@@ -194,7 +194,7 @@ class ReadRun:
 
         loader.start_pass(self._orders(current), self._timer)
         # Starting a pass draws a seed from torch's generator, so the state is taken afterwards.
-        current.generators_at_start = _global_generators()
+        current.generators_at_start = seeds.fingerprint()
         loader.finish_pass(receive)
         return replace(current.seen, complete=not current.was_cut_short, seconds=current.seconds)
 
@@ -285,7 +285,7 @@ class ReadRun:
             return False
         pairs = zip(current.seen.samples, self._passes[0].samples, strict=False)
         is_same_so_far = all(one.values == other.values for one, other in pairs)
-        return not is_same_so_far or current.generators_at_start != _global_generators()
+        return not is_same_so_far or current.generators_at_start != seeds.fingerprint()
 
     def _record(self, hashed: HashedBatch, seen: EpochRead) -> None:
         seen.samples.extend(hashed.samples)
@@ -341,8 +341,3 @@ class ReadRun:
             if max(2, distinct / 2) <= growth <= distinct:
                 return path
         return None
-
-
-def _global_generators() -> bytes:
-    python, numpy, pytorch = seeds.states()
-    return pickle.dumps((python, numpy, pytorch.numpy()))
