@@ -66,14 +66,14 @@ class Probe:
     more than about a hundred samples of a map-style dataset in a pass, so a slow trend needs `in_last_pass`,
     as in checks/worker_leak/probe.py.
 
-    For each reading that a check
-    `wants_probe` for, its probe's methods are called in this order:
+    For each reading that a check `wants_probe` for, its probe's methods are called in this order:
 
         trial process                    each worker
         -------------                    -----------
         before_reading
                                          after_start
                                          before_fetch, after_fetch     (for every fetch of every pass)
+        after_pass                                                     (for every pass)
         wants_last_pass
                                          in_last_pass                  (in worker 0 only)
         after_reading
@@ -114,6 +114,13 @@ class Probe:
         It must leave the dataset and the random generators as they are, since later samples are compared.
         """
         return None
+
+    def after_pass(self, reports: list[Any]) -> list[Any]:
+        """The trial process calls this with one pass's reports, and keeps what it returns in their place.
+
+        A probe whose reports hold tensors must let go of them here, since each keeps a file open.
+        """
+        return reports
 
     def wants_last_pass(self, passes: FinishedPasses) -> bool:
         """The trial process asks this after the last ordinary pass, while the workers are still alive."""

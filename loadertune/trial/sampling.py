@@ -40,6 +40,14 @@ def reads_everything(loader: Loader) -> bool:
     return type(_plain_sampler(loader)) in (RandomSampler, SequentialSampler)
 
 
+def may_draw_any_index(loader: Loader) -> bool:
+    """Returns True if the sampler can give every index of the dataset, in one epoch or another."""
+    sampler = _plain_sampler(loader)
+    if type(sampler) is DistributedSampler:
+        return sampler.dataset is loader.dataset
+    return reads_everything(loader) and sampler.data_source is loader.dataset
+
+
 def _huge_shuffle(sampler: Any) -> int:
     """The length of its permutation, or 0 if that is short or there is none."""
     length = 0

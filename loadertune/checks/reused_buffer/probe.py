@@ -1,4 +1,4 @@
-"""Sends a few real batches with their hashes, and hashes them again once the workers have ended."""
+"""Sends a few real batches with their hashes, and hashes them again at the end of the pass."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -31,11 +31,15 @@ class HandOverProbe(Probe):
             return None
         return SentBatch(batch, fields.hashes_of(batch))
 
-    def after_reading(self, probed: ProbedLoader, reports: list[SentBatch]) -> list[str]:
-        changed = set()
+    def after_pass(self, reports: list[SentBatch]) -> list[str]:
+        """Returns the fields that have changed since they were sent."""
+        changed = []
         for sent in reports:
             received = fields.hashes_of(sent.batch)
             for path, sent_hash in sent.hashes.items():
                 if received.get(path, sent_hash) != sent_hash:
-                    changed.add(f"batch{path}")
-        return sorted(changed)
+                    changed.append(f"batch{path}")
+        return changed
+
+    def after_reading(self, probed: ProbedLoader, reports: list[str]) -> list[str]:
+        return sorted(set(reports))

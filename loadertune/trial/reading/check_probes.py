@@ -46,6 +46,7 @@ class CheckProbes:
         self.for_workers = _new_probes(names)
         self._own = _new_probes(names)
         self._probed = _probed(loader, indices)
+        self._of_this_pass: dict[str, list[Any]] = {name: [] for name in self._own}
         self._reports: dict[str, list[Any]] = {name: [] for name in self._own}
 
     def before_reading(self) -> None:
@@ -54,14 +55,20 @@ class CheckProbes:
 
     def receive(self, reports: Reports) -> None:
         for name, report in reports.items():
-            if name in self._reports:
-                self._reports[name].append(report)
+            if name in self._own:
+                self._of_this_pass[name].append(report)
+
+    def after_pass(self) -> None:
+        for name, probe in self._own.items():
+            self._reports[name] += probe.after_pass(self._of_this_pass[name])
+            self._of_this_pass[name] = []
 
     def wanting_last_pass(self, passes: FinishedPasses) -> tuple[str, ...]:
         return tuple(name for name, probe in self._own.items() if probe.wants_last_pass(passes))
 
     def after_reading(self) -> dict[str, Any]:
         """Returns each check's measurement, by the check's name."""
+        self.after_pass()  # This ends the last pass, or one that failed.
         measurements = {}
         for name, probe in self._own.items():
             measurements[name] = probe.after_reading(self._probed, self._reports[name])

@@ -5,6 +5,7 @@ by one. A stream is read from its beginning, until it ends or the time is up.
 """
 
 import itertools
+import math
 import pickle
 import tempfile
 import time
@@ -29,6 +30,8 @@ from loadertune.trial.loaders import LoaderFactory
 from loadertune.trial.reading import fake_workers, fields
 from loadertune.trial.reading.check_probes import CheckProbes
 from loadertune.trial.reading.hashing import FetchPlan, HashedBatch, SampleHasher
+from loadertune.trial.reading.stateful_parts import indices_of_stateful_parts
+from loadertune.trial.sampling import may_draw_any_index
 from loadertune.trial.timing.starts import StartTimer
 
 _HASHES = "hashes"  # The name of the `SampleHasher` among the probes.
@@ -62,7 +65,9 @@ def fixed_groups(built: BuiltLoader, folder: Path) -> list[Any]:
 def _draw_groups(built: BuiltLoader) -> list[Any]:
     drawn = built.indices.spread(len(_GROUP_SIZES))
     if built.loader.batch_sampler is None:
-        return list(drawn)
+        single_groups = [[index] for index in drawn]
+        _aim_at_stateful_parts(single_groups, built)
+        return [index for (index,) in single_groups]
     groups = []
     batches = itertools.cycle([list(batch) for batch in drawn])
     for number, (batch, size) in enumerate(zip(batches, _GROUP_SIZES, strict=False)):
@@ -70,7 +75,22 @@ def _draw_groups(built: BuiltLoader) -> list[Any]:
         start = number % len(batch)
         rotated = batch[start:] + batch[:start]
         groups.append(rotated[:size])
+    _aim_at_stateful_parts(groups, built)
     return groups
+
+
+def _aim_at_stateful_parts(groups: list[list[Any]], built: BuiltLoader) -> None:
+    """Gives up to half of each group to rare parts. The first group is left, since every dataset reads it."""
+    if not may_draw_any_index(built.loader):
+        return
+    places = []
+    for group in groups[1:]:
+        half = math.ceil(len(group) / 2)
+        places += [(group, place) for place in range(half)]
+    indices = indices_of_stateful_parts(built.loader.dataset, most=len(places))
+    for (group, place), index in zip(places, indices, strict=False):
+        if index not in group:
+            group[place] = index
 
 
 @dataclass
@@ -196,6 +216,7 @@ class ReadRun:
         # Starting a pass draws a seed from torch's generator, so the state is taken afterwards.
         current.generators_at_start = seeds.fingerprint()
         loader.finish_pass(receive)
+        self._probes.after_pass()
         return replace(current.seen, complete=not current.was_cut_short, seconds=current.seconds)
 
     def _run_last_pass(self, loader: InstrumentedLoader) -> None:

@@ -38,3 +38,20 @@ def test_just_the_unsafe_settings_are_ruled_out(source, wrappers):
                 run.checks.verify(settings)
         allowed = [str(settings) for settings in many if run.allows(settings)]
         assert allowed == [str(s) for s in many if not IS_UNSAFE[fault](s)], run.findings
+
+
+@pytest.mark.parametrize(
+    ("factory", "expected"),
+    [
+        ("rare_generator", {"repeated-randomness"}),
+        ("rare_file_in_a_split", {"shared-handle"}),
+        pytest.param("rare_file_without_batches", {"shared-handle"}, marks=pytest.mark.long),
+        pytest.param("no_rare_part", set(), marks=pytest.mark.long),
+    ],
+)
+def test_one_unsafe_part_among_hundreds_is_found(factory, expected):
+    several = Settings(2, "fork")
+    with live(f"rare_parts:{factory}", contexts=("fork",)) as run:
+        run.checks.ensure_a_reference()
+        run.checks.verify(several)
+        assert {finding.code for finding in run.findings if finding.rules_out(several)} == expected
