@@ -46,7 +46,7 @@ def short_screen(result: Result, saved: str | None) -> list[Block]:
         *_findings_on_screen(result, details=False),
         *_answer_against_baseline(result),
         *_what_to_do(result, saved),
-        Paragraph(f"{wording.assumptions_in_brief(result)} More: --details.", Tone.DIM),
+        Paragraph(wording.joined(wording.assumptions_in_brief(result), "More: --details."), Tone.DIM),
     ]
 
 

@@ -12,7 +12,7 @@ from loadertune.findings.budget import BUDGET_ENDED, BUDGET_TOO_SMALL
 from loadertune.findings.ranks import RANK_LOST
 from loadertune.findings.script import GAIN_PROJECTED, UNSUPPORTED
 from loadertune.report import wording
-from loadertune.results import Finding, Result
+from loadertune.results import Finding, Result, Settings
 from loadertune.units import counted, format_seconds
 
 Kind = Literal["Faster", "Already as good as it gets", "Slower but correct", "Not settled"]
@@ -145,11 +145,15 @@ def _correcting(result: Result, reason: Finding, run: str) -> Verdict:
         return Verdict("Slower but correct", f"{why}, and have no time to compare. {use}.")
 
     is_faster = result.gain.low > 1 if result.gain else before > _SURE_PREDICTED_GAIN * after
+    is_predicted = _is_predicted(result, result.recommendation.settings)
+    is_predicted |= _is_predicted(result, result.baseline.settings)
+    label = " (predicted)" if is_predicted else ""
     if is_faster:
-        text = f"{wording.times(before / after)}, and correct: {why}. {use}, not {format_seconds(before)}."
+        gain = wording.times(before / after) + label
+        text = f"{gain}, and correct: {why}. {use}, not {format_seconds(before)}."
         return Verdict("Faster", text)
 
-    against = f"against {format_seconds(before)} now"
+    against = f"against {format_seconds(before)} now{label}"
     if after < before:
         against += ", which is within the noise"
     return Verdict("Slower but correct", f"{why}. {use}, {against}.")
@@ -165,8 +169,7 @@ def _speeding_up(result: Result, run: str) -> Verdict:
         return Verdict("Not settled", f"the best within your limits is {settings_and_run}. {advice}")
 
     before = format_seconds(result.baseline.projected_seconds)
-    chosen = result.estimate_of(settings)
-    is_predicted = chosen is not None and chosen.predicted
+    is_predicted = _is_predicted(result, settings)
     budget_ended = BUDGET_ENDED.first_in(result.findings)
     if is_predicted and budget_ended:
         text = f"predicted with {settings_and_run}, not {before}. {budget_ended.message}"
@@ -181,6 +184,12 @@ def _speeding_up(result: Result, run: str) -> Verdict:
         interval += ", projected"
     text = f"{wording.times(gain.ratio)} ({interval}) with {settings}. {run}, not {before}."
     return Verdict("Faster", text)
+
+
+def _is_predicted(result: Result, settings: Settings) -> bool:
+    """Returns True if the time of these settings comes from the cost model, and from no trial."""
+    estimate = result.estimate_of(settings)
+    return estimate is not None and estimate.predicted
 
 
 def _baseline_name(result: Result) -> str:

@@ -25,6 +25,7 @@ class Reason(enum.Enum):
     NOTHING_FASTER = "nothing that is eligible and checked is faster than your own settings"
     OWN_SETTINGS_RULED_OUT = "your own settings are ruled out"
     FASTER = "it is surely faster than your own settings"
+    PREDICTED_FASTER = "it is predicted to be faster than your own settings, though no trial has timed it"
     FASTER_ON_REAL_STEPS = "it was surely faster on the script's own steps"
     NO_SURE_GAIN = "the challenger's gain is too small, or too uncertain"
     LOST_ON_REAL_STEPS = "the challenger was not surely faster on the script's own steps"
@@ -54,7 +55,7 @@ def decide(line: Loaders, is_complete: bool = True) -> Decision:
     challenger = challenger_of(line)
     reason = _weigh(challenger, line)
     settings = None
-    if reason in (Reason.FASTER, Reason.FASTER_ON_REAL_STEPS):
+    if reason in (Reason.FASTER, Reason.PREDICTED_FASTER, Reason.FASTER_ON_REAL_STEPS):
         settings = challenger
     elif reason is Reason.OWN_SETTINGS_RULED_OUT:
         settings = challenger or Settings()
@@ -89,7 +90,9 @@ def _weigh(challenger: Settings | None, line: Loaders) -> Reason:
         is_sure = gain_in_sum >= forecast.tolerance.timed_tie
     else:
         is_sure = wins(best_known_gain(first.runner, race, challenger), forecast.seconds(first.baseline))
-    return Reason.FASTER if is_sure else Reason.NO_SURE_GAIN
+    if not is_sure:
+        return Reason.NO_SURE_GAIN
+    return Reason.PREDICTED_FASTER if forecast.estimate(challenger).predicted else Reason.FASTER
 
 
 def _has_won_on_real_steps(race: Race, gain: Gain, line: Loaders) -> bool:

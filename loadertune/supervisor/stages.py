@@ -55,7 +55,7 @@ def run_stages(tuning: LoaderTuning) -> None:
         tuning.checks.check_first_start_method()
 
     if tuning.pool.one_at_a_time:
-        logger.debug("The dataset is too costly to build again, so workers are forked before all else.")
+        logger.debug("There is no time or memory for a second process, so workers are forked first.")
         stages = [stage for stage in _stages() if stage.with_one_process]
         stages.sort(key=lambda stage: stage.dataset_state_after)
     else:

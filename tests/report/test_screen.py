@@ -45,6 +45,11 @@ VERDICTS = {
         "Faster",
         "and correct",
     ),
+    "corrected, never timed": (
+        replace(CORRECTED, estimates=tuple(replace(each, predicted=True) for each in LINUX.estimates)),
+        "Slower but correct",
+        "(predicted)",
+    ),
     "validation faster": (replace(KEPT, other_loaders=(LINUX,)), "Faster", "in the validation loader"),
     "validation wrong": (replace(KEPT, other_loaders=(CORRECTED,)), "Slower but correct", "validation"),
     "for validation's sake": (

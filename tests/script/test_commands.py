@@ -8,7 +8,7 @@ import torch
 
 from loadertune.script.files import commands
 from loadertune.script.files.command_changes import changed_by
-from loadertune.script.files.uploads import could_upload
+from loadertune.script.files.uploads import uploader_in
 from loadertune.script.inside import audit
 from loadertune.script.inside.launches import why_it_trains
 from loadertune.script.inside.listener import Listener
@@ -154,15 +154,19 @@ WAYS_TO_RUN = [
 
 @pytest.mark.parametrize("line", UPLOADS)
 def test_an_upload_is_seen_however_it_is_run(line):
-    assert could_upload(commands.parse(line.split(), "."))
-    missed = [way for way in WAYS_TO_RUN if not could_upload(in_a_shell(way.format(line)))]
+    assert uploader_in(commands.parse(line.split(), "."))
+    missed = [way for way in WAYS_TO_RUN if not uploader_in(in_a_shell(way.format(line)))]
     assert missed == []
+
+
+def test_the_program_that_uploads_is_named_without_its_arguments():
+    assert uploader_in(in_a_shell("tar cf model.tar out && sudo scp model.tar me@backup:")) == "scp"
 
 
 @pytest.mark.parametrize("line", ONLY_READS)
 def test_a_download_or_a_local_command_is_no_upload(line):
-    assert not could_upload(commands.parse(line.split(), "."))
-    mistaken = [way for way in WAYS_TO_RUN if could_upload(in_a_shell(way.format(line)))]
+    assert not uploader_in(commands.parse(line.split(), "."))
+    mistaken = [way for way in WAYS_TO_RUN if uploader_in(in_a_shell(way.format(line)))]
     assert mistaken == []
 
 
@@ -179,7 +183,7 @@ def test_a_download_or_a_local_command_is_no_upload(line):
     ],
 )
 def test_an_upload_is_seen_inside_another_command(line):
-    assert could_upload(in_a_shell(line))
+    assert uploader_in(in_a_shell(line))
 
 
 @pytest.mark.parametrize(

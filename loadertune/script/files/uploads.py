@@ -55,8 +55,13 @@ _SENDING_SUBCOMMANDS = {
 }
 
 
-def could_upload(command: Command) -> bool:
-    return any(_RULES[program.name](program) for program in command.may_run(_RULES))
+def uploader_in(command: Command) -> str | None:
+    """Returns the name of the command's first program that could upload, or None if it has none."""
+    for program in command.may_run(_RULES):
+        could_upload = _RULES[program.name]
+        if could_upload(program):
+            return program.name
+    return None
 
 
 def _git_uploads(git: Program) -> bool:

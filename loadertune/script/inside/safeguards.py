@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from loadertune.findings.script import NO_MAIN_GUARD
 from loadertune.results import PICKLING
 from loadertune.script.files.commands import Command
-from loadertune.script.files.uploads import could_upload
+from loadertune.script.files.uploads import uploader_in
 from loadertune.script.inside import source
 from loadertune.script.inside.events import ScriptEvents
 from loadertune.script.inside.listener import Listener
@@ -26,12 +26,16 @@ class UploadGuard(Listener):
         self._refuse = refuse
 
     def connecting(self) -> None:
-        if self._events.progress.devices and self._events.is_script_acting:
-            self._refuse("was about to use the network, where it might publish its model.")
+        self._stop_if_trained("use the network, where it might publish its model")
 
     def command_starting(self, command: Command) -> None:
-        if could_upload(command):
-            self.connecting()
+        uploader = uploader_in(command)
+        if uploader:
+            self._stop_if_trained(f"use the network through `{uploader}`, which might publish its model")
+
+    def _stop_if_trained(self, action: str) -> None:
+        if self._events.progress.devices and self._events.is_script_acting:
+            self._refuse(f"was about to {action}.")
 
 
 class FinishGuard(Listener):

@@ -59,7 +59,7 @@ class CostModelSampler(SettingsSampler):
                 skipped.setdefault(step.settings, step.reason)
                 continue
             if not only(step.settings):
-                skipped[step.settings] = "it does not suit the one process that holds the dataset just now"
+                skipped[step.settings] = "it needs the dataset built again, which this stage avoids"
                 continue
             seconds = self._cost_of_the_next_measurement(step.settings)
             if step.needed_to and budget.could_fit(seconds):

@@ -57,7 +57,7 @@ class GridSampler(SettingsSampler):
         return False
 
     def choose(self, study: optuna.Study, trial: FrozenTrial) -> Settings:
-        reason = "it is the next point of the grid"
+        reason = "it is next among the grid's points, which come in random order"
         if self._first_open in self._references():
             reason = "every other setting is compared with it"
         logger.debug("Trying %s, because %s.", self._first_open, reason)
