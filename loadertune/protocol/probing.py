@@ -63,8 +63,7 @@ class Probe:
     """Takes one measurement. Override only the methods that it needs.
 
     A *reading* makes two or three short passes over the dataset with real workers. Each worker fetches no
-    more than about a hundred samples of a map-style dataset in a pass, so a slow trend needs `in_last_pass`,
-    as in checks/worker_leak/probe.py.
+    more than about a hundred samples of a map-style dataset in a pass, so a slow trend needs `in_last_pass`.
 
     For each reading that a check `wants_probe` for, its probe's methods are called in this order:
 
