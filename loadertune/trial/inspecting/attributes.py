@@ -19,9 +19,14 @@ _PLACES_TRIED = 24  # A list is tested for empty places at this many of them.
 
 def walk(dataset: object, collate_fn: object = None) -> Walk:
     """Gives paths such as `datasets[0].transform.rng` with their values. The dataset's own path is empty."""
-    while isinstance(dataset, Dataset) and "__wrapped__" in vars(dataset):  # A remedy has wrapped it.
+    return Walk({"": unwrapped(dataset), "collate_fn": collate_fn})
+
+
+def unwrapped(dataset: object) -> Any:
+    """Returns the user's own dataset, if a remedy has wrapped it."""
+    while isinstance(dataset, Dataset) and "__wrapped__" in vars(dataset):
         dataset = vars(dataset)["__wrapped__"]
-    return Walk({"": dataset, "collate_fn": collate_fn})
+    return dataset
 
 
 def unsearched(dataset: object, collate_fn: object = None) -> str | None:

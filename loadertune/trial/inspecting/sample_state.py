@@ -2,8 +2,9 @@
 
 If a script changes such state, or a read does, then workers, threads or a cache may deliver other data.
 The search starts at methods like `__getitem__` on every object in the dataset. It then follows each attribute
-that they read to the methods of that name, and each global to the user's function of that name, until it
-finds no more. Since it goes by names, it may include too much, but it covers branches that rarely run.
+that they read to the methods of that name, and each variable to the function or the objects that it holds,
+until it finds no more. Since it goes by names, it may include too much, but it covers branches that rarely
+run.
 """
 
 import functools
@@ -12,7 +13,7 @@ import re
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,18 @@ from loadertune.analysis import objects
 from loadertune.analysis.effects import effects_of, names_in
 from loadertune.analysis.source import is_library
 from loadertune.trial.inspecting import attributes
-from loadertune.trial.inspecting.walking import PLAIN
+from loadertune.trial.inspecting.variables import (
+    Variable,
+    is_the_users_class,
+    variables_of_class,
+    variables_of_function,
+)
+from loadertune.trial.inspecting.walking import PLAIN, Walk
 
 _ENTRIES = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward", "collate_fn"}
 # Workers see a change to an object from one of these modules, or else it changes all the time.
 _SHARED_OR_BUSY = ("multiprocessing", "ctypes", "queue", "concurrent")
+_CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
 _MOST_COMPARED = 200_000  # Of a container with more items than this, only a sample is compared.
 _INDEXING = re.compile(r"\[.*?\]")
 
@@ -51,6 +59,10 @@ def _without_cache(thing: Any) -> Any:
     return thing.__wrapped__ if is_memoized(thing) else thing
 
 
+def _place_of(function: FunctionType) -> tuple[str, int]:
+    return function.__code__.co_filename, function.__code__.co_firstlineno
+
+
 def attribute_names_in(path: str) -> list[str]:
     """Returns `["steps", "size"]` for the path `steps[0].size`."""
     return _INDEXING.sub("", path).split(".")
@@ -60,66 +72,119 @@ class SampleState:
     """What one loader's sample code is, and what it reads. Objects inside `leaving_out` do not count."""
 
     def __init__(self, dataset: Any, collate_fn: Any = None, leaving_out: Any = None) -> None:
-        self._dataset = dataset
+        self._dataset = attributes.unwrapped(dataset)
         self._collate_fn = collate_fn
-        left_out = {id(thing) for _, thing in attributes.walk(leaving_out)}
+        # The objects in the dataset, in the collate function, and in the variables that their code uses.
         self.objects: list[Any] = []
-        for _, thing in attributes.walk(dataset, collate_fn):
-            if id(thing) not in left_out and not isinstance(thing, PLAIN):
-                self.objects.append(thing)
         self.methods: list[tuple[str, FunctionType]] = []
-        for kind in {type(thing) for thing in self.objects}:
-            self.methods += methods_of(kind)
-
         self.users_functions: list[FunctionType] = []  # The sample code that is not a library's.
         self.names = set(_ENTRIES)  # The names of the attributes and methods that the sample code reads.
         self.written: set[str] = set()  # The names of the attributes and globals that it assigns.
         # For the file and the name of each global variable that it reads, all the globals of that module.
         self.globals: dict[tuple[str, str], dict[str, Any]] = {}
+        # The variables outside the dataset that it uses, each by the path at which `walk` gives it.
+        self.variables: dict[str, Variable] = {}
+
         # The fixed keys at which it indexes each name. None stands for any other use of that name.
         self._keys: dict[str, set[str | None]] = defaultdict(set)
+        self._known_ids = {id(thing) for _, thing in attributes.walk(leaving_out)}
+        self._known_variables: set[tuple[int, str]] = set()
+        self._classes: set[type] = set()
+        self._class_variables: list[Variable] = []
+        self._functions: set[FunctionType] = set()
+        self._add_objects(attributes.walk(dataset, collate_fn))
         self._follow_sample_code()
 
         self.attributes: set[str] = set()  # The names that it reads of which each worker has its own copy.
+        held = [(variable.name, variable.value()) for variable in self._class_variables]
         for thing in self.objects:
-            for name, value in objects.attributes_of(thing):
-                if name in self.names and not is_shared(value):
-                    self.attributes.add(str(name))
+            held += objects.attributes_of(thing)
+        for name, value in held:
+            if name in self.names and not is_shared(value):
+                self.attributes.add(str(name))
+
+    def walk(self) -> Walk:
+        """Gives the path and the present value of everything that a worker has a copy of."""
+        roots = {"": self._dataset, "collate_fn": self._collate_fn}
+        for path, variable in self.variables.items():
+            roots[path] = variable.value()
+        return Walk(roots)
+
+    def _add_objects(self, walk: Walk) -> None:
+        for _, thing in walk:
+            if isinstance(thing, PLAIN) or id(thing) in self._known_ids:
+                continue
+            self._known_ids.add(id(thing))
+            self.objects.append(thing)
+            self._add_class(type(thing))
+            self._add_code(thing)
+
+    def _add_class(self, kind: type) -> None:
+        if kind not in self._classes:
+            self._classes.add(kind)
+            self.methods += methods_of(kind)
+            self._class_variables += variables_of_class(kind)
+
+    def _add_code(self, thing: Any) -> None:
+        """Notes a function or one of the user's classes, which the sample code may call."""
+        if isinstance(thing, MethodType):
+            thing = thing.__func__
+        thing = _without_cache(thing)
+        if isinstance(thing, FunctionType):
+            self._functions.add(thing)
+        elif isinstance(thing, type) and is_the_users_class(thing):
+            self._add_class(thing)
 
     def _follow_sample_code(self) -> None:
-        found = {thing for thing in self.objects if isinstance(thing, FunctionType)}
         done: set[FunctionType] = set()
         while True:
-            found.update(function for name, function in self.methods if name in self.names)
-            waiting = found - done
+            for variable in list(self._class_variables):
+                if variable.name in self.names or variable.name in self.written:
+                    self._add_variable(variable)
+            self._functions.update(function for name, function in self.methods if name in self.names)
+            waiting = self._functions - done
             if not waiting:
                 return
             done |= waiting
-            for function in waiting:
-                self._note_effects(function)
-                if not is_library(function.__code__.co_filename):
-                    self.users_functions.append(function)
-                    found.update(self._note_globals(function))
+            # Every process must find the variables in one order, so that they get the same paths.
+            for function in sorted(waiting, key=_place_of):
+                self._follow(function)
 
-    def _note_effects(self, function: FunctionType) -> None:
+    def _follow(self, function: FunctionType) -> None:
         effects = effects_of(function)
         self.names |= names_in(effects.reads, "attribute")
-        self.written |= names_in(effects.assignments, "attribute", "global")
+        self.written |= names_in(effects.assignments, "attribute", "global", "closure")
         for read in effects.reads:
-            if read.scope in ("attribute", "global"):
+            if read.scope in ("attribute", "global", "closure"):
                 self._keys[read.name].add(read.key)
+        self._add_code(vars(function).get("__wrapped__"))  # A library's decorator may hide the user's code.
+        if is_library(function.__code__.co_filename) and function.__module__ != "__main__":
+            return
 
-    def _note_globals(self, function: FunctionType) -> list[FunctionType]:
-        """Records the global variables that a function reads, and returns the global functions."""
-        module = function.__globals__
-        helpers = []
-        for name in names_in(effects_of(function).reads, "global") & module.keys():
-            value = module[name]
-            if isinstance(_without_cache(value), FunctionType):
-                helpers.append(_without_cache(value))
-            if not isinstance(value, FunctionType | type | ModuleType) and not is_shared(value):
-                self.globals[function.__code__.co_filename, name] = module
-        return helpers
+        self.users_functions.append(function)
+        for variable in variables_of_function(function):
+            self._add_variable(variable)
+            value = variable.value()
+            is_a_global = variable.holder is function.__globals__
+            if is_a_global and not isinstance(value, _CODE) and not is_shared(value):
+                self.globals[function.__code__.co_filename, variable.name] = variable.holder
+
+    def _add_variable(self, variable: Variable) -> None:
+        if variable.identity in self._known_variables:
+            return
+        self._known_variables.add(variable.identity)
+        value = variable.value()
+        self._add_code(value)
+        keeps_attributes = isinstance(value, FunctionType) and bool(vars(value))
+        if isinstance(value, _CODE) and not keeps_attributes:
+            return
+
+        own_attributes = {name for name, _ in objects.attributes_of(self._dataset)}
+        path = variable.label
+        if path in self.variables or path in own_attributes or path == "collate_fn":
+            path += f"[{len(self.variables)}]"
+        self.variables[path] = variable
+        self._add_objects(Walk({path: value}))
 
     def ignores(self, name: str, key: object) -> bool:
         """Returns True if the mapping of this name, such as a config, is only read at other, fixed keys."""
@@ -149,15 +214,27 @@ class SampleState:
                     return changed
         return None
 
+    def with_class_defaults(self) -> Iterator[tuple[str, Any]]:
+        """Gives what `walk` does, and also each plain value that an object still takes from its class.
+
+        An attribute such as `mosaic = True` stays in the class body until it is first set on the object.
+        """
+        defaults_of = functools.cache(_plain_class_variables)
+        for path, thing in self.walk():
+            yield path, thing
+            kind: type = type(thing)
+            for variable in defaults_of(kind):
+                if variable.name not in getattr(thing, "__dict__", ()):
+                    yield objects.path_to(path, objects.Attribute(variable.name)), variable.value()
+
     def snapshot(self) -> dict[str, object]:
         """Returns a fingerprint for each path whose attributes are all read by the sample code."""
-        variables = {name: module.get(name) for (_, name), module in self.globals.items()}
-        names = {"", *self.names, *variables}
-        in_dataset = attributes.walk(self._dataset, self._collate_fn)
-        in_globals = attributes.walk(SimpleNamespace(**variables))
+        names = {"", *self.names}
+        for path in self.variables:
+            names.update(attribute_names_in(path))
         found: dict[str, object] = {}
         unread: set[str] = set()  # What lies at or below these paths does not count.
-        for path, thing in itertools.chain(in_dataset, in_globals):
+        for path, thing in self.with_class_defaults():
             steps = attribute_names_in(path)
             name = steps[-1]
             if path and is_shared(thing):
@@ -173,6 +250,13 @@ class SampleState:
             elif names.issuperset(steps) and unread.isdisjoint([path, *objects.paths_above(path)]):
                 found.setdefault(path, fingerprint(thing))
         return found
+
+
+def _plain_class_variables(kind: type) -> list[Variable]:
+    nearest: dict[str, Variable] = {}
+    for variable in variables_of_class(kind):
+        nearest.setdefault(variable.name, variable)
+    return [variable for variable in nearest.values() if isinstance(variable.value(), PLAIN)]
 
 
 def is_shared(thing: Any) -> bool:
