@@ -79,7 +79,7 @@ class EpochLength(Check):
             f"{seen} Each worker gives a whole epoch's length. Share the rows out by `get_worker_info()`, and"
             " if `__iter__` stops at a length, divide that too."
         )
-        sized_for = workload.baseline.num_workers
+        sized_for = workload.workers_in_training
         if sized_for < 2:
             return self.problem(message, Ban(min_workers=2))
         message += f" Your epoch is sized for {sized_for} workers, so that count stays."

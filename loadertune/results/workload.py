@@ -146,6 +146,8 @@ class Workload:
 
     # The loader that the user has now.
     own_settings: Settings | None = None  # This is None if the target is a bare dataset.
+    # `check --workers` puts its count into `own_settings`. This is then the count that the user really has.
+    real_workers: int | None = None
     own_timeout: bool = False
     own_out_of_order: bool = False
     pins_untimed: bool = False  # True if it has pin_memory, which could not be timed on this machine.
@@ -187,6 +189,13 @@ class Workload:
     def baseline(self) -> Settings:
         """The settings that the user has now. For a bare dataset, they are torch's defaults."""
         return self.own_settings or Settings()
+
+    @property
+    def workers_in_training(self) -> int:
+        """The worker count that the user trains with today, whichever count is being checked."""
+        if self.real_workers is not None:
+            return self.real_workers
+        return self.baseline.num_workers
 
     @property
     def batch_samples(self) -> int:

@@ -1,8 +1,10 @@
-"""Builds the dataset for the first time, and puts together what the tuning of its loader works with."""
+"""Builds the dataset for the first time, and puts together what a tuning or a check works with."""
 
+import importlib
 import os
 import secrets
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from loadertune.errors import LoadertuneError
 from loadertune.findings.notes import STUDY_SET_ASIDE
@@ -19,7 +21,7 @@ from loadertune.search.log import TrialLog
 from loadertune.search.runner import TrialRunner
 from loadertune.search.space import SearchSpace
 from loadertune.supervisor.backend import PoolBackend
-from loadertune.supervisor.data_checks import data_checks_for
+from loadertune.supervisor.data_checks import DataChecks, data_checks_for
 from loadertune.supervisor.environment import Environment
 from loadertune.supervisor.loader_tuning import LoaderTuning
 from loadertune.supervisor.processes.pool import ProcessPool
@@ -29,10 +31,61 @@ _USUAL_MOST_WORKERS = 128
 _MOST_WORKERS_A_CORE = 4
 
 
+@dataclass(frozen=True)
+class PreparedLoader:
+    """A loader that a trial process has built, with all that its data checks need."""
+
+    pool: ProcessPool
+    runner: TrialRunner
+    checks: DataChecks
+    secrets: list[str]  # No saved message may repeat these texts.
+    code_digest: str  # A hash of the code that makes the samples. It is computed only for a study.
+
+
 def set_up(
     options: Options, listener: Listener, environment: Environment, spare_process: bool = True
 ) -> LoaderTuning:
     """The budget begins as this returns. With `spare_process`, a second trial process is started early."""
+    prepared = prepare(options, listener, environment, spare_process, meanwhile=_import_optuna)
+    from loadertune.search.samplers import SAMPLERS
+    from loadertune.search.storage import StudyFile, StudyStorage
+    from loadertune.search.study import Search
+
+    runner = prepared.runner
+    constraints = runner.constraints
+    if options.study:
+        # Code that could not be hashed may have changed, so it gets a digest that no other run has.
+        code_digest = prepared.code_digest or secrets.token_hex(4)
+        study_identity = identity(options, runner.log.workload, constraints.nodes[0].machine)
+        storage: StudyStorage = StudyFile(options.study, study_identity, code_digest)
+    else:
+        storage = StudyStorage()
+    if storage.set_aside_as:
+        message = (
+            "The code that makes the samples is not as the study recorded it, so none of its timings were"
+            f" reused. They stay in the same file, as the study `{storage.set_aside_as}`."
+        )
+        constraints.known = (*constraints.known, STUDY_SET_ASIDE.finding(message))
+        constraints.update()
+
+    runner.budget.resume()
+    listener.budget_began(runner.budget.seconds)
+    search = Search(runner, SAMPLERS[options.sampler](runner), storage)
+    return LoaderTuning(options, prepared.pool, runner, prepared.checks, search, prepared.secrets)
+
+
+def _import_optuna() -> None:
+    importlib.import_module("loadertune.search.study")
+
+
+def prepare(
+    options: Options,
+    listener: Listener,
+    environment: Environment,
+    spare_process: bool = False,
+    meanwhile: Callable[[], None] | None = None,
+) -> PreparedLoader:
+    """Leaves the budget's clock stopped. `meanwhile` runs while the trial process is importing torch."""
     if options.ranks > 1 and ":" in (options.device or ""):
         raise LoadertuneError("Each rank takes a device of its own. Give --device no number, as in cuda.")
     rules = environment.rules_for(options.like, options.contexts)
@@ -53,11 +106,8 @@ def set_up(
         build, rules.file_system_sharing, environment.launcher, environment.clock, budget.deadline
     )
     pool.start(free_memory, with_a_spare=spare_process and cpus >= 2)
-    # These import Optuna, which costs no time here, since the trial process is still importing torch.
-    from loadertune.search.samplers import SAMPLERS
-    from loadertune.search.storage import StudyFile, StudyStorage
-    from loadertune.search.study import Search
-
+    if meanwhile:
+        meanwhile()
     built = pool.build_the_dataset()
     pool.weigh_builds_against(budget.seconds)
     if options.out_of_order and not built.has_in_order:
@@ -66,33 +116,13 @@ def set_up(
     nodes = tuple(_with_torch(node, built) for node in nodes)
     machine = nodes[0].machine
     log = TrialLog(built.workload.but(arguments_hash=arguments_hash(options.target)))
-    if options.study:
-        # Code that could not be hashed may have changed, so it gets a digest that no other run has.
-        code_digest = built.code_digest or secrets.token_hex(4)
-        storage: StudyStorage = StudyFile(
-            options.study, identity(options, log.workload, machine), code_digest
-        )
-    else:
-        storage = StudyStorage()
-    known = built.findings
-    if storage.set_aside_as:
-        message = (
-            "The code that makes the samples is not as the study recorded it, so none of its timings were"
-            f" reused. They stay in the same file, as the study `{storage.set_aside_as}`."
-        )
-        known = (*known, STUDY_SET_ASIDE.finding(message))
-
-    budget.resume()
-    listener.budget_began(budget.seconds)
     space = _search_space(options, rules, built, cpus, machine.rules_of)
     secret_texts = _secrets_of(options)
     backend = PoolBackend(pool, environment, machine.cpus, secret_texts)
-    runner = TrialRunner(
-        backend, space, log, Constraints(options, space, log, nodes, known), budget, listener
-    )
-    search = Search(runner, SAMPLERS[options.sampler](runner), storage)
+    constraints = Constraints(options, space, log, nodes, built.findings)
+    runner = TrialRunner(backend, space, log, constraints, budget, listener)
     checks = data_checks_for(runner, pool, listener.doing)
-    return LoaderTuning(options, pool, runner, checks, search, secret_texts)
+    return PreparedLoader(pool, runner, checks, secret_texts, built.code_digest)
 
 
 def _with_torch(node: Node, built: Built) -> Node:

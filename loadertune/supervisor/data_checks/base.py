@@ -22,6 +22,7 @@ _MOST_SAMPLES = 50_000  # A pass over a stream ends after this many samples, on 
 _FEWEST_SAMPLES = 500  # However many ranks there are, each may read this many.
 _COSTLY_PASS_SECONDS = 6.0  # Checking one start method takes four passes.
 _LARGEST_FETCH = 4  # A reading fetches at most this many samples at once.
+_FETCHES_IN_A_HANG = 4  # The watchdog gives up on an idle process after the time of this many fetches.
 
 
 class DataChecks:
@@ -42,6 +43,8 @@ class DataChecks:
         self._counting_seconds = runner.budget.base / 20  # How long a stream gets to reach its end.
         self._sample_seconds = 0.0
         self._has_checked_workers = False
+        # Until a sample has been timed, an in-process fetch should take this long. None waits for ever.
+        self._untimed_fetch_seconds: float | None = None
 
     @property
     def _workload(self) -> Workload:
@@ -129,6 +132,27 @@ class DataChecks:
         else:
             self._read_candidate(settings)
         self._fork_after_a_read(settings)
+
+    def verify_alone(self, settings: Settings, patience_seconds: float) -> None:
+        """Takes every reading that these settings need, where no calibration or search comes before.
+
+        In-process loading that is idle for `patience_seconds` without giving a sample counts as hung.
+        """
+        self._untimed_fetch_seconds = patience_seconds / _FETCHES_IN_A_HANG
+        self.verify(settings)
+        first = self._first_good_reading()
+        if first and len(first.passes) < len(self._epochs(first)):
+            # Only that reading could show that a further epoch has to be read.
+            self._read_candidate(settings)
+        self.ensure_a_reference()
+
+        is_slow = any(reference.sample_seconds > 1 for reference in self.evidence.references)
+        for reading in list(self.evidence.readings):
+            if is_slow and reading.failure and reading.failure.is_silence:
+                logger.debug("The workers read again, since the dataset is slow and may not have hung.")
+                self.evidence.readings.remove(reading)
+        if not any(reading.failure for reading in self.evidence.readings):
+            self.verify(settings)  # Some readings can be taken only once there is a reference.
 
     def judge(self) -> None:
         """Judges all the data so far. Ctrl-C may have come between taking a reading and judging it."""
@@ -309,8 +333,8 @@ class DataChecks:
         start_seconds = self._runner.waits(settings).start_seconds
         fetch_seconds = max(self._sample_seconds, self._calibrated_sample_seconds()) * _LARGEST_FETCH
         if fetch_seconds == 0 and settings.num_workers == 0:
-            # Nothing says yet how slow the dataset is, so no wait for it counts as a hang.
-            return Waits(None, start_seconds)
+            # Nothing says yet how slow the dataset is, so in a tuning no wait for it counts as a hang.
+            return Waits(self._untimed_fetch_seconds, start_seconds)
         return Waits(fetch_seconds, start_seconds)
 
     def _learn(self, reading: Reading) -> None:
