@@ -52,7 +52,6 @@ FORK_AFTER_READ = FindingKind(
     rules_out="fork, unless your script or loader shows that it reads none first",
     fix="set up again whenever `os.getpid()` changes",
     may_be_allowed=True,
-    is_precaution=True,
 )
 
 WORKER_AFFINITY = FindingKind(

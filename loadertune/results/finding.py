@@ -97,8 +97,6 @@ class FindingKind:
     # True for a fault in one rank's data. Settings that only such faults rule out are still timed,
     # to say what a fix would gain.
     is_about_data: bool = False
-    # True if the harm only might happen. Its bans are dropped where they would cost the answer its workers.
-    is_precaution: bool = False
     # True if it rules out spawn and forkserver, which leaves macOS and Windows without workers.
     leaves_only_fork: bool = False
     # True if it holds for all of a script's loaders alike, so that a report does not repeat it for each.

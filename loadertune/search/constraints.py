@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from loadertune import remedies
-from loadertune.checks.judging import data, failures, memory, precautions
+from loadertune.checks.judging import data, failures, harms, memory
 from loadertune.checks.judging.merging import merged
-from loadertune.findings import table
 from loadertune.options import Options
 from loadertune.results import Finding, Node, Settings, Trial, Workload
 from loadertune.search.log import TrialLog
@@ -51,11 +50,11 @@ class Constraints:
         findings += failures.findings_of(trials)
         findings += from_epochs
         findings = self._without_allowed_bans(merged(findings))
-        self.findings = precautions.affordable(findings, self.space.contexts)
+        self.findings = harms.with_a_way_out(findings, self.log.workload.baseline, self.space.contexts)
 
     def _trials_to_judge(self) -> list[Trial]:
         """Leaves out the trials of settings with a known fault, since those misbehave as expected."""
-        faults = [finding for finding in self._data_findings if not table.kind_of(finding).is_precaution]
+        faults = [finding for finding in self._data_findings if not harms.is_about_harm(finding)]
         trials = []
         for trial in self.log.trials:
             is_ruled_out = any(fault.rules_out(trial.settings) for fault in faults)

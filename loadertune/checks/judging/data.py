@@ -6,7 +6,7 @@ from dataclasses import replace
 from loadertune import remedies
 from loadertune.checks import CHECKS
 from loadertune.checks.comparing import indexed, ranks, streams
-from loadertune.checks.judging import failures, precautions
+from loadertune.checks.judging import failures, harms
 from loadertune.checks.judging.merging import merged
 from loadertune.findings.data import REMEDY_REJECTED, REPEATED_RANDOMNESS, SAMPLES_DIFFER
 from loadertune.protocol.reading import Evidence, Reading
@@ -222,7 +222,7 @@ def _only_after_a_read(evidence: Evidence, workload: Workload, known: list[Findi
     known_codes = {finding.code for finding in known}
     for fault in faults:
         if fault.bans and fault.code not in known_codes:
-            return [precautions.after_a_read(fault, workload)]
+            return [harms.after_a_read(fault, workload)]
     return []
 
 

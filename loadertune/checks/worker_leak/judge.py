@@ -21,7 +21,6 @@ class WorkerLeak(Check):
         fix="find the list that grows or the handle left open",
         level="problem",
         may_be_allowed=True,
-        is_precaution=True,
     )
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:

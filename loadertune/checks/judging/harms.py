@@ -1,0 +1,88 @@
+"""Judges the harm that workers would do to a run, as opposed to what they would do to its first samples.
+
+Such a finding rules settings out even where that costs workers. There are two limits. What only might happen
+does not overrule the settings that the user has now, and some setting must always stay eligible.
+"""
+
+import itertools
+from dataclasses import replace
+
+from loadertune.checks import CHECKS
+from loadertune.findings import table
+from loadertune.findings.data import FORK_AFTER_READ, REPEATED_RANDOMNESS
+from loadertune.findings.failures import HANG, WORKER_DIED
+from loadertune.remedies import REMEDIES
+from loadertune.results import Ban, Context, Finding, Section, Settings, Workload
+
+_SYMPTOMS_OF_FAILURES = {HANG.code: "hang", WORKER_DIED.code: "crash"}
+
+
+def is_about_harm(finding: Finding) -> bool:
+    return table.kind_of(finding).section is Section.HARM
+
+
+def after_a_read(fault: Finding, workload: Workload) -> Finding:
+    """Explains a fault that forked workers have only once the training process has read a sample."""
+    message = (
+        f"Workers that are forked after the training process has read a sample {_symptom_of(fault)}: they"
+        " inherit what the dataset sets up on first use. Read none before workers start, or set that up again"
+        " whenever `os.getpid()` changes."
+        " Other start methods bear that read only if the dataset still pickles."
+    )
+    # A generator that was made before the workers start is copied under every start method.
+    if REPEATED_RANDOMNESS.matches(fault):
+        return FORK_AFTER_READ.finding(message)
+    if workload.site is not None:
+        return FORK_AFTER_READ.finding(message)
+    return FORK_AFTER_READ.finding(message, bans=_forks_beyond_the_users(fault, workload.baseline))
+
+
+def _forks_beyond_the_users(fault: Finding, own: Settings) -> list[Ban]:
+    """Bans the forked workers that a read would harm, unless it would harm the user's own just as much."""
+    forked = Ban(contexts=("fork",))
+    if own.multiprocessing_context != "fork":
+        return [forked]
+    bans = []
+    if own.persistent_workers:
+        bans.append(replace(forked, persistent=False))
+    if not fault.rules_out(own):
+        bans.append(replace(forked, min_workers=own.num_workers + 1))
+    return bans
+
+
+def _symptom_of(fault: Finding) -> str:
+    for check in CHECKS:
+        if check.kind.matches(fault) and check.effect:
+            return check.effect
+    return _SYMPTOMS_OF_FAILURES.get(fault.code, "fail")
+
+
+def with_a_way_out(findings: list[Finding], own: Settings, contexts: tuple[Context, ...]) -> list[Finding]:
+    """If no setting at all is left, lifts the bans that findings about harm put on the user's own settings.
+
+    If those settings change the data, loading without workers takes their place.
+    """
+    if _leave_a_setting(findings, own, contexts):
+        return findings
+    others = [finding for finding in findings if not is_about_harm(finding)]
+    way_out = Settings() if _rule_out(others, own) else own
+    eased = []
+    for finding in findings:
+        if is_about_harm(finding):
+            bans = tuple(ban for ban in finding.bans if not ban.covers(way_out))
+            finding = replace(finding, bans=bans)
+        eased.append(finding)
+    return eased
+
+
+def _leave_a_setting(findings: list[Finding], own: Settings, contexts: tuple[Context, ...]) -> bool:
+    candidates = [own, Settings()]
+    counts = {1, 2, own.num_workers} - {0}
+    cures = ((), tuple(REMEDIES))
+    for workers, context, persistent, used in itertools.product(counts, contexts, (False, True), cures):
+        candidates.append(Settings(workers, context, persistent, remedies=used))
+    return any(not _rule_out(findings, settings) for settings in candidates)
+
+
+def _rule_out(findings: list[Finding], settings: Settings) -> bool:
+    return any(finding.rules_out(settings) for finding in findings)
