@@ -20,7 +20,11 @@ from loadertune.analysis import source
 
 Scope = Literal["attribute", "global", "closure", "argument", "import"]
 
-_MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "add", "sort", "fill", "fill_"}
+_MUTATORS = {
+    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
+    *("pop", "popleft", "popitem", "remove", "discard", "clear"),
+    *("sort", "reverse", "rotate", "fill", "fill_", "__setitem__", "__delitem__"),
+}
 _CHANGE_THEIR_ARGUMENT = {"shuffle", "copyto", "put", "readinto"}
 _READS: dict[str, Scope] = {
     "LOAD_ATTR": "attribute",
@@ -127,10 +131,8 @@ class Effects:
         return calls
 
     @functools.cached_property
-    def may_change_in_place(self) -> bool:
-        """True if it assigns an item or calls a method like `append`, on any object. This needs no source."""
-        if names_in(self.reads, "attribute") & _MUTATORS:
-            return True
+    def assigns_an_item(self) -> bool:
+        """True if it assigns an item of any object. This needs no source."""
         for code in _with_inner_code(self._code):
             if any(step.opname == "STORE_SUBSCR" for step in dis.get_instructions(code)):
                 return True
@@ -242,15 +244,57 @@ def changed_in_place(node: ast.AST) -> Iterator[Target]:
             if arguments and name in _CHANGE_THEIR_ARGUMENT:
                 yield _without_indexing(arguments[0])
             # In torch, a method whose name ends in an underscore works in place.
-            if isinstance(function, ast.Attribute) and (name in _MUTATORS or name.endswith("_")):
+            is_torchs_in_place = name.endswith("_") and not name.endswith("__")
+            if isinstance(function, ast.Attribute) and (name in _MUTATORS or is_torchs_in_place):
                 yield _without_indexing(function.value)
 
 
-def set_by_setattr(node: ast.AST) -> tuple[ast.expr, str] | None:
-    """Returns the object and the attribute's name if the node is a call like `setattr(owner, "size", 1)`."""
+def attributes_set_by(node: ast.AST) -> Iterator[tuple[ast.expr, str | None]]:
+    """Yields the object and the name of each attribute that one node of a syntax tree assigns or deletes.
+
+    It knows `setattr` and changes to an object's `__dict__` too. A name that the code computes is None.
+    """
     match node:
-        case ast.Call(func=ast.Name(id="setattr"), args=[owner, ast.Constant(value=str(name)), _]):
-            return owner, name
+        case ast.Attribute(value=owner, attr=name, ctx=ast.Store() | ast.Del()):
+            yield owner, None if name == "__dict__" else name
+        case ast.Call(func=ast.Name(id="setattr" | "delattr"), args=[owner, key, *_]):
+            yield owner, _text_of(key)
+        case ast.Call(func=ast.Attribute(attr="__setattr__"), args=[owner, key, _]):
+            yield owner, _text_of(key)
+        case ast.Call(func=ast.Attribute(value=owner, attr="__setattr__"), args=[key, _]):
+            yield owner, _text_of(key)
+        case ast.Subscript(value=mapping, slice=key, ctx=ast.Store() | ast.Del()):
+            for holder in _owners_of(mapping):
+                yield holder, _text_of(key)
+        case ast.Call(func=ast.Attribute(value=mapping, attr=method)) if method in _MUTATORS:
+            for holder in _owners_of(mapping):
+                for changed in _keys_changed_by(node, method):
+                    yield holder, changed
+
+
+def _owners_of(mapping: ast.expr) -> Iterator[ast.expr]:
+    """Yields the object in `vars(thing)` or `thing.__dict__`, and nothing for any other expression."""
+    match mapping:
+        case ast.Attribute(value=owner, attr="__dict__") | ast.Call(func=ast.Name(id="vars"), args=[owner]):
+            yield owner
+
+
+def _keys_changed_by(call: ast.Call, method: str) -> list[str | None]:
+    """Returns the keys that a call of a dict's method changes, with None for any that it computes."""
+    if method != "update":
+        return [_text_of(call.args[0]) if call.args else None]
+    keys = [keyword.arg for keyword in call.keywords]
+    for argument in call.args:
+        if isinstance(argument, ast.Dict):
+            keys += map(_text_of, argument.keys)
+        else:
+            keys.append(None)
+    return keys
+
+
+def _text_of(node: ast.expr | None) -> str | None:
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return node.value
     return None
 
 

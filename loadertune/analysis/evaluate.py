@@ -1,6 +1,6 @@
 """Works out the value of an expression in a running script, without calling any of the script's functions.
 
-This tells how many turns `for epoch in range(args.epochs)` takes, and whether `if args.relabel:` can be true.
+This tells how many turns `for epoch in range(args.epochs)` takes.
 It knows literals, names, attributes, items, whole-number arithmetic, comparisons and a few built-in calls.
 """
 
@@ -40,7 +40,7 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
 
 
 class Evaluator:
-    """Evaluates expressions with the given variables. A subclass may override `look_up` and `call`."""
+    """Evaluates expressions with the given variables."""
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self.variables = variables
@@ -51,25 +51,6 @@ class Evaluator:
             return self._compute(node)
         except Exception as error:  # The script's own objects may raise anything when they are looked into.
             raise Unknown from error
-
-    def truth_of(self, test: ast.expr) -> bool | None:
-        """Returns whether a condition holds, or None if that is unknown.
-
-        One known part can decide it: `unknown and False` is False.
-        """
-        if isinstance(test, ast.BoolOp):
-            truths = [self.truth_of(part) for part in test.values]
-            deciding = isinstance(test.op, ast.Or)
-            if deciding in truths:
-                return deciding
-            return None if None in truths else not deciding
-        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            truth = self.truth_of(test.operand)
-            return None if truth is None else not truth
-        try:
-            return bool(self.value_of(test))
-        except Exception:  # An array, for one, has no truth value.
-            return None
 
     def look_up(self, node: ast.Name | ast.Attribute | ast.Subscript) -> Any:
         """Returns the present value of a variable, an attribute or an item."""
@@ -108,14 +89,3 @@ class Evaluator:
         if name in _TAKE_AS_MANY_TURNS:
             return arguments[0]
         raise Unknown
-
-
-def stored_value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
-    """Returns the value of a variable or its attribute, or raises Unknown. It runs not even a property."""
-    if isinstance(node, ast.Name):
-        return Evaluator(variables).value_of(node)
-    if isinstance(node, ast.Attribute):
-        stored = getattr(stored_value_of(node.value, variables), "__dict__", {})
-        if node.attr in stored:
-            return stored[node.attr]
-    raise Unknown

@@ -12,6 +12,7 @@ from loadertune.checks.repeated_epoch import RepeatedEpoch
 from loadertune.checks.repeated_randomness import RepeatedRandomness
 from loadertune.checks.reused_buffer.judge import ReusedBuffer
 from loadertune.checks.samples_differ import SamplesDiffer
+from loadertune.checks.setters.judge import Setters
 from loadertune.checks.shared_handle.judge import SharedHandle
 from loadertune.checks.stale_epoch import StaleEpoch
 from loadertune.checks.stored_share import StoredShare
@@ -30,6 +31,7 @@ CHECKS: tuple[Check, ...] = (
     RepeatedRandomness(),
     SamplesDiffer(),
     StaleEpoch(),
+    Setters(),
     RepeatedEpoch(),
     StoredShare(),
     UnsplitBetweenRanks(),

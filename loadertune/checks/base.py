@@ -42,6 +42,9 @@ class Check:
     spoils_the_reading = False
     # What the faulty workers do, as it would continue the sentence "Workers that are forked too late ...".
     effect = ""
+    # True if its `find_hazard` only reads the dataset's source, to guess what a script would do. That runs
+    # once, and only where there is no script to look at. What it finds calls no reading off.
+    stands_in_for_the_script = False
 
     @property
     def name(self) -> str:

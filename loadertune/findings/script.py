@@ -28,8 +28,9 @@ DATASET_CHANGES = FindingKind(
     code="dataset-changes",
     section=Section.SCRIPT,
     meaning=(
-        "the script changes state that samples depend on, so persistence is ruled out; or all workers, if"
-        " it does so within an epoch and has none now"
+        "the script [changes state](scripts.md#changes-to-the-dataset) that samples depend on, or a TARGET"
+        " has a setter for it, so persistence is ruled out. If it changes within an epoch, as a model in"
+        " training does, so are all workers, unless you have some now"
     ),
     level="problem",
     may_be_allowed=True,

@@ -7,7 +7,7 @@ import pytest
 
 from loadertune.analysis import source
 from loadertune.analysis.effects import effects_of, lasting_changes, names_in
-from loadertune.analysis.evaluate import Evaluator, Unknown, stored_value_of
+from loadertune.analysis.evaluate import Evaluator, Unknown
 
 TEXT = """\
 import os, random
@@ -154,17 +154,3 @@ def test_an_expression_has_its_value(text, value):
 def test_anything_else_is_unknown(text):
     with pytest.raises(Unknown):
         Evaluator(VARIABLES).value_of(expression(text))
-
-
-@pytest.mark.parametrize(
-    ("text", "truth"),
-    [("missing and not args.epochs", False), ("missing or args.epochs", True), ("missing and 1", None)],
-)
-def test_one_known_part_can_decide_a_condition(text, truth):
-    assert Evaluator(VARIABLES).truth_of(expression(text)) is truth
-
-
-def test_a_stored_value_runs_no_property():
-    owner = type("Owner", (), {"size": property(pytest.fail)})()
-    with pytest.raises(Unknown):
-        stored_value_of(expression("owner.size"), {"owner": owner})

@@ -1,48 +1,18 @@
 """Scripts that change their dataset, and look-alikes that do not."""
 
 import re
-import runpy
-import types
 
 import pytest
 from changing_scripts import HEAD, LOOP
-from torch.utils import data
+from watched_scripts import finding_about
 
 from loadertune.results import Settings
-from loadertune.script.inside import loops
-from loadertune.script.inside.changes.watcher import ChangeWatcher
 
 
 def watched(between, within, folder, epochs):
-    """The finding after so many real epochs."""
-    path, made = folder / "train.py", []
-    path.write_text(HEAD.replace("time.sleep(0.002)", "") + LOOP.format(between=between, within=within))
-    used = types.SimpleNamespace(iterations=1, keeps_its_iterator=False)
-
-    def watch(base):
-        class Watched(base):
-            def __iter__(self):
-                batches = super().__iter__()
-                for number in range(3):
-                    made and made[0].batch_wanted(within_an_epoch=number > 0)
-                    batch = next(batches)
-                    made and made[0].batch_made()
-                    yield batch
-                made[0].batch_wanted(within_an_epoch=True)
-
-        return Watched
-
-    def step():
-        stack = [
-            (frame, line) for frame, line in loops.current_stack() if frame.f_code.co_filename == str(path)
-        ]
-        if not made:
-            made.append(ChangeWatcher(used, stack[0][0].f_globals["loader"], loops.loops_in(stack), False))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(data, "DataLoader", watch(data.DataLoader))
-        runpy.run_path(str(path), {"step": step, "EPOCHS": epochs}, "__main__")
-    return made[0].finding(str(folder), is_training=True), path.read_text().splitlines()
+    """Returns the finding after so many real epochs, and the script's lines."""
+    text = HEAD.replace("time.sleep(0.002)", "") + LOOP.format(between=between, within=within)
+    return finding_about(text, folder, epochs), text.splitlines()
 
 
 @pytest.mark.parametrize("epochs", [1, 3], ids=["read", "seen"])
@@ -60,6 +30,19 @@ def watched(between, within, folder, epochs):
         ("config['gain'] = 2", "config", "config['gain']"),
         ("SCALE = 2", "SCALE", "if epoch"),
         ("rescale()", "SCALE", "    SCALE = 2"),
+        ("globals()['SCALE'] = 2", "SCALE", "globals()"),
+        ("photos.steps[0].side = 16", "size", "side = 16"),
+        ("scheduler.step()", "size", "def step"),
+        ("Scheduler(photos).step()", "size", "def step"),
+        ("[setattr(part, 'size', 16) for part in photos.steps]", "size", "for part"),
+        ("[setattr(photos.steps[0], key, LATE[key]) for key in LATE]", "size", "for key"),
+        ("assign(photos.steps[0], LATE)", "size", "for name in values:"),
+        ("vars(photos.steps[0]).update(LATE)", "size", "update(LATE)"),
+        ("photos.steps[0].__dict__[min(LATE)] = 16", "size", "__dict__"),
+        ("object.__setattr__(photos.steps[0], min(LATE), 16)", "size", "__setattr__"),
+        ("photos.configure(size=16)", "size", "photos.configure"),
+        ("getattr(photos, min(['harden']))()", "size", "getattr"),
+        ("photos.level = torch.tensor(3)", "level", "tensor(3)"),
     ],
 )
 def test_a_change_between_epochs_rules_out_persistence_and_names_its_line(
@@ -84,10 +67,10 @@ def test_a_change_between_epochs_rules_out_persistence_and_names_its_line(
         "photos.labels = [label + 1 for label in photos.labels]",
         "if epoch > 9: photos.labels[0] = 1",
         "adapt(epoch)",
-        "if MODE == 'plain' and epoch > 9: photos.labels[0] = 1",
-        "if args.relabels or epoch > 9: photos.labels[0] = 1",
-        "if STAGE > 1: photos.labels[0] = 1",
-        "if args.late: photos.labels[0] = 1",
+        "if MODE == 'relabels': photos.labels[0] = 1",
+        "if args.relabels: photos.labels[0] = 1",
+        "if epoch > 9: rescale()",
+        "if epoch > 9: assign(photos, LATE)",
         "if photos.reads > 999: photos.labels[0] = 1",
         "getattr(photos, 'lab' + 'els').reverse()",
     ],
@@ -95,6 +78,12 @@ def test_a_change_between_epochs_rules_out_persistence_and_names_its_line(
 def test_a_change_within_an_epoch_rules_out_workers(change, tmp_path):
     finding, _ = watched("pass", change, tmp_path, epochs=1)
     assert (finding.rules_out(Settings(1, "fork")), finding.rules_out(Settings())) == (True, False)
+
+
+@pytest.mark.parametrize("flag", ["args.relabels", "MODE == 'progressive'"])
+def test_a_change_behind_a_flag_that_is_off_rules_out_persistence(flag, tmp_path):
+    finding, _ = watched(f"if {flag}: photos.harden()", "pass", tmp_path, epochs=3)
+    assert finding.rules_out(Settings(2, "fork", persistent_workers=True))
 
 
 def test_of_two_changes_the_one_that_rules_out_more_is_named(tmp_path):
@@ -112,9 +101,17 @@ def test_of_two_changes_the_one_that_rules_out_more_is_named(tmp_path):
         "config['step'] += 1",
         "photos.config['step'] += 1",
         "refresh([], 1)",
-        "if MODE in ('relabels', 'both'): photos.labels[0] = 1",
-        "if epoch > 9 and args.relabels: photos.harden()",
-        "if not MODE: adapt(epoch)",
+        "photos.set_level(1)",
+        "photos.twin().describe()",
+        "copy.deepcopy(photos).harden()",
+        "Photos().labels.append(1)",
+        "list(photos.labels).append(1)",
+        "meter.update(size=1)",
+        "Meter().update(size=1)",
+        "assign(args, LATE)",
+        "[assign(layer, LATE) for layer in model.modules()]",
+        "vars(photos).update(name='other')",
+        "photos.labels.__len__()",
         "photos[99 + epoch]",
     ],
 )

@@ -1,3 +1,4 @@
+import pickle
 import sys
 import threading
 from dataclasses import replace
@@ -90,3 +91,13 @@ def test_a_trainer_gets_only_what_its_fields_can_say():
         "dataloader_persistent_workers": True,
         "dataloader_pin_memory": False,
     }
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_the_copy_of_a_tensor_is_in_shared_memory_if_the_original_is(is_shared):
+    model = torch.nn.Linear(1, 1)
+    if is_shared:
+        model.share_memory()
+    copied = pickle.loads(live_objects.pack(model).content)
+    assert copied.weight.is_shared() == is_shared
+    assert copied.weight.item() == model.weight.item()

@@ -108,6 +108,9 @@ class _ChangeListener(Listener):
         with self._timer.off_the_clock():
             self._watcher.batch_wanted(within_an_epoch=is_within_the_first_epoch)
 
+    def learning(self, learner: Any) -> None:
+        self._watcher.learning(learner)
+
     def batch_made(self, used: SeenLoader) -> None:
         with self._timer.off_the_clock():
             self._watcher.batch_made()

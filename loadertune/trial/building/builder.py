@@ -34,7 +34,7 @@ from loadertune.trial.building.target import build_data, resolve
 from loadertune.trial.inspecting import attributes
 from loadertune.trial.internals import Loader
 from loadertune.trial.loaders import Rebuild
-from loadertune.trial.reading.check_probes import find_hazards
+from loadertune.trial.reading.check_probes import find_hazards, guess_what_a_script_would_do
 from loadertune.trial.seeds import seed_everything
 from loadertune.trial.timing.accelerator import Accelerator, find_accelerator
 from loadertune.trial.tracebacks import users_traceback
@@ -104,6 +104,8 @@ class Builder:
         indices = sampling.Indices(loader, self._request.seed, is_stream)
         if not options.like:
             findings += find_hazards(loader, indices)
+        if not script:
+            findings += guess_what_a_script_would_do(loader, indices)
         accelerator = self._accelerator(script, findings)
         batches, batches_from = _batches(loader, options)
         seen = script.found.tuned[script.tuned] if script and script.found else None

@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 import cloudpickle
+import torch
 from torch.utils.data import DataLoader
 
 from loadertune.analysis.source import is_library
@@ -19,6 +20,7 @@ from loadertune.target import PickledObject
 from loadertune.trial import internals
 from loadertune.trial.failures import unpicklable_part
 from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.sample_state import is_shared
 from loadertune.trial.tracebacks import headline, users_traceback
 from loadertune.units import quoted
 
@@ -42,11 +44,19 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError("cannot pickle an open file")  # cloudpickle would send its contents instead
         if isinstance(thing, DataLoader) and internals.holds_iterator(thing):
             return copy.copy, (internals.without_iterator(thing),)
+        if type(thing) is torch.Tensor and thing.is_cpu and is_shared(thing):
+            return _in_shared_memory, (thing.detach().clone(), thing.requires_grad)
         if isinstance(thing, type | types.FunctionType):
             self.modules.add(thing.__module__)
             if thing.__module__ == "__main__" and "." not in thing.__qualname__:
                 self.from_main[thing.__qualname__] = thing
         return super().reducer_override(thing)
+
+
+def _in_shared_memory(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """Workers see the changes to a shared tensor, so the copy that is checked must be shared too."""
+    tensor.share_memory_()  # type: ignore[no-untyped-call]
+    return tensor.requires_grad_(requires_grad)
 
 
 def pack(thing: Any) -> PickledObject:

@@ -191,29 +191,6 @@ class SampleState:
         keys = self._keys.get(name, {None})
         return None not in keys and key not in keys
 
-    def changed_by(self, method: str, depth: int = 2) -> str | None:
-        """Returns an attribute that samples depend on and that a method of this name writes, if any."""
-        # The sample code's own writes are for the data checks to judge, and those also call set_epoch.
-        if method in self.names or method in ("__init__", "set_epoch"):
-            return None
-        for name, function in self.methods:
-            if name != method:
-                continue
-            effects = effects_of(function)
-            read = names_in(effects.reads, "attribute")
-            written = names_in(effects.assignments, "attribute")
-            if not written and effects.may_change_in_place:
-                written = read
-            if written & self.attributes:
-                return min(written & self.attributes)
-            if depth == 0:
-                continue
-            for other_method in sorted(read):
-                changed = self.changed_by(other_method, depth - 1)
-                if changed:
-                    return changed
-        return None
-
     def with_class_defaults(self) -> Iterator[tuple[str, Any]]:
         """Gives what `walk` does, and also each plain value that an object still takes from its class.
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from loadertune.checks import CHECKS
+from loadertune.checks.base import Check
 from loadertune.protocol.probing import FinishedPasses, Probe, ProbedLoader
 from loadertune.results import Finding
 from loadertune.trial.instrument import Reports
@@ -28,8 +29,19 @@ def _new_probes(names: Iterable[str]) -> dict[str, Probe]:
 
 def find_hazards(loader: Loader, indices: Indices) -> list[Finding]:
     """Returns what makes it unsafe even to try some workers on the dataset as it is now."""
+    checks = [check for check in CHECKS if not check.stands_in_for_the_script]
+    return _hazards_of(checks, loader, indices)
+
+
+def guess_what_a_script_would_do(loader: Loader, indices: Indices) -> list[Finding]:
+    """Returns the hazards that the source of a TARGET or of a live object suggests. It starts no worker."""
+    checks = [check for check in CHECKS if check.stands_in_for_the_script]
+    return _hazards_of(checks, loader, indices)
+
+
+def _hazards_of(checks: list[Check], loader: Loader, indices: Indices) -> list[Finding]:
     findings: list[Finding] = []
-    for check in CHECKS:
+    for check in checks:
         probe = check.make_probe()
         if probe is None:
             continue

@@ -1,0 +1,130 @@
+"""Searches the user's classes in a dataset for a method that a script could call to change the samples.
+
+A library's classes have setters whether or not anyone calls them, so only the user's own code counts. Neither
+does a method that belongs to building the dataset, to reading it, to starting a worker or to shutting down.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from loadertune.analysis.effects import effects_of
+from loadertune.checks.setters.judge import Changeable
+from loadertune.protocol.probing import Probe, ProbedLoader
+from loadertune.trial.changes import models
+from loadertune.trial.changes.blocks import Place
+from loadertune.trial.changes.search import WriteSearch, property_setters_of
+from loadertune.trial.changes.used_state import UsedState, is_the_users
+from loadertune.trial.inspecting.sample_state import SampleState, methods_of
+
+# `set_epoch` has a check of its own. A script calls the others before or after all its epochs.
+_NOT_BETWEEN_EPOCHS = re.compile(
+    r"_.*|set_epoch|load_state_dict|setup|prepare_data|download|to|cuda|cpu|share_memory_?"
+    r"|open|connect|close|disconnect|shutdown|teardown|cleanup|release"
+)
+# `__init__` often calls a setter for its first value, so a name like these outweighs that call.
+_NAMED_LIKE_A_SETTER = re.compile(
+    r"(set|update|change|switch|enable|disable|(re)?shuffle|resample|relabel|resize|refresh|reset|on|next)"
+    r"(_\w+|[A-Z]\w*)?"
+)
+_CONSTRUCTORS = ("__init__", "__post_init__", "__setstate__")
+
+
+class SetterProbe(Probe):
+    def find_hazard(self, probed: ProbedLoader) -> Changeable | None:
+        loader = probed.loader
+        used = UsedState(loader.dataset, loader.collate_fn)
+        has_workers = loader.num_workers > 0
+        model = models.in_an_optimizer(used)
+        if model is None:
+            model = models.ready_to_train(used)
+        if model is not None:
+            place = _shown(used.place_of_reading(model))
+            return Changeable(model or "dataset", place, None, has_workers, loader.persistent_workers)
+
+        search = WriteSearch(used, by_name={})
+        called_by_workers = SampleState(None, loader.worker_init_fn).names
+        for name, function, owner in _candidates(used, search.examples):
+            if name in called_by_workers:
+                continue
+            for write in search.from_function(function, owner):
+                # Without being given a value, a method can only empty a cache or drop a handle.
+                only_resets = write.name in used.set_by_reading and not _takes_a_value(function, owner)
+                if not only_resets:
+                    place = _shown((write.file, write.line))
+                    return Changeable(write.name, place, name, has_workers, loader.persistent_workers)
+        return None
+
+
+def _candidates(used: UsedState, examples: dict[type, list[Any]]) -> Iterator[tuple[str, FunctionType, Any]]:
+    """Yields the name of each function that a script may call, the function, and the object that has it."""
+    for kind, things in examples.items():
+        for name, function in _methods_for_scripts(used, kind, things[0]):
+            is_static = isinstance(_member(kind, name), staticmethod)
+            is_of_the_class = isinstance(_member(kind, name), classmethod)
+            if is_static or is_of_the_class:
+                yield name, function, None if is_static else kind
+            else:
+                yield from ((name, function, thing) for thing in things)
+    for name, function in _functions_beside(used):
+        yield name, function, None
+
+
+def _methods_for_scripts(used: UsedState, kind: type, example: Any) -> Iterator[tuple[str, FunctionType]]:
+    methods = [(name, function) for name, function in methods_of(kind) if is_the_users(function)]
+    called_to_build = _called_by_constructors(methods)
+    for name, function in methods:
+        if isinstance(_member(kind, name), property):
+            continue
+        is_a_helper = name in called_to_build and not _NAMED_LIKE_A_SETTER.fullmatch(name)
+        sets_a_sample = name == "__setitem__" and issubclass(kind, Dataset)
+        is_for_scripts = sets_a_sample or not _NOT_BETWEEN_EPOCHS.fullmatch(name)
+        if is_for_scripts and not is_a_helper and not used.is_reading(example, name):
+            yield name, function
+    for name, setter in property_setters_of(kind):
+        if is_the_users(setter) and not name.startswith("_"):
+            yield name, setter
+
+
+def _called_by_constructors(methods: list[tuple[str, FunctionType]]) -> set[str]:
+    """Returns the names that a class's constructors use, directly or through its other methods."""
+    names = set(_CONSTRUCTORS)
+    while True:
+        count = len(names)
+        for name, function in methods:
+            if name in names:
+                names |= effects_of(function).words
+        if len(names) == count:
+            return names
+
+
+def _functions_beside(used: UsedState) -> Iterator[tuple[str, FunctionType]]:
+    """Yields the setters of globals in the modules that hold the sample code."""
+    modules = {id(function.__globals__): function.__globals__ for function in used.state.users_functions}
+    for variables in modules.values():
+        for name, value in list(variables.items()):
+            if not isinstance(value, FunctionType) or value in used.state.users_functions:
+                continue
+            if name.startswith("set_") and value.__globals__ is variables:
+                yield name, value
+
+
+def _member(kind: type, name: str) -> Any:
+    return next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
+
+
+def _takes_a_value(function: FunctionType, owner: Any) -> bool:
+    code = function.__code__
+    own_parameters = 0 if owner is None else 1
+    return code.co_argcount + code.co_kwonlyargcount > own_parameters
+
+
+def _shown(place: Place | None) -> str:
+    if place is None:
+        return ""
+    file, line = place
+    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"

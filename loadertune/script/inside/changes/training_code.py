@@ -1,0 +1,86 @@
+"""Reads the user's source for writes to a dataset's state that may run once training has begun.
+
+We watch only a script's first few steps, and a change at epoch 30 or under another flag would escape that. So
+the search starts at the bodies of the loops around the step, and at a framework's callbacks.
+"""
+
+import ast
+import gc
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from loadertune.analysis.evaluate import variables_of
+from loadertune.analysis.source import FunctionNode, nodes_of
+from loadertune.script.inside import source
+from loadertune.script.inside.loops import Loop
+from loadertune.trial.changes.blocks import Block, Definition, users_definitions
+from loadertune.trial.changes.guesses import STRANGER, Guess
+from loadertune.trial.changes.search import WriteSearch
+from loadertune.trial.changes.used_state import UsedState
+from loadertune.trial.changes.writes import Write
+
+CALLBACK = re.compile(r"on_\w+|\w+_step|\w+_epoch_end")
+_EACH_BATCH = re.compile(r"on_(train_batch|step)_\w+|training_step")
+
+
+def writes_to(used: UsedState, loops: list[Loop], framework_runs_loop: bool) -> list[Write]:
+    """`loops` are those around the step, innermost first."""
+    definitions = users_definitions()
+    blocks = list(_loop_bodies(loops))
+    if framework_runs_loop:
+        blocks += _callbacks(definitions)
+    return WriteSearch(used, definitions).from_blocks(blocks)
+
+
+def _loop_bodies(loops: list[Loop]) -> Iterator[Block]:
+    for loop in loops:
+        if not source.is_theirs(loop.frame):
+            continue
+        code = loop.frame.f_code
+        # A loop's header runs at each turn too: it assigns its variables, or tests its condition.
+        header = loop.node.target if isinstance(loop.node, ast.For) else loop.node.test
+        yield Block(
+            code.co_filename,
+            (header, *loop.node.body),
+            variables_of(loop.frame),
+            within_epochs=loop is loops[0],
+            is_top_level=code.co_name == "<module>",
+            cells=frozenset(code.co_cellvars + code.co_freevars),
+        )
+
+
+def _callbacks(definitions: Mapping[str, list[Definition]]) -> Iterator[Block]:
+    callbacks = []
+    for name in definitions:
+        if CALLBACK.fullmatch(name):
+            callbacks += [(name, definition) for definition in definitions[name]]
+    instances = _instances_of(
+        {_class_around(definition.node, definition.file) for _, definition in callbacks}
+    )
+    for name, definition in callbacks:
+        owners = instances.get(_class_around(definition.node, definition.file))
+        block = definition.block({"self": Guess(tuple(owners)) if owners else STRANGER})
+        yield replace(block, within_epochs=bool(_EACH_BATCH.fullmatch(name)))
+
+
+def _class_around(function: FunctionNode, file: str) -> str:
+    for node in nodes_of(file):
+        if isinstance(node, ast.ClassDef) and function in node.body:
+            return node.name
+    return ""
+
+
+def _instances_of(class_names: set[str]) -> dict[str, list[object]]:
+    """Returns the live objects of the classes that have these names, and of their subclasses."""
+    everything = gc.get_objects()
+    wanted: dict[type, set[str]] = {}
+    for kind in set(map(type, everything)):
+        names = class_names & {base.__name__ for base in kind.__mro__}
+        if names:
+            wanted[kind] = names
+    instances: dict[str, list[object]] = {}
+    for thing in everything:
+        for name in wanted.get(type(thing), ()):
+            instances.setdefault(name, []).append(thing)
+    return instances

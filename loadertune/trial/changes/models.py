@@ -1,0 +1,69 @@
+"""Finds the models that samples depend on and that training changes, such as a policy or a teacher."""
+
+import gc
+from collections.abc import Iterator
+
+import torch
+from torch.optim import Optimizer
+
+from loadertune.trial.changes.used_state import UsedState, copied_tensors
+
+_COMPARED_OF_EACH = 64  # A step changes nearly all the numbers in a weight, so a few of them show it.
+
+
+def in_an_optimizer(used: UsedState) -> str | None:
+    """Returns the path of a model or a tensor that samples depend on, and that some optimizer trains."""
+    weights = [thing for thing in used.objects if isinstance(thing, torch.Tensor)]
+    if not weights:
+        return None
+    trained = {_address(parameter) for parameter in _optimized_parameters() if parameter.requires_grad}
+    for weight in weights:
+        if _address(weight) in trained:
+            return used.paths[id(weight)]
+    return None
+
+
+def ready_to_train(used: UsedState) -> str | None:
+    """Returns the path of a model that is neither frozen nor in evaluation mode."""
+    for path, model in used.models.items():
+        for module in model.modules():
+            own_parameters = {id(parameter) for parameter in module.parameters(recurse=False)}
+            for tensor in copied_tensors(module) if module.training and own_parameters else ():
+                if id(tensor) in own_parameters and tensor.requires_grad:
+                    return path
+    return None
+
+
+def fingerprints(used: UsedState) -> dict[str, object]:
+    """Returns a value for each model's path, which differs once its weights have changed."""
+    found: dict[str, object] = {}
+    for path, model in used.models.items():
+        found[path] = tuple(_some_numbers(tensor) for tensor in copied_tensors(model))
+    return found
+
+
+def _some_numbers(tensor: torch.Tensor) -> str:
+    if not _has_numbers(tensor):
+        return ""
+    stride = 1 + tensor.numel() // _COMPARED_OF_EACH
+    # NaN does not equal itself, but its text does.
+    return repr(tensor.detach().flatten()[::stride].tolist())
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """Returns a number that a tensor shares with its views, such as the result of `detach`."""
+    if _has_numbers(tensor) and tensor.numel():
+        return tensor.untyped_storage().data_ptr()
+    return id(tensor)
+
+
+def _has_numbers(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and tensor.layout == torch.strided and not tensor.is_meta and not tensor.is_quantized
+
+
+def _optimized_parameters() -> Iterator[torch.Tensor]:
+    for thing in gc.get_objects():
+        if issubclass(type(thing), Optimizer):
+            for group in getattr(thing, "param_groups", ()):
+                yield from group["params"]

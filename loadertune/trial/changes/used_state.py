@@ -1,0 +1,224 @@
+"""Says which live objects and variables a loader's samples depend on.
+
+`SampleState` knows the names that the sample code reads. This module follows those names from the dataset,
+the collate function and their variables to the objects that they stand for. What lies in shared memory is
+left out, because workers see it change.
+"""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from loadertune.analysis import objects
+from loadertune.analysis.effects import effects_of, names_in
+from loadertune.analysis.source import is_library
+from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.sample_state import SampleState, attribute_names_in, is_shared
+from loadertune.trial.inspecting.walking import PLAIN
+
+_NOT_STATE = (*PLAIN, type, ModuleType)
+_CALLED_BY_PYTHON = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward"}
+_MOST_ITEMS = 2000  # The later items of a container are not followed.
+_HOLDING_DEPTH = 4  # This reaches the dataset in `trainer.loaders["train"].dataset`.
+_MOST_HELD = 5000
+
+
+def is_the_users(function: FunctionType) -> bool:
+    return function.__module__ == "__main__" or not is_library(function.__code__.co_filename)
+
+
+def copied_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Returns the parameters and buffers of which each worker has its own copy."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return [tensor for tensor in tensors if not is_shared(tensor)]
+
+
+class UsedState:
+    def __init__(self, dataset: Any, collate_fn: Any) -> None:
+        self.state = SampleState(dataset, collate_fn)
+        self._own_ids = {id(thing) for thing in self.state.objects if not isinstance(thing, _NOT_STATE)}
+        self._classes = {base for thing in self.state.objects for base in type(thing).__mro__}
+        self._variables = {variable.identity for variable in self.state.variables.values()}
+        self._holders: dict[int, tuple[Any, bool]] = {}  # The object is kept, so that its id stays its own.
+
+        self.names = set(self.state.names)  # These are the attributes and methods that reading uses.
+        self.users_words: set[str] = set()  # The user's own sample code reads these names.
+        self.set_by_reading: set[str] = set()  # It assigns these names, or changes them in place.
+        # These are the file and the name of each global and each closure variable that it reads.
+        self.globals: set[tuple[str, str]] = set()
+        self.closure_variables: set[tuple[str, str]] = set()
+        for function in self.state.users_functions:
+            self._note_names(function)
+
+        # By its id, this has each object that reading uses, and a path to it such as `steps[0].policy`.
+        self.paths: dict[int, str] = {}
+        self.objects: list[Any] = []
+        self.models: dict[str, torch.nn.Module] = {}  # These are the outermost modules among them, by path.
+        roots = {"": attributes.unwrapped(dataset), "collate_fn": collate_fn}
+        for path, variable in self.state.variables.items():
+            roots[path] = variable.value()
+        self._follow(roots)
+
+    def _note_names(self, function: FunctionType) -> None:
+        effects = effects_of(function)
+        file = function.__code__.co_filename
+        self.users_words |= effects.words
+        if "getattr" in effects.words:
+            self.names.update(text for text in function.__code__.co_consts if isinstance(text, str))
+        self.set_by_reading |= names_in(effects.writes, "attribute", "global", "closure")
+        self.globals |= {(file, name) for name in names_in(effects.reads, "global")}
+        self.closure_variables |= {(file, name) for name in function.__code__.co_freevars}
+
+    def _follow(self, roots: dict[str, Any]) -> None:
+        waiting = deque(roots.items())
+        while waiting:
+            path, thing = waiting.popleft()
+            if id(thing) in self.paths or isinstance(thing, _NOT_STATE) or is_shared(thing):
+                continue
+            if isinstance(thing, torch.nn.Module):
+                waiting += self._add_model(path, thing)
+            else:
+                self._add(path, thing)
+                waiting += self._used_children(path, thing)
+
+    def _add(self, path: str, thing: Any) -> None:
+        self.paths[id(thing)] = path
+        self._own_ids.add(id(thing))
+        self.objects.append(thing)
+
+    def _used_children(self, path: str, thing: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(thing, functools.partial):
+            for passed_on in (thing.func, *thing.args, *thing.keywords.values()):
+                yield path, passed_on
+            return
+        name = attribute_names_in(path)[-1]
+        for key, child in objects.children(thing, as_stored=True, most_items=_MOST_ITEMS):
+            if isinstance(thing, MethodType):
+                yield path, child
+            elif isinstance(key, objects.Attribute):
+                if key in self.names:
+                    yield objects.path_to(path, key), child
+            elif id(child) in self._own_ids and not self._is_an_unread_key(name, key, path):
+                yield objects.path_to(path, key), child
+
+    def _is_an_unread_key(self, name: str, key: Any, path: str) -> bool:
+        return not path.endswith("]") and self.state.ignores(name, key)
+
+    def _add_model(self, path: str, model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+        """Adds a module with all its weights, unless the sample code only takes parts out of it."""
+        parts = self._only_parts_taken(attribute_names_in(path)[-1], model)
+        if parts:
+            self._add(path, model)
+            for name, part in parts.items():
+                yield objects.path_to(path, objects.Attribute(name)), part
+            return
+        self.models[path] = model
+        for tensor in copied_tensors(model):
+            self._add(path, tensor)
+        for name, module in model.named_modules():
+            self._add(path, module)
+            inner_path = f"{path}.{name}".strip(".")
+            for child_path, child in self._used_children(inner_path, module):
+                is_torchs_table = attribute_names_in(child_path)[-1] in _tables_of_a_module()
+                if not is_torchs_table:
+                    yield child_path, child
+
+    def _only_parts_taken(self, name: str, model: torch.nn.Module) -> dict[str, Any]:
+        """Returns the parts if every use of the name is like `self.model.encoder`, and otherwise nothing."""
+        uses = 0
+        taken = []
+        for function in self.state.users_functions:
+            for read in effects_of(function).reads:
+                if read.name == name:
+                    uses += 1
+                elif read.owner.rpartition(".")[2] == name:
+                    taken.append(read.name)
+        stored = {**vars(model), **dict(model.named_children())}
+        if uses != len(taken) or not stored.keys() >= set(taken):
+            return {}
+        return {part: stored[part] for part in taken}
+
+    def name_of(self, thing: Any) -> str | None:
+        """Returns the name under which the sample code reads an object, or None if it does not use it."""
+        path = self.paths.get(id(thing))
+        if path is None:
+            return None
+        return attribute_names_in(path)[-1] or "dataset"
+
+    def place_of_reading(self, path: str) -> tuple[str, int] | None:
+        """Returns the file and the line at which the user's sample code reads the last name of a path."""
+        for name in reversed(attribute_names_in(path)):
+            for function in self.state.users_functions:
+                for read in effects_of(function).reads:
+                    if read.name == name:
+                        return read.file, read.line
+        return None
+
+    def is_own(self, thing: Any) -> bool:
+        """Returns True for an object of which a worker has a copy, whether it uses that or not."""
+        return id(thing) in self._own_ids and not is_shared(thing)
+
+    def reads_attribute(self, owner: Any, name: str) -> bool:
+        """Returns True if samples may depend on this attribute of an object, a class or a module."""
+        if isinstance(owner, ModuleType):
+            is_read_inside = (vars(owner).get("__file__"), name) in self.globals
+            return is_read_inside or (id(vars(owner)), name) in self._variables
+        if isinstance(owner, type):
+            is_a_class_in_use = owner in self._classes or (id(owner), name) in self._variables
+            return is_a_class_in_use and name in self.names
+        return self.is_own(owner) and name in self.names
+
+    def attributes_read(self, owner: Any) -> list[str]:
+        """Returns the attributes that an object, a class or a module holds, and that samples may read."""
+        if isinstance(owner, type):
+            names = list(vars(owner))
+        else:
+            names = [str(name) for name, _ in objects.attributes_of(owner)]
+            names += [name for name in self.state.attributes if hasattr(type(owner), name)]
+        return [name for name in names if self.reads_attribute(owner, name) and not name.startswith("__")]
+
+    def is_reading(self, owner: Any, method: str) -> bool:
+        """Returns True if a method runs as part of reading a sample.
+
+        A library's code that reads the name `update` does not make the user's `update` one, unless the
+        method's class inherits that name from a library.
+        """
+        if method not in self.names:
+            return False
+        if method in _CALLED_BY_PYTHON or method in self.users_words:
+            return True
+        for base in type(owner).__mro__:
+            member = vars(base).get(method)
+            if isinstance(member, FunctionType) and not is_the_users(member):
+                return True
+        return False
+
+    def is_held_by(self, holder: Any) -> bool:
+        """Returns True if an object is one that samples depend on, or leads to one in a few steps."""
+        if id(holder) not in self._holders:
+            self._holders[id(holder)] = holder, self._leads_to_a_used_object(holder)
+        _, is_held = self._holders[id(holder)]
+        return is_held
+
+    def _leads_to_a_used_object(self, holder: Any) -> bool:
+        level = [holder]
+        for _ in range(_HOLDING_DEPTH + 1):
+            level = [thing for thing in level[:_MOST_HELD] if not isinstance(thing, _NOT_STATE)]
+            if any(id(thing) in self.paths and not isinstance(thing, tuple) for thing in level):
+                return True
+            children = []
+            for thing in level:
+                children += [child for _, child in objects.children(thing, as_stored=True, most_items=100)]
+            level = children
+        return False
+
+
+@functools.cache
+def _tables_of_a_module() -> frozenset[str]:
+    """Returns the attributes that every module has, in which torch keeps its weights and its hooks."""
+    return frozenset(vars(torch.nn.Module()))

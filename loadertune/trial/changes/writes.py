@@ -1,0 +1,218 @@
+"""Finds the statements in one block that change what samples depend on. search.py follows its calls."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from loadertune.analysis.effects import Target, attributes_set_by, changed_in_place
+from loadertune.analysis.source import name_of, nodes_of
+from loadertune.trial.changes.blocks import Block
+from loadertune.trial.changes.guesses import Guess, attribute_of
+from loadertune.trial.changes.used_state import UsedState, copied_tensors
+from loadertune.trial.inspecting.attributes import generator_kind
+from loadertune.trial.inspecting.sample_state import is_shared
+from loadertune.trial.inspecting.variables import is_the_users_class
+
+_SET_A_GENERATOR = {"seed", "manual_seed", "set_state", "setstate"}
+_SET_WEIGHTS = {"load_state_dict", "update_parameters", "reset_parameters"}
+_SET_THE_MODE = {"train", "eval"}
+_LEAVE_THE_VALUES = {"requires_grad_", "share_memory_"}
+
+
+@dataclass(frozen=True)
+class Write:
+    name: str
+    file: str
+    line: int
+    within_epochs: bool
+    is_certain: bool  # True if the object is the dataset's, and not just one with an attribute of that name.
+    is_computed: bool = False  # True if the code computes the attribute's name, so that `name` is a guess.
+
+
+@dataclass(frozen=True)
+class _Change:
+    name: str
+    is_certain: bool = True
+    is_computed: bool = False
+    lasts: bool = False  # True if it starts changes that go on at every step.
+
+
+def may_be_own(guess: Guess, block: Block, used: UsedState) -> bool:
+    """Returns True if a value that cannot be told may be a part of the dataset.
+
+    The dataset's own methods reach its parts through `self`, so there an unknown value is not one.
+    """
+    if guess.is_unknown and block.entered_at is None:
+        return True
+    return any(used.is_held_by(holder) for holder in guess.inside)
+
+
+def writes_in(block: Block, used: UsedState) -> Iterator[Write]:
+    finder = _ChangeFinder(block, used)
+    for node in block.nodes:
+        if not isinstance(node, ast.expr | ast.stmt):
+            continue
+        for change in finder.changes_by(node):
+            file, line = block.entered_at or (block.file, node.lineno)
+            within_epochs = block.within_epochs or change.lasts
+            is_certain = change.is_certain and block.is_certain
+            yield Write(change.name, file, line, within_epochs, is_certain, change.is_computed)
+
+
+class _ChangeFinder:
+    def __init__(self, block: Block, used: UsedState) -> None:
+        self._block = block
+        self._used = used
+        self._guess = block.scope.guess
+        self._declared_global: set[str] = set()
+        self._cells = set(block.cells)
+        self._augmented: set[ast.expr] = set()
+        for node in block.nodes:
+            if isinstance(node, ast.Global):
+                self._declared_global.update(node.names)
+            elif isinstance(node, ast.Nonlocal):
+                self._cells.update(node.names)
+            elif isinstance(node, ast.AugAssign):
+                self._augmented.add(node.target)
+
+    def changes_by(self, node: ast.AST) -> Iterator[_Change]:
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            yield from self._of_a_variable(node.id)
+        for owner, name in attributes_set_by(node):
+            if name is None:
+                yield from self._of_any_attribute(owner)
+            else:
+                yield from self._of_an_attribute(owner, name, is_augmented=node in self._augmented)
+        for target in changed_in_place(node):
+            method = name_of(node.func) if isinstance(node, ast.Call) else ""
+            yield from self._in_place(target, method)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            yield from self._by_a_known_method(node.func.value, node.func.attr)
+        unfrozen = _unfrozen_by(node)
+        if unfrozen:
+            yield from self._of_weights(unfrozen)
+
+    def _of_a_variable(self, name: str) -> Iterator[_Change]:
+        variable = self._block.file, name
+        is_a_global = self._block.is_top_level or name in self._declared_global
+        is_a_read_global = is_a_global and variable in self._used.globals
+        is_in_a_closure = name in self._cells and variable in self._used.closure_variables
+        if is_a_read_global or is_in_a_closure:
+            yield _Change(name)
+
+    def _of_an_attribute(self, owner: ast.expr, name: str, is_augmented: bool) -> Iterator[_Change]:
+        guess = self._guess(owner)
+        for thing in guess.objects:
+            if isinstance(thing, torch.Tensor):
+                held_as = self._used.name_of(thing)
+                if held_as and name == "data":
+                    yield _Change(held_as)
+            elif self._used.reads_attribute(thing, name):
+                # `+=` changes a shared tensor in place, while `=` puts an unshared one in its place.
+                values = attribute_of(Guess((thing,)), name).objects
+                stays_shared = is_augmented and any(map(is_shared, values))
+                if not stays_shared and not _has_a_setter(thing, name):
+                    yield _Change(name)
+        if name in self._used.state.attributes and may_be_own(guess, self._block, self._used):
+            yield _Change(name, is_certain=False)
+
+    def _of_any_attribute(self, owner: ast.expr) -> Iterator[_Change]:
+        guess = self._guess(owner)
+        for thing in guess.objects:
+            names = self._used.attributes_read(thing)
+            if names:
+                yield _Change(self._likeliest(names), is_computed=True)
+        names = sorted(self._used.state.attributes)
+        if names and may_be_own(guess, self._block, self._used):
+            yield _Change(self._likeliest(names), is_certain=False, is_computed=True)
+
+    def _likeliest(self, names: list[str]) -> str:
+        """Prefers a name that the file has as a text or a keyword, as it would in a schedule."""
+        for node in nodes_of(self._block.file):
+            if isinstance(node, ast.Constant) and node.value in names:
+                return str(node.value)
+            if isinstance(node, ast.keyword) and node.arg in names:
+                return str(node.arg)
+        return names[0]
+
+    def _in_place(self, target: Target, method: str) -> Iterator[_Change]:
+        changed = target.node
+        if isinstance(changed, ast.Call) and name_of(changed.func) == "globals":
+            yield from self._of_any_global(target)
+            return
+        if method in _LEAVE_THE_VALUES:
+            return
+        for thing in self._guess(changed).objects:
+            name = self._used.name_of(thing)
+            if name and _is_changed_by(method, thing) and not self._is_an_unread_key(name, target):
+                yield _Change(name)
+        if isinstance(changed, ast.Attribute) and changed.attr in self._used.state.attributes:
+            may_be_read = not self._is_an_unread_key(changed.attr, target)
+            if may_be_read and may_be_own(self._guess(changed.value), self._block, self._used):
+                yield _Change(changed.attr, is_certain=False)
+
+    def _of_any_global(self, target: Target) -> Iterator[_Change]:
+        names = sorted(name for file, name in self._used.state.globals if file == self._block.file)
+        if isinstance(target.key, ast.Constant):
+            if target.key.value in names:
+                yield _Change(str(target.key.value))
+        elif names:
+            yield _Change(self._likeliest(names), is_computed=True)
+
+    def _is_an_unread_key(self, name: str, target: Target) -> bool:
+        """Returns True for a write such as `config["step"] = 1`, if samples never read that key."""
+        return isinstance(target.key, ast.Constant) and self._used.state.ignores(name, target.key.value)
+
+    def _by_a_known_method(self, receiver: ast.expr, method: str) -> Iterator[_Change]:
+        """Knows the methods of generators and of modules, whose source is not searched."""
+        if method not in _SET_A_GENERATOR | _SET_WEIGHTS | _SET_THE_MODE:
+            return
+        for thing in self._guess(receiver).objects:
+            name = self._used.name_of(thing)
+            if name and method in _SET_A_GENERATOR and generator_kind(thing):
+                yield _Change(name)
+            elif isinstance(thing, torch.nn.Module) and method in _SET_WEIGHTS:
+                yield from map(_Change, self._names_of_weights(thing))
+            elif name and method in _SET_THE_MODE and "training" in self._used.users_words:
+                yield _Change("training")
+
+    def _of_weights(self, unfrozen: ast.expr) -> Iterator[_Change]:
+        for thing in self._guess(unfrozen).objects:
+            for name in self._names_of_weights(thing):
+                yield _Change(name, lasts=True)
+
+    def _names_of_weights(self, thing: Any) -> list[str]:
+        """Returns the names under which samples use a tensor, or the tensors of a module."""
+        tensors = copied_tensors(thing) if isinstance(thing, torch.nn.Module) else [thing]
+        names = {self._used.name_of(tensor) for tensor in tensors}
+        return sorted(name for name in names if name)
+
+
+def _has_a_setter(thing: Any, name: str) -> bool:
+    """Returns True for a property. Its setter is searched as a call is, since it may write shared memory."""
+    return isinstance(getattr(type(thing), name, None), property)
+
+
+def _is_changed_by(method: str, thing: Any) -> bool:
+    """Returns False if a method only has the name of one that changes a container."""
+    if isinstance(thing, torch.Tensor) and hasattr(torch.Tensor, method):
+        return method.endswith("_")
+    # The user's own methods are searched.
+    return not any(method in vars(base) and is_the_users_class(base) for base in type(thing).__mro__)
+
+
+def _unfrozen_by(node: ast.AST) -> ast.expr | None:
+    """Returns the module or the tensor that a statement may let the optimizer change from then on."""
+    match node:
+        case ast.Assign(value=ast.Constant(value=False)):
+            return None
+        case ast.Call(args=[ast.Constant(value=False)]):
+            return None
+        case ast.Assign(targets=[ast.Attribute(value=owner, attr="requires_grad")]):
+            return owner
+        case ast.Call(func=ast.Attribute(value=owner, attr="requires_grad_")):
+            return owner
+    return None
