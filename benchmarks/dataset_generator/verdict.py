@@ -1,0 +1,85 @@
+"""Asks the real data checks which settings they leave eligible for a module.
+
+The checks run as in a tuning, but nothing is timed. The only difference is that their processes come from a
+fork server.
+"""
+
+import contextlib
+import functools
+import math
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+from dataset_generator.cases import MODULE_NAME
+from dataset_generator.draft import EPOCHS
+from dataset_generator.fork_server import ForkedProcess
+from dataset_generator.setting import Setting
+from loadertune.answer.snippet import snippet_as_module
+from loadertune.options import Options
+from loadertune.report.progress import Progress
+from loadertune.results import Finding, Settings
+from loadertune.supervisor.environment import Environment
+from loadertune.supervisor.loader_tuning import LoaderTuning
+from loadertune.supervisor.processes.launcher import LocalLauncher
+from loadertune.supervisor.setup import set_up
+from loadertune.target import parse_target
+
+# The fork server for trial processes imports these in advance.
+TRIAL_MODULES = (
+    "loadertune.trial.main",
+    "loadertune.trial.server",
+    "loadertune.supervisor.processes.cleanup",
+)
+
+_AMPLE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Verdict:
+    allowed: list[Setting]
+    reseeded: list[Setting]  # These are all the settings that were asked about, with the `reseed` remedy.
+    findings: list[Finding]
+
+
+def verdict_on(text: str, settings: list[Setting], server: str, budget: float | None = None) -> Verdict:
+    """`server` is a fork server's address. `budget` sets how long the checks read, as `--budget` does."""
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        path = Path(folder, f"{MODULE_NAME}.py")
+        path.write_text(text, encoding="utf-8")
+        options = Options(parse_target(f"{path}:make"), epochs=EPOCHS, contexts=("fork",), budget=budget)
+
+        stack.enter_context(mock.patch("subprocess.Popen", functools.partial(ForkedProcess, server)))
+        launcher = stack.enter_context(contextlib.closing(LocalLauncher(None)))
+        tuning = set_up(options, Progress(None), Environment(launcher), spare_process=False)
+        # A busy machine must not change a verdict.
+        tuning.runner.budget.grant(_AMPLE_SECONDS)
+        tuning.pool.weigh_builds_against(math.inf)
+        return _ask(tuning, settings)
+
+
+def _ask(tuning: LoaderTuning, settings: list[Setting]) -> Verdict:
+    tuning.checks.check_first_start_method()
+    tuning.checks.ensure_a_reference()
+    allowed = []
+    reseeded = []
+    for setting in settings:
+        plain = Settings(setting.workers, "fork", setting.persistent)
+        is_allowed = _survives_verifying(tuning, plain)
+        with_remedy = plain.adding("reseed")
+        snippet = snippet_as_module(with_remedy, tuning.workload)
+        reseeded.append(Setting(setting.workers, setting.persistent, snippet))
+        if is_allowed:
+            allowed.append(setting)
+        elif _survives_verifying(tuning, with_remedy):
+            allowed.append(reseeded[-1])
+    return Verdict(allowed, reseeded, tuning.runner.constraints.findings)
+
+
+def _survives_verifying(tuning: LoaderTuning, settings: Settings) -> bool:
+    """The answer is taken at once, since a tuning might never verify the settings that we ask about next."""
+    if tuning.allows(settings):
+        tuning.checks.verify(settings)
+    return tuning.allows(settings)
