@@ -6,14 +6,14 @@ from loadertune.errors import LoadertuneError
 from loadertune.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from loadertune.api import Result, tune
+    from loadertune.api import DataCheckError, Result, check, tune
 
-__all__ = ["LoadertuneError", "Result", "__version__", "tune"]
+__all__ = ["DataCheckError", "LoadertuneError", "Result", "__version__", "check", "tune"]
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, because trial processes and their workers import this package too, and their start is being timed.
-    if name in ("Result", "tune"):
+    if name in ("DataCheckError", "Result", "check", "tune"):
         from loadertune import api
 
         return getattr(api, name)

@@ -1,4 +1,4 @@
-"""tune() and its Result, for programs and notebooks."""
+"""tune() and check(), for programs, notebooks and tests."""
 
 import functools
 import importlib.util
@@ -15,10 +15,11 @@ from loadertune import results
 from loadertune.answer.pasting import module_name, pasting
 from loadertune.answer.snippet import snippet_as_module
 from loadertune.errors import LoadertuneError
-from loadertune.options import OPTIONS, parse_options
-from loadertune.report import files, page, verdict
+from loadertune.options import CHECK_OPTIONS, OPTIONS, parse_options
+from loadertune.report import checkup, files, page, verdict
 from loadertune.report.progress import Progress
 from loadertune.report.terminal import stderr_console
+from loadertune.results.checkup import CheckResult
 from loadertune.target import PickledObject
 from loadertune.units import printable
 
@@ -124,6 +125,74 @@ def tune(
     if output is not None:
         files.save(result, Path(output))
     return Result(**vars(result))
+
+
+class DataCheckError(AssertionError):
+    """`check` has found a problem, or could not verify the data."""
+
+    def __init__(self, result: CheckResult) -> None:
+        super().__init__(checkup.as_text(result))
+        self.result = result
+        self.findings = result.findings  # Each has a `code` and a `message`.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.result,)
+
+
+def check(
+    loader: object,
+    *,
+    workers: int | None = None,
+    allow: str | Sequence[str] = (),
+    like: str | None = None,
+    ranks: int = 1,
+    batch_size: int | Literal["default"] | None = "default",
+    collate_fn: str | Callable[[Any], Any] | None = None,
+    shuffle: bool = True,
+    epochs: int = 10,
+    batches: int | None = None,
+    budget: str | float = "auto",
+    output: str | os.PathLike[str] | None = None,
+    verbose: bool = False,
+) -> CheckResult:
+    """Tests whether a DataLoader's present settings deliver its data. It times nothing, and prints nothing.
+
+    `loader` is a DataLoader, which is left as it was, or a name such as "module:name". A bare Dataset is
+    checked with two workers. Each argument means what the option of `loadertune check` with that name does.
+
+    Raises DataCheckError, which is an AssertionError, for a problem. It does so too if the data could not be
+    verified, unless `allow` has "unverified". Raises LoadertuneError for a wrong call.
+    """
+    given = {name: value for name, value in locals().items() if name in CHECK_OPTIONS}
+    __tracebackhide__ = True  # pytest then shows the failure at the caller's line.
+    files.check_outputs({"--output": output})
+    with Progress(stderr_console() if verbose else None, verbose, has_a_best_so_far=False) as listener:
+        result = _check(loader, workers, given, listener)
+    if output is not None:
+        files.save(result, Path(output))
+    if result.outcome != "passed":
+        raise DataCheckError(result)
+    return result
+
+
+def _check(loader: object, workers: int | None, given: dict[str, Any], listener: Progress) -> CheckResult:
+    """The imports are late, so that importing Result does without torch."""
+    from loadertune.checkup.target import check_target
+    from loadertune.supervisor.start import run_here
+
+    collate_fn = given["collate_fn"]
+    if isinstance(loader, str):
+        if collate_fn is not None:
+            given["collate_fn"] = _sendable(collate_fn)
+        return run_here(check_target, parse_options(loader, workers, **given), listener, listener.echo)
+
+    from loadertune.checkup.live import check_live, label_of
+
+    live_collate_fn = None
+    if not isinstance(collate_fn, str):
+        live_collate_fn = given.pop("collate_fn")
+    options = parse_options(label_of(loader), workers, **given)
+    return check_live(loader, live_collate_fn, options, listener, listener.echo)
 
 
 def _sendable(thing: object) -> str | PickledObject:

@@ -133,22 +133,31 @@ class Options:
     study: Path | None = _option(
         None, lambda value, _: Path(value), SEARCH, "FILE", "Keep trials here, and resume from them."
     )
+    workers: int | None = None  # `check` tests this count in place of the loader's own.
 
 
 OPTIONS = {option.name: option for option in fields(Options) if option.metadata}
+
+# `check` takes these. The others steer a search, or describe what only a timing needs.
+CHECK_OPTIONS = (
+    *("batch_size", "collate_fn", "shuffle", "epochs", "batches", "step_time"),
+    *("ranks", "like", "budget", "allow"),
+)
 
 
 def flag_of(name: str) -> str:
     return f"--{'no-' * (OPTIONS[name].default is True)}{name.replace('_', '-')}"
 
 
-def parse_options(target: str | Source, **given: Any) -> Options:
+def parse_options(target: str | Source, workers: int | None = None, **given: Any) -> Options:
     """From the options as people write them."""
     parsed = {
         name: OPTIONS[name].metadata["parse"](value, flag_of(name))
         for name, value in given.items()
         if (type(value), value) != (type(OPTIONS[name].default), OPTIONS[name].default)
     }
+    if workers is not None:
+        parsed["workers"] = count(0)(workers, "--workers")
     options = Options(parse_target(target) if isinstance(target, str) else target, **parsed)
     if (options.wrap or options.cache) and not options.remedies:
         raise LoadertuneError(

@@ -1,6 +1,7 @@
 """Where the data comes from: a TARGET such as `module:name`, a training script, or a live object."""
 
 import ast
+import math
 import re
 from dataclasses import dataclass, field
 
@@ -34,6 +35,8 @@ class Script:
     measures_step: bool = True
     reads_epochs: bool = True  # --epochs was not given
     isolates: bool = True
+    is_checked: bool = False  # True under `check`, which also wants the loaders that cost next to no time.
+    patience_seconds: float = math.inf  # The first run is stopped if one batch takes this long.
     found: FoundLoaders | None = None
     tuned: int = 0  # the place of the loader at hand in `found.tuned`
 

@@ -50,9 +50,13 @@ LAYERS = {
     "answer.exec": {"answer", "frameworks", "remedies", "script.inside", "trial", "torch"},
     "handoff": {"remedies", "report", "supervisor.processes", "trial", "torch"},
     "selfcheck": {"report", "torch"},
-    "api": {"answer", "report", "supervisor", "trial"},
+    "checkup": {
+        *("checks.judging", "script", "search", "trial", "torch"),
+        *("supervisor", "supervisor.processes", "supervisor.processes.ranks"),
+    },
+    "api": {"answer", "checkup", "report", "supervisor", "trial"},
     "cli": {
-        *("answer", "answer.apply", "answer.exec", "handoff", "report", "script", "selfcheck"),
+        *("answer", "answer.apply", "answer.exec", "checkup", "handoff", "report", "script", "selfcheck"),
         *("supervisor", "supervisor.processes", "supervisor.processes.ranks"),
     },
 }

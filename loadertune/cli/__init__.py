@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from loadertune.cli import adopting, handoff, results, selfcheck, tuning
+from loadertune.cli import adopting, checking, handoff, results, selfcheck, tuning
 from loadertune.errors import LoadertuneError
 from loadertune.report import terminal
 from loadertune.version import VERSION
@@ -32,6 +32,7 @@ app = typer.Typer(
 )
 app.command(rich_help_panel="Measure")(tuning.tune)
 app.command(rich_help_panel="Measure", context_settings=_THEN_THE_SCRIPTS)(tuning.run)
+app.command(rich_help_panel="Measure", cls=checking.CheckCommand)(checking.check)
 app.command(rich_help_panel="Measure")(handoff.handoff)
 app.command(rich_help_panel="Measure")(selfcheck.selfcheck)
 app.command("exec", rich_help_panel="Use the answer", context_settings=_THEN_THE_SCRIPTS)(adopting.execute)

@@ -1,15 +1,16 @@
 """The options that several commands share."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from loadertune.machine.rules import incomplete_launch, torchrun_ranks
 from loadertune.options import OPTIONS, flag_of
-from loadertune.report import files, page
+from loadertune.report import files, page, terminal
 
 INTERRUPTED = 130
 OUTPUT = "Output"
@@ -32,13 +33,19 @@ Verbose = Annotated[bool, option("--verbose", "Show what your code prints.", OUT
 Debug = Annotated[bool, option("--debug", "Log every decision and its reason.", OUTPUT)]
 
 
-def taking_options(names: Iterable[str], **other_help: str) -> Callable[[Command], Command]:
-    """Turns a command's `given` parameter into a flag for each of these OPTIONS. It gets those given."""
+def taking_options(
+    names: Iterable[str], panels: Mapping[str, str] | None = None, **other_help: str
+) -> Callable[[Command], Command]:
+    """Turns a command's `given` parameter into a flag for each of these OPTIONS. It gets those given.
+
+    `panels` gives some panels of --help another title.
+    """
 
     def parameter(name: str) -> Parameter:
         about = OPTIONS[name].metadata
         kind = {"": bool, "N": int | None, "CODE": list[str] | None}.get(about["metavar"], str | None)
-        flag = option(flag_of(name), other_help.get(name, about["help"]), about["panel"], about["metavar"])
+        panel = (panels or {}).get(about["panel"], about["panel"])
+        flag = option(flag_of(name), other_help.get(name, about["help"]), panel, about["metavar"])
         default = False if kind is bool else None
         return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag])
 
@@ -56,6 +63,13 @@ def taking_options(names: Iterable[str], **other_help: str) -> Callable[[Command
         return with_flags
 
     return decorate
+
+
+def launched_ranks() -> int | None:
+    """Returns how many ranks torchrun or a scheduler has started, if this process is one of them."""
+    if warning := incomplete_launch():
+        terminal.say(terminal.stderr_console(), warning, "yellow")
+    return torchrun_ranks()
 
 
 def check_outputs(outputs: dict[str, Path | None], *inputs: Path) -> None:

@@ -11,9 +11,10 @@ from loadertune.cli import flags
 from loadertune.errors import LoadertuneError
 from loadertune.handoff.model import HANDOFF_SCHEMA, Handoff
 from loadertune.handoff.table import text_of
-from loadertune.report import comparison, files, layout, page, screen, terminal
+from loadertune.report import checkup, comparison, files, layout, page, screen, terminal
 from loadertune.report.markdown import render as as_markdown
 from loadertune.results import Result
+from loadertune.results.checkup import CHECK_SCHEMA, CheckResult
 
 ResultFile = Annotated[Path, flags.argument("RESULT.json", "A file saved by --output.")]
 
@@ -22,12 +23,16 @@ def show(result_file: ResultFile, html: flags.Html = None, details: flags.Detail
     """Print a saved result again, or draw it."""
     flags.check_outputs({"--html": html}, result_file)
     document = files.read_json(result_file)
-    if document.get("kind") == "handoff":
-        if html:
-            raise LoadertuneError(
-                f"--html draws tunings, and {result_file} is from `loadertune handoff`. Drop it."
-            )
+    command = files.other_command_of(document)
+    if command and html:
+        raise LoadertuneError(
+            f"--html draws tunings, and {result_file} is from `loadertune {command}`. Drop it."
+        )
+    if command == "handoff":
         print_text(text_of(files.decoded(Handoff, HANDOFF_SCHEMA, document, result_file)))
+        return
+    if command == "check":
+        print_check(files.decoded(CheckResult, CHECK_SCHEMA, document, result_file), details)
         return
     result = files.load(result_file, document)
     try:
@@ -61,6 +66,11 @@ def compare(
 def print_result(result: Result, details: bool, saved: Path | None) -> None:
     screen.print_result(terminal.stderr_console(), result, details, str(saved) if saved else None)
     _print_snippet(result.recommendation.snippet, file_name_for(workloads_of(result)))
+
+
+def print_check(result: CheckResult, details: bool) -> None:
+    """A check has no snippet, so its report is the answer, and goes to standard output."""
+    terminal.print_blocks(terminal.stdout_console(), checkup.screen(result, details))
 
 
 def _print_snippet(snippet: str, file_name: str) -> None:

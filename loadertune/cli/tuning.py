@@ -1,7 +1,6 @@
 """`tune` and `run`."""
 
 import contextlib
-import os
 import sys
 import tempfile
 from dataclasses import replace
@@ -10,18 +9,16 @@ from typing import Annotated, Any
 
 import typer
 
-from loadertune.cli import flags
+from loadertune.cli import flags, scripts
 from loadertune.cli.results import print_result
 from loadertune.debug import log_to_stderr
 from loadertune.errors import LoadertuneError
 from loadertune.findings.ranks import RANK_LOST
-from loadertune.machine.rules import incomplete_launch, torchrun_ranks
-from loadertune.options import LIMITS, OPTIONS, RUN, Options, parse_options
+from loadertune.machine.rules import torchrun_ranks
+from loadertune.options import OPTIONS, RUN, Options, parse_options
 from loadertune.report import files, page, terminal
 from loadertune.report.progress import Progress
 from loadertune.results import Result
-from loadertune.target import Script
-from loadertune.units import parse_duration
 
 _SCRIPT_OPTIONS = [name for name in OPTIONS if name not in ("batch_size", "collate_fn", "shuffle", "ranks")]
 
@@ -49,7 +46,7 @@ def tune(
         log_to_stderr()
     options = parse_options(target, **given)
     outputs = {"--output": output, "--html": html, "--study": options.study}
-    launched = _launched_ranks()
+    launched = flags.launched_ranks()
     if launched and "ranks" in given:
         raise LoadertuneError("Under torchrun, drop --ranks: its --nproc-per-node sets them.")
     if launched and launched > 1:
@@ -66,16 +63,12 @@ def tune(
 )
 def run(
     command: Annotated[list[str], flags.argument("SCRIPT [ARGS]", "What you would give to python.")],
-    module: Annotated[bool, flags.option("-m", "SCRIPT is a module, as for python -m.", RUN)] = False,
+    module: scripts.IsModule = False,
     loader: Annotated[
         str | None, flags.option("--loader", "Which to tune, if not the training one.", RUN, "N|FILE:LINE")
     ] = None,
-    deadline: Annotated[
-        str, flags.option("--deadline", "To reach the first steps; 5min unless given.", LIMITS, "TIME")
-    ] = "5min",
-    no_isolation: Annotated[
-        bool, flags.option("--no-isolation", "Protect files with the Python guard alone.", RUN)
-    ] = False,
+    deadline: scripts.Deadline = None,
+    no_isolation: scripts.NoIsolation = False,
     *,
     given: dict[str, Any],
     output: flags.Output = None,
@@ -87,26 +80,11 @@ def run(
     """Tune the loader that a training script builds. Our options go first."""
     if debug:
         log_to_stderr()
-    if module and not all(part.isidentifier() for part in command[0].split(".")):
-        raise LoadertuneError(f"-m needs a module's name, such as my_package.train, not {command[0]!r}.")
-    if not module and not os.path.isfile(command[0]):
-        raise LoadertuneError(
-            f"There is no file {command[0]} (looking from {Path.cwd()}). Write it as you would after"
-            " `python`:\n  loadertune run train.py --lr 0.1\n  loadertune run -m my_package.train --lr 0.1"
-        )
-    seconds = parse_duration(deadline, "--deadline")
-    script = Script(command[0], module, tuple(command[1:]), loader, seconds, "step_time" not in given)
-    script = replace(script, reads_epochs="epochs" not in given, isolates=not no_isolation)
-    options = replace(parse_options(script, **given), ranks=_launched_ranks() or 1)
+    script = scripts.script_of("run", command, module, loader, deadline, no_isolation, given)
+    options = replace(parse_options(script, **given), ranks=flags.launched_ranks() or 1)
     flags.check_outputs({"--output": output, "--html": html, "--study": options.study}, Path(script.name))
     if result := _run_script(options, verbose):
         _deliver(result, output, html, details)
-
-
-def _launched_ranks() -> int | None:
-    if warning := incomplete_launch():
-        terminal.say(terminal.stderr_console(), warning, "yellow")
-    return torchrun_ranks()
 
 
 # These import late, so that --help needs neither Optuna nor torch.
@@ -119,13 +97,15 @@ def _tune_here(options: Options, verbose: bool) -> Result:
 
 def _run_script(options: Options, verbose: bool) -> Result | None:
     from loadertune.script import command
-    from loadertune.supervisor.processes.ranks.group import Group
 
-    group, console = Group() if torchrun_ranks() else None, terminal.stderr_console()
-    with Progress(console if not (group and group.rank) else None, verbose) as listener:
-        return command.run(
-            options, listener, listener.echo, lambda text: terminal.say(console, text, "yellow"), group
-        )
+    group = None
+    if torchrun_ranks():
+        from loadertune.supervisor.processes.ranks.group import Group
+
+        group = Group()
+    is_silent = group is not None and group.rank > 0
+    with Progress(None if is_silent else terminal.stderr_console(), verbose) as listener:
+        return command.run(options, listener, listener.echo, group)
 
 
 def _tune_as_a_rank(options: Options, outputs: dict[str, Path | None], verbose: bool) -> Result | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from loadertune.results import CallSite, Finding, Settings
+from loadertune.results import CallSite, Failure, Finding, Settings
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,16 @@ class Flag:
 class BuiltAs:
     place: str
     settings: Settings | None  # None if it was dropped unread
+
+
+@dataclass(frozen=True)
+class FailedLoader:
+    """A loader that raised in the script's own loop, or that gave it no batch in time."""
+
+    number: int
+    place: str
+    settings: Settings
+    failure: Failure
 
 
 @dataclass(frozen=True)

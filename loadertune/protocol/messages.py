@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import IO, Generic, Literal, TypeVar
 
 from loadertune.options import Options
-from loadertune.protocol.found import FoundLoaders
+from loadertune.protocol.found import FailedLoader, FoundLoaders
 from loadertune.protocol.reading import Reading, TimeSpent
 from loadertune.results import BatchShape, Calibration, Context, Finding, Settings, Traits, Trial, Workload
 from loadertune.target import Script
@@ -26,6 +26,7 @@ class UserError:
     message: str
     see_output: bool = False  # the user's code exited, and only what it printed says why
     is_unsupported: bool = False
+    failed_loader: FailedLoader | None = None  # This is set if one of a script's loaders is to blame.
 
 
 @dataclass(frozen=True)

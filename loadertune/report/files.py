@@ -129,12 +129,19 @@ def decoded(kind: type[T], newest_schema: int, document: dict[str, Any], path: P
         raise _unreadable(path, error) from None
 
 
+def other_command_of(document: dict[str, Any]) -> str | None:
+    """Returns the command that saved this file, unless it holds a tuning."""
+    kind = document.get("kind")
+    return str(kind) if kind in ("check", "handoff") else None
+
+
 def load(path: Path, document: dict[str, Any] | None = None) -> Result:
     """Give the `document` if it has been read already. Snippets are written anew, never taken from it."""
     document = document or read_json(path)
-    if document.get("kind") == "handoff":
+    command = other_command_of(document)
+    if command:
         raise LoadertuneError(
-            f"{path} is from `loadertune handoff`, not from a tuning. Print it with: loadertune show"
+            f"{path} is from `loadertune {command}`, not from a tuning. Print it with: loadertune show"
         )
     saved_workload = migrate_result(document)
     for framework in FRAMEWORKS:

@@ -7,7 +7,7 @@ from rich.live import Live
 from rich.text import Text
 
 from loadertune import debug
-from loadertune.report.terminal import plain
+from loadertune.report.terminal import plain, say
 from loadertune.results import Estimate, Trial
 from loadertune.units import format_seconds
 
@@ -15,10 +15,13 @@ _RECENT = 5
 
 
 class Progress:
-    def __init__(self, console: Console | None, verbose: bool = False) -> None:
+    def __init__(
+        self, console: Console | None, verbose: bool = False, has_a_best_so_far: bool = True
+    ) -> None:
         """Without a console, it shows nothing."""
         self._console = console
         self.echo = self._show_output if verbose else None
+        self._has_a_best_so_far = has_a_best_so_far
         self._doing = ""
         self._began = time.monotonic()
         self._budget: float | None = None
@@ -51,12 +54,20 @@ class Progress:
             self._line(what)
         self._doing = what
 
+    def warn(self, text: str) -> None:
+        """Unlike the lines about progress, this stays on the screen."""
+        if self._console:
+            say(self._console, text, "yellow")
+
     def budget_began(self, seconds: float) -> None:
         self._began, self._budget = time.monotonic(), seconds
 
     def budget_extended(self, seconds: float, why: str) -> None:
         self._budget = seconds
-        self._remember(f"Extending the budget to {seconds:.0f} s, to {why}. Ctrl-C keeps the best so far.")
+        line = f"Extending the budget to {seconds:.0f} s, to {why}."
+        if self._has_a_best_so_far:
+            line += " Ctrl-C keeps the best so far."
+        self._remember(line)
 
     def measured(self, trial: Trial, estimate: Estimate | None) -> None:
         outcome = ""

@@ -1,10 +1,11 @@
-"""Shows blocks and messages in the terminal. Everything here goes to standard error."""
+"""Shows blocks and messages in the terminal."""
 
 import io
 import re
 import sys
 import textwrap
 from collections.abc import Sequence
+from typing import TextIO
 
 import rich.table
 from rich.console import Console
@@ -52,7 +53,17 @@ _STYLES = {
 
 
 def stderr_console() -> Console:
-    console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, force_jupyter=False)
+    return _console_on(sys.stderr)
+
+
+def stdout_console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A user's name may not fit a pipe's code page.
+    return _console_on(sys.stdout)
+
+
+def _console_on(stream: TextIO) -> Console:
+    console = Console(file=stream, markup=False, highlight=False, emoji=False, force_jupyter=False)
     console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
     return console
 

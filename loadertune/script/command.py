@@ -1,16 +1,17 @@
-"""`loadertune run`: a first look at the script, the tuning of its loaders, and what became of its files."""
+"""Runs a job on a script: a first look at it, the work on its loaders, and what became of its files."""
 
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
 
 from loadertune.errors import LoadertuneError, Unsupported
 from loadertune.options import Options
 from loadertune.privacy import scrub, secrets_of
-from loadertune.protocol.found import FoundLoaders
-from loadertune.protocol.messages import FindLoaders
+from loadertune.protocol.found import FailedLoader, FoundLoaders
+from loadertune.protocol.messages import FindLoaders, UserError
 from loadertune.results import Failure, Finding, Result
 from loadertune.script import trackers
 from loadertune.script.files import statements
@@ -21,28 +22,52 @@ from loadertune.search.backend import Listener
 from loadertune.supervisor.environment import Environment
 from loadertune.supervisor.processes.launcher import Launcher, RankLost, answer_or_raise
 from loadertune.supervisor.processes.output import Echo
-from loadertune.supervisor.processes.ranks.group import Group, node_of_this_rank
-from loadertune.supervisor.processes.ranks.launcher import rank_launcher
+from loadertune.supervisor.start import JobFunction
 from loadertune.target import Script
 from loadertune.units import listed
 
-Say = Callable[[str], None]
+if TYPE_CHECKING:
+    from loadertune.supervisor.processes.ranks.group import Group
+
+T = TypeVar("T")
 _GRACE_SECONDS = 60.0  # the trial process keeps the deadline itself, unless native code holds it up
 
 
-def run(
-    options: Options, listener: Listener, echo: Echo | None, say: Say, group: Group | None
-) -> Result | None:
-    """With a group, only rank 0 gets a result."""
+class LoaderFailed(LoadertuneError):
+    """The script's first run ended because one of its own loaders gave no batch."""
+
+    def __init__(self, message: str, failed: FailedLoader) -> None:
+        super().__init__(message)
+        self.failed = failed
+
+
+def run(options: Options, listener: Listener, echo: Echo | None, group: "Group | None") -> Result | None:
+    """Does what `loadertune run` does. With a group, only rank 0 gets a result."""
+    done = with_files_protected(_tune, options, listener, echo, group)
+    if done is None:
+        return None
+    result, about_files = done
+    return replace(result, findings=(*result.findings, *about_files))
+
+
+def with_files_protected(
+    job: Callable[[Options, Listener, Launcher, ScriptLauncher], T],
+    options: Options,
+    listener: Listener,
+    echo: Echo | None,
+    group: "Group | None",
+) -> tuple[T, list[Finding]] | None:
+    """Returns what the job returns, and what became of the user's files. Other ranks than 0 get None.
+
+    The job is given the launcher to start its trial processes with, and this rank's own part of that.
+    """
     script = options.target
     assert isinstance(script, Script)
-    on_a_node = (node_of_this_rank(), group.exchange) if group else ()
     with contextlib.ExitStack() as stack:
-        local = ScriptLauncher(script, echo, *on_a_node)
-        launcher = stack.enter_context(rank_launcher(group, local) if group else contextlib.closing(local))
+        local, launcher = stack.enter_context(_launchers(script, echo, group))
         if launcher is None:
             return None
-        say(_announcement(script, local))
+        listener.warn(_announcement(script, local))
         ours = [str(path.resolve()) for path in (local.folder, options.study) if path]
         inventory = Inventory(local.folders.named, ignored=[*ours, *local.run_folders])
 
@@ -55,17 +80,29 @@ def run(
             return [replace(finding, message=scrub(finding.message, secrets)) for finding in findings]
 
         try:
-            result = _tune(
-                options,
-                replace(script, found=find_loaders(script, listener, launcher)),
-                listener,
-                launcher,
-                local,
-            )
+            outcome = job(options, listener, launcher, local)
         except LoadertuneError as error:
             said = [str(error), *(finding.message for finding in files())]
             raise LoadertuneError("\n".join(said), error.exit_code) from None
-        return replace(result, findings=(*result.findings, *files()))
+        return outcome, files()
+
+
+@contextlib.contextmanager
+def _launchers(
+    script: Script, echo: Echo | None, group: "Group | None"
+) -> Iterator[tuple[ScriptLauncher, Launcher | None]]:
+    """Gives this rank's own launcher, and on rank 0 also the one that starts a process on every rank."""
+    if group is None:
+        with contextlib.closing(ScriptLauncher(script, echo)) as local:
+            yield local, local
+        return
+    # These import torch, which a single process does without.
+    from loadertune.supervisor.processes.ranks.group import node_of_this_rank
+    from loadertune.supervisor.processes.ranks.launcher import rank_launcher
+
+    local = ScriptLauncher(script, echo, node_of_this_rank(), group.exchange)
+    with rank_launcher(group, local) as launcher:
+        yield local, launcher
 
 
 def _announcement(script: Script, launcher: ScriptLauncher) -> str:
@@ -76,18 +113,25 @@ def _announcement(script: Script, launcher: ScriptLauncher) -> str:
     )
 
 
-def _tune(
-    options: Options, script: Script, listener: Listener, launcher: Launcher, local: ScriptLauncher
-) -> Result:
+def _tune(options: Options, listener: Listener, launcher: Launcher, local: ScriptLauncher) -> Result:
+    assert isinstance(options.target, Script)
+    script = replace(options.target, found=find_loaders(options.target, listener, launcher))
+    return on_found_loaders(ScriptJob.run, replace(options, target=script), listener, launcher, local)
+
+
+def on_found_loaders(
+    job: JobFunction[T], options: Options, listener: Listener, launcher: Launcher, local: ScriptLauncher
+) -> T:
+    """Runs the job. If it fails, the files that were kept from the first run may be why, so it runs again."""
     try:
-        return ScriptJob.run(replace(options, target=script), listener, Environment(launcher))
+        return job(options, listener, Environment(launcher))
     except (RankLost, Unsupported):
         raise
     except LoadertuneError:
         if not local.forget_caches():
             raise
     listener.doing("Starting again, without the files that looked like a cache")
-    return ScriptJob.run(replace(options, target=script), listener, Environment(launcher))
+    return job(options, listener, Environment(launcher))
 
 
 def find_loaders(script: Script, listener: Listener, launcher: Launcher) -> FoundLoaders:
@@ -100,4 +144,6 @@ def find_loaders(script: Script, listener: Listener, launcher: Launcher) -> Foun
     process.stop()
     if isinstance(answer, Failure) and answer.code == "out-of-time":
         answer = replace(answer, message="--deadline passed")
+    if isinstance(answer, UserError) and answer.failed_loader:
+        raise LoaderFailed(answer.message, answer.failed_loader)
     return answer_or_raise(answer, f"While running {script.name}")

@@ -12,7 +12,7 @@ from loadertune.script.files.plan import Plan
 from loadertune.script.files.undoing import undo_the_rest
 from loadertune.supervisor.processes.launcher import LocalLauncher
 from loadertune.supervisor.processes.output import Echo
-from loadertune.supervisor.processes.process import TrialProcess
+from loadertune.supervisor.processes.process import TrialProcess, fresh_python
 from loadertune.target import Script
 
 Exchange = Callable[[Any], list[Any]]  # gives every rank's value, by rank
@@ -55,9 +55,8 @@ class ScriptLauncher(LocalLauncher):
         plan.save()
         prefix = folders.command_prefix(plan) if plan.isolated else []
         variables = trackers.switched_off(folder)
-        process = TrialProcess(
-            self._cleanup, folder, self._echo, file_system_sharing, self._server, prefix, variables
-        )
+        child = fresh_python(folder, self._echo, file_system_sharing, self._server, prefix, variables)
+        process = TrialProcess(self._cleanup, folder, self._echo, child)
         self._started[folder.name] = process
         return process
 

@@ -1,4 +1,4 @@
-"""Starts a tuning on this machine. With --ranks N it runs under torchrun, and rank 0 reports back."""
+"""Starts a tuning or a check on this machine. With --ranks N it runs under torchrun, and rank 0 reports."""
 
 import contextlib
 import functools
@@ -8,8 +8,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 
 import psutil
 
@@ -27,18 +28,54 @@ from loadertune.supervisor.processes.launcher import LocalLauncher
 from loadertune.supervisor.processes.output import Echo, Output
 from loadertune.supervisor.processes.startup import script_for
 
-Outcome = Result | BaseException | None
+if TYPE_CHECKING:
+    from loadertune.supervisor.processes.ranks.group import Group
+
+T = TypeVar("T")
+# A job is given trial processes, and returns what it has found out. Ranks get it by pickling.
+JobFunction = Callable[[Options, Listener, Environment], T]
+# This is what every rank runs. Only rank 0 returns anything. The path is for the rank's temporary files.
+RankFunction = Callable[[Options, Listener, Echo | None, "Group", Path | None], T | None]
 _RANK_BYTES = 700 << 20  # a supervisor and two trial processes, each with torch
 
 
+@dataclass(frozen=True)
+class _LastMessage:
+    """Rank 0 sends this as it ends."""
+
+    outcome: object  # This is what it returned, or the exception that it raised.
+
+
 def tune_here(options: Options, listener: Listener, echo: Echo | None) -> Result:
+    return run_here(Job.run, options, listener, echo)
+
+
+def run_here(job: JobFunction[T], options: Options, listener: Listener, echo: Echo | None) -> T:
     if options.ranks > 1:
-        return _on_ranks(options, listener, echo)
+        return on_ranks(functools.partial(run_as_a_rank, job), options, listener, echo)
     with contextlib.closing(LocalLauncher(echo)) as launcher:
-        return Job.run(options, listener, Environment(launcher))
+        return job(options, listener, Environment(launcher))
 
 
-def _on_ranks(options: Options, listener: Listener, echo: Echo | None) -> Result:
+def run_as_a_rank(
+    job: JobFunction[T],
+    options: Options,
+    listener: Listener,
+    echo: Echo | None,
+    group: "Group",
+    folder: Path | None = None,
+) -> T | None:
+    """Rank 0 runs the job. The other ranks serve it, and then return None."""
+    from loadertune.supervisor.processes.ranks.launcher import rank_launcher  # This imports torch.
+
+    with rank_launcher(group, LocalLauncher(echo, folder)) as launcher:
+        if launcher is None:
+            return None
+        return job(options, listener, Environment(launcher))
+
+
+def on_ranks(function: RankFunction[T], options: Options, listener: Listener, echo: Echo | None) -> T:
+    """Starts `options.ranks` ranks, and returns what the function returns on rank 0."""
     if options.ranks * _RANK_BYTES > Resources().memory()[1]:
         raise LoadertuneError(
             f"{options.ranks:,} ranks would not fit in this machine's free memory. Lower --ranks."
@@ -46,7 +83,7 @@ def _on_ranks(options: Options, listener: Listener, echo: Echo | None) -> Result
     listener.doing(f"Starting {options.ranks} ranks")
     with contextlib.closing(CleanupProcess()) as cleanup:
         folder = cleanup.folder
-        (folder / "options").write_bytes(pickle.dumps((options, echo is not None)))
+        (folder / "options").write_bytes(pickle.dumps((function, options, echo is not None)))
         (folder / "rank.py").write_text(script_for(__name__, str(folder)), encoding="utf-8")
         with (folder / "messages").open("w+b") as messages:
             launcher = _launch(options.ranks, folder)
@@ -63,7 +100,7 @@ def _on_ranks(options: Options, listener: Listener, echo: Echo | None) -> Result
     if outcome is None:
         said = output.last_lines(20)
         raise LoadertuneError(f"Rank 0 was lost, or never started. torchrun said:\n{said}", 1)
-    return outcome
+    return cast(T, outcome)
 
 
 def _launch(ranks: int, folder: Path) -> "subprocess.Popen[bytes]":
@@ -78,7 +115,7 @@ def _launch(ranks: int, folder: Path) -> "subprocess.Popen[bytes]":
     )
 
 
-def _relay(messages: IO[bytes], launcher: "subprocess.Popen[bytes]", listener: Listener) -> Outcome:
+def _relay(messages: IO[bytes], launcher: "subprocess.Popen[bytes]", listener: Listener) -> object:
     while True:
         running, position = launcher.poll() is None, messages.tell()
         try:
@@ -89,8 +126,8 @@ def _relay(messages: IO[bytes], launcher: "subprocess.Popen[bytes]", listener: L
             messages.seek(position)
             time.sleep(0.1)
             continue
-        if isinstance(message, Result | BaseException):
-            return message
+        if isinstance(message, _LastMessage):
+            return message.outcome
         name, arguments = cast(tuple[str, tuple[Any, ...]], message)
         getattr(listener, name)(*arguments)
 
@@ -108,20 +145,16 @@ class _RemoteListener:
 def main(where: str) -> None:
     """One rank."""
     from loadertune.supervisor.processes.ranks.group import Group
-    from loadertune.supervisor.processes.ranks.launcher import rank_launcher
 
     folder = Path(where)
-    options, verbose = pickle.loads((folder / "options").read_bytes())
+    function, options, verbose = pickle.loads((folder / "options").read_bytes())
     echo = functools.partial(print, end="", flush=True) if verbose else None
     group = Group(is_told_to_stop=lambda: (folder / "stop").exists() or not folder.exists())
-    outcome: Outcome = None
     with (folder / "messages").open("ab") as messages:
+        listener = cast(Listener, _RemoteListener(messages))
         try:
-            with rank_launcher(group, LocalLauncher(echo, folder / f"r{group.rank}")) as launcher:
-                listener = cast(Listener, _RemoteListener(messages))
-                if launcher:  # Only rank 0 has one. The other ranks have served it, and are done.
-                    outcome = Job.run(options, listener, Environment(launcher))
+            outcome = function(options, listener, echo, group, folder / f"r{group.rank}")
         except (LoadertuneError, KeyboardInterrupt) as error:
             outcome = error
         if group.rank == 0:
-            send(messages, outcome)
+            send(messages, _LastMessage(outcome))

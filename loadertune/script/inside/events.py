@@ -234,7 +234,11 @@ class ScriptEvents:
         self.phase.batch_wanted(used, iterator)
         for listener in self.listeners:
             listener.batch_wanted(used, iterator)
-        batch = self.phase.next_batch(used, iterator, fetch_unreported)
+        try:
+            batch = self.phase.next_batch(used, iterator, fetch_unreported)
+        finally:
+            for listener in self._audience():
+                listener.fetch_ended(used)
         for listener in self._audience():
             listener.batch_made(used)
         return batch

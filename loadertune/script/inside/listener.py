@@ -15,7 +15,7 @@ class Listener:
     A method runs in the thread that caused the event. It may stop the script, and then it never returns.
     """
 
-    # ScriptEvents reports the next five, and only for the script itself. What happens in a worker or in the
+    # ScriptEvents reports the next six, and only for the script itself. What happens in a worker or in the
     # middle of a fetch is the dataset's doing.
 
     def pass_starting(self, used: "SeenLoader", loader: "Loader") -> None:
@@ -26,6 +26,9 @@ class Listener:
 
     def batch_made(self, used: "SeenLoader") -> None:
         """The script is about to get the batch that it asked for."""
+
+    def fetch_ended(self, used: "SeenLoader") -> None:
+        """The script no longer waits for that batch: it came, the pass is over, or the loader raised."""
 
     def learning(self, learner: Any) -> None:
         """An optimizer is about to step, or a backward pass is about to run from these tensors."""

@@ -71,7 +71,9 @@ class Observations:
                 " another."
             )
             training = replace(training, findings=(*training.findings, LOADERS_SEEN.finding(message)))
-        tuned = (training, *others[:_MOST_OTHERS])
+        if not self.script.is_checked:
+            others = others[:_MOST_OTHERS]
+        tuned = (training, *others)
         built = tuple(BuiltAs(used.site.place, used.settings()) for used in loaders)
         return FoundLoaders(tuned, tuple(sorted(devices)), self.epochs_ended, flags=self.flags, built=built)
 
@@ -146,7 +148,7 @@ class Observations:
         shares_the_line = used.site.place == training.site.place
         may_share_a_flag = self.flags and (used.site.arguments or "timeout" not in used.site.takes)
         may_matter = passes > 0 and self._may_matter(used, gaps, passes, training)
-        if not (shares_the_line or may_share_a_flag or may_matter):
+        if not (shares_the_line or may_share_a_flag or may_matter or self.script.is_checked):
             return None
         is_at_hand = used in self.built_in_time or used in self.frameworks_loaders
         if not is_at_hand and not used.iterations:

@@ -22,6 +22,7 @@ from loadertune.script.files import file_guard
 from loadertune.script.files.plan import Plan
 from loadertune.script.inside import audit, launches, loops, safeguards
 from loadertune.script.inside.events import PassCut, Phase, ScriptEvents
+from loadertune.script.inside.loader_failures import LoaderFailures
 from loadertune.script.inside.loaders import SeenLoader
 from loadertune.script.inside.run_length import framework_loop_in
 from loadertune.script.inside.stops import Stop
@@ -49,6 +50,7 @@ class ScriptRunner:
         self._alarm = launches.Alarm(channel.folder / "alarm")
         self._deadline = time.monotonic() + script.deadline_seconds
         self._made_for_validation: list[internals.Loader] = []  # Nothing else keeps these alive.
+        self._failures = LoaderFailures()
         self._leaving = threading.Lock()
 
     def install(self) -> None:
@@ -62,6 +64,7 @@ class ScriptRunner:
         events.install()
         events.add(
             launch_guard,
+            self._failures,
             safeguards.UploadGuard(events, self.refuse),
             safeguards.FinishGuard(events, self.refuse),
             safeguards.MainGuardCheck(self.refuse),
@@ -86,7 +89,8 @@ class ScriptRunner:
             if error.code:
                 self.refuse(f"exited (status {error.code!r}) before it trained.", see_output=True)
         except Exception as error:
-            self._end(Stop.crash(script.name, users_traceback(error)))
+            crash = Stop.crash(script.name, users_traceback(error))
+            self._end(crash.blaming(self._failures.loader_that_raised(error)))
         self.refuse(f"ended before {self._awaited()}.{self.loader_advice()}")
 
     def stop(self, reason: str) -> NoReturn:
@@ -182,6 +186,10 @@ class ScriptRunner:
             self.events.report_tick()
             if peers.has_another_ended():
                 self.refuse("was stopped, because another rank was.")
+            silent = self._failures.loader_silent_for(self.script.patience_seconds)
+            if silent:
+                what = f"was stopped, because its loader at {silent.place} hung: {silent.failure.message}."
+                self._end(Stop.refusal(self.script.name, what).blaming(silent))
             if time.monotonic() > self._deadline:
                 waited = format_seconds(self.script.deadline_seconds)
                 self.refuse(

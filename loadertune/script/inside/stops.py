@@ -1,8 +1,9 @@
 """Why a script is stopped."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from loadertune.protocol.found import FailedLoader
 from loadertune.protocol.messages import UserError
 
 
@@ -13,6 +14,10 @@ class Stop:
     reason: str  # This ends the sentence "Stopped the script, because ...".
     error: UserError  # The user gets this if we have not yet seen enough of the script.
     is_a_crash: bool = False  # The script raised an exception.
+
+    def blaming(self, loader: FailedLoader | None) -> "Stop":
+        """Returns the same stop, with the loader that caused it if one did."""
+        return replace(self, error=replace(self.error, failed_loader=loader))
 
     @classmethod
     def planned(cls, reason: str) -> "Stop":

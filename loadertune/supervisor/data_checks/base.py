@@ -144,6 +144,10 @@ class DataChecks:
         if first and len(first.passes) < len(self._epochs(first)):
             # Only that reading could show that a further epoch has to be read.
             self._read_candidate(settings)
+        failure = self.evidence.readings[-1].failure if self.evidence.readings else None
+        if failure and not failure.is_silence and failure.code != "error":
+            logger.debug("No reference is read, since this failure can only be the workers' own.")
+            return
         self.ensure_a_reference()
 
         is_slow = any(reference.sample_seconds > 1 for reference in self.evidence.references)

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -37,6 +38,12 @@ class CleanupProcess:
         )
         folder.mkdir(mode=0o700)
 
+    @property
+    def pipe(self) -> IO[bytes]:
+        """It cleans up once every process has closed this."""
+        assert self._process.stdin
+        return self._process.stdin
+
     def new_folder(self) -> Path:
         folder = self.folder / str(next(self._folders))
         folder.mkdir()
@@ -53,10 +60,9 @@ class CleanupProcess:
         self._tell(f"call {function.__module__}:{function.__name__}")
 
     def _tell(self, *lines: str) -> None:
-        assert self._process.stdin
         with processes.ignore_if_gone:
-            self._process.stdin.write("".join(f"{line}\n" for line in lines).encode())
-            self._process.stdin.flush()
+            self.pipe.write("".join(f"{line}\n" for line in lines).encode())
+            self.pipe.flush()
 
     def close(self) -> None:
         self._tell("end")  # a child that our caller forked may hold the pipe open

@@ -10,7 +10,7 @@ from loadertune.protocol.messages import NO_LIMIT, Answer, Request, UserError, W
 from loadertune.results import Context, Failure, Like, Node
 from loadertune.supervisor.processes.cleanup import CleanupProcess
 from loadertune.supervisor.processes.output import Echo
-from loadertune.supervisor.processes.process import TrialProcess
+from loadertune.supervisor.processes.process import TrialProcess, fresh_python
 
 _SERVER = "loadertune.trial.server"
 
@@ -47,7 +47,8 @@ class LocalLauncher:
         return self._processes[-1]
 
     def _launch(self, folder: Path, file_system_sharing: bool) -> TrialProcess:
-        return TrialProcess(self._cleanup, folder, self._echo, file_system_sharing, self._server)
+        child = fresh_python(folder, self._echo, file_system_sharing, self._server)
+        return TrialProcess(self._cleanup, folder, self._echo, child)
 
     @property
     def folder(self) -> Path:

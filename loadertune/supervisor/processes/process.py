@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Protocol, cast
 
 import psutil
 
@@ -48,18 +48,51 @@ _MOST_STACKS = 4
 _AS_OUTPUT_READS_IT = {"PYTHONIOENCODING": "utf-8:backslashreplace"}  # a pipe on Windows has a code page
 
 
+class Child(Protocol):
+    """The members of `subprocess.Popen` that a trial process needs. All three of its streams are pipes."""
+
+    @property
+    def pid(self) -> int: ...
+    @property
+    def stdin(self) -> IO[bytes] | None: ...
+    @property
+    def stdout(self) -> IO[bytes] | None: ...
+    @property
+    def stderr(self) -> IO[bytes] | None: ...
+    def poll(self) -> int | None: ...
+    def wait(self) -> int: ...
+    def kill(self) -> None: ...
+
+
+def fresh_python(
+    folder: Path,
+    echo: Echo | None,
+    file_system_sharing: bool,
+    server: str,
+    prefix: Sequence[str] = (),
+    variables: dict[str, str] | None = None,
+) -> Child:
+    """`server` names the module whose `serve` answers requests. `prefix` goes before its command."""
+    # A script that imports torch, because spawned workers run a training script's top level again.
+    script = folder / "trial_process.py"
+    arguments = (server, str(folder), file_system_sharing, debug.is_enabled())
+    script.write_text(script_for(_MAIN, *arguments, when_imported="import torch"), encoding="utf-8")
+    environment = os.environ | _AS_OUTPUT_READS_IT | (variables or {})
+    if echo:
+        environment["PYTHONUNBUFFERED"] = "1"
+    return subprocess.Popen(
+        [*prefix, sys.executable, str(script)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=environment,
+        **processes.detached(),
+    )
+
+
 class TrialProcess:
-    def __init__(
-        self,
-        cleanup: CleanupProcess,
-        folder: Path,
-        echo: Echo | None,
-        file_system_sharing: bool,
-        server: str,
-        prefix: Sequence[str] = (),
-        variables: dict[str, str] | None = None,
-    ) -> None:
-        """`server` names the module whose `serve` answers requests. `prefix` goes before its command."""
+    def __init__(self, cleanup: CleanupProcess, folder: Path, echo: Echo | None, child: Child) -> None:
+        self._process = child
         self._cleanup = cleanup
         self._name = folder.name
         self._secrets = secrets_of([], os.environ)
@@ -67,21 +100,6 @@ class TrialProcess:
         self._stopped = False
         self._stopping = threading.Lock()
         self._resources = Resources()
-        # A script that imports torch, because spawned workers run a training script's top level again.
-        script = folder / "trial_process.py"
-        arguments = (server, str(folder), file_system_sharing, debug.is_enabled())
-        script.write_text(script_for(_MAIN, *arguments, when_imported="import torch"), encoding="utf-8")
-        environment = os.environ | _AS_OUTPUT_READS_IT | (variables or {})
-        if echo:
-            environment["PYTHONUNBUFFERED"] = "1"
-        self._process = subprocess.Popen(
-            [*prefix, sys.executable, str(script)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=environment,
-            **processes.detached(),
-        )
         self._born = psutil.Process(self._process.pid).create_time()
         cleanup.adopt(self._process.pid, self._born)
         self._output = Output(cast(io.BufferedReader, self._process.stderr), echo)
@@ -134,7 +152,7 @@ class TrialProcess:
 
     def _with_causes(self, answer: object) -> object:
         if isinstance(answer, UserError) and answer.see_output and (said := self._output.last_lines(4)):
-            return UserError(f"{answer.message}\nIt printed:\n{said}")
+            return replace(answer, message=f"{answer.message}\nIt printed:\n{said}", see_output=False)
         if isinstance(answer, Trial | Calibration | Reading) and answer.failure:
             return replace(answer, failure=self._named(answer.failure))
         return self._named(answer) if isinstance(answer, Failure) else answer
@@ -157,7 +175,7 @@ class TrialProcess:
                 was_alive = True
             if not was_alive:
                 self.stop()
-                ending = processes.describe_exit(self._process.returncode)
+                ending = processes.describe_exit(self._process.wait())
                 return Failure("crash", f"the process {ending}", self._output.last_lines())
             is_stuck = watchdog.silence > 1 and watchdog.heartbeat.workers
             failure = watchdog.verdict() or (self._output.cause() if is_stuck else None)

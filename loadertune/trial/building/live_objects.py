@@ -1,10 +1,12 @@
 """Copies a live object to a trial process. `pack` runs in the caller's process, and changes nothing."""
 
+import contextlib
 import copy
 import io
 import pickle
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
@@ -24,9 +26,9 @@ from loadertune.trial.inspecting.sample_state import is_shared
 from loadertune.trial.tracebacks import headline, users_traceback
 from loadertune.units import quoted
 
-_AS_A_TARGET = """\
-Put a function that builds it in a file, and name that:
-  loadertune.tune("my_data:make_dataset")"""
+_AS_A_TARGET = 'Put a function that builds it in a file, and pass its name, as in "my_data:make_dataset".'
+# Forks of this process find the caller's objects here, by their ids.
+_left_to_forks: dict[int, object] = {}
 
 
 def is_interactive() -> bool:
@@ -59,8 +61,30 @@ def _in_shared_memory(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor
     return tensor.requires_grad_(requires_grad)
 
 
+def name_of(thing: object) -> str:
+    return getattr(thing, "__name__", type(thing).__name__)
+
+
+@contextlib.contextmanager
+def left_to_a_fork(thing: object) -> Iterator[PickledObject]:
+    """Gives a pickle that copies nothing. In a fork made within the block, it unpacks to that object."""
+    key = id(thing)
+    _left_to_forks[key] = thing
+    look_up = internals.CallWhenUnpickled(_inherited, key)
+    nothing_to_restore: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
+    try:
+        yield PickledObject(name_of(thing), pickle.dumps(look_up) + pickle.dumps(nothing_to_restore))
+    finally:
+        _left_to_forks.pop(key, None)
+
+
+def _inherited(key: int) -> object:
+    return _left_to_forks[key]
+
+
 def pack(thing: Any) -> PickledObject:
-    name, content = getattr(thing, "__name__", type(thing).__name__), io.BytesIO()
+    name = name_of(thing)
+    content = io.BytesIO()
     packer = _Packer(content)
     try:
         packer.dump(thing)

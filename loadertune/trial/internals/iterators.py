@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import multiprocessing.connection
 from collections.abc import Callable, Iterator
@@ -69,6 +70,14 @@ def kept_iterators(loader: Loader) -> list[Any]:
         elif isinstance(holder, Thread):
             held += vars(holder).values()
     return [value for value in held if isinstance(value, dataloader._BaseDataLoaderIter)]
+
+
+def disown_inherited_workers() -> None:
+    """In a fork, marks every iterator as shut down. Shutting one down would end the parent's workers."""
+    for thing in gc.get_objects():
+        if issubclass(type(thing), dataloader._BaseDataLoaderIter) and hasattr(thing, "_workers"):
+            thing._shutdown = True
+            thing._workers = []
 
 
 def live_iterator(loader: Loader, iterator: object) -> Any:

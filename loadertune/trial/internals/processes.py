@@ -81,6 +81,18 @@ def spawn_by_default() -> None:
     patches.replace(contexts._default_context, "_default_context", spawn, "to spawn as macOS and Windows do")
 
 
+def is_importing_the_main_module() -> bool:
+    """Returns True in a spawned child, for as long as it runs the top level of its parent's script."""
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+
+
+def forget_forkserver() -> None:
+    """In a fork, lets go of the parent's forkserver, which we must neither use nor stop."""
+    module = sys.modules.get("multiprocessing.forkserver")
+    if module is not None:
+        module._forkserver.__init__()
+
+
 def stop_forkserver() -> None:
     """A forkserver that outlives its trial hides its start from the next, and ignores a new preload list."""
     module = sys.modules.get("multiprocessing.forkserver")

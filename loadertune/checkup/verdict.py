@@ -1,0 +1,170 @@
+"""Sorts one loader's findings into problems, doubts and notes. It measures nothing.
+
+A problem is a finding that rules out the checked settings. Without a problem, the loader passes only if
+nothing is left in doubt. Whatever else was found is a note.
+"""
+
+from dataclasses import replace
+
+from loadertune.checks.judging import data
+from loadertune.checks.judging.merging import merged
+from loadertune.findings import table
+from loadertune.findings.data import UNVERIFIED
+from loadertune.findings.failures import HANG, USER_ERROR
+from loadertune.findings.ranks import NO_DISTRIBUTED_SAMPLER
+from loadertune.findings.script import DATASET_CHANGES, DEFINED_IN_MAIN
+from loadertune.privacy import scrubbed_finding
+from loadertune.protocol.reading import COLLATED, Evidence, Reading
+from loadertune.results import Finding, Section, Settings, Workload
+from loadertune.results.checkup import CheckedLoader, Outcome, SettingsFrom
+from loadertune.supervisor.setup import PreparedLoader
+from loadertune.target import PickledObject
+
+_ALLOWED = "You allowed this."
+_NO_FORK_ON_WINDOWS = USER_ERROR.finding(
+    "The loader asks for a start method that Windows does not have. Leave `multiprocessing_context` out, or"
+    ' give "spawn".'
+)
+
+
+def on_loader(
+    prepared: PreparedLoader, settings: Settings, settings_from: SettingsFrom, objection: Finding | None
+) -> CheckedLoader:
+    """`objection` is the finding for which nothing was read, if there is one."""
+    workload = prepared.runner.log.workload
+    options = prepared.runner.constraints.options
+    evidence = prepared.checks.evidence
+    problems: list[Finding] = []
+    doubts: list[Finding] = []
+    notes: list[Finding] = []
+    for finding in _all_findings(prepared):
+        if UNVERIFIED.matches(finding):
+            continue  # It is about other settings. `_what_is_unknown` has any doubt about these.
+        if finding.code in options.allow:
+            notes.append(_allowed(finding))
+        elif DEFINED_IN_MAIN.matches(finding) and _is_only_our_copy_cut_off(prepared):
+            notes.append(finding)
+        elif _is_a_problem(finding, settings):
+            problems.append(replace(finding, level="problem"))
+        elif _leaves_doubt(finding, settings, workload):
+            doubts.append(finding)
+        else:
+            notes.append(finding)
+    if options.like == "windows" and settings.multiprocessing_context not in (None, "spawn"):
+        problems.append(_NO_FORK_ON_WINDOWS)
+
+    if not problems:
+        unknown = _what_is_unknown(settings, evidence, workload, objection)
+        if unknown:
+            doubts.append(_unverified(unknown))
+    outcome, deciding, set_aside = _weigh(problems, doubts, options.allow)
+    reading = _reading_of(settings, evidence, workload)
+    return CheckedLoader(
+        name=workload.site.place if workload.site else workload.target,
+        outcome=outcome,
+        settings=settings,
+        settings_from=settings_from,
+        findings=deciding,
+        notes=(*set_aside, *notes),
+        samples_read=_samples_in(reading, workload) if reading else 0,
+        was_read_whole=reading is not None and workload.stream and reading.passes[0].complete,
+    )
+
+
+def in_doubt(loader: CheckedLoader, unknown: str, allowed_codes: tuple[str, ...]) -> CheckedLoader:
+    """Adds a doubt to a loader that has no problem."""
+    doubts = merged([*loader.findings, _unverified(unknown)])
+    outcome, deciding, set_aside = _weigh([], doubts, allowed_codes)
+    return replace(loader, outcome=outcome, findings=deciding, notes=(*set_aside, *loader.notes))
+
+
+def _unverified(unknown: str) -> Finding:
+    """`unknown` says what could not be decided, and has no full stop."""
+    return UNVERIFIED.finding(f"Data unverified: {unknown}.")
+
+
+def _weigh(
+    problems: list[Finding], doubts: list[Finding], allowed_codes: tuple[str, ...]
+) -> tuple[Outcome, tuple[Finding, ...], tuple[Finding, ...]]:
+    """Returns the outcome, the findings that decided it, and the doubts that did not."""
+    if problems:
+        return "problem", tuple(problems), tuple(doubts)
+    if UNVERIFIED.code in allowed_codes:
+        return "passed", (), tuple(_allowed(doubt) for doubt in doubts)
+    if doubts:
+        return "unverified", tuple(doubts), ()
+    return "passed", (), ()
+
+
+def _all_findings(prepared: PreparedLoader) -> list[Finding]:
+    evidence = prepared.checks.evidence
+    failures = [reading.failure for reading in (*evidence.readings, *evidence.references) if reading.failure]
+    findings = []
+    for finding in prepared.runner.constraints.findings:
+        if HANG.matches(finding) and finding.rules_out(Settings()):
+            advice = "If a sample can really take that long, raise --budget."
+            finding = replace(finding, message=f"{finding.message} {advice}")
+        findings.append(scrubbed_finding(finding, failures, prepared.secrets))
+    return findings
+
+
+def was_allowed(note: Finding) -> bool:
+    return note.message.endswith(_ALLOWED)
+
+
+def _allowed(finding: Finding) -> Finding:
+    if was_allowed(finding):
+        return finding
+    return replace(finding, message=f"{finding.message} {_ALLOWED}", bans=())
+
+
+def _is_only_our_copy_cut_off(prepared: PreparedLoader) -> bool:
+    """The caller's own workers could import its script. Those of a trial process cannot."""
+    target = prepared.runner.constraints.options.target
+    return isinstance(target, PickledObject) and not target.interactive
+
+
+def _is_a_problem(finding: Finding, settings: Settings) -> bool:
+    if finding.bans:
+        return finding.rules_out(settings)
+    # No setting cures a fault that the ranks have even without workers, so it rules none out.
+    return finding.level == "problem" and table.kind_of(finding).section is Section.RANKS
+
+
+def _leaves_doubt(finding: Finding, settings: Settings, workload: Workload) -> bool:
+    """Returns True if the data is right only where the user has meant it to be this way."""
+    if NO_DISTRIBUTED_SAMPLER.matches(finding):
+        # Every rank often validates on all the data, and a script validates without shuffling.
+        return workload.site is None or workload.has_random_sampler
+    if DATASET_CHANGES.matches(finding) and not finding.bans:
+        return settings.num_workers > 0
+    spares_this_count = any(ban.unless_workers == settings.num_workers for ban in finding.bans)
+    return spares_this_count and finding.level == "problem"
+
+
+def _what_is_unknown(
+    settings: Settings, evidence: Evidence, workload: Workload, objection: Finding | None
+) -> str | None:
+    if objection:
+        return f"nothing was read. {objection.message.rstrip('.')}"
+    if _reading_of(settings, evidence, workload) is None:
+        return "the budget ended before the samples had been read. A larger --budget settles it"
+    return data.doubt_about(settings, evidence, workload)
+
+
+def _reading_of(settings: Settings, evidence: Evidence, workload: Workload) -> Reading | None:
+    if settings.num_workers > 0:
+        return evidence.reading_of(settings, workload)
+    for reference in evidence.references:
+        if reference.passes and reference.settings.num_workers == 0:
+            return reference
+    return None
+
+
+def _samples_in(reading: Reading, workload: Workload) -> int:
+    """Counts the samples of the first epoch. A map-style dataset is read at the same indices many times."""
+    samples = reading.passes[0].samples
+    if workload.stream:
+        return len(samples)
+    places = {sample.key for sample in samples if sample.key[1] != COLLATED}
+    return min(len(places), workload.samples or len(places))

@@ -1,0 +1,197 @@
+"""Which settings a check reads with, and what it makes of the findings, on a simulated machine."""
+
+from dataclasses import replace
+
+import pytest
+from simulated import loader_of, requests_of
+from simulated_machine import SimulatedMachine
+from simulation import Load
+
+from loadertune.checkup.script import check_found_loaders
+from loadertune.checkup.target import check_target
+from loadertune.options import Options
+from loadertune.protocol import messages
+from loadertune.protocol.found import BuiltAs, FoundLoader, FoundLoaders, TrainingStep
+from loadertune.protocol.reading import Reading
+from loadertune.report.progress import Progress
+from loadertune.results import PICKLING, Ban, CallSite, Failure, Finding, Settings
+from loadertune.target import Script, parse_target
+
+FORKED = Settings(4, "fork")
+PERSISTENT = FORKED.but(persistent_workers=True)
+
+
+def a_loader(own=FORKED, findings=(), **facts):
+    loader = loader_of(Load(cpu=0.001, batches=20), 4, own_settings=own, default_context="fork", **facts)
+    loader.findings = tuple(findings)
+    return loader
+
+
+def checked(loader, **options):
+    """Returns the loader's part of the result, and the machine that it was checked on."""
+    machine = SimulatedMachine(loader)
+    given = Options(parse_target("simulated:load"), **options)
+    (outcome,) = check_target(given, Progress(None), machine.environment).loaders
+    return outcome, machine
+
+
+def codes(findings):
+    return [finding.code for finding in findings]
+
+
+def failing(loader, failure, when):
+    """Makes the loader's readings fail under the settings for which `when` is true."""
+    read = loader.read
+
+    def read_or_fail(request):
+        if when(request.settings):
+            return Reading(request.settings, failure=failure)
+        return read(request)
+
+    loader.read = read_or_fail
+    return loader
+
+
+def test_nothing_is_timed_and_no_remedy_is_used():
+    result, machine = checked(a_loader())
+    assert result.outcome == "passed"
+    assert requests_of(machine, messages.Measure | messages.Calibrate) == []
+    assert {request.settings.remedies for request in requests_of(machine, messages.Read)} == {()}
+
+
+@pytest.mark.parametrize(
+    ("own", "workers", "settings", "settings_from"),
+    [
+        (PERSISTENT, None, PERSISTENT, "own"),
+        (PERSISTENT, 4, PERSISTENT, "own"),
+        (Settings(2, "spawn", True), 7, Settings(7, "spawn", True), "asked"),
+        (PERSISTENT, 0, Settings(), "asked"),
+        (Settings(), None, Settings(), "own"),
+        (Settings(), 3, Settings(3, "fork"), "asked"),
+        (None, None, Settings(2, "fork"), "example"),
+        (None, 0, Settings(), "asked"),
+    ],
+)
+def test_the_settings_are_the_users_own_but_for_the_count(own, workers, settings, settings_from):
+    result, _ = checked(a_loader(own), workers=workers)
+    assert result.settings == settings
+    assert result.settings_from == settings_from
+    assert result.outcome == "passed"
+
+
+@pytest.mark.parametrize(("own", "outcome"), [(FORKED, "problem"), (Settings(2, "spawn"), "passed")])
+def test_wrong_data_counts_only_under_the_checked_start_method(own, outcome):
+    loader = a_loader(own)
+    loader.changes_the_data = lambda settings: settings.multiprocessing_context == "fork"
+    result, _ = checked(loader)
+    assert result.outcome == outcome
+
+
+def test_an_allowed_problem_passes_and_is_still_shown():
+    loader = a_loader()
+    loader.changes_the_data = lambda settings: settings.num_workers > 0
+    result, _ = checked(loader, allow=("samples-differ",))
+    assert result.outcome == "passed"
+    assert "samples-differ" in codes(result.notes)
+
+
+def test_allowing_unverified_data_hides_no_problem():
+    loader = a_loader()
+    loader.changes_the_data = lambda settings: settings.num_workers > 0
+    result, _ = checked(loader, allow=("unverified",))
+    assert codes(result.findings) == ["samples-differ"]
+
+
+@pytest.mark.parametrize(
+    ("own", "finding", "outcome"),
+    [
+        (PERSISTENT, Finding("dataset-changes", "It changes.", bans=(Ban(persistent=True),)), "problem"),
+        (FORKED, Finding("dataset-changes", "It changes.", bans=(Ban(persistent=True),)), "passed"),
+        (FORKED, Finding("dataset-changes", "It changes.", bans=(Ban(),)), "problem"),
+        (PERSISTENT, Finding("dataset-changes", "It may change."), "unverified"),
+        (FORKED, Finding("unsplit-between-ranks", "They overlap.", "problem"), "problem"),
+        (FORKED, Finding("no-distributed-sampler", "Each reads all."), "unverified"),
+        (FORKED, Finding("worker-affinity", "They share a core.", "problem"), "passed"),
+        (FORKED, Finding("epoch-length-changes", "", "problem", bans=(Ban(unless_workers=4),)), "unverified"),
+    ],
+)
+def test_a_finding_is_a_problem_a_doubt_or_a_note(own, finding, outcome):
+    result, _ = checked(a_loader(own, [finding]))
+    assert result.outcome == outcome
+
+
+@pytest.mark.parametrize("code", ["error", "hang", "worker-died"])
+def test_workers_that_fail_are_a_problem(code):
+    loader = failing(a_loader(), Failure(code, "it failed"), when=lambda settings: settings.num_workers > 0)
+    result, _ = checked(loader)
+    assert result.outcome == "problem"
+    assert codes(result.findings) == [code]
+
+
+@pytest.mark.parametrize("own", [FORKED, Settings()])
+def test_a_dataset_that_always_raises_is_a_problem(own):
+    result, _ = checked(failing(a_loader(own), Failure("error", "it raised"), when=lambda settings: True))
+    assert codes(result.findings) == ["error"]
+
+
+@pytest.mark.parametrize("own", [FORKED, Settings()])
+@pytest.mark.parametrize(("allow", "outcome"), [((), "unverified"), (("unverified",), "passed")])
+def test_a_budget_that_ends_first_leaves_the_data_unverified(own, allow, outcome):
+    loader = failing(a_loader(own), Failure("out-of-time", "the budget ended"), when=lambda settings: True)
+    result, _ = checked(loader, allow=allow)
+    assert result.outcome == outcome
+
+
+def test_slow_samples_are_not_taken_for_a_hang():
+    loader = a_loader()
+    read = loader.read
+    patience = []
+
+    def read_slowly(request):
+        if request.settings.num_workers == 0:
+            patience.append("learned")
+        elif not patience:
+            return Reading(request.settings, failure=Failure("hang", "no batch came"))
+        return replace(read(request), sample_seconds=13.0)
+
+    loader.read = read_slowly
+    result, _ = checked(loader)
+    assert result.outcome == "passed"
+
+
+def test_workers_that_would_run_the_script_again_are_not_started():
+    unguarded = Finding("no-main-guard", "It would train again.", bans=(Ban(contexts=PICKLING),))
+    result, machine = checked(a_loader(Settings(2, "spawn"), [unguarded]))
+    assert result.outcome == "problem"
+    assert requests_of(machine, messages.Read) == []
+
+
+def test_more_workers_of_a_stream_than_fit_in_memory_are_not_started():
+    machine = SimulatedMachine(a_loader(stream=True), memory=1 << 30)
+    options = Options(parse_target("simulated:load"), workers=5000)
+    assert check_target(options, Progress(None), machine.environment).outcome == "unverified"
+    assert requests_of(machine, messages.Read) == []
+
+
+def test_windows_cannot_fork():
+    result, _ = checked(a_loader(), like="windows")
+    assert result.outcome == "problem"
+
+
+def test_each_loader_of_a_script_gets_its_own_outcome():
+    validation = a_loader()
+    validation.changes_the_data = lambda settings: settings.num_workers > 0
+    machine = SimulatedMachine(a_loader(), validation)
+    found = []
+    for number in (1, 2):
+        site = CallSite(f"train.py:{number}", "DataLoader", ())
+        found.append(FoundLoader(number, site, (number, 1), TrainingStep()))
+    # The last two were never read, and only one of those has workers.
+    settings = [FORKED, FORKED, FORKED, Settings()]
+    built = tuple(BuiltAs(f"train.py:{number}", own) for number, own in enumerate(settings, start=1))
+    script = Script("train.py", found=FoundLoaders(tuple(found), built=built))
+
+    loaders = check_found_loaders(Options(script), Progress(None), machine.environment)
+
+    outcomes = {loader.name: loader.outcome for loader in loaders}
+    assert outcomes == {"train.py:1": "passed", "train.py:2": "problem", "train.py:3": "unverified"}
