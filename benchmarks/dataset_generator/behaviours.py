@@ -214,7 +214,7 @@ def memory_bank(rng: random.Random, samples: int, batches: int) -> Behaviour:
             $bank.append(row)
             sample["partner"] = row
         else:
-            sample["partner"] = $bank[row % len($bank)]
+            sample["partner"] = $bank[row * 7 % len($bank)]
         """,
         depends_on_order=True,
     )
