@@ -22,11 +22,16 @@ class GuardTraits:
     parts: tuple[str, ...] = ()  # The names of the datasets and transforms that the probes saw.
 
 
-def guard_for(workload: Workload) -> list[Code]:
-    """Returns the guard's code, or nothing if no parts are known."""
+def checked_names(workload: Workload) -> list[str]:
+    """Returns the names of the dataset's parts. If there are any, `wrap_dataset` has them in `checked`."""
     traits = decode(GuardTraits, workload.traits or {})
     # The names go into the snippet, and they may come from a stranger's result file.
-    names = [name for name in traits.parts if name.isidentifier()]
+    return [name for name in traits.parts if name.isidentifier()]
+
+
+def guard_for(workload: Workload) -> list[Code]:
+    """Returns the guard's code, or nothing if no parts are known."""
+    names = checked_names(workload)
     if not names:
         return []
 

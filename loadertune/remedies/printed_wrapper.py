@@ -16,6 +16,10 @@ class Wrapper(torch.utils.data.Dataset[Any]):
     def __getitem__(self, index: Any) -> Any:
         return self.__wrapped__[index]
 
+    def _read_all(self, indices: list[Any], apply: Any) -> list[Any]:
+        """Reads a batch with `apply`, which works like `map`."""
+        return list(apply(self.__getitem__, indices))
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import types
 
 import pytest
 import torch
@@ -95,6 +96,9 @@ def größe(x):
         (Subset(with_transform(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout())), [1]), "Dropout"),
         (with_transform({"image": [torch.nn.Dropout().forward]}), "Dropout"),
         (Shaped(1), "Shaped"),
+        (with_transform([torch.nn.ReLU()] * 30_000 + [torch.nn.Dropout()]), "Dropout"),
+        (with_transform({**dict.fromkeys(range(500)), "last": torch.rand_like}), "rand_like"),
+        (with_transform(types.SimpleNamespace(train={torch.nn.Dropout()})), "Dropout"),
     ],
 )
 def test_a_dataset_that_the_checks_did_not_see_is_left_unwrapped(remedy, other, name):

@@ -1,3 +1,5 @@
+import multiprocessing
+import operator
 import pickle
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -21,6 +23,9 @@ class SentAtOnce(Wrapper):
         super().__init__(dataset, __getitems__=batched)
 
     def __reduce__(self) -> Any:
+        if multiprocessing.context.get_spawning_popen() is None:
+            # Any other copy is plain, and shares no tensor with this one.
+            return operator.getitem, ([self.__wrapped__], 0)
         pickled = bytearray(ForkingPickler.dumps(self.__wrapped__))
         shared = torch.frombuffer(pickled, dtype=torch.uint8).clone()
         vars(self)["_shared"] = shared  # alive until the worker has it

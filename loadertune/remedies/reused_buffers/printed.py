@@ -7,7 +7,17 @@ from typing import Any
 
 import torch
 
-HEADER = 64  # bytes; the first is 1 while the training process needs the rest
+HEADER = 64  # bytes; the first says who needs the rest:
+FREE, SENT, ABANDONED = range(3)
+FORKS = [0]  # This counts the forks of this process.
+
+
+def count_fork() -> None:
+    FORKS[0] += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=count_fork)
 
 
 def as_bytes(storage: Any) -> Any:
@@ -19,11 +29,13 @@ def receive_buffer(buffer: Any, size: int, number: int, sender: int) -> Any:
     for worker in multiprocessing.active_children():
         if worker.pid == sender:  # keep it mapped for as long as the worker
             vars(worker)[f"buffer {number}"] = buffer
-    window, owner = buffer[HEADER : HEADER + size].numpy(), os.getpid()
+    window = buffer[HEADER : HEADER + size].numpy()
+    forks_before = FORKS[0]
 
     def give_back() -> None:
-        if os.getpid() == owner:  # not a forked copy
-            buffer.numpy()[0] = 0
+        # A forked process has the batch too, for however long it likes.
+        was_forked = FORKS[0] != forks_before
+        buffer.numpy()[0] = ABANDONED if was_forked else FREE
 
     weakref.finalize(window, give_back).atexit = False
     return torch.from_numpy(window).untyped_storage()
@@ -46,18 +58,22 @@ class BufferPool:
         with self.lock:
             sizes = {n: len(b) - HEADER for n, b in self.buffers.items()}
             free = [n for n in sizes if n not in self.in_use]
-            free = [n for n in free if not self.buffers[n].numpy()[0]]
+            states = {n: self.buffers[n].numpy()[0] for n in free}
+            abandoned = [n for n in free if states[n] == ABANDONED]
+            free = [n for n in free if states[n] == FREE]
+            free.sort(key=sizes.__getitem__)
             fitting = [n for n in free if size <= sizes[n] <= 4 * size]
             if fitting:
-                number = min(fitting, key=sizes.__getitem__)
+                number = fitting[0]
             else:
                 roomy = size + size // 8  # the next batch may be larger
                 number, left = len(sizes), self.room - sum(sizes.values())
-                if number == 16 or roomy > left:  # replace one that is free
-                    spare = [n for n in free if roomy <= left + sizes[n]]
+                if abandoned or number == 16 or roomy > left:  # replace one
+                    unused = abandoned + free
+                    spare = [n for n in unused if roomy <= left + sizes[n]]
                     if not spare:
                         return None
-                    number = min(spare, key=sizes.__getitem__)
+                    number = spare[0]
                 buffer = as_bytes(self.torchs_new(HEADER + roomy))
                 self.buffers[number] = buffer
             window = self.buffers[number][HEADER : HEADER + size].numpy()
@@ -81,7 +97,7 @@ class BufferPool:
                 return self.torchs_send(storage)
             number = self.number_of(copy.copy_(storage))
         assert number is not None
-        self.buffers[number].numpy()[0] = 1
+        self.buffers[number].numpy()[0] = SENT
         buffer = self.buffers[number]
         return receive_buffer, (buffer, size, number, os.getpid())
 

@@ -2,6 +2,15 @@
 
 printed.py keeps whole samples. Where the dataset's `transform` is random, printed_reads.py keeps what is read
 before it. probe.py finds out which of the two keeps the data, if either does.
+
+A kept sample must never outlive a change to what it was made from. Three pieces see to that, and the store
+and the files know nothing of datasets:
+
+    printed_store.py   holds bytes in shared memory.
+    printed_state.py   makes the key: a digest of the dataset's objects, its code and that code's globals.
+    printed_files.py   notes the files that a call uses, and says later whether they are still the same.
+
+The probe refuses a dataset if the key cannot cover it, or if it reads files that would not be noted.
 """
 
 import math
@@ -12,6 +21,7 @@ from typing import Any
 from loadertune.remedies.code import Code, printed_code
 from loadertune.remedies.costs import BatchCost, Costs, Sharing
 from loadertune.remedies.flags import Flag
+from loadertune.remedies.guard import checked_names
 from loadertune.remedies.wrappers import ProbedWrapper
 from loadertune.results import Finding, FindingKind, Section, Settings, Workload
 from loadertune.units import format_bytes, format_size_option
@@ -35,6 +45,8 @@ class CacheTraits:
     caches_reads: bool = False  # True if only what is read before a random `transform` may be kept.
     cached_bytes: int = 0  # The room that one sample takes in the cache.
     hit_seconds: float = 0.0  # The time to get one sample from the cache.
+    key_seconds: float = 0.0  # The time that each batch takes to see that the dataset has not changed.
+    worker_key_seconds: float = 0.0  # The same in a worker, whose long containers cannot change.
 
 
 class SampleCache(ProbedWrapper[CacheTraits]):
@@ -60,10 +72,16 @@ class SampleCache(ProbedWrapper[CacheTraits]):
         return self.ruled_out(self.traits(workload).against_cache)
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        hit_seconds = self.traits(workload).hit_seconds * workload.batch_samples
+        traits = self.traits(workload)
+        key_seconds = traits.worker_key_seconds if settings.num_workers else traits.key_seconds
+        hit_seconds = traits.hit_seconds * workload.batch_samples
         collate_seconds = workload.batch.bytes * _COLLATE_SECONDS_A_BYTE
-        seconds = hit_seconds + collate_seconds
-        return replace(costs, warm=BatchCost(seconds=seconds, cpu=seconds))
+        seconds = key_seconds + hit_seconds + collate_seconds
+        # A batch that misses makes its key twice, before it reads and after.
+        cold = replace(
+            costs.cold, seconds=costs.cold.seconds + 2 * key_seconds, cpu=costs.cold.cpu + 2 * key_seconds
+        )
+        return replace(costs, cold=cold, warm=BatchCost(seconds=seconds, cpu=seconds))
 
     def warm_share(self, workload: Workload) -> float:
         size = self._megabytes(workload) * _MEGABYTE
@@ -76,6 +94,9 @@ class SampleCache(ProbedWrapper[CacheTraits]):
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
         module = "printed_reads" if self.traits(workload).caches_reads else "printed"
         code = printed_code(__name__, module)
+        if checked_names(workload):
+            # The cache repeats the guard whenever the dataset changes, since a new part may be random.
+            code = replace(code, wrapping=code.wrapping.removesuffix(")") + ", checked=checked)")
         return [code.with_arguments(megabytes=self._megabytes(workload))]
 
     def for_data_checks(self, workload: Workload) -> Workload:
@@ -88,8 +109,8 @@ class SampleCache(ProbedWrapper[CacheTraits]):
         total = format_bytes(self.bytes_for_all_samples(workload))
         message = (
             f"The cache holds {content}: {self.warm_share(workload):.0%} of about {total}, with"
-            f" `megabytes={self._megabytes(workload)}`. It would miss later changes to the dataset or its"
-            " files."
+            f" `megabytes={self._megabytes(workload)}`. After a change to the dataset or its files,"
+            " samples are read again."
         )
         yield CACHED_SAMPLES.finding(message)
 

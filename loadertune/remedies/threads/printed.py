@@ -19,6 +19,8 @@ class Threaded(Wrapper):
 
     def __getitems__(self, indices: list[Any]) -> list[Any]:
         pool = thread_pool(self._threads, os.getpid())
+        if isinstance(self.__wrapped__, Wrapper):
+            return self.__wrapped__._read_all(indices, pool.map)
         return list(pool.map(self.__wrapped__.__getitem__, indices))
 
 

@@ -20,14 +20,13 @@ from loadertune.machine import processes
 from loadertune.remedies.threads import ThreadTraits
 from loadertune.remedies.threads.printed import Threaded
 from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.generator_resets import could_reset
 from loadertune.trial.inspecting.sample_state import SampleState, fingerprint, is_memoized
 from loadertune.trial.inspecting.traits import Inspection
 from loadertune.trial.inspecting.watched_reads import WatchedReads, read_hashes
 from loadertune.trial.reading import fields
 from loadertune.trial.tracebacks import headline
 
-_GLOBAL_GENERATORS = {"random", "default_generator"}
-_SEEDING_FUNCTIONS = {"seed", "manual_seed", "setstate", "set_state"}
 _PER_PROCESS_FUNCTIONS = {"getpid", "chdir"}
 # The native objects of these modules may be read by several threads at once.
 _SAFE_MODULES = {
@@ -70,8 +69,8 @@ def _what_reads_share(watched: WatchedReads, other_keys: list[Any]) -> str | Non
 
     state = SampleState(watched.dataset)
     global_values = {name: module.get(name) for (_, name), module in state.globals.items()}
-    if _seeds_a_global_generator(watched, state, global_values):
-        return "the dataset seeds a global generator as it reads, and threads would draw from each other's"
+    if watched.resets_a_generator or could_reset(state, watched.ran):
+        return "the dataset seeds or rewinds a global generator as it reads, which all threads share"
 
     offsets_before = set(processes.read_offsets().values())
     changed = watched.advanced or _written_in_the_code(watched, state)
@@ -101,26 +100,6 @@ def _reads_batches(dataset: Any) -> bool:
     if isinstance(dataset, Subset):
         return _reads_batches(dataset.dataset)
     return callable(getattr(dataset, "__getitems__", None))
-
-
-def _seeds_a_global_generator(
-    watched: WatchedReads, state: SampleState, global_values: dict[str, Any]
-) -> bool:
-    # The function may be held under another name, as after `from random import seed as reset`.
-    for value in (*global_values.values(), *watched.enclosed.values(), *state.objects):
-        if inspect.isroutine(value) and getattr(value, "__name__", "") in _SEEDING_FUNCTIONS:
-            return True
-    return any(map(_names_a_seeding_function, watched.ran))
-
-
-def _names_a_seeding_function(code: CodeType) -> bool:
-    if _SEEDING_FUNCTIONS.isdisjoint(code.co_names):
-        return False  # This spares the analysis of nearly all the library code that ran.
-    for read in effects_of(code).reads:
-        generator = read.owner.rpartition(".")[2]
-        if read.name in _SEEDING_FUNCTIONS and generator in _GLOBAL_GENERATORS:
-            return True
-    return False
 
 
 def _written_in_the_code(watched: WatchedReads, state: SampleState) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 from loadertune.analysis.source import is_library
 from loadertune.trial import seeds
 from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.generator_resets import ResetWatcher
 from loadertune.trial.reading import fields
 
 Hashes = dict[str, int]  # The hash of each field of one sample.
@@ -36,13 +37,16 @@ class WatchedReads:
         self.enclosed: dict[str, Any] = {}  # The variables that the user's closures share, by name.
         self.shared_file: str | None = None  # The name of an open file in which two samples called seek().
 
+        self._resets = ResetWatcher()
         self._ids_of_parts = {id(part) for _, part in attributes.walk(dataset)}
         # This has the first sample that sought in each file. It holds the file too, so that no id is reused.
         self._first_seeks: dict[int, tuple[Any, int]] = {}
 
         generators_before = seeds.fingerprint()
         state_before = attributes.state_of(dataset)
-        self._read_under_the_profiler()
+        with self._resets.watching():
+            self._read_under_the_profiler()
+        self.resets_a_generator = self._resets.saw_a_reset  # A read seeded or rewound a global generator.
         self.advanced = self._changed_since(state_before)  # The paths of counters and generators that moved.
         self.varying = self._fields_that_vary()  # The fields that have other values under another seed.
         # This is True if reading a sample draws random numbers.
@@ -81,6 +85,7 @@ class WatchedReads:
     def _note_native_call(self, called: Any) -> None:
         name = getattr(called, "__name__", "")
         self.native_calls.add(name)
+        self._resets.note_native_call(called)
         if name != "seek":
             return
         file = called.__self__

@@ -97,6 +97,26 @@ def test_a_forked_child_that_drops_a_batch_does_not_give_it_back():
     assert (sum(1 for _ in batches), first[:, 0].tolist()) == (39, [0, 1, 2, 3])
 
 
+def test_a_batch_that_a_forked_child_holds_is_never_overwritten():
+    batches = iter(loader_of([torch.full((1 << 15,), float(i)) for i in range(160)]))
+    first = next(batches)
+    wait, go_on = os.pipe()
+    if not (child := os.fork()):
+        os.read(wait, 1)
+        os._exit(first.numpy()[:, 0].tolist() != [0, 1, 2, 3])
+    del first
+    from_the_pool = [not batch.is_shared() for batch in batches]
+    os.write(go_on, b".")
+    assert os.waitpid(child, 0)[1] == 0
+    assert all(from_the_pool)
+
+
+def test_forks_do_not_use_the_pool_up():
+    for batch in loader_of([torch.full((1 << 15,), float(i)) for i in range(160)]):
+        printed.count_fork()
+        assert not batch.is_shared()  # One of torch's own would be.
+
+
 def test_batches_pass_through_the_pin_thread(monkeypatch):
     stand_in = {"is_available": lambda: True, "current_device_index": lambda: 0, "set_device_index": id}
     for name, function in stand_in.items():

@@ -1,19 +1,16 @@
 """The printed wrappers, in real workers."""
 
-import multiprocessing
 import os
 import pickle
 import random
 import signal
 
 import pytest
-import torch
 from helpers import linux_only, long, run_pasted, workload_with
 from shaped import Shaped, same
 from torch.utils.data import DataLoader
 
 from loadertune.answer.snippet import snippet_for
-from loadertune.remedies.sample_cache import printed
 from loadertune.remedies.sample_cache.printed import Cached
 from loadertune.results import Settings, Traits
 
@@ -21,13 +18,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 
 class Counted(Shaped):
-    def __init__(self, *arguments):
+    """It counts its reads in a file, since a counter that it held would be a change to the dataset."""
+
+    def __init__(self, log, *arguments):
         super().__init__(*arguments)
-        self.reads = multiprocessing.get_context("spawn").Value("i")
+        self.log = log
 
     def __getitem__(self, index):
-        with self.reads.get_lock():
-            self.reads.value += 1
+        with self.log.open("a") as file:
+            file.write(".")
         return super().__getitem__(index)
 
 
@@ -40,9 +39,10 @@ class Counted(Shaped):
         *(long(seed, context) for seed in range(2) for context in ("spawn", "forkserver")),
     ],
 )
-def test_workers_share_a_cache_that_nobody_can_change(seed, context):
+def test_workers_share_a_cache_that_nobody_can_change(seed, context, tmp_path):
     rng, fits = random.Random(seed), seed % 2
-    dataset, expected = Counted(seed, seed % 3 > 0, 16), [Shaped(seed, seed % 3 > 0)[i] for i in range(16)]
+    dataset = Counted(tmp_path / "reads", seed, seed % 3 > 0, 16)
+    expected = [Shaped(seed, seed % 3 > 0)[i] for i in range(16)]
     cached = Cached(dataset, megabytes=200 if fits else len(pickle.dumps(expected)) >> 21 or 1)
     loader = DataLoader(cached, None, num_workers=2, multiprocessing_context=context, collate_fn=tuple)
     assert same(list(loader), expected)
@@ -51,24 +51,19 @@ def test_workers_share_a_cache_that_nobody_can_change(seed, context):
         assert same(sample, expected[index])
         sample[0].zero_()
     assert same(list(loader), expected)
-    assert 16 <= dataset.reads.value < (24 if fits else 48)
+    assert 16 <= len(dataset.log.read_text()) < (24 if fits else 48)
 
 
 @linux_only
-@pytest.mark.parametrize("holding_the_lock", [False, True])
-def test_a_worker_that_dies_in_mid_write_leaves_no_half_sample(holding_the_lock, monkeypatch):
-    class Dying(printed.io.BytesIO):
-        def getbuffer(self):  # its room is taken by now
-            if holding_the_lock:
-                cached._used.acquire()
-            os.kill(os.getpid(), signal.SIGKILL)
+def test_a_worker_that_dies_in_mid_write_leaves_no_half_sample():
+    class Fatal(bytes):
+        def __len__(self):
+            os.kill(os.getpid(), signal.SIGKILL)  # It holds the store's lock by now.
 
     cached = Cached(Shaped(1, length=4), megabytes=50)
     cached[0]
     if not (child := os.fork()):
-        torch.set_num_threads(1)  # as in a worker: the parent's thread pool would hang
-        monkeypatch.setattr(printed.io, "BytesIO", Dying)
-        cached[1]
+        cached._store.put(1, Fatal())
     assert os.waitpid(child, 0)[1] == signal.SIGKILL
     assert all(same(cached[i], Shaped(1)[i]) for i in [*range(4)] * 2)
 
@@ -82,7 +77,7 @@ def test_stacked_wrappers_hold_once_pasted(context, tmp_path):
 from shaped import Shaped, same
 loader = torch.utils.data.DataLoader(wrap_dataset(Shaped(3)), 4, **loader_kwargs)
 print(same([*loader, *loader], 2 * [*torch.utils.data.DataLoader(Shaped(3), 4)]))
-print(bool(loader.dataset._starts.ge(0).any()))"""
+print(bool(loader.dataset._store.starts.ge(0).any()))"""
     snippet = snippet_for(Settings(1, context, True, remedies=names), workload)
     assert run_pasted(snippet, body, tmp_path).split() == ["True", "True"]
 

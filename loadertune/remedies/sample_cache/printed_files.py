@@ -1,0 +1,153 @@
+import contextlib
+import functools
+import os
+import stat
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+# These take a path first, and raise no audit event, as `open` does.
+PATH_FUNCTIONS = [
+    "os.stat",
+    "os.lstat",
+    "os.access",
+    "os.path.exists",
+    "os.path.isfile",
+    "pathlib.Path.stat",
+    "cv2.imread",
+    "h5py.h5f.open",
+    "torch.from_file",
+    "torch.ops.image.read_file",
+]
+# After one of these audit events, nobody can tell what was read.
+OPAQUE_EVENTS = {
+    "os.system",
+    "socket.connect",
+    "sqlite3.connect",
+    "subprocess.Popen",
+}
+TICK = 0.02  # Two writes this many seconds apart get different times.
+COARSE_TICK = 2  # The same, where the file system keeps whole seconds.
+unwatched_stat = os.stat
+
+
+def version_of(path: Any, is_listed: bool = False) -> Any:
+    """Returns a value that changes with the file, or None if there is none.
+
+    A folder's times count only if its list of names was read.
+    """
+    try:
+        info = unwatched_stat(path)
+    except (OSError, ValueError):
+        return "missing"
+    if stat.S_ISDIR(info.st_mode) and not is_listed:
+        return "folder"
+    if not stat.S_ISDIR(info.st_mode) and not stat.S_ISREG(info.st_mode):
+        return None
+    return info.st_mtime_ns, info.st_ctime_ns, info.st_ino, info.st_size
+
+
+def settled_version_of(path: Any, is_listed: bool = False) -> Any:
+    """Also waits until a further write could not get the same times."""
+    version = version_of(path, is_listed)
+    if not isinstance(version, tuple):
+        return version
+    times = version[:2]
+    age = min(abs(time.time_ns() - moment) for moment in times) / 1e9
+    if age < COARSE_TICK and times[0] % 10**9 == 0:
+        return None
+    if age < TICK:
+        time.sleep(TICK)
+    return version
+
+
+class FilesRead:
+    """The files that one call used, each with the version that it had."""
+
+    def __init__(self, versions: dict[tuple[Any, bool], Any]) -> None:
+        self.versions = versions
+        self.opaque_event = ""
+        self.notes = 0
+
+    def add(self, path: Any, is_listed: bool) -> None:
+        self.notes += 1
+        key = os.fspath(path), is_listed
+        if key not in self.versions:
+            self.versions[key] = settled_version_of(*key)
+
+    def are_unchanged(self) -> bool:
+        for key, version in list(self.versions.items()):
+            if version is None or version != version_of(*key):
+                return False
+        return not self.opaque_event
+
+
+class FileWatcher:
+    """Notes which files are used. It patches functions only meanwhile."""
+
+    def __init__(self) -> None:
+        self.records: dict[int, FilesRead] = {}  # The keys are threads.
+        self.originals: list[tuple[Any, str, Any]] = []
+        self.lock = threading.Lock()
+        self.has_hook = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[FilesRead]:
+        files = FilesRead({})
+        with self.lock:
+            if not self.records:
+                self._patch()
+            self.records[threading.get_ident()] = files
+        try:
+            yield files
+        finally:
+            with self.lock:
+                del self.records[threading.get_ident()]
+                while self.originals and not self.records:
+                    setattr(*self.originals.pop())
+
+    def _patch(self) -> None:
+        if not self.has_hook:
+            sys.addaudithook(self._on_event)
+            self.has_hook = True
+        for dotted_name in PATH_FUNCTIONS:
+            package, *steps, name = dotted_name.split(".")
+            with contextlib.suppress(KeyError, AttributeError):
+                owner = functools.reduce(getattr, steps, sys.modules[package])
+                original = getattr(owner, name)
+                setattr(owner, name, self._noting_its_path(original))
+                self.originals.append((owner, name, original))
+
+    def _noting_its_path(self, function: Any) -> Any:
+        def noting_path(*arguments: Any, **keywords: Any) -> Any:
+            for path in arguments[:1] or keywords.values():
+                self.note(path)
+            return function(*arguments, **keywords)
+
+        return noting_path
+
+    def _on_event(self, event: str, arguments: Any) -> None:
+        if not self.records:
+            return
+        if event == "open" and not arguments[2] & os.O_WRONLY:
+            self.note(arguments[0])
+        elif event in ("os.listdir", "os.scandir"):
+            self.note(arguments[0] or ".", is_listed=True)
+        elif event in OPAQUE_EVENTS:
+            for files in self._listeners():
+                files.opaque_event = event
+
+    def note(self, path: Any, is_listed: bool = False) -> None:
+        if isinstance(path, str | bytes | os.PathLike):
+            for files in self._listeners():
+                files.add(path, is_listed)
+
+    def _listeners(self) -> list[FilesRead]:
+        """A thread with no record of its own may be helping any other."""
+        own = self.records.get(threading.get_ident())
+        return [own] if own else list(self.records.values())
+
+
+FILE_WATCHER = FileWatcher()

@@ -1,0 +1,314 @@
+# mypy: allow-untyped-calls
+import copyreg
+import dis
+import functools
+import gc
+import hashlib
+import importlib.util
+import io
+import itertools
+import operator
+import os
+import pathlib
+import pickle
+import sys
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadertune.remedies.printed_guard import is_yours
+from loadertune.remedies.sample_cache.printed_files import PATH_FUNCTIONS, settled_version_of
+
+LONG = 256  # A container with more items has its digest remembered.
+MOST_ARRAY_BYTES = 4 << 30
+ATOMS = {str, bytes, int, float, bool, type(None)}
+CONTAINERS = {list, tuple, dict, set, frozenset}
+# Locks and loggers have no bearing on a sample.
+STATELESS = ("_thread.lock", "_thread.RLock", "logging.", "loguru.")
+
+
+class UnknownState(Exception):
+    """The dataset holds something in which a change could not be seen."""
+
+
+@functools.cache
+def read_code(code: types.CodeType) -> tuple[bytes, list[str], set[str]]:
+    """Returns its digest, its globals and imports, and all of its names."""
+    digest = hashlib.sha256(code.co_code + repr(code.co_names).encode())
+    variables = []
+    names = set(code.co_names)
+    steps = list(dis.get_instructions(code))
+    for place, step in enumerate(steps):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            variables.append(step.argval)
+        elif step.opname == "IMPORT_NAME":
+            level = steps[place - 2].argval
+            dots = "." * level if isinstance(level, int) else ""
+            variables.append(f"import {dots}{step.argval}")
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            constant, inner_variables, inner_names = read_code(constant)
+            variables += inner_variables
+            names |= inner_names
+        elif isinstance(constant, frozenset):
+            constant = sorted(constant, key=repr)
+        digest.update(repr(constant).encode())
+    return digest.digest(), sorted(set(variables)), names
+
+
+def variables_of(function: Any) -> dict[str, Any]:
+    """Returns the globals that it reads, those of your other modules too."""
+    _, variables, names = read_code(function.__code__)
+    found: dict[str, Any] = {}
+    for name in variables:
+        if name.startswith("import "):
+            package = function.__globals__.get("__package__")
+            absolute = importlib.util.resolve_name(name.split()[1], package)
+            found[name] = sys.modules.get(absolute)
+        elif name in function.__globals__:
+            found[name] = function.__globals__[name]
+    queue = list(found.values())
+    for module in queue:
+        if isinstance(module, types.ModuleType) and is_yours(module.__name__):
+            for name in sorted(names & vars(module).keys()):
+                path = f"{module.__name__}.{name}"
+                if path not in found:
+                    found[path] = vars(module)[name]
+                    queue.append(found[path])
+    if "environ" in names or "getenv" in names:
+        found["os.environ"] = dict(os.environ)
+    return found
+
+
+def are_immutable(items: Any) -> bool:
+    kinds = set(map(type, items)) - ATOMS
+    if kinds == {tuple}:
+        rows = [item for item in items if type(item) is tuple]
+        return are_immutable(list(itertools.chain.from_iterable(rows)))
+    return all(issubclass(kind, pathlib.PurePath) for kind in kinds)
+
+
+def items_of(container: Any) -> Any:
+    if type(container) is dict:
+        return [*container, *container.values()]
+    return container
+
+
+class LongDigest:
+    """The digest of a long container, and what shows that it still holds."""
+
+    def __init__(self, container: Any, digest: bytes, is_live: bool) -> None:
+        self.container = container
+        self.digest = digest
+        self.is_live = is_live  # Another process can change what it holds.
+        self.checked_in_worker = False
+        self.items = None
+        items = items_of(container)
+        if type(container) in CONTAINERS and are_immutable(items):
+            self.items = list(items)
+
+    def still_holds(self) -> bool:
+        if self.checked_in_worker and not self.is_live:
+            return True  # Your script cannot reach a worker's copy.
+        if self.items is None:
+            return False
+        items = items_of(self.container)
+        is_as_long = len(items) == len(self.items)
+        return is_as_long and all(map(operator.is_, items, self.items))
+
+
+class StateHasher(pickle.Pickler):
+    """Hashes an object, all that it holds, and the code that you wrote
+    for it, with that code's globals. Nothing is ever unpickled.
+    """
+
+    def __init__(self, earlier: dict[int, LongDigest]) -> None:
+        self.hash = hashlib.sha256()
+        super().__init__(types.SimpleNamespace(write=self.hash.update), 5)
+        self.fast = True  # Equal values hash alike, shared or not.
+        self.earlier = earlier
+        self.long: dict[int, LongDigest] = {}  # The next one's `earlier`.
+        self.seen: dict[int, tuple[int, Any]] = {}
+        self.is_live = False  # It met a file, or shared memory.
+        self.paths: list[Any] = []  # These files are held open.
+
+    def digest_of(self, thing: Any) -> bytes:
+        self.dump(thing)
+        return self.hash.digest()
+
+    def reducer_override(self, thing: Any) -> Any:
+        """Pickle calls this for all but plain values and containers."""
+        if thing is tuple:
+            return NotImplemented
+        if id(thing) in self.seen:
+            return tuple, (self.seen[id(thing)][0],)
+        self.seen[id(thing)] = len(self.seen), thing
+        return tuple, (self._describe(thing),)
+
+    def _shorten(self, value: Any) -> Any:
+        """Puts sets in order, and digests in place of long containers."""
+        kind = type(value)
+        if kind in ATOMS:
+            return value
+        if kind not in CONTAINERS:
+            is_a_table = hasattr(kind, "shape") and hasattr(kind, "__len__")
+            if is_a_table and np.prod(value.shape) > LONG:
+                return self._long_digest(value)
+            return value
+        if len(value) > LONG:
+            return self._long_digest(value)
+        items = items_of(value)
+        if kind in (set, frozenset):
+            items = sorted(value, key=repr)
+        return kind.__name__, list(map(self._shorten, items))
+
+    def _long_digest(self, container: Any) -> bytes:
+        key = id(container)
+        if key not in self.long:
+            known = self.earlier.get(key)
+            if known is None or not known.still_holds():
+                known = self._hash_apart(container)
+            is_a_worker = torch.utils.data.get_worker_info() is not None
+            known.checked_in_worker = is_a_worker
+            self.long[key] = known
+        self.is_live |= self.long[key].is_live
+        return self.long[key].digest
+
+    def _hash_apart(self, container: Any) -> LongDigest:
+        inner = StateHasher({})
+        inner.seen = dict(self.seen)
+        content = container
+        if type(container) in (set, frozenset):
+            content = sorted(container, key=repr)
+        digest = inner.digest_of(content)
+        self.paths += inner.paths
+        return LongDigest(container, digest, inner.is_live)
+
+    def _describe(self, thing: Any) -> Any:
+        kind = type(thing)
+        name = f"{kind.__module__}.{kind.__qualname__}"
+        if name.startswith(STATELESS):
+            return name
+        if isinstance(thing, pathlib.PurePath):
+            return name, str(thing)
+        if isinstance(thing, np.ndarray | torch.Tensor):
+            return self._describe_array(thing)
+        if isinstance(thing, io.IOBase) and kind is not io.BytesIO:
+            if thing.closed or not thing.readable():
+                return name
+            inode = os.fstat(thing.fileno()).st_ino
+            return inode, self._describe_file(getattr(thing, "name", None))
+        if name.startswith("h5py.") and hasattr(kind, "file"):
+            return self._describe_hdf5(thing)
+        if name.startswith("multiprocessing."):
+            raise UnknownState(f"a {kind.__name__} that processes share")
+        return self._shorten(self._describe_code(thing) or self._parts(thing))
+
+    def _describe_file(self, path: Any) -> Any:
+        self.is_live = True
+        if not isinstance(path, str | bytes | os.PathLike):
+            raise UnknownState("an open file that has no name")
+        self.paths.append(path)
+        # Without a version it must equal nothing, and random bytes do not.
+        return settled_version_of(path) or os.urandom(16)
+
+    def _describe_hdf5(self, node: Any) -> Any:
+        if not node:
+            return "closed"
+        if node.file.mode != "r":
+            raise UnknownState("an HDF5 file that is open for writing")
+        return node.name, self._describe_file(node.file.filename)
+
+    def _describe_array(self, array: Any) -> Any:
+        if isinstance(array, torch.Tensor):
+            self.is_live |= array.is_shared()
+            flat = array.detach().cpu().contiguous().reshape(-1)
+            content = flat.view(torch.uint8).numpy().__reduce_ex__(5)
+            layout = array.dtype, tuple(array.shape), array.stride()
+            return type(array), vars(array), layout, content
+
+        whole = array
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        if isinstance(whole, np.memmap) and whole.mode == "r":
+            start = whole.offset + array.ctypes.data - whole.ctypes.data
+            layout = array.dtype, array.shape, array.strides
+            return start, layout, self._describe_file(whole.filename)
+        if array.nbytes > MOST_ARRAY_BYTES:
+            raise UnknownState("an array that is too large to compare")
+        # Memory that the array only borrows may be shared.
+        self.is_live |= not isinstance(whole.base, bytes | bytearray | None)
+        return array.__reduce_ex__(5)
+
+    def _describe_code(self, thing: Any) -> Any:
+        """Returns None for what is not a function, a class or a module."""
+        if isinstance(thing, types.FunctionType):
+            cells = gc.get_referents(*thing.__closure__ or ())
+            if not is_yours(thing.__globals__.get("__name__")):
+                return thing.__module__, thing.__qualname__, cells
+            code = read_code(thing.__code__)[0]
+            defaults = thing.__defaults__, thing.__kwdefaults__
+            return code, cells, defaults, vars(thing), variables_of(thing)
+        if isinstance(thing, type | types.ModuleType):
+            return self._describe_namespace(thing)
+        if isinstance(thing, types.MethodType):
+            return thing.__func__, thing.__self__
+        if isinstance(thing, staticmethod | classmethod):
+            return [thing.__func__]
+        if isinstance(thing, property):
+            return [thing.fget]
+        if isinstance(thing, functools._lru_cache_wrapper):
+            return gc.get_referents(thing)  # This includes its results.
+        if isinstance(thing, types.BuiltinFunctionType):
+            # A patch does not reach `from cv2 import imread`.
+            for name in PATH_FUNCTIONS:
+                if name.endswith(f".{thing.__name__}") and thing is not open:
+                    raise UnknownState(f"`{name}` under a name of its own")
+        return None
+
+    def _describe_namespace(self, thing: Any) -> Any:
+        is_a_class = isinstance(thing, type)
+        module = thing.__module__ if is_a_class else thing.__name__
+        if not is_yours(module):
+            return module, thing.__name__
+        members = {}
+        for name, member in vars(thing).items():
+            is_code = isinstance(member, types.FunctionType | type)
+            is_special = name.startswith(("__", "_abc_"))
+            # Of a module's code, only what `variables_of` finds can run.
+            is_wanted = is_a_class if is_code else not is_special
+            if is_wanted:
+                members[name] = member
+        if is_a_class and issubclass(thing, torch.utils.data.Dataset):
+            members.pop("__init__", None)  # It has run already.
+        return thing.__name__, getattr(thing, "__bases__", ()), members
+
+    def _parts(self, thing: Any) -> Any:
+        kind: Any = type(thing)
+        if isinstance(thing, weakref.ref):
+            return [thing()]
+        if isinstance(thing, types.MappingProxyType):
+            return dict(thing)
+        is_a_dataset = isinstance(thing, torch.utils.data.Dataset)
+        if is_a_dataset or is_yours(kind.__module__):
+            has_slots = bool(getattr(kind, "__slots__", ()))
+            is_plain = kind.__new__ is object.__new__ and not has_slots
+            if is_plain and hasattr(thing, "__dict__"):
+                return kind, vars(thing)  # Its __getstate__ may omit some.
+
+        # Some objects, such as Arrow tables, pickle as only their path.
+        path = getattr(thing, "__dict__", {}).get("path")
+        file = self._describe_file(path) if isinstance(path, str) else None
+        reduce = copyreg.dispatch_table.get(kind)
+        try:
+            reduced = reduce(thing) if reduce else thing.__reduce_ex__(5)
+        except Exception as error:
+            raise UnknownState(f"a native {kind.__name__}") from error
+        if isinstance(reduced, str):
+            wrapped = getattr(thing, "__wrapped__", None)
+            return getattr(thing, "__module__", None), reduced, wrapped
+        items = [list(iterator or ()) for iterator in reduced[3:5]]
+        return reduced[:3], items, file

@@ -1,0 +1,190 @@
+"""Finds out whether reading a sample sets the state of a global generator, rather than only drawing from it.
+
+Code that gives an image and its mask the same crop seeds a generator, or rewinds it, between the two. Another
+thread's draw would then come between them. The call may go through any alias, helper or library, so names
+tell nothing, and the state after a read tells nothing if the read puts it back. There are two ways to know:
+
+- `ResetWatcher` sees the calls that really reach the three generators.
+- `could_reset` covers the branches that did not run. It looks up the objects that the code refers to, and
+  compares them with the generators' own methods.
+"""
+
+import ast
+import contextlib
+import functools
+import inspect
+import random
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadertune.analysis import source
+from loadertune.analysis.effects import effects_of
+from loadertune.trial.inspecting.sample_state import SampleState
+from loadertune.trial.inspecting.variables import variables_of_function
+
+_PYTHONS_GENERATOR = vars(random)["_inst"]
+_NUMPYS_GENERATOR = vars(np.random.mtrand)["_rand"]
+_GENERATORS = (_PYTHONS_GENERATOR, _NUMPYS_GENERATOR, torch.default_generator)
+# These methods of the three generators set their state.
+_SETTING_METHODS = {"seed", "manual_seed", "setstate", "set_state", "__setstate__"}
+# These two are native functions, so there is no code in which to find the method that they call.
+_NUMPYS_SETTERS = (np.random.seed, vars(np.random).get("set_bit_generator", np.random.seed))
+_LIBRARY_DEPTH = 3  # Calls are followed this many functions deep into a library.
+
+
+def sets_a_generator(function: Any) -> bool:
+    """Returns True for a method of a global generator that sets its state."""
+    if isinstance(function, functools.partial):
+        return sets_a_generator(function.func)
+    if any(function is setter for setter in _NUMPYS_SETTERS):
+        return True
+    if not inspect.isroutine(function):
+        return False
+    owner = getattr(function, "__self__", None)
+    is_global = any(owner is generator for generator in _GENERATORS)
+    return is_global and function.__name__ in _SETTING_METHODS
+
+
+class ResetWatcher:
+    """Notes whether a global generator is set. A profiler must pass it each native call."""
+
+    def __init__(self) -> None:
+        self.saw_a_reset = False
+
+    def note_native_call(self, called: Any) -> None:
+        if sets_a_generator(called):
+            self.saw_a_reset = True
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """A profiler hears nothing of NumPy's calls, so its generator gets a source of bits that tells."""
+        usual_bits = _NUMPYS_GENERATOR._bit_generator
+        state = np.random.get_state(legacy=False)
+        telling_bits = self._telling_version_of(type(usual_bits))()
+        saw_one_earlier = self.saw_a_reset
+        _NUMPYS_GENERATOR.__init__(telling_bits)
+        np.random.set_state(state)
+        self.saw_a_reset = saw_one_earlier
+        torchs_seed = torch.initial_seed()
+        try:
+            yield
+        finally:
+            if _NUMPYS_GENERATOR._bit_generator is telling_bits:
+                state = np.random.get_state(legacy=False)
+            else:
+                self.saw_a_reset = True
+            _NUMPYS_GENERATOR.__init__(usual_bits)
+            np.random.set_state(state)
+            if torch.initial_seed() != torchs_seed:
+                self.saw_a_reset = True  # Native code may seed torch's with no call that a profiler hears.
+
+    def _telling_version_of(self, kind: Any) -> Any:
+        def set_state(bits: Any, state: Any) -> None:
+            self.saw_a_reset = True
+            kind.state.__set__(bits, state)
+
+        def seed(bits: Any, value: Any) -> None:
+            self.saw_a_reset = True
+            kind._legacy_seeding(bits, value)
+
+        members = {"state": property(kind.state.__get__, set_state), "_legacy_seeding": seed}
+        return type(kind.__name__, (kind,), members)  # A saved state holds the name of its class.
+
+
+def could_reset(state: SampleState, ran: set[CodeType]) -> bool:
+    """Returns True if some branch of the sample code leads to a method that sets a global generator.
+
+    A library's function counts only if it never ran, since many of them seed only when given a seed.
+    """
+    if any(map(sets_a_generator, state.objects)):
+        return True
+    level = set(state.users_functions)
+    level.update(method for name, method in state.methods if name in state.names)
+    level.update(thing for thing in state.objects if isinstance(thing, FunctionType))
+    done: set[FunctionType] = set()
+    for _ in range(1 + _LIBRARY_DEPTH):
+        done |= level
+        found: set[FunctionType] = set()
+        for function in level:
+            is_the_users = function in state.users_functions
+            if function.__code__ in ran and not is_the_users:
+                continue
+            for value in _values_used_by(function, state):
+                if sets_a_generator(value):
+                    return True
+                found.update(_functions_behind(value))
+        level = found - done
+    return False
+
+
+def _functions_behind(value: Any) -> list[FunctionType]:
+    """Returns the function that a call of the value runs, and the one that it decorates."""
+    if isinstance(value, MethodType):
+        value = value.__func__
+    if not isinstance(value, FunctionType):
+        return []
+    return [value, *_functions_behind(vars(value).get("__wrapped__"))]
+
+
+def _values_used_by(function: FunctionType, state: SampleState) -> Iterator[Any]:
+    """Yields what its variables and its dotted names, such as `npr.seed`, stand for at present."""
+    scope: dict[str, list[Any]] = {}
+    for variable in variables_of_function(function):
+        scope.setdefault(variable.label, []).append(variable.value())
+    code = function.__code__
+    if code.co_argcount > 0:
+        scope[code.co_varnames[0]] = _owners_of(function, state)
+    _add_local_aliases(code, scope)
+
+    for values in scope.values():
+        yield from values
+    for read in effects_of(function).reads:
+        if read.scope == "attribute":
+            yield from _look_up(f"{read.owner}.{read.name}", scope)
+
+
+def _owners_of(function: FunctionType, state: SampleState) -> list[Any]:
+    """Returns the objects that have this function as a method."""
+    owning_kinds = set()
+    for kind in set(map(type, state.objects)):
+        if any(member is function for base in kind.__mro__ for member in vars(base).values()):
+            owning_kinds.add(kind)
+    return [thing for thing in state.objects if type(thing) in owning_kinds]
+
+
+def _add_local_aliases(code: CodeType, scope: dict[str, list[Any]]) -> None:
+    """Adds what the function imports, and its variables such as `rng` after `rng = np.random`."""
+    for definition in source.definitions_of(code):
+        for node in ast.walk(definition):
+            match node:
+                case ast.Import(names=aliases):
+                    for alias in aliases:
+                        module = alias.name if alias.asname else alias.name.partition(".")[0]
+                        scope[alias.asname or module] = [sys.modules.get(module)]
+                case ast.ImportFrom(module=str(module), names=aliases, level=0):
+                    for alias in aliases:
+                        scope[alias.asname or alias.name] = [_attribute(sys.modules.get(module), alias.name)]
+                case ast.Assign(targets=[ast.Name(id=name)], value=ast.Name() | ast.Attribute() as value):
+                    scope[name] = [*scope.get(name, []), *_look_up(ast.unparse(value), scope)]
+
+
+def _look_up(dotted_name: str, scope: dict[str, list[Any]]) -> list[Any]:
+    variable, *names = dotted_name.split(".")
+    values = scope.get(variable, [])
+    for name in names:
+        values = [_attribute(value, name) for value in values if value is not None]
+    return values
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    """Returns None if there is no such attribute. It runs no property, and wakes no lazy module."""
+    if any(owner is generator for generator in _GENERATORS):
+        return getattr(owner, name, None)
+    if isinstance(owner, ModuleType):
+        return vars(owner).get(name)
+    return inspect.getattr_static(owner, name, None)
