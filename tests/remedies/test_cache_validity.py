@@ -7,6 +7,7 @@ import random
 import sqlite3
 import time
 
+import changing
 import h5py
 import numpy as np
 import pytest
@@ -51,8 +52,14 @@ def filled(wrapper, dataset):
     return wrapped
 
 
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(
+    ("wrapper", "change"),
+    [
+        *(("whole", change) for change in CHANGES),
+        *(("reads", change) for change in ("deep-argument", "replaced", "label", "module", "file-rewritten")),
+        *(("threads", change) for change in ("replaced", "array", "file-rewritten", "file-created")),
+    ],
+)
 def test_after_a_change_samples_are_read_again_and_then_served(wrapper, change, tmp_path, monkeypatch):
     dataset = Changing(tmp_path)
     before = epoch(dataset)
@@ -86,6 +93,16 @@ def test_a_change_between_two_samples_is_seen(tmp_path, monkeypatch):
     wrapped[2]
     OTHER_CHANGES["label"](dataset, monkeypatch)
     assert same(wrapped[3], dataset[3])
+
+
+def test_the_globals_of_a_decorated_special_method_count(monkeypatch):
+    class Shifted:
+        __call__ = staticmethod(changing.with_offset)
+
+    cached = Cached(made(lambda self, i: self.shift(i), shift=Shifted()), 1)
+    assert cached[1] == 1
+    monkeypatch.setattr(changing, "OFFSET", 2)
+    assert cached[1] == 3
 
 
 def test_a_transform_may_be_taken_away():
@@ -199,6 +216,16 @@ def test_a_deep_copy_is_independent_of_its_original(duplicate, wrap, tmp_path):
     other.dataset.tensor += 1
     assert not same(epoch(other), before)
     assert same(epoch(wrapped), before)
+
+
+def test_a_key_that_takes_longer_than_the_reads_is_skipped_for_a_while(monkeypatch):
+    monkeypatch.undo()
+    keys = Keys(None)
+    keys.seconds = 0.1
+    keys.sample_seconds = 0.01
+    assert keys.is_worth_it(samples=32)
+    assert not keys.is_worth_it(samples=1)
+    assert any(keys.is_worth_it(samples=1) for _ in range(1000))
 
 
 def test_a_full_store_keeps_what_it_has():

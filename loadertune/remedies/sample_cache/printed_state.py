@@ -276,10 +276,12 @@ class StateHasher(pickle.Pickler):
             return module, thing.__name__
         members = {}
         for name, member in vars(thing).items():
-            is_code = isinstance(member, types.FunctionType | type)
             is_special = name.startswith(("__", "_abc_"))
-            # Of a module's code, only what `variables_of` finds can run.
-            is_wanted = is_a_class if is_code else not is_special
+            if is_a_class:
+                is_wanted = callable(member) or not is_special
+            else:  # Of a module's code, `variables_of` finds what can run.
+                is_code = isinstance(member, types.FunctionType | type)
+                is_wanted = not is_code and not is_special
             if is_wanted:
                 members[name] = member
         if is_a_class and issubclass(thing, torch.utils.data.Dataset):

@@ -6,9 +6,15 @@ from helpers import linux_only, long
 from shaped import same
 from torch.utils.data import DataLoader
 
-from loadertune.remedies.sample_cache.printed import Cached
+from loadertune.remedies.sample_cache.printed import Cached, Keys
 
 pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
+
+
+@pytest.fixture(autouse=True)
+def keys_are_always_made(monkeypatch):
+    """On a slow machine the cache would rightly skip them, and the counts of reads would be off."""
+    monkeypatch.setattr(Keys, "is_worth_it", lambda self, samples: True)
 
 
 def loader_of(dataset, context, persistent):
