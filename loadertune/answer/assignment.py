@@ -33,13 +33,13 @@ def _entries(answer: Answer) -> dict[str, str]:
     return entries
 
 
-def assignment(answer: Answer) -> str:
-    """Returns the statement that defines the dict, on one line if it fits."""
+def assignment(answer: Answer, entries: dict[str, str] | None = None) -> str:
+    """Returns the statement that defines the dict, on one line if it fits. `entries` replace its own."""
     workload = answer.workload
     # Persistence is known to be harmless if we have watched the script, or if the user has it already.
     may_warn = workload.site is None and not workload.baseline.persistent_workers
     pairs = []
-    for key, value in _entries(answer).items():
+    for key, value in (entries or _entries(answer)).items():
         pair = f'"{key}": {value},'
         if may_warn and key.endswith("persistent_workers") and answer.settings.persistent_workers:
             pair += _PERSISTENCE_WARNING
@@ -85,6 +85,19 @@ def instructions(alternatives: list[Answer]) -> str:
         _, own_function = workload.worker_init.split(":")
         text += f" Keep the code of your {own_function}, which {names.init_worker} calls."
     lines = textwrap.wrap(text, WIDTH - len("# "))
+    return _as_a_comment(lines, alternatives)
+
+
+def instructions_for_a_guard(answer: Answer) -> str:
+    """Returns the comment for an answer that comes as a function around the call."""
+    name = answer.workload.site.call if answer.workload.site else ""
+    call = name if name.isidentifier() else answer.framework.call
+    text = f"Use as {answer.names.tuned}({call})(...), and keep your arguments."
+    return _as_a_comment(textwrap.wrap(text, WIDTH - len("# ")), [answer])
+
+
+def _as_a_comment(lines: list[str], alternatives: list[Answer]) -> str:
+    workload = alternatives[0].workload
     unpickles = any(answer.settings.multiprocessing_context in PICKLING for answer in alternatives)
     if unpickles and not workload.interactive:
         lines.append('Paste at the top level, and train under `if __name__ == "__main__":`.')

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from loadertune.analysis.definitions import loose_words_of
 from loadertune.answer.names import SETTINGS_MODULE
 from loadertune.results import CallSite
 
@@ -47,6 +48,31 @@ def fingerprint_of(call: ast.Call) -> str:
     )
     words = [ascii(part) for part in parts if isinstance(part, str | int | float)]
     return hashlib.sha256(" ".join(words).encode()).hexdigest()[:4]
+
+
+def outline_of(call: ast.Call) -> str:
+    """Returns a hash of the call that stays the same when a path or a seed inside an argument is edited."""
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    words = [ascii(argument.value) for argument in arguments if isinstance(argument, ast.Constant)]
+    words += [keyword.arg or "**" for keyword in call.keywords]
+    return hashlib.sha256(" ".join([*words, *loose_words_of(call)]).encode()).hexdigest()[:4]
+
+
+def is_as_tuned(call: ast.Call, site: CallSite) -> bool:
+    return fingerprint_of(call) == site.fingerprint or outline_of(call) == site.outline
+
+
+def call_of(site: CallSite, calls: list[ast.Call]) -> ast.Call | None:
+    """Finds a site's call among those of its file. If it has been edited, only its turn is left to go by."""
+    namesakes = named(calls, site.call)
+    in_its_turn = namesakes[site.nth] if 0 <= site.nth < len(namesakes) else None
+    if in_its_turn and (is_ours(in_its_turn.func) or fingerprint_of(in_its_turn) == site.fingerprint):
+        return in_its_turn
+    identical = [call for call in namesakes if fingerprint_of(call) == site.fingerprint]
+    alike = identical or [call for call in namesakes if outline_of(call) == site.outline]
+    if len(alike) == 1 and site.namesakes not in (0, len(namesakes)):
+        return alike[0]
+    return in_its_turn
 
 
 def digest_of(path: str | Path) -> str:

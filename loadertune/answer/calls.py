@@ -3,6 +3,7 @@
 A script may build several loaders with one call, as a helper function does. They share an answer.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from loadertune.answer import set_up
@@ -106,8 +107,8 @@ def answers_for_the_script(result: Result) -> list[CallAnswer]:
     return answers
 
 
-def module_of(answers: list[CallAnswer], helpers: list[Code]) -> str:
-    """Returns the text of a module that defines these answers' functions, and the helpers."""
+def module_of(answers: list[CallAnswer], helpers: list[Code], blocks: Sequence[str] = ()) -> str:
+    """Returns the text of a module with the helpers, these answers' functions, and then the blocks."""
     codes = []
     functions = []
     for answer in answers:
@@ -116,4 +117,4 @@ def module_of(answers: list[CallAnswer], helpers: list[Code]) -> str:
             functions += set_up.function_blocks(answer.codes, answer.names)
     codes += set_up.with_their_needs(helpers)
     docstring = '"""DataLoader set-up, as loadertune measured it."""'
-    return set_up.join_blocks([docstring, *set_up.shared_blocks(codes), *functions])
+    return set_up.join_blocks([docstring, *set_up.shared_blocks(codes), *functions, *blocks])

@@ -35,7 +35,7 @@ class Names:
 
     @property
     def tuned(self) -> str:
-        """The function that `apply` puts around a call which does not pass keywords on."""
+        """The function that goes around a call which keywords alone would not do for."""
         return self._free("tuned")
 
     def _free(self, name: str) -> str:

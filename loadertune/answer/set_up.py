@@ -23,6 +23,7 @@ INDENT = "    "
 CHAIN = printed_code(__package__, "printed_chain")
 
 _DEFINITION = re.compile("^(def |class |@)", re.MULTILINE)
+_LEADING_COMMENT = re.compile(r"\A(#.*\n)+")
 
 
 def codes_of(settings: Settings, workload: Workload) -> list[Code]:
@@ -122,7 +123,8 @@ def join_blocks(blocks: list[str]) -> str:
     """Joins top-level blocks with the blank lines that PEP 8 asks for."""
     text = blocks[0]
     for previous, block in itertools.pairwise(blocks):
-        if _DEFINITION.match(block) or _DEFINITION.search(previous):
+        is_a_definition = _DEFINITION.match(_LEADING_COMMENT.sub("", block))
+        if is_a_definition or _DEFINITION.search(previous):
             text += "\n"
         text += f"\n\n{block}"
     return text + "\n"

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from loadertune.answer import set_up
-from loadertune.answer.assignment import assignment, instructions, plain_keywords
-from loadertune.answer.calls import answers_of
+from loadertune.answer.assignment import assignment, instructions, instructions_for_a_guard, plain_keywords
+from loadertune.answer.calls import CallAnswer, answers_of
 from loadertune.answer.keywords import Answer
 from loadertune.answer.names import Names, file_name_for, own_functions
+from loadertune.answer.reach import guard
+from loadertune.remedies.code import Code
 from loadertune.remedies.guard import unguarded
 from loadertune.results import Choice, Result, Settings, Workload
 
@@ -68,6 +70,11 @@ def _snippet(answers: Sequence[Answer], neighbours: Sequence[Workload]) -> str:
     codes = []
     blocks = []
     for answer in answers:
+        if isinstance(answer, CallAnswer) and answer.is_a_change and guard.is_needed_to_paste(answer):
+            more_codes, more_blocks = _with_a_guard(answer)
+            codes += more_codes
+            blocks += more_blocks
+            continue
         codes += answer.codes
         blocks += set_up.function_blocks(answer.codes, answer.names)
         blocks.append(f"{instructions([answer])}\n{assignment(answer)}")
@@ -76,6 +83,17 @@ def _snippet(answers: Sequence[Answer], neighbours: Sequence[Workload]) -> str:
     if not heading and is_long(snippet):
         heading = _save_as(neighbours)
     return heading + snippet
+
+
+def _with_a_guard(answer: CallAnswer) -> tuple[list[Code], list[str]]:
+    """Returns the shared code and the blocks of an answer that goes around its call."""
+    chains = guard.may_lose_their_init(answer)
+    if chains:  # The function that the call is given will run, so the one that we saw is not named.
+        answer = replace(answer, workloads=tuple(w.but(worker_init=None) for w in answer.workloads))
+    blocks = set_up.function_blocks(answer.codes, answer.names)
+    blocks.append(assignment(answer, guard.keywords_of(answer)))
+    blocks.append(f"{instructions_for_a_guard(answer)}\n{guard.definition_of(answer, chains)}")
+    return [*answer.codes, *guard.helpers_of(answer, chains)], blocks
 
 
 def heading_against_clashes(snippet: str, neighbours: Sequence[Workload]) -> str:

@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Sequence
 
 from loadertune.answer.calls import CallAnswer, answers_of
+from loadertune.answer.reach import guard
 from loadertune.privacy import HIDDEN
 from loadertune.report import wording
 from loadertune.results import CallSite, Result, Shortcut
@@ -116,6 +117,14 @@ def _how_to_paste(answer: CallAnswer) -> str:
     site = answer.site
     if site.fingerprint and not set(answer.settings.keywords) <= set(site.takes):
         return "That call does not take all these keywords, so use exec or apply."
+    if guard.is_needed_to_paste(answer):
+        wrapped = f"{answer.names.tuned}({site.call})"
+        why = (
+            "build loaders that were not checked"
+            if guard.may_build_others(answer)
+            else "get another worker_init_fn"
+        )
+        return f"It may {why}, so to paste by hand, write {wrapped}(...) there, with the same arguments."
     named = [argument for argument in site.arguments if not argument.startswith("**")]
     spread = [argument for argument in site.arguments if argument.startswith("**")]
     if named:

@@ -10,4 +10,12 @@ from loadertune.results.machine import Like, Machine, Node, is_busy
 from loadertune.results.result import SCHEMA, Choice, Estimate, Gain, Result, Shortcut
 from loadertune.results.settings import CONTEXTS, DEFAULT_PREFETCH, KEYWORDS, PICKLING, Context, Settings
 from loadertune.results.trial import Epoch, Failure, RankTiming, Trial, Usage
-from loadertune.results.workload import BatchShape, CallSite, MemoryInUse, Traits, Workload
+from loadertune.results.workload import (
+    BatchShape,
+    CallSite,
+    Definition,
+    MemoryInUse,
+    SampleCode,
+    Traits,
+    Workload,
+)

@@ -20,6 +20,40 @@ LightningPackage = Literal["lightning.fabric", "lightning_fabric"]
 
 
 @dataclass(frozen=True)
+class Definition:
+    """A class, a function or a global variable of the user's that samples depend on.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
+
+    file: str
+    name: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class SampleCode:
+    """What made a loader's samples when they were checked. An answer reaches no other code.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
+
+    # What the answer's own code recognises the loader by, as it is built. Ranks may differ in it.
+    makeups: tuple[tuple[str, ...], ...] = ()
+    parts: tuple[str, ...] = ()  # The names of its transforms, generators, files and the like.
+    lazy_parts: tuple[str, ...] = ()  # The attributes that reading a sample sets, if they were set already.
+    definitions: tuple[Definition, ...] = ()
+
+    def joined(self, other: "SampleCode") -> "SampleCode":
+        return SampleCode(
+            tuple(dict.fromkeys(self.makeups + other.makeups)),
+            tuple(dict.fromkeys(self.parts + other.parts)),
+            tuple(dict.fromkeys(self.lazy_parts + other.lazy_parts)),
+            tuple(dict.fromkeys(self.definitions + other.definitions)),
+        )
+
+
+@dataclass(frozen=True)
 class CallSite:
     """The call in a script that the answer goes into.
 
@@ -30,7 +64,9 @@ class CallSite:
     call: str
     arguments: tuple[str, ...]  # those there that the answer replaces
     nth: int = 0  # among its file's calls of that name
+    namesakes: int = 0  # the number of those calls, or 0 in earlier releases
     fingerprint: str = ""  # of the call's text; empty if no call could be told
+    outline: str = ""  # likewise, less the numbers and texts inside its arguments
     in_package: bool = False
     prefix: str = ""  # of its keywords, if it builds a framework's arguments and not the loader
     # These may differ between the loaders of one call:
@@ -38,6 +74,13 @@ class CallSite:
     takes: tuple[str, ...] = field(default=(), compare=False)  # keywords that get through to the loader
     positional: tuple[str, ...] = field(default=(), compare=False)  # the names of its parameters
     sources: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # files, with their digests
+    callers: tuple[str, ...] = field(default=(), compare=False)  # the user's lines that led to the call
+    checked: SampleCode | None = field(default=None, compare=False)  # None in earlier releases
+    # These come from a search of the program's source:
+    set_up: str = field(default="", compare=False)  # a hash of the code that builds or changes the dataset
+    builds_others: bool = field(default=False, compare=False)  # it may build loaders that were not checked
+    init_varies: bool = field(default=False, compare=False)  # it may be given another worker_init_fn
+    takes_keywords: bool = field(default=False, compare=False)  # its dataset comes first, the rest by name
 
     @property
     def file(self) -> str:

@@ -11,7 +11,10 @@ import logging
 import math
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
+from loadertune.answer import call_names
+from loadertune.answer.reach.survey import Survey
 from loadertune.answer.snippet import with_whole_snippet
 from loadertune.checks.judging import memory
 from loadertune.errors import DeviceBusy, LoadertuneError
@@ -204,11 +207,50 @@ class ScriptJob(Job):
             race_on_real_steps(first.race, self._found_as[first], first, self._environment.launcher)
 
     def _joined(self, results: list[Result], interrupted: bool) -> Result:
-        if not interrupted:
+        results = [
+            self._with_the_whole_site(loader, result)
+            for loader, result in zip(self._loaders, results, strict=True)
+        ]
+        if not interrupted and not self._has_unseen_loaders():
             results = self._with_script_flags(results)
         training, *others = results
         result = replace(training, other_loaders=tuple(others), tuning_seconds=self._budget.spent)
         return with_whole_snippet(result)
+
+    def _with_the_whole_site(self, loader: LoaderTuning, result: Result) -> Result:
+        """Adds to the call's site what the source shows, and the code that the other ranks had."""
+        assert self._script.found and result.workload.site
+        site = result.workload.site
+        place = self._found.index(self._found_as[loader])
+        for rank in self._script.found.by_rank:
+            theirs = rank.tuned[place].site.checked
+            if site.checked and theirs:
+                site = replace(site, checked=site.checked.joined(theirs))
+        site = Survey(site, Path.cwd()).completed()
+        if call_names.changed_files([site], Path.cwd()):
+            site = replace(site, set_up="")  # It was edited during the tuning, so `apply` will refuse.
+        return replace(result, workload=result.workload.but(site=site))
+
+    def _has_unseen_loaders(self) -> bool:
+        """Returns True if a flag of the script's may also reach a loader that it builds only later."""
+        assert self._script.found
+        if not self._script.found.flags:
+            return False
+        sites = [found.site for found in self._found]
+        places = [built.place for built in self._script.found.built]
+        for site in sites:
+            survey = Survey(site, Path.cwd())
+            if survey.has_unseen_uses(sites):
+                logger.debug(
+                    "No flag is offered, since %s also builds a loader that was not seen.", site.place
+                )
+                return True
+            for place in survey.unseen_calls_with_a_count(places):
+                logger.debug(
+                    "No flag is offered, since it may reach the loader at %s, which was not seen.", place
+                )
+                return True
+        return False
 
     def _with_script_flags(self, results: list[Result]) -> list[Result]:
         """Adds what the script's own flags would give. The answer is complete without that."""

@@ -1,5 +1,6 @@
 """`apply`: each edited script is run, to see what its loader really gets."""
 
+import ast
 import codecs
 import os
 import re
@@ -21,7 +22,7 @@ from loadertune.answer.apply.call import Call
 from loadertune.answer.apply.change import change_for
 from loadertune.answer.apply.source_file import SourceFile
 from loadertune.report import files
-from loadertune.results import Ban, Finding, Settings, Shortcut
+from loadertune.results import Ban, Finding, SampleCode, Settings, Shortcut
 from loadertune.trial.internals import settings_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -187,10 +188,11 @@ def at(result, **changes):
 
 
 @pytest.mark.parametrize("changed", ["train.py", "sets.py"])
-def test_code_that_changed_since_the_tuning_is_refused(changed):
+def test_an_earlier_releases_result_is_refused_once_any_of_its_files_has_changed(changed):
     Path("sets.py").write_text("class Rows(list): pass\n")
     write("import sets\nloader = DL(sets.Rows(rows))")
-    result = result_for(FOUR)
+    result = at(result_for(FOUR), checked=None, set_up="")
+    assert change_for(result, Path.cwd()).files
     Path(changed).write_bytes(Path(changed).read_bytes() + b"rate = 2\n")
     with pytest.raises(LoadertuneError, match=f"{changed} has changed.*Tune again"):
         change_for(result, Path.cwd())
@@ -234,9 +236,13 @@ def test_a_strangers_result_cannot_name_another_file(name, why, folder):
 def test_no_text_of_a_result_reaches_the_code(folder):
     write(CALLS["hidden init"])
     result = result_for(ANSWERS["code"], worker_init="os:abort")
-    assert not any(b"abort" in text for text in change_for(at(result, prefix="abort"), folder).files.values())
+    change = change_for(at(result, prefix="abort", set_up=""), folder)
+    assert not any(b"abort" in text for text in change.files.values())
     with pytest.raises(LoadertuneError, match="damaged"):
-        change_for(at(result, dataset='"]+abort()+["'), folder)
+        change_for(at(result, dataset='"]+abort()+["', checked=None), folder)
+    hostile = SampleCode(makeups=(('"}]+abort()+[{"',),))
+    module = change_for(at(result, checked=hostile, set_up=""), folder).files[folder / "loader_settings.py"]
+    assert "abort" not in [getattr(node, "id", "") for node in ast.walk(ast.parse(module))]
     with pytest.raises(LoadertuneError, match="has changed"):
         change_for(at(result, sources=(("train.py", ""),)), folder)
 

@@ -5,10 +5,12 @@ import os
 import runpy
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 from helpers import workload_with
 
 from loadertune.analysis import source
+from loadertune.answer.reach.survey import Survey
 from loadertune.answer.snippet import choice_of, with_whole_snippet
 from loadertune.machine.resources import Resources
 from loadertune.results import SCHEMA, BatchShape, Gain, Result, Settings
@@ -67,7 +69,7 @@ def result_for(*answers, script="train.py", accelerator=None, **facts):
         workload = workload_with(
             2,
             len(loader),
-            site=replace(seen.site, sources=ours),
+            site=Survey(replace(seen.site, sources=ours), Path.cwd()).completed(),
             own_settings=own,
             samples=length_of(loader.dataset),
             batch_size=loader.batch_size,

@@ -3,18 +3,27 @@
 import difflib
 import io
 import logging
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadertune.answer import call_names
 from loadertune.answer.apply.edits import Edit, edit_beside_the_flags, whole_edit
-from loadertune.answer.apply.project import OR_EXEC, Project, changed_since_the_tuning
+from loadertune.answer.apply.project import OR_EXEC, Project
 from loadertune.answer.calls import CallAnswer, answers_for_the_script, module_of
+from loadertune.answer.reach import guard
+from loadertune.answer.set_up import INDENT
 from loadertune.errors import LoadertuneError
 from loadertune.results import Result
 from loadertune.results.result import is_safe_as_it_is
 
 logger = logging.getLogger(__name__)
+
+_FOLDER_ON_THE_PATH = """\
+import os
+import sys
+
+# This file may be loaded by its path, and must still find the module beside it.
+sys.path.append(os.path.dirname(os.path.abspath(__file__)))"""
 
 
 @dataclass(frozen=True)
@@ -50,16 +59,15 @@ class Change:
 
 
 def change_for(result: Result, folder: Path) -> Change:
-    answers = answers_for_the_script(result)
     project = Project(folder)
+    answers = [project.with_todays_source(answer) for answer in answers_for_the_script(result)]
     edits, arguments = _choose_edits(result, answers, project)
     for edit in edits:
         _log_edit(edit)
     files = _files_after(edits, project)
     if files:
-        stale = call_names.changed_files([answer.site for answer in answers], project.folder)
-        if stale:
-            raise changed_since_the_tuning(stale[0])
+        for edit in edits:
+            project.require_the_checked_code(edit.answer, edit.call)
     overridden = tuple(edit.overridden for edit in edits if edit.overridden)
     return Change(project.folder, files, arguments, was_made=bool(edits) and not files, overridden=overridden)
 
@@ -108,6 +116,10 @@ def _log_edit(edit: Edit) -> None:
         given = [f"{name}={text}" for name, text in edit.keywords.items()]
         given += [f"the code of {name}" for name in edit.answer.settings.remedies]
         logger.debug("The call at %s is given %s.", site.place, ", ".join(given))
+    elif guard.may_build_others(edit.answer):
+        logger.debug(
+            "The call at %s is wrapped, since it may build loaders that were not checked.", site.place
+        )
     else:
         logger.debug(
             "The call at %s is wrapped, since its arguments cannot carry the answer. It passes on %s.",
@@ -120,14 +132,17 @@ def _files_after(edits: list[Edit], project: Project) -> dict[Path, bytes]:
     """Makes the edits in memory, and returns the content of each file that is new or has changed."""
     importing = {project.path_of(edit.answer): edit for edit in edits if edit.needs_the_module}
     helpers = []
+    blocks = []
     for edit in edits:
         helpers += edit.helpers
-    text = module_of([edit.answer for edit in edits], helpers)
+        blocks += edit.blocks
+    text = module_of([edit.answer for edit in edits], helpers, blocks)
     module = project.name_for_the_module(text, {path.parent for path in importing})
 
     files = {}
     for path, edit in importing.items():
-        _add_import(module, [other for other in edits if other.call.file is edit.call.file])
+        in_this_file = [other for other in edits if other.call.file is edit.call.file]
+        _add_import(module, in_this_file, project)
         module_path = path.with_name(f"{module}.py")
         logger.debug("%s imports the answer's code from %s.", path.name, module_path)
         if not module_path.exists():
@@ -145,7 +160,7 @@ def _files_after(edits: list[Edit], project: Project) -> dict[Path, bytes]:
     return files
 
 
-def _add_import(module: str, edits: list[Edit]) -> None:
+def _add_import(module: str, edits: list[Edit], project: Project) -> None:
     """Imports the answer's code into the one file that all these edits are in."""
     first = min(edits, key=lambda edit: edit.call.node.lineno)
     file = first.call.file
@@ -153,8 +168,16 @@ def _add_import(module: str, edits: list[Edit]) -> None:
     if not any(edit.names_the_module for edit in edits):
         statement += "  # noqa: F401"
     in_package = any(edit.answer.site.in_package for edit in edits)
-    if in_package and file.runs_by_its_path:
-        statement = f"if __package__:\n    from . {statement}\nelse:\n    {statement}"
-    elif in_package:
+    path = project.path_of(first.answer)
+    may_be_loaded_by_path = project.may_load_by_path(path)
+    alone = statement
+    if may_be_loaded_by_path:
+        alone = f"{_FOLDER_ON_THE_PATH}\n{statement}"
+    may_be_alone = may_be_loaded_by_path or file.has_a_main_guard or project.may_import_by_its_bare_name(path)
+    if in_package and (file.has_a_relative_import or not may_be_alone):
         statement = f"from . {statement}"
+    elif in_package:
+        statement = f"if __package__:\n    from . {statement}\nelse:\n{textwrap.indent(alone, INDENT)}"
+    else:
+        statement = alone
     file.add_import(statement, first.call.node)

@@ -1,19 +1,24 @@
 """Decides how one call takes its answer, with the least change.
 
 There are three kinds of edit. The gentlest leaves the worker count to the script's own flag, and adds what
-that flag cannot say. The next writes the keywords into the call. Where they would not reach the DataLoader
-from there, the last wraps the call in a function that puts them into the loader as it is built.
+that flag cannot say. The next writes the keywords into the call. The last wraps the call in a function that
+puts them into the loader as it is built. That is for a call which may build other loaders too, and for one
+from which keywords would not reach the DataLoader.
 """
 
 import ast
 from dataclasses import dataclass
 
+from loadertune.answer import call_names
 from loadertune.answer.apply.call import Call
+from loadertune.answer.assignment import assignment
 from loadertune.answer.calls import CallAnswer
 from loadertune.answer.keywords import WITHOUT_WORKERS, Value, literal
-from loadertune.answer.set_up import CHAIN, INDENT
+from loadertune.answer.names import SETTINGS_MODULE
+from loadertune.answer.reach import guard
+from loadertune.answer.set_up import CHAIN
 from loadertune.errors import LoadertuneError
-from loadertune.remedies.code import Code, printed_code
+from loadertune.remedies.code import Code
 
 
 @dataclass(frozen=True)
@@ -44,10 +49,18 @@ class Edit:
     def helpers(self) -> list[Code]:
         """The code that the module needs for this edit, besides the answer's own."""
         if not self.is_direct:
-            return [printed_code(__package__), Code(top_level=_wrapper_of_the_call(self.answer))]
-        if self.answer.init_worker and self.answer.workload.has_worker_init:
+            return guard.helpers_of(self.answer, chains=bool(self.answer.init_worker))
+        if self.answer.init_worker and _own_init_of(self.answer, self.call):
             return [CHAIN]
         return []
+
+    @property
+    def blocks(self) -> list[str]:
+        """The definitions that the module needs for this call alone, besides the answer's functions."""
+        if self.is_direct:
+            return []
+        keywords = assignment(self.answer, guard.keywords_of(self.answer))
+        return [keywords, guard.definition_of(self.answer, chains=bool(self.answer.init_worker))]
 
     def make(self, module: str) -> None:
         """Changes the call. `module` is the name under which the answer's code is imported."""
@@ -62,42 +75,23 @@ class Edit:
         keywords = dict(self.keywords)
         if answer.init_worker:
             ours = f"{module}.{answer.init_worker}"
-            theirs = call.value_of("worker_init_fn")
-            if theirs and answer.workload.has_worker_init:
+            theirs = _own_init_of(answer, call)
+            if theirs:
                 call.pass_through(theirs, f"{module}.chained", f"{ours}, ")
             else:
                 keywords["worker_init_fn"] = ours
         call.give(keywords)
 
 
-def _wrapper_of_the_call(answer: CallAnswer) -> str:
-    """Returns the source of the function that goes around a call which does not pass keywords on."""
-    classes = set()
-    for workload in answer.workloads:
-        site = workload.site or answer.site
-        outermost_class = site.dataset.partition("/")[0]
-        if not outermost_class.isidentifier():
-            raise LoadertuneError("This result is damaged: it names no dataset's class. Tune again.")
-        classes.add(outermost_class)
-    quoted_classes = ", ".join(literal(name) for name in sorted(classes))
-
-    arguments = f"function, [{quoted_classes}], {answer.names.loader_kwargs}"
-    if answer.init_worker:
-        arguments += f", init={answer.init_worker}"
-    if answer.wrap_dataset:
-        arguments += f", wrap={answer.wrap_dataset}"
-
-    lines = [f"{answer.names.loader_kwargs} = {{"]
-    for name, value in answer.keywords.items():
-        lines.append(f'{INDENT}"{name}": {literal(value)},')
-    lines += [
-        "}",
-        "",
-        "",
-        f"def {answer.names.tuned}(function):",
-        f"{INDENT}return building_with({arguments})",
-    ]
-    return "\n".join(lines)
+def _own_init_of(answer: CallAnswer, call: Call) -> ast.expr | None:
+    """Returns the call's worker_init_fn, even one that was None in the tuning. An earlier edit's is not."""
+    given = call.value_of("worker_init_fn")
+    if isinstance(given, ast.Constant):
+        return None
+    is_only_ours = isinstance(given, ast.Attribute) and ast.unparse(given).startswith(SETTINGS_MODULE)
+    if is_only_ours and not call_names.is_as_tuned(call.node, answer.site):
+        return None
+    return given
 
 
 def edit_beside_the_flags(answer: CallAnswer, call: Call) -> Edit | None:
@@ -159,6 +153,10 @@ def _may_follow_the_count(name: str, answer: CallAnswer, call: Call) -> bool:
 
 def _reaches_the_loader(answer: CallAnswer, call: Call, keywords: dict[str, Value]) -> bool:
     """Returns True if these keywords and the answer's code can be written as arguments of the call."""
+    if guard.may_build_others(answer):
+        return False
+    if guard.may_lose_their_init(answer) and not call.value_of("worker_init_fn"):
+        return False
     to_wrap = []
     if answer.wrap_dataset:
         to_wrap.append("dataset")

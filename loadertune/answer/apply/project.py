@@ -2,17 +2,24 @@
 
 import ast
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 
+from loadertune.analysis import definitions
+from loadertune.analysis.program import Program
 from loadertune.analysis.source import is_library
 from loadertune.answer import call_names
 from loadertune.answer.apply.call import Call
 from loadertune.answer.apply.source_file import SourceFile
 from loadertune.answer.calls import CallAnswer
 from loadertune.answer.names import SETTINGS_MODULE
+from loadertune.answer.reach import guard
+from loadertune.answer.reach.survey import Survey
 from loadertune.errors import LoadertuneError
 
 OR_EXEC = "`loadertune exec` trains with the answer and edits nothing."
+_LOADS_BY_PATH = re.compile(r"spec_from_file_location|SourceFileLoader|run_path|load_source")
 TUNE_AGAIN = "Tune again with `loadertune run`."
 
 
@@ -61,16 +68,63 @@ class Project:
             except (OSError, SyntaxError, ValueError) as error:
                 raise LoadertuneError(f"Cannot edit {site.file}: {error}. {OR_EXEC}") from None
         file = self.files[path]
-        named = call_names.named(call_names.calls_among(ast.walk(file.tree)), site.call)
-        if not 0 <= site.nth < len(named):
+        node = call_names.call_of(site, call_names.calls_among(ast.walk(file.tree)))
+        if node is None:
             raise changed_since_the_tuning(site.file)
         prefix = answer.framework.keyword_prefix if site.prefix else ""
-        return Call(file, named[site.nth], site.positional, prefix)
+        return Call(file, node, site.positional, prefix)
+
+    def with_todays_source(self, answer: CallAnswer) -> CallAnswer:
+        """Returns the answer with what the source shows now. A helper may have gained a caller, for one."""
+        workloads = []
+        for workload in answer.workloads:
+            saved = workload.site or answer.site
+            now = Survey(saved, self.folder).completed()
+            site = replace(now, set_up=saved.set_up, builds_others=saved.builds_others or now.builds_others)
+            workloads.append(workload.but(site=site))
+        return replace(answer, workloads=tuple(workloads))
+
+    def require_the_checked_code(self, answer: CallAnswer, call: Call) -> None:
+        """Raises unless the call, and the code that makes its samples, are as they were in the tuning."""
+        for site in guard.sites_of(answer):
+            changed_files = call_names.changed_files([site], self.folder)
+            if site.checked is None or not site.set_up:
+                if changed_files:  # Such a result does not say which parts of those files matter.
+                    raise changed_since_the_tuning(changed_files[0])
+                continue
+            survey = Survey(site, self.folder)
+            for used in site.checked.definitions:
+                if not definitions.is_unchanged(
+                    survey.program, survey.path_of(used.file), used.name, used.digest
+                ):
+                    raise changed_since_the_tuning(f"`{definitions.shown(used.name)}` in {used.file}")
+            if not call_names.is_as_tuned(call.node, site):
+                raise changed_since_the_tuning(f"The call at {site.place}")
+            if survey.set_up() != site.set_up:
+                raise changed_since_the_tuning(f"The code that builds or changes the dataset of {site.place}")
+
+    def may_load_by_path(self, path: Path) -> bool:
+        """Returns True if another of the project's files names this one, and loads some file by its path."""
+        return any(_LOADS_BY_PATH.search(text) for text in self._texts_that_name(path))
+
+    def may_import_by_its_bare_name(self, path: Path) -> bool:
+        statement = re.compile(rf"^\s*(from|import)\s+(\w+,\s*)*{re.escape(path.stem)}\b", re.MULTILINE)
+        return any(statement.search(text) for text in self._texts_that_name(path))
+
+    def _texts_that_name(self, path: Path) -> list[str]:
+        program = Program([])
+        files = program.files_that_mention(path.stem, str(self.folder))
+        return [program.text_of(file) for file in files if Path(file) != path]
 
     def name_for_the_module(self, text: str, folders: set[Path]) -> str:
-        """Returns a name that is free in each of these folders, or whose file has this very text."""
+        """Returns a name that is no variable's, and is free in these folders or has this very text."""
+        variables = set()
+        for file in self.files.values():
+            variables |= file.variables
 
         def is_free(path: Path) -> bool:
+            if path.stem in variables:
+                return False
             if path.is_file():
                 return path.read_bytes().splitlines() == text.encode().splitlines()
             return not (os.path.lexists(path) or path.with_suffix("").exists())

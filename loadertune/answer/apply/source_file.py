@@ -93,7 +93,7 @@ class SourceFile:
     def add_import(self, statement: str, before: ast.Call) -> None:
         """Adds an import after the file's own, since the file may set variables before it imports torch."""
         present = [ast.unparse(node) for node in self.tree.body]
-        if ast.unparse(ast.parse(statement)) in present:
+        if ast.unparse(ast.parse(statement).body[-1]) in present:
             return
         number = self._line_for_an_import(before)
         text = f"{statement}\n".replace("\n", self._newline(number - 1))
@@ -111,11 +111,32 @@ class SourceFile:
         return number
 
     @property
-    def runs_by_its_path(self) -> bool:
-        """True if `python FILE` does something, and is not broken by a relative import."""
-        is_relative = any(isinstance(node, ast.ImportFrom) and node.level for node in self.tree.body)
-        tests = [ast.unparse(node.test) for node in self.tree.body if isinstance(node, ast.If)]
-        return not is_relative and any("__main__" in test for test in tests)
+    def has_a_relative_import(self) -> bool:
+        """True if the file works only as part of its package."""
+        return any(isinstance(node, ast.ImportFrom) and node.level for node in self.tree.body)
+
+    @property
+    def has_a_main_guard(self) -> bool:
+        return any(
+            isinstance(node, ast.If) and "__main__" in ast.unparse(node.test) for node in self.tree.body
+        )
+
+    @property
+    def variables(self) -> set[str]:
+        """The names that the file binds anywhere, other than by importing a module of that name."""
+        names = set()
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                names.add(node.id)
+            elif isinstance(node, ast.arg):
+                names.add(node.arg)
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                names.add(node.name)
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                names.update(alias.asname or alias.name for alias in node.names)
+            elif isinstance(node, ast.alias) and node.asname:
+                names.add(node.asname)
+        return names
 
     def _with_its_comments(self, node: ast.expr, new: str) -> str:
         """Returns the text that replaces an expression, followed by the comments that were inside it."""

@@ -16,7 +16,9 @@ from loadertune import debug
 from loadertune.answer import call_names
 from loadertune.answer.calls import CallAnswer, answers_for_the_script, module_of
 from loadertune.answer.exec.plan import VARIABLE, Plan, TunedLoader
+from loadertune.answer.reach.guard import sites_of
 from loadertune.answer.set_up import CHAIN
+from loadertune.findings.data import FORK_AFTER_READ
 from loadertune.machine.resources import Resources
 from loadertune.machine.rules import rules_for
 from loadertune.remedies import used_by
@@ -52,7 +54,7 @@ def plan_for(answers: list[CallAnswer]) -> Plan:
     used = []
     loaders = []
     for answer in answers:
-        is_used = answer.is_a_change and not _obstacle(answer)
+        is_used = answer.is_a_change and not _obstacle(answer) and not _changed_files(answer)
         if is_used:
             used.append(answer)
             logger.debug("The answer for the call at %s is %s.", answer.site.place, answer.settings)
@@ -85,9 +87,18 @@ def warnings_about(result: Result, answers: list[CallAnswer]) -> Iterator[str]:
         obstacle = _obstacle(answer)
         if obstacle:
             yield f"{obstacle} is not safe here, so the loader at {answer.site.place} is left as it is."
-    changed = call_names.changed_files([answer.site for answer in answers], Path.cwd(), must_exist=False)
-    if changed:
-        yield f"{listed(changed, most=3)} changed since the tuning. If the dataset did, tune again."
+        changed = _changed_files(answer)
+        if changed and answer.is_a_change:
+            yield (
+                f"{listed(changed, most=3)} changed since the tuning, so the loader at {answer.site.place} is"
+                " left as it is. Tune again."
+            )
+
+
+def _changed_files(answer: CallAnswer) -> list[str]:
+    """Whole files count only for a result that does not say which code made the samples."""
+    sites = [site for site in sites_of(answer) if site.checked is None]
+    return call_names.changed_files(sites, Path.cwd(), must_exist=False)
 
 
 def _differences(there: Machine, ranks: int) -> list[str]:
@@ -128,11 +139,16 @@ def _tuned(loader: Result, answer: CallAnswer, is_used: bool) -> TunedLoader:
     )
     if not is_used:
         return unchanged
+    settings = answer.settings
+    restarting = settings.but(persistent_workers=False)
+    forks_anew = settings.multiprocessing_context == "fork" and not loader.baseline.settings.num_workers
     return replace(
         unchanged,
         keywords=answer.keywords,
         init_worker=answer.init_worker,
         wrap_dataset=answer.wrap_dataset,
+        must_not_restart=any(f.rules_out(restarting) and not f.rules_out(settings) for f in loader.findings),
+        fears_a_read=forks_anew and any(FORK_AFTER_READ.matches(finding) for finding in loader.findings),
         wait_seconds=_wait_seconds(loader.recommendation, workload),
         old_wait_seconds=unchanged.wait_seconds,
     )

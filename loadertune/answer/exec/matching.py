@@ -10,14 +10,16 @@ from types import FrameType
 from typing import Any
 
 from loadertune import frameworks
+from loadertune.analysis import definitions
 from loadertune.answer import call_names
 from loadertune.answer.exec.plan import TunedLoader
 from loadertune.frameworks.base import Framework
-from loadertune.results import CallSite
+from loadertune.results import CallSite, SampleCode
 from loadertune.script.inside import sites, source
 from loadertune.script.inside.loaders import length_of
 from loadertune.trial import sampling
 from loadertune.trial.internals import Loader
+from loadertune.units import listed
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +42,8 @@ def batch_size_of(loader: Loader) -> int | None:
     return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
 
 
-def match(loader: Loader, tuned_loaders: tuple[TunedLoader, ...], held: Held) -> TunedLoader | None:
-    """Returns the tuned loader that this one is, which must be under construction now."""
+def matches(loader: Loader, tuned_loaders: tuple[TunedLoader, ...], held: Held) -> list[TunedLoader]:
+    """Returns the tuned loaders that this one may be, likeliest first. It must be under construction now."""
     frames = [frame for frame in source.frames() if source.is_theirs(frame)]
     dataset = sites.dataset_name(loader.dataset)
     if frames:
@@ -62,7 +64,41 @@ def match(loader: Loader, tuned_loaders: tuple[TunedLoader, ...], held: Held) ->
             logger.debug("It is not the one tuned at %s, whose dataset was %s.", place, tuned.site.dataset)
         else:
             candidates.append(tuned)
-    return max(candidates, key=lambda tuned: _likeness(tuned, loader), default=None)
+    return sorted(candidates, key=lambda tuned: _likeness(tuned, loader), reverse=True)
+
+
+def difference(code: SampleCode | None, tuned: TunedLoader) -> str | None:
+    """Says how a new loader's sample code differs from the one that was checked, if it does."""
+    checked = tuned.site.checked
+    if checked is None:
+        return None  # The command has compared whole files instead.
+    if code is None:
+        return "its dataset cannot be inspected"
+    unchecked = unchecked_code(code, checked, tuned)
+    (makeup,) = code.makeups
+    if unchecked or makeup in checked.makeups:
+        return unchecked
+    differences = [set(makeup).symmetric_difference(other) for other in checked.makeups]
+    names = sorted(min(differences, key=len, default=makeup))
+    return f"it differs from the checked one in {listed(names, most=3)}"
+
+
+def unchecked_code(code: SampleCode, checked: SampleCode, tuned: TunedLoader) -> str | None:
+    """Names something in a loader's sample code that the checks did not see, if there is any."""
+    digests = {(known.name, known.digest) for known in checked.definitions}
+    names = {known.name for known in checked.definitions}
+    unknown = [used for used in code.definitions if (used.name, used.digest) not in digests]
+    for used in unknown:
+        if used.name in names:
+            return f"`{definitions.shown(used.name)}` in {used.file} has changed since the tuning"
+    new = [part for part in code.parts if part not in checked.parts]
+    new = new or [f"`{definitions.shown(used.name)}` in {used.file}" for used in unknown]
+    if new:
+        return f"the data checks did not see {listed(new, most=3)}"
+    opened = [name for name in code.lazy_parts if name not in checked.lazy_parts]
+    if opened and tuned.fears_a_read:
+        return f"the script has read a sample, and forked workers would share `{opened[0]}`"
+    return None
 
 
 def _likeness(tuned: TunedLoader, loader: Loader) -> tuple[bool, ...]:
@@ -114,7 +150,7 @@ def _is_at_the_call(frame: FrameType, site: CallSite) -> bool:
             lines.append(call.lineno)
         return any(site.place.endswith(f":{line}") for line in lines)
     namesakes = call_names.named(sites.calls_in(frame.f_code.co_filename), site.call)
-    identical = [other for other in namesakes if call_names.fingerprint_of(other) == site.fingerprint]
+    identical = [other for other in namesakes if call_names.is_as_tuned(other, site)]
     if call not in identical:
         return False
-    return len(identical) == 1 or namesakes.index(call) == site.nth
+    return len(identical) == 1 or call is call_names.call_of(site, namesakes)

@@ -25,6 +25,10 @@ class TunedLoader:
     keywords: dict[str, Value] = field(default_factory=dict)  # This is empty if the loader stays as it is.
     init_worker: str | None = None  # These two are the names of functions in the plan's module.
     wrap_dataset: str | None = None
+    must_not_restart: bool = False  # True if a finding rules out the answer without its persistence.
+    fears_a_read: bool = (
+        False  # True if the answer forks, which goes wrong once the script has read a sample.
+    )
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,29 @@
 """Runs inside the training process, and puts the answer into each loader as its constructor ends."""
 
+import functools
 import importlib
 import logging
+import os
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from loadertune import debug, frameworks
 from loadertune.answer.exec import matching
+from loadertune.answer.exec.guarding import Guard, Guarded
 from loadertune.answer.exec.plan import Plan, TunedLoader
+from loadertune.answer.exec.voice import say_once
 from loadertune.answer.exec.waiting import Waiting
 from loadertune.answer.keywords import WITHOUT_WORKERS
+from loadertune.results import SampleCode
 from loadertune.results.codec import decode
 from loadertune.results.settings import DEFAULT_PREFETCH, KEYWORDS
+from loadertune.script.inside.sample_code import SampleCodeReader
 from loadertune.trial import internals, private_log
+from loadertune.trial.inspecting import attributes
 from loadertune.trial.internals import Loader
 
 logger = logging.getLogger(__name__)
@@ -26,15 +34,21 @@ class Training:
         self._plan = plan
         self._module_name = module_name
         self._recognised: weakref.WeakKeyDictionary[Loader, TunedLoader] = weakref.WeakKeyDictionary()
+        # For each object of a framework's that has taken an answer, the keywords that it had before.
+        self._own_keywords: dict[int, dict[str, Any]] = {}
         _set_up_logging(plan)
-        Waiting(plan, self._recognised.get).install()
+        self._reader = SampleCodeReader(os.getcwd())
+        self._guard = Guard(self._reader)
+        self._waiting = Waiting(plan, self._recognised.get)
+        self._waiting.install()
 
     def built(self, loader: Loader) -> None:
         """Gives a new loader its answer, if it is one that was tuned."""
         held = matching.held_by_frameworks()
+        self._undo_earlier_answers(loader, held)
         original = self._original_of(loader, held)
         if original is None:
-            tuned = matching.match(loader, self._plan.loaders, held)
+            tuned = self._match(loader, held)
         else:
             logger.debug("A framework is building a copy of a loader that was recognised.")
             tuned = self._recognised[original]
@@ -46,15 +60,72 @@ class Training:
             logger.debug("It is the loader tuned at %s, which keeps its settings.", tuned.site.place)
             return
 
+        own_arguments = self._own_arguments(loader, tuned, original)
+        known_code = self._known_code(loader, tuned, original)
         code = self._code_arguments(loader, tuned, original)
         logger.debug("It is the loader tuned at %s, and gets %s.", tuned.site.place, tuned.keywords)
         for name in code:
             logger.debug("Its %s now goes through the answer's code.", name)
         internals.reconfigure(loader, keywords_for(loader, tuned) | code)
+        guarded = Guarded(tuned, own_arguments, known_code, self._chaining(tuned), loader.worker_init_fn)
+        self._guard.add(loader, guarded)
         maker = frameworks.named(tuned.framework)
         for framework, value in held:
             if framework is maker and maker.owns(value):
                 maker.adopt(value, loader, tuned.keywords)
+                if maker.has_settings_object:
+                    self._own_keywords[id(value)] = {name: own_arguments.get(name) for name in tuned.keywords}
+
+    def _undo_earlier_answers(self, loader: Loader, held: matching.Held) -> None:
+        """A framework's object that has taken an answer would hand it to each loader that it builds."""
+        for framework, value in held:
+            if id(value) in self._own_keywords and framework.owns(value):
+                keywords = self._own_keywords.pop(id(value))
+                internals.reconfigure(loader, _keywords_of(loader) | keywords)
+                framework.adopt(value, loader, keywords)
+
+    def _match(self, loader: Loader, held: matching.Held) -> TunedLoader | None:
+        """Returns the tuned loader that this one is, unless other code makes its samples."""
+        candidates = matching.matches(loader, self._plan.loaders, held)
+        if not any(tuned.keywords and tuned.site.checked for tuned in candidates):
+            return next(iter(candidates), None)
+        code = self._reader.read(loader.dataset, loader.collate_fn)
+        for tuned in candidates:
+            if not matching.difference(code, tuned):
+                return tuned
+        likeliest = candidates[0]
+        self._waiting.left_alone.add(id(likeliest))
+        why = matching.difference(code, likeliest)
+        say_once(f"warning: a loader at {likeliest.site.place} is left as it is, since {why}.")
+        return None
+
+    def _own_arguments(self, loader: Loader, tuned: TunedLoader, original: Loader | None) -> dict[str, Any]:
+        """Returns what the answer replaces. A copy may have been made from a loader that had the answer."""
+        of_the_original = self._guard.of(original) if original is not None else None
+        if of_the_original:
+            arguments = dict(of_the_original.own_arguments)
+        else:
+            arguments = _keywords_of(loader) | {
+                "timeout": loader.timeout,
+                "worker_init_fn": loader.worker_init_fn,
+            }
+        if tuned.wrap_dataset:
+            arguments["dataset"] = attributes.unwrapped(loader.dataset)
+        return arguments
+
+    def _known_code(self, loader: Loader, tuned: TunedLoader, original: Loader | None) -> SampleCode | None:
+        """A framework's copy may have the framework's own wrappers, which depend on the number of ranks."""
+        checked = tuned.site.checked
+        if checked is None or original is None:
+            return checked
+        of_the_copy = self._reader.read(loader.dataset, loader.collate_fn)
+        return checked.joined(of_the_copy) if of_the_copy else None
+
+    def _chaining(self, tuned: TunedLoader) -> Callable[[Any], Any] | None:
+        if not tuned.init_worker:
+            return None
+        module = importlib.import_module(self._module_name)
+        return functools.partial(module.chained, getattr(module, tuned.init_worker))
 
     def _code_arguments(self, loader: Loader, tuned: TunedLoader, original: Loader | None) -> dict[str, Any]:
         """Returns the worker_init_fn and the wrapped dataset. A copy shares those of its original."""
@@ -97,12 +168,17 @@ def _has_the_dataset_of(copy: Loader, original: Loader) -> bool:
     return False
 
 
-def keywords_for(loader: Loader, tuned: TunedLoader) -> dict[str, Any]:
-    """Returns the answer's keywords, with the loader's own for those that the answer does not decide."""
+def _keywords_of(loader: Loader) -> dict[str, Any]:
     keywords = {}
     for keyword in KEYWORDS:
         if hasattr(loader, keyword.name):
             keywords[keyword.name] = getattr(loader, keyword.name)
+    return keywords
+
+
+def keywords_for(loader: Loader, tuned: TunedLoader) -> dict[str, Any]:
+    """Returns the answer's keywords, with the loader's own for those that the answer does not decide."""
+    keywords = _keywords_of(loader)
     if tuned.keywords["num_workers"]:
         keywords["prefetch_factor"] = loader.prefetch_factor or DEFAULT_PREFETCH
     else:

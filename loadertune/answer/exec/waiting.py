@@ -1,9 +1,7 @@
 """Times how long training waits for its loaders, and says so as the process ends."""
 
-import contextlib
 import multiprocessing.util
 import os
-import sys
 import threading
 import time
 import weakref
@@ -16,9 +14,10 @@ from torch.utils.data import DataLoader
 
 from loadertune.answer.exec.matching import batch_size_of
 from loadertune.answer.exec.plan import Plan, TunedLoader
+from loadertune.answer.exec.voice import rank_and_ranks, say
 from loadertune.trial import internals, patches
 from loadertune.trial.internals import Loader
-from loadertune.units import counted, format_seconds, printable
+from loadertune.units import counted, format_seconds
 
 
 @dataclass
@@ -36,6 +35,9 @@ class Waiting:
         self._thread = threading.get_ident()  # Another thread, which reads ahead, keeps nobody waiting.
         self._pid: int | None = None
         self._speaks = False
+        self.left_alone: set[int] = (
+            set()
+        )  # The ids of the TunedLoaders for which `exec` has said that it did so.
 
     def install(self) -> None:
         internals.hook_iterators(self._starting, self._fetching)
@@ -54,7 +56,7 @@ class Waiting:
     def _starting(self, iterator: Any, loader: Loader) -> None:
         if torch.utils.data.get_worker_info():
             return
-        rank, ranks = _rank()
+        rank, ranks = rank_and_ranks()
         if self._pid != os.getpid():
             self._pid = os.getpid()
             self._speaks = rank == 0
@@ -85,6 +87,8 @@ class Waiting:
     def _report(self) -> None:
         training, *others = self._plan.loaders
         tally = self._tallies.get(id(training))
+        if tally is None and id(training) in self.left_alone:
+            return
         if tally is None:
             self._say(
                 f"the loader that was tuned at {training.site.place} was not seen, and loaders that were not"
@@ -106,21 +110,8 @@ class Waiting:
         self._say(f"{line}.")
 
     def _say(self, text: str) -> None:
-        with contextlib.suppress(OSError, ValueError):  # The script may have closed the stream.
-            if self._speaks and sys.__stderr__:
-                sys.stdout.flush()
-                print(f"loadertune: {printable(text)}", file=sys.__stderr__, flush=True)
-
-
-def _rank() -> tuple[int, int]:
-    """Returns this process's rank, and the number of ranks."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    rank = os.environ.get("RANK", "")
-    ranks = os.environ.get("WORLD_SIZE", "")
-    if rank.isdecimal() and ranks.isdecimal():
-        return int(rank), int(ranks)
-    return 0, 1
+        if self._speaks:
+            say(text)
 
 
 def _differences(tuned: TunedLoader, loader: Loader, ranks: int) -> Iterator[str]:

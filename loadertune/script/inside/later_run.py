@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from loadertune.frameworks.base import Unwrapped
-from loadertune.script.inside import loops
+from loadertune.script.inside import loops, sites
 from loadertune.script.inside.events import Fetch, Phase, is_being_built
 from loadertune.script.inside.loaders import SeenLoader
 from loadertune.script.inside.runner import ScriptRunner
@@ -89,7 +89,8 @@ class ReachLoader(Phase):
         loader = used.loader()
         if loader is None:
             self.runner.refuse(f"dropped its loader {used} before it trained. Choose another with --loader.")
-        return Unwrapped(loader, self.wanted.findings, used.site, used.framework)
+        site = sites.as_it_is_checked(used.site, loader, self.runner.events.loaders.reader)
+        return Unwrapped(loader, self.wanted.findings, site, used.framework)
 
 
 class TakeLoader(ReachLoader):

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 from loadertune import frameworks
 from loadertune.results import CallSite, Settings
 from loadertune.script.inside import sites, source
+from loadertune.script.inside.sample_code import SampleCodeReader
 from loadertune.script.inside.steps import Gap
 from loadertune.trial import internals, sampling
 from loadertune.trial.internals import Loader
@@ -65,7 +66,7 @@ def length_of(thing: Any) -> int | None:
 class Loaders:
     def __init__(self, folder: str) -> None:
         self.all: list[SeenLoader] = []
-        self._folder = folder
+        self.reader = SampleCodeReader(folder)
         self._by_loader: weakref.WeakKeyDictionary[Loader, SeenLoader] = weakref.WeakKeyDictionary()
 
     def note(self, loader: Loader, dataset: Any) -> SeenLoader:
@@ -92,7 +93,7 @@ class Loaders:
         if replaced := next((seen for seen in self.all if seen.origin == origin and seen.fetches), None):
             replaced.dataset_id, replaced.built_each_epoch = id(dataset), True
             return replaced
-        site, number = sites.site_of(outside, theirs, dataset, maker, self._folder), len(self.all) + 1
+        site, number = sites.site_of(outside, theirs, dataset, maker, self.reader), len(self.all) + 1
         made = maker.name or None, weakref.ref(loader), source.in_epoch_loop(stack)
         self.all.append(SeenLoader(number, site, name, id(dataset), origin, *made))
         return self.all[-1]

@@ -16,10 +16,12 @@ from loadertune.answer import call_names
 from loadertune.frameworks.base import Framework
 from loadertune.results import KEYWORDS, CallSite
 from loadertune.script.inside import source
+from loadertune.script.inside.sample_code import SampleCodeReader
+from loadertune.trial.internals import Loader
 
 _TUNED = tuple(keyword.name for keyword in KEYWORDS)
-_PASSED_ON = ("dataset", "num_workers", "worker_init_fn")  # must arrive as they were given
-_EDITABLE = (*_TUNED, "dataset", "worker_init_fn", "timeout")
+_PASSED_ON = ("dataset", "num_workers", "worker_init_fn", "collate_fn")  # must arrive as they were given
+_EDITABLE = (*_TUNED, "dataset", "worker_init_fn", "collate_fn", "timeout")
 _LAYERS_IN_A_NAME = 4
 _COUNTED_CALLS = ("CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD")  # of Python 3.10
 
@@ -89,9 +91,10 @@ def _files_defining(dataset: Any) -> list[str]:
 
 
 def site_of(
-    stack: list[FrameType], theirs: list[FrameType], dataset: Any, maker: Framework, folder: str
+    stack: list[FrameType], theirs: list[FrameType], dataset: Any, maker: Framework, reader: SampleCodeReader
 ) -> CallSite:
     """`stack` is from where the loader took its dataset, and `theirs` is the user's part. Innermost first."""
+    folder = reader.folder
     theirs = [frame for frame in theirs if frame.f_back]  # the outermost is the trial process's own
     if not theirs:
         return CallSite("<unknown>:0", "", ())
@@ -117,18 +120,39 @@ def site_of(
         sources=tuple(
             (source.shortened(path, folder), call_names.digest_of(path)) for path in dict.fromkeys(read)
         ),
+        callers=tuple(f"{source.shortened(f.f_code.co_filename, folder)}:{f.f_lineno}" for f in theirs),
+        checked=reader.read(dataset, _collate_fn_given(inside)),
     )
     if call is None or not any(caller.f_code.co_name == "__init__" for caller in inside):
         return site  # a copy, whose making we did not see
+    namesakes = call_names.named(calls_in(filename), site.call)
     return replace(
         site,
-        nth=call_names.named(calls_in(filename), site.call).index(call),
+        nth=namesakes.index(call),
+        namesakes=len(namesakes),
         fingerprint=call_names.fingerprint_of(call),
+        outline=call_names.outline_of(call),
         in_package=bool(frame.f_globals.get("__package__")),
         prefix=prefix,
         takes=takes,
         positional=positional,
     )
+
+
+def as_it_is_checked(site: CallSite, loader: Loader, reader: SampleCodeReader) -> CallSite:
+    """Adds the code that the loader has as its trials begin. The script may have set a transform by then."""
+    now = reader.read(loader.dataset, loader.collate_fn)
+    if site.checked is None or now is None:
+        return site
+    return replace(site, checked=site.checked.joined(replace(now, makeups=())))
+
+
+def _collate_fn_given(inside: list[FrameType]) -> Any:
+    """The loader has not stored it yet when it takes its dataset."""
+    for frame in inside:
+        if frame.f_code.co_name == "__init__":
+            return frame.f_locals.get("collate_fn")
+    return None
 
 
 def _arguments(call: ast.Call, prefix: str, positional: tuple[str, ...]) -> tuple[str, ...]:

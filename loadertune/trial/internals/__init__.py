@@ -50,6 +50,13 @@ from loadertune.trial.internals.processes import (
     stop_forkserver,
     timing_starts,
 )
+from loadertune.trial.internals.takeover import (
+    Takeovers,
+    holds_workers,
+    is_exhausted,
+    starts_iterators,
+    stop_persistent_workers,
+)
 from loadertune.trial.internals.workers import (
     around_map_fetches,
     fake_worker_info,
@@ -62,6 +69,7 @@ __all__ = [
     "Loader",
     "SlowExitCounter",
     "StartTimes",
+    "Takeovers",
     "abandon",
     "actions_of",
     "around_map_fetches",
@@ -75,10 +83,12 @@ __all__ = [
     "forget_forkserver",
     "free_pinned_memory",
     "holds_iterator",
+    "holds_workers",
     "hook_iterators",
     "index_sampler",
     "index_sampler_name",
     "is_end_of_construction",
+    "is_exhausted",
     "is_importing_the_main_module",
     "is_loader",
     "is_plain",
@@ -92,11 +102,14 @@ __all__ = [
     "shut_down",
     "spawn_by_default",
     "start_no_workers",
+    "starts_iterators",
     "stop_calling_in_spawned_children",
     "stop_forkserver",
+    "stop_persistent_workers",
     "stream_being_collated",
     "timing_starts",
     "using_only",
+    "version_of",
     "with_sampler",
     "without_iterator",
     "worker_pids",
@@ -108,6 +121,11 @@ def free_pinned_memory() -> None:
     empty_cache = getattr(torch._C, "_host_emptyCache", None)
     if empty_cache:
         empty_cache()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Returns a number that grows with each change in place. An inference tensor has none."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def actions_of(parser: argparse.ArgumentParser) -> list[argparse.Action]:

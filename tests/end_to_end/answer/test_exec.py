@@ -98,7 +98,8 @@ def test_a_signal_ends_it_as_it_ends_python(number):
 @pytest.mark.parametrize(
     ("old", "new", "workers", "said"),
     [
-        ("import json", "# A comment.\nimport json", 2, "train.py changed since"),
+        ("import json", "# A comment.\nimport json", 2, "training waited"),
+        long("index + Rows", "index - Rows", 1, "`Rows` in train.py has changed"),
         long("4, True", "8, True", 1, "was not seen"),
     ],
 )

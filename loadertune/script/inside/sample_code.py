@@ -1,0 +1,128 @@
+"""Describes the code that makes a live loader's samples.
+
+`run` saves that description with the answer, and `exec` compares each new loader's with it. It must be the
+same in both, so it holds only names, and hashes of source. What reading a sample sets up on first use is kept
+apart, since it depends on whether the process has read one.
+"""
+
+import ast
+import io
+import logging
+import sys
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from loadertune.analysis import objects
+from loadertune.analysis.definitions import Definable, Definitions
+from loadertune.analysis.effects import effects_of, names_in
+from loadertune.analysis.program import Program
+from loadertune.analysis.source import FunctionNode, is_library
+from loadertune.answer.reach.printed_makeup import makeup_of
+from loadertune.results import Definition, SampleCode
+from loadertune.script.inside import source
+from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.sample_state import SampleState, attribute_names_in
+from loadertune.trial.inspecting.walking import PLAIN
+
+logger = logging.getLogger(__name__)
+
+# Code in C or in torch.nn.Module reads these attributes, so no search of the sample code finds them.
+_ALWAYS_READ = {"", "collate_fn", "__self__", "__wrapped__", "_modules", "func", "args", "keywords"}
+_NOT_PARTS = {"Subset", "default_collate", "default_convert"}
+
+
+class SampleCodeReader:
+    """It reads each file once, so an edit that is made while training runs does not show."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._program: Program | None = None
+
+    def read(self, dataset: Any, collate_fn: Any) -> SampleCode | None:
+        """Returns None if the objects cannot be looked into."""
+        try:
+            return self._read(dataset, collate_fn)
+        except Exception:  # A proxy, for one, may raise at any attribute. That must not stop the script.
+            logger.debug("The code that makes the samples could not be described.", exc_info=True)
+            return None
+
+    def _read(self, dataset: Any, collate_fn: Any) -> SampleCode:
+        if self._program is None:
+            self._program = Program(sys.path)  # By now the script has set its path up.
+        state = SampleState(dataset, collate_fn)
+        read = state.names | _ALWAYS_READ
+        for path in state.variables:
+            read.update(attribute_names_in(path))
+        lazy = set_by_reading(state)
+        definitions = Definitions(self._program)
+        parts = set()
+        lazy_parts = set()
+        for path, thing in state.walk():
+            steps = attribute_names_in(path)
+            if isinstance(thing, PLAIN) or not read.issuperset(steps) or steps[-1] == "__self__":
+                continue
+            for node in _definitions_of(thing, self._program):
+                definitions.add(node)
+            is_lazy = not lazy.isdisjoint(steps)
+            if is_lazy and objects.container_type(thing) is None:
+                lazy_parts.add(min(lazy.intersection(steps)))
+            elif not is_lazy:
+                parts.add(_name_of_part(thing))
+
+        found = []
+        for file, name, digest in sorted(definitions.found):
+            found.append(Definition(source.shortened(file, self.folder), name, digest))
+        return SampleCode(
+            makeups=(tuple(sorted(makeup_of(dataset, collate_fn))),),
+            parts=tuple(sorted(parts - _NOT_PARTS - {""})),
+            lazy_parts=tuple(sorted(lazy_parts)),
+            definitions=tuple(found),
+        )
+
+
+def set_by_reading(state: SampleState) -> set[str]:
+    """Returns the attributes and variables that the sample code itself assigns or changes."""
+    names: set[str] = set()
+    for function in state.users_functions:
+        names |= names_in(effects_of(function).writes, "attribute", "global", "closure")
+    return names | state.written
+
+
+def _name_of_part(thing: Any) -> str:
+    """Returns nothing for mere data, whose classes may depend on the files that were read."""
+    if isinstance(thing, type | FunctionType | BuiltinFunctionType | MethodType):
+        return str(thing.__name__)
+    if isinstance(thing, io.IOBase):
+        return "an open file"
+    if attributes.generator_kind(thing):
+        return "a random generator"
+    if callable(thing) or isinstance(thing, Dataset):
+        return type(thing).__name__
+    return ""
+
+
+def _definitions_of(thing: Any, program: Program) -> Iterator[Definable]:
+    """Yields the user's own source for a function, or for the classes of any other object."""
+    if isinstance(thing, MethodType):
+        thing = thing.__func__
+    if isinstance(thing, FunctionType):
+        code = thing.__code__
+        for node in _nodes_of(code.co_filename, program):
+            if isinstance(node, FunctionNode) and getattr(node, "name", "<lambda>") == code.co_name:
+                first = min([node, *getattr(node, "decorator_list", ())], key=lambda part: part.lineno)
+                if first.lineno == code.co_firstlineno:
+                    yield node
+        return
+    kind: type = thing if isinstance(thing, type) else type(thing)
+    for base in kind.__mro__:
+        file = source.own_file_of(sys.modules.get(base.__module__))
+        for node in _nodes_of(file or "", program):
+            if isinstance(node, ast.ClassDef) and node.name == base.__name__:
+                yield node
+
+
+def _nodes_of(file: str, program: Program) -> list[ast.AST]:
+    return [] if not file or is_library(file) else program.definitions_in(file)
