@@ -8,6 +8,7 @@ what the hazard is. `Check` and `Probe` describe who calls each method, and when
 from loadertune.checks.base import Check
 from loadertune.checks.duplicated_samples import DuplicatedSamples
 from loadertune.checks.epoch_length import EpochLength
+from loadertune.checks.pickling_after_a_read.judge import PicklingAfterARead
 from loadertune.checks.repeated_epoch import RepeatedEpoch
 from loadertune.checks.repeated_randomness import RepeatedRandomness
 from loadertune.checks.reused_buffer.judge import ReusedBuffer
@@ -38,5 +39,6 @@ CHECKS: tuple[Check, ...] = (
     WorkerLostRank(),
     UnequalBatches(),
     WorkerLeak(),
+    PicklingAfterARead(),
     WorkerAffinity(),
 )

@@ -49,7 +49,10 @@ FORK_AFTER_READ = FindingKind(
     code="fork-after-read",
     section=Section.HARM,
     meaning="workers hang, crash or misread if they are forked after the training process has read a sample",
-    rules_out="fork, unless your script or loader shows that it reads none first",
+    rules_out=(
+        "fork, unless your loader forks now or your script"
+        " [reads none first](scripts.md#reading-a-sample-yourself)"
+    ),
     fix="set up again whenever `os.getpid()` changes",
     may_be_allowed=True,
 )

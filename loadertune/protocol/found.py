@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from loadertune.results import CallSite, Failure, Finding, Settings
+from loadertune.results.workload import OwnReads
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class FoundLoader:
     findings: tuple[Finding, ...] = ()
     fed_from: int = 1  # the pass in which a validation loader's real steps can be had
     also_trains: bool = False  # it is read beside the training loader, in the same steps
+    own_reads: OwnReads = OwnReads()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ with one code, and is a row of the table in loadertune/findings/table.py.
 
 import enum
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from loadertune.results.settings import CONTEXTS, Context, Settings
@@ -44,6 +44,12 @@ class Ban:
             and set(self.remedies) <= set(settings.remedies)
             and self.unless_remedy not in settings.remedies
         )
+
+    def sparing(self, settings: Settings) -> "Ban":
+        """Returns a ban that leaves these settings' count of workers out, if this one covers them."""
+        if not self.covers(settings):
+            return self
+        return replace(self, unless_workers=settings.num_workers)
 
 
 NO_WORKERS = Ban(min_workers=0, max_workers=0)

@@ -97,6 +97,19 @@ def described_by_length(samples: object) -> str:
 
 
 @dataclass(frozen=True)
+class OwnReads:
+    """When a script may read a sample in the training process, as with `dataset[0]`, going by its source.
+
+    This is a diagnostic, whose fields are not promised to programs.
+    """
+
+    # With "after-start" it reads only once the loader, which it builds once, has first started its workers.
+    when: Literal["unknown", "never", "after-start", "any-time"] = "unknown"
+    place: str = ""  # This is the file and the line of the read.
+    is_sure: bool = False  # True if training will come to that read, whatever its flags.
+
+
+@dataclass(frozen=True)
 class BatchShape:
     """What one batch costs to hold and to hand over.
 
@@ -197,6 +210,7 @@ class Workload:
     checkpoints: bool = False  # True if it has a state_dict.
     has_worker_init: bool = False
     worker_init: str | None = None  # Its worker_init_fn as module:name, if that can be imported.
+    own_reads: OwnReads = OwnReads()
     default_context: Context = "spawn"  # A script may have changed this from the platform's default.
 
     # The place where the answer will be pasted.

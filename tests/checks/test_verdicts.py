@@ -162,6 +162,7 @@ EXAMPLES = {
         (stream(stuck_in_workers, KEPT, **SETS_EPOCH), stream(shuffled_each_epoch, KEPT, **SETS_EPOCH), True),
     ],
     "Setters": [],  # It judges no reading. Its examples are in test_setters.py.
+    "PicklingAfterARead": [],  # It needs a script. Its examples are in test_harms.py.
     "RepeatedEpoch": [(stream(stuck_in_workers), stream(shuffled_each_epoch), True)],
     "StoredShare": [
         (stream(lambda w, n, e: share(split(w, n, e), w * e, n * e), KEPT), stream(split, KEPT), True),

@@ -219,7 +219,7 @@ def _only_after_a_read(evidence: Evidence, workload: Workload, known: list[Findi
     else:
         # Reading a stream moves its counters on, so its samples would differ with good reason.
         faults = spoiling_faults(reading, workload)
-    known_codes = {finding.code for finding in known}
+    known_codes = {finding.code for finding in known if finding.rules_out(reading.settings)}
     for fault in faults:
         if fault.bans and fault.code not in known_codes:
             return [harms.after_a_read(fault, workload)]

@@ -12,7 +12,7 @@ from loadertune.findings import table
 from loadertune.findings.data import FORK_AFTER_READ, REPEATED_RANDOMNESS
 from loadertune.findings.failures import HANG, WORKER_DIED
 from loadertune.remedies import REMEDIES
-from loadertune.results import Ban, Context, Finding, Section, Settings, Workload
+from loadertune.results import CONTEXTS, Ban, Context, Finding, Section, Settings, Workload
 
 _SYMPTOMS_OF_FAILURES = {HANG.code: "hang", WORKER_DIED.code: "crash"}
 
@@ -23,18 +23,30 @@ def is_about_harm(finding: Finding) -> bool:
 
 def after_a_read(fault: Finding, workload: Workload) -> Finding:
     """Explains a fault that forked workers have only once the training process has read a sample."""
+    is_about_generators = REPEATED_RANDOMNESS.matches(fault)
+    started = "start" if is_about_generators else "are forked"
     message = (
-        f"Workers that are forked after the training process has read a sample {_symptom_of(fault)}: they"
+        f"Workers that {started} after the training process has read a sample {_symptom_of(fault)}: they"
         " inherit what the dataset sets up on first use. Read none before workers start, or set that up again"
         " whenever `os.getpid()` changes."
-        " Other start methods bear that read only if the dataset still pickles."
     )
+    reads = workload.own_reads
+    if reads.when == "never":
+        return FORK_AFTER_READ.finding(f"{message} Your script reads none by itself.")
+    if reads.when == "unknown" and is_about_generators:
+        return FORK_AFTER_READ.finding(message)
+    if reads.when == "unknown":
+        message += " Other start methods bear that read only if the dataset still pickles."
+        return FORK_AFTER_READ.finding(message, bans=_forks_beyond_the_users(fault, workload.baseline))
+
     # A generator that was made before the workers start is copied under every start method.
-    if REPEATED_RANDOMNESS.matches(fault):
-        return FORK_AFTER_READ.finding(message)
-    if workload.site is not None:
-        return FORK_AFTER_READ.finding(message)
-    return FORK_AFTER_READ.finding(message, bans=_forks_beyond_the_users(fault, workload.baseline))
+    contexts: tuple[Context, ...] = CONTEXTS if is_about_generators else ("fork",)
+    # Persistent workers start only once.
+    ban = Ban(contexts=contexts, persistent=False if reads.when == "after-start" else None)
+    if not reads.is_sure:
+        ban = ban.sparing(workload.baseline)
+    verb = "reads" if reads.is_sure else "may read"
+    return FORK_AFTER_READ.finding(f"{message} {reads.place} {verb} one.", bans=[ban], level="problem")
 
 
 def _forks_beyond_the_users(fault: Finding, own: Settings) -> list[Ban]:

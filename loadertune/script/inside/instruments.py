@@ -7,7 +7,8 @@ from typing import Any
 
 from loadertune.protocol.found import FoundLoaders
 from loadertune.script.files.cache_watcher import CacheWatcher
-from loadertune.script.inside import loops
+from loadertune.script.inside import loops, source
+from loadertune.script.inside.changes.sample_reads import SampleReads
 from loadertune.script.inside.changes.watcher import ChangeWatcher
 from loadertune.script.inside.devices import copy_seconds
 from loadertune.script.inside.flags import flags_of
@@ -28,6 +29,7 @@ class Instruments:
         self._top_level = TopLevel(runner.events.folder)
         self._caches = CacheWatcher()
         self._parsers: list[ArgumentParser] = []
+        self._stack_at_the_step: loops.Stack = []
         self._loops_around_the_step: list[loops.Loop] = []
         self._training_changes: ChangeWatcher | None = None
         self._set_up_ended = 0.0  # This is on `time.time()`, to be compared with the times of files.
@@ -60,7 +62,9 @@ class Instruments:
 
     def watch_the_dataset(self, seen: Observations) -> None:
         """Begins to look for changes that the script makes to its training dataset."""
-        self._loops_around_the_step = self._events.progress.loops_in(loops.current_stack())
+        stack = loops.current_stack()
+        self._stack_at_the_step = [(frame, line) for frame, line in stack if source.is_theirs(frame)]
+        self._loops_around_the_step = self._events.progress.loops_in(stack)
         self._training_changes = self._change_watcher(seen, seen.training)
         if self._training_changes:
             self._events.add(_ChangeListener(self._training_changes, self.timer, seen))
@@ -88,6 +92,11 @@ class Instruments:
                 watcher = self._change_watcher(seen, used)  # It has only the script's source to go by.
             if watcher:
                 seen.changes[used] = watcher.finding(self._events.folder, is_training)
+                reads = SampleReads(
+                    watcher.state, self._stack_at_the_step, seen.framework_runs_loop, self._events.folder
+                )
+                others = [other for other in loaders if other is not used]
+                seen.own_reads[used] = reads.around(used, is_training, others)
 
         seen.copy_seconds = copy_seconds(self.last_training_batch, devices)
         found = seen.found(loaders, devices)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from loadertune.findings.script import BATCHES_REPLAYED, LOADER_REBUILT, LOADERS_SEEN
 from loadertune.protocol.found import BuiltAs, Flag, FoundLoader, FoundLoaders, RunLength, TrainingStep
 from loadertune.results import Ban, Finding
-from loadertune.results.workload import ASSUMED_BATCHES
+from loadertune.results.workload import ASSUMED_BATCHES, OwnReads
 from loadertune.script.inside import steps
 from loadertune.script.inside.loaders import SeenLoader, length_of
 from loadertune.target import Script
@@ -49,6 +49,7 @@ class Observations:
     fed_at_will: set[SeenLoader] = field(default_factory=set)  # Their passes ended only when we said so.
     against_spawning: dict[SeenLoader, Finding | None] = field(default_factory=dict)
     changes: dict[SeenLoader, Finding | None] = field(default_factory=dict)  # These are to each dataset.
+    own_reads: dict[SeenLoader, OwnReads] = field(default_factory=dict)
 
     def takes_one_batch_a_pass(self) -> bool:
         return self.training.fetches < self.training.iterations
@@ -99,6 +100,7 @@ class Observations:
             most_real_steps=self._steps_short_of_the_end() if can_be_fed else 0,
             cycle=steps.cycle_length(gaps),
             findings=findings,
+            own_reads=self.own_reads.get(used, OwnReads()),
         )
 
     def _training_gaps(self) -> list[steps.Gap]:
@@ -176,6 +178,7 @@ class Observations:
             findings=self._findings(used),
             fed_from=own_pass,
             also_trains=also_trains,
+            own_reads=self.own_reads.get(used, OwnReads()),
         )
 
     def _validation_passes(self, used: SeenLoader, training: FoundLoader, was_timed: bool) -> tuple[int, str]:

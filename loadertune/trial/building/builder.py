@@ -143,6 +143,8 @@ class Builder:
             build_seconds=build_seconds,
             residence=residence,
         )
+        if seen:
+            workload = workload.but(own_reads=seen.own_reads)
         own_settings = _settings_of(loader, options, accelerator) if is_own else None
         workload = _with_own_loader(workload, loader, options, own_settings)
         workload = _with_destination(workload, found, options)

@@ -50,7 +50,7 @@ class Definition:
     outer_variables: Mapping[str, Any]
 
     def block(self, arguments: Mapping[str, Guess]) -> Block:
-        own_names = _local_names(self.node)
+        own_names = local_names(self.node)
         variables = {name: value for name, value in self.outer_variables.items() if name not in own_names}
         body = [self.node.body] if isinstance(self.node, ast.Lambda) else self.node.body
         return Block(self.file, tuple(body), variables, arguments)
@@ -83,10 +83,10 @@ def users_modules() -> dict[str, dict[str, Any]]:
     return modules
 
 
-def users_definitions() -> dict[str, list[Definition]]:
-    """Returns the functions and methods in the user's modules, by their names."""
+def users_definitions(modules: Mapping[str, Mapping[str, Any]]) -> dict[str, list[Definition]]:
+    """Returns the functions and methods in these modules, by their names."""
     definitions = defaultdict(list)
-    for file, variables in sorted(users_modules().items()):
+    for file, variables in sorted(modules.items()):
         for node in source.nodes_of(file):
             if isinstance(node, ast.FunctionDef):
                 definitions[node.name].append(Definition(file, node, variables))
@@ -94,7 +94,7 @@ def users_definitions() -> dict[str, list[Definition]]:
 
 
 @functools.cache
-def _local_names(function: source.FunctionNode) -> set[str]:
+def local_names(function: source.FunctionNode) -> set[str]:
     names = source.parameters_of(function)
     outer_names = set()
     for node in ast.walk(function):

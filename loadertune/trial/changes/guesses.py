@@ -77,6 +77,7 @@ class Scope:
         self.variables = variables
         self._arguments = arguments
         self._guessed: dict[str, Guess] = {}
+        self._by_node: dict[ast.expr, Guess] = {}
         # For each variable, this has a function for each assignment, which guesses the assigned value.
         self._sources: dict[str, list[Callable[[], Guess]]] = defaultdict(list)
         for node in nodes:
@@ -119,6 +120,11 @@ class Scope:
                     self._assign_items(part, items)
 
     def guess(self, node: ast.expr) -> Guess:
+        if node not in self._by_node:
+            self._by_node[node] = self._work_out(node)
+        return self._by_node[node]
+
+    def _work_out(self, node: ast.expr) -> Guess:
         match node:
             case ast.Name(id=name):
                 return self._variable(name)

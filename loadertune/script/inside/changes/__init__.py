@@ -1,1 +1,1 @@
-"""Finds a script's changes to its dataset, which workers miss because each has a copy."""
+"""Finds what a script does to its dataset outside its loader: its changes, and the samples it reads."""

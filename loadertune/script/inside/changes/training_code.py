@@ -14,7 +14,7 @@ from loadertune.analysis.evaluate import variables_of
 from loadertune.analysis.source import FunctionNode, nodes_of
 from loadertune.script.inside import source
 from loadertune.script.inside.loops import Loop
-from loadertune.trial.changes.blocks import Block, Definition, users_definitions
+from loadertune.trial.changes.blocks import Block, Definition, users_definitions, users_modules
 from loadertune.trial.changes.guesses import STRANGER, Guess
 from loadertune.trial.changes.search import WriteSearch
 from loadertune.trial.changes.used_state import UsedState
@@ -26,7 +26,7 @@ _EACH_BATCH = re.compile(r"on_(train_batch|step)_\w+|training_step")
 
 def writes_to(used: UsedState, loops: list[Loop], framework_runs_loop: bool) -> list[Write]:
     """`loops` are those around the step, innermost first."""
-    definitions = users_definitions()
+    definitions = users_definitions(users_modules())
     blocks = list(_loop_bodies(loops))
     if framework_runs_loop:
         blocks += _callbacks(definitions)

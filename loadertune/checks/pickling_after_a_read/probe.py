@@ -1,0 +1,44 @@
+"""Pickles a worker's copy of the dataset after some reads, and names what they made unpicklable."""
+
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadertune.analysis import objects
+from loadertune.protocol.probing import FinishedPasses, Probe, ProbedFetch
+from loadertune.trial.changes.used_state import UsedState
+from loadertune.trial.failures import unpicklable_part
+from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.sample_state import attribute_names_in, is_shared
+
+_LONGEST_CONTAINER = 10_000
+
+
+class PicklingProbe(Probe):
+    def wants_last_pass(self, passes: FinishedPasses) -> bool:
+        return True
+
+    def in_last_pass(self, fetch: ProbedFetch) -> str | None:
+        dataset = attributes.unwrapped(fetch.dataset)
+        path = unpicklable_part({"": dataset, "collate_fn": fetch.collate_fn}, _dump_without_the_data)
+        if path is None:
+            return None
+        # What never pickled, such as a lambda, is reported as `not-picklable`.
+        used = UsedState(dataset, fetch.collate_fn)
+        is_set_by_reading = not used.set_by_reading.isdisjoint(attribute_names_in(path))
+        return path if is_set_by_reading else None
+
+
+class _PicklerWithoutData(pickle.Pickler):
+    def persistent_id(self, thing: Any) -> str | None:
+        """Leaves out what is slow to pickle, and what pickles only while a process is being started."""
+        is_data = isinstance(thing, torch.Tensor | np.ndarray)
+        if is_data or is_shared(thing) or objects.stored_length(thing) > _LONGEST_CONTAINER:
+            return "left out"
+        return None
+
+
+def _dump_without_the_data(thing: Any, file: Any) -> None:
+    _PicklerWithoutData(file).dump(thing)
