@@ -30,6 +30,10 @@ OTHERS = {
     "another split": f"{PLAIN_HELPER}{LATER}make(Rows(Noise(), split='test'))",
     "a collate function": f"{HELPER}{LATER}make(Rows(Noise()), collate_fn=pad)",
     "a subset of another": f"{PLAIN_HELPER}{LATER}make(Subset(Rows(Flip()), [0]))",
+    "a subset of a duck": "class Duck(list): pass\nclass Goose(list): pass\n"
+    "loader = DataLoader(Subset(Goose([1]) if args.other else Duck([1]), [0]))",
+    "another helper object": "class Decoder: pass\nclass Other: pass\n"
+    "loader = DataLoader(Rows(root=Other() if args.other else Decoder()))",
     "a helper's helper": f"{PLAIN_HELPER}def load(kind): return make(kind())\nloader = load(Rows)\n"
     "if args.other: loader = load(Stream)",
     "a method": "class Job:\n    def make(self, data): return DataLoader(data)\n"
@@ -188,6 +192,7 @@ WITH_A_COUNT = "def make(data): return DataLoader(data, num_workers=args.workers
     [
         ("", False),
         ("val = make(Rows(Flip()))", False),
+        ("val = make(Stream() if args.other else Rows())", True),
         ("def test(): return make(Stream())", True),
         ("def test(): return DataLoader(Stream(), num_workers=args.workers)", True),
         ("def test(**more): return DataLoader(Stream(), **more)", True),

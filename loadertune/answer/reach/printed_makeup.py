@@ -1,14 +1,17 @@
 import collections
 import functools
 import inspect
+import io
 import itertools
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset
 
 
 def makeup_of(dataset: Any, collate_fn: Any) -> set[str]:
     """Names the classes, functions and switches that make the samples."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
     names: set[str] = set()
     seen: set[int] = set()
     queue = [dataset, collate_fn]
@@ -23,14 +26,22 @@ def makeup_of(dataset: Any, collate_fn: Any) -> set[str]:
         elif inspect.isroutine(part) or inspect.isclass(part):
             names.add(getattr(part, "__name__", "function"))
         elif part is dataset or callable(part) or isinstance(part, Dataset):
+            attributes = getattr(part, "__dict__", {})
             names.add(type(part).__name__)
-            for name, value in getattr(part, "__dict__", {}).items():
-                queue.append(value)
-                if value is True and not name.startswith("_"):
-                    names.add(name)
-                elif name in ("split", "mode") and isinstance(value, str):
-                    names.add(f"{name}={value}")
+            names.update(map(trait_of, attributes, attributes.values()))
+            queue += attributes.values()
         elif type(part) in (list, tuple, dict, collections.OrderedDict):
             items = part.values() if isinstance(part, dict) else part
             queue += itertools.islice(items, 100)
-    return names - {"Subset", "default_collate", "default_convert"}
+    return names - {"", "Subset", "default_collate", "default_convert"}
+
+
+def trait_of(name: str, value: Any) -> str:
+    """Names a switch that is on, a split, or the class of a helper."""
+    if name.startswith("_") or callable(value) or isinstance(value, io.IOBase):
+        return ""
+    if name in ("split", "mode") and isinstance(value, str):
+        return f"{name}={value}" if value.isidentifier() else ""
+    if value is True:
+        return name
+    return type(value).__name__ if hasattr(value, "__dict__") else ""

@@ -21,6 +21,7 @@ from loadertune.answer.reach.origins import Origins
 from loadertune.results import KEYWORDS, CallSite
 
 _LOADER_CLASS = re.compile(r"([A-Z]\w*)?Loader")
+_SAMPLE_METHODS = {"__getitem__", "__iter__", "__call__"}
 _BY_NAME = {*(keyword.name for keyword in KEYWORDS), "collate_fn", "worker_init_fn", "timeout"}
 
 
@@ -57,7 +58,9 @@ class Survey:
         return definitions.hash_of(sorted({*self._origins.spellings, *self._changes_to_the_dataset()}))
 
     def has_unseen_uses(self, seen: Collection[CallSite]) -> bool:
-        """Returns True if this run of the script may go on to build other loaders here than the seen ones."""
+        """Returns True if the script may go on to build other loaders here than the seen ones."""
+        if self._origins.has_a_choice and self._meets_unchecked_classes(seen):
+            return True
         seen_lines = {self._line_at(place) for site in seen for place in site.callers}
         in_this_program = self.program.with_their_imports(self._files)
         for use in self._origins.callers:
@@ -74,6 +77,18 @@ class Survey:
                 is_unseen = seen_lines.isdisjoint(self._lines_of(call))
                 if is_unseen and _may_take_a_count(call) and self._builds_a_loader(call):
                     yield f"{file}:{call.lineno}"
+
+    def _meets_unchecked_classes(self, seen: Collection[CallSite]) -> bool:
+        """Returns True if the call may be given a dataset or a transform of the user's that no check saw."""
+        checked = set()
+        for site in seen:
+            for definition in site.checked.definitions if site.checked else ():
+                checked.add(definitions.shown(definition.name))
+        for kind in self._origins.classes:
+            makes_samples = not _SAMPLE_METHODS.isdisjoint(self.program.locals_of(kind))
+            if makes_samples and kind.name not in checked and not _LOADER_CLASS.fullmatch(kind.name):
+                return True
+        return False
 
     def _roots(self) -> list[str]:
         """Returns the folders that the program may import from, as far as its known files show."""
