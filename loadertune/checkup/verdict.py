@@ -4,6 +4,7 @@ A problem is a finding that rules out the checked settings. Without a problem, t
 nothing is left in doubt. Whatever else was found is a note.
 """
 
+import re
 from dataclasses import replace
 
 from loadertune.checks.judging import data
@@ -20,6 +21,7 @@ from loadertune.results.checkup import CheckedLoader, Outcome, SettingsFrom
 from loadertune.supervisor.setup import PreparedLoader
 from loadertune.target import PickledObject
 
+_QUOTED_NAME = re.compile(r"`([^`]+)`")
 _ALLOWED = "You allowed this."
 _NO_FORK_ON_WINDOWS = USER_ERROR.finding(
     "The loader asks for a start method that Windows does not have. Leave `multiprocessing_context` out, or"
@@ -55,7 +57,7 @@ def on_loader(
 
     if not problems:
         unknown = _what_is_unknown(settings, evidence, workload, objection)
-        if unknown:
+        if unknown and not _restates_what_was_allowed(unknown, notes):
             doubts.append(_unverified(unknown))
     outcome, deciding, set_aside = _weigh(problems, doubts, options.allow)
     reading = _reading_of(settings, evidence, workload)
@@ -125,10 +127,17 @@ def _is_only_our_copy_cut_off(prepared: PreparedLoader) -> bool:
 
 
 def _is_a_problem(finding: Finding, settings: Settings) -> bool:
+    if _is_an_uncertain_change(finding):
+        return False
     if finding.bans:
         return finding.rules_out(settings)
     # No setting cures a fault that the ranks have even without workers, so it rules none out.
     return finding.level == "problem" and table.kind_of(finding).section is Section.RANKS
+
+
+def _is_an_uncertain_change(finding: Finding) -> bool:
+    """Returns True if a script has a line that only may change its dataset."""
+    return DATASET_CHANGES.matches(finding) and finding.level == "note"
 
 
 def _leaves_doubt(finding: Finding, settings: Settings, workload: Workload) -> bool:
@@ -136,8 +145,8 @@ def _leaves_doubt(finding: Finding, settings: Settings, workload: Workload) -> b
     if NO_DISTRIBUTED_SAMPLER.matches(finding):
         # Every rank often validates on all the data, and a script validates without shuffling.
         return workload.site is None or workload.has_random_sampler
-    if DATASET_CHANGES.matches(finding) and not finding.bans:
-        return settings.num_workers > 0
+    if _is_an_uncertain_change(finding):
+        return finding.rules_out(settings) or (settings.persistent_workers and not finding.bans)
     spares_this_count = any(ban.unless_workers == settings.num_workers for ban in finding.bans)
     return spares_this_count and finding.level == "problem"
 
@@ -150,6 +159,15 @@ def _what_is_unknown(
     if _reading_of(settings, evidence, workload) is None:
         return "the budget ended before the samples had been read. A larger --budget settles it"
     return data.doubt_about(settings, evidence, workload)
+
+
+def _restates_what_was_allowed(unknown: str, notes: list[Finding]) -> bool:
+    """A generator whose repeats the user has accepted is no reason for doubt, nor is any other such state."""
+    allowed_names = set()
+    for note in filter(was_allowed, notes):
+        allowed_names.update(_QUOTED_NAME.findall(note.message))
+    doubted_names = set(_QUOTED_NAME.findall(unknown))
+    return bool(doubted_names) and doubted_names <= allowed_names
 
 
 def _reading_of(settings: Settings, evidence: Evidence, workload: Workload) -> Reading | None:

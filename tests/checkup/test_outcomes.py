@@ -7,6 +7,7 @@ from simulated import loader_of, requests_of
 from simulated_machine import SimulatedMachine
 from simulation import Load
 
+from loadertune.checks.judging import data
 from loadertune.checkup.script import check_found_loaders
 from loadertune.checkup.target import check_target
 from loadertune.options import Options
@@ -19,6 +20,7 @@ from loadertune.target import Script, parse_target
 
 FORKED = Settings(4, "fork")
 PERSISTENT = FORKED.but(persistent_workers=True)
+CHANGES_BETWEEN_EPOCHS = Finding("dataset-changes", "It changes.", "problem", bans=(Ban(persistent=True),))
 
 
 def a_loader(own=FORKED, findings=(), **facts):
@@ -105,9 +107,11 @@ def test_allowing_unverified_data_hides_no_problem():
 @pytest.mark.parametrize(
     ("own", "finding", "outcome"),
     [
-        (PERSISTENT, Finding("dataset-changes", "It changes.", bans=(Ban(persistent=True),)), "problem"),
-        (FORKED, Finding("dataset-changes", "It changes.", bans=(Ban(persistent=True),)), "passed"),
-        (FORKED, Finding("dataset-changes", "It changes.", bans=(Ban(),)), "problem"),
+        (PERSISTENT, CHANGES_BETWEEN_EPOCHS, "problem"),
+        (FORKED, CHANGES_BETWEEN_EPOCHS, "passed"),
+        (FORKED, replace(CHANGES_BETWEEN_EPOCHS, bans=(Ban(),)), "problem"),
+        (PERSISTENT, replace(CHANGES_BETWEEN_EPOCHS, level="note"), "unverified"),
+        (FORKED, replace(CHANGES_BETWEEN_EPOCHS, level="note"), "passed"),
         (PERSISTENT, Finding("dataset-changes", "It may change."), "unverified"),
         (FORKED, Finding("unsplit-between-ranks", "They overlap.", "problem"), "problem"),
         (FORKED, Finding("no-distributed-sampler", "Each reads all."), "unverified"),
@@ -117,6 +121,14 @@ def test_allowing_unverified_data_hides_no_problem():
 )
 def test_a_finding_is_a_problem_a_doubt_or_a_note(own, finding, outcome):
     result, _ = checked(a_loader(own, [finding]))
+    assert result.outcome == outcome
+
+
+@pytest.mark.parametrize(("doubted", "outcome"), [("rng", "passed"), ("image", "unverified")])
+def test_allowing_a_finding_settles_only_the_doubt_about_the_same_state(monkeypatch, doubted, outcome):
+    monkeypatch.setattr(data, "doubt_about", lambda *_: f"`{doubted}` could not be compared")
+    repeats = Finding("repeated-randomness", "Each has a copy of `rng`.", "problem", bans=(Ban(),))
+    result, _ = checked(a_loader(findings=[repeats]), allow=("repeated-randomness",))
     assert result.outcome == outcome
 
 
