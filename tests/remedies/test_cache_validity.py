@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import sqlite3
+import threading
 import time
 
 import changing
@@ -151,6 +152,15 @@ def test_a_fresh_file_with_times_in_whole_seconds_has_no_version(tmp_path, monke
     os.utime(path, (1000, 1000))
     monkeypatch.setattr(time, "time_ns", lambda: 1001 * 10**9)
     assert printed_files.settled_version_of(path) is None
+
+
+@pytest.mark.parametrize(("thread", "is_noted"), [("helper", True), ("QueueFeederThread", False)])
+def test_files_count_if_a_thread_may_have_used_them_for_the_read(thread, is_noted, tmp_path):
+    other = threading.Thread(target=lambda: os.stat(tmp_path), name=thread)
+    with printed_files.FILE_WATCHER.watching() as files:
+        other.start()
+        other.join()
+    assert ((str(tmp_path), False) in files.versions) == is_noted
 
 
 def test_nothing_stays_patched_after_a_read_that_fails(tmp_path):

@@ -42,8 +42,9 @@ class Keys:
         self.long: dict[int, LongDigest] = {}
         self.latest: bytes | None = None
         self.is_as_checked = True
-        self.seconds = 0.0  # A key takes this long,
-        self.sample_seconds = 0.0  # and a sample that is read this long.
+        self.seconds = 0.0  # This is how long a key usually takes.
+        self.latest_seconds = 0.0
+        self.sample_seconds = 0.0  # This is how long the last miss took.
 
     def __reduce__(self) -> Any:
         return Keys, (self.checked,)  # The rest is true of one process.
@@ -60,7 +61,10 @@ class Keys:
             key = None
         self.long = hasher.long
         if key == self.latest:
-            self.seconds = time.thread_time() - began
+            # One slow key may only have met the garbage collector.
+            seconds = time.thread_time() - began
+            self.seconds = min(seconds, self.latest_seconds)
+            self.latest_seconds = seconds
         elif self.checked:
             self.is_as_checked = is_as_checked(dataset, self.checked)
         self.latest = key

@@ -147,7 +147,11 @@ class FileWatcher:
     def _listeners(self) -> list[FilesRead]:
         """A thread with no record of its own may be helping any other."""
         own = self.records.get(threading.get_ident())
-        return [own] if own else list(self.records.values())
+        if own is not None:
+            return [own]
+        if threading.current_thread().name == "QueueFeederThread":
+            return []  # This one only sends a worker's earlier batches.
+        return list(self.records.values())
 
 
 FILE_WATCHER = FileWatcher()
