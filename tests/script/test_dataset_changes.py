@@ -86,6 +86,17 @@ def test_a_change_behind_a_flag_that_is_off_rules_out_persistence(flag, tmp_path
     assert finding.rules_out(Settings(2, "fork", persistent_workers=True))
 
 
+@pytest.mark.parametrize(("job", "has_workers"), [("train", True), ("distill", False)])
+def test_a_change_within_another_jobs_epochs_rules_out_only_persistence(
+    job, has_workers, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("sys.argv", ["train.py", job])
+    loop = LOOP.format(between="pass", within="if JOB == 'distill': adapt(epoch)")
+    finding = finding_about(f"import sys\nJOB = sys.argv[1]\n{HEAD}{loop}", tmp_path, epochs=1)
+    assert finding.rules_out(Settings(2, "fork", persistent_workers=True))
+    assert finding.rules_out(Settings(2, "fork")) != has_workers
+
+
 def test_of_two_changes_the_one_that_rules_out_more_is_named(tmp_path):
     finding, _ = watched("photos.harden()", "if epoch > 9: photos.labels[0] = 1", tmp_path, epochs=3)
     assert "`labels`, which samples depend on, within an epoch" in finding.message

@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from loadertune.trial.changes.used_state import UsedState, copied_tensors
+from loadertune.trial.inspecting.sample_state import is_shared
 
 _COMPARED_OF_EACH = 64  # A step changes nearly all the numbers in a weight, so a few of them show it.
 
@@ -27,9 +28,8 @@ def ready_to_train(used: UsedState) -> str | None:
     """Returns the path of a model that is neither frozen nor in evaluation mode."""
     for path, model in used.models.items():
         for module in model.modules():
-            own_parameters = {id(parameter) for parameter in module.parameters(recurse=False)}
-            for tensor in copied_tensors(module) if module.training and own_parameters else ():
-                if id(tensor) in own_parameters and tensor.requires_grad:
+            for parameter in module.parameters(recurse=False):
+                if module.training and parameter.requires_grad and not is_shared(parameter):
                     return path
     return None
 

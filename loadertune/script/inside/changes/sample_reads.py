@@ -129,8 +129,10 @@ class SampleReads:
 
     def _hooks(self, are_early: bool) -> list[_Site]:
         """Returns the statements of the functions that a framework calls before training, or during it."""
+        if not self._framework_runs_loop:
+            return []
         sites = []
-        for name, definitions in self._definitions.items() if self._framework_runs_loop else ():
+        for name, definitions in self._definitions.items():
             is_early = bool(_HOOK_BEFORE_TRAINING.fullmatch(name))
             is_a_hook = is_early or CALLBACK.fullmatch(name)
             if is_a_hook and is_early == are_early:

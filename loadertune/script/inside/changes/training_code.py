@@ -7,6 +7,7 @@ the search starts at the bodies of the loops around the step, and at a framework
 import ast
 import gc
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -40,14 +41,46 @@ def _loop_bodies(loops: list[Loop]) -> Iterator[Block]:
         code = loop.frame.f_code
         # A loop's header runs at each turn too: it assigns its variables, or tests its condition.
         header = loop.node.target if isinstance(loop.node, ast.For) else loop.node.test
-        yield Block(
+        block = Block(
             code.co_filename,
             (header, *loop.node.body),
             variables_of(loop.frame),
-            within_epochs=loop is loops[0],
             is_top_level=code.co_name == "<module>",
             cells=frozenset(code.co_cellvars + code.co_freevars),
         )
+        if loop is not loops[0]:
+            yield block
+            continue
+        of_other_jobs = [part for part in block.code if _is_for_another_job(part, block)]
+        of_this_job = [part for part in block.code if part not in of_other_jobs]
+        yield replace(block, code=tuple(of_this_job), within_epochs=True)
+        yield replace(block, code=tuple(of_other_jobs))
+
+
+def _is_for_another_job(statement: ast.AST, block: Block) -> bool:
+    """Returns True for a branch like `if sys.argv[1] == "distill":` when the script was given another word.
+
+    Such a word is no flag of this job, but names another job. A change in that job still rules out
+    persistence, which costs little, but it does not take all the workers from this one.
+    """
+    match statement:
+        case ast.If(test=ast.Compare(left=word, ops=[ast.Eq()], comparators=[ast.Constant(job)]), orelse=[]):
+            return _is_the_first_argument(word, block.file) and sys.argv[1:2] != [job]
+    return False
+
+
+def _is_the_first_argument(word: ast.expr, file: str) -> bool:
+    """Returns True for `sys.argv[1]`, and for a variable to which the file assigns only that."""
+    if not isinstance(word, ast.Name):
+        return ast.unparse(word) == "sys.argv[1]"
+    bindings = []
+    for node in nodes_of(file):
+        if isinstance(node, ast.Name) and node.id == word.id and isinstance(node.ctx, ast.Store):
+            bindings.append(node)
+    for node in nodes_of(file):
+        if isinstance(node, ast.Assign) and node.targets == bindings:
+            return ast.unparse(node.value) == "sys.argv[1]"
+    return False
 
 
 def _callbacks(definitions: Mapping[str, list[Definition]]) -> Iterator[Block]:
