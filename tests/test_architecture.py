@@ -51,7 +51,7 @@ LAYERS = {
     "handoff": {"remedies", "report", "supervisor.processes", "trial", "torch"},
     "selfcheck": {"report", "torch"},
     "checkup": {
-        *("checks.judging", "script", "search", "trial", "torch"),
+        *("checks.judging", "script", "script.inside", "search", "trial", "torch"),
         *("supervisor", "supervisor.processes", "supervisor.processes.ranks"),
     },
     "api": {"answer", "checkup", "report", "supervisor", "trial"},

@@ -23,8 +23,11 @@ from loadertune.checkup.forking import ForkingLauncher
 from loadertune.checkup.target import check_target, result_of
 from loadertune.errors import LoadertuneError
 from loadertune.findings.failures import HANG
+from loadertune.findings.script import NO_MAIN_GUARD
 from loadertune.options import Options
+from loadertune.results import PICKLING
 from loadertune.results.checkup import CheckedLoader, CheckResult
+from loadertune.script.inside import source
 from loadertune.search.backend import Listener
 from loadertune.supervisor.environment import Environment
 from loadertune.supervisor.processes.output import Echo
@@ -36,6 +39,11 @@ from loadertune.trial.inspecting import attributes
 
 logger = logging.getLogger(__name__)
 
+_UNGUARDED = NO_MAIN_GUARD.finding(
+    "Each spawn or forkserver worker would import your script and run these lines again. Put them under"
+    ' `if __name__ == "__main__":`.',
+    level="problem",
+)
 _BROKEN_BY_A_FORK = (threading.Thread, Executor, socket.socket)
 _C_VALUES = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
 # Shared memory of more bytes than this holds data or a cache, and not state such as an epoch's number.
@@ -50,11 +58,15 @@ def check_live(
         raise LoadertuneError(
             'Each spawned worker imports your script. Call check() under `if __name__ == "__main__":`.'
         )
-    parts = _parts_of(thing, collate_fn)
+    start_method = _start_method_of(thing, options)
+    if start_method in PICKLING and _is_outside_a_main_guard():
+        unread = CheckedLoader(options.target.name, "problem", settings=None, findings=(_UNGUARDED,))
+        return result_of([unread], options)
     if sys.platform != "linux" or options.ranks > 1:
         return _check_a_copy(thing, collate_fn, options, listener, echo)
 
-    forks_workers = _forks_workers(thing, options)
+    parts = _parts_of(thing, collate_fn)
+    forks_workers = start_method == "fork"
     if not forks_workers and any(issubclass(type(part), _BROKEN_BY_A_FORK) for part in parts):
         logger.debug("A copy is checked, since the dataset holds a thread or a socket.")
         return _check_a_copy(thing, collate_fn, options, listener, echo)
@@ -72,16 +84,23 @@ def _parts_of(thing: Any, collate_fn: object) -> list[object]:
     return [part for _, part in attributes.walk(thing, collate_fn)]
 
 
-def _forks_workers(thing: Any, options: Options) -> bool:
-    """Returns True if the settings to check have forked workers, as far as the object itself shows."""
+def _start_method_of(thing: Any, options: Options) -> str | None:
+    """Returns how the workers to check would start, or None if there are none."""
     default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     if options.like:
         default = "spawn"
+    if options.workers == 0:
+        return None
     if not internals.is_loader(thing):
-        return options.workers != 0 and default == "fork"
+        return default
     own = internals.settings_of(thing, default)
-    workers = own.num_workers if options.workers is None else options.workers
-    return workers > 0 and (own.multiprocessing_context or default) == "fork"
+    if own.num_workers > 0:
+        return own.multiprocessing_context
+    return default if options.workers else None
+
+
+def _is_outside_a_main_guard() -> bool:
+    return not live_objects.is_interactive() and source.runs_again_in_workers()
 
 
 def _check_in_a_fork(

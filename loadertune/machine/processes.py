@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -141,12 +142,24 @@ def descriptors_open() -> int:
 
 
 def read_offsets() -> dict[int, tuple[str, int]]:
-    """The path and offset behind each descriptor that can be read. Only Linux tells."""
+    """The path and offset behind each descriptor that can be read. Only Linux tells.
+
+    psutil would leave out files that have no name any more, such as those of `tempfile.TemporaryFile`.
+    """
+    offsets: dict[int, tuple[str, int]] = {}
     if sys.platform == "linux":
+        import fcntl  # Windows has no such module.
+
         with ignore_if_gone:
-            files = psutil.Process().open_files()
-            return {file.fd: (file.path, file.position) for file in files if file.mode in ("r", "r+")}
-    return {}
+            for name in os.listdir("/proc/self/fd"):
+                descriptor = int(name)
+                with ignore_if_gone:
+                    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+                    is_for_writing = flags & os.O_ACCMODE == os.O_WRONLY or flags & os.O_APPEND
+                    if stat.S_ISREG(os.fstat(descriptor).st_mode) and not is_for_writing:
+                        path = os.readlink(f"/proc/self/fd/{name}").removesuffix(" (deleted)")
+                        offsets[descriptor] = (path, os.lseek(descriptor, 0, os.SEEK_CUR))
+    return offsets
 
 
 def moved_since(before: dict[int, tuple[str, int]]) -> dict[int, tuple[str, int]]:

@@ -6,6 +6,7 @@ import pickle
 import random
 import subprocess
 import sys
+import tempfile
 import threading
 from unittest import mock
 
@@ -102,6 +103,14 @@ def test_a_file_that_a_read_has_opened_is_found_and_keeps_its_position(tmp_path)
         failure = failure_of(forking(records))
         assert codes_of(failure) == ["shared-handle"]
         assert records.file.tell() == 32
+
+
+@pytest.mark.long
+def test_a_temporary_file_without_a_name_is_shared_too(tmp_path):
+    records = Records(tmp_path / "records")
+    with tempfile.TemporaryFile(buffering=0) as records.file:
+        records.file.write(records.path.read_bytes())
+        assert codes_of(failure_of(forking(records))) == ["shared-handle"]
 
 
 def test_a_loader_in_use_goes_on_as_it_would_have():
@@ -208,6 +217,14 @@ def test_a_thread_pool_is_a_problem_only_for_forked_workers():
     (hang,) = failure_of(forking(dataset)).findings
     assert hang.code == "hang"
     assert "no workers" not in hang.message
+
+
+@pytest.mark.long
+def test_a_script_without_a_main_guard_is_not_run_again(tmp_path):
+    script = tmp_path / "unguarded.py"
+    script.write_text("import loadertune\nloadertune.check(list(range(20)), like='windows')\n")
+    done = subprocess.run([sys.executable, script], env=environment(), capture_output=True, text=True)
+    assert "Data check failed: no-main-guard." in done.stderr
 
 
 USERS_TESTS = """
