@@ -228,8 +228,9 @@ def test_samples_that_cannot_be_stacked_point_to_collate_fn(tmp_path):
     [
         ("loadertune.cli", {"torch", "optuna"}),
         ("loadertune.supervisor.start, loadertune.script.job, loadertune.search.samplers", {"torch"}),
+        ("loadertune.checkup.target, loadertune.checkup.script", {"torch", "optuna"}),
     ],
-    ids=["help and show", "the supervisor"],
+    ids=["help and show", "the supervisor", "check"],
 )
 def test_heavy_libraries_are_imported_only_where_they_are_needed(modules, unwanted):
     code = f"import sys, {modules}; print({unwanted} & set(sys.modules))"
