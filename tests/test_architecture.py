@@ -107,7 +107,7 @@ def test_imports_run_one_way(layer):
         if layer_of(module_of(path)) != layer:
             continue
         extra = EXCEPTIONS.get(path.relative_to(SOURCE).as_posix(), set())
-        if path.name in RUN_ELSEWHERE:
+        if path.name in RUN_ELSEWHERE or "probe" in path.relative_to(SOURCE).parts:
             extra = {"trial", "script.inside", "torch"}
         assert imported_layers(path) - {layer} - allowed - extra == set(), path
 

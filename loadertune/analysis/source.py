@@ -28,6 +28,14 @@ def is_library(filename: str) -> bool:
     return bool(_LIBRARY.search(filename)) or filename.startswith((_STANDARD_LIBRARY, _OUR_PACKAGE))
 
 
+def place_of(filename: str, line: int) -> str:
+    """Names a line for a message. A file outside the current folder is named without its folder."""
+    path = os.path.abspath(filename)
+    folder = os.path.join(os.getcwd(), "")
+    name = path.removeprefix(folder) if path.startswith(folder) else os.path.basename(path)
+    return f"{name}:{line}"
+
+
 @functools.cache
 def tree_of(filename: str) -> ast.Module:
     """Returns a file's syntax tree, which is empty if the file cannot be read or parsed."""

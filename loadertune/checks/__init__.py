@@ -6,9 +6,12 @@ what the hazard is. `Check` and `Probe` describe who calls each method, and when
 """
 
 from loadertune.checks.base import Check
+from loadertune.checks.changing_state.judge import ChangingState
 from loadertune.checks.duplicated_samples import DuplicatedSamples
 from loadertune.checks.epoch_length import EpochLength
+from loadertune.checks.not_compared import NotCompared
 from loadertune.checks.pickling_after_a_read.judge import PicklingAfterARead
+from loadertune.checks.poorly_mixed import PoorlyMixed
 from loadertune.checks.repeated_epoch import RepeatedEpoch
 from loadertune.checks.repeated_randomness import RepeatedRandomness
 from loadertune.checks.reused_buffer.judge import ReusedBuffer
@@ -17,6 +20,7 @@ from loadertune.checks.setters.judge import Setters
 from loadertune.checks.shared_handle.judge import SharedHandle
 from loadertune.checks.stale_epoch import StaleEpoch
 from loadertune.checks.stored_share import StoredShare
+from loadertune.checks.stream_split.judge import StreamSplit
 from loadertune.checks.unequal_batches import UnequalBatches
 from loadertune.checks.unsplit_between_ranks import UnsplitBetweenRanks
 from loadertune.checks.worker_affinity.judge import WorkerAffinity
@@ -26,6 +30,7 @@ from loadertune.checks.worker_lost_rank import WorkerLostRank
 # The findings of one reading are shown in this order.
 CHECKS: tuple[Check, ...] = (
     SharedHandle(),
+    ChangingState(),
     ReusedBuffer(),
     DuplicatedSamples(),
     EpochLength(),
@@ -35,6 +40,9 @@ CHECKS: tuple[Check, ...] = (
     Setters(),
     RepeatedEpoch(),
     StoredShare(),
+    PoorlyMixed(),
+    StreamSplit(),
+    NotCompared(),
     UnsplitBetweenRanks(),
     WorkerLostRank(),
     UnequalBatches(),

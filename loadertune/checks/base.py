@@ -5,9 +5,19 @@ from typing import Any
 
 from loadertune.checks.comparing.indexed import IndexedComparison
 from loadertune.checks.comparing.streams import StreamComparison
+from loadertune.findings.data import UNVERIFIED
 from loadertune.protocol.probing import Probe
 from loadertune.protocol.reading import Evidence, Reading
 from loadertune.results import Ban, Failure, Finding, FindingKind, Settings, Trial, Workload
+
+
+def unverified(doubt: str, workload: Workload, min_workers: int) -> Finding:
+    """Makes the finding for what could not be shown to be safe. The user's own worker count stays."""
+    own_workers = workload.baseline.num_workers
+    if own_workers > 1:
+        min_workers = 1
+    ban = Ban(min_workers=min_workers, unless_workers=own_workers)
+    return UNVERIFIED.finding(f"Data unverified: {doubt}.", bans=[ban])
 
 
 class Check:
@@ -23,7 +33,8 @@ class Check:
         before a reading                 supervisor       wants_probe
         during that reading              trial process    make_probe, and then see `Probe`
         after every reading              supervisor       judge_measurement, judge_ranks, judge_indexed or
-                                                          judge_stream, explain_other_ranks, judge_references
+                                                          judge_stream, explain_other_ranks, judge_evidence
+        the answer is chosen             supervisor       doubt
         after every timed trial          supervisor       judge_trials
         a reading or a trial failed      supervisor       explain_failure
 
@@ -35,8 +46,8 @@ class Check:
 
     # The check's row in the table of findings: its code, how it is treated, and its text in the manual.
     kind: FindingKind
-    # Where a finding of this other kind is made, the check's own is only a symptom, and is left out.
-    symptom_of: FindingKind | None = None
+    # Its probe's experiment takes about as long as this many passes, each with a start of its own.
+    extra_passes = 0
     # True if the samples mean nothing once `judge_measurement` has found the fault. They are then not
     # compared, and if the reading failed, that fault counts as the reason.
     spoils_the_reading = False
@@ -100,9 +111,13 @@ class Check:
         """Compares the ranks' shares of a stream. After a finding here, `judge_stream` is not called."""
         return ()
 
-    def judge_references(self, evidence: Evidence, workload: Workload) -> Iterable[Finding]:
-        """Judges what was read without workers."""
+    def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterable[Finding]:
+        """Judges what belongs to no single reading, such as the references or an experiment's outcome."""
         return ()
+
+    def doubt(self, settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
+        """Says what is still unknown about the data under these settings, as part of a sentence."""
+        return None
 
     # These judge what is known without a reading.
 

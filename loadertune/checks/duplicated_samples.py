@@ -1,20 +1,22 @@
 """Several workers each give the same samples of a stream."""
 
+import itertools
+import math
+from collections import Counter
 from collections.abc import Iterator
 
 from loadertune.checks.base import Check
-from loadertune.checks.comparing.randomness import copied_generators
-from loadertune.checks.comparing.shares import have_own_orders, overlap, unique_fields
-from loadertune.checks.comparing.streams import StreamComparison, agree, fields_in, in_step, rows_of
-from loadertune.findings.data import DUPLICATED_SAMPLES
+from loadertune.checks.comparing.randomness import IMPROBABLE, copied_generators
+from loadertune.checks.comparing.streams import StreamComparison, agree, column, fields_in, in_step, rows_of
+from loadertune.findings.data import DUPLICATED_SAMPLES, SHUFFLE_ALIKE
+from loadertune.protocol.reading import Sample
 from loadertune.results import Ban, Finding
 
-_ALIKE = "Shuffle alike in every worker, with a seed such as `info.seed - info.id`"
 _NOT_SHARDED = (
-    f"`__iter__` does not give each worker a share of its own. {_ALIKE} from `get_worker_info()`, then take"
+    f"`__iter__` does not give each worker a share of its own. {SHUFFLE_ALIKE}, then take"
     " every `info.num_workers`-th item from `info.id` on."
 )
-_OWN_ORDER = f"Each takes a share, but of an order of its own. {_ALIKE} from `get_worker_info()`."
+_OWN_ORDER = f"Each takes a share, but of an order of its own. {SHUFFLE_ALIKE}."
 
 
 class DuplicatedSamples(Check):
@@ -59,8 +61,9 @@ def _repeats_in_the_beginnings(comparison: StreamComparison) -> str | None:
         if not copied_generators(comparison.reading) and _workers_are_in_step(comparison):
             return all_the_same
     elif comparison.is_sharded:
-        shares = [comparison.first.of(worker) for worker in comparison.first.workers]
-        if have_own_orders(shares, comparison.posed, _hashed_fields(comparison)):
+        # Fake workers test this kind. Where they were left in doubt, the real ones may settle it.
+        split = comparison.evidence.split
+        if split is not None and split.doubt and _real_shares_overlap(comparison):
             return many_the_same
     elif _workers_are_in_step(comparison):
         return all_the_same
@@ -104,6 +107,16 @@ def _beginnings_overlap(comparison: StreamComparison) -> bool:
     return bool(random_fields & overlapping) or set(unique) - random_fields <= overlapping
 
 
+def _real_shares_overlap(comparison: StreamComparison) -> bool:
+    one = comparison.first.of(0)
+    other = comparison.first.of(1)
+    for field in unique_fields([one, other], _hashed_fields(comparison)):
+        # A field that is the same in every worker, in the same order, is only a place in the share.
+        if overlap([one, other], field) and not agree(one, other, field):
+            return True
+    return False
+
+
 def _rows_overlap(comparison: StreamComparison) -> bool:
     """True if a stream that batches for itself puts the same rows into two workers' batches.
 
@@ -120,3 +133,30 @@ def _rows_overlap(comparison: StreamComparison) -> bool:
         if overlap([rows_of(first.of(0), field), rows_of(first.of(1), field)], field):
             return True
     return False
+
+
+def overlap(shares: list[list[Sample]], field: str) -> bool:
+    """True if values repeat across workers but never within one. Naturally equal samples would do both."""
+    counts = [Counter(column(share, field)) for share in shares]
+    equal_within = sum(_equal_pairs(count) for count in counts)
+    equal_across = _equal_pairs(sum(counts, Counter())) - equal_within
+    pairs_within = sum(math.comb(len(share), 2) for share in shares)
+    pairs_across = sum(len(one) * len(other) for one, other in itertools.combinations(shares, 2))
+    if equal_within or not pairs_within or not pairs_across:
+        return False
+    # This is the chance that a naturally equal pair happens to lie across two workers.
+    chance_across = pairs_across / (pairs_within + pairs_across)
+    return -equal_across * math.log(chance_across) > 0.6 * IMPROBABLE
+
+
+def _equal_pairs(count: Counter[int | None]) -> int:
+    return sum(math.comb(times, 2) for times in count.values())
+
+
+def unique_fields(shares: list[list[Sample]], fields: list[str]) -> list[str]:
+    """Returns the fields that never repeat within a share, and so could tell one sample from another."""
+    unique = []
+    for field in fields:
+        if all(len(set(column(share, field))) == len(share) for share in shares):
+            unique.append(field)
+    return unique

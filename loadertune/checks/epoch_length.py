@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 
 from loadertune.checks.base import Check
-from loadertune.checks.comparing.streams import FEW_ROWS, StreamComparison
-from loadertune.findings.data import DROPPED_TAIL, DUPLICATED_SAMPLES
-from loadertune.results import Ban, Finding, FindingKind, Section, Trial, Workload
+from loadertune.checks.comparing.streams import FEW_ROWS, StreamComparison, growing_epoch
+from loadertune.findings.data import DROPPED_TAIL, EPOCH_LENGTH_CHANGES
+from loadertune.results import Ban, Finding, Trial, Workload
 from loadertune.units import counted
 
 _MOST_DROPPED = 0.02  # The fraction of an epoch's batches that `drop_last` may lose.
@@ -14,20 +14,7 @@ _GROWN = 1.5  # An epoch has grown if it is this many times as long as it should
 
 
 class EpochLength(Check):
-    kind = FindingKind(
-        code="epoch-length-changes",
-        section=Section.DATA,
-        meaning="the number of samples depends on the workers",
-        rules_out=(
-            "2 or more workers, or the count that loses samples; if your loader has 2 or more and the epoch"
-            " grows with them, every other count"
-        ),
-        fix="divide the length between the workers",
-        level="problem",
-        may_be_allowed=True,
-        is_about_data=True,
-    )
-    symptom_of = DUPLICATED_SAMPLES
+    kind = EPOCH_LENGTH_CHANGES
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
         workers = comparison.workers
@@ -47,7 +34,11 @@ class EpochLength(Check):
         length = comparison.workload.samples
         samples = len(comparison.first.samples)
         one_of_many = comparison.one_of_many
-        if length and comparison.first.complete and samples > _GROWN * length + FEW_ROWS:
+        in_process = len(comparison.reference.passes[0].samples) if comparison.reference else 0
+        if comparison.first.complete and _GROWN * samples + FEW_ROWS < in_process:
+            seen = f"{comparison.workers} workers gave {samples:,} samples, and in-process loading far more."
+            yield self.problem(seen, Ban(min_workers=comparison.workers))
+        elif length and comparison.first.complete and samples > _GROWN * length + FEW_ROWS:
             seen = f"{comparison.workers} workers gave {samples:,} samples, and its length is {length:,}."
             yield self._grows(seen, comparison.workload)
         elif one_of_many and len(one_of_many.samples) > FEW_ROWS and (length or one_of_many.complete):
@@ -79,8 +70,4 @@ class EpochLength(Check):
             f"{seen} Each worker gives a whole epoch's length. Share the rows out by `get_worker_info()`, and"
             " if `__iter__` stops at a length, divide that too."
         )
-        sized_for = workload.workers_in_training
-        if sized_for < 2:
-            return self.problem(message, Ban(min_workers=2))
-        message += f" Your epoch is sized for {sized_for} workers, so that count stays."
-        return self.problem(message, Ban(min_workers=0, unless_workers=sized_for))
+        return growing_epoch(message, workload)

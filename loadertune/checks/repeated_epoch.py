@@ -5,21 +5,13 @@ from collections.abc import Iterator
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.randomness import advanced, copied_generators
 from loadertune.checks.comparing.streams import StreamComparison
-from loadertune.results import Ban, Finding, FindingKind, Section
+from loadertune.findings.data import REPEATED_EPOCH
+from loadertune.results import Ban, Finding
 from loadertune.units import quoted
 
 
 class RepeatedEpoch(Check):
-    kind = FindingKind(
-        code="repeated-epoch",
-        section=Section.DATA,
-        meaning="state that `__iter__` advances is lost with each worker",
-        rules_out="workers that restart",
-        fix="use `set_epoch`",
-        level="problem",
-        may_be_allowed=True,
-        is_about_data=True,
-    )
+    kind = REPEATED_EPOCH
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
         if comparison.reference is None or comparison.persistent or not comparison.frozen:

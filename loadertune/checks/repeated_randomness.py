@@ -4,14 +4,23 @@ from collections.abc import Iterator
 from typing import Literal
 
 from loadertune.checks.base import Check
-from loadertune.checks.comparing.indexed import IndexedComparison, draws, fields_in
-from loadertune.checks.comparing.randomness import IMPROBABLE, copied_generators, surprise
+from loadertune.checks.changing_state.report import report_in
+from loadertune.checks.comparing.indexed import IndexedComparison, draws, fields_in, stable_fields
+from loadertune.checks.comparing.randomness import (
+    IMPROBABLE,
+    copied_generators,
+    generators_in_use,
+    is_built_on_first_use,
+    restarted_generators,
+    surprise,
+)
 from loadertune.checks.comparing.streams import StreamComparison, in_step
 from loadertune.findings.data import REPEATED_RANDOMNESS
-from loadertune.protocol.reading import Reading, Sample
-from loadertune.results import Ban, Finding
+from loadertune.protocol.reading import Evidence, Reading, Sample
+from loadertune.results import Ban, Finding, Settings, Workload
 from loadertune.units import quoted
 
+Every = Literal["worker", "epoch"]
 _ORDER = (
     " One that shuffles before the shares are taken must stay alike in all: give it `info.seed - info.id`."
 )
@@ -24,15 +33,22 @@ class RepeatedRandomness(Check):
     def judge_indexed(self, comparison: IndexedComparison) -> Iterator[Finding]:
         reading = comparison.reading
         first, *later = reading.passes
-        # Where a generator is known to be copied, any agreement counts. Otherwise it must be beyond chance.
-        least_surprise = 0.0 if copied_generators(reading) else IMPROBABLE
-        fields = _repeating_fields(first.of(0), first.of(1), least_surprise)
-        if fields:
-            yield self._repeats(fields, reading, "worker")
+        candidates = fields_in(first.samples)
+        if _has_a_history(comparison.evidence):
+            # A field that a counter drives repeats too, but it is not random.
+            candidates = stable_fields(first)
+        others: dict[Every, list[Sample]] = {"worker": first.of(1)}
         if later:
-            fields = _repeating_fields(first.of(0), later[0].of(0), least_surprise)
+            others["epoch"] = later[0].of(0)
+
+        for every, other in others.items():
+            # Where a generator is known to repeat, any agreement counts. Otherwise it must be beyond chance.
+            least_surprise = 0.0 if _suspects(reading, every) else IMPROBABLE
+            fields = _repeating_fields(candidates, first.of(0), other, least_surprise)
             if fields:
-                yield self._repeats(fields, reading, "epoch")
+                yield self._repeats(fields, reading, every)
+            else:
+                yield from self._unseen_repeats(reading, every, comparison.workload.baseline)
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
         reading = comparison.reading
@@ -42,17 +58,57 @@ class RepeatedRandomness(Check):
             fields = [field for field in comparison.varying if in_step(first.of(0), first.of(1), field)]
             if fields:
                 yield self._repeats(fields, reading, "worker", _ORDER)
-        # In an epoch cut short, a counter at the end of __iter__ has had no chance to advance.
-        is_to_blame = generators or (comparison.persistent and first.complete)
-        may_be_a_stale_epoch = comparison.persistent and reading.sets_epoch
-        if comparison.frozen and is_to_blame and not may_be_a_stale_epoch:
-            yield self._repeats(comparison.frozen, reading, "epoch", _ORDER)
 
-    def _repeats(
-        self, fields: list[str], reading: Reading, every: Literal["worker", "epoch"], caveat: str = ""
-    ) -> Finding:
-        generators = copied_generators(reading)
+        may_be_a_stale_epoch = comparison.persistent and reading.sets_epoch
+        if comparison.frozen and not may_be_a_stale_epoch:
+            if generators:
+                yield self._repeats(comparison.frozen, reading, "epoch", _ORDER)
+            elif comparison.persistent and not _may_count_at_its_end(comparison):
+                message = (
+                    f"Persistent workers give the same {quoted(comparison.frozen)} in every epoch, since they"
+                    " keep the seed that they started with. Add a count of the epochs to the seed."
+                )
+                yield self.problem(message, Ban(persistent=True))
+
+        # A stream's samples are hashed before they are collated, so they cannot show the collate's draws.
+        for every in ("worker", "epoch"):
+            yield from self._unseen_repeats(reading, every, comparison.workload.baseline, "collate_fn")
+
+    def doubt(self, settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
+        reading = evidence.reading_of(settings, workload)
+        if reading is None:
+            return None
+        within = "collate_fn" if workload.stream else ""
+        generators = _repeating_generators(reading, "worker", within)
+        if workload.epochs > 1:
+            generators += _repeating_generators(reading, "epoch", within)
+        if not generators:
+            return None
+        return (
+            f"workers draw the same numbers from {quoted(list(dict.fromkeys(generators)))}, though no sample"
+            " showed it. If a rare augmentation uses them, it repeats. To settle it, seed each worker's copy"
+            " from `get_worker_info().seed`"
+        )
+
+    def _unseen_repeats(
+        self, reading: Reading, every: Every, own: Settings, within: str = ""
+    ) -> Iterator[Finding]:
+        """No sample showed the repeat, so it rules out only settings that the user does not have yet."""
+        generators = _repeating_generators(reading, every, within)
         if generators:
+            message = (
+                f"The numbers that are drawn from {quoted(generators)} repeat in every {every}. Each worker"
+                " needs a seed of its own, from `get_worker_info().seed`."
+            )
+            ban = _ban(reading, every)
+            if not ban.covers(own):
+                yield self.problem(message, ban)
+
+    def _repeats(self, fields: list[str], reading: Reading, every: Every, caveat: str = "") -> Finding:
+        generators = _suspects(reading, every) or copied_generators(reading)
+        if generators and all(is_built_on_first_use(path, reading) for path in generators):
+            origin = f"the same seed for {quoted(generators)}, which is built on first use"
+        elif generators:
             origin = f"a copy of {quoted(generators)}"
         else:
             origin = "the same state: a generator of your own, or a fixed seed in `worker_init_fn`"
@@ -60,15 +116,47 @@ class RepeatedRandomness(Check):
             f"The random values in {quoted(fields)} repeat in every {every}. Each worker starts from"
             f" {origin}, and needs a seed of its own, from `get_worker_info().seed`.{caveat}"
         )
-        if every == "worker":
-            return self.problem(message, Ban(min_workers=2))
-        return self.problem(message, Ban(persistent=reading.settings.persistent_workers))
+        return self.problem(message, _ban(reading, every))
 
 
-def _repeating_fields(one: list[Sample], other: list[Sample], least_surprise: float) -> list[str]:
+def _ban(reading: Reading, every: Every) -> Ban:
+    if every == "worker":
+        return Ban(min_workers=2)
+    return Ban(persistent=reading.settings.persistent_workers)
+
+
+def _has_a_history(evidence: Evidence) -> bool:
+    report = report_in(evidence)
+    return report is not None and report.samples_have_a_history
+
+
+def _may_count_at_its_end(comparison: StreamComparison) -> bool:
+    """In an epoch that was cut short, a counter at the end of `__iter__` has had no chance to advance."""
+    report = report_in(comparison.evidence)
+    return not comparison.first.complete and (report is None or report.counts_passes)
+
+
+def _suspects(reading: Reading, every: Every) -> list[str]:
+    """Returns the generators that had the same state in two workers, or in two epochs."""
+    if every == "epoch":
+        return restarted_generators(reading)
+    if len(reading.passes[0].states) > 1:
+        return copied_generators(reading)
+    return []
+
+
+def _repeating_generators(reading: Reading, every: Every, within: str) -> list[str]:
+    """Returns the generators that are in use and that repeat, among those whose paths begin with `within`."""
+    repeating = _suspects(reading, every)
+    return [path for path in generators_in_use(reading) if path in repeating and path.startswith(within)]
+
+
+def _repeating_fields(
+    fields: list[str], one: list[Sample], other: list[Sample], least_surprise: float
+) -> list[str]:
     """Returns the fields that vary from one read of an index to the next, and do so identically in both."""
     repeating = []
-    for field in fields_in(one):
+    for field in fields:
         their_draws = draws(other, field)
         all_agree = True
         total_surprise = 0.0

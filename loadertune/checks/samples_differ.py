@@ -39,6 +39,12 @@ class SamplesDiffer(Check):
         stable = comparison.stable
         ours = comparison.first.samples
         theirs = comparison.reference.passes[0].samples
+        # Only a whole epoch can show that other blocks or batches were cut from the same rows.
+        may_be_cut_otherwise = not comparison.first.complete and any(
+            one.tallies or one.rows for one in ours[:1]
+        )
+        if may_be_cut_otherwise and comparison.workers > 1:
+            return
         if counts and counts.has_unknown_samples and not (counts.is_too_many or counts.is_too_few):
             blamed = [field for field in stable if set(column(ours, field)) - set(column(theirs, field))]
             yield self._differ(settings, blamed or stable, needs_several=comparison.workers > 1)
@@ -48,7 +54,7 @@ class SamplesDiffer(Check):
             if differing and any(in_step(ours, theirs, field) for field in stable):
                 yield self._differ(settings, differing, needs_several=False)
 
-    def judge_references(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
+    def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
         fields = evidence.changed_by_worker_init
         if fields:
             message = f"Your `worker_init_fn` changes {quoted(fields)}, and it does not run without workers."

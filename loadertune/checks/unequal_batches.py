@@ -22,7 +22,7 @@ class UnequalBatches(Check):
         if len(set(counts)) > 1:
             yield self._unequal(counts, Settings())
 
-    def judge_references(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
+    def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
         if not workload.stream:
             return
         for reference in evidence.references:

@@ -31,7 +31,7 @@ class UnsplitBetweenRanks(Check):
             )
             yield self.problem(message, Ban(min_workers=min(settings.num_workers, 2)))
 
-    def judge_references(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
+    def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
         """No setting cures an overlap that is there without workers, so this rules none out."""
         if not workload.stream:
             return

@@ -2,6 +2,10 @@
 
 from loadertune.results import FindingKind, Section
 
+SHUFFLE_ALIKE = (
+    "Shuffle alike in every worker, with a seed such as `info.seed - info.id` from `get_worker_info()`"
+)
+
 DUPLICATED_SAMPLES = FindingKind(
     code="duplicated-samples",
     section=Section.DATA,
@@ -11,6 +15,22 @@ DUPLICATED_SAMPLES = FindingKind(
     level="problem",
     may_be_allowed=True,
     is_about_data=True,
+    explains=("epoch-length-changes", "poorly-mixed", "unverified"),
+)
+
+EPOCH_LENGTH_CHANGES = FindingKind(
+    code="epoch-length-changes",
+    section=Section.DATA,
+    meaning="the number of samples depends on the workers",
+    rules_out=(
+        "2 or more workers, or the count that loses samples; if your loader has 2 or more and the epoch"
+        " grows with them, every other count"
+    ),
+    fix="divide the length between the workers; split only once",
+    level="problem",
+    may_be_allowed=True,
+    is_about_data=True,
+    explains=("poorly-mixed", "unverified"),
 )
 
 REPEATED_RANDOMNESS = FindingKind(
@@ -19,6 +39,17 @@ REPEATED_RANDOMNESS = FindingKind(
     meaning="random values agree between workers, or between epochs",
     rules_out="2 or more workers, and workers that restart, unless they are reseeded",
     fix="the `reseed` remedy, where it passes",
+    level="problem",
+    may_be_allowed=True,
+    is_about_data=True,
+)
+
+REPEATED_EPOCH = FindingKind(
+    code="repeated-epoch",
+    section=Section.DATA,
+    meaning="state that `__iter__` advances is lost with each worker",
+    rules_out="workers that restart",
+    fix="use `set_epoch`",
     level="problem",
     may_be_allowed=True,
     is_about_data=True,
@@ -77,6 +108,10 @@ DROPPED_TAIL = FindingKind(
 
 UNVERIFIED = FindingKind(
     code="unverified",
-    section=Section.NOTE,
-    meaning="a data check could not decide. It says what is unknown, and how to settle it",
+    section=Section.DATA,
+    meaning="a data check could not show that workers are safe. It says what is unknown",
+    rules_out="every worker count but your own that the doubt applies to",
+    fix="it says how to settle the doubt",
+    may_be_allowed=True,
+    is_about_data=True,
 )

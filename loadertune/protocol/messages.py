@@ -136,6 +136,8 @@ class ReadShares(Request[Reading]):
     at_once: int
     seconds: float  # after which no more are started
     first_seconds: float  # that one may take to start and to give a sample
+    sample_seconds: float
+    is_endless: bool
 
 
 @dataclass(frozen=True)

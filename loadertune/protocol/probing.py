@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from loadertune.results import Settings
+from loadertune.results import Context, Settings
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,19 @@ class FinishedPasses:
     sample_seconds: float
     # The time until a stream's first sample, which every pass pays again. It is 0 for a map-style dataset.
     restart_seconds: float
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """What a probe needs to read from fresh copies of the dataset, with `run_in_fake_workers`."""
+
+    context: Context  # Workers have just been seen to work under this start method.
+    groups: list[Any]  # The indices that every reading fetches. A stream has none.
+    seconds: float  # A pass of the reading was given this long.
+    sample_seconds: float
+    longest_wait: float  # A copy that has not answered after this long is taken to hang.
+    show_progress: Callable[[], None]  # Call this while waiting, or the trial process is taken to hang.
+    is_a_script: bool
 
 
 @dataclass
@@ -76,6 +89,7 @@ class Probe:
         wants_last_pass
                                          in_last_pass                  (in worker 0 only)
         after_reading
+        experiment                                                     (if the reading succeeded)
 
     The workers have a copy of their own, which is made before `before_reading` and must pickle. So `self`
     carries nothing between the two columns, and workers that restart begin with a fresh copy. What
@@ -140,3 +154,10 @@ class Probe:
         It returns the measurement. By default that is the list of all reports, in the order of their arrival.
         """
         return reports
+
+    def experiment(self, probed: ProbedLoader, experiment: Experiment) -> Any:
+        """The trial process calls this last, for a measurement that needs fresh copies of the dataset.
+
+        What it returns, unless that is None, takes the place of what `after_reading` returned.
+        """
+        return None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from loadertune.protocol.split import Split
 from loadertune.results import BatchShape, Failure, Finding, Settings, Start, Workload
 
 COLLATED = -1  # The place in a group that stands for the whole collated batch.
@@ -17,18 +18,12 @@ class FakeWorker:
     id: int
     num_workers: int
     epoch: int = 0  # Each epoch has other seeds.
-    has_first_seed: bool = False  # True if it has worker 0's seed in place of its own.
+    other_seed: int = 0  # Unless this is 0, the global generators get another seed than the worker's own.
 
     @classmethod
     def one_of(cls, num_workers: int) -> "FakeWorker":
         """Returns the last worker but one, since the very last may be given the rows that are left over."""
         return cls(num_workers - 2, num_workers)
-
-    def on_first_seed(self) -> "FakeWorker":
-        return replace(self, has_first_seed=True)
-
-    def on_own_seed(self) -> "FakeWorker":
-        return replace(self, has_first_seed=False)
 
 
 ALONE = FakeWorker(0, 1)
@@ -50,6 +45,8 @@ class Sample:
 
     # The hash of each row of each field, for a stream whose samples may really be batches.
     rows: dict[str, list[int]] = field(default_factory=dict)
+    # For each field of a stream's sample that is a row of numbers, how many fall into each of a few bins.
+    tallies: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -94,12 +91,12 @@ class Reading:
     sets_epoch: list[str] = field(default_factory=list)  # The paths of the objects that have `set_epoch`.
     unsearched: str | None = None  # In a reference, a path that holds too much to search for those two.
     endless: bool = False  # True for a stream whose source code shows that it never ends.
-    # For a `ReadShares` request, the beginning of each fake worker's share.
-    posed: dict[FakeWorker, list[Sample]] = field(default_factory=dict)
+    split: Split | None = None  # This is the answer to a `ReadShares` request.
 
     # The search learns these from a reading, since they come at no cost.
     batch: BatchShape = field(default_factory=BatchShape)
     sample_seconds: float = 0.0
+    first_sample_seconds: float = 0.0  # The longest that a pass waited for its first sample.
     cache: str | None = None  # The path of a container in which the dataset keeps what it has loaded.
     threaded: bool = False  # True if it kept several cores busy, though torch was held to one.
     libraries: tuple[str, ...] = ()  # Those that a remedy asks about, and that have been imported by now.
@@ -115,7 +112,7 @@ class Evidence:
         default_factory=list
     )  # In-process readings, to compare the others with.
     one_of_many: Reading | None = None  # A stream, as read by a worker that is told it is one of a million.
-    posed: dict[FakeWorker, list[Sample]] | None = None  # The beginnings of a long stream's shares.
+    split: Split | None = None  # What fake workers showed about a stream that could not be counted.
     after_a_read: Reading | None = None  # By workers that were forked after the trial process had read.
     changed_by_worker_init: list[str] = field(default_factory=list)  # Fields that `worker_init_fn` changes.
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from loadertune.findings import table
+from loadertune.findings.data import UNVERIFIED
 from loadertune.remedies import could_change_the_data
 from loadertune.results import CONTEXTS, Estimate, Finding, Machine, Result, Settings, Workload
 from loadertune.results.trial import rank_timings_of
@@ -113,10 +114,11 @@ def finding_text(finding: Finding, details: bool = True) -> str:
     if details:
         sentences.append(finding.details)
     if finding.speedup_if_fixed is not None:
+        once = "With `--allow unverified`" if UNVERIFIED.matches(finding) else "Fixed"
         if finding.speedup_if_fixed > _NOTABLE_SPEEDUP:
-            sentences.append(f"Fixed, the run could be {times(finding.speedup_if_fixed)} faster.")
+            sentences.append(f"{once}, the run could be {times(finding.speedup_if_fixed)} faster.")
         else:
-            sentences.append("Fixing it would gain little speed.")
+            sentences.append(f"{once}, the run would gain little speed.")
     return joined(*sentences)
 
 

@@ -103,6 +103,8 @@ class FindingKind:
     # True for a fault in one rank's data. Settings that only such faults rule out are still timed,
     # to say what a fix would gain.
     is_about_data: bool = False
+    # Findings with these codes are only its symptoms, where they show under settings that it rules out.
+    explains: tuple[str, ...] = ()
     # True if it rules out spawn and forkserver, which leaves macOS and Windows without workers.
     leaves_only_fork: bool = False
     # True if it holds for all of a script's loaders alike, so that a report does not repeat it for each.

@@ -192,6 +192,7 @@ class Workload:
     thread_controls: tuple[str, ...] = ()  # The imported libraries that some remedy asks about.
     curable: tuple[str, ...] = ()  # The codes of the findings that a remedy may cure.
     torch_generators: bool = False  # True if the dataset holds a torch.Generator.
+    lazy_generators: bool = False  # True if it builds a random generator on first use.
     # This is what the wrappers' probes found, or None if they have not run. Each wrapper knows its own keys.
     traits: Traits | None = field(default=None, hash=False)
 

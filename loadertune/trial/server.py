@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from loadertune.answer.pasting import pasting
+from loadertune.checks.stream_split.probe import survey
 from loadertune.machine import processes
 from loadertune.protocol.messages import Build, Built, Calibrate, Inspect, Measure, Profile, Read, ReadShares
 from loadertune.protocol.reading import Reading
@@ -21,7 +22,6 @@ from loadertune.trial.inspecting.traits import traits_of
 from loadertune.trial.loaders import LoaderFactory
 from loadertune.trial.reading.check_probes import CheckProbes, find_hazards
 from loadertune.trial.reading.read_run import ReadRun
-from loadertune.trial.reading.shares import SharesRun
 from loadertune.trial.timing.calibration import CalibrationRun
 from loadertune.trial.timing.profile import time_spent
 from loadertune.trial.timing.trial_run import KeptWorkers, TrialRun
@@ -108,7 +108,7 @@ class _Server:
         built = self._built
         heartbeat = self._channel.heartbeat
         if isinstance(request, ReadShares):
-            return SharesRun(built, request, heartbeat).run()
+            return Reading(request.settings, split=survey(built.loader, request, heartbeat))
         loaders = LoaderFactory(built.loader, pasting(request.snippet, self._channel.folder), built.rebuild)
         if isinstance(request, Measure):
             return TrialRun(built, request, heartbeat, self._kept).run(loaders)
@@ -132,8 +132,12 @@ class _Server:
             reading = run.run(loaders)
         except (Exception, SystemExit) as error:
             # The probes are still asked, since what they have seen may explain the failure.
-            reading = Reading(request.settings, failure=failure_of(error, built.loader))
-        return replace(reading, measurements=probes.after_reading())
+            failure = failure_of(error, built.loader)
+            return Reading(request.settings, failure=failure, measurements=probes.after_reading())
+        measurements = probes.after_reading()
+        if request.probes:
+            measurements |= probes.experiments(run.experiment())
+        return replace(reading, measurements=measurements)
 
 
 def _failed(request: LoaderRequest, failure: Failure) -> Trial | Calibration | Reading:

@@ -7,11 +7,13 @@ import pytest
 from helpers import workload_with
 
 from loadertune import checks
+from loadertune.checks.changing_state.report import Change, Effect, Scratch, StateReport
 from loadertune.checks.judging import data
 from loadertune.checks.worker_affinity.judge import AllowedCpus
 from loadertune.findings import table
 from loadertune.options import parse_options
 from loadertune.protocol.reading import EpochRead, Evidence, Reading, Sample
+from loadertune.protocol.split import Limit, Split
 from loadertune.results import Settings
 from loadertune.search.constraints import Constraints
 from loadertune.search.log import TrialLog
@@ -24,9 +26,10 @@ ALONE, FORKED, KEPT, SPAWNED = (
     Settings(2, "spawn"),
 )
 ROWS = range(200)
+SHOWN = Split()
 
 
-def stream(rows_of, settings=FORKED, complete=True, **about):
+def stream(rows_of, settings=FORKED, complete=True, shown=SHOWN, **about):
     """`rows_of(worker, workers, epoch)` gives what `__iter__` yields; without workers, `workers` is 0."""
 
     def read(settings, epochs):
@@ -41,7 +44,7 @@ def stream(rows_of, settings=FORKED, complete=True, **about):
         return Reading(settings, seen, **about)
 
     reference = read(ALONE, (0, 0, 1) if about.get("sets_epoch") else (0, 1))
-    return Evidence([read(settings, (0, 1))], [reference]), workload_with(stream=True)
+    return Evidence([read(settings, (0, 1))], [reference], split=shown), workload_with(stream=True)
 
 
 def indexed(value_of, settings=FORKED, **about):
@@ -122,10 +125,29 @@ def of_epoch(worker, epoch):
     return epoch
 
 
+def reported(*changes, own=None, epochs=3, **facts):
+    evidence, _ = indexed(plain, measurements={"ChangingState": StateReport(changes, **facts)})
+    return evidence, workload_with(epochs, own_settings=own)
+
+
+def labels(shuffles_before):
+    def rows_of(worker, workers, epoch):
+        order = shuffled(0) if shuffles_before else list(ROWS)
+        each = len(ROWS) // (workers or 1)
+        mine = order[worker * each : (worker + 1) * each]
+        return [row // 25 for row in random.Random(1).sample(mine, each)]
+
+    return stream(rows_of)
+
+
 SETS_EPOCH = {"sets_epoch": [""]}
 # For each check: faulty evidence, a twin that is correct, and whether the fault rules the settings out.
 EXAMPLES = {
     "SharedHandle": [(indexed(plain, measurements={"SharedHandle": ["file"]}), indexed(plain), True)],
+    "ChangingState": [(reported(Change("calls", Effect.FEEDS_SAMPLES)), reported(), True)],
+    "PoorlyMixed": [(labels(shuffles_before=False), labels(shuffles_before=True), True)],
+    "StreamSplit": [],  # It and the next mostly leave a doubt. Their examples are further down.
+    "NotCompared": [],
     "ReusedBuffer": [(stream(split, measurements={"ReusedBuffer": ["batch"]}), stream(split), True)],
     "DuplicatedSamples": [
         (stream(lambda w, n, e: ROWS), stream(split), True),
@@ -222,9 +244,106 @@ def test_a_remedy_is_blamed_for_changed_samples_and_the_workers_are_kept():
     assert not finding.rules_out(FORKED)
 
 
-@pytest.mark.parametrize(("complete", "is_verified"), [(True, True), (False, False)])
-def test_only_a_counted_stream_is_verified(complete, is_verified):
-    assert (data.doubt_about(FORKED, *stream(split, complete=complete)) is None) == is_verified
+def left_by(findings, candidates):
+    return [name for name, settings in candidates.items() if not any(f.rules_out(settings) for f in findings)]
+
+
+CANDIDATES = {
+    "0": ALONE,
+    "1": Settings(1, "fork"),
+    "1p": Settings(1, "fork", True),
+    "3": Settings(3, "fork"),
+    "4": Settings(4, "fork"),
+    "4p": Settings(4, "fork", True),
+}
+EVERY = " ".join(CANDIDATES)
+
+
+@pytest.mark.parametrize(
+    ("effect", "own", "left"),
+    [
+        (Effect.REPLACES_THE_INDEX, "4", "0"),
+        (Effect.FEEDS_SAMPLES, "0", "0 1p"),
+        (Effect.FEEDS_SAMPLES, "4", "0 1p"),
+        (Effect.MAY_FEED_SAMPLES, "0", "0 1p"),
+        (Effect.MAY_FEED_SAMPLES, "4", "0 4"),
+        (Effect.CHANGES_A_SECOND_READ, "0", "0 1p"),
+        (Effect.CHANGES_A_SECOND_READ, "4", "1 3 4"),
+        (Effect.COUNTS_EPOCHS, "0", "0 1p 4p"),
+        (Effect.COUNTS_EPOCHS, "4", EVERY),
+    ],
+)
+def test_a_change_rules_out_the_settings_that_it_would_break(effect, own, left):
+    findings = data.findings_of(*reported(Change("calls", effect, "data.py:7"), own=CANDIDATES[own]))
+    assert left_by(findings, CANDIDATES) == left.split()
+    assert all("`calls` (data.py:7)" in finding.message for finding in findings)
+
+
+def test_in_a_run_of_one_epoch_a_lone_worker_need_not_persist():
+    findings = data.findings_of(*reported(Change("calls", Effect.FEEDS_SAMPLES), epochs=1))
+    assert left_by(findings, CANDIDATES) == ["0", "1", "1p"]
+
+
+def test_a_record_that_other_code_reads_rules_out_every_worker():
+    change = Change("counts", Effect.NONE_ON_SAMPLES, "data.py:7", "train.py:30")
+    (finding,) = data.findings_of(*reported(change))
+    assert left_by([finding], CANDIDATES) == ["0"]
+    assert "train.py:30 reads it" in finding.message
+
+
+def test_a_suspicion_leaves_the_users_own_workers_in_doubt():
+    evidence, workload = reported(Change("calls", Effect.MAY_FEED_SAMPLES), own=FORKED)
+    assert "`calls`" in data.doubt_about(FORKED, evidence, workload)
+
+
+def test_a_tensor_that_each_read_overwrites_rules_out_only_workers_that_share_it():
+    (finding,) = data.findings_of(*reported(scratch=(Scratch("buffer", is_shared_only_by_pickling=True),)))
+    assert finding.rules_out(SPAWNED)
+    assert not finding.rules_out(FORKED)
+
+
+def test_a_dataset_that_could_not_be_watched_gets_no_new_workers():
+    (finding,) = data.findings_of(*reported(is_complete=False))
+    assert finding.code == "unverified"
+    assert left_by([finding], CANDIDATES) == ["0"]
+
+
+@pytest.mark.parametrize(
+    ("shown", "code", "left"),
+    [
+        (None, "unverified", "0 1 1p"),
+        (Split(doubt="it shuffles"), "unverified", "0 1 1p"),
+        (Split(limit=Limit(1000, "data.py:7", is_reached=False)), "unverified", "0 1 1p"),
+        (Split(limit=Limit(1000, "data.py:7", is_reached=True)), "epoch-length-changes", "0 1 1p"),
+        (Split(has_own_orders=True), "duplicated-samples", "0 1 1p"),
+        (Split(split_twice_at=("data.py:7", "data.py:9")), "epoch-length-changes", "0 1 1p"),
+        (Split(rounded_units=102), "epoch-length-changes", "0 1 1p 3"),
+    ],
+)
+def test_a_long_stream_gets_several_workers_only_if_its_split_is_shown(shown, code, left):
+    (finding,) = data.findings_of(*stream(split, complete=False, shown=shown))
+    assert finding.code == code
+    assert left_by([finding], CANDIDATES) == left.split()
+
+
+def test_a_stream_whose_split_is_not_shown_keeps_the_users_count():
+    evidence, workload = stream(split, complete=False, shown=None)
+    findings = data.findings_of(evidence, workload.but(own_settings=CANDIDATES["4"]))
+    assert left_by(findings, CANDIDATES) == ["0", "4", "4p"]
+
+
+@pytest.mark.parametrize(
+    ("complete", "shown", "is_verified"), [(True, None, True), (False, SHOWN, True), (False, None, False)]
+)
+def test_a_stream_is_verified_once_it_is_counted_or_its_split_is_shown(complete, shown, is_verified):
+    assert (data.doubt_about(FORKED, *stream(split, complete=complete, shown=shown)) is None) == is_verified
+
+
+def test_samples_that_never_repeat_are_verified_only_for_forked_workers():
+    (finding,) = data.findings_of(*indexed(lambda *_: random.random()))
+    assert finding.code == "unverified"
+    assert finding.rules_out(SPAWNED)
+    assert not finding.rules_out(FORKED)
 
 
 def test_a_dataset_that_is_too_large_to_search_is_not_verified():

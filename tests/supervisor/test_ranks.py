@@ -10,6 +10,7 @@ from helpers import (
 
 from loadertune.checks.judging import data, memory
 from loadertune.protocol.reading import EpochRead, Evidence, Reading, Sample
+from loadertune.protocol.split import Split
 from loadertune.report import files
 from loadertune.results import BatchShape, Epoch, Failure, Node, Settings, Trial
 from loadertune.results.trial import RankTiming
@@ -31,7 +32,7 @@ def reading(settings, *by_rank, complete=True):
 
 
 def judged(reference, *readings):
-    return [f.code for f in data.findings_of(Evidence(list(readings), [reference]), STREAM)]
+    return [f.code for f in data.findings_of(Evidence(list(readings), [reference], split=Split()), STREAM)]
 
 
 @pytest.mark.parametrize("complete", [True, False])

@@ -1,7 +1,7 @@
 """Compares what workers read from a map-style dataset with in-process loading.
 
-Augmentation makes a sample differ from one read to the next, so each index is read in two ways. With the
-global generators reseeded, a field that always comes out the same is *stable*, and must equal the in-process
+Augmentation makes a sample differ from one read to the next, so each index is read in two ways. With all
+random generators reseeded, a field that always comes out the same is *stable*, and must equal the in-process
 value. Without reseeding, the values are *draws*, which must not repeat between workers or epochs.
 """
 
@@ -9,9 +9,8 @@ import functools
 from collections import defaultdict
 from dataclasses import dataclass
 
-from loadertune.checks.comparing.randomness import copied_generators
-from loadertune.protocol.reading import EpochRead, Reading, Sample
-from loadertune.units import quoted
+from loadertune.protocol.reading import EpochRead, Evidence, Reading, Sample
+from loadertune.results import Workload
 
 _ROUNDING = 1e-4  # Two sums of floats count as equal within this relative error.
 Key = tuple[int, int]
@@ -53,7 +52,7 @@ def _is_stable(field: str, by_key: dict[Key, list[Sample]]) -> bool:
 
 
 def stable_fields(reference: EpochRead) -> list[str]:
-    """Returns the fields that depend only on the index and the three global generators."""
+    """Returns the fields that depend only on the index and the random generators."""
     by_key = _reseeded(reference.samples)
     return [field for field in fields_in(reference.samples) if _is_stable(field, by_key)]
 
@@ -106,6 +105,8 @@ class IndexedComparison:
 
     reading: Reading
     reference: Reading | None
+    evidence: Evidence
+    workload: Workload
 
     @functools.cached_property
     def difference(self) -> Difference | None:
@@ -123,37 +124,3 @@ class IndexedComparison:
                 is_in_later_epoch = number > 0 and reading.settings.persistent_workers
                 return Difference(seen, expected, fields, is_in_later_epoch)
         return None
-
-
-def doubt(reading: Reading, reference: Reading) -> str | None:
-    """Says what comparing these two could not decide, or returns None if it settled everything."""
-    stable = stable_fields(reference.passes[0])
-    if set(stable) <= set(reference.opaque):
-        return (
-            "no field is the same from one read to the next, so values could not be compared with in-process"
-            " loading. To settle it, return the index too, or tune once with the augmentation off"
-        )
-    samples = reading.passes[0].of(0)
-    for field in fields_in(samples):
-        if field not in stable and all(len(values) < 2 for values in draws(samples, field).values()):
-            return "samples are too slow to tell whether random values repeat. A larger --budget settles it"
-    drawn = _copied_generators_in_use(reading)
-    if drawn:
-        return (
-            f"every worker draws the same numbers from {quoted(drawn)}, though no sample showed it. If a rare"
-            " augmentation uses them, it repeats. To settle it, tune once with its probability raised"
-        )
-    return None
-
-
-def _copied_generators_in_use(reading: Reading) -> list[str]:
-    """Returns those that several workers advanced alike, and that a later fetch advanced again."""
-    first = reading.passes[0]
-    if len(first.states) < 2:
-        return []
-    in_use = []
-    for path in copied_generators(reading):
-        later_value = first.later_state.get(path)
-        if later_value and later_value != first.states[0][path]:
-            in_use.append(path)
-    return in_use

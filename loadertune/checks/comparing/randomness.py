@@ -18,7 +18,9 @@ def advanced(reading: Reading) -> list[str]:
     """Returns the paths of the attributes that changed in a worker as it read."""
     first = reading.passes[0]
     changed = []
-    for path, old_value in first.main_state.items():
+    # A generator that is built on first use has no value in the trial process.
+    old_values = dict.fromkeys(reading.generators, "") | first.main_state
+    for path, old_value in old_values.items():
         if any(state.get(path, old_value) != old_value for state in first.states.values()):
             changed.append(path)
     return changed
@@ -33,3 +35,30 @@ def copied_generators(reading: Reading) -> list[str]:
         if path in reading.generators and len(values) == 1:
             copied.append(path)
     return copied
+
+
+def generators_in_use(reading: Reading) -> list[str]:
+    """Returns those that reach another state when a fetch is repeated, unlike one seeded by the index."""
+    first = reading.passes[0]
+    after_first_fetch = first.states.get(0, {})
+    in_use = []
+    for path in reading.generators:
+        if path in after_first_fetch and first.later_state.get(path) not in (None, after_first_fetch[path]):
+            in_use.append(path)
+    return in_use
+
+
+def restarted_generators(reading: Reading) -> list[str]:
+    """Returns the paths of the generators that worker 0 advanced to the same state in two epochs."""
+    if len(reading.passes) < 2:
+        return []
+    first, second, *_ = (seen.states.get(0, {}) for seen in reading.passes)
+    return [
+        path
+        for path in advanced(reading)
+        if path in reading.generators and first.get(path) == second.get(path)
+    ]
+
+
+def is_built_on_first_use(path: str, reading: Reading) -> bool:
+    return path not in reading.passes[0].main_state

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from loadertune.checks.comparing import streams
 from loadertune.checks.comparing.randomness import IMPROBABLE, surprise
-from loadertune.protocol.reading import EpochRead, Reading
+from loadertune.protocol.reading import EpochRead, Evidence, Reading
 
 _BEYOND_PADDING = 16  # A sampler may repeat up to this many samples to give all ranks the same count.
 
@@ -27,6 +27,13 @@ def pooled(reading: Reading) -> Reading:
     everyone = [reading, *reading.peers]
     by_epoch = zip(*(one.passes for one in everyone), strict=True)
     return replace(reading, passes=[_interleaved(passes) for passes in by_epoch], peers=[])
+
+
+def was_counted(reading: Reading, evidence: Evidence) -> bool:
+    """Returns True if a stream's whole epoch, on all ranks together, was compared sample by sample."""
+    if reading.peers:
+        return streams.was_counted(pooled(reading), evidence.seen_as(pooled))
+    return streams.was_counted(reading, evidence)
 
 
 def _interleaved(passes: tuple[EpochRead, ...]) -> EpochRead:

@@ -6,20 +6,21 @@ Otherwise only the beginnings can be compared.
 """
 
 import functools
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
 
 from loadertune.checks.comparing.randomness import IMPROBABLE, surprise
+from loadertune.findings.data import EPOCH_LENGTH_CHANGES
 from loadertune.protocol.reading import EpochRead, Evidence, Reading, Sample
-from loadertune.results import Workload
+from loadertune.results import Ban, Finding, Workload
 from loadertune.units import counted
 
 Identity = tuple[int | None, ...]
 FEW_ROWS = 64  # A sharded stream may give a worker this many rows beyond its share.
-_COUNT_IT = "To settle it, tune once on a few thousand rows, or with a --budget of 20 times an epoch"
-_ALL_RANDOM = (
-    "every field is random, so only the number of samples was compared. To settle it, yield each row's id too"
+_MOST_UNPACKED = (
+    0.02  # Packing may pad or drop a last block in each worker, up to this fraction of all blocks.
 )
 
 
@@ -99,6 +100,40 @@ def _only_regrouped(seen: EpochRead, expected: EpochRead, stable: list[str]) -> 
     return any(ours.get(field) == theirs[field] for field in varied)
 
 
+def _only_repacked(seen: EpochRead, expected: EpochRead, workers: int) -> bool:
+    """Returns True if a stream that packs documents into blocks has only cut other blocks from them.
+
+    Each worker may pad or drop its last block, so the two epochs may differ by that many tokens.
+    """
+    if not seen.complete or not expected.samples:
+        return False
+    tallied = list(expected.samples[0].tallies)
+    has_other_blocks = any(
+        set(column(seen.samples, field)) - set(column(expected.samples, field))
+        for field in _fields_within(tallied, expected)
+    )
+    has_few_more = abs(len(seen.samples) - len(expected.samples)) <= workers
+    has_lost_few = len(seen.samples) >= (1 - _MOST_UNPACKED) * len(expected.samples) - 1
+    if not (has_other_blocks and has_few_more and has_lost_few):
+        return False
+    for field in tallied:
+        block_length = max(sum(sample.tallies.get(field, ())) for sample in expected.samples)
+        bins = itertools.zip_longest(_total_tally(seen, field), _total_tally(expected, field), fillvalue=0)
+        if sum(abs(ours - theirs) for ours, theirs in bins) > (workers + 1) * block_length:
+            return False
+    return True
+
+
+def _fields_within(rows: list[str], seen: EpochRead) -> list[str]:
+    """A short list of numbers is tallied as one row, but each of its items is hashed as a field."""
+    return [field for field in fields_in(seen) if field.startswith(tuple(rows))]
+
+
+def _total_tally(seen: EpochRead, field: str) -> list[int]:
+    tallies = [sample.tallies[field] for sample in seen.samples if field in sample.tallies]
+    return [sum(counts) for counts in zip(*tallies, strict=True)]
+
+
 @dataclass(frozen=True)
 class Counts:
     """How often each sample came in a first epoch, with workers and without."""
@@ -119,6 +154,7 @@ class StreamComparison:
 
     def __init__(self, reading: Reading, evidence: Evidence, workload: Workload) -> None:
         self.reading = reading
+        self.evidence = evidence
         self.workload = workload
         self.first = reading.passes[0]
         self.workers = reading.settings.num_workers
@@ -130,19 +166,18 @@ class StreamComparison:
         self.is_counted = self.reference is not None and self.reference.passes[0].complete
 
         self.is_sharded = is_sharded(evidence)
-        self.posed = evidence.posed or {}
         self.one_of_many: EpochRead | None = None
         if evidence.one_of_many and evidence.one_of_many.passes:
             self.one_of_many = evidence.one_of_many.passes[0]
 
     @functools.cached_property
     def counts(self) -> Counts | None:
-        """This is None if the epoch was not counted, or if only its batches' boundaries moved."""
+        """This is None if the epoch was not counted, or if only its batches' or blocks' boundaries moved."""
         if self.reference is None or not self.is_counted:
             return None
         first = self.first
         expected, again, *_ = self.reference.passes
-        if _only_regrouped(first, expected, self.stable):
+        if _only_regrouped(first, expected, self.stable) or _only_repacked(first, expected, self.workers):
             return None
         got = len(first.samples)
         wanted = len(expected.samples)
@@ -201,32 +236,33 @@ def _is_disjoint(one: EpochRead, other: EpochRead, field: str) -> bool:
 def is_sharded(evidence: Evidence) -> bool:
     """True if one of a million workers got nothing, or only a few rows of a stream that has millions."""
     reading = evidence.one_of_many
-    if reading is None or reading.failure:
+    if reading is None:
+        return False
+    if reading.failure:
         # It may have timed out while skipping the other workers' rows. The fake workers then decide.
-        return bool(evidence.posed)
+        return evidence.split is not None and not evidence.split.doubt
     (seen,) = reading.passes
     return not seen.samples or (seen.complete and len(seen.samples) <= FEW_ROWS)
 
 
-def doubt(reading: Reading, reference: Reading, evidence: Evidence) -> str | None:
-    """Says what comparing these two could not decide, or returns None if it settled everything."""
-    if reading.passes[0].complete and reference.passes[0].complete:
-        return None if stable_fields(reference) else _ALL_RANDOM
-    if reading.settings.num_workers < 2:
-        return (
-            f"only the stream's first {len(reading.passes[0].samples):,} samples were compared. {_COUNT_IT}"
-        )
-    if reading.endless and not is_sharded(evidence):
-        return (
-            "the stream has no end to count to. Its workers sample independently, so a row may come twice"
-            " before another has come once. If that is what you want, there is nothing to settle"
-        )
-    if not is_sharded(evidence):
-        return (
-            "the stream did not end and shows no split between workers. If it is finite, each worker gives"
-            f" all of it. {_COUNT_IT}"
-        )
-    return (
-        "the stream is split between workers, and their shares begin differently. It is too long to count, so"
-        f" whether the shares lose or repeat rows further on is unknown. {_COUNT_IT}"
-    )
+def was_counted(reading: Reading, evidence: Evidence) -> bool:
+    """Returns True if a whole epoch was compared with the in-process one, sample by sample."""
+    reference = evidence.reference_for(reading)
+    if reference is None or not reading.passes[0].complete or not reference.passes[0].complete:
+        return False
+    if _only_repacked(reading.passes[0], reference.passes[0], reading.settings.num_workers):
+        return True
+    expected = reference.passes[0].samples
+    stable = stable_fields(reference)
+    # A label alone would hide that one row has taken the place of another.
+    is_each_distinct = 2 * len(set(identities(expected, stable))) > len(expected)
+    return is_each_distinct or len(stable) == len(fields_in(reference.passes[0]))
+
+
+def growing_epoch(message: str, workload: Workload) -> Finding:
+    """Makes the finding for a stream of which each worker gives a whole epoch's length."""
+    sized_for = workload.baseline.num_workers
+    if sized_for < 2:
+        return EPOCH_LENGTH_CHANGES.finding(message, bans=[Ban(min_workers=2)])
+    message += f" Your epoch is sized for {sized_for} workers, so that count stays."
+    return EPOCH_LENGTH_CHANGES.finding(message, bans=[Ban(min_workers=0, unless_workers=sized_for)])

@@ -1,6 +1,7 @@
 """Runs every check over the readings, and decides whether a remedy of ours is to blame for a fault."""
 
 import functools
+import itertools
 from dataclasses import replace
 
 from loadertune import remedies
@@ -8,30 +9,49 @@ from loadertune.checks import CHECKS
 from loadertune.checks.comparing import indexed, ranks, streams
 from loadertune.checks.judging import failures, harms
 from loadertune.checks.judging.merging import merged
+from loadertune.findings import table
 from loadertune.findings.data import REMEDY_REJECTED, REPEATED_RANDOMNESS, SAMPLES_DIFFER
 from loadertune.protocol.reading import Evidence, Reading
 from loadertune.results import Ban, Finding, Settings, Trial, Workload
-from loadertune.units import listed, quoted
+from loadertune.units import listed
+
+_TWO_WORKERS = Settings(2, "fork")
 
 
 def findings_of(evidence: Evidence, workload: Workload) -> list[Finding]:
     """Returns all that the readings show, with one finding for each code."""
+    of_all_readings: list[Finding] = []
+    for check in CHECKS:
+        of_all_readings += check.judge_evidence(evidence, workload)
+    faults_by_reading = [_faults(reading, evidence, workload) for reading in evidence.readings]
+    causes = list(itertools.chain(of_all_readings, *faults_by_reading))
+
     findings: list[Finding] = []
-    for reading in evidence.readings:
-        findings += _with_remedies(_faults(reading, evidence, workload), reading, workload)
+    for reading, faults in zip(evidence.readings, faults_by_reading, strict=True):
+        unexplained = [
+            fault for fault in faults if not _is_a_symptom(fault, reading.settings, causes, workload)
+        ]
+        findings += _with_remedies(unexplained, reading, workload)
     for reference in evidence.references:
         if reference.failure:
             findings += failures.of_failure(reference.settings, reference.failure, fewer_worked=False)
-    for check in CHECKS:
-        findings += check.judge_references(evidence, workload)
-    findings += _only_after_a_read(evidence, workload, findings)
+    for finding in of_all_readings:
+        if not _is_a_symptom(finding, _TWO_WORKERS, causes, workload):
+            findings.append(finding)
+    findings += _only_after_a_read(evidence, workload, [*findings, *causes])
+    return merged(findings)
 
-    found = {finding.code for finding in findings}
-    symptoms = set()
-    for check in CHECKS:
-        if check.symptom_of is not None and check.symptom_of.code in found:
-            symptoms.add(check.kind.code)
-    return merged([finding for finding in findings if finding.code not in symptoms])
+
+def _is_a_symptom(fault: Finding, settings: Settings, causes: list[Finding], workload: Workload) -> bool:
+    """Returns True if another finding accounts for this fault, which showed under these settings."""
+    own = workload.baseline
+    for cause in causes:
+        explains_it = fault.code in table.kind_of(cause).explains and cause.rules_out(settings)
+        # A cause that spares the user's own settings must not hide a fault in them.
+        hides_nothing = cause.rules_out(own) or not fault.rules_out(own)
+        if explains_it and hides_nothing:
+            return True
+    return False
 
 
 def of_trials(trials: list[Trial], workload: Workload, known: list[Finding]) -> list[Finding]:
@@ -81,7 +101,7 @@ def sample_faults(reading: Reading, evidence: Evidence, workload: Workload) -> l
         return _compare_stream(reading, evidence, workload)
     if reading.peers:
         return _compare_indexed_on_ranks(reading, evidence, workload)
-    return _compare_indexed(reading, evidence)
+    return _compare_indexed(reading, evidence, workload)
 
 
 def _compare_stream(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
@@ -105,14 +125,14 @@ def _compare_stream_on_ranks(reading: Reading, evidence: Evidence, workload: Wor
     return _compare_stream(ranks.pooled(reading), evidence.seen_as(ranks.pooled), workload)
 
 
-def _compare_indexed(reading: Reading, evidence: Evidence) -> list[Finding]:
+def _compare_indexed(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
     reference = evidence.reference_for(reading)
     if reference is None and reading.settings.persistent_workers and reading.sets_epoch:
         # Workers that restart do get each epoch's number, so they can stand in for the reference.
         restarting = reading.settings.but(persistent_workers=False)
         stand_ins = (other for other in evidence.readings if other.settings == restarting and other.passes)
         reference = next(stand_ins, None)
-    comparison = indexed.IndexedComparison(reading, reference)
+    comparison = indexed.IndexedComparison(reading, reference, evidence, workload)
     faults: list[Finding] = []
     for check in CHECKS:
         faults += check.judge_indexed(comparison)
@@ -124,7 +144,7 @@ def _compare_indexed_on_ranks(reading: Reading, evidence: Evidence, workload: Wo
     codes_of_rank_0 = set()
     for rank in range(workload.ranks):
         of_rank = functools.partial(ranks.of_rank, rank=rank)
-        for fault in _compare_indexed(of_rank(reading), evidence.seen_as(of_rank)):
+        for fault in _compare_indexed(of_rank(reading), evidence.seen_as(of_rank), workload):
             if rank == 0:
                 faults.append(fault)
                 codes_of_rank_0.add(fault.code)
@@ -230,20 +250,11 @@ def doubt_about(settings: Settings, evidence: Evidence, workload: Workload) -> s
     """Says what could not be decided about these settings, or returns None if their data is verified."""
     if not remedies.could_change_the_data(settings):
         return None
-    if workload.stream and workload.ranks > 1:
-        evidence = evidence.seen_as(ranks.pooled)
     reading = evidence.reading_of(settings, workload)
-    reference = reading and evidence.reference_for(reading)
-    if reading is None or reference is None:
+    if reading is None or evidence.reference_for(reading) is None:
         return "there was no time to compare the data with in-process loading. A larger --budget settles it"
-    if reading.opaque:
-        return (
-            f"{quoted(reading.opaque)} cannot be hashed, and so was not compared. To settle it, return it as"
-            " an array or as bytes"
-        )
-    if reference.unsearched is not None:
-        holder = f"`{reference.unsearched}`" if reference.unsearched else "the dataset"
-        return f"{holder} holds too many datasets, transforms or generators to search them all"
-    if workload.stream:
-        return streams.doubt(reading, reference, evidence)
-    return indexed.doubt(reading, reference)
+    for check in CHECKS:
+        doubt = check.doubt(settings, evidence, workload)
+        if doubt is not None:
+            return doubt
+    return None

@@ -5,6 +5,8 @@ from loadertune.remedies.base import Remedy
 from loadertune.remedies.code import Code, printed_code
 from loadertune.results import Settings, Workload
 
+_SAMPLERS_OF_NUMBERS = ("SequentialSampler", "RandomSampler", "WeightedRandomSampler", "DistributedSampler")
+
 
 class Reseed(Remedy):
     name = "reseed"
@@ -15,7 +17,16 @@ class Reseed(Remedy):
     may_cause = (DUPLICATED_SAMPLES.code,)
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
-        codes = [printed_code(__name__)]
+        codes = []
+        if workload.lazy_generators and _may_read_a_sample_first(workload):
+            codes.append(printed_code(__name__, "printed_first_use"))
+        codes.append(printed_code(__name__))
         if workload.torch_generators:
             codes.append(printed_code(__name__, "printed_torch"))
         return codes
+
+
+def _may_read_a_sample_first(workload: Workload) -> bool:
+    """The dataset must take any whole number, and need no `worker_init_fn` of the user's to run before."""
+    takes_numbers = not workload.stream and workload.sampler in _SAMPLERS_OF_NUMBERS
+    return takes_numbers and not workload.has_worker_init

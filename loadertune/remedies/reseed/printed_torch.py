@@ -4,14 +4,15 @@ import torch
 
 
 def init_worker(worker_id: int) -> None:
-    # gc does not list torch's generators, so look in objects' attributes.
-    parts = [x for x in gc.get_objects() if type(x).__module__ != "builtins"]
+    # gc does not list torch's generators, so look inside other objects.
+    containers = (dict, list, tuple)
+    holders = [x for x in gc.get_objects() if type(x) not in containers]
     generators = set()
     for _ in range(3):
-        parts = gc.get_referents(*parts)
-        generators |= {x for x in parts if type(x) is torch.Generator}
-        parts = [x for x in parts if type(x) in (dict, list, tuple)]
-        parts = [x for x in parts if len(x) < 100]  # not the data itself
-    for rng in generators:
+        held = {id(x): x for x in gc.get_referents(*holders)}.values()
+        generators |= {x for x in held if type(x) is torch.Generator}
+        holders = [x for x in held if type(x) in containers]
+        holders = [x for x in holders if len(x) < 1000]  # not the data itself
+    for rng in generators - {torch.default_generator}:
         draw = torch.randint(1 << 62, (), generator=rng, device=rng.device)
         rng.manual_seed(int(draw) ^ torch.initial_seed())

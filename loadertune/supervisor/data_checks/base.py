@@ -7,6 +7,7 @@ from dataclasses import replace
 from loadertune import remedies
 from loadertune.answer.snippet import snippet_for_trials
 from loadertune.checks import CHECKS
+from loadertune.checks.comparing.randomness import is_built_on_first_use
 from loadertune.checks.judging import data
 from loadertune.errors import LoadertuneError
 from loadertune.protocol.messages import Read, Waits
@@ -327,8 +328,9 @@ class DataChecks:
         return reading
 
     def _seconds_for(self, request: Read) -> float:
-        seconds = self._starts_in(request) * self._seconds_to_begin(request.settings)
-        seconds += len(request.epochs) * self._pass_seconds
+        extra_passes = sum(check.extra_passes for check in CHECKS if check.name in request.probes)
+        seconds = (self._starts_in(request) + extra_passes) * self._seconds_to_begin(request.settings)
+        seconds += (len(request.epochs) + extra_passes) * self._pass_seconds
         if not request.after_a_read:
             seconds += self._pool.seconds_to_ready(request.settings)
         return seconds
@@ -352,7 +354,8 @@ class DataChecks:
                 cache=reading.cache or workload.cache,
                 thread_controls=tuple(dict.fromkeys(reading.libraries + workload.thread_controls)),
                 threaded=reading.threaded or workload.threaded,
-                torch_generators="torch" in reading.generators.values(),
+                torch_generators=workload.torch_generators or "torch" in reading.generators.values(),
+                lazy_generators=workload.lazy_generators or _has_lazy_generators(reading),
             )
             self._runner.log.workload = self._with_length_from(reading, workload)
         self.judge()
@@ -371,3 +374,9 @@ class DataChecks:
         if self._runner.forecast is None:
             return 0.0
         return self._runner.forecast.model.costs.cold.seconds / self._workload.batch_samples
+
+
+def _has_lazy_generators(reading: Reading) -> bool:
+    """Returns True if reading a sample builds a generator. Collating is not reading."""
+    paths = [path for path in reading.generators if not path.startswith("collate_fn")]
+    return any(is_built_on_first_use(path, reading) for path in paths)

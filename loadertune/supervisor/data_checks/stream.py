@@ -1,14 +1,14 @@
 """The readings of a stream, which splits itself between workers and so must be checked at each worker count.
 
 Where an epoch ends in time, its samples are counted. Where it does not, the split is tested with fake
-workers: first with one that is told it is one of a million, and then with many that each read a little.
+workers: first with one that is told it is one of a million, and then as checks/stream_split/ describes.
 """
 
 import logging
 import sys
 from dataclasses import replace
 
-from loadertune.checks.comparing import streams
+from loadertune.checks.comparing import ranks
 from loadertune.errors import LoadertuneError
 from loadertune.protocol.messages import Read, ReadShares, Waits
 from loadertune.protocol.reading import MANY_WORKERS, EpochRead, Reading
@@ -16,6 +16,10 @@ from loadertune.results import Settings, Workload
 from loadertune.supervisor.data_checks.base import DataChecks
 
 logger = logging.getLogger(__name__)
+
+_FEWEST_WAVES = 2  # A survey of the split starts fake workers at least this many times in turn.
+_SHARE_FOR_A_SURVEY = 0.5  # It may take this much of the budget that is left.
+_LEAST_PATIENCE_SECONDS = 2.0
 
 
 class StreamChecks(DataChecks):
@@ -72,23 +76,29 @@ class StreamChecks(DataChecks):
         return settings.but(num_workers=1, persistent_workers=True)
 
     def _check_sharding(self, reading: Reading) -> None:
-        if self.evidence.one_of_many is not None or not reading.passes:
+        if self.evidence.one_of_many is not None or not reading.passes or reading.settings.num_workers < 2:
             return
         first = reading.passes[0]
-        is_quick_to_count = first.complete and first.seconds <= self._counting_seconds / 2
-        if is_quick_to_count and not self._pool.one_at_a_time:
+        if self.evidence.references:
+            can_be_counted = ranks.was_counted(reading, self.evidence)
+        else:
+            is_quick = first.complete and first.seconds <= self._counting_seconds / 2
+            can_be_counted = is_quick and not self._pool.one_at_a_time
+        if can_be_counted:
             logger.debug("Not testing the split with fake workers, since the whole epoch can be counted.")
             return
         settings = reading.settings.but(persistent_workers=False)
-        one_of_many = self._read_as_one_of_many(settings)
-        self.evidence.one_of_many = one_of_many
-        if reading.endless:
-            logger.debug("Not comparing many workers' shares, since the stream has no end.")
-        elif streams.is_sharded(self.evidence) or one_of_many.failure:
-            self._read_many_shares(settings)
-        else:
-            logger.debug("Not comparing many workers' shares, since the stream shows no split.")
+        self.evidence.one_of_many = self._read_as_one_of_many(settings)
+        self._survey_the_split(settings, reading)
         self.judge()
+
+    def take_reference(self, beside: Reading | None = None) -> Reading:
+        """The reference may show that the epoch cannot be counted, since nothing tells its rows apart."""
+        reference = super().take_reference(beside)
+        if not reference.failure:
+            for reading in self.evidence.readings:
+                self._check_sharding(reading)
+        return reference
 
     def _read_as_one_of_many(self, settings: Settings) -> Reading:
         start_seconds = 0.0
@@ -102,33 +112,38 @@ class StreamChecks(DataChecks):
         )
         return self._take(request, "as one of very many workers, to see whether the stream is split")
 
-    def _read_many_shares(self, settings: Settings) -> None:
+    def _survey_the_split(self, settings: Settings, reading: Reading) -> None:
         budget = self._runner.budget
         at_once = self._most_fake_workers(settings)
-        can_fork = self._can_fork()
         context = settings.multiprocessing_context or "spawn"
-        if can_fork:
+        if self._can_fork():
             context = "fork"
         start = self._seconds_to_begin(settings.but(num_workers=at_once, multiprocessing_context=context))
-        if not budget.could_fit(2 * start + self._counting_seconds):
-            logger.debug("Not comparing many workers' shares, since the budget has no room for it.")
+        start = max(start, reading.first_sample_seconds)
+        if not budget.could_fit(_FEWEST_WAVES * start):
+            logger.debug("Not testing the split with fake workers, since the budget has no room for it.")
             return
 
-        logger.debug("Reading shares with %d fake workers at a time, to see whether they overlap.", at_once)
+        logger.debug("Testing the split with %d fake workers at a time.", at_once)
         began = budget.spent
-        seconds = self._counting_seconds / 2
-        budget.make_room(2 * start + seconds, "check the data")
+        budget.make_room(_FEWEST_WAVES * start + self._counting_seconds, "check the data")
         self._announce("Checking how the stream is split")
-        if can_fork:
-            seconds += 1.5 * start
-        first_seconds = 3 * start + self._counting_seconds
-        request = ReadShares(settings, context, at_once, seconds, first_seconds)
-        self.evidence.posed = self._pool.read(request, Waits()).posed
+        request = ReadShares(
+            settings,
+            context,
+            at_once,
+            seconds=max(_FEWEST_WAVES * start, budget.left_at_most * _SHARE_FOR_A_SURVEY),
+            first_seconds=3 * start + max(_LEAST_PATIENCE_SECONDS, self._counting_seconds),
+            sample_seconds=reading.sample_seconds,
+            is_endless=reading.endless,
+        )
+        self.evidence.split = self._pool.read(request, Waits()).split
+        logger.debug("The fake workers showed %s.", self.evidence.split)
         self.seconds += budget.spent - began
 
     def _most_fake_workers(self, settings: Settings) -> int:
         """Returns how many fit in memory at once."""
-        for workers in (8, 3):
+        for workers in (16, 8, 3):
             if self._runner.constraints.limit_on(settings.but(num_workers=workers)) is None:
                 return workers
         return 1

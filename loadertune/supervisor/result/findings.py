@@ -38,7 +38,7 @@ def findings_about(
     findings += _about_real_steps(tuning, decision)
     findings += notes.side_effects(chosen, workload)
     findings += notes.conditions(machine, workload, costs, run_seconds)
-    if doubt:
+    if doubt and UNVERIFIED.first_in(findings) is None:
         findings.append(UNVERIFIED.finding(f"Data unverified: {doubt}."))
     if not interrupted:
         # A challenger that was dropped for want of real steps, or on them, was not dropped for want of time.

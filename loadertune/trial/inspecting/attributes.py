@@ -4,7 +4,7 @@ import contextlib
 import functools
 import random
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import Dataset
 
 from loadertune.analysis import objects
+from loadertune.trial import seeds
 from loadertune.trial.inspecting.walking import GENERATOR_KINDS, LEAVES, PLAIN, Walk
 
 _PLACES_TRIED = 24  # A list is tested for empty places at this many of them.
@@ -47,6 +48,11 @@ def generator_kind(thing: object) -> str | None:
     return None
 
 
+def generators_in(things: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns the random generators that a walk gives, by their paths."""
+    return {path: thing for path, thing in things if generator_kind(thing)}
+
+
 def _generator_state(generator: Any) -> bytes:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
@@ -59,9 +65,14 @@ def _generator_state(generator: Any) -> bytes:
 
 def state_of(dataset: object, collate_fn: object = None) -> dict[str, str]:
     """Returns the counters and generators that a dataset carries from one sample to the next."""
+    return state_in(walk(dataset, collate_fn))
+
+
+def state_in(things: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """Returns the value of each counter and generator that a walk gives."""
     state = {}
     counters_of = functools.cache(_counters_in_class)
-    for path, thing in walk(dataset, collate_fn):
+    for path, thing in things:
         if generator_kind(thing):
             state[path] = str(zlib.crc32(_generator_state(thing)))
         elif isinstance(thing, int | float) and not path.endswith("]"):
@@ -104,16 +115,11 @@ def only_counters_kept(dataset: object) -> Iterator[None]:
 @contextlib.contextmanager
 def generators_rewound(dataset: object) -> Iterator[None]:
     """Makes the dataset's own generators draw the same numbers again after the block."""
-    rewinds: list[Callable[[], object]] = []
-    for _, thing in walk(dataset):
-        if isinstance(thing, torch.Generator):
-            rewinds.append(functools.partial(thing.set_state, thing.get_state()))
-        elif generator_kind(thing):
-            generator = getattr(thing, "bit_generator", thing)
-            rewinds.append(functools.partial(generator.__setstate__, generator.__getstate__()))
+    generators = generators_in(walk(dataset)).values()
+    states = [seeds.state_of_generator(generator) for generator in generators]
     yield
-    for rewind in rewinds:
-        rewind()
+    for generator, state in zip(generators, states, strict=True):
+        seeds.restore_generator(generator, state)
 
 
 def with_set_epoch(dataset: object, collate_fn: object = None) -> dict[str, Any]:

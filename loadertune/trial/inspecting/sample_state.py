@@ -31,7 +31,7 @@ from loadertune.trial.inspecting.variables import (
 )
 from loadertune.trial.inspecting.walking import PLAIN, Walk
 
-_ENTRIES = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward", "collate_fn"}
+ENTRIES = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward", "collate_fn"}
 # Workers see a change to an object from one of these modules, or else it changes all the time.
 _SHARED_OR_BUSY = ("multiprocessing", "ctypes", "queue", "concurrent")
 _CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
@@ -78,7 +78,7 @@ class SampleState:
         self.objects: list[Any] = []
         self.methods: list[tuple[str, FunctionType]] = []
         self.users_functions: list[FunctionType] = []  # The sample code that is not a library's.
-        self.names = set(_ENTRIES)  # The names of the attributes and methods that the sample code reads.
+        self.names = set(ENTRIES)  # The names of the attributes and methods that the sample code reads.
         self.written: set[str] = set()  # The names of the attributes and globals that it assigns.
         # For the file and the name of each global variable that it reads, all the globals of that module.
         self.globals: dict[tuple[str, str], dict[str, Any]] = {}
@@ -92,7 +92,10 @@ class SampleState:
         self._classes: set[type] = set()
         self._class_variables: list[Variable] = []
         self._functions: set[FunctionType] = set()
+        self._names_of_functions: dict[int, list[tuple[str, Any]]] = defaultdict(list)
+        self._looks_up_names = False  # True if the user's code gets attributes by computed names.
         self._add_objects(attributes.walk(dataset, collate_fn))
+        self._add_code(collate_fn)
         self._follow_sample_code()
 
         self.attributes: set[str] = set()  # The names that it reads of which each worker has its own copy.
@@ -117,7 +120,16 @@ class SampleState:
             self._known_ids.add(id(thing))
             self.objects.append(thing)
             self._add_class(type(thing))
-            self._add_code(thing)
+            if is_the_users_class(type(thing)):
+                self._note_functions_in(thing)
+            if id(thing) not in self._names_of_functions:
+                self._add_code(thing)
+
+    def _note_functions_in(self, owner: Any) -> None:
+        """A function that one of the user's objects holds is sample code only once that attribute is read."""
+        for name, value in objects.attributes_of(owner):
+            if isinstance(value, FunctionType | MethodType):
+                self._names_of_functions[id(value)].append((name, value))
 
     def _add_class(self, kind: type) -> None:
         if kind not in self._classes:
@@ -141,6 +153,9 @@ class SampleState:
             for variable in list(self._class_variables):
                 if variable.name in self.names or variable.name in self.written:
                     self._add_variable(variable)
+            for name, function in itertools.chain.from_iterable(self._names_of_functions.values()):
+                if name in self.names or self._looks_up_names:
+                    self._add_code(function)
             self._functions.update(function for name, function in self.methods if name in self.names)
             waiting = self._functions - done
             if not waiting:
@@ -162,6 +177,7 @@ class SampleState:
             return
 
         self.users_functions.append(function)
+        self._looks_up_names |= not effects.words.isdisjoint({"getattr", "vars", "__dict__"})
         for variable in variables_of_function(function):
             self._add_variable(variable)
             value = variable.value()

@@ -61,6 +61,7 @@ from loadertune.trial.internals.workers import (
     around_map_fetches,
     fake_worker_info,
     fetch_one,
+    fetch_uncollated,
     stream_being_collated,
 )
 
@@ -80,6 +81,7 @@ __all__ = [
     "drained",
     "fake_worker_info",
     "fetch_one",
+    "fetch_uncollated",
     "forget_forkserver",
     "free_pinned_memory",
     "holds_iterator",

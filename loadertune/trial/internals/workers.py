@@ -27,12 +27,17 @@ def around_map_fetches(manager: Callable[[], contextlib.AbstractContextManager[N
 
 def fetch_one(dataset: Any, batched: bool, index: Any) -> Any:
     """Fetches as a worker would, but only the first sample of the batch that `index` stands for."""
+    if batched:
+        index = list(index)[:1]
+    return fetch_uncollated(dataset, batched, index)
+
+
+def fetch_uncollated(dataset: Any, batched: bool, index: Any) -> Any:
+    """Returns what a worker would give to the collate function for this index."""
     fetcher_class: Any = fetch._MapDatasetFetcher
     if isinstance(dataset, IterableDataset):
         fetcher_class = fetch._IterableDatasetFetcher
     fetcher = fetcher_class(dataset, auto_collation=batched, collate_fn=lambda data: data, drop_last=False)
-    if batched:
-        index = list(index)[:1]
     return fetcher.fetch(index)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from loadertune.checks import CHECKS
 from loadertune.checks.base import Check
-from loadertune.protocol.probing import FinishedPasses, Probe, ProbedLoader
+from loadertune.protocol.probing import Experiment, FinishedPasses, Probe, ProbedLoader
 from loadertune.results import Finding
 from loadertune.trial.instrument import Reports
 from loadertune.trial.internals import Loader
@@ -84,4 +84,13 @@ class CheckProbes:
         measurements = {}
         for name, probe in self._own.items():
             measurements[name] = probe.after_reading(self._probed, self._reports[name])
+        return measurements
+
+    def experiments(self, experiment: Experiment) -> dict[str, Any]:
+        """Returns the measurements of the probes that make an experiment, by their checks' names."""
+        measurements = {}
+        for name, probe in self._own.items():
+            measurement = probe.experiment(self._probed, experiment)
+            if measurement is not None:
+                measurements[name] = measurement
         return measurements

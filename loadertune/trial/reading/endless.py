@@ -14,7 +14,7 @@ from typing import Any
 from loadertune.analysis import source
 
 _FOR_EVER = 10**12  # A range with more rounds never ends in practice. webdataset counts to sys.maxsize.
-_RANGES = (type(iter(range(1))), type(iter(range(1 << 64))))
+RANGE_ITERATORS = (type(iter(range(1))), type(iter(range(1 << 64))))
 _PASSING_ON = (map, filter, enumerate, itertools.islice)
 
 
@@ -35,7 +35,7 @@ def is_endless(iterator: Any) -> bool:
 def _never_ends(iterator: Any) -> bool:
     if isinstance(iterator, itertools.count | itertools.cycle):
         return True
-    if isinstance(iterator, _RANGES):
+    if isinstance(iterator, RANGE_ITERATORS):
         return operator.length_hint(iterator) > _FOR_EVER
     return any(source.never_ends(loop) for loop in _running_loops(iterator))
 

@@ -26,6 +26,7 @@ T = TypeVar("T")
 Task = Callable[[FakeWorker, Callable[[], Any]], T]
 
 _SEEDS_APART = 1_000_003  # The distance between the seeds of one epoch and those of the next.
+_OTHER_SEEDS_APART = 7_777_777_777
 _POLL_SECONDS = 0.2
 
 
@@ -38,8 +39,7 @@ def pose_as(worker: FakeWorker, dataset: Any) -> int:
     real = get_worker_info()
     if real is not None:
         seed = real.seed - real.id
-    if not worker.has_first_seed:
-        seed += worker.id
+    seed += worker.id
     fields = {"id": worker.id, "num_workers": worker.num_workers, "seed": seed, "dataset": dataset}
     internals.fake_worker_info(fields)
     return seed
@@ -54,7 +54,7 @@ def become(worker: FakeWorker, dataset: Any, worker_init_fn: Callable[[int], Non
     """Sets this process up as torch would set that worker up. This cannot be undone."""
     torch.set_num_threads(1)
     seed = pose_as(worker, dataset)
-    seeds.seed_everything(seed)
+    seeds.seed_everything(seed + _OTHER_SEEDS_APART * worker.other_seed)
     if worker_init_fn is not None:
         worker_init_fn(worker.id)
 

@@ -23,6 +23,11 @@ OPAQUE = 0
 _DEEPEST = 8
 _LONGEST_RECORD = 64  # a longer list is one field, not many
 _MOST_ROWS = 4096
+RUN_LENGTH = 6
+_MOST_RUNS = 256
+_LONGEST_ROW = 1 << 16
+_TALLY_BITS = 5
+_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by this spreads numbers evenly over 64 bits.
 _SCALARS = (numbers.Number, str, bytes, bytearray, type(None), np.generic, enum.Enum, PurePath)
 _VALUES = (str, int, float, torch.Tensor, np.ndarray, *_SCALARS)  # The commonest are tested first.
 
@@ -123,6 +128,39 @@ def _rows(value: Any) -> list[int] | None:
     return [hash_of(row) for row in value]
 
 
+def _numbers_in_a_row(value: Any) -> Any:
+    """Returns the bits of each number in a sequence such as a block of tokens, or None for anything else."""
+    if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided:
+        value = value.detach().double().numpy() if value.ndim == 1 and not value.is_complex() else None
+    elif isinstance(value, list) and value and type(value[0]) is int:
+        value = np.array(value) if set(map(type, value)) == {int} else None
+    if not isinstance(value, np.ndarray) or value.ndim != 1 or value.dtype.kind not in "iuf":
+        return None
+    if not RUN_LENGTH < len(value) <= _LONGEST_ROW:
+        return None
+    bits = value.astype(np.float64).view(np.uint64)
+    return (bits ^ (bits >> np.uint64(32))) * _SCRAMBLER
+
+
+def runs_in(value: Any) -> set[int]:
+    """Returns the hashes of some short runs in a row of numbers. They do not depend on where it was cut."""
+    numbers = _numbers_in_a_row(value)
+    if numbers is None:
+        return set()
+    runs = np.zeros(len(numbers) - RUN_LENGTH + 1, np.uint64)
+    for shift in range(RUN_LENGTH):
+        runs = runs * _SCRAMBLER + numbers[shift : shift + len(runs)]
+    return set(np.unique(runs)[:_MOST_RUNS].tolist())
+
+
+def _tally_of(value: Any) -> tuple[int, ...] | None:
+    numbers = _numbers_in_a_row(value)
+    if numbers is None:
+        return None
+    bins = (numbers >> np.uint64(64 - _TALLY_BITS)).astype(np.int64)
+    return tuple(np.bincount(bins, minlength=1 << _TALLY_BITS).tolist())
+
+
 def indexed_sample(thing: Any, worker: int, key: tuple[int, int], reseeded: bool, prefix: str) -> Sample:
     fields = {prefix + path: value for path, value in fields_of(thing)}
     sketches = {}
@@ -143,7 +181,13 @@ def streamed_sample(thing: Any, worker: int, may_be_a_batch: bool) -> Sample:
             hashes = _rows(value)
             if hashes:
                 rows[f"sample{path}"] = hashes
-    return Sample(worker, {f"sample{path}": value for path, value in hashes_of(thing).items()}, rows=rows)
+    values = {f"sample{path}": value for path, value in hashes_of(thing).items()}
+    tallies = {}
+    for path, value in fields_of(thing, longest=RUN_LENGTH):
+        tally = _tally_of(value)
+        if tally is not None:
+            tallies[f"sample{path}"] = tally
+    return Sample(worker, values, rows=rows, tallies=tallies)
 
 
 def shape_of(thing: Any, whole_storages: bool = True) -> BatchShape:

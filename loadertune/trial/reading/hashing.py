@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch.utils.data import default_collate, default_convert, get_worker_info
 
@@ -14,6 +15,7 @@ from loadertune.protocol.reading import COLLATED, Sample
 from loadertune.results import BatchShape
 from loadertune.trial import internals, seeds
 from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.sample_state import SampleState
 from loadertune.trial.reading import fields
 from loadertune.trial.reading.endless import is_endless
 
@@ -25,7 +27,7 @@ class FetchPlan:
     """What the hasher should do around one fetch."""
 
     group: int = 0  # Which of the fixed groups of indices this is.
-    reseeded: bool = False  # Reset the global generators for the fetch, and put them back afterwards.
+    reseeded: bool = False  # Reset all random generators for the fetch, and put them back afterwards.
     weighs_batch: bool = False  # Collate the samples, to learn how large a batch is.
     reports_state: bool = False  # Report the dataset's attributes as they are after the fetch.
     locks: tuple[Path, ...] = ()  # One for each index, where other workers read the same indices.
@@ -37,6 +39,7 @@ class HashedBatch:
     samples: list[Sample]
     sample_seconds: float
     state: dict[str, str] | None = None
+    generators: dict[str, str] = field(default_factory=dict)  # The library of each, by its path.
     shape: BatchShape = field(default_factory=BatchShape)
     endless: bool = False
 
@@ -58,7 +61,9 @@ class SampleHasher(Probe):
         self._is_stream = is_stream
         self._locks: tuple[Path, ...] = ()
         self._began = 0.0
+        self._own_generators: list[Any] | None = None
         self._saved_generators: seeds.States | None = None
+        self._saved_own_states: list[tuple[Any, Any]] = []
 
     def before_fetch(self, fetch: ProbedFetch) -> None:
         plan: FetchPlan = fetch.plan
@@ -66,8 +71,7 @@ class SampleHasher(Probe):
         if plan.locks:
             internals.around_map_fetches(self._holding_locks)
         if plan.reseeded:
-            self._saved_generators = seeds.states()
-            seeds.seed_everything(plan.group)
+            self._reseed(fetch, plan.group)
         self._began = time.perf_counter()
 
     def after_fetch(self, fetch: ProbedFetch) -> HashedBatch:
@@ -78,8 +82,9 @@ class SampleHasher(Probe):
         hashed = HashedBatch(fetch.worker, samples, seconds / count)
 
         # A collate function of the user's own may augment, so its output is compared too.
-        hashes_batch = not self._is_stream and fetch.collate_fn not in (default_collate, default_convert)
-        if plan.weighs_batch or hashes_batch:
+        has_own_collate = fetch.collate_fn not in (default_collate, default_convert)
+        hashes_batch = has_own_collate and not self._is_stream
+        if plan.weighs_batch or hashes_batch or (has_own_collate and plan.reports_state):
             batch = fetch.collated() if is_small_enough_to_collate(fetch) else None
             hashed.shape = self._full_batch_shape(fetch, batch, count)
             if hashes_batch and batch is not None:
@@ -87,7 +92,7 @@ class SampleHasher(Probe):
                 samples.append(fields.indexed_sample(batch, fetch.worker, key, plan.reseeded, "batch"))
 
         if plan.reports_state:
-            hashed.state = attributes.state_of(fetch.dataset, fetch.collate_fn)
+            self._report_state(fetch, hashed)
         if self._is_stream and fetch.worker == 0 and fetch.number == 0 and get_worker_info() is not None:
             # The stream may have no source code to read.
             with contextlib.suppress(Exception):
@@ -95,8 +100,30 @@ class SampleHasher(Probe):
         if self._saved_generators is not None:
             seeds.restore(self._saved_generators)
             self._saved_generators = None
+            for generator, state in self._saved_own_states:
+                seeds.restore_generator(generator, state)
         self._locks = ()
         return hashed
+
+    def _reseed(self, fetch: ProbedFetch, seed: int) -> None:
+        if self._own_generators is None:
+            walk = SampleState(fetch.dataset, fetch.collate_fn).walk()
+            self._own_generators = list(attributes.generators_in(walk).values())
+        self._saved_generators = seeds.states()
+        self._saved_own_states = []
+        seeds.seed_everything(seed)
+        for generator in self._own_generators:
+            self._saved_own_states.append((generator, seeds.state_of_generator(generator)))
+            seeds.seed_generator(generator, seed)
+
+    def _report_state(self, fetch: ProbedFetch, hashed: HashedBatch) -> None:
+        """The search begins anew each time, since a generator or a transform may be made on first use."""
+        things = list(SampleState(fetch.dataset, fetch.collate_fn).walk())
+        generators = attributes.generators_in(things)
+        self._own_generators = list(generators.values())
+        hashed.state = attributes.state_in(things)
+        for path, generator in generators.items():
+            hashed.generators[path] = str(attributes.generator_kind(generator))
 
     def _hash_samples(self, fetch: ProbedFetch) -> list[Sample]:
         plan: FetchPlan = fetch.plan
@@ -132,8 +159,11 @@ class SampleHasher(Probe):
         safe against that.
         """
         asked = time.perf_counter()
+        # The dataset may have a loader of its own inside, whose fetches must not wait for this one's locks.
+        locks = self._locks
+        self._locks = ()
         with contextlib.ExitStack() as held:
-            for lock in self._locks:
+            for lock in locks:
                 while not _try_to_lock(lock):
                     # The attempts grow ever rarer, or the watchdog would take a hang for work.
                     waited = time.perf_counter() - asked

@@ -4,6 +4,7 @@ A map-style dataset is read at the same few indices in every reading, so that th
 by one. A stream is read from its beginning, until it ends or the time is up.
 """
 
+import functools
 import itertools
 import math
 import pickle
@@ -16,14 +17,15 @@ from typing import Any
 
 import torch
 
-from loadertune.protocol.messages import Read, SendHeartbeat
-from loadertune.protocol.probing import FinishedPasses
+from loadertune.protocol.messages import Heartbeat, Read, SendHeartbeat
+from loadertune.protocol.probing import Experiment, FinishedPasses
 from loadertune.protocol.reading import EpochRead, FakeWorker, Reading
 from loadertune.remedies import imported_libraries
 from loadertune.results import BatchShape, Settings, Start
 from loadertune.trial import seeds
 from loadertune.trial.building.builder import BuiltLoader
 from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.sample_state import SampleState
 from loadertune.trial.instrument import Reports
 from loadertune.trial.instrumented import FetchOrder, InstrumentedLoader
 from loadertune.trial.loaders import LoaderFactory
@@ -38,6 +40,9 @@ _HASHES = "hashes"  # The name of the `SampleHasher` among the probes.
 _GROUP_SIZES = (1, 4, 4, 4, 4, 4, 4)  # The first is small, for datasets that take seconds a sample.
 _STREAM_GROUP = 4
 _REPEAT_PASS_SECONDS = 0.25
+# An experiment's copy of the dataset may take this long, and this many times as long as the reading on top.
+_LEAST_PATIENCE_SECONDS = 20.0
+_PATIENCE = 6
 _THREADED_CORES = 1.3  # A dataset that keeps more cores busy than this has threads of its own.
 
 # Each fetch's group of indices, and whether the global generators are reseeded for it. Reseeded fetches are
@@ -134,6 +139,9 @@ class ReadRun:
         self._shape = BatchShape()
         self._sample_seconds: list[float] = []
         self._is_endless = False
+        self._workers_generators: dict[str, str] = {}
+        self._seconds = 0.0
+        self._first_sample_seconds = 0.0
 
     def run(self, loaders: LoaderFactory) -> Reading:
         request = self._request
@@ -142,23 +150,37 @@ class ReadRun:
         began = time.perf_counter()
         cpu_began = time.process_time()
         self._read_passes(loader, loaders)
-        cores_busy = (time.process_time() - cpu_began) / (time.perf_counter() - began)
+        self._seconds = time.perf_counter() - began
+        cores_busy = (time.process_time() - cpu_began) / self._seconds
         return Reading(
             request.settings,
             self._passes,
             opaque=self._opaque_fields(),
-            generators=self._generators(),
+            generators=self._workers_generators,
             unsearched=attributes.unsearched(self._dataset, self._collate_fn)
             if request.is_reference
             else None,
             sets_epoch=list(self._epoch_setters),
             batch=self._shape,
             sample_seconds=self._mean_sample_seconds(),
+            first_sample_seconds=self._first_sample_seconds,
             cache=self._find_cache(sizes_before) if request.is_reference else None,
             threaded=request.settings == Settings() and cores_busy > _THREADED_CORES,
             libraries=imported_libraries(),
             start=self._start,
             endless=self._is_endless,
+        )
+
+    def experiment(self) -> Experiment:
+        """Describes the reading that has just ended, for probes that read from copies of their own."""
+        return Experiment(
+            context=self._request.settings.multiprocessing_context or "spawn",
+            groups=self._groups,
+            seconds=self._request.seconds,
+            sample_seconds=self._mean_sample_seconds(),
+            longest_wait=_LEAST_PATIENCE_SECONDS + _PATIENCE * self._seconds,
+            show_progress=functools.partial(self._heartbeat, Heartbeat(starting=True)),
+            is_a_script=self._built.workload.site is not None,
         )
 
     def _read_passes(self, loader: InstrumentedLoader, loaders: LoaderFactory) -> None:
@@ -200,7 +222,8 @@ class ReadRun:
 
     def _read_pass(self, loader: InstrumentedLoader, epoch: int) -> EpochRead:
         self._set_epoch(epoch)
-        main_state = attributes.state_of(self._dataset, self._collate_fn)
+        # The search is not kept, since forked workers would inherit it, and a remedy might find things in it.
+        main_state = attributes.state_in(SampleState(self._dataset, self._collate_fn).walk())
         current = _Pass(EpochRead(epoch, [], complete=False, seconds=0.0, main_state=main_state))
 
         def receive(reports: Reports) -> None:
@@ -212,11 +235,14 @@ class ReadRun:
             self._record(hashed, current.seen)
             self._probes.receive(reports)
 
+        began = time.perf_counter()
         loader.start_pass(self._orders(current), self._timer)
         # Starting a pass draws a seed from torch's generator, so the state is taken afterwards.
         current.generators_at_start = seeds.fingerprint()
         loader.finish_pass(receive)
         self._probes.after_pass()
+        if current.first_arrival is not None:
+            self._first_sample_seconds = max(self._first_sample_seconds, current.first_arrival - began)
         return replace(current.seen, complete=not current.was_cut_short, seconds=current.seconds)
 
     def _run_last_pass(self, loader: InstrumentedLoader) -> None:
@@ -250,7 +276,8 @@ class ReadRun:
             wave = []
             for worker in range(self._wave_size):
                 weighs_batch = number == 0 or (number == 1 and worker == 0)
-                plan = FetchPlan(weighs_batch=weighs_batch, reports_state=number == 0)
+                reports_state = self._reports_state(number, worker)
+                plan = FetchPlan(weighs_batch=weighs_batch, reports_state=reports_state)
                 wave.append(FetchOrder(index, plan))
             yield wave
 
@@ -269,11 +296,16 @@ class ReadRun:
                     group,
                     reseeded,
                     weighs_batch=number == 0 or (number == _FIRST_OF_SEVERAL and worker == 0),
-                    reports_state=number == 0 or (number == _FIRST_REPEAT and worker == 0),
+                    reports_state=self._reports_state(number, worker),
                     locks=self._locks(group, lock_folder),
                 )
                 wave.append(FetchOrder(self._groups[group], plan))
             yield wave
+
+    def _reports_state(self, wave: int, worker: int) -> bool:
+        if wave == 0:
+            return self._timer is None  # Looking for the state would count towards the worker's start.
+        return wave == _FIRST_REPEAT and worker == 0
 
     def _locks(self, group: int, folder: Path) -> tuple[Path, ...]:
         """Returns them in the same order for every worker, so that none waits for another in a circle."""
@@ -315,6 +347,7 @@ class ReadRun:
                 seen.later_state.update(hashed.state)
             else:
                 seen.states[hashed.worker] = hashed.state
+        self._workers_generators |= hashed.generators
         self._is_endless |= hashed.endless
         self._shape = self._shape.widened(hashed.shape)
         self._sample_seconds.append(hashed.sample_seconds)
@@ -343,14 +376,6 @@ class ReadRun:
                 if value == fields.OPAQUE:
                     opaque.add(name)
         return sorted(opaque)
-
-    def _generators(self) -> dict[str, str]:
-        kinds = {}
-        for path, part in attributes.walk(self._dataset, self._collate_fn):
-            kind = attributes.generator_kind(part)
-            if kind:
-                kinds[path] = kind
-        return kinds
 
     def _find_cache(self, sizes_before: dict[str, int]) -> str | None:
         """Finds a container that grew by about one entry for each distinct sample, however often read."""

@@ -6,6 +6,7 @@ very many workers, and search by bisection for the first id that gets nothing.
 
 import copy
 import time
+from collections.abc import Callable
 from typing import Any
 
 from loadertune.protocol.reading import FakeWorker
@@ -20,29 +21,38 @@ _SHORTEST_WAIT = 0.03
 
 def count_shards(dataset: Any) -> int | None:
     """Returns None if there are very many, or if the stream is split in another way."""
+    return first_to_get_nothing(
+        dataset, lambda number: FakeWorker(number, _WORKERS), _MOST_SHARDS, _LONGEST_WAIT
+    )
+
+
+def first_to_get_nothing(
+    dataset: Any, worker_at: Callable[[int], FakeWorker], last: int, longest_wait: float
+) -> int | None:
+    """Returns the first number up to `last` whose worker gets nothing. It is None if that is 0, or none."""
     began = time.perf_counter()
-    if not _gets_nothing(dataset, _MOST_SHARDS, _LONGEST_WAIT):
+    if not _gets_nothing(dataset, worker_at(last), longest_wait):
         return None
     wait = max(_SHORTEST_WAIT, 4 * (time.perf_counter() - began))
     low = 0
-    high = _MOST_SHARDS
+    high = last
     while low < high:
         middle = (low + high) // 2
-        if _gets_nothing(dataset, middle, wait):
+        if _gets_nothing(dataset, worker_at(middle), wait):
             high = middle
         else:
             low = middle + 1
     return low or None
 
 
-def _gets_nothing(dataset: Any, worker_id: int, wait: float) -> bool:
+def _gets_nothing(dataset: Any, worker: FakeWorker, wait: float) -> bool:
     """Reads in a thread, since a share that is not empty may take long to give its first sample."""
     samples: list[Any] = []
 
     def read() -> None:
         # `__iter__` may store its share on the dataset, so each attempt gets a copy.
         twin = copy.copy(dataset)
-        fake_workers.pose_as(FakeWorker(worker_id, _WORKERS), dataset)
+        fake_workers.pose_as(worker, dataset)
         # An empty share raises StopIteration, or a complaint about too many workers.
         samples.append(next(iter(twin)))
 

@@ -1,0 +1,372 @@
+"""Tells from source whether a changing value, such as a counter, can have an effect on the samples.
+
+A counter that switches to larger images after 5,000 batches looks just like one that is only logged, for as
+long as we can afford to watch. So we follow it through the code. Whatever is computed from the value is
+*affected*, and so is whatever is done only when an affected condition holds. The value reaches the samples if
+a function that hands samples on returns or yields something affected.
+
+Everything goes by name, and the order of statements is ignored, so the search errs towards "it can".
+"""
+
+import ast
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import CodeType
+
+from loadertune.analysis import source
+from loadertune.analysis.effects import written_by
+
+# These calls report, wait or tidy up, and change no sample.
+_HARMLESS_CALLS = {
+    *("print", "log", "debug", "info", "warn", "warning", "error", "exception", "critical"),
+    *("write", "flush", "set_description", "set_postfix", "add_scalar"),
+    *("sleep", "close", "collect", "empty_cache", "cache_clear"),
+}
+_DROPPING_CALLS = {"clear", "pop", "popitem", "popleft", "remove", "discard", "move_to_end"}
+_SEEDING_CALLS = {"seed", "manual_seed", "setstate", "set_state", "set_rng_state"}
+_EMPTY_CONTAINERS = {"dict", "list", "set", "OrderedDict", "deque"}
+_GIVE_PARTS = {"get", "setdefault", "values", "items", "enumerate", "zip", "reversed"}
+_EXITS = (ast.Return, ast.Break, ast.Continue)
+
+
+@dataclass(frozen=True)
+class SampleCode:
+    """The functions that make samples, and what is known about the state that they keep."""
+
+    functions: tuple[CodeType, ...]
+    entries: frozenset[CodeType]  # What these return or yield is a sample, or goes into one.
+    caches: frozenset[str] = frozenset()  # Filling or emptying these changes no sample.
+    handles: frozenset[str] = frozenset()  # Opening these again changes no sample.
+
+    @property
+    def nodes(self) -> list[ast.AST]:
+        nodes: list[ast.AST] = []
+        for code in self.functions:
+            for definition in source.definitions_of(code):
+                nodes += ast.walk(definition)
+        return nodes
+
+
+def reaches_samples(name: str, is_a_variable: bool, code: SampleCode) -> bool:
+    """`name` is an attribute's, or else a variable's such as a global. Without source, the answer is True."""
+    for function in code.functions:
+        mentions_it = name in (*function.co_names, *function.co_freevars)
+        if mentions_it and not source.definitions_of(function):
+            return True
+    return _Search(name, is_a_variable, code).run()
+
+
+@dataclass(eq=False)
+class _Function:
+    node: source.FunctionNode
+    is_an_entry: bool
+    local_names: set[str]
+    affected_locals: set[str]
+    is_called_conditionally: bool = False  # True if an affected condition decides whether it runs.
+    changes_its_arguments: bool = False  # True if it stores something affected in one of them.
+
+    @functools.cached_property
+    def origins(self) -> dict[str, list[ast.expr]]:
+        """For each local variable, the stored objects that it may be, or be a part of."""
+        origins: dict[str, list[ast.expr]] = defaultdict(list)
+        for node in ast.walk(self.node):
+            if isinstance(node, ast.Assign):
+                targets, value = node.targets, node.value
+            elif isinstance(node, ast.For):
+                targets, value = [node.target], node.iter
+            else:
+                continue
+            for target in targets:
+                for name in ast.walk(target):
+                    if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store):
+                        origins[name.id] += _objects_behind(value)
+        return origins
+
+    @property
+    def name(self) -> str:
+        return getattr(self.node, "name", "<lambda>")
+
+
+class _Search:
+    """Goes over all the functions again and again, until nothing more becomes affected."""
+
+    def __init__(self, name: str, is_a_variable: bool, code: SampleCode) -> None:
+        self._code = code
+        self._attributes = {name}  # A global is an attribute too, of its module.
+        self._variables = {name} if is_a_variable else set()
+        self._results: set[str] = set()  # The names of the functions whose results are affected.
+        self._has_reached_samples = False
+        self._functions: dict[str, list[_Function]] = defaultdict(list)
+        for function_code in code.functions:
+            for node in source.definitions_of(function_code):
+                local_names = {*function_code.co_varnames, *function_code.co_cellvars}
+                # A default argument is a local variable whose value outlives the call.
+                affected_locals = self._variables & source.parameters_of(node)
+                function = _Function(node, function_code in code.entries, local_names, affected_locals)
+                self._functions[function.name].append(function)
+
+    def run(self) -> bool:
+        functions = [function for namesakes in self._functions.values() for function in namesakes]
+        progress = -1
+        while not self._has_reached_samples and progress != self._progress(functions):
+            progress = self._progress(functions)
+            for function in functions:
+                self._visit_function(function)
+        return self._has_reached_samples
+
+    def _progress(self, functions: list[_Function]) -> int:
+        count = len(self._attributes) + len(self._variables) + len(self._results)
+        for function in functions:
+            count += len(function.affected_locals) + function.is_called_conditionally
+            count += function.changes_its_arguments
+        return count
+
+    def _visit_function(self, function: _Function) -> None:
+        node = function.node
+        if isinstance(node, ast.Lambda):
+            self._visit_statement(ast.Return(node.body), function, conditional=False)
+        else:
+            self._visit_block(node.body, function, function.is_called_conditionally)
+
+    def _visit_block(self, block: list[ast.stmt], function: _Function, conditional: bool) -> bool:
+        """`conditional` is True if an affected condition decides whether the block runs.
+
+        It returns True if the same goes for whatever follows the block, because the block may leave early.
+        """
+        may_leave = False
+        for statement in block:
+            may_leave |= self._visit_statement(statement, function, conditional or may_leave)
+        return may_leave
+
+    def _visit_statement(self, statement: ast.stmt, function: _Function, conditional: bool) -> bool:
+        expressions = _own_expressions(statement)
+        is_affected = any(self._is_affected(expression, function) for expression in expressions)
+        for expression in expressions:
+            self._visit_expression(expression, function, conditional)
+
+        if isinstance(statement, ast.Return) or _stops_the_iteration(statement):
+            if is_affected or conditional:
+                self._affect_the_result(function)
+        elif isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+            self._visit_bare_call(statement.value, function, conditional)
+        elif is_affected or conditional:
+            for target in _targets_of(statement):
+                self._visit_write(target, statement, function, is_affected)
+
+        may_leave = conditional and isinstance(statement, _EXITS)
+        decides = is_affected and not isinstance(statement, ast.With)
+        for block in _inner_blocks(statement):
+            may_leave |= self._visit_block(block, function, conditional or decides)
+        return may_leave
+
+    def _visit_expression(self, expression: ast.expr, function: _Function, conditional: bool) -> None:
+        for node in ast.walk(expression):
+            if isinstance(node, ast.Yield | ast.YieldFrom):
+                if conditional or self._is_affected(node, function):
+                    self._affect_the_result(function)
+            elif isinstance(node, ast.NamedExpr):
+                if conditional or self._is_affected(node.value, function):
+                    self._affect(node.target, function)
+            elif isinstance(node, ast.Call):
+                has_affected_arguments = self._has_affected_arguments(node, function)
+                for callee in self._functions.get(source.name_of(node.func), ()):
+                    callee.is_called_conditionally |= conditional
+                    if has_affected_arguments:
+                        callee.affected_locals |= source.parameters_of(callee.node) - {"self", "cls"}
+                    if callee.changes_its_arguments:
+                        for argument in _arguments_of(node):
+                            self._affect_in_place(argument, function)
+
+    def _visit_bare_call(self, call: ast.Call, function: _Function, conditional: bool) -> None:
+        """A call whose result is not used must be there to change its object or its arguments."""
+        name = source.name_of(call.func)
+        has_affected_arguments = self._has_affected_arguments(call, function)
+        if name in _HARMLESS_CALLS or not (conditional or has_affected_arguments):
+            return
+        if name in _SEEDING_CALLS:
+            self._has_reached_samples = True
+            return
+        changed: list[ast.expr] = []
+        if isinstance(call.func, ast.Attribute) and name not in self._functions:
+            changed.append(call.func.value)
+        if not changed or any(written_by(call)):
+            changed += [target.node for target in written_by(call)]
+        else:
+            changed += call.args
+        for target in changed:
+            is_a_cache = source.name_of(_without_indexing(target)) in self._code.caches
+            if not is_a_cache or (has_affected_arguments and name not in _DROPPING_CALLS):
+                self._affect_in_place(target, function)
+
+    def _visit_write(
+        self, target: ast.expr, statement: ast.stmt, function: _Function, has_affected_value: bool
+    ) -> None:
+        name = source.name_of(_without_indexing(target))
+        if name in self._code.handles and not has_affected_value:
+            return
+        if name in self._code.caches or name in self._code.handles:
+            value = getattr(statement, "value", None)
+            is_stored_in_it = isinstance(target, ast.Subscript) and not has_affected_value
+            if is_stored_in_it or value is None or _is_empty(value):
+                return
+        if isinstance(statement, ast.AugAssign):
+            self._affect_in_place(target, function)
+        else:
+            self._affect(target, function)
+
+    def _affect(self, target: ast.expr, function: _Function) -> None:
+        """Notes that something affected is assigned to this target."""
+        if isinstance(target, ast.Tuple | ast.List):
+            for part in target.elts:
+                self._affect(part, function)
+        elif isinstance(target, ast.Starred):
+            self._affect(target.value, function)
+        elif isinstance(target, ast.Subscript):
+            self._affect_in_place(target.value, function)
+        elif isinstance(target, ast.Attribute):
+            self._attributes.add(target.attr)
+            if isinstance(target.value, ast.Name) and target.value.id in function.local_names:
+                self._affect_in_place(target.value, function)  # This may be the sample itself.
+        elif isinstance(target, ast.Name) and target.id in function.local_names:
+            function.affected_locals.add(target.id)
+        elif isinstance(target, ast.Name):
+            self._variables.add(target.id)
+
+    def _affect_in_place(self, changed: ast.expr, function: _Function) -> None:
+        """Notes that an object is changed, and with it whatever else holds that object."""
+        waiting = [_without_indexing(changed)]
+        followed = {"self", "cls"}
+        for holder in waiting:  # The list grows as variables are traced to their origins.
+            if isinstance(holder, ast.Attribute):
+                self._affect(holder, function)
+            elif isinstance(holder, ast.Name) and holder.id not in followed:
+                followed.add(holder.id)
+                self._affect(holder, function)
+                waiting += function.origins.get(holder.id, [])
+                is_a_default = holder.id in self._variables
+                if holder.id in source.parameters_of(function.node) and not is_a_default:
+                    function.changes_its_arguments = True
+                    self._has_reached_samples |= function.is_an_entry
+
+    def _affect_the_result(self, function: _Function) -> None:
+        self._results.add(function.name)
+        self._has_reached_samples |= function.is_an_entry
+
+    def _has_affected_arguments(self, call: ast.Call, function: _Function) -> bool:
+        return any(self._is_affected(argument, function) for argument in _arguments_of(call))
+
+    def _is_affected(self, node: ast.AST, function: _Function) -> bool:
+        if isinstance(node, ast.Name):
+            if node.id in function.affected_locals:
+                return True
+            is_not_local = node.id not in function.local_names
+            return is_not_local and (node.id in self._variables or node.id in self._results)
+        if isinstance(node, ast.Attribute) and (node.attr in self._attributes or node.attr in self._results):
+            return True
+        return any(self._is_affected(child, function) for child in ast.iter_child_nodes(node))
+
+
+def _arguments_of(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+
+def _objects_behind(value: ast.expr) -> list[ast.expr]:
+    """Returns the variables and attributes of which an expression gives a part, and not a new value."""
+    value = _without_indexing(value)
+    if isinstance(value, ast.Name | ast.Attribute):
+        return [value]
+    parts: list[ast.expr] = []
+    if isinstance(value, ast.Tuple):
+        parts = value.elts
+    elif isinstance(value, ast.Call) and source.name_of(value.func) in _GIVE_PARTS:
+        parts = [value.func.value] if isinstance(value.func, ast.Attribute) else value.args
+    return [behind for part in parts for behind in _objects_behind(part)]
+
+
+def _own_expressions(statement: ast.stmt) -> list[ast.expr]:
+    """Returns what a statement evaluates, without its inner blocks and without the names that it assigns."""
+    if isinstance(statement, ast.With):
+        return [item.context_expr for item in statement.items]
+    expressions = []
+    for child in ast.iter_child_nodes(statement):
+        if isinstance(child, ast.Subscript) and not isinstance(child.ctx, ast.Load):
+            expressions.append(child.slice)
+        elif isinstance(child, ast.expr) and not isinstance(getattr(child, "ctx", None), ast.Store | ast.Del):
+            expressions.append(child)
+    return expressions
+
+
+def _targets_of(statement: ast.stmt) -> list[ast.expr]:
+    if isinstance(statement, ast.Assign | ast.Delete):
+        return statement.targets
+    if isinstance(statement, ast.AugAssign | ast.AnnAssign | ast.For):
+        return [statement.target]
+    if isinstance(statement, ast.With):
+        return [item.optional_vars for item in statement.items if item.optional_vars]
+    return []
+
+
+def _inner_blocks(statement: ast.stmt) -> Iterable[list[ast.stmt]]:
+    for name in ("body", "orelse", "finalbody"):
+        yield getattr(statement, name, [])
+    for clause in (*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
+        yield clause.body
+
+
+def _without_indexing(node: ast.expr) -> ast.expr:
+    while isinstance(node, ast.Subscript):
+        node = node.value
+    return node
+
+
+def _stops_the_iteration(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Raise) and "StopIteration" in ast.unparse(statement)
+
+
+def _is_empty(value: ast.expr) -> bool:
+    """Returns True for None, and for a new container with nothing in it."""
+    if isinstance(value, ast.Call):
+        return source.name_of(value.func) in _EMPTY_CONTAINERS and not value.args
+    return ast.unparse(value) in ("None", "{}", "[]")
+
+
+def counted_names(code: SampleCode) -> set[str]:
+    """Returns the names that a statement such as `self.calls += 1` advances."""
+    names = set()
+    for node in code.nodes:
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name | ast.Attribute):
+            names.add(source.name_of(node.target))
+    return names
+
+
+def reset_names(code: SampleCode) -> set[str]:
+    """Returns the names that are given a value which does not depend on their old one."""
+    names = set()
+    for node in code.nodes:
+        if not isinstance(node, ast.Assign):
+            continue
+        used = {source.name_of(part) for part in ast.walk(node.value) if isinstance(part, ast.expr)}
+        for target in node.targets:
+            parts = target.elts if isinstance(target, ast.Tuple) else [target]
+            names |= {source.name_of(part) for part in parts} - used
+    return names
+
+
+def advanced_iterators(code: SampleCode) -> set[str]:
+    """Returns the names in calls such as `next(self.reader)`."""
+    names = set()
+    for node in code.nodes:
+        if isinstance(node, ast.Call) and source.name_of(node.func) == "next" and node.args:
+            names.add(source.name_of(node.args[0]))
+    return names
+
+
+def ignores_its_index(getitem: CodeType) -> bool:
+    """Returns True if a `__getitem__` never uses the index that it is given."""
+    definitions = source.definitions_of(getitem)
+    if getitem.co_argcount != 2 or not definitions:
+        return False
+    index = getitem.co_varnames[1]
+    return not any(isinstance(node, ast.Name) and node.id == index for node in ast.walk(definitions[0]))

@@ -1,0 +1,245 @@
+"""Finds the line on which the rest of a program reads something that its dataset records as it loads.
+
+A worker fills its own copy of a list or a counter, so a training script that reads it afterwards finds it
+empty. The search goes by name through the user's files. It leaves out the sample code itself, and any object
+that is known to be another one.
+"""
+
+import ast
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from loadertune.analysis import source
+from loadertune.analysis.effects import changed_in_place
+from loadertune.analysis.evaluate import Evaluator, Unknown
+
+_MOST_PROJECT_FOLDERS = 200
+_LARGEST_SOURCE_BYTES = 1 << 20
+_SOUNDS_LIKE_DATA = re.compile(
+    r"dataset|(^|_)(data|ds|set)($|_)|trainset|collat|transform|stream", re.IGNORECASE
+)
+_SOUNDS_LIKE_OPTIONS = re.compile(r"\b(args|opts?|options|cfg|config|hparams)\b")
+# Tensors, arrays, progress bars and time spans have these attributes.
+_COMMON_NAMES = {"size", "shape", "data", "index", "values", "n", "total", "seconds", "name", "path"}
+# These methods set an object up, copy it or describe it, which nobody's result depends on.
+_NO_READERS = {"__init__", "__post_init__", "__getstate__", "__setstate__", "__repr__", "__str__", "__del__"}
+
+
+@dataclass(frozen=True)
+class Record:
+    """The names under which a program could reach one recorded value."""
+
+    name: str
+    classes: frozenset[str]  # If it is an attribute, these name its owner's class and that class's bases.
+    # These are the variables that hold it, each with the file in which it has that name.
+    variables: frozenset[tuple[str, str]] = frozenset()
+
+
+@dataclass(frozen=True)
+class Program:
+    files: list[str]
+    sample_code: tuple[CodeType, ...]
+    # True if the files include the training script, so that a method which none of them calls is unused.
+    is_whole: bool
+    constructors: frozenset[str]  # A value that is passed to one of these goes into the dataset.
+    unused_methods: frozenset[str] = frozenset()
+    variables: Mapping[str, Any] = field(default_factory=dict)  # The script's own, as they are now.
+
+
+@dataclass(frozen=True)
+class _Use:
+    node: ast.Name | ast.Attribute
+    file: str
+    enclosing: tuple[ast.AST, ...]  # The outermost node comes first, and its parent last.
+
+    @property
+    def function(self) -> ast.FunctionDef | None:
+        functions = [node for node in self.enclosing if isinstance(node, ast.FunctionDef)]
+        return functions[-1] if functions else None
+
+    @property
+    def class_name(self) -> str | None:
+        classes = [node.name for node in self.enclosing if isinstance(node, ast.ClassDef)]
+        return classes[-1] if classes else None
+
+
+def first_reader(record: Record, program: Program) -> tuple[str, int] | None:
+    """Returns the file and the line of a read outside the sample code, or None if there is none."""
+    for use in _uses_of({record.name, *(name for _, name in record.variables)}, program):
+        if _only_changes_it(use) or _hands_it_to_the_dataset(use, program):
+            continue
+        if isinstance(use.node, ast.Name):
+            if (use.file, use.node.id) in record.variables:
+                return use.file, use.node.lineno
+        elif use.node.attr == record.name:
+            reader = _reader_of_the_attribute(use, record, program)
+            if reader is not None:
+                return reader.file, reader.node.lineno
+    return None
+
+
+def _reader_of_the_attribute(use: _Use, record: Record, program: Program) -> _Use | None:
+    assert isinstance(use.node, ast.Attribute)
+    method = use.function
+    if ast.unparse(use.node.value) not in ("self", "cls") or method is None:
+        parent = use.enclosing[-1]
+        is_a_method_call = isinstance(parent, ast.Call) and parent.func is use.node
+        return None if is_a_method_call or _is_of_another_object(use, record, program) else use
+
+    if use.class_name not in record.classes or method.name in _NO_READERS | program.unused_methods:
+        return None
+    if not program.is_whole or method.name.startswith("__"):
+        return use
+    for call in _uses_of({method.name}, program):
+        if isinstance(call.node, ast.Attribute) and not _is_of_another_object(call, record, program):
+            return call
+    return None
+
+
+def _is_of_another_object(use: _Use, record: Record, program: Program) -> bool:
+    assert isinstance(use.node, ast.Attribute)
+    try:
+        owner = _stored_value_of(use.node.value, program.variables)
+    except Unknown:
+        return not _may_be_the_owner(use, record, program)
+    if not record.classes:
+        # A global can be an attribute only of its module.
+        return (getattr(owner, "__file__", None), record.name) not in record.variables
+    kind = owner if isinstance(owner, type) else type(owner)
+    return kind.__name__ not in record.classes
+
+
+def _may_be_the_owner(use: _Use, record: Record, program: Program) -> bool:
+    """Guesses whether the `x` in `x.counts` is a part of the dataset, although its value is unknown."""
+    assert isinstance(use.node, ast.Attribute)
+    owner = ast.unparse(use.node.value)
+    if _SOUNDS_LIKE_DATA.search(owner):
+        return True
+    for node in source.nodes_of(use.file):
+        if isinstance(node, ast.Assign) and owner in map(ast.unparse, node.targets):
+            is_built = isinstance(node.value, ast.Call)
+            if is_built and source.name_of(node.value.func) in program.constructors | record.classes:
+                return True
+    return not _SOUNDS_LIKE_OPTIONS.search(owner) and not _is_anothers_name_too(
+        use.node.attr, record, program
+    )
+
+
+def _is_anothers_name_too(name: str, record: Record, program: Program) -> bool:
+    """Returns True if a common type, or another of the user's classes, has an attribute of this name."""
+    if name in _COMMON_NAMES:
+        return True
+    for file in program.files:
+        for node in source.nodes_of(file):
+            if isinstance(node, ast.ClassDef) and node.name not in record.classes:
+                for inner in ast.walk(node):
+                    is_stored = isinstance(getattr(inner, "ctx", None), ast.Store)
+                    if is_stored and isinstance(inner, ast.expr) and source.name_of(inner) == name:
+                        return True
+    return False
+
+
+def _stored_value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
+    """Returns the value of a variable or its attribute, or raises Unknown. It runs not even a property."""
+    if isinstance(node, ast.Name):
+        return Evaluator(variables).value_of(node)
+    if isinstance(node, ast.Attribute):
+        stored = getattr(_stored_value_of(node.value, variables), "__dict__", {})
+        if node.attr in stored:
+            return stored[node.attr]
+    raise Unknown
+
+
+def _only_changes_it(use: _Use) -> bool:
+    """Returns True for a statement such as `data.counts.clear()` or `counts[0] = 0`."""
+    for node in use.enclosing[-3:]:
+        changing = node.value if isinstance(node, ast.Expr) else node
+        is_a_statement = isinstance(node, ast.Expr) or not isinstance(node, ast.Call)
+        if is_a_statement and any(target.node is use.node for target in changed_in_place(changing)):
+            return True
+    return False
+
+
+def _hands_it_to_the_dataset(use: _Use, program: Program) -> bool:
+    for node in use.enclosing[-2:]:
+        if isinstance(node, ast.Call) and source.name_of(node.func) in program.constructors:
+            return True
+    return False
+
+
+def _uses_of(names: set[str], program: Program) -> Iterator[_Use]:
+    """Yields each place outside the sample code that loads one of these names."""
+    sample_definitions: set[ast.AST] = set()
+    for code in program.sample_code:
+        sample_definitions.update(source.definitions_of(code))
+
+    for file in program.files:
+        waiting: list[tuple[ast.AST, tuple[ast.AST, ...]]] = [(source.tree_of(file), ())]
+        for node, enclosing in waiting:  # The list grows as the tree is walked.
+            if node in sample_definitions:
+                continue
+            is_loaded = isinstance(getattr(node, "ctx", None), ast.Load)
+            if isinstance(node, ast.Name | ast.Attribute) and is_loaded and source.name_of(node) in names:
+                yield _Use(node, file, enclosing)
+            inside = (*enclosing, node)
+            waiting += [(child, inside) for child in ast.iter_child_nodes(node)]
+
+
+def imported_files() -> list[str]:
+    """Returns the files of the user's own modules that this process has imported."""
+    files = set()
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and not source.is_library(file):
+            files.add(file)
+    return sorted(files)
+
+
+def project_files_using(module: str, name: str) -> list[str]:
+    """Returns the Python files in and below the current folder that import a module and mention a name.
+
+    The nearest folders are searched first, and only so many, since a project may hold a large dataset too.
+    """
+    files = []
+    folders = [Path.cwd()]
+    for folder in folders:  # The list grows as folders are found.
+        try:
+            entries = list(os.scandir(folder))
+        except OSError:
+            continue
+        for entry in entries:
+            if entry.name.endswith(".py") and _holds_all(Path(entry.path), {module, name}):
+                files.append(entry.path)
+            elif len(folders) < _MOST_PROJECT_FOLDERS and _may_hold_source(entry):
+                folders.append(Path(entry.path))
+    return sorted(file for file in files if not source.is_library(file) and _imports(file, module))
+
+
+def _imports(file: str, module: str) -> bool:
+    for node in source.nodes_of(file):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            dotted_names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+            if any(module in dotted.split(".") for dotted in dotted_names):
+                return True
+    return False
+
+
+def _may_hold_source(entry: os.DirEntry[str]) -> bool:
+    if not entry.name.isidentifier() or not entry.is_dir(follow_symlinks=False):
+        return False
+    return not os.path.exists(os.path.join(entry.path, "pyvenv.cfg"))
+
+
+def _holds_all(path: Path, words: set[str]) -> bool:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_SOURCE_BYTES)
+    except OSError:
+        return False
+    return all(word.encode() in content for word in words)

@@ -1,0 +1,177 @@
+"""Rules out the settings that an unexplained change would break."""
+
+from collections.abc import Iterator
+
+from loadertune.checks.base import Check, unverified
+from loadertune.checks.changing_state.report import Change, Effect, Scratch, StateReport, report_in
+from loadertune.findings.data import REPEATED_EPOCH, SAMPLES_DIFFER, UNVERIFIED
+from loadertune.protocol.probing import Probe
+from loadertune.protocol.reading import Evidence
+from loadertune.results import PICKLING, Ban, Finding, FindingKind, Section, Settings, Workload
+from loadertune.results.finding import NO_WORKERS
+
+SCRATCH_FILE = FindingKind(
+    code="scratch-file",
+    section=Section.DATA,
+    meaning="every read overwrites one file or shared buffer, so workers would get each other's content",
+    rules_out="2 or more workers",
+    fix="give each read a file or a buffer of its own",
+    level="problem",
+    may_be_allowed=True,
+    is_about_data=True,
+    explains=(SAMPLES_DIFFER.code,),
+)
+_MOST_NAMED = 3
+_NOT_WATCHED = "a copy of the dataset failed as it was watched, so what reading changes is unknown"
+_USE_SHARED_MEMORY = "Keep it in shared memory, or move that step into the training loop."
+
+
+class ChangingState(Check):
+    kind = FindingKind(
+        code="changing-state",
+        section=Section.DATA,
+        meaning="reading changes a counter, a reader or a list that later samples or your other code use",
+        rules_out=(
+            "2 or more workers, and workers that restart; all workers, if other code reads it or samples do"
+            " not come from their index"
+        ),
+        fix="make a sample depend on its index alone; return what is recorded with the sample",
+        level="problem",
+        may_be_allowed=True,
+        is_about_data=True,
+        explains=(SAMPLES_DIFFER.code, REPEATED_EPOCH.code, UNVERIFIED.code),
+    )
+    extra_passes = 2
+
+    @property
+    def kinds(self) -> tuple[FindingKind, ...]:
+        return (self.kind, SCRATCH_FILE)
+
+    def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
+        return report_in(evidence) is None
+
+    def make_probe(self) -> Probe:
+        from loadertune.checks.changing_state.probe import StateProbe
+
+        return StateProbe()
+
+    def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
+        report = report_in(evidence) or StateReport()
+        if not report.is_complete:
+            yield unverified(_NOT_WATCHED, workload, min_workers=1)
+        for effect in Effect:
+            changes = [change for change in report.changes if change.effect is effect]
+            for change in changes[:_MOST_NAMED]:
+                yield from self._judge_change(change, workload)
+        for change in report.changes:
+            if change.read_back_at:
+                yield self._read_back(change)
+        for scratch in report.scratch[:_MOST_NAMED]:
+            yield _overwritten(scratch)
+
+    def doubt(self, settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
+        report = report_in(evidence)
+        if report is None or settings.num_workers == 0:
+            return None
+        if not report.is_complete:
+            return _NOT_WATCHED
+        for change in report.changes:
+            if change.effect is Effect.MAY_FEED_SAMPLES and not _is_one_lasting_copy(settings, workload):
+                return f"samples may depend on {_named(change)}, of which each worker advances its own copy"
+        return None
+
+    def _judge_change(self, change: Change, workload: Workload) -> Iterator[Finding]:
+        own = workload.baseline
+        named = _named(change)
+        if change.effect is Effect.REPLACES_THE_INDEX:
+            message = (
+                f"Samples come from {named}, and not from the index, so every worker would go through the"
+                " same ones. Look each sample up by its index."
+            )
+            yield self.problem(message, Ban())
+        elif change.effect is Effect.FEEDS_SAMPLES:
+            message = (
+                f"Reading changes {named}, and later samples depend on it. Each worker would change only its"
+                f" own copy. {_USE_SHARED_MEMORY}"
+            )
+            yield self.problem(message, *_all_but_one_lasting_copy(workload))
+        elif change.effect is Effect.MAY_FEED_SAMPLES:
+            message = (
+                f"Reading keeps changing {named}, and the code lets later samples depend on it. Each worker"
+                f" would change only its own copy. {_USE_SHARED_MEMORY}"
+            )
+            yield self.problem(message, *_all_that_copy_it_otherwise(workload))
+        elif change.effect is Effect.CHANGES_A_SECOND_READ and workload.epochs > 1:
+            message = (
+                f"Reading a sample changes {named}, so that its next read gives other values, but only in"
+                " the same process. Copy a stored sample before you change it, and cache no random values."
+            )
+            if own.workers_restart:
+                yield self.problem(message, Ban(persistent=True), NO_WORKERS)
+            else:
+                yield self.problem(message, *_all_but_one_lasting_copy(workload))
+        elif change.effect is Effect.COUNTS_EPOCHS and workload.epochs > 1 and not own.workers_restart:
+            message = f"The stream counts its epochs in {named}, which workers that restart would lose."
+            yield REPEATED_EPOCH.finding(message, bans=[Ban(persistent=False)])
+        elif change.effect is Effect.STORES_A_SHARE and workload.epochs > 1:
+            message = (
+                f"`__iter__` stores the worker's share in {named}, so a persistent worker splits that again"
+                " in its second epoch. Keep the share in a local variable."
+            )
+            yield SAMPLES_DIFFER.finding(message, bans=[Ban(min_workers=2, persistent=True)])
+
+    def _read_back(self, change: Change) -> Finding:
+        message = (
+            f"Reading changes {_named(change)}, and {change.read_back_at} reads it. Workers would change only"
+            " their own copies. Return it with the sample, and add it up in the training loop."
+        )
+        return self.problem(message, Ban())
+
+
+def _named(change: Change) -> str:
+    if not change.path:
+        return "something that the dataset keeps"
+    if change.written_at:
+        return f"`{change.path}` ({change.written_at})"
+    return f"`{change.path}`"
+
+
+def _is_one_lasting_copy(settings: Settings, workload: Workload) -> bool:
+    """Returns True if one copy of the dataset reads every sample of the run, as it does without workers."""
+    restarts = settings.workers_restart and workload.epochs > 1
+    return settings.num_workers < 2 and not restarts
+
+
+def _all_but_one_lasting_copy(workload: Workload) -> list[Ban]:
+    bans = [Ban(min_workers=2)]
+    if workload.epochs > 1:
+        bans.append(Ban(persistent=False))
+    return bans
+
+
+def _all_that_copy_it_otherwise(workload: Workload) -> list[Ban]:
+    """A suspicion is no reason to overrule the user, so their own count and persistence stay."""
+    own = workload.baseline
+    if _is_one_lasting_copy(own, workload):
+        return _all_but_one_lasting_copy(workload)
+    bans = [Ban(unless_workers=own.num_workers)]
+    if workload.epochs > 1:
+        bans.append(Ban(persistent=not own.persistent_workers))
+    return bans
+
+
+def _overwritten(scratch: Scratch) -> Finding:
+    place = f" ({scratch.written_at})" if scratch.written_at else ""
+    message = f"Every read overwrites `{scratch.name}`{place}, so workers would get each other's content."
+    if scratch.is_shared_only_by_pickling:
+        message += " Spawn and forkserver give all workers the same tensor. Make a new one for each read."
+        return SCRATCH_FILE.finding(message, bans=[Ban(min_workers=2, contexts=PICKLING)])
+    message += " Give each process its own. A file's name can hold `os.getpid()`."
+    return SCRATCH_FILE.finding(
+        message,
+        bans=[
+            Ban(
+                min_workers=2,
+            )
+        ],
+    )

@@ -1,0 +1,233 @@
+"""Describes each attribute or variable that reading changes, from how it moved and from the source."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadertune.analysis import flow, objects
+from loadertune.analysis.effects import effects_of
+from loadertune.analysis.source import place_of
+from loadertune.checks.changing_state.probe.snapshots import Holder, Snapshot
+from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.sample_state import ENTRIES, SampleState, is_shared, methods_of
+from loadertune.trial.inspecting.walking import PLAIN
+
+
+@dataclass
+class Movement:
+    """The paths of the values that changed."""
+
+    at_all: list[str]
+    on_repeats: list[str]  # These changed even when the very same reads were made again.
+    shrinking: list[str]  # These sequences got shorter from one round to the next.
+    between_groups: list[str] = field(default_factory=list)  # These change all through a pass.
+    overwritten: list[str] = field(default_factory=list)  # Of those, these stay the same object.
+
+
+@dataclass(frozen=True)
+class Moved:
+    """One attribute or variable that reading changes, or that its code could change."""
+
+    path: str
+    name: str
+    written_at: str
+    owner_classes: frozenset[str]  # This is empty for a variable that belongs to no class.
+    is_the_users: bool
+    reaches_samples: bool
+    is_a_number: bool
+    keeps_changing: bool  # False for a cache, a handle or a scratch buffer.
+    was_seen: bool = True  # False if only the source shows the change.
+    counts_passes: bool = False  # True if a stream advances it only once in each pass.
+    shrinks: bool = False  # True if each pass of a stream leaves it shorter.
+    starts_afresh: bool = False  # True if a stream's own code puts it back to a fixed value.
+    # For a buffer that each read overwrites, "always" or "by pickling" says when workers would share it.
+    shared_buffer: str = ""
+
+    @property
+    def may_feed_samples(self) -> bool:
+        is_a_streams_own = self.counts_passes or self.starts_afresh
+        return self.keeps_changing and self.reaches_samples and not is_a_streams_own
+
+
+def sort_changes(
+    movement: Movement, snapshot: Snapshot, state: SampleState, is_a_stream: bool
+) -> list[Moved]:
+    changed = _holders_at(movement.at_all + movement.on_repeats, snapshot)
+    advancing = _holders_at(movement.on_repeats, snapshot)
+    advancing |= _iterators_in_use(snapshot, state)
+    changed |= advancing
+    restless = _holders_at(movement.between_groups, snapshot)
+
+    handles = frozenset(holder.name for holder in changed.values() if _is_a_handle(holder.value))
+    caches = frozenset(holder.name for path, holder in changed.items() if path not in advancing)
+    moved = []
+    for path, holder in _one_for_each_name(changed, preferred=advancing).items():
+        keeps_changing = path in advancing and not is_shared(holder.value)
+        if not keeps_changing and holder.name in handles:
+            continue
+        code = replace(_code_around(holder, state), caches=caches, handles=handles)
+        described = _described(holder, code, keeps_changing)
+        if is_a_stream and keeps_changing:
+            is_an_iterator = isinstance(holder.value, Iterator)
+            described = replace(
+                described,
+                counts_passes=path not in restless and not is_an_iterator,
+                starts_afresh=_starts_afresh(holder, code, state),
+            )
+        if is_a_stream and path in movement.shrinking and path not in restless:
+            described = replace(described, shrinks=True)
+        if path in movement.overwritten and path not in advancing:
+            described = replace(described, shared_buffer=_when_shared(holder.value))
+        if described.shared_buffer or not is_shared(holder.value):
+            moved.append(described)
+    seen = [holder.name for holder in changed.values()]
+    return moved + never_seen_to_move(snapshot, state, seen)
+
+
+def never_seen_to_move(snapshot: Snapshot, state: SampleState, seen: list[str]) -> list[Moved]:
+    """Returns what the user's sample code writes in a branch that did not run, such as an `except`."""
+    code = _users_code(state)
+    written: set[str] = set()
+    for function in code.functions:
+        written.update(write.name for write in effects_of(function).writes)
+    counted = flow.counted_names(code)
+    is_a_stream = any(function.co_name == "__iter__" for function in code.functions)
+
+    holders = {}
+    for holder in snapshot.holders():
+        is_a_candidate = holder.name in written and holder.name not in seen and holder.is_the_users
+        if is_a_candidate and not is_shared(holder.value) and not attributes.generator_kind(holder.value):
+            holders[holder.path] = holder
+
+    moved = []
+    for holder in _one_for_each_name(holders, preferred={}).values():
+        is_a_counter = holder.name in counted and isinstance(holder.value, int | float)
+        described = replace(_described(holder, code, keeps_changing=is_a_counter), was_seen=False)
+        if is_a_stream and is_a_counter:
+            # The last lines of a long stream's `__iter__` have had no chance to run.
+            described = replace(
+                described, counts_passes=True, starts_afresh=_starts_afresh(holder, code, state)
+            )
+        if described.written_at:
+            moved.append(described)
+    return moved
+
+
+def _holders_at(paths: list[str], snapshot: Snapshot) -> dict[str, Holder]:
+    """Leaves out the inner workings of libraries, such as a connection pool's count of requests."""
+    holders = {}
+    for path in paths:
+        holder = snapshot.holder_of(path)
+        if holder is not None and (holder.is_the_users or holder.belongs_to_a_part):
+            holders[holder.path] = holder
+    return holders
+
+
+def _iterators_in_use(snapshot: Snapshot, state: SampleState) -> dict[str, Holder]:
+    """A native iterator does not show its position, so the call of `next` must stand for the change."""
+    names = flow.advanced_iterators(_users_code(state))
+    holders = {}
+    for holder in snapshot.holders():
+        is_native = not objects.attributes_of(holder.value)
+        if holder.name in names and holder.is_the_users and isinstance(holder.value, Iterator) and is_native:
+            holders[holder.path] = holder
+    return holders
+
+
+def _one_for_each_name(holders: dict[str, Holder], preferred: dict[str, Holder]) -> dict[str, Holder]:
+    """Each of a hundred parts may have the same counter, and the source is searched by name anyway."""
+    by_name: dict[str, Holder] = {}
+    for holder in sorted(holders.values(), key=lambda holder: holder.path not in preferred):
+        by_name.setdefault(holder.name, holder)
+    return {holder.path: holder for holder in by_name.values()}
+
+
+def _described(holder: Holder, code: flow.SampleCode, keeps_changing: bool) -> Moved:
+    owner_class = type(holder.owner)
+    if holder.variable is not None:
+        owner_class = holder.variable.holder
+    owner_classes = frozenset(base.__name__ for base in getattr(owner_class, "__mro__", ()))
+    is_a_variable = holder.variable is not None and not owner_classes
+    return Moved(
+        path=holder.path,
+        name=holder.name,
+        written_at=_place_of_a_write(holder.name, code),
+        owner_classes=owner_classes,
+        is_the_users=holder.is_the_users,
+        reaches_samples=flow.reaches_samples(holder.name, is_a_variable, code),
+        is_a_number=isinstance(holder.value, int | float | np.number),
+        keeps_changing=keeps_changing,
+    )
+
+
+def _users_code(state: SampleState) -> flow.SampleCode:
+    held = set()  # These are the transforms and the collate function that are plain functions or methods.
+    for thing in state.objects:
+        function = thing.__func__ if isinstance(thing, MethodType) else thing
+        if isinstance(function, FunctionType):
+            held.add(function.__code__)
+    codes = tuple(function.__code__ for function in state.users_functions if function.__name__ != "__init__")
+    entries = frozenset(code for code in codes if code.co_name in ENTRIES or code in held)
+    return flow.SampleCode(codes, entries | _called_by_libraries(codes))
+
+
+def _called_by_libraries(codes: tuple[CodeType, ...]) -> frozenset[CodeType]:
+    """Returns the functions that none of the others names, such as a method that a base class calls."""
+    named: set[str] = set()
+    for code in codes:
+        named |= {read.name for read in effects_of(code).reads}
+    return frozenset(code for code in codes if code.co_name not in named)
+
+
+def _code_around(holder: Holder, state: SampleState) -> flow.SampleCode:
+    """A library's attribute is followed only through the methods of its own class."""
+    if holder.is_the_users:
+        return _users_code(state)
+    codes = []
+    for name, method in methods_of(type(holder.owner)):
+        if name in state.names and name != "__init__":
+            codes.append(method.__code__)
+    entries = frozenset(code for code in codes if code.co_name in ENTRIES)
+    return flow.SampleCode(tuple(codes), entries)
+
+
+def _starts_afresh(holder: Holder, code: flow.SampleCode, state: SampleState) -> bool:
+    """Returns True for a position that a finished pass resets, or an epoch that `set_epoch` sets."""
+    setters = [method.__code__ for name, method in state.methods if name == "set_epoch"]
+    owners_methods = {method.__code__ for _, method in methods_of(type(holder.owner))}
+    is_a_streams_own = any(method.co_name in ("__iter__", "__next__") for method in owners_methods)
+    with_setters = replace(code, functions=(*code.functions, *setters))
+    return is_a_streams_own and holder.name in flow.reset_names(with_setters)
+
+
+def _place_of_a_write(name: str, code: flow.SampleCode) -> str:
+    for function in code.functions:
+        for write in effects_of(function).writes:
+            if write.name == name:
+                return place_of(write.file, write.line)
+    # An iterator, or an item that is changed through another variable, is only read by its name.
+    for function in code.functions:
+        for read in effects_of(function).reads:
+            if read.name == name:
+                return place_of(read.file, read.line)
+    return ""
+
+
+def _is_a_handle(value: Any) -> bool:
+    """Returns True for an open file, a connection or the like, and for a container of those."""
+    if objects.container_type(value) is not None:
+        value = next(iter(objects.stored_values(value)), None)
+    if isinstance(value, PLAIN):
+        return False
+    return callable(getattr(type(value), "close", None))
+
+
+def _when_shared(buffer: Any) -> str:
+    """Says when all workers would overwrite the same memory, or returns nothing if each has its own."""
+    if isinstance(buffer, torch.Tensor | np.ndarray) and is_shared(buffer):
+        return "always"
+    return "by pickling" if isinstance(buffer, torch.Tensor) else ""

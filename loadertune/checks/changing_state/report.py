@@ -1,0 +1,62 @@
+"""What the probe tells the judge about the state that reading changes."""
+
+import enum
+from dataclasses import dataclass
+
+from loadertune.protocol.reading import Evidence
+
+
+class Effect(enum.Enum):
+    """What a change that could not be explained does."""
+
+    REPLACES_THE_INDEX = enum.auto()  # Samples come from it, and `__getitem__` ignores its index.
+    FEEDS_SAMPLES = enum.auto()  # Samples were seen to depend on what had been read before them.
+    MAY_FEED_SAMPLES = enum.auto()  # It keeps changing, and the source lets samples depend on it.
+    CHANGES_A_SECOND_READ = enum.auto()  # A sample depends only on whether it has been read before.
+    COUNTS_EPOCHS = enum.auto()  # A stream advances it once in each pass, and samples can depend on it.
+    STORES_A_SHARE = enum.auto()  # A stream cuts it down to the worker's share again in every pass.
+    NONE_ON_SAMPLES = enum.auto()  # It matters only because other code reads it.
+
+
+SEEN_IN_SAMPLES = (Effect.REPLACES_THE_INDEX, Effect.FEEDS_SAMPLES, Effect.CHANGES_A_SECOND_READ)
+
+
+@dataclass(frozen=True)
+class Change:
+    path: str  # This is empty if samples show a change that could not be found.
+    effect: Effect
+    written_at: str = ""  # Each place is a file and a line, or is empty if there is none.
+    read_back_at: str = ""
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A file or a buffer that every read overwrites, and that all workers would have in common."""
+
+    name: str
+    written_at: str = ""
+    is_shared_only_by_pickling: bool = (
+        False  # This is so for a tensor, which pickling moves to shared memory.
+    )
+
+
+@dataclass(frozen=True)
+class StateReport:
+    changes: tuple[Change, ...] = ()
+    scratch: tuple[Scratch, ...] = ()
+    counts_passes: bool = False  # True if a stream may keep a count of its passes.
+    is_complete: bool = True  # False if a copy of the dataset failed, or gave no answer in time.
+
+    @property
+    def samples_have_a_history(self) -> bool:
+        """True if samples were seen to depend on earlier reads."""
+        return any(change.effect in SEEN_IN_SAMPLES for change in self.changes)
+
+
+def report_in(evidence: Evidence) -> StateReport | None:
+    """Returns the report of the first reading that has one. It holds for all settings."""
+    for reading in evidence.readings:
+        for measurement in reading.measurements.values():
+            if isinstance(measurement, StateReport):
+                return measurement
+    return None

@@ -1,0 +1,128 @@
+"""Every batch of a stream comes from one worker, so it is only as well mixed as that worker's share.
+
+The usual cause is a stream that is stored by class, of which each worker takes a range and shuffles only
+that. Every sample still comes once, but a batch holds one class where it used to hold all.
+"""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+
+from loadertune.checks.base import Check
+from loadertune.checks.comparing.streams import StreamComparison, column, fields_in, rows_of
+from loadertune.protocol.reading import EpochRead
+from loadertune.results import Ban, Finding, FindingKind, Section
+
+Values = list[int | None]
+_LEAST_KEPT = 0.7  # A batch must hold at least this fraction of the distinct values that it holds now.
+_LEAST_LOSS = 0.75  # A loss of fewer distinct values than this does not count.
+_SMALLEST_BATCH = 4
+_LARGEST_BATCH = 64  # Of a larger batch, this many samples are compared.
+_MOST_LISTED_WORKERS = 256
+
+
+class PoorlyMixed(Check):
+    kind = FindingKind(
+        code="poorly-mixed",
+        section=Section.DATA,
+        meaning="a batch from one worker's share of a stream holds far fewer classes than a batch does now",
+        rules_out="that worker count and more; or the counts that fall in step with a repeating order",
+        fix="shuffle alike in every worker before the shares are taken",
+        level="problem",
+        may_be_allowed=True,
+        is_about_data=True,
+    )
+
+    def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
+        if comparison.reference is None or comparison.workers < 2:
+            return
+        expected = comparison.reference.passes[0]
+        batch_size = comparison.workload.batch_size
+        for field in fields_in(expected):
+            # A library's own fields, such as webdataset's `__url__`, say where a sample is stored.
+            if "['__" in field:
+                continue
+            size = min(batch_size or _rows_in_a_sample(expected, field), _LARGEST_BATCH)
+            (in_process,) = _values_of(expected, field, by_rows=not batch_size, each_worker=False)
+            by_worker = _values_of(comparison.first, field, by_rows=not batch_size, each_worker=True)
+            finding = self._judge_field(field, in_process, by_worker, size, comparison)
+            if finding is not None:
+                yield finding
+                return
+
+    def _judge_field(
+        self, field: str, in_process: Values, by_worker: list[Values], size: int, comparison: StreamComparison
+    ) -> Finding | None:
+        size = min(size, len(in_process), max(map(len, by_worker), default=0))
+        if size < _SMALLEST_BATCH:
+            return None
+        before = _distinct_in_a_batch([in_process], size)
+        after = _distinct_in_a_batch(by_worker, size)
+        was_well_mixed = before >= _LEAST_KEPT * _distinct_if_shuffled(in_process, size)
+        if not was_well_mixed or not _is_much_less(after, before):
+            return None
+
+        period = _period_of(in_process)
+        if period is not None:
+            return self._in_step_with(period, field, size, comparison)
+        message = (
+            f"With {comparison.workers} workers, a batch holds {after:.1f} distinct values of `{field}`, and"
+            f" without workers {before:.1f}. Each batch comes from one worker's share. Shuffle before"
+            " splitting, with a seed such as `info.seed - info.id` that is the same in every worker."
+        )
+        return self.problem(message, Ban(min_workers=comparison.workers))
+
+    def _in_step_with(
+        self, period: int, field: str, size: int, comparison: StreamComparison
+    ) -> Finding | None:
+        """Rows that are dealt out in turn give each worker only some of the values of a repeating order."""
+        own_workers = comparison.workload.baseline.num_workers
+        bans = []
+        for workers in range(2, _MOST_LISTED_WORKERS):
+            distinct = period // math.gcd(period, workers)
+            # The order is fixed, so the user's own count is overruled only if a batch has a single value.
+            is_spared = workers == own_workers and distinct > 1
+            if _is_much_less(min(distinct, size), min(period, size)) and not is_spared:
+                bans.append(Ban(min_workers=workers, max_workers=workers))
+        message = (
+            f"The values of `{field}` repeat every {period} rows, so under a worker count that shares a"
+            " factor with that, each batch would hold only some of them. Shuffle before splitting."
+        )
+        return self.problem(message, *bans) if bans else None
+
+
+def _values_of(seen: EpochRead, field: str, by_rows: bool, each_worker: bool) -> list[Values]:
+    shares = [seen.of(worker) for worker in seen.workers] if each_worker else [seen.samples]
+    if by_rows:
+        shares = [rows_of(share, field) for share in shares]
+    return [column(share, field) for share in shares]
+
+
+def _rows_in_a_sample(seen: EpochRead, field: str) -> int:
+    """Returns the size of a batch, for a stream that makes its batches itself."""
+    return len(seen.samples[0].rows.get(field, ()))
+
+
+def _distinct_in_a_batch(shares: list[Values], size: int) -> float:
+    counts = []
+    for values in shares:
+        for start in range(0, len(values) - size + 1, size):
+            counts.append(len(set(values[start : start + size])))
+    return statistics.fmean(counts)
+
+
+def _distinct_if_shuffled(values: Values, size: int) -> float:
+    """Returns the number of distinct values that a batch drawn from these at random would have."""
+    return sum(1 - (1 - count / len(values)) ** size for count in Counter(values).values())
+
+
+def _is_much_less(after: float, before: float) -> bool:
+    return after < _LEAST_KEPT * before and before - after >= _LEAST_LOSS
+
+
+def _period_of(values: Values) -> int | None:
+    """Returns the length of the cycle, if distinct values come in one fixed order again and again."""
+    period = len(set(values))
+    is_repeated = len(values) >= 2 * period and values[period:] == values[:-period]
+    return period if is_repeated else None

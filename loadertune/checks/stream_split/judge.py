@@ -1,0 +1,108 @@
+"""Rules out several workers for a stream, unless its epoch was counted or its split was shown."""
+
+from collections.abc import Iterator
+
+from loadertune.checks.base import Check, unverified
+from loadertune.checks.comparing import ranks, streams
+from loadertune.findings.data import DUPLICATED_SAMPLES, EPOCH_LENGTH_CHANGES, SHUFFLE_ALIKE, UNVERIFIED
+from loadertune.protocol.reading import Evidence, Reading
+from loadertune.protocol.split import Limit, Split
+from loadertune.results import Ban, Finding, Settings, Workload
+from loadertune.units import listed
+
+_MOST_LOST = 0.001  # Shares that are rounded down may lose this fraction of a long epoch.
+_MOST_LISTED_WORKERS = 256
+_COUNT_IT = "To settle it, tune once on a few thousand rows, or with a --budget of 20 times an epoch"
+
+
+class StreamSplit(Check):
+    kind = UNVERIFIED
+
+    def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
+        if not workload.stream or not evidence.references:
+            return
+        uncounted = [
+            reading for reading in _with_several_workers(evidence) if _needs_proof(reading, evidence)
+        ]
+        if not uncounted:
+            return
+        faults = list(_faults_of(evidence.split or Split(), workload))
+        yield from faults
+        doubt = _doubt_about(evidence.split)
+        if doubt and not any(fault.rules_out(uncounted[0].settings) for fault in faults):
+            yield unverified(doubt, workload, min_workers=2)
+
+    def doubt(self, settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
+        reading = evidence.reading_of(settings, workload)
+        if not workload.stream or settings.num_workers < 2 or reading is None:
+            return None
+        return _doubt_about(evidence.split) if _needs_proof(reading, evidence) else None
+
+
+def _with_several_workers(evidence: Evidence) -> list[Reading]:
+    return [reading for reading in evidence.readings if reading.passes and reading.settings.num_workers > 1]
+
+
+def _needs_proof(reading: Reading, evidence: Evidence) -> bool:
+    return not ranks.was_counted(reading, evidence)
+
+
+def _doubt_about(split: Split | None) -> str | None:
+    if split is None:
+        return "there was no time to test how the stream is split. A larger --budget settles it"
+    if split.limit is not None and not split.limit.is_reached:
+        return (
+            f"each worker stops after {_limit_in_words(split.limit)}. If the stream has more, the epoch grows"
+            " with the workers. Divide the limit between them"
+        )
+    if split.doubt:
+        return f"{split.doubt}. {_COUNT_IT}"
+    return None
+
+
+def _faults_of(split: Split, workload: Workload) -> Iterator[Finding]:
+    several = Ban(min_workers=2)
+    if split.has_own_orders:
+        cause = "Each takes a share, but of an order of its own."
+        message = f"Workers give many of the same samples. {cause} {SHUFFLE_ALIKE}."
+        yield DUPLICATED_SAMPLES.finding(message, bans=[several])
+    if split.overlaps:
+        message = "Workers give many of the same samples. Their shares overlap, so check where each one ends."
+        yield DUPLICATED_SAMPLES.finding(message, bans=[several])
+    if split.split_twice_at:
+        yield EPOCH_LENGTH_CHANGES.finding(_split_twice(split.split_twice_at), bans=[several])
+    if split.limit is not None and split.limit.is_reached:
+        message = (
+            f"Each worker stops after {_limit_in_words(split.limit)}, so the epoch grows with the workers."
+            " Divide the limit between them, or apply it before the shares are taken."
+        )
+        yield streams.growing_epoch(message, workload)
+    if split.rounded_units:
+        yield from _lost_remainders(split.rounded_units)
+
+
+def _split_twice(places: tuple[str, ...]) -> str:
+    return (
+        f"The stream is split between workers twice, by {listed(list(places))}, so each worker keeps only a"
+        " part of its share. Remove the second split."
+    )
+
+
+def _limit_in_words(limit: Limit) -> str:
+    place = f" ({limit.place})" if limit.place else ""
+    return f"{limit.items:,} items{place}"
+
+
+def _lost_remainders(units: int) -> Iterator[Finding]:
+    bans = []
+    for workers in range(2, min(units, _MOST_LISTED_WORKERS) + 1):
+        if units % workers > _MOST_LOST * units:
+            bans.append(Ban(min_workers=workers, max_workers=workers))
+    if not bans and units > _MOST_LISTED_WORKERS:
+        return
+    bans.append(Ban(min_workers=min(units, _MOST_LISTED_WORKERS) + 1))
+    message = (
+        f"The stream deals out {units:,} parts and rounds each share down, so a worker count that does not"
+        " divide that loses the rest. Take every `info.num_workers`-th part from `info.id` on instead."
+    )
+    yield EPOCH_LENGTH_CHANGES.finding(message, bans=bans)

@@ -1,0 +1,51 @@
+"""Surveys the split of a long stream with fake workers.
+
+1. small_shares.py finds the largest worker count at which the first few workers get a handful of samples.
+2. order.py shows that those shares are distinct, and that they come from one order.
+3. totals.py shows that no rows are lost or added: by a second split, by rounding, or by a limit.
+"""
+
+import logging
+from dataclasses import replace
+
+from loadertune.checks.stream_split.probe import totals
+from loadertune.checks.stream_split.probe.order import OrderTest
+from loadertune.checks.stream_split.probe.posing import OutOfTime, Posing
+from loadertune.checks.stream_split.probe.small_shares import SmallShares
+from loadertune.protocol.messages import ReadShares, SendHeartbeat
+from loadertune.protocol.split import Split
+from loadertune.trial import internals
+
+logger = logging.getLogger(__name__)
+
+
+def survey(loader: internals.Loader, request: ReadShares, heartbeat: SendHeartbeat) -> Split:
+    small = SmallShares(Posing(loader, request, heartbeat), request.sample_seconds)
+    try:
+        if request.is_endless:
+            # Workers may draw from an endless stream as they like, unless something cuts it short.
+            small.take_any()
+            return Split(limit=totals.limit_of(small, is_endless=True))
+        return _survey_a_finite_stream(small)
+    except OutOfTime:
+        return Split(doubt="there was no time to finish the test of how the stream is split")
+
+
+def _survey_a_finite_stream(small: SmallShares) -> Split:
+    small.find()
+    if small.is_one_file:
+        return Split()  # One worker gets everything, which cannot go wrong.
+    if len(small.shares) < 2:
+        return Split(doubt="no two workers gave samples in time, so their shares could not be compared")
+    logger.debug("The split is tested on the first few of %d workers.", small.count)
+
+    split = OrderTest(small).run()
+    if split.has_own_orders or split.overlaps:
+        return split
+    losses = totals.second_split_of(small)
+    return replace(
+        losses,
+        doubt=losses.doubt or split.doubt,
+        limit=totals.limit_of(small, is_endless=False),
+        rounded_units=totals.rounded_units_of(small),
+    )

@@ -1,0 +1,140 @@
+"""Finds the limits that will end a running stream, such as `islice(rows, max_samples)` or a `break`.
+
+A limit of a million samples cannot be reached by reading, but it shows in the paused generators. Only the
+outermost loop of each generator is followed, since an inner one ends no more than a file.
+"""
+
+import ast
+import contextlib
+import gc
+import itertools
+import operator
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from loadertune.analysis import source
+from loadertune.analysis.evaluate import Evaluator, Unknown, variables_of
+from loadertune.trial.reading.endless import RANGE_ITERATORS
+
+_DEEPEST = 32
+
+
+class Bound(NamedTuple):
+    """Two numbers that are compared to end a loop. `counter` need not be the one that moves."""
+
+    counter: int
+    limit: int
+    place: str
+    is_a_slice: bool = False
+
+
+def bounds_of(iterator: Any) -> dict[str, Bound]:
+    """Returns each bound under a name that it keeps while the stream runs, and has in every worker."""
+    bounds: dict[str, Bound] = {}
+    place = ""
+    for depth in range(_DEEPEST):
+        found: list[Bound] = []
+        if isinstance(iterator, types.GeneratorType) and iterator.gi_frame:
+            loops = source.loops_around(iterator.gi_code, iterator.gi_frame.f_lineno)
+            line = loops[-1].lineno if loops else iterator.gi_frame.f_lineno
+            place = source.place_of(iterator.gi_code.co_filename, line)
+            iterator, found = _step_into_generator(iterator, loops, place)
+        elif isinstance(iterator, itertools.islice):
+            found = list(_bounds_of_slice(iterator, place))
+            iterator = _first_iterator(gc.get_referents(iterator))
+        elif isinstance(iterator, map | filter | enumerate | zip):
+            inputs = _inputs_of(iterator)
+            found = [_bound_of_range(one, place) for one in inputs if isinstance(one, RANGE_ITERATORS)]
+            iterator = _first_iterator([one for one in inputs if not isinstance(one, RANGE_ITERATORS)])
+        else:
+            break
+        for number, bound in enumerate(found):
+            bounds[f"{depth}.{number}"] = bound
+    return bounds
+
+
+def _step_into_generator(generator: Any, loops: list[source.LoopNode], place: str) -> tuple[Any, list[Bound]]:
+    """Returns the iterator that the generator's outermost loop goes over, and the bounds of that loop."""
+    frame = generator.gi_frame
+    if ".0" in frame.f_locals:  # This is Python's name for the input of a generator expression.
+        return frame.f_locals[".0"], []
+    if not loops:
+        return generator.gi_yieldfrom, []
+
+    outermost = loops[-1]
+    evaluator = _Arithmetic(variables_of(frame))
+    bounds: list[Bound] = []
+    for test in _tests_that_end(outermost):
+        bounds += _bounds_in(test, evaluator, generator.gi_code.co_filename)
+    if isinstance(outermost, ast.While):
+        return None, bounds
+
+    looped_over = frame.f_locals.get(source.name_of(outermost.iter))
+    if not isinstance(looped_over, Iterator):
+        in_variables = {id(value) for value in frame.f_locals.values()}
+        on_the_stack = [held for held in gc.get_referents(generator) if id(held) not in in_variables]
+        looped_over = _first_iterator(on_the_stack)
+    if isinstance(looped_over, RANGE_ITERATORS) and len(loops) == 1:
+        bounds.append(_bound_of_range(looped_over, place))
+    return looped_over, bounds
+
+
+class _Arithmetic(Evaluator):
+    def call(self, call: ast.Call) -> Any:
+        if source.name_of(call.func) == "len":
+            return len(self.value_of(call.args[0]))
+        return super().call(call)
+
+
+def _tests_that_end(loop: source.LoopNode) -> Iterator[ast.expr]:
+    if isinstance(loop, ast.While):
+        yield loop.test
+    inner_loops = [node for node in ast.walk(loop) if isinstance(node, source.LoopNode) and node is not loop]
+    for node in ast.walk(loop):
+        if isinstance(node, ast.If):
+            is_in_inner_loop = any(source.is_in_loop(node.lineno, inner) for inner in inner_loops)
+            exits = (ast.Return,) if is_in_inner_loop else (ast.Return, ast.Break)
+            if any(isinstance(statement, exits) for statement in node.body):
+                yield node.test
+
+
+def _bounds_in(test: ast.expr, evaluator: Evaluator, file: str) -> Iterator[Bound]:
+    """Either side of a comparison may be the limit, so each gives two bounds."""
+    for node in ast.walk(test):
+        if isinstance(node, ast.Compare) and len(node.comparators) == 1:
+            with contextlib.suppress(Unknown):
+                left = evaluator.value_of(node.left)
+                right = evaluator.value_of(node.comparators[0])
+                if type(left) is int and type(right) is int:
+                    place = source.place_of(file, node.lineno)
+                    yield Bound(left, right, place)
+                    yield Bound(right, left, place)
+
+
+def _bounds_of_slice(iterator: Any, place: str) -> Iterator[Bound]:
+    # Python 3.14 no longer tells a slice's position.
+    with contextlib.suppress(TypeError, ValueError):
+        _, (_, _, stop, _), taken = iterator.__reduce__()
+        if stop is not None:
+            yield Bound(taken, stop, place, is_a_slice=True)
+
+
+def _bound_of_range(iterator: Any, place: str) -> Bound:
+    _, (numbers,), *_ = iterator.__reduce__()
+    left = operator.length_hint(iterator)
+    return Bound(numbers.stop - left * numbers.step, numbers.stop, place)
+
+
+def _inputs_of(iterator: Any) -> list[Any]:
+    inputs: list[Any] = []
+    for held in gc.get_referents(iterator):
+        if type(held) is tuple:  # A map or a zip keeps its iterators in a tuple.
+            inputs += held
+        else:
+            inputs.append(held)
+    return inputs
+
+
+def _first_iterator(things: list[Any]) -> Any:
+    return next((thing for thing in things if isinstance(thing, Iterator)), None)

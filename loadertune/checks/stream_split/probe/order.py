@@ -1,0 +1,206 @@
+"""Shows that the workers take distinct shares of one common order.
+
+The usual fault is that each worker shuffles with a seed of its own, and then takes its share of that order.
+If nothing shuffles, or if other seeds for the global generators leave each share as it is, the order is
+common. A generator of the stream's own cannot be reseeded from outside, so then one of two proofs is needed:
+
+- A worker with another id and seed, among twice as many, gets a part of the same share.
+- So many workers are compared that two would have taken the same file, had each shuffled in its own way.
+"""
+
+import itertools
+import logging
+import math
+from dataclasses import replace
+
+from loadertune.checks.stream_split.probe import comparing
+from loadertune.checks.stream_split.probe.comparing import WHOLE, Marks
+from loadertune.checks.stream_split.probe.shares import Extent, Share
+from loadertune.checks.stream_split.probe.small_shares import HANDFUL, LONG_READ, SmallShares, children_of
+from loadertune.protocol.reading import FakeWorker
+from loadertune.protocol.split import Split
+
+logger = logging.getLogger(__name__)
+
+_RESEEDED_READS = 7
+_FEW_FILES = 256  # Up to this many, trying for a collision is cheaper and surer than the other proof.
+# If each worker had an order of its own, this many pairs would be expected to meet. None does 1 time in 400.
+_EXPECTED_COLLISIONS = 6
+_MOST_FILES_A_SHARE = 8  # Each worker count that was tried is at most this many times the next.
+_SAMPLES_OF_EACH_OF_MANY = 150
+_COMPARED_AT_ONCE = 48  # The search for a collision ends early if so many workers show one.
+
+_SHOWN = Split()
+_NOT_ALIKE = Split(
+    doubt="the stream shuffles, and it could not be shown that all workers agree on the order. Shuffle with"
+    " the same seed in every worker, such as `info.seed - info.id`, and yield each row's id"
+)
+_NO_SPLIT = Split(
+    doubt="the stream did not end and shows no split between workers. If it is finite, each worker gives all"
+    " of it. Split it by `get_worker_info()`"
+)
+_TOO_SLOW = Split(doubt="some workers gave no samples in time, so their shares could not be compared")
+
+
+class OrderTest:
+    def __init__(self, small: SmallShares) -> None:
+        self._small = small
+        self._posing = small.posing
+        self._extent = small.extent
+        # These are two reads of the first share, with the same seeds. They show what agreement looks like.
+        self._twins: tuple[Marks, Marks] = ({}, {})
+        self._keeps_its_beginning = True  # False if two reads of one share begin with other rows.
+
+    def run(self) -> Split:
+        small = self._small
+        exact_twin, *reseeded = self._read_again()
+        if any(share.is_empty for share in (exact_twin, *reseeded)):
+            return _NOT_ALIKE
+        if any(share.size < 2 for share in (exact_twin, *reseeded)):
+            return _TOO_SLOW
+        self._learn_from_twins(exact_twin, reseeded[0])
+
+        moves_with_the_seed = self._moves_with_the_seed(reseeded)
+        reorders = any(share.reorders for share in small.shares)
+        collisions = self._judge_collisions([small.shares], shuffles=reorders or moves_with_the_seed)
+        if collisions != _SHOWN:
+            return collisions
+        if small.shows_no_end:
+            return _SHOWN if self._more_workers_get_the_same_rows() else _NO_SPLIT
+
+        has_own_shuffle = reorders and any(share.seeds_its_own for share in small.shares)
+        if not moves_with_the_seed and not has_own_shuffle:
+            return _SHOWN
+        if not self._twins[0][WHOLE]:
+            return _NOT_ALIKE  # Every field is noise, so no row can be recognised.
+
+        has_few_files = small.is_dealt_by_file and small.served <= _FEW_FILES
+        if not has_few_files and self._more_workers_get_the_same_rows():
+            return _SHOWN
+        # A whole share that moves with the seed cannot have been shuffled only within itself.
+        were_read_whole = small.were_read_whole and all(share.has_ended for share in reseeded)
+        if moves_with_the_seed and reorders and were_read_whole:
+            return Split(has_own_orders=True)
+        if small.is_dealt_by_file:
+            return self._try_for_a_collision()
+        return _NOT_ALIKE
+
+    def _read_again(self) -> list[Share]:
+        """Returns the first share as it was seeded before, and then several shares with other seeds."""
+        shares = self._small.shares
+        workers = [shares[0].worker]
+        for seed in range(1, _RESEEDED_READS + 1):
+            original = shares[(seed - 1) % len(shares)]
+            workers.append(replace(original.worker, other_seed=seed))
+        return self._posing.read(workers, self._extent)
+
+    def _learn_from_twins(self, exact_twin: Share, reseeded_twin: Share) -> None:
+        small = self._small
+        first = small.shares[0]
+        noisy_fields = comparing.noisy_fields(first, exact_twin)
+        if noisy_fields and not first.has_ended:
+            # Two reads through a large shuffle buffer have rows in common only if they are long.
+            (longer,) = self._posing.read([first.worker], LONG_READ)
+            (longer_twin,) = self._posing.read([first.worker], LONG_READ)
+            if comparing.noisy_fields(longer, longer_twin) < noisy_fields:
+                self._extent = LONG_READ
+                first = longer
+                exact_twin = longer_twin
+        small.noisy_fields = comparing.noisy_fields(first, exact_twin)
+        self._twins = (small.marks(first), small.marks(exact_twin))
+
+        beginnings = []
+        for share in (first, exact_twin, reseeded_twin):
+            beginning = replace(share, samples=share.samples[:HANDFUL])
+            beginnings.append(small.marks(beginning)[WHOLE])
+        self._keeps_its_beginning = all(beginning == beginnings[0] for beginning in beginnings)
+
+    def _moves_with_the_seed(self, reseeded: list[Share]) -> bool:
+        """Returns True if other seeds for the global generators give a worker other rows."""
+        if self._extent is LONG_READ:
+            return False  # These short reads prove nothing. The stream has a generator of its own anyway.
+        originals = {share.worker.id: self._small.marks(share) for share in self._small.shares}
+        for share in reseeded:
+            marks = self._small.marks(share)
+            if marks[WHOLE] and not comparing.hold_the_same_rows(originals[share.worker.id], marks):
+                return True
+        return False
+
+    def _judge_collisions(self, epochs: list[list[Share]], shuffles: bool) -> Split:
+        """Compares the shares of each epoch with one another."""
+        marks_by_epoch = [list(map(self._small.marks, shares)) for shares in epochs]
+        kinds = comparing.telling_kinds(list(itertools.chain.from_iterable(marks_by_epoch)))
+        if not kinds:
+            return Split(overlaps=self._are_shifted(marks_by_epoch[0]))
+
+        outcome = _SHOWN
+        for marks in marks_by_epoch:
+            for one, other in comparing.pairs_that_meet(marks, kinds):
+                colliding = comparing.colliding_kinds(one, other, kinds, self._twins)
+                collide_in_all = colliding == kinds
+                if collide_in_all and comparing.names_rows(one, WHOLE):
+                    return Split(has_own_orders=shuffles, overlaps=not shuffles)
+                have_common_rows = any(comparing.names_rows(one, kind) for kind in colliding)
+                if shuffles and (collide_in_all or have_common_rows):
+                    outcome = _NOT_ALIKE
+        return outcome
+
+    def _are_shifted(self, marks: list[Marks]) -> bool:
+        """Returns True if the shares have the same distinct rows in the same order, but begin elsewhere."""
+        one, other, *_ = self._small.shares
+        has_distinct_rows = len(marks[0][WHOLE]) == len(one.samples) >= HANDFUL
+        if not has_distinct_rows or other.samples[0] not in one.samples[1:]:
+            return False
+        rest = one.samples[one.samples.index(other.samples[0]) :]
+        common_length = min(len(rest), len(other.samples))
+        return common_length >= HANDFUL and rest[:common_length] == other.samples[:common_length]
+
+    def _more_workers_get_the_same_rows(self) -> bool:
+        """Returns True if, for each of two shares, a worker with another id and seed gets a part of it."""
+        small = self._small
+        extent = LONG_READ  # A share of two files must be read into its second.
+        if not small.were_read_whole:
+            extent = Extent(2 * self._extent.samples, 2 * self._extent.seconds)
+        count = small.count_to_double
+        workers = [FakeWorker(1, count), FakeWorker(2 if count > 3 else 0, count)]
+        one, other = self._posing.read(workers, extent)
+
+        for parent, sibling in ((one, other), (other, one)):
+            workers = [child for child in children_of(parent.worker) if child.id != parent.worker.id]
+            children = map(small.marks, self._posing.read(workers, extent))
+            parents_marks = small.marks(parent)
+            siblings_marks = small.marks(sibling)
+            if not any(comparing.lies_within(child, parents_marks, siblings_marks) for child in children):
+                return False
+        return True
+
+    def _try_for_a_collision(self) -> Split:
+        """Poses as so many workers that two would take the same file, if each had an order of its own."""
+        small = self._small
+        files = small.served
+        if small.served == small.count:
+            files *= _MOST_FILES_A_SHARE
+        pairs_needed = _EXPECTED_COLLISIONS * files
+        workers = min(small.served, math.ceil(math.sqrt(2 * pairs_needed)) + 1)
+        epochs_needed = math.ceil(pairs_needed / max(1, math.comb(workers, 2)))
+        logger.debug("Comparing %d fake workers in each of %d epochs.", workers, epochs_needed)
+
+        extent = self._extent
+        if self._keeps_its_beginning and not small.were_read_whole:
+            extent = replace(extent, samples=_SAMPLES_OF_EACH_OF_MANY)
+        epochs: list[list[Share]] = []
+        outcome = _SHOWN
+        for epoch in range(epochs_needed):
+            epochs.append([])
+            for first in range(0, workers, _COMPARED_AT_ONCE):
+                numbers = range(first, min(workers, first + _COMPARED_AT_ONCE))
+                shares = self._posing.read([FakeWorker(n, small.count, epoch) for n in numbers], extent)
+                if any(share.size == 0 and not share.has_ended for share in shares):
+                    return _TOO_SLOW
+                epochs[-1] += shares
+                outcome = self._judge_collisions(epochs, shuffles=True)
+                if outcome.has_own_orders:
+                    return outcome
+
+        can_be_told_apart = comparing.telling_kinds(list(map(small.marks, epochs[0])))
+        return outcome if can_be_told_apart else _NOT_ALIKE

@@ -1,0 +1,101 @@
+"""Finds a worker count at which shares are as small as they can be, and still hold a handful of samples."""
+
+import functools
+from dataclasses import replace
+
+from loadertune.checks.stream_split.probe import comparing
+from loadertune.checks.stream_split.probe.comparing import Marks
+from loadertune.checks.stream_split.probe.posing import Posing
+from loadertune.checks.stream_split.probe.shares import Extent, Share
+from loadertune.protocol.reading import FakeWorker
+
+A_MILLION = 1 << 20
+HANDFUL = 8
+LONG_READ = Extent(samples=2000, seconds=3.0)
+
+_WORKER_COUNTS = (A_MILLION, 1 << 17, 1 << 14, 1 << 11, 256, 32, 4, 2)
+_MOST_SKIPPING_WORKERS = 32  # A stream that reads every row to skip the others' is tried with this many.
+_FIRST_FEW = 4
+_USUAL_SAMPLES = 300
+_LEAST_SECONDS = 0.25
+
+
+class SmallShares:
+    def __init__(self, posing: Posing, sample_seconds: float) -> None:
+        self.posing = posing
+        self.extent = Extent(_USUAL_SAMPLES, seconds=max(_LEAST_SECONDS, 2 * HANDFUL * sample_seconds))
+        self.shares: list[Share] = []  # These are those of the first few workers that got a handful.
+        self.among_a_million: list[Share] = []  # These are the first few of a million, whatever they got.
+        self.noisy_fields: frozenset[str] = frozenset()  # These differ in every read, whatever the seeds.
+
+    def find(self) -> None:
+        most = A_MILLION
+        for count in _WORKER_COUNTS:
+            if count > most:
+                continue
+            shares = self._read_first_few(count)
+            if count == A_MILLION:
+                self.among_a_million = shares
+            fewest_samples = HANDFUL if count > _FIRST_FEW else 2
+            self.shares = [share for share in shares if share.size >= fewest_samples]
+            if len(self.shares) >= 2:
+                return
+            is_slow_to_skip = any(not share.has_ended and share.size < HANDFUL for share in shares)
+            if is_slow_to_skip:
+                most = _MOST_SKIPPING_WORKERS
+
+    def take_any(self) -> None:
+        self.shares = self._read_first_few(_FIRST_FEW)
+
+    def _read_first_few(self, count: int) -> list[Share]:
+        workers = [FakeWorker(number, count) for number in range(min(count, _FIRST_FEW))]
+        return self.posing.read(workers, replace(self.extent, watches_calls=True))
+
+    def marks(self, share: Share) -> Marks:
+        return comparing.marks_of(share, self.noisy_fields)
+
+    @property
+    def count(self) -> int:
+        """The number of workers that `shares` were read with."""
+        return self.shares[0].worker.num_workers
+
+    @property
+    def were_read_whole(self) -> bool:
+        return all(share.has_ended for share in self.shares)
+
+    @functools.cached_property
+    def served(self) -> int:
+        """How many of `count` workers get anything."""
+        return self.posing.count_served(self.count)
+
+    @property
+    def is_one_file(self) -> bool:
+        with_samples = [share for share in self.among_a_million if not share.is_empty]
+        return len(self.shares) == 1 and len(with_samples) == 1
+
+    @property
+    def is_dealt_by_file(self) -> bool:
+        """True if each of these shares is one file, or a few, and not a selection of single rows."""
+        if self.count == A_MILLION:
+            return self.served < self.count
+        # Where shares are ranges of files, the first of a million workers gets none.
+        return self.among_a_million[0].is_empty and not any(share.has_ended for share in self.shares)
+
+    @property
+    def shows_no_end(self) -> bool:
+        """True if even the last of a million workers gets samples, as it would without any split."""
+        return self.count == A_MILLION and self.served == self.count
+
+    @property
+    def count_to_double(self) -> int:
+        """A worker count at which each share has at least two files or rows."""
+        if self.served == self.count:
+            return self.count
+        return max(2, self.served // 2)
+
+
+def children_of(parent: FakeWorker) -> list[FakeWorker]:
+    """Returns which of twice as many workers would get this one's rows: two by stride, and two by range."""
+    count = parent.num_workers
+    numbers = (parent.id, parent.id + count, 2 * parent.id, 2 * parent.id + 1)
+    return [FakeWorker(number, 2 * count) for number in numbers]

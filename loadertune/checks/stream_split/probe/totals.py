@@ -1,0 +1,109 @@
+"""Shows that the workers' shares of a stream add up to one epoch, with no rows lost and none added."""
+
+from loadertune.checks.stream_split.probe import comparing
+from loadertune.checks.stream_split.probe.limits import Bound
+from loadertune.checks.stream_split.probe.shares import Extent
+from loadertune.checks.stream_split.probe.small_shares import (
+    A_MILLION,
+    HANDFUL,
+    LONG_READ,
+    SmallShares,
+    children_of,
+)
+from loadertune.protocol.reading import FakeWorker
+from loadertune.protocol.split import Limit, Split
+
+_ONE_SAMPLE = Extent(samples=1, seconds=0.0)
+_LEAST_KEPT = 0.6  # A second split leaves half of the rows each time that the workers are doubled.
+_NO_LIMIT = 10**9
+_WELL_OVER = 1.5  # The stream's length is only estimated, so it must exceed a limit by this ratio.
+
+
+def second_split_of(small: SmallShares) -> Split:
+    """If several places ask which worker this is, twice as many workers must still get all of a share."""
+    places: set[str] = set()
+    for share in small.shares:
+        places |= share.asking_places
+    # Two of a million workers would not both get a handful of samples from a share of a share.
+    if len(places) < 2 or small.count == A_MILLION:
+        return Split()
+
+    count = small.count_to_double
+    workers = [FakeWorker(1, count), FakeWorker(0, count), *children_of(FakeWorker(1, count))]
+    parent, sibling, *children = small.posing.read(workers, LONG_READ)
+    if all(share.has_ended for share in (parent, *children)):
+        sizes = [child.size for child in children]
+        kept = max(sum(sizes[:2]), sum(sizes[2:]))  # The first two split by stride, and the others by range.
+        if kept < _LEAST_KEPT * parent.size:
+            return Split(split_twice_at=tuple(sorted(places)))
+        return Split()
+
+    childrens_marks = [small.marks(child) for child in children]
+    is_covered = comparing.covers(childrens_marks, small.marks(parent), small.marks(sibling))
+    if is_covered or small.is_dealt_by_file:
+        return Split()
+    askers = " and ".join(sorted(places))
+    return Split(doubt=f"{askers} may each take a share of the stream, and a second split would lose rows")
+
+
+def rounded_units_of(small: SmallShares) -> int | None:
+    """Returns the number of files or rows, if each worker's number of them is rounded down."""
+    if not all(share.is_empty for share in small.among_a_million):
+        return None
+    (last,) = small.posing.read([FakeWorker(A_MILLION - 1, A_MILLION)], _ONE_SAMPLE)
+    if not last.is_empty:
+        return None  # The last worker takes the rest.
+    units = small.posing.count_rounded_units()
+    if not units:
+        return None
+
+    # A split by a hash, or one that packs rows, has no count at which all shares turn empty at once.
+    workers = []
+    for number in range(min(units, HANDFUL)):
+        workers += [FakeWorker(number, units), FakeWorker(number, units + 1)]
+    for share in small.posing.read(workers, _ONE_SAMPLE):
+        should_be_empty = share.worker.num_workers > units
+        if share.is_empty != should_be_empty:
+            return None
+    return units
+
+
+def limit_of(small: SmallShares, is_endless: bool) -> Limit | None:
+    """Returns a limit that counts each worker's own samples, and is not divided between the workers."""
+    first = small.shares[0]
+    if not first.first_bounds:
+        return None
+    another_count = 3 if small.count == 2 else 2
+    (among_others,) = small.posing.read([FakeWorker(0, another_count)], _ONE_SAMPLE)
+
+    for name, bound in first.first_bounds.items():
+        # A limit that comes before the split has also counted the rows that a later worker skipped.
+        others = (small.shares[-1], among_others)
+        is_the_same_for_all = all(other.first_bounds.get(name) == bound for other in others)
+        later = first.last_bounds.get(name)
+        if not is_the_same_for_all or later is None or not _is_a_fixed_limit(bound, later):
+            continue
+        counts_samples = later.counter - bound.counter == first.size_at_last_bounds - 1
+        if not counts_samples and not bound.is_a_slice:
+            continue
+        is_reached = is_endless or _has_more_than(bound.limit, counts_samples, small)
+        if is_reached is not False:
+            return Limit(bound.limit, bound.place, is_reached=bool(is_reached))
+    return None
+
+
+def _is_a_fixed_limit(first: Bound, later: Bound) -> bool:
+    return first.limit == later.limit and first.counter < first.limit < _NO_LIMIT
+
+
+def _has_more_than(limit: int, counts_samples: bool, small: SmallShares) -> bool | None:
+    """Returns whether the stream has more samples than the limit, or else more files. None is unknown."""
+    if not counts_samples:
+        return small.served > limit
+    mean_size = sum(share.size for share in small.shares) / len(small.shares)
+    at_least = mean_size * small.served
+    if at_least > _WELL_OVER * limit:
+        return True
+    if small.were_read_whole and at_least <= limit:
+        return False
+    return None

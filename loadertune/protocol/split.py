@@ -1,0 +1,24 @@
+"""What fake workers showed about the split of a stream. checks/stream_split/ makes this, and judges it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A limit on the length of a pass, which is the same for each worker however many there are."""
+
+    items: int
+    place: str  # This is a file and a line, or is empty if there is no source.
+    is_reached: bool  # False if it is unknown whether the stream has more than that.
+
+
+@dataclass(frozen=True)
+class Split:
+    # This says why the split could not be shown, as part of a sentence. It is empty if there is no doubt.
+    doubt: str = ""
+    has_own_orders: bool = False  # True if workers take their shares from different orders.
+    overlaps: bool = False  # True if shares overlap, although nothing is shuffled.
+    split_twice_at: tuple[str, ...] = ()  # These places each take a share, so that rows are lost.
+    limit: Limit | None = None
+    # If shares are rounded down, this many files or rows are dealt out, and any remainder is lost.
+    rounded_units: int | None = None

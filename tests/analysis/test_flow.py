@@ -1,0 +1,124 @@
+"""The source shows whether a counter can reach the samples, and who else reads a record."""
+
+import runpy
+import textwrap
+
+import pytest
+
+from loadertune.analysis import flow, readers
+
+
+def functions_of(text, folder):
+    path = folder / "rows.py"
+    path.write_text("class Rows:\n" + textwrap.indent(textwrap.dedent(text), "    "))
+    methods = vars(runpy.run_path(str(path))["Rows"])
+    return {name: method.__code__ for name, method in methods.items() if hasattr(method, "__code__")}
+
+
+def reaches_samples(body, helper, folder):
+    getitem = textwrap.indent(f"self.calls += 1\nx = i\n{body}\nreturn x", "    ")
+    text = f"def __getitem__(self, i):\n{getitem}\ndef helper(self, n=0):\n{textwrap.indent(helper, '    ')}"
+    functions = functions_of(text, folder)
+    entries = frozenset({functions["__getitem__"]})
+    code = flow.SampleCode(tuple(functions.values()), entries, frozenset({"cache"}), frozenset({"file"}))
+    return flow.reaches_samples("calls", False, code)
+
+
+@pytest.mark.parametrize(
+    ("body", "helper"),
+    [
+        ("x = x * self.calls", "pass"),
+        ("if self.calls > 999: x = -x", "pass"),
+        ("if self.calls > 999: return 0", "pass"),
+        ("x = [x]\nx.append(self.calls)", "pass"),
+        ("np.random.seed(self.calls)", "pass"),
+        ("if self.calls % 9: random.shuffle(x)", "pass"),
+        ("if (late := self.calls > 9): pass\nx = late", "pass"),
+        ("x = self.helper()", "return self.calls // 10"),
+        ("self.helper(self.calls)\nx = self.size", "self.size = n"),
+        ("self.helper()\nx = self.size", "if self.calls < 999: return\nself.size = 2"),
+        ("if self.calls > 999: self.helper()\nx = self.size", "self.size = 2"),
+        ("if self.calls > 999: self.rows.pop()\nx = self.rows[i]", "pass"),
+        ("if self.calls > 999: raise StopIteration", "pass"),
+        ("x = {}\nself.helper(x)", "n['size'] = self.calls"),
+        ("x = [{}]\nself.helper(x)", "for sample in n: sample.update(size=self.calls)"),
+        ("x = {'box': [0]}\nbox = x['box']\nbox[0] = self.calls", "pass"),
+    ],
+)
+def test_a_counter_that_can_change_a_sample_is_found(body, helper, tmp_path):
+    assert reaches_samples(body, helper, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("body", "helper"),
+    [
+        ("pass", "pass"),
+        ("if self.calls % 999 == 0: print(self.calls)", "pass"),
+        ("if self.calls % 999 == 0: gc.collect()", "pass"),
+        ("if self.calls > 999: raise RuntimeError('too many')", "pass"),
+        ("self.helper()", "if self.calls % 999: return\nlog.info('%d', self.calls)"),
+        ("self.mean = self.seconds / self.calls", "pass"),
+        ("if self.calls % 999 == 0: self.cache.clear()\nx = self.cache[i]", "pass"),
+        ("if self.calls < 999: self.cache[i] = x\nx = self.cache.get(i)", "pass"),
+        ("if self.calls % 999 == 0: self.file = open('a')\nx = self.file.read()", "pass"),
+    ],
+)
+def test_a_counter_that_only_reports_or_tidies_up_is_not(body, helper, tmp_path):
+    assert not reaches_samples(body, helper, tmp_path)
+
+
+def test_without_source_a_counter_is_taken_to_reach_the_samples():
+    names = {}
+    exec("def read(self, i):\n    self.calls += 1", names)
+    code = flow.SampleCode((names["read"].__code__,), frozenset())
+    assert flow.reaches_samples("calls", False, code)
+
+
+DATASET = """\
+class Rows:
+    def __init__(self): self.counts = {}
+    def __getitem__(self, i): self.counts[i] = self.counts.get(i, 0) + 1
+    def summary(self): return len(self.counts)
+"""
+
+
+def reader_in(script, folder, is_whole=True):
+    path = folder / "train.py"
+    path.write_text(f"{DATASET}def main(args, other):\n    rows = Rows()\n{textwrap.indent(script, '    ')}")
+    getitem = runpy.run_path(str(path))["Rows"].__getitem__.__code__
+    program = readers.Program([str(path)], (getitem,), is_whole, constructors=frozenset({"Rows"}))
+    reader = readers.first_reader(readers.Record("counts", frozenset({"Rows"})), program)
+    return reader and reader[1]
+
+
+@pytest.mark.parametrize(
+    "script", ["print(rows.counts)", "weight = other.dataset.counts[0]", "print(rows.summary())"]
+)
+def test_the_line_that_reads_a_record_is_found(script, tmp_path):
+    assert reader_in(script, tmp_path) == 7
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "pass",
+        "rows.counts.clear()",
+        "rows.counts = {}",
+        "print(args.counts)",
+        "class Meter:\n    def add(self): self.counts = self.counts + 1\nprint(other.counts)",
+    ],
+)
+def test_a_namesake_or_a_reset_reads_nothing(script, tmp_path):
+    assert reader_in(script, tmp_path) is None
+
+
+def test_without_the_training_script_a_method_that_reads_the_record_counts(tmp_path):
+    assert reader_in("pass", tmp_path, is_whole=False) == 4
+
+
+def test_only_project_files_that_import_the_module_are_searched(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools" / "train.py").write_text("from project.rows import Rows\nRows().counts")
+    (tmp_path / "plot.py").write_text("import sys\nrows = sys.counts")
+    assert readers.project_files_using("rows", "counts") == [str(tmp_path / "tools" / "train.py")]
