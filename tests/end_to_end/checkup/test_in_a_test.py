@@ -67,6 +67,16 @@ class SharedEpoch(Dataset):
         return index, int(self.epoch), self.stage.value
 
 
+class Noise(Dataset):
+    """No value comes twice, so nothing shows whether a pickled copy gives the same data."""
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, index):
+        return random.SystemRandom().random()
+
+
 def forking(dataset, **keywords):
     return DataLoader(dataset, 8, num_workers=2, multiprocessing_context="fork", **keywords)
 
@@ -178,15 +188,9 @@ def test_a_late_curriculum_does_not_reach_persistent_workers():
 
 @pytest.mark.long
 def test_what_cannot_be_verified_fails_unless_it_is_allowed():
-    class Noise(Dataset):
-        def __len__(self):
-            return ROWS
-
-        def __getitem__(self, index):
-            return random.SystemRandom().random()
-
-    assert codes_of(failure_of(forking(Noise()))) == ["unverified"]
-    assert loadertune.check(forking(Noise()), allow="unverified").allowed == ("unverified",)
+    loader = DataLoader(Noise(), 8, num_workers=1, persistent_workers=True, multiprocessing_context="spawn")
+    assert codes_of(failure_of(loader)) == ["unverified"]
+    assert loadertune.check(loader, allow="unverified").allowed == ("unverified",)
 
 
 @pytest.mark.long
