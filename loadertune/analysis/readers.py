@@ -123,8 +123,8 @@ def _may_be_the_owner(use: _Use, record: Record, program: Program) -> bool:
         return True
     for node in source.nodes_of(use.file):
         if isinstance(node, ast.Assign) and owner in map(ast.unparse, node.targets):
-            is_built = isinstance(node.value, ast.Call)
-            if is_built and source.name_of(node.value.func) in program.constructors | record.classes:
+            callee = source.name_of(node.value.func) if isinstance(node.value, ast.Call) else ""
+            if callee in program.constructors | record.classes:
                 return True
     return not _SOUNDS_LIKE_OPTIONS.search(owner) and not _is_anothers_name_too(
         use.node.attr, record, program
