@@ -125,3 +125,12 @@ def test_an_attribute_that_is_read_by_a_computed_name_is_watched():
     copies = Copies(data, None)
     data.size_0 = 9
     assert copies.changed_paths(thorough=False) == ["size_0"]
+
+
+@pytest.mark.parametrize(("name", "is_seen"), [("size", True), ("array", True), ("unread", False)])
+def test_a_glance_sees_an_assignment_once(name, is_seen):
+    data = Records()
+    copies = Copies(data, None)
+    setattr(data, name, 99)
+    assert copies.was_assigned_to() == is_seen
+    assert not copies.was_assigned_to()

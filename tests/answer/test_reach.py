@@ -47,6 +47,7 @@ OTHERS = {
     "a builder": "def build():\n    if args.other: return Stream()\n    return Rows()\n"
     "loader = DataLoader(build())",
     "an assignment": "data = Rows()\nif args.other: data.transform = Flip()\nloader = DataLoader(data)",
+    "a list of steps": "loader = DataLoader(Rows(root=[Noise()] + [Flip()] * args.other))",
     "a switch": "loader = DataLoader(Rows(mix=args.other))",
     "a flag's collate function": "loader = DataLoader(Rows(), collate_fn=pad if args.other else None)",
     "by position": f"def make(data): return DataLoader(data, 4, False, None, None, 0)\n{LATER}make(Stream())",

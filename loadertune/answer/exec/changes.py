@@ -1,13 +1,19 @@
 """Tells whether what a worker has a copy of has changed since the worker started.
 
-A snapshot is quick, but it looks only at the first few items of a container, and at a sample of a long array.
-That suits a look before each batch. Once an epoch there is time for more, so the contents of long containers
-and arrays are then hashed too, up to a limit that keeps this under a second.
+There are three ways to look, from the quickest to the most thorough:
+
+1. A glance sees whether an attribute or a variable has been assigned. It is cheap enough for every batch.
+2. A snapshot also sees the first items of each container, and a sample of each long array.
+3. Once an epoch, the contents of long containers and arrays are hashed too, up to a limit.
 """
 
 import contextlib
+import functools
+import itertools
+import operator
 import pickle
 import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +26,7 @@ from loadertune.trial.inspecting.sample_state import SampleState, attribute_name
 
 _READS_BY_COMPUTED_NAMES = {"getattr", "hasattr", "vars", "__dict__"}
 _SHORT = 24  # A snapshot sees all the items of a container that is no longer than this.
+_MOST_GLANCED_AT = 300
 _MOST_PICKLED_BYTES = 16 << 20
 _MOST_ARRAY_BYTES = 256 << 20
 _BYTES_AN_OBJECT = 200  # Hashing one that is not built in takes as long as pickling this many bytes.
@@ -37,6 +44,14 @@ class Copies:
         self._set_by_reading = set_by_reading(self._state)
         self._snapshot = self._state.snapshot()
         self._contents = self._hash_contents()
+        self._places = list(itertools.islice(self._places_to_glance_at(), _MOST_GLANCED_AT))
+        self._values = self._glance()
+
+    def was_assigned_to(self) -> bool:
+        """Returns True if a glance finds another value than the last one did."""
+        before = self._values
+        self._values = self._glance()
+        return any(map(operator.is_not, before, self._values))
 
     def changed_paths(self, thorough: bool) -> list[str]:
         """Returns the paths of what differs now, nearest first."""
@@ -50,6 +65,29 @@ class Copies:
     def by_the_script(self, paths: list[str]) -> list[str]:
         """Leaves out what changes whenever this process reads a sample, such as a cache."""
         return [path for path in paths if self._set_by_reading.isdisjoint(attribute_names_in(path))]
+
+    def _glance(self) -> list[Any]:
+        return [value_there() for value_there in self._places]
+
+    def _places_to_glance_at(self) -> Iterator[Callable[[], Any]]:
+        """Yields a function that gets each value which the sample code reads, nearest first."""
+        state = self._state
+        for variable in state.variables.values():
+            if variable.name not in self._set_by_reading:
+                yield variable.value
+        watched = state.names - self._set_by_reading
+        for path, thing in state.walk():
+            if path not in self._snapshot:
+                continue
+            if type(thing) is dict and len(thing) <= _SHORT:
+                name = attribute_names_in(path)[-1]
+                keys = [key for key in thing if not state.ignores(name, key)]
+                yield from (functools.partial(thing.get, key) for key in keys)
+            own = getattr(thing, "__dict__", None)
+            if isinstance(own, dict):
+                # An attribute may still have its class's default.
+                names = watched.intersection([*own, *vars(type(thing))])
+                yield from (functools.partial(own.get, name) for name in sorted(names))
 
     def _hash_contents(self) -> dict[str, int]:
         hasher = _Hasher()

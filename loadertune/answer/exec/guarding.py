@@ -30,7 +30,7 @@ from loadertune.trial.internals import Loader
 
 logger = logging.getLogger(__name__)
 
-# The looks before batches may take this long at first, and then this share of the time that passes.
+# Snapshots that no glance has called for may take this long at first, and then this share of the time.
 _FIRST_SECONDS = 1.0
 _SHARE_OF_THE_TIME = 0.01
 
@@ -166,7 +166,10 @@ class Guard:
     def _changes_within_the_pass(self, guarded: Guarded) -> list[str]:
         began = time.perf_counter()
         allowed = _FIRST_SECONDS + _SHARE_OF_THE_TIME * (began - self._began)
-        if guarded.copies is None or self._seconds_spent > allowed:
+        if guarded.copies is None:
+            return []
+        was_assigned_to = guarded.copies.was_assigned_to()
+        if self._seconds_spent > allowed and not was_assigned_to:
             return []
         try:
             return guarded.copies.by_the_script(guarded.copies.changed_paths(thorough=False))

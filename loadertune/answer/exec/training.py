@@ -36,6 +36,7 @@ class Training:
         self._recognised: weakref.WeakKeyDictionary[Loader, TunedLoader] = weakref.WeakKeyDictionary()
         # For each object of a framework's that has taken an answer, the keywords that it had before.
         self._own_keywords: dict[int, dict[str, Any]] = {}
+        self._adopted_keywords: set[str] = set()
         _set_up_logging(plan)
         self._reader = SampleCodeReader(os.getcwd())
         self._guard = Guard(self._reader)
@@ -74,15 +75,18 @@ class Training:
             if framework is maker and maker.owns(value):
                 maker.adopt(value, loader, tuned.keywords)
                 if maker.has_settings_object:
-                    self._own_keywords[id(value)] = {name: own_arguments.get(name) for name in tuned.keywords}
+                    self._own_keywords[id(value)] = {
+                        name: own_arguments[name] for name in _keywords_of(loader)
+                    }
+                    self._adopted_keywords.update(tuned.keywords)
 
     def _undo_earlier_answers(self, loader: Loader, held: matching.Held) -> None:
         """A framework's object that has taken an answer would hand it to each loader that it builds."""
         for framework, value in held:
             if id(value) in self._own_keywords and framework.owns(value):
                 keywords = self._own_keywords.pop(id(value))
-                internals.reconfigure(loader, _keywords_of(loader) | keywords)
-                framework.adopt(value, loader, keywords)
+                internals.reconfigure(loader, keywords)
+                framework.adopt(value, loader, {name: keywords[name] for name in self._adopted_keywords})
 
     def _match(self, loader: Loader, held: matching.Held) -> TunedLoader | None:
         """Returns the tuned loader that this one is, unless other code makes its samples."""

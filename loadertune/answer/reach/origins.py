@@ -72,6 +72,14 @@ class Origins:
             self._has_a_branch |= not all(_is_a_literal(value) for value in node.values[1:])
         elif isinstance(node, ast.Subscript):
             self._has_a_branch |= not _is_a_literal(node.slice) and not isinstance(node.slice, ast.Slice)
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+            self._has_a_branch |= any(settings) and _is_a_list_of_objects(
+                node.left
+            )  # It may be taken 0 times.
+        elif isinstance(node, ast.ListComp):
+            self._has_a_branch |= any(settings) and any(
+                _is_a_list_of_objects(g.iter) for g in node.generators
+            )
         return any(settings)
 
     def _trace_variable(self, node: ast.Name) -> bool:
@@ -354,6 +362,10 @@ class Origins:
 
 def _is_a_literal(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant | ast.JoinedStr) or not definitions.loose_words_of(node)
+
+
+def _is_a_list_of_objects(node: ast.expr) -> bool:
+    return isinstance(node, ast.List | ast.Tuple) and not _is_a_literal(node)
 
 
 def _names_in(node: ast.AST) -> set[str]:

@@ -118,3 +118,34 @@ def test_workers_that_must_persist_are_given_up_and_not_restarted(tmp_path):
     plain, ours, _ = train(tmp_path, RESTARTS, (finding,))
     assert ours["attribute"]["values"] == plain["attribute"]["values"]
     assert ours["attribute"]["readers"][2:] == [[0], [0]]
+
+
+WITH_A_TRAINER = """\
+import torch
+from transformers import Trainer, TrainingArguments
+class Rows(torch.utils.data.Dataset):
+    def __len__(self): return 16
+    def __getitem__(self, index): return index
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self): return iter(range(16))
+class Model(torch.nn.Linear):
+    def forward(self, rows): return rows
+trainer = Trainer(Model(1, 1), TrainingArguments("out", report_to=[]), torch.tensor, Rows())
+loader = trainer.get_train_dataloader()
+next(iter(loader))
+if __name__ == "__main__":
+    test = trainer.get_test_dataloader(Stream())
+    again = trainer.get_train_dataloader()
+    print(loader.base_dataloader.num_workers, sum(map(len, test)), again.base_dataloader.num_workers)
+"""
+
+
+@pytest.mark.long
+def test_a_trainer_does_not_hand_the_answer_on_to_a_loader_that_was_not_checked(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(WITH_A_TRAINER)
+    facts = {"framework": "transformers", "trainer_keywords": ("num_workers", "persistent_workers")}
+    files.save(result_for(PERSISTENT, **facts), Path("r.json"))
+    done = cli("exec", "r.json", "train.py")
+    assert done.stdout == "2 16 2\n", done.stderr
