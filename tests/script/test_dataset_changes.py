@@ -119,6 +119,8 @@ def test_of_two_changes_the_one_that_rules_out_more_is_named(tmp_path):
         "list(photos.labels).append(1)",
         "meter.update(size=1)",
         "Meter().update(size=1)",
+        "Scheduler(Photos()).step()",
+        "assign(dict().get('meter', meter), LATE)",
         "assign(args, LATE)",
         "[assign(layer, LATE) for layer in model.modules()]",
         "vars(photos).update(name='other')",

@@ -6,13 +6,14 @@ a loop gives it. None of the user's functions is called for this.
 """
 
 import ast
+import builtins
 import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from types import MemberDescriptorType, MethodType
+from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 from loadertune.analysis import objects
 from loadertune.analysis.evaluate import Evaluator, Unknown
 from loadertune.analysis.source import name_of
+from loadertune.trial.changes.used_state import is_the_users
 
 _MOST_OBJECTS = 100
 _GIVE_THEIR_ARGUMENTS_ITEMS = {"list", "tuple", "sorted", "reversed", "iter", "tqdm", "chain", "zip"}
@@ -30,8 +32,11 @@ _GIVE_A_COPY = {"copy", "deepcopy", "clone"}
 _MISSING = object()
 
 
+@dataclass(frozen=True, eq=False)
 class Stranger:
-    """Stands for an object that is surely no part of the dataset, but whose attributes may be anything."""
+    """Stands for an object that is surely no part of the dataset, but that may hold one."""
+
+    parts: "Guess"  # This is what its attributes and its items may be.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,19 +47,21 @@ class Guess:
     inside: tuple[Any, ...] = ()  # It may be anything that one of these holds.
     is_unknown: bool = False  # It may be anything at all.
 
-    @property
-    def identity(self) -> object:
-        return frozenset(map(id, self.objects)), frozenset(map(id, self.inside)), self.is_unknown
-
     def any_part(self) -> "Guess":
         """Returns the guess for something that is taken out of this value in a way that we cannot follow."""
-        has_a_stranger = any(isinstance(thing, Stranger) for thing in self.objects)
-        return Guess(inside=self.objects + self.inside, is_unknown=self.is_unknown or has_a_stranger)
+        guesses = [Guess(inside=self.inside, is_unknown=self.is_unknown)]
+        for thing in self.objects:
+            guesses.append(thing.parts if isinstance(thing, Stranger) else Guess(inside=(thing,)))
+        return either(guesses)
+
+    def stranger(self) -> "Guess":
+        """Returns the guess for a new object that may keep this value, or any part of it."""
+        return Guess((Stranger(self.any_part()),))
 
 
 NEW = Guess()
 UNKNOWN = Guess(is_unknown=True)
-STRANGER = Guess((Stranger(),))
+STRANGER = Guess((Stranger(UNKNOWN),))
 
 
 def either(guesses: Iterable[Guess]) -> Guess:
@@ -92,6 +99,10 @@ class Scope:
                 self._assign(target, value)
             case ast.NamedExpr(target=target, value=value):
                 self._assign(target, value)
+            case ast.withitem(optional_vars=ast.expr() as target, context_expr=value):
+                self._assign(target, value)
+            case ast.alias(name=name, asname=other_name):
+                self._sources[other_name or name].append(lambda: NEW)
             case ast.For(target=target, iter=items) | ast.comprehension(target=target, iter=items):
                 self._assign_items(target, items)
 
@@ -160,6 +171,8 @@ class Scope:
             guess = either([present, Guess(assigned.objects)])
         elif name in self._sources:
             guess = assigned
+        elif name in vars(builtins):
+            guess = Guess((vars(builtins)[name],))
         else:
             guess = UNKNOWN
         self._guessed[name] = guess
@@ -215,11 +228,12 @@ class Scope:
             return _from_torch(receiver, name)
 
         callees = self.guess(call.func).objects
-        if callees and all(isinstance(callee, type) for callee in callees):
-            return STRANGER
         arguments += [self.guess(keyword.value) for keyword in call.keywords]
-        # A function without arguments can only return what it finds in its own variables.
-        if not arguments and not receiver.objects and not receiver.inside:
+        if callees and all(isinstance(callee, type) for callee in callees):
+            return either(arguments).stranger()
+        # The user's function that is given nothing can only return what it finds in its own variables.
+        functions = [callee for callee in callees if isinstance(callee, FunctionType)]
+        if not arguments and any(map(is_the_users, functions)):
             return UNKNOWN
         return either([receiver, *arguments]).any_part()
 
@@ -250,7 +264,7 @@ def attribute_of(owner: Guess, name: str) -> Guess:
 
 def _attribute_of(thing: Any, name: str) -> Guess:
     if isinstance(thing, Stranger):
-        return UNKNOWN
+        return thing.parts
     if name == "__class__":
         return Guess((type(thing),))
     if name == "data" and isinstance(thing, torch.Tensor):
@@ -296,7 +310,7 @@ def _from_its_class(thing: Any, member: Any) -> Guess:
 def _item_of(container: Any, key: Any) -> Guess:
     """Guesses one item of a container. If the key is missing, it may be any of them."""
     if isinstance(container, Stranger):
-        return UNKNOWN
+        return container.parts
     if isinstance(container, Dataset | DataLoader):
         return NEW
     if isinstance(container, torch.Tensor):

@@ -8,10 +8,11 @@ function of that name. A library's function is entered only if it is a method of
 import ast
 import functools
 import inspect
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -19,13 +20,15 @@ import torch
 from loadertune.analysis.effects import attributes_set_by, effects_of
 from loadertune.analysis.source import parameters_of
 from loadertune.trial.changes.blocks import Block, Definition, Place, definitions_of
-from loadertune.trial.changes.guesses import NEW, STRANGER, UNKNOWN, Guess, attribute_of
+from loadertune.trial.changes.guesses import NEW, STRANGER, UNKNOWN, Guess, Stranger, attribute_of, either
 from loadertune.trial.changes.used_state import UsedState, is_the_users
 from loadertune.trial.changes.writes import Write, may_be_own, writes_in
 from loadertune.trial.inspecting.sample_state import methods_of
 from loadertune.trial.inspecting.variables import is_the_users_class
 
-_MOST_VARIANTS = 12  # After so many searches of one function, its arguments count as unknown.
+_parameters_of = functools.cache(parameters_of)
+
+_MOST_VARIANTS = 4  # After so many searches of one function, its arguments are told apart only coarsely.
 _MOST_LIBRARY_DEPTH = 3
 _MOST_OF_A_CLASS = 8  # A method is searched for this many of the objects that have it.
 
@@ -54,6 +57,7 @@ class WriteSearch:
         self._waiting: list[Block] = []
         self._found: list[Write] = []
         self._searched: set[object] = set()
+        self._files_with_a_way_in: dict[str, bool] = {}
         self._variants: Counter[ast.AST] = Counter()
         self.examples: dict[type, list[Any]] = defaultdict(
             list
@@ -88,6 +92,7 @@ class WriteSearch:
         found = self._found
         self._waiting = []
         self._found = []
+        self._searched.clear()
         self._variants.clear()
         return found
 
@@ -104,9 +109,9 @@ class WriteSearch:
             case ast.Attribute(value=receiver, attr=name):
                 if may_be_own(guess(receiver), block, self._used):
                     self._enter_own_methods(name, list(self.examples), call)
-                self._enter_by_name(name, call, is_a_method=True)
+                self._enter_by_name(name, call, guess(receiver).stranger())
             case ast.Name(id=name):
-                self._enter_by_name(name, call, is_a_method=False)
+                self._enter_by_name(name, call, None)
             case ast.Call(func=ast.Name(id="getattr"), args=[receiver, *_]):
                 kinds = [type(thing) for thing in guess(receiver).objects if self._used.is_own(thing)]
                 self._enter_own_methods(None, kinds, call)
@@ -121,7 +126,7 @@ class WriteSearch:
             call = _Call(block, node.lineno)
             for thing in guess.objects:
                 self._enter_setter(thing, name, call)
-            if may_be_own(guess, block, self._used):
+            if name and may_be_own(guess, block, self._used):
                 for things in self.examples.values():
                     self._enter_setter(things[0], name, replace(call, is_certain=False))
 
@@ -135,16 +140,20 @@ class WriteSearch:
         """Enters the dataset's methods of a name. If that is computed, it enters all that the user wrote."""
         call = replace(call, is_certain=False)
         for kind in kinds:
-            for method_name, function in _methods_of(kind):
-                is_public = is_the_users(function) and not method_name.startswith("_")
-                if method_name == name or (name is None and is_public):
-                    for thing in self.examples.get(kind, ()):
-                        self._enter(MethodType(function, thing), call)
+            methods = _methods_of(kind)
+            functions = methods.get(name, []) if name else _public_among(methods)
+            for function, thing in itertools.product(functions, self.examples.get(kind, ())):
+                self._enter(MethodType(function, thing), call)
 
-    def _enter_by_name(self, name: str, call: _Call, is_a_method: bool) -> None:
-        if call.block.library_depth or name == "__init__":
+    def _enter_by_name(self, name: str, call: _Call, receiver: Guess | None) -> None:
+        # The dataset's own methods reach its parts through `self`, so their other calls do not matter.
+        if call.block.entered_at or name == "__init__":
             return
+        given = either([receiver or NEW, *call.arguments, *dict(call.keywords).values()])
+        is_given_a_way_in = self._coarse(given) is not NEW
         for definition in self._by_name.get(name, ()):
+            if not is_given_a_way_in and not self._has_a_way_in(definition, call.block):
+                continue
             if _place_of_definition(definition) in self._own_methods:
                 continue
             if definition.file == call.block.file:
@@ -152,7 +161,22 @@ class WriteSearch:
                 variables = {**definition.outer_variables, **call.block.variables}
                 definition = replace(definition, outer_variables=variables)
             takes_its_object = definition.positional_parameters[:1] in (["self"], ["cls"])
-            self._enter_definition(definition, call, STRANGER if is_a_method and takes_its_object else None)
+            self._enter_definition(definition, call, receiver if takes_its_object else None)
+
+    def _has_a_way_in(self, definition: Definition, caller: Block) -> bool:
+        """Returns True if a function could reach the dataset's state without its arguments."""
+        if definition.file not in self._files_with_a_way_in:
+            is_read_there = any(file == definition.file for file, _ in self._used.globals)
+            values = list(definition.outer_variables.values())
+            self._files_with_a_way_in[definition.file] = is_read_there or any(map(self._is_a_way_in, values))
+        is_beside_the_loop = definition.file == caller.file and not caller.arguments
+        return is_beside_the_loop or self._files_with_a_way_in[definition.file]
+
+    def _is_a_way_in(self, value: Any) -> bool:
+        if issubclass(type(value), ModuleType | type):
+            is_the_users_own = not issubclass(type(value), type) or is_the_users_class(value)
+            return is_the_users_own and bool(self._used.attributes_read(value))
+        return self._used.is_held_by(value)
 
     def _enter(self, callee: Any, call: _Call) -> None:
         """Enters whatever a call of this object runs."""
@@ -169,7 +193,8 @@ class WriteSearch:
                 self._enter_function(callee, call, None)
         elif isinstance(callee, type):
             if is_the_users_class(callee):
-                self._enter_function(inspect.getattr_static(callee, "__init__"), call, STRANGER)
+                new_object = either([*call.arguments, *dict(call.keywords).values()]).stranger()
+                self._enter_function(inspect.getattr_static(callee, "__init__"), call, new_object)
         elif callable(callee) and is_the_users_class(type(callee)):
             name = "forward" if isinstance(callee, torch.nn.Module) else "__call__"
             for method in attribute_of(Guess((callee,)), name).objects:
@@ -205,17 +230,18 @@ class WriteSearch:
 
     def _enter_definition(self, definition: Definition, call: _Call, receiver: Guess | None) -> None:
         caller = call.block
-        arguments = dict.fromkeys(parameters_of(definition.node), NEW if caller.entered_at else UNKNOWN)
-        parameters = definition.positional_parameters
-        if receiver is not None and parameters:
-            arguments[parameters.pop(0)] = receiver
-        if self._variants[definition.node] < _MOST_VARIANTS:
-            arguments.update(zip(parameters, call.arguments, strict=False))
-            arguments.update((name, guess) for name, guess in call.keywords if name in arguments)
+        arguments = _arguments_by_parameter(definition, call, receiver)
+        variants = self._variants[definition.node]
+        is_given_its_own = any(map(self._used.is_own, either(arguments.values()).objects))
+        if variants >= 2 * _MOST_VARIANTS and not is_given_its_own:
+            # One last search, in which any argument may be anything, stands for all the further calls.
+            arguments = {name: STRANGER if name == "self" else UNKNOWN for name in arguments}
+        elif variants >= _MOST_VARIANTS:
+            arguments = {name: self._coarse(guess) for name, guess in arguments.items()}
 
         is_certain = call.is_certain and caller.is_certain
         values = frozenset((name, self._what_matters_in(guess)) for name, guess in arguments.items())
-        key = definition.node, values, caller.within_epochs, caller.entered_at, is_certain
+        key = definition.node, values, caller.within_epochs, caller.entered_at is None, is_certain
         if key in self._searched:
             return
         self._searched.add(key)
@@ -229,14 +255,28 @@ class WriteSearch:
         )
         self._waiting.append(block)
 
+    def _coarse(self, guess: Guess) -> Guess:
+        """Keeps only the dataset's own objects, and whether the value may lead to any."""
+        own = tuple(filter(self._used.is_own, guess.objects))
+        if own:
+            return Guess(own[:1])
+        parts = guess.any_part()
+        if not parts.is_unknown and not any(map(self._used.is_held_by, parts.inside)):
+            return NEW
+        return UNKNOWN if guess.is_unknown or guess.inside else STRANGER
+
     def _what_matters_in(self, guess: Guess) -> object:
-        """Two calls lead to the same writes if their arguments differ only in plain values and tensors."""
-        kept = []
+        """Returns a value that is equal for two arguments that would lead to the same writes."""
+        kept: set[object] = set()
         for thing in guess.objects:
-            is_data = isinstance(thing, int | float | str | torch.Tensor)
-            if not is_data or self._used.is_own(thing):
-                kept.append(thing)
-        return replace(guess, objects=tuple(kept)).identity
+            if isinstance(thing, Stranger):
+                kept.add(self._what_matters_in(thing.parts))
+            elif self._used.is_held_by(thing) or isinstance(thing, type | FunctionType | ModuleType):
+                kept.add(id(thing))
+            else:
+                kept.add(type(thing))
+        may_be_inside = any(map(self._used.is_held_by, guess.inside))
+        return frozenset(kept), may_be_inside, guess.is_unknown
 
     def _search_bytecode(self, method: FunctionType, call: _Call, receiver: Guess) -> None:
         """Finds what a method without source, such as one from a notebook, writes through `self`."""
@@ -251,6 +291,18 @@ class WriteSearch:
         file = method.__code__.co_filename
         block = replace(call.block, file=file, code=tuple(body), variables={}, arguments=arguments)
         self._waiting.append(replace(block, is_top_level=False, is_certain=call.is_certain))
+
+
+def _arguments_by_parameter(definition: Definition, call: _Call, receiver: Guess | None) -> dict[str, Guess]:
+    given = [*call.arguments, *dict(call.keywords).values()]
+    positional = call.arguments if receiver is None else (receiver, *call.arguments)
+    arguments = dict.fromkeys(_parameters_of(definition.node), NEW)
+    for collecting in (definition.node.args.vararg, definition.node.args.kwarg):
+        if collecting:
+            arguments[collecting.arg] = either(given).stranger()
+    arguments.update(zip(definition.positional_parameters, positional, strict=False))
+    arguments.update((name, guess) for name, guess in call.keywords if name in arguments)
+    return arguments
 
 
 def _statements_like(method: FunctionType) -> Iterator[str]:
@@ -277,8 +329,21 @@ def property_setters_of(kind: type) -> list[tuple[str, FunctionType]]:
 
 
 @functools.cache
-def _methods_of(kind: type) -> list[tuple[str, FunctionType]]:
-    return list(methods_of(kind))
+def _methods_of(kind: type) -> dict[str, list[FunctionType]]:
+    """Returns a class's methods by their names, with those that they override."""
+    methods = defaultdict(list)
+    for name, function in methods_of(kind):
+        methods[name].append(function)
+    return dict(methods)
+
+
+def _public_among(methods: dict[str, list[FunctionType]]) -> list[FunctionType]:
+    """Returns the public methods that the user wrote."""
+    public: list[FunctionType] = []
+    for name, functions in methods.items():
+        if not name.startswith("_"):
+            public += filter(is_the_users, functions)
+    return public
 
 
 def _place_of(function: FunctionType) -> Place:

@@ -116,7 +116,8 @@ class _ChangeFinder:
                 stays_shared = is_augmented and any(map(is_shared, values))
                 if not stays_shared and not _has_a_setter(thing, name):
                     yield _Change(name)
-        if name in self._used.state.attributes and may_be_own(guess, self._block, self._used):
+        is_read = name in self._used.state.attributes and not name.startswith("__")
+        if is_read and may_be_own(guess, self._block, self._used):
             yield _Change(name, is_certain=False)
 
     def _of_any_attribute(self, owner: ast.expr) -> Iterator[_Change]:
@@ -125,7 +126,7 @@ class _ChangeFinder:
             names = self._used.attributes_read(thing)
             if names:
                 yield _Change(self._likeliest(names), is_computed=True)
-        names = sorted(self._used.state.attributes)
+        names = sorted(name for name in self._used.state.attributes if not name.startswith("_"))
         if names and may_be_own(guess, self._block, self._used):
             yield _Change(self._likeliest(names), is_certain=False, is_computed=True)
 

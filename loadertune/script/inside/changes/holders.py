@@ -8,9 +8,10 @@ while attributes and functions go by their names alone.
 
 import ast
 import enum
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -21,6 +22,7 @@ from loadertune.trial.changes.blocks import Definition, local_names
 
 _WRAPS_A_DATASET = re.compile(r"\w*(Dataset|Subset|Wrapper)\w*")
 _MOST_ITEMS = 20
+_FLOWS = (ast.Assign, ast.AnnAssign, ast.Return, ast.Call, ast.For, ast.comprehension)
 
 
 class Holds(enum.IntEnum):
@@ -32,6 +34,42 @@ class Holds(enum.IntEnum):
 _Key = tuple[object, str]  # This is a name, after the function or the file to which it belongs.
 _ATTRIBUTE = "attribute"
 _RESULT = "result"
+
+
+class _FileIndex:
+    """What is the same in one file for every dataset."""
+
+    def __init__(self, file: str) -> None:
+        self._file = file
+        self.keys: dict[ast.AST, _Key] = {}  # These are for each variable and each `return`.
+        self.flows: list[ast.AST] = []  # These nodes may pass a value on.
+        self.classes: list[ast.ClassDef] = []
+        # Each node waits with the functions around it, innermost first.
+        waiting: list[tuple[ast.AST, tuple[FunctionNode, ...]]] = [(tree_of(file), ())]
+        while waiting:
+            node, functions = waiting.pop()
+            self._note(node, functions)
+            if isinstance(node, FunctionNode):
+                functions = (node, *functions)
+            if not isinstance(node, ast.Name | ast.Constant):
+                waiting += [(child, functions) for child in ast.iter_child_nodes(node)]
+        self.flows.reverse()  # In the order of the source, a value gets furthest in one round.
+
+    def _note(self, node: ast.AST, functions: tuple[FunctionNode, ...]) -> None:
+        if isinstance(node, ast.Name):
+            owners = (function for function in functions if node.id in local_names(function))
+            self.keys[node] = next(owners, self._file), node.id
+        elif isinstance(node, ast.Return) and functions:
+            self.keys[node] = _RESULT, getattr(functions[0], "name", "")
+        elif isinstance(node, ast.ClassDef):
+            self.classes.append(node)
+        if isinstance(node, _FLOWS):
+            self.flows.append(node)
+
+
+@functools.cache
+def _index_of(file: str) -> _FileIndex:
+    return _FileIndex(file)
 
 
 class Holders:
@@ -50,33 +88,21 @@ class Holders:
         self._definitions = definitions
         self._holds: dict[_Key, Holds] = {(_ATTRIBUTE, "dataset"): Holds.THE_DATASET}
         self._live: dict[_Key, Holds] = {}  # The variables that hold a dataset now, be it another one.
-        self._keys: dict[ast.AST, _Key] = {}  # These are for each variable, parameter and `return`.
+        self._keys: dict[ast.AST, _Key] = {}
         self._flows: list[ast.AST] = []
         self._initializers: dict[str, list[FunctionNode]] = {}
 
         for file, variables in modules.items():
-            self._index(tree_of(file), file, ())
+            index = _index_of(file)
+            self._keys.update(index.keys)
+            self._flows += index.flows
+            for kind in index.classes:
+                self._note_class(kind)
             self._note_live_values(file, variables)
         for frame in frames:
             for function in definitions_of(frame.f_code):
                 self._note_live_values(function, frame.f_locals)
         self._spread()
-
-    def _index(self, node: ast.AST, file: str, functions: tuple[FunctionNode, ...]) -> None:
-        """`functions` are those around the node, innermost first."""
-        if isinstance(node, ast.Name):
-            owners = (function for function in functions if node.id in local_names(function))
-            self._keys[node] = next(owners, file), node.id
-        elif isinstance(node, ast.Return) and functions:
-            self._keys[node] = _RESULT, getattr(functions[0], "name", "")
-        elif isinstance(node, ast.ClassDef):
-            self._note_class(node)
-        elif isinstance(node, FunctionNode):
-            functions = (node, *functions)
-        if isinstance(node, ast.Assign | ast.AnnAssign | ast.Return | ast.Call | ast.For | ast.comprehension):
-            self._flows.append(node)
-        for child in ast.iter_child_nodes(node):
-            self._index(child, file, functions)
 
     def _note_class(self, kind: ast.ClassDef) -> None:
         for method in kind.body:
@@ -92,7 +118,7 @@ class Holders:
             holds = self._held_by(value)
             if holds or issubclass(type(value), Dataset):
                 self._live[owner, name] = holds
-            elif not callable(value) or name == "self":
+            elif name == "self" or not (callable(value) or issubclass(type(value), ModuleType)):
                 for attribute, part in objects.attributes_of(value):
                     self._learn((_ATTRIBUTE, str(attribute)), self._held_by(part))
 
@@ -126,7 +152,7 @@ class Holders:
                     self._assign(
                         target, Holds.SEVERAL if isinstance(target, ast.Tuple) else Holds.THE_DATASET
                     )
-            case ast.Call():
+            case ast.Call() if any(map(self.of, arguments_of(node))):
                 for function in self.functions_called_by(node):
                     for parameter, argument in _arguments_by_name(node, function):
                         self._learn((function, parameter), self.of(argument))
