@@ -134,7 +134,8 @@ def words_of(node: ast.AST) -> Iterator[str]:
         for part in (*getattr(node, "decorator_list", ()), node.args):
             yield from loose_words_of(part)
         spell = loose_words_of if _name_of(node) in _CONSTRUCTORS else _exact_words_of
-        for step in node.body if isinstance(node.body, list) else [node.body]:
+        steps = node.body if isinstance(node.body, list) else [node.body]
+        for step in steps:
             yield from spell(step)
     else:
         yield from loose_words_of(node)
@@ -211,7 +212,8 @@ def _children_of(node: ast.AST) -> Iterator[ast.AST]:
     for field, value in ast.iter_fields(node):
         if field in _ANNOTATIONS:
             continue
-        for child in value if isinstance(value, list) else [value]:
+        children = value if isinstance(value, list) else [value]
+        for child in children:
             if isinstance(child, ast.AST):
                 yield child
 

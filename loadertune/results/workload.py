@@ -86,6 +86,11 @@ class CallSite:
     def file(self) -> str:
         return self.place.rpartition(":")[0]
 
+    @property
+    def definitions(self) -> tuple[Definition, ...]:
+        """The user's code that made the checked samples, as far as it was recorded."""
+        return self.checked.definitions if self.checked else ()
+
     def has_dataset(self, class_names: str, samples: int | None) -> bool:
         """Returns True if `dataset` describes a dataset of these classes, or one of this length."""
         return self.dataset in (class_names, described_by_length(samples))

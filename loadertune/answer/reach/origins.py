@@ -192,8 +192,10 @@ class Origins:
     def _trace_member(self, node: ast.Attribute) -> bool:
         """Follows `self.name` to the assignments in its class."""
         classes = [outer for outer in self._program.around(node) if isinstance(outer, ast.ClassDef)]
+        if not classes:
+            return True
         stores = []
-        for other in ast.walk(classes[0]) if classes else ():
+        for other in ast.walk(classes[0]):
             if isinstance(other, Function) and other.name == node.attr:
                 return False
             is_the_member = isinstance(other, ast.Attribute) and ast.unparse(other) == ast.unparse(node)
@@ -332,9 +334,11 @@ class Origins:
                     found += self._program.locals_of(outer).get(node.attr, [])
         waiting = [self._global_named_by(node)]
         for variable in waiting:
-            for statement in self._program.bindings_of(variable) if variable else ():
+            if variable is None:
+                continue
+            for statement in self._program.bindings_of(variable):
                 found.append(statement)
-                if variable and isinstance(statement, Import):
+                if isinstance(statement, Import):
                     original = self._program.imported_as(variable.name, statement)
                     if original not in waiting:
                         waiting.append(original)

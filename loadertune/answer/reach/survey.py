@@ -82,7 +82,7 @@ class Survey:
         """Returns True if the call may be given a dataset or a transform of the user's that no check saw."""
         checked = set()
         for site in seen:
-            for definition in site.checked.definitions if site.checked else ():
+            for definition in site.definitions:
                 checked.add(definitions.shown(definition.name))
         for kind in self._origins.classes:
             makes_samples = not _SAMPLE_METHODS.isdisjoint(self.program.locals_of(kind))
@@ -92,11 +92,8 @@ class Survey:
 
     def _roots(self) -> list[str]:
         """Returns the folders that the program may import from, as far as its known files show."""
-        checked = self._site.checked
-        files = [
-            *reversed(self._files),
-            *(self.path_of(d.file) for d in (checked.definitions if checked else ())),
-        ]
+        files = list(reversed(self._files))  # The script's own folder comes first, as it does in Python.
+        files += [self.path_of(definition.file) for definition in self._site.definitions]
         roots = []
         for file in files:
             folder = os.path.dirname(file)
@@ -171,7 +168,7 @@ class Survey:
     @functools.cached_property
     def _sample_code(self) -> list[ast.AST]:
         nodes = []
-        for definition in self._site.checked.definitions if self._site.checked else ():
+        for definition in self._site.definitions:
             nodes += definitions.nodes_named(self.program, self.path_of(definition.file), definition.name)
         return nodes
 
@@ -184,8 +181,7 @@ class Survey:
                     members.add(node.attr)
                 elif isinstance(node, Function) and not node.name.startswith("__") and node.name != "forward":
                     members.add(node.name)
-        checked = self._site.checked
-        variables = {definition.name for definition in checked.definitions} if checked else set()
+        variables = {definition.name for definition in self._site.definitions}
         for file in self.program.with_their_imports(self._files):
             if os.path.basename(file).startswith(SETTINGS_MODULE):
                 continue
