@@ -169,3 +169,21 @@ class UnknownLength(IterableDataset):
 
 def unknown_with_workers():
     return DataLoader(UnknownLength(), 32, num_workers=4)
+
+
+class StoresItsShare(Files):
+    def __init__(self):
+        super().__init__(4000, 100)
+        self.files = list(range(4000))
+
+    def __iter__(self):
+        self.files = share_of(self.files, "stride")
+        for file in random.sample(self.files, len(self.files)):
+            yield from map(self.sample, range(100 * file, 100 * file + 100))
+
+
+class BillionsOfRows(IterableDataset):
+    def __iter__(self):
+        for row in share_of(range(5_000_000_000), "stride"):
+            time.sleep(0.0005)
+            yield row

@@ -141,6 +141,18 @@ def edits_with_restarting_workers():
     return DataLoader(EditsWhatItStores(), 16, shuffle=True, num_workers=4)
 
 
+class EditsWhatItMemoizes(Rows):
+    @staticmethod
+    @functools.cache
+    def decoded(i):
+        return np.full(4, 1.0 + i)
+
+    def __getitem__(self, i):
+        image = self.decoded(i)
+        image /= 2
+        return image.copy()
+
+
 class CachesItsNoise(Rows):
     def __init__(self):
         self.cache = {}
@@ -273,6 +285,15 @@ def rarely_flipped(i):
 
 def rare_global_coin():
     return Transformed(rarely_flipped)
+
+
+def torch_generator_in_a_closure():
+    generator = torch.Generator().manual_seed(0)
+
+    def noisy(i):
+        return i + torch.rand((), generator=generator)
+
+    return Transformed(noisy)
 
 
 class MaskingCollate:

@@ -143,9 +143,8 @@ def test_two_builds_that_differ_are_no_alarm():
         assert doubt_about(settings, run.checks.evidence, run.log.workload) is None
 
 
-def test_an_endless_stream_is_unverified_not_passed():
+@pytest.mark.long
+def test_workers_may_draw_from_an_endless_stream_independently():
     with live("hazards:Endless", contexts=("fork",), budget=20) as run:
         surveyed(run)
-        assert "sample independently" in doubt_about(
-            Settings(2, "fork"), run.checks.evidence, run.log.workload
-        )
+        assert doubt_about(Settings(2, "fork"), run.checks.evidence, run.log.workload) is None

@@ -26,6 +26,7 @@ from loadertune.protocol.probing import Experiment, Probe, ProbedLoader
 from loadertune.protocol.reading import SECOND_OF_TWO, FakeWorker
 from loadertune.trial.inspecting.sample_state import SampleState
 from loadertune.trial.reading.fake_workers import run_in_fake_workers
+from loadertune.trial.reading.quick_starts import quickest_like
 
 logger = logging.getLogger(__name__)
 
@@ -47,10 +48,11 @@ class _History:
 
 class StateProbe(Probe):
     def experiment(self, probed: ProbedLoader, experiment: Experiment) -> StateReport:
-        try:
-            return _Investigation(probed.loader, experiment).run()
-        except _NoAnswer:
-            return StateReport(is_complete=False)
+        with quickest_like(experiment.context, probed.loader, __name__) as context:
+            try:
+                return _Investigation(probed.loader, replace(experiment, context=context)).run()
+            except _NoAnswer:
+                return StateReport(is_complete=False)
 
 
 class _Investigation:

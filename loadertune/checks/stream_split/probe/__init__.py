@@ -15,11 +15,17 @@ from loadertune.checks.stream_split.probe.small_shares import SmallShares
 from loadertune.protocol.messages import ReadShares, SendHeartbeat
 from loadertune.protocol.split import Split
 from loadertune.trial import internals
+from loadertune.trial.reading.quick_starts import quickest_like
 
 logger = logging.getLogger(__name__)
 
 
 def survey(loader: internals.Loader, request: ReadShares, heartbeat: SendHeartbeat) -> Split:
+    with quickest_like(request.context, loader, __name__) as context:
+        return _survey(loader, replace(request, context=context), heartbeat)
+
+
+def _survey(loader: internals.Loader, request: ReadShares, heartbeat: SendHeartbeat) -> Split:
     small = SmallShares(Posing(loader, request, heartbeat), request.sample_seconds)
     try:
         if request.is_endless:
