@@ -6,7 +6,6 @@ that. Every sample still comes once, but a batch holds one class where it used t
 
 import math
 import statistics
-from collections import Counter
 from collections.abc import Iterator
 
 from loadertune.checks.base import Check
@@ -15,7 +14,7 @@ from loadertune.protocol.reading import EpochRead
 from loadertune.results import Ban, Finding, FindingKind, Section
 
 Values = list[int | None]
-_LEAST_KEPT = 0.7  # A batch must hold at least this fraction of the distinct values that it holds now.
+_LEAST_KEPT = 0.78  # A batch must hold at least this fraction of the distinct values that it holds now.
 _LEAST_LOSS = 0.75  # A loss of fewer distinct values than this does not count.
 _SMALLEST_BATCH = 4
 _LARGEST_BATCH = 64  # Of a larger batch, this many samples are compared.
@@ -59,8 +58,7 @@ class PoorlyMixed(Check):
             return None
         before = _distinct_in_a_batch([in_process], size)
         after = _distinct_in_a_batch(by_worker, size)
-        was_well_mixed = before >= _LEAST_KEPT * _distinct_if_shuffled(in_process, size)
-        if not was_well_mixed or not _is_much_less(after, before):
+        if not _is_much_less(after, before):
             return None
 
         period = _period_of(in_process)
@@ -110,11 +108,6 @@ def _distinct_in_a_batch(shares: list[Values], size: int) -> float:
         for start in range(0, len(values) - size + 1, size):
             counts.append(len(set(values[start : start + size])))
     return statistics.fmean(counts)
-
-
-def _distinct_if_shuffled(values: Values, size: int) -> float:
-    """Returns the number of distinct values that a batch drawn from these at random would have."""
-    return sum(1 - (1 - count / len(values)) ** size for count in Counter(values).values())
 
 
 def _is_much_less(after: float, before: float) -> bool:
