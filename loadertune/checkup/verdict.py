@@ -146,7 +146,7 @@ def _leaves_doubt(finding: Finding, settings: Settings, workload: Workload) -> b
         # Every rank often validates on all the data, and a script validates without shuffling.
         return workload.site is None or workload.has_random_sampler
     if _is_an_uncertain_change(finding):
-        return finding.rules_out(settings) or (settings.persistent_workers and not finding.bans)
+        return finding.rules_out(settings)
     spares_this_count = any(ban.unless_workers == settings.num_workers for ban in finding.bans)
     return spares_this_count and finding.level == "problem"
 

@@ -112,7 +112,6 @@ def test_allowing_unverified_data_hides_no_problem():
         (FORKED, replace(CHANGES_BETWEEN_EPOCHS, bans=(Ban(),)), "problem"),
         (PERSISTENT, replace(CHANGES_BETWEEN_EPOCHS, level="note"), "unverified"),
         (FORKED, replace(CHANGES_BETWEEN_EPOCHS, level="note"), "passed"),
-        (PERSISTENT, Finding("dataset-changes", "It may change."), "unverified"),
         (FORKED, Finding("unsplit-between-ranks", "They overlap.", "problem"), "problem"),
         (FORKED, Finding("no-distributed-sampler", "Each reads all."), "unverified"),
         (FORKED, Finding("worker-affinity", "They share a core.", "problem"), "passed"),

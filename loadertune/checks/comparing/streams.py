@@ -261,7 +261,7 @@ def was_counted(reading: Reading, evidence: Evidence) -> bool:
 
 def growing_epoch(message: str, workload: Workload) -> Finding:
     """Makes the finding for a stream of which each worker gives a whole epoch's length."""
-    sized_for = workload.baseline.num_workers
+    sized_for = workload.workers_in_training
     if sized_for < 2:
         return EPOCH_LENGTH_CHANGES.finding(message, bans=[Ban(min_workers=2)])
     message += f" Your epoch is sized for {sized_for} workers, so that count stays."

@@ -91,7 +91,8 @@ class Instruments:
             else:
                 watcher = self._change_watcher(seen, used)  # It has only the script's source to go by.
             if watcher:
-                seen.changes[used] = watcher.finding(self._events.folder, is_training)
+                spares_own_workers = not seen.script.is_checked
+                seen.changes[used] = watcher.finding(self._events.folder, is_training, spares_own_workers)
                 reads = SampleReads(
                     watcher.state, self._stack_at_the_step, seen.framework_runs_loop, self._events.folder
                 )

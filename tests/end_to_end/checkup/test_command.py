@@ -23,10 +23,10 @@ crops = Crops()
 crops.size = 1
 loader = DataLoader(crops, 8, True, num_workers=2, persistent_workers={persists})
 weight = torch.ones((), requires_grad=True)
-for epoch in range(4):
+for epoch in range(20):
     for batch in loader:
         (weight * batch).sum().backward()
-    crops.size += 1
+{change}
 """
 
 
@@ -112,9 +112,18 @@ def test_a_script_that_fails_before_it_loads_is_a_wrong_call(project):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("persists", "status", "codes"), [(True, 3, ["dataset-changes"]), (False, 0, [])])
-def test_a_change_between_epochs_is_a_problem_for_persistent_workers(tmp_path, persists, status, codes):
-    (tmp_path / "train.py").write_text(RESIZING.format(persists=persists))
+@pytest.mark.parametrize(
+    ("change", "persists", "status", "codes"),
+    [
+        ("    crops.size += 1", True, 3, ["dataset-changes"]),
+        ("    crops.size += 1", False, 0, []),
+        ("    if epoch == 15:\n        crops.size = 2", True, 3, ["dataset-changes"]),
+        ("        crops.size += 1", False, 3, ["dataset-changes"]),
+    ],
+    ids=["between epochs", "between epochs, with restarts", "late", "at every step"],
+)
+def test_a_change_that_the_scripts_own_workers_miss_is_a_problem(tmp_path, change, persists, status, codes):
+    (tmp_path / "train.py").write_text(RESIZING.format(change=change, persists=persists))
     assert outcome_of(tmp_path, "train.py") == (status, codes)
 
 

@@ -83,21 +83,25 @@ class ChangeWatcher:
         paths = _differing(snapshot_before, self._snapshot) + _differing(weights_before, self._weights)
         return {attribute_names_in(path)[-1] or "dataset" for path in paths}
 
-    def finding(self, folder: str, is_training: bool) -> Finding | None:
-        """Names the change that rules out the most, if there is any."""
+    def finding(self, folder: str, is_training: bool, spares_own_workers: bool = True) -> Finding | None:
+        """Names the change that rules out the most, if there is any.
+
+        A tuning takes it that the user lives with the workers that they have. A check asks about just those.
+        """
         changes = self._changes()
         if not changes:
             return None
         change = max(changes, key=lambda change: change.weight)
         what = self._described(change, folder)
-        if change.within_epochs and is_training and not self._has_workers:
+        keeps_workers = self._has_workers and spares_own_workers
+        if change.within_epochs and is_training and not keeps_workers:
             message = (
                 f"{what}, within an epoch. Workers would go on with their own, older copies."
                 " Keep it in shared memory, or accept the delay with --allow dataset-changes."
             )
             return DATASET_CHANGES.finding(message, bans=[Ban()])
         message = f"{what}. Persistent workers would keep the value that they started with."
-        if self._persists and not any(change.was_seen for change in changes):
+        if self._persists and spares_own_workers and not any(change.was_seen for change in changes):
             # The source alone is too little evidence to overrule the user.
             message += " Yours persist already, so check that line."
             return DATASET_CHANGES.finding(message, level="note")
