@@ -18,6 +18,7 @@ from dataset_generator.fork_server import ForkedProcess
 from dataset_generator.setting import Setting
 from loadertune.answer.snippet import snippet_as_module
 from loadertune.options import Options
+from loadertune.remedies import cure_for
 from loadertune.report.progress import Progress
 from loadertune.results import Finding, Settings
 from loadertune.supervisor.environment import Environment
@@ -75,7 +76,19 @@ def _ask(tuning: LoaderTuning, settings: list[Setting]) -> Verdict:
             allowed.append(setting)
         elif _survives_verifying(tuning, with_remedy):
             allowed.append(reseeded[-1])
+        else:
+            allowed += _with_the_cures(tuning, setting, plain)
     return Verdict(allowed, reseeded, tuning.runner.constraints.findings)
+
+
+def _with_the_cures(tuning: LoaderTuning, setting: Setting, plain: Settings) -> list[Setting]:
+    """Returns the setting with the remedies that the search would add to it, if that is allowed."""
+    cured = plain
+    for code in tuning.workload.curable:
+        cured = cured.adding(cure_for(code).name)
+    if cured == plain or not _survives_verifying(tuning, cured):
+        return []
+    return [Setting(setting.workers, setting.persistent, snippet_as_module(cured, tuning.workload))]
 
 
 def _survives_verifying(tuning: LoaderTuning, settings: Settings) -> bool:

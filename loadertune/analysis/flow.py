@@ -28,6 +28,7 @@ _DROPPING_CALLS = {"clear", "pop", "popitem", "popleft", "remove", "discard", "m
 _SEEDING_CALLS = {"seed", "manual_seed", "setstate", "set_state", "set_rng_state"}
 _EMPTY_CONTAINERS = {"dict", "list", "set", "OrderedDict", "deque"}
 _GIVE_PARTS = {"get", "setdefault", "values", "items", "enumerate", "zip", "reversed"}
+_ACCUMULATING_CALLS = {"append", "appendleft", "extend", "insert"}
 _EXITS = (ast.Return, ast.Break, ast.Continue)
 
 
@@ -332,13 +333,47 @@ def _is_empty(value: ast.expr) -> bool:
     return ast.unparse(value) in ("None", "{}", "[]")
 
 
-def counted_names(code: SampleCode) -> set[str]:
-    """Returns the names that a statement such as `self.calls += 1` advances."""
+def accumulated_names(code: SampleCode) -> set[str]:
+    """Returns the names that some statement changes further each time that it runs.
+
+    Such statements are `self.calls += 1`, `self.bank.append(row)` and `self.ids[word] = len(self.ids)`.
+    """
+    names = set()
+    used_as_sets = set()  # A list of known bad files, for one, only saves trying them again.
+    for node in code.nodes:
+        match node:
+            case ast.AugAssign(target=target):
+                names.add(source.name_of(_without_indexing(target)))
+            case ast.Call(func=ast.Attribute(value=container, attr=method)) if method in _ACCUMULATING_CALLS:
+                names.add(source.name_of(container))
+            case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[container]):
+                used_as_sets.add(source.name_of(container))
+    return _with_their_origins(names - used_as_sets, code) | numbered_names(code)
+
+
+def numbered_names(code: SampleCode) -> set[str]:
+    """Returns the mappings that number their entries as they come, as `ids[word] = len(ids)` does."""
     names = set()
     for node in code.nodes:
-        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name | ast.Attribute):
-            names.add(source.name_of(node.target))
-    return names
+        match node:
+            case ast.Assign(targets=[ast.Subscript(value=mapping)], value=value):
+                pass
+            case ast.Call(func=ast.Attribute(value=mapping, attr="setdefault"), args=[_, value]):
+                pass
+            case _:
+                continue
+        if f"len({ast.unparse(mapping)})" in ast.unparse(value):
+            names.add(source.name_of(mapping))
+    return _with_their_origins(names, code)
+
+
+def _with_their_origins(names: set[str], code: SampleCode) -> set[str]:
+    """Adds `ids` for `table`, where the code has `table = self.ids`."""
+    origins = set()
+    for node in code.nodes:
+        if isinstance(node, ast.Assign) and source.name_of(node.targets[0]) in names:
+            origins.add(source.name_of(node.value))
+    return (names | origins) - {""}
 
 
 def reset_names(code: SampleCode) -> set[str]:

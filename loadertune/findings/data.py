@@ -84,7 +84,7 @@ FORK_AFTER_READ = FindingKind(
         "fork, unless your loader forks now or your script"
         " [reads none first](scripts.md#reading-a-sample-yourself)"
     ),
-    fix="set up again whenever `os.getpid()` changes",
+    fix="set up again whenever `os.getpid()` changes; for files, the `own-files` remedy",
     may_be_allowed=True,
 )
 

@@ -114,6 +114,7 @@ class Evidence:
     one_of_many: Reading | None = None  # A stream, as read by a worker that is told it is one of a million.
     split: Split | None = None  # What fake workers showed about a stream that could not be counted.
     after_a_read: Reading | None = None  # By workers that were forked after the trial process had read.
+    cured_after_a_read: Reading | None = None  # The same with the remedy for that, if it was needed.
     changed_by_worker_init: list[str] = field(default_factory=list)  # Fields that `worker_init_fn` changes.
 
     def reference_for(self, reading: Reading) -> Reading | None:

@@ -19,6 +19,7 @@ from loadertune.remedies.by_value import ByValue
 from loadertune.remedies.guard import GuardTraits
 from loadertune.remedies.kept_memory import KeptMemory
 from loadertune.remedies.one_thread import OneThread
+from loadertune.remedies.own_files import OwnFiles
 from loadertune.remedies.parallel_start import ParallelStart
 from loadertune.remedies.preload import Preload
 from loadertune.remedies.private_descriptors import PrivateDescriptors
@@ -37,6 +38,7 @@ _ALL: tuple[Remedy, ...] = (
     ByValue(),
     KeptMemory(),
     OneThread(),
+    OwnFiles(),
     Preload(),
     PrivateDescriptors(),
     Reseed(),

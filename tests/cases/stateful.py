@@ -108,6 +108,13 @@ class Vocabulary(Rows):
         return i, self.ids.setdefault(f"word{i}", len(self.ids))
 
 
+class RareWords(Vocabulary):
+    def __getitem__(self, i):
+        if i == LENGTH - 1 and i not in self.ids:
+            self.ids[i] = len(self.ids)
+        return self.ids.get(i, -1)
+
+
 class ScaledByTheFirst(Rows):
     scale = None
 

@@ -154,3 +154,42 @@ def test_a_model_leaves_the_user_the_workers_that_restart(findings_with):
 def test_a_setter_does_not_overrule_workers_that_persist_already(findings_with):
     (finding,) = findings_with({"num_workers": 2, "persistent_workers": True}, in_dataset=SET_SIZE)
     assert finding.bans == ()
+
+
+SWITCH = "def close_mosaic():\n    global GAIN\n    GAIN = 2\n"
+HELPER = """\
+class Schedule:
+    mosaic = True
+    @classmethod
+    def close_mosaic(cls): cls.mosaic = False
+"""
+CLOSURES = """\
+def schedule():
+    options = {"gain": 1}
+    return lambda: options["gain"], lambda **changes: options.update(changes)
+"""
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"beside": SWITCH},
+        {"beside": f"{SWITCH}def train():\n    for epoch in range(9): close_mosaic()"},
+        {"beside": HELPER, "in_read": "i *= Schedule.mosaic"},
+        {
+            "beside": CLOSURES,
+            "in_init": "self.gain, self.close_mosaic = schedule()",
+            "in_read": "self.gain()",
+        },
+    ],
+)
+def test_a_setter_outside_the_datasets_own_classes_is_found(parts, findings_with):
+    (finding,) = findings_with(**parts)
+    assert "close_mosaic" in finding.message
+
+
+@pytest.mark.parametrize(
+    "beside", [f"{SWITCH}close_mosaic()", "def make():\n    global GAIN\n    GAIN = 2\n    return Crops()"]
+)
+def test_a_function_that_sets_a_global_once_is_no_setter(beside, findings_with):
+    assert findings_with(beside=beside) == []

@@ -224,16 +224,33 @@ def curable(findings: list[Finding]) -> tuple[str, ...]:
             continue
         has_failed = rejections is not None and _ban_on_cure(cure.name) in rejections.bans
         would_lift_a_ban = any(ban.unless_remedy for ban in finding.bans)
-        if not has_failed and (would_lift_a_ban or not finding.bans):
+        is_a_problem_anyway = not finding.bans and finding.level == "problem"
+        if not has_failed and (would_lift_a_ban or is_a_problem_anyway):
             codes.append(finding.code)
     return tuple(codes)
 
 
 def _only_after_a_read(evidence: Evidence, workload: Workload, known: list[Finding]) -> list[Finding]:
     """Returns what goes wrong in forked workers only once the training process has read a sample."""
-    reading = evidence.after_a_read
-    if reading is None:
+    fault = _new_fault_after_a_read(evidence.after_a_read, evidence, workload, known)
+    if fault is None:
         return []
+    finding = harms.after_a_read(fault, workload)
+    cured = evidence.cured_after_a_read
+    if (
+        cured is not None
+        and not cured.failure
+        and not _new_fault_after_a_read(cured, evidence, workload, known)
+    ):
+        finding = harms.with_its_cure(finding, workload)
+    return [finding]
+
+
+def _new_fault_after_a_read(
+    reading: Reading | None, evidence: Evidence, workload: Workload, known: list[Finding]
+) -> Finding | None:
+    if reading is None:
+        return None
     if reading.failure or not workload.stream:
         faults = _faults(reading, evidence, workload)
     else:
@@ -241,9 +258,10 @@ def _only_after_a_read(evidence: Evidence, workload: Workload, known: list[Findi
         faults = spoiling_faults(reading, workload)
     known_codes = {finding.code for finding in known if finding.rules_out(reading.settings)}
     for fault in faults:
-        if fault.bans and fault.code not in known_codes:
-            return [harms.after_a_read(fault, workload)]
-    return []
+        is_explained = _is_a_symptom(fault, reading.settings, known, workload)
+        if fault.bans and fault.code not in known_codes and not is_explained:
+            return fault
+    return None
 
 
 def doubt_about(settings: Settings, evidence: Evidence, workload: Workload) -> str | None:

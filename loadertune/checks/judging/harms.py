@@ -11,9 +11,10 @@ from loadertune.checks import CHECKS
 from loadertune.findings import table
 from loadertune.findings.data import FORK_AFTER_READ, REPEATED_RANDOMNESS
 from loadertune.findings.failures import HANG, WORKER_DIED
-from loadertune.remedies import REMEDIES
-from loadertune.results import CONTEXTS, Ban, Context, Finding, Section, Settings, Workload
+from loadertune.remedies import REMEDIES, cure_for
+from loadertune.results import CONTEXTS, PICKLING, Ban, Context, Finding, Section, Settings, Workload
 
+_ONLY_IF_IT_PICKLES = " Other start methods bear that read only if the dataset still pickles."
 _SYMPTOMS_OF_FAILURES = {HANG.code: "hang", WORKER_DIED.code: "crash"}
 
 
@@ -36,7 +37,7 @@ def after_a_read(fault: Finding, workload: Workload) -> Finding:
     if reads.when == "unknown" and is_about_generators:
         return FORK_AFTER_READ.finding(message)
     if reads.when == "unknown":
-        message += " Other start methods bear that read only if the dataset still pickles."
+        message += _ONLY_IF_IT_PICKLES
         return FORK_AFTER_READ.finding(message, bans=_forks_beyond_the_users(fault, workload.baseline))
 
     # A generator that was made before the workers start is copied under every start method.
@@ -47,6 +48,18 @@ def after_a_read(fault: Finding, workload: Workload) -> Finding:
         ban = ban.sparing(workload.baseline)
     verb = "reads" if reads.is_sure else "may read"
     return FORK_AFTER_READ.finding(f"{message} {reads.place} {verb} one.", bans=[ban], level="problem")
+
+
+def with_its_cure(finding: Finding, workload: Workload) -> Finding:
+    """Lets forked workers in again if they have the remedy, which has been seen to work."""
+    cure = cure_for(finding.code)
+    assert cure is not None
+    bans = [replace(ban, unless_remedy=cure.name) for ban in finding.bans]
+    if bans and workload.own_reads.when == "unknown":
+        # An open file does not pickle, so only the cure is known to survive that read.
+        bans.append(Ban(contexts=PICKLING).sparing(workload.baseline))
+    message = finding.message.replace(_ONLY_IF_IT_PICKLES, "")
+    return replace(finding, message=message, bans=tuple(bans))
 
 
 def _forks_beyond_the_users(fault: Finding, own: Settings) -> list[Ban]:

@@ -4,6 +4,7 @@ A library's classes have setters whether or not anyone calls them, so only the u
 does a method that belongs to building the dataset, to reading it, to starting a worker or to shutting down.
 """
 
+import ast
 import os
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from loadertune.analysis import objects, source
 from loadertune.analysis.effects import effects_of
 from loadertune.checks.setters.judge import Changeable
 from loadertune.protocol.probing import Probe, ProbedLoader
@@ -20,6 +22,7 @@ from loadertune.trial.changes.blocks import Place
 from loadertune.trial.changes.search import WriteSearch, property_setters_of
 from loadertune.trial.changes.used_state import UsedState, is_the_users
 from loadertune.trial.inspecting.sample_state import SampleState, methods_of
+from loadertune.trial.inspecting.variables import is_the_users_class
 
 # `set_epoch` has a check of its own. A script calls the others before or after all its epochs.
 _NOT_BETWEEN_EPOCHS = re.compile(
@@ -70,7 +73,8 @@ def _candidates(used: UsedState, examples: dict[type, list[Any]]) -> Iterator[tu
                 yield name, function, None if is_static else kind
             else:
                 yield from ((name, function, thing) for thing in things)
-    for name, function in _functions_beside(used):
+    yield from _methods_of_helper_classes(used)
+    for name, function in (*_functions_beside(used), *_held_functions(used)):
         yield name, function, None
 
 
@@ -103,14 +107,63 @@ def _called_by_constructors(methods: list[tuple[str, FunctionType]]) -> set[str]
 
 
 def _functions_beside(used: UsedState) -> Iterator[tuple[str, FunctionType]]:
-    """Yields the setters of globals in the modules that hold the sample code."""
+    """Yields the functions in the sample code's modules that may set one of its globals between epochs."""
     modules = {id(function.__globals__): function.__globals__ for function in used.state.users_functions}
     for variables in modules.values():
         for name, value in list(variables.items()):
             if not isinstance(value, FunctionType) or value in used.state.users_functions:
                 continue
-            if name.startswith("set_") and value.__globals__ is variables:
+            if value.__globals__ is not variables or _NOT_BETWEEN_EPOCHS.fullmatch(name):
+                continue
+            if name.startswith("set_") or (
+                _writes_a_used_global(value, used) and _may_run_often(value, used)
+            ):
                 yield name, value
+
+
+def _writes_a_used_global(function: FunctionType, used: UsedState) -> bool:
+    file = function.__code__.co_filename
+    return any((file, write.variable) in used.globals for write in effects_of(function).writes)
+
+
+def _may_run_often(function: FunctionType, used: UsedState) -> bool:
+    """Returns False for a function that builds the dataset, or that its module calls only outside loops."""
+    class_names = {type(thing).__name__ for thing in used.objects if is_the_users_class(type(thing))}
+    if not class_names.isdisjoint(effects_of(function).words):
+        return False
+    file = function.__code__.co_filename
+    lines = []
+    for node in source.nodes_of(file):
+        if isinstance(node, ast.Call) and source.name_of(node.func) == function.__name__:
+            lines.append(node.lineno)
+    loops = source.loops_of(file)
+    return not lines or any(source.is_in_body(line, loop) for line in lines for loop in loops)
+
+
+def _held_functions(used: UsedState) -> Iterator[tuple[str, FunctionType]]:
+    """Yields the functions that the user's objects hold and that reading does not call, such as a closure."""
+    for thing in used.objects:
+        if is_the_users_class(type(thing)):
+            for name, value in objects.attributes_of(thing):
+                is_unused = isinstance(value, FunctionType) and value not in used.state.users_functions
+                if is_unused and is_the_users(value) and not _NOT_BETWEEN_EPOCHS.fullmatch(name):
+                    yield str(name), value
+
+
+def _methods_of_helper_classes(used: UsedState) -> Iterator[tuple[str, FunctionType, type | None]]:
+    """Yields the class methods and static methods of classes that keep a setting, but have no instance."""
+    with_instances = {base for thing in used.objects for base in type(thing).__mro__}
+    holders = [variable.holder for variable in used.state.variables.values()]
+    for kind in dict.fromkeys(holder for holder in holders if isinstance(holder, type)):
+        if kind in with_instances:
+            continue
+        for name, function in methods_of(kind):
+            member = _member(kind, name)
+            is_for_scripts = function not in used.state.users_functions and not _NOT_BETWEEN_EPOCHS.fullmatch(
+                name
+            )
+            if is_for_scripts and isinstance(member, classmethod | staticmethod):
+                yield name, function, kind if isinstance(member, classmethod) else None
 
 
 def _member(kind: type, name: str) -> Any:

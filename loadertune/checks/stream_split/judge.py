@@ -12,7 +12,7 @@ from loadertune.units import listed
 
 _MOST_LOST = 0.001  # Shares that are rounded down may lose this fraction of a long epoch.
 _MOST_LISTED_WORKERS = 256
-_COUNT_IT = "To settle it, tune once on a few thousand rows, or with a --budget of 20 times an epoch"
+_COUNT_IT = "To settle it, run once on a few thousand rows, or with a --budget of 20 times an epoch"
 
 
 class StreamSplit(Check):

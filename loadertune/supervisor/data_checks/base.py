@@ -10,6 +10,7 @@ from loadertune.checks import CHECKS
 from loadertune.checks.comparing.randomness import is_built_on_first_use
 from loadertune.checks.judging import data
 from loadertune.errors import LoadertuneError
+from loadertune.findings.data import FORK_AFTER_READ
 from loadertune.protocol.messages import Read, Waits
 from loadertune.protocol.reading import Evidence, Reading
 from loadertune.results import PICKLING, Calibration, Settings, Workload
@@ -264,14 +265,26 @@ class DataChecks:
         if reference is None or not self._pool.state_of(reference.process):
             logger.debug("Not forking after a read, since no trial process that has read is running.")
             return
-        forked = Settings(min(2, settings.num_workers), "fork", remedies=settings.remedies)
+        cure = remedies.cure_for(FORK_AFTER_READ.code)
+        assert cure is not None
+        forked = Settings(min(2, settings.num_workers), "fork", remedies=settings.remedies).without(cure.name)
         if not self._runner.budget.could_fit(2 * (self._seconds_to_begin(forked) + self._pass_seconds)):
             logger.debug("Not forking after a read, since the budget has no room for it.")
             return
+        reading = self._read_after_a_read(forked, reference)
+        self.evidence.after_a_read = reading
+
+        # The remedy is for open files. It could not help against a hang, which is slow to see again.
+        cured = forked.adding(cure.name)
+        shares_a_file = not reading.hazards and data.spoiling_faults(reading, self._workload)
+        if shares_a_file and self._runner.constraints.is_within_options(cured):
+            self.evidence.cured_after_a_read = self._read_after_a_read(cured, reference)
+        self.judge()
+
+    def _read_after_a_read(self, forked: Settings, reference: Reading) -> Reading:
         request = replace(self._request(forked, (0,)), after_a_read=True, seconds=self._pass_seconds / 3)
         why = "to see whether workers can be forked after the training process has read a sample"
-        self.evidence.after_a_read = self._take(self._with_probes(request), why, reference.process)
-        self.judge()
+        return self._take(self._with_probes(request), why, reference.process)
 
     def _request(self, settings: Settings, epochs: tuple[int, ...]) -> Read:
         checked, workload = remedies.for_data_checks(settings, self._workload)

@@ -69,7 +69,7 @@ def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) ->
 
 def _why_samples_change(built: BuiltLoader) -> str:
     if DATASET_CHANGES.first_in(built.findings) is not None:
-        return "your script changes the dataset"
+        return "the dataset may be changed between epochs"
     if attributes.with_set_epoch(built.loader.dataset):
         return "samples may depend on `set_epoch`"
     return ""

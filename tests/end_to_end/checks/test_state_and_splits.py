@@ -7,8 +7,9 @@ from unittest import mock
 import pytest
 from dataset_generator import fork_server
 from dataset_generator.verdict import TRIAL_MODULES
-from helpers import linux_only, live, surveyed
+from helpers import linux_only, live, run_pasted, surveyed
 
+from loadertune.answer.snippet import snippet_as_module
 from loadertune.results import Settings
 
 pytestmark = linux_only
@@ -34,6 +35,7 @@ STATE = [
     ("ClassCounter", "changing-state", "served`", ONE_COPY),
     ("NextInGetitem", "changing-state", "not from the index", "0"),
     ("Vocabulary", "changing-state", "`ids`", ONE_COPY),
+    ("RareWords", "changing-state", "`ids`", ONE_COPY),
     ("ScaledByTheFirst", "changing-state", "`scale`", ONE_COPY),
     ("MixesWithThePrevious", "changing-state", "`bank`", ONE_COPY),
     ("EditsWhatItStores", "changing-state", "`records`", ONE_COPY),
@@ -153,6 +155,22 @@ def test_a_generator_is_reseeded_wherever_it_is_kept(target, server):
     with checking(f"stateful:{target}", server) as run:
         run.checks.verify(reseeded)
         assert run.allows(reseeded)
+
+
+def test_a_file_that_is_opened_on_first_use_gets_a_remedy_that_survives_a_read(server, tmp_path):
+    cured = SETTINGS["4p"].adding("own-files")
+    with checking("hazards:LazyHandle", server) as run:
+        run.checks.verify(SETTINGS["4p"])
+        assert not run.allows(SETTINGS["4p"])
+        assert run.allows(cured)
+        snippet = snippet_as_module(cured, run.log.workload)
+    body = """\
+import hazards
+dataset = hazards.LazyHandle()
+dataset[0]
+loader = torch.utils.data.DataLoader(dataset, 32, shuffle=True, **loader_kwargs)
+print(sum(int((wanted != got).sum()) for wanted, got in loader))"""
+    assert run_pasted(snippet, body, tmp_path) == "0"
 
 
 @pytest.mark.long

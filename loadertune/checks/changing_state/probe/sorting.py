@@ -59,6 +59,9 @@ def sort_changes(
     changed = _holders_at(movement.at_all + movement.on_repeats, snapshot)
     advancing = _holders_at(movement.on_repeats, snapshot)
     advancing |= _iterators_in_use(snapshot, state)
+    # Too few new entries may have come up for their order to show in the samples.
+    numbered = flow.numbered_names(_users_code(state))
+    advancing |= {path: holder for path, holder in changed.items() if holder.name in numbered}
     changed |= advancing
     restless = _holders_at(movement.between_groups, snapshot)
 
@@ -94,7 +97,7 @@ def never_seen_to_move(snapshot: Snapshot, state: SampleState, seen: list[str]) 
     written: set[str] = set()
     for function in code.functions:
         written.update(write.name for write in effects_of(function).writes)
-    counted = flow.counted_names(code)
+    accumulated = flow.accumulated_names(code)
     is_a_stream = any(function.co_name == "__iter__" for function in code.functions)
 
     holders = {}
@@ -105,9 +108,10 @@ def never_seen_to_move(snapshot: Snapshot, state: SampleState, seen: list[str]) 
 
     moved = []
     for holder in _one_for_each_name(holders, preferred={}).values():
-        is_a_counter = holder.name in counted and isinstance(holder.value, int | float)
-        described = replace(_described(holder, code, keeps_changing=is_a_counter), was_seen=False)
-        if is_a_stream and is_a_counter:
+        described = replace(
+            _described(holder, code, keeps_changing=holder.name in accumulated), was_seen=False
+        )
+        if is_a_stream and described.keeps_changing:
             # The last lines of a long stream's `__iter__` have had no chance to run.
             described = replace(
                 described, counts_passes=True, starts_afresh=_starts_afresh(holder, code, state)
