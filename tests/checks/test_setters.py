@@ -166,7 +166,9 @@ class Schedule:
 CLOSURES = """\
 def schedule():
     options = {"gain": 1}
-    return lambda: options["gain"], lambda **changes: options.update(changes)
+    def gain(): return options["gain"]
+    def configure(**changes): options.update(changes)
+    return gain, configure
 """
 
 
