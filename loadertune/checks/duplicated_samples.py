@@ -63,7 +63,10 @@ def _repeats_in_the_beginnings(comparison: StreamComparison) -> str | None:
     elif comparison.is_sharded:
         # Fake workers test this kind. Where they were left in doubt, the real ones may settle it.
         split = comparison.evidence.split
-        if split is not None and split.doubt and _real_shares_overlap(comparison):
+        is_in_doubt = split is not None and bool(split.doubt)
+        if is_in_doubt and _workers_are_in_step(comparison):
+            return all_the_same
+        if is_in_doubt and _real_shares_overlap(comparison):
             return many_the_same
     elif _workers_are_in_step(comparison):
         return all_the_same

@@ -48,7 +48,7 @@ class RepeatedRandomness(Check):
             if fields:
                 yield self._repeats(fields, reading, every)
             else:
-                yield from self._unseen_repeats(reading, every, comparison.workload.baseline)
+                yield from self._unseen_repeats(reading, every, comparison.workload)
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
         reading = comparison.reading
@@ -72,16 +72,15 @@ class RepeatedRandomness(Check):
 
         # A stream's samples are hashed before they are collated, so they cannot show the collate's draws.
         for every in ("worker", "epoch"):
-            yield from self._unseen_repeats(reading, every, comparison.workload.baseline, "collate_fn")
+            yield from self._unseen_repeats(reading, every, comparison.workload)
 
     def doubt(self, settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
         reading = evidence.reading_of(settings, workload)
         if reading is None:
             return None
-        within = "collate_fn" if workload.stream else ""
-        generators = _repeating_generators(reading, "worker", within)
+        generators = _repeating_generators(reading, "worker", workload)
         if workload.epochs > 1:
-            generators += _repeating_generators(reading, "epoch", within)
+            generators += _repeating_generators(reading, "epoch", workload)
         if not generators:
             return None
         return (
@@ -90,18 +89,16 @@ class RepeatedRandomness(Check):
             " from `get_worker_info().seed`"
         )
 
-    def _unseen_repeats(
-        self, reading: Reading, every: Every, own: Settings, within: str = ""
-    ) -> Iterator[Finding]:
+    def _unseen_repeats(self, reading: Reading, every: Every, workload: Workload) -> Iterator[Finding]:
         """No sample showed the repeat, so it rules out only settings that the user does not have yet."""
-        generators = _repeating_generators(reading, every, within)
+        generators = _repeating_generators(reading, every, workload)
         if generators:
             message = (
                 f"The numbers that are drawn from {quoted(generators)} repeat in every {every}. Each worker"
                 " needs a seed of its own, from `get_worker_info().seed`."
             )
             ban = _ban(reading, every)
-            if not ban.covers(own):
+            if not ban.covers(workload.baseline):
                 yield self.problem(message, ban)
 
     def _repeats(self, fields: list[str], reading: Reading, every: Every, caveat: str = "") -> Finding:
@@ -145,10 +142,13 @@ def _suspects(reading: Reading, every: Every) -> list[str]:
     return []
 
 
-def _repeating_generators(reading: Reading, every: Every, within: str) -> list[str]:
-    """Returns the generators that are in use and that repeat, among those whose paths begin with `within`."""
-    repeating = _suspects(reading, every)
-    return [path for path in generators_in_use(reading) if path in repeating and path.startswith(within)]
+def _repeating_generators(reading: Reading, every: Every, workload: Workload) -> list[str]:
+    """Returns the generators that are in use and that repeat."""
+    repeating = [path for path in generators_in_use(reading) if path in _suspects(reading, every)]
+    if workload.stream:
+        # A stream's own generator may have to be alike in all workers, so that they shuffle alike.
+        return [path for path in repeating if path in reading.collate_generators]
+    return repeating
 
 
 def _repeating_fields(

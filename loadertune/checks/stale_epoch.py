@@ -6,8 +6,8 @@ from loadertune.analysis.objects import paths_above
 from loadertune.checks.base import Check
 from loadertune.checks.comparing.indexed import IndexedComparison, fields_in, stable_fields
 from loadertune.checks.comparing.streams import StreamComparison
-from loadertune.protocol.reading import Reading
-from loadertune.results import Ban, Finding, FindingKind, Section
+from loadertune.protocol.reading import Evidence, Reading
+from loadertune.results import Ban, Finding, FindingKind, Section, Settings, Workload
 
 
 class StaleEpoch(Check):
@@ -36,6 +36,8 @@ class StaleEpoch(Check):
         part = _stale_part(reading)
         if is_stale or part:
             yield self._stale(part or reading.sets_epoch[0])
+        else:
+            yield from self._judge_unseen(reading, comparison.workload)
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
         reading = comparison.reading
@@ -46,6 +48,22 @@ class StaleEpoch(Check):
         part = None if was_read_whole else _stale_part(reading)
         if is_stale or part:
             yield self._stale(part or reading.sets_epoch[0])
+        else:
+            yield from self._judge_unseen(reading, comparison.workload)
+
+    def doubt(self, settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
+        reading = evidence.reading_of(settings, workload)
+        if reading is None or not reading.set_by_set_epoch:
+            return None
+        return f"{_unseen_change(reading)}, though no sample showed it. Keep that in a shared tensor"
+
+    def _judge_unseen(self, reading: Reading, workload: Workload) -> Iterator[Finding]:
+        """The change may matter to rare samples only. That is too little to overrule the user's own choice."""
+        if reading.set_by_set_epoch and not workload.baseline.persistent_workers:
+            message = (
+                f"In later epochs, {_unseen_change(reading)}. A tensor in shared memory would reach them."
+            )
+            yield self.problem(message, Ban(persistent=True))
 
     def _stale(self, owner: str) -> Finding:
         method = f"{owner}.set_epoch".lstrip(".")
@@ -54,6 +72,11 @@ class StaleEpoch(Check):
             " copy. A tensor in shared memory would reach them."
         )
         return self.problem(message, Ban(persistent=True))
+
+
+def _unseen_change(reading: Reading) -> str:
+    path = max(reading.set_by_set_epoch, key=len)  # The others are the containers around it.
+    return f"persistent workers miss what `set_epoch` does to `{path}`, which the sample code reads"
 
 
 def _changes_missed_by_workers(reading: Reading) -> list[str]:

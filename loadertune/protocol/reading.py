@@ -89,6 +89,9 @@ class Reading:
     opaque: list[str] = field(default_factory=list)  # The fields that could not be hashed.
     generators: dict[str, str] = field(default_factory=dict)  # The library of each generator, by its path.
     sets_epoch: list[str] = field(default_factory=list)  # The paths of the objects that have `set_epoch`.
+    # With persistent workers, these are the paths of what `set_epoch` changes and the sample code reads.
+    set_by_set_epoch: list[str] = field(default_factory=list)
+    collate_generators: list[str] = field(default_factory=list)  # The collate function draws from these.
     unsearched: str | None = None  # In a reference, a path that holds too much to search for those two.
     endless: bool = False  # True for a stream whose source code shows that it never ends.
     split: Split | None = None  # This is the answer to a `ReadShares` request.

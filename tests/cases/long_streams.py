@@ -182,6 +182,13 @@ class StoresItsShare(Files):
             yield from map(self.sample, range(100 * file, 100 * file + 100))
 
 
+class OnlyItsLengthIsDivided(IterableDataset):
+    def __iter__(self):
+        for row in range(100_000 // place()[1]):
+            time.sleep(0.0005)
+            yield row
+
+
 class BillionsOfRows(IterableDataset):
     def __iter__(self):
         for row in share_of(range(5_000_000_000), "stride"):

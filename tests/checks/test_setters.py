@@ -177,6 +177,7 @@ def schedule():
     [
         {"beside": SWITCH},
         {"beside": f"{SWITCH}def train():\n    for epoch in range(9): close_mosaic()"},
+        {"beside": SWITCH.replace("close_mosaic()", "set_epoch(epoch)")},
         {"beside": HELPER, "in_read": "i *= Schedule.mosaic"},
         {
             "beside": CLOSURES,
@@ -187,7 +188,7 @@ def schedule():
 )
 def test_a_setter_outside_the_datasets_own_classes_is_found(parts, findings_with):
     (finding,) = findings_with(**parts)
-    assert "close_mosaic" in finding.message
+    assert finding.rules_out(PERSISTENT)
 
 
 @pytest.mark.parametrize(

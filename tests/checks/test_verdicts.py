@@ -339,6 +339,16 @@ def test_a_stream_is_verified_once_it_is_counted_or_its_split_is_shown(complete,
     assert (data.doubt_about(FORKED, *stream(split, complete=complete, shown=shown)) is None) == is_verified
 
 
+def test_a_set_epoch_that_no_sample_showed_rules_out_only_new_persistence():
+    evidence, workload = indexed(plain, KEPT, sets_epoch=[""], set_by_set_epoch=["epoch"])
+    (finding,) = data.findings_of(evidence, workload)
+    assert finding.code == "stale-epoch"
+    assert finding.rules_out(KEPT)
+    persisting = workload.but(own_settings=KEPT)
+    assert data.findings_of(evidence, persisting) == []
+    assert "`epoch`" in data.doubt_about(KEPT, evidence, persisting)
+
+
 def test_samples_that_never_repeat_are_verified_only_for_forked_workers():
     (finding,) = data.findings_of(*indexed(lambda *_: random.random()))
     assert finding.code == "unverified"

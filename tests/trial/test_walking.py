@@ -68,13 +68,15 @@ def generators_in(dataset):
 @pytest.mark.parametrize("count", [30, 5000])
 def test_set_epoch_is_found_on_every_part_of_a_concatenation(count):
     dataset = ConcatDataset([Scheduled(files=[f"{n}.jpg" for n in range(50)]) for _ in range(count)])
-    assert list(attributes.with_set_epoch(dataset)) == [f"datasets[{n}]" for n in range(count)]
+    assert list(attributes.with_set_epoch(attributes.walk(dataset))) == [
+        f"datasets[{n}]" for n in range(count)
+    ]
     assert attributes.unsearched(dataset) is None
 
 
 def test_only_the_outermost_set_epoch_is_called():
     dataset = Holding(a=Scheduled(inner=[Scheduled()]), ab=Scheduled())
-    assert list(attributes.with_set_epoch(dataset)) == ["a", "ab"]
+    assert list(attributes.with_set_epoch(attributes.walk(dataset))) == ["a", "ab"]
 
 
 def test_a_generator_is_found_under_any_number_of_subsets():

@@ -24,9 +24,9 @@ from loadertune.trial.changes.used_state import UsedState, is_the_users
 from loadertune.trial.inspecting.sample_state import SampleState, methods_of
 from loadertune.trial.inspecting.variables import is_the_users_class
 
-# `set_epoch` has a check of its own. A script calls the others before or after all its epochs.
+# A script calls these before or after all its epochs.
 _NOT_BETWEEN_EPOCHS = re.compile(
-    r"_.*|set_epoch|load_state_dict|setup|prepare_data|download|to|cuda|cpu|share_memory_?"
+    r"_.*|load_state_dict|setup|prepare_data|download|to|cuda|cpu|share_memory_?"
     r"|open|connect|close|disconnect|shutdown|teardown|cleanup|release"
 )
 # `__init__` often calls a setter for its first value, so a name like these outweighs that call.
@@ -87,6 +87,8 @@ def _methods_for_scripts(used: UsedState, kind: type, example: Any) -> Iterator[
         is_a_helper = name in called_to_build and not _NAMED_LIKE_A_SETTER.fullmatch(name)
         sets_a_sample = name == "__setitem__" and issubclass(kind, Dataset)
         is_for_scripts = sets_a_sample or not _NOT_BETWEEN_EPOCHS.fullmatch(name)
+        if name == "set_epoch":
+            continue  # Readings call this method of an object, and a check of its own judges the outcome.
         if is_for_scripts and not is_a_helper and not used.is_reading(example, name):
             yield name, function
     for name, setter in property_setters_of(kind):

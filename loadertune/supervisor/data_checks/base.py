@@ -391,5 +391,5 @@ class DataChecks:
 
 def _has_lazy_generators(reading: Reading) -> bool:
     """Returns True if reading a sample builds a generator. Collating is not reading."""
-    paths = [path for path in reading.generators if not path.startswith("collate_fn")]
+    paths = [path for path in reading.generators if path not in reading.collate_generators]
     return any(is_built_on_first_use(path, reading) for path in paths)

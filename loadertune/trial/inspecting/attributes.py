@@ -122,10 +122,10 @@ def generators_rewound(dataset: object) -> Iterator[None]:
         seeds.restore_generator(generator, state)
 
 
-def with_set_epoch(dataset: object, collate_fn: object = None) -> dict[str, Any]:
-    """Returns the outermost objects with a set_epoch method, which a training script would call."""
+def with_set_epoch(things: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns the outermost objects in a walk that have a set_epoch method, which a script would call."""
     found: dict[str, Any] = {}
-    for path, thing in walk(dataset, collate_fn):
+    for path, thing in things:
         if not callable(getattr(type(thing), "set_epoch", None)):
             continue
         if not any(outer in found for outer in objects.paths_above(path)):

@@ -18,6 +18,7 @@ from loadertune.results import Traits
 from loadertune.trial import seeds
 from loadertune.trial.building.builder import BuiltLoader
 from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.sample_state import SampleState
 from loadertune.trial.inspecting.watched_reads import WatchedReads
 
 logger = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) ->
 def _why_samples_change(built: BuiltLoader) -> str:
     if DATASET_CHANGES.first_in(built.findings) is not None:
         return "the dataset may be changed between epochs"
-    if attributes.with_set_epoch(built.loader.dataset):
+    if attributes.with_set_epoch(SampleState(built.loader.dataset).walk()):
         return "samples may depend on `set_epoch`"
     return ""
 

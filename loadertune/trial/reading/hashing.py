@@ -40,6 +40,7 @@ class HashedBatch:
     sample_seconds: float
     state: dict[str, str] | None = None
     generators: dict[str, str] = field(default_factory=dict)  # The library of each, by its path.
+    collate_generators: list[str] = field(default_factory=list)  # The paths of those that collating advanced.
     shape: BatchShape = field(default_factory=BatchShape)
     endless: bool = False
 
@@ -84,7 +85,10 @@ class SampleHasher(Probe):
         # A collate function of the user's own may augment, so its output is compared too.
         has_own_collate = fetch.collate_fn not in (default_collate, default_convert)
         hashes_batch = has_own_collate and not self._is_stream
-        if plan.weighs_batch or hashes_batch or (has_own_collate and plan.reports_state):
+        before_collating = None
+        if has_own_collate and plan.reports_state:
+            before_collating = attributes.state_in(SampleState(fetch.dataset, fetch.collate_fn).walk())
+        if plan.weighs_batch or hashes_batch or before_collating is not None:
             batch = fetch.collated() if is_small_enough_to_collate(fetch) else None
             hashed.shape = self._full_batch_shape(fetch, batch, count)
             if hashes_batch and batch is not None:
@@ -92,7 +96,7 @@ class SampleHasher(Probe):
                 samples.append(fields.indexed_sample(batch, fetch.worker, key, plan.reseeded, "batch"))
 
         if plan.reports_state:
-            self._report_state(fetch, hashed)
+            self._report_state(fetch, hashed, before_collating)
         if self._is_stream and fetch.worker == 0 and fetch.number == 0 and get_worker_info() is not None:
             # The stream may have no source code to read.
             with contextlib.suppress(Exception):
@@ -116,7 +120,9 @@ class SampleHasher(Probe):
             self._saved_own_states.append((generator, seeds.state_of_generator(generator)))
             seeds.seed_generator(generator, seed)
 
-    def _report_state(self, fetch: ProbedFetch, hashed: HashedBatch) -> None:
+    def _report_state(
+        self, fetch: ProbedFetch, hashed: HashedBatch, before_collating: dict[str, str] | None
+    ) -> None:
         """The search begins anew each time, since a generator or a transform may be made on first use."""
         things = list(SampleState(fetch.dataset, fetch.collate_fn).walk())
         generators = attributes.generators_in(things)
@@ -124,6 +130,8 @@ class SampleHasher(Probe):
         hashed.state = attributes.state_in(things)
         for path, generator in generators.items():
             hashed.generators[path] = str(attributes.generator_kind(generator))
+            if before_collating is not None and before_collating.get(path) != hashed.state[path]:
+                hashed.collate_generators.append(path)
 
     def _hash_samples(self, fetch: ProbedFetch) -> list[Sample]:
         plan: FetchPlan = fetch.plan

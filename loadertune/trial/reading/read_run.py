@@ -131,7 +131,7 @@ class ReadRun:
         self._is_batched = built.loader.batch_sampler is not None
         self._wave_size = max(1, request.settings.num_workers)
         self._groups = [] if self._is_stream else fixed_groups(built, folder)
-        self._epoch_setters = attributes.with_set_epoch(self._dataset, self._collate_fn)
+        self._epoch_setters = attributes.with_set_epoch(SampleState(self._dataset, self._collate_fn).walk())
         self._timer = StartTimer(request.settings) if request.times_start else None
 
         self._passes: list[EpochRead] = []
@@ -140,6 +140,7 @@ class ReadRun:
         self._sample_seconds: list[float] = []
         self._is_endless = False
         self._workers_generators: dict[str, str] = {}
+        self._collate_generators: set[str] = set()
         self._seconds = 0.0
         self._first_sample_seconds = 0.0
 
@@ -161,6 +162,8 @@ class ReadRun:
             if request.is_reference
             else None,
             sets_epoch=list(self._epoch_setters),
+            set_by_set_epoch=self._set_by_set_epoch(),
+            collate_generators=sorted(self._collate_generators),
             batch=self._shape,
             sample_seconds=self._mean_sample_seconds(),
             first_sample_seconds=self._first_sample_seconds,
@@ -348,6 +351,7 @@ class ReadRun:
             else:
                 seen.states[hashed.worker] = hashed.state
         self._workers_generators |= hashed.generators
+        self._collate_generators.update(hashed.collate_generators)
         self._is_endless |= hashed.endless
         self._shape = self._shape.widened(hashed.shape)
         self._sample_seconds.append(hashed.sample_seconds)
@@ -359,6 +363,17 @@ class ReadRun:
     def _set_epoch(self, epoch: int) -> None:
         for owner in self._epoch_setters.values():
             owner.set_epoch(epoch)
+
+    def _set_by_set_epoch(self) -> list[str]:
+        """Returns the paths of what the sample code reads and `set_epoch` changes, outside shared memory."""
+        if not self._epoch_setters or not self._request.settings.persistent_workers:
+            return []
+        state = SampleState(self._dataset, self._collate_fn)
+        in_first_epoch = state.snapshot()
+        self._set_epoch(self._built.workload.epochs - 1)
+        in_last_epoch = state.snapshot()
+        self._set_epoch(0)
+        return [path for path, value in in_first_epoch.items() if in_last_epoch.get(path, value) != value]
 
     def _read_an_empty_share(self, worker: FakeWorker) -> None:
         """Runs the last lines of a long stream's `__iter__`, which may advance a counter of epochs."""

@@ -91,7 +91,7 @@ def case(target, *rest):
 
 
 @pytest.mark.parametrize(("target", "code", "name", "left"), [case(*row) for row in TABLE])
-def test_known_answers(target, code, name, left, tmp_path):
+def test_known_answers(target, code, name, left, tmp_path, quick_starts):
     with live(target.format(folder=repr(str(tmp_path))), contexts=("fork",)) as run:
         findings = surveyed(run)
         assert [finding.code for finding in findings] == ([code] if code else [])

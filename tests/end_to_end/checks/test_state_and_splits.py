@@ -1,12 +1,8 @@
 """State that reading changes, and the split of long streams, on real workers."""
 
 import contextlib
-import functools
-from unittest import mock
 
 import pytest
-from dataset_generator import fork_server
-from dataset_generator.verdict import TRIAL_MODULES
 from helpers import linux_only, live, run_pasted, surveyed
 
 from loadertune.answer.snippet import snippet_as_module
@@ -77,6 +73,7 @@ STREAMS = [
     ("Files(100_000, 1, split='no-end')", "duplicated-samples", "overlap", AT_MOST_ONE),
     ("Files(102, 2000, split='floor')", "epoch-length-changes", "102 parts", AT_MOST_ONE),
     ("Files(4000, 100, 'by-epoch')", "repeated-randomness", "keep the seed", "0 1 4"),
+    ("OnlyItsLengthIsDivided", "duplicated-samples", "the same samples", AT_MOST_ONE),
     ("StoresItsShare", "samples-differ", "`files`", "0 1 1p 4"),
     ("Limited('islice')", "epoch-length-changes", "100,000 items", AT_MOST_ONE),
     ("Limited('break')", "epoch-length-changes", "100,000 items", AT_MOST_ONE),
@@ -121,17 +118,9 @@ def cases(module, rows):
         yield pytest.param(f"{module}:{target}", *rest, id=target, marks=marks)
 
 
-@pytest.fixture(scope="module")
-def server():
-    with fork_server.running(*TRIAL_MODULES) as address:
-        yield address
-
-
 @contextlib.contextmanager
-def checking(target, server):
-    """Its trial processes are forked from one that has imported torch, which saves seconds for each."""
-    start_process = functools.partial(fork_server.ForkedProcess, server)
-    with mock.patch("subprocess.Popen", start_process), live(target, contexts=("fork",), budget=30) as run:
+def checking(target):
+    with live(target, contexts=("fork",), budget=30) as run:
         surveyed(run)
         yield run
 
@@ -139,8 +128,8 @@ def checking(target, server):
 @pytest.mark.parametrize(
     ("target", "code", "words", "left"), [*cases("stateful", STATE), *cases("long_streams", STREAMS)]
 )
-def test_known_answers(target, code, words, left, server):
-    with checking(target, server) as run:
+def test_known_answers(target, code, words, left, quick_starts):
+    with checking(target) as run:
         # Some findings concern only other start methods.
         findings = [finding for finding in run.findings if any(map(finding.rules_out, SETTINGS.values()))]
         assert [finding.code for finding in findings] == ([code] if code else [])
@@ -150,16 +139,16 @@ def test_known_answers(target, code, words, left, server):
 
 @pytest.mark.long
 @pytest.mark.parametrize("target", ["BuiltOnFirstUse", "rare_global_coin", "torch_generator_in_a_closure"])
-def test_a_generator_is_reseeded_wherever_it_is_kept(target, server):
+def test_a_generator_is_reseeded_wherever_it_is_kept(target, quick_starts):
     reseeded = SETTINGS["4p"].adding("reseed")
-    with checking(f"stateful:{target}", server) as run:
+    with checking(f"stateful:{target}") as run:
         run.checks.verify(reseeded)
         assert run.allows(reseeded)
 
 
-def test_a_file_that_is_opened_on_first_use_gets_a_remedy_that_survives_a_read(server, tmp_path):
+def test_a_file_that_is_opened_on_first_use_gets_a_remedy_that_survives_a_read(tmp_path):
     cured = SETTINGS["4p"].adding("own-files")
-    with checking("hazards:LazyHandle", server) as run:
+    with checking("hazards:LazyHandle") as run:
         run.checks.verify(SETTINGS["4p"])
         assert not run.allows(SETTINGS["4p"])
         assert run.allows(cured)

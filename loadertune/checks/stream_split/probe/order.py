@@ -36,8 +36,7 @@ _NOT_ALIKE = Split(
     " the same seed in every worker, such as `info.seed - info.id`, and yield each row's id"
 )
 _NO_SPLIT = Split(
-    doubt="the stream did not end and shows no split between workers. If it is finite, each worker gives all"
-    " of it. Split it by `get_worker_info()`"
+    doubt="the stream shows no split between workers, so each may give the same rows. Split it by `get_worker_info()`"
 )
 _TOO_SLOW = Split(doubt="some workers gave no samples in time, so their shares could not be compared")
 
@@ -130,6 +129,8 @@ class OrderTest:
         """Compares the shares of each epoch with one another."""
         marks_by_epoch = [list(map(self._small.marks, shares)) for shares in epochs]
         kinds = comparing.telling_kinds(list(itertools.chain.from_iterable(marks_by_epoch)))
+        if not kinds and self._are_all_the_same():
+            return _NO_SPLIT
         if not kinds:
             return Split(overlaps=self._are_shifted(marks_by_epoch[0]))
 
@@ -144,6 +145,17 @@ class OrderTest:
                 if shuffles and (collide_in_all or have_common_rows):
                     outcome = _NOT_ALIKE
         return outcome
+
+    def _are_all_the_same(self) -> bool:
+        """Returns True if the shares begin with the same distinct rows."""
+        first, *others = self._small.shares
+        has_distinct_rows = len(self._small.marks(first)[WHOLE]) == len(first.samples) > 1
+        length = min(len(share.samples) for share in self._small.shares)
+        beginning = self._small.marks(replace(first, samples=first.samples[:length]))[WHOLE]
+        for other in others:
+            if self._small.marks(replace(other, samples=other.samples[:length]))[WHOLE] != beginning:
+                return False
+        return has_distinct_rows
 
     def _are_shifted(self, marks: list[Marks]) -> bool:
         """Returns True if the shares have the same distinct rows in the same order, but begin elsewhere."""

@@ -1,0 +1,18 @@
+import functools
+
+import pytest
+from dataset_generator import fork_server
+from dataset_generator.verdict import TRIAL_MODULES
+
+
+@pytest.fixture(scope="session")
+def server_of_trial_processes():
+    with fork_server.running(*TRIAL_MODULES) as address:
+        yield address
+
+
+@pytest.fixture
+def quick_starts(server_of_trial_processes, monkeypatch):
+    """Forks trial processes from one that has imported torch, which saves seconds for each."""
+    start_process = functools.partial(fork_server.ForkedProcess, server_of_trial_processes)
+    monkeypatch.setattr("subprocess.Popen", start_process)
