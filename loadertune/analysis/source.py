@@ -23,6 +23,7 @@ _OUR_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 
+@functools.cache
 def is_library(filename: str) -> bool:
     """Returns True unless the file is one of the user's own."""
     return bool(_LIBRARY.search(filename)) or filename.startswith((_STANDARD_LIBRARY, _OUR_PACKAGE))

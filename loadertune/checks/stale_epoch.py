@@ -58,11 +58,9 @@ class StaleEpoch(Check):
         return f"{_unseen_change(reading)}, though no sample showed it. Keep that in a shared tensor"
 
     def _judge_unseen(self, reading: Reading, workload: Workload) -> Iterator[Finding]:
-        """The change may matter to rare samples only. That is too little to overrule the user's own choice."""
+        """The change may matter to rare samples only. That is too little to overrule the user's choice."""
         if reading.set_by_set_epoch and not workload.baseline.persistent_workers:
-            message = (
-                f"In later epochs, {_unseen_change(reading)}. A tensor in shared memory would reach them."
-            )
+            message = f"In later epochs, {_unseen_change(reading)}. A shared tensor would reach them."
             yield self.problem(message, Ban(persistent=True))
 
     def _stale(self, owner: str) -> Finding:

@@ -10,7 +10,6 @@ from loadertune.protocol.split import Limit, Split
 from loadertune.results import Ban, Finding, Settings, Workload
 from loadertune.units import listed
 
-_MOST_LOST = 0.001  # Shares that are rounded down may lose this fraction of a long epoch.
 _MOST_LISTED_WORKERS = 256
 _COUNT_IT = "To settle it, run once on a few thousand rows, or with a --budget of 20 times an epoch"
 
@@ -96,10 +95,8 @@ def _limit_in_words(limit: Limit) -> str:
 def _lost_remainders(units: int) -> Iterator[Finding]:
     bans = []
     for workers in range(2, min(units, _MOST_LISTED_WORKERS) + 1):
-        if units % workers > _MOST_LOST * units:
+        if units % workers:
             bans.append(Ban(min_workers=workers, max_workers=workers))
-    if not bans and units > _MOST_LISTED_WORKERS:
-        return
     bans.append(Ban(min_workers=min(units, _MOST_LISTED_WORKERS) + 1))
     message = (
         f"The stream deals out {units:,} parts and rounds each share down, so a worker count that does not"

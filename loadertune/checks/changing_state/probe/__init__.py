@@ -61,7 +61,7 @@ class _Investigation:
         self._experiment = experiment
         self._state = SampleState(loader.dataset, loader.collate_fn)
         is_batched = loader.batch_sampler is not None
-        groups = experiment.groups
+        groups = _without_repeats(experiment.groups, is_batched)
         if is_batched and experiment.sample_seconds > _SLOW_SAMPLE_SECONDS:
             groups = [group[:1] for group in groups]
         self._plan = Plan(loader.collate_fn, is_batched, groups, experiment.seconds / 3)
@@ -89,10 +89,19 @@ class _Investigation:
             else:
                 changes.append(Change(moved.path, effect, moved.written_at, read_back_at))
         is_unexplained = not any(change.effect in SEEN_IN_SAMPLES for change in changes)
-        if history.on_a_second_read and not history.on_other_samples and is_unexplained and self._plan.groups:
+        if (
+            history.on_a_second_read
+            and not history.on_other_samples
+            and is_unexplained
+            and self._should_repeat(forwards)
+        ):
             changes.append(Change("", Effect.CHANGES_A_SECOND_READ))
         counts_passes = any(moved.counts_passes for moved in forwards.moved)
         return StateReport(tuple(changes), tuple(self._scratch(forwards)), counts_passes)
+
+    def _should_repeat(self, forwards: Watched) -> bool:
+        """A stream may give other samples in each pass with good reason, if it counts its passes."""
+        return bool(self._plan.groups) or not forwards.something_advances
 
     def _trust_what_was_seen(self, forwards: Watched) -> None:
         """If samples drift just as a counter does, it is to blame, although the source shows no way."""
@@ -134,7 +143,7 @@ class _Investigation:
 
     def _history(self, forwards: Watched) -> _History:
         suspects = [moved for moved in forwards.moved if moved.was_seen and moved.reaches_samples]
-        has_unexplained_repeats = bool(forwards.unrepeatable and self._plan.groups)
+        has_unexplained_repeats = bool(forwards.unrepeatable) and self._should_repeat(forwards)
         if not (suspects or has_unexplained_repeats) or not forwards.is_comparable or forwards.count < 3:
             return _History()
         backwards = self._in_a_copy(watch_backwards)
@@ -191,3 +200,15 @@ class _Investigation:
         if worker not in answers:
             raise _NoAnswer
         return answers[worker]
+
+
+def _without_repeats(groups: list[Any], is_batched: bool) -> list[Any]:
+    """In a short epoch, the groups share indices. A repeat would be taken for another sample's read."""
+    seen: set[str] = set()
+    distinct = []
+    for group in groups:
+        indices = [index for index in (group if is_batched else [group]) if repr(index) not in seen]
+        seen.update(map(repr, indices))
+        if indices:
+            distinct.append(indices if is_batched else group)
+    return distinct

@@ -1,8 +1,8 @@
 """Finds a scratch file: one with a fixed name that the read of every sample writes anew.
 
-Python announces the files that it opens, but native code and other programs do not. So while the first sample
-is read, every text that could be a path is noted. A later read of other samples then shows which of those
-files are written again.
+Python announces the files that it opens, but native code and other programs do not. So while some samples
+are read, every text that could be a path is noted. Reading them again then shows which of those files are
+written for several samples.
 """
 
 import contextlib
@@ -11,18 +11,22 @@ import os
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from loadertune.analysis.source import is_library, place_of
 
 _LONGEST_PATH = 1000
+_NOTING_SECONDS = 0.3  # Noting names slows Python down, so it ends with the first sample after this long.
 _MOST_NAMES = 2000
 _MOST_JOINED = 30
 _CLOCK_TICK_SECONDS = 0.02  # A file's time of change does not move within one tick of the kernel's clock.
+_ENDS_OF_READS = ("__getitem__", "__iter__", "__next__")
 _SPECIAL_FOLDERS = ("/dev/null", "/dev/std", "/dev/tty", "/proc/", "/sys/")
 
+T = TypeVar("T")
 Stamp = tuple[int, int, int] | None
 
 
@@ -31,53 +35,67 @@ class FileWatcher:
 
     def __init__(self) -> None:
         self._places: dict[str, str] = {}  # For each text that was seen, the user's line that had it.
-        self._first_reads_places: dict[str, str] = {}
         self._literals: set[str] = set()  # The texts in the user's functions that ran.
         self._written: set[str] = set()
         self._appended: set[str] = set()
+        self._rewrites: Counter[str] = Counter()
         self._takes_a_lock = False
+        self._stops_noting_at = 0.0
         self._began = time.time()
         sys.addaudithook(self._note_event)
 
     @property
     def has_seen_a_write(self) -> bool:
-        """True if Python wrote a file in the first read, or if a file that it named has changed since."""
-        for name in self._first_reads_places:
+        """True if Python has written a file, or if a file that was named has changed since we began."""
+        for name in self._places:
             if _stamp_of(name) and os.stat(name).st_mtime >= self._began - _CLOCK_TICK_SECONDS:
                 return True
         return bool(self._written)
 
     @contextlib.contextmanager
-    def noting_names(self, held: Iterable[Any]) -> Iterator[None]:
-        """Wrap the first read in this. `held` has the values of the attributes that the code uses."""
+    def noting_names(self, held: Iterable[Any] = ()) -> Iterator[None]:
+        """Wrap reads in this. `held` has the values of the attributes that the code uses."""
         for value in held:
             self._note_name(value, "")
+        self._stops_noting_at = time.monotonic() + _NOTING_SECONDS
         sys.setprofile(self._note_call)
         try:
             yield
         finally:
             sys.setprofile(None)
         self._add_joined_names()
-        self._first_reads_places = dict(self._places)
 
-    @contextlib.contextmanager
-    def finding_rewrites(self, found: dict[str, str]) -> Iterator[None]:
-        """Wrap reads of other samples in this, once caches are full. `found` gets paths and their places."""
-        places: dict[str, str] = {}
-        for name, place in self._first_reads_places.items():
-            path = os.path.abspath(name)
-            places[path] = places.get(path) or place
-        before = {path: _stamp_of(path) for path in places}
-        if any(before.values()):
-            time.sleep(_CLOCK_TICK_SECONDS)
-        self._written.clear()
-        yield
-        if self._takes_a_lock:
+    def watching(self, reads: Iterable[T]) -> Iterator[T]:
+        """Passes on each read of other samples, and notes which files it wrote. Caches must be full."""
+        if not self.has_seen_a_write:
+            yield from reads
             return
-        for path, place in places.items():
-            is_rewritten = path in self._written or _stamp_of(path) != before[path]
-            if is_rewritten and path not in self._appended and not path.startswith(_SPECIAL_FOLDERS):
-                found[path] = place
+        before = self._stamps_after_a_tick()
+        for read in reads:
+            written = set(self._written)
+            after = self._stamps_after_a_tick()
+            written.update(path for path, stamp in after.items() if before.get(path, stamp) != stamp)
+            self._rewrites.update(written)
+            before = after
+            yield read
+
+    def rewritten(self) -> dict[str, str]:
+        """Returns the files that several of those reads wrote, each with the user's line that names it."""
+        if self._takes_a_lock:
+            return {}
+        places: dict[str, str] = {}
+        for name, place in self._places.items():
+            path = os.path.abspath(name)
+            is_data = path not in self._appended and not path.startswith(_SPECIAL_FOLDERS)
+            if is_data and self._rewrites[path] > 1:
+                places[path] = places.get(path) or place
+        return places
+
+    def _stamps_after_a_tick(self) -> dict[str, Stamp]:
+        stamps = {os.path.abspath(name): _stamp_of(name) for name in self._places}
+        time.sleep(_CLOCK_TICK_SECONDS)
+        self._written.clear()
+        return stamps
 
     def _add_joined_names(self) -> None:
         """A path such as `f"{self.folder}/converted.wav"` may go straight to native code, unseen."""
@@ -100,6 +118,8 @@ class FileWatcher:
         if not is_library(code.co_filename):
             if event == "return":
                 self._note_users_function(frame)
+                if time.monotonic() > self._stops_noting_at and code.co_name in _ENDS_OF_READS:
+                    sys.setprofile(None)
         elif event == "call" and frame.f_back and not is_library(frame.f_back.f_code.co_filename):
             for argument in list(frame.f_locals.values()):
                 self._note_name(argument, _users_place(frame))

@@ -48,6 +48,7 @@ class Watched:
     third_round: dict[Read, Hashes] = field(default_factory=dict)
     # The fields that the third round, or a counter that was set ahead, gave other values for.
     unrepeatable: set[str] = field(default_factory=set)
+    something_advances: bool = False  # True if the third round changed anything, be it a library's.
     moved: list[Moved] = field(default_factory=list)
     rewritten_files: dict[str, str] = field(default_factory=dict)  # Each has the line that names it.
     # False if a generator was made so late that some reads had it unseeded.
@@ -95,10 +96,11 @@ def watch_forwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], An
 
     watched.count = _read_first_round(copy, watched)
     again = [Read(group, SECOND_SEED) for group in range(1, watched.count)]
-    watched.hashes.update(copy.reader.read(again))
+    with files.noting_names():
+        watched.hashes.update(copy.reader.read(again))
     after_second = copy.snapshot()
-    with files.finding_rewrites(watched.rewritten_files):
-        watched.third_round = dict(copy.reader.read(again))
+    watched.third_round = dict(files.watching(copy.reader.read(again)))
+    watched.rewritten_files = files.rewritten()
     after_third = copy.snapshot()
     watched.is_comparable = len(after_third.generators) <= len(warm.generators)
     for read, hashes in watched.third_round.items():
@@ -109,6 +111,7 @@ def watch_forwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], An
         on_repeats=after_third.advanced_since(after_second),
         shrinking=after_third.shrunk_since(after_second) + after_second.shrunk_since(warm),
     )
+    watched.something_advances = bool(movement.on_repeats)
     if movement.at_all:
         _note_changes_between_groups(copy, again, movement)
     watched.moved = sorting.sort_changes(movement, after_third, copy.state, copy.reader.is_a_stream)

@@ -36,7 +36,8 @@ _NOT_ALIKE = Split(
     " the same seed in every worker, such as `info.seed - info.id`, and yield each row's id"
 )
 _NO_SPLIT = Split(
-    doubt="the stream shows no split between workers, so each may give the same rows. Split it by `get_worker_info()`"
+    doubt="the stream shows no split between workers, so each may give the same rows. Split it by"
+    " `get_worker_info()`"
 )
 _TOO_SLOW = Split(doubt="some workers gave no samples in time, so their shares could not be compared")
 

@@ -12,7 +12,7 @@ from loadertune.trial import internals
 from loadertune.trial.reading.fake_workers import Task, run_in_fake_workers
 from loadertune.trial.timing.shards import first_to_get_nothing
 
-_MOST_UNITS = 1 << 16  # With more parts than this, the remainder of a division is negligible.
+_MOST_UNITS = 1 << 20
 _EMPTY_SECONDS = 2.0  # An empty share ends within this time.
 _BISECTION_SECONDS = 20.0
 
