@@ -87,7 +87,7 @@ class FileWatcher:
         for name, place in self._places.items():
             path = os.path.abspath(name)
             is_data = path not in self._appended and not path.startswith(_SPECIAL_FOLDERS)
-            if is_data and self._rewrites[path] > 1:
+            if is_data and self._rewrites[path] > 1 and not os.path.isdir(path):
                 places[path] = places.get(path) or place
         return places
 

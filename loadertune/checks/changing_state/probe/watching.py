@@ -128,7 +128,8 @@ def watch_backwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], A
     assert plan.count is not None
     copy = _Copy(plan, start_worker())
     copy.reader.generators = copy.snapshot().generators
-    copy.warm_up(plan.count - 1)
+    # A stream would have to read all the groups to reach the last.
+    copy.warm_up(0 if copy.reader.is_a_stream else plan.count - 1)
     copy.look_again()
     reads = []
     for group in reversed(range(1, plan.count - 1)):

@@ -27,6 +27,7 @@ class SmallShares:
         self.shares: list[Share] = []  # These are those of the first few workers that got a handful.
         self.among_a_million: list[Share] = []  # These are the first few of a million, whatever they got.
         self.noisy_fields: frozenset[str] = frozenset()  # These differ in every read, whatever the seeds.
+        self._has_met_tiny_shares = False  # True if a larger count gave a worker only a few rows.
 
     def find(self) -> None:
         most = A_MILLION
@@ -40,6 +41,7 @@ class SmallShares:
             self.shares = [share for share in shares if share.size >= fewest_samples]
             if len(self.shares) >= 2:
                 return
+            self._has_met_tiny_shares |= any(share.has_ended and 0 < share.size < HANDFUL for share in shares)
             is_slow_to_skip = any(not share.has_ended and share.size < HANDFUL for share in shares)
             if is_slow_to_skip:
                 most = _MOST_SKIPPING_WORKERS
@@ -78,6 +80,8 @@ class SmallShares:
         """True if each of these shares is one file, or a few, and not a selection of single rows."""
         if self.count == A_MILLION:
             return self.served < self.count
+        if self._has_met_tiny_shares:
+            return False
         # Where shares are ranges of files, the first of a million workers gets none.
         return self.among_a_million[0].is_empty and not any(share.has_ended for share in self.shares)
 
