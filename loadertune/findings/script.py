@@ -86,12 +86,12 @@ UNSUPPORTED = FindingKind(
 FILES_KEPT = FindingKind(
     code="files-kept",
     section=Section.SCRIPT,
-    meaning="what was discarded; [your files](scripts.md#your-files) still have their sizes and times",
+    meaning="what was discarded; [your files](your-files.md) still have their sizes and times",
     is_urgent=False,
 )
 
 FILES_WRITTEN = FindingKind(
     code="files-written",
     section=Section.SCRIPT,
-    meaning="what was discarded, and which of [your files](scripts.md#your-files) changed",
+    meaning="what was discarded, and which of [your files](your-files.md) changed",
 )
