@@ -30,6 +30,7 @@ class Load:
     receive: float = 0.0004
     batches: int = 1500
     step: float = 0.0
+    queued: float = 0.0  # the end of the step, which a device runs while the loop goes on
     straggler: float = 0.0  # read by one sample in 224
     pin_gain: float | None = None  # on a copy to the device of 9 ms
     imports: float = 1.7  # CPU, in each worker that is not forked
@@ -188,11 +189,19 @@ class Loader:
         """`sizes` is drawn from as indices are sent. `use` is told of each batch once it has been used."""
         world, load, workers = self.world, self.load, self.settings.num_workers
         copy = 0.0 if load.pin_gain is None else 0.009 - load.pin_gain * self.settings.pin_memory
+        queued = min(step, load.queued)
+        device_done_at = 0.0
+
+        def take_a_step():
+            nonlocal device_done_at
+            yield world.timer, max(0.0, device_done_at - world.now) + copy + step - queued
+            device_done_at = world.now + queued
+
         if not workers:
             for size in sizes:
                 fetch = yield from self.fetch(size)
                 self.main_cpu, arrived = self.main_cpu + fetch.cpu_seconds, world.now
-                yield world.timer, step + copy
+                yield from take_a_step()
                 use(fetch, arrived)
             return
         sent, made = [], {}
@@ -219,7 +228,7 @@ class Loader:
             yield world.cores, load.receive
             self.main_cpu, arrived = self.main_cpu + load.receive, world.now
             send_one()
-            yield world.timer, step + copy
+            yield from take_a_step()
             use(made.pop(number), arrived)
 
 
@@ -229,6 +238,7 @@ def workload_of(load, epochs):
         epochs,
         load.batches,
         step_seconds=load.step,
+        step_overlap_seconds=load.queued,
         batch=BatchShape(1 << 20, 1 << 20, 1),
         import_seconds=load.imports,
         residence=MemoryInUse(200 << 20),

@@ -14,6 +14,8 @@ class TrainingStep:
     cores: float = 0.0
     batches: int = 0
     products: int = 0
+    overlap_seconds: float = 0.0
+    warm_up_seconds: float = 0.0  # The first steps took this much longer in all, as they compiled or tuned.
 
 
 @dataclass(frozen=True)

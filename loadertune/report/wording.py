@@ -15,6 +15,7 @@ PARTS = ("start", "load", "shutdown")
 _PLATFORMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
 _FOR_AN_ANSWER = ("search", "confirm", "race")  # Trials with these purposes time a possible answer.
 _MOST_ROWS = 6
+_FEW_STEPS = 3  # A step that was timed over fewer batches than this is named as an assumption.
 # A fix that would make the run faster by less than this ratio is said to gain little.
 _NOTABLE_SPEEDUP = 1.1
 
@@ -253,11 +254,30 @@ def assumptions_in_brief(result: Result) -> str:
         assumed.append(f"batches of {workload.batch_size} (--batch-size)")
     if not workload.step_batches:
         assumed.append(f"{_training_step(workload)} (--step-time)")
+    elif workload.step_batches < _FEW_STEPS:
+        timed = counted(workload.step_batches, "batch")
+        assumed.append(f"{_training_step(workload)}, timed over only {timed} (--step-time)")
     if workload.ranks > 1:
         assumed.append(f"{workload.ranks} ranks")
     if not assumed:
         return _data_check(result)
-    return joined(f"Assumed {listed(assumed)}.", _data_check(result))
+    return joined(f"Assumed {listed(assumed)}.", _upper_bound(result), _data_check(result))
+
+
+def _upper_bound(result: Result) -> str | None:
+    """A step that was only given as a time is slept, but a real one on a GPU may hide in-process loading."""
+    workload = result.workload
+    before = result.baseline.projected_seconds
+    if workload.step_batches or result.baseline.settings.num_workers > 0 or not before:
+        return None
+    loading_seconds = before - workload.training_seconds
+    at_least = max(workload.training_seconds, loading_seconds)
+    if before < _NOTABLE_SPEEDUP * at_least:
+        return None
+    return (
+        f"{format_seconds(before)} without workers is an upper bound: a GPU that steps while the next batch"
+        f" loads could make it {format_seconds(at_least)}."
+    )
 
 
 def assumptions(result: Result) -> str:
@@ -283,6 +303,8 @@ def assumptions(result: Result) -> str:
     if workload.step_batches:
         if workload.step_cores >= 0.05:
             step += f" that keeps {workload.step_cores:.1f} cores busy"
+        if workload.step_overlap_seconds >= 0.05 * workload.step_seconds:
+            step += f", of which {format_seconds(workload.step_overlap_seconds)} overlaps the next fetch"
         step += f", measured over {counted(workload.step_batches, 'batch')}"
 
     text = f"Assumed {epochs} of {batches} (--batches) {size}, and {step} (--step-time)."
@@ -291,7 +313,7 @@ def assumptions(result: Result) -> str:
         if workload.sampler_added:
             text += ", split by a DistributedSampler"
         text += "."
-    return text
+    return joined(text, _upper_bound(result))
 
 
 def _training_step(workload: Workload) -> str:

@@ -170,6 +170,7 @@ class Workload:
     step_cores: float = 0.0  # The cores that it keeps busy. If there are none, a sleep imitates it.
     step_batches: int = 0  # The batches that it was measured over, or 0 if --step-time gave it.
     step_products: int = 0  # The matrix products that take as long, if it runs on several threads.
+    step_overlap_seconds: float = 0.0  # Its last part, which a device runs while the next batch is fetched.
 
     # The batches.
     batch_size: int | None = 32
@@ -288,6 +289,10 @@ class Workload:
     def training_seconds(self) -> float:
         """The length that the run would have if loading took no time."""
         return self.epochs * self.batches * self.step_seconds
+
+    def exposed_seconds(self, fetch_seconds: float) -> float:
+        """Returns the part of the training process's work for a batch that the last step does not hide."""
+        return max(0.0, fetch_seconds - self.step_overlap_seconds)
 
     def batches_in(self, samples: int) -> int:
         """Returns the number of batches that this many samples make."""

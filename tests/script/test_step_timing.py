@@ -1,12 +1,17 @@
 """How a script's training step is timed, and how much of it is work."""
 
 import contextlib
+import functools
+import itertools
 import time
+from unittest import mock
 
 import pytest
 import torch
 
 from loadertune.script.inside import devices, steps
+from loadertune.script.inside.progress import Progress
+from loadertune.script.inside.step_timer import StepTimer
 from loadertune.trial.timing.step import SimulatedStep
 
 
@@ -21,17 +26,132 @@ def test_the_models_own_device_is_awaited_mps_too(monkeypatch):
 
 def test_a_cycle_ends_with_the_optimizer_that_steps_least():
     critic, both = steps.Gap(0.01, 0, frozenset({1})), steps.Gap(0.11, 0, frozenset({1, 2}))
-    assert steps.step_of([*[critic] * 4, both] * 4)[0] == pytest.approx(0.03)
+    assert steps.step_of([*[critic] * 4, both] * 4).seconds == pytest.approx(0.03)
 
 
 def test_whole_optimizer_cycles_are_averaged_after_a_warm_up():
     def cycle(seconds):
         return [*[steps.Gap(0, 0)] * 3, steps.Gap(seconds, 2 * seconds, frozenset({1}))]
 
-    gaps = [*cycle(5.0), *cycle(0.4), *cycle(0.4)]
+    saving = cycle(3.0)
+    gaps = [*cycle(5.0), *cycle(0.4), *cycle(0.4), *saving]
     assert not steps.is_enough(gaps)
-    gaps += [*cycle(3.0), steps.Gap(0, 0)]  # this one saved a checkpoint
-    assert (steps.is_enough(gaps), steps.step_of(gaps)) == (True, (0.1, 2.0, 12))
+    gaps += [*cycle(0.4), steps.Gap(0, 0)]
+    assert steps.is_enough(gaps)
+    step = steps.step_of(gaps)
+    assert (step.seconds, step.cores, step.batches) == (0.1, 2.0, 16)
+
+
+def timed_until_enough(first_seconds, then, compiling=()):
+    """Returns the gaps that would be timed. `compiling` has the numbers of the steps that compile."""
+    gaps = []
+    for number, seconds in enumerate(itertools.chain(first_seconds, itertools.cycle(then))):
+        gaps.append(steps.Gap(seconds, 0, frozenset({1}), waited=0.048, compiled=number in compiling))
+        if steps.is_enough(gaps):
+            break
+    return gaps
+
+
+@pytest.mark.parametrize(
+    ("first_seconds", "compiling"),
+    [
+        ([37, 13], {0, 1}),
+        ([20, 20, 20, 20, 20], {0, 1, 2, 3, 4}),
+        ([37, 0.002, 0.002, 13], {0, 3}),
+        ([37, 13], ()),
+        ([37, 13, 9], ()),
+        ([30, 16, 6, 2, 0.7], ()),
+    ],
+    ids=["a new shape", "many shapes", "a late shape", "an unseen compiler", "twice", "a slow warm-up"],
+)
+def test_no_step_that_compiled_or_warmed_up_counts(first_seconds, compiling):
+    step = steps.step_of(timed_until_enough(first_seconds, [0.002], compiling))
+    assert step.seconds == 0.002
+    assert step.batches >= 3
+    assert step.warm_up_seconds == pytest.approx(sum(first_seconds), abs=0.1)
+
+
+def test_a_script_that_only_compiled_has_no_step_time():
+    step = steps.step_of([steps.Gap(37, 37, frozenset({1}), compiled=True)] * 2)
+    assert (step.seconds, step.batches) == (0, 0)
+
+
+@pytest.mark.parametrize(("seconds", "steps_taken"), [(0.01, 9), (3, 4), (30, 3)])
+def test_a_slow_step_is_timed_only_a_few_times(seconds, steps_taken):
+    assert len(timed_until_enough([], [seconds])) == steps_taken
+
+
+def test_steps_that_never_agree_are_not_timed_for_ever():
+    assert len(timed_until_enough([], [0.01, 0.1, 1, 10])) < 20
+
+
+class FakeDevice:
+    """A clock, and a device that works through its queue as that clock advances."""
+
+    def __init__(self):
+        self.now = 0.0
+        self._done_at = 0.0
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def launch(self, seconds):
+        self._done_at = max(self.now, self._done_at) + seconds
+
+    def synchronize(self, *_):
+        self.now = max(self.now, self._done_at)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    device = FakeDevice()
+    monkeypatch.setattr(time, "perf_counter", lambda: device.now)
+    monkeypatch.setattr(time, "sleep", device.sleep)
+    monkeypatch.setattr(torch.cuda, "synchronize", device.synchronize)
+    return device
+
+
+def gap_of(step, device_name="cpu"):
+    progress = Progress()
+    progress.devices = {device_name}
+    timer = StepTimer(progress)
+    loader = mock.Mock(gaps=[])
+    timer.fetch(loader, lambda: None)
+    step()
+    timer.close_gap(loader)
+    return loader.gaps[0]
+
+
+@pytest.mark.parametrize(("reads_the_loss", "overlap_seconds"), [(False, 0.04), (True, 0.0)])
+def test_the_timer_sees_what_the_device_has_left_to_do(reads_the_loss, overlap_seconds, device):
+    def step():
+        device.sleep(0.005)
+        device.launch(0.04)
+        if reads_the_loss:
+            device.synchronize()
+
+    gap = gap_of(step, "cuda:0")
+    assert gap.seconds == pytest.approx(0.045)
+    assert gap.overlap_seconds == pytest.approx(overlap_seconds)
+
+
+@pytest.mark.long
+def test_the_timer_sees_torch_compile_at_each_new_shape():
+    doubled = torch.compile(lambda values: 2 * values, backend="eager")
+    gaps = [gap_of(functools.partial(doubled, torch.ones(size))) for size in (4, 4, 5, 6)]
+    assert [gap.compiled for gap in gaps] == [True, False, True, False]
+
+
+@pytest.mark.parametrize(("loading", "batch_seconds"), [(0.034, 0.045), (0.1, 0.105)])
+def test_the_stand_in_for_a_device_overlaps_the_next_fetch(loading, batch_seconds, device):
+    step = SimulatedStep(0.045, 0.0, overlap_seconds=0.04)
+    step.take()
+    began = device.now
+    for _ in range(10):
+        device.sleep(loading)
+        step.await_the_device()
+        step.take()
+    assert device.now - began == pytest.approx(10 * batch_seconds)
 
 
 def test_a_step_on_one_thread_works_for_its_share_of_the_time_and_sleeps_the_rest(monkeypatch):

@@ -136,6 +136,7 @@ def _tuned(loader: Result, answer: CallAnswer, is_used: bool) -> TunedLoader:
         shuffled=workload.shuffled,
         ranks=workload.ranks,
         wait_seconds=_wait_seconds(loader.baseline, workload),
+        overlap_seconds=workload.step_overlap_seconds,
     )
     if not is_used:
         return unchanged

@@ -22,6 +22,7 @@ class TunedLoader:
     ranks: int
     wait_seconds: float | None  # The projected wait for a batch.
     old_wait_seconds: float | None = None  # The same with the script's own settings, if they are replaced.
+    overlap_seconds: float = 0.0  # A device is busy with the last step for this much of each fetch.
     keywords: dict[str, Value] = field(default_factory=dict)  # This is empty if the loader stays as it is.
     init_worker: str | None = None  # These two are the names of functions in the plan's module.
     wrap_dataset: str | None = None

@@ -22,8 +22,13 @@ from loadertune.units import counted, format_seconds
 
 @dataclass
 class _Tally:
+    overlap_seconds: float = 0.0
     seconds: float = 0.0
     batches: int = 0
+
+    def add_fetch(self, seconds: float) -> None:
+        """A device that still works on the last step is not waiting. Asking it would slow training down."""
+        self.seconds += max(0.0, seconds - self.overlap_seconds)
 
 
 class Waiting:
@@ -66,7 +71,7 @@ class Waiting:
         if tuned is None:
             return
         if id(tuned) not in self._tallies:
-            self._tallies[id(tuned)] = _Tally()
+            self._tallies[id(tuned)] = _Tally(tuned.overlap_seconds)
             differences = " and ".join(_differences(tuned, loader, ranks))
             if differences:
                 self._say(f"warning: the loader at {tuned.site.place} was tuned {differences}.")
@@ -80,7 +85,7 @@ class Waiting:
         try:
             batch = fetch()
         finally:  # The last fetch of an epoch has no batch, but waits for the workers to end.
-            tally.seconds += time.perf_counter() - began
+            tally.add_fetch(time.perf_counter() - began)
         tally.batches += 1
         return batch
 

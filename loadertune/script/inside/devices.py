@@ -18,10 +18,20 @@ def devices_of(learner: Any) -> set[str]:
     return set(map(str, {tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)}))
 
 
-def await_devices(devices: Iterable[str]) -> None:
+def await_devices(devices: Iterable[str]) -> float:
+    """Returns the seconds of work that the devices had left."""
+    seconds = 0.0
     for device in map(torch.device, set(devices) - {"cpu"}):
-        if synchronize := getattr(getattr(torch, device.type, None), "synchronize", None):
-            synchronize(*(() if device.type == "mps" else (device,)))
+        synchronize = getattr(getattr(torch, device.type, None), "synchronize", None)
+        if synchronize is None:
+            continue
+        began = time.perf_counter()
+        if device.type == "mps":
+            synchronize()
+        else:
+            synchronize(device)
+        seconds += time.perf_counter() - began
+    return seconds
 
 
 def copy_seconds(batch: Any, devices: set[str]) -> float:

@@ -226,11 +226,18 @@ class Observations:
 
 
 def _step(gaps: list[steps.Gap], is_on_a_device: bool, copy_seconds: float = 0.0) -> TrainingStep:
-    seconds, cores, batches = steps.step_of(gaps)
-    seconds = max(seconds / 2, seconds - copy_seconds)  # Trials copy each batch to the device themselves.
+    step = steps.step_of(gaps)
+    seconds = max(step.seconds / 2, step.seconds - copy_seconds)  # Trials copy each batch themselves.
+    cores = step.cores
     if is_on_a_device:
-        cores = 0.0  # The CPU spins as it waits for a device, which is no work that a worker could delay.
-    return TrainingStep(seconds, cores, batches, SimulatedStep.products_for(seconds, cores))
+        cores = min(1.0, cores)  # One thread launches its kernels, or spins as it waits for them.
+    return replace(
+        step,
+        seconds=seconds,
+        cores=cores,
+        products=SimulatedStep.products_for(seconds, cores),
+        overlap_seconds=min(seconds, step.overlap_seconds),
+    )
 
 
 def _against_persisting(used: SeenLoader) -> Finding | None:

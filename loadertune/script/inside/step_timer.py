@@ -9,18 +9,14 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import psutil
-
-from loadertune.machine.processes import ignore_if_gone
 from loadertune.script.inside.devices import await_devices
 from loadertune.script.inside.events import Fetch
 from loadertune.script.inside.listener import Listener
 from loadertune.script.inside.loaders import SeenLoader
+from loadertune.script.inside.paused_workers import PausedWorkers
 from loadertune.script.inside.progress import Progress, is_optimizer
 from loadertune.script.inside.steps import Gap
 from loadertune.trial import internals
-
-_LONGEST_PAUSE = 2.0
 
 
 class _OpenGap(NamedTuple):
@@ -30,6 +26,7 @@ class _OpenGap(NamedTuple):
     cpu_seconds: float
     updates: int
     waited: float
+    graphs_compiled: int
 
 
 class StepTimer(Listener):
@@ -40,8 +37,7 @@ class StepTimer(Listener):
         self._open: dict[SeenLoader, _OpenGap] = {}
         self._seconds_off = 0.0
         self._cpu_seconds_off = 0.0
-        self._paused: list[psutil.Process] = []
-        self._paused_until = 0.0
+        self._workers = PausedWorkers()
 
     @property
     def updates(self) -> int:
@@ -58,8 +54,7 @@ class StepTimer(Listener):
         self._updates.append(id(learner) if is_optimizer(learner) else None)
 
     def tick(self) -> None:
-        if time.monotonic() > self._paused_until:  # The script may be waiting for a paused worker.
-            self.resume_workers()
+        self._workers.resume_if_overdue()
 
     def fetch(self, used: SeenLoader, fetch: Fetch, iterator_to_pause: Any = None) -> Any:
         """Fetches a batch and opens a gap. Pausing the iterator's workers leaves the cores to the step."""
@@ -67,9 +62,11 @@ class StepTimer(Listener):
         began = time.perf_counter()
         with self.off_the_clock():
             batch = fetch()
-            self._pause_workers(used, iterator_to_pause)
+            longest_step = max((gap.seconds for gap in used.gaps), default=0.0)
+            self._workers.pause(iterator_to_pause, longest_step)
         waited = time.perf_counter() - began
-        self._open[used] = _OpenGap(self._seconds(), self._cpu_seconds(), self.updates, waited)
+        graphs = internals.graphs_compiled()
+        self._open[used] = _OpenGap(self._seconds(), self._cpu_seconds(), self.updates, waited, graphs)
         return batch
 
     @contextlib.contextmanager
@@ -85,30 +82,27 @@ class StepTimer(Listener):
         if opened is None:
             return
         cpu_seconds = self._cpu_seconds() - opened.cpu_seconds
-        await_devices(self._progress.devices)  # Otherwise the step would hide in the wait for the next batch.
+        # Without this wait, a device's part of the step would hide in the wait for the next batch.
+        overlap_seconds = await_devices(self._progress.devices)
         seconds = self._seconds() - opened.seconds
         updates = self._updates[opened.updates :]
         stepped = frozenset(update for update in updates if update is not None)
-        used.gaps.append(Gap(max(0, seconds), max(0, cpu_seconds), stepped, bool(updates), opened.waited))
+        gap = Gap(
+            seconds=max(0, seconds),
+            cpu_seconds=max(0, cpu_seconds),
+            stepped=stepped,
+            learned=bool(updates),
+            waited=opened.waited,
+            compiled=internals.graphs_compiled() != opened.graphs_compiled,
+            overlap_seconds=overlap_seconds,
+        )
+        used.gaps.append(gap)
 
     def drop_gap(self, used: SeenLoader) -> None:
         self._open.pop(used, None)
 
     def resume_workers(self) -> None:
-        paused = self._paused
-        self._paused = []
-        for worker in paused:
-            with ignore_if_gone:
-                worker.resume()
-
-    def _pause_workers(self, used: SeenLoader, iterator: Any) -> None:
-        longest_step = max((gap.seconds for gap in used.gaps), default=0.0)
-        self._paused_until = time.monotonic() + max(_LONGEST_PAUSE, 2 * longest_step)
-        for pid in internals.worker_pids(iterator):
-            with ignore_if_gone:
-                worker = psutil.Process(pid)
-                self._paused.append(worker)
-                worker.suspend()
+        self._workers.resume()
 
     def _seconds(self) -> float:
         return time.perf_counter() - self._seconds_off

@@ -37,7 +37,7 @@ class Pace:
     """The seconds that one batch takes of each possible bottleneck."""
 
     workers: int  # This counts only the workers that get any batch.
-    making: float  # The time in one worker. Without workers it includes the step, since nothing overlaps.
+    making: float  # The time in one worker. Without workers, it is the time of a batch and its step.
     cores: float = 0.0  # The time of all the cores together, for loading.
     using: float = 0.0  # The time in the training process.
     step_cores: float = 0.0  # The time of all the cores together, for the step.
@@ -142,9 +142,9 @@ class CostModel:
         costs = self.costs_with(settings)
         cost = costs.warm if warm else costs.cold
         warm_up = costs.warm_up if workload.stream else 0.0
-        between_batches = workload.step_seconds + workload.sampler_batch_seconds
         if settings.num_workers == 0:
-            return Pace(workers=1, making=cost.seconds + between_batches, warm_up=warm_up)
+            waiting_seconds = workload.exposed_seconds(cost.seconds + workload.sampler_batch_seconds)
+            return Pace(workers=1, making=workload.step_seconds + waiting_seconds, warm_up=warm_up)
 
         slowdown = slowdown or slowdown_at(self.points, settings.num_workers)
         worker_cpu = (cost.cpu + costs.send) * min(1.0, slowdown)
@@ -152,7 +152,8 @@ class CostModel:
         if measured:
             worker_cpu = min(worker_cpu, measured.in_worker)
         receive_seconds = self.receive_seconds(settings)
-        using_seconds = between_batches + receive_seconds
+        fetch_seconds = receive_seconds + workload.sampler_batch_seconds
+        using_seconds = workload.step_seconds + workload.exposed_seconds(fetch_seconds)
         active_workers = min(settings.num_workers, workload.batches, workload.shards or settings.num_workers)
         cores_wanted = active_workers * min(1.0, cost.cpu / cost.seconds)
         return Pace(
@@ -236,7 +237,9 @@ class CostModel:
 
         to_first_batch = start_seconds + pace.warm_up + pace.first_wave
         if settings.num_workers == 0:
-            to_first_batch -= workload.step_seconds  # Without workers, the pace includes the step.
+            # Without workers the pace includes the step, and no step comes before the first batch to hide it.
+            to_first_batch -= workload.step_seconds
+            to_first_batch += min(workload.step_overlap_seconds, self.costs_with(settings).cold.seconds)
         later_epoch = self.epoch_seconds(pace)
         if workload.epochs > 1:
             later_epochs = self._loading_seconds(settings, slowdown) - self.epoch_seconds(pace)

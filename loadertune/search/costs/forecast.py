@@ -24,6 +24,7 @@ _EXPLAINED = 0.02  # A trial that is this close to its prediction corrects nothi
 _LEAST_SLOWDOWN = 0.05
 _MOST_SLOWDOWN = 2000.0
 _MISSED_SLOW_SAMPLES = 1.3  # If loading in-process is this much slower, the calibration met only quick ones.
+_HIDDEN_BY_A_DEVICE = 0.1  # A wait below this share of a device's part of the step may be only noise.
 _FAIR_SHARE = 0.5  # Workers still get this share of the cores when other programs want them all.
 _OVERRULED_COUNTS = 1.5  # A trial overrules what small batches showed within this ratio of its count.
 
@@ -84,7 +85,11 @@ class Forecast:
         alone = self.measured.get(Settings())
         if alone is None or alone.predicted:
             return
-        loading_seconds = alone.batch_seconds - self.model.workload.step_seconds
+        workload = self.model.workload
+        waiting_seconds = alone.batch_seconds - workload.step_seconds
+        if waiting_seconds < _HIDDEN_BY_A_DEVICE * workload.step_overlap_seconds:
+            return  # The device hid the loading, so the trial does not show how long that took.
+        loading_seconds = waiting_seconds + workload.step_overlap_seconds
         slowdown = loading_seconds / self.model.costs.cold.seconds
         if slowdown <= _MISSED_SLOW_SAMPLES:
             slowdown = 1.0

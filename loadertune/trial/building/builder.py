@@ -126,6 +126,7 @@ class Builder:
             step_cores=step.cores,
             step_batches=step.batches,
             step_products=step.products,
+            step_overlap_seconds=step.overlap_seconds,
             batch_size=batch_size,
             sampler_batch_size=indices.batch_size,
             drop_last=loader.drop_last,

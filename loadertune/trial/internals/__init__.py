@@ -5,6 +5,7 @@ tests/trial/test_internals.py fails when one moves.
 """
 
 import argparse
+import sys
 
 import torch
 
@@ -84,6 +85,7 @@ __all__ = [
     "fetch_uncollated",
     "forget_forkserver",
     "free_pinned_memory",
+    "graphs_compiled",
     "holds_iterator",
     "holds_workers",
     "hook_iterators",
@@ -123,6 +125,12 @@ def free_pinned_memory() -> None:
     empty_cache = getattr(torch._C, "_host_emptyCache", None)
     if empty_cache:
         empty_cache()
+
+
+def graphs_compiled() -> int:
+    """Returns a number that grows whenever `torch.compile` compiles. It does not import the compiler."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
 
 
 def version_of(tensor: torch.Tensor) -> int:

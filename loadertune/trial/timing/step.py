@@ -2,6 +2,9 @@
 
 The work is a fixed amount, so it takes longer when workers take its cores. On several threads it is real
 torch operations, since each of those waits for its slowest thread, which is most of what workers cost it.
+
+A device goes on with its part of a step while the loop fetches the next batch. So that part is not slept at
+once: it is noted as due, and whatever is left of it is slept when the next batch has come.
 """
 
 import contextlib
@@ -20,11 +23,15 @@ _SIDE = 384  # a product takes about a millisecond
 
 
 class SimulatedStep:
-    def __init__(self, seconds: float, cores: float, products: int = 0) -> None:
+    def __init__(self, seconds: float, cores: float, products: int = 0, overlap_seconds: float = 0.0) -> None:
         self.cpu_seconds = 0.0  # summed, until its reader resets it
         self._threads = max(1, math.ceil(cores - 0.25))
-        self._busy = seconds * min(1.0, cores / self._threads) if cores > _IDLE else 0.0
-        self._idle, self._products = seconds - self._busy, products
+        self.overlap_seconds = min(seconds, overlap_seconds)
+        host_seconds = seconds - self.overlap_seconds
+        self._busy = min(host_seconds, seconds * cores / self._threads) if cores > _IDLE else 0.0
+        self._idle = host_seconds - self._busy
+        self._products = products
+        self._device_done_at = 0.0
         self._surplus = 0.0
         self._usual_threads = torch.get_num_threads()
         self._operands: list[torch.Tensor] = []
@@ -38,7 +45,12 @@ class SimulatedStep:
         seconds = workload.step_seconds - skipped_seconds
         share = seconds / workload.step_seconds if workload.step_products else 0
         products = math.ceil(workload.step_products * share)
-        return cls(seconds, workload.step_cores, products)
+        return cls(seconds, workload.step_cores, products, workload.step_overlap_seconds)
+
+    def await_the_device(self) -> None:
+        """Waits for what is left of the last step."""
+        if self.overlap_seconds:
+            time.sleep(max(0.0, self._device_done_at - time.perf_counter()))
 
     def take(self) -> None:
         if self._busy:
@@ -50,6 +62,7 @@ class SimulatedStep:
             self.cpu_seconds += time.process_time() - began
         if self._idle:
             time.sleep(self._idle)
+        self._device_done_at = time.perf_counter() + self.overlap_seconds
 
     def _multiply(self) -> float:
         began = time.perf_counter()

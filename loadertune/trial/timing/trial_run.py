@@ -272,6 +272,7 @@ class _StandInSteps(Consumer):
         self._watch_workers(timer)
 
     def receive(self, batch: Any, timer: EpochTimer) -> None:
+        self._step.await_the_device()
         consume(batch, self._built.accelerator)
 
     def inspect_first(self, batch: Any, timer: EpochTimer) -> None:
@@ -304,6 +305,8 @@ class _StandInSteps(Consumer):
         seconds = self._last_step_at
         skipped = self._stalls.seconds_skipped - self._skipped_before
         shutdown = max(0.0, timer.clock.read() - seconds + skipped)
+        self._step.await_the_device()
+        seconds += self._step.overlap_seconds
         complete = not self._indices.is_cut_short
         with_whole_steps = seconds + timer.batches * self._request.length.skipped_step_seconds
         self.rank_timing = RankTiming(timer.batches, complete, with_whole_steps, self._peers.waited_seconds)
