@@ -28,7 +28,6 @@ _DROPPING_CALLS = {"clear", "pop", "popitem", "popleft", "remove", "discard", "m
 _SEEDING_CALLS = {"seed", "manual_seed", "setstate", "set_state", "set_rng_state"}
 _EMPTY_CONTAINERS = {"dict", "list", "set", "OrderedDict", "deque"}
 _GIVE_PARTS = {"get", "setdefault", "values", "items", "enumerate", "zip", "reversed"}
-_ACCUMULATING_CALLS = {"append", "appendleft", "extend", "insert"}
 _EXITS = (ast.Return, ast.Break, ast.Continue)
 
 
@@ -59,6 +58,14 @@ def reaches_samples(name: str, is_a_variable: bool, code: SampleCode) -> bool:
     return _Search(name, is_a_variable, code).run()
 
 
+def assignment_reaches_samples(target: ast.expr, function: CodeType) -> bool:
+    """Returns True if what a function assigns to this target can go into what it yields or returns."""
+    code = SampleCode((function,), entries=frozenset({function}))
+    search = _Search("", is_a_variable=False, code=code)
+    search.begin_with(target)
+    return search.run()
+
+
 @dataclass(eq=False)
 class _Function:
     node: source.FunctionNode
@@ -82,7 +89,7 @@ class _Function:
             for target in targets:
                 for name in ast.walk(target):
                     if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store):
-                        origins[name.id] += _objects_behind(value)
+                        origins[name.id] += objects_behind(value)
         return origins
 
     @property
@@ -107,6 +114,11 @@ class _Search:
                 affected_locals = self._variables & source.parameters_of(node)
                 function = _Function(node, function_code in code.entries, local_names, affected_locals)
                 self._functions[function.name].append(function)
+
+    def begin_with(self, target: ast.expr) -> None:
+        for namesakes in self._functions.values():
+            for function in namesakes:
+                self._affect(target, function)
 
     def run(self) -> bool:
         functions = [function for namesakes in self._functions.values() for function in namesakes]
@@ -189,33 +201,43 @@ class _Search:
         if name in _SEEDING_CALLS:
             self._has_reached_samples = True
             return
-        changed: list[ast.expr] = []
-        if isinstance(call.func, ast.Attribute) and name not in self._functions:
-            changed.append(call.func.value)
-        if not changed or any(written_by(call)):
-            changed += [target.node for target in written_by(call)]
-        else:
-            changed += call.args
-        for target in changed:
-            is_a_cache = source.name_of(_without_indexing(target)) in self._code.caches
-            if not is_a_cache or (has_affected_arguments and name not in _DROPPING_CALLS):
+        stores_something_affected = has_affected_arguments and name not in _DROPPING_CALLS
+        for target in self._changed_by(call):
+            is_a_cache = source.name_of(without_indexing(target)) in self._code.caches
+            if stores_something_affected or not is_a_cache:
                 self._affect_in_place(target, function)
+
+    def _changed_by(self, call: ast.Call) -> list[ast.expr]:
+        """Returns what a call may change. The user's own functions are searched, so they need no guess."""
+        known_targets = [target.node for target in written_by(call)]
+        if not isinstance(call.func, ast.Attribute) or call.func.attr in self._functions:
+            return known_targets
+        if known_targets:
+            return [call.func.value, *known_targets]
+        # An unknown method, such as `rng.jitter(sample)`, may change its object or any argument.
+        return [call.func.value, *call.args]
 
     def _visit_write(
         self, target: ast.expr, statement: ast.stmt, function: _Function, has_affected_value: bool
     ) -> None:
-        name = source.name_of(_without_indexing(target))
-        if name in self._code.handles and not has_affected_value:
+        if self._is_housekeeping(target, statement, has_affected_value):
             return
-        if name in self._code.caches or name in self._code.handles:
-            value = getattr(statement, "value", None)
-            is_stored_in_it = isinstance(target, ast.Subscript) and not has_affected_value
-            if is_stored_in_it or value is None or _is_empty(value):
-                return
         if isinstance(statement, ast.AugAssign):
             self._affect_in_place(target, function)
         else:
             self._affect(target, function)
+
+    def _is_housekeeping(self, target: ast.expr, statement: ast.stmt, has_affected_value: bool) -> bool:
+        """Returns True for a write that only reopens a handle, or fills or empties a cache."""
+        name = source.name_of(without_indexing(target))
+        is_a_handle = name in self._code.handles
+        if not is_a_handle and name not in self._code.caches:
+            return False
+        value = getattr(statement, "value", None)  # A `del` statement has none.
+        if value is None or _is_empty(value):
+            return True
+        is_an_entry = isinstance(target, ast.Subscript)
+        return (is_a_handle or is_an_entry) and not has_affected_value
 
     def _affect(self, target: ast.expr, function: _Function) -> None:
         """Notes that something affected is assigned to this target."""
@@ -237,7 +259,7 @@ class _Search:
 
     def _affect_in_place(self, changed: ast.expr, function: _Function) -> None:
         """Notes that an object is changed, and with it whatever else holds that object."""
-        waiting = [_without_indexing(changed)]
+        waiting = [without_indexing(changed)]
         followed = {"self", "cls"}
         for holder in waiting:  # The list grows as variables are traced to their origins.
             if isinstance(holder, ast.Attribute):
@@ -246,8 +268,9 @@ class _Search:
                 followed.add(holder.id)
                 self._affect(holder, function)
                 waiting += function.origins.get(holder.id, [])
-                is_a_default = holder.id in self._variables
-                if holder.id in source.parameters_of(function.node) and not is_a_default:
+                # A default argument such as `seen=[]` is the function's own state, and not its caller's.
+                is_its_own_state = holder.id in self._variables
+                if holder.id in source.parameters_of(function.node) and not is_its_own_state:
                     function.changes_its_arguments = True
                     self._has_reached_samples |= function.is_an_entry
 
@@ -273,9 +296,9 @@ def _arguments_of(call: ast.Call) -> list[ast.expr]:
     return [*call.args, *(keyword.value for keyword in call.keywords)]
 
 
-def _objects_behind(value: ast.expr) -> list[ast.expr]:
+def objects_behind(value: ast.expr) -> list[ast.expr]:
     """Returns the variables and attributes of which an expression gives a part, and not a new value."""
-    value = _without_indexing(value)
+    value = without_indexing(value)
     if isinstance(value, ast.Name | ast.Attribute):
         return [value]
     parts: list[ast.expr] = []
@@ -283,7 +306,7 @@ def _objects_behind(value: ast.expr) -> list[ast.expr]:
         parts = value.elts
     elif isinstance(value, ast.Call) and source.name_of(value.func) in _GIVE_PARTS:
         parts = [value.func.value] if isinstance(value.func, ast.Attribute) else value.args
-    return [behind for part in parts for behind in _objects_behind(part)]
+    return [behind for part in parts for behind in objects_behind(part)]
 
 
 def _own_expressions(statement: ast.stmt) -> list[ast.expr]:
@@ -316,7 +339,8 @@ def _inner_blocks(statement: ast.stmt) -> Iterable[list[ast.stmt]]:
         yield clause.body
 
 
-def _without_indexing(node: ast.expr) -> ast.expr:
+def without_indexing(node: ast.expr) -> ast.expr:
+    """Returns `self.pools` for `self.pools[label][0]`."""
     while isinstance(node, ast.Subscript):
         node = node.value
     return node
@@ -331,71 +355,6 @@ def _is_empty(value: ast.expr) -> bool:
     if isinstance(value, ast.Call):
         return source.name_of(value.func) in _EMPTY_CONTAINERS and not value.args
     return ast.unparse(value) in ("None", "{}", "[]")
-
-
-def accumulated_names(code: SampleCode) -> set[str]:
-    """Returns the names that some statement changes further each time that it runs.
-
-    Such statements are `self.calls += 1`, `self.bank.append(row)` and `self.ids[word] = len(self.ids)`.
-    """
-    names = set()
-    used_as_sets = set()  # A list of known bad files, for one, only saves trying them again.
-    for node in code.nodes:
-        match node:
-            case ast.AugAssign(target=target):
-                names.add(source.name_of(_without_indexing(target)))
-            case ast.Call(func=ast.Attribute(value=container, attr=method)) if method in _ACCUMULATING_CALLS:
-                names.add(source.name_of(container))
-            case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[container]):
-                used_as_sets.add(source.name_of(container))
-    return _with_their_origins(names - used_as_sets, code) | numbered_names(code)
-
-
-def numbered_names(code: SampleCode) -> set[str]:
-    """Returns the mappings that number their entries as they come, as `ids[word] = len(ids)` does."""
-    names = set()
-    for node in code.nodes:
-        match node:
-            case ast.Assign(targets=[ast.Subscript(value=mapping)], value=value):
-                pass
-            case ast.Call(func=ast.Attribute(value=mapping, attr="setdefault"), args=[_, value]):
-                pass
-            case _:
-                continue
-        if f"len({ast.unparse(mapping)})" in ast.unparse(value):
-            names.add(source.name_of(mapping))
-    return _with_their_origins(names, code)
-
-
-def _with_their_origins(names: set[str], code: SampleCode) -> set[str]:
-    """Adds `ids` for `table`, where the code has `table = self.ids`."""
-    origins = set()
-    for node in code.nodes:
-        if isinstance(node, ast.Assign) and source.name_of(node.targets[0]) in names:
-            origins.add(source.name_of(node.value))
-    return (names | origins) - {""}
-
-
-def reset_names(code: SampleCode) -> set[str]:
-    """Returns the names that are given a value which does not depend on their old one."""
-    names = set()
-    for node in code.nodes:
-        if not isinstance(node, ast.Assign):
-            continue
-        used = {source.name_of(part) for part in ast.walk(node.value) if isinstance(part, ast.expr)}
-        for target in node.targets:
-            parts = target.elts if isinstance(target, ast.Tuple) else [target]
-            names |= {source.name_of(part) for part in parts} - used
-    return names
-
-
-def advanced_iterators(code: SampleCode) -> set[str]:
-    """Returns the names in calls such as `next(self.reader)`."""
-    names = set()
-    for node in code.nodes:
-        if isinstance(node, ast.Call) and source.name_of(node.func) == "next" and node.args:
-            names.add(source.name_of(node.args[0]))
-    return names
 
 
 def ignores_its_index(getitem: CodeType) -> bool:

@@ -24,6 +24,8 @@ _LARGEST_SOURCE_BYTES = 1 << 20
 _SOUNDS_LIKE_DATA = re.compile(
     r"dataset|(^|_)(data|ds|set)($|_)|trainset|collat|transform|stream", re.IGNORECASE
 )
+_NAMES_A_DATASET = re.compile(r"(dataset|trainset|train_set|(^|_)ds)$", re.IGNORECASE)
+_NAMES_A_LOADER = re.compile(r"(loader|(^|_)dl)$", re.IGNORECASE)
 _SOUNDS_LIKE_OPTIONS = re.compile(r"\b(args|opts?|options|cfg|config|hparams)\b")
 # Tensors, arrays, progress bars and time spans have these attributes.
 _COMMON_NAMES = {"size", "shape", "data", "index", "values", "n", "total", "seconds", "name", "path"}
@@ -82,6 +84,26 @@ def first_reader(record: Record, program: Program) -> tuple[str, int] | None:
             if reader is not None:
                 return reader.file, reader.node.lineno
     return None
+
+
+def first_sample_read_in_training(program: Program) -> tuple[str, int] | None:
+    """Returns the file and the line of a `dataset[index]` in a loop that also goes over a loader."""
+    for file in program.files:
+        for loop in source.nodes_of(file):
+            if not isinstance(loop, ast.For | ast.While) or not _goes_over_a_loader(loop):
+                continue
+            for node in ast.walk(loop):
+                if isinstance(node, ast.Subscript) and _NAMES_A_DATASET.search(source.name_of(node.value)):
+                    return file, node.lineno
+    return None
+
+
+def _goes_over_a_loader(loop: ast.For | ast.While) -> bool:
+    """Returns True if a loader is named anywhere in the loop, be it only as an argument."""
+    for node in ast.walk(loop):
+        if isinstance(node, ast.expr) and _NAMES_A_LOADER.search(source.name_of(node)):
+            return True
+    return False
 
 
 def _reader_of_the_attribute(use: _Use, record: Record, program: Program) -> _Use | None:

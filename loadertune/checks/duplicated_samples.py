@@ -17,6 +17,10 @@ _NOT_SHARDED = (
     " every `info.num_workers`-th item from `info.id` on."
 )
 _OWN_ORDER = f"Each takes a share, but of an order of its own. {SHUFFLE_ALIKE}."
+_SOME_EXTRA = (
+    "None is missing, so the shares overlap, or each worker drops only the repeats within its own share."
+    " Check where each share ends, and drop repeats before the split."
+)
 
 
 class DuplicatedSamples(Check):
@@ -32,8 +36,17 @@ class DuplicatedSamples(Check):
         if seen is None and _rows_overlap(comparison):
             seen = f"{comparison.workers} workers give many of the same rows, in different batches."
         if seen is not None:
-            cause = _OWN_ORDER if comparison.is_sharded else _NOT_SHARDED
-            yield self.problem(f"{seen} {cause}", Ban(min_workers=2))
+            yield self.problem(f"{seen} {_cause_of_repeats(comparison)}", Ban(min_workers=2))
+
+
+def _cause_of_repeats(comparison: StreamComparison) -> str:
+    counts = comparison.counts
+    if counts is not None and comparison.first.complete:
+        is_none_missing = counts.wanted <= counts.got
+        is_less_than_twice = counts.got.total() < 2 * counts.wanted.total()
+        if is_none_missing and is_less_than_twice:
+            return _SOME_EXTRA
+    return _OWN_ORDER if comparison.is_sharded else _NOT_SHARDED
 
 
 def _repeats_in_a_whole_epoch(comparison: StreamComparison) -> str | None:

@@ -1,5 +1,6 @@
 """What fake workers showed about the split of a stream. checks/stream_split/ makes this, and judges it."""
 
+import enum
 from dataclasses import dataclass
 
 
@@ -12,6 +13,23 @@ class Limit:
     is_reached: bool  # False if it is unknown whether the stream has more than that.
 
 
+class Habit(enum.Enum):
+    """What a stream does with a tally of the rows so far."""
+
+    SKIPS = enum.auto()  # It leaves out its first rows.
+    DROPS_REPEATS = enum.auto()  # It leaves out a row that it has seen before.
+    SCHEDULES = enum.auto()  # Its samples change as the count of rows grows.
+
+
+@dataclass(frozen=True)
+class OwnTally:
+    """A count or a set of the rows so far, which covers only the worker's own share."""
+
+    habit: Habit
+    name: str
+    place: str
+
+
 @dataclass(frozen=True)
 class Split:
     # This says why the split could not be shown, as part of a sentence. It is empty if there is no doubt.
@@ -20,5 +38,6 @@ class Split:
     overlaps: bool = False  # True if shares overlap, although nothing is shuffled.
     split_twice_at: tuple[str, ...] = ()  # These places each take a share, so that rows are lost.
     limit: Limit | None = None
+    own_tally: OwnTally | None = None
     # If shares are rounded down, this many files or rows are dealt out, and any remainder is lost.
     rounded_units: int | None = None

@@ -194,3 +194,60 @@ class BillionsOfRows(IterableDataset):
         for row in share_of(range(5_000_000_000), "stride"):
             time.sleep(0.0005)
             yield row
+
+
+class SkipsItsFirstRows(IterableDataset):
+    """Keeps its first 5,000 rows for validation."""
+
+    def __init__(self, when):
+        self.when = when
+
+    def __iter__(self):
+        number, count = place()
+        if self.when == "before":
+            training_rows = itertools.islice(range(50_000_000), 5000, None)
+            return itertools.islice(training_rows, number, None, count)
+        share = range(number, 50_000_000, count)
+        if self.when == "after":
+            return itertools.islice(share, 5000, None)
+        return self.without_the_first(share)
+
+    def without_the_first(self, rows):
+        for position, row in enumerate(rows):
+            if position < 5000:
+                continue
+            yield row
+
+
+class DropsRepeats(IterableDataset):
+    def __init__(self, when, rows=60_000_000):
+        self.when = when
+        self.rows = rows
+
+    def __iter__(self):
+        number, count = place()
+        if self.when == "before":
+            return itertools.islice(self.distinct(range(self.rows)), number, None, count)
+        return self.distinct(range(number, self.rows, count))
+
+    def distinct(self, rows):
+        seen = set()
+        for row in rows:
+            text = f"boilerplate {row % 11}" if row % 7 == 6 else f"document {row}"
+            if text in seen:
+                continue
+            seen.add(text)
+            yield text
+
+
+class GrowsHarder(IterableDataset):
+    def __init__(self, counts):
+        self.counts = counts
+
+    def __iter__(self):
+        number, count = place()
+        self.served = 0 if self.counts == "own" else number
+        for row in range(number, 50_000_000, count):
+            length = min(512, 64 + self.served // 20_000)
+            self.served += 1 if self.counts == "own" else count
+            yield row, length

@@ -435,3 +435,60 @@ class Resumable(IterableDataset):
         while self.position < len(mine):
             self.position += 1
             yield mine[self.position - 1]
+
+
+class RareClasses(Rows):
+    """Numbers a class when it first comes up, which none does among the first samples."""
+
+    def __init__(self):
+        self.ids = {"cat": 0}
+        self.next_id = 1
+
+    def __len__(self):
+        return 5000
+
+    def __getitem__(self, i):
+        name = f"rare {i}" if i % 997 == 500 else "cat"
+        if name not in self.ids:
+            self.ids[name] = self.next_id
+            self.next_id = self.next_id + 1
+        return i, self.ids[name]
+
+
+class RareClassesInAList(Rows):
+    def __init__(self):
+        self.names = ["cat"]
+
+    def __len__(self):
+        return 5000
+
+    def __getitem__(self, i):
+        name = f"rare {i}" if i % 997 == 500 else "cat"
+        if name not in self.names:
+            self.names.append(name)
+        return i, self.names.index(name)
+
+
+class BalancedByCycles(Rows):
+    def __init__(self):
+        self.pools = {label: itertools.cycle(range(100 * label, 100 * label + 100)) for label in range(3)}
+
+    def __getitem__(self, i):
+        return next(self.pools[i % 3]) + np.random.rand()
+
+
+class CountsInATensor(Rows):
+    def __init__(self):
+        self.seen = torch.zeros((), dtype=torch.long)
+
+    def __getitem__(self, i):
+        self.seen += 1
+        return i if self.seen < 1000 else 2 * i
+
+
+class ConvertsInATemporaryFolder(Rows):
+    def __getitem__(self, i):
+        with tempfile.TemporaryDirectory() as folder:
+            path = os.path.join(folder, "converted.npy")
+            np.save(path, np.full(8, i))
+            return np.load(path)

@@ -23,7 +23,8 @@ SCRATCH_FILE = FindingKind(
 )
 _MOST_NAMED = 3
 _NOT_WATCHED = "a copy of the dataset failed as it was watched, so what reading changes is unknown"
-_USE_SHARED_MEMORY = "Keep it in shared memory, or move that step into the training loop."
+_USE_THE_INDEX = "Work the value out from the index and the epoch, or move that step into the training loop."
+_ANY_WORKERS = Ban()
 
 
 class ChangingState(Check):
@@ -66,6 +67,8 @@ class ChangingState(Check):
         for change in report.changes:
             if change.read_back_at:
                 yield self._read_back(change)
+            elif change.sample_read_at and workload.baseline.num_workers == 0:
+                yield self._advanced_by_the_training_loop(change)
         for scratch in report.scratch[:_MOST_NAMED]:
             yield _overwritten(scratch)
 
@@ -88,17 +91,17 @@ class ChangingState(Check):
                 f"Samples come from {named}, and not from the index, so every worker would go through the"
                 " same ones. Look each sample up by its index."
             )
-            yield self.problem(message, Ban())
+            yield self.problem(message, _ANY_WORKERS)
         elif change.effect is Effect.FEEDS_SAMPLES:
             message = (
                 f"Reading changes {named}, and later samples depend on it. Each worker would change only its"
-                f" own copy. {_USE_SHARED_MEMORY}"
+                f" own copy. {_USE_THE_INDEX}"
             )
             yield self.problem(message, *_all_but_one_lasting_copy(workload))
         elif change.effect is Effect.MAY_FEED_SAMPLES:
             message = (
                 f"Reading keeps changing {named}, and the code lets later samples depend on it. Each worker"
-                f" would change only its own copy. {_USE_SHARED_MEMORY}"
+                f" would change only its own copy. {_USE_THE_INDEX}"
             )
             yield self.problem(message, *_all_that_copy_it_otherwise(workload))
         elif change.effect is Effect.CHANGES_A_SECOND_READ and workload.epochs > 1:
@@ -107,6 +110,7 @@ class ChangingState(Check):
                 " the same process. Copy a stored sample before you change it, and cache no random values."
             )
             if own.workers_restart:
+                # The user's workers drop the change after each epoch, which a lasting copy would not.
                 yield self.problem(message, Ban(persistent=True), NO_WORKERS)
             else:
                 yield self.problem(message, *_all_but_one_lasting_copy(workload))
@@ -125,7 +129,14 @@ class ChangingState(Check):
             f"Reading changes {_named(change)}, and {change.read_back_at} reads it. Workers would change only"
             " their own copies. Return it with the sample, and add it up in the training loop."
         )
-        return self.problem(message, Ban())
+        return self.problem(message, _ANY_WORKERS)
+
+    def _advanced_by_the_training_loop(self, change: Change) -> Finding:
+        message = (
+            f"{change.sample_read_at} reads a sample itself, which also changes {_named(change)}. Even a"
+            " single worker would miss that."
+        )
+        return self.problem(message, _ANY_WORKERS)
 
 
 def _named(change: Change) -> str:
@@ -167,11 +178,4 @@ def _overwritten(scratch: Scratch) -> Finding:
         message += " Spawn and forkserver give all workers the same tensor. Make a new one for each read."
         return SCRATCH_FILE.finding(message, bans=[Ban(min_workers=2, contexts=PICKLING)])
     message += " Give each process its own. A file's name can hold `os.getpid()`."
-    return SCRATCH_FILE.finding(
-        message,
-        bans=[
-            Ban(
-                min_workers=2,
-            )
-        ],
-    )
+    return SCRATCH_FILE.finding(message, bans=[Ban(min_workers=2)])

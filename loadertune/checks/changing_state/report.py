@@ -27,6 +27,8 @@ class Change:
     effect: Effect
     written_at: str = ""  # Each place is a file and a line, or is empty if there is none.
     read_back_at: str = ""
+    # Here the training process reads a sample itself, and so advances its own copy of the value.
+    sample_read_at: str = ""
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,8 @@ class Scratch:
 
     name: str
     written_at: str = ""
-    is_shared_only_by_pickling: bool = (
-        False  # This is so for a tensor, which pickling moves to shared memory.
-    )
+    # This is True for a tensor, which pickling moves to shared memory.
+    is_shared_only_by_pickling: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,21 @@ from loadertune.checks.base import Check, unverified
 from loadertune.checks.comparing import ranks, streams
 from loadertune.findings.data import DUPLICATED_SAMPLES, EPOCH_LENGTH_CHANGES, SHUFFLE_ALIKE, UNVERIFIED
 from loadertune.protocol.reading import Evidence, Reading
-from loadertune.protocol.split import Limit, Split
+from loadertune.protocol.split import Habit, Limit, Split
 from loadertune.results import Ban, Finding, Settings, Workload
 from loadertune.units import listed
 
 _MOST_LISTED_WORKERS = 256
+_EFFECTS_OF_HABITS = {
+    Habit.SKIPS: "each worker skips the first rows of its own share, in {}. Skip them before the split",
+    Habit.DROPS_REPEATS: (
+        "each worker drops only the repeats within its own share, through {}. Drop them before the split"
+    ),
+    Habit.SCHEDULES: (
+        "samples depend on {}, which counts only the worker's own rows. Use the row's place in the whole"
+        " stream"
+    ),
+}
 _COUNT_IT = "To settle it, run once on a few thousand rows, or with a --budget of 20 times an epoch"
 
 
@@ -54,6 +64,10 @@ def _doubt_about(split: Split | None) -> str | None:
             f"each worker stops after {_limit_in_words(split.limit)}. If the stream has more, the epoch grows"
             " with the workers. Divide the limit between them"
         )
+    if split.own_tally is not None:
+        tally = split.own_tally
+        place = f" ({tally.place})" if tally.place else ""
+        return _EFFECTS_OF_HABITS[tally.habit].format(f"`{tally.name}`{place}")
     if split.doubt:
         return f"{split.doubt}. {_COUNT_IT}"
     return None

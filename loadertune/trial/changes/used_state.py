@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from loadertune.analysis import objects
@@ -147,8 +148,21 @@ class UsedState:
         """Returns the name under which the sample code reads an object, or None if it does not use it."""
         path = self.paths.get(id(thing))
         if path is None:
+            path = self._path_of_the_same_memory(thing)
+        if path is None:
             return None
         return attribute_names_in(path)[-1] or "dataset"
+
+    def _path_of_the_same_memory(self, thing: Any) -> str | None:
+        """Finds an array or a tensor in use of which this one is a view, or which is a view of this one."""
+        extent = _extent_in_memory(thing)
+        if extent is None:
+            return None
+        for used in self.objects:
+            other = _extent_in_memory(used)
+            if other is not None and other.start < extent.stop and extent.start < other.stop:
+                return self.paths[id(used)]
+        return None
 
     def place_of_reading(self, path: str) -> tuple[str, int] | None:
         """Returns the file and the line at which the user's sample code reads the last name of a path."""
@@ -216,6 +230,28 @@ class UsedState:
                 children += [child for _, child in objects.children(thing, as_stored=True, most_items=100)]
             level = children
         return False
+
+
+def _extent_in_memory(thing: Any) -> range | None:
+    """Returns the addresses between an array's or a CPU tensor's first item and its last."""
+    if isinstance(thing, np.ndarray):
+        address = thing.ctypes.data
+        strides = list(thing.strides)
+    elif isinstance(thing, torch.Tensor) and type(thing) is torch.Tensor and _is_dense_on_the_cpu(thing):
+        address = thing.data_ptr()
+        strides = [stride * thing.element_size() for stride in thing.stride()]
+    else:
+        return None
+    if 0 in thing.shape:
+        return None
+    spans = [(length - 1) * stride for length, stride in zip(thing.shape, strides, strict=True)]
+    first = address + sum(span for span in spans if span < 0)
+    last = address + sum(span for span in spans if span > 0)
+    return range(first, last + 1)
+
+
+def _is_dense_on_the_cpu(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "cpu" and tensor.layout is torch.strided and not tensor.is_nested
 
 
 @functools.cache

@@ -1,38 +1,54 @@
-"""Finds the indices that lead to those parts of a `ConcatDataset` that hold a generator or an open file.
+"""Finds the indices that lead to those parts of a `ConcatDataset` that a reading must not miss.
 
-A reading fetches a few dozen samples, which would seldom come from one small part among hundreds.
+A reading fetches a few dozen samples, which would seldom come from one small part among hundreds. Parts
+that hold a generator or an open file come first, and then one part for each class of dataset or transform.
 """
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from loadertune.trial.inspecting import attributes
 
-_INTO_A_PART = re.compile(r"datasets\[(\d+)\]\.(.*)")
+_INTO_A_PART = re.compile(r"datasets\[(\d+)\]\.?(.*)")
 _POSITION = re.compile(r"\[\d+\]")
 
 
 def indices_of_stateful_parts(dataset: Any, most: int) -> list[int]:
     """Returns one index for each kind of such part. Parts of one class with the same attribute are a kind."""
-    class_at: dict[str, type] = {}
-    index_of_kind: dict[tuple[type | None, str], int] = {}
-    for path, thing in attributes.walk(dataset):
-        class_at[path] = type(thing)
-        if not attributes.generator_kind(thing) and not hasattr(type(thing), "fileno"):
-            continue
-        owner_path = path.rpartition(".")[0]
-        kind = (class_at.get(owner_path), _POSITION.sub("", path))
+    things = dict(attributes.walk(dataset))
+    index_of_kind: dict[object, int] = {}
+    for kind, path in itertools.chain(_generators_and_files(things), _datasets_and_transforms(things)):
+        if len(set(index_of_kind.values())) == most:
+            break
         if kind in index_of_kind:
             continue
         indices = _indices_reaching(dataset, path)
         if indices:
             index_of_kind[kind] = indices[0]
-        if len(index_of_kind) == most:
-            break
     return list(dict.fromkeys(index_of_kind.values()))
+
+
+def _generators_and_files(things: dict[str, Any]) -> Iterator[tuple[object, str]]:
+    """Yields the kind and the path of each."""
+    for path, thing in things.items():
+        if attributes.generator_kind(thing) or hasattr(type(thing), "fileno"):
+            owner = things.get(path.rpartition(".")[0])
+            yield (type(owner), _POSITION.sub("", path)), path
+
+
+def _datasets_and_transforms(things: dict[str, Any]) -> Iterator[tuple[object, str]]:
+    """Yields the kind and the path of each. Any of them may draw from a global generator."""
+    for path, thing in things.items():
+        is_only_a_container = isinstance(thing, ConcatDataset | Subset)
+        if isinstance(thing, FunctionType):
+            yield thing.__code__, path
+        elif (isinstance(thing, Dataset) or callable(thing)) and not is_only_a_container:
+            yield type(thing), path
 
 
 def _indices_reaching(dataset: Any, path: str) -> Sequence[int] | None:

@@ -31,6 +31,7 @@ from loadertune.trial.reading.quick_starts import quickest_like
 logger = logging.getLogger(__name__)
 
 _FIRST_OF_TWO = FakeWorker(0, 2)
+_FEEDING_EFFECTS = (Effect.FEEDS_SAMPLES, Effect.MAY_FEED_SAMPLES, Effect.CHANGES_A_SECOND_READ)
 _SLOW_SAMPLE_SECONDS = 0.05  # With slower samples than this, a group has only one.
 
 
@@ -69,41 +70,40 @@ class _Investigation:
     def run(self) -> StateReport:
         forwards = self._in_a_copy(watch_forwards)
         self._plan = replace(self._plan, count=forwards.count or None)
-        self._trust_what_was_seen(forwards)
+        self._blame_counters_for_drift(forwards)
         history = self._history(forwards)
-        read_backs = ReadBacks(self._loader, self._state, self._experiment.is_a_script)
+        changes = list(self._unexplained_changes(forwards.moved, history))
 
-        changes = []
-        for moved in forwards.moved:
-            effect = self._effect_of(moved, history, forwards.moved)
-            is_a_cache = (
-                effect is Effect.NONE_ON_SAMPLES and moved.reaches_samples and not moved.keeps_changing
-            )
-            read_back_at = ""
-            if moved.is_the_users and not is_a_cache:
-                read_back_at = read_backs.place_that_reads(moved)
-            if effect is Effect.NONE_ON_SAMPLES and not read_back_at:
-                logger.debug(
-                    "Reading changes %s, but no sample and no other code depends on that.", moved.path
-                )
-            else:
-                changes.append(Change(moved.path, effect, moved.written_at, read_back_at))
-        is_unexplained = not any(change.effect in SEEN_IN_SAMPLES for change in changes)
-        if (
-            history.on_a_second_read
-            and not history.on_other_samples
-            and is_unexplained
-            and self._should_repeat(forwards)
-        ):
+        only_second_reads_differ = history.on_a_second_read and not history.on_other_samples
+        has_a_known_cause = any(change.effect in SEEN_IN_SAMPLES for change in changes)
+        if only_second_reads_differ and not has_a_known_cause and self._should_repeat(forwards):
             changes.append(Change("", Effect.CHANGES_A_SECOND_READ))
         counts_passes = any(moved.counts_passes for moved in forwards.moved)
         return StateReport(tuple(changes), tuple(self._scratch(forwards)), counts_passes)
+
+    def _unexplained_changes(self, all_moved: list[Moved], history: _History) -> Iterator[Change]:
+        read_backs = ReadBacks(self._loader, self._state, self._experiment.is_a_script)
+        for moved in all_moved:
+            effect = self._effect_of(moved, history, all_moved)
+            change = Change(moved.path, effect, moved.written_at)
+            # Other code may well look into a cache, since an empty one gives it the same values.
+            is_filled_once = moved.reaches_samples and not moved.keeps_changing
+            is_a_cache = is_filled_once and effect is Effect.NONE_ON_SAMPLES
+            if moved.is_the_users and not is_a_cache:
+                change = replace(change, read_back_at=read_backs.place_that_reads(moved))
+            if effect in _FEEDING_EFFECTS:
+                change = replace(change, sample_read_at=read_backs.place_that_reads_a_sample(moved))
+
+            if effect is not Effect.NONE_ON_SAMPLES or change.read_back_at:
+                yield change
+            else:
+                logger.debug("Reading changes %s, but no sample and no other code needs it.", moved.path)
 
     def _should_repeat(self, forwards: Watched) -> bool:
         """A stream may give other samples in each pass with good reason, if it counts its passes."""
         return bool(self._plan.groups) or not forwards.something_advances
 
-    def _trust_what_was_seen(self, forwards: Watched) -> None:
+    def _blame_counters_for_drift(self, forwards: Watched) -> None:
         """If samples drift just as a counter does, it is to blame, although the source shows no way."""
         if not forwards.unrepeatable or any(moved.may_feed_samples for moved in forwards.moved):
             return
@@ -162,6 +162,7 @@ class _Investigation:
             # cannot see. If its first reads agree, though, a stored sample is edited in place.
             noise |= forwards.unrepeatable & on_other_samples
         if (on_other_samples | on_a_second_read) - noise:
+            # Before the history is blamed for the rest, two more copies show what differs without it.
             noise |= self._fields_that_copies_disagree_on(watch_forwards, forwards)
             noise |= self._fields_that_copies_disagree_on(watch_backwards, backwards)
         return _History(bool(on_other_samples - noise), bool(on_a_second_read - noise))

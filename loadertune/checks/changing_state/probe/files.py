@@ -139,15 +139,21 @@ class FileWatcher:
             elif flags & (os.O_WRONLY | os.O_RDWR) and flags & os.O_TRUNC:
                 self._note_write(path, self._written)
         elif event == "os.rename":
-            self._note_write(arguments[1], self._written)
+            _, destination, _, folder_descriptor = arguments
+            self._note_replacement(destination, folder_descriptor)
         elif event == "os.remove":
-            self._note_write(arguments[0], self._written)
+            self._note_replacement(*arguments)
         elif event == "subprocess.Popen":
             self._note_command(arguments[1])
         elif event == "os.system":
             self._note_command([os.fsdecode(arguments[0])])
         elif event in ("fcntl.flock", "fcntl.lockf", "msvcrt.locking"):
             self._takes_a_lock = True
+
+    def _note_replacement(self, path: Any, folder_descriptor: int) -> None:
+        """`shutil.rmtree` gives bare names within an open folder, which would all look like the same file."""
+        if folder_descriptor < 0:
+            self._note_write(path, self._written)
 
     def _note_write(self, path: Any, written: set[str]) -> None:
         if isinstance(path, str | os.PathLike):

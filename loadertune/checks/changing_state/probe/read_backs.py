@@ -26,6 +26,11 @@ class ReadBacks:
         reader = readers.first_reader(record, self._program_around(moved))
         return place_of(*reader) if reader else ""
 
+    def place_that_reads_a_sample(self, moved: Moved) -> str:
+        """Returns a line that takes a sample straight from a dataset as training goes on, or nothing."""
+        reader = readers.first_sample_read_in_training(self._program_around(moved))
+        return place_of(*reader) if reader else ""
+
     def _program_around(self, moved: Moved) -> readers.Program:
         files = readers.imported_files()
         if not self._is_a_script:

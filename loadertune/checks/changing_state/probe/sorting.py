@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadertune.analysis import flow, objects
+from loadertune.analysis import flow, objects, updates
 from loadertune.analysis.effects import effects_of
 from loadertune.analysis.source import place_of
 from loadertune.checks.changing_state.probe.snapshots import Holder, Snapshot
@@ -56,14 +56,15 @@ class Moved:
 def sort_changes(
     movement: Movement, snapshot: Snapshot, state: SampleState, is_a_stream: bool
 ) -> list[Moved]:
+    """Describes each changed value. One that goes on changing when the same reads are repeated *advances*."""
     changed = _holders_at(movement.at_all + movement.on_repeats, snapshot)
     advancing = _holders_at(movement.on_repeats, snapshot)
     advancing |= _iterators_in_use(snapshot, state)
     # Too few new entries may have come up for their order to show in the samples.
-    numbered = flow.numbered_names(_users_code(state))
+    numbered = updates.numbered_names(_users_code(state))
     advancing |= {path: holder for path, holder in changed.items() if holder.name in numbered}
     changed |= advancing
-    restless = _holders_at(movement.between_groups, snapshot)
+    changes_within_a_pass = _holders_at(movement.between_groups, snapshot)
 
     handles = frozenset(holder.name for holder in changed.values() if _is_a_handle(holder.value))
     caches = frozenset(holder.name for path, holder in changed.items() if path not in advancing)
@@ -75,13 +76,13 @@ def sort_changes(
         code = replace(_code_around(holder, state), caches=caches, handles=handles)
         described = _described(holder, code, keeps_changing)
         if is_a_stream and keeps_changing:
-            is_an_iterator = isinstance(holder.value, Iterator)
+            is_an_iterator = isinstance(holder.value, Iterator) or _holds_a_native_iterator(holder.value)
             described = replace(
                 described,
-                counts_passes=path not in restless and not is_an_iterator,
+                counts_passes=path not in changes_within_a_pass and not is_an_iterator,
                 starts_afresh=_starts_afresh(holder, code, state),
             )
-        if is_a_stream and path in movement.shrinking and path not in restless:
+        if is_a_stream and path in movement.shrinking and path not in changes_within_a_pass:
             described = replace(described, shrinks=True)
         if path in movement.overwritten and path not in advancing:
             described = replace(described, shared_buffer=_when_shared(holder.value))
@@ -97,7 +98,7 @@ def never_seen_to_move(snapshot: Snapshot, state: SampleState, seen: list[str]) 
     written: set[str] = set()
     for function in code.functions:
         written.update(write.name for write in effects_of(function).writes)
-    accumulated = flow.accumulated_names(code)
+    accumulated = updates.accumulated_names(code)
     is_a_stream = any(function.co_name == "__iter__" for function in code.functions)
 
     holders = {}
@@ -112,7 +113,8 @@ def never_seen_to_move(snapshot: Snapshot, state: SampleState, seen: list[str]) 
             _described(holder, code, keeps_changing=holder.name in accumulated), was_seen=False
         )
         if is_a_stream and described.keeps_changing:
-            # The last lines of a long stream's `__iter__` have had no chance to run.
+            # It did not move while samples were read, so it moves at most in the last lines of a pass,
+            # which a long stream has had no chance to run.
             described = replace(
                 described, counts_passes=True, starts_afresh=_starts_afresh(holder, code, state)
             )
@@ -133,13 +135,19 @@ def _holders_at(paths: list[str], snapshot: Snapshot) -> dict[str, Holder]:
 
 def _iterators_in_use(snapshot: Snapshot, state: SampleState) -> dict[str, Holder]:
     """A native iterator does not show its position, so the call of `next` must stand for the change."""
-    names = flow.advanced_iterators(_users_code(state))
+    names = updates.advanced_iterators(_users_code(state))
     holders = {}
     for holder in snapshot.holders():
-        is_native = not objects.attributes_of(holder.value)
-        if holder.name in names and holder.is_the_users and isinstance(holder.value, Iterator) and is_native:
+        if holder.name in names and holder.is_the_users and _holds_a_native_iterator(holder.value):
             holders[holder.path] = holder
     return holders
+
+
+def _holds_a_native_iterator(value: Any) -> bool:
+    """Returns True for an iterator such as `itertools.cycle`, and for a container of those."""
+    if objects.container_type(value) is not None:
+        value = next(iter(objects.stored_values(value)), None)
+    return isinstance(value, Iterator) and not objects.attributes_of(value)
 
 
 def _one_for_each_name(holders: dict[str, Holder], preferred: dict[str, Holder]) -> dict[str, Holder]:
@@ -163,7 +171,7 @@ def _described(holder: Holder, code: flow.SampleCode, keeps_changing: bool) -> M
         owner_classes=owner_classes,
         is_the_users=holder.is_the_users,
         reaches_samples=flow.reaches_samples(holder.name, is_a_variable, code),
-        is_a_number=isinstance(holder.value, int | float | np.number),
+        is_a_number=_is_a_number(holder.value),
         keeps_changing=keeps_changing,
     )
 
@@ -205,7 +213,7 @@ def _starts_afresh(holder: Holder, code: flow.SampleCode, state: SampleState) ->
     owners_methods = {method.__code__ for _, method in methods_of(type(holder.owner))}
     is_a_streams_own = any(method.co_name in ("__iter__", "__next__") for method in owners_methods)
     with_setters = replace(code, functions=(*code.functions, *setters))
-    return is_a_streams_own and holder.name in flow.reset_names(with_setters)
+    return is_a_streams_own and holder.name in updates.reset_names(with_setters)
 
 
 def _place_of_a_write(name: str, code: flow.SampleCode) -> str:
@@ -219,6 +227,12 @@ def _place_of_a_write(name: str, code: flow.SampleCode) -> str:
             if read.name == name:
                 return place_of(read.file, read.line)
     return ""
+
+
+def _is_a_number(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.ndim == 0
+    return isinstance(value, int | float | np.number)
 
 
 def _is_a_handle(value: Any) -> bool:

@@ -2,7 +2,8 @@
 
 1. small_shares.py finds the largest worker count at which the first few workers get a handful of samples.
 2. order.py shows that those shares are distinct, and that they come from one order.
-3. totals.py shows that no rows are lost or added: by a second split, by rounding, or by a limit.
+3. totals.py shows that no rows are lost or added: by a second split, by rounding, by a limit, or by a
+   tally that each worker keeps for itself.
 """
 
 import logging
@@ -49,6 +50,9 @@ def _survey_a_finite_stream(small: SmallShares) -> Split:
     if split.has_own_orders or split.overlaps:
         return split
     losses = totals.second_split_of(small)
+    own_tally = totals.own_tally_of(small)
+    if own_tally is not None:
+        return replace(losses, own_tally=own_tally)  # Skipped rows would be taken for a rounded share.
     return replace(
         losses,
         doubt=losses.doubt or split.doubt,

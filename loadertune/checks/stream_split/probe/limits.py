@@ -21,7 +21,11 @@ _DEEPEST = 32
 
 
 class Bound(NamedTuple):
-    """Two numbers that are compared to end a loop. `counter` need not be the one that moves."""
+    """Two numbers that are compared to end a loop.
+
+    The source does not say which of them is the counter, so each comparison gives a bound for both orders.
+    The wrong one is dropped later, since its `limit` moves.
+    """
 
     counter: int
     limit: int
@@ -29,11 +33,28 @@ class Bound(NamedTuple):
     is_a_slice: bool = False
 
 
+class Stage(NamedTuple):
+    """One of the iterators that all rows pass through."""
+
+    iterator: Any
+    place: str  # This is the line of the nearest generator, counting from the stream's end.
+    bounds: list[Bound]
+
+
 def bounds_of(iterator: Any) -> dict[str, Bound]:
     """Returns each bound under a name that it keeps while the stream runs, and has in every worker."""
     bounds: dict[str, Bound] = {}
+    for depth, stage in enumerate(stages_of(iterator)):
+        for number, bound in enumerate(stage.bounds):
+            bounds[f"{depth}.{number}"] = bound
+    return bounds
+
+
+def stages_of(iterator: Any) -> Iterator[Stage]:
+    """Follows a running stream from its end towards its source."""
     place = ""
-    for depth in range(_DEEPEST):
+    for _ in range(_DEEPEST):
+        outer = iterator
         found: list[Bound] = []
         if isinstance(iterator, types.GeneratorType) and iterator.gi_frame:
             loops = source.loops_around(iterator.gi_code, iterator.gi_frame.f_lineno)
@@ -48,10 +69,8 @@ def bounds_of(iterator: Any) -> dict[str, Bound]:
             found = [_bound_of_range(one, place) for one in inputs if isinstance(one, RANGE_ITERATORS)]
             iterator = _first_iterator([one for one in inputs if not isinstance(one, RANGE_ITERATORS)])
         else:
-            break
-        for number, bound in enumerate(found):
-            bounds[f"{depth}.{number}"] = bound
-    return bounds
+            return
+        yield Stage(outer, place, found)
 
 
 def _step_into_generator(generator: Any, loops: list[source.LoopNode], place: str) -> tuple[Any, list[Bound]]:

@@ -36,8 +36,8 @@ _NOT_ALIKE = Split(
     " the same seed in every worker, such as `info.seed - info.id`, and yield each row's id"
 )
 _NO_SPLIT = Split(
-    doubt="the stream shows no split between workers, so each may give the same rows. Split it by"
-    " `get_worker_info()`"
+    doubt="the stream shows no split that follows the number of workers, so they may repeat or lose rows."
+    " Take every `info.num_workers`-th row from `info.id` on, with `info = get_worker_info()`"
 )
 _TOO_SLOW = Split(doubt="some workers gave no samples in time, so their shares could not be compared")
 
@@ -71,6 +71,13 @@ class OrderTest:
         has_own_shuffle = reorders and any(share.seeds_its_own for share in small.shares)
         if not moves_with_the_seed and not has_own_shuffle:
             return _SHOWN
+        return self._judge_a_shuffled_stream(
+            reseeded, is_reordered_by_the_seed=moves_with_the_seed and reorders
+        )
+
+    def _judge_a_shuffled_stream(self, reseeded: list[Share], is_reordered_by_the_seed: bool) -> Split:
+        """Looks for one of the two proofs, since the first few shares may have missed each other by luck."""
+        small = self._small
         if not self._twins[0][WHOLE]:
             return _NOT_ALIKE  # Every field is noise, so no row can be recognised.
 
@@ -79,7 +86,7 @@ class OrderTest:
             return _SHOWN
         # A whole share that moves with the seed cannot have been shuffled only within itself.
         were_read_whole = small.were_read_whole and all(share.has_ended for share in reseeded)
-        if moves_with_the_seed and reorders and were_read_whole:
+        if is_reordered_by_the_seed and were_read_whole:
             return Split(has_own_orders=True)
         if small.is_dealt_by_file:
             return self._try_for_a_collision()

@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 
 from loadertune.analysis.source import is_library, place_of
 from loadertune.checks.stream_split.probe.limits import Bound, bounds_of
+from loadertune.checks.stream_split.probe.tallies import Tally, tallies_of
 from loadertune.protocol.reading import FakeWorker
 from loadertune.trial import seeds
 from loadertune.trial.inspecting import attributes
@@ -62,6 +63,8 @@ class Share:
     first_bounds: dict[str, Bound] = field(default_factory=dict)  # These are as at the first sample.
     last_bounds: dict[str, Bound] = field(default_factory=dict)
     size_at_last_bounds: int = 0
+    first_tallies: dict[str, Tally] = field(default_factory=dict)  # These are taken with the bounds.
+    last_tallies: dict[str, Tally] = field(default_factory=dict)
 
     # These are known only if calls were watched, and cover the code that ran up to the first sample.
     asking_places: set[str] = field(default_factory=set)  # These called `get_worker_info()`.
@@ -119,6 +122,7 @@ def _read_into(
     share.reorders = bool(names & _REORDERING_NAMES)
     share.size = 1
     share.first_bounds = bounds_of(stream)
+    share.first_tallies = tallies_of(stream)
     has_begun.set()
 
     while share.size < extent.samples:
@@ -133,6 +137,7 @@ def _read_into(
             _add(sample, share)
             if share.size <= _SAMPLES_FOR_BOUNDS:
                 share.last_bounds = bounds_of(stream)
+                share.last_tallies = tallies_of(stream)
                 share.size_at_last_bounds = share.size
 
 

@@ -2,7 +2,7 @@
 
 from loadertune.checks.stream_split.probe import comparing
 from loadertune.checks.stream_split.probe.limits import Bound
-from loadertune.checks.stream_split.probe.shares import Extent
+from loadertune.checks.stream_split.probe.shares import Extent, Share
 from loadertune.checks.stream_split.probe.small_shares import (
     A_MILLION,
     HANDFUL,
@@ -11,7 +11,7 @@ from loadertune.checks.stream_split.probe.small_shares import (
     children_of,
 )
 from loadertune.protocol.reading import FakeWorker
-from loadertune.protocol.split import Limit, Split
+from loadertune.protocol.split import Habit, Limit, OwnTally, Split
 
 _ONE_SAMPLE = Extent(samples=1, seconds=0.0)
 _LEAST_KEPT = 0.6  # A second split leaves half of the rows each time that the workers are doubled.
@@ -73,12 +73,9 @@ def limit_of(small: SmallShares, is_endless: bool) -> Limit | None:
     first = small.shares[0]
     if not first.first_bounds:
         return None
-    another_count = 3 if small.count == 2 else 2
-    (among_others,) = small.posing.read([FakeWorker(0, another_count)], _ONE_SAMPLE)
-
+    others = _other_shares(small)
     for name, bound in first.first_bounds.items():
         # A limit that comes before the split has also counted the rows that a later worker skipped.
-        others = (small.shares[-1], among_others)
         is_the_same_for_all = all(other.first_bounds.get(name) == bound for other in others)
         later = first.last_bounds.get(name)
         if not is_the_same_for_all or later is None or not _is_a_fixed_limit(bound, later):
@@ -86,24 +83,57 @@ def limit_of(small: SmallShares, is_endless: bool) -> Limit | None:
         counts_samples = later.counter - bound.counter == first.size_at_last_bounds - 1
         if not counts_samples and not bound.is_a_slice:
             continue
-        is_reached = is_endless or _has_more_than(bound.limit, counts_samples, small)
-        if is_reached is not False:
-            return Limit(bound.limit, bound.place, is_reached=bool(is_reached))
+        if is_endless or _surely_has_more_than(bound.limit, counts_samples, small):
+            return Limit(bound.limit, bound.place, is_reached=True)
+        if _may_have_more_than(bound.limit, counts_samples, small):
+            return Limit(bound.limit, bound.place, is_reached=False)
     return None
+
+
+def own_tally_of(small: SmallShares) -> OwnTally | None:
+    """Returns a tally of the rows so far that the stream acts on, and that each worker keeps for itself."""
+    first = small.shares[0]
+    if not first.first_tallies:
+        return None
+    others = _other_shares(small)
+    for name, tally in first.first_tallies.items():
+        # A tally that comes before the split also holds the rows that a later worker skipped.
+        is_the_same_for_all = all(other.first_tallies.get(name) == tally for other in others)
+        later = first.last_tallies.get(name)
+        if not is_the_same_for_all or later is None:
+            continue
+        growth_per_sample = (later.amount - tally.amount) / (first.size_at_last_bounds - 1)
+        if tally.description.habit is Habit.SKIPS:
+            if tally.amount > max(1, growth_per_sample):
+                return tally.description
+        elif growth_per_sample != 0:
+            return tally.description
+    return None
+
+
+def _other_shares(small: SmallShares) -> list[Share]:
+    """Returns the share of another worker, and that of the first worker among another number of them."""
+    another_count = 3 if small.count == 2 else 2
+    return [small.shares[-1], *small.posing.read([FakeWorker(0, another_count)], _ONE_SAMPLE)]
 
 
 def _is_a_fixed_limit(first: Bound, later: Bound) -> bool:
     return first.limit == later.limit and first.counter < first.limit < _NO_LIMIT
 
 
-def _has_more_than(limit: int, counts_samples: bool, small: SmallShares) -> bool | None:
-    """Returns whether the stream has more samples than the limit, or else more files. None is unknown."""
-    if not counts_samples:
-        return small.served > limit
+def _surely_has_more_than(limit: int, counts_samples: bool, small: SmallShares) -> bool:
+    """The limit is on samples, or else on files."""
+    if counts_samples:
+        return _fewest_samples(small) > _WELL_OVER * limit
+    return small.served > limit
+
+
+def _may_have_more_than(limit: int, counts_samples: bool, small: SmallShares) -> bool:
+    """Only the number of samples can be in doubt, since files have been counted."""
+    is_known_to_be_shorter = small.were_read_whole and _fewest_samples(small) <= limit
+    return counts_samples and not is_known_to_be_shorter
+
+
+def _fewest_samples(small: SmallShares) -> float:
     mean_size = sum(share.size for share in small.shares) / len(small.shares)
-    at_least = mean_size * small.served
-    if at_least > _WELL_OVER * limit:
-        return True
-    if small.were_read_whole and at_least <= limit:
-        return False
-    return None
+    return mean_size * small.served

@@ -1,0 +1,116 @@
+"""Recognises the ways in which sample code updates a value, such as counting, numbering and resetting.
+
+A few dozen reads may never take the branch that updates it, so the source has to tell.
+"""
+
+import ast
+
+from loadertune.analysis import source
+from loadertune.analysis.flow import SampleCode, objects_behind, without_indexing
+
+_ACCUMULATING_CALLS = {"append", "appendleft", "extend", "insert"}
+_ADVANCING_CALLS = {"next", "islice"}
+
+
+def accumulated_names(code: SampleCode) -> set[str]:
+    """Returns the names that some statement changes further each time that it runs.
+
+    Such statements are `self.calls += 1`, `self.bank.append(row)` and `self.ids[word] = len(self.ids)`.
+    """
+    names = _counters(code) | _growing_lists(code)
+    for node in code.nodes:
+        match node:
+            case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[container]):
+                # A list that is used as a set, such as one of known bad files, only saves trying them again.
+                names.discard(source.name_of(container))
+    return _with_their_origins(names, code) | numbered_names(code)
+
+
+def numbered_names(code: SampleCode) -> set[str]:
+    """Returns the containers that number their entries as they come.
+
+    That is done by `ids[word] = len(ids)`, by `ids[word] = self.next_id` with a counter, and by
+    `words.append(word)` with `words.index(word)`.
+    """
+    counters = _counters(code)
+    growing_lists = _growing_lists(code)
+    names = set()
+    for node in code.nodes:
+        match node:
+            case ast.Assign(targets=[ast.Subscript(value=mapping)], value=value):
+                if _is_the_next_number(value, mapping, counters):
+                    names.add(source.name_of(mapping))
+            case ast.Call(func=ast.Attribute(value=mapping, attr="setdefault"), args=[_, value]):
+                if _is_the_next_number(value, mapping, counters):
+                    names.add(source.name_of(mapping))
+            case ast.Call(func=ast.Attribute(value=container, attr="index")):
+                if source.name_of(container) in growing_lists:
+                    names.add(source.name_of(container))
+    return _with_their_origins(names, code)
+
+
+def reset_names(code: SampleCode) -> set[str]:
+    """Returns the names that are given a value which does not depend on their old one."""
+    names = set()
+    for node in code.nodes:
+        if not isinstance(node, ast.Assign):
+            continue
+        used = {source.name_of(part) for part in ast.walk(node.value) if isinstance(part, ast.expr)}
+        for target in node.targets:
+            parts = target.elts if isinstance(target, ast.Tuple) else [target]
+            names |= {source.name_of(part) for part in parts} - used
+    return names
+
+
+def advanced_iterators(code: SampleCode) -> set[str]:
+    """Returns the names in calls such as `next(self.reader)` and `next(self.pools[label])`."""
+    names: set[str] = set()
+    for node in code.nodes:
+        if isinstance(node, ast.Call) and source.name_of(node.func) in _ADVANCING_CALLS and node.args:
+            names.update(map(source.name_of, objects_behind(node.args[0])))
+
+    containers: set[str] = set()  # These are for code such as `pool = self.pools[label]`.
+    for node in code.nodes:
+        if isinstance(node, ast.Assign) and source.name_of(node.targets[0]) in names:
+            containers.update(map(source.name_of, objects_behind(node.value)))
+        elif isinstance(node, ast.For | ast.comprehension) and source.name_of(node.target) in names:
+            containers.update(map(source.name_of, objects_behind(node.iter)))
+    return names | containers
+
+
+def _counters(code: SampleCode) -> set[str]:
+    """Returns the names in statements such as `self.calls += 1` and `self.calls = self.calls + 1`."""
+    names = set()
+    for node in code.nodes:
+        match node:
+            case ast.AugAssign(target=target):
+                names.add(source.name_of(without_indexing(target)))
+            case ast.Assign(targets=[target], value=ast.BinOp(left=left, op=ast.Add() | ast.Sub())):
+                if ast.unparse(target) == ast.unparse(left):
+                    names.add(source.name_of(without_indexing(target)))
+    return names
+
+
+def _growing_lists(code: SampleCode) -> set[str]:
+    names = set()
+    for node in code.nodes:
+        match node:
+            case ast.Call(func=ast.Attribute(value=container, attr=method)) if method in _ACCUMULATING_CALLS:
+                names.add(source.name_of(container))
+    return names
+
+
+def _is_the_next_number(value: ast.expr, mapping: ast.expr, counters: set[str]) -> bool:
+    if f"len({ast.unparse(mapping)})" in ast.unparse(value):
+        return True
+    # A local variable with such an update is more likely a sample that is being worked on.
+    return isinstance(value, ast.Attribute) and value.attr in counters
+
+
+def _with_their_origins(names: set[str], code: SampleCode) -> set[str]:
+    """Adds `ids` for `table`, where the code has `table = self.ids`."""
+    origins = set()
+    for node in code.nodes:
+        if isinstance(node, ast.Assign) and source.name_of(node.targets[0]) in names:
+            origins.add(source.name_of(node.value))
+    return (names | origins) - {""}
