@@ -122,3 +122,19 @@ def test_only_project_files_that_import_the_module_are_searched(tmp_path, monkey
     (tmp_path / "tools" / "train.py").write_text("from project.rows import Rows\nRows().counts")
     (tmp_path / "plot.py").write_text("import sys\nrows = sys.counts")
     assert readers.project_files_using("rows", "counts") == [str(tmp_path / "tools" / "train.py")]
+
+
+@pytest.mark.parametrize(
+    ("script", "is_found"),
+    [
+        ("for epoch in range(3):\n    train(loader)\n    show(loader.dataset[0])", True),
+        ("for batch in train_loader:\n    show(train_ds[0])", True),
+        ("show(dataset[0])\nfor batch in loader:\n    train(batch)", False),
+        ("for index in range(3):\n    show(dataset[index])", False),
+    ],
+)
+def test_only_a_sample_that_is_read_as_training_goes_on_counts(script, is_found, tmp_path):
+    path = tmp_path / "train.py"
+    path.write_text(script)
+    program = readers.Program([str(path)], (), is_whole=True, constructors=frozenset())
+    assert (readers.first_sample_read_in_training(program) is not None) == is_found

@@ -19,6 +19,7 @@ from loadertune.analysis.program import Function, Global, Import, Program, Scope
 _CONDITIONAL = (ast.If, ast.Try, ast.Match, ast.For, ast.While)
 _FACTORY = re.compile(r"getattr|eval|instantiate|import_module|get|(create|build|make|get|load)_\w*(?<!dir)")
 _NAMES_CODE = re.compile(r"(?i)transforms?$|collat|_(fn|cls|class)$")
+_GIVE_NUMBERS = {"max", "min", "sum", "abs", "round", "len", "int", "float", "item"}
 _USUAL_SETTINGS = {"args", "opt", "opts", "cfg", "config", "FLAGS", "environ", "getenv", "argv"}
 
 
@@ -73,9 +74,8 @@ class Origins:
         elif isinstance(node, ast.Subscript):
             self._has_a_branch |= not _is_a_literal(node.slice) and not isinstance(node.slice, ast.Slice)
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
-            self._has_a_branch |= any(settings) and _is_a_list_of_objects(
-                node.left
-            )  # It may be taken 0 times.
+            # The list may be taken 0 times.
+            self._has_a_branch |= any(settings) and _is_a_list_of_objects(node.left)
         elif isinstance(node, ast.ListComp):
             self._has_a_branch |= any(settings) and any(
                 _is_a_list_of_objects(g.iter) for g in node.generators
@@ -128,9 +128,7 @@ class Origins:
             if is_rebound or name not in map(root_name_of, targets):
                 continue
             self.add(statement.value)
-            may_be_code = any(isinstance(node, ast.Call | ast.Lambda) for node in ast.walk(statement.value))
-            may_be_code |= isinstance(statement.value, ast.Name)
-            self._has_a_branch |= may_be_code and self._is_conditional(statement)
+            self._has_a_branch |= _may_be_code(statement.value) and self._is_conditional(statement)
 
     def _trace_binder(self, name: str, binder: ast.AST) -> bool:
         if isinstance(binder, ast.arg):
@@ -362,6 +360,14 @@ class Origins:
         if not isinstance(parent, ast.Assign | ast.AnnAssign):
             return False
         return parent.value is None or _is_a_literal(parent.value)
+
+
+def _may_be_code(value: ast.expr) -> bool:
+    """Returns False for a value that is plainly data, such as `max(best, accuracy)`."""
+    if isinstance(value, ast.Call) and source.name_of(value.func) in _GIVE_NUMBERS:
+        return False
+    has_a_call = any(isinstance(node, ast.Call | ast.Lambda) for node in ast.walk(value))
+    return has_a_call or isinstance(value, ast.Name)
 
 
 def _is_a_literal(node: ast.expr) -> bool:
