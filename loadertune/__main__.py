@@ -3,6 +3,9 @@ import sys
 
 def main() -> None:
     try:
+        from loadertune import libraries
+
+        libraries.prefer_libraries()
         from loadertune import cli  # slow enough to be interrupted
 
         cli.main()

@@ -14,6 +14,7 @@ BASICS = {
     "analysis": set(),
     "errors": set(),
     "version": set(),
+    "libraries": set(),
     "results": set(),
     "units": {"errors"},
     "debug": {"units"},

@@ -13,6 +13,7 @@ from loadertune.results import BatchShape, Calibration, Context, Finding, Settin
 from loadertune.target import Script
 
 GREETING = b"\nloadertune trial process\n"  # whatever Python printed while starting comes before this
+BUILD_SEED = 0x10AD  # Every trial process builds with this seed, so that all make the same random split.
 _LENGTH = struct.Struct("!Q")
 Answer = TypeVar("Answer", covariant=True)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from loadertune import debug
 from loadertune.script import trackers
 from loadertune.script.files import folders
 from loadertune.script.files.leftovers import Leftovers
@@ -12,8 +13,11 @@ from loadertune.script.files.plan import Plan
 from loadertune.script.files.undoing import undo_the_rest
 from loadertune.supervisor.processes.launcher import LocalLauncher
 from loadertune.supervisor.processes.output import Echo
-from loadertune.supervisor.processes.process import TrialProcess, fresh_python
+from loadertune.supervisor.processes.process import TrialProcess, start_python
+from loadertune.supervisor.processes.startup import host_script_for
 from loadertune.target import Script
+
+_SERVER = "loadertune.script.inside.server"
 
 Exchange = Callable[[Any], list[Any]]  # gives every rank's value, by rank
 
@@ -23,7 +27,7 @@ class ScriptLauncher(LocalLauncher):
         self, script: Script, echo: Echo | None, node: str = "", exchange: Exchange | None = None
     ) -> None:
         """A node's ranks share one view of the files, which its first rank looks after."""
-        super().__init__(echo, server="loadertune.script.inside.server")
+        super().__init__(echo)
         exchange = exchange or (lambda value: [value])
         own = os.path.realpath(self.folder)
         everyone = exchange((node, own))
@@ -55,7 +59,8 @@ class ScriptLauncher(LocalLauncher):
         plan.save()
         prefix = folders.command_prefix(plan) if plan.isolated else []
         variables = trackers.switched_off(folder)
-        child = fresh_python(folder, self._echo, file_system_sharing, self._server, prefix, variables)
+        source = host_script_for(_SERVER, str(folder), file_system_sharing, debug.is_enabled())
+        child = start_python(source, folder, self._echo, variables, prefix)
         process = TrialProcess(self._cleanup, folder, self._echo, child)
         self._started[folder.name] = process
         return process

@@ -12,12 +12,27 @@ from pathlib import Path
 
 from loadertune.machine import processes
 from loadertune.protocol.messages import GREETING
-from loadertune.trial import private_log
+from loadertune.trial import child_processes, private_log
 from loadertune.trial.channel import Channel
 
 
 def main(server: str, folder: str, file_system_sharing: bool, sends_its_log: bool) -> None:
     """`server` names a module with a function `serve(channel, import_seconds)`."""
+    channel = open_channel(folder, sends_its_log)
+    began = time.perf_counter()
+    importlib.import_module("torch")
+    import_seconds = time.perf_counter() - began
+    if file_system_sharing:
+        child_processes.share_by_file_system()
+    allow_any_worker_count()
+    serve = importlib.import_module(server).serve
+    with then_exit():
+        channel.send("ready")
+        serve(channel, import_seconds)
+
+
+def open_channel(folder: str, sends_its_log: bool) -> Channel:
+    """Does all of a trial process's set-up that needs no torch."""
     # The pipes move to private descriptors, so that nothing the user's code prints or reads can touch them.
     requests = os.fdopen(os.dup(0), "rb")
     replies = os.fdopen(os.dup(1), "wb")
@@ -32,23 +47,17 @@ def main(server: str, folder: str, file_system_sharing: bool, sends_its_log: boo
         private_log.separate()
 
     processes.cores_at_start()  # Importing an OpenMP runtime may bind this process to fewer cores.
-    began = time.perf_counter()
-    importlib.import_module("torch")
-    import_seconds = time.perf_counter() - began
-    from loadertune.trial import internals
-
     processes.prefer_for_oom_kill()
     processes.print_stacks_when_asked()
-    internals.call_in_spawned_children(processes.print_stacks_when_asked)
-    internals.call_in_spawned_children(private_log.separate)
-    internals.keep_temporary_files_in(folder)
-    if file_system_sharing:
-        internals.share_by_file_system()
+    child_processes.call_in_spawned_children(processes.print_stacks_when_asked)
+    child_processes.call_in_spawned_children(private_log.separate)
+    child_processes.keep_temporary_files_in(folder)
+    return channel
+
+
+def allow_any_worker_count() -> None:
+    """Torch warns of more workers than cores, which the user's filters may have made an error."""
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    serve = importlib.import_module(server).serve
-    with then_exit():
-        channel.send("ready")
-        serve(channel, import_seconds)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -18,25 +18,25 @@ _group: Any = None
 _store: Any = None
 
 
-def _connect(prefix: str) -> tuple[int, int]:
+def _connect(prefix: str, environment: Mapping[str, str]) -> tuple[int, int]:
     global _store
     stores: Any = dist
-    store = stores.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_TIMEOUT)
+    store = stores.TCPStore(environment["MASTER_ADDR"], int(environment["MASTER_PORT"]), timeout=_TIMEOUT)
     _store = stores.PrefixStore(prefix, store)
-    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return int(environment["RANK"]), int(environment["WORLD_SIZE"])
 
 
 def join(prefix: str) -> None:
     global _group
-    rank, ranks = _connect(prefix)
+    rank, ranks = _connect(prefix, os.environ)
     dist.init_process_group("gloo", store=_store, rank=rank, world_size=ranks, timeout=_TIMEOUT)
     _group = dist.group.WORLD
 
 
-def join_beside_a_script(prefix: str) -> None:
+def join_beside_a_script(prefix: str, environment: Mapping[str, str]) -> None:
     """The default group is the script's to make. It gets a new store, since torchrun's holds stale keys."""
     global _group
-    rank, ranks = _connect(prefix)
+    rank, ranks = _connect(prefix, environment)
     _group = vars(dist)["ProcessGroupGloo"](_store, rank, ranks, _TIMEOUT)
     if not rank:
         with socket.create_server(("", 0)) as free:

@@ -6,11 +6,9 @@ parts put each new file in the journal, so that it can be removed afterwards.
 """
 
 import builtins
-import contextlib
 import errno
 import functools
 import hashlib
-import importlib
 import io
 import logging
 import os
@@ -20,10 +18,8 @@ import textwrap
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
-
-import numpy as np
-import torch
 
 from loadertune.script.files.command_changes import changed_by
 from loadertune.script.files.commands import UNKNOWN, Command
@@ -31,7 +27,7 @@ from loadertune.script.files.ownership import Ownership, everything_in, real_pat
 from loadertune.script.files.plan import Plan
 from loadertune.script.inside import audit
 from loadertune.script.inside.listener import Listener
-from loadertune.trial import patches, private_log
+from loadertune.trial import import_hooks, patches, private_log
 
 logger = logging.getLogger(__name__)
 
@@ -71,13 +67,10 @@ class FileGuard(Listener):
         diverts = "to divert writes to older files"
         redirect(builtins, "open", self._open, diverts)
         redirect(os, "open", self._open_descriptor, diverts)
-        redirect(torch, "save", functools.partial(self._save, 1, "f"), diverts)
-        redirect(np, "savetxt", functools.partial(self._save, 0, "fname"), diverts)
-        with contextlib.suppress(ImportError):
-            redirect(importlib.import_module("sqlite3"), "connect", self._connect, diverts)
-        with contextlib.suppress(ImportError):
-            safetensors = importlib.import_module("safetensors")
-            redirect(safetensors, "serialize_file", functools.partial(self._save, 1, "filename"), diverts)
+        _redirect_once_imported("torch", "save", functools.partial(self._save, 1, "f"))
+        _redirect_once_imported("numpy", "savetxt", functools.partial(self._save, 0, "fname"))
+        _redirect_once_imported("sqlite3", "connect", self._connect)
+        _redirect_once_imported("safetensors", "serialize_file", functools.partial(self._save, 1, "filename"))
         for name in ("utime", "chmod"):
             redirect(os, name, self._set_metadata, "to keep the times and modes of older files")
         for name in ("rename", "replace"):
@@ -89,7 +82,7 @@ class FileGuard(Listener):
         windows = sys.modules.get("_winapi")
         if windows:
             patches.remove(windows, "CopyFile2", "to make shutil.copy2 use `open`")
-        _map_large_files_privately()
+        import_hooks.when_imported("numpy", functools.partial(_map_large_files_privately, time.time()))
 
     def _open(
         self, open_: Callable[..., Any], file: Any, mode: str = "r", *rest: Any, **keywords: Any
@@ -185,7 +178,8 @@ class FileGuard(Listener):
         if not flags & _WRITING:
             return
         path = self._guarded_path(file, follow=True)
-        if path:
+        # A folder is named here by `tempfile`, as it is about to make a new file in it.
+        if path and not os.path.isdir(path):
             if not flags & os.O_EXCL:
                 self._stop_for_older("overwrite", path)
             self.files.note_if_new(path)
@@ -235,6 +229,16 @@ class FileGuard(Listener):
                 self.stop(f"{verb} {path}")
 
 
+def _redirect_once_imported(library: str, name: str, redirect: patches.Redirect) -> None:
+    """The script must be the first to import a library, which may read variables that the script sets."""
+
+    def patch(module: ModuleType) -> None:
+        if hasattr(module, name):  # A project's own module may have the library's name.
+            patches.redirect_everywhere(module, name, redirect, "to divert writes to older files")
+
+    import_hooks.when_imported(library, patch)
+
+
 def _writable_database(name: str, is_a_uri: bool) -> str | None:
     """Returns the file that `sqlite3.connect` could write to, if there is one."""
     if is_a_uri and name.startswith("file:"):
@@ -261,10 +265,9 @@ def _rename(rename: Callable[..., None], src: Any, dst: Any, **keywords: Any) ->
             os.remove(src)
 
 
-def _map_large_files_privately() -> None:
+def _map_large_files_privately(began: float, np: Any) -> None:
     """numpy.memmap opens for writing by default, and either protection would then copy a whole dataset."""
     original: Any = np.memmap.__new__
-    began = time.time()
 
     def is_large_and_older(file: Any) -> bool:
         path = real_path(file)

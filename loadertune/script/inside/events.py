@@ -53,8 +53,8 @@ class Phase(Listener):
 
 
 class ScriptEvents:
-    def __init__(self) -> None:
-        self.folder = os.getcwd()
+    def __init__(self, folder: str | None = None) -> None:
+        self.folder = folder or os.getcwd()  # The script was started in this folder.
         self.loaders = Loaders(self.folder)
         self.progress = Progress()
         self.phase = Phase()

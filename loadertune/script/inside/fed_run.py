@@ -11,7 +11,7 @@ import os
 import statistics
 import sys
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from loadertune.answer.pasting import pasting
 from loadertune.frameworks.base import Unwrapped
@@ -19,14 +19,13 @@ from loadertune.protocol.messages import Feed, UserError
 from loadertune.results import Failure, Trial
 from loadertune.script.inside.devices import await_devices
 from loadertune.script.inside.events import Fetch, PassCut, Phase
+from loadertune.script.inside.host import ScriptHost
 from loadertune.script.inside.later_run import ReachLoader
 from loadertune.script.inside.loaders import SeenLoader
 from loadertune.script.inside.runner import ScriptRunner
 from loadertune.script.inside.stops import Stop
-from loadertune.target import Script
 from loadertune.trial import internals
 from loadertune.trial.building.builder import BuiltLoader
-from loadertune.trial.channel import Channel
 from loadertune.trial.failures import failure_of
 from loadertune.trial.loaders import LoaderFactory
 from loadertune.trial.peers import Peers
@@ -39,9 +38,9 @@ _LONGEST_CRASH_REASON = 110
 BuildLoader = Callable[[Unwrapped], BuiltLoader]
 
 
-def feed_steps(script: Script, channel: Channel, build: BuildLoader) -> NoReturn:
-    runner = ScriptRunner(script, channel)
-    ReachFedLoader(runner, build).run()
+def feed_steps(host: ScriptHost, build: BuildLoader) -> None:
+    runner = ScriptRunner(host)
+    ReachFedLoader(runner, build).follow()
 
 
 def _why_no_more_steps(stop: Stop) -> UserError:

@@ -22,16 +22,16 @@ import torch
 
 from loadertune.script.inside import loops, steps
 from loadertune.script.inside.events import Fetch, PassCut, Phase, is_being_built
+from loadertune.script.inside.host import ScriptHost
 from loadertune.script.inside.instruments import Instruments
 from loadertune.script.inside.loaders import SeenLoader
 from loadertune.script.inside.observations import Observations
 from loadertune.script.inside.progress import is_optimizer
 from loadertune.script.inside.run_length import framework_loop_in, run_length
 from loadertune.script.inside.runner import ScriptRunner
+from loadertune.script.inside.set_up_notes import SetUpNotes
 from loadertune.script.inside.stops import Stop
-from loadertune.target import Script
 from loadertune.trial import internals
-from loadertune.trial.channel import Channel
 from loadertune.trial.peers import Peers
 
 _MOST_UPDATES_A_BATCH = 32  # With more than this, the script trains on batches that it has stored.
@@ -41,12 +41,12 @@ _SHORT_EPOCHS_SECONDS = 3.0  # No further short epoch begins after this long.
 _LONGEST_EPOCH_END = 45.0
 
 
-def observe_script(script: Script, channel: Channel) -> NoReturn:
-    runner = ScriptRunner(script, channel)
+def observe_script(host: ScriptHost, notes: SetUpNotes) -> None:
+    runner = ScriptRunner(host)
     runner.install()
-    instruments = Instruments(runner)
+    instruments = Instruments(runner, notes)
     instruments.install()
-    runner.run(FindLoader(runner, instruments))
+    runner.follow(FindLoader(runner, instruments))
 
 
 class FindLoader(Phase):

@@ -1,12 +1,9 @@
 """The listeners that watch a script's first run, whatever its phase, and the answer that they add up to."""
 
-import atexit
 import time
-from argparse import ArgumentParser
 from typing import Any
 
 from loadertune.protocol.found import FoundLoaders
-from loadertune.script.files.cache_watcher import CacheWatcher
 from loadertune.script.inside import loops, source
 from loadertune.script.inside.changes.sample_reads import SampleReads
 from loadertune.script.inside.changes.watcher import ChangeWatcher
@@ -16,37 +13,26 @@ from loadertune.script.inside.listener import Listener
 from loadertune.script.inside.loaders import SeenLoader
 from loadertune.script.inside.observations import Observations
 from loadertune.script.inside.runner import ScriptRunner
-from loadertune.script.inside.spawning import TopLevel
+from loadertune.script.inside.set_up_notes import SetUpNotes
 from loadertune.script.inside.step_timer import StepTimer
 
 
 class Instruments:
-    def __init__(self, runner: ScriptRunner) -> None:
+    def __init__(self, runner: ScriptRunner, notes: SetUpNotes) -> None:
         self.timer = StepTimer(runner.events.progress)
         self.last_training_batch: Any = None
         self._events = runner.events
         self._journal = runner.guard.files.journal
-        self._top_level = TopLevel(runner.events.folder)
-        self._caches = CacheWatcher()
-        self._parsers: list[ArgumentParser] = []
+        self._top_level = notes.top_level
+        self._caches = notes.caches
+        self._parsers = notes.parsers
         self._stack_at_the_step: loops.Stack = []
         self._loops_around_the_step: list[loops.Loop] = []
         self._training_changes: ChangeWatcher | None = None
         self._set_up_ended = 0.0  # This is on `time.time()`, to be compared with the times of files.
 
     def install(self) -> None:
-        events = self._events
-        events.call_before(
-            atexit, "register", self._top_level.registering, "to see the script's exit handlers"
-        )
-        events.call_before(
-            ArgumentParser, "parse_known_args", self._note_parser, "to find the script's flags"
-        )
-        self._caches.install()
-        events.add(self.timer, self._top_level, self._caches)
-
-    def _note_parser(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
-        self._parsers.append(parser)
+        self._events.add(self.timer)
 
     def end_the_set_up(self, seen: Observations) -> None:
         self._set_up_ended = time.time()

@@ -12,17 +12,16 @@ from typing import Any, NoReturn
 from loadertune.frameworks.base import Unwrapped
 from loadertune.script.inside import loops, sites
 from loadertune.script.inside.events import Fetch, Phase, is_being_built
+from loadertune.script.inside.host import ScriptHost
 from loadertune.script.inside.loaders import SeenLoader
 from loadertune.script.inside.runner import ScriptRunner
 from loadertune.script.inside.stops import Stop
-from loadertune.target import Script
 from loadertune.trial import internals
-from loadertune.trial.channel import Channel
 
 
-def take_loader(script: Script, channel: Channel, serve: Callable[[Unwrapped], None]) -> NoReturn:
-    runner = ScriptRunner(script, channel)
-    TakeLoader(runner, serve).run()
+def take_loader(host: ScriptHost, serve: Callable[[Unwrapped], None]) -> None:
+    runner = ScriptRunner(host)
+    TakeLoader(runner, serve).follow()
 
 
 class ReachLoader(Phase):
@@ -46,7 +45,7 @@ class ReachLoader(Phase):
         """Is called as the script wants the first batch of that pass, and returns the batch to give it."""
         raise NotImplementedError
 
-    def run(self) -> NoReturn:
+    def follow(self) -> None:
         channel = self.runner.channel
         channel.run_folder /= (
             f"loader-{self.runner.script.tuned}"  # The data checks keep their indices there.
@@ -54,7 +53,7 @@ class ReachLoader(Phase):
         channel.run_folder.mkdir(exist_ok=True)
         self.runner.install()
         self.runner.events.undo_with_the_rest(internals.start_no_workers(self._is_about_to_arrive))
-        self.runner.run(self)
+        self.runner.follow(self)
 
     def has_arrived(self, used: SeenLoader) -> bool:
         number, iteration = self.stop_at

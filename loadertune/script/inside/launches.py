@@ -8,19 +8,16 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
-
-import torch
-from torch.utils.data import get_worker_info
 
 from loadertune import frameworks
 from loadertune.analysis.source import is_library
 from loadertune.script.files.commands import Command
 from loadertune.script.inside.listener import Listener
-from loadertune.trial import internals, patches
+from loadertune.trial import child_processes, import_hooks, patches
 
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "mpirun", "srun"}
-_TORCH = Path(torch.__file__).parent
 _ADVICE = """\
 It trains in processes of its own, which `loadertune run` cannot follow.
 Run it with one device, or let torchrun start the processes:
@@ -52,18 +49,23 @@ class LaunchGuard(Listener):
         self._alarm = alarm
         self._refuse = refuse
         self._is_installed = False
+        self._undo = contextlib.ExitStack()
 
-    def install(self) -> patches.Undo:
-        undo = contextlib.ExitStack()
+    def install(self) -> None:
+        import_hooks.when_imported("torch", self._patch_torch)
+        child_processes.call_in_spawned_children(watch_child, self._alarm)
+        self._is_installed = True
+
+    def uninstall(self) -> None:
+        self._is_installed = False
+        child_processes.stop_calling_in_spawned_children(watch_child)
+        self._undo.close()
+
+    def _patch_torch(self, torch: ModuleType) -> None:
         # `torch.multiprocessing.spawn` is a function, which hides the module of that name.
         for module in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
             purpose = "to stop a script that trains in processes of its own"
-            undo.callback(patches.call_before(module, "start_processes", self._spawning, purpose))
-        internals.call_in_spawned_children(_watch_child, self._alarm)
-        undo.callback(internals.stop_calling_in_spawned_children, _watch_child)
-        self._is_installed = True
-        undo.callback(setattr, self, "_is_installed", False)
-        return undo.close
+            self._undo.callback(patches.call_before(module, "start_processes", self._spawning, purpose))
 
     def command_starting(self, command: Command) -> None:
         launched = why_it_trains(command)
@@ -108,7 +110,9 @@ def why_it_trains(command: Command) -> str | None:
 
 def _is_a_training_script(path: Path) -> bool:
     # A library's own helper, such as torch.compile's worker, imports torch without training.
-    if is_library(str(path)) or path.is_relative_to(_TORCH) or not os.path.isfile(path):
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None)
+    is_torchs = torch_file is not None and path.is_relative_to(Path(torch_file).parent)
+    if is_library(str(path)) or is_torchs or not os.path.isfile(path):
         return False
     packages = "|".join(frameworks.training_packages())
     imports_one = rf"(?m)^\s*(import|from) ({packages})\b"
@@ -117,13 +121,21 @@ def _is_a_training_script(path: Path) -> bool:
 
 def _stop_unless_in_a_worker(alarm: Alarm) -> None:
     """A worker may use a loader inside its dataset, but any other child that does so is training."""
+    from torch.utils.data import get_worker_info  # This module is imported before torch is.
+
     if get_worker_info() is None:
         alarm.raise_from_a_child(f"was stopped as a child process began to load data.\n{_ADVICE}")
 
 
-def _watch_child(alarm: Alarm) -> None:
-    """Runs in each spawned child, which has none of our patches."""
-    internals.hook_iterators(
-        starting=lambda iterator, loader: _stop_unless_in_a_worker(alarm),
-        fetching=lambda iterator, fetch: fetch(),
-    )
+def watch_child(alarm: Alarm) -> None:
+    """Runs in each child that has none of our patches: it was spawned, or forked before torch's import."""
+
+    def hook_iterators(_torch: ModuleType) -> None:
+        from loadertune.trial import internals
+
+        internals.hook_iterators(
+            starting=lambda iterator, loader: _stop_unless_in_a_worker(alarm),
+            fetching=lambda iterator, fetch: fetch(),
+        )
+
+    import_hooks.when_imported("torch", hook_iterators)

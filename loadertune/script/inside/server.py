@@ -1,32 +1,110 @@
-"""The entry point of a trial process that runs a training script."""
+"""The entry point of a trial process that runs a training script.
 
-from loadertune.frameworks.base import Unwrapped
-from loadertune.protocol.messages import Build, FindLoaders
-from loadertune.script.inside.fed_run import feed_steps
-from loadertune.script.inside.first_run import observe_script
-from loadertune.script.inside.later_run import take_loader
+It starts the script in a process that has imported neither torch nor NumPy. The script's own `import torch`
+then brings in following.py, before that statement ends.
+"""
+
+import contextlib
+import os
+import random
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Iterator
+
+import psutil
+
+from loadertune.protocol.messages import BUILD_SEED, Build, FindLoaders
+from loadertune.script.inside import launches, main_module, own_modules
+from loadertune.script.inside.host import ScriptHost
+from loadertune.script.inside.set_up_notes import SetUpNotes
+from loadertune.script.inside.stops import Stop
 from loadertune.target import Script
-from loadertune.trial import peers
-from loadertune.trial.building.builder import Builder
-from loadertune.trial.channel import Channel
-from loadertune.trial.server import answer_requests
+from loadertune.trial import child_processes, import_hooks
+from loadertune.trial import main as trial_main
 
 
-def serve(channel: Channel, import_seconds: float) -> None:
-    request = channel.receive()
-    assert isinstance(request, Build | FindLoaders)
-    if request.group:
-        peers.join_beside_a_script(request.group)
-    if isinstance(request, FindLoaders):
-        observe_script(request.script, channel)
+def main(
+    pythons_path: list[str],
+    pythons_modules: list[str],
+    folder: str,
+    file_system_sharing: bool,
+    sends_its_log: bool,
+) -> None:
+    """The first two arguments are `sys.path` and the modules as Python left them, before any code of ours."""
+    channel = trial_main.open_channel(folder, sends_its_log)
+    with trial_main.then_exit():
+        channel.send("ready")
+        request = channel.receive()
+        assert isinstance(request, Build | FindLoaders)
+        script = request.script if isinstance(request, FindLoaders) else request.options.target
+        assert isinstance(script, Script)
 
-    builder = Builder(request, import_seconds)
-    script = request.options.target
-    assert isinstance(script, Script)
-    if request.feeds_the_script:
-        feed_steps(script, channel, builder.finish)
+        our_path = list(sys.path)
+        script_path = main_module.path_for(script, pythons_path)
+        child_processes.call_first_in_spawned_children(own_modules.separate, our_path, script_path)
+        host = ScriptHost(script, channel)
+        host.install()
+        _seed_the_generators()
+        ScriptStart(host, request, file_system_sharing).await_torch()
 
-    def run_trials(loader: Unwrapped) -> None:
-        answer_requests(channel, lambda: builder.finish(loader))
+        sys.path[:] = script_path
+        own_modules.separate(our_path, script_path, ours_alone=sys.modules.keys() - pythons_modules)
+        host.run()
 
-    take_loader(script, channel, run_trials)
+
+def _seed_the_generators() -> None:
+    """Makes every run build the same random split. A seed that the script sets comes later, and wins."""
+    random.seed(BUILD_SEED)
+    import_hooks.when_imported("numpy.random", lambda module: module.seed(BUILD_SEED))
+    import_hooks.when_imported("torch", lambda torch: torch.default_generator.manual_seed(BUILD_SEED))
+
+
+class ScriptStart:
+    """Keeps what is known as the script starts, until it has imported torch and can be followed."""
+
+    def __init__(self, host: ScriptHost, request: Build | FindLoaders, file_system_sharing: bool) -> None:
+        self.host = host
+        self.request = request
+        self.file_system_sharing = file_system_sharing
+        self.notes = SetUpNotes(host)
+        self.environment = dict(os.environ)  # The script may change the variables that name the other ranks.
+        # These two are what the script's own lines took before the import of torch.
+        self.early_seconds = 0.0
+        self.early_bytes = 0
+        self.import_seconds = 0.0
+        self._began = time.perf_counter()
+        self._bytes_at_first = psutil.Process().memory_info().rss
+        self._has_torch = False
+
+    def await_torch(self) -> None:
+        if isinstance(self.request, FindLoaders):
+            self.notes.install()
+        import_hooks.around_imports(lambda name: name == "torch" and not self._has_torch, self._importing)
+
+    @contextlib.contextmanager
+    def _importing(self) -> Iterator[None]:
+        import_began = time.perf_counter()
+        self.early_seconds = import_began - self._began
+        self.early_bytes = max(0, psutil.Process().memory_info().rss - self._bytes_at_first)
+        yield
+        self.import_seconds = time.perf_counter() - import_began
+        self._has_torch = True
+        if self.host.is_in_a_child:
+            launches.watch_child(self.host.alarm)
+        else:
+            self._follow()
+
+    def _follow(self) -> None:
+        """Lets no error of ours reach the script, which might catch it and train with nobody to stop it."""
+        try:
+            # The script may have made errors of all warnings.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                from loadertune.script.inside import following
+
+            following.begin(self)
+        except Exception:
+            what = "was stopped by a fault in loadertune, and not in the script:"
+            self.host.end(Stop.refusal(self.host.script.name, f"{what}\n{traceback.format_exc().strip()}"))

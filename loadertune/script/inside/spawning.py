@@ -1,14 +1,15 @@
 """What spawned workers would do to a script, since each imports it afresh."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loadertune.findings.script import DEFINED_IN_MAIN, NO_MAIN_GUARD
 from loadertune.results import PICKLING, Ban, Finding
 from loadertune.script.inside import source
 from loadertune.script.inside.listener import Listener
-from loadertune.trial.inspecting import attributes
-from loadertune.trial.internals import Loader, settings_of
+
+if TYPE_CHECKING:
+    from loadertune.trial.internals import Loader
 
 _NOT_TRIED = "Spawn and forkserver, the defaults on macOS and Windows, were not tried:"
 
@@ -31,7 +32,9 @@ class TopLevel(Listener):
         if caller and source.is_theirs(caller) and source.runs_again_in_workers():
             self._exit_handler = getattr(function, "__name__", "a function")
 
-    def against_spawning(self, loader: Loader | None) -> Finding | None:
+    def against_spawning(self, loader: "Loader | None") -> Finding | None:
+        from loadertune.trial.internals import settings_of  # This module is imported before torch is.
+
         rewritten = next((path for path in self._rewritten if path.startswith(self._folder)), None)
         if source.runs_again_in_workers():
             harm = "train it all over again"
@@ -48,7 +51,9 @@ class TopLevel(Listener):
         return NO_MAIN_GUARD.finding(message, bans=[Ban(contexts=PICKLING)])
 
 
-def _hidden_from_workers(loader: Loader) -> Finding | None:
+def _hidden_from_workers(loader: "Loader") -> Finding | None:
+    from loadertune.trial.inspecting import attributes
+
     hidden = source.defined_under_the_guard()
     for _, thing in attributes.walk(loader.dataset, [loader.collate_fn, loader.worker_init_fn]):
         for named in (thing, type(thing)) if callable(thing) else (type(thing),):

@@ -27,6 +27,7 @@ from loadertune.protocol.reading import Reading, TimeSpent
 from loadertune.remedies import changes_the_training_process
 from loadertune.results import Calibration, Failure, Settings, Traits, Trial
 from loadertune.supervisor.processes.launcher import Launcher, Process, RankLost
+from loadertune.target import Script
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +145,9 @@ class ProcessPool:
 
     @property
     def _next_process_seconds(self) -> float:
-        return self._build_seconds if self._unused else self._rebuild_seconds
+        # A script imports torch by itself, so its spare process cannot do that beforehand.
+        has_a_head_start = self._unused and not isinstance(self.build.options.target, Script)
+        return self._build_seconds if has_a_head_start else self._rebuild_seconds
 
     def measure(self, request: Measure, waits: Waits) -> Trial:
         answer, _ = self._ask(request, DatasetState.after(request.settings), waits)

@@ -64,24 +64,26 @@ class Child(Protocol):
     def kill(self) -> None: ...
 
 
-def fresh_python(
-    folder: Path,
-    echo: Echo | None,
-    file_system_sharing: bool,
-    server: str,
-    prefix: Sequence[str] = (),
-    variables: dict[str, str] | None = None,
-) -> Child:
-    """`server` names the module whose `serve` answers requests. `prefix` goes before its command."""
-    # A script that imports torch, because spawned workers run a training script's top level again.
-    script = folder / "trial_process.py"
+def fresh_python(folder: Path, echo: Echo | None, file_system_sharing: bool, server: str) -> Child:
+    """`server` names the module whose `serve` answers requests."""
     arguments = (server, str(folder), file_system_sharing, debug.is_enabled())
-    script.write_text(script_for(_MAIN, *arguments, when_imported="import torch"), encoding="utf-8")
-    environment = os.environ | _AS_OUTPUT_READS_IT | (variables or {})
-    if echo:
-        environment["PYTHONUNBUFFERED"] = "1"
+    # A script that imports torch, because spawned workers run a training script's top level again.
+    source = script_for(_MAIN, *arguments, when_imported="import torch")
+    return start_python(source, folder, echo, _AS_OUTPUT_READS_IT)
+
+
+def start_python(
+    source: str, folder: Path, echo: Echo | None, variables: dict[str, str], prefix: Sequence[str] = ()
+) -> Child:
+    """Saves the source in the folder, and runs it. `prefix` goes before its command."""
+    script = folder / "trial_process.py"
+    script.write_text(source, encoding="utf-8")
+    environment = os.environ | variables
+    if sys.platform == "win32":
+        environment |= _AS_OUTPUT_READS_IT
+    unbuffered = ["-u"] if echo else []
     return subprocess.Popen(
-        [*prefix, sys.executable, str(script)],
+        [*prefix, sys.executable, *unbuffered, str(script)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -3,6 +3,9 @@
 import sys
 from pathlib import Path
 
+from loadertune.libraries import libraries_first
+
+_ROOT = str(Path(__file__).parents[3])
 _SCRIPT = """\
 import sys
 if __name__ == "__main__":
@@ -12,12 +15,33 @@ if __name__ == "__main__":
 else:
     {when_imported}
 """
+_HOST_SCRIPT = """\
+import sys
+as_python_started = list(sys.path), list(sys.modules)
+sys.path[:] = [{root!r}, *{path!r}]
+import loadertune  # This is the supervisor's copy, even if another is installed.
+del sys.path[0]
+from {module} import main
+main(*as_python_started, *{arguments!r})
+"""
 
 
 def script_for(module: str, *arguments: str | bool, when_imported: str = "pass") -> str:
     """Source that calls the module's `main`. The current folder is left off its path, since the files there
     may shadow the standard library.
     """
+    return _SCRIPT.format(path=_path(), module=module, arguments=arguments, when_imported=when_imported)
+
+
+def host_script_for(module: str, *arguments: str | bool) -> str:
+    """Source that calls the module's `main`, which also gets Python's own path and the modules' names.
+
+    It is for a process that goes on to run the user's script, and must then give it those.
+    """
+    path = libraries_first(_path())
+    return _HOST_SCRIPT.format(root=_ROOT, path=path, module=module, arguments=arguments)
+
+
+def _path() -> list[str]:
     entries = (Path(entry).absolute() for entry in sys.path)
-    path = [*(str(entry) for entry in entries if entry != Path.cwd()), str(Path(__file__).parents[3])]
-    return _SCRIPT.format(path=path, module=module, arguments=arguments, when_imported=when_imported)
+    return [*(str(entry) for entry in entries if entry != Path.cwd()), _ROOT]

@@ -22,7 +22,7 @@ from loadertune.machine.processes import descriptors_open
 from loadertune.options import DEFAULT_BATCH_SIZE, Options
 from loadertune.privacy import public_name
 from loadertune.protocol.found import TrainingStep
-from loadertune.protocol.messages import Build
+from loadertune.protocol.messages import BUILD_SEED, Build
 from loadertune.remedies import imported_libraries
 from loadertune.results import Ban, Context, Finding, MemoryInUse, Settings
 from loadertune.results.workload import ASSUMED_BATCHES, BatchesFrom, Workload
@@ -39,7 +39,6 @@ from loadertune.trial.seeds import seed_everything
 from loadertune.trial.timing.accelerator import Accelerator, find_accelerator
 from loadertune.trial.tracebacks import users_traceback
 
-_BUILD_SEED = 0x10AD
 _NO_DISTRIBUTED_SAMPLER = NO_DISTRIBUTED_SAMPLER.finding(
     "This loader has no DistributedSampler, so each rank reads the whole of its dataset. That is right only"
     " if the dataset holds just its rank's share.",
@@ -60,6 +59,7 @@ class BuiltLoader:
 def build_target(request: Build, import_seconds: float) -> BuiltLoader:
     assert not isinstance(request.options.target, Script)
     builder = Builder(request, import_seconds)
+    seed_everything(BUILD_SEED)
     own_iterator.record_constructor_calls()
     named = resolve(request.options.target)
     return builder.finish(build_data(request.options.target, named), named)
@@ -72,7 +72,11 @@ class Builder:
         self._request, self._import_seconds = request, import_seconds
         self._imports = psutil.Process().memory_info().rss
         self._began = time.perf_counter()
-        seed_everything(_BUILD_SEED)  # so that every trial process makes the same random_split
+
+    def count_earlier_work(self, seconds: float, memory_bytes: int) -> None:
+        """Adds what a script did before it imported torch, and so before this object could be made."""
+        self._began -= seconds
+        self._imports -= memory_bytes
 
     def finish(self, found: Unwrapped, named: Any = None) -> BuiltLoader:
         """`named` is the object that a TARGET gave, from which `found` was built."""
@@ -86,7 +90,7 @@ class Builder:
             kept = own_iterator.OwnIterator(loader)
             findings += [_keeps_its_workers(loader)] * kept.workers_persist
             loader, rebuild = kept.plain, kept.rebuild
-        seeded = loader.generator is not None or torch.initial_seed() != _BUILD_SEED
+        seeded = loader.generator is not None or torch.initial_seed() != BUILD_SEED
         seed_everything(random.SystemRandom().getrandbits(48))  # but reads other samples than the last did
 
         for source in (options.target, options.collate_fn):

@@ -9,6 +9,20 @@ import sys
 
 import torch
 
+from loadertune.trial.child_processes import (
+    CallWhenUnpickled,
+    StartTimes,
+    call_first_in_spawned_children,
+    call_in_spawned_children,
+    forget_forkserver,
+    is_importing_the_main_module,
+    keep_temporary_files_in,
+    share_by_file_system,
+    spawn_by_default,
+    stop_calling_in_spawned_children,
+    stop_forkserver,
+    timing_starts,
+)
 from loadertune.trial.internals.iterators import (
     SlowExitCounter,
     abandon,
@@ -36,20 +50,6 @@ from loadertune.trial.internals.loaders import (
     settings_of,
     with_sampler,
     without_iterator,
-)
-from loadertune.trial.internals.processes import (
-    CallWhenUnpickled,
-    StartTimes,
-    call_first_in_spawned_children,
-    call_in_spawned_children,
-    forget_forkserver,
-    is_importing_the_main_module,
-    keep_temporary_files_in,
-    share_by_file_system,
-    spawn_by_default,
-    stop_calling_in_spawned_children,
-    stop_forkserver,
-    timing_starts,
 )
 from loadertune.trial.internals.takeover import (
     Takeovers,

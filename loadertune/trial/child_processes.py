@@ -1,6 +1,10 @@
-"""The private parts of multiprocessing: how children start, and what they run first."""
+"""The private parts of multiprocessing: how children start, and what they run first.
+
+It is part of `internals`, but lies outside that package so that it can be imported without torch.
+"""
 
 import contextlib
+import importlib
 import logging
 import multiprocessing
 import multiprocessing.process
@@ -13,7 +17,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
-import torch
 
 from loadertune.trial import patches
 
@@ -69,7 +72,7 @@ def call_first_in_spawned_children(function: Callable[..., None], *arguments: An
 
 def share_by_file_system() -> None:
     """Makes this process and every worker share tensors as they do on macOS."""
-    strategies: Any = torch.multiprocessing
+    strategies = importlib.import_module("torch.multiprocessing")
     strategies.set_sharing_strategy("file_system")
     call_in_spawned_children(strategies.set_sharing_strategy, "file_system")
 

@@ -1,0 +1,47 @@
+"""Begins to follow a script that has just imported torch, in the way that the supervisor's request asks."""
+
+from typing import TYPE_CHECKING
+
+from loadertune.frameworks.base import Unwrapped
+from loadertune.protocol.messages import Build, FindLoaders
+from loadertune.script.inside.fed_run import feed_steps
+from loadertune.script.inside.first_run import observe_script
+from loadertune.script.inside.later_run import take_loader
+from loadertune.trial import internals, peers
+from loadertune.trial import main as trial_main
+from loadertune.trial.building.builder import Builder, BuiltLoader
+from loadertune.trial.server import answer_requests
+
+if TYPE_CHECKING:
+    from loadertune.script.inside.server import ScriptStart
+
+
+def begin(start: "ScriptStart") -> None:
+    """Returns to the script's import statement."""
+    request = start.request
+    if start.file_system_sharing:
+        internals.share_by_file_system()
+    if request.group:
+        peers.join_beside_a_script(request.group, start.environment)
+    if isinstance(request, FindLoaders):
+        observe_script(start.host, start.notes)
+    else:
+        _build_its_loader(start, request)
+
+
+def _build_its_loader(start: "ScriptStart", request: Build) -> None:
+    host = start.host
+    builder = Builder(request, start.import_seconds)
+    builder.count_earlier_work(start.early_seconds, start.early_bytes)
+
+    def build(loader: Unwrapped) -> BuiltLoader:
+        trial_main.allow_any_worker_count()
+        return builder.finish(loader)
+
+    def run_trials(loader: Unwrapped) -> None:
+        answer_requests(host.channel, lambda: build(loader))
+
+    if request.feeds_the_script:
+        feed_steps(host, build)
+    else:
+        take_loader(host, run_trials)

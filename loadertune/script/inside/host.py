@@ -1,0 +1,181 @@
+"""Runs a script, and stops it before it does harm or finishes training.
+
+Most of what we do to a script needs torch, which we must leave for the script to import. So the host holds
+only what must be in place from the first line on: the guards, the deadline and the way to stop. Neither this
+module nor any that it imports may import torch or NumPy. Once the script has imported torch, a Follower such
+as the ScriptRunner joins in.
+
+A stopped script never resumes and never unwinds, so its `finally` blocks and exit handlers cannot save a
+half-trained model. The thread that stops it sends the last answer, and the supervisor then ends us.
+"""
+
+import contextlib
+import logging
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+from loadertune.script.files import file_guard
+from loadertune.script.files.plan import Plan
+from loadertune.script.inside import audit, launches, main_module
+from loadertune.script.inside.listener import Listener
+from loadertune.script.inside.stops import Stop
+from loadertune.target import Script
+from loadertune.trial import child_processes
+from loadertune.trial.channel import Channel
+from loadertune.trial.main import then_exit
+from loadertune.trial.tracebacks import users_traceback
+from loadertune.units import format_seconds
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.2
+
+
+class Follower:
+    """What the host asks of whoever follows the script. This class itself serves until torch is imported."""
+
+    def __init__(self, host: "ScriptHost") -> None:
+        self.host = host
+
+    @property
+    def listeners(self) -> Sequence[Listener]:
+        """Those that hear the audit hook."""
+        return self.host.listeners
+
+    def report_write(self, path: str, anew: bool) -> None:
+        for listener in self.listeners:
+            listener.writing(path, anew)
+
+    def tick(self) -> None:
+        """Is called from the host's own thread, several times a second."""
+        for listener in self.listeners:
+            listener.tick()
+
+    def awaited(self) -> str:
+        """Returns the end of the sentence "The script ended before ..."."""
+        return "it built a DataLoader"
+
+    def loader_advice(self) -> str:
+        """Returns the sentences that tell the user how to name a loader, with a space before them."""
+        return " If your data has one elsewhere, name it: loadertune my_module:make_loader"
+
+    def explain(self, stop: Stop, error: BaseException) -> Stop:
+        """Adds what it knows about the error or the exit with which the script failed."""
+        return stop
+
+    def leaving(self) -> contextlib.AbstractContextManager[None]:
+        """Returns the context in which our own code runs once the script has been stopped."""
+        return contextlib.nullcontext()
+
+    def last_answer(self, stop: Stop) -> object:
+        return stop.error
+
+
+class ScriptHost:
+    def __init__(self, script: Script, channel: Channel) -> None:
+        self.script = script
+        self.channel = channel
+        self.folder = os.getcwd()  # The script may move to another.
+        self.follower = Follower(self)
+        self.guard = file_guard.FileGuard(Plan.load(channel.folder), self._stop_before, self._report_write)
+        self.alarm = launches.Alarm(channel.folder / "alarm")
+        self.launch_guard = launches.LaunchGuard(self.alarm, self.refuse)
+        # A follower takes these over, and they come last among its own.
+        self.listeners: list[Listener] = [self.launch_guard, self.guard]
+        self._pid = os.getpid()
+        self._deadline = time.monotonic() + script.deadline_seconds
+        self._leaving = threading.Lock()
+
+    @property
+    def is_in_a_child(self) -> bool:
+        return os.getpid() != self._pid
+
+    def install(self) -> None:
+        """Makes the patches that every run needs from the script's first line on."""
+        self.launch_guard.install()
+        self.guard.install()
+        child_processes.call_first_in_spawned_children(file_guard.guard_a_child, self.channel.folder)
+        audit.install(lambda: self.follower.listeners)
+
+    def run(self) -> NoReturn:
+        threading.Thread(target=self._watch, daemon=True).start()
+        try:
+            main_module.run(self.script)
+        except SystemExit as error:
+            if self.is_in_a_child:
+                _exit_as_python_would(error)
+            if error.code:
+                what = f"exited (status {error.code!r}) before it trained."
+                self.end(self.follower.explain(Stop.refusal(self.script.name, what, see_output=True), error))
+        except (Exception, KeyboardInterrupt) as error:
+            if self.is_in_a_child:
+                raise
+            self.end(self.follower.explain(Stop.crash(self.script.name, users_traceback(error)), error))
+        if self.is_in_a_child:
+            _exit_as_python_would(SystemExit())
+        self.refuse(f"ended before {self.follower.awaited()}.{self.follower.loader_advice()}")
+
+    def refuse(self, what: str, see_output: bool = False) -> NoReturn:
+        """Stops the script because of what it did. `what` follows the script's name in a message."""
+        if self.is_in_a_child:
+            self.alarm.raise_from_a_child(what)
+        self.end(Stop.refusal(self.script.name, what, see_output))
+
+    def end(self, stop: Stop) -> NoReturn:
+        with self.leaving_the_script(stop.reason):
+            answer = self.follower.last_answer(stop)
+            if stop.error.see_output:
+                _flush_the_output()
+            self.channel.send(answer)
+            self.channel.receive()  # This waits for the supervisor to end us, together with the workers.
+        raise AssertionError("The process has exited.")
+
+    @contextlib.contextmanager
+    def leaving_the_script(self, reason: str) -> Iterator[None]:
+        """Lets only one thread in, and exits as the block ends. Any other thread waits here for ever."""
+        with self._leaving, then_exit(), self.follower.leaving():
+            logger.debug("Stopped %s, because %s.", self.script.name, reason)
+            yield
+
+    def lift_the_deadline(self) -> None:
+        self._deadline = math.inf
+
+    def _report_write(self, path: str, anew: bool) -> None:
+        self.follower.report_write(path, anew)
+
+    def _stop_before(self, harm: str) -> None:
+        if self.is_in_a_child:
+            file_guard.deny(harm)
+        advice = "Point its output at an empty folder, or move that file."
+        self.refuse(f"was stopped before it could {harm}. {advice}")
+
+    def _watch(self) -> None:
+        """Runs in a thread of its own, so that a script which reports nothing can be stopped too."""
+        while not self._leaving.locked():
+            self.follower.tick()
+            if time.monotonic() > self._deadline:
+                waited = format_seconds(self.script.deadline_seconds)
+                self.refuse(
+                    f"was stopped after {waited}, before {self.follower.awaited()}. If it needs longer,"
+                    f" raise --deadline.{self.follower.loader_advice()}"
+                )
+            time.sleep(_TICK_SECONDS)
+
+
+def _flush_the_output() -> None:
+    for stream in (sys.stdout, sys.__stdout__):
+        with contextlib.suppress(Exception):  # The script may have closed or replaced it.
+            if stream:
+                stream.flush()
+
+
+def _exit_as_python_would(exit_: SystemExit) -> NoReturn:
+    """Ends a child that the script made with `os.fork`. Its parent goes on, and may wait for its status."""
+    _flush_the_output()
+    status = exit_.code or 0
+    os._exit(status if isinstance(status, int) else 1)

@@ -1,0 +1,101 @@
+"""Keeps a project's modules apart from the libraries of the same names that we use.
+
+A project may have its own `statistics.py` or `psutil.py`, but a process has only one `sys.modules`. Whoever
+imported such a name first would hand the wrong module to the other. So while a module of ours is being
+imported, those names stand for the libraries, and at all other times they stand for the project's files.
+
+Spawned children import this module before it can protect them, so it uses only what torch needs too.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from importlib.machinery import FrozenImporter, ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from loadertune.libraries import holds_libraries
+from loadertune.trial import import_hooks
+
+_DEPENDENCIES = {"psutil", "cloudpickle", "msgspec", "threadpoolctl"}
+_LIBRARIES = (sys.stdlib_module_names | _DEPENDENCIES) - set(sys.builtin_module_names)
+
+
+def separate(our_path: Sequence[str], script_path: Sequence[str], ours_alone: Collection[str] = ()) -> None:
+    """`ours_alone` names the modules that are loaded by now only because we imported them."""
+    modules = _OwnModules(our_path, script_path)
+    modules.hide(modules.contested_names().intersection(ours_alone))
+    sys.meta_path.insert(0, modules)
+    import_hooks.around_imports(lambda name: name.startswith("loadertune."), modules.showing_ours)
+
+
+class _OwnModules:
+    def __init__(self, our_path: Sequence[str], script_path: Sequence[str]) -> None:
+        self._our_path = list(our_path)
+        self._script_path = list(script_path)  # A child has yet to get this from its parent.
+        self._contested_by_path: dict[tuple[str, ...], set[str]] = {}
+        self._hidden: dict[str, ModuleType] = {}
+        self._thread = threading.local()
+
+    def contested_names(self) -> set[str]:
+        """Returns the libraries' names under which the script would find another file than we do."""
+        path = tuple(sys.path)
+        if path not in self._contested_by_path:
+            self._contested_by_path[path] = self._contested_on(self._script_path) | self._contested_on(path)
+        return self._contested_by_path[path]
+
+    def _contested_on(self, path: Sequence[str]) -> set[str]:
+        entries = list(path)
+        projects = [entry for entry in entries if not holds_libraries(entry)]
+        names = set()
+        for name in _LIBRARIES:
+            if _file_of(name, projects) and not FrozenImporter.find_spec(name):
+                ours = _file_of(name, self._our_path)
+                if ours and _file_of(name, entries) != ours:
+                    names.add(name)
+        return names
+
+    def hide(self, names: Collection[str]) -> None:
+        self._hidden.update(_take_out(sys.modules, names))
+
+    @contextlib.contextmanager
+    def showing_ours(self) -> Iterator[None]:
+        if getattr(self._thread, "names", None) is not None:
+            yield
+            return
+        names = {name for name in self.contested_names() if not self._is_shared(name)}
+        theirs = _take_out(sys.modules, names)
+        sys.modules.update(_take_out(self._hidden, names))
+        self._thread.names = names
+        try:
+            yield
+        finally:
+            self._thread.names = None
+            self.hide(names)
+            sys.modules.update(theirs)
+
+    def _is_shared(self, name: str) -> bool:
+        """Returns True if the library was imported before the script put its own file on the path."""
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        return spec is not None and spec.origin == _file_of(name, self._our_path)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        names = getattr(self._thread, "names", None)
+        if names and name in names:
+            return PathFinder.find_spec(name, self._our_path)
+        return None
+
+
+def _file_of(name: str, path: list[str]) -> str | None:
+    spec = PathFinder.find_spec(name, path)
+    return spec.origin if spec else None
+
+
+def _take_out(modules: dict[str, ModuleType], names: Collection[str]) -> dict[str, ModuleType]:
+    """Removes and returns the modules of these names, with their submodules."""
+    taken = {}
+    for name in list(modules):
+        if name.partition(".")[0] in names:
+            taken[name] = modules.pop(name)
+    return taken

@@ -1,0 +1,31 @@
+"""What a script's first run must see from its first line on, before it has imported torch."""
+
+import atexit
+from argparse import ArgumentParser
+from typing import Any
+
+from loadertune.script.files.cache_watcher import CacheWatcher
+from loadertune.script.inside.host import ScriptHost
+from loadertune.script.inside.spawning import TopLevel
+from loadertune.trial import patches
+
+
+class SetUpNotes:
+    def __init__(self, host: ScriptHost) -> None:
+        self.top_level = TopLevel(host.folder)
+        self.caches = CacheWatcher()
+        self.parsers: list[ArgumentParser] = []
+        self._host = host
+
+    def install(self) -> None:
+        patches.call_before(
+            atexit, "register", self.top_level.registering, "to see the script's exit handlers"
+        )
+        patches.call_before(
+            ArgumentParser, "parse_known_args", self._note_parser, "to find the script's flags"
+        )
+        self.caches.install()
+        self._host.listeners += [self.top_level, self.caches]
+
+    def _note_parser(self, parser: ArgumentParser, /, *_: Any, **__: Any) -> None:
+        self.parsers.append(parser)
