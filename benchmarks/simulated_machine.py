@@ -49,6 +49,10 @@ class SimulatedLoader:
         """Returns the time of a batch in the script's own loop, or a sentence on why the script ended."""
         return self.bench.true_seconds(settings) / (self.workload.epochs * self.workload.batches)
 
+    def real_step_seconds(self):
+        """Returns the part of that time which the script spends in its step."""
+        return self.workload.step_seconds - self.workload.step_overlap_seconds
+
     def measure(self, request):
         return self.bench.measure(request)
 
@@ -81,7 +85,10 @@ class SimulatedLoader:
         seconds = request.batches * each
         self.bench.now += seconds
         epoch = Epoch(0.0, each, tuple(marks), request.batches, seconds, 0.0, False)
-        return Trial(request.settings, "race", (epoch,), kept_workers=True, real_steps=True)
+        step = min(each, self.real_step_seconds())
+        return Trial(
+            request.settings, "race", (epoch,), kept_workers=True, real_steps=True, real_step_seconds=step
+        )
 
 
 class SimulatedProcess:

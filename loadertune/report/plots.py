@@ -48,10 +48,12 @@ def _drawing(name: str, height: float, svg: list[str]) -> Iterator[Any]:
 def run_time_by_workers(result: Result, name: str) -> str:
     """For each start method, the best run at each worker count, with two standard errors."""
     svg: list[str] = []
-    counts = sorted({estimate.settings.num_workers for estimate in result.estimates})
+    # Figures from a stand-in step do not compare with those from a script's own.
+    estimates = [estimate for estimate in result.estimates if estimate.real_steps] or list(result.estimates)
+    counts = sorted({estimate.settings.num_workers for estimate in estimates})
     with _drawing(name, 3.4, svg) as axes:
         for context, colour in _COLOURS.items():
-            own = (e for e in result.estimates if e.settings.multiprocessing_context == context)
+            own = (e for e in estimates if e.settings.multiprocessing_context == context)
             best_last = sorted(own, key=lambda e: (e.eligible, -e.projected_seconds))
             best = {e.settings.num_workers: e for e in best_last}
             points = [best[count] for count in counts if count in best]
@@ -66,8 +68,8 @@ def run_time_by_workers(result: Result, name: str) -> str:
                     capsize=3,
                     label=context or "no workers",
                 )
-        chosen = [e for e in result.estimates if e.settings == result.recommendation.settings]
-        ruled_out = [e for e in result.estimates if not e.eligible]
+        chosen = [e for e in estimates if e.settings == result.recommendation.settings]
+        ruled_out = [e for e in estimates if not e.eligible]
         for label, marker, marked in (("recommended", "o", chosen), ("ruled out", "X", ruled_out)):
             if marked:
                 x = [counts.index(e.settings.num_workers) for e in marked]

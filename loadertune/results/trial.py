@@ -117,6 +117,10 @@ class Trial:
     reused_workers: bool = False  # an earlier trial started them, so this one timed no start
     kept_workers: bool = False  # for later trials, so this one timed no shutdown
     real_steps: bool = False  # it fed a script's own loop
+    # The rest is known only if it did:
+    real_step_seconds: float = 0.0  # from handing a batch over until the script wanted the next, on average
+    compile_seconds: float = 0.0  # of steps in which torch compiled, which are off the clock
+    epoch_ends: tuple[float, ...] = ()  # the script's own work at the end of each epoch, also off the clock
 
     @property
     def ok(self) -> bool:

@@ -25,16 +25,11 @@ from loadertune.protocol.found import FoundLoader
 from loadertune.results import Result, Settings
 from loadertune.script.own_flags import script_flags
 from loadertune.script.real_steps import race_on_real_steps
-from loadertune.search import tolerance
 from loadertune.search.backend import Listener
 from loadertune.search.budget import Budget
-from loadertune.search.racing.race import Race
-from loadertune.search.racing.schedule import TOO_FEW_STEPS
 from loadertune.supervisor.challenger import (
-    challenger_of,
     check_the_shared_challenger,
     may_stay,
-    total_seconds,
 )
 from loadertune.supervisor.decide import decide
 from loadertune.supervisor.environment import Environment
@@ -189,22 +184,8 @@ class ScriptJob(Job):
         if is_shared:
             check_the_shared_challenger(line.loaders)
 
-        first = line.loaders[0]
-        challenger = challenger_of(line.loaders)
-        if challenger is None or challenger == first.baseline or not first.allows(first.baseline):
-            return
-        if total_seconds(line.loaders, challenger) * tolerance.LEAST_GAIN >= total_seconds(line.loaders):
-            logger.debug("There is no race on real steps, because %s promises too little.", challenger)
-            return
-        if first.race is None or first.race.challenger != challenger:
-            first.race = Race(first.runner, challenger)
-        first.race.wants_real_steps = True
-        if not self._script.measures_step:
-            first.race.why_no_real_steps = "--step-time runs none"
-        elif not first.awaits_real_steps:
-            first.race.why_no_real_steps = TOO_FEW_STEPS
-        else:
-            race_on_real_steps(first.race, self._found_as[first], first, self._environment.launcher)
+        found = self._found_as[line.loaders[0]]
+        race_on_real_steps(line.loaders, found, self._script.measures_step, self._environment.launcher)
 
     def _joined(self, results: list[Result], interrupted: bool) -> Result:
         results = [

@@ -91,6 +91,9 @@ def _checked_shortcut(
     )
     if not tuning.check_late(settings):
         return None
+    raced = result.estimate_of(settings)
+    if raced and raced.real_steps:
+        return Shortcut(arguments, settings, raced.projected_seconds)
     # The answer's own figure may come from real steps, which the forecast knows nothing of.
     with_flags = runner.forecast.estimate(settings).projected_seconds
     with_the_answer = runner.forecast.estimate(recommendation.settings).projected_seconds

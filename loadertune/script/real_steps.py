@@ -1,20 +1,23 @@
 """Runs the race on a script's own steps, in a process of its own, if the steps and the time are there.
 
-The stand-in step only steers the search. The figure that we print for a script comes from its own loop, which
-is fed from each side's loader in turn.
+The stand-in step only steers the search. The answer for a script, and the figures that we print, come from
+its own loop, which is fed from each side's loader in turn.
 """
 
 import logging
 from dataclasses import replace
 
 from loadertune.answer.snippet import snippet_for_trials
+from loadertune.findings import table
 from loadertune.protocol.found import FoundLoader
-from loadertune.protocol.messages import Built, Feed, UserError, Waits
+from loadertune.protocol.messages import Built, Feed, UserError
 from loadertune.remedies import changes_the_training_process
 from loadertune.results import Failure, Settings, Trial
+from loadertune.script.rivals import favourite_of, rivals_of
 from loadertune.search.costs.warm_epochs import is_warmed_by_a_remedy
 from loadertune.search.racing.race import Race
-from loadertune.search.racing.schedule import Schedule, Turn, schedule
+from loadertune.search.racing.schedule import TOO_FEW_STEPS, Schedule, Turn, schedule
+from loadertune.supervisor.challenger import Loaders, total_seconds
 from loadertune.supervisor.loader_tuning import LoaderTuning
 from loadertune.supervisor.processes.launcher import Launcher, Process
 
@@ -23,26 +26,72 @@ logger = logging.getLogger(__name__)
 _EXTRA_SECONDS = 60.0  # `--budget auto` allows this much past its ceiling, besides the script's set-up.
 _TIME_MARGIN = 1.3  # Turns may take this much longer than their schedule expects.
 _CACHE_HELPS = 0.5  # A cache matters if a later epoch takes less than this share of the first.
-_FIRST_STEP_SECONDS = 300.0  # The first step may compile the model.
 
 
-def race_on_real_steps(race: Race, found: FoundLoader, tuning: LoaderTuning, launcher: Launcher) -> None:
-    """Fills in the race's turns, or else its `why_no_real_steps`."""
+def race_on_real_steps(line: Loaders, found: FoundLoader, may_take_steps: bool, launcher: Launcher) -> None:
+    """Gives the line's first loader a race that has real turns, or that says why it has none."""
+    first = line[0]
+    favourite = favourite_of(line)
+    why_not = _why_not(favourite, first, may_take_steps)
+    if not first.allows(first.baseline) and (why_not or not favourite or not _only_its_data_is_wrong(first)):
+        return
+    if why_not:
+        if favourite:
+            _do_without_real_steps(favourite, first, why_not)
+        return
+
+    rivals = [rival for rival in rivals_of(favourite, line) if not _why_turns_would_mislead(rival, first)]
+    favourite = favourite_of(line)  # The check of a rival's data may have ruled more out.
+    contenders = list(dict.fromkeys([favourite, *rivals] if favourite else rivals))
+    if not contenders:
+        return
+    race = Race(first.runner, contenders, wants_real_steps=True, has_a_favourite=favourite is not None)
+    race.seconds_beside = {settings: total_seconds(line[1:], settings) for settings in contenders}
+    first.race = race
+    _run(race, found, first, launcher)
+    if race.failed and race.able and not race.gain():
+        logger.debug("The race starts again, without the settings that failed.")
+        race.start_again()
+        _run(race, found, first, launcher)
+
+
+def _why_not(favourite: Settings | None, tuning: LoaderTuning, may_take_steps: bool) -> str | None:
+    if not may_take_steps:
+        return "--step-time runs none"
+    if not tuning.awaits_real_steps or tuning.runner.forecast is None:
+        return TOO_FEW_STEPS
+    return _why_turns_would_mislead(favourite or tuning.baseline, tuning)
+
+
+def _only_its_data_is_wrong(tuning: LoaderTuning) -> bool:
+    """Settings that ran, but gave wrong data, can still feed steps whose results are thrown away."""
+    runner = tuning.runner
+    baseline = tuning.baseline
+    against = [finding for finding in runner.constraints.findings if finding.rules_out(baseline)]
+    is_about_data = bool(against) and all(table.kind_of(finding).is_about_data for finding in against)
+    return is_about_data and bool(runner.log.finished_trials(baseline))
+
+
+def _do_without_real_steps(favourite: Settings, tuning: LoaderTuning, why: str) -> None:
+    """A race that the stand-in step has run already is kept."""
+    if tuning.race is None or tuning.race.challenger != favourite:
+        tuning.race = Race(tuning.runner, [favourite])
+    tuning.race.wants_real_steps = True
+    tuning.race.why_no_real_steps = why
+
+
+def _run(race: Race, found: FoundLoader, tuning: LoaderTuning, launcher: Launcher) -> None:
     runner = tuning.runner
     budget = runner.budget
     assert runner.forecast
-    objection = _why_turns_would_mislead(race.challenger, tuning)
-    if objection:
-        race.why_no_real_steps = objection
-        return
-
-    set_up_seconds = tuning.workload.startup_seconds
+    set_up_seconds = tuning.workload.startup_seconds + found.step.warm_up_seconds
     budget.raise_ceiling(set_up_seconds + _EXTRA_SECONDS)
     seconds = (budget.left_at_most - set_up_seconds) / _TIME_MARGIN
-    plan = schedule(race.challenger, runner.forecast, found, seconds)
+    plan = schedule(race.able, runner.forecast, found, seconds)
     if isinstance(plan, str):
         race.why_no_real_steps = plan
         return
+    race.withdraw([settings for settings in race.able if settings not in plan.turns])
 
     budget.make_room(set_up_seconds + plan.seconds, "race on the script's own steps")
     runner.listener.doing("Starting the script again, to race on its own steps")
@@ -59,16 +108,16 @@ def race_on_real_steps(race: Race, found: FoundLoader, tuning: LoaderTuning, lau
         process.stop()
 
 
-def _why_turns_would_mislead(challenger: Settings, tuning: LoaderTuning) -> str | None:
+def _why_turns_would_mislead(settings: Settings, tuning: LoaderTuning) -> str | None:
     workload = tuning.workload
     assert tuning.runner.forecast
     in_process = tuning.runner.forecast.estimate(Settings())
     cold_epoch_seconds = in_process.batch_seconds * workload.batches
     if workload.cache and in_process.epoch_seconds < _CACHE_HELPS * cold_epoch_seconds:
         return "the dataset's own cache would carry over between turns"
-    if changes_the_training_process(challenger):
+    if changes_the_training_process(settings):
         return "its set-up lines would carry over to the turns of your own settings"
-    if is_warmed_by_a_remedy(challenger, workload):
+    if is_warmed_by_a_remedy(settings, workload):
         return "a turn is too short to reach a second epoch, where its remedies pay"
     return None
 
@@ -80,7 +129,7 @@ def _in_words(answer: UserError | Failure) -> str:
 
 
 def _is_the_loaders_fault(answer: UserError | Failure) -> bool:
-    """A script may end for reasons of its own, and a long silence may be a step that compiles."""
+    """A script may end for reasons of its own, and a long silence may be a step that hangs."""
     return isinstance(answer, Failure) and answer.code != "out-of-time" and not answer.is_silence
 
 
@@ -89,30 +138,43 @@ class _RealStepsTrack:
         self._race = race
         self._runner = race.runner
         self._plan = plan
-        self._most_steps = most_steps
         self._process = process
+        self._steps_left = most_steps
+        self._spare_steps = most_steps - plan.steps(plan.rounds)
         log = race.runner.log
         self._offset = log.batches_read
         # Under the page cache, all turns must read cold samples, or else all must read warm ones.
         has_too_few_cold = plan.steps(plan.rounds) > log.unread_batches
         self._reads_warm = bool(log.workload.shared_cache) and has_too_few_cold
+        self._cold_samples_are_counted = bool(log.workload.shared_cache) and not self._reads_warm
 
     def warm_up(self) -> bool:
         return self._feed(self._plan.warm_up) is not None
 
     def take_turn(self, settings: Settings) -> Trial | None:
-        trial = self._feed(self._plan.turns[settings])
+        turn = self._plan.turns[settings]
+        trial = self._feed(turn)
+        if trial and trial.compile_seconds and self._may_repeat(turn):
+            logger.debug("The turn is taken again, because workers could read ahead as the model compiled.")
+            self._spare_steps -= turn.batches
+            trial = self._feed(turn)
         if trial:
-            self._runner.listener.measured(trial, self._runner.projection_of(trial))
+            self._runner.listener.measured(trial, self._race.projection_of(trial))
         return trial
 
-    def may_continue(self, rounds_done: int, is_extra: bool) -> bool:
+    def _may_repeat(self, turn: Turn) -> bool:
+        has_steps = turn.batches <= min(self._spare_steps, self._steps_left)
+        has_time = self._runner.budget.could_fit(turn.expected_seconds)
+        return turn.settings.num_workers > 0 and has_steps and has_time
+
+    def may_continue(self, sides: list[Settings], is_extra: bool) -> bool:
         if not is_extra:
             return True
-        if self._runner.log.workload.shared_cache and not self._reads_warm:
-            return False  # Cold samples were counted out for the planned rounds only.
-        has_steps = self._plan.steps(rounds_done + 1) <= self._most_steps
-        return has_steps and self._runner.budget.could_fit(self._plan.round_seconds)
+        if self._cold_samples_are_counted:
+            return False  # They were counted out for the planned rounds only.
+        turns = [self._plan.turns[settings] for settings in sides]
+        has_steps = sum(turn.batches for turn in turns) <= self._steps_left
+        return has_steps and self._runner.budget.could_fit(sum(turn.expected_seconds for turn in turns))
 
     def _feed(self, turn: Turn) -> Trial | None:
         runner = self._runner
@@ -129,13 +191,14 @@ class _RealStepsTrack:
         )
         prefetched = settings.num_workers * settings.prefetch_factor
         self._offset += turn.batches + prefetched
-        waits = runner.waits(settings)
-        if turn is self._plan.warm_up:
-            waits = Waits(_FIRST_STEP_SECONDS, waits.start_seconds)
-        answer = self._process.ask(request, runner.budget.deadline(), waits)
+        self._steps_left -= turn.batches
+        answer = self._process.ask(request, runner.budget.deadline(), runner.waits(settings))
         if not isinstance(answer, Trial):
             self._race.why_no_real_steps = _in_words(answer)
-            self._race.challenger_failed = settings == self._race.challenger and _is_the_loaders_fault(answer)
+            if settings in self._race.contenders and _is_the_loaders_fault(answer):
+                self._race.failed[settings] = _in_words(answer)
             return None
+        if turn is not self._plan.warm_up:  # The ceiling has room for the warm-up's compiling already.
+            runner.budget.raise_ceiling(runner.budget.left_at_most + answer.compile_seconds)
         epochs = tuple(replace(epoch, replayed=self._reads_warm) for epoch in answer.epochs)
         return replace(answer, epochs=epochs)

@@ -19,10 +19,16 @@ logger = logging.getLogger(__name__)
 
 Loaders = Sequence[LoaderTuning]  # These are the loaders that one call builds. A TARGET is a line with one.
 _MOST_SHARED_CHECKS = 4
+# Where workers take cores from a step that runs on the CPU, the stand-in step can misjudge their gain by
+# this ratio. It has promised 1.38 times where the real steps gave 0.94.
+STAND_IN_ERROR = 1.5
 
 
 def challenger_of(line: Loaders) -> Settings | None:
     """Returns None if nothing can challenge. For one loader, it may return the user's own settings."""
+    race = line[0].race
+    if race and race.real_estimates() and suits_all(race.challenger, line):
+        return race.challenger
     if len(line) == 1:
         return _best_for_one(line[0])
     checked = []
@@ -39,7 +45,7 @@ def check_the_shared_challenger(line: Loaders) -> None:
         if best is None:
             return
         logger.debug("The best for all the loaders of the line would be %s.", best)
-        if all(loader.check_late(best) for loader in line) and _suits_all(best, line):
+        if all(loader.check_late(best) for loader in line) and suits_all(best, line):
             return
 
 
@@ -57,6 +63,17 @@ def total_seconds(line: Loaders, settings: Settings | None = None) -> float:
     return seconds
 
 
+def competes_with_the_step(settings: Settings, loader: LoaderTuning) -> bool:
+    """Returns True if the workers and the training step both need cores, and there are too few for both."""
+    assert loader.runner.forecast
+    cost = loader.runner.forecast.model.costs.cold
+    step_cores = loader.workload.step_cores
+    loading_computes = cost.cpu > cost.seconds / 2
+    step_computes = step_cores > 0.5
+    cores_are_short = step_cores + settings.num_workers > loader.runner.space.cpus
+    return loading_computes and step_computes and cores_are_short
+
+
 def _best_for_one(loader: LoaderTuning) -> Settings | None:
     """Prefers settings that were timed. A prediction must beat them by more than its own error."""
     runner = loader.runner
@@ -67,8 +84,9 @@ def _best_for_one(loader: LoaderTuning) -> Settings | None:
         estimate for estimate in runner.eligible() if loader.was_checked(estimate.settings, was_timed=True)
     ]
     race = loader.race
-    if race and race.turns and any(estimate.settings == race.challenger for estimate in timed):
-        return race.challenger  # A rival that now looks faster has had only a single, maybe lucky, trial.
+    has_raced = race is not None and race.has_a_favourite and bool(race.turns)
+    if race and has_raced and any(estimate.settings == race.contenders[0] for estimate in timed):
+        return race.contenders[0]  # A rival that now looks faster has had only a single, maybe lucky, trial.
     best = choose(timed, runner.space)
     best_settings = best.settings if best else None
 
@@ -90,21 +108,22 @@ def _best_for_one(loader: LoaderTuning) -> Settings | None:
 
 
 def _shared_candidates(line: Loaders) -> list[Settings]:
-    def suits_all(settings: Settings) -> bool:
-        return _suits_all(settings, line)
+    def is_eligible(settings: Settings) -> bool:
+        return suits_all(settings, line)
 
     candidates = [Settings()]
     for loader in line:
         forecast = loader.runner.forecast
         if forecast:
             candidates += forecast.measured
-            leaders = Candidates(forecast, loader.runner.space, suits_all).with_workers()
+            leaders = Candidates(forecast, loader.runner.space, is_eligible).with_workers()
             candidates += [leader.settings for leader in leaders]
-    return [settings for settings in dict.fromkeys(candidates) if suits_all(settings)]
+    return [settings for settings in dict.fromkeys(candidates) if is_eligible(settings)]
 
 
-def _suits_all(settings: Settings, line: Loaders) -> bool:
-    if wraps(settings):
+def suits_all(settings: Settings, line: Loaders) -> bool:
+    """Returns True if every loader of the line may take these settings."""
+    if wraps(settings) and len(line) > 1:
         return False  # A wrapper is checked for one dataset.
     worker_inits = {loader.workload.worker_init for loader in line}
     if settings.remedies and len(worker_inits) > 1:

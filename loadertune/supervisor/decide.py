@@ -6,17 +6,20 @@ the forecast.
 """
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loadertune.results import Gain, Settings
-from loadertune.search.racing.gain import wins
+from loadertune.search.racing.gain import is_likely, wins
 from loadertune.search.racing.race import Race, best_known_gain
-from loadertune.supervisor.challenger import Loaders, challenger_of, may_stay, total_seconds
+from loadertune.supervisor.challenger import (
+    STAND_IN_ERROR,
+    Loaders,
+    challenger_of,
+    competes_with_the_step,
+    may_stay,
+    total_seconds,
+)
 from loadertune.supervisor.loader_tuning import LoaderTuning
-
-# Where workers take cores from a step that runs on the CPU, the stand-in step can overstate their gain by
-# this ratio. It has promised 1.38 times where the real steps gave 0.94.
-_STAND_IN_ERROR = 1.5
 
 
 class Reason(enum.Enum):
@@ -26,7 +29,7 @@ class Reason(enum.Enum):
     OWN_SETTINGS_RULED_OUT = "your own settings are ruled out"
     FASTER = "it is surely faster than your own settings"
     PREDICTED_FASTER = "it is predicted to be faster than your own settings, though no trial has timed it"
-    FASTER_ON_REAL_STEPS = "it was surely faster on the script's own steps"
+    FASTER_ON_REAL_STEPS = "it was faster on the script's own steps"
     NO_SURE_GAIN = "the challenger's gain is too small, or too uncertain"
     LOST_ON_REAL_STEPS = "the challenger was not surely faster on the script's own steps"
     FAILED_ON_REAL_STEPS = "the challenger failed in the script's own loop"
@@ -69,21 +72,21 @@ def _weigh(challenger: Settings | None, line: Loaders) -> Reason:
     if challenger is None or all(challenger == loader.baseline for loader in line):
         return Reason.NOTHING_FASTER
 
-    race = first.race if first.race and first.race.challenger == challenger else None
-    if race and race.challenger_failed:
+    if first.race and challenger in first.race.failed:
         return Reason.FAILED_ON_REAL_STEPS
+    race = first.race if first.race and first.race.challenger == challenger else None
     real_gain = race.gain() if race and race.real_turns else None
     if race and real_gain:
         if _has_won_on_real_steps(race, real_gain, line):
             return Reason.FASTER_ON_REAL_STEPS
-        return Reason.LOST_ON_REAL_STEPS
+        return Reason.LOST_ON_REAL_STEPS if race.has_a_favourite else Reason.NOTHING_FASTER
 
     forecast = first.runner.forecast
     if forecast is None:
         return Reason.NO_SURE_GAIN
     gain_in_sum = total_seconds(line) / total_seconds(line, challenger)
-    lacks_real_steps = race is not None and race.wants_real_steps
-    if lacks_real_steps and _competes_with_the_step(challenger, first) and gain_in_sum < _STAND_IN_ERROR:
+    lacks_real_steps = race is not None and race.wants_real_steps and race.has_a_favourite
+    if lacks_real_steps and competes_with_the_step(challenger, first) and gain_in_sum < STAND_IN_ERROR:
         return Reason.STAND_IN_TOO_ROUGH
     if others:
         # A sum over several loaders has no interval.
@@ -96,24 +99,16 @@ def _weigh(challenger: Settings | None, line: Loaders) -> Reason:
 
 
 def _has_won_on_real_steps(race: Race, gain: Gain, line: Loaders) -> bool:
-    """Only the line's first loader is raced. The low end of its gain must exceed what the others lose."""
+    """Only the line's first loader is raced, so the others' runs are added to both sides."""
     first, *others = line
     own_seconds = race.real_estimates()[first.baseline].projected_seconds
-    if not others:
-        return wins(gain, own_seconds)
-    seconds_at_worst = own_seconds / gain.low + total_seconds(others, race.challenger)
-    return seconds_at_worst < own_seconds + total_seconds(others)
+    before = own_seconds + total_seconds(others)
 
+    def in_sum(ratio: float) -> float:
+        return before / (own_seconds / ratio + total_seconds(others, race.challenger))
 
-def _competes_with_the_step(challenger: Settings, loader: LoaderTuning) -> bool:
-    """Returns True if the workers and the training step both need cores, and there are too few for both."""
-    assert loader.runner.forecast
-    cost = loader.runner.forecast.model.costs.cold
-    step_cores = loader.workload.step_cores
-    loading_computes = cost.cpu > cost.seconds / 2
-    step_computes = step_cores > 0.5
-    cores_are_short = step_cores + challenger.num_workers > loader.runner.space.cpus
-    return loading_computes and step_computes and cores_are_short
+    gain_in_sum = replace(gain, ratio=in_sum(gain.ratio), low=in_sum(gain.low), high=in_sum(gain.high))
+    return wins(gain_in_sum, before) or is_likely(gain_in_sum)
 
 
 def _overruled(line: Loaders, settings: Settings | None, reason: Reason) -> tuple[LoaderTuning, ...]:

@@ -214,7 +214,7 @@ def _race(tuning: LoaderTuning) -> None:
             if settings.num_workers == 0 or tuning.pool.seconds_to_ready(settings) > 0:
                 logger.debug("There is no race, because one process cannot serve both sides in turn.")
                 return
-    tuning.race = Race(tuning.runner, winner)
+    tuning.race = Race(tuning.runner, [winner])
     race_on_the_stand_in(tuning.race)
 
 

@@ -89,7 +89,7 @@ def test_a_script_that_ends_early_proves_no_gain():
 
 
 def test_a_script_that_ends_early_may_prove_a_loss():
-    result = script(true_gain=0.7, ends_after=5).run()
+    result = script(true_gain=0.7, ends_after=7).run()
     assert answer(result) == Settings()
     assert "lost-on-real-steps" in finding_codes(result)
 
@@ -123,7 +123,7 @@ def test_a_schedule_times_whole_cycles_or_says_what_it_lacks():
     def planned(steps, seconds):
         site = CallSite("train.py:1", "DataLoader", ())
         loader = FoundLoader(1, site, (1, 1), TrainingStep(), most_real_steps=steps, cycle=4)
-        return schedule(tuning.winner, tuning.runner.forecast, loader, seconds)
+        return schedule([tuning.winner], tuning.runner.forecast, loader, seconds)
 
     for turn in planned(5000, 60).turns.values():
         assert (turn.batches - turn.settling) % 4 == 0
@@ -150,7 +150,7 @@ class SeededSteps:
         epoch = Epoch(0.0, each, ((10, 10 * each), (60, 60 * each)), 60, 60 * each, 0.0, False)
         return Trial(settings, "race", (epoch,), kept_workers=True, real_steps=True)
 
-    def may_continue(self, rounds_done, is_extra):
+    def may_continue(self, sides, is_extra):
         return True
 
 
@@ -160,7 +160,7 @@ class SeededSteps:
 def test_the_figure_is_the_real_steps_own_whatever_the_stand_in_promised(true_gain, fewest, most, searched):
     gains = []
     for seed in range(40):
-        race = Race(searched.runner, searched.winner)
+        race = Race(searched.runner, [searched.winner])
         race.run(SeededSteps(true_gain, seed), planned_rounds=4)
         gains.append(race.gain())
     assert all(gain.ratio == pytest.approx(true_gain, rel=0.12) for gain in gains)

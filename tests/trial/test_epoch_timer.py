@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 from loadertune.protocol.messages import Feed
 from loadertune.results import Settings
 from loadertune.script.inside.fed_run import ScriptSteps
+from loadertune.trial import internals
 from loadertune.trial.timing.epoch_timer import Consumer, EpochEnd, EpochTimer
 
 
@@ -57,7 +58,7 @@ def test_receiving_and_steps_are_timed_but_inspecting_is_not(clock):
     assert epoch.seconds == 34.5
 
 
-def fed_epoch(clock, available, validates_after=None):
+def fed_epoch(clock, available, validates_after=None, each_step=lambda steps, number: None):
     """Feeds a loop whose steps take ten seconds. The turn asks for four batches, of which one settles."""
     steps = ScriptSteps(Feed(Settings(0), "", offset=0, settling=1, batches=4, epoch_batches=9), set())
     timer = EpochTimer(loader_of(available, clock), steps, lambda heartbeat: None)
@@ -66,9 +67,10 @@ def fed_epoch(clock, available, validates_after=None):
         while True:
             next(batches)
             clock.now += 10
+            each_step(steps, timer.batches)
             if timer.batches == validates_after:
                 clock.now += 1000
-                steps.did_more_than_a_step = True
+                steps.note_more_than_a_step()
     except StopIteration as end:
         return end.value
 
@@ -87,3 +89,34 @@ def test_a_turn_that_runs_out_of_batches_is_a_whole_epoch(clock):
 
 def test_validation_counts_as_one_usual_step(clock):
     assert fed_epoch(clock, available=9, validates_after=3).seconds == 44
+
+
+def test_a_step_that_compiles_counts_as_one_usual_step(clock, monkeypatch):
+    def compile_in_the_third(steps, number):
+        if number == 3:
+            clock.now += 1000
+            monkeypatch.setattr(internals, "graphs_compiled", lambda: -1)
+
+    assert fed_epoch(clock, available=9, each_step=compile_in_the_third).seconds == 44
+
+
+@pytest.mark.parametrize(("step_seconds", "is_alive"), [(100, True), (1000, False)])
+def test_the_watchdog_hears_from_a_long_step_but_not_from_an_endless_one(step_seconds, is_alive, clock):
+    heartbeats = []
+    steps = ScriptSteps(Feed(Settings(0), "", offset=0, settling=1, batches=4, epoch_batches=9), set())
+    batches = EpochTimer(loader_of(9, clock), steps, heartbeats.append).hand_out_batches()
+    next(batches)
+    clock.now += step_seconds
+    heartbeats.clear()
+    steps.keep_alive()
+    assert bool(heartbeats) is is_alive
+
+
+def test_the_watchdog_hears_nothing_while_the_loader_is_silent(clock):
+    heartbeats = []
+    steps = ScriptSteps(Feed(Settings(0), "", offset=0, settling=1, batches=4, epoch_batches=9), set())
+    timer = EpochTimer(loader_of(9, clock), steps, heartbeats.append)
+    steps.receive(None, timer)
+    steps.step(timer)
+    steps.keep_alive()
+    assert heartbeats == []

@@ -22,6 +22,7 @@ from loadertune.script.inside.events import Fetch, PassCut, Phase
 from loadertune.script.inside.host import ScriptHost
 from loadertune.script.inside.later_run import ReachLoader
 from loadertune.script.inside.loaders import SeenLoader
+from loadertune.script.inside.paused_workers import PausedWorkers
 from loadertune.script.inside.runner import ScriptRunner
 from loadertune.script.inside.stops import Stop
 from loadertune.trial import internals
@@ -34,6 +35,7 @@ from loadertune.trial.timing.epoch_timer import Consumer, EpochEnd, EpochTimer, 
 
 _MOST_BATCHES_BETWEEN = 2  # Another loader that gives more than this between two steps is only validating.
 _LONGEST_CRASH_REASON = 110
+_LONGEST_STEP_SECONDS = 600.0  # A step that takes longer, even to compile, has hung.
 
 BuildLoader = Callable[[Unwrapped], BuiltLoader]
 
@@ -92,6 +94,13 @@ class FeedSteps(Phase):
             raise PassCut
         return fetch()
 
+    def pass_starting(self, used: SeenLoader, loader: internals.Loader) -> None:
+        self._note_more_than_a_step()
+
+    def tick(self) -> None:
+        if self._turn:
+            self._turn.keep_alive()
+
     def learning(self, learner: Any) -> None:
         self._batches_between = 0
         if not self._feeds_the_training_loader:
@@ -113,7 +122,7 @@ class FeedSteps(Phase):
 
     def _note_more_than_a_step(self) -> None:
         if self._turn:
-            self._turn.did_more_than_a_step = True
+            self._turn.note_more_than_a_step()
 
     def _allow_for_short_epochs(self) -> None:
         """The script has ended an epoch by itself, so it may finish sooner than its loader's length says."""
@@ -159,29 +168,74 @@ class FeedSteps(Phase):
         internals.SlowExitCounter(known=True).watch(timer.iterator)  # No slow exit is waited out.
         internals.shut_down(timer.iterator)
         internals.stop_forkserver()
-        return Trial(request.settings, "race", (epoch,), setup_seconds, kept_workers=True, real_steps=True)
+        return Trial(
+            request.settings,
+            "race",
+            (epoch,),
+            setup_seconds,
+            kept_workers=True,
+            real_steps=True,
+            real_step_seconds=self._turn.usual_step_seconds,
+            compile_seconds=self._turn.compile_seconds,
+        )
 
 
 class ScriptSteps(Consumer):
-    """Accounts for the steps that the script takes with the batches of one turn."""
+    """Accounts for the steps that the script takes with the batches of one turn.
+
+    A step in which it also validated, ended an epoch or compiled counts as a usual one.
+    """
 
     def __init__(self, request: Feed, devices: set[str]) -> None:
-        self.did_more_than_a_step = False  # It has validated or ended an epoch since it got the last batch.
+        self.compile_seconds = 0.0
         self._request = request
         self._devices = devices
+        self._workers = PausedWorkers()
+        self._stepping_in: EpochTimer | None = None  # This is set while the script has a batch of ours.
         self._handed_at = 0.0
-        self._step_seconds: list[float] = []
+        self._graphs_compiled = 0
+        self._did_more_than_a_step = False
+        self._settling_steps: list[float] = []
+        self._steady_steps: list[float] = []
         self._settled_at: float | None = None
+
+    @property
+    def usual_step_seconds(self) -> float:
+        return statistics.fmean(self._steady_steps or self._settling_steps or [0.0])
+
+    def note_more_than_a_step(self) -> None:
+        """Pauses the workers, which would otherwise fill their queue in time that is off the clock."""
+        timer = self._stepping_in
+        if timer and not self._did_more_than_a_step:
+            self._did_more_than_a_step = True
+            self._workers.pause(timer.iterator)
+
+    def keep_alive(self) -> None:
+        """Is called from another thread. However long a step compiles, the loader has not hung."""
+        self._workers.resume_if_overdue()
+        timer = self._stepping_in
+        if timer and timer.clock.read() - self._handed_at < _LONGEST_STEP_SECONDS:
+            timer.repeat_the_heartbeat()
 
     def receive(self, batch: Any, timer: EpochTimer) -> None:
         self._handed_at = timer.clock.read()
-        self.did_more_than_a_step = False
+        self._graphs_compiled = internals.graphs_compiled()
+        self._did_more_than_a_step = False
+        self._stepping_in = timer
 
     def step(self, timer: EpochTimer) -> bool:
-        if self.did_more_than_a_step:
-            usual_step = statistics.fmean(self._step_seconds or [0.0])
-            timer.clock.rewind_to(self._handed_at + usual_step)
-        self._step_seconds.append(timer.clock.read() - self._handed_at)
+        self._stepping_in = None
+        self._workers.resume()
+        seconds = timer.clock.read() - self._handed_at
+        has_compiled = internals.graphs_compiled() != self._graphs_compiled
+        if has_compiled:
+            self.compile_seconds += seconds
+        if has_compiled or self._did_more_than_a_step:
+            timer.clock.rewind_to(self._handed_at + self.usual_step_seconds)
+        elif timer.batches > self._request.settling:
+            self._steady_steps.append(seconds)
+        else:
+            self._settling_steps.append(seconds)
         if timer.batches == self._request.settling:
             await_devices(self._devices)
             self._settled_at = timer.clock.read()

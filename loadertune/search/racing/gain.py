@@ -15,6 +15,7 @@ USUAL_PAIRS = 3
 # the first of these ratios, and nothing of one above the second.
 _CLEAR = 1.3
 _OVERWHELMING = 3.0
+_TOO_LARGE_TO_DROP = 1.1
 
 _Z_95 = 1.645
 # This is Student's t, from one degree of freedom up.
@@ -70,6 +71,18 @@ def wins(gain: Gain, baseline_seconds: float) -> bool:
     """Returns True if the gain is sure, and worth printing. A tie keeps the baseline."""
     saved_seconds = baseline_seconds * (1 - 1 / gain.ratio)
     return gain.low > 1 and gain.ratio > tolerance.LEAST_GAIN and saved_seconds > tolerance.LEAST_SECONDS
+
+
+def is_likely(gain: Gain) -> bool:
+    """Returns True if a gain is so large and so likely that dropping it would be the greater risk."""
+    half_as_low = math.sqrt(gain.low * gain.ratio)
+    return gain.ratio > _TOO_LARGE_TO_DROP and half_as_low > 1
+
+
+def is_ahead(leads: list[float]) -> bool:
+    """Returns True if these pairs show a lead that is worth printing, and is beyond their standard error."""
+    error = statistics.stdev(leads) / math.sqrt(len(leads))
+    return statistics.fmean(leads) > max(math.log(tolerance.LEAST_GAIN), error)
 
 
 def _spread(deviation: float, pairs: int) -> float:

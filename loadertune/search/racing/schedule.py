@@ -5,6 +5,7 @@ The schedule is the longest that fits in both.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loadertune.protocol.found import FoundLoader
@@ -17,6 +18,7 @@ TOO_FEW_STEPS = "the script has too few steps to spare"
 
 _USUAL_ROUNDS = 4
 _TURN_SECONDS = (1.5, 0.7, 0.3, 0.0)  # A turn's timed batches last for the first of these that fits.
+_SHORTEST_TURNS = (0.0, 0.3, 0.7)  # These are the least seconds with one, two and three contenders.
 _MOST_TIMED_BATCHES = 400
 _FEWEST_TIMED_WAVES = 2
 # Before the timed batches, a turn lets the queue settle for the shorter of these, or for one wave.
@@ -52,18 +54,24 @@ class Schedule:
         return self.warm_up.expected_seconds + self.rounds * self.round_seconds
 
 
-def schedule(challenger: Settings, forecast: Forecast, loader: FoundLoader, seconds: float) -> Schedule | str:
-    """Returns the longest schedule that fits in the script's steps and in these seconds, or why none does."""
+def schedule(
+    contenders: list[Settings], forecast: Forecast, loader: FoundLoader, seconds: float
+) -> Schedule | str:
+    """Returns the longest schedule that fits in the script's steps and in these seconds, or why none does.
+
+    The last contenders are left out where their turns would make everyone's too short.
+    """
     baseline = forecast.model.workload.baseline
-    sides = [challenger, baseline]
-    expected = gains.from_estimates(forecast.estimate(challenger), forecast.estimate(baseline))
-    warm_ups = [_turn(settings, forecast, 0, _WARM_UP_UPDATES * loader.cycle) for settings in sides]
+    expected = gains.from_estimates(forecast.estimate(contenders[0]), forecast.estimate(baseline))
+    fewest_rounds = gains.fewest_pairs(expected)
+    warm_up_batches = _WARM_UP_UPDATES * loader.cycle
+    warm_ups = [_turn(settings, forecast, 0, warm_up_batches) for settings in (contenders[0], baseline)]
     warm_up = min(warm_ups, key=lambda turn: turn.expected_seconds)
 
     why_not = TOO_FEW_STEPS
-    for turn_seconds in _TURN_SECONDS:
+    for sides, turn_seconds in _ways_to_race(contenders, baseline):
         turns = {settings: _timed_turn(settings, forecast, loader.cycle, turn_seconds) for settings in sides}
-        for rounds in reversed(range(gains.fewest_pairs(expected), _USUAL_ROUNDS + 1)):
+        for rounds in reversed(range(fewest_rounds, _USUAL_ROUNDS + 1)):
             plan = Schedule(warm_up, turns, rounds)
             if plan.steps(rounds) > loader.most_real_steps:
                 continue
@@ -71,6 +79,14 @@ def schedule(challenger: Settings, forecast: Forecast, loader: FoundLoader, seco
                 return plan
             why_not = "the budget had no time left for them"
     return why_not
+
+
+def _ways_to_race(contenders: list[Settings], baseline: Settings) -> Iterator[tuple[list[Settings], float]]:
+    """Yields the sides and the seconds of a turn, the most thorough first."""
+    for count in reversed(range(1, len(contenders) + 1)):
+        for turn_seconds in _TURN_SECONDS:
+            if turn_seconds >= _SHORTEST_TURNS[count - 1]:
+                yield [*contenders[:count], baseline], turn_seconds
 
 
 def _timed_turn(settings: Settings, forecast: Forecast, cycle: int, seconds: float) -> Turn:

@@ -50,7 +50,7 @@ class _StandInTrack:
         trial = self._runner.measure(settings, "race")
         return trial if trial.ok else None
 
-    def may_continue(self, rounds_done: int, is_extra: bool) -> bool:
+    def may_continue(self, sides: list[Settings], is_extra: bool) -> bool:
         if is_extra and not self._runner.budget.fits(self.round_seconds()):
             return False
         return not self._only_one_side_would_read_cold()

@@ -3,6 +3,7 @@
 from loadertune.remedies.costs import Costs
 from loadertune.results import Settings, Trial, trial_figures
 from loadertune.search.planning.candidates import Candidates
+from loadertune.search.racing.race import Race
 from loadertune.search.runner import TrialRunner
 from loadertune.supervisor.result.bottleneck import Facts
 
@@ -10,13 +11,19 @@ _THREADED = 1.2  # A batch that takes this much more CPU than time is made on se
 _KEEPING_UP = 1.05  # Workers keep up if a batch takes no more than this times the training process's part.
 
 
-def facts_about(chosen: Settings, runner: TrialRunner) -> Facts | None:
+def facts_about(chosen: Settings, runner: TrialRunner, race: Race | None = None) -> Facts | None:
+    """The run and the step are those of the race, if that fed a script's own steps from these settings."""
     forecast = runner.forecast
     if forecast is None:
         return None
     model = forecast.model
     costs = model.costs
+    workload = model.workload
     estimate = forecast.estimate(chosen)
+    on_real_steps = race.real_estimates() if race else {}
+    if race and chosen in on_real_steps:
+        workload = race.workload
+        estimate = on_real_steps[chosen]
     with_workers = estimate if chosen.num_workers > 0 else None
     if with_workers is None:
         with_workers = Candidates(forecast, runner.space, runner.constraints.allows).leader_with_workers()
@@ -31,11 +38,11 @@ def facts_about(chosen: Settings, runner: TrialRunner) -> Facts | None:
         receive_seconds = model.receive_seconds(with_workers.settings)
         handover_seconds = receive_seconds + _extra_cpu_in_a_worker(costs, in_process_cpu)
 
-    step_seconds = model.workload.step_seconds
+    step_seconds = workload.step_seconds
     using_seconds = step_seconds + model.receive_seconds(chosen)
     overlaps_a_step = chosen.num_workers > 0 and step_seconds > 0
     return Facts(
-        workload=model.workload,
+        workload=workload,
         costs=costs,
         cpus=runner.space.cpus,
         busy_cpus=runner.backend.busy_cpus(),

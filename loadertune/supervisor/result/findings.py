@@ -33,7 +33,7 @@ def findings_about(
     chosen = decision.settings_for(tuning)
     costs = runner.forecast.model.costs if runner.forecast else None
 
-    findings = [*_faults(tuning, chosen, run_seconds), *_slow_starts_and_shutdowns(tuning, chosen)]
+    findings = [*_faults(tuning, chosen), *_slow_starts_and_shutdowns(tuning, chosen)]
     findings += _limits(tuning, chosen)
     findings += _about_real_steps(tuning, decision)
     findings += notes.side_effects(chosen, workload)
@@ -43,8 +43,8 @@ def findings_about(
     if not interrupted:
         # A challenger that was dropped for want of real steps, or on them, was not dropped for want of time.
         searched_for = chosen
-        if tuning.race and tuning.race.wants_real_steps:
-            searched_for = tuning.race.challenger
+        if tuning.race and tuning.race.wants_real_steps and tuning.race.has_a_favourite:
+            searched_for = tuning.race.contenders[0]
         findings += budget_notes(tuning, searched_for)
     lagging = notes.lagging_rank(runner.log.trials, chosen, runner.constraints.nodes, workload)
     if lagging:
@@ -55,7 +55,7 @@ def findings_about(
     return findings
 
 
-def _faults(tuning: LoaderTuning, chosen: Settings, run_seconds: float | None) -> Iterator[Finding]:
+def _faults(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
     """Yields what rules settings out, with the remedy that cures it or with what a fix would gain."""
     runner = tuning.runner
     cures = {remedy.cures: remedy.name for remedy in used_by(chosen)}
@@ -63,6 +63,8 @@ def _faults(tuning: LoaderTuning, chosen: Settings, run_seconds: float | None) -
     for trial in runner.log.trials:
         if trial.purpose == "if-fixed" and trial.ok:
             as_if_fixed = runner.projection_of(trial)
+    # That trial had the stand-in step, so it does not compare with a run on real ones.
+    run_seconds = runner.forecast.seconds(chosen) if runner.forecast else None
 
     for finding in runner.constraints.findings:
         if finding.code in cures and finding.code in tuning.workload.curable:
@@ -115,34 +117,35 @@ def _limits(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
 
 def _about_real_steps(tuning: LoaderTuning, decision: Decision) -> Iterator[Finding]:
     race = tuning.race
-    if race is None or not race.wants_real_steps:
+    if race is None or not race.wants_real_steps or not race.has_a_favourite:
         return
+    favourite = race.contenders[0]
+    promise = f"With a stand-in step, {favourite} looked faster."
     gain = race.gain()
-    if decision.reason is Reason.FAILED_ON_REAL_STEPS:
-        why = scrub(race.why_no_real_steps, tuning.secrets)
+    if favourite in race.failed and decision.settings != favourite:
+        why = scrub(race.failed[favourite], tuning.secrets)
         yield LOST_ON_REAL_STEPS.finding(
-            f"With a stand-in step, {race.challenger} looked faster. In the script's own loop it failed"
-            f" ({why}), so it was dropped."
+            f"{promise} In the script's own loop it failed ({why}), so it was dropped."
         )
     elif gain and gain.real_steps:
         if decision.reason is Reason.LOST_ON_REAL_STEPS:
+            best = "it" if race.challenger == favourite else f"even the best ({race.challenger})"
             yield LOST_ON_REAL_STEPS.finding(
-                f"With a stand-in step, {race.challenger} looked faster. On the script's own steps it ran at"
-                f" {gain.ratio:.2f}× your speed ({gain.low:.2f}× to {gain.high:.2f}×), which is no sure"
-                " gain, so it was dropped."
+                f"{promise} On the script's own steps {best} ran at {gain.ratio:.2f}× your speed"
+                f" ({gain.low:.2f}× to {gain.high:.2f}×), which is no sure gain, so it was dropped."
             )
     else:
         why = scrub(race.why_no_real_steps, tuning.secrets)
         how = f"with a stand-in step, not timed on real ones: {why}."
-        if decision.settings == race.challenger:
+        if decision.settings == favourite:
             yield GAIN_PROJECTED.finding(f"The gain is projected {how}")
         else:
-            doubt = f"{race.challenger} may be faster, but its gain is small, and only projected"
+            doubt = f"{favourite} may be faster, but its gain is small, and only projected"
             yield GAIN_PROJECTED.finding(f"{doubt} {how}")
 
 
 def _bottleneck(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
-    facts = facts_about(chosen, tuning.runner)
+    facts = facts_about(chosen, tuning.runner, tuning.race)
     limit = bottleneck.explain(facts) if facts else None
     if limit:
         yield bottleneck.with_details(limit, tuning.time_spent, tuning.workload)

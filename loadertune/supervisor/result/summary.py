@@ -32,6 +32,8 @@ def require_eligible(tuning: LoaderTuning, settings: Settings) -> None:
 def result_of(tuning: LoaderTuning, decision: Decision, interrupted: bool) -> Result:
     runner = tuning.runner
     workload = tuning.workload
+    if tuning.race and tuning.race.real_estimates():
+        workload = tuning.race.workload
     settings = decision.settings_for(tuning)
     require_eligible(tuning, settings)
 

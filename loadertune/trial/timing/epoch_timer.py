@@ -115,6 +115,9 @@ class EpochTimer:
             replayed=end.replayed,
         )
 
+    def repeat_the_heartbeat(self) -> None:
+        self._send_heartbeat(self.heartbeat)
+
     def _find_workers(self, batches: object, starting: bool) -> None:
         self.iterator = internals.live_iterator(self.loader, batches)
         self.heartbeat = Heartbeat(internals.worker_pids(self.iterator), starting)
