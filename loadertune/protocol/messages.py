@@ -173,6 +173,11 @@ class Heartbeat:
     starting: bool = False
 
 
+@dataclass(frozen=True)
+class InputWanted:
+    """A script waits for its standard input. This is no answer, and may come at any time."""
+
+
 SendHeartbeat = Callable[[Heartbeat], None]
 
 

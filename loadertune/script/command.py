@@ -68,6 +68,7 @@ def with_files_protected(
         if launcher is None:
             return None
         listener.warn(_announcement(script, local))
+        local.input.tell = listener.warn
         ours = [str(path.resolve()) for path in (local.folder, options.study) if path]
         inventory = Inventory(local.folders.named, ignored=[*ours, *local.run_folders])
 

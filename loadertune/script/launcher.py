@@ -11,6 +11,8 @@ from loadertune.script.files import folders
 from loadertune.script.files.leftovers import Leftovers
 from loadertune.script.files.plan import Plan
 from loadertune.script.files.undoing import undo_the_rest
+from loadertune.script.standard_input import StandardInput
+from loadertune.supervisor.processes import terminal
 from loadertune.supervisor.processes.launcher import LocalLauncher
 from loadertune.supervisor.processes.output import Echo
 from loadertune.supervisor.processes.process import TrialProcess, start_python
@@ -42,6 +44,7 @@ class ScriptLauncher(LocalLauncher):
         self._cleanup.call_if_killed(undo_the_rest)
         self._started: dict[str, TrialProcess] = {}
         self.discarded: set[str] = set()
+        self.input = StandardInput()
 
     def _scratch_folder(self) -> Path:
         folder = self.folder / f"probe-{len(os.listdir(self.folder))}"
@@ -59,11 +62,21 @@ class ScriptLauncher(LocalLauncher):
         plan.save()
         prefix = folders.command_prefix(plan) if plan.isolated else []
         variables = trackers.switched_off(folder)
-        source = host_script_for(_SERVER, str(folder), file_system_sharing, debug.is_enabled())
-        child = start_python(source, folder, self._echo, variables, prefix)
-        process = TrialProcess(self._cleanup, folder, self._echo, child)
+        process = self._start_the_host(folder, file_system_sharing, variables, prefix)
         self._started[folder.name] = process
         return process
+
+    def _start_the_host(
+        self, folder: Path, file_system_sharing: bool, variables: dict[str, str], prefix: list[str]
+    ) -> TrialProcess:
+        """Starts the process that will run the script, with standard streams like our own."""
+        supply = self.input.for_a_run()
+        inherited = [] if supply.descriptor is None else [supply.descriptor]
+        source = host_script_for(
+            _SERVER, str(folder), file_system_sharing, debug.is_enabled(), supply.descriptor
+        )
+        child = start_python(source, folder, self._echo, variables, prefix, terminal.for_output(), inherited)
+        return TrialProcess(self._cleanup, folder, self._echo, child, supply)
 
     def forget_caches(self) -> bool:
         """Whether there were any."""

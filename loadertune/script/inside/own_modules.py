@@ -10,6 +10,7 @@ Spawned children import this module before it can protect them, so it uses only 
 import contextlib
 import sys
 import threading
+from collections import ChainMap
 from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import FrozenImporter, ModuleSpec, PathFinder
 from types import ModuleType
@@ -57,7 +58,11 @@ class _OwnModules:
         return names
 
     def hide(self, names: Collection[str]) -> None:
-        self._hidden.update(_take_out(sys.modules, names))
+        taken = _take_out(sys.modules, names)
+        self._hidden.update(taken)
+        for module in taken.values():
+            if getattr(module, "sys", None) is sys:
+                vars(module)["sys"] = _SysForHiddenModules(self._hidden)
 
     @contextlib.contextmanager
     def showing_ours(self) -> Iterator[None]:
@@ -85,6 +90,16 @@ class _OwnModules:
         if names and name in names:
             return PathFinder.find_spec(name, self._our_path)
         return None
+
+
+class _SysForHiddenModules:
+    """Stands in for `sys` in a hidden library, which may look itself up in `sys.modules`, as psutil does."""
+
+    def __init__(self, hidden: dict[str, ModuleType]) -> None:
+        self.modules = ChainMap(hidden, sys.modules)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys, name)
 
 
 def _file_of(name: str, path: list[str]) -> str | None:

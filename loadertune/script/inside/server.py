@@ -20,6 +20,7 @@ from loadertune.script.inside import launches, main_module, own_modules
 from loadertune.script.inside.host import ScriptHost
 from loadertune.script.inside.set_up_notes import SetUpNotes
 from loadertune.script.inside.stops import Stop
+from loadertune.script.inside.streams import Streams
 from loadertune.target import Script
 from loadertune.trial import child_processes, import_hooks
 from loadertune.trial import main as trial_main
@@ -31,6 +32,7 @@ def main(
     folder: str,
     file_system_sharing: bool,
     sends_its_log: bool,
+    input_descriptor: int | None,
 ) -> None:
     """The first two arguments are `sys.path` and the modules as Python left them, before any code of ours."""
     channel = trial_main.open_channel(folder, sends_its_log)
@@ -46,6 +48,9 @@ def main(
         child_processes.call_first_in_spawned_children(own_modules.separate, our_path, script_path)
         host = ScriptHost(script, channel)
         host.install()
+        streams = Streams(channel, input_descriptor)
+        streams.install()
+        host.listeners.append(streams)
         _seed_the_generators()
         ScriptStart(host, request, file_system_sharing).await_torch()
 

@@ -31,7 +31,7 @@ class CleanupProcess:
         self.folder = folder = folder or Path(tempfile.gettempdir()) / f"lt-{secrets.token_hex(4)}"
         self._folders = itertools.count(1)
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-c", script_for(__name__, str(folder))],
+            [sys.executable, "-I", "-c", script_for(__name__, str(folder), runs_users_code=False)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             **processes.detached(),

@@ -1,6 +1,7 @@
 """A trial process's standard output and error: drained, kept for naming failures, and shown on request."""
 
 import codecs
+import contextlib
 import io
 import re
 import threading
@@ -12,6 +13,7 @@ from loadertune.results.trial import FailureCode
 
 Echo = Callable[[str], None]
 _KEPT = 16_000
+_FOR_A_TERMINAL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")  # These set colours and move the cursor.
 _SIGNS: dict[FailureCode, re.Pattern[str]] = {
     "shared-memory-limit": re.compile(
         r"(/torch_|shared memory).*No space left on device.*|.*insufficient shared memory.*|.*out of shared"
@@ -32,9 +34,10 @@ class Output:
 
     def _drain(self, pipe: io.BufferedReader, echo: Echo | None) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        with pipe:
+        # On Linux, a terminal that everyone has closed raises an error where a pipe would end.
+        with pipe, contextlib.suppress(OSError):
             while chunk := pipe.read1():
-                text = decoder.decode(chunk)
+                text = _FOR_A_TERMINAL.sub("", decoder.decode(chunk))
                 self.tail = (self.tail + text)[-_KEPT:]
                 if echo:
                     echo(text)

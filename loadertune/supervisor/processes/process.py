@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Protocol, cast
@@ -37,6 +37,7 @@ from loadertune.supervisor.processes.cleanup import CleanupProcess, end_family
 from loadertune.supervisor.processes.output import Echo, Output
 from loadertune.supervisor.processes.stacks import with_place
 from loadertune.supervisor.processes.startup import script_for
+from loadertune.supervisor.processes.terminal import PseudoTerminal
 from loadertune.supervisor.processes.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -73,27 +74,58 @@ def fresh_python(folder: Path, echo: Echo | None, file_system_sharing: bool, ser
 
 
 def start_python(
-    source: str, folder: Path, echo: Echo | None, variables: dict[str, str], prefix: Sequence[str] = ()
+    source: str,
+    folder: Path,
+    echo: Echo | None,
+    variables: dict[str, str],
+    prefix: Sequence[str] = (),
+    screen: PseudoTerminal | None = None,
+    inherited: Sequence[int] = (),
 ) -> Child:
-    """Saves the source in the folder, and runs it. `prefix` goes before its command."""
+    """Saves the source in the folder, and runs it. `prefix` goes before its command.
+
+    What it prints goes to `screen`, if there is one. The `inherited` descriptors are closed in this process.
+    """
     script = folder / "trial_process.py"
     script.write_text(source, encoding="utf-8")
     environment = os.environ | variables
     if sys.platform == "win32":
         environment |= _AS_OUTPUT_READS_IT
     unbuffered = ["-u"] if echo else []
-    return subprocess.Popen(
+    child = subprocess.Popen(
         [*prefix, sys.executable, *unbuffered, str(script)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stderr=screen.theirs if screen else subprocess.PIPE,
         env=environment,
+        pass_fds=inherited,
         **processes.detached(),
     )
+    for descriptor in inherited:
+        os.close(descriptor)
+    if screen:
+        os.close(screen.theirs)
+        child.stderr = os.fdopen(screen.ours, "rb")
+    return child
+
+
+class InputSupply(Protocol):
+    """The source of a script's standard input."""
+
+    def wanted(self, printed: Callable[[], str]) -> None: ...
+    def close(self) -> None: ...
 
 
 class TrialProcess:
-    def __init__(self, cleanup: CleanupProcess, folder: Path, echo: Echo | None, child: Child) -> None:
+    def __init__(
+        self,
+        cleanup: CleanupProcess,
+        folder: Path,
+        echo: Echo | None,
+        child: Child,
+        supply: InputSupply | None = None,
+    ) -> None:
+        self._supply = supply
         self._process = child
         self._cleanup = cleanup
         self._name = folder.name
@@ -117,6 +149,8 @@ class TrialProcess:
                 message = messages.receive(pipe)
                 if isinstance(message, debug.DebugRecord):
                     self._log_record(message)
+                elif isinstance(message, messages.InputWanted) and self._supply:
+                    self._supply.wanted(lambda: self._output.last_lines(4))
                 else:
                     self._messages.put(message)
 
@@ -212,6 +246,8 @@ class TrialProcess:
         self._process.kill()
         self._process.wait()
         processes.remove_shared_files(killed)
+        if self._supply:
+            self._supply.close()
         assert self._process.stdin
         with contextlib.suppress(OSError):
             self._process.stdin.close()

@@ -26,14 +26,17 @@ main(*as_python_started, *{arguments!r})
 """
 
 
-def script_for(module: str, *arguments: str | bool, when_imported: str = "pass") -> str:
+def script_for(
+    module: str, *arguments: str | bool, when_imported: str = "pass", runs_users_code: bool = True
+) -> str:
     """Source that calls the module's `main`. The current folder is left off its path, since the files there
     may shadow the standard library.
     """
-    return _SCRIPT.format(path=_path(), module=module, arguments=arguments, when_imported=when_imported)
+    path = _path() if runs_users_code else libraries_first(_path())
+    return _SCRIPT.format(path=path, module=module, arguments=arguments, when_imported=when_imported)
 
 
-def host_script_for(module: str, *arguments: str | bool) -> str:
+def host_script_for(module: str, *arguments: str | int | None) -> str:
     """Source that calls the module's `main`, which also gets Python's own path and the modules' names.
 
     It is for a process that goes on to run the user's script, and must then give it those.

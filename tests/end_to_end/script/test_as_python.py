@@ -1,10 +1,141 @@
-"""A script under `loadertune run` must see what it sees under plain Python."""
+"""A script under `loadertune run` must see what it sees under plain Python.
 
+tests/scripts/looks_around.py reports its surroundings. Each test runs it both ways, and compares the reports.
+"""
+
+import contextlib
+import json
+import os
+import select
+import socket
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, linux_only
+
+from loadertune.script import trackers
+
+pytestmark = linux_only
+SOURCE = (ROOT / "tests" / "scripts" / "looks_around.py").read_text(encoding="utf-8")
+SHADOWING = ("psutil", "statistics", "cloudpickle", "rich", "typer", "optuna", "utils")
+TYPED = b"yes\nsecond line\n"
+LOADERTUNE = [str(Path(sys.executable).with_name("loadertune")), "run", "--max-workers", "2"]
+# This does the script's first run alone, which is quicker than a whole tuning.
+FIRST_RUN = """
+import contextlib, sys, types
+from loadertune import libraries
+libraries.prefer_libraries()
+from loadertune.script.command import find_loaders
+from loadertune.script.launcher import ScriptLauncher
+from loadertune.target import Script
+is_module = sys.argv[1] == "-m"
+name, *arguments = sys.argv[1 + is_module :]
+script = Script(name, is_module, tuple(arguments))
+with contextlib.closing(ScriptLauncher(script, None)) as launcher:
+    find_loaders(script, types.SimpleNamespace(doing=print), launcher)
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A folder with a space in its name, whose modules are named like libraries that we use."""
+    folder = tmp_path / "my project"
+    (folder / "tools").mkdir(parents=True)
+    for name in SHADOWING:
+        (folder / f"{name}.py").write_text("OWNER = 'the project'")
+    return folder
+
+
+class Comparison:
+    def __init__(self, folder, server):
+        self.folder = folder
+        self.server = server
+        self.environment = os.environ | {"PYTHONPATH": ".", "TEST_PORT": str(server.getsockname()[1])}
+        self.environment.pop("PYTHONUNBUFFERED", None)
+
+    def on_a_terminal(self, command):
+        ours, theirs = os.openpty()
+        subprocess.run(["stty", "rows", "31", "cols", "97"], stdin=theirs, check=True)
+        os.write(ours, TYPED)
+        process = subprocess.Popen(
+            command, cwd=self.folder, env=self.environment, stdin=theirs, stdout=theirs, stderr=theirs
+        )
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError), open(ours, "rb") as screen:
+            while chunk := screen.read1():
+                shown += chunk
+        self.shown = shown.decode()
+        assert process.wait() == 0, self.shown
+        return self.reports()
+
+    def with_a_pipe(self, command):
+        return self._without_a_terminal(command, input=TYPED)
+
+    def with_a_file(self, command):
+        path = self.folder / "answers"
+        path.write_bytes(TYPED)
+        with path.open("rb") as answers:
+            return self._without_a_terminal(command, stdin=answers)
+
+    def _without_a_terminal(self, command, **source):
+        done = subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True, **source)
+        assert done.returncode == 0, done.stderr.decode()
+        return self.reports()
+
+    def reports(self):
+        reports = []
+        while select.select([self.server], [], [], 0)[0]:
+            connection, _ = self.server.accept()
+            with connection, connection.makefile("rb") as stream:
+                report = json.load(stream)
+            for name in trackers.switched_off(Path()):
+                report["environment"].pop(name, None)
+            reports.append(report)
+        return reports
+
+
+@pytest.fixture
+def comparison(project):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield Comparison(project, server)
 
 
 def test_what_starts_a_script_imports_neither_torch_nor_numpy():
     code = "import sys, loadertune.script.inside.server; print({'torch', 'numpy'} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.strip() == "set()"
+
+
+def test_a_linked_script_with_windows_line_ends_on_a_terminal(project, comparison):
+    (project / "tools" / "real.py").write_bytes(SOURCE.replace("\n", "\r\n").encode("utf-8-sig"))
+    (project / "train it.py").symlink_to("tools/real.py")
+    words = ["train it.py", "--lr", "a b"]
+    (plain,) = comparison.on_a_terminal([sys.executable, *words])
+    assert plain["stty"] == "31 97\n"
+    assert plain["input"] == ["yes", "second line\n"]
+    assert plain["threads"] == 1
+    assert set(plain["modules after torch"]) == {"the project"}
+    assert comparison.on_a_terminal([sys.executable, "-I", "-c", FIRST_RUN, *words]) == [plain]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("way", [Comparison.with_a_pipe, Comparison.with_a_file])
+def test_a_module_with_a_coding_line_and_no_terminal(way, project, comparison):
+    (project / "tools" / "train.py").write_bytes(f"# coding: latin-1\n{SOURCE}".encode("latin-1"))
+    words = ["-m", "tools.train", "-x"]
+    (plain,) = way(comparison, [sys.executable, *words])
+    assert way(comparison, [sys.executable, "-I", "-c", FIRST_RUN, *words]) == [plain]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("way", [Comparison.on_a_terminal, Comparison.with_a_pipe])
+def test_every_run_of_a_whole_tuning_sees_the_same(way, project, comparison):
+    (project / "train.py").write_text(SOURCE, encoding="utf-8")
+    (plain,) = way(comparison, [sys.executable, "train.py"])
+    reports = way(comparison, [*LOADERTUNE, "train.py"])
+    assert len(reports) > 1
+    for report in reports:
+        assert report == plain
