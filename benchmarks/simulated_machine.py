@@ -188,10 +188,11 @@ class SimulatedMachine:
         run_stages(tuning)
         return tuning
 
-    def run(self, lines=None, real_steps=100_000, **options):
+    def run(self, lines=None, real_steps=100_000, outside=None, **options):
         """Does what `loadertune run` does once it has found the loaders, and returns the result.
 
         `lines` has the number of the line that builds each loader. By default each has a line of its own.
+        `outside` has the fields of `FoundLoaders` that say what the script does outside these loaders.
         """
         found = []
         for number, loader in enumerate(self.loaders, start=1):
@@ -200,5 +201,5 @@ class SimulatedMachine:
             step = TrainingStep(loader.workload.step_seconds)
             passes = loader.workload.epochs
             found.append(FoundLoader(number, site, (number, 1), step, passes, most_real_steps=real_steps))
-        script = Script("train.py", found=FoundLoaders(tuple(found)))
+        script = Script("train.py", found=FoundLoaders(tuple(found), **(outside or {})))
         return ScriptJob.run(Options(script, **options), Progress(None), self.environment)

@@ -10,9 +10,19 @@ import heapq
 import itertools
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from loadertune.results import BatchShape, Calibration, Epoch, Fetch, MemoryInUse, Start, Trial, Usage
+from loadertune.results import (
+    PICKLING,
+    BatchShape,
+    Calibration,
+    Epoch,
+    Fetch,
+    MemoryInUse,
+    Start,
+    Trial,
+    Usage,
+)
 from loadertune.results.workload import Workload
 
 BATCH_SIZE = 32
@@ -35,6 +45,7 @@ class Load:
     pin_gain: float | None = None  # on a copy to the device of 9 ms
     imports: float = 1.7  # CPU, in each worker that is not forked
     large_pickle: bool = False  # its parent waits for each such worker
+    worker_bytes: int = 0  # of a worker that is not forked, or 0 if the system does not tell
     hyperthreads: bool = False  # the second half of the cores gives a third as much
 
 
@@ -315,10 +326,13 @@ class SimulatedBench:
                 Epoch(start, arrived, marks, len(used), used[-1], shutdown, len(used) == self.load.batches)
             )
         further = loader.blocked[1 : settings.num_workers]
+        usage = Usage(0, 0, loader.main_cpu, loader.worker_cpu, len(used), used[-1] - start)
+        if settings.multiprocessing_context in PICKLING:
+            usage = replace(usage, private_bytes=self.load.worker_bytes)
         return Trial(
             settings,
             epochs=tuple(epochs),
-            usage=Usage(0, 0, loader.main_cpu, loader.worker_cpu, len(used), used[-1] - start),
+            usage=usage,
             wall_seconds=world.now,
             blocked_seconds=sum(further) / max(1, len(further)),
             skipped_step_seconds=length.skipped_step_seconds,
@@ -400,5 +414,6 @@ class SimulatedBench:
         yield from loader.stop_workers()
         ready = max(0.0, arrivals[0] - server - sum(loader.blocked) - fetches[0].seconds)
         start = Start(settings, server, sum(loader.blocked), ready, ready, 0.0, world.now - ended)
+        start = replace(start, private_bytes=self.load.worker_bytes)
         is_one = settings.num_workers == 1
         return Calibration(settings, fetches[0], tuple(fetches[wave:]), start=start if is_one else None)

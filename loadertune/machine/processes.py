@@ -16,6 +16,8 @@ from typing import Any
 
 import psutil
 
+from loadertune.machine.footprint import physical_footprint
+
 SHARED_MEMORY = Path("/dev/shm")
 ignore_if_gone = contextlib.suppress(psutil.Error, OSError)
 
@@ -83,23 +85,30 @@ def remove_shared_files(pids: Iterable[int]) -> None:
 
 
 def memory_metric() -> str:
-    """Summed RSS counts shared pages once for each worker, but macOS gives nothing better without root."""
-    return {"linux": "pss", "win32": "uss"}.get(sys.platform, "rss")
+    """Names the best figure that this system has. Summed RSS would count shared pages for each worker."""
+    return {"linux": "pss", "win32": "uss", "darwin": "footprint"}.get(sys.platform, "rss")
 
 
 def memory_of(pids: Iterable[int]) -> int:
-    metric, total = memory_metric(), 0
+    metric = memory_metric()
+    total = 0
     for pid in pids:
         with ignore_if_gone:
             process = psutil.Process(pid)
-            total += getattr(process.memory_info() if metric == "rss" else process.memory_full_info(), metric)
+            if metric in ("pss", "uss"):
+                total += getattr(process.memory_full_info(), metric)
+            else:
+                total += private_memory_of(pid) or process.memory_info().rss
     return total
 
 
 def private_memory_of(pid: int) -> int:
-    """0 where the system does not tell."""
+    """Returns the bytes that a process shares with no other, or 0 where the system does not tell."""
+    metric = memory_metric()
+    if metric == "footprint":
+        return physical_footprint(pid) or 0
     with ignore_if_gone:
-        return 0 if memory_metric() == "rss" else int(psutil.Process(pid).memory_full_info().uss)
+        return 0 if metric == "rss" else int(psutil.Process(pid).memory_full_info().uss)
     return 0
 
 

@@ -86,6 +86,8 @@ class FoundLoaders:
     by_rank: tuple["FoundLoaders", ...] = ()  # each may number its loaders differently
     flags: tuple[Flag, ...] = ()
     built: tuple[BuiltAs, ...] = ()  # every loader, by its number
+    epoch_ends: tuple[float, ...] = ()  # The script's own work took this long after each epoch that was seen.
+    untuned_seconds: float = 0.0  # The passes over loaders that are not tuned add this much to each epoch.
 
     @property
     def training(self) -> FoundLoader:

@@ -52,7 +52,7 @@ def short_screen(result: Result, saved: str | None) -> list[Block]:
 
 def detailed_screen(result: Result, saved: str | None) -> list[Block]:
     return [
-        _lead(result, verdict.of_other_loaders(result)),
+        _lead(result, [wording.parts_of_the_whole_run(result), *verdict.of_other_loaders(result)]),
         *_findings_on_screen(result, details=True),
         _title(result),
         *_settings_table(result, wording.worth_comparing(result)),
@@ -79,7 +79,8 @@ def page(result: Result, saved: str, plots: Sequence[Block]) -> list[Block]:
     return [
         _title(result),
         _verdict(result),
-        *_paragraphs(wording.waiting(result), *verdict.of_other_loaders(result)),
+        *_paragraphs(wording.waiting(result), wording.parts_of_the_whole_run(result)),
+        *_paragraphs(*verdict.of_other_loaders(result)),
         *problems,
         *_paragraphs(next_steps.shortcut(result)),
         *_commands(result, saved),

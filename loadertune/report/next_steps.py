@@ -10,7 +10,7 @@ from loadertune.answer.calls import CallAnswer, answers_of
 from loadertune.answer.reach import guard
 from loadertune.privacy import HIDDEN
 from loadertune.report import wording
-from loadertune.results import CallSite, Result, Shortcut
+from loadertune.results import CallSite, Result
 from loadertune.results.result import is_safe_as_it_is
 from loadertune.units import listed
 
@@ -82,15 +82,24 @@ def shortcut(result: Result) -> str | None:
     missing = beyond_the_flags(result)
     if not missing:
         return f"Give the script {flags}. That is the whole answer."
-    gain = _gain_of(result.shortcut, result.baseline.projected_seconds)
+    gain = _gain_of_the_flags(result)
     need = "needs" if len(missing) == 1 else "need"
     return f"{flags} alone {gain}; {listed(missing)} {need} exec or an edit."
 
 
-def _gain_of(flags: Shortcut, seconds_now: float | None) -> str:
-    if not seconds_now or not flags.projected_seconds:
+def _gain_of_the_flags(result: Result) -> str:
+    seconds_now = result.baseline.projected_seconds
+    if not seconds_now or result.shortcut is None or not result.shortcut.projected_seconds:
         return "is safe"
-    ratio = seconds_now / flags.projected_seconds
+    loaders = [result]
+    if result.whole_run:
+        seconds_now = result.whole_run.baseline_seconds
+        loaders += [other for other in result.other_loaders if not other.workload.also_trains]
+    seconds_with_flags = seconds_now
+    for loader in loaders:
+        if loader.shortcut and loader.baseline.projected_seconds:
+            seconds_with_flags += loader.shortcut.projected_seconds - loader.baseline.projected_seconds
+    ratio = seconds_now / seconds_with_flags
     if ratio > _LEAST_GAIN_OF_FLAGS:
         return f"gives about {wording.times(ratio)}"
     return "gains nothing"

@@ -2,10 +2,11 @@
 
 It is one of four kinds. Each loader gets its own, by whether the answer keeps the user's settings, replaces
 settings that a finding rules out, or replaces them only for speed. A script's verdict is that of its training
-loader, unless that has nothing to report and another loader has.
+loader, unless that has nothing to report and another loader has. Either way, its figures are those of the
+script's whole run.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from loadertune.findings.budget import BUDGET_ENDED, BUDGET_TOO_SMALL
@@ -36,8 +37,9 @@ class Verdict:
 
 def verdict_of(result: Result) -> Verdict:
     """The verdict on the whole run, which another loader of a script may decide."""
-    own = of_one_loader(result)
-    if not _leaves_it_to_other_loaders(own, result):
+    whole = _with_the_whole_run(result, result)
+    own = of_one_loader(whole)
+    if not _leaves_it_to_other_loaders(own, result, whole):
         return own
 
     for finding in result.findings:
@@ -47,16 +49,34 @@ def verdict_of(result: Result) -> Verdict:
     for kind in ("Slower but correct", "Faster", "Not settled"):
         for other in result.other_loaders:
             verdict = of_one_loader(other, "pass")
-            if verdict.kind == kind:
-                return Verdict(verdict.kind, f"in the {wording.role(other)}, {verdict.text}")
+            if verdict.kind != kind:
+                continue
+            if result.whole_run:
+                verdict = of_one_loader(_with_the_whole_run(other, result))
+            return Verdict(verdict.kind, f"in the {wording.role(other)}, {verdict.text}")
     return own
 
 
-def _leaves_it_to_other_loaders(own: Verdict, result: Result) -> bool:
+def _with_the_whole_run(loader: Result, script: Result) -> Result:
+    """Returns one loader's result with the script's times, epochs and gain in place of its own."""
+    whole = script.whole_run
+    if whole is None:
+        return loader
+    return replace(
+        loader,
+        workload=loader.workload.but(epochs=script.workload.epochs),
+        baseline=replace(loader.baseline, projected_seconds=whole.baseline_seconds),
+        recommendation=replace(loader.recommendation, projected_seconds=whole.projected_seconds),
+        gain=whole.gain if loader.gain else None,
+    )
+
+
+def _leaves_it_to_other_loaders(own: Verdict, result: Result, whole: Result) -> bool:
     if own.kind == "Already as good as it gets":
         return True
     # The training loader may change only because it shares its line with a loader that gains.
-    has_no_sure_gain = result.gain is not None and result.gain.low <= 1
+    # Its gain may also be used up by another loader that has to become slower.
+    has_no_sure_gain = any(gain is not None and gain.low <= 1 for gain in (result.gain, whole.gain))
     return own.kind == "Faster" and has_no_sure_gain and bool(result.other_loaders)
 
 
@@ -205,10 +225,10 @@ def _run_time(result: Result, epoch_noun: str) -> str:
 
 
 def _loading_is_hidden(result: Result) -> bool:
-    run_seconds = result.recommendation.projected_seconds
-    if not run_seconds:
+    estimate = result.estimate_of(result.recommendation.settings)
+    if estimate is None:
         return False
-    return result.workload.training_seconds > _HIDDEN_SHARE * run_seconds
+    return result.workload.training_seconds > _HIDDEN_SHARE * estimate.projected_seconds
 
 
 def _interruption(result: Result) -> str:

@@ -15,6 +15,7 @@ PARTS = ("start", "load", "shutdown")
 _PLATFORMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
 _FOR_AN_ANSWER = ("search", "confirm", "race")  # Trials with these purposes time a possible answer.
 _MOST_ROWS = 6
+_NOTABLE_REST = 1.02  # A whole run is split into its parts if it is this many times its main loop.
 _FEW_STEPS = 3  # A step that was timed over fewer batches than this is named as an assumption.
 # A fix that would make the run faster by less than this ratio is said to gain little.
 _NOTABLE_SPEEDUP = 1.1
@@ -65,14 +66,49 @@ def waiting(result: Result) -> str | None:
     if workload.site is None or not workload.step_seconds or not before or not after:
         return None
 
-    training = min(workload.training_seconds, before, after)
-    waits_now = f"Training waits for data {1 - training / before:.0%} of the time now"
+    share_now, share_after = _waiting_shares(result, before, after)
+    waits_now = f"Training waits for data {share_now:.0%} of the time now"
     is_unchanged = result.recommendation.settings == result.baseline.settings
     # With a second training loader, this one alone does not decide how long training would wait.
     shares_the_step = any(other.workload.also_trains for other in result.other_loaders)
     if is_unchanged or shares_the_step:
         return f"{waits_now}."
-    return f"{waits_now}, and would wait {1 - training / after:.0%}."
+    return f"{waits_now}, and would wait {share_after:.0%}."
+
+
+def _waiting_shares(result: Result, before: float, after: float) -> tuple[float, float]:
+    """Returns the shares of the whole run that go to waiting for any loader, now and with the answer."""
+    waits_now, waits_after = _waiting_seconds(result)
+    whole = result.whole_run
+    if whole is None or any(other.workload.also_trains for other in result.other_loaders):
+        return waits_now / before, waits_after / after
+    for other in result.other_loaders:
+        its_waits_now, its_waits_after = _waiting_seconds(other)
+        waits_now += its_waits_now
+        waits_after += its_waits_after
+    return waits_now / whole.baseline_seconds, waits_after / whole.projected_seconds
+
+
+def _waiting_seconds(loader: Result) -> tuple[float, float]:
+    before = loader.baseline.projected_seconds or 0.0
+    after = loader.recommendation.projected_seconds or 0.0
+    steps_alone = min(loader.workload.training_seconds, before, after)
+    return before - steps_alone, after - steps_alone
+
+
+def parts_of_the_whole_run(result: Result) -> str | None:
+    """Says why the verdict's times are longer than the training loader's own, where they are."""
+    whole = result.whole_run
+    before = result.baseline.projected_seconds
+    after = result.recommendation.projected_seconds
+    if whole is None or not before or not after or whole.baseline_seconds < _NOTABLE_REST * before:
+        return None
+    text = f"Of the whole run, the main loop takes {format_seconds(after)}"
+    if result.recommendation.settings != result.baseline.settings:
+        text += f", not {format_seconds(before)}"
+    if whole.outside_seconds >= (_NOTABLE_REST - 1) * before:
+        text += f", and work that no tuned loader feeds takes {format_seconds(whole.outside_seconds)}"
+    return f"{text}."
 
 
 def against_baseline(result: Result) -> list[Finding]:

@@ -7,7 +7,7 @@ loadertune measured or decided something, for people and for loadertune itself, 
 from loadertune.results.calibration import Calibration, Fetch, Start
 from loadertune.results.finding import Ban, Finding, FindingKind, Section
 from loadertune.results.machine import Like, Machine, Node, is_busy
-from loadertune.results.result import SCHEMA, Choice, Estimate, Gain, Result, Shortcut
+from loadertune.results.result import SCHEMA, Choice, Estimate, Gain, Result, Shortcut, WholeRun
 from loadertune.results.settings import CONTEXTS, DEFAULT_PREFETCH, KEYWORDS, PICKLING, Context, Settings
 from loadertune.results.trial import Epoch, Failure, RankTiming, Trial, Usage
 from loadertune.results.workload import (

@@ -38,6 +38,7 @@ class Start:
     pickling_seconds: float = 0.0
     shutdown_seconds: float = 0.0
     stalled: bool = False  # torch waited for its exit in vain
+    private_bytes: int = 0  # that the worker shared with no other process, just before it was stopped
 
 
 @dataclass(frozen=True)

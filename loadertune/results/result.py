@@ -67,6 +67,16 @@ class Shortcut:
 
 
 @dataclass(frozen=True)
+class WholeRun:
+    """A script's run from its first batch to its last, with all of its loaders. The verdict gives this."""
+
+    baseline_seconds: float
+    projected_seconds: float  # with the answer
+    outside_seconds: float  # of both, spent between epochs and with loaders that were not tuned
+    gain: Gain | None = None
+
+
+@dataclass(frozen=True)
 class Result:
     schema: int
     version: str
@@ -87,6 +97,7 @@ class Result:
     calibrations: tuple[Calibration, ...] = ()
     other_loaders: "tuple[Result, ...]" = ()  # of a script, such as its validation loader
     shortcut: Shortcut | None = None
+    whole_run: WholeRun | None = None  # of a script; the other figures are for one loader and its steps
 
     def estimate_of(self, settings: Settings) -> Estimate | None:
         return next((estimate for estimate in self.estimates if estimate.settings == settings), None)

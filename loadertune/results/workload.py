@@ -138,13 +138,15 @@ class MemoryInUse:
     """
 
     imports: int = 0
-    dataset: int = 0
+    dataset: int = 0  # all that the user's code added, which in a script includes the model
     python_objects: int = 0  # the part of `dataset` that forked workers copy by reading it
     tensors: int = 0  # the part that spawn and forkserver move to shared memory
     descriptors: int = 0
     container: str = ""  # the attribute that holds the most of `python_objects`
     objects_per_item: int = 1  # in that container
     holds_text: bool = False  # and nothing else
+    arrays: int = 0  # the part of `dataset` that its own NumPy arrays take
+    unpickled: int = 0  # what a spawned worker held besides its imports, once one has been measured
 
 
 @dataclass(frozen=True)

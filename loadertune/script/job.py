@@ -25,6 +25,7 @@ from loadertune.protocol.found import FoundLoader
 from loadertune.results import Result, Settings
 from loadertune.script.own_flags import script_flags
 from loadertune.script.real_steps import race_on_real_steps
+from loadertune.script.whole_run import whole_run
 from loadertune.search.backend import Listener
 from loadertune.search.budget import Budget
 from loadertune.supervisor.challenger import (
@@ -196,6 +197,8 @@ class ScriptJob(Job):
             results = self._with_script_flags(results)
         training, *others = results
         result = replace(training, other_loaders=tuple(others), tuning_seconds=self._budget.spent)
+        assert self._script.found
+        result = replace(result, whole_run=whole_run(results, self._script.found))
         return with_whole_snippet(result)
 
     def _with_the_whole_site(self, loader: LoaderTuning, result: Result) -> Result:

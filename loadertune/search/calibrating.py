@@ -7,7 +7,9 @@ down. The last two go before a trial, because they may show that the trial would
 from typing import Any
 
 from loadertune import remedies
-from loadertune.results import Calibration, Context, Machine, Settings
+from loadertune.checks.judging import memory
+from loadertune.results import PICKLING, Calibration, Context, Machine, Settings
+from loadertune.search.constraints import Constraints
 from loadertune.search.costs import fitting, trial_length
 from loadertune.search.runner import TrialRunner
 
@@ -32,9 +34,31 @@ def quickest_start(runner: TrialRunner, context: Context, workers: int = 1) -> S
 
 
 def may_start(runner: TrialRunner, settings: Settings) -> bool:
-    """Returns True if such workers are eligible, whether they restart or persist."""
-    allows = runner.constraints.allows
-    return allows(settings) or allows(settings.but(persistent_workers=True))
+    """Returns True if such workers are eligible, or are ruled out only by a guess at their size."""
+    hopeful = runner.constraints.for_workload(memory.with_the_smallest_worker(runner.log.workload))
+    return _allows_either_way(hopeful, settings)
+
+
+def _allows_either_way(constraints: Constraints, settings: Settings) -> bool:
+    return constraints.allows(settings) or constraints.allows(settings.but(persistent_workers=True))
+
+
+def measure_a_worker_that_seems_too_large(runner: TrialRunner) -> None:
+    """Starts one worker before a guess at its size rules out the user's own, or every worker there is."""
+    constraints = runner.constraints
+    baseline = runner.log.workload.baseline
+    suspects = []
+    if baseline.multiprocessing_context in PICKLING and constraints.limit_on(baseline):
+        suspects.append(quickest_start(runner, baseline.multiprocessing_context))
+    single_workers = [quickest_start(runner, context) for context in runner.space.contexts]
+    if not any(_allows_either_way(constraints, settings) for settings in single_workers):
+        suspects += single_workers
+    for settings in suspects:
+        if runner.log.workload.residence.unpickled:
+            return
+        is_wanted = needs_its_start_measured(runner, settings) and may_start(runner, settings)
+        if is_wanted and runner.budget.could_fit(start_cost(runner, settings)):
+            measure_a_start(runner, settings)
 
 
 def measure_a_sample(runner: TrialRunner, machine: Machine, in_process: bool = False) -> Calibration | None:

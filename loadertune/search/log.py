@@ -4,6 +4,7 @@ import copy
 import math
 from typing import Any
 
+from loadertune.checks.judging import memory
 from loadertune.remedies import without_speed_ups
 from loadertune.results import Calibration, Context, Settings, Start, Trial, Workload
 
@@ -45,6 +46,8 @@ class TrialLog:
             self.batches_read += calibration.batches
         if calibration.shards:
             self.learn(shards=calibration.shards)
+        if calibration.start:
+            self.learn(residence=memory.with_a_measured_worker(calibration.start, self.workload))
 
     @property
     def starts(self) -> list[Start]:

@@ -122,6 +122,7 @@ def _check_the_leader(tuning: LoaderTuning) -> None:
     """After this and the reference, there is an answer, though only a predicted one."""
     runner = tuning.runner
     for _ in range(_MOST_VERIFICATIONS):
+        calibrating.measure_a_worker_that_seems_too_large(runner)
         leader = _plain_leader(tuning)
         if leader is None or leader.num_workers == 0:
             return

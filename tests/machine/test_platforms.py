@@ -1,18 +1,20 @@
 """What differs between platforms and launchers, on made-up systems."""
 
+import ctypes
+import struct
 import sys
 
 import psutil
 import pytest
 from helpers import linux_only
 
-from loadertune.machine import processes, resources
+from loadertune.machine import footprint, processes, resources
 from loadertune.machine.cgroups import Cgroups
 from loadertune.machine.rules import incomplete_launch, torchrun_ranks
 
 
 @linux_only
-@pytest.mark.parametrize(("platform", "metric"), [("darwin", "rss"), ("win32", "uss")])
+@pytest.mark.parametrize(("platform", "metric"), [("darwin", "footprint"), ("win32", "uss")])
 def test_limits_that_a_platform_lacks_are_unknown(platform, metric, monkeypatch):
     monkeypatch.setattr(sys, "platform", platform)
     monkeypatch.delattr(psutil.Process, "cpu_affinity")
@@ -21,6 +23,21 @@ def test_limits_that_a_platform_lacks_are_unknown(platform, metric, monkeypatch)
     assert (machine.descriptor_limit is None) == (platform == "win32")
     assert processes.memory_of([psutil.Process().pid]) > 0
     assert processes.read_offsets() == {}
+
+
+def test_a_macs_worker_counts_at_its_footprint(monkeypatch):
+    def proc_pid_rusage(pid, version, usage):
+        resident_size = 900
+        physical_footprint = 200
+        record = struct.pack("16s10Q", b"", *[0] * 6, resident_size, physical_footprint, 0, 0)
+        ctypes.memmove(usage, record, len(record))
+        return 0
+
+    pid = psutil.Process().pid
+    monkeypatch.setattr(processes, "memory_metric", lambda: "footprint")
+    monkeypatch.setattr(footprint, "_proc_pid_rusage", lambda: proc_pid_rusage)
+    assert processes.memory_of([pid]) == 200
+    assert processes.private_memory_of(pid) == 200
 
 
 def test_a_process_older_than_its_supposed_parent_is_a_strangers(monkeypatch):

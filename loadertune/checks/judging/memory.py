@@ -2,7 +2,7 @@
 
 A trial is too short to reach a run's peak: queues are full only while training is the slower side, and forked
 workers copy pages for as long as they read new samples. So `footprint` adds the peak up from the size of a
-batch and what the dataset holds, and uses the trials only to correct the size of a worker. `exceeded`
+batch and what the dataset holds, and uses measurements only to correct the size of a worker. `exceeded`
 compares that with a machine's limits. Remedies say what they add or save through `Sharing`.
 """
 
@@ -14,7 +14,7 @@ from loadertune.findings.failures import OUT_OF_MEMORY
 from loadertune.findings.machine import COPIED_OBJECTS, DESCRIPTOR_LIMIT, MEMORY_LIMIT, SHARED_MEMORY_LIMIT
 from loadertune.remedies import changing_start, used_by, without_speed_ups
 from loadertune.remedies.costs import Sharing
-from loadertune.results import PICKLING, Ban, Finding, Machine, Node, Settings, Trial
+from loadertune.results import PICKLING, Ban, Finding, Machine, MemoryInUse, Node, Settings, Start, Trial
 from loadertune.results.workload import PAGE_BYTES, SMALL_TENSOR_BYTES, Workload
 from loadertune.units import counted, format_bytes
 
@@ -221,14 +221,43 @@ def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -
 
 
 def _guessed_worker_bytes(settings: Settings, workload: Workload) -> float:
-    held = workload.residence
-    own = float(_WORKER_BYTES)
     if settings.multiprocessing_context == "fork":
-        return own
-    own += max(0, held.dataset - held.tensors)
-    if not _sharing(settings, workload).shares_imports:
-        own += held.imports * _PRIVATE_SHARE_OF_IMPORTS
-    return own
+        return _WORKER_BYTES
+    return _bare_worker_bytes(settings, workload) + _unpickled_bytes(workload)
+
+
+def _bare_worker_bytes(settings: Settings, workload: Workload) -> float:
+    """Returns the bytes of a worker that was not forked, before it has the user's code and dataset."""
+    if _sharing(settings, workload).shares_imports:
+        return _WORKER_BYTES
+    return _WORKER_BYTES + workload.residence.imports * _PRIVATE_SHARE_OF_IMPORTS
+
+
+def _unpickled_bytes(workload: Workload) -> int:
+    """Returns what the user's code and dataset add to a worker that was not forked."""
+    held = workload.residence
+    if held.unpickled:
+        return held.unpickled
+    at_most = max(0, held.dataset - held.tensors)
+    if workload.site is None:
+        return at_most
+    # A script's process also holds its model, its optimizer and a device's context, which no worker gets.
+    return min(at_most, held.python_objects + held.arrays)
+
+
+def with_a_measured_worker(start: Start, workload: Workload) -> MemoryInUse:
+    """Replaces the guess at a spawned worker's size, if this start measured one."""
+    held = workload.residence
+    if start.settings.multiprocessing_context not in PICKLING or not start.private_bytes:
+        return held
+    unpickled = int(start.private_bytes - _bare_worker_bytes(start.settings, workload))
+    return replace(held, unpickled=max(1, unpickled, held.unpickled))
+
+
+def with_the_smallest_worker(workload: Workload) -> Workload:
+    """Returns the workload as it would be if measuring a spawned worker had the best possible outcome."""
+    held = workload.residence
+    return workload.but(residence=replace(held, unpickled=held.unpickled or 1))
 
 
 def _measured_worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -> float | None:

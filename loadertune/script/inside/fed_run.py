@@ -18,6 +18,7 @@ from loadertune.frameworks.base import Unwrapped
 from loadertune.protocol.messages import Feed, UserError
 from loadertune.results import Failure, Trial
 from loadertune.script.inside.devices import await_devices
+from loadertune.script.inside.epoch_ends import EpochEnds
 from loadertune.script.inside.events import Fetch, PassCut, Phase
 from loadertune.script.inside.host import ScriptHost
 from loadertune.script.inside.later_run import ReachLoader
@@ -83,6 +84,9 @@ class FeedSteps(Phase):
         self._most_steps = reached.wanted.most_real_steps
         self._epochs_ended = 0
         self._batches_between = 0
+        self._epoch_ends = EpochEnds()
+        self._runner.events.undo_with_the_rest(self._epoch_ends.install())
+        self._runner.events.add(self._epoch_ends)
 
     def next_batch(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
         if self._is_fed(used):
@@ -110,6 +114,7 @@ class FeedSteps(Phase):
         return self._loader_failure or _why_no_more_steps(stop)
 
     def our_batch(self, used: SeenLoader) -> Any:
+        self._epoch_ends.training = used
         if not used.fetches_in_pass:
             self._note_more_than_a_step()
             if self._steps > 1 and self._feeds_the_training_loader:
@@ -177,6 +182,7 @@ class FeedSteps(Phase):
             real_steps=True,
             real_step_seconds=self._turn.usual_step_seconds,
             compile_seconds=self._turn.compile_seconds,
+            epoch_ends=self._epoch_ends.take(self._turn.usual_step_seconds),
         )
 
 

@@ -5,7 +5,7 @@ import os
 import random
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import psutil
@@ -181,7 +181,8 @@ class Builder:
         tensors = attributes.unshared_tensor_bytes(loader.dataset)
         largest = max(containers, key=lambda container: container.bytes, default=None)
         about = (largest.path, largest.objects_per_item, largest.holds_text) if largest else ()
-        return MemoryInUse(self._imports, dataset_bytes, copied, tensors, descriptors_open(), *about)
+        held = MemoryInUse(self._imports, dataset_bytes, copied, tensors, descriptors_open(), *about)
+        return replace(held, arrays=python_objects.array_bytes(loader.dataset))
 
 
 def _device_of(script: Script | None, rank: int | None) -> str | None:

@@ -1,4 +1,4 @@
-"""Weighs a dataset's large collections of Python objects, which a forked worker copies by reading them."""
+"""Weighs a dataset's large collections of Python objects, and its arrays, which workers copy."""
 
 import itertools
 import math
@@ -53,6 +53,11 @@ def large_containers(dataset: object) -> list[Container]:
         if path:
             found_paths.add(path)
     return found
+
+
+def array_bytes(dataset: object) -> int:
+    """Returns the bytes of the NumPy arrays in a dataset, all of which pickling would copy."""
+    return sum(thing.nbytes for _, thing in attributes.walk(dataset) if isinstance(thing, np.ndarray))
 
 
 def _some_items(thing: Any) -> tuple[int, list[Any]]:

@@ -34,6 +34,7 @@ from loadertune.trial.internals.iterators import (
     live_iterator,
     shut_down,
     start_no_workers,
+    time_shutdowns,
     using_only,
     worker_pids,
 )
@@ -111,6 +112,7 @@ __all__ = [
     "stop_forkserver",
     "stop_persistent_workers",
     "stream_being_collated",
+    "time_shutdowns",
     "timing_starts",
     "using_only",
     "version_of",

@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import multiprocessing.connection
+import time
 from collections.abc import Callable, Iterator
 from threading import Thread
 from typing import Any
@@ -128,6 +129,19 @@ def drained(iterator: Any) -> bool:
 def shut_down(iterator: Any) -> None:
     if hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()
+
+
+def time_shutdowns(report: Callable[[float], None]) -> patches.Undo:
+    """Tells `report` how many seconds each shutdown of a loader's workers took."""
+    iterator_class: Any = dataloader._MultiProcessingDataLoaderIter
+    original = iterator_class._shutdown_workers
+
+    def _shutdown_workers(iterator: Any) -> None:
+        began = time.perf_counter()
+        original(iterator)
+        report(time.perf_counter() - began)
+
+    return patches.replace(iterator_class, "_shutdown_workers", _shutdown_workers, "to time each shutdown")
 
 
 def abandon(iterator: Any) -> None:

@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from loadertune.machine.processes import cpu_seconds_of
+from loadertune.machine.processes import cpu_seconds_of, private_memory_of
 from loadertune.results import Settings, Start
 from loadertune.trial import internals
 
@@ -31,6 +31,8 @@ class StartTimer:
         self._start = replace(self._start, ready_seconds=max(0.0, ready), cpu_seconds=cpu)
 
     def stop(self, iterator: Any, mid_stream: bool) -> Start:
+        private_bytes = sum(map(private_memory_of, internals.worker_pids(iterator)))
+        self._start = replace(self._start, private_bytes=private_bytes)
         self._stalls.watch(iterator)
         self._stalls.mid_stream = mid_stream
         began = time.perf_counter()
