@@ -1,9 +1,11 @@
 """Runs the race on a script's own steps, in a process of its own, if the steps and the time are there.
 
 The stand-in step only steers the search. The answer for a script, and the figures that we print, come from
-its own loop, which is fed from each side's loader in turn.
+its own loop, which is fed from each side's loader in turn. A favourite whose set-up lines change the
+training process for good is fed in a second run of the script, which takes turns with the first.
 """
 
+import contextlib
 import logging
 from dataclasses import replace
 
@@ -40,7 +42,7 @@ def race_on_real_steps(line: Loaders, found: FoundLoader, may_take_steps: bool, 
             _do_without_real_steps(favourite, first, why_not)
         return
 
-    rivals = [rival for rival in rivals_of(favourite, line) if not _why_turns_would_mislead(rival, first)]
+    rivals = [rival for rival in rivals_of(favourite, line) if _can_share_a_process(rival, first)]
     favourite = favourite_of(line)  # The check of a rival's data may have ruled more out.
     contenders = list(dict.fromkeys([favourite, *rivals] if favourite else rivals))
     if not contenders:
@@ -84,7 +86,9 @@ def _run(race: Race, found: FoundLoader, tuning: LoaderTuning, launcher: Launche
     runner = tuning.runner
     budget = runner.budget
     assert runner.forecast
-    set_up_seconds = tuning.workload.startup_seconds + found.step.warm_up_seconds
+    has_its_own_process = changes_the_training_process(race.able[0])
+    runs = 2 if has_its_own_process else 1
+    set_up_seconds = runs * (tuning.workload.startup_seconds + found.step.warm_up_seconds)
     budget.raise_ceiling(set_up_seconds + _EXTRA_SECONDS)
     seconds = (budget.left_at_most - set_up_seconds) / _TIME_MARGIN
     plan = schedule(race.able, runner.forecast, found, seconds)
@@ -95,17 +99,21 @@ def _run(race: Race, found: FoundLoader, tuning: LoaderTuning, launcher: Launche
 
     budget.make_room(set_up_seconds + plan.seconds, "race on the script's own steps")
     runner.listener.doing("Starting the script again, to race on its own steps")
-    process = launcher.start(tuning.pool.file_system_sharing)
-    try:
-        built = process.ask(replace(tuning.pool.build, feeds_the_script=True), budget.deadline())
-        if not isinstance(built, Built):
-            race.why_no_real_steps = _in_words(built)
-            return
-        track = _RealStepsTrack(race, plan, found.most_real_steps, process)
+    with contextlib.ExitStack() as stack:
+        started = []
+        for _ in range(runs):
+            process = launcher.start(tuning.pool.file_system_sharing)
+            stack.callback(process.stop)
+            built = process.ask(replace(tuning.pool.build, feeds_the_script=True), budget.deadline())
+            if not isinstance(built, Built):
+                race.why_no_real_steps = _in_words(built)
+                return
+            started.append(process)
+        processes = dict.fromkeys(plan.turns, started[0])
+        processes[race.able[0]] = started[-1]
+        track = _RealStepsTrack(race, plan, found.most_real_steps, processes)
         if track.warm_up():
             race.run(track, plan.rounds)
-    finally:
-        process.stop()
 
 
 def _why_turns_would_mislead(settings: Settings, tuning: LoaderTuning) -> str | None:
@@ -115,11 +123,20 @@ def _why_turns_would_mislead(settings: Settings, tuning: LoaderTuning) -> str | 
     cold_epoch_seconds = in_process.batch_seconds * workload.batches
     if workload.cache and in_process.epoch_seconds < _CACHE_HELPS * cold_epoch_seconds:
         return "the dataset's own cache would carry over between turns"
-    if changes_the_training_process(settings):
+    if changes_the_training_process(settings) and not _may_run_twice_at_once(tuning):
         return "its set-up lines would carry over to the turns of your own settings"
     if is_warmed_by_a_remedy(settings, workload):
         return "a turn is too short to reach a second epoch, where its remedies pay"
     return None
+
+
+def _may_run_twice_at_once(tuning: LoaderTuning) -> bool:
+    """A device may have no room for a second model."""
+    return not tuning.pool.one_at_a_time and not tuning.machine.device and tuning.workload.ranks == 1
+
+
+def _can_share_a_process(settings: Settings, tuning: LoaderTuning) -> bool:
+    return not changes_the_training_process(settings) and not _why_turns_would_mislead(settings, tuning)
 
 
 def _in_words(answer: UserError | Failure) -> str:
@@ -134,11 +151,13 @@ def _is_the_loaders_fault(answer: UserError | Failure) -> bool:
 
 
 class _RealStepsTrack:
-    def __init__(self, race: Race, plan: Schedule, most_steps: int, process: Process) -> None:
+    def __init__(
+        self, race: Race, plan: Schedule, most_steps: int, processes: dict[Settings, Process]
+    ) -> None:
         self._race = race
         self._runner = race.runner
         self._plan = plan
-        self._process = process
+        self._processes = processes
         self._steps_left = most_steps
         self._spare_steps = most_steps - plan.steps(plan.rounds)
         log = race.runner.log
@@ -149,15 +168,26 @@ class _RealStepsTrack:
         self._cold_samples_are_counted = bool(log.workload.shared_cache) and not self._reads_warm
 
     def warm_up(self) -> bool:
-        return self._feed(self._plan.warm_up) is not None
+        """Takes the first steps in each process."""
+        quickest = self._plan.warm_up
+        warm = []
+        for settings in (quickest.settings, *self._processes):
+            if self._processes[settings] not in warm:
+                warm.append(self._processes[settings])
+                if self._feed(replace(quickest, settings=settings)) is None:
+                    return False
+        return True
 
     def take_turn(self, settings: Settings) -> Trial | None:
         turn = self._plan.turns[settings]
         trial = self._feed(turn)
-        if trial and trial.compile_seconds and self._may_repeat(turn):
-            logger.debug("The turn is taken again, because workers could read ahead as the model compiled.")
-            self._spare_steps -= turn.batches
-            trial = self._feed(turn)
+        if trial and trial.compile_seconds:
+            budget = self._runner.budget
+            budget.raise_ceiling(budget.left_at_most + trial.compile_seconds)
+            if self._may_repeat(turn):
+                logger.debug("The turn is taken again, because workers read ahead as the model compiled.")
+                self._spare_steps -= turn.batches
+                trial = self._feed(turn)
         if trial:
             self._runner.listener.measured(trial, self._race.projection_of(trial))
         return trial
@@ -192,13 +222,11 @@ class _RealStepsTrack:
         prefetched = settings.num_workers * settings.prefetch_factor
         self._offset += turn.batches + prefetched
         self._steps_left -= turn.batches
-        answer = self._process.ask(request, runner.budget.deadline(), runner.waits(settings))
+        answer = self._processes[settings].ask(request, runner.budget.deadline(), runner.waits(settings))
         if not isinstance(answer, Trial):
             self._race.why_no_real_steps = _in_words(answer)
             if settings in self._race.contenders and _is_the_loaders_fault(answer):
                 self._race.failed[settings] = _in_words(answer)
             return None
-        if turn is not self._plan.warm_up:  # The ceiling has room for the warm-up's compiling already.
-            runner.budget.raise_ceiling(runner.budget.left_at_most + answer.compile_seconds)
         epochs = tuple(replace(epoch, replayed=self._reads_warm) for epoch in answer.epochs)
         return replace(answer, epochs=epochs)

@@ -1,16 +1,18 @@
 """Scripts whose real steps disagree with the stand-in step, on simulated machines with seeded timings."""
 
 import random
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
 from simulated import answer, finding_codes, loader_of, on, requests_of
-from simulated_machine import SimulatedMachine
+from simulated_machine import SimulatedMachine, SimulatedProcess
 from simulation import Load
 
 from loadertune.protocol.messages import Feed
 from loadertune.report import verdict, wording
 from loadertune.results import Ban, Failure, Finding, Settings
+from loadertune.script import real_steps
 
 FORK = ("fork",)
 GUESS = Settings(2, "fork", persistent_workers=True)
@@ -137,6 +139,23 @@ def test_a_shared_line_counts_what_a_rival_costs_its_other_loaders():
     validation = loader_of(Load(cpu=0.001, read=0.1, batches=100), 16, epochs=60)
     result = SimulatedMachine(training, validation, contexts=FORK).run((1, 1))
     assert answer(result).num_workers > 2
+
+
+def test_a_favourite_that_changes_the_training_process_is_fed_in_a_process_of_its_own(monkeypatch):
+    kept_memory = Settings(remedies=("kept-memory",))
+    monkeypatch.setattr(real_steps, "favourite_of", lambda line: kept_memory)
+    fed_by = defaultdict(set)
+    ask = SimulatedProcess.ask
+
+    def note_each_turn(process, request, *arguments):
+        if isinstance(request, Feed):
+            fed_by[process].add(request.settings)
+        return ask(process, request, *arguments)
+
+    monkeypatch.setattr(SimulatedProcess, "ask", note_each_turn)
+    result = script(WORKERS_GAIN_NOTHING, {0: 14, 2: 10}).run()
+    assert sorted(fed_by.values(), key=len) == [{kept_memory}, {Settings(), GUESS}]
+    assert answer(result) == GUESS
 
 
 def test_every_figure_rests_on_the_real_step():
