@@ -23,11 +23,24 @@ class Request(Generic[Answer]):
 
 
 @dataclass(frozen=True)
+class Crash:
+    """Where a script raised an error or exited with one, and how far it had got."""
+
+    place: str  # This is equal for two failures of one kind at the same lines.
+    seconds: float
+    steps: int
+    batches: int
+    read_several_loaders: bool
+
+
+@dataclass(frozen=True)
 class UserError:
     message: str
     see_output: bool = False  # the user's code exited, and only what it printed says why
     is_unsupported: bool = False
     failed_loader: FailedLoader | None = None  # This is set if one of a script's loaders is to blame.
+    crash: Crash | None = None  # This is set if a script failed by itself while we followed it.
+    got_further: bool = False  # True if a script that was left alone got past its earlier crash.
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,7 @@ class Build(Request[Built | UserError]):
 class FindLoaders(Request[FoundLoaders | UserError]):
     script: Script  # the trial process is of no further use afterwards
     group: str | None = None
+    left_alone_past: Crash | None = None  # With this, it finds nothing, and only tries to get further.
 
 
 @dataclass(frozen=True)

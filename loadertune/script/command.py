@@ -1,6 +1,7 @@
 """Runs a job on a script: a first look at it, the work on its loaders, and what became of its files."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from loadertune.privacy import scrub, secrets_of
 from loadertune.protocol.found import FailedLoader, FoundLoaders
 from loadertune.protocol.messages import FindLoaders, UserError
 from loadertune.results import Failure, Finding, Result
-from loadertune.script import trackers
+from loadertune.script import blame, trackers
 from loadertune.script.files import statements
 from loadertune.script.files.inventory import Inventory
 from loadertune.script.job import ScriptJob
@@ -135,14 +136,23 @@ def on_found_loaders(
     return job(options, listener, Environment(launcher))
 
 
+def _first_run(launcher: Launcher, request: FindLoaders) -> blame.Outcome:
+    process = launcher.start(False)
+    answer = process.ask(request, time.monotonic() + request.script.deadline_seconds + _GRACE_SECONDS)
+    process.stop()
+    return answer
+
+
 def find_loaders(script: Script, listener: Listener, launcher: Launcher) -> FoundLoaders:
     if script.measures_step:
         listener.doing(f"Running {script.name} up to its first steps")
     else:
         listener.doing(f"Running {script.name}")
-    process = launcher.start(False)
-    answer = process.ask(FindLoaders(script), time.monotonic() + script.deadline_seconds + _GRACE_SECONDS)
-    process.stop()
+    run_once = functools.partial(_first_run, launcher)
+    if isinstance(launcher, ScriptLauncher):
+        answer = blame.run_and_explain(FindLoaders(script), run_once, listener)
+    else:
+        answer = run_once(FindLoaders(script))  # A rank may fail only because another was stopped.
     if isinstance(answer, Failure) and answer.code == "out-of-time":
         answer = replace(answer, message="--deadline passed")
     if isinstance(answer, UserError) and answer.failed_loader:

@@ -50,6 +50,7 @@ def call_before(owner: Any, name: str, listener: Callable[..., None], purpose: s
     """Makes a function or a method pass its arguments to `listener` before it runs."""
     original = getattr(owner, name)
 
+    @functools.wraps(original)
     def with_listener(*arguments: Any, **keywords: Any) -> Any:
         listener(*arguments, **keywords)
         return original(*arguments, **keywords)

@@ -33,6 +33,12 @@ def users_traceback(error: BaseException) -> str:
     return "\n".join(lines).strip()
 
 
+def place_of(error: BaseException) -> str:
+    """Returns an error's kind and the user's lines that led to it, but not its message, which may vary."""
+    lines = [line for line in users_traceback(error).splitlines() if line.startswith("  File")]
+    return "\n".join([type(error).__name__, *lines])
+
+
 def user_error(error: Exception) -> UserError:
     if isinstance(error, LoadertuneError):
         return UserError(str(error), isinstance(error, Exited), isinstance(error, Unsupported))

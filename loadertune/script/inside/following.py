@@ -3,10 +3,11 @@
 from typing import TYPE_CHECKING
 
 from loadertune.frameworks.base import Unwrapped
-from loadertune.protocol.messages import Build, FindLoaders
+from loadertune.protocol.messages import Build
 from loadertune.script.inside.fed_run import feed_steps
 from loadertune.script.inside.first_run import observe_script
 from loadertune.script.inside.later_run import take_loader
+from loadertune.script.inside.left_alone import Distance, LeftAlone
 from loadertune.trial import internals, peers
 from loadertune.trial import main as trial_main
 from loadertune.trial.building.builder import Builder, BuiltLoader
@@ -23,10 +24,15 @@ def begin(start: "ScriptStart") -> None:
         internals.share_by_file_system()
     if request.group:
         peers.join_beside_a_script(request.group, start.environment)
-    if isinstance(request, FindLoaders):
-        observe_script(start.host, start.notes)
-    else:
+    if isinstance(request, Build):
         _build_its_loader(start, request)
+    elif request.left_alone_past:
+        LeftAlone(start.host, request.left_alone_past).follow()
+    else:
+        observe_script(start.host, start.notes)
+        distance = Distance(start.host)
+        distance.install()
+        start.host.explainers.append(distance.note_in)
 
 
 def _build_its_loader(start: "ScriptStart", request: Build) -> None:

@@ -16,12 +16,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NoReturn
 
 from loadertune.script.files import file_guard
 from loadertune.script.files.plan import Plan
-from loadertune.script.inside import audit, launches, main_module
+from loadertune.script.inside import audit, launches, main_module, suspects
 from loadertune.script.inside.listener import Listener
 from loadertune.script.inside.stops import Stop
 from loadertune.target import Script
@@ -64,10 +65,6 @@ class Follower:
         """Returns the sentences that tell the user how to name a loader, with a space before them."""
         return " If your data has one elsewhere, name it: loadertune my_module:make_loader"
 
-    def explain(self, stop: Stop, error: BaseException) -> Stop:
-        """Adds what it knows about the error or the exit with which the script failed."""
-        return stop
-
     def leaving(self) -> contextlib.AbstractContextManager[None]:
         """Returns the context in which our own code runs once the script has been stopped."""
         return contextlib.nullcontext()
@@ -87,8 +84,11 @@ class ScriptHost:
         self.launch_guard = launches.LaunchGuard(self.alarm, self.refuse)
         # A follower takes these over, and they come last among its own.
         self.listeners: list[Listener] = [self.launch_guard, self.guard]
+        # Each of these adds what it knows about the error or the exit with which the script has failed.
+        self.explainers: list[Callable[[Stop, BaseException], Stop]] = [suspects.explain]
+        self.began = time.monotonic()
         self._pid = os.getpid()
-        self._deadline = time.monotonic() + script.deadline_seconds
+        self._deadline = self.began + script.deadline_seconds
         self._leaving = threading.Lock()
 
     @property
@@ -111,14 +111,20 @@ class ScriptHost:
                 _exit_as_python_would(error)
             if error.code:
                 what = f"exited (status {error.code!r}) before it trained."
-                self.end(self.follower.explain(Stop.refusal(self.script.name, what, see_output=True), error))
+                self._fail(Stop.refusal(self.script.name, what, see_output=True), error)
         except (Exception, KeyboardInterrupt) as error:
             if self.is_in_a_child:
                 raise
-            self.end(self.follower.explain(Stop.crash(self.script.name, users_traceback(error)), error))
+            self._fail(Stop.crash(self.script.name, users_traceback(error)), error)
         if self.is_in_a_child:
             _exit_as_python_would(SystemExit())
-        self.refuse(f"ended before {self.follower.awaited()}.{self.follower.loader_advice()}")
+        what = f"ended before {self.follower.awaited()}.{self.follower.loader_advice()}"
+        self.end(replace(Stop.refusal(self.script.name, what), has_finished=True))
+
+    def _fail(self, stop: Stop, error: BaseException) -> NoReturn:
+        for explain in self.explainers:
+            stop = explain(stop, error)
+        self.end(stop)
 
     def refuse(self, what: str, see_output: bool = False) -> NoReturn:
         """Stops the script because of what it did. `what` follows the script's name in a message."""

@@ -125,7 +125,8 @@ class TakeLoader(ReachLoader):
 
     def last_answer(self, stop: Stop) -> object:
         if stop.is_a_crash:
-            return replace(stop.error, message=f"{stop.error.message}\nIts set-up ran well the first time.")
+            cause = "Its set-up ran well the first time, so the cause may be that loadertune repeats it."
+            return replace(stop.error, message=f"{stop.error.message}\n{cause}")
         return stop.error
 
     def _take(self, used: SeenLoader) -> NoReturn:

@@ -44,6 +44,7 @@ class ScriptRunner(Follower):
         events.undo_with_the_rest(self.host.launch_guard.uninstall)
         own_iterator.record_constructor_calls()
         events.install()
+        self.host.explainers.append(self._blame_a_loader)
         events.add(
             self._failures,
             safeguards.UploadGuard(events, self.refuse),
@@ -137,7 +138,7 @@ class ScriptRunner(Follower):
             what = f"was stopped, because its loader at {silent.place} hung: {silent.failure.message}."
             self.host.end(Stop.refusal(self.script.name, what).blaming(silent))
 
-    def explain(self, stop: Stop, error: BaseException) -> Stop:
+    def _blame_a_loader(self, stop: Stop, error: BaseException) -> Stop:
         if isinstance(error, Exception):
             return stop.blaming(self._failures.loader_that_raised(error))
         return stop

@@ -84,7 +84,7 @@ class ScriptStart:
         self._has_torch = False
 
     def await_torch(self) -> None:
-        if isinstance(self.request, FindLoaders):
+        if isinstance(self.request, FindLoaders) and not self.request.left_alone_past:
             self.notes.install()
         import_hooks.around_imports(lambda name: name == "torch" and not self._has_torch, self._importing)
 

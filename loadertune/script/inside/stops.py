@@ -14,6 +14,7 @@ class Stop:
     reason: str  # This ends the sentence "Stopped the script, because ...".
     error: UserError  # The user gets this if we have not yet seen enough of the script.
     is_a_crash: bool = False  # The script raised an exception.
+    has_finished: bool = False  # The script has come to its end.
 
     def blaming(self, loader: FailedLoader | None) -> "Stop":
         """Returns the same stop, with the loader that caused it if one did."""
