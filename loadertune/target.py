@@ -37,6 +37,7 @@ class Script:
     isolates: bool = True
     is_checked: bool = False  # True under `check`, which also wants the loaders that cost next to no time.
     patience_seconds: float = math.inf  # The first run is stopped if one batch takes this long.
+    needs_whole_passes: bool = False  # True once it has trained or failed after a pass that we cut short.
     found: FoundLoaders | None = None
     tuned: int = 0  # the place of the loader at hand in `found.tuned`
 

@@ -78,7 +78,8 @@ def _prefix_for(loaders: list[Result], earlier: list[CallAnswer]) -> str:
     changed = [loader for loader in loaders if is_changed(loader)]
     if not changed:
         return f"other{len(earlier)}_"
-    role = "second" if changed[0].workload.also_trains else "val"
+    workload = changed[0].workload
+    role = "val" if workload.learns and not workload.also_trains else "second"
     used = {answer.names.prefix for answer in earlier}
     prefix = f"{role}_"
     number = 1

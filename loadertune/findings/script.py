@@ -70,6 +70,12 @@ BATCHES_REPLAYED = FindingKind(
     meaning="the script stores its first pass's batches, so only that pass is tuned",
 )
 
+STOPPED_EARLY = FindingKind(
+    code="stopped-early",
+    section=Section.SCRIPT,
+    meaning="a script [that does not train](scripts.md#jobs-that-do-not-train) was stopped within its step",
+)
+
 KEEPS_WORKERS = FindingKind(
     code="keeps-workers",
     section=Section.SCRIPT,

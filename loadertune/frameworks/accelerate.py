@@ -9,9 +9,17 @@ class Accelerate(Framework):
     name = "accelerate"
     packages = ("accelerate",)
     copies_loaders = True
+    step_flags = ("sync_gradients",)
 
     def owns(self, thing: Any) -> bool:
         return "base_dataloader" in getattr(thing, "__dict__", {})
 
     def unwrap(self, thing: Any, name: str) -> Unwrapped:
         return Unwrapped(thing.base_dataloader)
+
+    def step_flag(self, thing: Any, batches: int) -> bool:
+        return bool(batches % getattr(thing, "gradient_accumulation_steps", 1) == 0)
+
+    def loads_on_one_rank(self, thing: Any) -> bool:
+        is_a_dispatcher = "slice_fn" in vars(thing)
+        return is_a_dispatcher and thing.state.num_processes > 1

@@ -9,7 +9,7 @@ The methods are grouped by the process that calls them, in the order of the call
 1. The trial process finds the loader inside a TARGET with `owns`, `prepare` and `unwrap`. It describes the
    workload with `is_own_worker_init` and `describe`, and calls `rebuild` for each trial.
 2. The user's script, under `loadertune run`, is asked about with `trains`, `run_length` and
-   `validation_loaders`.
+   the methods after them.
 3. The supervisor calls `worker_init` as it writes an answer, and `migrate` as it opens a result file.
 4. The user's real training, under `loadertune exec`, calls `adopt`.
 """
@@ -49,6 +49,8 @@ class Framework:
     # If that call builds an object of settings and not the loader, its keywords are DataLoader's with this
     # in front.
     keyword_prefix = ""
+    # Attributes of its objects that say something about the present step. `step_flag` works them out.
+    step_flags: tuple[str, ...] = ()
     # The rows of the table of findings that only this framework makes.
     kinds: tuple[FindingKind, ...] = ()
 
@@ -113,6 +115,22 @@ class Framework:
     def validation_loaders(self, loop: Any) -> list[Any]:
         """Returns the loaders that `loop` will validate with, so that the script need not get that far."""
         return []
+
+    def batches_in_a_validation(self, loop: Any, length: int | None) -> int | None:
+        """Returns how many batches `loop` takes from a validation loader of this length, if not all."""
+        return None
+
+    def batches_in_this_pass(self, loop: Any, length: int | None) -> int | None:
+        """Returns the same for the loader that `loop` is now predicting, testing or validating with."""
+        return None
+
+    def step_flag(self, thing: Any, batches: int) -> bool:
+        """Returns the value of one of an object's `step_flags` in the step of that many batches."""
+        raise NotImplementedError
+
+    def loads_on_one_rank(self, thing: Any) -> bool:
+        """Returns True if a loader that it owns reads on one rank, and sends the batches to the others."""
+        return False
 
     # The supervisor calls this.
 

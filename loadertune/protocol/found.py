@@ -45,6 +45,10 @@ class FoundLoader:
     fed_from: int = 1  # the pass in which a validation loader's real steps can be had
     also_trains: bool = False  # it is read beside the training loader, in the same steps
     own_reads: OwnReads = OwnReads()
+    learns: bool = True  # False if the script only runs a model, or has none.
+    after_batches: int = (
+        0  # It is read in the middle of an epoch, and the first needs this many to get there.
+    )
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,10 @@ class FoundLoaders:
     built: tuple[BuiltAs, ...] = ()  # every loader, by its number
     epoch_ends: tuple[float, ...] = ()  # The script's own work took this long after each epoch that was seen.
     untuned_seconds: float = 0.0  # The passes over loaders that are not tuned add this much to each epoch.
+    # For each pass that the first run cut short before any training, by its loader's number and its own,
+    # this says after how many batches.
+    cuts: tuple[tuple[tuple[int, int], int], ...] = ()
+    needs_whole_passes: bool = False  # True if no pass before training may be cut short.
 
     @property
     def training(self) -> FoundLoader:

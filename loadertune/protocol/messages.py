@@ -41,6 +41,7 @@ class UserError:
     failed_loader: FailedLoader | None = None  # This is set if one of a script's loaders is to blame.
     crash: Crash | None = None  # This is set if a script failed by itself while we followed it.
     got_further: bool = False  # True if a script that was left alone got past its earlier crash.
+    follows_a_cut: bool = False  # True if a script may only have needed the rest of a pass that we cut short.
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Verdict:
 def verdict_of(result: Result) -> Verdict:
     """The verdict on the whole run, which another loader of a script may decide."""
     whole = _with_the_whole_run(result, result)
-    own = of_one_loader(whole)
+    own = of_one_loader(whole, "epoch" if result.workload.learns else "pass")
     if not _leaves_it_to_other_loaders(own, result, whole):
         return own
 

@@ -55,6 +55,8 @@ def machine_line(machine: Machine) -> str:
 
 def role(other: Result) -> str:
     """What to call one of a script's other loaders."""
+    if not other.workload.learns:
+        return "further loader"
     return "second training loader" if other.workload.also_trains else "validation loader"
 
 
@@ -67,7 +69,8 @@ def waiting(result: Result) -> str | None:
         return None
 
     share_now, share_after = _waiting_shares(result, before, after)
-    waits_now = f"Training waits for data {share_now:.0%} of the time now"
+    subject = "Training" if workload.learns else "The script"
+    waits_now = f"{subject} waits for data {share_now:.0%} of the time now"
     is_unchanged = result.recommendation.settings == result.baseline.settings
     # With a second training loader, this one alone does not decide how long training would wait.
     shares_the_step = any(other.workload.also_trains for other in result.other_loaders)

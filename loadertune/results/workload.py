@@ -166,6 +166,7 @@ class Workload:
     ranks: int = 1
     arguments_hash: str = ""  # This tells apart the target's arguments, which are not saved.
     also_trains: bool = False  # True for a script's further loader that is not for validation.
+    learns: bool = True  # False for a script that only runs a model, or has none.
 
     # The training step.
     step_seconds: float = 0.0

@@ -153,6 +153,8 @@ def find_loaders(script: Script, listener: Listener, launcher: Launcher) -> Foun
         answer = blame.run_and_explain(FindLoaders(script), run_once, listener)
     else:
         answer = run_once(FindLoaders(script))  # A rank may fail only because another was stopped.
+    if isinstance(answer, UserError) and answer.follows_a_cut:
+        return find_loaders(replace(script, needs_whole_passes=True), listener, launcher)
     if isinstance(answer, Failure) and answer.code == "out-of-time":
         answer = replace(answer, message="--deadline passed")
     if isinstance(answer, UserError) and answer.failed_loader:

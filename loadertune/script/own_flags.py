@@ -61,7 +61,8 @@ def script_flags(
 def _loaders_changed_by(arguments: tuple[str, ...], script: Script, launcher: Launcher) -> dict[int, BuiltAs]:
     """Runs the script's set-up with these arguments. Returns nothing if it fails or builds other loaders."""
     assert script.found
-    request = FindLoaders(replace(script, arguments=(*script.arguments, *arguments), found=None))
+    with_flags = replace(script, arguments=(*script.arguments, *arguments), found=None)
+    request = FindLoaders(replace(with_flags, needs_whole_passes=script.found.needs_whole_passes))
     process = launcher.start(False)
     reply = process.ask(request, time.monotonic() + script.deadline_seconds)
     process.stop()

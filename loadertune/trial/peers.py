@@ -53,6 +53,27 @@ def has_another_ended() -> bool:
     return bool(_store and _store.check([_ENDED]))
 
 
+def are_present() -> bool:
+    return _store is not None
+
+
+def size() -> int:
+    return int(os.environ["WORLD_SIZE"])
+
+
+def count(name: str, add: int = 0) -> int:
+    """Returns a counter that all ranks share, after adding to it. It waits for no other rank."""
+    return int(_store.add(f"count/{name}", add)) if _store else 0
+
+
+def first_proposal(name: str, own: int | None) -> int | None:
+    """Returns the first number that any rank has proposed under this name. It waits for no other rank."""
+    key = f"proposal/{name}"
+    if own is not None:
+        return int(_store.compare_set(key, "", str(own)))
+    return int(_store.get(key)) if _store.check([key]) else None
+
+
 @contextlib.contextmanager
 def first_rank_first() -> Iterator[None]:
     """So that only one rank of a node downloads or unpacks, and the rest find it done."""

@@ -67,11 +67,26 @@ class Lightning(Framework):
             return list(loaders)
         return [loaders]
 
+    def batches_in_a_validation(self, loop: Any, length: int | None) -> int | None:
+        return _limited(length, loop.limit_val_batches)
+
+    def batches_in_this_pass(self, loop: Any, length: int | None) -> int | None:
+        if loop.predicting:
+            return _limited(length, loop.limit_predict_batches)
+        return _limited(length, loop.limit_test_batches if loop.testing else loop.limit_val_batches)
+
     def worker_init(self, workload: Workload) -> Code | None:
         if workload.lightning is None:
             return None
         code = printed_code(__name__)
         return replace(code, in_worker=code.in_worker.replace("lightning.fabric", workload.lightning))
+
+
+def _limited(length: int | None, limit: float) -> int | None:
+    """A whole number counts batches, and any other is a share of them."""
+    if isinstance(limit, int):
+        return limit
+    return int(length * limit) if length else None
 
 
 def _count_validations(trainer: Any, epochs: int | None, steps: int | None) -> int:
@@ -81,6 +96,15 @@ def _count_validations(trainer: Any, epochs: int | None, steps: int | None) -> i
         batches_in_all = min(steps, batches_in_all)
     if not math.isfinite(batches_in_all):
         return epochs or 0
+    batches_an_epoch = min(trainer.num_training_batches, batches_in_all)
     batches_between = getattr(trainer, "val_check_batch", None) or math.inf
-    epochs_between = trainer.check_val_every_n_epoch or 1
-    return int(batches_in_all / batches_between / epochs_between)
+    if math.isinf(batches_between):
+        batches_between = batches_an_epoch  # It validates by the clock, or as a stream ends.
+    if trainer.check_val_every_n_epoch is None:
+        return int(batches_in_all // batches_between)
+    # The count of batches starts anew with each epoch.
+    whole_epochs, last_batches = divmod(batches_in_all, batches_an_epoch)
+    validations = whole_epochs // trainer.check_val_every_n_epoch * (batches_an_epoch // batches_between)
+    if (whole_epochs + 1) % trainer.check_val_every_n_epoch == 0:
+        validations += last_batches // batches_between
+    return int(validations)

@@ -1,5 +1,6 @@
 """The devices that a script's model is on. Their work is asynchronous, so a step ends only once awaited."""
 
+import gc
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -16,6 +17,12 @@ def devices_of(learner: Any) -> set[str]:
         learner = [tensor for group in learner.param_groups for tensor in group["params"]]
     tensors = learner if isinstance(learner, list | tuple) else [learner]
     return set(map(str, {tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)}))
+
+
+def devices_in_use() -> set[str]:
+    """Returns the devices of all live tensors, for a script that shows its model to no optimizer."""
+    tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
+    return ({"cpu"} | devices_of(tensors)) - {"meta"}
 
 
 def await_devices(devices: Iterable[str]) -> float:

@@ -196,6 +196,7 @@ class ScriptEvents:
             return
 
         self._loader_of[iterator] = used
+        used.iterators.add(iterator)
         used.loader = weakref.ref(loader)  # A framework may have rebuilt it.
         used.last_read = loader
         used.iterations += 1

@@ -64,6 +64,9 @@ class ReachFedLoader(ReachLoader):
         feeding = FeedSteps(self, lambda: self._build(self.unwrapped(used)))
         self.runner.events.enter(feeding, f"it has reached its loader {used}")
         self.runner.lift_the_deadline()
+        if not self.wanted.learns:
+            self.runner.events.progress.has_results = True
+            self.runner.events.progress.devices.update(self.found.devices)
         sys.settrace(None)  # Tracing would slow the steps.
         return feeding.our_batch(used)
 
@@ -119,6 +122,8 @@ class FeedSteps(Phase):
             self._note_more_than_a_step()
             if self._steps > 1 and self._feeds_the_training_loader:
                 self._allow_for_short_epochs()
+        if not self._wanted.learns:
+            self._batches_between = 0
         self._steps += 1
         if self._steps > self._most_steps:
             self._runner.stop("it would have finished training")

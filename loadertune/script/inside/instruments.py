@@ -1,9 +1,11 @@
 """The listeners that watch a script's first run, whatever its phase, and the answer that they add up to."""
 
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from loadertune.protocol.found import FoundLoaders
+from loadertune.protocol.messages import UserError
 from loadertune.script.inside import loops, source
 from loadertune.script.inside.changes.sample_reads import SampleReads
 from loadertune.script.inside.changes.watcher import ChangeWatcher
@@ -12,34 +14,48 @@ from loadertune.script.inside.flags import flags_of
 from loadertune.script.inside.listener import Listener
 from loadertune.script.inside.loaders import SeenLoader
 from loadertune.script.inside.observations import Observations
+from loadertune.script.inside.ranks import RankWatch
 from loadertune.script.inside.runner import ScriptRunner
 from loadertune.script.inside.set_up_notes import SetUpNotes
 from loadertune.script.inside.step_timer import StepTimer
 
 
+@dataclass
+class _Watched:
+    """Where the script was as it took a step with one loader, and what watches that loader's dataset."""
+
+    stack: loops.Stack
+    around: list[loops.Loop]
+    watcher: ChangeWatcher | None = None
+    listener: Listener | None = None
+
+
 class Instruments:
     def __init__(self, runner: ScriptRunner, notes: SetUpNotes) -> None:
         self.timer = StepTimer(runner.events.progress)
-        self.last_training_batch: Any = None
+        self.ranks = RankWatch(runner)
+        self.last_batches: dict[SeenLoader, Any] = {}
         self._events = runner.events
         self._journal = runner.guard.files.journal
         self._top_level = notes.top_level
         self._caches = notes.caches
         self._parsers = notes.parsers
-        self._stack_at_the_step: loops.Stack = []
-        self._loops_around_the_step: list[loops.Loop] = []
-        self._training_changes: ChangeWatcher | None = None
+        self._watched: dict[SeenLoader, _Watched] = {}
         self._set_up_ended = 0.0  # This is on `time.time()`, to be compared with the times of files.
 
     def install(self) -> None:
-        self._events.add(self.timer)
+        self._events.add(self.timer, self.ranks)
 
     def end_the_set_up(self, seen: Observations) -> None:
-        self._set_up_ended = time.time()
+        self.note_the_end_of_the_set_up(self._set_up_ended or time.time())
         self._events.discard(self._top_level)
         self.note_spawning(seen, seen.training)
         with self.timer.off_the_clock():
             seen.flags = flags_of(self._parsers, seen.script.arguments)
+
+    def note_the_end_of_the_set_up(self, moment: float) -> None:
+        """What the script has written since is no cache that a later run may start from."""
+        self._set_up_ended = moment
 
     def note_spawning(self, seen: Observations, used: SeenLoader) -> None:
         """Notes whether this loader could spawn its workers, unless that is known already."""
@@ -47,48 +63,63 @@ class Instruments:
             seen.against_spawning[used] = self._top_level.against_spawning(used.loader())
 
     def watch_the_dataset(self, seen: Observations) -> None:
-        """Begins to look for changes that the script makes to its training dataset."""
+        """Begins to look for changes that the script makes to the dataset of the loop that it is in."""
         stack = loops.current_stack()
-        self._stack_at_the_step = [(frame, line) for frame, line in stack if source.is_theirs(frame)]
-        self._loops_around_the_step = self._events.progress.loops_in(stack)
-        self._training_changes = self._change_watcher(seen, seen.training)
-        if self._training_changes:
-            self._events.add(_ChangeListener(self._training_changes, self.timer, seen))
+        their_stack = [(frame, line) for frame, line in stack if source.is_theirs(frame)]
+        watched = _Watched(their_stack, self._events.progress.loops_in(stack))
+        self._watched[seen.training] = watched
+        watched.watcher = _change_watcher(seen, seen.training, watched.around)
+        if watched.watcher:
+            watched.listener = _ChangeListener(watched.watcher, self.timer, seen)
+            self._events.add(watched.listener)
 
-    def _change_watcher(self, seen: Observations, used: SeenLoader) -> ChangeWatcher | None:
-        loader = used.loader()
-        if loader is None:
-            return None
-        return ChangeWatcher(used, loader, self._loops_around_the_step, seen.framework_runs_loop)
+    def forget_the_passes_so_far(self) -> None:
+        """They were only part of the set-up, and their frames would keep the script's objects alive."""
+        for watched in self._watched.values():
+            if watched.listener:
+                self._events.discard(watched.listener)
+        self._watched.clear()
+        self.last_batches.clear()
 
-    def found(self, seen: Observations) -> FoundLoaders:
+    def answer(self, seen: Observations) -> FoundLoaders | UserError:
+        self.timer.resume_workers()
+        return self.ranks.objection_to_an_answer() or self._found(seen)
+
+    def _found(self, seen: Observations) -> FoundLoaders:
         """Takes the last readings, once the script has been stopped."""
         loaders = self._events.loaders.all
         devices = self._events.progress.devices
         if not seen.training.gaps:
             self.timer.close_gap(seen.training)
-        self.timer.resume_workers()
 
+        main = self._watched.get(seen.training) or _Watched([], [])
         for used in loaders:
             self.note_spawning(seen, used)
-            is_training = used is seen.training
-            if is_training and self._training_changes:
-                watcher: ChangeWatcher | None = self._training_changes
-            else:
-                watcher = self._change_watcher(seen, used)  # It has only the script's source to go by.
+            is_training = used is seen.training or used in self._watched
+            watched = self._watched.get(used) or _Watched(main.stack, main.around)
+            # A loader that was not watched has only the script's source to go by.
+            watcher = watched.watcher or _change_watcher(seen, used, watched.around)
             if watcher:
                 spares_own_workers = not seen.script.is_checked
                 seen.changes[used] = watcher.finding(self._events.folder, is_training, spares_own_workers)
                 reads = SampleReads(
-                    watcher.state, self._stack_at_the_step, seen.framework_runs_loop, self._events.folder
+                    watcher.state, watched.stack, seen.framework_runs_loop, self._events.folder
                 )
                 others = [other for other in loaders if other is not used]
                 seen.own_reads[used] = reads.around(used, is_training, others)
 
-        seen.copy_seconds = copy_seconds(self.last_training_batch, devices)
+        for job in (seen, *seen.further_jobs):
+            job.copy_seconds = copy_seconds(self.last_batches.get(job.training), devices)
         found = seen.found(loaders, devices)
         self._caches.record(self._journal, self._set_up_ended)
         return found
+
+
+def _change_watcher(seen: Observations, used: SeenLoader, around: list[loops.Loop]) -> ChangeWatcher | None:
+    loader = used.loader()
+    if loader is None:
+        return None
+    return ChangeWatcher(used, loader, around, seen.framework_runs_loop)
 
 
 class _ChangeListener(Listener):

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from loadertune.frameworks.base import Unwrapped
 from loadertune.script.inside import loops, sites
-from loadertune.script.inside.events import Fetch, Phase, is_being_built
+from loadertune.script.inside.events import Fetch, PassCut, Phase, is_being_built
 from loadertune.script.inside.host import ScriptHost
 from loadertune.script.inside.loaders import SeenLoader
 from loadertune.script.inside.runner import ScriptRunner
@@ -27,7 +27,7 @@ def take_loader(host: ScriptHost, serve: Callable[[Unwrapped], None]) -> None:
 class ReachLoader(Phase):
     """Runs the script up to the pass that `stop_at` names, and then calls `arrived`.
 
-    Steps run only on the way to a loader that the script builds after an epoch, and then only one an epoch.
+    Steps run only on the way to a loader that the script builds or reads later, and no more than it takes.
     """
 
     def __init__(self, runner: ScriptRunner) -> None:
@@ -40,6 +40,7 @@ class ReachLoader(Phase):
         self.wanted = self.found.tuned[script.tuned]
         self.stop_at = self.wanted.stop_at
         self._epochs_ended = 0
+        self._cuts = dict(self.found.cuts)
 
     def arrived(self, used: SeenLoader, iterator: Any) -> Any:
         """Is called as the script wants the first batch of that pass, and returns the batch to give it."""
@@ -71,17 +72,26 @@ class ReachLoader(Phase):
     def next_batch(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
         if self.has_arrived(used):
             return self.arrived(used, iterator)
-        if self._has_trained_in_this_pass(used):
+        progress = self.runner.events.progress
+        if self._cuts.get((used.number, used.iterations)) == used.fetches_in_pass:
+            progress.has_results = True
+            raise PassCut
+        if not self.wanted.learns and used.fetches_in_pass > 0:
+            progress.has_results = progress.has_results or self._is_a_job(used)
+        if self._has_trained_in_this_pass(used) and used.fetches >= self.wanted.after_batches:
             if self._epochs_ended >= self.found.epochs_ended:
                 self.runner.refuse(f"did not reach its loader {self.wanted.number} again.")
             self._epochs_ended += 1
             self.runner.cut_the_epoch_short(is_last=self._epochs_ended >= (self.found.training.passes or 1))
         return fetch()
 
+    def _is_a_job(self, used: SeenLoader) -> bool:
+        return any(found.number == used.number for found in self.found.tuned)
+
     def _has_trained_in_this_pass(self, used: SeenLoader) -> bool:
         number, iteration = self.found.training.stop_at
         is_a_training_pass = used.number == number and used.iterations >= iteration
-        has_learned = bool(self.runner.events.progress.devices)
+        has_learned = self.runner.events.progress.has_learned
         return is_a_training_pass and used.fetches_in_pass > 0 and has_learned
 
     def unwrapped(self, used: SeenLoader) -> Unwrapped:

@@ -36,6 +36,7 @@ class SeenLoader:
     length: int | None = None  # likewise
     is_heard_outside: bool = False  # of its class's own __iter__, and not at torch's iterator
     gaps: list[Gap] = field(default_factory=list)
+    iterators: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)  # These are still alive.
 
     def __str__(self) -> str:
         loader = self.loader()

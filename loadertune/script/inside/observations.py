@@ -1,15 +1,16 @@
 """Turns what a script's first run saw into the loaders to tune."""
 
-import math
 import statistics
 from dataclasses import dataclass, field, replace
 
-from loadertune.findings.script import BATCHES_REPLAYED, LOADER_REBUILT, LOADERS_SEEN
+from loadertune.findings.script import BATCHES_REPLAYED, LOADER_REBUILT, LOADERS_SEEN, UNSUPPORTED
 from loadertune.protocol.found import BuiltAs, Flag, FoundLoader, FoundLoaders, RunLength, TrainingStep
 from loadertune.results import Ban, Finding
 from loadertune.results.workload import ASSUMED_BATCHES, OwnReads
 from loadertune.script.inside import steps
 from loadertune.script.inside.loaders import SeenLoader, length_of
+from loadertune.script.inside.rehearsal.forecast import Forecast, Rehearsal
+from loadertune.script.inside.rehearsal.stand_ins import Reads
 from loadertune.target import Script
 from loadertune.trial.timing.step import SimulatedStep
 from loadertune.units import listed
@@ -17,7 +18,13 @@ from loadertune.units import listed
 _MOST_OTHERS = 3
 _NEGLIGIBLE = 0.02  # A loader whose waits are less than this share of the training's time is not tuned.
 _FORWARD_SHARE = 1 / 3  # The backward pass has twice the operations of the forward pass.
+_MOST_STEPS_A_BATCH = 8  # A second loader that gives a batch more rarely than this is not trained on.
+_FIRST_STEPS = 2  # One validation this early is only a trial of the validation code.
 _UNKNOWN_STEPS = 500  # We dare take this many steps where the script shows no end.
+# The step of a job without an optimizer is a mean over this part of its batches, so that it includes the
+# results that the job writes only now and then.
+_PARTS_OF_A_JOB = 4
+_FEWEST_BATCHES_IN_A_PART = 8
 _REPLAYED = BATCHES_REPLAYED.finding(
     "The script keeps the batches of its first pass, in a list or through `itertools.cycle`, and trains on"
     " them again. These times cover that pass alone. Later steps gain nothing, and get no new order or"
@@ -33,18 +40,28 @@ class Observations:
     training: SeenLoader
     stop_at: tuple[int, int]  # Later runs stop as the loader with this number begins this pass.
     why: str  # This says why that loader was chosen.
+    learns: bool = True  # If it does not, `training` is the loader that its job spends the most time on.
+    further_jobs: "list[Observations]" = field(default_factory=list)  # These are that job's other loaders.
+    cuts: dict[tuple[int, int], int] = field(default_factory=dict)
+    notes: list[Finding] = field(default_factory=list)
     length: RunLength = RunLength()
+    rehearsal: Rehearsal | None = None
     framework_runs_loop: bool = False
     is_replayed: bool = False  # The script keeps the first pass's batches, and reads no others.
     step_gaps: list[steps.Gap] = field(default_factory=list)  # These are from before any short epoch.
     copy_seconds: float = 0.0  # Copying a training batch to the device takes this long.
     flags: tuple[Flag, ...] = ()
+    first_epochs_batches: int = 0
     epochs_ended: int = 0
     epochs_seen: int = 0  # These were followed to their very end, including validation.
     # For each other loader, this says how many epochs had ended each time that it was read.
     epochs_read_after: dict[SeenLoader, set[int]] = field(default_factory=dict)
+    # For each loader that was read in the middle of an epoch, this has the training batches before each time.
+    read_within_epochs: dict[SeenLoader, set[int]] = field(default_factory=dict)
+    left_after: dict[SeenLoader, int] = field(default_factory=dict)  # The script took only so many batches.
     built_in_time: list[SeenLoader] = field(default_factory=list)  # These were alive as training began.
-    frameworks_loaders: list[SeenLoader] = field(default_factory=list)
+    # A framework validates with these, and takes this many batches from each if it takes fewer than all.
+    frameworks_loaders: dict[SeenLoader, int | None] = field(default_factory=dict)
     first_pass: dict[SeenLoader, int] = field(default_factory=dict)  # Each one's first since training began.
     fed_at_will: set[SeenLoader] = field(default_factory=set)  # Their passes ended only when we said so.
     against_spawning: dict[SeenLoader, Finding | None] = field(default_factory=dict)
@@ -54,12 +71,31 @@ class Observations:
     def takes_one_batch_a_pass(self) -> bool:
         return self.training.fetches < self.training.iterations
 
+    def forecast(self) -> Forecast | None:
+        return self.rehearsal.forecast if self.rehearsal else None
+
+    def note_a_pass(self, used: SeenLoader) -> None:
+        if used is not self.training and self.training.fetches_in_pass:
+            self.read_within_epochs.setdefault(used, set()).add(self.training.fetches)
+
+    def note_the_passes_left(self) -> None:
+        """Is called as the script wants a training batch, by when it is done with any validation."""
+        for used in self.first_pass:
+            if used is not self.training and used.fetches_in_pass and used not in self.fed_at_will:
+                self.left_after[used] = used.fetches_in_pass
+
     def found(self, loaders: list[SeenLoader], devices: set[str]) -> FoundLoaders:
         is_on_a_device = bool(devices - {"cpu"})
-        training = self._training(is_on_a_device)
-        others = []
+        training = self._training(is_on_a_device, self._findings(self.training), self.own_reads)
+        notes = (*self.notes, *self._unseen_loaders(loaders))
+        training = replace(training, findings=(*training.findings, *notes))
+        others = [
+            job._training(is_on_a_device, self._findings(job.training), self.own_reads)
+            for job in self.further_jobs
+        ]
+        jobs = [job.training for job in (self, *self.further_jobs)]
         for used in loaders:
-            if used is not self.training and not self.script.loader:
+            if used not in jobs and not self.script.loader:
                 other = self._other(used, training, is_on_a_device)
                 if other:
                     others.append(other)
@@ -76,14 +112,39 @@ class Observations:
             others = others[:_MOST_OTHERS]
         tuned = (training, *others)
         built = tuple(BuiltAs(used.site.place, used.settings()) for used in loaders)
-        return FoundLoaders(tuned, tuple(sorted(devices)), self.epochs_ended, flags=self.flags, built=built)
+        return FoundLoaders(
+            tuned,
+            tuple(sorted(devices)),
+            self.epochs_ended,
+            flags=self.flags,
+            built=built,
+            cuts=tuple(self.cuts.items()),
+            needs_whole_passes=self.script.needs_whole_passes,
+        )
 
-    def _training(self, is_on_a_device: bool) -> FoundLoader:
+    def _unseen_loaders(self, loaders: list[SeenLoader]) -> list[Finding]:
+        forecast = self.forecast()
+        if forecast is None or self.script.loader:
+            return []
+        built = {used.site.place for used in loaders}
+        notes = []
+        for place, reads in forecast.others.items():
+            if isinstance(place, str) and place not in built and reads.is_sure:
+                message = (
+                    f"The loader at {place} was not tuned, since the script builds it only after"
+                    f" {reads.starts[0]:,} batches. Build it before training begins."
+                )
+                notes.append(UNSUPPORTED.finding(message, level="note"))
+        return notes
+
+    def _training(
+        self, is_on_a_device: bool, findings: tuple[Finding, ...], own_reads: dict[SeenLoader, OwnReads]
+    ) -> FoundLoader:
         used = self.training
         gaps = self._training_gaps()
-        epochs, batches = self._epochs_and_batches(gaps)
-        passes_from = self.length.source
-        findings = self._findings(used)
+        plan = self._plan()
+        epochs = plan.epochs
+        passes_from = plan.source
         if self.is_replayed:
             epochs = 1
             passes_from = "its only pass over the loader"
@@ -93,14 +154,16 @@ class Observations:
             number=used.number,
             site=used.site,
             stop_at=self.stop_at,
-            step=_step(gaps, is_on_a_device, self.copy_seconds),
+            step=_step(gaps if self.learns else _in_parts(gaps), is_on_a_device, self.copy_seconds),
             passes=epochs,
             passes_from=passes_from,
-            batches=batches,
+            batches=plan.batches,
             most_real_steps=self._steps_short_of_the_end() if can_be_fed else 0,
             cycle=steps.cycle_length(gaps),
             findings=findings,
-            own_reads=self.own_reads.get(used, OwnReads()),
+            fed_from=self.stop_at[1],
+            own_reads=own_reads.get(used, OwnReads()),
+            learns=self.learns,
         )
 
     def _training_gaps(self) -> list[steps.Gap]:
@@ -112,44 +175,70 @@ class Observations:
         return [gap for gap in self.training.gaps if not gap.learned]
 
     def _batches_an_epoch(self) -> int | None:
-        limits = [limit for limit in (self.training.length, self.length.batches) if limit]
-        return min(limits, default=None)
+        forecast = self.forecast()
+        limits = (self.training.length, self.length.batches, forecast.batches_a_pass if forecast else None)
+        return min(filter(None, limits), default=None)
 
-    def _epochs_and_batches(self, gaps: list[steps.Gap]) -> tuple[int | None, int | None]:
-        """A limit on the run's steps may end it before its epochs do."""
+    def _plan(self) -> RunLength:
+        """Returns the run's epochs, the batches in each and, where they are known, the batches in all."""
         epochs = self.length.epochs
         batches = self._batches_an_epoch()
+        source = self.length.source
         in_all = self.length.steps
         if in_all and self.length.counts_updates:
-            in_all *= steps.cycle_length(gaps)
-        if in_all and in_all < (epochs or math.inf) * (batches or math.inf):
+            in_all *= steps.cycle_length(self._training_gaps())
+        if epochs and batches:
+            in_all = min(in_all or epochs * batches, epochs * batches)
+
+        forecast = self.forecast()
+        if forecast and forecast.is_complete:
+            rehearsed = forecast.batches_of_one_loader
+            # A way out that the rehearsal could not follow may be the limit that a variable names.
+            has_a_named_limit = forecast.may_end_sooner and self.length.counts_updates
+            if rehearsed != in_all and not (has_a_named_limit and in_all and in_all < rehearsed):
+                in_all = rehearsed
+                source = forecast.source
+        if in_all:
             epochs = max(1, round(in_all / (batches or in_all)))
             batches = min(batches or in_all, in_all)
-        return epochs, batches
+        return RunLength(epochs, batches, in_all, source=source)
+
+    def batches_in_all(self) -> int:
+        """Where the script shows no number of epochs, this is for one."""
+        plan = self._plan()
+        return plan.steps or (plan.epochs or 1) * (plan.batches or ASSUMED_BATCHES)
 
     def _steps_short_of_the_end(self) -> int:
-        limits = []
-        if self.length.steps:
-            limits.append(self.length.steps)
-        batches = self._batches_an_epoch()
-        if batches:
-            limits.append(batches * (self.length.epochs or 1))
-        return min(limits, default=_UNKNOWN_STEPS) - 1
+        plan = self._plan()
+        limits = (self.length.steps, plan.steps or plan.batches)
+        return min(filter(None, limits), default=_UNKNOWN_STEPS) - 1
 
     def _other(self, used: SeenLoader, training: FoundLoader, is_on_a_device: bool) -> FoundLoader | None:
         """Describes a loader that validates, or that the answer's line or flag would change too."""
         gaps = [gap for gap in used.gaps if not gap.learned]
         also_trains = len(gaps) < len(used.gaps) / 2  # It is read beside the training loader, as in `zip`.
-        if also_trains:
-            gaps = []
+        forecast = self.forecast()
+        reads = self._rehearsed_reads(used)
+        batches = self.frameworks_loaders.get(used) or self.left_after.get(used)
+        if forecast and reads:
+            also_trains = also_trains and reads.batches >= forecast.main.batches / _MOST_STEPS_A_BATCH
+            passes = forecast.passes_during(self.batches_in_all(), reads)
+            passes_from = forecast.source
+            batches = round(reads.batches / len(reads.starts))
+            if batches >= (used.length or length_of(used.loader()) or ASSUMED_BATCHES):
+                batches = None
+        elif also_trains:
             passes = training.passes or 1
             passes_from = training.passes_from
+            batches = None
         else:
             passes, passes_from = self._validation_passes(used, training, was_timed=bool(gaps))
+        if also_trains:
+            gaps = []
 
         shares_the_line = used.site.place == training.site.place
         may_share_a_flag = self.flags and (used.site.arguments or "timeout" not in used.site.takes)
-        may_matter = passes > 0 and self._may_matter(used, gaps, passes, training)
+        may_matter = passes > 0 and self._may_matter(used, gaps, passes, batches, training)
         if not (shares_the_line or may_share_a_flag or may_matter or self.script.is_checked):
             return None
         is_at_hand = used in self.built_in_time or used in self.frameworks_loaders
@@ -163,9 +252,9 @@ class Observations:
         else:
             step = TrainingStep(_FORWARD_SHARE * training.step.seconds)
         own_pass = self.first_pass.get(used, used.iterations)
-        batches = None
-        if not used.length and used.fetches_in_pass:
-            batches = used.fetches_in_pass
+        most_real_steps = self._most_validation_steps(used)
+        if batches:
+            most_real_steps = min(most_real_steps, batches - 1)
         return FoundLoader(
             number=used.number,
             site=used.site,
@@ -174,17 +263,39 @@ class Observations:
             passes=max(1, passes),
             passes_from=passes_from if passes else "a guess",
             batches=batches,
-            most_real_steps=self._most_validation_steps(used),
+            most_real_steps=most_real_steps,
             findings=self._findings(used),
             fed_from=own_pass,
             also_trains=also_trains,
             own_reads=self.own_reads.get(used, OwnReads()),
+            learns=self.learns,
+            after_batches=self.first_epochs_batches if used in self.read_within_epochs else 0,
         )
+
+    def _rehearsed_reads(self, used: SeenLoader) -> Reads | None:
+        """Returns None unless the rehearsal read this loader, and as often as the steps that really ran."""
+        forecast = self.forecast()
+        reads = forecast and (forecast.others.get(used) or forecast.others.get(used.site.place))
+        if not reads:
+            return None
+        real_batches = self.first_epochs_batches or self.training.fetches
+        rehearsed = {start for start in reads.starts if start < real_batches}
+        seen = {start for start in self.read_within_epochs.get(used, ()) if start < real_batches}
+        if abs(len(rehearsed) - len(seen)) > 1:
+            return None
+        was_seen_after_epochs = self.epochs_read_after.get(used, set()) - {0}
+        if not reads.is_sure and was_seen_after_epochs and used not in self.read_within_epochs:
+            return None
+        return reads
 
     def _validation_passes(self, used: SeenLoader, training: FoundLoader, was_timed: bool) -> tuple[int, str]:
         """Returns how many passes the whole run would make over a loader, and how we know."""
         if used in self.frameworks_loaders:
             return self.length.validations or 0, self.length.source
+        within_epochs = sorted(self.read_within_epochs.get(used, ()))
+        if len(within_epochs) > 1 or (within_epochs and within_epochs[0] > _FIRST_STEPS):
+            between = within_epochs[-1] - (within_epochs[-2] if within_epochs[1:] else 0)
+            return self.batches_in_all() // between, f"one after every {between} training batches"
         read_after = self.epochs_read_after.get(used, set())
         validations = len(read_after - {0})
         if not validations:
@@ -204,7 +315,7 @@ class Observations:
         return _UNKNOWN_STEPS
 
     def _may_matter(
-        self, used: SeenLoader, gaps: list[steps.Gap], passes: int, training: FoundLoader
+        self, used: SeenLoader, gaps: list[steps.Gap], passes: int, batches: int | None, training: FoundLoader
     ) -> bool:
         """Returns False if even a high estimate of this loader's waits is negligible beside training."""
         training_gaps = self.step_gaps or self.training.gaps
@@ -212,7 +323,7 @@ class Observations:
             return True
         loader = used.loader()
         workers = 1 if loader is None else max(1, loader.num_workers)
-        batches = used.length or length_of(loader) or ASSUMED_BATCHES
+        batches = batches or used.length or length_of(loader) or ASSUMED_BATCHES
         longest_wait = max(gap.waited for gap in gaps)
         waits = passes * longest_wait * (1 + batches / workers)
 
@@ -223,6 +334,11 @@ class Observations:
     def _findings(self, used: SeenLoader) -> tuple[Finding, ...]:
         findings = (self.changes.get(used), self.against_spawning.get(used), _against_persisting(used))
         return tuple(finding for finding in findings if finding)
+
+
+def _in_parts(gaps: list[steps.Gap]) -> list[steps.Gap]:
+    batches = len(gaps) // _PARTS_OF_A_JOB
+    return steps.in_cycles_of(batches, gaps) if batches >= _FEWEST_BATCHES_IN_A_PART else gaps
 
 
 def _step(gaps: list[steps.Gap], is_on_a_device: bool, copy_seconds: float = 0.0) -> TrainingStep:

@@ -23,7 +23,9 @@ def is_optimizer(learner: Any) -> bool:
 
 class Progress:
     def __init__(self) -> None:
-        self.devices: set[str] = set()  # These hold the model. There are none until it first learns.
+        self.devices: set[str] = set()  # These hold the model. There are none before its first step.
+        self.has_learned = False
+        self.has_results = False  # True once it has a changed model or partial results, which must stay here.
         self.training_loop: loops.TrainingLoop | None = None
         self.is_past_the_last_epoch = False
         self._last_reads: dict[SeenLoader, _LastRead] = {}  # The loader that was read last comes last.
@@ -54,6 +56,10 @@ class Progress:
                 self._loops_around_the_optimizer.add(loop.node)
 
     def note_learning(self, learner: Any) -> None:
+        if not self.has_learned:
+            self.devices.clear()  # Those of a pass before training were only a guess.
+        self.has_learned = True
+        self.has_results = True
         is_a_new_optimizer = is_optimizer(learner) and id(learner) not in self._learner_ids
         if is_a_new_optimizer or not self.devices:
             self._learner_ids.add(id(learner))

@@ -47,14 +47,19 @@ def framework_loop_in(stack: Stack) -> tuple[Framework, Any] | None:
     return None
 
 
-def run_length(stack: Stack, loops: list[Loop], arguments: Sequence[str], folder: str) -> RunLength:
-    """`stack` and `loops` are from the moment that a training batch was asked for."""
+def run_length(
+    stack: Stack, loops: list[Loop], arguments: Sequence[str], folder: str, by_names: bool = True
+) -> RunLength:
+    """`stack` and `loops` are from the moment that a batch was asked for.
+
+    A script that only evaluates may still have an `args.epochs`, so `by_names` is False for it.
+    """
     running = framework_loop_in(stack)
     if running:
         framework, owner = running
         return framework.run_length(owner)
     length = _from_loops(loops, _takes_next(stack, loops), folder)
-    if length.steps:
+    if length.steps or not by_names:
         return length
     numbers = [*_variables(stack, loops), *_flags(arguments)]
     epochs = _first_named(_EPOCHS, numbers)
@@ -79,14 +84,23 @@ def _takes_next(stack: Stack, loops: list[Loop]) -> bool:
     """Returns True if the script calls next() for each batch, and does not loop over the loader."""
     if not loops or not loops[0].in_body:
         return False
+    frames = [frame for frame, _ in stack]
+    return calls_next(stack[: frames.index(loops[0].frame) + 1])
+
+
+def calls_next(stack: Stack) -> bool:
+    """Returns True if one of these frames is at a call of next(), and is not itself an iterator."""
     for frame, line in stack:
         code = frame.f_code
         passes_batches_on = code.co_flags & CO_GENERATOR or code.co_name == "__next__"
         if not passes_batches_on and _CALLS_NEXT.search(linecache.getline(code.co_filename, line)):
             return True
-        if frame is loops[0].frame:
-            break
     return False
+
+
+def goes_on_fetching(loop: Loop) -> bool:
+    """Returns True if a loop calls next() itself, as one over a prefetcher does after its first batch."""
+    return bool(_CALLS_NEXT.search(ast.unparse(loop.node)))
 
 
 def _from_loops(loops: list[Loop], takes_next: bool, folder: str) -> RunLength:
@@ -102,7 +116,7 @@ def _from_loops(loops: list[Loop], takes_next: bool, folder: str) -> RunLength:
         if not epochs:
             return RunLength()
         inner_loops = loops[: loops.index(epoch_loop)]
-        batches = _turns_in_all(inner_loops) if takes_next else None
+        batches = _turns_in_all(inner_loops) if takes_next and inner_loops else None
         return RunLength(epochs, batches, source=_place_of(epoch_loop, folder))
     if takes_next:
         steps = _turns_in_all(loops)

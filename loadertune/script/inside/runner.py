@@ -100,6 +100,8 @@ class ScriptRunner(Follower):
         found = []
         for made in framework.validation_loaders(loop):
             owner = frameworks.owner_of(made) or frameworks.PLAIN
+            if owner.loads_on_one_rank(made):
+                continue
             loader = owner.unwrap(made, "").data
             if internals.is_loader(loader):
                 self._made_for_validation.append(loader)

@@ -19,14 +19,14 @@ _MOST_STEPS_WITHOUT_A_LOADER = 16  # A warm-up on made-up batches takes fewer.
 
 
 class UploadGuard(Listener):
-    """Keeps the script off the network once its model has changed, since it might send that model."""
+    """Keeps the script off the network once it has a changed model or partial results to send."""
 
     def __init__(self, events: ScriptEvents, refuse: Refuse) -> None:
         self._events = events
         self._refuse = refuse
 
     def connecting(self) -> None:
-        self._stop_if_trained("use the network, where it might publish its model")
+        self._stop_if_trained("use the network, where it might publish its model or its results")
 
     def command_starting(self, command: Command) -> None:
         uploader = uploader_in(command)
@@ -34,7 +34,7 @@ class UploadGuard(Listener):
             self._stop_if_trained(f"use the network through `{uploader}`, which might publish its model")
 
     def _stop_if_trained(self, action: str) -> None:
-        if self._events.progress.devices and self._events.is_script_acting:
+        if self._events.progress.has_results and self._events.is_script_acting:
             self._refuse(f"was about to {action}.")
 
 

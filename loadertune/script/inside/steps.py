@@ -9,7 +9,7 @@ them agree.
 import statistics
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loadertune.protocol.found import TrainingStep
 
@@ -117,6 +117,12 @@ def _is_a_close_pair(cycles: list[Cycle]) -> bool:
 
 def _seconds_spent(cycles: list[Cycle]) -> float:
     return sum(gap.seconds + gap.waited for cycle in cycles for gap in cycle if not gap.compiled)
+
+
+def in_cycles_of(batches: int, gaps: list[Gap]) -> list[Gap]:
+    """Divides the gaps of a script that has no optimizer, as if one stepped after every so many batches."""
+    ends = range(batches - 1, len(gaps), batches)
+    return [replace(gap, stepped=frozenset([0])) if place in ends else gap for place, gap in enumerate(gaps)]
 
 
 def cycle_length(gaps: list[Gap]) -> int:

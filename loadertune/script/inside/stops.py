@@ -14,6 +14,7 @@ class Stop:
     reason: str  # This ends the sentence "Stopped the script, because ...".
     error: UserError  # The user gets this if we have not yet seen enough of the script.
     is_a_crash: bool = False  # The script raised an exception.
+    is_planned: bool = False  # A phase was done with the script.
     has_finished: bool = False  # The script has come to its end.
 
     def blaming(self, loader: FailedLoader | None) -> "Stop":
@@ -22,7 +23,7 @@ class Stop:
 
     @classmethod
     def planned(cls, reason: str) -> "Stop":
-        return cls(reason, UserError(reason))
+        return cls(reason, UserError(reason), is_planned=True)
 
     @classmethod
     def refusal(cls, script_name: str, what: str, see_output: bool = False) -> "Stop":

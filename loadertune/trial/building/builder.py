@@ -126,6 +126,7 @@ class Builder:
             epochs_from=seen.passes_from if script and seen and seen.passes and script.reads_epochs else "",
             ranks=options.ranks,
             also_trains=bool(seen and seen.also_trains),
+            learns=seen is None or seen.learns,
             step_seconds=step.seconds,
             step_cores=step.cores,
             step_batches=step.batches,

@@ -71,6 +71,11 @@ def _holds_data(thing: object) -> bool:
 
 def _unwrap(thing: object, name: str) -> Unwrapped:
     framework = frameworks.owner_of(thing) or frameworks.PLAIN
+    if framework.loads_on_one_rank(thing):
+        raise LoadertuneError(
+            f"{name} is unsupported with several ranks: {framework.name} reads it on rank 0 alone, and sends"
+            " the batches to the others. Tune it for one rank, or set dispatch_batches=False."
+        )
     if not framework.makes_loaders:
         return framework.unwrap(thing, name)
     try:

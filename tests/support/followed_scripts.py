@@ -1,0 +1,96 @@
+"""Takes a small script through the phases of a first run in this process, without any of its guards."""
+
+import itertools
+import os
+import runpy
+import sys
+import textwrap
+from unittest import mock
+
+import pytest
+
+from loadertune.script.inside import loops
+from loadertune.script.inside.first_run import FindLoader
+from loadertune.script.inside.host import ScriptHost
+from loadertune.script.inside.instruments import Instruments
+from loadertune.script.inside.runner import ScriptRunner
+from loadertune.script.inside.stops import Stop
+from loadertune.target import Script
+
+HEAD = """\
+import argparse, itertools, sys, time, torch
+from torch.utils.data import DataLoader
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.0)
+def rows(batches):
+    return torch.ones(batches * 2, 1)
+def update(batch):
+    model(batch).sum().backward()
+    optimizer.step()
+def evaluate(loader):
+    with torch.no_grad():
+        return sum(model(batch).sum() for batch in loader)
+"""
+
+
+class Stopped(BaseException):
+    pass
+
+
+class UnguardedHost(ScriptHost):
+    def __init__(self, script):
+        self.script = script
+        self.folder = os.getcwd()
+        self.guard = mock.MagicMock()
+        self.channel = None
+        self.answer = None
+        self._pid = os.getpid()
+
+    def end(self, stop):
+        sys.settrace(None)
+        with self.follower.leaving():
+            self.answer = self.answer or self.follower.last_answer(stop)
+        raise Stopped
+
+
+def follow(body, folder, **fields):
+    """Returns the first run's answer, and the script's list `done`, in which it may note what it got to."""
+    path = folder / "train.py"
+    path.write_text(HEAD + textwrap.dedent(body))
+    whole_stack = loops.current_stack
+    done = []
+
+    def stack_of_the_script():
+        return list(itertools.takewhile(lambda entry: entry[0].f_code is not follow.__code__, whole_stack()))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(loops, "current_stack", stack_of_the_script)
+        host = UnguardedHost(Script("train.py", **fields))
+        runner = ScriptRunner(host)
+        notes = mock.MagicMock(parsers=[])
+        notes.top_level.against_spawning.return_value = None
+        instruments = Instruments(runner, notes)
+        runner.events.install()
+        instruments.install()
+        runner.follow(FindLoader(runner, instruments))
+        try:
+            runpy.run_path(str(path), {"done": done}, "__main__")
+            host.end(Stop("it ended", Stop.planned("It ended.").error, has_finished=True))
+        except Stopped:
+            pass
+        except Exception as error:
+            if not isinstance(error, AssertionError | StopIteration):  # Scripts fail only in these ways.
+                raise
+            with pytest.raises(Stopped):
+                host.end(Stop.crash("train.py", repr(error)))
+        finally:
+            sys.settrace(None)
+            runner.events.uninstall()
+    return host.answer, done
+
+
+def plans_of(body, folder, **fields):
+    """Returns the passes and the batches in each, for each loader to tune, in the order of their numbers."""
+    found, _ = follow(body, folder, is_checked=True, **fields)
+    return [(loader.passes, loader.batches) for loader in sorted(found.tuned, key=lambda one: one.number)]
