@@ -29,16 +29,13 @@ class Block:
     is_certain: bool = True  # False for a method of the dataset that only has the name of a called one.
     library_depth: int = 0  # This many of a library's functions lie on the way to it, itself included.
 
-    @functools.cached_property
+    @property
     def nodes(self) -> list[ast.AST]:
-        nodes: list[ast.AST] = []
-        for part in self.code:
-            nodes += ast.walk(part)
-        return nodes
+        return self.scope.nodes
 
     @functools.cached_property
     def scope(self) -> Scope:
-        return Scope(self.nodes, self.variables, self.arguments)
+        return Scope(self.code, self.variables, self.arguments)
 
 
 @dataclass(frozen=True)

@@ -3,32 +3,41 @@
 Whether `part.size = 16` changes the dataset depends on what `part` will be. A variable that has a value now
 is taken to keep it. Any other is traced to the expressions that its block assigns to it, or to the items that
 a loop gives it. None of the user's functions is called for this.
+
+Copies get special care, since scripts often change a copy of a dataset to evaluate on it. A deep copy shares
+nothing with its original. A shallow one is a new object, whose parts are still the original's.
 """
 
 import ast
 import builtins
+import copy
+import dataclasses
+import functools
 import inspect
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, MemberDescriptorType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from loadertune.analysis import objects
 from loadertune.analysis.evaluate import Evaluator, Unknown
-from loadertune.analysis.source import name_of
+from loadertune.analysis.source import definitions_of, name_of, parameters_of
+from loadertune.trial.changes.rebinding import Position, Rebinding, Rebindings, path_of, start_of
 from loadertune.trial.changes.used_state import is_the_users
+from loadertune.trial.inspecting.variables import is_the_users_class
 
 _MOST_OBJECTS = 100
 _GIVE_THEIR_ARGUMENTS_ITEMS = {"list", "tuple", "sorted", "reversed", "iter", "tqdm", "chain", "zip"}
 _GIVE_A_MODULES_PARTS = {"parameters", "buffers", "modules", "children"}
 _GIVE_THE_SAME_WEIGHTS = {"detach", "state_dict", "view", "numpy"}
-_GIVE_A_COPY = {"copy", "deepcopy", "clone"}
+_GIVE_A_DEEP_COPY = {"deepcopy", "clone", "loads", "tolist"}
+_GIVE_THEIR_OWN_OBJECT = {"to", "cpu", "cuda", "eval", "train", "half", "float", "detach", "requires_grad_"}
 _MISSING = object()
 
 
@@ -37,6 +46,11 @@ class Stranger:
     """Stands for an object that is surely no part of the dataset, but that may hold one."""
 
     parts: "Guess"  # This is what its attributes and its items may be.
+    is_a_copy: bool = False
+    original: "Guess | None" = None  # This is set for a shallow copy.
+    # These are set for a new object of the user's class, if it keeps only deep copies in some attributes.
+    kind: type | None = None
+    copied_attributes: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +72,30 @@ class Guess:
         """Returns the guess for a new object that may keep this value, or any part of it."""
         return Guess((Stranger(self.any_part()),))
 
+    def shallow_copy(self) -> "Guess":
+        return Guess((Stranger(self.any_part(), is_a_copy=True, original=self),))
+
+    @property
+    def is_a_copy(self) -> bool:
+        if self.inside or self.is_unknown or not self.objects:
+            return False
+        return all(isinstance(thing, Stranger) and thing.is_a_copy for thing in self.objects)
+
+    @property
+    def is_a_deep_copy(self) -> bool:
+        return self.is_a_copy and all(thing is _DEEP_COPY for thing in self.objects)
+
+    def or_its_originals(self) -> "Guess":
+        """Adds the values of which this one may be a shallow copy."""
+        copies = [thing for thing in self.objects if isinstance(thing, Stranger)]
+        return either([self, *(made.original.or_its_originals() for made in copies if made.original)])
+
 
 NEW = Guess()
 UNKNOWN = Guess(is_unknown=True)
 STRANGER = Guess((Stranger(UNKNOWN),))
+_DEEP_COPY = Stranger(NEW, is_a_copy=True)
+DEEP_COPY = Guess((_DEEP_COPY,))
 
 
 def either(guesses: Iterable[Guess]) -> Guess:
@@ -75,19 +109,28 @@ def either(guesses: Iterable[Guess]) -> Guess:
     return Guess(tuple(known.values()), tuple(inside.values()), is_unknown)
 
 
+class _Source(NamedTuple):
+    position: Position
+    guess: Callable[[], Guess]  # This guesses the assigned value.
+
+
 class Scope:
     """Guesses the values in one block. `arguments` has the guesses for a function's parameters."""
 
     def __init__(
-        self, nodes: list[ast.AST], variables: Mapping[str, Any], arguments: Mapping[str, Guess]
+        self, code: Sequence[ast.AST], variables: Mapping[str, Any], arguments: Mapping[str, Guess]
     ) -> None:
         self.variables = variables
+        self.nodes: list[ast.AST] = []
+        for part in code:
+            self.nodes += ast.walk(part)
         self._arguments = arguments
+        self._rebindings = Rebindings(code, self.nodes)
         self._guessed: dict[str, Guess] = {}
         self._by_node: dict[ast.expr, Guess] = {}
-        # For each variable, this has a function for each assignment, which guesses the assigned value.
-        self._sources: dict[str, list[Callable[[], Guess]]] = defaultdict(list)
-        for node in nodes:
+        # These are the assignments to each variable, and to each attribute of one, such as `self.data`.
+        self._sources: dict[str, list[_Source]] = defaultdict(list)
+        for node in self.nodes:
             self._note_assignments(node)
 
     def _note_assignments(self, node: ast.AST) -> None:
@@ -102,13 +145,13 @@ class Scope:
             case ast.withitem(optional_vars=ast.expr() as target, context_expr=value):
                 self._assign(target, value)
             case ast.alias(name=name, asname=other_name):
-                self._sources[other_name or name].append(lambda: NEW)
+                self._sources[other_name or name].append(_Source((node.lineno, node.col_offset), lambda: NEW))
             case ast.For(target=target, iter=items) | ast.comprehension(target=target, iter=items):
                 self._assign_items(target, items)
 
     def _assign(self, target: ast.expr, value: ast.expr) -> None:
-        if isinstance(target, ast.Name):
-            self._sources[target.id].append(partial(self.guess, value))
+        if path_of(target):
+            self._sources[path_of(target)].append(_Source(start_of(target), partial(self.guess, value)))
         elif isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
             for part, part_value in zip(target.elts, value.elts, strict=False):
                 self._assign(part, part_value)
@@ -120,7 +163,7 @@ class Scope:
         """Notes that a loop gives the target each of the items in turn."""
         match target, items:
             case ast.Name(id=name), _:
-                self._sources[name].append(partial(self._items, items))
+                self._sources[name].append(_Source(start_of(target), partial(self._items, items)))
             case ast.Tuple(elts=parts), ast.Call(func=ast.Name(id="zip"), args=columns):
                 for part, column in zip(parts, columns, strict=False):
                     self._assign_items(part, column)
@@ -132,15 +175,18 @@ class Scope:
 
     def guess(self, node: ast.expr) -> Guess:
         if node not in self._by_node:
+            self._by_node[node] = NEW  # This ends the cycle in `self.part = self.part.inner`.
             self._by_node[node] = self._work_out(node)
         return self._by_node[node]
 
     def _work_out(self, node: ast.expr) -> Guess:
         match node:
             case ast.Name(id=name):
-                return self._variable(name)
-            case ast.Attribute(value=owner, attr=name):
-                return attribute_of(self.guess(owner), name)
+                return self._since_it_was_copied(node) or self._variable(name)
+            case ast.Attribute():
+                return self._attribute(node)
+            case ast.Dict(keys=[None], values=[spread]):
+                return self.guess(spread).shallow_copy()
             case ast.Subscript():
                 return self._item(node)
             case ast.Call():
@@ -159,6 +205,33 @@ class Scope:
                 return Guess((list(held.objects),), held.inside, held.is_unknown)
         return NEW
 
+    def _since_it_was_copied(self, node: ast.expr) -> Guess | None:
+        """Guesses a variable or an attribute that has surely been given a copy, and else returns None."""
+        for rebinding in self._rebindings.before(node):
+            if self.guess(rebinding.value).is_a_copy:
+                return self._assigned_from(rebinding, node)
+        return None
+
+    def _assigned_from(self, rebinding: Rebinding, node: ast.expr) -> Guess:
+        """Guesses the value of that assignment, or of any later one to the same name."""
+        sources = self._sources[path_of(node)]
+        later = [source.guess() for source in sources if source.position >= rebinding.begins]
+        return either([self.guess(rebinding.value), *later])
+
+    def _attribute(self, node: ast.Attribute) -> Guess:
+        copied = self._since_it_was_copied(node)
+        if copied:
+            return copied
+        owner = self.guess(node.value)
+        rebindings = self._rebindings.before(node)
+        if rebindings and owner.is_a_copy:
+            return self._assigned_from(rebindings[0], node)
+        guesses = [attribute_of(owner, node.attr)]
+        if any(isinstance(thing, Stranger) for thing in owner.objects):
+            # A new object may be given a part of the dataset, as in `twin.steps = dataset.steps`.
+            guesses += [source.guess() for source in self._sources.get(path_of(node), ())]
+        return either(guesses)
+
     def _variable(self, name: str) -> Guess:
         if name in self._guessed:
             return self._guessed[name]
@@ -166,7 +239,7 @@ class Scope:
         if present is None and name in self.variables:
             present = Guess((self.variables[name],))
         self._guessed[name] = present or NEW  # This ends the cycle in `batch = batch.to(device)`.
-        assigned = either(source() for source in self._sources.get(name, ()))
+        assigned = either(source.guess() for source in self._sources.get(name, ()))
         if present is not None:
             guess = either([present, Guess(assigned.objects)])
         elif name in self._sources:
@@ -182,11 +255,7 @@ class Scope:
         container = self.guess(node.value)
         if isinstance(node.slice, ast.Slice):
             return Guess(tuple(_copy_or_view(thing) for thing in container.objects))
-        key = _constant(node.slice)
-        guesses = [Guess(inside=container.inside, is_unknown=container.is_unknown)]
-        for thing in container.objects:
-            guesses.append(_item_of(thing, key))
-        return either(guesses)
+        return _items_of(container, _constant(node.slice))
 
     def _items(self, node: ast.expr) -> Guess:
         """Guesses what a loop over the expression gives. Of a pair such as `name, value` it gives both."""
@@ -198,18 +267,15 @@ class Scope:
                 return self._items(node.func.value)
             if name == "range":
                 return NEW
-        container = self.guess(node)
-        guesses = [Guess(inside=container.inside, is_unknown=container.is_unknown)]
-        for thing in container.objects:
-            guesses.append(_item_of(thing, _MISSING))
-        return either(guesses)
+        return _items_of(self.guess(node), _MISSING)
 
     def _result(self, call: ast.Call) -> Guess:
         name = name_of(call.func)
         receiver = self.guess(call.func.value) if isinstance(call.func, ast.Attribute) else NEW
         arguments = [self.guess(argument) for argument in call.args]
-        if name in _GIVE_A_COPY:
-            return NEW
+        copied = self._copy_made_by(call, receiver, arguments)
+        if copied:
+            return copied
         if name == "getattr" and len(arguments) > 1:
             attribute = _constant(call.args[1])
             return (
@@ -230,12 +296,143 @@ class Scope:
         callees = self.guess(call.func).objects
         arguments += [self.guess(keyword.value) for keyword in call.keywords]
         if callees and all(isinstance(callee, type) for callee in callees):
-            return either(arguments).stranger()
+            return self._new_object(callees, either(arguments))
+        if callees and all(map(_returns_a_deep_copy, callees)):
+            return DEEP_COPY
+        if callees and arguments and all(map(_returns_a_copy, callees)):
+            return Guess((Stranger(either([receiver, *arguments]).any_part(), is_a_copy=True),))
         # The user's function that is given nothing can only return what it finds in its own variables.
         functions = [callee for callee in callees if isinstance(callee, FunctionType)]
         if not arguments and any(map(is_the_users, functions)):
             return UNKNOWN
         return either([receiver, *arguments]).any_part()
+
+    def _copy_made_by(self, call: ast.Call, receiver: Guess, arguments: list[Guess]) -> Guess | None:
+        """Returns None unless this is one of the well-known ways to copy something."""
+        name = name_of(call.func)
+        callees = self.guess(call.func).objects
+        if name in ("copy", "clone") and callees and all(map(_scopes_of, callees)):
+            # The user wrote this method, and it may share as much as any shallow copy does.
+            is_deep = all(map(_returns_a_deep_copy, callees))
+            return DEEP_COPY if is_deep else either([receiver, *arguments]).shallow_copy()
+        if name in _GIVE_A_DEEP_COPY or any(callee is copy.deepcopy for callee in callees):
+            return DEEP_COPY
+        if name in _GIVE_THEIR_OWN_OBJECT and receiver.is_a_deep_copy:
+            return DEEP_COPY
+        if arguments and any(callee is copy.copy or callee is dataclasses.replace for callee in callees):
+            return arguments[0].shallow_copy()
+        if (
+            name in ("dict", "list", "set")
+            and len(arguments) == 1
+            and isinstance(call.args[0], ast.Name | ast.Attribute)
+        ):
+            return arguments[0].shallow_copy()
+        if name != "copy":
+            return None
+        # The `copy` of an array or a table is deep, unlike that of Python's own containers.
+        candidates = receiver.or_its_originals().objects
+        containers = tuple(thing for thing in candidates if objects.container_type(thing))
+        if containers or receiver.inside or receiver.is_unknown:
+            return dataclasses.replace(receiver, objects=containers).shallow_copy()
+        return DEEP_COPY
+
+    def _new_object(self, kinds: tuple[type, ...], given: Guess) -> Guess:
+        stored_here = {path.partition(".")[2] for path in self._sources if not path.startswith("self.")}
+        strangers = []
+        for kind in kinds:
+            copied = _copied_attributes_of(kind) - stored_here
+            strangers.append(
+                Stranger(given.any_part(), kind=kind if copied else None, copied_attributes=copied)
+            )
+        return Guess(tuple(strangers))
+
+    def assigned_to(self, path: str) -> Guess:
+        return either(source.guess() for source in self._sources.get(path, ()))
+
+    def stores_in_a_copy(self) -> bool:
+        """Returns True if a copy may be given something older, which it would then share with others."""
+        for node in self.nodes:
+            match node:
+                case ast.Assign(
+                    targets=[ast.Attribute(value=owner) | ast.Subscript(value=owner)], value=value
+                ):
+                    stored = [value]
+                case ast.Call(func=ast.Name(id="setattr"), args=[owner, _, value]):
+                    stored = [value]
+                case ast.Call(func=ast.Attribute(value=owner, attr=name)) if (
+                    name not in _GIVE_THEIR_OWN_OBJECT
+                ):
+                    stored = [*node.args, *(keyword.value for keyword in node.keywords)]
+                case _:
+                    continue
+            if self._is_part_of_a_copy(owner) and any(self.guess(value).is_unknown for value in stored):
+                return True
+        return False
+
+    def _is_part_of_a_copy(self, node: ast.expr) -> bool:
+        if self.guess(node).is_a_copy:
+            return True
+        return isinstance(node, ast.Attribute | ast.Subscript) and self._is_part_of_a_copy(node.value)
+
+
+def _scopes_of(function: Any) -> list[Scope]:
+    """Returns the scope of one of the user's functions, in which any argument may be anything."""
+    if isinstance(function, MethodType):
+        function = function.__func__
+    if not isinstance(function, FunctionType) or not is_the_users(function):
+        return []
+    return _scopes_of_a_function(function)
+
+
+@functools.cache
+def _scopes_of_a_function(function: FunctionType) -> list[Scope]:
+    """A scope remembers what it is working out, so keeping it also ends the cycle of a recursive function."""
+    scopes = []
+    for node in definitions_of(function.__code__):
+        if not isinstance(node, ast.Lambda):
+            scopes.append(Scope(node.body, function.__globals__, dict.fromkeys(parameters_of(node), UNKNOWN)))
+    return scopes
+
+
+def _results_of(function: Any) -> list[Guess]:
+    results = []
+    for scope in _scopes_of(function):
+        for node in scope.nodes:
+            if isinstance(node, ast.Return) and node.value:
+                results.append(scope.guess(node.value))
+    return results
+
+
+def _returns_a_copy(function: Any) -> bool:
+    results = _results_of(function)
+    return bool(results) and all(result.is_a_copy for result in results)
+
+
+def _returns_a_deep_copy(function: Any) -> bool:
+    if not _returns_a_copy(function) or any(scope.stores_in_a_copy() for scope in _scopes_of(function)):
+        return False
+    return all(result.is_a_deep_copy for result in _results_of(function))
+
+
+def _copied_attributes_of(kind: type) -> frozenset[str]:
+    """Returns the attributes to which the methods of a class assign nothing but deep copies."""
+    scopes = []
+    for base in kind.__mro__:
+        if is_the_users_class(base):
+            for member in list(vars(base).values()):
+                scopes += _scopes_of(member.fset if isinstance(member, property) else member)
+    copied = set()
+    shared = set()
+    for scope in scopes:
+        for node in scope.nodes:
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                if scope.assigned_to(f"self.{node.attr}").is_a_deep_copy:
+                    copied.add(node.attr)
+                else:
+                    shared.add(node.attr)
+    if copied and any(scope.stores_in_a_copy() for scope in scopes):
+        return frozenset()
+    return frozenset(copied - shared)
 
 
 _TORCH_STATE = (torch.nn.Module, torch.Tensor)
@@ -264,7 +461,7 @@ def attribute_of(owner: Guess, name: str) -> Guess:
 
 def _attribute_of(thing: Any, name: str) -> Guess:
     if isinstance(thing, Stranger):
-        return thing.parts
+        return _attribute_of_a_stranger(thing, name)
     if name == "__class__":
         return Guess((type(thing),))
     if name == "data" and isinstance(thing, torch.Tensor):
@@ -281,6 +478,23 @@ def _attribute_of(thing: Any, name: str) -> Guess:
     if isinstance(stored, classmethod | staticmethod):
         return _from_its_class(thing, stored)
     return Guess((stored,))
+
+
+def _attribute_of_a_stranger(stranger: Stranger, name: str) -> Guess:
+    if name in stranger.copied_attributes:
+        return DEEP_COPY
+    member = inspect.getattr_static(stranger.kind, name, None) if stranger.kind else None
+    if isinstance(member, FunctionType) and is_the_users(member):
+        return Guess((MethodType(member, stranger),))
+    if stranger.original is None:
+        return stranger.parts
+    # A shallow copy has the original's attributes, but its methods act on the copy.
+    inherited = attribute_of(stranger.original, name)
+    values = []
+    for value in inherited.objects:
+        is_a_method = isinstance(value, MethodType) and getattr(value, "__name__", "") == name
+        values.append(MethodType(value.__func__, stranger) if is_a_method else value)
+    return dataclasses.replace(inherited, objects=tuple(values))
 
 
 def _stored_elsewhere(thing: Any, name: str) -> Any:
@@ -307,10 +521,17 @@ def _from_its_class(thing: Any, member: Any) -> Guess:
     return Guess(inside=(thing,))
 
 
+def _items_of(container: Guess, key: Any) -> Guess:
+    guesses = [Guess(inside=container.inside, is_unknown=container.is_unknown)]
+    for thing in container.objects:
+        guesses.append(_item_of(thing, key))
+    return either(guesses)
+
+
 def _item_of(container: Any, key: Any) -> Guess:
     """Guesses one item of a container. If the key is missing, it may be any of them."""
     if isinstance(container, Stranger):
-        return container.parts
+        return _items_of(container.original, key) if container.original else container.parts
     if isinstance(container, Dataset | DataLoader):
         return NEW
     if isinstance(container, torch.Tensor):

@@ -103,6 +103,7 @@ class WriteSearch:
         callee = guess(node.func)
         for thing in callee.objects:
             self._enter(thing, call)
+        self._follow_call_through_a_class(node, call)
         if callee.objects and not callee.inside and not callee.is_unknown:
             return
         match node.func:
@@ -115,6 +116,24 @@ class WriteSearch:
             case ast.Call(func=ast.Name(id="getattr"), args=[receiver, *_]):
                 kinds = [type(thing) for thing in guess(receiver).objects if self._used.is_own(thing)]
                 self._enter_own_methods(None, kinds, call)
+
+    def _follow_call_through_a_class(self, node: ast.Call, call: _Call) -> None:
+        """Takes `Index.load(index, rows)` for `index.load(rows)`, so that a library's method is entered."""
+        if not isinstance(node.func, ast.Attribute) or not call.arguments:
+            return
+        name = node.func.attr
+        receiver = call.arguments[0]
+        call = replace(call, arguments=call.arguments[1:])
+        for kind in call.block.scope.guess(node.func.value).objects:
+            if not isinstance(kind, type) or is_the_users_class(kind):
+                continue
+            method = inspect.getattr_static(kind, name, None)
+            if not isinstance(method, FunctionType):
+                continue
+            for thing in filter(self._used.is_own, receiver.objects):
+                self._enter(MethodType(method, thing), call)
+            if any(map(self._used.is_held_by, receiver.inside)):
+                self._enter_own_methods(name, [own for own in self.examples if kind in own.__mro__], call)
 
     def _follow_setters(self, node: ast.expr, block: Block) -> None:
         """Enters the property's setter, or the `__setitem__`, that an assignment runs."""
@@ -270,7 +289,8 @@ class WriteSearch:
         kept: set[object] = set()
         for thing in guess.objects:
             if isinstance(thing, Stranger):
-                kept.add(self._what_matters_in(thing.parts))
+                original = self._what_matters_in(thing.original) if thing.original else None
+                kept.add((self._what_matters_in(thing.parts), original, thing.kind))
             elif self._used.is_held_by(thing) or isinstance(thing, type | FunctionType | ModuleType):
                 kept.add(id(thing))
             else:

@@ -88,7 +88,7 @@ class _ChangeFinder:
                 yield from self._of_an_attribute(owner, name, is_augmented=node in self._augmented)
         for target in changed_in_place(node):
             method = name_of(node.func) if isinstance(node, ast.Call) else ""
-            yield from self._in_place(target, method)
+            yield from self._in_place(target, method, _changes_an_item(node))
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             yield from self._by_a_known_method(node.func.value, node.func.attr)
         unfrozen = _unfrozen_by(node)
@@ -139,14 +139,17 @@ class _ChangeFinder:
                 return str(node.arg)
         return names[0]
 
-    def _in_place(self, target: Target, method: str) -> Iterator[_Change]:
+    def _in_place(self, target: Target, method: str, changes_an_item: bool) -> Iterator[_Change]:
         changed = target.node
         if isinstance(changed, ast.Call) and name_of(changed.func) == "globals":
             yield from self._of_any_global(target)
             return
         if method in _LEAVE_THE_VALUES:
             return
-        for thing in self._guess(changed).objects:
+        guess = self._guess(changed)
+        if changes_an_item:
+            guess = guess.or_its_originals()  # A shallow copy shares its items with them.
+        for thing in guess.objects:
             name = self._used.name_of(thing)
             if name and _is_changed_by(method, thing) and not self._is_an_unread_key(name, target):
                 yield _Change(name)
@@ -190,6 +193,14 @@ class _ChangeFinder:
         tensors = copied_tensors(thing) if isinstance(thing, torch.nn.Module) else [thing]
         names = {self._used.name_of(tensor) for tensor in tensors}
         return sorted(name for name in names if name)
+
+
+def _changes_an_item(node: ast.AST) -> bool:
+    """Returns True for `rows[0][1] = 2` and `rows[0].append(2)`, which leave `rows` itself as it was."""
+    match node:
+        case ast.Subscript(value=ast.Subscript()) | ast.Call(func=ast.Attribute(value=ast.Subscript())):
+            return True
+    return False
 
 
 def _has_a_setter(thing: Any, name: str) -> bool:
