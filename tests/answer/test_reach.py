@@ -58,6 +58,8 @@ ONLY_ONE = {
     "a helper with one caller": f"{PLAIN_HELPER}loader = make(Rows(Noise()))",
     "main": "def main(args): return DataLoader(Rows(root=args.root), 4)\nloader = main(args)",
     "each epoch": "data = Rows()\nfor epoch in range(1): loader = DataLoader(data, 4)",
+    "a record that it keeps": "data = Rows()\nloader = DataLoader(data)\n"
+    "for epoch in range(1): data.best = max(0, epoch)",
     "a split": "data = Rows()\ndata = Subset(data, [i for i in range(8)])\nloader = DataLoader(data)",
     "a builder that is called twice": "def build(t): return Rows(t)\nloader = DataLoader(build(Noise()))\n"
     "other = build(Flip())",

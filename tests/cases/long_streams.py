@@ -251,3 +251,23 @@ class GrowsHarder(IterableDataset):
             length = min(512, 64 + self.served // 20_000)
             self.served += 1 if self.counts == "own" else count
             yield row, length
+
+
+class SplitsFilesAndRows(IterableDataset):
+    def __iter__(self):
+        number, count = place()
+        for file in range(500)[number::count]:
+            for row in range(20_000)[number::count]:
+                time.sleep(0.0005)
+                yield file, row
+
+
+class CutsEachRangeShort(IterableDataset):
+    """Takes half of the rows, but which ones depends on the number of workers."""
+
+    def __iter__(self):
+        number, count = place()
+        share = range(number * 400_000 // count, (number + 1) * 400_000 // count)
+        for row in share[: len(share) // 2]:
+            time.sleep(0.0005)
+            yield row

@@ -55,6 +55,7 @@ _PLAN = (
     *[(1, False)] * 5,
     *[(3, True), (4, True), (5, True), (6, True)],
 )
+_PLANNED_SAMPLES = sum(_GROUP_SIZES[group] for group, _ in _PLAN)
 _FIRST_REPEAT = 3  # The place in the plan at which the first fetch is made again.
 _FIRST_OF_SEVERAL = 5  # The place in the plan of the first fetch that has several samples.
 
@@ -321,6 +322,8 @@ class ReadRun:
     def _has_enough(self, current: _Pass, waves_issued: int) -> bool:
         request = self._request
         if not self._is_stream:
+            if self._mean_sample_seconds() * _PLANNED_SAMPLES < request.seconds:
+                return False  # A busy machine must not shorten the check of a quick dataset.
             is_slow = self._mean_sample_seconds() > 2 * request.seconds
             fewest_waves = 3 if is_slow else 5
             return current.seconds > request.seconds and waves_issued >= fewest_waves

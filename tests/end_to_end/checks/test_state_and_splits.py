@@ -88,6 +88,8 @@ STREAMS = [
     ("DropsRepeats('after')", "unverified", "`seen`", AT_MOST_ONE),
     ("DropsRepeats('after', rows=600)", "duplicated-samples", "drops only the repeats", AT_MOST_ONE),
     ("GrowsHarder('own')", "unverified", "`served`", AT_MOST_ONE),
+    ("SplitsFilesAndRows", "unverified", "only a part", AT_MOST_ONE),
+    ("CutsEachRangeShort", "unverified", "only a part", AT_MOST_ONE),
     ("Packed(6400, twice=True)", "epoch-length-changes", "twice", AT_MOST_ONE),
     ("Packed(64_000, twice=True)", "unverified", "second split", AT_MOST_ONE),
     ("ByClass", "poorly-mixed", "Shuffle before", AT_MOST_ONE),

@@ -20,6 +20,11 @@ from loadertune.trial.reading.quick_starts import quickest_like
 
 logger = logging.getLogger(__name__)
 
+_LOSES_ROWS = (
+    "twice as many workers got only a part of one worker's rows. Split the stream only once, and apply any"
+    " limit before the split"
+)
+
 
 def survey(loader: internals.Loader, request: ReadShares, heartbeat: SendHeartbeat) -> Split:
     with quickest_like(request.context, loader, __name__) as context:
@@ -53,9 +58,9 @@ def _survey_a_finite_stream(small: SmallShares) -> Split:
     own_tally = totals.own_tally_of(small)
     if own_tally is not None:
         return replace(losses, own_tally=own_tally)  # Skipped rows would be taken for a rounded share.
-    return replace(
-        losses,
-        doubt=losses.doubt or split.doubt,
-        limit=totals.limit_of(small, is_endless=False),
-        rounded_units=totals.rounded_units_of(small),
-    )
+    limit = totals.limit_of(small, is_endless=False)
+    doubt = losses.doubt or split.doubt
+    has_a_fault = bool(doubt or losses.split_twice_at or limit)
+    if not has_a_fault and totals.loses_rows_when_doubled(small):
+        return Split(doubt=_LOSES_ROWS)
+    return replace(losses, doubt=doubt, limit=limit, rounded_units=totals.rounded_units_of(small))

@@ -12,6 +12,7 @@ from loadertune.checks.stream_split.probe.shares import Share
 WHOLE = "the whole sample"
 _APART = 0.1  # Shares with less than this fraction of their marks in common hold different rows.
 _TOGETHER = 0.25  # With at least this fraction, they hold many of the same.
+_MOST = 0.7  # A share whose marks are found in this fraction is all there.
 _FEWEST_FOR_ROWS = 4  # Fewer distinct marks than this could be labels.
 _MOST_FOR_TELLING = 24
 
@@ -107,9 +108,13 @@ def lies_within(child: Marks, parent: Marks, sibling: Marks) -> bool:
 
 def covers(children: Sequence[Marks], parent: Marks, sibling: Marks) -> bool:
     """Returns True if the children together have most of the parent's rows."""
-    for kind, marks in parent.items():
-        if names_rows(parent, kind) and in_common(parent, sibling, kind) < _APART:
-            found = set().union(*(child.get(kind, set()) for child in children))
-            if len(marks & found) >= 0.7 * len(marks):
-                return True
+    for kind in kinds_that_name_rows(parent, sibling):
+        found = set().union(*(child.get(kind, set()) for child in children))
+        if len(parent[kind] & found) >= _MOST * len(parent[kind]):
+            return True
     return False
+
+
+def kinds_that_name_rows(one: Marks, other: Marks) -> list[str]:
+    """Returns the kinds of mark by which a row of the first share is told from those of the other."""
+    return [kind for kind in one if names_rows(one, kind) and in_common(one, other, kind) < _APART]

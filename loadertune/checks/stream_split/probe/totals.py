@@ -1,6 +1,9 @@
 """Shows that the workers' shares of a stream add up to one epoch, with no rows lost and none added."""
 
+from dataclasses import replace
+
 from loadertune.checks.stream_split.probe import comparing
+from loadertune.checks.stream_split.probe.comparing import WHOLE
 from loadertune.checks.stream_split.probe.limits import Bound
 from loadertune.checks.stream_split.probe.shares import Extent, Share
 from loadertune.checks.stream_split.probe.small_shares import (
@@ -15,6 +18,7 @@ from loadertune.protocol.split import Habit, Limit, OwnTally, Split
 
 _ONE_SAMPLE = Extent(samples=1, seconds=0.0)
 _LEAST_KEPT = 0.6  # A second split leaves half of the rows each time that the workers are doubled.
+_FEW_ROWS = 24  # Of a long share, only so many rows are looked for in other shares.
 _NO_LIMIT = 10**9
 _WELL_OVER = 1.5  # The stream's length is only estimated, so it must exceed a limit by this ratio.
 
@@ -44,6 +48,41 @@ def second_split_of(small: SmallShares) -> Split:
         return Split()
     askers = " and ".join(sorted(places))
     return Split(doubt=f"{askers} may each take a share of the stream, and a second split would lose rows")
+
+
+def loses_rows_when_doubled(small: SmallShares) -> bool:
+    """Returns True if the first worker's rows are not all there once there are twice as many workers.
+
+    That is so if one place splits both the files and their rows, or if each share is cut short.
+    """
+    if small.count == A_MILLION or small.is_dealt_by_file:
+        return False
+    count = max(2, small.count_to_double // 2)
+    extent = Extent(small.extent.samples, 2 * small.extent.seconds)
+    parent, sibling = small.posing.read([FakeWorker(0, count), FakeWorker(1, count)], extent)
+    if not parent.has_ended:
+        parent = replace(parent, samples=parent.samples[:_FEW_ROWS], size=min(parent.size, _FEW_ROWS))
+    if parent.size < HANDFUL:
+        return False
+    first, by_stride, _, by_range = children_of(parent.worker)
+    longer = Extent(extent.samples, 2 * extent.seconds)
+    children = small.posing.read([first, by_stride, by_range], longer)
+
+    if all(share.has_ended for share in (parent, *children)):
+        first_size, *other_sizes = (child.size for child in children)
+        if first_size + max(other_sizes) < _LEAST_KEPT * parent.size:
+            return True
+    # Other workers would shuffle or pack the same rows in another way, so their samples cannot be matched.
+    is_rearranged = parent.runs or any(share.reorders or share.seeds_its_own for share in small.shares)
+    have_read_enough = all(child.has_ended or child.size >= parent.size for child in children)
+    if is_rearranged or not have_read_enough:
+        return False
+    # One field would not do, since a row's number in its file comes again in every file.
+    parents_marks = {WHOLE: small.marks(parent)[WHOLE]}
+    siblings_marks = small.marks(sibling)
+    if not comparing.kinds_that_name_rows(parents_marks, siblings_marks):
+        return False
+    return not comparing.covers(list(map(small.marks, children)), parents_marks, siblings_marks)
 
 
 def rounded_units_of(small: SmallShares) -> int | None:
