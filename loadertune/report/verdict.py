@@ -38,7 +38,8 @@ class Verdict:
 def verdict_of(result: Result) -> Verdict:
     """The verdict on the whole run, which another loader of a script may decide."""
     whole = _with_the_whole_run(result, result)
-    own = of_one_loader(whole, "epoch" if result.workload.learns else "pass")
+    noun = "epoch" if result.workload.learns else "pass"
+    own = of_one_loader(whole, noun)
     if not _leaves_it_to_other_loaders(own, result, whole):
         return own
 
@@ -52,7 +53,7 @@ def verdict_of(result: Result) -> Verdict:
             if verdict.kind != kind:
                 continue
             if result.whole_run:
-                verdict = of_one_loader(_with_the_whole_run(other, result))
+                verdict = of_one_loader(_with_the_whole_run(other, result), noun)
             return Verdict(verdict.kind, f"in the {wording.role(other)}, {verdict.text}")
     return own
 

@@ -1,7 +1,7 @@
 """The listeners that watch a script's first run, whatever its phase, and the answer that they add up to."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from loadertune.protocol.found import FoundLoaders
@@ -10,6 +10,7 @@ from loadertune.script.inside import loops, source
 from loadertune.script.inside.changes.sample_reads import SampleReads
 from loadertune.script.inside.changes.watcher import ChangeWatcher
 from loadertune.script.inside.devices import copy_seconds
+from loadertune.script.inside.epoch_ends import EpochEnds
 from loadertune.script.inside.flags import flags_of
 from loadertune.script.inside.listener import Listener
 from loadertune.script.inside.loaders import SeenLoader
@@ -34,6 +35,7 @@ class Instruments:
     def __init__(self, runner: ScriptRunner, notes: SetUpNotes) -> None:
         self.timer = StepTimer(runner.events.progress)
         self.ranks = RankWatch(runner)
+        self._epoch_ends = EpochEnds()
         self.last_batches: dict[SeenLoader, Any] = {}
         self._events = runner.events
         self._journal = runner.guard.files.journal
@@ -44,11 +46,13 @@ class Instruments:
         self._set_up_ended = 0.0  # This is on `time.time()`, to be compared with the times of files.
 
     def install(self) -> None:
-        self._events.add(self.timer, self.ranks)
+        self._events.undo_with_the_rest(self._epoch_ends.install())
+        self._events.add(self.timer, self.ranks, self._epoch_ends)
 
     def end_the_set_up(self, seen: Observations) -> None:
         self.note_the_end_of_the_set_up(self._set_up_ended or time.time())
         self._events.discard(self._top_level)
+        self._epoch_ends.training = seen.training if seen.learns else None
         self.note_spawning(seen, seen.training)
         with self.timer.off_the_clock():
             seen.flags = flags_of(self._parsers, seen.script.arguments)
@@ -82,6 +86,7 @@ class Instruments:
         self.last_batches.clear()
 
     def answer(self, seen: Observations) -> FoundLoaders | UserError:
+        self._epoch_ends.close()
         self.timer.resume_workers()
         return self.ranks.objection_to_an_answer() or self._found(seen)
 
@@ -111,6 +116,7 @@ class Instruments:
         for job in (seen, *seen.further_jobs):
             job.copy_seconds = copy_seconds(self.last_batches.get(job.training), devices)
         found = seen.found(loaders, devices)
+        found = replace(found, epoch_ends=self._epoch_ends.take(found.training.step.seconds))
         self._caches.record(self._journal, self._set_up_ended)
         return found
 

@@ -67,6 +67,8 @@ class Observations:
     against_spawning: dict[SeenLoader, Finding | None] = field(default_factory=dict)
     changes: dict[SeenLoader, Finding | None] = field(default_factory=dict)  # These are to each dataset.
     own_reads: dict[SeenLoader, OwnReads] = field(default_factory=dict)
+    # The steps with each other loader take this long over the whole run, by the loader's number.
+    _other_steps_seconds: dict[int, float] = field(default_factory=dict)
 
     def takes_one_batch_a_pass(self) -> bool:
         return self.training.fetches < self.training.iterations
@@ -112,12 +114,15 @@ class Observations:
             others = others[:_MOST_OTHERS]
         tuned = (training, *others)
         built = tuple(BuiltAs(used.site.place, used.settings()) for used in loaders)
+        untuned = self._other_steps_seconds.keys() - {other.number for other in others}
+        untuned_seconds = sum(self._other_steps_seconds[number] for number in untuned)
         return FoundLoaders(
             tuned,
             tuple(sorted(devices)),
             self.epochs_ended,
             flags=self.flags,
             built=built,
+            untuned_seconds=untuned_seconds / (training.passes or 1),
             cuts=tuple(self.cuts.items()),
             needs_whole_passes=self.script.needs_whole_passes,
         )
@@ -235,6 +240,8 @@ class Observations:
             passes, passes_from = self._validation_passes(used, training, was_timed=bool(gaps))
         if also_trains:
             gaps = []
+        batches_a_pass = batches or used.length or used.fetches_in_pass
+        self._other_steps_seconds[used.number] = passes * batches_a_pass * steps.step_of(gaps).seconds
 
         shares_the_line = used.site.place == training.site.place
         may_share_a_flag = self.flags and (used.site.arguments or "timeout" not in used.site.takes)

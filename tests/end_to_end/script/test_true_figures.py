@@ -1,0 +1,75 @@
+"""The figures that `loadertune run` gives for real scripts."""
+
+import shutil
+
+import pytest
+from helpers import ROOT, first_run, linux_only, tuned
+
+pytestmark = [pytest.mark.long, linux_only]
+
+SAVES_SLOWLY = """\
+import time, torch
+from torch.utils.data import DataLoader
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0.1)
+training = DataLoader(range(640), 8, shuffle=True)
+validation = DataLoader(range(20), 1)
+for epoch in range(5):
+    for batch in training:
+        (weight * batch).sum().backward()
+        optimizer.step()
+        time.sleep(0.05)
+    for batch in validation:
+        time.sleep(0.1)
+    time.sleep(0.5)
+"""
+
+HOLDS_A_MODEL = """\
+import time, torch
+from torch.utils.data import DataLoader, Dataset
+class Remote(Dataset):
+    def __len__(self):
+        return 4000
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return index
+if __name__ == "__main__":
+    frozen = torch.ones(175_000_000)
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.0)
+    loader = DataLoader(Remote(), 4, shuffle=True)
+    for epoch in range(20):
+        for batch in loader:
+            (weight * batch).sum().backward()
+            optimizer.step()
+            time.sleep(0.02)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_a_model_that_compiles_again_and_again_hides_no_starved_loader(folder):
+    shutil.copy(ROOT / "tests" / "scripts" / "compiles.py", "train.py")
+    _, result = tuned(folder, "run", "--contexts", "fork", "--max-workers", 4, "train.py")
+    assert result.workload.step_seconds < 1
+    assert result.recommendation.settings.num_workers > 1
+    assert result.gain.real_steps
+
+
+def test_the_first_run_sees_the_time_outside_the_tuned_loaders(folder):
+    (folder / "train.py").write_text(SAVES_SLOWLY)
+    found = first_run()
+    assert min(found.epoch_ends) >= 0.5
+    validation_was_tuned = len(found.tuned) > 1
+    assert validation_was_tuned or found.untuned_seconds >= 20 * 0.1
+
+
+def test_a_models_memory_does_not_rule_spawned_workers_out(folder):
+    (folder / "train.py").write_text(HOLDS_A_MODEL)
+    _, result = tuned(folder, "run", "--like", "macos", "--max-memory", "2.3GB", "train.py")
+    assert result.workload.residence.unpickled < 300 << 20
+    assert result.recommendation.settings.num_workers >= 2
