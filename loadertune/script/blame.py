@@ -34,6 +34,8 @@ def run_and_explain(
     first = run(request)
     if not isinstance(first, UserError) or first.crash is None:
         return first
+    if first.follows_a_cut:
+        return first  # The caller has a cure for that.
     if first.failed_loader and script.is_checked:
         return first  # A loader that raises is just what a check looks for.
 

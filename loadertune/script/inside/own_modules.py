@@ -23,10 +23,11 @@ _DEPENDENCIES = {"psutil", "cloudpickle", "msgspec", "threadpoolctl"}
 _LIBRARIES = (sys.stdlib_module_names | _DEPENDENCIES) - set(sys.builtin_module_names)
 
 
-def separate(our_path: Sequence[str], script_path: Sequence[str], ours_alone: Collection[str] = ()) -> None:
-    """`ours_alone` names the modules that are loaded by now only because we imported them."""
+def separate(our_path: Sequence[str], script_path: Sequence[str], pythons_modules: Collection[str]) -> None:
+    """`pythons_modules` are those that Python imports as it starts, which no script can replace."""
     modules = _OwnModules(our_path, script_path)
-    modules.hide(modules.contested_names().intersection(ours_alone))
+    contested = modules.contested_names().difference(pythons_modules)
+    modules.hide([name for name in contested if modules.has_the_library(name)])
     sys.meta_path.insert(0, modules)
     import_hooks.around_imports(lambda name: name.startswith("loadertune."), modules.showing_ours)
 
@@ -69,7 +70,8 @@ class _OwnModules:
         if getattr(self._thread, "names", None) is not None:
             yield
             return
-        names = {name for name in self.contested_names() if not self._is_shared(name)}
+        # A library may have been imported before the script put its own file on the path. Both then use it.
+        names = {name for name in self.contested_names() if not self.has_the_library(name)}
         theirs = _take_out(sys.modules, names)
         sys.modules.update(_take_out(self._hidden, names))
         self._thread.names = names
@@ -80,8 +82,8 @@ class _OwnModules:
             self.hide(names)
             sys.modules.update(theirs)
 
-    def _is_shared(self, name: str) -> bool:
-        """Returns True if the library was imported before the script put its own file on the path."""
+    def has_the_library(self, name: str) -> bool:
+        """Returns True if this name is in `sys.modules`, and stands for the library there."""
         spec = getattr(sys.modules.get(name), "__spec__", None)
         return spec is not None and spec.origin == _file_of(name, self._our_path)
 

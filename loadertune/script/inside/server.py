@@ -45,7 +45,8 @@ def main(
 
         our_path = list(sys.path)
         script_path = main_module.path_for(script, pythons_path)
-        child_processes.call_first_in_spawned_children(own_modules.separate, our_path, script_path)
+        separation = (our_path, script_path, pythons_modules)
+        child_processes.call_first_in_spawned_children(own_modules.separate, *separation)
         host = ScriptHost(script, channel)
         host.install()
         streams = Streams(channel, input_descriptor)
@@ -55,7 +56,7 @@ def main(
         ScriptStart(host, request, file_system_sharing).await_torch()
 
         sys.path[:] = script_path
-        own_modules.separate(our_path, script_path, ours_alone=sys.modules.keys() - pythons_modules)
+        own_modules.separate(*separation)
         host.run()
 
 

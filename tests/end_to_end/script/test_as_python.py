@@ -13,9 +13,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, linux_only
+from helpers import ROOT, first_run, linux_only, live
 
+from loadertune.results import Settings
 from loadertune.script import trackers
+from loadertune.target import Script
 
 pytestmark = linux_only
 SOURCE = (ROOT / "tests" / "scripts" / "looks_around.py").read_text(encoding="utf-8")
@@ -139,3 +141,26 @@ def test_every_run_of_a_whole_tuning_sees_the_same(way, project, comparison):
     assert len(reports) > 1
     for report in reports:
         assert report == plain
+
+
+SPAWNING = """\
+import collections, psutil, statistics, torch, cloudpickle
+Row = collections.namedtuple("Row", "value")
+class Rows(list):
+    def __getitem__(self, index):
+        assert psutil.OWNER == statistics.OWNER == cloudpickle.OWNER
+        return Row(float(index))
+if __name__ == "__main__":
+    for row in torch.utils.data.DataLoader(Rows(range(64)), 4):
+        row.value.requires_grad_().sum().backward()
+"""
+
+
+@pytest.mark.long
+def test_fresh_workers_get_the_projects_modules_and_send_back_the_scripts_classes(project, monkeypatch):
+    (project / "train.py").write_text(SPAWNING)
+    monkeypatch.chdir(project.parent)
+    name = f"{project.name}/train.py"
+    with live(Script(name, found=first_run(name)), epochs=1) as run:
+        for context in ("spawn", "forkserver"):
+            assert run.measure(Settings(1, context), "search").failure is None
