@@ -37,8 +37,8 @@ def embed(loader):
 
 
 def two_splits():
-    queries = embed(DataLoader(Rows(1600, 0.001), 4))
-    gallery = embed(DataLoader(Rows(3200, 0.001), 4))
+    queries = embed(DataLoader(Rows(1600, 0.004), 4))
+    gallery = embed(DataLoader(Rows(3200, 0.004), 4))
     torch.save(queries @ gallery.T, "scores.pt")
 
 
@@ -121,7 +121,7 @@ def with_lightning(method, **limits):
         predict_step = test_step = Model.training_step
 
     trainer = lightning.Trainer(logger=False, enable_checkpointing=False, max_epochs=4, **limits)
-    loaders = [DataLoader(Rows(2000, 0.001), 4)]
+    loaders = [DataLoader(Rows(2000, 0.004), 4)]
     if method == "fit":
         loaders.append(DataLoader(Rows(400), 4))
     getattr(trainer, method)(Predicting(), *loaders)
@@ -144,7 +144,7 @@ if __name__ == "__main__":
     elif job == "lightning-fit":
         with_lightning("fit", val_check_interval=150, limit_val_batches=10)
     elif job == "trainer-predict":
-        make_trainer(None).predict(Rows(4000, 0.001))
+        make_trainer(None).predict(Rows(4000, 0.004))
     elif job == "trainer-steps":
         make_trainer(Rows(800), max_steps=400, eval_strategy="steps", eval_steps=20).train()
     elif job == "trainer-stream":

@@ -42,6 +42,7 @@ from loadertune.script.inside.stops import Stop
 from loadertune.trial import internals
 
 _MOST_UPDATES_A_BATCH = 32  # With more than this, the script trains on batches that it has stored.
+_UPDATES_TO_FILL_A_QUEUE = 4  # Until then, a thread that reads ahead asks for batches faster than steps.
 _VALIDATION_BATCHES = 5
 _MOST_SHORT_EPOCHS = 10
 _SHORT_EPOCHS_SECONDS = 3.0  # No further short epoch begins after this long.
@@ -152,6 +153,7 @@ class FindLoader(Phase):
         seen = Observations(self._script, chosen, stop_at=(reached.number, reached.iterations), why=why)
         seen.learns = self._events.progress.has_learned or self._inference.may_train
         seen.built_in_time = self._built_in_time(reached)
+        seen.is_read_ahead = self._threads[reached] != threading.get_ident()
         self._instruments.ranks.note_an_answer()
         self._events.enter(
             TimeSteps(self._runner, self._instruments, seen), f"it chose loader {chosen}, {why}"
@@ -177,11 +179,6 @@ class FindLoader(Phase):
             self._runner.refuse(
                 f"is unsupported: its loader {chosen} makes batches without torch's workers or iterator."
             )
-        if self._threads.get(chosen) != threading.get_ident():
-            self._runner.refuse(
-                f"is unsupported as it stands: its loader {chosen} is read in a background thread, which"
-                " hides how long a step takes. Give that time, as in --step-time 50ms."
-            )
 
     def _read_the_training_loop(self, seen: Observations) -> None:
         """Learns from the script's stack and source how long it would train."""
@@ -191,7 +188,7 @@ class FindLoader(Phase):
             around_the_fetch = self._events.progress.loops_in(stack)
         now = loops.current_stack()
         around_the_step = self._events.progress.loops_in(now)
-        if _has_fetched_ahead(around_the_fetch, around_the_step):
+        if seen.is_read_ahead or _has_fetched_ahead(around_the_fetch, around_the_step):
             stack = now
             around_the_fetch = around_the_step
         seen.length = self._run_length(seen, stack, around_the_fetch)
@@ -281,8 +278,11 @@ class _Training(Phase):
 
     def _training_batch(self, iterator: Any, fetch: Fetch) -> Any:
         def in_step_with_other_ranks() -> Any:
-            batch = fetch()
-            self._instruments.last_batches[training] = batch
+            batches = self._instruments.last_batches
+            # A thread that reads ahead keeps the step's pace only if it never has to wait for a batch.
+            is_repeated = self._seen.is_read_ahead and training.fetches_in_pass > 0 and training in batches
+            batch = batches[training] if is_repeated else fetch()
+            batches[training] = batch
             self._ranks.any(True)  # Otherwise their loading would count as our step.
             return batch
 
@@ -362,10 +362,22 @@ class TimeSteps(_Training):
     def last_answer(self, stop: Stop) -> object:
         if stop.is_a_crash and not self._seen.fed_at_will:
             return stop.error  # We have cut no pass short yet, so the fault is the script's.
+        training = self._seen.training
+        has_timed_no_step = self._runner.script.measures_step and not any(
+            gap.learned for gap in training.gaps
+        )
+        if self._seen.is_read_ahead and has_timed_no_step:
+            return UserError(
+                f"{self._runner.script.name} is unsupported as it stands: a background thread reads its"
+                f" loader {training} far ahead, which hides how long a step takes. Give that time, as in"
+                " --step-time 50ms."
+            )
         return super().last_answer(stop)
 
     def _before_a_training_batch(self) -> None:
         training = self._seen.training
+        if self._seen.is_read_ahead and self._timer.updates < _UPDATES_TO_FILL_A_QUEUE:
+            training.gaps.clear()
         is_timed = steps.is_enough(training.gaps) and not self._is_a_validation_near()
         is_done = is_timed or self._is_the_last_batch(training.fetches_in_pass + 1)
         if self._ranks.any(is_done):

@@ -138,6 +138,7 @@ class InferenceWatch:
         with self._instruments.timer.off_the_clock():
             self._events.progress.devices |= devices_in_use()
             self._instruments.watch_the_dataset(job.seen)
+            self._instruments.note_spawning(job.seen, job.seen.training)
 
     def next_batch(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
         job = self._jobs.get(used)
@@ -223,6 +224,8 @@ class InferenceWatch:
             self._count(job, stop.has_finished)
         seen, *further = sorted((job.seen for job in jobs), key=_seconds_in_all, reverse=True)
         seen.further_jobs = further
+        for other in further:
+            seen.against_spawning |= other.against_spawning
         seen.cuts = dict(self._cuts)
         is_unplanned = not stop.is_planned and not stop.has_finished
         if is_unplanned and self._latest and self._latest.seen.training.fetches_in_pass:

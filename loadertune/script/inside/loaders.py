@@ -86,6 +86,7 @@ class Loaders:
             held = (value for frame in callers for value in list(frame.f_locals.values()))
             handed = (seen for value in held for seen in same if seen.loader() is value is not None)
             if original := next(handed, same[0] if same else None):
+                original.loader = weakref.ref(loader)  # The script may drop its own before it reads the copy.
                 return original
         theirs = list(filter(source.is_theirs, callers))
         stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in theirs]

@@ -47,6 +47,7 @@ class Observations:
     length: RunLength = RunLength()
     rehearsal: Rehearsal | None = None
     framework_runs_loop: bool = False
+    is_read_ahead: bool = False  # A thread of the script's fetches the training batches.
     is_replayed: bool = False  # The script keeps the first pass's batches, and reads no others.
     step_gaps: list[steps.Gap] = field(default_factory=list)  # These are from before any short epoch.
     copy_seconds: float = 0.0  # Copying a training batch to the device takes this long.
@@ -154,12 +155,15 @@ class Observations:
             epochs = 1
             passes_from = "its only pass over the loader"
             findings = (*findings, _REPLAYED)
+        step = _step(gaps if self.learns else _in_parts(gaps), is_on_a_device, self.copy_seconds)
+        if self.is_read_ahead:
+            step = replace(step, overlap_seconds=step.seconds)
         can_be_fed = bool(gaps) and not self.takes_one_batch_a_pass()
         return FoundLoader(
             number=used.number,
             site=used.site,
             stop_at=self.stop_at,
-            step=_step(gaps if self.learns else _in_parts(gaps), is_on_a_device, self.copy_seconds),
+            step=step,
             passes=epochs,
             passes_from=passes_from,
             batches=plan.batches,

@@ -6,6 +6,7 @@ Names are all that is compared, so the outlook only says how long to wait. What 
 """
 
 import ast
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from loadertune.script.inside import source
 from loadertune.script.inside.loops import Stack
 from loadertune.trial import internals
 from loadertune.trial.changes.blocks import users_definitions, users_modules
+
+logger = logging.getLogger(__name__)
 
 _TRAINS = re.compile(r"backward|step|fit|learn|minimize|optimize|(fine_?)?tune|spawn|launch|_?train\w*")
 _READS = re.compile(r"(?i).*(loader|predict|test|evaluate|validate|run).*")
@@ -46,7 +49,6 @@ def outlook_from(stack: Stack) -> Outlook:
     theirs = [(frame, line) for frame, line in stack if source.is_theirs(frame)]
     remainder = _Remainder()
     loader_names = set()
-    may_train = not theirs
     for frame, line in theirs:
         body = _body_of(frame)
         if body is None:
@@ -55,24 +57,26 @@ def outlook_from(stack: Stack) -> Outlook:
         _add_what_follows(line, body, frame, remainder)
         loader_names |= {name for name, value in variables_of(frame).items() if internals.is_loader(value)}
         # A call on this line that is not running yet still follows, as `train` does in `train(stats(data))`.
-        calls = [call for call in _calls_on(line, body) if name_of(call.func) not in running]
-        remainder.step += [ast.Call(call.func, [], []) for call in calls]
+        to_come = [call for call in _calls_on(line, body) if name_of(call.func) not in running]
+        remainder.step += [ast.Call(call.func, [], []) for call in to_come]
         if remainder.has_exited:
             break
 
     following = list(_with_their_functions(remainder.nodes))
-    may_train |= _is_inside_training(stack)
-    may_train |= any(map(_trains, [*following, *_with_their_functions(remainder.step)]))
+    calls = filter(_trains, [*following, *_with_their_functions(remainder.step)])
+    sign_of_training = _running_trainer(stack) or next(map(ast.unparse, calls), None)
+    logger.debug("The sign that the script may still train is %s.", sign_of_training or "missing")
+    may_train = sign_of_training is not None or not theirs
     names = {name_of(node) for node in following if isinstance(node, ast.Name | ast.Attribute)}
     calls_again = bool(names & (running - {"__iter__", "__next__"}))
     may_read_again = calls_again or bool(names & loader_names) or any(map(_names_a_reader, following))
     return Outlook(may_train, may_read_again)
 
 
-def _is_inside_training(stack: Stack) -> bool:
-    """Returns True inside a library's `fit` or `train`, whose source is not searched."""
+def _running_trainer(stack: Stack) -> str | None:
+    """Names a library's `fit` or `train` that the script is inside. Its source is not searched."""
     names = [frame.f_code.co_name for frame, _ in stack if not source.is_theirs(frame)]
-    return any(map(_TRAINS.fullmatch, names))
+    return next(filter(_TRAINS.fullmatch, names), None)
 
 
 def _body_of(frame: FrameType) -> list[ast.stmt] | None:

@@ -273,13 +273,30 @@ def test_a_subclass_that_reads_ahead_is_timed_where_the_script_takes_its_batches
     assert (training.passes, training.batches, training.step.seconds >= 0.02) == (7, 80, True)
 
 
+@linux_only
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("batches", "why"), [("ahead(training)", "background thread"), ("OwnBatches(rows)", "without torch's")]
-)
-def test_a_loader_that_cannot_be_followed_is_unsupported(batches, why, folder):
-    (folder / "train.py").write_text(f"{HEAD}{LOOPS}{READS_AHEAD}for batch in {batches}: step(batch)")
-    with pytest.raises(LoadertuneError, match=f"is unsupported.*{why}"):
+def test_a_loader_that_a_thread_reads_ahead_is_tuned_with_the_real_step(folder):
+    body = """
+        class Slow(list):
+            def __getitem__(self, index): return time.sleep(0.01) or index
+        training = DataLoader(Slow(rows), 8)
+        for _ in range(7):
+            for batch in ahead(training):
+                step(batch)
+                time.sleep(0.02)
+    """
+    (folder / "train.py").write_text(HEAD + LOOPS + READS_AHEAD + textwrap.dedent(body))
+    _, result = tuned(folder, "run", "--max-workers", 4, "train.py")
+    assert result.workload.epochs == 7
+    assert result.workload.step_seconds >= 0.019
+    assert result.recommendation.settings.num_workers > 1
+    assert result.gain.real_steps
+
+
+@pytest.mark.long
+def test_a_loader_that_cannot_be_followed_is_unsupported(folder):
+    (folder / "train.py").write_text(f"{HEAD}{LOOPS}{READS_AHEAD}for batch in OwnBatches(rows): step(batch)")
+    with pytest.raises(LoadertuneError, match=r"is unsupported.*without torch's"):
         first_run()
 
 
