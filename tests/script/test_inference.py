@@ -76,6 +76,18 @@ def test_a_job_is_stopped_before_it_saves_partial_results(tmp_path):
     assert done == []
 
 
+def test_a_flag_that_is_off_keeps_the_training_code_from_delaying_the_job(tmp_path):
+    body = """
+args = argparse.Namespace(train=False)
+evaluate(DataLoader(rows(500), 2))
+done.append("evaluated")
+if args.train:
+    update(rows(1))
+"""
+    _, done = follow(body, tmp_path)
+    assert done == []
+
+
 def test_a_job_is_known_not_to_learn(tmp_path):
     found, _ = follow(EMBEDS, tmp_path)
     assert not found.training.learns

@@ -29,9 +29,18 @@ def current_stack() -> Stack:
     """Returns the frames of the script and of its libraries, without those that started it."""
     stack = []
     for frame in source.frames():
-        if source.package_of(frame) != "loadertune" and frame.f_globals.get("__name__") != "runpy":
+        if not _starts_the_script(frame):
             stack.append((frame, frame.f_lineno))
     return stack
+
+
+def _starts_the_script(frame: FrameType) -> bool:
+    """The file that this process began with has lent its `__main__` to the script."""
+    code = frame.f_code
+    is_first = frame.f_back is None and code.co_name == "<module>"
+    if is_first and code.co_filename != frame.f_globals.get("__file__"):
+        return True
+    return source.package_of(frame) == "loadertune" or frame.f_globals.get("__name__") == "runpy"
 
 
 def loops_in(stack: Stack, but_not: Collection[ast.AST] = ()) -> list[Loop]:
