@@ -18,6 +18,7 @@ import psutil
 from loadertune.protocol.messages import BUILD_SEED, Build, FindLoaders
 from loadertune.script.inside import launches, main_module, own_modules
 from loadertune.script.inside.host import ScriptHost
+from loadertune.script.inside.listener import Listener
 from loadertune.script.inside.set_up_notes import SetUpNotes
 from loadertune.script.inside.stops import Stop
 from loadertune.script.inside.streams import Streams
@@ -67,7 +68,7 @@ def _seed_the_generators() -> None:
     import_hooks.when_imported("torch", lambda torch: torch.default_generator.manual_seed(BUILD_SEED))
 
 
-class ScriptStart:
+class ScriptStart(Listener):
     """Keeps what is known as the script starts, until it has imported torch and can be followed."""
 
     def __init__(self, host: ScriptHost, request: Build | FindLoaders, file_system_sharing: bool) -> None:
@@ -82,15 +83,29 @@ class ScriptStart:
         self.import_seconds = 0.0
         self._began = time.perf_counter()
         self._bytes_at_first = psutil.Process().memory_info().rss
+        self._has_seen_the_import = False
         self._has_torch = False
 
     def await_torch(self) -> None:
         if isinstance(self.request, FindLoaders) and not self.request.left_alone_past:
             self.notes.install()
+        if "torch" in sys.modules:  # A sitecustomize or a .pth file has imported it as Python started.
+            self._follow()
+            return
         import_hooks.around_imports(lambda name: name == "torch" and not self._has_torch, self._importing)
+        self.host.listeners.append(self)
+
+    def tick(self) -> None:
+        """Stops a script that got torch past our import hook, since nothing else would end its training."""
+        if "torch.utils.data" in sys.modules and not self._has_seen_the_import:
+            self.host.refuse(
+                "was stopped, because it imported torch in a way that loadertune cannot follow. Put a plain"
+                " `import torch` before that line."
+            )
 
     @contextlib.contextmanager
     def _importing(self) -> Iterator[None]:
+        self._has_seen_the_import = True
         import_began = time.perf_counter()
         self.early_seconds = import_began - self._began
         self.early_bytes = max(0, psutil.Process().memory_info().rss - self._bytes_at_first)

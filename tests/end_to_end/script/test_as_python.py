@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, first_run, linux_only, live
 
+from loadertune import LoadertuneError
 from loadertune.results import Settings
 from loadertune.script import trackers
 from loadertune.target import Script
@@ -164,3 +165,32 @@ def test_fresh_workers_get_the_projects_modules_and_send_back_the_scripts_classe
     with live(Script(name, found=first_run(name)), epochs=1) as run:
         for context in ("spawn", "forkserver"):
             assert run.measure(Settings(1, context), "search").failure is None
+
+
+TRAINS = """
+for row in torch.utils.data.DataLoader([1.0] * 64):
+    row.requires_grad_().backward()
+"""
+AHEAD_OF_US = """\
+import importlib, importlib.machinery, sys
+sys.meta_path.insert(0, importlib.machinery.PathFinder)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("sitecustomize", "head"), [("import torch", ""), ("", AHEAD_OF_US)])
+def test_a_script_is_followed_whoever_finds_torch_first(sitecustomize, head, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(sitecustomize)
+    (tmp_path / "train.py").write_text(f"{head}import torch{TRAINS}")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert first_run().training.batches == 64
+
+
+@pytest.mark.long
+def test_a_script_that_gets_torch_unseen_is_stopped(tmp_path, monkeypatch):
+    script = f"import time\n{AHEAD_OF_US}importlib.import_module('torch')\ntime.sleep(99)"
+    (tmp_path / "train.py").write_text(script)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(LoadertuneError, match="in a way that loadertune cannot follow"):
+        first_run()
