@@ -1,14 +1,16 @@
 """Tells a download or a preprocessed dataset from a script's outputs, so that later set-ups can keep it.
 
-A cache is what the first set-up made, and either read back or had looked for beforehand. cache_watcher.py
-puts those reads and looks in the journal.
+A cache is what the first set-up made in a cache folder, or else either read back or had looked for
+beforehand. cache_watcher.py puts those reads and looks in the journal. The set-up ends before we first cut a
+pass short, so nothing that is made later counts.
 """
 
 import os
 from pathlib import Path
 
+from loadertune.script.files.downloads import cache_folders
 from loadertune.script.files.journal import Entry
-from loadertune.script.files.ownership import is_cache
+from loadertune.script.files.plan import innermost
 
 # Scripts look for their output folder too, but they put something there within this many seconds.
 _SLOW_TO_FILL = 0.5
@@ -39,7 +41,13 @@ def caches_among(new: dict[str, str], entries: list[Entry]) -> list[str]:
             is_a_sign = entry.path in made_at
         if is_a_sign:
             wanted.add(top)
-    return [path for path in made_at if _outermost_new(path, new) in wanted or is_cache(path)]
+
+    kept = [path for path in made_at if _outermost_new(path, new) in wanted]
+    folders = [folder for folder in cache_folders() if not innermost(os.getcwd(), [folder])]
+    kept += [path for path in made_at if innermost(path, folders)]
+    # Compiled Python depends on nothing but its source, whenever it was made.
+    kept += [path for path, place in new.items() if path.endswith(".pyc") and _is_file(place)]
+    return list(dict.fromkeys(kept))
 
 
 def _files_of_the_set_up(new: dict[str, str], entries: list[Entry]) -> dict[str, float]:

@@ -1,59 +1,109 @@
-"""What a script's processes have left behind: kept for later set-ups if it is a cache, and else undone."""
+"""What a script's processes have left behind.
+
+Each set-up starts from the user's files alone, but for the caches that the first one made. In the end
+everything is undone, but for the downloads among those caches.
+"""
 
 import contextlib
 import os
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 
+from loadertune.script.files import downloads
 from loadertune.script.files.caches import caches_among
-from loadertune.script.files.journal import Entry, Journal
-from loadertune.script.files.ownership import everything_in
-from loadertune.script.files.plan import innermost
+from loadertune.script.files.fences.mounts import upper_layer
+from loadertune.script.files.journal import Journal
+from loadertune.script.files.paths import everything_in, marks_of
+from loadertune.script.files.plan import Plan, innermost
 from loadertune.script.files.undoing import undo
 
 
 class Leftovers:
-    def __init__(self, run_folder: Path, isolated: list[str]) -> None:
-        self.caches: list[str] = []
-        self.cache_layers = run_folder / "caches"
-        self._run_folder, self._isolated = run_folder, isolated
-        self._journal = Journal(str(run_folder))
-        self._entries: list[Entry] = []
+    def __init__(self, run_folder: str) -> None:
+        self.journal = Journal(run_folder)
+        self._store = Path(run_folder, "caches")
+        self._places: dict[str, str] = {}  # This says where each cache lies now.
+        self._marks: dict[str, list[int]] = {}
 
-    @property
-    def entries(self) -> list[Entry]:
-        self._entries += self._journal.unread()
-        return self._entries
+    def keep_caches_of(self, plan: Plan) -> None:
+        """Is called once the first run has ended."""
+        new = {path: place for path, place in in_overlays(plan).items() if not os.path.lexists(path)}
+        new.update((path, path) for path in self.journal.creations())
+        self._store.mkdir()
+        for number, path in enumerate(caches_among(new, self.journal.entries())):
+            place = new[path]
+            with contextlib.suppress(OSError):  # The script may have made its folder read-only.
+                if place != path:
+                    place = str(Path(place).rename(self._store / str(number)))
+                self._places[path] = place
+                self._marks[path] = marks_of(place)
 
-    def in_overlays(self, process: str) -> dict[str, str]:
-        """Each path that a trial process wrote or deleted there, and where that was recorded."""
-        layers = (str(self._run_folder / process / "written" / str(n)) for n in range(len(self._isolated)))
-        return {
-            folder + place.removeprefix(layer): place
-            for folder, layer in zip(self._isolated, layers, strict=True)
-            for place in everything_in(layer)
-            if place != layer
-        }
+    def _caches(self) -> dict[str, str]:
+        """Leaves out what a later run has changed, which may have been after a pass that we cut short."""
+        return {path: place for path, place in self._places.items() if marks_of(place) == self._marks[path]}
 
-    def keep_caches_of(self, process: str) -> None:
-        overlaid = {
-            path: place for path, place in self.in_overlays(process).items() if not os.path.lexists(path)
-        }
-        guarded = {entry.path: entry.path for entry in self.entries if entry.kind == "created"}
-        self.caches = caches_among(guarded | overlaid, self.entries)
-        for path in filter(overlaid.__contains__, self.caches):
-            folder = innermost(path, self._isolated) or ""
-            kept = self.cache_layers / str(self._isolated.index(folder)) / os.path.relpath(path, folder)
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(OSError):  # the script may have made its folder read-only
-                os.rename(overlaid[path], kept)
+    def forget_caches(self) -> bool:
+        """Returns True if there were any, besides compiled Python."""
+        had_any = any("__pycache__" not in path for path in self._places)
+        self._places = {}
+        return had_any
 
-    def undo(self, but_for: Collection[str] = ()) -> None:
-        """Removes only what the guard saw created, by trial processes other than these, which still run."""
-        due = [entry for entry in self.entries if entry.process not in but_for]
-        undo(self._journal, due, kept=set(self.caches))
+    def prepare_for(self, plan: Plan, still_running: Collection[str]) -> None:
+        """Undoes what earlier processes have made, and puts the caches in the new process's overlays."""
+        caches = self._caches()
+        undo(self.journal, still_running, kept=caches)
+        for path, place in caches.items():
+            folder = innermost(path, plan.isolated)
+            if folder and place != path:
+                in_the_layer = upper_layer(plan, folder) / os.path.relpath(path, folder)
+                in_the_layer.parent.mkdir(parents=True, exist_ok=True)
+                os.link(place, in_the_layer, follow_symlinks=False)
+
+    def keep_downloads(self) -> list[str]:
+        """Returns the files that are now kept for good."""
+        sizes = {entry.detail for entry in self.journal.entries() if entry.kind == "downloaded"}
+        kept = []
+        # A link comes after the file that it points to.
+        for path, place in sorted(self._caches().items(), key=lambda cache: os.path.islink(cache[1])):
+            with contextlib.suppress(OSError):
+                if downloads.is_a_download(path, place, sizes):
+                    self._keep(path, place)
+                    kept.append(path)
+        return kept
+
+    def _keep(self, path: str, place: str) -> None:
+        if place == path:
+            self.journal.add("gone", path)
+        elif not os.path.lexists(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            draft = f"{path}.{os.getpid()}.partial"
+            try:
+                shutil.move(place, draft)
+                os.rename(draft, path)
+            finally:
+                Path(draft).unlink(missing_ok=True)
+
+    def written_by(self, plans: Collection[Plan]) -> set[str]:
+        """Returns the files that the script has written, wherever those writes went."""
+        paths = set(self._places)
+        for plan in plans:
+            paths.update(path for path, place in in_overlays(plan).items() if not os.path.isdir(place))
+        paths.update(entry.path for entry in self.journal.entries() if entry.kind == "diverted")
+        paths.update(filter(os.path.isfile, self.journal.creations()))
+        return {path for path in paths if "__pycache__" not in path}
 
     def close(self) -> None:
-        self.caches = []
-        self.undo()
-        self._journal.close()
+        undo(self.journal)
+        self.journal.close()
+
+
+def in_overlays(plan: Plan) -> dict[str, str]:
+    """Returns each path that the process wrote or deleted in an overlay, with its place in the layer."""
+    places = {}
+    for folder in plan.isolated:
+        layer = str(upper_layer(plan, folder))
+        for place in everything_in(layer):
+            if place != layer:
+                places[os.path.join(folder, os.path.relpath(place, layer))] = place
+    return places

@@ -1,87 +1,90 @@
-"""Tells the user's older files from the script's new ones, from caches, and from what Linux isolates."""
+"""Tells the Python guard whose a file is: the user's from before, or one that the script has created.
+
+Wherever no broker keeps the journal, this also puts the script's new files in it.
+"""
 
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+import weakref
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from loadertune.script.files.journal import Journal
-from loadertune.script.files.plan import Plan, innermost, is_inside
-
-_CACHE_VARIABLES = {  # with the folders in each that are caches; none means all of it
-    "XDG_CACHE_HOME": (),
-    "HF_HOME": ("hub", "datasets", "modules", "metrics", "evaluate", "xet"),
-    "HF_HUB_CACHE": (),
-    "HF_DATASETS_CACHE": (),
-    "TORCH_HOME": ("hub",),
-    "TORCHINDUCTOR_CACHE_DIR": (),
-    "TRITON_CACHE_DIR": (),
-}
-_USUAL_CACHES = ("~/.cache", "~/.triton", "~/Library/Caches")
-
-
-def real_path(file: Any, follow: bool = True) -> str | None:
-    """None for a descriptor or a buffer."""
-    if not isinstance(file, str | bytes | os.PathLike):
-        return None
-    folder, name = os.path.split(os.fsdecode(file))
-    if follow or name in ("", ".", ".."):
-        return os.path.realpath(os.path.join(folder, name))
-    return os.path.join(os.path.realpath(folder), name)
-
-
-def is_cache(path: str) -> bool:
-    """The variables are read each time, since a script may set them."""
-    named = ((os.environ.get(name), parts or ("",)) for name, parts in _CACHE_VARIABLES.items())
-    folders = [*_USUAL_CACHES, *(os.path.join(top, part) for top, parts in named if top for part in parts)]
-    cache = innermost(path, (os.path.realpath(os.path.expanduser(folder)) for folder in folders))
-    return "__pycache__" in Path(path).parts or bool(cache and not is_inside(os.getcwd(), cache))
-
-
-def everything_in(path: str) -> Iterator[str]:
-    yield path
-    if os.path.isdir(path) and not os.path.islink(path):
-        for folder, folders, files in os.walk(path):
-            yield from (os.path.join(folder, name) for name in (*folders, *files))
+from loadertune.script.files.paths import everything_in, marks_of
+from loadertune.script.files.plan import DEVICES, Plan, innermost
 
 
 class Ownership:
     def __init__(self, plan: Plan) -> None:
+        self.plan = plan
         self.journal = Journal(plan.shared_folder, os.path.basename(plan.folder))
-        self._plan = plan
-        self._ours = os.path.dirname(plan.folder), plan.shared_folder, "/dev", "/proc"
-        self._created: set[str] = set()
+        self._open_files: dict[str, weakref.ref[IO[Any]]] = {}
 
-    def is_users(self, path: str) -> bool:
-        return not innermost(path, self._ours)
+    def needs_guarding(self, path: str) -> bool:
+        return self.plan.is_users(path) and not self.plan.isolates(path)
 
-    def needs_guarding(self, path: str, even_in_a_cache: bool = False) -> bool:
-        is_exposed = self.is_users(path) and not self._plan.isolates(path)
-        return is_exposed and (even_in_a_cache or not is_cache(path))
+    def has_only_the_guard(self, path: str) -> bool:
+        """Returns True if neither an overlay nor the broker would handle a change to the path."""
+        return self.needs_guarding(path) and not self.plan.brokers(path)
 
     def is_older(self, path: str) -> bool:
-        """A file or a link that we did not see the script create. Times prove nothing."""
+        """Returns True for a file or a link that we did not see the script create. Times prove nothing."""
         try:
             status = os.lstat(path)
         except OSError:
             return False
-        is_lock = path.endswith(".lock") and not status.st_size
-        if is_lock or not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             return False
-        return status.st_nlink > 1 or not self._was_created(path)
+        if self.plan.brokers(path):
+            return path not in self.journal.creations()
+        return status.st_nlink > 1 or not self._is_in_a_creation(path)
 
-    def _was_created(self, path: str) -> bool:
-        self._created.update(entry.path for entry in self.journal.unread() if entry.kind == "created")
-        return not self._created.isdisjoint((path, *map(str, Path(path).parents)))
+    def _is_in_a_creation(self, path: str) -> bool:
+        """Native code may have made files in a new folder, which the guard does not see."""
+        creations = self.journal.creations()
+        return any(str(place) in creations for place in (path, *Path(path).parents))
 
-    def note_if_new(self, path: str) -> None:
-        if not os.path.lexists(path):
+    def may_create(self, path: str) -> bool:
+        """Returns False if the fence would refuse a new file or folder there."""
+        if self.plan.fence == "none" or self.plan.brokers(path) or innermost(path, DEVICES):
+            return True
+        folder = os.path.dirname(path)
+        return folder in self.plan.open_folders or self._is_in_a_creation(folder)
+
+    def note_a_write(self, path: str) -> None:
+        """Is called just before the script creates or changes what is at the path."""
+        if not self.has_only_the_guard(path):
+            return
+        if path in self.journal.creations():
+            self.journal.add("opened", path)
+        elif not os.path.lexists(path) and self.may_create(path):
             self.journal.add("created", path)
+
+    def note_an_open_file(self, path: str, file: IO[Any]) -> None:
+        if self.has_only_the_guard(path):
+            self._open_files[path] = weakref.ref(file)
+
+    def note_closed_files(self) -> None:
+        for path, reference in list(self._open_files.items()):
+            file = reference()
+            with contextlib.suppress(ValueError):  # Its buffer has been detached, and may still be open.
+                if file is None or file.closed:
+                    self._open_files.pop(path, None)
+                    self.note_finished(path)
+
+    def note_finished(self, path: str) -> None:
+        """Any later change to the file must be another process's, and whatever replaces it is not ours."""
+        if not self.has_only_the_guard(path) or path not in self.journal.creations():
+            return
+        marks = marks_of(path)
+        if not marks:
+            self.journal.add("gone", path)
+        elif not os.path.isdir(path) and path not in self._open_files:
+            self.journal.add("finished", path, detail=marks)
 
     def note_older_folders(self, path: str) -> None:
         with contextlib.suppress(OSError):
             for folder in filter(os.path.isdir, everything_in(path)):
-                if not self._was_created(folder):
+                if not self._is_in_a_creation(folder):
                     self.journal.add("removed-folder", folder)

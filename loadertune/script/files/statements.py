@@ -1,44 +1,86 @@
-"""What we tell the user about their files: beforehand, what is in force; afterwards, what was checked."""
+"""What we tell the user about their files: what is in force, what was refused, and what was checked."""
 
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from loadertune.findings.script import FILES_KEPT, FILES_WRITTEN
 from loadertune.results import Finding
-from loadertune.script.files.folders import Folders
 from loadertune.script.files.inventory import Inventory
+from loadertune.script.files.journal import Entry
+from loadertune.script.files.plan import WRITABLE_VARIABLE
+from loadertune.script.files.protection import Protection
 from loadertune.units import counted, listed
 
 _MOST_LISTED = 4
-_MISSES = "It misses native code, such as h5py or LMDB, and most other programs."
+_GUARD_MISSES = "It misses some native code and most other programs, which could overwrite them"
+NO_FENCE = f"This system cannot keep a script from your files, so only a Python guard would. {_GUARD_MISSES}."
+NEEDS_CONSENT = f"{NO_FENCE} To run it all the same, give --no-isolation."
+# An overlay gives the last of these for a write below a folder of another owner.
+_REFUSAL = re.compile(r"(?i)permission denied|read-?only|not permitted|errno = (13|30)\b|value too large")
 
 
 def _names(paths: Collection[str]) -> str:
     here = os.path.realpath(os.curdir)
-    short = ("this folder" if path == here else path.removeprefix(os.path.join(here, "")) for path in paths)
-    return listed(
-        sorted(short, key=lambda name: (name.count(os.sep), name != "this folder", name)), _MOST_LISTED
+    names = ["this folder" if path == here else path.removeprefix(os.path.join(here, "")) for path in paths]
+    names.sort(key=lambda name: (name.count(os.sep), name != "this folder", name))
+    return listed(names, _MOST_LISTED)
+
+
+def beforehand(protection: Protection) -> str:
+    plan = protection.plan
+    if plan.fence == "none":
+        return f"Only a Python guard keeps it from your files. {_GUARD_MISSES}."
+    if "/" in plan.isolated:
+        return "Linux isolates its files: whatever it writes is discarded."
+    undone = "What it writes is discarded or removed."
+    if plan.fence == "mounts" and plan.isolated:
+        return f"Linux isolates {_names(plan.isolated)}, and keeps it from all other files. {undone}"
+    fences = {"mounts": "Linux", "landlock": "Linux's Landlock", "seatbelt": "The macOS sandbox"}
+    return f"{fences[plan.fence]} keeps it from your files. {undone}"
+
+
+def about_refusals(protection: Protection, entries: list[Entry], error: str) -> str | None:
+    """Returns what to add to a script's error if a change that we refused may have caused it."""
+    paths = set()
+    for entry in entries:
+        is_named = os.path.basename(entry.path) in error
+        if entry.kind == "refused" or (entry.kind == "spared" and is_named):
+            paths.add(entry.path)
+    if paths:
+        cause = f"it did not let the script change {_names(paths)}"
+    elif protection.plan.fence != "none" and _REFUSAL.search(error):
+        cause = "it refuses every write that it could not take back"
+    else:
+        return None
+    return (
+        f"If this does not happen under plain Python, the cause is loadertune's: {cause}. Point the script's"
+        " output at a new folder, and open datasets read-only. Or let it write to a folder for real, by"
+        f" setting {WRITABLE_VARIABLE} to that folder."
     )
 
 
-def beforehand(folders: Folders) -> str:
-    guard = "a Python guard keeps older files from the script's Python code"
-    why = next(iter(folders.why_not.values()), "")
-    if not folders.isolated:
-        return f"Its files are not isolated ({why}), so only {guard}. {_MISSES}"
-    rest = f"Elsewhere, and in {_names(folders.why_not)} ({why})," if why else "Elsewhere"
-    isolated = f"Linux isolates {_names(folders.isolated)}: whatever is written there is discarded."
-    return f"{isolated} {rest} {guard}. {_MISSES}"
-
-
-def afterwards(inventory: Inventory, discarded: Collection[str]) -> Iterator[Finding]:
-    gone = {next((str(up) for up in Path(path).parents[::-1] if not up.exists()), path) for path in discarded}
-    undone = f"Discarded what the script wrote to {_names(gone)}. " if gone else ""
-    if changed := inventory.changed():
-        message = f"{undone}Changed meanwhile, by the script or by another program: {_names(changed)}."
-        yield FILES_WRITTEN.finding(message)
+def afterwards(
+    inventory: Inventory, discarded: Collection[str], downloads: Collection[str]
+) -> Iterator[Finding]:
+    sentences = []
+    if discarded:
+        sentences.append(f"Discarded what the script wrote to {_names(set(map(_outermost_gone, discarded)))}.")
+    if downloads:
+        sentences.append(f"Kept what it downloaded: {_names(downloads)}.")
+    changed = [path for path in inventory.changed() if path not in downloads]
+    if changed:
+        sentences.append(f"Changed meanwhile, by the script or by another program: {_names(changed)}.")
+        yield FILES_WRITTEN.finding(" ".join(sentences))
         return
     files = f"{'the' if inventory.is_whole else 'the nearest'} {counted(inventory.files, 'file')}"
-    message = f"{undone}Sizes and times are unchanged for {files} in the project and the paths it was given."
-    yield FILES_KEPT.finding(message)
+    sentences.append(f"Sizes and times are unchanged for {files} in the project and the paths it was given.")
+    yield FILES_KEPT.finding(" ".join(sentences))
+
+
+def _outermost_gone(path: str) -> str:
+    for folder in reversed(Path(path).parents):
+        if not folder.exists():
+            return str(folder)
+    return path

@@ -1,28 +1,72 @@
-"""Takes back what the Python guard saw a script do. The clean-up process calls it, without torch."""
+"""Removes what a script has created outside an overlay. The clean-up process calls it too, without torch.
+
+A file is left alone if there is any sign that another process has written to it, and so is its folder.
+"""
 
 import contextlib
 import os
+import stat
+import sys
 from collections.abc import Collection
 
-from loadertune.script.files.journal import Entry, Journal
+import psutil
+
+from loadertune.script.files.journal import Creation, Journal
+from loadertune.script.files.paths import marks_of
 
 
-def undo(journal: Journal, entries: list[Entry], kept: Collection[str] = ()) -> None:
-    """Each creation is undone only once, since the user may make a file of that name afterwards."""
-    undone = {(entry.path, entry.time) for entry in entries if entry.kind == "undone"}
-    for entry in sorted(entries, key=lambda entry: entry.path, reverse=True):
-        if entry.kind == "created" and entry.path not in kept and (entry.path, entry.time) not in undone:
+def undo(journal: Journal, still_running: Collection[str] = (), kept: Collection[str] = ()) -> None:
+    """`still_running` names the trial processes whose files must stay for now."""
+    due = []
+    for path, creation in sorted(journal.creations().items(), reverse=True):
+        if creation.process not in still_running and path not in kept:
+            due.append(creation)
+    has_files = any(os.path.isfile(creation.path) for creation in due)
+    in_use = _files_open_for_writing() if has_files else set()
+    for creation in due:
+        if _was_changed_by_another(creation):
+            journal.add("shared", creation.path)
+        elif creation.path not in in_use:
             with contextlib.suppress(OSError):
-                is_folder = os.path.isdir(entry.path) and not os.path.islink(entry.path)
-                if os.path.lexists(entry.path):
-                    (os.rmdir if is_folder else os.remove)(entry.path)
-                journal.add("undone", entry.path, entry.time)
-    for entry in entries:
-        if entry.kind == "removed-folder":
+                _remove(creation.path)
+                journal.add("gone", creation.path)  # The user may make a file of that name afterwards.
+
+    for entry in journal.entries():
+        if entry.kind == "removed-folder" and entry.process not in still_running:
             with contextlib.suppress(OSError):
                 os.makedirs(entry.path, exist_ok=True)
 
 
 def undo_the_rest(run_folder: str) -> None:
     with contextlib.closing(Journal(run_folder)) as journal:
-        undo(journal, journal.unread())
+        undo(journal)
+
+
+def _was_changed_by_another(creation: Creation) -> bool:
+    marks = marks_of(creation.path)
+    return bool(marks) and creation.marks is not None and marks != creation.marks
+
+
+def _files_open_for_writing() -> set[str]:
+    if sys.platform == "win32":
+        return set()  # Windows itself refuses to delete an open file.
+    paths = set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            for file in process.open_files():
+                if getattr(file, "mode", "w") != "r":  # Only Linux tells the mode.
+                    paths.add(file.path)
+    return paths
+
+
+def _remove(path: str) -> None:
+    if not os.path.lexists(path):
+        return
+    if os.path.islink(path) or not os.path.isdir(path):
+        os.remove(path)
+        return
+    for name in os.listdir(path):
+        mode = os.lstat(os.path.join(path, name)).st_mode
+        if stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode):  # These hold no data, and no journal has them.
+            os.remove(os.path.join(path, name))
+    os.rmdir(path)

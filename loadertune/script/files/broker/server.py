@@ -1,0 +1,117 @@
+"""The broker's thread, which answers the paused calls of all trial processes of a launcher."""
+
+import contextlib
+import errno
+import functools
+import logging
+import os
+import select
+import socket
+import sys
+import threading
+from collections.abc import Callable
+
+from loadertune.script.files.broker.actions import Actions, NotOurs
+from loadertune.script.files.broker.other_writers import OtherWriters
+from loadertune.script.files.broker.system_calls import SOCKET_NAME, Call, PausedCalls
+from loadertune.script.files.journal import Journal
+from loadertune.script.files.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+_POLL_MILLISECONDS = 50
+
+
+class Broker:
+    def __init__(self, shared_folder: str) -> None:
+        assert sys.platform == "linux"
+        self._journal = Journal(shared_folder)
+        self._other_writers = OtherWriters(self._journal)
+        self._poll = select.poll()
+        self._handlers: dict[int, Callable[[], None]] = {}
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._watch(self._other_writers.descriptor, self._other_writers.catch_up)
+        self._thread: threading.Thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def expect(self, plan: Plan) -> None:
+        """Is called before that plan's process is started."""
+        assert sys.platform == "linux"
+        folder = os.open(plan.folder, os.O_PATH)
+        with socket.socket(socket.AF_UNIX) as server, self._lock:
+            server.bind(f"/proc/self/fd/{folder}/{SOCKET_NAME}")
+            server.listen()
+            descriptor = server.detach()
+            self._watch(descriptor, functools.partial(self._accept, descriptor, plan))
+        os.close(folder)
+
+    def catch_up(self) -> None:
+        """Makes sure that the journal names every file that another process has written to."""
+        with self._lock:
+            self._other_writers.catch_up()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._thread.join()
+        self.catch_up()
+        for descriptor in list(self._handlers):
+            self._forget(descriptor)
+        self._journal.close()
+
+    def _watch(self, descriptor: int, handler: Callable[[], None]) -> None:
+        assert sys.platform == "linux"
+        self._handlers[descriptor] = handler
+        self._poll.register(descriptor, select.POLLIN)
+
+    def _forget(self, descriptor: int) -> None:
+        del self._handlers[descriptor]
+        self._poll.unregister(descriptor)
+        os.close(descriptor)
+
+    def _serve(self) -> None:
+        assert sys.platform == "linux"
+        while not self._is_closed:
+            for descriptor, events in self._poll.poll(_POLL_MILLISECONDS):
+                # A caller may be killed at any moment, and then can no longer be answered.
+                with self._lock, contextlib.suppress(OSError):
+                    if events & select.POLLIN:
+                        self._handlers[descriptor]()
+                    elif events & select.POLLHUP:
+                        self._forget(descriptor)
+
+    def _accept(self, descriptor: int, plan: Plan) -> None:
+        assert sys.platform == "linux"
+        with socket.socket(fileno=os.dup(descriptor)) as server:
+            connection, _ = server.accept()
+        self._forget(descriptor)
+        with connection:
+            _, listeners, _, _ = socket.recv_fds(connection, 1, 1)
+        for listener in listeners:
+            os.set_inheritable(listener, False)
+            actions = Actions(plan, self._journal, self._other_writers)
+            self._watch(listener, functools.partial(_answer_one, PausedCalls(listener), actions))
+
+
+def _answer_one(calls: PausedCalls, actions: Actions) -> None:
+    call = calls.receive()
+    try:
+        _carry_out(call, calls, actions)
+    except NotOurs:
+        calls.pass_to_the_fence(call)
+    except OSError as error:
+        calls.fail(call, error.errno or errno.EACCES)
+    except Exception:  # The caller would otherwise wait for ever.
+        logger.debug("The broker failed over a call to %s.", call.action, exc_info=True)
+        calls.pass_to_the_fence(call)
+
+
+def _carry_out(call: Call, calls: PausedCalls, actions: Actions) -> None:
+    descriptor = getattr(actions, call.action)(call)
+    if descriptor is None:
+        calls.succeed(call)
+        return
+    try:
+        calls.give_descriptor(call, descriptor)
+    finally:
+        os.close(descriptor)
