@@ -51,5 +51,5 @@ def scratch():
 def isolation(tmp_path):
     """Skips where the system has none to give, as on macOS and in Docker."""
     with contextlib.closing(ScriptLauncher(Script(str(tmp_path / "train.py")), None)) as launcher:
-        if not launcher.folders.isolated:
-            pytest.skip(str(launcher.folders.why_not))
+        if not launcher.files.protection.plan.isolated:
+            pytest.skip(launcher.files.protection.why_no_overlay)

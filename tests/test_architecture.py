@@ -50,7 +50,7 @@ LAYERS = {
     },
     "answer.exec": {"answer", "frameworks", "remedies", "script.inside", "trial", "torch"},
     "handoff": {"remedies", "report", "supervisor.processes", "trial", "torch"},
-    "selfcheck": {"report", "torch"},
+    "selfcheck": {"report", "script.files", "torch"},
     "checkup": {
         *("checks.judging", "script", "script.inside", "search", "trial", "torch"),
         *("supervisor", "supervisor.processes", "supervisor.processes.ranks"),
@@ -58,11 +58,11 @@ LAYERS = {
     "api": {"answer", "checkup", "report", "supervisor", "trial"},
     "cli": {
         *("answer", "answer.apply", "answer.exec", "checkup", "handoff", "report", "script", "selfcheck"),
-        *("supervisor", "supervisor.processes", "supervisor.processes.ranks"),
+        *("script.files", "supervisor", "supervisor.processes", "supervisor.processes.ranks"),
     },
 }
 # These files belong with their feature, and run beside the user's dataset or inside their script.
-RUN_ELSEWHERE = ("probe.py", "file_guard.py", "cache_watcher.py")
+RUN_ELSEWHERE = ("probe.py", "file_guard.py", "diverting.py", "native_writers.py", "cache_watcher.py")
 # The table of findings collects each feature's rows on first use.
 EXCEPTIONS = {"findings/table.py": {"checks", "frameworks", "remedies"}}
 

@@ -1,8 +1,12 @@
 """The arguments of the commands that run a training script."""
 
 import os
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
+
+import typer
 
 from loadertune.cli import flags
 from loadertune.errors import LoadertuneError
@@ -15,7 +19,8 @@ Deadline = Annotated[
     str | None, flags.option("--deadline", "To reach the first steps; 5min unless given.", LIMITS, "TIME")
 ]
 NoIsolation = Annotated[
-    bool, flags.option("--no-isolation", "Protect files with the Python guard alone.", RUN)
+    bool,
+    flags.option("--no-isolation", "Use no overlay, and run even if only the Python guard is left.", RUN),
 ]
 
 
@@ -38,7 +43,7 @@ def script_of(
             f"  loadertune {our_command} train.py --lr 0.1\n"
             f"  loadertune {our_command} -m my_package.train --lr 0.1"
         )
-    return Script(
+    script = Script(
         name,
         is_module,
         tuple(arguments),
@@ -48,3 +53,18 @@ def script_of(
         reads_epochs="epochs" not in given,
         isolates=not no_isolation,
     )
+    return _with_consent(script)
+
+
+def _with_consent(script: Script) -> Script:
+    """Asks before a script runs without a fence. With nobody to ask, the run itself is refused later."""
+    can_ask = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+    if not script.isolates or not can_ask or flags.launched_ranks():
+        return script
+    from loadertune.script.files import protection, statements  # --help does without these.
+
+    if protection.has_a_fence(script):
+        return script
+    if not typer.confirm(f"{statements.NO_FENCE}\nRun {script.name} all the same?", err=True):
+        raise LoadertuneError(f"{script.name} was not run.")
+    return replace(script, isolates=False)

@@ -68,23 +68,28 @@ def with_files_protected(
         local, launcher = stack.enter_context(_launchers(script, echo, group))
         if launcher is None:
             return None
+        protection = local.files.protection
+        if script.isolates and protection.plan.fence == "none":
+            raise LoadertuneError(statements.NEEDS_CONSENT)
         listener.warn(_announcement(script, local))
         local.input.tell = listener.warn
         ours = [str(path.resolve()) for path in (local.folder, options.study) if path]
-        inventory = Inventory(local.folders.named, ignored=[*ours, *local.run_folders])
+        inventory = Inventory(protection.named, ignored=[*ours, *local.run_folders])
 
         def files() -> list[Finding]:
             stack.close()
-            secrets, findings = (
-                secrets_of([script], os.environ),
-                statements.afterwards(inventory, local.discarded),
-            )
+            secrets = secrets_of([script], os.environ)
+            findings = statements.afterwards(inventory, local.files.discarded, local.files.downloads)
             return [replace(finding, message=scrub(finding.message, secrets)) for finding in findings]
 
         try:
             outcome = job(options, listener, launcher, local)
         except LoadertuneError as error:
-            said = [str(error), *(finding.message for finding in files())]
+            said = [str(error)]
+            refusals = local.files.about_refusals(str(error))
+            if refusals:
+                said.append(scrub(refusals, secrets_of([script], os.environ)))
+            said += [finding.message for finding in files()]
             raise LoadertuneError("\n".join(said), error.exit_code) from None
         return outcome, files()
 
@@ -111,7 +116,7 @@ def _announcement(script: Script, launcher: ScriptLauncher) -> str:
     steps = "a few steps" if script.measures_step else "no step"
     return (
         f"{script.name} will really run: its set-up several times, and {steps}. Trackers are off"
-        f" ({listed(trackers.NAMES, most=2)}). {statements.beforehand(launcher.folders)}"
+        f" ({listed(trackers.NAMES, most=2)}). {statements.beforehand(launcher.files.protection)}"
     )
 
 
@@ -130,7 +135,7 @@ def on_found_loaders(
     except (RankLost, Unsupported):
         raise
     except LoadertuneError:
-        if not local.forget_caches():
+        if not local.files.forget_caches():
             raise
     listener.doing("Starting again, without the files that looked like a cache")
     return job(options, listener, Environment(launcher))

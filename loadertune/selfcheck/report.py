@@ -11,6 +11,8 @@ from loadertune.findings.data import DUPLICATED_SAMPLES, REPEATED_RANDOMNESS
 from loadertune.report import files, markdown, wording
 from loadertune.report.blocks import Block, Paragraph, Row, Table, Title
 from loadertune.results import FindingKind, Result
+from loadertune.script.files import protection
+from loadertune.target import Script
 from loadertune.units import format_seconds
 from loadertune.version import VERSION
 
@@ -52,7 +54,10 @@ class SelfCheck:
         return _outcome(result, is_avoided)
 
     def script(self) -> str:
-        self._script = self._tuned("run", "--epochs", "100", _SCRIPT)  # enough to repay a slow spawn
+        options = ["--epochs", "100"]  # These are enough to repay a slow spawn.
+        if not protection.has_a_fence(Script(str(self._folder / _SCRIPT))):
+            options.append("--no-isolation")  # The script is our own, and writes nothing.
+        self._script = self._tuned("run", *options, _SCRIPT)
         return _outcome(self._script, self._script.recommendation.settings.num_workers > 0)
 
     def trains(self, edits: bool) -> str:

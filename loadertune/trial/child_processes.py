@@ -10,6 +10,8 @@ import multiprocessing
 import multiprocessing.process
 import multiprocessing.reduction
 import multiprocessing.spawn
+import multiprocessing.util
+import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +23,7 @@ import psutil
 from loadertune.trial import patches
 
 logger = logging.getLogger(__name__)
+_called_first: set[Callable[..., None]] = set()
 
 
 class CallWhenUnpickled:
@@ -60,14 +63,32 @@ def stop_calling_in_spawned_children(function: Callable[..., None]) -> None:
 
 
 def call_first_in_spawned_children(function: Callable[..., None], *arguments: Any) -> None:
-    """Spawn and forkserver children call it before they import `__main__`."""
-    original = multiprocessing.spawn.get_preparation_data
+    """Spawn and forkserver children call it before they import `__main__`, and so does the forkserver."""
+    call = CallWhenUnpickled(_call_once, function, arguments)
+    prepare = multiprocessing.spawn.get_preparation_data
+    start = multiprocessing.util.spawnv_passfds
 
     def get_preparation_data(name: str) -> dict[str, Any]:
-        return original(name) | {function.__name__: CallWhenUnpickled(function, *arguments)}
+        return prepare(name) | {function.__name__: call}
+
+    def spawnv_passfds(program: Any, words: Any, descriptors: Any) -> int:
+        """The forkserver may preload the script, and is given no data but its command."""
+        words = list(words)
+        place = words.index("-c") + 1 if "-c" in words else 0
+        if place and "multiprocessing.forkserver" in words[place]:
+            words[place] = f"import pickle; pickle.loads({pickle.dumps(call)!r}); {words[place]}"
+        return start(program, words, descriptors)
 
     purpose = f"to call {function.__name__} in each spawned child before it imports the script"
     patches.replace(multiprocessing.spawn, "get_preparation_data", get_preparation_data, purpose)
+    patches.replace(multiprocessing.util, "spawnv_passfds", spawnv_passfds, purpose)
+
+
+def _call_once(function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    """A forkserver's child has inherited what the call did in the server."""
+    if function not in _called_first:
+        _called_first.add(function)
+        function(*arguments)
 
 
 def share_by_file_system() -> None:

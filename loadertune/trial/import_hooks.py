@@ -27,8 +27,9 @@ def when_imported(name: str, function: Callable[[ModuleType], None]) -> None:
     @contextlib.contextmanager
     def then_call() -> Iterator[None]:
         yield
-        _rules.remove(rule)
-        function(sys.modules[name])
+        if rule in _rules:  # OpenCV imports its own name once more, from within its import.
+            _rules.remove(rule)
+            function(sys.modules[name])
 
     rule = (name.__eq__, then_call)
     _add(rule)

@@ -1,4 +1,4 @@
-"""Records which files a script's first run reads or looks for, so that caches.py can tell its caches."""
+"""Records what a script's first run reads, looks for and downloads, so that its caches can be told."""
 
 import contextlib
 import itertools
@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import psutil
@@ -14,9 +14,10 @@ import psutil
 from loadertune.script.files.journal import Journal
 from loadertune.script.inside import source
 from loadertune.script.inside.listener import Listener
-from loadertune.trial import patches
+from loadertune.trial import import_hooks, patches
 
 _MOST_WATCHED = 50_000
+_SMALLEST_DOWNLOAD = 1024  # A smaller file may have the size of some reply by chance.
 _CLOCK_TICK = 0.02  # A file's time may trail the clock by this much.
 
 
@@ -25,9 +26,21 @@ class CacheWatcher(Listener):
         self._began = time.time() - _CLOCK_TICK
         self._read: set[str] = set()
         self._missed_at: dict[str, float] = {}
+        self._announced_sizes: set[int] = set()
 
     def install(self) -> None:
         patches.redirect_everywhere(os, "stat", self._stat, "to see which missing files the script looks for")
+        import_hooks.when_imported("http.client", self._watch_replies)
+
+    def _watch_replies(self, client: ModuleType) -> None:
+        read_the_headers = client.HTTPResponse.begin
+
+        def begin(reply: Any) -> None:
+            read_the_headers(reply)
+            if reply.status == client.OK and (reply.length or 0) >= _SMALLEST_DOWNLOAD:
+                self._announced_sizes.add(reply.length)
+
+        patches.replace(client.HTTPResponse, "begin", begin, "to tell downloads by their sizes")
 
     def opening(self, file: Any, flags: int) -> None:
         if not flags & (os.O_WRONLY | os.O_CREAT):
@@ -58,6 +71,8 @@ class CacheWatcher(Listener):
         for file in psutil.Process().open_files():
             if getattr(file, "mode", "r") in ("w", "a"):  # Only Linux tells the mode.
                 journal.add("open", file.path)
+        for size in list(self._announced_sizes):
+            journal.add("downloaded", "", detail=size)
         journal.add("set-up-ended", "", set_up_ended)
 
     def _has_changed(self, path: str) -> bool:

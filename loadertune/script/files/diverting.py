@@ -77,7 +77,9 @@ class Diverter:
         is_only_a_mirror = os.path.lexists(path) and os.path.isdir(place)
         return file if is_only_a_mirror else place
 
-    def for_writing(self, file: Any, anew: bool = False, appends: bool = False, is_a_log: bool = False) -> Any:
+    def for_writing(
+        self, file: Any, anew: bool = False, appends: bool = False, is_a_log: bool = False
+    ) -> Any:
         """Returns a stand-in if the write must be diverted, and otherwise what it was given."""
         path = real_path(file)
         if path is None or not self.files.plan.is_users(path):

@@ -93,7 +93,14 @@ class NativeWriters:
         return connect(database, *rest, **keywords)
 
     def _open_hdf5(
-        self, start: Callable[..., None], file: Any, /, name: Any, mode: Any = "r", *rest: Any, **keywords: Any
+        self,
+        start: Callable[..., None],
+        file: Any,
+        /,
+        name: Any,
+        mode: Any = "r",
+        *rest: Any,
+        **keywords: Any,
     ) -> None:
         if mode in ("a", "r+") and self._stays_read_only(name):
             mode = "r"
@@ -104,7 +111,14 @@ class NativeWriters:
         start(file, name, mode, *rest, **keywords)
 
     def _open_sound(
-        self, start: Callable[..., None], sound: Any, /, file: Any, mode: Any = "r", *rest: Any, **keywords: Any
+        self,
+        start: Callable[..., None],
+        sound: Any,
+        /,
+        file: Any,
+        mode: Any = "r",
+        *rest: Any,
+        **keywords: Any,
     ) -> None:
         if isinstance(mode, str) and ("w" in mode or "+" in mode):
             file = self._for_writing(file, anew="w" in mode)

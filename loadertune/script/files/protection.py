@@ -118,10 +118,10 @@ def _likely_folders(named: list[str]) -> list[str]:
 
 def _with_mounts(unfenced: Plan, named: list[str]) -> Plan:
     points = mounts.mount_points()
-    changeable = [path for path, holds_files in points.items() if holds_files and not os.path.isfile(path)]
+    changeable = [path for path, holds_files in points.items() if holds_files]
     plan = _with_overlays(unfenced, changeable)
-    if plan.isolated == changeable:
-        return plan
+    if all(path in plan.isolated or os.path.isfile(path) for path in changeable):
+        return plan  # A file that is mounted by itself can have no overlay, and is read-only.
     if "/" not in plan.isolated:
         plan = _with_overlays(unfenced, _outermost_of_our_own(_likely_folders(named), list(points)))
     return _with_a_broker_if_allowed(plan)

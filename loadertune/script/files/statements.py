@@ -66,7 +66,9 @@ def afterwards(
 ) -> Iterator[Finding]:
     sentences = []
     if discarded:
-        sentences.append(f"Discarded what the script wrote to {_names(set(map(_outermost_gone, discarded)))}.")
+        sentences.append(
+            f"Discarded what the script wrote to {_names(set(map(_outermost_gone, discarded)))}."
+        )
     if downloads:
         sentences.append(f"Kept what it downloaded: {_names(downloads)}.")
     changed = [path for path in inventory.changed() if path not in downloads]

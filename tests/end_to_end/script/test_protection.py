@@ -1,22 +1,30 @@
-"""Both protections of a script's files, each against the ways in which scripts write."""
+"""Each protection of a script's files, against the ways in which Python scripts write."""
 
+import functools
+import http.server
 import os
 import subprocess
 import sys
+import threading
 
+import protections
 import pytest
 from helpers import cli, contents, first_run, linux_only, long
 from users_files import enter_folder_of_files
 
 from loadertune import LoadertuneError
-from loadertune.script.files import folders
-from loadertune.script.files.plan import Plan
+from loadertune.checkup.script import check_script
+from loadertune.options import Options
+from loadertune.report.progress import Progress
+from loadertune.script import command
+from loadertune.script.files.stand_ins import LARGEST_COPY
+from loadertune.target import Script
 
 TRAINS = """
 for batch in torch.utils.data.DataLoader(range(64)):
     (torch.ones(1, requires_grad=True) * batch).sum().backward()
 """
-HEAD = "import gzip, os, pathlib, pickle, shutil, sqlite3, subprocess, sys, tarfile, numpy, torch\n"
+HEAD = "import gzip, os, pathlib, pickle, shutil, sqlite3, subprocess, sys, tarfile, tempfile, numpy, torch\n"
 DIVERTED = """
 assert pickle.loads(pickle.dumps([open, torch.save])) == [open, torch.save]
 open("a.pt", "r+").write("A")
@@ -37,18 +45,31 @@ os.write(os.open("empty", os.O_WRONLY), b"filled")
 gzip.open("e.txt", "wb").close()
 with sqlite3.connect("f.db") as database:
     database.execute("create table runs (loss)")
+open("draft", "w").write("replaced")
+os.replace("draft", "old/g.pt")
+assert open("old/g.pt").read() == "replaced"
+os.makedirs("runs/1/logs")
+os.makedirs("runs/1/logs", exist_ok=True)
+print("step 1", file=open("runs/1/logs/train.log", "a"))
+assert os.path.getsize("runs/1/logs/train.log") > 0
+os.rename("new.pt", "runs/1/new.pt")
+assert torch.load("runs/1/new.pt") == 1
+os.remove("runs/1/new.pt")
+assert not os.path.exists("runs/1/new.pt")
+with tempfile.NamedTemporaryFile("w") as temporary:
+    temporary.write("scratch")
+"""
+REARRANGES = """
 os.link("a.pt", "hard")
 open("hard", "w").close()
 shutil.rmtree("unused")
 os.makedirs("unused/logs")
-os.rename("new.pt", "unused/logs/new.pt")
 """
 STOPPED = [
     "shutil.rmtree('.')",
     "subprocess.run('cd old && rm -f *.pt', shell=True)",
     "subprocess.run(['rm', '-rf', 'my runs'])",
     "os.remove('link'); os.symlink('e.txt', 'link')",
-    "torch.save(1, 'draft'); os.replace('draft', 'a.pt')",
     "os.system('echo > b.csv')",
     "os.rename('old', 'older')",
 ]
@@ -64,77 +85,128 @@ def script(folder, body):
     return contents(folder)
 
 
-def test_the_guard_diverts_writes_and_undoes_new_files(folder):
-    before = script(folder, DIVERTED)
-    assert (first_run(isolates=False).training.number, contents(folder)) == (1, before)
-
-
-@pytest.mark.parametrize("body", [STOPPED[1], *map(long, STOPPED[:1] + STOPPED[2:])])
-def test_the_guard_stops_what_it_cannot_divert(body, folder):
-    before = script(folder, body)
-    with pytest.raises(LoadertuneError, match="was stopped before it could"):
-        first_run(isolates=False)
+@pytest.mark.parametrize("name", ["guard", *map(long, ["overlays", "read-only", "landlock"])])
+def test_writes_are_diverted_and_new_files_undone(name, folder, monkeypatch):
+    protections.use(name, monkeypatch)
+    before = script(folder, DIVERTED + REARRANGES)
+    assert first_run().training.number == 1
     assert contents(folder) == before
 
 
-def test_isolation_holds_whatever_writes_and_wherever_it_was_told_to(folder, isolation, tmp_path_factory):
-    output = tmp_path_factory.mktemp("output")
-    (output / "best.pt").write_text("a month")
-    native = f"subprocess.run([sys.executable, '-c', 'open(\"{output}/best.pt\", \"w\")'], check=True)"
-    before = script(
-        folder, "\n".join([DIVERTED, native, *STOPPED[1:], "assert not os.path.exists('my runs')"])
-    )
-    first_run(arguments=(f"--out={output}",))
-    assert (contents(folder), (output / "best.pt").read_text()) == (before, "a month")
+@pytest.mark.long
+def test_without_a_broker_the_guard_diverts_new_files_too(folder, monkeypatch):
+    protections.use("landlock-alone", monkeypatch)
+    before = script(folder, DIVERTED)
+    assert first_run().training.number == 1
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("body", [STOPPED[1], *map(long, STOPPED[:1] + STOPPED[2:])])
+def test_the_guard_stops_what_it_cannot_divert(body, folder, monkeypatch):
+    protections.use("guard", monkeypatch)
+    before = script(folder, body)
+    with pytest.raises(LoadertuneError, match="was stopped before it could"):
+        first_run()
+    assert contents(folder) == before
+
+
+@pytest.mark.long
+def test_in_an_overlay_a_script_may_delete_and_move_older_files(folder, isolation):
+    before = script(folder, "\n".join([*STOPPED[1:], "assert not os.path.exists('my runs')"]))
+    first_run()
+    assert contents(folder) == before
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["overlays", "landlock"])
+def test_a_large_dataset_is_not_copied(name, folder, monkeypatch):
+    pytest.importorskip("h5py")
+    protections.use(name, monkeypatch)
+    subprocess.run([sys.executable, "-c", "import h5py; h5py.File('data.h5', 'w')['x'] = 7"], check=True)
+    for large in ("data.h5", "a.pt"):
+        os.truncate(folder / large, LARGEST_COPY + 1)
+    body = """
+import h5py
+data = h5py.File("data.h5", "r+")
+assert (data.mode, data["x"][()]) == ("r", 7)
+assert numpy.memmap("a.pt").mode == "c"
+"""
+    (folder / "train.py").write_text(HEAD + body + TRAINS)
+    assert first_run().training.number == 1
 
 
 @pytest.mark.windows
 @pytest.mark.long
-def test_spawned_workers_are_guarded_as_they_import_the_script(folder):
-    loader = "torch.utils.data.DataLoader(range(64), num_workers=1, multiprocessing_context='spawn')"
-    step = "(torch.ones(1, requires_grad=True) * batch).sum().backward()"
-    body = f"open('a.pt', 'w').close()\nif __name__ == '__main__':\n    for batch in {loader}: {step}"
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=linux_only)])
+def test_workers_are_guarded_as_they_import_the_script(method, folder, monkeypatch):
+    """Python 3.14's forkserver imports the script by itself. An earlier one does so if it is asked to."""
+    protections.use("guard", monkeypatch)
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    body = f"""
+open("a.pt", "w").close()
+if __name__ == "__main__":
+    if "{method}" == "forkserver":
+        torch.multiprocessing.set_forkserver_preload(["train"])
+    for batch in torch.utils.data.DataLoader(range(64), num_workers=1, multiprocessing_context="{method}"):
+        (torch.ones(1, requires_grad=True) * batch).sum().backward()
+"""
     (folder / "train.py").write_text(HEAD + body)
     before = contents(folder)
-    assert (first_run(isolates=False).training.step.batches > 0, contents(folder)) == (True, before)
+    assert first_run().training.step.batches > 0
+    assert contents(folder) == before
 
 
 @linux_only
 @pytest.mark.long
-def test_a_cache_under_hf_home_is_written_for_real(folder, tmp_path_factory, monkeypatch):
-    cache = tmp_path_factory.mktemp("hf") / "datasets" / "info.json"
-    cache.parent.mkdir()
-    cache.write_text("older")
-    monkeypatch.setenv("HF_HOME", str(cache.parents[1]))
-    script(folder, f"open('{cache}.tmp', 'w').write('newer'); os.replace('{cache}.tmp', '{cache}')")
-    first_run(isolates=False)
-    assert cache.read_text() == "newer"
+def test_a_failure_over_a_refused_change_is_called_ours(folder):
+    protections.require("landlock")
+    before = script(folder, "os.rename('old', 'older')")
+    done = cli("run", "train.py", prefix=protections.WITHOUT_NAMESPACES)
+    said = " ".join(done.stderr.split())
+    assert "the cause is loadertune's: it did not let the script change old." in said
+    assert "LOADERTUNE_WRITABLE" in said
+    assert contents(folder) == before
 
 
-@linux_only
 @pytest.mark.long
-def test_what_the_guard_misses_is_reported_and_not_called_unchanged(folder):
+def test_what_the_guard_misses_is_reported_and_not_called_unchanged(folder, monkeypatch):
+    protections.use("guard", monkeypatch)
     script(folder, "subprocess.run([sys.executable, '-c', 'open(\"a.pt\", \"w\")'])\nsys.exit(1)")
-    said = " ".join(cli("run", "--no-isolation", "train.py").stderr.split())
-    assert ("by the script or by another program: a.pt." in said, "unchanged" in said) == (True, False)
+    with pytest.raises(LoadertuneError, match=r"by the script or by another program: a\.pt\.") as raised:
+        command.run(Options(Script("train.py", isolates=False)), Progress(None), None, None)
+    assert "unchanged" not in str(raised.value)
 
 
-@pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="only root can become another user")
-def test_an_ordinary_user_is_isolated_as_themselves(isolation, scratch):
-    for name in ("project", "run"):
-        (scratch / name).mkdir()
-    (scratch / "project" / "a.pt").write_text("a month")
-    plan = Plan(str(scratch / "run"), "", [str(scratch / "project")])
-    plan.save()
-    subprocess.run(["chown", "-R", "4321:4321", scratch], check=True)
-    # Imported first, since root's Python may be out of that user's reach.
-    code = (
-        "import ctypes, os, runpy, sys; overlay = runpy.run_path(sys.argv[1]);"
-        "os.setgid(4321); os.setuid(4321);"
-        "ctypes.CDLL(None).prctl(4, 1); overlay['main'](sys.argv[2], '/bin/sh', '-c', 'rm a.pt && id -u')"
-    )
-    command = [sys.executable, "-c", code, *folders.command_prefix(plan)[-2:]]
-    done = subprocess.run(command, cwd=scratch / "project", capture_output=True, text=True)
-    if done.stderr.startswith(("unshare", "mount", "Permission", "Operation")):
-        pytest.skip("only root may have namespaces here")
-    assert (done.stdout, (scratch / "project" / "a.pt").read_text()) == ("4321\n", "a month"), done.stderr
+@pytest.mark.parametrize("job", [command.run, check_script])
+def test_without_a_fence_a_script_runs_only_by_consent(job, folder, monkeypatch):
+    protections.use("guard", monkeypatch)
+    script(folder, "")
+    with pytest.raises(LoadertuneError, match="give --no-isolation"):
+        job(Options(Script("train.py")), Progress(None), None, None)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["overlays", "landlock", "guard"])
+def test_only_a_download_from_before_training_is_kept(name, folder, tmp_path_factory, monkeypatch):
+    protections.use(name, monkeypatch)
+    cache = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    (folder / "served").write_bytes(bytes(5000))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        body = f"""
+import urllib.request
+os.makedirs("{cache.as_posix()}/project")
+for name in ("weights.bin", "changed.bin"):
+    url = "http://127.0.0.1:{server.server_port}/served"
+    urllib.request.urlretrieve(url, "{cache.as_posix()}/project/" + name)
+torch.save(1, "{cache.as_posix()}/project/computed.pt")
+for batch in torch.utils.data.DataLoader(range(64)):
+    (torch.ones(1, requires_grad=True) * batch).sum().backward()
+    open("{cache.as_posix()}/project/changed.bin", "r+b").write(b"statistics")
+"""
+        (folder / "train.py").write_text(HEAD + body)
+        first_run()
+        server.shutdown()
+    assert contents(cache / "project") == {cache / "project" / "weights.bin": bytes(5000)}

@@ -41,7 +41,9 @@ def folder(tmp_path, tmp_path_factory, monkeypatch):
     checkpoint = tmp_path / "checkpoint.pt"
     checkpoint.write_bytes(b"a month of training")
     os.utime(checkpoint, (time.time() + 3600,) * 2)  # as from a file server whose clock is ahead
-    monkeypatch.setenv("SEEN", str(tmp_path_factory.mktemp("seen") / "events"))
+    seen = tmp_path_factory.mktemp("seen")
+    monkeypatch.setenv("SEEN", str(seen / "events"))
+    monkeypatch.setenv("LOADERTUNE_WRITABLE", str(seen))
     yield tmp_path
     assert checkpoint.read_bytes() == b"a month of training"
     assert "finished" not in events()

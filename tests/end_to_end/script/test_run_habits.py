@@ -31,6 +31,7 @@ def project(tmp_path, tmp_path_factory, monkeypatch):
     elsewhere = tmp_path_factory.mktemp("elsewhere")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SEEN", str(elsewhere / "events"))
+    monkeypatch.setenv("LOADERTUNE_WRITABLE", str(elsewhere))
     for name in ("habits.py", "telling.py"):
         shutil.copy(ROOT / "tests" / "scripts" / name, tmp_path)
     for name in ("metrics.csv", "best.pt", "skipped.log", "old/a.pt", "my runs/b.pt"):
@@ -49,7 +50,7 @@ def test_every_set_up_starts_clean_but_for_its_cache(isolates, project, request)
     habits = "overwrites", "logs-samples", "fresh-output", "caches", *["deletes"] * isolates
     result = project.tune(*habits, flags=[] if isolates else ["--no-isolation"])
     assert (result.recommendation.settings.num_workers > 1, project.events()) == (True, ["preprocessed"])
-    assert ("Linux isolates this folder" in project.said, "files-kept" in codes(result)) == (isolates, True)
+    assert ("Linux isolates" in project.said, "files-kept" in codes(result)) == (isolates, True)
 
 
 @pytest.mark.long

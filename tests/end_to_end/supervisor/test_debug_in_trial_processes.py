@@ -46,6 +46,7 @@ def scripts_log(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "swordfish")
     path = tmp_path_factory.mktemp("seen") / "log"
     monkeypatch.setenv("SEEN", str(path))
+    monkeypatch.setenv("LOADERTUNE_WRITABLE", str(path.parent))
     return path
 
 

@@ -180,6 +180,12 @@ class Actions:
         if self._is_new(path):
             os.chmod(path, call.mode)
 
+    def set_owner(self, call: Call) -> None:
+        """Only pretends to, since no script depends on it. Programs that copy files do it in passing."""
+        os.lstat(self._path(call, follow=False))
+
+    set_attribute = set_owner
+
     def set_times(self, call: Call) -> None:
         path = self._path(call, follow=not call.flags & _NO_FOLLOW)
         os.lstat(path)
@@ -201,8 +207,6 @@ class Actions:
         return source, target
 
     def _resolve(self, call: Call, folder: int, address: int, follow: bool) -> str:
-        if not address:
-            raise NotOurs  # The call names an open file.
         try:
             path = call.absolute_path(folder, address)
         except OSError:

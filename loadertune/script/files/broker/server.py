@@ -54,7 +54,8 @@ class Broker:
     def close(self) -> None:
         self._is_closed = True
         self._thread.join()
-        self.catch_up()
+        with contextlib.suppress(FileNotFoundError):  # Another rank may have removed the journal by now.
+            self.catch_up()
         for descriptor in list(self._handlers):
             self._forget(descriptor)
         self._journal.close()

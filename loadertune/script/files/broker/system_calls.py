@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import socket
 import struct
 import sys
@@ -44,6 +45,15 @@ _SIGNATURES = (
     Signature("truncate", "path length", 76, 45),
     Signature("set_mode", "path mode", 90),
     Signature("set_mode", "folder path mode", 268, 53),
+    Signature("set_mode", "folder path mode", 452, 452),
+    Signature("set_mode", "folder mode", 91, 52),
+    Signature("set_owner", "path", 92),
+    Signature("set_owner", "path", 94),
+    Signature("set_owner", "folder path", 260, 54),
+    Signature("set_owner", "folder", 93, 55),
+    Signature("set_attribute", "path", 188, 5),
+    Signature("set_attribute", "path", 189, 6),
+    Signature("set_attribute", "folder", 190, 7),
     Signature("set_times", "folder path times flags", 280, 88),
 )
 # Each processor has its code in a filter, and its number for the `seccomp` call.
@@ -115,7 +125,7 @@ class Call:
     identity: int
     thread: int
     action: str
-    path: int
+    path: int = 0  # Without one, the call is about the open file that `folder` names.
     folder: int = CURRENT_FOLDER
     new_path: int = 0
     new_folder: int = CURRENT_FOLDER
@@ -137,12 +147,20 @@ class Call:
         return os.fsdecode(text)
 
     def absolute_path(self, folder: int, address: int) -> str:
-        name = self.text_at(address)
+        name = self.text_at(address) if address else ""
+        open_file = re.fullmatch(r"/proc/self/fd/(\d+)", name)
+        if open_file and self.action != "open":  # The C library names an open file so to change its mode.
+            folder, name = int(open_file[1]), ""
         if name.startswith("/"):
             return name
         descriptor = ctypes.c_int(folder).value
         link = "cwd" if descriptor == CURRENT_FOLDER else f"fd/{descriptor}"
-        return os.path.join(os.readlink(f"/proc/{self.thread}/{link}"), name)
+        start = os.readlink(f"/proc/{self.thread}/{link}")
+        if not start.startswith("/") or not os.path.exists(start):
+            raise FileNotFoundError(start)  # It is a pipe, or has been deleted.
+        if not name and descriptor == CURRENT_FOLDER:
+            raise FileNotFoundError(name)
+        return os.path.join(start, name) if name else start
 
 
 class PausedCalls:

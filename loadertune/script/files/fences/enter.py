@@ -14,7 +14,9 @@ from loadertune.script.files.fences import landlock, mounts, seatbelt
 from loadertune.script.files.plan import DEVICES, Plan
 
 _PACKAGE_PARENT = str(Path(__file__).parents[4])
-_SOURCE = f"import sys; sys.path.append({_PACKAGE_PARENT!r}); from {__name__} import main; main(*sys.argv[1:])"
+_SOURCE = (
+    f"import sys; sys.path.append({_PACKAGE_PARENT!r}); from {__name__} import main; main(*sys.argv[1:])"
+)
 
 
 def command_prefix(plan: Plan) -> list[str]:

@@ -152,7 +152,9 @@ def _enter_the_new_root(real_proc: str) -> None:
 
 def _make_read_only(path: str) -> None:
     try:
-        libc.call("syscall", _MOUNT_SETATTR, _CURRENT_FOLDER, path, _NO_AUTOMOUNT, _READ_ONLY, len(_READ_ONLY))
+        libc.call(
+            "syscall", _MOUNT_SETATTR, _CURRENT_FOLDER, path, _NO_AUTOMOUNT, _READ_ONLY, len(_READ_ONLY)
+        )
     except OSError:
         is_in_sight = os.path.ismount(path)  # Another mount may cover it, or its folder may be closed to us.
         if is_in_sight or path == "/":
