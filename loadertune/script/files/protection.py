@@ -45,9 +45,7 @@ class _Refused(Exception):
 def choose(script: Script, run_folders: list[str], why_no_overlay: str = "") -> Protection:
     """`run_folders` are those of this node's ranks. `why_no_overlay` rules overlays out, if it is given."""
     named = named_by(script)
-    given = os.environ.get(WRITABLE_VARIABLE, "").split(os.pathsep)
-    writable = [os.path.realpath(os.path.expanduser(path)) for path in given if path]
-    unfenced = Plan("", run_folders[0], writable=[*run_folders, *writable])
+    unfenced = Plan("", run_folders[0], writable=[*run_folders, *writable_paths()])
     if sys.platform == "darwin":
         with contextlib.suppress(_Refused):
             return Protection(with_seatbelt(unfenced, named), named, "macOS has none")
@@ -62,6 +60,12 @@ def choose(script: Script, run_folders: list[str], why_no_overlay: str = "") -> 
     with contextlib.suppress(_Refused):
         return Protection(_with_landlock(unfenced), named, why_no_overlay)
     return Protection(unfenced, named, why_no_overlay)
+
+
+def writable_paths() -> list[str]:
+    """Returns the paths that the user lets the script write for real."""
+    given = os.environ.get(WRITABLE_VARIABLE, "").split(os.pathsep)
+    return [os.path.realpath(os.path.expanduser(path)) for path in given if path]
 
 
 def has_a_fence(script: Script) -> bool:

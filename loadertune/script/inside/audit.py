@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from loadertune.script.files import commands
-from loadertune.script.files.ownership import real_path
+from loadertune.script.files.paths import real_path
 from loadertune.script.inside.listener import Listener
 
 logger = logging.getLogger(__name__)

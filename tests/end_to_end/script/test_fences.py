@@ -1,0 +1,178 @@
+"""Each of Linux's fences against other programs than Python, which no guard can help."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import protections
+import pytest
+from helpers import contents, linux_only
+from users_files import enter_folder_of_files
+
+from loadertune.script.files import protection
+from loadertune.script.files.custodian import Custodian
+from loadertune.script.files.stand_ins import LARGEST_COPY
+from loadertune.target import Script
+
+pytestmark = linux_only
+FAITHFUL = ["overlays", "read-only", "landlock"]
+MAKES_OUTPUTS = """
+mkdir -p out/logs; echo one > out/logs/a.log; echo two >> out/logs/a.log
+cp -p a.pt out/copy.pt; mv out/logs out/older; ln -s older out/latest; ln out/copy.pt out/hard.pt
+test "$(cat out/latest/a.log | wc -l)" = 2
+tar cf out.tar out; rm -r out; tar xf out.tar; cmp a.pt out/hard.pt
+echo new > draft; mv draft b.csv; echo new >> e.txt; rm -r old; mkdir old
+rm "$(mktemp)"; echo shared > /dev/shm/loadertune-test-$$; rm /dev/shm/loadertune-test-$$
+"""
+DOES_HARM = """
+echo new > a.pt; echo new > link; truncate -s 0 b.csv; sed -i s/month/day/ e.txt; chmod 0 a.pt; touch a.pt
+ln a.pt hard; echo new > hard; ln -s b.csv soft; echo new > soft; mv old older; rm -rf "my runs" unused
+dd if=/dev/zero of=d.tar bs=1 count=1 conv=notrunc; echo new > "$HOME/notes"; echo new > "$HOME/more"; true
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home" / "notes").write_text("a month")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    return enter_folder_of_files(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def fenced(scratch, monkeypatch):
+    """Gives a function that runs a command behind the fence. What it left is undone as the block ends."""
+
+    @contextlib.contextmanager
+    def behind(name):
+        protections.use(name, monkeypatch)
+        chosen = protection.choose(Script("train.py"), [str(scratch)])
+        with contextlib.closing(Custodian(chosen, str(scratch))) as custodian:
+            (scratch / "1").mkdir()
+            prefix = custodian.prepare(scratch / "1", still_running=[])
+            yield lambda *command: subprocess.run([*prefix, *command], capture_output=True, text=True)
+
+    return behind
+
+
+@pytest.mark.parametrize("name", FAITHFUL)
+def test_programs_make_their_outputs_and_leave_none(name, fenced, folder):
+    before = contents(folder)
+    with fenced(name) as run:
+        done = run("/bin/sh", "-ec", MAKES_OUTPUTS)
+    assert done.returncode == 0, done.stderr
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", [*FAITHFUL, "landlock-alone"])
+def test_no_program_reaches_an_older_file(name, fenced, folder):
+    before = contents(folder)
+    with fenced(name) as run:
+        done = run("/bin/sh", "-c", DOES_HARM)
+    assert done.returncode == 0, done.stderr
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", FAITHFUL)
+def test_an_older_file_keeps_its_mode_and_its_time(name, fenced, folder):
+    before = (folder / "a.pt").stat()
+    with fenced(name) as run:
+        run("/bin/sh", "-c", "chmod 0 a.pt; touch a.pt")
+    assert (folder / "a.pt").stat().st_mode == before.st_mode
+    assert (folder / "a.pt").stat().st_mtime_ns == before.st_mtime_ns
+
+
+@pytest.mark.parametrize("name", FAITHFUL)
+def test_a_writable_path_is_written_for_real(name, fenced, folder, monkeypatch):
+    monkeypatch.setenv("LOADERTUNE_WRITABLE", str(folder / "old"))
+    with fenced(name) as run:
+        run("/bin/sh", "-c", "echo new > old/g.pt; echo new > a.pt")
+    assert (folder / "old" / "g.pt").read_text() == "new\n"
+    assert (folder / "a.pt").read_text() == "a month"
+
+
+def append(path):
+    with path.open("a") as file:
+        file.write("theirs")
+
+
+def replace(path):
+    path.with_name("draft").write_text("theirs")
+    path.with_name("draft").replace(path)
+
+
+@pytest.mark.parametrize("other_job", [append, replace])
+def test_a_file_that_another_process_wrote_to_is_kept(other_job, fenced, folder):
+    with fenced("landlock") as run:
+        run("/bin/sh", "-c", "mkdir out; touch out/train.log out/ours; : >> out/train.log; : >> out/ours")
+        other_job(folder / "out" / "train.log")
+    assert contents(folder / "out") == {folder / "out" / "train.log": b"theirs"}
+
+
+def test_a_file_that_another_process_still_writes_is_kept(fenced, folder):
+    with contextlib.ExitStack() as afterwards, fenced("landlock") as run:
+        run("/bin/sh", "-c", "touch train.log")
+        afterwards.enter_context((folder / "train.log").open("a"))
+    assert (folder / "train.log").exists()
+
+
+def test_a_large_dataset_that_is_opened_for_writing_is_read_and_not_copied(fenced, folder, scratch):
+    os.truncate(folder / "a.pt", LARGEST_COPY + 1)
+    with fenced("landlock") as run:
+        done = run("/bin/sh", "-c", "head -c 7 <> a.pt")
+    assert done.stdout == "a month"
+    assert list(scratch.rglob("a.pt")) == []
+
+
+@pytest.mark.parametrize("name", ["overlays", "landlock"])
+def test_a_server_is_reached_through_its_socket(name, fenced, folder, scratch):
+    path = f"{scratch}.socket"
+    client = f"import socket; socket.socket(socket.AF_UNIX).connect({path!r})"
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(socket.socket(socket.AF_UNIX))
+        server.bind(path)
+        stack.callback(os.remove, path)
+        server.listen()
+        done = stack.enter_context(fenced(name))(sys.executable, "-S", "-c", client)
+    assert done.returncode == 0, done.stderr
+
+
+def test_another_mount_is_isolated_too(folder, scratch):
+    protections.require("overlays")
+    code = (
+        "import subprocess, sys; from pathlib import Path; from loadertune.target import Script;"
+        "from loadertune.script.files import custodian, protection; folder = sys.argv[1];"
+        "chosen = protection.choose(Script('train.py'), [folder]); Path(folder, '1').mkdir();"
+        "prefix = custodian.Custodian(chosen, folder).prepare(Path(folder, '1'), []);"
+        "subprocess.run([*prefix, '/bin/sh', '-c', 'echo new > \"my runs/c.pt\"; cat \"my runs/c.pt\"'])"
+    )
+    steps = 'mount -t tmpfs none "my runs"; echo old > "my runs/c.pt"; "$@"; cat "my runs/c.pt"'
+    command = ["unshare", "--mount", "sh", "-ec", steps, "sh", sys.executable, "-c", code, scratch]
+    assert subprocess.check_output(command, text=True).split() == ["new", "old"]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="only root can become another user")
+def test_an_ordinary_user_is_isolated_as_themselves(scratch):
+    protections.require("read-only")
+    for name in ("project", "elsewhere", "run"):
+        (scratch / name).mkdir()
+        (scratch / name / "a.pt").write_text("a month")
+    plan = protection.Plan(str(scratch / "run"), "", "mounts", [str(scratch / "run")])
+    plan.isolated = [str(scratch / "project")]
+    plan.save()
+    subprocess.run(["chown", "-R", "4321:4321", scratch], check=True)
+    # The import comes first, since root's Python may be out of that user's reach.
+    code = (
+        "import ctypes, os, sys; from loadertune.script.files.fences import enter;"
+        "os.setgid(4321); os.setuid(4321); ctypes.CDLL(None).prctl(4, 1);"
+        "enter.main(sys.argv[1], '/bin/sh', '-c', 'rm -f ../elsewhere/a.pt; rm a.pt && id -u')"
+    )
+    command = [sys.executable, "-c", code, plan.folder]
+    done = subprocess.run(command, cwd=scratch / "project", capture_output=True, text=True)
+    if done.stderr.startswith(("unshare", "mount", "Permission", "Operation")):
+        pytest.skip("only root may have namespaces here")
+    assert done.stdout == "4321\n", done.stderr
+    assert (scratch / "project" / "a.pt").exists()
+    assert (scratch / "elsewhere" / "a.pt").exists()

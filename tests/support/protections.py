@@ -1,0 +1,51 @@
+"""Makes launchers in this process use one particular protection of files."""
+
+import functools
+import sys
+import tempfile
+from dataclasses import replace
+
+import pytest
+from helpers import SUPPORT
+
+from loadertune.script.files import protection
+from loadertune.script.files.plan import Plan
+from loadertune.target import Script
+
+WITHOUT_NAMESPACES = [sys.executable, str(SUPPORT / "without_namespaces.py")]
+_choose = protection.choose
+
+
+@functools.cache
+def _plan_of_this_system(why_no_overlay):
+    with tempfile.TemporaryDirectory() as folder:
+        return _choose(Script("train.py"), [folder], why_no_overlay).plan
+
+
+def require(name):
+    """Skips the test if this system cannot give that protection."""
+    if name == "overlays" and "/" not in _plan_of_this_system("").isolated:
+        pytest.skip("Only root gets an overlay on every mount, and only with namespaces.")
+    if name == "read-only" and _plan_of_this_system("").fence != "mounts":
+        pytest.skip("This system refuses namespaces.")
+    if name.startswith("landlock") and not _plan_of_this_system("a test").is_brokered:
+        pytest.skip("This system has no Landlock, or allows no broker.")
+
+
+def use(name, monkeypatch):
+    """`read-only` is what an ordinary user gets outside their overlays. Only `landlock-alone` has no broker."""
+    require(name)
+
+    def choose(script, run_folders, why_no_overlay=""):
+        plans = {
+            "overlays": lambda: _plan_of_this_system(""),
+            "read-only": lambda: Plan("", "", "mounts", is_brokered=True),
+            "landlock": lambda: Plan("", "", "landlock", is_brokered=True),
+            "landlock-alone": lambda: Plan("", "", "landlock"),
+            "guard": lambda: Plan("", ""),
+        }
+        writable = [*run_folders, *protection.writable_paths()]
+        plan = replace(plans[name](), shared_folder=run_folders[0], writable=writable)
+        return protection.Protection(plan, protection.named_by(script))
+
+    monkeypatch.setattr(protection, "choose", choose)
