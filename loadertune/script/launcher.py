@@ -45,7 +45,6 @@ class ScriptLauncher(LocalLauncher):
         self._started: dict[str, TrialProcess] = {}
         self.input = StandardInput()
 
-
     def _launch(self, folder: Path, file_system_sharing: bool) -> TrialProcess:
         still_running = [name for name, process in self._started.items() if process.alive]
         prefix = self.files.prepare(folder, still_running)

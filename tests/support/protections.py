@@ -24,6 +24,8 @@ def _plan_of_this_system(why_no_overlay):
 
 def require(name):
     """Skips the test if this system cannot give that protection."""
+    if name != "guard" and sys.platform != "linux":
+        pytest.skip("Only Linux has that protection.")
     if name == "overlays" and "/" not in _plan_of_this_system("").isolated:
         pytest.skip("Only root gets an overlay on every mount, and only with namespaces.")
     if name == "read-only" and _plan_of_this_system("").fence != "mounts":

@@ -35,12 +35,15 @@ class Custodian:
         if not self._leads:
             plan.joins = os.path.join(plan.shared_folder, folder.name)
         else:
-            if len(self._plans) == 1:
-                self._leftovers.keep_caches_of(self._plans[0])
+            self._keep_the_first_runs_caches()
             self._leftovers.prepare_for(plan, still_running)
         self._plans.append(plan)
         plan.save()
         return enter.command_prefix(plan)
+
+    def _keep_the_first_runs_caches(self) -> None:
+        if self._leads and len(self._plans) == 1:
+            self._leftovers.keep_caches_of(self._plans[0])
 
     def forget_caches(self) -> bool:
         """Returns True if there were any."""
@@ -54,5 +57,6 @@ class Custodian:
         with contextlib.closing(self._leftovers):
             if self._broker:
                 self._broker.close()
+            self._keep_the_first_runs_caches()
             self.downloads = self._leftovers.keep_downloads()
             self.discarded = self._leftovers.written_by(self._plans).difference(self.downloads)
