@@ -5,6 +5,7 @@ import time
 import pytest
 from users_files import enter_folder_of_files
 
+from loadertune.script.files import downloads
 from loadertune.script.files.caches import caches_among
 from loadertune.script.files.inventory import Inventory
 from loadertune.script.files.journal import Entry
@@ -40,6 +41,28 @@ def test_a_cache_is_what_the_set_up_wanted_and_made(kind, path, seconds_before, 
         str(tmp_path / name) for name in kept
     ]
     assert caches_among(new, [*entries, Entry("set-up-ended", "", "1", began - 60)]) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "is_one"),
+    [
+        ("cache/torch/hub/checkpoints/resnet.pth", 5000, True),
+        ("cache/torch/hub/checkpoints/statistics.pt", 4000, False),
+        ("cache/project/weights.bin.partial", 5000, False),
+        ("cache/huggingface/hub/models--bert/blobs/1a2b", 4000, True),
+        ("cache/huggingface/hub/models--bert/blobs/1a2b.incomplete", 4000, False),
+        ("cache/huggingface/datasets/imdb/cache-1a2b.arrow", 4000, False),
+        ("project/data/archive.zip", 5000, False),
+    ],
+)
+def test_a_download_lies_in_a_cache_and_came_from_a_server(name, size, is_one, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for variable in ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME"):
+        monkeypatch.delenv(variable, raising=False)
+    path = tmp_path.resolve() / name
+    path.parent.mkdir(parents=True)
+    path.write_bytes(bytes(size))
+    assert downloads.is_a_download(str(path), str(path), announced_sizes={5000}) == is_one
 
 
 def test_the_inventory_names_what_changed_came_or_went(folder):

@@ -5,6 +5,8 @@ import contextlib
 import pytest
 
 from loadertune.script.files.journal import Journal
+from loadertune.script.files.ownership import Ownership
+from loadertune.script.files.plan import Plan
 from loadertune.script.files.undoing import undo_the_rest
 
 
@@ -34,3 +36,30 @@ def test_a_later_file_of_the_same_name_is_removed_only_if_the_script_made_it(jou
             journal.add("created", str(model), when)
         undo_the_rest(str(scratch))
         assert model.exists() != by_the_script
+
+
+def test_what_the_script_has_renamed_is_removed_under_its_new_name(journal, scratch, tmp_path):
+    (tmp_path / "final").mkdir()
+    (tmp_path / "final" / "model.pt").touch()
+    journal.add("created", str(tmp_path / "draft"))
+    journal.add("created", str(tmp_path / "draft" / "model.pt"))
+    journal.add("moved", str(tmp_path / "draft"), detail=str(tmp_path / "final"))
+    undo_the_rest(str(scratch))
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("another_job_writes", [False, True])
+def test_a_file_that_changed_after_the_script_closed_it_is_kept(another_job_writes, scratch, tmp_path):
+    files = Ownership(Plan(str(scratch / "1"), str(scratch)))
+    results = tmp_path.resolve() / "results.csv"
+    files.note_a_write(str(results))
+    with results.open("w") as file:
+        files.note_an_open_file(str(results), file)
+        files.note_closed_files()
+        file.write("ours")
+    files.note_closed_files()
+    files.journal.close()
+    if another_job_writes:
+        results.write_text("theirs")
+    undo_the_rest(str(scratch))
+    assert results.exists() == another_job_writes

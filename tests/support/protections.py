@@ -35,7 +35,7 @@ def require(name):
 
 
 def use(name, monkeypatch):
-    """`read-only` is what an ordinary user gets outside their overlays. Only `landlock-alone` has no broker."""
+    """`read-only` is what an ordinary user gets outside their overlays. `landlock-alone` has no broker."""
     require(name)
 
     def choose(script, run_folders, why_no_overlay=""):

@@ -49,8 +49,9 @@ class Diverter:
             redirect(os, name, self._rename, diverts)
         for name in ("remove", "unlink", "rmdir"):
             redirect(os, name, self._remove, diverts)
-        for name in ("stat", "listdir", "scandir", "chdir"):
-            redirect(os, name, self._look, "to show what was diverted")
+        for name in ("stat", "listdir", "scandir", "chdir", "listxattr", "getxattr"):
+            if hasattr(os, name):  # Only Linux has the last two.
+                redirect(os, name, self._look, "to show what was diverted")
         for name in ("utime", "chmod"):
             redirect(os, name, self._set_metadata, "to keep the times and modes of older files")
 
@@ -106,6 +107,9 @@ class Diverter:
             return place
         if os.path.lexists(path) or not os.path.isdir(os.path.dirname(path)):
             return None
+        # The broker sees another job's writes itself. So there, a list that is built line by line stays real.
+        if self.files.plan.brokers(path) and "log" not in os.path.basename(path).lower():
+            return None
         if is_a_log or not self.files.may_create(path):
             return self._stand_ins.make_room_for(path)
         return None
@@ -143,8 +147,11 @@ class Diverter:
             target = self.for_writing(file, anew="w" in mode, appends="a" in mode, is_a_log=is_a_log)
         except TooLargeToCopy:
             return open_(file, mode.replace("+", ""), *rest, **keywords)
-        opened = open_(target, mode, *rest, **keywords)
-        path = real_path(target)
+        # A variable here could outlive the call, and so delay the closing of a file that the script drops.
+        return self._followed(target, open_(target, mode, *rest, **keywords))
+
+    def _followed(self, file: Any, opened: Any) -> Any:
+        path = real_path(file)
         if path:
             self.files.note_an_open_file(path, opened)
         return opened

@@ -1,5 +1,6 @@
 """What a script did to files. All its processes on a node append at once, so that a kill loses nothing."""
 
+import io
 import json
 import os
 import threading
@@ -52,7 +53,7 @@ class Journal:
     def __init__(self, shared_folder: str, process: str = "") -> None:
         self._process = process
         self._path = Path(shared_folder, _NAME)
-        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self._bytes_read = 0
         self._entries: list[Entry] = []
         self._creations: dict[str, Creation] = {}
@@ -79,7 +80,7 @@ class Journal:
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             if os.fstat(self._descriptor).st_size == self._bytes_read:
                 return
-            with self._path.open("rb") as file:
+            with io.FileIO(self._path) as file:  # The guard's own `open` would come back here.
                 file.seek(self._bytes_read)
                 *lines, _unfinished = file.read().split(b"\n")
             for line in lines:

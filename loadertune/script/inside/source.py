@@ -41,8 +41,8 @@ def runs_again_in_workers() -> bool:
     main = sys.modules["__main__"]
     if str(getattr(main.__spec__, "name", "")).endswith("__main__"):
         return False  # multiprocessing never imports a package's __main__.
-    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
-    for frame in frames(innermost):
+    # A variable that held this very frame would be a cycle, and keep all its callers' variables alive.
+    for frame in frames(sys._current_frames().get(threading.main_thread().ident or 0)):
         if frame.f_globals is vars(main) and frame.f_code.co_name == "<module>":
             guards = main_guards_of(frame.f_code.co_filename)
             return not any(is_in_body(frame.f_lineno, guard) for guard in guards)

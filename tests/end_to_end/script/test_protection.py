@@ -9,7 +9,7 @@ import threading
 
 import protections
 import pytest
-from helpers import cli, contents, first_run, linux_only, long
+from helpers import SUPPORT, cli, contents, first_run, linux_only, long
 from users_files import enter_folder_of_files
 
 from loadertune import LoadertuneError
@@ -17,6 +17,9 @@ from loadertune.checkup.script import check_script
 from loadertune.options import Options
 from loadertune.report.progress import Progress
 from loadertune.script import command
+from loadertune.script.files import protection
+from loadertune.script.files.fences import seatbelt
+from loadertune.script.files.plan import Plan
 from loadertune.script.files.stand_ins import LARGEST_COPY
 from loadertune.target import Script
 
@@ -38,7 +41,7 @@ torch.save(1, "new.pt")
 for _ in range(2):
     shutil.copy2("new.pt", "my runs/c.pt")
 with tarfile.open("d.tar", "a") as archive:
-    archive.add("new.pt")
+    archive.add("b.csv")
 numpy.savetxt("e.txt", [1])
 open("link", "w").write("through it")
 os.write(os.open("empty", os.O_WRONLY), b"filled")
@@ -210,3 +213,21 @@ for batch in torch.utils.data.DataLoader(range(64)):
         first_run()
         server.shutdown()
     assert contents(cache / "project") == {cache / "project" / "weights.bin": bytes(5000)}
+
+
+@linux_only
+@pytest.mark.long
+def test_a_script_runs_through_a_stand_in_for_the_macos_sandbox(folder, tmp_path_factory, monkeypatch):
+    program = tmp_path_factory.mktemp("bin") / "sandbox-exec"
+    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{SUPPORT / "sandbox_exec.py"}" "$@"\n')
+    program.chmod(0o700)
+    monkeypatch.setattr(seatbelt, "PROGRAM", str(program))
+
+    def choose(script, run_folders, why_no_overlay):
+        unfenced = Plan("", run_folders[0], writable=run_folders)
+        return protection.Protection(protection.with_seatbelt(unfenced, [str(folder)]), [])
+
+    monkeypatch.setattr(protection, "choose", choose)
+    before = script(folder, DIVERTED)
+    assert first_run().training.number == 1
+    assert contents(folder) == before
