@@ -59,4 +59,5 @@ class Custodian:
                 self._broker.close()
             self._keep_the_first_runs_caches()
             self.downloads = self._leftovers.keep_downloads()
+            self._leftovers.keep_compiled_libraries(self._plans)
             self.discarded = self._leftovers.written_by(self._plans).difference(self.downloads)

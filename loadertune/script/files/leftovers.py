@@ -1,7 +1,7 @@
 """What a script's processes have left behind.
 
 Each set-up starts from the user's files alone, but for the caches that the first one made. In the end
-everything is undone, but for the downloads among those caches.
+everything is undone, but for the downloads among those caches, and the compiled code of installed libraries.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
+from loadertune.analysis.source import is_library
 from loadertune.script.files import downloads
 from loadertune.script.files.caches import caches_among
 from loadertune.script.files.fences.mounts import upper_layer
@@ -71,6 +72,17 @@ class Leftovers:
                     self._keep(path, place)
                     kept.append(path)
         return kept
+
+    def keep_compiled_libraries(self, plans: Collection[Plan]) -> None:
+        """Some installers leave the compiling to the first import, which would be slow in every command."""
+        places = self._caches()
+        places.update((path, path) for path in self.journal.creations())
+        for plan in plans:
+            places.update(in_overlays(plan))
+        for path, place in places.items():
+            if path.endswith(".pyc") and is_library(path) and os.path.isfile(place):
+                with contextlib.suppress(OSError):
+                    self._keep(path, place)
 
     def _keep(self, path: str, place: str) -> None:
         if place == path:

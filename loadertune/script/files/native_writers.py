@@ -20,6 +20,7 @@ from loadertune.trial import import_hooks, patches
 # Each of these writes a whole file. The place and the name are those of the argument that names the file.
 _SAVERS = (
     ("torch", "save", 1, "f"),
+    ("torch.jit", "ScriptModule.save", 1, "f"),
     ("torch.jit", "RecursiveScriptModule.save", 1, "f"),
     ("numpy", "savetxt", 0, "fname"),
     ("safetensors", "serialize_file", 1, "filename"),
