@@ -185,7 +185,7 @@ def test_a_busy_machine_is_named_and_kept_in_the_result(tmp_path):
     ("command", "fewest", "most", "code"),
     [
         ("life_size:Clips --batch-size 128 --step-time 400ms", 26, 52, "limited-by-step"),
-        ("life_size:ShuffledShards --batch-size 64 --step-time 30ms", 10, 20, "unverified"),
+        ("life_size:ShuffledShards --batch-size 64 --step-time 30ms", 10, 20, "limited-by-step"),
         ("slow_imports:Catalogue --step-time 40ms --like windows", 7, 14, "slow-start"),
         ("life_size:ColdFiles('{new}') --no-shuffle --epochs 1 --budget 30s", 16, 128, "cold-reads"),
         ("life_size:Names --max-workers 8", 8, 8, "copied-objects"),
