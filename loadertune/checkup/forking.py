@@ -4,8 +4,9 @@ import multiprocessing
 import os
 import warnings
 from collections.abc import Sequence
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from loadertune import debug
 from loadertune.supervisor.processes.launcher import LocalLauncher
@@ -42,7 +43,9 @@ class _Fork:
             file_system_sharing=file_system_sharing,
             sends_its_log=debug.is_enabled(),
         )
-        self._process = multiprocessing.get_context("fork").Process(target=forked.main, args=(handover,))
+        # This context has no type on Windows, which never comes here.
+        forking: Any = multiprocessing.get_context("fork")
+        self._process: BaseProcess = forking.Process(target=forked.main, args=(handover,))
         with warnings.catch_warnings():
             # From 3.12 on, Python warns of any fork in a process that has threads.
             warnings.simplefilter("ignore", DeprecationWarning)
