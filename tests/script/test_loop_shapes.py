@@ -72,6 +72,27 @@ class Solver:
                     self.check()
 Solver({"epochs": 4, "eval": {"every": 10}}).run()
 """,
+    "properties, and a config class of its own": """
+class Config:
+    entries = {"every": 10}
+    def __getitem__(self, name):
+        return self.entries[name]
+class Solver:
+    step, config = 0, Config()
+    @property
+    def is_due(self):
+        return self.step % self.config["every"] == 0
+    @property
+    def held_out(self):
+        return validation
+solver = Solver()
+for epoch in range(4):
+    for batch in training:
+        update(batch)
+        solver.step += 1
+        if solver.is_due:
+            evaluate(solver.held_out)
+""",
     "a library's counter": """
 schedule = torch.optim.lr_scheduler.StepLR(optimizer, 100)
 for epoch in range(4):
@@ -348,13 +369,16 @@ for fold in range(5):
 def test_a_rehearsal_calls_none_of_the_scripts_functions_and_changes_nothing(tmp_path):
     body = """
 state = {"step": 0}
-def count():
-    state["step"] += 1
-    done.append(state["step"])
+class Counter:
+    @property
+    def count(self):
+        state["step"] += 1
+        done.append(state["step"])
+counter = Counter()
 for epoch in range(4):
     for batch in training:
         update(batch)
-        count()
+        counter.count
 """
     _, done = follow(LOADERS + body, tmp_path)
     assert done == list(range(1, len(done) + 1))

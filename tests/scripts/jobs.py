@@ -56,6 +56,15 @@ def statistics_first():
         getattr(model(batch).sum(), "back" + "ward")()
 
 
+def validates_within_epochs():
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step, batch in enumerate(DataLoader(Rows(4000), 4), start=1):
+        model(batch).sum().backward()
+        optimizer.step()
+        if step % 50 == 0:
+            embed(DataLoader(Rows(400, 0.004), 4))
+
+
 def gathers():
     dist.init_process_group("gloo")
     rows = Rows(4000, 0.001 * dist.get_rank())
@@ -143,6 +152,8 @@ if __name__ == "__main__":
         with_lightning("test", limit_test_batches=0.5)
     elif job == "lightning-fit":
         with_lightning("fit", val_check_interval=150, limit_val_batches=10)
+    elif job == "lightning-rarely":
+        with_lightning("fit", check_val_every_n_epoch=2, num_sanity_val_steps=0)
     elif job == "trainer-predict":
         make_trainer(None).predict(Rows(4000, 0.004))
     elif job == "trainer-steps":

@@ -60,6 +60,10 @@ class Lightning(Framework):
     def validation_loaders(self, loop: Any) -> list[Any]:
         if not loop.enable_validation:
             return []
+        if loop.val_dataloaders is None:  # It had no sanity check, and its first epoch does not validate.
+            loop.validating = True
+            loop.fit_loop.epoch_loop.val_loop.setup_data()
+            loop.training = True
         loaders = loop.val_dataloaders
         if isinstance(loaders, dict):
             return list(loaders.values())

@@ -21,7 +21,7 @@ from loadertune.trial.changes.blocks import users_definitions, users_modules
 
 logger = logging.getLogger(__name__)
 
-_TRAINS = re.compile(r"backward|step|fit|learn|minimize|optimize|(fine_?)?tune|spawn|launch|_?train\w*")
+_TRAINS = re.compile(r"backward|zero_grad|fit|learn|minimize|optimize|(fine_?)?tune|spawn|launch|_?train\w*")
 _READS = re.compile(r"(?i).*(loader|predict|test|evaluate|validate|run).*")
 _IS_A_MODEL = re.compile(r"(?i).*(model|net|module|coder).*")
 _EXITS = ("exit", "quit", "_exit")

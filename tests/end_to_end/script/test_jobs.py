@@ -6,7 +6,7 @@ import socket
 import subprocess
 
 import pytest
-from helpers import ROOT, TORCHRUN, contents, environment, first_run, linux_only, tuned
+from helpers import ROOT, TORCHRUN, cli, contents, environment, first_run, linux_only, tuned
 
 from loadertune.report import files
 
@@ -56,12 +56,27 @@ def test_each_loader_of_a_job_is_tuned_for_one_pass_on_its_real_steps(tmp_path):
 
 
 @pytest.mark.long
+def test_a_loader_that_is_built_every_fifty_steps_is_reached_again_and_tuned(tmp_path):
+    _, result = tuned(tmp_path, "run", *QUICK, "jobs.py", "validates_within_epochs")
+    (validation,) = result.other_loaders
+    assert validation.workload.epochs == 20
+    assert validation.recommendation.settings.num_workers > 1
+    assert validation.gain.real_steps
+
+
+@pytest.mark.long
+def test_a_job_can_be_checked():
+    assert cli("check", "jobs.py", "two_splits").returncode == 0
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("job", "plans"),
     [
         ("lightning-predict", [(1, 500)]),
         ("lightning-test", [(1, 250)]),
         ("lightning-fit", [(4, 500), (12, 10)]),
+        ("lightning-rarely", [(4, 500), (2, 100)]),
         ("trainer-predict", [(1, 500)]),
         ("trainer-steps", [(4, 100), (20, None)]),
         ("accumulates_with_accelerate", [(8, 100), (20, None)]),

@@ -1,6 +1,7 @@
 """Works out the values of expressions in a rehearsal. What would need the script's own code is unknown."""
 
 import ast
+import functools
 import inspect
 import itertools
 import math
@@ -8,7 +9,9 @@ import operator
 import re
 from collections.abc import Callable, Iterator
 from types import FunctionType, GeneratorType, MethodType
-from typing import Any
+from typing import Any, TypeGuard
+
+from torch.utils.data import Dataset
 
 from loadertune.analysis.source import definitions_of, is_library, name_of, never_ends
 from loadertune.script.inside import source
@@ -169,15 +172,31 @@ class Expressions:
         return None if stand_in is None else iter(stand_in)
 
     def _attribute(self, node: ast.Attribute, scope: Scope) -> Any:
-        return self._memory.member(self.value_of(node.value, scope), node.attr, is_item=False)
+        return self._attribute_of(self.value_of(node.value, scope), node.attr)
+
+    def _attribute_of(self, owner: Any, name: str) -> Any:
+        """A property of the user's is rehearsed too, since it may build a loader or count its calls."""
+        descriptor = getattr(type(owner), name, None)
+        getter = None
+        if isinstance(descriptor, property):
+            getter = descriptor.fget
+        elif isinstance(descriptor, functools.cached_property) and name not in vars(owner):
+            getter = descriptor.func
+        if _is_the_users(getter):
+            return self._call_function(getter, [owner], {})
+        return self._memory.member(owner, name, is_item=False)
 
     def _item(self, node: ast.Subscript, scope: Scope) -> Any:
         owner = self.value_of(node.value, scope)
+        key = self.value_of(node.slice, scope)
+        getter = getattr(type(owner), "__getitem__", None)
+        if _is_the_users(getter):
+            return UNKNOWN if isinstance(owner, Dataset) else self._call_function(getter, [owner, key], {})
         # Indexing anything else might read a sample, and a defaultdict would gain the key.
         is_safe = type(owner) in (list, tuple) or (hasattr(type(owner), "keys") and not _has_default(owner))
         if not is_safe:
             return UNKNOWN
-        return self._memory.member(owner, self.value_of(node.slice, scope), is_item=True)
+        return self._memory.member(owner, key, is_item=True)
 
     def _binary(self, node: ast.BinOp, scope: Scope) -> Any:
         return operate(node.op, self.value_of(node.left, scope), self.value_of(node.right, scope))
@@ -253,7 +272,7 @@ class Expressions:
             outcome = self._known_method(owner, name, arguments)
             if outcome is not UNKNOWN:
                 return outcome
-            function = self._memory.member(owner, name, is_item=False)
+            function = self._attribute_of(owner, name)
         else:
             function = self.value_of(node.func, scope)
 
@@ -269,7 +288,7 @@ class Expressions:
             function = function.__func__
         if type(function) is FunctionType:
             function = inspect.unwrap(function)
-        if type(function) is FunctionType and not is_library(function.__code__.co_filename):
+        if _is_the_users(function):
             if not inspect.isgeneratorfunction(function):
                 return self._call_function(function, arguments, keywords)
         elif (outcome := self._built_in(function, arguments, keywords)) is not UNKNOWN:
@@ -316,8 +335,8 @@ class Expressions:
             return self._next(*arguments[:2])
         if function is getattr and arguments[1:] and type(arguments[1]) is str:
             owner, name, *default = arguments
-            value = self._memory.member(owner, name, is_item=False)
-            is_missing = value is UNKNOWN and not isinstance(owner, Opaque) and not hasattr(owner, name)
+            value = self._attribute_of(owner, name)
+            is_missing = value is UNKNOWN and not isinstance(owner, Opaque) and name not in dir(owner)
             return default[0] if default and is_missing else value
         if _is_among(function, _ON_ITERABLES):
             parts = [
@@ -370,6 +389,10 @@ class Expressions:
             self._read_all_of(stand_in)
             return UNKNOWN
         return StandIn(self._tally, stand_in.key)
+
+
+def _is_the_users(function: Any) -> TypeGuard[FunctionType]:
+    return type(function) is FunctionType and not is_library(function.__code__.co_filename)
 
 
 def _is_among(function: Any, functions: tuple[Any, ...]) -> bool:
