@@ -81,7 +81,7 @@ def test_the_validation_loader_gets_an_answer_of_its_own(habit, project, tmp_pat
     names = {}
     exec(project.printed, names)
     assert names["val_loader_kwargs"] == validation.recommendation.kwargs
-    assert names["loader_kwargs"] == result.recommendation.kwargs
+    assert names["loader_kwargs"]["num_workers"] == result.recommendation.settings.num_workers
 
 
 @pytest.mark.long

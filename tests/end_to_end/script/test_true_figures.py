@@ -45,6 +45,31 @@ if __name__ == "__main__":
             time.sleep(0.02)
 """
 
+QUEUES_ITS_STEP = """\
+import time, torch
+from torch.utils.data import DataLoader, Dataset
+class Queue:
+    done_at = 0.0
+    def device_count(self):
+        return 1
+    def synchronize(self, device=None):
+        time.sleep(max(0.0, self.done_at - time.monotonic()))
+class Remote(Dataset):
+    def __len__(self):
+        return 200
+    def __getitem__(self, index):
+        time.sleep(0.1)
+        return index
+torch.meta = Queue()
+optimizer = torch.optim.SGD([torch.ones(1, device="meta", requires_grad=True)], lr=0.1)
+loader = DataLoader(Remote(), shuffle=True)
+for epoch in range(10):
+    for batch in loader:
+        torch.meta.synchronize()
+        optimizer.step()
+        torch.meta.done_at = time.monotonic() + 0.2
+"""
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
@@ -66,6 +91,13 @@ def test_the_first_run_sees_the_time_outside_the_tuned_loaders(folder):
     assert min(found.epoch_ends) >= 0.5
     validation_was_tuned = len(found.tuned) > 1
     assert validation_was_tuned or found.untuned_seconds >= 20 * 0.1
+
+
+def test_loading_that_a_device_hides_is_left_alone(folder):
+    (folder / "train.py").write_text(QUEUES_ITS_STEP)
+    _, result = tuned(folder, "run", "--contexts", "fork", "--max-workers", 2, "train.py")
+    assert result.workload.step_overlap_seconds > result.workload.step_seconds / 2
+    assert result.recommendation.settings.num_workers == 0
 
 
 def test_a_models_memory_does_not_rule_spawned_workers_out(folder):
