@@ -170,7 +170,8 @@ def _has_another_owner(entry: "os.DirEntry[str]") -> bool:
 
 
 def _is_ours(status: os.stat_result) -> bool:
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     return (status.st_uid, status.st_gid) == (os.geteuid(), os.getegid())
 
 

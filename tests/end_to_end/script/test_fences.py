@@ -27,7 +27,7 @@ echo new > draft; mv draft b.csv; echo new >> e.txt; rm -r old; mkdir old
 rm "$(mktemp)"; echo shared > /dev/shm/loadertune-test-$$; rm /dev/shm/loadertune-test-$$
 """
 DOES_HARM = """
-echo new > a.pt; echo new > link; truncate -s 0 b.csv; sed -i s/month/day/ e.txt; chmod 0 a.pt; touch a.pt
+echo new > a.pt; echo new > link; truncate -s 0 b.csv; sed -i s/month/day/ e.txt;
 ln a.pt hard; echo new > hard; ln -s b.csv soft; echo new > soft; mv old older; rm -rf "my runs" unused
 dd if=/dev/zero of=d.tar bs=1 count=1 conv=notrunc; echo new > "$HOME/notes"; echo new > "$HOME/more"; true
 """

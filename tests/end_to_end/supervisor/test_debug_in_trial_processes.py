@@ -57,7 +57,7 @@ def test_the_supervisor_logs_the_records_and_the_script_never_sees_them(context,
         first_run(arguments=(context, "--token", "hunter2hunter2"))
     assert scripts_log.read_text().split() == ["theirs"]
     assert "Replaced builtins.open to divert writes to older files." in caplog.text
-    assert "The phase is FindLoader, because train.py is starting." in caplog.text
+    assert "The phase is FindLoader, because train.py has imported torch." in caplog.text
     assert "The phase is TimeSteps, because it chose loader 1 at train.py:" in caplog.text
     assert "The phase is WatchEpochEnds, because" in caplog.text
     assert "Stopped train.py, because " in caplog.text  # The script has disabled logging by then.

@@ -40,7 +40,8 @@ class Actions:
         self._pretended_gone: set[str] = set()
 
     def open(self, call: Call) -> int:
-        assert sys.platform == "linux"
+        if sys.platform != "linux":
+            raise NotImplementedError
         is_exclusive = bool(call.flags & os.O_CREAT and call.flags & os.O_EXCL)
         path = self._path(call, follow=not is_exclusive and not call.flags & os.O_NOFOLLOW)
         if call.flags & os.O_TMPFILE == os.O_TMPFILE:

@@ -7,20 +7,19 @@ of the script's openings pass through a broker and are in the journal. So one cl
 import contextlib
 import os
 import struct
-import sys
 from collections import Counter
 
 from loadertune.script.files.fences import libc
 from loadertune.script.files.journal import Creation, Journal
 
 _CLOSED_AFTER_WRITING, _DELETED = 0x8, 0x400
+_NON_BLOCKING, _CLOSE_ON_EXEC = 0x800, 0x80000
 _EVENT = struct.Struct("iIII")
 
 
 class OtherWriters:
     def __init__(self, journal: Journal) -> None:
-        assert sys.platform == "linux"
-        self.descriptor: int = libc.call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+        self.descriptor = libc.call("inotify_init1", _NON_BLOCKING | _CLOSE_ON_EXEC)
         self._journal = journal
         self._watched: dict[int, Creation] = {}
         self._closes: Counter[int] = Counter()

@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from loadertune.script.files.broker.actions import Actions, NotOurs
 from loadertune.script.files.broker.other_writers import OtherWriters
@@ -24,20 +25,20 @@ _POLL_MILLISECONDS = 50
 
 class Broker:
     def __init__(self, shared_folder: str) -> None:
-        assert sys.platform == "linux"
         self._journal = Journal(shared_folder)
         self._other_writers = OtherWriters(self._journal)
-        self._poll = select.poll()
+        self._poll = _new_poll()
         self._handlers: dict[int, Callable[[], None]] = {}
         self._lock = threading.Lock()
         self._is_closed = False
         self._watch(self._other_writers.descriptor, self._other_writers.catch_up)
-        self._thread: threading.Thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
     def expect(self, plan: Plan) -> None:
         """Is called before that plan's process is started."""
-        assert sys.platform == "linux"
+        if sys.platform != "linux":
+            raise NotImplementedError
         folder = os.open(plan.folder, os.O_PATH)
         with socket.socket(socket.AF_UNIX) as server, self._lock:
             server.bind(f"/proc/self/fd/{folder}/{SOCKET_NAME}")
@@ -61,7 +62,8 @@ class Broker:
         self._journal.close()
 
     def _watch(self, descriptor: int, handler: Callable[[], None]) -> None:
-        assert sys.platform == "linux"
+        if sys.platform != "linux":
+            raise NotImplementedError
         self._handlers[descriptor] = handler
         self._poll.register(descriptor, select.POLLIN)
 
@@ -71,7 +73,8 @@ class Broker:
         os.close(descriptor)
 
     def _serve(self) -> None:
-        assert sys.platform == "linux"
+        if sys.platform != "linux":
+            raise NotImplementedError
         while not self._is_closed:
             for descriptor, events in self._poll.poll(_POLL_MILLISECONDS):
                 # A caller may be killed at any moment, and then can no longer be answered.
@@ -82,7 +85,8 @@ class Broker:
                         self._forget(descriptor)
 
     def _accept(self, descriptor: int, plan: Plan) -> None:
-        assert sys.platform == "linux"
+        if sys.platform != "linux":
+            raise NotImplementedError
         with socket.socket(fileno=os.dup(descriptor)) as server:
             connection, _ = server.accept()
         self._forget(descriptor)
@@ -92,6 +96,12 @@ class Broker:
             os.set_inheritable(listener, False)
             actions = Actions(plan, self._journal, self._other_writers)
             self._watch(listener, functools.partial(_answer_one, PausedCalls(listener), actions))
+
+
+def _new_poll() -> Any:
+    if sys.platform != "linux":
+        raise NotImplementedError
+    return select.poll()
 
 
 def _answer_one(calls: PausedCalls, actions: Actions) -> None:

@@ -79,7 +79,8 @@ def _signatures_by_number() -> dict[int, Signature]:
 
 def hand_to_the_broker(folder: str) -> None:
     """Runs in the process that is to be watched. Its broker listens on a socket in the folder."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     with socket.socket(socket.AF_UNIX) as connection:
         # The folder's own path may be too long for a socket.
         connection.connect(f"/proc/self/fd/{os.open(folder, os.O_PATH)}/{SOCKET_NAME}")
@@ -135,7 +136,8 @@ class Call:
     times: int = 0
 
     def read(self, address: int, size: int) -> bytes:
-        assert sys.platform == "linux"
+        if sys.platform != "linux":
+            raise NotImplementedError
         memory = os.open(f"/proc/{self.thread}/mem", os.O_RDONLY)
         try:
             return os.pread(memory, size, address)
@@ -192,7 +194,8 @@ class PausedCalls:
         self._send(call, 0, -error_number, 0)
 
     def give_descriptor(self, call: Call, descriptor: int) -> None:
-        assert sys.platform == "linux"
+        if sys.platform != "linux":
+            raise NotImplementedError
         request = struct.pack("=QIIII", call.identity, 0, descriptor, 0, call.flags & os.O_CLOEXEC)
         theirs = libc.call("ioctl", self.descriptor, _ADD_DESCRIPTOR, request)
         self._send(call, theirs, 0, 0)

@@ -26,7 +26,8 @@ _TRUNCATE = 1 << 14
 
 
 def restrict_to(writable: Iterable[str]) -> None:
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     rights = _rights_of_this_kernel()
     handled = struct.pack("Q", rights)
     ruleset = libc.call("syscall", _CREATE_RULESET, handled, len(handled), 0)

@@ -110,7 +110,8 @@ def _mount_overlays(plan: Plan) -> list[str]:
 
 def _handle(path: str | Path) -> str:
     """Returns a name that survives a mount over the path, and holds no comma or colon."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
 
 
@@ -145,7 +146,8 @@ def _try_an_overlay(folder: str, options: str) -> bool:
 
 def _enter_the_new_root(real_proc: str) -> None:
     """A process keeps its old root under a new mount, but `/..` leads to the topmost one."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     libc.call("mount", real_proc, "/../proc", None, _BIND | _RECURSIVE, None)  # The handles lie there.
     os.chroot("/..")
 
