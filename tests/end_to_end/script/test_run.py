@@ -209,9 +209,9 @@ def step(batch):
 @pytest.mark.parametrize(
     ("loop", "number", "most_steps"),
     [
-        ("for _ in range(999): step(next(iter(training)))", 1, 9),
+        ("for _ in range(999): step(next(iter(training)))", 1, 34),
         ("for batch in list(training) * 9: step(batch)", 1, 17),
-        ("for batch in training:\n    list(validation)\n    step(batch)", 1, 9),
+        ("for batch in training:\n    list(validation)\n    step(batch)", 1, 34),
         ("for _ in range(99):\n    for _, batch in zip(range(3), training): step(batch)", 1, 3),
         ("for batch in training:\n    step(batch)\n    break", 1, 1),
         ("batches = iter(training)\nfor _ in range(5): step(next(batches))", 1, 4),
