@@ -48,6 +48,11 @@ def environment(**extra):
 
 
 def cli(*arguments, cwd=None, prefix=(), **extra):
+    runs_a_script = arguments[:1] in (("run",), ("check",)) and any(
+        str(word).endswith(".py") for word in arguments
+    )
+    if sys.platform == "win32" and runs_a_script:  # Windows has no fence, and a test has nobody to ask.
+        arguments = (arguments[0], "--no-isolation", *arguments[1:])
     command = [*prefix, *COMMAND, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=environment(**extra), capture_output=True, encoding="utf-8")
 

@@ -86,10 +86,15 @@ class FileWatcher:
         places: dict[str, str] = {}
         for name, place in self._places.items():
             path = os.path.abspath(name)
-            is_data = path not in self._appended and not path.startswith(_SPECIAL_FOLDERS)
+            is_data = not self._is_appended_to(path) and not path.startswith(_SPECIAL_FOLDERS)
             if is_data and self._rewrites[path] > 1 and not os.path.isdir(path):
                 places[path] = places.get(path) or place
         return places
+
+    def _is_appended_to(self, path: str) -> bool:
+        """A log may have been opened under another name, such as that of a script's scratch copy."""
+        stamp = _stamp_of(path)
+        return any(other == path or (stamp and _stamp_of(other) == stamp) for other in self._appended)
 
     def _stamps_after_a_tick(self) -> dict[str, Stamp]:
         stamps = {os.path.abspath(name): _stamp_of(name) for name in self._places}
