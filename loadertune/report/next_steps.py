@@ -37,7 +37,8 @@ def commands(result: Result, saved: str) -> list[tuple[str, str]]:
     steps = [("Train with it", _exec_command(result.workload.target, saved))]
     flags_are_enough = result.shortcut and not beyond_the_flags(result) and is_safe_as_it_is(result)
     if _can_be_edited(site) and not flags_are_enough:
-        steps.append((f"Or edit {site.place}", f"loadertune apply {as_typed([saved])} --write"))
+        places = [answer.site.place for answer in answers_of(result) if answer.is_a_change]
+        steps.append((f"Or edit {listed(places)}", f"loadertune apply {as_typed([saved])} --write"))
     return steps
 
 

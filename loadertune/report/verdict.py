@@ -99,9 +99,11 @@ def of_other_loaders(result: Result) -> list[str]:
 
 def in_brief(result: Result) -> str | None:
     """One sentence on all of a script's other loaders."""
+    roles = [wording.role(other) for other in result.other_loaders]
     clauses = []
-    for other in result.other_loaders:
-        role = wording.role(other)
+    for other, role in zip(result.other_loaders, roles, strict=True):
+        if roles.count(role) > 1 and other.workload.samples:
+            role += f" of {counted(other.workload.samples, 'sample')}"
         before = other.baseline.projected_seconds
         after = other.recommendation.projected_seconds
         if other.recommendation.settings == other.baseline.settings:
@@ -112,7 +114,7 @@ def in_brief(result: Result) -> str | None:
             clauses.append(f"{role} gets {other.recommendation.settings}")
     if not clauses:
         return None
-    return f"The {'; the '.join(clauses)}."
+    return f"The {'; the '.join(dict.fromkeys(clauses))}."
 
 
 def of_one_loader(result: Result, epoch_noun: str = "epoch") -> Verdict:

@@ -383,3 +383,22 @@ for epoch in range(4):
     _, done = follow(LOADERS + body, tmp_path)
     assert done == list(range(1, len(done) + 1))
     assert len(done) < 50
+
+
+def test_two_loaders_from_one_line_each_get_their_own_passes(tmp_path):
+    body = """
+training = DataLoader(rows(50), 2, shuffle=True)
+seen, unseen = rows(14), rows(12)
+def score(data):
+    evaluate(DataLoader(data, 2))
+step = 0
+for epoch in range(4):
+    for batch in training:
+        update(batch)
+        step += 1
+        if step % 20 == 0:
+            score(seen)
+            score(unseen)
+"""
+    passes = [passes for passes, _ in plans_of(body, tmp_path)]
+    assert passes == [4, 10, 10]

@@ -66,6 +66,8 @@ def length_of(body, folder, arguments=()):
         ("max_iters = 90\nnext(batches)", None, None, 90),
         ("max_steps = 20\nfor e in range(3):\n  for b in batches: pass", 3, None, 20),
         ("while True:\n  for b in batches: pass", None, None, None),
+        ("num_iterations = 1\nfor e in range(3):\n  for b in batches: num_iterations += 1", 3, None, None),
+        ("max_num_iterations = 72\nfor e in range(3):\n  for b in batches: pass", 3, None, 72),
     ],
 )
 def test_the_length_is_read_from_loops_and_variables(body, epochs, batches, steps, tmp_path):

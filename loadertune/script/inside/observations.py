@@ -99,7 +99,8 @@ class Observations:
         jobs = [job.training for job in (self, *self.further_jobs)]
         for used in loaders:
             if used not in jobs and not self.script.loader:
-                other = self._other(used, training, is_on_a_device)
+                neighbours = [seen for seen in loaders if seen.site.place == used.site.place]
+                other = self._other(used, training, is_on_a_device, built_at_its_line=len(neighbours))
                 if other:
                     others.append(other)
         others.sort(key=lambda other: other.site.place != training.site.place)
@@ -222,12 +223,14 @@ class Observations:
         limits = (self.length.steps, plan.steps or plan.batches)
         return min(filter(None, limits), default=_UNKNOWN_STEPS) - 1
 
-    def _other(self, used: SeenLoader, training: FoundLoader, is_on_a_device: bool) -> FoundLoader | None:
+    def _other(
+        self, used: SeenLoader, training: FoundLoader, is_on_a_device: bool, built_at_its_line: int
+    ) -> FoundLoader | None:
         """Describes a loader that validates, or that the answer's line or flag would change too."""
         gaps = [gap for gap in used.gaps if not gap.learned]
         also_trains = len(gaps) < len(used.gaps) / 2  # It is read beside the training loader, as in `zip`.
         forecast = self.forecast()
-        reads = self._rehearsed_reads(used)
+        reads = self._rehearsed_reads(used, built_at_its_line)
         batches = self.frameworks_loaders.get(used) or self.left_after.get(used)
         if forecast and reads:
             also_trains = also_trains and reads.batches >= forecast.main.batches / _MOST_STEPS_A_BATCH
@@ -283,11 +286,16 @@ class Observations:
             after_batches=self.first_epochs_batches if used in self.read_within_epochs else 0,
         )
 
-    def _rehearsed_reads(self, used: SeenLoader) -> Reads | None:
+    def _rehearsed_reads(self, used: SeenLoader, built_at_its_line: int) -> Reads | None:
         """Returns None unless the rehearsal read this loader, and as often as the steps that really ran."""
         forecast = self.forecast()
-        reads = forecast and (forecast.others.get(used) or forecast.others.get(used.site.place))
-        if not reads:
+        if forecast is None:
+            return None
+        reads = forecast.others.get(used)
+        if reads is None and used.site.place in forecast.others:
+            # The rehearsal could not tell this line's loaders apart, and added their passes up.
+            reads = forecast.others[used.site.place].for_one_of(built_at_its_line)
+        if reads is None:
             return None
         real_batches = self.first_epochs_batches or self.training.fetches
         rehearsed = {start for start in reads.starts if start < real_batches}

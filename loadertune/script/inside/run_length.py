@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 
 from loadertune import frameworks
 from loadertune.analysis.evaluate import Evaluator, variables_of
-from loadertune.analysis.source import mentions_epochs
+from loadertune.analysis.source import mentions_epochs, name_of, nodes_of
 from loadertune.frameworks.base import Framework
 from loadertune.protocol.found import RunLength
 from loadertune.script.inside import source
 from loadertune.script.inside.loops import Loop, Stack
 
-_EPOCHS = re.compile(r"(num_|n_|nb_|max_|total_|num_train_|train_)?epochs|(max|num|n)_epoch")
-_STEPS = re.compile(r"(max|total|num)_(train_|training_)?(steps|iters?|iterations)")
+_EPOCHS = re.compile(r"(num_|n_|nb_|max_|max_num_|total_|num_train_|train_)?epochs|(max|num|n)_epoch")
+_STEPS = re.compile(r"(max|max_num|total|num)_(train_|training_)?(steps|iters?|iterations)")
 _HOLDERS = ("self", "args", "opt", "opts", "options", "cfg", "config", "hparams")
 _CALLS_NEXT = re.compile(r"next_*\(")
 
@@ -61,7 +61,9 @@ def run_length(
     length = _from_loops(loops, _takes_next(stack, loops), folder)
     if length.steps or not by_names:
         return length
-    numbers = [*_variables(stack, loops), *_flags(arguments)]
+    counters = _counted_up_in(stack)
+    numbers = [number for number in _variables(stack, loops) if number.name not in counters]
+    numbers += _flags(arguments)
     epochs = _first_named(_EPOCHS, numbers)
     if epochs and not length.epochs:
         place = length.source or f"`{epochs.shown}`"
@@ -71,6 +73,16 @@ def run_length(
         place = length.source or f"`{steps.shown}`"
         length = replace(length, steps=steps.value, counts_updates=True, source=place)
     return length
+
+
+def _counted_up_in(stack: Stack) -> set[str]:
+    """Returns names such as `total_steps` in `total_steps += 1`, which say how far the run has come."""
+    names = set()
+    for file in {frame.f_code.co_filename for frame, _ in stack if source.is_theirs(frame)}:
+        for node in nodes_of(file):
+            if isinstance(node, ast.AugAssign) and ast.unparse(node.value) == "1":
+                names.add(name_of(node.target))
+    return names
 
 
 def _first_named(pattern: re.Pattern[str], numbers: list[_Number]) -> _Number | None:

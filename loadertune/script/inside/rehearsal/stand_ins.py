@@ -5,7 +5,7 @@ import gc
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -39,6 +39,12 @@ class Reads:
     starts: list[int] = field(default_factory=list)
     batches_before_the_last_pass: int = 0
     is_sure: bool = True  # False if a pass was under a condition that is unknown.
+
+    def for_one_of(self, loaders: int) -> "Reads":
+        """Returns one loader's part, where several took turns."""
+        starts = self.starts[::loaders]
+        batches = self.batches * len(starts) // len(self.starts)
+        return replace(self, batches=batches, starts=starts)
 
 
 class Tally:
