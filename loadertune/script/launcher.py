@@ -48,7 +48,7 @@ class ScriptLauncher(LocalLauncher):
     def _launch(self, folder: Path, file_system_sharing: bool) -> TrialProcess:
         still_running = [name for name, process in self._started.items() if process.alive]
         prefix = self.files.prepare(folder, still_running)
-        variables = trackers.switched_off(folder)
+        variables = trackers.switched_off(folder) | self.files.variables_for(folder)
         process = self._start_the_host(folder, file_system_sharing, variables, prefix)
         self._started[folder.name] = process
         return process

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -40,6 +41,15 @@ class Custodian:
         self._plans.append(plan)
         plan.save()
         return enter.command_prefix(plan)
+
+    def variables_for(self, folder: Path) -> dict[str, str]:
+        """Moves the process's temporary files to its own folder, if the fence would refuse them."""
+        plan = self.protection.plan
+        usual = os.path.realpath(tempfile.gettempdir())
+        if plan.fence == "none" or plan.is_brokered or plan.isolates(usual) or usual in plan.open_folders:
+            return {}
+        (folder / "tmp").mkdir()
+        return {"TMPDIR": str(folder / "tmp")}
 
     def _keep_the_first_runs_caches(self) -> None:
         if self._leads and len(self._plans) == 1:

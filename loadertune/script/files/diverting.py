@@ -24,6 +24,7 @@ from loadertune.trial import patches
 logger = logging.getLogger(__name__)
 
 _WRITING = os.O_WRONLY | os.O_RDWR
+_PATH_MODULES = ("posixpath", "ntpath", "genericpath")
 
 
 class TooLargeToCopy(PermissionError):
@@ -52,6 +53,7 @@ class Diverter:
         for name in ("stat", "listdir", "scandir", "chdir", "listxattr", "getxattr"):
             if hasattr(os, name):  # Only Linux has the last two.
                 redirect(os, name, self._look, "to show what was diverted")
+        redirect(os, "lstat", self._look_without_following, "to show what was diverted")
         for name in ("utime", "chmod"):
             redirect(os, name, self._set_metadata, "to keep the times and modes of older files")
 
@@ -173,6 +175,17 @@ class Diverter:
         if self._names and arguments and keywords.get("dir_fd") is None:
             return look(self.for_reading(arguments[0]), *arguments[1:], **keywords)
         return look(*arguments, **keywords)
+
+    def _look_without_following(self, look: Callable[..., Any], /, path: Any, **keywords: Any) -> Any:
+        """`os.path` resolves paths with this, and the guard tells whose a file is. Both need the truth."""
+        if self._names and keywords.get("dir_fd") is None:
+            caller = sys._getframe(1).f_globals
+            needs_the_truth = (
+                caller.get("__name__") in _PATH_MODULES or caller.get("__package__") == __package__
+            )
+            if not needs_the_truth and not os.path.islink(path):
+                path = self.for_reading(path)
+        return look(path, **keywords)
 
     def _guarded(self, file: Any, keywords: dict[str, Any], follow: bool = False) -> str | None:
         """Returns the real path if it needs guarding, unless the call names it relative to a descriptor."""

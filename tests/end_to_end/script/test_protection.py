@@ -42,6 +42,7 @@ for _ in range(2):
     shutil.copy2("new.pt", "my runs/c.pt")
 with tarfile.open("d.tar", "a") as archive:
     archive.add("b.csv")
+    archive.add("new.pt")
 numpy.savetxt("e.txt", [1])
 open("link", "w").write("through it")
 os.write(os.open("empty", os.O_WRONLY), b"filled")
