@@ -68,8 +68,21 @@ def advanced_iterators(code: SampleCode) -> set[str]:
     for node in code.nodes:
         if isinstance(node, ast.Call) and source.name_of(node.func) in _ADVANCING_CALLS and node.args:
             names.update(map(source.name_of, objects_behind(node.args[0])))
+    return _with_their_containers(names, code)
 
-    containers: set[str] = set()  # These are for code such as `pool = self.pools[label]`.
+
+def receivers_of(method: str, code: SampleCode) -> set[str]:
+    """Returns `vocabulary` for the method `add`, where the code has `self.vocabulary.add(word)`."""
+    names: set[str] = set()
+    for node in code.nodes:
+        if isinstance(node, ast.Attribute) and node.attr == method:
+            names.update(map(source.name_of, objects_behind(node.value)))
+    return _with_their_containers(names, code)
+
+
+def _with_their_containers(names: set[str], code: SampleCode) -> set[str]:
+    """Adds `pools` for `pool`, where the code has `pool = self.pools[label]`."""
+    containers: set[str] = set()
     for node in code.nodes:
         if isinstance(node, ast.Assign) and source.name_of(node.targets[0]) in names:
             containers.update(map(source.name_of, objects_behind(node.value)))

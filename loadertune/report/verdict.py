@@ -134,6 +134,8 @@ def of_one_loader(result: Result, epoch_noun: str = "epoch") -> Verdict:
 def _keeping(result: Result, run: str) -> Verdict:
     """The answer is the settings that the user has now."""
     keep = f"keep {_baseline_name(result)} ({result.baseline.settings})"
+    if any(other.recommendation.settings != other.baseline.settings for other in result.other_loaders):
+        keep += " for the first loader"
     if result.interrupted:
         return Verdict("Not settled", f"{_interruption(result)} For now, {keep}.")
 
@@ -143,7 +145,9 @@ def _keeping(result: Result, run: str) -> Verdict:
 
     projected = GAIN_PROJECTED.first_in(result.findings)
     if projected:
-        advice = "To settle it, tune a run with more steps, and without --step-time."
+        advice = "To settle it, tune a run with more steps."
+        if "--step-time" in projected.message:
+            advice = "To settle it, tune without --step-time."
         return Verdict("Not settled", f"for now, {keep}. {projected.message} {advice}", quotes=projected)
 
     keep_and_run = wording.joined(keep, run, separator=", ")

@@ -86,7 +86,10 @@ def _weigh(challenger: Settings | None, line: Loaders) -> Reason:
         return Reason.NO_SURE_GAIN
     gain_in_sum = total_seconds(line) / total_seconds(line, challenger)
     lacks_real_steps = race is not None and race.wants_real_steps and race.has_a_favourite
-    if lacks_real_steps and competes_with_the_step(challenger, first) and gain_in_sum < STAND_IN_ERROR:
+    # The stand-in hides what workers take from the real step, which flatters only a larger count.
+    has_more_workers = challenger.num_workers > first.baseline.num_workers
+    may_be_flattered = has_more_workers and competes_with_the_step(challenger, first)
+    if lacks_real_steps and may_be_flattered and gain_in_sum < STAND_IN_ERROR:
         return Reason.STAND_IN_TOO_ROUGH
     if others:
         # A sum over several loaders has no interval.

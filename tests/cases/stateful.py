@@ -492,3 +492,37 @@ class ConvertsInATemporaryFolder(Rows):
             path = os.path.join(folder, "converted.npy")
             np.save(path, np.full(8, i))
             return np.load(path)
+
+
+class Words:
+    def __init__(self):
+        self.words = ["pad", "cat"]
+
+    def extend(self, words):
+        for word in words:
+            self.words.append(word)
+
+    def number_of(self, word):
+        return self.words.index(word)
+
+
+class ExtendsOnlyAList(Rows):
+    def __init__(self):
+        self.vocabulary = Words()
+
+    def __getitem__(self, i):
+        tokens = [i, self.vocabulary.number_of("cat")]
+        tokens.extend([0, 0])
+        return torch.tensor(tokens)
+
+
+class ExtendsItsVocabularyRarely(ExtendsOnlyAList):
+    def __len__(self):
+        return 5000
+
+    def __getitem__(self, i):
+        word = "cat"
+        if i % 997 == 500:
+            word = f"rare {i}"
+            self.vocabulary.extend([word])
+        return i, self.vocabulary.number_of(word)

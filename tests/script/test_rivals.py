@@ -212,3 +212,19 @@ def test_on_a_noisy_machine_the_guess_never_wins_by_much_and_the_claim_holds(see
         errors.append(abs(claimed * ours / milliseconds[0] - 1))
     assert max(regrets) < 1.15
     assert max(errors) < 0.15
+
+
+def short_script(own_settings):
+    """Its step competes with loading for two cores, and it has no steps to spare for a race."""
+    load = Load(cpu=0.08, step=0.25, batches=4)
+    return on(load, 2, FORK, epochs=3, step_cores=2.0, own_settings=own_settings)
+
+
+def test_a_small_projected_gain_is_no_reason_to_add_workers():
+    assert answer(short_script(Settings()).run(real_steps=5)) == Settings()
+
+
+def test_a_small_projected_gain_is_a_reason_to_drop_workers():
+    result = short_script(Settings(8, "fork")).run(real_steps=5)
+    assert result.gain.ratio < 1.5
+    assert answer(result).num_workers < 8

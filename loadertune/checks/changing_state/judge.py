@@ -100,7 +100,7 @@ class ChangingState(Check):
             yield self.problem(message, *_all_but_one_lasting_copy(workload))
         elif change.effect is Effect.MAY_FEED_SAMPLES:
             message = (
-                f"Reading keeps changing {named}, and the code lets later samples depend on it. Each worker"
+                f"{_reading_changes(change)}, and the code lets later samples depend on it. Each worker"
                 f" would change only its own copy. {_USE_THE_INDEX}"
             )
             yield self.problem(message, *_all_that_copy_it_otherwise(workload))
@@ -126,7 +126,7 @@ class ChangingState(Check):
 
     def _read_back(self, change: Change) -> Finding:
         message = (
-            f"Reading changes {_named(change)}, and {change.read_back_at} reads it. Workers would change only"
+            f"{_reading_changes(change)}, and {change.read_back_at} reads it. Workers would change only"
             " their own copies. Return it with the sample, and add it up in the training loop."
         )
         return self.problem(message, _ANY_WORKERS)
@@ -137,6 +137,12 @@ class ChangingState(Check):
             " single worker would miss that."
         )
         return self.problem(message, _ANY_WORKERS)
+
+
+def _reading_changes(change: Change) -> str:
+    if change.was_seen:
+        return f"Reading changes {_named(change)}"
+    return f"Reading some samples can change {_named(change)}"
 
 
 def _named(change: Change) -> str:

@@ -29,6 +29,7 @@ class Change:
     read_back_at: str = ""
     # Here the training process reads a sample itself, and so advances its own copy of the value.
     sample_read_at: str = ""
+    was_seen: bool = True  # False if only the source shows the change.
 
 
 @dataclass(frozen=True)

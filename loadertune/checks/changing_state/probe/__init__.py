@@ -85,7 +85,7 @@ class _Investigation:
         read_backs = ReadBacks(self._loader, self._state, self._experiment.is_a_script)
         for moved in all_moved:
             effect = self._effect_of(moved, history, all_moved)
-            change = Change(moved.path, effect, moved.written_at)
+            change = Change(moved.path, effect, moved.written_at, was_seen=moved.was_seen)
             # Other code may well look into a cache, since an empty one gives it the same values.
             is_filled_once = moved.reaches_samples and not moved.keeps_changing
             is_a_cache = is_filled_once and effect is Effect.NONE_ON_SAMPLES

@@ -14,7 +14,10 @@ from loadertune.analysis.source import place_of
 from loadertune.checks.changing_state.probe.snapshots import Holder, Snapshot
 from loadertune.trial.inspecting import attributes
 from loadertune.trial.inspecting.sample_state import ENTRIES, SampleState, is_shared, methods_of
+from loadertune.trial.inspecting.variables import is_the_users_class
 from loadertune.trial.inspecting.walking import PLAIN
+
+_BUILT_IN_METHODS = {name for name in (*dir(list), *dir(dict), *dir(set), *dir(str)) if name[0] != "_"}
 
 
 @dataclass
@@ -94,7 +97,7 @@ def sort_changes(
 
 def never_seen_to_move(snapshot: Snapshot, state: SampleState, seen: list[str]) -> list[Moved]:
     """Returns what the user's sample code writes in a branch that did not run, such as an `except`."""
-    code = _users_code(state)
+    code = _without_namesakes(_users_code(state), snapshot)
     written: set[str] = set()
     for function in code.functions:
         written.update(write.name for write in effects_of(function).writes)
@@ -121,6 +124,32 @@ def never_seen_to_move(snapshot: Snapshot, state: SampleState, seen: list[str]) 
         if described.written_at:
             moved.append(described)
     return moved
+
+
+def _without_namesakes(code: flow.SampleCode, snapshot: Snapshot) -> flow.SampleCode:
+    """Leaves out a method such as `Vocabulary.extend`, if the code calls only a list's `extend`."""
+    objects_names = {"self", "cls"}
+    for holder in snapshot.holders():
+        if _may_have_the_users_methods(holder.value):
+            objects_names.add(holder.name)
+
+    functions = []
+    for function in code.functions:
+        name = function.co_name
+        has_a_namesake = name in _BUILT_IN_METHODS
+        if not has_a_namesake or objects_names & updates.receivers_of(name, code):
+            functions.append(function)
+    return replace(code, functions=tuple(functions))
+
+
+def _may_have_the_users_methods(value: Any) -> bool:
+    """Returns True for an object of one of the user's classes, and for a container of those."""
+    if is_the_users_class(type(value)):
+        return True
+    if objects.container_type(value) is None:
+        return False
+    first_item = next(iter(objects.stored_values(value)), None)
+    return is_the_users_class(type(first_item))
 
 
 def _holders_at(paths: list[str], snapshot: Snapshot) -> dict[str, Holder]:
