@@ -42,6 +42,8 @@ class UserError:
     crash: Crash | None = None  # This is set if a script failed by itself while we followed it.
     got_further: bool = False  # True if a script that was left alone got past its earlier crash.
     follows_a_cut: bool = False  # True if a script may only have needed the rest of a pass that we cut short.
+    # A script was about to run itself again with these variables set.
+    restarts_with: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)

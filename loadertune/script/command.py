@@ -158,6 +158,11 @@ def find_loaders(script: Script, listener: Listener, launcher: Launcher) -> Foun
         answer = blame.run_and_explain(FindLoaders(script), run_once, listener)
     else:
         answer = run_once(FindLoaders(script))  # A rank may fail only because another was stopped.
+    if isinstance(answer, UserError) and isinstance(launcher, ScriptLauncher):
+        is_the_first_restart = not launcher.scripts_variables
+        if answer.restarts_with and is_the_first_restart:
+            launcher.scripts_variables = answer.restarts_with
+            return find_loaders(script, listener, launcher)
     if isinstance(answer, UserError) and answer.follows_a_cut:
         return find_loaders(replace(script, needs_whole_passes=True), listener, launcher)
     if isinstance(answer, Failure) and answer.code == "out-of-time":

@@ -44,11 +44,12 @@ class ScriptLauncher(LocalLauncher):
         self._cleanup.call_if_killed(undo_the_rest)
         self._started: dict[str, TrialProcess] = {}
         self.input = StandardInput()
+        self.scripts_variables: dict[str, str] = {}  # The script would run itself again to have these set.
 
     def _launch(self, folder: Path, file_system_sharing: bool) -> TrialProcess:
         still_running = [name for name, process in self._started.items() if process.alive]
         prefix = self.files.prepare(folder, still_running)
-        variables = trackers.switched_off(folder) | self.files.variables_for(folder)
+        variables = self.scripts_variables | trackers.switched_off(folder) | self.files.variables_for(folder)
         process = self._start_the_host(folder, file_system_sharing, variables, prefix)
         self._started[folder.name] = process
         return process

@@ -402,3 +402,21 @@ for epoch in range(4):
 """
     passes = [passes for passes, _ in plans_of(body, tmp_path)]
     assert passes == [4, 10, 10]
+
+
+@pytest.mark.parametrize("stop", ["Done", "StopIteration()", "SystemExit"])
+def test_a_loop_that_ends_by_raising_has_its_real_length(stop, tmp_path):
+    body = f"""
+class Done(Exception):
+    pass
+step = 0
+for epoch in range(1000):
+    for batch in training:
+        update(batch)
+        step += 1
+        if len(batch) > 99:
+            raise ValueError
+        if step >= 150:
+            raise {stop}
+"""
+    assert plans_of(LOADERS + body, tmp_path)[0] == (3, 50)

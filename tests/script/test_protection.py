@@ -62,7 +62,7 @@ def test_a_download_lies_in_a_cache_and_came_from_a_server(name, size, is_one, t
     path = tmp_path.resolve() / name
     path.parent.mkdir(parents=True)
     path.write_bytes(bytes(size))
-    assert downloads.is_a_download(str(path), str(path), announced_sizes={5000}) == is_one
+    assert bool(downloads.worth_keeping({str(path): str(path)}, announced_sizes={5000})) == is_one
 
 
 def test_the_inventory_names_what_changed_came_or_went(folder):

@@ -36,7 +36,8 @@ def caches_among(new: dict[str, str], entries: list[Entry]) -> list[str]:
         top = _outermost_new(entry.path, new)
         is_a_new_folder = entry.path in new and not _is_file(new[entry.path])
         if is_a_new_folder:
-            is_a_sign = entry.kind == "read" or filled_at.get(top, 0.0) > entry.time + _SLOW_TO_FILL
+            seconds_until_filled = filled_at.get(top, 0.0) - entry.time
+            is_a_sign = entry.kind == "read" or seconds_until_filled > _SLOW_TO_FILL
         else:
             is_a_sign = entry.path in made_at
         if is_a_sign:

@@ -64,13 +64,15 @@ class Leftovers:
     def keep_downloads(self) -> list[str]:
         """Returns the files that are now kept for good."""
         sizes = {entry.detail for entry in self.journal.entries() if entry.kind == "downloaded"}
-        kept = []
+        places = self._caches()
+        wanted = downloads.worth_keeping(places, sizes)
         # A link comes after the file that it points to.
-        for path, place in sorted(self._caches().items(), key=lambda cache: os.path.islink(cache[1])):
+        wanted.sort(key=lambda path: os.path.islink(places[path]))
+        kept = []
+        for path in wanted:
             with contextlib.suppress(OSError):
-                if downloads.is_a_download(path, place, sizes):
-                    self._keep(path, place)
-                    kept.append(path)
+                self._keep(path, places[path])
+                kept.append(path)
         return kept
 
     def keep_compiled_libraries(self, plans: Collection[Plan]) -> None:
@@ -86,7 +88,7 @@ class Leftovers:
 
     def _keep(self, path: str, place: str) -> None:
         if place == path:
-            self.journal.add("gone", path)
+            self.journal.add("gone", path)  # The journal forgets it, so it will not be undone.
         elif not os.path.lexists(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             draft = f"{path}.{os.getpid()}.partial"

@@ -43,6 +43,8 @@ def report(event: str, arguments: tuple[Any, ...], listeners: Sequence[Listener]
         command = _command_of(event, arguments)
         for listener in listeners:
             listener.command_starting(command)
+            if event == "os.exec":
+                listener.becoming(command)
     else:
         for listener in listeners:
             _report_to(listener, event, arguments)

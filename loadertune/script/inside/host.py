@@ -22,8 +22,9 @@ from typing import NoReturn
 
 from loadertune.script.files import file_guard
 from loadertune.script.files.plan import Plan
-from loadertune.script.inside import audit, launches, main_module, suspects
+from loadertune.script.inside import audit, launches, main_module, process_group, suspects
 from loadertune.script.inside.listener import Listener
+from loadertune.script.inside.restarts import RestartGuard
 from loadertune.script.inside.stops import Stop
 from loadertune.target import Script
 from loadertune.trial import child_processes
@@ -82,8 +83,9 @@ class ScriptHost:
         self.guard = file_guard.FileGuard(Plan.load(channel.folder), self._stop_before, self._report_write)
         self.alarm = launches.Alarm(channel.folder / "alarm")
         self.launch_guard = launches.LaunchGuard(self.alarm, self.refuse)
+        restart_guard = RestartGuard(script.name, self.end)
         # A follower takes these over, and they come last among its own.
-        self.listeners: list[Listener] = [self.launch_guard, self.guard]
+        self.listeners: list[Listener] = [restart_guard, self.launch_guard, self.guard]
         # Each of these adds what it knows about the error or the exit with which the script has failed.
         self.explainers: list[Callable[[Stop, BaseException], Stop]] = [suspects.explain]
         self.began = time.monotonic()
@@ -99,6 +101,7 @@ class ScriptHost:
         """Makes the patches that every run needs from the script's first line on."""
         self.launch_guard.install()
         self.guard.install()
+        process_group.allow_leading_it()
         child_processes.call_first_in_spawned_children(file_guard.guard_a_child, self.channel.folder)
         audit.install(lambda: self.follower.listeners)
 

@@ -167,12 +167,19 @@ class InferenceWatch:
         if not job.is_timed and _is_enough(used.gaps):
             job.is_timed = True
             self._last_timed_at = time.monotonic()
-        wants_to = job.is_timed
-        if job.outlook.may_train and not job.was_cut:
-            is_impatient = time.monotonic() - job.pass_began > _PATIENCE or job.passes > _FEWEST_REPEATS
-            has_waited = time.monotonic() - self._last_timed_at > _PATIENCE / 2
-            wants_to = wants_to and is_impatient and has_waited and not self._script.needs_whole_passes
+        wants_to = job.is_timed and not self._should_finish_its_pass(job)
         return ranks.is_agreed(f"{used.site.place}/{used.iterations}", wants_to, used.fetches_in_pass)
+
+    def _should_finish_its_pass(self, job: _Job) -> bool:
+        """Training may follow and use the pass's results, so the pass gets some time to end by itself."""
+        if not job.outlook.may_train or job.was_cut:
+            return False
+        if self._script.needs_whole_passes:
+            return True
+        now = time.monotonic()
+        is_still_short = now - job.pass_began <= _PATIENCE and job.passes <= _FEWEST_REPEATS
+        was_timed_just_now = now - self._last_timed_at <= _PATIENCE / 2
+        return is_still_short or was_timed_just_now
 
     def _cut(self, job: _Job) -> None:
         used = job.seen.training

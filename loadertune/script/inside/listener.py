@@ -57,6 +57,9 @@ class Listener:
     def command_starting(self, command: Command) -> None:
         """Another program is about to start."""
 
+    def becoming(self, command: Command) -> None:
+        """This process is about to replace itself with another program. `command_starting` comes first."""
+
     def connecting(self) -> None:
         """Python code is about to open a network connection, or to send an HTTP request."""
 

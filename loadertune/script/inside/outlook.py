@@ -121,7 +121,7 @@ def _add_what_follows(line: int, block: Sequence[ast.stmt], frame: FrameType, re
     if isinstance(present, LoopNode) and not remainder.has_returned:
         is_over_the_batches = line < present.body[0].lineno or present.lineno == present.body[0].lineno
         (remainder.step if is_over_the_batches else remainder.nodes).extend(present.body)
-    if isinstance(present, ast.Try) and line < present.body[-1].lineno + 1:
+    if isinstance(present, ast.Try) and line <= (present.body[-1].end_lineno or line):
         remainder.nodes += [*present.orelse, *present.finalbody]
     _add_statements(block[place + 1 :], frame, remainder)
 
@@ -172,8 +172,9 @@ def _with_their_functions(roots: Sequence[ast.AST]) -> Iterator[ast.AST]:
 
 
 def _sets_a_models_mode(node: ast.expr) -> bool:
-    is_train = isinstance(node, ast.Attribute) and node.attr == "train"
-    return is_train and isinstance(node, ast.Attribute) and bool(_IS_A_MODEL.fullmatch(name_of(node.value)))
+    if not isinstance(node, ast.Attribute) or node.attr != "train":
+        return False
+    return bool(_IS_A_MODEL.fullmatch(name_of(node.value)))
 
 
 def _trains(node: ast.AST) -> bool:

@@ -194,3 +194,30 @@ def test_a_script_that_gets_torch_unseen_is_stopped(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(LoadertuneError, match="in a way that loadertune cannot follow"):
         first_run()
+
+
+RUNS_ITSELF_AGAIN = """\
+import os, sys
+os.setpgrp()
+if os.environ.get("PYTHONHASHSEED") != "0":
+    os.environ["PYTHONHASHSEED"] = "0"
+    os.execv(sys.executable, [sys.executable, *sys.argv])
+assert not sys.flags.hash_randomization
+import torch
+"""
+
+
+@pytest.mark.long
+def test_a_script_that_runs_itself_again_is_followed(tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text(RUNS_ITSELF_AGAIN + TRAINS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    assert first_run().training.batches == 64
+
+
+@pytest.mark.long
+def test_a_script_that_becomes_another_program_is_stopped(tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text("import os\nos.execvp('sleep', ['sleep', '99'])")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(LoadertuneError, match="replaced itself"):
+        first_run()

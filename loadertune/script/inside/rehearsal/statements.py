@@ -30,6 +30,13 @@ class Exit(Exception):
     """The script would end here."""
 
 
+class _Raised(Exit):
+    """The script leaves its loops with an exception of its own, such as `StopTraining`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
 @dataclass(frozen=True)
 class _Jump:
     kind: type[ast.stmt]  # This is ast.Break, ast.Continue or ast.Return.
@@ -67,6 +74,7 @@ class Statements:
             ast.With: self._with,
             ast.Try: self._try,
             ast.Return: self._return,
+            ast.Raise: self._raise,
             ast.Break: lambda node, scope: _Jump(ast.Break),
             ast.Continue: lambda node, scope: _Jump(ast.Continue),
             ast.Global: lambda node, scope: scope.global_names.update(node.names),
@@ -198,15 +206,24 @@ class Statements:
         return self.run(node.body, scope)
 
     def _try(self, node: ast.Try, scope: Scope) -> _Jump | None:
-        """The only exception that a rehearsal knows of is that of an iterator which has run out."""
+        """A rehearsal knows only of an iterator that has run out, and of what the script raises itself."""
         try:
             jump = self.run(node.body, scope) or self.run(node.orelse, scope)
-        except StopIteration:
-            handler = next(filter(_catches_the_end, node.handlers), None)
-            if handler is None:
+        except (StopIteration, _Raised) as error:
+            name = error.name if isinstance(error, _Raised) else "StopIteration"
+            handlers = [handler for handler in node.handlers if _catches(handler, name)]
+            if not handlers:
                 raise
-            jump = self.run(handler.body, scope)
+            jump = self.run(handlers[0].body, scope)
         return self.run(node.finalbody, scope) or jump
+
+    def _raise(self, node: ast.Raise, scope: Scope) -> None:
+        """An error is passed over, since a script that trains does not really come to it."""
+        raised = node.exc.func if isinstance(node.exc, ast.Call) else node.exc
+        name = name_of(raised) if raised else ""
+        is_an_error = name in ("", "Exception") or name.endswith("Error") or name.islower()
+        if not is_an_error and not scope.may_have_returned:
+            raise _Raised(name)
 
     def _return(self, node: ast.Return, scope: Scope) -> _Jump:
         return _Jump(ast.Return, self._expressions.value_of(node.value, scope) if node.value else None)
@@ -236,9 +253,9 @@ def _targets_of(node: ast.stmt) -> Sequence[ast.expr]:
     return [node.target] if isinstance(node, ast.AnnAssign | ast.AugAssign) else ()
 
 
-def _catches_the_end(handler: ast.ExceptHandler) -> bool:
+def _catches(handler: ast.ExceptHandler, name: str) -> bool:
     caught = ast.unparse(handler.type) if handler.type else "Exception"
-    return "StopIteration" in caught or caught in ("Exception", "BaseException")
+    return name in caught or caught in ("Exception", "BaseException")
 
 
 def _variables_on_entry(

@@ -1,0 +1,30 @@
+"""Lets a script put itself in a process group of its own, as some do to end their children later.
+
+A script's process already leads a session, so that Ctrl-C does not reach it. The system then refuses these
+calls, although all that they ask for is so already.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+
+from loadertune.trial import patches
+
+
+def allow_leading_it() -> None:
+    if sys.platform == "win32":
+        return
+    for name in ("setpgrp", "setpgid", "setsid"):
+        replacement = _unless_it_leads(getattr(os, name))
+        patches.replace(os, name, replacement, "since the script already leads its process group")
+
+
+def _unless_it_leads(original: Callable[..., None]) -> Callable[..., None]:
+    leader = os.getpid()
+
+    def call(*processes: int) -> None:
+        is_about_itself = all(process in (0, leader) for process in processes)
+        if os.getpid() != leader or not is_about_itself:
+            original(*processes)
+
+    return call
