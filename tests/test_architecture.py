@@ -62,7 +62,14 @@ LAYERS = {
     },
 }
 # These files belong with their feature, and run beside the user's dataset or inside their script.
-RUN_ELSEWHERE = ("probe.py", "file_guard.py", "diverting.py", "native_writers.py", "cache_watcher.py")
+RUN_ELSEWHERE = (
+    "probe.py",
+    "file_guard.py",
+    "diverting.py",
+    "showing.py",
+    "native_writers.py",
+    "cache_watcher.py",
+)
 # The table of findings collects each feature's rows on first use.
 EXCEPTIONS = {"findings/table.py": {"checks", "frameworks", "remedies"}}
 

@@ -1,8 +1,8 @@
 """Sends a script's writes to stand-ins, by patching Python's own functions, so that the script can go on.
 
-A write is diverted if it would change an older file, or make a new one where the fence refuses that. A new
-log is diverted too, since another job may append to the same one. Python code that then reads such a path,
-or asks whether it exists, gets the stand-in.
+A write is diverted if it would change an older file, or make a new one where the fence refuses that. Without
+a broker a new log is diverted too, since another job's lines in it would go unnoticed. showing.py then sends
+the reads of such a path to its stand-in.
 """
 
 import builtins
@@ -18,13 +18,13 @@ from typing import Any
 
 from loadertune.script.files.ownership import Ownership
 from loadertune.script.files.paths import real_path
-from loadertune.script.files.stand_ins import StandIns
+from loadertune.script.files.showing import Showing
+from loadertune.script.files.view import View
 from loadertune.trial import patches
 
 logger = logging.getLogger(__name__)
 
 _WRITING = os.O_WRONLY | os.O_RDWR
-_PATH_MODULES = ("posixpath", "ntpath", "genericpath")
 
 
 class TooLargeToCopy(PermissionError):
@@ -36,9 +36,10 @@ class Diverter:
         """`report_write` is told of each write to a file of the user's, whether or not it is diverted."""
         self.files = files
         self._report_write = report_write
-        self._stand_ins = StandIns(files.plan.folder)
-        self._names: set[str] = set()  # Comparing only names keeps other reads nearly free.
-        self._entries_seen = 0
+        self.view = View(files.plan.folder, files.journal)
+        self._stand_ins = self.view.stand_ins
+        self._showing = Showing(self.view)
+        self._diverted: set[str] = set()
 
     def install(self) -> None:
         redirect = patches.redirect_everywhere
@@ -50,35 +51,22 @@ class Diverter:
             redirect(os, name, self._rename, diverts)
         for name in ("remove", "unlink", "rmdir"):
             redirect(os, name, self._remove, diverts)
-        for name in ("stat", "listdir", "scandir", "chdir", "listxattr", "getxattr"):
-            if hasattr(os, name):  # Only Linux has the last two.
-                redirect(os, name, self._look, "to show what was diverted")
-        redirect(os, "lstat", self._look_without_following, "to show what was diverted")
+        self._showing.install()
         for name in ("utime", "chmod"):
             redirect(os, name, self._set_metadata, "to keep the times and modes of older files")
 
         accessor = getattr(Path, "_accessor", None)  # Python 3.10's pathlib keeps the real functions there.
         if accessor:
             patches.replace(accessor, "open", io.open, diverts)
-            for name in ("mkdir", "rename", "replace", "unlink", "stat"):
+            for name in ("mkdir", "rename", "replace", "unlink"):
                 patches.replace(accessor, name, getattr(os, name), diverts)
         windows = sys.modules.get("_winapi")
         if windows:
             patches.remove(windows, "CopyFile2", "to make shutil.copy2 use `open`")
 
     def for_reading(self, file: Any) -> Any:
-        """Returns the stand-in if the path has been diverted, and otherwise what it was given."""
-        if not self._names or not isinstance(file, str | os.PathLike):
-            return file
-        if os.path.basename(os.path.normpath(file)) not in self._names:
-            return file
-        path = os.path.realpath(file)
-        place = self._stand_ins.place_of(path)
-        if not os.path.lexists(place):
-            return file
-        # A real folder is mirrored too, as soon as a file in it has a stand-in.
-        is_only_a_mirror = os.path.lexists(path) and os.path.isdir(place)
-        return file if is_only_a_mirror else place
+        """Returns the stand-in if the path has one. It raises if the script has deleted the file."""
+        return self._showing.locate(file)
 
     def for_writing(
         self, file: Any, anew: bool = False, appends: bool = False, is_a_log: bool = False
@@ -90,17 +78,22 @@ class Diverter:
         self._report_write(path, anew)
         if not self.files.needs_guarding(path):
             return file
+        if self.files.plan.brokers(path) and self.view.has_changes():
+            path = self.view.resolve(os.fsdecode(file), follow=True)  # The script may have changed a link.
+            if not self.files.needs_guarding(path):
+                return path
         place = self._place_for(path, anew, appends, is_a_log)
         if place is None:
             self.files.note_a_write(path)
             return file
         self._remember(path)
-        self._names.add(os.path.basename(os.fsdecode(file)))  # A link has a name of its own.
         return place
 
     def _place_for(self, path: str, anew: bool, appends: bool, is_a_log: bool) -> str | None:
         if self._has_a_stand_in(path):
             return self._stand_ins.place_of(path)
+        if self.view.is_removed(path):
+            return self._stand_ins.clear(path)
         if self.files.is_older(path):
             place = self._stand_ins.make(path, anew, appends)
             if place is None:
@@ -109,9 +102,8 @@ class Diverter:
             return place
         if os.path.lexists(path) or not os.path.isdir(os.path.dirname(path)):
             return None
-        # The broker sees another job's writes itself. So there, a list that is built line by line stays real.
-        if self.files.plan.brokers(path) and "log" not in os.path.basename(path).lower():
-            return None
+        if self.files.plan.brokers(path):
+            return None  # The broker makes the new file, and notices if another job writes to it.
         if is_a_log or not self.files.may_create(path):
             return self._stand_ins.make_room_for(path)
         return None
@@ -120,17 +112,10 @@ class Diverter:
         return os.path.isfile(self._stand_ins.place_of(path))
 
     def _remember(self, path: str) -> None:
-        if os.path.basename(path) not in self._names:
-            self._names.add(os.path.basename(path))
-            self.files.journal.add("diverted", path)
+        if path not in self._diverted:
+            self._diverted.add(path)
+            self.view.note_diverted(path)
             logger.debug("Diverted the writes to %s.", path)
-
-    def _learn_what_the_broker_diverted(self) -> None:
-        entries = self.files.journal.entries()
-        for entry in entries[self._entries_seen :]:
-            self._entries_seen += 1
-            if entry.kind == "diverted":
-                self._names.add(os.path.basename(entry.path))
 
     def _open(
         self, open_: Callable[..., Any], /, file: Any, mode: str = "r", *rest: Any, **keywords: Any
@@ -138,8 +123,6 @@ class Diverter:
         if keywords.get("opener"):
             return open_(file, mode, *rest, **keywords)
         if {"w", "a", "x", "+"}.isdisjoint(mode):
-            if self.files.plan.is_brokered and not isinstance(file, int):
-                self._learn_what_the_broker_diverted()
             return open_(self.for_reading(file), mode, *rest, **keywords)
         if "x" in mode and _exists(file):
             return open_(self.for_reading(file), mode, *rest, **keywords)  # This fails, as it should.
@@ -149,7 +132,8 @@ class Diverter:
             target = self.for_writing(file, anew="w" in mode, appends="a" in mode, is_a_log=is_a_log)
         except TooLargeToCopy:
             return open_(file, mode.replace("+", ""), *rest, **keywords)
-        # A variable here could outlive the call, and so delay the closing of a file that the script drops.
+        # The file gets no variable here. Python closes it when the script drops it only if nothing else
+        # refers to it, and a traceback could keep this frame alive.
         return self._followed(target, open_(target, mode, *rest, **keywords))
 
     def _followed(self, file: Any, opened: Any) -> Any:
@@ -161,7 +145,11 @@ class Diverter:
     def _open_descriptor(
         self, open_: Callable[..., int], /, path: Any, flags: int, *rest: Any, **keywords: Any
     ) -> int:
-        if keywords.get("dir_fd") is not None:
+        if not flags & (_WRITING | os.O_CREAT):
+            follow = not flags & getattr(os, "O_NOFOLLOW", 0)
+            place = self._showing.locate(path, follow, keywords.get("dir_fd"))
+            return open_(place, flags, *rest, **keywords)
+        if keywords.get("dir_fd") is not None or self._is_left_to_the_broker(path, flags):
             return open_(path, flags, *rest, **keywords)
         if not flags & _WRITING or (flags & os.O_EXCL and _exists(path)):
             return open_(self.for_reading(path), flags, *rest, **keywords)
@@ -171,28 +159,17 @@ class Diverter:
             flags &= ~(_WRITING | os.O_CREAT)
         return open_(path, flags, *rest, **keywords)
 
-    def _look(self, look: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        if self._names and arguments and keywords.get("dir_fd") is None:
-            return look(self.for_reading(arguments[0]), *arguments[1:], **keywords)
-        return look(*arguments, **keywords)
-
-    def _look_without_following(self, look: Callable[..., Any], /, path: Any, **keywords: Any) -> Any:
-        """`os.path` resolves paths with this, and the guard tells whose a file is. Both need the truth."""
-        if self._names and keywords.get("dir_fd") is None:
-            caller = sys._getframe(1).f_globals
-            needs_the_truth = (
-                caller.get("__name__") in _PATH_MODULES or caller.get("__package__") == __package__
-            )
-            if not needs_the_truth and not os.path.islink(path):
-                path = self.for_reading(path)
-        return look(path, **keywords)
+    def _is_left_to_the_broker(self, file: Any, flags: int) -> bool:
+        """A file that is created only to be read, as a lock is, may be one that the script has deleted."""
+        path = real_path(file)
+        return not flags & _WRITING and path is not None and self.files.plan.brokers(path)
 
     def _guarded(self, file: Any, keywords: dict[str, Any], follow: bool = False) -> str | None:
-        """Returns the real path if it needs guarding, unless the call names it relative to a descriptor."""
+        """Returns the real path if only the guard protects it, and no descriptor is part of its name."""
         if any(keywords.get(name) is not None for name in ("dir_fd", "src_dir_fd", "dst_dir_fd")):
             return None
         path = real_path(file, follow)
-        return path if path and self.files.needs_guarding(path) else None
+        return path if path and self.files.has_only_the_guard(path) else None
 
     def _make_folder(self, make: Callable[..., None], /, path: Any, *rest: Any, **keywords: Any) -> None:
         real = self._guarded(path, keywords)
@@ -204,6 +181,7 @@ class Diverter:
         make(path, *rest, **keywords)
 
     def _remove(self, remove: Callable[..., None], /, path: Any, **keywords: Any) -> None:
+        self._showing.locate(path, follow=False, dir_fd=keywords.get("dir_fd"))  # This raises if it is gone.
         real = self._guarded(path, keywords)
         if real and not os.path.lexists(real):
             path = self.for_reading(path)
@@ -243,14 +221,22 @@ class Diverter:
 
 
 def _exists(file: Any) -> bool:
-    return not isinstance(file, int) and (os.path.exists(file) or os.path.islink(file))
+    if isinstance(file, int):
+        return False
+    return os.path.exists(file) or Path(os.fsdecode(file)).is_symlink()
 
 
 def _copy_and_remove(source: Any, target: Any) -> None:
     """An overlay cannot rename an older folder, and nothing can be renamed into or out of one."""
     if os.path.isdir(source) and not os.path.islink(source):
-        shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
+        if os.path.lexists(target):
+            os.rmdir(target)  # Like a rename, this fails unless the target is an empty folder.
+        shutil.copytree(source, target, symlinks=True)
         shutil.rmtree(source)
+    elif os.path.isdir(target) and not os.path.islink(target):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), target)
     else:
+        if os.path.islink(source) or os.path.islink(target):
+            Path(os.fsdecode(target)).unlink(missing_ok=True)  # A rename replaces a link, and not its target.
         shutil.copy2(source, target, follow_symlinks=False)
         os.remove(source)

@@ -57,6 +57,12 @@ class FileGuard(Listener):
 
     def tick(self) -> None:
         self.files.note_closed_files()
+        view = self._diverter.view
+        if view.has_changes() and view.stuck_on:
+            self.stop(
+                f"go on deleting {view.stuck_on} for ever. loadertune only pretends to delete an older file,"
+                " so programs other than Python still see it"
+            )
 
     def opening(self, file: Any, flags: int) -> None:
         """A write that reaches an older file here has got past the patches."""

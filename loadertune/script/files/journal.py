@@ -21,6 +21,8 @@ Kind = Literal[
     "diverted",  # The write went to a stand-in.
     "refused",  # A change was refused, and the script may have failed over that.
     "spared",  # Its deletion was only pretended.
+    "remade",  # The script has made a folder again, after such a deletion.
+    "stuck",  # Another program keeps repeating such a deletion.
     "removed-folder",  # An older folder was removed, which had no file in it.
     "read",  # The first set-up read it, after making it.
     "missed",  # The first set-up looked for it, before making it.
@@ -107,7 +109,8 @@ class Journal:
     def _move(self, top: Creation, target: str) -> None:
         source = top.path
         moved = [top]
-        if not top.openings:  # It may be a folder.
+        may_be_a_folder = top.openings == 0  # Only a file is ever opened for writing.
+        if may_be_a_folder:
             moved = [creation for path, creation in self._creations.items() if is_inside(path, source)]
         for creation in moved:
             del self._creations[creation.path]

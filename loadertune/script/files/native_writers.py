@@ -28,6 +28,16 @@ _SAVERS = (
     ("pyarrow.feather", "write_feather", 1, "dest"),
     ("pyarrow.parquet", "ParquetWriter.__init__", 1, "where"),
 )
+# Each of these reads a file in native code. Its first argument, of this name, names the file.
+_READERS = (
+    ("torch", "load", "f"),
+    ("torch.jit", "load", "f"),
+    ("safetensors.torch", "load_file", "filename"),
+    ("safetensors.numpy", "load_file", "filename"),
+    ("cv2", "imread", "filename"),
+    ("pyarrow.feather", "read_table", "source"),
+    ("pyarrow.parquet", "read_table", "source"),
+)
 _LARGEST_SHARED_MAP = 256 << 20
 _PURPOSE = "to divert writes to older files"
 
@@ -41,6 +51,8 @@ class NativeWriters:
     def install(self) -> None:
         for library, name, place, keyword in _SAVERS:
             _redirect(library, name, functools.partial(self._save, place, keyword))
+        for library, name, keyword in _READERS:
+            _redirect(library, name, functools.partial(self._read, keyword))
         _redirect("sqlite3", "connect", self._open_sqlite)
         _redirect("h5py", "File.__init__", self._open_hdf5)
         _redirect("soundfile", "SoundFile.__init__", self._open_sound)
@@ -79,9 +91,18 @@ class NativeWriters:
             target = keywords[keyword] = self._for_writing(keywords[keyword], anew=True)
         result = save(*positional, **keywords)
         path = real_path(target)
-        if path and save.__name__ != "__init__":  # What a constructor has opened is still being written.
+        leaves_the_file_open = save.__name__ == "__init__"  # A writer's constructor only begins the file.
+        if path and not leaves_the_file_open:
             self._files.note_finished(path)
         return result
+
+    def _read(self, keyword: str, read: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        positional = list(arguments)
+        if positional:
+            positional[0] = self._diverter.for_reading(positional[0])
+        elif keyword in keywords:
+            keywords[keyword] = self._diverter.for_reading(keywords[keyword])
+        return read(*positional, **keywords)
 
     def _open_sqlite(self, connect: Callable[..., Any], /, database: Any, *rest: Any, **keywords: Any) -> Any:
         path = _writable_database(os.fsdecode(database), is_a_uri=bool(keywords.get("uri")))
@@ -105,9 +126,11 @@ class NativeWriters:
     ) -> None:
         if mode in ("a", "r+") and self._stays_read_only(name):
             mode = "r"
-        if mode in ("r", None):
+        # The modes "x" and "w-" must fail on a file that exists, so such a file gets no stand-in.
+        must_fail = mode in ("x", "w-") and real_path(name) is not None and os.path.exists(name)
+        if mode in ("r", None) or must_fail:
             name = self._diverter.for_reading(name)
-        elif mode in ("a", "r+", "w") or not (real_path(name) and os.path.exists(name)):
+        else:
             name = self._for_writing(name, anew=mode == "w")
         start(file, name, mode, *rest, **keywords)
 

@@ -72,7 +72,9 @@ def has_a_fence(script: Script) -> bool:
     """Returns True if the operating system can keep the script from the user's files."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         run_folders = [os.path.realpath(folder)]
-        if choose(script, run_folders, "Landlock is quicker to try").plan.fence != "none":
+        # Overlays take longest to try, so they are tried only if there is no other fence.
+        without_overlays = choose(script, run_folders, why_no_overlay="they have not been tried")
+        if without_overlays.plan.fence != "none":
             return True
         return choose(script, run_folders).plan.fence != "none"
 
@@ -124,9 +126,11 @@ def _with_mounts(unfenced: Plan, named: list[str]) -> Plan:
     points = mounts.mount_points()
     changeable = [path for path, holds_files in points.items() if holds_files]
     plan = _with_overlays(unfenced, changeable)
-    if all(path in plan.isolated or os.path.isfile(path) for path in changeable):
-        return plan  # A file that is mounted by itself can have no overlay, and is read-only.
-    if "/" not in plan.isolated:
+    # A single file can be a mount too. It can have no overlay, and is read-only instead.
+    uncovered = [path for path in changeable if path not in plan.isolated and not os.path.isfile(path)]
+    if not uncovered:
+        return plan
+    if "/" not in plan.isolated:  # Only root gets an overlay there. Other users get them on likely folders.
         plan = _with_overlays(unfenced, _outermost_of_our_own(_likely_folders(named), list(points)))
     return _with_a_broker_if_allowed(plan)
 

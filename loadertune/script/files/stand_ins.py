@@ -6,6 +6,7 @@ guards of all workers find the same stand-in for a path without asking one anoth
 
 import os
 import shutil
+import stat
 from pathlib import Path
 
 LARGEST_COPY = 1 << 30
@@ -37,11 +38,14 @@ class StandIns:
             Path(place).touch()
         else:
             return None
+        os.chmod(place, stat.S_IMODE(os.lstat(path).st_mode) | stat.S_IWUSR)
         return place
 
-    def replace(self, source: str, older: str) -> None:
-        """Moves a new file onto the stand-in for an older one. They may be on different disks."""
-        place = self.make_room_for(older)
-        if os.path.exists(source):
-            shutil.copyfile(source, place)
-        os.remove(source)
+    def clear(self, path: str) -> str:
+        """Removes the path's stand-in if it has one, and returns the place for the next."""
+        place = self.make_room_for(path)
+        if os.path.isdir(place) and not os.path.islink(place):
+            shutil.rmtree(place)
+        else:
+            Path(place).unlink(missing_ok=True)
+        return place

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
 
+import file_habits
 import protections
 import pytest
 from helpers import contents, linux_only
@@ -91,6 +93,42 @@ def test_a_writable_path_is_written_for_real(name, fenced, folder, monkeypatch):
         run("/bin/sh", "-c", "echo new > old/g.pt; echo new > a.pt")
     assert (folder / "old" / "g.pt").read_text() == "new\n"
     assert (folder / "a.pt").read_text() == "a month"
+
+
+def test_with_a_broker_python_sees_what_it_would_see_without_loadertune(
+    fenced, scratch, tmp_path, monkeypatch
+):
+    project = tmp_path / "project"
+    project.mkdir()
+    monkeypatch.chdir(project)
+    file_habits.make_older_files()
+    copy = shutil.copytree(project, tmp_path / "copy", symlinks=True)
+    before = contents(project)
+    command = [sys.executable, "-B", file_habits.__file__]
+    expected = subprocess.check_output(command, cwd=copy, text=True)
+    with fenced("landlock") as run:
+        done = run(*command, scratch / "1")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == expected.splitlines()
+    assert contents(project) == before
+
+
+def test_a_new_file_that_is_written_through_a_hard_link_is_removed(fenced, folder):
+    before = contents(folder)
+    with fenced("landlock") as run:
+        run(
+            "/bin/sh",
+            "-c",
+            ": > 1.pt; ln 1.pt last.pt; : > last.pt; ln 1.pt best.pt; rm last.pt; : > best.pt",
+        )
+    assert contents(folder) == before
+
+
+def test_a_hard_link_that_another_process_replaced_is_kept(fenced, folder):
+    with fenced("landlock") as run:
+        run("/bin/sh", "-c", "mkdir out; : > out/1.pt; ln out/1.pt out/last.pt")
+        replace(folder / "out" / "last.pt")
+    assert contents(folder / "out") == {folder / "out" / "last.pt": b"theirs"}
 
 
 def append(path):

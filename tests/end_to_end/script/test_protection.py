@@ -37,6 +37,7 @@ pathlib.Path("b.csv").touch()
 pathlib.Path("b.csv").write_text("new")
 assert open("b.csv").read() == "new"
 torch.save(1, f="a.pt")
+assert torch.load("a.pt", mmap=True) == 1
 torch.save(1, "new.pt")
 for _ in range(2):
     shutil.copy2("new.pt", "my runs/c.pt")
@@ -164,11 +165,20 @@ if __name__ == "__main__":
 @pytest.mark.long
 def test_a_failure_over_a_refused_change_is_called_ours(folder):
     protections.require("landlock")
-    before = script(folder, "os.rename('old', 'older')")
+    before = script(folder, "os.remove('a.pt'); os.mkdir('a.pt')")
     done = cli("run", "train.py", prefix=protections.WITHOUT_NAMESPACES)
     said = " ".join(done.stderr.split())
-    assert "the cause is loadertune's: it did not let the script change old." in said
+    assert "the cause is loadertune's: it did not let the script change a.pt." in said
     assert "LOADERTUNE_WRITABLE" in said
+    assert contents(folder) == before
+
+
+@pytest.mark.long
+def test_a_program_that_waits_for_a_pretended_deletion_is_stopped(folder, monkeypatch):
+    protections.use("landlock", monkeypatch)
+    before = script(folder, "os.system('while [ -e a.pt ]; do rm a.pt; done')")
+    with pytest.raises(LoadertuneError, match="loadertune only pretends to delete"):
+        first_run()
     assert contents(folder) == before
 
 

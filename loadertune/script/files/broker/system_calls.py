@@ -70,6 +70,7 @@ _NOTIFICATION = struct.Struct("=QIIiIQ6Q")
 _CONTINUE = 1
 _WAKE_ON_THE_SAME_CORE = 1
 _LONGEST_PATH = 4096
+_STREAMS = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
 
 
 def _signatures_by_number() -> dict[int, Signature]:
@@ -144,14 +145,18 @@ class Call:
         finally:
             os.close(memory)
 
+    def umask(self) -> int:
+        return umask_of(self.thread)
+
     def text_at(self, address: int) -> str:
         text, _, _ = self.read(address, _LONGEST_PATH).partition(b"\0")
         return os.fsdecode(text)
 
     def absolute_path(self, folder: int, address: int) -> str:
         name = self.text_at(address) if address else ""
-        open_file = re.fullmatch(r"/proc/self/fd/(\d+)", name)
-        if open_file and self.action != "open":  # The C library names an open file so to change its mode.
+        name = _STREAMS.get(name, name)
+        open_file = re.fullmatch(r"/(?:proc/self|dev)/fd/(\d+)", name)
+        if open_file:  # This names a file that the caller has open, as in `> /dev/stderr`.
             folder, name = int(open_file[1]), ""
         if name.startswith("/"):
             return name
@@ -163,6 +168,12 @@ class Call:
         if not name and descriptor == CURRENT_FOLDER:
             raise FileNotFoundError(name)
         return os.path.join(start, name) if name else start
+
+
+def umask_of(thread: int) -> int:
+    with open(f"/proc/{thread}/status", "rb") as status:
+        line = next(line for line in status if line.startswith(b"Umask:"))
+    return int(line.split()[1], 8)
 
 
 class PausedCalls:

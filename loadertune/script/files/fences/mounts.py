@@ -103,7 +103,8 @@ def _mount_overlays(plan: Plan) -> list[str]:
         elif innermost(path, overlaid) or path in plan.writable:
             with contextlib.suppress(FileNotFoundError):  # A server may just have removed its socket.
                 libc.call("mount", handle, path, None, _BIND | _RECURSIVE, None)
-        if path == "/" and overlaid:
+        root_has_just_got_an_overlay = path == "/" and path in overlaid
+        if root_has_just_got_an_overlay:
             _enter_the_new_root(handles["/proc"])
     return [folder for folder in plan.isolated if folder not in overlaid]
 
