@@ -9,13 +9,15 @@ from unittest import mock
 
 import pytest
 
-from loadertune.script.inside import loops
+from loadertune.script.inside import loops, outlook
+from loadertune.script.inside.changes import sample_reads, training_code
 from loadertune.script.inside.first_run import FindLoader
 from loadertune.script.inside.host import ScriptHost
 from loadertune.script.inside.instruments import Instruments
 from loadertune.script.inside.runner import ScriptRunner
 from loadertune.script.inside.stops import Stop
 from loadertune.target import Script
+from loadertune.trial.changes.blocks import users_modules
 
 HEAD = """\
 import argparse, itertools, sys, time, torch
@@ -63,7 +65,13 @@ def follow(body, folder, **fields):
     def stack_of_the_script():
         return list(itertools.takewhile(lambda entry: entry[0].f_code is not follow.__code__, whole_stack()))
 
+    def modules_of_the_script():
+        """The tests' own modules would count as the user's too."""
+        return {file: variables for file, variables in users_modules().items() if file == str(path)}
+
     with pytest.MonkeyPatch.context() as patch:
+        for module in (outlook, sample_reads, training_code):
+            patch.setattr(module, "users_modules", modules_of_the_script)
         patch.chdir(folder)
         patch.setattr(loops, "current_stack", stack_of_the_script)
         host = UnguardedHost(Script("train.py", **fields))

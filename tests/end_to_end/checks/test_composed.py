@@ -26,6 +26,7 @@ def case(source, seed):
 
 
 @pytest.mark.parametrize(("source", "wrappers"), [case(source, n) for source in SOURCES for n in range(3)])
+@pytest.mark.usefixtures("quick_starts")
 def test_just_the_unsafe_settings_are_ruled_out(source, wrappers):
     fault = SOURCES[source][1]
     with live(f"composed:composed{(source, *wrappers)}", contexts=("fork",)) as run:
@@ -49,6 +50,7 @@ def test_just_the_unsafe_settings_are_ruled_out(source, wrappers):
         pytest.param("no_rare_part", set(), marks=pytest.mark.long),
     ],
 )
+@pytest.mark.usefixtures("quick_starts")
 def test_one_unsafe_part_among_hundreds_is_found(factory, expected):
     several = Settings(2, "fork")
     with live(f"rare_parts:{factory}", contexts=("fork",)) as run:

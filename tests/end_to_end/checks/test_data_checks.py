@@ -128,11 +128,13 @@ def test_a_pool_that_hangs_under_fork_moves_on_to_another_start_method():
         assert run.allows(Settings(4, "forkserver", True))
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_stream_that_batches_for_itself_is_compared_by_rows():
     with live("disguised:BatchesItself", batch_size=None, contexts=("fork",)) as run:
         assert surveyed(run) == []
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_two_builds_that_differ_are_no_alarm():
     with live("disguised:OtherEveryBuild", contexts=("fork",)) as run:
         surveyed(run)

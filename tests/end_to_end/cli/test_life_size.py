@@ -20,6 +20,7 @@ FORK = {"contexts": ("fork",)}
 TWO = Settings(2, "fork")
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_slow_batch_is_priced_from_a_few_samples_and_split():
     with live("life_size:Clips", batch_size=128, **FORK) as run:
         calibration = run.calibrate()
@@ -28,12 +29,14 @@ def test_a_slow_batch_is_priced_from_a_few_samples_and_split():
     assert cost.seconds >= cost.storage_wait > 0.8 * 128 * 0.08 > 10 * cost.cpu
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_streams_warm_up_and_its_shards_are_found():
     with live("life_size:ShuffledShards(shards=12, buffer=300)", **FORK) as run:
         run.calibrate()
         assert (run.log.workload.shards, run.runner.forecast.model.costs.warm_up > 1) == (12, True)
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_checked_settings_are_recommended_before_any_trial_and_unchecked_ones_never():
     with live("life_size:Clips", batch_size=128, step_time=0.4, **FORK) as run:
         run.calibrate()
@@ -45,6 +48,7 @@ def test_checked_settings_are_recommended_before_any_trial_and_unchecked_ones_ne
         assert run.runner.forecast.estimate(chosen).predicted
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_cache_on_disk_is_noticed_and_trials_read_cold(tmp_path):
     with live(f"sized:Files({str(tmp_path)!r})", epochs=3, **FORK) as run:
         run.calibrate()
@@ -55,6 +59,7 @@ def test_a_cache_on_disk_is_noticed_and_trials_read_cold(tmp_path):
             assert run.runner.forecast.measured[settings].projected_seconds > 60 / 2 * 0.9
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_cache_in_each_process_is_not_taken_for_a_shared_one():
     with live("workloads:Cached", **FORK) as run:
         run.calibrate()
@@ -70,6 +75,7 @@ def test_no_trial_in_any_process_reads_what_another_has_read(tmp_path):
     assert len(read) == len(set(read)) > 3 * 32
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_samplers_cost_is_measured_once_and_kept_out_of_trials():
     with live("sized:slow_sampler", epochs=4, **FORK) as run:
         run.measure(Settings(), "search")
@@ -81,6 +87,7 @@ def test_a_samplers_cost_is_measured_once_and_kept_out_of_trials():
         assert run.runner.forecast.measured[Settings()].projected_seconds > 4
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_samplers_cost_for_each_batch_is_a_floor_that_no_worker_lowers():
     with live("sized:slow_batches", epochs=1, **FORK) as run:
         run.calibrate()
@@ -89,6 +96,7 @@ def test_a_samplers_cost_for_each_batch_is_a_floor_that_no_worker_lowers():
         assert run.runner.forecast.measured[Settings(8, "fork")].projected_seconds >= 1000 * 0.03
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_data_sorted_by_length_is_priced_from_all_over_the_epoch():
     with live("sized:SortedByLength", shuffle=False, **FORK) as run:
         run.calibrate()
@@ -112,6 +120,7 @@ def test_costly_workers_are_started_once_and_lent_to_smaller_loaders(monkeypatch
     assert trials[1].epochs[0].seconds >= trials[1].epochs[0].batches * 32 * 0.005  # one worker made them all
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_long_step_is_not_slept_through():
     with live("workloads:Remote(256)", step_time=30, epochs=1, **FORK) as run:
         run.calibrate()
@@ -128,6 +137,7 @@ def test_a_stream_cut_short_is_not_blamed_for_its_shutdown():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="needs in_order")
+@pytest.mark.usefixtures("quick_starts")
 def test_a_trial_is_in_order_unless_its_settings_say_otherwise():
     with live("sized:out_of_order", epochs=1, **FORK) as run:
         assert not run.log.workload.baseline.in_order

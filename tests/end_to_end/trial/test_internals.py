@@ -21,6 +21,7 @@ class Custom(DataLoader):
 
 @linux_only
 @pytest.mark.parametrize("end", [internals.shut_down, internals.abandon])
+@pytest.mark.usefixtures("quick_starts")
 def test_a_subclass_is_reconfigured_and_ended(end):
     original = Custom(range(8), extra="kept")
     keywords = {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": True}

@@ -23,18 +23,21 @@ def test_a_trial_times_its_parts_apart_and_reads_its_usage():
 
 
 @pytest.mark.parametrize(("target", "options"), [("disguised:Huge(10**9)", {}), ("hazards:Endless", {})])
+@pytest.mark.usefixtures("quick_starts")
 def test_a_long_epoch_is_sampled_in_whole_waves(target, options):
     with live(target, budget=20, **options) as run:
         first = run.measure(THREE, "search").epochs[0]
         assert (first.complete, first.batches % 3) == (False, 0)
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_run_cut_short_is_timed_as_a_whole_epoch():
     with live("hazards:Endless", batches=5, epochs=1) as run:
         (epoch,) = run.measure(TWO, "search").epochs
         assert (epoch.batches, epoch.complete) == (5, True)
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_forked_workers_never_inherit_an_in_process_read():
     with live("hazards:LazyHandle", batches=2) as run:
         run.measure(Settings(), "search")

@@ -1,4 +1,5 @@
 import functools
+import sys
 
 import pytest
 from dataset_generator import fork_server
@@ -12,7 +13,8 @@ def server_of_trial_processes():
 
 
 @pytest.fixture
-def quick_starts(server_of_trial_processes, monkeypatch):
+def quick_starts(request, monkeypatch):
     """Forks trial processes from one that has imported torch, which saves seconds for each."""
-    start_process = functools.partial(fork_server.ForkedProcess, server_of_trial_processes)
-    monkeypatch.setattr("subprocess.Popen", start_process)
+    if sys.platform == "linux":
+        server = request.getfixturevalue("server_of_trial_processes")
+        monkeypatch.setattr("subprocess.Popen", functools.partial(fork_server.ForkedProcess, server))
