@@ -1,23 +1,20 @@
 """The screen, comparisons and the page, from recorded results."""
 
 import io
-import shutil
 import sys
 from dataclasses import replace
 
 import pytest
-from recorded_results import LINUX, MAC, compared, recommending
+from recorded_results import LINUX, MAC, NASTY, compared, nasty, recommending
 from rich.console import Console
 
 from loadertune.privacy import arguments_hash, public_name
 from loadertune.remedies import REMEDIES
-from loadertune.report import layout, page
+from loadertune.report import layout
 from loadertune.report.markdown import render as as_markdown
 from loadertune.report.screen import print_comparison, print_result
 from loadertune.results import Ban, Finding, Settings
 from loadertune.target import parse_target
-
-NASTY = "<img src=x onerror=alert(1)>[red]|$x^$\x1b[2J"
 
 
 def screen(show, thing):
@@ -100,13 +97,6 @@ def test_it_warns_when_only_a_hidden_argument_differs():
     assert "arguments" in compared(a=of("train"), b=of("val")).warnings[0]
 
 
-def nasty():
-    workload, machine = replace(MAC.workload, target=NASTY), replace(MAC.machine, torch=NASTY)
-    return replace(
-        MAC, workload=workload, machine=machine, findings=(Finding(NASTY, NASTY, "problem", NASTY),)
-    )
-
-
 def test_names_stay_text_in_the_terminal_and_in_markdown():
     comparison = compared(linux=LINUX, **{NASTY: nasty()})
     for text in (screen(print_result, nasty()), screen(print_comparison, comparison)):
@@ -117,37 +107,3 @@ def test_names_stay_text_in_the_terminal_and_in_markdown():
     assert {line.replace("\\|", "").count("|") for line in markdown.splitlines() if line.startswith("|")} == {
         4
     }
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_pages_in_a_browser(tmp_path):
-    from playwright.sync_api import expect, sync_playwright
-
-    comparison = compared(linux=LINUX, **{NASTY: nasty()})
-    pages = [
-        (page.of_result(nasty()), MAC.recommendation.snippet),
-        (page.of_comparison(comparison), comparison.snippet),
-    ]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        for html, snippet in pages:
-            (tmp_path / "page.html").write_text(html, encoding="utf-8")
-            inks = set()
-            for width, scheme in ((1200, "light"), (360, "dark")):
-                tab = browser.new_page(
-                    viewport={"width": width, "height": 800},
-                    color_scheme=scheme,
-                    permissions=["clipboard-read", "clipboard-write"],
-                )
-                requests = []
-                tab.on("request", lambda request, seen=requests: seen.append(request.url))
-                tab.goto((tmp_path / "page.html").as_uri())
-                assert (len(requests), tab.locator("img").count()) == (1, 0)
-                assert "<img src=x" in tab.locator("h1").inner_text()
-                assert tab.evaluate("document.documentElement.scrollWidth") <= width
-                inks.add(tab.locator("svg text").first.evaluate("text => getComputedStyle(text).fill"))
-                tab.click("button")
-                expect(tab.locator("button")).to_have_text("Copied")
-                assert tab.evaluate("navigator.clipboard.readText()") == snippet
-            assert len(inks) == 2
-        browser.close()

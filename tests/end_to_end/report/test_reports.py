@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 from helpers import FIXTURES, cli, linux_only, run_pasted
-from recorded_results import LINUX, MAC, compared, recommending
+from recorded_results import LINUX, MAC, NASTY, compared, nasty, recommending
 
-from loadertune.report import files
+from loadertune.report import files, page
 from loadertune.results import Settings
 
 
@@ -31,3 +31,37 @@ def test_the_page_never_overwrites_the_result(tmp_path):
     path = shutil.copy(FIXTURES / "result-1.json", tmp_path)
     assert cli("show", path, "--html", path).returncode == 2
     assert files.load(Path(path)) == LINUX
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_pages_in_a_browser(tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    comparison = compared(linux=LINUX, **{NASTY: nasty()})
+    pages = [
+        (page.of_result(nasty()), MAC.recommendation.snippet),
+        (page.of_comparison(comparison), comparison.snippet),
+    ]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for html, snippet in pages:
+            (tmp_path / "page.html").write_text(html, encoding="utf-8")
+            inks = set()
+            for width, scheme in ((1200, "light"), (360, "dark")):
+                tab = browser.new_page(
+                    viewport={"width": width, "height": 800},
+                    color_scheme=scheme,
+                    permissions=["clipboard-read", "clipboard-write"],
+                )
+                requests = []
+                tab.on("request", lambda request, seen=requests: seen.append(request.url))
+                tab.goto((tmp_path / "page.html").as_uri())
+                assert (len(requests), tab.locator("img").count()) == (1, 0)
+                assert "<img src=x" in tab.locator("h1").inner_text()
+                assert tab.evaluate("document.documentElement.scrollWidth") <= width
+                inks.add(tab.locator("svg text").first.evaluate("text => getComputedStyle(text).fill"))
+                tab.click("button")
+                expect(tab.locator("button")).to_have_text("Copied")
+                assert tab.evaluate("navigator.clipboard.readText()") == snippet
+            assert len(inks) == 2
+        browser.close()
