@@ -20,6 +20,7 @@ _LONGEST_WINDOW = 1.5
 _PAUSES_TO_MEET = 60
 _COSTLY_WAVE_SECONDS = 1.0  # Waves that take longer than this are counted out beforehand.
 _SHORTEST_STEP_SECONDS = 0.05
+_SHORTEST_STEP_SECONDS_ALONE = 0.002
 _SMALL_FETCH_SECONDS = 0.1
 _SMALL_WAVES = 4
 
@@ -78,10 +79,10 @@ def _shortened_step(settings: Settings, forecast: Forecast) -> float:
     if pace.pauses:
         return step_seconds
     if settings.num_workers > 0:
-        supply_seconds = pace.supply_seconds
-    else:
-        supply_seconds = forecast.model.costs_with(settings).cold.seconds
-    return min(step_seconds, max(_SHORTEST_STEP_SECONDS, 2 * supply_seconds))
+        return min(step_seconds, max(_SHORTEST_STEP_SECONDS, 2 * pace.supply_seconds))
+    # Without workers, a longer step would only leave time for fewer batches, and so miss the rare slow ones.
+    loading_seconds = forecast.model.costs_with(settings).cold.seconds
+    return min(step_seconds, max(_SHORTEST_STEP_SECONDS_ALONE, 2 * loading_seconds))
 
 
 def _affordable_waves(wave_seconds: float, settings: Settings, workload: Workload) -> int:
