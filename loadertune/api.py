@@ -93,6 +93,7 @@ def tune(
     remedies: bool = True,
     wrap: bool = False,
     cache: str | int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
     out_of_order: bool = False,
     allow: str | Sequence[str] = (),
     study: str | os.PathLike[str] | None = None,

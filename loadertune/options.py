@@ -1,5 +1,6 @@
 """A tuning's options. Each is declared here once: the command line and `tune()` both read this class."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -59,6 +60,29 @@ def _memory(value: Any, flag: str) -> int:
     if not (size := parse_size(value, flag)):
         raise LoadertuneError(f"{flag} must be more than zero, such as 8GB.")
     return size
+
+
+def _cache_folder(value: Any, flag: str) -> str:
+    """Returns the folder as the snippet names it, which is without the user's own home."""
+    if not os.fspath(value):
+        raise LoadertuneError(f"{flag} needs a folder, such as /scratch/cache.")
+    folder = Path(os.path.abspath(os.path.expanduser(value)))
+    existing = nearest_existing(folder)
+    if not os.path.isdir(existing):
+        raise LoadertuneError(f"{flag} needs a folder, and {existing} is a file.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise LoadertuneError(f"{flag} needs a folder that you may write to, and {existing} is not one.")
+    home = os.path.expanduser("~")
+    if folder.is_relative_to(home) and home != os.sep:
+        return str("~" / folder.relative_to(home))
+    return str(folder)
+
+
+def nearest_existing(path: Path) -> Path:
+    """Returns the path itself, or else the nearest folder above it that exists."""
+    while not os.path.exists(path) and path != path.parent:
+        path = path.parent
+    return path
 
 
 def _device(value: Any, flag: str) -> str:
@@ -124,7 +148,10 @@ class Options:
     remedies: bool = _switch(True, SEARCH, "Keywords only, no set-up lines.")
     wrap: bool = _switch(False, SEARCH, "Also try threads and other wrappers.")
     cache: int | None = _option(
-        None, _memory, SEARCH, "SIZE", "Also try keeping samples in this much memory."
+        None, _memory, SEARCH, "SIZE", "Also try keeping decoded data, in this much room."
+    )
+    cache_dir: str | None = _option(
+        None, _cache_folder, SEARCH, "FOLDER", "Keep that cache on a local disk, not in memory."
     )
     out_of_order: bool = _switch(False, SEARCH, "Also try in_order=False.")
     allow: tuple[str, ...] = _option(
@@ -159,6 +186,8 @@ def parse_options(target: str | Source, workers: int | None = None, **given: Any
     if workers is not None:
         parsed["workers"] = count(0)(workers, "--workers")
     options = Options(parse_target(target) if isinstance(target, str) else target, **parsed)
+    if options.cache_dir is not None and options.cache is None:
+        raise LoadertuneError("--cache-dir needs a size too. Add one, such as --cache 100GB.")
     if (options.wrap or options.cache) and not options.remedies:
         raise LoadertuneError(
             "--wrap and --cache add code, and --no-remedies searches keywords only. Drop one."

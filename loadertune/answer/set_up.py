@@ -32,7 +32,8 @@ def codes_of(settings: Settings, workload: Workload) -> list[Code]:
     codes = []
     for remedy in used:
         codes += with_their_needs(remedy.code(settings, workload))
-    if any(remedy.flag and remedy.changes == "loading" for remedy in used):
+    wrappers = [remedy for remedy in used if remedy.flag and remedy.changes == "loading"]
+    if not all(wrapper.suits_any_dataset for wrapper in wrappers):
         codes += guard_for(workload)
     if not any(code.in_worker for code in codes):
         return codes

@@ -32,8 +32,11 @@ def snippet_as_module(settings: Settings, workload: Workload) -> str:
 
 
 def snippet_for_trials(settings: Settings, workload: Workload) -> str:
-    """Trials build the DataLoader themselves, so they take its own keywords and not a framework's."""
-    plain = unguarded(workload).accepting_only(()).but(framework=None, pins_untimed=False)
+    """Trials build the DataLoader themselves, so they take its own keywords and not a framework's.
+
+    Their cache is in memory. One in the user's folder would be warm in the next trial, and would outlast us.
+    """
+    plain = unguarded(workload).accepting_only(()).but(framework=None, pins_untimed=False, cache_dir=None)
     return snippet_as_module(settings, plain)
 
 

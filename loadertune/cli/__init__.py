@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from loadertune.cli import adopting, checking, handoff, results, selfcheck, tuning
+from loadertune.cli import adopting, checking, decorator, handoff, results, selfcheck, tuning
 from loadertune.errors import LoadertuneError
 from loadertune.report import terminal
 from loadertune.version import VERSION
@@ -37,6 +37,7 @@ app.command(rich_help_panel="Measure")(handoff.handoff)
 app.command(rich_help_panel="Measure")(selfcheck.selfcheck)
 app.command("exec", rich_help_panel="Use the answer", context_settings=_THEN_THE_SCRIPTS)(adopting.execute)
 app.command(rich_help_panel="Use the answer")(adopting.apply)
+app.command(rich_help_panel="Use the answer")(decorator.decorator)
 app.command(rich_help_panel="Read saved results")(results.show)
 app.command(rich_help_panel="Read saved results")(results.compare)
 

@@ -11,11 +11,15 @@ This module lists the remedies, and answers questions about those that a `Settin
 
 import functools
 import sys
+from collections.abc import Iterator
 
 from loadertune.remedies.all_cores import AllCores
 from loadertune.remedies.base import Remedy
 from loadertune.remedies.batched_indexing import BatchedIndexing
 from loadertune.remedies.by_value import ByValue
+from loadertune.remedies.byte_table import ByteTable
+from loadertune.remedies.caching.base import Cache
+from loadertune.remedies.decoder_cache import DecoderCache
 from loadertune.remedies.guard import GuardTraits
 from loadertune.remedies.kept_memory import KeptMemory
 from loadertune.remedies.one_thread import OneThread
@@ -28,7 +32,7 @@ from loadertune.remedies.reused_buffers import ReusedBuffers
 from loadertune.remedies.sample_cache import SampleCache
 from loadertune.remedies.threads import Threads
 from loadertune.remedies.wrappers import ProbedWrapper
-from loadertune.results import Settings, Workload
+from loadertune.results import Estimate, Finding, Settings, Workload
 from loadertune.results.codec import decode
 
 # Their code runs in this order, so the last wrapper is the outermost.
@@ -45,6 +49,8 @@ _ALL: tuple[Remedy, ...] = (
     ReusedBuffers(),
     BatchedIndexing(),
     SampleCache(),
+    DecoderCache(),
+    ByteTable(),
     *Threads.of_every_count(),
     ParallelStart(),
 )
@@ -96,6 +102,23 @@ def changes_the_training_process(settings: Settings) -> bool:
     if settings.num_workers > 0:
         return False
     return any(remedy.changes_the_process for remedy in used_by(settings))
+
+
+def cache_of(settings: Settings) -> Remedy | None:
+    """Returns the one remedy of these settings that keeps something in the store, if they have one."""
+    for remedy in used_by(settings):
+        if isinstance(remedy, Cache):
+            return remedy
+    return None
+
+
+def advice(answer: Estimate, workload: Workload) -> Iterator[Finding]:
+    """Yields the caches' advice, except where another cache could do that work for the user."""
+    caches = [remedy for remedy in _ALL if isinstance(remedy, Cache)]
+    for cache in caches:
+        others = [other for other in caches if other is not cache]
+        if all(other.objection(workload) for other in others):
+            yield from cache.advice(workload, answer, is_used=cache is cache_of(answer.settings))
 
 
 def warm_share(settings: Settings, workload: Workload) -> float:
@@ -174,6 +197,8 @@ def why_unusable(remedy: Remedy, settings: Settings, workload: Workload, platfor
 def _why_not_offered(remedy: Remedy, settings: Settings, workload: Workload) -> str | None:
     if remedy.flag is not None and not remedy.flag.is_given(workload):
         return "the option that allows it was not given"
+    if isinstance(remedy, Cache) and cache_of(settings) not in (None, remedy):
+        return "the settings have another cache"
     if isinstance(remedy, ProbedWrapper):
         for other in PROBED_WRAPPERS:
             if other.parameter != remedy.parameter and other.excludes_other_wrappers(workload):

@@ -10,7 +10,7 @@ from typing import Literal, Protocol
 from loadertune.remedies.code import Code, printed_code
 from loadertune.remedies.costs import Costs, Sharing, StartCost
 from loadertune.remedies.flags import Flag
-from loadertune.results import Finding, FindingKind, Settings, Trial, Workload
+from loadertune.results import Estimate, Finding, FindingKind, Settings, Trial, Workload
 
 
 class Remedy(Protocol):
@@ -106,6 +106,10 @@ class Remedy(Protocol):
         """Returns the costs of a batch with the remedy, given those without it."""
         return costs
 
+    def wanted_bytes(self, workload: Workload) -> int:
+        """Returns the room in which it could keep all that it wants to. A hint gives `flag` that size."""
+        return 0
+
     def warm_share(self, workload: Workload) -> float:
         """Returns the fraction of a later epoch's samples that it serves at the price of `Costs.warm`."""
         return 0.0
@@ -123,6 +127,9 @@ class Remedy(Protocol):
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
         """Returns the code to print. By default, that is printed.py in the remedy's folder."""
         return [printed_code(type(self).__module__)]
+
+    suits_any_dataset: bool = False
+    """If False, a wrapper is printed with a guard that keeps it off any dataset that was not checked."""
 
     libraries: tuple[str, ...] = ()
     """Those of these modules that the dataset imports are put in `workload.thread_controls`, for `code`."""
@@ -143,11 +150,15 @@ class Remedy(Protocol):
     may_cause: tuple[str, ...] = ()
     """It is blamed for findings with these codes, as well as for changed values."""
 
-    # 6. What should the user know? The result asks this once, if the remedy is part of the answer.
+    # 6. What should the user know? The result asks this once.
 
     kinds: tuple[FindingKind, ...] = ()
     """These rows of the table of findings are declared in its folder, because only its notes use them."""
 
     def notes(self, workload: Workload) -> Iterable[Finding]:
-        """Returns the notes to show beside the answer."""
+        """Returns the notes to show beside an answer that has the remedy."""
+        return ()
+
+    def advice(self, workload: Workload, answer: Estimate, is_used: bool) -> Iterable[Finding]:
+        """Returns what the user could do by hand. `is_used` is True if the answer has the remedy."""
         return ()

@@ -20,6 +20,10 @@ class Code:
     guard: str = ""  # the lines that wrap_dataset begins with
     needs: tuple["Code", ...] = ()  # printed before it
 
+    def wrapped_by(self, expression: str) -> "Code":
+        """Returns this code with the expression that `wrap_dataset` is to return."""
+        return replace(self, wrapping=expression)
+
     def with_arguments(self, **numbers: int) -> "Code":
         """Gives the keyword arguments of its calls other values."""
 

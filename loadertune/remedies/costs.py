@@ -86,5 +86,5 @@ class Sharing:
     shares_imports: bool = False  # True if workers share their imports, though the context is not fork.
     kept_bytes: int = 0  # Private memory that is freed, but not given back to the system.
     pooled_bytes: int = 0  # Shared memory that the queued batches use in place of their own.
-    reserved_bytes: int = 0  # Shared memory that is held for the whole run, beside that of the batches.
+    reserved_bytes: int = 0  # This rank's share of the memory that a cache holds for the whole run.
     descriptors: int = 0  # Further open files in the training process.

@@ -5,25 +5,32 @@ option that they did not give would gain, we predict the run as if they had give
 says how its option shows in the `Workload`.
 """
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from loadertune.results import Workload
 
 
+class Room(NamedTuple):
+    """The bytes that a remedy may fill."""
+
+    memory: int
+    disk: int | None = None  # This is known only if the user named a folder for a cache.
+
+
 class Flag(Protocol):
-    """An option that some remedies need. `spare_bytes` is the memory that a remedy may fill."""
+    """An option that some remedies need."""
 
     def is_given(self, workload: Workload) -> bool:
         """Returns True if the user gave the option."""
 
-    def facts_if_given(self, spare_bytes: int) -> dict[str, Any]:
+    def facts_if_given(self, room: Room) -> dict[str, Any]:
         """Returns the fields that the workload would have if the user gave it, with a generous value."""
 
-    def facts_within(self, workload: Workload, spare_bytes: int) -> dict[str, Any]:
+    def facts_within(self, workload: Workload, room: Room) -> dict[str, Any]:
         """Returns the fields of the workload that must change for the option's value to fit this machine."""
         return {}
 
-    def as_typed(self, workload: Workload) -> str:
+    def as_typed(self, workload: Workload, wanted_bytes: int) -> str:
         """Returns the option as the user should type it for this workload, with its value if it takes one."""
 
 
@@ -31,10 +38,10 @@ class _WrapFlag(Flag):
     def is_given(self, workload: Workload) -> bool:
         return workload.wraps
 
-    def facts_if_given(self, spare_bytes: int) -> dict[str, Any]:
+    def facts_if_given(self, room: Room) -> dict[str, Any]:
         return {"wraps": True}
 
-    def as_typed(self, workload: Workload) -> str:
+    def as_typed(self, workload: Workload, wanted_bytes: int) -> str:
         return "--wrap"
 
 

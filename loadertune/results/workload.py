@@ -232,7 +232,9 @@ class Workload:
     lightning: LightningPackage | None = None  # A remedy must keep this package's seeding of workers.
     interactive: bool = False  # True in a notebook, which workers cannot import.
     wraps: bool = False  # True if the user is willing to wrap the dataset.
-    cache_bytes: int = 0  # The memory that the user allows a remedy to fill.
+    cache_bytes: int = 0  # The room that the user allows a remedy to fill.
+    cache_dir: str | None = None  # The folder that has that room, if it is not in memory.
+    machines: int = 1  # The ranks are spread over this many machines, each with a cache of its own.
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batches < 1:

@@ -6,11 +6,16 @@ they had, and name the option that would pay.
 """
 
 import logging
+import os
+import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 from loadertune import remedies
 from loadertune.findings.notes import TRY_A_WRAPPER, WRAPPER_RULED_OUT
+from loadertune.options import nearest_existing
 from loadertune.protocol.messages import Inspect, Waits
+from loadertune.remedies.flags import Room
 from loadertune.results import Estimate, Finding, Settings, Workload
 from loadertune.search.choice import fastest
 from loadertune.search.planning.candidates import Candidates
@@ -25,7 +30,10 @@ _PASS_SECONDS = 0.05  # One pass over the watched samples should take about this
 _PASSES = 12  # The probes make about this many passes in all.
 _FEWEST_SAMPLES = 4
 _MOST_SAMPLES = 64
-_LONGEST_GLANCE = 2.0  # No more seconds than this are spent only to say whether an option would pay.
+_USUAL_GLANCE = (
+    2.0  # A look that only says whether an option would pay reads fewer samples to take this long,
+)
+_LONGEST_GLANCE = 6.0  # and is not taken if one sample would need more seconds than this.
 _WORTH_A_HINT = 1.3  # An option is named if it would make the run this many times faster,
 _LEAST_SAVED_SECONDS = 0.1  # and would save this much more.
 _SPARE_SHARE = 0.5  # A remedy may fill this share of the memory that is free.
@@ -45,6 +53,8 @@ def inspect(tuning: LoaderTuning) -> None:
     seconds_a_sample = runner.forecast.model.costs.cold.seconds / workload.batch_samples
     samples = int(_PASS_SECONDS / seconds_a_sample)
     samples = max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, samples))
+    if not workload.wraps:
+        samples = max(1, min(samples, int(_USUAL_GLANCE / (_PASSES * seconds_a_sample))))
     seconds = _PASSES * samples * seconds_a_sample + tuning.pool.seconds_to_look
     if workload.wraps:
         has_time = runner.budget.could_fit(seconds)
@@ -60,9 +70,9 @@ def inspect(tuning: LoaderTuning) -> None:
     request = Inspect(samples, is_thorough=workload.wraps, whole_seconds=max(runner.budget.left, 0.0) / 3)
     batch_seconds = runner.waits(Settings()).batch_seconds or 0.0
     traits = tuning.pool.inspect(request, Waits(max(batch_seconds, seconds)))
-    runner.log.learn(traits=traits)
+    runner.log.learn(traits=traits, machines=len(runner.constraints.nodes))
     for flag in remedies.FLAGS:
-        runner.log.learn(**flag.facts_within(workload, _spare_bytes(runner)))
+        runner.log.learn(**flag.facts_within(workload, _room(runner)))
 
 
 def _why_not_wrappable(workload: Workload) -> str | None:
@@ -76,12 +86,17 @@ def _why_not_wrappable(workload: Workload) -> str | None:
     return None
 
 
-def _spare_bytes(runner: TrialRunner) -> int:
-    """Returns the memory that a remedy may fill."""
+def _room(runner: TrialRunner) -> Room:
     machine = runner.constraints.nodes[0].machine
-    limits = machine.memory_free, machine.shared_memory_free, runner.constraints.options.max_memory
+    limits = machine.memory_free, runner.constraints.options.max_memory
     tightest = min(limit for limit in limits if limit is not None)
-    return int(_SPARE_SHARE * tightest)
+    memory = int(_SPARE_SHARE * tightest)
+    folder = runner.log.workload.cache_dir
+    if folder is None:
+        return Room(memory)
+    # An earlier run's cache may be what fills this disk, so the limit is its whole size.
+    existing = nearest_existing(Path(os.path.expanduser(folder)))
+    return Room(memory, disk=shutil.disk_usage(existing).total)
 
 
 def findings(runner: TrialRunner, chosen: Settings) -> Iterator[Finding]:
@@ -93,10 +108,12 @@ def findings(runner: TrialRunner, chosen: Settings) -> Iterator[Finding]:
     if runner.forecast is None or not runner.space.remedies:
         return
 
-    objections = _objections(workload)
+    objections = _objections(workload, chosen)
     if objections:
         yield WRAPPER_RULED_OUT.finding(" ".join(objections))
-    hints = _hints(runner, runner.forecast.estimate(chosen))
+    answer = runner.forecast.estimate(chosen)
+    yield from remedies.advice(answer, workload)
+    hints = _hints(runner, answer)
     if hints:
         yield TRY_A_WRAPPER.finding(f"Probably faster still: {', or '.join(hints)}.")
 
@@ -131,17 +148,20 @@ def _log_offers(runner: TrialRunner) -> None:
                 logger.debug("%s is not offered with %s: %s.", remedy.name, where, reason.rstrip("."))
 
 
-def _objections(workload: Workload) -> list[str]:
+def _objections(workload: Workload, chosen: Settings) -> list[str]:
     """Returns sentences on why wrappers that the user allowed were not tried."""
     if workload.wraps and workload.traits is None:
         reason = _why_not_wrappable(workload)
         if reason is None:
             reason = "the dataset could not be inspected in-process, or not in time"
-        *others, last = [wrapper.noun for wrapper in reversed(remedies.PROBED_WRAPPERS)]
+        *others, last = dict.fromkeys(wrapper.noun for wrapper in reversed(remedies.PROBED_WRAPPERS))
         return [f"No {', '.join(others)} or {last}: {reason}."]
 
     objections = set()
+    cache = remedies.cache_of(chosen)
     for remedy in remedies.REMEDIES.values():
+        if cache is not None and remedy.flag is cache.flag:
+            continue  # The user has the cache that they asked for, if of another kind.
         objection = remedy.objection(workload)
         if objection and remedy.flag is not None and remedy.flag.is_given(workload):
             objections.add(objection)
@@ -156,7 +176,7 @@ def _hints(runner: TrialRunner, chosen: Estimate) -> list[str]:
     for flag in remedies.FLAGS:
         if flag.is_given(workload):
             continue
-        supposed = workload.but(**flag.facts_if_given(_spare_bytes(runner)))
+        supposed = workload.but(**flag.facts_if_given(_room(runner)))
         best = _fastest_wrapped(runner, supposed)
         if best is None:
             continue
@@ -165,7 +185,8 @@ def _hints(runner: TrialRunner, chosen: Estimate) -> list[str]:
         if unlocked and is_clearly_faster:
             seconds_to_beat = best.projected_seconds
             gain = format_number(chosen.projected_seconds / best.projected_seconds)
-            hints.append(f"{flag.as_typed(supposed)} ({listed(unlocked)}: up to {gain}×)")
+            wanted_bytes = max(remedy.wanted_bytes(supposed) for remedy in remedies.used_by(best.settings))
+            hints.append(f"{flag.as_typed(supposed, wanted_bytes)} ({listed(unlocked)}: up to {gain}×)")
     return hints
 
 

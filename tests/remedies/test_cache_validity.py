@@ -13,24 +13,25 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from caches import entries_of, new_store
 from changing import CHANGES, LENGTH, OTHER_CHANGES, TRANSFORM_CHANGES, Changing, Scale, remembered
 from dataset_traits import made, traits
 from helpers import linux_only
 from shaped import same
 from torch.utils.data import DataLoader, Subset
 
+from loadertune.remedies.caching import printed_files, printed_versions
 from loadertune.remedies.parallel_start.printed import SentAtOnce
 from loadertune.remedies.printed_guard import parts_of
-from loadertune.remedies.sample_cache import native_reads, printed_files
 from loadertune.remedies.sample_cache.printed import Cached, Keys
-from loadertune.remedies.sample_cache.printed_reads import CachedReads
-from loadertune.remedies.sample_cache.printed_store import Store
+from loadertune.remedies.sample_cache.printed_heads import CachedHead
+from loadertune.remedies.sample_cache.probe import native_reads
 from loadertune.remedies.threads.printed import Threaded
 
 WRAPPERS = {
-    "whole": lambda dataset: Cached(dataset, 1),
-    "reads": lambda dataset: CachedReads(dataset, 1),
-    "threads": lambda dataset: Threaded(Cached(dataset, 1), 4),
+    "whole": lambda dataset: Cached(dataset, new_store()),
+    "reads": lambda dataset: CachedHead(dataset, new_store()),
+    "threads": lambda dataset: Threaded(Cached(dataset, new_store()), 4),
 }
 
 
@@ -100,7 +101,7 @@ def test_the_globals_of_a_decorated_special_method_count(monkeypatch):
     class Shifted:
         __call__ = staticmethod(changing.with_offset)
 
-    cached = Cached(made(lambda self, i: self.shift(i), shift=Shifted()), 1)
+    cached = Cached(made(lambda self, i: self.shift(i), shift=Shifted()), new_store())
     assert cached[1] == 1
     monkeypatch.setattr(changing, "OFFSET", 2)
     assert cached[1] == 3
@@ -108,7 +109,7 @@ def test_the_globals_of_a_decorated_special_method_count(monkeypatch):
 
 def test_a_transform_may_be_taken_away():
     dataset = made(lambda self, i: self.transform(i) if self.transform else i, transform=Scale(2))
-    cached = CachedReads(dataset, 1)
+    cached = CachedHead(dataset, new_store())
     assert cached[3] == 6
     dataset.transform = None
     assert cached[3] == 3
@@ -117,7 +118,7 @@ def test_a_transform_may_be_taken_away():
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])
 def test_samples_that_turn_random_are_not_kept(draw):
     dataset = made(lambda self, i: i + (self.noise and draw()), noise=0)
-    cached = Cached(dataset, 1)
+    cached = Cached(dataset, new_store())
     cached[3]
     dataset.noise = 1
     assert cached[3] != cached[3]
@@ -125,7 +126,7 @@ def test_samples_that_turn_random_are_not_kept(draw):
 
 def test_a_transform_that_the_checks_did_not_see_turns_the_cache_off():
     dataset = made(lambda self, i: self.transform(i), transform=Scale(1))
-    cached = Cached(dataset, 1, checked=" ".join(parts_of(dataset)))
+    cached = Cached(dataset, new_store(), checked=" ".join(parts_of(dataset)))
     cached[3]
     dataset.transform = lambda i: np.random.default_rng().random()
     with pytest.warns(UserWarning, match="did not see .*default_rng"):
@@ -134,7 +135,7 @@ def test_a_transform_that_the_checks_did_not_see_turns_the_cache_off():
 
 def test_an_object_whose_changes_cannot_be_seen_turns_the_cache_off():
     dataset = made(lambda self, i: next(self.values), values=(value for value in range(9)))
-    cached = Cached(dataset, 1)
+    cached = Cached(dataset, new_store())
     with pytest.warns(UserWarning, match="a native generator"):
         assert [cached[0], cached[0]] == [0, 1]
 
@@ -142,8 +143,8 @@ def test_an_object_whose_changes_cannot_be_seen_turns_the_cache_off():
 def test_a_file_is_never_trusted_within_one_tick_of_its_clock(tmp_path):
     path = tmp_path / "label"
     path.write_text("1")
-    version = printed_files.settled_version_of(path)
-    assert time.time_ns() - version[0] >= printed_files.TICK * 1e9
+    version = printed_versions.settled_version_of(path)
+    assert time.time_ns() - version[0] >= printed_versions.TICK * 1e9
 
 
 def test_a_fresh_file_with_times_in_whole_seconds_has_no_version(tmp_path, monkeypatch):
@@ -151,7 +152,7 @@ def test_a_fresh_file_with_times_in_whole_seconds_has_no_version(tmp_path, monke
     path.write_text("1")
     os.utime(path, (1000, 1000))
     monkeypatch.setattr(time, "time_ns", lambda: 1001 * 10**9)
-    assert printed_files.settled_version_of(path) is None
+    assert printed_versions.settled_version_of(path) is None
 
 
 @pytest.mark.parametrize(("thread", "is_noted"), [("helper", True), ("QueueFeederThread", False)])
@@ -166,7 +167,7 @@ def test_files_count_if_a_thread_may_have_used_them_for_the_read(thread, is_note
 def test_nothing_stays_patched_after_a_read_that_fails(tmp_path):
     before = os.stat
     with pytest.raises(FileNotFoundError):
-        Cached(made(lambda self, i: self.path.read_text(), path=tmp_path / "gone"), 1)[0]
+        Cached(made(lambda self, i: self.path.read_text(), path=tmp_path / "gone"), new_store())[0]
     assert os.stat is before
 
 
@@ -184,9 +185,9 @@ def opens_hdf5(self, i):
 def test_a_file_that_h5py_opens_is_watched(tmp_path):
     dataset = made(opens_hdf5, path=tmp_path / "rows.h5")
     write_hdf5(dataset.path, 1)
-    cached = Cached(dataset, 1)
+    cached = Cached(dataset, new_store())
     assert cached[0] == 1
-    assert cached._store.get(0) is not None
+    assert entries_of(cached) == 1
     write_hdf5(dataset.path, 2)
     assert cached[0] == 2
 
@@ -206,16 +207,18 @@ def seeks(self, i):
 def test_a_file_that_the_dataset_holds_open_is_watched(hold, read, tmp_path):
     path = tmp_path / "rows"
     path.write_bytes(bytes(400))
-    cached = Cached(made(read, rows=hold(path)), 1)
+    cached = Cached(made(read, rows=hold(path)), new_store())
     assert cached[0] == 0
-    assert cached._store.get(0) is not None
+    assert entries_of(cached) == 1
     with path.open("r+b") as file:
         file.write(bytes([7] * 400))
     assert cached[0] == 7
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda dataset: pickle.loads(pickle.dumps(dataset))])
-@pytest.mark.parametrize("wrap", [*WRAPPERS.values(), lambda dataset: SentAtOnce(Cached(dataset, 1))])
+@pytest.mark.parametrize(
+    "wrap", [*WRAPPERS.values(), lambda dataset: SentAtOnce(Cached(dataset, new_store()))]
+)
 def test_a_deep_copy_is_independent_of_its_original(duplicate, wrap, tmp_path):
     dataset = Changing(tmp_path)
     dataset.transform = Scale(1)
@@ -236,36 +239,6 @@ def test_a_key_that_takes_longer_than_the_reads_is_skipped_for_a_while(monkeypat
     assert keys.is_worth_it(samples=32)
     assert not keys.is_worth_it(samples=1)
     assert any(keys.is_worth_it(samples=1) for _ in range(1000))
-
-
-def test_a_full_store_keeps_what_it_has():
-    store = Store(slots=20, megabytes=1)
-    for slot in range(20):
-        store.put(slot, bytes([slot]) * 100_000)
-    assert [slot for slot in range(20) if store.get(slot) == bytes([slot]) * 100_000] == list(range(10))
-    assert not store.accepts(15)
-
-
-def test_a_full_store_makes_room_once_its_entries_are_replaced():
-    store = Store(slots=10, megabytes=1)
-    for value in (b"a", b"b", b"b"):
-        for slot in range(10):
-            if store.get(slot) != value * 100_000:
-                store.put(slot, value * 100_000)
-    assert {store.get(slot) for slot in range(10)} == {b"b" * 100_000}
-
-
-def test_an_entry_that_is_overwritten_while_it_is_copied_is_a_miss(monkeypatch):
-    store = Store(slots=2, megabytes=1)
-    store.put(0, b"a" * 600_000)
-
-    def overwrite_first(start):
-        monkeypatch.undo()
-        store.put(0, b"b" * 700_000)
-        return 600_008
-
-    monkeypatch.setattr(store, "_size_at", overwrite_first)
-    assert store.get(0) is None
 
 
 def queries(self, i):

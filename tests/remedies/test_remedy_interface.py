@@ -35,7 +35,7 @@ WORKLOAD = workload_with(
     batch=BatchShape(2 * MB, 2 * MB, 2, 1),
     wraps=True,
     cache_bytes=1 << 30,
-    traits={},
+    traits={"table_saving": 1e-3},
 )
 WORKERS = Settings(2, "fork")
 
@@ -59,11 +59,17 @@ def words_in_code(path):
 @every_wrapper
 def test_a_wrapper_is_known_outside_its_folder_only_by_its_import_and_its_entry(wrapper):
     own_words = {wrapper.name, type(wrapper).__name__, wrapper.traits_class.__name__}
-    # Other features also have a `draws` or a `batch_seconds`, which mean something else.
-    own_words |= {field.name for field in fields(wrapper.traits_class)} - {"draws", "batch_seconds"}
+    # Other features also have a `draws` or a `batch_seconds`, which mean something else, and
+    # the caches' base class takes their two times as arguments.
+    own_words |= {field.name for field in fields(wrapper.traits_class)} - {
+        "draws",
+        "batch_seconds",
+        "hit_seconds",
+        "key_seconds",
+    }
     places = set()
     for path in SOURCE.rglob("*.py"):
-        if path.parent == folder_of(wrapper):
+        if path.is_relative_to(folder_of(wrapper)):
             continue
         for line, word in words_in_code(path):
             if word in own_words or word.startswith(type(wrapper).__module__):
@@ -188,12 +194,51 @@ def test_a_cache_serves_the_share_of_the_samples_that_fits(megabytes, share):
         ({}, ["sample-cache", "threads"]),
         ({"batch_seconds": 0.001}, ["batched-indexing"]),
         ({"against_cache": "it is random"}, ["threads"]),
+        ({"against_cache": "it is random", "decoders": ["cv2.imread"]}, ["decoder-cache", "threads"]),
+        ({"decoders": ["one of a later release"]}, ["sample-cache", "threads"]),
+        ({"table_saving": 1e-4}, ["sample-cache", "byte-table", "threads"]),
     ],
 )
 def test_the_traits_decide_which_wrappers_are_offered(traits, offered):
     workload = WORKLOAD.but(batch_size=64, traits=traits)
     wrappers = [wrapper for wrapper in PROBED_WRAPPERS if remedies.is_offered(wrapper, Settings(), workload)]
     assert [wrapper.parameter for wrapper in wrappers] == offered
+
+
+def test_an_answer_has_at_most_one_cache():
+    workload = WORKLOAD.but(traits={"decoders": ["cv2.imread"]})
+    assert not remedies.usable("decoder-cache", Settings(remedies=("sample-cache",)), workload, "linux")
+    assert not remedies.usable("sample-cache", Settings(remedies=("decoder-cache",)), workload, "linux")
+
+
+TWO_PLACES = {
+    "miss_seconds": 0.004,
+    "cached_bytes": MB,
+    "hit_seconds": 0.0001,
+    "smaller_head": ["Resize"],
+    "smaller_bytes": MB // 4,
+    "smaller_hit_seconds": 0.001,
+}
+
+
+@pytest.mark.parametrize(("megabytes", "head"), [(4000, None), (1000, ("Resize",))])
+def test_samples_are_kept_where_the_run_is_quickest_and_are_checked_there(megabytes, head):
+    cache = REMEDIES["sample-cache"]
+    workload = WORKLOAD.but(epochs=10, cache_bytes=megabytes * MB, traits=TWO_PLACES)
+    assert cache.place(workload).head == head
+    assert cache.place(cache.for_data_checks(workload)).head == head
+
+
+def test_the_first_epoch_pays_for_filling_the_store():
+    before = BatchCost(1, 1)
+    workload = WORKLOAD.but(cache_bytes=1 << 40, traits={"decoded_bytes": MB})
+    costs = REMEDIES["decoder-cache"].costs(Costs(before, before), WORKERS, workload, 4)
+    assert costs.cold.seconds == pytest.approx(1.04, abs=0.001)
+
+
+def test_each_of_several_machines_hits_only_what_it_has_been_dealt():
+    workload = WORKLOAD.but(ranks=2, machines=2, epochs=3, traits={"cached_bytes": 1})
+    assert REMEDIES["sample-cache"].warm_share(workload) == (0.5 + 0.75) / 2
 
 
 def test_the_data_checks_read_through_a_small_cache_and_leave_out_threads_that_draw():

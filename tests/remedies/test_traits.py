@@ -11,11 +11,12 @@ import types
 import numpy as np
 import pytest
 import torch
+from caches import new_store
 from dataset_traits import built, counts, made, rarely_decodes, traits
 from torch.utils.data import Subset, TensorDataset
 
 from loadertune.remedies.sample_cache.printed import Cached
-from loadertune.remedies.sample_cache.printed_reads import CachedReads
+from loadertune.remedies.sample_cache.printed_heads import CachedHead
 from loadertune.trial.inspecting import walking
 from loadertune.trial.timing.profile import time_spent
 
@@ -150,12 +151,12 @@ def test_threads_may_not_share_a_place_in_a_file(buffering, tmp_path):
 def test_a_rare_sample_that_does_not_end_with_its_transform_is_read_whole(rare):
     dataset = made(lambda self, i: rare(self.transform, i) if i == 199 else (self.transform(i), 0))
     dataset.transform = lambda x: 2 * x
-    cached = CachedReads(dataset, megabytes=1)
+    cached = CachedHead(dataset, new_store())
     assert [cached[i] for i in (198, 199) * 2] == [dataset[i] for i in (198, 199) * 2]
 
 
 def test_a_copy_of_a_wrapped_dataset_has_attributes_of_its_own():
-    cached = Cached(made(lambda self, i: i * self.scale, scale=1), megabytes=1)
+    cached = Cached(made(lambda self, i: i * self.scale, scale=1), new_store())
     other = copy.copy(cached)
     other.scale = 7
     assert (cached[2], other[2]) == (2, 14)

@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+from caches import new_store
 from helpers import workload_with
 from shaped import Shaped, same
 from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
@@ -16,7 +17,7 @@ from loadertune.remedies.batched_indexing.printed import IndexedInBatches
 from loadertune.remedies.parallel_start.printed import SentAtOnce
 from loadertune.remedies.printed_guard import parts_of
 from loadertune.remedies.sample_cache.printed import Cached
-from loadertune.remedies.sample_cache.printed_reads import CachedReads
+from loadertune.remedies.sample_cache.printed_heads import CachedHead
 from loadertune.remedies.threads.printed import Threaded
 from loadertune.results import Settings, Traits
 
@@ -39,7 +40,7 @@ class Labelled(TensorDataset):
 
 
 @pytest.mark.parametrize(
-    "wrap", [IndexedInBatches, SentAtOnce, lambda d: Threaded(d, 4), lambda d: Cached(d, 1)]
+    "wrap", [IndexedInBatches, SentAtOnce, lambda d: Threaded(d, 4), lambda d: Cached(d, new_store())]
 )
 def test_a_wrapped_dataset_keeps_its_attributes_and_its_sampler(wrap):
     dataset = Labelled()
@@ -62,7 +63,7 @@ def test_a_wrapped_dataset_keeps_its_attributes_and_its_sampler(wrap):
 def test_a_cached_read_still_gets_the_transform_of_the_moment():
     dataset = Labelled()
     dataset.transform = lambda image: image + torch.rand(())
-    cached = CachedReads(Subset(dataset, [5, 6]), megabytes=1)
+    cached = CachedHead(Subset(dataset, [5, 6]), new_store())
     assert cached[0][0] != cached[0][0]
     dataset.transform = torch.neg
     assert same(cached[0], (torch.tensor(-5.0), torch.tensor(1)))

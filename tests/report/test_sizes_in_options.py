@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from loadertune.checks.judging import memory
 from loadertune.options import parse_options
 from loadertune.remedies import REMEDIES
+from loadertune.remedies.flags import Room
 from loadertune.report import files
 from loadertune.results import BatchShape, Node, Settings
 from loadertune.units import format_size_option, parse_size
@@ -41,7 +42,8 @@ def test_a_size_is_rounded_up_and_has_no_comma(size, text):
 def test_the_cache_that_a_hint_names_holds_every_sample(samples, sample_bytes):
     cache = REMEDIES["sample-cache"]
     workload = workload_with(samples=samples, traits={"cached_bytes": sample_bytes})
-    flag, size = cache.flag.as_typed(workload.but(**cache.flag.facts_if_given(1 << 60))).split()
+    supposed = workload.but(**cache.flag.facts_if_given(Room(1 << 60)))
+    flag, size = cache.flag.as_typed(supposed, cache.wanted_bytes(supposed)).split()
     options = parse_options("a:b", **{flag.removeprefix("--"): size})
     assert cache.warm_share(workload.but(cache_bytes=options.cache)) == 1
 

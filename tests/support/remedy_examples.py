@@ -3,13 +3,15 @@
 from helpers import workload_with
 
 from loadertune.remedies import REMEDIES, usable
+from loadertune.remedies.decoder_cache.decoders import DECODERS
 from loadertune.results import CONTEXTS, BatchShape, Settings, Traits
 
 KINDS = {type(remedy): remedy for remedy in REMEDIES.values()}.values()
 PLAIN = workload_with(import_seconds=1.0, batch=BatchShape(4096, 4096, 2, 2))
 LARGE = PLAIN.but(batch=BatchShape(2 << 20, 2 << 20, 2, 1), epochs=3, batch_size=64, wraps=True)
+DECODES = Traits(decoders=list(DECODERS), table_saving=1e-4)
 WORKLOADS = [
-    LARGE.but(cache_bytes=1 << 30, traits=traits) for traits in (Traits(), Traits(batch_seconds=1e-4))
+    LARGE.but(cache_bytes=1 << 30, traits=traits) for traits in (DECODES, Traits(batch_seconds=1e-4))
 ]
 
 

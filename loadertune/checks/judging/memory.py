@@ -77,7 +77,7 @@ def footprint(settings: Settings, workload: Workload, trials: list[Trial], platf
     queued = _queued_batches(settings, workload)
 
     shared_by_batches = _shared_by_batches(settings, workload, sharing)
-    shared_by_remedies = sharing.reserved_bytes + max(0, sharing.pooled_bytes - shared_by_batches)
+    shared_by_remedies = max(0, sharing.pooled_bytes - shared_by_batches)
     shared_memory = shared_by_remedies
     if settings.num_workers > 0:
         shared_memory += shared_by_batches
@@ -87,7 +87,7 @@ def footprint(settings: Settings, workload: Workload, trials: list[Trial], platf
     copies_of_a_batch = 2 if settings.pin_memory else 1
     memory = held.imports + held.dataset
     memory += queued * copies_of_a_batch * workload.batch.bytes
-    memory += shared_by_remedies + sharing.kept_bytes
+    memory += shared_by_remedies + sharing.kept_bytes + sharing.reserved_bytes
     if workload.has_random_sampler:
         memory += _BYTES_PER_INDEX * workload.batches * workload.batch_samples * workload.ranks
     if settings.num_workers > 0:

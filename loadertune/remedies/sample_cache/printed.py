@@ -1,37 +1,19 @@
 import contextlib
 import functools
-import io
-import multiprocessing
 import numbers
-import operator
-import pickle
-import random
 import time
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
 
+from loadertune.remedies.caching.printed_entries import entry_of, kept_payload
+from loadertune.remedies.caching.printed_files import FILE_WATCHER
+from loadertune.remedies.caching.printed_sharing import WrapperWithAStore
+from loadertune.remedies.caching.printed_state import LongDigest, StateHasher, generator_states
+from loadertune.remedies.caching.printed_store import Store
+from loadertune.remedies.caching.printed_values import pack, unpack
 from loadertune.remedies.printed_guard import is_as_checked
-from loadertune.remedies.printed_wrapper import Wrapper
-from loadertune.remedies.sample_cache.printed_files import FILE_WATCHER, FilesRead
-from loadertune.remedies.sample_cache.printed_state import LongDigest, StateHasher
-from loadertune.remedies.sample_cache.printed_store import Store
-
-
-class SamplePickler(pickle.Pickler):
-    def reducer_override(self, thing: Any) -> Any:
-        """As arrays, tensors load faster and a view takes no more room."""
-        if type(thing) is torch.Tensor:
-            with contextlib.suppress(TypeError, RuntimeError):
-                return torch.from_numpy, (thing.numpy(),)
-        return NotImplemented
-
-
-def generator_states() -> bytes:
-    torchs = torch.get_rng_state().numpy()
-    return pickle.dumps((random.getstate(), np.random.get_state(), torchs))
 
 
 class Keys:
@@ -49,12 +31,12 @@ class Keys:
     def __reduce__(self) -> Any:
         return Keys, (self.checked,)  # The rest is true of one process.
 
-    def of(self, dataset: Any) -> bytes | None:
+    def of(self, source: Any) -> bytes | None:
         """Returns None if nothing may be served or kept in this state."""
         began = time.thread_time()
         hasher = StateHasher(self.long)
         try:
-            key = hasher.digest_of((dataset, torch.get_default_dtype()))
+            key = hasher.digest_of((source, torch.get_default_dtype()))
         except Exception as error:
             text = f"The cache is off, as it cannot see all changes: {error}"
             warnings.warn(text, stacklevel=2)
@@ -66,7 +48,7 @@ class Keys:
             self.seconds = min(seconds, self.latest_seconds)
             self.latest_seconds = seconds
         elif self.checked:
-            self.is_as_checked = is_as_checked(dataset, self.checked)
+            self.is_as_checked = is_as_checked(source, f"{self.checked} tuple")
         self.latest = key
         return key if self.is_as_checked else None
 
@@ -79,8 +61,8 @@ class Keys:
         return False
 
 
-class Cached(Wrapper):
-    """Keeps as many samples as fit in memory that all workers share.
+class Cached(WrapperWithAStore):
+    """Keeps as many samples as fit in a store that all workers share.
 
     A sample is served only while the dataset, its transforms, the globals
     of their code and the files that it was read from are as they were.
@@ -89,17 +71,10 @@ class Cached(Wrapper):
     def __init__(
         self,
         dataset: Any,
-        megabytes: int,
+        store: Store,
         checked: str | None = None,
     ) -> None:
-        store = Store(len(dataset), megabytes)
         super().__init__(dataset, _store=store, _keys=Keys(checked))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Only a new process shares the cache. Other copies are plain."""
-        if multiprocessing.context.get_spawning_popen() is None:
-            return operator.getitem, ([self.__wrapped__], 0)
-        return super().__reduce_ex__(protocol)
 
     def __getitem__(self, index: Any) -> Any:
         return self._read_all([index], map)[0]
@@ -112,47 +87,42 @@ class Cached(Wrapper):
         if self._keys.is_worth_it(len(indices)):
             key = self._keys.of(self._source())
         if key is None:
-            return list(apply(self._timed_read, indices))
+            return list(apply(self._read_plainly, indices))
 
-        generators = generator_states()
-        entries: dict[int, bytes] = {}
+        generators = self._generator_states()
+        entries: dict[Any, Any] = {}
         fetch = functools.partial(self._fetch, key, entries)
-        samples = list(apply(fetch, indices))
+        reads = list(apply(fetch, indices))
         # A read that draws or changes something would not repeat itself.
-        may_keep = entries and generators == generator_states()
+        may_keep = entries and generators == self._generator_states()
         if may_keep and key == self._keys.of(self._source()):
-            for slot, entry in entries.items():
-                self._store.put(slot, entry)
-        return samples
+            for place, entry in entries.items():
+                self._store.put(place, entry)
+        return list(apply(self._finish, indices, reads))
 
-    def _fetch(self, key: bytes, entries: dict[int, bytes], index: Any) -> Any:
-        """Returns one sample, and adds it to `entries` if it was read."""
-        is_number = isinstance(index, numbers.Integral)
-        if not (is_number and 0 <= index < len(self._store.starts)):
-            return self._timed_read(index)
-        entry = self._store.get(index)
-        if entry is not None and entry.startswith(key):
-            stream = io.BytesIO(entry)
-            stream.seek(len(key))
-            if FilesRead(pickle.load(stream)).are_unchanged():
-                return pickle.load(stream)
-        if not self._store.accepts(index):
-            return self._timed_read(index)
+    def _fetch(self, key: bytes, entries: dict[Any, Any], index: Any) -> Any:
+        """Returns one read, and adds it to `entries` if it was a miss."""
+        if not isinstance(index, numbers.Integral):
+            return self._read(index)
+        place = key, int(index)
+        payload = kept_payload(self._store, place)
+        if payload is not None:
+            return unpack(payload)
+        if not self._store.accepts(place):
+            return self._read(index)
 
-        with FILE_WATCHER.watching() as files:
-            sample = self._timed_read(index)
-        if files.are_unchanged():
-            stream = io.BytesIO()
-            stream.write(key)
-            pickle.dump(files.versions, stream)
-            with contextlib.suppress(Exception):  # Not all samples pickle.
-                SamplePickler(stream, 5).dump(sample)
-                entries[index] = stream.getvalue()
-        return sample
-
-    def _timed_read(self, index: Any) -> Any:
         began = time.perf_counter()
-        sample = self._read(index)
+        with FILE_WATCHER.watching() as files:
+            read = self._read(index)
+        self._keys.sample_seconds = time.perf_counter() - began
+        if files.are_unchanged():
+            with contextlib.suppress(Exception):  # Not all samples pickle.
+                entries[place] = entry_of(files, pack(read))
+        return read
+
+    def _read_plainly(self, index: Any) -> Any:
+        began = time.perf_counter()
+        sample = self.__wrapped__[index]
         self._keys.sample_seconds = time.perf_counter() - began
         return sample
 
@@ -160,9 +130,13 @@ class Cached(Wrapper):
         """Returns the object whose state decides what `_read` gives."""
         return self.__wrapped__
 
+    def _generator_states(self) -> Any:
+        return generator_states()
+
     def _read(self, index: Any) -> Any:
+        """Does the part of the work whose result is kept."""
         return self.__wrapped__[index]
 
-
-def wrap_dataset(dataset: Any) -> Any:
-    return Cached(dataset, megabytes=1024)
+    def _finish(self, index: Any, read: Any) -> Any:
+        """Does the part of the work that runs every time."""
+        return read

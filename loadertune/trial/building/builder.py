@@ -237,6 +237,7 @@ def _with_destination(workload: Workload, found: Unwrapped, options: Options) ->
         interactive=is_from_a_cell,
         wraps=options.wrap or options.cache is not None,
         cache_bytes=options.cache or 0,
+        cache_dir=options.cache_dir,
     )
     for framework in frameworks.FRAMEWORKS:
         workload = framework.describe(workload, has_mps)

@@ -4,6 +4,7 @@ The probes share one `Inspection`, so that the dataset is watched only once. Eac
 fields of all of them become the flat mapping `Workload.traits`. remedies/wrappers.py has the other side.
 """
 
+import functools
 import importlib
 import itertools
 import logging
@@ -19,6 +20,7 @@ from loadertune.trial import seeds
 from loadertune.trial.building.builder import BuiltLoader
 from loadertune.trial.inspecting import attributes
 from loadertune.trial.inspecting.sample_state import SampleState
+from loadertune.trial.inspecting.timed_reads import TimedReads, timed_reads
 from loadertune.trial.inspecting.watched_reads import WatchedReads
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,17 @@ class Inspection:
     other_keys: list[Any]  # These samples were not watched, unless the dataset has no others.
     why_samples_change: str  # The reason that a later epoch may have other samples, if there is one.
     why_unsearched: str  # The reason that a generator or other state may have been missed, if there is one.
+
+    @functools.cached_property
+    def plain_reads(self) -> TimedReads:
+        """A wrapper must give these samples for the watched keys, from the same seed."""
+        return timed_reads(self.watched.dataset, self.watched.keys, seed=3)
+
+    @functools.cached_property
+    def is_repeatable(self) -> bool:
+        """False if the dataset itself gives other samples from the same seed."""
+        again = timed_reads(self.watched.dataset, self.watched.keys, self.plain_reads.seed)
+        return again.samples == self.plain_reads.samples
 
 
 def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) -> Traits:

@@ -52,7 +52,7 @@ from shaped import Shaped, same
 dataset = globals().get("wrap_dataset", lambda plain: plain)(Shaped(3, length=16))
 loader = torch.utils.data.DataLoader(dataset, 4, **loader_kwargs)
 print(same([*loader, *loader], 2 * [*torch.utils.data.DataLoader(Shaped(3, length=16), 4)]))
-print(hasattr(dataset, "_store") and bool(dataset._store.starts.ge(0).all()))"""
+print(hasattr(dataset, "_store") and dataset._store.header().entries == 16)"""
     printed = run_pasted(snippet_for(settings, workload), body, tmp_path)
     assert printed.split() == ["True", str("sample-cache" in names)]
 

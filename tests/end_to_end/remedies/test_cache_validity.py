@@ -1,6 +1,7 @@
 """After a change, workers give the same values through the printed cache as they do without it."""
 
 import pytest
+from caches import new_store
 from changing import CHANGES, LENGTH, Changing, Scale, remembered
 from helpers import linux_only, long
 from shaped import same
@@ -44,7 +45,7 @@ def built(folder, context):
 def test_workers_give_what_plain_ones_do(context, change, persistent, tmp_path, monkeypatch):
     dataset = built(tmp_path, context)
     plain = loader_of(dataset, context, persistent)
-    cached = loader_of(Cached(dataset, 1), context, persistent)
+    cached = loader_of(Cached(dataset, new_store()), context, persistent)
     assert same(list(cached), list(plain))
     dataset.count_reads()
     list(cached)
@@ -58,7 +59,7 @@ def test_workers_give_what_plain_ones_do(context, change, persistent, tmp_path, 
 def test_two_loaders_that_share_a_cache_each_get_their_own_state(tmp_path):
     dataset = built(tmp_path, "fork")
     dataset.transform = Scale(1)
-    wrapped = Cached(dataset, 1)
+    wrapped = Cached(dataset, new_store())
     earlier = loader_of(wrapped, "fork", persistent=True)
     list(earlier)
     wrapped.transform.by = 2

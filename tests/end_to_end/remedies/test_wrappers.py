@@ -1,11 +1,10 @@
 """The printed wrappers, in real workers."""
 
-import os
 import pickle
 import random
-import signal
 
 import pytest
+from caches import new_store
 from helpers import linux_only, long, run_pasted, workload_with
 from shaped import Shaped, same
 from torch.utils.data import DataLoader
@@ -43,7 +42,7 @@ def test_workers_share_a_cache_that_nobody_can_change(seed, context, tmp_path):
     rng, fits = random.Random(seed), seed % 2
     dataset = Counted(tmp_path / "reads", seed, seed % 3 > 0, 16)
     expected = [Shaped(seed, seed % 3 > 0)[i] for i in range(16)]
-    cached = Cached(dataset, megabytes=200 if fits else len(pickle.dumps(expected)) >> 21 or 1)
+    cached = Cached(dataset, new_store(200 if fits else len(pickle.dumps(expected)) >> 21 or 1))
     loader = DataLoader(cached, None, num_workers=2, multiprocessing_context=context, collate_fn=tuple)
     assert same(list(loader), expected)
     for index in rng.sample(range(16), 16):
@@ -55,20 +54,6 @@ def test_workers_share_a_cache_that_nobody_can_change(seed, context, tmp_path):
 
 
 @linux_only
-def test_a_worker_that_dies_in_mid_write_leaves_no_half_sample():
-    class Fatal(bytes):
-        def __len__(self):
-            os.kill(os.getpid(), signal.SIGKILL)  # It holds the store's lock by now.
-
-    cached = Cached(Shaped(1, length=4), megabytes=50)
-    cached[0]
-    if not (child := os.fork()):
-        cached._store.put(1, Fatal())
-    assert os.waitpid(child, 0)[1] == signal.SIGKILL
-    assert all(same(cached[i], Shaped(1)[i]) for i in [*range(4)] * 2)
-
-
-@linux_only
 @pytest.mark.parametrize("context", ["spawn", long("forkserver")])
 def test_stacked_wrappers_hold_once_pasted(context, tmp_path):
     names = "sample-cache", "threads-4", "parallel-start", "reused-buffers", "kept-memory"
@@ -77,7 +62,7 @@ def test_stacked_wrappers_hold_once_pasted(context, tmp_path):
 from shaped import Shaped, same
 loader = torch.utils.data.DataLoader(wrap_dataset(Shaped(3)), 4, **loader_kwargs)
 print(same([*loader, *loader], 2 * [*torch.utils.data.DataLoader(Shaped(3), 4)]))
-print(bool(loader.dataset._store.starts.ge(0).any()))"""
+print(loader.dataset._store.header().entries > 0)"""
     snippet = snippet_for(Settings(1, context, True, remedies=names), workload)
     assert run_pasted(snippet, body, tmp_path).split() == ["True", "True"]
 

@@ -11,6 +11,7 @@ import operator
 import os
 import pathlib
 import pickle
+import random
 import sys
 import types
 import weakref
@@ -19,8 +20,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from loadertune.remedies.caching.printed_files import PATH_FUNCTIONS
+from loadertune.remedies.caching.printed_versions import settled_version_of
 from loadertune.remedies.printed_guard import is_yours
-from loadertune.remedies.sample_cache.printed_files import PATH_FUNCTIONS, settled_version_of
 
 LONG = 256  # A container with more items has its digest remembered.
 MOST_ARRAY_BYTES = 4 << 30
@@ -32,6 +34,12 @@ STATELESS = ("_thread.lock", "_thread.RLock", "logging.", "loguru.")
 
 class UnknownState(Exception):
     """The dataset holds something in which a change could not be seen."""
+
+
+def generator_states() -> bytes:
+    """Returns bytes that change with any draw from a global generator."""
+    torchs = torch.get_rng_state().numpy()
+    return pickle.dumps((random.getstate(), np.random.get_state(), torchs))
 
 
 @functools.cache

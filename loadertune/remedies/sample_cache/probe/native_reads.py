@@ -14,7 +14,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from loadertune.remedies.sample_cache.printed_files import FILE_WATCHER, FilesRead, unwatched_stat
+from loadertune.remedies.caching.printed_files import FILE_WATCHER, FilesRead
+from loadertune.remedies.caching.printed_versions import unwatched_stat
 
 _PROCESS = Path("/proc/self")
 _SOURCES = ("io", "statm", "maps", "fd")

@@ -1,0 +1,203 @@
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from loadertune.remedies.printed_patches import Patched
+
+# Each value that these steps give depends on one byte and its channel alone.
+PER_BYTE_STEPS = {
+    "ConvertImageDtype",
+    "Normalize",
+    "PILToTensor",
+    "ToDtype",
+    "ToImage",
+    "ToPureTensor",
+    "ToTensor",
+}
+MOST_TABLES = 16
+
+
+def is_per_byte(step: Any) -> bool:
+    kind = type(step)
+    if kind.__name__ not in PER_BYTE_STEPS:
+        return False
+    hooks = "_forward_hooks", "_forward_pre_hooks", "forward"
+    is_hooked = any(map(vars(step).get, hooks))
+    return kind.__module__.startswith("torchvision.") and not is_hooked
+
+
+def arguments_of(step: Any) -> str:
+    values = []
+    for name in ("mean", "std", "dtype", "scale"):
+        value = vars(step).get(name)
+        values.append(value.tolist() if hasattr(value, "tolist") else value)
+    return f"{type(step)} {values}"
+
+
+def run_steps(steps: list[Any], image: Any) -> Any:
+    for step in steps:
+        image = step(image)
+    return image
+
+
+def form_of(image: Any) -> tuple[Any, int, bool] | None:
+    """Returns an image's class, its channels, and whether those come last.
+
+    It returns None for anything but a plain image of bytes.
+    """
+    kind = type(image)
+    if isinstance(image, Image.Image):
+        if image.mode not in ("RGB", "L") or min(image.size) < 2:
+            return None
+        return Image.Image, len(image.mode), True
+    is_an_image = kind.__module__ == "torchvision.tv_tensors._image"
+    if kind is not torch.Tensor and not is_an_image:
+        return None
+    if image.dtype != torch.uint8 or image.ndim != 3 or not image.is_cpu:
+        return None
+    channels, height, width = image.shape
+    if channels not in (3, 4) or min(height, width) < 2:
+        return None
+    if image.stride() == (1, width * channels, channels):
+        return kind, channels, True
+    if image.stride() == (height * width, width, 1):
+        return kind, channels, False
+    return None
+
+
+def empty_floats(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+class ByteTable:
+    """Has what some steps make of each byte, as they themselves made it."""
+
+    def __init__(self, steps: list[Any], form: Any) -> None:
+        kind, channels, has_channels_last = form
+        ramp = np.arange(256, dtype=np.uint8).reshape(2, 128, 1)
+        ramp = ramp.repeat(channels, axis=2)
+        image: Any
+        if kind is Image.Image:
+            image = Image.fromarray(ramp if channels > 1 else ramp[..., 0])
+        else:
+            image = torch.from_numpy(ramp).permute(2, 0, 1)
+            if not has_channels_last:
+                image = image.contiguous()
+            image = image.as_subclass(kind)
+        result = run_steps(steps, image)
+        self.kind = type(result)
+        result = result.as_subclass(torch.Tensor)
+        self.is_planar = result.stride() == (256, 128, 1)
+        is_interleaved = result.stride() == (1, 128 * channels, channels)
+        if not self.is_planar and not is_interleaved:
+            raise ValueError("The steps give a layout that is not known.")
+        if result.dtype != torch.float32 or len(result) != channels:
+            raise ValueError("The steps do not make a float of each byte.")
+        self.rows = result.reshape(channels, 256).numpy().copy()
+
+    @functools.cached_property
+    def pair_rows(self) -> Any:
+        """Looking up two bytes at a time is half as much work."""
+        pairs = np.arange(1 << 16, dtype=np.uint16).view(np.uint8)
+        return self.rows.take(pairs, axis=1).view(np.uint64)
+
+    def __call__(self, image: Any) -> Any:
+        if isinstance(image, Image.Image):
+            width, height = image.size
+        else:
+            image = image.as_subclass(torch.Tensor).numpy()
+            _, height, width = image.shape
+        if self.is_planar:
+            result = self._planar(image, height, width)
+        else:
+            result = self._interleaved(image, height, width)
+        if self.kind is torch.Tensor:
+            return result
+        return result.as_subclass(self.kind)
+
+    def _planar(self, image: Any, height: int, width: int) -> Any:
+        result = empty_floats(len(self.rows), height, width)
+        for channel, plane in enumerate(result.numpy()):
+            if isinstance(image, Image.Image):
+                band = image.tobytes("raw", image.mode[channel])
+                values = np.frombuffer(band, np.uint8)
+            else:
+                values = image[channel].reshape(-1)
+            row = self.rows[channel]
+            out = plane.reshape(-1)
+            if len(values) % 2 == 0 and values.flags.c_contiguous:
+                row = self.pair_rows[channel]
+                values = values.view(np.uint16)
+                out = out.view(np.uint64)
+            row.take(values, out=out, mode="wrap")
+        return result
+
+    def _interleaved(self, image: Any, height: int, width: int) -> Any:
+        channels = len(self.rows)
+        if isinstance(image, Image.Image):
+            values = np.frombuffer(image.tobytes(), np.uint8)
+        else:
+            values = image.transpose(1, 2, 0)
+        row_starts = 256 * np.arange(channels, dtype=np.uint16)
+        places = values.reshape(height, -1) + np.tile(row_starts, width)
+        result = empty_floats(height, width, channels)
+        out = result.numpy().reshape(height, -1)
+        self.rows.take(places, out=out, mode="wrap")
+        return result.permute(2, 0, 1)
+
+
+class ByteTables:
+    """Keeps a table for each run of steps, by the steps' present arguments."""
+
+    def __init__(self) -> None:
+        self.tables: dict[Any, ByteTable | None] = {}
+
+    def run(self, steps: list[Any], image: Any) -> Any:
+        form = form_of(image) if steps else None
+        if form is None:
+            return run_steps(steps, image)
+        key = form, torch.get_default_dtype(), *map(arguments_of, steps)
+        if key not in self.tables and len(self.tables) < MOST_TABLES:
+            try:
+                self.tables[key] = ByteTable(steps, form)
+            except Exception:  # The steps will run as usual, and may say why.
+                self.tables[key] = None
+        table = self.tables.get(key)
+        if table is None:
+            return run_steps(steps, image)
+        return table(image)
+
+    def replace(self, name: str, original: Any) -> Any:
+        """Returns a method that takes the place of a Compose's own."""
+
+        @functools.wraps(original)
+        def with_tables(compose: Any, *inputs: Any, **keywords: Any) -> Any:
+            if len(inputs) != 1 or keywords or not compose.transforms:
+                return original(compose, *inputs, **keywords)
+            image = inputs[0]
+            waiting = []
+            for step in compose.transforms:
+                if is_per_byte(step):
+                    waiting.append(step)
+                else:
+                    image = step(self.run(waiting, image))
+                    waiting = []
+            return self.run(waiting, image)
+
+        return with_tables
+
+
+def with_byte_tables(dataset: Any, tables: ByteTables) -> Any:
+    """Has torchvision's Compose look up what ToTensor and Normalize give."""
+    methods = [
+        "torchvision.transforms.Compose.__call__",
+        "torchvision.transforms.v2.Compose.forward",
+    ]
+    return Patched(dataset, dict.fromkeys(methods, tables.replace))
+
+
+def wrap_dataset(dataset: Any) -> Any:
+    return with_byte_tables(dataset, ByteTables())

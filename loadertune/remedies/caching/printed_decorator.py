@@ -1,0 +1,56 @@
+import contextlib
+import functools
+import warnings
+from typing import Any
+
+import torch
+
+from loadertune.remedies.caching.printed_entries import entry_of, kept_payload
+from loadertune.remedies.caching.printed_files import FILE_WATCHER
+from loadertune.remedies.caching.printed_state import StateHasher, generator_states
+from loadertune.remedies.caching.printed_store import Store
+from loadertune.remedies.caching.printed_values import pack, unpack
+
+
+def key_of_call(function: Any, arguments: Any, keywords: Any) -> bytes | None:
+    call = function, arguments, keywords, torch.get_default_dtype()
+    try:
+        return StateHasher({}).digest_of(call)
+    except Exception as error:
+        text = f"The cache is off, as it cannot see all changes: {error}"
+        warnings.warn(text, stacklevel=3)
+        return None
+
+
+def cached_in(store: Store, function: Any) -> Any:
+    """Remembers a function's results, and gives each caller its own copy.
+
+    A result is served only while the arguments, the function's code and
+    globals, and the files that it read are as they were. It is not kept if
+    the call drew random numbers, or changed an argument or a global.
+    """
+
+    @functools.wraps(function)
+    def remembered(*arguments: Any, **keywords: Any) -> Any:
+        key = key_of_call(function, arguments, keywords)
+        if key is None:
+            return function(*arguments, **keywords)
+        payload = kept_payload(store, key)
+        if payload is not None:
+            return unpack(payload)
+        if not store.accepts(key):
+            return function(*arguments, **keywords)
+
+        generators = generator_states()
+        with FILE_WATCHER.watching() as files:
+            # Native code may read a file unheard, so any path counts as read.
+            for value in (*arguments, *keywords.values()):
+                FILE_WATCHER.note(value)
+            result = function(*arguments, **keywords)
+        is_fixed = generators == generator_states() and files.are_unchanged()
+        if is_fixed and key == key_of_call(function, arguments, keywords):
+            with contextlib.suppress(Exception):  # Not all results pickle.
+                store.put(key, entry_of(files, pack(result)))
+        return result
+
+    return remembered

@@ -1,0 +1,167 @@
+import contextlib
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+ALIGNMENT = 64
+WIDEST_VIEW = 1 << 28  # A view may be spread over this many bytes.
+
+
+def aligned_bytes(size: int) -> Any:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size]
+
+
+class Placeholder:
+    """Stands for a value that `unpack` will be given a function to make."""
+
+    _recipe: Any = ()
+
+
+def axes_by_stride(strides: tuple[int, ...]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+def describe_array(array: Any) -> Any:
+    """Pickle would not keep the strides of every array, so this does."""
+    in_order = array.transpose(axes_by_stride(array.strides))
+    is_dense = in_order.flags.c_contiguous
+    before, after = extent_of(array.shape, array.strides)
+    if not is_dense and before + after > WIDEST_VIEW:
+        raise ValueError("It is a view of a very large array.")
+    values = np.ascontiguousarray(in_order).reshape(-1).view(np.uint8)
+    layout = array.dtype, array.shape, array.strides
+    return pickle.PickleBuffer(values), layout, is_dense, array.flags.writeable
+
+
+def extent_of(shape: Any, strides: Any) -> tuple[int, int]:
+    """Returns how many bytes a view reaches before and after its start."""
+    before = 0
+    after = 0
+    for length, stride in zip(shape, strides, strict=True):
+        before += max(0, -stride * (length - 1))
+        after += max(0, stride * (length - 1))
+    return before, after
+
+
+def restore_array(
+    values: Any,
+    layout: Any,
+    is_dense: bool,
+    is_writeable: bool,
+) -> Any:
+    dtype, shape, strides = layout
+    array: Any
+    if is_dense:
+        array = np.ndarray(shape, dtype, values, 0, strides)
+    else:
+        before, after = extent_of(shape, strides)
+        memory = aligned_bytes(before + after + dtype.itemsize)
+        array = np.ndarray(shape, dtype, memory, before, strides)
+        in_order = array.transpose(axes_by_stride(strides))
+        in_order[...] = np.frombuffer(values, dtype).reshape(in_order.shape)
+    array.flags.writeable = is_writeable
+    return array
+
+
+class ExactPickler(pickle.Pickler):
+    """Keeps the class, bytes, dtype and strides of arrays and tensors."""
+
+    def __init__(self, stream: Any, buffers: list[Any]) -> None:
+        super().__init__(stream, 5, buffer_callback=buffers.append)
+        self.described: dict[int, tuple[Any, Any]] = {}
+
+    def persistent_id(self, thing: Any) -> Any:
+        kind = type(thing)
+        if issubclass(kind, Placeholder):
+            return "placeholder", thing._recipe
+        if kind is np.ndarray or issubclass(kind, torch.Tensor):
+            if id(thing) not in self.described:
+                self.described[id(thing)] = thing, self._describe(thing)
+            return self.described[id(thing)][1]
+        is_an_image = kind.__module__.startswith("PIL.")
+        palette = getattr(thing, "palette", None) if is_an_image else None
+        if getattr(palette, "mode", "RGB") != "RGB":
+            raise ValueError("Pickle would change this palette.")
+        return None
+
+    def _describe(self, thing: Any) -> Any:
+        """Returns None for what is left to pickle's own ways."""
+        kind = type(thing)
+        if kind is np.ndarray:
+            if thing.dtype.hasobject or thing.nbytes == 0:
+                return None
+            return "array", describe_array(thing)
+        is_known = kind.__module__.startswith(("monai.", "torchvision."))
+        if (kind is torch.Tensor or is_known) and thing.numel() > 0:
+            # NumPy refuses some tensors, such as those of bfloat16.
+            with contextlib.suppress(TypeError, RuntimeError):
+                array = thing.as_subclass(torch.Tensor).numpy()
+                return "tensor", describe_array(array), kind, vars(thing)
+        return None
+
+
+class ExactUnpickler(pickle.Unpickler):
+    fill: Any = None
+
+    def persistent_load(self, description: Any) -> Any:
+        form, content, *rest = description
+        if form == "placeholder":
+            return self.fill(content)
+        array = restore_array(*content)
+        if form == "array":
+            return array
+        kind, attributes = rest
+        tensor = torch.from_numpy(array)
+        if kind is not torch.Tensor:
+            tensor = tensor.as_subclass(kind)
+        vars(tensor).update(attributes)
+        return tensor
+
+
+def places_of(sizes: list[int]) -> tuple[list[int], int]:
+    """Returns where each part of a payload starts, and where they end."""
+    starts = []
+    end = 8 * (1 + len(sizes))
+    for size in sizes:
+        start = end + -end % ALIGNMENT
+        starts.append(start)
+        end = start + size
+    return starts, end + -end % 8
+
+
+def pack(value: Any) -> Any:
+    """Returns a payload: a count, the sizes, the pickle and its buffers."""
+    stream = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    ExactPickler(stream, buffers).dump(value)
+    parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    sizes = [len(part) for part in parts]
+    starts, end = places_of(sizes)
+    payload = aligned_bytes(end)
+    payload.view("u8")[: 1 + len(sizes)] = len(sizes), *sizes
+    filled = 8 * (1 + len(sizes))
+    for start, part in zip(starts, parts, strict=True):
+        payload[filled:start] = 0  # A gap must not leak what it held before.
+        filled = start + len(part)
+        payload.data[start:filled] = part
+    payload[filled:] = 0
+    return payload
+
+
+def unpack(payload: Any, fill: Callable[[Any], Any] | None = None) -> Any:
+    """The arrays in the result use the payload's own memory."""
+    numbers = payload.view("u8")
+    sizes = numbers[1 : 1 + int(numbers[0])].tolist()
+    starts, _ = places_of(sizes)
+    parts = []
+    for start, size in zip(starts, sizes, strict=True):
+        parts.append(payload[start : start + size])
+    unpickler = ExactUnpickler(io.BytesIO(parts[0]), buffers=parts[1:])
+    unpickler.fill = fill
+    return unpickler.load()

@@ -1,0 +1,105 @@
+"""Remembers what decoders return, so that each file is decoded once in a run.
+
+A decoder's result depends only on its file and its arguments. So this needs no proof about the dataset, whose
+own code runs for every sample: it may draw random pairs, build mosaics or change between epochs.
+
+decoders.py lists the decoders. The probe finds those in which the dataset spends its time, and only they are
+printed. It also looks for the lines of `__getitem__` that the user could cache themselves.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from loadertune.remedies.caching.base import CACHED_SAMPLES, Cache, call_on_lines, store_call, suggested_size
+from loadertune.remedies.code import Code, printed_code
+from loadertune.remedies.costs import Costs
+from loadertune.remedies.decoder_cache.decoders import DECODERS, Decoder
+from loadertune.results import Estimate, Finding, FindingKind, Section, Settings, Workload
+from loadertune.units import format_number, format_seconds, format_size_option, listed
+
+_WORTH_THE_ADVICE = 1.3
+_ENTRY_WIDTH = 67  # An entry of the printed table may be this long, not counting its indentation.
+_SIZE_WHERE_UNKNOWN = 1 << 30
+
+FIXED_WORK = FindingKind(
+    code="fixed-work",
+    section=Section.NOTE,
+    meaning="lines of `__getitem__` repeat the same work in every epoch, with what caching them would gain",
+)
+
+
+@dataclass(frozen=True)
+class DecoderTraits:
+    decoders: tuple[str, ...] = ()  # The names of the decoders that are worth remembering.
+    decoded_bytes: int = 0  # The room that their results take for each sample of the dataset.
+    decoded_seconds: float = 0.0  # The time to read one sample when they hit.
+    undecoded_seconds: float = 0.0  # The time to read one sample without the cache.
+    fixed_place: str = ""  # The file and the lines of `__getitem__` that run before its first random draw.
+    fixed_work_seconds: float = 0.0  # The time that those lines take when the decoders hit.
+
+
+class DecoderCache(Cache[DecoderTraits]):
+    name = "decoder-cache"
+    does = "remembers what decoders return for each file"
+    traits_class = DecoderTraits
+    kinds = (CACHED_SAMPLES, FIXED_WORK)
+    suits_any_dataset = True
+
+    def _decoders(self, workload: Workload) -> list[Decoder]:
+        return [DECODERS[name] for name in self.traits(workload).decoders if name in DECODERS]
+
+    def why_useless(self, settings: Settings, workload: Workload) -> str | None:
+        if not self._decoders(workload):
+            return "the dataset spends little time in a decoder that it knows"
+        return super().why_useless(settings, workload)
+
+    def bytes_a_sample(self, workload: Workload) -> int:
+        return self.traits(workload).decoded_bytes
+
+    def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
+        return self.costs_given(costs, workload, self.traits(workload).decoded_seconds, key_seconds=0.0)
+
+    def code(self, settings: Settings, workload: Workload) -> list[Code]:
+        codes = []
+        lines = ["decoders={"]
+        for decoder in self._decoders(workload):
+            for patch in decoder.patches:
+                codes.append(printed_code(__name__, patch.module))
+                entry = f'"{patch.target}": {patch.replacer},'
+                if len(entry) > _ENTRY_WIDTH:
+                    entry = f'"{patch.target}":\n        {patch.replacer},'
+                lines.append(f"    {entry}")
+        lines.append("}")
+        arguments = ["dataset", store_call(workload.cache_bytes, workload.cache_dir), "\n".join(lines)]
+        return [*codes, printed_code(__name__).wrapped_by(call_on_lines("CachedDecoders", arguments))]
+
+    def content(self, workload: Workload) -> str:
+        names = [decoder.name for decoder in self._decoders(workload)]
+        return f"what {listed(names)} decoded"
+
+    def advice(self, workload: Workload, answer: Estimate, is_used: bool) -> Iterator[Finding]:
+        """Names the lines that the user could cache themselves, if that would clearly beat the answer."""
+        traits = self.traits(workload)
+        if not traits.fixed_place or workload.epochs == 1:
+            return
+        # A cache of theirs would also cover the decoders that those lines call.
+        later_seconds = traits.decoded_seconds if is_used else traits.undecoded_seconds
+        left_seconds = traits.decoded_seconds - traits.fixed_work_seconds
+        later_epochs = workload.epochs - 1
+        before = traits.undecoded_seconds + later_epochs * later_seconds
+        after = traits.undecoded_seconds + later_epochs * left_seconds
+        gain = before / max(after, 1e-9)
+        if workload.training_seconds:
+            gain = min(gain, answer.projected_seconds / workload.training_seconds)
+        if gain < _WORTH_THE_ADVICE:
+            return
+        size = workload.cache_bytes or _SIZE_WHERE_UNKNOWN
+        if traits.decoded_bytes and not workload.cache_bytes:
+            size = suggested_size(self.wanted_bytes(workload))
+        yield FIXED_WORK.finding(
+            f"{traits.fixed_place} takes {format_seconds(later_seconds - left_seconds)} of a sample's"
+            f" {format_seconds(later_seconds)}, and draws no random number. If it gives the same in every"
+            f" epoch, caching it could make loading up to {format_number(gain)}× faster. Move it into a"
+            " function, and put `@cached` on that. `loadertune decorator --cache"
+            f" {format_size_option(size)} --cache-dir FOLDER` prints the decorator."
+        )

@@ -1,0 +1,49 @@
+import functools
+import hashlib
+import io
+import os
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadertune.remedies.caching.printed_sharing import WrapperWithAStore
+from loadertune.remedies.caching.printed_store import Store
+from loadertune.remedies.caching.printed_versions import settled_version_of
+from loadertune.remedies.printed_patches import Patched
+
+
+def identity_of(source: Any) -> Any:
+    """Returns a value that only these very bytes have, or else None."""
+    kind = type(source)
+    if kind is io.BufferedReader and type(source.raw) is io.FileIO:
+        return identity_of_file(source.fileno())
+    if isinstance(source, str | os.PathLike):
+        return identity_of_file(source)
+    if kind is io.BytesIO:
+        return hashlib.sha256(source.getvalue()).digest()
+    if kind is torch.Tensor and source.is_cpu and source.dtype == torch.uint8:
+        return identity_of(source.numpy())
+    if kind is np.ndarray and source.flags.c_contiguous:
+        digest = hashlib.sha256(source).digest()
+        return digest, source.dtype.str, source.shape
+    return None
+
+
+def identity_of_file(file: Any) -> Any:
+    version = settled_version_of(file, waits=False)
+    is_on_a_disk = isinstance(version, tuple) and version[3] and version[4]
+    return version if is_on_a_disk else None
+
+
+class CachedDecoders(WrapperWithAStore, Patched):
+    """Remembers what decoders return, by their file and their arguments.
+
+    The dataset's own code runs for every sample, as it does without this.
+    """
+
+    def __init__(self, dataset: Any, store: Store, decoders: Any) -> None:
+        replacers: dict[str, Any] = {}
+        for name, remember in decoders.items():
+            replacers[name] = functools.partial(remember, store)
+        Patched.__init__(self, dataset, replacers)

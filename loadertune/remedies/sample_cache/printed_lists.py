@@ -1,0 +1,153 @@
+import copy
+from typing import Any
+
+# These attributes of an albumentations step do not bear on its result, unless
+# it draws, which is watched for apart.
+PASSING_STATE = {"params", "py_random", "random_generator", "seed"}
+
+
+class AnyTransform:
+    """Splits a transform into a fixed head and the rest.
+
+    `names` are the classes of the steps that were found to be fixed. This
+    base class knows of no steps, so its head is empty.
+    """
+
+    def __init__(self, transform: Any, names: list[str]) -> None:
+        self.transform = transform
+        self.head: list[Any] = []
+        for step, name in zip(self.steps(), names, strict=False):
+            if type(step).__name__ != name:
+                break
+            self.head.append(step)
+
+    def steps(self) -> list[Any]:
+        """Returns the steps that may be run apart from the others."""
+        return []
+
+    def takes(self, arguments: Any, keywords: Any) -> bool:
+        return len(arguments) == 1 and not keywords
+
+    def state(self) -> Any:
+        """Returns all that decides what the head gives."""
+        return self.head
+
+    def generator_states(self) -> Any:
+        return None
+
+    def run_head(self, arguments: Any, keywords: Any) -> Any:
+        """Returns the arguments and the keywords for the rest."""
+        return arguments, keywords
+
+    def run_rest(self, arguments: Any, keywords: Any) -> Any:
+        return self.transform(*arguments, **keywords)
+
+
+class TorchvisionList(AnyTransform):
+    def steps(self) -> list[Any]:
+        return list(self.transform.transforms)
+
+    def takes(self, arguments: Any, keywords: Any) -> bool:
+        return bool(arguments) and not keywords
+
+    def run_head(self, arguments: Any, keywords: Any) -> Any:
+        result = self._run(self.head, arguments)
+        return (result,) if len(arguments) == 1 else result, {}
+
+    def run_rest(self, arguments: Any, keywords: Any) -> Any:
+        return self._run(self.steps()[len(self.head) :], arguments)
+
+    def _run(self, steps: list[Any], arguments: Any) -> Any:
+        if not steps:
+            return arguments[0] if len(arguments) == 1 else arguments
+        part = copy.copy(self.transform)
+        part.transforms = steps
+        return part(*arguments)
+
+
+class AlbumentationsList(AnyTransform):
+    def steps(self) -> list[Any]:
+        compose = self.transform
+        # It converts boxes and keypoints before its first step.
+        is_plain = not compose.processors and compose.p >= 1
+        if not is_plain or getattr(compose, "save_applied_params", False):
+            return []
+        steps = []
+        for step in compose.transforms:
+            if getattr(step, "p", 0) < 1:
+                break
+            steps.append(step)
+        return steps
+
+    def takes(self, arguments: Any, keywords: Any) -> bool:
+        is_of_lists = any(type(value) is list for value in keywords.values())
+        return not arguments and not (self.head and is_of_lists)
+
+    def state(self) -> Any:
+        states = []
+        for step in self.head:
+            names = sorted(vars(step).keys() - PASSING_STATE)
+            states.append((type(step), [vars(step)[name] for name in names]))
+        return states
+
+    def generator_states(self) -> Any:
+        states = []
+        for step in self.head:
+            if hasattr(step, "py_random"):
+                states.append(step.py_random.getstate())
+                states.append(repr(step.random_generator.bit_generator.state))
+        return states
+
+    def run_head(self, arguments: Any, keywords: Any) -> Any:
+        for step in self.head:
+            keywords = step(**keywords)
+        return (), keywords
+
+    def run_rest(self, arguments: Any, keywords: Any) -> Any:
+        """A copy of this Compose would reseed its steps, so it is lent."""
+        steps = self.transform.transforms
+        self.transform.transforms = steps[len(self.head) :]
+        try:
+            return self.transform(**keywords)
+        finally:
+            self.transform.transforms = steps
+
+
+class MonaiList(AnyTransform):
+    def steps(self) -> list[Any]:
+        if self.transform.lazy is not False:
+            return []  # It would merge the resampling of several steps.
+        return list(self.transform.transforms)
+
+    def state(self) -> Any:
+        return self.head, self.transform.map_items, self.transform.unpack_items
+
+    def run_head(self, arguments: Any, keywords: Any) -> Any:
+        part = copy.copy(self.transform)
+        part.transforms = self.head
+        data = part(arguments[0])
+        return (data, [id(step) for step in self.head]), {}
+
+    def run_rest(self, arguments: Any, keywords: Any) -> Any:
+        data, ids = arguments
+        if ids != [id(step) for step in self.head]:
+            # Inverting a step checks its id, unless that has been reset.
+            from monai.transforms.utils import reset_ops_id
+
+            data = reset_ops_id(data)
+        return self.transform(data, start=len(self.head))
+
+
+LISTS = {
+    "albumentations": AlbumentationsList,
+    "monai": MonaiList,
+    "torchvision": TorchvisionList,
+}
+
+
+def split_transform(transform: Any, names: list[str]) -> AnyTransform:
+    kind = type(transform)
+    package = kind.__module__.partition(".")[0]
+    if kind.__name__ == "Compose" and package in LISTS:
+        return LISTS[package](transform, names)
+    return AnyTransform(transform, names)

@@ -1,0 +1,119 @@
+"""Finds the transform that a dataset ends with, and how many of its first steps are fixed.
+
+A step is judged by what it does to real samples, and not by its name. It is fixed if it moves no generator
+and does not change itself. If it runs code of the user's, that code must not name any randomness either.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from loadertune.remedies.caching.printed_state import StateHasher
+from loadertune.remedies.caching.printed_store import Store
+from loadertune.remedies.caching.printed_values import pack, unpack
+from loadertune.remedies.sample_cache.printed_heads import CachedHead, innermost
+from loadertune.remedies.sample_cache.printed_lists import AnyTransform, split_transform
+from loadertune.remedies.sample_cache.printed_pending import DEFERRED_METHODS
+from loadertune.remedies.sample_cache.probe.randomness import why_code_varies
+from loadertune.trial import seeds
+from loadertune.trial.inspecting import attributes
+from loadertune.trial.inspecting.sample_state import SampleState
+
+_SAMPLES = 2
+
+
+@dataclass(frozen=True)
+class Cut:
+    head: tuple[str, ...]  # The classes of the steps before the cut.
+    bytes: int  # The size of a sample at the cut.
+
+
+@dataclass(frozen=True)
+class FoundTransform:
+    attribute: str
+    transform: Any
+    cuts: list[Cut]  # There is one before the first step, and one after each fixed step.
+
+
+class InertResult:
+    """Stands in for a transform's result, so that the code around the transform can be watched alone."""
+
+    def __init__(self, *inputs: Any, **keywords: Any) -> None:
+        self.inputs = inputs
+
+    def _itself(self, *arguments: Any, **keywords: Any) -> "InertResult":
+        return self
+
+    __getitem__ = __truediv__ = _itself
+
+    def __iter__(self) -> Iterator["InertResult"]:
+        return iter([self] * len(self.inputs))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in DEFERRED_METHODS:
+            raise AttributeError(name)
+        return self._itself
+
+
+def find_transform(dataset: Any, keys: list[Any], store: Store) -> FoundTransform | None:
+    """Returns the first of the dataset's transforms whose call the printed wrapper can defer."""
+    for attribute, transform in _candidates(dataset):
+        cached = CachedHead(dataset, store, attribute)
+        reads = [cached._read(key) for key in keys[:_SAMPLES]]
+        inputs = [read[0] for read in reads if read is not None]
+        if inputs:
+            return FoundTransform(attribute, transform, _cuts(split_transform(transform, []), inputs))
+    return None
+
+
+def _candidates(dataset: Any) -> list[tuple[str, Any]]:
+    candidates = []
+    for name, value in getattr(innermost(dataset), "__dict__", {}).items():
+        is_a_known_list = type(split_transform(value, [])) is not AnyTransform
+        if is_a_known_list or (name == "transform" and callable(value)):
+            candidates.append((name, value))
+    return candidates
+
+
+def _cuts(split: AnyTransform, payloads: list[Any]) -> list[Cut]:
+    cuts = [Cut((), _mean_size(payloads))]
+    for step in split.steps():
+        one_step = copy.copy(split)
+        one_step.head = [step]
+        try:
+            after = _run_if_fixed(one_step, payloads)
+        except Exception:
+            after = None
+        if after is None:
+            break
+        payloads = after
+        cuts.append(Cut((*cuts[-1].head, type(step).__name__), _mean_size(payloads)))
+    return cuts
+
+
+def _run_if_fixed(one_step: AnyTransform, payloads: list[Any]) -> list[Any] | None:
+    """Returns the step's results, or None if it is not fixed."""
+    step = one_step.head[0]
+    code = SampleState((), step)
+    if code.users_functions and why_code_varies(code, []):
+        return None
+    # MONAI marks its random steps, some of which draw from a generator that their class holds.
+    if any(base.__name__ == "RandomizableTrait" for base in type(step).__mro__):
+        return None
+
+    results = []
+    digests = set()
+    with seeds.seeded(0), attributes.generators_rewound(step):
+        before = seeds.fingerprint(), one_step.generator_states()
+        for payload in payloads:
+            results.append(pack(one_step.run_head(*unpack(payload))))
+            digests.add(StateHasher({}).digest_of(one_step.state()))
+        has_drawn = before != (seeds.fingerprint(), one_step.generator_states())
+    if has_drawn or len(digests) > 1:
+        return None
+    return results
+
+
+def _mean_size(payloads: list[Any]) -> int:
+    return sum(map(len, payloads)) // len(payloads)

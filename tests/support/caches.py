@@ -1,0 +1,102 @@
+"""Shorthands for the tests of the caches, and a comparison that no byte, dtype or stride escapes."""
+
+import contextlib
+import time
+
+import numpy as np
+import torch
+from dataset_traits import traits
+from helpers import workload_with
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from loadertune.answer.snippet import snippet_for
+from loadertune.remedies import usable
+from loadertune.remedies.caching.printed_shared_file import file_without_a_name
+from loadertune.remedies.caching.printed_store import Store
+from loadertune.remedies.caching.printed_versions import TICK
+from loadertune.remedies.decoder_cache.decoders import DECODERS
+from loadertune.remedies.decoder_cache.probe import wrapped
+from loadertune.results import Settings
+from loadertune.trial import seeds
+from loadertune.trial.inspecting import attributes
+
+
+def new_store(megabytes=8):
+    return Store(file_without_a_name("test"), megabytes << 20)
+
+
+def entries_of(wrapper):
+    return wrapper._store.header().entries
+
+
+def with_decoders(dataset, store, *names):
+    """Wraps the dataset for these decoders, whatever share of its time they take."""
+    return wrapped(dataset, store, [DECODERS[name] for name in names])
+
+
+def let_files_age():
+    """The decoders' cache keeps nothing of a file that has only just been written."""
+    time.sleep(2 * TICK)
+
+
+def noise(seed, size=(48, 36), mode="RGB"):
+    pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    return Image.fromarray(pixels).convert(mode)
+
+
+def exactly(thing):
+    """Returns a plain value that differs if any class, layout or byte of the thing does."""
+    if isinstance(thing, torch.Tensor):
+        values = thing.as_subclass(torch.Tensor).contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+        affine = exactly(getattr(thing, "affine", None))
+        return type(thing), thing.dtype, tuple(thing.shape), thing.stride(), values, affine
+    if isinstance(thing, np.ndarray):
+        return type(thing), thing.dtype, thing.shape, thing.strides, thing.flags.writeable, thing.tobytes()
+    if isinstance(thing, Image.Image):
+        return type(thing), thing.mode, thing.size, thing.tobytes(), thing.getpalette(), thing.info
+    if isinstance(thing, dict):
+        return type(thing), [(key, exactly(value)) for key, value in thing.items()]
+    if isinstance(thing, list | tuple):
+        return type(thing), [exactly(part) for part in thing]
+    return thing
+
+
+def epochs_of(reader, dataset, count=3):
+    """Reads single samples in batches, from one seed. A dataset's `between` is called before each epoch."""
+    samples = []
+    with seeds.seeded(0), attributes.generators_rewound(dataset):
+        for epoch in range(count):
+            if hasattr(dataset, "between"):
+                dataset.between(epoch)
+            for batch in DataLoader(reader, 4, collate_fn=list):
+                samples += map(exactly, batch)
+    return samples
+
+
+def pasted(dataset, *remedies, megabytes=64):
+    """Probes the dataset, and wraps it with the printed code. Returns None if a remedy is not offered."""
+    facts = {"samples": len(dataset), "batch_size": len(dataset), "wraps": True, "traits": traits(dataset)}
+    workload = workload_with(epochs=10, cache_bytes=megabytes << 20, **facts)
+    if not all(usable(name, Settings(), workload, "linux") for name in remedies):
+        return None
+    names = {"__name__": "loader_settings"}
+    exec(snippet_for(Settings(remedies=remedies), workload), names)
+    return names["wrap_dataset"](dataset)
+
+
+@contextlib.contextmanager
+def counting_calls(owner, name):
+    """Yields a list that gets an item for each call of this function."""
+    calls = []
+    original = getattr(owner, name)
+
+    def counted(*arguments, **keywords):
+        calls.append(arguments)
+        return original(*arguments, **keywords)
+
+    setattr(owner, name, counted)
+    try:
+        yield calls
+    finally:
+        setattr(owner, name, original)
