@@ -19,6 +19,7 @@ from loadertune.remedies.batched_indexing import BatchedIndexing
 from loadertune.remedies.by_value import ByValue
 from loadertune.remedies.byte_table import ByteTable
 from loadertune.remedies.caching.base import Cache
+from loadertune.remedies.costs import Costs
 from loadertune.remedies.decoder_cache import DecoderCache
 from loadertune.remedies.guard import GuardTraits
 from loadertune.remedies.kept_memory import KeptMemory
@@ -48,8 +49,8 @@ _ALL: tuple[Remedy, ...] = (
     Reseed(),
     ReusedBuffers(),
     BatchedIndexing(),
-    SampleCache(),
     DecoderCache(),
+    SampleCache(),
     ByteTable(),
     *Threads.of_every_count(),
     ParallelStart(),
@@ -110,6 +111,17 @@ def cache_of(settings: Settings) -> Remedy | None:
         if isinstance(remedy, Cache):
             return remedy
     return None
+
+
+def costs_with(costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
+    """A cache sets the cost of a later epoch's batch anew, so the other remedies' savings come after it."""
+    cache = cache_of(settings)
+    if cache is not None:
+        costs = cache.costs(costs, settings, workload, cores)
+    for remedy in used_by(settings):
+        if remedy is not cache:
+            costs = remedy.costs(costs, settings, workload, cores)
+    return costs
 
 
 def advice(answer: Estimate, workload: Workload) -> Iterator[Finding]:

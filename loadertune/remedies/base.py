@@ -100,6 +100,9 @@ class Remedy(Protocol):
     has_common_symptom: bool = False
     """If True, `is_shown_by` leads to a trial only where the cost model also expects a gain."""
 
+    has_a_timed_saving: bool = False
+    """If True, its probe has timed what it saves. Beside another speed-up, it needs no trial without it."""
+
     # 3. What would it change? Each answer is a hopeful guess, until a trial with the remedy corrects it.
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from loadertune.remedies import without_speed_ups
 from loadertune.results import KEYWORDS, Estimate, Settings, Workload
 from loadertune.results.settings import REMEDIES_TIE_RANK
 from loadertune.search import tolerance
@@ -19,7 +20,9 @@ def ties(slower: Estimate, faster: Estimate) -> bool:
     noise = math.hypot(slower.error, faster.error)
     margin = min(tolerance.LEAST_SHARE, noise)
     extra_remedies = set(faster.settings.remedies) - set(slower.settings.remedies)
-    if extra_remedies:
+    # An answer that has a speed-up is a module to save already, and one more costs its reader little.
+    has_a_speed_up = slower.settings != without_speed_ups(slower.settings)
+    if extra_remedies and not has_a_speed_up:
         margin *= tolerance.REMEDY_PRICE
     return slower.projected_seconds <= faster.projected_seconds * (1 + margin) + tolerance.LEAST_SECONDS
 

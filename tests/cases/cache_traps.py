@@ -132,3 +132,4 @@ TRAPS = [
     *(Photos, RareBranch, InPlace, Drafted, ByEpoch, Inherited, Rewritten, NewTransform, Progressive),
     *(Reordered, ByGlobal, FreshGenerator, ClosedAfterwards, EditedAfterwards, TwoViews),
 ]
+ONLY_FOR_DECODERS = [RareBranch, InPlace, Drafted, FreshGenerator, EditedAfterwards, TwoViews]

@@ -7,7 +7,7 @@ import types
 
 import numpy as np
 import pytest
-from cache_traps import TRAPS
+from cache_traps import ONLY_FOR_DECODERS, TRAPS
 from caches import counting_calls, epochs_of, exactly, let_files_age, new_store, noise, pasted, with_decoders
 from dataset_traits import made, traits
 from helpers import workload_with
@@ -209,7 +209,7 @@ def test_no_trap_changes_a_byte_through_the_decoders(trap, photos):
 def test_a_trap_gets_no_cache_of_samples_or_else_the_same_bytes(trap, photos):
     dataset = trap(photos, Steps)
     cached = pasted(dataset, "sample-cache")
-    is_refused = trap.__name__ in ("RareBranch", "InPlace", "Drafted", "FreshGenerator", "TwoViews")
+    is_refused = trap in ONLY_FOR_DECODERS
     assert (cached is None) == is_refused
     if cached is not None:
         assert epochs_of(cached, dataset) == epochs_of(dataset, dataset)

@@ -25,6 +25,7 @@ class ByteTable(ProbedWrapper[TableTraits]):
     noun = "byte table"
     traits_class = TableTraits
     suits_any_dataset = True
+    has_a_timed_saving = True
 
     def why_useless(self, settings: Settings, workload: Workload) -> str | None:
         if self.traits(workload).table_saving <= 0:

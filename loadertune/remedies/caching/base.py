@@ -95,9 +95,13 @@ class Cache(ProbedWrapper[TraitsT]):
             return "an epoch reads only a part of the dataset"
         return super().why_useless(settings, workload)
 
-    def costs_given(self, costs: Costs, workload: Workload, hit_seconds: float, key_seconds: float) -> Costs:
+    def costs_given(
+        self, costs: Costs, settings: Settings, workload: Workload, hit_seconds: float, key_seconds: float
+    ) -> Costs:
         """Returns the costs where a sample that hits takes `hit_seconds`, and a batch's key `key_seconds`."""
         collate_seconds = workload.batch.bytes * _COLLATE_SECONDS_A_BYTE
+        if settings.num_workers > 0:  # A worker collates into new pages of shared memory.
+            collate_seconds += workload.batch.shared_bytes * FRESH_SECONDS_A_BYTE
         warm_seconds = key_seconds + hit_seconds * workload.batch_samples + collate_seconds
         stored_bytes = self.bytes_a_sample(workload) * workload.batch_samples * self._fitting_share(workload)
         # A batch that misses makes its key twice, before it reads and after.

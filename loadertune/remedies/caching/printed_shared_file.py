@@ -95,7 +95,7 @@ def reopen_shared_file(handle: Any, folder: str | None) -> SharedFile:
         flags = os.O_RDWR | os.O_BINARY
         if not os.path.basename(handle).startswith("loader-cache"):
             flags |= os.O_TEMPORARY
-        file = io.FileIO(handle, "r+", opener=lambda *_: os.open(handle, flags))
+        file = io.FileIO(os.open(handle, flags), "r+")
     else:
         file = io.FileIO(handle.detach(), "r+")
     return SharedFile(file, folder)

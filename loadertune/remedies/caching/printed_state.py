@@ -91,6 +91,11 @@ def variables_of(function: Any) -> dict[str, Any]:
     return found
 
 
+def vars_but(thing: Any, *ignored: str) -> list[tuple[str, Any]]:
+    names = sorted(vars(thing).keys() - set(ignored))
+    return [(name, vars(thing)[name]) for name in names]
+
+
 def are_immutable(items: Any) -> bool:
     kinds = set(map(type, items)) - ATOMS
     if kinds == {tuple}:
@@ -302,6 +307,9 @@ class StateHasher(pickle.Pickler):
             return [thing()]
         if isinstance(thing, types.MappingProxyType):
             return dict(thing)
+        if kind.__module__ == "monai.data.image_reader":
+            # Its readers note the latest file's name, to use in the same call.
+            return kind, vars_but(thing, "filenames")
         is_a_dataset = isinstance(thing, torch.utils.data.Dataset)
         if is_a_dataset or is_yours(kind.__module__):
             has_slots = bool(getattr(kind, "__slots__", ()))

@@ -34,7 +34,7 @@ def describe_array(array: Any) -> Any:
     before, after = extent_of(array.shape, array.strides)
     if not is_dense and before + after > WIDEST_VIEW:
         raise ValueError("It is a view of a very large array.")
-    values = np.ascontiguousarray(in_order).reshape(-1).view(np.uint8)
+    values: Any = np.ascontiguousarray(in_order).reshape(-1).view(np.uint8)
     layout = array.dtype, array.shape, array.strides
     return pickle.PickleBuffer(values), layout, is_dense, array.flags.writeable
 

@@ -57,7 +57,9 @@ class DecoderCache(Cache[DecoderTraits]):
         return self.traits(workload).decoded_bytes
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        return self.costs_given(costs, workload, self.traits(workload).decoded_seconds, key_seconds=0.0)
+        return self.costs_given(
+            costs, settings, workload, self.traits(workload).decoded_seconds, key_seconds=0.0
+        )
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
         codes = []

@@ -16,7 +16,9 @@ def remember_result(store: Store, name: str, decode: Any) -> Any:
 
     @functools.wraps(decode, updated=())
     def remembered(*arguments: Any, **keywords: Any) -> Any:
-        source, *options = arguments or [None]
+        if not arguments:
+            return decode(**keywords)
+        source, *options = arguments
         plain = str | numbers.Number | np.dtype | type | None
         given = *options, *keywords.values()
         identity = None

@@ -85,7 +85,7 @@ class SampleCache(Cache[CacheTraits]):
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
         traits = self.traits(workload)
         key_seconds = traits.worker_key_seconds if settings.num_workers else traits.key_seconds
-        return self.costs_given(costs, workload, self.place(workload).hit_seconds, key_seconds)
+        return self.costs_given(costs, settings, workload, self.place(workload).hit_seconds, key_seconds)
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
         head = self.place(workload).head

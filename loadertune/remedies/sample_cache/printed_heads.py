@@ -55,7 +55,7 @@ class CachedHead(Cached):
         return split_transform(transform, self._head)
 
     def _read_all(self, indices: list[Any], apply: Any) -> list[Any]:
-        if not self._split().transform:
+        if not callable(self._split().transform):
             return list(apply(self.__wrapped__.__getitem__, indices))
         return super()._read_all(indices, apply)
 

@@ -1,9 +1,11 @@
 import copy
 from typing import Any
 
+from loadertune.remedies.caching.printed_state import vars_but
+
 # These attributes of an albumentations step do not bear on its result, unless
 # it draws, which is watched for apart.
-PASSING_STATE = {"params", "py_random", "random_generator", "seed"}
+IGNORED = {"_key2func", "params", "py_random", "random_generator", "seed"}
 
 
 class AnyTransform:
@@ -84,11 +86,7 @@ class AlbumentationsList(AnyTransform):
         return not arguments and not (self.head and is_of_lists)
 
     def state(self) -> Any:
-        states = []
-        for step in self.head:
-            names = sorted(vars(step).keys() - PASSING_STATE)
-            states.append((type(step), [vars(step)[name] for name in names]))
-        return states
+        return [(type(step), vars_but(step, *IGNORED)) for step in self.head]
 
     def generator_states(self) -> Any:
         states = []

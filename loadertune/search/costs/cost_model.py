@@ -112,10 +112,9 @@ class CostModel:
         if not settings.remedies:
             return self.costs
         if settings not in self._loading_costs:
-            costs = self.costs
-            for remedy in remedies.used_by(settings):
-                costs = remedy.costs(costs, settings, self.workload, self.cores)
-            self._loading_costs[settings] = costs
+            self._loading_costs[settings] = remedies.costs_with(
+                self.costs, settings, self.workload, self.cores
+            )
         return self._loading_costs[settings]
 
     def start_seconds(self, settings: Settings) -> float:

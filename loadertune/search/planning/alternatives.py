@@ -5,7 +5,7 @@ The cost model is too rough to settle these, so each is timed wherever the model
 
 from collections.abc import Iterator
 
-from loadertune.remedies import REMEDIES, changing_loading
+from loadertune.remedies import REMEDIES, changing_loading, without_speed_ups
 from loadertune.results import DEFAULT_PREFETCH, Estimate, Settings, trial_figures
 from loadertune.search import tolerance
 from loadertune.search.choice import choose, loading_is_hidden, ties
@@ -100,10 +100,19 @@ class Alternatives:
             plain = best.settings.without(name)
             if self._model.run_seconds(plain) >= _ERROR_ABOUT_REMEDIES * best.projected_seconds:
                 yield Skip(plain, f"it is predicted to be far slower without {name}")
+            elif self._is_known_to_pay(name, best.settings):
+                yield Skip(plain, f"what {name} saves was timed on its own")
             elif self._forecast.has_measured_near(plain):
                 yield Skip(plain, "nearly the same count of workers was timed")
             else:
                 yield Proposal(plain, f"{name} is printed only if the run is slower without it")
+
+    def _is_known_to_pay(self, name: str, settings: Settings) -> bool:
+        """Two noisy trials would often hide a small gain that the remedy's probe has timed exactly."""
+        plain = settings.without(name)
+        if not REMEDIES[name].has_a_timed_saving or plain == without_speed_ups(plain):
+            return False
+        return self._model.run_seconds(plain) > tolerance.LEAST_GAIN * self._model.run_seconds(settings)
 
     def _more_workers(self, best: Estimate) -> Step:
         workers = best.settings.num_workers

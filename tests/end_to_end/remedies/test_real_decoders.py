@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from cache_traps import TRAPS
+from cache_traps import ONLY_FOR_DECODERS, TRAPS
 from caches import entries_of, epochs_of, exactly, let_files_age, new_store, noise, pasted, with_decoders
 from dataset_traits import made, traits
 from PIL import Image, ImageOps
@@ -18,6 +18,7 @@ pytestmark = pytest.mark.vision
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 MEAN = 0.4, 0.5, 0.6
 STD = 0.2, 0.3, 0.25
+IMAGES = [noise(seed, (60, 50)) for seed in range(8)]
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def resize_and_crop(size):
 def test_a_trap_gets_no_cached_head_or_else_the_same_bytes(trap, photos):
     dataset = trap(photos, resize_and_crop)
     cached = pasted(dataset, "sample-cache")
-    is_refused = trap.__name__ in ("RareBranch", "InPlace", "Drafted", "FreshGenerator", "TwoViews")
+    is_refused = trap in ONLY_FOR_DECODERS
     assert (cached is None) == is_refused
     if cached is not None:
         assert cached._head == ["Resize"]
@@ -195,7 +196,7 @@ def test_a_sound_that_is_read_from_a_random_place_is_not_worth_remembering(sound
 
 
 def reads_with_a_mask(self, index):
-    image = np.array(noise(index, (60, 50)))
+    image = np.array(IMAGES[index])
     result = self.augment(image=image, mask=image[..., 0] // 64)
     return result["image"], result["mask"].long()
 
@@ -215,7 +216,7 @@ def test_albumentations_keeps_its_random_stream_and_follows_its_arguments():
 def reads_a_pair(self, index):
     from torchvision import tv_tensors
 
-    image = noise(index)
+    image = IMAGES[index].copy()
     boxes = tv_tensors.BoundingBoxes([[1, 2, 20, 30]], format="XYXY", canvas_size=image.size[::-1])
     image, target = self.transforms(image, {"boxes": boxes, "mask": tv_tensors.Mask(image.convert("L"))})
     return image, target

@@ -64,7 +64,12 @@ class _Probe:
         else:
             # The randomness may all be in the transform, so look again at a copy that has none.
             untransformed = with_transform(self._dataset, found.attribute, InertResult)
-            watched = WatchedReads(untransformed, self._keys)
+            try:
+                watched = WatchedReads(untransformed, self._keys)
+            except Exception:
+                raise _RuledOut(
+                    f"samples are random, and `{found.attribute}` is not their last step"
+                ) from None
             reason = why_samples_vary(watched, found.transform)
             if reason is not None:
                 raise _RuledOut(reason)
@@ -90,7 +95,9 @@ class _Probe:
         # A cut before a transform that loads the file would keep little more than its name.
         cuts = [cut for cut in found.cuts if cut.bytes * 100 > traits.cached_bytes]
         smallest = min(reversed(cuts), key=lambda cut: cut.bytes, default=None)
-        if smallest is None or smallest.bytes > _MUCH_SMALLER * traits.cached_bytes:
+        if smallest is None or (traits.caches_reads and smallest.head == traits.cached_head):
+            return traits
+        if smallest.bytes > _MUCH_SMALLER * traits.cached_bytes:
             return traits
         try:
             place = self._measure(self._cached_at(found, smallest), smallest.head)

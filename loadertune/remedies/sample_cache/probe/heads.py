@@ -40,7 +40,7 @@ class InertResult:
     """Stands in for a transform's result, so that the code around the transform can be watched alone."""
 
     def __init__(self, *inputs: Any, **keywords: Any) -> None:
-        self.inputs = inputs
+        self.inputs = len(inputs)
 
     def _itself(self, *arguments: Any, **keywords: Any) -> "InertResult":
         return self
@@ -48,7 +48,7 @@ class InertResult:
     __getitem__ = __truediv__ = _itself
 
     def __iter__(self) -> Iterator["InertResult"]:
-        return iter([self] * len(self.inputs))
+        return iter([self] * self.inputs)
 
     def __getattr__(self, name: str) -> Any:
         if name not in DEFERRED_METHODS:
