@@ -26,10 +26,15 @@ class BatchCost:
     seconds: float
     cpu: float  # This is more than `seconds` where a library runs threads.
     core_wait: float = 0.0  # The time spent waiting for a free core.
+    system: float = 0.0  # The part of `cpu` that the kernel takes.
 
     @property
     def storage_wait(self) -> float:
         return max(0.0, self.seconds - self.cpu - self.core_wait)
+
+    def less_cpu(self, seconds: float, most: float) -> "BatchCost":
+        saved = min(seconds, most * min(self.cpu, self.seconds))
+        return replace(self, seconds=self.seconds - saved, cpu=self.cpu - saved)
 
 
 @dataclass(frozen=True)
@@ -46,12 +51,7 @@ class Costs:
 
     def less_cpu(self, seconds: float, most: float) -> "Costs":
         """Returns the costs with `seconds` saved on each batch, up to the share `most` of its CPU time."""
-
-        def cheaper(cost: BatchCost) -> BatchCost:
-            saved = min(seconds, most * min(cost.cpu, cost.seconds))
-            return replace(cost, seconds=cost.seconds - saved, cpu=cost.cpu - saved)
-
-        return replace(self, cold=cheaper(self.cold), warm=cheaper(self.warm))
+        return replace(self, cold=self.cold.less_cpu(seconds, most), warm=self.warm.less_cpu(seconds, most))
 
 
 @dataclass(frozen=True)

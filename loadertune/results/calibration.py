@@ -21,6 +21,7 @@ class Fetch:
     send_seconds: float = 0.0  # the worker's CPU between the fetch before and this one
     receive_seconds: float = 0.0  # the training process's CPU, to take the batch and read it
     bytes_read: int = 0
+    system_seconds: float = 0.0  # the part of the CPU time that the kernel took, as for page faults
 
 
 @dataclass(frozen=True)

@@ -30,10 +30,12 @@ _PASS_SECONDS = 0.05  # One pass over the watched samples should take about this
 _PASSES = 12  # The probes make about this many passes in all.
 _FEWEST_SAMPLES = 4
 _MOST_SAMPLES = 64
-_USUAL_GLANCE = (
-    2.0  # A look that only says whether an option would pay reads fewer samples to take this long,
-)
-_LONGEST_GLANCE = 6.0  # and is not taken if one sample would need more seconds than this.
+_USUAL_INSPECTION = 10.0  # Fewer samples are read if the probes would take more seconds than this.
+_SECONDS_TO_TRY_WRAPPERS = 30.0
+# A glance only says whether an option would pay. It reads fewer samples to take the usual seconds, and is
+# not taken if even one sample would need more than the longest.
+_USUAL_GLANCE = 2.0
+_LONGEST_GLANCE = 6.0
 _WORTH_A_HINT = 1.3  # An option is named if it would make the run this many times faster,
 _LEAST_SAVED_SECONDS = 0.1  # and would save this much more.
 _SPARE_SHARE = 0.5  # A remedy may fill this share of the memory that is free.
@@ -53,10 +55,11 @@ def inspect(tuning: LoaderTuning) -> None:
     seconds_a_sample = runner.forecast.model.costs.cold.seconds / workload.batch_samples
     samples = int(_PASS_SECONDS / seconds_a_sample)
     samples = max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, samples))
-    if not workload.wraps:
-        samples = max(1, min(samples, int(_USUAL_GLANCE / (_PASSES * seconds_a_sample))))
+    samples = _fewer_if_slow(samples, seconds_a_sample, workload)
     seconds = _PASSES * samples * seconds_a_sample + tuning.pool.seconds_to_look
     if workload.wraps:
+        # The user asked for wrappers, so slow data checks must not have used up the time to try them.
+        runner.budget.raise_ceiling(seconds + _SECONDS_TO_TRY_WRAPPERS)
         has_time = runner.budget.could_fit(seconds)
     else:
         has_time = seconds <= _LONGEST_GLANCE and runner.budget.fits(seconds)
@@ -73,6 +76,13 @@ def inspect(tuning: LoaderTuning) -> None:
     runner.log.learn(traits=traits, machines=len(runner.constraints.nodes))
     for flag in remedies.FLAGS:
         runner.log.learn(**flag.facts_within(workload, _room(runner)))
+
+
+def _fewer_if_slow(samples: int, seconds_a_sample: float, workload: Workload) -> int:
+    seconds_for_one = _PASSES * seconds_a_sample
+    if workload.wraps:
+        return max(2, min(samples, int(_USUAL_INSPECTION / seconds_for_one)))
+    return max(1, min(samples, int(_USUAL_GLANCE / seconds_for_one)))
 
 
 def _why_not_wrappable(workload: Workload) -> str | None:

@@ -142,6 +142,7 @@ def test_no_remedy_promises_a_batch_for_less_than_nothing(seconds, cpu, batch_by
         ("batched-indexing", BatchCost(3.2, 3.2), {"batch_seconds": 0.1}, 0.1),
         ("sample-cache", BatchCost(3.2, 3.2), {"hit_seconds": 0.01}, 0.32),
         ("kept-memory", BatchCost(0.1, 0.1), {}, 0.095),  # Two copies of 2 MB take 5 ms of page faults.
+        ("kept-memory", BatchCost(0.1, 0.1, system=0.03), {}, 0.07),
     ],
 )
 def test_a_later_epochs_batch_is_predicted_to_take(name, before, traits, seconds):

@@ -29,7 +29,11 @@ class KeptMemory(Remedy):
         # The samples take fresh memory. So does the batch, unless a worker collates it into shared memory.
         copies = 1 if settings.num_workers > 0 else 2
         saved_seconds = copies * workload.batch.bytes * FRESH_SECONDS_A_BYTE
-        return costs.less_cpu(saved_seconds, most=_MOST_SAVED_SHARE * copies)
+        most = _MOST_SAVED_SHARE * copies
+        # Large arrays on the way to a small sample take fresh memory too, which shows as the kernel's time.
+        cold = costs.cold.less_cpu(max(saved_seconds, costs.cold.system), most)
+        warm = costs.warm.less_cpu(max(saved_seconds, costs.warm.system), most)
+        return replace(costs, cold=cold, warm=warm)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
         loading_processes = max(1, settings.num_workers)

@@ -130,7 +130,8 @@ def _batch_cost(fetches: Sequence[Fetch], size: int) -> BatchCost:
     cpu_seconds = line_of(fetches, lambda fetch: fetch.cpu_seconds).at(size)
     total_seconds = max(sum(fetch.seconds for fetch in fetches), 1e-9)
     core_wait_share = sum(fetch.core_wait_seconds for fetch in fetches) / total_seconds
-    return BatchCost(seconds, cpu_seconds, core_wait_share * seconds)
+    system_share = sum(fetch.system_seconds for fetch in fetches) / total_seconds
+    return BatchCost(seconds, cpu_seconds, core_wait_share * seconds, system_share * seconds)
 
 
 def _handover(fetches: Sequence[Fetch], cost: Callable[[Fetch], float], workload: Workload) -> float:

@@ -1,5 +1,6 @@
 """The probes of a calibration. They run beside the dataset, in a worker or in the trial process."""
 
+import os
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ class _Clocks:
     cpu: float
     core_wait: float
     bytes_read: int
+    system: float
 
 
 @dataclass
@@ -58,16 +60,18 @@ class FetchTimer(Probe):
             core_wait_seconds=max(0.0, processes.core_wait_seconds() - began.core_wait),
             send_seconds=self._send_seconds,
             bytes_read=max(0, processes.bytes_read() - began.bytes_read),
+            system_seconds=os.times().system - began.system,
         )
         self._stop_clocks()
         return TimedBatch(batch, timing)
 
     def _start_clocks(self) -> None:
         self._send_seconds = time.process_time() - self._cpu_after_fetch
-        # These two are slow to read, so they come before the clocks that time the fetch.
+        # These are slow to read, so they come before the clocks that time the fetch.
         core_wait = processes.core_wait_seconds()
         bytes_read = processes.bytes_read()
-        self._began = _Clocks(time.perf_counter(), time.process_time(), core_wait, bytes_read)
+        system = os.times().system
+        self._began = _Clocks(time.perf_counter(), time.process_time(), core_wait, bytes_read, system)
 
     def _stop_clocks(self) -> None:
         self._began = None
