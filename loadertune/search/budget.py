@@ -35,6 +35,7 @@ class Budget:
         self.reasons: list[str] = []  # Each extension adds what it was for.
         self._seconds = seconds
         self._ceiling = _FIRST_CEILING if extends else seconds
+        self._raised_ceiling = 0.0  # A later measurement does not take back what a stage was promised.
         self._announce = announce
         self._clock = clock
         self._spent_earlier = 0.0
@@ -109,15 +110,17 @@ class Budget:
         """Sets the ceiling of `--budget auto` from the length of the user's run."""
         if self.extends:
             affordable = min(_HIGHEST_CEILING, _SHARE_OF_RUN * baseline_run_seconds)
-            self._ceiling = max(self._seconds, affordable)
+            self._ceiling = max(self._seconds, affordable, self._raised_ceiling)
 
     def raise_ceiling(self, seconds: float) -> None:
         """Lets `--budget auto` extend for at least this long from now."""
         if self.extends:
-            self._ceiling = max(self._ceiling, self.spent + seconds)
+            self._raised_ceiling = max(self._raised_ceiling, self.spent + seconds)
+            self._ceiling = max(self._ceiling, self._raised_ceiling)
 
     def grant(self, seconds: float) -> None:
         """Starts the clock again, with exactly this much time left."""
         self.resume()
         self._seconds = self.spent + seconds
         self._ceiling = self._seconds
+        self._raised_ceiling = 0.0

@@ -98,12 +98,6 @@ class ByteTable:
             raise ValueError("The steps do not make a float of each byte.")
         self.rows = result.reshape(channels, 256).numpy().copy()
 
-    @functools.cached_property
-    def pair_rows(self) -> Any:
-        """Looking up two bytes at a time is half as much work."""
-        pairs = np.arange(1 << 16, dtype=np.uint16).view(np.uint8)
-        return self.rows.take(pairs, axis=1).view(np.uint64)
-
     def __call__(self, image: Any) -> Any:
         if isinstance(image, Image.Image):
             width, height = image.size
@@ -126,13 +120,7 @@ class ByteTable:
                 values = np.frombuffer(band, np.uint8)
             else:
                 values = image[channel].reshape(-1)
-            row = self.rows[channel]
-            out = plane.reshape(-1)
-            if len(values) % 2 == 0 and values.flags.c_contiguous:
-                row = self.pair_rows[channel]
-                values = values.view(np.uint16)
-                out = out.view(np.uint64)
-            row.take(values, out=out, mode="wrap")
+            self.rows[channel].take(values, out=plane.reshape(-1), mode="wrap")
         return result
 
     def _interleaved(self, image: Any, height: int, width: int) -> Any:
