@@ -22,6 +22,9 @@ class SharedFile:
         self.folder = folder  # This is None for a file in memory.
         self.thread_locks: dict[int, threading.RLock] = {}
 
+    def __del__(self) -> None:
+        self.file.close()
+
     def __reduce__(self) -> Any:
         """Hands the file to a worker that is being spawned."""
         if sys.platform == "win32":
