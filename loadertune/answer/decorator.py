@@ -9,13 +9,11 @@ _HEADING = """\
 # Save this as loader_cache.py, and import `cached` from it. Put `@cached` on
 # a function that gives the same result for the same arguments.
 """
-_DECORATOR = """\
-def cached(function):
-    return cached_in(STORE, function)"""
+_EXAMPLE_STORE = "open_store(megabytes=1024)"
 
 
 def decorator_module(cache_bytes: int, folder: str) -> str:
     """The store is in a folder, where a spawned worker finds it when it imports the module."""
     codes = set_up.with_their_needs([printed_code(caching.__name__, "printed_decorator")])
-    store = f"STORE = {store_call(cache_bytes, folder)}"
-    return _HEADING + set_up.join_blocks([*set_up.shared_blocks(codes), store, _DECORATOR])
+    text = set_up.join_blocks(set_up.shared_blocks(codes))
+    return _HEADING + text.replace(_EXAMPLE_STORE, store_call(cache_bytes, folder))

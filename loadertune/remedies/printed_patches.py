@@ -33,6 +33,8 @@ def holders_of(owner: Any, name: str) -> list[Any]:
 class Patches:
     """Replaces some functions of libraries, only while a batch is read."""
 
+    __slots__ = "replacers", "sites"  # This keeps MONAI's search out of them.
+
     def __init__(self, replacers: dict[str, Replacer]) -> None:
         self.replacers = replacers
         self.sites: list[tuple[Any, str, Any, Any]] | None = None

@@ -8,7 +8,8 @@ class Wrapper(torch.utils.data.Dataset[Any]):
     """Stands in for a dataset, whose attributes it gets and sets."""
 
     def __init__(self, dataset: Any, **own: Any) -> None:
-        vars(self).update(own, __wrapped__=dataset)
+        # MONAI's loader looks for generators to seed, but not in dunder names.
+        vars(self).update(own, __wrapped__=dataset, _wrapped=dataset)
 
     def __len__(self) -> int:
         return len(self.__wrapped__)

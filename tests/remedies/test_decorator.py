@@ -4,12 +4,16 @@ import random
 
 import numpy as np
 import pytest
+from caches import noise
+from dataset_traits import made
+from PIL import Image
 from typer.testing import CliRunner
 
 from loadertune import LoadertuneError
 from loadertune.answer.decorator import decorator_module
 from loadertune.answer.set_up import WIDTH
 from loadertune.cli import app
+from loadertune.trial.inspecting.sample_state import SampleState
 
 SCALE = 1
 
@@ -64,3 +68,29 @@ def test_the_command_names_a_missing_option():
     error = CliRunner().invoke(app, ["decorator", "--cache", "1GB"]).exception
     assert isinstance(error, LoadertuneError)
     assert "Add --cache-dir" in str(error)
+
+
+def test_a_cached_call_knows_the_files_of_one_inside_it_that_hits(printed, tmp_path):
+    path = tmp_path / "numbers"
+    path.write_text("1")
+    inner = printed["cached"](lambda: int(path.read_text()))
+    outer = printed["cached"](lambda: inner() + 10)
+    assert [inner(), outer(), outer()] == [1, 11, 11]
+    assert printed["STORE"].header().entries == 2
+    path.write_text("2")
+    assert [outer(), outer()] == [12, 12]
+
+
+def test_an_image_that_is_not_loaded_yet_is_left_so(printed, tmp_path):
+    noise(0).save(tmp_path / "a.jpg")
+    open_image = printed["cached"](lambda path: Image.open(path))
+    for _ in range(2):
+        with open_image(tmp_path / "a.jpg") as image:
+            assert image.tile
+
+
+def test_the_checks_look_at_the_users_function_and_not_at_the_decorators_state(printed):
+    read = printed["cached"](scaled_numbers)
+    state = SampleState(made(lambda self, i: read(i)))
+    assert scaled_numbers in state.users_functions
+    assert "STORE" not in state.variables

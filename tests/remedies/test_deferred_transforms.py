@@ -82,3 +82,14 @@ def test_an_error_in_the_transform_reaches_the_datasets_own_handler():
 
     cached = CachedHead(made(read, transform=lambda index: 1 / index), new_store())
     assert [cached[index] for index in (0, 2, 0, 2)] == ["skipped", 0.5] * 2
+
+
+def test_a_dataset_that_skips_a_bad_sample_draws_as_it_does_without_the_cache():
+    def read(self, index):
+        try:
+            return self.transform(index)
+        except ZeroDivisionError:
+            return self[index + 1]
+
+    dataset = Subset(made(read, transform=lambda index: random.random() / index), range(4))
+    assert epochs_of(CachedHead(dataset, new_store()), dataset) == epochs_of(dataset, dataset)

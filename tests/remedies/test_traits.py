@@ -13,11 +13,12 @@ import pytest
 import torch
 from caches import new_store
 from dataset_traits import built, counts, made, rarely_decodes, traits
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
 from loadertune.remedies.sample_cache.printed import Cached
 from loadertune.remedies.sample_cache.printed_heads import CachedHead
 from loadertune.trial.inspecting import walking
+from loadertune.trial.inspecting.sample_state import SampleState
 from loadertune.trial.timing.profile import time_spent
 
 SEEN = {}
@@ -224,3 +225,30 @@ def test_each_transform_is_timed_and_bytes_sent_as_floats_are_noticed(last, wide
         True,
     )
     assert spent.widened == (("batch[0]", 8 * 3 * 32 * 32 * 3),) * widened
+
+
+LIBRARY = """
+class Table:
+    def row(self, index):
+        self.__init__()
+        return index
+"""
+exec(compile(LIBRARY, "/site-packages/tables.py", "exec"), library := {"__name__": "tables"})
+Table = library["Table"]
+
+
+class BuildsItsTransform(Dataset):
+    def __init__(self):
+        self.rows = Table()
+        self.transform = functools.partial(np.random.normal, scale=1)
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        return self.transform(self.rows.row(index))
+
+
+def test_a_library_that_calls_its_own_constructor_does_not_make_the_datasets_count():
+    dataset = BuildsItsTransform()
+    assert BuildsItsTransform.__init__ not in SampleState(dataset).users_functions

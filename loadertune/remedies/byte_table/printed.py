@@ -30,10 +30,11 @@ def is_per_byte(step: Any) -> bool:
 
 
 def arguments_of(step: Any) -> str:
-    values = []
-    for name in ("mean", "std", "dtype", "scale"):
-        value = vars(step).get(name)
-        values.append(value.tolist() if hasattr(value, "tolist") else value)
+    values: list[Any] = []
+    for name in ("mean", "std"):
+        numbers = vars(step).get(name, [])
+        values.append(torch.as_tensor(numbers, dtype=torch.float64).tolist())
+    values += vars(step).get("dtype"), vars(step).get("scale")
     return f"{type(step)} {values}"
 
 

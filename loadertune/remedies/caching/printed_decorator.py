@@ -8,8 +8,10 @@ import torch
 from loadertune.remedies.caching.printed_entries import entry_of, kept_payload
 from loadertune.remedies.caching.printed_files import FILE_WATCHER
 from loadertune.remedies.caching.printed_state import StateHasher, generator_states
-from loadertune.remedies.caching.printed_store import Store
+from loadertune.remedies.caching.printed_store import open_store
 from loadertune.remedies.caching.printed_values import pack, unpack
+
+STORE = open_store(megabytes=1024)
 
 
 def key_of_call(function: Any, arguments: Any, keywords: Any) -> bytes | None:
@@ -22,7 +24,7 @@ def key_of_call(function: Any, arguments: Any, keywords: Any) -> bytes | None:
         return None
 
 
-def cached_in(store: Store, function: Any) -> Any:
+def cached(function: Any) -> Any:
     """Remembers a function's results, and gives each caller its own copy.
 
     A result is served only while the arguments, the function's code and
@@ -35,10 +37,10 @@ def cached_in(store: Store, function: Any) -> Any:
         key = key_of_call(function, arguments, keywords)
         if key is None:
             return function(*arguments, **keywords)
-        payload = kept_payload(store, key)
+        payload = kept_payload(STORE, key)
         if payload is not None:
             return unpack(payload)
-        if not store.accepts(key):
+        if not STORE.accepts(key):
             return function(*arguments, **keywords)
 
         generators = generator_states()
@@ -50,7 +52,8 @@ def cached_in(store: Store, function: Any) -> Any:
         is_fixed = generators == generator_states() and files.are_unchanged()
         if is_fixed and key == key_of_call(function, arguments, keywords):
             with contextlib.suppress(Exception):  # Not all results pickle.
-                store.put(key, entry_of(files, pack(result)))
+                STORE.put(key, entry_of(files, pack(result)))
         return result
 
+    vars(remembered)["cached_as"] = remembered
     return remembered

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -55,7 +56,8 @@ class FileWatcher:
     """Notes which files are used. It patches functions only meanwhile."""
 
     def __init__(self) -> None:
-        self.records: dict[int, FilesRead] = {}  # The keys are threads.
+        # Each thread has a record for each of its calls that is under way.
+        self.records: dict[int, list[FilesRead]] = {}
         self.originals: list[tuple[Any, str, Any]] = []
         self.lock = threading.Lock()
         self.has_hook = False
@@ -63,15 +65,18 @@ class FileWatcher:
     @contextlib.contextmanager
     def watching(self) -> Iterator[FilesRead]:
         files = FilesRead({})
+        thread = threading.get_ident()
         with self.lock:
             if not self.records:
                 self._patch()
-            self.records[threading.get_ident()] = files
+            self.records.setdefault(thread, []).append(files)
         try:
             yield files
         finally:
             with self.lock:
-                del self.records[threading.get_ident()]
+                self.records[thread].pop()
+                if not self.records[thread]:
+                    del self.records[thread]
                 while self.originals and not self.records:
                     setattr(*self.originals.pop())
 
@@ -89,6 +94,7 @@ class FileWatcher:
 
     def _noting_its_path(self, function: Any) -> Any:
         def noting_path(*arguments: Any, **keywords: Any) -> Any:
+            # A path that is not the first argument may be any keyword.
             for path in arguments[:1] or keywords.values():
                 self.note(path)
             return function(*arguments, **keywords)
@@ -98,8 +104,10 @@ class FileWatcher:
     def _on_event(self, event: str, arguments: Any) -> None:
         if not self.records:
             return
-        if event == "open" and not arguments[2] & os.O_WRONLY:
-            self.note(arguments[0])
+        if event == "open":
+            path, _, flags = arguments
+            if not flags & os.O_WRONLY:
+                self.note(path)
         elif event in ("os.listdir", "os.scandir"):
             self.note(arguments[0] or ".", is_listed=True)
         elif event in OPAQUE_EVENTS:
@@ -115,10 +123,10 @@ class FileWatcher:
         """A thread with no record of its own may be helping any other."""
         own = self.records.get(threading.get_ident())
         if own is not None:
-            return [own]
+            return list(own)
         if threading.current_thread().name == "QueueFeederThread":
             return []  # This one only sends a worker's earlier batches.
-        return list(self.records.values())
+        return list(itertools.chain(*self.records.values()))
 
 
 FILE_WATCHER = FileWatcher()

@@ -122,15 +122,16 @@ def file_without_a_name(label: str) -> SharedFile:
         return SharedFile(io.FileIO(os.memfd_create(label), "r+"), None)
 
     label += f"-{os.environ.get('MASTER_PORT', os.getppid())}"
-    turn = os.open("/proc", os.O_RDONLY)
+    # Ranks must look one after another. Any folder would do as their lock.
+    lock = os.open("/proc", os.O_RDONLY)
     try:
-        fcntl.flock(turn, fcntl.LOCK_EX)  # Ranks look one after another.
+        fcntl.flock(lock, fcntl.LOCK_EX)
         file = file_of_another_rank(label)
         if file is None:
             file = io.FileIO(os.memfd_create(label), "r+")
         return SharedFile(file, None)
     finally:
-        os.close(turn)
+        os.close(lock)
 
 
 def file_of_another_rank(label: str) -> Any:

@@ -53,6 +53,7 @@ def read_code(code: types.CodeType) -> tuple[bytes, list[str], set[str]]:
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             variables.append(step.argval)
         elif step.opname == "IMPORT_NAME":
+            # An import first loads its level, and then its list of names.
             level = steps[place - 2].argval
             dots = "." * level if isinstance(level, int) else ""
             variables.append(f"import {dots}{step.argval}")
@@ -153,7 +154,11 @@ class StateHasher(pickle.Pickler):
         return self.hash.digest()
 
     def reducer_override(self, thing: Any) -> Any:
-        """Pickle calls this for all but plain values and containers."""
+        """Pickle calls this for all but plain values and containers.
+
+        Pickle wants a constructor and its arguments. Only the arguments
+        matter here, so `tuple` stands in for the constructor.
+        """
         if thing is tuple:
             return NotImplemented
         if id(thing) in self.seen:
@@ -259,6 +264,8 @@ class StateHasher(pickle.Pickler):
     def _describe_code(self, thing: Any) -> Any:
         """Returns None for what is not a function, a class or a module."""
         if isinstance(thing, types.FunctionType):
+            if vars(thing).get("cached_as") is thing:
+                return [vars(thing)["__wrapped__"]]  # It has `@cached` on it.
             cells = gc.get_referents(*thing.__closure__ or ())
             if not is_yours(thing.__globals__.get("__name__")):
                 return thing.__module__, thing.__qualname__, cells

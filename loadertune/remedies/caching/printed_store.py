@@ -1,5 +1,6 @@
 import contextlib
 import hashlib
+import math
 import os
 import struct
 import sys
@@ -156,9 +157,11 @@ class Store:
         self.file.write(place.to_bytes(8, "little"), bucket)
 
     def _makes_room_for(self, key: Any) -> bool:
-        """An epoch has gone by when a key that was refused comes again.
+        """Empties a full store once an epoch has gone by without a hit.
 
-        One key is watched at a time, each for twice as long as the last.
+        That shows when a refused key comes again. One key is watched at a
+        time, each for twice as long as the last, since an epoch's length is
+        not known. A key that comes again at once is only a file read twice.
         """
         digest = self._digest(key)
         with self.file.locked():
@@ -166,8 +169,8 @@ class Store:
             if not header.is_full:
                 return True
             header.refusals += 1
-            watched_since = 1 << (header.refusals.bit_length() - 1)
-            waited = header.refusals - watched_since
+            last_power_of_two = 2 ** int(math.log2(header.refusals))
+            waited = header.refusals - last_power_of_two
             if waited == 0:
                 header.watched_key = digest
             elif digest == header.watched_key and waited >= header.entries:

@@ -72,6 +72,8 @@ def restore_array(
 class ExactPickler(pickle.Pickler):
     """Keeps the class, bytes, dtype and strides of arrays and tensors."""
 
+    may_load_images = False
+
     def __init__(self, stream: Any, buffers: list[Any]) -> None:
         super().__init__(stream, 5, buffer_callback=buffers.append)
         self.described: dict[int, tuple[Any, Any]] = {}
@@ -84,11 +86,16 @@ class ExactPickler(pickle.Pickler):
             if id(thing) not in self.described:
                 self.described[id(thing)] = thing, self._describe(thing)
             return self.described[id(thing)][1]
-        is_an_image = kind.__module__.startswith("PIL.")
-        palette = getattr(thing, "palette", None) if is_an_image else None
+        if kind.__module__.startswith("PIL."):
+            self._check_image(thing)
+        return None
+
+    def _check_image(self, image: Any) -> None:
+        palette = getattr(image, "palette", None)
         if getattr(palette, "mode", "RGB") != "RGB":
             raise ValueError("Pickle would change this palette.")
-        return None
+        if getattr(image, "tile", None) and not self.may_load_images:
+            raise ValueError("Once loaded, it would give another thumbnail.")
 
     def _describe(self, thing: Any) -> Any:
         """Returns None for what is left to pickle's own ways."""
@@ -135,11 +142,13 @@ def places_of(sizes: list[int]) -> tuple[list[int], int]:
     return starts, end + -end % 8
 
 
-def pack(value: Any) -> Any:
+def pack(value: Any, may_load_images: bool = False) -> Any:
     """Returns a payload: a count, the sizes, the pickle and its buffers."""
     stream = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    ExactPickler(stream, buffers).dump(value)
+    pickler = ExactPickler(stream, buffers)
+    pickler.may_load_images = may_load_images
+    pickler.dump(value)
     parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
     sizes = [len(part) for part in parts]
     starts, end = places_of(sizes)

@@ -32,8 +32,12 @@ def identity_of(source: Any) -> Any:
 
 def identity_of_file(file: Any) -> Any:
     version = settled_version_of(file, waits=False)
-    is_on_a_disk = isinstance(version, tuple) and version[3] and version[4]
-    return version if is_on_a_disk else None
+    if not isinstance(version, tuple):
+        return None
+    *_, inode, size = version
+    if inode == 0 or size == 0:
+        return None  # Some file systems make their files up as they are read.
+    return version
 
 
 class CachedDecoders(WrapperWithAStore, Patched):

@@ -48,7 +48,8 @@ class Keys:
             self.seconds = min(seconds, self.latest_seconds)
             self.latest_seconds = seconds
         elif self.checked:
-            self.is_as_checked = is_as_checked(source, f"{self.checked} tuple")
+            names = f"{self.checked} tuple"  # The source itself may be one.
+            self.is_as_checked = is_as_checked(source, names)
         self.latest = key
         return key if self.is_as_checked else None
 
@@ -57,7 +58,7 @@ class Keys:
         saved = samples * self.sample_seconds
         if self.seconds < max(saved, 0.02):
             return True
-        self.seconds -= saved / 50  # So it is timed again, now and then.
+        self.seconds -= saved / 50  # So it is timed again, at a cost of 2%.
         return False
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import functools
 from typing import Any
@@ -30,6 +31,24 @@ def with_transform(dataset: Any, attribute: str, stand_in: Any) -> Any:
     if is_a_pair and vars(pair).get(attribute) is vars(dataset).get(attribute):
         other.transforms = with_transform(pair, attribute, stand_in)
     return other
+
+
+class Replay:
+    """Ends its first call as the transform has, so that nothing is redrawn."""
+
+    def __init__(self, transform: Any) -> None:
+        self.transform = transform
+        self.result: Any = None
+        self.error: Exception | None = None
+        self.was_called = False
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if self.was_called:
+            return self.transform(*arguments, **keywords)
+        self.was_called = True
+        if self.error is not None:
+            raise self.error
+        return self.result
 
 
 class CachedHead(Cached):
@@ -76,7 +95,7 @@ class CachedHead(Cached):
         dataset = with_transform(self.__wrapped__, self._attribute, recorder)
         try:
             sample = pack(dataset[index])
-        except (CannotDefer, Exception):
+        except (Exception, CannotDefer):  # The latter is no Exception.
             return None
         recipes: list[Any] = []
         unpack(sample, recipes.append)
@@ -85,11 +104,18 @@ class CachedHead(Cached):
         return recorder._payload, sample
 
     def _finish(self, index: Any, read: Any) -> Any:
-        if read is not None:
-            head, sample = read
-            try:
-                result = self._split().run_rest(*unpack(head))
-                return unpack(sample, functools.partial(follow_recipe, result))
-            except Exception:
-                pass  # The dataset may have its own way with this error.
-        return self.__wrapped__[index]
+        if read is None:
+            return self.__wrapped__[index]
+        head, sample = read
+        split = self._split()
+        replay = Replay(split.transform)
+        try:
+            replay.result = split.run_rest(*unpack(head))
+        except Exception as error:
+            replay.error = error
+        else:
+            with contextlib.suppress(Exception):
+                fill = functools.partial(follow_recipe, replay.result)
+                return unpack(sample, fill)
+        # The dataset may have its own way with the error, such as a retry.
+        return with_transform(self.__wrapped__, self._attribute, replay)[index]

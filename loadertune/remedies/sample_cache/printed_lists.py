@@ -54,7 +54,9 @@ class TorchvisionList(AnyTransform):
 
     def run_head(self, arguments: Any, keywords: Any) -> Any:
         result = self._run(self.head, arguments)
-        return (result,) if len(arguments) == 1 else result, {}
+        if len(arguments) == 1:
+            result = (result,)
+        return result, {}
 
     def run_rest(self, arguments: Any, keywords: Any) -> Any:
         return self._run(self.steps()[len(self.head) :], arguments)
@@ -102,7 +104,10 @@ class AlbumentationsList(AnyTransform):
         return (), keywords
 
     def run_rest(self, arguments: Any, keywords: Any) -> Any:
-        """A copy of this Compose would reseed its steps, so it is lent."""
+        """A copy of this Compose would reseed its steps, so it is lent.
+
+        No other thread sees that: its generators rule the threads out.
+        """
         steps = self.transform.transforms
         self.transform.transforms = steps[len(self.head) :]
         try:

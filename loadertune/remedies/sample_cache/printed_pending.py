@@ -19,7 +19,10 @@ DEFERRED_METHODS = {
 
 
 class CannotDefer(BaseException):
-    """The dataset looked at its transform's result, or called it twice."""
+    """The dataset looked at its transform's result, or called it twice.
+
+    It is no `Exception`, so that it gets past the dataset's usual handlers.
+    """
 
 
 class Recorder:
@@ -37,7 +40,8 @@ class Recorder:
             self._fail()
         self._inputs = len(arguments)
         try:
-            self._payload = pack(self._split.run_head(arguments, keywords))
+            rest_gets = self._split.run_head(arguments, keywords)
+            self._payload = pack(rest_gets, may_load_images=True)
         except Exception:
             self._fail()
         return Pending(self, ())
@@ -47,7 +51,7 @@ class Recorder:
         raise CannotDefer
 
     __getattr__ = _fail
-    __class__: Any = property(_fail)
+    __class__: Any = property(_fail)  # `isinstance` asks for this.
 
 
 class Pending(Placeholder):

@@ -166,14 +166,22 @@ class SampleState:
                 self._follow(function)
 
     def _follow(self, function: FunctionType) -> None:
+        self._add_code(vars(function).get("__wrapped__"))  # A library's decorator may hide the user's code.
+        if vars(function).get("cached_as") is function:
+            return  # This is the decorator that `loadertune decorator` prints, whose store workers share.
+        is_the_users = not is_library(function.__code__.co_filename) or function.__module__ == "__main__"
         effects = effects_of(function)
-        self.names |= names_in(effects.reads, "attribute")
+        attributes_read = names_in(effects.reads, "attribute")
+        if not is_the_users:
+            attributes_read -= {
+                "__init__"
+            }  # A library that builds its own objects does not build the user's.
+        self.names |= attributes_read
         self.written |= names_in(effects.assignments, "attribute", "global", "closure")
         for read in effects.reads:
             if read.scope in ("attribute", "global", "closure"):
                 self._keys[read.name].add(read.key)
-        self._add_code(vars(function).get("__wrapped__"))  # A library's decorator may hide the user's code.
-        if is_library(function.__code__.co_filename) and function.__module__ != "__main__":
+        if not is_the_users:
             return
 
         self.users_functions.append(function)

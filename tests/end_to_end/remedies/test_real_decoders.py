@@ -133,11 +133,11 @@ def test_steps_that_are_not_per_byte_stay_out_of_the_table(T):
 
 
 def test_a_table_follows_a_change_to_a_steps_arguments(T):
-    normalize = T.Normalize(torch.zeros(3), STD)
+    normalize = T.Normalize(list(torch.ones(3) / 2), STD)
     steps = T.Compose([T.ToTensor(), normalize])
 
     def read(self, index):
-        normalize.mean[:] = random.random() * 1e-5
+        normalize.mean[0].fill_(0.5 + random.random() * 1e-5)
         return steps(noise(index))
 
     dataset = first_eight(read)
@@ -252,3 +252,21 @@ def test_monais_own_dataset_can_still_invert_a_cached_sample():
     assert epochs_of(cached, dataset) == epochs_of(dataset, dataset)
     assert entries_of(cached) == 2
     assert exactly(transform.inverse(cached[0])) == exactly(transform.inverse(cached[0]))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_monais_loader_reseeds_the_transforms_of_a_wrapped_dataset(workers):
+    import monai.transforms as M
+    from monai.data import DataLoader, Dataset
+
+    steps = M.Compose([M.ScaleIntensity(), M.RandSpatialCrop((4, 4))])
+    dataset = Dataset([np.array(image).transpose(2, 0, 1) for image in IMAGES], steps)
+
+    def three_epochs(reader):
+        torch.manual_seed(0)
+        loader = DataLoader(reader, batch_size=4, num_workers=workers)
+        return [exactly(batch) for _ in range(3) for batch in loader]
+
+    wrapped, _ = with_tables(pasted(dataset, "sample-cache"))
+    wrapped[0]
+    assert three_epochs(wrapped) == three_epochs(dataset)
