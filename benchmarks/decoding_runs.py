@@ -2,9 +2,10 @@
 
     python benchmarks/decoding_runs.py [--rounds N] [WORKLOAD ...]
 
-It needs the environment of `./dev test-vision`. Every run is a fork of this process, which has imported the
-libraries, so a run's time is that of its set-up lines, its epochs and its workers' exit. The contenders take
-turns, and each figure is the median of the rounds.
+It needs the environment of `./dev test-vision`. SPDL takes part if it is installed, and needs FFmpeg.
+
+Every run is a fork of this process, which has imported the libraries, so a run's time is that of its set-up
+lines, its epochs and its workers' exit. The contenders take turns. Each figure is the median of the rounds.
 """
 
 import argparse

@@ -110,9 +110,8 @@ class Alternatives:
     def _is_known_to_pay(self, name: str, settings: Settings) -> bool:
         """Two noisy trials would often hide a small gain that the remedy's probe has timed exactly."""
         plain = settings.without(name)
-        if not REMEDIES[name].has_a_timed_saving or plain == without_speed_ups(plain):
-            return False
-        return self._model.run_seconds(plain) > tolerance.LEAST_GAIN * self._model.run_seconds(settings)
+        has_another_speed_up = plain != without_speed_ups(plain)
+        return REMEDIES[name].has_a_timed_saving and has_another_speed_up
 
     def _more_workers(self, best: Estimate) -> Step:
         workers = best.settings.num_workers

@@ -111,7 +111,19 @@ class SpeedUps:
             return None
         ratio = self._model.run_seconds(predicted.settings) / self._model.run_seconds(base.settings)
         seconds = max(ratio * base.projected_seconds, self._model.workload.training_seconds)
+        seconds = max(seconds, self._floor_from_the_best_stack(predicted.settings))
         return replace(predicted, projected_seconds=seconds)
+
+    def _floor_from_the_best_stack(self, settings: Settings) -> float:
+        """A part of the best stack so far promises no more than the whole has delivered.
+
+        Whether one of its remedies slows that stack is for `Alternatives` to find out.
+        """
+        best = fastest(other for other in self._forecast.measured.values() if self._allows(other.settings))
+        if best is None or (best.settings.num_workers > 0) != (settings.num_workers > 0):
+            return 0.0
+        is_a_part = set(settings.remedies) < set(best.settings.remedies)
+        return best.projected_seconds if is_a_part else 0.0
 
 
 def _parameters_of(settings: Settings) -> set[str]:
