@@ -233,7 +233,7 @@ def large_photos(tmp_path_factory):
 
 def test_only_the_decoder_in_use_is_printed_and_a_drawn_photo_takes_no_room_of_its_own(large_photos):
     found = traits(made(reads_a_pair, paths=large_photos))
-    assert found["decoders"] == ("Pillow's JPEG",)
+    assert found["decoders"] == ["Pillow's JPEG"]
     assert found["decoded_bytes"] == pytest.approx(400 * 300 * 3, rel=0.5)
 
 

@@ -17,6 +17,7 @@ from loadertune.units import listed
 
 _MOST_OTHERS = 3
 _NEGLIGIBLE = 0.02  # A loader whose waits are less than this share of the training's time is not tuned.
+_WORKER_START_SECONDS = 0.02  # Forking a worker from a training process and ending it takes about this long.
 _FORWARD_SHARE = 1 / 3  # The backward pass has twice the operations of the forward pass.
 _MOST_STEPS_A_BATCH = 8  # A second loader that gives a batch more rarely than this is not trained on.
 _FIRST_STEPS = 2  # One validation this early is only a trial of the validation code.
@@ -345,6 +346,9 @@ class Observations:
         batches = batches or used.length or length_of(loader) or ASSUMED_BATCHES
         longest_wait = max(gap.waited for gap in gaps)
         waits = passes * longest_wait * (1 + batches / workers)
+        if loader is not None and not loader.persistent_workers:
+            # Many workers may have a short pass ready at once, and yet take long to start and to end.
+            waits += passes * loader.num_workers * _WORKER_START_SECONDS
 
         seconds_a_batch = training.step.seconds + statistics.median(gap.waited for gap in training_gaps)
         training_seconds = seconds_a_batch * (training.passes or 1) * (training.batches or ASSUMED_BATCHES)

@@ -74,7 +74,9 @@ def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) ->
             module = importlib.import_module(f"{type(wrapper).__module__}.probe")
             found = module.probe(inspection)
             logger.debug("The probe for %s found %s.", wrapper.parameter, found)
-            traits.update(asdict(found))
+            for name, value in asdict(found).items():
+                # A result file has lists, and must load as what was saved.
+                traits[name] = list(value) if isinstance(value, tuple) else value
 
     # A dataset may build some of its transforms on its first read.
     traits["parts"] = sorted(parts_before_reading | parts_of(dataset))

@@ -192,7 +192,7 @@ def test_a_sound_that_is_read_from_a_random_place_is_not_worth_remembering(sound
     import soundfile
 
     dataset = made(lambda self, i: soundfile.read(sound, 40_000, random.randrange(50_000)))
-    assert traits(dataset)["decoders"] == ()
+    assert traits(dataset)["decoders"] == []
 
 
 def reads_with_a_mask(self, index):
@@ -237,7 +237,7 @@ def test_a_step_of_the_users_ends_the_head_if_it_may_draw(T, photos):
 
     steps = T.Compose([T.Resize(40), at_most_64, rarely_turn, T.CenterCrop(32), T.RandomCrop(8)])
     dataset = first_eight(lambda self, i: self.transform(Image.open(photos[i % 8])), transform=steps)
-    assert traits(dataset)["cached_head"] == ("Resize", "function")
+    assert traits(dataset)["cached_head"] == ["Resize", "function"]
 
 
 def test_monais_own_dataset_can_still_invert_a_cached_sample():

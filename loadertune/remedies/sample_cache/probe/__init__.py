@@ -17,7 +17,13 @@ from loadertune.remedies.caching.printed_store import Store
 from loadertune.remedies.sample_cache import CacheTraits, Place
 from loadertune.remedies.sample_cache.printed import Cached
 from loadertune.remedies.sample_cache.printed_heads import CachedHead, with_transform
-from loadertune.remedies.sample_cache.probe.heads import Cut, FoundTransform, InertResult, find_transform
+from loadertune.remedies.sample_cache.probe.heads import (
+    Cut,
+    FoundTransform,
+    InertResult,
+    find_transform,
+    transforms_of,
+)
 from loadertune.remedies.sample_cache.probe.randomness import why_samples_vary
 from loadertune.remedies.sample_cache.probe.unseen_changes import why_changes_would_be_missed
 from loadertune.trial.inspecting.timed_reads import TimedReads, timed_reads
@@ -27,6 +33,7 @@ from loadertune.trial.tracebacks import headline
 
 _STORE_BYTES = 4 << 30  # Only what is written takes memory.
 _MUCH_SMALLER = 0.7  # An earlier place is worth a look if a sample has at most this share of its size there.
+_NOT_LAST = "samples are random, and the transform is not their last step"
 
 
 class _RuledOut(Exception):
@@ -60,16 +67,14 @@ class _Probe:
             self._check_changes_are_seen(cached, watched)
             latest = self._measure(cached, head=None)
         elif found is None:
-            raise _RuledOut(reason)
+            raise _RuledOut(_NOT_LAST if watched.draws and transforms_of(self._dataset) else reason)
         else:
             # The randomness may all be in the transform, so look again at a copy that has none.
             untransformed = with_transform(self._dataset, found.attribute, InertResult)
             try:
                 watched = WatchedReads(untransformed, self._keys)
             except Exception:
-                raise _RuledOut(
-                    f"samples are random, and `{found.attribute}` is not their last step"
-                ) from None
+                raise _RuledOut(_NOT_LAST) from None
             reason = why_samples_vary(watched, found.transform)
             if reason is not None:
                 raise _RuledOut(reason)

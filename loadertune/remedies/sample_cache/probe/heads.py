@@ -58,7 +58,7 @@ class InertResult:
 
 def find_transform(dataset: Any, keys: list[Any], store: Store) -> FoundTransform | None:
     """Returns the first of the dataset's transforms whose call the printed wrapper can defer."""
-    for attribute, transform in _candidates(dataset):
+    for attribute, transform in transforms_of(dataset):
         cached = CachedHead(dataset, store, attribute)
         reads = [cached._read(key) for key in keys[:_SAMPLES]]
         inputs = [read[0] for read in reads if read is not None]
@@ -67,7 +67,8 @@ def find_transform(dataset: Any, keys: list[Any], store: Store) -> FoundTransfor
     return None
 
 
-def _candidates(dataset: Any) -> list[tuple[str, Any]]:
+def transforms_of(dataset: Any) -> list[tuple[str, Any]]:
+    """Returns the name and the value of each attribute that holds a transform."""
     candidates = []
     for name, value in getattr(innermost(dataset), "__dict__", {}).items():
         is_a_known_list = type(split_transform(value, [])) is not AnyTransform
