@@ -173,7 +173,10 @@ CHECK_OPTIONS = (
 
 
 def flag_of(name: str) -> str:
-    return f"--{'no-' * (OPTIONS[name].default is True)}{name.replace('_', '-')}"
+    flag = name.replace("_", "-")
+    if OPTIONS[name].default is True:
+        return f"--no-{flag}"
+    return f"--{flag}"
 
 
 def parse_options(target: str | Source, workers: int | None = None, **given: Any) -> Options:

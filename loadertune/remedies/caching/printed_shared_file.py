@@ -147,8 +147,7 @@ def file_of_another_rank(label: str) -> Any:
 def file_in_folder(folder: str) -> SharedFile:
     """Opens this user's cache file, which nobody else may read or write."""
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    user = getpass.getuser() if sys.platform == "win32" else os.getuid()
-    path = os.path.join(folder, f"loader-cache-{user}")
+    path = os.path.join(folder, f"loader-cache-{this_user()}")
 
     def open_privately(path: str, flags: int) -> int:
         flags |= os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
@@ -161,6 +160,12 @@ def file_in_folder(folder: str) -> SharedFile:
         file.close()
         raise PermissionError(f"{path} is not private to you")
     return SharedFile(file, folder)
+
+
+def this_user() -> str:
+    if sys.platform == "win32":
+        return getpass.getuser()
+    return str(os.getuid())
 
 
 def is_mine(info: os.stat_result) -> bool:
