@@ -8,7 +8,17 @@ import types
 import numpy as np
 import pytest
 from cache_traps import ONLY_FOR_DECODERS, TRAPS
-from caches import counting_calls, epochs_of, exactly, let_files_age, new_store, noise, pasted, with_decoders
+from caches import (
+    counting_calls,
+    epochs_of,
+    exactly,
+    let_files_age,
+    new_store,
+    noise,
+    pasted,
+    with_decoders,
+    write_photos,
+)
 from dataset_traits import made, traits
 from helpers import workload_with
 from PIL import Image, ImageFile, ImageOps, JpegImagePlugin, PngImagePlugin
@@ -190,11 +200,7 @@ class Steps:
 
 @pytest.fixture
 def photos(tmp_path):
-    paths = [tmp_path / f"{number}.jpg" for number in range(8)]
-    for number, path in enumerate(paths):
-        noise(number, (96, 72)).save(path)
-    let_files_age()
-    return paths
+    return write_photos(tmp_path)
 
 
 @pytest.mark.parametrize("trap", TRAPS)

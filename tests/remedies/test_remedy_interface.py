@@ -97,7 +97,8 @@ def test_a_file_with_a_damaged_trait_is_refused_by_name(key, tmp_path):
     document["workload"]["traits"][key] = {"not": "this"}
     path = tmp_path / "result.json"
     path.write_text(json.dumps(document))
-    with pytest.raises(LoadertuneError, match=f"is damaged.*{re.escape(f'$.workload.traits.{key}')}"):
+    field = re.escape(f"$.workload.traits.{key}")
+    with pytest.raises(LoadertuneError, match=f"is damaged.*{field}"):
         files.load(path)
 
 

@@ -45,6 +45,15 @@ def noise(seed, size=(48, 36), mode="RGB"):
     return Image.fromarray(pixels).convert(mode)
 
 
+def write_photos(folder):
+    """Returns the paths of eight JPEG files that are old enough to be cached."""
+    paths = [folder / f"{number}.jpg" for number in range(8)]
+    for number, path in enumerate(paths):
+        noise(number, (96, 72)).save(path)
+    let_files_age()
+    return paths
+
+
 def exactly(thing):
     """Returns a plain value that differs if any class, layout or byte of the thing does."""
     if isinstance(thing, torch.Tensor):

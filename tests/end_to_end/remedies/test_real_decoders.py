@@ -9,7 +9,17 @@ import numpy as np
 import pytest
 import torch
 from cache_traps import ONLY_FOR_DECODERS, TRAPS
-from caches import entries_of, epochs_of, exactly, let_files_age, new_store, noise, pasted, with_decoders
+from caches import (
+    entries_of,
+    epochs_of,
+    exactly,
+    let_files_age,
+    new_store,
+    noise,
+    pasted,
+    with_decoders,
+    write_photos,
+)
 from dataset_traits import made, traits
 from PIL import Image, ImageOps
 from torch.utils.data import Subset
@@ -33,11 +43,7 @@ def v2():
 
 @pytest.fixture
 def photos(tmp_path):
-    paths = [tmp_path / f"{number}.jpg" for number in range(8)]
-    for number, path in enumerate(paths):
-        noise(number, (96, 72)).save(path)
-    let_files_age()
-    return paths
+    return write_photos(tmp_path)
 
 
 def with_tables(dataset):

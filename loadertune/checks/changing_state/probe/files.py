@@ -169,7 +169,10 @@ class FileWatcher:
 
     def _note_command(self, command: Any) -> None:
         place = _users_place(sys._getframe())
-        for argument in [command] if isinstance(command, str | os.PathLike) else command:
+        arguments = command
+        if isinstance(command, str | os.PathLike):
+            arguments = [command]
+        for argument in arguments:
             self._note_name(argument, place)
             for word in str(argument).split():
                 self._note_name(word.strip("'\">"), place)

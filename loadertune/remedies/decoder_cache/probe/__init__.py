@@ -5,15 +5,14 @@ store notes each call. A second pass, from another seed, shows which calls come 
 """
 
 import importlib
-import os
 import sys
 import time
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from loadertune.remedies.caching.printed_shared_file import file_without_a_name
 from loadertune.remedies.caching.printed_store import Store
+from loadertune.remedies.caching.probe import ProbeStore
 from loadertune.remedies.decoder_cache import DecoderTraits
 from loadertune.remedies.decoder_cache.decoders import DECODERS, Decoder
 from loadertune.remedies.decoder_cache.printed import CachedDecoders
@@ -21,7 +20,6 @@ from loadertune.remedies.decoder_cache.probe.fixed_work import fixed_work_of
 from loadertune.trial.inspecting.timed_reads import timed_reads
 from loadertune.trial.inspecting.traits import Inspection
 
-_STORE_BYTES = 4 << 30  # Only what is written takes memory.
 _LEAST_SAVED_SHARE = 0.04  # A decoder is remembered if that saves this share of a sample's time.
 _HIT_SECONDS = 40e-6
 _HIT_SECONDS_A_BYTE = 0.3e-9
@@ -37,11 +35,11 @@ class _Call:
     bytes: int = 0
 
 
-class _NotingStore(Store):
+class _NotingStore(ProbeStore):
     """Times each decode, which runs between the `get` that misses and the `accepts` that follows it."""
 
     def __init__(self) -> None:
-        super().__init__(file_without_a_name(f"probe-{os.urandom(8).hex()}"), _STORE_BYTES)
+        super().__init__()
         self.calls: list[_Call] = []
         self._latest: dict[str, _Call] = {}
 
@@ -98,7 +96,8 @@ def probe(inspection: Inspection) -> DecoderTraits:
     reader = wrapped(dataset, store, chosen)
     hits = plain
     if chosen:
-        hits = min((timed_reads(reader, keys, plain.seed) for _ in range(2)), key=lambda reads: reads.seconds)
+        passes = [timed_reads(reader, keys, plain.seed) for _ in range(2)]
+        hits = min(passes, key=lambda reads: reads.seconds)
         if hits.samples != plain.samples and inspection.is_repeatable:
             return DecoderTraits()
     fixed_place, fixed_share = fixed_work_of(reader, dataset, keys, plain.seed)

@@ -6,14 +6,12 @@ probe reads through the printed wrapper. That confirms the verdict, and measures
 """
 
 import functools
-import os
 import textwrap
 import timeit
 from dataclasses import replace
 
-from loadertune.remedies.caching.printed_shared_file import file_without_a_name
 from loadertune.remedies.caching.printed_state import LongDigest, StateHasher
-from loadertune.remedies.caching.printed_store import Store
+from loadertune.remedies.caching.probe import ProbeStore
 from loadertune.remedies.sample_cache import CacheTraits, Place
 from loadertune.remedies.sample_cache.printed import Cached
 from loadertune.remedies.sample_cache.printed_heads import CachedHead, with_transform
@@ -31,7 +29,6 @@ from loadertune.trial.inspecting.traits import Inspection
 from loadertune.trial.inspecting.watched_reads import WatchedReads
 from loadertune.trial.tracebacks import headline
 
-_STORE_BYTES = 4 << 30  # Only what is written takes memory.
 _MUCH_SMALLER = 0.7  # An earlier place is worth a look if a sample has at most this share of its size there.
 _NOT_LAST = "samples are random, and the transform is not their last step"
 
@@ -61,9 +58,9 @@ class _Probe:
     def traits(self) -> CacheTraits:
         watched = self._inspection.watched
         reason = why_samples_vary(watched)
-        found = find_transform(self._dataset, self._keys, self._new_store())
+        found = find_transform(self._dataset, self._keys, ProbeStore())
         if reason is None:
-            cached = Cached(self._dataset, self._new_store())
+            cached = Cached(self._dataset, ProbeStore())
             self._check_changes_are_seen(cached, watched)
             latest = self._measure(cached, head=None)
         elif found is None:
@@ -115,12 +112,8 @@ class _Probe:
             smaller_hit_seconds=place.hit_seconds,
         )
 
-    def _new_store(self) -> Store:
-        """The label is this process's own, so that no other rank shares the store."""
-        return Store(file_without_a_name(f"probe-{os.urandom(8).hex()}"), _STORE_BYTES)
-
     def _cached_at(self, found: FoundTransform, cut: Cut) -> CachedHead:
-        return CachedHead(self._dataset, self._new_store(), found.attribute, " ".join(cut.head))
+        return CachedHead(self._dataset, ProbeStore(), found.attribute, " ".join(cut.head))
 
     def _check_changes_are_seen(self, cached: Cached, watched: WatchedReads) -> None:
         reason = why_changes_would_be_missed(cached, watched, self._inspection.built.loader.collate_fn)
