@@ -27,6 +27,7 @@ from loadertune.target import Script, parse_target
 ROOT = Path(__file__).parents[2]
 CASES = ROOT / "tests" / "cases"
 FIXTURES = ROOT / "tests" / "fixtures"
+DEVICES = ROOT / "tests" / "devices"
 SUPPORT = ROOT / "tests" / "support"
 COMMAND = [sys.executable, "-m", "loadertune"]
 TORCHRUN = [
@@ -45,6 +46,13 @@ def environment(**extra):
         "PYTHONIOENCODING": "utf-8",
         **extra,
     }
+
+
+def imitating(kind, **variables):
+    """Returns the variables that give a command an imitated `cuda` or `mps`. See imitated_devices."""
+    path = os.pathsep.join(map(str, (DEVICES, CASES, SUPPORT)))
+    texts = {name: str(value) for name, value in variables.items()}
+    return {"PYTHONPATH": path, "IMITATED_DEVICE": kind, **texts}
 
 
 def cli(*arguments, cwd=None, prefix=(), **extra):
@@ -84,13 +92,13 @@ def assert_nothing_is_left(folder, family):
     assert not left(), left()
 
 
-def run_pasted(snippet, body, folder):
+def run_pasted(snippet, body, folder, **extra):
     """Pastes a snippet into a script, as a user would, and returns what the script prints."""
     indented = "".join(f"    {line}\n" for line in body.splitlines())
     script = folder / "pasted.py"
     script.write_text(f"import torch\n{snippet}\nif __name__ == '__main__':\n{indented}")
     command = [sys.executable, script]
-    done = subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, env=environment(**extra), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 

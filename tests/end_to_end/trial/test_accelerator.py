@@ -1,44 +1,48 @@
-"""Devices: a stand-in everywhere, and the real thing where there is a GPU."""
+"""Devices: an imitation everywhere, and the real thing where there is a GPU."""
 
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import cli, codes, linux_only, live, long, run_pasted, tuned, workload_with
+from helpers import cli, codes, imitating, linux_only, live, long, run_pasted, tuned, workload_with
+from imitated_devices import events_in
 
 from loadertune.answer.snippet import snippet_for
 from loadertune.report import files
 from loadertune.results import BatchShape, Settings
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-QUICK = "--device", "meta:2", "--max-workers", 1, "--contexts", "fork", "--budget", "20s"
+QUICK = "--device", "cuda:2", "--max-workers", 1, "--contexts", "fork", "--budget", "20s"
 
 
 def test_a_trial_warms_pinned_memory_and_awaits_each_copy_on_its_clock(tmp_path, monkeypatch):
-    monkeypatch.setenv("DEVICE_LOG", str(log := tmp_path / "log"))
-    with live("stand_in_device:Frames(4)", batch_size=1, epochs=1, device="meta:2") as run:
+    log = tmp_path / "log"
+    for name, value in imitating("cuda", DEVICE_LOG=log, DEVICE_COPY_SECONDS=0.02).items():
+        monkeypatch.setenv(name, value)
+    copy = ["copy to cuda:2", "synchronize cuda:2"]
+    with live("workloads:Frames(4)", batch_size=1, epochs=1, device="cuda:2") as run:
         pageable = run.measure(Settings(), "search")
-        assert log.read_text().splitlines() == ["set 2", *["copy to meta:2"] * 5]
+        assert events_in(log) == ["context cuda:2", *copy * 5]
         assert pageable.epochs[0].seconds >= 4 * 0.02
         log.write_text("")
         assert run.measure(Settings(pin_memory=True), "search").ok
-        assert log.read_text().splitlines()[:3] == [*[f"pin {720 * 1280 * 3 * 4}"] * 2, "copy to meta:2"]
+        assert events_in(log)[:4] == [*[f"pin {720 * 1280 * 3 * 4}"] * 3, "copy to cuda:2"]
         machine = run.runner.constraints.nodes[0].machine
-        assert (machine.accelerator, machine.device) == ("meta", "meta:2")
+        assert (machine.accelerator, machine.device) == ("cuda", "cuda:2")
 
 
 @linux_only
 @pytest.mark.parametrize("room", [0, long(8)], ids=["from the start", "for a batch"])
 def test_a_full_device_is_named_and_tuning_goes_on(room, tmp_path):
-    done, result = tuned(tmp_path, "stand_in_device:Tiny", *QUICK, DEVICE_ROOM=str(room))
-    assert "meta:2 is full" in done.stderr
+    done, result = tuned(tmp_path, "workloads:Tiny", *QUICK, **imitating("cuda", DEVICE_ROOM=room))
+    assert "cuda:2 is full" in done.stderr
     assert (codes(result) >= {"device-busy"}, result.machine.device) == (True, None)
     assert not any(trial.settings.pin_memory for trial in result.trials)
 
 
 TRAINS = """\
-import stand_in_device, torch
+import torch
 from torch.utils.data import DataLoader
 weight = torch.ones(1, requires_grad=True)
 optimizer = torch.optim.SGD([weight], lr=0.1)
@@ -58,8 +62,10 @@ for epoch in range(2):
 @pytest.mark.parametrize("room", [4, 8], ids=["for training", "for validation"])
 def test_run_goes_on_when_a_batch_fills_the_device(room, tmp_path):
     (tmp_path / "train.py").write_text(TRAINS)
-    done = cli("run", "--output", "r.json", *QUICK, "train.py", cwd=tmp_path, DEVICE_ROOM=str(room))
-    assert (done.returncode, "meta:2 is full" in done.stderr) == (0, True), done.stderr
+    done = cli(
+        "run", "--output", "r.json", *QUICK, "train.py", cwd=tmp_path, **imitating("cuda", DEVICE_ROOM=room)
+    )
+    assert (done.returncode, "cuda:2 is full" in done.stderr) == (0, True), done.stderr
     result = files.load(tmp_path / "r.json")
     assert [one.machine.device for one in (result, *result.other_loaders)] == [None, None]
 
@@ -72,7 +78,7 @@ def test_an_exclusive_device_serves_one_process_at_a_time(is_held, tmp_path):
 
     with open(tmp_path / "lock", "w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX if is_held else fcntl.LOCK_UN)
-        done, result = tuned(tmp_path, "stand_in_device:Tiny", *QUICK, DEVICE_LOCK=lock.name)
+        done, result = tuned(tmp_path, "workloads:Tiny", *QUICK, **imitating("cuda", DEVICE_LOCK=lock.name))
     assert ("held by another process" in done.stderr, result.machine.device is None) == (is_held, is_held)
     assert all(trial.ok for trial in result.trials)
 

@@ -1,0 +1,43 @@
+"""Datasets for the imitated devices."""
+
+import time
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+
+class Mixed(Dataset):
+    """Its samples hold the ordinary types, several of which become float64 in a batch."""
+
+    def __init__(self, length=32):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return {
+            "image": torch.full((3, 128, 128), float(index)),
+            "label": index % 2,
+            "weight": index / 2,
+            "box": np.full(4, index, dtype=np.float64),
+            "is_hard": index % 3 == 0,
+            "name": f"sample {index}",
+            "more": {"corner": [index, index + 0.5], "score": torch.tensor(float(index))},
+            "nothing": torch.empty(0),
+        }
+
+
+class OnTheGpu(Dataset):
+    """It works on the GPU, so each worker needs a context of its own."""
+
+    def __init__(self, seconds=0.0):
+        self.seconds = seconds
+
+    def __len__(self):
+        return 256
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return torch.full((4,), float(index)).cuda().mul(2).cpu()
