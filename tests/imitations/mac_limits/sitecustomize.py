@@ -1,0 +1,222 @@
+"""Imitates a Mac's limits on Linux, for a process and for all that it starts.
+
+To switch it on, put this folder on PYTHONPATH. `on_a_mac()` in tests/support/mac.py returns that variable.
+Python imports only the first sitecustomize on its path, so this one ends by running the next. Put it first
+to combine it with another imitation.
+
+| on a Mac                                                       | source                             |
+| -------------------------------------------------------------- | ---------------------------------- |
+| the soft limit is 256 descriptors, and the hard limit is high  | xnu, bsd/sys/param.h               |
+| each semaphore is a descriptor, and its value cannot be read   | xnu, bsd/kern/posix_sem.c          |
+| workers are spawned by default                                 | CPython, multiprocessing/context.py |
+| tensors are shared by file_system                              | torch/multiprocessing/__init__.py  |
+| there is no /proc, /sys or /dev/shm, and `os` lacks some names | CPython's documentation of `os`    |
+| psutil tells less, and sometimes raises a built-in error       | psutil/_psosx.py                   |
+
+`sys.platform` is "darwin" for loadertune, for the user's code, and for the modules that choose the start
+method and the sharing strategy. Other libraries must still work on Linux, so they see the truth. torch's real
+libshm then runs, and so the parent really loses a descriptor for each worker that it spawns.
+
+It imitates neither MPS nor sandbox-exec, so `run` needs --no-isolation.
+"""
+
+import collections
+import errno
+import importlib.machinery
+import importlib.util
+import itertools
+import os
+import resource
+import struct
+import sys
+import types
+import weakref
+
+SOFT_LIMIT = 256
+AVAILABLE_SHARE = 0.3  # A Mac fills its memory, and psutil counts only the free and the inactive pages.
+
+_LIMIT_WAS_SET = "MAC_LIMITS_ARE_SET"
+_STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<frozen")
+_LIBRARIES_ON_A_MAC = {"multiprocessing.context", "multiprocessing.reduction", "torch.multiprocessing"}
+_LINUX_FOLDERS = ("/proc/", "/sys/", "/dev/shm/")
+_LINUX_NAMES = (
+    "sched_getaffinity sched_setaffinity memfd_create posix_fadvise posix_fallocate pipe2 pidfd_open eventfd"
+    " fdatasync getxattr listxattr unshare setns O_PATH O_TMPFILE O_DIRECT O_NOATIME"
+)
+
+
+def _is_installed(frame):
+    return "site-packages" in frame.f_code.co_filename
+
+
+def _is_standard(frame):
+    return frame.f_code.co_filename.startswith(_STANDARD_LIBRARY) and not _is_installed(frame)
+
+
+class _System(types.ModuleType):
+    @property
+    def platform(self):
+        caller = sys._getframe(1)
+        is_a_library = _is_installed(caller) or _is_standard(caller)
+        if is_a_library and caller.f_globals.get("__name__") not in _LIBRARIES_ON_A_MAC:
+            return "linux"
+        return "darwin"
+
+
+def _hide_linux_folders(event, arguments):
+    if event not in ("open", "os.listdir", "os.scandir") or not isinstance(arguments[0], str | os.PathLike):
+        return
+    path = os.fsdecode(arguments[0])
+    if not f"{path}/".startswith(_LINUX_FOLDERS):
+        return
+    caller = sys._getframe(1)
+    while caller and _is_standard(caller):
+        caller = caller.f_back
+    if caller and not _is_installed(caller):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+
+
+def _lower_the_limit():
+    """Only the first process of a family does this, since a child inherits a limit that was raised."""
+    if _LIMIT_WAS_SET not in os.environ:
+        os.environ[_LIMIT_WAS_SET] = "1"
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (SOFT_LIMIT, hard))
+
+
+def _patch_semaphores(synchronize):
+    def with_a_descriptor(method):
+        def open_semaphore(semaphore, *arguments, **keywords):
+            descriptor = os.open(os.devnull, os.O_RDONLY)
+            weakref.finalize(semaphore, os.close, descriptor).atexit = False
+            method(semaphore, *arguments, **keywords)
+
+        return open_semaphore
+
+    synchronize.SemLock.__init__ = with_a_descriptor(synchronize.SemLock.__init__)
+    synchronize.SemLock.__setstate__ = with_a_descriptor(synchronize.SemLock.__setstate__)
+    synchronize.Semaphore.get_value = _not_implemented
+
+
+def _patch_queues(queues):
+    queues.Queue.qsize = _not_implemented
+
+
+def _not_implemented(_):
+    raise NotImplementedError
+
+
+def _failing_at_times(function, error_class, message):
+    """The first call fails, and then every third."""
+    calls = itertools.count()
+
+    def call(*arguments):
+        if next(calls) % 3 == 0:
+            raise error_class(message)
+        return function(*arguments)
+
+    return call
+
+
+def _patch_psutil(psutil):
+    process_class = psutil.Process
+    linux_memory = psutil.virtual_memory
+    linux_full_info = process_class.memory_full_info
+    linux_open_files = process_class.open_files
+    system_memory = collections.namedtuple("svmem", "total available")
+    full_info = collections.namedtuple("pfullmem", "rss vms uss")
+    open_file = collections.namedtuple("popenfile", "path fd")
+
+    def virtual_memory():
+        real = linux_memory()
+        return system_memory(real.total, int(real.available * AVAILABLE_SHARE))
+
+    def memory_full_info(process):
+        if process.pid != os.getpid():
+            raise psutil.AccessDenied(process.pid)  # Only root may call task_for_pid.
+        real = linux_full_info(process)
+        return full_info(real.rss, real.vms, real.uss)
+
+    def open_files(process):
+        return [open_file(file.path, file.fd) for file in linux_open_files(process)]
+
+    for name in ("cpu_affinity", "cpu_num", "io_counters", "ionice", "memory_maps", "rlimit"):
+        delattr(process_class, name)
+    process_class.memory_full_info = memory_full_info
+    process_class.open_files = open_files
+    process_class.cmdline = _failing_at_times(process_class.cmdline, SystemError, "no exception was set")
+    psutil.virtual_memory = _failing_at_times(virtual_memory, RuntimeError, "host_statistics64 failed")
+
+
+def _patch_ctypes(ctypes):
+    """Provides libSystem's `proc_pid_rusage`, with a process's private memory as its footprint."""
+    load = ctypes.CDLL.__init__
+
+    def proc_pid_rusage(pid, version, usage):
+        psutil = sys.modules["psutil"]
+        try:
+            memory = psutil.Process(pid).memory_info()
+        except psutil.Error:
+            return -1
+        record = struct.pack("16s10Q", b"", *[0] * 6, memory.rss, memory.rss - memory.shared, 0, 0)
+        ctypes.memmove(usage, record, len(record))
+        return 0
+
+    def load_library(library, name, *arguments, **keywords):
+        if name == "/usr/lib/libSystem.B.dylib":
+            library.proc_pid_rusage = proc_pid_rusage
+            name = None
+        load(library, name, *arguments, **keywords)
+
+    ctypes.CDLL.__init__ = load_library
+
+
+_PATCHES = {
+    "ctypes": _patch_ctypes,
+    "multiprocessing.queues": _patch_queues,
+    "multiprocessing.synchronize": _patch_semaphores,
+    "psutil": _patch_psutil,
+}
+
+
+class _PatchingLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module):
+        super().exec_module(module)
+        _PATCHES[self.name](module)
+
+
+class _PatchingFinder:
+    """Patches a module as it is imported, so that a process imports nothing earlier than it would."""
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name not in _PATCHES:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec:
+            spec.loader = _PatchingLoader(name, spec.origin)
+        return spec
+
+
+def _run_the_next_sitecustomize():
+    folders = [os.path.abspath(folder) for folder in sys.path]
+    own_place = folders.index(os.path.dirname(os.path.abspath(__file__)))
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", folders[own_place + 1 :])
+    if spec:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+def _switch_on():
+    _lower_the_limit()
+    for name in _LINUX_NAMES.split():
+        vars(os).pop(name, None)
+    sys.__class__ = _System
+    sys.addaudithook(_hide_linux_folders)
+    sys.meta_path.insert(0, _PatchingFinder)
+    for name, patch in _PATCHES.items():
+        if name in sys.modules:
+            patch(sys.modules[name])
+
+
+_switch_on()
+_run_the_next_sitecustomize()
