@@ -17,6 +17,7 @@ SamplerName = Literal["structured", "tpe", "grid"]
 Parser = Callable[[Any, str], Any]  # takes a value as people write it, and the flag to blame
 
 DEFAULT_BATCH_SIZE = 32
+DEFAULT_EPOCHS = 10
 AUTO_BUDGET_SECONDS = 60.0
 RUN, LIMITS, SEARCH = "Your run", "Limits", "Search"  # the panels of --help
 
@@ -124,7 +125,7 @@ class Options:
         None, _function, RUN, "MODULE:NAME", "Your collate function."
     )
     shuffle: bool = _switch(True, RUN, "Read a map-style dataset in order.")
-    epochs: int = _option(10, count(1), RUN, "N", "The run to optimise for; 10 unless given.")
+    epochs: int = _option(DEFAULT_EPOCHS, count(1), RUN, "N", "The run to optimise for; 10 unless given.")
     batches: int | None = _option(None, count(1), RUN, "N", "Batches in an epoch, if not all.")
     step_time: float = _option(0.0, parse_duration, RUN, "TIME", "The training step, such as 50ms.")
     ranks: int = _option(1, count(1), RUN, "N", "Training processes on this machine.")

@@ -77,5 +77,5 @@ def _objection_to_starting(settings: Settings, runner: TrialRunner) -> Finding |
         if finding.rules_out(settings) and (kind.is_about_data or kind.leaves_only_fork):
             return finding
     if runner.log.workload.stream:
-        return runner.constraints.limit_on(settings)
+        return runner.constraints.limit_on_one_pass(settings)
     return None  # A map-style dataset is read with two workers at most.

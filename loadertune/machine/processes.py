@@ -19,7 +19,8 @@ import psutil
 from loadertune.machine.footprint import physical_footprint
 
 SHARED_MEMORY = Path("/dev/shm")
-ignore_if_gone = contextlib.suppress(psutil.Error, OSError)
+# On macOS, psutil lets the last two escape when the kernel will not describe a process.
+ignore_if_gone = contextlib.suppress(psutil.Error, OSError, SystemError, RuntimeError)
 
 
 def detached() -> dict[str, Any]:
@@ -28,6 +29,13 @@ def detached() -> dict[str, Any]:
         return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     else:  # noqa: RET505 (mypy needs the branch)
         return {"start_new_session": True}
+
+
+def birth_of(child: int) -> float:
+    """Call it just after starting the child. macOS does not tell the birth of one that has died already."""
+    with ignore_if_gone:
+        return psutil.Process(child).create_time()
+    return time.time()
 
 
 def family(root: int, born: float) -> list[psutil.Process]:
@@ -63,9 +71,10 @@ def is_running(process: psutil.Process) -> bool:
 
 def is_cleanup_process(process: psutil.Process) -> bool:
     """These remove shared memory and semaphores once their clients are gone: killing them leaks."""
-    with ignore_if_gone:
-        command = " ".join(process.cmdline())
-        return "torch_shm_manager" in command or "multiprocessing.resource_tracker" in command
+    for _ in range(2):  # On macOS, the kernel at times fails to give a command line.
+        with ignore_if_gone:
+            command = " ".join(process.cmdline())
+            return "torch_shm_manager" in command or "multiprocessing.resource_tracker" in command
     return False
 
 
@@ -96,7 +105,7 @@ def memory_of(pids: Iterable[int]) -> int:
         with ignore_if_gone:
             process = psutil.Process(pid)
             if metric in ("pss", "uss"):
-                total += getattr(process.memory_full_info(), metric)
+                total += getattr(_detailed_memory(process), metric)
             else:
                 total += private_memory_of(pid) or process.memory_info().rss
     return total
@@ -107,9 +116,24 @@ def private_memory_of(pid: int) -> int:
     metric = memory_metric()
     if metric == "footprint":
         return physical_footprint(pid) or 0
-    with ignore_if_gone:
-        return 0 if metric == "rss" else int(psutil.Process(pid).memory_full_info().uss)
+    if metric != "rss":
+        with ignore_if_gone:
+            return int(_detailed_memory(psutil.Process(pid)).uss)
     return 0
+
+
+def _detailed_memory(process: Any) -> Any:
+    """psutil 8 has a new name for this, and warns of the old."""
+    if hasattr(process, "memory_footprint"):
+        return process.memory_footprint()
+    return process.memory_full_info()
+
+
+def _context_switches(process: Any) -> Any:
+    """psutil 8 has a new name for this, and warns of the old."""
+    if hasattr(process, "ctx_switches"):
+        return process.ctx_switches()
+    return process.num_ctx_switches()
 
 
 def core_wait_seconds() -> float:
@@ -141,13 +165,8 @@ def wakeups_of(pids: Iterable[int]) -> int:
     total = 0
     for pid in pids:
         with ignore_if_gone:
-            total += psutil.Process(pid).num_ctx_switches().voluntary
+            total += _context_switches(psutil.Process(pid)).voluntary
     return total
-
-
-def descriptors_open() -> int:
-    count = getattr(psutil.Process(), "num_fds", None)  # Windows has none
-    return count() if count else 0
 
 
 def read_offsets() -> dict[int, tuple[str, int]]:

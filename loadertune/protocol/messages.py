@@ -55,6 +55,7 @@ class Built:
     has_in_order: bool
     findings: tuple[Finding, ...] = ()  # known before any trial
     code_digest: str = ""  # A hash of the code that makes the samples. It is computed only for a study.
+    descriptor_limit: int | None = None  # The user's code may have raised it.
 
 
 @dataclass(frozen=True)

@@ -209,6 +209,7 @@ class Workload:
     import_seconds: float = 0.0  # The time to import torch.
     build_seconds: float = 0.0  # The time for the user's imports and for building the dataset.
     residence: MemoryInUse = MemoryInUse()  # What the process holds before it loads anything.
+    shares_by_file_system: bool = False  # True if that is torch's sharing strategy once the dataset is built.
 
     # The loader that the user has now.
     own_settings: Settings | None = None  # This is None if the target is a bare dataset.

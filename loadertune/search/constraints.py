@@ -123,9 +123,18 @@ class Constraints:
     def limit_on(self, settings: Settings) -> Finding | None:
         """Returns the finding about the first limit on memory or open files that these settings exceed."""
         others = self.settled_beside + [footprint(settings) for footprint in self.beside]
+        return self._first_limit(settings, self.log.workload, others)
+
+    def limit_on_one_pass(self, settings: Settings) -> Finding | None:
+        """A data check may start workers that would run out of something only late in training."""
+        return self._first_limit(settings, self.log.workload.but(epochs=1), [])
+
+    def _first_limit(
+        self, settings: Settings, workload: Workload, others: list[memory.Footprint]
+    ) -> Finding | None:
         for node in self.nodes:
             limit = memory.exceeded(
-                settings, self.log.workload, node, self.options.max_memory, self.log.trials, others
+                settings, workload, node, self.options.max_memory, self.log.trials, others
             )
             if limit:
                 return limit

@@ -114,6 +114,7 @@ def prepare(
         raise LoadertuneError(f"--out-of-order needs torch 2.6 or newer, and this is {built.torch}.")
 
     nodes = tuple(_with_torch(node, built) for node in nodes)
+    nodes = _with_the_limit_in_training(nodes, built)
     machine = nodes[0].machine
     log = TrialLog(built.workload.but(arguments_hash=arguments_hash(options.target)))
     space = _search_space(options, rules, built, cpus, machine.rules_of)
@@ -132,6 +133,17 @@ def _with_torch(node: Node, built: Built) -> Node:
         accelerator, _, _number = str(built.device).partition(":")
     machine = replace(node.machine, torch=built.torch, accelerator=accelerator, device=built.device)
     return replace(node, machine=machine)
+
+
+def _with_the_limit_in_training(nodes: tuple[Node, ...], built: Built) -> tuple[Node, ...]:
+    """A limit on open files that the user's code sets, it will set on every node."""
+    if built.descriptor_limit in (None, nodes[0].machine.descriptor_limit):
+        return nodes
+    changed = []
+    for node in nodes:
+        machine = replace(node.machine, descriptor_limit=built.descriptor_limit)
+        changed.append(replace(node, machine=machine))
+    return tuple(changed)
 
 
 def _search_space(options: Options, rules: Rules, built: Built, cpus: float, platform: str) -> SearchSpace:

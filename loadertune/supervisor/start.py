@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 
-import psutil
-
 from loadertune.errors import LoadertuneError
 from loadertune.machine import processes
+from loadertune.machine.processes import birth_of
 from loadertune.machine.resources import Resources
 from loadertune.options import Options
 from loadertune.protocol.messages import receive, send
@@ -87,7 +86,7 @@ def on_ranks(function: RankFunction[T], options: Options, listener: Listener, ec
         (folder / "rank.py").write_text(script_for(__name__, str(folder)), encoding="utf-8")
         with (folder / "messages").open("w+b") as messages:
             launcher = _launch(options.ranks, folder)
-            cleanup.adopt(launcher.pid, psutil.Process(launcher.pid).create_time())
+            cleanup.adopt(launcher.pid, birth_of(launcher.pid))
             output = Output(cast(io.BufferedReader, launcher.stdout), echo)
             try:
                 outcome = _relay(messages, launcher, listener)

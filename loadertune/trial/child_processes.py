@@ -20,6 +20,7 @@ from typing import Any
 
 import psutil
 
+from loadertune.machine import descriptors
 from loadertune.trial import patches
 
 logger = logging.getLogger(__name__)
@@ -71,13 +72,13 @@ def call_first_in_spawned_children(function: Callable[..., None], *arguments: An
     def get_preparation_data(name: str) -> dict[str, Any]:
         return prepare(name) | {function.__name__: call}
 
-    def spawnv_passfds(program: Any, words: Any, descriptors: Any) -> int:
+    def spawnv_passfds(program: Any, words: Any, inherited: Any) -> int:
         """The forkserver may preload the script, and is given no data but its command."""
         words = list(words)
         place = words.index("-c") + 1 if "-c" in words else 0
         if place and "multiprocessing.forkserver" in words[place]:
             words[place] = f"import pickle; pickle.loads({pickle.dumps(call)!r}); {words[place]}"
-        return start(program, words, descriptors)
+        return start(program, words, inherited)
 
     purpose = f"to call {function.__name__} in each spawned child before it imports the script"
     patches.replace(multiprocessing.spawn, "get_preparation_data", get_preparation_data, purpose)
@@ -92,7 +93,8 @@ def _call_once(function: Callable[..., None], arguments: tuple[Any, ...]) -> Non
 
 
 def share_by_file_system() -> None:
-    """Makes this process and every worker share tensors as they do on macOS."""
+    """Makes this process and every worker share tensors as they do on macOS, within its limit on files."""
+    descriptors.take_a_macs_limit()
     strategies = importlib.import_module("torch.multiprocessing")
     strategies.set_sharing_strategy("file_system")
     call_in_spawned_children(strategies.set_sharing_strategy, "file_system")

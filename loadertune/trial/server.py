@@ -10,7 +10,7 @@ import torch
 
 from loadertune.answer.pasting import pasting
 from loadertune.checks.stream_split.probe import survey
-from loadertune.machine import processes
+from loadertune.machine import descriptors, processes
 from loadertune.protocol.messages import Build, Built, Calibrate, Inspect, Measure, Profile, Read, ReadShares
 from loadertune.protocol.reading import Reading
 from loadertune.results import Calibration, Failure, Settings, Trial
@@ -58,14 +58,19 @@ def answer_requests(channel: Channel, build: Callable[[], BuiltLoader]) -> None:
 def describe(built: BuiltLoader) -> Built:
     accelerator = built.accelerator
     return Built(
-        built.workload,
+        built.workload.but(shares_by_file_system=_shares_by_file_system()),
         torch=str(torch.__version__),
         device=str(accelerator.device) if accelerator else None,
         can_pin=accelerator.can_pin if accelerator else False,
         has_in_order=hasattr(built.loader, "in_order"),
         findings=built.findings,
         code_digest=built.code_digest,
+        descriptor_limit=descriptors.limit(),
     )
+
+
+def _shares_by_file_system() -> bool:
+    return bool(torch.multiprocessing.get_sharing_strategy() == "file_system")  # type: ignore[no-untyped-call]
 
 
 class _Server:
@@ -75,12 +80,15 @@ class _Server:
         self._built = built
         self._channel = channel
         self._kept = KeptWorkers()
+        self._lost_descriptors = descriptors.LostDescriptors()
 
     def answer(self, request: object) -> object:
         reuses_workers = isinstance(request, Measure) and request.reuse_workers
         if self._kept.loader is not None and not reuses_workers:
             self._kept.release()
             internals.stop_forkserver()
+        if self._kept.loader is None and _shares_by_file_system():
+            self._lost_descriptors.make_up_for_them()
         if isinstance(request, Profile | Inspect):
             return self._watch(request)
 

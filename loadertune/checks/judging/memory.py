@@ -7,9 +7,11 @@ compares that with a machine's limits. Remedies say what they add or save throug
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from loadertune.checks.judging import descriptors
 from loadertune.findings.failures import OUT_OF_MEMORY
 from loadertune.findings.machine import COPIED_OBJECTS, DESCRIPTOR_LIMIT, MEMORY_LIMIT, SHARED_MEMORY_LIMIT
 from loadertune.remedies import changing_start, used_by, without_speed_ups
@@ -23,8 +25,6 @@ _PRIVATE_SHARE_OF_IMPORTS = 0.65  # The rest of a spawned worker's imports is sh
 _MOST_LOOSE_BATCHES = 3  # With glibc and 11 MB samples, a worker's heap grew to this within ten batches.
 _MOST_PAGES_A_SAMPLE = 8  # One item's Python objects are taken to lie on no more pages than this.
 _BYTES_PER_INDEX = 48  # A shuffled epoch is a tensor, and then a list of Python integers.
-_DESCRIPTORS_A_LOADER = 16
-_DESCRIPTORS_A_WORKER = 4
 _WORTH_PACKING = 100 << 20  # Workers' copies of Python objects get no note below this many bytes.
 _SAFE_SHARE = 0.85  # Loading may take this share of the memory that is free.
 
@@ -35,14 +35,10 @@ def _how_to_get_shared_memory(needed: int = 0) -> str:
     return f"docker run --shm-size={gigabytes}g ...  # or: mount -o remount,size={gigabytes}G /dev/shm"
 
 
-def _how_to_get_descriptors(needed: int = 0) -> str:
-    return f"ulimit -n {max(65536, needed)}"
-
-
 HOW_TO_LIFT = {
     OUT_OF_MEMORY.code: "",
     SHARED_MEMORY_LIMIT.code: _how_to_get_shared_memory(),
-    DESCRIPTOR_LIMIT.code: _how_to_get_descriptors(),
+    DESCRIPTOR_LIMIT.code: descriptors.how_to_get(0, sys.platform),
 }
 
 
@@ -95,7 +91,8 @@ def footprint(settings: Settings, workload: Workload, trials: list[Trial], platf
     else:
         memory += _loose_samples(settings, workload) + _kept_by_the_dataset(settings, workload)
 
-    return Footprint(memory, shared_memory, _descriptors(settings, workload, sharing, platform))
+    open_files = descriptors.most_open(settings, workload, sharing, queued, platform)
+    return Footprint(memory, shared_memory, open_files)
 
 
 def _sharing(settings: Settings, workload: Workload) -> Sharing:
@@ -123,26 +120,6 @@ def _shared_by_batches(settings: Settings, workload: Workload, sharing: Sharing)
     # A worker collates even the tensors that it will send as copies into shared memory first.
     being_collated = settings.num_workers * copied_bytes
     return _queued_batches(settings, workload) * one_batch + being_collated
-
-
-def _descriptors(settings: Settings, workload: Workload, sharing: Sharing, platform: str) -> int:
-    """Returns the open files of the process that has the most."""
-    inherited = workload.residence.descriptors + _DESCRIPTORS_A_LOADER
-    inherited += _DESCRIPTORS_A_WORKER * settings.num_workers
-    in_training = inherited + sharing.descriptors
-    if platform != "linux":
-        return in_training  # Only on Linux does torch share a tensor through a descriptor.
-
-    # Batches that arrive early wait in the training process.
-    shared_tensors = workload.batch.tensors - sharing.copied_tensors
-    waiting = _queued_batches(settings, workload)
-    if not settings.pin_memory:
-        waiting -= settings.prefetch_factor - 1
-    in_training += max(waiting - 1, 2) * shared_tensors
-
-    unsent = min(settings.prefetch_factor, workload.batches)
-    in_a_worker = inherited + unsent * shared_tensors + workload.batch.tensors
-    return max(in_training, in_a_worker)
 
 
 def _loose_samples(settings: Settings, workload: Workload) -> int:
@@ -321,12 +298,12 @@ def exceeded(
     ranks = len(node.ranks)
     memory = one_rank.memory * ranks
     shared_memory = one_rank.shared_memory * ranks
-    descriptors = one_rank.descriptors  # Their limit is for each process.
+    open_files = one_rank.descriptors  # Their limit is for each process.
 
     subject = f"With full queues, {settings}"
     if workload.ranks > 1:
         subject += f" for {counted(ranks, 'rank')} on {node.name}"
-    if any(other.memory for other in others):
+    if any(other.memory or other.descriptors for other in others):
         subject += " and the script's other loaders"
     bans = (_ban_on(settings),)
 
@@ -344,10 +321,15 @@ def exceeded(
         fix = _how_to_get_shared_memory(shared_memory)
         return SHARED_MEMORY_LIMIT.finding(message, fix=fix, bans=bans)
 
-    most_descriptors = machine.descriptor_limit
-    if most_descriptors is not None and descriptors > most_descriptors:
-        message = f"{subject} would need {descriptors:,} open files, and the limit is {most_descriptors:,}."
-        return DESCRIPTOR_LIMIT.finding(message, fix=_how_to_get_descriptors(descriptors), bans=bans)
+    if machine.descriptor_limit is not None and open_files > machine.descriptor_limit:
+        message = (
+            f"{subject} would need {open_files:,} open files, and {descriptors.about_the_limit(machine)}"
+        )
+        if descriptors.loses_more_each_epoch(settings, workload, machine.rules_of):
+            message += f" {descriptors.about_restarts(workload)}"
+            bans = (replace(bans[0], persistent=False),)
+        fix = descriptors.how_to_get(open_files, machine.rules_of)
+        return DESCRIPTOR_LIMIT.finding(message, fix=fix, bans=bans)
     return None
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from loadertune.machine.processes import ignore_if_gone
 from loadertune.script.files.journal import Journal
 from loadertune.script.inside import source
 from loadertune.script.inside.listener import Listener
@@ -68,7 +69,10 @@ class CacheWatcher(Listener):
         for path, missed_at in list(self._missed_at.items()):
             if self._has_changed(path):
                 journal.add("missed", os.path.realpath(path), missed_at)
-        for file in psutil.Process().open_files():
+        open_files = []
+        with ignore_if_gone:
+            open_files = psutil.Process().open_files()
+        for file in open_files:
             if getattr(file, "mode", "r") in ("w", "a"):  # Only Linux tells the mode.
                 journal.add("open", file.path)
         for size in list(self._announced_sizes):

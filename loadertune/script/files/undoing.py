@@ -11,6 +11,7 @@ from collections.abc import Collection
 
 import psutil
 
+from loadertune.machine.processes import ignore_if_gone
 from loadertune.script.files.journal import Creation, Journal
 from loadertune.script.files.paths import marks_of
 
@@ -52,7 +53,7 @@ def _files_open_for_writing() -> set[str]:
         return set()  # Windows itself refuses to delete an open file.
     paths = set()
     for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
+        with ignore_if_gone:
             for file in process.open_files():
                 if getattr(file, "mode", "w") != "r":  # Only Linux tells the mode.
                     paths.add(file.path)

@@ -15,6 +15,7 @@ from typing import Any
 
 from loadertune.answer.pasting import pasting
 from loadertune.frameworks.base import Unwrapped
+from loadertune.machine import descriptors
 from loadertune.protocol.messages import Feed, UserError
 from loadertune.results import Failure, Trial
 from loadertune.script.inside.devices import await_devices
@@ -35,6 +36,7 @@ from loadertune.trial.server import describe
 from loadertune.trial.timing.epoch_timer import Consumer, EpochEnd, EpochTimer, Stopwatch
 
 _MOST_BATCHES_BETWEEN = 2  # Another loader that gives more than this between two steps is only validating.
+_MOST_LOADERS = 5  # These are the script's own, and one of ours for each setting in the race.
 _LONGEST_CRASH_REASON = 110
 _LONGEST_STEP_SECONDS = 600.0  # A step that takes longer, even to compile, has hung.
 
@@ -64,6 +66,7 @@ class ReachFedLoader(ReachLoader):
         feeding = FeedSteps(self, lambda: self._build(self.unwrapped(used)))
         self.runner.events.enter(feeding, f"it has reached its loader {used}")
         self.runner.lift_the_deadline()
+        descriptors.make_room_for_loaders(_MOST_LOADERS)
         if not self.wanted.learns:
             self.runner.events.progress.has_results = True
             self.runner.events.progress.devices.update(self.found.devices)

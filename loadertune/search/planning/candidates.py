@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 
 from loadertune import remedies
+from loadertune.checks.judging import descriptors
 from loadertune.results import Context, Estimate, Settings
 from loadertune.search import tolerance
 from loadertune.search.choice import choose
@@ -124,8 +125,11 @@ class Candidates:
         return persistent
 
     def _persistence_pays(self, persistent: Settings) -> bool:
+        restarting = persistent.but(persistent_workers=False)
+        if descriptors.loses_more_each_epoch(restarting, self._workload, self._space.platform):
+            return True  # A run that goes on for longer than planned would otherwise run out of files.
         model = self._forecast.model
-        gain = model.run_seconds(persistent.but(persistent_workers=False)) / model.run_seconds(persistent)
+        gain = model.run_seconds(restarting) / model.run_seconds(persistent)
         # Persistent workers miss later changes to the dataset, and only a script shows that it makes none.
         if self._workload.site:
             return gain > tolerance.FREE

@@ -144,7 +144,7 @@ class StreamChecks(DataChecks):
     def _most_fake_workers(self, settings: Settings) -> int:
         """Returns how many fit in memory at once."""
         for workers in (16, 8, 3):
-            if self._runner.constraints.limit_on(settings.but(num_workers=workers)) is None:
+            if self._runner.constraints.limit_on_one_pass(settings.but(num_workers=workers)) is None:
                 return workers
         return 1
 

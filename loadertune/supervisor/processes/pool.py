@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from loadertune.errors import DeviceBusy, LoadertuneError, Unsupported
+from loadertune.findings.machine import DESCRIPTOR_LIMIT
 from loadertune.protocol import messages
 from loadertune.protocol.messages import (
     Answer,
@@ -66,6 +67,12 @@ class _Running:
     number: int
     state: DatasetState = DatasetState.AS_BUILT
     kept_workers: Settings | None = None  # Its last trials left such workers running.
+    has_lost_descriptors: bool = False  # Under file_system sharing, each worker that it started took one.
+
+
+def _ran_out_of_descriptors(answer: object) -> bool:
+    failure = getattr(answer, "failure", answer)
+    return isinstance(failure, Failure) and failure.code == DESCRIPTOR_LIMIT.code
 
 
 class ProcessPool:
@@ -87,6 +94,7 @@ class ProcessPool:
         self._rebuild_seconds = 0.0  # This includes the start of a new process.
         self._free_memory = 0
         self._only_one_fits = False
+        self._loses_descriptors = False
         self._builds_are_costly = False
         self._running: list[_Running] = []
         self._unused: list[Process] = []  # These have been started, and have not built the dataset yet.
@@ -106,6 +114,7 @@ class ProcessPool:
             raise LoadertuneError(built.told(f"While building {self.build.options.target.name}"))
         self.build = replace(self.build, device="needed" if built.device else "unused")
         workload = built.workload
+        self._loses_descriptors = workload.shares_by_file_system
         self._build_seconds = workload.build_seconds + workload.shuffle_seconds
         self._rebuild_seconds = workload.import_seconds + self._build_seconds
         self._only_one_fits = workload.residence.imports + workload.residence.dataset > self._free_memory / 4
@@ -227,6 +236,13 @@ class ProcessPool:
         if failure and failure.code == "device-busy":
             self.close()
             raise DeviceBusy(failure.message)
+        if running.has_lost_descriptors and _ran_out_of_descriptors(answer):
+            # Earlier trials may be to blame, so only a fresh process can tell whether these settings are.
+            running.process.stop()
+            self._running.remove(running)
+            return self._ask(request, state, waits)
+        if self._loses_descriptors and state is DatasetState.PICKLED:
+            running.has_lost_descriptors = True
         if not isinstance(answer, Trial) or not answer.kept_workers:
             running.kept_workers = None
         elif not answer.reused_workers:

@@ -14,8 +14,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Protocol, cast
 
-import psutil
-
 from loadertune import debug
 from loadertune.machine import processes
 from loadertune.machine.resources import Resources
@@ -134,7 +132,7 @@ class TrialProcess:
         self._stopped = False
         self._stopping = threading.Lock()
         self._resources = Resources()
-        self._born = psutil.Process(self._process.pid).create_time()
+        self._born = processes.birth_of(self._process.pid)
         cleanup.adopt(self._process.pid, self._born)
         self._output = Output(cast(io.BufferedReader, self._process.stderr), echo)
         self._messages: queue.SimpleQueue[object] = queue.SimpleQueue()

@@ -18,7 +18,7 @@ from loadertune.findings.machine import device_busy
 from loadertune.findings.ranks import NO_DISTRIBUTED_SAMPLER
 from loadertune.findings.script import KEEPS_WORKERS
 from loadertune.frameworks.base import Unwrapped
-from loadertune.machine.processes import descriptors_open
+from loadertune.machine import descriptors
 from loadertune.options import DEFAULT_BATCH_SIZE, Options
 from loadertune.privacy import public_name
 from loadertune.protocol.found import TrainingStep
@@ -182,7 +182,7 @@ class Builder:
         tensors = attributes.unshared_tensor_bytes(loader.dataset)
         largest = max(containers, key=lambda container: container.bytes, default=None)
         about = (largest.path, largest.objects_per_item, largest.holds_text) if largest else ()
-        held = MemoryInUse(self._imports, dataset_bytes, copied, tensors, descriptors_open(), *about)
+        held = MemoryInUse(self._imports, dataset_bytes, copied, tensors, descriptors.count_open(), *about)
         return replace(held, arrays=python_objects.array_bytes(loader.dataset))
 
 
