@@ -19,7 +19,7 @@ SHARED_MEMORY_LIMIT = FindingKind(
 DESCRIPTOR_LIMIT = FindingKind(
     code="descriptor-limit",
     section=Section.MACHINE,
-    meaning="the queued batches, or workers that restart under `file_system` sharing, would need too many open files",
+    meaning="the queued batches, or workers that restart on macOS, would need too many open files",
     fix="`ulimit -n 65536`; on macOS, `ulimit -n 10240` or persistent workers",
 )
 

@@ -86,6 +86,8 @@ def kill(processes: Iterable[psutil.Process]) -> None:
 
 def remove_shared_files(pids: Iterable[int]) -> None:
     """torch names its shared memory after the creating process, and leaves it when that one fails."""
+    if sys.platform != "linux":
+        return  # Only Linux lists its shared memory in a folder.
     for pid in pids:
         for path in SHARED_MEMORY.glob(f"torch_{pid}_*"):
             with ignore_if_gone:

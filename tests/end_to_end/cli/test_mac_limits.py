@@ -1,0 +1,154 @@
+"""The commands, within the imitation of a Mac's limits in tests/imitations/mac_limits."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import cli, codes, environment, linux_only, live, tuned
+from mac import on_a_mac
+from remedy_examples import KINDS, WORKLOADS
+
+from loadertune.answer.snippet import snippet_for
+from loadertune.remedies import usable
+from loadertune.results import Settings
+
+pytestmark = linux_only
+
+TRAIN = """
+import argparse, time
+import torch
+from torch.utils.data import DataLoader
+
+class Slow(torch.utils.data.Dataset):
+    def __init__(self, length):
+        self.length = length
+    def __len__(self):
+        return self.length
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return torch.full((4,), index / self.length), index / 2
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--epochs", type=int, default=300)
+    epochs = parser.parse_args().epochs
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    loader = DataLoader(Slow(256), 8, shuffle=True, num_workers=2)
+    for epoch in range(epochs):
+        for inputs, targets in loader:
+            optimizer.zero_grad()
+            (model(inputs) - targets.float()).square().mean().backward()
+            optimizer.step()
+    print("trained with persistent workers:", loader.persistent_workers)
+"""
+
+
+def python_on_a_mac(source, folder):
+    (folder / "program.py").write_text(source)
+    command = [sys.executable, "program.py"]
+    variables = environment(**on_a_mac())
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_the_machine_is_described_as_a_mac(tmp_path):
+    source = """
+import json, os
+from loadertune.machine import processes, resources, rules
+machine = resources.Resources().machine(rules.rules_for(None, None).default, None)
+facts = [machine.platform, machine.default_context, machine.descriptor_limit, machine.shared_memory_free]
+print(json.dumps([*facts, processes.allowed_cores(), processes.memory_of([os.getppid()]) > 0]))
+"""
+    assert json.loads(python_on_a_mac(source, tmp_path)) == ["darwin", "spawn", 256, None, None, True]
+
+
+def test_the_limit_grows_by_just_the_sockets_that_were_lost(tmp_path):
+    source = """
+import socket
+from loadertune.machine import descriptors
+lost = descriptors.LostDescriptors()
+kept = [socket.socketpair(), socket.socketpair(), open(__file__)]
+lost.make_up_for_them()
+lost.make_up_for_them()
+print(descriptors.limit())
+"""
+    assert python_on_a_mac(source, tmp_path) == "260"
+
+
+@pytest.mark.long
+def test_the_projection_covers_what_restarting_workers_really_take(tmp_path):
+    source = """
+import torch
+from helpers import workload_with
+from loadertune.checks.judging import memory
+from loadertune.machine.descriptors import count_open
+from loadertune.results import BatchShape, MemoryInUse, Settings
+if __name__ == "__main__":
+    torch.multiprocessing.set_forkserver_preload(["torch", "helpers"])
+    workload = workload_with(15, 8, batch=BatchShape(8, 8, 1), residence=MemoryInUse(descriptors=count_open()))
+    loader = torch.utils.data.DataLoader(range(8), num_workers=4, multiprocessing_context="forkserver")
+    real = max(count_open() for epoch in range(15) for batch in loader)
+    print(real, memory.footprint(Settings(4, "forkserver"), workload, [], "darwin").descriptors)
+"""
+    real, projected = map(int, python_on_a_mac(source, tmp_path).split())
+    assert real <= projected <= real + 16
+
+
+@pytest.mark.long
+def test_a_limit_that_the_users_code_raises_is_the_one_to_judge_by(tmp_path, monkeypatch):
+    source = "import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (900, 900))\nrows = range(64)\n"
+    (tmp_path / "roomy.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    with live("roomy:rows", like="macos") as run:
+        assert run.runner.constraints.nodes[0].machine.descriptor_limit == 900
+
+
+@pytest.mark.long
+def test_a_target_gets_workers_that_last(tmp_path):
+    arguments = "workloads:Remote(512)", "--epochs", 1000, "--max-workers", 2, "--budget", "300s"
+    _, result = tuned(tmp_path, *arguments, **on_a_mac())
+    assert (result.machine.platform, result.data_check) == ("darwin", "passed")
+    assert result.recommendation.settings.persistent_workers
+
+
+@pytest.mark.long
+def test_a_script_that_would_run_out_is_checked_tuned_and_run(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+    where = {"cwd": tmp_path, **on_a_mac()}
+    checked = cli("check", "--no-isolation", "train.py", **where)
+    assert checked.returncode == 0, checked.stderr
+
+    options = "--no-isolation", "--max-workers", 2, "--budget", "300s"
+    _, result = tuned(tmp_path, "run", *options, "train.py", **where)
+    assert "descriptor-limit" in codes(result)
+
+    trained = cli("exec", "result.json", "train.py", "--epochs", 2, **where)
+    assert trained.stdout == "trained with persistent workers: True\n", trained.stderr
+
+
+def remedies_of_a_mac():
+    """Yields the settings and the workload of each remedy that a Mac's workers may get."""
+    for remedy in KINDS:
+        for workload in WORKLOADS:
+            if usable(remedy.name, Settings(2, "spawn"), workload, "darwin"):
+                yield pytest.param(Settings(2, "spawn", remedies=(remedy.name,)), workload, id=remedy.name)
+                break
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("settings", "workload"), list(remedies_of_a_mac()))
+def test_a_pasted_remedy_delivers_the_data(settings, workload, tmp_path):
+    snippet = snippet_for(settings.adding("private-descriptors"), workload)
+    source = f"""{snippet}
+import torch, workloads
+if __name__ == "__main__":
+    dataset = workloads.Remote(64, latency=0)
+    if "wrap_dataset" in globals():
+        dataset = wrap_dataset(dataset)
+    batches = torch.utils.data.DataLoader(dataset, 8, **loader_kwargs)
+    print(torch.cat(list(batches))[:, 0].tolist() == list(range(64)))
+"""
+    assert python_on_a_mac(source, tmp_path) == "True"
