@@ -2,12 +2,15 @@
 
 import os
 
-from helpers import CASES, ROOT, SUPPORT
+from helpers import ROOT, environment, imitating
 
 MAC_LIMITS = ROOT / "tests" / "imitations" / "mac_limits"
 
 
-def on_a_mac(*other_imitations):
+def on_a_mac(with_mps=False):
     """Returns the variables to pass to `cli`, `tuned` or `environment`."""
-    folders = [MAC_LIMITS, *other_imitations, CASES, SUPPORT]
-    return {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    variables = {"PYTHONPATH": environment()["PYTHONPATH"]}
+    if with_mps:
+        variables = imitating("mps")
+    variables["PYTHONPATH"] = f"{MAC_LIMITS}{os.pathsep}{variables['PYTHONPATH']}"
+    return variables

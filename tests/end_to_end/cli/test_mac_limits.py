@@ -88,7 +88,8 @@ from loadertune.machine.descriptors import count_open
 from loadertune.results import BatchShape, MemoryInUse, Settings
 if __name__ == "__main__":
     torch.multiprocessing.set_forkserver_preload(["torch", "helpers"])
-    workload = workload_with(15, 8, batch=BatchShape(8, 8, 1), residence=MemoryInUse(descriptors=count_open()))
+    held = MemoryInUse(descriptors=count_open())
+    workload = workload_with(15, 8, batch=BatchShape(8, 8, 1), residence=held)
     loader = torch.utils.data.DataLoader(range(8), num_workers=4, multiprocessing_context="forkserver")
     real = max(count_open() for epoch in range(15) for batch in loader)
     print(real, memory.footprint(Settings(4, "forkserver"), workload, [], "darwin").descriptors)
@@ -107,9 +108,10 @@ def test_a_limit_that_the_users_code_raises_is_the_one_to_judge_by(tmp_path, mon
 
 
 @pytest.mark.long
-def test_a_target_gets_workers_that_last(tmp_path):
+def test_a_target_on_mps_gets_workers_that_last(tmp_path):
     arguments = "workloads:Remote(512)", "--epochs", 1000, "--max-workers", 2, "--budget", "300s"
-    _, result = tuned(tmp_path, *arguments, **on_a_mac())
+    _, result = tuned(tmp_path, *arguments, **on_a_mac(with_mps=True))
+    assert result.machine.device.startswith("mps")
     assert (result.machine.platform, result.data_check) == ("darwin", "passed")
     assert result.recommendation.settings.persistent_workers
 

@@ -2,7 +2,7 @@
 
 To switch it on, put this folder on PYTHONPATH. `on_a_mac()` in tests/support/mac.py returns that variable.
 Python imports only the first sitecustomize on its path, so this one ends by running the next. Put it first
-to combine it with another imitation.
+to combine it with another imitation, as `on_a_mac(with_mps=True)` does.
 
 | on a Mac                                                       | source                             |
 | -------------------------------------------------------------- | ---------------------------------- |
