@@ -41,6 +41,8 @@ def apply(
         said = f"Nothing was written. Add --write to change {names}."
     console = terminal.stderr_console()
     terminal.say(console, said)
+    if change.left_out:
+        terminal.say(console, f"Left out {listed(change.left_out)}, which might change the data here.")
     if change.files and change.overridden:
         terminal.say(console, f"With this edit, {listed(change.overridden)} no longer sets the worker count.")
     if change.arguments:

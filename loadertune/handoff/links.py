@@ -3,9 +3,11 @@
 import itertools
 import time
 from dataclasses import dataclass, field
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import reduce_storage
 
 from loadertune.handoff.model import Copy, Way
 from loadertune.handoff.payload import Payload, room_for, slices_of
@@ -32,6 +34,13 @@ def _private_bytes(tensors: list[Any]) -> int:
     return sum(len(tensor) for tensor in tensors if not tensor.is_shared())
 
 
+def _pack_small_tensors() -> None:
+    """Sends with the code that a tuning would print, whose own set-up acts only in a DataLoader's worker."""
+    packer = printed.SmallTensorPacker()
+    packer.usual_send = reduce_storage
+    ForkingPickler.register(torch.UntypedStorage, packer.on_send)
+
+
 @dataclass
 class _PicklingProbe:
     """Unpickles as the time at which it was pickled, and the bytes not yet shared then."""
@@ -50,8 +59,8 @@ class QueueLink:
         self._queue = context.SimpleQueue() if way == "simple" else context.Queue(depth * (way == "bounded"))
 
     def open_producer(self) -> None:
-        if self._way == "by-value":  # the very lines that a tuning would print
-            printed.init_worker(0)
+        if self._way == "by-value":
+            _pack_small_tensors()
         if self._way == "file-system":
             torch.multiprocessing.set_sharing_strategy("file_system")  # type: ignore[no-untyped-call]
 

@@ -17,6 +17,7 @@ from loadertune.machine import processes
 from loadertune.machine.resources import Resources
 from loadertune.machine.rules import rules_for
 from loadertune.protocol.messages import Answer, Request, Waits
+from loadertune.remedies.by_value import BLOCK_BYTES
 from loadertune.results import Failure, Machine
 from loadertune.results.workload import PAGE_BYTES, SMALL_TENSOR_BYTES
 from loadertune.supervisor.processes.launcher import LocalLauncher, answer_or_raise
@@ -52,11 +53,16 @@ def measure(options: HandoffOptions, announce: Callable[[str], None], echo: Echo
 def most_in_flight(way: Way, batch: Batch, machine: Machine, cap: int) -> tuple[int, str]:
     """How many batches the backlog may hold, and what limits that."""
     sizes = batch.sizes
-    by_value = [n for n in sizes if way == "arrays" or (way == "by-value" and n <= SMALL_TENSOR_BYTES)]
-    shared = len(sizes) - len(by_value)
+    shared = len(sizes)
+    if way == "arrays":
+        shared = 0
+    elif way == "by-value":
+        small = [size for size in sizes if size <= SMALL_TENSOR_BYTES]
+        blocks = math.ceil(sum(small) / BLOCK_BYTES)
+        shared += blocks - len(small)
     limits = {"--max-memory": min(_MOST_IN_FLIGHT, cap // batch.held_bytes)}
     if shared and machine.shared_memory_free is not None:
-        size = sum(sizes) - sum(by_value) + shared * PAGE_BYTES
+        size = sum(sizes) + shared * PAGE_BYTES
         limits["shared memory (--shm-size)"] = int(0.8 * machine.shared_memory_free / size) - 1
     needs_descriptors = shared and machine.platform == "linux" and way not in ("ring", "file-system")
     if needs_descriptors and machine.descriptor_limit:

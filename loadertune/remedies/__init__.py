@@ -88,6 +88,14 @@ def without_speed_ups(settings: Settings) -> Settings:
     return settings.but(remedies=kept)
 
 
+def tested_on(platform: str, settings: Settings) -> Settings:
+    """Returns these settings without the remedies that might change the data on this platform."""
+    for remedy in used_by(settings):
+        if not remedy.is_tested_on(platform):
+            settings = settings.without(remedy.name)
+    return settings
+
+
 def wraps(settings: Settings) -> bool:
     """Returns True if the snippet for these settings has a `wrap_dataset`."""
     return any(remedy.flag is not None for remedy in used_by(settings))

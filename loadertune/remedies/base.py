@@ -74,12 +74,22 @@ class Remedy(Protocol):
         """
         return None
 
+    tested_platforms: tuple[str, ...] | None = None
+    """If it might change the data where it has never run, this names the platforms where it has.
+
+    Its printed code must turn itself off on all others.
+    """
+
+    def is_tested_on(self, platform: str) -> bool:
+        return self.tested_platforms is None or platform in self.tested_platforms
+
     def is_safe(self, settings: Settings, platform: str) -> bool:
         """Returns True if its code works beside these keywords on this `sys.platform`.
 
-        `exec` asks again when it applies an answer on another platform.
+        It must not depend on `pin_memory`, which may stay the user's own. `exec` asks again before it
+        applies an answer.
         """
-        return True
+        return self.is_tested_on(platform)
 
     # 2. Is it worth a trial? The search asks this each time that it chooses the next setting.
 

@@ -7,6 +7,7 @@ from loadertune.answer.assignment import assignment, instructions
 from loadertune.answer.keywords import Answer
 from loadertune.answer.names import Names, own_functions
 from loadertune.answer.snippet import heading_against_clashes
+from loadertune.remedies import tested_on
 from loadertune.report.wording import platform_name
 from loadertune.results import Machine, Result, Settings
 
@@ -20,7 +21,7 @@ def portable_snippet(chosen: ByPlatform) -> str:
     names = Names(taken=own_functions(workloads))
     answers = {}
     for platform, (settings, result) in chosen.items():
-        answers[platform] = Answer(settings, (result.workload,), names)
+        answers[platform] = Answer(tested_on(platform, settings), (result.workload,), names)
 
     text = "import sys\n\n"
     if any(answer.wrap_dataset for answer in answers.values()):

@@ -50,7 +50,11 @@ def test_it_is_in_the_manual(remedy):
     assert f"| `{re.sub('[0-9]+', 'N', remedy.name)}` |" in "".join(pages)
 
 
-def test_unsafe_combinations_are_left_out():
-    assert not usable("by-value", Settings(2, "forkserver"), PLAIN, "linux")
-    assert not usable("by-value", Settings(2, "fork", pin_memory=True), PLAIN, "linux")
+@every_remedy
+def test_its_safety_does_not_depend_on_pinning_which_may_stay_the_users_own(remedy):
+    settings, _ = suiting(remedy)
+    assert remedy.is_safe(settings.but(pin_memory=True), "linux")
+
+
+def test_preload_is_not_offered_on_a_mac():
     assert not usable("preload", Settings(2, "forkserver"), PLAIN, "darwin")

@@ -5,7 +5,6 @@ import json
 import logging
 import re
 from dataclasses import astuple, fields
-from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -251,11 +250,9 @@ def test_the_data_checks_read_through_a_small_cache_and_leave_out_threads_that_d
     assert remedies.for_data_checks(settings, WORKLOAD)[0] == settings
 
 
-def test_a_descriptor_is_counted_for_each_buffer_that_the_printed_pool_can_make(monkeypatch):
-    # The pool patches torch for good, which only a worker should suffer.
-    monkeypatch.setattr(torch.UntypedStorage, "_new_shared", vars(torch.storage._StorageBase)["_new_shared"])
-    monkeypatch.setattr(ForkingPickler, "register", lambda kind, reducer: None)
+def test_a_descriptor_is_counted_for_each_buffer_that_the_printed_pool_can_make():
     pool = BufferPool(megabytes=1)
+    pool.usual_allocate = lambda size, device: torch.UntypedStorage(size)
     taken = [pool.take(64) for _ in range(100)]
     buffers = sum(storage is not None for storage in taken)
     sharing = REMEDIES["reused-buffers"].sharing(Sharing(), Settings(1, "fork"), WORKLOAD)

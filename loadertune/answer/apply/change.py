@@ -3,8 +3,9 @@
 import difflib
 import io
 import logging
+import sys
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from loadertune.answer.apply.edits import Edit, edit_beside_the_flags, whole_edit
@@ -13,6 +14,7 @@ from loadertune.answer.calls import CallAnswer, answers_for_the_script, module_o
 from loadertune.answer.reach import guard
 from loadertune.answer.set_up import INDENT
 from loadertune.errors import LoadertuneError
+from loadertune.remedies import tested_on
 from loadertune.results import Result
 from loadertune.results.result import is_safe_as_it_is
 
@@ -33,6 +35,7 @@ class Change:
     arguments: tuple[str, ...]  # The script must be given these as well.
     was_made: bool  # True if an earlier `apply` has made this change already.
     overridden: tuple[str, ...]  # The expressions that chose a worker count, and no longer will.
+    left_out: tuple[str, ...]  # The answer's remedies that have never run on this platform.
 
     def name_of(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
@@ -60,7 +63,12 @@ class Change:
 
 def change_for(result: Result, folder: Path) -> Change:
     project = Project(folder)
-    answers = [project.with_todays_source(answer) for answer in answers_for_the_script(result)]
+    answers = []
+    left_out: set[str] = set()
+    for answer in answers_for_the_script(result):
+        settings = tested_on(sys.platform, answer.settings)
+        left_out |= set(answer.settings.remedies) - set(settings.remedies)
+        answers.append(project.with_todays_source(replace(answer, settings=settings)))
     edits, arguments = _choose_edits(result, answers, project)
     for edit in edits:
         _log_edit(edit)
@@ -69,7 +77,8 @@ def change_for(result: Result, folder: Path) -> Change:
         for edit in edits:
             project.require_the_checked_code(edit.answer, edit.call)
     overridden = tuple(edit.overridden for edit in edits if edit.overridden)
-    return Change(project.folder, files, arguments, was_made=bool(edits) and not files, overridden=overridden)
+    was_made = bool(edits) and not files
+    return Change(project.folder, files, arguments, was_made, overridden, tuple(sorted(left_out)))
 
 
 def _choose_edits(

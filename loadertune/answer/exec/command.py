@@ -66,11 +66,12 @@ def plan_for(answers: list[CallAnswer]) -> Plan:
 
 
 def _obstacle(answer: CallAnswer) -> str | None:
-    """Names the start method or remedy, in an answer from another platform, that cannot be used here."""
-    if not answer.is_a_change or answer.loaders[0].machine.platform == sys.platform:
+    """Names the start method or remedy of the answer that cannot be used here."""
+    if not answer.is_a_change:
         return None
+    is_from_elsewhere = answer.loaders[0].machine.platform != sys.platform
     context = answer.settings.multiprocessing_context
-    if context and context not in rules_for(None, None).searched:
+    if is_from_elsewhere and context and context not in rules_for(None, None).searched:
         return context
     for remedy in used_by(answer.settings):
         if not remedy.is_safe(answer.settings, sys.platform):

@@ -1,20 +1,48 @@
 import ctypes
-import functools
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import reduce_storage
+
+from loadertune.remedies.printed_handover import Handover
+
+SMALL_TENSOR_BYTES = 64 * 1024
+BLOCK_BYTES = 1024 * 1024
 
 
-def send_small_by_value(storage: Any) -> Any:
-    """Copying a small tensor is cheaper than sharing its memory."""
-    size = storage.nbytes()
-    if storage.device.type != "cpu" or not 0 < size <= 65536:
-        return reduce_storage(storage)
-    load = functools.partial(type(storage).from_buffer, dtype=torch.uint8)
-    return load, (ctypes.string_at(storage.data_ptr(), size),)
+def copy_out(block: torch.Tensor, start: int, size: int) -> Any:
+    return block[start : start + size].clone().untyped_storage()
+
+
+class SmallTensorPacker(Handover):
+    """Copies small tensors through one shared block, in place of one each.
+
+    No part of a block is written twice. The bytes stay out of the queue's
+    pipe, since a worker that ends during a long write would block the queue.
+    """
+
+    sizes = range(1, SMALL_TENSOR_BYTES + 1)
+    room = 0  # This many bytes are unused at the end of the block.
+
+    def allocate(self, size: int) -> Any:
+        private: Any = torch.empty(size, dtype=torch.uint8, device="cpu")
+        return private.untyped_storage()
+
+    def send(self, storage: Any) -> Any:
+        size = storage.nbytes()
+        with self.lock:
+            if size > self.room:
+                self.start_a_block()
+            start = BLOCK_BYTES - self.room
+            self.room -= size
+            destination = self.block.data_ptr() + start
+            ctypes.memmove(destination, storage.data_ptr(), size)
+            return copy_out, (self.block, start, size)
+
+    def start_a_block(self) -> None:
+        block: Any = torch.empty(BLOCK_BYTES, dtype=torch.uint8, device="cpu")
+        self.block = block.share_memory_()
+        self.room = BLOCK_BYTES
 
 
 def init_worker(worker_id: int) -> None:
-    ForkingPickler.register(torch.UntypedStorage, send_small_by_value)
+    SmallTensorPacker().install()

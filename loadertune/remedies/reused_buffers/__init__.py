@@ -34,15 +34,12 @@ class ReusedBuffers(Remedy):
     does = "hands batches over in shared buffers that are reused"
     changes = "loading"
     is_speed_up = True
+    tested_platforms = ("linux",)
 
     def why_useless(self, settings: Settings, workload: Workload) -> str | None:
         if workload.batch.shared_bytes < LARGE_BATCH:
             return "batches take too little shared memory for its set-up to matter"
         return super().why_useless(settings, workload)
-
-    def is_safe(self, settings: Settings, platform: str) -> bool:
-        # Windows shares memory in a way of its own, with which the pool has not been tried.
-        return platform != "win32"
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
         reused = _reused_share(settings, workload)
@@ -52,7 +49,7 @@ class ReusedBuffers(Remedy):
         return replace(costs, send=costs.send * share_left, receive=costs.receive * share_left)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
-        pooled_bytes = settings.num_workers * _pool_bytes(settings, workload)
+        pooled_bytes = max(sharing.pooled_bytes, settings.num_workers * _pool_bytes(settings, workload))
         # The training process keeps every buffer mapped, which takes a descriptor.
         descriptors = settings.num_workers * _MOST_BUFFERS
         return replace(sharing, pooled_bytes=pooled_bytes, descriptors=sharing.descriptors + descriptors)

@@ -1,114 +1,162 @@
 import multiprocessing
 import os
-import threading
+import sys
 import weakref
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 
-HEADER = 64  # bytes; the first says who needs the rest:
-FREE, SENT, ABANDONED = range(3)
-FORKS = [0]  # This counts the forks of this process.
+from loadertune.remedies.printed_handover import Handover
+
+LARGE_TENSOR_BYTES = 128 * 1024
+MOST_BUFFERS = 16
+MOST_OVERSIZE = 4  # A buffer may be this many times as large as its content.
+HEADROOM = 1.125  # A new buffer leaves room for a larger batch.
+
+# A buffer's first byte holds its state, and its content follows the header.
+HEADER_BYTES = 64
+FREE = 0  # The training process does not need the content.
+SENT = 1  # The training process may still be using it.
+ABANDONED = 2  # A forked process may be using it, for any length of time.
+
+# The training process keeps a worker's buffers mapped while the worker lives.
+buffers_of_workers: Any = weakref.WeakKeyDictionary()
+forks_so_far = 0
 
 
 def count_fork() -> None:
-    FORKS[0] += 1
+    global forks_so_far
+    forks_so_far += 1
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=count_fork)
 
 
-def as_bytes(storage: Any) -> Any:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+def state_of(buffer: torch.Tensor) -> int:
+    return int(buffer.numpy()[0])
 
 
-def receive_buffer(buffer: Any, size: int, number: int, sender: int) -> Any:
-    """The buffer stays taken until every view of this storage is gone."""
+def set_state(buffer: torch.Tensor, state: int) -> None:
+    buffer.numpy()[0] = state
+
+
+def content_of(buffer: torch.Tensor, size: int) -> Any:
+    """Returns an array, which lives as long as any tensor made from it."""
+    return buffer[HEADER_BYTES : HEADER_BYTES + size].numpy()
+
+
+def give_back(buffer: torch.Tensor, forks_at_arrival: int) -> None:
+    if forks_so_far == forks_at_arrival:
+        set_state(buffer, FREE)
+    else:
+        set_state(buffer, ABANDONED)
+
+
+def receive_buffer(buffer: Any, size: int, slot: int, worker_pid: int) -> Any:
+    """Returns a storage. Its buffer is given back once every view is gone."""
     for worker in multiprocessing.active_children():
-        if worker.pid == sender:  # keep it mapped for as long as the worker
-            vars(worker)[f"buffer {number}"] = buffer
-    window = buffer[HEADER : HEADER + size].numpy()
-    forks_before = FORKS[0]
-
-    def give_back() -> None:
-        # A forked process has the batch too, for however long it likes.
-        was_forked = FORKS[0] != forks_before
-        buffer.numpy()[0] = ABANDONED if was_forked else FREE
-
-    weakref.finalize(window, give_back).atexit = False
-    return torch.from_numpy(window).untyped_storage()
+        if worker.pid == worker_pid:
+            mapped = buffers_of_workers.setdefault(worker, {})
+            mapped[slot] = buffer
+    content = content_of(buffer, size)
+    finalizer = weakref.finalize(content, give_back, buffer, forks_so_far)
+    finalizer.atexit = False
+    return torch.from_numpy(content).untyped_storage()
 
 
-class BufferPool:
-    """A worker's shared memory. When it is full, torch does as usual."""
+class BufferPool(Handover):
+    """Reuses a worker's shared memory, which is slow to set up each time.
+
+    When all its buffers are taken, torch shares a batch as it usually does.
+    """
+
+    sizes = range(LARGE_TENSOR_BYTES + 1, sys.maxsize)
 
     def __init__(self, megabytes: int) -> None:
-        self.room, self.lock = megabytes << 20, threading.Lock()
-        self.buffers: dict[int, Any] = {}
-        self.in_use: Any = weakref.WeakValueDictionary()  # by this worker
-        storages: Any = torch.UntypedStorage
-        self.torchs_new, storages._new_shared = storages._new_shared, self.new
-        self.torchs_send = vars(ForkingPickler)["_extra_reducers"][storages]
-        ForkingPickler.register(storages, self.send)
+        super().__init__()
+        self.most_bytes = megabytes * 1024 * 1024
+        self.buffers: dict[int, torch.Tensor] = {}  # Each has a slot number.
+        # A slot is in here for as long as this worker uses its content.
+        self.in_use: Any = weakref.WeakValueDictionary()
 
-    def take(self, size: int) -> Any:
-        """A storage in a buffer that neither process uses, or None."""
-        with self.lock:
-            sizes = {n: len(b) - HEADER for n, b in self.buffers.items()}
-            free = [n for n in sizes if n not in self.in_use]
-            states = {n: self.buffers[n].numpy()[0] for n in free}
-            abandoned = [n for n in free if states[n] == ABANDONED]
-            free = [n for n in free if states[n] == FREE]
-            free.sort(key=sizes.__getitem__)
-            fitting = [n for n in free if size <= sizes[n] <= 4 * size]
-            if fitting:
-                number = fitting[0]
-            else:
-                roomy = size + size // 8  # the next batch may be larger
-                number, left = len(sizes), self.room - sum(sizes.values())
-                if abandoned or number == 16 or roomy > left:  # replace one
-                    unused = abandoned + free
-                    spare = [n for n in unused if roomy <= left + sizes[n]]
-                    if not spare:
-                        return None
-                    number = spare[0]
-                buffer = as_bytes(self.torchs_new(HEADER + roomy))
-                self.buffers[number] = buffer
-            window = self.buffers[number][HEADER : HEADER + size].numpy()
-            self.in_use[number] = window
-            return torch.from_numpy(window).untyped_storage()
-
-    def new(self, size: int, *, device: Any = "cpu") -> Any:
-        """The default collate_fn stacks its samples into this."""
-        is_large = size > 1 << 17 and str(device) == "cpu"
-        storage = self.take(size) if is_large else None
+    def allocate(self, size: int) -> Any:
+        storage = self.take(size)
         if storage is None:
-            return self.torchs_new(size, device=device)
+            return self.usual_allocate(size, device="cpu")
         return storage
 
     def send(self, storage: Any) -> Any:
         size = storage.nbytes()
-        if size <= 1 << 17 or storage.is_shared() or storage.is_cuda:
-            return self.torchs_send(storage)
-        if (number := self.number_of(storage)) is None:
-            if (copy := self.take(size)) is None:
-                return self.torchs_send(storage)
-            number = self.number_of(copy.copy_(storage))
-        assert number is not None
-        self.buffers[number].numpy()[0] = SENT
-        buffer = self.buffers[number]
-        return receive_buffer, (buffer, size, number, os.getpid())
+        slot = self.unsent_slot_of(storage)
+        if slot is None:
+            copy = self.take(size)
+            if copy is None:
+                return self.usual_send(storage)
+            copy.copy_(storage)
+            slot = self.unsent_slot_of(copy)
+        assert slot is not None
+        buffer = self.buffers[slot]
+        set_state(buffer, SENT)
+        return receive_buffer, (buffer, size, slot, self.pid)
 
-    def number_of(self, storage: Any) -> int | None:
-        """Of the buffer that holds it, unless that was sent already."""
-        for number, buffer in list(self.buffers.items()):
-            if buffer.data_ptr() + HEADER == storage.data_ptr():
-                return None if buffer.numpy()[0] else number
+    def unsent_slot_of(self, storage: Any) -> int | None:
+        with self.lock:
+            for slot, buffer in self.buffers.items():
+                address = buffer.data_ptr() + HEADER_BYTES
+                if address == storage.data_ptr() and state_of(buffer) == FREE:
+                    return slot
         return None
+
+    def take(self, size: int) -> Any:
+        """Returns a storage in a buffer that no process uses, or None."""
+        with self.lock:
+            slot = self.slot_that_fits(size)
+            if slot is None:
+                slot = self.add_buffer(int(size * HEADROOM))
+            if slot is None:
+                return None
+            content = content_of(self.buffers[slot], size)
+            self.in_use[slot] = content
+            return torch.from_numpy(content).untyped_storage()
+
+    def slot_that_fits(self, size: int) -> int | None:
+        for slot in self.unused_slots(FREE):
+            if size <= self.capacity_of(slot) <= size * MOST_OVERSIZE:
+                return slot
+        return None
+
+    def add_buffer(self, capacity: int) -> int | None:
+        slot = self.slot_with_room_for(capacity)
+        if slot is not None:
+            shared = self.usual_allocate(HEADER_BYTES + capacity, device="cpu")
+            buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+            self.buffers[slot] = buffer.set_(shared)
+        return slot
+
+    def slot_with_room_for(self, capacity: int) -> int | None:
+        """Returns a new slot, or one whose buffer may be replaced, or None."""
+        room = self.most_bytes - sum(map(self.capacity_of, self.buffers))
+        abandoned = self.unused_slots(ABANDONED)
+        can_grow = len(self.buffers) < MOST_BUFFERS and capacity <= room
+        if can_grow and not abandoned:
+            return len(self.buffers)
+        for slot in abandoned + self.unused_slots(FREE):
+            if capacity <= room + self.capacity_of(slot):
+                return slot
+        return None
+
+    def unused_slots(self, state: int) -> list[int]:
+        """Returns the idle slots in this state, the smallest buffer first."""
+        slots = []
+        for slot, buffer in self.buffers.items():
+            if slot not in self.in_use and state_of(buffer) == state:
+                slots.append(slot)
+        return sorted(slots, key=self.capacity_of)
+
+    def capacity_of(self, slot: int) -> int:
+        return len(self.buffers[slot]) - HEADER_BYTES
 
 
 def init_worker(worker_id: int) -> None:
-    # Batches reuse shared memory, which is dear to set up each time.
-    BufferPool(megabytes=256)
+    BufferPool(megabytes=256).install()

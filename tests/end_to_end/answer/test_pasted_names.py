@@ -49,7 +49,7 @@ def pasted_as_told(snippet):
         ("init_worker", "spawn"),
         ("seed", "fork"),  # The answer's worker_init_fn has a variable of this name.
         ("random", "fork"),  # The answer imports this.
-        ("send_small_by_value", "fork"),  # The answer defines this.
+        ("copy_out", "fork"),  # The answer defines this.
     ],
 )
 def test_a_function_with_one_of_the_answers_names_still_runs(name, context):

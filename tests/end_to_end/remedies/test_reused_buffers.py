@@ -17,7 +17,7 @@ pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
 
 
 def tiny_pool(worker_id):
-    printed.BufferPool(megabytes=2)
+    printed.BufferPool(megabytes=2).install()
 
 
 def loader_of(dataset, init=printed.init_worker, context="fork", **more):

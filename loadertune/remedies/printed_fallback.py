@@ -1,0 +1,14 @@
+import functools
+import warnings
+
+import torch
+
+
+@functools.cache
+def warn_of_fallback(reason: str) -> None:
+    """Says once why a speed-up is off. Only one of the workers speaks."""
+    worker = torch.utils.data.get_worker_info()
+    if worker is None or worker.id == 0:
+        advice = "Remove that speed-up's code, or tune again."
+        message = f"{reason}, so data is loaded the usual way. {advice}"
+        warnings.warn(message, stacklevel=2)
