@@ -8,5 +8,7 @@ def call_both(first: Any, second: Any, worker_id: int) -> None:
 
 
 def chained(first: Any, second: Any) -> Any:
-    """One worker_init_fn from two, of which the second may be None."""
-    return functools.partial(call_both, first, second) if second else first
+    """Makes one worker_init_fn of two. The second may be None."""
+    if not second:
+        return first
+    return functools.partial(call_both, first, second)

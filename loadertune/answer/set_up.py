@@ -9,6 +9,7 @@ import itertools
 import re
 import sys
 import textwrap
+from dataclasses import replace
 
 from loadertune import frameworks, remedies
 from loadertune.answer.names import Names
@@ -22,6 +23,7 @@ INDENT = "    "
 # This defines `chained`, with which `exec` and `apply` call the user's worker_init_fn after the answer's.
 CHAIN = printed_code(__package__, "printed_chain")
 
+_WORKER_CHECK = printed_code(__package__, "printed_worker")
 _DEFINITION = re.compile("^(def |class |@)", re.MULTILINE)
 _LEADING_COMMENT = re.compile(r"\A(#.*\n)+")
 
@@ -43,8 +45,17 @@ def codes_of(settings: Settings, workload: Workload) -> list[Code]:
         for framework in frameworks.FRAMEWORKS:
             displaced = framework.worker_init(workload)
             if displaced:
-                codes.append(displaced)
-    return codes
+                return [_only_in_a_worker_process(displaced.in_worker), *codes, displaced]
+    return [_only_in_a_worker_process(), *codes]
+
+
+def _only_in_a_worker_process(displaced_call: str = "") -> Code:
+    """Returns the lines that keep the remedies out of the training process, which worker threads share.
+
+    The function whose place ours has taken is called there all the same.
+    """
+    otherwise = textwrap.indent(f"{displaced_call}return\n", INDENT)
+    return replace(_WORKER_CHECK, in_worker=f"if not in_a_worker_process():\n{otherwise}")
 
 
 def with_their_needs(codes: list[Code]) -> list[Code]:
@@ -66,14 +77,15 @@ def _calling_the_users_function(codes: list[Code], worker_init: str) -> list[Cod
     statement = f"from {module} import {name}"
     if alias != name:
         statement += f" as {alias}"
-    return [Code(in_worker=f"{statement}\n\n"), *codes, Code(in_worker=f"{alias}(worker_id)")]
+    call = f"{alias}(worker_id)\n"
+    return [Code(in_worker=f"{statement}\n\n"), _only_in_a_worker_process(call), *codes, Code(in_worker=call)]
 
 
 def _names_in_the_worker(codes: list[Code]) -> set[str]:
     """Returns every variable that the answer's worker_init_fn reads or sets."""
     body = ast.parse("".join(code.in_worker for code in codes))
     names = {node.id for node in ast.walk(body) if isinstance(node, ast.Name)}
-    return names | {"worker_id"}
+    return names | {"worker_id", "in_a_worker_process"}
 
 
 def shared_blocks(codes: list[Code]) -> list[str]:

@@ -45,8 +45,10 @@ def may_hold_a_part(kind: type) -> bool:
 def of_kinds(things: list[Any], test: Any) -> list[Any]:
     """Filters by class, without a step in Python for each of the things."""
     kinds = set(filter(test, set(map(type, things))))
+    if not kinds:
+        return []
     is_wanted = map(kinds.__contains__, map(type, things))
-    return list(itertools.compress(things, is_wanted)) if kinds else []
+    return list(itertools.compress(things, is_wanted))
 
 
 def names_of_function(function: Any) -> Any:
@@ -57,7 +59,7 @@ def names_of_function(function: Any) -> Any:
 
 
 def parts_of(dataset: Any) -> set[str]:
-    """The names of all the datasets and transforms that it is made of."""
+    """Names all the datasets and transforms that a dataset is made of."""
     names = {type(dataset).__name__}
     functions = types.FunctionType, types.BuiltinFunctionType
     seen: set[int] = set()

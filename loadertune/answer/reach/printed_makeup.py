@@ -7,6 +7,9 @@ from typing import Any
 
 from torch.utils.data import Dataset, Subset
 
+MOST_PARTS = 20_000
+MOST_ITEMS_OF_A_CONTAINER = 100
+
 
 def makeup_of(dataset: Any, collate_fn: Any) -> set[str]:
     """Names the classes, functions and switches that make the samples."""
@@ -15,7 +18,7 @@ def makeup_of(dataset: Any, collate_fn: Any) -> set[str]:
     names: set[str] = set()
     seen: set[int] = set()
     queue = [dataset, collate_fn]
-    for part in itertools.islice(queue, 20_000):
+    for part in itertools.islice(queue, MOST_PARTS):
         if id(part) in seen:
             continue
         seen.add(id(part))
@@ -30,9 +33,10 @@ def makeup_of(dataset: Any, collate_fn: Any) -> set[str]:
             names.add(type(part).__name__)
             names.update(map(trait_of, attributes, attributes.values()))
             queue += attributes.values()
-        elif type(part) in (list, tuple, dict, collections.OrderedDict):
-            items = part.values() if isinstance(part, dict) else part
-            queue += itertools.islice(items, 100)
+        elif type(part) in (list, tuple):
+            queue += part[:MOST_ITEMS_OF_A_CONTAINER]
+        elif type(part) in (dict, collections.OrderedDict):
+            queue += itertools.islice(part.values(), MOST_ITEMS_OF_A_CONTAINER)
     return names - {"", "Subset", "default_collate", "default_convert"}
 
 
@@ -41,7 +45,11 @@ def trait_of(name: str, value: Any) -> str:
     if name.startswith("_") or callable(value) or isinstance(value, io.IOBase):
         return ""
     if name in ("split", "mode") and isinstance(value, str):
-        return f"{name}={value}" if value.isidentifier() else ""
+        if value.isidentifier():
+            return f"{name}={value}"
+        return ""
     if value is True:
         return name
-    return type(value).__name__ if hasattr(value, "__dict__") else ""
+    if hasattr(value, "__dict__"):
+        return type(value).__name__
+    return ""

@@ -83,7 +83,7 @@ class Lightning(Framework):
         if workload.lightning is None:
             return None
         code = printed_code(__name__)
-        return replace(code, in_worker=code.in_worker.replace("lightning.fabric", workload.lightning))
+        return replace(code, top_level=code.top_level.replace("lightning.fabric", workload.lightning))
 
 
 def _limited(length: int | None, limit: float) -> int | None:

@@ -1,9 +1,14 @@
 import os
 
 
-def init_worker(worker_id: int) -> None:
-    # Lightning seeds only workers that have no worker_init_fn.
-    if int(os.environ.get("PL_SEED_WORKERS", 0)):
-        from lightning.fabric.utilities.seed import pl_worker_init_function
+def seed_as_lightning_does(worker_id: int) -> None:
+    """Lightning itself seeds only workers that have no worker_init_fn."""
+    if not int(os.environ.get("PL_SEED_WORKERS", 0)):
+        return
+    from lightning.fabric.utilities.seed import pl_worker_init_function
 
-        pl_worker_init_function(worker_id)
+    pl_worker_init_function(worker_id)
+
+
+def init_worker(worker_id: int) -> None:
+    seed_as_lightning_does(worker_id)

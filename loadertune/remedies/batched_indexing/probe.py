@@ -1,7 +1,7 @@
 """Finds out whether indexing the dataset with a list gives the very batch that collating its samples does.
 
 Code such as `row - row.mean()` accepts a list without an error and returns other values, perhaps only for
-one odd row. So a thorough inspection compares the two ways on the whole dataset, through the printed wrapper.
+one odd row. So a thorough inspection compares the two ways on the whole dataset, with the printed code.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 from loadertune.analysis.objects import children
 from loadertune.protocol.messages import Heartbeat
 from loadertune.remedies.batched_indexing import BatchTraits
-from loadertune.remedies.batched_indexing.printed import IndexedInBatches
+from loadertune.remedies.batched_indexing.printed import WholeBatch, teach_default_collate, unpack_batch
 from loadertune.trial.inspecting.traits import Inspection
 from loadertune.trial.reading import fields
 
@@ -28,13 +28,14 @@ def probe(inspection: Inspection) -> BatchTraits:
         return BatchTraits()
     if loader.batch_sampler is None or loader.collate_fn is not default_collate:
         return BatchTraits()
+    if not teach_default_collate():
+        return BatchTraits()
     return BatchTraits(batch_seconds=_seconds_if_all_are_equal(inspection))
 
 
 def _seconds_if_all_are_equal(inspection: Inspection) -> float:
     """Returns the time to index a full batch, or 0 if a batch differs or there is no time to compare all."""
     dataset = inspection.built.loader.dataset
-    wrapped = IndexedInBatches(dataset)
     batches = _batches_to_compare(inspection)
     full_size = len(batches[0])
     quickest = math.inf
@@ -42,7 +43,7 @@ def _seconds_if_all_are_equal(inspection: Inspection) -> float:
     for done, keys in enumerate(batches, start=1):
         try:
             asked = time.perf_counter()
-            at_once = default_collate(wrapped.__getitems__(keys))
+            at_once = unpack_batch([WholeBatch(dataset[list(keys)])])
             seconds = time.perf_counter() - asked
             one_by_one = default_collate([dataset[key] for key in keys])
             if not _is_same(at_once, one_by_one):

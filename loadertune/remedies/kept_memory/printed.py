@@ -1,13 +1,23 @@
 import ctypes
 import platform
 
+# These are two options of glibc's mallopt, and the largest value it takes.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
+LARGEST_INT = 2**31 - 1
+
 
 def keep_freed_memory() -> None:
-    """Has malloc reuse large blocks. Fresh ones fault on every page."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-4, 0)  # M_MMAP_MAX: take every block from the heap
-        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD: do not shrink the heap
+    """Makes malloc reuse large blocks, since fresh ones fault on each page.
+
+    The whole of the calling process then holds on to its peak memory.
+    """
+    library, _ = platform.libc_ver()
+    if library != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_MMAP_MAX, 0)  # Every block comes from the heap.
+    mallopt(M_TRIM_THRESHOLD, LARGEST_INT)  # The heap does not shrink.
 
 
 def init_worker(worker_id: int) -> None:

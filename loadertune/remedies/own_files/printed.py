@@ -1,13 +1,31 @@
 import os
+import stat
+import sys
+
+
+def reopen_inherited_files() -> None:
+    """Gives this worker its own position in each file that is being read.
+
+    Forked workers share one position in a file that was open already, as it
+    may be after `dataset[0]`.
+    """
+    if sys.platform == "linux":
+        for name in os.listdir("/proc/self/fd"):
+            link = f"/proc/self/fd/{name}"
+            if not os.path.isfile(link):
+                continue
+            is_open_for_writing = os.lstat(link).st_mode & stat.S_IWUSR
+            if not is_open_for_writing:
+                reopen_file(link, int(name))
+
+
+def reopen_file(path: str, inherited: int) -> None:
+    position = os.lseek(inherited, 0, os.SEEK_CUR)
+    own = os.open(path, os.O_RDONLY)
+    os.lseek(own, position, os.SEEK_SET)
+    os.dup2(own, inherited, inheritable=False)
+    os.close(own)
 
 
 def init_worker(worker_id: int) -> None:
-    # Forked workers share one position in each file that is already open,
-    # as after `dataset[0]`. Opening it again gives this worker its own.
-    for number in map(int, os.listdir("/proc/self/fd")):
-        link = f"/proc/self/fd/{number}"
-        if os.path.isfile(link) and not os.lstat(link).st_mode & 0o200:
-            own = os.open(link, os.O_RDONLY)  # It was open only for reading.
-            os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
-            os.dup2(own, number, inheritable=False)
-            os.close(own)
+    reopen_inherited_files()

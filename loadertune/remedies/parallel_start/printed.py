@@ -1,35 +1,47 @@
-import multiprocessing
+import multiprocessing.reduction
 import operator
 import pickle
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 
+from loadertune.remedies.printed_fallback import warn_of_fallback
 from loadertune.remedies.printed_wrapper import Wrapper
 
 
-def unpickled(shared: torch.Tensor) -> Any:
+def pickler_for_a_new_process() -> Any:
+    """Returns multiprocessing's `dumps` if a process is starting, or None."""
+    try:
+        if multiprocessing.context.get_spawning_popen() is not None:
+            return multiprocessing.reduction.ForkingPickler.dumps
+    except (AttributeError, TypeError):
+        warn_of_fallback("This Python starts processes in a new way")
+    return None
+
+
+def unpickle_dataset(shared: torch.Tensor) -> Any:
     return pickle.loads(shared.numpy().data)
 
 
 class SentAtOnce(Wrapper):
-    """Sends the dataset to a new worker through shared memory. A pipe would
-    hold up the next worker until this one has done its imports.
+    """Sends the dataset to a new worker through shared memory.
+
+    A pipe would hold up the next worker until this one has done its imports.
     """
 
     def __init__(self, dataset: Any) -> None:
-        batched = getattr(dataset, "__getitems__", None)
-        super().__init__(dataset, __getitems__=batched)
+        read_batch = getattr(dataset, "__getitems__", None)
+        super().__init__(dataset, __getitems__=read_batch)
 
     def __reduce__(self) -> Any:
-        if multiprocessing.context.get_spawning_popen() is None:
-            # Any other copy is plain, and shares no tensor with this one.
+        dumps = pickler_for_a_new_process()
+        if dumps is None:
+            # This unpickles as the bare dataset.
             return operator.getitem, ([self.__wrapped__], 0)
-        pickled = bytearray(ForkingPickler.dumps(self.__wrapped__))
+        pickled = bytearray(dumps(self.__wrapped__))
         shared = torch.frombuffer(pickled, dtype=torch.uint8).clone()
-        vars(self)["_shared"] = shared  # alive until the worker has it
-        return unpickled, (shared,)
+        vars(self)["_shared"] = shared  # It must live until the worker has it.
+        return unpickle_dataset, (shared,)
 
 
 def wrap_dataset(dataset: Any) -> Any:

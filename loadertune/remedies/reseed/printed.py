@@ -5,12 +5,22 @@ import numpy
 import torch
 
 
+def reseed_generators() -> None:
+    """Mixes this worker's seed into its copy of each generator.
+
+    The copies would draw the same numbers in every worker. Generators that
+    were in step with each other stay in step.
+    """
+    worker_seed = torch.initial_seed()
+    for thing in gc.get_objects():
+        kind = type(thing)  # isinstance could run a proxy object's own code.
+        if issubclass(kind, random.Random):
+            draw = thing.getrandbits(64)
+            thing.seed(draw ^ worker_seed)
+        elif issubclass(kind, numpy.random.BitGenerator):
+            reseeded = kind([thing.random_raw(), worker_seed])
+            thing.state = reseeded.state
+
+
 def init_worker(worker_id: int) -> None:
-    # Each worker has a copy of every generator, and would draw the same
-    # numbers. Generators that were in step with each other stay in step.
-    seed = torch.initial_seed()
-    for rng in gc.get_objects():
-        if issubclass(type(rng), random.Random):
-            rng.seed(rng.getrandbits(64) ^ seed)
-        elif issubclass(type(rng), numpy.random.BitGenerator):
-            rng.state = type(rng)([rng.random_raw(), seed]).state
+    reseed_generators()

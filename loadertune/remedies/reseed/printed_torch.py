@@ -1,18 +1,34 @@
 import gc
+from typing import Any
 
 import torch
 
+CONTAINERS = (dict, list, tuple)
+SEARCH_DEPTH = 3
+MOST_ITEMS = 1000  # A longer container is taken to hold the data itself.
+
+
+def find_torch_generators() -> set[torch.Generator]:
+    """Looks inside other objects, since gc does not list these generators."""
+    holders: list[Any] = gc.get_objects()
+    holders = [thing for thing in holders if type(thing) not in CONTAINERS]
+    generators = set()
+    for _ in range(SEARCH_DEPTH):
+        containers = {}
+        for thing in gc.get_referents(*holders):
+            if type(thing) is torch.Generator:
+                generators.add(thing)
+            elif type(thing) in CONTAINERS and len(thing) < MOST_ITEMS:
+                containers[id(thing)] = thing
+        holders = list(containers.values())
+    return generators - {torch.default_generator}
+
+
+def reseed_torch_generators() -> None:
+    for rng in find_torch_generators():
+        draw = torch.randint(2**62, (), generator=rng, device=rng.device)
+        rng.manual_seed(int(draw) ^ torch.initial_seed())
+
 
 def init_worker(worker_id: int) -> None:
-    # gc does not list torch's generators, so look inside other objects.
-    containers = (dict, list, tuple)
-    holders = [x for x in gc.get_objects() if type(x) not in containers]
-    generators = set()
-    for _ in range(3):
-        held = {id(x): x for x in gc.get_referents(*holders)}.values()
-        generators |= {x for x in held if type(x) is torch.Generator}
-        holders = [x for x in held if type(x) in containers]
-        holders = [x for x in holders if len(x) < 1000]  # not the data itself
-    for rng in generators - {torch.default_generator}:
-        draw = torch.randint(1 << 62, (), generator=rng, device=rng.device)
-        rng.manual_seed(int(draw) ^ torch.initial_seed())
+    reseed_torch_generators()

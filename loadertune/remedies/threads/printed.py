@@ -7,7 +7,8 @@ from loadertune.remedies.printed_wrapper import Wrapper
 
 
 @functools.cache
-def thread_pool(threads: int, process: int) -> ThreadPoolExecutor:
+def thread_pool(threads: int, pid: int) -> ThreadPoolExecutor:
+    """Each process has a pool of its own, since a fork copies no threads."""
     return ThreadPoolExecutor(threads)
 
 
