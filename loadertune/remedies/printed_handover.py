@@ -31,12 +31,14 @@ def collate_allocates_as_expected() -> bool:
 
     sample = torch.zeros(1, dtype=torch.int32, device="cpu")
     storage_class: Any = torch.UntypedStorage
-    original = storage_class._new_shared
+    own = vars(storage_class).get("_new_shared")  # It may be inherited.
     storage_class._new_shared = record
     try:
         torch.utils.data.default_collate([sample])
     finally:
-        storage_class._new_shared = original
+        del storage_class._new_shared
+        if own is not None:
+            storage_class._new_shared = own
     return sizes == [sample.nbytes]
 
 

@@ -40,7 +40,8 @@ class SentAtOnce(Wrapper):
             return operator.getitem, ([self.__wrapped__], 0)
         pickled = bytearray(dumps(self.__wrapped__))
         shared = torch.frombuffer(pickled, dtype=torch.uint8).clone()
-        vars(self)["_shared"] = shared  # It must live until the worker has it.
+        # It must live until the worker has it.
+        vars(self).update(_shared=shared)
         return unpickle_dataset, (shared,)
 
 
