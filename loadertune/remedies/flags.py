@@ -23,6 +23,10 @@ class Flag(Protocol):
     def is_given(self, workload: Workload) -> bool:
         """Returns True if the user gave the option."""
 
+    def objection(self, platform: str) -> str | None:
+        """Returns a sentence on why its remedies are not offered on this `sys.platform`, if they are not."""
+        return None
+
     def facts_if_given(self, room: Room) -> dict[str, Any]:
         """Returns the fields that the workload would have if the user gave it, with a generous value."""
 
