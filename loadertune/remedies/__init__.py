@@ -132,10 +132,12 @@ def costs_with(costs: Costs, settings: Settings, workload: Workload, cores: floa
     return costs
 
 
-def advice(answer: Estimate, workload: Workload) -> Iterator[Finding]:
+def advice(answer: Estimate, workload: Workload, platform: str) -> Iterator[Finding]:
     """Yields the caches' advice, except where another cache could do that work for the user."""
     caches = [remedy for remedy in _ALL if isinstance(remedy, Cache)]
     for cache in caches:
+        if not cache.is_safe(answer.settings, platform):
+            continue
         others = [other for other in caches if other is not cache]
         if all(other.objection(workload) for other in others):
             yield from cache.advice(workload, answer, is_used=cache is cache_of(answer.settings))

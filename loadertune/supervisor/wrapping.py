@@ -118,11 +118,11 @@ def findings(runner: TrialRunner, chosen: Settings) -> Iterator[Finding]:
     if runner.forecast is None or not runner.space.remedies:
         return
 
-    objections = _objections(workload, chosen)
+    objections = _objections(workload, chosen, runner.space.platform)
     if objections:
         yield WRAPPER_RULED_OUT.finding(" ".join(objections))
     answer = runner.forecast.estimate(chosen)
-    yield from remedies.advice(answer, workload)
+    yield from remedies.advice(answer, workload, runner.space.platform)
     hints = _hints(runner, answer)
     if hints:
         yield TRY_A_WRAPPER.finding(f"Probably faster still: {', or '.join(hints)}.")
@@ -158,7 +158,7 @@ def _log_offers(runner: TrialRunner) -> None:
                 logger.debug("%s is not offered with %s: %s.", remedy.name, where, reason.rstrip("."))
 
 
-def _objections(workload: Workload, chosen: Settings) -> list[str]:
+def _objections(workload: Workload, chosen: Settings, platform: str) -> list[str]:
     """Returns sentences on why wrappers that the user allowed were not tried."""
     if workload.wraps and workload.traits is None:
         reason = _why_not_wrappable(workload)
@@ -172,8 +172,10 @@ def _objections(workload: Workload, chosen: Settings) -> list[str]:
     for remedy in remedies.REMEDIES.values():
         if cache is not None and remedy.flag is cache.flag:
             continue  # The user has the cache that they asked for, if of another kind.
-        objection = remedy.objection(workload)
-        if objection and remedy.flag is not None and remedy.flag.is_given(workload):
+        if remedy.flag is None or not remedy.flag.is_given(workload):
+            continue
+        objection = remedy.flag.objection(platform) or remedy.objection(workload)
+        if objection:
             objections.add(objection)
     return sorted(objections)
 

@@ -255,9 +255,10 @@ def test_the_lines_before_the_first_draw_are_named_with_the_decorator():
     assert found["fixed_place"] == f"test_decoder_cache.py:{first + 1}-{first + 2}"
     workload = workload_with(epochs=10, samples=200, traits=found)
     answer = types.SimpleNamespace(settings=Settings(), projected_seconds=1.0)
-    (finding,) = remedies.advice(answer, workload)
+    (finding,) = remedies.advice(answer, workload, "linux")
     assert finding.message.startswith(found["fixed_place"])
     assert "loadertune decorator" in finding.message
+    assert not list(remedies.advice(answer, workload, "win32"))
 
 
 def test_no_lines_are_named_where_the_first_line_draws(large_photos):

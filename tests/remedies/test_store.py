@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from caches import exactly, new_store, noise
+from caches import exactly, new_store, noise, skip_without_a_cache, without_linuxs_calls
 from helpers import linux_only
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +16,13 @@ from hypothesis import strategies as st
 from loadertune.remedies.caching import printed_shared_file, printed_store
 from loadertune.remedies.caching.printed_store import open_store
 from loadertune.remedies.caching.printed_values import pack, unpack
+
+
+@pytest.fixture(autouse=True, params=["as it is", "as on a Mac"])
+def system(request, monkeypatch):
+    skip_without_a_cache()
+    if request.param == "as on a Mac":
+        without_linuxs_calls(monkeypatch)
 
 
 def offer(store, key, value):
@@ -133,6 +140,59 @@ def test_an_entry_that_is_overwritten_while_it_is_read_is_a_miss(monkeypatch):
     assert store.get("key") is None
 
 
+def test_a_torn_read_is_a_miss_even_if_it_has_the_right_sum(monkeypatch):
+    """The entry is written again as it was, so that only the generation shows what happened between."""
+    store = new_store()
+    rows = np.arange(9000)
+    store.put("key", pack(rows))
+    read_into = store.file.read_into
+
+    def read_amid_two_overwrites(memory, offset):
+        if len(memory) < 9000:
+            return read_into(memory, offset)
+        store._clear()
+        store.put("other", pack(rows[::-1].copy()))
+        count = read_into(memory, offset)
+        store._clear()
+        store.put("key", pack(rows))
+        return count
+
+    monkeypatch.setattr(store.file, "read_into", read_amid_two_overwrites)
+    assert store.get("key") is None
+
+
+def test_a_hit_outlives_the_emptying_of_the_store():
+    store = new_store()
+    store.put("key", pack(torch.ones(9000)))
+    hit = unpack(store.get("key"))
+    store._clear()
+    store.put("key", pack(torch.zeros(9000)))
+    store.get("key")
+    assert hit.tolist() == [1] * 9000
+
+
+def test_no_file_is_closed_while_a_lock_is_held():
+    store = new_store()
+    other = new_store()
+    file = other.file.file
+    with store.file.locked():
+        del other
+        assert not file.closed
+    del store
+    assert file.closed
+
+
+def test_a_file_system_without_locks_gives_only_misses(monkeypatch):
+    store = new_store()
+    offer(store, "key", 1)
+
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.lockf", refuse)
+    assert not offer(store, "key", 1)
+
+
 @linux_only
 @pytest.mark.parametrize("writes_that_succeed", range(4))
 def test_a_full_disk_costs_only_the_entry_that_did_not_fit(writes_that_succeed, tmp_path, monkeypatch):
@@ -212,7 +272,5 @@ def test_a_file_that_is_not_its_own_is_left_alone(plant, tmp_path):
     path = tmp_path / f"loader-cache-{os.getuid()}"
     plant(path, other)
     with pytest.warns(UserWarning, match="The cache is off"):
-        store = open_store(8, str(tmp_path))
-    offer(store, "key", 1)
-    assert not offer(store, "key", 1)
+        assert open_store(8, str(tmp_path)) is None
     assert path.read_bytes() == b"theirs"

@@ -1,9 +1,12 @@
 """Shorthands for the tests of the caches, and a comparison that no byte, dtype or stride escapes."""
 
 import contextlib
+import os
+import sys
 import time
 
 import numpy as np
+import pytest
 import torch
 from dataset_traits import traits
 from helpers import workload_with
@@ -12,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from loadertune.answer.snippet import snippet_for
 from loadertune.remedies import usable
-from loadertune.remedies.caching.printed_shared_file import file_without_a_name
+from loadertune.remedies.caching.printed_shared_file import file_without_a_name, has_a_cache
 from loadertune.remedies.caching.printed_store import Store
 from loadertune.remedies.caching.printed_versions import TICK
 from loadertune.remedies.decoder_cache.decoders import DECODERS
@@ -22,7 +25,19 @@ from loadertune.trial import seeds
 from loadertune.trial.inspecting import attributes
 
 
+def skip_without_a_cache():
+    if not has_a_cache(sys.platform):
+        pytest.skip("this platform has no cache")
+
+
+def without_linuxs_calls(monkeypatch):
+    """Leaves only what a Python that was built for macOS 10 has."""
+    for name in ("memfd_create", "preadv"):
+        monkeypatch.delattr(os, name, raising=False)
+
+
 def new_store(megabytes=8):
+    skip_without_a_cache()
     return Store(file_without_a_name("test"), megabytes << 20)
 
 
@@ -85,6 +100,7 @@ def epochs_of(reader, dataset, count=3):
 
 def pasted(dataset, *remedies, megabytes=64):
     """Probes the dataset, and wraps it with the printed code. Returns None if a remedy is not offered."""
+    skip_without_a_cache()
     facts = {"samples": len(dataset), "batch_size": len(dataset), "wraps": True, "traits": traits(dataset)}
     workload = workload_with(epochs=10, cache_bytes=megabytes << 20, **facts)
     if not all(usable(name, Settings(), workload, "linux") for name in remedies):

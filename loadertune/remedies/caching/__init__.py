@@ -7,6 +7,7 @@ This folder is no remedy itself. The remedies that subclass `base.Cache` print t
     printed_values.py        turns a value into bytes and back, with its class, dtype and strides.
     printed_versions.py      tells one version of a file from the next.
     printed_files.py         notes the files that a call uses, and says later whether they are the same.
+    printed_changes.py       warns that a library no longer has a name that is relied on.
     printed_state.py         makes a digest of an object, its code and that code's globals.
 
 printed_decorator.py puts the same pieces around a function of the user's, for `loadertune decorator`.

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from loadertune.remedies.caching.printed_shared_file import has_a_cache
 from loadertune.remedies.costs import FRESH_SECONDS_A_BYTE, BatchCost, Costs, Sharing
 from loadertune.remedies.flags import Flag, Room
 from loadertune.remedies.wrappers import ProbedWrapper, TraitsT
@@ -29,6 +30,11 @@ class _CacheFlag(Flag):
 
     def is_given(self, workload: Workload) -> bool:
         return workload.cache_bytes > 0
+
+    def objection(self, platform: str) -> str | None:
+        if has_a_cache(platform):
+            return None
+        return "No cache: it works only on Linux and macOS, so here `--cache` allows only what `--wrap` does."
 
     def facts_if_given(self, room: Room) -> dict[str, Any]:
         return {"wraps": True, "cache_bytes": room.memory}
@@ -85,6 +91,9 @@ class Cache(ProbedWrapper[TraitsT]):
     def content(self, workload: Workload) -> str:
         """Returns the words that complete "The cache holds"."""
         raise NotImplementedError
+
+    def is_safe(self, settings: Settings, platform: str) -> bool:
+        return has_a_cache(platform)
 
     def why_useless(self, settings: Settings, workload: Workload) -> str | None:
         if workload.epochs == 1:

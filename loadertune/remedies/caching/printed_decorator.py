@@ -31,6 +31,8 @@ def cached(function: Any) -> Any:
     globals, and the files that it read are as they were. It is not kept if
     the call drew random numbers, or changed an argument or a global.
     """
+    if STORE is None:
+        return function
 
     @functools.wraps(function)
     def remembered(*arguments: Any, **keywords: Any) -> Any:

@@ -1,45 +1,89 @@
+# Windows lacks these calls of POSIX, and never gets as far as them.
+# mypy: disable-error-code="attr-defined, no-any-return"
 import contextlib
-import getpass
 import glob
 import io
-import multiprocessing.reduction
 import os
 import shutil
 import sys
 import tempfile
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
+
+# The cache needs POSIX's file locks and file times. Elsewhere it is off.
+CACHE_PLATFORMS = ("linux", "darwin")
 SPARE_DISK_BYTES = 1 << 30  # The cache leaves this much for checkpoints.
+FILES_TO_CLOSE: list[Any] = []
+
+
+def has_a_cache(platform: str) -> bool:
+    return platform in CACHE_PLATFORMS
+
+
+def thread_lock() -> Any:
+    """A file lock belongs to a whole process, so its threads take turns.
+
+    This lock is kept in `sys`, where every copy of this code finds it. A
+    forked process needs its own, as it may inherit a locked one.
+    """
+    locks = vars(sys).setdefault("loader_cache_locks", {})
+    return locks.setdefault(os.getpid(), threading.Lock())
+
+
+def close_between_locks(file: Any) -> None:
+    """Closing a file drops any lock that the process holds on that file.
+
+    So it is left open until the next time, if a lock may be held now.
+    """
+    FILES_TO_CLOSE.append(file)
+    lock = thread_lock()
+    if lock.acquire(blocking=False):
+        try:
+            while FILES_TO_CLOSE:
+                FILES_TO_CLOSE.pop().close()
+        finally:
+            lock.release()
 
 
 class SharedFile:
-    """A file that any number of processes and threads use at once."""
+    """A file that any number of processes and threads use at once.
+
+    It is read and written by system calls, and is never mapped.
+    """
 
     def __init__(self, file: Any, folder: str | None) -> None:
-        self.file = file
+        self.file = file  # This is None in a worker that did not get it.
         self.folder = folder  # This is None for a file in memory.
-        self.thread_locks: dict[int, threading.RLock] = {}
-
-    def __del__(self) -> None:
-        self.file.close()
+        if file is not None:
+            weakref.finalize(self, close_between_locks, file).atexit = False
 
     def __reduce__(self) -> Any:
         """Hands the file to a worker that is being spawned."""
-        if sys.platform == "win32":
-            handle = self.file.name
-        else:
-            handle = multiprocessing.reduction.DupFd(self.file.fileno())
-        return reopen_shared_file, (handle, self.folder)
+        try:
+            from multiprocessing.reduction import DupFd
+
+            info = os.fstat(self.descriptor())
+            handle = DupFd(self.descriptor())
+        except Exception:
+            warn_of_a_change_to("multiprocessing's DupFd")
+            return SharedFile, (None, self.folder)
+        return reopen_shared_file, (handle, info, self.folder)
+
+    def descriptor(self) -> int:
+        if self.file is None:
+            raise OSError("This process does not have the cache's file.")
+        return int(self.file.fileno())
 
     def read_into(self, memory: Any, offset: int) -> int:
-        if sys.platform == "win32":
-            with self.thread_lock():
-                self.file.seek(offset)
-                return int(self.file.readinto(memory))
-        else:
-            return os.preadv(self.file.fileno(), [memory], offset)
+        if hasattr(os, "preadv"):  # A Python built for macOS 10 lacks it.
+            return os.preadv(self.descriptor(), [memory], offset)
+        data = os.pread(self.descriptor(), len(memory), offset)
+        memoryview(memory)[: len(data)] = data
+        return len(data)
 
     def read(self, size: int, offset: int) -> bytearray:
         """Reads as if the file went on with zeros after its end."""
@@ -48,13 +92,7 @@ class SharedFile:
         return memory
 
     def write(self, data: Any, offset: int) -> None:
-        if sys.platform == "win32":
-            with self.thread_lock():
-                self.file.seek(offset)
-                written = self.file.write(data)
-        else:
-            written = os.pwrite(self.file.fileno(), data, offset)
-        if written < len(data):
+        if os.pwrite(self.descriptor(), data, offset) < len(data):
             raise OSError("The disk is full.")
 
     def has_room_for(self, size: int) -> bool:
@@ -62,46 +100,33 @@ class SharedFile:
             return True
         return shutil.disk_usage(self.folder).free > size + SPARE_DISK_BYTES
 
-    def thread_lock(self) -> threading.RLock:
-        """A forked process needs its own, as it may inherit a locked one."""
-        return self.thread_locks.setdefault(os.getpid(), threading.RLock())
-
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, only_to_read: bool = False) -> Iterator[None]:
         """The system releases this lock if its holder is killed."""
-        with self.thread_lock():
-            self.set_lock(True)
+        import fcntl
+
+        mode = fcntl.LOCK_EX
+        if only_to_read:
+            mode = fcntl.LOCK_SH
+        with thread_lock():
             try:
+                fcntl.lockf(self.descriptor(), mode)
                 yield
             finally:
-                self.set_lock(False)
-
-    def set_lock(self, is_locked: bool) -> None:
-        if sys.platform == "win32":
-            import msvcrt
-
-            self.file.seek(1 << 42)  # Windows bars reads of a locked byte.
-            mode = msvcrt.LK_NBLCK if is_locked else msvcrt.LK_UNLCK
-            while True:
-                with contextlib.suppress(PermissionError):
-                    msvcrt.locking(self.file.fileno(), mode, 1)
-                    break
-        else:
-            import fcntl
-
-            mode = fcntl.LOCK_EX if is_locked else fcntl.LOCK_UN
-            fcntl.lockf(self.file, mode)
+                fcntl.lockf(self.descriptor(), fcntl.LOCK_UN)
 
 
-def reopen_shared_file(handle: Any, folder: str | None) -> SharedFile:
-    if sys.platform == "win32":
-        flags = os.O_RDWR | os.O_BINARY
-        if not os.path.basename(handle).startswith("loader-cache"):
-            flags |= os.O_TEMPORARY
-        file = io.FileIO(os.open(handle, flags), "r+")
-    else:
-        file = io.FileIO(handle.detach(), "r+")
-    return SharedFile(file, folder)
+def reopen_shared_file(
+    handle: Any,
+    info: os.stat_result,
+    folder: str | None,
+) -> SharedFile:
+    with contextlib.suppress(Exception):
+        descriptor = handle.detach()
+        if os.path.samestat(os.fstat(descriptor), info):
+            return SharedFile(io.FileIO(descriptor, "r+"), folder)
+    warn_of_a_change_to("multiprocessing's DupFd")
+    return SharedFile(None, folder)
 
 
 def file_without_a_name(label: str) -> SharedFile:
@@ -147,26 +172,16 @@ def file_of_another_rank(label: str) -> Any:
 def file_in_folder(folder: str) -> SharedFile:
     """Opens this user's cache file, which nobody else may read or write."""
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    path = os.path.join(folder, f"loader-cache-{this_user()}")
-
-    def open_privately(path: str, flags: int) -> int:
-        flags |= os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
-        return os.open(path, flags, 0o600)
-
-    file = io.FileIO(path, "r+", opener=open_privately)
+    path = os.path.join(folder, f"loader-cache-{os.getuid()}")
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    file = io.FileIO(os.open(path, flags, 0o600), "r+")
     info = os.fstat(file.fileno())
-    is_open_to_others = info.st_mode & 0o077 and sys.platform != "win32"
+    is_open_to_others = info.st_mode & 0o077
     if not is_mine(info) or is_open_to_others or info.st_nlink > 1:
         file.close()
         raise PermissionError(f"{path} is not private to you")
     return SharedFile(file, folder)
 
 
-def this_user() -> str:
-    if sys.platform == "win32":
-        return getpass.getuser()
-    return str(os.getuid())
-
-
 def is_mine(info: os.stat_result) -> bool:
-    return sys.platform == "win32" or info.st_uid == os.getuid()
+    return info.st_uid == os.getuid()

@@ -9,10 +9,15 @@ import weakref
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from loadertune.remedies.caching.printed_shared_file import SharedFile, file_in_folder, file_without_a_name
+from loadertune.remedies.caching.printed_shared_file import (
+    SharedFile,
+    file_in_folder,
+    file_without_a_name,
+    has_a_cache,
+)
 from loadertune.remedies.caching.printed_values import aligned_bytes
 
-STORE_HEADER = struct.Struct("<QQQ?Q20s")  # It has the fields of `Header`.
+STORE_HEADER = struct.Struct("<QQQ?Q20s8s")  # It has the fields of `Header`.
 # An entry begins with its key, the place of the next older entry in its
 # bucket, and the size and the checksum of its payload.
 ENTRY_HEADER = struct.Struct("<20sQQQ")
@@ -27,10 +32,11 @@ class Header:
     is_full: bool = False
     refusals: int = 0  # A full store counts these since its last hit.
     watched_key: bytes = b""
+    generation: bytes = b""  # This is drawn anew when the store is emptied.
 
 
 def checksum_of(payload: Any) -> int:
-    """Notices a payload that a power cut or an overwrite left in part."""
+    """Notices a payload that a power cut left in part."""
     return int(payload.view("u8").sum())
 
 
@@ -45,9 +51,9 @@ class Store:
     """A hash table in one file of bounded size, which processes share.
 
     The file has a header, the buckets, and then the entries. An entry is
-    linked into its bucket only once it is whole, so readers need no lock,
-    and a writer may be killed at any point. A full store keeps what it has,
-    unless a whole epoch goes by without a hit. Then it starts again empty.
+    linked into its bucket only once it is whole, so a writer may be killed
+    at any point. A full store keeps what it has, unless a whole epoch goes
+    by without a hit. Then it starts again empty.
     """
 
     def __init__(self, file: SharedFile, capacity: int) -> None:
@@ -122,18 +128,38 @@ class Store:
         return int.from_bytes(self.file.read(8, bucket), "little")
 
     def _find(self, digest: bytes) -> Any:
+        """Copies a payload, between two looks at the store under its lock.
+
+        A read beside a write may see any mix of old and new bytes. But an
+        entry is not written again until the store is emptied, so the copy
+        is right if both looks find the same generation.
+        """
+        if self._locate(digest) is None:
+            return None  # A miss is always safe, so it waits for no writer.
+        with self.file.locked(only_to_read=True):
+            header = self.header()
+            entry = self._locate(digest)
+        if entry is None or header.capacity != self.capacity:
+            return None
+        place, size, checksum = entry
+        payload = aligned_bytes(size)
+        count = self.file.read_into(payload, place)
+        with self.file.locked(only_to_read=True):
+            if self.header().generation != header.generation:
+                return None
+        if count != size or checksum_of(payload) != checksum:
+            return None
+        return payload
+
+    def _locate(self, digest: bytes) -> tuple[int, int, int] | None:
+        """Returns the place, size and checksum of the newest payload."""
         place = self._newest_in(self._bucket_of(digest))
         limit = self.capacity
         while self.first_entry <= place < limit:
             start = self.file.read(ENTRY_HEADER.size, place)
             found, older, size, checksum = ENTRY_HEADER.unpack(start)
             if found == digest and size < self.capacity and size % 8 == 0:
-                payload = aligned_bytes(size)
-                count = self.file.read_into(payload, place + len(start))
-                is_whole = count == size and checksum_of(payload) == checksum
-                # The store may have been emptied during the read.
-                is_there = start == self.file.read(len(start), place)
-                return payload if is_whole and is_there else None
+                return place + len(start), size, checksum
             limit = place  # Older entries come earlier in the file.
             place = older
         return None
@@ -187,14 +213,20 @@ class Store:
 
     def _clear(self) -> None:
         self.file.file.truncate(0)
-        self._write_header(Header(self.capacity))
+        self._write_header(Header(self.capacity, generation=os.urandom(8)))
 
 
 OPEN_STORES: Any = weakref.WeakValueDictionary()  # The keys are folders.
 
 
-def open_store(megabytes: int, folder: str | None = None) -> Store:
-    """Returns the one store that all of this process's loaders share."""
+def open_store(megabytes: int, folder: str | None = None) -> Store | None:
+    """Returns the one store that all of this process's loaders share.
+
+    It returns None where there can be none. The data is then read as usual.
+    """
+    if not has_a_cache(sys.platform):
+        warnings.warn(f"The cache is off on {sys.platform}.", stacklevel=2)
+        return None
     store: Store | None = OPEN_STORES.get(folder)
     if store is not None:
         return store
@@ -205,7 +237,7 @@ def open_store(megabytes: int, folder: str | None = None) -> Store:
             file = file_in_folder(os.path.abspath(os.path.expanduser(folder)))
     except OSError as error:
         warnings.warn(f"The cache is off: {error}.", stacklevel=2)
-        return Store(file_without_a_name("no-cache"), capacity=0)
+        return None
     store = Store(file, megabytes << 20)
     OPEN_STORES[folder] = store
     return store

@@ -15,6 +15,9 @@ from loadertune.remedies.caching.printed_store import Store
 from loadertune.remedies.caching.printed_values import pack, unpack
 from loadertune.remedies.printed_guard import is_as_checked
 
+# A Python built for macOS 10 has no clock for one thread.
+cpu_time = getattr(time, "thread_time", time.process_time)
+
 
 class Keys:
     """Gives the dataset's present state as a key, where that is worth it."""
@@ -33,7 +36,7 @@ class Keys:
 
     def of(self, source: Any) -> bytes | None:
         """Returns None if nothing may be served or kept in this state."""
-        began = time.thread_time()
+        began = cpu_time()
         hasher = StateHasher(self.long)
         try:
             key = hasher.digest_of((source, torch.get_default_dtype()))
@@ -44,7 +47,7 @@ class Keys:
         self.long = hasher.long
         if key == self.latest:
             # One slow key may only have met the garbage collector.
-            seconds = time.thread_time() - began
+            seconds = cpu_time() - began
             self.seconds = min(seconds, self.latest_seconds)
             self.latest_seconds = seconds
         elif self.checked:

@@ -1,6 +1,7 @@
 """What needs neither fork nor signals. Elsewhere than on Windows, these run under its rules."""
 
 import subprocess
+import sys
 import tempfile
 import time
 
@@ -42,7 +43,7 @@ def test_known_answers_hold_with_spawn_alone(target, code, left):
         assert [key for key, settings in SETTINGS.items() if run.allows(settings)] == left.split()
 
 
-@pytest.mark.parametrize("names", [("one-thread", "reseed"), ("sample-cache", "threads-4", "parallel-start")])
+@pytest.mark.parametrize("names", [("one-thread", "reseed"), ("threads-4", "sample-cache", "parallel-start")])
 def test_the_remedies_hold_once_pasted(names, tmp_path):
     facts = {"samples": 16, "cache_bytes": 1 << 30, "traits": Traits(cached_bytes=1 << 20, parts=("Shaped",))}
     settings, workload = Settings(2, "spawn", True, remedies=names), workload_with(2, wraps=True, **facts)
@@ -54,7 +55,7 @@ loader = torch.utils.data.DataLoader(dataset, 4, **loader_kwargs)
 print(same([*loader, *loader], 2 * [*torch.utils.data.DataLoader(Shaped(3, length=16), 4)]))
 print(hasattr(dataset, "_store") and dataset._store.header().entries == 16)"""
     printed = run_pasted(snippet_for(settings, workload), body, tmp_path)
-    assert printed.split() == ["True", str("sample-cache" in names)]
+    assert printed.split() == ["True", str("sample-cache" in names and sys.platform != "win32")]
 
 
 SCRIPT = """\

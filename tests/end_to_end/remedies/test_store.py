@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from caches import let_files_age, new_store, noise
+from caches import let_files_age, new_store, noise, without_linuxs_calls
 from helpers import environment, linux_only, long, run_pasted, workload_with
 
 from loadertune.answer.snippet import snippet_for
@@ -16,6 +16,13 @@ from loadertune.remedies.caching.printed_values import pack, unpack
 from loadertune.results import Settings
 
 pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
+
+
+@pytest.fixture(params=["as it is", "as on a Mac"])
+def store(request, monkeypatch):
+    if request.param == "as on a Mac":
+        without_linuxs_calls(monkeypatch)
+    return new_store()
 
 
 def in_a_child(work):
@@ -29,8 +36,7 @@ def in_a_child(work):
 
 
 @pytest.mark.parametrize("writes_before_the_kill", range(4))
-def test_a_kill_in_the_middle_of_a_write_harms_no_entry_and_frees_the_lock(writes_before_the_kill):
-    store = new_store()
+def test_a_kill_in_the_middle_of_a_write_harms_no_entry_and_frees_the_lock(writes_before_the_kill, store):
     store.put("before", pack(1))
 
     def die_while_writing():
@@ -51,15 +57,36 @@ def test_a_kill_in_the_middle_of_a_write_harms_no_entry_and_frees_the_lock(write
     assert [unpack(store.get(key)) for key in ("before", "after")] == [1, 3]
 
 
-def test_processes_that_write_at_once_lose_nothing():
-    store = new_store()
-
+def test_processes_that_write_at_once_lose_nothing(store):
     def writer(keys):
         return lambda: [store.put(key, pack(np.full(99, key))) for key in keys]
 
     for child in [in_a_child(writer(range(first, 900, 3))) for first in range(3)]:
         os.waitpid(child, 0)
     assert [unpack(store.get(key))[0] for key in range(900)] == list(range(900))
+
+
+def test_a_reader_gets_only_its_own_value_from_a_store_that_is_emptied_all_the_time(store):
+    """All the values have one size and one checksum."""
+    values = [np.roll(np.arange(20_000), key) for key in range(4)]
+
+    def empty_and_fill():
+        for turn in range(150):
+            with store.file.locked():
+                store._clear()
+            for key in np.roll(range(4), turn).tolist():
+                store.put(key, pack(values[key]))
+
+    child = in_a_child(empty_and_fill)
+    outcomes = set()
+    has_ended = False
+    while not has_ended:
+        has_ended = os.waitpid(child, os.WNOHANG)[0] == child
+        for key, value in enumerate(values):
+            payload = store.get(key)
+            if payload is not None:
+                outcomes.add(np.array_equal(unpack(payload), value))
+    assert outcomes == {True}
 
 
 RANK = """\
@@ -102,15 +129,25 @@ print(same([*loader, *loader], 2 * [*torch.utils.data.DataLoader(dataset, 2)]))
 print(open_store({}).header().entries)"""
 
 
+AS_ON_A_MAC = "import os\ndel os.memfd_create, os.preadv\n"
+
+
 @pytest.mark.parametrize(
-    ("context", "folder"),
-    [("fork", None), long("fork", "cache"), long("spawn", None), long("forkserver", "cache")],
+    ("context", "folder", "prelude"),
+    [
+        ("fork", None, ""),
+        long("fork", "cache", ""),
+        long("spawn", None, ""),
+        long("forkserver", "cache", ""),
+        long("spawn", None, AS_ON_A_MAC),
+        long("spawn", "cache", AS_ON_A_MAC),
+    ],
 )
-def test_workers_fill_one_store_of_decoded_photos(context, folder, tmp_path):
+def test_workers_fill_one_store_of_decoded_photos(context, folder, prelude, tmp_path):
     for number in range(6):
         noise(number).save(tmp_path / f"{number}.jpg")
     let_files_age()
     traits = {"decoders": ["Pillow's JPEG"]}
     workload = workload_with(cache_bytes=8 << 20, cache_dir=folder, traits=traits)
-    snippet = snippet_for(Settings(2, context, remedies=("decoder-cache",)), workload)
+    snippet = prelude + snippet_for(Settings(2, context, remedies=("decoder-cache",)), workload)
     assert run_pasted(snippet, TWO_EPOCHS.format(f"8, {folder!r}"), tmp_path).split() == ["True", "6"]

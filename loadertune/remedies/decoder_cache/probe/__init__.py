@@ -11,6 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from loadertune.remedies.caching.printed_shared_file import has_a_cache
 from loadertune.remedies.caching.printed_store import Store
 from loadertune.remedies.caching.probe import ProbeStore
 from loadertune.remedies.decoder_cache import DecoderTraits
@@ -67,6 +68,8 @@ class _NotingStore(ProbeStore):
 
 
 def probe(inspection: Inspection) -> DecoderTraits:
+    if not has_a_cache(sys.platform):
+        return DecoderTraits()
     dataset = inspection.watched.dataset
     keys = inspection.watched.keys
     plain = inspection.plain_reads

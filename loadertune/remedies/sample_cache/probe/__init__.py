@@ -6,10 +6,12 @@ probe reads through the printed wrapper. That confirms the verdict, and measures
 """
 
 import functools
+import sys
 import textwrap
 import timeit
 from dataclasses import replace
 
+from loadertune.remedies.caching.printed_shared_file import has_a_cache
 from loadertune.remedies.caching.printed_state import LongDigest, StateHasher
 from loadertune.remedies.caching.probe import ProbeStore
 from loadertune.remedies.sample_cache import CacheTraits, Place
@@ -38,6 +40,8 @@ class _RuledOut(Exception):
 
 
 def probe(inspection: Inspection) -> CacheTraits:
+    if not has_a_cache(sys.platform):
+        return CacheTraits(against_cache=f"the dataset was inspected on {sys.platform}, which has none")
     reason = inspection.why_samples_change or inspection.why_unsearched
     if reason:
         return CacheTraits(against_cache=reason)
