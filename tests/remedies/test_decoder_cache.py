@@ -170,7 +170,7 @@ def test_a_patch_reaches_a_function_that_was_imported_by_its_name(monkeypatch):
     users = types.ModuleType("users")
     exec("from textwrap import dedent", vars(users))
     monkeypatch.setitem(sys.modules, "users", users)
-    with Patches({"textwrap.dedent": lambda name, original: str.upper, "gone.read": None}).applied():
+    with Patches({"textwrap.dedent": lambda name, original: str.upper}).applied():
         assert users.dedent(" a") == " A"
     assert users.dedent(" a") == "a"
 

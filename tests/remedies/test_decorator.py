@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from caches import noise
+from caches import needs_a_cache, noise
 from dataset_traits import made
 from PIL import Image
 from typer.testing import CliRunner
@@ -15,6 +15,7 @@ from loadertune.answer.set_up import WIDTH
 from loadertune.cli import app
 from loadertune.trial.inspecting.sample_state import SampleState
 
+pytestmark = needs_a_cache
 SCALE = 1
 
 

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import sys
+import threading
 import time
 
 import numpy as np
 import pytest
 import torch
-from dataset_traits import traits
+from dataset_traits import made, traits
 from helpers import workload_with
 from PIL import Image
 from torch.utils.data import DataLoader
@@ -23,6 +24,8 @@ from loadertune.remedies.decoder_cache.probe import wrapped
 from loadertune.results import Settings
 from loadertune.trial import seeds
 from loadertune.trial.inspecting import attributes
+
+needs_a_cache = pytest.mark.skipif(not has_a_cache(sys.platform), reason="this platform has no cache")
 
 
 def skip_without_a_cache():
@@ -108,6 +111,28 @@ def pasted(dataset, *remedies, megabytes=64):
     names = {"__name__": "loader_settings"}
     exec(snippet_for(Settings(remedies=remedies), workload), names)
     return names["wrap_dataset"](dataset)
+
+
+@contextlib.contextmanager
+def while_reading(wrap):
+    """Keeps another thread in the middle of a read through this wrapper."""
+    has_begun = threading.Event()
+    may_end = threading.Event()
+
+    def pause():
+        has_begun.set()
+        may_end.wait()
+
+    wrapped = wrap(made(lambda self, i: threading.current_thread().pause()))
+    reader = threading.Thread(target=wrapped.__getitem__, args=(0,))
+    reader.pause = pause
+    reader.start()
+    try:
+        assert has_begun.wait(30)
+        yield
+    finally:
+        may_end.set()
+        reader.join()
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
 import functools
+import sys
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
 from loadertune.remedies.printed_patches import Patched
 
 # Each value that these steps give depends on one byte and its channel alone.
@@ -18,23 +20,43 @@ PER_BYTE_STEPS = {
     "ToTensor",
 }
 MOST_TABLES = 16
+MODULE_ATTRIBUTES = set(vars(torch.nn.Module()))
+
+
+def is_hooked(step: Any) -> bool:
+    hooks = "_forward_hooks", "_forward_pre_hooks", "forward"
+    return any(map(vars(step).get, hooks))
+
+
+@functools.cache
+def hooks_can_be_seen() -> bool:
+    """Tries `is_hooked`, since torch has no public way to list hooks."""
+    before = torch.nn.Identity()
+    before.register_forward_pre_hook(print)
+    after = torch.nn.Identity()
+    after.register_forward_hook(print)
+    if is_hooked(before) and is_hooked(after):
+        return True
+    warn_of_a_change_to("The way that torch keeps hooks")
+    return False
 
 
 def is_per_byte(step: Any) -> bool:
     kind = type(step)
-    if kind.__name__ not in PER_BYTE_STEPS:
+    is_torchvisions = kind.__module__.startswith("torchvision.")
+    if not is_torchvisions or kind.__name__ not in PER_BYTE_STEPS:
         return False
-    hooks = "_forward_hooks", "_forward_pre_hooks", "forward"
-    is_hooked = any(map(vars(step).get, hooks))
-    return kind.__module__.startswith("torchvision.") and not is_hooked
+    return hooks_can_be_seen() and not is_hooked(step)
 
 
 def arguments_of(step: Any) -> str:
-    values: list[Any] = []
-    for name in ("mean", "std"):
-        numbers = vars(step).get(name, [])
-        values.append(torch.as_tensor(numbers, dtype=torch.float64).tolist())
-    values += vars(step).get("dtype"), vars(step).get("scale")
+    """Returns all that the step holds, whatever the names that it uses."""
+    values = {}
+    for name in sorted(vars(step).keys() - MODULE_ATTRIBUTES):
+        value = vars(step)[name]
+        if isinstance(value, list | tuple | np.ndarray | torch.Tensor):
+            value = torch.as_tensor(value, dtype=torch.float64).tolist()
+        values[name] = value
     return f"{type(step)} {values}"
 
 
@@ -54,7 +76,8 @@ def form_of(image: Any) -> tuple[Any, int, bool] | None:
         if image.mode not in ("RGB", "L") or min(image.size) < 2:
             return None
         return Image.Image, len(image.mode), True
-    is_an_image = kind.__module__ == "torchvision.tv_tensors._image"
+    tv_tensors = sys.modules.get("torchvision.tv_tensors")
+    is_an_image = kind is getattr(tv_tensors, "Image", None)
     if kind is not torch.Tensor and not is_an_image:
         return None
     if image.dtype != torch.uint8 or image.ndim != 3 or not image.is_cpu:
@@ -148,7 +171,11 @@ class ByteTables:
         form = form_of(image) if steps else None
         if form is None:
             return run_steps(steps, image)
-        key = form, torch.get_default_dtype(), *map(arguments_of, steps)
+        try:
+            key = form, torch.get_default_dtype(), *map(arguments_of, steps)
+        except Exception:
+            warn_of_a_change_to("A step of torchvision's")
+            return run_steps(steps, image)
         if key not in self.tables and len(self.tables) < MOST_TABLES:
             try:
                 self.tables[key] = ByteTable(steps, form)
@@ -164,11 +191,14 @@ class ByteTables:
 
         @functools.wraps(original)
         def with_tables(compose: Any, *inputs: Any, **keywords: Any) -> Any:
-            if len(inputs) != 1 or keywords or not compose.transforms:
+            steps = getattr(compose, "transforms", None)
+            if steps is None:
+                warn_of_a_change_to("torchvision's Compose")
+            if len(inputs) != 1 or keywords or not steps:
                 return original(compose, *inputs, **keywords)
             image = inputs[0]
             waiting = []
-            for step in compose.transforms:
+            for step in steps:
                 if is_per_byte(step):
                     waiting.append(step)
                 else:

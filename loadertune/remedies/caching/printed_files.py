@@ -4,9 +4,11 @@ import itertools
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
 from loadertune.remedies.caching.printed_versions import settled_version_of, version_of
 
 # These take a path first, and raise no audit event, as `open` does.
@@ -22,6 +24,9 @@ PATH_FUNCTIONS = [
     "torch.from_file",
     "torch.ops.image.read_file",
 ]
+# These are heard of only through a name above that is private to their
+# library, so each is tried once.
+PUBLIC_READERS = ["h5py.File", "torchvision.io.read_file"]
 # After one of these audit events, nobody can tell what was read.
 OPAQUE_EVENTS = {
     "os.system",
@@ -39,11 +44,11 @@ class FilesRead:
         self.opaque_event = ""
         self.notes = 0
 
-    def add(self, path: Any, is_listed: bool) -> None:
+    def add(self, path: Any, is_listed: bool, waits: bool) -> None:
         self.notes += 1
         key = os.fspath(path), is_listed
         if key not in self.versions:
-            self.versions[key] = settled_version_of(*key)
+            self.versions[key] = settled_version_of(*key, waits)
 
     def are_unchanged(self) -> bool:
         for key, version in list(self.versions.items()):
@@ -52,15 +57,30 @@ class FilesRead:
         return not self.opaque_event
 
 
+def owner_and_name_of(dotted_name: str) -> tuple[Any, str]:
+    """Raises KeyError if the package has not been imported."""
+    package, *steps, name = dotted_name.split(".")
+    return functools.reduce(getattr, steps, sys.modules[package]), name
+
+
 class FileWatcher:
     """Notes which files are used. It patches functions only meanwhile."""
 
     def __init__(self) -> None:
         # Each thread has a record for each of its calls that is under way.
         self.records: dict[int, list[FilesRead]] = {}
-        self.originals: list[tuple[Any, str, Any]] = []
+        self.patches: list[tuple[Any, str, Any, Any]] = []
         self.lock = threading.Lock()
         self.has_hook = False
+        self.is_heard: dict[str, bool] = {}  # The keys are public readers.
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        """A process that is forked during a call watches nothing."""
+        self.records.clear()
+        self._unpatch()
+        self.lock = threading.Lock()  # Another thread may have held it.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[FilesRead]:
@@ -69,28 +89,69 @@ class FileWatcher:
         with self.lock:
             if not self.records:
                 self._patch()
+                self._try_public_readers()
             self.records.setdefault(thread, []).append(files)
+            for reader, is_heard in self.is_heard.items():
+                if not is_heard:
+                    files.opaque_event = reader
         try:
             yield files
         finally:
             with self.lock:
-                self.records[thread].pop()
-                if not self.records[thread]:
-                    del self.records[thread]
-                while self.originals and not self.records:
-                    setattr(*self.originals.pop())
+                own = self.records.get(thread, [])
+                if files in own:  # After a fork it is not.
+                    own.remove(files)
+                if not own:
+                    self.records.pop(thread, None)
+                if not self.records:
+                    self._unpatch()
 
     def _patch(self) -> None:
         if not self.has_hook:
             sys.addaudithook(self._on_event)
             self.has_hook = True
         for dotted_name in PATH_FUNCTIONS:
-            package, *steps, name = dotted_name.split(".")
             with contextlib.suppress(KeyError, AttributeError):
-                owner = functools.reduce(getattr, steps, sys.modules[package])
+                owner, name = owner_and_name_of(dotted_name)
                 original = getattr(owner, name)
-                setattr(owner, name, self._noting_its_path(original))
-                self.originals.append((owner, name, original))
+                patch = self._noting_its_path(original)
+                setattr(owner, name, patch)
+                self.patches.append((owner, name, original, patch))
+
+    def _unpatch(self) -> None:
+        while self.patches:
+            owner, name, original, patch = self.patches.pop()
+            if getattr(owner, name, None) is patch:
+                setattr(owner, name, original)
+
+    def _try_public_readers(self) -> None:
+        for dotted_name in PUBLIC_READERS:
+            if dotted_name in self.is_heard:
+                continue
+            try:
+                reader = getattr(*owner_and_name_of(dotted_name))
+            except (KeyError, AttributeError):
+                continue  # Nothing can be calling it yet.
+            self.is_heard[dotted_name] = self._hears(reader)
+            if not self.is_heard[dotted_name]:
+                warn_of_a_change_to(dotted_name)
+
+    def _hears(self, reader: Any) -> bool:
+        """Returns False if it looks for a missing file, and is not heard."""
+        path = os.path.join(os.devnull, "no-such-file")
+        files = FilesRead({})
+        self.records[threading.get_ident()] = [files]
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                reader(path)
+        except Exception as error:
+            has_looked = isinstance(error, OSError) or path in str(error)
+            if not has_looked:
+                return True  # It cannot read any file.
+        finally:
+            self.records.clear()
+        return any(os.fsdecode(noted) == path for noted, _ in files.versions)
 
     def _noting_its_path(self, function: Any) -> Any:
         def noting_path(*arguments: Any, **keywords: Any) -> Any:
@@ -116,8 +177,10 @@ class FileWatcher:
 
     def note(self, path: Any, is_listed: bool = False) -> None:
         if isinstance(path, str | bytes | os.PathLike):
+            # Another thread may serve another loader, so it is not held up.
+            waits = threading.get_ident() in self.records
             for files in self._listeners():
-                files.add(path, is_listed)
+                files.add(path, is_listed, waits)
 
     def _listeners(self) -> list[FilesRead]:
         """A thread with no record of its own may be helping any other."""

@@ -13,6 +13,7 @@ import pathlib
 import pickle
 import random
 import sys
+import threading
 import types
 import weakref
 from typing import Any
@@ -28,6 +29,7 @@ LONG = 256  # A container with more items has its digest remembered.
 MOST_ARRAY_BYTES = 4 << 30
 ATOMS = {str, bytes, int, float, bool, type(None)}
 CONTAINERS = {list, tuple, dict, set, frozenset}
+CACHED_FUNCTION = type(functools.cache(len))
 # Locks and loggers have no bearing on a sample.
 STATELESS = ("_thread.lock", "_thread.RLock", "logging.", "loguru.")
 
@@ -39,7 +41,12 @@ class UnknownState(Exception):
 def generator_states() -> bytes:
     """Returns bytes that change with any draw from a global generator."""
     torchs = torch.get_rng_state().numpy()
-    return pickle.dumps((random.getstate(), np.random.get_state(), torchs))
+    states = [random.getstate(), np.random.get_state(), torchs]
+    # A worker that is a thread has generators of its own.
+    own = getattr(torch.utils.data.get_worker_info(), "rng", None)
+    if own is not None:
+        states.append(StateHasher({}).digest_of(own))
+    return pickle.dumps(states)
 
 
 @functools.cache
@@ -109,6 +116,13 @@ def items_of(container: Any) -> Any:
     if type(container) is dict:
         return [*container, *container.values()]
     return container
+
+
+def is_a_worker_process() -> bool:
+    """A worker that is only a thread shares the dataset with your script."""
+    is_a_worker = torch.utils.data.get_worker_info() is not None
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_a_worker and is_main
 
 
 class LongDigest:
@@ -189,8 +203,7 @@ class StateHasher(pickle.Pickler):
             known = self.earlier.get(key)
             if known is None or not known.still_holds():
                 known = self._hash_apart(container)
-            is_a_worker = torch.utils.data.get_worker_info() is not None
-            known.checked_in_worker = is_a_worker
+            known.checked_in_worker = is_a_worker_process()
             self.long[key] = known
         self.is_live |= self.long[key].is_live
         return self.long[key].digest
@@ -280,7 +293,7 @@ class StateHasher(pickle.Pickler):
             return [thing.__func__]
         if isinstance(thing, property):
             return [thing.fget]
-        if isinstance(thing, functools._lru_cache_wrapper):
+        if isinstance(thing, CACHED_FUNCTION):
             return gc.get_referents(thing)  # This includes its results.
         if isinstance(thing, types.BuiltinFunctionType):
             # A patch does not reach `from cv2 import imread`.

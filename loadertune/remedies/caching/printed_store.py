@@ -44,7 +44,7 @@ def installed_software() -> str:
     """Returns a text that changes when any package is installed."""
     folders = {path for path in sys.path if path.endswith("-packages")}
     times = [os.stat(path).st_mtime for path in filter(os.path.isdir, folders)]
-    return f"format 1 {sys.version} {sorted(times)}"
+    return f"format 2 {sys.version} {sorted(times)}"
 
 
 class Store:

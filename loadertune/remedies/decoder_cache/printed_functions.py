@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import io
 import numbers
@@ -45,7 +46,8 @@ def remember_result(store: Store, name: str, decode: Any) -> Any:
         if result is not None and store.accepts(key):
             end = source.tell() if is_open else 0
             if identity == identity_of(source):
-                store.put(key, pack((result, end)))
+                with contextlib.suppress(Exception):  # Not all results pickle.
+                    store.put(key, pack((result, end)))
         return result
 
     return remembered

@@ -3,9 +3,24 @@ from typing import Any
 
 import numpy as np
 
+from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
 from loadertune.remedies.caching.printed_store import Store
 from loadertune.remedies.caching.printed_values import pack, unpack
 from loadertune.remedies.decoder_cache.printed import identity_of
+
+
+def key_of_member(name: str, archive: Any, member: Any) -> Any:
+    """Returns None for a member that cannot be remembered."""
+    if archive.zip is None:
+        return None  # The file has been closed.
+    try:
+        checksum = archive.zip.getinfo(f"{member}.npy").CRC
+    except KeyError:
+        return None
+    identity = identity_of(archive.zip.fp)
+    if identity is None:
+        return None
+    return name, (identity, member), checksum
 
 
 def remember_member(store: Store, name: str, read: Any) -> Any:
@@ -14,14 +29,13 @@ def remember_member(store: Store, name: str, read: Any) -> Any:
     @functools.wraps(read)
     def remembered(archive: Any, member: Any) -> Any:
         try:
-            identity = identity_of(archive.zip.fp)
-            checksum = archive.zip.getinfo(f"{member}.npy").CRC
-        except (AttributeError, KeyError):
-            identity = None
-        if identity is None:
+            key = key_of_member(name, archive, member)
+        except Exception:
+            warn_of_a_change_to("NumPy's NpzFile")
+            key = None
+        if key is None:
             return read(archive, member)
 
-        key = name, (identity, member), checksum
         payload = store.get(key)
         if payload is not None:
             return unpack(payload)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
+from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
 from loadertune.remedies.caching.printed_store import Store
 from loadertune.remedies.caching.printed_values import pack, unpack
 from loadertune.remedies.sample_cache.printed import Cached
@@ -27,8 +28,9 @@ def with_transform(dataset: Any, attribute: str, stand_in: Any) -> Any:
     vars(other)[attribute] = stand_in
     # The datasets of torchvision hold it a second time, in `transforms`.
     pair = vars(dataset).get("transforms")
-    is_a_pair = type(pair).__name__ == "StandardTransform"
-    if is_a_pair and vars(pair).get(attribute) is vars(dataset).get(attribute):
+    is_torchvisions = type(pair).__module__.startswith("torchvision.")
+    is_a_pair = is_torchvisions and attribute in vars(pair)
+    if is_a_pair and vars(pair)[attribute] is vars(dataset).get(attribute):
         other.transforms = with_transform(pair, attribute, stand_in)
     return other
 
@@ -73,8 +75,17 @@ class CachedHead(Cached):
         transform = vars(innermost(self.__wrapped__)).get(self._attribute)
         return split_transform(transform, self._head)
 
+    def _can_split(self) -> bool:
+        try:
+            split = self._split()
+            split.check()
+        except Exception:
+            warn_of_a_change_to("Your transforms' Compose")
+            return False
+        return callable(split.transform)
+
     def _read_all(self, indices: list[Any], apply: Any) -> list[Any]:
-        if not callable(self._split().transform):
+        if not self._can_split():
             return list(apply(self.__wrapped__.__getitem__, indices))
         return super()._read_all(indices, apply)
 

@@ -1,4 +1,5 @@
 import copy
+import inspect
 from typing import Any
 
 from loadertune.remedies.caching.printed_state import vars_but
@@ -36,6 +37,11 @@ class AnyTransform:
 
     def generator_states(self) -> Any:
         return None
+
+    def check(self) -> None:
+        """Raises an error if the library lacks what this class uses."""
+        self.state()
+        self.generator_states()
 
     def run_head(self, arguments: Any, keywords: Any) -> Any:
         """Returns the arguments and the keywords for the rest."""
@@ -104,16 +110,18 @@ class AlbumentationsList(AnyTransform):
         return (), keywords
 
     def run_rest(self, arguments: Any, keywords: Any) -> Any:
-        """A copy of this Compose would reseed its steps, so it is lent.
-
-        No other thread sees that: its generators rule the threads out.
-        """
-        steps = self.transform.transforms
-        self.transform.transforms = steps[len(self.head) :]
+        """Runs a twin, as another loader may be using the Compose itself."""
+        before = dict(vars(self.transform))
+        before["transforms"] = self.transform.transforms[len(self.head) :]
+        # `copy.copy` would reseed the steps.
+        twin: Any = object.__new__(type(self.transform))
+        vars(twin).update(before)
         try:
-            return self.transform(**keywords)
+            return twin(**keywords)
         finally:
-            self.transform.transforms = steps
+            for name, value in vars(twin).items():
+                if name not in before or before[name] is not value:
+                    vars(self.transform)[name] = value
 
 
 class MonaiList(AnyTransform):
@@ -124,6 +132,13 @@ class MonaiList(AnyTransform):
 
     def state(self) -> Any:
         return self.head, self.transform.map_items, self.transform.unpack_items
+
+    def check(self) -> None:
+        from monai.transforms.utils import reset_ops_id
+
+        super().check()
+        inspect.signature(reset_ops_id).bind(None)
+        inspect.signature(self.transform).bind(None, start=0)
 
     def run_head(self, arguments: Any, keywords: Any) -> Any:
         part = copy.copy(self.transform)

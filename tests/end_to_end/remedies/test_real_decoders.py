@@ -1,5 +1,6 @@
 """The caches and the table keep every byte, dtype and stride with the real libraries."""
 
+import functools
 import importlib
 import io
 import os
@@ -17,6 +18,7 @@ from caches import (
     new_store,
     noise,
     pasted,
+    while_reading,
     with_decoders,
     write_photos,
 )
@@ -276,3 +278,69 @@ def test_monais_loader_reseeds_the_transforms_of_a_wrapped_dataset(workers):
     wrapped, _ = with_tables(pasted(dataset, "sample-cache"))
     wrapped[0]
     assert three_epochs(wrapped) == three_epochs(dataset)
+
+
+def test_a_hook_still_runs_when_torch_keeps_hooks_elsewhere(T, monkeypatch):
+    from loadertune.remedies.byte_table import printed
+
+    normalize = T.Normalize(MEAN, STD)
+    normalize.register_forward_hook(lambda step, inputs, result: result - result.mean())
+    steps = T.Compose([T.ToTensor(), normalize])
+    dataset = first_eight(lambda self, i: steps(noise(i)))
+    monkeypatch.setattr(printed, "is_hooked", lambda step: False)
+    monkeypatch.setattr(printed, "hooks_can_be_seen", functools.cache(printed.hooks_can_be_seen.__wrapped__))
+    with pytest.warns(UserWarning, match="hooks has changed"):
+        assert epochs_of(with_tables(dataset)[0], dataset, 1) == epochs_of(dataset, dataset, 1)
+
+
+def test_two_steps_get_two_tables_whatever_their_arguments_are_called(T):
+    class Normalize:
+        __module__ = T.Normalize.__module__
+
+        def __init__(self, mean):
+            self._centre = mean
+
+        def __call__(self, image):
+            return image - self._centre
+
+    lists = [T.Compose([T.ToTensor(), Normalize(mean)]) for mean in (0.1, 0.2)]
+    dataset = first_eight(lambda self, i: [steps(noise(i)) for steps in lists])
+    wrapped, tables = with_tables(dataset)
+    assert epochs_of(wrapped, dataset, 1) == epochs_of(dataset, dataset, 1)
+    assert len(tables) == 2
+
+
+def test_another_thread_gets_no_table_during_a_read(T):
+    from loadertune.remedies.byte_table.printed import ByteTables, with_byte_tables
+
+    tables = ByteTables()
+    with while_reading(lambda dataset: with_byte_tables(dataset, tables)):
+        T.Compose([T.ToTensor()])(noise(0))
+    assert not tables.tables
+
+
+def test_nothing_is_kept_once_torchvision_reads_files_unheard(photos, monkeypatch):
+    import torchvision
+
+    from loadertune.remedies.caching.printed_files import FILE_WATCHER
+    from loadertune.remedies.sample_cache.printed import Cached
+
+    operator = torch.ops.image.read_file
+    monkeypatch.setattr(torchvision.io, "read_file", lambda path: operator(path))
+    monkeypatch.setattr(FILE_WATCHER, "is_heard", {})
+    cached = Cached(made(lambda self, i: torchvision.io.read_file(str(photos[i]))), new_store())
+    with pytest.warns(UserWarning, match="read_file has changed"):
+        cached[0]
+    assert entries_of(cached) == 0
+
+
+def test_a_list_of_monais_is_run_whole_once_its_helper_is_gone(monkeypatch):
+    import monai.transforms as M
+    from monai.data import Dataset
+
+    steps = M.Compose([M.ScaleIntensity(), M.RandSpatialCrop((4, 4))])
+    dataset = Dataset([np.array(image).transpose(2, 0, 1) for image in IMAGES], steps)
+    cached = pasted(dataset, "sample-cache")
+    monkeypatch.delattr("monai.transforms.utils.reset_ops_id")
+    with pytest.warns(UserWarning, match="Compose has changed"):
+        assert epochs_of(cached, dataset) == epochs_of(dataset, dataset)

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from caches import let_files_age, new_store, noise, without_linuxs_calls
+from caches import let_files_age, new_store, noise, while_reading, with_decoders, without_linuxs_calls
 from helpers import environment, linux_only, long, run_pasted, workload_with
+from PIL import JpegImagePlugin
+from torch.utils.data import DataLoader
 
 from loadertune.answer.snippet import snippet_for
 from loadertune.remedies.caching.printed_values import pack, unpack
+from loadertune.remedies.sample_cache.printed import Cached
 from loadertune.results import Settings
 
 pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
@@ -87,6 +90,25 @@ def test_a_reader_gets_only_its_own_value_from_a_store_that_is_emptied_all_the_t
             if payload is not None:
                 outcomes.add(np.array_equal(unpack(payload), value))
     assert outcomes == {True}
+
+
+class PatchedNames:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return os.stat.__name__, "load" in vars(JpegImagePlugin.JpegImageFile)
+
+
+@pytest.mark.parametrize(
+    "wrap", [Cached, lambda dataset, store: with_decoders(dataset, store, "Pillow's JPEG")]
+)
+def test_a_loader_that_is_forked_during_a_read_has_no_patch(wrap):
+    plain = PatchedNames()[0]
+    loader = DataLoader(PatchedNames(), None, num_workers=1, multiprocessing_context="fork", collate_fn=tuple)
+    with while_reading(lambda dataset: wrap(dataset, new_store())):
+        assert PatchedNames()[0] != plain
+        assert list(loader) == [plain]
 
 
 RANK = """\
