@@ -26,6 +26,7 @@ from loadertune.checks.unsplit_between_ranks import UnsplitBetweenRanks
 from loadertune.checks.worker_affinity.judge import WorkerAffinity
 from loadertune.checks.worker_leak.judge import WorkerLeak
 from loadertune.checks.worker_lost_rank import WorkerLostRank
+from loadertune.checks.workers_on_the_gpu.judge import WorkersOnTheGpu
 
 # The findings of one reading are shown in this order.
 CHECKS: tuple[Check, ...] = (
@@ -47,6 +48,7 @@ CHECKS: tuple[Check, ...] = (
     WorkerLostRank(),
     UnequalBatches(),
     WorkerLeak(),
+    WorkersOnTheGpu(),
     PicklingAfterARead(),
     WorkerAffinity(),
 )

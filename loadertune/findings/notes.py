@@ -20,6 +20,20 @@ OUT_OF_ORDER = FindingKind(
     meaning="with `in_order=False`, a seeded run is not repeatable",
 )
 
+ONE_PROCESS = FindingKind(
+    code="one-process",
+    section=Section.NOTE,
+    meaning="the machine has several GPUs, but the answer is for one process. With DDP, give `--ranks`",
+    is_about_the_tuning=True,
+)
+
+PINS_ELSEWHERE = FindingKind(
+    code="pins-elsewhere",
+    section=Section.NOTE,
+    meaning="the model's GPU is not the current one, which pinning would use, so `pin_memory` stays off",
+    is_about_the_tuning=True,
+)
+
 WRAPPER_RULED_OUT = FindingKind(
     code="wrapper-ruled-out",
     section=Section.NOTE,

@@ -16,6 +16,7 @@ class TrainingStep:
     products: int = 0
     overlap_seconds: float = 0.0
     warm_up_seconds: float = 0.0  # The first steps took this much longer in all, as they compiled or tuned.
+    copy_seconds: float = 0.0  # This was taken off `seconds`, since trials copy each batch to the device.
 
 
 @dataclass(frozen=True)

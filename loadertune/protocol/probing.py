@@ -55,6 +55,7 @@ class ProbedFetch:
     index: Any  # A stream has no indices, so it gets None in place of each.
     plan: Any  # Instructions from the run that issued the fetch, for that run's own probes.
     data: Any = None  # What the dataset returned. It is None before the fetch.
+    collate_error: str = ""  # What `collate_fn` said, if a probe has asked for the batch and it raised.
     _batches: list[Any] = field(default_factory=list)
 
     def collated(self) -> Any:
@@ -65,8 +66,9 @@ class ProbedFetch:
         if not self._batches:
             try:
                 batch = self.collate_fn(self.data)
-            except Exception:
+            except Exception as error:
                 # It may need a full batch. If it is broken, the first trial says so.
+                self.collate_error = str(error)
                 batch = None
             self._batches.append(batch)
         return self._batches[0]

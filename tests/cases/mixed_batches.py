@@ -1,7 +1,5 @@
 """Datasets for the imitated devices."""
 
-import time
-
 import numpy as np
 import torch
 from torch.utils.data import Dataset
@@ -32,12 +30,18 @@ class Mixed(Dataset):
 class OnTheGpu(Dataset):
     """It works on the GPU, so each worker needs a context of its own."""
 
-    def __init__(self, seconds=0.0):
-        self.seconds = seconds
-
     def __len__(self):
-        return 256
+        return 64
 
     def __getitem__(self, index):
-        time.sleep(self.seconds)
         return torch.full((4,), float(index)).cuda().mul(2).cpu()
+
+
+def collate_on_the_gpu(samples):
+    return torch.tensor([sample["label"] for sample in samples], device="cuda").cpu()
+
+
+class WithATableOnTheGpu(Mixed):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.ones(4, device="cuda")

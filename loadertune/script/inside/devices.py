@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from loadertune.trial.timing.accelerator import find_accelerator
+from loadertune.errors import DeviceBusy
+from loadertune.trial.timing.accelerator import accelerator_among
 from loadertune.trial.timing.consumer import consume
 
 
@@ -43,10 +44,16 @@ def await_devices(devices: Iterable[str]) -> float:
 
 def copy_seconds(batch: Any, devices: set[str]) -> float:
     """A real step holds this copy, which trials make themselves."""
-    accelerator = find_accelerator(min(devices - {"cpu"}, default="cpu"))
+    accelerator = accelerator_among(devices)
     if accelerator is None:
         return 0.0
     await_devices(devices)
-    began = time.perf_counter()
-    consume(batch, accelerator)
+    try:
+        # The first copy also pays for the device's context and buffers, which a step does not.
+        consume(batch, accelerator)
+        began = time.perf_counter()
+        consume(batch, accelerator)
+    except DeviceBusy:
+        # The model has left no room for another batch. The first trial finds that too, and says so.
+        return 0.0
     return time.perf_counter() - began

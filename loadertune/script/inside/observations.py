@@ -8,6 +8,7 @@ from loadertune.protocol.found import BuiltAs, Flag, FoundLoader, FoundLoaders, 
 from loadertune.results import Ban, Finding
 from loadertune.results.workload import ASSUMED_BATCHES, OwnReads
 from loadertune.script.inside import steps
+from loadertune.script.inside.devices import devices_in_use
 from loadertune.script.inside.loaders import SeenLoader, length_of
 from loadertune.script.inside.rehearsal.forecast import Forecast, Rehearsal
 from loadertune.script.inside.rehearsal.stand_ins import Reads
@@ -89,6 +90,9 @@ class Observations:
                 self.left_after[used] = used.fetches_in_pass
 
     def found(self, loaders: list[SeenLoader], devices: set[str]) -> FoundLoaders:
+        if not devices:
+            # No step ran, but the script may have put its model on a device already.
+            devices = devices_in_use() - {"cpu"}
         is_on_a_device = bool(devices - {"cpu"})
         training = self._training(is_on_a_device, self._findings(self.training), self.own_reads)
         notes = (*self.notes, *self._unseen_loaders(loaders))
@@ -373,6 +377,7 @@ def _step(gaps: list[steps.Gap], is_on_a_device: bool, copy_seconds: float = 0.0
     return replace(
         step,
         seconds=seconds,
+        copy_seconds=step.seconds - seconds,
         cores=cores,
         products=SimulatedStep.products_for(seconds, cores),
         overlap_seconds=min(seconds, step.overlap_seconds),

@@ -1,7 +1,6 @@
 """Builds the loader to tune, and describes it as a Workload."""
 
 import multiprocessing
-import os
 import random
 import sys
 import time
@@ -13,8 +12,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from loadertune import frameworks
-from loadertune.errors import DeviceBusy, LoadertuneError
-from loadertune.findings.machine import device_busy
+from loadertune.errors import LoadertuneError
 from loadertune.findings.ranks import NO_DISTRIBUTED_SAMPLER
 from loadertune.findings.script import KEEPS_WORKERS
 from loadertune.frameworks.base import Unwrapped
@@ -36,7 +34,8 @@ from loadertune.trial.internals import Loader
 from loadertune.trial.loaders import Rebuild
 from loadertune.trial.reading.check_probes import find_hazards, guess_what_a_script_would_do
 from loadertune.trial.seeds import seed_everything
-from loadertune.trial.timing.accelerator import Accelerator, find_accelerator
+from loadertune.trial.timing.accelerator import Accelerator
+from loadertune.trial.timing.device_choice import DeviceChoice
 from loadertune.trial.tracebacks import users_traceback
 
 _NO_DISTRIBUTED_SAMPLER = NO_DISTRIBUTED_SAMPLER.finding(
@@ -59,6 +58,7 @@ class BuiltLoader:
 def build_target(request: Build, import_seconds: float) -> BuiltLoader:
     assert not isinstance(request.options.target, Script)
     builder = Builder(request, import_seconds)
+    builder.choose_the_device_first()
     seed_everything(BUILD_SEED)
     own_iterator.record_constructor_calls()
     named = resolve(request.options.target)
@@ -71,6 +71,14 @@ class Builder:
     def __init__(self, request: Build, import_seconds: float) -> None:
         self._request, self._import_seconds = request, import_seconds
         self._imports = psutil.Process().memory_info().rss
+        self._began = time.perf_counter()
+        self._device = DeviceChoice(request)
+        self._device_bytes = 0
+
+    def choose_the_device_first(self) -> None:
+        """The time and memory that a device's context takes are not counted as the dataset's."""
+        self._device.make_current_for_a_target()
+        self._device_bytes = psutil.Process().memory_info().rss - self._imports
         self._began = time.perf_counter()
 
     def count_earlier_work(self, seconds: float, memory_bytes: int) -> None:
@@ -110,7 +118,8 @@ class Builder:
             findings += find_hazards(loader, indices)
         if not script:
             findings += guess_what_a_script_would_do(loader, indices)
-        accelerator = self._accelerator(script, findings)
+        accelerator = self._device.take(pins_already=loader.pin_memory)
+        findings += self._device.findings
         batches, batches_from = _batches(loader, options)
         seen = script.found.tuned[script.tuned] if script and script.found else None
         batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
@@ -118,6 +127,9 @@ class Builder:
         step = TrainingStep(options.step_time)
         if seen and not options.step_time:
             step = seen.step
+        if accelerator is None:
+            # These trials copy nothing, so the copy stays a part of the step.
+            step = replace(step, seconds=step.seconds + step.copy_seconds)
         workload = Workload(
             target=public_name(options.target),
             epochs=options.epochs,
@@ -159,24 +171,8 @@ class Builder:
         digest = code_digest(loader, options.target, named) if options.study else ""
         return BuiltLoader(loader, workload, accelerator, indices, tuple(findings), rebuild, digest)
 
-    def _accelerator(self, script: Script | None, findings: list[Finding]) -> Accelerator | None:
-        options = self._request.options
-        if self._request.device == "unused":
-            return None
-        rank = int(os.environ["LOCAL_RANK"]) if options.ranks > 1 else None
-        accelerator = find_accelerator(options.device or _device_of(script, rank), rank)
-        try:
-            if accelerator:
-                accelerator.claim()
-        except DeviceBusy as error:
-            if self._request.device == "needed":
-                raise
-            findings.append(device_busy(str(error)))
-            return None
-        return accelerator
-
     def _memory_in_use(self, loader: Loader) -> MemoryInUse:
-        dataset_bytes = max(0, psutil.Process().memory_info().rss - self._imports)
+        dataset_bytes = max(0, psutil.Process().memory_info().rss - self._imports - self._device_bytes)
         containers = python_objects.large_containers(loader.dataset)
         copied = min(dataset_bytes, sum(container.bytes for container in containers))
         tensors = attributes.unshared_tensor_bytes(loader.dataset)
@@ -184,12 +180,6 @@ class Builder:
         about = (largest.path, largest.objects_per_item, largest.holds_text) if largest else ()
         held = MemoryInUse(self._imports, dataset_bytes, copied, tensors, descriptors.count_open(), *about)
         return replace(held, arrays=python_objects.array_bytes(loader.dataset))
-
-
-def _device_of(script: Script | None, rank: int | None) -> str | None:
-    """The first that holds the model. With ranks, it was seen on rank 0 and stands for its kind."""
-    devices = sorted(script.found.devices, key=lambda name: name == "cpu") if script and script.found else []
-    return next((name if rank is None else name.partition(":")[0] for name in devices), None)
 
 
 def _keeps_its_workers(loader: Loader) -> Finding:

@@ -37,8 +37,7 @@ def consume(batch: Any, accelerator: Accelerator | None) -> None:
     elif not isinstance(batch, _PLAIN):
         _collect_tensors(batch, _DEEPEST, tensors)
     if accelerator:
-        accelerator.copy(tensors)
-        return
+        tensors = accelerator.copy(tensors)  # Training would read on the host what the device refuses.
     for tensor in tensors:
         is_large = tensor.numel() * tensor.element_size() > _FEW_PAGES
         if is_large and tensor.layout == torch.strided and tensor.is_cpu:

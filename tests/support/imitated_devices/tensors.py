@@ -5,6 +5,7 @@ it through `__torch_function__`, which applies the device's rules and marks the 
 """
 
 import functools
+import sys
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -50,6 +51,9 @@ class OnDevice(torch.Tensor):
 
     @property
     def device(self):
+        if _device is None:
+            # This is garbage of an earlier test, which a search of all live tensors may still find.
+            return torch.device("cpu")
         return self.place
 
     @property
@@ -258,8 +262,7 @@ def _factory(real):
 
 
 def patch_torch(device):
-    global _device
-    _device = device
+    device.patch(sys.modules[__name__], "_device", device)
     device.patch(torch.Tensor, "to", _to)
     device.patch(torch.Tensor, "pin_memory", _pin_memory)
     device.patch(torch.Tensor, "is_pinned", _is_pinned)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from loadertune.checks import CHECKS
+from loadertune.findings.machine import DEVICE_BUSY
 from loadertune.findings.script import UNSUPPORTED
 from loadertune.protocol.found import FoundLoaders
 from loadertune.protocol.messages import Built, UserError
@@ -99,7 +100,15 @@ def _built(builds: list[Built]) -> Built:
     findings = list(builds[0].findings)
     for check in CHECKS:
         findings += check.judge_batch_counts(batch_counts)
-    return replace(builds[0], workload=workload, findings=tuple(findings))
+    device = builds[0].device
+    for built in builds[1:]:
+        busy = DEVICE_BUSY.first_in(built.findings)
+        if busy and device:
+            # All ranks take the same settings, so none may pin if one has no device.
+            findings.append(busy)
+            device = None
+    can_pin = all(built.can_pin for built in builds)
+    return replace(builds[0], workload=workload, findings=tuple(findings), device=device, can_pin=can_pin)
 
 
 def _trial(trials: list[Trial]) -> Trial:

@@ -1,0 +1,61 @@
+"""Rules out more workers than the user has, if each makes a CUDA context of its own.
+
+A trial runs beside no model, or beside one that takes no step, so it cannot show how many contexts fit in
+training. Too many would end the run with the GPU out of memory, perhaps hours in.
+"""
+
+from collections.abc import Iterator
+
+from loadertune.checks.base import Check
+from loadertune.protocol.probing import Probe
+from loadertune.protocol.reading import Evidence
+from loadertune.results import Ban, Finding, FindingKind, Section, Settings, Workload
+
+REFUSED_AFTER_A_FORK = "Cannot re-initialize CUDA in forked subprocess"
+
+
+class WorkersOnTheGpu(Check):
+    kind = FindingKind(
+        code="workers-on-the-gpu",
+        section=Section.HARM,
+        meaning="each worker initialises CUDA, which takes GPU memory that the model may need",
+        rules_out="more workers than you have, or a longer life or queue for them",
+        fix="move that work into the training loop",
+        may_be_allowed=True,
+    )
+
+    def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
+        return True
+
+    def make_probe(self) -> Probe:
+        from loadertune.checks.workers_on_the_gpu.probe import CudaProbe
+
+        return CudaProbe()
+
+    def judge_measurement(
+        self, measurement: bool, settings: Settings, workload: Workload
+    ) -> Iterator[Finding]:
+        """The measurement is True if any worker has initialised CUDA, or has tried to."""
+        if measurement:
+            yield self._finding(workload.baseline)
+
+    def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
+        """A forked worker fails at the very call with which a spawned one would make its context."""
+        failures = [reading.failure for reading in evidence.readings if reading.failure]
+        if any(REFUSED_AFTER_A_FORK in failure.message for failure in failures):
+            yield self._finding(workload.baseline)
+
+    def _finding(self, own: Settings) -> Finding:
+        bans = [Ban(min_workers=own.num_workers + 1)]
+        if own.num_workers:
+            # The queued batches may be on the GPU too.
+            bans.append(Ban(min_prefetch=own.prefetch_factor + 1))
+        if own.num_workers and not own.persistent_workers:
+            # Workers that persist would keep their contexts while another loader's workers make theirs.
+            bans.append(Ban(persistent=True))
+        message = (
+            "Loading uses CUDA, so each worker takes some hundred MB of GPU memory. Trials cannot tell"
+            f" whether that fits beside your model, so num_workers stays at most {own.num_workers}. Move that"
+            " work into the training loop."
+        )
+        return self.problem(message, *bans)

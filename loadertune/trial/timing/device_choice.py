@@ -1,0 +1,104 @@
+"""Chooses the device that a trial process copies batches to, and takes it.
+
+A TARGET has no training code, so we do what that would: each rank makes a device its current one. A script
+has chosen already. Trials use the device that this rank's model is on, and leave the current device as it is,
+since the script's own steps may still run in this process.
+"""
+
+import os
+
+from loadertune.errors import DeviceBusy
+from loadertune.findings.machine import device_busy
+from loadertune.findings.notes import ONE_PROCESS, PINS_ELSEWHERE
+from loadertune.protocol.messages import Build
+from loadertune.results import Finding
+from loadertune.target import Script
+from loadertune.trial.timing.accelerator import Accelerator, accelerator_among, device_count, find_accelerator
+
+
+class DeviceChoice:
+    def __init__(self, request: Build) -> None:
+        self.findings: list[Finding] = []
+        self._options = request.options
+        self._need = request.device
+
+    def make_current_for_a_target(self) -> None:
+        """Gives a dataset that says "cuda" the right device, where that may not be the first.
+
+        Any other TARGET is built before a device is touched, since its module may set CUDA_VISIBLE_DEVICES.
+        """
+        names_a_number = ":" in (self._options.device or "")
+        if self._need == "unused" or not (names_a_number or self._options.ranks > 1):
+            return
+        accelerator = find_accelerator(self._options.device, self._local_rank())
+        try:
+            if accelerator:
+                accelerator.make_current()
+        except DeviceBusy as error:
+            self._go_without(error)
+
+    def take(self, pins_already: bool) -> Accelerator | None:
+        """Returns None if batches stay on the host. `pins_already` is the loader's own `pin_memory`."""
+        if self._need == "unused":
+            return None
+        scripts_devices = self._scripts_devices()
+        scripts_own = accelerator_among(scripts_devices)
+        name = self._options.device
+        if scripts_own and name in (None, scripts_own.device.type):
+            accelerator: Accelerator | None = scripts_own
+        elif scripts_devices and name is None:
+            accelerator = None
+        else:
+            accelerator = find_accelerator(name, self._local_rank())
+        if accelerator is None:
+            return None
+
+        self._note_several_devices(accelerator)
+        try:
+            if scripts_own is None:
+                accelerator.make_current()
+            accelerator.claim()
+        except DeviceBusy as error:
+            self._go_without(error)
+            return None
+        if scripts_own and not pins_already and not scripts_own.is_current():
+            accelerator.would_pin_elsewhere = True
+            self.findings.append(_pins_elsewhere(scripts_own))
+        return accelerator
+
+    def _go_without(self, error: DeviceBusy) -> None:
+        if self._need == "needed":
+            raise error
+        self._need = "unused"
+        self.findings.append(device_busy(str(error)))
+
+    def _local_rank(self) -> int | None:
+        if self._options.ranks == 1:
+            return None
+        return int(os.environ["LOCAL_RANK"])
+
+    def _scripts_devices(self) -> tuple[str, ...]:
+        """Returns the devices that held this rank's model in the script's first run."""
+        script = self._options.target
+        if not isinstance(script, Script) or script.found is None:
+            return ()
+        if script.found.by_rank:
+            return script.found.by_rank[int(os.environ["RANK"])].devices
+        return script.found.devices
+
+    def _note_several_devices(self, accelerator: Accelerator) -> None:
+        """A script shows how many ranks it has, and a device with a number shows that only one is meant."""
+        if isinstance(self._options.target, Script) or accelerator.device.index is not None:
+            return
+        count = device_count(accelerator.device.type)
+        if count > 1:
+            message = f"For one process. With DDP, give --ranks {count}: this machine has {count} GPUs."
+            self.findings.append(ONE_PROCESS.finding(message))
+
+
+def _pins_elsewhere(accelerator: Accelerator) -> Finding:
+    device = accelerator.device
+    return PINS_ELSEWHERE.finding(
+        f"pin_memory was not searched: the model is on {device}, but pinning would take memory on another"
+        f" GPU, the current one. Call torch.{device.type}.set_device({device.index}) first, and tune again."
+    )
