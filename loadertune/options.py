@@ -162,6 +162,8 @@ class Options:
         None, lambda value, _: Path(value), SEARCH, "FILE", "Keep trials here, and resume from them."
     )
     workers: int | None = None  # `check` tests this count in place of the loader's own.
+    # These are the options that the user gave, by name, each as it was written.
+    given: tuple[tuple[str, object], ...] = field(default=(), compare=False)
 
 
 OPTIONS = {option.name: option for option in fields(Options) if option.metadata}
@@ -182,11 +184,17 @@ def flag_of(name: str) -> str:
 
 def parse_options(target: str | Source, workers: int | None = None, **given: Any) -> Options:
     """From the options as people write them."""
-    parsed = {
-        name: OPTIONS[name].metadata["parse"](value, flag_of(name))
-        for name, value in given.items()
-        if (type(value), value) != (type(OPTIONS[name].default), OPTIONS[name].default)
-    }
+    parsed: dict[str, Any] = {}
+    written = []
+    for name, value in given.items():
+        option = OPTIONS[name]
+        is_the_default = type(value) is type(option.default) and value == option.default
+        if is_the_default:
+            continue
+        parsed[name] = option.metadata["parse"](value, flag_of(name))
+        if parsed[name] != option.default:
+            written.append((name, value))
+    parsed["given"] = tuple(written)
     if workers is not None:
         parsed["workers"] = count(0)(workers, "--workers")
     options = Options(parse_target(target) if isinstance(target, str) else target, **parsed)

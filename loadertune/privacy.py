@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from loadertune.options import OPTIONS, Options, flag_of
 from loadertune.results import Failure, Finding
 from loadertune.target import Script, Source, Target
 
@@ -33,6 +34,45 @@ def public_name(target: Source) -> str:
     for constant in _private_constants(tree):
         constant.value = HIDDEN
     return f"{target.where}:{ast.unparse(tree)}"
+
+
+def public_options(options: Options) -> tuple[str, ...]:
+    """Returns the options that the user gave, as the words of a command line."""
+    given = dict(options.given)
+    words = []
+    script = options.target
+    if isinstance(script, Script):
+        # For a script, even the default value of these two takes the place of what the script does.
+        if not script.reads_epochs:
+            given.setdefault("epochs", options.epochs)
+        if not script.measures_step:
+            given.setdefault("step_time", options.step_time)
+        if script.loader is not None:
+            words += ["--loader", script.loader]
+    for name in OPTIONS:
+        if name in given:
+            words.append(flag_of(name))
+            words += _public_value(name, given[name], options)
+    if isinstance(script, Script) and script.is_module:
+        words.append("-m")
+    return tuple(words)
+
+
+def _public_value(name: str, written: object, options: Options) -> list[str]:
+    """Returns the word that follows an option's flag, or none for a switch."""
+    if isinstance(OPTIONS[name].default, bool):
+        return []
+    if name == "collate_fn" and options.collate_fn is not None:
+        return [public_name(options.collate_fn)]
+    if name == "study" and options.study is not None:
+        return [options.study.name]
+    if name == "cache_dir" and options.cache_dir is not None:
+        return [options.cache_dir]  # This form does not name the user's home.
+    if isinstance(written, list | tuple):
+        return [",".join(map(str, written))]
+    if written is None:
+        return ["none"]
+    return [str(written)]
 
 
 def arguments_hash(target: Source) -> str:

@@ -22,7 +22,7 @@ BASICS = {
     "findings": {"results"},
     "options": {"errors", "findings", "results", "target", "units"},
     "target": {"errors", "protocol"},
-    "privacy": {"results", "target"},
+    "privacy": {"options", "results", "target"},
     "protocol": {"options", "results", "target"},
 }
 # These are the other layers, with what each may import besides the basics.

@@ -74,6 +74,8 @@ class WholeRun:
     projected_seconds: float  # with the answer
     outside_seconds: float  # of both, spent between epochs and with loaders that were not tuned
     gain: Gain | None = None
+    # If any loader's answer has remedies, this is the run with each loader's best keywords alone.
+    keywords_only_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,10 @@ class Result:
     other_loaders: "tuple[Result, ...]" = ()  # of a script, such as its validation loader
     shortcut: Shortcut | None = None
     whole_run: WholeRun | None = None  # of a script; the other figures are for one loader and its steps
+    # If the answer has remedies, these are the best safe settings without any. Their time compares with its.
+    keywords_only: Choice | None = None
+    # These are the options of ours that the user gave, as a command line has them, less any private text.
+    options: tuple[str, ...] = ()
 
     def estimate_of(self, settings: Settings) -> Estimate | None:
         return next((estimate for estimate in self.estimates if estimate.settings == settings), None)

@@ -13,6 +13,7 @@ from loadertune.findings.machine import device_busy
 from loadertune.findings.notes import STUDY_NOT_SAVED
 from loadertune.findings.ranks import RANK_LOST
 from loadertune.options import Options
+from loadertune.privacy import public_options
 from loadertune.results import Finding, Result
 from loadertune.search.backend import Listener
 from loadertune.supervisor.decide import Decision, decide
@@ -75,7 +76,8 @@ class Job:
                     self._notes.append(RANK_LOST.finding(str(error)))
             result = self._joined(self._results(interrupted), interrupted)
             self._record(result)
-            return replace(result, findings=(*self._notes, *result.findings))
+            findings = (*self._notes, *result.findings)
+            return replace(result, findings=findings, options=public_options(self._options))
 
     def _record(self, result: Result) -> None:
         """Saves the answer in the study. Neither Ctrl-C nor a file that fails may lose the result."""
