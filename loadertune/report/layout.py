@@ -1,14 +1,13 @@
 """Lays a result or a comparison out as a list of blocks, which any renderer can show.
 
-Each part of a report, such as the verdict or the table of settings, is made by one function here. The screen,
-the page and a notebook's cell differ only in which parts they list, and in what order. The screen leads with
-what the user has to do, and leaves the rest to `--details`. The page holds everything.
+The sentences come from story.py. The screen, the page and a notebook's cell differ only in which parts of
+that story and which tables they list, and in what order. The screen leads with what the user has to do, and
+leaves the rest to `--details`. The page holds everything.
 """
 
 from collections.abc import Sequence
 
-from loadertune.findings import table as finding_table
-from loadertune.report import next_steps, verdict, wording
+from loadertune.report import extra_code, next_steps, verdict, wording
 from loadertune.report.blocks import (
     Alert,
     Block,
@@ -26,34 +25,42 @@ from loadertune.report.blocks import (
     Verbatim,
 )
 from loadertune.report.comparison import Comparison
-from loadertune.results import Estimate, Finding, Result, Section
+from loadertune.report.story import Story, story_of
+from loadertune.results import Estimate, Finding, Result
+from loadertune.units import format_seconds
 
-# Commands name this file if the result was not saved.
-UNSAVED = "RESULT.json"
 _MOST_FINDINGS_ON_SCREEN = 100
 _TONES: dict[verdict.Kind, Tone] = {
     "Faster": Tone.GOOD_VERDICT,
     "Already as good as it gets": Tone.GOOD_VERDICT,
+    "Limited by loading": Tone.OPEN_VERDICT,
+    "Held back": Tone.OPEN_VERDICT,
     "Not settled": Tone.OPEN_VERDICT,
     "Slower but correct": Tone.BAD_VERDICT,
 }
 
 
 def short_screen(result: Result, saved: str | None) -> list[Block]:
-    """`saved` names the result's file, if it has one."""
+    """`saved` names the result's file. It is None if commands will find the result without one."""
+    story = story_of(result)
     return [
-        _lead(result, [verdict.in_brief(result)]),
-        *_findings_on_screen(result, details=False),
-        *_answer_against_baseline(result),
+        _lead(result, story, [story.other_loaders]),
+        *_main_rows(result),
+        *_paragraphs(story.code),
+        *_problems_on_screen(result, story, details=False),
+        *_notes_in_brief(story),
         *_what_to_do(result, saved),
         Paragraph(wording.joined(wording.assumptions_in_brief(result), "More: --details."), Tone.DIM),
     ]
 
 
 def detailed_screen(result: Result, saved: str | None) -> list[Block]:
+    story = story_of(result, details=True)
     return [
-        _lead(result, [wording.parts_of_the_whole_run(result), *verdict.of_other_loaders(result)]),
-        *_findings_on_screen(result, details=True),
+        _lead(result, story, [wording.parts_of_the_whole_run(result), *verdict.of_other_loaders(result)]),
+        *_paragraphs(story.code),
+        *_problems_on_screen(result, story, details=True),
+        *_notes_in_full(story),
         _title(result),
         *_settings_table(result, wording.worth_comparing(result)),
         *_nodes_table(result),
@@ -65,23 +72,18 @@ def detailed_screen(result: Result, saved: str | None) -> list[Block]:
     ]
 
 
-def page(result: Result, saved: str, plots: Sequence[Block]) -> list[Block]:
-    problems: list[Block] = []
-    notes: list[Block] = []
-    for finding in _findings_beyond_the_verdict(result):
-        if finding.level == "problem" or finding.rules_out(result.baseline.settings):
-            problems.append(callout(finding))
-        else:
-            notes.append(callout(finding))
+def page(result: Result, saved: str | None, plots: Sequence[Block]) -> list[Block]:
+    story = story_of(result, details=True)
+    notes: list[Block] = [callout(finding) for finding in (*story.notes, *story.background)]
     if notes:
         notes.insert(0, Heading("Findings"))
 
     return [
         _title(result),
-        _verdict(result),
-        *_paragraphs(wording.waiting(result), wording.parts_of_the_whole_run(result)),
-        *_paragraphs(*verdict.of_other_loaders(result)),
-        *problems,
+        _verdict(story),
+        *_paragraphs(wording.parts_of_the_whole_run(result), *verdict.of_other_loaders(result)),
+        *_paragraphs(story.code, story.data, story.limit),
+        *map(callout, story.problems),
         *_paragraphs(next_steps.shortcut(result)),
         *_commands(result, saved),
         *_paragraphs(*next_steps.where_to_paste(result)),
@@ -97,11 +99,13 @@ def page(result: Result, saved: str, plots: Sequence[Block]) -> list[Block]:
 
 
 def notebook_cell(result: Result, plots: Sequence[Block]) -> list[Block]:
+    story = story_of(result, details=True)
     return [
-        Paragraph(str(verdict.verdict_of(result)), Tone.STRONG),
+        Paragraph(str(story.verdict), Tone.STRONG),
+        *_paragraphs(story.code, story.data, story.limit),
         *_settings_table(result, wording.worth_comparing(result)),
         *plots,
-        *map(callout, result.findings),
+        *map(callout, [*story.problems, *story.notes, *story.background]),
         _method(result, Tone.PLAIN),
         # A cell runs no script, so the code has no button to copy it.
         Verbatim(result.recommendation.snippet),
@@ -121,17 +125,16 @@ def _title(result: Result) -> Block:
     return Group([Title(result.workload.target), Paragraph(wording.machine_line(result.machine), Tone.DIM)])
 
 
-def _verdict(result: Result) -> Block:
-    lead = verdict.verdict_of(result)
-    return Paragraph(str(lead), _TONES[lead.kind])
+def _verdict(story: Story) -> Block:
+    return Paragraph(str(story.verdict), _TONES[story.verdict.kind])
 
 
-def _lead(result: Result, about_other_loaders: Sequence[str | None]) -> Block:
-    """The top of the screen: the verdict, and what must be read together with it."""
-    blocks = [_verdict(result)]
+def _lead(result: Result, story: Story, about_other_loaders: Sequence[str | None]) -> Block:
+    """The top of the screen has the verdict, and what must be read together with it."""
+    blocks = [_verdict(story), *_paragraphs(wording.joined(*about_other_loaders))]
     if result.machine.like:
         blocks.append(Paragraph(f"{wording.place(result.machine)}.", Tone.CAUTION))
-    blocks += _paragraphs(wording.joined(wording.waiting(result), *about_other_loaders))
+    blocks += _paragraphs(story.data, story.limit)
     return Group(blocks)
 
 
@@ -139,73 +142,69 @@ def _method(result: Result, tone: Tone) -> Block:
     return Paragraph(wording.joined(wording.assumptions(result), wording.method(result)), tone)
 
 
-def _findings_beyond_the_verdict(result: Result) -> list[Finding]:
-    """The findings that the verdict does not already quote, the most urgent first."""
-    quoted = verdict.verdict_of(result).quotes
-    return [finding for finding in wording.by_urgency(result) if finding != quoted]
+def _problems_on_screen(result: Result, story: Story, details: bool) -> list[Block]:
+    blocks: list[Block] = []
+    for finding in story.problems[:_MOST_FINDINGS_ON_SCREEN]:
+        # The short screen shows a traceback only if it is about the user's own settings.
+        is_traceback = "\n" in finding.fix
+        with_fix = details or not is_traceback or finding.rules_out(result.baseline.settings)
+        blocks.append(callout(finding, with_fix))
+    return blocks
 
 
-def _findings_on_screen(result: Result, details: bool) -> list[Block]:
-    """Each problem stands under its code. The notes follow as one group of bare sentences."""
-    problems: list[Block] = []
-    notes: list[Block] = []
-    for finding in _findings_beyond_the_verdict(result)[:_MOST_FINDINGS_ON_SCREEN]:
-        if _is_a_problem(finding, result):
-            # The short screen shows a traceback only if it is about the user's own settings.
-            is_traceback = "\n" in finding.fix
-            with_fix = details or not is_traceback or finding.rules_out(result.baseline.settings)
-            problems.append(callout(finding, with_fix))
-        elif details:
-            notes.append(Paragraph(wording.finding_text(finding)))
-            notes.append(Verbatim(finding.fix))
-        elif _is_urgent(finding, result):
-            notes.append(Paragraph(wording.finding_text(finding, details=False)))
-    if notes:
-        return [*problems, Group(notes)]
-    return problems
+def _notes_in_brief(story: Story) -> list[Block]:
+    texts = [wording.finding_text(note, details=False) for note in story.notes[:_MOST_FINDINGS_ON_SCREEN]]
+    if not texts:
+        return []
+    return [Group(_paragraphs(*texts))]
 
 
-def _is_a_problem(finding: Finding, result: Result) -> bool:
-    if finding.level == "problem" or finding.rules_out(result.baseline.settings):
-        return True
-    # A note that holds the answer back needs its code shown, so that the user can give it to --allow.
-    return bool(finding.bans) and finding_table.kind_of(finding).may_be_allowed
-
-
-def _is_urgent(note: Finding, result: Result) -> bool:
-    kind = finding_table.kind_of(note)
-    if kind.section is Section.BOTTLENECK:
-        # Where a script gets new settings, the screen says how long training waits instead.
-        is_a_script = result.workload.site is not None
-        return not (is_a_script and next_steps.changes_anything(result))
-    return kind.is_urgent or note in wording.against_every_worker(result)
+def _notes_in_full(story: Story) -> list[Block]:
+    blocks: list[Block] = []
+    for note in [*story.notes, *story.background][:_MOST_FINDINGS_ON_SCREEN]:
+        if note.level == "problem":
+            blocks.append(callout(note))
+        else:
+            blocks.append(Paragraph(wording.finding_text(note)))
+            blocks.append(Verbatim(note.fix))
+    if not blocks:
+        return []
+    return [Group(blocks)]
 
 
 def _what_to_do(result: Result, saved: str | None) -> list[Block]:
-    """The script's own flags that give the answer, and the commands that use it."""
+    """Lists the script's own flags that give the answer, and the commands that use it."""
     blocks: list[Block] = []
     flags = next_steps.shortcut(result)
     if flags:
         blocks.append(Paragraph(flags, Tone.STRONG))
-    commands = _commands(result, saved or UNSAVED)
-    blocks += commands
-    if commands and not saved:
-        blocks.append(Paragraph(f"For these, tune with --output {UNSAVED}."))
-    return [Group(blocks)] if blocks else []
-
-
-def _commands(result: Result, saved: str) -> list[Block]:
-    steps = next_steps.commands(result, saved)
-    return [Commands(steps)] if steps else []
-
-
-def _answer_against_baseline(result: Result) -> list[Block]:
-    # A script's screen says how long training waits instead.
-    if result.workload.site is not None:
+    blocks += _commands(result, saved)
+    if not blocks:
         return []
-    both = (result.recommendation.settings, result.baseline.settings)
-    estimates = [estimate for estimate in wording.worth_comparing(result) if estimate.settings in both]
-    return _settings_table(result, estimates)
+    return [Group(blocks)]
+
+
+def _commands(result: Result, saved: str | None) -> list[Block]:
+    steps = next_steps.commands(result, saved)
+    if not steps:
+        return []
+    return [Commands(steps)]
+
+
+def _main_rows(result: Result) -> list[Block]:
+    """Sets the answer beside the best keywords and the user's own settings."""
+    if result.workload.site is None:
+        return _settings_table(result, wording.main_estimates(result))
+    # A script's verdict has all that a table would, unless there is also a time for keywords alone.
+    seconds = extra_code.seconds_of(result)
+    if seconds is None:
+        return []
+    with_code, without_code = seconds
+    rows = [
+        Row("With the extra code", [format_seconds(with_code)], is_chosen=True),
+        Row("Keywords alone", [format_seconds(without_code)]),
+    ]
+    return [Table(["", "Whole run"], rows, Fit.COMPACT)]
 
 
 def _settings_table(result: Result, estimates: list[Estimate]) -> list[Block]:

@@ -29,25 +29,29 @@ def changes_anything(result: Result) -> bool:
     return any(answer.is_a_change for answer in answers_of(result))
 
 
-def commands(result: Result, saved: str) -> list[tuple[str, str]]:
-    """Returns the commands that use the answer, each after its purpose. `saved` names the result's file."""
+def commands(result: Result, saved: str | None) -> list[tuple[str, str]]:
+    """Returns the commands that use the answer, each after its purpose.
+
+    `saved` names the result's file. It is None if the commands will find the result without one.
+    """
     site = result.workload.site
     if site is None or not changes_anything(result):
         return []
-    steps = [("Train with it", _exec_command(result.workload.target, saved))]
+    named_file = [saved] if saved else []
+    steps = [("Train with it", _exec_command(result.workload.target, named_file))]
     flags_are_enough = result.shortcut and not beyond_the_flags(result) and is_safe_as_it_is(result)
     if _can_be_edited(site) and not flags_are_enough:
         places = [answer.site.place for answer in answers_of(result) if answer.is_a_change]
-        steps.append((f"Or edit {listed(places)}", f"loadertune apply {as_typed([saved])} --write"))
+        steps.append((f"Or edit {listed(places)}", as_typed(["loadertune", "apply", *named_file, "--write"])))
     return steps
 
 
-def _exec_command(target: str, saved: str) -> str:
+def _exec_command(target: str, named_file: list[str]) -> str:
     script = target.removesuffix(f" {HIDDEN}")
-    words = [saved, script]
+    words = [*named_file, script]
     is_a_module = not script.endswith(".py") and all(part.isidentifier() for part in script.split("."))
     if is_a_module:
-        words = [saved, "-m", script]
+        words = [*named_file, "-m", script]
     command = f"loadertune exec {as_typed(words)}"
     if script != target:
         command += " ARGS"  # A result does not keep the script's arguments.

@@ -23,7 +23,7 @@ def check_can_draw() -> None:
         )
 
 
-def of_result(result: Result, saved: str = layout.UNSAVED) -> str:
+def of_result(result: Result, saved: str | None = None) -> str:
     bars = [(wording.label(estimate, result), estimate) for estimate in wording.worth_comparing(result)]
     plots: list[Block] = []
     if bars:

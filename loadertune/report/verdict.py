@@ -1,9 +1,9 @@
 """The verdict, which is the first thing that every report says.
 
-It is one of four kinds. Each loader gets its own, by whether the answer keeps the user's settings, replaces
-settings that a finding rules out, or replaces them only for speed. A script's verdict is that of its training
-loader, unless that has nothing to report and another loader has. Either way, its figures are those of the
-script's whole run.
+It says what to do, and what that gains. Its kind depends on whether the answer keeps the user's settings,
+replaces settings that a finding rules out, or replaces them only for speed. A script's verdict is that of its
+training loader, unless that has nothing to report and another loader has. Either way, its figures are those
+of the script's whole run.
 """
 
 from dataclasses import dataclass, replace
@@ -12,16 +12,24 @@ from typing import Literal
 from loadertune.findings.budget import BUDGET_ENDED, BUDGET_TOO_SMALL
 from loadertune.findings.ranks import RANK_LOST
 from loadertune.findings.script import GAIN_PROJECTED, UNSUPPORTED
-from loadertune.report import wording
+from loadertune.report import bans, limit, wording
 from loadertune.results import Finding, Result, Settings
-from loadertune.units import counted, format_seconds
+from loadertune.units import counted, format_seconds, listed
 
-Kind = Literal["Faster", "Already as good as it gets", "Slower but correct", "Not settled"]
+Kind = Literal[
+    "Faster",
+    "Slower but correct",
+    "Already as good as it gets",  # The settings stay, and training hardly waits or has no known step.
+    "Limited by loading",  # The settings stay although training waits, because nothing safe is faster.
+    "Held back",  # The settings stay, because a finding rules out faster ones.
+    "Not settled",
+]
+_KEEPING: tuple[Kind, ...] = ("Already as good as it gets", "Limited by loading", "Held back")
+# These options can leave the user's own settings out of the search.
+_NARROWING_OPTIONS = ("--max-workers", "--contexts")
 
 # A gain that was never measured counts as sure above this ratio.
 _SURE_PREDICTED_GAIN = 1.15
-# Loading is hidden if the training step takes more than this share of the run.
-_HIDDEN_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -30,16 +38,30 @@ class Verdict:
     text: str
     # The finding whose message is part of the text, and so need not be shown again.
     quotes: Finding | None = None
+    # This is the script's loader that the text is about, if that is not its first.
+    other_loader: Result | None = None
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.text}"
+
+
+@dataclass(frozen=True)
+class _Outlook:
+    """What speaks against keeping the settings. For a script's verdict, it covers all of its loaders."""
+
+    waiting: limit.Waiting | None
+    costly_codes: list[str]  # These findings rule out settings that would be clearly faster.
+
+
+def _outlook_of(result: Result) -> _Outlook:
+    return _Outlook(limit.waiting_of(result), bans.codes_that_cost_speed(result))
 
 
 def verdict_of(result: Result) -> Verdict:
     """The verdict on the whole run, which another loader of a script may decide."""
     whole = _with_the_whole_run(result, result)
     noun = "epoch" if result.workload.learns else "pass"
-    own = of_one_loader(whole, noun)
+    own = _of_one_loader(whole, noun, _outlook_of(result))
     if not _leaves_it_to_other_loaders(own, result, whole):
         return own
 
@@ -49,13 +71,19 @@ def verdict_of(result: Result) -> Verdict:
 
     for kind in ("Slower but correct", "Faster", "Not settled"):
         for other in result.other_loaders:
-            verdict = of_one_loader(other, "pass")
-            if verdict.kind != kind:
-                continue
-            if result.whole_run:
-                verdict = of_one_loader(_with_the_whole_run(other, result), noun)
-            return Verdict(verdict.kind, f"in the {wording.role(other)}, {verdict.text}")
+            if _of_one_loader(other, "pass", _outlook_of(other)).kind == kind:
+                return _led_by(other, result, noun)
     return own
+
+
+def _led_by(other: Result, script: Result, epoch_noun: str) -> Verdict:
+    """Returns the script's verdict as one of its other loaders decides it."""
+    if script.whole_run is None:
+        epoch_noun = "pass"
+    whole = replace(_with_the_whole_run(other, script), options=script.options)
+    where = f" in the {wording.role(other)}"
+    verdict = _of_one_loader(whole, epoch_noun, _outlook_of(script), where)
+    return replace(verdict, other_loader=other)
 
 
 def _with_the_whole_run(loader: Result, script: Result) -> Result:
@@ -73,7 +101,7 @@ def _with_the_whole_run(loader: Result, script: Result) -> Result:
 
 
 def _leaves_it_to_other_loaders(own: Verdict, result: Result, whole: Result) -> bool:
-    if own.kind == "Already as good as it gets":
+    if own.kind in _KEEPING:
         return True
     # The training loader may change only because it shares its line with a loader that gains.
     # Its gain may also be used up by another loader that has to become slower.
@@ -92,48 +120,54 @@ def of_other_loaders(result: Result) -> list[str]:
             where = "at ?"
         else:
             where = f"at {site.place}"
-        verdict = of_one_loader(other, "pass")
+        verdict = _of_one_loader(replace(other, options=result.options), "pass", _outlook_of(other))
         paragraphs.append(f"The {wording.role(other)} {where} is {verdict.kind.lower()}: {verdict.text}")
     return paragraphs
 
 
-def in_brief(result: Result) -> str | None:
-    """One sentence on all of a script's other loaders."""
+def about_other_loaders(result: Result, lead: Verdict) -> str | None:
+    """Says what each loader that the verdict is not about gets. The verdict's figures include them all."""
+    leader = lead.other_loader or result
     roles = [wording.role(other) for other in result.other_loaders]
     clauses = []
-    for other, role in zip(result.other_loaders, roles, strict=True):
-        if roles.count(role) > 1 and other.workload.samples:
-            role += f" of {counted(other.workload.samples, 'sample')}"
-        before = other.baseline.projected_seconds
-        after = other.recommendation.projected_seconds
-        if other.recommendation.settings == other.baseline.settings:
+    for loader in result.loaders:
+        if loader is leader:
+            continue
+        role = "first loader" if loader is result else wording.role(loader)
+        if roles.count(role) > 1 and loader.workload.samples:
+            role += f" of {counted(loader.workload.samples, 'sample')}"
+        settings = loader.recommendation.settings
+        if settings == loader.baseline.settings:
             clauses.append(f"{role} stays as it is")
-        elif before and after:
-            clauses.append(f"{role} takes {format_seconds(after)}, not {format_seconds(before)}")
+        elif settings == leader.recommendation.settings:
+            clauses.append(f"{role} gets the same settings")
         else:
-            clauses.append(f"{role} gets {other.recommendation.settings}")
+            clauses.append(f"{role} gets {settings}")
     if not clauses:
         return None
     return f"The {'; the '.join(dict.fromkeys(clauses))}."
 
 
-def of_one_loader(result: Result, epoch_noun: str = "epoch") -> Verdict:
-    """`epoch_noun` is what one reading of this loader is called, such as a validation loader's "pass"."""
+def _of_one_loader(result: Result, epoch_noun: str, outlook: _Outlook, where: str = "") -> Verdict:
+    """`epoch_noun` is what one reading of this loader is called, such as a validation loader's "pass".
+
+    `where` follows the settings, to say which loader they are for.
+    """
     settings = result.recommendation.settings
     run = _run_time(result, epoch_noun)
     if settings == result.baseline.settings:
-        return _keeping(result, run)
+        return _keeping(result, run, outlook, where)
     if result.interrupted:
-        return Verdict("Not settled", f"{_interruption(result)} The best so far is {settings}.")
+        return Verdict("Not settled", f"{_interruption(result)} The best so far is {settings}{where}.")
     against_baseline = wording.against_baseline(result)
     if against_baseline:
-        return _correcting(result, against_baseline[0], run)
-    return _speeding_up(result, run)
+        return _correcting(result, against_baseline[0], run, where)
+    return _speeding_up(result, run, where)
 
 
-def _keeping(result: Result, run: str) -> Verdict:
+def _keeping(result: Result, run: str, outlook: _Outlook, where: str) -> Verdict:
     """The answer is the settings that the user has now."""
-    keep = f"keep {_baseline_name(result)} ({result.baseline.settings})"
+    keep = f"keep {_baseline_name(result)} ({result.baseline.settings}){where}"
     if any(other.recommendation.settings != other.baseline.settings for other in result.other_loaders):
         keep += " for the first loader"
     if result.interrupted:
@@ -146,25 +180,40 @@ def _keeping(result: Result, run: str) -> Verdict:
     projected = GAIN_PROJECTED.first_in(result.findings)
     if projected:
         advice = "To settle it, tune a run with more steps."
-        if "--step-time" in projected.message:
+        if "--step-time" in result.options:
             advice = "To settle it, tune without --step-time."
         return Verdict("Not settled", f"for now, {keep}. {projected.message} {advice}", quotes=projected)
 
     keep_and_run = wording.joined(keep, run, separator=", ")
-    if _loading_is_hidden(result):
-        text = f"{keep_and_run}. Loading is already hidden behind the step."
-        return Verdict("Already as good as it gets", text)
+    waiting = outlook.waiting
+    if waiting is not None and waiting.with_the_answer < limit.NOTABLE_WAIT:
+        return Verdict("Already as good as it gets", f"{keep_and_run}.")
 
     obstacles = wording.against_every_worker(result)
     if obstacles:
         text = f"for now, {keep}. {obstacles[0].message} Then tune again."
         return Verdict("Not settled", text, quotes=obstacles[0])
-    return Verdict("Already as good as it gets", f"{keep_and_run}. Nothing safe was clearly faster.")
+
+    if outlook.costly_codes:
+        advice = f"Mend {listed(outlook.costly_codes)}, and tune again."
+        return Verdict("Held back", f"for now, {keep_and_run}. {advice}")
+
+    reason = "Nothing safe was clearly faster."
+    given = _narrowing_options(result)
+    if given:
+        reason = f"Within your {listed(given)}, nothing safe was clearly faster."
+    if waiting is None:
+        return Verdict("Already as good as it gets", f"{keep_and_run}. {reason}")
+    return Verdict("Limited by loading", f"{keep_and_run}. {reason}")
 
 
-def _correcting(result: Result, reason: Finding, run: str) -> Verdict:
+def _narrowing_options(result: Result) -> list[str]:
+    return [option for option in _NARROWING_OPTIONS if option in result.options]
+
+
+def _correcting(result: Result, reason: Finding, run: str, where: str) -> Verdict:
     """The user's settings have to change whatever that costs, because `reason` rules them out."""
-    why = f"{_baseline_name(result)} ({result.baseline.settings}) are ruled out by {reason.code}"
+    why = f"{_baseline_name(result)} ({result.baseline.settings}){where} are ruled out by {reason.code}"
     use = wording.joined(f"Use {result.recommendation.settings}", run, separator=": ")
     before = result.baseline.projected_seconds
     after = result.recommendation.projected_seconds
@@ -175,7 +224,7 @@ def _correcting(result: Result, reason: Finding, run: str) -> Verdict:
     is_predicted = _is_predicted(result, result.recommendation.settings)
     is_predicted |= _is_predicted(result, result.baseline.settings)
     label = " (predicted)" if is_predicted else ""
-    if is_faster:
+    if is_faster and after < before:
         gain = wording.times(before / after) + label
         text = f"{gain}, and correct: {why}. {use}, not {format_seconds(before)}."
         return Verdict("Faster", text)
@@ -186,14 +235,13 @@ def _correcting(result: Result, reason: Finding, run: str) -> Verdict:
     return Verdict("Slower but correct", f"{why}. {use}, {against}.")
 
 
-def _speeding_up(result: Result, run: str) -> Verdict:
+def _speeding_up(result: Result, run: str, where: str) -> Verdict:
     """Nothing is wrong with the user's settings, but the answer is another."""
     settings = result.recommendation.settings
-    settings_and_run = wording.joined(str(settings), run, separator=", ")
+    settings_and_run = wording.joined(f"{settings}{where}", run, separator=", ")
     gain = result.gain
     if gain is None or result.baseline.projected_seconds is None:
-        advice = f"To compare {_baseline_name(result)}, drop --max-workers and --contexts."
-        return Verdict("Not settled", f"the best within your limits is {settings_and_run}. {advice}")
+        return _without_a_comparison(result, settings_and_run)
 
     before = format_seconds(result.baseline.projected_seconds)
     is_predicted = _is_predicted(result, settings)
@@ -209,8 +257,17 @@ def _speeding_up(result: Result, run: str) -> Verdict:
         interval += ", predicted"
     elif result.workload.site is not None:
         interval += ", projected"
-    text = f"{wording.times(gain.ratio)} ({interval}) with {settings}. {run}, not {before}."
+    text = f"{wording.times(gain.ratio)} ({interval}) with {settings}{where}. {run}, not {before}."
     return Verdict("Faster", text)
+
+
+def _without_a_comparison(result: Result, settings_and_run: str) -> Verdict:
+    given = _narrowing_options(result)
+    if given:
+        advice = f"To compare {_baseline_name(result)}, drop {listed(given)}."
+        return Verdict("Not settled", f"the best within your limits is {settings_and_run}. {advice}")
+    reason = f"There is no gain to give, because {_baseline_name(result)} were not timed."
+    return Verdict("Not settled", f"the best is {settings_and_run}. {reason}")
 
 
 def _is_predicted(result: Result, settings: Settings) -> bool:
@@ -229,13 +286,6 @@ def _run_time(result: Result, epoch_noun: str) -> str:
     if seconds is None:
         return ""
     return f"{format_seconds(seconds)} for {counted(result.workload.epochs, epoch_noun)}"
-
-
-def _loading_is_hidden(result: Result) -> bool:
-    estimate = result.estimate_of(result.recommendation.settings)
-    if estimate is None:
-        return False
-    return result.workload.training_seconds > _HIDDEN_SHARE * estimate.projected_seconds
 
 
 def _interruption(result: Result) -> str:

@@ -1,10 +1,7 @@
 """The sentences and table cells that every kind of report shares."""
 
-from dataclasses import replace
-
 from loadertune.findings import table
 from loadertune.findings.data import UNVERIFIED
-from loadertune.remedies import could_change_the_data
 from loadertune.results import CONTEXTS, Estimate, Finding, Machine, Result, Settings, Workload
 from loadertune.results.trial import rank_timings_of
 from loadertune.units import counted, format_bytes, format_number, format_seconds, listed
@@ -18,7 +15,7 @@ _MOST_ROWS = 6
 _NOTABLE_REST = 1.02  # A whole run is split into its parts if it is this many times its main loop.
 _FEW_STEPS = 3  # A step that was timed over fewer batches than this is named as an assumption.
 # A fix that would make the run faster by less than this ratio is said to gain little.
-_NOTABLE_SPEEDUP = 1.1
+NOTABLE_SPEEDUP = 1.1
 
 
 def joined(*texts: str | None, separator: str = " ") -> str:
@@ -60,45 +57,6 @@ def role(other: Result) -> str:
     return "second training loader" if other.workload.also_trains else "validation loader"
 
 
-def waiting(result: Result) -> str | None:
-    """For a script, how much of its run goes to waiting for data."""
-    workload = result.workload
-    before = result.baseline.projected_seconds
-    after = result.recommendation.projected_seconds
-    if workload.site is None or not workload.step_seconds or not before or not after:
-        return None
-
-    share_now, share_after = _waiting_shares(result, before, after)
-    subject = "Training" if workload.learns else "The script"
-    waits_now = f"{subject} waits for data {share_now:.0%} of the time now"
-    is_unchanged = result.recommendation.settings == result.baseline.settings
-    # With a second training loader, this one alone does not decide how long training would wait.
-    shares_the_step = any(other.workload.also_trains for other in result.other_loaders)
-    if is_unchanged or shares_the_step:
-        return f"{waits_now}."
-    return f"{waits_now}, and would wait {share_after:.0%}."
-
-
-def _waiting_shares(result: Result, before: float, after: float) -> tuple[float, float]:
-    """Returns the shares of the whole run that go to waiting for any loader, now and with the answer."""
-    waits_now, waits_after = _waiting_seconds(result)
-    whole = result.whole_run
-    if whole is None or any(other.workload.also_trains for other in result.other_loaders):
-        return waits_now / before, waits_after / after
-    for other in result.other_loaders:
-        its_waits_now, its_waits_after = _waiting_seconds(other)
-        waits_now += its_waits_now
-        waits_after += its_waits_after
-    return waits_now / whole.baseline_seconds, waits_after / whole.projected_seconds
-
-
-def _waiting_seconds(loader: Result) -> tuple[float, float]:
-    before = loader.baseline.projected_seconds or 0.0
-    after = loader.recommendation.projected_seconds or 0.0
-    steps_alone = min(loader.workload.training_seconds, before, after)
-    return before - steps_alone, after - steps_alone
-
-
 def parts_of_the_whole_run(result: Result) -> str | None:
     """Says why the verdict's times are longer than the training loader's own, where they are."""
     whole = result.whole_run
@@ -126,40 +84,22 @@ def against_every_worker(result: Result) -> list[Finding]:
     return [finding for finding in result.findings if table.kind_of(finding).leaves_only_fork]
 
 
-def by_urgency(result: Result) -> list[Finding]:
-    """What rules the user's settings out, then other loaders' problems, then its own problems and notes."""
-    problems_first = sorted(result.findings, key=lambda finding: finding.level != "problem")
-    leading = []
-    rest = []
-    for finding in problems_first:
-        if finding.rules_out(result.baseline.settings):
-            leading.append(finding)
-        else:
-            rest.append(finding)
-    return [*leading, *_problems_of_other_loaders(result), *rest]
-
-
-def _problems_of_other_loaders(result: Result) -> list[Finding]:
-    problems = []
-    for other in result.other_loaders:
-        for finding in other.findings:
-            is_said_already = finding in result.findings or table.kind_of(finding).is_about_the_tuning
-            if finding.level == "problem" and not is_said_already:
-                problems.append(replace(finding, message=f"In the {role(other)}: {finding.message}"))
-    return problems
-
-
 def finding_text(finding: Finding, details: bool = True) -> str:
-    sentences = [finding.message]
+    sentences: list[str | None] = [finding.message]
     if details:
         sentences.append(finding.details)
-    if finding.speedup_if_fixed is not None:
-        once = "With `--allow unverified`" if UNVERIFIED.matches(finding) else "Fixed"
-        if finding.speedup_if_fixed > _NOTABLE_SPEEDUP:
-            sentences.append(f"{once}, the run could be {times(finding.speedup_if_fixed)} faster.")
-        else:
-            sentences.append(f"{once}, the run would gain little speed.")
+    sentences.append(cost_of_a_ban(finding))
     return joined(*sentences)
+
+
+def cost_of_a_ban(finding: Finding) -> str | None:
+    """Says what the run would gain if this finding ruled nothing out."""
+    if finding.speedup_if_fixed is None:
+        return None
+    once = "With `--allow unverified`" if UNVERIFIED.matches(finding) else "Fixed"
+    if finding.speedup_if_fixed > NOTABLE_SPEEDUP:
+        return f"{once}, the run could be {times(finding.speedup_if_fixed)} faster."
+    return f"{once}, the run would gain little speed."
 
 
 def node_rows(result: Result) -> list[tuple[str, list[str]]]:
@@ -195,8 +135,8 @@ def node_rows(result: Result) -> list[tuple[str, list[str]]]:
 def worth_comparing(result: Result) -> list[Estimate]:
     """The few estimates that a table shows, fastest first.
 
-    They are the answer, the baseline and the fastest. While there is room, the best of each other start
-    method follows, and then the best of each other worker count.
+    They are the answer, the best keywords, the baseline and the fastest. While there is room, the best of
+    each other start method follows, and then the best of each other worker count.
     """
     ranked = _fastest_first(list(result.estimates))
     on_real_steps = [estimate for estimate in ranked if estimate.real_steps]
@@ -206,12 +146,9 @@ def worth_comparing(result: Result) -> list[Estimate]:
 
     contenders = {trial.settings for trial in result.trials if trial.ok and trial.purpose in _FOR_AN_ANSWER}
     candidates = [estimate for estimate in ranked if estimate.eligible and estimate.settings in contenders]
-    answer = result.estimate_of(result.recommendation.settings)
-    baseline = result.estimate_of(result.baseline.settings)
-    rows: list[Estimate] = []
-    for estimate in (answer, baseline, *candidates[:1]):
-        if estimate is not None and estimate not in rows:
-            rows.append(estimate)
+    rows = main_estimates(result)
+    if candidates and candidates[0] not in rows:
+        rows.append(candidates[0])
 
     # Settings with more workers than the answer are of the least interest, so they come last.
     answer_workers = result.recommendation.settings.num_workers
@@ -222,6 +159,16 @@ def worth_comparing(result: Result) -> list[Estimate]:
             if len(rows) < _MOST_ROWS and getattr(candidate.settings, keyword) not in shown:
                 rows.append(candidate)
     return _fastest_first(rows)
+
+
+def main_estimates(result: Result) -> list[Estimate]:
+    """Returns the estimates of the answer, the best keywords and the baseline, fastest first."""
+    estimates = []
+    for choice in (result.recommendation, result.keywords_only, result.baseline):
+        estimate = result.estimate_of(choice.settings) if choice else None
+        if estimate is not None and estimate not in estimates:
+            estimates.append(estimate)
+    return _fastest_first(estimates)
 
 
 def _fastest_first(estimates: list[Estimate]) -> list[Estimate]:
@@ -246,6 +193,8 @@ def label(estimate: Estimate, result: Result) -> str:
     tags = []
     if estimate.settings == result.baseline.settings:
         tags.append("baseline")
+    if result.keywords_only is not None and estimate.settings == result.keywords_only.settings:
+        tags.append("keywords alone")
     if not estimate.eligible:
         tags.append("ruled out")
     if estimate.predicted:
@@ -282,7 +231,7 @@ def sizing(result: Result) -> list[tuple[str, str]]:
 
 
 def assumptions_in_brief(result: Result) -> str:
-    """The assumptions that were not read from a script or a loader, and the outcome of the data check."""
+    """Returns the assumptions that were not read from a script or a loader."""
     workload = result.workload
     assumed = []
     if not workload.epochs_from:
@@ -299,8 +248,8 @@ def assumptions_in_brief(result: Result) -> str:
     if workload.ranks > 1:
         assumed.append(f"{workload.ranks} ranks")
     if not assumed:
-        return _data_check(result)
-    return joined(f"Assumed {listed(assumed)}.", _upper_bound(result), _data_check(result))
+        return ""
+    return joined(f"Assumed {listed(assumed)}.", _upper_bound(result))
 
 
 def _upper_bound(result: Result) -> str | None:
@@ -311,7 +260,7 @@ def _upper_bound(result: Result) -> str | None:
         return None
     loading_seconds = before - workload.training_seconds
     at_least = max(workload.training_seconds, loading_seconds)
-    if before < _NOTABLE_SPEEDUP * at_least:
+    if before < NOTABLE_SPEEDUP * at_least:
         return None
     return (
         f"{format_seconds(before)} without workers is an upper bound: a GPU that steps while the next batch"
@@ -380,30 +329,10 @@ def method(result: Result) -> str:
         else:
             clauses.append("the two were not timed side by side, so the interval assumes typical noise")
 
-    sentences = [f"{'; '.join(clauses)}.", _data_check(result)]
+    sentences = [f"{'; '.join(clauses)}."]
     device = result.machine.device or result.machine.accelerator
     if device:
         sentences.append(f"Times include the copy to {device}.")
     if not result.machine.accelerator:
         sentences.append("pin_memory was not searched: no device that was used can pin.")
     return joined(*sentences)
-
-
-def _data_check(result: Result) -> str:
-    """Says that the answer delivers the right data, if that was shown for every loader that needs it."""
-    loaders = (result, *result.other_loaders)
-    checked = [loader for loader in loaders if could_change_the_data(loader.recommendation.settings)]
-    if not checked or any(loader.data_check != "passed" for loader in checked):
-        return ""
-
-    faults = []
-    for loader in checked:
-        faults += [finding for finding in loader.findings if table.kind_of(finding).may_be_allowed]
-    if not faults:
-        return "Data check passed."
-
-    # Beside a fault, a bare "passed" would read as if nothing were wrong with the dataset.
-    if not all(fault.bans for fault in faults):
-        return ""
-    codes = list(dict.fromkeys(fault.code for fault in faults))
-    return f"These settings avoid {listed(codes)}."

@@ -105,6 +105,11 @@ class Result:
     # These are the options of ours that the user gave, as a command line has them, less any private text.
     options: tuple[str, ...] = ()
 
+    @property
+    def loaders(self) -> "tuple[Result, ...]":
+        """This result, and those of a script's other loaders."""
+        return (self, *self.other_loaders)
+
     def estimate_of(self, settings: Settings) -> Estimate | None:
         return next((estimate for estimate in self.estimates if estimate.settings == settings), None)
 

@@ -38,7 +38,17 @@ VERDICTS = {
         "Add a guard.",
     ),
     "interrupted": (replace(LINUX, interrupted=True), "Not settled", "Run it to its end"),
-    "outside the limits": (replace(LINUX, gain=None), "Not settled", "--max-workers"),
+    "outside the limits": (
+        replace(LINUX, gain=None, options=("--max-workers", "2")),
+        "Not settled",
+        "drop --max-workers.",
+    ),
+    "never timed": (replace(LINUX, gain=None), "Not settled", "were not timed"),
+    "held back": (
+        replace(KEPT, findings=(replace(WRONG, speedup_if_fixed=3.0),)),
+        "Held back",
+        "Mend repeated-randomness",
+    ),
     "corrected": (CORRECTED, "Slower but correct", "repeated-randomness"),
     "corrected, faster": (
         replace(LINUX, findings=(replace(WRONG, bans=(Ban(0, 0),)),)),
@@ -71,8 +81,9 @@ def words(result, **more):
 
 
 @pytest.mark.parametrize(("result", "kind", "phrase"), VERDICTS.values(), ids=VERDICTS)
-def test_the_screen_leads_with_one_of_four_verdicts(result, kind, phrase):
-    assert (verdict_of(result).kind, phrase in verdict_of(result).text) == (kind, True)
+def test_the_screen_leads_with_the_verdict(result, kind, phrase):
+    assert verdict_of(result).kind == kind
+    assert phrase in verdict_of(result).text
     assert words(result).startswith(f"{kind}: ")
     assert len(screen(result).splitlines()) <= 20
 

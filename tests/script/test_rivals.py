@@ -10,7 +10,7 @@ from simulated_machine import SimulatedMachine, SimulatedProcess
 from simulation import Load
 
 from loadertune.protocol.messages import Feed
-from loadertune.report import verdict, wording
+from loadertune.report import limit, verdict
 from loadertune.results import Ban, Failure, Finding, Settings
 from loadertune.script import real_steps
 
@@ -58,7 +58,7 @@ def test_a_guess_that_gains_nothing_leaves_no_note():
     machine = script(WORKERS_GAIN_NOTHING, {0: 14, 2: 16})
     result = machine.run()
     assert 2 in counts_fed(machine)
-    assert verdict.verdict_of(result).kind == "Already as good as it gets"
+    assert verdict.verdict_of(result).kind == "Limited by loading"
     assert not {"lost-on-real-steps", "gain-projected"} & finding_codes(result)
 
 
@@ -162,7 +162,7 @@ def test_every_figure_rests_on_the_real_step():
     result = script(ONE_IS_ENOUGH, {0: 26, 1: 20.2, 2: 20.2}, step=0.02, noise=0.005).run()
     assert result.workload.step_seconds == pytest.approx(0.02, rel=0.02)
     assert result.workload.step_batches > 100
-    assert "waits for data 23% of the time now" in wording.waiting(result)
+    assert "waits for data 23% of the time now" in limit.limit_of(result)
     assert "limited-by-step" in finding_codes(result)
 
 

@@ -9,7 +9,7 @@ from simulated import answer, loader_of
 from simulated_machine import SimulatedMachine
 from simulation import Load
 
-from loadertune.report import verdict, wording
+from loadertune.report import limit, verdict, wording
 from loadertune.results import Ban, Finding, Settings
 from loadertune.script.inside.epoch_ends import EpochEnds
 
@@ -58,7 +58,7 @@ def test_the_claim_counts_the_time_outside_the_loaders(outside):
     expected = true_gain(machine, result, outside_seconds=EPOCHS)
     assert claimed_gain(result) == pytest.approx(expected, rel=0.06)
     assert result.whole_run.gain.low < result.whole_run.gain.ratio < result.whole_run.gain.high
-    assert "33% of the time now" in wording.waiting(result)
+    assert "33% of the time now" in limit.limit_of(result)
     assert "no tuned loader feeds takes 20 s" in wording.parts_of_the_whole_run(result)
 
 
@@ -72,7 +72,9 @@ def test_an_epochs_end_that_only_the_race_saw_counts_too():
 
 def test_hidden_loading_is_called_so_however_long_the_rest_takes():
     result = machine_with(HIDDEN).run(outside={"epoch_ends": (1.0,)})
-    assert "40 s for 20 epochs. Loading is already hidden" in verdict.verdict_of(result).text
+    assert verdict.verdict_of(result).kind == "Already as good as it gets"
+    assert "40 s for 20 epochs." in verdict.verdict_of(result).text
+    assert "The step is the limit, and loading is not." in limit.limit_of(result)
 
 
 def test_a_run_that_another_loader_must_slow_down_is_not_called_faster():

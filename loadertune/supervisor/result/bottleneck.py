@@ -135,9 +135,12 @@ def _stragglers(facts: Facts) -> Finding | None:
             " the next one ahead."
         )
     if facts.straggler_share:
+        advice = "Speed those samples up."
+        if facts.chosen.settings.in_order:
+            advice = "Speed those samples up, or try --out-of-order."
         return LIMITED_BY_STRAGGLERS.finding(
             f"Stragglers are the limit: a few slow batches take {facts.straggler_share:.0%} of the loading"
-            " time, and later ones wait for them. Speed those samples up, or try --out-of-order."
+            f" time, and later ones wait for them. {advice}"
         )
     return None
 

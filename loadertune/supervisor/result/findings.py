@@ -11,6 +11,7 @@ from loadertune.findings.script import GAIN_PROJECTED, LOST_ON_REAL_STEPS
 from loadertune.privacy import scrub
 from loadertune.remedies import used_by, without_speed_ups, wraps
 from loadertune.results import Context, Finding, Machine, Settings
+from loadertune.search.planning.candidates import Candidates
 from loadertune.supervisor import wrapping
 from loadertune.supervisor.decide import Decision, Reason
 from loadertune.supervisor.loader_tuning import LoaderTuning
@@ -74,8 +75,30 @@ def _faults(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
         is_about_data = table.kind_of(finding).is_about_data
         if as_if_fixed and run_seconds and is_about_data and finding.rules_out(as_if_fixed.settings):
             yield replace(finding, speedup_if_fixed=run_seconds / as_if_fixed.projected_seconds)
+        elif finding.bans and table.kind_of(finding).may_be_allowed:
+            yield replace(finding, speedup_if_fixed=_predicted_gain_without(finding, tuning, chosen))
         else:
             yield finding
+
+
+def _predicted_gain_without(lifted: Finding, tuning: LoaderTuning, chosen: Settings) -> float | None:
+    """Returns how many times faster the cost model expects the run to be, if this finding banned nothing."""
+    runner = tuning.runner
+    constraints = runner.constraints
+    if runner.forecast is None:
+        return None
+    others = [finding for finding in constraints.findings if finding is not lifted]
+
+    def only_it_rules_out(settings: Settings) -> bool:
+        if not lifted.rules_out(settings) or any(other.rules_out(settings) for other in others):
+            return False
+        return constraints.is_within_options(settings) and constraints.limit_on(settings) is None
+
+    best = Candidates(runner.forecast, runner.space, only_it_rules_out).leader()
+    if best is None:
+        return None
+    # Speed-ups would help both sides alike, and the candidates have none.
+    return runner.forecast.seconds(without_speed_ups(chosen)) / best.projected_seconds
 
 
 def _slow_starts_and_shutdowns(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:

@@ -105,6 +105,7 @@ class ChangeWatcher:
             # The source alone is too little evidence to overrule the user.
             message += " Yours persist already, so check that line."
             return DATASET_CHANGES.finding(message, level="note")
+        message += " To let them persist, keep that value in a shared tensor."
         level: Level = "problem" if change.is_certain else "note"
         return DATASET_CHANGES.finding(message, bans=[Ban(persistent=True)], level=level)
 

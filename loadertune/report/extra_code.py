@@ -1,0 +1,81 @@
+"""Explains an answer that has code besides its keywords: what the code does, and what it adds to them."""
+
+from loadertune import remedies
+from loadertune.answer.keywords import literal
+from loadertune.report import wording
+from loadertune.results import Result
+from loadertune.units import listed
+
+
+def has_code(result: Result) -> bool:
+    return any(loader.recommendation.settings.remedies for loader in result.loaders)
+
+
+def explanation_of(result: Result) -> str | None:
+    if not has_code(result):
+        return None
+    return wording.joined(_what_it_does(result), _why_it_is_there(result), _without_it(result))
+
+
+def _what_it_does(result: Result) -> str:
+    clauses = []
+    for loader in result.loaders:
+        for remedy in remedies.used_by(loader.recommendation.settings):
+            clauses.append(f"{remedy.does} ({remedy.name})")
+    # A clause may have commas of its own.
+    return f"The extra code {'; and '.join(dict.fromkeys(clauses))}."
+
+
+def _why_it_is_there(result: Result) -> str | None:
+    cured = _cured_codes(result)
+    ratio = gain_over_keywords(result)
+    if cured and ratio is not None and ratio > 1:
+        return f"It cures {listed(cured)}, and is {wording.times(ratio)} faster than safe keywords alone."
+    if cured:
+        return f"It cures {listed(cured)}."
+    if ratio is not None:
+        return f"That is {wording.times(ratio)} faster than keywords alone."
+    return None
+
+
+def _cured_codes(result: Result) -> list[str]:
+    """Returns the codes of the findings that would rule the answer out, if it had no code."""
+    codes = []
+    for loader in result.loaders:
+        without_code = loader.recommendation.settings.but(remedies=())
+        if without_code != loader.recommendation.settings:
+            codes += [finding.code for finding in loader.findings if finding.rules_out(without_code)]
+    return list(dict.fromkeys(codes))
+
+
+def seconds_of(result: Result) -> tuple[float, float] | None:
+    """Returns the run with the answer and with keywords alone. For a script, that is its whole run."""
+    with_code = result.recommendation.projected_seconds
+    without_code = None
+    if result.whole_run is not None:
+        with_code = result.whole_run.projected_seconds
+        without_code = result.whole_run.keywords_only_seconds
+    elif result.keywords_only is not None:
+        without_code = result.keywords_only.projected_seconds
+    if not with_code or not without_code:
+        return None
+    return with_code, without_code
+
+
+def gain_over_keywords(result: Result) -> float | None:
+    seconds = seconds_of(result)
+    if seconds is None:
+        return None
+    with_code, without_code = seconds
+    return without_code / with_code
+
+
+def _without_it(result: Result) -> str:
+    option = "--no-remedies"
+    conflicting = [flag for flag in ("--wrap", "--cache") if flag in result.options]
+    if conflicting:
+        option += f" in place of {listed(conflicting)}"
+    if result.keywords_only is None:
+        return f"For keywords alone, tune with {option}."
+    keywords = [f"{name}={literal(value)}" for name, value in result.keywords_only.kwargs.items()]
+    return f"To do without it, use {', '.join(keywords)}, or tune with {option}."

@@ -1,0 +1,140 @@
+"""Whatever a tuning finds, its screen tells one story that cannot contradict itself."""
+
+import io
+import re
+from collections import Counter
+
+import pytest
+from generated_results import generated, with_variations
+from rich.console import Console
+
+from loadertune.findings import table
+from loadertune.remedies import could_change_the_data
+from loadertune.report.screen import print_result
+
+KEEPING = ("Already as good as it gets", "Limited by loading", "Held back")
+VERDICT = re.compile(rf"\b({'|'.join([*KEEPING, 'Faster', 'Slower but correct', 'Not settled'])}): ")
+DATA = re.compile(r"Data check|Data unverified|The data was checked|The data check found")
+LIMIT = re.compile(r"\b(?:is|are) (?:then )?the limit\b")
+# Advice in one of these forms takes it that the user gave the option.
+BLAMED_OPTION = re.compile(
+    r"(?:without|[Dd]rop|[Rr]aise|in place of) (--[a-z-]+)|(--[a-z-]+) (?:allows|runs)"
+)
+
+
+def screen_of(result):
+    console = Console(file=io.StringIO(), width=10_000)
+    print_result(console, result)
+    return re.sub(" +", " ", console.file.getvalue())
+
+
+def changes_anything(result):
+    return any(loader.recommendation.settings != loader.baseline.settings for loader in result.loaders)
+
+
+def each_part_is_said_once(result, screen):
+    assert len(VERDICT.findall(screen)) == 1
+    assert len(DATA.findall(screen)) == 1
+    was_timed = result.recommendation.projected_seconds is not None
+    assert len(LIMIT.findall(screen)) == int(was_timed)
+
+
+def no_sentence_is_repeated(result, screen):
+    for paragraph, count in Counter(screen.strip().splitlines()).items():
+        assert count == 1 or not paragraph.strip(), paragraph
+
+
+def keeping_the_settings_asks_for_nothing(result, screen):
+    if VERDICT.search(screen)[1] in KEEPING:
+        assert not changes_anything(result)
+    if not changes_anything(result):
+        assert "loadertune exec" not in screen
+        assert "would wait" not in screen
+
+
+def a_change_to_a_script_says_how_to_make_it(result, screen):
+    if result.workload.site is not None and changes_anything(result):
+        assert "loadertune exec" in screen
+
+
+def the_verdict_agrees_with_the_wait(result, screen):
+    shares = re.findall(r"(?:waits for data|would wait) (?:under )?(\d+)%", screen)
+    if not shares:
+        return
+    last_share = int(shares[-1])
+    if "Already as good as it gets" in screen or re.search("The step is (then )?the limit", screen):
+        assert last_share <= 10
+    if "Limited by loading" in screen:
+        assert last_share >= 10
+    assert "wait 0%" not in screen
+
+
+def faster_means_a_shorter_run(result, screen):
+    if VERDICT.search(screen)[1] != "Faster":
+        return
+    before = result.baseline.projected_seconds
+    after = result.recommendation.projected_seconds
+    if result.whole_run is not None:
+        before = result.whole_run.baseline_seconds
+        after = result.whole_run.projected_seconds
+    assert after < before
+
+
+def passed_means_checked(result, screen):
+    if "Data check passed" in screen:
+        checked = [
+            loader for loader in result.loaders if could_change_the_data(loader.recommendation.settings)
+        ]
+        assert checked
+        assert all(loader.data_check == "passed" for loader in checked)
+
+
+def only_given_options_are_blamed(result, screen):
+    for match in BLAMED_OPTION.finditer(screen):
+        assert (match[1] or match[2]) in result.options
+
+
+def code_is_explained_beside_the_keywords(result, screen):
+    has_code = any(loader.recommendation.settings.remedies for loader in result.loaders)
+    assert ("The extra code" in screen) == has_code
+    assert ("--no-remedies" in screen) == has_code
+
+
+def a_ban_says_how_to_lift_it(result, screen):
+    for finding in result.findings:
+        if finding.bans and table.kind_of(finding).may_be_allowed:
+            assert f"--allow {finding.code}" in screen
+
+
+def no_unused_start_method_is_warned_of(result, screen):
+    used = set()
+    for loader in result.loaders:
+        used.add(loader.baseline.settings.multiprocessing_context)
+        used.add(loader.recommendation.settings.multiprocessing_context)
+    if used <= {None, "fork"} and "--contexts" not in result.options:
+        assert "A lambda cannot go to spawn workers" not in screen
+
+
+PROPERTIES = [
+    each_part_is_said_once,
+    no_sentence_is_repeated,
+    keeping_the_settings_asks_for_nothing,
+    a_change_to_a_script_says_how_to_make_it,
+    the_verdict_agrees_with_the_wait,
+    faster_means_a_shorter_run,
+    passed_means_checked,
+    only_given_options_are_blamed,
+    code_is_explained_beside_the_keywords,
+    a_ban_says_how_to_lift_it,
+    no_unused_start_method_is_warned_of,
+]
+MANY_SEEDS = [pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 300)]
+
+
+@pytest.mark.parametrize("seed", [*range(8), *MANY_SEEDS])
+def test_the_screen_tells_one_story(seed):
+    for result in with_variations(generated(seed)):
+        screen = screen_of(result)
+        print(screen)  # pytest shows it with a failure.
+        for holds in PROPERTIES:
+            holds(result, screen)
