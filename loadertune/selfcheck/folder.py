@@ -1,0 +1,66 @@
+"""The temporary project in which the self-check runs its commands."""
+
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from loadertune.report import files
+from loadertune.results import Result
+from loadertune.selfcheck.outcomes import Failed
+
+_LONGEST_COMMAND_SECONDS = 600
+_MOST_WORKERS = "4"
+_EXCEPTION = re.compile(r"^(?:\w+\.)*(\w+(?:Error|Exception))\b", re.MULTILINE)
+_OUR_FRAME = re.compile(r'File ".*[/\\]loadertune[/\\]([\w/\\]+)\.py", line (\d+)')
+
+
+class Folder:
+    def __init__(self, path: Path, echo: Callable[[str], None]) -> None:
+        """`echo` shows the user what a failed command said, which may be too private for the report."""
+        self.path = path
+        self._echo = echo
+        cases = Path(__file__).with_name("cases")
+        shutil.copytree(cases, path / "cases", ignore=shutil.ignore_patterns("__pycache__"))
+
+    def python(self, *arguments: str, expected_status: int = 0) -> subprocess.CompletedProcess[str]:
+        try:
+            done = subprocess.run(
+                [sys.executable, *arguments],
+                cwd=self.path,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_LONGEST_COMMAND_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise Failed(f"it had not ended after {_LONGEST_COMMAND_SECONDS} s") from None
+        if done.returncode != expected_status:
+            self._echo(done.stderr)
+            raise Failed(public_account_of(done.returncode, done.stderr))
+        return done
+
+    def loadertune(self, *arguments: str, expected_status: int = 0) -> subprocess.CompletedProcess[str]:
+        return self.python("-m", "loadertune", *arguments, expected_status=expected_status)
+
+    def tune(self, command: str, *arguments: str, saved_as: str = "result.json") -> Result:
+        """`command` is "tune" or "run"."""
+        self.loadertune(command, "--output", saved_as, "--max-workers", _MOST_WORKERS, *arguments)
+        return files.load(self.path / saved_as)
+
+
+def public_account_of(status: int, stderr: str) -> str:
+    """Returns the exit status, with the last exception's type and our last line in its traceback."""
+    account = f"exit status {status}"
+    exceptions = _EXCEPTION.findall(stderr)
+    if exceptions:
+        account += f", {exceptions[-1]}"
+    frames = _OUR_FRAME.findall(stderr)
+    if frames:
+        path, line = frames[-1]
+        module = re.sub(r"[/\\]", ".", path)
+        account += f", at {module}:{line}"
+    return account

@@ -1,0 +1,95 @@
+"""Runs each remedy's printed code on this machine, and compares its data with a plain loader's.
+
+A tuning tries only the remedies that promise a gain, so most would otherwise never run here. Those that turn
+themselves off on this platform are forced on, because only a real machine can show whether they may be offered.
+"""
+
+import functools
+import sys
+from dataclasses import dataclass
+
+from loadertune import remedies
+from loadertune.answer.snippet import snippet_as_module
+from loadertune.machine.rules import rules_for
+from loadertune.remedies.base import Remedy
+from loadertune.results import Result, Settings, Workload
+from loadertune.selfcheck.folder import Folder
+from loadertune.selfcheck.outcomes import Check, Failed, Outcome, skipped
+
+_WORKERS = 2
+_SNIPPET_FILE = "loader_settings.py"
+_PLATFORM_GATE = "TESTED_PLATFORMS"  # Printed code acts only on the platforms that this constant lists.
+_FALLBACK_WARNING = "tune again"  # Printed code says this when it falls back to plain loading.
+
+
+@dataclass(frozen=True)
+class Example:
+    """A dataset and settings with which one remedy has something to do."""
+
+    target: str
+    workload: Workload
+    settings: Settings
+
+
+def remedy_checks(folder: Folder, tunings: dict[str, Result]) -> list[Check]:
+    """`tunings` has a result for each target by the time that these checks run."""
+    one_of_each_kind: dict[str, Remedy] = {}
+    for remedy in remedies.REMEDIES.values():
+        one_of_each_kind.setdefault(remedy.parameter, remedy)
+
+    checks = []
+    for remedy in one_of_each_kind.values():
+        run = functools.partial(_check_remedy, remedy, folder, tunings)
+        checks.append(Check(f"{remedy.name} keeps the data", run))
+    return checks
+
+
+def _check_remedy(remedy: Remedy, folder: Folder, tunings: dict[str, Result]) -> Outcome:
+    example = example_for(remedy, tunings, sys.platform)
+    if example is not None:
+        return _read_through(_snippet_of(example), example, folder)
+
+    example = example_for(remedy, tunings, "linux")
+    if example is None or _PLATFORM_GATE not in _snippet_of(example):
+        return skipped("it is not offered here for any of the cases")
+    forced_on = f"{_snippet_of(example)}\n{_PLATFORM_GATE} = ({sys.platform!r},)\n"
+    try:
+        seen = _read_through(forced_on, example, folder).seen
+    except Failed as failure:
+        seen = str(failure)
+    return Outcome("noted", f"it is off on this platform. Forced on: {seen}")
+
+
+def example_for(remedy: Remedy, tunings: dict[str, Result], platform: str) -> Example | None:
+    """Returns the first dataset and start method with which the remedy would be usable on that platform."""
+    plain_settings = []
+    for context in rules_for(None, None).searched:
+        plain_settings.append(Settings(_WORKERS, context, persistent_workers=True))
+    plain_settings.append(Settings())
+
+    for target, result in tunings.items():
+        for settings in plain_settings:
+            if remedies.usable(remedy.name, settings, result.workload, platform):
+                return Example(target, result.workload, settings.adding(remedy.name))
+    return None
+
+
+def _snippet_of(example: Example) -> str:
+    return snippet_as_module(example.settings, example.workload)
+
+
+def _read_through(snippet: str, example: Example, folder: Folder) -> Outcome:
+    snippet_file = folder.path / _SNIPPET_FILE
+    snippet_file.write_text(snippet, encoding="utf-8")
+    try:
+        # Snippets follow each other within a second, so a compiled copy of the last could pass for this one.
+        done = folder.python("-B", "-m", "cases.read_through", example.target)
+    finally:
+        snippet_file.unlink()
+
+    how = f"{example.target.partition(':')[2]} with {example.settings}"
+    if done.stdout.strip() != "True":
+        return Outcome("FAILED", f"other data, from {how}")
+    if _FALLBACK_WARNING in done.stderr.lower():
+        return Outcome("FAILED", f"it fell back to plain loading, for {how}")
+    return Outcome("passed", f"the same data, from {how}")
