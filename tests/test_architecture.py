@@ -50,7 +50,7 @@ LAYERS = {
     },
     "answer.exec": {"answer", "frameworks", "remedies", "script.inside", "trial", "torch"},
     "handoff": {"remedies", "report", "supervisor.processes", "trial", "torch"},
-    "selfcheck": {"report", "script.files", "torch"},
+    "selfcheck": {"answer", "checks.judging", "remedies", "report", "script.files", "torch"},
     "checkup": {
         *("checks.judging", "script", "script.inside", "search", "trial", "torch"),
         *("supervisor", "supervisor.processes", "supervisor.processes.ranks"),

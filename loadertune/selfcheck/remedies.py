@@ -1,10 +1,11 @@
 """Runs each remedy's printed code on this machine, and compares its data with a plain loader's.
 
 A tuning tries only the remedies that promise a gain, so most would otherwise never run here. Those that turn
-themselves off on this platform are forced on, because only a real machine can show whether they may be offered.
+themselves off on this platform are forced on, because only a real machine can show that they work there.
 """
 
 import functools
+import re
 import sys
 from dataclasses import dataclass
 
@@ -19,7 +20,8 @@ from loadertune.selfcheck.outcomes import Check, Failed, Outcome, skipped
 _WORKERS = 2
 _SNIPPET_FILE = "loader_settings.py"
 _PLATFORM_GATE = "TESTED_PLATFORMS"  # Printed code acts only on the platforms that this constant lists.
-_FALLBACK_WARNING = "tune again"  # Printed code says this when it falls back to plain loading.
+# Printed code warns in these words when it falls back to plain loading.
+_FALLBACK_WARNING = re.compile("tune again|cache is off", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,6 @@ def _read_through(snippet: str, example: Example, folder: Folder) -> Outcome:
     how = f"{example.target.partition(':')[2]} with {example.settings}"
     if done.stdout.strip() != "True":
         return Outcome("FAILED", f"other data, from {how}")
-    if _FALLBACK_WARNING in done.stderr.lower():
+    if _FALLBACK_WARNING.search(done.stderr):
         return Outcome("FAILED", f"it fell back to plain loading, for {how}")
     return Outcome("passed", f"the same data, from {how}")

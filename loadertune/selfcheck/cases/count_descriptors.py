@@ -1,37 +1,39 @@
-"""Prints how many descriptors a live worker costs this process, and how many each one leaves behind."""
+"""Prints how many descriptors an epoch's workers cost this process, and how many they leave behind.
+
+Its arguments are the count of workers and the count of batches.
+"""
 
 import gc
+import sys
 
 import psutil
 from torch.utils.data import DataLoader
 
 from .samples import Slow
 
-WORKERS = 2
 
-
-def count_during_an_epoch() -> int:
+def count_during_an_epoch(workers: int, batches: int) -> int:
     """Returns the most descriptors that were open between two batches."""
-    loader = DataLoader(Slow(8, 0.0), num_workers=WORKERS)
     most = 0
-    for batch in loader:
-        del batch
-        most = max(most, psutil.Process().num_fds())
+    for _batch in DataLoader(Slow(batches), num_workers=workers):
+        most = max(most, count_now())
     return most
 
 
-def count_at_rest() -> int:
+def count_now() -> int:
     gc.collect()
+    if sys.platform == "win32":
+        return psutil.Process().num_handles()
     return psutil.Process().num_fds()
 
 
-def main() -> None:
-    count_during_an_epoch()  # The first workers also start helper processes, which last.
-    before = count_at_rest()
-    during = count_during_an_epoch()
-    after = count_at_rest()
-    print((during - before) / WORKERS, (after - before) / WORKERS)
+def main(workers: int, batches: int) -> None:
+    count_during_an_epoch(1, 1)  # The first worker also starts helper processes, which last.
+    before = count_now()
+    during = count_during_an_epoch(workers, batches)
+    after = count_now()
+    print(during - before, after - before)
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]), int(sys.argv[2]))

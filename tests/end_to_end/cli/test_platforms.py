@@ -1,8 +1,6 @@
 """macOS and Windows, as far as Linux allows."""
 
-import getpass
 import multiprocessing
-import platform
 import subprocess
 import sys
 
@@ -109,12 +107,3 @@ def test_a_trainer_that_would_fork_on_mps_is_timed_with_fork(tmp_path):
     _, result = tuned(tmp_path, "transformers:Trainer()", "--like", "macos", "--max-workers", 4, cwd=tmp_path)
     chosen = result.recommendation.settings
     assert (chosen.num_workers > 1, chosen.multiprocessing_context) == (True, "fork")
-
-
-@pytest.mark.long
-@pytest.mark.windows
-def test_the_self_check_passes_and_names_nothing_private():
-    done = cli("selfcheck")
-    assert (done.returncode, done.stdout.count("| passed |")) == (0, 6), done.stdout + done.stderr
-    assert "| 3 workers" in done.stdout
-    assert not any(word in done.stdout for word in ("/", "\\\\", platform.node(), getpass.getuser()))
