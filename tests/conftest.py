@@ -1,6 +1,8 @@
 import contextlib
+import os
 import signal
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -38,6 +40,24 @@ def pytest_runtest_call(item):
 
 # The same holds for its fixtures, whatever their scope.
 pytest_runtest_setup = pytest_runtest_call
+
+
+@pytest.fixture(scope="session", autouse=True)
+def state_folder_of_shared_fixtures(tmp_path_factory):
+    """Keeps the tunings of fixtures that outlive a test out of the developer's own state folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOADERTUNE_STATE", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def state_folder(state_folder_of_shared_fixtures):
+    """Gives each test a state folder of its own, which does not exist until a tuning is saved."""
+    parent = Path(os.environ["LOADERTUNE_STATE"])
+    folder = parent / uuid.uuid4().hex
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOADERTUNE_STATE", str(folder))
+        yield folder
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The temporary project in which the self-check runs its commands."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -26,10 +27,13 @@ class Folder:
         shutil.copytree(cases, path / "cases", ignore=shutil.ignore_patterns("__pycache__"))
 
     def python(self, *arguments: str, expected_status: int = 0) -> subprocess.CompletedProcess[str]:
+        # These tunings are not the user's, and must not push theirs out of the state folder.
+        environment = {**os.environ, "LOADERTUNE_STATE": str(self.path / "state")}
         try:
             done = subprocess.run(
                 [sys.executable, *arguments],
                 cwd=self.path,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
