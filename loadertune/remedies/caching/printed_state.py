@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
 from loadertune.remedies.caching.printed_files import PATH_FUNCTIONS
 from loadertune.remedies.caching.printed_versions import settled_version_of
 from loadertune.remedies.printed_guard import is_yours
@@ -45,7 +46,11 @@ def generator_states() -> bytes:
     # A worker that is a thread has generators of its own.
     own = getattr(torch.utils.data.get_worker_info(), "rng", None)
     if own is not None:
-        states.append(StateHasher({}).digest_of(own))
+        try:
+            states.append(StateHasher({}).digest_of(own))
+        except Exception:
+            warn_of_a_change_to("The `rng` of torch's workers")
+            states.append(os.urandom(16))  # This counts as a draw.
     return pickle.dumps(states)
 
 
@@ -323,6 +328,8 @@ class StateHasher(pickle.Pickler):
 
     def _parts(self, thing: Any) -> Any:
         kind: Any = type(thing)
+        if kind is torch.Generator:  # An old torch cannot pickle one.
+            return [thing.get_state()]
         if isinstance(thing, weakref.ref):
             return [thing()]
         if isinstance(thing, types.MappingProxyType):

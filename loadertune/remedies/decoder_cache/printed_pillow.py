@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageFile
 
 from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
@@ -131,7 +132,8 @@ def restore_image(image: Any, payload: Any) -> Any:
     """Leaves the image as loading would have left it."""
     mode, size, pixels, changes, closes = unpack(payload)
     file = image.fp
-    image.im = Image.frombytes(mode, size, pixels).im
+    values: Any = np.frombuffer(pixels, np.uint8)  # Pillow 9 takes no view.
+    image.im = Image.frombytes(mode, size, values).im
     image.tile = []
     image.info.update(changes.pop("info"))
     if image.format == "TIFF":
