@@ -162,7 +162,9 @@ def busy_cpus(allowed: float) -> float:
 def _watch_the_cpus(allowed: float) -> float:
     cores, us = processes.allowed_cores(), psutil.Process()
     pids = [process.pid for process in (us, *us.children(recursive=True))]
-    own, idle, began = processes.cpu_seconds_of(pids), _idle_seconds(cores), time.monotonic()
+    own = processes.cpu_seconds_of(pids)
+    idle = _idle_seconds(cores)
+    began = time.monotonic()
     time.sleep(_LOOK_SECONDS)
     free = sum(_idle_seconds(cores)) - sum(idle)
     seconds = time.monotonic() - began

@@ -100,6 +100,11 @@ def share_by_file_system() -> None:
     call_in_spawned_children(strategies.set_sharing_strategy, "file_system")
 
 
+def shares_by_file_system() -> bool:
+    strategies = importlib.import_module("torch.multiprocessing")
+    return bool(strategies.get_sharing_strategy() == "file_system")
+
+
 def spawn_by_default() -> None:
     """Makes spawn the default. Unlike `set_start_method`, it lets the user's code choose another."""
     contexts: Any = multiprocessing.context

@@ -58,7 +58,7 @@ def answer_requests(channel: Channel, build: Callable[[], BuiltLoader]) -> None:
 def describe(built: BuiltLoader) -> Built:
     accelerator = built.accelerator
     return Built(
-        built.workload.but(shares_by_file_system=_shares_by_file_system()),
+        built.workload.but(shares_by_file_system=internals.shares_by_file_system()),
         torch=str(torch.__version__),
         device=str(accelerator.device) if accelerator else None,
         can_pin=accelerator.can_pin if accelerator else False,
@@ -67,10 +67,6 @@ def describe(built: BuiltLoader) -> Built:
         code_digest=built.code_digest,
         descriptor_limit=descriptors.limit(),
     )
-
-
-def _shares_by_file_system() -> bool:
-    return bool(torch.multiprocessing.get_sharing_strategy() == "file_system")  # type: ignore[no-untyped-call]
 
 
 class _Server:
@@ -87,7 +83,7 @@ class _Server:
         if self._kept.loader is not None and not reuses_workers:
             self._kept.release()
             internals.stop_forkserver()
-        if self._kept.loader is None and _shares_by_file_system():
+        if self._kept.loader is None and internals.shares_by_file_system():
             self._lost_descriptors.make_up_for_them()
         if isinstance(request, Profile | Inspect):
             return self._watch(request)

@@ -13,6 +13,7 @@ from loadertune.script.inside.loaders import SeenLoader, length_of
 from loadertune.script.inside.rehearsal.forecast import Forecast, Rehearsal
 from loadertune.script.inside.rehearsal.stand_ins import Reads
 from loadertune.target import Script
+from loadertune.trial import internals
 from loadertune.trial.timing.step import SimulatedStep
 from loadertune.units import listed
 
@@ -346,6 +347,8 @@ class Observations:
         if not gaps or not training_gaps:
             return True
         loader = used.loader()
+        if loader is not None and loader.num_workers > 0 and internals.shares_by_file_system():
+            return True  # However quick its workers are, they take open files that training may need.
         workers = 1 if loader is None else max(1, loader.num_workers)
         batches = batches or used.length or length_of(loader) or ASSUMED_BATCHES
         longest_wait = max(gap.waited for gap in gaps)
