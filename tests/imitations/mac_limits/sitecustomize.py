@@ -63,6 +63,15 @@ class _System(types.ModuleType):
         return "darwin"
 
 
+def _runs_for_psutil(frame):
+    """psutil needs the real /proc, also where it reaches that through loadertune's guard on `open`."""
+    while frame:
+        if frame.f_globals.get("__name__", "").startswith("psutil"):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def _hide_linux_folders(event, arguments):
     if event not in ("open", "os.listdir", "os.scandir") or not isinstance(arguments[0], str | os.PathLike):
         return
@@ -70,6 +79,8 @@ def _hide_linux_folders(event, arguments):
     if not f"{path}/".startswith(_LINUX_FOLDERS):
         return
     caller = sys._getframe(1)
+    if _runs_for_psutil(caller):
+        return
     while caller and _is_standard(caller):
         caller = caller.f_back
     if caller and not _is_installed(caller):
