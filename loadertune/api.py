@@ -15,6 +15,7 @@ from loadertune import results
 from loadertune.answer.pasting import module_name, pasting
 from loadertune.answer.snippet import snippet_as_module
 from loadertune.errors import LoadertuneError
+from loadertune.history import store
 from loadertune.options import CHECK_OPTIONS, OPTIONS, parse_options
 from loadertune.report import checkup, files, page, verdict
 from loadertune.report.progress import Progress
@@ -123,6 +124,10 @@ def tune(
     files.check_outputs({"--output": output, "--study": study})
     with Progress(stderr_console() if progress or verbose else None, verbose) as listener:
         result = tune_here(options, listener, listener.echo)
+        try:
+            store.save(result, options)
+        except store.CannotSave as error:
+            listener.warn(str(error))
     if output is not None:
         files.save(result, Path(output))
     return Result(**vars(result))

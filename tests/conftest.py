@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from process_starts import recording_starts
+from saved_tunings import write_project
 
 from loadertune.script.launcher import ScriptLauncher
 from loadertune.target import Script
@@ -73,3 +74,11 @@ def isolation(tmp_path):
     with contextlib.closing(ScriptLauncher(Script(str(tmp_path / "train.py")), None)) as launcher:
         if not launcher.files.protection.plan.isolated:
             pytest.skip(launcher.files.protection.why_no_overlay)
+
+
+@pytest.fixture
+def project_folder(tmp_path, monkeypatch):
+    """Make the current folder a project that has train.py, evaluate.py and data.py."""
+    folder = write_project(tmp_path / "project")
+    monkeypatch.chdir(folder)
+    return folder

@@ -55,8 +55,10 @@ LAYERS = {
         *("checks.judging", "script", "script.inside", "search", "trial", "torch"),
         *("supervisor", "supervisor.processes", "supervisor.processes.ranks"),
     },
-    "api": {"answer", "checkup", "report", "supervisor", "trial"},
+    "history": {"report"},
+    "api": {"answer", "checkup", "history", "report", "supervisor", "trial"},
     "cli": {
+        "history",
         *("answer", "answer.apply", "answer.exec", "checkup", "handoff", "report", "script", "selfcheck"),
         *("script.files", "supervisor", "supervisor.processes", "supervisor.processes.ranks"),
     },

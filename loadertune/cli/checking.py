@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from loadertune.cli import flags, scripts
-from loadertune.cli.results import print_check
+from loadertune.cli.printing import print_check
 from loadertune.debug import log_to_stderr
 from loadertune.errors import LoadertuneError, Unsupported
 from loadertune.options import CHECK_OPTIONS, RUN, SEARCH, Options, flag_of, parse_options

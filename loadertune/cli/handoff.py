@@ -9,7 +9,7 @@ import typer
 
 from loadertune.cli import flags
 from loadertune.cli.flags import option
-from loadertune.cli.results import print_text
+from loadertune.cli.printing import print_text
 from loadertune.errors import LoadertuneError
 from loadertune.handoff import session
 from loadertune.handoff.model import HandoffOptions, Shape

@@ -1,27 +1,40 @@
-"""`show` and `compare`."""
+"""The commands `show` and `compare`, which read saved results and measure nothing."""
 
-import sys
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
 from loadertune.answer.names import file_name_for
-from loadertune.answer.snippet import is_long, workloads_of
-from loadertune.cli import flags
+from loadertune.cli import flags, printing, saved
 from loadertune.errors import LoadertuneError
 from loadertune.handoff.model import HANDOFF_SCHEMA, Handoff
 from loadertune.handoff.table import text_of
-from loadertune.report import checkup, comparison, files, layout, page, screen, terminal
+from loadertune.report import comparison, files, layout, page, screen, terminal
 from loadertune.report.markdown import render as as_markdown
 from loadertune.results import Result
 from loadertune.results.checkup import CHECK_SCHEMA, CheckResult
 
-ResultFile = Annotated[Path, flags.argument("RESULT.json", "A file saved by --output.")]
 
-
-def show(result_file: ResultFile, html: flags.Html = None, details: flags.Details = False) -> None:
+def show(
+    name: Annotated[
+        str | None,
+        flags.argument(
+            "[SCRIPT | TARGET | RESULT.json]",
+            "What you have tuned, or a file that --output saved. The default is this folder's latest tuning.",
+        ),
+    ] = None,
+    html: flags.Html = None,
+    details: flags.Details = False,
+) -> None:
     """Print a saved result again, or draw it."""
+    if name is not None and saved.is_a_result_file(name):
+        result_file = Path(name)
+        file_for_next_steps: str | None = str(result_file)
+    else:
+        tuning = saved.for_show(name)
+        result_file = tuning.path
+        file_for_next_steps = saved.file_for_next_steps(tuning)
     flags.check_outputs({"--html": html}, result_file)
+
     document = files.read_json(result_file)
     command = files.other_command_of(document)
     if command and html:
@@ -29,65 +42,64 @@ def show(result_file: ResultFile, html: flags.Html = None, details: flags.Detail
             f"--html draws tunings, and {result_file} is from `loadertune {command}`. Drop it."
         )
     if command == "handoff":
-        print_text(text_of(files.decoded(Handoff, HANDOFF_SCHEMA, document, result_file)))
+        handoff = files.decoded(Handoff, HANDOFF_SCHEMA, document, result_file)
+        printing.print_text(text_of(handoff))
         return
     if command == "check":
-        print_check(files.decoded(CheckResult, CHECK_SCHEMA, document, result_file), details)
+        check = files.decoded(CheckResult, CHECK_SCHEMA, document, result_file)
+        printing.print_check(check, details)
         return
+
     result = files.load(result_file, document)
     try:
-        print_result(result, details, result_file)
+        printing.print_result(result, details, file_for_next_steps)
+        printing.print_answer(result)
     finally:
+        # The page is written even if standard output is a closed pipe.
         if html:
-            files.write_atomically(html, page.of_result(result, str(result_file)))
+            files.write_atomically(html, page.of_result(result, file_for_next_steps))
 
 
 def compare(
-    result_files: Annotated[list[Path], flags.argument("A.json B.json ...", "Files saved by --output.")],
+    names: Annotated[
+        list[str] | None,
+        flags.argument(
+            "[A.json B.json ... | SCRIPT | TARGET]",
+            "Files that --output saved. Without them, the latest tuning is set beside its --like macos twin.",
+        ),
+    ] = None,
     markdown: Annotated[
         bool, flags.option("--markdown", "Print Markdown for a bug report, snippet included.", flags.OUTPUT)
     ] = False,
     html: flags.Html = None,
 ) -> None:
-    """Put machines side by side, and print one snippet for all."""
-    flags.check_outputs({"--html": html}, *result_files)
-    compared = comparison.compare([(path, files.load(path)) for path in result_files])
+    """Put machines side by side, and print one snippet that suits them all."""
+    compared = comparison.compare(_results_to_compare(names or [], html))
     try:
         if markdown:
-            print_text(as_markdown(layout.comparison_for_a_bug_report(compared)))
+            printing.print_text(as_markdown(layout.comparison_for_a_bug_report(compared)))
         else:
             screen.print_comparison(terminal.stderr_console(), compared)
-            _print_snippet(compared.snippet, file_name_for(result.workload for result in compared.results))
+            workloads = [result.workload for result in compared.results]
+            printing.print_snippet(compared.snippet, file_name_for(workloads))
     finally:
+        # The page is written even if standard output is a closed pipe.
         if html:
             files.write_atomically(html, page.of_comparison(compared))
 
 
-def print_result(result: Result, details: bool, saved: Path | None) -> None:
-    screen.print_result(terminal.stderr_console(), result, details, str(saved) if saved else None)
-    _print_snippet(result.recommendation.snippet, file_name_for(workloads_of(result)))
+def _results_to_compare(names: list[str], html: Path | None) -> list[tuple[Path, Result]]:
+    """Load the files that the user has named, or else a saved tuning and its twin.
 
+    Each result comes with a path, whose stem is the title of its column.
+    """
+    if not names:
+        titled_files = saved.for_compare(None)
+    elif len(names) == 1 and not saved.is_a_result_file(names[0]):
+        titled_files = saved.for_compare(names[0])
+    else:
+        titled_files = [(name, Path(name)) for name in names]
 
-def print_check(result: CheckResult, details: bool) -> None:
-    """A check has no snippet, so its report is the answer, and goes to standard output."""
-    terminal.print_blocks(terminal.stdout_console(), checkup.screen(result, details))
-
-
-def _print_snippet(snippet: str, file_name: str) -> None:
-    """A long one would scroll the verdict off a terminal, which gets its last part and a file."""
-    if not is_long(snippet):
-        print(snippet, end="", flush=True)
-        return
-    console, lines = terminal.stderr_console(), snippet.count("\n")
-    terminal.say(console, f"The answer has {lines} lines. Save it as {file_name}, and import from it.")
-    if sys.stdout.isatty():
-        path = Path(tempfile.mkdtemp(prefix="loadertune-"), file_name)
-        path.write_text(snippet, encoding="utf-8")
-        console.print(terminal.plain(f"It is in {path}, and ends:\n"), soft_wrap=True)
-        snippet = snippet[max(0, snippet.find("# Use as")) :]
-    print(snippet, end="", flush=True)
-
-
-def print_text(text: str) -> None:
-    sys.stdout.buffer.write(text.encode())  # UTF-8 whatever the console's code page
-    sys.stdout.buffer.flush()
+    paths = [path for _, path in titled_files]
+    flags.check_outputs({"--html": html}, *paths)
+    return [(Path(title), files.load(path)) for title, path in titled_files]

@@ -2,7 +2,7 @@
 
 import typer
 
-from loadertune.cli.results import print_text
+from loadertune.cli.printing import print_text
 from loadertune.report import terminal
 from loadertune.selfcheck.report import self_check
 

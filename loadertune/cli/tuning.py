@@ -1,26 +1,22 @@
-"""`tune` and `run`."""
+"""The commands `tune`, which tunes a dataset, and `run`, which tunes a training script."""
 
-import contextlib
-import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from loadertune.cli import flags, scripts
-from loadertune.cli.results import print_result
+from loadertune.cli.delivering import deliver
 from loadertune.debug import log_to_stderr
 from loadertune.errors import LoadertuneError
-from loadertune.findings.ranks import RANK_LOST
 from loadertune.machine.rules import torchrun_ranks
 from loadertune.options import OPTIONS, RUN, Options, parse_options
-from loadertune.report import files, page, terminal
+from loadertune.report import terminal
 from loadertune.report.progress import Progress
 from loadertune.results import Result
 
-_SCRIPT_OPTIONS = [name for name in OPTIONS if name not in ("batch_size", "collate_fn", "shuffle", "ranks")]
+# A script decides these itself, so `run` does not take them.
+_ONLY_FOR_A_TARGET = ("batch_size", "collate_fn", "shuffle", "ranks")
+_SCRIPT_OPTIONS = [name for name in OPTIONS if name not in _ONLY_FOR_A_TARGET]
 
 
 @flags.taking_options(OPTIONS)
@@ -29,8 +25,8 @@ def tune(
         str,
         flags.argument(
             "TARGET",
-            "module:name or file.py:name of a Dataset, a DataLoader, or what returns one. It may be called:"
-            " \"data:Photos('train', size=224)\"",
+            "A Dataset, a DataLoader, or a function that returns one, as module:name or file.py:name. It may"
+            " have arguments: \"data:Photos('train', size=224)\"",
         ),
     ],
     *,
@@ -46,26 +42,31 @@ def tune(
         log_to_stderr()
     options = parse_options(target, **given)
     outputs = {"--output": output, "--html": html, "--study": options.study}
-    launched = flags.launched_ranks()
-    if launched and "ranks" in given:
+    launched_ranks = flags.launched_ranks()
+    if launched_ranks and "ranks" in given:
         raise LoadertuneError("Under torchrun, drop --ranks: its --nproc-per-node sets them.")
-    if launched and launched > 1:
-        result = _tune_as_a_rank(replace(options, ranks=launched), outputs, verbose)
+
+    if launched_ranks and launched_ranks > 1:
+        options = replace(options, ranks=launched_ranks)
+        result = _tune_as_a_rank(options, outputs, verbose)
     else:
         flags.check_outputs(outputs)
         result = _tune_here(options, verbose)
-    if result:
-        _deliver(result, output, html, details)
+    if result is not None:
+        deliver(result, options, output, html, details)
 
 
 @flags.taking_options(
-    _SCRIPT_OPTIONS, step_time="Assume this step, and run none.", epochs="If not the script's own."
+    _SCRIPT_OPTIONS,
+    step_time="Assume a step this long, and run none of the script's.",
+    epochs="The length of your run, if it is not the script's own.",
 )
 def run(
     command: Annotated[list[str], flags.argument("SCRIPT [ARGS]", "What you would give to python.")],
     module: scripts.IsModule = False,
     loader: Annotated[
-        str | None, flags.option("--loader", "Which to tune, if not the training one.", RUN, "N|FILE:LINE")
+        str | None,
+        flags.option("--loader", "The loader to tune, if not the training one.", RUN, "N|FILE:LINE"),
     ] = None,
     deadline: scripts.Deadline = None,
     no_isolation: scripts.NoIsolation = False,
@@ -77,18 +78,24 @@ def run(
     verbose: flags.Verbose = False,
     debug: flags.Debug = False,
 ) -> None:
-    """Tune the loader that a training script builds. Our options go first."""
+    """Tune the loaders that a training script builds. Put loadertune's options before the script."""
     if debug:
         log_to_stderr()
     script = scripts.script_of("run", command, module, loader, deadline, no_isolation, given)
-    options = replace(parse_options(script, **given), ranks=flags.launched_ranks() or 1)
+    options = parse_options(script, **given)
+    options = replace(options, ranks=flags.launched_ranks() or 1)
     flags.check_outputs({"--output": output, "--html": html, "--study": options.study}, Path(script.name))
-    if result := _run_script(options, verbose):
-        _deliver(result, output, html, details)
+
+    result = _run_script(options, verbose)
+    if result is not None:
+        deliver(result, options, output, html, details)
 
 
-# These import late, so that --help needs neither Optuna nor torch.
+# The functions below import late, so that --help needs neither Optuna nor torch.
+
+
 def _tune_here(options: Options, verbose: bool) -> Result:
+    """Tune a TARGET when no launcher such as torchrun has started this process."""
     from loadertune.supervisor.start import tune_here
 
     with Progress(terminal.stderr_console(), verbose) as listener:
@@ -96,6 +103,7 @@ def _tune_here(options: Options, verbose: bool) -> Result:
 
 
 def _run_script(options: Options, verbose: bool) -> Result | None:
+    """Tune a script. Under torchrun, only rank 0 shows progress and gets the result; the others get None."""
     from loadertune.script import command
 
     group = None
@@ -103,12 +111,15 @@ def _run_script(options: Options, verbose: bool) -> Result | None:
         from loadertune.supervisor.processes.ranks.group import Group
 
         group = Group()
-    is_silent = group is not None and group.rank > 0
-    with Progress(None if is_silent else terminal.stderr_console(), verbose) as listener:
+    console = None
+    if group is None or group.rank == 0:
+        console = terminal.stderr_console()
+    with Progress(console, verbose) as listener:
         return command.run(options, listener, listener.echo, group)
 
 
 def _tune_as_a_rank(options: Options, outputs: dict[str, Path | None], verbose: bool) -> Result | None:
+    """Tune a TARGET as one of torchrun's ranks. Rank 0 leads and gets the result; the others get None."""
     from loadertune.supervisor.environment import Environment
     from loadertune.supervisor.job import Job
     from loadertune.supervisor.processes.launcher import LocalLauncher
@@ -122,18 +133,3 @@ def _tune_as_a_rank(options: Options, outputs: dict[str, Path | None], verbose: 
         flags.check_outputs(outputs)
         with listener:
             return Job.run(options, listener, Environment(launcher))
-
-
-def _deliver(result: Result, output: Path | None, html: Path | None, details: bool) -> None:
-    if output is None and result.workload.site and sys.stderr.isatty():  # `exec` and `apply` need a file
-        output = Path(tempfile.mkdtemp(prefix="loadertune-"), "result.json")
-    with contextlib.ExitStack() as afterwards:  # neither a closed pipe nor a full disk may cost another copy
-        if html:
-            afterwards.callback(
-                lambda: files.write_atomically(html, page.of_result(result, str(output or "RESULT.json")))
-            )
-        if output:
-            afterwards.callback(files.save, result, output)
-        print_result(result, details, output)
-    if result.interrupted:
-        raise typer.Exit(1 if RANK_LOST.first_in(result.findings) else flags.INTERRUPTED)

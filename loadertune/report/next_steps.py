@@ -37,6 +37,8 @@ def commands(result: Result, saved: str | None) -> list[tuple[str, str]]:
     site = result.workload.site
     if site is None or not changes_anything(result):
         return []
+    if result.machine.rules_of != result.machine.platform:
+        return []  # With --like, the answer is for another platform, so it should not be used on this one.
     named_file = [saved] if saved else []
     steps = [("Train with it", _exec_command(result.workload.target, named_file))]
     flags_are_enough = result.shortcut and not beyond_the_flags(result) and is_safe_as_it_is(result)
