@@ -1,12 +1,12 @@
-"""Hashes some classes and functions, and all that they use, one definition at a time and from source alone.
+"""Hashes classes and functions, and all that they use, one definition at a time and from source alone.
 
 A result records these hashes for the code that read its samples. `exec` and `apply` can then tell an edit to
-that code from an edit to the model beside it. digest.py does a like job for a study, whose timings depend on
-more: it needs the live objects, and it counts every constant and each library's version.
+that code from an edit to the model beside it. digest.py does a similar job for a study. A study's timings
+depend on more, so that hash needs the live objects, and counts every constant and each library's version.
 
-Here, what a command line could set as well does not count. A function's body is hashed exactly. But in a
-constructor, a default or a constant's statement, numbers and texts are left out, since a data path, a seed or
-a learning rate is written there. The hashes are the same on every Python.
+Here, a value that a command line could just as well set does not count. A function's body is hashed exactly.
+But numbers and strings are left out of a constructor, a default and a constant's statement, since a data
+path, a seed or a learning rate is written there. The hashes are the same on every version of Python.
 """
 
 import ast
@@ -33,7 +33,7 @@ class Definitions:
         self._seen: set[Global | ast.AST] = set()
 
     def add(self, definition: Definable) -> None:
-        """Adds a class or a function that lies anywhere in one of the program's files."""
+        """Records a class or a function from one of the program's files, and each definition it uses."""
         file = self._program.file_of(definition)
         scope = self._program.scopes_around(definition)[0]
         if isinstance(scope, ast.Module) and not isinstance(definition, ast.Lambda):
@@ -52,6 +52,7 @@ class Definitions:
                     self.add(sibling)
 
     def _add_global(self, variable: Global) -> None:
+        """Records the statements that bind a global, and follows what they use or import."""
         if variable in self._seen:
             return
         self._seen.add(variable)
@@ -67,11 +68,13 @@ class Definitions:
                 self._add_what_it_uses(statement)
 
     def _add_what_it_uses(self, definition: ast.AST) -> None:
+        """Records the definition behind each name that this code reads, except in annotations."""
         for node in _without_annotations(definition):
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
                 self._add_name(node)
 
     def _add_name(self, node: ast.Name) -> None:
+        """Records the global, the inner definition or the import that one use of a name refers to."""
         program = self._program
         statements = _local_bindings(node, program)
         if statements is None:
@@ -85,7 +88,11 @@ class Definitions:
                 self._add_imported(program.imported_as(node.id, statement), node)
 
     def _add_imported(self, imported: Global | None, node: ast.Name) -> None:
-        """Of a module, only the member counts that the attributes after its name lead to."""
+        """Records what an imported name refers to, if that is in the user's files.
+
+        If the name is a module, as in `helpers.images.resize`, only the member that the attributes lead to is
+        recorded.
+        """
         if imported is None:
             return
         for outer in self._program.around(node):
@@ -97,15 +104,18 @@ class Definitions:
 
 
 def nodes_named(program: Program, file: str, name: str) -> list[ast.AST]:
-    """Returns what a file has now under a name that `Definitions` recorded."""
+    """Returns the nodes that now define `name` in a file, where `name` is as `Definitions` recorded it."""
     if not name.startswith(_INNER):
         return list(program.bindings_of(Global(file, name)))
-    nodes = program.definitions_in(file)
-    return [node for node in nodes if isinstance(node, Definable) and _INNER + _name_of(node) == name]
+    inner_definitions: list[ast.AST] = []
+    for node in program.definitions_in(file):
+        if isinstance(node, Definable) and _INNER + _name_of(node) == name:
+            inner_definitions.append(node)
+    return inner_definitions
 
 
 def is_unchanged(program: Program, file: str, name: str, digest: str) -> bool:
-    """Returns True if a file still has a definition that `Definitions` recorded."""
+    """Returns True if the file still defines `name` with the hash that `Definitions` recorded."""
     nodes = nodes_named(program, file, name)
     if name.startswith(_INNER):
         return any(hash_of(words_of(node)) == digest for node in nodes)
@@ -113,17 +123,23 @@ def is_unchanged(program: Program, file: str, name: str, digest: str) -> bool:
 
 
 def shown(name: str) -> str:
-    """Returns a recorded name as the source has it."""
+    """Returns a recorded name as it is spelled in the source, without the mark of an inner definition."""
     return name.removeprefix(_INNER)
 
 
 def hash_of(words: Iterable[str]) -> str:
+    """Returns a short hexadecimal hash of a sequence of tokens."""
     text = " ".join(words)
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:_DIGITS]
+    encoded = text.encode(errors="backslashreplace")
+    return hashlib.sha256(encoded).hexdigest()[:_DIGITS]
 
 
 def words_of(node: ast.AST) -> Iterator[str]:
-    """Spells out a definition. Whatever is no function's body is spelled loosely."""
+    """Yields the tokens by which a definition is hashed.
+
+    A function's body is given exactly, unless it is a constructor. Everything else is given without its
+    numbers and strings.
+    """
     if isinstance(node, ast.ClassDef):
         yield node.name
         for part in (*node.decorator_list, *node.bases, *node.body):
@@ -142,13 +158,20 @@ def words_of(node: ast.AST) -> Iterator[str]:
 
 
 def loose_words_of(node: ast.AST) -> list[str]:
-    """Spells out code without its numbers and texts. What holds nothing else is left out altogether."""
+    """Returns the tokens of some code without its numbers and strings, so that editing those keeps the hash.
+
+    A statement or an argument that holds only numbers and strings is left out altogether.
+    """
     if isinstance(node, ast.Constant):
-        return [repr(node.value)] if isinstance(node.value, bool | None) else []
+        if isinstance(node.value, bool | None):
+            return [repr(node.value)]
+        return []
     if isinstance(node, ast.Name):
         return [node.id]
-    if isinstance(node, ast.Assign | ast.AnnAssign) and not (node.value and loose_words_of(node.value)):
-        return []
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        assigns_more_than_literals = node.value is not None and bool(loose_words_of(node.value))
+        if not assigns_more_than_literals:
+            return []
     if isinstance(node, Import):
         return [ast.unparse(node)]
     words = []
@@ -164,7 +187,7 @@ def loose_words_of(node: ast.AST) -> list[str]:
 
 
 def import_of(name: str, statement: Import) -> str:
-    """Spells out the part of an import that binds this name."""
+    """Returns "module:original_name" for the part of an import statement that binds `name`."""
     module = statement.module if isinstance(statement, ast.ImportFrom) else ""
     for alias in statement.names:
         if name in (alias.asname, alias.name.partition(".")[0]):
@@ -173,8 +196,9 @@ def import_of(name: str, statement: Import) -> str:
 
 
 def _exact_words_of(node: ast.AST) -> Iterator[str]:
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-        return  # This is a docstring.
+    """Yields tokens that describe this code exactly, apart from its docstrings and annotations."""
+    if _is_a_docstring(node):
+        return
     if isinstance(node, ast.Constant):
         yield ascii(node.value)
         return
@@ -183,7 +207,8 @@ def _exact_words_of(node: ast.AST) -> Iterator[str]:
         if isinstance(value, str):
             yield value
         elif isinstance(value, list) and value and field not in _ANNOTATIONS:
-            yield f"{field}:{sum(1 for item in value if not _is_a_docstring(item))}"
+            items = [item for item in value if not _is_a_docstring(item)]
+            yield f"{field}:{len(items)}"
     for child in _children_of(node):
         yield from _exact_words_of(child)
     yield ")"
@@ -194,6 +219,7 @@ def _is_a_docstring(node: object) -> bool:
 
 
 def _hash_of_global(name: str, statements: Iterable[ast.AST]) -> str:
+    """Returns the hash of the statements that bind a global. An import counts only for this one name."""
     words = []
     for statement in statements:
         if isinstance(statement, Import):
@@ -208,7 +234,7 @@ def _name_of(definition: Definable) -> str:
 
 
 def _children_of(node: ast.AST) -> Iterator[ast.AST]:
-    """Leaves out annotations, which never run."""
+    """Yields a node's direct children, except its annotations, which have no effect when the code runs."""
     for field, value in ast.iter_fields(node):
         if field in _ANNOTATIONS:
             continue
@@ -219,6 +245,7 @@ def _children_of(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _without_annotations(node: ast.AST) -> Iterator[ast.AST]:
+    """Yields a node and all the nodes inside it, except those in annotations."""
     waiting = [node]
     while waiting:
         current = waiting.pop()
@@ -227,18 +254,26 @@ def _without_annotations(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _local_bindings(node: ast.Name, program: Program) -> list[ast.stmt] | None:
-    """Returns the imports and definitions that bind a name inside a function, or None if it is a global."""
+    """Returns the imports and definitions that bind a local name, or None if the name is a global.
+
+    The list is empty for a local that is bound in another way, such as by an assignment or a comprehension.
+    """
     for outer in program.around(node):
-        targets = [generator.target for generator in getattr(outer, "generators", ())]
-        if any(getattr(inner, "id", "") == node.id for target in targets for inner in ast.walk(target)):
+        if node.id in _comprehension_variables_of(outer):
             return []
         if not isinstance(outer, source.FunctionNode):
             continue
-        variables = program.locals_of(outer)
-        if node.id in variables:
-            return [
-                binder
-                for binder in variables[node.id]
-                if isinstance(binder, Import | Function | ast.ClassDef)
-            ]
+        binders = program.locals_of(outer).get(node.id)
+        if binders is not None:
+            return [binder for binder in binders if isinstance(binder, Import | Function | ast.ClassDef)]
     return None
+
+
+def _comprehension_variables_of(node: ast.AST) -> set[str]:
+    """Returns the loop variables of a comprehension, and an empty set for any other node."""
+    names = set()
+    for generator in getattr(node, "generators", ()):
+        for part in ast.walk(generator.target):
+            if isinstance(part, ast.Name):
+                names.add(part.id)
+    return names

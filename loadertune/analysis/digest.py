@@ -29,7 +29,7 @@ from loadertune.analysis import source
 from loadertune.analysis.effects import effects_of, written_by
 
 _DIGITS = 12
-_DEEPEST_VALUE = 8  # A container may hold itself.
+_DEEPEST_VALUE = 8  # Containers are followed only this deep, since one may hold itself.
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), PurePath)
 _SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr)
 
@@ -40,17 +40,24 @@ class CodeDigest:
     """Collects code with `add` and `add_expression`, and then hashes it with `hexdigest`."""
 
     def __init__(self, objects_in: Callable[[Any], Iterable[Any]]) -> None:
-        """`objects_in` gives an object itself and the objects inside it that matter, at any depth."""
+        """Starts an empty digest.
+
+        `objects_in` is a function that gives an object itself and the relevant objects inside it, at any
+        depth.
+        """
         self._objects_in = objects_in
-        self._pieces: set[str] = set()  # They are sorted in the end, so the order of the search is free.
+        # These texts are what is hashed. They are sorted first, so the order of the search does not matter.
+        self._pieces: set[str] = set()
         self._waiting: list[Any] = []
         self._seen: dict[int, Any] = {}  # Holding each object keeps another from getting its id.
         self._seen_globals: set[tuple[int, str]] = set()
         self._unloaded_modules: set[str] = set()
-        self._held_modules: list[ModuleType] = []  # The user's modules that an object has as an attribute.
-        self._attribute_names: set[str] = set()  # The names of all the attributes that the code reads.
+        # These are the user's modules that an object has as an attribute.
+        self._held_modules: list[ModuleType] = []
+        self._attribute_names: set[str] = set()  # The code reads attributes with these names.
 
     def add(self, thing: Any) -> None:
+        """Queues an object, a class or a function to be hashed, unless it is a scalar or is known already."""
         if not isinstance(thing, _SCALARS) and id(thing) not in self._seen:
             self._seen[id(thing)] = thing
             self._waiting.append(thing)
@@ -64,15 +71,19 @@ class CodeDigest:
                 self._add_from_module(variables, ast.unparse(part.value), part.attr)
 
     def hexdigest(self) -> str:
+        """Follows everything that was added to the code that it uses, and returns the hash of all that."""
         while self._waiting:
             while self._waiting:
                 self._hash(self._waiting.pop())
+            # A module that is held as an attribute counts with those globals that the code may read.
             for module in self._held_modules:
                 self._add_globals_named(module, self._attribute_names)
         text = "\n".join(sorted(self._pieces))
-        return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:_DIGITS]
+        encoded = text.encode(errors="backslashreplace")
+        return hashlib.sha256(encoded).hexdigest()[:_DIGITS]
 
     def _hash(self, thing: Any) -> None:
+        """Adds one queued object to the hash, in the way that suits its type, and queues what it uses."""
         if isinstance(thing, type):
             self._hash_class(thing)
         elif isinstance(thing, FunctionType):
@@ -91,6 +102,7 @@ class CodeDigest:
             self._hash_object(thing)
 
     def _hash_object(self, thing: Any) -> None:
+        """Queues the classes, functions and modules found in an instance. Its data does not count."""
         for inner in self._objects_in(thing):
             if isinstance(inner, ModuleType) and _is_the_users(inner.__name__):
                 self._held_modules.append(inner)
@@ -102,10 +114,15 @@ class CodeDigest:
                 self.add(type(inner))
 
     def _hash_library(self, module: str, name: str = "") -> None:
+        """Adds a library's name and version to the hash, with the name of the member that is used."""
         package = module.partition(".")[0]
         self._pieces.add(f"{package} {_version_of(package)} {name}")
 
     def _hash_class(self, kind: type) -> None:
+        """Adds a class's name and class-level statements to the hash, and queues its bases and members.
+
+        A library's class counts only by its name and the library's version.
+        """
         if not _is_the_users(kind.__module__):
             self._hash_library(kind.__module__, kind.__qualname__)
             return
@@ -114,7 +131,7 @@ class CodeDigest:
         for base in kind.__bases__:
             self.add(base)
 
-        variables = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        variables = _globals_of_module(kind.__module__)
         definitions = source.classes_named(kind.__name__, _file_of(variables))
         for definition in definitions:
             for statement in source.statements_in(definition):
@@ -125,13 +142,19 @@ class CodeDigest:
             is_special = name.startswith("__") and name.endswith("__")
             if is_special and not callable(member) and not isinstance(member, classmethod):
                 continue  # Python keeps such things as the class's first line here.
-            if definitions and isinstance(member, FunctionType) and member.__code__.co_filename[:1] == "<":
+            is_generated = isinstance(member, FunctionType) and member.__code__.co_filename.startswith("<")
+            if definitions and is_generated:
                 continue  # A dataclass's methods are generated from the statements that were hashed above.
             if not definitions:
                 self._hash_value(f"{kind.__qualname__}.{name}", member)
             self.add(member)
 
     def _hash_function(self, function: FunctionType) -> None:
+        """Adds a function's syntax tree, or else its bytecode, to the hash, and queues what the function
+        uses.
+
+        A library's function counts only by its name and the library's version.
+        """
         code = function.__code__
         variables = function.__globals__
         enclosed = _closure_of(function)
@@ -142,7 +165,9 @@ class CodeDigest:
                     self.add(value)
             return
 
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        positional_defaults = function.__defaults__ or ()
+        keyword_defaults = function.__kwdefaults__ or {}
+        defaults = [*positional_defaults, *keyword_defaults.values()]
         definitions = source.definitions_of(code)
         for definition in definitions:
             self._pieces.add(f"{function.__qualname__} {_without_docstring(definition)}")
@@ -158,6 +183,10 @@ class CodeDigest:
         self._add_reads(function, enclosed)
 
     def _add_reads(self, function: FunctionType, enclosed: dict[str, Any]) -> None:
+        """Adds the globals, module members and imports that a function reads.
+
+        `enclosed` has the variables of the function's closure.
+        """
         variables = function.__globals__
         effects = effects_of(function)
         for read in effects.reads:
@@ -173,12 +202,17 @@ class CodeDigest:
                 self._add_import(module, effects.words)
 
     def _add_global(self, variables: Globals, name: str) -> None:
+        """Adds a module's global: its value, the statements that set it, and its origin if it is imported.
+
+        `variables` are that module's globals.
+        """
         if name not in variables or name.startswith("__") or (id(variables), name) in self._seen_globals:
             return
         self._seen_globals.add((id(variables), name))
         self.add(variables[name])
         file = _file_of(variables)
-        if not source.tree_of(file).body:
+        has_source = bool(source.tree_of(file).body)
+        if not has_source:
             self._hash_value(name, variables[name])
         for statement in _statements_by_variable(file).get(name, ()):
             self._hash_statement("", statement, variables)
@@ -201,7 +235,11 @@ class CodeDigest:
             self._add_global(vars(module), name)
 
     def _add_import(self, name: str, used_names: Iterable[str]) -> None:
-        """Adds a module that a function imports when it runs. Importing it here would change the timings."""
+        """Adds a module that a function imports when it runs, or those of its globals that are in
+        `used_names`.
+
+        The module is never imported here, since that would change the timings.
+        """
         package = name.partition(".")[0]
         if not package:
             return
@@ -214,7 +252,10 @@ class CodeDigest:
             self._hash_unloaded_module(name)
 
     def _hash_unloaded_module(self, name: str) -> None:
-        """Hashes the whole file and what it imports, since there are no objects to follow."""
+        """Hashes the whole file of a module that is not imported yet, and the modules that it imports.
+
+        Such a module has no objects to follow, so it is unknown which parts of it are used.
+        """
         spec = _find_module(name)
         if spec is None or spec.origin is None:
             return
@@ -232,6 +273,7 @@ class CodeDigest:
                     self._add_import(f"{module}.{alias.name}", used_names)
 
     def _hash_statement(self, owner: str, statement: ast.stmt, variables: Globals) -> None:
+        """Adds a statement of a module, or of the class named `owner`, and the globals that it uses."""
         self._pieces.add(f"{owner} {ast.dump(statement)}")
         self.add_expression(statement, variables)
 
@@ -240,22 +282,39 @@ class CodeDigest:
 
 
 def _is_the_users(module_name: str) -> bool:
-    """Returns False for a module of Python's or of an installed library's. It need not be imported yet."""
+    """Returns True unless the module is part of Python or of an installed library. It is not imported."""
     if module_name == "__main__":
         return True  # In a trial process this name also stands for the user's script or notebook.
     package = str(module_name).partition(".")[0]
     if package in sys.builtin_module_names:
         return False
-    loaded = getattr(sys.modules.get(package), "__dict__", {})
-    places = [loaded["__file__"]] if loaded.get("__file__") else list(loaded.get("__path__", ()))
-    if not places:
-        spec = _find_module(package)
-        if spec:
-            places = [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
+    places = _places_of(package)
     return not any(source.is_library(place) for place in places)
 
 
+def _places_of(package: str) -> list[str]:
+    """Returns a top-level module's file, or a namespace package's folders, without importing it."""
+    loaded = _globals_of_module(package)
+    if loaded.get("__file__"):
+        return [loaded["__file__"]]
+    folders = list(loaded.get("__path__", ()))
+    if folders:
+        return folders
+    spec = _find_module(package)
+    if spec is None:
+        return []
+    if spec.origin:
+        return [spec.origin]
+    return list(spec.submodule_search_locations or ())
+
+
+def _globals_of_module(name: str) -> Globals:
+    """Returns the globals of an imported module, or an empty dict if it has not been imported."""
+    return getattr(sys.modules.get(name), "__dict__", {})
+
+
 def _is_the_users_function(function: FunctionType) -> bool:
+    """Returns True unless the function belongs to Python or to an installed library."""
     file = function.__code__.co_filename
     if file.startswith("<"):  # It has no file, so only its module tells whose it is.
         return _is_the_users(function.__globals__.get("__name__", "__main__"))
@@ -278,9 +337,10 @@ def _find_module(name: str) -> importlib.machinery.ModuleSpec | None:
 
 @functools.cache
 def _version_of(package: str) -> str:
+    """Returns a package's version, which is Python's for the standard library, or "" if it is unknown."""
     if package in sys.stdlib_module_names:
         return platform.python_version()
-    version = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
+    version = _globals_of_module(package).get("__version__")
     if isinstance(version, str):
         return str(version)
     try:
@@ -290,7 +350,7 @@ def _version_of(package: str) -> str:
 
 
 def _absolute_name(module: str, level: int, package: str | None) -> str:
-    """Returns the full name of the module in an import with `level` leading dots, or nothing."""
+    """Returns the full name of the module in an import with `level` leading dots, or "" if it has none."""
     try:
         return importlib.util.resolve_name("." * level + module, package)
     except ImportError:
@@ -298,6 +358,7 @@ def _absolute_name(module: str, level: int, package: str | None) -> str:
 
 
 def _file_of(variables: Globals) -> str:
+    """Returns the file of the module that has these globals, or "" if it has none."""
     return str(variables.get("__file__") or "")
 
 
@@ -310,7 +371,8 @@ def _statements_by_variable(file: str) -> dict[str, list[ast.stmt]]:
             continue
         for node in ast.walk(statement):
             for target in written_by(node):
-                variable = ast.unparse(target.node).partition(".")[0].partition("[")[0]
+                before_any_dot = ast.unparse(target.node).partition(".")[0]
+                variable = before_any_dot.partition("[")[0]
                 statements[variable].append(statement)
     return dict(statements)
 
@@ -328,6 +390,7 @@ def _imports_of(name: str, file: str, package: str | None) -> Iterator[tuple[str
 
 
 def _closure_of(function: FunctionType) -> dict[str, Any]:
+    """Returns the variables that a function takes from the functions around it, by name."""
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -342,6 +405,7 @@ def _is_a_docstring(statement: ast.stmt) -> bool:
 
 
 def _without_docstring(definition: source.FunctionNode) -> str:
+    """Returns a function's syntax tree as text, leaving out its docstring."""
     if not isinstance(definition, ast.Lambda):
         definition = copy.copy(definition)
         definition.body = [statement for statement in definition.body if not _is_a_docstring(statement)]
@@ -361,7 +425,10 @@ def _bytecode_of(code: CodeType) -> str:
 
 
 def _text_of(value: Any, depth: int = _DEEPEST_VALUE) -> str:
-    """Spells out numbers, texts and containers of those. Anything else gives only its type's name."""
+    """Returns a number, a string or a container of those as text that is the same in every process.
+
+    Any other value gives only its type's name.
+    """
     if isinstance(value, _SCALARS):
         return repr(value)
     if depth == 0 or type(value) not in (dict, list, tuple, set, frozenset):
@@ -370,4 +437,5 @@ def _text_of(value: Any, depth: int = _DEEPEST_VALUE) -> str:
     texts = [_text_of(item, depth - 1) for item in items]
     if isinstance(value, set | frozenset):
         texts.sort()  # Each process orders a set in its own way.
-    return f"({', '.join(texts)})"
+    joined = ", ".join(texts)
+    return f"({joined})"

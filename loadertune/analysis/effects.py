@@ -20,12 +20,15 @@ from loadertune.analysis import source
 
 Scope = Literal["attribute", "global", "closure", "argument", "import"]
 
+# These methods change the object on which they are called.
 _MUTATORS = {
     *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
     *("pop", "popleft", "popitem", "remove", "discard", "clear"),
     *("sort", "reverse", "rotate", "fill", "fill_", "__setitem__", "__delitem__"),
 }
+# These functions change their first argument.
 _CHANGE_THEIR_ARGUMENT = {"shuffle", "copyto", "put", "readinto"}
+# The next two tables give the scope of the name in each bytecode instruction that reads or assigns one.
 _READS: dict[str, Scope] = {
     "LOAD_ATTR": "attribute",
     "LOAD_METHOD": "attribute",
@@ -54,19 +57,20 @@ class Effect:
     name: str
     file: str
     line: int
-    # The code before an attribute's dot, such as `self` or `np.random`. It is empty if that is unknown.
-    # For the `name` in `from module import name`, it is the module.
+    # For an attribute, this is the code before its dot, such as `self` or `np.random`, or "" if that is
+    # unknown. For the `name` in `from module import name`, it is the module.
     owner: str = ""
-    key: str | None = None  # The text that the value is indexed with at once, as in `config["size"]`.
+    key: str | None = None  # This is the string that indexes the value at once, as in `config["size"]`.
     in_place: bool = False  # True for a write that changes the value, and does not assign another.
-    level: int = 0  # The number of leading dots in a relative import.
+    level: int = 0  # This is the number of leading dots in a relative import.
 
     @property
     def variable(self) -> str:
         """The name that the expression begins with, such as `self` in `self.parts[0].size`."""
         if self.scope != "attribute":
             return self.name
-        return self.owner.partition(".")[0].partition("[")[0]
+        before_any_dot = self.owner.partition(".")[0]
+        return before_any_dot.partition("[")[0]
 
 
 @dataclass(frozen=True)
@@ -78,24 +82,24 @@ class Target:
 
 
 class Effects:
-    """The effects of one function. Each list is worked out when it is first needed."""
+    """What one function reads, writes and calls. Each list is worked out when it is first needed."""
 
     def __init__(self, code: CodeType) -> None:
         self._code = code
 
     @functools.cached_property
     def reads(self) -> list[Effect]:
-        """The attributes, globals and closure variables that it reads, and what it imports."""
+        """The attributes, globals and closure variables that the function reads, and what it imports."""
         return self._from_bytecode(_READS)
 
     @functools.cached_property
     def assignments(self) -> list[Effect]:
-        """The attributes, globals and closure variables that it assigns or deletes."""
+        """The attributes, globals and closure variables that the function assigns or deletes."""
         return self._from_bytecode(_ASSIGNMENTS)
 
     @functools.cached_property
     def changes_in_place(self) -> list[Effect]:
-        """The attributes, globals, closure variables and arguments whose values it changes in place."""
+        """The attributes, variables and arguments that the function changes in place, as by `append`."""
         if not self._nodes:
             return self._mutator_calls_in_bytecode()
         aliases = _aliases_among(self._nodes)
@@ -114,12 +118,12 @@ class Effects:
 
     @property
     def writes(self) -> list[Effect]:
-        """Its assignments, and then its changes in place."""
+        """The function's assignments, followed by its changes in place."""
         return self.assignments + self.changes_in_place
 
     @functools.cached_property
     def calls(self) -> list[Effect]:
-        """The methods and the non-local functions that it calls. Without source, any read may be one."""
+        """The methods and non-local functions that the function calls. Without source, every read counts."""
         if not self._nodes:
             return [read for read in self.reads if read.scope != "import"]
         calls = []
@@ -132,7 +136,7 @@ class Effects:
 
     @functools.cached_property
     def assigns_an_item(self) -> bool:
-        """True if it assigns an item of any object. This needs no source."""
+        """True if the function has an assignment like `x[i] = y`. This needs no source."""
         for code in _with_inner_code(self._code):
             if any(step.opname == "STORE_SUBSCR" for step in dis.get_instructions(code)):
                 return True
@@ -140,17 +144,19 @@ class Effects:
 
     @functools.cached_property
     def words(self) -> frozenset[str]:
-        """The names of all the attributes, globals and modules that it reads."""
+        """The names of all the attributes, globals and modules that the function reads."""
         return names_in(self.reads, "attribute", "global", "import")
 
     @functools.cached_property
     def _nodes(self) -> list[ast.AST]:
+        """All the nodes of the function's syntax tree. The list is empty if the function has no source."""
         nodes: list[ast.AST] = []
         for definition in source.definitions_of(self._code):
             nodes += ast.walk(definition)
         return nodes
 
     def _from_bytecode(self, scopes: dict[str, Scope]) -> list[Effect]:
+        """Returns an effect for each instruction that `scopes` names, including those of inner functions."""
         effects = []
         for code in _with_inner_code(self._code):
             for effect in _effects_in_bytecode(code, scopes):
@@ -161,21 +167,29 @@ class Effects:
         return effects
 
     def _mutator_calls_in_bytecode(self) -> list[Effect]:
+        """Estimates the changes in place of a function without source, from calls such as `x.append`."""
         changes = []
         for read in self.reads:
             if read.scope != "attribute" or read.name not in _MUTATORS or not read.owner:
                 continue
             owner, _, name = read.owner.rpartition(".")
-            scope = "attribute" if owner else self._scope_of(name)
+            scope: Scope | None = "attribute"
+            if not owner:
+                scope = self._scope_of(name)
             if scope:
                 changes.append(Effect(scope, name, read.file, read.line, owner, in_place=True))
         return changes
 
     def _effect_on(self, node: ast.expr, line: int) -> Effect | None:
-        """Describes a use of an expression. A local variable or a computed value gives None."""
+        """Returns the `Effect` for a use of an attribute, a global, a closure variable or an argument.
+
+        A local variable or a computed value gives None.
+        """
         file = self._code.co_filename
         if isinstance(node, ast.Attribute):
-            owner = ast.unparse(node.value) if _is_stored(node.value) else ""
+            owner = ""
+            if _is_stored(node.value):
+                owner = ast.unparse(node.value)
             return Effect("attribute", node.attr, file, line, owner)
         if isinstance(node, ast.Name):
             scope = self._scope_of(node.id)
@@ -184,10 +198,12 @@ class Effects:
         return None
 
     def _scope_of(self, variable: str) -> Scope | None:
+        """Returns where the function gets this variable from, or None if it is an ordinary local."""
         code = self._code
         if variable in code.co_freevars:
             return "closure"
-        if variable in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+        argument_count = code.co_argcount + code.co_kwonlyargcount
+        if variable in code.co_varnames[:argument_count]:
             return "argument"
         if variable in names_in(self.reads, "global"):
             return "global"
@@ -195,17 +211,22 @@ class Effects:
 
 
 def effects_of(function: FunctionType | CodeType) -> Effects:
+    """Returns what a function reads, writes and calls. The result is cached."""
     code = function if isinstance(function, CodeType) else function.__code__
     return _cached_effects(code, code.co_filename)
 
 
 @functools.cache
 def _cached_effects(code: CodeType, filename: str) -> Effects:
-    """The file's name is part of the key because the same code in two files compares equal."""
+    """Returns the one `Effects` object of this code.
+
+    `filename` is only part of the cache's key, because the same code in two files compares equal.
+    """
     return Effects(code)
 
 
 def names_in(effects: Iterable[Effect], *scopes: Scope) -> frozenset[str]:
+    """Returns the names of the effects that have one of these scopes."""
     return frozenset(effect.name for effect in effects if effect.scope in scopes)
 
 
@@ -218,7 +239,7 @@ def lasting_changes(function: FunctionType, is_a_method: bool) -> list[Effect]:
         if name in function.__globals__ and not isinstance(function.__globals__[name], ModuleType):
             lasting.add(name)
     if is_a_method:
-        lasting.update(function.__code__.co_varnames[:1])
+        lasting.update(function.__code__.co_varnames[:1])  # The first argument is `self`.
     return [change for change in effects.changes_in_place if change.variable in lasting]
 
 
@@ -252,11 +273,13 @@ def changed_in_place(node: ast.AST) -> Iterator[Target]:
 def attributes_set_by(node: ast.AST) -> Iterator[tuple[ast.expr, str | None]]:
     """Yields the object and the name of each attribute that one node of a syntax tree assigns or deletes.
 
-    It knows `setattr` and changes to an object's `__dict__` too. A name that the code computes is None.
+    Calls of `setattr` and changes to an object's `__dict__` count too. A name that the code computes is None.
     """
     match node:
+        case ast.Attribute(value=owner, attr="__dict__", ctx=ast.Store() | ast.Del()):
+            yield owner, None
         case ast.Attribute(value=owner, attr=name, ctx=ast.Store() | ast.Del()):
-            yield owner, None if name == "__dict__" else name
+            yield owner, name
         case ast.Call(func=ast.Name(id="setattr" | "delattr"), args=[owner, key, *_]):
             yield owner, _text_of(key)
         case ast.Call(func=ast.Attribute(attr="__setattr__"), args=[owner, key, _]):
@@ -282,7 +305,9 @@ def _owners_of(mapping: ast.expr) -> Iterator[ast.expr]:
 def _keys_changed_by(call: ast.Call, method: str) -> list[str | None]:
     """Returns the keys that a call of a dict's method changes, with None for any that it computes."""
     if method != "update":
-        return [_text_of(call.args[0]) if call.args else None]
+        if not call.args:
+            return [None]
+        return [_text_of(call.args[0])]
     keys = [keyword.arg for keyword in call.keywords]
     for argument in call.args:
         if isinstance(argument, ast.Dict):
@@ -293,12 +318,14 @@ def _keys_changed_by(call: ast.Call, method: str) -> list[str | None]:
 
 
 def _text_of(node: ast.expr | None) -> str | None:
+    """Returns the value of a string literal, and None for any other node."""
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         return node.value
     return None
 
 
 def _without_indexing(node: ast.expr) -> Target:
+    """Returns the container behind an expression such as `self.rows[i][0]`, with its first index."""
     key = None
     while isinstance(node, ast.Subscript):
         key = node.slice
@@ -323,14 +350,15 @@ def _aliases_among(nodes: list[ast.AST]) -> dict[str, ast.expr]:
 
 
 def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    """Yields a function's code, and that of every function or comprehension defined inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _with_inner_code(constant)
 
 
-def _effects_in_bytecode(code: CodeType, scopes: dict[str, Scope]) -> Iterator[Effect]:
-    """Yields an effect for each instruction that `scopes` names. Inner functions are left out."""
+def _instructions_with_lines(code: CodeType) -> tuple[list[dis.Instruction], list[int]]:
+    """Returns a function's instructions, without `EXTENDED_ARG`, and the source line of each."""
     line_starts = dict(dis.findlinestarts(code))
     line = code.co_firstlineno
     steps = []
@@ -340,26 +368,34 @@ def _effects_in_bytecode(code: CodeType, scopes: dict[str, Scope]) -> Iterator[E
         if step.opname != "EXTENDED_ARG":
             steps.append(step)
             lines.append(line)
+    return steps, lines
 
-    on_top = ""  # The dotted name of the value on top of the stack, if it has one.
+
+def _effects_in_bytecode(code: CodeType, scopes: dict[str, Scope]) -> Iterator[Effect]:
+    """Yields an effect for each instruction that `scopes` names. Inner functions are left out.
+
+    An attribute's instruction does not say whose attribute it is. So this keeps track of the name of the
+    value on top of the stack, which is the owner.
+    """
+    steps, lines = _instructions_with_lines(code)
+    on_top = ""  # This is the dotted name of the value on top of the stack, if it has one.
     last_owners: dict[str, str] = {}
-    last_import = Effect("import", "", code.co_filename, line)
+    last_import = Effect("import", "", code.co_filename, code.co_firstlineno)
     for place, step in enumerate(steps):
-        effect = None
         if step.opname in scopes:
             key = _text_key(steps[place + 1 : place + 3])
             effect = Effect(scopes[step.opname], step.argval, code.co_filename, lines[place], key=key)
-        if effect and step.opname == "IMPORT_NAME":
-            last_import = replace(effect, level=steps[place - 2].argval)
-            yield last_import
-        elif effect and step.opname == "IMPORT_FROM":
-            yield replace(effect, owner=last_import.name, level=last_import.level)
-        elif effect and step.opname == "STORE_ATTR" and steps[place - 1].opname in ("SWAP", "ROT_TWO"):
-            # In `self.count += 1`, the owner was loaded before the attribute was read.
-            yield replace(effect, owner=last_owners.get(step.argval, ""))
-        elif effect and effect.scope == "attribute":
-            yield replace(effect, owner=on_top)
-        elif effect:
+            if step.opname == "IMPORT_NAME":
+                # The number of leading dots is loaded two instructions before the import.
+                effect = replace(effect, level=steps[place - 2].argval)
+                last_import = effect
+            elif step.opname == "IMPORT_FROM":
+                effect = replace(effect, owner=last_import.name, level=last_import.level)
+            elif step.opname == "STORE_ATTR" and steps[place - 1].opname in ("SWAP", "ROT_TWO"):
+                # In `self.count += 1`, the owner was loaded before the attribute was read.
+                effect = replace(effect, owner=last_owners.get(step.argval, ""))
+            elif effect.scope == "attribute":
+                effect = replace(effect, owner=on_top)
             yield effect
         if step.opname == "LOAD_ATTR":
             last_owners[step.argval] = on_top
@@ -369,8 +405,9 @@ def _effects_in_bytecode(code: CodeType, scopes: dict[str, Scope]) -> Iterator[E
 def _name_on_top(step: dis.Instruction, before: str) -> str:
     """Returns the dotted name of the value that an instruction leaves on top of the stack, if it has one."""
     if step.opname.startswith(_VARIABLE_LOADS):
-        # From Python 3.13, one instruction may handle two variables.
-        return str(step.argval[-1] if isinstance(step.argval, tuple) else step.argval)
+        if isinstance(step.argval, tuple):
+            return str(step.argval[-1])  # From Python 3.13, one instruction may handle two variables.
+        return str(step.argval)
     if step.opname == "LOAD_ATTR" and before:
         return f"{before}.{step.argval}"
     if step.opname == "DUP_TOP" or (step.opname == "COPY" and step.arg == 1):
@@ -379,7 +416,7 @@ def _name_on_top(step: dis.Instruction, before: str) -> str:
 
 
 def _text_key(following: list[dis.Instruction]) -> str | None:
-    """Returns the key if the next two instructions index the value with a constant text."""
+    """Returns "size" if the next two instructions index the value as in `config["size"]`, or else None."""
     if len(following) < 2:
         return None
     key, use = following

@@ -1,7 +1,7 @@
 """Works out the value of an expression in a running script, without calling any of the script's functions.
 
-This tells how many turns `for epoch in range(args.epochs)` takes.
-It knows literals, names, attributes, items, whole-number arithmetic, comparisons and a few built-in calls.
+This tells, for example, how many iterations `for epoch in range(args.epochs)` has. It understands literals,
+names, attributes, items, integer arithmetic, comparisons and a few built-in calls.
 """
 
 import ast
@@ -28,7 +28,8 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.In: lambda item, among: item in among,
     ast.NotIn: lambda item, among: item not in among,
 }
-_TAKE_AS_MANY_TURNS = ("tqdm", "track", "enumerate")
+# A loop over one of these calls has as many iterations as a loop over its first argument.
+_LOOP_WRAPPERS = ("tqdm", "track", "enumerate")
 
 
 class Unknown(Exception):
@@ -36,6 +37,7 @@ class Unknown(Exception):
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Returns the variables that a running frame can see: its globals, overridden by its locals."""
     return {**frame.f_globals, **frame.f_locals}
 
 
@@ -53,17 +55,23 @@ class Evaluator:
             raise Unknown from error
 
     def look_up(self, node: ast.Name | ast.Attribute | ast.Subscript) -> Any:
-        """Returns the present value of a variable, an attribute or an item."""
+        """Returns the present value of a variable, an attribute or an item.
+
+        A variable that holds a tqdm progress bar gives the iterable that the bar wraps.
+        """
         if isinstance(node, ast.Attribute):
             return getattr(self.value_of(node.value), node.attr)
         if isinstance(node, ast.Subscript):
-            return self.value_of(node.value)[self.value_of(node.slice)]
+            container = self.value_of(node.value)
+            key = self.value_of(node.slice)
+            return container[key]
         value = self.variables[node.id]
         if type(value).__module__.startswith("tqdm"):
             return value.iterable
         return value
 
     def _compute(self, node: ast.expr) -> Any:
+        """Returns the expression's value. It may raise any error, which `value_of` turns into Unknown."""
         match node:
             case ast.Name() | ast.Attribute() | ast.Subscript():
                 return self.look_up(node)
@@ -71,7 +79,8 @@ class Evaluator:
                 ast.BinOp(left=left, op=op, right=right)
                 | ast.Compare(left=left, ops=[op], comparators=[right])
             ):
-                return _OPERATORS[type(op)](self._compute(left), self._compute(right))
+                operation = _OPERATORS[type(op)]
+                return operation(self._compute(left), self._compute(right))
             case ast.NamedExpr(value=value):
                 return self._compute(value)
             case ast.Call():
@@ -79,13 +88,17 @@ class Evaluator:
         return ast.literal_eval(node)
 
     def call(self, call: ast.Call) -> Any:
-        """Returns the value of a call that only makes a range or a number, or wraps what a loop goes over."""
+        """Returns the value of a call of `range` or `int`, or raises Unknown for a call that it does not
+        know.
+
+        A wrapper such as `tqdm` or `enumerate` gives its first argument, which has the same length.
+        """
         name = source.name_of(call.func)
         arguments = [self._compute(argument) for argument in call.args]
         if name in ("range", "trange"):
             return range(*arguments)
         if name == "int":
             return int(arguments[0])
-        if name in _TAKE_AS_MANY_TURNS:
+        if name in _LOOP_WRAPPERS:
             return arguments[0]
         raise Unknown

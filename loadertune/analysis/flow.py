@@ -24,9 +24,11 @@ _HARMLESS_CALLS = {
     *("write", "flush", "set_description", "set_postfix", "add_scalar"),
     *("sleep", "close", "collect", "empty_cache", "cache_clear"),
 }
+# These calls only remove or reorder a container's entries.
 _DROPPING_CALLS = {"clear", "pop", "popitem", "popleft", "remove", "discard", "move_to_end"}
 _SEEDING_CALLS = {"seed", "manual_seed", "setstate", "set_state", "set_rng_state"}
 _EMPTY_CONTAINERS = {"dict", "list", "set", "OrderedDict", "deque"}
+# These calls return parts of a container, and not new values.
 _GIVE_PARTS = {"get", "setdefault", "values", "items", "enumerate", "zip", "reversed"}
 _EXITS = (ast.Return, ast.Break, ast.Continue)
 
@@ -36,12 +38,14 @@ class SampleCode:
     """The functions that make samples, and what is known about the state that they keep."""
 
     functions: tuple[CodeType, ...]
-    entries: frozenset[CodeType]  # What these return or yield is a sample, or goes into one.
+    # These are the entry points, such as `__getitem__`. What they return or yield goes into a sample.
+    entries: frozenset[CodeType]
     caches: frozenset[str] = frozenset()  # Filling or emptying these changes no sample.
     handles: frozenset[str] = frozenset()  # Opening these again changes no sample.
 
     @property
     def nodes(self) -> list[ast.AST]:
+        """All the nodes of the functions' syntax trees."""
         nodes: list[ast.AST] = []
         for code in self.functions:
             for definition in source.definitions_of(code):
@@ -50,7 +54,11 @@ class SampleCode:
 
 
 def reaches_samples(name: str, is_a_variable: bool, code: SampleCode) -> bool:
-    """`name` is an attribute's, or else a variable's such as a global. Without source, the answer is True."""
+    """Returns True if the value of this attribute or variable can affect a sample that `code` makes.
+
+    `name` is an attribute's name, unless `is_a_variable` says that it is a global or a closure's variable. If
+    a function without source mentions the name, the answer is True.
+    """
     for function in code.functions:
         mentions_it = name in (*function.co_names, *function.co_freevars)
         if mentions_it and not source.definitions_of(function):
@@ -68,6 +76,8 @@ def assignment_reaches_samples(target: ast.expr, function: CodeType) -> bool:
 
 @dataclass(eq=False)
 class _Function:
+    """One function of the sample code, and what the search has so far found to be affected in it."""
+
     node: source.FunctionNode
     is_an_entry: bool
     local_names: set[str]
@@ -77,13 +87,15 @@ class _Function:
 
     @functools.cached_property
     def origins(self) -> dict[str, list[ast.expr]]:
-        """For each local variable, the stored objects that it may be, or be a part of."""
+        """Maps each local variable to the variables and attributes that it may be an alias or a part of."""
         origins: dict[str, list[ast.expr]] = defaultdict(list)
         for node in ast.walk(self.node):
             if isinstance(node, ast.Assign):
-                targets, value = node.targets, node.value
+                targets = node.targets
+                value = node.value
             elif isinstance(node, ast.For):
-                targets, value = [node.target], node.iter
+                targets = [node.target]
+                value = node.iter
             else:
                 continue
             for target in targets:
@@ -98,13 +110,19 @@ class _Function:
 
 
 class _Search:
-    """Goes over all the functions again and again, until nothing more becomes affected."""
+    """Follows one value through the sample code, to see whether it can affect a sample.
+
+    Whatever is computed from the value is *affected*, and so is whatever is done only under an affected
+    condition. The search visits all the functions repeatedly, until nothing more becomes affected.
+    """
 
     def __init__(self, name: str, is_a_variable: bool, code: SampleCode) -> None:
         self._code = code
+        # These three hold the names of the affected attributes, of the affected globals and closure
+        # variables, and of the functions whose results are affected.
         self._attributes = {name}  # A global is an attribute too, of its module.
         self._variables = {name} if is_a_variable else set()
-        self._results: set[str] = set()  # The names of the functions whose results are affected.
+        self._results: set[str] = set()
         self._has_reached_samples = False
         self._functions: dict[str, list[_Function]] = defaultdict(list)
         for function_code in code.functions:
@@ -116,27 +134,40 @@ class _Search:
                 self._functions[function.name].append(function)
 
     def begin_with(self, target: ast.expr) -> None:
-        for namesakes in self._functions.values():
-            for function in namesakes:
-                self._affect(target, function)
+        """Marks an assignment's target as affected in every function, as the start of the search."""
+        for function in self._all_functions():
+            self._affect(target, function)
 
     def run(self) -> bool:
-        functions = [function for namesakes in self._functions.values() for function in namesakes]
-        progress = -1
-        while not self._has_reached_samples and progress != self._progress(functions):
-            progress = self._progress(functions)
+        """Returns True if the value can affect a sample. It visits the code until nothing new is found."""
+        functions = self._all_functions()
+        while not self._has_reached_samples:
+            count_before = self._count_affected(functions)
             for function in functions:
                 self._visit_function(function)
+            if self._count_affected(functions) == count_before:
+                break
         return self._has_reached_samples
 
-    def _progress(self, functions: list[_Function]) -> int:
+    def _all_functions(self) -> list[_Function]:
+        functions = []
+        for with_one_name in self._functions.values():
+            functions += with_one_name
+        return functions
+
+    def _count_affected(self, functions: list[_Function]) -> int:
+        """Returns how many things are known to be affected. The search ends when this stops growing."""
         count = len(self._attributes) + len(self._variables) + len(self._results)
         for function in functions:
-            count += len(function.affected_locals) + function.is_called_conditionally
-            count += function.changes_its_arguments
+            count += len(function.affected_locals)
+            if function.is_called_conditionally:
+                count += 1
+            if function.changes_its_arguments:
+                count += 1
         return count
 
     def _visit_function(self, function: _Function) -> None:
+        """Visits each statement of a function, and marks what becomes affected in it."""
         node = function.node
         if isinstance(node, ast.Lambda):
             self._visit_statement(ast.Return(node.body), function, conditional=False)
@@ -144,16 +175,24 @@ class _Search:
             self._visit_block(node.body, function, function.is_called_conditionally)
 
     def _visit_block(self, block: list[ast.stmt], function: _Function, conditional: bool) -> bool:
-        """`conditional` is True if an affected condition decides whether the block runs.
+        """Visits a list of statements, and marks what becomes affected in them.
 
-        It returns True if the same goes for whatever follows the block, because the block may leave early.
+        `conditional` is True if an affected condition decides whether the block runs. Returns True if such a
+        condition can make the block exit early, so that it also decides whether the code after the block
+        runs.
         """
         may_leave = False
         for statement in block:
-            may_leave |= self._visit_statement(statement, function, conditional or may_leave)
+            if self._visit_statement(statement, function, conditional or may_leave):
+                may_leave = True
         return may_leave
 
     def _visit_statement(self, statement: ast.stmt, function: _Function, conditional: bool) -> bool:
+        """Marks what one statement assigns, changes or returns as affected, if its inputs are affected.
+
+        `conditional` is True if an affected condition decides whether the statement runs, which affects its
+        outputs too. Returns True if such a condition can make it `return`, `break` or `continue`.
+        """
         expressions = _own_expressions(statement)
         is_affected = any(self._is_affected(expression, function) for expression in expressions)
         for expression in expressions:
@@ -171,10 +210,12 @@ class _Search:
         may_leave = conditional and isinstance(statement, _EXITS)
         decides = is_affected and not isinstance(statement, ast.With)
         for block in _inner_blocks(statement):
-            may_leave |= self._visit_block(block, function, conditional or decides)
+            if self._visit_block(block, function, conditional or decides):
+                may_leave = True
         return may_leave
 
     def _visit_expression(self, expression: ast.expr, function: _Function, conditional: bool) -> None:
+        """Follows affected values through the yields, `:=` assignments and calls inside an expression."""
         for node in ast.walk(expression):
             if isinstance(node, ast.Yield | ast.YieldFrom):
                 if conditional or self._is_affected(node, function):
@@ -183,17 +224,26 @@ class _Search:
                 if conditional or self._is_affected(node.value, function):
                     self._affect(node.target, function)
             elif isinstance(node, ast.Call):
-                has_affected_arguments = self._has_affected_arguments(node, function)
-                for callee in self._functions.get(source.name_of(node.func), ()):
-                    callee.is_called_conditionally |= conditional
-                    if has_affected_arguments:
-                        callee.affected_locals |= source.parameters_of(callee.node) - {"self", "cls"}
-                    if callee.changes_its_arguments:
-                        for argument in _arguments_of(node):
-                            self._affect_in_place(argument, function)
+                self._visit_call(node, function, conditional)
+
+    def _visit_call(self, call: ast.Call, function: _Function, conditional: bool) -> None:
+        """Passes affected arguments into each of the user's functions with the called name, and back out."""
+        has_affected_arguments = self._has_affected_arguments(call, function)
+        for callee in self._functions.get(source.name_of(call.func), ()):
+            if conditional:
+                callee.is_called_conditionally = True
+            if has_affected_arguments:
+                callee.affected_locals |= source.parameters_of(callee.node) - {"self", "cls"}
+            if callee.changes_its_arguments:
+                for argument in _arguments_of(call):
+                    self._affect_in_place(argument, function)
 
     def _visit_bare_call(self, call: ast.Call, function: _Function, conditional: bool) -> None:
-        """A call whose result is not used must be there to change its object or its arguments."""
+        """Marks what a call changes as affected, for a call that is a statement of its own.
+
+        Such a call's result is not used, so it must be there to change its object or its arguments. Seeding a
+        generator with an affected value counts as affecting the samples.
+        """
         name = source.name_of(call.func)
         has_affected_arguments = self._has_affected_arguments(call, function)
         if name in _HARMLESS_CALLS or not (conditional or has_affected_arguments):
@@ -208,7 +258,10 @@ class _Search:
                 self._affect_in_place(target, function)
 
     def _changed_by(self, call: ast.Call) -> list[ast.expr]:
-        """Returns what a call may change. The user's own functions are searched, so they need no guess."""
+        """Returns the expressions that a call may change in place.
+
+        Nothing is guessed for a call of the user's own function, since the search visits that function.
+        """
         known_targets = [target.node for target in written_by(call)]
         if not isinstance(call.func, ast.Attribute) or call.func.attr in self._functions:
             return known_targets
@@ -220,6 +273,7 @@ class _Search:
     def _visit_write(
         self, target: ast.expr, statement: ast.stmt, function: _Function, has_affected_value: bool
     ) -> None:
+        """Marks the target of a write as affected, unless the write only maintains a cache or a handle."""
         if self._is_housekeeping(target, statement, has_affected_value):
             return
         if isinstance(statement, ast.AugAssign):
@@ -240,7 +294,7 @@ class _Search:
         return (is_a_handle or is_an_entry) and not has_affected_value
 
     def _affect(self, target: ast.expr, function: _Function) -> None:
-        """Notes that something affected is assigned to this target."""
+        """Marks the variables or attributes in an assignment's target as affected."""
         if isinstance(target, ast.Tuple | ast.List):
             for part in target.elts:
                 self._affect(part, function)
@@ -258,7 +312,7 @@ class _Search:
             self._variables.add(target.id)
 
     def _affect_in_place(self, changed: ast.expr, function: _Function) -> None:
-        """Notes that an object is changed, and with it whatever else holds that object."""
+        """Marks an object that is changed in place as affected, with the variables that it came from."""
         waiting = [without_indexing(changed)]
         followed = {"self", "cls"}
         for holder in waiting:  # The list grows as variables are traced to their origins.
@@ -272,16 +326,20 @@ class _Search:
                 is_its_own_state = holder.id in self._variables
                 if holder.id in source.parameters_of(function.node) and not is_its_own_state:
                     function.changes_its_arguments = True
-                    self._has_reached_samples |= function.is_an_entry
+                    if function.is_an_entry:
+                        self._has_reached_samples = True
 
     def _affect_the_result(self, function: _Function) -> None:
+        """Marks a function's result as affected. For an entry point, that result is a sample."""
         self._results.add(function.name)
-        self._has_reached_samples |= function.is_an_entry
+        if function.is_an_entry:
+            self._has_reached_samples = True
 
     def _has_affected_arguments(self, call: ast.Call, function: _Function) -> bool:
         return any(self._is_affected(argument, function) for argument in _arguments_of(call))
 
     def _is_affected(self, node: ast.AST, function: _Function) -> bool:
+        """Returns True if the expression uses any affected variable, attribute or function result."""
         if isinstance(node, ast.Name):
             if node.id in function.affected_locals:
                 return True
@@ -297,7 +355,10 @@ def _arguments_of(call: ast.Call) -> list[ast.expr]:
 
 
 def objects_behind(value: ast.expr) -> list[ast.expr]:
-    """Returns the variables and attributes of which an expression gives a part, and not a new value."""
+    """Returns the variables and attributes that an expression is an alias or a part of.
+
+    For `self.pools.get(label)`, that is `self.pools`. An expression that computes a new value gives [].
+    """
     value = without_indexing(value)
     if isinstance(value, ast.Name | ast.Attribute):
         return [value]
@@ -305,8 +366,13 @@ def objects_behind(value: ast.expr) -> list[ast.expr]:
     if isinstance(value, ast.Tuple):
         parts = value.elts
     elif isinstance(value, ast.Call) and source.name_of(value.func) in _GIVE_PARTS:
-        parts = [value.func.value] if isinstance(value.func, ast.Attribute) else value.args
-    return [behind for part in parts for behind in objects_behind(part)]
+        parts = value.args
+        if isinstance(value.func, ast.Attribute):
+            parts = [value.func.value]
+    behind = []
+    for part in parts:
+        behind += objects_behind(part)
+    return behind
 
 
 def _own_expressions(statement: ast.stmt) -> list[ast.expr]:
@@ -317,12 +383,15 @@ def _own_expressions(statement: ast.stmt) -> list[ast.expr]:
     for child in ast.iter_child_nodes(statement):
         if isinstance(child, ast.Subscript) and not isinstance(child.ctx, ast.Load):
             expressions.append(child.slice)
-        elif isinstance(child, ast.expr) and not isinstance(getattr(child, "ctx", None), ast.Store | ast.Del):
-            expressions.append(child)
+        elif isinstance(child, ast.expr):
+            is_a_target = isinstance(getattr(child, "ctx", None), ast.Store | ast.Del)
+            if not is_a_target:
+                expressions.append(child)
     return expressions
 
 
 def _targets_of(statement: ast.stmt) -> list[ast.expr]:
+    """Returns the expressions that a statement assigns to or deletes."""
     if isinstance(statement, ast.Assign | ast.Delete):
         return statement.targets
     if isinstance(statement, ast.AugAssign | ast.AnnAssign | ast.For):
@@ -333,6 +402,7 @@ def _targets_of(statement: ast.stmt) -> list[ast.expr]:
 
 
 def _inner_blocks(statement: ast.stmt) -> Iterable[list[ast.stmt]]:
+    """Yields each list of statements directly inside a statement, such as the branches of an `if`."""
     for name in ("body", "orelse", "finalbody"):
         yield getattr(statement, name, [])
     for clause in (*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
@@ -340,13 +410,14 @@ def _inner_blocks(statement: ast.stmt) -> Iterable[list[ast.stmt]]:
 
 
 def without_indexing(node: ast.expr) -> ast.expr:
-    """Returns `self.pools` for `self.pools[label][0]`."""
+    """Returns an expression without its trailing indexing, such as `self.pools` for `self.pools[i][0]`."""
     while isinstance(node, ast.Subscript):
         node = node.value
     return node
 
 
 def _stops_the_iteration(statement: ast.stmt) -> bool:
+    """Returns True for `raise StopIteration`, by which a `__next__` ends an epoch."""
     return isinstance(statement, ast.Raise) and "StopIteration" in ast.unparse(statement)
 
 

@@ -25,7 +25,7 @@ class Attribute(str):
     __slots__ = ()
 
 
-Child = tuple[Any, Any]  # An Attribute, a key or an index, and then the value that is stored there.
+Child = tuple[Any, Any]  # This is an Attribute, a key or an index, and the value that is stored there.
 
 
 def children(thing: Any, as_stored: bool = False, most_items: int | None = None) -> Iterable[Child]:
@@ -65,7 +65,7 @@ def path_to(parent: str, key: Any) -> str:
 
 
 def paths_above(path: str) -> Iterator[str]:
-    """Yields the paths of the objects that a path leads through, beginning with the root's."""
+    """Yields the paths of the objects that a path leads through: "", `a` and `a.b` for `a.b[0]`."""
     if path:
         yield ""
     for step in _NEXT_STEP.finditer(path, 1):
@@ -73,7 +73,7 @@ def paths_above(path: str) -> Iterator[str]:
 
 
 def container_type(thing: Any) -> Any:
-    """Returns the built-in container that the object is an instance of, or None."""
+    """Returns the built-in container type, such as list or dict, that the object derives from, or None."""
     kind: type = type(thing)
     return _container_base(kind)
 
@@ -90,14 +90,18 @@ def stored_values(thing: Any) -> Iterable[Any]:
     base = container_type(thing)
     if base is None:
         return ()
-    values: Iterable[Any] = dict.values(thing) if base is dict else base.__iter__(thing)
+    if base is dict:
+        return dict.values(thing)
+    values: Iterable[Any] = base.__iter__(thing)
     return values
 
 
 def stored_length(thing: Any) -> int:
     """Returns how many values a built-in container stores, or 0 for any other object."""
     base = container_type(thing)
-    return 0 if base is None else int(base.__len__(thing))
+    if base is None:
+        return 0
+    return int(base.__len__(thing))
 
 
 def stored_slice(items: list[Any] | tuple[Any, ...], part: slice) -> Any:
@@ -126,6 +130,7 @@ def attributes_of(thing: Any) -> list[Child]:
 
 @functools.lru_cache(maxsize=4096)
 def _container_base(kind: type) -> type | None:
+    """Returns the built-in container type that this class derives from, or None."""
     for base in _CONTAINERS:
         if issubclass(kind, base):
             return base

@@ -20,7 +20,9 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 Scope = ast.Module | ast.ClassDef | source.FunctionNode
 
 _SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr)
-_MOST_FOLDERS = 2000  # A project's folder may hold its data too.
+# A project's folder may hold its data too. So at most this many folders are searched, and none that has more
+# entries than this.
+_MOST_FOLDERS = 2000
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,17 @@ class Global:
 
 
 class Program:
-    """Each file is read only once, so a later edit to it does not show."""
+    """The user's source files under some root folders, parsed on demand, with their imports resolved.
+
+    Each file is read only once, so a later edit to it does not show.
+    """
 
     def __init__(self, roots: Iterable[str]) -> None:
-        self._roots = [root for root in dict.fromkeys(roots) if not source.is_library(os.path.join(root, ""))]
+        self._roots = []
+        for root in dict.fromkeys(roots):
+            with_a_separator = os.path.join(root, "")
+            if not source.is_library(with_a_separator):
+                self._roots.append(root)
         self._texts: dict[str, str] = {}
         self._trees: dict[str, ast.Module] = {}
         self._files: dict[ast.AST, str] = {}
@@ -45,12 +54,13 @@ class Program:
         self._locals: dict[Scope, dict[str, list[ast.AST]]] = {}
 
     def text_of(self, file: str) -> str:
-        """Returns nothing for a file that cannot be read."""
+        """Returns a file's source, or "" if the file cannot be read."""
         if file not in self._texts:
             self._texts[file] = _read(file)
         return self._texts[file]
 
     def tree_of(self, file: str) -> ast.Module:
+        """Returns a file's syntax tree. On first use, it parses the file and records each node's parent."""
         file = os.path.abspath(file)
         if file not in self._trees:
             tree = _parse(self.text_of(file))
@@ -65,7 +75,8 @@ class Program:
         """Returns a file's classes and functions, at any depth."""
         if file not in self._definitions:
             nodes = ast.walk(self.tree_of(file))
-            self._definitions[file] = [n for n in nodes if isinstance(n, ast.ClassDef | source.FunctionNode)]
+            definition_types = ast.ClassDef | source.FunctionNode
+            self._definitions[file] = [node for node in nodes if isinstance(node, definition_types)]
         return self._definitions[file]
 
     def around(self, node: ast.AST) -> Iterator[ast.AST]:
@@ -75,11 +86,14 @@ class Program:
             yield node
 
     def scopes_around(self, node: ast.AST) -> list[Scope]:
+        """Returns the functions, classes and module that enclose a node, innermost first."""
         return [outer for outer in self.around(node) if isinstance(outer, Scope)]
 
     def file_of(self, node: ast.AST) -> str:
-        *_, module = node, *self.around(node)
-        return self._files[module]
+        """Returns the path of the file that a node was parsed from."""
+        while node in self._parents:
+            node = self._parents[node]
+        return self._files[node]
 
     def bindings_of(self, variable: Global) -> list[ast.stmt]:
         """Returns the top-level statements that define, import, assign or change a global."""
@@ -90,6 +104,7 @@ class Program:
                     by_name[name].append(statement)
             self._bindings[variable.file] = dict(by_name)
         bindings = self._bindings[variable.file]
+        # A name that nothing binds may come from a `from module import *`.
         return bindings.get(variable.name) or bindings.get("*", [])
 
     def locals_of(self, scope: Scope) -> dict[str, list[ast.AST]]:
@@ -99,11 +114,13 @@ class Program:
         return self._locals[scope]
 
     def imported_as(self, name: str, statement: Import) -> Global | None:
-        """Returns what an import binds to this name, unless that is a library's."""
+        """Returns the user's module or global that an import binds to `name`, or None for a library's."""
         for alias in statement.names:
             if isinstance(statement, ast.Import):
                 if name == _name_bound_by(alias):
-                    file = self._module_file(alias.name if alias.asname else name, statement)
+                    # `import a.b as c` binds the module `a.b`, but `import a.b` binds `a`.
+                    module = alias.name if alias.asname else name
+                    file = self._module_file(module, statement)
                     return Global(file) if file else None
             elif alias.name == "*" or name == _name_bound_by(alias):
                 original = name if alias.name == "*" else alias.name
@@ -120,18 +137,18 @@ class Program:
         return Global(module.file, name)
 
     def with_their_imports(self, files: Iterable[str]) -> list[str]:
-        """Returns these files, and all of the user's that they import, even inside a function."""
+        """Returns these files, and all the user's files that they import, even indirectly or lazily."""
         found = [os.path.abspath(file) for file in files]
-        for file in found:
+        for file in found:  # The list grows as imports are found.
             for node in ast.walk(self.tree_of(file)):
                 if isinstance(node, Import):
                     found += [other for other in self._files_imported_by(node) if other not in found]
         return found
 
     def files_that_mention(self, word: str, folder: str) -> Iterator[str]:
-        """Yields the Python files under a folder that have this word. Environments are left out."""
+        """Yields the Python files under a folder that contain this word. Virtual environments are skipped."""
         folders = [folder]
-        for current in folders:
+        for current in folders:  # The list grows as folders are found.
             for path in _entries_of(current):
                 if path.endswith(".py") and word in self.text_of(path):
                     yield path
@@ -139,6 +156,7 @@ class Program:
                     folders.append(path)
 
     def _files_imported_by(self, statement: Import) -> set[str]:
+        """Returns the user's files that one import statement refers to."""
         files = set()
         for alias in statement.names:
             if isinstance(statement, ast.Import):
@@ -150,10 +168,14 @@ class Program:
         return files - {""}
 
     def _member_of(self, module: str, name: str, statement: ast.ImportFrom) -> Global | None:
+        """Returns what `from module import name` refers to, or None if the module is not the user's."""
         file = self._module_file(module, statement)
-        return self.member_of(Global(file), name) if file else None
+        if not file:
+            return None
+        return self.member_of(Global(file), name)
 
     def _module_file(self, module: str, statement: Import) -> str:
+        """Returns the user's file for a module that this import statement names, or "" if there is none."""
         folder = os.path.dirname(self.file_of(statement))
         steps = module.split(".") if module else []
         level = statement.level if isinstance(statement, ast.ImportFrom) else 0
@@ -181,7 +203,7 @@ def names_bound_by(statement: ast.stmt) -> Iterator[str]:
 
 
 def root_name_of(node: ast.expr) -> str:
-    """Returns `data` for `data.parts[0].size`, and nothing if the expression begins with no variable."""
+    """Returns the variable that an expression begins with, such as `data` in `data.parts[0].size`, or ""."""
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return node.id if isinstance(node, ast.Name) else ""
@@ -197,6 +219,10 @@ def nodes_in(scope: ast.AST) -> Iterator[ast.AST]:
 
 
 def _variables_of(scope: Scope) -> dict[str, list[ast.AST]]:
+    """Returns a scope's own variables, each with the nodes that bind it.
+
+    The variables of comprehensions are left out, and so are those declared `global` or `nonlocal`.
+    """
     variables: dict[str, list[ast.AST]] = defaultdict(list)
     not_its_own: set[ast.AST] = set()
     declared = []
@@ -216,6 +242,7 @@ def _variables_of(scope: Scope) -> dict[str, list[ast.AST]]:
 
 
 def _outside_comprehensions(node: ast.AST) -> Iterator[ast.AST]:
+    """Yields a node and the nodes inside it, except the `for` and `if` clauses of comprehensions."""
     yield node
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, ast.comprehension):
@@ -223,11 +250,15 @@ def _outside_comprehensions(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _name_bound_by(alias: ast.alias) -> str:
+    """Returns the variable that one import binds: `c` for `import a.b as c`, and `a` for `import a.b`."""
     return alias.asname or alias.name.partition(".")[0]
 
 
 def _module_in(folder: str, steps: list[str]) -> str:
-    """A package with no `__init__.py` gets that path all the same, and so counts as an empty file."""
+    """Returns the file of the module with the dotted name `steps` under `folder`, or "" if there is none.
+
+    A package without an `__init__.py` gets that file's path all the same, and so counts as an empty file.
+    """
     path = os.path.abspath(os.path.join(folder, *steps))
     package = os.path.join(path, "__init__.py")
     if os.path.isfile(package):
@@ -238,7 +269,7 @@ def _module_in(folder: str, steps: list[str]) -> str:
 
 
 def _entries_of(folder: str) -> list[str]:
-    """Returns nothing for a folder that holds so many entries that it must be one of data."""
+    """Returns the sorted paths in a folder, or [] if it is unreadable or so large that it must hold data."""
     paths = []
     try:
         with os.scandir(folder) as entries:
@@ -252,14 +283,17 @@ def _entries_of(folder: str) -> list[str]:
 
 
 def _may_hold_code(path: str) -> bool:
+    """Returns True for a folder that is named like a package, and is no link or virtual environment."""
     name = os.path.basename(path)
-    if not name.replace("-", "_").isidentifier() or os.path.islink(path) or not os.path.isdir(path):
+    is_named_like_a_package = name.replace("-", "_").isidentifier()
+    if not is_named_like_a_package or os.path.islink(path) or not os.path.isdir(path):
         return False
     marks_of_environments = ("pyvenv.cfg", "conda-meta")
     return not any(os.path.exists(os.path.join(path, mark)) for mark in marks_of_environments)
 
 
 def _read(file: str) -> str:
+    """Returns a Python file's text in its declared encoding, or "" if the file cannot be read."""
     if not os.path.isfile(file):
         return ""
     try:
@@ -270,6 +304,7 @@ def _read(file: str) -> str:
 
 
 def _parse(text: str) -> ast.Module:
+    """Returns the syntax tree of some source, or an empty module if the source does not parse."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python warns about the file when it compiles it.

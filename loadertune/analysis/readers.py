@@ -29,6 +29,7 @@ _NAMES_A_LOADER = re.compile(r"(loader|(^|_)dl)$", re.IGNORECASE)
 _SOUNDS_LIKE_OPTIONS = re.compile(r"\b(args|opts?|options|cfg|config|hparams)\b")
 # Tensors, arrays, progress bars and time spans have these attributes.
 _COMMON_NAMES = {"size", "shape", "data", "index", "values", "n", "total", "seconds", "name", "path"}
+# These methods set an object up, or copy, compare or describe it. No result of training depends on them.
 # These methods set an object up, copy, compare or describe it, which nobody's result depends on.
 _NO_READERS = {
     *("__init__", "__post_init__", "__getstate__", "__setstate__", "__del__"),
@@ -48,35 +49,44 @@ class Record:
 
 @dataclass(frozen=True)
 class Program:
+    """The files to search for a reader, and what is known about the program that they make up."""
+
     files: list[str]
     sample_code: tuple[CodeType, ...]
     # True if the files include the training script, so that a method which none of them calls is unused.
     is_whole: bool
     constructors: frozenset[str]  # A value that is passed to one of these goes into the dataset.
     unused_methods: frozenset[str] = frozenset()
-    variables: Mapping[str, Any] = field(default_factory=dict)  # The script's own, as they are now.
+    # These are the script's own variables, with their present values.
+    variables: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class _Use:
+    """One place in the source that reads a variable or an attribute."""
+
     node: ast.Name | ast.Attribute
     file: str
     enclosing: tuple[ast.AST, ...]  # The outermost node comes first, and its parent last.
 
     @property
     def function(self) -> ast.FunctionDef | None:
+        """The innermost function that contains this use, or None."""
         functions = [node for node in self.enclosing if isinstance(node, ast.FunctionDef)]
         return functions[-1] if functions else None
 
     @property
     def class_name(self) -> str | None:
+        """The name of the innermost class that contains this use, or None."""
         classes = [node.name for node in self.enclosing if isinstance(node, ast.ClassDef)]
         return classes[-1] if classes else None
 
 
 def first_reader(record: Record, program: Program) -> tuple[str, int] | None:
-    """Returns the file and the line of a read outside the sample code, or None if there is none."""
-    for use in _uses_of({record.name, *(name for _, name in record.variables)}, program):
+    """Returns the file and line at which code outside the sample code reads the value, or None."""
+    names = {name for _, name in record.variables}
+    names.add(record.name)
+    for use in _uses_of(names, program):
         if _only_changes_it(use) or _hands_it_to_the_dataset(use, program):
             continue
         if isinstance(use.node, ast.Name):
@@ -102,7 +112,7 @@ def first_sample_read_in_training(program: Program) -> tuple[str, int] | None:
 
 
 def _goes_over_a_loader(loop: ast.For | ast.While) -> bool:
-    """Returns True if a loader is named anywhere in the loop, be it only as an argument."""
+    """Returns True if a name like `loader` or `train_dl` occurs anywhere in the loop, even as an argument."""
     for node in ast.walk(loop):
         if isinstance(node, ast.expr) and _NAMES_A_LOADER.search(source.name_of(node)):
             return True
@@ -110,12 +120,20 @@ def _goes_over_a_loader(loop: ast.For | ast.While) -> bool:
 
 
 def _reader_of_the_attribute(use: _Use, record: Record, program: Program) -> _Use | None:
+    """Returns the place that reads the recorded value through this use of an attribute, or None.
+
+    For `x.counts`, that is the use itself, unless `x` is another object. For `self.counts` in a method of the
+    owner's class, it is a call of that method. If not all of the program is known, or Python itself calls the
+    method, it is the use.
+    """
     assert isinstance(use.node, ast.Attribute)
     method = use.function
     if ast.unparse(use.node.value) not in ("self", "cls") or method is None:
         parent = use.enclosing[-1]
         is_a_method_call = isinstance(parent, ast.Call) and parent.func is use.node
-        return None if is_a_method_call or _is_of_another_object(use, record, program) else use
+        if is_a_method_call or _is_of_another_object(use, record, program):
+            return None
+        return use
 
     if use.class_name not in record.classes or method.name in _NO_READERS | program.unused_methods:
         return None
@@ -128,6 +146,10 @@ def _reader_of_the_attribute(use: _Use, record: Record, program: Program) -> _Us
 
 
 def _is_of_another_object(use: _Use, record: Record, program: Program) -> bool:
+    """Returns True if the `x` in `x.name` is not the object that has the recorded value.
+
+    The script's present variables decide that where they can, and otherwise it is a guess.
+    """
     assert isinstance(use.node, ast.Attribute)
     try:
         owner = _stored_value_of(use.node.value, program.variables)
@@ -147,16 +169,17 @@ def _may_be_the_owner(use: _Use, record: Record, program: Program) -> bool:
     if _SOUNDS_LIKE_DATA.search(owner):
         return True
     for node in source.nodes_of(use.file):
-        if isinstance(node, ast.Assign) and owner in map(ast.unparse, node.targets):
-            callee = source.name_of(node.value.func) if isinstance(node.value, ast.Call) else ""
-            if callee in program.constructors | record.classes:
-                return True
-    return not _SOUNDS_LIKE_OPTIONS.search(owner) and not _is_anothers_name_too(
-        use.node.attr, record, program
-    )
+        if not isinstance(node, ast.Assign) or not isinstance(node.value, ast.Call):
+            continue
+        assigns_the_owner = any(ast.unparse(target) == owner for target in node.targets)
+        if assigns_the_owner and source.name_of(node.value.func) in program.constructors | record.classes:
+            return True
+    if _SOUNDS_LIKE_OPTIONS.search(owner):
+        return False
+    return not _other_classes_have(use.node.attr, record, program)
 
 
-def _is_anothers_name_too(name: str, record: Record, program: Program) -> bool:
+def _other_classes_have(name: str, record: Record, program: Program) -> bool:
     """Returns True if a common type, or another of the user's classes, has an attribute of this name."""
     if name in _COMMON_NAMES:
         return True
@@ -171,20 +194,23 @@ def _is_anothers_name_too(name: str, record: Record, program: Program) -> bool:
 
 
 def _stored_value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
-    """Returns the value of a variable or its attribute, or raises Unknown. It runs not even a property."""
+    """Returns the value of a variable or of its stored attribute, or raises Unknown. No property is run."""
     if isinstance(node, ast.Name):
         return Evaluator(variables).value_of(node)
     if isinstance(node, ast.Attribute):
-        stored = getattr(_stored_value_of(node.value, variables), "__dict__", {})
+        owner = _stored_value_of(node.value, variables)
+        stored = getattr(owner, "__dict__", {})
         if node.attr in stored:
             return stored[node.attr]
     raise Unknown
 
 
 def _only_changes_it(use: _Use) -> bool:
-    """Returns True for a statement such as `data.counts.clear()` or `counts[0] = 0`."""
+    """Returns True if this use only writes to the value, as `data.counts.clear()` or `counts[0] = 0` does."""
+    # In `counts.clear()`, the statement is three nodes above `counts`: attribute, call, statement.
     for node in use.enclosing[-3:]:
         changing = node.value if isinstance(node, ast.Expr) else node
+        # A call counts only as a statement of its own, since `x = counts.pop()` reads the value too.
         is_a_statement = isinstance(node, ast.Expr) or not isinstance(node, ast.Call)
         if is_a_statement and any(target.node is use.node for target in changed_in_place(changing)):
             return True
@@ -192,6 +218,8 @@ def _only_changes_it(use: _Use) -> bool:
 
 
 def _hands_it_to_the_dataset(use: _Use, program: Program) -> bool:
+    """Returns True if this use passes the value to a constructor of the dataset or of one of its parts."""
+    # A positional argument's parent is the call. A keyword argument has one more node in between.
     for node in use.enclosing[-2:]:
         if isinstance(node, ast.Call) and source.name_of(node.func) in program.constructors:
             return True
@@ -243,25 +271,34 @@ def project_files_using(module: str, name: str) -> list[str]:
                 files.append(entry.path)
             elif len(folders) < _MOST_PROJECT_FOLDERS and _may_hold_source(entry):
                 folders.append(Path(entry.path))
-    return sorted(file for file in files if not source.is_library(file) and _imports(file, module))
+    using = []
+    for file in files:
+        if not source.is_library(file) and _imports(file, module):
+            using.append(file)
+    return sorted(using)
 
 
 def _imports(file: str, module: str) -> bool:
+    """Returns True if an import in the file has `module` as one part of a dotted name."""
     for node in source.nodes_of(file):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            dotted_names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+            dotted_names = [alias.name for alias in node.names]
+            if isinstance(node, ast.ImportFrom) and node.module:
+                dotted_names.append(node.module)
             if any(module in dotted.split(".") for dotted in dotted_names):
                 return True
     return False
 
 
 def _may_hold_source(entry: os.DirEntry[str]) -> bool:
+    """Returns True for a folder that is named like a package, and is no link or virtual environment."""
     if not entry.name.isidentifier() or not entry.is_dir(follow_symlinks=False):
         return False
     return not os.path.exists(os.path.join(entry.path, "pyvenv.cfg"))
 
 
 def _holds_all(path: Path, words: set[str]) -> bool:
+    """Returns True if the file contains every one of these words. Only its first megabyte is read."""
     try:
         with path.open("rb") as file:
             content = file.read(_LARGEST_SOURCE_BYTES)

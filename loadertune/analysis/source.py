@@ -25,15 +25,17 @@ _MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 @functools.cache
 def is_library(filename: str) -> bool:
-    """Returns True unless the file is one of the user's own."""
+    """Returns True for a file of Python, of an installed package or of loadertune, or for no real file."""
     return bool(_LIBRARY.search(filename)) or filename.startswith((_STANDARD_LIBRARY, _OUR_PACKAGE))
 
 
 def place_of(filename: str, line: int) -> str:
-    """Names a line for a message. A file outside the current folder is named without its folder."""
+    """Returns "file:line" for a message. The file is relative to the current folder, or just a name."""
     path = os.path.abspath(filename)
     folder = os.path.join(os.getcwd(), "")
-    name = path.removeprefix(folder) if path.startswith(folder) else os.path.basename(path)
+    name = os.path.basename(path)
+    if path.startswith(folder):
+        name = path.removeprefix(folder)
     return f"{name}:{line}"
 
 
@@ -57,7 +59,7 @@ def nodes_of(filename: str) -> list[ast.AST]:
 
 
 def name_of(node: ast.expr) -> str:
-    """Returns the last name in `size` or `self.size`, and nothing for any other expression."""
+    """Returns "size" for the expression `size` or `self.size`, and "" for any other kind of expression."""
     if isinstance(node, ast.Attribute):
         return node.attr
     if isinstance(node, ast.Name):
@@ -66,7 +68,7 @@ def name_of(node: ast.expr) -> str:
 
 
 def definitions_of(code: CodeType) -> list[FunctionNode]:
-    """Returns the definition that a function was compiled from, or nothing if it has no source.
+    """Returns a list with the definition that a function was compiled from, or [] if it has no source.
 
     Lambdas that begin on one line cannot be told apart, so all of them are returned.
     """
@@ -81,6 +83,7 @@ def _functions_of(filename: str) -> dict[tuple[str, int], list[FunctionNode]]:
         if isinstance(node, ast.Lambda):
             functions["<lambda>", node.lineno].append(node)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            # A code object's first line is that of its first decorator.
             first = node.decorator_list[0] if node.decorator_list else node
             functions[node.name, first.lineno].append(node)
     return dict(functions)
@@ -91,11 +94,15 @@ def classes_named(name: str, filename: str) -> list[ast.ClassDef]:
 
 
 def parameters_of(function: FunctionNode) -> set[str]:
+    """Returns the names of a function's parameters."""
     return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
 
 
 def statements_in(block: ast.AST) -> Iterator[ast.stmt]:
-    """Yields the statements that run with a module or a class, without entering what it defines."""
+    """Yields the statements of a module or class body, including those inside `if`, `try` and loops.
+
+    The bodies of the functions and classes that it defines are not entered.
+    """
     for child in ast.iter_child_nodes(block):
         if isinstance(child, ast.stmt):
             yield child
@@ -123,6 +130,7 @@ def is_in_loop(line: int, loop: LoopNode) -> bool:
 
 
 def is_in_body(line: int, block: ast.If | LoopNode) -> bool:
+    """Returns True if the line is in the body of an `if` or a loop, and not in its header or its `else`."""
     return block.body[0].lineno <= line <= (block.body[-1].end_lineno or 0)
 
 
@@ -134,6 +142,7 @@ def header_of(loop: LoopNode) -> str:
 
 
 def mentions_epochs(loop: LoopNode) -> bool:
+    """Returns True if the loop's first line contains the word "epoch", in any case."""
     return "epoch" in header_of(loop).lower()
 
 
@@ -164,6 +173,7 @@ def main_guards_of(filename: str) -> list[ast.If]:
 
 
 def _requires_main(test: ast.expr) -> bool:
+    """Returns True if this condition can hold only when `__name__ == "__main__"`."""
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
         return any(_requires_main(part) for part in test.values)
     return ast.unparse(test) in _MAIN_TESTS

@@ -1,6 +1,6 @@
 """Recognises the ways in which sample code updates a value, such as counting, numbering and resetting.
 
-A few dozen reads may never take the branch that updates it, so the source has to tell.
+A few dozen reads may never take the branch that updates a value, so the source has to show the update.
 """
 
 import ast
@@ -58,12 +58,13 @@ def reset_names(code: SampleCode) -> set[str]:
         used = {source.name_of(part) for part in ast.walk(node.value) if isinstance(part, ast.expr)}
         for target in node.targets:
             parts = target.elts if isinstance(target, ast.Tuple) else [target]
-            names |= {source.name_of(part) for part in parts} - used
+            assigned = {source.name_of(part) for part in parts}
+            names |= assigned - used
     return names
 
 
 def advanced_iterators(code: SampleCode) -> set[str]:
-    """Returns the names in calls such as `next(self.reader)` and `next(self.pools[label])`."""
+    """Returns the names of the iterators that the code advances, such as `reader` in `next(self.reader)`."""
     names: set[str] = set()
     for node in code.nodes:
         if isinstance(node, ast.Call) and source.name_of(node.func) in _ADVANCING_CALLS and node.args:
@@ -72,7 +73,10 @@ def advanced_iterators(code: SampleCode) -> set[str]:
 
 
 def receivers_of(method: str, code: SampleCode) -> set[str]:
-    """Returns `vocabulary` for the method `add`, where the code has `self.vocabulary.add(word)`."""
+    """Returns the names of the objects on which the code uses this method.
+
+    For the method `add` and the code `self.vocabulary.add(word)`, that is `vocabulary`.
+    """
     names: set[str] = set()
     for node in code.nodes:
         if isinstance(node, ast.Attribute) and node.attr == method:
@@ -81,7 +85,10 @@ def receivers_of(method: str, code: SampleCode) -> set[str]:
 
 
 def _with_their_containers(names: set[str], code: SampleCode) -> set[str]:
-    """Adds `pools` for `pool`, where the code has `pool = self.pools[label]`."""
+    """Returns the names, and those of the containers that they are taken from.
+
+    For the name `pool` and the code `pool = self.pools[label]`, the result also has `pools`.
+    """
     containers: set[str] = set()
     for node in code.nodes:
         if isinstance(node, ast.Assign) and source.name_of(node.targets[0]) in names:
@@ -105,6 +112,7 @@ def _counters(code: SampleCode) -> set[str]:
 
 
 def _growing_lists(code: SampleCode) -> set[str]:
+    """Returns the names of the lists that the code adds to, as by `append` or `extend`."""
     names = set()
     for node in code.nodes:
         match node:
@@ -114,14 +122,19 @@ def _growing_lists(code: SampleCode) -> set[str]:
 
 
 def _is_the_next_number(value: ast.expr, mapping: ast.expr, counters: set[str]) -> bool:
+    """Returns True if the value stored in `mapping` is a running number: `len(mapping)`, or a counter."""
     if f"len({ast.unparse(mapping)})" in ast.unparse(value):
         return True
+    # Only an attribute counts. A local variable with a `+=` is more likely a sample that is being worked on.
     # A local variable with such an update is more likely a sample that is being worked on.
     return isinstance(value, ast.Attribute) and value.attr in counters
 
 
 def _with_their_origins(names: set[str], code: SampleCode) -> set[str]:
-    """Adds `ids` for `table`, where the code has `table = self.ids`."""
+    """Returns the names, and those that they are aliases of.
+
+    For the name `table` and the code `table = self.ids`, the result also has `ids`.
+    """
     origins = set()
     for node in code.nodes:
         if isinstance(node, ast.Assign) and source.name_of(node.targets[0]) in names:

@@ -1,8 +1,9 @@
-"""The checks: one for each way in which workers or ranks can change the data, or harm the run.
+"""The checks. Each detects one way in which workers or ranks can change the data, or harm the run.
 
-A check that needs only the hashed samples or the timed trials is one module. One that needs a measurement of
-its own is a folder: probe.py takes it beside the dataset, judge.py draws the verdict, and `__init__.py` says
-what the hazard is. `Check` and `Probe` describe who calls each method, and when.
+A check that needs only the hashed samples or the timed trials is one module. A check that needs a measurement
+of its own is a folder: probe.py measures in the process that has the dataset, judge.py turns the measurement
+into findings, and `__init__.py` describes the hazard. The classes `Check` and `Probe` say who calls each
+method, and when.
 """
 
 from loadertune.checks.base import Check

@@ -12,7 +12,12 @@ from loadertune.results import Ban, Failure, Finding, FindingKind, Settings, Tri
 
 
 def unverified(doubt: str, workload: Workload, min_workers: int) -> Finding:
-    """Makes the finding for what could not be shown to be safe. The user's own worker count stays."""
+    """Returns an `unverified` finding, for worker counts that could not be shown to be safe.
+
+    `doubt` says what is unknown. The finding rules out `min_workers` or more, except the count that the user
+    has now. A user who has several workers keeps exactly that count, since one worker may change the data
+    too.
+    """
     own_workers = workload.baseline.num_workers
     if own_workers > 1:
         min_workers = 1
@@ -21,10 +26,11 @@ def unverified(doubt: str, workload: Workload, min_workers: int) -> Finding:
 
 
 class Check:
-    """Recognises one hazard. Set `kind`, and override only the methods that the hazard needs.
+    """Detects one hazard. A subclass sets `kind`, and overrides only the methods that its hazard needs.
 
     A *reading* is a few short passes over the dataset with workers, in which the samples are hashed. A
-    *reference* is a reading without workers. A check's methods are called at these moments:
+    *reference* is a reading without workers. A *stream* is an IterableDataset, and a worker's *share* is the
+    part of the stream that the worker yields. A check's methods are called at these moments:
 
         when                             process          methods
         ----                             -------          -------
@@ -44,22 +50,26 @@ class Check:
     The supervisor never imports torch, so neither may a check's module. Only its probe.py may.
     """
 
+    # This is the check's row in the table of findings: its code, its treatment, and its text in the manual.
     # The check's row in the table of findings: its code, how it is treated, and its text in the manual.
     kind: FindingKind
+    # The probe's experiment takes about as long as this many passes, each of which starts a process.
     # Its probe's experiment takes about as long as this many passes, each with a start of its own.
     extra_passes = 0
-    # True if the samples mean nothing once `judge_measurement` has found the fault. They are then not
-    # compared, and if the reading failed, that fault counts as the reason.
+    # True if a fault that `judge_measurement` finds makes the reading's samples meaningless. The samples are
+    # then not compared, and if the reading failed, the fault counts as the reason.
     spoils_the_reading = False
+    # These words say what the faulty workers do. They continue the sentence "Workers that are forked too late
+    # ...".
     # What the faulty workers do, as it would continue the sentence "Workers that are forked too late ...".
     effect = ""
-    # True if its `find_hazard` only reads the dataset's source, to guess what a script would do. That runs
-    # once, and only where there is no script to look at. What it finds calls no reading off.
+    # True if the probe's `find_hazard` only reads the dataset's source, to guess what a training script would
+    # do. It then runs once, and only if there is no script to look at. What it finds cancels no reading.
     stands_in_for_the_script = False
 
     @property
     def name(self) -> str:
-        """Identifies the check, since several may share one kind of finding."""
+        """The name of the check's class. It identifies the check, since several may share a finding code."""
         return type(self).__name__
 
     @property
@@ -68,18 +78,21 @@ class Check:
         return (self.kind,)
 
     def problem(self, message: str, *bans: Ban) -> Finding:
-        """Makes the check's finding. The message gives the cure in words, since we cannot run a change to
-        the user's code. The bans say which settings it rules out.
+        """Returns a finding of this check's kind, which rules out the settings that `bans` cover.
+
+        The message should describe the fix in words and not as code, since we cannot test a change to the
+        user's code.
         """
         return self.kind.finding(message, bans=bans)
 
+    # The next four methods are for a check that takes a measurement of its own.
     # These four are for a check with a measurement of its own.
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
         """Returns True if the check's probe should take part in the next reading, with these settings.
 
-        It is asked only about readings with workers. One that also times a worker's start carries no probes,
-        since importing them would slow that start.
+        This is asked only about readings with workers. A reading that also times a worker's start has no
+        probes, since importing them would slow that start.
         """
         return False
 
@@ -94,9 +107,10 @@ class Check:
         return ()
 
     def judge_hazard(self, hazard: Any) -> Iterable[Finding]:
-        """Judges what `Probe.find_hazard` returned. A reading that was about to start is then called off."""
+        """Returns findings for what `Probe.find_hazard` found. A finding cancels the coming reading."""
         return ()
 
+    # The next five methods judge the hashed samples.
     # These judge hashed samples.
 
     def judge_indexed(self, comparison: IndexedComparison) -> Iterable[Finding]:
@@ -116,9 +130,10 @@ class Check:
         return ()
 
     def doubt(self, settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
-        """Says what is still unknown about the data under these settings, as part of a sentence."""
+        """Returns a clause on what is still unverified about the data under these settings, or None."""
         return None
 
+    # The next three methods judge what is known without a reading.
     # These judge what is known without a reading.
 
     def judge_open_files(self, paths: list[str]) -> Iterable[Finding]:
@@ -129,13 +144,14 @@ class Check:
         return ()
 
     def judge_batch_counts(self, counts: list[int]) -> Iterable[Finding]:
-        """Judges the length of each rank's loader."""
+        """Judges the number of batches in each rank's epoch. `counts` is in the order of the ranks."""
         return ()
 
     def judge_trials(self, trials: list[Trial], workload: Workload, known: set[str]) -> Iterable[Finding]:
         """Judges timed epochs, which are longer than any reading. `known` has the codes found so far."""
         return ()
 
+    # The last two methods name the real cause of a symptom. The first check that names one is used.
     # These name the real cause of what another part has seen. The first check that does so wins.
 
     def explain_failure(self, settings: Settings, failure: Failure) -> Finding | None:
@@ -143,5 +159,5 @@ class Check:
         return None
 
     def explain_other_ranks(self, settings: Settings, finding: Finding) -> Finding | None:
-        """Returns the finding to report in place of one that other ranks have and rank 0 has not."""
+        """Returns the finding to report in place of one that only ranks other than 0 have, or None."""
         return None

@@ -1,4 +1,4 @@
-"""Several workers each give the same samples of a stream."""
+"""Detects a stream of which several workers give the same samples."""
 
 import itertools
 import math
@@ -12,6 +12,9 @@ from loadertune.findings.data import DUPLICATED_SAMPLES, SHUFFLE_ALIKE
 from loadertune.protocol.reading import Sample
 from loadertune.results import Ban, Finding
 
+# Values overlap between workers if chance would explain that less than about once in 200 times.
+_IMPROBABLE_OVERLAP = 0.6 * IMPROBABLE
+
 _NOT_SHARDED = (
     f"`__iter__` does not give each worker a share of its own. {SHUFFLE_ALIKE}, then take"
     " every `info.num_workers`-th item from `info.id` on."
@@ -24,9 +27,12 @@ _SOME_EXTRA = (
 
 
 class DuplicatedSamples(Check):
+    """Detects an IterableDataset whose workers give the same samples, since it does not split itself."""
+
     kind = DUPLICATED_SAMPLES
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
+        """Yields a finding that rules out 2 or more workers, if the workers' samples repeat each other."""
         if comparison.workers < 2:
             return
         if comparison.is_counted:
@@ -40,13 +46,16 @@ class DuplicatedSamples(Check):
 
 
 def _cause_of_repeats(comparison: StreamComparison) -> str:
+    """Returns the sentences that name the likely cause of the duplicates, and the fix."""
     counts = comparison.counts
     if counts is not None and comparison.first.complete:
         is_none_missing = counts.wanted <= counts.got
         is_less_than_twice = counts.got.total() < 2 * counts.wanted.total()
         if is_none_missing and is_less_than_twice:
             return _SOME_EXTRA
-    return _OWN_ORDER if comparison.is_sharded else _NOT_SHARDED
+    if comparison.is_sharded:
+        return _OWN_ORDER
+    return _NOT_SHARDED
 
 
 def _repeats_in_a_whole_epoch(comparison: StreamComparison) -> str | None:
@@ -71,17 +80,19 @@ def _repeats_in_the_beginnings(comparison: StreamComparison) -> str | None:
     many_the_same = f"{comparison.workers} workers give many of the same samples."
     if comparison.reading.endless:
         # Nothing is lost if workers draw from an endless stream independently.
-        if not copied_generators(comparison.reading) and _workers_are_in_step(comparison):
+        if not copied_generators(comparison.reading) and _workers_give_one_sequence(comparison):
             return all_the_same
     elif comparison.is_sharded:
+        # Fake workers test the split of a sharded stream. If that test was inconclusive, the real workers'
+        # samples may still show repeats.
         # Fake workers test this kind. Where they were left in doubt, the real ones may settle it.
         split = comparison.evidence.split
         is_in_doubt = split is not None and bool(split.doubt)
-        if is_in_doubt and _workers_are_in_step(comparison):
+        if is_in_doubt and _workers_give_one_sequence(comparison):
             return all_the_same
         if is_in_doubt and _real_shares_overlap(comparison):
             return many_the_same
-    elif _workers_are_in_step(comparison):
+    elif _workers_give_one_sequence(comparison):
         return all_the_same
     elif _beginnings_overlap(comparison):
         return many_the_same
@@ -89,28 +100,37 @@ def _repeats_in_the_beginnings(comparison: StreamComparison) -> str | None:
 
 
 def _hashed_fields(comparison: StreamComparison) -> list[str]:
+    """Returns the names of the samples' fields, except those that could not be hashed."""
     return [field for field in fields_in(comparison.first) if field not in comparison.reading.opaque]
 
 
 def _random_fields(comparison: StreamComparison) -> set[str]:
+    """Returns the fields that change between epochs even without workers, as far as that is known."""
     if comparison.reference is None:
         return set()
     return set(_hashed_fields(comparison)) - set(comparison.stable)
 
 
-def _workers_are_in_step(comparison: StreamComparison) -> bool:
+def _workers_give_one_sequence(comparison: StreamComparison) -> bool:
+    """Returns True if workers 0 and 1 give the same samples in the same order, random fields aside."""
     one = comparison.first.of(0)
     other = comparison.first.of(1)
     fields = _hashed_fields(comparison)
     random_fields = _random_fields(comparison)
-    telling = [field for field in fields if field not in random_fields] or fields
+    telling = [field for field in fields if field not in random_fields]
+    if not telling:
+        telling = fields
     if not other or not all(agree(one, other, field) for field in telling):
         return False
     return any(in_step(one, other, field) for field in telling)
 
 
 def _beginnings_overlap(comparison: StreamComparison) -> bool:
-    """A field that the workers do not share makes their samples different ones, unless it is random."""
+    """Returns True if the first samples of different workers are largely the same, in any order.
+
+    Only fields that never repeat within a worker are compared. The samples count as the same if a random
+    field overlaps, or if every field that is not random does.
+    """
     first = comparison.first
     shares = [first.of(worker) for worker in first.workers]
     if comparison.one_of_many:
@@ -120,13 +140,18 @@ def _beginnings_overlap(comparison: StreamComparison) -> bool:
     if not overlapping:
         return False
     random_fields = _random_fields(comparison)
-    return bool(random_fields & overlapping) or set(unique) - random_fields <= overlapping
+    if random_fields & overlapping:
+        return True
+    identifying_fields = set(unique) - random_fields
+    return identifying_fields <= overlapping
 
 
 def _real_shares_overlap(comparison: StreamComparison) -> bool:
+    """Returns True if workers 0 and 1 have many values in common, in a field that identifies samples."""
     one = comparison.first.of(0)
     other = comparison.first.of(1)
     for field in unique_fields([one, other], _hashed_fields(comparison)):
+        # A field that has the same sequence in every worker only numbers the samples within a share.
         # A field that is the same in every worker, in the same order, is only a place in the share.
         if overlap([one, other], field) and not agree(one, other, field):
             return True
@@ -134,7 +159,7 @@ def _real_shares_overlap(comparison: StreamComparison) -> bool:
 
 
 def _rows_overlap(comparison: StreamComparison) -> bool:
-    """True if a stream that batches for itself puts the same rows into two workers' batches.
+    """Returns True if a stream that yields whole batches puts the same rows into two workers' batches.
 
     Neighbouring windows of one sequence overlap too, so this counts only where the stream shows no split.
     """
@@ -146,13 +171,17 @@ def _rows_overlap(comparison: StreamComparison) -> bool:
     if not is_unsplit or comparison.reading.endless or not first.samples:
         return False
     for field in first.samples[0].rows:
-        if overlap([rows_of(first.of(0), field), rows_of(first.of(1), field)], field):
+        rows_by_worker = [rows_of(first.of(0), field), rows_of(first.of(1), field)]
+        if overlap(rows_by_worker, field):
             return True
     return False
 
 
 def overlap(shares: list[list[Sample]], field: str) -> bool:
-    """True if values repeat across workers but never within one. Naturally equal samples would do both."""
+    """Returns True if values of this field repeat across workers, but never within one worker.
+
+    `shares` has each worker's samples. Samples that are naturally equal would repeat in both ways.
+    """
     counts = [Counter(column(share, field)) for share in shares]
     equal_within = sum(_equal_pairs(count) for count in counts)
     equal_across = _equal_pairs(sum(counts, Counter())) - equal_within
@@ -162,10 +191,11 @@ def overlap(shares: list[list[Sample]], field: str) -> bool:
         return False
     # This is the chance that a naturally equal pair happens to lie across two workers.
     chance_across = pairs_across / (pairs_within + pairs_across)
-    return -equal_across * math.log(chance_across) > 0.6 * IMPROBABLE
+    return -equal_across * math.log(chance_across) > _IMPROBABLE_OVERLAP
 
 
 def _equal_pairs(count: Counter[int | None]) -> int:
+    """Returns the number of pairs of equal values, given how often each value occurs."""
     return sum(math.comb(times, 2) for times in count.values())
 
 

@@ -14,9 +14,12 @@ _GROWN = 1.5  # An epoch has grown if it is this many times as long as it should
 
 
 class EpochLength(Check):
+    """Detects an IterableDataset whose epoch has another length with workers than without."""
+
     kind = EPOCH_LENGTH_CHANGES
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
+        """Yields a finding if the workers gave more or fewer samples than loading without workers does."""
         workers = comparison.workers
         counts = comparison.counts
         if counts and counts.is_too_many:
@@ -24,17 +27,24 @@ class EpochLength(Check):
         elif counts and counts.is_too_few:
             cause = "`__iter__` does not split the stream exactly between that many workers."
             # If even two workers lose samples, any count may. Otherwise only this one is known to.
-            ban = Ban(min_workers=workers, max_workers=workers if workers > 2 else None)
+            max_workers = workers if workers > 2 else None
+            ban = Ban(min_workers=workers, max_workers=max_workers)
             yield self.problem(f"{counts.sentence} {cause}", ban)
         elif workers > 1 and not comparison.is_counted:
             yield from self._judge_uncounted(comparison)
 
     def _judge_uncounted(self, comparison: StreamComparison) -> Iterator[Finding]:
-        """Judges a stream that did not end in-process, by its stated length or by one of many workers."""
+        """Yields a finding for a stream that was too long to count, if its length is clearly wrong.
+
+        The workers' total is compared with the samples read without workers, and with the stream's `len()`.
+        Failing that, a fake worker that is one of a million should get almost nothing.
+        """
         length = comparison.workload.samples
         samples = len(comparison.first.samples)
         one_of_many = comparison.one_of_many
-        in_process = len(comparison.reference.passes[0].samples) if comparison.reference else 0
+        in_process = 0
+        if comparison.reference:
+            in_process = len(comparison.reference.passes[0].samples)
         if comparison.first.complete and _GROWN * samples + FEW_ROWS < in_process:
             seen = f"{comparison.workers} workers gave {samples:,} samples, and in-process loading far more."
             yield self.problem(seen, Ban(min_workers=comparison.workers))
@@ -46,7 +56,10 @@ class EpochLength(Check):
             yield self._grows(seen, comparison.workload)
 
     def judge_trials(self, trials: list[Trial], workload: Workload, known: set[str]) -> Iterator[Finding]:
-        """Each worker batches for itself, so it may add a short batch, or lose one to drop_last."""
+        """Yields a finding if a timed epoch of a stream had far more batches than were counted, or too few.
+
+        Each worker makes its own batches, so each may add a short batch, or lose one to `drop_last`.
+        """
         if not workload.stream or workload.batches_from != "counted":
             return
         for trial in trials:
@@ -66,6 +79,7 @@ class EpochLength(Check):
                 yield DROPPED_TAIL.finding(message, bans=[Ban(min_workers=workers, max_workers=workers)])
 
     def _grows(self, seen: str, workload: Workload) -> Finding:
+        """Returns the finding for an epoch that grows with the workers. `seen` states the evidence."""
         message = (
             f"{seen} Each worker gives a whole epoch's length. Share the rows out by `get_worker_info()`, and"
             " if `__iter__` stops at a length, divide that too."

@@ -1,4 +1,4 @@
-"""A part of the dataset, or all of a sample, was beyond what the other checks can look at."""
+"""Reports the data as unverified if the other checks could not inspect the dataset or its samples."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,18 +16,23 @@ _NO_COMPARABLE_FIELD = (
 
 
 class NotCompared(Check):
+    """Detects a dataset that is too large to search, or whose samples have no field that can be compared."""
+
     kind = UNVERIFIED
 
     def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
+        """Yields an `unverified` finding for each reference whose dataset or samples could not be checked."""
         for reference in evidence.references:
             if reference.unsearched is not None:
                 yield unverified(_too_large(reference.unsearched), workload, min_workers=1)
             elif _has_nothing_to_compare(reference, workload):
                 # A forked worker's copy is exact, so only a copy that is pickled can differ unseen.
                 finding = unverified(_NO_COMPARABLE_FIELD, workload, min_workers=1)
-                yield replace(finding, bans=tuple(replace(ban, contexts=PICKLING) for ban in finding.bans))
+                bans = tuple(replace(ban, contexts=PICKLING) for ban in finding.bans)
+                yield replace(finding, bans=bans)
 
     def doubt(self, settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
+        """Returns a clause that says why these settings' data could not be compared, or None if it could."""
         is_pickled = settings.multiprocessing_context in PICKLING
         for reference in evidence.references:
             if reference.unsearched is not None:
@@ -38,11 +43,14 @@ class NotCompared(Check):
 
 
 def _too_large(path: str) -> str:
+    """Returns a clause that says that the attribute at `path` was too large to search."""
     holder = f"`{path}`" if path else "the dataset"
     return f"{holder} holds too many datasets, transforms or generators to search them all"
 
 
 def _has_nothing_to_compare(reference: Reading, workload: Workload) -> bool:
+    """Returns True if every field of a map-style dataset's samples is random or cannot be hashed."""
     if workload.stream or not reference.passes:
         return False
-    return set(indexed.stable_fields(reference.passes[0])) <= set(reference.opaque)
+    stable = indexed.stable_fields(reference.passes[0])
+    return set(stable) <= set(reference.opaque)

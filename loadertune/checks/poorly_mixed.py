@@ -17,23 +17,32 @@ Values = list[int | None]
 _LEAST_KEPT = 0.78  # A batch must hold at least this fraction of the distinct values that it holds now.
 _LEAST_LOSS = 0.75  # A loss of fewer distinct values than this does not count.
 _SMALLEST_BATCH = 4
-_LARGEST_BATCH = 64  # Of a larger batch, this many samples are compared.
-_MOST_LISTED_WORKERS = 256
+_LARGEST_BATCH = 64  # At most this many samples of a batch are compared.
+_MOST_LISTED_WORKERS = 256  # Worker counts are ruled out one by one up to this number.
 
 
 class PoorlyMixed(Check):
+    """Detects an IterableDataset whose batches hold far fewer classes with workers than without."""
+
     kind = FindingKind(
         code="poorly-mixed",
         section=Section.DATA,
-        meaning="a batch from one worker's share of a stream holds far fewer classes than a batch does now",
-        rules_out="that worker count and more; or the counts that fall in step with a repeating order",
-        fix="shuffle alike in every worker before the shares are taken",
+        meaning=(
+            "Each batch of an IterableDataset comes from one worker's share, and so holds far fewer classes"
+            " than a batch does without workers."
+        ),
+        rules_out=(
+            "that worker count and higher ones. If the classes come in a fixed cycle, only counts that share"
+            " a factor with the cycle's length are ruled out"
+        ),
+        fix="Shuffle with the same seed in every worker, before splitting the samples between workers.",
         level="problem",
         may_be_allowed=True,
         is_about_data=True,
     )
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
+        """Yields a finding for the first field that has far fewer distinct values in the workers' batches."""
         if comparison.reference is None or comparison.workers < 2:
             return
         expected = comparison.reference.passes[0]
@@ -53,7 +62,12 @@ class PoorlyMixed(Check):
     def _judge_field(
         self, field: str, in_process: Values, by_worker: list[Values], size: int, comparison: StreamComparison
     ) -> Finding | None:
-        size = min(size, len(in_process), max(map(len, by_worker), default=0))
+        """Returns a finding if batches of `size` samples have far fewer distinct values with workers.
+
+        `in_process` has the field's values without workers, and `by_worker` has each worker's values.
+        """
+        longest_share = max(map(len, by_worker), default=0)
+        size = min(size, len(in_process), longest_share)
         if size < _SMALLEST_BATCH:
             return None
         before = _distinct_in_a_batch([in_process], size)
@@ -63,7 +77,7 @@ class PoorlyMixed(Check):
 
         period = _period_of(in_process)
         if period is not None:
-            return self._in_step_with(period, field, size, comparison)
+            return self._judge_a_cycle(period, field, size, comparison)
         message = (
             f"With {comparison.workers} workers, a batch holds {after:.1f} distinct values of `{field}`, and"
             f" without workers {before:.1f}. Each batch comes from one worker's share. Shuffle before"
@@ -71,10 +85,14 @@ class PoorlyMixed(Check):
         )
         return self.problem(message, Ban(min_workers=comparison.workers))
 
-    def _in_step_with(
+    def _judge_a_cycle(
         self, period: int, field: str, size: int, comparison: StreamComparison
     ) -> Finding | None:
-        """Rows that are dealt out in turn give each worker only some of the values of a repeating order."""
+        """Returns a finding for a field whose values repeat every `period` rows, or None if that is harmless.
+
+        Workers that take rows in turn each get only some of those values, if their number shares a factor
+        with `period`. The finding rules out those worker counts.
+        """
         own_workers = comparison.workload.baseline.num_workers
         bans = []
         for workers in range(2, _MOST_LISTED_WORKERS):
@@ -87,11 +105,19 @@ class PoorlyMixed(Check):
             f"The values of `{field}` repeat every {period} rows, so under a worker count that shares a"
             " factor with that, each batch would hold only some of them. Shuffle before splitting."
         )
-        return self.problem(message, *bans) if bans else None
+        if not bans:
+            return None
+        return self.problem(message, *bans)
 
 
 def _values_of(seen: EpochRead, field: str, by_rows: bool, each_worker: bool) -> list[Values]:
-    shares = [seen.of(worker) for worker in seen.workers] if each_worker else [seen.samples]
+    """Returns this field's hashes in an epoch: one list for each worker if `each_worker`, or else one list.
+
+    `by_rows` is for a stream that yields whole batches, and gives one hash for each row of a batch.
+    """
+    shares = [seen.samples]
+    if each_worker:
+        shares = [seen.of(worker) for worker in seen.workers]
     if by_rows:
         shares = [rows_of(share, field) for share in shares]
     return [column(share, field) for share in shares]
@@ -103,14 +129,17 @@ def _rows_in_a_sample(seen: EpochRead, field: str) -> int:
 
 
 def _distinct_in_a_batch(shares: list[Values], size: int) -> float:
+    """Cuts each share into batches of `size`, and returns the mean number of distinct values in a batch."""
     counts = []
     for values in shares:
         for start in range(0, len(values) - size + 1, size):
-            counts.append(len(set(values[start : start + size])))
+            batch = values[start : start + size]
+            counts.append(len(set(batch)))
     return statistics.fmean(counts)
 
 
 def _is_much_less(after: float, before: float) -> bool:
+    """Returns True if a batch's number of distinct values has dropped by enough to matter."""
     return after < _LEAST_KEPT * before and before - after >= _LEAST_LOSS
 
 

@@ -11,9 +11,12 @@ from loadertune.units import quoted
 
 
 class RepeatedEpoch(Check):
+    """Detects an IterableDataset that repeats its first epoch under workers that are not persistent."""
+
     kind = REPEATED_EPOCH
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
+        """Yields a finding if epochs differ without workers, but are all equal with workers that restart."""
         if comparison.reference is None or comparison.persistent or not comparison.frozen:
             return
         if copied_generators(comparison.reading):
@@ -22,7 +25,8 @@ class RepeatedEpoch(Check):
         before = comparison.reference.passes[0].main_state
         after = comparison.reference.passes[1].main_state
         counters = [path for path, value in after.items() if before.get(path, value) != value]
-        state = quoted(counters or advanced(comparison.reading)) or "its state"
+        changed = counters or advanced(comparison.reading)
+        state = quoted(changed) or "its state"
         message = (
             "Workers that restart repeat the first epoch: `__iter__` advances"
             f" {state} in a copy that ends with the worker. Set the epoch from the training loop instead."

@@ -11,18 +11,24 @@ from loadertune.results import Ban, Finding, FindingKind, Section, Settings, Wor
 
 
 class StaleEpoch(Check):
+    """Detects a dataset whose `set_epoch` has no effect on persistent workers."""
+
     kind = FindingKind(
         code="stale-epoch",
         section=Section.DATA,
-        meaning="`set_epoch` does not reach persistent workers",
+        meaning=(
+            "`set_epoch` changes only the training process's copy of the dataset, so persistent workers stay"
+            " in the first epoch."
+        ),
         rules_out="persistent workers",
-        fix="keep the epoch in a shared tensor",
+        fix="Keep the epoch in a tensor in shared memory.",
         level="problem",
         may_be_allowed=True,
         is_about_data=True,
     )
 
     def judge_indexed(self, comparison: IndexedComparison) -> Iterator[Finding]:
+        """Yields a finding if persistent workers of a map-style dataset miss the effect of `set_epoch`."""
         reading = comparison.reading
         if comparison.reference is None or not reading.settings.persistent_workers or not reading.sets_epoch:
             return
@@ -40,30 +46,42 @@ class StaleEpoch(Check):
             yield from self._judge_unseen(reading, comparison.workload)
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
+        """Yields a finding if persistent workers of a stream miss the effect of `set_epoch`."""
         reading = comparison.reading
         if not comparison.persistent or not reading.sets_epoch:
             return
-        is_stale = comparison.frozen or (comparison.varying and bool(_changes_missed_by_workers(reading)))
+        is_stale = bool(comparison.frozen)
+        if not is_stale and comparison.varying:
+            # Random fields cannot be compared, so the epoch's effect may be hidden in one.
+            is_stale = bool(_changes_missed_by_workers(reading))
         was_read_whole = all(epoch.complete for epoch in reading.passes)
-        part = None if was_read_whole else _stale_part(reading)
+        part = None
+        if not was_read_whole:
+            part = _stale_part(reading)
         if is_stale or part:
             yield self._stale(part or reading.sets_epoch[0])
         else:
             yield from self._judge_unseen(reading, comparison.workload)
 
     def doubt(self, settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
+        """Returns a clause if `set_epoch` changes something that persistent workers read, or else None."""
         reading = evidence.reading_of(settings, workload)
         if reading is None or not reading.set_by_set_epoch:
             return None
         return f"{_unseen_change(reading)}, though no sample showed it. Keep that in a shared tensor"
 
     def _judge_unseen(self, reading: Reading, workload: Workload) -> Iterator[Finding]:
-        """The change may matter to rare samples only. That is too little to overrule the user's choice."""
+        """Yields a finding if `set_epoch` changes what the sample code reads, although no sample showed it.
+
+        The change may matter to rare samples only. That is too little evidence to overrule a user who has
+        persistent workers already.
+        """
         if reading.set_by_set_epoch and not workload.baseline.persistent_workers:
             message = f"In later epochs, {_unseen_change(reading)}. A shared tensor would reach them."
             yield self.problem(message, Ban(persistent=True))
 
     def _stale(self, owner: str) -> Finding:
+        """Returns the finding that the `set_epoch` of the object at the path `owner` misses the workers."""
         method = f"{owner}.set_epoch".lstrip(".")
         message = (
             f"Persistent workers stay in the first epoch: `{method}` changes only the training process's"
@@ -73,6 +91,7 @@ class StaleEpoch(Check):
 
 
 def _unseen_change(reading: Reading) -> str:
+    """Returns a clause that names the attribute which `set_epoch` changes and persistent workers miss."""
     path = max(reading.set_by_set_epoch, key=len)  # The others are the containers around it.
     return f"persistent workers miss what `set_epoch` does to `{path}`, which the sample code reads"
 

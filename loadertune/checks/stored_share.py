@@ -13,9 +13,12 @@ _SHRUNK = 1.5
 
 
 class StoredShare(Check):
+    """Detects an IterableDataset that keeps its worker's share, and splits that again in the next epoch."""
+
     kind = SAMPLES_DIFFER
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
+        """Yields a finding if persistent workers' second epoch is shorter or different for no good reason."""
         if comparison.reference is None or not comparison.persistent or len(comparison.reading.passes) < 2:
             return
         first, second, *_ = comparison.reading.passes
@@ -30,6 +33,7 @@ class StoredShare(Check):
             yield self._differs()
 
     def judge_trials(self, trials: list[Trial], workload: Workload, known: set[str]) -> Iterator[Finding]:
+        """Yields a finding if a later timed epoch of persistent workers was far shorter than the first."""
         if not workload.stream:
             return
         for trial in trials:
@@ -40,6 +44,7 @@ class StoredShare(Check):
                 yield self._differs()
 
     def _differs(self) -> Finding:
+        """Returns the finding that rules out persistent workers, whose first two epochs differ."""
         message = (
             "Persistent workers give other samples in their second epoch than in their first. "
             "`__iter__` probably stores the worker's share on the dataset, and then splits that again."
@@ -49,4 +54,5 @@ class StoredShare(Check):
 
 
 def _repeats(first: EpochRead, later: EpochRead, fields: list[str]) -> bool:
+    """Returns True if the later epoch has samples, and they equal the first epoch's in these fields."""
     return bool(later.samples) and all(agree(first.samples, later.samples, field) for field in fields)

@@ -8,12 +8,14 @@ from loadertune.results import Ban, Finding, FindingKind, Section, Settings, Tri
 
 
 class UnequalBatches(Check):
+    """Detects ranks whose epochs have different numbers of batches."""
+
     kind = FindingKind(
         code="unequal-batches",
         section=Section.RANKS,
-        meaning="one rank's epoch ends first, where DDP would hang",
-        rules_out="a worker count that causes it",
-        fix="stop every rank at one count",
+        meaning="One rank's epoch has fewer batches than another's, so DDP would hang at its end.",
+        rules_out="each worker count that causes the difference",
+        fix="Stop every rank after the same number of batches.",
         level="problem",
         may_be_allowed=True,
     )
@@ -23,6 +25,7 @@ class UnequalBatches(Check):
             yield self._unequal(counts, Settings())
 
     def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
+        """Yields a finding if the ranks, reading a stream to its end without workers, got unequal batches."""
         if not workload.stream:
             return
         for reference in evidence.references:
@@ -32,7 +35,10 @@ class UnequalBatches(Check):
                 yield from self.judge_batch_counts(counts)
 
     def judge_trials(self, trials: list[Trial], workload: Workload, known: set[str]) -> Iterator[Finding]:
-        """Each worker ends on a short batch of its own, so a worker count can unbalance equal ranks."""
+        """Yields a finding for each timed trial in which one rank's epoch ended before another's.
+
+        Each worker of a stream ends on a short batch of its own, so a worker count can unbalance equal ranks.
+        """
         if self.kind.code in known:
             return
         for trial in sorted(trials, key=lambda trial: trial.settings.num_workers):
@@ -44,6 +50,7 @@ class UnequalBatches(Check):
                     return
 
     def _unequal(self, counts: list[int], settings: Settings) -> Finding:
+        """Returns the finding for ranks with these batch counts. A nonzero worker count is ruled out."""
         fewest = min(counts)
         most = max(counts)
         opening = "Rank"

@@ -12,17 +12,20 @@ _SPLITTING = "Store the rank in `__init__`, and split by rank before splitting b
 
 
 class UnsplitBetweenRanks(Check):
+    """Detects an IterableDataset that gives the same samples to several ranks."""
+
     kind = FindingKind(
         code="unsplit-between-ranks",
         section=Section.RANKS,
-        meaning="ranks read the same samples of a stream",
-        rules_out="workers, if only they overlap",
-        fix="split the stream by rank",
+        meaning="Several ranks read the same samples of an IterableDataset.",
+        rules_out="workers, if the ranks overlap only when they have workers",
+        fix="Split the samples by rank.",
         level="problem",
         may_be_allowed=True,
     )
 
     def judge_ranks(self, reading: Reading, reference: Reading) -> Iterator[Finding]:
+        """Yields a finding if ranks overlap only with forked workers. `WorkerLostRank` covers spawn."""
         settings = reading.settings
         if settings.multiprocessing_context not in PICKLING and workers_overlap(reading, reference):
             message = (
@@ -32,7 +35,10 @@ class UnsplitBetweenRanks(Check):
             yield self.problem(message, Ban(min_workers=min(settings.num_workers, 2)))
 
     def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
-        """No setting cures an overlap that is there without workers, so this rules none out."""
+        """Yields a finding if ranks read the same samples of a stream even without workers.
+
+        No setting cures that, so the finding rules none out.
+        """
         if not workload.stream:
             return
         for reference in evidence.references:

@@ -16,6 +16,8 @@ from loadertune.trial import forked
 
 
 class ForkingLauncher(LocalLauncher):
+    """Starts each trial process as a fork of this process, so that it has the caller's live objects."""
+
     def __init__(self, echo: Echo | None) -> None:
         super().__init__(echo)
         self._forks: list[_Fork] = []
@@ -31,6 +33,10 @@ class _Fork:
     """A forked trial process, with the members of `subprocess.Popen` that `TrialProcess` uses."""
 
     def __init__(self, folder: Path, file_system_sharing: bool, our_pipes: Sequence[IO[bytes]]) -> None:
+        """Forks a trial process, whose standard streams are pipes to this one.
+
+        `our_pipes` are this process's ends of other pipes, which the fork must close.
+        """
         its_stdin, our_stdin = os.pipe()
         our_stdout, its_stdout = os.pipe()
         our_stderr, its_stderr = os.pipe()
@@ -43,7 +49,7 @@ class _Fork:
             file_system_sharing=file_system_sharing,
             sends_its_log=debug.is_enabled(),
         )
-        # This context has no type on Windows, which never comes here.
+        # The type stubs lack this context on Windows, where this code never runs.
         forking: Any = multiprocessing.get_context("fork")
         self._process: BaseProcess = forking.Process(target=forked.main, args=(handover,))
         with warnings.catch_warnings():

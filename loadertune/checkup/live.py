@@ -1,7 +1,8 @@
 """Checks an object of the calling program, such as a loader in a pytest test, and leaves it as it was.
 
-On Linux the trial process is a fork of the caller, which has the very object. Elsewhere, and with ranks, it
-gets a pickled copy. So does an object that a fork would break although its own workers are not forked.
+On Linux the trial process is a fork of the caller, and so has the very object. On other platforms, and with
+several ranks, the trial process gets a pickled copy. A copy is also used if the object holds something that a
+fork would break, such as a thread, and its own workers are not forked.
 """
 
 import contextlib
@@ -53,7 +54,10 @@ _LARGEST_SHARED_STATE = 1 << 20
 def check_live(
     thing: object, collate_fn: object, options: Options, listener: Listener, echo: Echo | None
 ) -> CheckResult:
-    """`thing` takes the place of the options' target, and `collate_fn` that of theirs, unless it is None."""
+    """Checks the caller's own loader or dataset, `thing`, in a fork if possible and otherwise as a copy.
+
+    `thing` replaces the target in `options`. `collate_fn` replaces the one in `options`, unless it is None.
+    """
     if internals.is_importing_the_main_module():
         raise LoadertuneError(
             'Each spawned worker imports your script. Call check() under `if __name__ == "__main__":`.'
@@ -79,13 +83,16 @@ def check_live(
 
 
 def _parts_of(thing: Any, collate_fn: object) -> list[object]:
+    """Returns every object inside a loader's dataset and collate function, or inside a bare dataset's."""
+    dataset = thing
     if internals.is_loader(thing):
-        return [part for _, part in attributes.walk(thing.dataset, thing.collate_fn)]
-    return [part for _, part in attributes.walk(thing, collate_fn)]
+        dataset = thing.dataset
+        collate_fn = thing.collate_fn
+    return [part for _, part in attributes.walk(dataset, collate_fn)]
 
 
 def _start_method_of(thing: Any, options: Options) -> str | None:
-    """Returns how the workers to check would start, or None if there are none."""
+    """Returns the start method of the workers that will be checked, or None if there will be no workers."""
     default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     if options.like:
         default = "spawn"
@@ -100,18 +107,20 @@ def _start_method_of(thing: Any, options: Options) -> str | None:
 
 
 def _is_outside_a_main_guard() -> bool:
+    """Returns True if a spawned worker, as it imports the script, would run the present call again."""
     return not live_objects.is_interactive() and source.runs_again_in_workers()
 
 
 def _check_in_a_fork(
     thing: object, collate_fn: object, options: Options, listener: Listener, echo: Echo | None
 ) -> CheckResult:
+    """Checks the caller's object in trial processes that are forked from this one, and so inherit it."""
     with contextlib.ExitStack() as stack:
-        options = replace(options, target=stack.enter_context(live_objects.left_to_a_fork(thing)))
+        inherited_target = stack.enter_context(live_objects.left_to_a_fork(thing))
+        options = replace(options, target=inherited_target)
         if collate_fn is not None:
-            options = replace(
-                options, collate_fn=stack.enter_context(live_objects.left_to_a_fork(collate_fn))
-            )
+            inherited_collate_fn = stack.enter_context(live_objects.left_to_a_fork(collate_fn))
+            options = replace(options, collate_fn=inherited_collate_fn)
         launcher = stack.enter_context(contextlib.closing(ForkingLauncher(echo)))
         return check_target(options, listener, Environment(launcher))
 
@@ -119,14 +128,16 @@ def _check_in_a_fork(
 def _check_a_copy(
     thing: object, collate_fn: object, options: Options, listener: Listener, echo: Echo | None
 ) -> CheckResult:
+    """Checks a pickled copy of the caller's object. If it cannot be pickled, the outcome is "unverified"."""
     try:
         options = replace(options, target=live_objects.pack(thing))
         if collate_fn is not None:
             options = replace(options, collate_fn=live_objects.pack(collate_fn))
     except LoadertuneError as error:
         unread = CheckedLoader(options.target.name, "unverified", settings=None)
-        unknown = f"nothing was read. {str(error).rstrip('.')}"
-        return result_of([verdict.in_doubt(unread, unknown, options.allow)], options)
+        reason = str(error).rstrip(".")
+        doubted = verdict.in_doubt(unread, f"nothing was read. {reason}", options.allow)
+        return result_of([doubted], options)
     return run_here(check_target, options, listener, echo)
 
 
@@ -137,7 +148,10 @@ def label_of(thing: object) -> PickledObject:
 
 @contextlib.contextmanager
 def _shared_state_kept(parts: list[Any]) -> Iterator[None]:
-    """Puts back small values in shared memory, where a fork's calls of `set_epoch` reach the caller."""
+    """Saves the small shared tensors and ctypes values among `parts`, and restores them after the block.
+
+    A fork shares that memory with the caller, so its calls of `set_epoch` would change the caller's dataset.
+    """
     with contextlib.ExitStack() as afterwards:
         for part in parts:
             if issubclass(type(part), torch.Tensor) and _is_shared_state(part):
@@ -150,5 +164,6 @@ def _shared_state_kept(parts: list[Any]) -> Iterator[None]:
 
 
 def _is_shared_state(tensor: Any) -> bool:
+    """Returns True for a small, contiguous CPU tensor in shared memory, such as one that holds the epoch."""
     is_plain = tensor.device.type == "cpu" and tensor.layout == torch.strided and tensor.is_contiguous()
     return bool(is_plain and tensor.is_shared() and tensor.nbytes <= _LARGEST_SHARED_STATE)

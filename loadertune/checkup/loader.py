@@ -22,6 +22,7 @@ PATIENCE = 0.5
 
 
 def check_loader(options: Options, listener: Listener, environment: Environment) -> CheckedLoader:
+    """Builds one loader, reads its data with the settings to check, and returns the verdict on them."""
     # No batch is copied to a device, so a GPU that is training is left alone.
     prepared = prepare(replace(options, device="cpu", remedies=False), listener, environment)
     runner = prepared.runner
@@ -45,6 +46,10 @@ def check_loader(options: Options, listener: Listener, environment: Environment)
 
 
 def _settings_to_check(workload: Workload, workers: int | None) -> tuple[Settings, SettingsFrom]:
+    """Returns the settings to check, and where they come from. `workers` is the value of --workers.
+
+    They are the loader's own settings, unless another count was asked for. A bare dataset gets two workers.
+    """
     own = workload.own_settings
     if own is not None and workers in (None, own.num_workers):
         return own, "own"
@@ -65,13 +70,20 @@ def _with_workers(workers: int, workload: Workload) -> Settings:
 
 
 def _treat_as_the_users_own(settings: Settings, runner: TrialRunner) -> None:
-    """A mere suspicion rules out any settings but the user's own, and a check must not call it a problem."""
+    """Makes the checks treat these settings as the ones that the user has now.
+
+    A mere suspicion rules out all settings but the user's own, and `check` must not report a suspicion as a
+    problem.
+    """
     workload = runner.log.workload
     runner.log.workload = workload.but(own_settings=settings, real_workers=workload.baseline.num_workers)
 
 
 def _objection_to_starting(settings: Settings, runner: TrialRunner) -> Finding | None:
-    """Workers are not started if they would garble a connection, run a script again, or exhaust memory."""
+    """Returns a finding that makes it unsafe even to start these workers, or None if there is none.
+
+    Workers are not started if they would garble a connection, run a script again, or exhaust memory.
+    """
     for finding in runner.constraints.findings:
         kind = table.kind_of(finding)
         if finding.rules_out(settings) and (kind.is_about_data or kind.leaves_only_fork):

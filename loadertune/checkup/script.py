@@ -38,17 +38,27 @@ def check_script(
     group: "Group | None",
     _folder: Path | None = None,
 ) -> CheckResult | None:
-    """With a group, only rank 0 gets a result. A script's launcher makes its own folder."""
+    """Checks every loader of a script, with the user's files protected, and returns the result.
+
+    With a `group` of ranks, only rank 0 gets a result, and the others get None. `_folder` is unused, since a
+    script's launcher makes its own folder.
+    """
     done = command.with_files_protected(_find_and_check, options, listener, echo, group)
     if done is None:
         return None
     loaders, about_files = done
-    return replace(result_of(loaders, options), notes=tuple(about_files))
+    result = result_of(loaders, options)
+    return replace(result, notes=tuple(about_files))
 
 
 def _find_and_check(
     options: Options, listener: Listener, launcher: Launcher, local: ScriptLauncher
 ) -> list[CheckedLoader]:
+    """Runs the script to find its loaders, and returns the verdict on each.
+
+    If a loader fails in the script's own loop, only that loader is reported. If it merely gave no batch in
+    time, it is checked by itself first.
+    """
     assert isinstance(options.target, Script)
     script = replace(options.target, is_checked=True)
     patience_seconds = PATIENCE * (options.budget or AUTO_BUDGET_SECONDS)
@@ -66,7 +76,8 @@ def _find_and_check(
         return [_failed_in_the_script(failed, options)]
 
     # A whole batch may just be slow. The checks read a few samples at a time, and can tell that from a hang.
-    checked = check_those_found_by(replace(script, loader=str(failed.number), measures_step=False))[0]
+    only_that_loader = replace(script, loader=str(failed.number), measures_step=False)
+    checked = check_those_found_by(only_that_loader)[0]
     if checked.outcome == "problem":
         return [checked]
     unknown = (
@@ -81,7 +92,8 @@ def check_found_loaders(
 ) -> list[CheckedLoader]:
     """Checks the loaders that the script's first run has found, with the training loader first."""
     script = options.target
-    assert isinstance(script, Script) and script.found
+    assert isinstance(script, Script)
+    assert script.found
     loaders: list[CheckedLoader] = []
     for found in script.found.tuned:
         if loaders:
@@ -91,7 +103,9 @@ def check_found_loaders(
         except LoadertuneError as error:
             if not loaders or isinstance(error, RankLost):
                 raise
-            settings = script.found.built[found.number - 1].settings if script.found.built else None
+            settings = None
+            if script.found.built:
+                settings = script.found.built[found.number - 1].settings
             loaders.append(_not_reached(found.site.place, settings, _cause_of(error, script), options))
 
     checked_numbers = {found.number for found in script.found.tuned}
@@ -104,7 +118,10 @@ def check_found_loaders(
 
 
 def _options_for(found: FoundLoader, script: Script, options: Options) -> Options:
-    """A given --epochs or --batches describes the training loader."""
+    """Returns the options for checking one of a script's loaders, with that loader's epochs and batches.
+
+    If the user gave --epochs or --batches, those describe the training loader.
+    """
     assert script.found
     place = script.found.tuned.index(found)
     is_training = place == 0
@@ -118,6 +135,7 @@ def _options_for(found: FoundLoader, script: Script, options: Options) -> Option
 
 
 def _failed_in_the_script(failed: FailedLoader, options: Options) -> CheckedLoader:
+    """Returns the verdict "problem" for a loader that failed in the script's own loop, without secrets."""
     secrets = secrets_of([options.target], os.environ)
     findings = []
     for finding in failures.of_failure(failed.settings, failed.failure, fewer_worked=False):
@@ -127,10 +145,15 @@ def _failed_in_the_script(failed: FailedLoader, options: Options) -> CheckedLoad
 
 def _cause_of(error: LoadertuneError, script: Script) -> str:
     """Returns the first and the last line of the error, which may hold a traceback."""
-    first_line, *more_lines = scrub(str(error), secrets_of([script], os.environ)).splitlines()
-    return " ".join([first_line, *more_lines[-1:]]).rstrip(".")
+    secrets = secrets_of([script], os.environ)
+    first_line, *more_lines = scrub(str(error), secrets).splitlines()
+    cause = first_line
+    if more_lines:
+        cause += f" {more_lines[-1]}"
+    return cause.rstrip(".")
 
 
 def _not_reached(place: str, settings: Settings | None, why: str, options: Options) -> CheckedLoader:
+    """Returns the verdict for a loader from which nothing was read, with `why` as the doubt's reason."""
     unread = CheckedLoader(place, "unverified", settings)
     return verdict.in_doubt(unread, f"nothing was read. {why}", options.allow)

@@ -21,6 +21,7 @@ def check_target(options: Options, listener: Listener, environment: Environment)
 
 
 def result_of(loaders: Sequence[CheckedLoader], options: Options) -> CheckResult:
+    """Returns the result of a whole check, whose outcome is the worst of its loaders' outcomes."""
     outcomes = [loader.outcome for loader in loaders]
     return CheckResult(
         schema=CHECK_SCHEMA,
@@ -37,6 +38,7 @@ def result_of(loaders: Sequence[CheckedLoader], options: Options) -> CheckResult
 
 
 def _allowed_and_found(loaders: Sequence[CheckedLoader], allowed: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the codes given to --allow that did accept a finding or a doubt, each once."""
     codes = []
     for loader in loaders:
         for note in loader.notes:

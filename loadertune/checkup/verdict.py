@@ -32,26 +32,14 @@ _NO_FORK_ON_WINDOWS = USER_ERROR.finding(
 def on_loader(
     prepared: PreparedLoader, settings: Settings, settings_from: SettingsFrom, objection: Finding | None
 ) -> CheckedLoader:
-    """`objection` is the finding for which nothing was read, if there is one."""
+    """Returns the verdict on one loader, by sorting its findings into problems, doubts and notes.
+
+    `objection` is the finding that kept the workers from being started at all, if there is one.
+    """
     workload = prepared.runner.log.workload
     options = prepared.runner.constraints.options
     evidence = prepared.checks.evidence
-    problems: list[Finding] = []
-    doubts: list[Finding] = []
-    notes: list[Finding] = []
-    for finding in _all_findings(prepared):
-        if UNVERIFIED.matches(finding):
-            continue  # It is about other settings. `_what_is_unknown` has any doubt about these.
-        if finding.code in options.allow:
-            notes.append(_allowed(finding))
-        elif DEFINED_IN_MAIN.matches(finding) and _is_only_our_copy_cut_off(prepared):
-            notes.append(finding)
-        elif _is_a_problem(finding, settings):
-            problems.append(replace(finding, level="problem"))
-        elif _leaves_doubt(finding, settings, workload):
-            doubts.append(finding)
-        else:
-            notes.append(finding)
+    problems, doubts, notes = _sort_findings(prepared, settings)
     if options.like == "windows" and settings.multiprocessing_context not in (None, "spawn"):
         problems.append(_NO_FORK_ON_WINDOWS)
 
@@ -60,28 +48,60 @@ def on_loader(
         if unknown and not _restates_what_was_allowed(unknown, notes):
             doubts.append(_unverified(unknown))
     outcome, deciding, set_aside = _weigh(problems, doubts, options.allow)
+
     reading = _reading_of(settings, evidence, workload)
+    samples_read = 0
+    was_read_whole = False
+    if reading is not None:
+        samples_read = _samples_in(reading, workload)
+        was_read_whole = workload.stream and reading.passes[0].complete
+    name = workload.site.place if workload.site else workload.target
     return CheckedLoader(
-        name=workload.site.place if workload.site else workload.target,
+        name=name,
         outcome=outcome,
         settings=settings,
         settings_from=settings_from,
         findings=deciding,
         notes=(*set_aside, *notes),
-        samples_read=_samples_in(reading, workload) if reading else 0,
-        was_read_whole=reading is not None and workload.stream and reading.passes[0].complete,
+        samples_read=samples_read,
+        was_read_whole=was_read_whole,
     )
 
 
+def _sort_findings(
+    prepared: PreparedLoader, settings: Settings
+) -> tuple[list[Finding], list[Finding], list[Finding]]:
+    """Returns the loader's findings as three lists: the problems, doubts and notes for these settings."""
+    workload = prepared.runner.log.workload
+    allowed_codes = prepared.runner.constraints.options.allow
+    problems = []
+    doubts = []
+    notes = []
+    for finding in _all_findings(prepared):
+        if UNVERIFIED.matches(finding):
+            continue  # It is about other settings. `_what_is_unknown` has any doubt about these.
+        if finding.code in allowed_codes:
+            notes.append(_allowed(finding))
+        elif DEFINED_IN_MAIN.matches(finding) and _callers_workers_can_import_main(prepared):
+            notes.append(finding)
+        elif _is_a_problem(finding, settings):
+            problems.append(replace(finding, level="problem"))
+        elif _leaves_doubt(finding, settings, workload):
+            doubts.append(finding)
+        else:
+            notes.append(finding)
+    return problems, doubts, notes
+
+
 def in_doubt(loader: CheckedLoader, unknown: str, allowed_codes: tuple[str, ...]) -> CheckedLoader:
-    """Adds a doubt to a loader that has no problem."""
+    """Returns the verdict on a loader that has no problem, with one more doubt, which `unknown` states."""
     doubts = merged([*loader.findings, _unverified(unknown)])
     outcome, deciding, set_aside = _weigh([], doubts, allowed_codes)
     return replace(loader, outcome=outcome, findings=deciding, notes=(*set_aside, *loader.notes))
 
 
 def _unverified(unknown: str) -> Finding:
-    """`unknown` says what could not be decided, and has no full stop."""
+    """Returns an `unverified` finding. `unknown` says what could not be decided, and has no full stop."""
     return UNVERIFIED.finding(f"Data unverified: {unknown}.")
 
 
@@ -99,8 +119,13 @@ def _weigh(
 
 
 def _all_findings(prepared: PreparedLoader) -> list[Finding]:
+    """Returns all the loader's findings, with credentials removed from their text.
+
+    A hang that occurs even without workers also gets the advice to raise --budget.
+    """
     evidence = prepared.checks.evidence
-    failures = [reading.failure for reading in (*evidence.readings, *evidence.references) if reading.failure]
+    all_readings = [*evidence.readings, *evidence.references]
+    failures = [reading.failure for reading in all_readings if reading.failure]
     findings = []
     for finding in prepared.runner.constraints.findings:
         if HANG.matches(finding) and finding.rules_out(Settings()):
@@ -111,22 +136,29 @@ def _all_findings(prepared: PreparedLoader) -> list[Finding]:
 
 
 def was_allowed(note: Finding) -> bool:
+    """Returns True if this note is a finding that the user has accepted with --allow."""
     return note.message.endswith(_ALLOWED)
 
 
 def _allowed(finding: Finding) -> Finding:
+    """Returns the finding as accepted with --allow: its message says so, and it rules nothing out."""
     if was_allowed(finding):
         return finding
     return replace(finding, message=f"{finding.message} {_ALLOWED}", bans=())
 
 
-def _is_only_our_copy_cut_off(prepared: PreparedLoader) -> bool:
-    """The caller's own workers could import its script. Those of a trial process cannot."""
+def _callers_workers_can_import_main(prepared: PreparedLoader) -> bool:
+    """Returns True if the target is a live object from a script, and not from an interactive session.
+
+    The caller's own workers could import that script. Only the workers of our trial process, which has a
+    pickled copy, cannot. So a class that is defined in `__main__` is no problem for the user.
+    """
     target = prepared.runner.constraints.options.target
     return isinstance(target, PickledObject) and not target.interactive
 
 
 def _is_a_problem(finding: Finding, settings: Settings) -> bool:
+    """Returns True if this finding makes the check fail for these settings."""
     if _is_an_uncertain_change(finding):
         return False
     if finding.bans:
@@ -136,13 +168,18 @@ def _is_a_problem(finding: Finding, settings: Settings) -> bool:
 
 
 def _is_an_uncertain_change(finding: Finding) -> bool:
-    """Returns True if a script has a line that only may change its dataset."""
+    """Returns True for a finding that a script may change its dataset, but is not known to."""
     return DATASET_CHANGES.matches(finding) and finding.level == "note"
 
 
 def _leaves_doubt(finding: Finding, settings: Settings, workload: Workload) -> bool:
-    """Returns True if the data is right only where the user has meant it to be this way."""
+    """Returns True if this finding should make the outcome "unverified", although it is no problem.
+
+    That is so where the data is right only if the user intends it, or where the harm is merely suspected.
+    """
     if NO_DISTRIBUTED_SAMPLER.matches(finding):
+        # Validating on all the data on every rank is common and harmless. A script's loader that does not
+        # shuffle is taken to be for validation.
         # Every rank often validates on all the data, and a script validates without shuffling.
         return workload.site is None or workload.has_random_sampler
     if _is_an_uncertain_change(finding):
@@ -154,23 +191,30 @@ def _leaves_doubt(finding: Finding, settings: Settings, workload: Workload) -> b
 def _what_is_unknown(
     settings: Settings, evidence: Evidence, workload: Workload, objection: Finding | None
 ) -> str | None:
+    """Returns a clause that says why these settings' data is not verified, or None if it is verified."""
     if objection:
-        return f"nothing was read. {objection.message.rstrip('.')}"
+        reason = objection.message.rstrip(".")
+        return f"nothing was read. {reason}"
     if _reading_of(settings, evidence, workload) is None:
         return "the budget ended before the samples had been read. A larger --budget settles it"
     return data.doubt_about(settings, evidence, workload)
 
 
 def _restates_what_was_allowed(unknown: str, notes: list[Finding]) -> bool:
-    """A generator whose repeats the user has accepted is no reason for doubt, nor is any other such state."""
+    """Returns True if the doubt `unknown` names only attributes from findings that the user has allowed.
+
+    For example, a generator whose repeats the user has accepted is no reason for doubt.
+    """
     allowed_names = set()
-    for note in filter(was_allowed, notes):
-        allowed_names.update(_QUOTED_NAME.findall(note.message))
+    for note in notes:
+        if was_allowed(note):
+            allowed_names.update(_QUOTED_NAME.findall(note.message))
     doubted_names = set(_QUOTED_NAME.findall(unknown))
     return bool(doubted_names) and doubted_names <= allowed_names
 
 
 def _reading_of(settings: Settings, evidence: Evidence, workload: Workload) -> Reading | None:
+    """Returns the reading that was made with these settings, or None. Without workers, it is a reference."""
     if settings.num_workers > 0:
         return evidence.reading_of(settings, workload)
     for reference in evidence.references:
@@ -180,9 +224,14 @@ def _reading_of(settings: Settings, evidence: Evidence, workload: Workload) -> R
 
 
 def _samples_in(reading: Reading, workload: Workload) -> int:
-    """Counts the samples of the first epoch. A map-style dataset is read at the same indices many times."""
+    """Returns the number of distinct samples that a reading's first epoch has read.
+
+    A map-style dataset is read at the same indices many times, so each index counts once.
+    """
     samples = reading.passes[0].samples
     if workload.stream:
         return len(samples)
     places = {sample.key for sample in samples if sample.key[1] != COLLATED}
-    return min(len(places), workload.samples or len(places))
+    if workload.samples:
+        return min(len(places), workload.samples)
+    return len(places)

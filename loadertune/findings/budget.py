@@ -5,7 +5,7 @@ from loadertune.results import FindingKind, Section
 BUDGET_EXTENDED = FindingKind(
     code="budget-extended",
     section=Section.NOTE,
-    meaning="`--budget auto` went past a minute, and why",
+    meaning="With `--budget auto`, tuning was given more than a minute. The message says why.",
     is_urgent=False,
     is_about_the_tuning=True,
 )
@@ -13,14 +13,20 @@ BUDGET_EXTENDED = FindingKind(
 BUDGET_ENDED = FindingKind(
     code="budget-ended",
     section=Section.NOTE,
-    meaning="the answer's data is checked, but a longer `--budget` may find better, or confirm a prediction",
+    meaning=(
+        "Tuning ran out of time. The answer's data was checked, but a longer `--budget` may find faster"
+        " settings, or confirm a predicted speed."
+    ),
     is_about_the_tuning=True,
 )
 
 BUDGET_TOO_SMALL = FindingKind(
     code="budget-too-small",
     section=Section.NOTE,
-    meaning="nothing was verified, so the answer is the baseline",
+    meaning=(
+        "Tuning ran out of time before any settings were verified, so the answer keeps the settings that you"
+        " started with."
+    ),
     level="problem",
     is_about_the_tuning=True,
 )

@@ -9,9 +9,9 @@ SHUFFLE_ALIKE = (
 DUPLICATED_SAMPLES = FindingKind(
     code="duplicated-samples",
     section=Section.DATA,
-    meaning="workers of a stream give the same samples",
+    meaning="Several workers of an IterableDataset give the same samples.",
     rules_out="2 or more workers",
-    fix="shuffle alike in every worker, then split by `get_worker_info()`",
+    fix="Shuffle with the same seed in every worker, and then split the samples by `get_worker_info()`.",
     level="problem",
     may_be_allowed=True,
     is_about_data=True,
@@ -21,12 +21,12 @@ DUPLICATED_SAMPLES = FindingKind(
 EPOCH_LENGTH_CHANGES = FindingKind(
     code="epoch-length-changes",
     section=Section.DATA,
-    meaning="the number of samples depends on the workers",
+    meaning="The number of samples in an IterableDataset's epoch depends on the number of workers.",
     rules_out=(
-        "2 or more workers, or the count that loses samples; if your loader has 2 or more and the epoch"
-        " grows with them, every other count"
+        "2 or more workers, or each worker count that loses samples. If you use 2 or more workers now and"
+        " the epoch grows with them, every other count is ruled out"
     ),
-    fix="divide the length between the workers; split only once",
+    fix="Divide the epoch's length between the workers, and split the samples only once.",
     level="problem",
     may_be_allowed=True,
     is_about_data=True,
@@ -36,9 +36,9 @@ EPOCH_LENGTH_CHANGES = FindingKind(
 REPEATED_RANDOMNESS = FindingKind(
     code="repeated-randomness",
     section=Section.DATA,
-    meaning="random values agree between workers, or between epochs",
-    rules_out="2 or more workers, and workers that restart, unless they are reseeded",
-    fix="the `reseed` remedy, where it passes",
+    meaning="Random values, such as those of augmentation, are the same in every worker or in every epoch.",
+    rules_out="2 or more workers, and workers that are not persistent, unless each worker is reseeded",
+    fix="The printed code reseeds each worker with the `reseed` remedy, if that passes the same check.",
     level="problem",
     may_be_allowed=True,
     is_about_data=True,
@@ -47,9 +47,12 @@ REPEATED_RANDOMNESS = FindingKind(
 REPEATED_EPOCH = FindingKind(
     code="repeated-epoch",
     section=Section.DATA,
-    meaning="state that `__iter__` advances is lost with each worker",
-    rules_out="workers that restart",
-    fix="use `set_epoch`",
+    meaning=(
+        "An IterableDataset counts its epochs in `__iter__`. Workers that restart lose the count, and repeat"
+        " the first epoch."
+    ),
+    rules_out="workers that are not persistent",
+    fix="Set the epoch from the training loop, with a `set_epoch` method.",
     level="problem",
     may_be_allowed=True,
     is_about_data=True,
@@ -58,11 +61,14 @@ REPEATED_EPOCH = FindingKind(
 SAMPLES_DIFFER = FindingKind(
     code="samples-differ",
     section=Section.DATA,
-    meaning="a field's value depends on how it was loaded",
-    rules_out="that start method, or persistence; no workers, if your `worker_init_fn` sets the data up",
+    meaning="A sample has other values when workers load it than when the training process does.",
+    rules_out=(
+        "the start method under which the values differ, or persistent workers. If your `worker_init_fn`"
+        " sets the data up, `num_workers=0` is ruled out"
+    ),
     fix=(
-        "keep settings on the dataset, not in globals; do not reuse a buffer, or store a worker's share on"
-        " the dataset"
+        "Keep settings on the dataset, and not in globals. Do not reuse a buffer, or store a worker's share"
+        " on the dataset."
     ),
     level="problem",
     may_be_allowed=True,
@@ -72,27 +78,33 @@ SAMPLES_DIFFER = FindingKind(
 REMEDY_REJECTED = FindingKind(
     code="remedy-rejected",
     section=Section.DATA,
-    meaning="one of our remedies changed the data, or did not cure the fault that it is for",
+    meaning=(
+        "A remedy, which is code that loadertune would add, changed the data or did not cure the fault that"
+        " it is for."
+    ),
     rules_out="only that remedy",
 )
 
 FORK_AFTER_READ = FindingKind(
     code="fork-after-read",
     section=Section.HARM,
-    meaning="workers hang, crash or misread if they are forked after the training process has read a sample",
-    rules_out=(
-        "fork, unless your loader forks now or your script"
-        " [reads none first](scripts.md#reading-a-sample-yourself)"
+    meaning=(
+        "Workers hang, crash or read wrong data if they are forked after the training process has read a"
+        " sample itself."
     ),
-    fix="set up again whenever `os.getpid()` changes; for files, the `own-files` remedy",
+    rules_out=(
+        "the fork start method, unless your loader uses it now or your script [reads no sample"
+        " first](scripts.md#reading-a-sample-yourself)"
+    ),
+    fix="Open handles again whenever `os.getpid()` changes. For files, the `own-files` remedy does that.",
     may_be_allowed=True,
 )
 
 WORKER_AFFINITY = FindingKind(
     code="worker-affinity",
     section=Section.HARM,
-    meaning="every worker is held to the same core",
-    fix="the `all-cores` remedy",
+    meaning="Every worker is pinned to the same CPU core, so more workers load no faster.",
+    fix="The `all-cores` remedy lets workers use all of the job's cores.",
     level="problem",
 )
 
@@ -100,8 +112,8 @@ DROPPED_TAIL = FindingKind(
     code="dropped-tail",
     section=Section.NOTE,
     meaning=(
-        "with `drop_last`, each worker of a stream drops its own short batch; counts that lose over 2% are"
-        " ruled out"
+        "With `drop_last`, each worker of an IterableDataset drops its own last, short batch. Worker counts"
+        " that lose over 2% of the batches are ruled out."
     ),
     may_be_allowed=True,
 )
@@ -109,9 +121,11 @@ DROPPED_TAIL = FindingKind(
 UNVERIFIED = FindingKind(
     code="unverified",
     section=Section.DATA,
-    meaning="a data check could not show that workers are safe. It says what is unknown",
-    rules_out="every worker count but your own that the doubt applies to",
-    fix="it says how to settle the doubt",
+    meaning=(
+        "A data check could not show that workers deliver the same data. The message says what is unknown."
+    ),
+    rules_out="every worker count that is in doubt, except the one that you use now",
+    fix="Follow the message, which says how to settle the doubt.",
     may_be_allowed=True,
     is_about_data=True,
 )

@@ -15,6 +15,7 @@ _END = "<!-- end of generated table -->"
 
 
 def with_fresh_tables(page: str) -> str:
+    """Returns the text of docs/findings.md with each generated table written anew."""
     for section in Section:
         start = f"<!-- generated table: {section.name.lower()} -->"
         old = re.search(f"{start}.*?{_END}", page, flags=re.DOTALL)
@@ -26,20 +27,27 @@ def with_fresh_tables(page: str) -> str:
 
 
 def _table_of(section: Section) -> str:
-    rows = [_cells_of(kind) for kind in table.all_kinds().values() if kind.section is section]
+    """Returns the Markdown table of the finding codes in one section."""
+    rows = []
+    for kind in table.all_kinds().values():
+        if kind.section is section:
+            rows.append(_cells_of(kind))
     # A column that is empty in every row is left out.
     headings = []
     for heading in rows[0]:
         if any(row[heading] for row in rows):
             headings.append(heading)
 
-    lines = [_line(headings), _line(["---"] * len(headings))]
+    rule = ["---"] * len(headings)
+    lines = [_line(headings), _line(rule)]
     for row in rows:
-        lines.append(_line([row[heading] for heading in headings]))
+        cells = [row[heading] for heading in headings]
+        lines.append(_line(cells))
     return "\n".join(lines)
 
 
 def _cells_of(kind: FindingKind) -> dict[str, str]:
+    """Returns the cells of one finding code's row, keyed by their column headings."""
     return {
         "code": f"`{kind.code}`",
         "meaning": kind.meaning,
@@ -50,11 +58,14 @@ def _cells_of(kind: FindingKind) -> dict[str, str]:
 
 
 def _line(cells: list[str]) -> str:
+    """Returns one row of a Markdown table."""
     escaped = [cell.replace("|", r"\|") for cell in cells]
-    return f"| {' | '.join(escaped)} |"
+    joined = " | ".join(escaped)
+    return f"| {joined} |"
 
 
 def main() -> None:
+    """Rewrites the generated tables in the file that the command line names."""
     if len(sys.argv) != 2:
         sys.exit(f"Usage: {COMMAND}")
     path = Path(sys.argv[1])

@@ -5,21 +5,21 @@ from loadertune.results import FindingKind, Section
 NO_DISTRIBUTED_SAMPLER = FindingKind(
     code="no-distributed-sampler",
     section=Section.RANKS,
-    meaning="a loader gives every rank its whole dataset",
-    fix="add a `DistributedSampler`",
+    meaning="A loader gives its whole dataset to every rank.",
+    fix="Add a `DistributedSampler`.",
 )
 
 LAGGING_RANK = FindingKind(
     code="lagging-rank",
     section=Section.RANKS,
-    meaning="one node or rank loads 1.3 times slower than another, or worse",
-    fix="look at its storage and its share",
+    meaning="One node or rank takes at least 1.3 times as long to load a batch as another.",
+    fix="Look at its storage, and at its share of the data.",
 )
 
 RANK_LOST = FindingKind(
     code="rank-lost",
     section=Section.RANKS,
-    meaning="a rank died or went silent, and the run ended early",
-    fix="see that rank's log",
+    meaning="A rank died or stopped answering, so the run ended early.",
+    fix="Read that rank's log.",
     level="problem",
 )

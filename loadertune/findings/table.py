@@ -16,7 +16,7 @@ _TOPICS = (data, ranks, script, failures, machine, notes, budget, bottlenecks)
 
 @functools.cache
 def all_kinds() -> dict[str, FindingKind]:
-    """Every row by its code, in the order in which the manual lists those of one section."""
+    """Returns every kind of finding by its code, in the order in which the manual lists them."""
     rows: list[FindingKind] = []
     for topic in _TOPICS:
         for value in vars(topic).values():
@@ -27,6 +27,7 @@ def all_kinds() -> dict[str, FindingKind]:
 
 
 def _rows_of_features() -> list[FindingKind]:
+    """Returns the kinds of finding that the checks, the remedies and the frameworks declare."""
     # These are imported on first use, so that a check or a remedy may itself import this module.
     from loadertune.checks import CHECKS
     from loadertune.frameworks import FRAMEWORKS
@@ -53,7 +54,10 @@ def join(rows: Iterable[FindingKind]) -> dict[str, FindingKind]:
 
 
 def kind_named(code: str) -> FindingKind:
-    """The row of a code. A saved result may hold a code that this version lacks, which gets a plain row."""
+    """Returns the kind of finding that has this code.
+
+    A saved result may hold a code that this version lacks. Such a code gets a plain note's kind.
+    """
     known = all_kinds().get(code)
     if known is not None:
         return known
@@ -61,9 +65,10 @@ def kind_named(code: str) -> FindingKind:
 
 
 def kind_of(finding: Finding) -> FindingKind:
+    """Returns the row of the table that says how findings with this one's code are treated."""
     return kind_named(finding.code)
 
 
 def allowable_codes() -> list[str]:
-    """The codes that `--allow` takes."""
+    """Returns the codes that `--allow` takes."""
     return [kind.code for kind in all_kinds().values() if kind.may_be_allowed]

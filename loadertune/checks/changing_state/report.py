@@ -7,7 +7,7 @@ from loadertune.protocol.reading import Evidence
 
 
 class Effect(enum.Enum):
-    """What a change that could not be explained does."""
+    """The effect on samples of a value that reading changes. In the comments, "it" is that value."""
 
     REPLACES_THE_INDEX = enum.auto()  # Samples come from it, and `__getitem__` ignores its index.
     FEEDS_SAMPLES = enum.auto()  # Samples were seen to depend on what had been read before them.
@@ -23,10 +23,13 @@ SEEN_IN_SAMPLES = (Effect.REPLACES_THE_INDEX, Effect.FEEDS_SAMPLES, Effect.CHANG
 
 @dataclass(frozen=True)
 class Change:
+    """One attribute or variable that reading changes, in a way that matters with workers."""
+
     path: str  # This is empty if samples show a change that could not be found.
     effect: Effect
-    written_at: str = ""  # Each place is a file and a line, or is empty if there is none.
-    read_back_at: str = ""
+    # Each of the next three is a file and a line, or is empty if there is none.
+    written_at: str = ""  # Here the sample code writes the value.
+    read_back_at: str = ""  # Here the user's other code reads the value.
     # Here the training process reads a sample itself, and so advances its own copy of the value.
     sample_read_at: str = ""
     was_seen: bool = True  # False if only the source shows the change.
@@ -44,6 +47,8 @@ class Scratch:
 
 @dataclass(frozen=True)
 class StateReport:
+    """All that the probe found out about the state that reading changes."""
+
     changes: tuple[Change, ...] = ()
     scratch: tuple[Scratch, ...] = ()
     counts_passes: bool = False  # True if a stream may keep a count of its passes.
@@ -56,7 +61,7 @@ class StateReport:
 
 
 def report_in(evidence: Evidence) -> StateReport | None:
-    """Returns the report of the first reading that has one. It holds for all settings."""
+    """Returns the first state report in any reading, or None. One report holds for all settings."""
     for reading in evidence.readings:
         for measurement in reading.measurements.values():
             if isinstance(measurement, StateReport):

@@ -1,1 +1,1 @@
-"""Lines readings up against each other. Several checks draw their verdicts from the same comparison."""
+"""Compares readings with one another. Several checks draw their findings from the same comparison."""

@@ -13,10 +13,16 @@ from loadertune.protocol.reading import EpochRead, Evidence, Reading, Sample
 from loadertune.results import Workload
 
 _ROUNDING = 1e-4  # Two sums of floats count as equal within this relative error.
-Key = tuple[int, int]
+Key = tuple[int, int]  # This stands for an index: the number of its group, and its place in that group.
+
+_FEWEST_VARIED = 8  # A field with fewer distinct values could be a label, which many samples share.
+# A field counts as often wrong if at least this many reads are wrong, and at least this fraction of them.
+_FEWEST_WRONG = 3
+_OFTEN_WRONG = 0.3
 
 
 def _same(field: str, one: Sample, other: Sample) -> bool:
+    """Returns True if two samples have the same value in this field, apart from float rounding."""
     if one.values.get(field) == other.values.get(field):
         return True
     ours = one.sketches.get(field)
@@ -26,7 +32,8 @@ def _same(field: str, one: Sample, other: Sample) -> bool:
     if ours == theirs:
         # With equal numbers but unequal hashes, the type or the shape differs.
         return False
-    return all(abs(a - b) <= _ROUNDING * ours[0] for a, b in zip(ours, theirs, strict=True))
+    tolerance = _ROUNDING * ours[0]
+    return all(abs(a - b) <= tolerance for a, b in zip(ours, theirs, strict=True))
 
 
 def _reseeded(samples: list[Sample]) -> dict[Key, list[Sample]]:
@@ -39,11 +46,15 @@ def _reseeded(samples: list[Sample]) -> dict[Key, list[Sample]]:
 
 
 def fields_in(samples: list[Sample]) -> list[str]:
-    return list({field: None for sample in samples for field in sample.values})
+    """Returns the name of every field in these samples, in order of first appearance."""
+    names: dict[str, None] = {}
+    for sample in samples:
+        names.update(dict.fromkeys(sample.values))
+    return list(names)
 
 
 def _is_stable(field: str, by_key: dict[Key, list[Sample]]) -> bool:
-    """True if some index was read several times, and every such index always gave the same value."""
+    """Returns True if some index was read several times, and each such index always gave the same value."""
     repeated = [reads for reads in by_key.values() if len(reads) > 1]
     for first, *later in repeated:
         if not all(_same(field, first, read) for read in later):
@@ -58,14 +69,18 @@ def stable_fields(reference: EpochRead) -> list[str]:
 
 
 def differing_fields(samples: list[Sample], reference: EpochRead) -> list[str]:
-    """Returns the stable fields in which these samples are not the reference's."""
+    """Returns the stable fields in which these samples differ from the reference's samples."""
     expected = _reseeded(reference.samples)
     got = _reseeded(samples)
     return [field for field in stable_fields(reference) if _differs(field, got, expected)]
 
 
 def _differs(field: str, got: dict[Key, list[Sample]], expected: dict[Key, list[Sample]]) -> bool:
-    """A rare augmentation can pass for stable, so a few stray values prove nothing by themselves."""
+    """Returns True if the reads in `got` clearly differ from those in `expected` in this field.
+
+    A field with a rare augmentation can pass for stable, so a few stray values prove nothing. A wrong value
+    counts if it belongs to another sample, if it comes every time, or if many values are wrong.
+    """
     compared = 0
     wrong = []
     for key, reads in got.items():
@@ -74,15 +89,15 @@ def _differs(field: str, got: dict[Key, list[Sample]], expected: dict[Key, list[
             wrong += [read for read in reads if not _same(field, expected[key][0], read)]
 
     right_values = {reads[0].values.get(field) for reads in expected.values()}
-    is_varied = len(right_values) >= max(8, len(expected) // 2)
+    is_varied = len(right_values) >= max(_FEWEST_VARIED, len(expected) // 2)
     has_another_samples_value = is_varied and any(read.values.get(field) in right_values for read in wrong)
     is_wrong_every_time = any(len(got[read.key]) > 1 for read in wrong) and _is_stable(field, got)
-    is_often_wrong = len(wrong) >= max(3, 0.3 * compared)
+    is_often_wrong = len(wrong) >= max(_FEWEST_WRONG, _OFTEN_WRONG * compared)
     return has_another_samples_value or is_wrong_every_time or is_often_wrong
 
 
 def draws(samples: list[Sample], field: str) -> dict[Key, list[int | None]]:
-    """Returns the values that each index gave when the generators were left alone."""
+    """Returns, for each index, the hashes that this field had in the reads that were not reseeded."""
     by_key = defaultdict(list)
     for sample in samples:
         if not sample.reseeded:
@@ -93,6 +108,8 @@ def draws(samples: list[Sample], field: str) -> dict[Key, list[int | None]]:
 
 @dataclass(frozen=True)
 class Difference:
+    """An epoch in which workers gave other values than the reference, and the fields that differ."""
+
     seen: EpochRead
     expected: EpochRead
     fields: list[str]
@@ -101,7 +118,7 @@ class Difference:
 
 @dataclass
 class IndexedComparison:
-    """One rank's reading with workers, beside the reference if there is one yet."""
+    """One rank's reading of a map-style dataset with workers, and the reading without workers if any."""
 
     reading: Reading
     reference: Reading | None
@@ -110,13 +127,15 @@ class IndexedComparison:
 
     @functools.cached_property
     def difference(self) -> Difference | None:
-        """The first epoch that is not as in the reference."""
+        """The first epoch whose samples differ from the reference's, or None if no epoch does."""
         if self.reference is None:
             return None
         reading = self.reading
         expected_by_epoch = {seen.epoch: seen for seen in self.reference.passes}
         for number, seen in enumerate(reading.passes):
-            expected = expected_by_epoch.get(seen.epoch if reading.sets_epoch else 0)
+            # Without `set_epoch`, every epoch should equal the reference's first.
+            epoch = seen.epoch if reading.sets_epoch else 0
+            expected = expected_by_epoch.get(epoch)
             if expected is None:
                 continue
             fields = differing_fields(seen.samples, expected)

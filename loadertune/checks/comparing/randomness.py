@@ -10,8 +10,15 @@ IMPROBABLE = 9.0  # A surprise of this many nats happens by chance about once in
 
 
 def surprise(draws: Sequence[Hashable]) -> float:
-    """Returns how unlikely an independent source like this one is to give the very same draws, in nats."""
-    return -sum(count * math.log(count / len(draws)) for count in Counter(draws).values())
+    """Returns how unlikely it is that an independent source would give these very draws again.
+
+    The result is the negative log-probability, in nats, with each value's probability estimated from `draws`.
+    It is 0 if all draws are equal.
+    """
+    log_probability = 0.0
+    for count in Counter(draws).values():
+        log_probability += count * math.log(count / len(draws))
+    return -log_probability
 
 
 def advanced(reading: Reading) -> list[str]:
@@ -38,12 +45,18 @@ def copied_generators(reading: Reading) -> list[str]:
 
 
 def generators_in_use(reading: Reading) -> list[str]:
-    """Returns those that reach another state when a fetch is repeated, unlike one seeded by the index."""
+    """Returns the paths of the generators whose state changes when worker 0 makes the same fetch again.
+
+    That leaves out generators that are never used, and those that are seeded from the index.
+    """
     first = reading.passes[0]
     after_first_fetch = first.states.get(0, {})
     in_use = []
     for path in reading.generators:
-        if path in after_first_fetch and first.later_state.get(path) not in (None, after_first_fetch[path]):
+        if path not in after_first_fetch:
+            continue
+        after_repeat = first.later_state.get(path)
+        if after_repeat is not None and after_repeat != after_first_fetch[path]:
             in_use.append(path)
     return in_use
 
@@ -52,13 +65,15 @@ def restarted_generators(reading: Reading) -> list[str]:
     """Returns the paths of the generators that worker 0 advanced to the same state in two epochs."""
     if len(reading.passes) < 2:
         return []
-    first, second, *_ = (seen.states.get(0, {}) for seen in reading.passes)
-    return [
-        path
-        for path in advanced(reading)
-        if path in reading.generators and first.get(path) == second.get(path)
-    ]
+    in_first_epoch = reading.passes[0].states.get(0, {})
+    in_second_epoch = reading.passes[1].states.get(0, {})
+    restarted = []
+    for path in advanced(reading):
+        if path in reading.generators and in_first_epoch.get(path) == in_second_epoch.get(path):
+            restarted.append(path)
+    return restarted
 
 
 def is_built_on_first_use(path: str, reading: Reading) -> bool:
+    """Returns True if the generator at `path` did not exist in the main process before workers started."""
     return path not in reading.passes[0].main_state

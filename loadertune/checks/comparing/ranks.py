@@ -1,4 +1,4 @@
-"""Takes the readings of several ranks apart, or together."""
+"""Separates or pools the readings of several ranks, and finds samples that ranks have in common."""
 
 import itertools
 from collections import Counter
@@ -9,6 +9,8 @@ from loadertune.checks.comparing.randomness import IMPROBABLE, surprise
 from loadertune.protocol.reading import EpochRead, Evidence, Reading
 
 _BEYOND_PADDING = 16  # A sampler may repeat up to this many samples to give all ranks the same count.
+_EQUAL_BY_CHANCE = 3  # Two ranks with this few distinct samples may have the same ones by chance.
+_MARGIN_OVER_REPEATS = 4  # Shared samples must outnumber the repeats within one rank by this factor.
 
 
 def of_rank(reading: Reading, rank: int) -> Reading:
@@ -25,8 +27,9 @@ def pooled(reading: Reading) -> Reading:
     A stream may deal its shards to ranks and workers together, so only their sum must stay the same.
     """
     everyone = [reading, *reading.peers]
-    by_epoch = zip(*(one.passes for one in everyone), strict=True)
-    return replace(reading, passes=[_interleaved(passes) for passes in by_epoch], peers=[])
+    passes_by_rank = [of_one_rank.passes for of_one_rank in everyone]
+    joined = [_interleaved(of_one_epoch) for of_one_epoch in zip(*passes_by_rank, strict=True)]
+    return replace(reading, passes=joined, peers=[])
 
 
 def was_counted(reading: Reading, evidence: Evidence) -> bool:
@@ -44,6 +47,8 @@ def _interleaved(passes: tuple[EpochRead, ...]) -> EpochRead:
     samples = []
     for worker in sorted(workers):
         shares = [seen.of(worker) for seen in passes]
+        # All shares are cut to the length of the shortest unfinished one, so that the beginnings of two
+        # epochs still line up.
         # All are cut to the shortest that did not end, so that the beginnings of two epochs still line up.
         unfinished = [len(share) for share, seen in zip(shares, passes, strict=True) if not seen.complete]
         turns = itertools.islice(itertools.zip_longest(*shares), min(unfinished, default=None))
@@ -53,9 +58,9 @@ def _interleaved(passes: tuple[EpochRead, ...]) -> EpochRead:
 
 
 def overlapping_fields(reading: Reading, reference: Reading) -> list[str]:
-    """Returns the fields in which rank 0's samples are another rank's too.
+    """Returns the fields in which rank 0's samples equal another rank's samples.
 
-    Those are either all the fields, or all that are not random, or none.
+    The result is all the fields, or all the fields that are not random, or [] if the ranks do not overlap.
     """
     own = reading.passes[0].samples if reading.passes else []
     all_fields = []
@@ -73,20 +78,23 @@ def overlapping_fields(reading: Reading, reference: Reading) -> list[str]:
 
 
 def _share_many(ours: list[streams.Identity], theirs: list[streams.Identity]) -> bool:
-    """Samples that are naturally equal repeat within a rank too, so the overlap must exceed those repeats."""
+    """Returns True if two ranks have more samples in common than chance or padding would explain.
+
+    Samples that are naturally equal repeat within a rank too, so the overlap must exceed those repeats.
+    """
     distinct = set(ours)
     shared = len(distinct & set(theirs))
     repeats = len(ours) - len(distinct)
-    are_the_same = Counter(ours) == Counter(theirs) and shared > 3 + repeats
-    return are_the_same or shared > 4 * repeats + _BEYOND_PADDING
+    are_the_same = Counter(ours) == Counter(theirs) and shared > _EQUAL_BY_CHANCE + repeats
+    return are_the_same or shared > _MARGIN_OVER_REPEATS * repeats + _BEYOND_PADDING
 
 
 def _are_in_step(ours: list[streams.Identity], theirs: list[streams.Identity]) -> bool:
-    """True if both begin with the same samples in the same order, too varied for that to be chance."""
+    """Returns True if two ranks begin with the same sequence of samples, too varied to be chance."""
     length = min(len(ours), len(theirs))
     return ours[:length] == theirs[:length] and surprise(ours[:length]) > IMPROBABLE
 
 
 def workers_overlap(reading: Reading, reference: Reading) -> bool:
-    """True if ranks read the same samples with workers, but not without them."""
+    """Returns True if ranks read the same samples with workers, but not without them."""
     return bool(overlapping_fields(reading, reference)) and not overlapping_fields(reference, reference)

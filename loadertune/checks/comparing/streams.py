@@ -17,38 +17,48 @@ from loadertune.protocol.reading import EpochRead, Evidence, Reading, Sample
 from loadertune.results import Ban, Finding, Workload
 from loadertune.units import counted
 
-Identity = tuple[int | None, ...]
+Identity = tuple[int | None, ...]  # The hashes of some fields, by which one sample is recognised.
 FEW_ROWS = 64  # A sharded stream may give a worker this many rows beyond its share.
-_MOST_UNPACKED = (
-    0.02  # Packing may pad or drop a last block in each worker, up to this fraction of all blocks.
-)
+# Packing may pad or drop a last block in each worker, up to this fraction of all blocks.
+_MOST_UNPACKED = 0.02
+_SAMPLES_FOR_FIELD_NAMES = 64
+_STANDARD_DEVIATIONS = 4  # The length of a randomly filtered epoch may be off by this many.
 
 
 def fields_in(seen: EpochRead) -> list[str]:
-    return list({field: None for sample in seen.samples[:64] for field in sample.values})
+    """Returns the names of the fields in an epoch's first samples, in order of first appearance."""
+    names: dict[str, None] = {}
+    for sample in seen.samples[:_SAMPLES_FOR_FIELD_NAMES]:
+        names.update(dict.fromkeys(sample.values))
+    return list(names)
 
 
 def column(samples: list[Sample], field: str) -> list[int | None]:
+    """Returns each sample's hash of this field, or None for a sample that lacks the field."""
     return [sample.values.get(field) for sample in samples]
 
 
 def identities(samples: list[Sample], fields: list[str]) -> list[Identity]:
+    """Returns, for each sample, the tuple of its hashes of these fields."""
     return [tuple(map(sample.values.get, fields)) for sample in samples]
 
 
 def agree(one: list[Sample], other: list[Sample], field: str) -> bool:
-    """True if both have the same values in the same order, as far as the shorter one goes."""
+    """Returns True if two lists of samples are equal in this field, as far as the shorter list goes."""
     return all(a == b for a, b in zip(column(one, field), column(other, field), strict=False))
 
 
 def workers_agree(one: EpochRead, other: EpochRead, field: str) -> bool:
-    """True if each worker gave the same values, in the same order, in both epochs."""
+    """Returns True if each worker gave the same sequence of values of this field in both epochs."""
     return all(agree(one.of(worker), other.of(worker), field) for worker in one.workers)
 
 
 def in_step(one: list[Sample], other: list[Sample], field: str) -> bool:
-    """True if both have the same values in the same order, too varied for that to be chance."""
-    return agree(one, other, field) and surprise(column(one[: len(other)], field)) > IMPROBABLE
+    """Returns True if two lists of samples are equal in this field, and too varied for that to be chance."""
+    if not agree(one, other, field):
+        return False
+    common_values = column(one[: len(other)], field)
+    return surprise(common_values) > IMPROBABLE
 
 
 def stable_fields(reference: Reading) -> list[str]:
@@ -80,7 +90,7 @@ def _row_totals(seen: EpochRead) -> dict[str, tuple[int, int]]:
 
 
 def rows_of(batches: list[Sample], field: str) -> list[Sample]:
-    """Takes the batches of a stream that batches for itself apart, into one sample for each row."""
+    """Splits the batches of a stream that yields whole batches into one sample for each row of `field`."""
     rows = []
     for batch in batches:
         rows += [Sample(batch.worker, {field: row}) for row in batch.rows.get(field, ())]
@@ -88,7 +98,7 @@ def rows_of(batches: list[Sample], field: str) -> list[Sample]:
 
 
 def _only_regrouped(seen: EpochRead, expected: EpochRead, stable: list[str]) -> bool:
-    """True if a stream that batches for itself has only cut other batches from the same rows."""
+    """Returns True if a stream that yields whole batches gave the expected rows, in whatever batches."""
     if not seen.complete:
         return False
     ours = _row_totals(seen)
@@ -108,10 +118,7 @@ def _only_repacked(seen: EpochRead, expected: EpochRead, workers: int) -> bool:
     if not seen.complete or not expected.samples:
         return False
     tallied = list(expected.samples[0].tallies)
-    has_other_blocks = any(
-        set(column(seen.samples, field)) - set(column(expected.samples, field))
-        for field in _fields_within(tallied, expected)
-    )
+    has_other_blocks = bool(fields_with_new_values(seen, expected, _fields_within(tallied, expected)))
     has_few_more = abs(len(seen.samples) - len(expected.samples)) <= workers
     has_lost_few = len(seen.samples) >= (1 - _MOST_UNPACKED) * len(expected.samples) - 1
     if not (has_other_blocks and has_few_more and has_lost_few):
@@ -119,17 +126,33 @@ def _only_repacked(seen: EpochRead, expected: EpochRead, workers: int) -> bool:
     for field in tallied:
         block_length = max(sum(sample.tallies.get(field, ())) for sample in expected.samples)
         bins = itertools.zip_longest(_total_tally(seen, field), _total_tally(expected, field), fillvalue=0)
-        if sum(abs(ours - theirs) for ours, theirs in bins) > (workers + 1) * block_length:
+        differing_tokens = sum(abs(ours - theirs) for ours, theirs in bins)
+        if differing_tokens > (workers + 1) * block_length:
             return False
     return True
 
 
+def fields_with_new_values(seen: EpochRead, expected: EpochRead, fields: list[str]) -> list[str]:
+    """Returns those of `fields` in which `seen` has a value that occurs nowhere in `expected`."""
+    with_new_values = []
+    for field in fields:
+        seen_values = set(column(seen.samples, field))
+        expected_values = set(column(expected.samples, field))
+        if seen_values - expected_values:
+            with_new_values.append(field)
+    return with_new_values
+
+
 def _fields_within(rows: list[str], seen: EpochRead) -> list[str]:
-    """A short list of numbers is tallied as one row, but each of its items is hashed as a field."""
+    """Returns the names of the hashed fields that are one of the fields in `rows`, or an item of one.
+
+    A short list of numbers is tallied as one row, but each of its items is hashed as a field of its own.
+    """
     return [field for field in fields_in(seen) if field.startswith(tuple(rows))]
 
 
 def _total_tally(seen: EpochRead, field: str) -> list[int]:
+    """Returns the histogram of this field's numbers over an epoch, by adding up each sample's histogram."""
     tallies = [sample.tallies[field] for sample in seen.samples if field in sample.tallies]
     return [sum(counts) for counts in zip(*tallies, strict=True)]
 
@@ -138,19 +161,20 @@ def _total_tally(seen: EpochRead, field: str) -> list[int]:
 class Counts:
     """How often each sample came in a first epoch, with workers and without."""
 
-    got: Counter[Identity]
-    wanted: Counter[Identity]
+    got: Counter[Identity]  # These are the counts with workers.
+    wanted: Counter[Identity]  # These are the counts without workers.
     is_too_many: bool
     is_too_few: bool
-    sentence: str
+    sentence: str  # This states both totals, for use in a message.
 
     @property
     def has_unknown_samples(self) -> bool:
+        """True if the workers gave a sample that loading without workers never gave."""
         return bool(self.got.keys() - self.wanted.keys())
 
 
 class StreamComparison:
-    """A reading with workers, beside all else that is known about the stream."""
+    """A stream's reading with workers, together with the reading without workers and other evidence."""
 
     def __init__(self, reading: Reading, evidence: Evidence, workload: Workload) -> None:
         self.reading = reading
@@ -161,18 +185,25 @@ class StreamComparison:
         self.persistent = reading.settings.persistent_workers
 
         self.reference = evidence.reference_for(reading)
-        self.stable = stable_fields(self.reference) if self.reference else []
+        self.stable: list[str] = []  # These fields are not random, so they can identify a sample.
+        if self.reference:
+            self.stable = stable_fields(self.reference)
         # True if the reference has a whole epoch. Otherwise only the stream's beginning is known.
         self.is_counted = self.reference is not None and self.reference.passes[0].complete
 
         self.is_sharded = is_sharded(evidence)
+        # This is what the stream gave to a fake worker that was told it is one of a million.
         self.one_of_many: EpochRead | None = None
         if evidence.one_of_many and evidence.one_of_many.passes:
             self.one_of_many = evidence.one_of_many.passes[0]
 
     @functools.cached_property
     def counts(self) -> Counts | None:
-        """This is None if the epoch was not counted, or if only its batches' or blocks' boundaries moved."""
+        """How often each sample came in the first epoch, with workers and without.
+
+        This is None if the epoch was too long to count, or if workers only put the same rows into other
+        batches or blocks.
+        """
         if self.reference is None or not self.is_counted:
             return None
         first = self.first
@@ -183,7 +214,9 @@ class StreamComparison:
         wanted = len(expected.samples)
         # A stream that filters at random has another length in every epoch, even without workers.
         length_may_vary = again.complete and (len(again.samples) != wanted or not self.stable)
-        slack = 4 * math.sqrt(wanted) + self.workers if length_may_vary else 0
+        slack = 0.0
+        if length_may_vary:
+            slack = _STANDARD_DEVIATIONS * math.sqrt(wanted) + self.workers
         count = f"{got:,}" if first.complete else f"over {got:,}"
         workers = counted(self.workers, "worker")
         return Counts(
@@ -225,20 +258,25 @@ class StreamComparison:
 
 
 def _changing_fields(one: EpochRead, other: EpochRead, fields: list[str]) -> list[str]:
+    """Returns those of `fields` whose sequence of values differs between the two epochs."""
     return [field for field in fields if not agree(one.samples, other.samples, field)]
 
 
 def _is_disjoint(one: EpochRead, other: EpochRead, field: str) -> bool:
-    """True if the epochs share no value of this field, as with one that holds the epoch's number."""
+    """Returns True if two epochs share no value of this field, as when it holds the epoch's number."""
     return set(column(one.samples, field)).isdisjoint(column(other.samples, field))
 
 
 def is_sharded(evidence: Evidence) -> bool:
-    """True if one of a million workers got nothing, or only a few rows of a stream that has millions."""
+    """Returns True if the stream splits itself between workers.
+
+    The sign of that is that a fake worker, told that it is one of a million, got nothing or only a few rows.
+    """
     reading = evidence.one_of_many
     if reading is None:
         return False
     if reading.failure:
+        # That worker may have timed out while skipping the others' rows. The test of the split then decides.
         # It may have timed out while skipping the other workers' rows. The fake workers then decide.
         return evidence.split is not None and not evidence.split.doubt
     (seen,) = reading.passes
@@ -254,13 +292,19 @@ def was_counted(reading: Reading, evidence: Evidence) -> bool:
         return True
     expected = reference.passes[0].samples
     stable = stable_fields(reference)
+    # The stable fields must tell most samples apart. A label alone would hide that one row has taken the
+    # place of another.
     # A label alone would hide that one row has taken the place of another.
     is_each_distinct = 2 * len(set(identities(expected, stable))) > len(expected)
     return is_each_distinct or len(stable) == len(fields_in(reference.passes[0]))
 
 
 def growing_epoch(message: str, workload: Workload) -> Finding:
-    """Makes the finding for a stream of which each worker gives a whole epoch's length."""
+    """Returns the finding for a stream of which each worker gives a whole epoch's length.
+
+    It rules out several workers. But if the user trains with several already, their epoch's length depends on
+    that count, so every other count is ruled out.
+    """
     sized_for = workload.workers_in_training
     if sized_for < 2:
         return EPOCH_LENGTH_CHANGES.finding(message, bans=[Ban(min_workers=2)])

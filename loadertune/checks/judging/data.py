@@ -15,11 +15,15 @@ from loadertune.protocol.reading import Evidence, Reading
 from loadertune.results import Ban, Finding, Settings, Trial, Workload
 from loadertune.units import listed
 
+# A finding that belongs to no single reading is treated as if it had shown under these settings.
 _TWO_WORKERS = Settings(2, "fork")
 
 
 def findings_of(evidence: Evidence, workload: Workload) -> list[Finding]:
-    """Returns all that the readings show, with one finding for each code."""
+    """Runs every check over all readings, and returns one finding for each code.
+
+    A fault that is only a symptom of another finding is left out.
+    """
     of_all_readings: list[Finding] = []
     for check in CHECKS:
         of_all_readings += check.judge_evidence(evidence, workload)
@@ -28,9 +32,10 @@ def findings_of(evidence: Evidence, workload: Workload) -> list[Finding]:
 
     findings: list[Finding] = []
     for reading, faults in zip(evidence.readings, faults_by_reading, strict=True):
-        unexplained = [
-            fault for fault in faults if not _is_a_symptom(fault, reading.settings, causes, workload)
-        ]
+        unexplained = []
+        for fault in faults:
+            if not _is_a_symptom(fault, reading.settings, causes, workload):
+                unexplained.append(fault)
         findings += _with_remedies(unexplained, reading, workload)
     for reference in evidence.references:
         if reference.failure:
@@ -65,13 +70,21 @@ def of_trials(trials: list[Trial], workload: Workload, known: list[Finding]) -> 
 
 
 def _faults(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
-    """Returns what is wrong in one reading, whoever is to blame."""
+    """Returns what is wrong in one reading, whether the dataset or one of our remedies is the cause."""
     spoiling = spoiling_faults(reading, workload)
     if spoiling:
         return spoiling
-    faults = _measured_faults(reading, workload, spoiling=False) + sample_faults(reading, evidence, workload)
-    codes = [check.kind.code for check in CHECKS]
-    return sorted(faults, key=lambda fault: codes.index(fault.code) if fault.code in codes else -1)
+    faults = _measured_faults(reading, workload, spoiling=False)
+    faults += sample_faults(reading, evidence, workload)
+    return sorted(faults, key=_place_among_the_checks)
+
+
+def _place_among_the_checks(fault: Finding) -> int:
+    """Returns the index in `CHECKS` of the first check with this finding's code, or -1 if none has it."""
+    for place, check in enumerate(CHECKS):
+        if check.kind.code == fault.code:
+            return place
+    return -1
 
 
 def spoiling_faults(reading: Reading, workload: Workload) -> list[Finding]:
@@ -80,6 +93,10 @@ def spoiling_faults(reading: Reading, workload: Workload) -> list[Finding]:
 
 
 def _measured_faults(reading: Reading, workload: Workload, spoiling: bool) -> list[Finding]:
+    """Returns what the checks find in their probes' measurements from this reading, on every rank.
+
+    `spoiling` selects either the checks whose faults make a reading's samples meaningless, or all the others.
+    """
     faults: list[Finding] = []
     for check in CHECKS:
         if check.spoils_the_reading != spoiling:
@@ -105,6 +122,7 @@ def sample_faults(reading: Reading, evidence: Evidence, workload: Workload) -> l
 
 
 def _compare_stream(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
+    """Returns what all the checks find in one reading of a stream."""
     comparison = streams.StreamComparison(reading, evidence, workload)
     faults: list[Finding] = []
     for check in CHECKS:
@@ -113,6 +131,7 @@ def _compare_stream(reading: Reading, evidence: Evidence, workload: Workload) ->
 
 
 def _compare_stream_on_ranks(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
+    """Returns the faults of a stream on several ranks: overlap between ranks, or else faults of their sum."""
     reference = evidence.reference_for(reading)
     faults: list[Finding] = []
     if reference is not None:
@@ -126,12 +145,15 @@ def _compare_stream_on_ranks(reading: Reading, evidence: Evidence, workload: Wor
 
 
 def _compare_indexed(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
+    """Returns what all the checks find in one rank's reading of a map-style dataset."""
     reference = evidence.reference_for(reading)
     if reference is None and reading.settings.persistent_workers and reading.sets_epoch:
         # Workers that restart do get each epoch's number, so they can stand in for the reference.
         restarting = reading.settings.but(persistent_workers=False)
-        stand_ins = (other for other in evidence.readings if other.settings == restarting and other.passes)
-        reference = next(stand_ins, None)
+        for other in evidence.readings:
+            if other.settings == restarting and other.passes:
+                reference = other
+                break
     comparison = indexed.IndexedComparison(reading, reference, evidence, workload)
     faults: list[Finding] = []
     for check in CHECKS:
@@ -140,6 +162,7 @@ def _compare_indexed(reading: Reading, evidence: Evidence, workload: Workload) -
 
 
 def _compare_indexed_on_ranks(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
+    """Returns the faults of a map-style dataset on rank 0, and those that only other ranks have."""
     faults: list[Finding] = []
     codes_of_rank_0 = set()
     for rank in range(workload.ranks):
@@ -154,6 +177,7 @@ def _compare_indexed_on_ranks(reading: Reading, evidence: Evidence, workload: Wo
 
 
 def _explain_other_ranks(settings: Settings, fault: Finding) -> Finding:
+    """Returns the finding that explains a fault which rank 0 does not have, or else the fault itself."""
     for check in CHECKS:
         cause = check.explain_other_ranks(settings, fault)
         if cause is not None:
@@ -162,7 +186,10 @@ def _explain_other_ranks(settings: Settings, fault: Finding) -> Finding:
 
 
 def _with_remedies(faults: list[Finding], reading: Reading, workload: Workload) -> list[Finding]:
-    """Blames a fault on the remedies that could have caused it, and leaves room for one that could cure it.
+    """Returns the faults of one reading, adjusted for our remedies.
+
+    A fault that a remedy in use could have caused rules out only that remedy. A fault that a remedy could
+    cure leaves settings with that remedy allowed, until a reading with the remedy shows the fault again.
 
     A ban on a remedy gets a code of its own, which `--allow` does not take. The user can accept a fault of
     their dataset, but that must never let us print code that has failed its check.
@@ -172,7 +199,9 @@ def _with_remedies(faults: list[Finding], reading: Reading, workload: Workload) 
     findings = []
     for fault in faults:
         suspects = _remedies_that_may_cause(fault, settings)
-        cure = remedies.cure_for(fault.code) if may_try_a_cure else None
+        cure = None
+        if may_try_a_cure:
+            cure = remedies.cure_for(fault.code)
         if suspects:
             message = f"With {listed(suspects)}, the data was not the same, so that is not offered."
             findings.append(REMEDY_REJECTED.finding(message, bans=[Ban(0, remedies=tuple(suspects))]))
@@ -194,6 +223,7 @@ def _ban_on_cure(name: str) -> Ban:
 
 
 def _remedies_that_may_cause(fault: Finding, settings: Settings) -> list[str]:
+    """Returns the names of the remedies in these settings that could have caused this fault."""
     used = remedies.used_by(settings)
     if not SAMPLES_DIFFER.matches(fault):
         return [remedy.name for remedy in used if fault.code in remedy.may_cause]
@@ -202,8 +232,10 @@ def _remedies_that_may_cause(fault: Finding, settings: Settings) -> list[str]:
 
 
 def _could_verify_a_cure(reading: Reading, faults: list[Finding]) -> bool:
-    """A stream's generator may also keep the workers' shuffles alike, and only a whole epoch would show that
-    reseeding it has broken the split.
+    """Returns True if reseeding a stream's generator is worth a try, and its outcome could be checked.
+
+    The same generator may also keep the workers' shuffles alike. Only a whole epoch would show that reseeding
+    it has broken the split, so the stream must have been read to its end, or be endless.
     """
     repeats_between_workers = False
     for fault in faults:
@@ -215,7 +247,7 @@ def _could_verify_a_cure(reading: Reading, faults: list[Finding]) -> bool:
 
 
 def curable(findings: list[Finding]) -> tuple[str, ...]:
-    """Returns the codes whose cure is worth a try, or has worked."""
+    """Returns the codes of the findings for which a remedy is worth a try, or has worked."""
     rejections = REMEDY_REJECTED.first_in(findings)
     codes = []
     for finding in findings:
@@ -237,11 +269,8 @@ def _only_after_a_read(evidence: Evidence, workload: Workload, known: list[Findi
         return []
     finding = harms.after_a_read(fault, workload)
     cured = evidence.cured_after_a_read
-    if (
-        cured is not None
-        and not cured.failure
-        and not _new_fault_after_a_read(cured, evidence, workload, known)
-    ):
+    cure_has_run = cured is not None and not cured.failure
+    if cure_has_run and not _new_fault_after_a_read(cured, evidence, workload, known):
         finding = harms.with_its_cure(finding, workload)
     return [finding]
 
@@ -249,6 +278,10 @@ def _only_after_a_read(evidence: Evidence, workload: Workload, known: list[Findi
 def _new_fault_after_a_read(
     reading: Reading | None, evidence: Evidence, workload: Workload, known: list[Finding]
 ) -> Finding | None:
+    """Returns the first fault in `reading` that rules settings out and that no `known` finding covers.
+
+    The reading was made by workers that were forked after the main process had read a sample.
+    """
     if reading is None:
         return None
     if reading.failure or not workload.stream:

@@ -12,10 +12,12 @@ from loadertune.remedies.costs import Sharing
 from loadertune.results import PICKLING, Machine, Settings, Workload
 from loadertune.units import counted
 
+# These are the files that the training process opens for a DataLoader, and for each of its workers.
 _FOR_A_LOADER = 16
 _FOR_A_WORKER = 4
 _FOR_A_WORKER_ON_A_MAC = 8  # There, each semaphore of the worker's queue is a descriptor too.
 _EPOCHS_OF_A_LONG_RUN = 100
+# The suggested `ulimit -n` is at least this high.
 _ROOMY_LIMIT = 65536
 _ROOMY_LIMIT_ON_A_MAC = 10240  # Some versions of macOS refuse more.
 
@@ -38,12 +40,14 @@ def most_open(settings: Settings, workload: Workload, sharing: Sharing, queued: 
         waiting -= settings.prefetch_factor - 1
     in_training += max(waiting - 1, 2) * shared_tensors
 
+    # A worker holds the batches that it has not yet sent, and the batch that it is making.
     unsent = min(settings.prefetch_factor, workload.batches)
     in_a_worker = inherited + unsent * shared_tensors + workload.batch.tensors
     return max(in_training, in_a_worker)
 
 
 def _tensors_are_open_files(settings: Settings, workload: Workload, platform: str) -> bool:
+    """Returns True if each tensor that a worker sends takes a file descriptor, as on Linux by default."""
     if platform != "linux":
         return False
     # Only a forked worker is sure to have the strategy that the user chose in the training process.
@@ -61,20 +65,29 @@ def lost_to_workers(settings: Settings, workload: Workload, platform: str) -> in
 
 
 def loses_more_each_epoch(settings: Settings, workload: Workload, platform: str) -> bool:
-    """Forked workers do not, because those of later epochs inherit a manager."""
+    """Returns True if each epoch leaves more sockets open in the training process.
+
+    That happens if spawn or forkserver workers restart in each epoch, and each starts a torch_shm_manager.
+    Forked workers of later epochs inherit a manager instead.
+    """
     if settings.persistent_workers or workload.workers_persist or workload.epochs == 1:
         return False
     return settings.multiprocessing_context in PICKLING and _has_managers(workload, platform)
 
 
 def _has_managers(workload: Workload, platform: str) -> bool:
+    """Returns True if workers share tensors through torch_shm_manager, as under file_system sharing."""
     if platform == "win32" or workload.batch.tensors == 0:
         return False
     return platform == "darwin" or workload.shares_by_file_system
 
 
 def _epochs_to_last(workload: Workload) -> int:
-    """The default count of epochs is good enough to weigh speeds by, but a longer run must not die."""
+    """Returns the number of epochs for which the run must stay within its limit of open files.
+
+    If the user gave no number, a long run is assumed. The default is good enough to compare speeds, but a
+    longer run must not crash.
+    """
     if workload.epochs == DEFAULT_EPOCHS and not workload.epochs_from:
         return _EPOCHS_OF_A_LONG_RUN
     return workload.epochs
@@ -101,5 +114,6 @@ def about_the_limit(machine: Machine) -> str:
 
 
 def how_to_get(needed: int, platform: str) -> str:
+    """Returns a `ulimit` command that allows at least `needed` open files."""
     roomy = _ROOMY_LIMIT_ON_A_MAC if platform == "darwin" else _ROOMY_LIMIT
     return f"ulimit -n {max(roomy, needed)}"

@@ -13,7 +13,18 @@ from loadertune.checks.judging import memory
 from loadertune.findings import table
 from loadertune.findings.failures import NOT_PICKLABLE, REMEDY_FAILED, SLOW_SHUTDOWN
 from loadertune.findings.notes import SLOW_START
-from loadertune.results import PICKLING, Ban, Context, Failure, Finding, Settings, Start, Trial, Workload
+from loadertune.results import (
+    CONTEXTS,
+    PICKLING,
+    Ban,
+    Context,
+    Failure,
+    Finding,
+    Settings,
+    Start,
+    Trial,
+    Workload,
+)
 from loadertune.results.finding import NO_WORKERS
 from loadertune.results.trial import JOIN_TIMEOUT
 from loadertune.units import format_seconds, listed
@@ -30,6 +41,7 @@ _WHY_A_FORK_HANGS = {
 
 
 def findings_of(trials: list[Trial]) -> Iterator[Finding]:
+    """Yields a finding for each trial that failed."""
     for trial in trials:
         if trial.failure:
             fewer_worked = _fewer_workers_worked(trial.settings, trials)
@@ -37,6 +49,7 @@ def findings_of(trials: list[Trial]) -> Iterator[Finding]:
 
 
 def _fewer_workers_worked(failed: Settings, trials: list[Trial]) -> bool:
+    """Returns True if a trial with the same start method as `failed`, and fewer workers, ran well."""
     for trial in trials:
         has_same_context = trial.settings.multiprocessing_context == failed.multiprocessing_context
         if trial.ok and has_same_context and trial.settings.num_workers < failed.num_workers:
@@ -45,13 +58,17 @@ def _fewer_workers_worked(failed: Settings, trials: list[Trial]) -> bool:
 
 
 def of_failure(settings: Settings, failure: Failure, fewer_worked: bool) -> Iterator[Finding]:
-    """`fewer_worked` is true if a trial with the same start method and fewer workers ran well."""
+    """Yields the finding for a failed trial or reading, unless it only ran out of time.
+
+    `fewer_worked` is True if a trial with the same start method and fewer workers ran well.
+    """
     # A trial that the budget cut off says nothing against its settings.
     if failure.code != "out-of-time":
         yield _explain(settings, failure, fewer_worked)
 
 
 def _explain(settings: Settings, failure: Failure, fewer_worked: bool) -> Finding:
+    """Returns a finding that says why these settings failed, and bans those that would fail alike."""
     if failure.code == "not-picklable":
         return _not_picklable(failure)
 
@@ -83,7 +100,7 @@ def _explain(settings: Settings, failure: Failure, fewer_worked: bool) -> Findin
 
 
 def _ban_after(settings: Settings, failure: Failure, fewer_worked: bool) -> Ban:
-    """The settings that would fail in the same way."""
+    """Returns a ban on the settings that would fail in the same way as these did."""
     context = settings.multiprocessing_context
     ban = NO_WORKERS
     if context is not None:
@@ -93,12 +110,8 @@ def _ban_after(settings: Settings, failure: Failure, fewer_worked: bool) -> Ban:
     if failure.code in memory.HOW_TO_LIFT:
         # The machine ran out of something, as it would under any start method and with any longer queue.
         cure = remedies.cure_for(failure.code)
-        return replace(
-            ban,
-            contexts=Ban().contexts,
-            min_prefetch=settings.prefetch_factor,
-            unless_remedy=cure.name if cure else None,
-        )
+        cure_name = cure.name if cure else None
+        return replace(ban, contexts=CONTEXTS, min_prefetch=settings.prefetch_factor, unless_remedy=cure_name)
 
     ban = replace(ban, remedies=remedies.changing_loading(settings))
     if failure.code != "error" and settings.num_workers > 0 and not fewer_worked:
@@ -108,6 +121,7 @@ def _ban_after(settings: Settings, failure: Failure, fewer_worked: bool) -> Ban:
 
 
 def _not_picklable(failure: Failure) -> Finding:
+    """Returns the finding for a batch, or a part of the dataset, that could not be pickled."""
     if failure.attribute == "batch":
         message = f"Workers cannot send a batch ({failure.message}). Return tensors, arrays or plain values."
         return NOT_PICKLABLE.finding(message, bans=[Ban()])
@@ -124,7 +138,7 @@ def _not_picklable(failure: Failure) -> Finding:
 
 
 def slow_start(starts: list[Start], context: Context, is_wrapped: bool = False) -> Finding | None:
-    """Says how a worker's start divides into imports and pickling."""
+    """Returns a note that divides a slow worker start into imports and pickling, or None if it is quick."""
     of_one_worker = [start for start in starts if start.settings == Settings(1, context)]
     if not of_one_worker or context == "fork":
         return None
@@ -149,9 +163,14 @@ def slow_start(starts: list[Start], context: Context, is_wrapped: bool = False) 
 
 
 def slow_shutdown(trials: list[Trial], starts: list[Start], workload: Workload, mac: bool) -> Finding | None:
-    """Explains why torch had to wait for workers to exit, if it had to."""
-    stalled = [(trial.settings, trial.epochs[-1].shutdown) for trial in trials if trial.stalled_workers]
-    stalled += [(start.settings, start.shutdown_seconds) for start in starts if start.stalled]
+    """Returns a finding that explains why torch had to wait for workers to exit, or None if it never had."""
+    stalled = []
+    for trial in trials:
+        if trial.stalled_workers:
+            stalled.append((trial.settings, trial.epochs[-1].shutdown))
+    for start in starts:
+        if start.stalled:
+            stalled.append((start.settings, start.shutdown_seconds))
     if not stalled:
         return None
     settings, seconds = stalled[0]

@@ -1,7 +1,7 @@
-"""Judges the harm that workers would do to a run, as opposed to what they would do to its first samples.
+"""Judges harm that workers would do later in a run, which the first samples do not show.
 
-Such a finding rules settings out even where that costs workers. There are two limits. What only might happen
-does not overrule the settings that the user has now, and some setting must always stay eligible.
+Such a finding rules settings out even if the answer then has fewer workers. There are two limits: harm that
+is only possible does not overrule the user's present settings, and some setting must always stay allowed.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from loadertune.findings.failures import HANG, WORKER_DIED
 from loadertune.remedies import REMEDIES, cure_for
 from loadertune.results import CONTEXTS, PICKLING, Ban, Context, Finding, Section, Settings, Workload
 
-_ONLY_IF_IT_PICKLES = " Other start methods bear that read only if the dataset still pickles."
+_ONLY_IF_IT_PICKLES = " Other start methods work after that read only if the dataset still pickles."
 _SYMPTOMS_OF_FAILURES = {HANG.code: "hang", WORKER_DIED.code: "crash"}
 
 
@@ -23,7 +23,10 @@ def is_about_harm(finding: Finding) -> bool:
 
 
 def after_a_read(fault: Finding, workload: Workload) -> Finding:
-    """Explains a fault that forked workers have only once the training process has read a sample."""
+    """Returns the `fork-after-read` finding, for a fault that shows once the main process has read a sample.
+
+    What it rules out depends on whether, and when, the user's script reads a sample itself.
+    """
     is_about_generators = REPEATED_RANDOMNESS.matches(fault)
     started = "start" if is_about_generators else "are forked"
     message = (
@@ -42,8 +45,10 @@ def after_a_read(fault: Finding, workload: Workload) -> Finding:
 
     # A generator that was made before the workers start is copied under every start method.
     contexts: tuple[Context, ...] = CONTEXTS if is_about_generators else ("fork",)
-    # Persistent workers start only once.
-    ban = Ban(contexts=contexts, persistent=False if reads.when == "after-start" else None)
+    ban = Ban(contexts=contexts)
+    if reads.when == "after-start":
+        # Persistent workers start only once, and so before that read.
+        ban = replace(ban, persistent=False)
     if not reads.is_sure:
         ban = ban.sparing(workload.baseline)
     verb = "reads" if reads.is_sure else "may read"
@@ -51,7 +56,7 @@ def after_a_read(fault: Finding, workload: Workload) -> Finding:
 
 
 def with_its_cure(finding: Finding, workload: Workload) -> Finding:
-    """Lets forked workers in again if they have the remedy, which has been seen to work."""
+    """Returns the `fork-after-read` finding, changed to allow the remedy that was seen to cure it."""
     cure = cure_for(finding.code)
     assert cure is not None
     bans = [replace(ban, unless_remedy=cure.name) for ban in finding.bans]
@@ -63,7 +68,7 @@ def with_its_cure(finding: Finding, workload: Workload) -> Finding:
 
 
 def _forks_beyond_the_users(fault: Finding, own: Settings) -> list[Ban]:
-    """Bans the forked workers that a read would harm, unless it would harm the user's own just as much."""
+    """Returns bans on the forked workers that an earlier read would harm more than the user's own."""
     forked = Ban(contexts=("fork",))
     if own.multiprocessing_context != "fork":
         return [forked]
@@ -76,6 +81,7 @@ def _forks_beyond_the_users(fault: Finding, own: Settings) -> list[Ban]:
 
 
 def _symptom_of(fault: Finding) -> str:
+    """Returns words for what workers with this fault do, such as "hang" or "give wrong values"."""
     for check in CHECKS:
         if check.kind.matches(fault) and check.effect:
             return check.effect
@@ -83,9 +89,10 @@ def _symptom_of(fault: Finding) -> str:
 
 
 def with_a_way_out(findings: list[Finding], own: Settings, contexts: tuple[Context, ...]) -> list[Finding]:
-    """If no setting at all is left, lifts the bans that findings about harm put on the user's own settings.
+    """Returns the findings, with some bans lifted if they would otherwise rule out every setting.
 
-    If those settings change the data, loading without workers takes their place.
+    Only findings about harm lose bans, and only those bans that cover the user's own settings, `own`. If
+    those settings change the data, loading without workers is freed in their place.
     """
     if _leave_a_setting(findings, own, contexts):
         return findings
@@ -101,6 +108,7 @@ def with_a_way_out(findings: list[Finding], own: Settings, contexts: tuple[Conte
 
 
 def _leave_a_setting(findings: list[Finding], own: Settings, contexts: tuple[Context, ...]) -> bool:
+    """Returns True if the findings leave at least one of a few representative settings allowed."""
     candidates = [own, Settings()]
     counts = {1, 2, own.num_workers} - {0}
     cures = ((), tuple(REMEDIES))
@@ -110,4 +118,5 @@ def _leave_a_setting(findings: list[Finding], own: Settings, contexts: tuple[Con
 
 
 def _rule_out(findings: list[Finding], settings: Settings) -> bool:
+    """Returns True if any of the findings rules out these settings."""
     return any(finding.rules_out(settings) for finding in findings)

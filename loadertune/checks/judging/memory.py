@@ -22,7 +22,10 @@ from loadertune.units import counted, format_bytes
 
 _WORKER_BYTES = 12 << 20  # A forked worker makes this much memory its own just by running.
 _PRIVATE_SHARE_OF_IMPORTS = 0.65  # The rest of a spawned worker's imports is shared library code.
-_MOST_LOOSE_BATCHES = 3  # With glibc and 11 MB samples, a worker's heap grew to this within ten batches.
+# A worker's heap holds at most this many batches' worth of samples. With glibc and 11 MB samples, it grew to
+# that size within ten batches.
+_MOST_LOOSE_BATCHES = 3
+_BATCHES_TO_GROW_BY_ONE = 4  # The heap grows by one batch's worth for each this many batches that are made.
 _MOST_PAGES_A_SAMPLE = 8  # One item's Python objects are taken to lie on no more pages than this.
 _BYTES_PER_INDEX = 48  # A shuffled epoch is a tensor, and then a list of Python integers.
 _WORTH_PACKING = 100 << 20  # Workers' copies of Python objects get no note below this many bytes.
@@ -35,6 +38,7 @@ def _how_to_get_shared_memory(needed: int = 0) -> str:
     return f"docker run --shm-size={gigabytes}g ...  # or: mount -o remount,size={gigabytes}G /dev/shm"
 
 
+# For each failure in which the machine ran out of something, this is the command that raises the limit.
 HOW_TO_LIFT = {
     OUT_OF_MEMORY.code: "",
     SHARED_MEMORY_LIMIT.code: _how_to_get_shared_memory(),
@@ -44,7 +48,7 @@ HOW_TO_LIFT = {
 
 @dataclass(frozen=True)
 class Footprint:
-    """The most that one rank's loading takes at any moment of the run."""
+    """The peak memory, shared memory and open files of one rank's loading. Memory is in bytes."""
 
     memory: int
     shared_memory: int
@@ -96,6 +100,7 @@ def footprint(settings: Settings, workload: Workload, trials: list[Trial], platf
 
 
 def _sharing(settings: Settings, workload: Workload) -> Sharing:
+    """Returns what the remedies in these settings, taken together, add to the memory in use or save."""
     sharing = Sharing()
     for remedy in used_by(settings):
         sharing = remedy.sharing(sharing, settings, workload)
@@ -127,7 +132,7 @@ def _loose_samples(settings: Settings, workload: Workload) -> int:
     batches_made = workload.batches / max(1, settings.num_workers)
     if settings.persistent_workers or settings.num_workers == 0:
         batches_made *= workload.epochs
-    loose_batches = min(_MOST_LOOSE_BATCHES, batches_made, 1 + batches_made / 4)
+    loose_batches = min(_MOST_LOOSE_BATCHES, batches_made, 1 + batches_made / _BATCHES_TO_GROW_BY_ONE)
     return int(workload.batch.bytes * loose_batches)
 
 
@@ -175,7 +180,11 @@ def _copied_on_read(samples: float, settings: Settings, workload: Workload, tria
 
 
 def _measured_copy_per_sample(workload: Workload, trials: list[Trial]) -> float:
-    """Returns the least that a forked worker grew by for each sample, beyond what any worker takes."""
+    """Returns the bytes that a forked worker was measured to copy for each sample that it read, or 0.
+
+    This is the smallest figure of any trial, after subtracting twice what a worker and one batch usually
+    take.
+    """
     usual_bytes = 2 * (_WORKER_BYTES + workload.batch.bytes)
     growths = []
     for trial in trials:
@@ -186,7 +195,7 @@ def _measured_copy_per_sample(workload: Workload, trials: list[Trial]) -> float:
 
 
 def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -> int:
-    """Returns one worker's peak: its own memory, as measured if it was, and what it gathers by reading."""
+    """Returns one worker's peak memory: its own size, measured or guessed, plus what reading adds to it."""
     loose = _loose_samples(settings, workload)
     measured = _measured_worker_bytes(settings, workload, trials)
     if measured is None:
@@ -198,6 +207,7 @@ def _worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -
 
 
 def _guessed_worker_bytes(settings: Settings, workload: Workload) -> float:
+    """Returns an estimate of a worker's private memory, for use until a trial has measured it."""
     if settings.multiprocessing_context == "fork":
         return _WORKER_BYTES
     return _bare_worker_bytes(settings, workload) + _unpickled_bytes(workload)
@@ -223,7 +233,10 @@ def _unpickled_bytes(workload: Workload) -> int:
 
 
 def with_a_measured_worker(start: Start, workload: Workload) -> MemoryInUse:
-    """Replaces the guess at a spawned worker's size, if this start measured one."""
+    """Returns the workload's memory figures, with the size of a spawned worker as this start measured it.
+
+    The figures are unchanged if the worker was forked, or was not measured.
+    """
     held = workload.residence
     if start.settings.multiprocessing_context not in PICKLING or not start.private_bytes:
         return held
@@ -232,13 +245,20 @@ def with_a_measured_worker(start: Start, workload: Workload) -> MemoryInUse:
 
 
 def with_the_smallest_worker(workload: Workload) -> Workload:
-    """Returns the workload as it would be if measuring a spawned worker had the best possible outcome."""
+    """Returns the workload with the most hopeful size for a spawned worker, unless one has been measured.
+
+    Settings that exceed a limit even then are not worth a measurement.
+    """
     held = workload.residence
-    return workload.but(residence=replace(held, unpickled=held.unpickled or 1))
+    unpickled = held.unpickled or 1  # This is one byte, since 0 stands for "not measured".
+    return workload.but(residence=replace(held, unpickled=unpickled))
 
 
 def _measured_worker_bytes(settings: Settings, workload: Workload, trials: list[Trial]) -> float | None:
-    """Returns the smallest size of a worker that was started in the same way, less what it had copied."""
+    """Returns the smallest measured size of a worker that was started like these, or None if there is none.
+
+    The pages that the worker had copied by reading are subtracted, since they are predicted separately.
+    """
     sizes = []
     for trial in trials:
         usage = trial.usage

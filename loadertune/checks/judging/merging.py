@@ -28,6 +28,7 @@ def merged(findings: list[Finding]) -> list[Finding]:
 
 
 def _joined(first: Finding, later: Finding) -> Finding:
+    """Returns `first` with the bans of `later` added, and those sentences of `later` that are new."""
     already_said = {_without_figures(sentence) for sentence in _SENTENCE_END.split(first.message)}
     message = first.message
     for sentence in _SENTENCE_END.split(later.message):
@@ -42,4 +43,5 @@ def _joined(first: Finding, later: Finding) -> Finding:
 
 
 def _without_figures(sentence: str) -> str:
+    """Returns the sentence with "#" for each number, so that sentences can be compared by their words."""
     return _FIGURE.sub("#", sentence).removesuffix(".")

@@ -10,10 +10,12 @@ from loadertune.results import PICKLING, Ban, Finding, Settings, Workload
 
 
 class PicklingAfterARead(Check):
+    """Detects a dataset that can no longer be pickled once the script has read a sample from it."""
+
     kind = FORK_AFTER_READ
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
-        """One measurement is enough, and it matters only for a script that may read a sample."""
+        """Returns True if the script may read a sample itself, and this measurement is yet to be taken."""
         if not workload.own_reads.place:
             return False
         finished = [reading for reading in evidence.readings if not reading.failure]
@@ -27,7 +29,10 @@ class PicklingAfterARead(Check):
     def judge_measurement(
         self, measurement: list[str], settings: Settings, workload: Workload
     ) -> Iterator[Finding]:
-        """The measurement names the attribute that no longer pickles, if there is one."""
+        """Yields a finding that rules out spawn and forkserver, if reading left an unpicklable attribute.
+
+        The measurement is a list with that attribute's path, and is empty if there is none.
+        """
         reads = workload.own_reads
         if not measurement:
             return
@@ -35,7 +40,10 @@ class PicklingAfterARead(Check):
             f"Once {reads.place} has read a sample, `{measurement[0]}` cannot be pickled, so spawn and"
             " forkserver cannot start workers. Leave it out in `__getstate__`."
         )
-        ban = Ban(contexts=PICKLING, persistent=False if reads.when == "after-start" else None)
+        ban = Ban(contexts=PICKLING)
+        if reads.when == "after-start":
+            # Persistent workers start only once, and so before that read.
+            ban = Ban(contexts=PICKLING, persistent=False)
         if not reads.is_sure:
             ban = ban.sparing(workload.baseline)
         yield self.kind.finding(message, bans=[ban], level="problem")

@@ -17,10 +17,13 @@ _LONGEST_CONTAINER = 10_000
 
 
 class PicklingProbe(Probe):
+    """Tries to pickle a worker's dataset after the worker has read from it."""
+
     def wants_last_pass(self, passes: FinishedPasses) -> bool:
         return True
 
     def in_last_pass(self, fetch: ProbedFetch) -> str | None:
+        """Returns the path of an attribute that reading has set and that cannot be pickled, or None."""
         dataset = attributes.unwrapped(fetch.dataset)
         path = unpicklable_part({"": dataset, "collate_fn": fetch.collate_fn}, _dump_without_the_data)
         if path is None:
@@ -32,8 +35,13 @@ class PicklingProbe(Probe):
 
 
 class _PicklerWithoutData(pickle.Pickler):
+    """A pickler that tests whether an object can be pickled, and skips its bulk data."""
+
     def persistent_id(self, thing: Any) -> str | None:
-        """Leaves out what is slow to pickle, and what pickles only while a process is being started."""
+        """Returns a placeholder for large data and for shared objects, so that they are not pickled.
+
+        Large data is slow to pickle, and a shared object pickles only while a process is being started.
+        """
         is_data = isinstance(thing, torch.Tensor | np.ndarray)
         if is_data or is_shared(thing) or objects.stored_length(thing) > _LONGEST_CONTAINER:
             return "left out"

@@ -11,6 +11,8 @@ from loadertune.units import quoted
 
 
 class ReusedBuffer(Check):
+    """Detects a dataset or a collate function that writes every batch into the same buffer."""
+
     kind = SAMPLES_DIFFER
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
@@ -24,7 +26,10 @@ class ReusedBuffer(Check):
     def judge_measurement(
         self, measurement: list[str], settings: Settings, workload: Workload
     ) -> Iterator[Finding]:
-        """The measurement names the fields that changed."""
+        """Yields a finding that rules out workers, if any field of a batch changed after a worker sent it.
+
+        The measurement names the fields that changed.
+        """
         if measurement:
             message = (
                 f"{quoted(measurement)} changed between leaving a worker and being used. "

@@ -9,20 +9,25 @@ from loadertune.protocol.probing import Probe, ProbedFetch, ProbedLoader
 from loadertune.trial.reading import fields
 from loadertune.trial.reading.hashing import is_small_enough_to_collate
 
-# The fetches of worker 0 whose batches are sent. Each pair holds different samples, so at least one of the
-# two differs from whatever a shared buffer holds in the end.
+# These are the numbers of worker 0's fetches whose batches are sent. The two fetches hold different samples,
+# so at least one differs from whatever a reused buffer holds in the end.
 _SENT_OF_A_STREAM = (0, 1)
 _SENT_OF_A_MAP = (0, 5)
 
 
 @dataclass
 class SentBatch:
+    """A batch that a worker sends to the main process, with its hashes at the time of sending."""
+
     batch: Any
     hashes: dict[str, int]  # Each field's hash, as it left the worker.
 
 
 class HandOverProbe(Probe):
+    """Finds the fields of a batch that change after a worker has sent the batch."""
+
     def after_fetch(self, fetch: ProbedFetch) -> SentBatch | None:
+        """Returns the collated batch with its hashes for two of worker 0's fetches, and None for the rest."""
         numbers = _SENT_OF_A_STREAM if isinstance(fetch.dataset, IterableDataset) else _SENT_OF_A_MAP
         if fetch.worker != 0 or fetch.number not in numbers or not is_small_enough_to_collate(fetch):
             return None

@@ -16,11 +16,13 @@ class Changeable:
     name: str
     place: str  # This is the setter's file and line, or those at which a model is used. It may be empty.
     setter: str | None  # This is None for a model, which changes at every step.
-    has_workers: bool  # These two describe the user's own loader.
-    persists: bool
+    has_workers: bool  # True if the user's own loader has workers.
+    persists: bool  # True if the user's own loader has persistent workers.
 
 
 class Setters(Check):
+    """Detects a setter or a trainable model in the dataset, whose changes workers would not see."""
+
     kind = DATASET_CHANGES
     stands_in_for_the_script = True
 
@@ -30,6 +32,7 @@ class Setters(Check):
         return SetterProbe()
 
     def judge_hazard(self, hazard: Changeable) -> Iterator[Finding]:
+        """Yields the finding for a setter or a trainable model. The user's own settings stay allowed."""
         at = f" at {hazard.place}" if hazard.place else ""
         if hazard.setter:
             cause = f"`{hazard.setter}`{at} changes `{hazard.name}`, which samples depend on."

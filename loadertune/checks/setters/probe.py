@@ -24,7 +24,7 @@ from loadertune.trial.changes.used_state import UsedState, is_the_users
 from loadertune.trial.inspecting.sample_state import SampleState, methods_of
 from loadertune.trial.inspecting.variables import is_the_users_class
 
-# A script calls these before or after all its epochs.
+# A script calls methods with these names before or after all its epochs, if it calls them at all.
 _NOT_BETWEEN_EPOCHS = re.compile(
     r"_.*|load_state_dict|setup|prepare_data|download|to|cuda|cpu|share_memory_?"
     r"|open|connect|close|disconnect|shutdown|teardown|cleanup|release"
@@ -38,7 +38,10 @@ _CONSTRUCTORS = ("__init__", "__post_init__", "__setstate__")
 
 
 class SetterProbe(Probe):
+    """Looks in the dataset for a model that will be trained, or for a method that changes the samples."""
+
     def find_hazard(self, probed: ProbedLoader) -> Changeable | None:
+        """Returns the first trainable model or setter that the samples depend on, or None."""
         loader = probed.loader
         used = UsedState(loader.dataset, loader.collate_fn)
         has_workers = loader.num_workers > 0
@@ -46,7 +49,7 @@ class SetterProbe(Probe):
         if model is None:
             model = models.ready_to_train(used)
         if model is not None:
-            place = _shown(used.place_of_reading(model))
+            place = _format_place(used.place_of_reading(model))
             return Changeable(model or "dataset", place, None, has_workers, loader.persistent_workers)
 
         search = WriteSearch(used, by_name={})
@@ -58,7 +61,7 @@ class SetterProbe(Probe):
                 # Without being given a value, a method can only empty a cache or drop a handle.
                 only_resets = write.name in used.set_by_reading and not _takes_a_value(function, owner)
                 if not only_resets:
-                    place = _shown((write.file, write.line))
+                    place = _format_place((write.file, write.line))
                     return Changeable(write.name, place, name, has_workers, loader.persistent_workers)
         return None
 
@@ -67,18 +70,24 @@ def _candidates(used: UsedState, examples: dict[type, list[Any]]) -> Iterator[tu
     """Yields the name of each function that a script may call, the function, and the object that has it."""
     for kind, things in examples.items():
         for name, function in _methods_for_scripts(used, kind, things[0]):
-            is_static = isinstance(_member(kind, name), staticmethod)
-            is_of_the_class = isinstance(_member(kind, name), classmethod)
-            if is_static or is_of_the_class:
-                yield name, function, None if is_static else kind
+            member = _member(kind, name)
+            if isinstance(member, staticmethod):
+                yield name, function, None
+            elif isinstance(member, classmethod):
+                yield name, function, kind
             else:
-                yield from ((name, function, thing) for thing in things)
+                for thing in things:
+                    yield name, function, thing
     yield from _methods_of_helper_classes(used)
-    for name, function in (*_functions_beside(used), *_held_functions(used)):
+    for name, function in (*_module_level_setters(used), *_held_functions(used)):
         yield name, function, None
 
 
 def _methods_for_scripts(used: UsedState, kind: type, example: Any) -> Iterator[tuple[str, FunctionType]]:
+    """Yields the user's methods and property setters of a class that a script may call between epochs.
+
+    `example` is an instance of the class `kind`.
+    """
     methods = [(name, function) for name, function in methods_of(kind) if is_the_users(function)]
     called_to_build = _called_by_constructors(methods)
     for name, function in methods:
@@ -108,7 +117,7 @@ def _called_by_constructors(methods: list[tuple[str, FunctionType]]) -> set[str]
             return names
 
 
-def _functions_beside(used: UsedState) -> Iterator[tuple[str, FunctionType]]:
+def _module_level_setters(used: UsedState) -> Iterator[tuple[str, FunctionType]]:
     """Yields the functions in the sample code's modules that may set one of its globals between epochs."""
     modules = {id(function.__globals__): function.__globals__ for function in used.state.users_functions}
     for variables in modules.values():
@@ -117,19 +126,24 @@ def _functions_beside(used: UsedState) -> Iterator[tuple[str, FunctionType]]:
                 continue
             if value.__globals__ is not variables or _NOT_BETWEEN_EPOCHS.fullmatch(name):
                 continue
-            if name.startswith("set_") or (
-                _writes_a_used_global(value, used) and _may_run_often(value, used)
-            ):
+            if name.startswith("set_"):
+                yield name, value
+                continue
+            if _writes_a_used_global(value, used) and _may_run_often(value, used):
                 yield name, value
 
 
 def _writes_a_used_global(function: FunctionType, used: UsedState) -> bool:
+    """Returns True if the function writes a global variable that the sample code reads."""
     file = function.__code__.co_filename
     return any((file, write.variable) in used.globals for write in effects_of(function).writes)
 
 
 def _may_run_often(function: FunctionType, used: UsedState) -> bool:
-    """Returns False for a function that builds the dataset, or that its module calls only outside loops."""
+    """Returns True if a script may call this function between epochs.
+
+    That is not so for a function that builds the dataset, or that its module calls only outside loops.
+    """
     class_names = {type(thing).__name__ for thing in used.objects if is_the_users_class(type(thing))}
     if not class_names.isdisjoint(effects_of(function).words):
         return False
@@ -138,8 +152,13 @@ def _may_run_often(function: FunctionType, used: UsedState) -> bool:
     for node in source.nodes_of(file):
         if isinstance(node, ast.Call) and source.name_of(node.func) == function.__name__:
             lines.append(node.lineno)
-    loops = source.loops_of(file)
-    return not lines or any(source.is_in_body(line, loop) for line in lines for loop in loops)
+    if not lines:
+        return True  # Its module never calls it, so another module may.
+    for loop in source.loops_of(file):
+        is_called_in_the_loop = any(source.is_in_body(line, loop) for line in lines)
+        if is_called_in_the_loop:
+            return True
+    return False
 
 
 def _held_functions(used: UsedState) -> Iterator[tuple[str, FunctionType]]:
@@ -154,32 +173,43 @@ def _held_functions(used: UsedState) -> Iterator[tuple[str, FunctionType]]:
 
 def _methods_of_helper_classes(used: UsedState) -> Iterator[tuple[str, FunctionType, type | None]]:
     """Yields the class methods and static methods of classes that keep a setting, but have no instance."""
-    with_instances = {base for thing in used.objects for base in type(thing).__mro__}
+    with_instances: set[type] = set()
+    for thing in used.objects:
+        with_instances.update(type(thing).__mro__)
     holders = [variable.holder for variable in used.state.variables.values()]
-    for kind in dict.fromkeys(holder for holder in holders if isinstance(holder, type)):
+    classes = [holder for holder in holders if isinstance(holder, type)]
+    for kind in dict.fromkeys(classes):
         if kind in with_instances:
             continue
         for name, function in methods_of(kind):
+            if function in used.state.users_functions or _NOT_BETWEEN_EPOCHS.fullmatch(name):
+                continue
             member = _member(kind, name)
-            is_for_scripts = function not in used.state.users_functions and not _NOT_BETWEEN_EPOCHS.fullmatch(
-                name
-            )
-            if is_for_scripts and isinstance(member, classmethod | staticmethod):
-                yield name, function, kind if isinstance(member, classmethod) else None
+            if isinstance(member, classmethod):
+                yield name, function, kind
+            elif isinstance(member, staticmethod):
+                yield name, function, None
 
 
 def _member(kind: type, name: str) -> Any:
+    """Returns a class's member as it was defined, such as the `staticmethod` object and not its function."""
     return next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
 
 
 def _takes_a_value(function: FunctionType, owner: Any) -> bool:
+    """Returns True if the function has a parameter besides `self` or `cls`.
+
+    `owner` is None for a function that has neither.
+    """
     code = function.__code__
     own_parameters = 0 if owner is None else 1
     return code.co_argcount + code.co_kwonlyargcount > own_parameters
 
 
-def _shown(place: Place | None) -> str:
+def _format_place(place: Place | None) -> str:
+    """Returns "file:line", relative to the current folder where possible, or "" if there is no place."""
     if place is None:
         return ""
     file, line = place
-    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"
+    file = file.removeprefix(os.getcwd() + os.sep)
+    return f"{file}:{line}"

@@ -12,14 +12,17 @@ _SEVERAL_FORKED = Ban(min_workers=2, contexts=("fork",))
 
 
 class SharedHandle(Check):
+    """Detects a file or a socket that was opened before workers were forked, and that they all use."""
+
     kind = FindingKind(
         code="shared-handle",
         section=Section.DATA,
         meaning=(
-            "forked workers move the offset of a file, or need a socket, that was opened before they started"
+            "Forked workers read from a file or a socket that was opened before they started. They share its"
+            " position, so they can get each other's data."
         ),
-        rules_out="2 or more forked workers; for a socket, any",
-        fix="open it in each process",
+        rules_out="2 or more forked workers. For a socket, even one forked worker is ruled out",
+        fix="Open the file or the connection in each process.",
         level="problem",
         may_be_allowed=True,
         is_about_data=True,
@@ -38,7 +41,10 @@ class SharedHandle(Check):
     def judge_measurement(
         self, measurement: list[str], settings: Settings, workload: Workload
     ) -> Iterator[Finding]:
-        """The measurement names the files that workers moved. That counts even if no sample was wrong."""
+        """Yields a finding if workers moved the position of an inherited file, even if no sample was wrong.
+
+        The measurement names the attributes that hold those files.
+        """
         if measurement:
             message = (
                 f"Forked workers share one position in {quoted(measurement)}, which was opened before they "
@@ -47,17 +53,23 @@ class SharedHandle(Check):
             yield self.problem(message, _SEVERAL_FORKED)
 
     def judge_hazard(self, hazard: list[str]) -> Iterator[Finding]:
-        """The hazard has the attribute that holds each socket, or an empty name where none was found."""
+        """Yields a finding that rules out forked workers, since samples need a socket that is already open.
+
+        `hazard` has the attribute that holds each such socket, or "" where no attribute was found.
+        """
         holders = [holder for holder in hazard if holder]
         socket = f"the socket in {quoted(holders)}" if holders else "a socket"
         message = (
             f"Forked workers would share {socket}, which is open before they start, so they would hang or"
             " take each other's replies. Connect in each process, on first use."
         )
+        # Even one worker is ruled out, since the next epoch's worker would find the connection in whatever
+        # state the previous worker left it.
         # Even one worker is ruled out: the next finds the connection in whatever state the last left it.
         yield self.problem(message, Ban(contexts=("fork",)))
 
     def judge_open_files(self, paths: list[str]) -> Iterator[Finding]:
+        """Yields a finding that rules out several forked workers, if the dataset holds an open file."""
         if paths:
             message = (
                 f"`{paths[0]}` is open, so forked workers would share one position in it."

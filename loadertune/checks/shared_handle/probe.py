@@ -26,16 +26,20 @@ from loadertune.trial import internals
 from loadertune.trial.inspecting import attributes
 from loadertune.trial.reading.fake_workers import in_the_background, run_in_fake_workers
 
-_GLANCE_SECONDS = 0.002
-_MOST_WATCHED = 64  # This keeps a glance short where thousands of shards are open.
+_POLL_SECONDS = 0.002
+_MOST_WATCHED = 64  # This keeps each poll short where thousands of shards are open.
+_SELECT_SECONDS = 0.01
+_STDERR = 2
 _LONGEST_SAMPLE_SECONDS = 2.0  # How long we wait for a sample to use a socket.
 
 
 class HandleProbe(Probe):
+    """Finds the open files and sockets of this process that forked workers would use."""
+
     _watcher: "_OffsetWatcher"
 
     def find_hazard(self, probed: ProbedLoader) -> list[str] | None:
-        """Names the attribute that holds each socket that a sample needs."""
+        """Returns the attributes that hold the open sockets which a sample needs, or else None."""
         dataset = probed.loader.dataset
         descriptors = _open_sockets()
         if not descriptors or _holds_process_lock(dataset):
@@ -52,7 +56,7 @@ class HandleProbe(Probe):
         self._watcher = _OffsetWatcher()
 
     def after_reading(self, probed: ProbedLoader, reports: list[Any]) -> list[str]:
-        """Names the attribute that holds each file that the workers moved."""
+        """Returns a name for each open file whose position the workers moved: its attribute, or its path."""
         dataset = probed.loader.dataset
         moved = self._watcher.stop()
         if not moved or _holds_process_lock(dataset):
@@ -60,14 +64,17 @@ class HandleProbe(Probe):
         holders = []
         for descriptor, path in moved.items():
             holder = _holder_of(descriptor, dataset)
-            holders.append(holder or f"open({Path(path).name!r})")
+            if not holder:
+                file_name = Path(path).name
+                holder = f"open({file_name!r})"
+            holders.append(holder)
         return holders
 
 
 class _OffsetWatcher:
-    """Notices which of this process's open files are moved.
+    """Notices which of this process's open files have their position moved, as by a forked worker.
 
-    It keeps looking in a thread, since the last read may leave a file where it was, such as at its end.
+    It polls in a thread, since the last read may leave a file's position where it began, such as at the end.
     """
 
     def __init__(self) -> None:
@@ -78,14 +85,15 @@ class _OffsetWatcher:
         self._thread.start()
 
     def _watch(self) -> None:
-        while self._before and not self._stopped.wait(_GLANCE_SECONDS):
+        """Polls the files' positions until `stop` is called, and notes each that has left its first value."""
+        while self._before and not self._stopped.wait(_POLL_SECONDS):
             for descriptor, (_, offset) in itertools.islice(self._before.items(), _MOST_WATCHED):
                 with contextlib.suppress(OSError):
                     if os.lseek(descriptor, 0, os.SEEK_CUR) != offset:
                         self._seen_elsewhere.add(descriptor)
 
     def stop(self) -> dict[int, str]:
-        """Returns the path of each file that was moved, by its descriptor."""
+        """Stops watching, and returns the path of each file whose position moved, keyed by its descriptor."""
         self._stopped.set()
         self._thread.join()
         if not self._before:
@@ -99,13 +107,14 @@ class _OffsetWatcher:
 
 
 def _open_sockets() -> list[int]:
+    """Returns the descriptors of this process's open sockets, except the standard streams. Linux only."""
     if sys.platform != "linux":
         return []
     sockets = []
     for name in os.listdir("/dev/fd"):
         descriptor = int(name)
         with contextlib.suppress(OSError):
-            if descriptor > 2 and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            if descriptor > _STDERR and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
                 sockets.append(descriptor)
     return sockets
 
@@ -138,7 +147,7 @@ def _sockets_needed(
     used = []
     deadline = time.monotonic() + _LONGEST_SAMPLE_SECONDS
     while thread.is_alive() and time.monotonic() < deadline:
-        readable, _, _ = select.select(list(descriptor_of), [], [], 0.01)
+        readable, _, _ = select.select(list(descriptor_of), [], [], _SELECT_SECONDS)
         for our_end in readable:
             descriptor = descriptor_of.pop(our_end)
             with our_end:
@@ -160,7 +169,7 @@ def _holder_of(descriptor: int, dataset: Any) -> str | None:
 
 
 def _holds_process_lock(dataset: Any) -> bool:
-    """True if the dataset has a lock between processes, with which it presumably guards its handles.
+    """Returns True if the dataset has a multiprocessing lock, with which it presumably guards its handles.
 
     The lock inside a shared value or a queue does not count.
     """

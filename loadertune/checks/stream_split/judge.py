@@ -10,7 +10,8 @@ from loadertune.protocol.split import Habit, Limit, Split
 from loadertune.results import Ban, Finding, Settings, Workload
 from loadertune.units import listed
 
-_MOST_LISTED_WORKERS = 256
+_MOST_LISTED_WORKERS = 256  # Worker counts are ruled out one by one up to this number.
+# Each text says what goes wrong if a worker counts rows for itself. The variable's name fills the braces.
 _EFFECTS_OF_HABITS = {
     Habit.SKIPS: "each worker skips the first rows of its own share, in {}. Skip them before the split",
     Habit.DROPS_REPEATS: (
@@ -25,14 +26,16 @@ _COUNT_IT = "To settle it, run once on a few thousand rows, or with a --budget o
 
 
 class StreamSplit(Check):
+    """Judges how an IterableDataset that is too long to count splits its rows between workers."""
+
     kind = UNVERIFIED
 
     def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
+        """Yields the faults that the test of the split found, and `unverified` if it left a doubt."""
         if not workload.stream or not evidence.references:
             return
-        uncounted = [
-            reading for reading in _with_several_workers(evidence) if _needs_proof(reading, evidence)
-        ]
+        with_several_workers = _with_several_workers(evidence)
+        uncounted = [reading for reading in with_several_workers if _needs_proof(reading, evidence)]
         if not uncounted:
             return
         faults = list(_faults_of(evidence.split or Split(), workload))
@@ -42,10 +45,13 @@ class StreamSplit(Check):
             yield unverified(doubt, workload, min_workers=2)
 
     def doubt(self, settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
+        """Returns a clause if these settings split a stream in a way that is not verified, or else None."""
         reading = evidence.reading_of(settings, workload)
         if not workload.stream or settings.num_workers < 2 or reading is None:
             return None
-        return _doubt_about(evidence.split) if _needs_proof(reading, evidence) else None
+        if not _needs_proof(reading, evidence):
+            return None
+        return _doubt_about(evidence.split)
 
 
 def _with_several_workers(evidence: Evidence) -> list[Reading]:
@@ -53,10 +59,15 @@ def _with_several_workers(evidence: Evidence) -> list[Reading]:
 
 
 def _needs_proof(reading: Reading, evidence: Evidence) -> bool:
+    """Returns True if this reading could not count a whole epoch, so that the split must be tested."""
     return not ranks.was_counted(reading, evidence)
 
 
 def _doubt_about(split: Split | None) -> str | None:
+    """Returns a clause on what the test of the split left open, or None if it left nothing open.
+
+    `split` is None if that test has not run.
+    """
     if split is None:
         return "there was no time to test how the stream is split. A larger --budget settles it"
     if split.limit is not None and not split.limit.is_reached:
@@ -67,13 +78,15 @@ def _doubt_about(split: Split | None) -> str | None:
     if split.own_tally is not None:
         tally = split.own_tally
         place = f" ({tally.place})" if tally.place else ""
-        return _EFFECTS_OF_HABITS[tally.habit].format(f"`{tally.name}`{place}")
+        template = _EFFECTS_OF_HABITS[tally.habit]
+        return template.format(f"`{tally.name}`{place}")
     if split.doubt:
         return f"{split.doubt}. {_COUNT_IT}"
     return None
 
 
 def _faults_of(split: Split, workload: Workload) -> Iterator[Finding]:
+    """Yields a finding for each fault that the test of the stream's split has proved."""
     several = Ban(min_workers=2)
     if split.has_own_orders:
         cause = "Each takes a share, but of an order of its own."
@@ -95,6 +108,7 @@ def _faults_of(split: Split, workload: Workload) -> Iterator[Finding]:
 
 
 def _split_twice(places: tuple[str, ...]) -> str:
+    """Returns the message for a stream that takes a worker's share at each of several places in its code."""
     return (
         f"The stream is split between workers twice, by {listed(list(places))}, so each worker keeps only a"
         " part of its share. Remove the second split."
@@ -107,11 +121,16 @@ def _limit_in_words(limit: Limit) -> str:
 
 
 def _lost_remainders(units: int) -> Iterator[Finding]:
+    """Yields the finding for a stream that gives each worker `units // num_workers` files or rows.
+
+    It rules out every worker count that does not divide `units`, since the remainder would be lost.
+    """
+    highest_listed = min(units, _MOST_LISTED_WORKERS)
     bans = []
-    for workers in range(2, min(units, _MOST_LISTED_WORKERS) + 1):
-        if units % workers:
+    for workers in range(2, highest_listed + 1):
+        if units % workers != 0:
             bans.append(Ban(min_workers=workers, max_workers=workers))
-    bans.append(Ban(min_workers=min(units, _MOST_LISTED_WORKERS) + 1))
+    bans.append(Ban(min_workers=highest_listed + 1))
     message = (
         f"The stream deals out {units:,} parts and rounds each share down, so a worker count that does not"
         " divide that loses the rest. Take every `info.num_workers`-th part from `info.id` on instead."

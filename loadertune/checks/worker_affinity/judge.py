@@ -15,11 +15,15 @@ _CPUS_OF_ONE_CORE = 2  # With hyper-threading, one core has two CPU numbers.
 
 @dataclass(frozen=True)
 class AllowedCpus:
+    """The CPU affinity of each worker, and the number of CPUs that the job was given."""
+
     of_workers: list[tuple[int, ...]]  # The CPUs that each worker may run on.
-    count_at_start: int  # How many the trial process had before any library could change that.
+    count_at_start: int  # The trial process had this many CPUs, before any library could change that.
 
 
 class WorkerAffinity(Check):
+    """Detects workers that are all pinned to the same core."""
+
     kind = WORKER_AFFINITY
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
@@ -33,6 +37,7 @@ class WorkerAffinity(Check):
     def judge_measurement(
         self, measurement: AllowedCpus, settings: Settings, workload: Workload
     ) -> Iterator[Finding]:
+        """Yields a finding if every worker may run only on the same single core, and the job has more."""
         are_all_alike = len(measurement.of_workers) > 1 and len(set(measurement.of_workers)) == 1
         if not are_all_alike:
             return

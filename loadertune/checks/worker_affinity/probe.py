@@ -8,7 +8,10 @@ WorkerCpus = tuple[int, tuple[int, ...]]  # A worker's id, and its CPUs.
 
 
 class AffinityProbe(Probe):
+    """Measures the CPU affinity of each worker."""
+
     def after_fetch(self, fetch: ProbedFetch) -> WorkerCpus | None:
+        """Returns the worker's id and the CPUs that it may use, after its first fetch only."""
         if fetch.number > 0:
             return None
         cpus = processes.allowed_cores()

@@ -13,18 +13,26 @@ _WORTH_RESTARTS = 256 << 20  # A run that leaks more bytes than this needs worke
 
 
 class WorkerLeak(Check):
+    """Detects a dataset that leaks memory with every sample, which only restarting workers gives back."""
+
     kind = FindingKind(
         code="worker-leak",
         section=Section.HARM,
-        meaning="reading the same sample again keeps taking memory, over 256 MB in the run",
-        rules_out="persistent workers; no workers, if you have some now",
-        fix="find the list that grows or the handle left open",
+        meaning=(
+            "Loading keeps more memory with every sample, even one that was read before. Over the run, that"
+            " adds up to more than 256 MB."
+        ),
+        rules_out="persistent workers. If you use workers now, `num_workers=0` is ruled out too",
+        fix="Look for a list that grows, or a handle that is never closed.",
         level="problem",
         may_be_allowed=True,
     )
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
-        """One measurement is enough. In a run of one epoch, restarting the workers would free nothing."""
+        """Returns True if the run has several epochs, and no reading has measured the leak yet.
+
+        In a run of one epoch, restarting the workers would free nothing.
+        """
         if workload.epochs < 2:
             return False
         finished = [reading for reading in evidence.readings if not reading.failure]
@@ -38,7 +46,10 @@ class WorkerLeak(Check):
     def judge_measurement(
         self, measurement: float, settings: Settings, workload: Workload
     ) -> Iterator[Finding]:
-        """The measurement is the number of bytes that a worker keeps for each sample."""
+        """Yields a finding that rules out persistent workers, if the leak is large over the whole run.
+
+        The measurement is the number of bytes that a worker keeps for each sample.
+        """
         epoch_bytes = measurement * workload.batches * workload.batch_samples
         run_bytes = epoch_bytes * workload.epochs
         if run_bytes <= _WORTH_RESTARTS:

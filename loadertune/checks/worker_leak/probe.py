@@ -16,15 +16,18 @@ from torch.utils.data import IterableDataset
 from loadertune.protocol.probing import FinishedPasses, Probe, ProbedFetch, ProbedLoader
 from loadertune.trial import internals, seeds
 
-_SLOWEST_SAMPLE_SECONDS = 0.5  # A measurement reads at least eight samples.
-_STRETCH_SECONDS = 0.1
+_SLOWEST_SAMPLE_SECONDS = 0.5  # Slower datasets are not measured, since that takes at least eight samples.
+_STRETCH_SECONDS = 0.1  # Memory is measured after each stretch of reading, which takes about this long.
 _STRETCHES = 6  # malloc's own growth comes in a few steps, and does not last this long.
 _LEAST_GROWTH = 128 << 10  # A leak adds at least this many bytes in every stretch.
-_UNEVEN = 3  # In no stretch does a leak add this many times less than usual.
+_UNEVEN = 3  # Growth is no leak if the median stretch adds this many times as much as the smallest.
 
 
 class LeakProbe(Probe):
+    """Measures the bytes that a worker leaks for each sample."""
+
     def wants_last_pass(self, passes: FinishedPasses) -> bool:
+        """Returns True if samples come quickly enough for the measurement to be affordable."""
         return max(passes.sample_seconds, passes.restart_seconds) <= _SLOWEST_SAMPLE_SECONDS
 
     def in_last_pass(self, fetch: ProbedFetch) -> float | None:
@@ -39,6 +42,10 @@ class LeakProbe(Probe):
 
 
 def _bytes_kept_for_each_sample(fetch: ProbedFetch) -> float:
+    """Reads the same samples repeatedly, and returns the bytes leaked for each, or 0 if there is no leak.
+
+    Only steady growth counts: resident memory must rise by a similar amount in each of several stretches.
+    """
     # After this, a collection skips all that the worker inherited.
     gc.freeze()
     samples = _samples_forever(fetch)
@@ -69,6 +76,7 @@ def _bytes_kept_for_each_sample(fetch: ProbedFetch) -> float:
 
 
 def _samples_forever(fetch: ProbedFetch) -> Iterator[Any]:
+    """Yields the same samples without end: one index of a map-style dataset, or a stream's passes."""
     while True:
         # A sample may draw others at random, and a cache of those would look like a leak.
         seeds.seed_everything(0)
@@ -82,5 +90,6 @@ def _samples_forever(fetch: ProbedFetch) -> Iterator[Any]:
 
 
 def _resident_bytes() -> int:
+    """Collects garbage, and returns this process's resident memory."""
     gc.collect()
     return int(psutil.Process().memory_info().rss)

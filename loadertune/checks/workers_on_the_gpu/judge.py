@@ -15,12 +15,17 @@ REFUSED_AFTER_A_FORK = "Cannot re-initialize CUDA in forked subprocess"
 
 
 class WorkersOnTheGpu(Check):
+    """Detects a dataset or a collate function that uses CUDA inside workers."""
+
     kind = FindingKind(
         code="workers-on-the-gpu",
         section=Section.HARM,
-        meaning="each worker initialises CUDA, which takes GPU memory that the model may need",
-        rules_out="more workers than you have, or a longer life or queue for them",
-        fix="move that work into the training loop",
+        meaning="Each worker initialises CUDA, which takes GPU memory that the model may need.",
+        rules_out=(
+            "more workers than you have now, a higher `prefetch_factor`, and persistent workers unless you"
+            " have them already"
+        ),
+        fix="Move the GPU work into the training loop.",
         may_be_allowed=True,
     )
 
@@ -35,17 +40,21 @@ class WorkersOnTheGpu(Check):
     def judge_measurement(
         self, measurement: bool, settings: Settings, workload: Workload
     ) -> Iterator[Finding]:
-        """The measurement is True if any worker has initialised CUDA, or has tried to."""
+        """Yields the finding if the measurement is True, which means that a worker has tried to use CUDA."""
         if measurement:
             yield self._finding(workload.baseline)
 
     def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
-        """A forked worker fails at the very call with which a spawned one would make its context."""
+        """Yields the finding if a reading failed because a forked worker tried to initialise CUDA.
+
+        A forked worker fails at the very call with which a spawned worker would make its CUDA context.
+        """
         failures = [reading.failure for reading in evidence.readings if reading.failure]
         if any(REFUSED_AFTER_A_FORK in failure.message for failure in failures):
             yield self._finding(workload.baseline)
 
     def _finding(self, own: Settings) -> Finding:
+        """Returns the finding that rules out whatever takes more GPU memory than the user's own settings."""
         bans = [Ban(min_workers=own.num_workers + 1)]
         if own.num_workers:
             # The queued batches may be on the GPU too.

@@ -7,7 +7,10 @@ from loadertune.protocol.probing import Probe, ProbedFetch, ProbedLoader
 
 
 class CudaProbe(Probe):
+    """Measures whether any worker uses CUDA."""
+
     def after_fetch(self, fetch: ProbedFetch) -> bool | None:
+        """Returns True if this worker has initialised CUDA or has tried to, and otherwise None."""
         # The probes before this one have run `collate_fn`, unless the batch is too large for that.
         if REFUSED_AFTER_A_FORK in fetch.collate_error:
             return True

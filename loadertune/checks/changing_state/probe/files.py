@@ -1,8 +1,8 @@
-"""Finds a scratch file: one with a fixed name that the read of every sample writes anew.
+"""Finds a scratch file, which is a file with a fixed name that the read of every sample writes anew.
 
-Python announces the files that it opens, but native code and other programs do not. So while some samples
-are read, every text that could be a path is noted. Reading them again then shows which of those files are
-written for several samples.
+An audit hook reports the files that Python opens, but not those that native code or other programs open. So
+while some samples are read, every string that could be a path is noted. Reading the samples again then shows
+which of those files are written for several samples.
 """
 
 import contextlib
@@ -21,21 +21,25 @@ from loadertune.analysis.source import is_library, place_of
 _LONGEST_PATH = 1000
 _NOTING_SECONDS = 0.3  # Noting names slows Python down, so it ends with the first sample after this long.
 _MOST_NAMES = 2000
-_MOST_JOINED = 30
+_MOST_JOINED = 30  # At most this many folders are combined with this many file names.
 _CLOCK_TICK_SECONDS = 0.02  # A file's time of change does not move within one tick of the kernel's clock.
 _ENDS_OF_READS = ("__getitem__", "__iter__", "__next__")
 _SPECIAL_FOLDERS = ("/dev/null", "/dev/std", "/dev/tty", "/proc/", "/sys/")
 
 T = TypeVar("T")
-Stamp = tuple[int, int, int] | None
+Stamp = tuple[int, int, int] | None  # A file's inode, modification time and size.
 
 
 class FileWatcher:
-    """It installs an audit hook, which cannot be removed, so it is only for a process that will end."""
+    """Finds the files that are rewritten for each sample. Use `noting_names`, `watching`, then `rewritten`.
+
+    It installs an audit hook, which cannot be removed, so use it only in a process that is about to end.
+    """
 
     def __init__(self) -> None:
-        self._places: dict[str, str] = {}  # For each text that was seen, the user's line that had it.
-        self._literals: set[str] = set()  # The texts in the user's functions that ran.
+        # This maps each string that may be a path to the line of the user's code at which it was seen.
+        self._places: dict[str, str] = {}
+        self._literals: set[str] = set()  # These are the string constants of the user's functions that ran.
         self._written: set[str] = set()
         self._appended: set[str] = set()
         self._rewrites: Counter[str] = Counter()
@@ -46,7 +50,7 @@ class FileWatcher:
 
     @property
     def has_seen_a_write(self) -> bool:
-        """True if Python has written a file, or if a file that was named has changed since we began."""
+        """True if Python has written a file, or if a noted file has changed since this watcher was made."""
         for name in self._places:
             if _stamp_of(name) and os.stat(name).st_mtime >= self._began - _CLOCK_TICK_SECONDS:
                 return True
@@ -54,7 +58,10 @@ class FileWatcher:
 
     @contextlib.contextmanager
     def noting_names(self, held: Iterable[Any] = ()) -> Iterator[None]:
-        """Wrap reads in this. `held` has the values of the attributes that the code uses."""
+        """Notes every string that could be a path while the `with` block reads samples.
+
+        `held` has the values of the dataset's attributes that the sample code uses, which may be paths too.
+        """
         for value in held:
             self._note_name(value, "")
         self._stops_noting_at = time.monotonic() + _NOTING_SECONDS
@@ -66,7 +73,10 @@ class FileWatcher:
         self._add_joined_names()
 
     def watching(self, reads: Iterable[T]) -> Iterator[T]:
-        """Passes on each read of other samples, and notes which files it wrote. Caches must be full."""
+        """Yields each item of `reads`, and counts for each file how many of those reads wrote it.
+
+        The samples must have been read before, so that filling a cache is not counted as a write.
+        """
         if not self.has_seen_a_write:
             yield from reads
             return
@@ -74,13 +84,18 @@ class FileWatcher:
         for read in reads:
             written = set(self._written)
             after = self._stamps_after_a_tick()
-            written.update(path for path, stamp in after.items() if before.get(path, stamp) != stamp)
+            for path, stamp in after.items():
+                if before.get(path, stamp) != stamp:
+                    written.add(path)
             self._rewrites.update(written)
             before = after
             yield read
 
     def rewritten(self) -> dict[str, str]:
-        """Returns the files that several of those reads wrote, each with the user's line that names it."""
+        """Returns the files that several watched reads wrote, each with the user's line that names the file.
+
+        Code that takes a file lock is assumed to coordinate its writes, so nothing is returned for it.
+        """
         if self._takes_a_lock:
             return {}
         places: dict[str, str] = {}
@@ -92,18 +107,35 @@ class FileWatcher:
         return places
 
     def _is_appended_to(self, path: str) -> bool:
-        """A log may have been opened under another name, such as that of a script's scratch copy."""
+        """Returns True if this file was opened for appending, as a log is.
+
+        The file may have been opened under another name, such as that of a script's scratch copy, so stamps
+        are compared as well as paths.
+        """
         stamp = _stamp_of(path)
-        return any(other == path or (stamp and _stamp_of(other) == stamp) for other in self._appended)
+        for appended in self._appended:
+            if appended == path:
+                return True
+            if stamp and _stamp_of(appended) == stamp:
+                return True
+        return False
 
     def _stamps_after_a_tick(self) -> dict[str, Stamp]:
+        """Returns the stamp of each noted file, and forgets the writes that were seen so far.
+
+        It also sleeps for one tick of the clock, so that the next write gives a file a new modification time.
+        """
         stamps = {os.path.abspath(name): _stamp_of(name) for name in self._places}
         time.sleep(_CLOCK_TICK_SECONDS)
         self._written.clear()
         return stamps
 
     def _add_joined_names(self) -> None:
-        """A path such as `f"{self.folder}/converted.wav"` may go straight to native code, unseen."""
+        """Notes the paths that result from joining a noted folder with a string constant of the user's code.
+
+        A path such as `f"{self.folder}/converted.wav"` may go straight to native code, and never be seen
+        whole.
+        """
         beginnings = [name for name in self._places if os.path.isdir(os.path.dirname(name) or name)]
         beginnings = [tempfile.gettempdir(), *beginnings[:_MOST_JOINED]]
         endings = sorted(text for text in self._literals if "." in text and " " not in text)
@@ -112,6 +144,7 @@ class FileWatcher:
             self._note_name(os.path.join(beginning, ending), "")
 
     def _note_name(self, value: Any, place: str) -> None:
+        """Remembers `value` if it could be a path. `place` is the user's line at which it was seen, or ""."""
         if not isinstance(value, str | os.PathLike) or len(self._places) >= _MOST_NAMES:
             return
         name = os.fsdecode(value)
@@ -119,6 +152,10 @@ class FileWatcher:
             self._places[name] = self._places.get(name) or place
 
     def _note_call(self, frame: FrameType, event: str, _: Any) -> None:
+        """Notes the strings that the user's functions hold, and those that they pass to libraries.
+
+        This is the callback for `sys.setprofile`. It turns itself off when a read ends after the time limit.
+        """
         code = frame.f_code
         if not is_library(code.co_filename):
             if event == "return":
@@ -130,6 +167,7 @@ class FileWatcher:
                 self._note_name(argument, _users_place(frame))
 
     def _note_users_function(self, frame: FrameType) -> None:
+        """Notes the local variables and string constants of a function of the user's that is returning."""
         code = frame.f_code
         literals = [constant for constant in code.co_consts if isinstance(constant, str)]
         self._literals.update(literals)
@@ -137,6 +175,7 @@ class FileWatcher:
             self._note_name(value, place_of(code.co_filename, code.co_firstlineno))
 
     def _note_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Notes writes, renames, removals, commands and file locks. This is the audit hook."""
         if event == "open":
             path, _, flags = arguments
             if flags & os.O_APPEND:
@@ -156,18 +195,24 @@ class FileWatcher:
             self._takes_a_lock = True
 
     def _note_replacement(self, path: Any, folder_descriptor: int) -> None:
-        """`shutil.rmtree` gives bare names within an open folder, which would all look like the same file."""
+        """Counts a file that is removed, or replaced by a rename, as written.
+
+        A name that is relative to an open folder is ignored. `shutil.rmtree` gives such names, and those of
+        different folders would look like the same file.
+        """
         if folder_descriptor < 0:
             self._note_write(path, self._written)
 
     def _note_write(self, path: Any, written: set[str]) -> None:
+        """Adds `path` to the set `written`, if the user's code is what writes the file."""
         if isinstance(path, str | os.PathLike):
             place = _users_place(sys._getframe())
-            if place:  # Without one, the write is loadertune's own.
+            if place:  # If no line of the user's is running, the write is loadertune's own.
                 self._note_name(path, place)
                 written.add(os.path.abspath(path))
 
     def _note_command(self, command: Any) -> None:
+        """Notes each argument and word of a subprocess's command, since any may be a file that it writes."""
         place = _users_place(sys._getframe())
         arguments = command
         if isinstance(command, str | os.PathLike):
@@ -179,7 +224,10 @@ class FileWatcher:
 
 
 def _users_place(frame: FrameType | None) -> str:
-    """Returns the innermost line of the user's that is running inside the present read."""
+    """Returns the file and line of the innermost frame of the user's code on this stack, or "".
+
+    The search stops at multiprocessing's frames, since those further out were inherited by a fork.
+    """
     while frame is not None and frame.f_globals.get("__package__") != "multiprocessing":
         if not is_library(frame.f_code.co_filename):
             return place_of(frame.f_code.co_filename, frame.f_lineno)
@@ -188,7 +236,10 @@ def _users_place(frame: FrameType | None) -> str:
 
 
 def _stamp_of(path: str) -> Stamp:
-    """Returns None unless the path is that of a file with something in it. A lock file is empty."""
+    """Returns a file's inode, modification time and size, which together show whether it was written.
+
+    Returns None if there is no such file, or if the file is empty, as a lock file is.
+    """
     if not os.path.isfile(path):
         return None
     status = os.stat(path)

@@ -9,43 +9,54 @@ from typing import Any
 
 from loadertune.analysis import objects, readers
 from loadertune.analysis.source import is_library, place_of
-from loadertune.checks.changing_state.probe.sorting import Moved
+from loadertune.checks.changing_state.probe.sorting import ChangedValue
 from loadertune.trial.inspecting.sample_state import SampleState
 
 
 class ReadBacks:
+    """Searches the user's source for code, outside the dataset's reads, that uses what reading changes."""
+
     def __init__(self, loader: Any, state: SampleState, is_a_script: bool) -> None:
         self._loader = loader
         self._state = state
         self._is_a_script = is_a_script
         self._things = dict(state.walk())
 
-    def place_that_reads(self, moved: Moved) -> str:
-        """Returns a file and a line, or nothing if no code outside the sample code is found to read it."""
-        record = readers.Record(moved.name, moved.owner_classes, frozenset(self._variables_holding(moved)))
-        reader = readers.first_reader(record, self._program_around(moved))
-        return place_of(*reader) if reader else ""
+    def place_that_reads(self, changed: ChangedValue) -> str:
+        """Returns the file and line at which code outside the sample code reads this value, or ""."""
+        variables = frozenset(self._variables_holding(changed))
+        record = readers.Record(changed.name, changed.owner_classes, variables)
+        reader = readers.first_reader(record, self._program_around(changed))
+        if not reader:
+            return ""
+        return place_of(*reader)
 
-    def place_that_reads_a_sample(self, moved: Moved) -> str:
-        """Returns a line that takes a sample straight from a dataset as training goes on, or nothing."""
-        reader = readers.first_sample_read_in_training(self._program_around(moved))
-        return place_of(*reader) if reader else ""
+    def place_that_reads_a_sample(self, changed: ChangedValue) -> str:
+        """Returns the file and line at which training takes a sample straight from a dataset, or ""."""
+        reader = readers.first_sample_read_in_training(self._program_around(changed))
+        if not reader:
+            return ""
+        return place_of(*reader)
 
-    def _program_around(self, moved: Moved) -> readers.Program:
+    def _program_around(self, changed: ChangedValue) -> readers.Program:
+        """Collects the files to search for uses of this value, and what is known about their variables."""
         files = readers.imported_files()
         if not self._is_a_script:
             # The training script has not been imported, but it must import the dataset's module.
             for module in sorted(self._module_names()):
-                files += readers.project_files_using(module, moved.name)
+                files += readers.project_files_using(module, changed.name)
 
         variables: dict[str, Any] = {}
         for _, of_one_scope in _users_scopes():
-            variables = of_one_scope | variables
+            variables = of_one_scope | variables  # An inner scope's variable hides an outer scope's.
         constructors = {type(thing).__name__ for thing in self._state.objects}
         for function in self._state.users_functions:
-            constructors.update(function.__qualname__.split(".<locals>.")[:-1])
+            enclosing_functions = function.__qualname__.split(".<locals>.")[:-1]
+            constructors.update(enclosing_functions)
         # A loader that has a `state_dict` of its own fetches the dataset's from the workers.
-        unused_methods = {"state_dict"} if hasattr(self._loader, "state_dict") else set()
+        unused_methods = set()
+        if hasattr(self._loader, "state_dict"):
+            unused_methods.add("state_dict")
         return readers.Program(
             files=list(dict.fromkeys(files)),
             sample_code=tuple(function.__code__ for function in self._state.users_functions),
@@ -65,17 +76,17 @@ class ReadBacks:
                 names.add(path.parent.name)
         return names
 
-    def _variables_holding(self, moved: Moved) -> Iterator[tuple[str, str]]:
+    def _variables_holding(self, changed: ChangedValue) -> Iterator[tuple[str, str]]:
         """Yields the file and the name of each variable through which other code could reach the value."""
-        variable = self._state.variables.get(moved.path)
-        if variable is not None and not moved.owner_classes:
+        variable = self._state.variables.get(changed.path)
+        if variable is not None and not changed.owner_classes:
             for function in self._state.users_functions:
                 if _has_the_variable(function, variable.holder):
                     yield function.__code__.co_filename, variable.name
             if isinstance(variable.holder, dict) and "__file__" in variable.holder:
                 yield variable.holder["__file__"], variable.name
 
-        value = self._things.get(moved.path)
+        value = self._things.get(changed.path)
         if objects.container_type(value) is None and not hasattr(value, "__setitem__"):
             return  # Only a container is changed in place, and so shows its changes under another name.
         for file, variables in _users_scopes():
@@ -85,11 +96,18 @@ class ReadBacks:
 
 
 def _has_the_variable(function: FunctionType, holder: Any) -> bool:
-    return holder is function.__globals__ or any(cell is holder for cell in function.__closure__ or ())
+    """Returns True if `holder` is the function's dictionary of globals, or one of its closure's cells."""
+    if holder is function.__globals__:
+        return True
+    cells = function.__closure__ or ()
+    return any(cell is holder for cell in cells)
 
 
 def _users_scopes() -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yields the variables of the user's running functions, innermost first, and then those of modules."""
+    """Yields the file and variables of each running function of the user's, and then of each module.
+
+    The innermost function comes first.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         if not is_library(frame.f_code.co_filename):

@@ -14,23 +14,30 @@ from torch.utils.data import IterableDataset
 from loadertune.trial import internals, seeds
 from loadertune.trial.reading import fields
 
-Hashes = dict[str, int]  # The hash of each field of a group's samples, and of their batch.
-STREAM_GROUPS = 7
+Hashes = dict[str, int]  # This maps each field of a group's samples, and of their batch, to its hash.
+STREAM_GROUPS = 7  # At most this many groups are read from a stream.
 _STREAM_GROUP_SIZE = 4
+_SEED_STRIDE = 1000  # This exceeds the number of groups, so no two reads get the same seed.
 
 
 class Read(NamedTuple):
+    """Names one read: the number of the group of samples, and the seed with which it is read."""
+
     group: int
     seed: int
 
 
 class Reader:
-    """`groups` has the indices of a map-style dataset. A stream's groups are its first samples, in turn."""
+    """Reads and hashes groups of samples, with all known random generators seeded before each group.
+
+    For a map-style dataset, `groups` has the indices of each group. A stream's groups are consecutive runs of
+    its first samples.
+    """
 
     def __init__(
         self, dataset: Any, collate_fn: Callable[[Any], Any], is_batched: bool, groups: list[Any]
     ) -> None:
-        self.generators: list[Any] = []  # The dataset's own, as far as they are known.
+        self.generators: list[Any] = []  # These are the dataset's own generators, as far as they are known.
         self.is_a_stream = isinstance(dataset, IterableDataset)
         self._dataset = dataset
         self._collate_fn = collate_fn
@@ -49,7 +56,11 @@ class Reader:
             yield read, hashes | self._collated(data)
 
     def _read_stream(self, reads: list[Read]) -> Iterator[tuple[Read, Hashes]]:
-        """Only the collate function can be given a stream's groups in another order."""
+        """Yields the hashes of each group's collated batch, from one new pass over the stream.
+
+        A stream can be read only in order. So its groups are fetched in order and kept, and only the collate
+        function sees them in the order of `reads`.
+        """
         self._seed(Read(0, 0))
         stream = iter(self._dataset)
         fetched: list[list[Any]] = []
@@ -59,17 +70,22 @@ class Reader:
                 self._seed(Read(len(fetched), 0))
                 fetched.append(list(itertools.islice(stream, size)))
             samples = fetched[read.group]
-            if samples:
-                self._seed(read)
-                yield read, self._collated(samples if self._is_batched else samples[0])
+            if not samples:
+                continue
+            self._seed(read)
+            data = samples if self._is_batched else samples[0]
+            yield read, self._collated(data)
 
     def _seed(self, read: Read) -> None:
-        seed = 1000 * read.seed + read.group
+        """Seeds the global generators and the dataset's own with a seed that belongs to this read."""
+        seed = _SEED_STRIDE * read.seed + read.group
         seeds.seed_everything(seed)
         for generator in self.generators:
             seeds.seed_generator(generator, seed)
 
     def _collated(self, data: Any) -> Hashes:
+        """Collates the samples and returns the hash of each field of the batch, or {} if collating fails."""
+        # A collate function may need a full batch, and these groups are small.
         # A collate function may need a full batch.
         with contextlib.suppress(Exception):
             batch = self._collate_fn(data)
@@ -78,8 +94,10 @@ class Reader:
 
 
 def _hashes_by_field(data: Any, is_batched: bool) -> Hashes:
-    """Joins the hashes of a group's samples, so that a field has the same name in every group."""
-    samples = data if is_batched and isinstance(data, list) else [data]
+    """Returns one hash for each field, combined over all the samples of a group."""
+    samples = [data]
+    if is_batched and isinstance(data, list):
+        samples = data
     joined: Hashes = {}
     for sample in samples:
         for path, value in fields.hashes_of(sample).items():

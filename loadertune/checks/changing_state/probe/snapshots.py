@@ -22,8 +22,8 @@ from loadertune.trial.inspecting.variables import Variable, is_the_users_class
 from loadertune.trial.inspecting.walking import PLAIN
 from loadertune.trial.reading import fields
 
-_MOST_ITEMS = 20_000  # Of a longer container, only so many items are compared.
-_GENERATOR = "a random generator"
+_MOST_ITEMS = 20_000  # At most this many items of a container are compared.
+_GENERATOR = "a random generator"  # This is recorded in place of a generator's state.
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,19 @@ class Holder:
     path: str
     name: str
     value: Any
-    owner: Any = None  # This is the object, for an attribute.
+    owner: Any = None  # For an attribute, this is the object that has it.
     variable: Variable | None = None
 
     @property
     def is_the_users(self) -> bool:
+        """True if the user's own code defines this value: a variable, or an attribute of their object."""
         if self.variable is not None or isinstance(self.owner, _NAMESPACES):
             return True
         return is_the_users_class(type(self.owner))
 
     @property
     def belongs_to_a_part(self) -> bool:
-        """True if its owner is a dataset, a transform or a collate function, if only a library's."""
+        """True if the owner is a dataset, a transform or a collate function, even one from a library."""
         return isinstance(self.owner, Dataset) or callable(self.owner)
 
     def assign(self, value: Any) -> None:
@@ -59,12 +60,19 @@ _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, types.FunctionType)
 
 @dataclass(frozen=True)
 class _Mapping:
+    """The recorded content of a dict: its length, and an outline of its first items."""
+
     length: int
     values: dict[Any, object]
 
 
 class Snapshot:
-    """`indices` are those being read. A container as long as the dataset is compared in full at these."""
+    """The values, at one moment, of everything in the dataset and the variables that its code uses.
+
+    Each value is known by its *path*, such as `transform.calls`. `indices` are the indices being read, and
+    `length` is the dataset's. A container of that length probably stores the samples, so its items at those
+    indices are hashed in full.
+    """
 
     def __init__(self, state: SampleState, indices: list[int], length: int | None) -> None:
         self._variables = state.variables
@@ -92,14 +100,19 @@ class Snapshot:
         return changed
 
     def advanced_since(self, earlier: "Snapshot") -> list[str]:
-        """Returns what has changed, but for the entries that a cache has swapped for others."""
+        """Returns the paths that have changed as a counter or a growing list does.
+
+        New paths do not count. Neither does a dict that has only swapped some entries for others, as a cache
+        of limited size does.
+        """
         advanced = []
         for path in self.changed_since(earlier):
             old = earlier._values.get(path)
             new = self._values[path]
             if isinstance(old, _Mapping) and isinstance(new, _Mapping):
                 common_keys = old.values.keys() & new.values.keys()
-                if new.length > old.length or any(old.values[key] != new.values[key] for key in common_keys):
+                has_grown = new.length > old.length
+                if has_grown or any(old.values[key] != new.values[key] for key in common_keys):
                     advanced.append(path)
             elif path in earlier._values:
                 advanced.append(path)
@@ -110,7 +123,11 @@ class Snapshot:
         return [path for path, length in self._lengths.items() if length < earlier._lengths.get(path, 0)]
 
     def holder_of(self, path: str) -> Holder | None:
-        """Returns None for the dataset or the collate function itself."""
+        """Returns the nearest attribute or variable that holds the value at `path`.
+
+        For `a.counts[3]`, that is the attribute `a.counts`. The dataset and the collate function themselves
+        have no holder, so None is returned for them.
+        """
         steps = [above for above in (*objects.paths_above(path), path) if above in self.things]
         for place in reversed(range(len(steps))):
             here = steps[place]
@@ -126,6 +143,7 @@ class Snapshot:
         return None
 
     def holders(self) -> Iterator[Holder]:
+        """Yields every attribute and variable in the snapshot."""
         for path in self.things:
             holder = self.holder_of(path)
             if holder is not None and holder.path == path:
@@ -133,7 +151,7 @@ class Snapshot:
 
 
 def _value_of(thing: Any) -> object:
-    """Returns what an object holds now. Two equal objects give the same, whichever of them is in use."""
+    """Returns a comparable summary of what an object holds now. Equal objects give equal summaries."""
     if thing is None:
         return None
     if attributes.generator_kind(thing):
@@ -156,7 +174,10 @@ def _value_of(thing: Any) -> object:
 
 
 def _outline_of(item: Any) -> object:
-    """Stands for an item of a container. The walk looks inside the first few of those."""
+    """Returns a cheap stand-in for a container's item: its value if that is plain, and otherwise its type.
+
+    The first few items of a container have paths of their own, so their content is compared anyway.
+    """
     if isinstance(item, float):
         return repr(item)  # NaN does not equal itself, but its text does.
     if isinstance(item, (*PLAIN, np.integer)):
@@ -165,17 +186,20 @@ def _outline_of(item: Any) -> object:
 
 
 def _outline_of_items(container: Any) -> int:
+    """Returns a hash of the items of a list, a tuple, a deque or a set. A long one is only sampled."""
     if isinstance(container, list | tuple):
         stride = 1 + objects.stored_length(container) // _MOST_ITEMS
         items = objects.stored_slice(container, slice(None, None, stride))
     else:
         items = list(itertools.islice(objects.stored_values(container), _MOST_ITEMS))
     outlines = map(_outline_of, items)
-    return hash(frozenset(outlines) if isinstance(container, set) else tuple(outlines))
+    if isinstance(container, set):
+        return hash(frozenset(outlines))
+    return hash(tuple(outlines))
 
 
 def _position_of(thing: Any) -> int | None:
-    """Returns how far an open file or a built-in iterator has come."""
+    """Returns an open file's position, or the items that a built-in iterator has left, or else None."""
     with contextlib.suppress(OSError, ValueError):
         if isinstance(thing, io.IOBase):
             return thing.tell() if thing.readable() else None
@@ -185,6 +209,7 @@ def _position_of(thing: Any) -> int | None:
 
 
 def _stored_length(thing: Any) -> int | None:
+    """Returns the length of an array, a tensor, a list, a tuple or a range, and None for anything else."""
     if isinstance(thing, np.ndarray | torch.Tensor):
         return len(thing) if thing.ndim else None
     if isinstance(thing, list | tuple):
@@ -195,6 +220,7 @@ def _stored_length(thing: Any) -> int | None:
 
 
 def _stored_samples(container: Any, indices: list[int]) -> list[int]:
+    """Returns the hash of the container's item at each of these indices."""
     hashes = []
     for index in indices:
         if isinstance(container, list | tuple):

@@ -1,4 +1,8 @@
-"""Describes each attribute or variable that reading changes, from how it moved and from the source."""
+"""Describes each attribute or variable that reading changes, so that its effect can be judged.
+
+Snapshots show how a value changes: only once, like a cache, or in every read, like a counter. The source of
+the sample code shows whether the value can end up in a sample. `ChangedValue` holds both.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -21,26 +25,27 @@ _BUILT_IN_METHODS = {name for name in (*dir(list), *dir(dict), *dir(set), *dir(s
 
 
 @dataclass
-class Movement:
-    """The paths of the values that changed."""
+class ChangedPaths:
+    """The paths of the values that reading changed, grouped by when they changed."""
 
-    at_all: list[str]
+    at_all: list[str]  # These changed at any time.
     on_repeats: list[str]  # These changed even when the very same reads were made again.
     shrinking: list[str]  # These sequences got shorter from one round to the next.
     between_groups: list[str] = field(default_factory=list)  # These change all through a pass.
-    overwritten: list[str] = field(default_factory=list)  # Of those, these stay the same object.
+    # These are the paths in `between_groups` whose object stayed the same, and so was changed in place.
+    overwritten: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Moved:
+class ChangedValue:
     """One attribute or variable that reading changes, or that its code could change."""
 
     path: str
     name: str
-    written_at: str
+    written_at: str  # This is the file and line that write the value, or "" if none was found.
     owner_classes: frozenset[str]  # This is empty for a variable that belongs to no class.
-    is_the_users: bool
-    reaches_samples: bool
+    is_the_users: bool  # False for an attribute of a library's object.
+    reaches_samples: bool  # True if the source lets the value affect a sample.
     is_a_number: bool
     keeps_changing: bool  # False for a cache, a handle or a scratch buffer.
     was_seen: bool = True  # False if only the source shows the change.
@@ -52,26 +57,36 @@ class Moved:
 
     @property
     def may_feed_samples(self) -> bool:
+        """True if the value changes with every read and can affect samples.
+
+        A stream's count of its passes does not qualify, nor does a position that the stream resets.
+        """
         is_a_streams_own = self.counts_passes or self.starts_afresh
         return self.keeps_changing and self.reaches_samples and not is_a_streams_own
 
 
-def sort_changes(
-    movement: Movement, snapshot: Snapshot, state: SampleState, is_a_stream: bool
-) -> list[Moved]:
-    """Describes each changed value. One that goes on changing when the same reads are repeated *advances*."""
-    changed = _holders_at(movement.at_all + movement.on_repeats, snapshot)
-    advancing = _holders_at(movement.on_repeats, snapshot)
+def describe_changes(
+    paths: ChangedPaths, snapshot: Snapshot, state: SampleState, is_a_stream: bool
+) -> list[ChangedValue]:
+    """Returns a description of each value that reading changed, or that the source shows it could change.
+
+    A value *advances* if it goes on changing when the same reads are repeated, as a counter does.
+    """
+    changed = _holders_at(paths.at_all + paths.on_repeats, snapshot)
+    advancing = _holders_at(paths.on_repeats, snapshot)
     advancing |= _iterators_in_use(snapshot, state)
-    # Too few new entries may have come up for their order to show in the samples.
+    # A table that numbers its entries in order of arrival, such as a vocabulary, counts as advancing. Too few
+    # new entries may have come up for that order to show in the samples.
     numbered = updates.numbered_names(_users_code(state))
-    advancing |= {path: holder for path, holder in changed.items() if holder.name in numbered}
+    for path, holder in changed.items():
+        if holder.name in numbered:
+            advancing[path] = holder
     changed |= advancing
-    changes_within_a_pass = _holders_at(movement.between_groups, snapshot)
+    changes_within_a_pass = _holders_at(paths.between_groups, snapshot)
 
     handles = frozenset(holder.name for holder in changed.values() if _is_a_handle(holder.value))
     caches = frozenset(holder.name for path, holder in changed.items() if path not in advancing)
-    moved = []
+    described_values = []
     for path, holder in _one_for_each_name(changed, preferred=advancing).items():
         keeps_changing = path in advancing and not is_shared(holder.value)
         if not keeps_changing and holder.name in handles:
@@ -85,19 +100,22 @@ def sort_changes(
                 counts_passes=path not in changes_within_a_pass and not is_an_iterator,
                 starts_afresh=_starts_afresh(holder, code, state),
             )
-        if is_a_stream and path in movement.shrinking and path not in changes_within_a_pass:
+        if is_a_stream and path in paths.shrinking and path not in changes_within_a_pass:
             described = replace(described, shrinks=True)
-        if path in movement.overwritten and path not in advancing:
+        if path in paths.overwritten and path not in advancing:
             described = replace(described, shared_buffer=_when_shared(holder.value))
         if described.shared_buffer or not is_shared(holder.value):
-            moved.append(described)
+            described_values.append(described)
     seen = [holder.name for holder in changed.values()]
-    return moved + never_seen_to_move(snapshot, state, seen)
+    return described_values + changes_only_in_the_source(snapshot, state, seen)
 
 
-def never_seen_to_move(snapshot: Snapshot, state: SampleState, seen: list[str]) -> list[Moved]:
-    """Returns what the user's sample code writes in a branch that did not run, such as an `except`."""
-    code = _without_namesakes(_users_code(state), snapshot)
+def changes_only_in_the_source(snapshot: Snapshot, state: SampleState, seen: list[str]) -> list[ChangedValue]:
+    """Describes the values that the sample code writes in a branch that did not run, such as an `except`.
+
+    `seen` has the names of the values that were seen to change, which are left out.
+    """
+    code = _without_lookalike_methods(_users_code(state), snapshot)
     written: set[str] = set()
     for function in code.functions:
         written.update(write.name for write in effects_of(function).writes)
@@ -110,24 +128,25 @@ def never_seen_to_move(snapshot: Snapshot, state: SampleState, seen: list[str]) 
         if is_a_candidate and not is_shared(holder.value) and not attributes.generator_kind(holder.value):
             holders[holder.path] = holder
 
-    moved = []
+    described_values = []
     for holder in _one_for_each_name(holders, preferred={}).values():
-        described = replace(
-            _described(holder, code, keeps_changing=holder.name in accumulated), was_seen=False
-        )
+        described = _described(holder, code, keeps_changing=holder.name in accumulated)
+        described = replace(described, was_seen=False)
         if is_a_stream and described.keeps_changing:
-            # It did not move while samples were read, so it moves at most in the last lines of a pass,
-            # which a long stream has had no chance to run.
-            described = replace(
-                described, counts_passes=True, starts_afresh=_starts_afresh(holder, code, state)
-            )
+            # The value did not change while samples were read. So it changes at most in the last lines of a
+            # pass, which a long stream has had no chance to run.
+            starts_afresh = _starts_afresh(holder, code, state)
+            described = replace(described, counts_passes=True, starts_afresh=starts_afresh)
         if described.written_at:
-            moved.append(described)
-    return moved
+            described_values.append(described)
+    return described_values
 
 
-def _without_namesakes(code: flow.SampleCode, snapshot: Snapshot) -> flow.SampleCode:
-    """Leaves out a method such as `Vocabulary.extend`, if the code calls only a list's `extend`."""
+def _without_lookalike_methods(code: flow.SampleCode, snapshot: Snapshot) -> flow.SampleCode:
+    """Returns the sample code without the user's methods that only share a built-in method's name.
+
+    For example, `Vocabulary.extend` is left out if the code calls `extend` only on lists.
+    """
     objects_names = {"self", "cls"}
     for holder in snapshot.holders():
         if _may_have_the_users_methods(holder.value):
@@ -136,8 +155,8 @@ def _without_namesakes(code: flow.SampleCode, snapshot: Snapshot) -> flow.Sample
     functions = []
     for function in code.functions:
         name = function.co_name
-        has_a_namesake = name in _BUILT_IN_METHODS
-        if not has_a_namesake or objects_names & updates.receivers_of(name, code):
+        is_named_like_a_built_in = name in _BUILT_IN_METHODS
+        if not is_named_like_a_built_in or objects_names & updates.receivers_of(name, code):
             functions.append(function)
     return replace(code, functions=tuple(functions))
 
@@ -148,12 +167,20 @@ def _may_have_the_users_methods(value: Any) -> bool:
         return True
     if objects.container_type(value) is None:
         return False
-    first_item = next(iter(objects.stored_values(value)), None)
-    return is_the_users_class(type(first_item))
+    return is_the_users_class(type(_first_item_of(value)))
+
+
+def _first_item_of(container: Any) -> Any:
+    """Returns the first value that a container stores, or None if it is empty."""
+    values = iter(objects.stored_values(container))
+    return next(values, None)
 
 
 def _holders_at(paths: list[str], snapshot: Snapshot) -> dict[str, Holder]:
-    """Leaves out the inner workings of libraries, such as a connection pool's count of requests."""
+    """Returns the attribute or variable that holds each of these paths, keyed by the holder's own path.
+
+    The internals of libraries are left out, such as a connection pool's count of requests.
+    """
     holders = {}
     for path in paths:
         holder = snapshot.holder_of(path)
@@ -163,7 +190,10 @@ def _holders_at(paths: list[str], snapshot: Snapshot) -> dict[str, Holder]:
 
 
 def _iterators_in_use(snapshot: Snapshot, state: SampleState) -> dict[str, Holder]:
-    """A native iterator does not show its position, so the call of `next` must stand for the change."""
+    """Returns the user's attributes and variables that hold a built-in iterator which the code advances.
+
+    Such an iterator does not show its position, so a call of `next` in the source counts as the change.
+    """
     names = updates.advanced_iterators(_users_code(state))
     holders = {}
     for holder in snapshot.holders():
@@ -175,25 +205,30 @@ def _iterators_in_use(snapshot: Snapshot, state: SampleState) -> dict[str, Holde
 def _holds_a_native_iterator(value: Any) -> bool:
     """Returns True for an iterator such as `itertools.cycle`, and for a container of those."""
     if objects.container_type(value) is not None:
-        value = next(iter(objects.stored_values(value)), None)
+        value = _first_item_of(value)
     return isinstance(value, Iterator) and not objects.attributes_of(value)
 
 
 def _one_for_each_name(holders: dict[str, Holder], preferred: dict[str, Holder]) -> dict[str, Holder]:
-    """Each of a hundred parts may have the same counter, and the source is searched by name anyway."""
+    """Keeps one holder for each attribute name, choosing one from `preferred` where possible.
+
+    Each of a hundred sub-datasets may have the same counter, and the source is searched by name anyway.
+    """
     by_name: dict[str, Holder] = {}
     for holder in sorted(holders.values(), key=lambda holder: holder.path not in preferred):
         by_name.setdefault(holder.name, holder)
     return {holder.path: holder for holder in by_name.values()}
 
 
-def _described(holder: Holder, code: flow.SampleCode, keeps_changing: bool) -> Moved:
+def _described(holder: Holder, code: flow.SampleCode, keeps_changing: bool) -> ChangedValue:
+    """Returns the description of one changed attribute or variable, with what the source says about it."""
     owner_class = type(holder.owner)
     if holder.variable is not None:
         owner_class = holder.variable.holder
-    owner_classes = frozenset(base.__name__ for base in getattr(owner_class, "__mro__", ()))
+    base_classes = getattr(owner_class, "__mro__", ())
+    owner_classes = frozenset(base.__name__ for base in base_classes)
     is_a_variable = holder.variable is not None and not owner_classes
-    return Moved(
+    return ChangedValue(
         path=holder.path,
         name=holder.name,
         written_at=_place_of_a_write(holder.name, code),
@@ -206,18 +241,20 @@ def _described(holder: Holder, code: flow.SampleCode, keeps_changing: bool) -> M
 
 
 def _users_code(state: SampleState) -> flow.SampleCode:
+    """Returns the user's functions that run when a sample is read, and says which are entry points."""
     held = set()  # These are the transforms and the collate function that are plain functions or methods.
     for thing in state.objects:
-        function = thing.__func__ if isinstance(thing, MethodType) else thing
-        if isinstance(function, FunctionType):
-            held.add(function.__code__)
+        if isinstance(thing, MethodType):
+            thing = thing.__func__
+        if isinstance(thing, FunctionType):
+            held.add(thing.__code__)
     codes = tuple(function.__code__ for function in state.users_functions if function.__name__ != "__init__")
     entries = frozenset(code for code in codes if code.co_name in ENTRIES or code in held)
     return flow.SampleCode(codes, entries | _called_by_libraries(codes))
 
 
 def _called_by_libraries(codes: tuple[CodeType, ...]) -> frozenset[CodeType]:
-    """Returns the functions that none of the others names, such as a method that a base class calls."""
+    """Returns the functions that none of the others refers to, such as a method that a base class calls."""
     named: set[str] = set()
     for code in codes:
         named |= {read.name for read in effects_of(code).reads}
@@ -225,7 +262,11 @@ def _called_by_libraries(codes: tuple[CodeType, ...]) -> frozenset[CodeType]:
 
 
 def _code_around(holder: Holder, state: SampleState) -> flow.SampleCode:
-    """A library's attribute is followed only through the methods of its own class."""
+    """Returns the functions to analyse for this value.
+
+    For a value of the user's, those are all the user's sample code. For an attribute of a library's object,
+    they are only the methods of that object's class.
+    """
     if holder.is_the_users:
         return _users_code(state)
     codes = []
@@ -237,7 +278,7 @@ def _code_around(holder: Holder, state: SampleState) -> flow.SampleCode:
 
 
 def _starts_afresh(holder: Holder, code: flow.SampleCode, state: SampleState) -> bool:
-    """Returns True for a position that a finished pass resets, or an epoch that `set_epoch` sets."""
+    """Returns True if a stream resets this value itself: at the end of a pass, or in `set_epoch`."""
     setters = [method.__code__ for name, method in state.methods if name == "set_epoch"]
     owners_methods = {method.__code__ for _, method in methods_of(type(holder.owner))}
     is_a_streams_own = any(method.co_name in ("__iter__", "__next__") for method in owners_methods)
@@ -246,6 +287,7 @@ def _starts_afresh(holder: Holder, code: flow.SampleCode, state: SampleState) ->
 
 
 def _place_of_a_write(name: str, code: flow.SampleCode) -> str:
+    """Returns the first file and line that write `name`, or else the first that read it, or else ""."""
     for function in code.functions:
         for write in effects_of(function).writes:
             if write.name == name:
@@ -267,14 +309,16 @@ def _is_a_number(value: Any) -> bool:
 def _is_a_handle(value: Any) -> bool:
     """Returns True for an open file, a connection or the like, and for a container of those."""
     if objects.container_type(value) is not None:
-        value = next(iter(objects.stored_values(value)), None)
+        value = _first_item_of(value)
     if isinstance(value, PLAIN):
         return False
     return callable(getattr(type(value), "close", None))
 
 
 def _when_shared(buffer: Any) -> str:
-    """Says when all workers would overwrite the same memory, or returns nothing if each has its own."""
+    """Returns when workers would share this buffer's memory: "always", "by pickling", or "" for never."""
     if isinstance(buffer, torch.Tensor | np.ndarray) and is_shared(buffer):
         return "always"
-    return "by pickling" if isinstance(buffer, torch.Tensor) else ""
+    if isinstance(buffer, torch.Tensor):
+        return "by pickling"  # Pickling a tensor for a worker moves it to shared memory.
+    return ""

@@ -7,7 +7,7 @@
     second     those groups, with another seed         what a cache's hits give
     third      the second round again                  what keeps changing, as a counter does
 
-A second copy may then read the same groups backwards, so that each has another history.
+A second copy may then read the same groups backwards, so that other samples come before each group.
 """
 
 import contextlib
@@ -21,19 +21,23 @@ from loadertune.checks.changing_state.probe import sorting
 from loadertune.checks.changing_state.probe.files import FileWatcher
 from loadertune.checks.changing_state.probe.reads import STREAM_GROUPS, Hashes, Read, Reader
 from loadertune.checks.changing_state.probe.snapshots import Holder, Snapshot
-from loadertune.checks.changing_state.probe.sorting import Moved
+from loadertune.checks.changing_state.probe.sorting import ChangedValue
 from loadertune.protocol.reading import FakeWorker
 from loadertune.trial.inspecting.sample_state import SampleState
 
 FIRST_SEED = 1
 SECOND_SEED = 2
-_FEWEST_GROUPS = 3  # One is each copy's warm-up, which leaves one that both read for the first time.
+# Each of the two copies spends one group on its warm-up. A third group is one that both read afresh.
+FEWEST_GROUPS = 3
+# A counter is set to these values, which lie on both sides of the thresholds that code tends to use.
 _LATER_COUNTS = (9, 10, 99, 100, 999, 1000, 9999, 10_000, 99_999, 100_000, 1_000_003, 123_456_789)
-_MOST_COUNTERS = 4
+_MOST_COUNTERS = 4  # At most this many counters are set ahead.
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Says which groups of samples a copy of the dataset should read, and for how long."""
+
     collate_fn: Callable[[Any], Any]
     is_batched: bool
     groups: list[Any]  # This is empty for a stream.
@@ -43,35 +47,44 @@ class Plan:
 
 @dataclass
 class Watched:
+    """What one copy of the dataset saw as it read: the samples' hashes, and the state that changed."""
+
     count: int = 0  # The number of groups that were read.
     hashes: dict[Read, Hashes] = field(default_factory=dict)  # These are from the first two rounds.
     third_round: dict[Read, Hashes] = field(default_factory=dict)
-    # The fields that the third round, or a counter that was set ahead, gave other values for.
+    # These fields got other values in the third round than in the second, or when a counter was set ahead.
     unrepeatable: set[str] = field(default_factory=set)
-    something_advances: bool = False  # True if the third round changed anything, be it a library's.
-    moved: list[Moved] = field(default_factory=list)
-    rewritten_files: dict[str, str] = field(default_factory=dict)  # Each has the line that names it.
+    something_advances: bool = False  # True if the third round changed any value, even one of a library's.
+    changed_values: list[ChangedValue] = field(default_factory=list)
+    # This maps each file that several reads wrote to the user's line that names it.
+    rewritten_files: dict[str, str] = field(default_factory=dict)
     # False if a generator was made so late that some reads had it unseeded.
     is_comparable: bool = True
 
 
 class _Copy:
+    """This process's copy of the dataset, with the means to read from it and to snapshot its state."""
+
     def __init__(self, plan: Plan, dataset: Any) -> None:
         self.plan = plan
         self.reader = Reader(dataset, plan.collate_fn, plan.is_batched, plan.groups)
         self.state = SampleState(dataset, plan.collate_fn)
         self._dataset = dataset
-        self._indices = _whole_numbers_in(plan.groups, plan.is_batched)
-        self._length = len(dataset) if self._indices and hasattr(dataset, "__len__") else None
+        self._indices = _integer_indices_in(plan.groups, plan.is_batched)
+        self._length: int | None = None
+        if self._indices and hasattr(dataset, "__len__"):
+            self._length = len(dataset)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.state, self._indices if self._length else [], self._length)
+        indices = self._indices if self._length else []
+        return Snapshot(self.state, indices, self._length)
 
     def warm_up(self, group: int) -> None:
-        dict(self.reader.read([Read(group, FIRST_SEED)]))
+        """Reads one group and drops the result, so that the dataset makes what it makes on first use."""
+        list(self.reader.read([Read(group, FIRST_SEED)]))
 
-    def look_again(self) -> Snapshot:
-        """Takes in the transforms and the generators that the first read has made."""
+    def refresh_state(self) -> Snapshot:
+        """Searches the dataset again, for transforms and generators made on first use. Returns a snapshot."""
         self.state = SampleState(self._dataset, self.plan.collate_fn)
         snapshot = self.snapshot()
         self.reader.generators = snapshot.generators
@@ -79,6 +92,10 @@ class _Copy:
 
 
 def watch_forwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], Any]) -> Watched:
+    """Reads groups of samples in a warm-up and three rounds, and returns what that changed in the dataset.
+
+    This runs in a fake worker. `start_worker` runs `worker_init_fn` and returns the dataset.
+    """
     copy = _Copy(plan, start_worker())
     watched = Watched()
     files = FileWatcher()
@@ -89,9 +106,10 @@ def watch_forwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], An
     with files.noting_names(used_values):
         copy.warm_up(0)
     is_slow = time.perf_counter() - began > 2 * plan.seconds
-    warm = copy.look_again()
+    warm = copy.refresh_state()
     if is_slow and not warm.changed_since(fresh) and not files.has_seen_a_write:
-        watched.moved = sorting.never_seen_to_move(warm, copy.state, seen=[])
+        # More rounds would take too long, and the first read gives no reason for them.
+        watched.changed_values = sorting.changes_only_in_the_source(warm, copy.state, seen=[])
         return watched
 
     watched.count = _read_first_round(copy, watched)
@@ -106,35 +124,49 @@ def watch_forwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], An
     for read, hashes in watched.third_round.items():
         watched.unrepeatable |= differing_fields(hashes, watched.hashes.get(read, {}))
 
-    movement = sorting.Movement(
+    paths = sorting.ChangedPaths(
         at_all=[*warm.changed_since(fresh), *after_third.changed_since(warm)],
         on_repeats=after_third.advanced_since(after_second),
         shrinking=after_third.shrunk_since(after_second) + after_second.shrunk_since(warm),
     )
-    watched.something_advances = bool(movement.on_repeats)
-    if movement.at_all:
-        _note_changes_between_groups(copy, again, movement)
-    watched.moved = sorting.sort_changes(movement, after_third, copy.state, copy.reader.is_a_stream)
+    watched.something_advances = bool(paths.on_repeats)
+    if paths.at_all:
+        _note_changes_between_groups(copy, again, paths)
+    watched.changed_values = sorting.describe_changes(paths, after_third, copy.state, copy.reader.is_a_stream)
     if again and not watched.unrepeatable:
-        for moved in [moved for moved in watched.moved if moved.may_feed_samples][:_MOST_COUNTERS]:
-            holder = after_third.holder_of(moved.path)
-            if holder is not None and type(holder.value) is int:
-                watched.unrepeatable |= _changed_by_counting_on(copy, holder, again[0], watched)
+        _try_later_counts(copy, after_third, again[0], watched)
     return watched
 
 
+def _try_later_counts(copy: _Copy, snapshot: Snapshot, read: Read, watched: Watched) -> None:
+    """Sets each integer counter ahead, and adds the fields that this changes to `watched.unrepeatable`."""
+    suspects = [value for value in watched.changed_values if value.may_feed_samples]
+    for suspect in suspects[:_MOST_COUNTERS]:
+        holder = snapshot.holder_of(suspect.path)
+        if holder is not None and type(holder.value) is int:
+            watched.unrepeatable |= _fields_changed_by_later_counts(copy, holder, read, watched)
+
+
 def watch_backwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], Any]) -> Watched:
-    """Every other group gets the seed of the second round, so that a miss can be compared with a hit."""
+    """Reads the groups in reverse order in a fresh copy, to compare their hashes with `watch_forwards`.
+
+    Every other group gets the seed of the second round, so that a cache miss here can be compared with a
+    cache hit there.
+    """
     assert plan.count is not None
     copy = _Copy(plan, start_worker())
     copy.reader.generators = copy.snapshot().generators
-    # A stream would have to read all the groups to reach the last.
-    copy.warm_up(0 if copy.reader.is_a_stream else plan.count - 1)
-    copy.look_again()
+    if copy.reader.is_a_stream:
+        copy.warm_up(0)  # A stream would have to read all the groups to reach the last.
+    else:
+        copy.warm_up(plan.count - 1)
+    copy.refresh_state()
     reads = []
     for group in reversed(range(1, plan.count - 1)):
-        reads.append(Read(group, FIRST_SEED if group % 2 else SECOND_SEED))
-    return Watched(plan.count, dict(copy.reader.read(reads)))
+        seed = FIRST_SEED if group % 2 else SECOND_SEED
+        reads.append(Read(group, seed))
+    hashes = dict(copy.reader.read(reads))
+    return Watched(plan.count, hashes)
 
 
 def differing_fields(one: Hashes, other: Hashes) -> set[str]:
@@ -142,11 +174,12 @@ def differing_fields(one: Hashes, other: Hashes) -> set[str]:
 
 
 def _is_used(holder: Holder, state: SampleState) -> bool:
+    """Returns True if the sample code refers to this attribute or variable."""
     return holder.variable is not None or holder.name in state.names
 
 
 def _read_first_round(copy: _Copy, watched: Watched) -> int:
-    """Returns the number of groups that have been read, the warm-up's included."""
+    """Reads groups into `watched.hashes` until time is up. Returns their number, including the warm-up."""
     plan = copy.plan
     available = STREAM_GROUPS if copy.reader.is_a_stream else len(plan.groups)
     reads = [Read(group, FIRST_SEED) for group in range(1, plan.count or available)]
@@ -155,27 +188,28 @@ def _read_first_round(copy: _Copy, watched: Watched) -> int:
     for read, hashes in copy.reader.read(reads):
         watched.hashes[read] = hashes
         count += 1
-        if plan.count is None and count >= _FEWEST_GROUPS and time.perf_counter() > deadline:
+        if plan.count is None and count >= FEWEST_GROUPS and time.perf_counter() > deadline:
             break
     return count
 
 
-def _note_changes_between_groups(copy: _Copy, reads: list[Read], movement: sorting.Movement) -> None:
-    """Notes what differs from one group to the next, although both have been read before."""
+def _note_changes_between_groups(copy: _Copy, reads: list[Read], paths: sorting.ChangedPaths) -> None:
+    """Reads two groups that were read before, and adds to `paths` what changes between the two."""
     snapshots = [copy.snapshot() for _ in copy.reader.read(reads[:2])]
     if len(snapshots) < 2:
         return
     earlier, later = snapshots
-    movement.between_groups = later.changed_since(earlier)
-    for path in movement.between_groups:
+    paths.between_groups = later.changed_since(earlier)
+    for path in paths.between_groups:
         if path in later.things and later.things[path] is earlier.things.get(path):
-            movement.overwritten.append(path)
+            paths.overwritten.append(path)
 
 
-def _changed_by_counting_on(copy: _Copy, counter: Holder, read: Read, watched: Watched) -> set[str]:
+def _fields_changed_by_later_counts(copy: _Copy, counter: Holder, read: Read, watched: Watched) -> set[str]:
     """Sets a counter to values that it would reach later in the run, and returns the fields that change."""
     for count in _counts_while_time_lasts(2 * copy.plan.seconds):
         counter.assign(count)
+        # The counter may be a position in a list, and reading then fails if it lies past the end.
         # It may be a position, which must not lie past the end.
         with contextlib.suppress(Exception):
             for _, hashes in copy.reader.read([read]):
@@ -186,7 +220,10 @@ def _changed_by_counting_on(copy: _Copy, counter: Holder, read: Read, watched: W
 
 
 def _counts_while_time_lasts(seconds: float) -> Iterator[int]:
-    """The largest comes first, since it is past every threshold."""
+    """Yields values to set a counter to, until `seconds` have passed.
+
+    The largest comes first, since it is past every threshold.
+    """
     deadline = time.perf_counter() + seconds
     for count in reversed(_LATER_COUNTS):
         yield count
@@ -194,10 +231,12 @@ def _counts_while_time_lasts(seconds: float) -> Iterator[int]:
             return
 
 
-def _whole_numbers_in(groups: list[Any], is_batched: bool) -> list[int]:
+def _integer_indices_in(groups: list[Any], is_batched: bool) -> list[int]:
+    """Returns the indices in these groups that are integers, since a sampler may give keys of any type."""
     indices = []
     for group in groups:
-        for index in group if is_batched else [group]:
+        group_indices = group if is_batched else [group]
+        for index in group_indices:
             if isinstance(index, numbers.Integral):
                 indices.append(int(index))
     return indices

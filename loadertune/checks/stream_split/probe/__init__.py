@@ -1,4 +1,6 @@
-"""Surveys the split of a long stream with fake workers.
+"""Tests how a stream that is too long to count splits itself between workers.
+
+Short-lived processes pretend to be a few of very many workers, so that each share is small enough to read.
 
 1. small_shares.py finds the largest worker count at which the first few workers get a handful of samples.
 2. order.py shows that those shares are distinct, and that they come from one order.
@@ -11,7 +13,7 @@ from dataclasses import replace
 
 from loadertune.checks.stream_split.probe import totals
 from loadertune.checks.stream_split.probe.order import OrderTest
-from loadertune.checks.stream_split.probe.posing import OutOfTime, Posing
+from loadertune.checks.stream_split.probe.posing import FakeWorkerRunner, OutOfTime
 from loadertune.checks.stream_split.probe.small_shares import SmallShares
 from loadertune.protocol.messages import ReadShares, SendHeartbeat
 from loadertune.protocol.split import Split
@@ -27,12 +29,14 @@ _LOSES_ROWS = (
 
 
 def survey(loader: internals.Loader, request: ReadShares, heartbeat: SendHeartbeat) -> Split:
+    """Tests with fake workers how the loader's stream splits itself, and returns any fault or doubt."""
     with quickest_like(request.context, loader, __name__) as context:
         return _survey(loader, replace(request, context=context), heartbeat)
 
 
 def _survey(loader: internals.Loader, request: ReadShares, heartbeat: SendHeartbeat) -> Split:
-    small = SmallShares(Posing(loader, request, heartbeat), request.sample_seconds)
+    """Runs the tests of the split that suit an endless or a finite stream, until their time is up."""
+    small = SmallShares(FakeWorkerRunner(loader, request, heartbeat), request.sample_seconds)
     try:
         if request.is_endless:
             # Workers may draw from an endless stream as they like, unless something cuts it short.
@@ -44,6 +48,7 @@ def _survey(loader: internals.Loader, request: ReadShares, heartbeat: SendHeartb
 
 
 def _survey_a_finite_stream(small: SmallShares) -> Split:
+    """Tests that a finite stream's shares are distinct, come from one order, and add up to one epoch."""
     small.find()
     if small.is_one_file:
         return Split()  # One worker gets everything, which cannot go wrong.

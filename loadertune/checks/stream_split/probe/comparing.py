@@ -1,7 +1,8 @@
-"""Tells whether two shares hold the same rows.
+"""Tells whether two workers' shares of a stream hold the same rows.
 
-A stream has no index, so a row is known by its *marks*: the values of a field, of all fields together, or
-the short runs of tokens in a field, which stay the same however documents are packed into blocks.
+A stream has no index, so a row is recognised by hashes, which are called *marks* here. There are several
+*kinds* of mark: the hash of each field, the hash of the whole sample, and the hashes of short runs of tokens
+in a field. The runs stay the same however documents are packed into blocks.
 """
 
 import itertools
@@ -9,17 +10,19 @@ from collections.abc import Iterator, Sequence
 
 from loadertune.checks.stream_split.probe.shares import Share
 
-WHOLE = "the whole sample"
+WHOLE = "the whole sample"  # This is the kind of mark that hashes all of a sample's fields together.
 _APART = 0.1  # Shares with less than this fraction of their marks in common hold different rows.
-_TOGETHER = 0.25  # With at least this fraction, they hold many of the same.
-_MOST = 0.7  # A share whose marks are found in this fraction is all there.
+_TOGETHER = 0.25  # Shares with at least this fraction in common hold many of the same rows.
+_MOST = 0.7  # A share counts as covered by others if they have this fraction of its marks.
 _FEWEST_FOR_ROWS = 4  # Fewer distinct marks than this could be labels.
-_MOST_FOR_TELLING = 24
+_MOST_FOR_TELLING = 24  # At most this many shares are compared in pairs by `telling_kinds`.
+_COLLISION_MARGIN = 3  # Colliding shares may have this many times less in common than two reads of one.
 
-Marks = dict[str, set[int]]
+Marks = dict[str, set[int]]  # This maps each kind of mark to the hashes that a share has of that kind.
 
 
 def marks_of(share: Share, noisy_fields: frozenset[str] = frozenset()) -> Marks:
+    """Returns the hashes by which this share's rows can be recognised, ignoring `noisy_fields`."""
     marks: Marks = {WHOLE: set()}
     for sample in share.samples:
         steady = {name: value for name, value in sample.items() if name not in noisy_fields}
@@ -34,7 +37,7 @@ def marks_of(share: Share, noisy_fields: frozenset[str] = frozenset()) -> Marks:
 
 
 def in_common(one: Marks, other: Marks, kind: str) -> float:
-    """Returns the fraction of the smaller set of marks that the other has too."""
+    """Returns the fraction of hashes of this kind that two shares have in common, relative to the smaller."""
     ours = one.get(kind, set())
     theirs = other.get(kind, set())
     if not ours or not theirs:
@@ -43,16 +46,24 @@ def in_common(one: Marks, other: Marks, kind: str) -> float:
 
 
 def noisy_fields(share: Share, exact_twin: Share) -> frozenset[str]:
-    """Returns the fields of which two reads with the very same seeds have no value in common."""
+    """Returns the fields that have no value in common between two reads of a share with the same seeds."""
     marks = marks_of(share)
     twins = marks_of(exact_twin)
-    names = {name for sample in share.samples for name in sample}
+    names: set[str] = set()
+    for sample in share.samples:
+        names.update(sample)
     return frozenset(name for name in names if in_common(marks, twins, name) == 0)
 
 
 def hold_the_same_rows(one: Marks, other: Marks) -> bool:
-    """Returns True if no kind of mark tells the two apart. Packing moves all marks but the runs."""
-    kinds = [kind for kind in one if kind.startswith("runs in ")] or [WHOLE]
+    """Returns True if two shares have many of their rows in common.
+
+    Runs of tokens are compared where there are any, since packing documents into blocks changes every other
+    hash.
+    """
+    kinds = [kind for kind in one if kind.startswith("runs in ")]
+    if not kinds:
+        kinds = [WHOLE]
     if all(in_common(one, other, kind) >= _TOGETHER for kind in kinds):
         return True
     common = one[WHOLE] & other[WHOLE]
@@ -60,17 +71,22 @@ def hold_the_same_rows(one: Marks, other: Marks) -> bool:
 
 
 def telling_kinds(shares: Sequence[Marks]) -> list[str]:
-    """Returns the kinds of mark by which some two of these shares differ entirely."""
+    """Returns the kinds of hash that can tell shares apart: some two shares have almost none in common."""
     telling = []
     for kind in shares[0]:
-        pairs = itertools.combinations([marks for marks in shares[:_MOST_FOR_TELLING] if marks.get(kind)], 2)
+        with_this_kind = [marks for marks in shares[:_MOST_FOR_TELLING] if marks.get(kind)]
+        pairs = itertools.combinations(with_this_kind, 2)
         if any(in_common(one, other, kind) < _APART for one, other in pairs):
             telling.append(kind)
     return telling
 
 
 def pairs_that_meet(shares: Sequence[Marks], kinds: list[str]) -> Iterator[tuple[Marks, Marks]]:
-    """Yields the pairs that have a mark in common, without comparing each of a thousand with every other."""
+    """Yields pairs of shares that have a hash of one of these kinds in common.
+
+    A table from each hash to the last share that had it avoids comparing each of a thousand shares with every
+    other.
+    """
     pairs: set[tuple[int, int]] = set()
     for kind in kinds:
         last_holder: dict[int, int] = {}
@@ -84,22 +100,31 @@ def pairs_that_meet(shares: Sequence[Marks], kinds: list[str]) -> Iterator[tuple
 
 
 def colliding_kinds(one: Marks, other: Marks, kinds: list[str], twins: tuple[Marks, Marks]) -> list[str]:
-    """Returns the kinds in which two shares agree about as well as two reads of one share, the `twins`."""
+    """Returns the kinds of hash in which two shares agree about as well as two reads of one share do.
+
+    `twins` are those two reads of one share.
+    """
     colliding = []
     for kind in kinds:
         expected = in_common(*twins, kind)
-        if expected > 0 and in_common(one, other, kind) >= expected / 3:
+        if expected > 0 and in_common(one, other, kind) >= expected / _COLLISION_MARGIN:
             colliding.append(kind)
     return colliding
 
 
-def names_rows(marks: Marks, kind: str) -> bool:
-    """Returns False for marks that are so few that they could be labels, which two files may share."""
+def identifies_rows(marks: Marks, kind: str) -> bool:
+    """Returns True if a share has enough distinct hashes of this kind for them to identify its rows.
+
+    A few distinct values could be class labels, which different files may have in common.
+    """
     return len(marks.get(kind, ())) >= _FEWEST_FOR_ROWS
 
 
 def lies_within(child: Marks, parent: Marks, sibling: Marks) -> bool:
-    """Returns True if some kind of mark ties the child to the parent, and not to the parent's sibling."""
+    """Returns True if the share `child` has many rows of the share `parent`, and almost none of `sibling`.
+
+    The parent and the sibling are two workers' shares. The child is a share among twice as many workers.
+    """
     for kind in parent:
         if in_common(child, parent, kind) >= _TOGETHER and in_common(child, sibling, kind) < _APART:
             return True
@@ -107,14 +132,19 @@ def lies_within(child: Marks, parent: Marks, sibling: Marks) -> bool:
 
 
 def covers(children: Sequence[Marks], parent: Marks, sibling: Marks) -> bool:
-    """Returns True if the children together have most of the parent's rows."""
-    for kind in kinds_that_name_rows(parent, sibling):
-        found = set().union(*(child.get(kind, set()) for child in children))
+    """Returns True if the shares in `children` together have most of the rows of the share `parent`.
+
+    `sibling` is another worker's share, which shows which kinds of hash can tell rows apart.
+    """
+    for kind in kinds_that_identify_rows(parent, sibling):
+        found: set[int] = set()
+        for child in children:
+            found.update(child.get(kind, ()))
         if len(parent[kind] & found) >= _MOST * len(parent[kind]):
             return True
     return False
 
 
-def kinds_that_name_rows(one: Marks, other: Marks) -> list[str]:
-    """Returns the kinds of mark by which a row of the first share is told from those of the other."""
-    return [kind for kind in one if names_rows(one, kind) and in_common(one, other, kind) < _APART]
+def kinds_that_identify_rows(one: Marks, other: Marks) -> list[str]:
+    """Returns the kinds of hash that identify the rows of the share `one`, and that `other` hardly shares."""
+    return [kind for kind in one if identifies_rows(one, kind) and in_common(one, other, kind) < _APART]

@@ -17,7 +17,7 @@ from loadertune.analysis import source
 from loadertune.analysis.evaluate import Evaluator, Unknown, variables_of
 from loadertune.trial.reading.endless import RANGE_ITERATORS
 
-_DEEPEST = 32
+_DEEPEST = 32  # At most this many nested iterators are followed.
 
 
 class Bound(NamedTuple):
@@ -42,7 +42,11 @@ class Stage(NamedTuple):
 
 
 def bounds_of(iterator: Any) -> dict[str, Bound]:
-    """Returns each bound under a name that it keeps while the stream runs, and has in every worker."""
+    """Returns every counter and limit that could end this running stream.
+
+    Each is keyed by its position in the chain of iterators, which is the same at all times and in every
+    worker.
+    """
     bounds: dict[str, Bound] = {}
     for depth, stage in enumerate(stages_of(iterator)):
         for number, bound in enumerate(stage.bounds):
@@ -51,14 +55,19 @@ def bounds_of(iterator: Any) -> dict[str, Bound]:
 
 
 def stages_of(iterator: Any) -> Iterator[Stage]:
-    """Follows a running stream from its end towards its source."""
+    """Yields each iterator in the chain that feeds a running stream, outermost first, with its limits.
+
+    It follows generators, `islice`, `map`, `filter`, `enumerate` and `zip`, and stops at anything else.
+    """
     place = ""
     for _ in range(_DEEPEST):
         outer = iterator
         found: list[Bound] = []
         if isinstance(iterator, types.GeneratorType) and iterator.gi_frame:
             loops = source.loops_around(iterator.gi_code, iterator.gi_frame.f_lineno)
-            line = loops[-1].lineno if loops else iterator.gi_frame.f_lineno
+            line = iterator.gi_frame.f_lineno
+            if loops:
+                line = loops[-1].lineno
             place = source.place_of(iterator.gi_code.co_filename, line)
             iterator, found = _step_into_generator(iterator, loops, place)
         elif isinstance(iterator, itertools.islice):
@@ -66,8 +75,10 @@ def stages_of(iterator: Any) -> Iterator[Stage]:
             iterator = _first_iterator(gc.get_referents(iterator))
         elif isinstance(iterator, map | filter | enumerate | zip):
             inputs = _inputs_of(iterator)
-            found = [_bound_of_range(one, place) for one in inputs if isinstance(one, RANGE_ITERATORS)]
-            iterator = _first_iterator([one for one in inputs if not isinstance(one, RANGE_ITERATORS)])
+            ranges = [one for one in inputs if isinstance(one, RANGE_ITERATORS)]
+            others = [one for one in inputs if not isinstance(one, RANGE_ITERATORS)]
+            found = [_bound_of_range(one, place) for one in ranges]
+            iterator = _first_iterator(others)
         else:
             return
         yield Stage(outer, place, found)
@@ -91,6 +102,7 @@ def _step_into_generator(generator: Any, loops: list[source.LoopNode], place: st
 
     looped_over = frame.f_locals.get(source.name_of(outermost.iter))
     if not isinstance(looped_over, Iterator):
+        # No variable names the loop's iterator, so it is only on the paused generator's stack.
         in_variables = {id(value) for value in frame.f_locals.values()}
         on_the_stack = [held for held in gc.get_referents(generator) if id(held) not in in_variables]
         looped_over = _first_iterator(on_the_stack)
@@ -100,6 +112,8 @@ def _step_into_generator(generator: Any, loops: list[source.LoopNode], place: st
 
 
 class _Arithmetic(Evaluator):
+    """An evaluator of expressions that also understands calls of `len`."""
+
     def call(self, call: ast.Call) -> Any:
         if source.name_of(call.func) == "len":
             return len(self.value_of(call.args[0]))
@@ -107,19 +121,24 @@ class _Arithmetic(Evaluator):
 
 
 def _tests_that_end(loop: source.LoopNode) -> Iterator[ast.expr]:
+    """Yields the conditions that can end a loop: a `while` test, and each `if` that breaks or returns."""
     if isinstance(loop, ast.While):
         yield loop.test
     inner_loops = [node for node in ast.walk(loop) if isinstance(node, source.LoopNode) and node is not loop]
     for node in ast.walk(loop):
         if isinstance(node, ast.If):
-            is_in_inner_loop = any(source.is_in_loop(node.lineno, inner) for inner in inner_loops)
-            exits = (ast.Return,) if is_in_inner_loop else (ast.Return, ast.Break)
+            exits: tuple[type[ast.stmt], ...] = (ast.Return, ast.Break)
+            if any(source.is_in_loop(node.lineno, inner) for inner in inner_loops):
+                exits = (ast.Return,)  # A `break` there ends only the inner loop.
             if any(isinstance(statement, exits) for statement in node.body):
                 yield node.test
 
 
 def _bounds_in(test: ast.expr, evaluator: Evaluator, file: str) -> Iterator[Bound]:
-    """Either side of a comparison may be the limit, so each gives two bounds."""
+    """Yields the present values of the integers that a loop's exit condition compares.
+
+    Either side of a comparison may be the limit, so each comparison gives two bounds.
+    """
     for node in ast.walk(test):
         if isinstance(node, ast.Compare) and len(node.comparators) == 1:
             with contextlib.suppress(Unknown):
@@ -132,6 +151,7 @@ def _bounds_in(test: ast.expr, evaluator: Evaluator, file: str) -> Iterator[Boun
 
 
 def _bounds_of_slice(iterator: Any, place: str) -> Iterator[Bound]:
+    """Yields the position and the `stop` of a running `itertools.islice`, if it has a `stop`."""
     # Python 3.14 no longer tells a slice's position.
     with contextlib.suppress(TypeError, ValueError):
         _, (_, _, stop, _), taken = iterator.__reduce__()
@@ -140,12 +160,15 @@ def _bounds_of_slice(iterator: Any, place: str) -> Iterator[Bound]:
 
 
 def _bound_of_range(iterator: Any, place: str) -> Bound:
+    """Returns the position and the `stop` of a running iterator over a `range`."""
     _, (numbers,), *_ = iterator.__reduce__()
-    left = operator.length_hint(iterator)
-    return Bound(numbers.stop - left * numbers.step, numbers.stop, place)
+    remaining = operator.length_hint(iterator)
+    position = numbers.stop - remaining * numbers.step
+    return Bound(position, numbers.stop, place)
 
 
 def _inputs_of(iterator: Any) -> list[Any]:
+    """Returns the objects that a `map`, `filter`, `enumerate` or `zip` holds, which include its inputs."""
     inputs: list[Any] = []
     for held in gc.get_referents(iterator):
         if type(held) is tuple:  # A map or a zip keeps its iterators in a tuple.
@@ -156,4 +179,7 @@ def _inputs_of(iterator: Any) -> list[Any]:
 
 
 def _first_iterator(things: list[Any]) -> Any:
-    return next((thing for thing in things if isinstance(thing, Iterator)), None)
+    for thing in things:
+        if isinstance(thing, Iterator):
+            return thing
+    return None

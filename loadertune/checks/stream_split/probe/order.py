@@ -8,7 +8,6 @@ common. A generator of the stream's own cannot be reseeded from outside, so then
 - So many workers are compared that two would have taken the same file, had each shuffled in its own way.
 """
 
-import itertools
 import logging
 import math
 from dataclasses import replace
@@ -22,16 +21,19 @@ from loadertune.protocol.split import Split
 
 logger = logging.getLogger(__name__)
 
-_RESEEDED_READS = 7
-_FEW_FILES = 256  # Up to this many, trying for a collision is cheaper and surer than the other proof.
-# If each worker had an order of its own, this many pairs would be expected to meet. None does 1 time in 400.
+_RESEEDED_READS = 7  # This many shares are read again with other seeds.
+# A *collision* is two workers that take the same file. With up to this many files, looking for one is cheaper
+# and surer than the other proof.
+_FEW_FILES = 256
+# So many workers are compared that this many collisions would be expected if each had an order of its own.
+# The chance of then seeing none is 1 in 400.
 _EXPECTED_COLLISIONS = 6
 _MOST_FILES_A_SHARE = 8  # Each worker count that was tried is at most this many times the next.
 _SAMPLES_OF_EACH_OF_MANY = 150
 _COMPARED_AT_ONCE = 48  # The search for a collision ends early if so many workers show one.
 
-_SHOWN = Split()
-_NOT_ALIKE = Split(
+_VERIFIED = Split()
+_ORDER_UNVERIFIED = Split(
     doubt="the stream shuffles, and it could not be shown that all workers agree on the order. Shuffle with"
     " the same seed in every worker, such as `info.seed - info.id`, and yield each row's id"
 )
@@ -43,72 +45,87 @@ _TOO_SLOW = Split(doubt="some workers gave no samples in time, so their shares c
 
 
 class OrderTest:
+    """Tests that the workers of a stream take distinct shares, all from the same order of its rows."""
+
     def __init__(self, small: SmallShares) -> None:
         self._small = small
-        self._posing = small.posing
+        self._runner = small.runner
         self._extent = small.extent
         # These are two reads of the first share, with the same seeds. They show what agreement looks like.
         self._twins: tuple[Marks, Marks] = ({}, {})
         self._keeps_its_beginning = True  # False if two reads of one share begin with other rows.
 
     def run(self) -> Split:
+        """Runs the test. Returns an empty `Split` if all is well, or one with a fault or a doubt."""
         small = self._small
         exact_twin, *reseeded = self._read_again()
         if any(share.is_empty for share in (exact_twin, *reseeded)):
-            return _NOT_ALIKE
+            return _ORDER_UNVERIFIED
         if any(share.size < 2 for share in (exact_twin, *reseeded)):
             return _TOO_SLOW
         self._learn_from_twins(exact_twin, reseeded[0])
 
-        moves_with_the_seed = self._moves_with_the_seed(reseeded)
+        depends_on_the_seed = self._rows_depend_on_the_seed(reseeded)
         reorders = any(share.reorders for share in small.shares)
-        collisions = self._judge_collisions([small.shares], shuffles=reorders or moves_with_the_seed)
-        if collisions != _SHOWN:
+        collisions = self._judge_collisions([small.shares], shuffles=reorders or depends_on_the_seed)
+        if collisions != _VERIFIED:
             return collisions
         if small.shows_no_end:
-            return _SHOWN if self._more_workers_get_the_same_rows() else _NO_SPLIT
+            if self._more_workers_get_the_same_rows():
+                return _VERIFIED
+            return _NO_SPLIT
 
         has_own_shuffle = reorders and any(share.seeds_its_own for share in small.shares)
-        if not moves_with_the_seed and not has_own_shuffle:
-            return _SHOWN
-        return self._judge_a_shuffled_stream(
-            reseeded, is_reordered_by_the_seed=moves_with_the_seed and reorders
-        )
+        if not depends_on_the_seed and not has_own_shuffle:
+            return _VERIFIED
+        is_reordered_by_the_seed = depends_on_the_seed and reorders
+        return self._judge_a_shuffled_stream(reseeded, is_reordered_by_the_seed)
 
     def _judge_a_shuffled_stream(self, reseeded: list[Share], is_reordered_by_the_seed: bool) -> Split:
-        """Looks for one of the two proofs, since the first few shares may have missed each other by luck."""
+        """Tries to prove that all workers of a stream that shuffles use the same order.
+
+        The first few shares had no rows in common, but that may have been luck. So this checks that twice as
+        many workers get the same rows, or else that no two of very many workers take the same file.
+        """
         small = self._small
         if not self._twins[0][WHOLE]:
-            return _NOT_ALIKE  # Every field is noise, so no row can be recognised.
+            return _ORDER_UNVERIFIED  # Every field is noise, so no row can be recognised.
 
         has_few_files = small.is_dealt_by_file and small.served <= _FEW_FILES
         if not has_few_files and self._more_workers_get_the_same_rows():
-            return _SHOWN
+            return _VERIFIED
+        # If another seed changes which rows a whole share has, the shuffle comes before the split.
         # A whole share that moves with the seed cannot have been shuffled only within itself.
         were_read_whole = small.were_read_whole and all(share.has_ended for share in reseeded)
         if is_reordered_by_the_seed and were_read_whole:
             return Split(has_own_orders=True)
         if small.is_dealt_by_file:
             return self._try_for_a_collision()
-        return _NOT_ALIKE
+        return _ORDER_UNVERIFIED
 
     def _read_again(self) -> list[Share]:
-        """Returns the first share as it was seeded before, and then several shares with other seeds."""
+        """Reads the first share again with the same seeds, and then several shares with other seeds."""
         shares = self._small.shares
         workers = [shares[0].worker]
         for seed in range(1, _RESEEDED_READS + 1):
             original = shares[(seed - 1) % len(shares)]
             workers.append(replace(original.worker, other_seed=seed))
-        return self._posing.read(workers, self._extent)
+        return self._runner.read(workers, self._extent)
 
     def _learn_from_twins(self, exact_twin: Share, reseeded_twin: Share) -> None:
+        """Compares repeated reads of the first share, to learn how well two reads of the same rows agree.
+
+        `exact_twin` was read with the same seeds as that share, and `reseeded_twin` with other seeds. This
+        records which fields are pure noise, whether reads must be longer, and whether a share always begins
+        with the same rows.
+        """
         small = self._small
         first = small.shares[0]
         noisy_fields = comparing.noisy_fields(first, exact_twin)
         if noisy_fields and not first.has_ended:
             # Two reads through a large shuffle buffer have rows in common only if they are long.
-            (longer,) = self._posing.read([first.worker], LONG_READ)
-            (longer_twin,) = self._posing.read([first.worker], LONG_READ)
+            (longer,) = self._runner.read([first.worker], LONG_READ)
+            (longer_twin,) = self._runner.read([first.worker], LONG_READ)
             if comparing.noisy_fields(longer, longer_twin) < noisy_fields:
                 self._extent = LONG_READ
                 first = longer
@@ -116,13 +133,10 @@ class OrderTest:
         small.noisy_fields = comparing.noisy_fields(first, exact_twin)
         self._twins = (small.marks(first), small.marks(exact_twin))
 
-        beginnings = []
-        for share in (first, exact_twin, reseeded_twin):
-            beginning = replace(share, samples=share.samples[:HANDFUL])
-            beginnings.append(small.marks(beginning)[WHOLE])
+        beginnings = [self._first_rows_of(share, HANDFUL) for share in (first, exact_twin, reseeded_twin)]
         self._keeps_its_beginning = all(beginning == beginnings[0] for beginning in beginnings)
 
-    def _moves_with_the_seed(self, reseeded: list[Share]) -> bool:
+    def _rows_depend_on_the_seed(self, reseeded: list[Share]) -> bool:
         """Returns True if other seeds for the global generators give a worker other rows."""
         if self._extent is LONG_READ:
             return False  # These short reads prove nothing. The stream has a generator of its own anyway.
@@ -134,24 +148,33 @@ class OrderTest:
         return False
 
     def _judge_collisions(self, epochs: list[list[Share]], shuffles: bool) -> Split:
-        """Compares the shares of each epoch with one another."""
-        marks_by_epoch = [list(map(self._small.marks, shares)) for shares in epochs]
-        kinds = comparing.telling_kinds(list(itertools.chain.from_iterable(marks_by_epoch)))
+        """Looks for two workers that got the same rows, and returns the fault or the doubt that follows.
+
+        `epochs` has the workers' shares in each epoch. If the stream `shuffles`, common rows mean that each
+        worker has its own order. Otherwise they mean that the shares overlap.
+        """
+        marks_by_epoch = []
+        all_marks = []
+        for shares in epochs:
+            marks = [self._small.marks(share) for share in shares]
+            marks_by_epoch.append(marks)
+            all_marks += marks
+        kinds = comparing.telling_kinds(all_marks)
         if not kinds and self._are_all_the_same():
             return _NO_SPLIT
         if not kinds:
             return Split(overlaps=self._are_shifted(marks_by_epoch[0]))
 
-        outcome = _SHOWN
+        outcome = _VERIFIED
         for marks in marks_by_epoch:
             for one, other in comparing.pairs_that_meet(marks, kinds):
                 colliding = comparing.colliding_kinds(one, other, kinds, self._twins)
                 collide_in_all = colliding == kinds
-                if collide_in_all and comparing.names_rows(one, WHOLE):
+                if collide_in_all and comparing.identifies_rows(one, WHOLE):
                     return Split(has_own_orders=shuffles, overlaps=not shuffles)
-                have_common_rows = any(comparing.names_rows(one, kind) for kind in colliding)
+                have_common_rows = any(comparing.identifies_rows(one, kind) for kind in colliding)
                 if shuffles and (collide_in_all or have_common_rows):
-                    outcome = _NOT_ALIKE
+                    outcome = _ORDER_UNVERIFIED
         return outcome
 
     def _are_all_the_same(self) -> bool:
@@ -159,35 +182,45 @@ class OrderTest:
         first, *others = self._small.shares
         has_distinct_rows = len(self._small.marks(first)[WHOLE]) == len(first.samples) > 1
         length = min(len(share.samples) for share in self._small.shares)
-        beginning = self._small.marks(replace(first, samples=first.samples[:length]))[WHOLE]
+        beginning = self._first_rows_of(first, length)
         for other in others:
-            if self._small.marks(replace(other, samples=other.samples[:length]))[WHOLE] != beginning:
+            if self._first_rows_of(other, length) != beginning:
                 return False
         return has_distinct_rows
 
+    def _first_rows_of(self, share: Share, length: int) -> set[int]:
+        """Returns the hashes of the first `length` samples of a share."""
+        beginning = replace(share, samples=share.samples[:length])
+        return self._small.marks(beginning)[WHOLE]
+
     def _are_shifted(self, marks: list[Marks]) -> bool:
-        """Returns True if the shares have the same distinct rows in the same order, but begin elsewhere."""
+        """Returns True if the second worker gives the first worker's sequence of rows, but starts later."""
         one, other, *_ = self._small.shares
         has_distinct_rows = len(marks[0][WHOLE]) == len(one.samples) >= HANDFUL
         if not has_distinct_rows or other.samples[0] not in one.samples[1:]:
             return False
-        rest = one.samples[one.samples.index(other.samples[0]) :]
+        start = one.samples.index(other.samples[0])
+        rest = one.samples[start:]
         common_length = min(len(rest), len(other.samples))
         return common_length >= HANDFUL and rest[:common_length] == other.samples[:common_length]
 
     def _more_workers_get_the_same_rows(self) -> bool:
-        """Returns True if, for each of two shares, a worker with another id and seed gets a part of it."""
+        """Returns True if doubling the workers divides two shares between workers with other ids and seeds.
+
+        Those workers could get the same rows only if all workers use one order.
+        """
         small = self._small
         extent = LONG_READ  # A share of two files must be read into its second.
         if not small.were_read_whole:
             extent = Extent(2 * self._extent.samples, 2 * self._extent.seconds)
         count = small.count_to_double
-        workers = [FakeWorker(1, count), FakeWorker(2 if count > 3 else 0, count)]
-        one, other = self._posing.read(workers, extent)
+        other_id = 2 if count > 3 else 0
+        workers = [FakeWorker(1, count), FakeWorker(other_id, count)]
+        one, other = self._runner.read(workers, extent)
 
         for parent, sibling in ((one, other), (other, one)):
             workers = [child for child in children_of(parent.worker) if child.id != parent.worker.id]
-            children = map(small.marks, self._posing.read(workers, extent))
+            children = map(small.marks, self._runner.read(workers, extent))
             parents_marks = small.marks(parent)
             siblings_marks = small.marks(sibling)
             if not any(comparing.lies_within(child, parents_marks, siblings_marks) for child in children):
@@ -195,7 +228,11 @@ class OrderTest:
         return True
 
     def _try_for_a_collision(self) -> Split:
-        """Poses as so many workers that two would take the same file, if each had an order of its own."""
+        """Reads so many fake workers that two would take the same file, if each had an order of its own.
+
+        As in the birthday problem, the number of pairs that is needed grows with the number of files. If one
+        epoch has too few workers for that, several epochs are read.
+        """
         small = self._small
         files = small.served
         if small.served == small.count:
@@ -209,12 +246,13 @@ class OrderTest:
         if self._keeps_its_beginning and not small.were_read_whole:
             extent = replace(extent, samples=_SAMPLES_OF_EACH_OF_MANY)
         epochs: list[list[Share]] = []
-        outcome = _SHOWN
+        outcome = _VERIFIED
         for epoch in range(epochs_needed):
             epochs.append([])
             for first in range(0, workers, _COMPARED_AT_ONCE):
                 numbers = range(first, min(workers, first + _COMPARED_AT_ONCE))
-                shares = self._posing.read([FakeWorker(n, small.count, epoch) for n in numbers], extent)
+                some_workers = [FakeWorker(number, small.count, epoch) for number in numbers]
+                shares = self._runner.read(some_workers, extent)
                 if any(share.size == 0 and not share.has_ended for share in shares):
                     return _TOO_SLOW
                 epochs[-1] += shares
@@ -222,5 +260,8 @@ class OrderTest:
                 if outcome.has_own_orders:
                     return outcome
 
-        can_be_told_apart = comparing.telling_kinds(list(map(small.marks, epochs[0])))
-        return outcome if can_be_told_apart else _NOT_ALIKE
+        first_epochs_marks = [small.marks(share) for share in epochs[0]]
+        if not comparing.telling_kinds(first_epochs_marks):
+            # Nothing tells the shares apart, so the lack of a collision proves nothing.
+            return _ORDER_UNVERIFIED
+        return outcome

@@ -12,7 +12,7 @@ from loadertune.trial import internals
 from loadertune.trial.reading.fake_workers import Task, run_in_fake_workers
 from loadertune.trial.timing.shards import first_to_get_nothing
 
-_MOST_UNITS = 1 << 20
+_MOST_UNITS = 1 << 20  # The search for a stream's number of files or rows goes up to this number.
 _EMPTY_SECONDS = 2.0  # An empty share ends within this time.
 _BISECTION_SECONDS = 20.0
 
@@ -21,7 +21,9 @@ class OutOfTime(Exception):
     """The survey's time was up before it had shown anything."""
 
 
-class Posing:
+class FakeWorkerRunner:
+    """Runs processes that pretend to be given workers of a stream. Raises `OutOfTime` after its deadline."""
+
     def __init__(self, loader: internals.Loader, request: ReadShares, heartbeat: SendHeartbeat) -> None:
         self._loader = loader
         self._request = request
@@ -29,22 +31,27 @@ class Posing:
         self._deadline = time.monotonic() + request.seconds
 
     def read(self, workers: Sequence[FakeWorker], extent: Extent) -> list[Share]:
-        """A worker that gives no sample in time gets a share that is empty, but has not ended."""
+        """Returns the beginning of each fake worker's share of the stream, reading a few workers at a time.
+
+        A worker that gives no sample in time gets a share that has no samples and has not ended.
+        """
         shares = []
         at_once = self._request.at_once
         for first in range(0, len(workers), at_once):
             some = list(workers[first : first + at_once])
             answers = self._run(functools.partial(read_share, extent), some, extent.seconds)
-            shares += [answers.get(worker) or Share(worker) for worker in some]
+            for worker in some:
+                shares.append(answers.get(worker) or Share(worker))
         return shares
 
     def count_served(self, num_workers: int) -> int:
-        """Returns how many of these workers get anything, if those are the first ones."""
+        """Returns how many of `num_workers` workers get any sample, assuming those have the lowest ids."""
         (last,) = self.read([FakeWorker(num_workers - 1, num_workers)], Extent(1, 0.0))
         if not last.is_empty:
             return num_workers
         worker = FakeWorker(0, num_workers)
-        return self._run(_count_served, [worker], _BISECTION_SECONDS).get(worker) or num_workers
+        answers = self._run(_count_served, [worker], _BISECTION_SECONDS)
+        return answers.get(worker) or num_workers
 
     def count_rounded_units(self) -> int | None:
         """Returns the largest worker count at which worker 0 still gets something."""
@@ -52,6 +59,7 @@ class Posing:
         return self._run(_count_rounded_units, [worker], _BISECTION_SECONDS).get(worker)
 
     def _run(self, task: Task[Any], workers: list[FakeWorker], seconds: float = 0.0) -> dict[FakeWorker, Any]:
+        """Runs `task` in each fake worker, and returns the answers that came in time, keyed by worker."""
         if time.monotonic() > self._deadline:
             raise OutOfTime
         request = self._request
@@ -62,6 +70,8 @@ class Posing:
 
 
 def _count_served(worker: FakeWorker, start_worker: Callable[[], Any]) -> int | None:
+    """Returns the lowest id whose worker gets no sample, found by bisection. This runs in a fake worker."""
+
     def nth_worker(number: int) -> FakeWorker:
         return FakeWorker(number, worker.num_workers)
 
@@ -69,6 +79,11 @@ def _count_served(worker: FakeWorker, start_worker: Callable[[], Any]) -> int | 
 
 
 def _count_rounded_units(worker: FakeWorker, start_worker: Callable[[], Any]) -> int | None:
+    """Returns the highest worker count at which worker 0 gets a sample. This runs in a fake worker.
+
+    If each share's size is rounded down, that count is the stream's number of files or rows.
+    """
+
     def first_of_more_than(number: int) -> FakeWorker:
         return FakeWorker(0, number + 1)
 

@@ -24,10 +24,12 @@ from loadertune.trial.inspecting.sample_state import SampleState
 from loadertune.trial.reading import fields
 from loadertune.trial.reading.fake_workers import in_the_background
 
+# Code that uses one of these names makes or seeds a random generator.
 _SEEDING_NAMES = {
     *("seed", "manual_seed", "Random", "SystemRandom", "Generator"),
     *("default_rng", "RandomState", "SeedSequence"),
 }
+# Code that uses one of these names may change the order of the rows.
 _REORDERING_NAMES = {
     "shuffle",
     "permutation",
@@ -38,6 +40,7 @@ _REORDERING_NAMES = {
     "multinomial",
     "argsort",
 }
+# The code of these modules is never part of the stream's own logic.
 _NO_USERS_CODE = ("loadertune", "importlib", "multiprocessing", "threading", "random", "numpy", "torch._")
 _SAMPLES_FOR_BOUNDS = 6  # The bounds are looked at again after each of the first few samples.
 _END = object()
@@ -54,22 +57,27 @@ class Extent:
 
 @dataclass
 class Share:
+    """The beginning of one fake worker's share of a stream, and what was observed while it was read."""
+
     worker: FakeWorker
-    # The hashes of each sample's fields. The first sample's are left out, since it may have had other noise.
+    # These are the hashes of each sample's fields. The first sample is left out, since it is read before the
+    # generators are reseeded.
     samples: list[dict[str, int]] = field(default_factory=list)
     runs: dict[str, set[int]] = field(default_factory=dict)  # The short runs of tokens in each field.
     size: int = 0  # The number of samples that were read, the first included.
     has_ended: bool = False
-    first_bounds: dict[str, Bound] = field(default_factory=dict)  # These are as at the first sample.
+    # These are the loops' counters and limits, at the first sample and again a few samples later.
+    first_bounds: dict[str, Bound] = field(default_factory=dict)
     last_bounds: dict[str, Bound] = field(default_factory=dict)
     size_at_last_bounds: int = 0
-    first_tallies: dict[str, Tally] = field(default_factory=dict)  # These are taken with the bounds.
+    # These are the stream's own counts of its rows, at the same two moments.
+    first_tallies: dict[str, Tally] = field(default_factory=dict)
     last_tallies: dict[str, Tally] = field(default_factory=dict)
 
     # These are known only if calls were watched, and cover the code that ran up to the first sample.
     asking_places: set[str] = field(default_factory=set)  # These called `get_worker_info()`.
-    seeds_its_own: bool = False  # True if it makes, seeds or holds a generator.
-    reorders: bool = False
+    seeds_its_own: bool = False  # True if the stream makes, seeds or holds a generator.
+    reorders: bool = False  # True if the stream's code names a function such as `shuffle`.
 
     @property
     def is_empty(self) -> bool:
@@ -77,6 +85,10 @@ class Share:
 
 
 def read_share(extent: Extent, worker: FakeWorker, start_worker: Callable[[], Any]) -> Share:
+    """Reads this fake worker's share of the stream, up to the samples and seconds that `extent` allows.
+
+    The stream is read in a thread, so that the samples so far can be returned even if the next one is slow.
+    """
     share = Share(worker)
     has_begun = threading.Event()
     taking_a_sample = threading.Lock()
@@ -104,6 +116,10 @@ def _read_into(
     has_begun: threading.Event,
     taking_a_sample: threading.Lock,
 ) -> None:
+    """Reads samples from the stream into `share`, which another thread may return at any moment.
+
+    `has_begun` is set after the first sample. `taking_a_sample` is held while each later sample is added.
+    """
     calls = _Calls()
     if extent.watches_calls:
         sys.setprofile(calls.note)
@@ -116,7 +132,8 @@ def _read_into(
         share.has_ended = True
         return
 
-    generators = list(attributes.generators_in(SampleState(dataset).walk()).values())
+    contents = SampleState(dataset).walk()
+    generators = list(attributes.generators_in(contents).values())
     names = calls.names()
     share.seeds_its_own = bool(generators or names & _SEEDING_NAMES)
     share.reorders = bool(names & _REORDERING_NAMES)
@@ -142,6 +159,7 @@ def _read_into(
 
 
 def _add(sample: Any, share: Share) -> None:
+    """Adds to the share the hashes of one sample's fields, and of the runs of tokens in them."""
     share.size += 1
     share.samples.append(fields.hashes_of(sample))
     for path, value in fields.fields_of(sample, longest=fields.RUN_LENGTH):
@@ -151,25 +169,26 @@ def _add(sample: Any, share: Share) -> None:
 
 
 class _Calls:
-    """A profiler that notes which code runs, and who asks which worker this is."""
+    """A profiler that notes which functions run, and which places call `get_worker_info()`."""
 
     def __init__(self) -> None:
         self.asking_places: set[str] = set()
-        self._ran: dict[CodeType, str] = {}  # Each has the name of its module.
+        self._ran: dict[CodeType, str] = {}  # This maps each function that ran to the name of its module.
 
     def note(self, frame: FrameType, event: str, _: Any) -> None:
+        """Records one function call. This is the callback for `sys.setprofile`."""
         if event != "call":
             return
         code = frame.f_code
         if code is get_worker_info.__code__:
-            place = _asker(frame)
+            place = _caller_of(frame)
             if place:
                 self.asking_places.add(place)
         elif code not in self._ran:
             self._ran[code] = str(frame.f_globals.get("__name__"))
 
     def names(self) -> set[str]:
-        """Returns the names that the stream's own code uses. An import's code is not the stream's."""
+        """Returns the names that the stream's functions use. Code that ran only for an import is left out."""
         names: set[str] = set()
         for code, module in self._ran.items():
             is_ours = is_library(code.co_filename) and module.startswith(_NO_USERS_CODE)
@@ -178,15 +197,23 @@ class _Calls:
         return names
 
 
-def _asker(frame: FrameType) -> str:
-    """Names the library that asks, or the user's line. For a helper, it is the line that calls the helper."""
+def _caller_of(frame: FrameType) -> str:
+    """Returns who made the call of `get_worker_info()` that runs in `frame`: a library, or the user's line.
+
+    If the user's helper function made the call, this is the line that called the helper. It is "" for
+    loadertune's own calls.
+    """
     caller = frame.f_back
     if caller is None:
         return ""
     if is_library(caller.f_code.co_filename):
-        package = str(caller.f_globals.get("__name__")).partition(".")[0]
-        return "" if package == "loadertune" else f"the library `{package}`"
-    is_a_helper = not caller.f_code.co_flags & inspect.CO_GENERATOR and caller.f_code.co_name != "__iter__"
+        module = str(caller.f_globals.get("__name__"))
+        package = module.partition(".")[0]
+        if package == "loadertune":
+            return ""
+        return f"the library `{package}`"
+    is_a_generator = bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
+    is_a_helper = not is_a_generator and caller.f_code.co_name != "__iter__"
     outer = caller.f_back
     if is_a_helper and outer is not None and not is_library(outer.f_code.co_filename):
         caller = outer

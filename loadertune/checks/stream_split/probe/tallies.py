@@ -1,9 +1,12 @@
-"""Finds what a running stream remembers of the rows so far, and acts on.
+"""Finds the counters and collections in which a running stream keeps track of the rows so far.
 
-A stream may skip its first rows, drop the rows that it has seen, or grow harder with a count of its rows.
-That is right before the split, where every worker sees all rows. After the split, each worker keeps a tally
-of its own. The source shows which variables are used in those ways, and the paused generators show their
-values. totals.py then compares those between workers.
+A stream may skip its first rows, drop the rows that it has seen, or change its samples as a count of rows
+grows. Such a use is a *habit*, and the variable's present count is a *tally*. A habit is correct before the
+split, where every worker sees all rows. After the split, each worker keeps a tally of its own, so the data
+depends on the number of workers.
+
+The source shows which variables are used in those ways, and the paused generators show their values.
+totals.py then compares the values between workers.
 """
 
 import ast
@@ -24,12 +27,17 @@ _DECIDE_ON_ROWS = (ast.Yield, ast.YieldFrom, ast.Continue, ast.Break, ast.Return
 
 
 class Tally(NamedTuple):
+    """A variable in which a stream keeps track of its rows, and its present count or length."""
+
     description: OwnTally
     amount: int
 
 
 def tallies_of(iterator: Any) -> dict[str, Tally]:
-    """Returns each tally under a name that it keeps while the stream runs, and has in every worker."""
+    """Returns the counters and collections with which a running stream keeps track of its rows.
+
+    Each has a key that is the same at all times and in every worker.
+    """
     tallies = {}
     for depth, stage in enumerate(stages_of(iterator)):
         found: list[Tally] = []
@@ -43,6 +51,7 @@ def tallies_of(iterator: Any) -> dict[str, Tally]:
 
 
 def _skipped_by_a_slice(iterator: Any, place: str) -> Iterator[Tally]:
+    """Yields the position of an `islice(rows, start, None)`, which only skips the first rows."""
     # Python 3.14 no longer tells a slice's position.
     with contextlib.suppress(TypeError, ValueError):
         _, (_, _, stop, step), taken = iterator.__reduce__()
@@ -51,6 +60,7 @@ def _skipped_by_a_slice(iterator: Any, place: str) -> Iterator[Tally]:
 
 
 def _kept_by_a_generator(frame: types.FrameType) -> Iterator[Tally]:
+    """Yields the present size of each row counter or set of seen rows in a paused generator of the user's."""
     code = frame.f_code
     loops = source.loops_around(code, frame.f_lineno)
     if not loops or source.is_library(code.co_filename):
@@ -59,7 +69,9 @@ def _kept_by_a_generator(frame: types.FrameType) -> Iterator[Tally]:
     for habit, variable in habits_in(loops[-1], code):
         with contextlib.suppress(Unknown):
             value = evaluator.value_of(variable)
-            amount = len(value) if isinstance(value, set | dict | list) else value
+            amount = value
+            if isinstance(value, set | dict | list):
+                amount = len(value)
             if type(amount) is int:
                 place = source.place_of(code.co_filename, variable.lineno)
                 yield Tally(OwnTally(habit, source.name_of(variable), place), amount)
@@ -67,7 +79,10 @@ def _kept_by_a_generator(frame: types.FrameType) -> Iterator[Tally]:
 
 @functools.cache
 def habits_in(loop: source.LoopNode, code: types.CodeType) -> list[tuple[Habit, ast.expr]]:
-    """Returns each use of a variable that lasts for all of a generator's outermost loop."""
+    """Returns the variables by which a loop skips rows, drops repeats or changes samples, with each use.
+
+    Only a variable that keeps its value throughout the loop counts. `code` is the loop's generator function.
+    """
     counters = _counters_of(loop)
     collections = _collections_of(loop)
     habits: list[tuple[Habit, ast.expr]] = []
@@ -84,6 +99,7 @@ def habits_in(loop: source.LoopNode, code: types.CodeType) -> list[tuple[Habit, 
 def _habits_of_a_test(
     test: ast.If, counters: set[str], collections: set[str], code: types.CodeType
 ) -> Iterator[tuple[Habit, ast.expr]]:
+    """Yields each counter or collection by which an `if` skips rows, drops repeats or changes a sample."""
     if any(isinstance(node, _DECIDE_ON_ROWS) for node in ast.walk(test)):
         if _drops_rows(test):
             for collection in _looked_up_in(test.test, collections):
@@ -99,16 +115,21 @@ def _habits_of_a_test(
 
 
 def _drops_rows(test: ast.If) -> bool:
-    """Returns True if one outcome yields nothing. A cache, for one, yields for a hit and for a miss."""
+    """Returns True if one branch of this `if` yields no row. A cache yields on both a hit and a miss."""
     branches = (test.body, test.orelse)
-    skipping = [branch for branch in branches if _holds(branch, ast.Continue)]
+    skipping = [branch for branch in branches if _contains(branch, ast.Continue)]
     if skipping:
-        return not all(_holds(branch, ast.Yield) for branch in skipping)
-    return _holds(test.body, ast.Yield) != _holds(test.orelse, ast.Yield)
+        return not all(_contains(branch, ast.Yield) for branch in skipping)
+    return _contains(test.body, ast.Yield) != _contains(test.orelse, ast.Yield)
 
 
-def _holds(block: list[ast.stmt], kind: type[ast.AST]) -> bool:
-    return any(isinstance(node, kind) for statement in block for node in ast.walk(statement))
+def _contains(block: list[ast.stmt], kind: type[ast.AST]) -> bool:
+    """Returns True if the statements contain a node of this type, at any depth."""
+    for statement in block:
+        for node in ast.walk(statement):
+            if isinstance(node, kind):
+                return True
+    return False
 
 
 def _counters_of(loop: source.LoopNode) -> set[str]:
@@ -120,7 +141,7 @@ def _counters_of(loop: source.LoopNode) -> set[str]:
     for node in ast.walk(loop):
         if isinstance(node, ast.AugAssign):
             counters.add(ast.unparse(node.target))
-    return counters - _set_in(loop)
+    return counters - _assigned_in(loop)
 
 
 def _collections_of(loop: source.LoopNode) -> set[str]:
@@ -135,10 +156,11 @@ def _collections_of(loop: source.LoopNode) -> set[str]:
                 collections.add(ast.unparse(collection))
             case ast.Call(func=ast.Attribute(value=collection, attr="clear" | "pop")):
                 emptied.add(ast.unparse(collection))
-    return collections - emptied - _set_in(loop)
+    return collections - emptied - _assigned_in(loop)
 
 
-def _set_in(loop: source.LoopNode) -> set[str]:
+def _assigned_in(loop: source.LoopNode) -> set[str]:
+    """Returns the source text of every target of a plain assignment in the loop."""
     variables: set[str] = set()
     for node in ast.walk(loop):
         if isinstance(node, ast.Assign):
@@ -149,6 +171,7 @@ def _set_in(loop: source.LoopNode) -> set[str]:
 
 
 def _looked_up_in(test: ast.expr, collections: set[str]) -> Iterator[ast.expr]:
+    """Yields each of these collections that the condition searches with `in` or `not in`."""
     for node in ast.walk(test):
         match node:
             case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[collection]):
@@ -175,6 +198,7 @@ def _scheduled_by(node: ast.AST, counters: set[str]) -> Iterator[ast.expr]:
 
 
 def _assigns_to_a_sample(node: ast.AST, code: types.CodeType) -> bool:
+    """Returns True if the node is an assignment whose value can end up in a sample that `code` yields."""
     if isinstance(node, ast.Assign):
         return flow.assignment_reaches_samples(node.targets[0], code)
     return False

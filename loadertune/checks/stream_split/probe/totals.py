@@ -18,13 +18,17 @@ from loadertune.protocol.split import Habit, Limit, OwnTally, Split
 
 _ONE_SAMPLE = Extent(samples=1, seconds=0.0)
 _LEAST_KEPT = 0.6  # A second split leaves half of the rows each time that the workers are doubled.
-_FEW_ROWS = 24  # Of a long share, only so many rows are looked for in other shares.
-_NO_LIMIT = 10**9
+_FEW_ROWS = 24  # At most this many rows of a long share are looked for in other shares.
+_NO_LIMIT = 10**9  # A limit that is this high only stands for "unlimited".
 _WELL_OVER = 1.5  # The stream's length is only estimated, so it must exceed a limit by this ratio.
 
 
 def second_split_of(small: SmallShares) -> Split:
-    """If several places ask which worker this is, twice as many workers must still get all of a share."""
+    """Tests whether a stream takes a worker's share twice, and so loses rows. Returns a fault or a doubt.
+
+    This is suspected if several places call `get_worker_info()`. Twice as many workers must then still get
+    all the rows of one worker's share.
+    """
     places: set[str] = set()
     for share in small.shares:
         places |= share.asking_places
@@ -34,10 +38,12 @@ def second_split_of(small: SmallShares) -> Split:
 
     count = small.count_to_double
     workers = [FakeWorker(1, count), FakeWorker(0, count), *children_of(FakeWorker(1, count))]
-    parent, sibling, *children = small.posing.read(workers, LONG_READ)
+    parent, sibling, *children = small.runner.read(workers, LONG_READ)
     if all(share.has_ended for share in (parent, *children)):
         sizes = [child.size for child in children]
-        kept = max(sum(sizes[:2]), sum(sizes[2:]))  # The first two split by stride, and the others by range.
+        kept_by_stride = sum(sizes[:2])
+        kept_by_range = sum(sizes[2:])
+        kept = max(kept_by_stride, kept_by_range)
         if kept < _LEAST_KEPT * parent.size:
             return Split(split_twice_at=tuple(sorted(places)))
         return Split()
@@ -59,14 +65,14 @@ def loses_rows_when_doubled(small: SmallShares) -> bool:
         return False
     count = max(2, small.count_to_double // 2)
     extent = Extent(small.extent.samples, 2 * small.extent.seconds)
-    parent, sibling = small.posing.read([FakeWorker(0, count), FakeWorker(1, count)], extent)
+    parent, sibling = small.runner.read([FakeWorker(0, count), FakeWorker(1, count)], extent)
     if not parent.has_ended:
         parent = replace(parent, samples=parent.samples[:_FEW_ROWS], size=min(parent.size, _FEW_ROWS))
     if parent.size < HANDFUL:
         return False
     first, by_stride, _, by_range = children_of(parent.worker)
     longer = Extent(extent.samples, 2 * extent.seconds)
-    children = small.posing.read([first, by_stride, by_range], longer)
+    children = small.runner.read([first, by_stride, by_range], longer)
 
     if all(share.has_ended for share in (parent, *children)):
         first_size, *other_sizes = (child.size for child in children)
@@ -80,19 +86,24 @@ def loses_rows_when_doubled(small: SmallShares) -> bool:
     # One field would not do, since a row's number in its file comes again in every file.
     parents_marks = {WHOLE: small.marks(parent)[WHOLE]}
     siblings_marks = small.marks(sibling)
-    if not comparing.kinds_that_name_rows(parents_marks, siblings_marks):
+    if not comparing.kinds_that_identify_rows(parents_marks, siblings_marks):
         return False
-    return not comparing.covers(list(map(small.marks, children)), parents_marks, siblings_marks)
+    childrens_marks = [small.marks(child) for child in children]
+    return not comparing.covers(childrens_marks, parents_marks, siblings_marks)
 
 
 def rounded_units_of(small: SmallShares) -> int | None:
-    """Returns the number of files or rows, if each worker's number of them is rounded down."""
+    """Returns the stream's number of files or rows, if each worker gets that number // num_workers of them.
+
+    Such a stream loses the remainder. The sign of it is that all shares are empty once there are more workers
+    than files or rows. For any other stream, this returns None.
+    """
     if not all(share.is_empty for share in small.among_a_million):
         return None
-    (last,) = small.posing.read([FakeWorker(A_MILLION - 1, A_MILLION)], _ONE_SAMPLE)
+    (last,) = small.runner.read([FakeWorker(A_MILLION - 1, A_MILLION)], _ONE_SAMPLE)
     if not last.is_empty:
         return None  # The last worker takes the rest.
-    units = small.posing.count_rounded_units()
+    units = small.runner.count_rounded_units()
     if not units:
         return None
 
@@ -100,7 +111,7 @@ def rounded_units_of(small: SmallShares) -> int | None:
     workers = []
     for number in range(min(units, HANDFUL)):
         workers += [FakeWorker(number, units), FakeWorker(number, units + 1)]
-    for share in small.posing.read(workers, _ONE_SAMPLE):
+    for share in small.runner.read(workers, _ONE_SAMPLE):
         should_be_empty = share.worker.num_workers > units
         if share.is_empty != should_be_empty:
             return None
@@ -108,7 +119,10 @@ def rounded_units_of(small: SmallShares) -> int | None:
 
 
 def limit_of(small: SmallShares, is_endless: bool) -> Limit | None:
-    """Returns a limit that counts each worker's own samples, and is not divided between the workers."""
+    """Returns a limit, such as `max_samples`, that each worker applies in full to its own share, or None.
+
+    Such a limit makes the epoch grow with the number of workers.
+    """
     first = small.shares[0]
     if not first.first_bounds:
         return None
@@ -130,7 +144,10 @@ def limit_of(small: SmallShares, is_endless: bool) -> Limit | None:
 
 
 def own_tally_of(small: SmallShares) -> OwnTally | None:
-    """Returns a tally of the rows so far that the stream acts on, and that each worker keeps for itself."""
+    """Returns a row counter or a set of seen rows that each worker keeps for its own share only, or None.
+
+    A stream that acts on such a variable gives other data with another number of workers.
+    """
     first = small.shares[0]
     if not first.first_tallies:
         return None
@@ -143,6 +160,7 @@ def own_tally_of(small: SmallShares) -> OwnTally | None:
             continue
         growth_per_sample = (later.amount - tally.amount) / (first.size_at_last_bounds - 1)
         if tally.description.habit is Habit.SKIPS:
+            # A slice that has taken more rows than the first sample needed has skipped some.
             if tally.amount > max(1, growth_per_sample):
                 return tally.description
         elif growth_per_sample != 0:
@@ -151,28 +169,36 @@ def own_tally_of(small: SmallShares) -> OwnTally | None:
 
 
 def _other_shares(small: SmallShares) -> list[Share]:
-    """Returns the share of another worker, and that of the first worker among another number of them."""
+    """Returns two shares to compare with worker 0's: another worker's, and its own at another count."""
     another_count = 3 if small.count == 2 else 2
-    return [small.shares[-1], *small.posing.read([FakeWorker(0, another_count)], _ONE_SAMPLE)]
+    return [small.shares[-1], *small.runner.read([FakeWorker(0, another_count)], _ONE_SAMPLE)]
 
 
 def _is_a_fixed_limit(first: Bound, later: Bound) -> bool:
+    """Returns True if a bound, seen at two moments, has a limit that stays put and is yet to be reached."""
     return first.limit == later.limit and first.counter < first.limit < _NO_LIMIT
 
 
 def _surely_has_more_than(limit: int, counts_samples: bool, small: SmallShares) -> bool:
-    """The limit is on samples, or else on files."""
+    """Returns True if the whole stream certainly exceeds `limit`.
+
+    The limit is on samples if `counts_samples` is True, and on files otherwise.
+    """
     if counts_samples:
         return _fewest_samples(small) > _WELL_OVER * limit
     return small.served > limit
 
 
 def _may_have_more_than(limit: int, counts_samples: bool, small: SmallShares) -> bool:
-    """Only the number of samples can be in doubt, since files have been counted."""
+    """Returns True if the whole stream might have more samples than `limit`.
+
+    A limit on files is never in doubt, since the files have been counted.
+    """
     is_known_to_be_shorter = small.were_read_whole and _fewest_samples(small) <= limit
     return counts_samples and not is_known_to_be_shorter
 
 
 def _fewest_samples(small: SmallShares) -> float:
+    """Returns a low estimate of the stream's length: the mean share as read, times the workers with one."""
     mean_size = sum(share.size for share in small.shares) / len(small.shares)
     return mean_size * small.served
