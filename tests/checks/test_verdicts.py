@@ -201,6 +201,7 @@ EXAMPLES = {
             True,
         )
     ],
+    "WorkersOnTheGpu": [],  # Its finding is only a note. Its examples are in tests/trial/test_accelerator.py.
     "WorkerAffinity": [(on_cores((0,), (0,)), on_cores((0,), (1,)), False)],
     "UnequalBatches": [
         (on_ranks(lambda rank, n: ROWS[150:] if rank else ROWS[:150]), on_ranks(dealt), False)
