@@ -39,6 +39,8 @@ class SimulatedLoader:
         self.traits = None
         self.build_seconds = 0.0
         self.code_digest = "first"
+        self.remedy_effects = {}  # For each remedy, this has the fields of the load that it changes.
+        self._benches = {}
         self._draw = random.Random(seed)
 
     def changes_the_data(self, settings):
@@ -47,14 +49,33 @@ class SimulatedLoader:
 
     def real_batch_seconds(self, settings):
         """Returns the time of a batch in the script's own loop, or a sentence on why the script ended."""
-        return self.bench.true_seconds(settings) / (self.workload.epochs * self.workload.batches)
+        return self.true_seconds(settings) / (self.workload.epochs * self.workload.batches)
+
+    def true_seconds(self, settings):
+        """Returns the length of the whole run, without noise and with the effects of its remedies."""
+        load = self._load_with(settings)
+        if load == self.bench.load:
+            return self.bench.true_seconds(settings)
+        if load not in self._benches:
+            self._benches[load] = SimulatedBench(load, self.bench.cores, epochs=self.bench.epochs)
+        return self._benches[load].true_seconds(settings)
+
+    def _load_with(self, settings):
+        load = self.bench.load
+        for name in settings.remedies:
+            load = replace(load, **self.remedy_effects.get(name, {}))
+        return load
 
     def real_step_seconds(self):
         """Returns the part of that time which the script spends in its step."""
         return self.workload.step_seconds - self.workload.step_overlap_seconds
 
     def measure(self, request):
-        return self.bench.measure(request)
+        plain = self.bench.load
+        self.bench.load = self._load_with(request.settings)
+        trial = self.bench.measure(request)
+        self.bench.load = plain
+        return trial
 
     def calibrate(self, request):
         return self.bench.calibrate(request)

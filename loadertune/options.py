@@ -131,7 +131,11 @@ class Options:
     ranks: int = _option(1, count(1), RUN, "N", "Training processes on this machine.")
     device: str | None = _option(None, _device, RUN, "NAME", "Where batches go: cuda:3, mps or cpu.")
     budget: float | None = _option(
-        None, _budget, LIMITS, "TIME|auto", "The most time to spend. auto is 60s, or more for a long run."
+        None,
+        _budget,
+        LIMITS,
+        "TIME|auto",
+        "The most time to spend. auto is 60s, or up to 10 minutes if needed.",
     )
     max_workers: int | None = _option(None, count(0), LIMITS, "N", "The most workers to try.")
     max_memory: int | None = _option(

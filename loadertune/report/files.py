@@ -13,6 +13,7 @@ from loadertune.answer.snippet import choice_of, with_whole_snippet
 from loadertune.errors import LoadertuneError
 from loadertune.frameworks import FRAMEWORKS
 from loadertune.remedies import REMEDIES, validate_traits
+from loadertune.report.older_results import with_keywords_only
 from loadertune.results import SCHEMA, Choice, Result
 from loadertune.results.codec import decode, encode, migrate_result
 from loadertune.units import format_bytes
@@ -154,7 +155,8 @@ def load(path: Path, document: dict[str, Any] | None = None) -> Result:
         if len(result.other_loaders) > _MOST_LOADERS:
             raise ValueError(f"it has over {_MOST_LOADERS} loaders")
         others = tuple(map(_with_new_snippets, result.other_loaders))
-        return with_whole_snippet(replace(_with_new_snippets(result), other_loaders=others))
+        result = replace(_with_new_snippets(result), other_loaders=others)
+        return with_whole_snippet(with_keywords_only(result))
     except ValueError as error:
         raise _unreadable(path, error) from None
 
@@ -166,4 +168,9 @@ def _with_new_snippets(result: Result) -> Result:
         return choice_of(choice.settings, result.workload, choice.projected_seconds)
 
     validate_traits(result.workload)
-    return replace(result, baseline=rebuilt(result.baseline), recommendation=rebuilt(result.recommendation))
+    return replace(
+        result,
+        baseline=rebuilt(result.baseline),
+        recommendation=rebuilt(result.recommendation),
+        keywords_only=rebuilt(result.keywords_only) if result.keywords_only else None,
+    )

@@ -2,8 +2,10 @@
 
 import time
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
 from rich.text import Text
 
 from loadertune import debug
@@ -12,6 +14,7 @@ from loadertune.results import Estimate, Trial
 from loadertune.units import format_seconds
 
 _RECENT = 5
+_BAR_WIDTH = 20
 
 
 class Progress:
@@ -25,6 +28,7 @@ class Progress:
         self._doing = ""
         self._began = time.monotonic()
         self._budget: float | None = None
+        self._why_it_goes_on = ""
         self._recent: list[str] = []
         self._live = None
         # A live display would be torn by the lines that --verbose and --debug print.
@@ -61,13 +65,17 @@ class Progress:
 
     def budget_began(self, seconds: float) -> None:
         self._began, self._budget = time.monotonic(), seconds
+        self._why_it_goes_on = ""
 
     def budget_extended(self, seconds: float, why: str) -> None:
         self._budget = seconds
         line = f"Extending the budget to {seconds:.0f} s, to {why}."
+        if not self._why_it_goes_on or self._live:
+            line += " It goes on for as long as an answer needs, up to 10 minutes."
         if self._has_a_best_so_far:
             line += " Ctrl-C keeps the best so far."
-        self._remember(line)
+        self._why_it_goes_on = line
+        self._line(line)
 
     def measured(self, trial: Trial, estimate: Estimate | None) -> None:
         outcome = ""
@@ -94,10 +102,28 @@ class Progress:
             self._console.print(plain(text), soft_wrap=True)
 
     def _draw(self) -> Group:
-        now = time.monotonic()
-        clock = f"{now - self._began:.0f} s" + (f" of {self._budget:.0f}" if self._budget else "")
-        lines = [plain(line, "dim") for line in self._recent]
-        lines.append(Text.assemble("-\\|/"[int(now * 4) % 4], " ", (clock, "bold"), "  ", plain(self._doing)))
-        for line in lines:
-            line.no_wrap, line.overflow = True, "ellipsis"
-        return Group(*lines)
+        lines: list[RenderableType] = [_on_one_line(plain(line, "dim")) for line in self._recent]
+        if self._why_it_goes_on:
+            lines.append(plain(self._why_it_goes_on, "yellow"))
+        return Group(*lines, self._status())
+
+    def _status(self) -> RenderableType:
+        """Returns the last line. It has a bar once the budget has begun, and a spinner until then."""
+        seconds = time.monotonic() - self._began
+        sign: RenderableType = "-\\|/"[int(seconds * 4) % 4]
+        clock = f"{seconds:.0f} s"
+        if self._budget:
+            sign = ProgressBar(total=self._budget, completed=seconds, width=_BAR_WIDTH)
+            if seconds <= self._budget:  # A measurement may take longer than was predicted.
+                clock += f" of {self._budget:.0f}"
+        status = Table.grid(padding=(0, 1), expand=True)
+        status.add_column(no_wrap=True)
+        status.add_column(ratio=1)
+        status.add_row(sign, _on_one_line(Text.assemble((clock, "bold"), "  ", plain(self._doing))))
+        return status
+
+
+def _on_one_line(text: Text) -> Text:
+    text.no_wrap = True
+    text.overflow = "ellipsis"
+    return text

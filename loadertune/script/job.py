@@ -25,10 +25,11 @@ from loadertune.protocol.found import FoundLoader
 from loadertune.results import Result, Settings
 from loadertune.script.own_flags import script_flags
 from loadertune.script.real_steps import race_on_real_steps
-from loadertune.script.whole_run import whole_run
+from loadertune.script.whole_run import seconds_outside, whole_run
 from loadertune.search.backend import Listener
 from loadertune.search.budget import Budget
 from loadertune.supervisor.challenger import (
+    best_keywords_of,
     check_the_shared_challenger,
     may_stay,
 )
@@ -105,6 +106,7 @@ class ScriptJob(Job):
             self._make_room_for(earlier_line, tuning)
         self._found_as[tuning] = found
         line.loaders.append(tuning)
+        self._update_other_seconds()
         try:
             run_stages(tuning)
             summary.require_eligible(tuning, decide([tuning]).settings_for(tuning))
@@ -182,11 +184,39 @@ class ScriptJob(Job):
                 budget.grant(max(budget.base, budget.left_at_most))
             else:
                 budget.resume()
+        self._update_other_seconds()
         if is_shared:
             check_the_shared_challenger(line.loaders)
 
         found = self._found_as[line.loaders[0]]
         race_on_real_steps(line.loaders, found, self._script.measures_step, self._environment.launcher)
+
+    def _update_other_seconds(self) -> None:
+        """Tells each loader how long the rest of the script's run is, since code must shorten the whole."""
+        assert self._script.found
+        training = self._loaders[0]
+        turns = training.race.real_turns if training.race else []
+        outside = seconds_outside(turns, training.workload.epochs, self._script.found)
+        lines = [line for line in self._lines if line.loaders]
+        runs = {}
+        for line in lines:
+            runs.update(_runs_without_code(line))
+        for line in lines:
+            also_trains = any(loader.workload.also_trains for loader in line.loaders)
+            seconds = outside
+            for other, run_seconds in runs.items():
+                if other in line.loaders:
+                    continue
+                # Loaders that feed the same steps add only their waits to each other's runs.
+                shares_the_steps = other.workload.also_trains or (also_trains and other is training)
+                steps_seconds = other.workload.training_seconds if shares_the_steps else 0.0
+                seconds += max(0.0, run_seconds - steps_seconds)
+            for loader in line.loaders:
+                loader.other_seconds = seconds
+
+    def _results(self, interrupted: bool) -> list[Result]:
+        self._update_other_seconds()
+        return super()._results(interrupted)
 
     def _joined(self, results: list[Result], interrupted: bool) -> Result:
         results = [
@@ -247,6 +277,22 @@ class ScriptJob(Job):
         with contextlib.suppress(KeyboardInterrupt, LoadertuneError):
             found = script_flags(self._script, by_number, self._environment.launcher, self._listener)
         return [replace(result, shortcut=found.get(number)) for number, (_, result) in by_number.items()]
+
+
+def _runs_without_code(line: TunedLine) -> dict[LoaderTuning, float]:
+    """Returns each loader's run with the best keywords, so that no line's decision depends on another's."""
+    first = line.loaders[0]
+    on_real_steps = first.race.real_estimates() if first.race else {}
+    keywords = best_keywords_of(line.loaders)
+    runs = {}
+    for loader in line.loaders:
+        forecast = loader.runner.forecast
+        if forecast is None:
+            continue
+        settings = keywords or loader.baseline
+        estimate = on_real_steps.get(settings) if loader is first else None
+        runs[loader] = (estimate or forecast.estimate(settings)).projected_seconds
+    return runs
 
 
 def _added_footprint(loader: LoaderTuning, settings: Settings) -> memory.Footprint:

@@ -19,7 +19,7 @@ from loadertune.script.rivals import favourite_of, rivals_of
 from loadertune.search.costs.warm_epochs import is_warmed_by_a_remedy
 from loadertune.search.racing.race import Race
 from loadertune.search.racing.schedule import TOO_FEW_STEPS, Schedule, Turn, schedule
-from loadertune.supervisor.challenger import Loaders, total_seconds
+from loadertune.supervisor.challenger import Loaders, code_is_a_close_call, total_seconds
 from loadertune.supervisor.loader_tuning import LoaderTuning
 from loadertune.supervisor.processes.launcher import Launcher, Process
 
@@ -50,11 +50,11 @@ def race_on_real_steps(line: Loaders, found: FoundLoader, may_take_steps: bool, 
     race = Race(first.runner, contenders, wants_real_steps=True, has_a_favourite=favourite is not None)
     race.seconds_beside = {settings: total_seconds(line[1:], settings) for settings in contenders}
     first.race = race
-    _run(race, found, first, launcher)
+    _run(race, found, line, launcher)
     if race.failed and race.able and not race.gain():
         logger.debug("The race starts again, without the settings that failed.")
         race.start_again()
-        _run(race, found, first, launcher)
+        _run(race, found, line, launcher)
 
 
 def _why_not(favourite: Settings | None, tuning: LoaderTuning, may_take_steps: bool) -> str | None:
@@ -82,7 +82,8 @@ def _do_without_real_steps(favourite: Settings, tuning: LoaderTuning, why: str) 
     tuning.race.why_no_real_steps = why
 
 
-def _run(race: Race, found: FoundLoader, tuning: LoaderTuning, launcher: Launcher) -> None:
+def _run(race: Race, found: FoundLoader, line: Loaders, launcher: Launcher) -> None:
+    tuning = line[0]
     runner = tuning.runner
     budget = runner.budget
     assert runner.forecast
@@ -112,8 +113,11 @@ def _run(race: Race, found: FoundLoader, tuning: LoaderTuning, launcher: Launche
         processes = dict.fromkeys(plan.turns, started[0])
         processes[race.able[0]] = started[-1]
         track = _RealStepsTrack(race, plan, found.most_real_steps, processes)
-        if track.warm_up():
-            race.run(track, plan.rounds)
+        if not track.warm_up():
+            return
+        race.run(track, plan.rounds)
+        while not track.has_ended and code_is_a_close_call(line) and race.run_another_round(track):
+            logger.debug("The race had another round, since the gain of the extra code is near its price.")
 
 
 def _why_turns_would_mislead(settings: Settings, tuning: LoaderTuning) -> str | None:
@@ -154,6 +158,7 @@ class _RealStepsTrack:
     def __init__(
         self, race: Race, plan: Schedule, most_steps: int, processes: dict[Settings, Process]
     ) -> None:
+        self.has_ended = False  # True once a process has failed to take a turn.
         self._race = race
         self._runner = race.runner
         self._plan = plan
@@ -224,6 +229,7 @@ class _RealStepsTrack:
         self._steps_left -= turn.batches
         answer = self._processes[settings].ask(request, runner.budget.deadline(), runner.waits(settings))
         if not isinstance(answer, Trial):
+            self.has_ended = True
             self._race.why_no_real_steps = _in_words(answer)
             if settings in self._race.contenders and _is_the_loaders_fault(answer):
                 self._race.failed[settings] = _in_words(answer)

@@ -1,21 +1,24 @@
 """Chooses the settings that race on a script's own steps, besides the user's own.
 
 The search ran with a stand-in step, which may be longer than the real one, or may lose more or less to the
-workers. So it can favour the wrong count, or see no gain where there is one. Its favourite therefore gets up
-to two rivals:
+workers. So it can favour the wrong count, or see no gain where there is one. Its favourite therefore gets
+up to two of these rivals:
 
+- the best keywords alone, if the favourite has code;
 - the *guess* of two persistent workers, which is what people try first, and which must not beat our answer;
 - the count that would be right if the stand-in erred in the likeliest way.
 """
 
 import logging
 
+from loadertune.remedies import used_by
 from loadertune.results import Settings
 from loadertune.search import tolerance
 from loadertune.search.planning.candidates import Candidates
 from loadertune.supervisor.challenger import (
     STAND_IN_ERROR,
     Loaders,
+    best_keywords_of,
     challenger_of,
     competes_with_the_step,
     may_stay,
@@ -25,6 +28,7 @@ from loadertune.supervisor.challenger import (
 
 logger = logging.getLogger(__name__)
 
+_MOST_RIVALS = 2
 _GUESSED_WORKERS = 2
 _KEEPING_UP = 1.15  # Workers keep up with the step if a batch takes no more than this many steps.
 
@@ -41,7 +45,7 @@ def favourite_of(line: Loaders) -> Settings | None:
 
 
 def rivals_of(favourite: Settings | None, line: Loaders) -> list[Settings]:
-    """Returns the guess first. It may take a data check, since only settings that passed one can race."""
+    """Returns the most needed first. It may take a data check, since only checked settings can race."""
     if any(loader.runner.forecast is None for loader in line):
         return []
     if favourite is None and _waits_too_little(line):
@@ -51,8 +55,11 @@ def rivals_of(favourite: Settings | None, line: Loaders) -> list[Settings]:
     best = favourite or line[0].baseline
     racing = [line[0].baseline, best]
     rivals = []
+    keywords = best_keywords_of(line) if best.remedies else None
+    if keywords and keywords != line[0].baseline:
+        rivals.append(keywords)
     guess = _guess(line)
-    if guess and _is_worth_turns(guess, best, racing, line):
+    if guess and _is_worth_turns(guess, best, racing + rivals, line):
         is_safe = all(loader.check_late(guess) for loader in line)
         if is_safe and suits_all(guess, line):
             rivals.append(guess)
@@ -61,7 +68,7 @@ def rivals_of(favourite: Settings | None, line: Loaders) -> list[Settings]:
         was_checked = all(loader.was_checked(other_count) for loader in line)
         if was_checked and suits_all(other_count, line):
             rivals.append(other_count)
-    return rivals
+    return rivals[:_MOST_RIVALS]
 
 
 def _waits_too_little(line: Loaders) -> bool:
@@ -96,7 +103,9 @@ def _guess(line: Loaders) -> Settings | None:
     assert first.runner.forecast
     leader = Candidates(first.runner.forecast, space, first.allows).leader_with_workers()
     if leader:  # It has the start method and the cures that this dataset needs.
-        nearest.append(leader.settings.but(num_workers=_GUESSED_WORKERS))
+        curable = first.workload.curable
+        cures = tuple(remedy.name for remedy in used_by(leader.settings) if remedy.cures in curable)
+        nearest.append(leader.settings.but(num_workers=_GUESSED_WORKERS, remedies=cures))
     return next((settings for settings in nearest if suits_all(settings, line)), None)
 
 

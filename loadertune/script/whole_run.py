@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from loadertune.protocol.found import FoundLoaders
-from loadertune.results import Gain, Result, WholeRun
+from loadertune.results import Gain, Result, Trial, WholeRun
 
 
 class _Part(NamedTuple):
@@ -23,6 +23,19 @@ class _Part(NamedTuple):
 
 def whole_run(results: Sequence[Result], found: FoundLoaders) -> WholeRun | None:
     """`results` has the training loader's first. Returns None if some loader's run has no time."""
+    parts = _parts_of(results)
+    if parts is None:
+        return None
+
+    outside_seconds = seconds_outside(results[0].trials, results[0].workload.epochs, found)
+    whole_before = outside_seconds + _seconds_now(parts)
+    whole_after = outside_seconds + _seconds_with(parts, [part.after for part in parts])
+    gain = _gain(parts, outside_seconds, whole_before / whole_after)
+    keywords_only_seconds = _keywords_only_seconds(parts, outside_seconds)
+    return WholeRun(whole_before, whole_after, outside_seconds, gain, keywords_only_seconds)
+
+
+def _parts_of(results: Sequence[Result]) -> list[_Part] | None:
     parts = []
     for result in results:
         before = result.baseline.projected_seconds
@@ -30,21 +43,35 @@ def whole_run(results: Sequence[Result], found: FoundLoaders) -> WholeRun | None
         if not before or not after:
             return None
         parts.append(_Part(result, before, after))
-
-    outside_seconds = _seconds_outside(results[0], found)
-    whole_before = outside_seconds + _seconds_now(parts)
-    whole_after = outside_seconds + _seconds_with(parts, [part.after for part in parts])
-    gain = _gain(parts, outside_seconds, whole_before / whole_after)
-    return WholeRun(whole_before, whole_after, outside_seconds, gain)
+    return parts
 
 
-def _seconds_outside(training: Result, found: FoundLoaders) -> float:
-    """The first end of an epoch also does what is done only once, so later ones count if any were seen."""
-    in_the_race = [seconds for trial in training.trials for seconds in trial.epoch_ends]
+def _keywords_only_seconds(parts: list[_Part], outside_seconds: float) -> float | None:
+    """Returns None if no answer has code, or if one that has code has no keywords to compare with."""
+    if not any(part.result.recommendation.settings.remedies for part in parts):
+        return None
+    afters = []
+    for part in parts:
+        keywords = part.result.keywords_only
+        if not part.result.recommendation.settings.remedies:
+            afters.append(part.after)
+        elif keywords and keywords.projected_seconds:
+            afters.append(keywords.projected_seconds)
+        else:
+            return None
+    return outside_seconds + _seconds_with(parts, afters)
+
+
+def seconds_outside(trials: Sequence[Trial], epochs: int, found: FoundLoaders) -> float:
+    """Returns the time that no tuned loader feeds. `trials` and `epochs` are the training loader's.
+
+    The first end of an epoch also does what is done only once, so later ones count if any were seen.
+    """
+    in_the_race = [seconds for trial in trials for seconds in trial.epoch_ends]
     later = [*found.epoch_ends[1:], *in_the_race[1:]]
     first = [*found.epoch_ends[:1], *in_the_race[:1]]
     epoch_end = statistics.fmean(later) if later else min(first, default=0.0)
-    return training.workload.epochs * (epoch_end + found.untuned_seconds)
+    return epochs * (epoch_end + found.untuned_seconds)
 
 
 def _seconds_now(parts: list[_Part]) -> float:

@@ -3,7 +3,8 @@
 A budget has two limits. Optional work must fit within `seconds`. Work that settles the answer may extend
 `seconds` as far as `ceiling`, where anything that still runs is stopped. With a given `--budget` the two are
 the same. `--budget auto` starts at a minute, and its ceiling is a twentieth of the user's run, up to ten
-minutes.
+minutes. Work without which there would be no answer may *insist*, and then has those ten minutes however
+short the run is.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterator
 # Optional trials leave this share of the budget for the last data check and the race.
 SEARCH_RESERVE = 0.3
 
-_HIGHEST_CEILING = 600.0
+LONGEST_SECONDS = 600.0
 _FIRST_CEILING = 150.0  # This holds until the length of the user's run can be projected.
 _SHARE_OF_RUN = 1 / 20
 _COST_MARGIN = 1.15  # A predicted cost is multiplied by this when the budget extends for it.
@@ -36,6 +37,7 @@ class Budget:
         self._seconds = seconds
         self._ceiling = _FIRST_CEILING if extends else seconds
         self._raised_ceiling = 0.0  # A later measurement does not take back what a stage was promised.
+        self._has_insisted = False
         self._announce = announce
         self._clock = clock
         self._spent_earlier = 0.0
@@ -85,7 +87,11 @@ class Budget:
         """Returns the time on the clock at which whatever is still running is stopped."""
         if self._running_since is None:
             return math.inf
-        return self._running_since + self._ceiling - self._spent_earlier
+        seconds = self._ceiling
+        if self._has_insisted:
+            # On a busy machine work takes far longer than predicted, and cutting it off would waste it all.
+            seconds = max(seconds, LONGEST_SECONDS)
+        return self._running_since + seconds - self._spent_earlier
 
     def fits(self, cost: float, reserve: float = 0.0) -> bool:
         """Returns True if the work fits without an extension, and leaves the share `reserve` of the base."""
@@ -106,10 +112,24 @@ class Budget:
         if self._announce:
             self._announce(self._seconds, why)
 
+    def could_insist(self, cost: float) -> bool:
+        """Returns True if there is time for work that the answer cannot do without."""
+        return self.could_fit(cost) or (self.extends and self.spent + cost < LONGEST_SECONDS)
+
+    def insist(self, cost: float, why: str) -> bool:
+        """Makes room for work that the answer cannot do without. Returns False if there can be none."""
+        if not self.could_insist(cost):
+            return False
+        if self.extends:
+            self._has_insisted = True
+            self.raise_ceiling(min(_COST_MARGIN * cost + _EXTENSION_STEP, LONGEST_SECONDS - self.spent))
+        self.make_room(cost, why)
+        return True
+
     def limit_by(self, baseline_run_seconds: float) -> None:
         """Sets the ceiling of `--budget auto` from the length of the user's run."""
         if self.extends:
-            affordable = min(_HIGHEST_CEILING, _SHARE_OF_RUN * baseline_run_seconds)
+            affordable = min(LONGEST_SECONDS, _SHARE_OF_RUN * baseline_run_seconds)
             self._ceiling = max(self._seconds, affordable, self._raised_ceiling)
 
     def raise_ceiling(self, seconds: float) -> None:
@@ -124,3 +144,4 @@ class Budget:
         self._seconds = self.spent + seconds
         self._ceiling = self._seconds
         self._raised_ceiling = 0.0
+        self._has_insisted = False

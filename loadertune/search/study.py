@@ -50,12 +50,12 @@ class Search:
         for settings in self._close_contenders():
             is_affordable = self._runner.budget.fits(self._runner.cost(settings), SEARCH_RESERVE)
             if only(settings) and self._runner.reads_cold(settings) and is_affordable:
-                logger.debug(
-                    "Repeating %s, because the fastest of several close trials is partly luck.", settings
-                )
-                self._repeat(settings)
+                self.time(settings, "the fastest of several close trials is partly luck")
 
-    def _repeat(self, settings: Settings) -> None:
+    def time(self, settings: Settings, reason: str) -> None:
+        """Adds a trial of these settings to the study, without asking the sampler."""
+        verb = "Repeating" if self._runner.log.was_searched(settings) else "Trying"
+        logger.debug("%s %s, because %s.", verb, settings, reason)
         self._sampler.parameters = parameters_for(self._runner, settings)
         with self._storage.in_use():
             self.study.enqueue_trial(self._sampler.parameters.values_of(settings))

@@ -16,9 +16,10 @@ ASSUMED_NOISE = 0.05
 PREDICTION_ERROR = 0.12
 
 LEAST_GAIN = 1 + LEAST_SHARE
-# Code costs its reader more than a keyword does, so a remedy must gain this many times as much.
-REMEDY_PRICE = 3
-LEAST_REMEDY_GAIN = 1 + REMEDY_PRICE * LEAST_SHARE
+# Code costs its reader more than a keyword does, so each remedy must save this share of the run.
+LEAST_CODE_SHARE = 0.1
+LEAST_REMEDY_GAIN = 1 + LEAST_CODE_SHARE
+REMEDY_PRICE = LEAST_CODE_SHARE / LEAST_SHARE
 # Two predictions share their errors, so a part of the least gain is enough to tell them apart.
 SAME_PREDICTION = 1 + LEAST_SHARE / 3
 # A cost this far below the least gain is not worth any thought.

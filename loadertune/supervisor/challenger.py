@@ -2,6 +2,9 @@
 
 Only settings whose data was checked can challenge. One line of a script may build several loaders, which must
 all take the same keywords. Their challenger is the fastest in sum that suits every one of them.
+
+Keywords come first: settings with remedies can challenge only if they beat every safe setting with less
+code, by the price that search/code_price.py sets.
 """
 
 import logging
@@ -9,10 +12,12 @@ import math
 from collections.abc import Sequence
 
 from loadertune.remedies import wraps
-from loadertune.results import Settings
-from loadertune.search import tolerance
+from loadertune.results import Estimate, Settings
+from loadertune.search import code_price, tolerance
 from loadertune.search.choice import choose
+from loadertune.search.code_price import Run, is_plain
 from loadertune.search.planning.candidates import Candidates
+from loadertune.search.space import Filter, anything
 from loadertune.supervisor.loader_tuning import LoaderTuning
 
 logger = logging.getLogger(__name__)
@@ -26,27 +31,115 @@ STAND_IN_ERROR = 1.5
 
 def challenger_of(line: Loaders) -> Settings | None:
     """Returns None if nothing can challenge. For one loader, it may return the user's own settings."""
+    on_real_steps = _real_estimates(line)
+    rivals = {settings: _whole_run(settings, line, on_real_steps) for settings in _rivals_of_code(line)}
+
+    def earns_its_code(settings: Settings) -> bool:
+        if is_plain(settings):
+            return True
+        return code_price.earns_its_code(settings, _whole_run(settings, line, on_real_steps), rivals)
+
+    return _best(line, earns_its_code)
+
+
+def best_keywords_of(line: Loaders) -> Settings | None:
+    """Returns the best safe settings without a remedy, which may be the first loader's own."""
+    best = _best(line, is_plain)
+    if not may_stay(line):
+        if best is None and not _real_estimates(line) and suits_all(Settings(), line):
+            return Settings()  # The decision falls back on these.
+        return best
+    own = line[0].baseline
+    if best is None:
+        return own
+    if line[0].runner.forecast is None:
+        return best
+    on_real_steps = _real_estimates(line)
+    return min(own, best, key=lambda settings: _whole_run(settings, line, on_real_steps).seconds)
+
+
+def settings_of_each(settings: Settings, line: Loaders) -> dict[LoaderTuning, Settings]:
+    """The first loader's own settings stand for leaving every loader of the line as it is."""
+    stays = settings == line[0].baseline and may_stay(line)
+    return {loader: loader.baseline if stays else settings for loader in line}
+
+
+def code_is_a_close_call(line: Loaders) -> bool:
+    """Returns True if more turns on real steps could change whether the race's best earns its code."""
     race = line[0].race
-    if race and race.real_estimates() and suits_all(race.challenger, line):
-        return race.challenger
+    on_real_steps = _real_estimates(line)
+    if race is None or not on_real_steps:
+        return False
+    rivals = {settings: _whole_run(settings, line, on_real_steps) for settings in _rivals_of_code(line)}
+    rival = code_price.closest_rival(race.challenger, rivals)
+    return rival is not None and code_price.is_a_close_call(rivals[race.challenger], rivals[rival])
+
+
+def _best(line: Loaders, only: Filter) -> Settings | None:
+    race = line[0].race
+    if race and _real_estimates(line):
+        raced = [settings for settings in race.able if only(settings) and suits_all(settings, line)]
+        return race.best_of(raced) if raced else None
     if len(line) == 1:
-        return _best_for_one(line[0])
-    checked = []
-    for settings in _shared_candidates(line):
-        if all(loader.was_checked(settings) for loader in line):
-            checked.append(settings)
-    return _best_in_sum(checked, line)
+        return _best_for_one(line[0], only)
+    return _best_in_sum([settings for settings in _checked_candidates(line) if only(settings)], line)
+
+
+def _real_estimates(line: Loaders) -> dict[Settings, Estimate]:
+    """Returns the first loader's runs on the script's own steps, if those decide the line's answer."""
+    race = line[0].race
+    if race is None or not suits_all(race.challenger, line):
+        return {}
+    return race.real_estimates()
+
+
+def _rivals_of_code(line: Loaders) -> list[Settings]:
+    """Returns the safe settings that could be the answer in the place of some with more code."""
+    first = line[0]
+    if any(loader.runner.forecast is None for loader in line):
+        return []
+    if first.race and _real_estimates(line):
+        # Figures from a stand-in step do not compare with these.
+        rivals = [settings for settings in first.race.able if suits_all(settings, line)]
+    elif len(line) == 1:
+        rivals = [estimate.settings for estimate in _timed_and_checked(first)]
+    else:
+        rivals = _checked_candidates(line)
+    keywords = best_keywords_of(line)
+    return [*rivals, keywords] if keywords else rivals
+
+
+def _whole_run(settings: Settings, line: Loaders, on_real_steps: dict[Settings, Estimate]) -> Run:
+    first = line[0]
+    estimates = []
+    for loader, its_settings in settings_of_each(settings, line).items():
+        forecast = loader.runner.forecast
+        if loader is first and settings in on_real_steps:
+            estimates.append(on_real_steps[settings])
+        elif forecast:
+            estimates.append(forecast.estimate(its_settings))
+    return code_price.run_of(estimates, first.other_seconds)
 
 
 def check_the_shared_challenger(line: Loaders) -> None:
-    """Each loader was searched alone, so the best for all of them may not have been checked with each."""
+    """Each loader was searched alone, so the best for all of them may not have been checked with each.
+
+    If the best has code, the best keywords are checked too.
+    """
+    best = _check_the_best_in_sum(line, anything)
+    if best and not is_plain(best):
+        _check_the_best_in_sum(line, is_plain)
+
+
+def _check_the_best_in_sum(line: Loaders, only: Filter) -> Settings | None:
     for _ in range(_MOST_SHARED_CHECKS):
-        best = _best_in_sum(_shared_candidates(line), line)
+        best = _best_in_sum([settings for settings in _shared_candidates(line) if only(settings)], line)
         if best is None:
-            return
+            return None
         logger.debug("The best for all the loaders of the line would be %s.", best)
         if all(loader.check_late(best) for loader in line) and suits_all(best, line):
-            return
+            return best
+    return None
 
 
 def may_stay(line: Loaders) -> bool:
@@ -74,15 +167,18 @@ def competes_with_the_step(settings: Settings, loader: LoaderTuning) -> bool:
     return loading_computes and step_computes and cores_are_short
 
 
-def _best_for_one(loader: LoaderTuning) -> Settings | None:
+def _timed_and_checked(loader: LoaderTuning) -> list[Estimate]:
+    eligible = loader.runner.eligible()
+    return [estimate for estimate in eligible if loader.was_checked(estimate.settings, was_timed=True)]
+
+
+def _best_for_one(loader: LoaderTuning, only: Filter) -> Settings | None:
     """Prefers settings that were timed. A prediction must beat them by more than its own error."""
     runner = loader.runner
     forecast = runner.forecast
     if forecast is None:
         return None
-    timed = [
-        estimate for estimate in runner.eligible() if loader.was_checked(estimate.settings, was_timed=True)
-    ]
+    timed = [estimate for estimate in _timed_and_checked(loader) if only(estimate.settings)]
     race = loader.race
     has_raced = race is not None and race.has_a_favourite and bool(race.turns)
     if race and has_raced and any(estimate.settings == race.contenders[0] for estimate in timed):
@@ -98,7 +194,7 @@ def _best_for_one(loader: LoaderTuning) -> Settings | None:
         )
 
     def may_be_predicted(settings: Settings) -> bool:
-        return loader.was_checked(settings) and loader.allows(settings)
+        return only(settings) and loader.was_checked(settings) and loader.allows(settings)
 
     leader = Candidates(forecast, runner.space, may_be_predicted).leader()
     seconds_to_beat = best.projected_seconds if best else math.inf
@@ -107,9 +203,20 @@ def _best_for_one(loader: LoaderTuning) -> Settings | None:
     return best_settings
 
 
+def _checked_candidates(line: Loaders) -> list[Settings]:
+    checked = []
+    for settings in _shared_candidates(line):
+        if all(loader.was_checked(settings) for loader in line):
+            checked.append(settings)
+    return checked
+
+
 def _shared_candidates(line: Loaders) -> list[Settings]:
     def is_eligible(settings: Settings) -> bool:
         return suits_all(settings, line)
+
+    def is_plain_and_eligible(settings: Settings) -> bool:
+        return is_plain(settings) and is_eligible(settings)
 
     candidates = [Settings()]
     for loader in line:
@@ -117,6 +224,7 @@ def _shared_candidates(line: Loaders) -> list[Settings]:
         if forecast:
             candidates += forecast.measured
             leaders = Candidates(forecast, loader.runner.space, is_eligible).with_workers()
+            leaders += Candidates(forecast, loader.runner.space, is_plain_and_eligible).with_workers()
             candidates += [leader.settings for leader in leaders]
     return [settings for settings in dict.fromkeys(candidates) if is_eligible(settings)]
 

@@ -2,11 +2,12 @@
 
 The user's own settings stay, unless they are ruled out or a challenger is surely faster. The best evidence
 that exists decides what is sure: a race on the script's own steps, then a race with the stand-in step, then
-the forecast.
+the forecast. A challenger has code only if that earns its lines, and the decision then names the best
+keywords too.
 """
 
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from loadertune.results import Gain, Settings
 from loadertune.search.racing.gain import is_likely, wins
@@ -14,9 +15,11 @@ from loadertune.search.racing.race import Race, best_known_gain
 from loadertune.supervisor.challenger import (
     STAND_IN_ERROR,
     Loaders,
+    best_keywords_of,
     challenger_of,
     competes_with_the_step,
     may_stay,
+    settings_of_each,
     total_seconds,
 )
 from loadertune.supervisor.loader_tuning import LoaderTuning
@@ -44,6 +47,8 @@ class Decision:
     challenger: Settings | None = None
     # These loaders do not get what their own search favoured, so that search cannot say what limits them.
     overruled: tuple[LoaderTuning, ...] = ()
+    # If the answer has remedies, this has each loader's best safe settings without any, where those exist.
+    keywords_only: dict[LoaderTuning, Settings] = field(default_factory=dict)
 
     def settings_for(self, loader: LoaderTuning) -> Settings:
         return self.settings or loader.baseline
@@ -62,7 +67,9 @@ def decide(line: Loaders, is_complete: bool = True) -> Decision:
         settings = challenger
     elif reason is Reason.OWN_SETTINGS_RULED_OUT:
         settings = challenger or Settings()
-    return Decision(settings, reason, challenger, _overruled(line, settings, reason))
+    keywords = best_keywords_of(line) if settings and settings.remedies else None
+    keywords_only = settings_of_each(keywords, line) if keywords else {}
+    return Decision(settings, reason, challenger, _overruled(line, settings, reason), keywords_only)
 
 
 def _weigh(challenger: Settings | None, line: Loaders) -> Reason:
@@ -74,10 +81,10 @@ def _weigh(challenger: Settings | None, line: Loaders) -> Reason:
 
     if first.race and challenger in first.race.failed:
         return Reason.FAILED_ON_REAL_STEPS
-    race = first.race if first.race and first.race.challenger == challenger else None
-    real_gain = race.gain() if race and race.real_turns else None
+    race = first.race
+    real_gain = race.gain_of(challenger) if race and race.real_turns else None
     if race and real_gain:
-        if _has_won_on_real_steps(race, real_gain, line):
+        if _has_won_on_real_steps(challenger, race, real_gain, line):
             return Reason.FASTER_ON_REAL_STEPS
         return Reason.LOST_ON_REAL_STEPS if race.has_a_favourite else Reason.NOTHING_FASTER
 
@@ -101,14 +108,14 @@ def _weigh(challenger: Settings | None, line: Loaders) -> Reason:
     return Reason.PREDICTED_FASTER if forecast.estimate(challenger).predicted else Reason.FASTER
 
 
-def _has_won_on_real_steps(race: Race, gain: Gain, line: Loaders) -> bool:
+def _has_won_on_real_steps(challenger: Settings, race: Race, gain: Gain, line: Loaders) -> bool:
     """Only the line's first loader is raced, so the others' runs are added to both sides."""
     first, *others = line
     own_seconds = race.real_estimates()[first.baseline].projected_seconds
     before = own_seconds + total_seconds(others)
 
     def in_sum(ratio: float) -> float:
-        return before / (own_seconds / ratio + total_seconds(others, race.challenger))
+        return before / (own_seconds / ratio + total_seconds(others, challenger))
 
     gain_in_sum = replace(gain, ratio=in_sum(gain.ratio), low=in_sum(gain.low), high=in_sum(gain.high))
     return wins(gain_in_sum, before) or is_likely(gain_in_sum)

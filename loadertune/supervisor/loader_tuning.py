@@ -29,6 +29,8 @@ class LoaderTuning:
     # The search's winner so far, once its data has passed the checks.
     winner: Settings | None = None
     race: Race | None = None
+    # A script's run also has these seconds, which no settings of this loader's line can change.
+    other_seconds: float = 0.0
     time_spent: TimeSpent = field(default_factory=TimeSpent)
 
     @property

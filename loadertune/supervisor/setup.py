@@ -162,6 +162,7 @@ def _search_space(options: Options, rules: Rules, built: Built, cpus: float, pla
         pins_now=built.can_pin and built.workload.baseline.pin_memory,
         remedies=options.remedies,
         out_of_order=options.out_of_order,
+        blas_has_one_thread=os.environ.get("OMP_NUM_THREADS", "").strip() == "1",
     )
 
 

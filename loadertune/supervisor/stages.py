@@ -21,10 +21,12 @@ from loadertune.search.budget import SEARCH_RESERVE
 from loadertune.search.choice import loading_is_hidden
 from loadertune.search.planning import planner
 from loadertune.search.planning.candidates import Candidates
+from loadertune.search.planning.proposal import Proposal
 from loadertune.search.racing.race import Race
 from loadertune.search.racing.stand_in_track import race_on_the_stand_in
 from loadertune.search.space import Filter, anything
 from loadertune.supervisor import wrapping
+from loadertune.supervisor.code_trials import best_worth_its_code, weigh_the_code
 from loadertune.supervisor.decide import decide
 from loadertune.supervisor.loader_tuning import LoaderTuning
 from loadertune.supervisor.processes.pool import DatasetState
@@ -34,6 +36,7 @@ from loadertune.supervisor.result.bottleneck_facts import facts_about
 logger = logging.getLogger(__name__)
 
 _MOST_VERIFICATIONS = 6
+_MOST_INSISTED_TRIALS = 6
 _PROFILE_SECONDS = 0.25
 _LONGEST_PROFILE_SECONDS = 3.0
 _LAST_RESERVE = 0.02  # The last stage leaves this share of the budget for shutting down.
@@ -77,8 +80,10 @@ def _stages() -> list[Stage]:
         Stage("compare the start methods", _compare_starts_early, pickled, with_several_processes=False),
         Stage("inspect the dataset, if wrappers are allowed", _inspect_if_asked, read),
         Stage("search", _search, read),
+        Stage("go on, if there is no answer yet", _go_on_until_there_is_an_answer, read),
         Stage("time your own settings, if they change the data", _time_a_faulty_baseline, read),
         Stage("race the winner against your own settings", _race, read),
+        Stage("go on, if the race left no answer", _go_on_until_there_is_an_answer, read),
         Stage("check your own settings, if they stay", _check_a_baseline_that_stays, read),
         Stage("time what a fix to the dataset would gain", _time_as_if_fixed, read),
         Stage("profile the loading", _profile, read),
@@ -127,7 +132,7 @@ def _check_the_leader(tuning: LoaderTuning) -> None:
         if leader is None or leader.num_workers == 0:
             return
         if calibrating.needs_its_start_measured(runner, leader):
-            if not runner.budget.could_fit(calibrating.start_cost(runner, leader)):
+            if not runner.budget.insist(calibrating.start_cost(runner, leader), "time a worker's start"):
                 return
             calibrating.measure_a_start(runner, leader)
             continue
@@ -148,7 +153,7 @@ def _plain_leader(tuning: LoaderTuning) -> Settings | None:
 def _search_with_workers(tuning: LoaderTuning) -> None:
     def leaves_time_for_the_reference(settings: Settings) -> bool:
         seconds = tuning.runner.cost(settings) + tuning.checks.reference_seconds()
-        return settings.num_workers > 0 and tuning.runner.budget.could_fit(seconds)
+        return settings.num_workers > 0 and tuning.runner.budget.could_insist(seconds)
 
     has_read_already = bool(tuning.checks.evidence.references)
     _find_a_winner(tuning, anything if has_read_already else leaves_time_for_the_reference)
@@ -176,18 +181,48 @@ def _find_a_winner(tuning: LoaderTuning, only: Filter) -> None:
     tuning.winner = None
     for _ in range(_MOST_VERIFICATIONS):
         tuning.search.run(only)
-        best = tuning.runner.best_timed()
+        weigh_the_code(tuning, only)
+        best = best_worth_its_code(tuning)
         if best is None:
             return
-        tuning.checks.verify(best.settings)
+        tuning.checks.verify(best)
         if tuning.allows(tuning.baseline) and tuning.checks.is_cheap():
             tuning.checks.verify(tuning.baseline)
-        objection = tuning.runner.constraints.objection_to(best.settings)
+        objection = tuning.runner.constraints.objection_to(best)
         if objection is None:
-            logger.debug("The search's winner is %s.", best.settings)
-            tuning.winner = best.settings
+            logger.debug("The search's winner is %s.", best)
+            tuning.winner = best
             return
-        logger.debug("The search goes on without its winner, %s, because %s.", best.settings, objection)
+        logger.debug("The search goes on without its winner, %s, because %s.", best, objection)
+
+
+def _go_on_until_there_is_an_answer(tuning: LoaderTuning) -> None:
+    """Times the leading settings and the user's own, even if `--budget auto` must pass its usual ceiling."""
+    runner = tuning.runner
+    for _ in range(_MOST_INSISTED_TRIALS):
+        proposal = _trial_that_the_answer_needs(tuning)
+        if proposal is None:
+            return
+        settings = proposal.settings
+        assert proposal.needed_to
+        runner.budget.insist(runner.cost(settings), proposal.needed_to)
+        tuning.search.time(settings, "there is no answer without it")
+        _search(tuning)
+
+
+def _trial_that_the_answer_needs(tuning: LoaderTuning) -> Proposal | None:
+    """Once a change has been timed and checked, a trial that might improve on it can be done without."""
+    runner = tuning.runner
+    if not runner.budget.extends or runner.forecast is None:
+        return None
+    answer = _answer_so_far(tuning)
+    is_a_change = answer not in (tuning.baseline, Settings())
+    has_an_answer = is_a_change and answer in runner.forecast.measured
+    for proposal in planner.proposals(runner):
+        is_needed = proposal.settings == tuning.baseline or not has_an_answer
+        if proposal.needed_to and is_needed and runner.budget.could_insist(runner.cost(proposal.settings)):
+            return proposal
+    return None
 
 
 def _time_a_faulty_baseline(tuning: LoaderTuning) -> None:

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from loadertune.findings import table
 from loadertune.remedies import could_change_the_data
+from loadertune.report.extra_code import gain_over_keywords
 from loadertune.report.screen import print_result
 
 KEEPING = ("Already as good as it gets", "Limited by loading", "Held back")
@@ -115,6 +116,31 @@ def no_unused_start_method_is_warned_of(result, screen):
         assert "A lambda cannot go to spawn workers" not in screen
 
 
+def no_start_is_warned_of_without_its_workers(result, screen):
+    used = {loader.recommendation.settings.multiprocessing_context for loader in result.loaders}
+    for context in re.findall(r"A (\w+) worker takes", screen):
+        assert context in used
+
+
+def the_budget_agrees_with_the_rest(result, screen):
+    assert len(re.findall(r"[Aa] batch takes", screen)) <= 1
+    if "Data check passed" in screen:
+        assert not re.search("before the data was checked|unchecked", screen)
+
+
+def the_default_budget_gives_an_answer(result, screen):
+    if "--budget" not in result.options:
+        assert "The budget was too small" not in screen
+        assert "would confirm the prediction" not in screen
+
+
+def code_gains_a_tenth_over_the_keywords(result, screen):
+    if "The extra code" not in screen:
+        return
+    assert re.search("[Kk]eywords alone.* [\\d.]+ (ms|s|min|h)", screen)
+    assert gain_over_keywords(result) >= 1.1
+
+
 PROPERTIES = [
     each_part_is_said_once,
     no_sentence_is_repeated,
@@ -127,6 +153,10 @@ PROPERTIES = [
     code_is_explained_beside_the_keywords,
     a_ban_says_how_to_lift_it,
     no_unused_start_method_is_warned_of,
+    no_start_is_warned_of_without_its_workers,
+    the_budget_agrees_with_the_rest,
+    the_default_budget_gives_an_answer,
+    code_gains_a_tenth_over_the_keywords,
 ]
 MANY_SEEDS = [pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 300)]
 

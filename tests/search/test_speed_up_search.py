@@ -77,7 +77,8 @@ def test_threads_replace_workers_that_are_slow_to_start():
     loader = LoaderWithEffects(replace(WAITING, imports=6), THREADS, wraps=True, traits=Traits())
     result = SimulatedMachine(loader, contexts=("spawn",)).tune(budget=120)
     assert answer(result) == Settings(remedies=("threads-32",))
-    assert all(settings.num_workers < 2 for settings in timed(result))
+    with_workers = [settings for settings in timed(result) if settings.num_workers > 1]
+    assert with_workers == [result.keywords_only.settings]
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@
 import random
 from dataclasses import replace
 
-from simulated import SMALL_BATCH
+from simulated import SMALL_BATCH, press_ctrl_c
 from simulated_machine import SimulatedLoader, SimulatedMachine
 from simulation import Load
 
 from loadertune.options import parse_options
-from loadertune.results import PICKLING, Ban, BatchShape, Finding, Settings
+from loadertune.results import CONTEXTS, PICKLING, Ban, BatchShape, Finding, Settings
 
 FAULTS = [
     Finding("duplicated-samples", "Every worker yields all samples.", "problem", bans=(Ban(min_workers=2),)),
@@ -23,7 +23,10 @@ OPTIONS = [
     {"remedies": False},
     {"contexts": "spawn"},
     {"max_memory": "9GB"},
+    {"budget": "40s"},
 ]
+SPEED_UPS = ("reused-buffers", "kept-memory")
+SHARES_LEFT = [1.0, 0.95, 0.9, 0.85, 0.6]  # A speed-up leaves one of these shares of a batch's CPU time.
 
 
 def generated(seed):
@@ -33,7 +36,10 @@ def generated(seed):
     count = draw.choice([1, 2]) if is_a_script else 1
     step = draw.choice([0.002, 0.02, 0.2] if is_a_script else [0.0, 0.0, 0.02])
     loaders = [_loader(draw, cores, step) for _ in range(count)]
-    machine = SimulatedMachine(*loaders)
+    contexts = draw.choice([CONTEXTS, CONTEXTS, ("spawn", "forkserver")])
+    machine = SimulatedMachine(*loaders, contexts=contexts, busy_cpus=draw.choice([0.0, 0.0, 0.9 * cores]))
+    if draw.random() < 0.15:
+        press_ctrl_c(machine, at_request=draw.randrange(4, 25))
 
     written = draw.choice(OPTIONS) if draw.random() < 0.4 else {}
     parsed = parse_options("simulated:load", **written)
@@ -57,17 +63,19 @@ def with_variations(result):
 
 def _loader(draw, cores, step):
     load = Load(
-        cpu=draw.choice([0.0002, 0.004, 0.05]),
+        cpu=draw.choice([0.0002, 0.004, 0.05, 0.3]),
         read=draw.choice([0.0, 0.0, 0.03]),
         receive=draw.choice([0.0004, 0.004]),
         batches=draw.choice([12, 60]),
         step=step,
+        imports=draw.choice([1.7, 1.7, 15.0]),
     )
     own_settings = draw.choice([Settings(), Settings(), Settings(4, "fork"), Settings(2, "fork", True)])
-    batch = draw.choice([SMALL_BATCH, SMALL_BATCH, BatchShape(32 << 20, 32 << 20, 1)])
+    batch = draw.choice([SMALL_BATCH, BatchShape(80 << 20, 80 << 20, 1)])
     loader = SimulatedLoader(
         load, cores, draw.randrange(1000), draw.choice([0.02, 0.1]), own_settings=own_settings, batch=batch
     )
+    loader.remedy_effects = {name: {"cpu": load.cpu * draw.choice(SHARES_LEFT)} for name in SPEED_UPS}
     if draw.random() < 0.5:
         loader.findings = (draw.choice(FAULTS),)
     return loader

@@ -23,6 +23,16 @@ def on(load, cores, contexts=("fork", "forkserver", "spawn"), **about_the_loader
     return SimulatedMachine(loader_of(load, cores, **about_the_loader), contexts=contexts)
 
 
+def press_ctrl_c(machine, at_request):
+    """Interrupts the tuning as it sends the request with this number, counting from one."""
+
+    def before_a_request(request):
+        if len(machine.requests) == at_request:
+            raise KeyboardInterrupt
+
+    machine.before_a_request = before_a_request
+
+
 def answer(result):
     return result.recommendation.settings
 

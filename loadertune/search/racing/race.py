@@ -5,7 +5,7 @@ afresh. Their order is reversed in each round, so that a machine that speeds up 
 
 On a script's own steps the winner may have rivals. All of them are *contenders*, and the *challenger* is the
 one whose gain over the user's settings counts: the first, unless another has been clearly faster. A contender
-that is far behind after two rounds takes no more turns.
+that is far behind after two rounds takes no more turns, unless it is what another's code must beat.
 
 The number of rounds depends on the gain that was expected and on the noise, and never on who is ahead.
 Stopping when the result looks good would make the interval too narrow.
@@ -21,6 +21,7 @@ from typing import Protocol
 
 from loadertune.results import Estimate, Gain, Settings, Trial, Workload
 from loadertune.search import tolerance
+from loadertune.search.code_price import has_less_code
 from loadertune.search.costs import projection
 from loadertune.search.costs.cost_model import CostModel
 from loadertune.search.racing import gain as gains
@@ -71,7 +72,11 @@ class Race:
 
     @property
     def challenger(self) -> Settings:
-        leader, *rivals = self.able or self.contenders[:1]
+        return self.best_of(self.able or self.contenders[:1])
+
+    def best_of(self, contenders: list[Settings]) -> Settings:
+        """Returns the first of these able contenders, unless another has been clearly faster."""
+        leader, *rivals = contenders
         if len(self._rounds) < _TELLING_ROUNDS:
             return leader
         for rival in rivals:
@@ -92,12 +97,17 @@ class Race:
         logger.debug("The race of %s is planned for %s.", names, counted(planned_rounds, "round"))
         if not self._run_until(track, planned_rounds, is_extra=False):
             return
-        pairs = self._pairs()
+        pairs = self._pairs(self.challenger)
         needed = gains.pairs_needed(pairs, self._gain_to_tell())
         if needed > len(pairs):
             rounds = min(needed, _MOST_ROUNDS)
             logger.debug("The turns were noisy, so the race goes on to %d rounds if it can.", rounds)
             self._run_until(track, rounds, is_extra=True)
+
+    def run_another_round(self, track: Track) -> bool:
+        """Returns False if there was no room for one."""
+        rounds = len(self._rounds) + 1
+        return rounds <= _MOST_ROUNDS and self._run_until(track, rounds, is_extra=True)
 
     def _gain_to_tell(self) -> float:
         expected = self.expected_gain().ratio
@@ -132,7 +142,9 @@ class Race:
             return
         leader = self.challenger
         for rival in self.able:
-            if rival != leader and min(self._leads(leader, rival)) > math.log(_FAR_BEHIND):
+            if rival == leader or any(has_less_code(rival, other) for other in self.able):
+                continue
+            if min(self._leads(leader, rival)) > math.log(_FAR_BEHIND):
                 logger.debug("%s takes no more turns, because it is far behind %s.", rival, leader)
                 self.withdraw([rival])
 
@@ -176,18 +188,23 @@ class Race:
         return unraced_gain(self.runner, self.challenger)
 
     def gain(self) -> Gain | None:
-        """Returns the gain that the race measured, or None if it has too few rounds to tell."""
-        if not self.able:
-            return None
-        pairs = self._pairs()
-        # Two pairs are too few to confirm most gains, but they are enough to drop a challenger that loses.
-        shows_a_loss = len(pairs) >= 2 and statistics.fmean(pairs) < 0
-        if len(pairs) < gains.fewest_pairs(self.expected_gain()) and not shows_a_loss:
+        """Returns the challenger's gain, or None if the race has too few rounds to tell."""
+        return self.gain_of(self.challenger)
+
+    def gain_of(self, settings: Settings) -> Gain | None:
+        """Returns None also if these settings did not race to the end."""
+        if settings not in self.able or not self._has_enough_rounds():
             return None
         estimates = self._estimates()
-        sides = [estimates[self.challenger], estimates[self._baseline]]
-        gain = gains.from_pairs(pairs, len(self._rounds), sides, self.workload)
+        sides = [estimates[settings], estimates[self._baseline]]
+        gain = gains.from_pairs(self._pairs(settings), len(self._rounds), sides, self.workload)
         return replace(gain, real_steps=bool(self.real_turns))
+
+    def _has_enough_rounds(self) -> bool:
+        pairs = self._pairs(self.challenger)
+        # Two pairs are too few to confirm most gains, but they are enough to drop a challenger that loses.
+        shows_a_loss = len(pairs) >= 2 and statistics.fmean(pairs) < 0
+        return shows_a_loss or len(pairs) >= gains.fewest_pairs(self.expected_gain())
 
     def real_estimates(self) -> dict[Settings, Estimate]:
         """Returns the run of each side as a script's own steps project it, if those gave a gain."""
@@ -210,8 +227,7 @@ class Race:
             estimates[settings] = replace(estimate, projected_seconds=seconds, real_steps=True)
         return estimates
 
-    def _pairs(self) -> list[float]:
-        challenger = self.challenger
+    def _pairs(self, challenger: Settings) -> list[float]:
         ours = [turns[challenger] for turns in self._rounds]
         theirs = [turns[self._baseline] for turns in self._rounds]
         if 0 < len(self._rounds) < gains.USUAL_PAIRS and not self.real_turns:
@@ -239,8 +255,5 @@ def unraced_gain(runner: TrialRunner, settings: Settings) -> Gain:
 
 def best_known_gain(runner: TrialRunner, race: Race | None, settings: Settings) -> Gain:
     """Returns the race's gain if it has one for these settings, and else the forecast's."""
-    if race and race.challenger == settings:
-        gain = race.gain()
-        if gain:
-            return gain
-    return unraced_gain(runner, settings)
+    gain = race.gain_of(settings) if race else None
+    return gain or unraced_gain(runner, settings)

@@ -18,7 +18,7 @@ TOO_FEW_STEPS = "the script has too few steps to spare"
 
 _USUAL_ROUNDS = 4
 _TURN_SECONDS = (1.5, 0.7, 0.3, 0.0)  # A turn's timed batches last for the first of these that fits.
-_SHORTEST_TURNS = (0.0, 0.3, 0.7)  # These are the least seconds with one, two and three contenders.
+_SHORTEST_TURNS = (0.0, 0.3, 0.7)  # These are the least seconds with no, one and two optional contenders.
 _MOST_TIMED_BATCHES = 400
 _FEWEST_TIMED_WAVES = 2
 # Before the timed batches, a turn lets the queue settle for the shorter of these, or for one wave.
@@ -59,7 +59,8 @@ def schedule(
 ) -> Schedule | str:
     """Returns the longest schedule that fits in the script's steps and in these seconds, or why none does.
 
-    The last contenders are left out where their turns would make everyone's too short.
+    The last contenders are left out where their turns would make everyone's too short. If the first has code,
+    the second always stays if it has none, since the code must be shown to beat it.
     """
     baseline = forecast.model.workload.baseline
     expected = gains.from_estimates(forecast.estimate(contenders[0]), forecast.estimate(baseline))
@@ -83,9 +84,12 @@ def schedule(
 
 def _ways_to_race(contenders: list[Settings], baseline: Settings) -> Iterator[tuple[list[Settings], float]]:
     """Yields the sides and the seconds of a turn, the most thorough first."""
-    for count in reversed(range(1, len(contenders) + 1)):
+    fewest = 1
+    if len(contenders) > 1 and contenders[0].remedies and not contenders[1].remedies:
+        fewest = 2
+    for count in reversed(range(fewest, len(contenders) + 1)):
         for turn_seconds in _TURN_SECONDS:
-            if turn_seconds >= _SHORTEST_TURNS[count - 1]:
+            if turn_seconds >= _SHORTEST_TURNS[count - fewest]:
                 yield [*contenders[:count], baseline], turn_seconds
 
 

@@ -268,7 +268,7 @@ class DataChecks:
         cure = remedies.cure_for(FORK_AFTER_READ.code)
         assert cure is not None
         forked = Settings(min(2, settings.num_workers), "fork", remedies=settings.remedies).without(cure.name)
-        if not self._runner.budget.could_fit(2 * (self._seconds_to_begin(forked) + self._pass_seconds)):
+        if not self._runner.budget.could_insist(2 * (self._seconds_to_begin(forked) + self._pass_seconds)):
             logger.debug("Not forking after a read, since the budget has no room for it.")
             return
         reading = self._read_after_a_read(forked, reference)
@@ -332,7 +332,7 @@ class DataChecks:
         began = budget.spent
         logger.debug("Reading with %s %s. Its probes are %s.", settings, why, list(request.probes))
         if not request.times_start:
-            budget.make_room(self._seconds_for(request), "check the data")
+            budget.insist(self._seconds_for(request), "check the data")
         self._announce(f"Checking the data with {settings}")
         reading = self._pool.read(request, self._waits(settings), process)
         if reading.failure:

@@ -11,7 +11,6 @@ from loadertune.search.planning.proposal import Proposal
 from loadertune.supervisor.loader_tuning import LoaderTuning
 from loadertune.units import format_seconds
 
-_SLOW_BATCH_SECONDS = 0.5
 _LEAST_SUGGESTED_SECONDS = 30
 
 
@@ -57,13 +56,10 @@ def _too_small(tuning: LoaderTuning, proposals: list[Proposal], larger_budget: s
     sentences = ["The budget was too small to verify anything better."]
     forecast = tuning.runner.forecast
     if forecast:
-        batch_seconds = forecast.model.costs.cold.seconds
-        if batch_seconds > _SLOW_BATCH_SECONDS:
-            sentences.append(f"A batch takes about {format_seconds(batch_seconds)}.")
         untried = [proposal.settings for proposal in proposals if proposal.settings != tuning.baseline]
         if untried and forecast.seconds(untried[0]) < forecast.seconds(tuning.baseline):
             run = format_seconds(forecast.seconds(untried[0]))
-            sentences.append(f"With {untried[0]}, the run is predicted to take {run}, but that is unchecked.")
+            sentences.append(f"With {untried[0]}, the run is predicted to take {run}.")
     sentences.append(f"Try {larger_budget}.")
     return BUDGET_TOO_SMALL.finding(" ".join(sentences))
 
@@ -71,8 +67,8 @@ def _too_small(tuning: LoaderTuning, proposals: list[Proposal], larger_budget: s
 def _ended(tuning: LoaderTuning, chosen: Settings, larger_budget: str) -> Finding:
     when = "before the search did"
     best = fastest(tuning.runner.eligible())
-    if best and not tuning.was_checked(best.settings, was_timed=True):
-        when = f"before the data was checked with the fastest settings ({best.settings})"
+    if best and best.settings != chosen and not tuning.was_checked(best.settings, was_timed=True):
+        when = f"before other settings that looked faster ({best.settings}) could be confirmed"
     outcome = (
         "may find better" if tuning.runner.log.finished_trials(chosen) else "would confirm the prediction"
     )

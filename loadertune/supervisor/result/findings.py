@@ -144,7 +144,7 @@ def _about_real_steps(tuning: LoaderTuning, decision: Decision) -> Iterator[Find
         return
     favourite = race.contenders[0]
     promise = f"With a stand-in step, {favourite} looked faster."
-    gain = race.gain()
+    gain = race.gain_of(decision.challenger or race.challenger)
     if favourite in race.failed and decision.settings != favourite:
         why = scrub(race.failed[favourite], tuning.secrets)
         yield LOST_ON_REAL_STEPS.finding(
@@ -152,18 +152,18 @@ def _about_real_steps(tuning: LoaderTuning, decision: Decision) -> Iterator[Find
         )
     elif gain and gain.real_steps:
         if decision.reason is Reason.LOST_ON_REAL_STEPS:
-            best = "it" if race.challenger == favourite else f"even the best ({race.challenger})"
+            best = "it" if decision.challenger == favourite else f"even the best ({decision.challenger})"
             yield LOST_ON_REAL_STEPS.finding(
                 f"{promise} On the script's own steps {best} ran at {gain.ratio:.2f}× your speed"
                 f" ({gain.low:.2f}× to {gain.high:.2f}×), which is no sure gain, so it was dropped."
             )
-    else:
+    elif not race.real_estimates():
         why = scrub(race.why_no_real_steps, tuning.secrets)
         how = f"with a stand-in step, not timed on real ones: {why}."
-        if decision.settings == favourite:
+        if decision.settings and decision.settings == decision.challenger:
             yield GAIN_PROJECTED.finding(f"The gain is projected {how}")
-        else:
-            doubt = f"{favourite} may be faster, but its gain is small, and only projected"
+        elif decision.challenger not in (None, tuning.baseline):
+            doubt = f"{decision.challenger} may be faster, but its gain is small, and only projected"
             yield GAIN_PROJECTED.finding(f"{doubt} {how}")
 
 

@@ -37,7 +37,8 @@ def result_of(tuning: LoaderTuning, decision: Decision, interrupted: bool) -> Re
     settings = decision.settings_for(tuning)
     require_eligible(tuning, settings)
 
-    estimates = _estimates(tuning, settings)
+    keywords = decision.keywords_only.get(tuning)
+    estimates = _estimates(tuning, [settings, keywords] if keywords else [settings])
     seconds = {estimate.settings: estimate.projected_seconds for estimate in estimates}
     machine = replace(tuning.machine, busy_cpus=round(runner.backend.busy_cpus(), 1))
     doubt = _doubt_about_the_data(tuning, settings)
@@ -62,17 +63,18 @@ def result_of(tuning: LoaderTuning, decision: Decision, interrupted: bool) -> Re
         interrupted=interrupted,
         nodes=runner.constraints.nodes if workload.ranks > 1 else (),
         calibrations=tuple(runner.log.calibrations),
+        keywords_only=choice_of(keywords, workload, seconds.get(keywords)) if keywords else None,
     )
 
 
-def _estimates(tuning: LoaderTuning, chosen: Settings) -> list[Estimate]:
-    """Returns all that were timed. Predictions stand in for the two choices, and for each start method."""
+def _estimates(tuning: LoaderTuning, choices: list[Settings]) -> list[Estimate]:
+    """Returns all that were timed. Predictions stand in for the choices, and for each start method."""
     log = tuning.runner.log
     forecast = tuning.runner.forecast
     if forecast is None:
         return []
     on_real_steps = tuning.race.real_estimates() if tuning.race else {}
-    shown = [*forecast.measured, *on_real_steps, chosen]
+    shown = [*forecast.measured, *on_real_steps, *choices]
     shown += [start.settings for start in log.starts if not start.settings.remedies]
     if _could_run(tuning, tuning.baseline):
         shown.append(tuning.baseline)
