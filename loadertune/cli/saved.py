@@ -15,6 +15,14 @@ from loadertune.report.next_steps import as_typed
 
 _TUNE_A_SCRIPT = "loadertune run train.py ARGS"
 _TUNE_A_DATASET = "loadertune my_module:MyDataset"
+# A comparison's columns get these titles. The keys are values of `sys.platform` and of `--like`.
+_PLATFORM_TITLES: dict[str | None, str] = {
+    "linux": "Linux",
+    "darwin": "macOS",
+    "macos": "macOS",
+    "win32": "Windows",
+    "windows": "Windows",
+}
 
 
 def is_a_result_file(word: str) -> bool:
@@ -36,6 +44,7 @@ def is_a_result_file(word: str) -> bool:
 
 
 def _begins_like_a_script(path: str) -> bool:
+    """Return True if a file begins with `#!`."""
     try:
         with open(path, "rb") as file:
             return file.read(2) == b"#!"
@@ -43,7 +52,7 @@ def _begins_like_a_script(path: str) -> bool:
         return False
 
 
-def latest(name: str | None, our_command: str) -> SavedTuning:
+def _latest(name: str | None, our_command: str) -> SavedTuning:
     """Return this project's newest tuning, or the newest of the script or TARGET that the user has named."""
     tunings = choosing.of_name(store.tunings_here(), name)
     if not tunings:
@@ -53,7 +62,7 @@ def latest(name: str | None, our_command: str) -> SavedTuning:
 
 def for_show(name: str | None) -> SavedTuning:
     """Return the tuning that `show` should print, and tell the user which it is."""
-    tuning = latest(name, "show")
+    tuning = _latest(name, "show")
     tell(messages.using(tuning))
     return tuning
 
@@ -83,7 +92,7 @@ def _nothing_found(
     is_a_target = ":" in name and not os.path.isfile(name)
     if not is_a_target:
         subject = subject_of_script(name, is_module=False)
-        examples = [f"{as_typed(['loadertune', 'run', name])} ARGS"]
+        examples = [f"loadertune run {as_typed([name])} ARGS"]
         return LoadertuneError(messages.nothing_found(name, examples, our_command, subject))
     if our_command == "apply":
         return LoadertuneError("`apply` edits a script. For a dataset, paste what `loadertune show` prints.")
@@ -100,11 +109,15 @@ def for_exec(python_arguments: Sequence[str]) -> Path:
 
     subject = subject_of_script(script.name, script.is_module)
     arguments_hash = hash_of_arguments(script.arguments)
-    ranks = None if script.starts_ranks else torchrun_ranks() or 1
+    ranks = None  # A launcher that has yet to run will start some number of them.
+    if not script.starts_ranks:
+        ranks = torchrun_ranks() or 1
     chosen = choosing.for_exec(store.tunings_here(), subject, arguments_hash, ranks)
 
-    # The script's arguments may hold a secret, and a job's log is often shared.
-    typed = as_typed(["-m", script.name] if script.is_module else [script.name])
+    # An error shows ARGS for the script's arguments, since they may hold a secret.
+    typed = as_typed([script.name])
+    if script.is_module:
+        typed = f"-m {typed}"
     if script.arguments:
         typed += " ARGS"
     if chosen is None:
@@ -124,7 +137,7 @@ def for_exec(python_arguments: Sequence[str]) -> Path:
 
 def for_compare(name: str | None) -> list[tuple[str, Path]]:
     """Return a title and a result file for the latest tuning and for its twin, and say which they are."""
-    tuning = latest(name, "compare")
+    tuning = _latest(name, "compare")
     twin = choosing.twin_of(store.tunings_here(), tuning.command)
     if twin is None:
         tell(messages.using(tuning))
@@ -139,7 +152,9 @@ def for_compare(name: str | None) -> list[tuple[str, Path]]:
     tell(messages.using(imitated))
     if not native.label.project.has_the_same_code_as(imitated.label.project):
         tell("The code was edited between these two tunings. If that changed loading, repeat the older one.")
-    return [("this machine", native.path), (f"like {imitated.command.like}", imitated.path)]
+    native_title = _PLATFORM_TITLES.get(native.label.hardware.platform, "this machine")
+    imitated_title = _PLATFORM_TITLES.get(imitated.command.like, "platform")
+    return [(native_title, native.path), (f"emulated {imitated_title}", imitated.path)]
 
 
 def file_for_next_steps(tuning: SavedTuning) -> str | None:

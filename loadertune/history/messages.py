@@ -94,12 +94,12 @@ def hint_at_compare(tunings: Sequence[SavedTuning], command: Command, is_the_fir
     It helps if there is a twin to compare with, after a tuning with `--like`, and once in each project.
     """
     if choosing.twin_of(tunings, command) is not None:
-        other = "this machine's own" if command.like else "the one with --like macos"
-        return f"To set this tuning beside {other}: loadertune compare"
+        other = "this machine's own" if command.like else "the one for macOS"
+        return f"To set this tuning beside {other}, run `loadertune compare`."
     if command.like:
-        return "To see what differs from this machine, tune without --like, and run: loadertune compare"
+        return "To see what differs here, tune without --like, then run `loadertune compare`."
     if is_the_first and _can_imitate_a_mac():
-        return "To see what a Mac would do, tune again with --like macos, and run: loadertune compare"
+        return "For a Mac's answer, tune with --like macos, then run `loadertune compare`."
     return None
 
 

@@ -251,7 +251,7 @@ def test_compare_finds_the_twin(order):
         invoke(f"data:Photos {options}")
     done = invoke("compare")
     assert done.stderr.count("Using the saved tuning") == 2
-    assert "like macos" in done.stderr
+    assert "emulated macOS" in done.stderr
     assert "loader_kwargs" in done.stdout
 
 
