@@ -14,7 +14,7 @@ LOGGER = logging.getLogger("loadertune")
 
 
 class DebugRecord(NamedTuple):
-    """A sentence that a trial process has logged, on its way to the supervisor."""
+    """A message that a trial process has logged, in the form in which it is sent to the supervisor."""
 
     logger_name: str
     message: str
@@ -29,19 +29,19 @@ class _Formatter(logging.Formatter):
 
 
 def handler_for(stream: TextIO) -> logging.Handler:
-    """Returns a handler that prints our records on this stream."""
+    """Return a handler that prints loadertune's log records on this stream."""
     handler = logging.StreamHandler(stream)
     handler.setFormatter(_Formatter())
     return handler
 
 
 def log_to_stderr() -> None:
-    """Prints all of our records on standard error, and keeps them out of the user's own logs."""
+    """Print all of loadertune's log records on standard error, and keep them out of the user's own logs."""
     LOGGER.addHandler(handler_for(sys.stderr))
     LOGGER.setLevel(logging.DEBUG)
     LOGGER.propagate = False
 
 
 def is_enabled() -> bool:
-    """Returns True if someone listens, so that the processes that we start should log too."""
+    """Return True if debug logging is on, in which case child processes should log too."""
     return LOGGER.isEnabledFor(logging.DEBUG)

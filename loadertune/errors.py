@@ -1,4 +1,4 @@
-"""The one error type that callers see."""
+"""The errors that loadertune raises for its users. Callers need only catch `LoadertuneError`."""
 
 
 class LoadertuneError(Exception):
@@ -13,7 +13,7 @@ class LoadertuneError(Exception):
 
 
 class Unsupported(LoadertuneError):
-    """The user's code is sound, but of a kind that we cannot tune."""
+    """The user's code is sound, but of a kind that loadertune cannot tune."""
 
 
 class DeviceBusy(LoadertuneError):

@@ -1,7 +1,7 @@
-"""Finds the libraries that we use, even where a project has files of the same names.
+"""Finds the libraries that loadertune uses, even where a project has files of the same names.
 
 The current folder and PYTHONPATH come before the installed packages on `sys.path`, so a project's `rich.py`
-or `statistics.py` would take a library's place. Our own code therefore looks in such folders last.
+or `statistics.py` would take a library's place. loadertune therefore looks in such folders last.
 """
 
 import os
@@ -14,7 +14,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 def holds_libraries(entry: str) -> bool:
-    """Returns True if an entry of `sys.path` is part of Python, or has packages installed into it."""
+    """Return True if an entry of `sys.path` is part of Python, or has packages installed into it."""
     if not isinstance(entry, str):
         return False
     if entry.startswith(_STANDARD_LIBRARY) or os.path.basename(entry) in ("DLLs", "lib-dynload"):
@@ -27,23 +27,31 @@ def holds_libraries(entry: str) -> bool:
 
 
 def libraries_first(path: Sequence[str]) -> list[str]:
+    """Return the entries of an import path with the library folders first, and otherwise in their order."""
     return sorted(path, key=lambda entry: not holds_libraries(entry))
 
 
 def prefer_libraries() -> None:
-    """Makes every later import look among the libraries first. It is for a process without user's code."""
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), _LibraryFinder())
+    """Make every later import look in library folders first. This is for a process that runs no user code."""
+    place_of_the_usual_finder = sys.meta_path.index(PathFinder)
+    sys.meta_path.insert(place_of_the_usual_finder, _LibraryFinder())
 
 
 class _LibraryFinder:
-    """Leaves `sys.path` in its order, since trial processes find the user's TARGET by it."""
+    """An import finder that looks only in the library folders of `sys.path`.
+
+    Reordering `sys.path` would be simpler, but trial processes inherit it and find the user's TARGET by it.
+    """
 
     def __init__(self) -> None:
         self._libraries = [entry for entry in sys.path if holds_libraries(entry)]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if path is not None:
+        """Return the spec of a top-level module in a library folder, or None to let other finders look."""
+        is_a_submodule = path is not None
+        if is_a_submodule:
             return None
         spec = PathFinder.find_spec(name, self._libraries)
-        is_a_bare_folder = spec is not None and spec.origin is None
-        return None if is_a_bare_folder else spec
+        if spec is not None and spec.origin is None:
+            return None  # A folder without __init__.py must not hide a real module elsewhere on the path.
+        return spec

@@ -1,4 +1,4 @@
-"""`check`."""
+"""The command `check`, which tests the data under the user's present settings."""
 
 import contextlib
 import os
@@ -20,38 +20,41 @@ from loadertune.results.checkup import CheckResult, Outcome
 from loadertune.target import Script
 from loadertune.units import listed
 
-_STATUSES: dict[Outcome, int] = {"passed": 0, "problem": 3, "unverified": 4}
+_EXIT_STATUSES: dict[Outcome, int] = {"passed": 0, "problem": 3, "unverified": 4}
 _PANEL = "What to check"
 _ONLY_FOR_A_TARGET = ("batch_size", "collate_fn", "shuffle")
-# A script is unlikely to have flags of these names, or likely to give them another meaning.
+# If one of these follows a script's name, the user may well have meant it for loadertune.
 _EASILY_MISPLACED = ("--workers", "--allow", "--like", "--ranks", "--output")
 
 
 class CheckCommand(TyperCommand):
-    """Our options may follow a TARGET, but all that follows a script's name is the script's."""
+    """Lets loadertune's options follow a TARGET, while all that follows a script's name is the script's."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Parse twice: first only to learn whether a script is named, and then by the rule that fits."""
         ctx.allow_interspersed_args = False
-        before_the_name, _, _ = self.make_parser(ctx).parse_args(list(args))
-        words = before_the_name.get("words")
+        parser = self.make_parser(ctx)
+        first_reading, _, _ = parser.parse_args(list(args))
+        words = first_reading.get("words")
         if isinstance(words, tuple | list) and words:
-            is_module = before_the_name.get("module") is True
+            is_module = first_reading.get("module") is True
             ctx.allow_interspersed_args = not _is_a_script(words[0], is_module)
         return super().parse_args(ctx, args)
 
 
 def _is_a_script(name: str, is_module: bool) -> bool:
+    """Return True if the first argument of `check` names a script, and False if it should be a TARGET."""
     return is_module or name.endswith(".py") or os.path.isfile(name)
 
 
 @flags.taking_options(
     CHECK_OPTIONS,
     panels={SEARCH: _PANEL},
-    batch_size="For a bare dataset; 32 unless given.",
-    epochs="The length of your run; 10, or the script's own.",
-    step_time="Run none of a script's steps.",
+    batch_size="The batch size for a bare dataset; 32 by default.",
+    epochs="The length of your run; by default 10, or a script's own.",
+    step_time="Assume a step this long, and run none of a script's.",
     like="Check under macos or windows rules.",
-    budget="The most time for one loader. More can settle an unverified one.",
+    budget="The most time to spend on one loader. More time may verify an unverified one.",
     allow="Accept a finding, or `unverified`.",
 )
 def check(
@@ -59,16 +62,17 @@ def check(
         list[str],
         flags.argument(
             "TARGET | SCRIPT [ARGS]",
-            "module:name of a Dataset or a DataLoader, or what you would give to python. Our options go"
-            " before a script's name.",
+            "A Dataset or a DataLoader as module:name, or what you would give to python. Put loadertune's"
+            " options before a script's name.",
         ),
     ],
     workers: Annotated[
-        int | None, flags.option("--workers", "Check this count in place of your own.", _PANEL, "N")
+        int | None,
+        flags.option("--workers", "Check this many workers in place of your own count.", _PANEL, "N"),
     ] = None,
     module: scripts.IsModule = False,
     loader: Annotated[
-        str | None, flags.option("--loader", "Check only this one of a script's.", RUN, "N|FILE:LINE")
+        str | None, flags.option("--loader", "Check only this one of a script's loaders.", RUN, "N|FILE:LINE")
     ] = None,
     deadline: scripts.Deadline = None,
     no_isolation: scripts.NoIsolation = False,
@@ -86,15 +90,17 @@ def check(
     if debug:
         log_to_stderr()
     if _is_a_script(words[0], module):
-        _refuse([flag_of(name) for name in _ONLY_FOR_A_TARGET if name in given], "a TARGET")
+        flags_for_a_target = [flag_of(name) for name in _ONLY_FOR_A_TARGET if name in given]
+        _refuse(flags_for_a_target, "a TARGET")
         script = scripts.script_of("check", words, module, loader, deadline, no_isolation, given)
         options = parse_options(script, workers, **given)
         flags.check_outputs({"--output": output}, Path(script.name))
         _point_out_misplaced_options(script)
     else:
         options = parse_options(_the_target(words), workers, **given)
-        for_a_script = {"--loader": loader, "--deadline": deadline, "--no-isolation": no_isolation}
-        _refuse([flag for flag, value in for_a_script.items() if value], "a script")
+        script_options = {"--loader": loader, "--deadline": deadline, "--no-isolation": no_isolation}
+        flags_for_a_script = [flag for flag, value in script_options.items() if value]
+        _refuse(flags_for_a_script, "a script")
         flags.check_outputs({"--output": output})
 
     launched = flags.launched_ranks()
@@ -103,20 +109,22 @@ def check(
     try:
         result = _check(options, launched, verbose)
     except LoadertuneError as error:
-        # A loader that we cannot take over, or a rank that was lost, says nothing about the data or the call.
+        # An unsupported loader or a lost rank is neither a wrong call nor a problem with the data.
         if isinstance(error, Unsupported) or error.exit_code == 1:
-            raise LoadertuneError(str(error), _STATUSES["unverified"]) from None
+            raise LoadertuneError(str(error), _EXIT_STATUSES["unverified"]) from None
         raise
     if result is None:
         return
-    with contextlib.ExitStack() as afterwards:  # A closed pipe must not cost the file.
+    # The file is saved even if standard output is a closed pipe.
+    with contextlib.ExitStack() as afterwards:
         if output:
             afterwards.callback(files.save, result, output)
         print_check(result, details)
-    raise typer.Exit(_STATUSES[result.outcome])
+    raise typer.Exit(_EXIT_STATUSES[result.outcome])
 
 
 def _the_target(words: list[str]) -> str:
+    """Return the TARGET among the arguments of `check`. Raise unless they are exactly one TARGET."""
     target, *more = words
     if ":" not in target:
         raise LoadertuneError(
@@ -133,11 +141,13 @@ def _the_target(words: list[str]) -> str:
 
 
 def _refuse(given_flags: list[str], what_takes_them: str) -> None:
+    """Raise if the user gave any of these flags, which only a script takes, or only a TARGET."""
     if given_flags:
         raise LoadertuneError(f"Only {what_takes_them} takes {listed(given_flags)}. Drop that.")
 
 
 def _point_out_misplaced_options(script: Script) -> None:
+    """Warn if the script's arguments include options that were probably meant for loadertune."""
     names = {argument.partition("=")[0] for argument in script.arguments}
     misplaced = [flag for flag in _EASILY_MISPLACED if flag in names]
     if misplaced:
@@ -146,7 +156,8 @@ def _point_out_misplaced_options(script: Script) -> None:
 
 
 def _check(options: Options, launched_ranks: int | None, verbose: bool) -> CheckResult | None:
-    """Under torchrun, only rank 0 gets a result. The imports are late, so that --help does without them."""
+    """Run the data checks on a script or a TARGET. Under torchrun, every rank but 0 gets None."""
+    # These are imported late to keep --help quick.
     from loadertune.checkup.script import check_script
     from loadertune.checkup.target import check_target
     from loadertune.supervisor import start
@@ -158,8 +169,9 @@ def _check(options: Options, launched_ranks: int | None, verbose: bool) -> Check
 
         group = Group()
         options = replace(options, ranks=launched_ranks)
-    is_silent = group is not None and group.rank > 0
-    console = None if is_silent else terminal.stderr_console()
+    console = None
+    if group is None or group.rank == 0:
+        console = terminal.stderr_console()
 
     with Progress(console, verbose, has_a_best_so_far=False) as listener:
         echo = listener.echo

@@ -14,13 +14,20 @@ from loadertune.options import LIMITS, RUN
 from loadertune.target import Script
 from loadertune.units import parse_duration
 
-IsModule = Annotated[bool, flags.option("-m", "SCRIPT is a module, as for python -m.", RUN)]
+_DEFAULT_DEADLINE = "5min"
+
+IsModule = Annotated[bool, flags.option("-m", "SCRIPT is a module's name, as with python -m.", RUN)]
 Deadline = Annotated[
-    str | None, flags.option("--deadline", "To reach the first steps; 5min unless given.", LIMITS, "TIME")
+    str | None,
+    flags.option("--deadline", "The time allowed to reach the first steps; 5min by default.", LIMITS, "TIME"),
 ]
 NoIsolation = Annotated[
     bool,
-    flags.option("--no-isolation", "Use no overlay, and run even if only the Python guard is left.", RUN),
+    flags.option(
+        "--no-isolation",
+        "Run the script without an overlay on your files, even if the system cannot protect them.",
+        RUN,
+    ),
 ]
 
 
@@ -33,8 +40,29 @@ def script_of(
     no_isolation: bool,
     given: dict[str, Any],
 ) -> Script:
-    """`words` are the script's name and its arguments, and `given` has the options that the user typed."""
+    """Return the script that a command such as `run` is to run. Raise if there is no such script.
+
+    `words` are the script's name and its arguments, and `given` has the options that the user typed.
+    """
     name, *arguments = words
+    _check_name(name, is_module, our_command)
+    if deadline is None:
+        deadline = _DEFAULT_DEADLINE
+    script = Script(
+        name,
+        is_module,
+        tuple(arguments),
+        loader,
+        deadline_seconds=parse_duration(deadline, "--deadline"),
+        measures_step="step_time" not in given,
+        reads_epochs="epochs" not in given,
+        isolates=not no_isolation,
+    )
+    return _with_consent(script)
+
+
+def _check_name(name: str, is_module: bool, our_command: str) -> None:
+    """Raise unless the name is that of an existing file, or with -m has the form of a module's name."""
     if is_module and not all(part.isidentifier() for part in name.split(".")):
         raise LoadertuneError(f"-m needs a module's name, such as my_package.train, not {name!r}.")
     if not is_module and not os.path.isfile(name):
@@ -43,25 +71,18 @@ def script_of(
             f"  loadertune {our_command} train.py --lr 0.1\n"
             f"  loadertune {our_command} -m my_package.train --lr 0.1"
         )
-    script = Script(
-        name,
-        is_module,
-        tuple(arguments),
-        loader,
-        deadline_seconds=parse_duration("5min" if deadline is None else deadline, "--deadline"),
-        measures_step="step_time" not in given,
-        reads_epochs="epochs" not in given,
-        isolates=not no_isolation,
-    )
-    return _with_consent(script)
 
 
 def _with_consent(script: Script) -> Script:
-    """Asks before a script runs without a fence. With nobody to ask, the run itself is refused later."""
+    """Ask the user before a script runs on a system that cannot keep it from their files.
+
+    If the user agrees, the script is returned as if --no-isolation had been given. With no terminal to ask
+    on, it is returned unchanged, and the run is refused later.
+    """
     can_ask = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
     if not script.isolates or not can_ask or flags.launched_ranks():
         return script
-    from loadertune.script.files import protection, statements  # --help does without these.
+    from loadertune.script.files import protection, statements  # This is imported late to keep --help quick.
 
     if protection.has_a_fence(script):
         return script

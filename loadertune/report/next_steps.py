@@ -14,23 +14,25 @@ from loadertune.results import CallSite, Result
 from loadertune.results.result import is_safe_as_it_is
 from loadertune.units import listed
 
-_INSTALLED = re.compile(r"(site|dist)-packages[/\\]")
+_INSTALLED_PACKAGE = re.compile(r"(site|dist)-packages[/\\]")
+# A script's own flags are said to gain nothing unless they make the run this many times faster.
 _LEAST_GAIN_OF_FLAGS = 1.05
 
 
 def as_typed(words: Sequence[str]) -> str:
-    """Returns the words quoted for this platform's shell."""
+    """Return the words as one command line, quoted for this platform's shell."""
     if os.name == "nt":
         return subprocess.list2cmdline(words)
     return shlex.join(words)
 
 
 def changes_anything(result: Result) -> bool:
+    """Return True if the answer differs from the user's present settings for any loader."""
     return any(answer.is_a_change for answer in answers_of(result))
 
 
 def commands(result: Result, saved: str | None) -> list[tuple[str, str]]:
-    """Returns the commands that use the answer, each after its purpose.
+    """Return the `exec` and `apply` commands that use a script's answer, as pairs of purpose and command.
 
     `saved` names the result's file. It is None if the commands will find the result without one.
     """
@@ -39,34 +41,43 @@ def commands(result: Result, saved: str | None) -> list[tuple[str, str]]:
         return []
     if result.machine.rules_of != result.machine.platform:
         return []  # With --like, the answer is for another platform, so it should not be used on this one.
+
     named_file = [saved] if saved else []
     steps = [("Train with it", _exec_command(result.workload.target, named_file))]
     flags_are_enough = result.shortcut and not beyond_the_flags(result) and is_safe_as_it_is(result)
     if _can_be_edited(site) and not flags_are_enough:
         places = [answer.site.place for answer in answers_of(result) if answer.is_a_change]
-        steps.append((f"Or edit {listed(places)}", as_typed(["loadertune", "apply", *named_file, "--write"])))
+        apply_command = as_typed(["loadertune", "apply", *named_file, "--write"])
+        steps.append((f"Or edit {listed(places)}", apply_command))
     return steps
 
 
 def _exec_command(target: str, named_file: list[str]) -> str:
+    """Return the `exec` command for a script. `target` is its name, and then "..." if it had arguments."""
     script = target.removesuffix(f" {HIDDEN}")
-    words = [*named_file, script]
-    is_a_module = not script.endswith(".py") and all(part.isidentifier() for part in script.split("."))
-    if is_a_module:
-        words = [*named_file, "-m", script]
-    command = f"loadertune exec {as_typed(words)}"
-    if script != target:
-        command += " ARGS"  # A result does not keep the script's arguments.
-    return command
+    had_arguments = script != target
+    is_a_dotted_name = all(part.isidentifier() for part in script.split("."))
+
+    words = ["loadertune", "exec", *named_file]
+    if is_a_dotted_name and not script.endswith(".py"):
+        words.append("-m")
+    words.append(script)
+    if had_arguments:
+        words.append("ARGS")  # A result does not keep the script's arguments.
+    return as_typed(words)
 
 
 def _can_be_edited(site: CallSite) -> bool:
-    return bool(site.fingerprint) and not _INSTALLED.search(site.file) and not os.path.isabs(site.file)
+    """Return True if `apply` could edit this call: it was identified, and is in a file of the project."""
+    is_identified = bool(site.fingerprint)
+    is_outside_the_project = os.path.isabs(site.file) or _INSTALLED_PACKAGE.search(site.file) is not None
+    return is_identified and not is_outside_the_project
 
 
 def beyond_the_flags(result: Result) -> list[str]:
-    """Returns what the script's flags cannot set: the training loader's keywords and remedies by name, and
-    any other loader as a whole.
+    """Return the parts of the answer that the script's own command-line flags cannot set.
+
+    The training loader's keywords and remedies are named one by one. Any other loader is named as a whole.
     """
     missing = []
     for answer in answers_of(result):
@@ -78,11 +89,11 @@ def beyond_the_flags(result: Result) -> list[str]:
                 missing += names
             elif names:
                 missing.append(f"the {wording.role(loader)}")
-    return list(dict.fromkeys(missing))
+    return list(dict.fromkeys(missing))  # This drops repeats, and keeps the order.
 
 
 def shortcut(result: Result) -> str | None:
-    """Says what the script's own arguments gain alone, and what they cannot set."""
+    """Return a sentence on what the script's own flags gain and cannot set, or None if it has none."""
     if result.shortcut is None:
         return None
     flags = f"`{as_typed(result.shortcut.arguments)}`"
@@ -95,9 +106,11 @@ def shortcut(result: Result) -> str | None:
 
 
 def _gain_of_the_flags(result: Result) -> str:
+    """Return a phrase on how much faster the script's own flags make its run, such as "gives about 2×"."""
     seconds_now = result.baseline.projected_seconds
     if not seconds_now or result.shortcut is None or not result.shortcut.projected_seconds:
-        return "is safe"
+        return "is safe"  # There are no two times to compare.
+
     loaders = [result]
     if result.whole_run:
         seconds_now = result.whole_run.baseline_seconds
@@ -106,6 +119,7 @@ def _gain_of_the_flags(result: Result) -> str:
     for loader in loaders:
         if loader.shortcut and loader.baseline.projected_seconds:
             seconds_with_flags += loader.shortcut.projected_seconds - loader.baseline.projected_seconds
+
     ratio = seconds_now / seconds_with_flags
     if ratio > _LEAST_GAIN_OF_FLAGS:
         return f"gives about {wording.times(ratio)}"
@@ -113,42 +127,58 @@ def _gain_of_the_flags(result: Result) -> str:
 
 
 def where_to_paste(result: Result) -> list[str]:
-    """Returns a paragraph for each call in the script that builds a tuned loader."""
+    """Return a paragraph for each call that builds a tuned loader: where it is, and how to paste there."""
     paragraphs = []
     for answer in answers_of(result):
         if answer.workload.site is None:
             continue
-        loader = answer.loaders[0]
-        role = "loader" if loader is result else wording.role(loader)
-        verb = "built" if answer.workload.accepts_code else "set up"
-        call = f"{answer.site.call}(...)" if answer.site.call else "the call"
-        paragraph = f"The {role} is {verb} by {call} at {answer.site.place}."
+        paragraph = _where_it_is_built(answer, result)
         if answer.is_a_change:
             paragraph += f" {_how_to_paste(answer)}"
         paragraphs.append(paragraph)
     return paragraphs
 
 
+def _where_it_is_built(answer: CallAnswer, result: Result) -> str:
+    """Return a sentence that names the call, the file and the line where a script builds a loader."""
+    loader = answer.loaders[0]
+    role = "loader"
+    if loader is not result:
+        role = wording.role(loader)
+    # A call that accepts no code only collects settings, from which a framework builds the loader.
+    verb = "built" if answer.workload.accepts_code else "set up"
+    call = "the call"
+    if answer.site.call:
+        call = f"{answer.site.call}(...)"
+    return f"The {role} is {verb} by {call} at {answer.site.place}."
+
+
 def _how_to_paste(answer: CallAnswer) -> str:
+    """Return the instructions for editing one call by hand, so that it uses the snippet."""
     site = answer.site
-    if site.fingerprint and not set(answer.settings.keywords) <= set(site.takes):
+    takes_every_keyword = set(answer.settings.keywords) <= set(site.takes)
+    if site.fingerprint and not takes_every_keyword:
         return "That call does not take all these keywords, so use exec or apply."
     if guard.is_needed_to_paste(answer):
-        wrapped = f"{answer.names.tuned}({site.call})"
-        why = (
-            "build loaders that were not checked"
-            if guard.may_build_others(answer)
-            else "get another worker_init_fn"
-        )
-        return f"It may {why}, so to paste by hand, write {wrapped}(...) there, with the same arguments."
+        return _how_to_wrap_the_call(answer)
+
     named = [argument for argument in site.arguments if not argument.startswith("**")]
-    spread = [argument for argument in site.arguments if argument.startswith("**")]
+    unpacked = [argument for argument in site.arguments if argument.startswith("**")]
     if named:
         text = f"To paste by hand, replace {listed(named)} there with **{answer.names.loader_kwargs}."
     else:
         text = f"To paste by hand, add **{answer.names.loader_kwargs} there."
     if answer.wrap_dataset:
         text += f" Give it {answer.wrap_dataset}(dataset) in place of the dataset."
-    if spread:
-        text += f" Keep {listed(spread)}, less any of the arguments that the snippet's comment names."
+    if unpacked:
+        text += f" Keep {listed(unpacked)}, less any of the arguments that the snippet's comment names."
     return text
+
+
+def _how_to_wrap_the_call(answer: CallAnswer) -> str:
+    """Return the instructions for a call that must go through the snippet's `tuned` function, and say why."""
+    risk = "get another worker_init_fn"
+    if guard.may_build_others(answer):
+        risk = "build loaders that were not checked"
+    wrapped = f"{answer.names.tuned}({answer.site.call})"
+    return f"It may {risk}, so to paste by hand, write {wrapped}(...) there, with the same arguments."

@@ -1,4 +1,4 @@
-"""A result or a comparison in the terminal."""
+"""Prints the report of a result or a comparison in the terminal."""
 
 from rich.console import Console
 
@@ -8,7 +8,10 @@ from loadertune.results import Result
 
 
 def print_result(console: Console, result: Result, details: bool = False, saved: str | None = None) -> None:
-    """`saved` names the result's file, if it has one."""
+    """Print a tuning's report, without its snippet.
+
+    `saved` is the result file that the suggested commands name, or None if they find the result without one.
+    """
     if details:
         terminal.print_blocks(console, layout.detailed_screen(result, saved))
     else:
@@ -16,5 +19,5 @@ def print_result(console: Console, result: Result, details: bool = False, saved:
 
 
 def print_comparison(console: Console, comparison: Comparison) -> None:
-    """The snippet is left out, because it goes to standard output."""
+    """Print a comparison's report. Its snippet is left out, because that goes to standard output."""
     terminal.print_blocks(console, layout.comparison_screen(comparison))
