@@ -49,6 +49,8 @@ LAYERS = {
         *("supervisor", "supervisor.processes", "supervisor.processes.ranks"),
     },
     "answer.exec": {"answer", "frameworks", "remedies", "script.inside", "trial", "torch"},
+    "answer.watch": {"answer.exec", "frameworks", "report", "search", "script.inside", "trial", "torch"},
+    "answer.exec.startup": {"answer.exec", "answer.watch", "trial"},
     "handoff": {"remedies", "report", "supervisor.processes", "trial", "torch"},
     "selfcheck": {"answer", "checks.judging", "remedies", "report", "script.files", "torch"},
     "checkup": {
@@ -60,7 +62,7 @@ LAYERS = {
     "cli": {
         "history",
         *("answer", "answer.apply", "answer.exec", "checkup", "handoff", "report", "script", "selfcheck"),
-        *("script.files", "supervisor", "supervisor.processes", "supervisor.processes.ranks"),
+        *("answer.watch", "script.files", "supervisor", "supervisor.processes", "supervisor.processes.ranks"),
     },
 }
 # These files belong with their feature, and run beside the user's dataset or inside their script.

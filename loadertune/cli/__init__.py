@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from loadertune.cli import adopting, checking, decorator, handoff, results, selfcheck, tuning
+from loadertune.cli import adopting, checking, decorator, handoff, results, selfcheck, tuning, watching
 from loadertune.errors import LoadertuneError
 from loadertune.report import terminal
 from loadertune.version import VERSION
@@ -22,7 +22,10 @@ class TuneByDefault(TyperGroup):
         return super().parse_args(ctx, args)
 
 
-_THEN_THE_SCRIPTS = {"allow_interspersed_args": False}  # our options go before its name
+# Our options go before the script's name, and all that follows it is the script's.
+_THEN_THE_SCRIPTS = {"allow_interspersed_args": False}
+# Python's own options, such as -m and -u, may also come before that name.
+_THEN_PYTHONS = _THEN_THE_SCRIPTS | {"ignore_unknown_options": True}
 app = typer.Typer(
     cls=TuneByDefault,
     add_completion=False,
@@ -33,6 +36,7 @@ app = typer.Typer(
 app.command(rich_help_panel="Measure")(tuning.tune)
 app.command(rich_help_panel="Measure", context_settings=_THEN_THE_SCRIPTS)(tuning.run)
 app.command(rich_help_panel="Measure", cls=checking.CheckCommand)(checking.check)
+app.command(rich_help_panel="Measure", context_settings=_THEN_PYTHONS)(watching.watch)
 app.command(rich_help_panel="Measure")(handoff.handoff)
 app.command(rich_help_panel="Measure")(selfcheck.selfcheck)
 app.command("exec", rich_help_panel="Use the answer", context_settings=_THEN_THE_SCRIPTS)(adopting.execute)
@@ -56,6 +60,7 @@ def loadertune(version: Annotated[bool, _VERSION] = False) -> None:
     """Find the fastest PyTorch DataLoader settings that still deliver your data.
 
     Start with `loadertune my_module:MyDataset` or `loadertune run train.py`.
+    To learn whether loading slows your training at all, use `loadertune watch train.py`.
     """
 
 

@@ -69,14 +69,14 @@ class Lazy(torch.utils.data.Dataset):
         return self.generator.random()
 
 
-@pytest.mark.parametrize("fears_a_read", [False, True])
-def test_what_a_read_sets_up_counts_only_where_forking_after_it_is_known_to_harm(fears_a_read):
+@pytest.mark.parametrize("is_unsafe_after_a_read", [False, True])
+def test_what_a_read_sets_up_counts_only_where_forking_after_it_is_known_to_harm(is_unsafe_after_a_read):
     dataset = Lazy()
     reader = SampleCodeReader(os.getcwd())
     unread = reader.read(dataset, None)
     dataset[0]
-    tuned = types.SimpleNamespace(fears_a_read=fears_a_read)
-    assert bool(matching.unchecked_code(reader.read(dataset, None), unread, tuned)) == fears_a_read
+    tuned = types.SimpleNamespace(is_unsafe_after_a_read=is_unsafe_after_a_read)
+    assert bool(matching.unchecked_code(reader.read(dataset, None), unread, tuned)) == is_unsafe_after_a_read
 
 
 class Records(torch.utils.data.Dataset):

@@ -1,1 +1,5 @@
-"""`loadertune exec`: real training, with the answer put into the loaders as they are built."""
+"""`loadertune exec` really trains, and puts the answer into the loaders as they are built.
+
+`loadertune watch` shares the parts that start a script and time its loaders: launch.py,
+startup/sitecustomize.py, entry.py and timer.py.
+"""

@@ -15,7 +15,8 @@ from typing import NoReturn
 from loadertune import debug
 from loadertune.answer import call_names
 from loadertune.answer.calls import CallAnswer, answers_for_the_script, module_of
-from loadertune.answer.exec.plan import VARIABLE, Plan, TunedLoader
+from loadertune.answer.exec import launch
+from loadertune.answer.exec.plan import Plan, TunedLoader
 from loadertune.answer.reach.guard import sites_of
 from loadertune.answer.set_up import CHAIN
 from loadertune.findings.data import FORK_AFTER_READ
@@ -30,23 +31,17 @@ logger = logging.getLogger(__name__)
 
 def train(result: Result, arguments: list[str], warn: Callable[[str], None]) -> NoReturn:
     """Replaces this process with a Python that is given these arguments, and carries the answer."""
+    command = launch.command_for(arguments, "exec")
     answers = answers_for_the_script(result)
     if os.environ.get("RANK", "0") == "0":
         for warning in warnings_about(result, answers):
             warn(warning)
-    paths = [str(Path(__file__).with_name("startup"))]
-    if os.environ.get("PYTHONPATH"):
-        paths.append(os.environ["PYTHONPATH"])
-    environment = {**os.environ, VARIABLE: plan_for(answers).packed(), "PYTHONPATH": os.pathsep.join(paths)}
-    command = [sys.executable, *arguments]
-    logger.debug(
-        "Starting %s, with the answer in %s and %s on PYTHONPATH.", sys.executable, VARIABLE, paths[0]
-    )
+    environment = launch.environment_with(launch.EXEC_VARIABLE, plan_for(answers))
     if sys.platform == "win32":
         # On Windows, exec would return to the shell at once. The console sends Ctrl-C to the script itself.
         signal.signal(signal.SIGINT, lambda *_: None)
         sys.exit(subprocess.call(command, env=environment))
-    os.execve(sys.executable, command, environment)
+    os.execve(command[0], command, environment)
 
 
 def plan_for(answers: list[CallAnswer]) -> Plan:
@@ -62,7 +57,7 @@ def plan_for(answers: list[CallAnswer]) -> Plan:
             logger.debug("The call at %s will be left as it is, and only timed.", answer.site.place)
         for loader in answer.loaders:
             loaders.append(_tuned(loader, answer, is_used))
-    return Plan(sys.prefix, module_of(used, [CHAIN]), tuple(loaders), debug.is_enabled())
+    return Plan(module_of(used, [CHAIN]), tuple(loaders), debug.is_enabled())
 
 
 def _obstacle(answer: CallAnswer) -> str | None:
@@ -150,7 +145,8 @@ def _tuned(loader: Result, answer: CallAnswer, is_used: bool) -> TunedLoader:
         init_worker=answer.init_worker,
         wrap_dataset=answer.wrap_dataset,
         must_not_restart=any(f.rules_out(restarting) and not f.rules_out(settings) for f in loader.findings),
-        fears_a_read=forks_anew and any(FORK_AFTER_READ.matches(finding) for finding in loader.findings),
+        is_unsafe_after_a_read=forks_anew
+        and any(FORK_AFTER_READ.matches(finding) for finding in loader.findings),
         wait_seconds=_wait_seconds(loader.recommendation, workload),
         old_wait_seconds=unchanged.wait_seconds,
     )

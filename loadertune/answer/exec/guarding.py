@@ -9,6 +9,7 @@ would go on with its older copy. So a loader with new workers is looked at as tr
   checked, if its workers must not restart, or if it changes within epochs again.
 """
 
+import functools
 import logging
 import time
 import weakref
@@ -21,8 +22,9 @@ from torch.utils.data import DataLoader
 
 from loadertune.answer.exec import matching
 from loadertune.answer.exec.changes import Copies
+from loadertune.answer.exec.messages import say_once
 from loadertune.answer.exec.plan import TunedLoader
-from loadertune.answer.exec.voice import say_once
+from loadertune.answer.exec.timer import classes_that_start_workers
 from loadertune.results import SampleCode
 from loadertune.script.inside.sample_code import SampleCodeReader
 from loadertune.trial import internals, patches
@@ -74,8 +76,8 @@ class Guard:
 
     def add(self, loader: Loader, guarded: Guarded) -> None:
         self._loaders[loader] = guarded
-        for kind in type(loader).__mro__:
-            if kind not in self._patched and internals.starts_iterators(vars(kind).get("__iter__", id)):
+        for kind in classes_that_start_workers(loader):
+            if kind not in self._patched:
                 self._patch(kind)
 
     def of(self, loader: Loader) -> Guarded | None:
@@ -84,6 +86,7 @@ class Guard:
     def _patch(self, kind: Any) -> None:
         original = kind.__iter__
 
+        @functools.wraps(original)
         def __iter__(loader: Loader) -> Any:
             guarded = self._loaders.get(loader)
             if guarded is None or guarded.is_given_back or torch.utils.data.get_worker_info():

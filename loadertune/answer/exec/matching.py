@@ -96,7 +96,7 @@ def unchecked_code(code: SampleCode, checked: SampleCode, tuned: TunedLoader) ->
     if new:
         return f"the data checks did not see {listed(new, most=3)}"
     opened = [name for name in code.lazy_parts if name not in checked.lazy_parts]
-    if opened and tuned.fears_a_read:
+    if opened and tuned.is_unsafe_after_a_read:
         return f"the script has read a sample, and forked workers would share `{opened[0]}`"
     return None
 

@@ -4,25 +4,22 @@ import functools
 import importlib
 import logging
 import os
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from loadertune import debug, frameworks
-from loadertune.answer.exec import matching
+from loadertune import frameworks
+from loadertune.answer.exec import entry, matching
 from loadertune.answer.exec.guarding import Guard, Guarded
+from loadertune.answer.exec.messages import say_once
 from loadertune.answer.exec.plan import Plan, TunedLoader
-from loadertune.answer.exec.voice import say_once
-from loadertune.answer.exec.waiting import Waiting
+from loadertune.answer.exec.waiting import WaitReport
 from loadertune.answer.keywords import WITHOUT_WORKERS
 from loadertune.results import SampleCode
 from loadertune.results.codec import decode
 from loadertune.results.settings import DEFAULT_PREFETCH, KEYWORDS
 from loadertune.script.inside.sample_code import SampleCodeReader
-from loadertune.trial import internals, private_log
+from loadertune.trial import internals
 from loadertune.trial.inspecting import attributes
 from loadertune.trial.internals import Loader
 
@@ -37,11 +34,11 @@ class Training:
         # For each object of a framework's that has taken an answer, the keywords that it had before.
         self._own_keywords: dict[int, dict[str, Any]] = {}
         self._adopted_keywords: set[str] = set()
-        _set_up_logging(plan)
+        entry.set_up_logging(plan.debug)
         self._reader = SampleCodeReader(os.getcwd())
         self._guard = Guard(self._reader)
-        self._waiting = Waiting(plan, self._recognised.get)
-        self._waiting.install()
+        self._waiting = WaitReport(plan, self._recognised.get)
+        self._waiting.timer.install()
 
     def built(self, loader: Loader) -> None:
         """Gives a new loader its answer, if it is one that was tuned."""
@@ -57,6 +54,7 @@ class Training:
             logger.debug("It matches no tuned loader, so it is left as it is.")
             return
         self._recognised[loader] = tuned
+        self._waiting.timer.follow_subclass(loader)
         if not tuned.keywords:
             logger.debug("It is the loader tuned at %s, which keeps its settings.", tuned.site.place)
             return
@@ -98,7 +96,7 @@ class Training:
             if not matching.difference(code, tuned):
                 return tuned
         likeliest = candidates[0]
-        self._waiting.left_alone.add(id(likeliest))
+        self._waiting.note_left_alone(likeliest)
         why = matching.difference(code, likeliest)
         say_once(f"warning: a loader at {likeliest.site.place} is left as it is, since {why}.")
         return None
@@ -190,24 +188,6 @@ def keywords_for(loader: Loader, tuned: TunedLoader) -> dict[str, Any]:
     return keywords | tuned.keywords
 
 
-def _set_up_logging(plan: Plan) -> None:
-    """Our records never reach the script's handlers, nor a file that it has put in place of sys.stderr."""
-    handler = None
-    if plan.debug and sys.__stderr__:
-        handler = debug.handler_for(sys.__stderr__)
-    private_log.separate(handler)
-    # sitecustomize.py made this patch before loadertune was imported, and so could not log it.
-    logger.debug("Replaced torch.utils.data.dataloader.DataLoader.__setattr__ to see each constructor end.")
-
-
-_training: Training | None = None
-
-
-def about_to_set(loader: Loader, attribute: str, plan: dict[str, Any], module_name: str) -> None:
-    """sitecustomize.py calls this before any attribute of a DataLoader is set."""
-    global _training
-    if not internals.is_end_of_construction(loader, attribute) or torch.utils.data.get_worker_info():
-        return
-    if _training is None:
-        _training = Training(decode(Plan, plan), module_name)
-    _training.built(loader)
+def start(plan: dict[str, Any], module_name: str) -> Training:
+    """Patches torch for `exec`. sitecustomize.py calls this once in each process that uses a DataLoader."""
+    return Training(decode(Plan, plan), module_name)

@@ -1,127 +1,110 @@
-"""Times how long training waits for its loaders, and says so as the process ends."""
+"""Adds up how long training waits for the tuned loaders, and says so as an `exec` process ends."""
 
 import multiprocessing.util
 import os
 import threading
-import time
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch.utils.data import DataLoader
 
 from loadertune.answer.exec.matching import batch_size_of
+from loadertune.answer.exec.messages import rank_and_world_size, say
 from loadertune.answer.exec.plan import Plan, TunedLoader
-from loadertune.answer.exec.voice import rank_and_ranks, say
-from loadertune.trial import internals, patches
+from loadertune.answer.exec.timer import Tally, WaitTimer
 from loadertune.trial.internals import Loader
 from loadertune.units import counted, format_seconds
 
 
 @dataclass
-class _Tally:
-    overlap_seconds: float = 0.0
+class _Total(Tally):
+    """The waiting for one tuned loader so far."""
+
+    overlap_seconds: float  # The tuning found the device busy with the last step for this long in each fetch.
     seconds: float = 0.0
     batches: int = 0
 
-    def add_fetch(self, seconds: float) -> None:
-        """A device that still works on the last step is not waiting. Asking it would slow training down."""
-        self.seconds += max(0.0, seconds - self.overlap_seconds)
+    def add_fetch(self, began: float, ended: float, has_batch: bool) -> None:
+        """Adds the part of a fetch in which the device had no work left from the last step."""
+        self.seconds += max(0.0, ended - began - self.overlap_seconds)
+        if has_batch:
+            self.batches += 1
+
+    def add_start_or_stop(self, began: float, ended: float) -> None:
+        self.seconds += ended - began
 
 
-class Waiting:
+class WaitReport:
+    """Prints one line at exit, which compares the real waiting with what the tuning projected."""
+
     def __init__(self, plan: Plan, recognise: Callable[[Loader], TunedLoader | None]) -> None:
         self._plan = plan
         self._recognise = recognise
-        self._tallies: dict[int, _Tally] = {}  # The key is the id of a TunedLoader.
-        self._by_iterator: weakref.WeakKeyDictionary[Any, _Tally] = weakref.WeakKeyDictionary()
-        self._thread = threading.get_ident()  # Another thread, which reads ahead, keeps nobody waiting.
-        self._pid: int | None = None
-        self._speaks = False
-        self.left_alone: set[int] = (
-            set()
-        )  # The ids of the TunedLoaders for which `exec` has said that it did so.
+        self._totals: dict[int, _Total] = {}  # The key is the id of a TunedLoader.
+        self._left_alone: set[int] = set()  # These are ids of TunedLoaders too.
+        self._reporting_pid: int | None = None
+        self._is_first_rank = False
+        # The thread that builds the first loader is taken to be the one that trains.
+        self.timer = WaitTimer(self._total_of, threading.get_ident())
 
-    def install(self) -> None:
-        internals.hook_iterators(self._starting, self._fetching)
-        original_iter = DataLoader.__iter__
+    def note_left_alone(self, tuned: TunedLoader) -> None:
+        """Notes that the user has been told why this loader got no answer, so the report need not say it."""
+        self._left_alone.add(id(tuned))
 
-        def __iter__(loader: Loader) -> Any:
-            began = time.perf_counter()
-            iterator = original_iter(loader)
-            tally = self._by_iterator.get(iterator)
-            if tally and threading.get_ident() == self._thread:
-                tally.seconds += time.perf_counter() - began
-            return iterator
-
-        patches.replace(DataLoader, "__iter__", __iter__, "to time the start of each epoch")
-
-    def _starting(self, iterator: Any, loader: Loader) -> None:
-        if torch.utils.data.get_worker_info():
-            return
-        rank, ranks = rank_and_ranks()
-        if self._pid != os.getpid():
-            self._pid = os.getpid()
-            self._speaks = rank == 0
+    def _total_of(self, loader: Loader) -> _Total | None:
+        """Returns the total of a loader that begins an epoch, or None if that loader was not tuned."""
+        rank, world_size = rank_and_world_size()
+        if self._reporting_pid != os.getpid():
+            self._reporting_pid = os.getpid()
+            self._is_first_rank = rank == 0
             # A forked rank would not run an atexit function.
             multiprocessing.util.Finalize(None, self._report, exitpriority=0)
+
         tuned = self._recognise(loader)
         if tuned is None:
-            return
-        if id(tuned) not in self._tallies:
-            self._tallies[id(tuned)] = _Tally(tuned.overlap_seconds)
-            differences = " and ".join(_differences(tuned, loader, ranks))
+            return None
+        if id(tuned) not in self._totals:
+            self._totals[id(tuned)] = _Total(tuned.overlap_seconds)
+            differences = " and ".join(_differences(tuned, loader, world_size))
             if differences:
                 self._say(f"warning: the loader at {tuned.site.place} was tuned {differences}.")
-        self._by_iterator[iterator] = self._tallies[id(tuned)]
-
-    def _fetching(self, iterator: Any, fetch: Callable[[], Any]) -> Any:
-        tally = self._by_iterator.get(iterator)
-        if tally is None or threading.get_ident() != self._thread:
-            return fetch()
-        began = time.perf_counter()
-        try:
-            batch = fetch()
-        finally:  # The last fetch of an epoch has no batch, but waits for the workers to end.
-            tally.add_fetch(time.perf_counter() - began)
-        tally.batches += 1
-        return batch
+        return self._totals[id(tuned)]
 
     def _report(self) -> None:
-        training, *others = self._plan.loaders
-        tally = self._tallies.get(id(training))
-        if tally is None and id(training) in self.left_alone:
+        training = self._plan.loaders[0]
+        total = self._totals.get(id(training))
+        if total is None and id(training) in self._left_alone:
             return
-        if tally is None:
+        if total is None:
             self._say(
                 f"the loader that was tuned at {training.site.place} was not seen, and loaders that were not"
                 " recognised were left as they are. After `apply`, train without exec. If the code or the"
                 " dataset is another, tune again."
             )
             return
-        if not tally.batches:
+        if not total.batches:
             self._say("the training loader was recognised, but no wait for one of its batches was seen.")
             return
-        line = f"training waited {format_seconds(tally.seconds)} for {counted(tally.batches, 'batch')}"
+
+        line = f"training waited {format_seconds(total.seconds)} for {counted(total.batches, 'batch')}"
         if training.wait_seconds is not None:
-            line += f"; projected {format_seconds(tally.batches * training.wait_seconds)}"
+            line += f"; projected {format_seconds(total.batches * training.wait_seconds)}"
         if training.old_wait_seconds is not None:
-            line += f", untuned {format_seconds(tally.batches * training.old_wait_seconds)}"
-        rest = sum(self._tallies.get(id(other), _Tally()).seconds for other in others)
-        if rest:
-            line += f". Its other loaders took {format_seconds(rest)}"
+            line += f", untuned {format_seconds(total.batches * training.old_wait_seconds)}"
+        other_seconds = sum(other.seconds for other in self._totals.values() if other is not total)
+        if other_seconds:
+            line += f". Its other loaders took {format_seconds(other_seconds)}"
         self._say(f"{line}.")
 
     def _say(self, text: str) -> None:
-        if self._speaks:
+        if self._is_first_rank:
             say(text)
 
 
-def _differences(tuned: TunedLoader, loader: Loader, ranks: int) -> Iterator[str]:
-    if tuned.ranks != ranks:
-        yield f"for {counted(tuned.ranks, 'rank')}, not {ranks}"
-    size = batch_size_of(loader)
-    if tuned.batch_size and size and size != tuned.batch_size:
-        yield f"for batches of {tuned.batch_size}, not {size}"
+def _differences(tuned: TunedLoader, loader: Loader, world_size: int) -> list[str]:
+    """Returns how this run differs from the tuned one. Each phrase can follow "the loader was tuned"."""
+    differences = []
+    if tuned.ranks != world_size:
+        differences.append(f"for {counted(tuned.ranks, 'rank')}, not {world_size}")
+    batch_size = batch_size_of(loader)
+    if tuned.batch_size and batch_size and batch_size != tuned.batch_size:
+        differences.append(f"for batches of {tuned.batch_size}, not {batch_size}")
+    return differences

@@ -1,0 +1,175 @@
+"""Runs inside each training process under `watch`, and records how long it waits for each loader.
+
+A failure to record, such as a full disk, must never stop the training. The loader then goes unreported.
+"""
+
+import logging
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+import torch
+
+from loadertune.answer.exec import entry
+from loadertune.answer.exec.messages import rank_and_world_size, say_once
+from loadertune.answer.exec.timer import Tally, WaitTimer
+from loadertune.answer.watch import records
+from loadertune.answer.watch.identity import Origin, Origins
+from loadertune.answer.watch.records import MOST_CHECKPOINTS, Counters, Description, Identity, WatchPlan
+from loadertune.trial import internals
+from loadertune.trial.internals import Loader
+
+logger = logging.getLogger(__name__)
+
+# Each recorded loader keeps one file open. Those beyond this number share one record.
+_MOST_LOADERS = 32
+_OTHER_LOADERS = Origin(Identity("other lines", "any dataset", is_shuffled=False), is_built_directly=False)
+_FIRST_CHECKPOINT_INTERVAL = 0.01
+
+
+class CountingTally(Tally):
+    """Adds one loader's times to its counters.
+
+    To show how the waiting changed over the run, it notes the total at regular moments. When it has no room
+    for another such checkpoint, it drops every second one and doubles the interval.
+    """
+
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+        self._is_first_fetch = True
+        self._checkpoint_interval = _FIRST_CHECKPOINT_INTERVAL
+        self._next_checkpoint_at = 0.0
+        counters.first_used_at = time.perf_counter()
+
+    def begin_epoch(self) -> None:
+        counters = self._counters
+        self._is_first_fetch = True
+        # A script may look at one batch before it trains. That look is counted into the first epoch.
+        if counters.batches + counters.background_batches <= 1:
+            counters.epochs = 1
+            return
+        counters.epochs += 1
+        if not counters.first_epoch_batches:
+            counters.first_epoch_seconds = counters.seconds
+            counters.first_epoch_batches = counters.batches
+
+    def begin_wait(self, began: float) -> None:
+        self._counters.waiting_since = began
+
+    def add_fetch(self, began: float, ended: float, has_batch: bool) -> None:
+        if has_batch:
+            self._counters.batches += 1
+        if self._is_first_fetch or not has_batch:
+            self._is_first_fetch = False
+            self._counters.boundary_seconds += ended - began
+        self._end_wait(began, ended)
+
+    def add_start_or_stop(self, began: float, ended: float) -> None:
+        self._counters.boundary_seconds += ended - began
+        self._end_wait(began, ended)
+
+    def add_background_fetch(self, began: float, ended: float, has_batch: bool) -> None:
+        counters = self._counters
+        counters.background_seconds += ended - began
+        counters.last_used_at = ended
+        if has_batch:
+            counters.background_batches += 1
+
+    def _end_wait(self, began: float, ended: float) -> None:
+        counters = self._counters
+        counters.waiting_since = 0.0
+        counters.seconds += ended - began
+        counters.last_used_at = ended
+        if ended >= self._next_checkpoint_at:
+            self._add_checkpoint(ended)
+
+    def _add_checkpoint(self, moment: float) -> None:
+        counters = self._counters
+        if counters.checkpoints == MOST_CHECKPOINTS:
+            half = MOST_CHECKPOINTS // 2
+            counters.checkpoint_moments[:half] = counters.checkpoint_moments[1::2]
+            counters.checkpoint_seconds[:half] = counters.checkpoint_seconds[1::2]
+            counters.checkpoints = half
+            self._checkpoint_interval = (moment - counters.first_used_at) / half
+        counters.checkpoint_moments[counters.checkpoints] = moment
+        counters.checkpoint_seconds[counters.checkpoints] = counters.seconds
+        counters.checkpoints += 1
+        counters.may_use_a_gpu = _may_use_a_gpu()
+        self._next_checkpoint_at = moment + self._checkpoint_interval
+
+
+def _may_use_a_gpu() -> bool:
+    """Returns True if this process may have given work to a GPU. It asks in ways that start no device."""
+    for name in ("cuda", "xpu"):
+        backend = getattr(torch, name, None)
+        if backend is not None and backend.is_initialized():
+            return True
+    return bool(torch.backends.mps.is_built())  # MPS has no harmless way to ask whether it is in use.
+
+
+class Recorder:
+    """Keeps one tally for each loader of this process, and one for all that the same line builds."""
+
+    def __init__(self, plan: WatchPlan) -> None:
+        self._plan = plan
+        self._origins = Origins(plan.project)
+        self._tallies: dict[Identity, CountingTally] = {}
+        self._pid = os.getpid()
+        self.timer = WaitTimer(self._tally_of, threading.main_thread().ident or 0)
+
+    def built(self, loader: Loader) -> None:
+        """Notes where a new loader comes from, while the line that builds it is still on the stack."""
+        try:
+            self._origins.of(loader)
+            self.timer.follow_subclass(loader)
+        except Exception as error:
+            _warn_of(error)
+
+    def _tally_of(self, loader: Loader) -> Tally | None:
+        if internals.is_importing_the_main_module():
+            return None  # A spawned worker runs the script's top level before it knows that it is a worker.
+        if self._pid != os.getpid():  # A forked rank needs files of its own.
+            self._pid = os.getpid()
+            self._tallies = {}
+        try:
+            origin = self._origins.of(loader)
+            if origin.identity not in self._tallies and len(self._tallies) >= _MOST_LOADERS:
+                origin = _OTHER_LOADERS
+            if origin.identity not in self._tallies:
+                self._tallies[origin.identity] = self._new_tally(loader, origin)
+        except Exception as error:
+            _warn_of(error)
+            return None
+        return self._tallies[origin.identity]
+
+    def _new_tally(self, loader: Loader, origin: Origin) -> CountingTally:
+        rank, world_size = rank_and_world_size()
+        description = Description(
+            identity=origin.identity,
+            is_built_directly=origin.is_built_directly,
+            workers=int(loader.num_workers),
+            pid=os.getpid(),
+            rank=rank,
+            world_size=world_size,
+            is_multiprocessing_child=multiprocessing.parent_process() is not None,
+            python_arguments=sys.orig_argv[1:],
+        )
+        logger.debug("Rank %s begins to time the loader at %s.", rank, origin.identity.place)
+        return CountingTally(records.create(self._plan.folder, description))
+
+
+def _warn_of(error: Exception) -> None:
+    reason = getattr(error, "strerror", None) or str(error)
+    say_once(f"warning: a loader cannot be watched, and is left out of the report: {reason}")
+
+
+def start(plan_fields: dict[str, Any]) -> Recorder:
+    """Patches torch for `watch`. sitecustomize.py calls this once in each process that uses a DataLoader."""
+    plan = WatchPlan(**plan_fields)
+    entry.set_up_logging(plan.debug)
+    recorder = Recorder(plan)
+    recorder.timer.install()
+    return recorder

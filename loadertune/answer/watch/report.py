@@ -1,0 +1,175 @@
+"""Words the report of `watch`, and decides whether the run kept to `--max-wait`."""
+
+from dataclasses import dataclass
+
+from loadertune.answer.watch import advice
+from loadertune.answer.watch.records import Record
+from loadertune.answer.watch.summary import LoaderTotal, Rank, Run, ranks_of, trend_of
+from loadertune.report.blocks import Tone
+from loadertune.search.tolerance import LEAST_SHARE
+from loadertune.units import counted, format_number, format_seconds
+
+# These are the exit statuses under --max-wait. `check` gives the same numbers the same meanings.
+ABOVE_THE_LIMIT = 3
+NOT_MEASURED = 4
+
+# With fewer batches than this, single batches would decide the figures for the parts of the run.
+_FEWEST_BATCHES_FOR_A_TREND = 20
+# A loader that took less than this share of the run gets no lines about how its waiting changed.
+_LEAST_SHARE_FOR_DETAILS = 0.01
+_NO_LOADER = (
+    "loadertune: no DataLoader was read, so no waiting was measured. Only torch's DataLoader and its"
+    " subclasses are seen, in this Python environment, and not under python -I, -E or -S."
+)
+
+
+@dataclass(frozen=True)
+class Line:
+    """A paragraph of the report. A command is not wrapped, so that it can be copied."""
+
+    text: str = ""
+    indent: int = 0
+    tone: Tone = Tone.PLAIN
+    is_a_command: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    lines: list[Line]
+    status: int  # This is the exit status if the script itself succeeded.
+
+
+def report_of(run: Run, max_share: float | None, has_failed: bool) -> Report:
+    """Returns the report of a run. `max_share` is the value of --max-wait, as a fraction."""
+    ranks = ranks_of(run)
+    if not ranks:
+        if has_failed:
+            return Report([Line("loadertune: the script ended before it read a DataLoader.")], 0)
+        lines = [Line(_NO_LOADER, tone=Tone.CAUTION)]
+        if max_share is None:
+            return Report(lines, 0)
+        lines.append(Line("So --max-wait could not be checked.", tone=Tone.OPEN_VERDICT))
+        return Report(lines, NOT_MEASURED)
+
+    lines = [Line(_headline(ranks, run.seconds), tone=Tone.STRONG)]
+    if len(ranks) > 1:
+        lines.append(Line(_about_ranks(ranks, run.seconds)))
+    if has_failed:
+        lines.append(Line("The script failed or was stopped, so this covers only the part that ran."))
+    for loader in ranks[0].loaders():
+        lines.append(Line())
+        lines += _about_a_loader(loader, run.seconds)
+    lines.append(Line())
+    lines += _next_step(ranks, run.seconds, has_failed)
+
+    if max_share is None or has_failed:
+        return Report(lines, 0)
+    verdict, status = _against_the_limit(ranks, run.seconds, max_share)
+    return Report([*lines, Line(), verdict], status)
+
+
+def _percent(share: float) -> str:
+    return f"{format_number(100 * share)}%"
+
+
+def _headline(ranks: list[Rank], run_seconds: float) -> str:
+    slowest = ranks[0]
+    if slowest.background_seconds and not any(record.batches for record in slowest.records):
+        return f"loadertune: the waiting in this {format_seconds(run_seconds)} run could not be measured."
+    share = _percent(slowest.seconds / run_seconds)
+    waited = format_seconds(slowest.seconds)
+    return f"loadertune: training waited {waited} for data, {share} of the {format_seconds(run_seconds)} run."
+
+
+def _about_ranks(ranks: list[Rank], run_seconds: float) -> str:
+    least = _percent(ranks[-1].seconds / run_seconds)
+    if len({rank.number for rank in ranks}) < len(ranks):
+        return f"That is the slowest of {len(ranks)} processes. The quickest waited {least}."
+    return f"That is rank {ranks[0].number}, the slowest of {len(ranks)}. The quickest waited {least}."
+
+
+def _about_a_loader(loader: LoaderTotal, run_seconds: float) -> list[Line]:
+    description = loader.longest.description
+    facts = [description.identity.dataset]
+    if description.identity.is_shuffled:
+        facts.append("shuffled")
+    if description.workers:
+        facts.append(counted(description.workers, "worker"))
+    else:
+        facts.append("no workers")
+    title = Line(f"{description.identity.place} ({', '.join(facts)})", indent=2, tone=Tone.STRONG)
+
+    sentences = []
+    share = loader.seconds / run_seconds
+    if loader.batches or not loader.background_seconds:
+        sentences.append(
+            f"Waited {format_seconds(loader.seconds)}, {_percent(share)} of the run,"
+            f" for {counted(loader.batches, 'batch')} in {counted(loader.epochs, 'epoch')}."
+        )
+    if loader.batches and share >= _LEAST_SHARE_FOR_DETAILS:
+        if description.workers:
+            sentences.append(
+                f"Starting and ending epochs took {format_seconds(loader.boundary_seconds)} of that."
+            )
+        sentences += _about_the_change(loader.longest)
+    if loader.background_seconds:
+        sentences.append(
+            f"A background thread read {counted(loader.background_batches, 'batch')} in"
+            f" {format_seconds(loader.background_seconds)}. That is not counted as waiting."
+        )
+    return [title, *(Line(sentence, indent=4) for sentence in sentences)]
+
+
+def _about_the_change(record: Record) -> list[str]:
+    """Returns the sentences that say how a loader's waiting changed over the run."""
+    sentences = []
+    later_batches = record.batches - record.first_epoch_batches
+    if record.first_epoch_batches and later_batches:
+        first = format_seconds(record.first_epoch_seconds / record.first_epoch_batches)
+        later = format_seconds((record.seconds - record.first_epoch_seconds) / later_batches)
+        sentences.append(f"A batch took {first} in the first epoch, and {later} in later ones.")
+    if record.batches >= _FEWEST_BATCHES_FOR_A_TREND:
+        shares = ", ".join(f"{share:.0%}" for share in trend_of(record))
+        sentences.append(f"Waiting in each quarter of its time in use: {shares}.")
+    return sentences
+
+
+def _most_possible_seconds(ranks: list[Rank]) -> float:
+    """Returns the waiting if training had waited through all the fetches of its background threads too."""
+    return max(rank.seconds + rank.background_seconds for rank in ranks)
+
+
+def _next_step(ranks: list[Rank], run_seconds: float, has_failed: bool) -> list[Line]:
+    """Returns the command that would tune the script, or says that there is nothing to gain."""
+    if _most_possible_seconds(ranks) / run_seconds < LEAST_SHARE:
+        if has_failed:
+            return [Line(f"Until then, loading took under {LEAST_SHARE:.0%} of the time.")]
+        text = f"There is nothing to gain: loading takes under {LEAST_SHARE:.0%} of this run."
+        return [Line(text, tone=Tone.GOOD_VERDICT)]
+
+    slowest = ranks[0]
+    lines = []
+    if slowest.seconds / run_seconds < LEAST_SHARE:
+        lines.append(Line("`watch` cannot see whether training waits for a background thread."))
+    elif any(record.may_use_a_gpu for record in slowest.records):
+        text = "A GPU may have been busy with the last step during a wait, and then lost less than this."
+        lines.append(Line(text))
+    worst = max(slowest.loaders(), key=lambda loader: loader.seconds + loader.background_seconds)
+    sentence, command = advice.how_to_tune(ranks, worst)
+    return [*lines, Line(sentence), Line(command, indent=2, tone=Tone.STRONG, is_a_command=True)]
+
+
+def _against_the_limit(ranks: list[Rank], run_seconds: float, max_share: float) -> tuple[Line, int]:
+    """Returns the verdict on --max-wait, and the exit status that goes with it."""
+    share = ranks[0].seconds / run_seconds
+    limit = f"--max-wait {100 * max_share:g}%"
+    if share > max_share:
+        return Line(f"Failed: {share:.1%} is above {limit}.", tone=Tone.BAD_VERDICT), ABOVE_THE_LIMIT
+    most_possible = _most_possible_seconds(ranks) / run_seconds
+    if most_possible > max_share:
+        text = (
+            f"{limit} could not be checked: with the background thread, training waited between"
+            f" {_percent(share)} and {_percent(min(1.0, most_possible))} of the run."
+        )
+        return Line(text, tone=Tone.OPEN_VERDICT), NOT_MEASURED
+    return Line(f"Passed: {share:.1%} is within {limit}.", tone=Tone.GOOD_VERDICT), 0

@@ -1,0 +1,29 @@
+"""A small program that tells `watch` which signals were sent to its whole process group. See child.py.
+
+It is started with those signals blocked, so that they stay pending. It answers each byte on its standard
+input with a line that lists them. If that input closes, `watch` has been killed, and so it kills the script,
+as the same SIGKILL would have done to a plain `python train.py`, and deletes the temporary folder.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+
+
+def main() -> None:
+    script_pid = int(sys.argv[1])
+    temporary_folder = os.environ["FOLDER_TO_DELETE"]
+    while os.read(0, 1):
+        pending = signal.sigpending()
+        for number in pending:
+            signal.sigwait([number])  # This takes the signal, so that it is reported only once.
+        print(*map(int, pending), flush=True)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(script_pid, signal.SIGKILL)
+    shutil.rmtree(temporary_folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()
