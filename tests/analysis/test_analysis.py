@@ -1,4 +1,4 @@
-"""What a function reads, writes and calls, with and without its source, and the values of expressions."""
+"""Tests what the analysis says a function reads, writes and calls, and how it evaluates expressions."""
 
 import ast
 import types
@@ -41,6 +41,7 @@ def loops():
 
 
 def compiled(filename):
+    """Runs `TEXT` as if it came from this file, and returns its globals as attributes."""
     module = {}
     exec(compile(TEXT, filename, "exec"), module)
     return types.SimpleNamespace(**module)
@@ -48,16 +49,21 @@ def compiled(filename):
 
 @pytest.fixture
 def with_source(tmp_path):
+    """The module of `TEXT`, compiled from a real file."""
     (tmp_path / "data.py").write_text(TEXT)
     return compiled(str(tmp_path / "data.py"))
 
 
 @pytest.fixture(params=["with source", "without source"])
 def module(request, with_source):
-    return with_source if request.param == "with source" else compiled("<cell>")
+    """The module of `TEXT`, once from a real file and once as if from a notebook's cell."""
+    if request.param == "with source":
+        return with_source
+    return compiled("<cell>")
 
 
 def described(effects):
+    """Returns the scope, owner, name and line of each effect."""
     return {(effect.scope, effect.owner, effect.name, effect.line) for effect in effects}
 
 
@@ -79,7 +85,9 @@ def test_reads_include_imports_and_comprehensions(module):
 
 
 def test_a_read_knows_its_constant_key(module):
-    assert [read.key for read in effects_of(module.read).reads if read.name == "config"] == ["size"]
+    reads = effects_of(module.read).reads
+    keys = [read.key for read in reads if read.name == "config"]
+    assert keys == ["size"]
 
 
 def test_the_same_code_in_two_files_names_each_file(with_source, tmp_path):
@@ -151,6 +159,6 @@ def test_an_expression_has_its_value(text, value):
 
 
 @pytest.mark.parametrize("text", ["train()", "missing", "args.missing", "1 // 0"])
-def test_anything_else_is_unknown(text):
+def test_a_call_of_the_scripts_function_or_an_expression_that_raises_is_unknown(text):
     with pytest.raises(Unknown):
         Evaluator(VARIABLES).value_of(expression(text))

@@ -95,7 +95,9 @@ def digest_after(tmp_path, monkeypatch):
     def digest_after(old="", new="", expression="make", is_live=False):
         folder = tmp_path / str(next(copies))
         (folder / "imaging").mkdir(parents=True)
-        assert not old or sum(text.count(old) for text in FILES.values()) == 1
+        if old:
+            occurrences = sum(text.count(old) for text in FILES.values())
+            assert occurrences == 1
         for name, text in FILES.items():
             (folder / name).write_text(text.replace(old, new))
         target = parse_target(f"{folder / 'photos.py'}:{expression}")
@@ -161,7 +163,7 @@ def test_an_edit_to_the_factory_changes_the_digest(expression, digest_after):
         ("return -image", "return image"),
     ],
 )
-def test_any_other_edit_leaves_the_digest(old, new, digest_after):
+def test_an_edit_that_cannot_affect_samples_leaves_the_digest(old, new, digest_after):
     assert digest_after(old, new) == digest_after()
 
 
@@ -192,6 +194,7 @@ class Rows:
 
 
 def digest_of_cell(text):
+    """Runs source that has no file, as a notebook does, and returns the digest of its dataset `Rows`."""
     variables = {"__name__": "a_notebook"}
     exec(compile(text, "<cell>", "exec"), variables)
     return code_digest(DataLoader(variables["Rows"]()), PickledObject("Rows", b""))

@@ -9,19 +9,33 @@ from loadertune.analysis import flow, readers
 
 
 def functions_of(text, folder):
+    """Writes `text` as the body of a class, and returns the code of each method by its name."""
     path = folder / "rows.py"
     path.write_text("class Rows:\n" + textwrap.indent(textwrap.dedent(text), "    "))
     methods = vars(runpy.run_path(str(path))["Rows"])
-    return {name: method.__code__ for name, method in methods.items() if hasattr(method, "__code__")}
+    functions = {}
+    for name, method in methods.items():
+        if hasattr(method, "__code__"):
+            functions[name] = method.__code__
+    return functions
 
 
 def reaches_samples(body, helper, folder):
-    getitem = textwrap.indent(f"self.calls += 1\nx = i\n{body}\nreturn x", "    ")
-    text = f"def __getitem__(self, i):\n{getitem}\ndef helper(self, n=0):\n{textwrap.indent(helper, '    ')}"
+    """Returns True if the counter `self.calls` can affect the sample `x` that `__getitem__` returns.
+
+    `body` is the middle of `__getitem__`, and `helper` is the body of a method `helper(self, n=0)`.
+    """
+    getitem_body = textwrap.indent(f"self.calls += 1\nx = i\n{body}\nreturn x", "    ")
+    helper_body = textwrap.indent(helper, "    ")
+    text = f"def __getitem__(self, i):\n{getitem_body}\ndef helper(self, n=0):\n{helper_body}"
     functions = functions_of(text, folder)
-    entries = frozenset({functions["__getitem__"]})
-    code = flow.SampleCode(tuple(functions.values()), entries, frozenset({"cache"}), frozenset({"file"}))
-    return flow.reaches_samples("calls", False, code)
+    code = flow.SampleCode(
+        functions=tuple(functions.values()),
+        entries=frozenset({functions["__getitem__"]}),
+        caches=frozenset({"cache"}),
+        handles=frozenset({"file"}),
+    )
+    return flow.reaches_samples("calls", is_a_variable=False, code=code)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +77,7 @@ def test_a_counter_that_can_change_a_sample_is_found(body, helper, tmp_path):
         ("if self.calls % 999 == 0: self.file = open('a')\nx = self.file.read()", "pass"),
     ],
 )
-def test_a_counter_that_only_reports_or_tidies_up_is_not(body, helper, tmp_path):
+def test_a_counter_that_only_reports_or_tidies_up_reaches_no_sample(body, helper, tmp_path):
     assert not reaches_samples(body, helper, tmp_path)
 
 
@@ -83,12 +97,17 @@ class Rows:
 
 
 def reader_in(script, folder, is_whole=True):
+    """Returns the line that reads `Rows.counts`, or None. `script` is added to `main`, from line 7 on."""
     path = folder / "train.py"
-    path.write_text(f"{DATASET}def main(args, other):\n    rows = Rows()\n{textwrap.indent(script, '    ')}")
+    main_body = textwrap.indent(script, "    ")
+    path.write_text(f"{DATASET}def main(args, other):\n    rows = Rows()\n{main_body}")
     getitem = runpy.run_path(str(path))["Rows"].__getitem__.__code__
     program = readers.Program([str(path)], (getitem,), is_whole, constructors=frozenset({"Rows"}))
     reader = readers.first_reader(readers.Record("counts", frozenset({"Rows"})), program)
-    return reader and reader[1]
+    if reader is None:
+        return None
+    _, line = reader
+    return line
 
 
 @pytest.mark.parametrize(
@@ -108,7 +127,7 @@ def test_the_line_that_reads_a_record_is_found(script, tmp_path):
         "class Meter:\n    def add(self): self.counts = self.counts + 1\nprint(other.counts)",
     ],
 )
-def test_a_namesake_or_a_reset_reads_nothing(script, tmp_path):
+def test_a_reset_or_another_objects_attribute_is_no_read_of_the_record(script, tmp_path):
     assert reader_in(script, tmp_path) is None
 
 

@@ -1,4 +1,4 @@
-"""What `children` finds in each kind of object."""
+"""Tests which items and attributes `children` finds in each kind of object."""
 
 import collections
 import functools
@@ -10,6 +10,7 @@ from loadertune.analysis.objects import children, label, path_to
 
 
 def labelled(thing, **options):
+    """Returns an object's children, keyed by the code that reaches each, such as `[0]` or `.size`."""
     return {label(key): value for key, value in children(thing, **options)}
 
 
@@ -26,11 +27,15 @@ class Derived(Base):
 
 
 class Open(Derived):
+    """Has a `__dict__` as well as the slots that it inherits."""
+
     def method(self):
         pass
 
 
 class Lazy(list):
+    """A list whose own methods must not be called, like a dataset that loads samples in them."""
+
     def __iter__(self):
         raise AssertionError("This would load samples.")
 

@@ -1,4 +1,4 @@
-"""The open files that a whole run needs, under each sharing strategy."""
+"""Tests the prediction of how many open files a whole run needs, under each sharing strategy."""
 
 from dataclasses import replace
 
@@ -22,10 +22,12 @@ PERSISTENT = Settings(8, "spawn", persistent_workers=True)
 
 
 def run_of(epochs, tensors=2, **facts):
+    """Returns a workload of this many epochs, whose small batches each have this many tensors."""
     return workload_with(epochs, 1000, batch=BatchShape(800, 800, tensors, tensors), **facts)
 
 
 def limit_on(settings, workload, machine=MAC, others=()):
+    """Returns the finding for a limit that these settings would exceed on this machine, or None."""
     return memory.exceeded(settings, workload, Node("", (0,), machine), None, [], others)
 
 
@@ -54,7 +56,7 @@ def test_restarting_workers_are_ruled_out_where_the_run_would_outlast_the_limit(
     assert limit_on(RESTARTING, run_of(30)).rules_out(RESTARTING)
 
 
-def test_that_leaves_persistent_workers():
+def test_persistent_workers_stay_within_the_limit_however_long_the_run():
     assert not limit_on(RESTARTING, run_of(30)).rules_out(PERSISTENT)
     assert limit_on(PERSISTENT, run_of(3000)) is None
 
@@ -73,7 +75,7 @@ def test_each_live_worker_takes_more_on_a_mac():
     assert limit_on(many, run_of(1)).code == "descriptor-limit"
 
 
-def test_what_a_validation_loader_loses_counts_too():
+def test_a_validation_loaders_open_files_count_too():
     validation = memory.footprint(Settings(4, "spawn"), run_of(40), [], "darwin")
     assert "other loaders" in limit_on(PERSISTENT, run_of(40), others=[validation]).message
 

@@ -32,9 +32,11 @@ def test_nearly_every_seed_has_a_module_of_its_own(cases):
     assert len({case.text for case in cases}) > 900
 
 
-def test_every_home_holds_some_state(cases):
-    described = "\n".join(itertools.chain.from_iterable(case.ingredients for case in cases))
-    assert [home.name for home in homes.HOMES if home.name not in described] == []
+def test_every_place_for_state_is_used_by_some_case(cases):
+    ingredients = itertools.chain.from_iterable(case.ingredients for case in cases)
+    described = "\n".join(ingredients)
+    unused_homes = [home.name for home in homes.HOMES if home.name not in described]
+    assert unused_homes == []
 
 
 @linux_only
@@ -45,12 +47,13 @@ def test_the_modules_give_a_batch(cases, tmp_path, monkeypatch):
         folder.mkdir()
         names = {"__name__": "generated", "__file__": str(folder / "generated.py")}
         exec(compile(case.text, f"<seed {case.seed}>", "exec"), names)
-        batch = next(iter(names["make"]()))
+        loader = names["make"]()
+        batch = next(iter(loader))
         assert batch.keys() & {"row", "tokens"}, case.seed
 
 
 @pytest.mark.parametrize("name", ["truth", "setting", "cases", "behaviours", "homes", "streams", "draft"])
-def test_the_truth_and_the_modules_owe_nothing_to_loadertune(name):
+def test_the_generator_and_its_ground_truth_do_not_import_loadertune(name):
     source = (ROOT / "benchmarks" / "dataset_generator" / f"{name}.py").read_text(encoding="utf-8")
     imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
     assert [node.lineno for node in imports if "loadertune" in ast.unparse(node)] == []
@@ -72,7 +75,9 @@ def test_the_truth_and_the_modules_owe_nothing_to_loadertune(name):
         ([], {FOUR: REJECTED, FOUR_RESEEDED: ACCEPTED}, "timid"),
     ],
 )
-def test_how_a_verdict_is_scored(allowed, rulings, word):
+def test_a_verdict_is_wrong_if_it_allows_bad_settings_and_timid_if_it_refuses_good_ones(
+    allowed, rulings, word
+):
     outcome = Outcome(case_for(0), Verdict(allowed, [], []), rulings)
     counts = counts_of([outcome])
     assert str(outcome).startswith(f"{word} 0: ")

@@ -1,4 +1,4 @@
-"""What `fork-after-read` and `worker-leak` rule out."""
+"""Tests which settings the findings `fork-after-read` and `worker-leak` rule out."""
 
 import pytest
 from helpers import workload_with
@@ -31,6 +31,7 @@ ALWAYS_PERSISTS = KEEPS_WORKERS.finding("", bans=[Ban(persistent=False)])
 
 
 def eligible(workload, *findings):
+    """Returns the names of the `SETTINGS` that these findings leave allowed, separated by spaces."""
     space = SearchSpace(contexts=CONTEXTS, max_workers=8, cpus=8)
     constraints = Constraints(parse_options("a:b"), space, TrialLog(workload))
     constraints.update(list(findings))
@@ -38,11 +39,13 @@ def eligible(workload, *findings):
 
 
 def shares_a_file_after_a_read(workload):
+    """Returns the `fork-after-read` finding for workers that would inherit a file which a read opened."""
     (fault,) = SharedHandle().judge_measurement(["file"], SETTINGS["fork"], workload)
     return harms.after_a_read(fault, workload)
 
 
 def leaks(workload):
+    """Returns the `worker-leak` finding for a dataset that leaks 1 GB with each sample."""
     (finding,) = WorkerLeak().judge_measurement(1 << 30, SETTINGS["kept"], workload)
     return finding
 
@@ -91,7 +94,7 @@ def test_a_leak_rules_out_all_that_it_can_but_leaves_some_setting(own, others, e
         (OwnReads("any-time", "train.py:9", is_sure=True), "fork", "none spawn"),
     ],
 )
-def test_a_script_keeps_the_forks_that_its_reads_cannot_reach(reads, own, expected):
+def test_forked_workers_stay_allowed_where_the_scripts_own_reads_cannot_harm_them(reads, own, expected):
     workload = workload_with(own_reads=reads, own_settings=SETTINGS[own])
     assert eligible(workload, shares_a_file_after_a_read(workload)) == expected
 
@@ -106,7 +109,8 @@ class OpensOnFirstUse:
     file = None
 
     def __getitem__(self, index):
-        self.file = self.file or open(__file__, "rb")  # noqa: SIM115
+        if self.file is None:
+            self.file = open(__file__, "rb")  # noqa: SIM115
         return index
 
 
@@ -116,6 +120,8 @@ class LeavesItsFileOut(OpensOnFirstUse):
 
 
 class NeverPickled(OpensOnFirstUse):
+    """Cannot be pickled even before a read, because it holds a lambda."""
+
     def __init__(self):
         self.transform = lambda row: row
 

@@ -1,4 +1,4 @@
-"""What the machine allows, and what a setting would need."""
+"""Tests how the machine's limits are read, and which settings would exceed them."""
 
 from dataclasses import replace
 
@@ -10,7 +10,8 @@ from loadertune.machine.cgroups import Cgroups
 from loadertune.machine.resources import Resources
 from loadertune.results import BatchShape, MemoryInUse, Node, Settings
 
-MB, GB = 1 << 20, 1 << 30
+MB = 1 << 20
+GB = 1 << 30
 MACHINE = replace(
     Resources().machine("fork", None),
     platform="linux",
@@ -20,7 +21,8 @@ MACHINE = replace(
 )
 
 
-def root_with(folder, files):
+def cgroups_with(folder, files):
+    """Writes these files under `folder`, and returns the cgroups of a file system with that root."""
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
@@ -28,7 +30,7 @@ def root_with(folder, files):
 
 
 def test_cgroup_v2_limits_may_sit_on_an_ancestor(tmp_path):
-    groups = root_with(
+    groups = cgroups_with(
         tmp_path,
         {
             "proc/self/cgroup": "0::/job/step\n",
@@ -46,7 +48,7 @@ def test_cgroup_v2_limits_may_sit_on_an_ancestor(tmp_path):
 
 
 def test_cgroup_v1_inside_a_container(tmp_path):
-    groups = root_with(
+    groups = cgroups_with(
         tmp_path,
         {
             "proc/self/cgroup": "4:memory:/docker/x\n2:cpu,cpuacct:/docker/x\n",
@@ -58,7 +60,8 @@ def test_cgroup_v1_inside_a_container(tmp_path):
             "cg/memory/memory.usage_in_bytes": f"{4 * MB}\n",
         },
     )
-    assert (groups.cpus(), groups.memory()) == (0.25, (64 * MB, 60 * MB))
+    assert groups.cpus() == 0.25
+    assert groups.memory() == (64 * MB, 60 * MB)
 
 
 def test_slurm_limits_count_where_no_cgroup_enforces_them(tmp_path):
@@ -67,21 +70,20 @@ def test_slurm_limits_count_where_no_cgroup_enforces_them(tmp_path):
     assert resources.memory() == (100 * MB, 100 * MB, "SLURM")
 
 
-def binding(settings, machine=MACHINE, max_memory=None, **workload):
-    finding = memory.exceeded(
-        settings,
-        workload_with(10, 100_000, shuffled=True, **workload),
-        Node("", (0,), machine),
-        max_memory,
-        [],
-    )
-    return finding and finding.code
+def exceeded_limit(settings, machine=MACHINE, max_memory=None, **facts):
+    """Returns the code of the limit that these settings would exceed in a long run, or None."""
+    workload = workload_with(10, 100_000, shuffled=True, **facts)
+    node = Node("", (0,), machine)
+    finding = memory.exceeded(settings, workload, node, max_memory, [])
+    if finding is None:
+        return None
+    return finding.code
 
 
 def test_shared_memory_is_counted_with_full_queues():
     batch = BatchShape(100 * MB, 100 * MB, 1)
-    assert binding(Settings(16, "fork"), batch=batch) is None
-    assert binding(Settings(16, "fork", prefetch_factor=5), batch=batch) == "shared-memory-limit"
+    assert exceeded_limit(Settings(16, "fork"), batch=batch) is None
+    assert exceeded_limit(Settings(16, "fork", prefetch_factor=5), batch=batch) == "shared-memory-limit"
 
 
 def test_a_worker_that_makes_many_large_batches_keeps_freed_samples():
@@ -89,14 +91,15 @@ def test_a_worker_that_makes_many_large_batches_keeps_freed_samples():
         workload = workload_with(1, batches, batch=BatchShape(84 * MB, 84 * MB, 1))
         return memory.footprint(Settings(2, "fork"), workload, [], "linux").memory
 
-    assert 11 * 84 * MB < peak(1000) < 13 * 84 * MB  # six queued, and three in each worker
+    # Six batches are queued, and each of the two workers keeps three.
+    assert 11 * 84 * MB < peak(1000) < 13 * 84 * MB
     assert peak(2) < 6 * 84 * MB
 
 
 def test_descriptors_are_counted_for_each_tensor_unless_it_goes_by_value():
     batch = BatchShape(30_000, 30_000, 60, 60)
-    assert binding(Settings(16, "fork"), batch=batch) == "descriptor-limit"
-    assert binding(Settings(16, "fork", remedies=("by-value",)), batch=batch) is None
+    assert exceeded_limit(Settings(16, "fork"), batch=batch) == "descriptor-limit"
+    assert exceeded_limit(Settings(16, "fork", remedies=("by-value",)), batch=batch) is None
 
 
 @pytest.mark.parametrize(
@@ -108,10 +111,10 @@ def test_descriptors_are_counted_for_each_tensor_unless_it_goes_by_value():
     ],
 )
 def test_workers_copy_python_objects_and_spawned_ones_copy_everything(context, residence, code):
-    assert binding(Settings(8, context, True), residence=residence) == code
+    assert exceeded_limit(Settings(8, context, True), residence=residence) == code
 
 
 def test_max_memory_binds_but_never_rules_out_loading_in_process():
     residence = MemoryInUse(imports=300 * MB)
-    assert binding(Settings(32, "fork"), max_memory=400 * MB, residence=residence) == "memory-limit"
-    assert binding(Settings(), max_memory=1, residence=residence) is None
+    assert exceeded_limit(Settings(32, "fork"), max_memory=400 * MB, residence=residence) == "memory-limit"
+    assert exceeded_limit(Settings(), max_memory=1, residence=residence) is None

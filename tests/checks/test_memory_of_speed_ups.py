@@ -1,4 +1,4 @@
-"""The memory that speed-ups need."""
+"""Tests the prediction of how much memory the speed-ups need."""
 
 import pytest
 from saved_speed_ups import LARGE, saved_with
@@ -8,6 +8,7 @@ from loadertune.results import Settings, Traits
 
 
 def footprint(*remedies, **facts):
+    """Returns the predicted peak of four forked workers with these remedies, and a cache of 1 GB."""
     traits = Traits(cached_bytes=1 << 30)
     facts |= {"samples": 1000, "batches": 100, "cache_bytes": 1 << 30, "traits": traits}
     workload = saved_with(Settings(), **LARGE).workload.but(**facts)
@@ -18,8 +19,10 @@ def footprint(*remedies, **facts):
     ("facts", "size"), [({}, 1 << 30), ({"ranks": 4}, 1 << 28), ({"cache_dir": "/scratch"}, 0)]
 )
 def test_a_rank_counts_its_share_of_a_cache_in_memory(facts, size):
-    assert footprint("sample-cache", **facts).memory - footprint(**facts).memory == size
-    assert footprint("sample-cache", **facts).shared_memory == footprint(**facts).shared_memory
+    with_cache = footprint("sample-cache", **facts)
+    without_cache = footprint(**facts)
+    assert with_cache.memory - without_cache.memory == size
+    assert with_cache.shared_memory == without_cache.shared_memory
 
 
 def test_a_pool_counts_against_shared_memory():

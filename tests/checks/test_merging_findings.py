@@ -7,6 +7,7 @@ from loadertune.results import Ban, Finding
 
 
 def joined_text(*messages):
+    """Merges findings that have one code and these messages, and returns the merged message."""
     (finding,) = merged([Finding("code", message) for message in messages])
     return finding.message
 

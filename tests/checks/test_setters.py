@@ -1,4 +1,4 @@
-"""What the source of a TARGET says that a script would change."""
+"""Tests which methods and models in a dataset's source are taken to change its samples in training."""
 
 import sys
 import types
@@ -45,9 +45,14 @@ LOAD = "def load(self, size): self.size = size"
 
 @pytest.fixture
 def findings_with(tmp_path, monkeypatch):
+    """Gives a function that fills the gaps of `SOURCE` with its keywords, and returns the findings."""
+
     def findings(loader_options=None, has_source=True, **parts):
         places = ("in_transform", "in_collate", "in_init", "in_read", "in_dataset", "beside")
-        text = SOURCE.format(**{**dict.fromkeys(places, ""), "net": "float", **parts})
+        contents = dict.fromkeys(places, "")
+        contents["net"] = "float"
+        contents.update(parts)
+        text = SOURCE.format(**contents)
         path = tmp_path / "crops.py"
         if has_source:
             path.write_text(text)
@@ -56,18 +61,25 @@ def findings_with(tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, "crops", module)
         monkeypatch.chdir(tmp_path)
         exec(compile(text, str(path), "exec"), vars(module))
-        options = {"worker_init_fn": vars(module).get("start_worker"), **(loader_options or {})}
+        options = {"worker_init_fn": vars(module).get("start_worker")}
+        options.update(loader_options or {})
         return findings_about(DataLoader(module.Crops(), collate_fn=module.Padding(), **options))
 
     return findings
 
 
 def findings_about(loader):
-    hazard = Setters().make_probe().find_hazard(ProbedLoader(loader, lambda: iter([0])))
-    return list(Setters().judge_hazard(hazard)) if hazard else []
+    """Runs the check for setters on a loader, and returns its findings."""
+    check = Setters()
+    probed = ProbedLoader(loader, indices=lambda: iter([0]))
+    hazard = check.make_probe().find_hazard(probed)
+    if not hazard:
+        return []
+    return list(check.judge_hazard(hazard))
 
 
 def in_dataset(*lines, **parts):
+    """Returns the keywords for `findings_with` that add these lines to the dataset's class."""
     return {"in_dataset": "\n    ".join(lines), **parts}
 
 
@@ -135,7 +147,7 @@ def test_a_setter_rules_out_persistence_alone(parts, method, findings_with):
         {"in_init": "self.unused = torch.nn.Linear(1, 1)"},
     ],
 )
-def test_a_look_alike_keeps_persistence(parts, findings_with):
+def test_code_that_only_resembles_a_setter_gives_no_finding(parts, findings_with):
     assert findings_with(**parts) == []
 
 
@@ -145,7 +157,7 @@ def test_a_model_that_is_ready_to_train_rules_out_workers(findings_with):
     assert finding.rules_out(RESTARTING)
 
 
-def test_a_model_leaves_the_user_the_workers_that_restart(findings_with):
+def test_a_model_rules_out_only_persistence_if_the_user_has_workers(findings_with):
     (finding,) = findings_with({"num_workers": 2}, net="torch.nn.Linear(1, 1)")
     assert finding.rules_out(PERSISTENT)
     assert not finding.rules_out(RESTARTING)

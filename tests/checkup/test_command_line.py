@@ -1,4 +1,4 @@
-"""What `loadertune check` makes of its arguments, what it prints, and its files."""
+"""Tests how `loadertune check` parses its arguments, what it prints, and the files that it saves."""
 
 import json
 from dataclasses import replace
@@ -20,15 +20,18 @@ PASSED = CheckedLoader("data:Rows", "passed", Settings(2, "fork"))
 
 
 def result_with(loader):
+    """Returns the result of a check that had only this loader."""
     return CheckResult(CHECK_SCHEMA, "check", "1", "data:Rows", loader.outcome, (loader,))
 
 
 def screen_of(loader, details=False):
+    """Returns what the terminal shows for this loader, with all whitespace reduced to single spaces."""
     text = terminal.render(checkup.screen(result_with(loader), details))
     return " ".join(text.split())
 
 
 def invoke(*arguments):
+    """Runs the `loadertune` command in this process."""
     return CliRunner().invoke(app, [str(argument) for argument in arguments])
 
 
@@ -66,7 +69,7 @@ def test_options_go_on_either_side_of_a_target(options_of, arguments):
 
 
 @pytest.mark.parametrize("script", [("train.py",), ("-m", "my.train")])
-def test_all_that_follows_a_script_is_its_own(options_of, script):
+def test_arguments_after_a_script_belong_to_the_script(options_of, script):
     options = options_of("--workers", "0", *script, "--workers", "8", "--lr", "a:b", "-h")
     assert options.workers == 0
     assert options.target.arguments == ("--workers", "8", "--lr", "a:b", "-h")
@@ -103,7 +106,7 @@ def test_the_outcome_is_the_exit_status_and_is_saved(monkeypatch, tmp_path, outc
 @pytest.mark.parametrize(
     "loader", [replace(PASSED, settings=Settings()), replace(PASSED, settings_from="example")]
 )
-def test_a_pass_that_says_little_names_the_workers_option(loader):
+def test_a_pass_without_the_users_own_workers_suggests_the_workers_option(loader):
     assert "--workers N" in screen_of(loader)
 
 
@@ -115,7 +118,7 @@ def test_a_finding_about_other_settings_is_only_named():
     assert note.message in screen_of(loader, details=True)
 
 
-def test_the_users_text_stays_text():
+def test_markup_and_escape_codes_in_the_users_text_are_shown_as_text():
     finding = Finding("error", "[red]\x1b[2J.jpg is missing.", "problem", fix="\x1b]0;title\x07")
     text = screen_of(CheckedLoader("[bold]\x1b[31mdata", "problem", Settings(), findings=(finding,)))
     assert "\x1b" not in text
@@ -124,7 +127,8 @@ def test_the_users_text_stays_text():
 
 def test_a_failed_assertion_spells_its_advice_as_a_keyword():
     doubt = Finding("unverified", "Data unverified: it is too long.")
-    error = loadertune.DataCheckError(result_with(replace(PASSED, outcome="unverified", findings=(doubt,))))
+    unverified = replace(PASSED, outcome="unverified", findings=(doubt,))
+    error = loadertune.DataCheckError(result_with(unverified))
     assert error.findings == (doubt,)
     assert 'allow="unverified"' in str(error)
 
@@ -152,5 +156,6 @@ def test_other_commands_refuse_a_saved_check(arguments):
 )
 def test_a_file_that_cannot_be_shown_says_why(tmp_path, change, complaint):
     path = tmp_path / "check.json"
-    path.write_text(json.dumps(json.loads(SAVED.read_text()) | change))
+    document = json.loads(SAVED.read_text())
+    path.write_text(json.dumps(document | change))
     assert complaint in str(invoke("show", path).exception)

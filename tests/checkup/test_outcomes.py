@@ -1,4 +1,4 @@
-"""Which settings a check reads with, and what it makes of the findings, on a simulated machine."""
+"""Tests which settings a check reads with, and how it judges the findings, on a simulated machine."""
 
 from dataclasses import replace
 
@@ -24,6 +24,7 @@ CHANGES_BETWEEN_EPOCHS = Finding("dataset-changes", "It changes.", "problem", ba
 
 
 def a_loader(own=FORKED, findings=(), **facts):
+    """Returns a simulated loader that has the settings `own`, and reports these findings when it is built."""
     loader = loader_of(Load(cpu=0.001, batches=20), 4, own_settings=own, default_context="fork", **facts)
     loader.findings = tuple(findings)
     return loader
@@ -74,7 +75,9 @@ def test_nothing_is_timed_and_no_remedy_is_used():
         (None, 0, Settings(), "asked"),
     ],
 )
-def test_the_settings_are_the_users_own_but_for_the_count(own, workers, settings, settings_from):
+def test_the_workers_option_changes_only_the_count_in_the_users_settings(
+    own, workers, settings, settings_from
+):
     result, _ = checked(a_loader(own), workers=workers)
     assert result.settings == settings
     assert result.settings_from == settings_from
@@ -156,12 +159,14 @@ def test_a_budget_that_ends_first_leaves_the_data_unverified(own, allow, outcome
 def test_slow_samples_are_not_taken_for_a_hang():
     loader = a_loader()
     read = loader.read
-    patience = []
+    has_read_in_process = False
 
     def read_slowly(request):
+        """Workers seem to hang until a reading without them has shown how slow a sample is."""
+        nonlocal has_read_in_process
         if request.settings.num_workers == 0:
-            patience.append("learned")
-        elif not patience:
+            has_read_in_process = True
+        elif not has_read_in_process:
             return Reading(request.settings, failure=Failure("hang", "no batch came"))
         return replace(read(request), sample_seconds=13.0)
 

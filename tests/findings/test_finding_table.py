@@ -65,27 +65,35 @@ def test_a_saved_result_with_an_unknown_code_opens_and_is_shown(tmp_path):
 
 
 def source_nodes():
-    """Every node of the product's source, with its place. The calls that declare rows are left out."""
+    """Yields the place and the node for all of the product's source, except calls of `FindingKind`."""
     for path in sorted((ROOT / "loadertune").rglob("*.py")):
         name = path.relative_to(ROOT).as_posix()
         pending = [ast.parse(path.read_text(encoding="utf-8"))]
         while pending:
             node = pending.pop()
             if not is_call_of(node, "FindingKind"):
-                yield f"{name}:{getattr(node, 'lineno', 0)}", node
+                line = getattr(node, "lineno", 0)
+                yield f"{name}:{line}", node
                 pending.extend(ast.iter_child_nodes(node))
 
 
 def is_call_of(node, name):
-    return isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == name
+    """Returns True if the node calls something with this name, with or without a module prefix."""
+    if not isinstance(node, ast.Call):
+        return False
+    called = ast.unparse(node.func)
+    return called.rpartition(".")[2] == name
 
 
 def test_a_code_is_spelled_out_only_in_its_row():
     # A trial's failure and a result's data check are saved as Literals, which mypy checks.
     literals = {*get_args(FailureCode), *get_args(get_type_hints(Result)["data_check"])}
     codes = set(table.all_kinds()) - literals
-    constants = [(place, node.value) for place, node in source_nodes() if isinstance(node, ast.Constant)]
-    assert [(place, value) for place, value in constants if value in codes] == []
+    spelled_out = []
+    for place, node in source_nodes():
+        if isinstance(node, ast.Constant) and node.value in codes:
+            spelled_out.append((place, node.value))
+    assert spelled_out == []
 
 
 def test_findings_are_made_only_from_rows():

@@ -9,6 +9,7 @@ from helpers import linux_only, live
 from loadertune.results import Settings
 
 pytestmark = linux_only
+# For each kind of fault that a source may have, this says which settings the fault makes unsafe.
 IS_UNSAFE = {
     None: lambda settings: False,
     "several": lambda settings: settings.num_workers > 1,
@@ -19,26 +20,37 @@ IN_CI = {("own-file-order", 0)}
 
 
 def case(source, seed):
+    """Returns a pytest parameter for this dataset inside one to three wrappers, which the seed chooses."""
     rng = random.Random(f"{source} {seed}")
     wrappers = rng.choices(list(wrappers_for(source)), k=rng.randint(1, 3))
     marks = () if (source, seed) in IN_CI else pytest.mark.long
     return pytest.param(source, wrappers, id="+".join([source, *wrappers, str(seed)]), marks=marks)
 
 
-@pytest.mark.parametrize(("source", "wrappers"), [case(source, n) for source in SOURCES for n in range(3)])
+def all_cases():
+    cases = []
+    for source in SOURCES:
+        cases += [case(source, seed) for seed in range(3)]
+    return cases
+
+
+@pytest.mark.parametrize(("source", "wrappers"), all_cases())
 @pytest.mark.usefixtures("quick_starts")
 def test_just_the_unsafe_settings_are_ruled_out(source, wrappers):
     fault = SOURCES[source][1]
     with live(f"composed:composed{(source, *wrappers)}", contexts=("fork",)) as run:
         run.checks.check_first_start_method()
         run.checks.ensure_a_reference()
-        many = [Settings(3, "fork", persistent) for persistent in (False, True)]
-        many += [many[0].adding("reseed")] * (fault == "unseeded")
-        for settings in many:
+        candidates = [Settings(3, "fork"), Settings(3, "fork", persistent_workers=True)]
+        if fault == "unseeded":
+            candidates.append(Settings(3, "fork").adding("reseed"))
+        for settings in candidates:
             if run.allows(settings):
                 run.checks.verify(settings)
-        allowed = [str(settings) for settings in many if run.allows(settings)]
-        assert allowed == [str(s) for s in many if not IS_UNSAFE[fault](s)], run.findings
+        is_unsafe = IS_UNSAFE[fault]
+        allowed = [str(settings) for settings in candidates if run.allows(settings)]
+        safe = [str(settings) for settings in candidates if not is_unsafe(settings)]
+        assert allowed == safe, run.findings
 
 
 @pytest.mark.parametrize(

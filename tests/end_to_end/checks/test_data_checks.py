@@ -1,4 +1,4 @@
-"""Every hazard gets its finding and rules out what it must. Every look-alike keeps its workers."""
+"""Each faulty dataset gets its finding and loses its unsafe settings. Each correct twin keeps them all."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from loadertune.results import Settings
 
 pytestmark = linux_only
 
+# Each name is a number of workers, with "p" if they are persistent.
 SETTINGS = {
     "0": Settings(),
     "1": Settings(1, "fork"),
@@ -20,7 +21,7 @@ SETTINGS = {
 ALL = "0 1 1p 4 4p"
 AT_MOST_ONE = "0 1 1p"
 
-# target, the finding, a name that it must give, the settings left
+# Each row has a target, its finding's code, words that the finding must hold, and the settings that are left.
 TABLE = [
     ("hazards:Unsharded", "duplicated-samples", "get_worker_info", AT_MOST_ONE),
     ("hazards:CutPerWorker", "epoch-length-changes", "__iter__", AT_MOST_ONE),
@@ -82,47 +83,60 @@ TABLE = [
 ]
 
 
+def runs_in_ci(target):
+    """Returns True if CI has time for a target: most plain hazards, and a disguised one of each sort."""
+    if any(word in target for word in ("nested", "records", "Rewound", "Zipped", "Sqlite", "Hdf5")):
+        return True
+    return not target.startswith("disguised") and not target.endswith(("Order", "Endless", "(n=1500)"))
+
+
 def case(target, *rest):
-    """CI has time for the plain hazards, and for a disguised one of each sort."""
-    in_ci = not (target.startswith("disguised") or target.endswith(("Order", "Endless", "(n=1500)"))) or any(
-        word in target for word in ("nested", "records", "Rewound", "Zipped", "Sqlite", "Hdf5")
-    )
-    return pytest.param(target, *rest, id=target, marks=() if in_ci else pytest.mark.long)
+    """Returns a row of `TABLE` as a pytest parameter, which is marked `long` unless it runs in CI."""
+    marks = () if runs_in_ci(target) else pytest.mark.long
+    return pytest.param(target, *rest, id=target, marks=marks)
 
 
 @pytest.mark.parametrize(("target", "code", "name", "left"), [case(*row) for row in TABLE])
-def test_known_answers(target, code, name, left, tmp_path, quick_starts):
-    with live(target.format(folder=repr(str(tmp_path))), contexts=("fork",)) as run:
+def test_each_dataset_gets_its_known_finding(target, code, name, left, tmp_path, quick_starts):
+    target = target.format(folder=repr(str(tmp_path)))
+    expected_codes = [code] if code else []
+    with live(target, contexts=("fork",)) as run:
         findings = surveyed(run)
-        assert [finding.code for finding in findings] == ([code] if code else [])
+        assert [finding.code for finding in findings] == expected_codes
         assert name in "".join(finding.message + finding.fix for finding in findings)
-        assert [key for key, settings in SETTINGS.items() if run.allows(settings)] == left.split()
+        allowed = [key for key, settings in SETTINGS.items() if run.allows(settings)]
+        assert allowed == left.split()
 
 
 @pytest.mark.parametrize(
     ("target", "code", "name"),
     [("hazards:Lambda", "not-picklable", "`transform`"), ("hazards:configured", "samples-differ", "global")],
 )
-def test_what_only_fork_survives(target, code, name):
+def test_a_dataset_that_pickling_breaks_keeps_only_fork(target, code, name):
     with live(target, contexts=("fork", "forkserver", "spawn"), budget=120) as run:
         run.checks.check_first_start_method()
         run.checks.check_pickling()
         run.checks.take_reference()
         (finding,) = run.findings
-        assert (finding.code, name in finding.message) == (code, True)
-        assert [c for c in ("fork", "forkserver", "spawn") if run.allows(Settings(4, c))] == ["fork"]
+        assert finding.code == code
+        assert name in finding.message
+        assert run.allows(Settings(4, "fork"))
+        assert not run.allows(Settings(4, "forkserver"))
+        assert not run.allows(Settings(4, "spawn"))
 
 
 @pytest.mark.long
 def test_like_sets_the_default_start_method_too():
     with live("hazards:SharedValue", like="macos", budget=120) as run:
-        assert (surveyed(run), run.allows(Settings(4, "spawn"))) == ([], True)
+        assert surveyed(run) == []
+        assert run.allows(Settings(4, "spawn"))
 
 
 @pytest.mark.long
 def test_a_pool_that_hangs_under_fork_moves_on_to_another_start_method():
     with live("hazards:Pool", contexts=("fork", "forkserver")) as run:
-        run.runner.space = replace(run.runner.space, contexts=("fork", "forkserver"))  # whatever the default
+        # Fork must be tried first, whatever this Python's default start method is.
+        run.runner.space = replace(run.runner.space, contexts=("fork", "forkserver"))
         assert [finding.code for finding in surveyed(run)] == ["hang"]
         assert not run.allows(Settings(1, "fork"))
         assert run.allows(Settings(4, "forkserver", True))

@@ -1,4 +1,6 @@
-"""On generated datasets, the checks allow nothing that plain DataLoaders reject, and are rarely timid.
+"""On generated datasets, the checks allow no setting that changes the data, and rarely refuse a safe one.
+
+Plain DataLoader runs give the truth. A verdict that refuses a safe setting is called *timid*.
 
 To look into a seed that fails: ./dev python benchmarks/generated_datasets.py SEED --details, or --show.
 """
@@ -13,14 +15,14 @@ pytestmark = linux_only
 QUICK_SEEDS = (0, 3, 4, 8)
 
 
-def test_a_quick_sample(tmp_path):
+def test_no_verdict_on_a_few_quick_seeds_is_wrong_or_timid(tmp_path):
     outcomes = list(compare(QUICK_SEEDS, jobs=1, cache=tmp_path))
     assert [str(outcome) for outcome in outcomes if outcome.is_wrong] == []
     assert [str(outcome) for outcome in outcomes if outcome.is_timid] == []
 
 
 @pytest.mark.long
-def test_a_thousand_seeds(tmp_path):
+def test_no_verdict_on_a_thousand_seeds_is_wrong_and_few_are_timid(tmp_path):
     # Long streams mostly sleep, so there are more jobs than cores.
     outcomes = list(compare(range(1000), jobs=4, cache=tmp_path))
     counts = counts_of(outcomes)

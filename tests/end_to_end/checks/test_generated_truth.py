@@ -1,4 +1,4 @@
-"""The truth about generated datasets gives the known answers for small modules of each kind."""
+"""Tests the ground truth for generated datasets, on small modules whose right answers are known."""
 
 import textwrap
 
@@ -48,6 +48,10 @@ def train(loader, step):
 
 
 def indexed(value, field="value", read_back="None"):
+    """Returns the source of a module with a map-style dataset, whose `field` is the expression `value`.
+
+    `read_back` is the expression that the module's training loop returns.
+    """
     methods = f"""
     def __len__(self):
         return 96
@@ -60,7 +64,10 @@ def indexed(value, field="value", read_back="None"):
 
 
 def stream(*lines, packs=False):
-    """The lines change `rows`, which is a list whose labels are sorted by class."""
+    """Returns the source of a module with a stream, whose `__iter__` runs these lines and yields `rows`.
+
+    `rows` begins as a list that is sorted by class. With `packs`, the rows are packed into blocks of tokens.
+    """
     ending = ["for row in rows:", '    yield {"row": row, "label": row // 30}']
     if packs:
         ending = [
@@ -112,12 +119,13 @@ def truth(tmp_path_factory):
 
 
 def case(name):
+    """Returns one of `KNOWN_ANSWERS` as a pytest parameter, which is marked `long` unless it runs in CI."""
     marks = () if name in IN_CI else pytest.mark.long
     return pytest.param(*KNOWN_ANSWERS[name], id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("text", "accepted", "fault"), [case(name) for name in KNOWN_ANSWERS])
-def test_known_answers(truth, text, accepted, fault):
+def test_the_truth_accepts_exactly_the_settings_that_keep_the_data(truth, text, accepted, fault):
     rulings = truth.about(text, SETTINGS)
     for setting, ruling in rulings.items():
         if str(setting) in accepted.split():
@@ -128,7 +136,7 @@ def test_known_answers(truth, text, accepted, fault):
 
 
 @pytest.mark.long
-def test_a_snippet_is_pasted(truth):
+def test_the_truth_runs_a_settings_snippet(truth):
     snippet = snippet_as_module(Settings(3, "fork", remedies=("reseed",)), Workload("a:b", 3, 4))
     reseeded = Setting(3, snippet=snippet)
     rulings = truth.about(indexed("self.rng.random()", "noise"), [reseeded])

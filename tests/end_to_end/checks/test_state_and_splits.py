@@ -1,4 +1,4 @@
-"""State that reading changes, and the split of long streams, on real workers."""
+"""Tests the checks for state that reading changes, and for the split of long streams, on real workers."""
 
 import contextlib
 
@@ -10,6 +10,7 @@ from loadertune.results import Settings
 
 pytestmark = linux_only
 
+# Each name is a number of workers, with "p" if they are persistent.
 SETTINGS = {
     "0": Settings(),
     "1": Settings(1, "fork"),
@@ -130,6 +131,7 @@ IN_CI = (
 
 
 def cases(module, rows):
+    """Yields each row as a pytest parameter, which is marked `long` unless it runs in CI."""
     for target, *rest in rows:
         marks = () if target in IN_CI else pytest.mark.long
         yield pytest.param(f"{module}:{target}", *rest, id=target, marks=marks)
@@ -137,6 +139,7 @@ def cases(module, rows):
 
 @contextlib.contextmanager
 def checking(target):
+    """Runs the data checks on a target with forked workers, and gives the tuning that is under way."""
     with live(target, contexts=("fork",), budget=30) as run:
         surveyed(run)
         yield run
@@ -145,13 +148,18 @@ def checking(target):
 @pytest.mark.parametrize(
     ("target", "code", "words", "left"), [*cases("stateful", STATE), *cases("long_streams", STREAMS)]
 )
-def test_known_answers(target, code, words, left, quick_starts):
+def test_each_dataset_gets_its_known_finding(target, code, words, left, quick_starts):
+    expected_codes = [code] if code else []
     with checking(target) as run:
         # Some findings concern only other start methods.
-        findings = [finding for finding in run.findings if any(map(finding.rules_out, SETTINGS.values()))]
-        assert [finding.code for finding in findings] == ([code] if code else [])
+        findings = []
+        for finding in run.findings:
+            if any(finding.rules_out(settings) for settings in SETTINGS.values()):
+                findings.append(finding)
+        assert [finding.code for finding in findings] == expected_codes
         assert words in "".join(finding.message for finding in findings)
-        assert [name for name, settings in SETTINGS.items() if run.allows(settings)] == left.split()
+        allowed = [name for name, settings in SETTINGS.items() if run.allows(settings)]
+        assert allowed == left.split()
 
 
 @pytest.mark.long

@@ -1,4 +1,4 @@
-"""`loadertune check`, on real workers."""
+"""Tests `loadertune check` on real workers."""
 
 import json
 import shutil
@@ -31,7 +31,7 @@ for epoch in range(20):
 
 
 def outcome_of(folder, *arguments):
-    """Returns the exit status, and the codes that decided it."""
+    """Runs `loadertune check` in a folder. Returns its exit status, and the codes that decided it."""
     saved = folder / "check.json"
     done = cli("check", "--output", saved, *arguments, cwd=folder)
     assert saved.exists(), done.stderr
@@ -43,6 +43,7 @@ def outcome_of(folder, *arguments):
 
 @pytest.fixture
 def project(tmp_path):
+    """A folder with the script checked.py, and a checkpoint that the script must not overwrite."""
     shutil.copy(ROOT / "tests" / "scripts" / "checked.py", tmp_path)
     (tmp_path / "best.pt").write_text("an earlier run's")
     return tmp_path
@@ -71,7 +72,9 @@ def project(tmp_path):
     ],
 )
 def test_a_target_gets_its_known_outcome(tmp_path, arguments, status, codes):
-    assert outcome_of(tmp_path, *arguments.split()) == (status, codes)
+    exit_status, found_codes = outcome_of(tmp_path, *arguments.split())
+    assert found_codes == codes
+    assert exit_status == status
 
 
 @pytest.mark.long
@@ -94,7 +97,9 @@ def test_a_target_that_cannot_be_imported_is_a_wrong_call():
     ],
 )
 def test_a_script_gets_its_known_outcome(project, arguments, status, codes):
-    assert outcome_of(project, *arguments.split()) == (status, codes)
+    exit_status, found_codes = outcome_of(project, *arguments.split())
+    assert found_codes == codes
+    assert exit_status == status
 
 
 @pytest.mark.long
@@ -124,14 +129,18 @@ def test_a_script_that_fails_before_it_loads_is_a_wrong_call(project):
 )
 def test_a_change_that_the_scripts_own_workers_miss_is_a_problem(tmp_path, change, persists, status, codes):
     (tmp_path / "train.py").write_text(RESIZING.format(change=change, persists=persists))
-    assert outcome_of(tmp_path, "train.py") == (status, codes)
+    exit_status, found_codes = outcome_of(tmp_path, "train.py")
+    assert found_codes == codes
+    assert exit_status == status
 
 
 @pytest.mark.long
 def test_a_script_is_checked_on_ranks(tmp_path):
     for name in ("habits.py", "telling.py"):
         shutil.copy(ROOT / "tests" / "scripts" / name, tmp_path)
-    assert outcome_of(tmp_path, "--ranks", "2", "habits.py", "ddp") == (0, [])
+    exit_status, found_codes = outcome_of(tmp_path, "--ranks", "2", "habits.py", "ddp")
+    assert found_codes == []
+    assert exit_status == 0
 
 
 @pytest.mark.long

@@ -1,4 +1,4 @@
-"""`loadertune.check(loader)`, called as a user's own tests would call it."""
+"""Tests `loadertune.check(loader)`, called as a user's own tests would call it."""
 
 import logging
 import multiprocessing
@@ -29,6 +29,7 @@ class Rows(IterableDataset):
 
 
 def share_of(rows):
+    """Returns the rows that belong to the present worker, or all of them outside a worker."""
     info = get_worker_info()
     if info is None:
         return rows
@@ -36,6 +37,8 @@ def share_of(rows):
 
 
 class Records(Dataset):
+    """Reads numbers from a file that it opens on first use, and then keeps open."""
+
     def __init__(self, path):
         np.arange(ROWS, dtype="<i8").tofile(path)
         self.path = path
@@ -52,6 +55,8 @@ class Records(Dataset):
 
 
 class SharedEpoch(Dataset):
+    """Keeps its epoch in shared memory, so that `set_epoch` reaches persistent workers."""
+
     def __init__(self):
         self.epoch = torch.zeros((), dtype=torch.long).share_memory_()
         self.stage = multiprocessing.Value("i", 0)
@@ -78,10 +83,12 @@ class Noise(Dataset):
 
 
 def forking(dataset, **keywords):
+    """Returns a DataLoader with two forked workers and batches of 8."""
     return DataLoader(dataset, 8, num_workers=2, multiprocessing_context="fork", **keywords)
 
 
 def failure_of(loader, **keywords):
+    """Checks a loader that must fail, and returns the DataCheckError."""
     with pytest.raises(loadertune.DataCheckError) as raised:
         loadertune.check(loader, **keywords)
     return raised.value
@@ -94,7 +101,9 @@ def codes_of(failure):
 def test_a_right_loader_passes_in_silence(capfd):
     result = loadertune.check(forking(Rows()))
     assert result.outcome == "passed"
-    assert capfd.readouterr() == ("", "")
+    printed = capfd.readouterr()
+    assert printed.out == ""
+    assert printed.err == ""
 
 
 def test_a_patched_function_is_what_the_workers_get(monkeypatch):
@@ -108,7 +117,7 @@ def test_a_patched_function_is_what_the_workers_get(monkeypatch):
 
 def test_a_file_that_a_read_has_opened_is_found_and_keeps_its_position(tmp_path):
     records = Records(tmp_path / "records")
-    records[3]
+    records[3]  # This read opens the file, and leaves its position at 32.
     with records.file:
         failure = failure_of(forking(records))
         assert codes_of(failure) == ["shared-handle"]
