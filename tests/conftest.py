@@ -1,3 +1,5 @@
+"""The fixtures and rules that hold for every test."""
+
 import contextlib
 import os
 import signal
@@ -23,13 +25,13 @@ def is_end_to_end(item):
 
 
 def pytest_collection_modifyitems(items):
-    """Puts the slow tests first, so that the quick ones fill the time until the last of them ends."""
+    """Put the slow tests first, so that the quick ones fill the time until the last of them ends."""
     items.sort(key=lambda item: not is_end_to_end(item))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Fails a test outside end_to_end/ that starts a process."""
+    """Fail a test outside end_to_end/ that starts a process."""
     if is_end_to_end(item):
         return (yield)
     with recording_starts() as starts:
@@ -39,13 +41,13 @@ def pytest_runtest_call(item):
     return outcome
 
 
-# The same holds for its fixtures, whatever their scope.
+# A test's fixtures may not start a process either, whatever their scope.
 pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.fixture(scope="session", autouse=True)
 def state_folder_of_shared_fixtures(tmp_path_factory):
-    """Keeps the tunings of fixtures that outlive a test out of the developer's own state folder."""
+    """Keep the tunings of fixtures that outlive a test out of the developer's own state folder."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOADERTUNE_STATE", str(tmp_path_factory.mktemp("state")))
         yield
@@ -53,7 +55,7 @@ def state_folder_of_shared_fixtures(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def state_folder(state_folder_of_shared_fixtures):
-    """Gives each test a state folder of its own, which does not exist until a tuning is saved."""
+    """Give each test a state folder of its own, which does not exist until a tuning is saved."""
     parent = Path(os.environ["LOADERTUNE_STATE"])
     folder = parent / uuid.uuid4().hex
     with pytest.MonkeyPatch.context() as patch:
@@ -63,17 +65,19 @@ def state_folder(state_folder_of_shared_fixtures):
 
 @pytest.fixture
 def scratch():
-    """For TMPDIR: pytest's own folders are too deep to hold a socket."""
+    """Return a folder to use as TMPDIR. The paths of pytest's own folders are too long for a socket."""
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
 
 
 @pytest.fixture
 def isolation(tmp_path):
-    """Skips where the system has none to give, as on macOS and in Docker."""
-    with contextlib.closing(ScriptLauncher(Script(str(tmp_path / "train.py")), None)) as launcher:
-        if not launcher.files.protection.plan.isolated:
-            pytest.skip(launcher.files.protection.why_no_overlay)
+    """Skip the test where a script cannot be given an overlay on its files, as on macOS and in Docker."""
+    script = Script(str(tmp_path / "train.py"))
+    with contextlib.closing(ScriptLauncher(script, None)) as launcher:
+        protection = launcher.files.protection
+        if not protection.plan.isolated:
+            pytest.skip(protection.why_no_overlay)
 
 
 @pytest.fixture

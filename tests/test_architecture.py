@@ -79,7 +79,7 @@ EXCEPTIONS = {"findings/table.py": {"checks", "frameworks", "remedies"}}
 
 
 def layer_of(module):
-    """Returns the layer of a dotted name, or the name's first part if it is not ours."""
+    """Return the layer of a dotted name. For a name outside loadertune, return its first part."""
     if not module.startswith("loadertune."):
         return module.partition(".")[0]
     inner = module.removeprefix("loadertune.") + "."
@@ -88,12 +88,13 @@ def layer_of(module):
 
 
 def module_of(path):
+    """Return the dotted name of a source file."""
     return ".".join(path.relative_to(ROOT).with_suffix("").parts)
 
 
 @functools.cache
 def source_files():
-    """Leaves out printed code, which is only read, and the package's two entry points."""
+    """Return the package's files, except printed code, which is never imported, and the two entry points."""
     paths = []
     for path in sorted(SOURCE.rglob("*.py")):
         is_an_entry_point = path.parent == SOURCE and path.name.startswith("__")
@@ -103,6 +104,7 @@ def source_files():
 
 
 def imported_layers(path):
+    """Return the layers that a file imports anywhere in its text. torch and Optuna count as layers."""
     layers = set()
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
@@ -112,16 +114,25 @@ def imported_layers(path):
     return layers & {*BASICS, *LAYERS, "torch", "optuna"}
 
 
+def allowed_imports(path, layer):
+    """Return the layers that a file of this layer may import."""
+    allowed = {layer}
+    if layer in BASICS:
+        allowed |= BASICS[layer]
+    else:
+        allowed |= LAYERS[layer] | set(BASICS)
+
+    inside_the_package = path.relative_to(SOURCE)
+    if path.name in RUN_ELSEWHERE or "probe" in inside_the_package.parts:
+        return allowed | {"trial", "script.inside", "torch"}
+    return allowed | EXCEPTIONS.get(inside_the_package.as_posix(), set())
+
+
 @pytest.mark.parametrize("layer", [*BASICS, *LAYERS])
 def test_imports_run_one_way(layer):
-    allowed = BASICS[layer] if layer in BASICS else LAYERS[layer] | set(BASICS)
     for path in source_files():
-        if layer_of(module_of(path)) != layer:
-            continue
-        extra = EXCEPTIONS.get(path.relative_to(SOURCE).as_posix(), set())
-        if path.name in RUN_ELSEWHERE or "probe" in path.relative_to(SOURCE).parts:
-            extra = {"trial", "script.inside", "torch"}
-        assert imported_layers(path) - {layer} - allowed - extra == set(), path
+        if layer_of(module_of(path)) == layer:
+            assert imported_layers(path) - allowed_imports(path, layer) == set(), path
 
 
 def test_every_file_is_in_a_layer():
@@ -130,15 +141,15 @@ def test_every_file_is_in_a_layer():
 
 def test_the_layers_have_no_cycle():
     order = list(graphlib.TopologicalSorter(LAYERS).static_order())  # A cycle would raise.
-    assert order.index("search") < order.index("supervisor") < order.index("cli")
+    assert order.index("search") < order.index("supervisor")
+    assert order.index("supervisor") < order.index("cli")
 
 
 def test_the_search_starts_no_process_and_reads_no_clock():
+    forbidden_import = re.compile(r"^\s*(import|from) (time|subprocess|multiprocessing|psutil)\b", re.M)
     for path in (SOURCE / "search").rglob("*.py"):
         text = path.read_text(encoding="utf-8")
-        assert not re.search(r"^\s*(import|from) (time|subprocess|multiprocessing|psutil)\b", text, re.M), (
-            path
-        )
+        assert not forbidden_import.search(text), path
 
 
 @pytest.mark.parametrize(

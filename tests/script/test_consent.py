@@ -12,17 +12,18 @@ from loadertune.script.files import protection
 
 @pytest.fixture
 def script_for(tmp_path, monkeypatch):
+    """Return a function that parses `run train.py` in a terminal, where the user gives a set answer."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").touch()
 
-    def script_for(has_a_fence, answer):
+    def parse(has_a_fence, answer):
         for stream in (sys.stdin, sys.stderr):
             monkeypatch.setattr(stream, "isatty", lambda: True)
         monkeypatch.setattr(protection, "has_a_fence", lambda script: has_a_fence)
         monkeypatch.setattr(typer, "confirm", lambda question, err: answer)
         return scripts.script_of("run", ["train.py"], False, None, None, False, {})
 
-    return script_for
+    return parse
 
 
 def test_a_yes_counts_as_no_isolation(script_for):

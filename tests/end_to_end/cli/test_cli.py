@@ -1,4 +1,4 @@
-"""The command, run whole. What is asserted holds by a wide margin on any machine."""
+"""These tests run the whole command. What they assert holds by a wide margin on any machine."""
 
 import contextlib
 import json
@@ -25,6 +25,7 @@ from helpers import (
 )
 
 import loadertune
+from loadertune.history import store
 from loadertune.report import files
 
 FORK = ("--contexts", "fork", "--epochs", "2")
@@ -36,7 +37,9 @@ FORK = ("--contexts", "fork", "--epochs", "2")
 def test_light_commands_import_neither_torch_nor_optuna(arguments):
     done = cli(*arguments, PYTHONPROFILEIMPORTTIME="1")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert (done.returncode, "typer" in imported, imported & {"torch", "optuna"}) == (0, True, set())
+    assert done.returncode == 0
+    assert "typer" in imported
+    assert imported & {"torch", "optuna"} == set()
 
 
 @linux_only
@@ -52,6 +55,7 @@ def test_the_snippet_is_all_of_standard_output_and_runs_when_pasted(tmp_path):
     assert saved["schema"] == 1
     assert {"machine", "workload", "trials", "baseline", "recommendation", "findings"} <= saved.keys()
     assert cli("show", tmp_path / "result.json").stdout == done.stdout
+    assert cli("show").stdout == done.stdout
     body = "print(sum(map(len, torch.utils.data.DataLoader(range(50), 8, **loader_kwargs))))"
     assert run_pasted(done.stdout, body, tmp_path) == "50"
 
@@ -61,11 +65,13 @@ def test_tune_returns_the_typed_result(tmp_path, capfd):
     assert isinstance(result, loadertune.Result)
     assert result.recommendation.kwargs == {"num_workers": 0, "pin_memory": False}
     assert vars(files.load(tmp_path / "r.json")) == vars(result)
-    assert capfd.readouterr() == ("", "")
+    printed = capfd.readouterr()
+    assert printed.out == ""
+    assert printed.err == ""
 
 
 @pytest.mark.long
-def test_verbose_shows_the_hosts_output_on_standard_error():
+def test_verbose_shows_the_datasets_output_on_standard_error():
     done = cli("hazards:Chatty", "--max-workers", "0", "--batches", "1", "--verbose")
     assert "loading annotations..." in done.stderr
     assert "annotations" not in done.stdout
@@ -73,7 +79,8 @@ def test_verbose_shows_the_hosts_output_on_standard_error():
 
 def test_a_broken_dataset_exits_1_with_the_users_traceback():
     done = cli("hazards:Broken")
-    assert (done.returncode, done.stdout) == (1, "")
+    assert done.returncode == 1
+    assert done.stdout == ""
     assert "FileNotFoundError: [red]images/" in done.stderr
     assert "hazards.py" in done.stderr
     assert "site-packages" not in done.stderr
@@ -81,12 +88,15 @@ def test_a_broken_dataset_exits_1_with_the_users_traceback():
 
 def test_a_target_that_is_not_found_exits_2():
     done = cli("workloads:remote")
-    assert (done.returncode, done.stdout, "Did you mean 'Remote'?" in done.stderr) == (2, "", True)
+    assert done.returncode == 2
+    assert done.stdout == ""
+    assert "Did you mean 'Remote'?" in done.stderr
 
 
 def test_a_budget_that_verifies_nothing_keeps_the_baseline(tmp_path):
     _, result = tuned(tmp_path, "disguised:Slow", "--budget", "1s")
-    assert (result.recommendation.kwargs["num_workers"], codes(result)) == (0, {"budget-too-small"})
+    assert result.recommendation.kwargs["num_workers"] == 0
+    assert codes(result) == {"budget-too-small"}
 
 
 @linux_only
@@ -94,22 +104,22 @@ def test_an_unsafe_baseline_loses_and_the_output_leads_with_why(tmp_path):
     done, result = tuned(tmp_path, "hazards:unsafe_baseline", *FORK)
     assert result.recommendation.kwargs["num_workers"] <= 1
     said = " ".join(done.stderr.split())
-    assert (
-        said.index("ruled out by duplicated-samples") < said.index("get_worker_info") < said.index("Shutdown")
-    )
+    assert said.index("ruled out by duplicated-samples") < said.index("get_worker_info")
+    assert said.index("get_worker_info") < said.index("Shutdown")
     assert result.findings[0].speedup_if_fixed is not None
 
 
 @linux_only
 @pytest.mark.long
-def test_a_dear_dataset_is_built_once(tmp_path):
+def test_a_dataset_that_is_slow_to_build_is_built_once(tmp_path):
     (tmp_path / "dear.py").write_text(
         "import time, hazards\ndef make():\n    print(file=open('builds', 'a'))\n    time.sleep(8)\n   "
         " return hazards.LazyHandle()"
     )
     _, result = tuned(tmp_path, "dear:make", *FORK, "--max-workers", "6", cwd=tmp_path)
     assert result.recommendation.kwargs["num_workers"] >= 4
-    assert (result.data_check, result.gain.interleaved) == ("passed", False)
+    assert result.data_check == "passed"
+    assert not result.gain.interleaved
     assert (tmp_path / "builds").read_text() == "\n"
 
 
@@ -119,7 +129,8 @@ def test_256_descriptors_are_not_exceeded(tmp_path):
     prefix = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh"]
     _, result = tuned(tmp_path, "workloads:Fragments(256)", *FORK, "--no-remedies", prefix=prefix)
     assert all(trial.ok for trial in result.trials)
-    assert [f.fix for f in result.findings if f.code == "descriptor-limit"] == ["ulimit -n 65536"]
+    fixes = [finding.fix for finding in result.findings if finding.code == "descriptor-limit"]
+    assert fixes == ["ulimit -n 65536"]
 
 
 @linux_only
@@ -131,14 +142,13 @@ def test_64_mb_of_shared_memory_are_not_exceeded(tmp_path):
     _, result = tuned(tmp_path, "workloads:Frames(32)", "--batch-size", "8", *FORK, prefix=prefix)
     assert result.recommendation.kwargs["num_workers"] == 0
     assert all(trial.ok for trial in result.trials)
-    assert any(
-        "--shm-size" in finding.fix for finding in result.findings if finding.code == "shared-memory-limit"
-    )
+    fixes = [finding.fix for finding in result.findings if finding.code == "shared-memory-limit"]
+    assert any("--shm-size" in fix for fix in fixes)
 
 
 @contextlib.contextmanager
 def searching(folder, *arguments):
-    """A run that has finished two search trials and has workers alive. Yields it and its descendants."""
+    """Start a tuning, and yield it and its descendants once two trials have ended and workers are alive."""
     command = [*COMMAND, "workloads:Remote", *FORK, *map(str, arguments)]
     variables = environment(TMPDIR=str(folder))
     with subprocess.Popen(
@@ -146,10 +156,14 @@ def searching(folder, *arguments):
     ) as run:
         try:
             searched = (line for line in run.stderr if line.lstrip().startswith("search"))
-            next(searched), next(searched)
-            while len(family := psutil.Process(run.pid).children(recursive=True)) < 8:
+            next(searched)
+            next(searched)
+            process = psutil.Process(run.pid)
+            family = process.children(recursive=True)
+            while len(family) < 8:
                 assert run.poll() is None
                 time.sleep(0.02)
+                family = process.children(recursive=True)
             yield run, family
         finally:
             run.kill()
@@ -163,6 +177,8 @@ def test_ctrl_c_prints_and_saves_the_best_so_far(tmp_path, scratch):
         result = files.load(tmp_path / "r.json")
         assert run.stdout.read() == result.recommendation.snippet
     assert result.interrupted
+    (remembered,) = store.tunings_here()
+    assert files.load(remembered.path) == result
     assert result.recommendation.kwargs["num_workers"] > 1
     assert_nothing_is_left(scratch, family)
 
@@ -189,10 +205,12 @@ def test_a_killed_run_leaves_nothing_and_its_study_resumes(tmp_path, scratch):
     assert any(trial.settings.num_workers > 1 for trial in result.trials)
     copy = shutil.copy(study, tmp_path / "copy.db")
     saved = optuna.load_study(study_name="loadertune", storage=f"sqlite:///{copy}")
-    assert max(trial.params["num_workers"] for trial in saved.trials) > 1 >= saved.best_params["num_workers"]
+    assert max(trial.params["num_workers"] for trial in saved.trials) > 1
+    assert saved.best_params["num_workers"] <= 1
 
     refused = cli("workloads:Remote", *FORK, "--study", study, "--batch-size", "8")
-    assert (refused.returncode, "--batch-size: 32 there, 8 here" in refused.stderr) == (2, True)
+    assert refused.returncode == 2
+    assert "--batch-size: 32 there, 8 here" in refused.stderr
 
 
 @linux_only
@@ -201,7 +219,10 @@ def test_two_runs_at_once_do_not_disturb_each_other(scratch):
     with searching(scratch, "--max-workers", "16") as (run, _):
         assert cli("workloads:Tiny", "--max-workers", "0", TMPDIR=str(scratch)).returncode == 0
         printed, said = run.communicate()
-        assert (run.returncode, "loader_kwargs" in printed, "crash" in said) == (0, True, False)
+        assert run.returncode == 0
+        assert "loader_kwargs" in printed
+        assert "crash" not in said
+    assert len(store.tunings_here()) == 2
 
 
 @linux_only
@@ -217,10 +238,10 @@ def test_samples_that_cannot_be_stacked_point_to_collate_fn(tmp_path):
         "import torch\nrows = [torch.ones(n) for n in range(64)]\nkeep = list"
     )
     failed = cli("ragged:rows", "--max-workers", "0", cwd=tmp_path)
-    assert (failed.returncode, "--collate-fn" in failed.stderr) == (1, True)
-    assert (
-        cli("ragged:rows", "--max-workers", "0", "--collate-fn", "ragged:keep", cwd=tmp_path).returncode == 0
-    )
+    assert failed.returncode == 1
+    assert "--collate-fn" in failed.stderr
+    mended = cli("ragged:rows", "--max-workers", "0", "--collate-fn", "ragged:keep", cwd=tmp_path)
+    assert mended.returncode == 0
 
 
 @pytest.mark.parametrize(

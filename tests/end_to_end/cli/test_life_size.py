@@ -26,14 +26,18 @@ def test_a_slow_batch_is_priced_from_a_few_samples_and_split():
         calibration = run.calibrate()
         cost = run.runner.forecast.model.costs.cold
     assert sum(fetch.samples for fetch in calibration.fetches) < 64
-    assert cost.seconds >= cost.storage_wait > 0.8 * 128 * 0.08 > 10 * cost.cpu
+    most_of_a_batchs_sleep = 0.8 * 128 * 0.08
+    assert cost.seconds >= cost.storage_wait
+    assert cost.storage_wait > most_of_a_batchs_sleep
+    assert 10 * cost.cpu < most_of_a_batchs_sleep
 
 
 @pytest.mark.usefixtures("quick_starts")
 def test_a_streams_warm_up_and_its_shards_are_found():
     with live("life_size:ShuffledShards(shards=12, buffer=300)", **FORK) as run:
         run.calibrate()
-        assert (run.log.workload.shards, run.runner.forecast.model.costs.warm_up > 1) == (12, True)
+        assert run.log.workload.shards == 12
+        assert run.runner.forecast.model.costs.warm_up > 1
 
 
 @pytest.mark.usefixtures("quick_starts")
@@ -44,7 +48,8 @@ def test_checked_settings_are_recommended_before_any_trial_and_unchecked_ones_ne
         run.checks.check_first_start_method()
         run.checks.take_reference()
         chosen = decide([run.tuning]).settings_for(run.tuning)
-        assert (26 <= chosen.num_workers <= 52, run.log.trials) == (True, [])
+        assert 26 <= chosen.num_workers <= 52
+        assert run.log.trials == []
         assert run.runner.forecast.estimate(chosen).predicted
 
 
@@ -72,18 +77,18 @@ def test_no_trial_in_any_process_reads_what_another_has_read(tmp_path):
         for settings in (TWO, Settings(), TWO):
             run.measure(settings, "search")
     read = (tmp_path / "log").read_text().split()
-    assert len(read) == len(set(read)) > 3 * 32
+    assert len(read) == len(set(read))
+    assert len(read) > 3 * 32
 
 
 @pytest.mark.usefixtures("quick_starts")
 def test_a_samplers_cost_is_measured_once_and_kept_out_of_trials():
     with live("sized:slow_sampler", epochs=4, **FORK) as run:
         run.measure(Settings(), "search")
-        (epoch, *_), workload = run.log.trials[0].epochs, run.log.workload
-        assert (workload.sampler, workload.shuffle_seconds >= 1 > epoch.first_batch) == (
-            "Thinks",
-            True,
-        )
+        first_epoch = run.log.trials[0].epochs[0]
+        assert run.log.workload.sampler == "Thinks"
+        assert run.log.workload.shuffle_seconds >= 1
+        assert first_epoch.first_batch < 1
         assert run.runner.forecast.measured[Settings()].projected_seconds > 4
 
 
@@ -100,13 +105,8 @@ def test_a_samplers_cost_for_each_batch_is_a_floor_that_no_worker_lowers():
 def test_data_sorted_by_length_is_priced_from_all_over_the_epoch():
     with live("sized:SortedByLength", shuffle=False, **FORK) as run:
         run.calibrate()
-        assert (
-            run.log.workload.drifts,
-            run.runner.forecast.model.costs.cold.seconds > 32 * 0.015,
-        ) == (
-            True,
-            True,
-        )
+        assert run.log.workload.drifts
+        assert run.runner.forecast.model.costs.cold.seconds > 32 * 0.015
 
 
 @pytest.mark.long
@@ -117,7 +117,9 @@ def test_costly_workers_are_started_once_and_lent_to_smaller_loaders(monkeypatch
         trials = [run.measure(Settings(n, "fork", True), "search") for n in (4, 1, 4, 5)]
     assert [trial.reused_workers for trial in trials] == [False, True, True, False]
     assert [trial.epochs[0].marks[0][0] for trial in trials] == [4, 1, 4, 5]
-    assert trials[1].epochs[0].seconds >= trials[1].epochs[0].batches * 32 * 0.005  # one worker made them all
+    # This epoch is so slow that only one of the four workers can have made its batches.
+    of_one_worker = trials[1].epochs[0]
+    assert of_one_worker.seconds >= of_one_worker.batches * 32 * 0.005
 
 
 @pytest.mark.usefixtures("quick_starts")
@@ -133,7 +135,8 @@ def test_a_stream_cut_short_is_not_blamed_for_its_shutdown():
     with live("sized:HoldsAThread", **FORK) as run:
         assert not run.calibrate().start.stalled
         trial = run.measure(TWO, "search")
-        assert (trial.stalled_workers, trial.epochs[-1].shutdown < 5) == (0, True)
+        assert trial.stalled_workers == 0
+        assert trial.epochs[-1].shutdown < 5
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="needs in_order")
@@ -155,7 +158,8 @@ def test_the_consumer_maps_every_page_of_a_shared_batch():
     consume(batch, None)
     during = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
     batch["image"].numpy().max()
-    assert during - before > 4 * (resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - during)
+    after = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    assert during - before > 4 * (after - during)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +191,8 @@ def test_a_busy_machine_is_named_and_kept_in_the_result(tmp_path):
             hog.kill()
             hog.wait()
     assert "busy-machine" in {finding.code for finding in result.findings}
-    assert (result.machine.busy_cpus > 0, "limited-by-storage" in codes(result)) == (True, False)
+    assert result.machine.busy_cpus > 0
+    assert "limited-by-storage" not in codes(result)
 
 
 @pytest.mark.long

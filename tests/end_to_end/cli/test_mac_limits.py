@@ -112,7 +112,8 @@ def test_a_target_on_mps_gets_workers_that_last(tmp_path):
     arguments = "workloads:Remote(512)", "--epochs", 1000, "--max-workers", 2, "--budget", "300s"
     _, result = tuned(tmp_path, *arguments, **on_a_mac(with_mps=True))
     assert result.machine.device.startswith("mps")
-    assert (result.machine.platform, result.data_check) == ("darwin", "passed")
+    assert result.machine.platform == "darwin"
+    assert result.data_check == "passed"
     assert result.recommendation.settings.persistent_workers
 
 

@@ -1,4 +1,4 @@
-"""macOS and Windows, as far as Linux allows."""
+"""These tests cover the behaviour on macOS and Windows, as far as Linux can imitate it."""
 
 import multiprocessing
 import subprocess
@@ -27,7 +27,7 @@ from loadertune.supervisor.processes.cleanup import end_family
         ("win32", ["spawn"], None, None, ("spawn",)),
     ],
 )
-def test_start_methods(platform, methods, like, asked, searched, monkeypatch):
+def test_each_platform_searches_its_own_start_methods(platform, methods, like, asked, searched, monkeypatch):
     monkeypatch.setattr(sys, "platform", platform)
     monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: methods)
     assert rules_for(like, asked).searched == searched
@@ -67,17 +67,16 @@ def test_the_five_integer_case_shows_5_s_a_worker_and_names_the_cause(tmp_path):
 @linux_only
 def test_private_descriptors_cure_the_slow_shutdown():
     with live("workloads:Tiny", like="macos", epochs=1) as run:
-        assert (
-            run.measure(Settings(1, "spawn", remedies=("private-descriptors",)), "search").stalled_workers
-            == 0
-        )
+        trial = run.measure(Settings(1, "spawn", remedies=("private-descriptors",)), "search")
+    assert trial.stalled_workers == 0
 
 
 def test_like_windows_shows_a_pickling_failure(tmp_path):
     cli("hazards:Lambda", "--like", "windows", "--epochs", "1", "--output", tmp_path / "r.json")
     result = files.load(tmp_path / "r.json")
     assert result.recommendation.kwargs["num_workers"] == 0
-    assert any(f.code == "not-picklable" and "`transform`" in f.message for f in result.findings)
+    messages = [finding.message for finding in result.findings if finding.code == "not-picklable"]
+    assert any("`transform`" in message for message in messages)
 
 
 @pytest.mark.long
@@ -106,4 +105,5 @@ def test_a_trainer_that_would_fork_on_mps_is_timed_with_fork(tmp_path):
     (tmp_path / "transformers.py").write_text(OLDER_TRAINER)
     _, result = tuned(tmp_path, "transformers:Trainer()", "--like", "macos", "--max-workers", 4, cwd=tmp_path)
     chosen = result.recommendation.settings
-    assert (chosen.num_workers > 1, chosen.multiprocessing_context) == (True, "fork")
+    assert chosen.num_workers > 1
+    assert chosen.multiprocessing_context == "fork"

@@ -1,4 +1,4 @@
-"""What needs neither fork nor signals. Elsewhere than on Windows, these run under its rules."""
+"""These tests need neither fork nor signals. On other platforms, they run under Windows' rules."""
 
 import subprocess
 import sys
@@ -39,14 +39,16 @@ SETTINGS = {"0": Settings(), "4": Settings(4, "spawn"), "4p": Settings(4, "spawn
 )
 def test_known_answers_hold_with_spawn_alone(target, code, left):
     with live(f"hazards:{target}", like="windows", budget=300) as run:
-        assert [finding.code for finding in surveyed(run)] == [code] * bool(code)
+        expected_codes = [code] if code else []
+        assert [finding.code for finding in surveyed(run)] == expected_codes
         assert [key for key, settings in SETTINGS.items() if run.allows(settings)] == left.split()
 
 
 @pytest.mark.parametrize("names", [("one-thread", "reseed"), ("threads-4", "sample-cache", "parallel-start")])
 def test_the_remedies_hold_once_pasted(names, tmp_path):
     facts = {"samples": 16, "cache_bytes": 1 << 30, "traits": Traits(cached_bytes=1 << 20, parts=("Shaped",))}
-    settings, workload = Settings(2, "spawn", True, remedies=names), workload_with(2, wraps=True, **facts)
+    settings = Settings(2, "spawn", True, remedies=names)
+    workload = workload_with(2, wraps=True, **facts)
     assert usable(names[0], settings, workload, "win32")
     body = """\
 from shaped import Shaped, same
@@ -55,7 +57,10 @@ loader = torch.utils.data.DataLoader(dataset, 4, **loader_kwargs)
 print(same([*loader, *loader], 2 * [*torch.utils.data.DataLoader(Shaped(3, length=16), 4)]))
 print(hasattr(dataset, "_store") and dataset._store.header().entries == 16)"""
     printed = run_pasted(snippet_for(settings, workload), body, tmp_path)
-    assert printed.split() == ["True", str("sample-cache" in names and sys.platform != "win32")]
+    batches_are_the_same, cache_is_full = printed.split()
+    assert batches_are_the_same == "True"
+    is_cached = "sample-cache" in names and sys.platform != "win32"
+    assert cache_is_full == str(is_cached)
 
 
 SCRIPT = """\
@@ -76,7 +81,8 @@ def test_a_kill_leaves_no_process_and_no_file(command, tmp_path, scratch):
     (tmp_path / "older.txt").write_text("kept")
     before = contents(tmp_path)
     variables = environment(TMPDIR=str(scratch), TEMP=str(scratch), TMP=str(scratch))
-    variables["TORCHINDUCTOR_CACHE_DIR"] = tempfile.gettempdir()  # or any optimizer makes it in scratch
+    # Without this, creating any optimizer would leave torch's own cache folder in scratch.
+    variables["TORCHINDUCTOR_CACHE_DIR"] = tempfile.gettempdir()
     words = [*COMMAND, command[0], "--like", "windows", *command[1:]]
     with subprocess.Popen(words, cwd=tmp_path, env=variables, stderr=subprocess.DEVNULL) as run:
         try:
