@@ -6,7 +6,7 @@ import torch
 
 @functools.cache
 def warn_of_fallback(reason: str) -> None:
-    """Says once why a speed-up is off. Only one of the workers speaks."""
+    """Warns once, and in one worker only, that a speed-up is off."""
     worker = torch.utils.data.get_worker_info()
     if worker is None or worker.id == 0:
         advice = "Remove that speed-up's code, or tune again."

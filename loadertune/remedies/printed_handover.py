@@ -9,11 +9,14 @@ import torch
 
 from loadertune.remedies.printed_fallback import warn_of_fallback
 
-# Elsewhere, batches are handed over in torch's own way.
+# A worker normally sends each tensor to the training process in a new block
+# of shared memory. The code below sends some tensors in a cheaper way, but
+# only on the platforms where that has been tested.
 TESTED_PLATFORMS = ("linux",)
 
 
 def is_tested_here() -> bool:
+    """Returns True if it is known to be safe to change how tensors travel."""
     if sys.platform not in TESTED_PLATFORMS:
         return False
     # Apple's GPU may still be reading a tensor after the tensor is gone.
@@ -22,7 +25,10 @@ def is_tested_here() -> bool:
 
 
 def collate_allocates_as_expected() -> bool:
-    """Checks that default_collate asks `_new_shared` for a batch's bytes."""
+    """Returns True if default_collate gets its memory from `_new_shared`.
+
+    That method of torch's is private, so this collates one sample to see.
+    """
     sizes = []
 
     def record(size: int, *, device: Any) -> Any:
@@ -31,22 +37,23 @@ def collate_allocates_as_expected() -> bool:
 
     sample = torch.zeros(1, dtype=torch.int32, device="cpu")
     storage_class: Any = torch.UntypedStorage
-    own = vars(storage_class).get("_new_shared")  # It may be inherited.
+    original = vars(storage_class).get("_new_shared")  # It may be inherited.
     storage_class._new_shared = record
     try:
         torch.utils.data.default_collate([sample])
     finally:
         del storage_class._new_shared
-        if own is not None:
-            storage_class._new_shared = own
+        if original is not None:
+            storage_class._new_shared = original
     return sizes == [sample.nbytes]
 
 
 class Handover:
-    """Changes how one worker allocates and sends storages of some sizes.
+    """Changes how a worker sends some tensors to the training process.
 
-    A subclass defines `sizes`, `allocate` and `send`. All other storages are
-    left to torch, and so are those that are in shared memory already.
+    A subclass defines `allocate` and `send` for the tensor storages whose size
+    in bytes is in `sizes`. All other storages are left to torch, and so are
+    those that are in shared memory already.
     """
 
     sizes: range
@@ -84,15 +91,18 @@ class Handover:
             warn_of_fallback("This torch shares tensors in a new way")
 
     def handles(self, size: int, device: Any) -> bool:
+        """Returns True if the subclass is to handle a storage like this."""
         is_the_worker = os.getpid() == self.pid  # It may have forked a child.
         return is_the_worker and size in self.sizes and str(device) == "cpu"
 
     def on_allocate(self, size: int, *, device: Any = "cpu") -> Any:
+        """Runs in place of torch's `_new_shared`, which allocates a batch."""
         if self.handles(size, device):
             return self.allocate(size)
         return self.usual_allocate(size, device=device)
 
     def on_send(self, storage: Any) -> Any:
+        """Runs in place of torch's function for pickling a storage."""
         is_ours = self.handles(storage.nbytes(), storage.device)
         if is_ours and not storage.is_shared():
             return self.send(storage)

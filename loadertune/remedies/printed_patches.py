@@ -10,15 +10,20 @@ from typing import Any
 
 import torch
 
-from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
+from loadertune.remedies.caching.printed_changes import warn_library_changed
 from loadertune.remedies.printed_wrapper import Wrapper
 
-Replacer = Callable[[str, Any], Any]  # It gets a name and its function.
+# A replacer takes the dotted name of a library's function, and the function
+# itself. It returns a faster function that gives the same results.
+Replacer = Callable[[str, Any], Any]
 PATCHES_IN_PLACE: list[Any] = []
 
 
 def unpatched(function: Any) -> Any:
-    """Looks behind a patch that another thread has in place just now."""
+    """Returns the function, or its original if it is one of our patches.
+
+    Another thread may have a patch in place just now.
+    """
     if isinstance(function, types.FunctionType):
         patch, original = vars(function).get("patch_of", (None, None))
         if patch is function:
@@ -27,7 +32,7 @@ def unpatched(function: Any) -> Any:
 
 
 def is_the_librarys_own(function: Any, dotted_name: str) -> bool:
-    """Returns False for a function that other code has put in its place."""
+    """Returns False if other code has replaced the library's function."""
     if isinstance(function, types.FunctionType):
         package = function.__globals__["__name__"].partition(".")[0]
         return bool(package == dotted_name.partition(".")[0])
@@ -36,7 +41,7 @@ def is_the_librarys_own(function: Any, dotted_name: str) -> bool:
 
 
 def holders_of(owner: Any, name: str, function: Any) -> list[Any]:
-    """Returns the owner, and the modules that imported its function."""
+    """Returns the function's owner, and all modules that imported it."""
     holders = [owner]
     for module in list(sys.modules.values()):
         is_another = type(module) is types.ModuleType and module is not owner
@@ -51,27 +56,29 @@ class Patches:
     Any thread that is not reading that batch still gets the library's own.
     """
 
-    # Having slots keeps MONAI's search for generators out of them.
+    # MONAI searches datasets for random generators. Slots keep it out of here.
     __slots__ = "lock", "readers", "replacers", "sites", "undo"
 
     def __init__(self, replacers: dict[str, Replacer]) -> None:
         self.replacers = replacers
+        # A site is a module or class, a name, the original and the patch.
         self.sites: list[tuple[Any, str, Any, Any]] | None = None
         self.undo: list[tuple[Any, str, Any, Any, bool]] = []
-        self.readers: list[int] = []  # These threads are reading just now.
+        self.readers: list[int] = []  # These threads are reading a batch now.
         self.lock = threading.Lock()
 
     def __reduce__(self) -> Any:
         return Patches, (self.replacers,)
 
     def _find_sites(self) -> Iterator[tuple[Any, str, Any, Any]]:
+        """Yields each place to patch: (holder, name, original, patch)."""
         for dotted_name, replacer in self.replacers.items():
             path, _, name = dotted_name.rpartition(".")
             try:
                 owner = pkgutil.resolve_name(path)
                 original = unpatched(getattr(owner, name))
             except (ImportError, AttributeError):
-                warn_of_a_change_to(dotted_name)
+                warn_library_changed(dotted_name)
                 continue
             if is_the_librarys_own(original, dotted_name):
                 replacement = replacer(dotted_name, original)
@@ -80,6 +87,8 @@ class Patches:
                     yield holder, name, original, patch
 
     def _only_for_readers(self, replacement: Any, original: Any) -> Any:
+        """Returns a patch that only the threads reading a batch notice."""
+
         @functools.wraps(original, updated=())
         def patch(*arguments: Any, **keywords: Any) -> Any:
             if threading.get_ident() in self.readers:
@@ -91,6 +100,7 @@ class Patches:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
+        """Keeps the patches in place while this thread is in the block."""
         if self.sites is None:
             self.sites = list(self._find_sites())
         thread = threading.get_ident()
@@ -104,10 +114,11 @@ class Patches:
             with self.lock:
                 if self.readers == [thread]:
                     self.take_away()
-                elif thread in self.readers:  # After a fork it is not.
+                elif thread in self.readers:  # A fork empties the list.
                     self.readers.remove(thread)
 
     def _put_in_place(self) -> None:
+        """Installs the patches, and records how to undo each one."""
         PATCHES_IN_PLACE.append(self)
         for site in self.sites or ():
             holder, name, original, patch = site
@@ -117,6 +128,7 @@ class Patches:
                 setattr(holder, name, patch)
 
     def take_away(self) -> None:
+        """Restores the originals, except where other code patched since."""
         self.readers.clear()
         while self.undo:
             holder, name, original, patch, is_inherited = self.undo.pop()
@@ -129,19 +141,19 @@ class Patches:
         PATCHES_IN_PLACE.remove(self)
 
 
-def leave_patches_behind() -> None:
-    """A process that is forked during a read starts with no patch."""
+def unpatch_after_fork() -> None:
+    """Removes the patches from a process that was forked during a read."""
     for patches in PATCHES_IN_PLACE.copy():
         patches.lock = threading.Lock()  # Another thread may have held it.
         patches.take_away()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=leave_patches_behind)
+    os.register_at_fork(after_in_child=unpatch_after_fork)
 
 
 class Patched(Wrapper):
-    """Reads the dataset as it is, with some patches in place."""
+    """Wraps a dataset, so that some patches are in place while it is read."""
 
     def __init__(self, dataset: Any, replacers: dict[str, Replacer]) -> None:
         super().__init__(dataset, _patches=Patches(replacers))
@@ -158,9 +170,12 @@ class Patched(Wrapper):
             return read_batch(indices)
 
     def _read_all(self, indices: list[Any], apply: Any) -> Any:
+        """Reads a batch with `apply`, which works like `map`, and patches."""
+
         def apply_with_patches(function: Any, *columns: Any) -> Any:
-            """`apply` may use other threads, which are readers too."""
-            return apply(self._patches.applied()(function), *columns)
+            """Applies the patches in any other threads that `apply` uses."""
+            with_patches = self._patches.applied()  # This is a decorator too.
+            return apply(with_patches(function), *columns)
 
         dataset = self.__wrapped__
         with self._patches.applied():

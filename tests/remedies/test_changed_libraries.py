@@ -19,7 +19,7 @@ from PIL import Image
 from loadertune.answer.decorator import decorator_module
 from loadertune.answer.snippet import snippet_for
 from loadertune.remedies import usable
-from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
+from loadertune.remedies.caching.printed_changes import warn_library_changed
 from loadertune.remedies.caching.printed_files import FILE_WATCHER
 from loadertune.remedies.caching.printed_values import pack
 from loadertune.remedies.decoder_cache.decoders import DECODERS
@@ -39,7 +39,7 @@ CACHES = [
 @pytest.fixture
 def warned():
     """Yields a function that counts the warnings to tune again."""
-    warn_of_a_change_to.cache_clear()
+    warn_library_changed.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield lambda: sum("Tune again" in str(warning.message) for warning in caught)
@@ -189,7 +189,7 @@ def test_nothing_is_kept_once_h5py_opens_files_unheard(warned, tmp_path, monkeyp
     path = tmp_path / "rows.h5"
     renamed = types.SimpleNamespace(**vars(h5py.h5f))
     monkeypatch.setattr(sys.modules[h5py.File.__init__.__module__], "h5f", renamed)
-    monkeypatch.setattr(FILE_WATCHER, "is_heard", {})
+    monkeypatch.setattr(FILE_WATCHER, "is_detected", {})
 
     def read(self, index):
         with h5py.File(path) as file:

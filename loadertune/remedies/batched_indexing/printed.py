@@ -9,19 +9,20 @@ from loadertune.remedies.printed_wrapper import Wrapper
 
 
 class WholeBatch:
-    """Holds a finished batch, which default_collate passes on."""
+    """Holds a finished batch, which default_collate returns uncollated."""
 
     def __init__(self, content: Any) -> None:
         self.content = content
 
 
 def unpack_batch(batches: list[WholeBatch], **options: Any) -> Any:
+    """Collates a WholeBatch, which needs only its arrays made tensors."""
     return default_convert(batches[0].content)
 
 
 @functools.cache
 def teach_default_collate() -> bool:
-    """Registers WholeBatch. Returns False if this torch does not take it."""
+    """Makes default_collate accept a WholeBatch. Returns True on success."""
     try:
         from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -38,7 +39,11 @@ def teach_default_collate() -> bool:
 
 
 def goes_to_default_collate(frame: Any) -> bool:
-    """Tells whether the caller of this frame fetches for default_collate."""
+    """Returns True if the calling DataLoader uses default_collate.
+
+    A dataset is not told its loader's collate_fn. So this goes up the call
+    stack, past any Subset, to the loader's fetcher.
+    """
     while frame.f_back is not None:
         frame = frame.f_back
         caller = frame.f_locals.get("self")
@@ -48,7 +53,7 @@ def goes_to_default_collate(frame: Any) -> bool:
 
 
 class IndexedInBatches(Wrapper):
-    """Indexes the dataset once for a batch, with a list.
+    """Reads a batch as `dataset[indices]`, instead of one index at a time.
 
     Any collate_fn but the default one gets single samples, as it expects.
     """

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
+from loadertune.remedies.caching.printed_changes import warn_library_changed
 from loadertune.remedies.printed_patches import Patched
 
-# Each value that these steps give depends on one byte and its channel alone.
+# Each output value of these torchvision transforms depends only on one input
+# byte and its channel. So a sequence of them can be replaced by a lookup table
+# with 256 entries for each channel, which saves several passes over the image.
 PER_BYTE_STEPS = {
     "ConvertImageDtype",
     "Normalize",
@@ -24,24 +26,26 @@ MODULE_ATTRIBUTES = set(vars(torch.nn.Module()))
 
 
 def is_hooked(step: Any) -> bool:
+    """Returns True if the transform has a hook, or a replaced `forward`."""
     hooks = "_forward_hooks", "_forward_pre_hooks", "forward"
     return any(map(vars(step).get, hooks))
 
 
 @functools.cache
 def hooks_can_be_seen() -> bool:
-    """Tries `is_hooked`, since torch has no public way to list hooks."""
+    """Returns True if `is_hooked`, which uses private names, still works."""
     before = torch.nn.Identity()
     before.register_forward_pre_hook(print)
     after = torch.nn.Identity()
     after.register_forward_hook(print)
     if is_hooked(before) and is_hooked(after):
         return True
-    warn_of_a_change_to("The way that torch keeps hooks")
+    warn_library_changed("The way that torch keeps hooks")
     return False
 
 
 def is_per_byte(step: Any) -> bool:
+    """Returns True if a lookup table may take this transform's place."""
     kind = type(step)
     is_torchvisions = kind.__module__.startswith("torchvision.")
     if not is_torchvisions or kind.__name__ not in PER_BYTE_STEPS:
@@ -50,7 +54,7 @@ def is_per_byte(step: Any) -> bool:
 
 
 def arguments_of(step: Any) -> str:
-    """Returns all that the step holds, whatever the names that it uses."""
+    """Returns a text with the transform's class and all of its settings."""
     values = {}
     for name in sorted(vars(step).keys() - MODULE_ATTRIBUTES):
         value = vars(step)[name]
@@ -67,9 +71,9 @@ def run_steps(steps: list[Any], image: Any) -> Any:
 
 
 def form_of(image: Any) -> tuple[Any, int, bool] | None:
-    """Returns an image's class, its channels, and whether those come last.
+    """Returns an image's class, channel count, and whether it is HWC inside.
 
-    It returns None for anything but a plain image of bytes.
+    It returns None for anything but a plain uint8 image.
     """
     kind = type(image)
     if isinstance(image, Image.Image):
@@ -77,8 +81,8 @@ def form_of(image: Any) -> tuple[Any, int, bool] | None:
             return None
         return Image.Image, len(image.mode), True
     tv_tensors = sys.modules.get("torchvision.tv_tensors")
-    is_an_image = kind is getattr(tv_tensors, "Image", None)
-    if kind is not torch.Tensor and not is_an_image:
+    is_a_tv_image = kind is getattr(tv_tensors, "Image", None)
+    if kind is not torch.Tensor and not is_a_tv_image:
         return None
     if image.dtype != torch.uint8 or image.ndim != 3 or not image.is_cpu:
         return None
@@ -96,22 +100,28 @@ def empty_floats(*shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
+def image_of_all_bytes(form: Any) -> Any:
+    """Returns a 2 x 128 image that has the bytes 0 to 255 in each channel."""
+    kind, channels, has_channels_last = form
+    ramp = np.arange(256, dtype=np.uint8).reshape(2, 128, 1)
+    ramp = ramp.repeat(channels, axis=2)
+    if kind is Image.Image:
+        if channels == 1:
+            return Image.fromarray(ramp[..., 0])
+        return Image.fromarray(ramp)
+    image = torch.from_numpy(ramp).permute(2, 0, 1)
+    if not has_channels_last:
+        image = image.contiguous()
+    return image.as_subclass(kind)
+
+
 class ByteTable:
-    """Has what some steps make of each byte, as they themselves made it."""
+    """A lookup table that gives exactly what some transforms would give."""
 
     def __init__(self, steps: list[Any], form: Any) -> None:
-        kind, channels, has_channels_last = form
-        ramp = np.arange(256, dtype=np.uint8).reshape(2, 128, 1)
-        ramp = ramp.repeat(channels, axis=2)
-        image: Any
-        if kind is Image.Image:
-            image = Image.fromarray(ramp if channels > 1 else ramp[..., 0])
-        else:
-            image = torch.from_numpy(ramp).permute(2, 0, 1)
-            if not has_channels_last:
-                image = image.contiguous()
-            image = image.as_subclass(kind)
-        result = run_steps(steps, image)
+        """Fills the table by running the transforms on every byte value."""
+        _, channels, _ = form
+        result = run_steps(steps, image_of_all_bytes(form))
         self.kind = type(result)
         result = result.as_subclass(torch.Tensor)
         self.is_planar = result.stride() == (256, 128, 1)
@@ -120,9 +130,11 @@ class ByteTable:
             raise ValueError("The steps give a layout that is not known.")
         if result.dtype != torch.float32 or len(result) != channels:
             raise ValueError("The steps do not make a float of each byte.")
-        self.rows = result.reshape(channels, 256).numpy().copy()
+        rows = result.reshape(channels, 256)
+        self.rows = rows.numpy().copy()
 
     def __call__(self, image: Any) -> Any:
+        """Returns the transformed image, with the usual class and layout."""
         if isinstance(image, Image.Image):
             width, height = image.size
         else:
@@ -137,6 +149,7 @@ class ByteTable:
         return result.as_subclass(self.kind)
 
     def _planar(self, image: Any, height: int, width: int) -> Any:
+        """Looks up each byte, into a result whose memory is in CHW order."""
         result = empty_floats(len(self.rows), height, width)
         for channel, plane in enumerate(result.numpy()):
             if isinstance(image, Image.Image):
@@ -148,33 +161,37 @@ class ByteTable:
         return result
 
     def _interleaved(self, image: Any, height: int, width: int) -> Any:
+        """Looks up each byte, into a result whose memory is in HWC order."""
         channels = len(self.rows)
         if isinstance(image, Image.Image):
             values = np.frombuffer(image.tobytes(), np.uint8)
         else:
             values = image.transpose(1, 2, 0)
         row_starts = 256 * np.arange(channels, dtype=np.uint16)
-        places = values.reshape(height, -1) + np.tile(row_starts, width)
+        indices = values.reshape(height, -1) + np.tile(row_starts, width)
         result = empty_floats(height, width, channels)
         out = result.numpy().reshape(height, -1)
-        self.rows.take(places, out=out, mode="wrap")
+        self.rows.take(indices, out=out, mode="wrap")
         return result.permute(2, 0, 1)
 
 
 class ByteTables:
-    """Keeps a table for each run of steps, by the steps' present arguments."""
+    """Keeps a table for each sequence of transforms, with their settings."""
 
     def __init__(self) -> None:
         self.tables: dict[Any, ByteTable | None] = {}
 
     def run(self, steps: list[Any], image: Any) -> Any:
-        form = form_of(image) if steps else None
+        """Applies the transforms to the image, through a table if possible."""
+        if not steps:
+            return image
+        form = form_of(image)
         if form is None:
             return run_steps(steps, image)
         try:
             key = form, torch.get_default_dtype(), *map(arguments_of, steps)
         except Exception:
-            warn_of_a_change_to("A step of torchvision's")
+            warn_library_changed("A step of torchvision's")
             return run_steps(steps, image)
         if key not in self.tables and len(self.tables) < MOST_TABLES:
             try:
@@ -187,13 +204,14 @@ class ByteTables:
         return table(image)
 
     def replace(self, name: str, original: Any) -> Any:
-        """Returns a method that takes the place of a Compose's own."""
+        """Returns a version of Compose's call method that uses the tables."""
 
         @functools.wraps(original)
         def with_tables(compose: Any, *inputs: Any, **keywords: Any) -> Any:
+            """Runs a Compose, with a table for adjacent per-byte steps."""
             steps = getattr(compose, "transforms", None)
             if steps is None:
-                warn_of_a_change_to("torchvision's Compose")
+                warn_library_changed("torchvision's Compose")
             if len(inputs) != 1 or keywords or not steps:
                 return original(compose, *inputs, **keywords)
             image = inputs[0]
@@ -210,7 +228,7 @@ class ByteTables:
 
 
 def with_byte_tables(dataset: Any, tables: ByteTables) -> Any:
-    """Has torchvision's Compose look up what ToTensor and Normalize give."""
+    """Wraps the dataset, so that ToTensor and Normalize become lookups."""
     methods = [
         "torchvision.transforms.Compose.__call__",
         "torchvision.transforms.v2.Compose.forward",

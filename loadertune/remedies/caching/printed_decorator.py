@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from loadertune.remedies.caching.printed_entries import entry_of, kept_payload
+from loadertune.remedies.caching.printed_entries import cached_payload, entry_of
 from loadertune.remedies.caching.printed_files import FILE_WATCHER
 from loadertune.remedies.caching.printed_state import StateHasher, generator_states
 from loadertune.remedies.caching.printed_store import open_store
@@ -15,6 +15,7 @@ STORE = open_store(megabytes=1024)
 
 
 def key_of_call(function: Any, arguments: Any, keywords: Any) -> bytes | None:
+    """Returns a hash of the function and its arguments, or else None."""
     call = function, arguments, keywords, torch.get_default_dtype()
     try:
         return StateHasher({}).digest_of(call)
@@ -36,10 +37,11 @@ def cached(function: Any) -> Any:
 
     @functools.wraps(function)
     def remembered(*arguments: Any, **keywords: Any) -> Any:
+        """Returns the cached result, or else calls the function."""
         key = key_of_call(function, arguments, keywords)
         if key is None:
             return function(*arguments, **keywords)
-        payload = kept_payload(STORE, key)
+        payload = cached_payload(STORE, key)
         if payload is not None:
             return unpack(payload)
         if not STORE.accepts(key):
@@ -47,12 +49,13 @@ def cached(function: Any) -> Any:
 
         generators = generator_states()
         with FILE_WATCHER.watching() as files:
-            # Native code may read a file unheard, so any path counts as read.
+            # Native code may read a file unseen, so any path counts as read.
             for value in (*arguments, *keywords.values()):
                 FILE_WATCHER.note(value)
             result = function(*arguments, **keywords)
-        is_fixed = generators == generator_states() and files.are_unchanged()
-        if is_fixed and key == key_of_call(function, arguments, keywords):
+        drew_nothing = generators == generator_states()
+        is_repeatable = drew_nothing and files.are_unchanged()
+        if is_repeatable and key == key_of_call(function, arguments, keywords):
             with contextlib.suppress(Exception):  # Not all results pickle.
                 STORE.put(key, entry_of(files, pack(result)))
         return result

@@ -7,21 +7,23 @@ from loadertune.remedies.caching.printed_values import pack, unpack
 
 
 def entry_of(files: FilesRead, payload: Any) -> Any:
-    """Joins a payload with the versions of the files that it came from."""
+    """Packs a cached value with the versions of the files it was read from."""
     return pack((files.versions, payload))
 
 
-def kept_payload(store: Store, key: Any) -> Any:
-    """Returns None if nothing is kept, or one of its files has changed."""
+def cached_payload(store: Store, key: Any) -> Any:
+    """Returns the cached bytes, or None if absent or if a file changed."""
     found = []
 
     def is_valid(entry: Any) -> bool:
+        """Returns True if the files behind the entry are unchanged."""
         versions, payload = unpack(entry)
         found.append(payload)
-        # A cached call around this one must hear of these files too.
+        # An enclosing cached call depends on these files too. If it belongs
+        # to another copy of this code, `os.access` is what tells it.
         for path, is_listed in versions:
             FILE_WATCHER.note(path, is_listed)
-            os.access(path, os.F_OK)  # This tells another copy of this code.
+            os.access(path, os.F_OK)
         return FilesRead(versions).are_unchanged()
 
     if store.get(key, is_valid) is None:

@@ -1,5 +1,4 @@
 import contextlib
-import functools
 import itertools
 import os
 import sys
@@ -8,10 +7,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
+from loadertune.remedies.caching.printed_changes import warn_library_changed
 from loadertune.remedies.caching.printed_versions import settled_version_of, version_of
 
-# These take a path first, and raise no audit event, as `open` does.
+# A cached value goes stale when a file that it came from changes. So the code
+# below records which files are used while the value is computed.
+
+# Python reports `open` with an audit event. These functions also take a path
+# first, but have no such event, so they are patched.
 PATH_FUNCTIONS = [
     "os.stat",
     "os.lstat",
@@ -24,8 +27,8 @@ PATH_FUNCTIONS = [
     "torch.from_file",
     "torch.ops.image.read_file",
 ]
-# These are heard of only through a name above that is private to their
-# library, so each is tried once.
+# These are detected only through a name above that is private to their
+# library, so each is tested once.
 PUBLIC_READERS = ["h5py.File", "torchvision.io.read_file"]
 # After one of these audit events, nobody can tell what was read.
 OPAQUE_EVENTS = {
@@ -40,17 +43,20 @@ class FilesRead:
     """The files that one call used, each with the version that it had."""
 
     def __init__(self, versions: dict[tuple[Any, bool], Any]) -> None:
+        # A key is a path, and whether it is a folder that was listed.
         self.versions = versions
-        self.opaque_event = ""
-        self.notes = 0
+        self.opaque_event = ""  # This names a call that may hide reads.
+        self.notes = 0  # This counts the calls of `add`.
 
     def add(self, path: Any, is_listed: bool, waits: bool) -> None:
+        """Records a file's present version, if this is its first use."""
         self.notes += 1
         key = os.fspath(path), is_listed
         if key not in self.versions:
             self.versions[key] = settled_version_of(*key, waits)
 
     def are_unchanged(self) -> bool:
+        """Returns True if every file is known to be as it was when used."""
         for key, version in list(self.versions.items()):
             if version is None or version != version_of(*key):
                 return False
@@ -58,13 +64,22 @@ class FilesRead:
 
 
 def owner_and_name_of(dotted_name: str) -> tuple[Any, str]:
-    """Raises KeyError if the package has not been imported."""
+    """Splits a function's dotted name into its module or class, and a name.
+
+    It raises KeyError if the package has not been imported.
+    """
     package, *steps, name = dotted_name.split(".")
-    return functools.reduce(getattr, steps, sys.modules[package]), name
+    owner = sys.modules[package]
+    for step in steps:
+        owner = getattr(owner, step)
+    return owner, name
 
 
 class FileWatcher:
-    """Notes which files are used. It patches functions only meanwhile."""
+    """Records which files are used inside a `watching` block.
+
+    Its patches are in place only while some thread is inside such a block.
+    """
 
     def __init__(self) -> None:
         # Each thread has a record for each of its calls that is under way.
@@ -72,18 +87,19 @@ class FileWatcher:
         self.patches: list[tuple[Any, str, Any, Any]] = []
         self.lock = threading.Lock()
         self.has_hook = False
-        self.is_heard: dict[str, bool] = {}  # The keys are public readers.
+        self.is_detected: dict[str, bool] = {}  # See PUBLIC_READERS.
         if sys.platform != "win32":
-            os.register_at_fork(after_in_child=self._start_afresh)
+            os.register_at_fork(after_in_child=self._reset_after_fork)
 
-    def _start_afresh(self) -> None:
-        """A process that is forked during a call watches nothing."""
+    def _reset_after_fork(self) -> None:
+        """Stops all watching in a process that has just been forked."""
         self.records.clear()
         self._unpatch()
         self.lock = threading.Lock()  # Another thread may have held it.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[FilesRead]:
+        """Yields a record that collects the files used inside the block."""
         files = FilesRead({})
         thread = threading.get_ident()
         with self.lock:
@@ -91,15 +107,15 @@ class FileWatcher:
                 self._patch()
                 self._try_public_readers()
             self.records.setdefault(thread, []).append(files)
-            for reader, is_heard in self.is_heard.items():
-                if not is_heard:
+            for reader, is_detected in self.is_detected.items():
+                if not is_detected:
                     files.opaque_event = reader
         try:
             yield files
         finally:
             with self.lock:
                 own = self.records.get(thread, [])
-                if files in own:  # After a fork it is not.
+                if files in own:  # A fork empties the records.
                     own.remove(files)
                 if not own:
                     self.records.pop(thread, None)
@@ -107,6 +123,7 @@ class FileWatcher:
                     self._unpatch()
 
     def _patch(self) -> None:
+        """Starts to intercept audit events and calls of PATH_FUNCTIONS."""
         if not self.has_hook:
             sys.addaudithook(self._on_event)
             self.has_hook = True
@@ -119,25 +136,28 @@ class FileWatcher:
                 self.patches.append((owner, name, original, patch))
 
     def _unpatch(self) -> None:
+        """Restores the originals, except where other code patched since."""
         while self.patches:
             owner, name, original, patch = self.patches.pop()
             if getattr(owner, name, None) is patch:
                 setattr(owner, name, original)
 
     def _try_public_readers(self) -> None:
+        """Tests once that each imported library's reads are detected."""
         for dotted_name in PUBLIC_READERS:
-            if dotted_name in self.is_heard:
+            if dotted_name in self.is_detected:
                 continue
             try:
-                reader = getattr(*owner_and_name_of(dotted_name))
+                owner, name = owner_and_name_of(dotted_name)
+                reader = getattr(owner, name)
             except (KeyError, AttributeError):
                 continue  # Nothing can be calling it yet.
-            self.is_heard[dotted_name] = self._hears(reader)
-            if not self.is_heard[dotted_name]:
-                warn_of_a_change_to(dotted_name)
+            self.is_detected[dotted_name] = self._detects(reader)
+            if not self.is_detected[dotted_name]:
+                warn_library_changed(dotted_name)
 
-    def _hears(self, reader: Any) -> bool:
-        """Returns False if it looks for a missing file, and is not heard."""
+    def _detects(self, reader: Any) -> bool:
+        """Gives the reader a missing file. Returns True if we noticed."""
         path = os.path.join(os.devnull, "no-such-file")
         files = FilesRead({})
         self.records[threading.get_ident()] = [files]
@@ -154,6 +174,8 @@ class FileWatcher:
         return any(os.fsdecode(noted) == path for noted, _ in files.versions)
 
     def _noting_its_path(self, function: Any) -> Any:
+        """Wraps a function, so that the path it is given is recorded."""
+
         def noting_path(*arguments: Any, **keywords: Any) -> Any:
             # A path that is not the first argument may be any keyword.
             for path in arguments[:1] or keywords.values():
@@ -163,6 +185,7 @@ class FileWatcher:
         return noting_path
 
     def _on_event(self, event: str, arguments: Any) -> None:
+        """Records the file or folder that a Python audit event names."""
         if not self.records:
             return
         if event == "open":
@@ -172,18 +195,22 @@ class FileWatcher:
         elif event in ("os.listdir", "os.scandir"):
             self.note(arguments[0] or ".", is_listed=True)
         elif event in OPAQUE_EVENTS:
-            for files in self._listeners():
+            for files in self._current_records():
                 files.opaque_event = event
 
     def note(self, path: Any, is_listed: bool = False) -> None:
+        """Adds a path to the records in progress. Other values are ignored."""
         if isinstance(path, str | bytes | os.PathLike):
             # Another thread may serve another loader, so it is not held up.
             waits = threading.get_ident() in self.records
-            for files in self._listeners():
+            for files in self._current_records():
                 files.add(path, is_listed, waits)
 
-    def _listeners(self) -> list[FilesRead]:
-        """A thread with no record of its own may be helping any other."""
+    def _current_records(self) -> list[FilesRead]:
+        """Returns the records to which this thread's reads belong.
+
+        A thread with no record of its own may be working for any other thread.
+        """
         own = self.records.get(threading.get_ident())
         if own is not None:
             return list(own)

@@ -12,9 +12,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
+from loadertune.remedies.caching.printed_changes import warn_library_changed
 
-# The cache needs POSIX's file locks and file times. Elsewhere it is off.
+# The cache lives in one file that all of a machine's workers share. It needs
+# POSIX's file locks and file times, so it is off on other platforms.
 CACHE_PLATFORMS = ("linux", "darwin")
 SPARE_DISK_BYTES = 1 << 30  # The cache leaves this much for checkpoints.
 FILES_TO_CLOSE: list[Any] = []
@@ -25,8 +26,9 @@ def has_a_cache(platform: str) -> bool:
 
 
 def thread_lock() -> Any:
-    """A file lock belongs to a whole process, so its threads take turns.
+    """Returns the lock that a thread must hold while it locks the file.
 
+    A file lock belongs to a whole process, so it does not keep threads apart.
     This lock is kept in `sys`, where every copy of this code finds it. A
     forked process needs its own, as it may inherit a locked one.
     """
@@ -35,9 +37,9 @@ def thread_lock() -> Any:
 
 
 def close_between_locks(file: Any) -> None:
-    """Closing a file drops any lock that the process holds on that file.
+    """Closes the file now, or on a later call if a thread holds a lock.
 
-    So it is left open until the next time, if a lock may be held now.
+    Closing a file drops any lock that the process holds on that file.
     """
     FILES_TO_CLOSE.append(file)
     lock = thread_lock()
@@ -59,7 +61,8 @@ class SharedFile:
         self.file = file  # This is None in a worker that did not get it.
         self.folder = folder  # This is None for a file in memory.
         if file is not None:
-            weakref.finalize(self, close_between_locks, file).atexit = False
+            finalizer = weakref.finalize(self, close_between_locks, file)
+            finalizer.atexit = False
 
     def __reduce__(self) -> Any:
         """Hands the file to a worker that is being spawned."""
@@ -69,7 +72,7 @@ class SharedFile:
             info = os.fstat(self.descriptor())
             handle = DupFd(self.descriptor())
         except Exception:
-            warn_of_a_change_to("multiprocessing's DupFd")
+            warn_library_changed("multiprocessing's DupFd")
             return SharedFile, (None, self.folder)
         return reopen_shared_file, (handle, info, self.folder)
 
@@ -79,6 +82,7 @@ class SharedFile:
         return int(self.file.fileno())
 
     def read_into(self, memory: Any, offset: int) -> int:
+        """Fills `memory` from this offset, and returns the bytes read."""
         if hasattr(os, "preadv"):  # A Python built for macOS 10 lacks it.
             return os.preadv(self.descriptor(), [memory], offset)
         data = os.pread(self.descriptor(), len(memory), offset)
@@ -96,13 +100,17 @@ class SharedFile:
             raise OSError("The disk is full.")
 
     def has_room_for(self, size: int) -> bool:
+        """Returns False if writing this much would nearly fill the disk."""
         if self.folder is None:
             return True
         return shutil.disk_usage(self.folder).free > size + SPARE_DISK_BYTES
 
     @contextlib.contextmanager
     def locked(self, only_to_read: bool = False) -> Iterator[None]:
-        """The system releases this lock if its holder is killed."""
+        """Holds a lock on the file, against other processes and threads.
+
+        The system releases the lock if its holder is killed.
+        """
         import fcntl
 
         mode = fcntl.LOCK_EX
@@ -121,22 +129,24 @@ def reopen_shared_file(
     info: os.stat_result,
     folder: str | None,
 ) -> SharedFile:
+    """Rebuilds a SharedFile in a spawned worker, from a passed descriptor."""
     with contextlib.suppress(Exception):
         descriptor = handle.detach()
         if os.path.samestat(os.fstat(descriptor), info):
             return SharedFile(io.FileIO(descriptor, "r+"), folder)
-    warn_of_a_change_to("multiprocessing's DupFd")
+    warn_library_changed("multiprocessing's DupFd")
     return SharedFile(None, folder)
 
 
 def file_without_a_name(label: str) -> SharedFile:
-    """The system frees this file when its last process ends or is killed.
+    """Opens a temporary file for a cache that lasts only for this job.
 
-    On Linux it is in memory, and the ranks of one job get the same file.
+    The system frees the file when its last process ends or is killed. On Linux
+    it is in memory, and the ranks of one job get the same file.
     """
     if sys.platform != "linux" or not hasattr(os, "memfd_create"):
         folder = tempfile.gettempdir()
-        return SharedFile(tempfile.TemporaryFile("r+b", 0), folder)
+        return SharedFile(tempfile.TemporaryFile("r+b", buffering=0), folder)
 
     import fcntl
 
@@ -146,7 +156,8 @@ def file_without_a_name(label: str) -> SharedFile:
     if not is_a_rank and "LOCAL_RANK" not in os.environ:
         return SharedFile(io.FileIO(os.memfd_create(label), "r+"), None)
 
-    label += f"-{os.environ.get('MASTER_PORT', os.getppid())}"
+    job = os.environ.get("MASTER_PORT", os.getppid())
+    label += f"-{job}"
     # Ranks must look one after another. Any folder would do as their lock.
     lock = os.open("/proc", os.O_RDONLY)
     try:
@@ -160,6 +171,7 @@ def file_without_a_name(label: str) -> SharedFile:
 
 
 def file_of_another_rank(label: str) -> Any:
+    """Opens the in-memory file with this label, if a process has made it."""
     for link in glob.glob("/proc/[0-9]*/fd/*"):
         with contextlib.suppress(OSError):
             if os.readlink(link) == f"/memfd:{label} (deleted)":
@@ -184,4 +196,5 @@ def file_in_folder(folder: str) -> SharedFile:
 
 
 def is_mine(info: os.stat_result) -> bool:
+    """Returns True if the file belongs to the user who runs this process."""
     return info.st_uid == os.getuid()

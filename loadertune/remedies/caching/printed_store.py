@@ -18,48 +18,55 @@ from loadertune.remedies.caching.printed_shared_file import (
 from loadertune.remedies.caching.printed_values import aligned_bytes
 
 STORE_HEADER = struct.Struct("<QQQ?Q20s8s")  # It has the fields of `Header`.
-# An entry begins with its key, the place of the next older entry in its
+# An entry begins with its key, the offset of the next older entry in its
 # bucket, and the size and the checksum of its payload.
 ENTRY_HEADER = struct.Struct("<20sQQQ")
-FIRST_BUCKET = 64
+FIRST_BUCKET = 64  # A bucket holds the 8-byte offset of its newest entry.
+BYTES_PER_BUCKET = 1024
+MOST_BUCKETS = 1 << 21
 
 
 @dataclass
 class Header:
+    """The counters at the start of the cache's file."""
+
     capacity: int
     used: int = 0  # The entries take this many bytes.
     entries: int = 0
     is_full: bool = False
-    refusals: int = 0  # A full store counts these since its last hit.
-    watched_key: bytes = b""
+    refusals: int = 0  # A full store has refused this many keys since a hit.
+    watched_key: bytes = b""  # This refused key shows when an epoch is over.
     generation: bytes = b""  # This is drawn anew when the store is emptied.
 
 
 def checksum_of(payload: Any) -> int:
-    """Notices a payload that a power cut left in part."""
+    """Returns a sum that exposes a payload half written at a power cut."""
     return int(payload.view("u8").sum())
 
 
 def installed_software() -> str:
     """Returns a text that changes when any package is installed."""
-    folders = {path for path in sys.path if path.endswith("-packages")}
-    times = [os.stat(path).st_mtime for path in filter(os.path.isdir, folders)]
+    times = []
+    for path in set(sys.path):
+        if path.endswith("-packages") and os.path.isdir(path):
+            times.append(os.stat(path).st_mtime)
     return f"format 2 {sys.version} {sorted(times)}"
 
 
 class Store:
-    """A hash table in one file of bounded size, which processes share.
+    """The cache, which is a hash table in one shared file of bounded size.
 
     The file has a header, the buckets, and then the entries. An entry is
-    linked into its bucket only once it is whole, so a writer may be killed
-    at any point. A full store keeps what it has, unless a whole epoch goes
-    by without a hit. Then it starts again empty.
+    linked into its bucket only once it is whole, so a writer may be killed at
+    any point. A full store keeps what it has, unless a whole epoch goes by
+    without a hit. Then it starts again empty.
     """
 
     def __init__(self, file: SharedFile, capacity: int) -> None:
+        """Uses what the file holds, unless it was made for another size."""
         self.file = file
         self.capacity = capacity
-        self.buckets = max(1, min(capacity // 1024, 1 << 21))
+        self.buckets = max(1, min(capacity // BYTES_PER_BUCKET, MOST_BUCKETS))
         self.first_entry = FIRST_BUCKET + 8 * self.buckets
         self.salt = installed_software()
         with contextlib.suppress(OSError), file.locked():
@@ -71,13 +78,15 @@ class Store:
                 self._clear()
 
     def get(self, key: Any, is_valid: Any = None) -> Any:
-        """Returns a private copy of the newest payload, or else None.
+        """Returns a private copy of the key's newest payload, or else None.
 
         A payload for which `is_valid` returns False counts as a miss.
         """
         try:
             payload = self._find(self._digest(key))
-            if payload is None or (is_valid and not is_valid(payload)):
+            if payload is None:
+                return None
+            if is_valid and not is_valid(payload):
                 return None
             if self.header().refusals:
                 self._forget_refusals()
@@ -86,13 +95,14 @@ class Store:
         return payload
 
     def accepts(self, key: Any) -> bool:
-        """Returns False if there is no point in calling `put`."""
+        """Returns False if the store is full, so that `put` is pointless."""
         try:
             return not self.header().is_full or self._makes_room_for(key)
         except OSError:
             return False
 
     def put(self, key: Any, payload: Any) -> None:
+        """Adds an entry if it fits, and otherwise marks the store as full."""
         digest = self._digest(key)
         checksum = checksum_of(payload)
         with contextlib.suppress(OSError), self.file.locked():
@@ -118,21 +128,25 @@ class Store:
         self.file.write(STORE_HEADER.pack(*astuple(header)), 0)
 
     def _digest(self, key: Any) -> bytes:
-        return hashlib.sha256(ascii((self.salt, key)).encode()).digest()[:20]
+        """Returns the 20 bytes that stand for a key in the file."""
+        text = ascii((self.salt, key))
+        return hashlib.sha256(text.encode()).digest()[:20]
 
     def _bucket_of(self, digest: bytes) -> int:
+        """Returns the offset in the file of this key's bucket."""
         number = int.from_bytes(digest[:8], "little") % self.buckets
         return FIRST_BUCKET + 8 * number
 
     def _newest_in(self, bucket: int) -> int:
+        """Returns the offset of the bucket's newest entry, or 0 if empty."""
         return int.from_bytes(self.file.read(8, bucket), "little")
 
     def _find(self, digest: bytes) -> Any:
-        """Copies a payload, between two looks at the store under its lock.
+        """Returns a copy of the key's payload, or None if it has none.
 
-        A read beside a write may see any mix of old and new bytes. But an
-        entry is not written again until the store is emptied, so the copy
-        is right if both looks find the same generation.
+        The copy is made without the lock, so that readers do not hold up
+        writers. An entry is not overwritten until the store is emptied, so the
+        copy is right if the generation is the same before and after it.
         """
         if self._locate(digest) is None:
             return None  # A miss is always safe, so it waits for no writer.
@@ -141,9 +155,9 @@ class Store:
             entry = self._locate(digest)
         if entry is None or header.capacity != self.capacity:
             return None
-        place, size, checksum = entry
+        offset, size, checksum = entry
         payload = aligned_bytes(size)
-        count = self.file.read_into(payload, place)
+        count = self.file.read_into(payload, offset)
         with self.file.locked(only_to_read=True):
             if self.header().generation != header.generation:
                 return None
@@ -152,16 +166,16 @@ class Store:
         return payload
 
     def _locate(self, digest: bytes) -> tuple[int, int, int] | None:
-        """Returns the place, size and checksum of the newest payload."""
-        place = self._newest_in(self._bucket_of(digest))
+        """Returns the offset, size and checksum of the newest payload."""
+        offset = self._newest_in(self._bucket_of(digest))
         limit = self.capacity
-        while self.first_entry <= place < limit:
-            start = self.file.read(ENTRY_HEADER.size, place)
-            found, older, size, checksum = ENTRY_HEADER.unpack(start)
+        while self.first_entry <= offset < limit:
+            entry_header = self.file.read(ENTRY_HEADER.size, offset)
+            found, older, size, checksum = ENTRY_HEADER.unpack(entry_header)
             if found == digest and size < self.capacity and size % 8 == 0:
-                return place + len(start), size, checksum
-            limit = place  # Older entries come earlier in the file.
-            place = older
+                return offset + len(entry_header), size, checksum
+            limit = offset  # Older entries come earlier in the file.
+            offset = older
         return None
 
     def _append(
@@ -171,23 +185,25 @@ class Store:
         payload: Any,
         checksum: int,
     ) -> None:
-        place = self.first_entry + header.used
+        """Writes a new entry, and only then links it into its bucket."""
+        offset = self.first_entry + header.used
         bucket = self._bucket_of(digest)
         older = self._newest_in(bucket)
-        start = ENTRY_HEADER.pack(digest, older, len(payload), checksum)
-        self.file.write(start, place)
-        self.file.write(payload, place + len(start))
-        header.used += len(start) + len(payload)
+        entry_header = ENTRY_HEADER.pack(digest, older, len(payload), checksum)
+        self.file.write(entry_header, offset)
+        self.file.write(payload, offset + len(entry_header))
+        header.used += len(entry_header) + len(payload)
         header.entries += 1
         self._write_header(header)
-        self.file.write(place.to_bytes(8, "little"), bucket)
+        self.file.write(offset.to_bytes(8, "little"), bucket)
 
     def _makes_room_for(self, key: Any) -> bool:
-        """Empties a full store once an epoch has gone by without a hit.
+        """Returns True if there is room, after emptying a useless store.
 
-        That shows when a refused key comes again. One key is watched at a
-        time, each for twice as long as the last, since an epoch's length is
-        not known. A key that comes again at once is only a file read twice.
+        A full store is useless once an epoch goes by without a hit, which
+        shows when a refused key comes again. One key is watched at a time,
+        each for twice as long as the last, since an epoch's length is not
+        known. A key that comes again at once is only a file read twice.
         """
         digest = self._digest(key)
         with self.file.locked():
@@ -206,12 +222,14 @@ class Store:
         return False
 
     def _forget_refusals(self) -> None:
+        """Records that a full store has had a hit, so it is still useful."""
         with self.file.locked():
             header = self.header()
             header.refusals = 0
             self._write_header(header)
 
     def _clear(self) -> None:
+        """Empties the store, and starts a new generation of entries."""
         self.file.file.truncate(0)
         self._write_header(Header(self.capacity, generation=os.urandom(8)))
 
@@ -220,9 +238,10 @@ OPEN_STORES: Any = weakref.WeakValueDictionary()  # The keys are folders.
 
 
 def open_store(megabytes: int, folder: str | None = None) -> Store | None:
-    """Returns the one store that all of this process's loaders share.
+    """Returns the one cache that all of this process's loaders share.
 
-    It returns None where there can be none. The data is then read as usual.
+    It is in memory, unless a folder is given. If it cannot be opened, this
+    warns and returns None, and the data is then read as usual.
     """
     if not has_a_cache(sys.platform):
         warnings.warn(f"The cache is off on {sys.platform}.", stacklevel=2)
@@ -234,7 +253,8 @@ def open_store(megabytes: int, folder: str | None = None) -> Store | None:
         if folder is None:
             file = file_without_a_name(f"loader-cache-{megabytes}")
         else:
-            file = file_in_folder(os.path.abspath(os.path.expanduser(folder)))
+            path = os.path.abspath(os.path.expanduser(folder))
+            file = file_in_folder(path)
     except OSError as error:
         warnings.warn(f"The cache is off: {error}.", stacklevel=2)
         return None

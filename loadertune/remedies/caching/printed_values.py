@@ -7,34 +7,39 @@ from typing import Any
 import numpy as np
 import torch
 
+# `pack` turns a value into bytes for the cache, and `unpack` turns them back.
+# Unlike plain pickle, they keep the strides of arrays and tensors.
 ALIGNMENT = 64
 WIDEST_VIEW = 1 << 28  # A view may be spread over this many bytes.
 
 
 def aligned_bytes(size: int) -> Any:
+    """Returns an uninitialised uint8 array that starts on a cache line."""
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size]
 
 
 class Placeholder:
-    """Stands for a value that `unpack` will be given a function to make."""
+    """Marks a gap in a packed value, which `unpack` fills from `_recipe`."""
 
     _recipe: Any = ()
 
 
 def axes_by_stride(strides: tuple[int, ...]) -> list[int]:
+    """Returns an array's axes in memory order, the outermost one first."""
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
 def describe_array(array: Any) -> Any:
-    """Pickle would not keep the strides of every array, so this does."""
+    """Returns the arguments from which `restore_array` rebuilds the array."""
     in_order = array.transpose(axes_by_stride(array.strides))
     is_dense = in_order.flags.c_contiguous
     before, after = extent_of(array.shape, array.strides)
     if not is_dense and before + after > WIDEST_VIEW:
         raise ValueError("It is a view of a very large array.")
-    values: Any = np.ascontiguousarray(in_order).reshape(-1).view(np.uint8)
+    flat = np.ascontiguousarray(in_order).reshape(-1)
+    values: Any = flat.view(np.uint8)
     layout = array.dtype, array.shape, array.strides
     return pickle.PickleBuffer(values), layout, is_dense, array.flags.writeable
 
@@ -55,6 +60,7 @@ def restore_array(
     is_dense: bool,
     is_writeable: bool,
 ) -> Any:
+    """Rebuilds an array from its bytes, with the strides that it had."""
     dtype, shape, strides = layout
     array: Any
     if is_dense:
@@ -79,6 +85,7 @@ class ExactPickler(pickle.Pickler):
         self.described: dict[int, tuple[Any, Any]] = {}
 
     def persistent_id(self, thing: Any) -> Any:
+        """Describes an array, tensor or placeholder. Pickle does the rest."""
         kind = type(thing)
         if issubclass(kind, Placeholder):
             return "placeholder", thing._recipe
@@ -91,6 +98,7 @@ class ExactPickler(pickle.Pickler):
         return None
 
     def _check_image(self, image: Any) -> None:
+        """Raises ValueError for a PIL image that pickling would alter."""
         palette = getattr(image, "palette", None)
         if getattr(palette, "mode", "RGB") != "RGB":
             raise ValueError("Pickle would change this palette.")
@@ -98,7 +106,7 @@ class ExactPickler(pickle.Pickler):
             raise ValueError("Once loaded, it would give another thumbnail.")
 
     def _describe(self, thing: Any) -> Any:
-        """Returns None for what is left to pickle's own ways."""
+        """Describes an array or tensor. None leaves it to plain pickle."""
         kind = type(thing)
         if kind is np.ndarray:
             if thing.dtype.hasobject or thing.nbytes == 0:
@@ -114,9 +122,12 @@ class ExactPickler(pickle.Pickler):
 
 
 class ExactUnpickler(pickle.Unpickler):
+    """Reads what ExactPickler wrote. `fill` makes each placeholder's value."""
+
     fill: Any = None
 
     def persistent_load(self, description: Any) -> Any:
+        """Rebuilds the array, tensor or placeholder that was described."""
         form, content, *rest = description
         if form == "placeholder":
             return self.fill(content)
@@ -131,27 +142,37 @@ class ExactUnpickler(pickle.Unpickler):
         return tensor
 
 
-def places_of(sizes: list[int]) -> tuple[list[int], int]:
-    """Returns where each part of a payload starts, and where they end."""
+def rounded_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
+
+def offsets_of(sizes: list[int]) -> tuple[list[int], int]:
+    """Returns where each part of a payload starts, and the payload's size."""
     starts = []
-    end = 8 * (1 + len(sizes))
+    end = 8 * (1 + len(sizes))  # The count and the sizes take 8 bytes each.
     for size in sizes:
-        start = end + -end % ALIGNMENT
+        start = rounded_up(end, ALIGNMENT)
         starts.append(start)
         end = start + size
-    return starts, end + -end % 8
+    return starts, rounded_up(end, 8)
 
 
 def pack(value: Any, may_load_images: bool = False) -> Any:
-    """Returns a payload: a count, the sizes, the pickle and its buffers."""
+    """Serialises a value into a uint8 array, which is called a payload.
+
+    It holds the number of parts, their sizes, and then the parts themselves: a
+    pickle, followed by the bytes of each array.
+    """
     stream = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler = ExactPickler(stream, buffers)
     pickler.may_load_images = may_load_images
     pickler.dump(value)
-    parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    parts = [stream.getbuffer()]
+    for buffer in buffers:
+        parts.append(buffer.raw())
     sizes = [len(part) for part in parts]
-    starts, end = places_of(sizes)
+    starts, end = offsets_of(sizes)
     payload = aligned_bytes(end)
     payload.view("u8")[: 1 + len(sizes)] = len(sizes), *sizes
     filled = 8 * (1 + len(sizes))
@@ -164,10 +185,11 @@ def pack(value: Any, may_load_images: bool = False) -> Any:
 
 
 def unpack(payload: Any, fill: Callable[[Any], Any] | None = None) -> Any:
-    """The arrays in the result use the payload's own memory."""
+    """Rebuilds a value from `pack`. Its arrays use the payload's memory."""
     numbers = payload.view("u8")
-    sizes = numbers[1 : 1 + int(numbers[0])].tolist()
-    starts, _ = places_of(sizes)
+    count = int(numbers[0])
+    sizes = numbers[1 : 1 + count].tolist()
+    starts, _ = offsets_of(sizes)
     parts = []
     for start, size in zip(starts, sizes, strict=True):
         parts.append(payload[start : start + size])

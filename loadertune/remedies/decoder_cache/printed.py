@@ -14,7 +14,10 @@ from loadertune.remedies.printed_patches import Patched
 
 
 def identity_of(source: Any) -> Any:
-    """Returns a value that only these very bytes have, or else None."""
+    """Returns a cache key for a decoder's input, or None if there is none.
+
+    A file is known by its metadata, and bytes in memory by their hash.
+    """
     kind = type(source)
     if kind is io.BufferedReader and type(source.raw) is io.FileIO:
         return identity_of_file(source.fileno())
@@ -31,6 +34,7 @@ def identity_of(source: Any) -> Any:
 
 
 def identity_of_file(file: Any) -> Any:
+    """Returns a file's times, inode and size, or None if they mean little."""
     version = settled_version_of(file, waits=False)
     if not isinstance(version, tuple):
         return None
@@ -41,9 +45,10 @@ def identity_of_file(file: Any) -> Any:
 
 
 class CachedDecoders(WrapperWithAStore, Patched):
-    """Remembers what decoders return, by their file and their arguments.
+    """Caches what decoders return, so that each file is decoded only once.
 
-    The dataset's own code runs for every sample, as it does without this.
+    A result is kept under its file and the decoder's arguments. The dataset's
+    own code, with any random augmentation, still runs for every sample.
     """
 
     def __init__(self, dataset: Any, store: Store, decoders: Any) -> None:

@@ -3,14 +3,14 @@ from typing import Any
 
 import numpy as np
 
-from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
+from loadertune.remedies.caching.printed_changes import warn_library_changed
 from loadertune.remedies.caching.printed_store import Store
 from loadertune.remedies.caching.printed_values import pack, unpack
 from loadertune.remedies.decoder_cache.printed import identity_of
 
 
 def key_of_member(name: str, archive: Any, member: Any) -> Any:
-    """Returns None for a member that cannot be remembered."""
+    """Returns the cache key of one array in an .npz file, or else None."""
     if archive.zip is None:
         return None  # The file has been closed.
     try:
@@ -24,14 +24,15 @@ def key_of_member(name: str, archive: Any, member: Any) -> Any:
 
 
 def remember_member(store: Store, name: str, read: Any) -> Any:
-    """Wraps the method that takes one array out of an .npz file."""
+    """Adds the cache to the method that reads an array from an .npz file."""
 
     @functools.wraps(read)
     def remembered(archive: Any, member: Any) -> Any:
+        """Returns the cached array, or else reads and caches it."""
         try:
             key = key_of_member(name, archive, member)
         except Exception:
-            warn_of_a_change_to("NumPy's NpzFile")
+            warn_library_changed("NumPy's NpzFile")
             key = None
         if key is None:
             return read(archive, member)

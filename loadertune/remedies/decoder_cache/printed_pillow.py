@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFile
 
-from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
+from loadertune.remedies.caching.printed_changes import warn_library_changed
 from loadertune.remedies.caching.printed_store import Store
 from loadertune.remedies.caching.printed_values import pack, unpack
 from loadertune.remedies.decoder_cache.printed import identity_of
@@ -17,14 +17,15 @@ ORIENTATION = 274  # This is the number of that EXIF tag.
 
 
 def remember_pixels(store: Store, name: str, load: Any) -> Any:
-    """Wraps the method in which Pillow decodes an opened image.
+    """Adds the cache to `load`, in which Pillow decodes an opened image.
 
     `Image.open` still reads the header, so the image's class, its EXIF data
-    and `draft` work as ever.
+    and `draft` work as usual.
     """
 
     @functools.wraps(load)
     def remembered(image: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Fills the image from the cache, or else decodes and caches it."""
         key = None
         if not arguments and not keywords:
             with undone_if_pillow_has_changed(image):
@@ -39,33 +40,39 @@ def remember_pixels(store: Store, name: str, load: Any) -> Any:
 
         before = plain_attributes_of(image)
         file = image.fp
-        access = load(image)
+        pixel_access = load(image)
         with undone_if_pillow_has_changed(image):
             if image.im.mode == image.mode and store.accepts(key):
                 pixels = pickle.PickleBuffer(image.tobytes())
                 changes = changes_since(before, image)
-                closes = getattr(file, "closed", False)
-                content = image.mode, image.size, pixels, changes, closes
+                closes_file = getattr(file, "closed", False)
+                content = image.mode, image.size, pixels, changes, closes_file
                 store.put(key, pack(content))
-        return access
+        return pixel_access
 
     return remembered
 
 
 @contextlib.contextmanager
 def undone_if_pillow_has_changed(image: Any) -> Iterator[None]:
-    """Turns an error into a warning, and leaves the image as it was."""
+    """Turns an error in the block into a warning, and restores the image.
+
+    Such an error means that this Pillow differs from the ones that we know.
+    """
     attributes = dict(vars(image))
     try:
         yield
     except Exception:
         vars(image).clear()
         vars(image).update(attributes)
-        warn_of_a_change_to("Pillow's ImageFile")
+        warn_library_changed("Pillow's ImageFile")
 
 
 def remember_source(store: Store, name: str, open_image: Any) -> Any:
-    """A WebP file is read as it is opened, so its identity is noted then."""
+    """Makes opening a WebP image record which file the image came from.
+
+    Pillow reads a WebP file as it opens it, so `load` would be too late.
+    """
 
     @functools.wraps(open_image)
     def noting_the_source(image: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -77,16 +84,17 @@ def remember_source(store: Store, name: str, open_image: Any) -> Any:
 
 
 def is_loaded(image: Any) -> bool:
+    """Returns True if Pillow has decoded the image already, or closed it."""
     try:
         return image.im is not None
-    except AssertionError:  # This is how Pillow 11 says that it is not.
+    except AssertionError:  # Pillow 11 raises this for an unloaded image.
         return False
     except ValueError:  # The image has been closed.
         return True
 
 
 def key_of_image(name: str, image: Any) -> Any:
-    """Returns None for an image that is loaded, or cannot be remembered."""
+    """Returns the image's cache key, or None if it should not be cached."""
     is_pillows = type(image).__module__.startswith("PIL.")
     if not is_pillows or is_loaded(image):
         return None
@@ -98,7 +106,7 @@ def key_of_image(name: str, image: Any) -> Any:
     if identity is None or image.fp is None:
         return None
     if image.format == "TIFF" and image.getexif().get(ORIENTATION, 1) != 1:
-        return None  # Loading turns such an image, and edits its tags.
+        return None  # Loading rotates such an image, and edits its tags.
     shape = image.mode, image.size, image.tile
     settings = image.decoderconfig, ImageFile.LOAD_TRUNCATED_IMAGES
     # These decide whether loading closes the file, among other things.
@@ -108,6 +116,7 @@ def key_of_image(name: str, image: Any) -> Any:
 
 
 def plain_attributes_of(image: Any) -> dict[str, Any]:
+    """Returns copies of the image's numbers, strings and containers."""
     plain = {}
     for name, value in vars(image).items():
         if isinstance(value, int | str | tuple | list | dict | None):
@@ -116,7 +125,7 @@ def plain_attributes_of(image: Any) -> dict[str, Any]:
 
 
 def changes_since(before: dict[str, Any], image: Any) -> dict[str, Any]:
-    """Returns what loading has set, such as the text at the end of a PNG."""
+    """Returns the attributes that loading set, such as a PNG's text."""
     changes = {}
     for name, value in plain_attributes_of(image).items():
         if name not in before or before[name] != value:
@@ -129,8 +138,8 @@ def changes_since(before: dict[str, Any], image: Any) -> dict[str, Any]:
 
 
 def restore_image(image: Any, payload: Any) -> Any:
-    """Leaves the image as loading would have left it."""
-    mode, size, pixels, changes, closes = unpack(payload)
+    """Fills the image from a cache entry, just as `load` would have."""
+    mode, size, pixels, changes, closes_file = unpack(payload)
     file = image.fp
     values: Any = np.frombuffer(pixels, np.uint8)  # Pillow 9 takes no view.
     image.im = Image.frombytes(mode, size, values).im
@@ -139,7 +148,7 @@ def restore_image(image: Any, payload: Any) -> Any:
     if image.format == "TIFF":
         image.load_end()  # This reads the other tags while the file is open.
     vars(image).update(changes)
-    access = Image.Image.load(image)
-    if closes:
+    pixel_access = Image.Image.load(image)
+    if closes_file:
         file.close()
-    return access
+    return pixel_access

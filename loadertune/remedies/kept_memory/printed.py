@@ -8,9 +8,10 @@ LARGEST_INT = 2**31 - 1
 
 
 def keep_freed_memory() -> None:
-    """Makes malloc reuse large blocks, since fresh ones fault on each page.
+    """Makes malloc keep freed memory, instead of returning it to the system.
 
-    The whole of the calling process then holds on to its peak memory.
+    The next batch then avoids a page fault for each new page. In exchange, the
+    whole of the calling process holds on to its peak memory.
     """
     library, _ = platform.libc_ver()
     if library != "glibc":

@@ -20,6 +20,7 @@ def reopen_inherited_files() -> None:
 
 
 def reopen_file(path: str, inherited: int) -> None:
+    """Points the descriptor at a newly opened file, at the same offset."""
     position = os.lseek(inherited, 0, os.SEEK_CUR)
     own = os.open(path, os.O_RDONLY)
     os.lseek(own, position, os.SEEK_SET)

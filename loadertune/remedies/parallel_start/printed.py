@@ -20,13 +20,15 @@ def pickler_for_a_new_process() -> Any:
 
 
 def unpickle_dataset(shared: torch.Tensor) -> Any:
+    """Rebuilds the dataset in a new worker, from bytes in shared memory."""
     return pickle.loads(shared.numpy().data)
 
 
 class SentAtOnce(Wrapper):
     """Sends the dataset to a new worker through shared memory.
 
-    A pipe would hold up the next worker until this one has done its imports.
+    A large dataset would fill the usual pipe. The next worker could then not
+    start until this one had finished its imports and read the pipe.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -34,13 +36,14 @@ class SentAtOnce(Wrapper):
         super().__init__(dataset, __getitems__=read_batch)
 
     def __reduce__(self) -> Any:
+        """Pickles the dataset into shared memory if a worker is starting."""
         dumps = pickler_for_a_new_process()
         if dumps is None:
             # This unpickles as the bare dataset.
             return operator.getitem, ([self.__wrapped__], 0)
         pickled = bytearray(dumps(self.__wrapped__))
         shared = torch.frombuffer(pickled, dtype=torch.uint8).clone()
-        # It must live until the worker has it.
+        # The tensor must stay alive until the worker has read it.
         vars(self).update(_shared=shared)
         return unpickle_dataset, (shared,)
 

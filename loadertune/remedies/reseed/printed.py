@@ -6,10 +6,10 @@ import torch
 
 
 def reseed_generators() -> None:
-    """Mixes this worker's seed into its copy of each generator.
+    """Mixes this worker's seed into its copy of each random generator.
 
-    The copies would draw the same numbers in every worker. Generators that
-    were in step with each other stay in step.
+    torch reseeds only the global ones, so any other would draw the same
+    numbers in every worker. Generators that were equal stay equal.
     """
     worker_seed = torch.initial_seed()
     for thing in gc.get_objects():

@@ -4,6 +4,6 @@ import torch
 
 
 def init_worker(worker_id: int) -> None:
-    # The dataset builds a generator on first use, so read one sample first.
+    # Read one sample, so that the dataset builds the generators to reseed.
     info: Any = torch.utils.data.get_worker_info()
     info.dataset[worker_id % len(info.dataset)]

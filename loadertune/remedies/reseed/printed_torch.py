@@ -9,7 +9,10 @@ MOST_ITEMS = 1000  # A longer container is taken to hold the data itself.
 
 
 def find_torch_generators() -> set[torch.Generator]:
-    """Looks inside other objects, since gc does not list these generators."""
+    """Returns this process's torch.Generators, except the global one.
+
+    gc does not list them, so this looks inside the objects that it does list.
+    """
     holders: list[Any] = gc.get_objects()
     holders = [thing for thing in holders if type(thing) not in CONTAINERS]
     generators = set()
@@ -25,6 +28,7 @@ def find_torch_generators() -> set[torch.Generator]:
 
 
 def reseed_torch_generators() -> None:
+    """Mixes this worker's seed into its copy of each torch.Generator."""
     for rng in find_torch_generators():
         draw = torch.randint(2**62, (), generator=rng, device=rng.device)
         rng.manual_seed(int(draw) ^ torch.initial_seed())

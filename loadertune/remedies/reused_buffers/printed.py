@@ -8,6 +8,8 @@ import torch
 
 from loadertune.remedies.printed_handover import Handover
 
+# A worker sends large tensors in buffers of shared memory that it reuses. The
+# training process marks a buffer as free once it has dropped the tensor.
 LARGE_TENSOR_BYTES = 128 * 1024
 MOST_BUFFERS = 16
 MOST_OVERSIZE = 4  # A buffer may be this many times as large as its content.
@@ -25,6 +27,7 @@ forks_so_far = 0
 
 
 def count_fork() -> None:
+    """Counts a fork, since the child inherits the tensors that are alive."""
     global forks_so_far
     forks_so_far += 1
 
@@ -34,6 +37,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def state_of(buffer: torch.Tensor) -> int:
+    """Returns FREE, SENT or ABANDONED, from the buffer's first byte."""
     return int(buffer.numpy()[0])
 
 
@@ -42,11 +46,15 @@ def set_state(buffer: torch.Tensor, state: int) -> None:
 
 
 def content_of(buffer: torch.Tensor, size: int) -> Any:
-    """Returns an array, which lives as long as any tensor made from it."""
+    """Returns the bytes after the buffer's header, as a NumPy array.
+
+    The array stays alive for as long as any tensor that is made from it.
+    """
     return buffer[HEADER_BYTES : HEADER_BYTES + size].numpy()
 
 
 def give_back(buffer: torch.Tensor, forks_at_arrival: int) -> None:
+    """Lets the worker reuse the buffer, unless a forked child may use it."""
     if forks_so_far == forks_at_arrival:
         set_state(buffer, FREE)
     else:
@@ -54,7 +62,10 @@ def give_back(buffer: torch.Tensor, forks_at_arrival: int) -> None:
 
 
 def receive_buffer(buffer: Any, size: int, slot: int, worker_pid: int) -> Any:
-    """Returns a storage. Its buffer is given back once every view is gone."""
+    """Returns a buffer's content as a storage, in the training process.
+
+    The buffer goes back to the worker once every tensor on it is gone.
+    """
     for worker in multiprocessing.active_children():
         if worker.pid == worker_pid:
             mapped = buffers_of_workers.setdefault(worker, {})
@@ -81,12 +92,14 @@ class BufferPool(Handover):
         self.in_use: Any = weakref.WeakValueDictionary()
 
     def allocate(self, size: int) -> Any:
+        """Returns a storage to collate into, in a buffer if one is free."""
         storage = self.take(size)
         if storage is None:
             return self.usual_allocate(size, device="cpu")
         return storage
 
     def send(self, storage: Any) -> Any:
+        """Sends a storage's buffer. One outside the pool is copied in."""
         size = storage.nbytes()
         slot = self.unsent_slot_of(storage)
         if slot is None:
@@ -101,6 +114,7 @@ class BufferPool(Handover):
         return receive_buffer, (buffer, size, slot, self.pid)
 
     def unsent_slot_of(self, storage: Any) -> int | None:
+        """Returns the slot of the unsent buffer that holds this storage."""
         with self.lock:
             for slot, buffer in self.buffers.items():
                 address = buffer.data_ptr() + HEADER_BYTES
@@ -121,12 +135,14 @@ class BufferPool(Handover):
             return torch.from_numpy(content).untyped_storage()
 
     def slot_that_fits(self, size: int) -> int | None:
+        """Returns the slot of the smallest free buffer of a suitable size."""
         for slot in self.unused_slots(FREE):
             if size <= self.capacity_of(slot) <= size * MOST_OVERSIZE:
                 return slot
         return None
 
     def add_buffer(self, capacity: int) -> int | None:
+        """Makes a buffer and returns its slot, or None if the pool is full."""
         slot = self.slot_with_room_for(capacity)
         if slot is not None:
             shared = self.usual_allocate(HEADER_BYTES + capacity, device="cpu")
@@ -136,7 +152,8 @@ class BufferPool(Handover):
 
     def slot_with_room_for(self, capacity: int) -> int | None:
         """Returns a new slot, or one whose buffer may be replaced, or None."""
-        room = self.most_bytes - sum(map(self.capacity_of, self.buffers))
+        used_bytes = sum(map(self.capacity_of, self.buffers))
+        room = self.most_bytes - used_bytes
         abandoned = self.unused_slots(ABANDONED)
         can_grow = len(self.buffers) < MOST_BUFFERS and capacity <= room
         if can_grow and not abandoned:

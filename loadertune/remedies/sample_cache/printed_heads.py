@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from loadertune.remedies.caching.printed_changes import warn_of_a_change_to
+from loadertune.remedies.caching.printed_changes import warn_library_changed
 from loadertune.remedies.caching.printed_store import Store
 from loadertune.remedies.caching.printed_values import pack, unpack
 from loadertune.remedies.sample_cache.printed import Cached
@@ -14,6 +14,7 @@ from loadertune.remedies.sample_cache.printed_pending import CannotDefer, Record
 
 
 def innermost(dataset: Any) -> Any:
+    """Returns the dataset that is inside any number of Subsets."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
     return dataset
@@ -36,7 +37,10 @@ def with_transform(dataset: Any, attribute: str, stand_in: Any) -> Any:
 
 
 class Replay:
-    """Ends its first call as the transform has, so that nothing is redrawn."""
+    """A transform whose first call repeats a known result or error.
+
+    Running the real transform again would draw its random numbers twice.
+    """
 
     def __init__(self, transform: Any) -> None:
         self.transform = transform
@@ -54,10 +58,11 @@ class Replay:
 
 
 class CachedHead(Cached):
-    """Keeps each sample as it is after the fixed head of its transform.
+    """Caches each sample as it is after the first steps of its transform.
 
-    The rest of the transform runs every time. `head` names the steps that
-    are kept, and a change to one of them is a miss.
+    `head` names those steps, which are deterministic, such as a Resize. A
+    change to one of them is a cache miss. The rest of the transform, with any
+    random augmentation, runs every time.
     """
 
     def __init__(
@@ -72,15 +77,18 @@ class CachedHead(Cached):
         vars(self).update(_attribute=attribute, _head=head.split())
 
     def _split(self) -> AnyTransform:
-        transform = vars(innermost(self.__wrapped__)).get(self._attribute)
+        """Returns the dataset's transform, split into its head and rest."""
+        dataset = innermost(self.__wrapped__)
+        transform = vars(dataset).get(self._attribute)
         return split_transform(transform, self._head)
 
     def _can_split(self) -> bool:
+        """Returns True if the transform's head can be run on its own."""
         try:
             split = self._split()
             split.check()
         except Exception:
-            warn_of_a_change_to("Your transforms' Compose")
+            warn_library_changed("Your transforms' Compose")
             return False
         return callable(split.transform)
 
@@ -90,6 +98,7 @@ class CachedHead(Cached):
         return super()._read_all(indices, apply)
 
     def _source(self) -> Any:
+        """Returns all that the cached part depends on: dataset and head."""
         split = self._split()
         dataset = with_transform(self.__wrapped__, self._attribute, None)
         return dataset, self._attribute, type(split).__name__, split.state()
@@ -98,15 +107,17 @@ class CachedHead(Cached):
         return super()._generator_states(), self._split().generator_states()
 
     def _read(self, index: Any) -> Any:
-        """Returns the payloads of the head's result and of the sample.
+        """Reads a sample, but runs only the head of its transform.
 
-        It returns None for a sample whose transform cannot be deferred.
+        It returns the head's packed result, and the packed sample with gaps
+        for the transform's result. It returns None if the dataset needs that
+        result at once.
         """
         recorder = Recorder(self._split())
         dataset = with_transform(self.__wrapped__, self._attribute, recorder)
         try:
             sample = pack(dataset[index])
-        except (Exception, CannotDefer):  # The latter is no Exception.
+        except (Exception, CannotDefer):  # CannotDefer is no Exception.
             return None
         recipes: list[Any] = []
         unpack(sample, recipes.append)
@@ -115,6 +126,7 @@ class CachedHead(Cached):
         return recorder._payload, sample
 
     def _finish(self, index: Any, read: Any) -> Any:
+        """Runs the rest of the transform, and fills the sample's gaps."""
         if read is None:
             return self.__wrapped__[index]
         head, sample = read
@@ -128,5 +140,6 @@ class CachedHead(Cached):
             with contextlib.suppress(Exception):
                 fill = functools.partial(follow_recipe, replay.result)
                 return unpack(sample, fill)
-        # The dataset may have its own way with the error, such as a retry.
-        return with_transform(self.__wrapped__, self._attribute, replay)[index]
+        # Let the dataset see the error, which it may handle with a retry.
+        dataset = with_transform(self.__wrapped__, self._attribute, replay)
+        return dataset[index]

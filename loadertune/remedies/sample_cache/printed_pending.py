@@ -4,7 +4,11 @@ from typing import Any
 from loadertune.remedies.caching.printed_values import Placeholder, pack
 from loadertune.remedies.sample_cache.printed_lists import AnyTransform
 
-# These methods of arrays and tensors change nothing, so they can wait.
+# A dataset calls its transform inside `__getitem__`, but only the transform's
+# head may be cached. So `__getitem__` is given a Recorder as its transform,
+# which returns a Pending placeholder. The real result is filled in later.
+
+# These methods of arrays and tensors have no side effect, so they can wait.
 DEFERRED_METHODS = {
     "astype",
     "contiguous",
@@ -26,7 +30,7 @@ class CannotDefer(BaseException):
 
 
 class Recorder:
-    """Takes the transform's place. It runs the head, and defers the rest."""
+    """Stands in for the transform. It runs the head, and defers the rest."""
 
     def __init__(self, split: AnyTransform) -> None:
         self._split = split
@@ -35,18 +39,20 @@ class Recorder:
         self._has_failed = False
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Runs the head, and returns a placeholder for the final result."""
         is_the_first_call = self._payload is None
         if not is_the_first_call or not self._split.takes(arguments, keywords):
             self._fail()
         self._inputs = len(arguments)
         try:
-            rest_gets = self._split.run_head(arguments, keywords)
-            self._payload = pack(rest_gets, may_load_images=True)
+            head_result = self._split.run_head(arguments, keywords)
+            self._payload = pack(head_result, may_load_images=True)
         except Exception:
             self._fail()
         return Pending(self, ())
 
     def _fail(self, *_: Any) -> Any:
+        """Gives up on caching this sample, and interrupts `__getitem__`."""
         self._has_failed = True  # The dataset may catch any exception.
         raise CannotDefer
 
@@ -55,12 +61,17 @@ class Recorder:
 
 
 class Pending(Placeholder):
-    """Stands for the transform's result, and notes what is done with it."""
+    """Stands for the transform's result, and records the calls made on it.
+
+    That list of calls is its recipe. Any use that needs the real value, such
+    as `len`, raises CannotDefer.
+    """
 
     def __init__(self, recorder: Recorder, recipe: Any) -> None:
         vars(self).update(_recorder=recorder, _recipe=recipe)
 
     def _then(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """Returns a placeholder for the result of calling this method."""
         for value in (*arguments, *keywords.values()):
             if type(value) is Pending:
                 self._fail()
@@ -76,7 +87,7 @@ class Pending(Placeholder):
         return self._then("__truediv__", divisor)
 
     def __iter__(self) -> Any:
-        """A list that is given several inputs returns as many outputs."""
+        """Allows `image, mask = transform(image, mask)` and the like."""
         if self._recipe or self._recorder._inputs < 2:
             self._fail()
         return map(self.__getitem__, range(self._recorder._inputs))
@@ -95,6 +106,7 @@ class Pending(Placeholder):
 
 
 def follow_recipe(result: Any, recipe: Any) -> Any:
+    """Makes the calls that a Pending recorded, on the real result."""
     for method, arguments, keywords in recipe:
         result = getattr(result, method)(*arguments, **keywords)
     return result

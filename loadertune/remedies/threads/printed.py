@@ -8,12 +8,15 @@ from loadertune.remedies.printed_wrapper import Wrapper
 
 @functools.cache
 def thread_pool(threads: int, pid: int) -> ThreadPoolExecutor:
-    """Each process has a pool of its own, since a fork copies no threads."""
+    """Returns one pool for each `pid`, since a fork copies no threads."""
     return ThreadPoolExecutor(threads)
 
 
 class Threaded(Wrapper):
-    """Reads a batch's samples side by side. Reading must change no state."""
+    """Reads the samples of a batch on several threads at once.
+
+    This is safe only as long as reading a sample changes no shared state.
+    """
 
     def __init__(self, dataset: Any, threads: int) -> None:
         super().__init__(dataset, _threads=threads)

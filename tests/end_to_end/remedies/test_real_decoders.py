@@ -327,7 +327,7 @@ def test_nothing_is_kept_once_torchvision_reads_files_unheard(photos, monkeypatc
 
     operator = torch.ops.image.read_file
     monkeypatch.setattr(torchvision.io, "read_file", lambda path: operator(path))
-    monkeypatch.setattr(FILE_WATCHER, "is_heard", {})
+    monkeypatch.setattr(FILE_WATCHER, "is_detected", {})
     cached = Cached(made(lambda self, i: torchvision.io.read_file(str(photos[i]))), new_store())
     with pytest.warns(UserWarning, match="read_file has changed"):
         cached[0]

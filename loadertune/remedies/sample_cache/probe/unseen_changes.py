@@ -8,7 +8,7 @@ from typing import Any
 from loadertune.analysis.effects import effects_of, lasting_changes
 from loadertune.remedies.caching.printed_files import FILE_WATCHER
 from loadertune.remedies.caching.printed_state import StateHasher, UnknownState
-from loadertune.remedies.printed_guard import is_yours
+from loadertune.remedies.printed_guard import is_project_module
 from loadertune.remedies.sample_cache.printed import Cached
 from loadertune.remedies.sample_cache.probe import native_reads
 from loadertune.trial.inspecting.sample_state import SampleState
@@ -93,6 +93,6 @@ def _packages_used_by(state: SampleState) -> set[str]:
     packages = set()
     for value in values:
         module = inspect.getmodule(value) or inspect.getmodule(type(value))
-        if module is not None and not is_yours(module.__name__):
+        if module is not None and not is_project_module(module.__name__):
             packages.add(module.__name__.partition(".")[0])
     return packages - sys.stdlib_module_names
