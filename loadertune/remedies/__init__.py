@@ -57,9 +57,11 @@ _ALL: tuple[Remedy, ...] = (
 )
 REMEDIES = {remedy.name: remedy for remedy in _ALL}
 
+# The thread counts share a study parameter and a probe, so one of them stands for all here.
 _ONE_FOR_EACH_PARAMETER = {remedy.parameter: remedy for remedy in _ALL}.values()
 PROBED_WRAPPERS = tuple(remedy for remedy in _ONE_FOR_EACH_PARAMETER if isinstance(remedy, ProbedWrapper))
-FLAGS = tuple(dict.fromkeys(remedy.flag for remedy in _ALL if remedy.flag is not None))
+_FLAGS_WITH_REPEATS = [remedy.flag for remedy in _ALL if remedy.flag is not None]
+FLAGS = tuple(dict.fromkeys(_FLAGS_WITH_REPEATS))
 
 
 def used_by(settings: Settings) -> tuple[Remedy, ...]:
@@ -69,11 +71,12 @@ def used_by(settings: Settings) -> tuple[Remedy, ...]:
 
 @functools.cache
 def _named(names: tuple[str, ...]) -> tuple[Remedy, ...]:
+    """Returns the remedies with these names, in the order in which their code runs."""
     return tuple(remedy for remedy in _ALL if remedy.name in names)
 
 
 def changing_loading(settings: Settings) -> tuple[str, ...]:
-    """Returns the names of these settings' remedies that act on how batches are made or handed over."""
+    """Returns the names of these settings' remedies that change how batches are made or sent."""
     return tuple(remedy.name for remedy in used_by(settings) if remedy.changes == "loading")
 
 
@@ -83,15 +86,18 @@ def changing_start(settings: Settings) -> tuple[str, ...]:
 
 
 def without_speed_ups(settings: Settings) -> Settings:
-    """Returns these settings with only the remedies that answer a symptom or a finding."""
+    """Returns these settings without the optional speed-ups, keeping the remedies that fix a problem."""
     kept = tuple(remedy.name for remedy in used_by(settings) if not remedy.is_speed_up)
     return settings.but(remedies=kept)
 
 
 def tested_on(platform: str, settings: Settings) -> Settings:
-    """Returns these settings without the remedies that might change the data on this platform."""
+    """Returns these settings without the remedies that are untested on this `sys.platform`.
+
+    Such a remedy might change the data there.
+    """
     for remedy in used_by(settings):
-        if not remedy.is_tested_on(platform):
+        if remedy.tested_platforms is not None and platform not in remedy.tested_platforms:
             settings = settings.without(remedy.name)
     return settings
 
@@ -102,7 +108,7 @@ def wraps(settings: Settings) -> bool:
 
 
 def could_change_the_data(settings: Settings) -> bool:
-    """Returns True if samples are read in any other way than by the training process from the dataset."""
+    """Returns True if these settings use workers or wrap the dataset, either of which may change samples."""
     return settings.num_workers > 0 or wraps(settings)
 
 
@@ -114,7 +120,7 @@ def changes_the_training_process(settings: Settings) -> bool:
 
 
 def cache_of(settings: Settings) -> Remedy | None:
-    """Returns the one remedy of these settings that keeps something in the store, if they have one."""
+    """Returns the cache among these settings' remedies, or None. Settings have at most one."""
     for remedy in used_by(settings):
         if isinstance(remedy, Cache):
             return remedy
@@ -122,7 +128,11 @@ def cache_of(settings: Settings) -> Remedy | None:
 
 
 def costs_with(costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-    """A cache sets the cost of a later epoch's batch anew, so the other remedies' savings come after it."""
+    """Returns the predicted costs of a batch once all of these settings' remedies are applied.
+
+    A cache replaces the cost of a later epoch's batch outright, so it is applied first. The other remedies'
+    savings then come off what is left.
+    """
     cache = cache_of(settings)
     if cache is not None:
         costs = cache.costs(costs, settings, workload, cores)
@@ -133,14 +143,19 @@ def costs_with(costs: Costs, settings: Settings, workload: Workload, cores: floa
 
 
 def advice(answer: Estimate, workload: Workload, platform: str) -> Iterator[Finding]:
-    """Yields the caches' advice, except where another cache could do that work for the user."""
+    """Yields advice on what the user could cache by hand.
+
+    A cache gives its advice only if every other cache is ruled out, since one of those could otherwise do
+    that work for the user.
+    """
     caches = [remedy for remedy in _ALL if isinstance(remedy, Cache)]
     for cache in caches:
         if not cache.is_safe(answer.settings, platform):
             continue
         others = [other for other in caches if other is not cache]
         if all(other.objection(workload) for other in others):
-            yield from cache.advice(workload, answer, is_used=cache is cache_of(answer.settings))
+            is_used = cache is cache_of(answer.settings)
+            yield from cache.advice(workload, answer, is_used)
 
 
 def warm_share(settings: Settings, workload: Workload) -> float:
@@ -150,7 +165,11 @@ def warm_share(settings: Settings, workload: Workload) -> float:
 
 
 def for_data_checks(settings: Settings, workload: Workload) -> tuple[Settings, Workload]:
-    """Returns the settings and the workload whose snippet the data checks read through."""
+    """Returns the settings and the workload with which the data checks build their loader.
+
+    A remedy whose samples cannot be compared one by one is left out. Others may adjust the workload, as a
+    cache does to take less memory.
+    """
     for remedy in used_by(settings):
         adjusted = remedy.for_data_checks(workload)
         if adjusted is None:
@@ -169,21 +188,27 @@ def cure_for(code: str) -> Remedy | None:
 
 
 def imported_libraries() -> tuple[str, ...]:
-    """Returns the libraries that some remedy asks about and that this process has imported."""
-    imported: list[str] = []
+    """Returns the libraries that this process has imported, among those that change a remedy's code."""
+    imported = []
     for remedy in _ALL:
-        imported.extend(name for name in remedy.libraries if name in sys.modules)
+        for name in remedy.libraries:
+            if name in sys.modules:
+                imported.append(name)
     return tuple(imported)
 
 
 def validate_traits(workload: Workload) -> None:
-    """Raises ValueError, naming the field, if a trait from a file has another type than its reader needs."""
-    classes: list[type] = [GuardTraits, *(wrapper.traits_class for wrapper in PROBED_WRAPPERS)]
+    """Raises ValueError, naming the field, if a value in a loaded `workload.traits` has the wrong type."""
+    classes: list[type] = [GuardTraits]
+    for wrapper in PROBED_WRAPPERS:
+        classes.append(wrapper.traits_class)
     for traits_class in classes:
         try:
             decode(traits_class, workload.traits or {})
         except ValueError as error:
-            raise ValueError(str(error).replace("`$.", "`$.workload.traits.")) from None
+            # The message gives the field's path from the traits. Make it the path in the result file.
+            message = str(error).replace("`$.", "`$.workload.traits.")
+            raise ValueError(message) from None
 
 
 def is_offered(remedy: Remedy, settings: Settings, workload: Workload) -> bool:
@@ -192,7 +217,7 @@ def is_offered(remedy: Remedy, settings: Settings, workload: Workload) -> bool:
 
 
 def usable(name: str, settings: Settings, workload: Workload, platform: str) -> bool:
-    """Returns True if the remedy is offered, and is safe and printable beside these settings."""
+    """Returns True if the remedy of this name can be added to these settings."""
     return why_unusable(REMEDIES[name], settings, workload, platform) is None
 
 
@@ -217,6 +242,7 @@ def why_unusable(remedy: Remedy, settings: Settings, workload: Workload, platfor
 
 
 def _why_not_offered(remedy: Remedy, settings: Settings, workload: Workload) -> str | None:
+    """Returns the reason that the options or the dataset rule the remedy out, or None if they do not."""
     if remedy.flag is not None and not remedy.flag.is_given(workload):
         return "the option that allows it was not given"
     if isinstance(remedy, Cache) and cache_of(settings) not in (None, remedy):

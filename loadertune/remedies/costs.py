@@ -1,4 +1,7 @@
-"""What loading costs, as fitted to the measurements. Times are seconds."""
+"""The figures with which the cost model predicts a run, and which a remedy may change.
+
+They are fitted to measurements. All times are in seconds.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -10,12 +13,13 @@ FRESH_SECONDS_A_BYTE = 1.2e-9
 
 @dataclass(frozen=True)
 class Line:
-    """A cost that is part fixed for a batch, and part paid for each sample."""
+    """A cost that grows linearly with the batch size: a fixed part, plus a part for each sample."""
 
     fixed: float = 0.0
     per_sample: float = 0.0
 
     def at(self, samples: int) -> float:
+        """Returns the cost of a batch with this many samples."""
         return self.fixed + self.per_sample * samples
 
 
@@ -30,10 +34,13 @@ class BatchCost:
 
     @property
     def storage_wait(self) -> float:
+        """The part of the batch's time that went neither to computing nor to waiting for a core."""
         return max(0.0, self.seconds - self.cpu - self.core_wait)
 
     def less_cpu(self, seconds: float, most: float) -> "BatchCost":
-        saved = min(seconds, most * min(self.cpu, self.seconds))
+        """Returns this cost with `seconds` of computing saved, but at most the fraction `most` of it."""
+        computing_seconds = min(self.cpu, self.seconds)
+        saved = min(seconds, most * computing_seconds)
         return replace(self, seconds=self.seconds - saved, cpu=self.cpu - saved)
 
 
@@ -66,9 +73,13 @@ class StartCost:
     stall: float = 0.0  # The time that the loader waits for each worker in turn, if their exits hang.
 
     def start_seconds(self, workers: int, cores: float) -> float:
-        return self.serial * workers + max(self.parallel, self.parallel_cpu * workers / cores)
+        """Returns the time to start this many workers on this many cores."""
+        one_after_another = self.serial * workers
+        side_by_side = max(self.parallel, self.parallel_cpu * workers / cores)
+        return one_after_another + side_by_side
 
     def shutdown_seconds(self, workers: int, cores: float) -> float:
+        """Returns the time to stop this many workers on this many cores."""
         stalled = self.stall * workers
         if stalled:
             return stalled

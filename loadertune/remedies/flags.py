@@ -11,14 +11,14 @@ from loadertune.results import Workload
 
 
 class Room(NamedTuple):
-    """The bytes that a remedy may fill."""
+    """The bytes of memory and of disk that are available for a cache."""
 
     memory: int
     disk: int | None = None  # This is known only if the user named a folder for a cache.
 
 
 class Flag(Protocol):
-    """An option that some remedies need."""
+    """A command-line option, such as `--wrap` or `--cache`, without which some remedies are not tried."""
 
     def is_given(self, workload: Workload) -> bool:
         """Returns True if the user gave the option."""
@@ -28,7 +28,7 @@ class Flag(Protocol):
         return None
 
     def facts_if_given(self, room: Room) -> dict[str, Any]:
-        """Returns the fields that the workload would have if the user gave it, with a generous value."""
+        """Returns the workload's fields as they would be if the user gave the option a generous value."""
 
     def facts_within(self, workload: Workload, room: Room) -> dict[str, Any]:
         """Returns the fields of the workload that must change for the option's value to fit this machine."""
@@ -39,6 +39,8 @@ class Flag(Protocol):
 
 
 class _WrapFlag(Flag):
+    """`--wrap` allows the remedies that wrap the dataset and keep no data."""
+
     def is_given(self, workload: Workload) -> bool:
         return workload.wraps
 

@@ -19,33 +19,43 @@ _RETURN_UNWRAPPED = "if not is_as_checked(dataset, checked):\n    return dataset
 
 @dataclass(frozen=True)
 class GuardTraits:
+    """What the inspection of the dataset recorded for the guard."""
+
     parts: tuple[str, ...] = ()  # The names of the datasets and transforms that the probes saw.
 
 
 def checked_names(workload: Workload) -> list[str]:
-    """Returns the names of the dataset's parts. If there are any, `wrap_dataset` has them in `checked`."""
+    """Returns the names of the datasets and transforms that the data checks saw.
+
+    If there are any, the printed `wrap_dataset` has them in a variable called `checked`.
+    """
     traits = decode(GuardTraits, workload.traits or {})
     # The names go into the snippet, and they may come from a stranger's result file.
     return [name for name in traits.parts if name.isidentifier()]
 
 
 def guard_for(workload: Workload) -> list[Code]:
-    """Returns the guard's code, or nothing if no parts are known."""
+    """Returns code that leaves a dataset unwrapped if it has a part that the data checks did not see.
+
+    The list is empty if no parts were recorded.
+    """
     names = checked_names(workload)
     if not names:
         return []
 
-    text = " ".join(names).encode("ascii", "backslashreplace").decode()
+    escaped = " ".join(names).encode("ascii", "backslashreplace")
+    text = escaped.decode()
     assignment = f'checked = "{text}"'
     if len(assignment) > _WIDTH:
         lines = textwrap.fill(text, _WIDTH - len(_INDENT), break_long_words=False)
-        assignment = f'checked = """\n{textwrap.indent(lines, _INDENT)}\n"""'
+        indented = textwrap.indent(lines, _INDENT)
+        assignment = f'checked = """\n{indented}\n"""'
     code = printed_code(__package__, "printed_guard")
     return [replace(code, guard=f"{assignment}\n{_RETURN_UNWRAPPED}")]
 
 
 def unguarded(workload: Workload) -> Workload:
-    """Returns a workload whose snippet has no guard."""
+    """Returns the workload without its recorded parts, so that its snippet wraps any dataset."""
     if workload.traits is None:
         return workload
     return workload.but(traits={**workload.traits, "parts": []})

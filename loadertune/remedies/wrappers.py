@@ -20,7 +20,10 @@ TraitsT = TypeVar("TraitsT")
 
 
 class ProbedWrapper(Remedy, Generic[TraitsT]):
-    """A subclass also sets `noun` and `traits_class`, and has a probe.py in its folder."""
+    """A remedy that wraps the dataset, and is offered only after a probe has inspected that dataset.
+
+    A subclass also sets `noun` and `traits_class`, and has a probe.py in its folder.
+    """
 
     changes = "loading"
     flag: Flag | None = WRAP
@@ -42,11 +45,11 @@ class ProbedWrapper(Remedy, Generic[TraitsT]):
         return None
 
     def excludes_other_wrappers(self, workload: Workload) -> bool:
-        """Returns True if it reads this dataset in a way that leaves the other wrappers nothing to gain."""
+        """Returns True if this wrapper reads the dataset so fast that the others have nothing to gain."""
         return False
 
     def ruled_out(self, reason: str) -> str | None:
-        """Returns the `objection` for a reason that the probe gave, or None if that is empty."""
+        """Turns a probe's reason into a sentence such as "No threads: ...". An empty reason gives None."""
         if not reason:
             return None
         return f"No {self.noun}: {reason}."

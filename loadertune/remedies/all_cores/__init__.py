@@ -6,6 +6,8 @@ from loadertune.results import Settings
 
 
 class AllCores(Remedy):
+    """Resets each worker's CPU affinity, where a library such as OpenMP bound them all to one core."""
+
     name = "all-cores"
     does = "gives each worker all the cores back, where a library held it to one"
     changes = "loading"

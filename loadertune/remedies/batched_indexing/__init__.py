@@ -9,10 +9,14 @@ from loadertune.results import Settings, Workload
 
 @dataclass(frozen=True)
 class BatchTraits:
+    """What the probe found out about indexing the dataset with a list."""
+
     batch_seconds: float = 0.0  # The time to index a batch with a list, or 0 if that gives another batch.
 
 
 class BatchedIndexing(ProbedWrapper[BatchTraits]):
+    """Reads a batch as `dataset[indices]`, where the probe has shown that this gives the same batch."""
+
     name = "batched-indexing"
     does = "indexes the dataset once for each batch, not once for each sample"
     noun = "batched reads"
@@ -26,9 +30,11 @@ class BatchedIndexing(ProbedWrapper[BatchTraits]):
         return None
 
     def excludes_other_wrappers(self, workload: Workload) -> bool:
+        """Returns True if batched indexing works, since threads or a cache would then gain nothing."""
         return self._gives_the_same_batches(workload)
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
+        """Predicts that a batch takes just the time that the probe measured for indexing with a list."""
         seconds = costs.cold.seconds
         if workload.traits is not None:
             seconds = self.traits(workload).batch_seconds
@@ -36,8 +42,12 @@ class BatchedIndexing(ProbedWrapper[BatchTraits]):
         return replace(costs, cold=cost, warm=cost)
 
     def for_data_checks(self, workload: Workload) -> Workload | None:
-        """The wrapper yields no single samples. The probe has compared every batch instead."""
+        """Returns None, to be left out of the data checks, since the wrapper yields no single samples.
+
+        The probe has compared every batch instead.
+        """
         return None
 
     def _gives_the_same_batches(self, workload: Workload) -> bool:
+        """Returns True if the probe found that indexing with a list gives the usual batches."""
         return self.traits(workload).batch_seconds > 0

@@ -23,6 +23,7 @@ _BATCHES_BETWEEN_HEARTBEATS = 64
 
 
 def probe(inspection: Inspection) -> BatchTraits:
+    """Returns the time to index a batch with a list, or default traits if that is not shown to be safe."""
     loader = inspection.built.loader
     if inspection.why_samples_change or inspection.why_unsearched or inspection.watched.draws:
         return BatchTraits()
@@ -34,7 +35,10 @@ def probe(inspection: Inspection) -> BatchTraits:
 
 
 def _seconds_if_all_are_equal(inspection: Inspection) -> float:
-    """Returns the time to index a full batch, or 0 if a batch differs or there is no time to compare all."""
+    """Compares `dataset[keys]` with the usual batch for many batches, and returns its quickest time.
+
+    It returns 0 if a batch differs, or if there is no time to compare them all.
+    """
     dataset = inspection.built.loader.dataset
     batches = _batches_to_compare(inspection)
     full_size = len(batches[0])
@@ -66,7 +70,9 @@ def _batches_to_compare(inspection: Inspection) -> list[list[Any]]:
     built = inspection.built
     batch_size = built.workload.batch_samples
     length = built.workload.samples or 0
-    count = length if inspection.request.is_thorough else min(length, 2 * batch_size)
+    count = length
+    if not inspection.request.is_thorough:
+        count = min(length, 2 * batch_size)
 
     first = list(next(built.indices.starting_at(0)))
     batches = [first, first[:1]]
@@ -77,6 +83,7 @@ def _batches_to_compare(inspection: Inspection) -> list[list[Any]]:
 
 
 def _is_same(one: Any, other: Any) -> bool:
+    """Returns True if two batches have the same classes, structure, dtypes and values."""
     if type(one) is not type(other):
         return False
     if isinstance(one, torch.Tensor):
@@ -91,6 +98,7 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def _have_the_same_children(one: Any, other: Any) -> bool:
+    """Returns True if two dicts, lists or tuples have the same keys and values, in the same order."""
     if len(one) != len(other):
         return False
     for (key, value), (other_key, other_value) in zip(children(one), children(other), strict=True):

@@ -21,6 +21,8 @@ _HOPED_SHARE = 0.3  # We hope that this share of the hand-over's cost is left.
 
 
 class ByValue(Remedy):
+    """Sends a batch's small tensors as copies in one shared block, instead of sharing each on its own."""
+
     name = "by-value"
     does = "copies small tensors through one shared block, which is cheaper than sharing each"
     changes = "loading"
@@ -29,15 +31,19 @@ class ByValue(Remedy):
     tested_platforms = ("linux",)
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
+        """Returns True if a batch has many small tensors."""
         return workload.batch.small_tensors >= _MANY_TENSORS
 
     def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
+        """Returns True if batches have small tensors, and receiving them kept the training process busy."""
         return trial.batch.small_tensors > 0 and receiving_share(trial) > _BUSY_RECEIVER
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
+        """Predicts that sending and receiving a batch cost only a fraction of what they did."""
         return replace(costs, send=costs.send * _HOPED_SHARE, receive=costs.receive * _HOPED_SHARE)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
+        """Counts the workers' blocks, in place of a piece of shared memory for each small tensor."""
         # Besides its queue, a worker has the block that it is filling and the rest of the one before.
         one_worker = settings.prefetch_factor * workload.batch.shared_bytes + 2 * BLOCK_BYTES
         pooled_bytes = settings.num_workers * one_worker

@@ -11,15 +11,19 @@ from loadertune.remedies.costs import Costs
 from loadertune.remedies.wrappers import ProbedWrapper
 from loadertune.results import Settings, Workload
 
-_MOST_SAVED_SHARE = 0.6
+_MOST_SAVED_SHARE = 0.6  # The table is predicted to save at most this share of a batch's CPU time.
 
 
 @dataclass(frozen=True)
 class TableTraits:
+    """What the probe measured about the lookup table."""
+
     table_saving: float = 0.0  # The seconds that the table saves for each sample.
 
 
 class ByteTable(ProbedWrapper[TableTraits]):
+    """Replaces torchvision's ToTensor, Normalize and the like with one table lookup for each byte."""
+
     name = "byte-table"
     does = "looks up what ToTensor and Normalize make of each byte"
     noun = "byte table"
@@ -33,5 +37,6 @@ class ByteTable(ProbedWrapper[TableTraits]):
         return None
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
+        """Takes the saving that the probe measured for each sample off a batch's CPU time."""
         seconds = self.traits(workload).table_saving * workload.batch_samples
         return costs.less_cpu(seconds, most=_MOST_SAVED_SHARE)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from loadertune.remedies.caching.printed_shared_file import has_a_cache
 from loadertune.remedies.costs import FRESH_SECONDS_A_BYTE, BatchCost, Costs, Sharing
 from loadertune.remedies.flags import Flag, Room
 from loadertune.remedies.wrappers import ProbedWrapper, TraitsT
-from loadertune.results import Finding, FindingKind, Section, Settings, Workload
+from loadertune.results import Estimate, Finding, FindingKind, Section, Settings, Workload
 from loadertune.units import format_bytes, format_size_option
 
 MEGABYTE = 1 << 20
@@ -32,6 +32,7 @@ class _CacheFlag(Flag):
         return workload.cache_bytes > 0
 
     def objection(self, platform: str) -> str | None:
+        """Returns a sentence that says that this platform has no cache, or None if it has one."""
         if has_a_cache(platform):
             return None
         return "No cache: it works only on Linux and macOS, so here `--cache` allows only what `--wrap` does."
@@ -40,19 +41,24 @@ class _CacheFlag(Flag):
         return {"wraps": True, "cache_bytes": room.memory}
 
     def facts_within(self, workload: Workload, room: Room) -> dict[str, Any]:
-        limit = room.memory if room.disk is None else room.disk
+        """Lowers the cache's size to what fits in memory, or on the disk if the user named a folder."""
+        limit = room.memory
+        if room.disk is not None:
+            limit = room.disk
         return {"cache_bytes": min(workload.cache_bytes, limit)}
 
     def as_typed(self, workload: Workload, wanted_bytes: int) -> str:
+        """Returns `--cache SIZE`, with a size that holds `wanted_bytes` if the workload allows that much."""
         size = min(suggested_size(wanted_bytes), workload.cache_bytes)
-        return f"--cache {format_size_option(max(size, MEGABYTE))}"
+        size = max(size, MEGABYTE)
+        return f"--cache {format_size_option(size)}"
 
 
 CACHE: Flag = _CacheFlag()
 
 
 def suggested_size(wanted_bytes: int) -> int:
-    """Returns a size that is safe to give `--cache`, which uses only whole megabytes."""
+    """Returns the size to suggest for `--cache`: these bytes with some headroom, in whole megabytes."""
     return MEGABYTE * math.ceil(_SUGGESTED_HEADROOM * wanted_bytes / MEGABYTE)
 
 
@@ -72,13 +78,18 @@ def call_on_lines(function: str, arguments: list[str]) -> str:
     """Returns a call for the body of `wrap_dataset`, with one argument on each line."""
     lines = [f"{function}("]
     for argument in arguments:
-        lines += [f"    {line}" for line in f"{argument},".splitlines()]
+        with_comma = f"{argument},"
+        for line in with_comma.splitlines():
+            lines.append(f"    {line}")
     lines.append(")")
     return "\n".join(lines)
 
 
 class Cache(ProbedWrapper[TraitsT]):
-    """A subclass says what it keeps for a sample, and what a sample then costs. An answer has at most one."""
+    """A remedy that keeps data from the first epoch, so that later epochs load faster.
+
+    A subclass says what it keeps for a sample, and what a sample then costs. An answer has at most one cache.
+    """
 
     noun = "cache"
     flag = CACHE
@@ -89,13 +100,14 @@ class Cache(ProbedWrapper[TraitsT]):
         raise NotImplementedError
 
     def content(self, workload: Workload) -> str:
-        """Returns the words that complete "The cache holds"."""
+        """Returns the words that complete the user's note "The cache holds ..."."""
         raise NotImplementedError
 
     def is_safe(self, settings: Settings, platform: str) -> bool:
         return has_a_cache(platform)
 
     def why_useless(self, settings: Settings, workload: Workload) -> str | None:
+        """Returns a reason if the run would seldom read a sample twice, or else None."""
         if workload.epochs == 1:
             return "a run of one epoch reads no sample twice"
         # One more batch makes up for the samples that drop_last leaves out.
@@ -107,26 +119,35 @@ class Cache(ProbedWrapper[TraitsT]):
     def costs_given(
         self, costs: Costs, settings: Settings, workload: Workload, hit_seconds: float, key_seconds: float
     ) -> Costs:
-        """Returns the costs where a sample that hits takes `hit_seconds`, and a batch's key `key_seconds`."""
+        """Returns a batch's costs with the cache: dearer in the first epoch, and cheaper afterwards.
+
+        `hit_seconds` is the time to get one sample from the cache. `key_seconds` is the time to compute a
+        batch's cache key.
+        """
         collate_seconds = workload.batch.bytes * _COLLATE_SECONDS_A_BYTE
         if settings.num_workers > 0:  # A worker collates into new pages of shared memory.
             collate_seconds += workload.batch.shared_bytes * FRESH_SECONDS_A_BYTE
         warm_seconds = key_seconds + hit_seconds * workload.batch_samples + collate_seconds
+        warm = BatchCost(seconds=warm_seconds, cpu=warm_seconds)
+
         stored_bytes = self.bytes_a_sample(workload) * workload.batch_samples * self._fitting_share(workload)
-        # A batch that misses makes its key twice, before it reads and after.
-        price = 2 * key_seconds + stored_bytes * FRESH_SECONDS_A_BYTE
-        cold = replace(costs.cold, seconds=costs.cold.seconds + price, cpu=costs.cold.cpu + price)
-        return replace(costs, cold=cold, warm=BatchCost(seconds=warm_seconds, cpu=warm_seconds))
+        # A batch that misses computes its key twice, before it reads and after.
+        overhead = 2 * key_seconds + stored_bytes * FRESH_SECONDS_A_BYTE
+        cold = replace(costs.cold, seconds=costs.cold.seconds + overhead, cpu=costs.cold.cpu + overhead)
+        return replace(costs, cold=cold, warm=warm)
 
     def wanted_bytes(self, workload: Workload) -> int:
+        """Returns the size that the cache would need to hold the whole dataset."""
         samples = workload.samples or 0
         return max(1, self.bytes_a_sample(workload) * samples)
 
     def _fitting_share(self, workload: Workload) -> float:
+        """Returns the fraction of the dataset that fits in a cache of the size that the user allowed."""
         size = megabytes_of(workload.cache_bytes) * MEGABYTE
         return min(1.0, size / self.wanted_bytes(workload))
 
     def warm_share(self, workload: Workload) -> float:
+        """Returns the fraction of samples that the cache serves, on average over the later epochs."""
         fitting_share = self._fitting_share(workload)
         if workload.machines == 1 or workload.epochs == 1:
             return fitting_share
@@ -138,6 +159,7 @@ class Cache(ProbedWrapper[TraitsT]):
         return statistics.fmean(shares)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
+        """Adds this rank's share of the cache's memory. A cache on a disk adds nothing."""
         if workload.cache_dir is not None:
             return sharing  # The system gives up a file's pages when memory runs short.
         size = min(self.wanted_bytes(workload), workload.cache_bytes)
@@ -145,20 +167,28 @@ class Cache(ProbedWrapper[TraitsT]):
         return replace(sharing, reserved_bytes=sharing.reserved_bytes + size // ranks_on_a_machine)
 
     def for_data_checks(self, workload: Workload) -> Workload:
+        """Returns the workload with a small cache, which is enough for what the data checks read."""
         return workload.but(cache_bytes=_BYTES_FOR_DATA_CHECKS)
 
     def notes(self, workload: Workload) -> Iterator[Finding]:
+        """Yields a note on what the cache holds, how much of the dataset fits, and how to fit the rest."""
         wanted = self.wanted_bytes(workload)
         share = self._fitting_share(workload)
-        place = "in memory" if workload.cache_dir is None else f"in {workload.cache_dir}"
-        message = (
-            f"The cache holds {self.content(workload)}: {share:.0%} of about {format_bytes(wanted)}, {place}."
-        )
+        place = "in memory"
+        if workload.cache_dir is not None:
+            place = f"in {workload.cache_dir}"
+        content = self.content(workload)
+        message = f"The cache holds {content}: {share:.0%} of about {format_bytes(wanted)}, {place}."
         if share < 1:
-            message += f" `--cache {format_size_option(suggested_size(wanted))}` would hold it all"
+            size = format_size_option(suggested_size(wanted))
+            message += f" `--cache {size}` would hold it all"
             if workload.cache_dir is None:
                 message += ", and `--cache-dir` can put that on a local disk"
             message += "."
         if workload.cache_dir is not None:
             message += " The figures hold while the system keeps that file in memory. The disk was not timed."
         yield CACHED_SAMPLES.finding(message)
+
+    def advice(self, workload: Workload, answer: Estimate, is_used: bool) -> Iterable[Finding]:
+        """Returns notes on what the user could cache by hand. `is_used` says if the answer has this cache."""
+        return ()

@@ -9,7 +9,7 @@ _CAPACITY = 4 << 30  # Only what is written takes memory.
 
 
 class ProbeStore(Store):
-    """Starts empty. Its label is random, so that no other rank shares it."""
+    """An empty cache for a probe to read through. Its label is random, so that no other rank shares it."""
 
     def __init__(self) -> None:
         label = f"probe-{os.urandom(8).hex()}"

@@ -17,9 +17,9 @@ from loadertune.remedies.decoder_cache.decoders import DECODERS, Decoder
 from loadertune.results import Estimate, Finding, FindingKind, Section, Settings, Workload
 from loadertune.units import format_number, format_seconds, format_size_option, listed
 
-_WORTH_THE_ADVICE = 1.3
+_WORTH_THE_ADVICE = 1.3  # Caching by hand is advised only if it would make loading this many times faster.
 _ENTRY_WIDTH = 67  # An entry of the printed table may be this long, not counting its indentation.
-_SIZE_WHERE_UNKNOWN = 1 << 30
+_SIZE_WHERE_UNKNOWN = 1 << 30  # The advice names this size if nothing tells how much would be cached.
 
 FIXED_WORK = FindingKind(
     code="fixed-work",
@@ -30,6 +30,8 @@ FIXED_WORK = FindingKind(
 
 @dataclass(frozen=True)
 class DecoderTraits:
+    """What the probe found out about the decoders that the dataset calls."""
+
     decoders: tuple[str, ...] = ()  # The names of the decoders that are worth remembering.
     decoded_bytes: int = 0  # The room that their results take for each sample of the dataset.
     decoded_seconds: float = 0.0  # The time to read one sample when they hit.
@@ -39,6 +41,8 @@ class DecoderTraits:
 
 
 class DecoderCache(Cache[DecoderTraits]):
+    """Caches what image, audio and array decoders return, so that each file is decoded only once."""
+
     name = "decoder-cache"
     does = "remembers what decoders return for each file"
     traits_class = DecoderTraits
@@ -46,7 +50,9 @@ class DecoderCache(Cache[DecoderTraits]):
     suits_any_dataset = True
 
     def _decoders(self, workload: Workload) -> list[Decoder]:
-        return [DECODERS[name] for name in self.traits(workload).decoders if name in DECODERS]
+        """Returns the decoders that the probe chose, leaving out any that this release does not know."""
+        names = self.traits(workload).decoders
+        return [DECODERS[name] for name in names if name in DECODERS]
 
     def why_useless(self, settings: Settings, workload: Workload) -> str | None:
         if not self._decoders(workload):
@@ -57,11 +63,12 @@ class DecoderCache(Cache[DecoderTraits]):
         return self.traits(workload).decoded_bytes
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        return self.costs_given(
-            costs, settings, workload, self.traits(workload).decoded_seconds, key_seconds=0.0
-        )
+        """Predicts a later epoch's batch from the time that the probe measured with every decoder cached."""
+        hit_seconds = self.traits(workload).decoded_seconds
+        return self.costs_given(costs, settings, workload, hit_seconds, key_seconds=0.0)
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
+        """Returns the code that patches each chosen decoder, and the call that wraps the dataset."""
         codes = []
         lines = ["decoders={"]
         for decoder in self._decoders(workload):
@@ -73,24 +80,28 @@ class DecoderCache(Cache[DecoderTraits]):
                 lines.append(f"    {entry}")
         lines.append("}")
         arguments = ["dataset", store_call(workload.cache_bytes, workload.cache_dir), "\n".join(lines)]
-        return [*codes, printed_code(__name__).wrapped_by(call_on_lines("CachedDecoders", arguments))]
+        call = call_on_lines("CachedDecoders", arguments)
+        codes.append(printed_code(__name__).wrapped_by(call))
+        return codes
 
     def content(self, workload: Workload) -> str:
         names = [decoder.name for decoder in self._decoders(workload)]
         return f"what {listed(names)} decoded"
 
     def advice(self, workload: Workload, answer: Estimate, is_used: bool) -> Iterator[Finding]:
-        """Names the lines that the user could cache themselves, if that would clearly beat the answer."""
+        """Yields a note on lines of `__getitem__` that the user could cache, if that would clearly pay."""
         traits = self.traits(workload)
         if not traits.fixed_place or workload.epochs == 1:
             return
         # A cache of theirs would also cover the decoders that those lines call.
-        later_seconds = traits.decoded_seconds if is_used else traits.undecoded_seconds
+        later_seconds = traits.undecoded_seconds
+        if is_used:
+            later_seconds = traits.decoded_seconds
         left_seconds = traits.decoded_seconds - traits.fixed_work_seconds
         later_epochs = workload.epochs - 1
-        before = traits.undecoded_seconds + later_epochs * later_seconds
-        after = traits.undecoded_seconds + later_epochs * left_seconds
-        gain = before / max(after, 1e-9)
+        seconds_as_it_is = traits.undecoded_seconds + later_epochs * later_seconds
+        seconds_if_cached = traits.undecoded_seconds + later_epochs * left_seconds
+        gain = seconds_as_it_is / max(seconds_if_cached, 1e-9)
         if workload.training_seconds:
             gain = min(gain, answer.projected_seconds / workload.training_seconds)
         if gain < _WORTH_THE_ADVICE:

@@ -9,24 +9,30 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Patch:
+    """One function of a library that the printed code replaces with a caching version."""
+
     target: str  # The dotted name of the function that is replaced.
     module: str  # The printed file in this folder that has the replacer.
-    replacer: str
+    replacer: str  # The name of the printed function that adds the cache to the target.
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """One way of decoding files, with the patches that it takes to cache its results."""
+
     name: str  # Results and messages know it by this name.
     library: str  # A dataset that has not imported this module cannot be using it.
     patches: tuple[Patch, ...]
 
 
 def _functions(name: str, library: str, *targets: str) -> Decoder:
+    """Returns the row for plain functions whose first argument is a file or a file's bytes."""
     patches = [Patch(target, "printed_functions", "remember_result") for target in targets]
     return Decoder(name, library, tuple(patches))
 
 
 def _pillow(name: str, plugin: str, *other_patches: Patch) -> Decoder:
+    """Returns the row for one of Pillow's formats, which is decoded in its plugin's `load` method."""
     library = f"PIL.{plugin}ImagePlugin"
     load = Patch(f"{library}.{plugin}ImageFile.load", "printed_pillow", "remember_pixels")
     return Decoder(f"Pillow's {name}", library, (load, *other_patches))

@@ -11,6 +11,8 @@ _MOST_SAVED_SHARE = 0.35  # Page faults for one copy of a batch take at most thi
 
 
 class KeptMemory(Remedy):
+    """Tells glibc's malloc to keep freed memory, so that large batches cause fewer page faults."""
+
     name = "kept-memory"
     does = "keeps freed memory for the next batch, which spares its page faults"
     changes = "loading"
@@ -26,6 +28,7 @@ class KeptMemory(Remedy):
         return platform == "linux"
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
+        """Takes the estimated time of the page faults off a batch's CPU time."""
         # The samples take fresh memory. So does the batch, unless a worker collates it into shared memory.
         copies = 1 if settings.num_workers > 0 else 2
         saved_seconds = copies * workload.batch.bytes * FRESH_SECONDS_A_BYTE
@@ -36,10 +39,12 @@ class KeptMemory(Remedy):
         return replace(costs, cold=cold, warm=warm)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
+        """Counts one batch's worth of kept memory for each process that loads."""
         loading_processes = max(1, settings.num_workers)
         return replace(sharing, kept_bytes=workload.batch.bytes * loading_processes)
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
+        """Returns code that sets malloc up in each worker, or in the training process if there are none."""
         code = printed_code(__name__)
         if settings.num_workers > 0:
             return [code]

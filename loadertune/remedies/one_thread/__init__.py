@@ -15,20 +15,24 @@ _BUSY_RECEIVER = 0.1  # Above this share of time spent receiving, the hand-over 
 
 
 def _on_one_core(cost: BatchCost) -> BatchCost:
+    """Returns the cost without the CPU time that exceeds the wall time, which extra threads used."""
     return replace(cost, cpu=min(cost.cpu, cost.seconds))
 
 
 class OneThread(Remedy):
+    """Limits BLAS and OpenCV to one thread in each worker, so that workers do not fight for cores."""
+
     name = "one-thread"
     does = "holds BLAS and OpenCV to one thread in each worker"
     changes = "loading"
     libraries = ("cv2",)
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
+        """Returns True if reading a sample was seen to use several threads."""
         return workload.threaded
 
     def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
-        """Returns True if workers use far more CPU than a batch takes in-process, and not to hand it over."""
+        """Returns True if a batch takes far more CPU in workers than without, and sending is not why."""
         cpu_in_process = 0.0
         if in_process is not None:
             cpu_in_process, _ = cpu_per_batch(in_process)
@@ -40,6 +44,7 @@ class OneThread(Remedy):
         return replace(costs, cold=_on_one_core(costs.cold), warm=_on_one_core(costs.warm))
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
+        """Returns the code that limits BLAS, and that for OpenCV too if the dataset has imported it."""
         codes = []
         if "cv2" in workload.thread_controls:
             codes.append(printed_code(__name__, "printed_opencv"))

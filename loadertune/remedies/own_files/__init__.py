@@ -10,6 +10,8 @@ from loadertune.results import Settings
 
 
 class OwnFiles(Remedy):
+    """Reopens the files that a forked worker inherits, so that workers do not share a read position."""
+
     name = "own-files"
     does = "gives each forked worker its own position in the files that it inherits"
     changes = "loading"

@@ -13,21 +13,27 @@ _HOPED_SHARE = 0.05  # This share of that time is the pickling itself, which sta
 
 
 class ParallelStart(Remedy):
+    """Sends a large dataset to spawned workers through shared memory, so that they start in parallel."""
+
     name = "parallel-start"
     does = "lets new workers do their imports side by side"
     changes = "start"
     flag = WRAP
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
+        """Returns the wrapper for an IterableDataset or for a map-style one, as the workload needs."""
         module = "printed_stream" if workload.stream else "printed"
         return [printed_code(__name__, module)]
 
     def is_safe(self, settings: Settings, platform: str) -> bool:
+        """Returns True for the start methods that pickle the dataset: spawn and forkserver."""
         return settings.multiprocessing_context in PICKLING
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
+        """Returns True if each worker's start holds up the next one for a noticeable time."""
         return start.serial > _HELD_UP
 
     def start_cost(self, start: StartCost, workload: Workload) -> StartCost:
+        """Predicts that most of the time that workers spent in turn is now spent side by side."""
         serial = start.serial * _HOPED_SHARE
         return replace(start, serial=serial, parallel=start.parallel + start.serial - serial)

@@ -8,6 +8,8 @@ from loadertune.results import Settings, Workload
 
 
 class Preload(Remedy):
+    """Has the forkserver import torch once, so that each worker starts without importing it."""
+
     name = "preload"
     does = "imports torch once in the forkserver, not in every worker"
     changes = "start"
@@ -17,10 +19,14 @@ class Preload(Remedy):
         return settings.multiprocessing_context == "forkserver" and platform != "darwin"
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
+        """Returns True, since the import slows down every worker that the forkserver starts."""
         return True
 
     def start_cost(self, start: StartCost, workload: Workload) -> StartCost:
+        """Moves the time of importing torch out of each worker's start, into a cost that is paid once."""
+
         def without_the_import(seconds: float) -> float:
+            """Returns this time less that of importing torch, but no less than a plain fork takes."""
             return max(FORK_START.serial, seconds - workload.import_seconds)
 
         return replace(
@@ -32,4 +38,5 @@ class Preload(Remedy):
         )
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
+        """Records that workers share the memory of torch's import with the forkserver."""
         return replace(sharing, shares_imports=True)

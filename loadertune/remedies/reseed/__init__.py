@@ -9,6 +9,8 @@ _SAMPLERS_OF_NUMBERS = ("SequentialSampler", "RandomSampler", "WeightedRandomSam
 
 
 class Reseed(Remedy):
+    """Reseeds the dataset's own random generators in each worker, so that workers draw differently."""
+
     name = "reseed"
     does = "gives each worker's random generators a state of their own"
     changes = "loading"
@@ -17,6 +19,10 @@ class Reseed(Remedy):
     may_cause = (DUPLICATED_SAMPLES.code,)
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
+        """Returns the code for the kinds of generator that the dataset has.
+
+        If the dataset builds its generators on first use, the code reads one sample before it reseeds.
+        """
         codes = []
         if workload.lazy_generators and _may_read_a_sample_first(workload):
             codes.append(printed_code(__name__, "printed_first_use"))
@@ -27,6 +33,9 @@ class Reseed(Remedy):
 
 
 def _may_read_a_sample_first(workload: Workload) -> bool:
-    """The dataset must take any whole number, and need no `worker_init_fn` of the user's to run before."""
+    """Returns True if our worker_init_fn can safely read `dataset[n]`, to make it build its generators.
+
+    The dataset must take any whole number, and need no `worker_init_fn` of the user's to run before.
+    """
     takes_numbers = not workload.stream and workload.sampler in _SAMPLERS_OF_NUMBERS
     return takes_numbers and not workload.has_worker_init

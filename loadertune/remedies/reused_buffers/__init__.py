@@ -15,21 +15,26 @@ _MOST_BUFFERS = 16  # BufferPool makes no more than this many in one worker.
 
 
 def _pool_bytes(settings: Settings, workload: Workload) -> int:
-    """Returns the size of one worker's pool. It holds its queue, the batch in training and the one before."""
+    """Returns the size of one worker's pool of buffers.
+
+    The pool holds the worker's prefetched batches, the batch that is being trained on, and the one before.
+    """
     batches = settings.prefetch_factor + 2
     return int(batches * workload.batch.shared_bytes * _HEADROOM)
 
 
 def _reused_share(settings: Settings, workload: Workload) -> float:
-    """Returns the fraction of batches that find a buffer ready. A new worker's first batches do not."""
-    batches_in_a_life = workload.batches
+    """Returns the fraction of batches that reuse a buffer. A new worker's first batches must make one."""
+    batches_until_restart = workload.batches
     if settings.persistent_workers:
-        batches_in_a_life *= workload.epochs
+        batches_until_restart *= workload.epochs
     first_batches = settings.num_workers * (settings.prefetch_factor + 1)
-    return max(0.0, 1 - first_batches / batches_in_a_life)
+    return max(0.0, 1 - first_batches / batches_until_restart)
 
 
 class ReusedBuffers(Remedy):
+    """Sends large tensors in shared memory that is reused, instead of in new memory for each batch."""
+
     name = "reused-buffers"
     does = "hands batches over in shared buffers that are reused"
     changes = "loading"
@@ -42,6 +47,7 @@ class ReusedBuffers(Remedy):
         return super().why_useless(settings, workload)
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
+        """Takes the time to set up shared memory off the batches that reuse a buffer."""
         reused = _reused_share(settings, workload)
         set_up_seconds = workload.batch.shared_bytes * _SHARED_PAGE_COST * FRESH_SECONDS_A_BYTE
         costs = costs.less_cpu(reused * set_up_seconds, most=reused / 2)
@@ -49,11 +55,13 @@ class ReusedBuffers(Remedy):
         return replace(costs, send=costs.send * share_left, receive=costs.receive * share_left)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
+        """Counts the memory of each worker's pool, and an open file for each of its buffers."""
         pooled_bytes = max(sharing.pooled_bytes, settings.num_workers * _pool_bytes(settings, workload))
         # The training process keeps every buffer mapped, which takes a descriptor.
         descriptors = settings.num_workers * _MOST_BUFFERS
         return replace(sharing, pooled_bytes=pooled_bytes, descriptors=sharing.descriptors + descriptors)
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
+        """Returns the printed code, with a pool whose size suits these batches and this prefetch factor."""
         megabytes = math.ceil(_pool_bytes(settings, workload) / 2**20)
         return [printed_code(__name__).with_arguments(megabytes=megabytes)]

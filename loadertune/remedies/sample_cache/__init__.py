@@ -1,4 +1,7 @@
-"""Keeps whole samples from the first epoch on, or each sample as it is after the fixed head of its transform.
+"""Caches whole samples, or each sample as it is after the head of its transform.
+
+The *head* of a transform is its first steps, as far as they are deterministic: Resize, say, but not the
+RandomCrop that follows. The remaining steps run again in every epoch.
 
 printed.py keeps whole samples. printed_heads.py keeps heads, with two helpers: printed_lists.py splits the
 transform lists of torchvision, albumentations and MONAI, and printed_pending.py runs the dataset's own
@@ -20,14 +23,16 @@ from loadertune.results import Settings, Workload
 from loadertune.units import listed
 
 _WORTH_MORE_ROOM = 1.15  # The larger of two places must be this many times faster, or the smaller is taken.
-_HEAD_WIDTH = 60
+_HEAD_WIDTH = 60  # The printed `head=` argument is wrapped at this many characters.
 
 
 @dataclass(frozen=True)
 class CacheTraits:
+    """What the probe found out about caching the dataset's samples."""
+
     against_cache: str = ""  # The reason that a cache would change the data, if it would.
     key_seconds: float = 0.0  # The time that each batch takes to see that the dataset has not changed.
-    worker_key_seconds: float = 0.0  # The same in a worker, whose long containers cannot change.
+    worker_key_seconds: float = 0.0  # That time in a worker, whose long containers cannot change.
     miss_seconds: float = 0.0  # The time to read one sample without the cache.
     cached_attribute: str = "transform"  # The dataset holds its transform under this name.
 
@@ -45,35 +50,46 @@ class CacheTraits:
 
 @dataclass(frozen=True)
 class Place:
-    """A point in the making of a sample at which it may be kept."""
+    """A point in the making of a sample at which it may be cached."""
 
-    head: tuple[str, ...] | None  # This is None for a whole sample.
-    bytes: int
-    hit_seconds: float
+    head: tuple[str, ...] | None  # The transform's steps before this point, or None for a whole sample.
+    bytes: int  # The room that one sample takes at this point.
+    hit_seconds: float  # The time to get one sample from the cache, and to finish it.
 
 
 class SampleCache(Cache[CacheTraits]):
+    """Caches each sample as far as it is the same in every epoch, and reruns any random transforms."""
+
     name = "sample-cache"
     does = "keeps each sample, as far as it is the same in every epoch"
     traits_class = CacheTraits
 
     def objection(self, workload: Workload) -> str | None:
+        """Returns a sentence on why a cache would change the data, if the probe found a reason."""
         return self.ruled_out(self.traits(workload).against_cache)
 
     def place(self, workload: Workload) -> Place:
-        """Returns the place that makes the run quickest in a store of the allowed size."""
+        """Returns the point at which to cache samples, so that the whole run is quickest.
+
+        Caching later saves more work for each hit. But samples may be smaller at an earlier point, so that
+        more of them fit in the allowed size.
+        """
         traits = self.traits(workload)
-        head = traits.cached_head if traits.caches_reads else None
+        head = None
+        if traits.caches_reads:
+            head = traits.cached_head
         latest = Place(head, traits.cached_bytes, traits.hit_seconds)
         if not traits.smaller_bytes:
             return latest
         smaller = Place(traits.smaller_head, traits.smaller_bytes, traits.smaller_hit_seconds)
 
         def seconds_in_all_epochs(place: Place) -> float:
-            share = min(1.0, workload.cache_bytes / max(1, place.bytes * (workload.samples or 1)))
-            first = traits.miss_seconds + share * place.bytes * FRESH_SECONDS_A_BYTE
-            later = share * place.hit_seconds + (1 - share) * traits.miss_seconds
-            return first + (workload.epochs - 1) * later
+            """Returns the time that an average sample takes over the run, if it is cached at this point."""
+            dataset_bytes = max(1, place.bytes * (workload.samples or 1))
+            hit_rate = min(1.0, workload.cache_bytes / dataset_bytes)
+            first_epoch = traits.miss_seconds + hit_rate * place.bytes * FRESH_SECONDS_A_BYTE
+            later_epoch = hit_rate * place.hit_seconds + (1 - hit_rate) * traits.miss_seconds
+            return first_epoch + (workload.epochs - 1) * later_epoch
 
         if seconds_in_all_epochs(latest) * _WORTH_MORE_ROOM < seconds_in_all_epochs(smaller):
             return latest
@@ -83,11 +99,16 @@ class SampleCache(Cache[CacheTraits]):
         return self.place(workload).bytes
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
+        """Predicts a batch's costs from the times that the probe measured for a cache hit and a key."""
         traits = self.traits(workload)
-        key_seconds = traits.worker_key_seconds if settings.num_workers else traits.key_seconds
-        return self.costs_given(costs, settings, workload, self.place(workload).hit_seconds, key_seconds)
+        key_seconds = traits.key_seconds
+        if settings.num_workers > 0:
+            key_seconds = traits.worker_key_seconds
+        hit_seconds = self.place(workload).hit_seconds
+        return self.costs_given(costs, settings, workload, hit_seconds, key_seconds)
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
+        """Returns code that wraps the dataset in `Cached`, or in `CachedHead` if a part must run anew."""
         head = self.place(workload).head
         arguments = ["dataset", store_call(workload.cache_bytes, workload.cache_dir)]
         if head is not None:
@@ -100,11 +121,18 @@ class SampleCache(Cache[CacheTraits]):
             # The cache repeats the guard whenever the dataset changes, since a new part may be random.
             arguments.append("checked=checked")
         if head is None:
-            return [printed_code(__name__).wrapped_by(call_on_lines("Cached", arguments))]
-        return [printed_code(__name__, "printed_heads").wrapped_by(call_on_lines("CachedHead", arguments))]
+            code = printed_code(__name__)
+            call = call_on_lines("Cached", arguments)
+        else:
+            code = printed_code(__name__, "printed_heads")
+            call = call_on_lines("CachedHead", arguments)
+        return [code.wrapped_by(call)]
 
     def for_data_checks(self, workload: Workload) -> Workload:
-        """The checks use a smaller store, which must not make the cache choose another place."""
+        """Returns the workload with a small cache, and with the point at which samples are cached fixed.
+
+        Otherwise the smaller size could make the checks test another point than the answer uses.
+        """
         place = self.place(workload)
         traits = {
             **(workload.traits or {}),
@@ -115,6 +143,7 @@ class SampleCache(Cache[CacheTraits]):
         return super().for_data_checks(workload.but(traits=traits))
 
     def content(self, workload: Workload) -> str:
+        """Returns the words that complete the user's note "The cache holds ..."."""
         head = self.place(workload).head
         attribute = self.traits(workload).cached_attribute
         if head is None:

@@ -25,12 +25,16 @@ NOT_REPEATABLE = FindingKind(
 
 @dataclass(frozen=True)
 class ThreadTraits:
+    """What the probe found out about reading the dataset on several threads."""
+
     against_threads: str = ""  # The reason that threads would change the data, if they would.
     thread_gain: float = 1.0  # How many times faster a few threads read, or 1 if that was not timed.
     draws: bool = False  # True if reading a sample draws random numbers.
 
 
 class Threads(ProbedWrapper[ThreadTraits]):
+    """Reads the samples of each batch on a pool of `count` threads, which overlaps their waits."""
+
     noun = "threads"
     traits_class = ThreadTraits
     kinds = (NOT_REPEATABLE,)
@@ -42,6 +46,7 @@ class Threads(ProbedWrapper[ThreadTraits]):
 
     @classmethod
     def of_every_count(cls) -> list["Threads"]:
+        """Returns one remedy for each thread count that the search may try."""
         return [cls(count) for count in _COUNTS]
 
     @property
@@ -58,17 +63,22 @@ class Threads(ProbedWrapper[ThreadTraits]):
         return super().why_useless(settings, workload)
 
     def objection(self, workload: Workload) -> str | None:
+        """Returns a sentence on why threads would change the data, if the probe found a reason."""
         return self.ruled_out(self.traits(workload).against_threads)
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
+        """Predicts a batch's costs when threads overlap its waits for storage, and some of its computing."""
         samples = workload.batch_samples
         share_of_one_thread = math.ceil(samples / self.count) / samples
         overhead = samples * _SECONDS_A_TASK
         computing_gain = max(1.0, min(self.count, cores, self.traits(workload).thread_gain))
         # A batch waits for its slowest sample, so threads do not shorten a rare long pause.
-        paused = costs.pause / costs.pause_every if costs.pause else 0.0
+        paused = 0.0
+        if costs.pause:
+            paused = costs.pause / costs.pause_every
 
         def on_threads(cost: BatchCost) -> BatchCost:
+            """Returns the cost of a batch on threads, given its cost when samples are read in turn."""
             if settings.num_workers > 0 and cost.storage_wait < cost.cpu / 2:
                 return cost  # The workers fill the cores already.
             computing = min(cost.cpu, cost.seconds)
@@ -84,12 +94,16 @@ class Threads(ProbedWrapper[ThreadTraits]):
         return [printed_code(__name__).with_arguments(threads=self.count)]
 
     def for_data_checks(self, workload: Workload) -> Workload | None:
-        """Threads draw random numbers in no fixed order, so random samples would differ without a fault."""
+        """Returns None, to be left out of the data checks, if the dataset draws random numbers.
+
+        Threads draw in no fixed order, so such samples would differ even though nothing is wrong.
+        """
         if self.traits(workload).draws:
             return None
         return workload
 
     def notes(self, workload: Workload) -> Iterator[Finding]:
+        """Yields a warning that seeded runs will differ, if the dataset draws random numbers."""
         if self.traits(workload).draws:
             message = "Threads draw random numbers in no fixed order, so a seeded run is not repeatable."
             yield NOT_REPEATABLE.finding(message)

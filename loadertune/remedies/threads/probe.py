@@ -46,6 +46,7 @@ _SWITCH_SECONDS = 1e-5  # Switching between threads this often makes a race far 
 
 
 def probe(inspection: Inspection) -> ThreadTraits:
+    """Returns the reason that threads are unsafe for this dataset, or else how much faster they read."""
     watched = inspection.watched
     if inspection.built.loader.batch_sampler is None:
         return ThreadTraits(against_threads="the loader makes no batches", draws=watched.draws)
@@ -58,7 +59,9 @@ def probe(inspection: Inspection) -> ThreadTraits:
     if reason is not None:
         return ThreadTraits(against_threads=reason, draws=watched.draws)
 
-    gain = _measure_gain(watched) if inspection.request.is_thorough else 1.0
+    gain = 1.0
+    if inspection.request.is_thorough:
+        gain = _measure_gain(watched)
     return ThreadTraits(thread_gain=gain, draws=watched.draws)
 
 
@@ -80,7 +83,8 @@ def _what_reads_share(watched: WatchedReads, other_keys: list[Any]) -> str | Non
         return f"the dataset changes `{changed[0]}` as it reads"
 
     moved_offsets = set(processes.read_offsets().values()) - offsets_before
-    file = min((path for path, _ in moved_offsets), default=watched.shared_file)
+    moved_files = [path for path, _ in moved_offsets]
+    file = min(moved_files, default=watched.shared_file)
     if file:
         return f"the dataset keeps {file} open, and threads would share their place in it"
 
@@ -96,6 +100,7 @@ def _what_reads_share(watched: WatchedReads, other_keys: list[Any]) -> str | Non
 
 
 def _reads_batches(dataset: Any) -> bool:
+    """Returns True if the dataset, inside any Subsets, has a `__getitems__` to read a batch at once."""
     # A Subset has a __getitems__ of its own, which only passes the keys on.
     if isinstance(dataset, Subset):
         return _reads_batches(dataset.dataset)
@@ -103,13 +108,18 @@ def _reads_batches(dataset: Any) -> bool:
 
 
 def _written_in_the_code(watched: WatchedReads, state: SampleState) -> list[str]:
-    """Returns what the user's code writes, though perhaps only once, in a rare branch or for a moment."""
+    """Returns the names of the shared variables and attributes that the user's sample code assigns to.
+
+    This reads the source, since a write may happen only once, in a rare branch, or for a moment.
+    """
     methods = {function for name, function in state.methods if name != "__init__"}
     written = []
     methods_not_run = set()
     for function in state.users_functions:
-        written += [change.name for change in lasting_changes(function, is_a_method=function in methods)]
-        if function in methods and function.__code__ not in watched.ran:
+        is_a_method = function in methods
+        for change in lasting_changes(function, is_a_method=is_a_method):
+            written.append(change.name)
+        if is_a_method and function.__code__ not in watched.ran:
             methods_not_run.add(function.__code__)
 
     codes = {function.__code__ for function in state.users_functions}
@@ -129,7 +139,10 @@ def _written_in_the_code(watched: WatchedReads, state: SampleState) -> list[str]
 
 
 def _is_a_function_of_the_users(code: CodeType) -> bool:
-    """Returns False for the body of a module or a class, which runs if a read imports something."""
+    """Returns True if this is the code of a function that the user wrote.
+
+    The body of a module or a class is not, though it runs if a read imports something.
+    """
     is_a_function = bool(code.co_flags & inspect.CO_OPTIMIZED)
     return is_a_function and not is_library(code.co_filename)
 
@@ -137,7 +150,10 @@ def _is_a_function_of_the_users(code: CodeType) -> bool:
 def _changed_by_reading(
     watched: WatchedReads, state: SampleState, global_values: dict[str, Any], keys: list[Any]
 ) -> list[str]:
-    """Reads these samples, and returns the paths that changed, in the dataset or in what its code uses."""
+    """Reads these samples, and returns the names of the values that this changed.
+
+    It watches the dataset, and the class attributes, globals and closure variables that its code uses.
+    """
     class_attributes = {}
     for part in watched.selves.values():
         for base in type(part).__mro__:
@@ -147,6 +163,7 @@ def _changed_by_reading(
     outside = SimpleNamespace(**(class_attributes | global_values | watched.enclosed))
 
     def snapshot() -> dict[str, object]:
+        """Returns a fingerprint of each watched value, by its attribute path."""
         fingerprints: dict[str, object] = {}
         for root in (watched.dataset, outside):
             for path, part in attributes.walk(root):
@@ -162,7 +179,7 @@ def _changed_by_reading(
 
 
 def _native_part(dataset: Any) -> str | None:
-    """Returns the path of an object whose state we cannot see, if the dataset holds one."""
+    """Returns the attribute path of a native object that may not be thread-safe, if the dataset has one."""
     for path, part in attributes.walk(dataset):
         kind = type(part)
         is_written_in_python = hasattr(part, "__dict__") or hasattr(kind, "__slots__")
@@ -191,6 +208,10 @@ def _fault_on_threads(watched: WatchedReads) -> str | None:
 
 
 def _first_field_that_differs(samples: list[Any], watched: WatchedReads) -> str | None:
+    """Returns the first field in which these samples differ from those that were read in turn, or None.
+
+    Fields that are random anyway are skipped.
+    """
     for sample, expected in zip(samples, watched.samples, strict=True):
         hashes = fields.hashes_of(sample)
         for field in expected:
@@ -200,7 +221,10 @@ def _first_field_that_differs(samples: list[Any], watched: WatchedReads) -> str 
 
 
 def _measure_gain(watched: WatchedReads) -> float:
-    """Returns how many times faster threads read. No formula can tell how often the code frees the GIL."""
+    """Returns how many times faster the samples are read on threads than one after another.
+
+    This has to be timed, since no formula can tell how often the dataset's code releases the GIL.
+    """
     threaded = Threaded(watched.dataset, _THREADS)
 
     def read_in_turn() -> list[Any]:

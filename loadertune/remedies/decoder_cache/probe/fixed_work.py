@@ -20,7 +20,7 @@ _LEAST_SHARE_OF_A_LINE = 0.05  # A line is named if it takes this share of the f
 
 
 class _LineTimer:
-    """Times each line of one function, and notes the lines during which a generator moved."""
+    """Times each line of one function, and records the lines that draw a random number."""
 
     def __init__(self, code: CodeType, generators: dict[str, Any]) -> None:
         self.seconds: dict[int, float] = defaultdict(float)
@@ -33,6 +33,7 @@ class _LineTimer:
         self._state: Any = None
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Serves as the hook for `sys.settrace`, and traces only the outermost call of the function."""
         if frame.f_code is not self._code or self._frame is not None:
             return None
         self._frame = frame
@@ -40,6 +41,7 @@ class _LineTimer:
         return self._on_line
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Adds the elapsed time to the line that has just ended, and notes if a generator's state changed."""
         seconds = time.perf_counter() - self._began
         state = seeds.fingerprint(), attributes.state_in(self._generators.items())
         if self._line:
@@ -55,14 +57,17 @@ class _LineTimer:
 
 
 def fixed_work_of(reader: Any, dataset: Any, keys: list[Any], seed: int) -> tuple[str, float]:
-    """Returns the place of the fixed lines, such as "data.py:12-14", and their share of a read's time.
+    """Finds the lines of the user's `__getitem__` that run before its first random draw.
 
-    The place is empty if the method is a library's, or if it draws first or never.
+    It returns their place, such as "data.py:12-14", and their share of a read's time. The place is empty if
+    the method is a library's, or if it draws first or never. Samples are read through `reader`, which wraps
+    `dataset`.
     """
     code = _users_getitem(dataset)
     if code is None:
         return "", 0.0
-    timer = _LineTimer(code, attributes.generators_in(attributes.walk(dataset)))
+    generators = attributes.generators_in(attributes.walk(dataset))
+    timer = _LineTimer(code, generators)
     users_tracer = sys.gettrace()
     with seeds.seeded(seed), attributes.generators_rewound(dataset):
         sys.settrace(timer.on_call)
@@ -78,18 +83,27 @@ def fixed_work_of(reader: Any, dataset: Any, keys: list[Any], seed: int) -> tupl
     fixed = {line: seconds for line, seconds in timer.seconds.items() if line < first_draw}
     if not fixed:
         return "", 0.0
-    fixed_seconds = sum(fixed.values())
-    lines = [line for line in fixed if fixed[line] >= _LEAST_SHARE_OF_A_LINE * fixed_seconds] or list(fixed)
+    share = sum(fixed.values()) / sum(timer.seconds.values())
+    return _place_of_slow_lines(code, fixed), share
+
+
+def _place_of_slow_lines(code: CodeType, seconds_by_line: dict[int, float]) -> str:
+    """Returns a text such as "data.py:12-14", which spans those of these lines that take much time."""
+    least_seconds = _LEAST_SHARE_OF_A_LINE * sum(seconds_by_line.values())
+    lines = [line for line, seconds in seconds_by_line.items() if seconds >= least_seconds]
+    if not lines:
+        lines = list(seconds_by_line)
     place = f"{os.path.basename(code.co_filename)}:{min(lines)}"
     if len(lines) > 1:
         place += f"-{max(lines)}"
-    return place, fixed_seconds / sum(timer.seconds.values())
+    return place
 
 
 def _users_getitem(dataset: Any) -> CodeType | None:
     """Returns the code of the outermost `__getitem__` in the dataset that the user wrote."""
     for _, part in attributes.walk(dataset):
-        code = getattr(getattr(type(part), "__getitem__", None), "__code__", None)
+        method = getattr(type(part), "__getitem__", None)
+        code = getattr(method, "__code__", None)
         if isinstance(code, CodeType) and not is_library(code.co_filename):
             return code
     return None

@@ -32,14 +32,16 @@ from loadertune.trial.inspecting.watched_reads import WatchedReads
 from loadertune.trial.tracebacks import headline
 
 _MUCH_SMALLER = 0.7  # An earlier place is worth a look if a sample has at most this share of its size there.
+_LEAST_SIZE_RATIO = 100  # A sample that is this many times smaller at some place has not been loaded yet.
 _NOT_LAST = "samples are random, and the transform is not their last step"
 
 
 class _RuledOut(Exception):
-    """Its text is the reason that samples may not be kept at some place."""
+    """Raised when samples may not be cached at some point. Its text is the reason, for the user."""
 
 
 def probe(inspection: Inspection) -> CacheTraits:
+    """Returns where samples may be cached and what a hit costs, or else the reason that they may not be."""
     if not has_a_cache(sys.platform):
         return CacheTraits(against_cache=f"the dataset was inspected on {sys.platform}, which has none")
     reason = inspection.why_samples_change or inspection.why_unsearched
@@ -54,34 +56,32 @@ def probe(inspection: Inspection) -> CacheTraits:
 
 
 class _Probe:
+    """Tries the printed cache on a few samples of one dataset."""
+
     def __init__(self, inspection: Inspection) -> None:
         self._inspection = inspection
         self._dataset = inspection.watched.dataset
         self._keys = inspection.watched.keys
 
     def traits(self) -> CacheTraits:
+        """Measures the latest point at which samples may be cached. Raises _RuledOut if there is none."""
         watched = self._inspection.watched
         reason = why_samples_vary(watched)
         found = find_transform(self._dataset, self._keys, ProbeStore())
         if reason is None:
+            head = None
             cached = Cached(self._dataset, ProbeStore())
-            self._check_changes_are_seen(cached, watched)
-            latest = self._measure(cached, head=None)
         elif found is None:
-            raise _RuledOut(_NOT_LAST if watched.draws and transforms_of(self._dataset) else reason)
+            if watched.draws and transforms_of(self._dataset):
+                raise _RuledOut(_NOT_LAST)
+            raise _RuledOut(reason)
         else:
-            # The randomness may all be in the transform, so look again at a copy that has none.
-            untransformed = with_transform(self._dataset, found.attribute, InertResult)
-            try:
-                watched = WatchedReads(untransformed, self._keys)
-            except Exception:
-                raise _RuledOut(_NOT_LAST) from None
-            reason = why_samples_vary(watched, found.transform)
-            if reason is not None:
-                raise _RuledOut(reason)
-            cached = self._cached_at(found, found.cuts[-1])
-            self._check_changes_are_seen(cached, watched)
-            latest = self._measure(cached, found.cuts[-1].head)
+            watched = self._watch_without_the_transform(found)
+            last_cut = found.cuts[-1]
+            head = last_cut.head
+            cached = self._cached_at(found, last_cut)
+        self._check_changes_are_seen(cached, watched)
+        latest = self._measure(cached, head)
 
         traits = CacheTraits(
             key_seconds=_seconds_for_a_key(cached),
@@ -94,14 +94,35 @@ class _Probe:
         )
         if found is None:
             return traits
-        return self._with_a_smaller_place(replace(traits, cached_attribute=found.attribute), found)
+        traits = replace(traits, cached_attribute=found.attribute)
+        return self._with_a_smaller_place(traits, found)
+
+    def _watch_without_the_transform(self, found: FoundTransform) -> WatchedReads:
+        """Reads a copy of the dataset whose transform does nothing, since all randomness may be in that.
+
+        It raises _RuledOut if the samples vary even so.
+        """
+        untransformed = with_transform(self._dataset, found.attribute, InertResult)
+        try:
+            watched = WatchedReads(untransformed, self._keys)
+        except Exception:
+            raise _RuledOut(_NOT_LAST) from None
+        reason = why_samples_vary(watched, found.transform)
+        if reason is not None:
+            raise _RuledOut(reason)
+        return watched
 
     def _with_a_smaller_place(self, traits: CacheTraits, found: FoundTransform) -> CacheTraits:
-        """The work before an earlier place is a part of that before the latest, so it has been judged."""
+        """Adds to the traits an earlier point in the transform, if samples are much smaller there.
+
+        That point needs no check of its own, since the work before it is a part of the work that was checked.
+        """
         # A cut before a transform that loads the file would keep little more than its name.
-        cuts = [cut for cut in found.cuts if cut.bytes * 100 > traits.cached_bytes]
+        cuts = [cut for cut in found.cuts if cut.bytes * _LEAST_SIZE_RATIO > traits.cached_bytes]
         smallest = min(reversed(cuts), key=lambda cut: cut.bytes, default=None)
-        if smallest is None or (traits.caches_reads and smallest.head == traits.cached_head):
+        if smallest is None:
+            return traits
+        if traits.caches_reads and smallest.head == traits.cached_head:
             return traits
         if smallest.bytes > _MUCH_SMALLER * traits.cached_bytes:
             return traits
@@ -117,19 +138,26 @@ class _Probe:
         )
 
     def _cached_at(self, found: FoundTransform, cut: Cut) -> CachedHead:
+        """Returns the dataset with an empty cache that keeps samples as they are at this cut."""
         return CachedHead(self._dataset, ProbeStore(), found.attribute, " ".join(cut.head))
 
     def _check_changes_are_seen(self, cached: Cached, watched: WatchedReads) -> None:
+        """Raises _RuledOut if the cache could miss a change to the data, and so serve a stale sample."""
         reason = why_changes_would_be_missed(cached, watched, self._inspection.built.loader.collate_fn)
         if reason is not None:
             raise _RuledOut(reason)
 
     @functools.cached_property
     def _other_plain_reads(self) -> TimedReads:
+        """The samples as the bare dataset gives them from a second seed, as in a later epoch."""
         return timed_reads(self._dataset, self._keys, seed=4)
 
     def _measure(self, cached: Cached, head: tuple[str, ...] | None) -> Place:
-        """The first pass misses and the others hit. Each must give what the dataset does from that seed."""
+        """Reads three passes through the cache, and returns the size and the time of a hit.
+
+        The first pass misses and the others hit. It raises _RuledOut unless each pass gives the samples that
+        the bare dataset gives from the same seed.
+        """
         seconds = []
         for expected in (self._inspection.plain_reads, self._other_plain_reads, self._inspection.plain_reads):
             cached._keys.seconds = 0.0  # Otherwise it may find that the key is not worth its time.
@@ -141,11 +169,16 @@ class _Probe:
         header = cached._store.header()
         if header.entries == 0 or header.entries > len(self._keys):
             raise _RuledOut("reading changes the dataset or its files, so no sample stays valid")
-        key_share = _seconds_for_a_key(cached) / len(self._keys)
-        return Place(head, header.used // header.entries, max(min(seconds[1:]) - key_share, 0.0))
+        key_seconds_a_sample = _seconds_for_a_key(cached) / len(self._keys)
+        hit_seconds = min(seconds[1:]) - key_seconds_a_sample
+        return Place(head, bytes=header.used // header.entries, hit_seconds=max(hit_seconds, 0.0))
 
 
 def _seconds_for_a_key(cached: Cached, in_a_worker: bool = False) -> float:
+    """Returns the time that the cache takes, for each batch, to hash the dataset's state.
+
+    That is quicker in a worker, which checks long containers only once.
+    """
     source = cached._source()
     long: dict[int, LongDigest] = cached._keys.long
 

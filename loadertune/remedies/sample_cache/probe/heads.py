@@ -20,17 +20,21 @@ from loadertune.trial import seeds
 from loadertune.trial.inspecting import attributes
 from loadertune.trial.inspecting.sample_state import SampleState
 
-_SAMPLES = 2
+_SAMPLES = 2  # Each step is tried on this many samples.
 
 
 @dataclass(frozen=True)
 class Cut:
+    """A point between two steps of a transform, before which every step is deterministic."""
+
     head: tuple[str, ...]  # The classes of the steps before the cut.
     bytes: int  # The size of a sample at the cut.
 
 
 @dataclass(frozen=True)
 class FoundTransform:
+    """A transform that the dataset holds under `attribute`, with the points at which it may be cut."""
+
     attribute: str
     transform: Any
     cuts: list[Cut]  # There is one before the first step, and one after each fixed step.
@@ -57,13 +61,21 @@ class InertResult:
 
 
 def find_transform(dataset: Any, keys: list[Any], store: Store) -> FoundTransform | None:
-    """Returns the first of the dataset's transforms whose call the printed wrapper can defer."""
+    """Returns the first of the dataset's transforms that the printed cache can split, or None.
+
+    A transform can be split if `__getitem__` returns its result without looking at it.
+    """
     for attribute, transform in transforms_of(dataset):
         cached = CachedHead(dataset, store, attribute)
-        reads = [cached._read(key) for key in keys[:_SAMPLES]]
-        inputs = [read[0] for read in reads if read is not None]
+        inputs = []
+        for key in keys[:_SAMPLES]:
+            read = cached._read(key)
+            if read is not None:
+                packed_input, _ = read  # With an empty head, this is what the transform was given.
+                inputs.append(packed_input)
         if inputs:
-            return FoundTransform(attribute, transform, _cuts(split_transform(transform, []), inputs))
+            split = split_transform(transform, [])
+            return FoundTransform(attribute, transform, _cuts(split, inputs))
     return None
 
 
@@ -78,6 +90,10 @@ def transforms_of(dataset: Any) -> list[tuple[str, Any]]:
 
 
 def _cuts(split: AnyTransform, payloads: list[Any]) -> list[Cut]:
+    """Runs the transform's steps one by one on these packed inputs, until one is not deterministic.
+
+    It returns the cut before the first step, and one after each step that passed.
+    """
     cuts = [Cut((), _mean_size(payloads))]
     for step in split.steps():
         one_step = copy.copy(split)
@@ -89,12 +105,16 @@ def _cuts(split: AnyTransform, payloads: list[Any]) -> list[Cut]:
         if after is None:
             break
         payloads = after
-        cuts.append(Cut((*cuts[-1].head, type(step).__name__), _mean_size(payloads)))
+        head = (*cuts[-1].head, type(step).__name__)
+        cuts.append(Cut(head, _mean_size(payloads)))
     return cuts
 
 
 def _run_if_fixed(one_step: AnyTransform, payloads: list[Any]) -> list[Any] | None:
-    """Returns the step's results, or None if it is not fixed."""
+    """Runs one step on these packed samples, and returns its packed results.
+
+    It returns None if the step may be random, or if it changes itself as it runs.
+    """
     step = one_step.head[0]
     code = SampleState((), step)
     if code.users_functions and why_code_varies(code, []):
@@ -108,7 +128,9 @@ def _run_if_fixed(one_step: AnyTransform, payloads: list[Any]) -> list[Any] | No
     with seeds.seeded(0), attributes.generators_rewound(step):
         before = seeds.fingerprint(), one_step.generator_states()
         for payload in payloads:
-            results.append(pack(one_step.run_head(*unpack(payload))))
+            arguments, keywords = unpack(payload)
+            result = one_step.run_head(arguments, keywords)
+            results.append(pack(result))
             digests.add(StateHasher({}).digest_of(one_step.state()))
         has_drawn = before != (seeds.fingerprint(), one_step.generator_states())
     if has_drawn or len(digests) > 1:

@@ -1,9 +1,8 @@
-"""Finds reads of files that the printed cache would not hear of, and so could not check for changes.
+"""Finds reads of files that the printed cache would not detect, and so could not check for changes.
 
-The cache hears of Python's `open`, and of the native functions in `PATH_FUNCTIONS`. Any other native code
-opens files in silence. Linux counts the bytes that a process reads and lists what it has mapped, so a
-profiler looks at both after every call and return, and asks whether a file that the cache heard of explains
-each change.
+The cache detects Python's `open`, and the native functions in `PATH_FUNCTIONS`. Any other native code opens
+files unseen. Linux counts the bytes that a process reads and lists what it has mapped. So a profiler looks at
+both after every call and return, and asks whether a file that the cache detected explains each change.
 """
 
 import contextlib
@@ -23,13 +22,14 @@ _ATTEMPTS = 3  # The count includes the process's other threads, so only a repea
 
 
 def can_be_observed() -> bool:
+    """Returns True if the system counts the bytes that this process reads, as Linux does."""
     return (_PROCESS / "io").exists()
 
 
-def unheard_read(read: Callable[[], object], held_paths: Iterable[Any]) -> str | None:
-    """Calls `read`, and returns the function in which it read a file unheard, if there is one.
+def undetected_read(read: Callable[[], object], held_paths: Iterable[Any]) -> str | None:
+    """Calls `read`, and returns the name of a function that read a file undetected by the cache, or None.
 
-    The key covers the files in `held_paths`, which the dataset keeps open.
+    The files in `held_paths` count as detected. The dataset keeps them open, so the cache's key covers them.
     """
     function = None
     for _ in range(_ATTEMPTS):
@@ -41,7 +41,10 @@ def unheard_read(read: Callable[[], object], held_paths: Iterable[Any]) -> str |
 
 
 class _Counters:
-    """What Linux tells about this process. All is opened beforehand, so that the cache hears of none."""
+    """Reads this process's I/O and memory figures from /proc.
+
+    Its files are opened beforehand, so that the cache does not take them for the dataset's.
+    """
 
     def __init__(self) -> None:
         self._descriptors = {name: os.open(_PROCESS / name, os.O_RDONLY) for name in _SOURCES}
@@ -52,30 +55,48 @@ class _Counters:
             os.close(descriptor)
 
     def _text_of(self, name: str) -> bytes:
+        """Returns the present content of one file of /proc/self, and counts those bytes as our own."""
         descriptor = self._descriptors[name]
         os.lseek(descriptor, 0, os.SEEK_SET)
-        text = b"".join(iter(lambda: os.read(descriptor, 1 << 16), b""))
+        chunks = []
+        while True:
+            chunk = os.read(descriptor, 1 << 16)
+            if not chunk:
+                break
+            chunks.append(chunk)
+        text = b"".join(chunks)
         self._own_bytes += len(text)
         return text
 
     def bytes_read(self) -> int:
         """Returns the bytes that the process has read, less those that were read here."""
         own_bytes = self._own_bytes
-        return int(self._text_of("io").split()[1]) - own_bytes
+        words = self._text_of("io").split()  # The file begins with "rchar: BYTES".
+        return int(words[1]) - own_bytes
 
     def pages(self) -> int:
+        """Returns the size of the process's address space in pages, which grows when a file is mapped."""
         return int(self._text_of("statm").split()[0])
 
     def mapped_files(self) -> set[bytes]:
-        rows = [line.split(maxsplit=5) for line in self._text_of("maps").splitlines()]
-        return {row[-1] for row in rows if row[-1].startswith(b"/") and not row[-1].endswith(b"(deleted)")}
+        """Returns the paths of the existing files that the process has mapped into memory."""
+        paths = set()
+        for line in self._text_of("maps").splitlines():
+            path = line.split(maxsplit=5)[-1]
+            if path.startswith(b"/") and not path.endswith(b"(deleted)"):
+                paths.add(path)
+        return paths
 
     def open_files(self) -> list[str]:
+        """Returns a path in /proc for each file that the process has open."""
         return [f"{_PROCESS}/fd/{number}" for number in os.listdir(self._descriptors["fd"])]
 
 
 class _Observer:
-    """Watches one read. A step is what happens between two events of the profiler."""
+    """Profiles one read of a sample, to find native code that reads a file behind the cache's back.
+
+    A *step* is what happens between two events of the profiler.
+    """
 
     def __init__(self, counters: _Counters, files: FilesRead, held_paths: list[Any]) -> None:
         self._counters = counters
@@ -89,6 +110,7 @@ class _Observer:
         self._bytes_read = counters.bytes_read()
 
     def run(self, read: Callable[[], object]) -> str | None:
+        """Calls `read` under the profiler, and returns the first function that read a file undetected."""
         users_profiler = sys.getprofile()
         sys.setprofile(self._after_step)
         try:
@@ -98,44 +120,61 @@ class _Observer:
         return self._culprit
 
     def _after_step(self, frame: FrameType, event: str, called: Any) -> None:
+        """Serves as the profiler's hook, and blames the last step for any read that is unexplained."""
         if self._culprit is not None:
             return
-        if self._has_read_unheard() or self._has_mapped_unheard():
+        if self._has_read_undetected() or self._has_mapped_undetected():
             self._culprit = _function_that_ran(frame, event, called)
         if frame.f_code.co_name == "noting_path":
-            self._patch_depth += {"call": 1, "return": -1}.get(event, 0)
+            # This is the function in which the cache wraps each of PATH_FUNCTIONS.
+            if event == "call":
+                self._patch_depth += 1
+            elif event == "return":
+                self._patch_depth -= 1
 
-    def _has_read_unheard(self) -> bool:
-        bytes_before, self._bytes_read = self._bytes_read, self._counters.bytes_read()
-        notes_before, self._notes = self._notes, self._files.notes
+    def _has_read_undetected(self) -> bool:
+        """Returns True if the last step read bytes while no file that the cache knows of was open."""
+        bytes_before = self._bytes_read
+        self._bytes_read = self._counters.bytes_read()
+        notes_before = self._notes
+        self._notes = self._files.notes
         if self._bytes_read == bytes_before:
             return False
         if self._patch_depth > 0 or self._notes > notes_before:
             return False  # The step opened a file and said so, as `numpy.fromfile` does.
         return self._known_files().isdisjoint(_identities_of(self._counters.open_files()))
 
-    def _has_mapped_unheard(self) -> bool:
-        pages_before, self._pages = self._pages, self._counters.pages()
+    def _has_mapped_undetected(self) -> bool:
+        """Returns True if the last step mapped a file that the cache does not know of."""
+        pages_before = self._pages
+        self._pages = self._counters.pages()
         if self._pages == pages_before:
             return False
         mapped = self._counters.mapped_files() - self._mapped_at_first
         return not _identities_of(mapped) <= self._known_files()
 
     def _known_files(self) -> set[tuple[int, int]]:
-        heard_paths = [path for path, _ in list(self._files.versions)]
-        return _identities_of(heard_paths + self._held_paths)
+        """Returns the device and inode of each file whose changes the cache would notice."""
+        detected_paths = [path for path, _ in list(self._files.versions)]
+        return _identities_of(detected_paths + self._held_paths)
 
 
 def _function_that_ran(frame: FrameType, event: str, called: Any) -> str | None:
-    """Names the function that took the step before this event, unless it only asks about the machine."""
+    """Returns the name of the function that was running just before this event of the profiler.
+
+    It returns None for `os.cpu_count`, which reads a file of the system's and no data.
+    """
     if event in ("c_return", "c_exception"):
-        return None if called is os.cpu_count else str(called.__name__)
+        if called is os.cpu_count:
+            return None
+        return str(called.__name__)
     if event == "call" and frame.f_back is not None:
         return frame.f_back.f_code.co_name
     return frame.f_code.co_name
 
 
 def _identities_of(paths: Iterable[Any]) -> set[tuple[int, int]]:
+    """Returns the device and inode of each of these paths that exists."""
     identities = set()
     for path in paths:
         with contextlib.suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Says why the same key may give another sample later.
+"""Finds out whether `dataset[key]` may give another sample in a later epoch, which would rule out a cache.
 
 A few reads cannot show that a dataset is fixed, as randomness may be rare. So this also looks at what the
 dataset's code names.
@@ -31,7 +31,10 @@ _DRAWS = "reading a sample draws random numbers"
 
 
 def why_samples_vary(watched: WatchedReads, transform: Any = None) -> str | None:
-    """Returns the reason that a key may give another sample later, leaving `transform` out of account."""
+    """Returns the reason that the same index may give another sample later, or None if none was found.
+
+    Any randomness in `transform` is ignored, since the cache will run that part anew.
+    """
     if watched.draws or watched.native_calls & _NATIVE_RANDOM_CALLS:
         return _DRAWS
     state = SampleState(watched.dataset, leaving_out=transform)
@@ -42,7 +45,11 @@ def why_samples_vary(watched: WatchedReads, transform: Any = None) -> str | None
 
 
 def why_code_varies(state: SampleState, enclosed: list[Any]) -> str | None:
-    """Returns the reason that this code may give another result later, judging by what it holds and names."""
+    """Returns the reason that this code may give another result later, or None if none was found.
+
+    It runs nothing, and judges by the objects that the code holds and the names that it uses. `enclosed` has
+    the values in the code's closures.
+    """
     global_values = [module.get(name) for (_, name), module in state.globals.items()]
     parts = [*state.objects, *global_values, *enclosed]
     if any(map(_holds_a_generator, parts)):

@@ -1,4 +1,4 @@
-"""Says why the printed cache could not tell when a sample has gone out of date."""
+"""Finds out whether the printed cache could fail to notice that a cached sample has gone out of date."""
 
 import functools
 import inspect
@@ -27,13 +27,16 @@ _NATIVE_READERS = {
     "read_table",
     "safe_open",
 }
-# The cache hears of the files that these packages read. Only Linux can show that for any other.
-_HEARD_PACKAGES = {"PIL", "cv2", "h5py", "numpy", "torch", "torchvision"}
+# The cache detects the files that these packages read. Only Linux can show that for any other.
+_DETECTED_PACKAGES = {"PIL", "cv2", "h5py", "numpy", "torch", "torchvision"}
 _OBSERVED_SAMPLES = 4
 
 
 def why_changes_would_be_missed(cached: Cached, watched: WatchedReads, collate_fn: Any) -> str | None:
-    """`watched` has read the dataset without those steps of its transform that run every time."""
+    """Returns the reason that the cache could serve a stale sample, or None if none was found.
+
+    `watched` has read the dataset without those steps of its transform that run every time.
+    """
     source = cached._source()
     hasher = StateHasher({})
     try:
@@ -65,7 +68,7 @@ def why_changes_would_be_missed(cached: Cached, watched: WatchedReads, collate_f
 
 
 def _native_reader(cached: Cached, keys: list[Any], state: SampleState, held_paths: list[Any]) -> str | None:
-    """Returns a function or a package that reads files of which the cache would not hear."""
+    """Returns the name of a function or a package that may read files undetected by the cache, or None."""
     own_names = {function.__name__ for function in state.users_functions}
     for function in state.users_functions:
         readers = (effects_of(function).words & _NATIVE_READERS) - own_names
@@ -73,10 +76,11 @@ def _native_reader(cached: Cached, keys: list[Any], state: SampleState, held_pat
             return min(readers)
 
     if not native_reads.can_be_observed():
-        return min(_packages_used_by(state) - _HEARD_PACKAGES, default=None)
+        unknown_packages = _packages_used_by(state) - _DETECTED_PACKAGES
+        return min(unknown_packages, default=None)
     for key in keys[:_OBSERVED_SAMPLES]:
         read = functools.partial(cached._read, key)
-        reader = native_reads.unheard_read(read, held_paths)
+        reader = native_reads.undetected_read(read, held_paths)
         if reader is not None:
             return reader
     return None
@@ -86,10 +90,11 @@ def _packages_used_by(state: SampleState) -> set[str]:
     """Returns the installed packages whose objects the dataset holds, or its code refers to."""
     values = list(state.objects)
     for function in state.users_functions:
-        values += [variable.value() for variable in variables_of_function(function)]
-        values += [
-            sys.modules.get(read.name) for read in effects_of(function).reads if read.scope == "import"
-        ]
+        for variable in variables_of_function(function):
+            values.append(variable.value())
+        for read in effects_of(function).reads:
+            if read.scope == "import":
+                values.append(sys.modules.get(read.name))
     packages = set()
     for value in values:
         module = inspect.getmodule(value) or inspect.getmodule(type(value))
