@@ -12,7 +12,7 @@ def entry_of(files: FilesRead, payload: Any) -> Any:
 
 
 def cached_payload(store: Store, key: Any) -> Any:
-    """Returns the cached bytes, or None if absent or if a file changed."""
+    """Returns the stored value, or None if absent or if a file changed."""
     found = []
 
     def is_valid(entry: Any) -> bool:
