@@ -1,4 +1,7 @@
-"""Libraries that make, wrap or subclass a DataLoader. None is imported unless the user's code did."""
+"""Lists the libraries that make, wrap or subclass a DataLoader, and finds the one that an object is from.
+
+None of those libraries is imported unless the user's code has imported it.
+"""
 
 from loadertune.frameworks.accelerate import Accelerate
 from loadertune.frameworks.base import Framework
@@ -8,7 +11,7 @@ from loadertune.frameworks.torchdata import StatefulLoader
 from loadertune.frameworks.transformers import Trainer
 from loadertune.frameworks.webdataset import WebLoader
 
-# The first one that owns an object gets it.
+# If several frameworks recognise an object, it belongs to the first.
 FRAMEWORKS: tuple[Framework, ...] = (
     Trainer(),
     Lightning(),

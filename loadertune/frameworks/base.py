@@ -8,8 +8,8 @@ The methods are grouped by the process that calls them, in the order of the call
 
 1. The trial process finds the loader inside a TARGET with `owns`, `prepare` and `unwrap`. It describes the
    workload with `is_own_worker_init` and `describe`, and calls `rebuild` for each trial.
-2. The user's script, under `loadertune run`, is asked about with `trains`, `run_length` and
-   the methods after them.
+2. Inside the user's script, `loadertune run` calls `trains`, `run_length` and the methods after them, to
+   learn how long the script trains and validates.
 3. The supervisor calls `worker_init` as it writes an answer, and `migrate` as it opens a result file.
 4. The user's real training, under `loadertune exec`, calls `adopt`.
 """
@@ -22,11 +22,14 @@ from loadertune.protocol.found import RunLength
 from loadertune.remedies.code import Code
 from loadertune.results import CallSite, Finding, FindingKind, Workload
 
+# A copier takes a loader and some DataLoader arguments, and returns a copy of the loader that has them.
 Copier = Callable[[Any, dict[str, Any]], Any]
 
 
 @dataclass(frozen=True)
 class Unwrapped:
+    """What was found one layer inside a framework's object."""
+
     data: Any  # A dataset, or the innermost DataLoader.
     findings: tuple[Finding, ...] = ()
     site: CallSite | None = None  # The call in a script that built it.
@@ -34,6 +37,8 @@ class Unwrapped:
 
 
 class Framework:
+    """Tells loadertune how one library makes and uses DataLoaders. The defaults describe plain PyTorch."""
+
     # Result files save this name.
     name = ""
     # A loader that is built by code of these top-level packages belongs to this framework.
@@ -42,7 +47,7 @@ class Framework:
     makes_loaders = False
     # True if the loaders that it builds are copies of the script's. The script's line then takes the answer.
     copies_loaders = False
-    # True if it adds a DistributedSampler by itself.
+    # True if the framework adds a DistributedSampler by itself.
     splits_between_ranks = False
     # The name of the call that takes the answer.
     call = "DataLoader"
@@ -76,7 +81,7 @@ class Framework:
         """
 
     def unwrap(self, thing: Any, name: str) -> Unwrapped:
-        """Returns the next layer inside an object that it owns. Messages call that object `name`."""
+        """Returns the dataset or loader inside one of the framework's objects, which messages call `name`."""
         return Unwrapped(thing)
 
     def is_own_worker_init(self, function: object) -> bool:
@@ -95,10 +100,10 @@ class Framework:
         return workload
 
     def rebuild(self, loader: Any, arguments: dict[str, Any], copy: Copier) -> Any:
-        """Returns a loader like this one, which it owns, with other DataLoader arguments.
+        """Returns a copy of one of the framework's loaders, with other DataLoader arguments.
 
-        It is called for each trial. `copy` sets the arguments as attributes, which keeps a subclass's own.
-        A class that keeps its own iterator never gets here: see own_iterator.py.
+        It is called for each trial. `copy` sets the arguments as attributes, which keeps a subclass's own. A
+        class that keeps its own iterator never gets here: see own_iterator.py.
         """
         return copy(loader, arguments)
 
@@ -109,7 +114,7 @@ class Framework:
         return False
 
     def run_length(self, loop: Any) -> RunLength:
-        """Returns how long the script trains. `loop` is an object that `trains`, and has begun to."""
+        """Returns how long the script trains. `loop` is the framework's trainer, which has begun to train."""
         return RunLength()
 
     def validation_loaders(self, loop: Any) -> list[Any]:
@@ -121,21 +126,24 @@ class Framework:
         return None
 
     def batches_in_this_pass(self, loop: Any, length: int | None) -> int | None:
-        """Returns the same for the loader that `loop` is now predicting, testing or validating with."""
+        """Returns how many batches `loop` takes in the prediction, test or validation that is under way.
+
+        `length` is that of the loader. None means that it takes all of them.
+        """
         return None
 
     def step_flag(self, thing: Any, batches: int) -> bool:
-        """Returns the value of one of an object's `step_flags` in the step of that many batches."""
+        """Returns the value that an object's `step_flags` attributes would have after this many batches."""
         raise NotImplementedError
 
     def loads_on_one_rank(self, thing: Any) -> bool:
-        """Returns True if a loader that it owns reads on one rank, and sends the batches to the others."""
+        """Returns True if this loader of the framework's reads on one rank, and sends to the others."""
         return False
 
-    # The supervisor calls this.
+    # The supervisor calls these.
 
     def migrate(self, saved_workload: dict[str, Any]) -> None:
-        """Fills in facts of its own that an older result file lacks. The values are not validated yet."""
+        """Adds the framework's facts to a workload from an older result file, before it is validated."""
 
     def worker_init(self, workload: Workload) -> Code | None:
         """Returns code that does the work of the framework's own worker_init_fn.
@@ -147,4 +155,4 @@ class Framework:
     # The user's real training calls this, under `loadertune exec`.
 
     def adopt(self, thing: Any, loader: Any, keywords: dict[str, Any]) -> None:
-        """Tells an object that it owns that the loader which it is building has just got these keywords."""
+        """Tells the framework's object that `exec` has given these keywords to the loader that it built."""

@@ -14,16 +14,21 @@ OUTER_STAGES = FindingKind(
 
 
 class WebLoader(Framework):
+    """Supports webdataset's WebLoader, by tuning the DataLoader at the start of its pipeline."""
+
     name = "webdataset"
     kinds = (OUTER_STAGES,)
 
     def owns(self, thing: Any) -> bool:
+        """Returns True for an object whose `pipeline` is a list that begins with a DataLoader."""
         stages = getattr(thing, "__dict__", {}).get("pipeline")
         if not isinstance(stages, list) or not stages:
             return False
-        return any(base.__module__ == "torch.utils.data.dataloader" for base in type(stages[0]).__mro__)
+        first_stage_classes = type(stages[0]).__mro__
+        return any(base.__module__ == "torch.utils.data.dataloader" for base in first_stage_classes)
 
     def unwrap(self, thing: Any, name: str) -> Unwrapped:
+        """Returns the pipeline's DataLoader, with a note if later stages exist, since they are not timed."""
         loader, *later_stages = thing.pipeline
         if not later_stages:
             return Unwrapped(loader)

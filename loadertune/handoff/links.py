@@ -1,6 +1,9 @@
-"""The ways to get a batch from a producer to the consumer."""
+"""The ways to get a batch from a producer process to the consumer.
 
-import itertools
+Every link has the same methods. A producer calls `open_producer` once, and then `make` and `put` for each
+batch. The consumer calls `get`, reads the batch, and calls `release`.
+"""
+
 import time
 from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
@@ -13,29 +16,37 @@ from loadertune.handoff.model import Copy, Way
 from loadertune.handoff.payload import Payload, room_for, slices_of
 from loadertune.remedies.by_value import printed
 
-_SLICES = 8
+_SLICES = 8  # The way "shared-slices" cuts each tensor into this many views.
 
 
 @dataclass
 class Envelope:
-    """Travels with a batch. Times are perf_counter(), which all processes of a machine share."""
+    """The facts that travel with a batch.
 
-    stamp: int
-    is_first: bool
-    others: list[Any]
-    began: float
-    made: float = 0.0
-    slot: int = 0
-    before_put: Copy = field(default_factory=Copy)
-    in_queue: Copy = field(default_factory=Copy)
+    Its times are from perf_counter(), whose clock all the processes of a machine share.
+    """
+
+    stamp: int  # This number is written into the batch, to tell it from the one before.
+    is_first: bool  # True for a producer's first batch, which also pays for setting up.
+    others: list[Any]  # The parts of the batch that are not tensors.
+    began: float  # The time at which the producer began to make the batch.
+    made: float = 0.0  # The time at which it was ready to be sent.
+    slot: int = 0  # The number of the ring's buffer that holds it.
+    before_put: Copy = field(default_factory=Copy)  # What `share_memory_()` copied before `put()`.
+    in_queue: Copy = field(default_factory=Copy)  # What the queue copied as it pickled the batch.
 
 
 def _private_bytes(tensors: list[Any]) -> int:
+    """Returns the total size of those of these byte tensors that are not in shared memory."""
     return sum(len(tensor) for tensor in tensors if not tensor.is_shared())
 
 
 def _pack_small_tensors() -> None:
-    """Sends with the code that a tuning would print, whose own set-up acts only in a DataLoader's worker."""
+    """Makes this process send small tensors as the by-value remedy does.
+
+    It uses the code that a tuning would print, but installs it by hand, since that code's own set-up acts
+    only in a DataLoader's worker.
+    """
     packer = printed.SmallTensorPacker()
     packer.usual_send = reduce_storage
     ForkingPickler.register(torch.UntypedStorage, packer.on_send)
@@ -43,85 +54,128 @@ def _pack_small_tensors() -> None:
 
 @dataclass
 class _PicklingProbe:
-    """Unpickles as the time at which it was pickled, and the bytes not yet shared then."""
+    """Unpickles as a pair: the time at which it was pickled, and the tensors' unshared bytes at that time.
+
+    One of these on each side of the tensors in a message shows what pickling them copied, and how long
+    that took.
+    """
 
     tensors: list[torch.Tensor]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ((time.perf_counter(), _private_bytes(self.tensors)),)
+        observation = time.perf_counter(), _private_bytes(self.tensors)
+        return tuple, (observation,)
 
 
 class QueueLink:
-    """A new batch for each message, through one of multiprocessing's queues."""
+    """Sends each batch in newly allocated tensors, through one of multiprocessing's queues."""
 
     def __init__(self, way: Way, context: Any, depth: int) -> None:
+        """Makes the kind of queue that `way` asks for. Only a bounded one is limited to `depth` batches."""
         self._way = way
-        self._queue = context.SimpleQueue() if way == "simple" else context.Queue(depth * (way == "bounded"))
+        if way == "simple":
+            self._queue = context.SimpleQueue()
+        elif way == "bounded":
+            self._queue = context.Queue(maxsize=depth)
+        else:
+            self._queue = context.Queue()
 
     def open_producer(self) -> None:
+        """Sets up how the calling producer process shares tensors."""
         if self._way == "by-value":
             _pack_small_tensors()
         if self._way == "file-system":
             torch.multiprocessing.set_sharing_strategy("file_system")  # type: ignore[no-untyped-call]
 
-    def make(self, payload: Payload, label: Envelope) -> list[torch.Tensor]:
-        return payload.make(label.stamp)
+    def make(self, payload: Payload, envelope: Envelope) -> list[torch.Tensor]:
+        """Returns the next batch, in new tensors."""
+        return payload.make(envelope.stamp)
 
-    def put(self, label: Envelope, tensors: list[torch.Tensor]) -> None:
-        parts: list[Any] = tensors
-        if self._way == "arrays":
-            parts = [tensor.numpy() for tensor in tensors]
-        if self._way == "shared-slices":
-            parts = [piece for tensor in tensors for piece in slices_of(tensor, _SLICES)]
+    def put(self, envelope: Envelope, tensors: list[torch.Tensor]) -> None:
+        """Queues a batch. A way that calls `share_memory_()` first records what that copied."""
+        parts = self._parts_to_send(tensors)
         if self._way in ("shared-whole", "shared-slices"):
-            private, began = _private_bytes(tensors), time.perf_counter()
+            private_before = _private_bytes(tensors)
+            began = time.perf_counter()
             for part in parts:
                 part.share_memory_()
-            label.before_put = Copy(private - _private_bytes(tensors), time.perf_counter() - began)
-        self._queue.put((label, _PicklingProbe(tensors), parts, _PicklingProbe(tensors)))
+            copied_bytes = private_before - _private_bytes(tensors)
+            envelope.before_put = Copy(copied_bytes, time.perf_counter() - began)
+        self._queue.put((envelope, _PicklingProbe(tensors), parts, _PicklingProbe(tensors)))
+
+    def _parts_to_send(self, tensors: list[torch.Tensor]) -> list[Any]:
+        """Returns the batch in the form that this way sends: as tensors, NumPy arrays or slices."""
+        if self._way == "arrays":
+            return [tensor.numpy() for tensor in tensors]
+        if self._way == "shared-slices":
+            slices = []
+            for tensor in tensors:
+                slices += slices_of(tensor, _SLICES)
+            return slices
+        return tensors
 
     def get(self) -> tuple[Envelope, list[Any]]:
-        label, (began, private), parts, (ended, still_private) = self._queue.get()
-        label.in_queue = Copy(private - still_private, ended - began)
-        return label, parts
+        """Waits for the next batch, and records in its envelope what the queue copied to send it."""
+        envelope, before_pickling, parts, after_pickling = self._queue.get()
+        began, private_before = before_pickling
+        ended, private_after = after_pickling
+        envelope.in_queue = Copy(private_before - private_after, ended - began)
+        return envelope, parts
 
-    def release(self, label: Envelope) -> None:
-        """Nothing is reused."""
+    def release(self, envelope: Envelope) -> None:
+        """Does nothing, since a queue reuses no memory."""
 
 
 class RingLink:
-    """Buffers that are shared once. Only their numbers travel: to the consumer when full, and back."""
+    """Sends batches in a fixed set of buffers, or slots, that are put in shared memory once.
+
+    Only a slot's number travels: to the consumer when the slot is full, and back when it has been read.
+    """
 
     def __init__(self, context: Any, depth: int, payload: Payload) -> None:
-        starts = list(itertools.accumulate(map(room_for, payload.sizes), initial=0))
-        self._spans = [(start, start + size) for start, size in zip(starts, payload.sizes, strict=False)]
-        self._buffer = torch.empty(depth, starts[-1], dtype=torch.uint8, device=payload.device)
+        """Allocates `depth` slots, each with room for all the tensors of a batch, and marks them free."""
+        self._spans = []  # These say where each tensor starts and ends within a slot.
+        slot_bytes = 0
+        for size in payload.sizes:
+            self._spans.append((slot_bytes, slot_bytes + size))
+            slot_bytes += room_for(size)
+        self._buffer = torch.empty(depth, slot_bytes, dtype=torch.uint8, device=payload.device)
         self._buffer.share_memory_()  # type: ignore[no-untyped-call]
         self._slots: list[list[torch.Tensor]] = []
-        self._free, self._full = context.SimpleQueue(), context.SimpleQueue()
+        self._free = context.SimpleQueue()
+        self._full = context.SimpleQueue()
         for slot in range(depth):
             self._free.put(slot)
 
     def _tensors(self, slot: int) -> list[torch.Tensor]:
-        self._slots = self._slots or [[row[start:end] for start, end in self._spans] for row in self._buffer]
+        """Returns the tensors of one slot. Each process makes its views of the buffer on first use."""
+        if not self._slots:
+            for row in self._buffer:
+                views = [row[start:end] for start, end in self._spans]
+                self._slots.append(views)
         return self._slots[slot]
 
     def open_producer(self) -> None:
+        """Makes the calling producer's views of the buffer now, so that this is not timed."""
         self._tensors(0)
 
-    def make(self, payload: Payload, label: Envelope) -> list[torch.Tensor]:
-        label.slot = self._free.get()
-        return payload.make(label.stamp, self._tensors(label.slot))
+    def make(self, payload: Payload, envelope: Envelope) -> list[torch.Tensor]:
+        """Waits for a free slot, and writes the next batch into it."""
+        envelope.slot = self._free.get()
+        return payload.make(envelope.stamp, into=self._tensors(envelope.slot))
 
-    def put(self, label: Envelope, tensors: list[torch.Tensor]) -> None:
-        self._full.put(label)
+    def put(self, envelope: Envelope, tensors: list[torch.Tensor]) -> None:
+        """Tells the consumer that a slot is full. The tensors themselves need not travel."""
+        self._full.put(envelope)
 
     def get(self) -> tuple[Envelope, list[Any]]:
-        label = self._full.get()
-        return label, self._tensors(label.slot)
+        """Waits for a full slot, and returns its envelope and its tensors."""
+        envelope = self._full.get()
+        return envelope, self._tensors(envelope.slot)
 
-    def release(self, label: Envelope) -> None:
-        self._free.put(label.slot)
+    def release(self, envelope: Envelope) -> None:
+        """Gives a slot that has been read back to the producers."""
+        self._free.put(envelope.slot)
 
 
 Link = QueueLink | RingLink

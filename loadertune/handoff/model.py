@@ -1,4 +1,4 @@
-"""What is asked, what a trial process measures, and what the saved file holds."""
+"""The classes of `loadertune handoff`: its options, its requests to a trial process, and its saved result."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,16 +8,20 @@ from loadertune.protocol.messages import Request, UserError
 from loadertune.results import Machine
 
 HANDOFF_SCHEMA = 1
-TENSOR_OVERHEAD = 1024  # bytes that a waiting tensor takes beside its data
+TENSOR_OVERHEAD = 1024  # A tensor that waits in a queue takes this many bytes besides its data.
 
+# These are the ways to send a batch. table.py has the name that a report gives each.
 Way = Literal[
     "queue", "shared-whole", "shared-slices", "bounded", "simple", "arrays", "by-value", "file-system", "ring"
 ]
+# Producers may run on any core, on other cores than the consumer's, or on the consumer's core.
 Placement = Literal["anywhere", "apart", "together"]
 
 
 @dataclass(frozen=True)
 class Shape:
+    """Describes a made-up batch, which has this many tensors of one shape and dtype."""
+
     dimensions: tuple[int, ...]
     dtype: str
     tensors: int
@@ -25,15 +29,19 @@ class Shape:
 
 @dataclass(frozen=True)
 class HandoffOptions:
-    batch: Shape | Options  # the options build a TARGET's loader
+    """What the user asked `loadertune handoff` to measure."""
+
+    batch: Shape | Options  # Options describe a TARGET, whose first batch is sent.
     producers: int = 1
-    rate: float | None = None  # batches a second, from all producers together
+    rate: float | None = None  # The batches a second from all producers together, or None for flat out.
     budget_seconds: float = 45.0
     max_memory: int | None = None
 
 
 @dataclass(frozen=True)
 class Contender:
+    """One configuration to time: a way of sending, with the producers' threads, cores and device."""
+
     way: Way
     threads: int = 1
     placement: Placement = "anywhere"
@@ -42,9 +50,11 @@ class Contender:
 
 @dataclass(frozen=True)
 class Batch:
+    """The size of the batch that is sent."""
+
     name: str
-    sizes: tuple[int, ...]  # of each tensor's storage
-    other_bytes: int  # all else in it, pickled
+    sizes: tuple[int, ...]  # The bytes in each tensor's storage.
+    other_bytes: int  # The pickled size of everything else in the batch.
 
     @property
     def bytes(self) -> int:
@@ -52,57 +62,68 @@ class Batch:
 
     @property
     def held_bytes(self) -> int:
+        """The memory that one batch takes while it waits in a queue."""
         return self.bytes + len(self.sizes) * TENSOR_OVERHEAD
 
 
 @dataclass(frozen=True)
 class DeviceCopies:
-    """Seconds for one batch."""
+    """The seconds to copy one batch to the device from each kind of memory, and to pin it."""
 
     pageable: float
     shared: float
     pinned: float
-    first_pinning: float  # later ones reuse torch's cache of pinned blocks
+    first_pinning: float  # Later pinnings are quicker, since they reuse torch's cache of pinned blocks.
     pinning: float
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """The answer to `Prepare`, which describes the batch and what torch can do on this machine."""
+
     batch: Batch
-    torch: str
-    accelerator: str | None
-    has_two_strategies: bool
+    torch: str  # The version of torch.
+    accelerator: str | None  # The type of a device for which memory can be pinned, if there is one.
+    has_two_strategies: bool  # True if torch can share tensors by descriptor as well as by file name.
 
 
 @dataclass(frozen=True)
 class Prepare(Request[Prepared | UserError]):
+    """Asks the trial process to build the batch and save it, unless it is larger than `most_bytes`."""
+
     batch: Shape | Options
     most_bytes: int
 
 
 @dataclass(frozen=True)
 class TimeCopy(Request[float]):
-    seconds: float  # to spend on timing a plain memory copy
+    """Asks the trial process to spend this long on timing a plain memory copy of the batch."""
+
+    seconds: float
 
 
 @dataclass(frozen=True)
 class TimeDevice(Request[DeviceCopies]):
+    """Asks the trial process to spend this long on timing copies of the batch to the device."""
+
     seconds: float
 
 
 @dataclass(frozen=True)
 class TimeContender(Request["Timing"]):
+    """Asks the trial process to start producers, and to time one contender with them."""
+
     contender: Contender
     producers: int
-    seconds: float  # for each phase
-    most_in_flight: int
-    overload: bool  # also let the backlog grow
+    seconds: float  # The time to spend on each phase of the measurement.
+    most_in_flight: int  # This many batches may have been made and not yet read.
+    overload: bool  # If True, a last phase lets the producers run freely, to see the backlog grow.
     rate: float | None
 
 
 @dataclass(frozen=True)
 class Copy:
-    """Into shared memory."""
+    """One copy of a batch's bytes into shared memory."""
 
     bytes: int = 0
     seconds: float = 0.0
@@ -110,29 +131,33 @@ class Copy:
 
 @dataclass(frozen=True)
 class Backlog:
-    delivered: float  # batches a second
-    growth: float  # batches a second; 0 where it stayed short
-    wait_seconds: float  # of the last batches, on top of their transfer
-    capped: bool = False  # too few batches fit to see it grow
+    """What happened when the producers ran at their own pace, without waiting for the consumer."""
+
+    delivered: float  # The batches that the consumer read in a second.
+    growth: float  # The batches by which the backlog grew in a second, or 0 if it stayed short.
+    wait_seconds: float  # How long the last batches waited, on top of their transfer.
+    capped: bool = False  # True if too few batches fit in memory to see the backlog grow.
 
 
 @dataclass(frozen=True)
 class Timing:
-    """One round of one contender."""
+    """The measurements from one round of one contender."""
 
     contender: Contender
-    whole_seconds: float = 0.0  # made, sent and read, with one in flight
-    transfers: tuple[float, ...] = ()  # sent and read
-    set_up_seconds: float = 0.0  # what the first message took on top
-    before_put: Copy = Copy()
-    in_queue: Copy = Copy()
-    sustained: float = 0.0  # batches a second
+    whole_seconds: float = 0.0  # The median time to make, send and read a batch, with one in flight.
+    transfers: tuple[float, ...] = ()  # The time to send and read each of those batches.
+    set_up_seconds: float = 0.0  # The time that the first batch took beyond `whole_seconds`.
+    before_put: Copy = Copy()  # What `share_memory_()` copied before `put()`.
+    in_queue: Copy = Copy()  # What the queue copied as it pickled a batch.
+    sustained: float = 0.0  # The batches a second, with a few in flight.
     backlog: Backlog | None = None
-    not_measured: str | None = None
+    not_measured: str | None = None  # The reason that there are no measurements, if there are none.
 
 
 @dataclass(frozen=True)
 class Handoff:
+    """The whole result of `loadertune handoff`, as it is saved to a file."""
+
     schema: int
     kind: Literal["handoff"]
     version: str

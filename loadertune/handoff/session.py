@@ -1,4 +1,8 @@
-"""Which contenders are timed, in which order, and how much each may hold."""
+"""Runs `loadertune handoff` from the supervisor.
+
+It decides which contenders are timed and in which order, so that the most useful figures exist if the budget
+ends early. It also limits each one's backlog, so that timing it cannot exhaust the machine.
+"""
 
 import contextlib
 import math
@@ -26,16 +30,25 @@ from loadertune.units import format_bytes
 from loadertune.version import VERSION
 
 _SERVER = "loadertune.handoff.server"
-_PHASE_SHARE = 0.008  # of the budget
-_USUAL_CAP = 2 << 30
+_PHASE_SHARE = 0.008  # Each phase of a contender's timing takes this share of the budget.
+_USUAL_CAP = 2 << 30  # Without --max-memory, a backlog may take this many bytes, or 8 batches if more.
 _MOST_IN_FLIGHT = 4096
-_PRODUCER_BYTES = 64 << 20
-_SHARING_ONLY: tuple[Way, ...] = ("shared-whole", "shared-slices")  # otherwise they are a plain Queue
+_PRODUCER_BYTES = 64 << 20  # An idle producer process takes about this much memory.
+_USABLE_SHARED_MEMORY = 0.8  # A backlog may fill this share of the free shared memory.
+_SPARE_DESCRIPTORS = 64  # This many open files are left for other things than batches.
+_PATIENCE_IN_COPIES = 100  # A batch is expected within the time of this many plain copies.
+_COPY_SECONDS_IF_UNKNOWN = 0.1
+# These ways are a plain Queue but for a call of share_memory_(), so their backlog is not measured.
+_SHARING_ONLY: tuple[Way, ...] = ("shared-whole", "shared-slices")
 
 
 def measure(options: HandoffOptions, announce: Callable[[str], None], echo: Echo | None) -> Handoff:
-    """A KeyboardInterrupt once the batch is made gives what there is, marked `interrupted`."""
-    machine = Resources().machine(rules_for(None, None).default, None)
+    """Times the ways to send the batch, and returns the result. `announce` is told of each step.
+
+    A KeyboardInterrupt after the batch has been built gives the result so far, marked `interrupted`.
+    """
+    default_context = rules_for(None, None).default
+    machine = Resources().machine(default_context, None)
     if options.producers * _PRODUCER_BYTES > machine.memory_free / 2:
         raise LoadertuneError(
             f"{options.producers:,} producers would not fit in the {format_bytes(machine.memory_free)} that"
@@ -51,39 +64,68 @@ def measure(options: HandoffOptions, announce: Callable[[str], None], echo: Echo
 
 
 def most_in_flight(way: Way, batch: Batch, machine: Machine, cap: int) -> tuple[int, str]:
-    """How many batches the backlog may hold, and what limits that."""
-    sizes = batch.sizes
-    shared = len(sizes)
-    if way == "arrays":
-        shared = 0
-    elif way == "by-value":
-        small = [size for size in sizes if size <= SMALL_TENSOR_BYTES]
-        blocks = math.ceil(sum(small) / BLOCK_BYTES)
-        shared += blocks - len(small)
-    limits = {"--max-memory": min(_MOST_IN_FLIGHT, cap // batch.held_bytes)}
-    if shared and machine.shared_memory_free is not None:
-        size = sum(sizes) + shared * PAGE_BYTES
-        limits["shared memory (--shm-size)"] = int(0.8 * machine.shared_memory_free / size) - 1
-    needs_descriptors = shared and machine.platform == "linux" and way not in ("ring", "file-system")
+    """Returns how many batches may be in flight at once, and the name of the resource that limits them.
+
+    `cap` is the most bytes that those batches may take.
+    """
+    limits = [(min(_MOST_IN_FLIGHT, cap // batch.held_bytes), "--max-memory")]
+    segments = _shared_segments(way, batch)
+    if segments and machine.shared_memory_free is not None:
+        shared_bytes = sum(batch.sizes) + segments * PAGE_BYTES
+        count = int(_USABLE_SHARED_MEMORY * machine.shared_memory_free / shared_bytes)
+        limits.append((count - 1, "shared memory (--shm-size)"))
+    needs_descriptors = segments and machine.platform == "linux" and way not in ("ring", "file-system")
     if needs_descriptors and machine.descriptor_limit:
-        limits["open files (ulimit -n)"] = (machine.descriptor_limit - 64) // shared - 2
-    return min((count, name) for name, count in limits.items())
+        count = (machine.descriptor_limit - _SPARE_DESCRIPTORS) // segments
+        limits.append((count - 2, "open files (ulimit -n)"))
+    return min(limits)
+
+
+def _shared_segments(way: Way, batch: Batch) -> int:
+    """Returns how many separate pieces of shared memory one batch takes when it is sent in this way."""
+    if way == "arrays":
+        return 0
+    if way == "by-value":
+        small = [size for size in batch.sizes if size <= SMALL_TENSOR_BYTES]
+        large_tensors = len(batch.sizes) - len(small)
+        blocks = math.ceil(sum(small) / BLOCK_BYTES)
+        return large_tensors + blocks
+    return len(batch.sizes)
+
+
+def _priority(way: Way) -> int:
+    """Returns a key that sorts first the ways on which the advice rests, in case the budget ends early."""
+    if way in ("queue", "ring"):
+        return 0
+    if way in _SHARING_ONLY:
+        return 2
+    return 1
 
 
 class _Session:
+    """One run of `loadertune handoff`. Its `result` is complete up to the latest measurement at all times."""
+
     def __init__(
         self, options: HandoffOptions, machine: Machine, launcher: LocalLauncher, announce: Echo
     ) -> None:
-        self._options, self._launcher, self._announce = options, launcher, announce
+        """Starts a trial process and has it build the batch. The budget begins only after that."""
+        self._options = options
+        self._launcher = launcher
+        self._announce = announce
         self._process = launcher.start()
-        room = min(machine.memory_free // 3, options.max_memory or sys.maxsize)
+
         announce("Building the batch")
+        room = min(machine.memory_free // 3, options.max_memory or sys.maxsize)
         # Each process holds the original, a batch in hand and up to two pickled copies.
         copies = 4 * (options.producers + 1)
-        answer = self._process.ask(model.Prepare(options.batch, room // (copies + 1)), math.inf)
-        self._prepared = prepared = answer_or_raise(answer, "While building the batch")
-        size = prepared.batch.bytes
-        self._cap = min(room - copies * size, options.max_memory or max(_USUAL_CAP, 8 * size))
+        request = model.Prepare(options.batch, most_bytes=room // (copies + 1))
+        answer = self._process.ask(request, math.inf)
+        prepared = answer_or_raise(answer, "While building the batch")
+        self._prepared = prepared
+
+        batch_bytes = prepared.batch.bytes
+        wanted_cap = options.max_memory or max(_USUAL_CAP, 8 * batch_bytes)
+        self._cap = min(room - copies * batch_bytes, wanted_cap)
         self._deadline = time.monotonic() + options.budget_seconds
         self._phase_seconds = _PHASE_SHARE * options.budget_seconds
         machine = replace(machine, torch=prepared.torch, accelerator=prepared.accelerator)
@@ -92,40 +134,55 @@ class _Session:
         )
 
     def run(self) -> None:
+        """Times every way, then variants of the best ones, then the device, and then the ways again."""
         began = time.monotonic()
-        # What the advice rests on comes first, in case the budget ends.
-        ways = sorted(get_args(Way), key=lambda way: (way not in ("queue", "ring"), way in _SHARING_ONLY))
+        ways = sorted(get_args(Way), key=_priority)
         contenders = [Contender(way) for way in ways]
         self._round(contenders)
         variants = self._variants()
         self._round(variants)
         self._time_the_device()
-        each = (time.monotonic() - began) / len(self.result.timings)
-        self._round([*contenders[::-1], *variants], reserve=3 * each)  # again, to even out a drifting machine
+
+        # A second round, with the ways in reverse order, evens out a machine whose speed drifts.
+        seconds_for_each = (time.monotonic() - began) / len(self.result.timings)
+        self._round([*reversed(contenders), *variants], reserve=3 * seconds_for_each)
 
     def _variants(self) -> list[Contender]:
+        """Returns contenders with more threads or fixed cores, for a Queue and for the fastest way."""
         threads = max(2, round(self.result.machine.cpus))
-        return [
-            variant
-            for way in dict.fromkeys(("queue", fastest_way(self.result) or "queue"))
-            for variant in (
-                Contender(way, threads),
-                Contender(way, 1, "apart"),
-                Contender(way, 1, "together"),
-            )
-        ]
+        ways: list[Way] = ["queue"]
+        fastest = fastest_way(self.result)
+        if fastest is not None and fastest != "queue":
+            ways.append(fastest)
+        variants = []
+        for way in ways:
+            variants.append(Contender(way, threads=threads))
+            variants.append(Contender(way, placement="apart"))
+            variants.append(Contender(way, placement="together"))
+        return variants
 
     def _round(self, contenders: list[Contender], reserve: float = -math.inf) -> None:
-        if isinstance(seconds := self._ask(model.TimeCopy(self._phase_seconds / 2)), float):
-            self.result = replace(self.result, copy_seconds=(*self.result.copy_seconds, seconds))
+        """Times a plain copy and then each contender, and adds the timings to the result.
+
+        It stops once less than `reserve` seconds of the budget are left. By default it never stops, so each
+        contender gets an entry, if only one that says why it was not measured.
+        """
+        copy_seconds = self._ask(model.TimeCopy(self._phase_seconds / 2))
+        if isinstance(copy_seconds, float):
+            self.result = replace(self.result, copy_seconds=(*self.result.copy_seconds, copy_seconds))
         for contender in contenders:
             if time.monotonic() + reserve > self._deadline:
                 return
-            if not any(t.contender == contender and t.not_measured for t in self.result.timings):
+            if not self._failed_before(contender):
                 timing = self._time(contender)
                 self.result = replace(self.result, timings=(*self.result.timings, timing))
 
+    def _failed_before(self, contender: Contender) -> bool:
+        """Returns True if an earlier round could not measure this contender."""
+        return any(timing.contender == contender and timing.not_measured for timing in self.result.timings)
+
     def _time_the_device(self) -> None:
+        """Times copies to the accelerator, if there is one. With CUDA, it also times sending GPU tensors."""
         if self._prepared.accelerator:
             self._announce("Running copies to the device")
             answer = self._ask(model.TimeDevice(2 * self._phase_seconds))
@@ -136,33 +193,52 @@ class _Session:
         if self._prepared.accelerator == "cuda":
             self._round([Contender("queue", device="cuda"), Contender("ring", device="cuda")])
 
-    def _obstacle(self, contender: Contender) -> str | None:
-        cores = processes.allowed_cores()
+    def _why_inapplicable(self, contender: Contender) -> str | None:
+        """Returns the reason that this contender makes no sense for this batch or machine, or else None."""
         if contender.way == "by-value" and min(self.result.batch.sizes) > SMALL_TENSOR_BYTES:
             return f"no tensor is {format_bytes(SMALL_TENSOR_BYTES)} or less"
         if contender.way == "file-system" and not self._prepared.has_two_strategies:
             return "Queue uses it on this platform"
-        if contender.placement != "anywhere" and len(cores or ()) < 2:
-            return "only one core is allowed" if cores else "this platform has no affinity"
+        if contender.placement != "anywhere":
+            cores = processes.allowed_cores()
+            if not cores:
+                return "this platform has no affinity"
+            if len(cores) < 2:
+                return "only one core is allowed"
         return None
 
     def _time(self, contender: Contender) -> Timing:
-        options = self._options
-        most, limit = most_in_flight(contender.way, self.result.batch, self.result.machine, self._cap)
-        if reason := self._obstacle(contender) or (f"too little {limit}" if most < 1 else None):
+        """Has the trial process time one contender. If it cannot, the timing says why."""
+        reason = self._why_inapplicable(contender)
+        if reason is not None:
             return Timing(contender, not_measured=reason)
+        most, resource = most_in_flight(contender.way, self.result.batch, self.result.machine, self._cap)
+        if most < 1:
+            return Timing(contender, not_measured=f"too little {resource}")
+
         self._announce(f"Running {name_of(contender)}")
-        overload = contender == Contender(contender.way) and contender.way not in _SHARING_ONLY
+        is_a_variant = contender != Contender(contender.way)
         request = model.TimeContender(
-            contender, options.producers, self._phase_seconds, most, overload, options.rate
+            contender,
+            producers=self._options.producers,
+            seconds=self._phase_seconds,
+            most_in_flight=most,
+            overload=not is_a_variant and contender.way not in _SHARING_ONLY,
+            rate=self._options.rate,
         )
         answer = self._ask(request)
-        return Timing(contender, not_measured=answer.message) if isinstance(answer, Failure) else answer
+        if isinstance(answer, Failure):
+            return Timing(contender, not_measured=answer.message)
+        return answer
 
     def _ask(self, request: Request[Answer]) -> Answer | Failure:
+        """Sends a request to the trial process, which is restarted if it has died, and returns the answer."""
         if time.monotonic() > self._deadline:
             return Failure("out-of-time", "the budget ended first")
         if not self._process.alive:
             self._process = self._launcher.start()
-        slowest = 100 * statistics.median(self.result.copy_seconds or (0.1,))
-        return self._process.ask(request, self._deadline, Waits(slowest))
+        copy_seconds = _COPY_SECONDS_IF_UNKNOWN
+        if self.result.copy_seconds:
+            copy_seconds = statistics.median(self.result.copy_seconds)
+        waits = Waits(_PATIENCE_IN_COPIES * copy_seconds)
+        return self._process.ask(request, self._deadline, waits)

@@ -1,4 +1,4 @@
-"""A handoff result as a report: a table for each of four questions, then the advice."""
+"""Turns a handoff result into a report, which has a table for each of four questions, and then advice."""
 
 import math
 import statistics
@@ -16,6 +16,7 @@ _CLEARLY_FASTER = 1.25
 _SAFE_SHARE = 0.95
 # Timing all the ways takes about as long as this many plain copies of the batch.
 _COPIES_IN_A_RUN = 2000
+_LEAST_SUGGESTED_BUDGET = 90.0  # This is twice the default, in seconds.
 _NAMES: dict[Way, str] = {
     "queue": "Queue",
     "bounded": "bounded Queue",
@@ -28,6 +29,7 @@ _NAMES: dict[Way, str] = {
     "shared-slices": "share_memory_(), slices",
 }
 _COMPARED: tuple[Way, ...] = ("queue", "bounded", "simple", "arrays", "by-value", "file-system", "ring")
+# The advice begins with one of these, unless it is to use a Queue.
 _HOW: dict[Way, str] = {
     "ring": "Reuse a ring of shared buffers, as loadertune's examples/ring.py does",
     "arrays": "Send NumPy arrays through a bounded Queue",
@@ -37,25 +39,28 @@ _HOW: dict[Way, str] = {
 
 
 def text_of(handoff: Handoff) -> str:
+    """Returns the report as plain text for the terminal."""
     return terminal.render(blocks_of(handoff))
 
 
 def blocks_of(handoff: Handoff) -> list[Block]:
+    """Returns the parts of the report in order: the heading, the tables and the advice."""
     batch = handoff.batch
     size = f"{counted(len(batch.sizes), 'tensor')}, {format_bytes(batch.bytes)} a batch"
     title = Title(f"{batch.name}: {size}, from {counted(handoff.producers, 'producer')}")
     return [
         Group([title, Paragraph(wording.machine_line(handoff.machine))]),
-        _sharing(handoff),
-        _throughput(handoff),
-        *_placement(handoff),
-        _latency(handoff),
-        _device(handoff),
+        _sharing_table(handoff),
+        _throughput_table(handoff),
+        *_placement_tables(handoff),
+        _latency_table(handoff),
+        _device_table(handoff),
         Paragraph(advice(handoff)),
     ]
 
 
 def name_of(contender: Contender) -> str:
+    """Returns the name that the user sees for a contender, such as "Queue, 4 threads"."""
     parts = [_NAMES[contender.way]]
     if contender.threads > 1:
         parts.append(f"{contender.threads} threads")
@@ -67,13 +72,13 @@ def name_of(contender: Contender) -> str:
 
 
 def _rounds(handoff: Handoff, contender: Contender) -> list[Timing]:
-    """The timings in which this contender handed batches over."""
+    """Returns the timings in which this contender was measured. There is one for each round."""
     own = [timing for timing in handoff.timings if timing.contender == contender]
     return [timing for timing in own if timing.transfers and not timing.not_measured]
 
 
 def _sustained(handoff: Handoff, contender: Contender) -> float:
-    """Batches a second, or zero if the contender was not measured."""
+    """Returns the contender's mean rate in batches a second, or 0 if it was not measured."""
     rounds = _rounds(handoff, contender)
     if not rounds:
         return 0.0
@@ -81,17 +86,19 @@ def _sustained(handoff: Handoff, contender: Contender) -> float:
 
 
 def _copy_rate(handoff: Handoff) -> float:
-    """Plain memory copies of the batch a second, or zero if those were not measured."""
+    """Returns how many plain memory copies of the batch take a second, or 0 if that was not measured."""
     if not handoff.copy_seconds:
         return 0.0
     return 1 / max(statistics.median(handoff.copy_seconds), 1e-9)
 
 
 def _table(caption: str, columns: list[str], rows: list[Row]) -> Table:
+    """Returns a compact table, with an untitled first column for the rows' names."""
     return Table(["", *columns], rows, Fit.COMPACT, caption)
 
 
 def _row(handoff: Handoff, contender: Contender, cells_of: Callable[[list[Timing]], list[str]]) -> Row:
+    """Returns a contender's row, with the cells that `cells_of` makes of its timings or why it has none."""
     rounds = _rounds(handoff, contender)
     if not rounds:
         return _unmeasured(name_of(contender), _why_not_measured(handoff, contender))
@@ -99,10 +106,12 @@ def _row(handoff: Handoff, contender: Contender, cells_of: Callable[[list[Timing
 
 
 def _unmeasured(name: str, reason: str) -> Row:
+    """Returns a row that gives the reason for having no figures, in place of its cells."""
     return Row(name, instead=f"not measured: {reason}")
 
 
 def _why_not_measured(handoff: Handoff, contender: Contender) -> str:
+    """Returns the recorded reason that a contender has no figures. If there is none, Ctrl-C came first."""
     for timing in handoff.timings:
         if timing.contender == contender and timing.not_measured:
             return timing.not_measured
@@ -110,13 +119,14 @@ def _why_not_measured(handoff: Handoff, contender: Contender) -> str:
 
 
 def _time(seconds: float) -> str:
-    """A time that would round to under 0.1 ms is given in microseconds."""
+    """Formats a duration. One that would round to under 0.1 ms is given in microseconds."""
     if 0 < seconds < 0.0000995:
         return f"{seconds * 1e6:.0f} us"
     return format_seconds(seconds)
 
 
-def _sharing(handoff: Handoff) -> Table:
+def _sharing_table(handoff: Handoff) -> Table:
+    """Returns the table that shows that `share_memory_()` only makes the queue's own copy earlier."""
     ways: tuple[Way, ...] = ("queue", "shared-whole", "shared-slices", "ring")
     rows = [_row(handoff, Contender(way), _sharing_cells) for way in ways]
     caption = "1. What share_memory_() changes: bytes copied into shared memory, and when"
@@ -124,6 +134,7 @@ def _sharing(handoff: Handoff) -> Table:
 
 
 def _sharing_cells(rounds: list[Timing]) -> list[str]:
+    """Returns what was copied before `put()`, what was copied in the queue, and a batch's whole time."""
     return [
         _copied([timing.before_put for timing in rounds]),
         _copied([timing.in_queue for timing in rounds]),
@@ -132,13 +143,16 @@ def _sharing_cells(rounds: list[Timing]) -> list[str]:
 
 
 def _copied(copies: list[Copy]) -> str:
+    """Returns the size and the mean time of these copies into shared memory, such as "11 MB, 16 ms"."""
     if not copies[0].bytes:
         return "nothing"
     seconds = statistics.fmean(copy.seconds for copy in copies)
     return f"{format_bytes(copies[0].bytes)}, {_time(seconds)}"
 
 
-def _throughput(handoff: Handoff) -> Table:
+def _throughput_table(handoff: Handoff) -> Table:
+    """Returns the table of the rate that each way sustains, and of how its backlog grows."""
+
     def cells_of(rounds: list[Timing]) -> list[str]:
         sustained = statistics.fmean(timing.sustained for timing in rounds)
         return [format_number(sustained), *_backlog_cells(handoff, rounds)]
@@ -147,19 +161,22 @@ def _throughput(handoff: Handoff) -> Table:
     copy_rate = _copy_rate(handoff)
     if copy_rate:
         rows.append(Row("plain memory copy", [format_number(copy_rate), "-", "-", "-"]))
-    offered = f"offering {handoff.rate:g}" if handoff.rate else "flat out"
+    offered = "flat out"
+    if handoff.rate:
+        offered = f"offering {handoff.rate:g}"
     caption = f"2. Batches a second, and the backlog with producers {offered}"
     return _table(caption, ["sustains", "delivered", "backlog grows", "memory lasts"], rows)
 
 
 def _backlog_cells(handoff: Handoff, rounds: list[Timing]) -> list[str]:
-    """The batches delivered a second, how fast the backlog grows, and how long memory would last."""
+    """Returns the batches delivered in a second, the backlog's growth, and how long memory would last."""
     backlogs = [timing.backlog for timing in rounds if timing.backlog]
     if not backlogs:
         return ["-", "-", "-"]
     way = rounds[0].contender.way
     delivered = format_number(statistics.fmean(backlog.delivered for backlog in backlogs))
-    bytes_a_second = statistics.fmean(backlog.growth for backlog in backlogs) * handoff.batch.held_bytes
+    batches_a_second = statistics.fmean(backlog.growth for backlog in backlogs)
+    bytes_a_second = batches_a_second * handoff.batch.held_bytes
 
     if not bytes_a_second:
         if any(backlog.capped for backlog in backlogs):
@@ -175,8 +192,8 @@ def _backlog_cells(handoff: Handoff, rounds: list[Timing]) -> list[str]:
     return [delivered, growth, format_seconds(handoff.machine.memory_free / bytes_a_second)]
 
 
-def _placement(handoff: Handoff) -> list[Table]:
-    """How the producers' threads and cores change the rate, for the ways that were timed like that."""
+def _placement_tables(handoff: Handoff) -> list[Table]:
+    """Returns a table of how the producers' threads and cores change the rate, if that was timed."""
     threaded = [timing.contender for timing in handoff.timings if timing.contender.threads > 1]
     if not threaded:
         return []
@@ -193,14 +210,22 @@ def _placement(handoff: Handoff) -> list[Table]:
     for name, variant in variants.items():
         rates = [_sustained(handoff, replace(variant, way=way)) for way in ways]
         if any(rates) or _rounds(handoff, variant):
-            rows.append(Row(name, [format_number(rate) if rate else "-" for rate in rates]))
+            rows.append(Row(name, [_rate_cell(rate) for rate in rates]))
         else:
             rows.append(_unmeasured(name, _why_not_measured(handoff, variant)))
     caption = "   Sustained, by the producers' threads and affinity"
     return [_table(caption, [_NAMES[way] for way in ways], rows)]
 
 
-def _latency(handoff: Handoff) -> Table:
+def _rate_cell(rate: float) -> str:
+    """Formats a rate. A rate of 0 was not measured, and is shown as a dash."""
+    if not rate:
+        return "-"
+    return format_number(rate)
+
+
+def _latency_table(handoff: Handoff) -> Table:
+    """Returns the table of how long one batch takes to reach the consumer in each way."""
     rows = [_row(handoff, Contender(way), _latency_cells) for way in _COMPARED]
     if handoff.machine.accelerator == "cuda":
         through_a_queue = _row(handoff, Contender("queue", device="cuda"), _latency_cells)
@@ -214,22 +239,27 @@ def _latency(handoff: Handoff) -> Table:
 
 
 def _latency_cells(rounds: list[Timing]) -> list[str]:
+    """Returns the median and p99 latency, their sample size, and what a first batch and a backlog add."""
     transfers: list[float] = []
     for timing in rounds:
         transfers.extend(timing.transfers)
     transfers.sort()
     p99 = transfers[math.ceil(0.99 * len(transfers)) - 1]
     waits = [timing.backlog.wait_seconds for timing in rounds if timing.backlog]
+    backlog_adds = "-"
+    if waits:
+        backlog_adds = _time(statistics.fmean(waits))
     return [
         _time(statistics.median(transfers)),
         _time(p99),
         str(len(transfers)),
         _time(statistics.fmean(timing.set_up_seconds for timing in rounds)),
-        _time(statistics.fmean(waits)) if waits else "-",
+        backlog_adds,
     ]
 
 
-def _device(handoff: Handoff) -> Table:
+def _device_table(handoff: Handoff) -> Table:
+    """Returns the table of how long a batch takes to reach the GPU from each kind of memory."""
     names_by_field = {
         "pageable": "from pageable memory",
         "shared": "from shared memory",
@@ -237,8 +267,9 @@ def _device(handoff: Handoff) -> Table:
         "pinning": "pinning it",
         "first_pinning": "pinning, the first time",
     }
-    was_cut_off = handoff.interrupted and handoff.machine.accelerator
-    why_not = "interrupted" if was_cut_off else handoff.device_not_measured
+    why_not = handoff.device_not_measured
+    if handoff.interrupted and handoff.machine.accelerator:
+        why_not = "interrupted"
     rows = []
     for field, name in names_by_field.items():
         if handoff.device is None:
@@ -251,7 +282,10 @@ def _device(handoff: Handoff) -> Table:
 
 
 def fastest_way(handoff: Handoff) -> Way | None:
-    """The way to advise. A Queue wins a near tie, and file_system is left out because it leaks on a kill."""
+    """Returns the way of sending to advise, or None if none was measured.
+
+    A Queue wins a near tie. file_system sharing is never advised, since it leaks memory on a kill.
+    """
     rates = {way: _sustained(handoff, Contender(way)) for way in _COMPARED if way != "file-system"}
     best = max(rates, key=lambda way: rates[way])
     if not rates[best]:
@@ -262,6 +296,7 @@ def fastest_way(handoff: Handoff) -> Way | None:
 
 
 def advice(handoff: Handoff) -> str:
+    """Returns the report's last paragraph: which way to use, and whether it keeps up with the user's rate."""
     way = fastest_way(handoff)
     if way is None:
         return wording.joined("Nothing could be timed, so there is no advice.", _more_time(handoff))
@@ -274,7 +309,9 @@ def advice(handoff: Handoff) -> str:
         figures.append(f"{wording.times(rate / queue_rate)} as many as a Queue")
     if copy_rate:
         figures.append(f"{rate / copy_rate:.0%} of a plain copy's rate")
-    text = f"{_HOW.get(way, 'Use a Queue with a maxsize')}: {', '.join(figures)}."
+    how = _HOW.get(way, "Use a Queue with a maxsize")
+    all_figures = ", ".join(figures)
+    text = f"{how}: {all_figures}."
 
     if not handoff.rate:
         return text
@@ -286,11 +323,11 @@ def advice(handoff: Handoff) -> str:
 
 
 def _more_time(handoff: Handoff) -> str | None:
-    """Suggests a budget, if it was the budget that kept the ways from being timed."""
+    """Returns a sentence that suggests a larger budget, if the budget is why nothing was timed."""
     reasons = [timing.not_measured for timing in handoff.timings if timing.not_measured]
     if handoff.interrupted or not any("budget" in reason for reason in reasons):
         return None
-    seconds = 90.0
+    seconds = _LEAST_SUGGESTED_BUDGET
     copy_rate = _copy_rate(handoff)
     if copy_rate:
         seconds = max(seconds, _COPIES_IN_A_RUN / copy_rate)

@@ -1,12 +1,18 @@
-"""CPU and memory limits of this process's control groups, v1 and v2. Absent off Linux."""
+"""Reads the CPU and memory limits of this process's control groups, of version 1 or 2.
+
+A container may use far less than its machine has, and psutil reports only the machine. Other platforms than
+Linux have no such files, so no limit is found there.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-_UNLIMITED = 1 << 60
+_UNLIMITED = 1 << 60  # Version 1 writes a number above this to mean that there is no limit.
+_MEMORY_LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 def _text(path: Path) -> str:
+    """Returns a file's content, or an empty string if it cannot be read."""
     try:
         return path.read_text()
     except OSError:
@@ -14,54 +20,110 @@ def _text(path: Path) -> str:
 
 
 def _number(path: Path) -> int | None:
+    """Returns the number in a cgroup's file, or None if the file is missing or means "unlimited"."""
     text = _text(path).strip()
-    return int(text) if text.isdigit() and int(text) < _UNLIMITED else None
+    if text.isdigit() and int(text) < _UNLIMITED:
+        return int(text)
+    return None
+
+
+def _cpu_quota(folder: Path) -> float | None:
+    """Returns how many cores' worth of time one group may use, or None if it has no quota."""
+    words = _text(folder / "cpu.max").split()
+    if not words:  # Version 1 has the two numbers in separate files.
+        words = [_text(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    if len(words) != 2:
+        return None
+    quota, period = words
+    if not quota.isdigit() or not period.isdigit():
+        return None
+    return int(quota) / int(period)
+
+
+def _memory_limit(folder: Path) -> int | None:
+    """Returns the lowest of one group's memory limits in bytes, or None if it has none."""
+    limits = []
+    for name in _MEMORY_LIMIT_FILES:
+        limit = _number(folder / name)
+        if limit is not None:
+            limits.append(limit)
+    return min(limits, default=None)
+
+
+def _memory_in_use(folder: Path) -> int:
+    """Returns the bytes that one group uses, less its cached files, which the kernel can drop."""
+    used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes") or 0
+    statistics = {}
+    for line in _text(folder / "memory.stat").splitlines():
+        name, value = line.split()[:2]
+        statistics[name] = value
+    cached = 0
+    for name in ("inactive_file", "active_file"):
+        own = statistics.get(name, 0)
+        # In version 1, only the total_ figure includes the groups below this one.
+        cached += int(statistics.get(f"total_{name}", own))
+    return max(0, used - cached)
 
 
 class Cgroups:
+    """The control groups that limit this process. Tests give another `root` than the real file system's."""
+
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
-        self._cpu = list(self._folders("cpu"))
-        self._memory = [f for f in self._folders("memory") if self._memory_limit(f) is not None]
+        self._cpu_folders = list(self._folders("cpu"))
+        self._memory_folders = []
+        for folder in self._folders("memory"):
+            if _memory_limit(folder) is not None:
+                self._memory_folders.append(folder)
 
     def _folders(self, controller: str) -> Iterator[Path]:
-        """Our group and its ancestors, since any of them may hold the limit."""
-        groups = [line.split(":", 2) for line in _text(self._root / "proc/self/cgroup").splitlines()]
+        """Yields the folders of our group and of its ancestors, since any of them may hold the limit."""
         for line in _text(self._root / "proc/self/mountinfo").splitlines():
-            mount, _, filesystem = (part.split() for part in line.partition(" - "))
-            if filesystem[:1] == ["cgroup2"]:
-                paths = [path for _, names, path in groups if not names]
-            elif filesystem[:1] == ["cgroup"] and controller in filesystem[-1].split(","):
-                paths = [path for _, names, path in groups if controller in names.split(",")]
-            else:
-                continue
-            for path in map(PurePosixPath, paths):
-                inside = path.relative_to(mount[3]) if path.is_relative_to(mount[3]) else PurePosixPath()
+            mount, _, filesystem = line.partition(" - ")
+            for group in self._groups_on(filesystem.split(), controller):
+                # A container may mount only a part of the hierarchy, which begins at `mount_root`.
+                mount_root, mount_point = mount.split()[3:5]
+                inside = PurePosixPath()
+                if group.is_relative_to(mount_root):
+                    inside = group.relative_to(mount_root)
                 for folder in (inside, *inside.parents):
-                    yield self._root / mount[4].lstrip("/") / folder
+                    yield self._root / mount_point.lstrip("/") / folder
+
+    def _groups_on(self, filesystem: list[str], controller: str) -> list[PurePosixPath]:
+        """Returns the paths of our groups for this controller on one mount, if it is a mount of cgroups.
+
+        `filesystem` has the last fields of the mount's line in mountinfo: its type, source and options.
+        """
+        if filesystem[:1] == ["cgroup2"]:
+            wanted = ""  # Version 2 has one hierarchy, whose line names no controller.
+        elif filesystem[:1] == ["cgroup"] and controller in filesystem[-1].split(","):
+            wanted = controller
+        else:
+            return []
+        groups = []
+        for line in _text(self._root / "proc/self/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if wanted in controllers.split(","):
+                groups.append(PurePosixPath(path))
+        return groups
 
     def cpus(self) -> float | None:
-        shares = []
-        for folder in self._cpu:
-            words = _text(folder / "cpu.max").split() or [
-                _text(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-            ]
-            if len(words) == 2 and all(word.isdigit() for word in words):
-                shares.append(int(words[0]) / int(words[1]))
-        return min(shares, default=None)
-
-    @staticmethod
-    def _memory_limit(folder: Path) -> int | None:
-        limits = (_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
-        return min((limit for limit in limits if limit is not None), default=None)
+        """Returns how many cores' worth of time the tightest CPU quota allows, or None if there is none."""
+        quotas = []
+        for folder in self._cpu_folders:
+            quota = _cpu_quota(folder)
+            if quota is not None:
+                quotas.append(quota)
+        return min(quotas, default=None)
 
     def memory(self) -> tuple[int, int] | None:
-        """The limit and the free bytes of the tightest group. Cached files count as free."""
-        found = []
-        for folder in self._memory:
-            limit = self._memory_limit(folder) or 0
-            used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes") or 0
-            stat = dict(line.split()[:2] for line in _text(folder / "memory.stat").splitlines())
-            cache = sum(int(stat.get(f"total_{k}", stat.get(k, 0))) for k in ("inactive_file", "active_file"))
-            found.append((limit, max(0, limit - max(0, used - cache))))
-        return min(found, key=lambda pair: pair[1], default=None)
+        """Returns the limit and the free bytes of the group that has the least free, or None if unlimited.
+
+        Cached files count as free.
+        """
+        limits_and_free = []
+        for folder in self._memory_folders:
+            limit = _memory_limit(folder) or 0
+            free = max(0, limit - _memory_in_use(folder))
+            limits_and_free.append((limit, free))
+        return min(limits_and_free, key=lambda pair: pair[1], default=None)

@@ -17,14 +17,14 @@ MAC_LIMIT = 256  # This is the soft limit of every process on macOS, until somet
 
 
 def count_open() -> int:
-    """Returns 0 where the system does not tell, as on Windows."""
+    """Returns how many files this process has open, or 0 where the system does not tell, as on Windows."""
     with contextlib.suppress(AttributeError, psutil.Error, OSError):
         return int(psutil.Process().num_fds())  # type: ignore[attr-defined, unused-ignore]
     return 0
 
 
 def limit() -> int | None:
-    """Returns the soft limit, or None if there is none."""
+    """Returns the soft limit on this process's open files (`ulimit -n`), or None if there is none."""
     if sys.platform == "win32":
         return None
     else:  # noqa: RET505 (mypy needs the branch)
@@ -37,7 +37,7 @@ def limit() -> int | None:
 
 
 def set_limit(wanted: int) -> None:
-    """Moves the soft limit as near to this as the hard limit allows."""
+    """Moves the soft limit on open files as near to `wanted` as the hard limit allows."""
     if sys.platform != "win32":
         import resource
 
@@ -49,33 +49,43 @@ def set_limit(wanted: int) -> None:
 
 
 def take_a_macs_limit() -> None:
-    """A real Mac keeps the limit that its user has set."""
+    """Sets the limit on open files to macOS's default, to imitate a Mac.
+
+    A real Mac keeps the limit that its user has set.
+    """
     if sys.platform != "darwin":
         set_limit(MAC_LIMIT)
 
 
 def make_room_for_loaders(count: int) -> None:
-    """Lets this process hold several loaders at once, of which training will have only one."""
+    """Multiplies the limit on open files, so that this process can hold `count` loaders at once.
+
+    The user's training will have only one of them.
+    """
     for_one = limit()
     if for_one is not None:
         set_limit(count * for_one)
 
 
 class LostDescriptors:
-    """Make it once the user's code has set the limit that it wants, and before any worker starts."""
+    """Raises the limit on open files by the number of sockets that torch has leaked in this process.
+
+    Create it once the user's code has set the limit that it wants, and before any worker starts.
+    """
 
     def __init__(self) -> None:
         self._users_limit = limit()
         self._sockets_at_first = _count_sockets()
 
     def make_up_for_them(self) -> None:
-        """Call it while no workers run."""
+        """Sets the limit to the user's own, plus the sockets leaked so far. Call it while no workers run."""
         if self._users_limit is not None:
             lost = max(0, _count_sockets() - self._sockets_at_first)
             set_limit(self._users_limit + lost)
 
 
 def _count_sockets() -> int:
+    """Returns how many of this process's open files are sockets, or 0 if they cannot be listed."""
     try:
         names = os.listdir("/dev/fd")
     except OSError:

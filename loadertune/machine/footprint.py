@@ -24,6 +24,7 @@ class _Usage(ctypes.Structure):
 
 @functools.cache
 def _proc_pid_rusage() -> Any:
+    """Returns macOS's C function that reports a process's use of resources, or None on other systems."""
     try:
         return ctypes.CDLL("/usr/lib/libSystem.B.dylib").proc_pid_rusage
     except (OSError, AttributeError):
@@ -31,7 +32,7 @@ def _proc_pid_rusage() -> Any:
 
 
 def physical_footprint(pid: int) -> int | None:
-    """Returns None if the process is gone, or if the system does not tell."""
+    """Returns a process's memory in bytes, as macOS counts it. Returns None elsewhere, or if it is gone."""
     read_usage = _proc_pid_rusage()
     usage = _Usage()
     if read_usage is None or read_usage(pid, _FIRST_VERSION, ctypes.byref(usage)) != 0:

@@ -1,4 +1,4 @@
-"""The memory of the NUMA nodes that a process is bound to. Only Linux tells.
+"""Reads the memory of the NUMA nodes that a process is bound to. Only Linux reports this.
 
 A server's memory is divided between its sockets. Under `numactl --membind` or a cgroup's `cpuset.mems`, a
 process is killed when its own nodes are full, however much the others have free.
@@ -12,6 +12,8 @@ _FREE_FIELDS = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
 
 
 class Numa:
+    """The machine's NUMA nodes. Tests give another `root` than the real file system's."""
+
     def __init__(self, root: Path = Path("/")) -> None:
         self._process = root / "proc/self"
         self._nodes = root / "sys/devices/system/node"
@@ -32,7 +34,10 @@ class Numa:
         return nodes
 
     def memory(self, nodes: Collection[int]) -> tuple[int, int] | None:
-        """Returns these nodes' total and free bytes, unless they are all. Cached files count as free."""
+        """Returns the total and the free bytes of these nodes. Cached files count as free.
+
+        It returns None if they are all of the machine's nodes, and so limit nothing, or cannot be read.
+        """
         if not nodes or self._all.issubset(nodes):
             return None
         total = 0
@@ -44,11 +49,11 @@ class Numa:
                 return None
             total += int(kilobytes["MemTotal"])
             free += sum(int(kilobytes.get(field, 0)) for field in _FREE_FIELDS)
-        return total << 10, free << 10
+        return total * 1024, free * 1024
 
 
 def _numbers_in(text: str) -> set[int]:
-    """Reads a list such as `0-1,4`."""
+    """Returns the numbers in one of the kernel's lists of ranges, such as `0-1,4`."""
     numbers: set[int] = set()
     for first, last in re.findall(r"(\d+)(?:-(\d+))?", text):
         numbers.update(range(int(first), int(last or first) + 1))
@@ -56,6 +61,7 @@ def _numbers_in(text: str) -> set[int]:
 
 
 def _text(path: Path) -> str:
+    """Returns a file's content, or an empty string if it cannot be read."""
     try:
         return path.read_text(errors="replace")
     except OSError:
@@ -63,7 +69,10 @@ def _text(path: Path) -> str:
 
 
 def _first_line(path: Path) -> str:
-    """The kernel walks a process's pages for each line of numa_maps, so the rest is not read."""
+    """Returns a file's first line, or an empty string if it cannot be read.
+
+    The kernel walks a process's pages for each line of numa_maps, so reading the rest would be slow.
+    """
     try:
         with path.open(errors="replace") as file:
             return file.readline()

@@ -1,9 +1,11 @@
-"""Finding, measuring and ending processes."""
+"""Finds, measures and ends processes, in a way that works on Linux, macOS and Windows.
+
+Any process may end while it is being looked at, so these functions pass over the ones that have gone.
+"""
 
 import contextlib
 import faulthandler
 import functools
-import math
 import os
 import signal
 import stat
@@ -19,12 +21,17 @@ import psutil
 from loadertune.machine.footprint import physical_footprint
 
 SHARED_MEMORY = Path("/dev/shm")
-# On macOS, psutil lets the last two escape when the kernel will not describe a process.
+_CLOCK_SLACK_SECONDS = 1  # Two readings of one process's creation time may differ by this much.
+_MEMORY_METRICS = {"linux": "pss", "win32": "uss", "darwin": "footprint"}
+# A thread that waits in a kernel function with one of these words is waiting for another thread or process.
+_WAITS_FOR_OTHERS = ("futex", "poll", "pipe", "accept")
+
+# On macOS, psutil lets SystemError and RuntimeError escape when the kernel will not describe a process.
 ignore_if_gone = contextlib.suppress(psutil.Error, OSError, SystemError, RuntimeError)
 
 
 def detached() -> dict[str, Any]:
-    """Popen arguments for a child that the terminal's Ctrl-C does not reach."""
+    """Returns the Popen arguments for a child that the terminal's Ctrl-C does not reach."""
     if sys.platform == "win32":
         return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     else:  # noqa: RET505 (mypy needs the branch)
@@ -32,45 +39,68 @@ def detached() -> dict[str, Any]:
 
 
 def birth_of(child: int) -> float:
-    """Call it just after starting the child. macOS does not tell the birth of one that has died already."""
+    """Returns the creation time of a child process that has just been started.
+
+    macOS does not report it for a child that has died already. The present time is then near enough.
+    """
     with ignore_if_gone:
         return psutil.Process(child).create_time()
     return time.time()
 
 
 def family(root: int, born: float) -> list[psutil.Process]:
-    """A detached process and all that it started, even after its death. `born` guards against reused pids."""
-    young: dict[psutil.Process, int] = {}
+    """Returns the running processes among a detached process and all its descendants.
+
+    It works even after the root has died. `born` is the root's creation time, which tells it from a later
+    process that was given the same pid.
+    """
+    parents: dict[psutil.Process, int] = {}  # This has each process that is no older than the root.
     for process in psutil.process_iter():
         with ignore_if_gone:
-            if process.pid == root and process.create_time() > born + 1:
-                return []
-            if process.create_time() >= born - 1:
-                young[process] = process.ppid()  # slow on Windows, so not asked of every process
+            if process.pid == root and process.create_time() > born + _CLOCK_SLACK_SECONDS:
+                return []  # The pid has been reused.
+            if process.create_time() >= born - _CLOCK_SLACK_SECONDS:
+                parents[process] = process.ppid()  # This is slow on Windows, so older ones are not asked.
+
     births = {root: born}
-    if sys.platform != "win32":  # Windows orphans keep their parent's id; POSIX ones keep its session
-        for process in young:
+    # An orphan keeps its parent's pid on Windows. Elsewhere it gets a new parent, but keeps its session.
+    if sys.platform != "win32":
+        for process in parents:
             with ignore_if_gone:
                 if os.getsid(process.pid) == root:
                     births[process.pid] = process.create_time()
-    # One that is older than its parent had another, whose id was then reused.
-    while children := {
-        process.pid: process.create_time()
-        for process, parent in young.items()
-        if process.pid not in births and process.create_time() >= births.get(parent, math.inf)
-    }:
+    while True:
+        children = _children_of(births, parents)
+        if not children:
+            break
         births |= children
-    return [process for process in young if process.pid in births and is_running(process)]
+    return [process for process in parents if process.pid in births and is_running(process)]
+
+
+def _children_of(births: dict[int, float], parents: dict[psutil.Process, int]) -> dict[int, float]:
+    """Returns the pid and creation time of each process that is not in `births`, but whose parent is."""
+    children = {}
+    for process, parent in parents.items():
+        if process.pid in births or parent not in births:
+            continue
+        # A process that is older than its parent really had another parent, whose pid was then reused.
+        if process.create_time() >= births[parent]:
+            children[process.pid] = process.create_time()
+    return children
 
 
 def is_running(process: psutil.Process) -> bool:
+    """Returns True if the process exists and is not a zombie."""
     with ignore_if_gone:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
 def is_cleanup_process(process: psutil.Process) -> bool:
-    """These remove shared memory and semaphores once their clients are gone: killing them leaks."""
+    """Returns True for torch's shared-memory manager and for multiprocessing's resource tracker.
+
+    They remove shared memory and semaphores once their clients are gone, so killing them would leak those.
+    """
     for _ in range(2):  # On macOS, the kernel at times fails to give a command line.
         with ignore_if_gone:
             command = " ".join(process.cmdline())
@@ -85,7 +115,10 @@ def kill(processes: Iterable[psutil.Process]) -> None:
 
 
 def remove_shared_files(pids: Iterable[int]) -> None:
-    """torch names its shared memory after the creating process, and leaves it when that one fails."""
+    """Deletes the files in /dev/shm that torch made in those of these processes that have ended.
+
+    torch names such a file after the process that made it, and leaves it behind if that process fails.
+    """
     if sys.platform != "linux":
         return  # Only Linux lists its shared memory in a folder.
     for pid in pids:
@@ -96,11 +129,15 @@ def remove_shared_files(pids: Iterable[int]) -> None:
 
 
 def memory_metric() -> str:
-    """Names the best figure that this system has. Summed RSS would count shared pages for each worker."""
-    return {"linux": "pss", "win32": "uss", "darwin": "footprint"}.get(sys.platform, "rss")
+    """Returns the name of the best measure of a process's memory that this system has.
+
+    RSS is the last resort, since its sum would count shared pages again for each worker.
+    """
+    return _MEMORY_METRICS.get(sys.platform, "rss")
 
 
 def memory_of(pids: Iterable[int]) -> int:
+    """Returns the bytes that these processes use together, by the system's best `memory_metric`."""
     metric = memory_metric()
     total = 0
     for pid in pids:
@@ -125,28 +162,30 @@ def private_memory_of(pid: int) -> int:
 
 
 def _detailed_memory(process: Any) -> Any:
-    """psutil 8 has a new name for this, and warns of the old."""
+    """Returns a process's USS and PSS from psutil, whose version 8 renamed the method for that."""
     if hasattr(process, "memory_footprint"):
         return process.memory_footprint()
     return process.memory_full_info()
 
 
 def _context_switches(process: Any) -> Any:
-    """psutil 8 has a new name for this, and warns of the old."""
+    """Returns a process's context switches from psutil, whose version 8 renamed the method for that."""
     if hasattr(process, "ctx_switches"):
         return process.ctx_switches()
     return process.num_ctx_switches()
 
 
 def core_wait_seconds() -> float:
-    """How long this thread has been runnable but without a core. Only Linux tells."""
+    """Returns how long this thread has waited for a free core in all. It is 0 except on Linux."""
     with ignore_if_gone:
-        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+        fields = Path("/proc/thread-self/schedstat").read_bytes().split()
+        nanoseconds = int(fields[1])
+        return nanoseconds / 1e9
     return 0.0
 
 
 def bytes_read() -> int:
-    """By this process, through calls or memory maps. macOS does not tell."""
+    """Returns the bytes that this process has read, through calls or memory maps. It is 0 on macOS."""
     with contextlib.suppress(AttributeError, ValueError), ignore_if_gone:
         process: Any = psutil.Process()
         counters = process.io_counters()
@@ -155,6 +194,7 @@ def bytes_read() -> int:
 
 
 def cpu_seconds_of(pids: Iterable[int]) -> float:
+    """Returns the user and system CPU time that these processes have used in all."""
     total = 0.0
     for pid in pids:
         with ignore_if_gone:
@@ -164,6 +204,7 @@ def cpu_seconds_of(pids: Iterable[int]) -> float:
 
 
 def wakeups_of(pids: Iterable[int]) -> int:
+    """Returns how often these processes have blocked and been woken: their voluntary context switches."""
     total = 0
     for pid in pids:
         with ignore_if_gone:
@@ -172,9 +213,10 @@ def wakeups_of(pids: Iterable[int]) -> int:
 
 
 def read_offsets() -> dict[int, tuple[str, int]]:
-    """The path and offset behind each descriptor that can be read. Only Linux tells.
+    """Returns the path and the offset of each file that this process has open for reading, by descriptor.
 
-    psutil would leave out files that have no name any more, such as those of `tempfile.TemporaryFile`.
+    It is empty except on Linux. psutil would leave out files that have no name any more, such as those of
+    `tempfile.TemporaryFile`.
     """
     offsets: dict[int, tuple[str, int]] = {}
     if sys.platform == "linux":
@@ -193,36 +235,64 @@ def read_offsets() -> dict[int, tuple[str, int]]:
 
 
 def moved_since(before: dict[int, tuple[str, int]]) -> dict[int, tuple[str, int]]:
-    """Those of `read_offsets` that are still open on the same file, at another offset."""
-    now = read_offsets() if before else {}
-    return {fd: was for fd, was in before.items() if fd in now and now[fd][0] == was[0] and now[fd] != was}
+    """Returns the entries of an earlier `read_offsets` whose file is still open, but at another offset."""
+    if not before:
+        return {}
+    now = read_offsets()
+    moved = {}
+    for descriptor, (path, offset) in before.items():
+        if descriptor not in now:
+            continue
+        present_path, present_offset = now[descriptor]
+        if present_path == path and present_offset != offset:
+            moved[descriptor] = (path, offset)
+    return moved
 
 
 def look_deadlocked(pids: Iterable[int]) -> bool:
-    """Some process waits only on locks, and none is asleep or reading. Only Linux tells."""
-    waits = []
+    """Returns True if one of these processes waits only on locks, and none is working, sleeping or reading.
+
+    It looks at the kernel function in which each thread waits, so it is always False except on Linux.
+    """
+    one_waits_only_on_locks = False
     for pid in pids:
-        with ignore_if_gone:
-            waits.append([path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/wchan")])
-    idle = ("futex", "poll", "pipe", "accept")
-    return any(threads and all("futex" in wait for wait in threads) for threads in waits) and all(
-        any(word in wait for word in idle) for threads in waits for wait in threads
-    )
+        waits = _kernel_waits_of(pid)
+        for wait in waits:
+            if not any(word in wait for word in _WAITS_FOR_OTHERS):
+                return False
+        if waits and all("futex" in wait for wait in waits):
+            one_waits_only_on_locks = True
+    return one_waits_only_on_locks
+
+
+def _kernel_waits_of(pid: int) -> list[str]:
+    """Returns the name of the kernel function in which each of a process's threads is waiting."""
+    with ignore_if_gone:
+        threads = Path(f"/proc/{pid}/task")
+        return [path.read_text() for path in threads.glob("*/wchan")]
+    return []
 
 
 def allowed_cores() -> list[int] | None:
-    affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
-    return list(affinity()) if affinity else None
+    """Returns the cores that this process may run on, or None on macOS, which has no CPU affinity."""
+    affinity = getattr(psutil.Process(), "cpu_affinity", None)
+    if affinity is None:
+        return None
+    return list(affinity())
 
 
 @functools.cache
 def cores_at_start() -> int:
-    """How many this process could use at the first call."""
+    """Returns how many cores this process could use when this was first called, or 0 if that is unknown."""
     return len(allowed_cores() or ())
 
 
 def ask_for_stacks(pids: Iterable[int]) -> None:
-    """One at a time, so that their lines do not mix. A process that has not agreed ignores the signal."""
+    """Signals each of these processes to print its Python stacks to its standard error.
+
+    They are asked one at a time, so that their lines do not mix. A process that has not called
+    `print_stacks_when_asked` ignores the signal.
+    """
     if sys.platform != "win32":
         for pid in pids:
             with ignore_if_gone:
@@ -231,11 +301,13 @@ def ask_for_stacks(pids: Iterable[int]) -> None:
 
 
 def print_stacks_when_asked() -> None:
+    """Makes this process print the Python stacks of its threads when `ask_for_stacks` signals it."""
     if sys.platform != "win32":
         faulthandler.register(signal.SIGURG, file=2)
 
 
 def set_affinity(cores: list[int] | None) -> None:
+    """Binds this process to these cores. It does nothing if none are given, or on macOS."""
     affinity = getattr(psutil.Process(), "cpu_affinity", None)
     if affinity and cores:
         affinity(cores)
@@ -248,6 +320,7 @@ def prefer_for_oom_kill() -> None:
 
 
 def describe_exit(status: int) -> str:
+    """Returns words such as "was killed by SIGKILL" or "exited with status 1" for a process's status."""
     with contextlib.suppress(ValueError):
         if status < 0:
             return f"was killed by {signal.Signals(-status).name}"

@@ -1,4 +1,8 @@
-"""What this process may really use, after affinity, control groups, NUMA, SLURM and other programs."""
+"""Works out the cores and the memory that this process may really use.
+
+The machine's totals are only the upper limit. CPU affinity, control groups, a NUMA binding, SLURM and other
+programs may each leave less, and the tightest of them counts.
+"""
 
 import contextlib
 import functools
@@ -18,23 +22,31 @@ from loadertune.machine.cgroups import Cgroups
 from loadertune.machine.numa import Numa
 from loadertune.results import Context, Like, Machine
 
-_LOOK_SECONDS = 0.1  # ten of the kernel's ticks
+_LOOK_SECONDS = 0.1  # The cores' load is watched for this long, which is ten of the kernel's ticks.
+_MEGABYTE = 1 << 20
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # From here on, SLURM's step numbers name a batch script or salloc's shell.
 
 
 class Share(NamedTuple):
-    """What a launcher may have given one rank alone."""
+    """The part of a machine that a launcher may have given to one rank alone."""
 
-    task: str | None  # SLURM's
+    task: str | None  # The number of the SLURM task that the rank runs in, if any.
     cores: list[int]
-    memory_nodes: tuple[int, ...] = ()
+    memory_nodes: tuple[int, ...] = ()  # The NUMA nodes from which it may take memory.
 
 
 def own_share() -> Share:
-    return Share(os.environ.get("SLURM_PROCID"), processes.allowed_cores() or [], tuple(Numa().allowed()))
+    """Returns this process's SLURM task, its cores and its NUMA nodes."""
+    return Share(
+        task=os.environ.get("SLURM_PROCID"),
+        cores=processes.allowed_cores() or [],
+        memory_nodes=tuple(Numa().allowed()),
+    )
 
 
 class Resources:
+    """The cores and the memory that are available to this process, or to all the ranks on its machine."""
+
     def __init__(
         self,
         cgroups: Cgroups | None = None,
@@ -42,17 +54,21 @@ class Resources:
         ranks: Sequence[Share] = (),
         numa: Numa | None = None,
     ) -> None:
-        """With the shares of a node's `ranks`, the limits are what they have together."""
+        """Given the shares of a machine's `ranks`, it reports what those ranks have together."""
         self._cgroups = cgroups or Cgroups()
         self._environment = environment
         self._ranks = ranks
         self._numa = numa or Numa()
 
     def _slurm(self, name: str) -> int | None:
+        """Returns the number in the variable SLURM_`name`, or None if that is unset, zero or no number."""
         value = self._environment.get(f"SLURM_{name}", "")
-        return int(value) or None if value.isdigit() else None
+        if not value.isdigit() or int(value) == 0:
+            return None
+        return int(value)
 
     def _slurm_cpus(self) -> int | None:
+        """Returns how many cores SLURM has given these ranks on this node, or None outside a SLURM job."""
         for_a_task = self._slurm("CPUS_PER_TASK")
         on_the_node = self._slurm("CPUS_ON_NODE")
         if for_a_task is None:
@@ -64,43 +80,69 @@ class Resources:
         return for_a_task * max(1, len(tasks))
 
     def _was_started_by_srun(self) -> bool:
+        """Returns True in a job step of srun's, and False in a batch script or in salloc's shell."""
         step = self._environment.get("SLURM_STEP_ID", "")
         return step.isdigit() and int(step) < _FIRST_SPECIAL_STEP
 
     @functools.cached_property
     def _memory_nodes(self) -> set[int]:
+        """The NUMA nodes from which this process, or any of the ranks, may take memory."""
         if not self._ranks:
             return self._numa.allowed()
-        return {node for share in self._ranks for node in share.memory_nodes}
+        nodes: set[int] = set()
+        for share in self._ranks:
+            nodes.update(share.memory_nodes)
+        return nodes
 
     def cpus(self) -> tuple[float, str]:
+        """Returns how many cores may be used, and the name of the tightest limit on them."""
+        cores: set[int] = set()
+        for share in self._ranks or [own_share()]:
+            cores.update(share.cores)
         limits = {
             "the machine": psutil.cpu_count() or 1,
-            "CPU affinity": len({core for share in self._ranks or [own_share()] for core in share.cores}),
+            "CPU affinity": len(cores),
             "the cgroup's CPU quota": self._cgroups.cpus(),
             "SLURM": self._slurm_cpus(),
         }
-        return min(((float(n), name) for name, n in limits.items() if n), key=lambda pair: pair[0])
+        known = {name: float(count) for name, count in limits.items() if count}
+        tightest = min(known, key=lambda name: known[name])
+        return known[tightest], tightest
 
     def memory(self) -> tuple[int, int, str]:
-        """Total bytes, bytes free now, and what sets them."""
+        """Returns the total bytes, the free bytes and the name of the limit that leaves the least free."""
         limits = [(*_system_memory(), "the machine")]
-        if bound := self._numa.memory(self._memory_nodes):
-            limits.append((*bound, "the NUMA binding"))
-        if group := self._cgroups.memory():
-            limits.append((*group, "the cgroup's limit"))
-        by_cpus = (self._slurm("MEM_PER_CPU") or 0) * (self._slurm_cpus() or 1)
-        megabytes = self._slurm("MEM_PER_NODE") or by_cpus
-        if megabytes:
-            limits.append((megabytes << 20, megabytes << 20, "SLURM"))
+        of_the_nodes = self._numa.memory(self._memory_nodes)
+        if of_the_nodes is not None:
+            limits.append((*of_the_nodes, "the NUMA binding"))
+        of_the_group = self._cgroups.memory()
+        if of_the_group is not None:
+            limits.append((*of_the_group, "the cgroup's limit"))
+        of_the_job = self._slurm_bytes()
+        if of_the_job is not None:
+            limits.append((of_the_job, of_the_job, "SLURM"))
         return min(limits, key=lambda limit: limit[1])
 
+    def _slurm_bytes(self) -> int | None:
+        """Returns the memory that SLURM has given the job on this node, or None if it names no amount."""
+        for_the_node = self._slurm("MEM_PER_NODE")
+        if for_the_node is not None:
+            return for_the_node * _MEGABYTE
+        for_a_cpu = self._slurm("MEM_PER_CPU")
+        if for_a_cpu is None:
+            return None
+        cpus = self._slurm_cpus() or 1
+        return for_a_cpu * cpus * _MEGABYTE
+
     def machine(self, default_context: Context, like: Like | None) -> Machine:
+        """Returns the description of this machine and its limits that a result file keeps."""
         cpus, cpus_limited_by = self.cpus()
         total, free, memory_limited_by = self.memory()
+        macos_release, _, _ = platform.mac_ver()
+        release = macos_release or platform.release()
         return Machine(
             platform=sys.platform,
-            system=f"{platform.system()} {platform.mac_ver()[0] or platform.release()}",
+            system=f"{platform.system()} {release}",
             processor=platform.machine(),
             python=platform.python_version(),
             cpus=cpus,
@@ -117,10 +159,13 @@ class Resources:
 
 
 def shared_memory_free() -> int | None:
+    """Returns the free bytes in /dev/shm, or None where shared memory has no limit of its own."""
     if sys.platform != "linux" or not processes.SHARED_MEMORY.is_dir():
         return None
     usage = shutil.disk_usage(processes.SHARED_MEMORY)
-    return usage.free if usage.total else None  # a tmpfs of size 0 has no limit
+    if usage.total == 0:
+        return None  # A tmpfs of size 0 has no limit.
+    return usage.free
 
 
 def _system_memory() -> tuple[int, int]:
@@ -141,32 +186,51 @@ def _system_memory() -> tuple[int, int]:
 
 
 def _descriptor_limit(like: Like | None) -> int | None:
+    """Returns the limit on open files that trials will have, which is a Mac's under `--like macos`."""
     if like == "macos" and sys.platform != "darwin":
         return descriptors.MAC_LIMIT
     return descriptors.limit()
 
 
 def _idle_seconds(cores: list[int] | None) -> list[float]:
-    times = psutil.cpu_times(percpu=True)
-    ours = [core for number, core in enumerate(times) if cores is None or number in cores] or times
-    return [core.idle + getattr(core, "iowait", 0.0) for core in ours]
+    """Returns how long each of these cores has been idle since boot. None stands for all the cores."""
+    all_times = psutil.cpu_times(percpu=True)
+    chosen = []
+    if cores is not None:
+        chosen = [times for number, times in enumerate(all_times) if number in cores]
+    if not chosen:
+        chosen = all_times
+    return [times.idle + getattr(times, "iowait", 0.0) for times in chosen]
 
 
 def busy_cpus(allowed: float) -> float:
-    """Call it while our own processes are idle. Under a quota, load counts once it leaves less than that."""
+    """Returns how many of our `allowed` cores other programs are using, or 0 if that cannot be read.
+
+    Call it while our own processes are idle. Under a CPU quota, other programs count only as far as they
+    leave less than the quota free.
+    """
     with processes.ignore_if_gone:
         return _watch_the_cpus(allowed)
     return 0.0
 
 
 def _watch_the_cpus(allowed: float) -> float:
-    cores, us = processes.allowed_cores(), psutil.Process()
-    pids = [process.pid for process in (us, *us.children(recursive=True))]
-    own = processes.cpu_seconds_of(pids)
-    idle = _idle_seconds(cores)
+    """Watches our cores for a moment, and returns by how much the free ones fall short of `allowed`."""
+    cores = processes.allowed_cores()
+    this_process = psutil.Process()
+    children = this_process.children(recursive=True)
+    pids = [process.pid for process in (this_process, *children)]
+
+    own_before = processes.cpu_seconds_of(pids)
+    idle_before = _idle_seconds(cores)
     began = time.monotonic()
     time.sleep(_LOOK_SECONDS)
-    free = sum(_idle_seconds(cores)) - sum(idle)
-    seconds = time.monotonic() - began
-    free += max(0.0, processes.cpu_seconds_of(pids) - own)
-    return max(0.0, min(allowed, len(idle)) - free / seconds)  # other ranks may have cores of their own
+    idle_seconds = sum(_idle_seconds(cores)) - sum(idle_before)
+    elapsed = time.monotonic() - began
+    own_seconds = max(0.0, processes.cpu_seconds_of(pids) - own_before)
+
+    # The time that our own processes took is ours to use, so it counts as free.
+    free_cores = (idle_seconds + own_seconds) / elapsed
+    # `allowed` may include cores that belong to other ranks, which were not watched.
+    expected_cores = min(allowed, len(idle_before))
+    return max(0.0, expected_cores - free_cores)

@@ -12,6 +12,8 @@ from loadertune.results.workload import LightningPackage, Workload
 
 
 class Lightning(Framework):
+    """Supports PyTorch Lightning's modules, data modules and Trainer."""
+
     name = "lightning"
     packages = ("lightning", "lightning_fabric", "pytorch_lightning")
     makes_loaders = True
@@ -26,25 +28,32 @@ class Lightning(Framework):
             thing.prepare_data()
 
     def unwrap(self, thing: Any, name: str) -> Unwrapped:
+        """Sets the module up as `Trainer.fit` would, and returns its training loader."""
         if hasattr(thing, "setup"):
             thing.setup("fit")
         return Unwrapped(thing.train_dataloader())
 
     def is_own_worker_init(self, function: object) -> bool:
+        """Returns True for the partial of `pl_worker_init_function` with which Lightning seeds workers."""
         inside_the_partial = getattr(function, "func", None)
         return getattr(inside_the_partial, "__name__", None) == "pl_worker_init_function"
 
     def describe(self, workload: Workload, has_mps: bool) -> Workload:
-        """Lightning may also seed the workers of a loader that it did not make, so its import is enough."""
+        """Records in the workload which of Lightning's packages has been imported, if any.
+
+        The import is enough to matter, since Lightning may seed the workers of a loader that it did not make.
+        """
         for package in get_args(LightningPackage):
             if package in sys.modules:
                 return workload.but(lightning=package)
         return workload
 
     def trains(self, thing: Any) -> bool:
+        """Returns True for Lightning's Trainer."""
         return "fit_loop" in getattr(thing, "__dict__", {})
 
     def run_length(self, loop: Any) -> RunLength:
+        """Returns how many epochs, batches and validations the Trainer still has ahead of it."""
         epochs = None
         if (loop.max_epochs or 0) > 0:
             epochs = loop.max_epochs - loop.current_epoch
@@ -58,6 +67,7 @@ class Lightning(Framework):
         return RunLength(epochs, batches, steps, validations=validations, source="Lightning's Trainer")
 
     def validation_loaders(self, loop: Any) -> list[Any]:
+        """Returns the Trainer's validation loaders, and has it build them first if it has not yet."""
         if not loop.enable_validation:
             return []
         if loop.val_dataloaders is None:  # It had no sanity check, and its first epoch does not validate.
@@ -75,26 +85,39 @@ class Lightning(Framework):
         return _limited(length, loop.limit_val_batches)
 
     def batches_in_this_pass(self, loop: Any, length: int | None) -> int | None:
+        """Returns how many batches the Trainer's `limit_*_batches` allows in the pass that is under way."""
         if loop.predicting:
             return _limited(length, loop.limit_predict_batches)
-        return _limited(length, loop.limit_test_batches if loop.testing else loop.limit_val_batches)
+        if loop.testing:
+            return _limited(length, loop.limit_test_batches)
+        return _limited(length, loop.limit_val_batches)
 
     def worker_init(self, workload: Workload) -> Code | None:
+        """Returns code that seeds a worker as Lightning would, from the package that the user imported."""
         if workload.lightning is None:
             return None
         code = printed_code(__name__)
-        return replace(code, top_level=code.top_level.replace("lightning.fabric", workload.lightning))
+        top_level = code.top_level.replace("lightning.fabric", workload.lightning)
+        return replace(code, top_level=top_level)
 
 
 def _limited(length: int | None, limit: float) -> int | None:
-    """A whole number counts batches, and any other is a share of them."""
+    """Returns the batches that a `limit_*_batches` allows of a loader's length, or None if that is unknown.
+
+    An int is a number of batches, and a float is a fraction of the length.
+    """
     if isinstance(limit, int):
         return limit
-    return int(length * limit) if length else None
+    if not length:
+        return None
+    return int(length * limit)
 
 
 def _count_validations(trainer: Any, epochs: int | None, steps: int | None) -> int:
-    """Returns how often the rest of the run validates. If its length is unknown, that is once an epoch."""
+    """Returns how often Lightning's Trainer validates in the epochs or steps that are left.
+
+    If the number of batches is unknown, it counts one validation for each epoch.
+    """
     batches_in_all = (epochs or math.inf) * trainer.num_training_batches
     if steps is not None:
         batches_in_all = min(steps, batches_in_all)
@@ -108,7 +131,9 @@ def _count_validations(trainer: Any, epochs: int | None, steps: int | None) -> i
         return int(batches_in_all // batches_between)
     # The count of batches starts anew with each epoch.
     whole_epochs, last_batches = divmod(batches_in_all, batches_an_epoch)
-    validations = whole_epochs // trainer.check_val_every_n_epoch * (batches_an_epoch // batches_between)
+    validating_epochs = whole_epochs // trainer.check_val_every_n_epoch
+    validations_an_epoch = batches_an_epoch // batches_between
+    validations = validating_epochs * validations_an_epoch
     if (whole_epochs + 1) % trainer.check_val_every_n_epoch == 0:
         validations += last_batches // batches_between
     return int(validations)

@@ -2,7 +2,7 @@ import os
 
 
 def seed_as_lightning_does(worker_id: int) -> None:
-    """Lightning itself seeds only workers that have no worker_init_fn."""
+    """Seeds this worker, which Lightning skips if it has a worker_init_fn."""
     if not int(os.environ.get("PL_SEED_WORKERS", 0)):
         return
     from lightning.fabric.utilities.seed import pl_worker_init_function
