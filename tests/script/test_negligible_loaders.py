@@ -13,7 +13,7 @@ def may_matter(is_persistent):
     loader = SimpleNamespace(num_workers=8, persistent_workers=is_persistent)
     validation = SimpleNamespace(loader=lambda: loader, length=10)
     training = SimpleNamespace(step=SimpleNamespace(seconds=0.02), passes=5, batches=80)
-    seen = SimpleNamespace(step_gaps=no_wait)
+    seen = SimpleNamespace(first_epoch_timings=no_wait)
     return Observations._may_matter(seen, validation, no_wait, 5, None, training)
 
 

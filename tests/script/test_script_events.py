@@ -16,16 +16,16 @@ class Recorder(Listener):
         self.name = name
         self.heard = heard
 
-    def pass_starting(self, used, loader):
+    def pass_starting(self, seen_loader, loader):
         self.heard.append(f"{self.name}: pass")
 
-    def batch_wanted(self, used, iterator):
+    def batch_wanted(self, seen_loader, iterator):
         self.heard.append(f"{self.name}: wanted")
 
-    def batch_made(self, used):
+    def batch_made(self, seen_loader):
         self.heard.append(f"{self.name}: made")
 
-    def learning(self, learner):
+    def learning(self, optimizer_or_loss):
         self.heard.append(f"{self.name}: learning")
 
 
@@ -34,8 +34,8 @@ class RecordingPhase(Recorder, Phase):
 
 
 class TwoNegatedBatches(Phase):
-    def next_batch(self, used, iterator, fetch):
-        if used.fetches_in_pass == 2:
+    def next_batch(self, seen_loader, iterator, fetch):
+        if seen_loader.fetches_in_pass == 2:
             raise PassCut
         return -fetch()
 
@@ -72,7 +72,7 @@ def test_the_phase_gives_the_batches_and_may_end_the_pass(events):
 
 def test_a_loader_inside_a_dataset_is_not_the_scripts(events):
     assert list(DataLoader(Nested([0]), batch_size=None)) == [3]
-    assert [used.dataset for used in events.loaders.all] == ["Nested"]
+    assert [seen_loader.dataset for seen_loader in events.loaders.all] == ["Nested"]
 
 
 def test_validation_in_the_middle_of_a_step_is_not_taken_for_training(events):

@@ -25,31 +25,33 @@ def test_the_models_own_device_is_awaited_mps_too(monkeypatch):
 
 
 def test_a_cycle_ends_with_the_optimizer_that_steps_least():
-    critic, both = steps.Gap(0.01, 0, frozenset({1})), steps.Gap(0.11, 0, frozenset({1, 2}))
+    critic, both = steps.StepTiming(0.01, 0, frozenset({1})), steps.StepTiming(0.11, 0, frozenset({1, 2}))
     assert steps.step_of([*[critic] * 4, both] * 4).seconds == pytest.approx(0.03)
 
 
 def test_whole_optimizer_cycles_are_averaged_after_a_warm_up():
     def cycle(seconds):
-        return [*[steps.Gap(0, 0)] * 3, steps.Gap(seconds, 2 * seconds, frozenset({1}))]
+        return [*[steps.StepTiming(0, 0)] * 3, steps.StepTiming(seconds, 2 * seconds, frozenset({1}))]
 
     saving = cycle(3.0)
-    gaps = [*cycle(5.0), *cycle(0.4), *cycle(0.4), *saving]
-    assert not steps.is_enough(gaps)
-    gaps += [*cycle(0.4), steps.Gap(0, 0)]
-    assert steps.is_enough(gaps)
-    step = steps.step_of(gaps)
+    timings = [*cycle(5.0), *cycle(0.4), *cycle(0.4), *saving]
+    assert not steps.is_enough(timings)
+    timings += [*cycle(0.4), steps.StepTiming(0, 0)]
+    assert steps.is_enough(timings)
+    step = steps.step_of(timings)
     assert (step.seconds, step.cores, step.batches) == (0.1, 2.0, 16)
 
 
 def timed_until_enough(first_seconds, then, compiling=()):
     """Returns the gaps that would be timed. `compiling` has the numbers of the steps that compile."""
-    gaps = []
+    timings = []
     for number, seconds in enumerate(itertools.chain(first_seconds, itertools.cycle(then))):
-        gaps.append(steps.Gap(seconds, 0, frozenset({1}), waited=0.048, compiled=number in compiling))
-        if steps.is_enough(gaps):
+        timings.append(
+            steps.StepTiming(seconds, 0, frozenset({1}), waited=0.048, compiled=number in compiling)
+        )
+        if steps.is_enough(timings):
             break
-    return gaps
+    return timings
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,7 @@ def test_no_step_that_compiled_or_warmed_up_counts(first_seconds, compiling):
 
 
 def test_a_script_that_only_compiled_has_no_step_time():
-    step = steps.step_of([steps.Gap(37, 37, frozenset({1}), compiled=True)] * 2)
+    step = steps.step_of([steps.StepTiming(37, 37, frozenset({1}), compiled=True)] * 2)
     assert (step.seconds, step.batches) == (0, 0)
 
 
@@ -115,11 +117,11 @@ def gap_of(step, device_name="cpu"):
     progress = Progress()
     progress.devices = {device_name}
     timer = StepTimer(progress)
-    loader = mock.Mock(gaps=[])
+    loader = mock.Mock(timings=[])
     timer.fetch(loader, lambda: None)
     step()
-    timer.close_gap(loader)
-    return loader.gaps[0]
+    timer.finish_timing(loader)
+    return loader.timings[0]
 
 
 @pytest.mark.parametrize(("reads_the_loss", "overlap_seconds"), [(False, 0.04), (True, 0.0)])
@@ -130,16 +132,16 @@ def test_the_timer_sees_what_the_device_has_left_to_do(reads_the_loss, overlap_s
         if reads_the_loss:
             device.synchronize()
 
-    gap = gap_of(step, "cuda:0")
-    assert gap.seconds == pytest.approx(0.045)
-    assert gap.overlap_seconds == pytest.approx(overlap_seconds)
+    timing = gap_of(step, "cuda:0")
+    assert timing.seconds == pytest.approx(0.045)
+    assert timing.overlap_seconds == pytest.approx(overlap_seconds)
 
 
 @pytest.mark.long
 def test_the_timer_sees_torch_compile_at_each_new_shape():
     doubled = torch.compile(lambda values: 2 * values, backend="eager")
-    gaps = [gap_of(functools.partial(doubled, torch.ones(size))) for size in (4, 4, 5, 6)]
-    assert [gap.compiled for gap in gaps] == [True, False, True, False]
+    timings = [gap_of(functools.partial(doubled, torch.ones(size))) for size in (4, 4, 5, 6)]
+    assert [timing.compiled for timing in timings] == [True, False, True, False]
 
 
 @pytest.mark.parametrize(("loading", "batch_seconds"), [(0.034, 0.045), (0.1, 0.105)])

@@ -1,7 +1,8 @@
-"""The one audit hook. It turns Python's audit events into calls of our listeners.
+"""Installs one Python audit hook, and turns its events into calls of our listeners.
 
-An audit hook hears of files, programs and connections however the script reached them, which no patch could.
-Python calls it very often and cannot remove it, so there is only one, and it rejects other events at once.
+An audit hook is told about files, programs and connections whichever function the script used to reach them,
+which no patch could achieve. Python calls the hook very often and cannot remove it. So there is only one, and
+it returns at once for events that we do not need.
 """
 
 import logging
@@ -17,7 +18,7 @@ from loadertune.script.inside.listener import Listener
 logger = logging.getLogger(__name__)
 
 _LISTS = {"os.scandir", "os.listdir"}
-# Each of these has the place of the new path among its arguments.
+# For each of these events, the number is the position of the new path among the event's arguments.
 _CREATES = {"os.mkdir": 0, "os.link": 1, "os.symlink": 1, "sqlite3.connect": 0}
 _DELETES = {"os.remove", "os.rmdir", "shutil.rmtree"}
 _STARTS = {"subprocess.Popen", "os.exec", "os.posix_spawn", "os.system"}
@@ -26,7 +27,10 @@ _EVENTS = frozenset({*_LISTS, *_CREATES, *_DELETES, *_STARTS, *_OTHERS})
 
 
 def install(listeners: Callable[[], Sequence[Listener]]) -> None:
-    """Reports each event to whatever `listeners()` then returns, for the rest of this process's life."""
+    """Report each audit event to the listeners that `listeners()` returns at that moment.
+
+    The hook stays for the rest of this process's life.
+    """
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _EVENTS:
@@ -39,18 +43,20 @@ def install(listeners: Callable[[], Sequence[Listener]]) -> None:
 
 
 def report(event: str, arguments: tuple[Any, ...], listeners: Sequence[Listener]) -> None:
+    """Pass one audit event on to every listener."""
     if event in _STARTS:
         command = _command_of(event, arguments)
         for listener in listeners:
             listener.command_starting(command)
             if event == "os.exec":
-                listener.becoming(command)
+                listener.replacing_process(command)
     else:
         for listener in listeners:
             _report_to(listener, event, arguments)
 
 
 def _report_to(listener: Listener, event: str, arguments: tuple[Any, ...]) -> None:
+    """Call the listener's method for an audit event about a file or the network."""
     if event == "open":
         file, _, flags = arguments
         listener.opening(file, flags)
@@ -59,7 +65,8 @@ def _report_to(listener: Listener, event: str, arguments: tuple[Any, ...]) -> No
     elif event in _CREATES:
         listener.creating(arguments[_CREATES[event]])
     elif event in _DELETES:
-        # rmtree names each thing that it removes relative to a descriptor, and is reported as a whole.
+        # rmtree removes each entry by a name that is relative to a folder's descriptor. Those removals are
+        # skipped, because the call of rmtree itself has been reported.
         is_relative = event != "shutil.rmtree" and arguments[1] not in (-1, None)
         if not is_relative:
             listener.destroying(arguments[0], "delete")
@@ -76,6 +83,7 @@ def _report_to(listener: Listener, event: str, arguments: tuple[Any, ...]) -> No
 
 
 def _command_of(event: str, arguments: tuple[Any, ...]) -> commands.Command:
+    """Return the parsed command that a subprocess, exec, spawn or `os.system` event is about to start."""
     folder = None
     environment = None
     if event == "subprocess.Popen":
@@ -89,4 +97,5 @@ def _command_of(event: str, arguments: tuple[Any, ...]) -> commands.Command:
         words = [os.fsdecode(word) for word in given]
     else:
         words = ["sh", "-c", os.fsdecode(given)]  # On Windows, Popen too has joined the words by now.
-    return commands.parse(words, real_path(folder or os.curdir) or commands.UNKNOWN, environment)
+    working_folder = real_path(folder or os.curdir) or commands.UNKNOWN
+    return commands.parse(words, working_folder, environment)

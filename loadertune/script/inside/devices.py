@@ -1,4 +1,7 @@
-"""The devices that a script's model is on. Their work is asynchronous, so a step ends only once awaited."""
+"""Finds the devices that hold a script's model, and waits for them.
+
+A GPU works asynchronously, so a step's time is only complete once we have synchronized with the device.
+"""
 
 import gc
 import time
@@ -12,25 +15,33 @@ from loadertune.trial.timing.accelerator import accelerator_among
 from loadertune.trial.timing.consumer import consume
 
 
-def devices_of(learner: Any) -> set[str]:
-    """Of an optimizer's parameters, or of the tensors that a backward pass starts from."""
-    if hasattr(learner, "param_groups"):
-        learner = [tensor for group in learner.param_groups for tensor in group["params"]]
-    tensors = learner if isinstance(learner, list | tuple) else [learner]
-    return set(map(str, {tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)}))
+def devices_of(optimizer_or_loss: Any) -> set[str]:
+    """Return the devices of an optimizer's parameters, of a tensor, or of a list of tensors."""
+    if hasattr(optimizer_or_loss, "param_groups"):
+        tensors = []
+        for group in optimizer_or_loss.param_groups:
+            tensors.extend(group["params"])
+    elif isinstance(optimizer_or_loss, list | tuple):
+        tensors = list(optimizer_or_loss)
+    else:
+        tensors = [optimizer_or_loss]
+    devices = {tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)}
+    return {str(device) for device in devices}
 
 
 def devices_in_use() -> set[str]:
-    """Returns the devices of all live tensors, for a script that shows its model to no optimizer."""
+    """Return the devices of all live tensors. This finds the model of a script that has no optimizer."""
     tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
     return ({"cpu"} | devices_of(tensors)) - {"meta"}
 
 
 def await_devices(devices: Iterable[str]) -> float:
-    """Returns the seconds of work that the devices had left."""
+    """Wait until these devices have finished their queued work, and return the seconds spent waiting."""
     seconds = 0.0
-    for device in map(torch.device, set(devices) - {"cpu"}):
-        synchronize = getattr(getattr(torch, device.type, None), "synchronize", None)
+    for name in set(devices) - {"cpu"}:
+        device = torch.device(name)
+        backend = getattr(torch, device.type, None)
+        synchronize = getattr(backend, "synchronize", None)
         if synchronize is None:
             continue
         began = time.perf_counter()
@@ -43,7 +54,11 @@ def await_devices(devices: Iterable[str]) -> float:
 
 
 def copy_seconds(batch: Any, devices: set[str]) -> float:
-    """A real step holds this copy, which trials make themselves."""
+    """Return the seconds that copying a batch to the accelerator takes, or 0 if there is no accelerator.
+
+    The script's measured step includes this copy. Trials make the copy themselves, so the caller subtracts
+    it.
+    """
     accelerator = accelerator_among(devices)
     if accelerator is None:
         return 0.0

@@ -1,11 +1,12 @@
-"""The one source of events from a running script.
+"""Reports what a running script does with its loaders and its model.
 
-We cannot edit a script, so we patch DataLoader, `backward` and the optimizers' steps, and report each call.
-An event first updates what we know, which is the script's loaders and its progress. Then the current phase
-hears of it, and then each listener in turn.
+We cannot edit a script, so we patch DataLoader, `backward` and the optimizers' steps, and report each call as
+an event. An event first updates our record of the script's loaders and progress. It is then passed to the
+current phase, and then to each listener in turn.
 
 A listener does one job for the whole run, such as guarding files or timing steps. The phase decides what
-happens next. There is one at a time, and only it can give the script a batch or end a pass early.
+happens next. There is one phase at a time, and only the phase can give the script a batch or end a pass
+early. A pass is one iteration over a loader, such as an epoch or a validation.
 """
 
 import contextlib
@@ -37,22 +38,27 @@ Fetch = Callable[[], Any]
 
 
 class PassCut(StopIteration):
-    """Ends a pass over a loader early."""
+    """Is raised in place of a batch to end a pass early. To the script, the loader seems exhausted."""
 
 
 class Phase(Listener):
-    """One step of a run. It hears every event but those of the audit hook."""
+    """One stage of following a script. It receives every event except those of the audit hook."""
 
-    def next_batch(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
-        """Returns the batch that the script wants, or raises PassCut. `fetch()` gets the loader's own."""
+    def next_batch(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
+        """Return the batch to give the script, or raise PassCut.
+
+        `fetch()` gets the loader's own next batch.
+        """
         return fetch()
 
     def last_answer(self, stop: Stop) -> object:
-        """Returns what the supervisor is told if the script is stopped in this phase."""
+        """Return the message to send to the supervisor if the script is stopped in this phase."""
         return stop.error
 
 
 class ScriptEvents:
+    """Patches DataLoader, backward and optimizer steps, and reports each call to the phase and listeners."""
+
     def __init__(self, folder: str | None = None) -> None:
         self.folder = folder or os.getcwd()  # The script was started in this folder.
         self.loaders = Loaders(self.folder)
@@ -74,29 +80,34 @@ class ScriptEvents:
         self.listeners = tuple(other for other in self.listeners if other is not listener)
 
     def enter(self, phase: Phase, reason: str) -> None:
-        """Changes the phase. `reason` ends the sentence "The phase is X, because ..."."""
+        """Make `phase` the current phase. `reason` ends the logged sentence "The phase is X, because ..."."""
         logger.debug("The phase is %s, because %s.", type(phase).__name__, reason)
         self.phase = phase
 
-    def _audience(self) -> tuple[Listener, ...]:
+    def _phase_and_listeners(self) -> tuple[Listener, ...]:
         return (self.phase, *self.listeners)
 
     @property
     def is_in_a_child(self) -> bool:
+        """True if this code runs in a process that the script has forked, such as a worker."""
         return os.getpid() != self._pid
 
     @property
     def is_script_acting(self) -> bool:
-        """True if the code that runs now is the script's, and not that of a child or of a loader."""
+        """True if the script's own code is running, and neither a child process nor a loader's fetch."""
         return not self.is_in_a_child and not self._is_loading
 
     @property
     def _is_loading(self) -> bool:
+        """True if this thread is inside a `loading()` block."""
         return getattr(self._thread, "is_loading", False)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Marks this thread as inside a loader. The loaders that it uses meanwhile are not the script's."""
+        """Mark this thread as being inside a loader, so that what it does meanwhile is not reported.
+
+        For example, a dataset may read another DataLoader, which is not one of the script's own.
+        """
         was_loading = self._is_loading
         self._thread.is_loading = True
         try:
@@ -105,60 +116,78 @@ class ScriptEvents:
             self._thread.is_loading = was_loading
 
     def install(self) -> None:
-        self.undo_with_the_rest(internals.hook_iterators(self._start_pass, self._fetch))
+        """Patch torch so that new loaders, passes, fetches, backward calls and steps are reported."""
+        self.undo_at_uninstall(internals.hook_iterators(self._start_pass, self._fetch))
         step_hook = register_optimizer_step_pre_hook(self._before_a_step)
         logger.debug("Added a hook to every optimizer to see it step.")
-        self.undo_with_the_rest(step_hook.remove)
+        self.undo_at_uninstall(step_hook.remove)
         self.call_before(torch.autograd, "backward", self._before_backward, "to see the model learn")
-        self.call_before(Optimizer, "add_param_group", self._new_optimizer, "to see optimizers being built")
-        self.call_before(DataLoader, "__setattr__", self._set_on_a_loader, "to see loaders being built")
+        self.call_before(
+            Optimizer, "add_param_group", self._before_add_param_group, "to see optimizers being built"
+        )
+        self.call_before(DataLoader, "__setattr__", self._before_loader_setattr, "to see loaders being built")
 
     def uninstall(self) -> None:
         self._undo.close()
         logger.debug("Undid the patches that follow the script's loaders and steps.")
 
-    def undo_with_the_rest(self, undo: patches.Undo) -> None:
+    def undo_at_uninstall(self, undo: patches.Undo) -> None:
+        """Register a function that undoes a patch. `uninstall` will call it."""
         self._undo.callback(undo)
 
     def call_before(self, owner: Any, name: str, listener: Callable[..., None], purpose: str) -> None:
-        """Until `uninstall`, passes the arguments of the script's own calls of a function to `listener`."""
+        """Patch `owner.name` so that `listener` first gets the arguments of each call by the script.
+
+        Calls from a child process or from inside a loader are ignored. The patch lasts until `uninstall`.
+        """
 
         def if_the_script_calls(*arguments: Any, **keywords: Any) -> None:
             if self.is_script_acting:
                 listener(*arguments, **keywords)
 
-        self.undo_with_the_rest(patches.call_before(owner, name, if_the_script_calls, purpose))
+        self.undo_at_uninstall(patches.call_before(owner, name, if_the_script_calls, purpose))
 
     def report_write(self, path: str, anew: bool) -> None:
-        for listener in self._audience():
+        """Tell the phase and the listeners that a file is about to be written, or overwritten if `anew`."""
+        for listener in self._phase_and_listeners():
             listener.writing(path, anew)
 
     def report_tick(self) -> None:
-        for listener in self._audience():
+        """Give the phase and the listeners their periodic call from the watching thread."""
+        for listener in self._phase_and_listeners():
             listener.tick()
 
-    def _new_optimizer(self, *_: Any, **__: Any) -> None:
+    def _before_add_param_group(self, *_: Any, **__: Any) -> None:
+        """Note that the script is building an optimizer, whose constructor calls `add_param_group`."""
         self.progress.note_new_optimizer()
 
     def _before_a_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """Report an optimizer's step, unless a child process or a dataset takes it."""
         if self.is_script_acting:
             self._report_learning(optimizer)
 
     def _before_backward(self, tensors: Any = (), *_: Any, **__: Any) -> None:
+        """Report a backward pass. The arguments are those of `torch.autograd.backward`."""
         self._report_learning(tensors)
 
-    def _report_learning(self, learner: Any) -> None:
-        self.progress.note_learning(learner)
-        for listener in self._audience():
-            listener.learning(learner)
+    def _report_learning(self, optimizer_or_loss: Any) -> None:
+        """Record an optimizer step or a backward pass, and tell the phase and the listeners about it."""
+        self.progress.note_learning(optimizer_or_loss)
+        for listener in self._phase_and_listeners():
+            listener.learning(optimizer_or_loss)
 
-    def _set_on_a_loader(self, loader: internals.Loader, name: str, value: object) -> None:
+    def _before_loader_setattr(self, loader: internals.Loader, name: str, value: object) -> None:
+        """Register a new DataLoader at the moment when its `dataset` attribute is set."""
         if name == "dataset":  # Even a subclass that skips `__init__` sets this.
             self.loaders.note(loader, value)
             self._patch_subclass(type(loader))
 
     def _patch_subclass(self, subclass: Any) -> None:
-        """Follows a subclass that has its own `__iter__` from outside, since a thread may read ahead."""
+        """Wrap a DataLoader subclass's own `__iter__`, to see the batches that it hands to the script.
+
+        Such a subclass may read ahead in a thread, so the fetches from torch's iterator would not show when
+        the script takes a batch. The subclasses of known frameworks are left alone.
+        """
         original = subclass.__iter__
         if original is DataLoader.__iter__ or subclass in self._patched_subclasses:
             return
@@ -169,79 +198,91 @@ class ScriptEvents:
         def __iter__(loader: internals.Loader) -> Any:
             if type(loader) is not subclass or not self.is_script_acting or frameworks.owner_of(loader):
                 return original(loader)
-            used = self.loaders.note(loader, loader.dataset)
-            if used.keeps_its_iterator or (not used.fetches and own_iterator.keeps_its_iterator(loader)):
+            seen_loader = self.loaders.note(loader, loader.dataset)
+            keeps_its_iterator = seen_loader.keeps_its_iterator
+            if not keeps_its_iterator and not seen_loader.fetches:
+                keeps_its_iterator = own_iterator.keeps_its_iterator(loader)
+            if keeps_its_iterator:
                 return _until_cut(original(loader))
             batches = _SubclassBatches(lambda: original(loader), self._fetch)
-            used.is_heard_outside = True
+            seen_loader.is_tracked_by_subclass = True
             self._start_pass(batches, loader)
             return batches
 
         self._patched_subclasses.add(subclass)
         purpose = "to see each batch as the script takes it"
-        self.undo_with_the_rest(patches.replace(subclass, "__iter__", __iter__, purpose))
+        self.undo_at_uninstall(patches.replace(subclass, "__iter__", __iter__, purpose))
 
     def _start_pass(self, iterator: Any, loader: internals.Loader) -> None:
+        """Record that `iterator` begins a pass over `loader`, and report it if the script started it."""
         if self.is_in_a_child:
-            for listener in self._audience():
+            for listener in self._phase_and_listeners():
                 listener.child_loading()
             return
-        is_torchs = not isinstance(iterator, _SubclassBatches)
-        if is_torchs:
+        is_a_torch_iterator = not isinstance(iterator, _SubclassBatches)
+        if is_a_torch_iterator:
             self.has_started_a_torch_iterator = True
         if self._is_loading:
             return
-        used = self.loaders.note(loader, loader.dataset)
-        if used.is_heard_outside and is_torchs:
-            return
+        seen_loader = self.loaders.note(loader, loader.dataset)
+        if seen_loader.is_tracked_by_subclass and is_a_torch_iterator:
+            return  # The wrapper around the subclass's `__iter__` has already reported this pass.
 
-        self._loader_of[iterator] = used
-        used.iterators.add(iterator)
-        used.loader = weakref.ref(loader)  # A framework may have rebuilt it.
-        used.last_read = loader
-        used.iterations += 1
-        used.fetches_in_pass = 0
-        for listener in self._audience():
-            listener.pass_starting(used, loader)
+        self._loader_of[iterator] = seen_loader
+        seen_loader.iterators.add(iterator)
+        seen_loader.loader = weakref.ref(loader)  # A framework may have rebuilt it.
+        seen_loader.last_read = loader
+        seen_loader.iterations += 1
+        seen_loader.fetches_in_pass = 0
+        for listener in self._phase_and_listeners():
+            listener.pass_starting(seen_loader, loader)
 
     def _fetch(self, iterator: Any, fetch: Fetch) -> Any:
-        used = self._loader_of.get(iterator)
-        if used is None or not self.is_script_acting:
+        """Run in place of `next(iterator)`: get the batch through the current phase, and count it.
+
+        `fetch()` gets the loader's own next batch. It is called directly for fetches that are not the
+        script's.
+        """
+        seen_loader = self._loader_of.get(iterator)
+        if seen_loader is None or not self.is_script_acting:
             return fetch()
-        loader = used.loader()
-        if not used.fetches and loader is not None:
-            used.length = length_of(loader)
-            used.keeps_its_iterator = own_iterator.keeps_its_iterator(loader)
-        if used.keeps_its_iterator and used.fetches_in_pass == used.length:
-            used.fetches_in_pass = 0
+        loader = seen_loader.loader()
+        if not seen_loader.fetches and loader is not None:
+            seen_loader.length = length_of(loader)
+            seen_loader.keeps_its_iterator = own_iterator.keeps_its_iterator(loader)
+        # A loader that reuses one endless iterator raises no StopIteration, so its length marks a pass's end.
+        if seen_loader.keeps_its_iterator and seen_loader.fetches_in_pass == seen_loader.length:
+            seen_loader.fetches_in_pass = 0
 
         try:
-            batch = self._batch_from_the_phase(used, iterator, fetch)
+            batch = self._batch_from_the_phase(seen_loader, iterator, fetch)
         except StopIteration:
-            used.fetches_in_pass = 0
-            self.progress.note_end_of_pass(used)
+            seen_loader.fetches_in_pass = 0
+            self.progress.note_end_of_pass(seen_loader)
             raise
-        used.fetches += 1
-        used.fetches_in_pass += 1
-        self.progress.note_batch(used)
+        seen_loader.fetches += 1
+        seen_loader.fetches_in_pass += 1
+        self.progress.note_batch(seen_loader)
         return batch
 
-    def _batch_from_the_phase(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
+    def _batch_from_the_phase(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
+        """Ask the current phase for the next batch, and tell the listeners before and after."""
+
         def fetch_unreported() -> Any:
             with self.loading():
                 return fetch()
 
-        # A listener that the phase adds now must hear of this batch too.
-        self.phase.batch_wanted(used, iterator)
+        # The phase is told first, so that a listener which it adds now is told about this batch too.
+        self.phase.batch_wanted(seen_loader, iterator)
         for listener in self.listeners:
-            listener.batch_wanted(used, iterator)
+            listener.batch_wanted(seen_loader, iterator)
         try:
-            batch = self.phase.next_batch(used, iterator, fetch_unreported)
+            batch = self.phase.next_batch(seen_loader, iterator, fetch_unreported)
         finally:
-            for listener in self._audience():
-                listener.fetch_ended(used)
-        for listener in self._audience():
-            listener.batch_made(used)
+            for listener in self._phase_and_listeners():
+                listener.fetch_ended(seen_loader)
+        for listener in self._phase_and_listeners():
+            listener.batch_made(seen_loader)
         return batch
 
 
@@ -254,7 +295,10 @@ def is_being_built(loader: internals.Loader) -> bool:
 
 
 def _until_cut(batches: Iterator[Any]) -> Iterator[Any]:
-    """Ends quietly on a PassCut, of which Python makes an error in a generator's `yield next(iterator)`."""
+    """Yield the batches, and end normally if we cut the pass short.
+
+    In a generator that runs `yield next(iterator)`, Python turns our PassCut into a RuntimeError.
+    """
     try:
         yield from batches
     except RuntimeError as error:
@@ -276,6 +320,7 @@ class _SubclassBatches:
         return self._report(self, lambda: next(self._batches()))
 
     def __getattr__(self, name: str) -> Any:
+        """Forward public attributes to the subclass's real iterator, starting it if necessary."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._batches(), name)

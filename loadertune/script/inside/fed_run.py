@@ -1,9 +1,12 @@
-"""Feeds a script's own loop from loaders of ours, and times its real steps.
+"""Feeds a script's own training loop from loaders of ours, to compare settings on its real steps.
 
 ReachFedLoader runs the script up to its loader. From then on, FeedSteps answers each of the script's fetches
-with a batch from the turn that the supervisor has asked for. One turn follows another within the same pass,
-so a plain loop never sees its epoch end, and it neither validates nor saves. A loop that counts its batches
-does, and that time is taken off the clock.
+with a batch from our own loader. The supervisor asks for one turn after another, and a turn is a few batches
+with one of the competing settings.
+
+All turns take place within the same pass. A plain loop therefore never sees its epoch end, and it neither
+validates nor saves. A loop that counts its batches does end its epochs, and that time is left out of the
+measurement.
 """
 
 import itertools
@@ -37,47 +40,57 @@ from loadertune.trial.timing.epoch_timer import Consumer, EpochEnd, EpochTimer, 
 
 _MOST_BATCHES_BETWEEN = 2  # Another loader that gives more than this between two steps is only validating.
 _MOST_LOADERS = 5  # These are the script's own, and one of ours for each setting in the race.
-_LONGEST_CRASH_REASON = 110
+_LONGEST_CRASH_REASON = 110  # This is in characters.
 _LONGEST_STEP_SECONDS = 600.0  # A step that takes longer, even to compile, has hung.
 
 BuildLoader = Callable[[Unwrapped], BuiltLoader]
 
 
 def feed_steps(host: ScriptHost, build: BuildLoader) -> None:
+    """Follow the script to its loader, and from there feed its steps from the loader that `build` makes."""
     runner = ScriptRunner(host)
     ReachFedLoader(runner, build).follow()
 
 
 def _why_no_more_steps(stop: Stop) -> UserError:
-    """The supervisor already has an answer without real steps, so it needs only the reason for a stop."""
+    """Return a short error that says why the script was stopped.
+
+    The supervisor already has an answer without real steps, so it needs no traceback and no advice.
+    """
     if stop.is_a_crash:
         return UserError(stop.reason[:_LONGEST_CRASH_REASON])
     return UserError(stop.reason)
 
 
 class ReachFedLoader(ReachLoader):
+    """The phase that runs the script up to the loader to be tuned, and then changes to FeedSteps."""
+
     def __init__(self, runner: ScriptRunner, build: BuildLoader) -> None:
+        """`build` turns the script's loader into the one that the turns are made from."""
         super().__init__(runner)
         self._build = build
-        if runner.script.tuned:
+        if runner.script.tuned:  # The loader to feed is not the training loader, whose index is 0.
             self.stop_at = (self.wanted.number, self.wanted.fed_from)
 
-    def arrived(self, used: SeenLoader, iterator: Any) -> Any:
-        feeding = FeedSteps(self, lambda: self._build(self.unwrapped(used)))
-        self.runner.events.enter(feeding, f"it has reached its loader {used}")
+    def arrived(self, seen_loader: SeenLoader, iterator: Any) -> Any:
+        """Change to the FeedSteps phase, and return the first batch of its first turn."""
+        feeding = FeedSteps(self, lambda: self._build(self.unwrapped(seen_loader)))
+        self.runner.events.enter(feeding, f"it has reached its loader {seen_loader}")
         self.runner.lift_the_deadline()
         descriptors.make_room_for_loaders(_MOST_LOADERS)
         if not self.wanted.learns:
             self.runner.events.progress.has_results = True
             self.runner.events.progress.devices.update(self.found.devices)
         sys.settrace(None)  # Tracing would slow the steps.
-        return feeding.our_batch(used)
+        return feeding.our_batch(seen_loader)
 
     def last_answer(self, stop: Stop) -> object:
         return _why_no_more_steps(stop)
 
 
 class FeedSteps(Phase):
+    """The phase that feeds the script from our loaders, with the settings that the supervisor names."""
+
     def __init__(self, reached: ReachLoader, build: Callable[[], BuiltLoader]) -> None:
         self._loader_failure: Failure | None = None  # This is set if the loader failed, and not the script.
         self._runner = reached.runner
@@ -89,44 +102,57 @@ class FeedSteps(Phase):
         self._steps = 0
         self._most_steps = reached.wanted.most_real_steps
         self._epochs_ended = 0
-        self._batches_between = 0
+        self._other_batches_since_step = 0
         self._epoch_ends = EpochEnds()
-        self._runner.events.undo_with_the_rest(self._epoch_ends.install())
+        self._runner.events.undo_at_uninstall(self._epoch_ends.install())
         self._runner.events.add(self._epoch_ends)
 
-    def next_batch(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
-        if self._is_fed(used):
-            return self.our_batch(used)
-        self._batches_between += 1
-        if self._batches_between > _MOST_BATCHES_BETWEEN * self._wanted.cycle and used.length:
-            self._batches_between = 0
+    def next_batch(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
+        """Return a batch of ours for the loader being tuned, and the script's own batch for any other.
+
+        A pass over another loader that gives many batches between two steps is a validation, and is cut
+        short.
+        """
+        if self._is_fed(seen_loader):
+            return self.our_batch(seen_loader)
+        self._other_batches_since_step += 1
+        most_batches = _MOST_BATCHES_BETWEEN * self._wanted.cycle
+        if self._other_batches_since_step > most_batches and seen_loader.length:
+            self._other_batches_since_step = 0
             self._note_more_than_a_step()
             raise PassCut
         return fetch()
 
-    def pass_starting(self, used: SeenLoader, loader: internals.Loader) -> None:
+    def pass_starting(self, seen_loader: SeenLoader, loader: internals.Loader) -> None:
         self._note_more_than_a_step()
 
     def tick(self) -> None:
+        """Keep the supervisor's watchdog from taking a long step for a hang."""
         if self._turn:
             self._turn.keep_alive()
 
-    def learning(self, learner: Any) -> None:
-        self._batches_between = 0
+    def learning(self, optimizer_or_loss: Any) -> None:
+        """Note a training step.
+
+        If we were feeding a validation loader, its pass is over, so stop the script.
+        """
+        self._other_batches_since_step = 0
         if not self._feeds_the_training_loader:
             self._runner.stop("its pass ended by itself")
 
     def last_answer(self, stop: Stop) -> object:
+        """Return our loader's failure if it failed, and otherwise the reason why the script was stopped."""
         return self._loader_failure or _why_no_more_steps(stop)
 
-    def our_batch(self, used: SeenLoader) -> Any:
-        self._epoch_ends.training = used
-        if not used.fetches_in_pass:
+    def our_batch(self, seen_loader: SeenLoader) -> Any:
+        """Return the next batch of the current turn. Stop the script before it could finish training."""
+        self._epoch_ends.training = seen_loader
+        if not seen_loader.fetches_in_pass:
             self._note_more_than_a_step()
             if self._steps > 1 and self._feeds_the_training_loader:
                 self._allow_for_short_epochs()
         if not self._wanted.learns:
-            self._batches_between = 0
+            self._other_batches_since_step = 0
         self._steps += 1
         if self._steps > self._most_steps:
             self._runner.stop("it would have finished training")
@@ -134,18 +160,26 @@ class FeedSteps(Phase):
             return next(self._batches)
 
     def _note_more_than_a_step(self) -> None:
+        """Tell the current turn that the script is doing extra work, such as validating, in this step."""
         if self._turn:
             self._turn.note_more_than_a_step()
 
     def _allow_for_short_epochs(self) -> None:
-        """The script has ended an epoch by itself, so it may finish sooner than its loader's length says."""
+        """Lower the limit on steps after the script has ended an epoch by itself.
+
+        Its epochs may be shorter than its loader's length says, so it may finish training sooner than
+        expected.
+        """
         self._epochs_ended += 1
         steps_an_epoch = self._steps // self._epochs_ended
         steps_in_all = steps_an_epoch * (self._wanted.passes or 1)
         self._most_steps = min(self._most_steps, steps_in_all - 1)
 
     def _serve_turns(self, build: Callable[[], BuiltLoader]) -> Iterator[Any]:
-        """Yields the batches of one turn after another. In between, the script waits for the supervisor."""
+        """Yield the batches of each turn that the supervisor requests, and send it each turn's timings.
+
+        Between two turns, the script is blocked while we wait for the next request.
+        """
         built = build()
         channel = self._runner.channel
         sys.path.append(str(channel.folder))  # The snippets are saved there.
@@ -164,10 +198,12 @@ class FeedSteps(Phase):
                 self._runner.stop(f"{request.settings} failed there ({self._loader_failure.message})")
 
     def _take_turn(self, built: BuiltLoader, request: Feed) -> Generator[Any, None, Trial]:
+        """Build a loader with the requested settings, yield its batches, and return the timed Trial."""
         channel = self._runner.channel
         devices = self._runner.events.progress.devices
         indices = built.indices.starting_at(request.offset, built.workload.drifts)
-        factory = LoaderFactory(built.loader, pasting(request.snippet, channel.folder), built.rebuild)
+        paste = pasting(request.snippet, channel.folder)
+        factory = LoaderFactory(built.loader, paste, built.rebuild)
         await_devices(devices)
         Peers().any(True)  # All ranks start together.
         clock = Stopwatch()
@@ -178,7 +214,8 @@ class FeedSteps(Phase):
         timer = EpochTimer(loader, self._turn, channel.heartbeat)
         epoch = yield from timer.hand_out_batches()
 
-        internals.SlowExitCounter(known=True).watch(timer.iterator)  # No slow exit is waited out.
+        exit_counter = internals.SlowExitCounter(known=True)  # With this, no slow exit is waited out.
+        exit_counter.watch(timer.iterator)
         internals.shut_down(timer.iterator)
         internals.stop_forkserver()
         return Trial(
@@ -195,9 +232,10 @@ class FeedSteps(Phase):
 
 
 class ScriptSteps(Consumer):
-    """Accounts for the steps that the script takes with the batches of one turn.
+    """Times the steps that the script takes with the batches of one turn.
 
-    A step in which it also validated, ended an epoch or compiled counts as a usual one.
+    A step in which the script also validated, ended an epoch or compiled is counted with the usual step's
+    time.
     """
 
     def __init__(self, request: Feed, devices: set[str]) -> None:
@@ -215,29 +253,44 @@ class ScriptSteps(Consumer):
 
     @property
     def usual_step_seconds(self) -> float:
-        return statistics.fmean(self._steady_steps or self._settling_steps or [0.0])
+        """The mean time of the steps after settling, or of those during it if there are no others yet."""
+        steps = self._steady_steps or self._settling_steps
+        if not steps:
+            return 0.0
+        return statistics.fmean(steps)
 
     def note_more_than_a_step(self) -> None:
-        """Pauses the workers, which would otherwise fill their queue in time that is off the clock."""
+        """Note that the current step includes other work, such as a validation, whose time will not count.
+
+        The workers are paused, since they would otherwise fill their queue during that uncounted time.
+        """
         timer = self._stepping_in
         if timer and not self._did_more_than_a_step:
             self._did_more_than_a_step = True
             self._workers.pause(timer.iterator)
 
     def keep_alive(self) -> None:
-        """Is called from another thread. However long a step compiles, the loader has not hung."""
+        """Send a heartbeat during a long step, so that the supervisor does not take compiling for a hang.
+
+        This is called from another thread. It also resumes workers that have been paused for too long.
+        """
         self._workers.resume_if_overdue()
         timer = self._stepping_in
         if timer and timer.clock.read() - self._handed_at < _LONGEST_STEP_SECONDS:
             timer.repeat_the_heartbeat()
 
     def receive(self, batch: Any, timer: EpochTimer) -> None:
+        """Note the start of a step, just before the script gets its batch."""
         self._handed_at = timer.clock.read()
         self._graphs_compiled = internals.graphs_compiled()
         self._did_more_than_a_step = False
         self._stepping_in = timer
 
     def step(self, timer: EpochTimer) -> bool:
+        """Record the step that the script has just finished. Return True if the turn needs more batches.
+
+        If the step compiled or did other work, the clock is set back as if it had taken the usual time.
+        """
         self._stepping_in = None
         self._workers.resume()
         seconds = timer.clock.read() - self._handed_at
@@ -256,6 +309,7 @@ class ScriptSteps(Consumer):
         return timer.batches < self._request.batches
 
     def finish(self, timer: EpochTimer) -> EpochEnd:
+        """Return the turn's times, marked at the end of the settling batches and at the last batch."""
         await_devices(self._devices)
         seconds = timer.clock.read()
         marks = []
@@ -263,6 +317,5 @@ class ScriptSteps(Consumer):
             marks.append((self._request.settling, self._settled_at))
         marks.append((timer.batches, seconds))
         ran_out = timer.batches < self._request.batches
-        return EpochEnd(
-            tuple(marks), seconds, complete=ran_out or timer.batches == self._request.epoch_batches
-        )
+        is_complete = ran_out or timer.batches == self._request.epoch_batches
+        return EpochEnd(tuple(marks), seconds, complete=is_complete)

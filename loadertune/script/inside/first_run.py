@@ -43,16 +43,17 @@ from loadertune.trial import internals
 
 _MOST_UPDATES_A_BATCH = 32  # With more than this, the script trains on batches that it has stored.
 _UPDATES_TO_FILL_A_QUEUE = 4  # Until then, a thread that reads ahead asks for batches faster than steps.
-_VALIDATION_BATCHES = 5
+_VALIDATION_BATCHES = 5  # A validation pass is cut short after this many batches.
 _MOST_SHORT_EPOCHS = 10
 _SHORT_EPOCHS_SECONDS = 3.0  # No further short epoch begins after this long.
-_LONGEST_EPOCH_END = 45.0
+_LONGEST_EPOCH_END = 45.0  # The script is stopped once its short epochs have taken this many seconds.
 # Training goes on for this long to time a validation, and for longer if its loader cannot be had otherwise.
 _SECONDS_TO_A_VALIDATION = 5.0
 _SECONDS_TO_AN_UNBUILT_LOADER = 20.0
 
 
 def observe_script(host: ScriptHost, notes: SetUpNotes) -> None:
+    """Begin to follow a script's first run, which finds its loaders and times its step."""
     runner = ScriptRunner(host)
     runner.install()
     instruments = Instruments(runner, notes)
@@ -61,7 +62,10 @@ def observe_script(host: ScriptHost, notes: SetUpNotes) -> None:
 
 
 class FindLoader(Phase):
-    """Chooses the loader that the model first learns from, or the one that `--loader` names."""
+    """The phase that chooses the training loader.
+
+    That is the loader that the model first learns from, or the one that `--loader` names.
+    """
 
     def __init__(self, runner: ScriptRunner, instruments: Instruments) -> None:
         self._runner = runner
@@ -76,46 +80,59 @@ class FindLoader(Phase):
         self._built_by_first_batch: dict[SeenLoader, int] = {}
         self._inference = InferenceWatch(runner, instruments)
 
-    def batch_wanted(self, used: SeenLoader, iterator: Any) -> None:
-        self._stacks[used] = loops.current_stack()
-        self._threads[used] = threading.get_ident()
-        self._last_iterator = weakref.ref(iterator)
-        if not used.fetches_in_pass:
-            self._built_by_first_batch[used] = len(self._events.loaders.all)
+    def batch_wanted(self, seen_loader: SeenLoader, iterator: Any) -> None:
+        """Remember where the script asks for a batch, and choose the loader now if that needs no step.
 
-        self._inference.batch_wanted(used, self._stacks[used])
+        No step is needed if `--loader` names the loader, or if the user gave the step's time, so that we must
+        guess.
+        """
+        self._stacks[seen_loader] = loops.current_stack()
+        self._threads[seen_loader] = threading.get_ident()
+        self._last_iterator = weakref.ref(iterator)
+        if not seen_loader.fetches_in_pass:
+            self._built_by_first_batch[seen_loader] = len(self._events.loaders.all)
+
+        self._inference.batch_wanted(seen_loader, self._stacks[seen_loader])
 
         named = self._named_loader()
         if self._script.measures_step:
-            if named is used and self._inference.may_train:
-                self._choose(used, reached=used, why="as --loader asks")
-        elif named and (named is used or self._inference.may_train):
-            self._choose(named, reached=used, why="as --loader asks")
-        elif self._is_best_guess(used):
+            if named is seen_loader and self._inference.may_train:
+                self._choose(seen_loader, reached=seen_loader, why="as --loader asks")
+        elif named and (named is seen_loader or self._inference.may_train):
+            self._choose(named, reached=seen_loader, why="as --loader asks")
+        elif self._is_best_guess(seen_loader):
             if self._script.loader:
                 self._refuse_without_the_named_loader()
-            self._choose(used, reached=used, why="a guess, since no step was run")
+            self._choose(seen_loader, reached=seen_loader, why="a guess, since no step was run")
 
-    def next_batch(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
-        return self._inference.next_batch(used, iterator, fetch)
+    def next_batch(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
+        return self._inference.next_batch(seen_loader, iterator, fetch)
 
     def tick(self) -> None:
         self._inference.tick()
 
     def last_answer(self, stop: Stop) -> object:
-        seen = None if self._events.progress.has_learned else self._inference.observations(stop)
-        if seen:
-            seen.built_in_time = self._built_in_time(seen.training)
-            self._instruments.end_the_set_up(seen)
-            return self._instruments.answer(seen)
-        has_read = any(used.fetches for used in self._events.loaders.all)
+        """Return the loaders of an inference job if the script turned out to be one, or else an error."""
+        observed = None
+        if not self._events.progress.has_learned:
+            observed = self._inference.observations(stop)
+        if observed:
+            observed.built_before_training = self._built_before_training(observed.training)
+            self._instruments.end_the_set_up(observed)
+            return self._instruments.answer(observed)
+
+        has_read = any(seen_loader.fetches for seen_loader in self._events.loaders.all)
         if stop.has_finished and not has_read and self._instruments.ranks.has_another_read():
             return UserError(f"{self._script.name} {ranks.ONLY_SOME_RANKS_LOAD}")
         if self._inference.has_cut:
             return UserError(stop.error.message, follows_a_cut=True)
         return stop.error
 
-    def learning(self, learner: Any) -> None:
+    def learning(self, optimizer_or_loss: Any) -> None:
+        """At the first backward pass or optimizer step, choose the loader that gave the batch.
+
+        If `--loader` names a loader, that one is chosen instead.
+        """
         live = self._events.progress.live_loader
         if live is None:
             return
@@ -124,55 +141,71 @@ class FindLoader(Phase):
         if not self._script.loader:
             self._choose(live, reached=live, why="which was live as the model learned")
         else:
-            named = self._named_loader() or self._refuse_without_the_named_loader()
+            named = self._named_loader()
+            if named is None:
+                self._refuse_without_the_named_loader()
             self._choose(named, reached=live, why="as --loader asks")
-        self._events.phase.learning(learner)  # This step is the next phase's first.
+        self._events.phase.learning(optimizer_or_loss)  # This step is the next phase's first.
 
     def _named_loader(self) -> SeenLoader | None:
+        """Return the newest loader that matches `--loader`, or None if there is no such option or loader."""
         if self._script.loader:
-            for used in reversed(self._events.loaders.all):
-                if used.is_named_by(self._script.loader):
-                    return used
+            for seen_loader in reversed(self._events.loaders.all):
+                if seen_loader.is_named_by(self._script.loader):
+                    return seen_loader
         return None
 
     def _refuse_without_the_named_loader(self) -> NoReturn:
+        """Stop the script with an error, since it trains before building the loader in `--loader`."""
         advice = self._runner.loader_advice()
         self._runner.refuse(f"began to train with no --loader {self._script.loader}.{advice}")
 
-    def _is_best_guess(self, used: SeenLoader) -> bool:
+    def _is_best_guess(self, seen_loader: SeenLoader) -> bool:
+        """Return True if this loader, which is being read now, should be chosen without waiting for a step.
+
+        A training loader is read with gradients enabled. If any loader is shuffled or streams, it is one of
+        those. In a script that cannot train, any loader will do, unless `--loader` names one.
+        """
         if not self._inference.may_train:
             return not self._script.loader
         likely = [other for other in self._events.loaders.all if other.looks_like_training()]
-        return torch.is_grad_enabled() and (not likely or used in likely)
+        return torch.is_grad_enabled() and (not likely or seen_loader in likely)
 
     def _choose(self, chosen: SeenLoader, reached: SeenLoader, why: str) -> None:
-        """Begins the next phase. `reached` is the loader being read now, at which later runs will stop."""
+        """Make `chosen` the loader to tune, and change to the TimeSteps phase.
+
+        `reached` is the loader that is being read now, at which later runs will stop. `why` is shown to the
+        user.
+        """
         self._refuse_if_unsupported(chosen)
         ranks.refuse_a_dispatcher(reached, self._stacks[reached], self._runner)
         self._instruments.forget_the_passes_so_far()
-        seen = Observations(self._script, chosen, stop_at=(reached.number, reached.iterations), why=why)
-        seen.learns = self._events.progress.has_learned or self._inference.may_train
-        seen.built_in_time = self._built_in_time(reached)
-        seen.is_read_ahead = self._threads[reached] != threading.get_ident()
-        self._instruments.ranks.note_an_answer()
-        self._events.enter(
-            TimeSteps(self._runner, self._instruments, seen), f"it chose loader {chosen}, {why}"
-        )
-        self._instruments.end_the_set_up(seen)
+        stop_at = (reached.number, reached.iterations)
+        observed = Observations(self._script, chosen, stop_at=stop_at, why=why)
+        observed.learns = self._events.progress.has_learned or self._inference.may_train
+        observed.built_before_training = self._built_before_training(reached)
+        observed.is_read_ahead = self._threads[reached] != threading.get_ident()
+        self._instruments.ranks.note_ready_to_answer()
+        next_phase = TimeSteps(self._runner, self._instruments, observed)
+        self._events.enter(next_phase, f"it chose loader {chosen}, {why}")
+        self._instruments.end_the_set_up(observed)
 
         if chosen is not reached:
             self._runner.stop("it would train with another loader than the chosen one")
         with self._instruments.timer.off_the_clock():
-            self._read_the_training_loop(seen)
-            self._instruments.watch_the_dataset(seen)
+            self._read_the_training_loop(observed)
+            self._instruments.watch_the_dataset(observed)
         if not self._script.measures_step:
             self._runner.stop("the step's time was given, so no step has to run")
 
-    def _built_in_time(self, reached: SeenLoader) -> list[SeenLoader]:
-        built = self._events.loaders.all[: self._built_by_first_batch[reached]]
+    def _built_before_training(self, reached: SeenLoader) -> list[SeenLoader]:
+        """Return the loaders that existed as `reached` began its latest pass, and that are still alive."""
+        count = self._built_by_first_batch[reached]
+        built = self._events.loaders.all[:count]
         return [other for other in built if other.loader() is not None]
 
     def _refuse_if_unsupported(self, chosen: SeenLoader) -> None:
+        """Stop the script if the chosen loader has made batches without using torch's own iterator."""
         if not chosen.fetches:
             return
         if not self._events.has_started_a_torch_iterator:
@@ -180,47 +213,63 @@ class FindLoader(Phase):
                 f"is unsupported: its loader {chosen} makes batches without torch's workers or iterator."
             )
 
-    def _read_the_training_loop(self, seen: Observations) -> None:
-        """Learns from the script's stack and source how long it would train."""
-        stack = self._stacks.get(seen.training) or loops.current_stack()
+    def _read_the_training_loop(self, observed: Observations) -> None:
+        """Fill in `observed` with what the script's stack and source say about the rest of its run.
+
+        That is how long it would train, whether it reuses stored batches, and which other loaders it reads.
+        """
+        training = observed.training
+        stack = self._stacks.get(training) or loops.current_stack()
         around_the_fetch = []
         if threading.current_thread() is threading.main_thread():
             around_the_fetch = self._events.progress.loops_in(stack)
-        now = loops.current_stack()
-        around_the_step = self._events.progress.loops_in(now)
-        if seen.is_read_ahead or _has_fetched_ahead(around_the_fetch, around_the_step):
-            stack = now
+        present_stack = loops.current_stack()
+        around_the_step = self._events.progress.loops_in(present_stack)
+        if observed.is_read_ahead or _has_fetched_ahead(around_the_fetch, around_the_step):
+            # The batch was fetched outside the training loop, so only the step shows that loop.
+            stack = present_stack
             around_the_fetch = around_the_step
-        seen.length = self._run_length(seen, stack, around_the_fetch)
+        observed.length = self._run_length(observed, stack, around_the_fetch)
 
-        has_read_a_whole_pass = seen.training.fetches > 0 and not seen.training.fetches_in_pass
+        has_read_a_whole_pass = training.fetches > 0 and not training.fetches_in_pass
         has_stored_its_batches = has_read_a_whole_pass and not around_the_fetch
-        seen.is_replayed = has_stored_its_batches or _is_in_a_cycle(self._last_iterator())
-        running = framework_loop_in(stack)
-        seen.framework_runs_loop = bool(running)
-        if running and seen.learns:
-            framework, loop = running
-            for used in self._runner.frameworks_validation_loaders(stack):
-                seen.frameworks_loaders[used] = framework.batches_in_a_validation(
-                    loop, length_of(used.loader())
-                )
-        theirs = [loop for loop in around_the_step if source.is_theirs(loop.frame)]
-        if theirs and not running and not seen.is_replayed:
+        observed.is_replayed = has_stored_its_batches or _is_in_a_cycle(self._last_iterator())
+
+        self._note_the_framework(observed, stack)
+        users_loops = [loop for loop in around_the_step if source.is_theirs(loop.frame)]
+        if users_loops and not observed.framework_runs_loop and not observed.is_replayed:
             loaders = self._events.loaders.all
-            seen.rehearsal = Rehearsal(
-                seen.training, loaders, now, theirs, around_the_fetch, self._events.folder
+            observed.rehearsal = Rehearsal(
+                training, loaders, present_stack, users_loops, around_the_fetch, self._events.folder
             )
         self._stacks.clear()  # Their frames would keep the script's objects alive.
 
-    def _run_length(self, seen: Observations, stack: loops.Stack, around: list[loops.Loop]) -> RunLength:
+    def _note_the_framework(self, observed: Observations, stack: loops.Stack) -> None:
+        """Record whether a framework such as Lightning runs the loop, and if so, its validation loaders."""
+        running = framework_loop_in(stack)
+        observed.framework_runs_loop = bool(running)
+        if not running or not observed.learns:
+            return
+        framework, trainer = running
+        for seen_loader in self._runner.frameworks_validation_loaders(stack):
+            length = length_of(seen_loader.loader())
+            observed.frameworks_loaders[seen_loader] = framework.batches_in_a_validation(trainer, length)
+
+    def _run_length(self, observed: Observations, stack: loops.Stack, around: list[loops.Loop]) -> RunLength:
+        """Return how many epochs or steps the script would run. `around` has the loops around its fetch."""
         folder = self._events.folder
-        if not seen.learns:
-            their_stack = [(frame, line) for frame, line in stack if source.is_theirs(frame)]
-            length = run_length(their_stack, loops.loops_in(their_stack), (), folder, by_names=False)
-            return length if length.source else RunLength(1, source="its only pass")
+        if not observed.learns:
+            users_stack = loops.users_part_of(stack)
+            users_loops = loops.loops_in(users_stack)
+            length = run_length(users_stack, users_loops, (), folder, by_names=False)
+            if length.source:
+                return length
+            return RunLength(1, source="its only pass")
+
         length = run_length(stack, around, self._script.arguments, folder)
-        if length.counts_updates and length.epochs and length.steps == length_of(seen.training.loader()):
-            return replace(length, steps=None)  # A variable such as `num_steps` holds one epoch's.
+        if length.counts_updates and length.epochs and length.steps == length_of(observed.training.loader()):
+            # A variable such as `num_steps` holds the steps of one epoch, and not those of the whole run.
+            return replace(length, steps=None)
         return length
 
 
@@ -232,62 +281,74 @@ def _has_fetched_ahead(around_the_fetch: list[loops.Loop], around_the_step: list
 
 
 def _is_in_a_cycle(iterator: Any) -> bool:
+    """Return True if an `itertools.cycle` holds this iterator, and so stores and repeats its batches."""
     if iterator is None:
         return False
     return any(type(holder) is itertools.cycle for holder in gc.get_referrers(iterator))
 
 
 class _Training(Phase):
-    """What the two phases after FindLoader have in common: the script trains, and we have an answer."""
+    """The base class of the two phases after FindLoader, in which the script trains on the chosen loader.
 
-    def __init__(self, runner: ScriptRunner, instruments: Instruments, seen: Observations) -> None:
+    We already have an answer in these phases, so stopping the script is not an error.
+    """
+
+    def __init__(self, runner: ScriptRunner, instruments: Instruments, observed: Observations) -> None:
         self._runner = runner
         self._instruments = instruments
-        self._seen = seen
+        self._observed = observed
         self._timer = instruments.timer
         self._ranks = instruments.ranks
         self._updates_at_last_batch = 0
 
     def _before_a_training_batch(self) -> None:
-        """May end the epoch or stop the script."""
+        """Decide, before each training batch is fetched, whether to end the epoch or stop the script."""
         raise NotImplementedError
 
     def _end_the_epoch(self) -> NoReturn:
+        """End the current epoch, either by raising PassCut or by stopping the script."""
         raise NotImplementedError
 
-    def pass_starting(self, used: SeenLoader, loader: internals.Loader) -> None:
+    def pass_starting(self, seen_loader: SeenLoader, loader: internals.Loader) -> None:
+        """Record a pass over any loader, unless the loader's own constructor starts it."""
         if not is_being_built(loader):
-            self._seen.first_pass.setdefault(used, used.iterations)
-            self._seen.note_a_pass(used)
+            self._observed.first_pass.setdefault(seen_loader, seen_loader.iterations)
+            self._observed.note_a_pass(seen_loader)
 
-    def next_batch(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
-        if used is self._seen.training:
+    def next_batch(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
+        if seen_loader is self._observed.training:
             return self._training_batch(iterator, fetch)
-        return self._other_batch(used, fetch)
+        return self._other_batch(seen_loader, fetch)
 
-    def learning(self, learner: Any) -> None:
-        training = self._seen.training
+    def learning(self, optimizer_or_loss: Any) -> None:
+        """Stop the script if it trains on without fetching, or before its step on an epoch's last batch."""
+        training = self._observed.training
         if self._timer.updates - self._updates_at_last_batch >= _MOST_UPDATES_A_BATCH:
-            self._timer.drop_gap(training)
+            self._timer.discard_timing(training)
             self._runner.stop("it goes on training without asking for another batch")
-        if is_optimizer(learner) and self._is_the_last_batch(training.fetches_in_pass):
+        if is_optimizer(optimizer_or_loss) and self._is_the_last_batch(training.fetches_in_pass):
             self._runner.stop("it was about to step on the last batch of an epoch or of its run")
 
     def last_answer(self, stop: Stop) -> object:
-        return self._instruments.answer(self._seen)
+        return self._instruments.answer(self._observed)
 
     def _training_batch(self, iterator: Any, fetch: Fetch) -> Any:
+        """Fetch the next training batch in step with the other ranks, and begin to time its step."""
+
         def in_step_with_other_ranks() -> Any:
             batches = self._instruments.last_batches
-            # A thread that reads ahead keeps the step's pace only if it never has to wait for a batch.
-            is_repeated = self._seen.is_read_ahead and training.fetches_in_pass > 0 and training in batches
-            batch = batches[training] if is_repeated else fetch()
+            if self._observed.is_read_ahead and training.fetches_in_pass > 0 and training in batches:
+                # A thread that reads ahead asks for batches at the step's pace only if it never has to wait
+                # for one. So it gets the last batch again.
+                batch = batches[training]
+            else:
+                batch = fetch()
             batches[training] = batch
-            self._ranks.any(True)  # Otherwise their loading would count as our step.
+            self._ranks.any(True)  # Wait for the other ranks, or their loading would count as our step.
             return batch
 
-        training = self._seen.training
-        self._seen.note_the_passes_left()
+        training = self._observed.training
+        self._observed.note_the_passes_left()
         self._before_a_training_batch()
         self._updates_at_last_batch = self._timer.updates
         # After a first batch no worker is paused, since `next(iter(loader))` would wait for it to exit.
@@ -297,23 +358,28 @@ class _Training(Phase):
         except StopIteration:
             self._end_the_epoch()
 
-    def _other_batch(self, used: SeenLoader, fetch: Fetch) -> Any:
-        """Ends a validation pass after a few batches, which are enough to time it."""
-        self._instruments.note_spawning(self._seen, used)
-        self._seen.epochs_read_after.setdefault(used, set()).add(self._seen.epochs_ended)
-        trains_on_it = any(gap.learned for gap in used.gaps[-_VALIDATION_BATCHES:])
-        if used.fetches_in_pass >= _VALIDATION_BATCHES and not trains_on_it:
-            self._seen.fed_at_will.add(used)
+    def _other_batch(self, seen_loader: SeenLoader, fetch: Fetch) -> Any:
+        """Fetch and time a batch of a loader other than the training loader.
+
+        A validation pass is cut short after a few batches, which are enough to time it.
+        """
+        self._instruments.note_spawning(self._observed, seen_loader)
+        epochs_read_after = self._observed.epochs_read_after.setdefault(seen_loader, set())
+        epochs_read_after.add(self._observed.epochs_ended)
+        latest_timings = seen_loader.timings[-_VALIDATION_BATCHES:]
+        trains_on_it = any(timing.learned for timing in latest_timings)
+        if seen_loader.fetches_in_pass >= _VALIDATION_BATCHES and not trains_on_it:
+            self._observed.cut_by_us.add(seen_loader)
             raise PassCut
-        return self._timer.fetch(used, fetch)
+        return self._timer.fetch(seen_loader, fetch)
 
     def _is_the_last_batch(self, number: int) -> bool:
         """Returns True if that batch of this pass, counted from 1, is the last of the epoch or of the run.
 
         A loop that counts its batches asks for none after that one, so we could not end its epoch later.
         """
-        training = self._seen.training
-        length = self._seen.length
+        training = self._observed.training
+        length = self._observed.length
         limits = [limit for limit in (training.length, length.batches) if limit]
         if length.steps:
             in_earlier_passes = training.fetches - training.fetches_in_pass
@@ -321,52 +387,58 @@ class _Training(Phase):
         return number >= min(limits, default=math.inf)
 
     def _is_the_last_epoch(self) -> bool:
-        return self._seen.epochs_ended + 1 >= (self._seen.length.epochs or 1)
+        """Return True if the current epoch is the script's last.
+
+        An unknown number of epochs counts as one.
+        """
+        return self._observed.epochs_ended + 1 >= (self._observed.length.epochs or 1)
 
     def _why_not_to_end_the_epoch(self) -> str | None:
-        seen = self._seen
+        """Return why running past the end of this epoch would show nothing new, or None if it might."""
+        observed = self._observed
         loop = self._runner.events.progress.training_loop
         if self._runner.script.loader:
             return "--loader names the only loader to tune"
-        if seen.framework_runs_loop:
+        if observed.framework_runs_loop:
             return "its framework has told us about its epochs"
-        if seen.length.steps:
+        if observed.length.steps:
             return "it counts steps and not epochs"
-        if seen.is_replayed:
+        if observed.is_replayed:
             return "it reads its loader only once"
-        if loop is None or (loop.depth <= 1 and (seen.length.epochs or 0) <= 1):
+        if loop is None or (loop.depth <= 1 and (observed.length.epochs or 0) <= 1):
             return "it has no loop over epochs"
-        has_read_every_loader = all(used.fetches for used in self._runner.events.loaders.all)
+        has_read_every_loader = all(seen_loader.fetches for seen_loader in self._runner.events.loaders.all)
         if self._is_the_last_epoch() and has_read_every_loader:
             return "this is its last epoch, and it has read all of its loaders"
         return None
 
     def _cut_the_epoch_short(self) -> NoReturn:
+        """Count the epoch as ended, and raise PassCut so that the script goes on to what follows an epoch."""
         is_last = self._is_the_last_epoch()
-        self._seen.epochs_ended += 1
+        self._observed.epochs_ended += 1
         self._timer.resume_workers()
         self._runner.cut_the_epoch_short(is_last)
 
 
 class TimeSteps(_Training):
-    """Lets the script train until its step's time is known, or until its first epoch is nearly over."""
+    """The phase in which the script trains until its step's time is known, or its epoch is nearly over."""
 
-    def pass_starting(self, used: SeenLoader, loader: internals.Loader) -> None:
-        if used is self._seen.training:
-            self._timer.close_gap(used)
-            has_trained = len(used.gaps) > 1 and used.gaps[-1].learned
-            if has_trained and not self._seen.takes_one_batch_a_pass():
+    def pass_starting(self, seen_loader: SeenLoader, loader: internals.Loader) -> None:
+        """Stop the script if it restarts its training loader after leaving an epoch early by itself."""
+        if seen_loader is self._observed.training:
+            self._timer.finish_timing(seen_loader)
+            has_trained = len(seen_loader.timings) > 1 and seen_loader.timings[-1].learned
+            if has_trained and not self._observed.takes_one_batch_a_pass():
                 self._runner.stop("it broke its epoch off by itself")
-        super().pass_starting(used, loader)
+        super().pass_starting(seen_loader, loader)
 
     def last_answer(self, stop: Stop) -> object:
-        if stop.is_a_crash and not self._seen.fed_at_will:
+        """Return the loaders found, unless the script crashed by itself or a thread hid its step's time."""
+        if stop.is_a_crash and not self._observed.cut_by_us:
             return stop.error  # We have cut no pass short yet, so the fault is the script's.
-        training = self._seen.training
-        has_timed_no_step = self._runner.script.measures_step and not any(
-            gap.learned for gap in training.gaps
-        )
-        if self._seen.is_read_ahead and has_timed_no_step:
+        training = self._observed.training
+        has_timed_a_step = any(timing.learned for timing in training.timings)
+        if self._observed.is_read_ahead and self._runner.script.measures_step and not has_timed_a_step:
             return UserError(
                 f"{self._runner.script.name} is unsupported as it stands: a background thread reads its"
                 f" loader {training} far ahead, which hides how long a step takes. Give that time, as in"
@@ -375,83 +447,104 @@ class TimeSteps(_Training):
         return super().last_answer(stop)
 
     def _before_a_training_batch(self) -> None:
-        training = self._seen.training
-        if self._seen.is_read_ahead and self._timer.updates < _UPDATES_TO_FILL_A_QUEUE:
-            training.gaps.clear()
-        is_timed = steps.is_enough(training.gaps) and not self._is_a_validation_near()
+        """End the epoch once any rank has timed enough steps, or is about to fetch its last batch."""
+        training = self._observed.training
+        if self._observed.is_read_ahead and self._timer.updates < _UPDATES_TO_FILL_A_QUEUE:
+            training.timings.clear()
+        is_timed = steps.is_enough(training.timings) and not self._is_a_validation_near()
         is_done = is_timed or self._is_the_last_batch(training.fetches_in_pass + 1)
         if self._ranks.any(is_done):
             self._end_the_epoch()
 
     def _is_a_validation_near(self) -> bool:
-        """Returns True if a few more steps would show a loader that is read in the middle of an epoch."""
-        training = self._seen.training
+        """Return True if a few more steps would reach a validation in the middle of the epoch.
+
+        The forecast of the script's loops says after how many training batches each other loader is first
+        read.
+        """
+        training = self._observed.training
         with self._timer.off_the_clock():
-            forecast = self._seen.forecast()
+            forecast = self._observed.forecast()
         if forecast is None or self._runner.script.loader:
             return False
-        seconds_a_batch = statistics.median(gap.seconds + gap.waited for gap in training.gaps)
+        seconds_a_batch = statistics.median(timing.seconds + timing.waited for timing in training.timings)
         for other, reads in forecast.others.items():
             is_built = isinstance(other, SeenLoader)
-            due = next((start for start in reads.starts if start > 1), 0)
+            # This many training batches come before the validation. One at the very start does not count.
+            later_starts = [start for start in reads.starts if start > 1]
+            due = later_starts[0] if later_starts else 0
             is_within_the_epoch = due < (forecast.batches_a_pass or math.inf) - 1
-            if other in self._seen.first_pass or not is_within_the_epoch or training.fetches > due + 1:
+            if other in self._observed.first_pass or not is_within_the_epoch or training.fetches > due + 1:
                 continue
             most_seconds = _SECONDS_TO_A_VALIDATION if is_built else _SECONDS_TO_AN_UNBUILT_LOADER
-            if (due - training.fetches) * seconds_a_batch < most_seconds:
+            seconds_until_due = (due - training.fetches) * seconds_a_batch
+            if seconds_until_due < most_seconds:
                 return True
         return False
 
     def _end_the_epoch(self) -> NoReturn:
-        self._seen.step_gaps = list(self._seen.training.gaps)
-        self._seen.first_epochs_batches = self._seen.training.fetches
-        self._seen.forecast()  # Short epochs would upset what it learns from the script's counters.
-        timed = f"{len(self._seen.step_gaps)} of its steps have been timed"
+        """Keep the steps timed so far.
+
+        Then stop the script, or cut its epoch short to see what follows one.
+        """
+        self._observed.first_epoch_timings = list(self._observed.training.timings)
+        self._observed.first_epochs_batches = self._observed.training.fetches
+        # The forecast is computed and cached now, since short epochs would upset the script's counters.
+        self._observed.forecast()
+        timed = f"{len(self._observed.first_epoch_timings)} of its steps have been timed"
         why_not = self._why_not_to_end_the_epoch()
         if why_not:
             self._runner.stop(f"{timed}, and {why_not}")
-        self._runner.events.enter(WatchEpochEnds(self._runner, self._instruments, self._seen), timed)
+        next_phase = WatchEpochEnds(self._runner, self._instruments, self._observed)
+        self._runner.events.enter(next_phase, timed)
         self._cut_the_epoch_short()
 
 
 class WatchEpochEnds(_Training):
-    """Gives the script epochs of one batch. Even a crash gives an answer, since we may have caused it."""
+    """The phase that gives the script epochs of one batch, to see what it does between epochs.
 
-    def __init__(self, runner: ScriptRunner, instruments: Instruments, seen: Observations) -> None:
-        super().__init__(runner, instruments, seen)
+    Even a crash in this phase gives an answer, since the short epochs may have caused it.
+    """
+
+    def __init__(self, runner: ScriptRunner, instruments: Instruments, observed: Observations) -> None:
+        super().__init__(runner, instruments, observed)
         self._began = time.monotonic()
         self._updates_at_last_batch = self._timer.updates
 
-    def pass_starting(self, used: SeenLoader, loader: internals.Loader) -> None:
-        if used is self._seen.training:
+    def pass_starting(self, seen_loader: SeenLoader, loader: internals.Loader) -> None:
+        if seen_loader is self._observed.training:
             self._stop_unless_another_epoch_helps()
-        super().pass_starting(used, loader)
+        super().pass_starting(seen_loader, loader)
 
     def tick(self) -> None:
+        """Stop the script if this phase has taken too long."""
         if time.monotonic() - self._began > _LONGEST_EPOCH_END:
             self._runner.stop(f"the ends of its epochs have taken {_LONGEST_EPOCH_END:.0f} s")
 
     def _before_a_training_batch(self) -> None:
-        if self._seen.training.fetches_in_pass:
+        """End the epoch after its first batch. Before that batch, stop the script if enough has been seen."""
+        if self._observed.training.fetches_in_pass:
             self._end_the_epoch()
         self._stop_unless_another_epoch_helps()
 
     def _end_the_epoch(self) -> NoReturn:
+        """Cut this epoch short, or stop the script if the epoch's end would show nothing new."""
         why_not = self._why_not_to_end_the_epoch()
         if why_not:
             self._runner.stop(why_not)
         self._cut_the_epoch_short()
 
     def _stop_unless_another_epoch_helps(self) -> None:
-        """Further epochs show how often the script validates."""
-        seen = self._seen
-        seen.epochs_seen = seen.epochs_ended
-        if any({1, 2} <= epochs for epochs in seen.epochs_read_after.values()):
-            self._runner.stop("it has validated after both of its first two epochs")
-        next_step_ends = time.monotonic() + seen.training.gaps[-1].seconds
+        """Stop the script, unless another short epoch is quick and may show how often it validates."""
+        observed = self._observed
+        observed.epochs_seen = observed.epochs_ended
+        for epochs in observed.epochs_read_after.values():
+            if 1 in epochs and 2 in epochs:
+                self._runner.stop("it has validated after both of its first two epochs")
+        next_step_ends = time.monotonic() + observed.training.timings[-1].seconds
         if next_step_ends >= self._began + _SHORT_EPOCHS_SECONDS:
             self._runner.stop("another short epoch would take too long")
-        if seen.epochs_ended >= _MOST_SHORT_EPOCHS:
-            self._runner.stop(f"{seen.epochs_ended} of its epochs have been seen to end")
+        if observed.epochs_ended >= _MOST_SHORT_EPOCHS:
+            self._runner.stop(f"{observed.epochs_ended} of its epochs have been seen to end")
         if self._runner.events.progress.is_past_the_last_epoch:
             self._runner.stop("its last epoch has ended")

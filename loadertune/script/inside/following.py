@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 
 def begin(start: "ScriptStart") -> None:
-    """Returns to the script's import statement."""
+    """Install what the supervisor's request needs, and then return so that the script goes on running.
+
+    The request asks to build a loader that was found earlier, to rerun a failed script with few patches, or
+    to observe the script's first run.
+    """
     request = start.request
     if start.file_system_sharing:
         internals.share_by_file_system()
@@ -36,6 +40,7 @@ def begin(start: "ScriptStart") -> None:
 
 
 def _build_its_loader(start: "ScriptStart", request: Build) -> None:
+    """Arrange for the script to run up to its loader, and then either to be fed or to give way to trials."""
     host = start.host
     builder = Builder(request, start.import_seconds)
     builder.count_earlier_work(start.early_seconds, start.early_bytes)

@@ -39,27 +39,31 @@ _TICK_SECONDS = 0.2
 
 
 class Follower:
-    """What the host asks of whoever follows the script. This class itself serves until torch is imported."""
+    """The interface between the ScriptHost and the code that follows the script's loaders and steps.
+
+    This base class itself is the follower until the script has imported torch.
+    """
 
     def __init__(self, host: "ScriptHost") -> None:
         self.host = host
 
     @property
     def listeners(self) -> Sequence[Listener]:
-        """Those that hear the audit hook."""
+        """The listeners that receive the audit hook's events."""
         return self.host.listeners
 
     def report_write(self, path: str, anew: bool) -> None:
+        """Tell the listeners that a file is about to be written, or overwritten if `anew`."""
         for listener in self.listeners:
             listener.writing(path, anew)
 
     def tick(self) -> None:
-        """Is called from the host's own thread, several times a second."""
+        """Give each listener its periodic call. The host's own thread does this several times a second."""
         for listener in self.listeners:
             listener.tick()
 
-    def awaited(self) -> str:
-        """Returns the end of the sentence "The script ended before ..."."""
+    def awaited_event(self) -> str:
+        """Return what we are waiting for, worded to end the sentence "The script ended before ..."."""
         return "it built a DataLoader"
 
     def loader_advice(self) -> str:
@@ -71,10 +75,13 @@ class Follower:
         return contextlib.nullcontext()
 
     def last_answer(self, stop: Stop) -> object:
+        """Return the message to send to the supervisor once the script has been stopped."""
         return stop.error
 
 
 class ScriptHost:
+    """Runs the user's script in this process, with its guards and its deadline, and can stop it for good."""
+
     def __init__(self, script: Script, channel: Channel) -> None:
         self.script = script
         self.channel = channel
@@ -84,9 +91,9 @@ class ScriptHost:
         self.alarm = launches.Alarm(channel.folder / "alarm")
         self.launch_guard = launches.LaunchGuard(self.alarm, self.refuse)
         restart_guard = RestartGuard(script.name, self.end)
-        # A follower takes these over, and they come last among its own.
+        # A follower puts these listeners after its own.
         self.listeners: list[Listener] = [restart_guard, self.launch_guard, self.guard]
-        # Each of these adds what it knows about the error or the exit with which the script has failed.
+        # When the script fails, each of these functions may add an explanation to the Stop.
         self.explainers: list[Callable[[Stop, BaseException], Stop]] = [suspects.explain]
         self.began = time.monotonic()
         self._pid = os.getpid()
@@ -95,6 +102,7 @@ class ScriptHost:
 
     @property
     def is_in_a_child(self) -> bool:
+        """True if this code runs in a process that the script has forked."""
         return os.getpid() != self._pid
 
     def install(self) -> None:
@@ -106,6 +114,10 @@ class ScriptHost:
         audit.install(lambda: self.follower.listeners)
 
     def run(self) -> NoReturn:
+        """Run the script, and report to the supervisor if it crashes, exits or ends before we stop it.
+
+        A child that the script forks returns through this function too, and must exit as under plain Python.
+        """
         threading.Thread(target=self._watch, daemon=True).start()
         try:
             main_module.run(self.script)
@@ -121,21 +133,28 @@ class ScriptHost:
             self._fail(Stop.crash(self.script.name, users_traceback(error)), error)
         if self.is_in_a_child:
             _exit_as_python_would(SystemExit())
-        what = f"ended before {self.follower.awaited()}.{self.follower.loader_advice()}"
-        self.end(replace(Stop.refusal(self.script.name, what), has_finished=True))
+        what = f"ended before {self.follower.awaited_event()}.{self.follower.loader_advice()}"
+        stop = Stop.refusal(self.script.name, what)
+        self.end(replace(stop, has_finished=True))
 
     def _fail(self, stop: Stop, error: BaseException) -> NoReturn:
+        """Add what the explainers know about the script's error to `stop`, and end the run with it."""
         for explain in self.explainers:
             stop = explain(stop, error)
         self.end(stop)
 
     def refuse(self, what: str, see_output: bool = False) -> NoReturn:
-        """Stops the script because of what it did. `what` follows the script's name in a message."""
+        """Stop the script because of something that it did.
+
+        `what` follows the script's name in the user's message. `see_output` refers the user to the script's
+        output.
+        """
         if self.is_in_a_child:
             self.alarm.raise_from_a_child(what)
         self.end(Stop.refusal(self.script.name, what, see_output))
 
     def end(self, stop: Stop) -> NoReturn:
+        """Stop the script for good: send the last answer, and block until the supervisor ends us."""
         with self.leaving_the_script(stop.reason):
             answer = self.follower.last_answer(stop)
             if stop.error.see_output:
@@ -146,7 +165,10 @@ class ScriptHost:
 
     @contextlib.contextmanager
     def leaving_the_script(self, reason: str) -> Iterator[None]:
-        """Lets only one thread in, and exits as the block ends. Any other thread waits here for ever."""
+        """Run the block in place of the script, and exit the process when the block ends.
+
+        Only the first thread to arrive gets in. Any other thread waits here for ever.
+        """
         with self._leaving, then_exit(), self.follower.leaving():
             logger.debug("Stopped %s, because %s.", self.script.name, reason)
             yield
@@ -158,25 +180,33 @@ class ScriptHost:
         self.follower.report_write(path, anew)
 
     def _stop_before(self, harm: str) -> None:
+        """Stop the script before it harms a file. In a forked child, only make the operation fail.
+
+        `harm` says what the script was about to do, such as "delete data.csv".
+        """
         if self.is_in_a_child:
             file_guard.deny(harm)
         advice = "Point its output at an empty folder, or move that file."
         self.refuse(f"was stopped before it could {harm}. {advice}")
 
     def _watch(self) -> None:
-        """Runs in a thread of its own, so that a script which reports nothing can be stopped too."""
+        """Call the follower's `tick` several times a second, and stop the script at its deadline.
+
+        This runs in a thread of its own, so that a script which causes no events can be stopped too.
+        """
         while not self._leaving.locked():
             self.follower.tick()
             if time.monotonic() > self._deadline:
                 waited = format_seconds(self.script.deadline_seconds)
                 self.refuse(
-                    f"was stopped after {waited}, before {self.follower.awaited()}. If it needs longer,"
+                    f"was stopped after {waited}, before {self.follower.awaited_event()}. If it needs longer,"
                     f" raise --deadline.{self.follower.loader_advice()}"
                 )
             time.sleep(_TICK_SECONDS)
 
 
 def _flush_the_output() -> None:
+    """Flush both the current and the original standard output, ignoring any error."""
     for stream in (sys.stdout, sys.__stdout__):
         with contextlib.suppress(Exception):  # The script may have closed or replaced it.
             if stream:
@@ -184,7 +214,12 @@ def _flush_the_output() -> None:
 
 
 def _exit_as_python_would(exit_: SystemExit) -> NoReturn:
-    """Ends a child that the script made with `os.fork`. Its parent goes on, and may wait for its status."""
+    """End a child that the script made with `os.fork`, with the exit status that Python would give it.
+
+    Its parent goes on, and may wait for that status.
+    """
     _flush_the_output()
     status = exit_.code or 0
-    os._exit(status if isinstance(status, int) else 1)
+    if not isinstance(status, int):
+        status = 1  # The script passed a message to `sys.exit`.
+    os._exit(status)

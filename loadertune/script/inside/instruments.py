@@ -1,4 +1,4 @@
-"""The listeners that watch a script's first run, whatever its phase, and the answer that they add up to."""
+"""Holds the listeners that measure a script's first run in every phase, and builds the answer from them."""
 
 import time
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import Any
 
 from loadertune.protocol.found import FoundLoaders
 from loadertune.protocol.messages import UserError
-from loadertune.script.inside import loops, source
+from loadertune.script.inside import loops
 from loadertune.script.inside.changes.sample_reads import SampleReads
 from loadertune.script.inside.changes.watcher import ChangeWatcher
 from loadertune.script.inside.devices import copy_seconds
@@ -23,7 +23,7 @@ from loadertune.script.inside.step_timer import StepTimer
 
 @dataclass
 class _Watched:
-    """Where the script was as it took a step with one loader, and what watches that loader's dataset."""
+    """The script's stack and loops during a step with one loader, and the watcher of its dataset."""
 
     stack: loops.Stack
     around: list[loops.Loop]
@@ -32,6 +32,8 @@ class _Watched:
 
 
 class Instruments:
+    """The step timer, the watch over ranks, and the watchers of datasets, which all phases share."""
+
     def __init__(self, runner: ScriptRunner, notes: SetUpNotes) -> None:
         self.timer = StepTimer(runner.events.progress)
         self.ranks = RankWatch(runner)
@@ -46,104 +48,131 @@ class Instruments:
         self._set_up_ended = 0.0  # This is on `time.time()`, to be compared with the times of files.
 
     def install(self) -> None:
-        self._events.undo_with_the_rest(self._epoch_ends.install())
+        """Start to time steps and the ends of epochs, and to watch the other ranks."""
+        self._events.undo_at_uninstall(self._epoch_ends.install())
         self._events.add(self.timer, self.ranks, self._epoch_ends)
 
-    def end_the_set_up(self, seen: Observations) -> None:
+    def end_the_set_up(self, observed: Observations) -> None:
+        """Record what the script's set-up showed: when it ended, whether workers can spawn, and its flags."""
         self.note_the_end_of_the_set_up(self._set_up_ended or time.time())
         self._events.discard(self._top_level)
-        self._epoch_ends.training = seen.training if seen.learns else None
-        self.note_spawning(seen, seen.training)
+        self._epoch_ends.training = observed.training if observed.learns else None
+        self.note_spawning(observed, observed.training)
         with self.timer.off_the_clock():
-            seen.flags = flags_of(self._parsers, seen.script.arguments)
+            observed.flags = flags_of(self._parsers, observed.script.arguments)
 
     def note_the_end_of_the_set_up(self, moment: float) -> None:
-        """What the script has written since is no cache that a later run may start from."""
+        """Record when the set-up ended.
+
+        Files written after that are not caches that a later run may reuse.
+        """
         self._set_up_ended = moment
 
-    def note_spawning(self, seen: Observations, used: SeenLoader) -> None:
+    def note_spawning(self, observed: Observations, seen_loader: SeenLoader) -> None:
         """Notes whether this loader could spawn its workers, unless that is known already."""
-        if used not in seen.against_spawning:
-            seen.against_spawning[used] = self._top_level.against_spawning(used.loader())
+        if seen_loader not in observed.against_spawning:
+            observed.against_spawning[seen_loader] = self._top_level.against_spawning(seen_loader.loader())
 
-    def watch_the_dataset(self, seen: Observations) -> None:
+    def watch_the_dataset(self, observed: Observations) -> None:
         """Begins to look for changes that the script makes to the dataset of the loop that it is in."""
         stack = loops.current_stack()
-        their_stack = [(frame, line) for frame, line in stack if source.is_theirs(frame)]
-        watched = _Watched(their_stack, self._events.progress.loops_in(stack))
-        self._watched[seen.training] = watched
-        watched.watcher = _change_watcher(seen, seen.training, watched.around)
+        users_stack = loops.users_part_of(stack)
+        watched = _Watched(users_stack, self._events.progress.loops_in(stack))
+        self._watched[observed.training] = watched
+        watched.watcher = _change_watcher(observed, observed.training, watched.around)
         if watched.watcher:
-            watched.listener = _ChangeListener(watched.watcher, self.timer, seen)
+            watched.listener = _ChangeListener(watched.watcher, self.timer, observed)
             self._events.add(watched.listener)
 
     def forget_the_passes_so_far(self) -> None:
-        """They were only part of the set-up, and their frames would keep the script's objects alive."""
+        """Drop what was recorded about the passes before training, which were only part of the set-up.
+
+        Their frames and batches would keep the script's objects alive.
+        """
         for watched in self._watched.values():
             if watched.listener:
                 self._events.discard(watched.listener)
         self._watched.clear()
         self.last_batches.clear()
 
-    def answer(self, seen: Observations) -> FoundLoaders | UserError:
+    def answer(self, observed: Observations) -> FoundLoaders | UserError:
+        """Return the stopped script's loaders to tune, or an error if another rank cannot answer."""
         self._epoch_ends.close()
         self.timer.resume_workers()
-        return self.ranks.objection_to_an_answer() or self._found(seen)
+        error = self.ranks.wait_until_all_can_answer()
+        if error:
+            return error
+        return self._found(observed)
 
-    def _found(self, seen: Observations) -> FoundLoaders:
-        """Takes the last readings, once the script has been stopped."""
+    def _found(self, observed: Observations) -> FoundLoaders:
+        """Take the last measurements of the stopped script, and return the loaders to tune."""
         loaders = self._events.loaders.all
         devices = self._events.progress.devices
-        if not seen.training.gaps:
-            self.timer.close_gap(seen.training)
+        if not observed.training.timings:
+            self.timer.finish_timing(observed.training)
 
-        main = self._watched.get(seen.training) or _Watched([], [])
-        for used in loaders:
-            self.note_spawning(seen, used)
-            is_training = used is seen.training or used in self._watched
-            watched = self._watched.get(used) or _Watched(main.stack, main.around)
-            # A loader that was not watched has only the script's source to go by.
-            watcher = watched.watcher or _change_watcher(seen, used, watched.around)
-            if watcher:
-                spares_own_workers = not seen.script.is_checked
-                seen.changes[used] = watcher.finding(self._events.folder, is_training, spares_own_workers)
-                reads = SampleReads(
-                    watcher.state, watched.stack, seen.framework_runs_loop, self._events.folder
-                )
-                others = [other for other in loaders if other is not used]
-                seen.own_reads[used] = reads.around(used, is_training, others)
+        for seen_loader in loaders:
+            self.note_spawning(observed, seen_loader)
+            self._note_uses_of_the_dataset(observed, seen_loader)
+        for job in (observed, *observed.further_jobs):
+            last_batch = self.last_batches.get(job.training)
+            job.copy_seconds = copy_seconds(last_batch, devices)
 
-        for job in (seen, *seen.further_jobs):
-            job.copy_seconds = copy_seconds(self.last_batches.get(job.training), devices)
-        found = seen.found(loaders, devices)
-        found = replace(found, epoch_ends=self._epoch_ends.take(found.training.step.seconds))
+        found = observed.found(loaders, devices)
+        epoch_ends = self._epoch_ends.take(found.training.step.seconds)
         self._caches.record(self._journal, self._set_up_ended)
-        return found
+        return replace(found, epoch_ends=epoch_ends)
+
+    def _note_uses_of_the_dataset(self, observed: Observations, seen_loader: SeenLoader) -> None:
+        """Record whether the script changes this loader's dataset, and whether it reads samples by itself."""
+        folder = self._events.folder
+        is_training = seen_loader is observed.training or seen_loader in self._watched
+        watched = self._watched.get(seen_loader)
+        if watched is None:
+            # This loader was not watched, so we search the source of the training loop instead.
+            main = self._watched.get(observed.training) or _Watched([], [])
+            watched = _Watched(main.stack, main.around)
+        watcher = watched.watcher or _change_watcher(observed, seen_loader, watched.around)
+        if watcher is None:
+            return
+
+        spares_own_workers = not observed.script.is_checked
+        observed.changes[seen_loader] = watcher.finding(folder, is_training, spares_own_workers)
+        reads = SampleReads(watcher.state, watched.stack, observed.framework_runs_loop, folder)
+        others = [other for other in self._events.loaders.all if other is not seen_loader]
+        observed.own_reads[seen_loader] = reads.around(seen_loader, is_training, others)
 
 
-def _change_watcher(seen: Observations, used: SeenLoader, around: list[loops.Loop]) -> ChangeWatcher | None:
-    loader = used.loader()
+def _change_watcher(
+    observed: Observations, seen_loader: SeenLoader, around: list[loops.Loop]
+) -> ChangeWatcher | None:
+    """Return a watcher of changes to this loader's dataset, or None if the script has dropped the loader."""
+    loader = seen_loader.loader()
     if loader is None:
         return None
-    return ChangeWatcher(used, loader, around, seen.framework_runs_loop)
+    return ChangeWatcher(seen_loader, loader, around, observed.framework_runs_loop)
 
 
 class _ChangeListener(Listener):
-    """Has the training dataset compared before and after every fetch, without adding to the step's time."""
+    """Calls a ChangeWatcher before and after every fetch, and keeps that work out of the step's time."""
 
-    def __init__(self, watcher: ChangeWatcher, timer: StepTimer, seen: Observations) -> None:
+    def __init__(self, watcher: ChangeWatcher, timer: StepTimer, observed: Observations) -> None:
         self._watcher = watcher
         self._timer = timer
-        self._seen = seen
+        self._observed = observed
 
-    def batch_wanted(self, used: SeenLoader, iterator: Any) -> None:
-        is_within_the_first_epoch = self._seen.training.fetches_in_pass > 0 and not self._seen.epochs_ended
+    def batch_wanted(self, seen_loader: SeenLoader, iterator: Any) -> None:
+        """Look for changes that the script has made to the dataset during the step that has just ended."""
+        is_within_the_first_epoch = (
+            self._observed.training.fetches_in_pass > 0 and not self._observed.epochs_ended
+        )
         with self._timer.off_the_clock():
             self._watcher.batch_wanted(within_an_epoch=is_within_the_first_epoch)
 
-    def learning(self, learner: Any) -> None:
-        self._watcher.learning(learner)
+    def learning(self, optimizer_or_loss: Any) -> None:
+        self._watcher.learning(optimizer_or_loss)
 
-    def batch_made(self, used: SeenLoader) -> None:
+    def batch_made(self, seen_loader: SeenLoader) -> None:
+        """Look for changes that the dataset has made to itself while it loaded this batch."""
         with self._timer.off_the_clock():
             self._watcher.batch_made()

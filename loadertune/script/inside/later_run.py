@@ -20,14 +20,15 @@ from loadertune.trial import internals
 
 
 def take_loader(host: ScriptHost, serve: Callable[[Unwrapped], None]) -> None:
+    """Follow the script to the loader to be tuned. There, stop it and call `serve` with that loader."""
     runner = ScriptRunner(host)
     TakeLoader(runner, serve).follow()
 
 
 class ReachLoader(Phase):
-    """Runs the script up to the pass that `stop_at` names, and then calls `arrived`.
+    """The phase that runs the script up to the pass that `stop_at` names, and then calls `arrived`.
 
-    Steps run only on the way to a loader that the script builds or reads later, and no more than it takes.
+    The script takes training steps only if it builds or reads that loader later, and then as few as possible.
     """
 
     def __init__(self, runner: ScriptRunner) -> None:
@@ -42,79 +43,102 @@ class ReachLoader(Phase):
         self._epochs_ended = 0
         self._cuts = dict(self.found.cuts)
 
-    def arrived(self, used: SeenLoader, iterator: Any) -> Any:
-        """Is called as the script wants the first batch of that pass, and returns the batch to give it."""
+    def arrived(self, seen_loader: SeenLoader, iterator: Any) -> Any:
+        """Return the batch to give the script when it asks for the first batch of the wanted pass."""
         raise NotImplementedError
 
     def follow(self) -> None:
+        """Install the patches, and make this the script's first phase.
+
+        The wanted pass starts none of its own workers, since we never use its batches.
+        """
         channel = self.runner.channel
-        channel.run_folder /= (
-            f"loader-{self.runner.script.tuned}"  # The data checks keep their indices there.
-        )
+        # The data checks keep their indices in this folder, so each loader needs one of its own.
+        channel.run_folder /= f"loader-{self.runner.script.tuned}"
         channel.run_folder.mkdir(exist_ok=True)
         self.runner.install()
-        self.runner.events.undo_with_the_rest(internals.start_no_workers(self._is_about_to_arrive))
+        self.runner.events.undo_at_uninstall(internals.start_no_workers(self._is_about_to_arrive))
         self.runner.follow(self)
 
-    def has_arrived(self, used: SeenLoader) -> bool:
+    def has_arrived(self, seen_loader: SeenLoader) -> bool:
+        """Return True if this is the loader that `stop_at` names, and it has begun the named pass."""
         number, iteration = self.stop_at
-        return used.number == number and used.iterations >= iteration
+        return seen_loader.number == number and seen_loader.iterations >= iteration
 
     def _is_about_to_arrive(self, loader: internals.Loader) -> bool:
         """Returns True if the pass that this loader is about to begin is the one that we wait for."""
         events = self.runner.events
         if not events.is_script_acting:
             return False
-        used = events.loaders.note(loader, loader.dataset)
+        seen_loader = events.loaders.note(loader, loader.dataset)
         number, iteration = self.stop_at
-        return used.number == number and not used.is_heard_outside and used.iterations + 1 >= iteration
+        if seen_loader.number != number or seen_loader.is_tracked_by_subclass:
+            return False
+        return seen_loader.iterations + 1 >= iteration
 
-    def next_batch(self, used: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
-        if self.has_arrived(used):
-            return self.arrived(used, iterator)
+    def next_batch(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
+        """Call `arrived` at the wanted pass.
+
+        Until then, fetch batches and cut passes as the first run did.
+        """
+        if self.has_arrived(seen_loader):
+            return self.arrived(seen_loader, iterator)
         progress = self.runner.events.progress
-        if self._cuts.get((used.number, used.iterations)) == used.fetches_in_pass:
+        cut_after = self._cuts.get((seen_loader.number, seen_loader.iterations))
+        if cut_after == seen_loader.fetches_in_pass:
             progress.has_results = True
             raise PassCut
-        if not self.wanted.learns and used.fetches_in_pass > 0:
-            progress.has_results = progress.has_results or self._is_a_job(used)
-        if self._has_trained_in_this_pass(used) and used.fetches >= self.wanted.after_batches:
+        if not self.wanted.learns and seen_loader.fetches_in_pass > 0:
+            progress.has_results = progress.has_results or self._is_to_be_tuned(seen_loader)
+        if self._has_trained_in_this_pass(seen_loader) and seen_loader.fetches >= self.wanted.after_batches:
             if self._epochs_ended >= self.found.epochs_ended:
                 self.runner.refuse(f"did not reach its loader {self.wanted.number} again.")
             self._epochs_ended += 1
-            self.runner.cut_the_epoch_short(is_last=self._epochs_ended >= (self.found.training.passes or 1))
+            epochs = self.found.training.passes or 1
+            self.runner.cut_the_epoch_short(is_last=self._epochs_ended >= epochs)
         return fetch()
 
-    def _is_a_job(self, used: SeenLoader) -> bool:
-        return any(found.number == used.number for found in self.found.tuned)
+    def _is_to_be_tuned(self, seen_loader: SeenLoader) -> bool:
+        """Return True if the first run listed this loader among those to tune."""
+        return any(found.number == seen_loader.number for found in self.found.tuned)
 
-    def _has_trained_in_this_pass(self, used: SeenLoader) -> bool:
+    def _has_trained_in_this_pass(self, seen_loader: SeenLoader) -> bool:
+        """Return True if this is a training pass that has given a batch, and the model has begun to learn."""
         number, iteration = self.found.training.stop_at
-        is_a_training_pass = used.number == number and used.iterations >= iteration
+        is_a_training_pass = seen_loader.number == number and seen_loader.iterations >= iteration
         has_learned = self.runner.events.progress.has_learned
-        return is_a_training_pass and used.fetches_in_pass > 0 and has_learned
+        return is_a_training_pass and seen_loader.fetches_in_pass > 0 and has_learned
 
-    def unwrapped(self, used: SeenLoader) -> Unwrapped:
-        loader = used.loader()
+    def unwrapped(self, seen_loader: SeenLoader) -> Unwrapped:
+        """Return the live DataLoader with its findings and its call site, in the form that trials need."""
+        loader = seen_loader.loader()
         if loader is None:
-            self.runner.refuse(f"dropped its loader {used} before it trained. Choose another with --loader.")
-        site = sites.as_it_is_checked(used.site, loader, self.runner.events.loaders.reader)
-        return Unwrapped(loader, self.wanted.findings, site, used.framework)
+            self.runner.refuse(
+                f"dropped its loader {seen_loader} before it trained. Choose another with --loader."
+            )
+        site = sites.as_it_is_checked(seen_loader.site, loader, self.runner.events.loaders.reader)
+        return Unwrapped(loader, self.wanted.findings, site, seen_loader.framework)
 
 
 class TakeLoader(ReachLoader):
-    """Stops the script at the wanted loader, and answers the supervisor's requests with that loader."""
+    """The phase that stops the script at the wanted loader, and runs the supervisor's trials on it."""
 
     def __init__(self, runner: ScriptRunner, serve: Callable[[Unwrapped], None]) -> None:
         super().__init__(runner)
         self._serve = serve
 
-    def pass_starting(self, used: SeenLoader, loader: internals.Loader) -> None:
+    def pass_starting(self, seen_loader: SeenLoader, loader: internals.Loader) -> None:
+        """Take the wanted loader as soon as its pass begins."""
         # Waiting for the first batch would let a subclass's own iterator start its workers.
-        if used.number == self.wanted.number and self.has_arrived(used) and not is_being_built(loader):
-            self._take(used)
+        if (
+            seen_loader.number == self.wanted.number
+            and self.has_arrived(seen_loader)
+            and not is_being_built(loader)
+        ):
+            self._take(seen_loader)
 
-    def arrived(self, used: SeenLoader, iterator: Any) -> NoReturn:
+    def arrived(self, seen_loader: SeenLoader, iterator: Any) -> NoReturn:
+        """Shut down the pass that has begun, and take the wanted loader, which may be another one."""
         internals.shut_down(iterator)
         self.runner.frameworks_validation_loaders(loops.current_stack())  # The wanted one may be among them.
         loaders = self.runner.events.loaders.all
@@ -122,7 +146,8 @@ class TakeLoader(ReachLoader):
             self.runner.refuse(f"did not build its loader {self.wanted.number} again.")
         self._take(loaders[self.wanted.number - 1])
 
-    def learning(self, learner: Any) -> None:
+    def learning(self, optimizer_or_loss: Any) -> None:
+        """Handle a training step before the expected loader: take the one being read, or give up."""
         live = self.runner.events.progress.live_loader
         if live is None or self.stop_at != self.found.training.stop_at:
             return
@@ -134,13 +159,15 @@ class TakeLoader(ReachLoader):
         self._take(live)
 
     def last_answer(self, stop: Stop) -> object:
+        """Return the stop's error. For a crash, add that running the set-up again may be the cause."""
         if stop.is_a_crash:
             cause = "Its set-up ran well the first time, so the cause may be that loadertune repeats it."
             return replace(stop.error, message=f"{stop.error.message}\n{cause}")
         return stop.error
 
-    def _take(self, used: SeenLoader) -> NoReturn:
-        unwrapped = self.unwrapped(used)
-        with self.runner.taking_over(f"the trials now take its loader {used}"):
+    def _take(self, seen_loader: SeenLoader) -> NoReturn:
+        """Stop the script, and run trials on this loader until the supervisor ends the process."""
+        unwrapped = self.unwrapped(seen_loader)
+        with self.runner.taking_over(f"the trials now take its loader {seen_loader}"):
             self._serve(unwrapped)
         raise AssertionError("The process has exited.")

@@ -28,12 +28,15 @@ or name its dataset or loader:
 
 @dataclass(frozen=True)
 class Alarm:
-    """A file through which a child, which has no pipe to us, has the script stopped."""
+    """A file in which a child process leaves a message, to ask the script's main process to stop.
+
+    The child has no pipe to us, so the main process polls this file.
+    """
 
     path: Path
 
     def raise_from_a_child(self, message: str) -> NoReturn:
-        """Leaves the message and then blocks, so that the child's parent cannot carry on."""
+        """Write the message to the file, and block for ever, so that a waiting parent cannot carry on."""
         draft = self.path.with_suffix(f".{os.getpid()}")
         draft.write_text(message, encoding="utf-8", errors="replace")
         draft.replace(self.path)
@@ -41,10 +44,15 @@ class Alarm:
             threading.Event().wait()
 
     def message(self) -> str | None:
-        return self.path.read_text(encoding="utf-8") if self.path.exists() else None
+        """Return the message that a child has left, or None if there is none."""
+        if not self.path.exists():
+            return None
+        return self.path.read_text(encoding="utf-8")
 
 
 class LaunchGuard(Listener):
+    """Stops a script that starts its training in other processes, as with torchrun or `mp.spawn`."""
+
     def __init__(self, alarm: Alarm, refuse: Callable[[str], NoReturn]) -> None:
         self._alarm = alarm
         self._refuse = refuse
@@ -52,6 +60,7 @@ class LaunchGuard(Listener):
         self._undo = contextlib.ExitStack()
 
     def install(self) -> None:
+        """Watch `torch.multiprocessing.spawn` once torch is imported, and loaders in spawned children."""
         import_hooks.when_imported("torch", self._patch_torch)
         child_processes.call_in_spawned_children(watch_child, self._alarm)
         self._is_installed = True
@@ -62,12 +71,14 @@ class LaunchGuard(Listener):
         self._undo.close()
 
     def _patch_torch(self, torch: ModuleType) -> None:
+        """Patch `start_processes`, which `torch.multiprocessing.spawn` calls, so that it stops the script."""
         # `torch.multiprocessing.spawn` is a function, which hides the module of that name.
         for module in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
             purpose = "to stop a script that trains in processes of its own"
             self._undo.callback(patches.call_before(module, "start_processes", self._spawning, purpose))
 
     def command_starting(self, command: Command) -> None:
+        """Stop the script if the program that it is about to start would train."""
         launched = why_it_trains(command)
         if launched:
             self._stop_for(launched)
@@ -76,20 +87,23 @@ class LaunchGuard(Listener):
         _stop_unless_in_a_worker(self._alarm)
 
     def tick(self) -> None:
+        """Stop the script if one of its children has left a message in the alarm file."""
         message = self._alarm.message()
         if message:
             self._refuse(message)
 
     def _spawning(self, *_: Any, **__: Any) -> None:
+        """Stop the script, which is calling `torch.multiprocessing.spawn` or `start_processes`."""
         if self._is_installed:  # A module that imported the patched function still has it afterwards.
             self._stop_for("torch.multiprocessing.spawn")
 
     def _stop_for(self, launched: str) -> NoReturn:
+        """Stop the script with an error that names what it launched, and says what to do instead."""
         self._refuse(f"was stopped as it launched {launched}.\n{_ADVICE}")
 
 
 def why_it_trains(command: Command) -> str | None:
-    """Returns the launcher, rank or training script that the command starts, if it starts one."""
+    """Return the name of the launcher, rank or training script that a command starts, or None if none."""
     for program in command.may_run({*_LAUNCHERS, "accelerate"}):
         if program.name in _LAUNCHERS:
             return program.name
@@ -100,15 +114,18 @@ def why_it_trains(command: Command) -> str | None:
     if command.environment.get("LOCAL_RANK", own_rank) != own_rank:
         return "another rank"
 
-    if any("python" in word for word in command.words):
-        for program in command.programs:
-            for word in (*program.words, *program.tokens):
-                if word.endswith(".py") and _is_a_training_script(Path(program.folder, word)):
-                    return os.path.basename(word)
+    runs_python = any("python" in word for word in command.words)
+    if not runs_python:
+        return None
+    for program in command.programs:
+        for word in (*program.words, *program.tokens):
+            if word.endswith(".py") and _is_a_training_script(Path(program.folder, word)):
+                return os.path.basename(word)
     return None
 
 
 def _is_a_training_script(path: Path) -> bool:
+    """Return True if this is one of the user's own files, and it imports torch or a training framework."""
     # A library's own helper, such as torch.compile's worker, imports torch without training.
     torch_file = getattr(sys.modules.get("torch"), "__file__", None)
     is_torchs = torch_file is not None and path.is_relative_to(Path(torch_file).parent)
@@ -120,7 +137,10 @@ def _is_a_training_script(path: Path) -> bool:
 
 
 def _stop_unless_in_a_worker(alarm: Alarm) -> None:
-    """A worker may use a loader inside its dataset, but any other child that does so is training."""
+    """Have the script stopped because this child reads a loader, unless the child is a DataLoader worker.
+
+    A worker may use a loader inside its dataset, but any other child that uses one is training.
+    """
     from torch.utils.data import get_worker_info  # This module is imported before torch is.
 
     if get_worker_info() is None:
@@ -128,7 +148,11 @@ def _stop_unless_in_a_worker(alarm: Alarm) -> None:
 
 
 def watch_child(alarm: Alarm) -> None:
-    """Runs in each child that has none of our patches: it was spawned, or forked before torch's import."""
+    """Make this child process stop the script if it begins to read a DataLoader.
+
+    This runs in each child that has none of our patches, because it was spawned, or forked before torch's
+    import.
+    """
 
     def hook_iterators(_torch: ModuleType) -> None:
         from loadertune.trial import internals

@@ -1,4 +1,4 @@
-"""Everything that we can hear a running script do."""
+"""Lists the events that we can observe in a running script, as the methods of one base class."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -18,25 +18,28 @@ class Listener:
     # ScriptEvents reports the next six, and only for the script itself. What happens in a worker or in the
     # middle of a fetch is the dataset's doing.
 
-    def pass_starting(self, used: "SeenLoader", loader: "Loader") -> None:
+    def pass_starting(self, seen_loader: "SeenLoader", loader: "Loader") -> None:
         """A pass over a loader begins. No new worker has started yet."""
 
-    def batch_wanted(self, used: "SeenLoader", iterator: Any) -> None:
+    def batch_wanted(self, seen_loader: "SeenLoader", iterator: Any) -> None:
         """The script asks a loader for a batch."""
 
-    def batch_made(self, used: "SeenLoader") -> None:
+    def batch_made(self, seen_loader: "SeenLoader") -> None:
         """The script is about to get the batch that it asked for."""
 
-    def fetch_ended(self, used: "SeenLoader") -> None:
+    def fetch_ended(self, seen_loader: "SeenLoader") -> None:
         """The script no longer waits for that batch: it came, the pass is over, or the loader raised."""
 
-    def learning(self, learner: Any) -> None:
-        """An optimizer is about to step, or a backward pass is about to run from these tensors."""
+    def learning(self, optimizer_or_loss: Any) -> None:
+        """An optimizer is about to step, or a backward pass is about to run.
+
+        The argument is that optimizer, or the tensors that the backward pass starts from.
+        """
 
     def child_loading(self) -> None:
         """A process that the script forked begins a pass over a loader. This runs in that process."""
 
-    # The audit hook reports the next seven just before they happen, whatever code does them, and in forked
+    # The audit hook reports the next eight just before they happen, whatever code does them, and in forked
     # processes too. A `file` is as Python was given it, so it may be a descriptor.
 
     def opening(self, file: Any, flags: int) -> None:
@@ -57,7 +60,7 @@ class Listener:
     def command_starting(self, command: Command) -> None:
         """Another program is about to start."""
 
-    def becoming(self, command: Command) -> None:
+    def replacing_process(self, command: Command) -> None:
         """This process is about to replace itself with another program. `command_starting` comes first."""
 
     def connecting(self) -> None:

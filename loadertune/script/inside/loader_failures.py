@@ -1,7 +1,7 @@
 """Tells a failure of one of the script's loaders from any other way in which the script may fail.
 
-To `loadertune check`, a script that cannot start is a wrong call, but a loader that raises or hangs is the
-very problem that it looks for.
+`loadertune check` needs the difference. A script that cannot start is a usage error, but a loader that raises
+or hangs is exactly the kind of problem that the check looks for.
 """
 
 import time
@@ -23,46 +23,56 @@ _READING_METHODS = ("__iter__", "__next__")
 
 
 class LoaderFailures(Listener):
+    """Remembers which loader the script read last, so that an error or a hang can be traced to it."""
+
     def __init__(self) -> None:
-        self._last_used: SeenLoader | None = None
+        self._latest_loader: SeenLoader | None = None
         self._waiting_since: float | None = None
 
-    def pass_starting(self, used: SeenLoader, loader: Loader) -> None:
-        self._last_used = used
+    def pass_starting(self, seen_loader: SeenLoader, loader: Loader) -> None:
+        self._latest_loader = seen_loader
 
-    def batch_wanted(self, used: SeenLoader, iterator: Any) -> None:
-        self._last_used = used
+    def batch_wanted(self, seen_loader: SeenLoader, iterator: Any) -> None:
+        self._latest_loader = seen_loader
         self._waiting_since = time.monotonic()
 
-    def fetch_ended(self, used: SeenLoader) -> None:
+    def fetch_ended(self, seen_loader: SeenLoader) -> None:
         self._waiting_since = None
 
     def loader_that_raised(self, error: Exception) -> FailedLoader | None:
-        """Returns None unless the error came from starting a pass or from fetching a batch."""
-        used = self._last_used
-        loader = used.loader() if used else None
-        if used is None or loader is None:
+        """Return the loader that caused this error, or None if the error came from other code.
+
+        A loader caused it if a worker died, or if it was raised while a pass started or a batch was fetched.
+        """
+        seen_loader = self._latest_loader
+        if seen_loader is None:
+            return None
+        loader = seen_loader.loader()
+        if loader is None:
             return None
         failure = failure_of(error, loader)
         # Torch reports a worker's death from a signal handler, wherever the script happens to be.
         if failure.code != "worker-died" and not _came_through_a_loader(error):
             return None
-        return FailedLoader(used.number, used.site.place, internals.settings_of(loader), failure)
+        return FailedLoader(
+            seen_loader.number, seen_loader.site.place, internals.settings_of(loader), failure
+        )
 
     def loader_silent_for(self, seconds: float) -> FailedLoader | None:
         """Returns the loader for whose batch the script has been waiting that long, if there is one."""
-        used = self._last_used
+        seen_loader = self._latest_loader
         waiting_since = self._waiting_since
-        if used is None or waiting_since is None or time.monotonic() - waiting_since < seconds:
+        if seen_loader is None or waiting_since is None or time.monotonic() - waiting_since < seconds:
             return None
-        settings = used.settings()
+        settings = seen_loader.settings()
         if settings is None:
             return None
         failure = Failure("hang", f"no batch came for {format_seconds(seconds)}")
-        return FailedLoader(used.number, used.site.place, settings, failure)
+        return FailedLoader(seen_loader.number, seen_loader.site.place, settings, failure)
 
 
 def _came_through_a_loader(error: Exception) -> bool:
+    """Return True if the error's traceback passes through the `__iter__` or `__next__` of torch's loader."""
     for frame in traceback.extract_tb(error.__traceback__):
         if frame.filename == dataloader.__file__ and frame.name in _READING_METHODS:
             return not isinstance(error, StopIteration)

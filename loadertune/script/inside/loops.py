@@ -1,4 +1,4 @@
-"""The loops that a running script is in, from its stack and its source."""
+"""Finds the loops that a running script is in, from its stack and its source."""
 
 import ast
 import sys
@@ -12,16 +12,19 @@ from typing import Any
 from loadertune.analysis.source import LoopNode, is_in_loop, loops_around
 from loadertune.script.inside import source
 
-Stack = list[tuple[FrameType, int]]  # Each frame with the line that it was at, innermost first.
+Stack = list[tuple[FrameType, int]]  # This has each frame with the line that it was at, innermost first.
 
 
 @dataclass(frozen=True)
 class Loop:
+    """A `for` or `while` loop that is running in one of the script's frames."""
+
     frame: FrameType
     node: LoopNode
     in_body: bool  # False if the loop is at its first line, taking the next item.
 
     def holds(self, line: int) -> bool:
+        """Return True if this line of the source is part of the loop."""
         return is_in_loop(line, self.node)
 
 
@@ -35,12 +38,18 @@ def current_stack() -> Stack:
 
 
 def _starts_the_script(frame: FrameType) -> bool:
-    """The file that this process began with has lent its `__main__` to the script."""
+    """Return True if this frame belongs to loadertune or to runpy, and not to the script or a library."""
     code = frame.f_code
+    # Our own start-up file shares the globals of `__main__` with the script, so only its file name differs.
     is_first = frame.f_back is None and code.co_name == "<module>"
     if is_first and code.co_filename != frame.f_globals.get("__file__"):
         return True
     return source.package_of(frame) == "loadertune" or frame.f_globals.get("__name__") == "runpy"
+
+
+def users_part_of(stack: Stack) -> Stack:
+    """Return the entries of a stack that run the user's own code, and not a library's."""
+    return [(frame, line) for frame, line in stack if source.is_theirs(frame)]
 
 
 def loops_in(stack: Stack, but_not: Collection[ast.AST] = ()) -> list[Loop]:
@@ -56,7 +65,10 @@ def loops_in(stack: Stack, but_not: Collection[ast.AST] = ()) -> list[Loop]:
 
 
 class TrainingLoop:
-    """The outermost loop around the step. What follows it saves, evaluates and publishes the final model."""
+    """The outermost loop around the training step.
+
+    We watch for its end, because the code after it saves, evaluates and publishes the final model.
+    """
 
     def __init__(self, loops: list[Loop]) -> None:
         self.depth = len(loops)
@@ -64,6 +76,7 @@ class TrainingLoop:
         self._thread = threading.get_ident()
 
     def has_ended(self) -> bool:
+        """Return True if the training thread is no longer inside this loop. Any thread may call this."""
         frame = self._loop.frame
         innermost = sys._current_frames().get(self._thread)
         if innermost is None or frame not in source.frames(innermost):
@@ -71,7 +84,7 @@ class TrainingLoop:
         return frame.f_lineno is not None and not self._loop.holds(frame.f_lineno)
 
     def trace(self, at_its_end: Callable[[], None]) -> None:
-        """Calls a function as soon as the script leaves the loop."""
+        """Trace the loop's frame, and call `at_its_end` as soon as the script leaves the loop."""
 
         def in_its_frame(frame: FrameType, event: str, _: object) -> Any:
             if event == "return" or (event == "line" and not self._loop.holds(frame.f_lineno)):

@@ -13,16 +13,20 @@ from loadertune.target import Script
 
 
 def path_for(script: Script, pythons_path: Sequence[str]) -> list[str]:
-    """Returns the script's `sys.path`. `pythons_path` is the one with which Python started our own file."""
+    """Return the `sys.path` that Python would give the script.
+
+    `pythons_path` is the path with which Python started our own file, whose folder is its first entry.
+    """
     if getattr(sys.flags, "safe_path", False):
         return list(pythons_path)  # PYTHONSAFEPATH keeps a script's folder off the path.
     if script.is_module:
         return [os.getcwd(), *pythons_path[1:]]
-    return [os.path.dirname(os.path.realpath(script.name)), *pythons_path[1:]]
+    scripts_folder = os.path.dirname(os.path.realpath(script.name))
+    return [scripts_folder, *pythons_path[1:]]
 
 
 def run(script: Script) -> None:
-    """Returns when Python would begin to exit, which is once the script's threads have ended too."""
+    """Run the script as `__main__`, and return once it and its non-daemon threads have ended."""
     variables = _empty_main_module()
     if script.is_module:
         sys.orig_argv = [sys.executable, "-m", script.name, *script.arguments]
@@ -37,7 +41,10 @@ def run(script: Script) -> None:
 
 
 def _empty_main_module() -> dict[str, Any]:
-    """Keeps the module itself, since multiprocessing also knows it as `__mp_main__`."""
+    """Reset the variables of `__main__` to those of a fresh interpreter, and return their dictionary.
+
+    The module object itself is kept, since multiprocessing also knows it as `__mp_main__`.
+    """
     variables = vars(sys.modules["__main__"])
     had_annotations = "__annotations__" in variables  # Python 3.14 no longer makes them.
     variables.clear()
@@ -49,6 +56,7 @@ def _empty_main_module() -> dict[str, Any]:
 
 
 def _run_file(path: str, variables: dict[str, Any]) -> None:
+    """Compile a Python file, and run it with `variables` as its globals, as `python path` would."""
     loader = SourceFileLoader("__main__", path)
     variables.update(__file__=path, __cached__=None, __loader__=loader)
     # Given bytes, `compile` heeds a byte order mark and a coding line.
@@ -57,7 +65,11 @@ def _run_file(path: str, variables: dict[str, Any]) -> None:
 
 
 def _wait_for_its_threads() -> None:
-    """Python tells the idle threads of an executor to end as it exits, so those are not waited for."""
+    """Wait for the script's non-daemon threads, as Python does before it exits.
+
+    The threads of a `concurrent.futures` executor are skipped. They end only when Python tells them to at
+    exit.
+    """
     for thread in threading.enumerate():
         target = getattr(thread, "_target", None) or thread
         module = getattr(target, "__module__", None) or ""

@@ -24,15 +24,25 @@ _LIBRARIES = (sys.stdlib_module_names | _DEPENDENCIES) - set(sys.builtin_module_
 
 
 def separate(our_path: Sequence[str], script_path: Sequence[str], pythons_modules: Collection[str]) -> None:
-    """`pythons_modules` are those that Python imports as it starts, which no script can replace."""
+    """From now on, give loadertune the real libraries, and the script its own files of the same names.
+
+    `our_path` and `script_path` are the two values of `sys.path`. `pythons_modules` are the modules that
+    Python imports as it starts, which no script can replace.
+    """
     modules = _OwnModules(our_path, script_path)
     contested = modules.contested_names().difference(pythons_modules)
-    modules.hide([name for name in contested if modules.has_the_library(name)])
+    already_imported = [name for name in contested if modules.has_the_library(name)]
+    modules.hide(already_imported)
     sys.meta_path.insert(0, modules)
     import_hooks.around_imports(lambda name: name.startswith("loadertune."), modules.showing_ours)
 
 
 class _OwnModules:
+    """An import finder that swaps libraries in and out of `sys.modules` where the project has namesakes.
+
+    A name is "contested" if it stands for a library to us, and for one of the project's files to the script.
+    """
+
     def __init__(self, our_path: Sequence[str], script_path: Sequence[str]) -> None:
         self._our_path = list(our_path)
         self._script_path = list(script_path)  # A child has yet to get this from its parent.
@@ -41,24 +51,27 @@ class _OwnModules:
         self._thread = threading.local()
 
     def contested_names(self) -> set[str]:
-        """Returns the libraries' names under which the script would find another file than we do."""
+        """Return the libraries' names under which the script would import another file than we do."""
         path = tuple(sys.path)
         if path not in self._contested_by_path:
             self._contested_by_path[path] = self._contested_on(self._script_path) | self._contested_on(path)
         return self._contested_by_path[path]
 
     def _contested_on(self, path: Sequence[str]) -> set[str]:
+        """Return the names of the libraries that a project's file would shadow on this import path."""
         entries = list(path)
-        projects = [entry for entry in entries if not holds_libraries(entry)]
+        project_folders = [entry for entry in entries if not holds_libraries(entry)]
         names = set()
         for name in _LIBRARIES:
-            if _file_of(name, projects) and not FrozenImporter.find_spec(name):
-                ours = _file_of(name, self._our_path)
-                if ours and _file_of(name, entries) != ours:
-                    names.add(name)
+            if not _file_of(name, project_folders) or FrozenImporter.find_spec(name):
+                continue
+            our_file = _file_of(name, self._our_path)
+            if our_file and _file_of(name, entries) != our_file:
+                names.add(name)
         return names
 
     def hide(self, names: Collection[str]) -> None:
+        """Move these libraries out of `sys.modules`, so that the script's imports find its own files."""
         taken = _take_out(sys.modules, names)
         self._hidden.update(taken)
         for module in taken.values():
@@ -67,12 +80,13 @@ class _OwnModules:
 
     @contextlib.contextmanager
     def showing_ours(self) -> Iterator[None]:
+        """Within the block, make the contested names stand for the libraries, not the project's files."""
         if getattr(self._thread, "names", None) is not None:
-            yield
+            yield  # An outer import in this thread has swapped the modules already.
             return
         # A library may have been imported before the script put its own file on the path. Both then use it.
         names = {name for name in self.contested_names() if not self.has_the_library(name)}
-        theirs = _take_out(sys.modules, names)
+        projects_modules = _take_out(sys.modules, names)
         sys.modules.update(_take_out(self._hidden, names))
         self._thread.names = names
         try:
@@ -80,7 +94,7 @@ class _OwnModules:
         finally:
             self._thread.names = None
             self.hide(names)
-            sys.modules.update(theirs)
+            sys.modules.update(projects_modules)
 
     def has_the_library(self, name: str) -> bool:
         """Returns True if this name is in `sys.modules`, and stands for the library there."""
@@ -88,6 +102,10 @@ class _OwnModules:
         return spec is not None and spec.origin == _file_of(name, self._our_path)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Find a contested name on our own path while one of our modules is being imported.
+
+        At any other time the result is None, which leaves the import to Python's other finders.
+        """
         names = getattr(self._thread, "names", None)
         if names and name in names:
             return PathFinder.find_spec(name, self._our_path)
@@ -105,6 +123,7 @@ class _SysForHiddenModules:
 
 
 def _file_of(name: str, path: list[str]) -> str | None:
+    """Return the file that importing `name` from these folders would load, or None if there is none."""
     spec = PathFinder.find_spec(name, path)
     return spec.origin if spec else None
 

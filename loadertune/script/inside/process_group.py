@@ -1,7 +1,7 @@
 """Lets a script put itself in a process group of its own, as some do to end their children later.
 
-A script's process already leads a session, so that Ctrl-C does not reach it. The system then refuses these
-calls, although all that they ask for is so already.
+We start the script's process as the leader of a session, so that Ctrl-C does not reach it. The system refuses
+`setsid` and its relatives to such a process, although it already has what those calls ask for.
 """
 
 import os
@@ -12,6 +12,7 @@ from loadertune.trial import patches
 
 
 def allow_leading_it() -> None:
+    """Patch `os.setpgrp`, `os.setpgid` and `os.setsid` to do nothing when the script calls them on itself."""
     if sys.platform == "win32":
         return
     for name in ("setpgrp", "setpgid", "setsid"):
@@ -20,6 +21,7 @@ def allow_leading_it() -> None:
 
 
 def _unless_it_leads(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a function like `os.setsid`, so that it is skipped when this process calls it about itself."""
     leader = os.getpid()
 
     def call(*processes: int) -> None:

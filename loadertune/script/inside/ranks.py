@@ -2,8 +2,9 @@
 
 We time all ranks in step, so each waits for the others as it asks for a training batch. But some scripts load
 on one rank only, and send the batches to the rest, as accelerate does with a stream. The other ranks then
-wait for that one, while it waits for them. Such a script is refused: at once if we know its loader, and
-otherwise as soon as a rank that has never joined us stands still while another waits.
+wait for that one, while it waits for them. Such a script is stopped with an error. That happens at once if we
+recognize its loader, and otherwise when a rank that has never joined our timing stands still while another
+waits.
 """
 
 import sys
@@ -23,37 +24,48 @@ _SECONDS_IN_A_COLLECTIVE = 5.0
 _SECONDS_ELSEWHERE = 30.0  # With NCCL, a rank waits wherever it next needs a result from its GPU.
 _BATCHES_OF_NOTICE = 3  # Ranks that exchange results in each step are never this many batches apart.
 _POLL_SECONDS = 0.05
-# The ranks keep these counts together.
-_WAITING = "waiting"
-_JOINED = "joined"
-_READING = "reading"
-_WITH_AN_ANSWER = "with an answer"
+# These name counters that all ranks share.
+_WAITING = "waiting"  # This is above 0 once any rank has waited for the others.
+_JOINED = "joined"  # This counts the ranks that have taken part in timing a step.
+_READING = "reading"  # This is above 0 once any rank has asked a loader for a batch.
+_WITH_AN_ANSWER = "with an answer"  # This counts the ranks that can describe their loader.
 _ADVICE = "Tune it as a single process, without torchrun, or let every rank load its own batches"
 ONLY_SOME_RANKS_LOAD = f"is unsupported with several ranks: only some of them read its DataLoader. {_ADVICE}."
 
 
-def refuse_a_dispatcher(used: SeenLoader, stack: Stack, runner: ScriptRunner) -> None:
-    """`stack` is from a moment at which the loader was asked for a batch."""
+def refuse_a_dispatcher(seen_loader: SeenLoader, stack: Stack, runner: ScriptRunner) -> None:
+    """Stop the script if a framework reads this loader on rank 0 alone, and sends the batches to the others.
+
+    `stack` is from a moment at which the loader was asked for a batch.
+    """
     for frame, _ in stack:
         wrapper = frame.f_locals.get("self")
         framework = frameworks.owner_of(wrapper)
         if framework and framework.loads_on_one_rank(wrapper):
             runner.refuse(
-                f"is unsupported with several ranks: {framework.name} reads its loader {used} on rank 0"
-                f" alone, and sends the batches to the others. {_ADVICE}, with dispatch_batches=False."
+                f"is unsupported with several ranks: {framework.name} reads its loader {seen_loader} on"
+                f" rank 0 alone, and sends the batches to the others. {_ADVICE}, with dispatch_batches=False."
             )
 
 
-def is_agreed(what: str, wants_to: bool, batches: int) -> bool:
-    """Returns True once a pass has reached the batch at which every rank ends it. No rank waits for that."""
+def have_ranks_agreed_to_cut(pass_name: str, wants_to_cut: bool, batches: int) -> bool:
+    """Return True once a pass, which has given `batches`, has reached the batch at which all ranks end it.
+
+    The first rank that wants to cut the pass proposes a batch a little further on, so that no rank has to
+    wait.
+    """
     if not peers.are_present():
-        return wants_to
-    proposal = batches + _BATCHES_OF_NOTICE if wants_to else None
-    agreed = peers.first_proposal(what, proposal)
+        return wants_to_cut
+    proposal = None
+    if wants_to_cut:
+        proposal = batches + _BATCHES_OF_NOTICE
+    agreed = peers.first_proposal(pass_name, proposal)
     return agreed is not None and batches >= agreed
 
 
 class RankWatch(Listener):
+    """Keeps this rank in step with the others, and stops the script if the ranks are deadlocked."""
+
     def __init__(self, runner: ScriptRunner) -> None:
         self.has_found_a_deadlock = False
         self._has_an_answer = False
@@ -73,19 +85,22 @@ class RankWatch(Listener):
         (is_set,) = self._peers.any(flag)
         return is_set
 
-    def note_an_answer(self) -> None:
-        """From now on, this rank has something to say about its loader whenever it is stopped."""
+    def note_ready_to_answer(self) -> None:
+        """Tell the other ranks that this one can now describe its loader whenever it is stopped."""
         if not self._has_an_answer:
             self._has_an_answer = True
             peers.count(_WITH_AN_ANSWER, add=1)
 
-    def objection_to_an_answer(self) -> UserError | None:
-        """Waits until every rank has an answer too, since stopping this one stops them all."""
+    def wait_until_all_can_answer(self) -> UserError | None:
+        """Wait until every rank can describe its loader, since stopping this rank stops them all.
+
+        Return an error if the ranks are deadlocked or another was stopped first, and otherwise None.
+        """
         if not peers.are_present():
             return None
         if self.has_found_a_deadlock:
             return UserError(f"{self._runner.script.name} {ONLY_SOME_RANKS_LOAD}")
-        self.note_an_answer()
+        self.note_ready_to_answer()
         peers.count(_WAITING, add=1)
         while peers.count(_WITH_AN_ANSWER) < peers.size():
             if peers.has_another_ended() and peers.count(_WITH_AN_ANSWER) < peers.size():
@@ -94,34 +109,42 @@ class RankWatch(Listener):
         return None
 
     def has_another_read(self) -> bool:
-        """Gives the other ranks a moment to get there, since this one has nothing to wait for."""
+        """Return True if any rank has asked a loader for a batch, waiting a few seconds for one to do so."""
         deadline = time.monotonic() + _SECONDS_IN_A_COLLECTIVE
         while peers.are_present() and not peers.count(_READING) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         return peers.count(_READING) > 0
 
-    def batch_wanted(self, used: SeenLoader, iterator: object) -> None:
+    def batch_wanted(self, seen_loader: SeenLoader, iterator: object) -> None:
+        """Note that this rank is waiting for a batch. At a loader's first batch, tell the other ranks."""
         self._is_loading = True
-        if not used.fetches:
+        if not seen_loader.fetches:
             peers.count(_READING, add=1)
 
-    def fetch_ended(self, used: SeenLoader) -> None:
+    def fetch_ended(self, seen_loader: SeenLoader) -> None:
         self._is_loading = False
 
     def tick(self) -> None:
+        """Stop the script if this rank has never joined the timing, and is stuck while another waits for it.
+
+        It counts as stuck if its main thread stays at the same instruction for long, outside any loader.
+        """
         if self._has_joined or not peers.are_present():
             return
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        place = frame and (frame.f_code, frame.f_lasti)
+        place = None
+        if frame is not None:
+            place = (frame.f_code, frame.f_lasti)
         if frame is None or place != self._place or self._is_loading or not peers.count(_WAITING):
             self._place = place
             self._still_since = time.monotonic()
             return
-        modules = [str(caller.f_globals.get("__name__")) for caller in source.frames(frame)]
-        is_in_a_collective = any(
-            module.startswith("torch.distributed.distributed_c10d") for module in modules
-        )
-        patience = _SECONDS_IN_A_COLLECTIVE if is_in_a_collective else _SECONDS_ELSEWHERE
+
+        patience = _SECONDS_ELSEWHERE
+        for caller in source.frames(frame):
+            module = str(caller.f_globals.get("__name__"))
+            if module.startswith("torch.distributed.distributed_c10d"):
+                patience = _SECONDS_IN_A_COLLECTIVE
         if time.monotonic() - self._still_since > patience:
             self.has_found_a_deadlock = peers.count(_JOINED) > 0
             self._runner.refuse(ONLY_SOME_RANKS_LOAD)

@@ -21,13 +21,16 @@ _CANNOT_FOLLOW = (
 
 
 class RestartGuard(Listener):
+    """Stops a script that is about to replace its process through `os.exec`."""
+
     def __init__(self, script_name: str, end: Callable[[Stop], NoReturn]) -> None:
         self._script_name = script_name
         self._end = end
         self._pid = os.getpid()
         self._first_environment = dict(os.environ)
 
-    def becoming(self, command: Command) -> None:
+    def replacing_process(self, command: Command) -> None:
+        """Stop the script. If it was restarting itself, report the environment variables that it changed."""
         if os.getpid() != self._pid:
             return  # This is how a forked child starts a program.
         stop = Stop.refusal(self._script_name, _CANNOT_FOLLOW)
@@ -35,5 +38,6 @@ class RestartGuard(Listener):
         if runs_itself_again:
             environment = dict(command.environment or os.environ)
             changes = environment.items() - self._first_environment.items()
-            stop = replace(stop, error=replace(stop.error, restarts_with=dict(changes)))
+            error = replace(stop.error, restarts_with=dict(changes))
+            stop = replace(stop, error=error)
         self._end(stop)

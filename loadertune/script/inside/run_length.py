@@ -1,7 +1,8 @@
-"""Works out how long a script trains, at the moment that it asks for a training batch.
+"""Works out how long a script trains, at the moment when it asks for a training batch.
 
-The first of these that gives an answer is used: the framework that runs the loop, the number of turns of the
-loops around that moment, a variable with a name like `epochs` or `max_steps`, and a flag with such a name.
+The first of these that gives an answer is used: the framework that runs the loop, the number of iterations of
+the loops around that moment, a variable with a name like `epochs` or `max_steps`, and a flag with such a
+name.
 """
 
 import ast
@@ -32,13 +33,13 @@ _CALLS_NEXT = re.compile(r"next_*\(")
 class _Number(NamedTuple):
     """A positive whole number in a variable or a flag."""
 
-    name: str  # Such as `epochs`.
-    shown: str  # Such as `args.epochs` or `--epochs`.
+    name: str  # This is the bare name, such as `epochs`.
+    shown: str  # This is how the user wrote it, such as `args.epochs` or `--epochs`.
     value: int
 
 
 def framework_loop_in(stack: Stack) -> tuple[Framework, Any] | None:
-    """Returns the framework whose object runs the training loop, and that object."""
+    """Return the framework that runs the training loop and its trainer object, or None if none does."""
     for frame, _ in stack:
         owner = frame.f_locals.get("self")
         for framework in frameworks.FRAMEWORKS:
@@ -50,20 +51,23 @@ def framework_loop_in(stack: Stack) -> tuple[Framework, Any] | None:
 def run_length(
     stack: Stack, loops: list[Loop], arguments: Sequence[str], folder: str, by_names: bool = True
 ) -> RunLength:
-    """`stack` and `loops` are from the moment that a batch was asked for.
+    """Return the epochs or steps that the script would run, as far as they can be found.
 
-    A script that only evaluates may still have an `args.epochs`, so `by_names` is False for it.
+    `stack` and `loops` are from the moment when a batch was asked for, and `arguments` is the command line.
+    With `by_names`, variables and flags with names like `epochs` are used too. It is False for a script that
+    only evaluates, which may still have an `args.epochs`.
     """
     running = framework_loop_in(stack)
     if running:
         framework, owner = running
         return framework.run_length(owner)
-    length = _from_loops(loops, _takes_next(stack, loops), folder)
+    takes_next = _takes_next(stack, loops)
+    length = _from_loops(loops, takes_next, folder)
     if length.steps or not by_names:
         return length
     counters = _counted_up_in(stack)
-    numbers = [number for number in _variables(stack, loops) if number.name not in counters]
-    numbers += _flags(arguments)
+    numbers = [number for number in _numbers_in_variables(stack, loops) if number.name not in counters]
+    numbers += _numbers_in_flags(arguments)
     epochs = _first_named(_EPOCHS, numbers)
     if epochs and not length.epochs:
         place = length.source or f"`{epochs.shown}`"
@@ -78,7 +82,8 @@ def run_length(
 def _counted_up_in(stack: Stack) -> set[str]:
     """Returns names such as `total_steps` in `total_steps += 1`, which say how far the run has come."""
     names = set()
-    for file in {frame.f_code.co_filename for frame, _ in stack if source.is_theirs(frame)}:
+    users_files = {frame.f_code.co_filename for frame, _ in stack if source.is_theirs(frame)}
+    for file in users_files:
         for node in nodes_of(file):
             if isinstance(node, ast.AugAssign) and ast.unparse(node.value) == "1":
                 names.add(name_of(node.target))
@@ -86,6 +91,7 @@ def _counted_up_in(stack: Stack) -> set[str]:
 
 
 def _first_named(pattern: re.Pattern[str], numbers: list[_Number]) -> _Number | None:
+    """Return the first of these numbers whose name, in lower case, matches the pattern."""
     for number in numbers:
         if pattern.fullmatch(number.name.lower()):
             return number
@@ -97,7 +103,8 @@ def _takes_next(stack: Stack, loops: list[Loop]) -> bool:
     if not loops or not loops[0].in_body:
         return False
     frames = [frame for frame, _ in stack]
-    return calls_next(stack[: frames.index(loops[0].frame) + 1])
+    loops_depth = frames.index(loops[0].frame)
+    return calls_next(stack[: loops_depth + 1])
 
 
 def calls_next(stack: Stack) -> bool:
@@ -116,47 +123,82 @@ def goes_on_fetching(loop: Loop) -> bool:
 
 
 def _from_loops(loops: list[Loop], takes_next: bool, folder: str) -> RunLength:
+    """Return the run's length as the loops around a fetch show it. They are given innermost first.
+
+    `takes_next` is True if the script calls next() for each batch, so that its loops count batches.
+    """
     if not loops:
         return RunLength()
-    outer_loops = loops[1:] if takes_next or _is_over_batches(loops[0]) else loops
-    epoch_loop = next((loop for loop in outer_loops if mentions_epochs(loop.node)), None)
-    if epoch_loop is None and not takes_next:
-        epoch_loop = next((loop for loop in outer_loops if _turns(loop)), None)
+    outer_loops = loops
+    if takes_next or _is_over_batches(loops[0]):
+        outer_loops = loops[1:]
 
+    epoch_loop = _epoch_loop_among(outer_loops, takes_next)
     if epoch_loop:
-        epochs = _turns(epoch_loop)
+        epochs = _iterations_of(epoch_loop)
         if not epochs:
             return RunLength()
         inner_loops = loops[: loops.index(epoch_loop)]
-        batches = _turns_in_all(inner_loops) if takes_next and inner_loops else None
+        batches = None
+        if takes_next and inner_loops:
+            batches = _iterations_in_all(inner_loops)
         return RunLength(epochs, batches, source=_place_of(epoch_loop, folder))
+
     if takes_next:
-        steps = _turns_in_all(loops)
-        return RunLength(steps=steps, source=_place_of(loops[-1], folder)) if steps else RunLength()
+        steps = _iterations_in_all(loops)
+        if not steps:
+            return RunLength()
+        return RunLength(steps=steps, source=_place_of(loops[-1], folder))
     if outer_loops:
         return RunLength()
     return RunLength(1, source=_place_of(loops[-1], folder))
 
 
+def _epoch_loop_among(outer_loops: list[Loop], takes_next: bool) -> Loop | None:
+    """Return the innermost loop that mentions epochs, or else the innermost whose length is known.
+
+    Where the script calls next() for each batch, a loop of known length counts steps, so it is not used.
+    """
+    for loop in outer_loops:
+        if mentions_epochs(loop.node):
+            return loop
+    if takes_next:
+        return None
+    for loop in outer_loops:
+        if _iterations_of(loop):
+            return loop
+    return None
+
+
 def _is_over_batches(innermost: Loop) -> bool:
-    """Returns False if it is a comprehension in the loop's body that goes over the batches."""
+    """Return True if the innermost loop around a fetch is the one that iterates over the loader.
+
+    It is not if a comprehension in the loop's body goes over the batches.
+    """
     if not innermost.in_body:
         return True
     # In a loop on a single line, the line does not tell the header from the body.
     is_one_line = innermost.node.lineno == innermost.node.body[0].lineno
-    return is_one_line and not _turns(innermost)
+    return is_one_line and not _iterations_of(innermost)
 
 
 def _place_of(loop: Loop, folder: str) -> str:
-    return f"the loop at {source.shortened(loop.frame.f_code.co_filename, folder)}:{loop.node.lineno}"
+    """Return a phrase for the user such as "the loop at train.py:12"."""
+    file = source.shortened(loop.frame.f_code.co_filename, folder)
+    return f"the loop at {file}:{loop.node.lineno}"
 
 
-def _turns_in_all(nested_loops: list[Loop]) -> int | None:
-    return math.prod(_turns(loop) or 0 for loop in nested_loops) or None
+def _iterations_in_all(nested_loops: list[Loop]) -> int | None:
+    """Return the product of the iterations of nested loops, or None if any of them is unknown."""
+    counts = [_iterations_of(loop) or 0 for loop in nested_loops]
+    return math.prod(counts) or None
 
 
-def _turns(loop: Loop) -> int | None:
-    """Returns the number of turns of a loop over a range, or those left in a `while step < limit`."""
+def _iterations_of(loop: Loop) -> int | None:
+    """Return the iterations of a `for` over a range, or those left in a `while step < limit`.
+
+    The result is None for any other loop, and where the values cannot be worked out.
+    """
     node = loop.node
     evaluator = Evaluator(variables_of(loop.frame))
     try:
@@ -166,24 +208,30 @@ def _turns(loop: Loop) -> int | None:
         test = node.test
         if not isinstance(test, ast.Compare) or not isinstance(test.ops[0], ast.Lt | ast.LtE):
             return None
-        turns = operator.index(evaluator.value_of(test.comparators[0]) - evaluator.value_of(test.left))
+        limit = evaluator.value_of(test.comparators[0])
+        counter = evaluator.value_of(test.left)
+        iterations = operator.index(limit - counter)
     except Exception:  # The values may be unknown, or may be anything but whole numbers.
         return None
     if isinstance(test.ops[0], ast.LtE):
-        turns += 1
-    return max(1, turns)
+        iterations += 1
+    return max(1, iterations)
 
 
-def _variables(stack: Stack, loops: list[Loop]) -> Iterator[_Number]:
+def _numbers_in_variables(stack: Stack, loops: list[Loop]) -> Iterator[_Number]:
+    """Yield the positive whole numbers in the user's frames, and in library frames that run a loop."""
     for frame, _ in stack:
         if source.is_theirs(frame):
-            yield from _numbers(variables_of(frame), prefix="", depth=2)
+            yield from _numbers_among(variables_of(frame), prefix="", depth=2)
         elif any(loop.frame is frame for loop in loops):
-            yield from _numbers(frame.f_locals, prefix="", depth=2)
+            yield from _numbers_among(frame.f_locals, prefix="", depth=2)
 
 
-def _numbers(names: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[_Number]:
-    """Yields the numbers among some variables, and then those inside objects such as `args`."""
+def _numbers_among(names: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[_Number]:
+    """Yield the positive whole numbers among some variables, and then those inside objects such as `args`.
+
+    `prefix` goes before the names that are shown, and `depth` limits how many objects deep we look.
+    """
     items = [(str(name), value) for name, value in list(names.items())]
     for name, value in items:
         if type(value) is int and value > 0:
@@ -191,14 +239,16 @@ def _numbers(names: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[_Num
     for name, value in items:
         if depth > 0 and name.lower() in _HOLDERS:
             inside = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            yield from _numbers(inside, f"{prefix}{name}.", depth - 1)
+            yield from _numbers_among(inside, f"{prefix}{name}.", depth - 1)
 
 
-def _flags(arguments: Sequence[str]) -> Iterator[_Number]:
+def _numbers_in_flags(arguments: Sequence[str]) -> Iterator[_Number]:
+    """Yield the positive whole numbers on a command line, each named after the flag or key before it."""
     words = []
     for argument in arguments:
         words += argument.split("=", 1)
     for flag, value in itertools.pairwise(words):
         if value.isdecimal() and int(value) > 0:
-            name = flag.lstrip("-+").replace("-", "_").rpartition(".")[2]
+            dotted_name = flag.lstrip("-+").replace("-", "_")
+            name = dotted_name.rpartition(".")[2]
             yield _Number(name, flag, int(value))

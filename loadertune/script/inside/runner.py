@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 
 class ScriptRunner(Follower):
+    """Connects the ScriptHost to the phases and listeners that follow the script's loaders and steps."""
+
     def __init__(self, host: ScriptHost) -> None:
         super().__init__(host)
         self.script = host.script
@@ -41,7 +43,7 @@ class ScriptRunner(Follower):
     def install(self) -> None:
         """Makes the patches and adds the listeners that every run needs."""
         events = self.events
-        events.undo_with_the_rest(self.host.launch_guard.uninstall)
+        events.undo_at_uninstall(self.host.launch_guard.uninstall)
         own_iterator.record_constructor_calls()
         events.install()
         self.host.explainers.append(self._blame_a_loader)
@@ -55,7 +57,7 @@ class ScriptRunner(Follower):
         )
 
     def follow(self, first_phase: Phase) -> None:
-        """From now on, the host reports to this runner."""
+        """Enter the first phase, and make the host report to this runner from now on."""
         self.events.enter(first_phase, f"{self.script.name} has imported torch")
         self.host.follower = self
 
@@ -69,7 +71,7 @@ class ScriptRunner(Follower):
 
     @contextlib.contextmanager
     def taking_over(self, reason: str) -> Iterator[None]:
-        """Stops the script, and runs the block in its place. The process exits as the block ends."""
+        """Stop the script, undo our patches of torch, and run the block instead. The process then exits."""
         with self.host.leaving_the_script(reason):
             sys.settrace(None)
             self.events.uninstall()
@@ -92,7 +94,10 @@ class ScriptRunner(Follower):
         self.host.lift_the_deadline()
 
     def frameworks_validation_loaders(self, stack: loops.Stack) -> list[SeenLoader]:
-        """Asks the framework that runs the loop for its validation loaders, which it may build much later."""
+        """Return the validation loaders of the framework that runs the loop, or none if no framework does.
+
+        The framework is asked to build them now, since by itself it may do so only much later.
+        """
         running = framework_loop_in(stack)
         if not running:
             return []
@@ -105,24 +110,26 @@ class ScriptRunner(Follower):
             loader = owner.unwrap(made, "").data
             if internals.is_loader(loader):
                 self._made_for_validation.append(loader)
-                used = self.events.loaders.note(loader, loader.dataset)
-                used.loader = weakref.ref(loader)
-                found.append(used)
+                seen_loader = self.events.loaders.note(loader, loader.dataset)
+                seen_loader.loader = weakref.ref(loader)
+                found.append(seen_loader)
         return found
 
     def loader_advice(self) -> str:
+        """Return sentences, after a space, that list the script's loaders and say how to choose one."""
         loaders = self.events.loaders.all
         if not loaders:
             return super().loader_advice()
-        names = listed([str(used) for used in loaders], most=8)
+        names = listed([str(seen_loader) for seen_loader in loaders], most=8)
         return f" Its loaders are {names}. Choose one with --loader N."
 
-    def awaited(self) -> str:
+    def awaited_event(self) -> str:
+        """Return what we are waiting for, worded to end the sentence "The script ended before ..."."""
         if self.script.loader:
             return f"it used --loader {self.script.loader}"
         if self.events.loaders.all:
             return "it trained with a DataLoader"
-        return super().awaited()
+        return super().awaited_event()
 
     @property
     def listeners(self) -> Sequence[Listener]:
@@ -132,23 +139,29 @@ class ScriptRunner(Follower):
         self.events.report_write(path, anew)
 
     def tick(self) -> None:
+        """Give the listeners their periodic call. Stop the script if another rank ended or a loader hangs."""
         self.events.report_tick()
         if peers.has_another_ended():
             self.refuse("was stopped, because another rank was.")
         silent = self._failures.loader_silent_for(self.script.patience_seconds)
         if silent:
             what = f"was stopped, because its loader at {silent.place} hung: {silent.failure.message}."
-            self.host.end(Stop.refusal(self.script.name, what).blaming(silent))
+            stop = Stop.refusal(self.script.name, what)
+            self.host.end(stop.blaming(silent))
 
     def _blame_a_loader(self, stop: Stop, error: BaseException) -> Stop:
-        if isinstance(error, Exception):
-            return stop.blaming(self._failures.loader_that_raised(error))
-        return stop
+        """Return the stop, with the loader that raised the script's error added if a loader did."""
+        if not isinstance(error, Exception):
+            return stop
+        failed_loader = self._failures.loader_that_raised(error)
+        return stop.blaming(failed_loader)
 
     def leaving(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which our own use of loaders and tensors is not reported as the script's."""
         return self.events.loading()
 
     def last_answer(self, stop: Stop) -> object:
+        """Return the phase's message for the supervisor, and tell the other ranks that this one ends."""
         answer = self.events.phase.last_answer(stop)
         peers.tell_of_our_end()
         return answer

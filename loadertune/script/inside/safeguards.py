@@ -34,6 +34,10 @@ class UploadGuard(Listener):
             self._stop_if_trained(f"use the network through `{uploader}`, which might publish its model")
 
     def _stop_if_trained(self, action: str) -> None:
+        """Stop the script before `action`, if it has a changed model or results that it might send.
+
+        A dataset may still use the network, since that happens inside a loader or a worker.
+        """
         if self._events.progress.has_results and self._events.is_script_acting:
             self._refuse(f"was about to {action}.")
 
@@ -52,11 +56,13 @@ class FinishGuard(Listener):
         self._stop_unless_training_goes_on()
 
     def tick(self) -> None:
+        """Stop the script if it has left its training loop."""
         loop = self._events.progress.training_loop
         if loop and loop.has_ended():
             self._refuse(ABOUT_TO_FINISH)
 
     def _stop_unless_training_goes_on(self) -> None:
+        """Stop the script if its last epoch or its loop is over, before it saves or starts anything."""
         progress = self._events.progress
         if progress.training_loop is None or not self._events.is_script_acting:
             return
@@ -70,11 +76,12 @@ class MainGuardCheck(Listener):
     def __init__(self, refuse: Refuse) -> None:
         self._refuse = refuse
 
-    def pass_starting(self, used: SeenLoader, loader: internals.Loader) -> None:
+    def pass_starting(self, seen_loader: SeenLoader, loader: internals.Loader) -> None:
+        """Stop the script if this pass spawns workers from a line outside `if __name__ == "__main__":`."""
         workers_import_the_script = internals.settings_of(loader).multiprocessing_context in PICKLING
         if workers_import_the_script and source.runs_again_in_workers():
             self._refuse(
-                f"was stopped: the workers of its loader at {used.site.place} would each run the whole"
+                f"was stopped: the workers of its loader at {seen_loader.site.place} would each run the whole"
                 f" script again ({NO_MAIN_GUARD.code}). Put the training under"
                 ' `if __name__ == "__main__":`.'
             )
@@ -88,7 +95,8 @@ class DataLoaderCheck(Listener):
         self._refuse = refuse
         self._steps_left = _MOST_STEPS_WITHOUT_A_LOADER if may_take_steps else 0
 
-    def learning(self, learner: Any) -> None:
+    def learning(self, optimizer_or_loss: Any) -> None:
+        """Count an update made before any DataLoader gave a batch, and stop the script after too many."""
         if self._progress.live_loader:
             return
         self._steps_left -= 1

@@ -1,8 +1,8 @@
-"""Describes the code that makes a live loader's samples.
+"""Describes the code that makes a live loader's samples, so that a later change to it can be noticed.
 
 `run` saves that description with the answer, and `exec` compares each new loader's with it. It must be the
-same in both, so it holds only names, and hashes of source. What reading a sample sets up on first use is kept
-apart, since it depends on whether the process has read one.
+same in both, so it holds only names, and hashes of source. Attributes that the dataset sets up on first use
+are listed separately, since they exist only once the process has read a sample.
 """
 
 import ast
@@ -10,8 +10,8 @@ import io
 import logging
 import sys
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
+from typing import Any, TypeGuard
 
 from torch.utils.data import Dataset
 
@@ -35,14 +35,17 @@ _NOT_PARTS = {"Subset", "default_collate", "default_convert"}
 
 
 class SampleCodeReader:
-    """It reads each file once, so an edit that is made while training runs does not show."""
+    """Describes the classes and functions that a dataset and its collate function use to make samples.
+
+    It reads each file once, so an edit that is made while training runs does not show.
+    """
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._program: Program | None = None
 
     def read(self, dataset: Any, collate_fn: Any) -> SampleCode | None:
-        """Returns None if the objects cannot be looked into."""
+        """Describe the code of a dataset and its collate function. Return None if inspection fails."""
         try:
             return self._read(dataset, collate_fn)
         except Exception:  # A proxy, for one, may raise at any attribute. That must not stop the script.
@@ -50,33 +53,37 @@ class SampleCodeReader:
             return None
 
     def _read(self, dataset: Any, collate_fn: Any) -> SampleCode:
+        """Walk the objects that the sample code can reach, and collect their names and source hashes."""
         if self._program is None:
             self._program = Program(sys.path)  # By now the script has set its path up.
         state = SampleState(dataset, collate_fn)
-        read = state.names | _ALWAYS_READ
+        names_read = state.names | _ALWAYS_READ
         for path in state.variables:
-            read.update(attribute_names_in(path))
+            names_read.update(attribute_names_in(path))
         lazy = set_by_reading(state)
         definitions = Definitions(self._program)
         parts = set()
         lazy_parts = set()
         for path, thing in state.walk():
-            steps = attribute_names_in(path)
-            if isinstance(thing, PLAIN) or not read.issuperset(steps) or steps[-1] == "__self__":
+            names_on_path = attribute_names_in(path)
+            if isinstance(thing, PLAIN) or not names_read.issuperset(names_on_path):
+                continue
+            if names_on_path[-1] == "__self__":
                 continue
             for node in _definitions_of(thing, self._program):
                 definitions.add(node)
-            is_lazy = not lazy.isdisjoint(steps)
-            if is_lazy and objects.container_type(thing) is None:
-                lazy_parts.add(min(lazy.intersection(steps)))
-            elif not is_lazy:
+            lazy_on_path = lazy.intersection(names_on_path)
+            if not lazy_on_path:
                 parts.add(_name_of_part(thing))
+            elif objects.container_type(thing) is None:
+                lazy_parts.add(min(lazy_on_path))
 
         found = []
         for file, name, digest in sorted(definitions.found):
             found.append(Definition(source.shortened(file, self.folder), name, digest))
+        makeup = tuple(sorted(makeup_of(dataset, collate_fn)))
         return SampleCode(
-            makeups=(tuple(sorted(makeup_of(dataset, collate_fn))),),
+            makeups=(makeup,),
             parts=tuple(sorted(parts - _NOT_PARTS - {""})),
             lazy_parts=tuple(sorted(lazy_parts)),
             definitions=tuple(found),
@@ -92,7 +99,10 @@ def set_by_reading(state: SampleState) -> set[str]:
 
 
 def _name_of_part(thing: Any) -> str:
-    """Returns nothing for mere data, whose classes may depend on the files that were read."""
+    """Return the name under which an object is listed in the description, or "" for plain data.
+
+    Plain data is left out, since its classes may depend on which files were read.
+    """
     if isinstance(thing, type | FunctionType | BuiltinFunctionType | MethodType):
         return str(thing.__name__)
     if isinstance(thing, io.IOBase):
@@ -111,10 +121,8 @@ def _definitions_of(thing: Any, program: Program) -> Iterator[Definable]:
     if isinstance(thing, FunctionType):
         code = thing.__code__
         for node in _nodes_of(code.co_filename, program):
-            if isinstance(node, FunctionNode) and getattr(node, "name", "<lambda>") == code.co_name:
-                first = min([node, *getattr(node, "decorator_list", ())], key=lambda part: part.lineno)
-                if first.lineno == code.co_firstlineno:
-                    yield node
+            if _defines(node, code):
+                yield node
         return
     kind: type = thing if isinstance(thing, type) else type(thing)
     for base in kind.__mro__:
@@ -124,5 +132,18 @@ def _definitions_of(thing: Any, program: Program) -> Iterator[Definable]:
                 yield node
 
 
+def _defines(node: ast.AST, code: CodeType) -> TypeGuard[FunctionNode]:
+    """Return True if a node is the function or lambda that was compiled into `code`."""
+    if not isinstance(node, FunctionNode) or getattr(node, "name", "<lambda>") != code.co_name:
+        return False
+    # The code of a decorated function begins at its first decorator.
+    decorators = getattr(node, "decorator_list", ())
+    first_line: int = min(part.lineno for part in (node, *decorators))
+    return first_line == code.co_firstlineno
+
+
 def _nodes_of(file: str, program: Program) -> list[ast.AST]:
-    return [] if not file or is_library(file) else program.definitions_in(file)
+    """Return the functions and classes that one of the user's files defines, and none for a library's."""
+    if not file or is_library(file):
+        return []
+    return program.definitions_in(file)

@@ -35,7 +35,11 @@ def main(
     sends_its_log: bool,
     input_descriptor: int | None,
 ) -> None:
-    """The first two arguments are `sys.path` and the modules as Python left them, before any code of ours."""
+    """Receive the supervisor's request, install the guards, and run the script. This never returns.
+
+    The first two arguments are `sys.path` and the imported modules as Python left them, before any code of
+    ours.
+    """
     channel = trial_main.open_channel(folder, sends_its_log)
     with trial_main.then_exit():
         channel.send("ready")
@@ -87,6 +91,7 @@ class ScriptStart(Listener):
         self._has_torch = False
 
     def await_torch(self) -> None:
+        """Arrange to follow the script once it has imported torch, or at once if torch is loaded."""
         if isinstance(self.request, FindLoaders) and not self.request.left_alone_past:
             self.notes.install()
         if "torch" in sys.modules:  # A sitecustomize or a .pth file has imported it as Python started.
@@ -96,7 +101,7 @@ class ScriptStart(Listener):
         self.host.listeners.append(self)
 
     def tick(self) -> None:
-        """Stops a script that got torch past our import hook, since nothing else would end its training."""
+        """Stop a script that imported torch unseen by our hook, since nothing would end its training."""
         if "torch.utils.data" in sys.modules and not self._has_seen_the_import:
             self.host.refuse(
                 "was stopped, because it imported torch in a way that loadertune cannot follow. Put a plain"
@@ -105,10 +110,12 @@ class ScriptStart(Listener):
 
     @contextlib.contextmanager
     def _importing(self) -> Iterator[None]:
+        """Wrap the script's `import torch`: measure the time and memory used, then follow the script."""
         self._has_seen_the_import = True
         import_began = time.perf_counter()
         self.early_seconds = import_began - self._began
-        self.early_bytes = max(0, psutil.Process().memory_info().rss - self._bytes_at_first)
+        bytes_now = psutil.Process().memory_info().rss
+        self.early_bytes = max(0, bytes_now - self._bytes_at_first)
         yield
         self.import_seconds = time.perf_counter() - import_began
         self._has_torch = True
@@ -118,7 +125,10 @@ class ScriptStart(Listener):
             self._follow()
 
     def _follow(self) -> None:
-        """Lets no error of ours reach the script, which might catch it and train with nobody to stop it."""
+        """Install the patches that follow the script's loaders, and stop the script if that fails.
+
+        No error of ours may reach the script, which might catch it and then train with nothing to stop it.
+        """
         try:
             # The script may have made errors of all warnings.
             with warnings.catch_warnings():
@@ -128,4 +138,5 @@ class ScriptStart(Listener):
             following.begin(self)
         except Exception:
             what = "was stopped by a fault in loadertune, and not in the script:"
-            self.host.end(Stop.refusal(self.host.script.name, f"{what}\n{traceback.format_exc().strip()}"))
+            details = traceback.format_exc().strip()
+            self.host.end(Stop.refusal(self.host.script.name, f"{what}\n{details}"))

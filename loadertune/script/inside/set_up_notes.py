@@ -1,4 +1,4 @@
-"""What a script's first run must see from its first line on, before it has imported torch."""
+"""Watches a script's set-up from its first line on, before it has imported torch."""
 
 import atexit
 from argparse import ArgumentParser
@@ -11,6 +11,8 @@ from loadertune.trial import patches
 
 
 class SetUpNotes:
+    """Records the script's argument parsers, the caches that it writes, and its work outside a main guard."""
+
     def __init__(self, host: ScriptHost) -> None:
         self.top_level = TopLevel(host.folder)
         self.caches = CacheWatcher()
@@ -18,6 +20,7 @@ class SetUpNotes:
         self._host = host
 
     def install(self) -> None:
+        """Patch `atexit` and `argparse`, and add the listeners that watch the script's set-up."""
         patches.call_before(
             atexit, "register", self.top_level.registering, "to see the script's exit handlers"
         )
@@ -28,4 +31,5 @@ class SetUpNotes:
         self._host.listeners += [self.top_level, self.caches]
 
     def _note_parser(self, parser: ArgumentParser, /, *_: Any, **__: Any) -> None:
+        """Remember a parser that the script is using. The arguments are those of `parse_known_args`."""
         self.parsers.append(parser)

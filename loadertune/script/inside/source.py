@@ -20,20 +20,29 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__package__") or "").partition(".")[0]
+    """Return the top-level package of the code that a frame runs, or "" if that code is in no package."""
+    package = str(frame.f_globals.get("__package__") or "")
+    return package.partition(".")[0]
 
 
 def is_theirs(frame: FrameType) -> bool:
-    """Returns True if a frame runs the user's code. An installed package is theirs if they run it with -m."""
+    """Return True if a frame runs the user's own code, and not a library's.
+
+    An installed package counts as the user's own if they run it with `python -m`.
+    """
     if not is_library(frame.f_code.co_filename):
         return True
-    main_package = str(getattr(sys.modules["__main__"], "__package__", None) or "").partition(".")[0]
+    dotted_name = str(getattr(sys.modules["__main__"], "__package__", None) or "")
+    main_package = dotted_name.partition(".")[0]
     return main_package != "" and package_of(frame) == main_package
 
 
 def own_file_of(module: object) -> str | None:
-    path = getattr(module, "__file__", None)
-    return path if path and not is_library(path) else None
+    """Return the module's file if it is the user's own, and None for a library or a built-in module."""
+    path: str | None = getattr(module, "__file__", None)
+    if not path or is_library(path):
+        return None
+    return path
 
 
 def runs_again_in_workers() -> bool:
@@ -52,7 +61,8 @@ def runs_again_in_workers() -> bool:
 def defined_under_the_guard() -> set[str]:
     """Returns the script's classes and functions that a spawned worker's import of it would skip."""
     names = set()
-    for guard in main_guards_of(getattr(sys.modules["__main__"], "__file__", None) or ""):
+    main_file = getattr(sys.modules["__main__"], "__file__", None) or ""
+    for guard in main_guards_of(main_file):
         for statement in guard.body:
             for node in ast.walk(statement):
                 if isinstance(node, ast.ClassDef | ast.FunctionDef):
@@ -74,4 +84,6 @@ def in_epoch_loop(stack: list[tuple[str, int]]) -> bool:
 
 def shortened(path: str, folder: str) -> str:
     """Returns a path relative to the folder if it is inside it, and otherwise in full."""
-    return os.path.abspath(os.path.join(folder, path)).removeprefix(os.path.join(folder, ""))
+    full_path = os.path.abspath(os.path.join(folder, path))
+    folder_with_separator = os.path.join(folder, "")
+    return full_path.removeprefix(folder_with_separator)

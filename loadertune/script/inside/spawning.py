@@ -1,6 +1,11 @@
-"""What spawned workers would do to a script, since each imports it afresh."""
+"""Finds the reasons why a script's workers cannot be started with spawn or forkserver.
+
+Each such worker imports the script afresh. It therefore repeats whatever the script does outside `if __name__
+== "__main__":`, and lacks whatever the script defines inside it.
+"""
 
 import os
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from loadertune.findings.script import DEFINED_IN_MAIN, NO_MAIN_GUARD
@@ -23,19 +28,25 @@ class TopLevel(Listener):
         self._exit_handler: str | None = None
 
     def writing(self, path: str, anew: bool) -> None:
+        """Remember a file that the script overwrites outside its main guard, as spawned workers would."""
         if anew and path not in self._rewritten and source.runs_again_in_workers():
             self._rewritten.append(path)
 
     def registering(self, function: Any, *_: Any, **__: Any) -> None:
-        """Is called with the arguments of `atexit.register`."""
-        caller = next((frame for frame in source.frames() if source.package_of(frame) != "loadertune"), None)
+        """Remember an exit handler that the user's code registers outside its main guard.
+
+        The arguments are those of `atexit.register`.
+        """
+        caller = _innermost_frame_outside_loadertune()
         if caller and source.is_theirs(caller) and source.runs_again_in_workers():
             self._exit_handler = getattr(function, "__name__", "a function")
 
     def against_spawning(self, loader: "Loader | None") -> Finding | None:
+        """Return a finding that bans spawn and forkserver for this loader, or None if they may be tried."""
         from loadertune.trial.internals import settings_of  # This module is imported before torch is.
 
-        rewritten = next((path for path in self._rewritten if path.startswith(self._folder)), None)
+        in_the_project = [path for path in self._rewritten if path.startswith(self._folder)]
+        rewritten = in_the_project[0] if in_the_project else None
         if source.runs_again_in_workers():
             harm = "train it all over again"
         elif loader is not None and settings_of(loader).multiprocessing_context in PICKLING:
@@ -44,21 +55,37 @@ class TopLevel(Listener):
             harm = f"write {source.shortened(rewritten, self._folder)} anew"
         elif self._exit_handler:
             harm = f"run `{self._exit_handler}` as it exits"
+        elif loader is None:
+            return None
         else:
-            return None if loader is None else _hidden_from_workers(loader)
+            return _hidden_from_workers(loader)
         message = f"{_NOT_TRIED} each worker would import the script and {harm}."
         message += ' Put that under `if __name__ == "__main__":`.'
         return NO_MAIN_GUARD.finding(message, bans=[Ban(contexts=PICKLING)])
 
 
+def _innermost_frame_outside_loadertune() -> FrameType | None:
+    for frame in source.frames():
+        if source.package_of(frame) != "loadertune":
+            return frame
+    return None
+
+
 def _hidden_from_workers(loader: "Loader") -> Finding | None:
+    """Return a finding if the loader needs a class or a function that is defined under the main guard.
+
+    A spawned worker skips that part of the script, so it could not unpickle such an object.
+    """
     from loadertune.trial.inspecting import attributes
 
     hidden = source.defined_under_the_guard()
     for _, thing in attributes.walk(loader.dataset, [loader.collate_fn, loader.worker_init_fn]):
-        for named in (thing, type(thing)) if callable(thing) else (type(thing),):
-            name = getattr(named, "__qualname__", None)
-            if isinstance(name, str) and name in hidden and named.__module__ == "__main__":
+        candidates: list[Any] = [type(thing)]
+        if callable(thing):
+            candidates.insert(0, thing)
+        for candidate in candidates:
+            name = getattr(candidate, "__qualname__", None)
+            if isinstance(name, str) and name in hidden and candidate.__module__ == "__main__":
                 message = (
                     f"{_NOT_TRIED} their workers cannot import `{name}`, which is defined under `if __name__"
                     ' == "__main__":`. Move it above that line.'

@@ -1,4 +1,4 @@
-"""Why a script is stopped."""
+"""Describes why a script is stopped."""
 
 import re
 from dataclasses import dataclass, replace
@@ -9,7 +9,10 @@ from loadertune.protocol.messages import UserError
 
 @dataclass(frozen=True)
 class Stop:
-    """Every stop has a reason, but whether the user gets an error depends on the phase that it comes in."""
+    """The reason why a script is stopped, with the error that the user may get.
+
+    Whether the user really gets that error depends on the phase in which the stop comes.
+    """
 
     reason: str  # This ends the sentence "Stopped the script, because ...".
     error: UserError  # The user gets this if we have not yet seen enough of the script.
@@ -23,17 +26,22 @@ class Stop:
 
     @classmethod
     def planned(cls, reason: str) -> "Stop":
+        """Return the stop for a script that we have seen enough of. `reason` follows the word "because"."""
         return cls(reason, UserError(reason), is_planned=True)
 
     @classmethod
     def refusal(cls, script_name: str, what: str, see_output: bool = False) -> "Stop":
-        """`what` follows the script's name in a sentence, and further sentences may give advice."""
+        """Return the stop for a script that did something which we cannot allow or follow.
+
+        `what` follows the script's name in the message. Its first sentence is the reason, and others may give
+        advice.
+        """
         first_sentence = re.split(r"\.\s", what, maxsplit=1)[0].rstrip(".")
         return cls(f"it {first_sentence}", UserError(f"{script_name} {what}", see_output))
 
     @classmethod
     def crash(cls, script_name: str, traceback: str) -> "Stop":
+        """Return the stop for a script that has raised an exception with this traceback."""
         last_line = traceback.rpartition("\n")[2]
-        return cls(
-            f"it raised {last_line}", UserError(f"{script_name} failed:\n{traceback}"), is_a_crash=True
-        )
+        error = UserError(f"{script_name} failed:\n{traceback}")
+        return cls(f"it raised {last_line}", error, is_a_crash=True)

@@ -1,8 +1,8 @@
-"""Makes a script's standard streams what Python would have made of the user's.
+"""Gives a script the standard streams that it would have had under plain Python.
 
 A trial process starts with our pipes as its input and output, and Python has built `sys.stdin` and
-`sys.stdout` for those. The real input comes as another descriptor. The supervisor fills that only on request,
-as ../standard_input.py explains, so a read that would have to wait first asks for more.
+`sys.stdout` for those. The user's real input comes through another descriptor. The supervisor writes to that
+only on request, as ../standard_input.py explains, so a read that would block first asks for more input.
 """
 
 import builtins
@@ -21,12 +21,15 @@ _NAMES_OF_THE_INPUT = (0, "/dev/stdin", "/dev/fd/0")
 
 
 class Streams(Listener):
+    """Sets up the script's standard input and output, and asks the supervisor for input when it is read."""
+
     def __init__(self, channel: Channel, input_descriptor: int | None) -> None:
         self._channel = channel
         self._input_descriptor = input_descriptor
         self._pid = os.getpid()
 
     def install(self) -> None:
+        """Make the output line-buffered on a terminal, and make the user's input the script's `sys.stdin`."""
         if os.isatty(1) and isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)
         if self._input_descriptor is None:
@@ -46,10 +49,12 @@ class Streams(Listener):
             patches.replace(builtins, "input", _input, "to pass the script's questions on to the user")
 
     def opening(self, file: Any, flags: int) -> None:
+        """Ask for input if the script opens its standard input as a file, which bypasses `sys.stdin`."""
         if isinstance(file, int | str) and file in _NAMES_OF_THE_INPUT:
             self.ask_for_input()
 
     def ask_for_input(self) -> None:
+        """Ask the supervisor for more of the user's input, unless some is waiting or we are a child."""
         if self._input_descriptor is None or os.getpid() != self._pid:
             return
         readable, _, _ = select.select([0], [], [], 0)
@@ -58,6 +63,8 @@ class Streams(Listener):
 
 
 class _RawInput(io.FileIO):
+    """The raw file under the script's `sys.stdin`. It asks the supervisor for input before each read."""
+
     def __init__(self, streams: Streams) -> None:
         super().__init__(0, closefd=False)
         self.name = "<stdin>"
@@ -78,7 +85,7 @@ class _RawInput(io.FileIO):
 
 
 def _input(prompt: object = "", /) -> str:
-    """On a terminal, Python's own `input` would bypass `sys.stdin`."""
+    """Replace the built-in `input`, which bypasses `sys.stdin` on a terminal, with one that reads it."""
     print(prompt, end="", flush=True)
     line = sys.stdin.readline()
     if not line:

@@ -1,4 +1,4 @@
-"""Names the differences from plain Python that we cannot lift, where a script's failure points at one."""
+"""Adds a hint to a script's error if a known difference from plain Python may have caused it."""
 
 import os
 import re
@@ -13,14 +13,20 @@ _NEEDS_A_CONSOLE = re.compile(r"get_terminal_size|^EOFError: EOF when reading a 
 
 
 def explain(stop: Stop, error: BaseException) -> Stop:
+    """Return the stop, with a sentence added to its message if loadertune may have caused the error."""
     sentence = our_part_in(users_traceback(error))
     if sentence is None:
         return stop
-    return replace(stop, error=replace(stop.error, message=f"{stop.error.message}\n{sentence}"))
+    message = f"{stop.error.message}\n{sentence}"
+    return replace(stop, error=replace(stop.error, message=message))
 
 
 def our_part_in(traceback: str) -> str | None:
-    """Returns a sentence to follow the traceback, if that mentions something that we have withheld."""
+    """Return a sentence that names loadertune as a possible cause of this traceback, or None.
+
+    The traceback must mention something that we withhold: an experiment tracker, /dev/tty, or a Windows
+    console.
+    """
     for package in _TRACKERS:
         if package in sys.modules and package in traceback:
             return f"The cause may be loadertune, which switches {package} off so that no run is recorded."

@@ -39,7 +39,7 @@ _CONSTANTS = (str, bytes, int, float, tuple, frozenset, PurePath)
 
 @dataclass(frozen=True)
 class _Site:
-    """A node of the source that may run."""
+    """A syntax node in one of the user's files that may run."""
 
     file: str
     node: ast.AST
@@ -47,51 +47,75 @@ class _Site:
 
 
 class SampleReads:
-    """`stack` has the user's frames as the script trains. It is empty if no step was reached."""
+    """Searches the user's source for places where the script reads samples from one dataset by itself."""
 
-    def __init__(self, used: UsedState, stack: loops.Stack, framework_runs_loop: bool, folder: str) -> None:
-        self._used = used
+    def __init__(
+        self, used_state: UsedState, stack: loops.Stack, framework_runs_loop: bool, folder: str
+    ) -> None:
+        """`stack` has the user's frames as the script trains. It is empty if no step was reached."""
+        self._used_state = used_state
         self._folder = folder
         self._stack = stack
         self._framework_runs_loop = framework_runs_loop
-        self._datasets = [thing for thing in used.objects if isinstance(thing, Dataset)] or used.objects[:1]
+        self._datasets = [thing for thing in used_state.objects if isinstance(thing, Dataset)]
+        if not self._datasets:
+            self._datasets = used_state.objects[:1]  # The dataset need not be a subclass of Dataset.
         self._dataset_ids = {id(dataset) for dataset in self._datasets}
         self._own_classes = {type(dataset) for dataset in self._datasets if not _is_torchs(type(dataset))}
         # What the dataset sets up outside itself is there for every dataset of its class.
-        self._keeps_state_outside = _keeps_state_outside(used)
+        self._keeps_state_outside = _keeps_state_outside(used_state)
         self._sample_code: set[FunctionNode] = set()
-        for function in used.state.users_functions:
+        for function in used_state.state.users_functions:
             self._sample_code.update(definitions_of(function.__code__))
 
         self._modules = users_modules()
         for frame, _ in self._stack:
             self._modules.setdefault(frame.f_code.co_filename, frame.f_globals)
         self._definitions = users_definitions(self._modules)
-        self._files = {found.node: found.file for named in self._definitions.values() for found in named}
-        classes = {base for kind in self._own_classes for base in kind.__mro__[:-1] if not _is_torchs(base)}
+        self._files: dict[FunctionNode, str] = {}
+        for namesakes in self._definitions.values():
+            for definition in namesakes:
+                self._files[definition.node] = definition.file
+        classes: set[type] = set()
+        for own_class in self._own_classes:
+            bases_without_object = own_class.__mro__[:-1]
+            classes.update(base for base in bases_without_object if not _is_torchs(base))
         frames = [frame for frame, _ in self._stack]
         self._holders = Holders(self._is_the_dataset, classes, self._modules, self._definitions, frames)
 
     def around(self, loader: SeenLoader, is_training: bool, others: list[SeenLoader]) -> OwnReads:
-        """Returns the read that matters most to this loader. `others` are the script's other loaders."""
+        """Return where the script may read a sample itself, and whether a loader's workers start later.
+
+        The read that rules out the most is chosen. `others` are the script's other loaders.
+        """
         loops_around = loops.loops_in(self._stack)
         if not is_training or not (loops_around or self._framework_runs_loop):
-            everything = [_Site(file, tree_of(file), is_sure=False) for file in self._modules]
-            return self._first_read(self._reached_from(everything), loader) or self._by_another(others)
+            # We cannot tell what runs before this loader's workers start, so any read counts.
+            whole_files = [_Site(file, tree_of(file), is_sure=False) for file in self._modules]
+            everything = self._reached_from(whole_files)
+            return self._first_read(everything, loader) or self._read_by_another_loader(others)
 
-        before = self._reached_from(self._before_the_loops(loops_around) + self._hooks(are_early=True))
-        during = self._reached_from(_bodies_of(loops_around) + self._hooks(are_early=False))
-        early = self._first_read(before, None)
-        late = self._first_read(during, loader) or self._by_another(others)
-        is_rebuilt = loader.built_each_epoch or any(self._builds(site, loader) for site in during)
-        if late.when == "never":
-            return early or late
-        if early and not (late.is_sure and is_rebuilt):
-            return early
-        return OwnReads("any-time" if is_rebuilt else "after-start", late.place, late.is_sure)
+        before_training = self._reached_from(
+            self._before_the_loops(loops_around) + self._hooks(are_early=True)
+        )
+        during_training = self._reached_from(_bodies_of(loops_around) + self._hooks(are_early=False))
+        early_read = self._first_read(before_training, None)
+        late_read = self._first_read(during_training, loader) or self._read_by_another_loader(others)
+        is_rebuilt = loader.built_each_epoch or any(self._builds(site, loader) for site in during_training)
+        if late_read.when == "never":
+            return early_read or late_read
+        if early_read and not (late_read.is_sure and is_rebuilt):
+            return early_read
+        if is_rebuilt:
+            # A rebuilt loader starts new workers, so even a read during training comes before some of them.
+            return OwnReads("any-time", late_read.place, late_read.is_sure)
+        return OwnReads("after-start", late_read.place, late_read.is_sure)
 
     def _is_the_dataset(self, thing: Any, depth: int = 3) -> bool:
-        """Returns True if reading from an object sets up the same state as reading from the dataset."""
+        """Return True if reading from an object sets up the same state as reading from the dataset.
+
+        That includes wrappers such as Subset and ConcatDataset, which are searched `depth` levels deep.
+        """
         if id(thing) in self._dataset_ids or (self._keeps_state_outside and type(thing) in self._own_classes):
             return True
         if depth == 0 or not issubclass(type(thing), Dataset):
@@ -102,8 +126,11 @@ class SampleReads:
                 return True
         return False
 
-    def _by_another(self, others: list[SeenLoader]) -> OwnReads:
-        """Another loader over the same data reads in the training process, unless it gets workers too."""
+    def _read_by_another_loader(self, others: list[SeenLoader]) -> OwnReads:
+        """Return a read at the place of another loader over the same dataset, or "never" if there is none.
+
+        Such a loader reads in the training process, unless it gets workers too.
+        """
         for other in others:
             loader = other.loader()
             if loader is not None and self._is_the_dataset(loader.dataset):
@@ -120,15 +147,15 @@ class SampleReads:
         sites = []
         for frame, line in stack:
             file = frame.f_code.co_filename
-            blocks = [tree_of(file)] if frame.f_code.co_name == "<module>" else definitions_of(frame.f_code)
+            is_top_level = frame.f_code.co_name == "<module>"
+            blocks = [tree_of(file)] if is_top_level else definitions_of(frame.f_code)
             for block in blocks:
-                sites += [
-                    _Site(file, statement, is_sure=False) for statement in _statements_above(line, block)
-                ]
+                for statement in _statements_above(line, block):
+                    sites.append(_Site(file, statement, is_sure=False))
         return sites
 
     def _hooks(self, are_early: bool) -> list[_Site]:
-        """Returns the statements of the functions that a framework calls before training, or during it."""
+        """Return the user's functions that a framework calls before training, or else those during it."""
         if not self._framework_runs_loop:
             return []
         sites = []
@@ -136,13 +163,15 @@ class SampleReads:
             is_early = bool(_HOOK_BEFORE_TRAINING.fullmatch(name))
             is_a_hook = is_early or CALLBACK.fullmatch(name)
             if is_a_hook and is_early == are_early:
-                sites += [
-                    _Site(definition.file, definition.node, is_sure=False) for definition in definitions
-                ]
+                for definition in definitions:
+                    sites.append(_Site(definition.file, definition.node, is_sure=False))
         return sites
 
     def _reached_from(self, starts: list[_Site]) -> list[_Site]:
-        """Returns every node below these, and below the user's functions that they name."""
+        """Return every syntax node inside `starts`, and inside the user's functions that those nodes name.
+
+        The dataset's own sample code is left out, since it runs only once a sample is being read.
+        """
         sites = list(starts)
         entered = set(self._sample_code)
         for site in sites:  # The list grows as it is read.
@@ -161,24 +190,32 @@ class SampleReads:
         return sites
 
     def _first_read(self, sites: Iterable[_Site], loader: SeenLoader | None) -> OwnReads | None:
-        """Prefers a read that is sure to run. If a loader is given, building another counts as a read."""
+        """Return the first read of a sample among these nodes, preferring one that is sure to run.
+
+        If `loader` is given, building any other loader over the dataset counts as a read too.
+        """
         reads = []
         for site in sites:
             for read in self._read_from(site.node):
                 is_sure = site.is_sure and self._holders.is_surely_the_dataset(read)
                 reads.append(OwnReads("any-time", self._place(site.file, read.lineno), is_sure))
             if loader and _is_a_loaders_call(site.node) and not self._builds(site, loader):
-                reads += self._given_to(site)
+                reads += self._reads_by_a_new_loader(site)
         return max(reads, key=lambda read: read.is_sure, default=None)
 
-    def _given_to(self, site: _Site) -> list[OwnReads]:
+    def _reads_by_a_new_loader(self, site: _Site) -> list[OwnReads]:
+        """Return one read if this call of a loader's class may be given the dataset, and else none."""
         assert isinstance(site.node, ast.Call)
-        if any(map(self._holders.of, arguments_of(site.node))):
+        if self._holders.is_passed_to(site.node):
             return [OwnReads("any-time", self._place(site.file, site.node.lineno))]
         return []
 
     def _read_from(self, node: ast.AST) -> Iterator[ast.expr]:
-        """Yields the expressions for the dataset from which a node reads a sample."""
+        """Yield each expression for the dataset from which this syntax node reads a sample.
+
+        It does so by indexing, unpacking, looping, using a reading method, or passing the dataset to a
+        library.
+        """
         candidates: list[ast.expr] = []
         match node:
             case ast.Subscript(value=value, ctx=ast.Load()) | ast.Starred(value=value):
@@ -196,9 +233,11 @@ class SampleReads:
                 yield candidate
 
     def _is_a_reading_method(self, name: str) -> bool:
+        """Return True if the dataset has a method or a property of this name that reads samples."""
         for dataset in self._datasets:
-            is_code = hasattr(type(getattr(type(dataset), name, None)), "__get__")
-            if is_code and self._used.is_reading(dataset, name):
+            class_attribute = getattr(type(dataset), name, None)
+            is_code = hasattr(type(class_attribute), "__get__")
+            if is_code and self._used_state.is_reading(dataset, name):
                 return True
         return False
 
@@ -212,22 +251,24 @@ class SampleReads:
         return is_at_its_line and self._place(site.file, line) == loader.site.place
 
     def _place(self, file: str, line: int) -> str:
+        """Return a place for the user, such as "train.py:12"."""
         return f"{source.shortened(file, self._folder)}:{line}"
 
 
-def _keeps_state_outside(used: UsedState) -> bool:
+def _keeps_state_outside(used_state: UsedState) -> bool:
     """Returns True if reading sets something up in a global, a class or a memoized function."""
-    for variable in used.state.variables.values():
+    for variable in used_state.state.variables.values():
         value = variable.value()
         # A class's `file = None` is only a default, which each object replaces for itself.
         is_a_default = isinstance(variable.holder, type) and value is None
-        is_set_up = variable.name in used.set_by_reading and not isinstance(value, _CONSTANTS)
+        is_set_up = variable.name in used_state.set_by_reading and not isinstance(value, _CONSTANTS)
         if is_memoized(value) or (is_set_up and not is_a_default):
             return True
     return False
 
 
 def _bodies_of(loops_around: list[loops.Loop]) -> list[_Site]:
+    """Return the statements in the bodies of these loops, marked as sure to run."""
     sites = []
     for loop in loops_around:
         file = loop.frame.f_code.co_filename
@@ -247,16 +288,22 @@ def _statements_above(line: int, block: ast.AST) -> Iterator[ast.AST]:
 
 
 def _depends_on_a_flag(node: ast.AST) -> bool:
-    """Returns True for a branch, unless its condition is like `epoch % 5 == 4`, which training will meet."""
+    """Return True if the code under a node may never run, because the node is a branch.
+
+    A condition like `epoch % 5 == 4` does not count, since training will meet it sooner or later.
+    """
     if isinstance(node, ast.If | ast.IfExp):
         names = [name_of(part) for part in ast.walk(node.test) if isinstance(part, ast.expr)]
-        return isinstance(node.test, ast.BoolOp) or not any(map(_COUNTS_THE_TRAINING.fullmatch, names))
+        tests_a_counter = any(_COUNTS_THE_TRAINING.fullmatch(name) for name in names)
+        return isinstance(node.test, ast.BoolOp) or not tests_a_counter
     return isinstance(node, ast.BoolOp | ast.Match | ast.ExceptHandler)
 
 
 def _is_a_loaders_call(node: ast.AST) -> bool:
+    """Return True if a node calls something whose name ends in "Loader"."""
     return isinstance(node, ast.Call) and bool(_BUILDS_A_LOADER.fullmatch(name_of(node.func)))
 
 
 def _is_torchs(kind: type) -> bool:
+    """Return True if a class comes from torch, or from `typing`, as the base class Generic does."""
     return kind.__module__.startswith(("torch.", "typing"))

@@ -25,21 +25,28 @@ CALLBACK = re.compile(r"on_\w+|\w+_step|\w+_epoch_end")
 _EACH_BATCH = re.compile(r"on_(train_batch|step)_\w+|training_step")
 
 
-def writes_to(used: UsedState, loops: list[Loop], framework_runs_loop: bool) -> list[Write]:
-    """`loops` are those around the step, innermost first."""
+def writes_to(used_state: UsedState, loops: list[Loop], framework_runs_loop: bool) -> list[Write]:
+    """Return the places in the user's source that may change the dataset's state during training.
+
+    `loops` are the loops around the training step, innermost first.
+    """
     definitions = users_definitions(users_modules())
     blocks = list(_loop_bodies(loops))
     if framework_runs_loop:
         blocks += _callbacks(definitions)
-    return WriteSearch(used, definitions).from_blocks(blocks)
+    return WriteSearch(used_state, definitions).from_blocks(blocks)
 
 
 def _loop_bodies(loops: list[Loop]) -> Iterator[Block]:
+    """Yield the code of each of the user's loops, as blocks to search for writes.
+
+    The innermost loop runs within epochs, except for branches that belong to another mode of the script.
+    """
     for loop in loops:
         if not source.is_theirs(loop.frame):
             continue
         code = loop.frame.f_code
-        # A loop's header runs at each turn too: it assigns its variables, or tests its condition.
+        # A loop's header runs in each iteration too: it assigns its variables, or tests its condition.
         header = loop.node.target if isinstance(loop.node, ast.For) else loop.node.test
         block = Block(
             code.co_filename,
@@ -58,10 +65,10 @@ def _loop_bodies(loops: list[Loop]) -> Iterator[Block]:
 
 
 def _is_for_another_job(statement: ast.AST, block: Block) -> bool:
-    """Returns True for a branch like `if sys.argv[1] == "distill":` when the script was given another word.
+    """Return True for a branch like `if sys.argv[1] == "distill":` when the script was given another word.
 
-    Such a word is no flag of this job, but names another job. A change in that job still rules out
-    persistence, which costs little, but it does not take all the workers from this one.
+    Such a word selects another job, and is not a flag of this one. A change to the dataset in that job still
+    rules out persistent workers, which costs little. But it does not rule out all workers for this job.
     """
     match statement:
         case ast.If(test=ast.Compare(left=word, ops=[ast.Eq()], comparators=[ast.Constant(job)]), orelse=[]):
@@ -84,20 +91,28 @@ def _is_the_first_argument(word: ast.expr, file: str) -> bool:
 
 
 def _callbacks(definitions: Mapping[str, list[Definition]]) -> Iterator[Block]:
+    """Yield a block for each of the user's functions that is named like a framework's callback.
+
+    In each block, `self` stands for the live objects of the class that defines the callback.
+    """
     callbacks = []
     for name in definitions:
         if CALLBACK.fullmatch(name):
-            callbacks += [(name, definition) for definition in definitions[name]]
-    instances = _instances_of(
-        {_class_around(definition.node, definition.file) for _, definition in callbacks}
-    )
-    for name, definition in callbacks:
-        owners = instances.get(_class_around(definition.node, definition.file))
-        block = definition.block({"self": Guess(tuple(owners)) if owners else STRANGER})
-        yield replace(block, within_epochs=bool(_EACH_BATCH.fullmatch(name)))
+            for definition in definitions[name]:
+                class_name = _class_around(definition.node, definition.file)
+                callbacks.append((name, definition, class_name))
+    instances = _instances_of({class_name for _, _, class_name in callbacks})
+
+    for name, definition, class_name in callbacks:
+        owners = instances.get(class_name)
+        value_of_self = Guess(tuple(owners)) if owners else STRANGER
+        block = definition.block({"self": value_of_self})
+        runs_for_each_batch = bool(_EACH_BATCH.fullmatch(name))
+        yield replace(block, within_epochs=runs_for_each_batch)
 
 
 def _class_around(function: FunctionNode, file: str) -> str:
+    """Return the name of the class that has this function as a method, or "" if none has."""
     for node in nodes_of(file):
         if isinstance(node, ast.ClassDef) and function in node.body:
             return node.name

@@ -1,4 +1,7 @@
-"""Works out the values of expressions in a rehearsal. What would need the script's own code is unknown."""
+"""Evaluates expressions in a rehearsal, which is a dry run of a script's loops that only counts batches.
+
+Any value that could only be had by running the script's own code, such as a loss, is UNKNOWN.
+"""
 
 import ast
 import functools
@@ -59,14 +62,17 @@ class OutOfFuel(Exception):
 
 
 class Items:
-    """An iterator of the rehearsal's own. Advancing one of the script's would change the script."""
+    """Wraps an iterator that the rehearsal has made itself, and may therefore advance.
+
+    Advancing one of the script's own iterators would change the real script.
+    """
 
     def __init__(self, items: Iterator[Any]) -> None:
         self.items = items
 
 
 def truth_of(value: Any) -> bool | None:
-    """Returns None if it is unknown whether the value counts as true."""
+    """Return whether a value counts as true, or None if finding that out would run the script's own code."""
     kind = type(value)
     if kind in PLAIN or kind in _CONTAINERS:
         return bool(value)
@@ -74,10 +80,13 @@ def truth_of(value: Any) -> bool | None:
         return None
     if kind is StandIn or is_a_real_loader(value):
         return True
-    return None if hasattr(kind, "__bool__") or hasattr(kind, "__len__") else True
+    if hasattr(kind, "__bool__") or hasattr(kind, "__len__"):
+        return None
+    return True
 
 
 def operate(operation: ast.AST, *operands: Any) -> Any:
+    """Apply an arithmetic or comparison operator to plain values. Return UNKNOWN for any other operands."""
     function = _OPERATORS.get(type(operation))
     if function is None or any(type(operand) not in PLAIN for operand in operands):
         return UNKNOWN
@@ -87,6 +96,7 @@ def operate(operation: ast.AST, *operands: Any) -> Any:
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Call a function, and return UNKNOWN if it rejects its arguments, as in a division by zero."""
     try:
         return function(*arguments, **keywords)
     except (ArithmeticError, TypeError, ValueError):
@@ -94,6 +104,7 @@ def _attempt(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> 
 
 
 def _compare(operation: ast.cmpop, left: Any, right: Any) -> Any:
+    """Return the result of one comparison, such as `<`, `is` or `in`, or UNKNOWN if it cannot be told."""
     if isinstance(operation, ast.Is | ast.IsNot):
         if left is UNKNOWN or right is UNKNOWN:
             return UNKNOWN
@@ -108,6 +119,8 @@ def _compare(operation: ast.cmpop, left: Any, right: Any) -> Any:
 
 
 class Expressions:
+    """Evaluates the syntax nodes of expressions without running the script's code or changing its objects."""
+
     def __init__(self, tally: Tally, memory: Memory, call: CallFunction, folder: str, fuel: int) -> None:
         """`call` rehearses one of the user's functions. Each node that is visited uses one unit of `fuel`."""
         self._tally = tally
@@ -119,13 +132,13 @@ class Expressions:
             ast.Constant: lambda node, scope: node.value,
             ast.Name: lambda node, scope: memory.variable(node.id, scope),
             ast.Attribute: self._attribute,
-            ast.Subscript: self._item,
-            ast.BinOp: self._binary,
-            ast.UnaryOp: self._unary,
+            ast.Subscript: self._subscript,
+            ast.BinOp: self._binary_operation,
+            ast.UnaryOp: self._unary_operation,
             ast.BoolOp: self._and_or,
             ast.Compare: self._comparison,
-            ast.IfExp: self._choice,
-            ast.NamedExpr: self._named,
+            ast.IfExp: self._conditional,
+            ast.NamedExpr: self._walrus,
             ast.Tuple: self._sequence,
             ast.List: self._sequence,
             ast.Dict: self._dictionary,
@@ -135,47 +148,62 @@ class Expressions:
         }
 
     def use_fuel(self) -> None:
+        """Count one unit of work, and raise OutOfFuel once the rehearsal's allowance is used up."""
         self._fuel -= 1
         if self._fuel < 0:
             raise OutOfFuel
 
     def value_of(self, node: ast.expr, scope: Scope) -> Any:
+        """Return the value of an expression, or UNKNOWN if the rehearsal cannot work it out."""
         self.use_fuel()
         visit = self._visitors.get(type(node))
-        return visit(node, scope) if visit else UNKNOWN
+        if visit is None:
+            return UNKNOWN
+        return visit(node, scope)
 
     def assign(self, target: ast.expr, value: Any, scope: Scope) -> None:
+        """Assign a value to a variable, attribute, item or tuple, in the rehearsal's memory only."""
         if isinstance(target, ast.Name):
             self._memory.set_variable(target.id, value, scope)
         elif isinstance(target, ast.Attribute):
-            self._memory.set_member(self.value_of(target.value, scope), target.attr, value, is_item=False)
+            owner = self.value_of(target.value, scope)
+            self._memory.set_member(owner, target.attr, value, is_item=False)
         elif isinstance(target, ast.Subscript):
             key = self.value_of(target.slice, scope)
-            self._memory.set_member(self.value_of(target.value, scope), key, value, is_item=True)
+            owner = self.value_of(target.value, scope)
+            self._memory.set_member(owner, key, value, is_item=True)
         elif isinstance(target, ast.Tuple | ast.List):
-            if type(value) not in (tuple, list) or len(value) != len(target.elts):
-                value = [value if value is None or value is BATCH else UNKNOWN] * len(target.elts)
-            for part, part_value in zip(target.elts, value, strict=True):
+            values = _unpacked(value, len(target.elts))
+            for part, part_value in zip(target.elts, values, strict=True):
                 self.assign(part, part_value, scope)
 
     def items_of(self, value: Any) -> Iterator[Any] | None:
-        """Returns what a loop over a value would get, or None if that is unknown."""
+        """Return an iterator over what a loop over this value would get, or None if that is unknown."""
         if isinstance(value, Items):
             return value.items
         if isinstance(value, range | StandIn):
             return iter(value)
         if type(value) in _CONTAINERS:
-            return iter(list(value)) if len(value) <= _MOST_ITEMS else None
+            if len(value) > _MOST_ITEMS:
+                return None
+            return iter(list(value))
         if isinstance(value, Opaque) or type(value) in PLAIN:
             return None
         stand_in = self._tally.stand_in_for(value)
-        return None if stand_in is None else iter(stand_in)
+        if stand_in is None:
+            return None
+        return iter(stand_in)
 
     def _attribute(self, node: ast.Attribute, scope: Scope) -> Any:
-        return self._attribute_of(self.value_of(node.value, scope), node.attr)
+        """Evaluate `owner.name`."""
+        owner = self.value_of(node.value, scope)
+        return self._attribute_of(owner, node.attr)
 
     def _attribute_of(self, owner: Any, name: str) -> Any:
-        """A property of the user's is rehearsed too, since it may build a loader or count its calls."""
+        """Return the value that an object's attribute has in the rehearsal.
+
+        A property that the user wrote is interpreted too, since it may build a loader or count its calls.
+        """
         descriptor = getattr(type(owner), name, None)
         getter = None
         if isinstance(descriptor, property):
@@ -186,41 +214,59 @@ class Expressions:
             return self._call_function(getter, [owner], {})
         return self._memory.member(owner, name, is_item=False)
 
-    def _item(self, node: ast.Subscript, scope: Scope) -> Any:
+    def _subscript(self, node: ast.Subscript, scope: Scope) -> Any:
+        """Evaluate `owner[key]`.
+
+        The result is UNKNOWN where indexing could read a sample or have an effect.
+        """
         owner = self.value_of(node.value, scope)
         key = self.value_of(node.slice, scope)
         getter = getattr(type(owner), "__getitem__", None)
         if _is_the_users(getter):
-            return UNKNOWN if isinstance(owner, Dataset) else self._call_function(getter, [owner, key], {})
+            if isinstance(owner, Dataset):
+                return UNKNOWN
+            return self._call_function(getter, [owner, key], {})
         # Indexing anything else might read a sample, and a defaultdict would gain the key.
         is_safe = type(owner) in (list, tuple) or (hasattr(type(owner), "keys") and not _has_default(owner))
         if not is_safe:
             return UNKNOWN
         return self._memory.member(owner, key, is_item=True)
 
-    def _binary(self, node: ast.BinOp, scope: Scope) -> Any:
-        return operate(node.op, self.value_of(node.left, scope), self.value_of(node.right, scope))
+    def _binary_operation(self, node: ast.BinOp, scope: Scope) -> Any:
+        """Evaluate an expression such as `left + right`."""
+        left = self.value_of(node.left, scope)
+        right = self.value_of(node.right, scope)
+        return operate(node.op, left, right)
 
-    def _unary(self, node: ast.UnaryOp, scope: Scope) -> Any:
+    def _unary_operation(self, node: ast.UnaryOp, scope: Scope) -> Any:
+        """Evaluate `not operand` or `-operand`."""
         operand = self.value_of(node.operand, scope)
         if not isinstance(node.op, ast.Not):
             return operate(node.op, operand)
         truth = truth_of(operand)
-        return UNKNOWN if truth is None else not truth
+        if truth is None:
+            return UNKNOWN
+        return not truth
 
     def _and_or(self, node: ast.BoolOp, scope: Scope) -> Any:
-        decides = isinstance(node.op, ast.Or)
+        """Evaluate `and` or `or`, stopping early as Python does.
+
+        A part that decides the result, such as a false one in `and`, does so even after an unknown part.
+        """
+        deciding_truth = isinstance(node.op, ast.Or)
         has_an_unknown_part = False
         value: Any = UNKNOWN
         for part in node.values:
             value = self.value_of(part, scope)
             truth = truth_of(value)
-            if truth is decides:
-                return decides if has_an_unknown_part else value
-            has_an_unknown_part |= truth is None
+            if truth is None:
+                has_an_unknown_part = True
+            elif truth is deciding_truth:
+                return deciding_truth if has_an_unknown_part else value
         return UNKNOWN if has_an_unknown_part else value
 
     def _comparison(self, node: ast.Compare, scope: Scope) -> Any:
+        """Evaluate a chain such as `a < b <= c`, up to the first comparison that is false or unknown."""
         left = self.value_of(node.left, scope)
         for operation, operand in zip(node.ops, node.comparators, strict=True):
             right = self.value_of(operand, scope)
@@ -230,46 +276,73 @@ class Expressions:
             left = right
         return True
 
-    def _choice(self, node: ast.IfExp, scope: Scope) -> Any:
+    def _conditional(self, node: ast.IfExp, scope: Scope) -> Any:
+        """Evaluate `a if condition else b`.
+
+        With an unknown condition, only a loader or an iterator is kept.
+        """
         truth = truth_of(self.value_of(node.test, scope))
         if truth is not None:
-            return self.value_of(node.body if truth else node.orelse, scope)
+            chosen = node.body if truth else node.orelse
+            return self.value_of(chosen, scope)
         # With `tqdm(loader) if is_main() else loader`, either side will do.
         value = self.value_of(node.body, scope)
-        return value if isinstance(value, StandIn | Items) or is_a_real_loader(value) else UNKNOWN
+        if isinstance(value, StandIn | Items) or is_a_real_loader(value):
+            return value
+        return UNKNOWN
 
-    def _named(self, node: ast.NamedExpr, scope: Scope) -> Any:
+    def _walrus(self, node: ast.NamedExpr, scope: Scope) -> Any:
+        """Evaluate `name := value`, which assigns the value and returns it."""
         value = self.value_of(node.value, scope)
         self.assign(node.target, value, scope)
         return value
 
     def _sequence(self, node: ast.Tuple | ast.List, scope: Scope) -> Any:
+        """Evaluate a list or tuple display as a tuple. One that is empty or unpacks with `*` is UNKNOWN."""
         if not node.elts or any(isinstance(part, ast.Starred) for part in node.elts):
             return UNKNOWN  # An empty list is there to be filled, which a rehearsal does not follow.
         return tuple(self.value_of(part, scope) for part in node.elts)
 
     def _dictionary(self, node: ast.Dict, scope: Scope) -> Any:
-        keys = [self.value_of(key, scope) if key else UNKNOWN for key in node.keys]
+        """Evaluate a dict display. It is UNKNOWN if it is empty, or if any key is not a known plain value."""
+        keys: list[Any] = []
+        for key_node in node.keys:
+            if key_node is None:  # This entry is `**mapping`.
+                keys.append(UNKNOWN)
+            else:
+                keys.append(self.value_of(key_node, scope))
         values = [self.value_of(value, scope) for value in node.values]
         if not keys or any(type(key) not in PLAIN for key in keys):
             return UNKNOWN
         return dict(zip(keys, values, strict=True))
 
     def _comprehension(self, node: ast.ListComp | ast.GeneratorExp, scope: Scope) -> Any:
+        """Go through a comprehension's first loop, so that any batches it reads are counted.
+
+        Return UNKNOWN.
+        """
         loop = node.generators[0]
         inner = Scope(scope.file, dict(scope.local), scope.globals)
-        for item in self.items_of(self.value_of(loop.iter, scope)) or ():
+        iterable = self.value_of(loop.iter, scope)
+        for item in self.items_of(iterable) or ():
             self.assign(loop.target, item, inner)
             self.value_of(node.elt, inner)
         return UNKNOWN
 
     def _call(self, node: ast.Call, scope: Scope) -> Any:
+        """Evaluate a call without really making it, unless it is to a harmless built-in.
+
+        A call that builds a loader gives a stand-in, and a progress bar gives the iterable that it wraps.
+        """
         name = name_of(node.func)
         arguments = [self.value_of(argument, scope) for argument in node.args]
-        keywords = {word.arg: self.value_of(word.value, scope) for word in node.keywords if word.arg}
+        keywords = {}
+        for keyword in node.keywords:
+            if keyword.arg:
+                keywords[keyword.arg] = self.value_of(keyword.value, scope)
         if isinstance(node.func, ast.Attribute):
             owner = self.value_of(node.func.value, scope)
-            outcome = self._known_method(owner, name, arguments)
+            outcome = self._call_known_method(owner, name, arguments)
             if outcome is not UNKNOWN:
                 return outcome
             function = self._attribute_of(owner, name)
@@ -280,40 +353,61 @@ class Expressions:
         if built is not None:
             return built
         if name in _PROGRESS_BARS:
-            return arguments[0] if arguments else keywords.get("iterable", UNKNOWN)
+            if arguments:
+                return arguments[0]
+            return keywords.get("iterable", UNKNOWN)
         if name == "trange":
-            return self._built_in(range, arguments, {})
+            return self._call_built_in(range, arguments, {})
+        return self._call_value(function, name, arguments, keywords)
+
+    def _call_value(self, function: Any, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        """Return what calling `function` gives: interpret the user's, run a harmless built-in, or guess."""
         if type(function) is MethodType:
             arguments = [function.__self__, *arguments]
             function = function.__func__
         if type(function) is FunctionType:
             function = inspect.unwrap(function)
-        if _is_the_users(function):
-            if not inspect.isgeneratorfunction(function):
-                return self._call_function(function, arguments, keywords)
-        elif (outcome := self._built_in(function, arguments, keywords)) is not UNKNOWN:
-            return outcome
-        return self._given_a_loader(function, name, [*arguments, *keywords.values()])
 
-    def _known_method(self, owner: Any, name: str, arguments: list[Any]) -> Any:
+        if not _is_the_users(function):
+            outcome = self._call_built_in(function, arguments, keywords)
+            if outcome is not UNKNOWN:
+                return outcome
+        elif not inspect.isgeneratorfunction(function):
+            return self._call_function(function, arguments, keywords)
+        return self._guess_use_of_a_loader(function, name, [*arguments, *keywords.values()])
+
+    def _call_known_method(self, owner: Any, name: str, arguments: list[Any]) -> Any:
+        """Return the result of a prefetcher's `next()`, or of a dict's `get`, `items`, `values` or `keys`.
+
+        The result of any other method is UNKNOWN.
+        """
         if name == "next" and not arguments and not isinstance(owner, Opaque):
             stand_in = owner if isinstance(owner, StandIn) else self._tally.stand_in_for(owner)
             if isinstance(stand_in, StandIn):
                 return stand_in.next_or_none()
             return self._next(owner)
         if name == "get" and arguments and hasattr(type(owner), "keys") and type(arguments[0]) in PLAIN:
-            if arguments[0] not in owner:
-                return arguments[1] if arguments[1:] else None
-            return self._memory.member(owner, arguments[0], is_item=True)
+            key, *default = arguments
+            if key not in owner:
+                return default[0] if default else None
+            return self._memory.member(owner, key, is_item=True)
         if name in ("items", "values", "keys") and type(owner) is dict:
-            return tuple(getattr(owner, name)())
+            method = getattr(owner, name)
+            return tuple(method())
         return UNKNOWN
 
     def _loader_built_at(self, node: ast.Call, scope: Scope) -> StandIn | None:
+        """Return a stand-in for the loader that this call builds, and count the build.
+
+        Return None for other calls.
+        """
         if "loader" not in name_of(node.func).lower():
             return None
         place = f"{source.shortened(scope.file, self._folder)}:{node.lineno}"
-        built_here = [used for used in self._tally.loaders if place in (used.site.place, *used.site.callers)]
+        built_here = []
+        for seen_loader in self._tally.loaders:
+            if place == seen_loader.site.place or place in seen_loader.site.callers:
+                built_here.append(seen_loader)
         if len(built_here) == 1:
             stand_in = StandIn(self._tally, built_here[0])
         elif _BUILDS_A_LOADER.fullmatch(name_of(node.func)):
@@ -323,7 +417,8 @@ class Expressions:
         self._tally.reads[stand_in.key].builds += 1
         return stand_in
 
-    def _built_in(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    def _call_built_in(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        """Return the result of a harmless built-in such as `range`, `len` or `zip`, and otherwise UNKNOWN."""
         if _is_among(function, _ON_NUMBERS) and all(type(value) in PLAIN for value in arguments):
             value = _attempt(function, *arguments)
             return Items(value) if type(value) is itertools.count else value
@@ -333,53 +428,86 @@ class Expressions:
             return self._length(arguments[0])
         if function is next:
             return self._next(*arguments[:2])
-        if function is getattr and arguments[1:] and type(arguments[1]) is str:
-            owner, name, *default = arguments
-            value = self._attribute_of(owner, name)
-            is_missing = value is UNKNOWN and not isinstance(owner, Opaque) and name not in dir(owner)
-            return default[0] if default and is_missing else value
+        if function is getattr and len(arguments) > 1 and type(arguments[1]) is str:
+            return self._getattr(*arguments)
         if _is_among(function, _ON_ITERABLES):
-            parts = [
-                value if type(value) in PLAIN else self.items_of(value) or UNKNOWN for value in arguments
-            ]
-            items = _attempt(function, *parts, **{k: v for k, v in keywords.items() if k == "start"})
-            return UNKNOWN if items is UNKNOWN else Items(items)
+            return self._call_on_iterables(function, arguments, keywords)
         if _is_among(function, _READ_IT_ALL) and type(arguments[0]) not in _CONTAINERS:
             self._read_all_of(arguments[0])
         return UNKNOWN
 
+    def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
+        """Evaluate `getattr`. The default is returned only if the attribute is known to be missing."""
+        value = self._attribute_of(owner, name)
+        is_missing = value is UNKNOWN and not isinstance(owner, Opaque) and name not in dir(owner)
+        if default and is_missing:
+            return default[0]
+        return value
+
+    def _call_on_iterables(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        """Call a function like `zip` or `enumerate` on the rehearsal's own iterators over the arguments."""
+        safe_arguments = []
+        for argument in arguments:
+            if type(argument) in PLAIN:
+                safe_arguments.append(argument)
+            else:
+                safe_arguments.append(self.items_of(argument) or UNKNOWN)
+        safe_keywords = {}
+        if "start" in keywords:
+            safe_keywords["start"] = keywords["start"]
+        items = _attempt(function, *safe_arguments, **safe_keywords)
+        if items is UNKNOWN:
+            return UNKNOWN
+        return Items(items)
+
     def _length(self, value: Any) -> Any:
+        """Evaluate `len(value)`. It is UNKNOWN for an empty container, which the real script may yet fill."""
         if isinstance(value, Opaque | Items):
             return UNKNOWN
         if type(value) in (list, set, dict) and not value:
-            return UNKNOWN  # It is there to be filled.
+            return UNKNOWN
         try:
             return len(value)
         except Exception:  # The script's own objects may raise anything when they are looked into.
             return UNKNOWN
 
     def _next(self, iterator: Any, *default: Any) -> Any:
-        """Raises StopIteration where the script's own call would."""
-        stand_in = None if isinstance(iterator, Opaque | Items) else self._tally.stand_in_for(iterator)
+        """Evaluate `next(iterator, *default)`, and raise StopIteration where the script's own call would."""
         if isinstance(iterator, Items):
             return next(iterator.items, *default)
+        if isinstance(iterator, Opaque):
+            return UNKNOWN
+        stand_in = self._tally.stand_in_for(iterator)
         if isinstance(stand_in, GeneratorType):
             return next(stand_in)
-        wrapper = iterator if isinstance(iterator, StandIn) else stand_in
-        if not isinstance(wrapper, StandIn):
+        prefetcher = iterator if isinstance(iterator, StandIn) else stand_in
+        if not isinstance(prefetcher, StandIn):
             return UNKNOWN
-        return wrapper.next_or_none() or (default[0] if default else wrapper.next_or_none())
+
+        batch = prefetcher.next_or_none()
+        if batch is not None:
+            return batch
+        if default:
+            return default[0]
+        return prefetcher.next_or_none()  # The pass is over, so this begins the next one.
 
     def _read_all_of(self, value: Any) -> None:
+        """Iterate over a value to its end, so that a loader's stand-in counts one whole pass."""
         for _ in self.items_of(value) or ():
             self.use_fuel()
 
-    def _given_a_loader(self, function: Any, name: str, arguments: list[Any]) -> Any:
-        """Guesses what code that we do not follow does with a loader: it evaluates on it, or wraps it."""
+    def _guess_use_of_a_loader(self, function: Any, name: str, arguments: list[Any]) -> Any:
+        """Guess the result of a call that we do not interpret, if exactly one argument is a loader.
+
+        A function with a name like `evaluate` reads one whole pass. Any other is taken to return a wrapper
+        around the loader, which is endless if it is a generator with a `while True`.
+        """
         given = [value for value in arguments if isinstance(value, StandIn) or is_a_real_loader(value)]
         if len(given) != 1:
             return UNKNOWN
-        stand_in = given[0] if isinstance(given[0], StandIn) else self._tally.stand_in_for(given[0])
+        stand_in = given[0]
+        if not isinstance(stand_in, StandIn):
+            stand_in = self._tally.stand_in_for(stand_in)
         if not isinstance(stand_in, StandIn):
             return UNKNOWN
         self._tally.events += 1
@@ -391,20 +519,32 @@ class Expressions:
         return StandIn(self._tally, stand_in.key)
 
 
+def _unpacked(value: Any, count: int) -> list[Any]:
+    """Return the `count` values that unpacking a value gives. The parts of a batch count as batches."""
+    if type(value) in (tuple, list) and len(value) == count:
+        return list(value)
+    if value is None or value is BATCH:
+        return [value] * count
+    return [UNKNOWN] * count
+
+
 def _is_the_users(function: Any) -> TypeGuard[FunctionType]:
+    """Return True if this is a Python function that is defined in one of the user's own files."""
     return type(function) is FunctionType and not is_library(function.__code__.co_filename)
 
 
 def _is_among(function: Any, functions: tuple[Any, ...]) -> bool:
-    """Compares by identity, since `in` would run the script's own `__eq__`."""
+    """Return True if `function` is one of `functions`. The `in` operator would run the script's `__eq__`."""
     return any(function is other for other in functions)
 
 
 def _has_default(mapping: Any) -> bool:
+    """Return True for a mapping like defaultdict, in which looking up a missing key adds it."""
     return hasattr(type(mapping), "__missing__")
 
 
 def _loops_for_ever(function: FunctionType) -> bool:
+    """Return True if the function's source has an endless `while` loop."""
     for definition in definitions_of(function.__code__):
         for node in ast.walk(definition):
             if isinstance(node, ast.While) and never_ends(node):

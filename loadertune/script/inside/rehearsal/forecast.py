@@ -1,4 +1,9 @@
-"""Rehearses the loops that a script is in, and says what the rest of its run will read."""
+"""Predicts how often the rest of a script's run reads each loader, from a dry run of its loops.
+
+The dry run is called a rehearsal, and this package's docstring describes it. It runs twice. A short one, at
+the first step, records the starting values of the variables that the loops use. The full one, a few real
+steps later, also knows how fast the counters that it cannot see being written have grown.
+"""
 
 import ast
 import functools
@@ -16,21 +21,23 @@ from loadertune.script.inside.rehearsal.statements import Exit, LostTrack, Posit
 logger = logging.getLogger(__name__)
 
 # Work is limited by a count and not by a clock, so that all ranks come to the same forecast.
-_FUEL_FOR_A_GLANCE = 5_000
+_FUEL_FOR_THE_SHORT_RUN = 5_000
 _FUEL = 600_000
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """How the whole run would read the training loader, which is `main`, and each other loader."""
+
     main: Reads
     others: dict[LoaderKey, Reads]
     is_complete: bool  # False if the run is too long to go through, so that these are its first reads only.
-    may_end_sooner: bool  # True if the loops have a way out whose condition is unknown.
-    source: str
+    may_end_sooner: bool  # True if the loops have a `break` or a `return` whose condition is unknown.
+    source: str  # This names the outermost loop for the user.
 
     @property
     def batches_a_pass(self) -> int | None:
-        """The mean length of the main loader's passes but for the last, which the run's end may cut."""
+        """The mean batches in a training pass, leaving out the last pass, which the run's end may cut."""
         whole_passes = len(self.main.starts) - 1
         if whole_passes < 1:
             return self.main.batches if self.is_complete else None
@@ -38,12 +45,21 @@ class Forecast:
 
     @property
     def batches_of_one_loader(self) -> int:
-        """A loader that is built for each fold has only that fold's epochs to earn its workers' start."""
+        """The training batches that one loader object serves: those of one fold if each fold builds its own.
+
+        Such a loader has only its own fold's epochs in which to repay the start of its workers.
+        """
         is_built_for_each_fold = 0 < self.main.builds < len(self.main.starts)
-        return self.main.batches // self.main.builds if is_built_for_each_fold else self.main.batches
+        if is_built_for_each_fold:
+            return self.main.batches // self.main.builds
+        return self.main.batches
 
     def passes_during(self, main_batches: int, reads: Reads) -> int:
-        """Returns another loader's passes in a run of that length, which may exceed what was rehearsed."""
+        """Return how many passes another loader makes in a run of `main_batches` training batches.
+
+        `reads` is what the rehearsal counted for that loader. It is scaled, as the run may exceed what was
+        rehearsed.
+        """
         passes = len(reads.starts)
         batches_between = self.main.batches / passes
         if not self.is_complete and reads.starts[-1] > reads.starts[0]:
@@ -52,7 +68,10 @@ class Forecast:
 
 
 class Rehearsal:
-    """Is made at the first step, and keeps the values that the script's variables have then."""
+    """A dry run of the loops around a script's step, which counts the batches that each loader would give.
+
+    It is created at the first step, and keeps the values that the script's variables have then.
+    """
 
     def __init__(
         self,
@@ -63,7 +82,11 @@ class Rehearsal:
         loops_at_the_fetch: list[Loop],
         folder: str,
     ) -> None:
-        """`stack` and `loops` are from now. All loops are given innermost first, and `loops` is not empty."""
+        """Record the script's present variables and its position in its loops.
+
+        `main` is the training loader. `stack` and `loops` are from now, and `loops_at_the_fetch` is from the
+        last fetch. All loops are given innermost first, and `loops` is not empty.
+        """
         self._main = main
         self._loaders = loaders
         self._folder = folder
@@ -76,24 +99,30 @@ class Rehearsal:
         self._locals = {}
         if frame.f_locals is not frame.f_globals:
             self._locals = {name: as_plain(value) for name, value in frame.f_locals.items()}
-        # The top level's numbers are copied whole, since a glance does not reach all that the loop uses.
-        self._at_first: dict[Member, object] = {}
+        # All global integers are copied, since the short run may not reach all that the loop uses.
+        self._first_values: dict[Member, object] = {}
         for name, value in list(frame.f_globals.items()):
             if type(value) is int:
-                self._at_first[Member(id(frame.f_globals), name, True, frame.f_globals)] = value
+                member = Member(id(frame.f_globals), name, is_item=True, owner=frame.f_globals)
+                self._first_values[member] = value
 
-        taking_an_item = [loop.node for loop in loops_at_the_fetch[:1] if not loop.in_body]
+        loop_over_batches = None
+        if loops_at_the_fetch and not loops_at_the_fetch[0].in_body:
+            loop_over_batches = loops_at_the_fetch[0].node
         self._position = Position(
             loops=frozenset(loop.node for loop in loops),
-            loop_over_batches=taking_an_item[0] if taking_an_item else None,
+            loop_over_batches=loop_over_batches,
             counted=_counted_already(stack, loops),
         )
         self._written: set[Member] = set()
-        self._run(_FUEL_FOR_A_GLANCE, growth={})
+        self._run(_FUEL_FOR_THE_SHORT_RUN, growth={})
 
     @functools.cached_property
     def forecast(self) -> Forecast | None:
-        """Is first asked for after a few real steps. It is None if the loops cannot be followed."""
+        """The full rehearsal's result, or None if the loops cannot be followed or real steps disagree.
+
+        It is computed once, and should first be asked for after a few real steps.
+        """
         forecast = self._run(_FUEL, self._growth())
         if forecast is None or not forecast.main.batches:
             return None
@@ -106,17 +135,23 @@ class Rehearsal:
         """Returns how much each counter that the rehearsal never writes has grown with each real batch."""
         batches = self._main.fetches - self._fetches_at_first + 1
         growth = {}
-        for member, first in self._at_first.items():
+        for member, first in self._first_values.items():
             if type(first) is int and member not in self._written:
                 now = member.present_value()
                 if type(now) is int and now > first:
                     # It may count batches, or the updates of every few batches.
-                    growth[member] = 1 / max(1, round(batches / (now - first)))
+                    batches_for_each_count = max(1, round(batches / (now - first)))
+                    growth[member] = 1 / batches_for_each_count
         return growth
 
     def _run(self, fuel: int, growth: dict[Member, float]) -> Forecast | None:
+        """Interpret the outermost loop once, and return the reads counted, or None if it cannot be followed.
+
+        `fuel` limits how many syntax nodes are visited. `growth` says how unseen counters grow with each
+        batch.
+        """
         tally = Tally(self._main, self._loaders)
-        memory = Memory(tally, self._at_first, growth)
+        memory = Memory(tally, self._first_values, growth)
         statements = Statements(tally, memory, self._position, self._folder, fuel)
         scope = Scope(self._file, dict(self._locals), self._globals, is_running=True)
         is_complete = True
@@ -133,13 +168,19 @@ class Rehearsal:
             logger.debug("The rehearsal is not used, since it met %r.", error)
             return None
         self._written = set(memory.written)
-        others = {key: reads for key, reads in tally.reads.items() if key is not self._main and reads.starts}
+        others = {}
+        for key, reads in tally.reads.items():
+            if key is not self._main and reads.starts:
+                others[key] = reads
         place = f"the loop at {source.shortened(self._file, self._folder)}:{self._loop.lineno}"
         return Forecast(tally.reads[self._main], others, is_complete, statements.may_end_sooner, place)
 
 
 def _counted_already(stack: Stack, loops: list[Loop]) -> frozenset[ast.AugAssign]:
-    """Returns the statements like `step += 1` that the script has passed in the present turn of its loops."""
+    """Return the statements like `step += 1` that the script has run in the current iteration of its loops.
+
+    The rehearsal begins that iteration again, and must not count them twice.
+    """
     line_of = dict(stack)
     counted = set()
     for loop in loops:

@@ -1,4 +1,8 @@
-"""The values that take the place of loaders and batches in a rehearsal, and the tally that they keep."""
+"""Defines the values that replace loaders and batches in a rehearsal, and the tally of their reads.
+
+A rehearsal is a dry run of a script's loops. A stand-in yields placeholders instead of batches, and counts
+them.
+"""
 
 import enum
 import gc
@@ -13,7 +17,7 @@ from loadertune.results.workload import ASSUMED_BATCHES
 from loadertune.script.inside.loaders import SeenLoader, length_of
 from loadertune.trial import internals
 
-_DEEPEST_WRAPPING = 5
+_DEEPEST_WRAPPING = 5  # A loader is looked for this many references deep inside a wrapper.
 _MOST_PARTS = 100  # An object that refers to more than this is data, and not a wrapper.
 
 # A loader that the script has not built yet is known by the place of the call that will build it.
@@ -21,6 +25,8 @@ LoaderKey = SeenLoader | str
 
 
 class Opaque(enum.Enum):
+    """The placeholders for values that a rehearsal does not compute."""
+
     UNKNOWN = enum.auto()
     BATCH = enum.auto()  # All that is known of a batch, or of a part of one, is that it is not None.
 
@@ -31,7 +37,7 @@ BATCH = Opaque.BATCH
 
 @dataclass
 class Reads:
-    """How a rehearsal read one loader."""
+    """The batches and passes that a rehearsal counted for one loader, and how often it built that loader."""
 
     batches: int = 0
     builds: int = 0
@@ -41,13 +47,15 @@ class Reads:
     is_sure: bool = True  # False if a pass was under a condition that is unknown.
 
     def for_one_of(self, loaders: int) -> "Reads":
-        """Returns one loader's part, where several took turns."""
+        """Return one loader's share of these reads, given that this many loaders took turns to make them."""
         starts = self.starts[::loaders]
         batches = self.batches * len(starts) // len(self.starts)
         return replace(self, batches=batches, starts=starts)
 
 
 class Tally:
+    """Counts the reads of each loader during one rehearsal. `main` is the training loader."""
+
     def __init__(self, main: SeenLoader, loaders: list[SeenLoader]) -> None:
         self.main = main
         self.loaders = loaders
@@ -59,47 +67,70 @@ class Tally:
 
     @property
     def main_batches(self) -> int:
+        """The number of batches that the training loader has given so far in the rehearsal."""
         return self.reads[self.main].batches
 
     def stand_in_for(self, thing: Any) -> "StandIn | Iterator[Opaque] | None":
-        """Returns what takes the place of a real loader, or of an iterator or a wrapper that holds one."""
+        """Return the stand-in for a real loader, or for an iterator or a wrapper that holds one.
+
+        The same object always gets the same stand-in. The result is None for an object that holds no loader.
+        """
         if id(thing) not in self._stand_ins:
-            self._stand_ins[id(thing)] = thing, self._new_stand_in(thing)
-        return self._stand_ins[id(thing)][1]
+            self._stand_ins[id(thing)] = (thing, self._new_stand_in(thing))
+        _, stand_in = self._stand_ins[id(thing)]
+        return stand_in
 
     def _new_stand_in(self, thing: Any) -> "StandIn | Iterator[Opaque] | None":
-        used = self._loader_inside(thing)
-        if used is None:
+        """Make a stand-in for an object that holds a loader. An iterator gets an endless one."""
+        seen_loader = self._loader_inside(thing)
+        if seen_loader is None:
             return None
-        stand_in = StandIn(self, used)
+        stand_in = StandIn(self, seen_loader)
         is_an_iterator = hasattr(type(thing), "__next__") and not hasattr(type(thing), "__len__")
         # A script that holds on to an iterator renews it when it runs out, or has one that never does.
         return stand_in.endlessly() if is_an_iterator else stand_in
 
     def _loader_inside(self, thing: Any) -> SeenLoader | None:
-        """Returns the loader that is the fewest references away, unless several are equally near."""
+        """Return the loader that is the fewest references away from an object.
+
+        The result is None if no loader is near, or if several are equally near.
+        """
         layer = [thing]
         for _ in range(_DEEPEST_WRAPPING):
-            found = [used for used in self.loaders if any(_is_or_reads(part, used) for part in layer)]
+            found = []
+            for seen_loader in self.loaders:
+                if any(_is_or_reads(part, seen_loader) for part in layer):
+                    found.append(seen_loader)
             if found:
                 return found[0] if len(found) == 1 else None
-            layer = [part for holder in layer for part in _parts_of(holder)]
+
+            next_layer = []
+            for holder in layer:
+                next_layer += _parts_of(holder)
+            layer = next_layer
         return None
 
 
-def _is_or_reads(thing: Any, used: SeenLoader) -> bool:
-    return (thing is used.loader() and thing is not None) or any(thing is it for it in used.iterators)
+def _is_or_reads(thing: Any, seen_loader: SeenLoader) -> bool:
+    """Return True if an object is this very loader, or one of its live iterators."""
+    if thing is not None and thing is seen_loader.loader():
+        return True
+    return any(thing is iterator for iterator in seen_loader.iterators)
 
 
 def _parts_of(holder: Any) -> list[Any]:
+    """Return the objects that a possible wrapper refers to. Code, modules and large containers have none."""
     if issubclass(type(holder), type | ModuleType | FunctionType):
         return []
     parts = gc.get_referents(holder)
     is_a_modules_globals = type(holder) is dict and "__builtins__" in holder
-    return [] if len(parts) > _MOST_PARTS or is_a_modules_globals else parts
+    if len(parts) > _MOST_PARTS or is_a_modules_globals:
+        return []
+    return parts
 
 
 def is_a_real_loader(thing: Any) -> bool:
+    """Return True for one of the script's DataLoaders, and False for a placeholder or anything else."""
     return not isinstance(thing, Opaque) and internals.is_loader(thing)
 
 
@@ -109,7 +140,9 @@ class StandIn:
     def __init__(self, tally: Tally, key: LoaderKey) -> None:
         self.tally = tally
         self.key = key
-        self.length = None if isinstance(key, str) else key.length or length_of(key.loader())
+        self.length: int | None = None
+        if not isinstance(key, str):
+            self.length = key.length or length_of(key.loader())
         self._open_pass: Iterator[Opaque] | None = None
 
     def __len__(self) -> int:
@@ -118,6 +151,10 @@ class StandIn:
         return self.length
 
     def __iter__(self) -> Iterator[Opaque]:
+        """Yield a placeholder for each batch of one pass, and count the pass and its batches in the tally.
+
+        A training loader without a length is endless. Any other loader without one gets an assumed length.
+        """
         tally = self.tally
         reads = tally.reads[self.key]
         reads.starts.append(tally.main_batches)
@@ -133,11 +170,15 @@ class StandIn:
             yield BATCH
 
     def endlessly(self) -> Iterator[Opaque]:
+        """Yield the placeholders of one pass after another, for ever."""
         while True:
             yield from self
 
     def next_or_none(self) -> Opaque | None:
-        """Does what a prefetcher's `next` method does."""
+        """Return the next placeholder, or None at the end of a pass, as a prefetcher's `next` method does.
+
+        The call after that begins a new pass.
+        """
         self._open_pass = self._open_pass or iter(self)
         batch = next(self._open_pass, None)
         if batch is None:
