@@ -222,7 +222,10 @@ class CodeDigest:
                 self._add_global(vars(module), original_name)
 
     def _add_from_module(self, variables: Globals, owner: str, name: str) -> None:
-        """Adds `resize` in `helpers.images.resize`, if the part before it names one of the user's modules."""
+        """Adds the global `name` of the module that `owner` names, if that is one of the user's modules.
+
+        For `helpers.images.resize`, `owner` is "helpers.images" and `name` is "resize".
+        """
         for step in owner.split("."):
             module = variables.get(step)
             if not isinstance(module, ModuleType) or not _is_the_users(module.__name__):
@@ -231,6 +234,7 @@ class CodeDigest:
         self._add_global(variables, name)
 
     def _add_globals_named(self, module: ModuleType, names: Iterable[str]) -> None:
+        """Adds those of a module's globals that have one of these names."""
         for name in names:
             self._add_global(vars(module), name)
 
@@ -278,6 +282,7 @@ class CodeDigest:
         self.add_expression(statement, variables)
 
     def _hash_value(self, name: str, value: Any) -> None:
+        """Adds a name and its present value to the hash, for code that has no source."""
         self._pieces.add(f"{name} = {_text_of(value)}")
 
 

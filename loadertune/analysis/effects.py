@@ -296,7 +296,7 @@ def attributes_set_by(node: ast.AST) -> Iterator[tuple[ast.expr, str | None]]:
 
 
 def _owners_of(mapping: ast.expr) -> Iterator[ast.expr]:
-    """Yields the object in `vars(thing)` or `thing.__dict__`, and nothing for any other expression."""
+    """Yields `thing` if the expression is `vars(thing)` or `thing.__dict__`, and otherwise nothing."""
     match mapping:
         case ast.Attribute(value=owner, attr="__dict__") | ast.Call(func=ast.Name(id="vars"), args=[owner]):
             yield owner
@@ -334,14 +334,17 @@ def _without_indexing(node: ast.expr) -> Target:
 
 
 def _is_stored(node: ast.expr) -> bool:
-    """Returns True for a chain of attributes and items that starts at a variable, and holds no call."""
+    """Returns True for an expression like `self.parts[0].size`: a variable with only attributes and items."""
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return isinstance(node, ast.Name)
 
 
 def _aliases_among(nodes: list[ast.AST]) -> dict[str, ast.expr]:
-    """Returns what each variable is last assigned, so that `buffer = self.scratch` can be seen through."""
+    """Maps each variable to the expression that was last assigned to it.
+
+    After `buffer = self.scratch`, a change to `buffer` can then be counted as one to `self.scratch`.
+    """
     aliases = {}
     for node in nodes:
         if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):

@@ -150,6 +150,7 @@ class _Search:
         return self._has_reached_samples
 
     def _all_functions(self) -> list[_Function]:
+        """Returns all the functions of the sample code as one list."""
         functions = []
         for with_one_name in self._functions.values():
             functions += with_one_name
@@ -336,6 +337,7 @@ class _Search:
             self._has_reached_samples = True
 
     def _has_affected_arguments(self, call: ast.Call, function: _Function) -> bool:
+        """Returns True if any argument of the call depends on the value that is being followed."""
         return any(self._is_affected(argument, function) for argument in _arguments_of(call))
 
     def _is_affected(self, node: ast.AST, function: _Function) -> bool:

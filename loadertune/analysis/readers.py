@@ -39,7 +39,7 @@ _NO_READERS = {
 
 @dataclass(frozen=True)
 class Record:
-    """The names under which a program could reach one recorded value."""
+    """A value that the dataset records as it loads, such as a count, and the names that can reach it."""
 
     name: str
     classes: frozenset[str]  # If it is an attribute, these name its owner's class and that class's bases.

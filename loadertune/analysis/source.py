@@ -112,6 +112,7 @@ def statements_in(block: ast.AST) -> Iterator[ast.stmt]:
 
 @functools.cache
 def loops_of(filename: str) -> list[LoopNode]:
+    """Returns all the `for` and `while` loops in a file."""
     return [node for node in nodes_of(filename) if isinstance(node, LoopNode)]
 
 

@@ -50,7 +50,7 @@ def numbered_names(code: SampleCode) -> set[str]:
 
 
 def reset_names(code: SampleCode) -> set[str]:
-    """Returns the names that are given a value which does not depend on their old one."""
+    """Returns the names that the code resets, as `self.position = 0` does, without using their old value."""
     names = set()
     for node in code.nodes:
         if not isinstance(node, ast.Assign):

@@ -21,6 +21,7 @@ class UnequalBatches(Check):
     )
 
     def judge_batch_counts(self, counts: list[int]) -> Iterator[Finding]:
+        """Yields a finding unless every rank has the same number of batches."""
         if len(set(counts)) > 1:
             yield self._unequal(counts, Settings())
 

@@ -23,6 +23,7 @@ class ForkingLauncher(LocalLauncher):
         self._forks: list[_Fork] = []
 
     def _launch(self, folder: Path, file_system_sharing: bool) -> TrialProcess:
+        """Forks a new trial process, which closes this process's pipes to the others."""
         our_pipes = [self._cleanup.pipe, *(fork.stdin for fork in self._forks)]
         fork = _Fork(folder, file_system_sharing, our_pipes)
         self._forks.append(fork)
@@ -65,9 +66,11 @@ class _Fork:
         self.stderr: IO[bytes] = os.fdopen(our_stderr, "rb")
 
     def poll(self) -> int | None:
+        """Returns the process's exit code, or None if it is still running."""
         return self._process.exitcode
 
     def wait(self) -> int:
+        """Waits for the process to end, and returns its exit code."""
         self._process.join()
         return self._process.exitcode or 0
 

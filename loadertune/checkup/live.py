@@ -142,7 +142,7 @@ def _check_a_copy(
 
 
 def label_of(thing: object) -> PickledObject:
-    """Returns a target that only has the object's name, for options that `check_live` will fill in."""
+    """Returns a placeholder target that has only the object's name. `check_live` later puts the object in."""
     return PickledObject(live_objects.name_of(thing), content=b"")
 
 

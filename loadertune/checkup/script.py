@@ -64,6 +64,7 @@ def _find_and_check(
     patience_seconds = PATIENCE * (options.budget or AUTO_BUDGET_SECONDS)
 
     def check_those_found_by(first_run: Script) -> list[CheckedLoader]:
+        """Runs the script as `first_run` says to find its loaders, and then checks each of them."""
         found = command.find_loaders(first_run, listener, launcher)
         with_loaders = replace(options, target=replace(first_run, found=found))
         return command.on_found_loaders(check_found_loaders, with_loaders, listener, launcher, local)

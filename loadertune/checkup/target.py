@@ -17,6 +17,7 @@ _BEST_FIRST: tuple[Outcome, ...] = ("passed", "unverified", "problem")
 
 
 def check_target(options: Options, listener: Listener, environment: Environment) -> CheckResult:
+    """Checks the one loader or dataset that the options name, and returns the result."""
     return result_of([check_loader(options, listener, environment)], options)
 
 

@@ -108,7 +108,10 @@ def _unverified(unknown: str) -> Finding:
 def _weigh(
     problems: list[Finding], doubts: list[Finding], allowed_codes: tuple[str, ...]
 ) -> tuple[Outcome, tuple[Finding, ...], tuple[Finding, ...]]:
-    """Returns the outcome, the findings that decided it, and the doubts that did not."""
+    """Returns a loader's outcome, the findings that decided it, and the doubts that become mere notes.
+
+    A problem outweighs any doubt. Doubts make the outcome "unverified", unless the user has allowed that.
+    """
     if problems:
         return "problem", tuple(problems), tuple(doubts)
     if UNVERIFIED.code in allowed_codes:

@@ -54,6 +54,7 @@ class ChangingState(Check):
 
     @property
     def kinds(self) -> tuple[FindingKind, ...]:
+        """The two kinds of finding that this check makes: `changing-state` and `scratch-file`."""
         return (self.kind, SCRATCH_FILE)
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:

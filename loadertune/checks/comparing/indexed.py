@@ -37,7 +37,7 @@ def _same(field: str, one: Sample, other: Sample) -> bool:
 
 
 def _reseeded(samples: list[Sample]) -> dict[Key, list[Sample]]:
-    """Groups the reseeded reads by the index that was read."""
+    """Returns the samples that were read with reseeded generators, grouped by their index."""
     by_key = defaultdict(list)
     for sample in samples:
         if sample.reseeded:

@@ -80,7 +80,10 @@ def stable_fields(reference: Reading) -> list[str]:
 
 
 def _row_totals(seen: EpochRead) -> dict[str, tuple[int, int]]:
-    """Returns the number of rows of each field and the sum of their hashes, which no regrouping changes."""
+    """Returns, for each field, the number of rows in an epoch and the sum of their hashes.
+
+    Neither figure depends on how the rows are grouped into batches.
+    """
     totals: dict[str, tuple[int, int]] = {}
     for sample in seen.samples:
         for field, rows in sample.rows.items():
@@ -237,7 +240,10 @@ class StreamComparison:
 
     @functools.cached_property
     def frozen(self) -> list[str]:
-        """The fields that change between in-process epochs, or with set_epoch, but not in the workers."""
+        """The fields that should change from epoch to epoch, but that the workers repeat exactly.
+
+        A field should change if it does so without workers, by itself or after `set_epoch`.
+        """
         if self.reference is None or len(self.reading.passes) < 2:
             return []
         first, second, *_ = self.reading.passes

@@ -88,7 +88,10 @@ def _place_among_the_checks(fault: Finding) -> int:
 
 
 def spoiling_faults(reading: Reading, workload: Workload) -> list[Finding]:
-    """Returns the faults that make this reading's samples, or its failure, meaningless."""
+    """Returns the faults, such as a shared file handle, that make a reading's samples meaningless.
+
+    If the reading failed, such a fault also counts as the reason.
+    """
     return reading.hazards + _measured_faults(reading, workload, spoiling=True)
 
 
@@ -219,6 +222,7 @@ def _with_remedies(faults: list[Finding], reading: Reading, workload: Workload) 
 
 
 def _ban_on_cure(name: str) -> Ban:
+    """Returns a ban on all settings with workers that use the remedy with this name."""
     return Ban(remedies=(name,))
 
 
@@ -263,7 +267,7 @@ def curable(findings: list[Finding]) -> tuple[str, ...]:
 
 
 def _only_after_a_read(evidence: Evidence, workload: Workload, known: list[Finding]) -> list[Finding]:
-    """Returns what goes wrong in forked workers only once the training process has read a sample."""
+    """Returns a finding if forked workers go wrong only once the main process has read a sample itself."""
     fault = _new_fault_after_a_read(evidence.after_a_read, evidence, workload, known)
     if fault is None:
         return []

@@ -23,7 +23,10 @@ _ROOMY_LIMIT_ON_A_MAC = 10240  # Some versions of macOS refuse more.
 
 
 def most_open(settings: Settings, workload: Workload, sharing: Sharing, queued: int, platform: str) -> int:
-    """Returns the open files of the process that has the most, when `queued` batches exist at once."""
+    """Returns the most files that the training process, or any one worker, will have open at once.
+
+    `queued` is the number of batches that exist at the same time.
+    """
     if settings.num_workers == 0:
         return workload.residence.descriptors + sharing.descriptors
 
@@ -38,7 +41,8 @@ def most_open(settings: Settings, workload: Workload, sharing: Sharing, queued: 
     waiting = queued
     if not settings.pin_memory:
         waiting -= settings.prefetch_factor - 1
-    in_training += max(waiting - 1, 2) * shared_tensors
+    held_batches = max(waiting - 1, 2)  # Training holds one batch while the next arrives.
+    in_training += held_batches * shared_tensors
 
     # A worker holds the batches that it has not yet sent, and the batch that it is making.
     unsent = min(settings.prefetch_factor, workload.batches)
@@ -55,7 +59,10 @@ def _tensors_are_open_files(settings: Settings, workload: Workload, platform: st
 
 
 def lost_to_workers(settings: Settings, workload: Workload, platform: str) -> int:
-    """Returns the sockets to workers' shared-memory managers that the training process has by the end."""
+    """Returns how many sockets to torch_shm_manager processes stay open in the training process.
+
+    Under file_system sharing, each worker that sends a tensor leaves one such socket open for good.
+    """
     if not _has_managers(workload, platform):
         return 0
     senders = min(settings.num_workers, workload.batches)

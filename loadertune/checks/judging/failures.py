@@ -77,7 +77,8 @@ def _explain(settings: Settings, failure: Failure, fewer_worked: bool) -> Findin
         if cause is not None:
             return cause
 
-    message = f"With {settings}: {failure.message.rstrip('.')}."
+    what_happened = failure.message.rstrip(".")
+    message = f"With {settings}: {what_happened}."
     speed_ups = [remedy.name for remedy in remedies.used_by(settings) if remedy.is_speed_up or remedy.flag]
     if speed_ups:
         message += f" So {listed(speed_ups)} was not offered."
@@ -96,7 +97,8 @@ def _explain(settings: Settings, failure: Failure, fewer_worked: bool) -> Findin
     if failure.code == "worker-died" and "Killed" in failure.message:
         message += " That is usually the system ending a process for lack of memory."
     # A limit that was only projected is a note, but one that ended a trial is a problem.
-    return table.kind_named(failure.code).finding(message, level="problem", fix=fix, bans=[ban])
+    kind = table.kind_named(failure.code)
+    return kind.finding(message, level="problem", fix=fix, bans=[ban])
 
 
 def _ban_after(settings: Settings, failure: Failure, fewer_worked: bool) -> Ban:
@@ -162,18 +164,23 @@ def slow_start(starts: list[Start], context: Context, is_wrapped: bool = False) 
     return SLOW_START.finding(message)
 
 
-def slow_shutdown(trials: list[Trial], starts: list[Start], workload: Workload, mac: bool) -> Finding | None:
-    """Returns a finding that explains why torch had to wait for workers to exit, or None if it never had."""
-    stalled = []
+def _first_slow_shutdown(trials: list[Trial], starts: list[Start]) -> tuple[Settings, float] | None:
+    """Returns the settings and the seconds of the first shutdown in which torch had to wait for a worker."""
     for trial in trials:
         if trial.stalled_workers:
-            stalled.append((trial.settings, trial.epochs[-1].shutdown))
+            return trial.settings, trial.epochs[-1].shutdown
     for start in starts:
         if start.stalled:
-            stalled.append((start.settings, start.shutdown_seconds))
-    if not stalled:
+            return start.settings, start.shutdown_seconds
+    return None
+
+
+def slow_shutdown(trials: list[Trial], starts: list[Start], workload: Workload, mac: bool) -> Finding | None:
+    """Returns a finding that explains why torch had to wait for workers to exit, or None if it never had."""
+    stalled = _first_slow_shutdown(trials, starts)
+    if stalled is None:
         return None
-    settings, seconds = stalled[0]
+    settings, seconds = stalled
     message = (
         f"With {settings}, each shutdown takes {format_seconds(seconds)}: torch waits {JOIN_TIMEOUT:.0f} s"
         " for each worker's exit."

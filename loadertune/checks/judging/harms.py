@@ -19,6 +19,7 @@ _SYMPTOMS_OF_FAILURES = {HANG.code: "hang", WORKER_DIED.code: "crash"}
 
 
 def is_about_harm(finding: Finding) -> bool:
+    """Returns True if the finding is about harm to the run, such as a leak, and not about wrong data."""
     return table.kind_of(finding).section is Section.HARM
 
 

@@ -55,6 +55,7 @@ class Footprint:
     descriptors: int  # The open files of the process that has the most.
 
     def plus(self, other: "Footprint") -> "Footprint":
+        """Returns the footprint of two loaders that exist at the same time."""
         return Footprint(
             memory=self.memory + other.memory,
             shared_memory=self.shared_memory + other.shared_memory,
@@ -62,7 +63,7 @@ class Footprint:
         )
 
     def less(self, other: "Footprint") -> "Footprint":
-        """Returns what this footprint takes beyond the other, which is never below zero."""
+        """Returns this footprint minus the other, with each figure at least zero."""
         return Footprint(
             memory=max(0, self.memory - other.memory),
             shared_memory=max(0, self.shared_memory - other.shared_memory),
@@ -71,7 +72,7 @@ class Footprint:
 
 
 def footprint(settings: Settings, workload: Workload, trials: list[Trial], platform: str) -> Footprint:
-    """Predicts the peak of one rank that loads with these settings, when its queues are full."""
+    """Predicts the peak memory, shared memory and open files of one rank, when its queues are full."""
     held = workload.residence
     sharing = _sharing(settings, workload)
     queued = _queued_batches(settings, workload)
@@ -117,7 +118,7 @@ def _queued_batches(settings: Settings, workload: Workload) -> int:
 
 
 def _shared_by_batches(settings: Settings, workload: Workload, sharing: Sharing) -> int:
-    """Returns the shared memory that the batches of workers take."""
+    """Returns the bytes of shared memory that the workers' batches take when the queues are full."""
     batch = workload.batch
     copied_bytes = min(batch.shared_bytes, sharing.copied_tensors * SMALL_TENSOR_BYTES)
     shared_tensors = batch.tensors - sharing.copied_tensors

@@ -20,6 +20,7 @@ class PicklingProbe(Probe):
     """Tries to pickle a worker's dataset after the worker has read from it."""
 
     def wants_last_pass(self, passes: FinishedPasses) -> bool:
+        """Returns True, since the pickling is tried in an extra last pass, after the worker has read."""
         return True
 
     def in_last_pass(self, fetch: ProbedFetch) -> str | None:
@@ -49,4 +50,5 @@ class _PicklerWithoutData(pickle.Pickler):
 
 
 def _dump_without_the_data(thing: Any, file: Any) -> None:
+    """Pickles an object into a file, but leaves out tensors, arrays and long containers."""
     _PicklerWithoutData(file).dump(thing)

@@ -47,4 +47,5 @@ class HandOverProbe(Probe):
         return changed
 
     def after_reading(self, probed: ProbedLoader, reports: list[str]) -> list[str]:
+        """Returns the names of the batch's fields that changed in any pass, each once."""
         return sorted(set(reports))

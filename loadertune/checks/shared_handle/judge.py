@@ -31,6 +31,7 @@ class SharedHandle(Check):
     effect = "share a file or a connection, and can read each other's records"
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
+        """Returns True for several workers, since a single worker cannot disturb another's file position."""
         return settings.num_workers > 1
 
     def make_probe(self) -> Probe:

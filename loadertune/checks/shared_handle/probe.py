@@ -53,6 +53,7 @@ class HandleProbe(Probe):
         return [_holder_of(descriptor, dataset) or "" for descriptor in needed]
 
     def before_reading(self, probed: ProbedLoader) -> None:
+        """Starts to watch the positions of this process's open files, before any worker is forked."""
         self._watcher = _OffsetWatcher()
 
     def after_reading(self, probed: ProbedLoader, reports: list[Any]) -> list[str]:
@@ -138,6 +139,7 @@ def _sockets_needed(
     has_sample = threading.Event()
 
     def read() -> None:
+        """Reads one sample as a worker would, and sets `has_sample` if that succeeds."""
         dataset = start_worker()
         is_batched = probed.loader.batch_sampler is not None
         internals.fetch_one(dataset, is_batched, next(probed.indices()))

@@ -55,6 +55,7 @@ class StreamSplit(Check):
 
 
 def _with_several_workers(evidence: Evidence) -> list[Reading]:
+    """Returns the readings that had two or more workers, and that gave samples."""
     return [reading for reading in evidence.readings if reading.passes and reading.settings.num_workers > 1]
 
 
@@ -116,6 +117,7 @@ def _split_twice(places: tuple[str, ...]) -> str:
 
 
 def _limit_in_words(limit: Limit) -> str:
+    """Returns a limit for a message, such as "1,000 items (data.py:7)"."""
     place = f" ({limit.place})" if limit.place else ""
     return f"{limit.items:,} items{place}"
 

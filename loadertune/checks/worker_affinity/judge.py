@@ -27,6 +27,7 @@ class WorkerAffinity(Check):
     kind = WORKER_AFFINITY
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
+        """Returns True for several workers, since only then can workers compete for one core."""
         return settings.num_workers > 1
 
     def make_probe(self) -> Probe:

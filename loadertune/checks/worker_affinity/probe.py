@@ -21,5 +21,6 @@ class AffinityProbe(Probe):
         return fetch.worker, tuple(cpus)
 
     def after_reading(self, probed: ProbedLoader, reports: list[WorkerCpus]) -> AllowedCpus:
+        """Returns the CPUs that each worker last reported, and the number of CPUs that the job began with."""
         latest_by_worker = dict(reports)
         return AllowedCpus(list(latest_by_worker.values()), processes.cores_at_start())

@@ -31,6 +31,7 @@ class LeakProbe(Probe):
         return max(passes.sample_seconds, passes.restart_seconds) <= _SLOWEST_SAMPLE_SECONDS
 
     def in_last_pass(self, fetch: ProbedFetch) -> float | None:
+        """Returns the bytes that this worker leaks for each sample, or None if that cannot be measured."""
         try:
             return _bytes_kept_for_each_sample(fetch)
         except Exception:
@@ -38,6 +39,7 @@ class LeakProbe(Probe):
             return None
 
     def after_reading(self, probed: ProbedLoader, reports: list[float]) -> float:
+        """Returns the bytes leaked for each sample, which is 0 if no worker measured them."""
         return max(reports, default=0.0)
 
 

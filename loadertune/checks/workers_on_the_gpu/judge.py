@@ -30,6 +30,7 @@ class WorkersOnTheGpu(Check):
     )
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
+        """Returns True, since the use of CUDA is looked for in every reading."""
         return True
 
     def make_probe(self) -> Probe:

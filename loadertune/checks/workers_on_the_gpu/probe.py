@@ -19,4 +19,5 @@ class CudaProbe(Probe):
         return None
 
     def after_reading(self, probed: ProbedLoader, reports: list[bool]) -> bool:
+        """Returns True if any worker has initialised CUDA, or has tried to."""
         return any(reports)

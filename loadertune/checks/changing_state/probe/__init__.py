@@ -55,6 +55,7 @@ class StateProbe(Probe):
     """Measures what reading changes, in fresh copies of the dataset."""
 
     def experiment(self, probed: ProbedLoader, experiment: Experiment) -> StateReport:
+        """Returns the report on what reading changes. It is incomplete if a copy of the dataset fails."""
         with quickest_like(experiment.context, probed.loader, __name__) as context:
             with_quick_starts = replace(experiment, context=context)
             try:

@@ -49,6 +49,7 @@ class Holder:
         return isinstance(self.owner, Dataset) or callable(self.owner)
 
     def assign(self, value: Any) -> None:
+        """Gives the attribute or the variable a new value."""
         if self.variable is not None:
             self.variable.assign(value)
         else:
@@ -89,6 +90,7 @@ class Snapshot:
 
     @property
     def generators(self) -> list[Any]:
+        """The random generators among the objects in the snapshot."""
         return [thing for thing in self.things.values() if attributes.generator_kind(thing)]
 
     def changed_since(self, earlier: "Snapshot") -> list[str]:

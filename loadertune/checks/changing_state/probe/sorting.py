@@ -73,14 +73,7 @@ def describe_changes(
     A value *advances* if it goes on changing when the same reads are repeated, as a counter does.
     """
     changed = _holders_at(paths.at_all + paths.on_repeats, snapshot)
-    advancing = _holders_at(paths.on_repeats, snapshot)
-    advancing |= _iterators_in_use(snapshot, state)
-    # A table that numbers its entries in order of arrival, such as a vocabulary, counts as advancing. Too few
-    # new entries may have come up for that order to show in the samples.
-    numbered = updates.numbered_names(_users_code(state))
-    for path, holder in changed.items():
-        if holder.name in numbered:
-            advancing[path] = holder
+    advancing = _advancing_holders(changed, paths, snapshot, state)
     changed |= advancing
     changes_within_a_pass = _holders_at(paths.between_groups, snapshot)
 
@@ -89,6 +82,7 @@ def describe_changes(
     described_values = []
     for path, holder in _one_for_each_name(changed, preferred=advancing).items():
         keeps_changing = path in advancing and not is_shared(holder.value)
+        # A handle that was only opened on first use is harmless.
         if not keeps_changing and holder.name in handles:
             continue
         code = replace(_code_around(holder, state), caches=caches, handles=handles)
@@ -104,10 +98,26 @@ def describe_changes(
             described = replace(described, shrinks=True)
         if path in paths.overwritten and path not in advancing:
             described = replace(described, shared_buffer=_when_shared(holder.value))
+        # All workers see a change in shared memory, so that matters only for a buffer that they overwrite.
         if described.shared_buffer or not is_shared(holder.value):
             described_values.append(described)
     seen = [holder.name for holder in changed.values()]
     return described_values + changes_only_in_the_source(snapshot, state, seen)
+
+
+def _advancing_holders(
+    changed: dict[str, Holder], paths: ChangedPaths, snapshot: Snapshot, state: SampleState
+) -> dict[str, Holder]:
+    """Returns the attributes and variables that go on changing as samples are read, keyed by their paths."""
+    advancing = _holders_at(paths.on_repeats, snapshot)
+    advancing |= _iterators_in_use(snapshot, state)
+    # A table that numbers its entries in order of arrival, such as a vocabulary, counts as advancing. Too few
+    # new entries may have come up for that order to show in the samples.
+    numbered = updates.numbered_names(_users_code(state))
+    for path, holder in changed.items():
+        if holder.name in numbered:
+            advancing[path] = holder
+    return advancing
 
 
 def changes_only_in_the_source(snapshot: Snapshot, state: SampleState, seen: list[str]) -> list[ChangedValue]:
@@ -301,6 +311,7 @@ def _place_of_a_write(name: str, code: flow.SampleCode) -> str:
 
 
 def _is_a_number(value: Any) -> bool:
+    """Returns True for a Python or NumPy number, and for a tensor or an array with no dimensions."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.ndim == 0
     return isinstance(value, int | float | np.number)

@@ -76,6 +76,7 @@ class _Copy:
             self._length = len(dataset)
 
     def snapshot(self) -> Snapshot:
+        """Records the present value of everything in this copy of the dataset."""
         indices = self._indices if self._length else []
         return Snapshot(self.state, indices, self._length)
 
@@ -102,6 +103,8 @@ def watch_forwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], An
     fresh = copy.snapshot()
     copy.reader.generators = fresh.generators
     used_values = [holder.value for holder in fresh.holders() if _is_used(holder, copy.state)]
+
+    # The warm-up reads one group, so that the dataset makes what it makes on first use.
     began = time.perf_counter()
     with files.noting_names(used_values):
         copy.warm_up(0)
@@ -112,6 +115,7 @@ def watch_forwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], An
         watched.changed_values = sorting.changes_only_in_the_source(warm, copy.state, seen=[])
         return watched
 
+    # The first round fills any cache. The second and third then make the same reads with the same seeds.
     watched.count = _read_first_round(copy, watched)
     again = [Read(group, SECOND_SEED) for group in range(1, watched.count)]
     with files.noting_names():
@@ -124,6 +128,7 @@ def watch_forwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], An
     for read, hashes in watched.third_round.items():
         watched.unrepeatable |= differing_fields(hashes, watched.hashes.get(read, {}))
 
+    # The snapshots between the rounds show which values change once, and which keep changing.
     paths = sorting.ChangedPaths(
         at_all=[*warm.changed_since(fresh), *after_third.changed_since(warm)],
         on_repeats=after_third.advanced_since(after_second),
@@ -170,6 +175,7 @@ def watch_backwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], A
 
 
 def differing_fields(one: Hashes, other: Hashes) -> set[str]:
+    """Returns the names of the fields whose hashes differ between two reads, or that only one read has."""
     return {name for name in one.keys() | other.keys() if one.get(name) != other.get(name)}
 
 

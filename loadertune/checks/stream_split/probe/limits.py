@@ -34,7 +34,7 @@ class Bound(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """One of the iterators that all rows pass through."""
+    """One iterator in the chain through which all of a stream's rows pass, with the limits that end it."""
 
     iterator: Any
     place: str  # This is the line of the nearest generator, counting from the stream's end.
@@ -115,6 +115,7 @@ class _Arithmetic(Evaluator):
     """An evaluator of expressions that also understands calls of `len`."""
 
     def call(self, call: ast.Call) -> Any:
+        """Returns the value of a call of `len`, or of any call that `Evaluator` knows."""
         if source.name_of(call.func) == "len":
             return len(self.value_of(call.args[0]))
         return super().call(call)

@@ -178,7 +178,7 @@ class OrderTest:
         return outcome
 
     def _are_all_the_same(self) -> bool:
-        """Returns True if the shares begin with the same distinct rows."""
+        """Returns True if all workers begin with the same rows, and those rows differ from one another."""
         first, *others = self._small.shares
         has_distinct_rows = len(self._small.marks(first)[WHOLE]) == len(first.samples) > 1
         length = min(len(share.samples) for share in self._small.shares)

@@ -18,7 +18,7 @@ _BISECTION_SECONDS = 20.0
 
 
 class OutOfTime(Exception):
-    """The survey's time was up before it had shown anything."""
+    """The time for testing the stream's split ran out before the test had a result."""
 
 
 class FakeWorkerRunner:
@@ -54,7 +54,10 @@ class FakeWorkerRunner:
         return answers.get(worker) or num_workers
 
     def count_rounded_units(self) -> int | None:
-        """Returns the largest worker count at which worker 0 still gets something."""
+        """Returns the highest worker count at which worker 0 still gets a sample, or None if that is unknown.
+
+        If each share's size is rounded down, that count is the stream's number of files or rows.
+        """
         worker = FakeWorker(0, 1)
         return self._run(_count_rounded_units, [worker], _BISECTION_SECONDS).get(worker)
 

@@ -48,7 +48,7 @@ _END = object()
 
 @dataclass(frozen=True)
 class Extent:
-    """How much of a share is read."""
+    """How much of a worker's share to read: at most this many samples, for at most this many seconds."""
 
     samples: int
     seconds: float  # This counts from the first sample.
@@ -81,6 +81,7 @@ class Share:
 
     @property
     def is_empty(self) -> bool:
+        """True if the stream ended without giving this worker any sample. A slow share is not empty."""
         return self.has_ended and self.size == 0
 
 
@@ -94,6 +95,7 @@ def read_share(extent: Extent, worker: FakeWorker, start_worker: Callable[[], An
     taking_a_sample = threading.Lock()
 
     def read() -> None:
+        """Fills `share` in the background. An error before the first sample counts as an empty share."""
         try:
             _read_into(share, extent, start_worker, has_begun, taking_a_sample)
         except Exception:

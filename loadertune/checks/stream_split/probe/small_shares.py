@@ -74,6 +74,7 @@ class SmallShares:
 
     @property
     def were_read_whole(self) -> bool:
+        """True if every one of the small shares was read to its end."""
         return all(share.has_ended for share in self.shares)
 
     @functools.cached_property
@@ -89,7 +90,7 @@ class SmallShares:
 
     @property
     def is_dealt_by_file(self) -> bool:
-        """True if each of these shares is one file, or a few, and not a selection of single rows."""
+        """True if the stream seems to give each worker whole files, and not a selection of single rows."""
         if self.count == A_MILLION:
             return self.served < self.count
         if self._has_met_tiny_shares:
@@ -104,7 +105,7 @@ class SmallShares:
 
     @property
     def count_to_double(self) -> int:
-        """A worker count at which each share has at least two files or rows."""
+        """A worker count at which each share has at least two files or rows, and so can be halved."""
         if self.served == self.count:
             return self.count
         return max(2, self.served // 2)

@@ -180,7 +180,7 @@ def _looked_up_in(test: ast.expr, collections: set[str]) -> Iterator[ast.expr]:
 
 
 def _scheduled_by(node: ast.AST, counters: set[str]) -> Iterator[ast.expr]:
-    """Yields the counters in expressions such as `step > 1000` and `step / total`."""
+    """Yields the counters that this code uses as a schedule, as in `step > 1000` or `step / total`."""
     operands: list[ast.expr] = []
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], _ORDERINGS):
         operands = [node.left, *node.comparators]
