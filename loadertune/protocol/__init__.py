@@ -1,1 +1,4 @@
-"""What the supervisor and a trial process say to each other. None of it is saved, or imports torch."""
+"""Defines the requests and answers that pass between the supervisor and a trial process.
+
+None of these classes is saved in a file, and none imports torch.
+"""

@@ -1,4 +1,9 @@
-"""The requests that the supervisor sends to a trial process, and the pipe's framing."""
+"""Defines the requests that the supervisor sends to a trial process, and how they travel through a pipe.
+
+Each message is a pickle with its length in front. The supervisor sends one request, and the trial process
+sends heartbeats until it has the answer. A request's `snippet` is the code that would be printed for its
+settings, and its `offset` is the number of batches to skip, because earlier requests have read them.
+"""
 
 import pickle
 import struct
@@ -12,14 +17,15 @@ from loadertune.protocol.reading import Reading, TimeSpent
 from loadertune.results import BatchShape, Calibration, Context, Finding, Settings, Traits, Trial, Workload
 from loadertune.target import Script
 
-GREETING = b"\nloadertune trial process\n"  # whatever Python printed while starting comes before this
+# A trial process writes this first. The supervisor skips whatever Python printed before it while starting.
+GREETING = b"\nloadertune trial process\n"
 BUILD_SEED = 0x10AD  # Every trial process builds with this seed, so that all make the same random split.
 _LENGTH = struct.Struct("!Q")
 Answer = TypeVar("Answer", covariant=True)
 
 
 class Request(Generic[Answer]):
-    """Its parameter is the type of its answer. Any request may also end in a Failure."""
+    """The base of all requests. Its type parameter is the answer's type, but a `Failure` may come instead."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,10 @@ class Crash:
 
 @dataclass(frozen=True)
 class UserError:
+    """The answer when the user's code or input is at fault, with the message to show."""
+
     message: str
-    see_output: bool = False  # the user's code exited, and only what it printed says why
+    see_output: bool = False  # True if the user's code exited, so that only its output says why.
     is_unsupported: bool = False
     failed_loader: FailedLoader | None = None  # This is set if one of a script's loaders is to blame.
     crash: Crash | None = None  # This is set if a script failed by itself while we followed it.
@@ -48,136 +56,162 @@ class UserError:
 
 @dataclass(frozen=True)
 class Built:
+    """The answer to `Build`. It describes the loader that the trial process now holds."""
+
     workload: Workload
-    torch: str
-    device: str | None  # that batches are copied to
+    torch: str  # This is torch's version.
+    device: str | None  # Trials copy each batch to this device.
     can_pin: bool
-    has_in_order: bool
-    findings: tuple[Finding, ...] = ()  # known before any trial
+    has_in_order: bool  # True if this version of DataLoader has the keyword `in_order`.
+    findings: tuple[Finding, ...] = ()  # These are known before any trial.
     code_digest: str = ""  # A hash of the code that makes the samples. It is computed only for a study.
-    descriptor_limit: int | None = None  # The user's code may have raised it.
+    descriptor_limit: int | None = None  # This is the limit on open files, which the user's code may raise.
 
 
 @dataclass(frozen=True)
 class Build(Request[Built | UserError]):
+    """Asks a new trial process to build the user's dataset and loader."""
+
     options: Options
-    device: Literal["unused", "if free", "needed"]  # needed once one trial process has had it
-    seed: int = 0  # for the sampler, so that every trial process draws the same epoch
-    group: str | None = None  # the store prefix under which the ranks' trial processes meet
-    feeds_the_script: bool = False  # it answers Feed, and nothing else
+    # Once one trial process has used the accelerator, the later ones need it too, so that trials compare.
+    device: Literal["unused", "if free", "needed"]
+    seed: int = 0  # This seeds the sampler, so that every trial process draws the same epoch.
+    group: str | None = (
+        None  # The ranks' trial processes meet under this prefix in torch's distributed store.
+    )
+    feeds_the_script: bool = False  # True if the process will answer `Feed` requests, and no others.
 
 
 @dataclass(frozen=True)
 class FindLoaders(Request[FoundLoaders | UserError]):
-    script: Script  # the trial process is of no further use afterwards
+    """Asks for a first run of a script, which finds its loaders. The process cannot be used afterwards."""
+
+    script: Script
     group: str | None = None
-    left_alone_past: Crash | None = None  # With this, it finds nothing, and only tries to get further.
+    # With this, the script runs unobserved, only to show whether it gets past this earlier crash.
+    left_alone_past: Crash | None = None
 
 
 @dataclass(frozen=True)
 class Feed(Request[Trial | UserError]):
-    """Feeds a script's own loop. A UserError says why it could take no more steps."""
+    """Asks to time a script's own training loop on batches from a loader with these settings.
+
+    A `UserError` in answer says why the script could take no more steps.
+    """
 
     settings: Settings
     snippet: str
     offset: int
-    settling: int  # batches before the steady ones
+    settling: int  # This many warm-up batches come before the ones that show the steady speed.
     batches: int
     epoch_batches: int
 
 
 @dataclass(frozen=True)
 class TrialLength:
-    """How long to sample each epoch of a trial, in seconds from its first batch."""
+    """How long to time each epoch of a trial. The times are in seconds from the epoch's first batch."""
 
     least: float
-    most: float  # used where the waits vary
+    most: float  # A trial goes on for up to this long if the waits for its batches vary.
     epochs: int
-    hopeless_batch_seconds: float | None = None  # prune once clearly slower than this
-    most_batches: int | None = None  # where even one more wave of them is costly
-    skipped_step_seconds: float = 0.0
+    hopeless_batch_seconds: float | None = (
+        None  # The trial stops once a batch clearly takes longer than this.
+    )
+    most_batches: int | None = None  # This is set if even one more batch from each worker would be costly.
+    skipped_step_seconds: float = 0.0  # This much of each step is left out, since workers would only idle.
 
 
 @dataclass(frozen=True)
 class Measure(Request[Trial]):
+    """Asks for a trial, which times a real DataLoader with these settings."""
+
     settings: Settings
     snippet: str
     length: TrialLength
-    limit: int | None  # batches after which the epoch counts as whole
-    expected_batches: int
-    offset: int  # batches of the sampler's epoch that were read already
-    replay: bool  # the second epoch reads the first one's samples again
-    stall_known: bool
-    has_own_cache: bool = False
-    scatters: bool = False  # take batches from all over the epoch
-    keep_workers: bool = False
-    reuse_workers: bool = False
-    batch: BatchShape = BatchShape()  # the largest so far
+    limit: int | None  # After this many batches, the epoch ends and counts as whole.
+    expected_batches: int  # A whole epoch should have this many batches.
+    offset: int  # This many batches of the sampler's epoch have been read already.
+    replay: bool  # True if the second epoch reads the first one's samples again.
+    stall_known: bool  # True if such workers are known to hang as they exit.
+    has_own_cache: bool = False  # True if the dataset keeps what it has loaded.
+    scatters: bool = False  # True if the batches are taken from all over the epoch, and not in order.
+    keep_workers: bool = False  # True if the workers should stay alive for later trials.
+    reuse_workers: bool = False  # True if the trial should run on the workers that an earlier one kept.
+    batch: BatchShape = BatchShape()  # This describes the largest batch so far.
 
 
 @dataclass(frozen=True)
 class Calibrate(Request[Calibration]):
+    """Asks for a calibration, which times a few small fetches for the cost model."""
+
     settings: Settings
     snippet: str
     offset: int
-    seconds: float  # to sample for, after the first fetch
-    size: int | None = None  # of each fetch; None grows them from one sample
+    seconds: float  # It goes on for this long after the first fetch.
+    size: int | None = None  # Each fetch has this many samples. With None, the fetches grow from one sample.
     most_samples: int | None = None
-    most_bytes: int | None = None  # in one fetch
-    explores: bool = False  # also read the samples again, and count a stream's shards
-    scatters: bool = False
-    stall_known: bool = False
+    most_bytes: int | None = None  # This limits the size of one fetch.
+    explores: bool = False  # True if it also reads the samples again, and counts a stream's shards.
+    scatters: bool = False  # True if the batches are taken from all over the epoch, and not in order.
+    stall_known: bool = False  # True if such workers are known to hang as they exit.
 
 
 @dataclass(frozen=True)
 class Read(Request[Reading]):
+    """Asks for a reading, which is a few short passes in which every sample is hashed."""
+
     settings: Settings
     snippet: str
-    epochs: tuple[int, ...]  # one pass for each, after set_epoch
-    seconds: float  # for a pass
+    epochs: tuple[int, ...]  # It makes one pass for each of these numbers, after giving it to `set_epoch`.
+    seconds: float  # A pass gets this long.
     most_samples: int
-    is_reference: bool = False
-    whole_seconds: float = 0.0  # for a stream's first pass, to see it end
-    fake_worker_count: int | None = None  # get_worker_info() tells the one worker that there are this many
-    start_seconds: float = 0.0  # allowed on top for that worker to start
-    end_as_one_of: int | None = None  # run a long stream's last lines, by reading an empty share of this many
-    times_start: bool = False  # of its one worker, which saves starting another just for that
-    probes: tuple[str, ...] = ()  # the names of the checks whose probes take part
-    after_a_read: bool = False  # on purpose in a trial process that has read in-process
+    is_reference: bool = False  # True for the reading without workers, with which the others are compared.
+    whole_seconds: float = 0.0  # A stream's first pass may take this long, so that its end can be seen.
+    fake_worker_count: int | None = None  # `get_worker_info()` tells the one worker that there are this many.
+    start_seconds: float = 0.0  # That one worker gets this much extra time to start.
+    # With this, a long stream's last lines are run, by reading an empty share as one of this many workers.
+    end_as_one_of: int | None = None
+    times_start: bool = False  # True if it times its one worker's start, which saves starting another.
+    probes: tuple[str, ...] = ()  # These are the names of the checks whose probes take part.
+    after_a_read: bool = False  # True if the trial process has read samples itself, and is chosen for that.
 
 
 @dataclass(frozen=True)
 class ReadShares(Request[Reading]):
-    """Poses as many of a stream's workers, a few at a time."""
+    """Asks how a stream is split. Short-lived processes each pose as a worker, and read its share."""
 
     settings: Settings
     context: Context
-    at_once: int
-    seconds: float  # after which no more are started
-    first_seconds: float  # that one may take to start and to give a sample
+    at_once: int  # This many of the processes run at a time.
+    seconds: float  # No more processes are started after this long.
+    first_seconds: float  # A process may take this long to start and to give its first sample.
     sample_seconds: float
     is_endless: bool
 
 
 @dataclass(frozen=True)
 class Profile(Request[TimeSpent]):
+    """Asks which functions and transforms the time of loading goes to."""
+
     seconds: float
     offset: int
 
 
 @dataclass(frozen=True)
 class Inspect(Request[Traits]):
-    samples: int  # in each of its few passes
-    is_thorough: bool  # also read on threads, and compare batched indexing on the whole dataset
-    whole_seconds: float  # that the latter may take
+    """Asks which wrappers, such as threads or a cache, would keep a map-style dataset's samples the same."""
+
+    samples: int  # Each of its few passes reads this many samples.
+    is_thorough: bool  # True if it also reads on threads, and compares batched indexing on the whole dataset.
+    whole_seconds: float  # The comparison on the whole dataset may take this long.
 
 
 @dataclass(frozen=True)
 class Waits:
-    """What the watchdog should expect of a request."""
+    """How long a request's batches should take. The watchdog uses this to tell a hang from slow work."""
 
-    batch_seconds: float | None = None  # None never calls it hung
-    start_seconds: float = 0.0  # on top, before an epoch's first batch
+    batch_seconds: float | None = None  # With None, the request is never taken to hang.
+    start_seconds: float = 0.0  # An epoch's first batch may take this much longer.
 
 
 NO_LIMIT = Waits()
@@ -185,10 +219,10 @@ NO_LIMIT = Waits()
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """The trial process is making progress."""
+    """Tells the supervisor that the trial process is making progress."""
 
-    workers: tuple[int, ...] = ()
-    starting: bool = False
+    workers: tuple[int, ...] = ()  # These are the process ids of its workers.
+    starting: bool = False  # True while it waits for the first batch of a pass.
 
 
 @dataclass(frozen=True)
@@ -200,16 +234,22 @@ SendHeartbeat = Callable[[Heartbeat], None]
 
 
 def send(pipe: IO[bytes], message: object) -> None:
+    """Writes one message to the pipe, as its length and then its pickle."""
     payload = pickle.dumps(message)
     pipe.write(_LENGTH.pack(len(payload)) + payload)
     pipe.flush()
 
 
 def receive(pipe: IO[bytes]) -> object:
-    """Both ends are ours, on a private pipe: this never reads a user's file."""
+    """Returns the next message from the pipe. Raises `EOFError` if the other process has closed it.
+
+    Unpickling is safe here, since both ends of this private pipe are ours. It never reads a user's file.
+    """
     header = pipe.read(_LENGTH.size)
-    if len(header) == _LENGTH.size:
-        (length,) = _LENGTH.unpack(header)
-        if len(payload := pipe.read(length)) == length:
-            return pickle.loads(payload)
-    raise EOFError
+    if len(header) != _LENGTH.size:
+        raise EOFError
+    (length,) = _LENGTH.unpack(header)
+    payload = pipe.read(length)
+    if len(payload) != length:
+        raise EOFError
+    return pickle.loads(payload)

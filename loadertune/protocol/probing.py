@@ -49,14 +49,14 @@ class ProbedFetch:
 
     worker: int  # The worker's id, which is 0 when loading in-process.
     number: int  # How many fetches this worker has been sent before this one, in this pass.
-    dataset: Any  # This process's own copy.
-    collate_fn: Callable[[Any], Any]  # The user's own.
+    dataset: Any  # This is the copy of the dataset that this process holds.
+    collate_fn: Callable[[Any], Any]  # This is the collate function of the user's loader.
     is_batched: bool  # True if `index` and `data` are lists, which is so unless `batch_size` is None.
     index: Any  # A stream has no indices, so it gets None in place of each.
     plan: Any  # Instructions from the run that issued the fetch, for that run's own probes.
     data: Any = None  # What the dataset returned. It is None before the fetch.
     collate_error: str = ""  # What `collate_fn` said, if a probe has asked for the batch and it raised.
-    _batches: list[Any] = field(default_factory=list)
+    _batches: list[Any] = field(default_factory=list)  # This holds the result of `collated`, once it has run.
 
     def collated(self) -> Any:
         """Returns the batch that the user's `collate_fn` makes of `data`, or None if it raises.

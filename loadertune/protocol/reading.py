@@ -1,4 +1,8 @@
-"""What the data checks saw. A reading is a few hashed epochs under one setting, and is never saved."""
+"""Describes what the data checks saw.
+
+A *reading* is a few short passes over the dataset under one setting, in which each sample is hashed. A
+*reference* is a reading without workers. The checks compare the two, and neither is ever saved.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -22,7 +26,10 @@ class FakeWorker:
 
     @classmethod
     def one_of(cls, num_workers: int) -> "FakeWorker":
-        """Returns the last worker but one, since the very last may be given the rows that are left over."""
+        """Returns a typical worker among this many, which is the last but one.
+
+        The very last worker is not typical, since it may be given the rows that are left over.
+        """
         return cls(num_workers - 2, num_workers)
 
 
@@ -57,15 +64,20 @@ class EpochRead:
     samples: list[Sample]
     complete: bool  # False if the pass was cut short.
     seconds: float
-    states: dict[int, dict[str, str]] = field(default_factory=dict)  # Each worker's, after its first fetch.
-    later_state: dict[str, str] = field(default_factory=dict)  # Worker 0's, after making that fetch again.
-    main_state: dict[str, str] = field(default_factory=dict)  # The trial process's, before the pass.
+    # This is each worker's state after its first fetch, by the worker's id.
+    states: dict[int, dict[str, str]] = field(default_factory=dict)
+    # This is worker 0's state after it has made its first fetch again.
+    later_state: dict[str, str] = field(default_factory=dict)
+    # This is the state in the trial process, before the pass.
+    main_state: dict[str, str] = field(default_factory=dict)
 
     def of(self, worker: int) -> list[Sample]:
+        """Returns the samples that this worker gave, in their order."""
         return [sample for sample in self.samples if sample.worker == worker]
 
     @property
     def workers(self) -> list[int]:
+        """Returns the ids of the workers that gave at least one sample."""
         return sorted({sample.worker for sample in self.samples})
 
 
@@ -92,7 +104,8 @@ class Reading:
     # With persistent workers, these are the paths of what `set_epoch` changes and the sample code reads.
     set_by_set_epoch: list[str] = field(default_factory=list)
     collate_generators: list[str] = field(default_factory=list)  # The collate function draws from these.
-    unsearched: str | None = None  # In a reference, a path that holds too much to search for those two.
+    # In a reference, this is the path of an object too large to search for generators and `set_epoch`.
+    unsearched: str | None = None
     endless: bool = False  # True for a stream whose source code shows that it never ends.
     split: Split | None = None  # This is the answer to a `ReadShares` request.
 
@@ -101,8 +114,8 @@ class Reading:
     sample_seconds: float = 0.0
     first_sample_seconds: float = 0.0  # The longest that a pass waited for its first sample.
     cache: str | None = None  # The path of a container in which the dataset keeps what it has loaded.
-    threaded: bool = False  # True if it kept several cores busy, though torch was held to one.
-    libraries: tuple[str, ...] = ()  # Those that a remedy asks about, and that have been imported by now.
+    threaded: bool = False  # True if the dataset kept several cores busy, though torch was held to one.
+    libraries: tuple[str, ...] = ()  # The libraries that matter to a remedy and are imported by now.
     start: Start | None = None
 
 
@@ -111,53 +124,70 @@ class Evidence:
     """All of a tuning's readings."""
 
     readings: list[Reading] = field(default_factory=list)
-    references: list[Reading] = field(
-        default_factory=list
-    )  # In-process readings, to compare the others with.
+    references: list[Reading] = field(default_factory=list)  # These readings were made without workers.
     one_of_many: Reading | None = None  # A stream, as read by a worker that is told it is one of a million.
     split: Split | None = None  # What fake workers showed about a stream that could not be counted.
-    after_a_read: Reading | None = None  # By workers that were forked after the trial process had read.
-    cured_after_a_read: Reading | None = None  # The same with the remedy for that, if it was needed.
+    # The workers of this reading were forked after the trial process had read samples itself.
+    after_a_read: Reading | None = None
+    # This repeats `after_a_read` with the remedy for its problem, if it showed one.
+    cured_after_a_read: Reading | None = None
     changed_by_worker_init: list[str] = field(default_factory=list)  # Fields that `worker_init_fn` changes.
 
     def reference_for(self, reading: Reading) -> Reading | None:
-        """Returns the latest good reference, from the same process if possible, since builds may differ."""
+        """Returns the latest reference that did not fail, to compare this reading with, or None.
+
+        One from the reading's own trial process is preferred, since two builds of a dataset may differ.
+        """
         good = [reference for reference in self.references if not reference.failure]
         from_same_process = [reference for reference in good if reference.process == reading.process]
-        candidates = from_same_process or good
-        return candidates[-1] if candidates else None
+        if from_same_process:
+            return from_same_process[-1]
+        if good:
+            return good[-1]
+        return None
 
     def seen_as(self, view: Callable[[Reading], Reading]) -> "Evidence":
-        """Applies a view, such as one rank's part or all ranks together, to the readings."""
-        return replace(
-            self,
-            readings=[view(reading) for reading in self.readings],
-            references=[view(reference) for reference in self.references],
-            one_of_many=view(self.one_of_many) if self.one_of_many else None,
-        )
+        """Returns a copy in which `view` has converted the readings, for example to only one rank's part."""
+        readings = [view(reading) for reading in self.readings]
+        references = [view(reference) for reference in self.references]
+        one_of_many = None
+        if self.one_of_many:
+            one_of_many = view(self.one_of_many)
+        return replace(self, readings=readings, references=references, one_of_many=one_of_many)
 
     def reading_of(self, settings: Settings, workload: Workload) -> Reading | None:
-        """Returns the latest reading of several epochs that holds for these settings too."""
+        """Returns the latest reading of several epochs that would have given the same data as these settings.
 
-        def what_matters(some: Settings) -> tuple[object, ...]:
-            # Only a stream's samples depend on the exact number of workers.
-            workers = some.num_workers if workload.stream else min(some.num_workers, 2)
-            return workers, some.multiprocessing_context, some.persistent_workers, some.remedies
+        It returns None if there is no such reading.
+        """
 
+        def what_affects_the_data(compared: Settings) -> tuple[object, ...]:
+            workers = compared.num_workers
+            if not workload.stream:
+                workers = min(workers, 2)  # Only a stream's samples depend on the exact number of workers.
+            return workers, compared.multiprocessing_context, compared.persistent_workers, compared.remedies
+
+        wanted = what_affects_the_data(settings)
         for reading in reversed(self.readings):
-            if len(reading.passes) > 1 and what_matters(reading.settings) == what_matters(settings):
+            if len(reading.passes) > 1 and what_affects_the_data(reading.settings) == wanted:
                 return reading
         return None
 
 
 @dataclass(frozen=True)
 class Hotspot:
+    """A function, and the fraction of the loading time that is spent in its own code."""
+
     function: str
     share: float
 
 
 @dataclass(frozen=True)
 class TimeSpent:
+    """Where the time of loading goes. This is the answer to a `Profile` request."""
+
     functions: tuple[Hotspot, ...] = ()
-    transforms: tuple[tuple[str, float], ...] = ()  # each one's seconds for a sample, in their order
-    widened: tuple[tuple[str, int], ...] = ()  # fields that would fit in uint8, and the bytes that it saves
+    # These are the name of each transform and its seconds for a sample, in the order in which they run.
+    transforms: tuple[tuple[str, float], ...] = ()
+    # These are the float fields that would fit in uint8, each with the bytes that this would save in a batch.
+    widened: tuple[tuple[str, int], ...] = ()

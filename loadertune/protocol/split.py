@@ -1,4 +1,7 @@
-"""What fake workers showed about the split of a stream. checks/stream_split/ makes this, and judges it."""
+"""Describes how an iterable dataset divides its rows among workers. A worker's rows are its *share*.
+
+checks/stream_split/ finds this out with processes that pose as workers, and judges it.
+"""
 
 import enum
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ class Limit:
 
 
 class Habit(enum.Enum):
-    """What a stream does with a tally of the rows so far."""
+    """What a stream uses its count, or its set, of the rows so far for."""
 
     SKIPS = enum.auto()  # It leaves out its first rows.
     DROPS_REPEATS = enum.auto()  # It leaves out a row that it has seen before.
@@ -32,6 +35,8 @@ class OwnTally:
 
 @dataclass(frozen=True)
 class Split:
+    """What is wrong or uncertain about a stream's division among workers. The defaults mean nothing is."""
+
     # This says why the split could not be shown, as part of a sentence. It is empty if there is no doubt.
     doubt: str = ""
     has_own_orders: bool = False  # True if workers take their shares from different orders.
