@@ -1,4 +1,9 @@
-"""Builds the loader to tune, and describes it as a Workload."""
+"""Builds the loader to tune, and describes it as a `Workload`.
+
+The supervisor never sees the dataset, so it plans the search from that description alone. A `Builder` is made
+before the user's code runs, and so can measure the time and memory that the code takes. Its `finish` then
+turns the dataset or loader that the code gave into a `BuiltLoader`, which all later requests use.
+"""
 
 import multiprocessing
 import random
@@ -19,7 +24,7 @@ from loadertune.frameworks.base import Unwrapped
 from loadertune.machine import descriptors
 from loadertune.options import DEFAULT_BATCH_SIZE, Options
 from loadertune.privacy import public_name
-from loadertune.protocol.found import TrainingStep
+from loadertune.protocol.found import FoundLoader, TrainingStep
 from loadertune.protocol.messages import BUILD_SEED, Build
 from loadertune.remedies import imported_libraries
 from loadertune.results import Ban, Context, Finding, MemoryInUse, Settings
@@ -46,16 +51,21 @@ _NO_DISTRIBUTED_SAMPLER = NO_DISTRIBUTED_SAMPLER.finding(
 
 @dataclass
 class BuiltLoader:
+    """The user's loader in a trial process, with all that is needed to time it and to read it."""
+
     loader: Loader
     workload: Workload
     accelerator: Accelerator | None
     indices: sampling.Indices
     findings: tuple[Finding, ...] = ()
-    rebuild: Rebuild | None = None  # where setting attributes on a copy would not do
+    rebuild: Rebuild | None = (
+        None  # This is set for a loader class whose constructor must apply new settings.
+    )
     code_digest: str = ""  # A hash of the code that makes the samples. It is computed only for a study.
 
 
 def build_target(request: Build, import_seconds: float) -> BuiltLoader:
+    """Imports and builds the TARGET of a `Build` request. A script's loader is built elsewhere."""
     assert not isinstance(request.options.target, Script)
     builder = Builder(request, import_seconds)
     builder.choose_the_device_first()
@@ -66,144 +76,228 @@ def build_target(request: Build, import_seconds: float) -> BuiltLoader:
 
 
 class Builder:
-    """Made before the user's code runs, so that it can tell what that code cost."""
+    """Measures what the user's code costs to build a dataset, and then describes the result.
+
+    Make it before that code runs, and call `finish` afterwards.
+    """
 
     def __init__(self, request: Build, import_seconds: float) -> None:
-        self._request, self._import_seconds = request, import_seconds
-        self._imports = psutil.Process().memory_info().rss
+        self._request = request
+        self._import_seconds = import_seconds
+        self._import_bytes = _resident_bytes()
         self._began = time.perf_counter()
         self._device = DeviceChoice(request)
         self._device_bytes = 0
 
     def choose_the_device_first(self) -> None:
-        """The time and memory that a device's context takes are not counted as the dataset's."""
+        """Selects the device before the dataset is built, so that its time and memory are counted apart."""
         self._device.make_current_for_a_target()
-        self._device_bytes = psutil.Process().memory_info().rss - self._imports
+        self._device_bytes = _resident_bytes() - self._import_bytes
         self._began = time.perf_counter()
 
     def count_earlier_work(self, seconds: float, memory_bytes: int) -> None:
         """Adds what a script did before it imported torch, and so before this object could be made."""
         self._began -= seconds
-        self._imports -= memory_bytes
+        self._import_bytes -= memory_bytes
 
     def finish(self, found: Unwrapped, named: Any = None) -> BuiltLoader:
-        """`named` is the object that a TARGET gave, from which `found` was built."""
-        options, is_own = self._request.options, isinstance(found.data, DataLoader)
-        loader = _own_loader(found.data, options) if is_own else _new_loader(found.data, options)
+        """Makes the loader to tune from the dataset or loader in `found`, and describes it.
+
+        `named` is the object that a TARGET gave, from which `found` was built.
+        """
+        options = self._request.options
+        is_users_loader = isinstance(found.data, DataLoader)
+        if is_users_loader:
+            _refuse_loader_options(options)
+            loader: Loader = found.data
+        else:
+            loader = _new_loader(found.data, options)
         build_seconds = time.perf_counter() - self._began
+
         findings = list(found.findings)
-        kept = None
+        stand_in = None
         rebuild = None
         if own_iterator.keeps_its_iterator(loader):
-            kept = own_iterator.OwnIterator(loader)
-            findings += [_keeps_its_workers(loader)] * kept.workers_persist
-            loader, rebuild = kept.plain, kept.rebuild
-        seeded = loader.generator is not None or torch.initial_seed() != BUILD_SEED
-        seed_everything(random.SystemRandom().getrandbits(48))  # but reads other samples than the last did
+            stand_in = own_iterator.OwnIterator(loader)
+            if stand_in.workers_persist:
+                findings.append(_keeps_its_workers(loader))
+            loader = stand_in.plain
+            rebuild = stand_in.rebuild
+
+        is_seeded_by_user = loader.generator is not None or torch.initial_seed() != BUILD_SEED
+        # Every trial process builds from the same seed, but must read other samples than the last one did.
+        seed_everything(random.SystemRandom().getrandbits(48))
 
         for source in (options.target, options.collate_fn):
-            findings += live_objects.findings_of(source) if isinstance(source, PickledObject) else []
-        script = options.target if isinstance(options.target, Script) else None
-        unsplit = options.ranks > 1 and sampling.reads_everything(loader)
-        framework = frameworks.named(found.framework)
-        if adds_sampler := unsplit and not script and (framework.splits_between_ranks or not is_own):
-            shares: Any = DistributedSampler(loader.dataset, shuffle=sampling.is_shuffled(loader))
-            loader = internals.with_sampler(loader, shares)
-        elif unsplit:
-            findings.append(_NO_DISTRIBUTED_SAMPLER)
-        residence = self._memory_in_use(loader)
+            if isinstance(source, PickledObject):
+                findings += live_objects.findings_of(source)
+
+        adds_sampler = False
+        if options.ranks > 1 and sampling.reads_everything(loader):
+            adds_sampler = _would_get_a_distributed_sampler(found, options)
+            if adds_sampler:
+                sampler: Any = DistributedSampler(loader.dataset, shuffle=sampling.is_shuffled(loader))
+                loader = internals.with_sampler(loader, sampler)
+            else:
+                findings.append(_NO_DISTRIBUTED_SAMPLER)
+
+        memory = self._memory_in_use(loader)
         is_stream = isinstance(loader.dataset, IterableDataset)
         indices = sampling.Indices(loader, self._request.seed, is_stream)
         if not options.like:
             findings += find_hazards(loader, indices)
-        if not script:
+        if not isinstance(options.target, Script):
             findings += guess_what_a_script_would_do(loader, indices)
         accelerator = self._device.take(pins_already=loader.pin_memory)
         findings += self._device.findings
-        batches, batches_from = _batches(loader, options)
-        seen = script.found.tuned[script.tuned] if script and script.found else None
-        batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-        collate_fn = public_name(options.collate_fn) if options.collate_fn else None
-        step = TrainingStep(options.step_time)
-        if seen and not options.step_time:
-            step = seen.step
-        if accelerator is None:
-            # These trials copy nothing, so the copy stays a part of the step.
-            step = replace(step, seconds=step.seconds + step.copy_seconds)
-        workload = Workload(
-            target=public_name(options.target),
-            epochs=options.epochs,
-            batches=batches,
-            batches_from=batches_from,
-            epochs_from=seen.passes_from if script and seen and seen.passes and script.reads_epochs else "",
-            ranks=options.ranks,
-            also_trains=bool(seen and seen.also_trains),
-            learns=seen is None or seen.learns,
-            step_seconds=step.seconds,
-            step_cores=step.cores,
-            step_batches=step.batches,
-            step_products=step.products,
-            step_overlap_seconds=step.overlap_seconds,
-            batch_size=batch_size,
-            sampler_batch_size=indices.batch_size,
-            drop_last=loader.drop_last,
-            collate_fn=collate_fn,
-            sampler=sampling.sampler_name(loader),
-            shuffled=sampling.is_shuffled(loader),
-            seeded=seeded,
+
+        workload = _describe_batches(loader, indices, options).but(
+            seeded=is_seeded_by_user,
             sampler_added=adds_sampler,
-            shuffle_seconds=indices.first_index_seconds,
-            sampler_batch_seconds=indices.batch_seconds,
-            stream=is_stream,
-            samples=_length(loader.dataset),
-            thread_controls=imported_libraries(),
             import_seconds=self._import_seconds,
             build_seconds=build_seconds,
-            residence=residence,
+            residence=memory,
         )
-        if seen:
-            workload = workload.but(own_reads=seen.own_reads)
-        own_settings = _settings_of(loader, options, accelerator) if is_own else None
+        workload = _with_training_loop(workload, options, accelerator)
+        own_settings = None
+        if is_users_loader:
+            own_settings = _settings_of(loader, options, accelerator)
         workload = _with_own_loader(workload, loader, options, own_settings)
         workload = _with_destination(workload, found, options)
-        if kept:
-            workload = workload.accepting_only(kept.keywords).but(workers_persist=kept.workers_persist)
-        digest = code_digest(loader, options.target, named) if options.study else ""
+        if stand_in:
+            workload = workload.accepting_only(stand_in.keywords)
+            workload = workload.but(workers_persist=stand_in.workers_persist)
+
+        digest = ""
+        if options.study:
+            digest = code_digest(loader, options.target, named)
         return BuiltLoader(loader, workload, accelerator, indices, tuple(findings), rebuild, digest)
 
     def _memory_in_use(self, loader: Loader) -> MemoryInUse:
-        dataset_bytes = max(0, psutil.Process().memory_info().rss - self._imports - self._device_bytes)
+        """Returns the memory that this process holds, and how much of it workers would copy."""
+        dataset_bytes = max(0, _resident_bytes() - self._import_bytes - self._device_bytes)
         containers = python_objects.large_containers(loader.dataset)
-        copied = min(dataset_bytes, sum(container.bytes for container in containers))
-        tensors = attributes.unshared_tensor_bytes(loader.dataset)
-        largest = max(containers, key=lambda container: container.bytes, default=None)
-        about = (largest.path, largest.objects_per_item, largest.holds_text) if largest else ()
-        held = MemoryInUse(self._imports, dataset_bytes, copied, tensors, descriptors.count_open(), *about)
-        return replace(held, arrays=python_objects.array_bytes(loader.dataset))
+        container_bytes = sum(container.bytes for container in containers)
+        memory = MemoryInUse(
+            imports=self._import_bytes,
+            dataset=dataset_bytes,
+            python_objects=min(dataset_bytes, container_bytes),
+            tensors=attributes.unshared_tensor_bytes(loader.dataset),
+            descriptors=descriptors.count_open(),
+            arrays=python_objects.array_bytes(loader.dataset),
+        )
+        if not containers:
+            return memory
+        largest = max(containers, key=lambda container: container.bytes)
+        return replace(
+            memory,
+            container=largest.path,
+            objects_per_item=largest.objects_per_item,
+            holds_text=largest.holds_text,
+        )
+
+
+def _resident_bytes() -> int:
+    """Returns the memory that this process holds now."""
+    return psutil.Process().memory_info().rss
+
+
+def _would_get_a_distributed_sampler(found: Unwrapped, options: Options) -> bool:
+    """Returns True if real training would add a DistributedSampler to this data, which has none yet.
+
+    That is so for a bare dataset, and for a loader whose framework adds the sampler. A script's loader is
+    already the one that it trains on.
+    """
+    if isinstance(options.target, Script):
+        return False
+    framework = frameworks.named(found.framework)
+    return framework.splits_between_ranks or not isinstance(found.data, DataLoader)
+
+
+def _describe_batches(loader: Loader, indices: sampling.Indices, options: Options) -> Workload:
+    """Returns a new `Workload` that says how long the run is, and how the loader forms its batches."""
+    batches, batches_from = _batches_in_an_epoch(loader, options)
+    batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    collate_name = None
+    if options.collate_fn:
+        collate_name = public_name(options.collate_fn)
+    return Workload(
+        target=public_name(options.target),
+        epochs=options.epochs,
+        batches=batches,
+        batches_from=batches_from,
+        ranks=options.ranks,
+        batch_size=batch_size,
+        sampler_batch_size=indices.batch_size,
+        drop_last=loader.drop_last,
+        collate_fn=collate_name,
+        sampler=sampling.sampler_name(loader),
+        shuffled=sampling.is_shuffled(loader),
+        shuffle_seconds=indices.first_index_seconds,
+        sampler_batch_seconds=indices.batch_seconds,
+        stream=isinstance(loader.dataset, IterableDataset),
+        samples=_length(loader.dataset),
+        thread_controls=imported_libraries(),
+    )
+
+
+def _with_training_loop(workload: Workload, options: Options, accelerator: Accelerator | None) -> Workload:
+    """Returns the workload with its training step, and with what a script's first run showed of its loop.
+
+    The step is the one that `--step-time` gives, or else the one that was measured in the script.
+    """
+    step = TrainingStep(options.step_time)
+    script = options.target
+    if isinstance(script, Script) and script.found:
+        seen: FoundLoader = script.found.tuned[script.tuned]
+        workload = workload.but(also_trains=seen.also_trains, learns=seen.learns, own_reads=seen.own_reads)
+        if seen.passes and script.reads_epochs:
+            workload = workload.but(epochs_from=seen.passes_from)
+        if not options.step_time:
+            step = seen.step
+
+    step_seconds = step.seconds
+    if accelerator is None:
+        step_seconds += step.copy_seconds  # These trials copy nothing, so the copy stays a part of the step.
+    return workload.but(
+        step_seconds=step_seconds,
+        step_cores=step.cores,
+        step_batches=step.batches,
+        step_products=step.products,
+        step_overlap_seconds=step.overlap_seconds,
+    )
 
 
 def _keeps_its_workers(loader: Loader) -> Finding:
+    """Returns the finding that rules out non-persistent workers, for a class that never stops its own."""
     message = (
         f"{type(loader).__name__} starts its workers once and keeps them, whatever `persistent_workers` says."
     )
     return KEEPS_WORKERS.finding(message, bans=[Ban(persistent=False)])
 
 
-def _batches(loader: Loader, options: Options) -> tuple[int, BatchesFrom]:
+def _batches_in_an_epoch(loader: Loader, options: Options) -> tuple[int, BatchesFrom]:
+    """Returns the number of batches in an epoch, and whether it was given, read from `len()`, or assumed."""
     length = _length(loader)
     if length == 0:
-        raise _empty(options, loader)
-    if options.batches and (not length or options.batches < length):
+        raise _empty_error(options, loader)
+    if options.batches and (length is None or options.batches < length):
         return options.batches, "given"
-    return (length, "length") if length else (ASSUMED_BATCHES, "assumed")
+    if length is None:
+        return ASSUMED_BATCHES, "assumed"
+    return length, "length"
 
 
 def _with_own_loader(
     workload: Workload, loader: Loader, options: Options, settings: Settings | None
 ) -> Workload:
-    """Adds how the user loads now."""
-    is_a_frameworks = any(f.is_own_worker_init(loader.worker_init_fn) for f in frameworks.FRAMEWORKS)
-    worker_init = None if is_a_frameworks else loader.worker_init_fn
+    """Returns the workload with the settings that the user's loader has now, before any tuning.
+
+    `settings` is None if the user gave only a dataset.
+    """
+    worker_init = loader.worker_init_fn
+    if any(framework.is_own_worker_init(worker_init) for framework in frameworks.FRAMEWORKS):
+        worker_init = None  # A framework put this function there, and the user did not.
     return workload.but(
         own_settings=settings,
         pins_untimed=loader.pin_memory and settings is not None and not settings.pin_memory,
@@ -217,7 +311,10 @@ def _with_own_loader(
 
 
 def _with_destination(workload: Workload, found: Unwrapped, options: Options) -> Workload:
-    """Adds what the answer must respect in the place where it will be pasted."""
+    """Returns the workload with the facts about the code into which the answer will be pasted.
+
+    These are the place and the framework of that code, and the wrappers and caches that the user allows.
+    """
     sources = options.target, options.collate_fn
     is_from_a_cell = any(isinstance(source, PickledObject) and source.interactive for source in sources)
     has_mps = options.like == "macos" or torch.backends.mps.is_available()
@@ -234,16 +331,17 @@ def _with_destination(workload: Workload, found: Unwrapped, options: Options) ->
     return workload
 
 
-def _own_loader(loader: Loader, options: Options) -> Loader:
+def _refuse_loader_options(options: Options) -> None:
+    """Raises if the user named a DataLoader, but also gave options that apply only to a bare dataset."""
     if options.batch_size != "default" or options.collate_fn or not options.shuffle:
         raise LoadertuneError(
             f"{options.target.name} is a DataLoader, which keeps its own batch size, collate_fn and order. "
             "Drop --batch-size, --collate-fn and --no-shuffle, or name its dataset instead."
         )
-    return loader
 
 
 def _new_loader(dataset: Any, options: Options) -> Loader:
+    """Returns a DataLoader for a bare dataset, with the batch size, order and collate_fn of the options."""
     is_stream = isinstance(dataset, IterableDataset)
     if not is_stream and (not hasattr(dataset, "__getitem__") or _length(dataset) is None):
         raise LoadertuneError(
@@ -251,15 +349,23 @@ def _new_loader(dataset: Any, options: Options) -> Loader:
             "or make it a subclass of torch.utils.data.IterableDataset."
         )
     if _length(dataset) == 0:
-        raise _empty(options, None)
-    collate_fn = resolve(options.collate_fn) if options.collate_fn else None
-    if options.collate_fn and not callable(collate_fn):
-        raise LoadertuneError(f"--collate-fn must name a function, and {options.collate_fn.name} is not one.")
+        raise _empty_error(options, None)
+    collate_fn = None
+    if options.collate_fn:
+        collate_fn = resolve(options.collate_fn)
+        if not callable(collate_fn):
+            raise LoadertuneError(
+                f"--collate-fn must name a function, and {options.collate_fn.name} is not one."
+            )
     batch_size = DEFAULT_BATCH_SIZE if options.batch_size == "default" else options.batch_size
-    return DataLoader(dataset, batch_size, (options.shuffle and not is_stream) or None, collate_fn=collate_fn)
+    shuffle = None
+    if options.shuffle and not is_stream:
+        shuffle = True
+    return DataLoader(dataset, batch_size, shuffle, collate_fn=collate_fn)
 
 
 def _length(thing: Any) -> int | None:
+    """Returns the length of a dataset or a loader, or None if it has no length."""
     try:
         return len(thing)
     except (TypeError, NotImplementedError):
@@ -268,7 +374,8 @@ def _length(thing: Any) -> int | None:
         raise LoadertuneError(f"len() of the dataset failed:\n{users_traceback(error)}") from None
 
 
-def _empty(options: Options, loader: Loader | None) -> LoadertuneError:
+def _empty_error(options: Options, loader: Loader | None) -> LoadertuneError:
+    """Returns the error for a dataset without samples, or for a loader that makes no batch of them."""
     name = options.target.name
     if loader is not None and _length(loader.dataset):
         return LoadertuneError(f"{name} gives no batches. Check its sampler, batch size and drop_last.")
@@ -276,16 +383,26 @@ def _empty(options: Options, loader: Loader | None) -> LoadertuneError:
 
 
 def _default_context(options: Options) -> Context:
-    return "spawn" if options.like else cast(Context, multiprocessing.get_start_method())
+    """Returns the start method of a DataLoader that names none. With `--like`, it is the other system's."""
+    if options.like:
+        return "spawn"
+    return cast(Context, multiprocessing.get_start_method())
 
 
 def _settings_of(loader: Loader, options: Options, accelerator: Accelerator | None) -> Settings:
+    """Returns the settings of the user's loader, with `pin_memory` off if trials cannot pin memory."""
     own = internals.settings_of(loader, _default_context(options))
-    return own.but(pin_memory=own.pin_memory and accelerator is not None and accelerator.can_pin)
+    can_pin = accelerator is not None and accelerator.can_pin
+    return own.but(pin_memory=own.pin_memory and can_pin)
 
 
 def _importable_name(function: Any) -> str | None:
-    module, name = getattr(function, "__module__", None) or "", getattr(function, "__qualname__", "")
-    importable = all(part.isidentifier() for part in (*module.split("."), name))
-    is_found = importable and getattr(sys.modules.get(module), name, None) is function
-    return f"{module}:{name}" if is_found else None
+    """Returns `module:name` for a function that can be imported by that name, and otherwise None."""
+    module = getattr(function, "__module__", None) or ""
+    name = getattr(function, "__qualname__", "")
+    words = [*module.split("."), name]
+    if not all(word.isidentifier() for word in words):
+        return None
+    if getattr(sys.modules.get(module), name, None) is not function:
+        return None
+    return f"{module}:{name}"

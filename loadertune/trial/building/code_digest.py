@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def code_digest(loader: Loader, target: Source, named: Any = None) -> str:
-    """Returns the hash, or nothing if the objects cannot be looked into.
+    """Returns a hash of the dataset's and the collate function's code, or "" if that cannot be read.
 
     `named` is the object that a TARGET gave before it was built, such as a factory function.
     """
@@ -27,7 +27,8 @@ def code_digest(loader: Loader, target: Source, named: Any = None) -> str:
             digest.add(thing)
     try:
         if isinstance(target, Target):
-            digest.add_expression(ast.parse(target.expression), vars(imported_module(target)))
+            module_globals = vars(imported_module(target))
+            digest.add_expression(ast.parse(target.expression), module_globals)
         return digest.hexdigest()
     except Exception:  # A proxy, for one, may raise at any attribute. That must not stop the tuning.
         logger.debug("The dataset's code could not be hashed.", exc_info=True)
@@ -35,5 +36,6 @@ def code_digest(loader: Loader, target: Source, named: Any = None) -> str:
 
 
 def _objects_in(thing: Any) -> Iterator[Any]:
+    """Yields an object, and the objects inside it."""
     for _, inner in attributes.walk(thing):
         yield inner

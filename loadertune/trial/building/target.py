@@ -1,4 +1,9 @@
-"""Finds and builds what a TARGET names, as `python` would from the current folder."""
+"""Imports and builds what a TARGET names, as `python` would from the current folder.
+
+A TARGET is the command's argument, such as `my_module:MyDataset` or `data.py:make("train")`. `resolve`
+imports it, and `build_data` turns the result into a dataset or a DataLoader. Most of this module explains to
+the user what went wrong when one of those two steps fails.
+"""
 
 import difflib
 import importlib
@@ -20,19 +25,20 @@ from loadertune.trial.building.live_objects import unpack
 from loadertune.trial.peers import first_rank_first
 from loadertune.trial.tracebacks import Exited, users_traceback
 
+_MOST_NAMES_OFFERED = 8  # An error message lists this many of a module's names.
+_LEAST_SIMILARITY = 0.7  # A name must be this similar, on difflib's scale, to be suggested for a typo.
+
 
 def resolve(target: Target | PickledObject) -> Any:
-    """The object itself, or what its call returns if the TARGET has one."""
+    """Returns the object that a TARGET names, or the result of its call if it has one, as in `make(3)`."""
     if isinstance(target, PickledObject):
         return unpack(target)
     module = _import(target)
     named: Any = module
-    for part in target.name.split("."):
-        if not hasattr(named, part):
-            owner = getattr(named, "__name__", type(named).__name__)
-            public = [name for name in dir(named) if not name.startswith("__")]
-            raise LoadertuneError(f"{owner} has no {part!r}.{_near(part, public) or _offer(named)}")
-        named = getattr(named, part)
+    for attribute in target.name.split("."):
+        if not hasattr(named, attribute):
+            raise _no_attribute_error(named, attribute)
+        named = getattr(named, attribute)
     if target.expression == target.name:
         return named
     code = compile(target.expression, "<TARGET>", "eval")
@@ -42,14 +48,27 @@ def resolve(target: Target | PickledObject) -> Any:
         raise _build_error(target, named, error) from None
 
 
+def _no_attribute_error(owner: Any, attribute: str) -> LoadertuneError:
+    """Returns the error for a name that a module or a class lacks, with a hint at the names that it has."""
+    owner_name = getattr(owner, "__name__", type(owner).__name__)
+    public_names = [name for name in dir(owner) if not name.startswith("__")]
+    hint = _did_you_mean(attribute, public_names) or _defined_names_hint(owner)
+    return LoadertuneError(f"{owner_name} has no {attribute!r}.{hint}")
+
+
 def imported_module(target: Target) -> ModuleType:
     """Returns the module of a TARGET that has been resolved."""
-    name = _name_and_root(Path(target.where))[0] if target.is_file else target.where
-    return sys.modules[name]
+    if target.is_file:
+        name, _ = _name_and_root(Path(target.where))
+        return sys.modules[name]
+    return sys.modules[target.where]
 
 
 def build_data(target: Target | PickledObject, named: Any) -> Unwrapped:
-    """Gets a dataset or a loader from `named`, which is what `resolve` gave for this target."""
+    """Returns the dataset or the loader that `named` is, or that a call of `named` gives.
+
+    `named` is what `resolve` returned for this target.
+    """
     found = named
     if inspect.isclass(found) or (callable(found) and not _holds_data(found)):
         try:
@@ -65,11 +84,17 @@ def build_data(target: Target | PickledObject, named: Any) -> Unwrapped:
 
 
 def _holds_data(thing: object) -> bool:
+    """Returns True for an object that can be indexed or iterated, or that belongs to a known framework."""
     is_data = hasattr(type(thing), "__getitem__") or hasattr(type(thing), "__iter__")
     return is_data or frameworks.owner_of(thing) is not None
 
 
 def _unwrap(thing: object, name: str) -> Unwrapped:
+    """Returns the dataset or the DataLoader inside an object, which may belong to a framework.
+
+    An object that makes loaders, such as a Lightning data module, is asked for its training loader. `name` is
+    what error messages call the object.
+    """
     framework = frameworks.owner_of(thing) or frameworks.PLAIN
     if framework.loads_on_one_rank(thing):
         raise LoadertuneError(
@@ -97,34 +122,56 @@ def _unwrap(thing: object, name: str) -> Unwrapped:
 
 
 def _build_error(target: Target | PickledObject, named: Any, error: BaseException) -> LoadertuneError:
+    """Returns the error to show when the call of `named` has raised `error`, with a fix for common slips."""
     if isinstance(error, SystemExit):
-        return _exited(f"{target.name} exited while it was being built", error)
-    shown = users_traceback(error)
+        return _exit_error(f"{target.name} exited while it was being built", error)
+    traceback_text = users_traceback(error)
     if isinstance(target, PickledObject):
-        return LoadertuneError(f"Calling {target.name} failed. Pass the dataset or loader itself.\n{shown}")
-    in_the_call_itself = "  File" not in shown
+        return LoadertuneError(
+            f"Calling {target.name} failed. Pass the dataset or loader itself.\n{traceback_text}"
+        )
+
+    # If no line of the user's code ran, the fault is in the TARGET's own text.
+    in_the_call_itself = "  File" not in traceback_text
     if in_the_call_itself and isinstance(error, NameError):
         return LoadertuneError(
-            f"{shown}. If that is text, quote it, and quote the whole TARGET for the shell: "
+            f"{traceback_text}. If that is text, quote it, and quote the whole TARGET for the shell: "
             f"\"{target.where}:{target.name}('text')\""
         )
-    if in_the_call_itself and isinstance(error, TypeError) and (form := _call_form(target, named)):
-        return LoadertuneError(f"{error}\nPut the arguments in the TARGET:\n  loadertune '{form}'")
-    return LoadertuneError(f"Building {target.name} failed:\n{shown}")
+    if in_the_call_itself and isinstance(error, TypeError):
+        example = _example_call(target, named)
+        if example:
+            return LoadertuneError(f"{error}\nPut the arguments in the TARGET:\n  loadertune '{example}'")
+    return LoadertuneError(f"Building {target.name} failed:\n{traceback_text}")
 
 
-def _call_form(target: Target, function: Any) -> str | None:
+def _example_call(target: Target, function: Any) -> str | None:
+    """Returns a TARGET such as `data:Images(root=...)`, or None if the function's signature is unknown.
+
+    It shows the required parameters. If none is required, it shows the optional ones.
+    """
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return None
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    shown = [p for p in named if p.default is p.empty] or named
-    arguments = ", ".join("..." if p.kind is p.POSITIONAL_ONLY else f"{p.name}=..." for p in shown)
+    required = []
+    optional = []
+    for parameter in parameters:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        placeholder = f"{parameter.name}=..."
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            placeholder = "..."
+        if parameter.default is parameter.empty:
+            required.append(placeholder)
+        else:
+            optional.append(placeholder)
+    arguments = ", ".join(required or optional)
     return f"{target.where}:{target.name}({arguments})"
 
 
-def _exited(what: str, error: SystemExit) -> LoadertuneError:
+def _exit_error(what: str, error: SystemExit) -> LoadertuneError:
+    """Returns the error for user code that called `exit()`. `what` begins the message."""
     return Exited(
         f"{what} (status {error.code!r}). If it parses sys.argv or calls exit(), move that code under "
         '`if __name__ == "__main__":`, or tune the script as it is: loadertune run train.py'
@@ -132,24 +179,35 @@ def _exited(what: str, error: SystemExit) -> LoadertuneError:
 
 
 def _import(target: Target) -> ModuleType:
-    name = _module_of_file(Path(target.where)) if target.is_file else target.where
-    _refuse_if_shadowed(name.partition(".")[0])
-    sys.argv = [target.where]
+    """Imports a TARGET's module or file, and turns any failure into a message for the user."""
+    name = target.where
+    if target.is_file:
+        name = _make_importable(Path(target.where))
+    top_level_name, _, _ = name.partition(".")
+    _refuse_if_shadowed(top_level_name)
+    sys.argv = [target.where]  # A module that parses its arguments must not see ours.
     try:
         return importlib.import_module(name)
     except SystemExit as error:
-        raise _exited(f"{target.where} exited while it was being imported", error) from None
+        raise _exit_error(f"{target.where} exited while it was being imported", error) from None
     except Exception as error:
-        missing = error.name if isinstance(error, ModuleNotFoundError) else None
-        if name.startswith(".") or (missing and f"{name}.".startswith(f"{missing}.")):
-            raise _no_module(missing or name) from None
+        missing = None
+        if isinstance(error, ModuleNotFoundError):
+            missing = error.name
+        # The missing module may be the TARGET's or a package above it, or else one that the TARGET imports.
+        target_is_missing = bool(missing) and f"{name}.".startswith(f"{missing}.")
+        is_relative = name.startswith(".")
+        if is_relative or target_is_missing:
+            raise _no_module_error(missing or name) from None
         raise LoadertuneError(f"Importing {target.where} failed:\n{users_traceback(error)}") from None
 
 
-def _module_of_file(path: Path) -> str:
+def _make_importable(path: Path) -> str:
+    """Adds a Python file's folders to `sys.path`, and returns the name by which the file can be imported."""
     if not path.is_file():
-        near = _near(path.name, [other.name for other in path.parent.glob("*.py")])
-        raise LoadertuneError(f"There is no file {path} (looking from {Path.cwd()}).{near}")
+        neighbours = [other.name for other in path.parent.glob("*.py")]
+        hint = _did_you_mean(path.name, neighbours)
+        raise LoadertuneError(f"There is no file {path} (looking from {Path.cwd()}).{hint}")
     if "." in path.stem:
         raise LoadertuneError(
             f"Workers cannot import {path.name}, because of the dot in its name. Rename it."
@@ -158,13 +216,15 @@ def _module_of_file(path: Path) -> str:
     name, root = _name_and_root(path)
     sys.path.insert(0, str(root))
     if path.parent != root:
-        sys.path.append(str(path.parent))  # a script imports its neighbours by their bare names
+        sys.path.append(str(path.parent))  # A script imports the files beside it by their bare names.
     return name
 
 
 def _name_and_root(path: Path) -> tuple[str, Path]:
     """Returns a file's name as a module, and the folder from which it is imported by that name."""
-    parts = [] if path.stem == "__init__" else [path.stem]
+    parts = []
+    if path.stem != "__init__":
+        parts.append(path.stem)
     root = path.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         parts.insert(0, root.name)
@@ -173,33 +233,52 @@ def _name_and_root(path: Path) -> tuple[str, Path]:
 
 
 def _refuse_if_shadowed(top_level: str) -> None:
-    theirs, loaded = Path(sys.path[0], f"{top_level}.py"), sys.modules.get(top_level)
-    if loaded and theirs.is_file() and Path(getattr(loaded, "__file__", None) or "") != theirs:
+    """Raises if the user's file has the name of another module, which has been imported already.
+
+    An import of that name would return the other module, and not the user's.
+    """
+    users_file = Path(sys.path[0], f"{top_level}.py")
+    imported = sys.modules.get(top_level)
+    if not imported or not users_file.is_file():
+        return
+    imported_file = Path(getattr(imported, "__file__", None) or "")
+    if imported_file != users_file:
         raise LoadertuneError(
-            f"{theirs.name} has the name of a module that Python or torch needs. Rename it."
+            f"{users_file.name} has the name of a module that Python or torch needs. Rename it."
         )
 
 
-def _no_module(name: str) -> LoadertuneError:
-    parent, _, last = name.rpartition(".")
-    folders = getattr(sys.modules.get(parent), "__path__", []) if parent else None
-    near = _near(last, [module.name for module in pkgutil.iter_modules(folders)])
-    return LoadertuneError(
-        f"There is no module {name!r} in {Path.cwd()} or on Python's path."
-        + (near or " Run from the folder that holds it, or give its path: path/to/file.py:name")
-    )
+def _no_module_error(name: str) -> LoadertuneError:
+    """Returns the error for a module that does not exist. It suggests a similar name, if there is one."""
+    package, _, last_name = name.rpartition(".")
+    folders = None  # With None, pkgutil searches all of `sys.path`.
+    if package:
+        folders = getattr(sys.modules.get(package), "__path__", [])
+    module_names = [module.name for module in pkgutil.iter_modules(folders)]
+    hint = _did_you_mean(last_name, module_names)
+    if not hint:
+        hint = " Run from the folder that holds it, or give its path: path/to/file.py:name"
+    return LoadertuneError(f"There is no module {name!r} in {Path.cwd()} or on Python's path.{hint}")
 
 
-def _near(word: str, choices: list[str]) -> str:
-    lowered = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.lower(), lowered, n=1, cutoff=0.7)
-    return f" Did you mean {lowered[matches[0]]!r}?" if matches else ""
+def _did_you_mean(word: str, choices: list[str]) -> str:
+    """Returns a sentence that suggests the choice most like the word, or "" if no choice is close."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=_LEAST_SIMILARITY)
+    if not matches:
+        return ""
+    closest = by_lower_case[matches[0]]
+    return f" Did you mean {closest!r}?"
 
 
-def _offer(module: object) -> str:
-    own = [
-        name
-        for name, value in getattr(module, "__dict__", {}).items()
-        if not name.startswith("_") and getattr(value, "__module__", "") == getattr(module, "__name__", None)
-    ]
-    return f" It defines {', '.join(own[:8])}." if own else ""
+def _defined_names_hint(module: object) -> str:
+    """Returns a sentence that lists the public names that a module defines itself, or "" if it has none."""
+    module_name = getattr(module, "__name__", None)
+    defined = []
+    for name, value in getattr(module, "__dict__", {}).items():
+        if not name.startswith("_") and getattr(value, "__module__", "") == module_name:
+            defined.append(name)
+    if not defined:
+        return ""
+    listed = ", ".join(defined[:_MOST_NAMES_OFFERED])
+    return f" It defines {listed}."
