@@ -11,6 +11,8 @@ _HEARTBEAT_SECONDS = 0.25
 
 
 class Channel:
+    """Receives the supervisor's requests, and sends it answers and heartbeats. Any thread may send."""
+
     def __init__(self, requests: IO[bytes], replies: IO[bytes], folder: Path) -> None:
         self.folder = folder  # This folder is this trial process's own.
         self.run_folder = folder.parent  # This one is shared with the trial processes before and after it.
@@ -28,7 +30,7 @@ class Channel:
             send(self._replies, message)
 
     def heartbeat(self, heartbeat: Heartbeat) -> None:
-        """Sends a heartbeat if it has news or if one is due. It is cheap enough to call for every batch."""
+        """Sends a heartbeat if it differs from the last, or if one is due. Call it for every batch."""
         now = time.monotonic()
         is_due = now - self._last_heartbeat_at > _HEARTBEAT_SECONDS
         has_news = heartbeat is not self._last_heartbeat and heartbeat != self._last_heartbeat

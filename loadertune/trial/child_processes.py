@@ -1,6 +1,6 @@
-"""The private parts of multiprocessing: how children start, and what they run first.
+"""Uses the private parts of multiprocessing, to control how children start and what they run first.
 
-It is part of `internals`, but lies outside that package so that it can be imported without torch.
+This module is part of `internals`, but lies outside that package so that it can be imported without torch.
 """
 
 import contextlib
@@ -49,22 +49,29 @@ def _inherited_config() -> dict[str, Any]:
 
 
 def keep_temporary_files_in(folder: str) -> None:
-    """Moves only multiprocessing's sockets, because TMPDIR belongs to the user's code."""
+    """Makes multiprocessing put its sockets in this folder. TMPDIR stays, since the user's code uses it."""
     _inherited_config()["tempdir"] = folder
 
 
 def call_in_spawned_children(function: Callable[..., None], *arguments: Any) -> None:
-    """Spawn and forkserver children call it once they have imported `__main__`, before their own work."""
+    """Makes each spawn or forkserver child call a function after it has imported `__main__`.
+
+    The call comes before the child's own work. It travels in the settings that each child unpickles.
+    """
     _inherited_config()[function.__name__] = CallWhenUnpickled(function, *arguments)
     logger.debug("Each spawned child will call %s.%s as it starts.", function.__module__, function.__name__)
 
 
 def stop_calling_in_spawned_children(function: Callable[..., None]) -> None:
+    """Undoes `call_in_spawned_children` for the children that start from now on."""
     _inherited_config().pop(function.__name__, None)
 
 
 def call_first_in_spawned_children(function: Callable[..., None], *arguments: Any) -> None:
-    """Spawn and forkserver children call it before they import `__main__`, and so does the forkserver."""
+    """Makes each spawn or forkserver child call a function before it imports `__main__`.
+
+    The forkserver itself makes the call too.
+    """
     call = CallWhenUnpickled(_call_once, function, arguments)
     prepare = multiprocessing.spawn.get_preparation_data
     start = multiprocessing.util.spawnv_passfds
@@ -73,11 +80,16 @@ def call_first_in_spawned_children(function: Callable[..., None], *arguments: An
         return prepare(name) | {function.__name__: call}
 
     def spawnv_passfds(program: Any, words: Any, inherited: Any) -> int:
-        """The forkserver may preload the script, and is given no data but its command."""
+        """Puts the call into the forkserver's `python -c` command, which is all the data that it gets.
+
+        The forkserver needs the call too, since it may preload the script.
+        """
         words = list(words)
-        place = words.index("-c") + 1 if "-c" in words else 0
-        if place and "multiprocessing.forkserver" in words[place]:
-            words[place] = f"import pickle; pickle.loads({pickle.dumps(call)!r}); {words[place]}"
+        if "-c" in words:
+            place = words.index("-c") + 1
+            code = words[place]
+            if "multiprocessing.forkserver" in code:
+                words[place] = f"import pickle; pickle.loads({pickle.dumps(call)!r}); {code}"
         return start(program, words, inherited)
 
     purpose = f"to call {function.__name__} in each spawned child before it imports the script"
@@ -86,7 +98,7 @@ def call_first_in_spawned_children(function: Callable[..., None], *arguments: An
 
 
 def _call_once(function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-    """A forkserver's child has inherited what the call did in the server."""
+    """Calls the function, unless this process or the forkserver that it was forked from has done so."""
     if function not in _called_first:
         _called_first.add(function)
         function(*arguments)
@@ -101,6 +113,7 @@ def share_by_file_system() -> None:
 
 
 def shares_by_file_system() -> bool:
+    """Returns True if torch sends tensors between processes as named files, as it does on macOS."""
     strategies = importlib.import_module("torch.multiprocessing")
     return bool(strategies.get_sharing_strategy() == "file_system")
 
@@ -125,7 +138,11 @@ def forget_forkserver() -> None:
 
 
 def stop_forkserver() -> None:
-    """A forkserver that outlives its trial hides its start from the next, and ignores a new preload list."""
+    """Kills this process's forkserver, if it has one, and resets the list of modules to preload.
+
+    A server that outlived its trial would hide the cost of its start from the next trial, and would ignore a
+    new preload list.
+    """
     module = sys.modules.get("multiprocessing.forkserver")
     if module is None:
         return
@@ -138,6 +155,8 @@ def stop_forkserver() -> None:
 
 @dataclass
 class StartTimes:
+    """How long the parent process was busy with starting its children."""
+
     blocked: list[float] = field(default_factory=list)  # How long each `Process.start()` took.
     pickling: float = 0.0  # The CPU seconds that those calls spent on pickling.
 

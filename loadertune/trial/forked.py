@@ -30,9 +30,8 @@ class Handover:
     """What the caller tells its fork."""
 
     standard_streams: tuple[int, int, int]  # These pipes become standard input, output and error.
-    to_close: Sequence[
-        int
-    ]  # Other processes wait for these pipes to close, so only the caller may hold them.
+    # Other processes wait for these pipes to close, so only the caller may hold them.
+    to_close: Sequence[int]
     start_method: str | None  # This is the default that the caller has set, if it has set one.
     folder: str
     file_system_sharing: bool
@@ -40,6 +39,7 @@ class Handover:
 
 
 def main(handover: Handover) -> None:
+    """Separates this fork from the calling program, and then runs it as a trial process."""
     # The caller's garbage must not be collected here, where it would delete the caller's temporary files.
     gc.disable()
     internals.disown_inherited_workers()
@@ -61,6 +61,7 @@ def main(handover: Handover) -> None:
 
 
 def serve(channel: Channel, _import_seconds: float) -> None:
+    """Answers requests as any trial process does, but reports a typical time for the import of torch."""
     server.serve(channel, _USUAL_IMPORT_SECONDS)
 
 
@@ -83,6 +84,10 @@ def _separate_files(output: int) -> None:
 
 
 def _open_again(descriptor: int) -> None:
+    """Replaces an inherited descriptor with a new one for the same file, at the same position.
+
+    Reads through the new descriptor no longer move the parent's position. This works only on Linux.
+    """
     if sys.platform != "linux":
         return
     import fcntl  # Windows has no such module.
@@ -92,12 +97,14 @@ def _open_again(descriptor: int) -> None:
     if access == os.O_WRONLY:
         return  # With a position of our own, we would write over what the caller writes next.
     own = os.open(f"/proc/self/fd/{descriptor}", access | (flags & os.O_APPEND))
-    os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+    position = os.lseek(descriptor, 0, os.SEEK_CUR)
+    os.lseek(own, position, os.SEEK_SET)
     os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))
     os.close(own)
 
 
 def _take_standard_streams(pipes: tuple[int, int, int]) -> None:
+    """Makes these three pipes the standard input, output and error of this process."""
     for standard, pipe in enumerate(pipes):
         os.dup2(pipe, standard)
         os.close(pipe)

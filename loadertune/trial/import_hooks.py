@@ -41,6 +41,7 @@ def around_imports(is_wanted: Callable[[str], bool], context: Context) -> None:
 
 
 def _add(rule: tuple[Callable[[str], bool], Context]) -> None:
+    """Adds a rule, which is a test of module names and a context. It installs our finder if need be."""
     _rules.append(rule)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
@@ -48,21 +49,28 @@ def _add(rule: tuple[Callable[[str], bool], Context]) -> None:
 
 
 def _contexts_for(name: str) -> list[Context]:
+    """Returns the contexts inside which the module of this name must be imported."""
     return [context for is_wanted, context in list(_rules) if is_wanted(name)]
 
 
 def _stay_first(event: str, _arguments: tuple[Any, ...]) -> None:
-    """Libraries that patch torch put finders of their own before ours, which would then not be asked."""
+    """An audit hook that moves our finder back to the front of `sys.meta_path` before each import.
+
+    Libraries that patch torch put finders of their own before ours, which would then not be asked.
+    """
     if event == "import" and sys.meta_path and sys.meta_path[0] is not _FINDER:
         others = [finder for finder in sys.meta_path if finder is not _FINDER]
         sys.meta_path[:] = [_FINDER, *others]
 
 
 class _Finder:
+    """The import finder that wraps the loader of each module that a rule applies to."""
+
     def __init__(self) -> None:
         self._being_found: set[str] = set()  # Another finder may ask all finders in its turn.
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Returns the other finders' spec with its loader wrapped, or None if no rule wants the module."""
         if name in self._being_found or not _contexts_for(name):
             return None
         self._being_found.add(name)
@@ -77,6 +85,7 @@ class _Finder:
 
 
 def _found_by_any_finder(name: str, path: Any, target: Any) -> ModuleSpec | None:
+    """Returns a module's spec from the first finder in `sys.meta_path` that knows it, or None."""
     for finder in list(sys.meta_path):
         if hasattr(finder, "find_spec"):
             spec = finder.find_spec(name, path, target)
@@ -96,10 +105,11 @@ class _LentLoader:
         return getattr(self._real, name)
 
     def exec_module(self, module: ModuleType) -> None:
+        """Runs the module's code with the real loader, inside the contexts that the rules ask for."""
         self._spec.loader = self._real
         module.__loader__ = self._real
         with contextlib.ExitStack() as stack:
-            # What was asked for first is done first once the module has run.
+            # Contexts exit in reverse order, so the earliest rule acts first once the module has run.
             for context in reversed(_contexts_for(self._spec.name)):
                 stack.enter_context(context())
             self._real.exec_module(module)

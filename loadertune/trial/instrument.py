@@ -26,7 +26,7 @@ Reports = dict[str, Any]  # What the probes reported about one fetch, by the pro
 class Instrument:
     """Calls the probes, in a worker or, when there are no workers, in the trial process."""
 
-    active: "Instrument"  # The one that this process's fetches belong to.
+    active: "Instrument"  # This is the instrument that this process's fetches report to.
 
     def __init__(
         self, probes: Mapping[str, Probe], collate_fn: Callable[[Any], Any], is_batched: bool
@@ -40,6 +40,7 @@ class Instrument:
         self._last_pass_of: tuple[str, ...] = ()
 
     def activate(self, worker: int, dataset: Any) -> None:
+        """Makes this the instrument for all fetches in this process, and calls each `after_start`."""
         Instrument.active = self
         self._worker = worker
         self._dataset = dataset
@@ -47,6 +48,7 @@ class Instrument:
             probe.after_start()
 
     def before_fetch(self, number: int, index: Any, plan: Any, last_pass_of: tuple[str, ...]) -> None:
+        """Records the fetch that is about to begin. In an ordinary pass, it shows it to the probes too."""
         self._last_pass_of = last_pass_of
         self._fetch = ProbedFetch(
             self._worker, number, self._dataset, self._collate_fn, self._is_batched, index, plan
@@ -56,15 +58,19 @@ class Instrument:
                 probe.before_fetch(self._fetch)
 
     def __call__(self, data: Any) -> Reports:
+        """Acts as the `collate_fn`. It shows the fetched data to the probes, and returns their reports."""
         fetch = self._fetch
         assert fetch is not None
         # The data must be freed when a real worker would free it.
         self._fetch = None
         fetch.data = data
+        reports = {}
         if self._last_pass_of:
-            reports = {name: self._probes[name].in_last_pass(fetch) for name in self._last_pass_of}
+            for name in self._last_pass_of:
+                reports[name] = self._probes[name].in_last_pass(fetch)
         else:
-            reports = {name: probe.after_fetch(fetch) for name, probe in self._probes.items()}
+            for name, probe in self._probes.items():
+                reports[name] = probe.after_fetch(fetch)
         return {name: report for name, report in reports.items() if report is not None}
 
 

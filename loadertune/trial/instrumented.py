@@ -64,7 +64,10 @@ class InstrumentedLoader:
         self._heartbeat(Heartbeat(internals.worker_pids(self.iterator), starting=True))
 
     def finish_pass(self, receive: Callable[[Reports], None], starting_fetches: int = 1) -> None:
-        """Calls `receive` for each fetch. The workers count as starting until that many have arrived."""
+        """Reads the pass to its end, and gives the probes' reports on each fetch to `receive`.
+
+        Heartbeats say that the workers are still starting, until `starting_fetches` fetches have arrived.
+        """
         pids = internals.worker_pids(self.iterator)
         received = 0
         self.cpu_before_wait = time.process_time()
@@ -76,12 +79,15 @@ class InstrumentedLoader:
             self.cpu_before_wait = time.process_time()
 
     def stop_workers(self) -> None:
+        """Kills the workers, without waiting for an orderly shutdown."""
         internals.abandon(self.iterator)
 
     def _indices(self) -> Iterator[Any]:
+        """Yields each order's index for torch, in a form that tells the instrument when its fetch begins."""
         workers = self.loader.num_workers
         for sent, order in enumerate(self._orders):
-            arguments = (sent // max(1, workers), order.index, order.plan, order.last_pass_of)
+            number_in_worker = sent // max(1, workers)  # Torch gives indices to its workers in turn.
+            arguments = (number_in_worker, order.index, order.plan, order.last_pass_of)
             if workers:
                 yield internals.CallWhenUnpickled(announce_fetch, *arguments)
             else:

@@ -17,28 +17,40 @@ Rebuild = Callable[[dict[str, Any]], Loader]
 
 
 def _no_workers() -> Mapping[str, Any]:
+    """Returns the variables of a snippet that loads in the calling process."""
     return {"loader_kwargs": {"num_workers": 0, "pin_memory": False, "timeout": 0}}
 
 
 class LoaderFactory:
-    """The user's loader with a snippet applied: its `loader_kwargs`, and its `wrap_dataset` if it has one."""
+    """Makes versions of the user's loader with a snippet applied.
+
+    A snippet is the code that we would print. It defines `loader_kwargs`, and perhaps `wrap_dataset`.
+    """
 
     def __init__(self, users: Loader, paste: Paste = _no_workers, rebuild: Rebuild | None = None) -> None:
-        self._users, self._paste, self._rebuild = users, paste, rebuild
+        self._users_loader = users
+        self._paste = paste
+        self._rebuild = rebuild
 
     def _arguments(self) -> dict[str, Any]:
-        names, dataset = self._paste(), self._users.dataset
-        dataset = names["wrap_dataset"](dataset) if "wrap_dataset" in names else dataset
-        return {"dataset": dataset, "worker_init_fn": self._users.worker_init_fn, **names["loader_kwargs"]}
+        """Runs the snippet, and returns the DataLoader arguments that it gives, with the dataset to use."""
+        snippet_variables = self._paste()
+        dataset = self._users_loader.dataset
+        if "wrap_dataset" in snippet_variables:
+            dataset = snippet_variables["wrap_dataset"](dataset)
+        arguments = {"dataset": dataset, "worker_init_fn": self._users_loader.worker_init_fn}
+        arguments.update(snippet_variables["loader_kwargs"])
+        return arguments
 
     def real(self, indices: IndexSource) -> Loader:
-        """Of the user's own class, with their collate_fn."""
-        sampler = SamplerOverride(internals.index_sampler(self._users), indices)
-        arguments = self._arguments() | {internals.index_sampler_name(self._users): sampler}
+        """Returns a loader of the user's own class and with their collate_fn, which reads these indices."""
+        sampler = SamplerOverride(internals.index_sampler(self._users_loader), indices)
+        arguments = self._arguments()
+        arguments[internals.index_sampler_name(self._users_loader)] = sampler
         if self._rebuild:
             return self._rebuild(arguments)
-        framework = frameworks.owner_of(self._users) or frameworks.PLAIN
-        loader: Loader = framework.rebuild(self._users, arguments, internals.reconfigured)
+        framework = frameworks.owner_of(self._users_loader) or frameworks.PLAIN
+        loader: Loader = framework.rebuild(self._users_loader, arguments, internals.reconfigured)
         return loader
 
     def instrumented(
@@ -48,16 +60,27 @@ class LoaderFactory:
         wrap_worker_init: Callable[[WorkerInit | None], WorkerInit] | None = None,
         **with_workers: Any,
     ) -> Loader:
-        """A plain DataLoader, since a subclass may choke on the records that `collate_fn` sends."""
-        arguments: dict[str, Any] = self._arguments() | {"pin_memory": False, "collate_fn": collate_fn}
+        """Returns a loader over these indices, whose `collate_fn` is ours and sends back probes' reports.
+
+        It is a plain DataLoader, since a subclass may fail on those reports. The keywords in `with_workers`
+        apply only if it has workers.
+        """
+        arguments = self._arguments()
+        arguments["pin_memory"] = False
+        arguments["collate_fn"] = collate_fn
         if arguments["num_workers"]:
-            # Persistent, so that we end the workers ourselves and wait out no slow shutdown.
-            arguments |= {"persistent_workers": True} | with_workers
+            # The workers persist, so that we end them ourselves and need not wait for a slow shutdown.
+            arguments["persistent_workers"] = True
+            arguments.update(with_workers)
         if wrap_worker_init:
             arguments["worker_init_fn"] = wrap_worker_init(arguments["worker_init_fn"])
         if not isinstance(arguments["dataset"], IterableDataset):
-            arguments["sampler"] = [0]  # so that torch asks for no length
+            arguments["sampler"] = [
+                0
+            ]  # With this placeholder, torch does not ask the dataset for its length.
         arguments.pop("in_order", None)
-        loader: Loader = DataLoader(batch_size=None if self._users.batch_sampler is None else 1, **arguments)
+        # The indices are whole batches already, so the size only tells torch whether to batch at all.
+        batch_size = None if self._users_loader.batch_sampler is None else 1
+        loader: Loader = DataLoader(batch_size=batch_size, **arguments)
         vars(loader)[internals.index_sampler_name(loader)] = SamplerOverride(None, indices)
         return loader

@@ -17,7 +17,11 @@ from loadertune.trial.channel import Channel
 
 
 def main(server: str, folder: str, file_system_sharing: bool, sends_its_log: bool) -> None:
-    """`server` names a module with a function `serve(channel, import_seconds)`."""
+    """Sets up this trial process, and answers the supervisor's requests until the process exits.
+
+    `server` names a module with a function `serve(channel, import_seconds)`. `folder` is this process's own
+    temporary folder.
+    """
     channel = open_channel(folder, sends_its_log)
     began = time.perf_counter()
     importlib.import_module("torch")
@@ -32,7 +36,7 @@ def main(server: str, folder: str, file_system_sharing: bool, sends_its_log: boo
 
 
 def open_channel(folder: str, sends_its_log: bool) -> Channel:
-    """Does all of a trial process's set-up that needs no torch."""
+    """Returns the channel to the supervisor, and does the rest of the set-up that needs no torch."""
     # The pipes move to private descriptors, so that nothing the user's code prints or reads can touch them.
     requests = os.fdopen(os.dup(0), "rb")
     replies = os.fdopen(os.dup(1), "wb")
@@ -56,13 +60,17 @@ def open_channel(folder: str, sends_its_log: bool) -> Channel:
 
 
 def allow_any_worker_count() -> None:
-    """Torch warns of more workers than cores, which the user's filters may have made an error."""
+    """Silences torch's warning of more workers than cores, which the user's filters may make an error."""
     warnings.filterwarnings("ignore", "This DataLoader will create")
 
 
 @contextlib.contextmanager
 def then_exit() -> Iterator[None]:
-    """Exits without unwinding: the user's `finally` blocks and exit handlers are not ours to run."""
+    """Ends the process at once when the block ends. The status is 1 after an unexpected error.
+
+    The user's `finally` blocks and exit handlers do not run, since they belong to real training. A closed
+    pipe is not an error, because that is how the supervisor says that it is done.
+    """
     status = 0
     try:
         with contextlib.suppress(EOFError, BrokenPipeError):

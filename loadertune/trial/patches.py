@@ -66,7 +66,7 @@ def redirect_everywhere(module: ModuleType, name: str, redirect: Redirect, purpo
     original = getattr(module, name)
     replacement = _Redirected(redirect, original)
     functools.update_wrapper(replacement, original)
-    replacement.place = f"{module.__name__}:{name}"
+    replacement.import_path = f"{module.__name__}:{name}"
 
     for other in list(sys.modules.values()):
         # Lazy modules must not be woken, and `posix` or `nt` keeps the real function for importlib.
@@ -84,15 +84,19 @@ def redirect_everywhere(module: ModuleType, name: str, redirect: Redirect, purpo
 
 
 class _Redirected(functools.partial[Any]):
-    """Like a built-in function, it does not become a method when a class holds it, and it pickles by name."""
+    """The replacement for a module's function, which behaves as a built-in function does in two ways.
 
-    place = ""
+    It does not become a method when a class holds it, and it is pickled by its name.
+    """
+
+    import_path = ""  # This has the form "module:name".
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (self.place,)
+        return pkgutil.resolve_name, (self.import_path,)
 
 
 def _report(verb: str, owner: Any, name: str, purpose: str) -> None:
+    """Logs what was replaced or removed and why, if `--debug` is on."""
     if not logger.isEnabledFor(logging.DEBUG):
         return
     if isinstance(owner, ModuleType):

@@ -1,4 +1,9 @@
-"""The other ranks' trial processes. They form a process group, as training processes would."""
+"""Coordinates this trial process with those of the other ranks, when several ranks are tuned together.
+
+Ranks compete for the same cores and disks, and DDP makes each wait for the slowest at every step. To time
+that, the ranks' trial processes form a gloo process group, as training processes would. They also share a
+key-value store, for messages that must not block.
+"""
 
 import contextlib
 import os
@@ -12,13 +17,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_TIMEOUT = timedelta(days=1)  # the supervisors end a trial process whose peers have failed
-_ENDED, _PORT = "ended", "port"
+# This is in effect no limit, because a supervisor ends its trial process once another rank has failed.
+_TIMEOUT = timedelta(days=1)
+_HEARTBEAT_SECONDS = 0.5
+# These are keys in the store.
+_ENDED = "ended"
+_PORT = "port"
 _group: Any = None
 _store: Any = None
 
 
 def _connect(prefix: str, environment: Mapping[str, str]) -> tuple[int, int]:
+    """Connects to the ranks' key-value store, and returns this process's rank and the number of ranks."""
     global _store
     stores: Any = dist
     store = stores.TCPStore(environment["MASTER_ADDR"], int(environment["MASTER_PORT"]), timeout=_TIMEOUT)
@@ -27,6 +37,7 @@ def _connect(prefix: str, environment: Mapping[str, str]) -> tuple[int, int]:
 
 
 def join(prefix: str) -> None:
+    """Joins the other ranks' trial processes in torch's default process group."""
     global _group
     rank, ranks = _connect(prefix, os.environ)
     dist.init_process_group("gloo", store=_store, rank=rank, world_size=ranks, timeout=_TIMEOUT)
@@ -34,49 +45,69 @@ def join(prefix: str) -> None:
 
 
 def join_beside_a_script(prefix: str, environment: Mapping[str, str]) -> None:
-    """The default group is the script's to make. It gets a new store, since torchrun's holds stale keys."""
+    """Joins the other ranks' trial processes in a private group, since the script will make the default one.
+
+    The script is also given a free port for a store of its own, since torchrun's store holds stale keys.
+    """
     global _group
     rank, ranks = _connect(prefix, environment)
-    _group = vars(dist)["ProcessGroupGloo"](_store, rank, ranks, _TIMEOUT)
-    if not rank:
-        with socket.create_server(("", 0)) as free:
-            _store.set(_PORT, str(free.getsockname()[1]))
-    os.environ.update(MASTER_PORT=_store.get(_PORT).decode(), TORCHELASTIC_USE_AGENT_STORE="False")
+    gloo_group_class = vars(dist)["ProcessGroupGloo"]
+    _group = gloo_group_class(_store, rank, ranks, _TIMEOUT)
+    if rank == 0:
+        with socket.create_server(("", 0)) as listener:
+            free_port = listener.getsockname()[1]
+            _store.set(_PORT, str(free_port))
+    port = _store.get(_PORT).decode()
+    os.environ.update(MASTER_PORT=port, TORCHELASTIC_USE_AGENT_STORE="False")
 
 
 def tell_of_our_end() -> None:
+    """Records in the shared store that this rank has ended, which `has_another_ended` then tells the rest."""
     if _store:
         _store.set(_ENDED, "")
 
 
 def has_another_ended() -> bool:
+    """Returns True once any rank has called `tell_of_our_end`."""
     return bool(_store and _store.check([_ENDED]))
 
 
 def are_present() -> bool:
+    """Returns True if this trial process is one of several ranks."""
     return _store is not None
 
 
 def size() -> int:
+    """Returns the number of ranks."""
     return int(os.environ["WORLD_SIZE"])
 
 
 def count(name: str, add: int = 0) -> int:
     """Returns a counter that all ranks share, after adding to it. It waits for no other rank."""
-    return int(_store.add(f"count/{name}", add)) if _store else 0
+    if not _store:
+        return 0
+    return int(_store.add(f"count/{name}", add))
 
 
 def first_proposal(name: str, own: int | None) -> int | None:
-    """Returns the first number that any rank has proposed under this name. It waits for no other rank."""
+    """Proposes `own` unless it is None, and returns the first number that any rank proposed under this name.
+
+    It waits for no other rank, and returns None if none has made a proposal yet.
+    """
     key = f"proposal/{name}"
     if own is not None:
         return int(_store.compare_set(key, "", str(own)))
-    return int(_store.get(key)) if _store.check([key]) else None
+    if _store.check([key]):
+        return int(_store.get(key))
+    return None
 
 
 @contextlib.contextmanager
 def first_rank_first() -> Iterator[None]:
-    """So that only one rank of a node downloads or unpacks, and the rest find it done."""
+    """Runs the block on each node's first rank before the other ranks may enter it.
+
+    Only that rank then downloads or unpacks the data, and the others find the work done.
+    """
     waits = _group is not None and os.environ["LOCAL_RANK"] != "0"
     if waits:
         dist.barrier()
@@ -94,26 +125,27 @@ class Peers:
         self._waiting = False
 
     def any(self, *flags: bool) -> list[bool]:
-        """Waits for every rank, as DDP's gradient exchange does, and tells which flags any of them set."""
+        """Waits for every rank, as DDP's gradient exchange does, and returns which flags any rank set."""
         if not self.present:
             return list(flags)
-        began, shared, self._waiting = (
-            time.perf_counter(),
-            torch.tensor(flags, dtype=torch.int32, device="cpu"),
-            True,
-        )
-        _group.allreduce([shared]).wait()
+        began = time.perf_counter()
+        counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
+        self._waiting = True
+        _group.allreduce([counts]).wait()
         self._waiting = False
         self.waited_seconds += time.perf_counter() - began
-        return [bool(count) for count in shared.tolist()]
+        return [count > 0 for count in counts.tolist()]
 
     @contextlib.contextmanager
     def heartbeats_while_waiting(self, heartbeat: Callable[[], None]) -> Iterator[None]:
-        """A rank that only waits for another must not be taken for hung."""
+        """Within the block, a thread sends heartbeats whenever this rank waits for the others.
+
+        Without them, the supervisor would take a rank that is only waiting to be hung.
+        """
         done = threading.Event()
 
         def send_heartbeats() -> None:
-            while not done.wait(0.5):
+            while not done.wait(_HEARTBEAT_SECONDS):
                 if self._waiting:
                     heartbeat()
 

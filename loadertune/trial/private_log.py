@@ -26,10 +26,12 @@ def send_to_supervisor(send: Callable[[DebugRecord], None]) -> None:
 
 
 def _is_ours(logger_name: str) -> bool:
+    """Returns True for the name of loadertune's logger, or of one below it."""
     return logger_name.partition(".")[0] == LOGGER.name
 
 
 def _move_to_a_private_tree(handler: logging.Handler | None) -> None:
+    """Takes our loggers out of the logging module's registry, and keeps later ones out of it too."""
     shared = logging.root.manager
     private = logging.Manager(logging.RootLogger(logging.WARNING))
     for name in list(shared.loggerDict):
@@ -55,6 +57,8 @@ def _move_to_a_private_tree(handler: logging.Handler | None) -> None:
 
 
 class _Forwarder(logging.Handler):
+    """Sends each log record from this process to the supervisor, which writes the `--debug` log."""
+
     def __init__(self, send: Callable[[DebugRecord], None]) -> None:
         super().__init__()
         self._send = send

@@ -1,4 +1,7 @@
-"""Seeds and restores the three global generators, which are Python's, NumPy's and torch's, and others."""
+"""Seeds, saves and restores random generators: the three global ones, and those that a dataset holds.
+
+The global generators are those of Python's `random`, of NumPy and of torch.
+"""
 
 import contextlib
 import pickle
@@ -13,6 +16,7 @@ States = tuple[Any, Any, Any]
 
 
 def seed_everything(seed: int) -> None:
+    """Seeds the global generators of Python, NumPy and torch. It touches no GPU's generator."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -30,6 +34,7 @@ def seed_generator(generator: Any, seed: int) -> None:
 
 
 def state_of_generator(generator: Any) -> Any:
+    """Returns the state of a Python, NumPy or torch generator, for `restore_generator`."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, random.Random):
@@ -38,6 +43,7 @@ def state_of_generator(generator: Any) -> Any:
 
 
 def restore_generator(generator: Any, state: Any) -> None:
+    """Puts a generator back into a state that `state_of_generator` returned."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -47,17 +53,21 @@ def restore_generator(generator: Any, state: Any) -> None:
 
 
 def states() -> States:
+    """Returns the states of the global generators of Python, NumPy and torch, for `restore`."""
     return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
 def restore(saved: States) -> None:
-    random.setstate(saved[0])
-    np.random.set_state(saved[1])
-    torch.set_rng_state(saved[2])
+    """Puts the three global generators back into the states that `states` returned."""
+    python_state, numpy_state, torch_state = saved
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    torch.set_rng_state(torch_state)
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
+    """Seeds the three global generators for the block, and restores their earlier states afterwards."""
     saved = states()
     seed_everything(seed)
     try:

@@ -31,6 +31,7 @@ LoaderRequest = Measure | Calibrate | Read | ReadShares
 
 
 def serve(channel: Channel, import_seconds: float) -> None:
+    """Builds the TARGET that the first request names, and then answers the later requests."""
     request = channel.receive()
     assert isinstance(request, Build)
     if request.group:
@@ -42,26 +43,33 @@ def serve(channel: Channel, import_seconds: float) -> None:
 
 
 def answer_requests(channel: Channel, build: Callable[[], BuiltLoader]) -> None:
+    """Calls `build`, reports the result to the supervisor, and answers its requests until the pipe closes."""
     try:
         built = build()
     except Exception as error:
         channel.send(user_error(error))
-        channel.receive()  # an exit now would look to the other ranks like a crash
+        channel.receive()  # Wait to be ended, since an exit now would look to the other ranks like a crash.
         return
-    sys.path.append(str(channel.folder))  # where snippets are saved
+    sys.path.append(str(channel.folder))  # Snippets are saved there, and workers must import them.
     channel.send(describe(built))
     server = _Server(built, channel)
     while True:
-        channel.send(server.answer(channel.receive()))
+        request = channel.receive()
+        channel.send(server.answer(request))
 
 
 def describe(built: BuiltLoader) -> Built:
-    accelerator = built.accelerator
+    """Returns the answer to a `Build` request, which tells the supervisor about the loader and the device."""
+    device = None
+    can_pin = False
+    if built.accelerator:
+        device = str(built.accelerator.device)
+        can_pin = built.accelerator.can_pin
     return Built(
         built.workload.but(shares_by_file_system=internals.shares_by_file_system()),
         torch=str(torch.__version__),
-        device=str(accelerator.device) if accelerator else None,
-        can_pin=accelerator.can_pin if accelerator else False,
+        device=device,
+        can_pin=can_pin,
         has_in_order=hasattr(built.loader, "in_order"),
         findings=built.findings,
         code_digest=built.code_digest,
@@ -79,6 +87,7 @@ class _Server:
         self._lost_descriptors = descriptors.LostDescriptors()
 
     def answer(self, request: object) -> object:
+        """Returns the answer to one request. It first ends any kept workers that it will not reuse."""
         reuses_workers = isinstance(request, Measure) and request.reuse_workers
         if self._kept.loader is not None and not reuses_workers:
             self._kept.release()
@@ -100,6 +109,7 @@ class _Server:
                     internals.stop_forkserver()
 
     def _watch(self, request: Profile | Inspect) -> object:
+        """Answers a request to profile or to inspect the dataset, which this process does without workers."""
         try:
             if isinstance(request, Inspect):
                 return traits_of(self._built, request, self._channel.heartbeat)
@@ -109,11 +119,13 @@ class _Server:
             return Failure("error", "the dataset could not be watched")
 
     def _run(self, request: LoaderRequest) -> object:
+        """Answers a request that runs a loader with certain settings: a trial, a calibration or a reading."""
         built = self._built
         heartbeat = self._channel.heartbeat
         if isinstance(request, ReadShares):
             return Reading(request.settings, split=survey(built.loader, request, heartbeat))
-        loaders = LoaderFactory(built.loader, pasting(request.snippet, self._channel.folder), built.rebuild)
+        paste = pasting(request.snippet, self._channel.folder)
+        loaders = LoaderFactory(built.loader, paste, built.rebuild)
         if isinstance(request, Measure):
             return TrialRun(built, request, heartbeat, self._kept).run(loaders)
         if isinstance(request, Calibrate):
@@ -121,6 +133,7 @@ class _Server:
         return self._read(request, loaders)
 
     def _read(self, request: Read, loaders: LoaderFactory) -> Reading:
+        """Takes a reading for the data checks, and adds the measurements of the checks' probes to it."""
         built = self._built
         if request.after_a_read:
             # Reading may have opened something that was not there when the dataset was built.
@@ -145,6 +158,7 @@ class _Server:
 
 
 def _failed(request: LoaderRequest, failure: Failure) -> Trial | Calibration | Reading:
+    """Returns an answer of the type that the request expects, which holds only the failure."""
     if isinstance(request, Measure):
         return Trial(request.settings, failure=failure)
     if isinstance(request, Calibrate):
@@ -154,8 +168,13 @@ def _failed(request: LoaderRequest, failure: Failure) -> Trial | Calibration | R
 
 @contextlib.contextmanager
 def _restoring_file_offsets(settings: Settings) -> Iterator[None]:
-    """Forked workers share the positions of our open files, and the next request needs them as they were."""
-    offsets = processes.read_offsets() if settings.num_workers else {}
+    """Moves each open file back to its position after the block, if the block starts workers.
+
+    Forked workers share the positions of our open files, and the next request needs them as they were.
+    """
+    offsets = {}
+    if settings.num_workers:
+        offsets = processes.read_offsets()
     yield
     for descriptor, (_, offset) in processes.moved_since(offsets).items():
         os.lseek(descriptor, offset, os.SEEK_SET)

@@ -1,4 +1,4 @@
-"""The user's part of a traceback."""
+"""Formats errors for the user, without the frames of loadertune, importlib and torch's loader."""
 
 import re
 import traceback
@@ -6,12 +6,14 @@ import traceback
 from loadertune.errors import LoadertuneError, Unsupported
 from loadertune.protocol.messages import UserError
 
-_NOT_THEIRS = re.compile(
+_NOT_THE_USERS_FILE = re.compile(
     r'File "(<frozen |<TARGET>|.*[/\\]('
     r"loadertune[/\\](trial|frameworks|script|answer)[/\\]|importlib|"
     r"runpy\.py|multiprocessing|torch[/\\](utils[/\\]data|_utils\.py)))"
 )
-_FROM_A_WORKER = "Original Traceback (most recent call last):"
+_TRACEBACK_HEADING = "Traceback (most recent call last):"
+# Torch raises a worker's error again in the main process, with the worker's traceback after this line.
+_FROM_A_WORKER = f"Original {_TRACEBACK_HEADING}"
 
 
 class Exited(LoadertuneError):
@@ -19,16 +21,24 @@ class Exited(LoadertuneError):
 
 
 def users_traceback(error: BaseException) -> str:
+    """Returns an error's traceback with only the user's frames. For a worker's error, it is the worker's."""
     text = "".join(traceback.format_exception(error))
     if _FROM_A_WORKER in text:
-        text = "Traceback (most recent call last):" + text.rpartition(_FROM_A_WORKER)[2]
-    lines, skipping = [], False
+        _, _, workers_part = text.rpartition(_FROM_A_WORKER)
+        text = _TRACEBACK_HEADING + workers_part
+
+    lines = []
+    is_in_a_hidden_frame = False
     for line in text.splitlines():
-        if not line.startswith("    "):
-            skipping = line.startswith("  File") and bool(_NOT_THEIRS.search(line))
-        if not skipping:
+        # A frame is a line that names its file, followed by lines of source code that are indented further.
+        is_source_code = line.startswith("    ")
+        if not is_source_code:
+            is_in_a_hidden_frame = line.startswith("  File") and bool(_NOT_THE_USERS_FILE.search(line))
+        if not is_in_a_hidden_frame:
             lines.append(line)
-    if not any(line.startswith("  File") for line in lines):
+
+    has_frames = any(line.startswith("  File") for line in lines)
+    if not has_frames:
         lines = [line for line in lines if not line.startswith("Traceback")]
     return "\n".join(lines).strip()
 
@@ -40,15 +50,23 @@ def place_of(error: BaseException) -> str:
 
 
 def user_error(error: Exception) -> UserError:
+    """Returns the answer that reports an error from building the user's dataset to the supervisor."""
     if isinstance(error, LoadertuneError):
-        return UserError(str(error), isinstance(error, Exited), isinstance(error, Unsupported))
+        return UserError(
+            str(error), see_output=isinstance(error, Exited), is_unsupported=isinstance(error, Unsupported)
+        )
     return UserError(f"Building failed:\n{users_traceback(error)}")
 
 
 def headline(error: BaseException) -> str:
-    """`KeyError: 3`, even where torch has wrapped a worker's whole traceback in the message."""
+    """Returns an error as one line, such as `KeyError: 3`, even if its message holds a worker's traceback."""
     text = str(error)
+    kind = type(error).__name__
     if _FROM_A_WORKER in text:
-        lines = text.rpartition("Traceback (most recent call last):")[2].splitlines()
-        return next((line for line in lines if line and not line.startswith(" ")), type(error).__name__)
-    return f"{type(error).__name__}: {text.strip().partition(chr(10))[0]}".removesuffix(": ")
+        _, _, last_traceback = text.rpartition(_TRACEBACK_HEADING)
+        for line in last_traceback.splitlines():
+            if line and not line.startswith(" "):
+                return line  # The frames are indented, and the error's own line is not.
+        return kind
+    first_line, _, _ = text.strip().partition("\n")
+    return f"{kind}: {first_line}".removesuffix(": ")

@@ -1,4 +1,4 @@
-"""A block is the body of a loop or of a function, with what is known of its variables."""
+"""Represents the pieces of source code that the search for changes reads, and finds the user's functions."""
 
 import ast
 import functools
@@ -17,6 +17,8 @@ Place = tuple[str, int]  # This is a file and a line.
 
 @dataclass(frozen=True)
 class Block:
+    """The body of a loop or of a function, with what is known of its variables and of how it is reached."""
+
     file: str
     code: tuple[ast.AST, ...]
     variables: Mapping[str, Any]  # Only those whose values are known.
@@ -31,10 +33,12 @@ class Block:
 
     @property
     def nodes(self) -> list[ast.AST]:
+        """All the syntax nodes in the block, at any depth."""
         return self.scope.nodes
 
     @functools.cached_property
     def scope(self) -> Scope:
+        """The `Scope` that guesses which objects the block's expressions stand for."""
         return Scope(self.code, self.variables, self.arguments)
 
 
@@ -47,6 +51,7 @@ class Definition:
     outer_variables: Mapping[str, Any]
 
     def block(self, arguments: Mapping[str, Guess]) -> Block:
+        """Returns the function's body as a block, in which its parameters have these guessed values."""
         own_names = local_names(self.node)
         variables = {name: value for name, value in self.outer_variables.items() if name not in own_names}
         body = [self.node.body] if isinstance(self.node, ast.Lambda) else self.node.body
@@ -54,11 +59,15 @@ class Definition:
 
     @property
     def positional_parameters(self) -> list[str]:
+        """The names of the parameters that can be given by position, in their order."""
         return [parameter.arg for parameter in self.node.args.posonlyargs + self.node.args.args]
 
 
 def definitions_of(function: FunctionType) -> list[Definition]:
-    """Returns nothing for a function without source."""
+    """Returns a live function's source, with the present values of its globals and its closure.
+
+    The list is empty for a function without source.
+    """
     variables = dict(function.__globals__)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -92,6 +101,7 @@ def users_definitions(modules: Mapping[str, Mapping[str, Any]]) -> dict[str, lis
 
 @functools.cache
 def local_names(function: source.FunctionNode) -> set[str]:
+    """Returns the names of a function's parameters, and of the variables that it assigns locally."""
     names = source.parameters_of(function)
     outer_names = set()
     for node in ast.walk(function):

@@ -32,18 +32,23 @@ from loadertune.trial.changes.rebinding import Position, Rebinding, Rebindings, 
 from loadertune.trial.changes.used_state import is_the_users
 from loadertune.trial.inspecting.variables import is_the_users_class
 
-_MOST_OBJECTS = 100
+_MOST_OBJECTS = 100  # The first this many items of a container stand for all of them.
+# Functions and methods are recognised by these names, since they are never called.
 _GIVE_THEIR_ARGUMENTS_ITEMS = {"list", "tuple", "sorted", "reversed", "iter", "tqdm", "chain", "zip"}
 _GIVE_A_MODULES_PARTS = {"parameters", "buffers", "modules", "children"}
 _GIVE_THE_SAME_WEIGHTS = {"detach", "state_dict", "view", "numpy"}
 _GIVE_A_DEEP_COPY = {"deepcopy", "clone", "loads", "tolist"}
 _GIVE_THEIR_OWN_OBJECT = {"to", "cpu", "cuda", "eval", "train", "half", "float", "detach", "requires_grad_"}
+_TORCH_STATE = (torch.nn.Module, torch.Tensor)
 _MISSING = object()
 
 
 @dataclass(frozen=True, eq=False)
 class Stranger:
-    """Stands for an object that is surely no part of the dataset, but that may hold one."""
+    """Stands for an object that the code will create, such as a wrapper or a copy of the dataset.
+
+    Changing the object itself does not change the dataset, but its attributes and items may be the dataset's.
+    """
 
     parts: "Guess"  # This is what its attributes and its items may be.
     is_a_copy: bool = False
@@ -65,7 +70,10 @@ class Guess:
         """Returns the guess for something that is taken out of this value in a way that we cannot follow."""
         guesses = [Guess(inside=self.inside, is_unknown=self.is_unknown)]
         for thing in self.objects:
-            guesses.append(thing.parts if isinstance(thing, Stranger) else Guess(inside=(thing,)))
+            if isinstance(thing, Stranger):
+                guesses.append(thing.parts)
+            else:
+                guesses.append(Guess(inside=(thing,)))
         return either(guesses)
 
     def stranger(self) -> "Guess":
@@ -73,49 +81,67 @@ class Guess:
         return Guess((Stranger(self.any_part()),))
 
     def shallow_copy(self) -> "Guess":
+        """Returns the guess for a shallow copy of this value, which is new but shares the value's parts."""
         return Guess((Stranger(self.any_part(), is_a_copy=True, original=self),))
 
     @property
     def is_a_copy(self) -> bool:
+        """True if the value is surely a copy of something, be it shallow or deep."""
         if self.inside or self.is_unknown or not self.objects:
             return False
         return all(isinstance(thing, Stranger) and thing.is_a_copy for thing in self.objects)
 
     @property
     def is_a_deep_copy(self) -> bool:
+        """True if the value is surely a deep copy, which shares nothing with its original."""
         return self.is_a_copy and all(thing is _DEEP_COPY for thing in self.objects)
 
     def or_its_originals(self) -> "Guess":
-        """Adds the values of which this one may be a shallow copy."""
-        copies = [thing for thing in self.objects if isinstance(thing, Stranger)]
-        return either([self, *(made.original.or_its_originals() for made in copies if made.original)])
+        """Returns a guess that also includes the values of which this one may be a shallow copy."""
+        guesses = [self]
+        for thing in self.objects:
+            if isinstance(thing, Stranger) and thing.original:
+                guesses.append(thing.original.or_its_originals())
+        return either(guesses)
+
+    def in_a_list(self) -> "Guess":
+        """Returns the guess for a new list whose items are whatever this value may be."""
+        return Guess((list(self.objects),), self.inside, self.is_unknown)
 
 
-NEW = Guess()
+NEW = Guess()  # This is a fresh value, which has nothing to do with the dataset.
 UNKNOWN = Guess(is_unknown=True)
-STRANGER = Guess((Stranger(UNKNOWN),))
+STRANGER = Guess((Stranger(UNKNOWN),))  # This is a new object that may hold anything.
 _DEEP_COPY = Stranger(NEW, is_a_copy=True)
 DEEP_COPY = Guess((_DEEP_COPY,))
 
 
 def either(guesses: Iterable[Guess]) -> Guess:
+    """Returns the guess for a value that may be any of these. An object that repeats is kept once."""
     known: dict[int, Any] = {}
     inside: dict[int, Any] = {}
     is_unknown = False
     for guess in guesses:
-        known.update((id(thing), thing) for thing in guess.objects)
-        inside.update((id(thing), thing) for thing in guess.inside)
+        for thing in guess.objects:
+            known[id(thing)] = thing
+        for holder in guess.inside:
+            inside[id(holder)] = holder
         is_unknown = is_unknown or guess.is_unknown
     return Guess(tuple(known.values()), tuple(inside.values()), is_unknown)
 
 
 class _Source(NamedTuple):
+    """One assignment to a variable or an attribute. Its value is guessed only when it is needed."""
+
     position: Position
     guess: Callable[[], Guess]  # This guesses the assigned value.
 
 
 class Scope:
-    """Guesses the values in one block. `arguments` has the guesses for a function's parameters."""
+    """Guesses which objects the expressions in one block of code stand for, without running it.
+
+    `variables` has the live values that are known, and `arguments` the guesses for a function's parameters.
+    """
 
     def __init__(
         self, code: Sequence[ast.AST], variables: Mapping[str, Any], arguments: Mapping[str, Guess]
@@ -134,6 +160,7 @@ class Scope:
             self._note_assignments(node)
 
     def _note_assignments(self, node: ast.AST) -> None:
+        """Records what a node assigns, if it is an assignment, a `with`, an import or a loop."""
         match node:
             case ast.Assign(targets=targets, value=value):
                 for target in targets:
@@ -145,13 +172,16 @@ class Scope:
             case ast.withitem(optional_vars=ast.expr() as target, context_expr=value):
                 self._assign(target, value)
             case ast.alias(name=name, asname=other_name):
-                self._sources[other_name or name].append(_Source((node.lineno, node.col_offset), lambda: NEW))
+                position = (node.lineno, node.col_offset)
+                self._sources[other_name or name].append(_Source(position, lambda: NEW))
             case ast.For(target=target, iter=items) | ast.comprehension(target=target, iter=items):
                 self._assign_items(target, items)
 
     def _assign(self, target: ast.expr, value: ast.expr) -> None:
+        """Records that a name or an attribute gets this value. A tuple of targets is taken apart."""
         if path_of(target):
-            self._sources[path_of(target)].append(_Source(start_of(target), partial(self.guess, value)))
+            source = _Source(start_of(target), partial(self.guess, value))
+            self._sources[path_of(target)].append(source)
         elif isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
             for part, part_value in zip(target.elts, value.elts, strict=False):
                 self._assign(part, part_value)
@@ -163,7 +193,8 @@ class Scope:
         """Notes that a loop gives the target each of the items in turn."""
         match target, items:
             case ast.Name(id=name), _:
-                self._sources[name].append(_Source(start_of(target), partial(self._items, items)))
+                source = _Source(start_of(target), partial(self._items, items))
+                self._sources[name].append(source)
             case ast.Tuple(elts=parts), ast.Call(func=ast.Name(id="zip"), args=columns):
                 for part, column in zip(parts, columns, strict=False):
                     self._assign_items(part, column)
@@ -174,12 +205,14 @@ class Scope:
                     self._assign_items(part, items)
 
     def guess(self, node: ast.expr) -> Guess:
+        """Returns what an expression in this block may stand for. Each expression is worked out once."""
         if node not in self._by_node:
             self._by_node[node] = NEW  # This ends the cycle in `self.part = self.part.inner`.
             self._by_node[node] = self._work_out(node)
         return self._by_node[node]
 
     def _work_out(self, node: ast.expr) -> Guess:
+        """Guesses an expression's value by its kind. Any other kind, such as a sum, gives a new value."""
         match node:
             case ast.Name(id=name):
                 return self._since_it_was_copied(node) or self._variable(name)
@@ -194,31 +227,34 @@ class Scope:
             case ast.IfExp(body=first, orelse=second):
                 return either([self.guess(first), self.guess(second)])
             case ast.BoolOp(values=values):
-                return either(map(self.guess, values))
+                return either(self.guess(value) for value in values)
             case ast.NamedExpr(value=value) | ast.Starred(value=value):
                 return self.guess(value)
             case ast.List(elts=items) | ast.Tuple(elts=items):
-                held = either(map(self.guess, items))
-                return Guess((list(held.objects),), held.inside, held.is_unknown)
+                any_item = either(self.guess(item) for item in items)
+                return any_item.in_a_list()
             case ast.ListComp(elt=item) | ast.GeneratorExp(elt=item):
-                held = self.guess(item)
-                return Guess((list(held.objects),), held.inside, held.is_unknown)
+                return self.guess(item).in_a_list()
         return NEW
 
     def _since_it_was_copied(self, node: ast.expr) -> Guess | None:
-        """Guesses a variable or an attribute that has surely been given a copy, and else returns None."""
+        """Guesses a name that has surely been assigned a copy by now, as in `data = copy.copy(data)`.
+
+        It returns None if no such assignment must have run.
+        """
         for rebinding in self._rebindings.before(node):
             if self.guess(rebinding.value).is_a_copy:
                 return self._assigned_from(rebinding, node)
         return None
 
     def _assigned_from(self, rebinding: Rebinding, node: ast.expr) -> Guess:
-        """Guesses the value of that assignment, or of any later one to the same name."""
+        """Guesses a name that holds the value of this assignment, or of any later one to the same name."""
         sources = self._sources[path_of(node)]
         later = [source.guess() for source in sources if source.position >= rebinding.begins]
         return either([self.guess(rebinding.value), *later])
 
     def _attribute(self, node: ast.Attribute) -> Guess:
+        """Guesses the value of `owner.name`, taking the block's own assignments to it into account."""
         copied = self._since_it_was_copied(node)
         if copied:
             return copied
@@ -233,6 +269,7 @@ class Scope:
         return either(guesses)
 
     def _variable(self, name: str) -> Guess:
+        """Guesses a variable from its present value or argument, and from what the block assigns to it."""
         if name in self._guessed:
             return self._guessed[name]
         present = self._arguments.get(name)
@@ -252,9 +289,11 @@ class Scope:
         return guess
 
     def _item(self, node: ast.Subscript) -> Guess:
+        """Guesses the value of `container[key]`, or of a slice of the container."""
         container = self.guess(node.value)
         if isinstance(node.slice, ast.Slice):
-            return Guess(tuple(_copy_or_view(thing) for thing in container.objects))
+            slices = [_copy_or_view(thing) for thing in container.objects]
+            return Guess(tuple(slices))
         return _items_of(container, _constant(node.slice))
 
     def _items(self, node: ast.expr) -> Guess:
@@ -262,7 +301,7 @@ class Scope:
         if isinstance(node, ast.Call):
             name = name_of(node.func)
             if name in _GIVE_THEIR_ARGUMENTS_ITEMS or name == "enumerate":
-                return either(map(self._items, node.args))
+                return either(self._items(argument) for argument in node.args)
             if name in ("values", "items") and isinstance(node.func, ast.Attribute):
                 return self._items(node.func.value)
             if name == "range":
@@ -270,62 +309,65 @@ class Scope:
         return _items_of(self.guess(node), _MISSING)
 
     def _result(self, call: ast.Call) -> Guess:
+        """Guesses what a call returns. An unknown function may return any part of what it was given."""
         name = name_of(call.func)
-        receiver = self.guess(call.func.value) if isinstance(call.func, ast.Attribute) else NEW
+        receiver = NEW
+        if isinstance(call.func, ast.Attribute):
+            receiver = self.guess(call.func.value)
         arguments = [self.guess(argument) for argument in call.args]
         copied = self._copy_made_by(call, receiver, arguments)
         if copied:
             return copied
         if name == "getattr" and len(arguments) > 1:
             attribute = _constant(call.args[1])
-            return (
-                attribute_of(arguments[0], attribute)
-                if isinstance(attribute, str)
-                else arguments[0].any_part()
-            )
+            if isinstance(attribute, str):
+                return attribute_of(arguments[0], attribute)
+            return arguments[0].any_part()
         if name == "type" and len(arguments) == 1:
             return attribute_of(arguments[0], "__class__")
         if name == "super":
             return self._variable("self").any_part()
         if name in _GIVE_THEIR_ARGUMENTS_ITEMS:
-            items = self._items(call)
-            return Guess((list(items.objects),), items.inside, items.is_unknown)
+            return self._items(call).in_a_list()
         if receiver.objects and all(isinstance(thing, _TORCH_STATE) for thing in receiver.objects):
             return _from_torch(receiver, name)
+        return self._result_of_other_code(call, receiver, arguments)
 
+    def _result_of_other_code(self, call: ast.Call, receiver: Guess, positional: list[Guess]) -> Guess:
+        """Guesses what a class or a function returns, if it is not one that we recognise by its name."""
         callees = self.guess(call.func).objects
-        arguments += [self.guess(keyword.value) for keyword in call.keywords]
+        by_keyword = [self.guess(keyword.value) for keyword in call.keywords]
+        arguments = positional + by_keyword
         if callees and all(isinstance(callee, type) for callee in callees):
             return self._new_object(callees, either(arguments))
-        if callees and all(map(_returns_a_deep_copy, callees)):
+        if callees and all(_returns_a_deep_copy(callee) for callee in callees):
             return DEEP_COPY
-        if callees and arguments and all(map(_returns_a_copy, callees)):
-            return Guess((Stranger(either([receiver, *arguments]).any_part(), is_a_copy=True),))
+        any_part_given = either([receiver, *arguments]).any_part()
+        if callees and arguments and all(_returns_a_copy(callee) for callee in callees):
+            return Guess((Stranger(any_part_given, is_a_copy=True),))
         # The user's function that is given nothing can only return what it finds in its own variables.
         functions = [callee for callee in callees if isinstance(callee, FunctionType)]
-        if not arguments and any(map(is_the_users, functions)):
+        if not arguments and any(is_the_users(function) for function in functions):
             return UNKNOWN
-        return either([receiver, *arguments]).any_part()
+        return any_part_given
 
     def _copy_made_by(self, call: ast.Call, receiver: Guess, arguments: list[Guess]) -> Guess | None:
-        """Returns None unless this is one of the well-known ways to copy something."""
+        """Returns the guess for a call that copies something, such as `copy.copy(x)`, or None for others."""
         name = name_of(call.func)
         callees = self.guess(call.func).objects
-        if name in ("copy", "clone") and callees and all(map(_scopes_of, callees)):
+        if name in ("copy", "clone") and callees and all(_scopes_of(callee) for callee in callees):
             # The user wrote this method, and it may share as much as any shallow copy does.
-            is_deep = all(map(_returns_a_deep_copy, callees))
-            return DEEP_COPY if is_deep else either([receiver, *arguments]).shallow_copy()
+            if all(_returns_a_deep_copy(callee) for callee in callees):
+                return DEEP_COPY
+            return either([receiver, *arguments]).shallow_copy()
         if name in _GIVE_A_DEEP_COPY or any(callee is copy.deepcopy for callee in callees):
             return DEEP_COPY
         if name in _GIVE_THEIR_OWN_OBJECT and receiver.is_a_deep_copy:
             return DEEP_COPY
         if arguments and any(callee is copy.copy or callee is dataclasses.replace for callee in callees):
             return arguments[0].shallow_copy()
-        if (
-            name in ("dict", "list", "set")
-            and len(arguments) == 1
-            and isinstance(call.args[0], ast.Name | ast.Attribute)
-        ):
+        is_given_one_name = len(arguments) == 1 and isinstance(call.args[0], ast.Name | ast.Attribute)
+        if name in ("dict", "list", "set") and is_given_one_name:
             return arguments[0].shallow_copy()
         if name != "copy":
             return None
@@ -337,20 +379,30 @@ class Scope:
         return DEEP_COPY
 
     def _new_object(self, kinds: tuple[type, ...], given: Guess) -> Guess:
-        stored_here = {path.partition(".")[2] for path in self._sources if not path.startswith("self.")}
+        """Guesses a new instance of one of these classes, which may keep any part of the `given` arguments.
+
+        An attribute in which its class stores only deep copies shares nothing, unless this block assigns it.
+        """
+        assigned_here = set()
+        for path in self._sources:
+            if not path.startswith("self."):
+                _, _, attribute = path.partition(".")
+                assigned_here.add(attribute)
         strangers = []
         for kind in kinds:
-            copied = _copied_attributes_of(kind) - stored_here
-            strangers.append(
-                Stranger(given.any_part(), kind=kind if copied else None, copied_attributes=copied)
-            )
+            copied = _copied_attributes_of(kind) - assigned_here
+            if copied:
+                strangers.append(Stranger(given.any_part(), kind=kind, copied_attributes=copied))
+            else:
+                strangers.append(Stranger(given.any_part()))
         return Guess(tuple(strangers))
 
     def assigned_to(self, path: str) -> Guess:
+        """Returns the guess for all that this block assigns to a name such as `data` or `self.data`."""
         return either(source.guess() for source in self._sources.get(path, ()))
 
     def stores_in_a_copy(self) -> bool:
-        """Returns True if a copy may be given something older, which it would then share with others."""
+        """Returns True if this block may store an outside value in a copy, which is then no longer deep."""
         for node in self.nodes:
             match node:
                 case ast.Assign(
@@ -370,13 +422,14 @@ class Scope:
         return False
 
     def _is_part_of_a_copy(self, node: ast.expr) -> bool:
+        """Returns True if the expression is a copy, or an attribute or an item of one at any depth."""
         if self.guess(node).is_a_copy:
             return True
         return isinstance(node, ast.Attribute | ast.Subscript) and self._is_part_of_a_copy(node.value)
 
 
 def _scopes_of(function: Any) -> list[Scope]:
-    """Returns the scope of one of the user's functions, in which any argument may be anything."""
+    """Returns the scopes of a function or method that the user wrote, and none for any other object."""
     if isinstance(function, MethodType):
         function = function.__func__
     if not isinstance(function, FunctionType) or not is_the_users(function):
@@ -386,15 +439,20 @@ def _scopes_of(function: Any) -> list[Scope]:
 
 @functools.cache
 def _scopes_of_a_function(function: FunctionType) -> list[Scope]:
-    """A scope remembers what it is working out, so keeping it also ends the cycle of a recursive function."""
+    """Returns a scope for each definition of a function, in which any argument may be anything.
+
+    A scope remembers what it is working out, so caching it also ends the cycle of a recursive function.
+    """
     scopes = []
     for node in definitions_of(function.__code__):
         if not isinstance(node, ast.Lambda):
-            scopes.append(Scope(node.body, function.__globals__, dict.fromkeys(parameters_of(node), UNKNOWN)))
+            arguments = dict.fromkeys(parameters_of(node), UNKNOWN)
+            scopes.append(Scope(node.body, function.__globals__, arguments))
     return scopes
 
 
 def _results_of(function: Any) -> list[Guess]:
+    """Returns a guess for each `return` statement in one of the user's functions."""
     results = []
     for scope in _scopes_of(function):
         for node in scope.nodes:
@@ -404,11 +462,13 @@ def _results_of(function: Any) -> list[Guess]:
 
 
 def _returns_a_copy(function: Any) -> bool:
+    """Returns True if the user wrote this function, and each of its `return` statements gives a copy."""
     results = _results_of(function)
     return bool(results) and all(result.is_a_copy for result in results)
 
 
 def _returns_a_deep_copy(function: Any) -> bool:
+    """Returns True if the user's function always returns a deep copy, and stores no outside value in it."""
     if not _returns_a_copy(function) or any(scope.stores_in_a_copy() for scope in _scopes_of(function)):
         return False
     return all(result.is_a_deep_copy for result in _results_of(function))
@@ -420,7 +480,8 @@ def _copied_attributes_of(kind: type) -> frozenset[str]:
     for base in kind.__mro__:
         if is_the_users_class(base):
             for member in list(vars(base).values()):
-                scopes += _scopes_of(member.fset if isinstance(member, property) else member)
+                function = member.fset if isinstance(member, property) else member
+                scopes += _scopes_of(function)
     copied = set()
     shared = set()
     for scope in scopes:
@@ -433,9 +494,6 @@ def _copied_attributes_of(kind: type) -> frozenset[str]:
     if copied and any(scope.stores_in_a_copy() for scope in scopes):
         return frozenset()
     return frozenset(copied - shared)
-
-
-_TORCH_STATE = (torch.nn.Module, torch.Tensor)
 
 
 def _from_torch(receiver: Guess, method: str) -> Guess:
@@ -453,6 +511,7 @@ def _from_torch(receiver: Guess, method: str) -> Guess:
 
 
 def attribute_of(owner: Guess, name: str) -> Guess:
+    """Returns the guess for the attribute of this name, on whichever object the owner may be."""
     guesses = [Guess(inside=owner.inside, is_unknown=owner.is_unknown)]
     for thing in owner.objects:
         guesses.append(_attribute_of(thing, name))
@@ -460,6 +519,7 @@ def attribute_of(owner: Guess, name: str) -> Guess:
 
 
 def _attribute_of(thing: Any, name: str) -> Guess:
+    """Guesses an attribute of one object, by looking it up without running any of the user's code."""
     if isinstance(thing, Stranger):
         return _attribute_of_a_stranger(thing, name)
     if name == "__class__":
@@ -470,6 +530,7 @@ def _attribute_of(thing: Any, name: str) -> Guess:
     if stored is _MISSING:
         stored = _stored_elsewhere(thing, name)
     elif isinstance(stored, MemberDescriptorType):
+        # The attribute is one of the object's `__slots__`.
         stored = dict(objects.attributes_of(thing)).get(name, _MISSING)
     elif hasattr(type(stored), "__get__") and stored is not getattr(thing, "__dict__", {}).get(name):
         return _from_its_class(thing, stored)
@@ -481,9 +542,12 @@ def _attribute_of(thing: Any, name: str) -> Guess:
 
 
 def _attribute_of_a_stranger(stranger: Stranger, name: str) -> Guess:
+    """Guesses an attribute of an object that does not exist yet, such as a copy of the dataset."""
     if name in stranger.copied_attributes:
         return DEEP_COPY
-    member = inspect.getattr_static(stranger.kind, name, None) if stranger.kind else None
+    member = None
+    if stranger.kind:
+        member = inspect.getattr_static(stranger.kind, name, None)
     if isinstance(member, FunctionType) and is_the_users(member):
         return Guess((MethodType(member, stranger),))
     if stranger.original is None:
@@ -493,12 +557,18 @@ def _attribute_of_a_stranger(stranger: Stranger, name: str) -> Guess:
     values = []
     for value in inherited.objects:
         is_a_method = isinstance(value, MethodType) and getattr(value, "__name__", "") == name
-        values.append(MethodType(value.__func__, stranger) if is_a_method else value)
+        if is_a_method:
+            values.append(MethodType(value.__func__, stranger))
+        else:
+            values.append(value)
     return dataclasses.replace(inherited, objects=tuple(values))
 
 
 def _stored_elsewhere(thing: Any, name: str) -> Any:
-    """Looks where the common forms of `__getattr__` do: among a module's parts, or a dict's items."""
+    """Returns what a typical `__getattr__` would find: a module's child or weight, or a dict's item.
+
+    It returns `_MISSING` if there is none.
+    """
     if isinstance(thing, torch.nn.Module):
         parts = itertools.chain(
             thing.named_children(), thing.named_parameters(recurse=False), thing.named_buffers(recurse=False)
@@ -516,12 +586,15 @@ def _from_its_class(thing: Any, member: Any) -> Guess:
     if isinstance(member, classmethod):
         owner = thing if isinstance(thing, type) else type(thing)
         return Guess((MethodType(member.__func__, owner),))
+    if callable(member) and isinstance(thing, type):
+        return Guess((member,))
     if callable(member):
-        return Guess((member if isinstance(thing, type) else MethodType(member, thing),))
+        return Guess((MethodType(member, thing),))
     return Guess(inside=(thing,))
 
 
 def _items_of(container: Guess, key: Any) -> Guess:
+    """Returns the guess for the item at this key, in whichever object the container may be."""
     guesses = [Guess(inside=container.inside, is_unknown=container.is_unknown)]
     for thing in container.objects:
         guesses.append(_item_of(thing, key))
@@ -529,11 +602,13 @@ def _items_of(container: Guess, key: Any) -> Guess:
 
 
 def _item_of(container: Any, key: Any) -> Guess:
-    """Guesses one item of a container. If the key is missing, it may be any of them."""
+    """Guesses one item of a container. If `key` is `_MISSING`, it may be any of the items."""
     if isinstance(container, Stranger):
-        return _items_of(container.original, key) if container.original else container.parts
+        if container.original:
+            return _items_of(container.original, key)
+        return container.parts
     if isinstance(container, Dataset | DataLoader):
-        return NEW
+        return NEW  # Its items are samples or batches, which are made anew.
     if isinstance(container, torch.Tensor):
         return Guess((container,))
     if isinstance(container, torch.nn.Module):
@@ -551,14 +626,18 @@ def _item_of(container: Any, key: Any) -> Guess:
 
 
 def _copy_or_view(sliced: Any) -> Any:
-    """A slice of a list is a new list with the same items, while that of an array shares its memory."""
+    """Returns what stands for a slice of this object.
+
+    A slice of a list is a new list with the same items. That of an array shares its memory, so the array
+    itself stands for it.
+    """
     if isinstance(sliced, list | tuple):
         return list(objects.stored_slice(sliced, slice(_MOST_OBJECTS)))
     return sliced
 
 
 def _constant(node: ast.expr) -> Any:
-    """Returns the value of an expression without variables, which is the same whenever it runs."""
+    """Returns the value of an expression that has no variables, or `_MISSING` for any other expression."""
     try:
         return Evaluator({}).value_of(node)
     except Unknown:

@@ -17,7 +17,10 @@ def in_an_optimizer(used: UsedState) -> str | None:
     weights = [thing for thing in used.objects if isinstance(thing, torch.Tensor)]
     if not weights:
         return None
-    trained = {_address(parameter) for parameter in _optimized_parameters() if parameter.requires_grad}
+    trained = set()
+    for parameter in _optimized_parameters():
+        if parameter.requires_grad:
+            trained.add(_address(parameter))
     for weight in weights:
         if _address(weight) in trained:
             return used.paths[id(weight)]
@@ -25,7 +28,10 @@ def in_an_optimizer(used: UsedState) -> str | None:
 
 
 def ready_to_train(used: UsedState) -> str | None:
-    """Returns the path of a model that is neither frozen nor in evaluation mode."""
+    """Returns the path of a model that samples depend on and that training could change, or None.
+
+    Such a model is in training mode, and has a parameter that needs a gradient and is not in shared memory.
+    """
     for path, model in used.models.items():
         for module in model.modules():
             for parameter in module.parameters(recurse=False):
@@ -43,11 +49,12 @@ def fingerprints(used: UsedState) -> dict[str, object]:
 
 
 def _some_numbers(tensor: torch.Tensor) -> str:
+    """Returns a few evenly spaced numbers of a tensor as text, or "" if its numbers cannot be read."""
     if not _has_numbers(tensor):
         return ""
     stride = 1 + tensor.numel() // _COMPARED_OF_EACH
-    # NaN does not equal itself, but its text does.
-    return repr(tensor.detach().flatten()[::stride].tolist())
+    numbers = tensor.detach().flatten()[::stride]
+    return repr(numbers.tolist())  # NaN does not equal itself, but its text does.
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -58,11 +65,13 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 def _has_numbers(tensor: torch.Tensor) -> bool:
+    """Returns True for an ordinary dense tensor or parameter, whose memory holds its values directly."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return is_plain and tensor.layout == torch.strided and not tensor.is_meta and not tensor.is_quantized
 
 
 def _optimized_parameters() -> Iterator[torch.Tensor]:
+    """Yields the parameters of every optimizer in this process, which the garbage collector finds."""
     for thing in gc.get_objects():
         if issubclass(type(thing), Optimizer):
             for group in getattr(thing, "param_groups", ()):

@@ -13,21 +13,25 @@ Position = tuple[int, int]  # This is a line and a column.
 
 
 class Rebinding(NamedTuple):
+    """An assigned value, and the span of source code that can be reached only through that assignment."""
+
     value: ast.expr
     begins: Position
     ends: Position
 
 
 def start_of(node: ast.expr) -> Position:
+    """Returns the line and the column at which an expression begins."""
     return node.lineno, node.col_offset
 
 
 def _end_of(node: ast.stmt) -> Position:
+    """Returns the line and the column at which a statement ends."""
     return node.end_lineno or 0, node.end_col_offset or 0
 
 
 def path_of(node: ast.expr) -> str:
-    """Returns `data` or `self.data`, and nothing for any other kind of expression."""
+    """Returns the text of an expression like `data` or `self.data`, and "" for any other kind."""
     match node:
         case ast.Name(id=name):
             return name
@@ -37,18 +41,22 @@ def path_of(node: ast.expr) -> str:
 
 
 class Rebindings:
+    """Knows, for each place in a block of code, which assignments must have run before it."""
+
     def __init__(self, code: Sequence[ast.AST], nodes: Sequence[ast.AST]) -> None:
         """`code` is a block's statements, and `nodes` is everything in them."""
         self._by_path: dict[str, list[Rebinding]] = defaultdict(list)
         # An inner function's parameter is another variable than the one of that name around it.
         self._inner_parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}
-        self._note([part for part in code if isinstance(part, ast.stmt)])
+        top_level_statements = [part for part in code if isinstance(part, ast.stmt)]
+        self._note(top_level_statements)
         for node in nodes:
             if isinstance(node, ast.stmt | ast.ExceptHandler):
                 self._note(getattr(node, "body", []))
                 self._note(getattr(node, "orelse", []))
 
     def _note(self, statements: list[ast.stmt]) -> None:
+        """Records each simple assignment in a list of statements, as holding until the end of that list."""
         for statement in statements:
             match statement:
                 case (

@@ -44,12 +44,22 @@ class _Call:
     is_certain: bool = True
 
     @property
+    def given(self) -> list[Guess]:
+        """The guesses for all the arguments, by position or by keyword."""
+        return [*self.arguments, *dict(self.keywords).values()]
+
+    @property
     def place(self) -> Place:
+        """The file and line to report for this call. Inside the dataset's methods, it is their caller's."""
         return self.block.entered_at or (self.block.file, self.line)
 
 
 class WriteSearch:
-    """`by_name` has the functions to which a call may go if its expression cannot be told."""
+    """Finds the writes to what samples depend on, in some code and in all the functions that it calls.
+
+    To *enter* a function is to queue its body to be searched, with guesses for its arguments. `by_name` has
+    the functions to which a call may go if we cannot tell what its expression stands for.
+    """
 
     def __init__(self, used: UsedState, by_name: Mapping[str, list[Definition]]) -> None:
         self._used = used
@@ -58,10 +68,9 @@ class WriteSearch:
         self._found: list[Write] = []
         self._searched: set[object] = set()
         self._files_with_a_way_in: dict[str, bool] = {}
-        self._variants: Counter[ast.AST] = Counter()
-        self.examples: dict[type, list[Any]] = defaultdict(
-            list
-        )  # These are a few used objects of each class.
+        self._variants: Counter[ast.AST] = Counter()  # This counts how often each function has been entered.
+        # For each class, this has a few of its objects that samples depend on.
+        self.examples: dict[type, list[Any]] = defaultdict(list)
         for thing in used.objects:
             if len(self.examples[type(thing)]) < _MOST_OF_A_CLASS:
                 self.examples[type(thing)].append(thing)
@@ -69,19 +78,23 @@ class WriteSearch:
         self._own_methods = {_place_of(function) for _, function in used.state.methods}
 
     def from_blocks(self, blocks: list[Block]) -> list[Write]:
-        """Returns the writes, those of the given blocks first."""
+        """Returns the writes in these blocks, followed by those in the functions that they call."""
         self._waiting += blocks
-        return self._finish()
+        return self._search_queued_blocks()
 
     def from_function(self, function: FunctionType, owner: Any = None) -> list[Write]:
         """Returns what a function writes if it is given new values. It may be a method of `owner`."""
         place = _place_of(function)
         caller = Block(function.__code__.co_filename, (), {}, entered_at=place)
         call = _Call(caller, function.__code__.co_firstlineno)
-        self._enter_function(function, call, None if owner is None else Guess((owner,)))
-        return self._finish()
+        receiver = None
+        if owner is not None:
+            receiver = Guess((owner,))
+        self._enter_function(function, call, receiver)
+        return self._search_queued_blocks()
 
-    def _finish(self) -> list[Write]:
+    def _search_queued_blocks(self) -> list[Write]:
+        """Searches the queued blocks and all that they call. It returns the writes, and resets the search."""
         for block in self._waiting:  # The list grows as calls are followed.
             self._found += writes_in(block, self._used)
             for node in block.nodes:
@@ -97,14 +110,20 @@ class WriteSearch:
         return found
 
     def _follow_call(self, node: ast.Call, block: Block) -> None:
+        """Queues the functions that a call may run. If its callee is uncertain, it goes by the name too."""
         guess = block.scope.guess
-        keywords = tuple((keyword.arg, guess(keyword.value)) for keyword in node.keywords if keyword.arg)
-        call = _Call(block, node.lineno, tuple(map(guess, node.args)), keywords)
+        keywords = []
+        for keyword in node.keywords:
+            if keyword.arg:  # `**options` has no name.
+                keywords.append((keyword.arg, guess(keyword.value)))
+        arguments = [guess(argument) for argument in node.args]
+        call = _Call(block, node.lineno, tuple(arguments), tuple(keywords))
         callee = guess(node.func)
         for thing in callee.objects:
             self._enter(thing, call)
         self._follow_call_through_a_class(node, call)
-        if callee.objects and not callee.inside and not callee.is_unknown:
+        is_fully_known = callee.objects and not callee.inside and not callee.is_unknown
+        if is_fully_known:
             return
         match node.func:
             case ast.Attribute(value=receiver, attr=name):
@@ -118,7 +137,11 @@ class WriteSearch:
                 self._enter_own_methods(None, kinds, call)
 
     def _follow_call_through_a_class(self, node: ast.Call, call: _Call) -> None:
-        """Takes `Index.load(index, rows)` for `index.load(rows)`, so that a library's method is entered."""
+        """Queues a library's method that is called through its class, as in `Index.load(index, rows)`.
+
+        It treats that as `index.load(rows)`, since a library's method is searched only on the dataset's
+        objects.
+        """
         if not isinstance(node.func, ast.Attribute) or not call.arguments:
             return
         name = node.func.attr
@@ -130,15 +153,26 @@ class WriteSearch:
             method = inspect.getattr_static(kind, name, None)
             if not isinstance(method, FunctionType):
                 continue
-            for thing in filter(self._used.is_own, receiver.objects):
-                self._enter(MethodType(method, thing), call)
-            if any(map(self._used.is_held_by, receiver.inside)):
-                self._enter_own_methods(name, [own for own in self.examples if kind in own.__mro__], call)
+            for thing in receiver.objects:
+                if self._used.is_own(thing):
+                    self._enter(MethodType(method, thing), call)
+            if self._may_be_inside_the_dataset(receiver):
+                subclasses = [own for own in self.examples if kind in own.__mro__]
+                self._enter_own_methods(name, subclasses, call)
+
+    def _may_be_inside_the_dataset(self, guess: Guess) -> bool:
+        """Returns True if the value was taken out of an object that leads to what samples depend on."""
+        return any(self._used.is_held_by(holder) for holder in guess.inside)
+
+    def _may_be_the_datasets(self, guess: Guess) -> bool:
+        """Returns True if one of the objects that the value may be belongs to the dataset."""
+        return any(self._used.is_own(thing) for thing in guess.objects)
 
     def _follow_setters(self, node: ast.expr, block: Block) -> None:
-        """Enters the property's setter, or the `__setitem__`, that an assignment runs."""
+        """Queues the property setter, or the `__setitem__`, that an assignment to this expression runs."""
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            for method in attribute_of(block.scope.guess(node.value), "__setitem__").objects:
+            container = block.scope.guess(node.value)
+            for method in attribute_of(container, "__setitem__").objects:
                 self._enter(method, _Call(block, node.lineno))
         for owner, name in attributes_set_by(node):
             guess = block.scope.guess(owner)
@@ -150,13 +184,17 @@ class WriteSearch:
                     self._enter_setter(things[0], name, replace(call, is_certain=False))
 
     def _enter_setter(self, thing: Any, name: str | None, call: _Call) -> None:
+        """Queues the setter of an object's property of this name, or all its setters if `name` is None."""
         kind: type = type(thing)
         for property_name, setter in property_setters_of(kind):
             if name in (property_name, None):
                 self._enter_function(setter, call, Guess((thing,)))
 
     def _enter_own_methods(self, name: str | None, kinds: list[type], call: _Call) -> None:
-        """Enters the dataset's methods of a name. If that is computed, it enters all that the user wrote."""
+        """Queues the methods of this name on the dataset's objects of these classes.
+
+        `name` is None if the code computes it. Then all the public methods that the user wrote are queued.
+        """
         call = replace(call, is_certain=False)
         for kind in kinds:
             methods = _methods_of(kind)
@@ -165,10 +203,15 @@ class WriteSearch:
                 self._enter(MethodType(function, thing), call)
 
     def _enter_by_name(self, name: str, call: _Call, receiver: Guess | None) -> None:
+        """Queues each of the user's functions with this name, for a call whose callee is not known.
+
+        A function is skipped if it can reach the dataset neither through its arguments nor through its
+        variables.
+        """
         # The dataset's own methods reach its parts through `self`, so their other calls do not matter.
         if call.block.entered_at or name == "__init__":
             return
-        given = either([receiver or NEW, *call.arguments, *dict(call.keywords).values()])
+        given = either([receiver or NEW, *call.given])
         is_given_a_way_in = self._coarse(given) is not NEW
         for definition in self._by_name.get(name, ()):
             if not is_given_a_way_in and not self._has_a_way_in(definition, call.block):
@@ -180,25 +223,28 @@ class WriteSearch:
                 variables = {**definition.outer_variables, **call.block.variables}
                 definition = replace(definition, outer_variables=variables)
             takes_its_object = definition.positional_parameters[:1] in (["self"], ["cls"])
-            self._enter_definition(definition, call, receiver if takes_its_object else None)
+            first_argument = receiver if takes_its_object else None
+            self._enter_definition(definition, call, first_argument)
 
     def _has_a_way_in(self, definition: Definition, caller: Block) -> bool:
         """Returns True if a function could reach the dataset's state without its arguments."""
         if definition.file not in self._files_with_a_way_in:
             is_read_there = any(file == definition.file for file, _ in self._used.globals)
             values = list(definition.outer_variables.values())
-            self._files_with_a_way_in[definition.file] = is_read_there or any(map(self._is_a_way_in, values))
+            is_reachable = is_read_there or any(self._is_a_way_in(value) for value in values)
+            self._files_with_a_way_in[definition.file] = is_reachable
         is_beside_the_loop = definition.file == caller.file and not caller.arguments
         return is_beside_the_loop or self._files_with_a_way_in[definition.file]
 
     def _is_a_way_in(self, value: Any) -> bool:
+        """Returns True if code could change what samples depend on through this value of a variable."""
         if issubclass(type(value), ModuleType | type):
             is_the_users_own = not issubclass(type(value), type) or is_the_users_class(value)
             return is_the_users_own and bool(self._used.attributes_read(value))
         return self._used.is_held_by(value)
 
     def _enter(self, callee: Any, call: _Call) -> None:
-        """Enters whatever a call of this object runs."""
+        """Queues the code that a call of this object runs, be it a function, a class or a callable object."""
         if isinstance(callee, functools.partial):
             given = tuple(Guess((argument,)) for argument in callee.args)
             keywords = tuple((name, Guess((value,))) for name, value in callee.keywords.items())
@@ -212,7 +258,7 @@ class WriteSearch:
                 self._enter_function(callee, call, None)
         elif isinstance(callee, type):
             if is_the_users_class(callee):
-                new_object = either([*call.arguments, *dict(call.keywords).values()]).stranger()
+                new_object = either(call.given).stranger()
                 self._enter_function(inspect.getattr_static(callee, "__init__"), call, new_object)
         elif callable(callee) and is_the_users_class(type(callee)):
             name = "forward" if isinstance(callee, torch.nn.Module) else "__call__"
@@ -221,17 +267,25 @@ class WriteSearch:
                     self._enter(method, call)
 
     def _is_judged_elsewhere(self, method: MethodType) -> bool:
-        """The data checks judge what reading writes, and they also call `set_epoch`."""
+        """Returns True for the dataset's `set_epoch`, and for its methods that run as a sample is read.
+
+        The data checks run those methods and judge what they write, so this search leaves them out.
+        """
         owner = method.__self__
         name = getattr(method, "__name__", "")
         return self._used.is_own(owner) and (name == "set_epoch" or self._used.is_reading(owner, name))
 
     def _enter_function(self, function: Any, call: _Call, receiver: Guess | None) -> None:
+        """Queues a live function's body. `receiver` is the guess for `self`, if it is called as a method.
+
+        A library's function is queued only if it is a method of one of the dataset's objects, and only a few
+        calls deep.
+        """
         while isinstance(function, FunctionType) and "__wrapped__" in vars(function):
             function = vars(function)["__wrapped__"]
         if not isinstance(function, FunctionType):
             return
-        is_own_method = receiver is not None and any(map(self._used.is_own, receiver.objects))
+        is_own_method = receiver is not None and self._may_be_the_datasets(receiver)
         library_depth = call.block.library_depth
         if not is_the_users(function):
             library_depth += 1
@@ -248,13 +302,20 @@ class WriteSearch:
             self._search_bytecode(function, call, receiver)
 
     def _enter_definition(self, definition: Definition, call: _Call, receiver: Guess | None) -> None:
+        """Queues a function's source with this call's arguments, unless an equivalent call was searched.
+
+        A function that has been searched often gets ever vaguer arguments, so that the search comes to an
+        end.
+        """
         caller = call.block
         arguments = _arguments_by_parameter(definition, call, receiver)
         variants = self._variants[definition.node]
-        is_given_its_own = any(map(self._used.is_own, either(arguments.values()).objects))
-        if variants >= 2 * _MOST_VARIANTS and not is_given_its_own:
+        is_given_the_dataset = self._may_be_the_datasets(either(arguments.values()))
+        if variants >= 2 * _MOST_VARIANTS and not is_given_the_dataset:
             # One last search, in which any argument may be anything, stands for all the further calls.
-            arguments = {name: STRANGER if name == "self" else UNKNOWN for name in arguments}
+            arguments = dict.fromkeys(arguments, UNKNOWN)
+            if "self" in arguments:
+                arguments["self"] = STRANGER
         elif variants >= _MOST_VARIANTS:
             arguments = {name: self._coarse(guess) for name, guess in arguments.items()}
 
@@ -275,31 +336,37 @@ class WriteSearch:
         self._waiting.append(block)
 
     def _coarse(self, guess: Guess) -> Guess:
-        """Keeps only the dataset's own objects, and whether the value may lead to any."""
-        own = tuple(filter(self._used.is_own, guess.objects))
+        """Returns a simpler guess, which says only whether the value is the dataset's or may lead to it.
+
+        It is `NEW` if the value has nothing to do with the dataset.
+        """
+        own = [thing for thing in guess.objects if self._used.is_own(thing)]
         if own:
-            return Guess(own[:1])
+            return Guess((own[0],))
         parts = guess.any_part()
-        if not parts.is_unknown and not any(map(self._used.is_held_by, parts.inside)):
+        if not parts.is_unknown and not self._may_be_inside_the_dataset(parts):
             return NEW
-        return UNKNOWN if guess.is_unknown or guess.inside else STRANGER
+        if guess.is_unknown or guess.inside:
+            return UNKNOWN
+        return STRANGER
 
     def _what_matters_in(self, guess: Guess) -> object:
         """Returns a value that is equal for two arguments that would lead to the same writes."""
         kept: set[object] = set()
         for thing in guess.objects:
             if isinstance(thing, Stranger):
-                original = self._what_matters_in(thing.original) if thing.original else None
+                original = None
+                if thing.original:
+                    original = self._what_matters_in(thing.original)
                 kept.add((self._what_matters_in(thing.parts), original, thing.kind))
             elif self._used.is_held_by(thing) or isinstance(thing, type | FunctionType | ModuleType):
                 kept.add(id(thing))
             else:
                 kept.add(type(thing))
-        may_be_inside = any(map(self._used.is_held_by, guess.inside))
-        return frozenset(kept), may_be_inside, guess.is_unknown
+        return frozenset(kept), self._may_be_inside_the_dataset(guess), guess.is_unknown
 
     def _search_bytecode(self, method: FunctionType, call: _Call, receiver: Guess) -> None:
-        """Finds what a method without source, such as one from a notebook, writes through `self`."""
+        """Queues a stand-in for a method without source, such as a notebook's, made from its bytecode."""
         key = method, call.place
         if key in self._searched or not method.__code__.co_argcount:
             return
@@ -314,18 +381,23 @@ class WriteSearch:
 
 
 def _arguments_by_parameter(definition: Definition, call: _Call, receiver: Guess | None) -> dict[str, Guess]:
-    given = [*call.arguments, *dict(call.keywords).values()]
-    positional = call.arguments if receiver is None else (receiver, *call.arguments)
+    """Returns a guess for each of a function's parameters in this call. One that is not given is `NEW`."""
+    positional = call.arguments
+    if receiver is not None:
+        positional = (receiver, *call.arguments)
     arguments = dict.fromkeys(_parameters_of(definition.node), NEW)
     for collecting in (definition.node.args.vararg, definition.node.args.kwarg):
         if collecting:
-            arguments[collecting.arg] = either(given).stranger()
+            arguments[collecting.arg] = either(call.given).stranger()  # `*args` may hold any of them.
     arguments.update(zip(definition.positional_parameters, positional, strict=False))
-    arguments.update((name, guess) for name, guess in call.keywords if name in arguments)
+    for name, guess in call.keywords:
+        if name in arguments:
+            arguments[name] = guess
     return arguments
 
 
 def _statements_like(method: FunctionType) -> Iterator[str]:
+    """Yields lines of Python that write and call whatever a method's bytecode may write and call."""
     effects = effects_of(method)
     for assignment in effects.assignments:
         if assignment.scope == "attribute" and assignment.owner:
@@ -340,6 +412,7 @@ def _statements_like(method: FunctionType) -> Iterator[str]:
 
 @functools.cache
 def property_setters_of(kind: type) -> list[tuple[str, FunctionType]]:
+    """Returns the name and the setter of each writable property of a class and its bases."""
     setters = []
     for base in kind.__mro__:
         for name, member in vars(base).items():
@@ -367,11 +440,12 @@ def _public_among(methods: dict[str, list[FunctionType]]) -> list[FunctionType]:
 
 
 def _place_of(function: FunctionType) -> Place:
+    """Returns the file and the line at which a function's code begins."""
     return function.__code__.co_filename, function.__code__.co_firstlineno
 
 
 def _place_of_definition(definition: Definition) -> Place:
-    """A function's code begins at its first decorator."""
+    """Returns the place that `_place_of` gives for this function, which is its first decorator's if any."""
     decorators = getattr(definition.node, "decorator_list", [])
     first = decorators[0] if decorators else definition.node
     return definition.file, first.lineno

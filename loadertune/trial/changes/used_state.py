@@ -26,10 +26,12 @@ _NOT_STATE = (*PLAIN, type, ModuleType)
 _CALLED_BY_PYTHON = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward"}
 _MOST_ITEMS = 2000  # The later items of a container are not followed.
 _HOLDING_DEPTH = 4  # This reaches the dataset in `trainer.loaders["train"].dataset`.
-_MOST_HELD = 5000
+_MOST_HELD = 5000  # That search looks at this many objects on each level,
+_MOST_HELD_ITEMS = 100  # and at this many items of each container.
 
 
 def is_the_users(function: FunctionType) -> bool:
+    """Returns True for a function from the user's script or modules, and False for a library's."""
     return function.__module__ == "__main__" or not is_library(function.__code__.co_filename)
 
 
@@ -40,10 +42,14 @@ def copied_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
 
 
 class UsedState:
+    """The live objects and variables that a loader's samples depend on. Workers have copies of them."""
+
     def __init__(self, dataset: Any, collate_fn: Any) -> None:
         self.state = SampleState(dataset, collate_fn)
         self._own_ids = {id(thing) for thing in self.state.objects if not isinstance(thing, _NOT_STATE)}
-        self._classes = {base for thing in self.state.objects for base in type(thing).__mro__}
+        self._classes: set[type] = set()
+        for thing in self.state.objects:
+            self._classes.update(type(thing).__mro__)
         self._variables = {variable.identity for variable in self.state.variables.values()}
         self._holders: dict[int, tuple[Any, bool]] = {}  # The object is kept, so that its id stays its own.
 
@@ -66,16 +72,19 @@ class UsedState:
         self._follow(roots)
 
     def _note_names(self, function: FunctionType) -> None:
+        """Records the attributes, globals and closure variables that a function reads or writes."""
         effects = effects_of(function)
         file = function.__code__.co_filename
         self.users_words |= effects.words
         if "getattr" in effects.words:
+            # Any string in the function may be the name that it gives to `getattr`.
             self.names.update(text for text in function.__code__.co_consts if isinstance(text, str))
         self.set_by_reading |= names_in(effects.writes, "attribute", "global", "closure")
         self.globals |= {(file, name) for name in names_in(effects.reads, "global")}
         self.closure_variables |= {(file, name) for name in function.__code__.co_freevars}
 
     def _follow(self, roots: dict[str, Any]) -> None:
+        """Records each object that the sample code can reach from the roots, with its shortest path."""
         waiting = deque(roots.items())
         while waiting:
             path, thing = waiting.popleft()
@@ -88,16 +97,18 @@ class UsedState:
                 waiting += self._used_children(path, thing)
 
     def _add(self, path: str, thing: Any) -> None:
+        """Records that samples depend on this object, which is reached by this path."""
         self.paths[id(thing)] = path
         self._own_ids.add(id(thing))
         self.objects.append(thing)
 
     def _used_children(self, path: str, thing: Any) -> Iterator[tuple[str, Any]]:
+        """Yields the path and the value of each attribute or item of an object that samples may use."""
         if isinstance(thing, functools.partial):
             for passed_on in (thing.func, *thing.args, *thing.keywords.values()):
                 yield path, passed_on
             return
-        name = attribute_names_in(path)[-1]
+        name = _last_name_in(path)
         for key, child in objects.children(thing, as_stored=True, most_items=_MOST_ITEMS):
             if isinstance(thing, MethodType):
                 yield path, child
@@ -108,11 +119,15 @@ class UsedState:
                 yield objects.path_to(path, key), child
 
     def _is_an_unread_key(self, name: str, key: Any, path: str) -> bool:
+        """Returns True if the sample code reads the mapping at this path only at other, constant keys."""
         return not path.endswith("]") and self.state.ignores(name, key)
 
     def _add_model(self, path: str, model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-        """Adds a module with all its weights, unless the sample code only takes parts out of it."""
-        parts = self._only_parts_taken(attribute_names_in(path)[-1], model)
+        """Records a torch module with all its weights, and yields its other attributes that samples use.
+
+        If the sample code only takes some parts out of the module, then only those are yielded.
+        """
+        parts = self._only_parts_taken(_last_name_in(path), model)
         if parts:
             self._add(path, model)
             for name, part in parts.items():
@@ -125,12 +140,15 @@ class UsedState:
             self._add(path, module)
             inner_path = f"{path}.{name}".strip(".")
             for child_path, child in self._used_children(inner_path, module):
-                is_torchs_table = attribute_names_in(child_path)[-1] in _tables_of_a_module()
+                is_torchs_table = _last_name_in(child_path) in _tables_of_a_module()
                 if not is_torchs_table:
                     yield child_path, child
 
     def _only_parts_taken(self, name: str, model: torch.nn.Module) -> dict[str, Any]:
-        """Returns the parts if every use of the name is like `self.model.encoder`, and otherwise nothing."""
+        """Returns the parts of a model that the sample code uses, by name, if it never uses the whole model.
+
+        That is so if every use of `name` is like `self.model.encoder`. Otherwise the result is empty.
+        """
         uses = 0
         taken = []
         for function in self.state.users_functions:
@@ -151,10 +169,10 @@ class UsedState:
             path = self._path_of_the_same_memory(thing)
         if path is None:
             return None
-        return attribute_names_in(path)[-1] or "dataset"
+        return _last_name_in(path) or "dataset"
 
     def _path_of_the_same_memory(self, thing: Any) -> str | None:
-        """Finds an array or a tensor in use of which this one is a view, or which is a view of this one."""
+        """Returns the path of a used array or tensor whose memory overlaps this one's, or None."""
         extent = _extent_in_memory(thing)
         if extent is None:
             return None
@@ -174,7 +192,10 @@ class UsedState:
         return None
 
     def is_own(self, thing: Any) -> bool:
-        """Returns True for an object of which a worker has a copy, whether it uses that or not."""
+        """Returns True for an object in the dataset or its variables, unless it lies in shared memory.
+
+        Each worker has a copy of such an object, whether its samples use it or not.
+        """
         return id(thing) in self._own_ids and not is_shared(thing)
 
     def reads_attribute(self, owner: Any, name: str) -> bool:
@@ -220,6 +241,7 @@ class UsedState:
         return is_held
 
     def _leads_to_a_used_object(self, holder: Any) -> bool:
+        """Returns True if a breadth-first search from `holder` soon meets an object that samples use."""
         level = [holder]
         for _ in range(_HOLDING_DEPTH + 1):
             level = [thing for thing in level[:_MOST_HELD] if not isinstance(thing, _NOT_STATE)]
@@ -227,9 +249,15 @@ class UsedState:
                 return True
             children = []
             for thing in level:
-                children += [child for _, child in objects.children(thing, as_stored=True, most_items=100)]
+                for _, child in objects.children(thing, as_stored=True, most_items=_MOST_HELD_ITEMS):
+                    children.append(child)
             level = children
         return False
+
+
+def _last_name_in(path: str) -> str:
+    """Returns `size` for the path `steps[0].size`, and `steps` for the path `steps[0]`."""
+    return attribute_names_in(path)[-1]
 
 
 def _extent_in_memory(thing: Any) -> range | None:
@@ -244,6 +272,7 @@ def _extent_in_memory(thing: Any) -> range | None:
         return None
     if 0 in thing.shape:
         return None
+    # A stride may be negative, so a dimension may reach below the first item's address.
     spans = [(length - 1) * stride for length, stride in zip(thing.shape, strides, strict=True)]
     first = address + sum(span for span in spans if span < 0)
     last = address + sum(span for span in spans if span > 0)
@@ -251,6 +280,7 @@ def _extent_in_memory(thing: Any) -> range | None:
 
 
 def _is_dense_on_the_cpu(tensor: torch.Tensor) -> bool:
+    """Returns True for an ordinary CPU tensor, whose address and strides say where its numbers are."""
     return tensor.device.type == "cpu" and tensor.layout is torch.strided and not tensor.is_nested
 
 

@@ -24,16 +24,20 @@ _LEAVE_THE_VALUES = {"requires_grad_", "share_memory_"}
 
 @dataclass(frozen=True)
 class Write:
-    name: str
+    """A line of the user's code that changes an attribute or a variable that samples depend on."""
+
+    name: str  # This is the name of the attribute or the variable.
     file: str
     line: int
-    within_epochs: bool
+    within_epochs: bool  # True if it may happen between the batches of an epoch.
     is_certain: bool  # True if the object is the dataset's, and not just one with an attribute of that name.
     is_computed: bool = False  # True if the code computes the attribute's name, so that `name` is a guess.
 
 
 @dataclass(frozen=True)
 class _Change:
+    """A `Write` without its place. `writes_in` adds what it knows about the block."""
+
     name: str
     is_certain: bool = True
     is_computed: bool = False
@@ -41,7 +45,7 @@ class _Change:
 
 
 def may_be_own(guess: Guess, block: Block, used: UsedState) -> bool:
-    """Returns True if a value that cannot be told may be a part of the dataset.
+    """Returns True if a value that we could not identify may be a part of the dataset.
 
     The dataset's own methods reach its parts through `self`, so there an unknown value is not one.
     """
@@ -51,6 +55,7 @@ def may_be_own(guess: Guess, block: Block, used: UsedState) -> bool:
 
 
 def writes_in(block: Block, used: UsedState) -> Iterator[Write]:
+    """Yields each write in a block's own statements to something that samples depend on."""
     finder = _ChangeFinder(block, used)
     for node in block.nodes:
         if not isinstance(node, ast.expr | ast.stmt):
@@ -63,6 +68,8 @@ def writes_in(block: Block, used: UsedState) -> Iterator[Write]:
 
 
 class _ChangeFinder:
+    """Tells which attributes, variables or weights that samples depend on a syntax node changes."""
+
     def __init__(self, block: Block, used: UsedState) -> None:
         self._block = block
         self._used = used
@@ -79,6 +86,7 @@ class _ChangeFinder:
                 self._augmented.add(node.target)
 
     def changes_by(self, node: ast.AST) -> Iterator[_Change]:
+        """Yields the changes that one node makes by assigning, by mutating, or by unfreezing weights."""
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             yield from self._of_a_variable(node.id)
         for owner, name in attributes_set_by(node):
@@ -87,7 +95,9 @@ class _ChangeFinder:
             else:
                 yield from self._of_an_attribute(owner, name, is_augmented=node in self._augmented)
         for target in changed_in_place(node):
-            method = name_of(node.func) if isinstance(node, ast.Call) else ""
+            method = ""
+            if isinstance(node, ast.Call):
+                method = name_of(node.func)
             yield from self._in_place(target, method, _changes_an_item(node))
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             yield from self._by_a_known_method(node.func.value, node.func.attr)
@@ -96,6 +106,7 @@ class _ChangeFinder:
             yield from self._of_weights(unfrozen)
 
     def _of_a_variable(self, name: str) -> Iterator[_Change]:
+        """Yields a change if the assigned name is a global or a closure's variable that samples read."""
         variable = self._block.file, name
         is_a_global = self._block.is_top_level or name in self._declared_global
         is_a_read_global = is_a_global and variable in self._used.globals
@@ -104,6 +115,10 @@ class _ChangeFinder:
             yield _Change(name)
 
     def _of_an_attribute(self, owner: ast.expr, name: str, is_augmented: bool) -> Iterator[_Change]:
+        """Yields a change if `owner.name = ...` may set an attribute that samples read.
+
+        `is_augmented` is True for an assignment such as `+=`.
+        """
         guess = self._guess(owner)
         for thing in guess.objects:
             if isinstance(thing, torch.Tensor):
@@ -113,7 +128,7 @@ class _ChangeFinder:
             elif self._used.reads_attribute(thing, name):
                 # `+=` changes a shared tensor in place, while `=` puts an unshared one in its place.
                 values = attribute_of(Guess((thing,)), name).objects
-                stays_shared = is_augmented and any(map(is_shared, values))
+                stays_shared = is_augmented and any(is_shared(value) for value in values)
                 if not stays_shared and not _has_a_setter(thing, name):
                     yield _Change(name)
         is_read = name in self._used.state.attributes and not name.startswith("__")
@@ -121,6 +136,7 @@ class _ChangeFinder:
             yield _Change(name, is_certain=False)
 
     def _of_any_attribute(self, owner: ast.expr) -> Iterator[_Change]:
+        """Yields a change for a `setattr` with a computed name, if samples read the owner's attributes."""
         guess = self._guess(owner)
         for thing in guess.objects:
             names = self._used.attributes_read(thing)
@@ -131,7 +147,10 @@ class _ChangeFinder:
             yield _Change(self._likeliest(names), is_certain=False, is_computed=True)
 
     def _likeliest(self, names: list[str]) -> str:
-        """Prefers a name that the file has as a text or a keyword, as it would in a schedule."""
+        """Returns the one of these names that a computed assignment most likely sets.
+
+        It prefers a name that the file has as a string or a keyword, as a schedule of settings would.
+        """
         for node in nodes_of(self._block.file):
             if isinstance(node, ast.Constant) and node.value in names:
                 return str(node.value)
@@ -140,6 +159,10 @@ class _ChangeFinder:
         return names[0]
 
     def _in_place(self, target: Target, method: str, changes_an_item: bool) -> Iterator[_Change]:
+        """Yields a change if a statement such as `rows.append(x)` mutates an object that samples read.
+
+        `method` is the name of the called method, or "" for an assignment to an item.
+        """
         changed = target.node
         if isinstance(changed, ast.Call) and name_of(changed.func) == "globals":
             yield from self._of_any_global(target)
@@ -159,6 +182,7 @@ class _ChangeFinder:
                 yield _Change(changed.attr, is_certain=False)
 
     def _of_any_global(self, target: Target) -> Iterator[_Change]:
+        """Yields a change if a write into `globals()` may set a global that samples read."""
         names = sorted(name for file, name in self._used.state.globals if file == self._block.file)
         if isinstance(target.key, ast.Constant):
             if target.key.value in names:
@@ -171,7 +195,10 @@ class _ChangeFinder:
         return isinstance(target.key, ast.Constant) and self._used.state.ignores(name, target.key.value)
 
     def _by_a_known_method(self, receiver: ast.expr, method: str) -> Iterator[_Change]:
-        """Knows the methods of generators and of modules, whose source is not searched."""
+        """Yields the changes by calls such as `rng.seed(1)`, `model.load_state_dict(x)` or `model.eval()`.
+
+        The source of these methods is not searched, so they are recognised by their names.
+        """
         if method not in _SET_A_GENERATOR | _SET_WEIGHTS | _SET_THE_MODE:
             return
         for thing in self._guess(receiver).objects:
@@ -179,11 +206,13 @@ class _ChangeFinder:
             if name and method in _SET_A_GENERATOR and generator_kind(thing):
                 yield _Change(name)
             elif isinstance(thing, torch.nn.Module) and method in _SET_WEIGHTS:
-                yield from map(_Change, self._names_of_weights(thing))
+                for weight_name in self._names_of_weights(thing):
+                    yield _Change(weight_name)
             elif name and method in _SET_THE_MODE and "training" in self._used.users_words:
                 yield _Change("training")
 
     def _of_weights(self, unfrozen: ast.expr) -> Iterator[_Change]:
+        """Yields a lasting change for each weight that samples use in a module or tensor being unfrozen."""
         for thing in self._guess(unfrozen).objects:
             for name in self._names_of_weights(thing):
                 yield _Change(name, lasts=True)
@@ -209,15 +238,19 @@ def _has_a_setter(thing: Any, name: str) -> bool:
 
 
 def _is_changed_by(method: str, thing: Any) -> bool:
-    """Returns False if a method only has the name of one that changes a container."""
+    """Returns True if a method with a name like `add` or `update` really changes this object in place.
+
+    A tensor's method does so only if its name ends in an underscore. A method that the user wrote gives
+    False, since its source is searched instead.
+    """
     if isinstance(thing, torch.Tensor) and hasattr(torch.Tensor, method):
         return method.endswith("_")
-    # The user's own methods are searched.
-    return not any(method in vars(base) and is_the_users_class(base) for base in type(thing).__mro__)
+    is_the_users = any(method in vars(base) and is_the_users_class(base) for base in type(thing).__mro__)
+    return not is_the_users
 
 
 def _unfrozen_by(node: ast.AST) -> ast.expr | None:
-    """Returns the module or the tensor that a statement may let the optimizer change from then on."""
+    """Returns the module or tensor whose `requires_grad` a statement may turn on, or None."""
     match node:
         case ast.Assign(value=ast.Constant(value=False)):
             return None

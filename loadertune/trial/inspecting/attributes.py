@@ -19,7 +19,10 @@ _PLACES_TRIED = 24  # A list is tested for empty places at this many of them.
 
 
 def walk(dataset: object, collate_fn: object = None) -> Walk:
-    """Gives paths such as `datasets[0].transform.rng` with their values. The dataset's own path is empty."""
+    """Returns a walk that yields paths such as `datasets[0].transform.rng`, with their values.
+
+    It covers the dataset, whose own path is empty, and the collate function.
+    """
     return Walk({"": unwrapped(dataset), "collate_fn": collate_fn})
 
 
@@ -40,6 +43,10 @@ def unsearched(dataset: object, collate_fn: object = None) -> str | None:
 
 
 def generator_kind(thing: object) -> str | None:
+    """Returns a short name for the class of a random generator, or None for any other object.
+
+    `SystemRandom` does not count, since it has no state that workers could duplicate.
+    """
     if isinstance(thing, (*PLAIN, random.SystemRandom)):
         return None
     for kind, name in GENERATOR_KINDS.items():
@@ -54,13 +61,16 @@ def generators_in(things: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _generator_state(generator: Any) -> bytes:
+    """Returns a random generator's state as bytes, which change whenever it is drawn from."""
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.RandomState):
         state: Any = generator.get_state()
-        return bytes(state[1].tobytes()) + repr(state[2:]).encode()
-    state = generator.getstate() if isinstance(generator, random.Random) else generator.bit_generator.state
-    return repr(state).encode()
+        key_array = state[1]
+        return bytes(key_array.tobytes()) + repr(state[2:]).encode()
+    if isinstance(generator, random.Random):
+        return repr(generator.getstate()).encode()
+    return repr(generator.bit_generator.state).encode()
 
 
 def state_of(dataset: object, collate_fn: object = None) -> dict[str, str]:
@@ -69,12 +79,13 @@ def state_of(dataset: object, collate_fn: object = None) -> dict[str, str]:
 
 
 def state_in(things: Iterable[tuple[str, Any]]) -> dict[str, str]:
-    """Returns the value of each counter and generator that a walk gives."""
+    """Returns, as text and by path, each numeric attribute and each generator's state in a walk."""
     state = {}
     counters_of = functools.cache(_counters_in_class)
     for path, thing in things:
         if generator_kind(thing):
-            state[path] = str(zlib.crc32(_generator_state(thing)))
+            checksum = zlib.crc32(_generator_state(thing))
+            state[path] = str(checksum)
         elif isinstance(thing, int | float) and not path.endswith("]"):
             state[path] = repr(thing)
         elif isinstance(thing, torch.Tensor) and thing.ndim == 0 and thing.is_cpu:
@@ -87,7 +98,10 @@ def state_in(things: Iterable[tuple[str, Any]]) -> dict[str, str]:
 
 
 def _counters_in_class(kind: type) -> list[tuple[objects.Attribute, int]]:
-    """A counter such as `epoch = 0` stays in the class body until an instance first advances it."""
+    """Returns the names and values of the integers in the bodies of a class and its bases.
+
+    A counter such as `epoch = 0` stays in the class body until an instance first advances it.
+    """
     counters = []
     for base in kind.__mro__:
         for name, value in vars(base).items():
@@ -98,7 +112,7 @@ def _counters_in_class(kind: type) -> list[tuple[objects.Attribute, int]]:
 
 @contextlib.contextmanager
 def only_counters_kept(dataset: object) -> Iterator[None]:
-    """Undoes every assignment to an attribute, except where a number went up by one."""
+    """Undoes the block's assignments to the dataset's attributes, except where an int went up by one."""
     saved = []
     for _, thing in walk(dataset):
         if not isinstance(thing, LEAVES) and isinstance(getattr(thing, "__dict__", None), dict):
@@ -151,6 +165,7 @@ def container_sizes(dataset: object) -> dict[str, int]:
 
 
 def _caches_in_class(kind: type) -> list[tuple[objects.Attribute, int]]:
+    """Returns the name and the number of entries of each method that has an unbounded functools cache."""
     caches = []
     for name, member in vars(kind).items():
         if _is_an_unbounded_cache(member):
@@ -159,19 +174,25 @@ def _caches_in_class(kind: type) -> list[tuple[objects.Attribute, int]]:
 
 
 def _is_an_unbounded_cache(thing: Any) -> bool:
+    """Returns True for a function wrapped by `functools.cache`, or by `lru_cache(maxsize=None)`."""
     return isinstance(thing, functools._lru_cache_wrapper) and thing.cache_info().maxsize is None
 
 
 def _filled(items: list[Any]) -> int:
-    """Counts a list's items, less the places that hold None until they are filled."""
+    """Returns how many items of a list are not None. It counts them only if a quick look finds a None."""
     length = objects.stored_length(items)
-    tried = objects.stored_slice(items, slice(None, None, max(1, length // _PLACES_TRIED)))
+    stride = max(1, length // _PLACES_TRIED)
+    tried = objects.stored_slice(items, slice(None, None, stride))
     if all(item is not None for item in tried):
         return length
     return sum(item is not None for item in objects.stored_values(items))
 
 
 def unshared_tensor_bytes(dataset: object) -> int:
+    """Returns the bytes of a dataset's CPU tensors that are not yet in shared memory.
+
+    Spawn and forkserver would move them there. A storage counts once, however many tensors view it.
+    """
     sizes = {}
     for _, thing in walk(dataset):
         if not isinstance(thing, torch.Tensor) or thing.layout != torch.strided:

@@ -51,39 +51,50 @@ def sets_a_generator(function: Any) -> bool:
 
 
 class ResetWatcher:
-    """Notes whether a global generator is set. A profiler must pass it each native call."""
+    """Notes whether code seeds or rewinds a global generator.
+
+    Run the code inside `watching()`, under a profiler that passes each native call to `note_native_call`.
+    """
 
     def __init__(self) -> None:
         self.saw_a_reset = False
 
     def note_native_call(self, called: Any) -> None:
+        """Records a reset if this function, which was just called, sets a global generator's state."""
         if sets_a_generator(called):
             self.saw_a_reset = True
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """A profiler hears nothing of NumPy's calls, so its generator gets a source of bits that tells."""
+        """Within the block, detects the resets of NumPy's and torch's generators that a profiler misses.
+
+        A profiler sees none of NumPy's calls. So NumPy's global generator gets a bit generator that reports
+        when its state is set. The usual one comes back afterwards, with the state that has been reached.
+        """
         usual_bits = _NUMPYS_GENERATOR._bit_generator
         state = np.random.get_state(legacy=False)
-        telling_bits = self._telling_version_of(type(usual_bits))()
-        saw_one_earlier = self.saw_a_reset
-        _NUMPYS_GENERATOR.__init__(telling_bits)
+        reporting_class = self._reporting_subclass_of(type(usual_bits))
+        reporting_bits = reporting_class()
+        saw_one_earlier = self.saw_a_reset  # Our own `set_state` just below must not count.
+        _NUMPYS_GENERATOR.__init__(reporting_bits)
         np.random.set_state(state)
         self.saw_a_reset = saw_one_earlier
         torchs_seed = torch.initial_seed()
         try:
             yield
         finally:
-            if _NUMPYS_GENERATOR._bit_generator is telling_bits:
+            if _NUMPYS_GENERATOR._bit_generator is reporting_bits:
                 state = np.random.get_state(legacy=False)
             else:
-                self.saw_a_reset = True
+                self.saw_a_reset = True  # The code has put in another bit generator.
             _NUMPYS_GENERATOR.__init__(usual_bits)
             np.random.set_state(state)
             if torch.initial_seed() != torchs_seed:
-                self.saw_a_reset = True  # Native code may seed torch's with no call that a profiler hears.
+                self.saw_a_reset = True  # Native code may seed torch without any call that a profiler sees.
 
-    def _telling_version_of(self, kind: Any) -> Any:
+    def _reporting_subclass_of(self, kind: Any) -> Any:
+        """Returns a subclass of a NumPy bit generator that records a reset whenever its state is set."""
+
         def set_state(bits: Any, state: Any) -> None:
             self.saw_a_reset = True
             kind.state.__set__(bits, state)
@@ -101,8 +112,9 @@ def could_reset(state: SampleState, ran: set[CodeType]) -> bool:
 
     A library's function counts only if it never ran, since many of them seed only when given a seed.
     """
-    if any(map(sets_a_generator, state.objects)):
+    if any(sets_a_generator(thing) for thing in state.objects):
         return True
+    # The search goes one call deeper in each round. `level` has the functions to look at in this round.
     level = set(state.users_functions)
     level.update(method for name, method in state.methods if name in state.names)
     level.update(thing for thing in state.objects if isinstance(thing, FunctionType))
@@ -132,8 +144,8 @@ def _functions_behind(value: Any) -> list[FunctionType]:
 
 
 def _values_used_by(function: FunctionType, state: SampleState) -> Iterator[Any]:
-    """Yields what its variables and its dotted names, such as `npr.seed`, stand for at present."""
-    scope: dict[str, list[Any]] = {}
+    """Yields the present values of a function's variables, and of its dotted names such as `npr.seed`."""
+    scope: dict[str, list[Any]] = {}  # This has the values that each name may stand for.
     for variable in variables_of_function(function):
         scope.setdefault(variable.label, []).append(variable.value())
     code = function.__code__
@@ -149,31 +161,37 @@ def _values_used_by(function: FunctionType, state: SampleState) -> Iterator[Any]
 
 
 def _owners_of(function: FunctionType, state: SampleState) -> list[Any]:
-    """Returns the objects that have this function as a method."""
-    owning_kinds = set()
+    """Returns the objects in the dataset that have this function as a method."""
+    owning_classes = set()
     for kind in set(map(type, state.objects)):
-        if any(member is function for base in kind.__mro__ for member in vars(base).values()):
-            owning_kinds.add(kind)
-    return [thing for thing in state.objects if type(thing) in owning_kinds]
+        for base in kind.__mro__:
+            if any(member is function for member in vars(base).values()):
+                owning_classes.add(kind)
+    return [thing for thing in state.objects if type(thing) in owning_classes]
 
 
 def _add_local_aliases(code: CodeType, scope: dict[str, list[Any]]) -> None:
-    """Adds what the function imports, and its variables such as `rng` after `rng = np.random`."""
+    """Adds to `scope` what a function imports, and its aliases such as `rng` after `rng = np.random`."""
     for definition in source.definitions_of(code):
         for node in ast.walk(definition):
             match node:
                 case ast.Import(names=aliases):
                     for alias in aliases:
-                        module = alias.name if alias.asname else alias.name.partition(".")[0]
+                        module = alias.name
+                        if not alias.asname:
+                            module, _, _ = alias.name.partition(".")  # `import a.b` defines only `a`.
                         scope[alias.asname or module] = [sys.modules.get(module)]
                 case ast.ImportFrom(module=str(module), names=aliases, level=0):
                     for alias in aliases:
-                        scope[alias.asname or alias.name] = [_attribute(sys.modules.get(module), alias.name)]
+                        imported = _attribute(sys.modules.get(module), alias.name)
+                        scope[alias.asname or alias.name] = [imported]
                 case ast.Assign(targets=[ast.Name(id=name)], value=ast.Name() | ast.Attribute() as value):
-                    scope[name] = [*scope.get(name, []), *_look_up(ast.unparse(value), scope)]
+                    assigned_values = _look_up(ast.unparse(value), scope)
+                    scope[name] = scope.get(name, []) + assigned_values
 
 
 def _look_up(dotted_name: str, scope: dict[str, list[Any]]) -> list[Any]:
+    """Returns the objects that a name such as `np.random.seed` may stand for in this scope."""
     variable, *names = dotted_name.split(".")
     values = scope.get(variable, [])
     for name in names:
@@ -182,7 +200,7 @@ def _look_up(dotted_name: str, scope: dict[str, list[Any]]) -> list[Any]:
 
 
 def _attribute(owner: Any, name: str) -> Any:
-    """Returns None if there is no such attribute. It runs no property, and wakes no lazy module."""
+    """Returns an object's attribute, or None if it has none. It runs no property and no lazy import."""
     if any(owner is generator for generator in _GENERATORS):
         return getattr(owner, name, None)
     if isinstance(owner, ModuleType):

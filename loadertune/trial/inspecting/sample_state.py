@@ -31,6 +31,7 @@ from loadertune.trial.inspecting.variables import (
 )
 from loadertune.trial.inspecting.walking import PLAIN, Walk
 
+# Sample code begins at the methods with these names.
 ENTRIES = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward", "collate_fn"}
 # Workers see a change to an object from one of these modules, or else it changes all the time.
 _SHARED_OR_BUSY = ("multiprocessing", "ctypes", "queue", "concurrent")
@@ -40,6 +41,7 @@ _INDEXING = re.compile(r"\[.*?\]")
 
 
 def is_memoized(thing: Any) -> bool:
+    """Returns True for a function that `functools.cache` or `functools.lru_cache` has wrapped."""
     return isinstance(thing, functools._lru_cache_wrapper)
 
 
@@ -56,10 +58,14 @@ def methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
 
 
 def _without_cache(thing: Any) -> Any:
-    return thing.__wrapped__ if is_memoized(thing) else thing
+    """Returns the function inside a `functools` cache, or else the object as it is."""
+    if is_memoized(thing):
+        return thing.__wrapped__
+    return thing
 
 
 def _place_of(function: FunctionType) -> tuple[str, int]:
+    """Returns the file and the line at which a function is defined."""
     return function.__code__.co_filename, function.__code__.co_firstlineno
 
 
@@ -69,7 +75,10 @@ def attribute_names_in(path: str) -> list[str]:
 
 
 class SampleState:
-    """What one loader's sample code is, and what it reads. Objects inside `leaving_out` do not count."""
+    """Finds the code that makes a loader's samples, and the attributes and variables that it reads.
+
+    The constructor does the whole search. Objects inside `leaving_out` do not count.
+    """
 
     def __init__(self, dataset: Any, collate_fn: Any = None, leaving_out: Any = None) -> None:
         self._dataset = attributes.unwrapped(dataset)
@@ -98,7 +107,8 @@ class SampleState:
         self._add_code(collate_fn)
         self._follow_sample_code()
 
-        self.attributes: set[str] = set()  # The names that it reads of which each worker has its own copy.
+        # The sample code reads attributes with these names, and each worker has its own copy of their values.
+        self.attributes: set[str] = set()
         held = [(variable.name, variable.value()) for variable in self._class_variables]
         for thing in self.objects:
             held += objects.attributes_of(thing)
@@ -107,13 +117,14 @@ class SampleState:
                 self.attributes.add(str(name))
 
     def walk(self) -> Walk:
-        """Gives the path and the present value of everything that a worker has a copy of."""
+        """Returns a walk over what each worker copies: the dataset, collate_fn and their variables."""
         roots = {"": self._dataset, "collate_fn": self._collate_fn}
         for path, variable in self.variables.items():
             roots[path] = variable.value()
         return Walk(roots)
 
     def _add_objects(self, walk: Walk) -> None:
+        """Records each new object in the walk, with its class and any function that it is or holds."""
         for _, thing in walk:
             if isinstance(thing, PLAIN) or id(thing) in self._known_ids:
                 continue
@@ -126,12 +137,16 @@ class SampleState:
                 self._add_code(thing)
 
     def _note_functions_in(self, owner: Any) -> None:
-        """A function that one of the user's objects holds is sample code only once that attribute is read."""
+        """Records the functions in an object's attributes, by the attributes' names.
+
+        Such a function counts as sample code only once the sample code is seen to read that attribute.
+        """
         for name, value in objects.attributes_of(owner):
             if isinstance(value, FunctionType | MethodType):
                 self._names_of_functions[id(value)].append((name, value))
 
     def _add_class(self, kind: type) -> None:
+        """Records the methods and the class variables of a class, the first time that it is met."""
         if kind not in self._classes:
             self._classes.add(kind)
             self.methods += methods_of(kind)
@@ -148,6 +163,7 @@ class SampleState:
             self._add_class(thing)
 
     def _follow_sample_code(self) -> None:
+        """Follows the sample code to the methods and variables that it names, until it finds no new code."""
         done: set[FunctionType] = set()
         while True:
             for variable in list(self._class_variables):
@@ -156,7 +172,9 @@ class SampleState:
             for name, function in itertools.chain.from_iterable(self._names_of_functions.values()):
                 if name in self.names or self._looks_up_names:
                     self._add_code(function)
-            self._functions.update(function for name, function in self.methods if name in self.names)
+            for name, method in self.methods:
+                if name in self.names:
+                    self._functions.add(method)
             waiting = self._functions - done
             if not waiting:
                 return
@@ -166,6 +184,7 @@ class SampleState:
                 self._follow(function)
 
     def _follow(self, function: FunctionType) -> None:
+        """Records the names that a function reads and assigns, and its variables if the user wrote it."""
         self._add_code(vars(function).get("__wrapped__"))  # A library's decorator may hide the user's code.
         if vars(function).get("cached_as") is function:
             return  # This is the decorator that `loadertune decorator` prints, whose store workers share.
@@ -173,9 +192,8 @@ class SampleState:
         effects = effects_of(function)
         attributes_read = names_in(effects.reads, "attribute")
         if not is_the_users:
-            attributes_read -= {
-                "__init__"
-            }  # A library that builds its own objects does not build the user's.
+            # A library that builds its own objects does not build the user's.
+            attributes_read -= {"__init__"}
         self.names |= attributes_read
         self.written |= names_in(effects.assignments, "attribute", "global", "closure")
         for read in effects.reads:
@@ -185,7 +203,8 @@ class SampleState:
             return
 
         self.users_functions.append(function)
-        self._looks_up_names |= not effects.words.isdisjoint({"getattr", "vars", "__dict__"})
+        if not effects.words.isdisjoint({"getattr", "vars", "__dict__"}):
+            self._looks_up_names = True
         for variable in variables_of_function(function):
             self._add_variable(variable)
             value = variable.value()
@@ -194,6 +213,10 @@ class SampleState:
                 self.globals[function.__code__.co_filename, variable.name] = variable.holder
 
     def _add_variable(self, variable: Variable) -> None:
+        """Records a variable that the sample code uses, and the code or the objects that it holds.
+
+        A variable that holds state gets a path, which is made unique if its name is taken.
+        """
         if variable.identity in self._known_variables:
             return
         self._known_variables.add(variable.identity)
@@ -211,12 +234,15 @@ class SampleState:
         self._add_objects(Walk({path: value}))
 
     def ignores(self, name: str, key: object) -> bool:
-        """Returns True if the mapping of this name, such as a config, is only read at other, fixed keys."""
+        """Returns True if the sample code cannot read this key of the mapping called `name`.
+
+        That is so for a mapping such as a config, which the code indexes only at other, constant keys.
+        """
         keys = self._keys.get(name, {None})
         return None not in keys and key not in keys
 
     def with_class_defaults(self) -> Iterator[tuple[str, Any]]:
-        """Gives what `walk` does, and also each plain value that an object still takes from its class.
+        """Yields what `walk` gives, and also each plain value that an object still takes from its class.
 
         An attribute such as `mosaic = True` stays in the class body until it is first set on the object.
         """
@@ -229,7 +255,11 @@ class SampleState:
                     yield objects.path_to(path, objects.Attribute(variable.name)), variable.value()
 
     def snapshot(self) -> dict[str, object]:
-        """Returns a fingerprint for each path whose attributes are all read by the sample code."""
+        """Returns a fingerprint of each value that the sample code can read, by its path.
+
+        Comparing two snapshots shows what has changed between them. Values in shared memory are left out,
+        since workers see those change.
+        """
         names = {"", *self.names}
         for path in self.variables:
             names.update(attribute_names_in(path))
@@ -238,9 +268,11 @@ class SampleState:
         for path, thing in self.with_class_defaults():
             steps = attribute_names_in(path)
             name = steps[-1]
+            is_a_named_dict = isinstance(thing, dict) and not path.endswith("]")
             if path and is_shared(thing):
                 unread.add(path)
-            elif isinstance(thing, dict) and self.ignores(name, None) and not path.endswith("]"):
+            elif is_a_named_dict and self.ignores(name, None):
+                # The code reads this dict only at constant keys, so only their values count.
                 fingerprints = []
                 for key, value in objects.stored_items(thing):
                     if self.ignores(name, key):
@@ -254,6 +286,7 @@ class SampleState:
 
 
 def _plain_class_variables(kind: type) -> list[Variable]:
+    """Returns a class's variables that hold a number, a string or None. A subclass's hides its base's."""
     nearest: dict[str, Variable] = {}
     for variable in variables_of_class(kind):
         nearest.setdefault(variable.name, variable)
@@ -261,7 +294,7 @@ def _plain_class_variables(kind: type) -> list[Variable]:
 
 
 def is_shared(thing: Any) -> bool:
-    """Returns True if workers use the object itself, and not a copy."""
+    """Returns True if workers use this very object and not a copy, as with a tensor in shared memory."""
     if isinstance(thing, torch.Tensor):
         return bool(thing.is_shared())  # type: ignore[no-untyped-call]
     return isinstance(thing, np.memmap) or type(thing).__module__.startswith(_SHARED_OR_BUSY)
@@ -275,10 +308,13 @@ def fingerprint(thing: Any) -> object:
         return thing
     if isinstance(thing, torch.Tensor):
         fits_numpy = thing.is_cpu and thing.layout == torch.strided and thing.dtype != torch.bfloat16
-        return fingerprint(thing.detach().numpy()) if fits_numpy else id(thing)
+        if not fits_numpy:
+            return id(thing)
+        return fingerprint(thing.detach().numpy())
     if isinstance(thing, np.ndarray):
         stride = 1 + thing.size // _MOST_COMPARED
-        return thing.shape, zlib.crc32(thing.flat[::stride].tobytes())
+        some_numbers = thing.flat[::stride]
+        return thing.shape, zlib.crc32(some_numbers.tobytes())
     if isinstance(thing, FunctionType):
         return thing.__code__
     if isinstance(thing, list | tuple):
@@ -288,5 +324,6 @@ def fingerprint(thing: Any) -> object:
         items = list(itertools.islice(objects.stored_values(thing), _MOST_COMPARED))
     else:
         return type(thing)
-    identities = tuple(item if isinstance(item, int | str) else id(item) for item in items)
-    return len(items), hash(identities)
+    # Integers and strings are compared by value, and any other item by its identity.
+    identities = [item if isinstance(item, int | str) else id(item) for item in items]
+    return len(items), hash(tuple(identities))

@@ -1,4 +1,4 @@
-"""Reads a few samples from a seed, so that a wrapper's values and time can be set beside the dataset's."""
+"""Reads a few samples from a fixed seed, to compare a wrapper's samples and speed with the dataset's."""
 
 import time
 from dataclasses import dataclass
@@ -12,12 +12,15 @@ from loadertune.trial.reading import fields
 
 @dataclass(frozen=True)
 class TimedReads:
+    """The hashes of a few samples that were read from one seed, and how long each took."""
+
     seed: int
     samples: list[Hashes]
     seconds: float  # This is the mean time of one sample.
 
 
 def _read(dataset: Any, keys: list[Any]) -> Any:
+    """Returns the samples with these keys. A remedy's wrapper reads them as one batch, in this thread."""
     is_a_wrapper = dataset is not attributes.unwrapped(dataset)
     if is_a_wrapper:
         return dataset._read_all(keys, map)
@@ -30,4 +33,5 @@ def timed_reads(dataset: Any, keys: list[Any], seed: int) -> TimedReads:
         began = time.perf_counter()
         samples = _read(dataset, keys)
         seconds = time.perf_counter() - began
-    return TimedReads(seed, list(map(fields.hashes_of, samples)), seconds / len(keys))
+    hashes = [fields.hashes_of(sample) for sample in samples]
+    return TimedReads(seed, hashes, seconds / len(keys))

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Inspection:
-    """What every probe is given."""
+    """What each wrapper's probe is given, to decide whether that wrapper is safe for the dataset."""
 
     built: BuiltLoader
     request: Inspect
@@ -40,7 +40,7 @@ class Inspection:
 
     @functools.cached_property
     def plain_reads(self) -> TimedReads:
-        """A wrapper must give these samples for the watched keys, from the same seed."""
+        """The watched samples as the unwrapped dataset gives them. A wrapper must give the same ones."""
         return timed_reads(self.watched.dataset, self.watched.keys, seed=3)
 
     @functools.cached_property
@@ -51,6 +51,7 @@ class Inspection:
 
 
 def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) -> Traits:
+    """Runs each wrapper's probe on the dataset, and returns all that they found, by name."""
     dataset = built.loader.dataset
     keys = _distinct_keys(built, 2 * request.samples)
     why_samples_change = _why_samples_change(built)
@@ -84,14 +85,17 @@ def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) ->
 
 
 def _why_samples_change(built: BuiltLoader) -> str:
+    """Returns why a later epoch may give other samples for the same indices, or "" if nothing shows it."""
     if DATASET_CHANGES.first_in(built.findings) is not None:
         return "the dataset may be changed between epochs"
-    if attributes.with_set_epoch(SampleState(built.loader.dataset).walk()):
+    state = SampleState(built.loader.dataset)
+    if attributes.with_set_epoch(state.walk()):
         return "samples may depend on `set_epoch`"
     return ""
 
 
 def _why_unsearched(dataset: Any) -> str:
+    """Returns a phrase that says which object was too large to search in full, or "" if none was."""
     path = attributes.unsearched(dataset)
     if path is None:
         return ""

@@ -16,6 +16,8 @@ from loadertune.analysis.source import is_library
 
 @dataclass(frozen=True)
 class Variable:
+    """A variable outside the dataset, such as a global or a closure's, which can be read and assigned."""
+
     label: str  # This is how a message names it, such as `SIZES` or `config.size`.
     name: str
     # This is a module's or a function's dict of variables, a closure's cell, or a class.
@@ -23,10 +25,11 @@ class Variable:
 
     @property
     def identity(self) -> tuple[int, str]:
+        """A key that is equal for two `Variable` objects that stand for the same variable."""
         return id(self.holder), self.name
 
     def value(self) -> Any:
-        """Returns None for a variable that has not been assigned yet."""
+        """Returns the variable's present value, or None if it has not been assigned yet."""
         if isinstance(self.holder, CellType):
             try:
                 return self.holder.cell_contents
@@ -37,6 +40,7 @@ class Variable:
         return self.holder.get(self.name)
 
     def assign(self, value: Any) -> None:
+        """Gives the variable a new value, in the module, class or closure that holds it."""
         if isinstance(self.holder, CellType):
             self.holder.cell_contents = value
         elif isinstance(self.holder, type):
@@ -71,7 +75,7 @@ def variables_of_function(function: FunctionType) -> Iterator[Variable]:
 
 
 def variables_of_class(kind: type) -> Iterator[Variable]:
-    """Yields the values that the user's classes among a class's bases hold. Methods are left out."""
+    """Yields the variables in the bodies of a class and its bases, but not their methods or a library's."""
     for base in kind.__mro__:
         if not is_the_users_class(base):
             continue
@@ -83,12 +87,14 @@ def variables_of_class(kind: type) -> Iterator[Variable]:
 
 
 def is_the_users_class(kind: type) -> bool:
+    """Returns True for a class from the user's script or modules, and False for a library's."""
     if kind.__module__ in ("__main__", "__mp_main__"):
         return True
     return _is_the_users_module(inspect.getmodule(kind))
 
 
 def _is_the_users_module(module: Any) -> bool:
+    """Returns True for a module whose file is the user's own, and not an installed library's."""
     if not isinstance(module, ModuleType):
         return False
     file = vars(module).get("__file__")
@@ -104,12 +110,16 @@ def _users_module(dotted_name: str, function: FunctionType) -> ModuleType | None
         if not isinstance(module, ModuleType):
             return None
         variables = vars(module)
-    return module if _is_the_users_module(module) else None
+    if not _is_the_users_module(module):
+        return None
+    return module
 
 
 def _defaults_of(function: FunctionType) -> dict[str, Any]:
+    """Returns the default values of a function's parameters, by name."""
     code = function.__code__
     positional_names = code.co_varnames[: code.co_argcount]
     positional_defaults = function.__defaults__ or ()
+    # The defaults belong to the last positional parameters, so the two are paired from the end.
     defaults = dict(zip(reversed(positional_names), reversed(positional_defaults), strict=False))
     return defaults | (function.__kwdefaults__ or {})

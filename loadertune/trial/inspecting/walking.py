@@ -29,7 +29,7 @@ import socket
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, Literal, NamedTuple
 
@@ -56,8 +56,8 @@ _PART_METHODS = {"__call__", "__getitem__", "__next__"}
 _SEQUENCES = (list, tuple, deque, bytearray, memoryview, range, array.array)
 _DATA_MODULES = ("pandas", "pyarrow", "scipy.sparse", "xml.")
 
-_EXAMPLES_OF_EACH = 24
-_MOST_EXAMPLES = 5000
+_EXAMPLES_OF_EACH = 24  # This many of a container's first items are visited as examples of its data.
+_MOST_EXAMPLES = 5000  # A whole walk visits about this many examples.
 _OWN_STATE_DEPTH = 3  # `self.state.counter.value` is a part's own state, and is always visited.
 _SIFTED_AT_ONCE = 4096
 _SLOW_SIFTING = 200_000  # After sifting this many references, a walk starts to remember its results.
@@ -71,7 +71,10 @@ _plain_containers: set[tuple[str, int, int]] = set()
 
 @functools.lru_cache(maxsize=4096)
 def _role(kind: type) -> Literal["value", "part", "data"]:
-    """Says whether the instances of a class are single values, parts, or data that may hold other things."""
+    """Returns "value", "part" or "data" for a class. Data may hold other things, and a value does not.
+
+    A part does something, as a dataset, a transform, a generator or a file does.
+    """
     if issubclass(kind, (Dataset, *GENERATOR_KINDS, *_HANDLES)) or hasattr(kind, "set_epoch"):
         return "part"
     module = str(kind.__module__)
@@ -89,23 +92,30 @@ def _role(kind: type) -> Literal["value", "part", "data"]:
 
 
 def is_part(thing: object) -> bool:
+    """Returns True for an object that does something, such as a dataset, a transform or an open file."""
     kind: type = type(thing)
     return _role(kind) == "part"
 
 
 def _is_value(thing: object) -> bool:
+    """Returns True for an object that the walk does not look into, such as a number, a tensor or a path."""
     kind: type = type(thing)
     return _role(kind) == "value"
 
 
 class _Visit(NamedTuple):
+    """An object that waits in a walk's queue."""
+
     path: str
     thing: Any
     depth: int  # The number of attributes between it and the nearest part. An item counts as far away.
 
 
 class Walk:
-    """Iterates once over paths such as `datasets[0].transform.rng` and their values, nearest first."""
+    """Iterates over the objects inside some roots, breadth first. It can be iterated only once.
+
+    Each item is a path such as `datasets[0].transform.rng`, and the value there.
+    """
 
     def __init__(self, roots: dict[str, Any]) -> None:
         self.gave_up_at: str | None = None  # The path of the first object that was not searched in full.
@@ -133,15 +143,19 @@ class Walk:
         return [(visit.path, visit.thing) for visit in self._queue]
 
     def _add(self, path: str, thing: Any, depth: int) -> None:
+        """Queues an object to be visited, unless it has been queued before by another path."""
         if not isinstance(thing, PLAIN):
             if id(thing) in self._queued:
                 return
             self._queued.add(id(thing))
             self._settled.add(id(thing))
         self._objects_left -= 1
-        self._queue.append(_Visit(path, thing, 0 if is_part(thing) else depth))
+        if is_part(thing):
+            depth = 0
+        self._queue.append(_Visit(path, thing, depth))
 
     def _add_children(self, visit: _Visit) -> None:
+        """Queues an object's attributes and its first few items, and any other child that leads to a part."""
         if _is_value(visit.thing):
             return
         # A set has no order that another process would share, and a deque is usually a queue in use.
@@ -159,26 +173,36 @@ class Walk:
                 skipped_attributes.append((key, child))
         if skipped_attributes:
             values = [child for _, child in skipped_attributes]
-            self._add_ways_to_parts(visit, values, keys=[key for key, _ in skipped_attributes])
+            keys = [key for key, _ in skipped_attributes]
+            self._add_ways_to_parts(visit, values, keys)
         if objects.stored_length(visit.thing) > examples:
             self._add_later_items(visit)
 
     def _add_child(self, parent: _Visit, key: Any, child: Any, depth: int) -> None:
+        """Queues one child of an object, or gives up on that object if the walk has reached its limit."""
         if self._objects_left > 0:
             self._add(objects.path_to(parent.path, key), child, depth)
         else:
             self._give_up(parent)
 
     def _add_later_items(self, visit: _Visit) -> None:
+        """Searches all of a container's items in bulk, and queues those that lead to a part.
+
+        A long container that leads to none is remembered, so that later walks skip it.
+        """
         container = visit.thing
         length = objects.stored_length(container)
         memo = (visit.path, id(container), length)
         if memo in _plain_containers:
             return
         # Each copy is made in one step, so another thread cannot change the container during the search.
-        keys = list(dict.keys(container)) if objects.container_type(container) is dict else range(length)
-        is_ordered = objects.container_type(container) in (list, tuple)
-        values = objects.stored_values(container) if is_ordered else list(objects.stored_values(container))
+        container_type = objects.container_type(container)
+        keys: Sequence[Any] = range(length)
+        if container_type is dict:
+            keys = list(dict.keys(container))
+        values: Iterable[Any] = objects.stored_values(container)
+        if container_type not in (list, tuple):
+            values = list(values)
         search = self._add_ways_to_parts(visit, values, keys)
         is_worth_remembering = length > _LONG and self._sifted > _SLOW_SIFTING
         if is_worth_remembering and search.is_plain and not search.has_gaps:
@@ -205,6 +229,7 @@ class Walk:
         return search
 
     def _give_up(self, visit: _Visit) -> None:
+        """Records that this object was not searched in full, unless an earlier one has been recorded."""
         if self.gave_up_at is None:
             self.gave_up_at = visit.path or "dataset"
 
@@ -213,14 +238,17 @@ class _Search:
     """Sifts the values of one container for parts, a few thousand values at a time."""
 
     def __init__(self, settled: set[int]) -> None:
-        self.is_plain = True  # It has found no new part.
-        self.has_gaps = False  # A value is None, so a file or a generator may be put there later.
-        self.references = 0
+        self.is_plain = True  # True while the search has found no new part.
+        self.has_gaps = False  # True if a value is None, where a file or a generator may be put later.
+        self.references = 0  # This counts the references looked at, as a measure of the work done.
         self.met: set[int] = set()  # The objects behind the values that have been sifted so far.
         self._settled = settled
 
     def ways_to_parts(self, values: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-        """Yields the places and values that lead to a part. Of several ways to a part, it takes the first."""
+        """Yields the position and the value of each item through which a new part can be reached.
+
+        If several items lead to the same part, only the first is yielded.
+        """
         remaining = iter(values)
         start = 0
         size = _EXAMPLES_OF_EACH
@@ -241,6 +269,7 @@ class _Search:
             start += len(chunk)
 
     def _one_by_one(self, chunk: list[Any], start: int) -> Iterator[tuple[int, Any]]:
+        """Yields the position and the value of each item in a chunk that leads to a part."""
         for place, value in enumerate(chunk, start):
             has_a_part, met = self._sift([value])
             self.met |= met
@@ -248,7 +277,7 @@ class _Search:
                 yield place, value
 
     def _sift(self, values: list[Any]) -> tuple[bool, set[int]]:
-        """Returns whether the values lead to a new part, and the objects behind them that are new.
+        """Returns whether the values lead to a new part, and the ids of the new objects met on the way.
 
         It goes one level deeper in each round. `gc.get_referents` gives the children of a whole level at
         once, and the loops over a level all run in C.
@@ -284,7 +313,10 @@ class _Search:
 
 
 def _of_kinds(things: list[Any], wanted: set[type], present: set[type]) -> list[Any]:
-    """Returns the things whose classes are wanted. `present` has the classes of them all."""
+    """Returns the objects whose classes are in `wanted`. `present` holds the classes of all the objects.
+
+    It uses built-in functions in place of a loop, since it may be given millions of objects.
+    """
     if not wanted:
         return []
     if wanted == present:

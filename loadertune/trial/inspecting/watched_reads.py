@@ -19,13 +19,13 @@ Hashes = dict[str, int]  # The hash of each field of one sample.
 
 
 def read_hashes(dataset: Any, keys: list[Any], seed: int) -> list[Hashes]:
-    """Reads these samples, with the global generators seeded, and then puts the generators back."""
+    """Returns the hashes of these samples, read with seeded global generators that are then restored."""
     with seeds.seeded(seed):
         return [fields.hashes_of(dataset[key]) for key in keys]
 
 
 class WatchedReads:
-    """What happened while a dataset read the samples with these keys."""
+    """Reads the samples with these keys under a profiler, and records what the dataset did meanwhile."""
 
     def __init__(self, dataset: Any, keys: list[Any]) -> None:
         self.dataset = dataset
@@ -33,13 +33,14 @@ class WatchedReads:
         self.samples: list[Hashes] = []
         self.ran: set[CodeType] = set()  # The Python code that ran, that of libraries included.
         self.native_calls: set[str] = set()  # The names of the functions written in C that were called.
-        self.selves: dict[CodeType, Any] = {}  # The part of the dataset that each of the user's methods had.
+        # For each of the user's methods that ran, this has the object in the dataset that was its `self`.
+        self.selves: dict[CodeType, Any] = {}
         self.enclosed: dict[str, Any] = {}  # The variables that the user's closures share, by name.
         self.shared_file: str | None = None  # The name of an open file in which two samples called seek().
 
         self._resets = ResetWatcher()
         self._ids_of_parts = {id(part) for _, part in attributes.walk(dataset)}
-        # This has the first sample that sought in each file. It holds the file too, so that no id is reused.
+        # For each file, this has the first sample that called its seek(). The file is kept, to pin its id.
         self._first_seeks: dict[int, tuple[Any, int]] = {}
 
         generators_before = seeds.fingerprint()
@@ -53,6 +54,7 @@ class WatchedReads:
         self.draws = bool(self.varying) or generators_before != seeds.fingerprint()
 
     def _read_under_the_profiler(self) -> None:
+        """Reads and hashes each sample, while `_note_event` sees every call that the dataset makes."""
         users_profiler = sys.getprofile()
         for key in self.keys:
             sys.setprofile(self._note_event)
@@ -64,10 +66,12 @@ class WatchedReads:
         self._first_seeks.clear()
 
     def _changed_since(self, before: dict[str, str]) -> list[str]:
+        """Returns the paths of the dataset's counters and generators that differ from `before`."""
         now = attributes.state_of(self.dataset)
         return [path for path in now if path in before and before[path] != now[path]]
 
     def _fields_that_vary(self) -> set[str]:
+        """Reads the samples again from another seed, and returns the fields whose values then differ."""
         varying = set()
         again = read_hashes(self.dataset, self.keys, seed=1)
         for first, second in zip(self.samples, again, strict=True):
@@ -77,12 +81,14 @@ class WatchedReads:
         return varying
 
     def _note_event(self, frame: FrameType, event: str, called: Any) -> None:
+        """The profile function, which Python calls for each call of a C function or a Python function."""
         if event == "c_call":
             self._note_native_call(called)
         elif event == "call":
             self._note_python_call(frame)
 
     def _note_native_call(self, called: Any) -> None:
+        """Records a call of a C function, and notices if two samples call `seek()` on the same file."""
         name = getattr(called, "__name__", "")
         self.native_calls.add(name)
         self._resets.note_native_call(called)
@@ -95,6 +101,7 @@ class WatchedReads:
             self.shared_file = str(getattr(file, "name", f"a {type(file).__name__}"))
 
     def _note_python_call(self, frame: FrameType) -> None:
+        """Records the code that is called. For the user's code, it records its `self` and closure too."""
         code = frame.f_code
         self.ran.add(code)
         if is_library(code.co_filename):

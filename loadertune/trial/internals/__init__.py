@@ -1,4 +1,4 @@
-"""Every private name of torch and the standard library that we use.
+"""Holds all our uses of private names in torch and the standard library.
 
 Other modules call these functions as `internals.NAME`, which marks each place that depends on such a name.
 tests/trial/test_internals.py fails when one moves.
@@ -138,9 +138,10 @@ def graphs_compiled() -> int:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Returns a number that grows with each change in place. An inference tensor has none."""
+    """Returns a number that grows with each change in place. It is always 0 for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def actions_of(parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    """Returns the arguments that have been added to a parser."""
     return parser._actions

@@ -17,6 +17,10 @@ from loadertune.results.trial import JOIN_TIMEOUT
 from loadertune.trial import patches
 from loadertune.trial.internals.loaders import Loader
 
+# A worker that is expected to hang as it exits gets this many seconds to prove otherwise.
+_SHORT_EXIT_WAIT = 1.0
+_TOKEN_EXIT_WAIT = 0.01  # Once one worker has hung, the others get only this long.
+
 
 def hook_iterators(
     starting: Callable[[Any, Loader], None], fetching: Callable[[Any, Callable[[], Any]], Any]
@@ -98,17 +102,24 @@ def live_iterator(loader: Loader, iterator: object) -> Any:
 
 
 def worker_pids(iterator: Any) -> tuple[int, ...]:
+    """Returns the process ids of an iterator's workers. There are none if it loads in-process."""
     return tuple(process.pid for process in getattr(iterator, "_workers", ()))
 
 
 def is_plain(iterator: Any) -> bool:
-    """Returns True for torch's own class, and False for a subclass, which may keep more for each worker."""
+    """Returns True for torch's own iterator with workers, but not for a subclass of it.
+
+    A subclass may keep more state for each worker, which we would not know how to change.
+    """
     return type(iterator) is dataloader._MultiProcessingDataLoaderIter
 
 
 @contextlib.contextmanager
 def using_only(iterator: Any, workers: int, prefetch_factor: int) -> Iterator[None]:
-    """Between two epochs, makes a persistent iterator leave its other workers idle."""
+    """Makes a persistent iterator use only its first `workers` workers within the block.
+
+    The others stay idle. Enter and leave the block only between two epochs.
+    """
     names = ("_workers", "_index_queues", "_num_workers", "_prefetch_factor", "_workers_status")
     with_all_workers = {name: getattr(iterator, name) for name in names}
     iterator._workers = iterator._workers[:workers]
@@ -127,6 +138,7 @@ def drained(iterator: Any) -> bool:
 
 
 def shut_down(iterator: Any) -> None:
+    """Ends an iterator's workers in torch's own orderly way, if it has any."""
     if hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()
 
@@ -164,7 +176,11 @@ def abandon(iterator: Any) -> None:
 
 
 class SlowExitCounter:
-    """Counts the workers whose exit torch waits out, without paying 5 s for each."""
+    """Counts the workers that hang as they exit, without waiting 5 s for each as torch does.
+
+    It replaces each worker's `join` with a shorter wait, and adds up the time that this saved in
+    `seconds_skipped`, so that a trial can still report what the shutdown would have taken.
+    """
 
     def __init__(self, known: bool) -> None:
         """`known` says that workers have been seen to stall before, so a short wait is proof enough."""
@@ -177,6 +193,7 @@ class SlowExitCounter:
         self._watched_pids: set[int] = set()
 
     def watch(self, iterator: Any) -> None:
+        """Takes over the next `join` of each of the iterator's workers."""
         for process in getattr(iterator, "_workers", ()):
             if process.pid not in self._watched_pids:
                 self._watched_pids.add(process.pid)
@@ -184,20 +201,23 @@ class SlowExitCounter:
                 patches.replace(process, "join", join, "to count slow exits without waiting them out")
 
     def _join(self, process: Any, timeout: float | None = None) -> None:
+        """Replaces `process.join`. It waits briefly for a worker's exit, and terminates one that hangs."""
         del process.join  # Later joins are torch's own.
         if timeout is None:
             process.join()
             return
         wait_seconds = timeout
         if self.stalled or self._gave_up:
-            wait_seconds = 0.01
+            wait_seconds = _TOKEN_EXIT_WAIT
         elif self._known or self.mid_stream:
-            wait_seconds = 1.0
-        if multiprocessing.connection.wait([process.sentinel], wait_seconds):
+            wait_seconds = _SHORT_EXIT_WAIT
+        has_exited = multiprocessing.connection.wait([process.sentinel], wait_seconds)
+        if has_exited:
             process.join(timeout)
             return
 
         if self.mid_stream and not self.stalled and process.is_alive():
+            # Only our cutting the stream short made it hang, so the wait is not a cost of real training.
             self._gave_up = True
             self.seconds_skipped -= wait_seconds
         else:

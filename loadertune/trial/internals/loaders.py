@@ -16,11 +16,15 @@ def is_loader(thing: object) -> bool:
 
 
 def is_end_of_construction(loader: Loader, attribute: str) -> bool:
-    """Returns True if setting this attribute ends the constructor, which torchdata's loader only imitates."""
+    """Returns True if setting this attribute is the last step of the loader's constructor.
+
+    torchdata's loader never calls DataLoader's constructor, but it sets this attribute in the same way.
+    """
     return attribute == "_DataLoader__initialized" and attribute not in vars(loader)
 
 
 def settings_of(loader: Loader, default_context: str | None = None) -> Settings:
+    """Returns a loader's tuned keywords. `default_context` is its start method if it names none."""
     given: dict[str, Any] = {}
     for keyword in KEYWORDS:
         value = getattr(loader, keyword.name, None)
@@ -35,8 +39,11 @@ def settings_of(loader: Loader, default_context: str | None = None) -> Settings:
 
 
 def _usual_start_method() -> str:
-    """Asks in a way that does not fix the start method, which the user's code may still want to set."""
-    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    """Returns the default start method without fixing it, since the user's code may still want to set it."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    if chosen:
+        return chosen
+    return multiprocessing.get_all_start_methods()[0]  # The platform's default comes first.
 
 
 def reconfigured(loader: Loader, arguments: dict[str, Any]) -> Loader:
@@ -62,16 +69,19 @@ def reconfigure(loader: Loader, arguments: dict[str, Any]) -> None:
 
 
 def holds_iterator(loader: Loader) -> bool:
+    """Returns True if the loader has stored an iterator, as it does for persistent workers."""
     return vars(loader).get("_iterator") is not None
 
 
 def without_iterator(loader: Loader) -> Loader:
+    """Returns a shallow copy of the loader that does not share its persistent workers."""
     twin = copy.copy(loader)
     twin._iterator = None
     return twin
 
 
 def with_sampler(loader: Loader, sampler: Any) -> Loader:
+    """Returns a copy of the loader that draws its indices from this sampler, and batches them as before."""
     twin = without_iterator(loader)
     batch_sampler: Any = copy.copy(loader.batch_sampler)
     if batch_sampler is not None:
@@ -95,8 +105,10 @@ def as_plain(loader: Loader, indices: Any = None) -> Loader:
 
 
 def index_sampler(loader: Loader) -> Any:
+    """Returns what the loader iterates over: its batch sampler if it has one, or else its sampler."""
     return loader._index_sampler
 
 
 def index_sampler_name(loader: Loader) -> str:
+    """Returns the name of the loader's attribute that `index_sampler` reads."""
     return "sampler" if loader.batch_sampler is None else "batch_sampler"

@@ -1,4 +1,4 @@
-"""The private parts of a DataLoader's iterator that let the training process finish its workers' pass."""
+"""Lets the training process finish a pass that its workers began, by using private parts of the iterator."""
 
 import itertools
 import weakref
@@ -14,7 +14,11 @@ from loadertune.trial.internals.loaders import Loader
 
 
 class Takeovers:
-    """Torch forgets the indices that it has sent to workers, so they are noted here until they are served."""
+    """Can end a pass's workers and read the rest of the pass in this process, without losing a batch.
+
+    Torch forgets the indices that it has sent to workers, so this notes each one until its batch is
+    delivered.
+    """
 
     def __init__(self) -> None:
         self._sent: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
@@ -25,7 +29,8 @@ class Takeovers:
             index = original(iterator)
             sent = self._sent.get(iterator)
             if sent is not None:
-                for number in sent.keys() - iterator._task_info.keys():
+                delivered = sent.keys() - iterator._task_info.keys()
+                for number in delivered:
                     del sent[number]
                 sent[iterator._send_idx] = index
             return index
@@ -33,12 +38,15 @@ class Takeovers:
         self.undo = patches.replace(base, "_next_index", _next_index, "to know what workers were asked for")
 
     def follow(self, iterator: Any) -> None:
-        """Call this as a pass begins, before the first index is drawn."""
+        """Starts to note an iterator's indices. Call this as a pass begins, before its first is drawn."""
         if is_plain(iterator):
             self._sent[iterator] = {}
 
     def take_over(self, iterator: Any) -> Iterator[Any] | None:
-        """Ends the workers, and returns the rest of their pass. A stream's place is lost, so it gets None."""
+        """Ends an iterator's workers, and returns the remaining batches of its pass, read in-process.
+
+        It returns None for an iterator that was not followed, and for a stream, whose position would be lost.
+        """
         if iterator not in self._sent or iterator._dataset_kind != dataloader._DatasetKind.Map:
             return None
         sent = self._sent.pop(iterator)
@@ -48,26 +56,32 @@ class Takeovers:
         reader = fetcher(
             iterator._dataset, iterator._auto_collation, iterator._collate_fn, iterator._drop_last
         )
-        batches = map(reader.fetch, itertools.chain(unserved, iterator._sampler_iter))
-        return map(pin_memory.pin_memory, batches) if iterator._pin_memory else batches
+        remaining_indices = itertools.chain(unserved, iterator._sampler_iter)
+        batches = map(reader.fetch, remaining_indices)
+        if iterator._pin_memory:
+            return map(pin_memory.pin_memory, batches)
+        return batches
 
 
 def stop_persistent_workers(loader: Loader) -> None:
-    """The loader's next pass then starts new ones."""
+    """Shuts down a loader's persistent workers, so that its next pass starts new ones."""
     if holds_workers(loader):
         shut_down(loader._iterator)
         loader._iterator = None
 
 
 def is_exhausted(iterator: Any) -> bool:
-    """Returns True if no worker owes a batch, so that the next fetch ends the pass."""
+    """Returns True if no batch is outstanding from any worker, so that the next fetch ends the pass."""
     return not getattr(iterator, "_task_info", True)
 
 
 def holds_workers(loader: Loader) -> bool:
+    """Returns True if the loader has stored an iterator with workers, which it does if they persist."""
     return hasattr(vars(loader).get("_iterator"), "_shutdown_workers")
 
 
 def starts_iterators(method: Callable[..., Any]) -> bool:
     """Returns True for an `__iter__` that decides whether workers start, as torchdata's own does."""
-    return "_get_iterator" in getattr(getattr(method, "__code__", None), "co_names", ())
+    code = getattr(method, "__code__", None)
+    names_used = getattr(code, "co_names", ())
+    return "_get_iterator" in names_used

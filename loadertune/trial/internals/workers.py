@@ -15,6 +15,7 @@ from loadertune.trial import patches
 def around_map_fetches(manager: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
     """Runs each fetch from a map-style dataset inside `manager()`, for the rest of this process's life."""
     fetcher: Any = fetch._MapDatasetFetcher
+    # A second call replaces the first one's manager, and does not wrap it.
     original = getattr(fetcher.fetch, "__wrapped__", fetcher.fetch)
 
     @functools.wraps(original)
@@ -52,5 +53,7 @@ def stream_being_collated() -> Any:
 
 def fake_worker_info(fields: dict[str, Any] | None) -> None:
     """Makes `get_worker_info()` return a `WorkerInfo` with these fields, or None."""
-    info = None if fields is None else worker.WorkerInfo(**fields)
+    info = None
+    if fields is not None:
+        info = worker.WorkerInfo(**fields)
     patches.replace(worker, "_worker_info", info, "to pose as another worker")

@@ -1,1 +1,1 @@
-"""Takes the readings that the checks judge."""
+"""Takes readings, which are short passes whose samples are hashed, for the data checks to judge."""

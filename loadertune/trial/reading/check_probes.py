@@ -14,6 +14,7 @@ from loadertune.trial.sampling import Indices
 
 
 def _probed(loader: Loader, indices: Indices) -> ProbedLoader:
+    """Returns what a probe may see of the loader: the loader itself, and its indices from the beginning."""
     return ProbedLoader(loader, functools.partial(indices.starting_at, 0))
 
 
@@ -21,7 +22,9 @@ def _new_probes(names: Iterable[str]) -> dict[str, Probe]:
     """Makes a probe for each named check that has one."""
     probes = {}
     for check in CHECKS:
-        probe = check.make_probe() if check.name in names else None
+        if check.name not in names:
+            continue
+        probe = check.make_probe()
         if probe is not None:
             probes[check.name] = probe
     return probes
@@ -40,6 +43,7 @@ def guess_what_a_script_would_do(loader: Loader, indices: Indices) -> list[Findi
 
 
 def _hazards_of(checks: list[Check], loader: Loader, indices: Indices) -> list[Finding]:
+    """Has each check's probe look for a hazard, without any worker, and returns the resulting findings."""
     findings: list[Finding] = []
     for check in checks:
         probe = check.make_probe()
@@ -56,26 +60,30 @@ class CheckProbes:
 
     def __init__(self, names: tuple[str, ...], loader: Loader, indices: Indices) -> None:
         self.for_workers = _new_probes(names)
-        self._own = _new_probes(names)
+        self._own = _new_probes(names)  # These stay in the trial process, and share no state with the others.
         self._probed = _probed(loader, indices)
         self._of_this_pass: dict[str, list[Any]] = {name: [] for name in self._own}
         self._reports: dict[str, list[Any]] = {name: [] for name in self._own}
 
     def before_reading(self) -> None:
+        """Tells each probe that the workers are about to start."""
         for probe in self._own.values():
             probe.before_reading(self._probed)
 
     def receive(self, reports: Reports) -> None:
+        """Keeps the reports on one fetch until the pass ends. Those of other probes are ignored."""
         for name, report in reports.items():
             if name in self._own:
                 self._of_this_pass[name].append(report)
 
     def after_pass(self) -> None:
+        """Gives each probe its reports from the pass that has ended, and keeps what it makes of them."""
         for name, probe in self._own.items():
             self._reports[name] += probe.after_pass(self._of_this_pass[name])
             self._of_this_pass[name] = []
 
     def wanting_last_pass(self, passes: FinishedPasses) -> tuple[str, ...]:
+        """Returns the names of the probes that want one more pass, in a worker that then ends."""
         return tuple(name for name, probe in self._own.items() if probe.wants_last_pass(passes))
 
     def after_reading(self) -> dict[str, Any]:

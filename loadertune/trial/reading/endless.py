@@ -15,7 +15,7 @@ from loadertune.analysis import source
 
 _FOR_EVER = 10**12  # A range with more rounds never ends in practice. webdataset counts to sys.maxsize.
 RANGE_ITERATORS = (type(iter(range(1))), type(iter(range(1 << 64))))
-_PASSING_ON = (map, filter, enumerate, itertools.islice)
+_PASSING_ON = (map, filter, enumerate, itertools.islice)  # These pass on another iterator's items.
 
 
 def is_endless(iterator: Any) -> bool:
@@ -33,6 +33,7 @@ def is_endless(iterator: Any) -> bool:
 
 
 def _never_ends(iterator: Any) -> bool:
+    """Returns True if this iterator itself counts or loops for ever, whatever it draws from."""
     if isinstance(iterator, itertools.count | itertools.cycle):
         return True
     if isinstance(iterator, RANGE_ITERATORS):
@@ -41,6 +42,7 @@ def _never_ends(iterator: Any) -> bool:
 
 
 def _running_loops(iterator: Any) -> list[source.LoopNode]:
+    """Returns the loops inside which a generator is paused. Any other iterator has none."""
     if isinstance(iterator, types.GeneratorType) and iterator.gi_frame:
         return source.loops_around(iterator.gi_code, iterator.gi_frame.f_lineno)
     return []
@@ -61,6 +63,7 @@ def _sources_of(iterator: Any) -> list[Any]:
 
 
 def _sources_of_generator(generator: Any, frame: types.FrameType) -> list[Any]:
+    """Returns the objects that a paused generator loops over or yields from."""
     for_loops = [loop for loop in _running_loops(generator) if isinstance(loop, ast.For)]
     looped_over = {".0"}  # This is Python's name for the input of a generator expression.
     for loop in for_loops:

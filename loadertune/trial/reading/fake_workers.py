@@ -26,7 +26,7 @@ T = TypeVar("T")
 Task = Callable[[FakeWorker, Callable[[], Any]], T]
 
 _SEEDS_APART = 1_000_003  # The distance between the seeds of one epoch and those of the next.
-_OTHER_SEEDS_APART = 7_777_777_777
+_OTHER_SEEDS_APART = 7_777_777_777  # The distance between the seeds for two values of `other_seed`.
 _POLL_SECONDS = 0.2
 
 
@@ -60,7 +60,10 @@ def become(worker: FakeWorker, dataset: Any, worker_init_fn: Callable[[int], Non
 
 
 def in_the_background(work: Callable[[], object]) -> threading.Thread:
-    """Starts a read that may never return. Its errors are dropped, since an ordinary reading reports them."""
+    """Starts a daemon thread for a read that may never return, and returns the thread.
+
+    The read's errors are dropped, since an ordinary reading reports them.
+    """
 
     def quietly() -> None:
         with contextlib.suppress(Exception):
@@ -79,7 +82,10 @@ def run_in_fake_workers(
     seconds: float,
     while_waiting: Callable[[], None] = lambda: None,
 ) -> dict[FakeWorker, T]:
-    """Runs the task for all the workers at once. One that gives no answer in time is left out."""
+    """Runs the task in one new process for each of the workers, all at once, and returns their answers.
+
+    A worker that fails, or gives no answer within `seconds`, is left out. All the processes are then killed.
+    """
     start_method: Any = multiprocessing.get_context(context)
     processes = []
     waiting: dict[Any, FakeWorker] = {}
@@ -118,6 +124,8 @@ def _run_task(
     worker_init_fn: Callable[[int], None] | None,
     pipe: Connection,
 ) -> None:
+    """The main function of a fake worker's process. It sends the task's answer, or nothing on an error."""
+
     def start_worker() -> Any:
         become(worker, dataset, worker_init_fn)
         return dataset

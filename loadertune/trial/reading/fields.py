@@ -1,4 +1,8 @@
-"""Takes samples and batches apart into fields, whatever their types, and hashes or weighs those."""
+"""Takes samples and batches apart into fields, whatever their types, and hashes or measures those.
+
+A *field* is one value inside a sample, such as a tensor or a string, with a path such as `['image']`. Hashing
+each field apart lets a check say which one differs, and ignore those that are random by design.
+"""
 
 import enum
 import functools
@@ -19,26 +23,30 @@ from loadertune.protocol.reading import Sample
 from loadertune.results import BatchShape
 from loadertune.results.workload import SMALL_TENSOR_BYTES
 
-OPAQUE = 0
+OPAQUE = 0  # This is the hash of a value whose content cannot be read.
 _DEEPEST = 8
-_LONGEST_RECORD = 64  # a longer list is one field, not many
+_LONGEST_RECORD = 64  # A longer list is one field, and not a field for each item.
+_LONGEST_MEASURED_LIST = 2048  # The items of a longer list are not measured one by one.
+_OTHER_VALUE_BYTES = 8  # A number, or any value of unknown size, counts as this large.
 _MOST_ROWS = 4096
-RUN_LENGTH = 6
+RUN_LENGTH = 6  # A *run* is this many neighbouring numbers in a row of tokens.
 _MOST_RUNS = 256
 _LONGEST_ROW = 1 << 16
-_TALLY_BITS = 5
+_TALLY_BITS = 5  # A histogram of a row's numbers has two to the power of this many bins.
 _SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by this spreads numbers evenly over 64 bits.
 _SCALARS = (numbers.Number, str, bytes, bytearray, type(None), np.generic, enum.Enum, PurePath)
 _VALUES = (str, int, float, torch.Tensor, np.ndarray, *_SCALARS)  # The commonest are tested first.
 
 
 def _is_image(thing: object) -> bool:
+    """Returns True for a PIL image."""
     kind: type = type(thing)
     return _is_an_image_class(kind)
 
 
 @functools.lru_cache(maxsize=1024)
 def _is_an_image_class(kind: type) -> bool:
+    """Returns True for a class of PIL images. It goes by module names, so that PIL need not be installed."""
     return any(base.__module__ == "PIL.Image" for base in kind.__mro__)
 
 
@@ -53,14 +61,21 @@ def _parts(thing: Any) -> list[tuple[str, Any]] | None:
     parts.sort(key=operator.itemgetter(0))
     if isinstance(thing, Mapping):
         return parts
-    return [(name, part) for name, part in parts if not name.startswith(".__")] or None
+    without_dunders = [(name, part) for name, part in parts if not name.startswith(".__")]
+    return without_dunders or None
 
 
 def fields_of(
     thing: Any, path: str = "", depth: int = 0, longest: float = _LONGEST_RECORD
 ) -> Iterator[tuple[str, Any]]:
+    """Yields the path and the value of each field in a sample or a batch.
+
+    A list or tuple with more than `longest` items is one field. `path` and `depth` serve the recursion.
+    """
     is_a_column = isinstance(thing, list | tuple) and len(thing) > longest
-    parts = None if is_a_column or depth >= _DEEPEST else _parts(thing)
+    parts = None
+    if not is_a_column and depth < _DEEPEST:
+        parts = _parts(thing)
     if not parts:
         yield path, thing
         return
@@ -69,13 +84,11 @@ def fields_of(
 
 
 def _content(value: Any, depth: int = 0) -> bytes | None:
-    """Bytes that are equal for equal values in any process, or None where there are none."""
+    """Returns bytes that are the same for equal values in any process, or None if it cannot make any."""
     if isinstance(value, torch.Tensor):
         if value.is_nested:
             return _content(list(value.unbind()), depth + 1)
-        dense = value.dequantize() if value.is_quantized else value.to_dense()
-        flat = torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.detach().reshape(-1))
-        return f"{value.dtype}{tuple(value.shape)}".encode() + flat.view(torch.uint8).numpy().tobytes()
+        return _tensor_content(value)
     if isinstance(value, np.ndarray):
         if value.dtype.hasobject:
             return _content(value.tolist(), depth + 1)
@@ -89,96 +102,147 @@ def _content(value: Any, depth: int = 0) -> bytes | None:
     if depth > _DEEPEST:
         return None
     if isinstance(value, set | frozenset):
-        return b",".join(sorted(_content(item, depth + 1) or b"" for item in value))
+        contents = [_content(item, depth + 1) or b"" for item in value]
+        return b",".join(sorted(contents))  # A set's own order differs between processes.
     parts = _parts(value)
     if parts is not None:
-        return b",".join(name.encode() + (_content(part, depth + 1) or b"") for name, part in parts)
+        contents = []
+        for name, part in parts:
+            part_content = _content(part, depth + 1) or b""
+            contents.append(name.encode() + part_content)
+        return b",".join(contents)
     try:
         return pickle.dumps(value)
     except Exception:
         return None
 
 
+def _tensor_content(tensor: torch.Tensor) -> bytes:
+    """Returns a tensor's dtype, shape and numbers as bytes, whatever its layout or strides."""
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    flat = torch.empty(dense.numel(), dtype=dense.dtype)
+    flat.copy_(dense.detach().reshape(-1))
+    header = f"{tensor.dtype}{tuple(tensor.shape)}".encode()
+    # NumPy lacks some dtypes, such as bfloat16, so the numbers are viewed as bytes first.
+    return header + flat.view(torch.uint8).numpy().tobytes()
+
+
 def hash_of(value: Any) -> int:
+    """Returns a 64-bit hash of a value's content, the same in every process, or `OPAQUE` if it has none."""
     content = _content(value)
     if content is None:
         return OPAQUE
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "big")
+    digest = hashlib.blake2b(content, digest_size=8).digest()
+    return int.from_bytes(digest, "big")
 
 
 def hashes_of(thing: Any) -> dict[str, int]:
+    """Returns the hash of each field of a sample or a batch, by the field's path."""
     return {path: hash_of(value) for path, value in fields_of(thing)}
 
 
 def _sketch(value: Any) -> tuple[float, ...] | None:
-    """A few sums to compare floats by. Another thread count changes their last bits, and so the hash."""
+    """Returns the norm and a few sums of a float value, or None for any other value.
+
+    Another thread count changes the last bits of floats, and so their hash. These sums then stay close, which
+    tells a difference in rounding from a real one.
+    """
     if isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout == torch.strided:
-        value = None if value.is_nested else value.detach().cpu().double().numpy()
+        if value.is_nested:
+            return None
+        value = value.detach().cpu().double().numpy()
     if not isinstance(value, float | np.floating | np.ndarray) or np.asarray(value).dtype.kind != "f":
         return None
-    flat = np.nan_to_num(np.asarray(value, dtype=np.float64).reshape(-1), posinf=0, neginf=0)
-    projections = (float(flat[i::3].sum() - flat[i::7].sum()) for i in range(3))
-    return float(np.square(flat).sum() ** 0.5), *projections
+    flat = np.asarray(value, dtype=np.float64).reshape(-1)
+    flat = np.nan_to_num(flat, posinf=0, neginf=0)
+    norm = float(np.square(flat).sum() ** 0.5)
+    # Unlike the norm, these sums over every third and every seventh number change if the order does.
+    sums = [float(flat[start::3].sum() - flat[start::7].sum()) for start in range(3)]
+    return norm, *sums
 
 
-def _rows(value: Any) -> list[int] | None:
-    sized = isinstance(value, list) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0)
-    if not sized or len(value) > _MOST_ROWS:
+def _row_hashes(value: Any) -> list[int] | None:
+    """Returns the hash of each row of a list, a tensor or an array, or None for other or very long values."""
+    is_an_array = isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
+    has_rows = isinstance(value, list) or is_an_array
+    if not has_rows or len(value) > _MOST_ROWS:
         return None
     return [hash_of(row) for row in value]
 
 
 def _numbers_in_a_row(value: Any) -> Any:
-    """Returns the bits of each number in a sequence such as a block of tokens, or None for anything else."""
+    """Returns a 64-bit hash of each number in a row, such as a block of tokens, or None for other values."""
     if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided:
-        value = value.detach().double().numpy() if value.ndim == 1 and not value.is_complex() else None
+        if value.ndim != 1 or value.is_complex():
+            return None
+        value = value.detach().double().numpy()
     elif isinstance(value, list) and value and type(value[0]) is int:
-        value = np.array(value) if set(map(type, value)) == {int} else None
+        if set(map(type, value)) != {int}:
+            return None
+        value = np.array(value)
     if not isinstance(value, np.ndarray) or value.ndim != 1 or value.dtype.kind not in "iuf":
         return None
     if not RUN_LENGTH < len(value) <= _LONGEST_ROW:
         return None
     bits = value.astype(np.float64).view(np.uint64)
-    return (bits ^ (bits >> np.uint64(32))) * _SCRAMBLER
+    # The float of a small integer has only zeros in its lower half, so the upper half is mixed into it.
+    mixed = bits ^ (bits >> np.uint64(32))
+    return mixed * _SCRAMBLER
 
 
 def runs_in(value: Any) -> set[int]:
-    """Returns the hashes of some short runs in a row of numbers. They do not depend on where it was cut."""
+    """Returns hashes of some short runs of neighbouring numbers in a row, such as a block of tokens.
+
+    Two rows that hold the same text share such runs, even if the text was cut into rows at other places.
+    """
     numbers = _numbers_in_a_row(value)
     if numbers is None:
         return set()
     runs = np.zeros(len(numbers) - RUN_LENGTH + 1, np.uint64)
     for shift in range(RUN_LENGTH):
         runs = runs * _SCRAMBLER + numbers[shift : shift + len(runs)]
-    return set(np.unique(runs)[:_MOST_RUNS].tolist())
+    smallest = np.unique(runs)[:_MOST_RUNS]
+    return set(smallest.tolist())
 
 
 def _tally_of(value: Any) -> tuple[int, ...] | None:
+    """Returns a histogram of the hashed numbers in a row, such as a block of tokens, or else None."""
     numbers = _numbers_in_a_row(value)
     if numbers is None:
         return None
     bins = (numbers >> np.uint64(64 - _TALLY_BITS)).astype(np.int64)
-    return tuple(np.bincount(bins, minlength=1 << _TALLY_BITS).tolist())
+    counts = np.bincount(bins, minlength=1 << _TALLY_BITS)
+    return tuple(counts.tolist())
 
 
 def indexed_sample(thing: Any, worker: int, key: tuple[int, int], reseeded: bool, prefix: str) -> Sample:
+    """Hashes one sample of a map-style dataset. Each field's name is `prefix` and then its path.
+
+    A reseeded sample is compared with the reference, so it also gets the sums that excuse rounding.
+    """
     fields = {prefix + path: value for path, value in fields_of(thing)}
     sketches = {}
-    for path, value in fields.items():
-        sketch = _sketch(value) if reseeded else None
-        if sketch:
-            sketches[path] = sketch
-    return Sample(worker, {path: hash_of(value) for path, value in fields.items()}, key, reseeded, sketches)
+    if reseeded:
+        for name, value in fields.items():
+            sketch = _sketch(value)
+            if sketch:
+                sketches[name] = sketch
+    hashes = {name: hash_of(value) for name, value in fields.items()}
+    return Sample(worker, hashes, key, reseeded, sketches)
 
 
 def streamed_sample(thing: Any, worker: int, may_be_a_batch: bool) -> Sample:
+    """Hashes one sample of a stream, and makes a histogram of each field that is a row of numbers.
+
+    If the stream may yield whole batches, each row of each field is hashed too.
+    """
     rows = {}
     if may_be_a_batch:
         columns = list(fields_of(thing))
         if isinstance(thing, list):
             columns.append(("", thing))
         for path, value in columns:
-            hashes = _rows(value)
+            hashes = _row_hashes(value)
             if hashes:
                 rows[f"sample{path}"] = hashes
     values = {f"sample{path}": value for path, value in hashes_of(thing).items()}
@@ -191,22 +255,27 @@ def streamed_sample(thing: Any, worker: int, may_be_a_batch: bool) -> Sample:
 
 
 def shape_of(thing: Any, whole_storages: bool = True) -> BatchShape:
-    """A view sends its whole storage, unless collating copies it first."""
-    tensors: dict[int, int] = {}
-    other = 0
-    for _, value in fields_of(thing, longest=2048):
+    """Returns how many bytes and tensors a worker would send for this batch or these samples.
+
+    A view sends its whole storage. Pass `whole_storages=False` for samples that collating will copy first.
+    """
+    tensor_sizes: dict[int, int] = {}  # Each storage or tensor counts once, however often it appears.
+    other_bytes = 0
+    for _, value in fields_of(thing, longest=_LONGEST_MEASURED_LIST):
         if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
             storage = value.untyped_storage()
             if whole_storages:
-                tensors[storage.data_ptr()] = storage.nbytes()
+                tensor_sizes[storage.data_ptr()] = storage.nbytes()
             else:
-                tensors[id(value)] = value.numel() * value.element_size()
+                tensor_sizes[id(value)] = value.numel() * value.element_size()
         elif isinstance(value, np.ndarray):
-            other += value.nbytes
+            other_bytes += value.nbytes
         elif _is_image(value):
-            other += value.width * value.height * len(value.getbands())
+            other_bytes += value.width * value.height * len(value.getbands())
+        elif isinstance(value, str | bytes | list):
+            other_bytes += len(value)
         else:
-            other += len(value) if isinstance(value, str | bytes | list) else 8
-    shared = sum(tensors.values())
-    small = sum(size <= SMALL_TENSOR_BYTES for size in tensors.values())
-    return BatchShape(shared + other, shared, len(tensors), small)
+            other_bytes += _OTHER_VALUE_BYTES
+    shared_bytes = sum(tensor_sizes.values())
+    small_tensors = sum(size <= SMALL_TENSOR_BYTES for size in tensor_sizes.values())
+    return BatchShape(shared_bytes + other_bytes, shared_bytes, len(tensor_sizes), small_tensors)

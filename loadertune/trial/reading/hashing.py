@@ -35,6 +35,8 @@ class FetchPlan:
 
 @dataclass
 class HashedBatch:
+    """What a worker reports about one fetch: its samples' hashes, and what else its plan asked for."""
+
     worker: int
     samples: list[Sample]
     sample_seconds: float
@@ -46,16 +48,20 @@ class HashedBatch:
 
 
 def is_small_enough_to_collate(fetch: ProbedFetch) -> bool:
-    return _loose_shape(fetch).bytes <= _LARGEST_TO_COLLATE
+    """Returns True if a collated copy of this fetch's samples would take only a few megabytes."""
+    return _uncollated_shape(fetch).bytes <= _LARGEST_TO_COLLATE
 
 
-def _loose_shape(fetch: ProbedFetch) -> BatchShape:
-    """The size of the samples before they are collated."""
+def _uncollated_shape(fetch: ProbedFetch) -> BatchShape:
+    """Returns the size of a fetch's samples before they are collated."""
     return fields.shape_of(fetch.data, whole_storages=not fetch.is_batched)
 
 
 class SampleHasher(Probe):
-    """Reports a `HashedBatch` for each fetch, whose plan is a `FetchPlan`."""
+    """A probe that hashes each fetch's samples in the worker, and reports them as a `HashedBatch`.
+
+    Each fetch's plan must be a `FetchPlan`.
+    """
 
     def __init__(self, batch_size: int, is_stream: bool) -> None:
         self._batch_size = batch_size
@@ -67,6 +73,7 @@ class SampleHasher(Probe):
         self._saved_own_states: list[tuple[Any, Any]] = []
 
     def before_fetch(self, fetch: ProbedFetch) -> None:
+        """Sets up the locks and reseeds the generators if the plan says so, and starts the clock."""
         plan: FetchPlan = fetch.plan
         self._locks = plan.locks
         if plan.locks:
@@ -76,6 +83,7 @@ class SampleHasher(Probe):
         self._began = time.perf_counter()
 
     def after_fetch(self, fetch: ProbedFetch) -> HashedBatch:
+        """Hashes the fetched samples, gathers what the plan asks for, and undoes any reseeding."""
         seconds = time.perf_counter() - self._began
         plan: FetchPlan = fetch.plan
         samples = self._hash_samples(fetch)
@@ -97,19 +105,26 @@ class SampleHasher(Probe):
 
         if plan.reports_state:
             self._report_state(fetch, hashed, before_collating)
-        if self._is_stream and fetch.worker == 0 and fetch.number == 0 and get_worker_info() is not None:
+        is_very_first_fetch = fetch.worker == 0 and fetch.number == 0
+        if self._is_stream and is_very_first_fetch and get_worker_info() is not None:
             # The stream may have no source code to read.
             with contextlib.suppress(Exception):
                 hashed.endless = is_endless(internals.stream_being_collated())
-        if self._saved_generators is not None:
-            seeds.restore(self._saved_generators)
-            self._saved_generators = None
-            for generator, state in self._saved_own_states:
-                seeds.restore_generator(generator, state)
+        self._undo_reseeding()
         self._locks = ()
         return hashed
 
+    def _undo_reseeding(self) -> None:
+        """Puts all generators back as they were before `_reseed`, if it ran for this fetch."""
+        if self._saved_generators is None:
+            return
+        seeds.restore(self._saved_generators)
+        self._saved_generators = None
+        for generator, state in self._saved_own_states:
+            seeds.restore_generator(generator, state)
+
     def _reseed(self, fetch: ProbedFetch, seed: int) -> None:
+        """Saves and then seeds the global generators and the dataset's own, so that the fetch repeats."""
         if self._own_generators is None:
             walk = SampleState(fetch.dataset, fetch.collate_fn).walk()
             self._own_generators = list(attributes.generators_in(walk).values())
@@ -123,7 +138,10 @@ class SampleHasher(Probe):
     def _report_state(
         self, fetch: ProbedFetch, hashed: HashedBatch, before_collating: dict[str, str] | None
     ) -> None:
-        """The search begins anew each time, since a generator or a transform may be made on first use."""
+        """Adds the dataset's counters and generators to `hashed`, and notes those that collating advanced.
+
+        The dataset is searched anew each time, since a generator or a transform may be made on first use.
+        """
         things = list(SampleState(fetch.dataset, fetch.collate_fn).walk())
         generators = attributes.generators_in(things)
         self._own_generators = list(generators.values())
@@ -134,6 +152,7 @@ class SampleHasher(Probe):
                 hashed.collate_generators.append(path)
 
     def _hash_samples(self, fetch: ProbedFetch) -> list[Sample]:
+        """Returns the hashes of each sample in the fetch."""
         plan: FetchPlan = fetch.plan
         # `__getitems__` may return a whole batch in any form, which then counts as one sample.
         items = [fetch.data]
@@ -150,12 +169,15 @@ class SampleHasher(Probe):
         return samples
 
     def _full_batch_shape(self, fetch: ProbedFetch, batch: object, count: int) -> BatchShape:
-        """Scales these few samples up to the user's batch size. `batch` is None if they were not collated."""
-        loose = _loose_shape(fetch)
+        """Estimates the size of a full batch from these `count` samples.
+
+        `batch` is their collated form, or None if they were not collated.
+        """
+        uncollated = _uncollated_shape(fetch)
         scale = self._batch_size / count
-        size = int(loose.bytes * scale)
+        size = int(uncollated.bytes * scale)
         if batch is None:
-            return BatchShape(size, size, max(1, loose.tensors // count))
+            return BatchShape(size, size, max(1, uncollated.tensors // count))
         collated = fields.shape_of(batch)
         return BatchShape(size, int(collated.shared_bytes * scale), collated.tensors)
 
@@ -182,6 +204,7 @@ class SampleHasher(Probe):
 
 
 def _try_to_lock(lock: Path) -> bool:
+    """Takes a lock by creating its folder. Returns False if another worker holds it."""
     try:
         lock.mkdir()
     except (FileExistsError, PermissionError):  # Windows raises the second while the folder is being removed.

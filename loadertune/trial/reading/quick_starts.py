@@ -18,7 +18,11 @@ from loadertune.trial.inspecting.sample_state import SampleState
 
 @contextlib.contextmanager
 def quickest_like(context: Context, loader: internals.Loader, task_module: str) -> Iterator[Context]:
-    """Yields the start method to use in place of this one. `task_module` is what the workers will run."""
+    """Yields the quickest start method whose workers see the dataset as those of `context` would.
+
+    In place of spawn, that is a forkserver that has imported the libraries and `task_module`, which is the
+    module that the workers will run.
+    """
     if context == "fork" or "forkserver" not in multiprocessing.get_all_start_methods():
         yield context
         return
@@ -31,7 +35,10 @@ def quickest_like(context: Context, loader: internals.Loader, task_module: str) 
 
 
 def _libraries_of(loader: internals.Loader) -> list[str]:
-    """The user's own modules are left out, since what they do on import must happen in each worker."""
+    """Returns the names of the library modules that the loader's sample code uses, to be preloaded.
+
+    The user's own modules are left out, since what they do on import must happen in each worker.
+    """
     state = SampleState(loader.dataset, loader.collate_fn)
     names = {type(thing).__module__ for thing in state.objects}
     for function in state.users_functions:
@@ -43,7 +50,8 @@ def _libraries_of(loader: internals.Loader) -> list[str]:
 
     libraries = []
     for name in sorted(names - {"__main__"}):
-        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        module_globals = getattr(sys.modules.get(name), "__dict__", {})
+        file = module_globals.get("__file__")
         if isinstance(file, str) and is_library(file):
             libraries.append(name)
     return libraries

@@ -19,7 +19,7 @@ import torch
 
 from loadertune.protocol.messages import Heartbeat, Read, SendHeartbeat
 from loadertune.protocol.probing import Experiment, FinishedPasses
-from loadertune.protocol.reading import EpochRead, FakeWorker, Reading
+from loadertune.protocol.reading import COLLATED, EpochRead, FakeWorker, Reading
 from loadertune.remedies import imported_libraries
 from loadertune.results import BatchShape, Settings, Start
 from loadertune.trial import seeds
@@ -37,9 +37,17 @@ from loadertune.trial.sampling import may_draw_any_index
 from loadertune.trial.timing.starts import StartTimer
 
 _HASHES = "hashes"  # The name of the `SampleHasher` among the probes.
-_GROUP_SIZES = (1, 4, 4, 4, 4, 4, 4)  # The first is small, for datasets that take seconds a sample.
-_STREAM_GROUP = 4
+# A map-style dataset is read in groups of indices of these sizes. The first group is small, for datasets that
+# take seconds a sample.
+_GROUP_SIZES = (1, 4, 4, 4, 4, 4, 4)
+_STREAM_GROUP = 4  # A fetch from a stream has this many samples, after the first two.
+# A stream's later passes end after this many seconds, once they have this many samples for each worker.
 _REPEAT_PASS_SECONDS = 0.25
+_REPEAT_PASS_SAMPLES = 16
+# Even when its time is up, a pass over a map-style dataset makes this many fetches in each worker.
+_FEWEST_WAVES = 5
+_FEWEST_WAVES_IF_SLOW = 3
+_SAMPLES_SHOWING_FIELDS = 8  # This many samples are searched for fields that cannot be hashed.
 # An experiment's copy of the dataset may take this long, and this many times as long as the reading on top.
 _LEAST_PATIENCE_SECONDS = 20.0
 _PATIENCE = 6
@@ -61,7 +69,11 @@ _FIRST_OF_SEVERAL = 5  # The place in the plan of the first fetch that has sever
 
 
 def fixed_groups(built: BuiltLoader, folder: Path) -> list[Any]:
-    """The indices that every trial process of this run checks, drawn once from the loader's own sampler."""
+    """Returns the groups of indices that every reading of this run fetches.
+
+    The first trial process draws them from the loader's own sampler, and saves them in `folder` for the
+    others.
+    """
     path = folder / "indices.pickle"
     if not path.exists():
         path.write_bytes(pickle.dumps(_draw_groups(built)))
@@ -69,6 +81,7 @@ def fixed_groups(built: BuiltLoader, folder: Path) -> list[Any]:
 
 
 def _draw_groups(built: BuiltLoader) -> list[Any]:
+    """Returns a few small groups of indices from the sampler. Without batching, each is a single index."""
     drawn = built.indices.spread(len(_GROUP_SIZES))
     if built.loader.batch_sampler is None:
         single_groups = [[index] for index in drawn]
@@ -86,10 +99,14 @@ def _draw_groups(built: BuiltLoader) -> list[Any]:
 
 
 def _aim_at_stateful_parts(groups: list[list[Any]], built: BuiltLoader) -> None:
-    """Gives up to half of each group to rare parts. The first group is left, since every dataset reads it."""
+    """Replaces up to half of each group's indices with ones that reach a ConcatDataset's unusual parts.
+
+    A part with its own generator or open file would otherwise seldom be read. The first group stays as it is,
+    since even the slowest dataset reads it.
+    """
     if not may_draw_any_index(built.loader):
         return
-    places = []
+    places = []  # Each is a group, and a place in it whose index may be replaced.
     for group in groups[1:]:
         half = math.ceil(len(group) / 2)
         places += [(group, place) for place in range(half)]
@@ -110,6 +127,7 @@ class _Pass:
 
     @property
     def seconds(self) -> float:
+        """The time since the pass's first sample arrived, which is 0 until then."""
         if self.first_arrival is None:
             return 0.0
         return time.perf_counter() - self.first_arrival
@@ -146,29 +164,36 @@ class ReadRun:
         self._first_sample_seconds = 0.0
 
     def run(self, loaders: LoaderFactory) -> Reading:
+        """Makes the passes, and returns their hashed samples with what they showed about the dataset."""
         request = self._request
         loader = self._new_loader(loaders)
-        sizes_before = attributes.container_sizes(self._dataset) if request.is_reference else {}
+        sizes_before = {}
+        if request.is_reference:
+            sizes_before = attributes.container_sizes(self._dataset)
         began = time.perf_counter()
         cpu_began = time.process_time()
         self._read_passes(loader, loaders)
         self._seconds = time.perf_counter() - began
         cores_busy = (time.process_time() - cpu_began) / self._seconds
+
+        unsearched = None
+        cache = None
+        if request.is_reference:
+            unsearched = attributes.unsearched(self._dataset, self._collate_fn)
+            cache = self._find_cache(sizes_before)
         return Reading(
             request.settings,
             self._passes,
             opaque=self._opaque_fields(),
             generators=self._workers_generators,
-            unsearched=attributes.unsearched(self._dataset, self._collate_fn)
-            if request.is_reference
-            else None,
+            unsearched=unsearched,
             sets_epoch=list(self._epoch_setters),
             set_by_set_epoch=self._set_by_set_epoch(),
             collate_generators=sorted(self._collate_generators),
             batch=self._shape,
             sample_seconds=self._mean_sample_seconds(),
             first_sample_seconds=self._first_sample_seconds,
-            cache=self._find_cache(sizes_before) if request.is_reference else None,
+            cache=cache,
             threaded=request.settings == Settings() and cores_busy > _THREADED_CORES,
             libraries=imported_libraries(),
             start=self._start,
@@ -188,6 +213,10 @@ class ReadRun:
         )
 
     def _read_passes(self, loader: InstrumentedLoader, loaders: LoaderFactory) -> None:
+        """Reads one pass for each of the request's epochs, with new workers for each unless they persist.
+
+        Afterwards it ends the workers, and restores torch's thread count and the dataset's epoch.
+        """
         request = self._request
         threads = torch.get_num_threads()
         try:
@@ -211,6 +240,7 @@ class ReadRun:
             self._set_epoch(0)
 
     def _new_loader(self, loaders: LoaderFactory) -> InstrumentedLoader:
+        """Returns a loader with the request's settings, whose workers hash samples and run the probes."""
         batch_size = 1
         if self._is_batched:
             batch_size = self._built.workload.batch_size or _STREAM_GROUP
@@ -225,8 +255,9 @@ class ReadRun:
         )
 
     def _read_pass(self, loader: InstrumentedLoader, epoch: int) -> EpochRead:
+        """Calls `set_epoch`, reads one pass, and returns its hashed samples and the dataset's states."""
         self._set_epoch(epoch)
-        # The search is not kept, since forked workers would inherit it, and a remedy might find things in it.
+        # The SampleState is not kept, since forked workers would inherit it, and a remedy could find it.
         main_state = attributes.state_in(SampleState(self._dataset, self._collate_fn).walk())
         current = _Pass(EpochRead(epoch, [], complete=False, seconds=0.0, main_state=main_state))
 
@@ -262,6 +293,7 @@ class ReadRun:
             loader.finish_pass(self._probes.receive)
 
     def _orders(self, current: _Pass) -> Iterator[FetchOrder]:
+        """Yields the fetches of a pass, a wave at a time. If it stops early, it marks the pass so."""
         for waves_issued, wave in enumerate(self._waves()):
             if self._has_enough(current, waves_issued):
                 current.was_cut_short = True
@@ -269,14 +301,19 @@ class ReadRun:
             yield from wave
 
     def _waves(self) -> Iterator[list[FetchOrder]]:
-        return self._stream_waves() if self._is_stream else self._indexed_waves()
+        """Returns the waves that a pass would make if it had the time. Each has one fetch for each worker."""
+        if self._is_stream:
+            return self._stream_waves()
+        return self._indexed_waves()
 
     def _stream_waves(self) -> Iterator[list[FetchOrder]]:
+        """Yields endless waves of fetches from a stream. In the first two, each fetch is one sample."""
         for number in itertools.count():
             # For a stream, torch takes the length of the index as the number of samples to fetch.
             index = None
             if self._is_batched:
-                index = [None] * (_STREAM_GROUP if number > 1 else 1)
+                samples = _STREAM_GROUP if number > 1 else 1
+                index = [None] * samples
             wave = []
             for worker in range(self._wave_size):
                 weighs_batch = number == 0 or (number == 1 and worker == 0)
@@ -286,6 +323,7 @@ class ReadRun:
             yield wave
 
     def _indexed_waves(self) -> Iterator[list[FetchOrder]]:
+        """Yields the waves of fetches that `_PLAN` lists for a map-style dataset."""
         # Each pass has a new folder of locks, since a killed worker leaves its own held.
         lock_folder = Path(tempfile.mkdtemp(dir=self._folder))
         for number, (planned_group, reseeded) in enumerate(_PLAN):
@@ -307,12 +345,19 @@ class ReadRun:
             yield wave
 
     def _reports_state(self, wave: int, worker: int) -> bool:
+        """Returns True if this worker should report the dataset's counters and generators after this wave.
+
+        Every worker does so after its first fetch, and worker 0 again when it repeats that fetch.
+        """
         if wave == 0:
             return self._timer is None  # Looking for the state would count towards the worker's start.
         return wave == _FIRST_REPEAT and worker == 0
 
     def _locks(self, group: int, folder: Path) -> tuple[Path, ...]:
-        """Returns them in the same order for every worker, so that none waits for another in a circle."""
+        """Returns a lock's path for each index in a group, so that no two workers read one index at once.
+
+        They are sorted, so that workers take them in the same order and cannot deadlock.
+        """
         if self._wave_size == 1:
             return ()
         indices = self._groups[group] if self._is_batched else [self._groups[group]]
@@ -320,26 +365,37 @@ class ReadRun:
         return tuple(folder / name for name in sorted(names))
 
     def _has_enough(self, current: _Pass, waves_issued: int) -> bool:
-        request = self._request
-        if not self._is_stream:
-            if self._mean_sample_seconds() * _PLANNED_SAMPLES < request.seconds:
-                return False  # A busy machine must not shorten the check of a quick dataset.
-            is_slow = self._mean_sample_seconds() > 2 * request.seconds
-            fewest_waves = 3 if is_slow else 5
-            return current.seconds > request.seconds and waves_issued >= fewest_waves
+        """Returns True if the pass should end before its next wave of fetches."""
+        if self._is_stream:
+            return self._has_enough_of_a_stream(current)
+        allowed_seconds = self._request.seconds
+        sample_seconds = self._mean_sample_seconds()
+        if sample_seconds * _PLANNED_SAMPLES < allowed_seconds:
+            return False  # A busy machine must not shorten the check of a quick dataset.
+        is_slow = sample_seconds > 2 * allowed_seconds
+        fewest_waves = _FEWEST_WAVES_IF_SLOW if is_slow else _FEWEST_WAVES
+        return current.seconds > allowed_seconds and waves_issued >= fewest_waves
 
+    def _has_enough_of_a_stream(self, current: _Pass) -> bool:
+        """Returns True if a pass over a stream has used up its samples or its time. The first gets longer."""
+        request = self._request
         samples = len(current.seen.samples)
         if samples > request.most_samples:
             return True
-        if not self._passes:
+        is_first_pass = not self._passes
+        if is_first_pass:
             return current.seconds > max(request.seconds, request.whole_seconds)
-        seconds = request.seconds
-        if samples >= 16 * self._wave_size:
-            seconds = min(seconds, _REPEAT_PASS_SECONDS)
-        return current.seconds > seconds and not self._must_finish(current)
+        allowed_seconds = request.seconds
+        if samples >= _REPEAT_PASS_SAMPLES * self._wave_size:
+            allowed_seconds = min(allowed_seconds, _REPEAT_PASS_SECONDS)
+        return current.seconds > allowed_seconds and not self._must_finish(current)
 
     def _must_finish(self, current: _Pass) -> bool:
-        """Only two whole epochs tell which fields of a shuffled or noisy stream are stable."""
+        """Returns True if the reference's second pass over a stream must be read to its end.
+
+        That is so if the first pass was whole, and this one differs from it or has drawn random numbers. Only
+        two whole epochs tell which fields of a shuffled or noisy stream are stable.
+        """
         if not self._request.is_reference or len(self._passes) != 1 or not self._passes[0].complete:
             return False
         pairs = zip(current.seen.samples, self._passes[0].samples, strict=False)
@@ -347,6 +403,7 @@ class ReadRun:
         return not is_same_so_far or current.generators_at_start != seeds.fingerprint()
 
     def _record(self, hashed: HashedBatch, seen: EpochRead) -> None:
+        """Adds one fetch's hashed samples and state to the pass, and its other facts to the reading."""
         seen.samples.extend(hashed.samples)
         if hashed.state is not None:
             if hashed.worker in seen.states:
@@ -360,15 +417,20 @@ class ReadRun:
         self._sample_seconds.append(hashed.sample_seconds)
 
     def _mean_sample_seconds(self) -> float:
-        warm = self._sample_seconds[self._wave_size :] or self._sample_seconds
-        return sum(warm) / max(1, len(warm))
+        """Returns the mean time of a sample, without each worker's first fetch if there are others."""
+        timings = self._sample_seconds[self._wave_size :] or self._sample_seconds
+        return sum(timings) / max(1, len(timings))
 
     def _set_epoch(self, epoch: int) -> None:
+        """Calls `set_epoch` on the dataset's objects that have it, as a training script would."""
         for owner in self._epoch_setters.values():
             owner.set_epoch(epoch)
 
     def _set_by_set_epoch(self) -> list[str]:
-        """Returns the paths of what the sample code reads and `set_epoch` changes, outside shared memory."""
+        """Returns the paths of what `set_epoch` changes and the sample code reads, outside shared memory.
+
+        Persistent workers would miss such a change. For other settings, the list is empty.
+        """
         if not self._epoch_setters or not self._request.settings.persistent_workers:
             return []
         state = SampleState(self._dataset, self._collate_fn)
@@ -376,10 +438,17 @@ class ReadRun:
         self._set_epoch(self._built.workload.epochs - 1)
         in_last_epoch = state.snapshot()
         self._set_epoch(0)
-        return [path for path, value in in_first_epoch.items() if in_last_epoch.get(path, value) != value]
+        changed = []
+        for path, value in in_first_epoch.items():
+            if in_last_epoch.get(path, value) != value:
+                changed.append(path)
+        return changed
 
     def _read_an_empty_share(self, worker: FakeWorker) -> None:
-        """Runs the last lines of a long stream's `__iter__`, which may advance a counter of epochs."""
+        """Runs the last lines of a long stream's `__iter__`, which may advance a counter of epochs.
+
+        The stream is too long to finish, so this process poses as a worker whose share of it is empty.
+        """
         fake_workers.pose_as(worker, self._dataset)
         try:
             with attributes.only_counters_kept(self._dataset):
@@ -388,18 +457,27 @@ class ReadRun:
             fake_workers.stop_posing()
 
     def _opaque_fields(self) -> list[str]:
+        """Returns the names of the fields that could not be hashed, in the first few samples."""
         opaque = set()
-        for sample in self._passes[0].samples[:8]:
+        for sample in self._passes[0].samples[:_SAMPLES_SHOWING_FIELDS]:
             for name, value in sample.values.items():
                 if value == fields.OPAQUE:
                     opaque.add(name)
         return sorted(opaque)
 
     def _find_cache(self, sizes_before: dict[str, int]) -> str | None:
-        """Finds a container that grew by about one entry for each distinct sample, however often read."""
+        """Returns the path of a container in which the dataset seems to cache its samples, or None.
+
+        Such a container has grown by about one entry for each distinct sample, however often each was read.
+        """
         if self._is_stream:
             return None
-        distinct = len({sample.key for sample in self._passes[0].samples if sample.key[1] >= 0})
+        keys = set()
+        for sample in self._passes[0].samples:
+            _, place = sample.key
+            if place != COLLATED:
+                keys.add(sample.key)
+        distinct = len(keys)
         for path, size in attributes.container_sizes(self._dataset).items():
             growth = size - sizes_before.get(path, size)
             if max(2, distinct / 2) <= growth <= distinct:

@@ -19,10 +19,15 @@ _POSITION = re.compile(r"\[\d+\]")
 
 
 def indices_of_stateful_parts(dataset: Any, most: int) -> list[int]:
-    """Returns one index for each kind of such part. Parts of one class with the same attribute are a kind."""
+    """Returns up to `most` indices, each of which reaches another kind of part of a `ConcatDataset`.
+
+    Two parts are of one kind if they have the same class and hold a generator or a file in the same
+    attribute, or if they use the same class of dataset or transform.
+    """
     things = dict(attributes.walk(dataset))
     index_of_kind: dict[object, int] = {}
-    for kind, path in itertools.chain(_generators_and_files(things), _datasets_and_transforms(things)):
+    candidates = itertools.chain(_generators_and_files(things), _datasets_and_transforms(things))
+    for kind, path in candidates:
         if len(set(index_of_kind.values())) == most:
             break
         if kind in index_of_kind:
@@ -30,19 +35,27 @@ def indices_of_stateful_parts(dataset: Any, most: int) -> list[int]:
         indices = _indices_reaching(dataset, path)
         if indices:
             index_of_kind[kind] = indices[0]
-    return list(dict.fromkeys(index_of_kind.values()))
+    return list(dict.fromkeys(index_of_kind.values()))  # This drops repeats, and keeps the order.
 
 
 def _generators_and_files(things: dict[str, Any]) -> Iterator[tuple[object, str]]:
-    """Yields the kind and the path of each."""
+    """Yields a key for the kind of each random generator or open file among the objects, and its path.
+
+    The key is the class of its owner, and its path without any positions such as `[3]`.
+    """
     for path, thing in things.items():
         if attributes.generator_kind(thing) or hasattr(type(thing), "fileno"):
-            owner = things.get(path.rpartition(".")[0])
-            yield (type(owner), _POSITION.sub("", path)), path
+            owners_path, _, _ = path.rpartition(".")
+            owner = things.get(owners_path)
+            kind = (type(owner), _POSITION.sub("", path))
+            yield kind, path
 
 
 def _datasets_and_transforms(things: dict[str, Any]) -> Iterator[tuple[object, str]]:
-    """Yields the kind and the path of each. Any of them may draw from a global generator."""
+    """Yields the class or the code of each dataset and transform among the objects, and its path.
+
+    Each kind should be read once, since any of them may draw from a global generator.
+    """
     for path, thing in things.items():
         is_only_a_container = isinstance(thing, ConcatDataset | Subset)
         if isinstance(thing, FunctionType):
@@ -57,11 +70,13 @@ def _indices_reaching(dataset: Any, path: str) -> Sequence[int] | None:
         return _through_a_subset(dataset, path.removeprefix("dataset."))
     step = _INTO_A_PART.fullmatch(path)
     if isinstance(dataset, ConcatDataset) and step:
-        return _through_a_part(dataset, int(step[1]), step[2])
+        part_number, path_in_part = step.groups()
+        return _through_a_part(dataset, int(part_number), path_in_part)
     return None
 
 
 def _through_a_subset(subset: Subset[Any], path: str) -> Sequence[int] | None:
+    """Returns the indices of a subset that reach the object at `path` in its dataset, or None if unknown."""
     inner = _indices_reaching(subset.dataset, path)
     if inner is None:
         return None
@@ -70,6 +85,7 @@ def _through_a_subset(subset: Subset[Any], path: str) -> Sequence[int] | None:
 
 
 def _through_a_part(whole: ConcatDataset[Any], number: int, path: str) -> Sequence[int]:
+    """Returns the indices of a ConcatDataset that reach the object at `path` in its part of this number."""
     starts = [0, *whole.cumulative_sizes]
     of_the_part = range(starts[number], starts[number + 1])
     inner = _indices_reaching(whole.datasets[number], path)

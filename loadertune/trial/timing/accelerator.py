@@ -20,46 +20,51 @@ from loadertune.trial import internals
 
 @dataclass
 class Accelerator:
+    """A GPU or a similar device, to which trials copy each batch as training would."""
+
     device: torch.device
     # True if pinning memory would make a context on a device that training does not use.
     would_pin_elsewhere: bool = False
-    # A refusal is slow and is on the trial's clock, so each kind of tensor is offered only until it gets one.
+    # The device has refused tensors of these kinds. They are not offered again, since a refusal is slow.
     _refused_kinds: set[tuple[object, ...]] = field(default_factory=set)
 
     @property
     def can_pin(self) -> bool:
+        """True if trials may try `pin_memory` with this device."""
         return not self._is_mps and not self.would_pin_elsewhere
 
     @property
     def _is_mps(self) -> bool:
-        """Apple's GPU is the only one of its kind in a machine, and torch ignores `pin_memory` there."""
+        """True for Apple's GPU. A machine has only one, and torch ignores `pin_memory` for it."""
         return self.device.type == "mps"
 
     @property
     def _backend(self) -> Any:
+        """The torch module for this kind of device, such as `torch.cuda`."""
         return getattr(torch, self.device.type)
 
     def is_current(self) -> bool:
+        """Returns True if this is the device that torch uses when code names no device number."""
         if self._is_mps or self.device.index is None:
             return True
         return bool(self._backend.current_device() == self.device.index)
 
     def make_current(self) -> None:
-        """The pin thread uses the current device, and so does code that says only "cuda"."""
+        """Makes this the current device, which the pin thread and code that says only "cuda" use."""
         if not self._is_mps and self.device.index is not None:
-            with self._naming_refusals():
+            with self._raising_device_busy():
                 self._backend.set_device(self.device.index)
 
     def claim(self) -> None:
         """Creates the device's context, which real training has done before it loads anything."""
-        with self._naming_refusals():
+        with self._raising_device_busy():
             self._send(torch.zeros(1, dtype=torch.float32, device="cpu"))
             self._await_copies()
 
     def copy(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        """Returns once they have arrived, with those that the device refused."""
+        """Copies the CPU tensors to the device and waits for them. Returns those that the device refused."""
         refused = []
-        with self._naming_refusals():
+        with self._raising_device_busy():
             for tensor in tensors:
                 if tensor.is_cpu and not self._try_to_send(tensor):
                     refused.append(tensor)
@@ -67,6 +72,7 @@ class Accelerator:
         return refused
 
     def _try_to_send(self, tensor: torch.Tensor) -> bool:
+        """Starts to copy a tensor. Returns False if the device cannot hold its dtype or its layout."""
         kind = (type(tensor), tensor.dtype, tensor.layout, tensor.is_nested)
         if kind in self._refused_kinds:
             return False
@@ -80,6 +86,7 @@ class Accelerator:
         return True
 
     def _send(self, tensor: torch.Tensor) -> None:
+        """Starts to copy a tensor to the device, as a training script would. The copy is thrown away."""
         if not self._is_mps:
             tensor.to(self.device, non_blocking=True)
             return
@@ -90,20 +97,23 @@ class Accelerator:
         tensor.to(self.device)
 
     def _await_copies(self) -> None:
+        """Waits until all copies have arrived. Copies to MPS block, so they need no wait."""
         if not self._is_mps:
             self._backend.synchronize(self.device)
 
     def _why_busy(self, error: Exception) -> str | None:
-        first_line = str(error).partition("\n")[0]
-        said = first_line.partition(". ")[0]
-        if "out of memory" in said:
-            return f"{self.device} is full ({said})"
-        if "busy or unavailable" in said:
-            return f"{self.device} is held by another process alone ({said})"
+        """Returns a message if the error says that the device is full or taken, and otherwise None."""
+        first_line, _, _ = str(error).partition("\n")
+        first_sentence, _, _ = first_line.partition(". ")
+        if "out of memory" in first_sentence:
+            return f"{self.device} is full ({first_sentence})"
+        if "busy or unavailable" in first_sentence:
+            return f"{self.device} is held by another process alone ({first_sentence})"
         return None
 
     @contextlib.contextmanager
-    def _naming_refusals(self) -> Iterator[None]:
+    def _raising_device_busy(self) -> Iterator[None]:
+        """Turns torch's error for a device that is full or taken into `DeviceBusy`, within the block."""
         try:
             yield
         except RuntimeError as error:
@@ -114,21 +124,37 @@ class Accelerator:
 
     @contextlib.contextmanager
     def warm_pinned_memory(self, settings: Settings, batch: BatchShape) -> Iterator[None]:
-        """Page-locking a queue's worth of batches is dear, and a run pays for it only once."""
-        large = batch.tensors - batch.small_tensors
-        if settings.pin_memory and large:
-            blocks = large * (settings.num_workers * settings.prefetch_factor + 2)
-            size = batch.shared_bytes // large
-            [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True) for _ in range(blocks)]
+        """Fills torch's cache of pinned memory before a trial, and empties it afterwards.
+
+        Pinning the memory for a full queue of batches is slow. A real run pays for that only once, so a short
+        trial must not be charged for it.
+        """
+        large_tensors = batch.tensors - batch.small_tensors
+        if settings.pin_memory and large_tensors:
+            # Besides the prefetched batches, one is being pinned and one is in use.
+            batches = settings.num_workers * settings.prefetch_factor + 2
+            _fill_pinned_cache(
+                blocks=large_tensors * batches, block_bytes=batch.shared_bytes // large_tensors
+            )
         try:
             yield
         finally:
             if settings.pin_memory:
-                internals.free_pinned_memory()  # or it would count against later trials
+                internals.free_pinned_memory()  # Otherwise it would count as memory of later trials.
+
+
+def _fill_pinned_cache(blocks: int, block_bytes: int) -> None:
+    """Allocates these blocks of pinned memory together and frees them, which leaves them in torch's cache."""
+    held = []
+    for _ in range(blocks):
+        held.append(torch.empty(block_bytes, dtype=torch.uint8, device="cpu", pin_memory=True))
 
 
 def find_accelerator(name: str | None = None, local_rank: int | None = None) -> Accelerator | None:
-    """The one of that name, or else the current one. Ranks take one each."""
+    """Returns the device of this name, or the machine's usual one. It returns None for the CPU.
+
+    If the name has no number, as "cuda" has none, each rank on a node gets its own device.
+    """
     name = name or _usual_kind()
     if name is None:
         return None
@@ -137,16 +163,32 @@ def find_accelerator(name: str | None = None, local_rank: int | None = None) -> 
         return None
     count = device_count(kind)
     if int(number or 0) >= count:
-        has = {0: f"no {kind} device", 1: f"only {kind}:0"}.get(count, f"{kind}:0 to {kind}:{count - 1}")
-        usable = " or ".join(filter(None, (_usual_kind(), "cpu")))
-        raise LoadertuneError(f"--device {name}: torch finds {has} here. Name another, such as {usable}.")
+        raise _no_such_device_error(name, kind, count)
     if not number and local_rank is not None:
         return Accelerator(torch.device(kind, local_rank % count))
     return Accelerator(torch.device(name))
 
 
+def _no_such_device_error(name: str, kind: str, count: int) -> LoadertuneError:
+    """Returns the error for a `--device` that does not exist. The machine has `count` of that kind."""
+    if count == 0:
+        present = f"no {kind} device"
+    elif count == 1:
+        present = f"only {kind}:0"
+    else:
+        present = f"{kind}:0 to {kind}:{count - 1}"
+    usable = "cpu"
+    usual_kind = _usual_kind()
+    if usual_kind:
+        usable = f"{usual_kind} or cpu"
+    return LoadertuneError(f"--device {name}: torch finds {present} here. Name another, such as {usable}.")
+
+
 def accelerator_among(names: Iterable[str]) -> Accelerator | None:
-    """Returns the first of a model's devices that we can copy to and wait for, which XLA's is not."""
+    """Returns the first of a model's devices that we can copy to and wait for, or None.
+
+    An XLA device, for one, cannot be waited for.
+    """
     for name in sorted(names):
         device = torch.device(name)
         backend = getattr(torch, device.type, None)
@@ -156,15 +198,17 @@ def accelerator_among(names: Iterable[str]) -> Accelerator | None:
 
 
 def device_count(kind: str) -> int:
+    """Returns how many devices of a kind, such as "cuda", this machine has."""
     backend: Any = getattr(torch, kind, None)
     if hasattr(backend, "device_count"):
         return int(backend.device_count())
     # torch.mps cannot count in torch 2.2.
-    return int(kind == _usual_kind())
+    return 1 if kind == _usual_kind() else 0
 
 
 def _usual_kind() -> str | None:
-    if hasattr(torch, "accelerator") and torch.accelerator.is_available():  # from torch 2.6
+    """Returns the kind of accelerator that this machine has, such as "cuda", or None if it has none."""
+    if hasattr(torch, "accelerator") and torch.accelerator.is_available():  # Torch has this from 2.6.
         return getattr(torch.accelerator.current_accelerator(), "type", None)
     if torch.cuda.is_available():
         return "cuda"

@@ -1,4 +1,8 @@
-"""Uses a batch as training would. A shared batch's pages are mapped only once they are read."""
+"""Uses a batch as training would, so that a trial pays the whole cost of receiving it.
+
+A batch from a worker lies in shared memory, whose pages are mapped only once they are read. So its tensors
+are copied to the device if there is one, and otherwise one byte of each page is read.
+"""
 
 import functools
 import types
@@ -12,10 +16,10 @@ from loadertune.results.workload import PAGE_BYTES
 from loadertune.trial.timing.accelerator import Accelerator
 
 _FEW_PAGES = 4 * PAGE_BYTES  # Reading these would cost us more than it costs training.
-_DEEPEST = 6
-_LONGEST_RECORD = 8
+_DEEPEST = 6  # Tensors are looked for down to this depth in a batch.
+_LONGEST_RECORD = 8  # A longer list is taken for a column, whose items are all of one kind.
 _SEQUENCES = (list, tuple)
-# The tensors behind a method or a partial are not the batch's own.
+# These types are not searched for tensors. The tensors behind a method or a partial are not the batch's own.
 _PLAIN = (
     str,
     bytes,
@@ -31,6 +35,7 @@ _PLAIN = (
 
 
 def consume(batch: Any, accelerator: Accelerator | None) -> None:
+    """Copies a batch's tensors to the accelerator, or reads the pages of those that stay on the CPU."""
     tensors: list[torch.Tensor] = []
     if isinstance(batch, torch.Tensor):
         tensors.append(batch)
@@ -58,9 +63,15 @@ def _collect_tensors(thing: Any, depth: int, tensors: list[torch.Tensor]) -> Non
 
 
 def _read_tensor(tensor: torch.Tensor) -> None:
-    """Only its own pages: without workers it may be a view of the whole dataset."""
+    """Reads one byte from each page of a tensor, which makes the system map those pages.
+
+    It leaves out the rest of the storage, since without workers a batch may be a view of the whole dataset.
+    """
     if tensor.is_nested:
         tensor = tensor.values()
-    first = int(tensor.storage_offset()) * tensor.element_size()
-    content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
-    content[first : first + tensor.numel() * tensor.element_size() : PAGE_BYTES].sum()
+    first_byte = int(tensor.storage_offset()) * tensor.element_size()
+    end_byte = first_byte + tensor.numel() * tensor.element_size()
+    storage_as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
+    storage_as_bytes.set_(tensor.untyped_storage())
+    one_byte_of_each_page = storage_as_bytes.numpy()[first_byte:end_byte:PAGE_BYTES]
+    one_byte_of_each_page.sum()

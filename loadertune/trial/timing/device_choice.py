@@ -17,15 +17,18 @@ from loadertune.trial.timing.accelerator import Accelerator, accelerator_among, 
 
 
 class DeviceChoice:
+    """Chooses a trial process's accelerator, and collects the findings about that choice."""
+
     def __init__(self, request: Build) -> None:
         self.findings: list[Finding] = []
         self._options = request.options
         self._need = request.device
 
     def make_current_for_a_target(self) -> None:
-        """Gives a dataset that says "cuda" the right device, where that may not be the first.
+        """Sets the current GPU before a TARGET is built, for several ranks or a numbered `--device`.
 
-        Any other TARGET is built before a device is touched, since its module may set CUDA_VISIBLE_DEVICES.
+        A dataset that says only "cuda" then gets the right device. Any other TARGET is built before a device
+        is touched, since its module may set CUDA_VISIBLE_DEVICES.
         """
         names_a_number = ":" in (self._options.device or "")
         if self._need == "unused" or not (names_a_number or self._options.ranks > 1):
@@ -38,7 +41,10 @@ class DeviceChoice:
             self._go_without(error)
 
     def take(self, pins_already: bool) -> Accelerator | None:
-        """Returns None if batches stay on the host. `pins_already` is the loader's own `pin_memory`."""
+        """Chooses the accelerator, creates its context and returns it. With None, batches stay on the CPU.
+
+        `pins_already` is the `pin_memory` of the user's own loader.
+        """
         if self._need == "unused":
             return None
         scripts_devices = self._scripts_devices()
@@ -47,7 +53,7 @@ class DeviceChoice:
         if scripts_own and name in (None, scripts_own.device.type):
             accelerator: Accelerator | None = scripts_own
         elif scripts_devices and name is None:
-            accelerator = None
+            accelerator = None  # The model is on the CPU, or on a device that we cannot copy to.
         else:
             accelerator = find_accelerator(name, self._local_rank())
         if accelerator is None:
@@ -67,12 +73,14 @@ class DeviceChoice:
         return accelerator
 
     def _go_without(self, error: DeviceBusy) -> None:
+        """Goes on without a busy device and notes that. It raises if earlier trials have used the device."""
         if self._need == "needed":
             raise error
         self._need = "unused"
         self.findings.append(device_busy(str(error)))
 
     def _local_rank(self) -> int | None:
+        """Returns this rank's number on its node, or None if there is only one rank."""
         if self._options.ranks == 1:
             return None
         return int(os.environ["LOCAL_RANK"])
@@ -87,7 +95,11 @@ class DeviceChoice:
         return script.found.devices
 
     def _note_several_devices(self, accelerator: Accelerator) -> None:
-        """A script shows how many ranks it has, and a device with a number shows that only one is meant."""
+        """Adds a note that suggests `--ranks`, if the machine has several GPUs and only one is tuned for.
+
+        A script needs no note, since it shows how many ranks it has. A device with a number needs none
+        either.
+        """
         if isinstance(self._options.target, Script) or accelerator.device.index is not None:
             return
         count = device_count(accelerator.device.type)
@@ -97,6 +109,7 @@ class DeviceChoice:
 
 
 def _pins_elsewhere(accelerator: Accelerator) -> Finding:
+    """Returns the finding that `pin_memory` was not tried, because the model's GPU is not the current one."""
     device = accelerator.device
     return PINS_ELSEWHERE.finding(
         f"pin_memory was not searched: the model is on {device}, but pinning would take memory on another"

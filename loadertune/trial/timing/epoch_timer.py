@@ -15,15 +15,17 @@ from loadertune.trial import internals
 
 
 class Stopwatch:
-    """A clock that our own bookkeeping can be taken off."""
+    """A clock that can be set back, so that our own bookkeeping is left out of a timing."""
 
     def __init__(self) -> None:
         self._began = time.perf_counter()
 
     def read(self) -> float:
+        """Returns the seconds on the clock."""
         return time.perf_counter() - self._began
 
     def rewind_to(self, seconds: float) -> None:
+        """Sets the clock to this reading, from which it runs on."""
         self._began = time.perf_counter() - seconds
 
 
@@ -41,24 +43,26 @@ class Consumer:
     """Uses the batches of one epoch. The timer calls these methods in this order, with the clock running."""
 
     def begin(self, timer: "EpochTimer") -> None:
-        """Is called once, when `iter(loader)` has returned."""
+        """The timer calls this once, when `iter(loader)` has returned."""
 
     def receive(self, batch: Any, timer: "EpochTimer") -> None:
-        """Is called for each batch, which counts as having arrived only when this returns."""
+        """The timer calls this for each batch, which counts as having arrived only when this returns."""
 
     def inspect_first(self, batch: Any, timer: "EpochTimer") -> None:
-        """Is called for the first batch only. This one call is off the clock."""
+        """The timer calls this for the first batch only, and leaves this one call out of the timing."""
 
     def step(self, timer: "EpochTimer") -> bool:
         """Takes the step for each batch, or accounts for one just taken. Returns False to end the epoch."""
         raise NotImplementedError
 
     def finish(self, timer: "EpochTimer") -> EpochEnd:
-        """Is called once, after the last step."""
+        """The timer calls this once, after the last step. It returns the consumer's part of the timings."""
         raise NotImplementedError
 
 
 class EpochTimer:
+    """Iterates over a loader once, gives each batch to a consumer, and records the times as an `Epoch`."""
+
     def __init__(self, loader: internals.Loader, consumer: Consumer, send_heartbeat: SendHeartbeat) -> None:
         self.loader = loader
         self.clock = Stopwatch()
@@ -116,9 +120,11 @@ class EpochTimer:
         )
 
     def repeat_the_heartbeat(self) -> None:
+        """Tells the supervisor again that this process is alive, for a step that takes long."""
         self._send_heartbeat(self.heartbeat)
 
     def _find_workers(self, batches: object, starting: bool) -> None:
+        """Finds torch's iterator behind `batches`, and sends its workers' process ids to the supervisor."""
         self.iterator = internals.live_iterator(self.loader, batches)
         self.heartbeat = Heartbeat(internals.worker_pids(self.iterator), starting)
         self._send_heartbeat(self.heartbeat)

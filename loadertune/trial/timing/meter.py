@@ -17,6 +17,8 @@ COUNT_SHARDS = "count shards"  # The plan of the fetch after which `ShardCounter
 
 @dataclass(frozen=True)
 class _Clocks:
+    """The values of this process's clocks and counters at the moment when a fetch begins."""
+
     wall: float
     cpu: float
     core_wait: float
@@ -26,12 +28,14 @@ class _Clocks:
 
 @dataclass
 class TimedBatch:
+    """A collated batch, and what it cost to fetch."""
+
     batch: Any
     fetch: Fetch
 
 
 class FetchTimer(Probe):
-    """Reports the real batch, and what it cost to make it and to send the one before."""
+    """A probe that reports each batch, with the cost of making it and of sending the one before."""
 
     def __init__(self) -> None:
         self._began: _Clocks | None = None
@@ -48,6 +52,7 @@ class FetchTimer(Probe):
             self._start_clocks()
 
     def after_fetch(self, fetch: ProbedFetch) -> TimedBatch:
+        """Collates the batch, and returns it with the time and the reads that it took."""
         batch = fetch.collated()
         wall = time.perf_counter()
         cpu = time.process_time()
@@ -66,6 +71,7 @@ class FetchTimer(Probe):
         return TimedBatch(batch, timing)
 
     def _start_clocks(self) -> None:
+        """Notes that a fetch begins. The CPU time since the last one counts as sending that batch."""
         self._send_seconds = time.process_time() - self._cpu_after_fetch
         # These are slow to read, so they come before the clocks that time the fetch.
         core_wait = processes.core_wait_seconds()
@@ -74,11 +80,13 @@ class FetchTimer(Probe):
         self._began = _Clocks(time.perf_counter(), time.process_time(), core_wait, bytes_read, system)
 
     def _stop_clocks(self) -> None:
+        """Notes that a fetch has ended, and that the worker now begins to send its batch."""
         self._began = None
         self._cpu_after_fetch = time.process_time()
 
 
 def _samples_in(fetch: ProbedFetch) -> int:
+    """Returns the number of samples that a fetch has read."""
     if not fetch.is_batched:
         return 1
     if isinstance(fetch.data, list):

@@ -14,26 +14,32 @@ from loadertune.trial.reading import fake_workers
 
 _MOST_SHARDS = 1024
 _WORKERS = 4 * _MOST_SHARDS
-# How long we wait for an empty share to end.
+# We wait between these numbers of seconds for a worker's empty share to end.
 _LONGEST_WAIT = 0.25
 _SHORTEST_WAIT = 0.03
 
 
 def count_shards(dataset: Any) -> int | None:
-    """Returns None if there are very many, or if the stream is split in another way."""
-    return first_to_get_nothing(
-        dataset, lambda number: FakeWorker(number, _WORKERS), _MOST_SHARDS, _LONGEST_WAIT
-    )
+    """Returns the number of a stream's shards, or None if it has very many or is not split by shard."""
+
+    def worker_with_id(worker_id: int) -> FakeWorker:
+        return FakeWorker(worker_id, _WORKERS)
+
+    return first_to_get_nothing(dataset, worker_with_id, _MOST_SHARDS, _LONGEST_WAIT)
 
 
 def first_to_get_nothing(
     dataset: Any, worker_at: Callable[[int], FakeWorker], last: int, longest_wait: float
 ) -> int | None:
-    """Returns the first number up to `last` whose worker gets nothing. It is None if that is 0, or none."""
+    """Returns the lowest number for which the stream gives `worker_at(number)` no sample, by bisection.
+
+    It returns None if that is so already for 0, or not even for `last`.
+    """
     began = time.perf_counter()
     if not _gets_nothing(dataset, worker_at(last), longest_wait):
         return None
-    wait = max(_SHORTEST_WAIT, 4 * (time.perf_counter() - began))
+    empty_share_seconds = time.perf_counter() - began
+    wait = max(_SHORTEST_WAIT, 4 * empty_share_seconds)
     low = 0
     high = last
     while low < high:
@@ -46,7 +52,10 @@ def first_to_get_nothing(
 
 
 def _gets_nothing(dataset: Any, worker: FakeWorker, wait: float) -> bool:
-    """Reads in a thread, since a share that is not empty may take long to give its first sample."""
+    """Returns True if the stream, when read as this worker, ends within `wait` seconds without a sample.
+
+    It reads in a thread, since a share that is not empty may take long to give its first sample.
+    """
     samples: list[Any] = []
 
     def read() -> None:

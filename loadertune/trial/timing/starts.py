@@ -11,27 +11,38 @@ from loadertune.trial import internals
 
 
 class StartTimer:
+    """Times a worker's start and shutdown. Call `start`, `first_batch` and `stop`, in that order."""
+
     def __init__(self, settings: Settings, stall_known: bool = False) -> None:
         self._start = Start(settings)
         self._stalls = internals.SlowExitCounter(stall_known)
         self._began = 0.0
 
     def start(self, loader: internals.Loader) -> Any:
-        """In place of iter(loader)."""
-        server = _launch_forkserver() if self._start.settings.multiprocessing_context == "forkserver" else 0.0
+        """Returns `iter(loader)`, and records how long the start of its worker blocked this process."""
+        settings = self._start.settings
+        server_seconds = 0.0
+        if settings.multiprocessing_context == "forkserver":
+            server_seconds = _launch_forkserver()
         self._began = time.perf_counter()
         with internals.timing_starts() as times:
             iterator = iter(loader)
-        self._start = Start(self._start.settings, server, sum(times.blocked), pickling_seconds=times.pickling)
+        self._start = Start(settings, server_seconds, sum(times.blocked), pickling_seconds=times.pickling)
         return iterator
 
     def first_batch(self, iterator: Any, fetch_seconds: float) -> None:
+        """Records how long the worker took to get ready, leaving out the time of its first fetch."""
         ready = time.perf_counter() - self._began - fetch_seconds - self._start.blocked_seconds
         cpu = cpu_seconds_of(internals.worker_pids(iterator))
         self._start = replace(self._start, ready_seconds=max(0.0, ready), cpu_seconds=cpu)
 
     def stop(self, iterator: Any, mid_stream: bool) -> Start:
-        private_bytes = sum(map(private_memory_of, internals.worker_pids(iterator)))
+        """Shuts the worker down, and returns all the timings, with the worker's private memory.
+
+        `mid_stream` says that the worker is in the middle of a stream, which may make it hang as it exits.
+        """
+        pids = internals.worker_pids(iterator)
+        private_bytes = sum(private_memory_of(pid) for pid in pids)
         self._start = replace(self._start, private_bytes=private_bytes)
         self._stalls.watch(iterator)
         self._stalls.mid_stream = mid_stream
@@ -42,7 +53,10 @@ class StartTimer:
 
 
 def _launch_forkserver() -> float:
-    """Starts a process that does nothing, so that the server's launch is timed apart from the worker's."""
+    """Starts the forkserver, by way of a process that does nothing, and returns the seconds that took.
+
+    This keeps the server's launch apart from the time of a worker's start.
+    """
     began = time.perf_counter()
     context: Any = multiprocessing.get_context("forkserver")
     process = context.Process()

@@ -1,4 +1,8 @@
-"""Times each step of a dataset's transform pipelines, without touching them."""
+"""Times each step of a dataset's transform pipelines, without changing them.
+
+Wrapping the steps would change the user's objects. Instead, a profile function sees every Python call, and
+times those that belong to a step.
+"""
 
 import contextlib
 import sys
@@ -14,51 +18,74 @@ from loadertune.trial.inspecting.walking import is_part
 
 
 def _steps_of(thing: Any) -> list[Any]:
-    """Returns a pipeline's steps, as torchvision, albumentations and MONAI hold them, or any callables."""
+    """Returns the steps of a transform pipeline, or an empty list if the object is not one.
+
+    A pipeline is a `Sequential`, or a list of callables as torchvision, albumentations and MONAI hold them.
+    """
     if isinstance(thing, list | tuple):
-        if all(map(_is_a_step, objects.stored_values(thing))):
+        if all(_is_a_step(item) for item in objects.stored_values(thing)):
             return list(objects.stored_values(thing))
-    elif type(thing).__name__ == "Sequential" and all(map(callable, thing)):
+    elif type(thing).__name__ == "Sequential" and all(callable(layer) for layer in thing):
         return list(thing)
     return []
 
 
 def _is_a_step(thing: Any) -> bool:
-    """A sample of PyG's is callable too, but is not a part."""
+    """Returns True for a callable that could be a transform. A PyG graph is callable, but is only data."""
     return callable(thing) and (is_part(thing) or isinstance(thing, type))
 
 
 class TransformTimer:
+    """Times the transforms of a dataset, for the samples that are read inside `timing()`."""
+
     def __init__(self, dataset: Any) -> None:
-        steps = [step for _, part in attributes.walk(dataset) for step in _steps_of(part)]
-        # A function is known by its code, and an object by being a method's `self`.
-        self._names = {id(getattr(s, "__code__", s)): getattr(s, "__name__", type(s).__name__) for s in steps}
-        self._seconds: dict[int, list[float]] = defaultdict(list)
+        # A function is recognised by the id of its code, and an object by that of its method's `self`.
+        self._names: dict[int, str] = {}
+        for _, part in attributes.walk(dataset):
+            for step in _steps_of(part):
+                step_id = id(getattr(step, "__code__", step))
+                self._names[step_id] = getattr(step, "__name__", type(step).__name__)
+        self._seconds: dict[int, list[float]] = defaultdict(list)  # These are the times of each step's calls.
+        # While a step runs, this has its frame, its id and the time at which it began.
         self._running: tuple[FrameType, int, float] | None = None
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
+        """Times the transforms that this thread calls within the block."""
         profiler = sys.getprofile()
-        sys.setprofile(self._note if self._names else profiler)
+        if self._names:
+            sys.setprofile(self._note)
         try:
             yield
         finally:
             sys.setprofile(profiler)
 
     def _note(self, frame: FrameType, event: str, _: Any) -> None:
+        """The profile function. It starts a clock when a transform is called, and stops it at the return.
+
+        A transform that another one calls counts as a part of the outer one.
+        """
         if self._running:
-            outermost, step, began = self._running
+            outermost, step_id, began = self._running
             if event == "return" and frame is outermost:
-                self._seconds[step].append(time.perf_counter() - began)
+                self._seconds[step_id].append(time.perf_counter() - began)
                 self._running = None
         elif event == "call":
             code = frame.f_code
-            is_a_call = code.co_argcount and code.co_name in ("__call__", "forward")
-            for known in (code, frame.f_locals.get(code.co_varnames[0]) if is_a_call else None):
-                if id(known) in self._names:
-                    self._running = frame, id(known), time.perf_counter()
+            called_object = None
+            if code.co_argcount and code.co_name in ("__call__", "forward"):
+                called_object = frame.f_locals.get(code.co_varnames[0])
+            for candidate in (code, called_object):
+                if id(candidate) in self._names:
+                    self._running = frame, id(candidate), time.perf_counter()
 
     def seconds_each(self) -> tuple[tuple[str, float], ...]:
-        """In the order in which they ran. One that runs only now and then counts as often as the others."""
-        samples = max(map(len, self._seconds.values()), default=1)
-        return tuple((self._names[step], sum(calls) / samples) for step, calls in self._seconds.items())
+        """Returns each transform's name and its seconds for a sample, in the order in which they first ran.
+
+        The time of a transform that runs only now and then is spread over all the samples.
+        """
+        samples = max((len(calls) for calls in self._seconds.values()), default=1)
+        timings = []
+        for step_id, calls in self._seconds.items():
+            timings.append((self._names[step_id], sum(calls) / samples))
+        return tuple(timings)

@@ -26,7 +26,10 @@ from loadertune.trial.timing.epoch_timer import Consumer, EpochEnd, EpochTimer, 
 from loadertune.trial.timing.step import SimulatedStep
 from loadertune.trial.timing.window import Window
 
-_SLOW_START = 0.5
+_SLOW_START = 0.5  # Workers that take more seconds than this for a first batch are not started again.
+# A second epoch is timed only if the first took less than this many times the longest time of sampling.
+_LONGEST_REPEATED_EPOCH = 8
+_WORKERS_WEIGHED = 3  # The memory of about this many workers is read, and stands for that of all.
 
 
 class KeptWorkers:
@@ -37,6 +40,7 @@ class KeptWorkers:
         self.iterator: Any = None
 
     def release(self) -> None:
+        """Kills the kept workers, if there are any."""
         internals.abandon(self.iterator)
         self.loader = None
         self.iterator = None
@@ -59,6 +63,7 @@ class TrialRun:
         self._timer: EpochTimer | None = None
 
     def run(self, loaders: LoaderFactory) -> Trial:
+        """Times the request's settings, on new workers or on those that an earlier trial kept."""
         request = self._request
         accelerator = self._built.accelerator
         with contextlib.closing(self._steps), contextlib.ExitStack() as stack:
@@ -69,18 +74,22 @@ class TrialRun:
             return self._on_new_workers(loaders)
 
     def _on_kept_workers(self, loader: internals.Loader) -> Trial:
+        """Runs the trial on as many of an earlier trial's persistent workers as its settings ask for."""
         settings = self._request.settings
         self._steps.iterator = self._kept.iterator
         internals.index_sampler(loader).source = self._indices.issue
         with internals.using_only(self._kept.iterator, settings.num_workers, settings.prefetch_factor):
-            return replace(self._epochs(loader), reused_workers=True, kept_workers=True)
+            trial = self._time_epochs(loader)
+            return replace(trial, reused_workers=True, kept_workers=True)
 
     def _on_new_workers(self, loaders: LoaderFactory) -> Trial:
+        """Runs the trial on a new loader. Its workers are then kept, or else their shutdown is timed."""
         clock = Stopwatch()
         loader = loaders.real(self._indices.issue)
         setup_seconds = clock.read()
         try:
-            trial = replace(self._epochs(loader), setup_seconds=setup_seconds)
+            trial = self._time_epochs(loader)
+            trial = replace(trial, setup_seconds=setup_seconds)
             if self._request.keep_workers and internals.is_plain(self._steps.iterator):
                 self._kept.loader = loader
                 self._kept.iterator = self._steps.iterator
@@ -94,19 +103,23 @@ class TrialRun:
         return replace(trial, epochs=(*earlier, last), stalled_workers=self._stalls.stalled)
 
     def _time_the_shutdown(self) -> float:
+        """Shuts the workers down, and returns how long that would take if we waited for those that hang."""
         skipped_before = self._stalls.seconds_skipped
         clock = Stopwatch()
         internals.shut_down(self._steps.iterator)
-        return max(0.0, clock.read() + self._stalls.seconds_skipped - skipped_before)
+        skipped = self._stalls.seconds_skipped - skipped_before
+        return max(0.0, clock.read() + skipped)
 
-    def _epochs(self, loader: internals.Loader) -> Trial:
+    def _time_epochs(self, loader: internals.Loader) -> Trial:
+        """Times one epoch after another until the trial has enough, and returns the trial's record."""
         request = self._request
         with self._peers.heartbeats_while_waiting(self._repeat_the_heartbeat):
             self._peers.any(True)  # All ranks start together.
             with internals.timing_starts() as starts:
-                epochs = [self._epoch(loader, replays=False)]
+                epochs = [self._time_one_epoch(loader, replays=False)]
             while not self._is_any_rank_done(epochs):
-                epochs.append(self._epoch(loader, replays=request.replay and not epochs[-1].complete))
+                replays = request.replay and not epochs[-1].complete
+                epochs.append(self._time_one_epoch(loader, replays))
 
         # The first worker's start is left out, since it may also launch a forkserver.
         later_starts = starts.blocked[1 : request.settings.num_workers]
@@ -126,9 +139,14 @@ class TrialRun:
         )
 
     def _repeat_the_heartbeat(self) -> None:
-        self._send_heartbeat(self._timer.heartbeat if self._timer else Heartbeat())
+        """Sends the current epoch's heartbeat again, to show that this process is alive while it waits."""
+        heartbeat = Heartbeat()
+        if self._timer:
+            heartbeat = self._timer.heartbeat
+        self._send_heartbeat(heartbeat)
 
-    def _epoch(self, loader: internals.Loader, replays: bool) -> Epoch:
+    def _time_one_epoch(self, loader: internals.Loader, replays: bool) -> Epoch:
+        """Times one epoch. If `replays` is True, it reads the same samples as the epoch before."""
         self._indices.begin_epoch(replays)
         self._steps.prepare()
         self._timer = EpochTimer(loader, self._steps, self._send_heartbeat)
@@ -138,35 +156,43 @@ class TrialRun:
         return epoch
 
     def _wait_for_ranks_with_more_batches(self) -> None:
-        """Answers the exchange that follows each of their steps. DDP would hang here."""
+        """Keeps joining the exchange after each step of the other ranks, until all have ended the epoch.
+
+        Real DDP would hang here, if the ranks had different numbers of batches.
+        """
         is_any_rank_stepping = True
         while is_any_rank_stepping:
             is_any_rank_stepping, _ = self._peers.any(False, False)
 
     def _is_any_rank_done(self, epochs: list[Epoch]) -> bool:
+        """Returns True if any rank wants no further epoch. All ranks must time the same number of them."""
         (is_done,) = self._peers.any(not self._wants_another(epochs))
         return is_done
 
     def _wants_another(self, epochs: list[Epoch]) -> bool:
+        """Returns True if one more epoch would show something new and is affordable."""
         settings = self._request.settings
         length = self._request.length
         if len(epochs) >= length.epochs or self._steps.window.pruned:
             return False
         if len(epochs) >= 2:
-            spent = sum(epoch.seconds + epoch.shutdown for epoch in epochs[1:])
-            with_one_more = spent * len(epochs) / (len(epochs) - 1)
+            # Very short epochs are repeated, until those after the first fill the least time of sampling.
+            later_epochs = epochs[1:]
+            spent = sum(epoch.seconds + epoch.shutdown for epoch in later_epochs)
+            with_one_more = spent * (len(later_epochs) + 1) / len(later_epochs)
             return epochs[-1].complete and with_one_more < length.least
 
         first = epochs[0]
         if not first.complete:
             return self._request.replay  # Without a replay, a second sample would only be more of the first.
         if not settings.persistent_workers and self._stalls.stalled:
-            return False
+            return False  # New workers would only hang again as they exit.
         if settings.num_workers and settings.multiprocessing_context == "forkserver":
             return True  # Only its first epoch starts the server.
         if not settings.persistent_workers and settings.num_workers and first.first_batch > _SLOW_START:
             return False  # New workers would only repeat the first epoch.
-        return first.seconds - first.start < 8 * length.most or self._request.replay
+        is_short = first.seconds - first.start < _LONGEST_REPEATED_EPOCH * length.most
+        return is_short or self._request.replay
 
 
 class _TrialIndices:
@@ -186,6 +212,7 @@ class _TrialIndices:
         self._source: Iterator[Any] = iter(())
 
     def begin_epoch(self, replays: bool) -> None:
+        """Chooses the next epoch's indices: those of the last epoch if it replays, or else unread ones."""
         self.replays = replays
         self.all_issued = False
         self.has_enough = False
@@ -195,6 +222,7 @@ class _TrialIndices:
             self._source = self._built.indices.starting_at(self._offset, self._request.scatters)
 
     def issue(self) -> Iterator[Any]:
+        """Yields the epoch's indices to the loader, and stops early once the trial has timed enough."""
         self.issued = []
         self.is_cut_short = self.replays
         for index in itertools.islice(self._source, self._request.limit):
@@ -207,12 +235,17 @@ class _TrialIndices:
         self._stalls.mid_stream = self.is_cut_short and self._built.workload.stream
 
     def _should_stop(self) -> bool:
+        """Returns True if no more indices should be issued. Each worker gets the same number of them."""
         count = len(self.issued)
         if count == self._request.expected_batches:
             return False  # The epoch is about to end by itself, and then it counts as whole.
-        return count == self._request.length.most_batches or (self.has_enough and count % self.wave == 0)
+        if count == self._request.length.most_batches:
+            return True
+        ends_a_wave = count % self.wave == 0
+        return self.has_enough and ends_a_wave
 
     def end_epoch(self, epoch: Epoch) -> None:
+        """Moves past the batches that the epoch has read, and reshuffles if it read them all."""
         self._offset += epoch.batches
         if epoch.complete:
             self._built.indices.reshuffle()
@@ -268,20 +301,25 @@ class _StandInSteps(Consumer):
             self._workers_cpu_before = cpu_seconds_of(internals.worker_pids(self.iterator))
 
     def begin(self, timer: EpochTimer) -> None:
+        """Notes this process's CPU time, and starts to watch the workers that the loader has started."""
         self._own_cpu_before = time.process_time()
         self._watch_workers(timer)
 
     def receive(self, batch: Any, timer: EpochTimer) -> None:
+        """Waits for the device to finish the last step, and then copies or reads the batch."""
         self._step.await_the_device()
         consume(batch, self._built.accelerator)
 
     def inspect_first(self, batch: Any, timer: EpochTimer) -> None:
+        """Records the first batch's size, and looks again for workers, which may have started only now."""
         self._watch_workers(timer)
         self.batch_shape = self.batch_shape.widened(shape_of(batch))
 
     def step(self, timer: EpochTimer) -> bool:
+        """Takes one simulated training step, in time with the other ranks. Returns False to end the epoch."""
         indices = self._indices
         self._step.take()
+        # The first flag says that this rank is still stepping, and the second that it has timed enough.
         _, indices.has_enough = self._peers.any(True, self.window.enough)
         self._last_step_at = timer.clock.read()
         self.window.count(self._last_step_at)
@@ -293,13 +331,15 @@ class _StandInSteps(Consumer):
             self.usage = self._read_usage(timer)
             timer.clock.rewind_to(self._last_step_at)
 
-        ignores_its_sampler = not indices.issued  # A subclass may, and then only we can end its epoch.
+        # A DataLoader subclass may never ask our sampler, and then only we can end its epoch.
+        ignores_its_sampler = not indices.issued
         if indices.has_enough and ignores_its_sampler:
             indices.is_cut_short = True
             return False
         return True
 
     def finish(self, timer: EpochTimer) -> EpochEnd:
+        """Returns the epoch's timings. What followed the last step counts as the workers' shutdown."""
         if not timer.batches:
             raise RuntimeError("an epoch gave no batches")
         seconds = self._last_step_at
@@ -310,10 +350,11 @@ class _StandInSteps(Consumer):
         complete = not self._indices.is_cut_short
         with_whole_steps = seconds + timer.batches * self._request.length.skipped_step_seconds
         self.rank_timing = RankTiming(timer.batches, complete, with_whole_steps, self._peers.waited_seconds)
-        marks = tuple((count, round(at, 6)) for count, at in self.window.marks)
+        marks = tuple((batches, round(elapsed, 6)) for batches, elapsed in self.window.marks)
         return EpochEnd(marks, seconds, complete, shutdown, self._indices.replays)
 
     def _watch_workers(self, timer: EpochTimer) -> None:
+        """Watches the workers for slow exits, and raises if the loader has ignored `num_workers`."""
         self.iterator = timer.iterator
         self._stalls.watch(self.iterator)
         if self.iterator is not None and len(timer.heartbeat.workers) != self._request.settings.num_workers:
@@ -321,6 +362,7 @@ class _StandInSteps(Consumer):
             raise Unsupported(f"{name} is unsupported: it ignores `num_workers`. Name its dataset instead")
 
     def _is_last_batch(self) -> bool:
+        """Returns True if the batch that was just used is the last of this epoch."""
         done = self.window.batches
         ends_here = self._indices.has_enough or done == self._request.length.most_batches
         if ends_here and not self._request.settings.num_workers:
@@ -344,9 +386,12 @@ class _StandInSteps(Consumer):
             )
 
         # Reading every worker's memory takes long, and they are alike.
-        some_workers = workers[:: max(1, len(workers) // 3)]
+        stride = max(1, len(workers) // _WORKERS_WEIGHED)
+        some_workers = workers[::stride]
         worker_bytes = memory_of(some_workers) * len(workers) // max(1, len(some_workers))
-        private_bytes = private_memory_of(workers[0]) if workers else 0
+        private_bytes = 0
+        if workers:
+            private_bytes = private_memory_of(workers[0])
         return Usage(
             host_bytes=memory_of([os.getpid()]),
             worker_bytes=worker_bytes,

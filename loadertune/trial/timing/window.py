@@ -3,47 +3,68 @@
 from loadertune.protocol.messages import TrialLength
 from loadertune.results.trial_figures import steady_rate
 
-_MOST_MARKS = 64
-_GOOD_ENOUGH = 0.05  # relative standard error
+_MOST_MARKS = 64  # With more marks than this, every second one is dropped.
+_GOOD_ENOUGH = 0.05  # The time of a batch is known well enough at this relative standard error.
 
 
 class Window:
-    """Batches arrive in waves of `num_workers`, so marks are kept at the ends of whole waves."""
+    """Records the progress of one epoch, and sets `enough` once its speed is known well enough.
+
+    A *mark* is a number of batches, and the time at which the last of them was used. Batches arrive in waves
+    of `num_workers`, so marks are kept only at the ends of whole waves.
+    """
 
     def __init__(self, length: TrialLength, wave: int, expected_batches: int) -> None:
         self.marks: list[tuple[int, float]] = []
         self.batches = 0
         self.enough = False
-        self.pruned = False
+        self.pruned = False  # True if the trial ends early because its settings are clearly too slow.
         self._length = length
-        self._stride = wave
-        self._in_flight = 2 * wave  # these get loaded whether we stop or not
+        self._stride = wave  # This many batches lie between two marks.
+        self._in_flight = 2 * wave  # This many batches are prefetched, whether we stop or not.
         self._expected = expected_batches
 
     def count(self, seconds: float) -> None:
-        """One more batch has been used, `seconds` into the epoch."""
+        """Counts one more batch, which was used this many seconds into the epoch."""
         self.batches += 1
         if self.batches % self._stride:
             return
         self.marks.append((self.batches, seconds))
         if len(self.marks) > _MOST_MARKS:
-            self._stride *= 2
-            self.marks = [self.marks[0], *(mark for mark in self.marks[1:] if mark[0] % self._stride == 0)]
-        self.enough = self.enough or self._is_enough(seconds)
+            self._thin_out_marks()
+        if not self.enough:
+            self.enough = self._is_enough(seconds)
+
+    def _thin_out_marks(self) -> None:
+        """Doubles the distance between marks, and drops those in between. The first mark always stays."""
+        self._stride *= 2
+        kept = [self.marks[0]]
+        for batches, seconds in self.marks[1:]:
+            if batches % self._stride == 0:
+                kept.append((batches, seconds))
+        self.marks = kept
 
     def _is_enough(self, seconds: float) -> bool:
+        """Returns True if the epoch can end now, because its speed is known or is clearly too slow to win."""
         length = self._length
-        sampled = seconds - self.marks[0][1]
         if len(self.marks) == 1:
             return length.most == 0
-        if sampled < length.least / 3:
+        _, first_mark_at = self.marks[0]
+        sampled_seconds = seconds - first_mark_at
+        if sampled_seconds < length.least / 3:
             return False
-        rate, error = steady_rate(self.marks)
-        left = self._expected - self.batches
-        if left >= 0 and (left - self._in_flight) * rate < length.least / 2:
-            return False  # finishing is nearly free, and needs no projection
-        hopeless = length.hopeless_batch_seconds
-        if hopeless and len(self.marks) > 2 and rate * (1 - 2 * error) > hopeless:
+
+        batch_seconds, relative_error = steady_rate(self.marks)
+        batches_left = self._expected - self.batches
+        seconds_to_finish = (batches_left - self._in_flight) * batch_seconds
+        if batches_left >= 0 and seconds_to_finish < length.least / 2:
+            return False  # Finishing the epoch is nearly free, and a whole epoch needs no projection.
+
+        hopeless_seconds = length.hopeless_batch_seconds
+        optimistic_seconds = batch_seconds * (1 - 2 * relative_error)
+        if hopeless_seconds and len(self.marks) > 2 and optimistic_seconds > hopeless_seconds:
             self.pruned = True
             return True
-        return sampled >= length.most or (sampled >= length.least and error <= _GOOD_ENOUGH)
+        if sampled_seconds >= length.most:
+            return True
+        return sampled_seconds >= length.least and relative_error <= _GOOD_ENOUGH
