@@ -1,4 +1,4 @@
-"""Choosing a device, and finding the tensors to copy to it."""
+"""A trial chooses the right device, and copies to it every tensor that the device can take."""
 
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -25,13 +25,23 @@ from loadertune.trial.timing.device_choice import DeviceChoice
 TARGET = parse_target("a:b")
 
 
-def test_each_rank_takes_its_own_device_and_a_missing_one_is_refused():
+@pytest.mark.parametrize(("local_rank", "index"), [(1, 1), (6, 2)])
+def test_the_ranks_take_the_four_devices_in_turn(local_rank, index):
     with imitated("cuda"):
-        assert [find_accelerator("cuda", rank).device.index for rank in (1, 6)] == [1, 2]
-        with pytest.raises(LoadertuneError, match="cuda:0 to cuda:3"):
-            find_accelerator("cuda:4")
+        assert find_accelerator("cuda", local_rank).device.index == index
+
+
+def test_a_device_number_that_does_not_exist_is_refused():
+    with imitated("cuda"), pytest.raises(LoadertuneError, match="cuda:0 to cuda:3"):
+        find_accelerator("cuda:4")
+
+
+def test_a_kind_of_device_that_the_machine_lacks_is_refused():
     with pytest.raises(LoadertuneError, match="no tpu device"):
         find_accelerator("tpu")
+
+
+def test_a_bare_number_is_refused_as_a_device():
     with pytest.raises(LoadertuneError, match="such as cuda"):
         parse_options("a:b", device="0")
 
@@ -102,15 +112,18 @@ def test_a_model_on_a_device_that_torch_cannot_await_gets_no_copies():
 
 
 def script_on(*devices, by_rank=()):
+    """Returns a script whose model was found on these devices. `by_rank` has one device for each rank."""
     ranks = tuple(FoundLoaders((), (name,)) for name in by_rank)
     return Script("train.py", found=FoundLoaders((), devices, by_rank=ranks))
 
 
 def choice_for(target, **options):
+    """Returns the `DeviceChoice` of a trial process that may use a device if one is free."""
     return DeviceChoice(Build(Options(target, **options), "if free"))
 
 
 def codes_of(choice):
+    """Returns the codes of the findings that choosing the device has made."""
     return [finding.code for finding in choice.findings]
 
 
@@ -187,5 +200,10 @@ def test_tensors_are_found_wherever_a_batch_holds_them_and_columns_are_not_walke
     batch.kind = type("Kind", (), {"__slots__": (), "table": torch.ones(3)})
     batch.lenient = type("Lenient", (), {"__getattr__": lambda *_: None})()
     copied = []
-    consume(batch, SimpleNamespace(copy=lambda tensors: copied.extend(tensors) or []))
+
+    def copy_and_refuse_none(tensors):
+        copied.extend(tensors)
+        return []
+
+    consume(batch, SimpleNamespace(copy=copy_and_refuse_none))
     assert len(copied) == 101

@@ -1,4 +1,4 @@
-"""The one epoch timer, and how a fed script's steps are counted. The clock is made up."""
+"""The epoch timer counts the right time, for a trial and for a script's own steps. The clock is fake."""
 
 import time
 
@@ -18,13 +18,14 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
+    """Replaces `time.perf_counter` with a clock that moves only when a test adds to its `now`."""
     clock = Clock()
     monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
     return clock
 
 
 def loader_of(batches, clock):
-    """Each of its batches takes one second to load."""
+    """Returns a loader with this many batches, each of which takes one second on the fake clock."""
 
     def collate(batch):
         clock.now += 1
@@ -34,6 +35,8 @@ def loader_of(batches, clock):
 
 
 class StandIn(Consumer):
+    """A consumer that takes 0.5 s to receive a batch, 1000 s to inspect the first, and 10 s for a step."""
+
     def __init__(self, clock):
         self.clock = clock
 
@@ -58,9 +61,18 @@ def test_receiving_and_steps_are_timed_but_inspecting_is_not(clock):
     assert epoch.seconds == 34.5
 
 
+def script_steps():
+    """Returns the consumer for a script's turn of four batches, of which the first is a warm-up."""
+    request = Feed(Settings(0), "", offset=0, settling=1, batches=4, epoch_batches=9)
+    return ScriptSteps(request, set())
+
+
 def fed_epoch(clock, available, validates_after=None, each_step=lambda steps, number: None):
-    """Feeds a loop whose steps take ten seconds. The turn asks for four batches, of which one settles."""
-    steps = ScriptSteps(Feed(Settings(0), "", offset=0, settling=1, batches=4, epoch_batches=9), set())
+    """Feeds four batches to a loop whose steps take ten seconds, and returns the timed epoch.
+
+    The loader has `available` batches. The loop validates for 1000 s after batch number `validates_after`.
+    """
+    steps = script_steps()
     timer = EpochTimer(loader_of(available, clock), steps, lambda heartbeat: None)
     batches = timer.hand_out_batches()
     try:
@@ -101,9 +113,9 @@ def test_a_step_that_compiles_counts_as_one_usual_step(clock, monkeypatch):
 
 
 @pytest.mark.parametrize(("step_seconds", "is_alive"), [(100, True), (1000, False)])
-def test_the_watchdog_hears_from_a_long_step_but_not_from_an_endless_one(step_seconds, is_alive, clock):
+def test_a_long_step_sends_heartbeats_but_an_endless_one_does_not(step_seconds, is_alive, clock):
     heartbeats = []
-    steps = ScriptSteps(Feed(Settings(0), "", offset=0, settling=1, batches=4, epoch_batches=9), set())
+    steps = script_steps()
     batches = EpochTimer(loader_of(9, clock), steps, heartbeats.append).hand_out_batches()
     next(batches)
     clock.now += step_seconds
@@ -112,9 +124,9 @@ def test_the_watchdog_hears_from_a_long_step_but_not_from_an_endless_one(step_se
     assert bool(heartbeats) is is_alive
 
 
-def test_the_watchdog_hears_nothing_while_the_loader_is_silent(clock):
+def test_no_heartbeat_is_sent_while_the_script_waits_for_a_batch(clock):
     heartbeats = []
-    steps = ScriptSteps(Feed(Settings(0), "", offset=0, settling=1, batches=4, epoch_batches=9), set())
+    steps = script_steps()
     timer = EpochTimer(loader_of(9, clock), steps, heartbeats.append)
     steps.receive(None, timer)
     steps.step(timer)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 
 def weights_after_training(device):
+    """Trains a small model for three steps on the device, and returns its first layer's weights."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)).to(device)
     for inputs in torch.rand(3, 4, 3):

@@ -1,4 +1,4 @@
-"""Fails when torch or multiprocessing moves a private name that we lean on."""
+"""These tests fail when torch or multiprocessing moves a private name that we depend on."""
 
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -18,17 +18,26 @@ def test_faking_changes_what_get_worker_info_says():
 
 
 def test_iterators_are_hooked_and_unhooked():
-    heard = []
-    undo = internals.hook_iterators(lambda _, loader: heard.append(loader), lambda _, fetch: -fetch())
+    started_loaders = []
+
+    def note_start(iterator, loader):
+        started_loaders.append(loader)
+
+    def negate_batch(iterator, fetch):
+        return -fetch()
+
+    undo = internals.hook_iterators(note_start, negate_batch)
     loader = DataLoader([1, 2], batch_size=None)
     try:
         assert list(loader) == [-1, -2]
     finally:
         undo()
-    assert (list(loader), heard) == ([1, 2], [loader])
+    assert list(loader) == [1, 2]
+    assert started_loaders == [loader]
 
 
 def test_a_copy_takes_another_sampler():
     original = DataLoader(range(8), batch_size=2)
-    assert [batch.tolist() for batch in internals.with_sampler(original, [7, 5, 3])] == [[7, 5], [3]]
+    copied = internals.with_sampler(original, [7, 5, 3])
+    assert [batch.tolist() for batch in copied] == [[7, 5], [3]]
     assert len(original) == 4

@@ -1,3 +1,5 @@
+"""A live object is packed for a trial process with all that it needs, or else the reason is given."""
+
 import pickle
 import sys
 import threading
@@ -23,10 +25,14 @@ def test_an_object_that_cannot_be_sent_shows_the_target_form(make):
     dataset.parts = {"source": make()}
     with pytest.raises(loadertune.LoadertuneError, match=r"(?s)`parts\['source'\]`.*my_data:make_dataset"):
         loadertune.tune(dataset)
-    getattr(dataset.parts["source"], "close", bool)()
+    source = dataset.parts["source"]
+    if hasattr(source, "close"):
+        source.close()
 
 
 class Forgetful:
+    """An object that leaves all its attributes behind when it is pickled."""
+
     def __getstate__(self):
         return {}
 
@@ -35,14 +41,17 @@ def test_a_file_that_only_the_live_object_has_open_rules_out_sharing_it():
     dataset = Forgetful()
     with open(__file__, "rb") as dataset.file:
         (finding,) = live_objects.findings_of(live_objects.pack(dataset))
-    assert [finding.rules_out(Settings(n, "fork")) for n in (1, 2)] == [False, True]
+    assert not finding.rules_out(Settings(1, "fork"))
+    assert finding.rules_out(Settings(2, "fork"))
 
 
 def test_a_class_from_main_rules_out_workers_that_would_import_it(monkeypatch):
     from_a_cell = type("Rows", (), {"__module__": "__main__"})
     monkeypatch.setattr(sys.modules["__main__"], "Rows", from_a_cell, raising=False)
     (finding,) = live_objects.findings_of(live_objects.pack([from_a_cell()]))
-    assert [finding.rules_out(Settings(1, c)) for c in ("fork", "forkserver", "spawn")] == [False, True, True]
+    assert not finding.rules_out(Settings(1, "fork"))
+    assert finding.rules_out(Settings(1, "forkserver"))
+    assert finding.rules_out(Settings(1, "spawn"))
     assert not usable("by-value", Settings(1, "spawn"), workload_with(interactive=True), "linux")
 
 
@@ -57,13 +66,12 @@ def test_a_global_that_a_cell_changed_travels_along(monkeypatch):
 def test_a_notebook_shows_names_as_text():
     saved = files.load(FIXTURES / "result-1.json")
     finding = replace(saved.findings[0], message="<script>alert(1)</script>")
-    page = loadertune.Result(**vars(saved) | {"findings": (finding,)})._repr_html_()
-    assert ("<table" in page, "<svg" in page, "<script" in page, "<style" in page) == (
-        True,
-        True,
-        False,
-        False,
-    )
+    fields = vars(saved) | {"findings": (finding,)}
+    page = loadertune.Result(**fields)._repr_html_()
+    assert "<table" in page
+    assert "<svg" in page
+    assert "<script" not in page
+    assert "<style" not in page
 
 
 def test_a_trainer_gets_only_what_its_fields_can_say():
@@ -73,17 +81,10 @@ def test_a_trainer_gets_only_what_its_fields_can_say():
         trainer_keywords=("num_workers", "persistent_workers", "pin_memory"),
     )
     plain = Settings(4, "fork", persistent_workers=True)
-    others = (
-        plain.but(prefetch_factor=4),
-        plain.but(multiprocessing_context="spawn"),
-        plain.adding("by-value"),
-    )
-    assert [workload.can_express(settings) for settings in (plain, *others)] == [
-        True,
-        False,
-        False,
-        False,
-    ]
+    assert workload.can_express(plain)
+    assert not workload.can_express(plain.but(prefetch_factor=4))
+    assert not workload.can_express(plain.but(multiprocessing_context="spawn"))
+    assert not workload.can_express(plain.adding("by-value"))
     names = {}
     exec(snippet_for(plain, workload), names)
     assert names["loader_kwargs"] == {

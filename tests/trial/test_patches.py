@@ -1,4 +1,4 @@
-"""The helper through which other people's code is patched."""
+"""Patches of other people's code take effect, are logged, and can be undone."""
 
 import logging
 import pickle
@@ -39,14 +39,14 @@ def test_a_patch_is_logged_once_with_its_purpose(caplog):
 
 
 def test_a_listener_gets_the_arguments_and_the_original_still_runs():
-    heard = []
+    calls = []
     thing = Base()
-    undo = patches.call_before(Base, "greet", heard.append, "to test")
+    undo = patches.call_before(Base, "greet", calls.append, "to test")
     try:
         assert thing.greet() == "hello"
     finally:
         undo()
-    assert heard == [thing]
+    assert calls == [thing]
 
 
 def test_a_redirect_reaches_references_that_were_already_taken(monkeypatch):

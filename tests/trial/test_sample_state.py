@@ -43,6 +43,7 @@ rows = Rows()
 
 @pytest.fixture
 def module(tmp_path, monkeypatch):
+    """Imports `SOURCE` as a module of the user's, and forgets it after the test."""
     (tmp_path / "settings_of_the_test.py").write_text("SCALE = 1\nRATE = 1\n")
     (tmp_path / "rows_of_the_test.py").write_text(SOURCE)
     monkeypatch.syspath_prepend(tmp_path)
@@ -51,6 +52,7 @@ def module(tmp_path, monkeypatch):
 
 
 def paths_changed_by(statement, module):
+    """Runs a statement in the module, and returns the paths whose fingerprints it has changed."""
     state = SampleState(module.rows)
     before = state.snapshot()
     exec(statement, vars(module))
@@ -77,5 +79,5 @@ def test_a_change_to_what_samples_read_shows_in_the_snapshot(statement, path, mo
 
 
 @pytest.mark.parametrize("statement", ["UNUSED = 2", "settings.RATE = 2", "rows.name = 'other'"])
-def test_a_change_to_anything_else_does_not(statement, module):
+def test_a_change_that_samples_do_not_read_leaves_the_snapshot_alone(statement, module):
     assert paths_changed_by(statement, module) == []

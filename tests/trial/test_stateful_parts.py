@@ -15,7 +15,7 @@ def test_a_rare_part_is_reached_at_its_first_index():
     assert indices_of_stateful_parts(among_plain_parts(WithGenerator(), place=250), most=1) == [1000]
 
 
-def test_it_is_reached_through_subsets_and_further_concatenations():
+def test_a_rare_part_is_reached_through_subsets_and_further_concatenations():
     inner = among_plain_parts(WithGenerator(), place=2, parts=5)
     split = Subset(inner, torch.tensor([0, 19, 10, 3]))
     assert indices_of_stateful_parts(ConcatDataset([Plain(), inner]), most=1) == [4 + 8]
@@ -41,5 +41,5 @@ def test_each_kind_of_part_gets_one_index():
     assert indices_of_stateful_parts(ConcatDataset(parts), most=1) == [0]
 
 
-def test_a_dataset_of_one_piece_needs_no_aiming():
+def test_a_dataset_without_parts_gives_no_indices():
     assert indices_of_stateful_parts(WithGenerator(), most=4) == []

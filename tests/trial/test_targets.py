@@ -1,4 +1,4 @@
-"""Every TARGET form, and the message for each way to get one wrong."""
+"""Every form of TARGET is built, and each way to get one wrong has a message that names the fix."""
 
 import inspect
 import sys
@@ -40,6 +40,7 @@ def generator(): yield 1
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
+    """Makes a small project the current folder, and forgets its modules after the test."""
     files = {
         "my_data.py": MODULE,
         "pkg/__init__.py": "",
@@ -62,7 +63,9 @@ def project(tmp_path, monkeypatch):
 
 
 def built(target, **options):
-    return build_target(Build(Options(parse_target(target), **options), "unused"), 0.0)
+    """Builds a TARGET in this process, as a trial process would."""
+    request = Build(Options(parse_target(target), **options), "unused")
+    return build_target(request, 0.0)
 
 
 @pytest.mark.parametrize(
@@ -78,17 +81,15 @@ def built(target, **options):
         ("some dir/é-data.py:rows", 1),
     ],
 )
-def test_forms(target, samples):
+def test_each_form_of_target_gives_its_dataset(target, samples):
     assert built(target).workload.samples == samples
 
 
 def test_a_loader_keeps_its_own_settings_as_the_baseline():
     own = built("my_data:loader")
     assert isinstance(own.loader, DataLoader)
-    assert (own.workload.batches, own.workload.baseline) == (
-        10,
-        Settings(1, "spawn", prefetch_factor=4),
-    )
+    assert own.workload.batches == 10
+    assert own.workload.baseline == Settings(1, "spawn", prefetch_factor=4)
 
 
 def test_a_windows_path_keeps_its_drive():
@@ -129,9 +130,17 @@ def test_a_loader_refuses_options_that_it_would_ignore():
         built("my_data:loader", batch_size=4)
 
 
-def test_durations_and_sizes():
-    assert [parse_duration(text, "") for text in ("50ms", "1.5 min", "2", " 1H")] == [0.05, 90, 2, 3600]
-    assert [parse_size(text, "") for text in ("8GB", "0.5 GiB", "64m")] == [8 << 30, 1 << 29, 64 << 20]
+@pytest.mark.parametrize(("text", "seconds"), [("50ms", 0.05), ("1.5 min", 90), ("2", 2), (" 1H", 3600)])
+def test_a_duration_is_parsed_into_seconds(text, seconds):
+    assert parse_duration(text, "") == seconds
+
+
+@pytest.mark.parametrize(("text", "size"), [("8GB", 8 << 30), ("0.5 GiB", 1 << 29), ("64m", 64 << 20)])
+def test_a_size_is_parsed_into_bytes(text, size):
+    assert parse_size(text, "") == size
+
+
+def test_a_flag_without_its_size_is_refused():
     with pytest.raises(LoadertuneError, match="needs a size"):
         parse_size(True, "--cache")
 
@@ -149,9 +158,12 @@ def test_a_fix_keeps_a_word_that_is_also_an_argument():
     ours = Finding("repeated-randomness", "The dataset's `files['hunter22']`", fix="info.dataset.rng.seed(1)")
     failure = Failure("error", "KeyError: hunter22", "File x\nKeyError: hunter22")
     theirs = Finding("error", "The dataset failed: KeyError: hunter22.", fix=failure.traceback)
-    ours, theirs = (scrubbed_finding(finding, [failure], secrets) for finding in (ours, theirs))
-    assert (ours.message, ours.fix) == ("The dataset's `files['...']`", "info.dataset.rng.seed(1)")
-    assert (theirs.message, theirs.fix) == ("The dataset failed: KeyError: ....", "File x\nKeyError: ...")
+    ours = scrubbed_finding(ours, [failure], secrets)
+    theirs = scrubbed_finding(theirs, [failure], secrets)
+    assert ours.message == "The dataset's `files['...']`"
+    assert ours.fix == "info.dataset.rng.seed(1)"
+    assert theirs.message == "The dataset failed: KeyError: ...."
+    assert theirs.fix == "File x\nKeyError: ..."
 
 
 def test_tune_takes_every_option_with_the_same_default():

@@ -1,4 +1,4 @@
-"""Which live objects the samples depend on."""
+"""An array counts as used by the samples if it shares memory with one that they read."""
 
 import numpy as np
 import pytest
@@ -18,6 +18,7 @@ class Labelled(Dataset):
 
 @pytest.fixture(params=[np.zeros, torch.zeros])
 def all_labels(request):
+    """Gives a hundred labels, once as a NumPy array and once as a tensor."""
     return request.param(100)
 
 

@@ -19,6 +19,8 @@ from loadertune.trial.timing.transforms import TransformTimer
 
 
 class Holding(Dataset):
+    """A dataset whose attributes are the keywords that it is given."""
+
     def __init__(self, **held):
         vars(self).update(held)
 
@@ -30,11 +32,15 @@ class Holding(Dataset):
 
 
 class Scheduled(Holding):
+    """A dataset that has a `set_epoch` method."""
+
     def set_epoch(self, epoch):
         self.epoch = epoch
 
 
 class Jitter:
+    """A transform that keeps its own random generator in a slot."""
+
     __slots__ = ("rng",)
 
     def __init__(self):
@@ -49,6 +55,8 @@ class InheritedJitter(Jitter):
 
 
 class ListOfFiles(list):
+    """A dataset that is a list, and that fails the test if any of its samples is read."""
+
     def __getitem__(self, index):
         raise AssertionError("This would load a sample.")
 
@@ -62,15 +70,15 @@ class Record:
 
 
 def generators_in(dataset):
+    """Returns the paths of the random generators that the walk finds."""
     return [path for path, thing in attributes.walk(dataset) if attributes.generator_kind(thing)]
 
 
 @pytest.mark.parametrize("count", [30, 5000])
 def test_set_epoch_is_found_on_every_part_of_a_concatenation(count):
     dataset = ConcatDataset([Scheduled(files=[f"{n}.jpg" for n in range(50)]) for _ in range(count)])
-    assert list(attributes.with_set_epoch(attributes.walk(dataset))) == [
-        f"datasets[{n}]" for n in range(count)
-    ]
+    found = attributes.with_set_epoch(attributes.walk(dataset))
+    assert list(found) == [f"datasets[{n}]" for n in range(count)]
     assert attributes.unsearched(dataset) is None
 
 
@@ -94,6 +102,7 @@ def test_the_file_of_a_deeply_wrapped_dataset_is_one_that_an_answer_depends_on()
 
 
 def with_last(count, filler, last):
+    """Returns a list of `count` items, all of which are `filler` except for the last."""
     return [filler] * (count - 1) + [last]
 
 
@@ -158,6 +167,7 @@ def test_every_step_of_a_long_pipeline_is_timed():
 
 
 def linked_records(count):
+    """Returns records that form a ring, in which each refers many times to the next."""
     records = [Record(str(n)) for n in range(count)]
     for record, following in zip(records, records[1:] + records[:1], strict=True):
         record.extra = [following] * 30

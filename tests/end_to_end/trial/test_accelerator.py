@@ -1,4 +1,4 @@
-"""Devices: an imitation everywhere, and the real thing where there is a GPU."""
+"""Trials copy batches to a device: an imitated one on any machine, and a real one where there is a GPU."""
 
 import subprocess
 import sys
@@ -27,9 +27,11 @@ def test_a_trial_warms_pinned_memory_and_awaits_each_copy_on_its_clock(tmp_path,
         assert pageable.epochs[0].seconds >= 4 * 0.02
         log.write_text("")
         assert run.measure(Settings(pin_memory=True), "search").ok
-        assert events_in(log)[:4] == [*[f"pin {720 * 1280 * 3 * 4}"] * 3, "copy to cuda:2"]
+        pin = f"pin {720 * 1280 * 3 * 4}"  # This is the size of one frame of floats.
+        assert events_in(log)[:4] == [pin, pin, pin, "copy to cuda:2"]
         machine = run.runner.constraints.nodes[0].machine
-        assert (machine.accelerator, machine.device) == ("cuda", "cuda:2")
+        assert machine.accelerator == "cuda"
+        assert machine.device == "cuda:2"
 
 
 @linux_only
@@ -37,7 +39,8 @@ def test_a_trial_warms_pinned_memory_and_awaits_each_copy_on_its_clock(tmp_path,
 def test_a_full_device_is_named_and_tuning_goes_on(room, tmp_path):
     done, result = tuned(tmp_path, "workloads:Tiny", *QUICK, **imitating("cuda", DEVICE_ROOM=room))
     assert "cuda:2 is full" in done.stderr
-    assert (codes(result) >= {"device-busy"}, result.machine.device) == (True, None)
+    assert "device-busy" in codes(result)
+    assert result.machine.device is None
     assert not any(trial.settings.pin_memory for trial in result.trials)
 
 
@@ -65,9 +68,12 @@ def test_run_goes_on_when_a_batch_fills_the_device(room, tmp_path):
     done = cli(
         "run", "--output", "r.json", *QUICK, "train.py", cwd=tmp_path, **imitating("cuda", DEVICE_ROOM=room)
     )
-    assert (done.returncode, "cuda:2 is full" in done.stderr) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "cuda:2 is full" in done.stderr
     result = files.load(tmp_path / "r.json")
-    assert [one.machine.device for one in (result, *result.other_loaders)] == [None, None]
+    assert result.machine.device is None
+    (validation,) = result.other_loaders
+    assert validation.machine.device is None
 
 
 @linux_only
@@ -79,7 +85,8 @@ def test_an_exclusive_device_serves_one_process_at_a_time(is_held, tmp_path):
     with open(tmp_path / "lock", "w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX if is_held else fcntl.LOCK_UN)
         done, result = tuned(tmp_path, "workloads:Tiny", *QUICK, **imitating("cuda", DEVICE_LOCK=lock.name))
-    assert ("held by another process" in done.stderr, result.machine.device is None) == (is_held, is_held)
+    assert ("held by another process" in done.stderr) == is_held
+    assert (result.machine.device is None) == is_held
     assert all(trial.ok for trial in result.trials)
 
 
@@ -90,16 +97,25 @@ def test_a_tuning_on_a_real_gpu_searches_pinning(tmp_path):
     assert "no tpu device" in cli("workloads:Tiny", "--device", "tpu").stderr
 
 
+# This program fills the GPU, prints a line, and then holds the memory until its input closes.
+FILLS_THE_GPU = """\
+import torch
+held = []
+for size in (1 << 30, 1 << 24):
+    try:
+        while True:
+            held.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+    except RuntimeError:
+        pass
+print(flush=True)
+input()
+"""
+
+
 @needs_gpu
 def test_a_full_gpu_is_named(tmp_path):
-    hog = (
-        "import torch\nheld = []\nfor size in (1 << 30, 1 << 24):\n    try:\n"
-        "        while True: held.append(torch.empty(size, dtype=torch.uint8, device='cuda'))\n"
-        "    except RuntimeError: pass\nprint(flush=True)\ninput()"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-c", hog], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as child:
+    command = [sys.executable, "-c", FILLS_THE_GPU]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
         done, _ = tuned(tmp_path, "workloads:Tiny", "--contexts", "fork")
     assert "cuda is full" in done.stderr

@@ -1,4 +1,4 @@
-"""Every command and every remedy on the imitations of CUDA and MPS, with batches of ordinary mixed types."""
+"""Every command and every remedy works on imitated CUDA and MPS devices, with batches of mixed types."""
 
 import importlib
 import json
@@ -41,6 +41,7 @@ SCRIPT = "on_a_device.py"
 
 @pytest.fixture
 def project(tmp_path):
+    """Gives a folder that holds a copy of the training script."""
     folder = tmp_path / "project"
     folder.mkdir()
     shutil.copy(ROOT / "tests" / "scripts" / SCRIPT, folder)
@@ -48,6 +49,7 @@ def project(tmp_path):
 
 
 def switch_on(monkeypatch, kind, **variables):
+    """Makes the processes that the test starts imitate a device of this kind."""
     for name, value in imitating(kind, **variables).items():
         monkeypatch.setenv(name, value)
 
@@ -185,7 +187,10 @@ def test_handoff_times_a_mixed_batch(kind, tmp_path):
 
 
 def copies_of(loader, device, epochs):
-    """Drops each host tensor at once, and reads no copy until the workers could have reused its memory."""
+    """Copies each batch's tensors to the device, as training would, and returns the copies on the CPU.
+
+    It drops each host tensor at once, and reads no copy until the workers could have reused its memory.
+    """
     moved = []
     for _ in range(epochs):
         for batch in loader:
@@ -198,7 +203,10 @@ def copies_of(loader, device, epochs):
 
 
 def compare_with_a_plain_loader(kind, freed_heap):
-    """This runs in a fork of the test, since a snippet may change its process for good."""
+    """Asserts that the snippet in `pasted.py` puts the same tensors on the device as a plain loader.
+
+    This runs in a fork of the test, since a snippet may change its process for good.
+    """
     torch.set_num_threads(1)
     batches = list(DataLoader(Mixed(64), 4))
     expected = copies_of(batches, "cpu", epochs=1) * 2

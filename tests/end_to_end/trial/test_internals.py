@@ -1,4 +1,4 @@
-"""The private names of torch that we lean on, with real workers."""
+"""The private names of torch that we depend on still work with real workers."""
 
 import pytest
 from helpers import linux_only
@@ -9,6 +9,8 @@ from loadertune.trial.loaders import LoaderFactory
 
 
 class Custom(DataLoader):
+    """A DataLoader subclass with its own constructor, which hides torch's iterator inside a generator."""
+
     def __init__(self, dataset, extra):
         super().__init__(dataset, batch_size=2)
         self.extra = extra
@@ -25,7 +27,8 @@ class Custom(DataLoader):
 def test_a_subclass_is_reconfigured_and_ended(end):
     original = Custom(range(8), extra="kept")
     keywords = {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": True}
-    loader = LoaderFactory(original, lambda: {"loader_kwargs": keywords}).real(lambda: iter([[5, 6]]))
+    factory = LoaderFactory(original, lambda: {"loader_kwargs": keywords})
+    loader = factory.real(lambda: iter([[5, 6]]))
     batches = iter(loader)
     assert next(batches) == ("kept", [5, 6])
     iterator = internals.live_iterator(loader, batches)
@@ -33,4 +36,5 @@ def test_a_subclass_is_reconfigured_and_ended(end):
     assert internals.drained(iterator)
     end(iterator)
     assert not any(worker.is_alive() for worker in iterator._workers)
-    assert (original.num_workers, len(list(original))) == (0, 4)
+    assert original.num_workers == 0
+    assert len(list(original)) == 4

@@ -1,4 +1,4 @@
-"""Live objects and a result's keywords, sent to real processes."""
+"""Live objects, and the keywords of a result, can be sent to real processes."""
 
 from dataclasses import replace
 
@@ -14,7 +14,8 @@ from loadertune.trial.building import live_objects
 
 @linux_only
 def test_a_loader_in_use_is_copied_and_left_as_it_was():
-    table, scale = torch.arange(64), 2
+    table = torch.arange(64)
+    scale = 2
     loader = DataLoader(
         TensorDataset(table),
         8,
@@ -28,7 +29,9 @@ def test_a_loader_in_use_is_copied_and_left_as_it_was():
     with live(live_objects.pack(loader), epochs=1) as run:
         assert run.log.workload.baseline == Settings(1, "fork", persistent_workers=True)
         assert run.measure(Settings(2, "fork"), "search").epochs[0].batches == 8
-    assert (vars(loader) == before, table.is_shared(), sum(loader)) == (True, False, 128)
+    assert vars(loader) == before
+    assert not table.is_shared()
+    assert sum(loader) == 128
 
 
 def test_kwargs_hold_the_remedies_in_a_form_that_spawned_workers_take():
@@ -36,4 +39,5 @@ def test_kwargs_hold_the_remedies_in_a_form_that_spawned_workers_take():
     chosen = replace(saved.recommendation, settings=Settings(1, "spawn", remedies=("by-value",)))
     result = loadertune.Result(**vars(saved) | {"recommendation": chosen})
     (batch,) = DataLoader(range(4), 4, **result.kwargs)
-    assert (batch.tolist(), batch.is_shared()) == ([0, 1, 2, 3], False)
+    assert batch.tolist() == [0, 1, 2, 3]
+    assert not batch.is_shared()

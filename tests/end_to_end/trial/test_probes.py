@@ -18,6 +18,8 @@ pytestmark = linux_only
 
 
 class WhoAmI(Probe):
+    """A probe that reports what `get_worker_info()` says in its worker."""
+
     def after_fetch(self, fetch):
         info = get_worker_info()
         return info.id, info.num_workers
@@ -53,6 +55,7 @@ def test_a_worker_whose_start_is_timed_imports_no_check():
 
 @pytest.fixture(scope="module")
 def readings():
+    """Gives three readings of one dataset: with forked workers, with persistent ones, and for pickling."""
     with live("hazards:LazyHandle", contexts=("fork", "forkserver"), epochs=3, budget=120) as run:
         run.checks.verify(Settings(2, "fork"))
         run.checks.verify(Settings(2, "fork", True))

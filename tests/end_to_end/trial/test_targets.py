@@ -1,4 +1,4 @@
-"""The options that `tune` refuses."""
+"""`tune` refuses a bad option with a message that says what is wrong."""
 
 import pytest
 

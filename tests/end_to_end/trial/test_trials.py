@@ -1,4 +1,4 @@
-"""Real trials in real trial processes: what they record, and what a fault costs."""
+"""Trials in real trial processes record the right timings, and a fault costs only one of them."""
 
 import pytest
 from helpers import linux_only, live
@@ -7,17 +7,28 @@ from loadertune.protocol.messages import TrialLength
 from loadertune.results import Settings
 
 pytestmark = linux_only
-TWO, THREE = Settings(2, "fork"), Settings(3, "fork")
+TWO_WORKERS = Settings(2, "fork")
+THREE_WORKERS = Settings(3, "fork")
 
 
 def test_a_trial_times_its_parts_apart_and_reads_its_usage():
     with live("disguised:Mapped(int, 96)", epochs=2) as run:
-        run.runner.length = lambda settings: TrialLength(5, 10, epochs=2)  # however slowly workers start
-        for settings in (TWO, TWO.but(persistent_workers=True), Settings(1, "forkserver"), Settings()):
+        # This length leaves time for two epochs, however slowly the workers start.
+        run.runner.length = lambda settings: TrialLength(5, 10, epochs=2)
+        for settings in (
+            TWO_WORKERS,
+            TWO_WORKERS.but(persistent_workers=True),
+            Settings(1, "forkserver"),
+            Settings(),
+        ):
             trial = run.measure(settings, "search")
-            assert {(epoch.batches, epoch.complete) for epoch in trial.epochs} == {(3, True)}
-            assert len(trial.epochs) == 2 or settings == TWO  # a slow start is not paid twice
-            assert all(0 < epoch.start <= epoch.first_batch <= epoch.seconds for epoch in trial.epochs)
+            assert trial.epochs
+            for epoch in trial.epochs:
+                assert epoch.batches == 3
+                assert epoch.complete
+                assert 0 < epoch.start <= epoch.first_batch <= epoch.seconds
+            if settings != TWO_WORKERS:  # Workers that are slow to start and do not persist get one epoch.
+                assert len(trial.epochs) == 2
             assert (trial.usage.worker_bytes > 0) == bool(settings.num_workers)
             assert trial.batch.shared_bytes == 32 * 8
 
@@ -26,22 +37,24 @@ def test_a_trial_times_its_parts_apart_and_reads_its_usage():
 @pytest.mark.usefixtures("quick_starts")
 def test_a_long_epoch_is_sampled_in_whole_waves(target, options):
     with live(target, budget=20, **options) as run:
-        first = run.measure(THREE, "search").epochs[0]
-        assert (first.complete, first.batches % 3) == (False, 0)
+        first = run.measure(THREE_WORKERS, "search").epochs[0]
+        assert not first.complete
+        assert first.batches % 3 == 0
 
 
 @pytest.mark.usefixtures("quick_starts")
 def test_a_run_cut_short_is_timed_as_a_whole_epoch():
     with live("hazards:Endless", batches=5, epochs=1) as run:
-        (epoch,) = run.measure(TWO, "search").epochs
-        assert (epoch.batches, epoch.complete) == (5, True)
+        (epoch,) = run.measure(TWO_WORKERS, "search").epochs
+        assert epoch.batches == 5
+        assert epoch.complete
 
 
 @pytest.mark.usefixtures("quick_starts")
 def test_forked_workers_never_inherit_an_in_process_read():
     with live("hazards:LazyHandle", batches=2) as run:
         run.measure(Settings(), "search")
-        run.checks.verify(TWO)
+        run.checks.verify(TWO_WORKERS)
         assert run.findings == []
 
 
@@ -57,19 +70,21 @@ def test_forked_workers_never_inherit_an_in_process_read():
 )
 def test_a_fault_costs_one_trial_and_is_named(fault, code):
     with live(f"disguised:Faulty({fault!r})", epochs=1) as run:
-        assert run.measure(TWO, "search").ok
-        assert run.measure(THREE, "search").failure.code == code
+        assert run.measure(TWO_WORKERS, "search").ok
+        assert run.measure(THREE_WORKERS, "search").failure.code == code
         assert [finding.code for finding in run.findings] == [code]
-        assert not run.allows(THREE)
-        assert run.measure(TWO, "search").ok
+        assert not run.allows(THREE_WORKERS)
+        assert run.measure(TWO_WORKERS, "search").ok
 
 
 @pytest.mark.long
 def test_a_slow_exit_is_costed_in_full_but_waited_for_once():
     with live("disguised:Faulty('linger')", epochs=1) as run:
-        trial = run.measure(THREE, "search")
+        trial = run.measure(THREE_WORKERS, "search")
         assert trial.stalled_workers == 3
-        assert trial.epochs[0].shutdown >= 15 > trial.wall_seconds
+        # Torch would wait 5 s for each of the three workers.
+        assert trial.epochs[0].shutdown >= 15
+        assert trial.wall_seconds < 15
 
 
 @pytest.mark.long
