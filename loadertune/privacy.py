@@ -1,4 +1,9 @@
-"""Keeps credentials out of what is saved. Any text among a TARGET's arguments may be one."""
+"""Keeps credentials out of what is saved or printed, since people share results and commit snippets.
+
+Any text among a TARGET's arguments may be a credential, and so may any argument of a script. Their public
+form has "..." in those places. Error messages from the user's code may repeat a credential, so they are
+searched for the values that might be one.
+"""
 
 import ast
 import hashlib
@@ -13,27 +18,57 @@ from loadertune.target import Script, Source, Target
 
 HIDDEN = "..."
 HASH_DIGITS = 4
-_STRING = re.compile(r"(?<=[\[(])'[^']*'")  # a key or a file name in an attribute's path
+_HASH_ROUNDS = 100_000
+# This finds a key or a file name in the path of an attribute, as in `dataset.clients['secret']`.
+_QUOTED_KEY = re.compile(r"(?<=[\[(])'[^']*'")
 _SECRET_NAME = re.compile(r"secret|passw|pwd$|credential|auth(?!or)|(token|key|pin)$", re.IGNORECASE)
+# This finds the `user:password` of a URL, and each `name=value` of its query.
 _URL_SECRET = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=[?&])[\w-]+=[^\s&'\"]+")
-_SHORTEST_SECRET = 6  # hiding shorter words would garble every message
+# Hiding shorter words than this would garble every message.
+_SHORTEST_SECRET = 6
+# A path leads out of the project if it is absolute, goes upwards, or passes through the folder of homes.
+_OUTSIDE_PATH = re.compile(r"^([/\\]|[A-Za-z]:[/\\]|~\w)|(^|[/\\])(\.\.|home|Users)[/\\]")
 
 
-def _private_constants(tree: ast.AST) -> list[ast.Constant]:
-    keywords = (node for node in ast.walk(tree) if isinstance(node, ast.keyword))
-    named = [inner for node in keywords if _SECRET_NAME.search(node.arg or "") for inner in ast.walk(node)]
-    constants = (node for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    return [node for node in constants if isinstance(node.value, str | bytes) or node in named]
+def _private_constants(expression: ast.AST) -> list[ast.Constant]:
+    """Returns the constants that may be credentials: any text, and anything given as `token=` or the like."""
+    under_a_secret_name: set[ast.AST] = set()
+    for node in ast.walk(expression):
+        if isinstance(node, ast.keyword) and _SECRET_NAME.search(node.arg or ""):
+            under_a_secret_name.update(ast.walk(node))
+    private = []
+    for node in ast.walk(expression):
+        if not isinstance(node, ast.Constant):
+            continue
+        if isinstance(node.value, str | bytes) or node in under_a_secret_name:
+            private.append(node)
+    return private
 
 
 def public_name(target: Source) -> str:
-    """The TARGET with its text arguments hidden."""
+    """Returns a TARGET with its private arguments hidden, or a script with all of its arguments hidden."""
+    if isinstance(target, Script) and target.arguments:
+        return f"{target.name} {HIDDEN}"
     if not isinstance(target, Target):
-        return f"{target.name} {HIDDEN}" if isinstance(target, Script) and target.arguments else target.name
-    tree = ast.parse(target.expression, mode="eval")
-    for constant in _private_constants(tree):
+        return target.name
+    expression = ast.parse(target.expression, mode="eval")
+    for constant in _private_constants(expression):
         constant.value = HIDDEN
-    return f"{target.where}:{ast.unparse(tree)}"
+    return f"{target.where}:{ast.unparse(expression)}"
+
+
+def without_private_folders(word: str) -> str:
+    """Hides the folders of a path that leads out of the project, since they may name the user.
+
+    `word` is a word of a command line. `/home/ada/data.py:Rows` becomes `.../data.py:Rows`.
+    """
+    path, separator, expression = word.partition(".py:")
+    if not _OUTSIDE_PATH.search(path):
+        return word
+    if not separator and not path.endswith(".py"):
+        return HIDDEN  # This may be a folder, whose own name may be the user's.
+    file_name = re.split(r"[/\\]", path)[-1]
+    return f"{HIDDEN}/{file_name}{separator}{expression}"
 
 
 def public_options(options: Options) -> tuple[str, ...]:
@@ -59,7 +94,7 @@ def public_options(options: Options) -> tuple[str, ...]:
 
 
 def _public_value(name: str, written: object, options: Options) -> list[str]:
-    """Returns the word that follows an option's flag, or none for a switch."""
+    """Returns a list with the word that follows an option's flag. It is empty for an on/off switch."""
     if isinstance(OPTIONS[name].default, bool):
         return []
     if name == "collate_fn" and options.collate_fn is not None:
@@ -76,37 +111,74 @@ def _public_value(name: str, written: object, options: Options) -> list[str]:
 
 
 def arguments_hash(target: Source) -> str:
-    """Tells hidden arguments apart. It is slow, and too short to confirm a guessed password."""
+    """Returns a hash that tells apart targets whose hidden arguments differ, or "" if none are hidden.
+
+    The hash is slow to compute and very short, so that it cannot confirm a guessed password.
+    """
     if public_name(target) == str(target):
         return ""
     text = str(target).encode(errors="backslashreplace")
-    return hashlib.pbkdf2_hmac("sha256", text, b"study", 100_000).hex()[:HASH_DIGITS]
+    digest = hashlib.pbkdf2_hmac("sha256", text, salt=b"study", iterations=_HASH_ROUNDS)
+    return digest.hex()[:HASH_DIGITS]
 
 
 def secrets_of(targets: list[Source], environment: Mapping[str, str]) -> list[str]:
-    """Text that an error message might repeat, longest first."""
-    found = {value for name, value in environment.items() if _SECRET_NAME.search(name) and "PWD" not in name}
+    """Returns the possible credentials in these targets and in the environment, for `scrub` to hide.
+
+    The longest comes first, so that hiding a shorter one inside it cannot leave the rest of it visible.
+    """
+    found = set()
+    for name, value in environment.items():
+        # PWD and OLDPWD are folders, and no passwords.
+        if _SECRET_NAME.search(name) and "PWD" not in name:
+            found.add(value)
     for target in targets:
         if isinstance(target, Script):
-            words = [word for argument in target.arguments for word in argument.split("=", 1)]
-            found |= {value for name, value in itertools.pairwise(words) if _SECRET_NAME.search(name)}
+            found.update(_secrets_of_a_script(target))
         elif isinstance(target, Target):
-            for constant in _private_constants(ast.parse(target.expression, mode="eval")):
-                value = constant.value
-                found.add(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
-    return sorted((text for text in found if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)
+            found.update(_secrets_of_an_expression(target.expression))
+    long_enough = [text for text in found if len(text) >= _SHORTEST_SECRET]
+    return sorted(long_enough, key=len, reverse=True)
+
+
+def _secrets_of_a_script(script: Script) -> list[str]:
+    """Returns the values of the script's arguments that look like `--token X` or `db.password=X`."""
+    words = []
+    for argument in script.arguments:
+        words += argument.split("=", 1)
+    return [value for name, value in itertools.pairwise(words) if _SECRET_NAME.search(name)]
+
+
+def _secrets_of_an_expression(expression: str) -> list[str]:
+    """Returns the private constants of a TARGET's expression, as text."""
+    secrets = []
+    for constant in _private_constants(ast.parse(expression, mode="eval")):
+        if isinstance(constant.value, bytes):
+            secrets.append(constant.value.decode(errors="replace"))
+        else:
+            secrets.append(str(constant.value))
+    return secrets
 
 
 def scrub(text: str, secrets: list[str]) -> str:
+    """Returns the text with these secrets hidden, and with the password and the query of any URL hidden."""
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
     return _URL_SECRET.sub(HIDDEN, text)
 
 
 def scrubbed_finding(finding: Finding, failures: list[Failure], secrets: list[str]) -> Finding:
-    """Scrubs only text from the user's code: our own sentences and fixes may share a word with a secret."""
-    message, fix = finding.message, finding.fix
-    for part in (*(failure.message.rstrip(".") for failure in failures), *_STRING.findall(message)):
+    """Returns the finding with secrets hidden in the parts that quote the user's code or its errors.
+
+    loadertune's own sentences are left alone, since they may share an ordinary word with a secret.
+    """
+    quoted_parts = [failure.message.rstrip(".") for failure in failures]
+    quoted_parts += _QUOTED_KEY.findall(finding.message)
+    message = finding.message
+    for part in quoted_parts:
         message = message.replace(part, scrub(part, secrets))
-    is_traceback = any(fix == failure.traceback for failure in failures)
-    return replace(finding, message=message, fix=scrub(fix, secrets) if is_traceback else fix)
+
+    fix = finding.fix
+    if any(fix == failure.traceback for failure in failures):
+        fix = scrub(fix, secrets)
+    return replace(finding, message=message, fix=fix)

@@ -1,5 +1,5 @@
-"""The answer: which keywords and which code a call gets, and the text that says so.
+"""Turns the recommended settings into the keywords and the code that the user's call gets.
 
-`keywords.Answer` is the one account of what changes. The snippet, the screen's next steps, `exec`, `apply`
-and a script's flags all render it, so they cannot disagree.
+Only `keywords.Answer` decides what changes. The snippet, the screen's next steps, `exec`, `apply` and a
+script's flags are all written from it, so they cannot disagree.
 """

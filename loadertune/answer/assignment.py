@@ -1,6 +1,7 @@
 """Writes an answer's keywords as the dict `loader_kwargs`, and the comment that says how to use it.
 
-The user deletes the arguments that the comment names, and passes the dict in their place.
+The user deletes the arguments that the comment tells them to replace, and passes the dict in their place.
+Every other argument of their call stays. That includes `pin_memory` if it could not be measured.
 """
 
 import textwrap
@@ -11,64 +12,111 @@ from loadertune.results import PICKLING, Settings
 from loadertune.units import listed
 
 _PERSISTENCE_WARNING = "  # they miss later changes to the dataset"
+_MAIN_GUARD_ADVICE = 'Paste at the top level, and train under `if __name__ == "__main__":`.'
 
 
 def plain_keywords(answer: Answer) -> dict[str, int | bool | str]:
-    """Returns the usual keywords, changed or not, in the form that the user's framework takes."""
-    keywords = answer.settings.keywords
-    if answer.workload.pins_untimed:
-        keywords["pin_memory"] = True  # This is the user's own value.
-    prefix = answer.framework.keyword_prefix
-    return {prefix + name: value for name, value in keywords.items() if answer.workload.accepts(name)}
+    """Returns the usual keywords, changed or not, under the names that the user's framework has for them."""
+    keywords = {}
+    for name, value in answer.settings.keywords.items():
+        if name == "pin_memory" and not answer.decides_pinning:
+            continue
+        if answer.workload.accepts(name):
+            keywords[answer.framework.keyword_prefix + name] = value
+    return keywords
 
 
-def _entries(answer: Answer) -> dict[str, str]:
-    """Returns the dict's keys, with their values as Python source."""
+def entries_of(answer: Answer) -> dict[str, str]:
+    """Returns the keys of `loader_kwargs`, each with its value as Python source."""
     entries = {key: literal(value) for key, value in plain_keywords(answer).items()}
     if answer.init_worker:
         entries["worker_init_fn"] = answer.init_worker
-    # The call has torch's defaults once the user's arguments are gone.
+    # Once the user's arguments are gone, the call has torch's defaults. Any change from those is needed too.
     for name, value in answer.changes_from(Settings()).items():
         entries[answer.framework.keyword_prefix + name] = literal(value)
     return entries
 
 
 def assignment(answer: Answer, entries: dict[str, str] | None = None) -> str:
-    """Returns the statement that defines the dict, on one line if it fits. `entries` replace its own."""
-    workload = answer.workload
-    # Persistence is known to be harmless if we have watched the script, or if the user has it already.
-    may_warn = workload.site is None and not workload.baseline.persistent_workers
-    pairs = []
-    for key, value in (entries or _entries(answer)).items():
-        pair = f'"{key}": {value},'
-        if may_warn and key.endswith("persistent_workers") and answer.settings.persistent_workers:
-            pair += _PERSISTENCE_WARNING
-        pairs.append(pair)
+    """Returns the statement that defines `loader_kwargs`, on one line if it fits.
+
+    The dict has the given `entries`, or else the answer's usual ones.
+    """
+    if entries is None:
+        entries = entries_of(answer)
+    items = []
+    for key, value in entries.items():
+        item = f'"{key}": {value},'
+        if key.endswith("persistent_workers") and _needs_the_persistence_warning(answer):
+            item += _PERSISTENCE_WARNING
+        items.append(item)
+
     name = answer.names.loader_kwargs
-    inside = " ".join(pairs).removesuffix(",")
-    one_line = f"{name} = {{{inside}}}"
+    between_braces = " ".join(items).removesuffix(",")
+    one_line = f"{name} = {{{between_braces}}}"
+    # The snippet of `compare` indents this statement once.
     if len(one_line) <= WIDTH - len(INDENT):
         return one_line
-    lines = [f"{name} = {{", *(INDENT + pair for pair in pairs), "}"]
-    return "\n".join(lines)
+    indented_items = textwrap.indent("\n".join(items), INDENT)
+    return f"{name} = {{\n{indented_items}\n}}"
+
+
+def _needs_the_persistence_warning(answer: Answer) -> bool:
+    """Returns True if the answer makes workers persistent, and nothing shows that this is harmless.
+
+    It is harmless if loadertune has watched the script, or if the user's workers persist already.
+    """
+    if not answer.settings.persistent_workers:
+        return False
+    return answer.workload.site is None and not answer.workload.baseline.persistent_workers
 
 
 def replaced_arguments(alternatives: list[Answer]) -> list[str]:
     """Returns the arguments that the user must delete from the call, whichever of these answers it gets."""
     names: list[str] = []
     for answer in alternatives:
-        names += _entries(answer)
-    first = alternatives[0]
-    for workload in first.workloads:
+        names += entries_of(answer)
+    for workload in alternatives[0].workloads:
         if workload.baseline.num_workers > 0:
-            # A prefetch_factor may have been given even if it is the default.
-            given = workload.baseline.but(prefetch_factor=1)
-            names += plain_keywords(Answer(given, (workload,)))
+            # The user's options for workers must go too, since torch refuses them without workers.
+            # A prefetch_factor may have been given even if it is the default, so it is set to another value.
+            users_settings = workload.baseline.but(prefetch_factor=1)
+            names += plain_keywords(Answer(users_settings, (workload,)))
     return list(dict.fromkeys(names))
 
 
 def instructions(alternatives: list[Answer]) -> str:
-    """Returns the comment that says what the reader must do. A snippet may hold one answer a platform."""
+    """Returns the comment that says how to use `loader_kwargs`.
+
+    There are several `alternatives` if the snippet has an answer for each platform.
+    """
+    return _as_a_comment(_how_to_use(alternatives), _advice_for_spawned_workers(alternatives))
+
+
+def instructions_for_kept_settings(answer: Answer, is_the_only_call: bool) -> str:
+    """Returns the comment for an answer that is the settings which the user has now."""
+    if answer.workload.own_settings is None:
+        # The user gave only a dataset, so their call may have any arguments.
+        text = f"Nothing needs changing if you use PyTorch's defaults. {_how_to_use([answer])}"
+    elif is_the_only_call:
+        text = "Nothing needs changing: your loader has these settings already."
+    else:
+        text = "Nothing needs changing in the first loader, which has these settings."
+    return _as_a_comment(text)
+
+
+def instructions_for_a_guard(answer: Answer) -> str:
+    """Returns the comment for an answer that comes as a function around the call."""
+    call = answer.framework.call
+    site = answer.workload.site
+    if site is not None and site.call.isidentifier():
+        call = site.call
+    text = f"Use as {answer.names.tuned}({call})(...), and keep your arguments."
+    return _as_a_comment(text, _advice_for_spawned_workers([answer]))
+
+
+def _how_to_use(alternatives: list[Answer]) -> str:
+    """Returns the sentences that say which arguments `loader_kwargs` replaces, and which must stay."""
     first = alternatives[0]
     workload = first.workload
     names = first.names
@@ -77,28 +125,32 @@ def instructions(alternatives: list[Answer]) -> str:
     if any(answer.wrap_dataset for answer in alternatives):
         arguments = f"{names.wrap_dataset}(dataset), {arguments}"
     text = f"Use as {first.framework.call}({arguments}), in place of your {listed(replaced)}."
+
+    pin_memory = f"{first.framework.keyword_prefix}pin_memory"
+    if workload.pins_untimed and pin_memory not in replaced:
+        text += f" Keep your {pin_memory}, which could not be measured."
     if "worker_init_fn" not in replaced:
         if workload.has_worker_init and workload.accepts_code:
             text += " Keep your worker_init_fn."
     elif workload.worker_init and not names.init_worker.endswith("init_worker"):
-        # The user's function looks like an earlier answer, which they might paste this one over.
+        # Our function has a number, so the user's looks like an earlier answer. They might paste over it.
         _, own_function = workload.worker_init.split(":")
         text += f" Keep the code of your {own_function}, which {names.init_worker} calls."
-    lines = textwrap.wrap(text, WIDTH - len("# "))
-    return _as_a_comment(lines, alternatives)
+    return text
 
 
-def instructions_for_a_guard(answer: Answer) -> str:
-    """Returns the comment for an answer that comes as a function around the call."""
-    name = answer.workload.site.call if answer.workload.site else ""
-    call = name if name.isidentifier() else answer.framework.call
-    text = f"Use as {answer.names.tuned}({call})(...), and keep your arguments."
-    return _as_a_comment(textwrap.wrap(text, WIDTH - len("# ")), [answer])
+def _advice_for_spawned_workers(alternatives: list[Answer]) -> str:
+    """Returns a sentence if workers will import the user's script again, and else an empty string."""
+    if alternatives[0].workload.interactive:
+        return ""
+    if any(answer.settings.multiprocessing_context in PICKLING for answer in alternatives):
+        return _MAIN_GUARD_ADVICE
+    return ""
 
 
-def _as_a_comment(lines: list[str], alternatives: list[Answer]) -> str:
-    workload = alternatives[0].workload
-    unpickles = any(answer.settings.multiprocessing_context in PICKLING for answer in alternatives)
-    if unpickles and not workload.interactive:
-        lines.append('Paste at the top level, and train under `if __name__ == "__main__":`.')
-    return "\n".join(f"# {line}" for line in lines)
+def _as_a_comment(*paragraphs: str) -> str:
+    """Returns the paragraphs as a comment, in which each begins a new line."""
+    lines = []
+    for paragraph in paragraphs:
+        lines += textwrap.wrap(paragraph, WIDTH, initial_indent="# ", subsequent_indent="# ")
+    return "\n".join(lines)

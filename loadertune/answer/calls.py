@@ -22,12 +22,17 @@ class CallAnswer(Answer):
 
     @property
     def site(self) -> CallSite:
-        """The place of the call. Only a script's answers have one."""
-        assert self.workload.site is not None
-        return self.workload.site
+        """The call in the script, with the arguments that this answer replaces. A TARGET has no site."""
+        site = self.workload.site
+        assert site is not None
+        if self.decides_pinning:
+            return site
+        replaced = tuple(name for name in site.arguments if name != f"{site.prefix}pin_memory")
+        return replace(site, arguments=replaced)
 
     @property
     def is_a_change(self) -> bool:
+        """True if some loader of the call is to get other settings than it has now."""
         return any(is_changed(loader) for loader in self.loaders)
 
     @property
@@ -38,34 +43,40 @@ class CallAnswer(Answer):
     @property
     def settings_with_flags(self) -> list[Settings]:
         """The settings that each loader has once the script is given the flags that we recommend."""
-        return [(loader.shortcut or loader.baseline).settings for loader in self.loaders]
+        settings = []
+        for loader in self.loaders:
+            if loader.shortcut is None:
+                settings.append(loader.baseline.settings)
+            else:
+                settings.append(loader.shortcut.settings)
+        return settings
 
     @property
     def flags_are_enough(self) -> bool:
-        """True if those flags leave nothing for `exec` or an edit to do."""
+        """True if the script's own flags leave nothing for `exec` or an edit to do."""
         if not self.is_a_change and self.settings_with_flags == self.present_settings:
             return True
         return not self.settings.remedies and not self.changes_from(*self.settings_with_flags)
 
 
 def is_changed(loader: Result) -> bool:
+    """Returns True if the recommended settings are not those that the loader has now."""
     return loader.recommendation.settings != loader.baseline.settings
 
 
 def answers_of(result: Result) -> list[CallAnswer]:
     """Returns an answer for each call. The training loader's comes first."""
-    all_loaders = (result, *result.other_loaders)
     by_site: dict[CallSite | None, list[Result]] = {}
-    for loader in all_loaders:
+    for loader in result.loaders:
         by_site.setdefault(loader.workload.site, []).append(loader)
-    taken = own_functions(loader.workload for loader in all_loaders)
+    taken = own_functions(loader.workload for loader in result.loaders)
     answers: list[CallAnswer] = []
     for loaders in by_site.values():
         answer = CallAnswer(
             settings=loaders[0].recommendation.settings,
             workloads=tuple(loader.workload for loader in loaders),
             names=Names(_prefix_for(loaders, answers), taken),
-            decides_pinning=bool(loaders[0].machine.accelerator),
+            can_pin=loaders[0].machine.accelerator is not None,
             loaders=tuple(loaders),
         )
         answers.append(answer)
@@ -73,13 +84,15 @@ def answers_of(result: Result) -> list[CallAnswer]:
 
 
 def _prefix_for(loaders: list[Result], earlier: list[CallAnswer]) -> str:
+    """Returns the prefix, such as "val_", that sets one call's names apart from those of earlier calls."""
     if not earlier:
         return ""
     changed = [loader for loader in loaders if is_changed(loader)]
     if not changed:
         return f"other{len(earlier)}_"
     workload = changed[0].workload
-    role = "val" if workload.learns and not workload.also_trains else "second"
+    is_for_validation = workload.learns and not workload.also_trains
+    role = "val" if is_for_validation else "second"
     used = {answer.names.prefix for answer in earlier}
     prefix = f"{role}_"
     number = 1
@@ -92,8 +105,8 @@ def _prefix_for(loaders: list[Result], earlier: list[CallAnswer]) -> str:
 def answers_for_the_script(result: Result) -> list[CallAnswer]:
     """Returns the answers as `exec` and `apply` need them, whose code goes into a module of its own.
 
-    That code never names the user's worker_init_fn. They take it from the script, and not from a result
-    file, which may be a stranger's.
+    That code never names the user's worker_init_fn. `exec` and `apply` take that function from the script,
+    and not from a result file, which may be a stranger's.
     """
     answers = []
     for answer in answers_of(result):
@@ -109,7 +122,10 @@ def answers_for_the_script(result: Result) -> list[CallAnswer]:
 
 
 def module_of(answers: list[CallAnswer], helpers: list[Code], blocks: Sequence[str] = ()) -> str:
-    """Returns the text of a module with the helpers, these answers' functions, and then the blocks."""
+    """Returns the source of the module that `exec` imports and that `apply` saves.
+
+    It has the remedies' code and the `helpers`, then each answer's functions, and then the further `blocks`.
+    """
     codes = []
     functions = []
     for answer in answers:
@@ -117,5 +133,5 @@ def module_of(answers: list[CallAnswer], helpers: list[Code], blocks: Sequence[s
             codes += answer.codes
             functions += set_up.function_blocks(answer.codes, answer.names)
     codes += set_up.with_their_needs(helpers)
-    docstring = '"""DataLoader set-up, as loadertune measured it."""'
+    docstring = '"""DataLoader set-up, as loadertune recommends it."""'
     return set_up.join_blocks([docstring, *set_up.shared_blocks(codes), *functions, *blocks])

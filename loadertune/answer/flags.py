@@ -8,9 +8,10 @@ from loadertune.results import Settings
 
 
 def arguments_for(answer: Answer, start: Settings, flags: Sequence[Flag]) -> tuple[str, ...]:
-    """Returns the arguments that take a loader from `start` towards the answer.
+    """Returns the script's arguments that change a loader with the settings `start` towards the answer.
 
-    `flags` has the likeliest first, and each change uses the first flag that can say it.
+    `flags` is sorted with the likeliest first. Each changed keyword uses the first flag that can express it,
+    and is left out if none can.
     """
     arguments: list[str] = []
     for keyword, value in answer.changes_from(start).items():

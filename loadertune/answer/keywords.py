@@ -1,4 +1,4 @@
-"""The one account of which DataLoader keywords an answer sets, and which of them are changes.
+"""Decides which DataLoader keywords an answer sets, and which of them differ from the user's call.
 
 The recommended `Settings` alone do not say that. Pinning may not have been measured, the call may take only
 some keywords, and torch refuses several of them when there are no workers.
@@ -29,9 +29,9 @@ class Answer:
     """The settings for one call in the user's code, which may build several loaders."""
 
     settings: Settings
-    workloads: tuple[Workload, ...]  # There is one for each loader.
+    workloads: tuple[Workload, ...]  # There is one for each loader that the call builds.
     names: Names = Names()
-    decides_pinning: bool = True  # False if the machine had no accelerator to measure pinning with.
+    can_pin: bool = False  # True if the tuning is known to have had a device that pins memory.
 
     @property
     def workload(self) -> Workload:
@@ -40,7 +40,21 @@ class Answer:
 
     @property
     def framework(self) -> Framework:
+        """The framework whose call takes the answer. That is plain PyTorch if there is no other."""
         return frameworks.named(self.workload.framework)
+
+    @property
+    def is_a_change(self) -> bool:
+        """True if some loader of the call has other settings now."""
+        return any(workload.baseline != self.settings for workload in self.workloads)
+
+    @property
+    def decides_pinning(self) -> bool:
+        """True if the answer sets `pin_memory`. Without a device to measure it with, it stays the user's."""
+        if self.workload.pins_untimed:
+            return False
+        # Settings have `pin_memory` only where a device can pin, so they show that there was one too.
+        return self.can_pin or self.settings.pin_memory or self.workload.baseline.pin_memory
 
     @property
     def keywords(self) -> dict[str, Value]:
@@ -57,11 +71,12 @@ class Answer:
         return keywords
 
     def changes_from(self, *starts: Settings) -> dict[str, Value]:
-        """Returns the keywords that the call must be given, if it now gives loaders these settings."""
+        """Returns the keywords that the call must be given, if its loaders now have the settings `starts`."""
         changes = {}
         for name, value in self.keywords.items():
-            if any(self._values_if_unchanged(name, start) != {value} for start in starts):
-                changes[name] = value
+            for start in starts:
+                if self._values_if_unchanged(name, start) != {value}:
+                    changes[name] = value
         return changes
 
     @cached_property
@@ -84,14 +99,16 @@ class Answer:
         return None
 
     def _decides(self, name: str) -> bool:
+        """Returns True if the answer sets this keyword, and False if the user's own value stays."""
         if not self.workload.accepts(name):
             return False
         if name == "pin_memory":
-            return self.decides_pinning and not self.workload.pins_untimed
+            return self.decides_pinning
         if name == "in_order":
             # Torch has this keyword only from 2.6, so it is left out unless it changes.
             return any(workload.baseline.in_order != self.settings.in_order for workload in self.workloads)
         if name == "persistent_workers" and self.settings.num_workers > 0:
+            # Some loader classes keep their workers by themselves, and must not be asked to as well.
             return not self.workload.workers_persist
         return True
 
@@ -103,7 +120,10 @@ class Answer:
         return any(workload.own_timeout for workload in self.workloads)
 
     def _values_if_unchanged(self, name: str, start: Settings) -> set[Value]:
-        """Returns the values that a keyword may have if the call gets only the answer's worker count."""
+        """Returns the values that a keyword may have after only `num_workers` is changed to the answer's.
+
+        `start` is the loader's settings before that change.
+        """
         value = _values_of(start).get(name)
         if self.settings.num_workers == 0:
             return {value}
@@ -120,6 +140,7 @@ class Answer:
 
 
 def _values_of(settings: Settings) -> dict[str, Value]:
+    """Returns the value of every tuned keyword, in a combination that torch accepts."""
     values = {keyword.name: getattr(settings, keyword.name) for keyword in KEYWORDS}
     if settings.num_workers == 0:
         values.update(WITHOUT_WORKERS)

@@ -16,29 +16,33 @@ SETTINGS_MODULE = "loader_settings"
 
 @dataclass(frozen=True)
 class Names:
-    """The names in the answer for one call."""
+    """The names of the variable and the functions that the answer for one call defines."""
 
     prefix: str = ""  # This tells apart the calls of one script, as "val_" does.
-    taken: tuple[str, ...] = ()  # The names of the user's own functions.
+    taken: tuple[str, ...] = ()  # These are the names of the user's own functions.
 
     @property
     def loader_kwargs(self) -> str:
+        """The name of the dict of keywords."""
         return self._free("loader_kwargs")
 
     @property
     def init_worker(self) -> str:
+        """The name of the worker_init_fn."""
         return self._free("init_worker")
 
     @property
     def wrap_dataset(self) -> str:
+        """The name of the function that wraps the dataset."""
         return self._free("wrap_dataset")
 
     @property
     def tuned(self) -> str:
-        """The function that goes around a call which keywords alone would not do for."""
+        """The name of the function that goes around a call, as in `tuned(DataLoader)(...)`."""
         return self._free("tuned")
 
     def _free(self, name: str) -> str:
+        """Returns the name with this call's prefix, and with a number if the user has a function so named."""
         return _numbered_after(self.prefix + name, self.taken)
 
 
@@ -53,17 +57,18 @@ def own_functions(workloads: Iterable[Workload]) -> tuple[str, ...]:
 
 
 def file_name_for(workloads: Iterable[Workload]) -> str:
-    """Returns a name to save an answer under, which is not that of a file with the user's function."""
+    """Returns a file name for the snippet that is not the name of a file with the user's worker_init_fn."""
     modules = []
     for workload in workloads:
         if workload.worker_init:
             module, _ = workload.worker_init.split(":")
-            modules.append(module.rpartition(".")[2].lower())  # Some file systems ignore case.
+            stem = module.split(".")[-1]
+            modules.append(stem.lower())  # Some file systems ignore case.
     return f"{_numbered_after(SETTINGS_MODULE, modules)}.py"
 
 
 def _numbered_after(name: str, taken: Iterable[str]) -> str:
-    """Returns `name`, with a number above those of all its namesakes if it has any."""
+    """Returns `name` if it is free. If `name` or `name_3` is taken, it returns `name_2` or `name_4`."""
     numbers = []
     for other in taken:
         match = re.fullmatch(f"{name}(?:_([0-9]+))?", other)

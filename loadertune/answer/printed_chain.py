@@ -8,7 +8,8 @@ def call_both(first: Any, second: Any, worker_id: int) -> None:
 
 
 def chained(first: Any, second: Any) -> Any:
-    """Makes one worker_init_fn of two. The second may be None."""
-    if not second:
+    """Returns a worker_init_fn that calls both. `second` may be None."""
+    if not callable(second):
         return first
+    # Unlike a lambda, a partial can be pickled for a spawned worker.
     return functools.partial(call_both, first, second)

@@ -29,7 +29,11 @@ _LEADING_COMMENT = re.compile(r"\A(#.*\n)+")
 
 
 def codes_of(settings: Settings, workload: Workload) -> list[Code]:
-    """Returns the remedies' code, and a call to whichever worker_init_fn theirs takes the place of."""
+    """Returns the code of the remedies in these settings.
+
+    If that code needs a worker_init_fn, it takes the place of the user's or of a framework's. So a call to
+    that function is added.
+    """
     used = remedies.used_by(settings)
     codes = []
     for remedy in used:
@@ -50,12 +54,13 @@ def codes_of(settings: Settings, workload: Workload) -> list[Code]:
 
 
 def _only_in_a_worker_process(displaced_call: str = "") -> Code:
-    """Returns the lines that keep the remedies out of the training process, which worker threads share.
+    """Returns lines that make our worker_init_fn return early if the worker is only a thread.
 
-    The function whose place ours has taken is called there all the same.
+    Such a worker shares the training process, which the remedies must not patch. `displaced_call` calls the
+    worker_init_fn that ours has replaced, and runs before that early return.
     """
-    otherwise = textwrap.indent(f"{displaced_call}return\n", INDENT)
-    return replace(_WORKER_CHECK, in_worker=f"if not in_a_worker_process():\n{otherwise}")
+    early_return = textwrap.indent(f"{displaced_call}return\n", INDENT)
+    return replace(_WORKER_CHECK, in_worker=f"if not in_a_worker_process():\n{early_return}")
 
 
 def with_their_needs(codes: list[Code]) -> list[Code]:
@@ -68,7 +73,10 @@ def with_their_needs(codes: list[Code]) -> list[Code]:
 
 
 def _calling_the_users_function(codes: list[Code], worker_init: str) -> list[Code]:
-    """It is imported inside our function, so that the snippet can be pasted into its own module too."""
+    """Returns the codes with a call to the user's worker_init_fn, which is given as `module:name`, last.
+
+    It is imported inside our function, so that the snippet can also be pasted into the module that has it.
+    """
     module, name = worker_init.split(":")
     used = _names_in_the_worker(codes)
     alias = name
@@ -78,7 +86,9 @@ def _calling_the_users_function(codes: list[Code], worker_init: str) -> list[Cod
     if alias != name:
         statement += f" as {alias}"
     call = f"{alias}(worker_id)\n"
-    return [Code(in_worker=f"{statement}\n\n"), _only_in_a_worker_process(call), *codes, Code(in_worker=call)]
+    importing = Code(in_worker=f"{statement}\n\n")
+    calling = Code(in_worker=call)
+    return [importing, _only_in_a_worker_process(call), *codes, calling]
 
 
 def _names_in_the_worker(codes: list[Code]) -> set[str]:
@@ -98,6 +108,7 @@ def shared_blocks(codes: list[Code]) -> list[str]:
 
 
 def _import_block(codes: list[Code]) -> str:
+    """Returns the imports of these codes in the usual order, with the standard library's as a first group."""
     statements: set[str] = set()
     for code in codes:
         statements.update(code.imports)
@@ -109,11 +120,12 @@ def _import_block(codes: list[Code]) -> str:
             standard.append(statement)
         else:
             others.append(statement)
-    return "\n\n".join("\n".join(group) for group in (standard, others) if group)
+    groups = ["\n".join(group) for group in (standard, others) if group]
+    return "\n\n".join(groups)
 
 
 def function_blocks(codes: list[Code], names: Names) -> list[str]:
-    """Returns one call's worker_init_fn and its function around the dataset, where it needs them."""
+    """Returns the source of one call's `init_worker` and of its `wrap_dataset`, as far as it needs them."""
     blocks = []
     in_worker = "".join(code.in_worker for code in codes)
     if in_worker:
@@ -136,8 +148,9 @@ def join_blocks(blocks: list[str]) -> str:
     """Joins top-level blocks with the blank lines that PEP 8 asks for."""
     text = blocks[0]
     for previous, block in itertools.pairwise(blocks):
-        is_a_definition = _DEFINITION.match(_LEADING_COMMENT.sub("", block))
-        if is_a_definition or _DEFINITION.search(previous):
+        without_comment = _LEADING_COMMENT.sub("", block)
+        # A function or a class has two blank lines before it and after it. Other blocks have one.
+        if _DEFINITION.match(without_comment) or _DEFINITION.search(previous):
             text += "\n"
         text += f"\n\n{block}"
     return text + "\n"

@@ -1,15 +1,16 @@
 """Puts together the snippet, which is the answer as code to paste.
 
-Its only inputs are validated settings and names, never free text, since a result may be a stranger's.
+A snippet has the imports and helpers of the remedies, and then a block for each call that builds a loader.
+A result may be a stranger's, so the code is made only of validated settings and names, never of free text.
 """
 
 import symtable
 from collections.abc import Sequence
 from dataclasses import replace
 
-from loadertune.answer import set_up
-from loadertune.answer.assignment import assignment, instructions, instructions_for_a_guard, plain_keywords
+from loadertune.answer import assignment, set_up
 from loadertune.answer.calls import CallAnswer, answers_of
+from loadertune.answer.heading import without_heading
 from loadertune.answer.keywords import Answer
 from loadertune.answer.names import Names, file_name_for, own_functions
 from loadertune.answer.reach import guard
@@ -23,86 +24,129 @@ _MOST_LINES_TO_PASTE = 40
 def snippet_for(settings: Settings, workload: Workload) -> str:
     """Returns the snippet for one loader, which may be pasted beside the user's own code."""
     names = Names(taken=own_functions([workload]))
-    return _snippet([Answer(settings, (workload,), names)], [workload])
+    return _snippet([Answer(settings, (workload,), names)], neighbours=[workload])
 
 
-def snippet_as_module(settings: Settings, workload: Workload) -> str:
-    """Returns a snippet that we will run as a module of its own, so it always has the usual names."""
-    return _snippet([Answer(settings, (workload,))], [])
+def snippet_as_module(settings: Settings, workload: Workload, can_pin: bool = False) -> str:
+    """Returns a snippet for loadertune to run as a module of its own, so it always has the usual names.
+
+    `can_pin` is True if the tuning had a device with which to measure `pin_memory`.
+    """
+    return _snippet([Answer(settings, (workload,), can_pin=can_pin)], neighbours=[])
 
 
 def snippet_for_trials(settings: Settings, workload: Workload) -> str:
-    """Trials build the DataLoader themselves, so they take its own keywords and not a framework's.
+    """Returns the snippet from which a trial builds its DataLoader.
 
-    Their cache is in memory. One in the user's folder would be warm in the next trial, and would outlast us.
+    It has DataLoader's own keywords and not a framework's. It always sets `pin_memory`, so that the user's
+    value cannot reach the trial. Its cache is in memory, because a cache in the user's folder would be warm
+    in the next trial, and would outlast the tuning.
     """
-    plain = unguarded(workload).accepting_only(()).but(framework=None, pins_untimed=False, cache_dir=None)
-    return snippet_as_module(settings, plain)
+    plain = unguarded(workload).accepting_only(())
+    plain = plain.but(framework=None, pins_untimed=False, cache_dir=None)
+    return snippet_as_module(settings, plain, can_pin=True)
 
 
-def keywords_for(settings: Settings, workload: Workload) -> dict[str, int | bool | str]:
-    """Returns the snippet's plain keywords, in the form that the user's framework takes."""
-    return plain_keywords(Answer(settings, (workload,)))
+def keywords_for(
+    settings: Settings, workload: Workload, can_pin: bool = False
+) -> dict[str, int | bool | str]:
+    """Returns the snippet's plain keywords, under the names that the user's framework has for them."""
+    return assignment.plain_keywords(Answer(settings, (workload,), can_pin=can_pin))
 
 
 def choice_of(settings: Settings, workload: Workload, projected_seconds: float | None) -> Choice:
-    return Choice(
-        settings, keywords_for(settings, workload), snippet_for(settings, workload), projected_seconds
-    )
+    """Returns these settings together with their keywords and their snippet, as a result holds them."""
+    keywords = keywords_for(settings, workload)
+    snippet = snippet_for(settings, workload)
+    return Choice(settings, keywords, snippet, projected_seconds)
 
 
 def with_whole_snippet(result: Result) -> Result:
-    """Returns the result with a snippet that also holds the answers for a script's other calls."""
-    training, *others = answers_of(result)
+    """Returns the result with the snippet that is printed, which also covers a script's other calls."""
+    first, *others = answers_of(result)
     changed = [answer for answer in others if answer.is_a_change]
-    snippet = _snippet([training, *changed], workloads_of(result))
+    snippet = _snippet([first, *changed], workloads_of(result))
+    result = _with_the_measured_keywords(result)
     return replace(result, recommendation=replace(result.recommendation, snippet=snippet))
 
 
+def _with_the_measured_keywords(result: Result) -> Result:
+    """Returns the result with `pin_memory` among each choice's keywords only if its machine could pin."""
+    can_pin = result.machine.accelerator is not None
+
+    def updated(choice: Choice) -> Choice:
+        return replace(choice, kwargs=keywords_for(choice.settings, result.workload, can_pin))
+
+    keywords_only = result.keywords_only
+    if keywords_only is not None:
+        keywords_only = updated(keywords_only)
+    return replace(
+        result,
+        baseline=updated(result.baseline),
+        recommendation=updated(result.recommendation),
+        keywords_only=keywords_only,
+        other_loaders=tuple(_with_the_measured_keywords(other) for other in result.other_loaders),
+    )
+
+
 def workloads_of(result: Result) -> list[Workload]:
-    return [loader.workload for loader in (result, *result.other_loaders)]
+    """Returns the workload of each of a result's loaders."""
+    return [loader.workload for loader in result.loaders]
 
 
 def is_long(snippet: str) -> bool:
     """Returns True if the snippet is meant to be saved as a file, and not pasted."""
-    return snippet.count("\n") > _MOST_LINES_TO_PASTE
+    return len(without_heading(snippet)) > _MOST_LINES_TO_PASTE
 
 
 def _snippet(answers: Sequence[Answer], neighbours: Sequence[Workload]) -> str:
-    """`neighbours` are the loaders whose own functions the snippet may end up beside."""
+    """Returns the code for these answers, of which each is for one call.
+
+    `neighbours` are the loaders whose own worker_init_fn may be in the file that the snippet goes into.
+    """
     codes = []
     blocks = []
     for answer in answers:
         if isinstance(answer, CallAnswer) and answer.is_a_change and guard.is_needed_to_paste(answer):
-            more_codes, more_blocks = _with_a_guard(answer)
-            codes += more_codes
-            blocks += more_blocks
+            guard_codes, guard_blocks = _with_a_guard(answer)
+            codes += guard_codes
+            blocks += guard_blocks
             continue
+        if answer.is_a_change:
+            comment = assignment.instructions([answer])
+        else:
+            comment = assignment.instructions_for_kept_settings(answer, is_the_only_call=len(answers) == 1)
         codes += answer.codes
         blocks += set_up.function_blocks(answer.codes, answer.names)
-        blocks.append(f"{instructions([answer])}\n{assignment(answer)}")
+        blocks.append(f"{comment}\n{assignment.assignment(answer)}")
+
     snippet = set_up.join_blocks([*set_up.shared_blocks(codes), *blocks])
-    heading = heading_against_clashes(snippet, neighbours)
-    if not heading and is_long(snippet):
-        heading = _save_as(neighbours)
-    return heading + snippet
+    request_to_save = heading_against_clashes(snippet, neighbours)
+    if not request_to_save and is_long(snippet):
+        request_to_save = _save_as(neighbours)
+    return request_to_save + snippet
 
 
 def _with_a_guard(answer: CallAnswer) -> tuple[list[Code], list[str]]:
-    """Returns the shared code and the blocks of an answer that goes around its call."""
+    """Returns the shared code and the blocks of an answer that comes as a function around its call."""
     chains = guard.may_lose_their_init(answer)
-    if chains:  # The function that the call is given will run, so the one that we saw is not named.
-        answer = replace(answer, workloads=tuple(w.but(worker_init=None) for w in answer.workloads))
+    if chains:
+        # The guard calls whichever worker_init_fn the call is given. Naming the one that the tuning saw
+        # would make it run twice.
+        workloads = tuple(workload.but(worker_init=None) for workload in answer.workloads)
+        answer = replace(answer, workloads=workloads)
     blocks = set_up.function_blocks(answer.codes, answer.names)
-    blocks.append(assignment(answer, guard.keywords_of(answer)))
-    blocks.append(f"{instructions_for_a_guard(answer)}\n{guard.definition_of(answer, chains)}")
+    blocks.append(assignment.assignment(answer, guard.keywords_of(answer)))
+    comment = assignment.instructions_for_a_guard(answer)
+    blocks.append(f"{comment}\n{guard.definition_of(answer, chains)}")
     return [*answer.codes, *guard.helpers_of(answer, chains)], blocks
 
 
 def heading_against_clashes(snippet: str, neighbours: Sequence[Workload]) -> str:
-    """Returns a comment that asks for a new file, if the usual place would cost the user their function.
+    """Returns a comment that asks for a new file, if the snippet would otherwise replace a worker_init_fn.
 
-    The names of the remedies' own classes, functions and imports are fixed, so they cannot give way.
+    That happens if the user's function is in loader_settings.py, or if it has the name of a class, a
+    function or an import of a remedy. Those names are fixed, so the snippet cannot choose others.
     """
     functions = own_functions(neighbours)
     if not functions:
@@ -118,4 +162,5 @@ def heading_against_clashes(snippet: str, neighbours: Sequence[Workload]) -> str
 
 
 def _save_as(neighbours: Sequence[Workload]) -> str:
+    """Returns the comment that tells the user which file to save the snippet as."""
     return f"# Save this as {file_name_for(neighbours)}, and import from it.\n"

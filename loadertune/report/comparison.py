@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from loadertune.answer.heading import heading_of_several
 from loadertune.errors import LoadertuneError
 from loadertune.findings.machine import BUSY_MACHINE
-from loadertune.remedies import usable, used_by
+from loadertune.remedies import tested_on, usable, used_by
 from loadertune.report import wording
 from loadertune.report.portable import PLATFORMS, ByPlatform, portable_snippet
 from loadertune.results import CONTEXTS, Context, Estimate, Machine, Result, Settings, is_busy
@@ -33,6 +34,8 @@ _SHORTEST_BATCH_SECONDS = 1e-3
 
 @dataclass(frozen=True)
 class Comparison:
+    """All that `loadertune compare` shows. `names`, `results` and each row's cells are in the same order."""
+
     names: list[str]
     results: list[Result]
     warnings: list[str]
@@ -46,6 +49,7 @@ class Comparison:
 
 
 def compare(files: list[tuple[Path, Result]]) -> Comparison:
+    """Compares two or more results, each of which comes with the path that it was read from."""
     if len(files) < 2:
         raise LoadertuneError("compare needs two or more result files. To print one, use: loadertune show")
     names = _unique_names([path for path, _ in files])
@@ -65,17 +69,25 @@ def compare(files: list[tuple[Path, Result]]) -> Comparison:
         warnings=list(_warnings(named)),
         rows=list(_rows(named)),
         explanation=[*_explanation(named), *notes, *_what_remedies_do(shown)],
-        snippet=portable_snippet(chosen),
+        snippet=_snippet_of(chosen),
     )
 
 
+def _snippet_of(chosen: ByPlatform) -> str:
+    """Returns the one snippet for all platforms, under a comment that names the tuning behind each."""
+    printed = []
+    for platform, (settings, result) in chosen.items():
+        printed.append((tested_on(platform, settings), result))
+    return heading_of_several(printed) + portable_snippet(chosen)
+
+
 def probe_of(result: Result, context: Context) -> Estimate | None:
-    """The estimate for one worker, which shows what this start method costs."""
+    """Returns the estimate for one worker with this start method, which shows what that method costs."""
     return result.estimate_of(Settings(1, context))
 
 
 def _unique_names(paths: list[Path]) -> list[str]:
-    """The files' stems, or their whole paths if those are needed to tell them apart."""
+    """Returns a different name for each file: its stem, or else its whole path, or else a numbered stem."""
     stems = [path.stem for path in paths]
     whole_paths = [str(path) for path in paths]
     for names in (stems, whole_paths):
@@ -85,6 +97,7 @@ def _unique_names(paths: list[Path]) -> list[str]:
 
 
 def _what_remedies_do(shown: list[Settings]) -> list[str]:
+    """Returns one sentence for each remedy that any of these settings has."""
     sentences = []
     for settings in shown:
         for remedy in used_by(settings):
@@ -95,6 +108,7 @@ def _what_remedies_do(shown: list[Settings]) -> list[str]:
 
 
 def _warnings(named: Named) -> Iterator[str]:
+    """Yields each reason why the results' times may not be comparable."""
     differences = _workload_differences(list(named.values()))
     if differences:
         yield f"the workloads differ, so their times do not compare: {'; '.join(differences)}."
@@ -109,6 +123,7 @@ def _warnings(named: Named) -> Iterator[str]:
 
 
 def _workload_differences(results: list[Result]) -> list[str]:
+    """Returns a phrase such as "--batch-size (32 against 8)" for each way in which the workloads differ."""
     identities = []
     for result in results:
         # To a study, a step that was measured anew is the same workload. Here it changes the run's time.
@@ -121,11 +136,13 @@ def _workload_differences(results: list[Result]) -> list[str]:
             continue
         values = [str(identity[name]) for identity in identities]
         if len(set(values)) > 1:
-            differences.append(f"{name} ({' against '.join(values)})")
+            compared = " against ".join(values)
+            differences.append(f"{name} ({compared})")
     return differences
 
 
 def _was_busy(result: Result) -> bool:
+    """Returns True if other programs used enough cores during this tuning to change its times."""
     return is_busy(result.machine.busy_cpus, result.machine.cpus)
 
 
@@ -134,6 +151,7 @@ def _answers_differ(results: list[Result]) -> bool:
 
 
 def _rows(named: Named) -> Iterator[TableRow]:
+    """Yields the table's rows: the machines, the cost of each start method, and then the whole runs."""
     results = list(named.values())
     machines = [result.machine for result in results]
     yield "Platform", [wording.place(machine) for machine in machines]
@@ -159,6 +177,7 @@ def _hardware(machine: Machine) -> str:
 
 
 def _start_method_rows(results: list[Result], context: Context) -> Iterator[TableRow]:
+    """Yields the rows for one worker with this start method, if any result timed it or has it by default."""
     probes = [probe_of(result, context) for result in results]
     is_a_default = any(result.machine.default_context == context for result in results)
     if not any(probes) and not is_a_default:
@@ -166,20 +185,32 @@ def _start_method_rows(results: list[Result], context: Context) -> Iterator[Tabl
 
     remarks = []
     for result, probe in zip(results, probes, strict=True):
-        remark = "" if probe else _why_not_measured(result, Settings(1, context))
+        remark = ""
+        if probe is None:
+            remark = _why_not_measured(result, Settings(1, context))
         if result.machine.default_context == context:
             remark = wording.joined(remark, "(default)")
         remarks.append(remark)
     yield f"1 {context} worker", remarks
 
     if any(probes):
-        yield "  start", [format_seconds(probe.start_seconds) if probe else "-" for probe in probes]
-        yield "  epoch", [format_seconds(probe.epoch_seconds) if probe else "-" for probe in probes]
-        yield "  shutdown", [format_seconds(probe.shutdown_seconds) if probe else "-" for probe in probes]
+        columns = [_start_epoch_and_shutdown(probe) for probe in probes]
+        starts, epochs, shutdowns = zip(*columns, strict=True)
+        yield "  start", list(starts)
+        yield "  epoch", list(epochs)
+        yield "  shutdown", list(shutdowns)
+
+
+def _start_epoch_and_shutdown(estimate: Estimate | None) -> list[str]:
+    """Returns these three times as cells of the table, or dashes if there is no estimate."""
+    if estimate is None:
+        return ["-", "-", "-"]
+    times = estimate.start_seconds, estimate.epoch_seconds, estimate.shutdown_seconds
+    return [format_seconds(seconds) for seconds in times]
 
 
 def _run_time_on(result: Result, settings: Settings) -> str:
-    """How long the run takes with these settings on this result's machine, or why that is unknown."""
+    """Returns how long the run takes with these settings on this result's machine, or why that is unknown."""
     estimate = result.estimate_of(settings)
     if estimate and estimate.eligible:
         return format_seconds(estimate.projected_seconds)
@@ -187,6 +218,7 @@ def _run_time_on(result: Result, settings: Settings) -> str:
 
 
 def _why_not_measured(result: Result, settings: Settings) -> str:
+    """Returns a few words for the table on why this result has no time for these settings."""
     platform = result.machine.rules_of
     context = settings.multiprocessing_context
     if platform == "win32" and context not in (None, "spawn"):
@@ -214,6 +246,7 @@ def _explanation(named: Named) -> list[str]:
 
 
 def _best_runs_differ(pair: Named) -> str | None:
+    """Says how much slower one result's best run is than the other's, or returns None if they are close."""
     seconds: dict[str, float] = {}
     for name, result in pair.items():
         if not result.recommendation.projected_seconds:
@@ -228,13 +261,16 @@ def _best_runs_differ(pair: Named) -> str | None:
 
 
 def _where_the_gap_is(slow: Result, fast: Result) -> str | None:
+    """Says whether the slower result loses the most time in starting workers, loading or shutting down."""
     slower = slow.estimate_of(slow.recommendation.settings)
     faster = fast.estimate_of(fast.recommendation.settings)
     if slower is None or faster is None:
         return None
     gaps = {}
+    slower_parts = wording.parts(slower)
+    faster_parts = wording.parts(faster)
     for index, part in enumerate(wording.PARTS):
-        gaps[part] = wording.parts(slower)[index] - wording.parts(faster)[index]
+        gaps[part] = slower_parts[index] - faster_parts[index]
     widest = max(gaps, key=lambda part: gaps[part])
 
     sentence = f"Most of the difference is {widest} time: {format_seconds(gaps[widest])} more"
@@ -245,6 +281,7 @@ def _where_the_gap_is(slow: Result, fast: Result) -> str | None:
 
 
 def _defaults_differ(pair: Named) -> str | None:
+    """Says what each machine's default start method costs, or returns None if they have the same one."""
     one, other = pair.values()
     if one.machine.default_context == other.machine.default_context:
         return None
@@ -265,6 +302,7 @@ def _defaults_differ(pair: Named) -> str | None:
 
 
 def _loading_differs(pair: Named) -> str | None:
+    """Says that a batch takes longer on one machine even without workers, or returns None if it does not."""
     seconds: dict[str, float] = {}
     for name, result in pair.items():
         without_workers = result.estimate_of(Settings())
@@ -296,6 +334,7 @@ def _seem_to_be_one_machine(one: Machine, other: Machine) -> bool:
 
 
 def _cores_differ(pair: Named) -> str | None:
+    """Says how many cores each result could use, or returns None if that is the same."""
     name, other_name = pair
     cores = pair[name].machine.cpus
     other_cores = pair[other_name].machine.cpus
@@ -305,7 +344,7 @@ def _cores_differ(pair: Named) -> str | None:
 
 
 def _problems(named: Named) -> Iterator[str]:
-    """The problems that only some results have, or that rule settings out."""
+    """Yields a sentence for each problem that only some results have, or that rules settings out."""
     for name, result in named.items():
         for finding in result.findings:
             # A busy machine has its warning already.
@@ -321,7 +360,7 @@ def _has_code(result: Result, code: str) -> bool:
 
 
 def _choose_for_each_platform(named: Named) -> tuple[ByPlatform, list[str]]:
-    """The settings that the snippet gives each platform, and a note wherever they are a compromise."""
+    """Returns the settings that the snippet gives each platform, and a note for each that is a compromise."""
     chosen: ByPlatform = {}
     notes = []
     for platform in PLATFORMS:
@@ -345,14 +384,21 @@ def _choose_for_each_platform(named: Named) -> tuple[ByPlatform, list[str]]:
 
 
 def _results_for(platform: str, named: Named) -> Named:
-    """The results from real machines of this platform, or else those that emulated it."""
-    with_its_rules = {name: result for name, result in named.items() if result.machine.rules_of == platform}
-    real = {name: result for name, result in with_its_rules.items() if not result.machine.like}
-    return real or with_its_rules
+    """Returns the results from real machines of this platform, or else those that emulated it."""
+    real = {}
+    emulated = {}
+    for name, result in named.items():
+        if result.machine.rules_of != platform:
+            continue
+        if result.machine.like:
+            emulated[name] = result
+        else:
+            real[name] = result
+    return real or emulated
 
 
 def _common_choice(group: list[Result]) -> tuple[Settings, Result]:
-    """One setting for several machines of a platform, and the result whose workload it is printed for.
+    """Returns the same settings for several machines of a platform, and the result that they come from.
 
     Of the answers that are safe on every machine, it takes the one that loses least on any of them. A tie
     goes to fewer workers. If no answer is safe everywhere, it falls back to no workers.
@@ -368,6 +414,7 @@ def _common_choice(group: list[Result]) -> tuple[Settings, Result]:
 
 
 def _is_safe_everywhere(settings: Settings, source: Result, group: list[Result]) -> bool:
+    """Returns True if these settings, which come from `source`, may be used on each machine of the group."""
     for other in group:
         if any(finding.rules_out(settings) for finding in other.findings):
             return False
@@ -377,7 +424,7 @@ def _is_safe_everywhere(settings: Settings, source: Result, group: list[Result])
 
 
 def _remedies_carry_over(settings: Settings, source: Result, other: Result) -> bool:
-    """Whether each remedy is usable on the other machine too, and with the very same code."""
+    """Returns True if each remedy is usable on the other machine too, and with the very same code."""
     for name in settings.remedies:
         if not usable(name, settings, other.workload, other.machine.rules_of):
             return False
@@ -388,7 +435,10 @@ def _remedies_carry_over(settings: Settings, source: Result, other: Result) -> b
 
 
 def _worst_loss(settings: Settings, group: list[Result]) -> float:
-    """The largest ratio of these settings' run time to a machine's own best. Unmeasured counts as endless."""
+    """Returns the largest ratio, on any of these machines, of these settings' run to that machine's best.
+
+    The ratio is infinite if some machine has not timed the settings, or has ruled them out.
+    """
     losses = []
     for result in group:
         estimate = result.estimate_of(settings)

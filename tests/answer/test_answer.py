@@ -53,7 +53,7 @@ def some_arguments(rng):
 
 
 class Case:
-    """A script with one loader, and an answer for it."""
+    """A script with one loader whose arguments are drawn at random, and a random answer for it."""
 
     def __init__(self, seed):
         rng = random.Random(seed)
@@ -77,6 +77,7 @@ class Case:
         self.result = result_for(self.settings, accelerator=accelerator, pins_untimed=pins_untimed)
 
     def assert_has_the_answer(self, loader):
+        """Checks the loader's settings, and that its timeout is gone only if torch would refuse it."""
         assert internals.settings_of(loader, "fork") == self.expected
         if self.settings.num_workers:
             assert loader.timeout == self.given.get("timeout", 0)
@@ -91,11 +92,33 @@ def case(request, folder):
 
 def test_the_snippet_gives_the_answer_if_its_comment_is_followed(case):
     snippet = case.result.recommendation.snippet
-    comment = " ".join(line for line in snippet.splitlines() if line.startswith("#"))
-    kept = {name: value for name, value in case.given.items() if name not in re.findall(r"\w+", comment)}
     pasted = {}
     exec(snippet, pasted)
+    replaced = re.search(r"in place of your ([^.]*)", snippet)
+    if replaced is None:
+        assert "# Nothing needs changing" in snippet
+        case.assert_has_the_answer(DataLoader([1], **case.given))
+        return
+    kept = {name: value for name, value in case.given.items() if name not in replaced[1]}
     case.assert_has_the_answer(DataLoader([1], **kept, **pasted["loader_kwargs"]))
+
+
+@pytest.mark.parametrize("accelerator", [None, "cuda"])
+def test_pin_memory_is_replaced_only_where_it_was_measured(accelerator):
+    Path("train.py").write_text(f"{HEAD}loader = DataLoader([1], num_workers=1, pin_memory=True)\n")
+    can_pin = accelerator is not None
+    result = result_for(Settings(4, "fork"), accelerator=accelerator, pins_untimed=not can_pin)
+    (how_to_paste,) = next_steps.where_to_paste(result)
+    assert ("pin_memory" in how_to_paste) == can_pin
+    assert ("pin_memory" in result.recommendation.kwargs) == can_pin
+    assert ('"pin_memory"' in result.recommendation.snippet) == can_pin
+
+
+def test_pinning_that_was_measured_and_lost_is_stated():
+    Path("train.py").write_text(f"{HEAD}loader = DataLoader([1])\n")
+    result = result_for(Settings(4, "fork"), accelerator="cuda")
+    assert result.recommendation.kwargs["pin_memory"] is False
+    assert '"pin_memory": False' in result.recommendation.snippet
 
 
 def test_exec_gives_the_answer(case):
@@ -117,7 +140,10 @@ def test_flags_give_the_answer_to_a_script_that_has_them_all(case):
     given = dict(case.given)
     for word in arguments_for(answer, case.result.baseline.settings, flags):
         name, _, value = word.partition("=")
-        given[name] = value if value in CONTEXTS else eval(value)
+        if value in CONTEXTS:
+            given[name] = value
+        else:
+            given[name] = eval(value)
     if not given.get("num_workers"):
         # A script with such flags leaves out what torch refuses without workers.
         given = {"pin_memory": given.get("pin_memory", False)}

@@ -34,6 +34,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def applied(result):
+    """Writes a result's change and returns it, after checking that a second `apply` would change nothing."""
     change = change_for(result, Path.cwd())
     files.write_together(change.files)
     assert not change_for(result, Path.cwd()).files
@@ -51,11 +52,9 @@ def test_the_edited_call_builds_the_answer_and_keeps_the_rest(call, answer, monk
     names = names_of()
     after = names["loader"]
     assert settings_of(after) == answer.but(remedies=(), pin_memory=before.pin_memory)
-    assert (type(after).__name__, after.batch_size, len(after)) == (
-        type(before).__name__,
-        before.batch_size,
-        len(before),
-    )
+    assert type(after).__name__ == type(before).__name__
+    assert after.batch_size == before.batch_size
+    assert len(after) == len(before)
     assert (type(after.dataset).__name__ == "Threaded") == bool(answer.remedies)
     assert after.timeout == (before.timeout if answer.num_workers else 0)
     assert (after.worker_init_fn is not None) == bool(answer.remedies or before.worker_init_fn)
@@ -96,7 +95,10 @@ def test_new_arguments_follow_the_layout(before, after):
 )
 def test_any_layout_gets_its_arguments_once(arguments, gaps, has_a_comma):
     parts = [f"{gaps.pop()}{argument}{gaps.pop()}" for argument in ("0", *arguments)]
-    text = f"dict_of({','.join(parts)}{',' * has_a_comma})".encode()
+    inside = ",".join(parts)
+    if has_a_comma:
+        inside += ","
+    text = f"dict_of({inside})".encode()
     edits = [text]
     for _ in range(2):
         file = SourceFile(edits[-1])
@@ -106,7 +108,9 @@ def test_any_layout_gets_its_arguments_once(arguments, gaps, has_a_comma):
         call.give({"n": "1", "m": "2"})
         edits.append(file.edited())
     before, after = (eval(code, {"dict_of": lambda _, **given: given}) for code in edits[:2])
-    assert (after, edits[2], edits[1].count(b"#")) == (before | {"n": 1, "m": 2}, edits[1], text.count(b"#"))
+    assert after == before | {"n": 1, "m": 2}
+    assert edits[2] == edits[1]
+    assert edits[1].count(b"#") == text.count(b"#")
 
 
 @pytest.mark.parametrize(
@@ -125,7 +129,9 @@ def test_encoding_line_ends_and_mode_are_kept(start, encoding, end):
     mode = os.stat("train.py").st_mode
     applied(result_for(Settings(2, "forkserver", remedies=("preload",))))
     more = ', num_workers=2, multiprocessing_context="forkserver"'
-    assert Path("train.py").read_bytes() == saved("import loader_settings  # noqa: F401\n", more)
+    statement = "import loader_settings  # noqa: F401"
+    imports = f"\nif __package__:\n    from . {statement}\nelse:\n    {statement}\n"
+    assert Path("train.py").read_bytes() == saved(imports, more)
     assert os.stat("train.py").st_mode == mode
 
 
@@ -139,7 +145,8 @@ def test_a_file_of_a_package_still_runs_by_its_path(end):
     with as_a_script("loading.py"):
         sys.path.insert(0, os.path.abspath("pkg"))
         alone = runpy.run_path("pkg/loading.py", run_name="__main__")
-    assert (names_of()["loader"].num_workers, alone["loader"].num_workers) == (3, 3)
+    assert names_of()["loader"].num_workers == 3
+    assert alone["loader"].num_workers == 3
     assert set(re.findall(b"\r?\n", Path("pkg/loading.py").read_bytes())) == {end.encode()}
 
 
@@ -156,6 +163,7 @@ def test_a_module_of_the_users_with_our_name_is_left_alone():
 
 
 def with_a_flag(answer):
+    """Writes a script whose worker count comes from a flag, and returns a result that recommends `-j 4`."""
     write("loader = DL(rows, num_workers=args.workers)")
     return replace(result_for(answer), shortcut=Shortcut(("-j", "4"), Settings(4, "fork"), 4.0))
 
@@ -163,18 +171,21 @@ def with_a_flag(answer):
 def test_a_flag_stays_alive_and_works_with_any_count():
     change = applied(with_a_flag(FOUR))
     assert change.arguments == ("-j", "4")
-    assert [settings_of(names_of("train.py", count)["loader"]) for count in "40"] == [FOUR, Settings()]
+    assert settings_of(names_of("train.py", "4")["loader"]) == FOUR
+    assert settings_of(names_of("train.py", "0")["loader"]) == Settings()
 
 
 def test_a_flag_that_is_the_whole_answer_needs_no_edit():
     change = applied(with_a_flag(Settings(4, "fork")))
-    assert (change.files, change.arguments) == ({}, ("-j", "4"))
+    assert change.files == {}
+    assert change.arguments == ("-j", "4")
 
 
 def test_a_fault_is_not_left_to_a_flag_that_may_be_forgotten():
     fault = Finding("samples-differ", "", "problem", bans=(Ban(0, 0),))
     change = applied(replace(with_a_flag(FOUR), findings=(fault,)))
-    assert (change.arguments, settings_of(names_of()["loader"])) == ((), FOUR)
+    assert change.arguments == ()
+    assert settings_of(names_of()["loader"]) == FOUR
 
 
 def test_pinning_is_edited_only_where_it_was_measured():
@@ -184,7 +195,9 @@ def test_pinning_is_edited_only_where_it_was_measured():
 
 
 def at(result, **changes):
-    return replace(result, workload=replace(result.workload, site=replace(result.workload.site, **changes)))
+    """Returns the result with other values in the fields of its call's site."""
+    site = replace(result.workload.site, **changes)
+    return replace(result, workload=result.workload.but(site=site))
 
 
 @pytest.mark.parametrize("changed", ["train.py", "sets.py"])
@@ -226,16 +239,17 @@ def test_a_strangers_result_cannot_name_another_file(name, why, folder):
     Path("venv/site-packages").mkdir(parents=True)
     for copy in ("../outside.py", "venv/site-packages/a.py", "train.sh", "fixed.py"):
         shutil.copy("train.py", copy)
-    os.symlink("train.py", "link.py"), os.symlink("..", "out"), os.chmod("fixed.py", 0o444)
+    os.symlink("train.py", "link.py")
+    os.symlink("..", "out")
+    os.chmod("fixed.py", 0o444)
+    _, digest = result.workload.site.sources[0]
     with pytest.raises(LoadertuneError, match=why):
-        change_for(
-            at(result, place=f"{name}:8", sources=((name, result.workload.site.sources[0][1]),)), folder
-        )
+        change_for(at(result, place=f"{name}:8", sources=((name, digest),)), folder)
 
 
 def test_no_text_of_a_result_reaches_the_code(folder):
     write(CALLS["hidden init"])
-    result = result_for(ANSWERS["code"], worker_init="os:abort")
+    result = at(result_for(ANSWERS["code"], worker_init="os:abort"), builds_others=True)
     change = change_for(at(result, prefix="abort", set_up=""), folder)
     assert not any(b"abort" in text for text in change.files.values())
     with pytest.raises(LoadertuneError, match="damaged"):

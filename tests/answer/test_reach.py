@@ -75,6 +75,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def apply(result):
+    """Writes a result's change and returns it, after checking that a second `apply` would change nothing."""
     change = change_for(result, Path.cwd())
     files.write_together(change.files)
     assert not change_for(result, Path.cwd()).files
@@ -91,6 +92,7 @@ def paste(result):
 
 
 def loader_with(*arguments):
+    """Runs train.py with these arguments, and returns the last loader that it builds."""
     return names_of("train.py", *arguments)["loader"]
 
 

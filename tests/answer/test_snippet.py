@@ -1,3 +1,5 @@
+"""The keywords in a snippet, and the comment that says how to use them."""
+
 import warnings
 
 import pytest
@@ -5,8 +7,10 @@ import torch
 from helpers import linux_only, workload_with
 from hypothesis import given, settings
 from hypothesis import strategies as some
+from own_worker_init import result_with
 
-from loadertune.answer.snippet import snippet_for
+from loadertune import Result
+from loadertune.answer.snippet import snippet_for, snippet_for_trials
 from loadertune.results import CONTEXTS, Settings
 
 PLAIN = workload_with()
@@ -41,7 +45,39 @@ def test_the_comment_asks_for_a_main_guard_only_where_one_is_needed():
 
 def test_the_comment_names_the_worker_options_that_must_go():
     theirs = workload_with(own_settings=Settings(8, "fork", True))
-    assert all(name in snippet_for(Settings(), theirs) for name in ("persistent_workers", "prefetch_factor"))
+    snippet = snippet_for(Settings(), theirs)
+    assert "persistent_workers" in snippet
+    assert "prefetch_factor" in snippet
+
+
+def kwargs_of(snippet):
+    """Runs a snippet, and returns its `loader_kwargs`."""
+    pasted = {}
+    exec(snippet, pasted)
+    return pasted["loader_kwargs"]
+
+
+@pytest.mark.parametrize("pins_now", [False, True])
+def test_without_a_device_the_user_can_give_pin_memory_beside_the_answer(pins_now):
+    workload = workload_with(own_settings=Settings(), pins_untimed=pins_now)
+    result = Result(**vars(result_with(Settings(1, "spawn"), workload)))
+    snippet = result.recommendation.snippet
+    assert torch.utils.data.DataLoader([1], pin_memory=True, **kwargs_of(snippet)).pin_memory
+    assert torch.utils.data.DataLoader([1], pin_memory=True, **result.kwargs).pin_memory
+    assert ("Keep your pin_memory" in snippet.replace("\n#", "")) == pins_now
+
+
+def test_a_trial_is_never_left_the_users_pin_memory():
+    snippet = snippet_for_trials(Settings(), workload_with(own_settings=Settings(), pins_untimed=True))
+    assert kwargs_of(snippet)["pin_memory"] is False
+
+
+def test_kept_settings_need_no_change_and_still_define_the_keywords():
+    settings = Settings(2, "spawn")
+    snippet = snippet_for(settings, workload_with(own_settings=settings))
+    assert snippet.startswith("# Nothing needs changing")
+    assert "Use as" not in snippet
+    assert kwargs_of(snippet)["num_workers"] == 2
 
 
 def test_a_name_cannot_carry_code_into_the_snippet():

@@ -18,12 +18,14 @@ from loadertune.target import parse_target
 
 
 def screen(show, thing):
+    """Returns what a printing function writes to a terminal of 80 columns."""
     console = Console(file=io.StringIO(), width=80)
     show(console, thing)
     return console.file.getvalue()
 
 
 def kwargs_on(platform, snippet, monkeypatch):
+    """Returns the plain keywords that a snippet gives on this platform."""
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
         patch.setattr("multiprocessing.set_forkserver_preload", lambda modules: None, raising=False)
@@ -36,7 +38,7 @@ def test_one_snippet_picks_by_platform_and_falls_back_to_no_workers(monkeypatch)
     snippet = compared(linux=LINUX, mac=MAC).snippet
     assert kwargs_on("linux", snippet, monkeypatch) == LINUX.recommendation.kwargs
     assert kwargs_on("darwin", snippet, monkeypatch) == MAC.recommendation.kwargs
-    assert kwargs_on("win32", snippet, monkeypatch) == {"num_workers": 0, "pin_memory": False}
+    assert kwargs_on("win32", snippet, monkeypatch) == {"num_workers": 0}
     assert "file_system" not in snippet
 
 
@@ -59,9 +61,8 @@ def test_two_machines_of_one_platform_get_settings_that_neither_rules_out(monkey
 def test_each_platforms_default_and_best_are_rows_even_if_unmeasured():
     rows = dict(compared(linux=LINUX, mac=replace(MAC, estimates=())).rows)
     assert rows["1 spawn worker"][1] == "not measured (default)"
-    assert (rows["Default settings"][1], rows["Best settings"][1]) == tuple(
-        str(choice.settings) for choice in (MAC.baseline, MAC.recommendation)
-    )
+    assert rows["Default settings"][1] == str(MAC.baseline.settings)
+    assert rows["Best settings"][1] == str(MAC.recommendation.settings)
 
 
 @pytest.mark.parametrize("name", REMEDIES)
@@ -78,8 +79,10 @@ def test_two_runs_on_one_machine_do_not_blame_its_hardware(busy, cause):
         a=LINUX, b=replace(LINUX, estimates=slower, machine=replace(LINUX.machine, busy_cpus=busy))
     )
     said = " ".join(comparison.explanation)
-    assert (cause in said, "processor" in said) == (True, False)
-    assert ["do not compare" in warning for warning in comparison.warnings] == [True] * bool(busy)
+    assert cause in said
+    assert "processor" not in said
+    assert len(comparison.warnings) == (1 if busy else 0)
+    assert all("do not compare" in warning for warning in comparison.warnings)
 
 
 def test_it_warns_when_workloads_differ():

@@ -38,7 +38,12 @@ def holds(whole, part):
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("result-*.json")), ids=lambda path: path.name)
 def test_every_released_result_opens_whole(path):
-    assert holds(encode(files.load(path)), json.loads(path.read_text(encoding="utf-8")))
+    saved = json.loads(path.read_text(encoding="utf-8"))
+    for loader in (saved, *saved.get("other_loaders", ())):
+        # No released result had a device to measure this keyword with, so it is no longer given.
+        del loader["baseline"]["kwargs"]["pin_memory"]
+        del loader["recommendation"]["kwargs"]["pin_memory"]
+    assert holds(encode(files.load(path)), saved)
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("study-*.db")), ids=lambda path: path.name)
@@ -107,7 +112,7 @@ def test_a_negative_measurement_is_read(tmp_path):
 def test_a_released_trainers_result_still_prints_its_fields(tmp_path):
     text = edited(lambda d: d["workload"].update(trainer_keywords=["num_workers", "pin_memory"]))
     choice = loaded(tmp_path, text).recommendation
-    assert set(choice.kwargs) == {"dataloader_num_workers", "dataloader_pin_memory"}
+    assert set(choice.kwargs) == {"dataloader_num_workers"}
     assert "TrainingArguments" in choice.snippet
 
 
@@ -116,11 +121,9 @@ def test_the_released_methods_and_properties_still_work():
     workload, chosen, trial = result.workload, result.recommendation.settings, result.trials[0]
     assert (workload.baseline, workload.training_seconds) == (result.baseline.settings, pytest.approx(1.92))
     assert (workload.can_express(chosen), workload.batches_in(workload.batch_size + 1)) == (True, 2)
-    assert (result.machine.rules_of, trial.ok, chosen.keywords) == (
-        "linux",
-        True,
-        result.recommendation.kwargs,
-    )
+    assert result.machine.rules_of == "linux"
+    assert trial.ok
+    assert chosen.keywords == {**result.recommendation.kwargs, "pin_memory": False}
     assert (
         chosen.adding("by-value").without("by-value") == chosen.but() == result.estimate_of(chosen).settings
     )

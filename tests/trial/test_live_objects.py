@@ -90,7 +90,6 @@ def test_a_trainer_gets_only_what_its_fields_can_say():
     assert names["loader_kwargs"] == {
         "dataloader_num_workers": 4,
         "dataloader_persistent_workers": True,
-        "dataloader_pin_memory": False,
     }
 
 

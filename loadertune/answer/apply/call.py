@@ -10,17 +10,21 @@ _BINDS_TIGHTLY = ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.Dict 
 
 
 class Call:
-    """Its methods take DataLoader's own names for arguments. A spread is an argument such as `**kwargs`."""
+    """One call in a source file that is being edited.
+
+    Its methods take DataLoader's own names for arguments. A *spread* is an argument such as `**kwargs`.
+    """
 
     def __init__(self, file: SourceFile, node: ast.Call, positional: tuple[str, ...], prefix: str) -> None:
         self.file = file
         self.node = node
-        self._positional = positional  # The names of the callee's parameters, in order.
+        self._positional = positional  # These are the names of the callee's parameters, in order.
         self._prefix = prefix  # The callee's keywords have this in front of DataLoader's.
         self._spreads = [keyword for keyword in node.keywords if keyword.arg is None]
 
     @property
     def has_a_spread(self) -> bool:
+        """True if the call has an argument such as `**kwargs`."""
         return bool(self._spreads)
 
     @property
@@ -29,8 +33,11 @@ class Call:
         if any(isinstance(argument, ast.Starred) for argument in self.node.args):
             return False
         # Spreads can be merged into one dict only if they are next to each other.
-        places = [self.node.keywords.index(spread) for spread in self._spreads]
-        return not places or places[-1] - places[0] < len(places)
+        if not self._spreads:
+            return True
+        first = self.node.keywords.index(self._spreads[0])
+        last = self.node.keywords.index(self._spreads[-1])
+        return last - first + 1 == len(self._spreads)
 
     @property
     def _spread_dict(self) -> ast.Dict | None:
@@ -54,7 +61,7 @@ class Call:
         return given.get(self._prefix + name)
 
     def give(self, arguments: dict[str, str]) -> None:
-        """Replaces or adds these arguments, whose values are source text."""
+        """Gives the call these arguments, whose values are source text. Those that it has are replaced."""
         added = {}
         for name, text in arguments.items():
             old = self.value_of(name)
@@ -64,10 +71,16 @@ class Call:
                 self.file.replace(old, text)
         if not added:
             return
-        if not self._spreads:
+        if self._spreads:
+            self._add_inside_the_spreads(added)
+        else:
             self.file.append(self.node, [f"{name}={text}" for name, text in added.items()])
-            return
-        # A keyword beside a spread could be in the spread too, which is an error. So ours go inside it.
+
+    def _add_inside_the_spreads(self, added: dict[str, str]) -> None:
+        """Turns `**kwargs` into `**{**kwargs, "name": value}`.
+
+        A keyword beside a spread could be in the spread too, which would be an error.
+        """
         quote = self.file.quote
         entries = [f"{quote}{name}{quote}: {text}" for name, text in added.items()]
         if self._spread_dict:
@@ -76,10 +89,14 @@ class Call:
         for spread in self._spreads:
             if not isinstance(spread.value, _BINDS_TIGHTLY):
                 self.file.surround(spread.value, spread.value, "(", ")")
-        self.file.surround(self._spreads[0], self._spreads[-1], "**{", ", " + ", ".join(entries) + "}")
+        closing = ", " + ", ".join(entries) + "}"
+        self.file.surround(self._spreads[0], self._spreads[-1], "**{", closing)
 
     def pass_through(self, node: ast.expr, function: str, before: str = "") -> None:
-        """Turns the expression into `function(before node)`, unless an earlier `apply` has done that."""
+        """Wraps an expression in a call of `function`, unless an earlier `apply` has done that.
+
+        `before` is the text of any arguments that come before the expression, with their commas.
+        """
         opening = f"{function}({before}"
         is_done = call_names.is_ours(node) and ast.unparse(node).startswith(opening)
         if not is_done:

@@ -4,15 +4,15 @@ import difflib
 import io
 import logging
 import sys
-import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from loadertune.answer.apply.edits import Edit, edit_beside_the_flags, whole_edit
+from loadertune.answer.apply.importing import Importer
 from loadertune.answer.apply.project import OR_EXEC, Project
 from loadertune.answer.calls import CallAnswer, answers_for_the_script, module_of
+from loadertune.answer.heading import heading_of
 from loadertune.answer.reach import guard
-from loadertune.answer.set_up import INDENT
 from loadertune.errors import LoadertuneError
 from loadertune.remedies import tested_on
 from loadertune.results import Result
@@ -20,30 +20,30 @@ from loadertune.results.result import is_safe_as_it_is
 
 logger = logging.getLogger(__name__)
 
-_FOLDER_ON_THE_PATH = """\
-import os
-import sys
-
-# This file may be loaded by its path, and must still find the module beside it.
-sys.path.append(os.path.dirname(os.path.abspath(__file__)))"""
-
 
 @dataclass(frozen=True)
 class Change:
+    """All that `apply` would do to a project, and what the user must be told about it."""
+
     folder: Path
-    files: dict[Path, bytes]  # A new module comes before the files that import it.
+    files: dict[
+        Path, bytes
+    ]  # These are the new contents. A new module comes before the files that import it.
     arguments: tuple[str, ...]  # The script must be given these as well.
     was_made: bool  # True if an earlier `apply` has made this change already.
-    overridden: tuple[str, ...]  # The expressions that chose a worker count, and no longer will.
-    left_out: tuple[str, ...]  # The answer's remedies that have never run on this platform.
+    overridden: tuple[str, ...]  # These expressions chose a worker count, and no longer will.
+    left_out: tuple[str, ...]  # These remedies of the answer have never run on this platform.
 
     def name_of(self, path: Path) -> str:
+        """Returns a file's path within the project, as the diff and the messages show it."""
         return path.relative_to(self.folder).as_posix()
 
     def diff(self) -> bytes:
+        """Returns the change as a unified diff, which `git apply` and `patch -p1` accept."""
         return b"".join(self._diff_of(path) for path in self.files)
 
     def _diff_of(self, path: Path) -> bytes:
+        """Returns one file's part of the diff. It is made of bytes, so that any encoding is kept."""
         name = self.name_of(path).encode(errors="surrogateescape")
         if b" " in name:
             name += b"\t"  # This tells `patch` where the name ends.
@@ -62,17 +62,19 @@ class Change:
 
 
 def change_for(result: Result, folder: Path) -> Change:
+    """Returns the change that puts a script's answer into the project in this folder. It writes nothing."""
     project = Project(folder)
     answers = []
     left_out: set[str] = set()
     for answer in answers_for_the_script(result):
         settings = tested_on(sys.platform, answer.settings)
         left_out |= set(answer.settings.remedies) - set(settings.remedies)
-        answers.append(project.with_todays_source(replace(answer, settings=settings)))
+        for_this_platform = replace(answer, settings=settings)
+        answers.append(project.with_todays_source(for_this_platform))
     edits, arguments = _choose_edits(result, answers, project)
     for edit in edits:
         _log_edit(edit)
-    files = _files_after(edits, project)
+    files = _files_after(edits, project, heading_of(result, sorted(left_out)))
     if files:
         for edit in edits:
             project.require_the_checked_code(edit.answer, edit.call)
@@ -105,7 +107,10 @@ def _choose_edits(
 
 
 def _edits_beside_the_flags(answers: list[CallAnswer], project: Project) -> list[Edit] | None:
-    """Returns None if the training loader cannot keep its flag."""
+    """Returns the edits that complete what the script's own flags do.
+
+    It returns None if the training loader's worker count cannot be left to its flag.
+    """
     edits = []
     for answer in answers:
         if answer.flags_are_enough:
@@ -120,6 +125,7 @@ def _edits_beside_the_flags(answers: list[CallAnswer], project: Project) -> list
 
 
 def _log_edit(edit: Edit) -> None:
+    """Says, for `--debug`, which kind of edit a call gets and why."""
     site = edit.answer.site
     if edit.is_direct:
         given = [f"{name}={text}" for name, text in edit.keywords.items()]
@@ -137,25 +143,24 @@ def _log_edit(edit: Edit) -> None:
         )
 
 
-def _files_after(edits: list[Edit], project: Project) -> dict[Path, bytes]:
+def _files_after(edits: list[Edit], project: Project, heading: str) -> dict[Path, bytes]:
     """Makes the edits in memory, and returns the content of each file that is new or has changed."""
-    importing = {project.path_of(edit.answer): edit for edit in edits if edit.needs_the_module}
-    helpers = []
-    blocks = []
+    importing = {}
     for edit in edits:
-        helpers += edit.helpers
-        blocks += edit.blocks
-    text = module_of([edit.answer for edit in edits], helpers, blocks)
-    module = project.name_for_the_module(text, {path.parent for path in importing})
+        if edit.needs_the_module:
+            importing[project.path_of(edit.answer)] = edit.call.file
+    source = heading + _source_of_the_module(edits)
+    importer = Importer(project.folder)
+    module = importer.name_for_the_module(source, importing)
 
     files = {}
-    for path, edit in importing.items():
-        in_this_file = [other for other in edits if other.call.file is edit.call.file]
-        _add_import(module, in_this_file, project)
+    for path, file in importing.items():
+        edits_of_this_file = [edit for edit in edits if edit.call.file is file]
+        _add_import(module, path, edits_of_this_file, importer)
         module_path = path.with_name(f"{module}.py")
         logger.debug("%s imports the answer's code from %s.", path.name, module_path)
         if not module_path.exists():
-            files[module_path] = text.encode()
+            files[module_path] = source.encode()
     for edit in edits:
         edit.make(module)
     for path, file in project.files.items():
@@ -169,24 +174,25 @@ def _files_after(edits: list[Edit], project: Project) -> dict[Path, bytes]:
     return files
 
 
-def _add_import(module: str, edits: list[Edit], project: Project) -> None:
-    """Imports the answer's code into the one file that all these edits are in."""
-    first = min(edits, key=lambda edit: edit.call.node.lineno)
-    file = first.call.file
+def _source_of_the_module(edits: list[Edit]) -> str:
+    """Returns the source of the one module that has the code for all these edits."""
+    helpers = []
+    blocks = []
+    for edit in edits:
+        helpers += edit.helpers
+        blocks += edit.blocks
+    return module_of([edit.answer for edit in edits], helpers, blocks)
+
+
+def _add_import(module: str, path: Path, edits: list[Edit], importer: Importer) -> None:
+    """Imports the answer's code into the one file that all these edits are in, unless it has that import."""
+    first_call = min((edit.call for edit in edits), key=lambda call: call.node.lineno)
+    file = first_call.file
+    if file.imports_module(module):
+        return
     statement = f"import {module}"
     if not any(edit.names_the_module for edit in edits):
-        statement += "  # noqa: F401"
+        statement += "  # noqa: F401"  # This keeps a linter from deleting an import that looks unused.
     in_package = any(edit.answer.site.in_package for edit in edits)
-    path = project.path_of(first.answer)
-    may_be_loaded_by_path = project.may_load_by_path(path)
-    alone = statement
-    if may_be_loaded_by_path:
-        alone = f"{_FOLDER_ON_THE_PATH}\n{statement}"
-    may_be_alone = may_be_loaded_by_path or file.has_a_main_guard or project.may_import_by_its_bare_name(path)
-    if in_package and (file.has_a_relative_import or not may_be_alone):
-        statement = f"from . {statement}"
-    elif in_package:
-        statement = f"if __package__:\n    from . {statement}\nelse:\n{textwrap.indent(alone, INDENT)}"
-    else:
-        statement = alone
-    file.add_import(statement, first.call.node)
+    code = importer.statement_for(statement, path, file, first_call.node, in_package)
+    file.add_import(code, first_call.node)

@@ -14,7 +14,6 @@ from loadertune.answer.apply.call import Call
 from loadertune.answer.assignment import assignment
 from loadertune.answer.calls import CallAnswer
 from loadertune.answer.keywords import WITHOUT_WORKERS, Value, literal
-from loadertune.answer.names import SETTINGS_MODULE
 from loadertune.answer.reach import guard
 from loadertune.answer.set_up import CHAIN
 from loadertune.errors import LoadertuneError
@@ -23,23 +22,26 @@ from loadertune.remedies.code import Code
 
 @dataclass(frozen=True)
 class Edit:
+    """The change to one call, and the code that it needs in the module beside the edited file."""
+
     answer: CallAnswer
     call: Call
-    keywords: dict[str, str]  # The values are source text.
+    keywords: dict[str, str]  # These are to be written into the call. Their values are source text.
     is_direct: bool  # True if the call's arguments reach the loader. If they do not, the call is wrapped.
 
     @property
     def needs_the_module(self) -> bool:
+        """True if the edit is more than keywords, so the file must import the answer's code."""
         return bool(self.answer.codes) or not self.is_direct
 
     @property
     def names_the_module(self) -> bool:
-        """False if the module is imported only for what its top level does."""
+        """True if the edited call uses the module. Otherwise it is imported only to run its top level."""
         return bool(self.answer.init_worker or self.answer.wrap_dataset) or not self.is_direct
 
     @property
     def overridden(self) -> str | None:
-        """Names the expression that chose the worker count, if this edit replaces it."""
+        """The expression that chose the worker count and its place, or None unless this edit replaces it."""
         count = self.call.value_of("num_workers")
         if count is None or isinstance(count, ast.Constant) or "num_workers" not in self.keywords:
             return None
@@ -84,20 +86,24 @@ class Edit:
 
 
 def _own_init_of(answer: CallAnswer, call: Call) -> ast.expr | None:
-    """Returns the call's worker_init_fn, even one that was None in the tuning. An earlier edit's is not."""
+    """Returns the expression for the user's worker_init_fn in the call, or None if there is none to keep.
+
+    An expression counts even if its value was None in the tuning. A function that `apply` has put there
+    since the tuning is not the user's.
+    """
     given = call.value_of("worker_init_fn")
-    if isinstance(given, ast.Constant):
+    if given is None or isinstance(given, ast.Constant):
         return None
-    is_only_ours = isinstance(given, ast.Attribute) and ast.unparse(given).startswith(SETTINGS_MODULE)
-    if is_only_ours and not call_names.is_as_tuned(call.node, answer.site):
+    if call_names.names_our_function(given) and not call_names.is_as_tuned(call.node, answer.site):
         return None
     return given
 
 
 def edit_beside_the_flags(answer: CallAnswer, call: Call) -> Edit | None:
-    """Returns an edit that leaves the worker count to the script's flag, or None if there is none.
+    """Returns an edit that leaves the worker count to the script's flag, or None if that is not possible.
 
-    The script must still work with any other count, including 0.
+    The script must still work with any other count, including 0. So a keyword that needs workers is made to
+    depend on the count, as in `persistent_workers=args.workers > 0`.
     """
     changes = answer.changes_from(*answer.settings_with_flags)
     if "num_workers" in changes or not _reaches_the_loader(answer, call, changes):
@@ -155,17 +161,27 @@ def _reaches_the_loader(answer: CallAnswer, call: Call, keywords: dict[str, Valu
     """Returns True if these keywords and the answer's code can be written as arguments of the call."""
     if guard.may_build_others(answer):
         return False
-    if guard.may_lose_their_init(answer) and not call.value_of("worker_init_fn"):
+    if not call.is_readable:
         return False
-    to_wrap = []
+    to_pass = set(keywords)
     if answer.wrap_dataset:
-        to_wrap.append("dataset")
-    if answer.init_worker and answer.workload.has_worker_init:
-        to_wrap.append("worker_init_fn")
-    if not call.is_readable or not all(call.value_of(name) for name in to_wrap):
-        return False
-    to_pass = {*keywords, *to_wrap}
+        if call.value_of("dataset") is None:
+            return False
+        to_pass.add("dataset")
     if answer.init_worker:
+        if _may_hide_a_worker_init_fn(answer, call):
+            return False
         to_pass.add("worker_init_fn")
-    sites = [workload.site or answer.site for workload in answer.workloads]
-    return all(to_pass <= set(site.takes) for site in sites)
+    return all(to_pass.issubset(site.takes) for site in guard.sites_of(answer))
+
+
+def _may_hide_a_worker_init_fn(answer: CallAnswer, call: Call) -> bool:
+    """Returns True if the loader may have a worker_init_fn that is not written in the call.
+
+    Such a function comes from `**kwargs`, a partial or a subclass. Passing ours would replace it.
+    """
+    given = call.value_of("worker_init_fn")
+    if guard.may_lose_their_init(answer):
+        return given is None or not answer.site.takes_keywords
+    shows_a_function = given is not None and not isinstance(given, ast.Constant)
+    return not shows_a_function and any(workload.has_worker_init for workload in answer.workloads)

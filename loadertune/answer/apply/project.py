@@ -1,58 +1,57 @@
-"""Which files `apply` may touch. A result may be a stranger's, so no path in it is trusted."""
+"""Finds a result's calls in the user's project, and refuses those that `apply` must not edit.
+
+A result may be a stranger's, so no path in it is trusted. It may also be old, so the code that it checked is
+compared with the code that the project has now.
+"""
 
 import ast
 import os
-import re
+import stat
 from dataclasses import replace
 from pathlib import Path
 
 from loadertune.analysis import definitions
-from loadertune.analysis.program import Program
 from loadertune.analysis.source import is_library
 from loadertune.answer import call_names
 from loadertune.answer.apply.call import Call
 from loadertune.answer.apply.source_file import SourceFile
 from loadertune.answer.calls import CallAnswer
-from loadertune.answer.names import SETTINGS_MODULE
 from loadertune.answer.reach import guard
 from loadertune.answer.reach.survey import Survey
 from loadertune.errors import LoadertuneError
 
 OR_EXEC = "`loadertune exec` trains with the answer and edits nothing."
-_LOADS_BY_PATH = re.compile(r"spec_from_file_location|SourceFileLoader|run_path|load_source")
 TUNE_AGAIN = "Tune again with `loadertune run`."
+_WRITE_PERMISSIONS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 def changed_since_the_tuning(name: str) -> LoadertuneError:
+    """Returns the error for a file, a call or a definition that is no longer what was checked."""
     return LoadertuneError(f"{name} has changed since the tuning, so nothing was edited. {TUNE_AGAIN}")
 
 
 class Project:
+    """The folder in which `apply` runs. `files` has each file that has been opened for an edit."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.files: dict[Path, SourceFile] = {}
 
     def path_of(self, answer: CallAnswer) -> Path:
+        """Returns the file that has the answer's call. Raises if it is missing or must not be edited."""
         name = answer.site.file
         path = self.folder / name.replace("\\", "/")
         if not os.path.isfile(path):
             raise LoadertuneError(
                 f"There is no {name} in {self.folder}. Run this in the folder where you ran `loadertune run`."
             )
-        real = path.resolve()
-        obstacles = {
-            "belongs to an installed package": is_library(str(real)),
-            f"is outside {self.folder}": not real.is_relative_to(self.folder),
-            "is a link": path.is_symlink(),
-            "is not a .py file": real.suffix != ".py",
-            "is read-only": not (os.access(real, os.W_OK) and real.stat().st_mode & 0o222),
-        }
-        for why, applies in obstacles.items():
-            if applies:
-                raise LoadertuneError(f"The loader is built in {name}, which {why}. {OR_EXEC}")
-        return real
+        obstacle = _obstacle_to_editing(path, self.folder)
+        if obstacle:
+            raise LoadertuneError(f"The loader is built in {name}, which {obstacle}. {OR_EXEC}")
+        return path.resolve()
 
     def call_of(self, answer: CallAnswer) -> Call:
+        """Returns the answer's call, ready to edit. Raises if the file no longer has it."""
         site = answer.site
         path = self.path_of(answer)
         if not (site.fingerprint and site.sources):
@@ -60,7 +59,8 @@ class Project:
                 f"This result does not say which call at {site.place} builds the loader. If an earlier"
                 f" release saved it, tune again. Otherwise, {OR_EXEC}"
             )
-        if not dict(site.sources).get(site.file):
+        saved_digests = dict(site.sources)
+        if not saved_digests.get(site.file):
             raise changed_since_the_tuning(site.file)
         if path not in self.files:
             try:
@@ -71,11 +71,19 @@ class Project:
         node = call_names.call_of(site, call_names.calls_among(ast.walk(file.tree)))
         if node is None:
             raise changed_since_the_tuning(site.file)
+        if _is_in_an_earlier_patch(node, file):
+            raise LoadertuneError(
+                f"The loader is built through an earlier answer in {site.file}, which would override this"
+                f" one. Take its `tuned(...)` off the call in your code. {TUNE_AGAIN}"
+            )
         prefix = answer.framework.keyword_prefix if site.prefix else ""
         return Call(file, node, site.positional, prefix)
 
     def with_todays_source(self, answer: CallAnswer) -> CallAnswer:
-        """Returns the answer with what the source shows now. A helper may have gained a caller, for one."""
+        """Returns the answer with what the source shows now, such as a new caller of a helper function.
+
+        The hash of the dataset's set-up stays as it was saved, so that a change to it can still be found.
+        """
         workloads = []
         for workload in answer.workloads:
             saved = workload.site or answer.site
@@ -94,44 +102,38 @@ class Project:
                 continue
             survey = Survey(site, self.folder)
             for used in site.checked.definitions:
-                if not definitions.is_unchanged(
-                    survey.program, survey.path_of(used.file), used.name, used.digest
-                ):
+                path = survey.path_of(used.file)
+                if not definitions.is_unchanged(survey.program, path, used.name, used.digest):
                     raise changed_since_the_tuning(f"`{definitions.shown(used.name)}` in {used.file}")
             if not call_names.is_as_tuned(call.node, site):
                 raise changed_since_the_tuning(f"The call at {site.place}")
             if survey.set_up() != site.set_up:
                 raise changed_since_the_tuning(f"The code that builds or changes the dataset of {site.place}")
 
-    def may_load_by_path(self, path: Path) -> bool:
-        """Returns True if another of the project's files names this one, and loads some file by its path."""
-        return any(_LOADS_BY_PATH.search(text) for text in self._texts_that_name(path))
 
-    def may_import_by_its_bare_name(self, path: Path) -> bool:
-        statement = re.compile(rf"^\s*(from|import)\s+(\w+,\s*)*{re.escape(path.stem)}\b", re.MULTILINE)
-        return any(statement.search(text) for text in self._texts_that_name(path))
+def _is_in_an_earlier_patch(call: ast.Call, file: SourceFile) -> bool:
+    """Returns True if the call is in the `building_with` of an earlier answer, where no edit has an effect.
 
-    def _texts_that_name(self, path: Path) -> list[str]:
-        program = Program([])
-        files = program.files_that_mention(path.stem, str(self.folder))
-        return [program.text_of(file) for file in files if Path(file) != path]
+    That function calls DataLoader's original `__init__` directly, so a second patch would not see the call.
+    """
+    for statement in file.tree.body:
+        if isinstance(statement, ast.FunctionDef) and statement.name == "building_with":
+            return call in ast.walk(statement)
+    return False
 
-    def name_for_the_module(self, text: str, folders: set[Path]) -> str:
-        """Returns a name that is no variable's, and is free in these folders or has this very text."""
-        variables = set()
-        for file in self.files.values():
-            variables |= file.variables
 
-        def is_free(path: Path) -> bool:
-            if path.stem in variables:
-                return False
-            if path.is_file():
-                return path.read_bytes().splitlines() == text.encode().splitlines()
-            return not (os.path.lexists(path) or path.with_suffix("").exists())
-
-        name = SETTINGS_MODULE
-        number = 1
-        while not all(is_free(folder / f"{name}.py") for folder in folders):
-            number += 1
-            name = f"{SETTINGS_MODULE}_{number}"
-        return name
+def _obstacle_to_editing(path: Path, folder: Path) -> str | None:
+    """Returns the reason why `apply` must not edit this file, or None if it may."""
+    real = path.resolve()
+    if is_library(str(real)):
+        return "belongs to an installed package"
+    if not real.is_relative_to(folder):
+        return f"is outside {folder}"
+    if path.is_symlink():
+        return "is a link"
+    if real.suffix != ".py":
+        return "is not a .py file"
+    # The mode is tested too, since root has access even to a file that nobody may write.
+    if not os.access(real, os.W_OK) or not real.stat().st_mode & _WRITE_PERMISSIONS:
+        return "is read-only"
+    return None

@@ -4,30 +4,59 @@ import ast
 import io
 import re
 import tokenize
+import warnings
 from collections.abc import Sequence
 
 Node = ast.expr | ast.keyword | ast.stmt
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # Unlike splitlines, this splits lines as Python does.
 _NOT_CODE = re.compile(r"#[^\r\n]*|\\")  # A comment or a continuation, between two tokens.
+_TORCH = re.compile(r"\btorch\b")
 _USUAL_WIDTH = 88
 
 
 def _parts_of(holder: ast.Call | ast.Dict) -> list[Node]:
+    """Returns the arguments of a call, or the values of a dict."""
     if isinstance(holder, ast.Call):
         return [*holder.args, *holder.keywords]
     return [*holder.values]
 
 
+def _first_line_of(statement: ast.stmt) -> int:
+    """Returns the line on which a statement begins, counting its decorators."""
+    decorators = getattr(statement, "decorator_list", [])
+    return min([statement.lineno, *(decorator.lineno for decorator in decorators)])
+
+
+def _imports_run_by(statement: ast.stmt) -> list[ast.Import | ast.ImportFrom]:
+    """Returns the imports that a top-level statement may run, such as those under an `if` or a `try`."""
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return []
+    return [node for node in ast.walk(statement) if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
+def _imports_torch(statements: list[ast.stmt]) -> bool:
+    """Returns True if these statements import from torch anywhere, even inside a function."""
+    for statement in statements:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Import | ast.ImportFrom) and _TORCH.search(ast.unparse(node)):
+                return True
+    return False
+
+
 class SourceFile:
+    """A file's text, its syntax tree, and the edits that have been asked for. `edited` makes them."""
+
     def __init__(self, content: bytes) -> None:
-        """Raises SyntaxError or ValueError for what Python could not read either."""
+        """Raises SyntaxError or ValueError if the content is not Python, or could not be saved unchanged."""
         self._encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
         self._text = content.decode(self._encoding)
         if self._text.encode(self._encoding) != content:
             raise ValueError(f"saving it as {self._encoding} would change other lines")
         self.tree = ast.parse(self._text)
         self._lines: list[str] = _LINE.findall(self._text)
+        # Each splice is the start and the end of a piece of the text, and what takes its place.
         self._splices: list[tuple[int, int, str]] = []
+        # New strings get the kind of quotes that the file has more of.
         self.quote = "'" if self._text.count("'") > self._text.count('"') else '"'
 
     def edited(self) -> bytes:
@@ -37,89 +66,135 @@ class SourceFile:
         in_order = sorted(self._splices, key=lambda splice: splice[:2])
         for start, end, new in reversed(in_order):
             text = text[:start] + new + text[end:]
-        ast.parse(text)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Any warning is about the user's own lines.
+            # Unlike parsing, compiling also refuses a repeated keyword or a late `from __future__`.
+            compile(text, "<edited>", "exec", dont_inherit=True)
         return text.encode(self._encoding)
 
     def text_of(self, node: Node) -> str:
+        """Returns a node's source exactly as the file has it."""
         return self._text[self._start(node) : self._end(node)]
 
     def replace(self, node: ast.expr, new: str) -> None:
-        if ast.dump(node) != ast.dump(ast.parse(new, mode="eval").body):
+        """Replaces an expression, unless it means the same already. The comments inside it are kept."""
+        new_node = ast.parse(new, mode="eval").body
+        if ast.dump(node) != ast.dump(new_node):
             self._splices.append((self._start(node), self._end(node), self._with_its_comments(node, new)))
 
     def surround(self, first: Node, last: Node, before: str, after: str) -> None:
+        """Inserts `before` in front of the first node, and `after` behind the last."""
         self._insert(self._start(first), before)
         self._insert(self._end(last), after)
 
     def append(self, holder: ast.Call | ast.Dict, items: Sequence[str]) -> None:
-        """Adds arguments or entries, laid out as those before them are."""
+        """Adds arguments to a call, or entries to a dict, laid out as those before them are."""
         parts = _parts_of(holder)
-        closing = self._end(holder) - 1
+        closing_bracket = self._end(holder) - 1
         if not parts:
-            self._insert(closing, ", ".join(items))
+            self._insert(closing_bracket, ", ".join(items))
             return
 
-        first = min(parts, key=self._start)
         last = max(parts, key=self._end)
         # Parentheses and a comma may follow the last part. Comments are blanked, as they may hold either.
-        gap = _NOT_CODE.sub(lambda found: " " * len(found[0]), self._text[self._end(last) : closing])
-        end = self._end(last) + len(gap.rstrip())
-        if "," in gap:
-            comma_before = ""
-            comma_after = ","
-        else:
-            comma_before = ","
-            comma_after = ""
-
+        gap = self._text[self._end(last) : closing_bracket]
+        gap = _NOT_CODE.sub(lambda found: " " * len(found[0]), gap)
+        end_of_code = self._end(last) + len(gap.rstrip())
+        has_a_trailing_comma = "," in gap
+        comma_before = "" if has_a_trailing_comma else ","
+        comma_after = "," if has_a_trailing_comma else ""
         newline = self._newline(last.lineno)
-        indent = self._indent_of(last.lineno)
-        if last.lineno == holder.lineno:
-            first_column = self._start(first) - self._offset(first.lineno, 0)
-            indent = indent.ljust(first_column)
+        indent = self._indent_for_a_new_part(holder)
 
         closing_line = holder.end_lineno or 0
-        line_start = self._offset(closing_line, 0)
-        if end <= line_start:
+        start_of_the_closing_line = self._offset(closing_line, 0)
+        if end_of_code <= start_of_the_closing_line:
             # The closing bracket has a line of its own, so each item gets one too.
-            self._insert(end, comma_before)
+            self._insert(end_of_code, comma_before)
             added = f",{newline}".join(indent + item for item in items)
-            self._insert(line_start, added + comma_after + newline)
+            self._insert(start_of_the_closing_line, added + comma_after + newline)
             return
-        width = max(_USUAL_WIDTH, *map(len, self._lines))
-        fits = len(", ".join([self._lines[closing_line - 1], *items])) <= width
-        space = " " if fits else newline + indent
-        self._insert(end, comma_before + space + f",{space}".join(items) + comma_after)
 
-    def add_import(self, statement: str, before: ast.Call) -> None:
-        """Adds an import after the file's own, since the file may set variables before it imports torch."""
-        present = [ast.unparse(node) for node in self.tree.body]
-        if ast.unparse(ast.parse(statement).body[-1]) in present:
-            return
+        longest_line = max(len(line) for line in self._lines)
+        extended_line = ", ".join([self._lines[closing_line - 1], *items])
+        space = " "
+        if len(extended_line) > max(_USUAL_WIDTH, longest_line):
+            space = newline + indent
+        added = f",{space}".join(items)
+        self._insert(end_of_code, comma_before + space + added + comma_after)
+
+    def _indent_for_a_new_part(self, holder: ast.Call | ast.Dict) -> str:
+        """Returns the indentation that lines up a new argument or entry with the present ones."""
+        parts = _parts_of(holder)
+        first = min(parts, key=self._start)
+        last = max(parts, key=self._end)
+        indent = self._indent_of(last.lineno)
+        if last.lineno != holder.lineno:
+            return indent
+        first_column = self._start(first) - self._offset(first.lineno, 0)
+        return indent.ljust(first_column)
+
+    def imports_before(self, call: ast.Call) -> list[ast.Import | ast.ImportFrom]:
+        """Returns the imports that always run before this call: those at the top level, above it."""
+        statements = self._statements_before(call)
+        return [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
+
+    def imports_module(self, name: str) -> bool:
+        """Returns True if the file's top level has `import name` or `from . import name`."""
+        for statement in self.tree.body:
+            for node in _imports_run_by(statement):
+                if ast.unparse(node) in (f"import {name}", f"from . import {name}"):
+                    return True
+        return False
+
+    def add_import(self, code: str, before: ast.Call) -> None:
+        """Adds the lines of an import at the top level, above this call, in the file's own layout."""
         number = self._line_for_an_import(before)
-        text = f"{statement}\n".replace("\n", self._newline(number - 1))
-        self._insert(self._offset(number, 0), text)
+        text = f"{code}\n"
+        if self._is_indented_with_tabs:
+            text = text.replace("\n    ", "\n\t")
+        is_a_block = "\n" in code
+        if is_a_block and number > 1 and self._lines[number - 2].strip():
+            text = f"\n{text}"
+        self._insert(self._offset(number, 0), text.replace("\n", self._newline(number - 1)))
 
-    def _line_for_an_import(self, before: ast.Call) -> int:
-        """Returns the line after the docstring and the imports that come before this call."""
-        opening = self.tree.body[0]
-        number = min(node.lineno for node in (opening, *getattr(opening, "decorator_list", ())))
-        for node in self.tree.body:
-            end = node.end_lineno or 0
-            is_the_docstring = node is opening and ast.get_docstring(self.tree) is not None
-            if end < before.lineno and (is_the_docstring or isinstance(node, ast.Import | ast.ImportFrom)):
-                number = end + 1
+    def _line_for_an_import(self, call: ast.Call) -> int:
+        """Returns the number of the line above which to import the answer's code, which imports torch.
+
+        That is after the docstring and the file's own imports, since the file may have to set a variable or
+        a path before torch is imported. If only later code imports torch, it is as late as it can be.
+        """
+        earlier = self._statements_before(call)
+        later = self.tree.body[len(earlier) :]
+        imports_torch_late = _imports_torch(later) and not _imports_torch(earlier)
+        has_a_docstring = ast.get_docstring(self.tree) is not None
+
+        number = _first_line_of(self.tree.body[0])
+        for index, statement in enumerate(earlier):
+            is_the_docstring = has_a_docstring and index == 0
+            # A statement after a semicolon begins on the line before `number`, and may go on below it.
+            shares_the_line = statement.lineno < number
+            if imports_torch_late or is_the_docstring or shares_the_line or _imports_run_by(statement):
+                number = (statement.end_lineno or statement.lineno) + 1
         return number
 
-    @property
-    def has_a_relative_import(self) -> bool:
-        """True if the file works only as part of its package."""
-        return any(isinstance(node, ast.ImportFrom) and node.level for node in self.tree.body)
+    def _statements_before(self, call: ast.Call) -> list[ast.stmt]:
+        """Returns the top-level statements that end on a line above the statement with this call."""
+        earlier = []
+        line = call.lineno
+        for statement in reversed(self.tree.body):
+            if (statement.end_lineno or statement.lineno) >= line:
+                # This is the call's own statement, a later one, or one that shares a line with it.
+                line = min(line, _first_line_of(statement))
+            else:
+                earlier.append(statement)
+        return earlier[::-1]
 
     @property
-    def has_a_main_guard(self) -> bool:
-        return any(
-            isinstance(node, ast.If) and "__main__" in ast.unparse(node.test) for node in self.tree.body
-        )
+    def _is_indented_with_tabs(self) -> bool:
+        with_tabs = [line for line in self._lines if line.startswith("\t")]
+        with_spaces = [line for line in self._lines if line.startswith(" ")]
+        return len(with_tabs) > len(with_spaces)
 
     @property
     def variables(self) -> set[str]:
@@ -140,16 +215,22 @@ class SourceFile:
 
     def _with_its_comments(self, node: ast.expr, new: str) -> str:
         """Returns the text that replaces an expression, followed by the comments that were inside it."""
-        tokens = tokenize.generate_tokens(io.StringIO(f"({self.text_of(node)})", newline=None).readline)
-        gap = self._newline(node.lineno) + self._indent_of(node.lineno)
-        comments = "".join(f"{token.string}{gap}" for token in tokens if token.type == tokenize.COMMENT)
-        return f"{new}  {comments}" if comments else new
+        # In parentheses, an expression of several lines can be read alone.
+        old = io.StringIO(f"({self.text_of(node)})", newline=None)
+        line_break = self._newline(node.lineno) + self._indent_of(node.lineno)
+        comments = ""
+        for token in tokenize.generate_tokens(old.readline):
+            if token.type == tokenize.COMMENT:
+                comments += token.string + line_break
+        if not comments:
+            return new
+        return f"{new}  {comments}"
 
     def _insert(self, at: int, new: str) -> None:
         self._splices.append((at, at, new))
 
     def _newline(self, number: int) -> str:
-        """Returns the end of this line, or of the first line if this one has none."""
+        """Returns the characters that end this line, such as CRLF, or else those that end the first line."""
         for line in (self._lines[max(0, number - 1)], self._lines[0]):
             ending = line[len(line.rstrip("\r\n")) :]
             if ending:
@@ -157,6 +238,7 @@ class SourceFile:
         return "\n"
 
     def _indent_of(self, number: int) -> str:
+        """Returns the spaces and tabs with which this line begins."""
         line = self._lines[number - 1]
         return line[: len(line) - len(line.lstrip(" \t"))]
 
@@ -167,7 +249,9 @@ class SourceFile:
         return line_start + len(before_the_column)
 
     def _start(self, node: Node) -> int:
+        """Returns the index in the text of a node's first character."""
         return self._offset(node.lineno, node.col_offset)
 
     def _end(self, node: Node) -> int:
+        """Returns the index in the text just after a node's last character."""
         return self._offset(node.end_lineno or 0, node.end_col_offset or 0)

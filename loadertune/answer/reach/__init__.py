@@ -1,7 +1,8 @@
-"""Keeps an answer from the loaders that were not checked.
+"""Keeps an answer away from the loaders that were not checked.
 
-One call may build several loaders: a helper's, one in a loop over splits, or one whose dataset a flag picks.
-origins.py finds that out from the source, and survey.py draws the conclusions for a call. Where the call can
-build nothing else, it simply gets the keywords. Any other is wrapped in the function that guard.py writes,
-which looks at each loader's makeup as it is built.
+One call in the source may build several loaders: it may be in a helper function, or in a loop over splits,
+or a flag may pick its dataset. origins.py finds such choices in the source, and survey.py draws the
+conclusions for one call. A call that can build nothing else simply gets the keywords. Any other call is
+wrapped in the function that guard.py writes. That function looks at each loader's *makeup*, which is the set
+of names of the classes, functions and switches that make its samples.
 """

@@ -1,7 +1,12 @@
-"""Writes the function `tuned`, which goes around a call and gives the answer only to a checked loader.
+"""Writes the function `tuned`, which goes around a call and gives it the answer: `tuned(DataLoader)(...)`.
 
-`apply` and the snippet use it where keywords in the call would not do: the call may build other loaders too,
-or may be given another worker_init_fn, or does not pass keywords on to its DataLoader.
+`apply` and the snippet use it where writing keywords into the call would not do. It has only the parts that
+the call needs:
+
+- If the call may build other loaders, `tuned` compares each loader's makeup with those that were checked.
+- If the call may be given a worker_init_fn, `tuned` calls that function after the answer's.
+- If keywords do not get from the call to its DataLoader, `tuned` patches DataLoader while the call runs. Such
+  a call may build any number of loaders, so their makeups are compared too.
 """
 
 import re
@@ -17,6 +22,16 @@ _MAKEUP = printed_code(__package__, "printed_makeup")
 _BUILDING = printed_code(__package__, "printed_building")
 
 _AROUND_A_CONSTRUCTOR = '''\
+def {tuned}(make_loader):
+    """Adds {loader_kwargs} to the arguments that a call has."""
+
+    def build(dataset, *args, **kwargs):
+{steps}
+        return make_loader(dataset, *args, **kwargs)
+
+    return build'''
+
+_AROUND_A_SHARED_CONSTRUCTOR = '''\
 def {tuned}(make_loader):
     """Gives {loader_kwargs} only to loaders like the checked ones."""
 {checked}
@@ -42,26 +57,31 @@ def {tuned}(function):
 
 
 def sites_of(answer: Answer) -> list[CallSite]:
+    """Returns the answer's call as it was recorded for each of its loaders."""
     return [workload.site for workload in answer.workloads if workload.site]
 
 
 def may_build_others(answer: Answer) -> bool:
+    """Returns True if the answer's call may also build loaders that were not checked."""
     return any(site.builds_others for site in sites_of(answer))
 
 
 def may_lose_their_init(answer: Answer) -> bool:
     """Returns True if the answer's worker_init_fn could take the place of one that the tuning did not see."""
-    return bool(answer.init_worker) and any(site.init_varies for site in sites_of(answer))
+    if answer.init_worker is None:
+        return False
+    return any(site.init_varies for site in sites_of(answer))
 
 
 def is_needed_to_paste(answer: Answer) -> bool:
+    """Returns True if pasting `**loader_kwargs` into the call is not safe, so the snippet needs `tuned`."""
     return may_build_others(answer) or may_lose_their_init(answer)
 
 
 def helpers_of(answer: Answer, chains: bool) -> list[Code]:
-    """Returns the code that the answer's `tuned` calls."""
+    """Returns the code that the answer's `tuned` calls. `chains` is as for `definition_of`."""
     helpers = []
-    if _knows_makeups(answer):
+    if _checks_each_loader(answer) and _knows_makeups(answer):
         helpers.append(_MAKEUP)
     if chains:
         helpers.append(CHAIN)
@@ -71,7 +91,10 @@ def helpers_of(answer: Answer, chains: bool) -> list[Code]:
 
 
 def keywords_of(answer: Answer) -> dict[str, str]:
-    """Returns every keyword that the answer decides, since the call keeps its own arguments."""
+    """Returns the entries of `loader_kwargs` for `tuned`, with their values as Python source.
+
+    The call keeps its own arguments, so even a keyword whose value is torch's default must be there.
+    """
     entries = {name: literal(value) for name, value in answer.keywords.items()}
     if answer.init_worker:
         entries["worker_init_fn"] = answer.init_worker
@@ -81,14 +104,11 @@ def keywords_of(answer: Answer) -> dict[str, str]:
 def definition_of(answer: Answer, chains: bool) -> str:
     """Returns the source of `tuned`. With `chains`, the call's own worker_init_fn runs after the answer's."""
     names = answer.names
-    is_a_constructor = _keywords_get_through(answer)
-    steps = [f"kwargs.update({names.loader_kwargs})"]
-    if chains:
-        steps.insert(0, 'own_init = kwargs.get("worker_init_fn")')
-        steps.append(f'kwargs["worker_init_fn"] = chained({answer.init_worker}, own_init)')
-    if answer.wrap_dataset:
-        target = "dataset" if is_a_constructor else 'kwargs["dataset"]'
-        steps.append(f"{target} = {answer.wrap_dataset}(dataset)")
+    steps = _steps_of(answer, chains)
+    if not _checks_each_loader(answer):
+        return _AROUND_A_CONSTRUCTOR.format(
+            tuned=names.tuned, loader_kwargs=names.loader_kwargs, steps=textwrap.indent(steps, 2 * INDENT)
+        )
 
     if _knows_makeups(answer):
         test = 'makeup_of(dataset, kwargs.get("collate_fn")) in checked'
@@ -96,59 +116,93 @@ def definition_of(answer: Answer, chains: bool) -> str:
     else:
         test = "type(dataset).__name__ in checked"
         items = [literal(name) for name in _classes_of(answer)]
-    template = _AROUND_A_CONSTRUCTOR if is_a_constructor else _AROUND_ANY_FUNCTION
+    template = _AROUND_ANY_FUNCTION
+    if _keywords_get_through(answer):
+        template = _AROUND_A_SHARED_CONSTRUCTOR
     return template.format(
         tuned=names.tuned,
         loader_kwargs=names.loader_kwargs,
         checked=textwrap.indent(_assignment_of_checked(items), INDENT),
         test=test,
-        steps=textwrap.indent("\n".join(steps), 3 * INDENT),
+        steps=textwrap.indent(steps, 3 * INDENT),
     )
 
 
+def _steps_of(answer: Answer, chains: bool) -> str:
+    """Returns the statements with which `tuned` puts the answer into one loader's arguments."""
+    steps = []
+    if chains:
+        steps.append('own_init = kwargs.get("worker_init_fn")')
+    steps.append(f"kwargs.update({answer.names.loader_kwargs})")
+    if chains:
+        steps.append(f'kwargs["worker_init_fn"] = chained({answer.init_worker}, own_init)')
+    if answer.wrap_dataset:
+        target = "dataset" if _keywords_get_through(answer) else 'kwargs["dataset"]'
+        steps.append(f"{target} = {answer.wrap_dataset}(dataset)")
+    return "\n".join(steps)
+
+
+def _checks_each_loader(answer: Answer) -> bool:
+    """Returns True if `tuned` may meet loaders that were not checked, and so must tell them apart."""
+    return may_build_others(answer) or not _keywords_get_through(answer)
+
+
 def _keywords_get_through(answer: Answer) -> bool:
+    """Returns True if the call passes all that `tuned` reads or sets on to its DataLoader unchanged."""
     needed = {*keywords_of(answer), "dataset"}
     if _knows_makeups(answer):
         needed.add("collate_fn")
-    return all(site.takes_keywords and needed <= set(site.takes) for site in sites_of(answer))
+    return all(site.takes_keywords and needed.issubset(site.takes) for site in sites_of(answer))
 
 
 def _knows_makeups(answer: Answer) -> bool:
-    """Earlier releases saved only the class of each dataset."""
+    """Returns False for a result of an earlier release, which has only the class of each dataset."""
     return all(site.checked for site in sites_of(answer))
 
 
 def _makeups_of(answer: Answer) -> list[tuple[str, ...]]:
+    """Returns the different makeups of the loaders that were checked."""
     makeups: list[tuple[str, ...]] = []
     for site in sites_of(answer):
-        makeups += site.checked.makeups if site.checked else ()
+        if site.checked:
+            makeups += site.checked.makeups
     return list(dict.fromkeys(makeups))
 
 
 def _classes_of(answer: Answer) -> list[str]:
-    classes = {site.dataset.partition("/")[0] for site in sites_of(answer)}
-    if not all(name.isidentifier() for name in classes):
-        raise LoadertuneError("This result is damaged: it names no dataset's class. Tune again.")
+    """Returns the name of the outermost class of each dataset that was checked."""
+    classes = set()
+    for site in sites_of(answer):
+        outermost, _, _ = site.dataset.partition("/")
+        if not outermost.isidentifier():
+            raise LoadertuneError("This result is damaged: it names no dataset's class. Tune again.")
+        classes.add(outermost)
     return sorted(classes)
 
 
 def _as_a_set(names: tuple[str, ...]) -> str:
-    """The names may come from a stranger's result file, so any unusual one is escaped."""
+    """Returns the source of a set of these names. Unusual ones are escaped, as they may be a stranger's."""
+    if not names:
+        return "set()"
     texts = []
     for name in names:
-        is_plain = re.fullmatch(r"[\w<>=]+", name, re.ASCII)
-        texts.append(literal(name) if is_plain else ascii(name))
-    if not texts:
-        return "set()"
-    one_line = f"{{{', '.join(texts)}}}"
-    if len(one_line) < WIDTH - 2 * len(INDENT):
-        return one_line
-    return "\n".join(["{", *(f"{INDENT}{text}," for text in texts), "}"])
+        if re.fullmatch(r"[\w<>=]+", name, re.ASCII):
+            texts.append(literal(name))
+        else:
+            texts.append(ascii(name))
+    # The set is an item of a list inside a function, so it is indented twice and has a comma after it.
+    return _bracketed("{", texts, "}", room=WIDTH - 2 * len(INDENT) - len(","))
 
 
 def _assignment_of_checked(items: list[str]) -> str:
-    one_line = f"checked = [{', '.join(items)}]"
-    if len(one_line) <= WIDTH - len(INDENT) and "\n" not in one_line:
+    """Returns the statement inside `tuned` that lists what was checked."""
+    return _bracketed("checked = [", items, "]", room=WIDTH - len(INDENT))
+
+
+def _bracketed(opening: str, items: list[str], closing: str, room: int) -> str:
+    """Returns the items between brackets: on one line if it has the room, and else each on its own line."""
+    one_line = opening + ", ".join(items) + closing
+    if len(one_line) <= room and "\n" not in one_line:
         return one_line
     lines = [textwrap.indent(f"{item},", INDENT) for item in items]
-    return "\n".join(["checked = [", *lines, "]"])
+    return "\n".join([opening, *lines, closing])

@@ -1,43 +1,60 @@
-"""Follows a loader's dataset back through the source, to learn whether it could be another.
+"""Follows a loader's dataset back through the source, to learn whether it could be another in another run.
 
 The trace goes from an expression to the statements that bind its variables, from a parameter to the
 function's callers, and from a call to what the function returns. It notes each place where the program makes
 a choice. It errs towards finding one, since that costs only a longer edit.
 
-A *setting* is a value that comes from outside, such as `args.data`. Most are paths and sizes, which choose no
-code. One counts as a choice if a class tests it, or if it is given to a factory.
+A *setting* here is a value that comes from outside the source, such as `args.data`. Most settings are paths
+and sizes, which choose no code. One counts as a choice only if a class tests it, or if a factory is given it.
+Each `_trace` method returns True if the value that it traced may be a setting.
 """
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from loadertune.analysis import definitions, source
 from loadertune.analysis.effects import written_by
 from loadertune.analysis.program import Function, Global, Import, Program, Scope, nodes_in, root_name_of
 
 _CONDITIONAL = (ast.If, ast.Try, ast.Match, ast.For, ast.While)
+# A library's function with such a name probably picks a class by its arguments.
 _FACTORY = re.compile(r"getattr|eval|instantiate|import_module|get|(create|build|make|get|load)_\w*(?<!dir)")
-_NAMES_CODE = re.compile(r"(?i)transforms?$|collat|_(fn|cls|class)$")
-_GIVE_NUMBERS = {"max", "min", "sum", "abs", "round", "len", "int", "float", "item"}
+# A parameter or an attribute with such a name probably holds a function or a class.
+_NAME_OF_CODE = re.compile(r"(?i)transforms?$|collat|_(fn|cls|class)$")
+_FUNCTIONS_THAT_GIVE_NUMBERS = {"max", "min", "sum", "abs", "round", "len", "int", "float", "item"}
 _USUAL_SETTINGS = {"args", "opt", "opts", "cfg", "config", "FLAGS", "environ", "getenv", "argv"}
+_SELF = ("self", "cls")
 
 
 class Origins:
+    """Collects all that the expressions given to `add` are made from."""
+
     def __init__(self, program: Program, folder: str, files: list[str]) -> None:
-        """Callers are looked for in `files`, and in every Python file under `folder`."""
-        self.callers: list[ast.AST] = []  # The uses of each function whose parameter was followed.
-        self.loops: list[ast.For] = []  # The loops whose variable was followed.
-        self.spellings: set[str] = set()  # The code that was passed through, without its numbers and texts.
-        self.names: set[str] = set()  # The names of the classes and functions that were met.
-        self.classes: list[ast.ClassDef] = []  # The user's own among them.
+        """A function's callers are looked for in `files`, and in every Python file under `folder`."""
+        # These are the uses of each function whose parameter was followed.
+        self.callers: list[ast.AST] = []
+        # These are the loops whose variable was followed.
+        self.loops: list[ast.For] = []
+        # This is each piece of code that the trace passed through, without its numbers and strings.
+        self.spellings: set[str] = set()
+        # These are the names of all the variables, attributes, classes and functions that the trace met.
+        self.names: set[str] = set()
+        # These are the user's own classes that the trace met.
+        self.classes: list[ast.ClassDef] = []
+        # These are the installed packages that the trace met an import from.
+        self.libraries: set[str] = set()
         self.has_settings = False
+
         self._program = program
         self._folder = folder
         self._files = files
         self._has_a_branch = False
-        self._given_settings = set(_USUAL_SETTINGS)  # The parameters and attributes that get a setting.
+        # These are the names of the parameters and attributes that are given a setting.
+        self._given_settings = set(_USUAL_SETTINGS)
+        # For each function that the trace has entered through a call, this has that call.
         self._entered_by: dict[ast.AST, ast.Call] = {}
+        # This has the outcome for everything that has been traced, so that nothing is traced twice.
         self._is_a_setting: dict[ast.AST | Global, bool] = {}
 
     @property
@@ -46,18 +63,21 @@ class Origins:
         return self._has_a_branch or any(self._tests_a_setting(kind) for kind in self.classes)
 
     def add(self, node: ast.expr) -> bool:
-        """Traces an expression, and returns True if its value may be a setting."""
+        """Traces an expression and records its spelling. Returns True if its value may be a setting."""
         self.spellings.add(" ".join(definitions.loose_words_of(node)))
         return self._trace(node)
 
     def _trace(self, node: ast.AST) -> bool:
+        """Traces a node unless that has been done, and returns True if its value may be a setting."""
         if node not in self._is_a_setting:
-            self._is_a_setting[node] = False  # A variable may be defined in terms of itself.
+            self._is_a_setting[node] = False  # This ends the recursion if a variable is defined by itself.
             self._is_a_setting[node] = self._trace_anew(node)
-            self.has_settings |= self._is_a_setting[node]
+            if self._is_a_setting[node]:
+                self.has_settings = True
         return self._is_a_setting[node]
 
     def _trace_anew(self, node: ast.AST) -> bool:
+        """Traces a node by its kind, and returns True if its value may be a setting."""
         if isinstance(node, ast.Name):
             return self._trace_variable(node)
         if isinstance(node, ast.Attribute):
@@ -66,78 +86,76 @@ class Origins:
             return self._trace_call(node)
         if isinstance(node, ast.Lambda):
             return False
-        settings = [self._trace(child) for child in ast.iter_child_nodes(node)]
-        if isinstance(node, ast.IfExp):
-            self._has_a_branch |= not (_is_a_literal(node.body) and _is_a_literal(node.orelse))
-        elif isinstance(node, ast.BoolOp):
-            self._has_a_branch |= not all(_is_a_literal(value) for value in node.values[1:])
-        elif isinstance(node, ast.Subscript):
-            self._has_a_branch |= not _is_a_literal(node.slice) and not isinstance(node.slice, ast.Slice)
-        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
-            # The list may be taken 0 times.
-            self._has_a_branch |= any(settings) and _is_a_list_of_objects(node.left)
-        elif isinstance(node, ast.ListComp):
-            self._has_a_branch |= any(settings) and any(
-                _is_a_list_of_objects(g.iter) for g in node.generators
-            )
-        return any(settings)
+        has_a_setting = False
+        for child in ast.iter_child_nodes(node):
+            has_a_setting |= self._trace(child)
+        if _chooses_between_objects(node, has_a_setting):
+            self._has_a_branch = True
+        return has_a_setting
 
     def _trace_variable(self, node: ast.Name) -> bool:
+        """Traces a variable in the innermost comprehension, function or module that binds it."""
         self.names.add(node.id)
         for outer in self._program.around(node):
             for generator in getattr(outer, "generators", ()):
                 if node.id in _names_in(generator.target):
-                    self._has_a_branch |= self._builds_a_loader_for_each(outer, node)
+                    if self._builds_a_loader_for_each_item(outer, node):
+                        self._has_a_branch = True
                     return self.add(generator.iter)
             if isinstance(outer, source.FunctionNode) and node.id in self._program.locals_of(outer):
                 return self._trace_bindings(node.id, outer)
-        return self._trace_global(Global(self._program.file_of(node), node.id))
+        file = self._program.file_of(node)
+        return self._trace_global(Global(file, node.id))
 
-    def _builds_a_loader_for_each(self, comprehension: ast.AST, variable: ast.Name) -> bool:
-        """Returns False for a comprehension that only makes data. The trace enters those from outside."""
+    def _builds_a_loader_for_each_item(self, comprehension: ast.AST, variable: ast.Name) -> bool:
+        """Returns True if the loader's call is inside this comprehension, and depends on its variable.
+
+        A comprehension that only makes data has been entered from outside, so it is among the traced nodes.
+        """
         return comprehension not in self._is_a_setting and variable.id != "_"
 
     def _trace_global(self, variable: Global) -> bool:
+        """Traces a module's variable. One that a function declares `global` may hold anything."""
         module = self._program.tree_of(variable.file)
         is_a_setting = self._trace_bindings(variable.name, module)
         for node in ast.walk(module):
             if isinstance(node, ast.Global) and variable.name in node.names:
                 is_a_setting = True
-                self._has_a_branch |= variable.name not in _USUAL_SETTINGS
+                if variable.name not in _USUAL_SETTINGS:
+                    self._has_a_branch = True
         return is_a_setting
 
     def _trace_bindings(self, name: str, scope: Scope) -> bool:
+        """Traces everything that binds a variable in one scope, and the statements that change its object."""
         variables = self._program.locals_of(scope)
+        # A name that nothing binds may come from `import *`.
         binders = variables.get(name) or variables.get("*", [])
-        settings = [self._trace_binder(name, binder) for binder in binders]
+        is_a_setting = False
+        for binder in binders:
+            is_a_setting |= self._trace_binder(name, binder)
         if len(binders) > 1 and any(self._is_conditional(binder) for binder in binders):
             if all(self._binds_a_literal(binder) for binder in binders):
-                return True
+                return True  # A choice between numbers or strings is like a flag.
             self._has_a_branch = True
-        if not any(settings):
+        if not is_a_setting:
             self._trace_changes(name, scope)
-        return any(settings)
+        return is_a_setting
 
     def _trace_changes(self, name: str, scope: Scope) -> None:
-        """Follows a statement such as `steps.append(Flip())` or `data.transform = flip`."""
+        """Traces each statement that changes a variable's object, such as `steps.append(Flip())`."""
         for statement in nodes_in(scope):
-            if not isinstance(statement, ast.Assign | ast.Expr):
-                continue
-            targets = [target.node for node in ast.walk(statement) for target in written_by(node)]
-            is_rebound = isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name)
-            if is_rebound or name not in map(root_name_of, targets):
+            if not isinstance(statement, ast.Assign | ast.Expr) or not _changes_the_object(statement, name):
                 continue
             self.add(statement.value)
-            self._has_a_branch |= _may_be_code(statement.value) and self._is_conditional(statement)
+            if _may_be_code(statement.value) and self._is_conditional(statement):
+                self._has_a_branch = True
 
     def _trace_binder(self, name: str, binder: ast.AST) -> bool:
+        """Traces one node that binds a name: a parameter, an import, a definition or an assigned target."""
         if isinstance(binder, ast.arg):
             return self._trace_parameter(binder)
         if isinstance(binder, Import):
-            self.spellings.add(definitions.import_of(name, binder))
-            self.names.update(alias.name for alias in binder.names if alias.asname == name)
-            imported = self._program.imported_as(name, binder)
-            return self._trace_imported(imported)
+            return self._trace_import(name, binder)
         if isinstance(binder, ast.ClassDef) and binder not in self.classes:
             self.classes.append(binder)
             for base in binder.bases:
@@ -154,7 +172,19 @@ class Origins:
                 return value is not None and self.add(value)
         return False
 
+    def _trace_import(self, name: str, statement: Import) -> bool:
+        """Traces a name into the module that it is imported from, unless that is a library's."""
+        self.spellings.add(definitions.import_of(name, statement))
+        for alias in statement.names:
+            if alias.asname == name:
+                self.names.add(alias.name)
+        imported = self._program.imported_as(name, statement)
+        if imported is None:
+            self.libraries.update(_packages_behind(name, statement))
+        return self._trace_imported(imported)
+
     def _trace_imported(self, imported: Global | None) -> bool:
+        """Traces a variable of another of the user's modules. None stands for anything of a library's."""
         if imported is None or not imported.name:
             return False
         if imported not in self._is_a_setting:
@@ -163,6 +193,7 @@ class Origins:
         return self._is_a_setting[imported]
 
     def _trace_loop(self, loop: ast.For) -> bool:
+        """Traces a loop's variable. The number of an epoch is like a setting, and any other is a choice."""
         self.add(loop.iter)
         if source.mentions_epochs(loop) and ast.unparse(loop.iter).startswith("range("):
             return True
@@ -171,151 +202,209 @@ class Origins:
         return False
 
     def _trace_attribute(self, node: ast.Attribute) -> bool:
+        """Traces `owner.name`. It is a setting unless the owner is `self`, a class, a module or a call."""
         self.names.add(node.attr)
-        if isinstance(node.value, ast.Name) and node.value.id in ("self", "cls"):
+        owner = node.value
+        if isinstance(owner, ast.Name) and owner.id in _SELF:
             return self._trace_member(node)
-        for binder in self._binders_of(node.value):
+        for binder in self._binders_of(owner):
             if isinstance(binder, ast.ClassDef):
-                return self._trace(node.value)
+                return self._trace(owner)
             if isinstance(binder, Import):
-                self._trace(node.value)
+                self._trace(owner)
                 return self._trace_imported(self._global_named_by(node)) or node.attr in _USUAL_SETTINGS
-        if isinstance(node.value, ast.Call) or self._is_called(node):
-            return self._trace(node.value) or node.attr.startswith("parse_")
-        if isinstance(node.value, ast.Attribute) and self._is_from_an_import(node):
-            return self._trace(node.value) or self._trace_imported(self._global_named_by(node))
-        self._has_a_branch |= bool(_NAMES_CODE.search(node.attr))
+        if isinstance(owner, ast.Call) or self._is_called(node):
+            # A method such as `parse_args` returns settings.
+            return self._trace(owner) or node.attr.startswith("parse_")
+        if isinstance(owner, ast.Attribute) and self._is_from_an_import(node):
+            return self._trace(owner) or self._trace_imported(self._global_named_by(node))
+        if _NAME_OF_CODE.search(node.attr):
+            self._has_a_branch = True
         return True
 
     def _trace_member(self, node: ast.Attribute) -> bool:
-        """Follows `self.name` to the assignments in its class."""
+        """Traces `self.name` to the assignments in its class. If there are none, it counts as a setting."""
         classes = [outer for outer in self._program.around(node) if isinstance(outer, ast.ClassDef)]
         if not classes:
             return True
-        stores = []
+        assigned = []
         for other in ast.walk(classes[0]):
             if isinstance(other, Function) and other.name == node.attr:
-                return False
-            is_the_member = isinstance(other, ast.Attribute) and ast.unparse(other) == ast.unparse(node)
-            if is_the_member and isinstance(getattr(other, "ctx", None), ast.Store):
-                stores.append(other)
-        settings = [self._trace_binder(node.attr, store) for store in stores]
-        real_values = [store for store in stores if not self._binds_a_literal(store)]
-        self._has_a_branch |= len(real_values) > 1
-        return any(settings) or not stores
+                return False  # It is a method or a property.
+            is_assigned = isinstance(other, ast.Attribute) and isinstance(other.ctx, ast.Store)
+            if is_assigned and ast.unparse(other) == ast.unparse(node):
+                assigned.append(other)
+        if not assigned:
+            return True
+
+        is_a_setting = False
+        for target in assigned:
+            is_a_setting |= self._trace_binder(node.attr, target)
+        # A placeholder such as `self.data = None` is no alternative.
+        alternatives = [target for target in assigned if not self._binds_a_literal(target)]
+        if len(alternatives) > 1:
+            self._has_a_branch = True
+        return is_a_setting
 
     def _trace_call(self, call: ast.Call) -> bool:
-        is_a_setting = self._trace(call.func)
+        """Traces a call's callee and arguments, and what it returns if it is one of the user's functions."""
+        has_a_setting = self._trace(call.func)
         callees = self._definitions_of(call.func)
+        has_a_setting |= self._trace_arguments(call, callees)
+
         functions = [callee for callee in callees if isinstance(callee, Function)]
-        parameters = [name for callee in callees for name in _positional_names(callee)]
-        for place, argument in enumerate(call.args):
+        if functions:
+            returns_a_setting = False
+            for function in functions:
+                returns_a_setting |= self._trace_result(function, call)
+            return returns_a_setting
+
+        name = source.name_of(call.func)
+        if has_a_setting and _FACTORY.fullmatch(name) and not _only_reads_a_setting(call):
+            self._has_a_branch = True
+        if name in _USUAL_SETTINGS:
+            return True
+        # An object that is built from a setting is no setting itself, unless it is a path.
+        is_a_class = name.lstrip("_")[:1].isupper()
+        return has_a_setting and (not is_a_class or name == "Path")
+
+    def _trace_arguments(self, call: ast.Call, callees: list[Function | ast.ClassDef]) -> bool:
+        """Traces a call's arguments, and notes which parameters get a setting. Returns True if any does."""
+        parameters = []
+        for callee in callees:
+            parameters += _positional_names(callee)
+        has_a_setting = False
+        for position, argument in enumerate(call.args):
             if self._trace(argument):
-                is_a_setting = True
-                self._given_settings.update(parameters[place : place + 1])
+                has_a_setting = True
+                if position < len(parameters):
+                    self._given_settings.add(parameters[position])
         for keyword in call.keywords:
             if self._trace(keyword.value):
-                is_a_setting = True
-                self._given_settings.update([keyword.arg] if keyword.arg else parameters)
-        if functions:
-            results = [self._trace_result(function, call) for function in functions]
-            return any(results)
-        name = source.name_of(call.func)
-        self._has_a_branch |= (
-            is_a_setting and bool(_FACTORY.fullmatch(name)) and not self._reads_a_setting(call)
-        )
-        is_a_class = name.lstrip("_")[:1].isupper()
-        return name in _USUAL_SETTINGS or (is_a_setting and (not is_a_class or name == "Path"))
-
-    def _reads_a_setting(self, call: ast.Call) -> bool:
-        """Returns True for a call such as `config.get("root")`, which makes no object."""
-        return source.name_of(call.func) == "get" and bool(call.args) and _is_a_literal(call.args[0])
+                has_a_setting = True
+                if keyword.arg is None:
+                    self._given_settings.update(parameters)  # `**settings` may fill any of them.
+                else:
+                    self._given_settings.add(keyword.arg)
+        return has_a_setting
 
     def _trace_result(self, function: Function, call: ast.Call) -> bool:
+        """Traces what one of the user's functions returns to this call. Several returns are a choice."""
         self._entered_by.setdefault(function, call)
-        values = [node.value for node in nodes_in(function) if isinstance(node, ast.Return) and node.value]
-        self._has_a_branch |= len(values) > 1
-        settings = [self.add(value) for value in values]
-        return any(settings)
+        returned = []
+        for node in nodes_in(function):
+            if isinstance(node, ast.Return) and node.value:
+                returned.append(node.value)
+        if len(returned) > 1:
+            self._has_a_branch = True
+        is_a_setting = False
+        for value in returned:
+            is_a_setting |= self.add(value)
+        return is_a_setting
 
     def _trace_parameter(self, parameter: ast.arg) -> bool:
+        """Traces a parameter to what its function's callers pass. An unknown value counts as a setting."""
         function = self._program.scopes_around(parameter)[0]
         assert isinstance(function, source.FunctionNode)
-        if parameter.arg in ("self", "cls"):
+        if parameter.arg in _SELF:
             return False
         if function in self._entered_by:
             uses: list[ast.AST] = [self._entered_by[function]]
         else:
             uses = list(self._uses_of(function))
             self.callers += uses
-        values = [_value_for(parameter, function, use) for use in uses]
-        settings = [value is None or self.add(value) for value in values]
-        is_unknown = not values or None in values
-        self._has_a_branch |= len(uses) > 1 and not (all(settings) and not is_unknown)
-        self._has_a_branch |= is_unknown and bool(_NAMES_CODE.search(parameter.arg))
-        return is_unknown or any(settings)
+
+        is_unknown = not uses
+        are_settings = []
+        for use in uses:
+            value = _value_for(parameter, function, use)
+            if value is None:
+                is_unknown = True
+            else:
+                are_settings.append(self.add(value))
+        # Several callers are a choice, unless each of them is known to pass only a setting.
+        if len(uses) > 1 and (is_unknown or not all(are_settings)):
+            self._has_a_branch = True
+        if is_unknown and _NAME_OF_CODE.search(parameter.arg):
+            self._has_a_branch = True
+        return is_unknown or any(are_settings)
 
     def _uses_of(self, function: source.FunctionNode) -> Iterator[ast.AST]:
-        """Yields each call of a function, and each other place that names it."""
+        """Yields each call of a function, and each other place that names it, in any file of the project."""
         if isinstance(function, ast.Lambda):
             return
-        program = self._program
-        home = program.file_of(function)
-        owner = program.scopes_around(function)[0]
-        is_a_constructor = isinstance(owner, ast.ClassDef) and function.name == "__init__"
-        name = owner.name if isinstance(owner, ast.ClassDef) and is_a_constructor else function.name
-        module = re.split(r"[/\\]", home.removesuffix(".py").removesuffix("__init__").rstrip("/\\"))[-1]
-        for file in dict.fromkeys([home, *self._files, *program.files_that_mention(name, self._folder)]):
-            nodes = list(ast.walk(program.tree_of(file)))
-            has_its_own = any(isinstance(node, Function) and node.name == name for node in nodes)
-            if file != home and has_its_own and module not in program.text_of(file):
+        name = function.name
+        owner = self._program.scopes_around(function)[0]
+        if isinstance(owner, ast.ClassDef) and name == "__init__":
+            name = owner.name
+        home = self._program.file_of(function)
+        mentioning = self._program.files_that_mention(name, self._folder)
+        for file in dict.fromkeys([home, *self._files, *mentioning]):
+            yield from self._uses_in(file, name, home)
+
+    def _uses_in(self, file: str, name: str, home: str) -> Iterator[ast.AST]:
+        """Yields one file's uses of the function that has this name in the file `home`."""
+        nodes = list(ast.walk(self._program.tree_of(file)))
+        # Another file may have a different function of the same name.
+        has_its_own = file != home and _has_a_function_named(name, nodes)
+        if has_its_own and _module_name_of(home) not in self._program.text_of(file):
+            return
+        spellings = {name}
+        for node in nodes:
+            if isinstance(node, ast.alias) and node.name == name and node.asname:
+                spellings.add(node.asname)
+
+        for node in nodes:
+            if not isinstance(node, ast.Name | ast.Attribute) or not isinstance(node.ctx, ast.Load):
                 continue
-            aliases = {node.asname for node in nodes if isinstance(node, ast.alias) and node.name == name}
-            for node in nodes:
-                if not isinstance(node, ast.Name | ast.Attribute) or not isinstance(node.ctx, ast.Load):
-                    continue
-                is_a_namesake = (
-                    file != home and has_its_own and isinstance(node, ast.Name) and node.id == name
-                )
-                if source.name_of(node) in (name, *aliases) and not is_a_namesake:
-                    yield next(program.around(node)) if self._is_called(node) else node
+            means_its_own = has_its_own and isinstance(node, ast.Name) and node.id == name
+            if source.name_of(node) not in spellings or means_its_own:
+                continue
+            if self._is_called(node):
+                yield self._parent_of(node)
+            else:
+                yield node
 
     def _tests_a_setting(self, kind: ast.ClassDef) -> bool:
+        """Returns True if the code of this class takes different paths depending on a setting."""
         settings = set(self._given_settings)
         for node in ast.walk(kind):
-            is_a_copy = isinstance(node, ast.Assign) and not isinstance(node.value, ast.Call)
-            if isinstance(node, ast.Assign) and is_a_copy and _names_in(node.value) & settings:
+            # An assignment such as `self.mode = mode` passes the setting on to another name.
+            if not isinstance(node, ast.Assign) or isinstance(node.value, ast.Call):
+                continue
+            if _names_in(node.value) & settings:
                 settings.update(source.name_of(target) for target in node.targets)
         for node in ast.walk(kind):
-            if isinstance(node, ast.If | ast.IfExp) and _names_in(node.test) & settings:
+            selector = _selector_of(node)
+            if selector is not None and _names_in(selector) & settings:
                 return True
-            if isinstance(node, ast.Match) and _names_in(node.subject) & settings:
-                return True
-            is_looked_up = isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript | ast.Call)
-            if isinstance(node, ast.Call) and is_looked_up and _names_in(node.func) & settings:
-                return True  # This is a call such as `KINDS[name]()`.
         return False
 
     def _binders_of(self, node: ast.expr) -> list[ast.AST]:
-        """Returns what binds a variable, and nothing for any other expression."""
+        """Returns the nodes that bind a variable. The list is empty for any other kind of expression."""
         if not isinstance(node, ast.Name):
             return []
-        for scope in self._program.scopes_around(node):
+        scopes = self._program.scopes_around(node)
+        for scope in scopes:
             variables = self._program.locals_of(scope)
             if not isinstance(scope, ast.ClassDef) and node.id in variables:
                 return variables[node.id]
-        return self._program.locals_of(self._program.scopes_around(node)[-1]).get("*", [])
+        module = scopes[-1]
+        return self._program.locals_of(module).get("*", [])
 
     def _is_from_an_import(self, node: ast.expr) -> bool:
+        """Returns True if the first name of `a.b.c` is imported."""
         while isinstance(node, ast.Attribute):
             node = node.value
         return any(isinstance(binder, Import) for binder in self._binders_of(node))
 
     def _global_named_by(self, node: ast.expr) -> Global | None:
-        """Returns what an imported name, or an attribute of an imported module, stands for."""
+        """Returns what an imported name or `module.name` stands for, if that is in the user's files."""
         if isinstance(node, ast.Attribute):
-            module = self._global_named_by(node.value)
-            return self._program.member_of(module, node.attr) if module and not module.name else None
+            owner = self._global_named_by(node.value)
+            if owner is None or owner.name:
+                return None  # The owner is not one of the user's modules.
+            return self._program.member_of(owner, node.attr)
         for binder in self._binders_of(node):
             if isinstance(binder, Import):
                 imported = self._program.imported_as(source.name_of(node), binder)
@@ -323,30 +412,35 @@ class Origins:
                     return imported
         return None
 
-    def _definitions_of(self, node: ast.expr) -> list[Function | ast.ClassDef]:
-        """Returns the user's functions and classes that a callee may be."""
-        found: list[ast.AST] = list(self._binders_of(node))
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls"):
-            for outer in self._program.around(node):
+    def _definitions_of(self, callee: ast.expr) -> list[Function | ast.ClassDef]:
+        """Returns the user's functions and classes that a callee may be, following any chain of imports."""
+        found: list[ast.AST] = list(self._binders_of(callee))
+        if isinstance(callee, ast.Attribute) and ast.unparse(callee.value) in _SELF:
+            for outer in self._program.around(callee):
                 if isinstance(outer, ast.ClassDef):
-                    found += self._program.locals_of(outer).get(node.attr, [])
-        waiting = [self._global_named_by(node)]
-        for variable in waiting:
+                    found += self._program.locals_of(outer).get(callee.attr, [])
+        queue = [self._global_named_by(callee)]
+        for variable in queue:
             if variable is None:
                 continue
             for statement in self._program.bindings_of(variable):
                 found.append(statement)
                 if isinstance(statement, Import):
                     original = self._program.imported_as(variable.name, statement)
-                    if original not in waiting:
-                        waiting.append(original)
+                    if original not in queue:
+                        queue.append(original)
         return [binder for binder in found if isinstance(binder, Function | ast.ClassDef)]
 
+    def _parent_of(self, node: ast.AST) -> ast.AST:
+        return next(self._program.around(node))
+
     def _is_called(self, node: ast.expr) -> bool:
-        parent = next(self._program.around(node))
+        """Returns True if this expression is the callee of a call."""
+        parent = self._parent_of(node)
         return isinstance(parent, ast.Call) and parent.func is node
 
     def _is_conditional(self, node: ast.AST) -> bool:
+        """Returns True if the node is in a branch or a loop of its scope, other than the main guard."""
         for outer in self._program.around(node):
             if isinstance(outer, Scope):
                 break
@@ -356,59 +450,147 @@ class Origins:
         return False
 
     def _binds_a_literal(self, binder: ast.AST) -> bool:
-        parent = next(self._program.around(binder))
+        """Returns True if this target is assigned a literal, or is only annotated."""
+        parent = self._parent_of(binder)
         if not isinstance(parent, ast.Assign | ast.AnnAssign):
             return False
         return parent.value is None or _is_a_literal(parent.value)
 
 
+def _chooses_between_objects(node: ast.AST, has_a_setting: bool) -> bool:
+    """Returns True for an expression that picks one of several objects, and not merely a number or a string.
+
+    `has_a_setting` is True if some part of the expression may be a setting.
+    """
+    if isinstance(node, ast.IfExp):
+        return not (_is_a_literal(node.body) and _is_a_literal(node.orelse))
+    if isinstance(node, ast.BoolOp):
+        return not all(_is_a_literal(value) for value in node.values[1:])
+    if isinstance(node, ast.Subscript):
+        return not _is_a_literal(node.slice) and not isinstance(node.slice, ast.Slice)
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+        # `[Flip()] * args.flip` may be empty.
+        return has_a_setting and _is_a_list_of_objects(node.left)
+    if isinstance(node, ast.ListComp):
+        # A setting may filter a list of transforms.
+        return has_a_setting and any(_is_a_list_of_objects(generator.iter) for generator in node.generators)
+    return False
+
+
+def _selector_of(node: ast.AST) -> ast.expr | None:
+    """Returns the expression that decides which code this node runs, or None if it makes no choice."""
+    if isinstance(node, ast.If | ast.IfExp):
+        return node.test
+    if isinstance(node, ast.Match):
+        return node.subject
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript | ast.Call):
+        return node.func  # This is a call such as `KINDS[name]()`.
+    return None
+
+
+def _changes_the_object(statement: ast.Assign | ast.Expr, name: str) -> bool:
+    """Returns True if the statement changes the object in a variable, and does not bind a variable anew."""
+    if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
+        return False
+    for node in ast.walk(statement):
+        for target in written_by(node):
+            if root_name_of(target.node) == name:
+                return True
+    return False
+
+
+def _only_reads_a_setting(call: ast.Call) -> bool:
+    """Returns True for a call such as `config.get("root")`, which makes no object."""
+    if source.name_of(call.func) != "get" or not call.args:
+        return False
+    return _is_a_literal(call.args[0])
+
+
 def _may_be_code(value: ast.expr) -> bool:
     """Returns False for a value that is plainly data, such as `max(best, accuracy)`."""
-    if isinstance(value, ast.Call) and source.name_of(value.func) in _GIVE_NUMBERS:
+    if isinstance(value, ast.Call) and source.name_of(value.func) in _FUNCTIONS_THAT_GIVE_NUMBERS:
         return False
     has_a_call = any(isinstance(node, ast.Call | ast.Lambda) for node in ast.walk(value))
     return has_a_call or isinstance(value, ast.Name)
 
 
 def _is_a_literal(node: ast.expr) -> bool:
+    """Returns True for a constant, an f-string, or an expression that has only numbers and strings."""
     return isinstance(node, ast.Constant | ast.JoinedStr) or not definitions.loose_words_of(node)
 
 
 def _is_a_list_of_objects(node: ast.expr) -> bool:
+    """Returns True for a list or a tuple that is written out and holds more than literals."""
     return isinstance(node, ast.List | ast.Tuple) and not _is_a_literal(node)
 
 
 def _names_in(node: ast.AST) -> set[str]:
-    return {source.name_of(inner) for inner in ast.walk(node) if isinstance(inner, ast.expr)} - {""}
+    """Returns the names of all the variables and attributes within a node."""
+    return {source.name_of(inner) for inner in ast.walk(node) if isinstance(inner, ast.Name | ast.Attribute)}
+
+
+def _has_a_function_named(name: str, nodes: Iterable[ast.AST]) -> bool:
+    return any(isinstance(node, Function) and node.name == name for node in nodes)
+
+
+def _module_name_of(file: str) -> str:
+    """Returns the last name under which a file is imported. For an __init__.py, that is its folder's."""
+    path = file.removesuffix(".py").removesuffix("__init__")
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+
+
+def _packages_behind(name: str, statement: Import) -> list[str]:
+    """Returns the top-level packages from which an import statement takes this name."""
+    if isinstance(statement, ast.ImportFrom):
+        module = statement.module or ""
+        return [module.split(".")[0]]
+    packages = []
+    for alias in statement.names:
+        package = alias.name.split(".")[0]
+        if name == (alias.asname or package):
+            packages.append(package)
+    return packages
 
 
 def _positional_names(callee: source.FunctionNode | ast.ClassDef) -> list[str]:
+    """Returns the parameters that a call of this function or class fills by position, without `self`."""
     if not isinstance(callee, ast.ClassDef):
-        names = [parameter.arg for parameter in (*callee.args.posonlyargs, *callee.args.args)]
-        return [name for name in names if name not in ("self", "cls")]
+        parameters = [*callee.args.posonlyargs, *callee.args.args]
+        return [parameter.arg for parameter in parameters if parameter.arg not in _SELF]
     for member in callee.body:
         if isinstance(member, Function) and member.name == "__init__":
             return _positional_names(member)
+    # A class without an __init__ may be a dataclass, whose fields are its parameters.
     return [source.name_of(member.target) for member in callee.body if isinstance(member, ast.AnnAssign)]
 
 
 def _value_for(parameter: ast.arg, function: source.FunctionNode, use: ast.AST) -> ast.expr | None:
-    """Returns the expression that one use of a function gives a parameter, if the source shows it."""
+    """Returns the expression that one use of a function gives a parameter, or None if the source hides it."""
     if not isinstance(use, ast.Call):
         return None
-    has_a_spread = any(isinstance(argument, ast.Starred) for argument in use.args)
-    has_a_spread |= any(keyword.arg is None for keyword in use.keywords)
+    has_star_args = any(isinstance(argument, ast.Starred) for argument in use.args)
+    has_star_kwargs = any(keyword.arg is None for keyword in use.keywords)
+    # A decorator, such as click's, may pass values of its own.
+    is_decorated = bool(getattr(function, "decorator_list", None))
+
     given: dict[str | None, ast.expr | None] = {}
-    arguments = function.args
-    positional = [*arguments.posonlyargs, *arguments.args]
-    if not has_a_spread:
-        for other, default in zip(reversed(positional), reversed(arguments.defaults), strict=False):
-            given[other.arg] = default
-        for other, keyword_default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True):
-            given[other.arg] = keyword_default
-        if getattr(function, "decorator_list", None):
-            given.clear()  # A decorator, such as click's, may pass other values.
-    if not any(isinstance(argument, ast.Starred) for argument in use.args):
+    if not (has_star_args or has_star_kwargs or is_decorated):
+        given = _defaults_of(function)
+    if not has_star_args:
         given.update(zip(_positional_names(function), use.args, strict=False))
-    given.update((keyword.arg, keyword.value) for keyword in use.keywords)
+    for keyword in use.keywords:
+        given[keyword.arg] = keyword.value
     return given.get(parameter.arg)
+
+
+def _defaults_of(function: source.FunctionNode) -> dict[str | None, ast.expr | None]:
+    """Returns the default values of a function's parameters, by name."""
+    arguments = function.args
+    defaults: dict[str | None, ast.expr | None] = {}
+    positional = [*arguments.posonlyargs, *arguments.args]
+    # The defaults belong to the last of the positional parameters.
+    for parameter, default in zip(reversed(positional), reversed(arguments.defaults), strict=False):
+        defaults[parameter.arg] = default
+    for parameter, keyword_default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True):
+        defaults[parameter.arg] = keyword_default
+    return defaults

@@ -8,27 +8,27 @@ import torch
 def building_with(function: Any, adjust: Any) -> Any:
     """Wraps a function that does not pass keywords on to its DataLoader.
 
-    `adjust` may change the arguments of each loader that the function builds.
-    Loaders that other threads build meanwhile are left alone.
+    While the function runs, `adjust` may change the arguments of each
+    DataLoader that it builds. Those of other threads are left alone.
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        loaders: Any = torch.utils.data.DataLoader
-        original = loaders.__init__
-        signature = inspect.signature(original)
+        loader_class: Any = torch.utils.data.DataLoader
+        original_init = loader_class.__init__
+        signature = inspect.signature(original_init)
         our_thread = threading.current_thread()
 
-        def build(*args: Any, **kwargs: Any) -> None:
+        def adjusted_init(*args: Any, **kwargs: Any) -> None:
             given = signature.bind(*args, **kwargs)
             if threading.current_thread() is our_thread:
                 adjust(given.arguments)
-            original(*given.args, **given.kwargs)
+            original_init(*given.args, **given.kwargs)
 
-        vars(build)["__signature__"] = signature
-        loaders.__init__ = build
+        vars(adjusted_init)["__signature__"] = signature
+        loader_class.__init__ = adjusted_init
         try:
             return function(*args, **kwargs)
         finally:
-            loaders.__init__ = original
+            loader_class.__init__ = original_init
 
     return call

@@ -17,7 +17,7 @@ def makeup_of(dataset: Any, collate_fn: Any) -> set[str]:
         dataset = dataset.dataset
     names: set[str] = set()
     seen: set[int] = set()
-    queue = [dataset, collate_fn]
+    queue = [dataset, collate_fn]  # The loop adds what each part holds.
     for part in itertools.islice(queue, MOST_PARTS):
         if id(part) in seen:
             continue
@@ -29,10 +29,10 @@ def makeup_of(dataset: Any, collate_fn: Any) -> set[str]:
         elif inspect.isroutine(part) or inspect.isclass(part):
             names.add(getattr(part, "__name__", "function"))
         elif part is dataset or callable(part) or isinstance(part, Dataset):
-            attributes = getattr(part, "__dict__", {})
             names.add(type(part).__name__)
-            names.update(map(trait_of, attributes, attributes.values()))
-            queue += attributes.values()
+            for name, value in list(getattr(part, "__dict__", {}).items()):
+                names.add(trait_of(name, value))
+                queue.append(value)
         elif type(part) in (list, tuple):
             queue += part[:MOST_ITEMS_OF_A_CONTAINER]
         elif type(part) in (dict, collections.OrderedDict):
@@ -41,13 +41,11 @@ def makeup_of(dataset: Any, collate_fn: Any) -> set[str]:
 
 
 def trait_of(name: str, value: Any) -> str:
-    """Names a switch that is on, a split, or the class of a helper."""
+    """Names an attribute that is True, a split, or a helper's class."""
     if name.startswith("_") or callable(value) or isinstance(value, io.IOBase):
         return ""
     if name in ("split", "mode") and isinstance(value, str):
-        if value.isidentifier():
-            return f"{name}={value}"
-        return ""
+        return f"{name}={value}" if value.isidentifier() else ""
     if value is True:
         return name
     if hasattr(value, "__dict__"):

@@ -1,7 +1,9 @@
-"""Says what the source shows about one call that builds a loader.
+"""Works out what the source shows about one call that builds a loader.
 
-`run` saves these facts in the call's site, for the screen and the snippet. `apply` works them out again,
-since the program may have been edited meanwhile.
+A tuning sees only the loaders of one run. The source shows whether the same call may build others, whether it
+may be given another worker_init_fn, and which code puts its dataset together. `run` saves these facts in the
+call's site, for the screen and the snippet. `apply` works them out again, since the program may have been
+edited meanwhile.
 """
 
 import ast
@@ -22,27 +24,33 @@ from loadertune.results import KEYWORDS, CallSite
 
 _LOADER_CLASS = re.compile(r"([A-Z]\w*)?Loader")
 _SAMPLE_METHODS = {"__getitem__", "__iter__", "__call__"}
-_BY_NAME = {*(keyword.name for keyword in KEYWORDS), "collate_fn", "worker_init_fn", "timeout"}
+# The guard reads or sets these arguments as keywords, so it cannot go around a call that has one by position.
+_GUARDS_KEYWORDS = {"collate_fn", "worker_init_fn", "timeout"} | {keyword.name for keyword in KEYWORDS}
+_POSITION_OF_NUM_WORKERS = 5
+# A loop whose length is not written out is taken to have this many turns.
+_ASSUMED_TURNS = 2
 
 
 class Survey:
+    """Answers questions about one call, from the project's source as it is now."""
+
     def __init__(self, site: CallSite, folder: Path) -> None:
         """`folder` is the one that the site's paths are relative to."""
         self._site = site
         self._folder = str(folder)
         self._files = [self.path_of(name) for name, _ in site.sources]
-        self.program = Program(self._roots())
-        tree = self.program.tree_of(self.path_of(site.file))
-        self._call = call_names.call_of(site, call_names.calls_among(ast.walk(tree)))
-        self._origins = Origins(self.program, self._folder, self._files)
+        self.program = Program(self._import_roots())
+        self._call = call_names.call_of(site, self._calls_in(self.path_of(site.file)))
+        self._origins = self._new_origins()
         for expression in self._expressions_that_make_samples():
             self._origins.add(expression)
 
     def path_of(self, name: str) -> str:
+        """Returns the absolute path of a file that the site names. The site may come from Windows."""
         return os.path.abspath(os.path.join(self._folder, name.replace("\\", "/")))
 
     def completed(self) -> CallSite:
-        """Returns the site with the facts that come from the source."""
+        """Returns the site with the facts that come from the source, if its call can be found."""
         if self._call is None or not self._site.fingerprint:
             return self._site
         return replace(
@@ -55,28 +63,40 @@ class Survey:
 
     def set_up(self) -> str:
         """Returns a hash of the code that puts the dataset together, and of the code that changes it."""
-        return definitions.hash_of(sorted({*self._origins.spellings, *self._changes_to_the_dataset()}))
+        spellings = {*self._origins.spellings, *self._changes_to_the_dataset()}
+        return definitions.hash_of(sorted(spellings))
 
     def has_unseen_uses(self, seen: Collection[CallSite]) -> bool:
-        """Returns True if the script may go on to build other loaders here than the seen ones."""
+        """Returns True if this call may go on to build more loaders than those whose sites are in `seen`."""
         if self._origins.has_a_choice and self._meets_unchecked_classes(seen):
             return True
-        seen_lines = {self._line_at(place) for site in seen for place in site.callers}
-        in_this_program = self.program.with_their_imports(self._files)
-        for use in self._origins.callers:
-            if self.program.file_of(use) in in_this_program and seen_lines.isdisjoint(self._lines_of(use)):
+
+        seen_lines: set[str] = set()
+        for site in seen:
+            seen_lines.update(self._absolute_place(place) for place in site.callers)
+        files_of_this_program = self.program.with_their_imports(self._files)
+        for caller in self._origins.callers:
+            is_in_this_program = self.program.file_of(caller) in files_of_this_program
+            if is_in_this_program and seen_lines.isdisjoint(self._places_of(caller)):
                 return True
-        built_here = sum(site == self._site for site in seen)
-        return any(built_here < _turns_of(loop) for loop in self._origins.loops)
+
+        loaders_built_here = list(seen).count(self._site)
+        return any(loaders_built_here < _turns_of(loop) for loop in self._origins.loops)
 
     def unseen_calls_with_a_count(self, seen_places: Collection[str]) -> Iterator[str]:
-        """Yields the program's other calls that build a loader, and whose worker count is not written out."""
-        seen_lines = {self._line_at(place) for place in seen_places}
+        """Yields `file:line` for each other call that builds a loader whose worker count a flag may set."""
+        seen_lines = {self._absolute_place(place) for place in seen_places}
         for file in self.program.with_their_imports(self._files):
-            for call in call_names.calls_among(ast.walk(self.program.tree_of(file))):
-                is_unseen = seen_lines.isdisjoint(self._lines_of(call))
-                if is_unseen and _may_take_a_count(call) and self._builds_a_loader(call):
+            for call in self._calls_in(file):
+                is_unseen = seen_lines.isdisjoint(self._places_of(call))
+                if is_unseen and _may_take_a_variable_count(call) and self._builds_a_loader(call):
                     yield f"{file}:{call.lineno}"
+
+    def _new_origins(self) -> Origins:
+        return Origins(self.program, self._folder, self._files)
+
+    def _calls_in(self, file: str) -> list[ast.Call]:
+        return call_names.calls_among(ast.walk(self.program.tree_of(file)))
 
     def _meets_unchecked_classes(self, seen: Collection[CallSite]) -> bool:
         """Returns True if the call may be given a dataset or a transform of the user's that no check saw."""
@@ -90,151 +110,205 @@ class Survey:
                 return True
         return False
 
-    def _roots(self) -> list[str]:
+    def _import_roots(self) -> list[str]:
         """Returns the folders that the program may import from, as far as its known files show."""
         files = list(reversed(self._files))  # The script's own folder comes first, as it does in Python.
         files += [self.path_of(definition.file) for definition in self._site.definitions]
-        roots = []
-        for file in files:
-            folder = os.path.dirname(file)
-            while os.path.isfile(os.path.join(folder, "__init__.py")) and os.path.dirname(folder) != folder:
-                folder = os.path.dirname(folder)
-            roots.append(folder)
+        roots = [_folder_above_its_package(file) for file in files]
         return [*roots, self._folder]
 
     def _argument(self, name: str) -> ast.expr | None:
+        """Returns the user's expression for one of the call's arguments, less what `apply` put around it."""
         assert self._call
         given: dict[str | None, ast.expr] = dict(zip(self._site.positional, self._call.args, strict=False))
-        given.update((keyword.arg, keyword.value) for keyword in self._call.keywords)
+        for keyword in self._call.keywords:
+            given[keyword.arg] = keyword.value
         value = given.get(name)
         if isinstance(value, ast.Call) and call_names.is_ours(value) and value.args:
             return value.args[-1]
         return value
 
     def _expressions_that_make_samples(self) -> list[ast.expr]:
+        """Returns the call's callee, dataset and collate_fn. Without a dataset, any argument may be it."""
         call = self._call
         if call is None or self._site.prefix:
             return []
+        callee = call_names.callee_of(call)
         dataset = self._argument("dataset")
         if dataset is None:
-            return [call_names.callee_of(call), *call.args, *(keyword.value for keyword in call.keywords)]
-        expressions = [call_names.callee_of(call), dataset, self._argument("collate_fn")]
-        return [expression for expression in expressions if expression]
+            keyword_values = [keyword.value for keyword in call.keywords]
+            return [callee, *call.args, *keyword_values]
+        collate_fn = self._argument("collate_fn")
+        if collate_fn is None:
+            return [callee, dataset]
+        return [callee, dataset, collate_fn]
 
     def _builds_others(self) -> bool:
+        """Returns True if the call may build a loader whose samples are made by other code."""
         if self._site.prefix:
-            return False  # The call makes a framework's settings, which no guard can stand around.
+            return False  # The call makes a framework's settings, and no guard can go around that.
         if self._origins.has_a_choice:
             return True
-        if self._has_a_spread() and self._is_mentioned("collate_fn"):
+        if self._has_star_kwargs() and self._is_mentioned("collate_fn"):
             return True
-        # A setting may be the dataset itself, unless the trace has met its classes.
+        if not self._origins.has_settings:
+            return False
+        # A value from outside the source may be the dataset itself, unless the trace has met its classes.
         classes = set(self._site.dataset.split("/")) - {"Subset", "list"}
-        return self._origins.has_settings and not (classes and classes <= self._origins.names)
+        has_met_its_classes = bool(classes) and classes <= self._origins.names
+        return not has_met_its_classes
 
     def _init_varies(self) -> bool:
-        own = self._argument("worker_init_fn")
-        if own is None:
-            return self._has_a_spread() or not self._has_a_plain_callee()
-        origins = Origins(self.program, self._folder, self._files)
-        return origins.add(own) or origins.has_a_choice or isinstance(own, ast.IfExp | ast.BoolOp)
+        """Returns True if the loader may get another worker_init_fn than the one that the tuning saw."""
+        if self._callee_may_add("worker_init_fn"):
+            return True
+        given = self._argument("worker_init_fn")
+        if given is None:
+            return self._has_star_kwargs()
+        origins = self._new_origins()
+        is_a_setting = origins.add(given)
+        return is_a_setting or origins.has_a_choice or isinstance(given, ast.IfExp | ast.BoolOp)
 
     def _takes_keywords(self) -> bool:
+        """Returns True if a function around the call would see the arguments that its DataLoader gets.
+
+        The dataset must come first, and all else that the guard needs must be given by name.
+        """
         assert self._call
         arguments = self._call.args
-        if self._site.positional[:1] != ("dataset",) or any(isinstance(a, ast.Starred) for a in arguments):
+        if self._site.positional[:1] != ("dataset",):
             return False
-        return _BY_NAME.isdisjoint(self._site.positional[: len(arguments)]) and self._has_a_plain_callee()
+        if any(isinstance(argument, ast.Starred) for argument in arguments):
+            return False
+        given_by_position = self._site.positional[: len(arguments)]
+        if not _GUARDS_KEYWORDS.isdisjoint(given_by_position):
+            return False
+        # Another library's loader may add functions of its own, as MONAI's does.
+        if self._origins_of_the_callee.libraries - {"torch"}:
+            return False
+        return not self._callee_may_add("worker_init_fn") and not self._callee_may_add("collate_fn")
 
-    def _has_a_plain_callee(self) -> bool:
-        """Returns False for a partial or a subclass that may bring a worker_init_fn of its own."""
+    @functools.cached_property
+    def _origins_of_the_callee(self) -> Origins:
         assert self._call
-        callee = call_names.callee_of(self._call)
-        origins = Origins(self.program, self._folder, self._files)
-        origins.add(callee)
-        if any("worker_init_fn" in ast.unparse(kind) for kind in origins.classes):
-            return False
-        return "partial" not in origins.names and not origins.has_settings
+        origins = self._new_origins()
+        origins.add(call_names.callee_of(self._call))
+        return origins
 
-    def _has_a_spread(self) -> bool:
+    def _callee_may_add(self, keyword: str) -> bool:
+        """Returns True if the callee is a subclass that mentions this keyword, a partial, or unknown."""
+        origins = self._origins_of_the_callee
+        if any(keyword in ast.unparse(kind) for kind in origins.classes):
+            return True
+        return "partial" in origins.names or origins.has_settings
+
+    def _has_star_kwargs(self) -> bool:
         assert self._call
         return any(keyword.arg is None for keyword in self._call.keywords)
 
     def _is_mentioned(self, word: str) -> bool:
+        """Returns True if any of the user's own files has this word."""
         files = [*self._files, *self.program.files_that_mention(word, self._folder)]
-        theirs = [file for file in files if not os.path.basename(file).startswith(SETTINGS_MODULE)]
-        return any(word in self.program.text_of(file) for file in theirs)
-
-    @functools.cached_property
-    def _sample_code(self) -> list[ast.AST]:
-        nodes = []
-        for definition in self._site.definitions:
-            nodes += definitions.nodes_named(self.program, self.path_of(definition.file), definition.name)
-        return nodes
+        return any(word in self.program.text_of(file) for file in files if not _is_from_apply(file))
 
     def _changes_to_the_dataset(self) -> Iterator[str]:
-        """Spells out each statement that sets an attribute or a global which the sample code uses."""
+        """Yields a description of each statement that sets an attribute or a global of the sample code."""
+        members = self._members_of_the_sample_code()
+        variables = {definition.name for definition in self._site.definitions}
+        for file in self.program.with_their_imports(self._files):
+            if _is_from_apply(file):
+                continue
+            for node in ast.walk(self.program.tree_of(file)):
+                for target in self._changed_by(node, members, variables):
+                    yield f"{type(node).__name__} {target}"
+
+    def _members_of_the_sample_code(self) -> set[str]:
+        """Returns the names of the attributes and methods through which a script could change its samples."""
+        sample_code = []
+        for definition in self._site.definitions:
+            sample_code += definitions.nodes_named(
+                self.program, self.path_of(definition.file), definition.name
+            )
         members = {"dataset", "collate_fn"}
-        for definition in self._sample_code:
-            for node in ast.walk(definition):
+        for code in sample_code:
+            for node in ast.walk(code):
                 if isinstance(node, ast.Attribute) and root_name_of(node) == "self":
                     members.add(node.attr)
                 elif isinstance(node, Function) and not node.name.startswith("__") and node.name != "forward":
                     members.add(node.name)
-        variables = {definition.name for definition in self._site.definitions}
-        for file in self.program.with_their_imports(self._files):
-            if os.path.basename(file).startswith(SETTINGS_MODULE):
-                continue
-            for node in ast.walk(self.program.tree_of(file)):
-                for target in self._written_by(node, members, variables):
-                    yield f"{type(node).__name__} {target}"
+        return members
 
-    def _written_by(self, node: ast.AST, members: set[str], variables: set[str]) -> Iterator[str]:
+    def _changed_by(self, node: ast.AST, members: set[str], variables: set[str]) -> Iterator[str]:
+        """Yields, as text, each of these attributes and global variables that one node may change."""
         if isinstance(node, ast.Global):
             yield from variables.intersection(node.names)
         if isinstance(node, ast.Call) and source.name_of(node.func) == "setattr":
             yield " ".join(definitions.loose_words_of(node))
+
         targets = [target.node for target in written_by(node)]
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             targets.append(node.value.func)  # A method such as `set_size` is called for its effect.
         for target in targets:
-            if not isinstance(target, ast.Attribute) or ast.unparse(target.value) == "self":
-                continue
-            if target.attr in members:
-                yield " ".join(definitions.loose_words_of(target))
-        for target in targets:
-            is_in_a_loop = any(isinstance(outer, source.LoopNode) for outer in self.program.around(node))
-            is_a_change = not isinstance(node, ast.Expr) and is_in_a_loop
-            if is_a_change and isinstance(target, ast.Name) and target.id in variables:
-                yield target.id
+            if isinstance(target, ast.Attribute):
+                if target.attr in members and ast.unparse(target.value) != "self":
+                    yield " ".join(definitions.loose_words_of(target))
+            elif isinstance(target, ast.Name) and target.id in variables:
+                # Outside a loop, an assignment defines the variable and does not change it.
+                is_in_a_loop = any(isinstance(outer, source.LoopNode) for outer in self.program.around(node))
+                if is_in_a_loop and not isinstance(node, ast.Expr):
+                    yield target.id
 
     def _builds_a_loader(self, call: ast.Call) -> bool:
+        """Returns True if the callee's name, or the name behind its alias or partial, is a loader's."""
         name = call_names.name_of(call)
+        if name == self._site.call:
+            return True
         names = [name]
-        for statement in self.program.bindings_of(Global(self.program.file_of(call), name)):
+        variable = Global(self.program.file_of(call), name)
+        for statement in self.program.bindings_of(variable):
             if isinstance(statement, Import):
                 names += [alias.name for alias in statement.names if alias.asname == name]
         if name == "partial" and call.args:
             names.append(source.name_of(call.args[0]))
-        return name == self._site.call or any(_LOADER_CLASS.fullmatch(other) for other in names)
+        return any(_LOADER_CLASS.fullmatch(other) for other in names)
 
-    def _line_at(self, place: str) -> str:
+    def _absolute_place(self, place: str) -> str:
+        """Returns a site's `file:line` with the file's absolute path."""
         file, _, line = place.rpartition(":")
         return f"{self.path_of(file)}:{line}"
 
-    def _lines_of(self, node: ast.AST) -> list[str]:
+    def _places_of(self, node: ast.AST) -> list[str]:
+        """Returns `file:line` for each line that an expression covers."""
         assert isinstance(node, ast.expr)
         file = self.program.file_of(node)
-        return [f"{file}:{line}" for line in range(node.lineno, (node.end_lineno or node.lineno) + 1)]
+        last_line = node.end_lineno or node.lineno
+        return [f"{file}:{line}" for line in range(node.lineno, last_line + 1)]
+
+
+def _is_from_apply(file: str) -> bool:
+    """Returns True if the file is named like the module in which `apply` saves an answer."""
+    return os.path.basename(file).startswith(SETTINGS_MODULE)
+
+
+def _folder_above_its_package(file: str) -> str:
+    """Returns the nearest folder around a file that has no __init__.py."""
+    folder = os.path.dirname(file)
+    while os.path.isfile(os.path.join(folder, "__init__.py")) and os.path.dirname(folder) != folder:
+        folder = os.path.dirname(folder)
+    return folder
 
 
 def _turns_of(loop: ast.For) -> int:
-    """A loop whose length is not written out counts as having two turns."""
-    return len(loop.iter.elts) if isinstance(loop.iter, ast.Tuple | ast.List) else 2
+    """Returns the number of times that a loop runs, which is a guess unless its items are written out."""
+    if isinstance(loop.iter, ast.Tuple | ast.List):
+        return len(loop.iter.elts)
+    return _ASSUMED_TURNS
 
 
-def _may_take_a_count(call: ast.Call) -> bool:
-    before_the_count = 5  # This many of DataLoader's parameters come before `num_workers`.
-    values = call.args[before_the_count:]
-    values += [keyword.value for keyword in call.keywords if keyword.arg is None or "workers" in keyword.arg]
+def _may_take_a_variable_count(call: ast.Call) -> bool:
+    """Returns True if an argument that may be the call's worker count is anything but a constant."""
+    values = call.args[_POSITION_OF_NUM_WORKERS:]
+    for keyword in call.keywords:
+        if keyword.arg is None or "workers" in keyword.arg:
+            values.append(keyword.value)
     return any(not isinstance(value, ast.Constant) for value in values)

@@ -23,6 +23,11 @@ NO_SAMPLE_TWICE = (
 
 @pytest.fixture
 def answer(tmp_path):
+    """Gives a function that tunes a TARGET, and requires that `check` is true with the pasted answer.
+
+    That function returns the recommended settings and the codes of the findings.
+    """
+
     def tune_and_paste(target, check, *flags):
         done, result = tuned(tmp_path, target, "--max-workers", 6, *flags, cwd=tmp_path)
         module, expression = target.split(":", 1)
@@ -40,7 +45,8 @@ def answer(tmp_path):
 )
 def test_workers_stay_only_if_they_shuffle_alike(stream, alike, answer):
     settings, found = answer(stream.format(alike), EVERY_ROW_ONCE.format(8000))
-    assert (settings.num_workers > 1, "duplicated-samples" in found) == (alike, not alike)
+    assert (settings.num_workers > 1) == alike
+    assert ("duplicated-samples" in found) != alike
 
 
 def test_a_stream_of_batches_keeps_every_row(answer):
@@ -52,34 +58,36 @@ def test_a_stream_of_batches_keeps_every_row(answer):
 def test_workers_may_sample_an_endless_stream_independently(answer):
     check = "len({tuple(b[:, 0].tolist()) for b in itertools.islice(loader(), 24)}) == 24"
     settings, found = answer("field_hazards:Draws()", check)
-    assert (settings.num_workers > 1, "unverified" in found) == (True, True)
+    assert settings.num_workers > 1
+    assert "unverified" in found
 
 
 def test_the_answer_survives_a_look_at_the_first_sample(answer):
     settings, found = answer(
         "field_hazards:LazyDecoder()", f"dataset[0] == 0 and {EVERY_ROW_ONCE.format(512)}"
     )
-    assert (settings.multiprocessing_context != "fork", "fork-after-read" in found) == (True, True)
+    assert settings.multiprocessing_context != "fork"
+    assert "fork-after-read" in found
 
 
 def test_workers_that_leak_restart(answer):
     check = EVERY_ROW_ONCE.format(512)
     settings, found = answer("field_hazards:leaky()", check, "--epochs", 30, "--max-memory", "1GB")
-    assert (settings.num_workers > 1, settings.persistent_workers, "worker-leak" in found) == (
-        True,
-        False,
-        True,
-    )
+    assert settings.num_workers > 1
+    assert not settings.persistent_workers
+    assert "worker-leak" in found
 
 
 def test_a_cache_on_disk_is_not_damaged(answer):
     settings, found = answer("hazards:DiskCache()", EVERY_ROW_ONCE.format(512), "--batch-size", 4)
-    assert (settings.num_workers > 3, found & {"error", "samples-differ"}) == (True, set())
+    assert settings.num_workers > 3
+    assert found.isdisjoint({"error", "samples-differ"})
 
 
 def test_a_shared_value_keeps_its_workers_on_a_mac(tmp_path):
     _, result = tuned(tmp_path, "hazards:SharedValue", "--like", "macos", "--epochs", 300, "--max-workers", 2)
-    assert (result.recommendation.settings.num_workers, "not-picklable" in codes(result)) == (2, False)
+    assert result.recommendation.settings.num_workers == 2
+    assert "not-picklable" not in codes(result)
 
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="needs a second core")
@@ -93,15 +101,16 @@ def test_workers_held_to_one_core_are_freed(answer):
 @pytest.mark.parametrize("target", ["libraries:albumentations()", "libraries:monai()"])
 def test_a_librarys_generators_are_reseeded(target, answer):
     settings, found = answer(target, NO_SAMPLE_TWICE)
-    assert (settings.num_workers > 1, "repeated-randomness" in found) == (True, True)
+    assert settings.num_workers > 1
+    assert "repeated-randomness" in found
 
 
 @pytest.fixture
 def postgres():
-    """The folder of a server's socket. It listens on no port."""
+    """Starts a PostgreSQL server that listens on no port, and yields the folder of its socket."""
     if not shutil.which("initdb"):
         pytest.skip("needs PostgreSQL's programs on PATH")
-    user = "nobody" if os.getuid() == 0 else None  # it refuses to run as root
+    user = "nobody" if os.getuid() == 0 else None  # PostgreSQL refuses to run as root.
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o777)
 
@@ -119,4 +128,5 @@ def test_workers_never_share_a_database_connection(in_each_process, postgres, an
     settings, found = answer(
         f"libraries:Postgres({postgres!r}, {in_each_process})", EVERY_ROW_ONCE.format(512)
     )
-    assert (settings.num_workers > 1, "shared-handle" in found) == (in_each_process, not in_each_process)
+    assert (settings.num_workers > 1) == in_each_process
+    assert ("shared-handle" in found) != in_each_process

@@ -50,4 +50,7 @@ def test_it_trains_with_the_promised_settings_and_the_same_data(
     result = assert_every_way_keeps_the_promise(
         tmp_path, tmp_path_factory.mktemp("ways"), name, *arguments, flags=QUICK
     )
-    assert result.shortcut.arguments[0].startswith(flag) if flag else result.shortcut is None
+    if flag is None:
+        assert result.shortcut is None
+    else:
+        assert result.shortcut.arguments[0].startswith(flag)

@@ -63,7 +63,7 @@ def test_the_snippet_is_all_of_standard_output_and_runs_when_pasted(tmp_path):
 def test_tune_returns_the_typed_result(tmp_path, capfd):
     result = loadertune.tune("workloads:Tiny", max_workers=0, output=tmp_path / "r.json")
     assert isinstance(result, loadertune.Result)
-    assert result.recommendation.kwargs == {"num_workers": 0, "pin_memory": False}
+    assert result.recommendation.kwargs == {"num_workers": 0}
     assert vars(files.load(tmp_path / "r.json")) == vars(result)
     printed = capfd.readouterr()
     assert printed.out == ""

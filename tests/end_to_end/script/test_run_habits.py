@@ -57,7 +57,8 @@ def test_every_set_up_starts_clean_but_for_its_cache(isolates, project, request)
 def test_a_slow_step_changes_nothing_pinning_included(project):
     result = project.tune("slow-step")
     assert result.recommendation.kwargs == result.baseline.kwargs
-    assert (result.recommendation.kwargs["pin_memory"], "already hidden" in project.said) == (True, True)
+    assert "pin_memory" not in result.recommendation.kwargs
+    assert "already hidden" in project.said
 
 
 @pytest.mark.parametrize(

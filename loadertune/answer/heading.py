@@ -1,0 +1,165 @@
+"""Writes the comment at the top of an answer, which tells a reviewer where the answer came from.
+
+The comment gives the versions, the machine, the command and the speed. It ends up in the user's repository,
+so it has no date, host name, credential or home folder. Its words come from a result file, which may be a
+stranger's, so each is escaped until it cannot be anything but a part of a comment.
+"""
+
+import re
+import shlex
+import textwrap
+from collections.abc import Sequence
+
+from loadertune.answer.set_up import WIDTH
+from loadertune.privacy import HIDDEN, scrub, without_private_folders
+from loadertune.results import Gain, Result, Settings
+from loadertune.units import counted, format_bytes, format_number, listed
+
+_PLATFORM_NAMES = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
+_LONGEST_SENTENCE = 300
+# A ratio below this needs two decimals to say anything.
+_SMALL_RATIO = 1.2
+# Python takes a match in one of a file's first two lines as the declaration of the file's encoding.
+_ENCODING_DECLARATION = re.compile("coding(?=[:=])")
+_LINES_THAT_MAY_DECLARE_AN_ENCODING = 2
+
+
+def heading_of(result: Result, left_out: Sequence[str] = ()) -> str:
+    """Returns the comment for one result, and a blank line.
+
+    `left_out` names the remedies that were timed, but are not in the code that follows the comment.
+    """
+    return _as_a_comment(_sentences_about(result, result.recommendation.settings, left_out))
+
+
+def heading_of_several(chosen: Sequence[tuple[Settings, Result]]) -> str:
+    """Returns the comment for a snippet that takes each platform's settings from a result of its own."""
+    sentences: list[str] = []
+    for settings, result in chosen:
+        if sentences:
+            sentences.append("")
+        sentences += _sentences_about(result, settings, left_out=())
+    return _as_a_comment(sentences)
+
+
+def without_heading(source: str) -> list[str]:
+    """Returns the lines of a module, from the first that is neither a comment nor blank."""
+    lines = source.splitlines()
+    while lines and (not lines[0] or lines[0].startswith("#")):
+        del lines[0]
+    return lines
+
+
+def _sentences_about(result: Result, printed: Settings, left_out: Sequence[str]) -> list[str]:
+    """Returns the four statements of a heading. `printed` is the settings that the code below it has."""
+    machine = result.machine
+    versions = (
+        f"Tuned by loadertune {result.version}, with torch {machine.torch} and Python {machine.python}."
+    )
+    speed = _speed_of(result)
+    if printed != result.recommendation.settings:
+        speed = "not given, since these are not this machine's best settings"
+    elif left_out:
+        speed += f", with {listed(left_out)}, which this code leaves out"
+    if result.interrupted:
+        speed += ". The tuning was interrupted"
+    return [
+        versions,
+        f"Machine: {_machine_of(result)}.",
+        f"Command: {_command_of(result)}",
+        f"Speed: {speed}.",
+    ]
+
+
+def _machine_of(result: Result) -> str:
+    """Describes the machine and the ranks, as in "Linux x86_64, 8 cores, 31 GB, no GPU used; 1 rank"."""
+    machine = result.machine
+    system = f"{_platform_name(machine.platform)} {machine.processor}"
+    if machine.like:
+        system += f" emulating {_platform_name(machine.rules_of)}"
+    cores = "1 core" if machine.cpus == 1 else f"{machine.cpus:g} cores"
+    device = machine.device or machine.accelerator or "no GPU used"
+    ranks = counted(result.workload.ranks, "rank")
+    if len(result.nodes) > 1:
+        ranks += f" on {len(result.nodes)} machines"
+    return f"{system}, {cores}, {format_bytes(machine.memory_total)}, {device}; {ranks}"
+
+
+def _platform_name(platform: str) -> str:
+    return _PLATFORM_NAMES.get(platform, platform)
+
+
+def _command_of(result: Result) -> str:
+    """Returns the command that made this result. The result has none of its private arguments."""
+    workload = result.workload
+    options = [_as_typed(word) for word in result.options]
+    if workload.site is not None:
+        script = workload.target.removesuffix(f" {HIDDEN}")
+        words = ["loadertune run", *options, _as_typed(script)]
+        if script != workload.target:
+            words.append(HIDDEN)
+        return " ".join(words)
+    if ":" in workload.target:
+        return " ".join(["loadertune", _as_typed(workload.target), *options])
+    # Only a live object, which Python code gives to `tune`, has a name without a colon.
+    call = f"loadertune.tune({workload.target})"
+    if options:
+        call += f", as with {' '.join(options)}"
+    return call
+
+
+def _as_typed(word: str) -> str:
+    """Returns one word of a command line, without what is private, and quoted for a shell."""
+    public = without_private_folders(scrub(word, secrets=[]))
+    if "'" in public and not re.search(r'["$`\\!]', public):
+        return f'"{public}"'  # This is easier to read than what shlex makes of a single quote.
+    return shlex.quote(public)
+
+
+def _speed_of(result: Result) -> str:
+    """Compares the answer with the earlier settings, and says whether that figure was measured."""
+    changed = []
+    for loader in result.loaders:
+        if loader.recommendation.settings != loader.baseline.settings:
+            changed.append(loader)
+    earlier = "the earlier settings" if result.workload.own_settings else "PyTorch's defaults"
+    if not changed:
+        return f"unchanged, since the answer keeps {earlier}"
+
+    # A script's figure is that of its whole run, as on the screen.
+    gain = result.whole_run.gain if result.whole_run else result.gain
+    if gain is None:
+        return f"not compared with {earlier}"
+    ratio = f"{gain.ratio:.2f}" if gain.ratio < _SMALL_RATIO else format_number(gain.ratio)
+    return f"{ratio}x that of {earlier}, {_basis_of(gain, changed)}"
+
+
+def _basis_of(gain: Gain, changed: list[Result]) -> str:
+    """Says how a gain was found. It counts as measured only if both sides of each change were timed."""
+    for loader in changed:
+        for choice in (loader.baseline, loader.recommendation):
+            estimate = loader.estimate_of(choice.settings)
+            if estimate is None or estimate.predicted:
+                return "predicted"
+    if gain.real_steps:
+        return "measured on the script's own steps"
+    if changed[0].workload.site is not None:
+        return "projected from trials"
+    return "measured"
+
+
+def _as_a_comment(sentences: list[str]) -> str:
+    """Returns the sentences as lines of a comment in ASCII. An empty sentence separates paragraphs."""
+    lines = []
+    for sentence in sentences:
+        escaped = re.sub("[^ -~]", lambda found: ascii(found[0])[1:-1], sentence)
+        escaped = escaped.replace("<", r"\x3c")  # Snippets get pasted into pages that render HTML.
+        if len(escaped) > _LONGEST_SENTENCE:
+            escaped = escaped[:_LONGEST_SENTENCE] + HIDDEN
+        wrapped = textwrap.wrap(
+            escaped, WIDTH, initial_indent="# ", subsequent_indent="#   ", break_on_hyphens=False
+        )
+        lines += wrapped or ["#"]
+    for index in range(_LINES_THAT_MAY_DECLARE_AN_ENCODING):
+        lines[index] = _ENCODING_DECLARATION.sub("coding ", lines[index])
+    return "\n".join(lines) + "\n\n"
