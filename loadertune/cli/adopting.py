@@ -19,7 +19,7 @@ def apply(
     name: Annotated[
         str | None,
         flags.argument(
-            "[SCRIPT | RESULT.json]",
+            "SCRIPT | RESULT.json",
             "A script that you have tuned, or a file that --output saved. The default is the script that was"
             " last tuned in this folder.",
         ),

@@ -18,7 +18,7 @@ def show(
     name: Annotated[
         str | None,
         flags.argument(
-            "[SCRIPT | TARGET | RESULT.json]",
+            "SCRIPT | TARGET | RESULT.json",
             "What you have tuned, or a file that --output saved. The default is this folder's latest tuning.",
         ),
     ] = None,
@@ -64,8 +64,9 @@ def compare(
     names: Annotated[
         list[str] | None,
         flags.argument(
-            "[A.json B.json ... | SCRIPT | TARGET]",
-            "Files that --output saved. Without them, the latest tuning is set beside its --like macos twin.",
+            "RESULT.json | SCRIPT | TARGET",
+            "Two or more files that --output saved. Without files, the latest tuning is set beside its"
+            " --like macos twin.",
         ),
     ] = None,
     markdown: Annotated[
