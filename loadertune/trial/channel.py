@@ -23,9 +23,11 @@ class Channel:
         self._last_heartbeat_at = 0.0
 
     def receive(self) -> object:
+        """Waits for the supervisor's next request, and returns it."""
         return receive(self._requests)
 
     def send(self, message: object) -> None:
+        """Sends one message to the supervisor. A lock keeps the messages of two threads apart."""
         with self._sending:
             send(self._replies, message)
 

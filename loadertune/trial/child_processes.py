@@ -77,6 +77,7 @@ def call_first_in_spawned_children(function: Callable[..., None], *arguments: An
     start = multiprocessing.util.spawnv_passfds
 
     def get_preparation_data(name: str) -> dict[str, Any]:
+        """Adds the call to the data that a spawned child unpickles before anything else."""
         return prepare(name) | {function.__name__: call}
 
     def spawnv_passfds(program: Any, words: Any, inherited: Any) -> int:
@@ -170,12 +171,14 @@ def timing_starts() -> Iterator[StartTimes]:
     times = StartTimes()
 
     def timed_dump(*arguments: Any) -> None:
+        """Pickles as multiprocessing does, and adds the CPU time of that to `times.pickling`."""
         # This is CPU time, since on Windows it writes into a pipe and waits for the worker's imports.
         began = time.thread_time()
         dump(*arguments)
         times.pickling += time.thread_time() - began
 
     def timed_start(process: Any) -> None:
+        """Starts a process, and records how long that blocked the caller."""
         began = time.perf_counter()
         start(process)
         times.blocked.append(time.perf_counter() - began)

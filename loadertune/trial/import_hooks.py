@@ -26,6 +26,7 @@ def when_imported(name: str, function: Callable[[ModuleType], None]) -> None:
 
     @contextlib.contextmanager
     def then_call() -> Iterator[None]:
+        """Lets the import run, and then gives the module to `function`, only once."""
         yield
         if rule in _rules:  # OpenCV imports its own name once more, from within its import.
             _rules.remove(rule)

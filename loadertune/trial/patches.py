@@ -31,6 +31,7 @@ def replace(owner: Any, name: str, replacement: Any, purpose: str) -> Undo:
     _report("Replaced", owner, name, purpose)
 
     def undo() -> None:
+        """Puts the attribute back as it was before the replacement."""
         if own_value is not _MISSING:
             setattr(owner, name, own_value)
         elif name in vars(owner):

@@ -145,6 +145,7 @@ class Peers:
         done = threading.Event()
 
         def send_heartbeats() -> None:
+            """Sends a heartbeat now and then while this rank waits, until the block ends."""
             while not done.wait(_HEARTBEAT_SECONDS):
                 if self._waiting:
                     heartbeat()

@@ -44,11 +44,13 @@ def _move_to_a_private_tree(handler: logging.Handler | None) -> None:
 
     LOGGER.parent = private.root
     LOGGER.handlers = [handler or logging.NullHandler()]
-    LOGGER.setLevel(logging.DEBUG if handler else logging.WARNING)
+    level = logging.DEBUG if handler else logging.WARNING
+    LOGGER.setLevel(level)
 
     get_shared_logger = shared.getLogger
 
     def get_logger(name: str) -> logging.Logger:
+        """Returns one of our loggers from the private tree, and any other from the shared one."""
         if isinstance(name, str) and _is_ours(name):
             return private.getLogger(name)
         return get_shared_logger(name)
@@ -65,6 +67,7 @@ class _Forwarder(logging.Handler):
         self._pid = os.getpid()
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Sends one record to the supervisor, unless this is a forked worker."""
         if os.getpid() != self._pid:
             return  # A forked worker inherits the pipe, and would garble our messages if it wrote to it.
         with contextlib.suppress(OSError):  # The supervisor may be gone.

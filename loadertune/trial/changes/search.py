@@ -199,7 +199,8 @@ class WriteSearch:
         for kind in kinds:
             methods = _methods_of(kind)
             functions = methods.get(name, []) if name else _public_among(methods)
-            for function, thing in itertools.product(functions, self.examples.get(kind, ())):
+            examples = self.examples.get(kind, ())
+            for function, thing in itertools.product(functions, examples):
                 self._enter(MethodType(function, thing), call)
 
     def _enter_by_name(self, name: str, call: _Call, receiver: Guess | None) -> None:

@@ -26,8 +26,8 @@ _NOT_STATE = (*PLAIN, type, ModuleType)
 _CALLED_BY_PYTHON = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward"}
 _MOST_ITEMS = 2000  # The later items of a container are not followed.
 _HOLDING_DEPTH = 4  # This reaches the dataset in `trainer.loaders["train"].dataset`.
-_MOST_HELD = 5000  # That search looks at this many objects on each level,
-_MOST_HELD_ITEMS = 100  # and at this many items of each container.
+_MOST_HELD = 5000  # A search for the dataset inside an object looks at this many objects on each level.
+_MOST_HELD_ITEMS = 100  # That search looks at this many items of each container.
 
 
 def is_the_users(function: FunctionType) -> bool:

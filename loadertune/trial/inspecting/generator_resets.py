@@ -96,10 +96,12 @@ class ResetWatcher:
         """Returns a subclass of a NumPy bit generator that records a reset whenever its state is set."""
 
         def set_state(bits: Any, state: Any) -> None:
+            """Records a reset, and then sets the bit generator's state as usual."""
             self.saw_a_reset = True
             kind.state.__set__(bits, state)
 
         def seed(bits: Any, value: Any) -> None:
+            """Records a reset, and then seeds the bit generator as usual."""
             self.saw_a_reset = True
             kind._legacy_seeding(bits, value)
 

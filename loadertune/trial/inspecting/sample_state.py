@@ -51,7 +51,9 @@ def methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
         if base is torch.nn.Module:
             continue  # Its methods read and write the hooks and parameters of every module.
         for name, member in vars(base).items():
-            function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+            function = getattr(member, "__func__", member)  # This unwraps a static method or a class method.
+            if isinstance(member, property):
+                function = member.fget
             function = _without_cache(function)
             if isinstance(function, FunctionType):
                 yield name, function

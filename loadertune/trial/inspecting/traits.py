@@ -76,8 +76,9 @@ def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) ->
             found = module.probe(inspection)
             logger.debug("The probe for %s found %s.", wrapper.parameter, found)
             for name, value in asdict(found).items():
-                # A result file has lists, and must load as what was saved.
-                traits[name] = list(value) if isinstance(value, tuple) else value
+                if isinstance(value, tuple):
+                    value = list(value)  # A result file has only lists, and must load as what was saved.
+                traits[name] = value
 
     # A dataset may build some of its transforms on its first read.
     traits["parts"] = sorted(parts_before_reading | parts_of(dataset))

@@ -26,6 +26,7 @@ class Takeovers:
         original = base._next_index
 
         def _next_index(iterator: Any) -> Any:
+            """Draws the next index as torch does, notes it, and forgets those that have been delivered."""
             index = original(iterator)
             sent = self._sent.get(iterator)
             if sent is not None:

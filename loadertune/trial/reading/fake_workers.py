@@ -127,6 +127,7 @@ def _run_task(
     """The main function of a fake worker's process. It sends the task's answer, or nothing on an error."""
 
     def start_worker() -> Any:
+        """Sets this process up as the fake worker, and returns its copy of the dataset."""
         become(worker, dataset, worker_init_fn)
         return dataset
 

@@ -24,7 +24,7 @@ from loadertune.results import BatchShape
 from loadertune.results.workload import SMALL_TENSOR_BYTES
 
 OPAQUE = 0  # This is the hash of a value whose content cannot be read.
-_DEEPEST = 8
+_DEEPEST = 8  # A sample is taken apart down to this depth.
 _LONGEST_RECORD = 64  # A longer list is one field, and not a field for each item.
 _LONGEST_MEASURED_LIST = 2048  # The items of a longer list are not measured one by one.
 _OTHER_VALUE_BYTES = 8  # A number, or any value of unknown size, counts as this large.

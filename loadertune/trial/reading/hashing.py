@@ -97,7 +97,9 @@ class SampleHasher(Probe):
         if has_own_collate and plan.reports_state:
             before_collating = attributes.state_in(SampleState(fetch.dataset, fetch.collate_fn).walk())
         if plan.weighs_batch or hashes_batch or before_collating is not None:
-            batch = fetch.collated() if is_small_enough_to_collate(fetch) else None
+            batch = None
+            if is_small_enough_to_collate(fetch):
+                batch = fetch.collated()
             hashed.shape = self._full_batch_shape(fetch, batch, count)
             if hashes_batch and batch is not None:
                 key = (plan.group, COLLATED)

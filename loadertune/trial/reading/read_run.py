@@ -149,9 +149,14 @@ class ReadRun:
         self._is_stream = built.workload.stream
         self._is_batched = built.loader.batch_sampler is not None
         self._wave_size = max(1, request.settings.num_workers)
-        self._groups = [] if self._is_stream else fixed_groups(built, folder)
-        self._epoch_setters = attributes.with_set_epoch(SampleState(self._dataset, self._collate_fn).walk())
-        self._timer = StartTimer(request.settings) if request.times_start else None
+        self._groups: list[Any] = []
+        if not self._is_stream:
+            self._groups = fixed_groups(built, folder)
+        state = SampleState(self._dataset, self._collate_fn)
+        self._epoch_setters = attributes.with_set_epoch(state.walk())
+        self._timer: StartTimer | None = None
+        if request.times_start:
+            self._timer = StartTimer(request.settings)
 
         self._passes: list[EpochRead] = []
         self._start: Start | None = None
@@ -262,6 +267,7 @@ class ReadRun:
         current = _Pass(EpochRead(epoch, [], complete=False, seconds=0.0, main_state=main_state))
 
         def receive(reports: Reports) -> None:
+            """Records one fetch's hashes, and passes the other reports on to the checks' probes."""
             hashed: HashedBatch = reports[_HASHES]
             if current.first_arrival is None:
                 if self._timer:
@@ -360,7 +366,9 @@ class ReadRun:
         """
         if self._wave_size == 1:
             return ()
-        indices = self._groups[group] if self._is_batched else [self._groups[group]]
+        indices = self._groups[group]
+        if not self._is_batched:
+            indices = [indices]  # Without batching, a group is a single index.
         names = {str(fields.hash_of(index)) for index in indices}
         return tuple(folder / name for name in sorted(names))
 

@@ -89,12 +89,13 @@ class CalibrationRun:
         start = None
         try:
             # A worker has one thread, so in-process loading gets one too.
-            torch.set_num_threads(threads if workers else 1)
-            self._pass(loader, self._new_indices(), self._fetches)
+            threads_while_timing = threads if workers else 1
+            torch.set_num_threads(threads_while_timing)
+            self._time_one_pass(loader, self._new_indices(), self._fetches)
             if request.explores and self._fetches and self._warm_up < _WARM_UP_NOT_TO_REPEAT:
-                self._pass(loader, self._old_indices(), rereads)
+                self._time_one_pass(loader, self._old_indices(), rereads)
             if request.explores and self._fetches and self._built.indices.at(_ELSEWHERE):
-                self._pass(loader, self._later_indices(), elsewhere)
+                self._time_one_pass(loader, self._later_indices(), elsewhere)
             if workers == 1:
                 start = self._timer.stop(loader.iterator, self._stream)
         finally:
@@ -117,12 +118,15 @@ class CalibrationRun:
             shards=self._shards,
         )
 
-    def _pass(self, loader: InstrumentedLoader, orders: Iterator[FetchOrder], fetches: list[Fetch]) -> None:
+    def _time_one_pass(
+        self, loader: InstrumentedLoader, orders: Iterator[FetchOrder], fetches: list[Fetch]
+    ) -> None:
         """Makes one pass, and appends its timings to `fetches`."""
         is_first_pass = loader.iterator is None
         has_workers = self._request.settings.num_workers > 0
 
         def receive(reports: Reports) -> None:
+            """Uses one batch as training would, and records its timing and its size."""
             timed: TimedBatch = reports["timing"]
             consume(timed.batch, self._built.accelerator)
             receive_seconds = 0.0
@@ -157,7 +161,8 @@ class CalibrationRun:
         """Yields the first pass's fetches, of samples not read before, until enough has been timed."""
         for index in self._pieces():
             self._issued.append(index)
-            self._samples += len(index) if self._batched else 1
+            samples = len(index) if self._batched else 1
+            self._samples += samples
             yield FetchOrder(index)
             if len(self._issued) % self._wave == 0 and self._has_enough():
                 break

@@ -43,11 +43,12 @@ class FetchTimer(Probe):
         self._send_seconds = 0.0
 
     def after_start(self) -> None:
-        # A worker's first fetch is timed from here, so that it includes `iter(dataset)`.
+        """Starts the clocks, so that the time of a worker's first fetch includes `iter(dataset)`."""
         self._stop_clocks()
         self._start_clocks()
 
     def before_fetch(self, fetch: ProbedFetch) -> None:
+        """Starts the clocks, unless they have been running since the worker's start."""
         if self._began is None:
             self._start_clocks()
 
@@ -99,6 +100,7 @@ class ShardCounter(Probe):
     """Reports how many shards a stream has. The worker keeps a false id, so this must be its last fetch."""
 
     def after_fetch(self, fetch: ProbedFetch) -> int | None:
+        """Returns the number of shards if this fetch's plan asks for it in a worker, or else None."""
         if fetch.plan != COUNT_SHARDS or get_worker_info() is None:
             return None
         return count_shards(fetch.dataset)

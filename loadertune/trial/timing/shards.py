@@ -59,6 +59,7 @@ def _gets_nothing(dataset: Any, worker: FakeWorker, wait: float) -> bool:
     samples: list[Any] = []
 
     def read() -> None:
+        """Poses as the worker, and appends the stream's first sample to `samples` if it has one."""
         # `__iter__` may store its share on the dataset, so each attempt gets a copy.
         twin = copy.copy(dataset)
         fake_workers.pose_as(worker, dataset)

@@ -281,9 +281,11 @@ class _StandInSteps(Consumer):
         self._workers_cpu_before = 0.0
 
     def close(self) -> None:
+        """Restores torch's thread count, which the simulated step may have changed."""
         self._step.close()
 
     def _new_window(self) -> Window:
+        """Returns a new `Window`, which decides when enough of one epoch has been timed."""
         return Window(self._request.length, self._indices.wave, self._request.expected_batches)
 
     def prepare(self) -> None:
