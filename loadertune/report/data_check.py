@@ -6,6 +6,8 @@ from loadertune.remedies import could_change_the_data
 from loadertune.results import Finding, Result
 from loadertune.units import listed
 
+_UNVERIFIED = "Data unverified: "
+
 
 def data_check_of(result: Result) -> str:
     faults = []
@@ -13,8 +15,9 @@ def data_check_of(result: Result) -> str:
         faults += [finding for finding in loader.findings if is_a_fault(finding)]
 
     if any(loader.data_check != "passed" and _needs_a_check(loader) for loader in result.loaders):
-        doubts = [finding.message for finding in _doubts_of(result)]
-        return " ".join(dict.fromkeys(doubts)) or "Data unverified: these settings were not shown to keep it."
+        doubts = [finding.message.removeprefix(_UNVERIFIED) for finding in _doubts_of(result)]
+        reasons = " Also, ".join(dict.fromkeys(doubts))
+        return _UNVERIFIED + (reasons or "these settings were not shown to keep it.")
 
     # Beside a fault, a bare "passed" would read as if nothing were wrong with the dataset.
     remaining = [fault for fault in faults if not fault.bans]

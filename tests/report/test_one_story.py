@@ -108,7 +108,7 @@ def a_ban_says_how_to_lift_it(result, screen):
 
 
 def no_unused_start_method_is_warned_of(result, screen):
-    used = set()
+    used = {result.machine.default_context}
     for loader in result.loaders:
         used.add(loader.baseline.settings.multiprocessing_context)
         used.add(loader.recommendation.settings.multiprocessing_context)
@@ -132,6 +132,7 @@ def the_default_budget_gives_an_answer(result, screen):
     if "--budget" not in result.options:
         assert "The budget was too small" not in screen
         assert "would confirm the prediction" not in screen
+        assert "A larger --budget" not in screen
 
 
 def code_gains_a_tenth_over_the_keywords(result, screen):

@@ -202,8 +202,10 @@ class Race:
 
     def _has_enough_rounds(self) -> bool:
         pairs = self._pairs(self.challenger)
+        if len(pairs) < 2:
+            return False
         # Two pairs are too few to confirm most gains, but they are enough to drop a challenger that loses.
-        shows_a_loss = len(pairs) >= 2 and statistics.fmean(pairs) < 0
+        shows_a_loss = statistics.fmean(pairs) < 0
         return shows_a_loss or len(pairs) >= gains.fewest_pairs(self.expected_gain())
 
     def real_estimates(self) -> dict[Settings, Estimate]:

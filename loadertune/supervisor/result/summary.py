@@ -7,6 +7,7 @@ from loadertune.checks.judging import data, memory
 from loadertune.errors import LoadertuneError
 from loadertune.findings import table
 from loadertune.privacy import scrubbed_finding
+from loadertune.remedies import could_change_the_data
 from loadertune.results import SCHEMA, Estimate, Failure, Gain, Result, Settings
 from loadertune.search.racing.race import best_known_gain
 from loadertune.supervisor.decide import Decision
@@ -41,7 +42,7 @@ def result_of(tuning: LoaderTuning, decision: Decision, interrupted: bool) -> Re
     estimates = _estimates(tuning, [settings, keywords] if keywords else [settings])
     seconds = {estimate.settings: estimate.projected_seconds for estimate in estimates}
     machine = replace(tuning.machine, busy_cpus=round(runner.backend.busy_cpus(), 1))
-    doubt = _doubt_about_the_data(tuning, settings)
+    doubt = _doubt_about_the_data(tuning, settings, interrupted)
     findings = findings_about(tuning, decision, machine, seconds.get(settings), doubt, interrupted)
     failures = _failures(tuning)
     real_turns = tuning.race.real_turns if tuning.race else []
@@ -107,11 +108,19 @@ def _gain(tuning: LoaderTuning, chosen: Settings) -> Gain | None:
     return best_known_gain(tuning.runner, tuning.race, chosen)
 
 
-def _doubt_about_the_data(tuning: LoaderTuning, chosen: Settings) -> str | None:
+def _doubt_about_the_data(tuning: LoaderTuning, chosen: Settings, interrupted: bool) -> str | None:
     for finding in tuning.runner.constraints.findings:
         if chosen.num_workers > 0 and finding.code in tuning.options.allow:
             return f"{finding.code} was found, and allowed"
-    return data.doubt_about(chosen, tuning.checks.evidence, tuning.workload)
+    evidence = tuning.checks.evidence
+    workload = tuning.workload
+    if chosen.num_workers == 1 and not workload.stream and evidence.reading_of(chosen, workload) is None:
+        # The decision counts a check with several workers as one of a single worker too.
+        chosen = chosen.but(num_workers=2)
+    was_compared = bool(evidence.references) and evidence.reading_of(chosen, workload) is not None
+    if interrupted and could_change_the_data(chosen) and not was_compared:
+        return "the tuning had not yet compared the data with in-process loading"
+    return data.doubt_about(chosen, evidence, workload)
 
 
 def _failures(tuning: LoaderTuning) -> list[Failure]:
