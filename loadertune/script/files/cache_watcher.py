@@ -1,4 +1,7 @@
-"""Records what a script's first run reads, looks for and downloads, so that its caches can be told."""
+"""Records which files a script's first run reads, looks for and downloads.
+
+caches.py uses these records to tell the script's caches, which later runs may reuse, from its outputs.
+"""
 
 import contextlib
 import itertools
@@ -17,12 +20,15 @@ from loadertune.script.inside import source
 from loadertune.script.inside.listener import Listener
 from loadertune.trial import import_hooks, patches
 
-_MOST_WATCHED = 50_000
+_MOST_WATCHED = 50_000  # No more paths than this are remembered as read.
+_CALLERS_CHECKED = 3  # `os.makedirs` reaches `os.stat` within this many frames.
 _SMALLEST_DOWNLOAD = 1024  # A smaller file may have the size of some reply by chance.
 _CLOCK_TICK = 0.02  # A file's time may trail the clock by this much.
 
 
 class CacheWatcher(Listener):
+    """Notes the files that the script reads or fails to find, and the sizes of its HTTP downloads."""
+
     def __init__(self) -> None:
         self._began = time.time() - _CLOCK_TICK
         self._read: set[str] = set()
@@ -30,10 +36,12 @@ class CacheWatcher(Listener):
         self._announced_sizes: set[int] = set()
 
     def install(self) -> None:
+        """Patch `os.stat` and `http.client`, to see failed looks for files and the sizes of downloads."""
         patches.redirect_everywhere(os, "stat", self._stat, "to see which missing files the script looks for")
         import_hooks.when_imported("http.client", self._watch_replies)
 
     def _watch_replies(self, client: ModuleType) -> None:
+        """Patch `http.client` to record the announced size of each successful response that is not tiny."""
         read_the_headers = client.HTTPResponse.begin
 
         def begin(reply: Any) -> None:
@@ -44,6 +52,7 @@ class CacheWatcher(Listener):
         patches.replace(client.HTTPResponse, "begin", begin, "to tell downloads by their sizes")
 
     def opening(self, file: Any, flags: int) -> None:
+        """Remember a file that the script opens for reading."""
         if not flags & (os.O_WRONLY | os.O_CREAT):
             self._note_read(file)
 
@@ -51,18 +60,25 @@ class CacheWatcher(Listener):
         self._note_read(folder)
 
     def _note_read(self, file: Any) -> None:
+        """Remember that the script has read a path. Descriptors are ignored, and so is any excess."""
         if isinstance(file, str | os.PathLike) and len(self._read) < _MOST_WATCHED:
             self._read.add(os.path.abspath(file))
 
     def _stat(self, stat: Callable[..., Any], path: Any, **keywords: Any) -> Any:
+        """Call the real `os.stat`, and remember when the script first looked for a path that was missing."""
         try:
             return stat(path, **keywords)
         except FileNotFoundError:
             if _is_the_script_looking(sys._getframe(1)):
-                self._missed_at.setdefault(os.path.abspath(os.fsdecode(path)), time.time())
+                full_path = os.path.abspath(os.fsdecode(path))
+                self._missed_at.setdefault(full_path, time.time())
             raise
 
     def record(self, journal: Journal, set_up_ended: float) -> None:
+        """Add what was observed to the journal, once the script has been stopped.
+
+        A read or a failed look is added only if that file was made or changed during this run.
+        """
         for path in list(self._read):
             if self._has_changed(path):
                 journal.add("read", os.path.realpath(path))
@@ -80,14 +96,18 @@ class CacheWatcher(Listener):
         journal.add("set-up-ended", "", set_up_ended)
 
     def _has_changed(self, path: str) -> bool:
+        """Return True if the file exists, and was created or changed after the script started."""
         with contextlib.suppress(OSError, ValueError):
             return os.lstat(path).st_ctime >= self._began
         return False
 
 
 def _is_the_script_looking(caller: FrameType) -> bool:
-    """`os.makedirs` and our own file guard also look for files, but not because they hope for a cache."""
-    for frame in itertools.islice(source.frames(caller), 3):
+    """Return False if a call of `os.stat` comes from `os.makedirs` or from our own file guard.
+
+    Those also look for missing files, but that is no sign of a cache.
+    """
+    for frame in itertools.islice(source.frames(caller), _CALLERS_CHECKED):
         if frame.f_code.co_name == "makedirs" or frame.f_globals.get("__package__") == __package__:
             return False
     return True

@@ -24,7 +24,7 @@ _CHANGE_ANY = {
 
 
 def changed_by(command: Command) -> Iterator[str]:
-    """Yields the files and whole folders that the command would change, and UNKNOWN if we cannot tell."""
+    """Yield the files and whole folders that a command would change, and UNKNOWN where we cannot tell."""
     if not command.is_understood:
         yield UNKNOWN
     yield from command.redirections
@@ -36,12 +36,16 @@ def changed_by(command: Command) -> Iterator[str]:
 
 
 def _changes_unnamed_files(program: Program) -> bool:
+    """Return True if a program may change any file in its folder, as `git clean` or `tar -x` may."""
     pattern = _CHANGE_ANY.get(program.name)
+    if pattern is None:
+        return False
     arguments = " " + " ".join(program.arguments)
-    return pattern is not None and re.search(pattern, arguments) is not None
+    return re.search(pattern, arguments) is not None
 
 
 def _changed_names(program: Program) -> list[str]:
+    """Return those of a program's arguments that name files which it would delete or overwrite."""
     names = program.operands()
     if _changes_unnamed_files(program):
         return [name.removeprefix("of=") for name in names]
@@ -49,13 +53,15 @@ def _changed_names(program: Program) -> list[str]:
         return _changed_by_a_copy(program, names)
     if program.name == "tar" and re.match(r"-?[a-z]*[cru]", " ".join(program.arguments)):
         # The archive is the first name after the letters of the mode, which need no dash.
-        return [name for name in names if not name.isalpha()][:1]
+        file_names = [name for name in names if not name.isalpha()]
+        return file_names[:1]
     if program.name in _CHANGE_ALL:
         return names
     return []
 
 
 def _changed_by_a_copy(program: Program, names: list[str]) -> list[str]:
+    """Return the paths that a program like `cp` or `mv` would overwrite or remove, given its operands."""
     has_a_target_option = any(word.lower().startswith(("-t", "--target")) for word in program.arguments)
     if program.name == "rsync" or has_a_target_option:
         return names  # The last name may not be the only one that changes.

@@ -1,8 +1,8 @@
 """Parses a command that a script is about to start.
 
-Three questions are asked of it: which files it would change, whether it would upload something, and whether
-it would train. The program that matters is often not the first word. It may follow `sudo` or `env`, or be one
-of several in a shell line. So the command is parsed once, into the programs that it runs.
+We need to know which files it would change, whether it would upload something, and whether it would train.
+The program that matters is often not the first word. It may follow `sudo` or `env`, or be one of several in a
+shell line. So the command is parsed once, into the programs that it runs.
 """
 
 import glob
@@ -47,6 +47,7 @@ class Program:
 
     @property
     def name(self) -> str:
+        """The program's name in lower case, without its folder or a Windows extension."""
         return _program_name(self.words[0])
 
     @property
@@ -59,7 +60,7 @@ class Program:
         return _TOKEN.findall(" ".join(self.words))
 
     def operands(self, options_with_values: Collection[str] = ()) -> list[str]:
-        """Returns the arguments that are neither options nor the values of the given options."""
+        """Return the arguments that are neither options nor the values of the given options."""
         operands = []
         arguments = iter(self.arguments)
         for argument in arguments:
@@ -72,6 +73,8 @@ class Program:
 
 @dataclass
 class Command:
+    """A parsed command: the programs that it runs, and the files that its shell redirects output to."""
+
     words: tuple[str, ...]  # These are as the script gave them.
     environment: Mapping[Any, Any]  # This is empty if the command inherits the script's.
     programs: list[Program] = field(default_factory=list)
@@ -79,7 +82,7 @@ class Command:
     is_understood: bool = True  # This is False if a shell line could not be split into words.
 
     def may_run(self, names: Collection[str]) -> Iterator[Program]:
-        """Yields each program with one of these names that the command runs, or hands to another to run.
+        """Yield each program with one of these names that the command runs, or hands to another to run.
 
         We cannot know every program that starts others, as `xargs` and `conda run` do. So a name among the
         arguments counts too, unless we know that it is only text there.
@@ -89,50 +92,62 @@ class Command:
                 yield program
             elif program.name not in _RUN_NO_OTHER:
                 tokens = program.tokens
-                for place, token in enumerate(tokens):
+                for position, token in enumerate(tokens):
                     if _program_name(token) in names and _may_be_a_program(token):
-                        yield Program(tuple(tokens[place:]), program.folder)
+                        yield Program(tuple(tokens[position:]), program.folder)
 
 
 def parse(words: Sequence[str], folder: str, environment: Mapping[Any, Any] | None = None) -> Command:
-    """Parses a command that starts in `folder`."""
+    """Parse a command, given as its words, that starts in `folder`."""
     command = Command(tuple(words), environment or {})
     _add_program(command, list(words), folder)
     return command
 
 
 def paths_named(name: str, folder: str) -> list[str]:
-    """Returns the path that an argument names as it is written, and those that it matches as a pattern."""
+    """Return the path that an argument names literally, followed by those that it matches as a pattern.
+
+    The result is `[UNKNOWN]` if the path depends on something that only the shell can expand.
+    """
     name = os.path.expanduser(os.path.expandvars(name))
     if re.search(r"[$`%{]", name):
         return [UNKNOWN]
     if folder == UNKNOWN and not os.path.isabs(name):
         return [UNKNOWN]
-    matches = glob.glob(os.path.join(glob.escape(folder), name))
+    pattern = os.path.join(glob.escape(folder), name)
+    matches = glob.glob(pattern)
     return [os.path.join(folder, name), *matches]
 
 
 def _program_name(word: str) -> str:
+    """Return the bare name of a program, such as "git" for "/usr/bin/git" or "Git.exe"."""
     name = os.path.basename(word).lower()
     return re.sub(r"\.(exe|cmd|bat)$", "", name)
 
 
 def _may_be_a_program(token: str) -> bool:
-    """Returns False for a path such as `cache/az`, which only happens to end in a program's name."""
-    return os.path.basename(os.path.dirname(token)) in ("", ".", "bin", "Scripts")
+    """Return False for a path such as `cache/az`, which only happens to end in a program's name."""
+    parent_name = os.path.basename(os.path.dirname(token))
+    return parent_name in ("", ".", "bin", "Scripts")
 
 
 def _takes_the_next_word(option: str, options_with_values: Collection[str]) -> bool:
+    """Return True if the word after this option is the option's value, and not an operand."""
     if option.startswith("--"):
         return option in options_with_values
     # Short options may be joined, as in `-avze ssh`. The first that takes a value takes the rest of the word.
-    for place, letter in enumerate(option[1:], start=1):
+    for position, letter in enumerate(option[1:], start=1):
         if f"-{letter}" in options_with_values:
-            return place == len(option) - 1
+            return position == len(option) - 1
     return False
 
 
 def _add_program(command: Command, words: list[str], folder: str) -> None:
+    """Add the program that these words run to `command.programs`.
+
+    Leading shell keywords and assignments are skipped. A wrapper such as `sudo`, or a shell with `-c`, is
+    replaced by the programs that it runs.
+    """
     while words and (words[0] in _SHELL_KEYWORDS or _ASSIGNMENT.match(words[0])):
         words = words[1:]
     if not words:
@@ -142,14 +157,16 @@ def _add_program(command: Command, words: list[str], folder: str) -> None:
         _add_wrapped_program(command, program)
         return
     if program.name in _SHELLS:
-        for place, word in enumerate(words):
+        for position, word in enumerate(words):
             if re.fullmatch(r"-\w*c|/c|-command", word.lower()):
-                _add_shell_line(command, " ".join(words[place + 1 :]), folder)
+                line = " ".join(words[position + 1 :])
+                _add_shell_line(command, line, folder)
                 return
     command.programs.append(program)
 
 
 def _add_wrapped_program(command: Command, wrapper: Program) -> None:
+    """Add the program that a wrapper such as `sudo` or `env` runs, skipping the wrapper's own options."""
     words = list(wrapper.arguments)
     folder = wrapper.folder
     while words and words[0].startswith("-"):
@@ -167,6 +184,7 @@ def _add_wrapped_program(command: Command, wrapper: Program) -> None:
 
 
 def _add_shell_line(command: Command, line: str, folder: str) -> None:
+    """Add each program and each output redirection of a shell line to the command, following any `cd`."""
     tokens = _shell_tokens(line)
     if tokens is None or "`" in line or "$(" in line:
         # Splitting does not find every program in such a line, so `may_run` gets the whole text too.
@@ -176,7 +194,7 @@ def _add_shell_line(command: Command, line: str, folder: str) -> None:
         return
 
     words: list[str] = []
-    remaining = iter([*tokens, ";"])
+    remaining = iter([*tokens, ";"])  # The final ";" ends the last program like any other.
     for token in remaining:
         is_punctuation = token and not token.strip("();<>|&")
         if not is_punctuation:
@@ -197,7 +215,7 @@ def _add_shell_line(command: Command, line: str, folder: str) -> None:
 
 
 def _shell_tokens(line: str) -> list[str] | None:
-    """Splits a line into words and punctuation. Returns None if it cannot, as when a quote is left open."""
+    """Split a shell line into words and punctuation, or return None if a quote is left open."""
     line = _QUOTED_OR_COMMENT.sub(r"\1", line)
     line = line.replace("\\\n", " ").replace("\n", ";")
     lexer = shlex.shlex(line, posix=True, punctuation_chars=True)

@@ -1,4 +1,4 @@
-"""Looks after the user's files for one launcher, from before its first trial process until after its last."""
+"""Protects the user's files for one launcher, from before its first trial process until after its last."""
 
 import contextlib
 import os
@@ -16,24 +16,34 @@ from loadertune.script.files.protection import Protection
 
 
 class Custodian:
+    """Sets up the protection of each trial process, and afterwards undoes what the script wrote."""
+
     def __init__(self, protection: Protection, run_folder: str) -> None:
-        """A node's ranks share one view of the files, which the rank with the shared folder looks after."""
+        """`run_folder` is this rank's own folder for the run.
+
+        The ranks on a node share one view of the files. It is managed by the leading rank, whose run folder
+        is the shared one.
+        """
         self.protection = protection
         self.discarded: set[str] = set()
         self.downloads: list[str] = []
         shared_folder = protection.plan.shared_folder
-        self._leads = run_folder == shared_folder
+        self._is_the_leading_rank = run_folder == shared_folder
         self._leftovers = Leftovers(run_folder)
         self._broker = Broker(shared_folder) if protection.plan.is_brokered else None
         self._plans: list[Plan] = []
 
     def prepare(self, folder: Path, still_running: Collection[str]) -> list[str]:
-        """Gets the files ready for a new trial process, and returns the words that go before its command."""
+        """Prepare the files for a new trial process, and return the command prefix for its fence.
+
+        `folder` is that process's own. `still_running` names the trial processes whose files must stay for
+        now.
+        """
         plan = replace(self.protection.plan, folder=os.path.realpath(folder))
         if self._broker:
             self._broker.catch_up()
             self._broker.expect(plan)
-        if not self._leads:
+        if not self._is_the_leading_rank:
             plan.joins = os.path.join(plan.shared_folder, folder.name)
         else:
             self._keep_the_first_runs_caches()
@@ -43,31 +53,42 @@ class Custodian:
         return enter.command_prefix(plan)
 
     def variables_for(self, folder: Path) -> dict[str, str]:
-        """Moves the process's temporary files to its own folder, if the fence would refuse them."""
+        """Return the environment variables that a trial process needs in order to write temporary files.
+
+        If the fence would refuse the usual temporary folder, TMPDIR points into the process's own folder.
+        """
         plan = self.protection.plan
         usual = os.path.realpath(tempfile.gettempdir())
         if plan.fence == "none" or plan.is_brokered or plan.isolates(usual) or usual in plan.open_folders:
             return {}
-        (folder / "tmp").mkdir()
-        return {"TMPDIR": str(folder / "tmp")}
+        own_temporary_folder = folder / "tmp"
+        own_temporary_folder.mkdir()
+        return {"TMPDIR": str(own_temporary_folder)}
 
     def _keep_the_first_runs_caches(self) -> None:
-        if self._leads and len(self._plans) == 1:
+        """Set the first trial process's caches aside for later ones, if it is the only process so far."""
+        if self._is_the_leading_rank and len(self._plans) == 1:
             self._leftovers.keep_caches_of(self._plans[0])
 
     def forget_caches(self) -> bool:
-        """Returns True if there were any."""
+        """Stop giving the first run's caches to later runs. Return True if there were any."""
         return self._leftovers.forget_caches()
 
     def about_refusals(self, error: str) -> str | None:
-        return statements.about_refusals(self.protection, self._leftovers.journal.entries(), error)
+        """Return advice to add to a script's error if a write that we refused may have caused it."""
+        entries = self._leftovers.journal.entries()
+        return statements.about_refusals(self.protection, entries, error)
 
     def close(self) -> None:
-        """Is called once every trial process has ended."""
+        """Keep the script's downloads and undo its other writes, once every trial process has ended.
+
+        Afterwards, `downloads` and `discarded` list the files of each kind.
+        """
         with contextlib.closing(self._leftovers):
             if self._broker:
                 self._broker.close()
             self._keep_the_first_runs_caches()
             self.downloads = self._leftovers.keep_downloads()
             self._leftovers.keep_compiled_libraries(self._plans)
-            self.discarded = self._leftovers.written_by(self._plans).difference(self.downloads)
+            written = self._leftovers.written_by(self._plans)
+            self.discarded = written.difference(self.downloads)

@@ -1,8 +1,9 @@
-"""Sends a script's writes to stand-ins, by patching Python's own functions, so that the script can go on.
+"""Sends a script's writes to scratch copies, called stand-ins, by patching Python's own file functions.
 
-A write is diverted if it would change an older file, or make a new one where the fence refuses that. Without
-a broker a new log is diverted too, since another job's lines in it would go unnoticed. showing.py then sends
-the reads of such a path to its stand-in.
+The script can then go on without changing the user's files. A write is diverted if it would change a
+preexisting file, or make a new one where the fence refuses that. Without a broker, a new log is diverted too,
+since another job's lines in it would go unnoticed. showing.py then sends the reads of such a path to its
+stand-in.
 """
 
 import builtins
@@ -28,10 +29,15 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 
 
 class TooLargeToCopy(PermissionError):
-    """The file is most likely a dataset, which the caller may open read-only instead."""
+    """A preexisting file is too large to get a stand-in.
+
+    It is most likely a dataset, which the caller may open read-only instead.
+    """
 
 
 class Diverter:
+    """Replaces `open`, `os.rename` and their relatives with versions that spare preexisting files."""
+
     def __init__(self, files: Ownership, report_write: Callable[[str, bool], None]) -> None:
         """`report_write` is told of each write to a file of the user's, whether or not it is diverted."""
         self.files = files
@@ -42,6 +48,7 @@ class Diverter:
         self._diverted: set[str] = set()
 
     def install(self) -> None:
+        """Patch the functions that write, create, rename or delete files, and those that read them back."""
         redirect = patches.redirect_everywhere
         diverts = "to divert writes to older files"
         redirect(builtins, "open", self._open, diverts)
@@ -65,13 +72,20 @@ class Diverter:
             patches.remove(windows, "CopyFile2", "to make shutil.copy2 use `open`")
 
     def for_reading(self, file: Any) -> Any:
-        """Returns the stand-in if the path has one. It raises if the script has deleted the file."""
+        """Return the path to read instead of `file`: its stand-in if it has one, or else `file` itself.
+
+        This raises FileNotFoundError if the script has deleted the file.
+        """
         return self._showing.locate(file)
 
     def for_writing(
         self, file: Any, anew: bool = False, appends: bool = False, is_a_log: bool = False
     ) -> Any:
-        """Returns a stand-in if the write must be diverted, and otherwise what it was given."""
+        """Return the path to write instead of `file`: a stand-in if it needs one, or else `file` itself.
+
+        `anew` says that the write discards the old contents, and `appends` that it only adds to them.
+        `is_a_log` says that text is being appended.
+        """
         path = real_path(file)
         if path is None or not self.files.plan.is_users(path):
             return file
@@ -86,15 +100,19 @@ class Diverter:
         if place is None:
             self.files.note_a_write(path)
             return file
-        self._remember(path)
+        self._note_diverted(path)
         return place
 
     def _place_for(self, path: str, anew: bool, appends: bool, is_a_log: bool) -> str | None:
+        """Return the stand-in that a write to this path must go to, or None if the real path may be written.
+
+        This raises TooLargeToCopy for a preexisting file that would have to be copied, but is too large.
+        """
         if self._has_a_stand_in(path):
             return self._stand_ins.place_of(path)
         if self.view.is_removed(path):
             return self._stand_ins.clear(path)
-        if self.files.is_older(path):
+        if self.files.is_preexisting(path):
             place = self._stand_ins.make(path, anew, appends)
             if place is None:
                 self.files.journal.add("refused", path)
@@ -111,7 +129,8 @@ class Diverter:
     def _has_a_stand_in(self, path: str) -> bool:
         return os.path.isfile(self._stand_ins.place_of(path))
 
-    def _remember(self, path: str) -> None:
+    def _note_diverted(self, path: str) -> None:
+        """Record in the journal that this path has a stand-in, unless that has been done already."""
         if path not in self._diverted:
             self._diverted.add(path)
             self.view.note_diverted(path)
@@ -120,6 +139,7 @@ class Diverter:
     def _open(
         self, open_: Callable[..., Any], /, file: Any, mode: str = "r", *rest: Any, **keywords: Any
     ) -> Any:
+        """Run in place of the built-in `open`, which is `open_`, and open a stand-in where needed."""
         if keywords.get("opener"):
             return open_(file, mode, *rest, **keywords)
         if {"w", "a", "x", "+"}.isdisjoint(mode):
@@ -131,12 +151,14 @@ class Diverter:
             is_a_log = "a" in mode and "b" not in mode
             target = self.for_writing(file, anew="w" in mode, appends="a" in mode, is_a_log=is_a_log)
         except TooLargeToCopy:
-            return open_(file, mode.replace("+", ""), *rest, **keywords)
+            read_only_mode = mode.replace("+", "")
+            return open_(file, read_only_mode, *rest, **keywords)
         # The file gets no variable here. Python closes it when the script drops it only if nothing else
         # refers to it, and a traceback could keep this frame alive.
-        return self._followed(target, open_(target, mode, *rest, **keywords))
+        return self._track_until_closed(target, open_(target, mode, *rest, **keywords))
 
-    def _followed(self, file: Any, opened: Any) -> Any:
+    def _track_until_closed(self, file: Any, opened: Any) -> Any:
+        """Return the file object `opened`, after noting it so that its closing will be seen."""
         path = real_path(file)
         if path:
             self.files.note_an_open_file(path, opened)
@@ -145,6 +167,7 @@ class Diverter:
     def _open_descriptor(
         self, open_: Callable[..., int], /, path: Any, flags: int, *rest: Any, **keywords: Any
     ) -> int:
+        """Run in place of `os.open`, which is `open_`, and open the file's stand-in where needed."""
         if not flags & (_WRITING | os.O_CREAT):
             follow = not flags & getattr(os, "O_NOFOLLOW", 0)
             place = self._showing.locate(path, follow, keywords.get("dir_fd"))
@@ -154,35 +177,51 @@ class Diverter:
         if not flags & _WRITING or (flags & os.O_EXCL and _exists(path)):
             return open_(self.for_reading(path), flags, *rest, **keywords)
         try:
-            path = self.for_writing(path, anew=bool(flags & os.O_TRUNC), appends=bool(flags & os.O_APPEND))
+            anew = bool(flags & os.O_TRUNC)
+            appends = bool(flags & os.O_APPEND)
+            path = self.for_writing(path, anew=anew, appends=appends)
         except TooLargeToCopy:
-            flags &= ~(_WRITING | os.O_CREAT)
+            flags &= ~(_WRITING | os.O_CREAT)  # The file is opened read-only instead.
         return open_(path, flags, *rest, **keywords)
 
     def _is_left_to_the_broker(self, file: Any, flags: int) -> bool:
-        """A file that is created only to be read, as a lock is, may be one that the script has deleted."""
+        """Return True if a file is being created without write access, as a lock is, where the broker acts.
+
+        The script may have deleted a file of that name, and the broker can then make it anew.
+        """
         path = real_path(file)
         return not flags & _WRITING and path is not None and self.files.plan.brokers(path)
 
-    def _guarded(self, file: Any, keywords: dict[str, Any], follow: bool = False) -> str | None:
-        """Returns the real path if only the guard protects it, and no descriptor is part of its name."""
+    def _guarded_path(self, file: Any, keywords: dict[str, Any], follow: bool = False) -> str | None:
+        """Return the real path of a file if these patches are its only protection, and otherwise None.
+
+        The result is also None if `keywords` makes the name relative to a folder's descriptor.
+        """
         if any(keywords.get(name) is not None for name in ("dir_fd", "src_dir_fd", "dst_dir_fd")):
             return None
         path = real_path(file, follow)
-        return path if path and self.files.has_only_the_guard(path) else None
+        if path and self.files.has_only_the_guard(path):
+            return path
+        return None
 
     def _make_folder(self, make: Callable[..., None], /, path: Any, *rest: Any, **keywords: Any) -> None:
-        real = self._guarded(path, keywords)
+        """Run in place of `os.mkdir`, and make a stand-in for the folder if the fence would refuse it."""
+        real = self._guarded_path(path, keywords)
         if real and not os.path.lexists(real) and not self.files.may_create(real):
             if not os.path.isdir(os.path.dirname(real)):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
             path = self._stand_ins.make_room_for(real)
-            self._remember(real)
+            self._note_diverted(real)
         make(path, *rest, **keywords)
 
     def _remove(self, remove: Callable[..., None], /, path: Any, **keywords: Any) -> None:
+        """Run in place of `os.remove`, `os.unlink` or `os.rmdir`.
+
+        If the path exists only as a stand-in, that is removed. The audit hook stops the removal of a
+        preexisting file.
+        """
         self._showing.locate(path, follow=False, dir_fd=keywords.get("dir_fd"))  # This raises if it is gone.
-        real = self._guarded(path, keywords)
+        real = self._guarded_path(path, keywords)
         if real and not os.path.lexists(real):
             path = self.for_reading(path)
         remove(path, **keywords)
@@ -190,44 +229,57 @@ class Diverter:
             self.files.note_finished(real)
 
     def _set_metadata(self, change: Callable[..., None], /, path: Any, *rest: Any, **keywords: Any) -> None:
-        real = self._guarded(path, keywords, follow=True)
+        """Run in place of `os.utime` or `os.chmod`, and silently skip the change for a preexisting file."""
+        real = self._guarded_path(path, keywords, follow=True)
         if real is None:
             change(path, *rest, **keywords)
-        elif not self.files.is_older(real):
+        elif not self.files.is_preexisting(real):
             change(self.for_reading(path), *rest, **keywords)
             self.files.note_finished(real)
 
     def _rename(self, rename: Callable[..., None], /, src: Any, dst: Any, **keywords: Any) -> None:
-        source = self._guarded(src, keywords)
-        target = self._guarded(dst, keywords)
+        """Run in place of `os.rename` or `os.replace`, with stand-ins for the source and target as needed.
+
+        Where the two are on different file systems, as an overlay or a stand-in may make them, the file is
+        copied.
+        """
+        source = self._guarded_path(src, keywords)
+        target = self._guarded_path(dst, keywords)
         if source and not os.path.lexists(source):
             src = self.for_reading(src)
         if target and self._needs_a_stand_in(target):
             dst = self._stand_ins.make_room_for(target)
-            self._remember(target)
+            self._note_diverted(target)
         try:
             rename(src, dst, **keywords)
         except OSError as error:
-            if error.errno != errno.EXDEV or any(value is not None for value in keywords.values()):
+            uses_descriptors = any(value is not None for value in keywords.values())
+            if error.errno != errno.EXDEV or uses_descriptors:
                 raise
             _copy_and_remove(src, dst)
-        for path in filter(None, (source, target)):
-            self.files.note_finished(path)
+        for path in (source, target):
+            if path:
+                self.files.note_finished(path)
 
     def _needs_a_stand_in(self, target: str) -> bool:
-        if self._has_a_stand_in(target) or self.files.is_older(target):
+        """Return True if a rename's target has a stand-in, is preexisting, or may not be created."""
+        if self._has_a_stand_in(target) or self.files.is_preexisting(target):
             return True
         return not os.path.lexists(target) and not self.files.may_create(target)
 
 
 def _exists(file: Any) -> bool:
+    """Return True if something has this path, even a broken link. A descriptor gives False."""
     if isinstance(file, int):
         return False
     return os.path.exists(file) or Path(os.fsdecode(file)).is_symlink()
 
 
 def _copy_and_remove(source: Any, target: Any) -> None:
-    """An overlay cannot rename an older folder, and nothing can be renamed into or out of one."""
+    """Imitate a rename by copying the source and then deleting it.
+
+    An overlay cannot rename a preexisting folder, and nothing can be renamed into or out of an overlay.
+    """
     if os.path.isdir(source) and not os.path.islink(source):
         if os.path.lexists(target):
             os.rmdir(target)  # Like a rename, this fails unless the target is an empty folder.

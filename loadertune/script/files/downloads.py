@@ -1,8 +1,9 @@
 """Tells a download, which is worth keeping for good, from anything that a script has computed.
 
-What a script computes may rest on a pass that we cut short, and would then spoil every real run. A download
-cannot. It is a new file in a cache folder that either has the very size which a server announced, or belongs
-to a library's own store of downloads. Only files that were finished before training began are asked about.
+What a script computes may depend on a pass that we cut short, and would then spoil every real run. A download
+cannot be spoiled that way. We count a new file in a cache folder as a download if it has exactly the size
+that a server announced, or if it belongs to a library's own store of downloads. Only files that were finished
+before training began are considered.
 """
 
 import contextlib
@@ -17,26 +18,34 @@ _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"
 
 
 def _folder(variable: str, default: str) -> str:
-    return os.path.realpath(os.path.expanduser(os.environ.get(variable) or default))
+    """Return the real path of the folder that an environment variable names, or else of the default."""
+    given = os.environ.get(variable) or default
+    return os.path.realpath(os.path.expanduser(given))
 
 
-def _cache() -> str:
+def _user_cache_folder() -> str:
     return _folder("XDG_CACHE_HOME", "~/.cache")
 
 
 def _hugging_face_hub() -> str:
-    home = _folder("HF_HOME", os.path.join(_cache(), "huggingface"))
+    """Return the folder in which Hugging Face keeps the models and datasets that it downloads."""
+    home = _folder("HF_HOME", os.path.join(_user_cache_folder(), "huggingface"))
     return _folder("HF_HUB_CACHE", os.path.join(home, "hub"))
 
 
 def cache_folders() -> list[str]:
-    torch_home = _folder("TORCH_HOME", os.path.join(_cache(), "torch"))
+    """Return the folders in which libraries usually keep what they download."""
+    torch_home = _folder("TORCH_HOME", os.path.join(_user_cache_folder(), "torch"))
     usual = os.path.realpath(os.path.expanduser("~/.cache"))
-    return [_cache(), usual, _hugging_face_hub(), os.path.join(torch_home, "hub")]
+    return [_user_cache_folder(), usual, _hugging_face_hub(), os.path.join(torch_home, "hub")]
 
 
 def worth_keeping(caches: dict[str, str], announced_sizes: Collection[int]) -> list[str]:
-    """Returns the downloads that may stay. `caches` has each path with where its file lies now."""
+    """Return the paths among the script's caches that are downloads, and that are safe to keep for good.
+
+    `caches` maps each path to the place where its file is stored now. `announced_sizes` are the sizes of the
+    HTTP responses that the script got.
+    """
     downloads = []
     discarded = []
     for path, place in caches.items():
@@ -45,11 +54,14 @@ def worth_keeping(caches: dict[str, str], announced_sizes: Collection[int]) -> l
                 downloads.append(path)
             elif not path.endswith((".pyc", *_UNFINISHED)):
                 discarded.append(path)
-    return [path for path in downloads if not _may_stand_for(path, discarded)]
+    return [path for path in downloads if not _may_hide_a_discarded_file(path, discarded)]
 
 
-def _may_stand_for(download: str, discarded: list[str]) -> bool:
-    """A script that finds its download may skip the unpacking too, and then miss what we discarded."""
+def _may_hide_a_discarded_file(download: str, discarded: list[str]) -> bool:
+    """Return True if keeping this download could make the script skip remaking a file that we discard.
+
+    A script that finds its download may skip the unpacking too, and would then miss the unpacked files.
+    """
     if innermost(download, [_hugging_face_hub()]):
         return False
     if download.endswith(_ARCHIVES):
@@ -58,7 +70,7 @@ def _may_stand_for(download: str, discarded: list[str]) -> bool:
 
 
 def _is_a_download(path: str, place: str, announced_sizes: Collection[int]) -> bool:
-    """`place` is where the file of that path lies now."""
+    """Return True if a new file is a finished download in a cache folder. It is now stored at `place`."""
     cache = innermost(path, cache_folders())
     if cache is None or innermost(os.getcwd(), [cache]) or path.endswith(_UNFINISHED):
         return False

@@ -1,8 +1,9 @@
-"""The Python guard, which runs in the script and in its workers, for all paths that have no overlay.
+"""The Python guard, which protects the paths that have no overlay. It runs in the script and its workers.
 
-Its patches divert what they can, so that the script goes on behind a fence. As a listener, it stops what it
-cannot divert, such as a deletion, just before that happens, and puts each new file in the journal. It leaves
-both of those to the broker where there is one. Without a fence, it is the only protection.
+Its patches divert the writes that they can, so that the script can go on behind a fence. As a listener of the
+audit hook, it stops the script just before anything that it cannot divert, such as a deletion, and it puts
+each new file in the journal. Where there is a broker, it leaves those two jobs to the broker. Without a
+fence, the guard is the only protection.
 """
 
 import os
@@ -26,11 +27,12 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 
 
 def deny(harm: str) -> None:
+    """Make a harmful file operation fail with PermissionError, where the whole script cannot be stopped."""
     raise PermissionError(f"loadertune stopped this before it could {harm}")
 
 
 def guard_a_child(folder: Path) -> None:
-    """Runs in each spawned child and in the forkserver, before they import the script."""
+    """Install the file guard in a spawned child or the forkserver, before that imports the script."""
     private_log.separate()
     guard = FileGuard(Plan.load(folder), stop=deny, report_write=lambda path, anew: None)
     guard.install()
@@ -39,6 +41,8 @@ def guard_a_child(folder: Path) -> None:
 
 
 class FileGuard(Listener):
+    """Diverts a script's writes, and stops it before it deletes, moves or overwrites a preexisting file."""
+
     def __init__(
         self, plan: Plan, stop: Callable[[str], None], report_write: Callable[[str, bool], None]
     ) -> None:
@@ -51,11 +55,12 @@ class FileGuard(Listener):
         self._diverter = Diverter(self.files, report_write)
 
     def install(self) -> None:
-        """Makes the patches. The guard must also be among the listeners of the audit hook."""
+        """Make the patches. The guard must also be among the listeners of the audit hook."""
         self._diverter.install()
         NativeWriters(self._diverter).install()
 
     def tick(self) -> None:
+        """Note which files have been closed, and stop the script if it is stuck deleting the same file."""
         self.files.note_closed_files()
         view = self._diverter.view
         if view.has_changes() and view.stuck_on:
@@ -65,67 +70,90 @@ class FileGuard(Listener):
             )
 
     def opening(self, file: Any, flags: int) -> None:
-        """A write that reaches an older file here has got past the patches."""
+        """Stop the script before it opens a preexisting file for writing, or else journal the write.
+
+        Our patches divert such writes, so one that still names a preexisting file has bypassed them.
+        """
         if not flags & _WRITING:
             return
         path = self._guarded_path(file, follow=True)
         # A folder is named here by `tempfile`, as it is about to make a new file in it.
         if path and not os.path.isdir(path):
             if not flags & os.O_EXCL:
-                self._stop_for_older("overwrite", path)
+                self._stop_if_preexisting("overwrite", path)
             self.files.note_a_write(path)
 
     def creating(self, file: Any) -> None:
+        """Put a folder, link or database that is about to be created in the journal, to remove it later."""
         path = self._guarded_path(file, follow=False)
         if path and not os.path.lexists(path):
             self.files.note_a_write(path)
 
     def destroying(self, file: Any, verb: str) -> None:
-        path = self._guarded_path(file, follow=verb == "truncate")  # Deleting a link spares its target.
+        """Stop the script before it deletes or truncates a preexisting file, or a folder that holds one."""
+        follow = verb == "truncate"  # Deleting a link spares its target.
+        path = self._guarded_path(file, follow)
         if path:
-            self._stop_for_older(verb, path)
-            self.files.note_older_folders(path)
+            self._stop_if_preexisting(verb, path)
+            self.files.note_preexisting_folders(path)
 
     def renaming(self, old: Any, new: Any) -> None:
+        """Stop the script before it moves or replaces a preexisting file, or else journal the new names."""
         source = self._guarded_path(old, follow=False)
         if source:
-            self._stop_for_older("move", source)
-            self.files.note_older_folders(source)
+            self._stop_if_preexisting("move", source)
+            self.files.note_preexisting_folders(source)
         target = self._guarded_path(new, follow=False)
         if target:
-            self._stop_for_older("replace", target)
+            self._stop_if_preexisting("replace", target)
             top = real_path(old, follow=False) or ""
             for path in everything_in(top):
                 self.files.note_a_write(target + path.removeprefix(top))
 
     def command_starting(self, command: Command) -> None:
+        """Stop the script before it runs a program that would change a preexisting file.
+
+        Without a fence, it is also stopped if we cannot tell which files the program changes.
+        """
         for name in changed_by(command):
             if name != UNKNOWN:
-                self._stop_if_it_names_an_older_file(command, name)
+                self._stop_if_it_changes_a_preexisting_file(command, name)
             elif self.files.plan.fence == "none":
-                # It is cut between words, since part of a secret could not be scrubbed from a log.
+                # The line is cut between words, since part of a secret could not be scrubbed from a log.
                 line = textwrap.shorten(command.words[-1], 60, placeholder=" ...", break_on_hyphens=False)
                 self.stop(f"run `{line}`, which may change any file")
 
-    def _stop_if_it_names_an_older_file(self, command: Command, name: str) -> None:
+    def _stop_if_it_changes_a_preexisting_file(self, command: Command, name: str) -> None:
+        """Stop the script if `name`, which a command would change, or its link target is preexisting."""
         for follow in (False, True):
             path = self._guarded_path(name, follow)
             if path:
-                self._stop_for_older(f"run `{os.path.basename(command.words[0])}` on", path)
+                program = os.path.basename(command.words[0])
+                self._stop_if_preexisting(f"run `{program}` on", path)
 
     def _guarded_path(self, file: Any, follow: bool) -> str | None:
+        """Return the real path of a file if this guard is its only protection, and otherwise None."""
         path = real_path(file, follow)
         if path and self.files.has_only_the_guard(path):
             return path
         return None
 
-    def _stop_for_older(self, verb: str, top: str) -> None:
+    def _stop_if_preexisting(self, verb: str, top: str) -> None:
+        """Stop the script if `top` is, or contains, a preexisting file.
+
+        `verb` says what it was about to do.
+        """
         for path in everything_in(top):
-            if self.files.has_only_the_guard(path) and self.files.is_older(path) and not _is_expendable(path):
+            if not self.files.has_only_the_guard(path):
+                continue
+            if self.files.is_preexisting(path) and not _is_expendable(path):
                 self.stop(f"{verb} {path}")
 
 
 def _is_expendable(path: str) -> bool:
-    """Python replaces its compiled files, and libraries remove their empty locks, without being asked."""
+    """Return True for compiled Python or an empty lock file, which may be lost without harm.
+
+    Python replaces the former, and libraries remove the latter, without the script asking for it.
+    """
     is_a_lock = path.endswith(".lock") and not os.lstat(path).st_size
     return is_a_lock or "__pycache__" in Path(path).parts

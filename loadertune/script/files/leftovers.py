@@ -1,7 +1,7 @@
-"""What a script's processes have left behind.
+"""Cleans up the files that a script's processes have left behind.
 
-Each set-up starts from the user's files alone, but for the caches that the first one made. In the end
-everything is undone, but for the downloads among those caches, and the compiled code of installed libraries.
+Each run of the script starts from the user's own files, plus the caches that the first run made. In the end,
+everything is undone except the downloads among those caches, and the compiled code of installed libraries.
 """
 
 import contextlib
@@ -15,44 +15,67 @@ from loadertune.script.files import downloads
 from loadertune.script.files.caches import caches_among
 from loadertune.script.files.fences.mounts import upper_layer
 from loadertune.script.files.journal import Journal
-from loadertune.script.files.paths import everything_in, marks_of
+from loadertune.script.files.paths import everything_in, fingerprint_of
 from loadertune.script.files.plan import Plan, innermost
 from loadertune.script.files.undoing import undo
 
 
 class Leftovers:
+    """Carries the first run's caches over to later runs, and removes all else that the script wrote."""
+
     def __init__(self, run_folder: str) -> None:
         self.journal = Journal(run_folder)
         self._store = Path(run_folder, "caches")
-        self._places: dict[str, str] = {}  # This says where each cache lies now.
-        self._marks: dict[str, list[int]] = {}
+        self._places: dict[str, str] = {}  # This maps each cache's path to the place where it is stored now.
+        self._fingerprints: dict[str, list[int]] = {}
 
     def keep_caches_of(self, plan: Plan) -> None:
-        """Is called once the first run has ended."""
-        new = {path: place for path, place in in_overlays(plan).items() if not os.path.lexists(path)}
-        new.update((path, path) for path in self.journal.creations())
+        """Find the caches that the first run made, and move those in its overlays to our own store.
+
+        This is called once that run has ended.
+        """
+        new = {}
+        for path, place in in_overlays(plan).items():
+            if not os.path.lexists(path):
+                new[path] = place
+        for path in self.journal.creations():
+            new[path] = path
+
         self._store.mkdir()
-        for number, path in enumerate(caches_among(new, self.journal.entries())):
+        caches = caches_among(new, self.journal.entries())
+        for number, path in enumerate(caches):
             place = new[path]
             with contextlib.suppress(OSError):  # The script may have made its folder read-only.
                 if place != path:
-                    place = str(Path(place).rename(self._store / str(number)))
+                    in_the_store = self._store / str(number)
+                    Path(place).rename(in_the_store)
+                    place = str(in_the_store)
                 self._places[path] = place
-                self._marks[path] = marks_of(place)
+                self._fingerprints[path] = fingerprint_of(place)
 
-    def _caches(self) -> dict[str, str]:
-        """Leaves out what a later run has changed, which may have been after a pass that we cut short."""
-        return {path: place for path, place in self._places.items() if marks_of(place) == self._marks[path]}
+    def _unchanged_caches(self) -> dict[str, str]:
+        """Return the place of each cache, by its path, unless a later run has changed it.
+
+        Such a change may have come after a pass that we cut short, so the file cannot be trusted.
+        """
+        unchanged = {}
+        for path, place in self._places.items():
+            if fingerprint_of(place) == self._fingerprints[path]:
+                unchanged[path] = place
+        return unchanged
 
     def forget_caches(self) -> bool:
-        """Returns True if there were any, besides compiled Python."""
+        """Stop keeping the first run's caches. Return True if there were any, besides compiled Python."""
         had_any = any("__pycache__" not in path for path in self._places)
         self._places = {}
         return had_any
 
     def prepare_for(self, plan: Plan, still_running: Collection[str]) -> None:
-        """Undoes what earlier processes have made, and puts the caches in the new process's overlays."""
-        caches = self._caches()
+        """Remove what earlier processes have made, and put the caches in the new process's overlays.
+
+        The files of the trial processes named in `still_running` stay.
+        """
+        caches = self._unchanged_caches()
         undo(self.journal, still_running, kept=caches)
         for path, place in caches.items():
             folder = innermost(path, plan.isolated)
@@ -62,9 +85,9 @@ class Leftovers:
                 os.link(place, in_the_layer, follow_symlinks=False)
 
     def keep_downloads(self) -> list[str]:
-        """Returns the files that are now kept for good."""
+        """Put the caches that are downloads at their real paths for good, and return those paths."""
         sizes = {entry.detail for entry in self.journal.entries() if entry.kind == "downloaded"}
-        places = self._caches()
+        places = self._unchanged_caches()
         wanted = downloads.worth_keeping(places, sizes)
         # A link comes after the file that it points to.
         wanted.sort(key=lambda path: os.path.islink(places[path]))
@@ -76,9 +99,14 @@ class Leftovers:
         return kept
 
     def keep_compiled_libraries(self, plans: Collection[Plan]) -> None:
-        """Some installers leave the compiling to the first import, which would be slow in every command."""
-        places = self._caches()
-        places.update((path, path) for path in self.journal.creations())
+        """Keep the `.pyc` files that Python wrote for installed libraries while the script ran.
+
+        Some installers leave the compiling to the first import, which would otherwise be slow in every
+        command.
+        """
+        places = self._unchanged_caches()
+        for path in self.journal.creations():
+            places[path] = path
         for plan in plans:
             places.update(in_overlays(plan))
         for path, place in places.items():
@@ -87,6 +115,10 @@ class Leftovers:
                     self._keep(path, place)
 
     def _keep(self, path: str, place: str) -> None:
+        """Make a file that the script wrote permanent at `path`. It is now stored at `place`.
+
+        A file from elsewhere is moved under a temporary name first, so that no half-copied file can appear.
+        """
         if place == path:
             self.journal.add("gone", path)  # The journal forgets it, so it will not be undone.
         elif not os.path.lexists(path):
@@ -99,25 +131,33 @@ class Leftovers:
                 Path(draft).unlink(missing_ok=True)
 
     def written_by(self, plans: Collection[Plan]) -> set[str]:
-        """Returns the files that the script has written, wherever those writes went."""
+        """Return the files that the script has written, wherever those writes went."""
         paths = set(self._places)
         for plan in plans:
-            paths.update(path for path, place in in_overlays(plan).items() if not os.path.isdir(place))
-        paths.update(entry.path for entry in self.journal.entries() if entry.kind == "diverted")
-        paths.update(filter(os.path.isfile, self.journal.creations()))
+            for path, place in in_overlays(plan).items():
+                if not os.path.isdir(place):
+                    paths.add(path)
+        for entry in self.journal.entries():
+            if entry.kind == "diverted":
+                paths.add(entry.path)
+        for path in self.journal.creations():
+            if os.path.isfile(path):
+                paths.add(path)
         return {path for path in paths if "__pycache__" not in path}
 
     def close(self) -> None:
+        """Remove everything that the script created and we have not kept, and close the journal."""
         undo(self.journal)
         self.journal.close()
 
 
 def in_overlays(plan: Plan) -> dict[str, str]:
-    """Returns each path that the process wrote or deleted in an overlay, with its place in the layer."""
+    """Return each path that the process wrote or deleted in an overlay, with its place in the layer."""
     places = {}
     for folder in plan.isolated:
         layer = str(upper_layer(plan, folder))
         for place in everything_in(layer):
             if place != layer:
-                places[os.path.join(folder, os.path.relpath(place, layer))] = place
+                relative_path = os.path.relpath(place, layer)
+                places[os.path.join(folder, relative_path)] = place
     return places

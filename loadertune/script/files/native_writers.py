@@ -1,7 +1,7 @@
-"""Diverts the common libraries that open their files in native code, where Python's patches do not reach.
+"""Diverts the common libraries that open files in native code, out of reach of our patches of `open`.
 
 Some of them open even a dataset for writing by default. An overlay or a stand-in would then copy all of it,
-so a large older file is opened read-only instead.
+so a large preexisting file is opened read-only instead.
 """
 
 import functools
@@ -17,7 +17,7 @@ from loadertune.script.files.diverting import Diverter
 from loadertune.script.files.paths import real_path
 from loadertune.trial import import_hooks, patches
 
-# Each of these writes a whole file. The place and the name are those of the argument that names the file.
+# Each of these writes a whole file. The position and the keyword are those of the argument that names it.
 _SAVERS = (
     ("torch", "save", 1, "f"),
     ("torch.jit", "ScriptModule.save", 1, "f"),
@@ -38,32 +38,42 @@ _READERS = (
     ("pyarrow.feather", "read_table", "source"),
     ("pyarrow.parquet", "read_table", "source"),
 )
-_LARGEST_SHARED_MAP = 256 << 20
+_LARGEST_SHARED_MAP = 256 << 20  # A preexisting file of more bytes than this is mapped copy-on-write.
 _PURPOSE = "to divert writes to older files"
 
 
 class NativeWriters:
+    """Wraps functions such as `torch.save` and `sqlite3.connect`, so that they get a file's stand-in."""
+
     def __init__(self, diverter: Diverter) -> None:
         self._diverter = diverter
         self._files = diverter.files
         self._began = time.time()
 
     def install(self) -> None:
-        for library, name, place, keyword in _SAVERS:
-            _redirect(library, name, functools.partial(self._save, place, keyword))
+        """Arrange to wrap each library's functions as soon as the script imports that library."""
+        for library, name, position, keyword in _SAVERS:
+            _redirect(library, name, functools.partial(self._save, position, keyword))
         for library, name, keyword in _READERS:
             _redirect(library, name, functools.partial(self._read, keyword))
         _redirect("sqlite3", "connect", self._open_sqlite)
         _redirect("h5py", "File.__init__", self._open_hdf5)
         _redirect("soundfile", "SoundFile.__init__", self._open_sound)
         _redirect("lmdb", "open", self._open_lmdb)
-        _redirect("numpy", "memmap.__new__", self._map)
+        _redirect("numpy", "memmap.__new__", self._open_memmap)
 
     def _for_writing(self, file: Any, anew: bool) -> Any:
+        """Return the path that a library should write instead of `file`. A URL is returned as it is."""
         is_a_url = isinstance(file, str) and "://" in file
-        return file if is_a_url else self._diverter.for_writing(file, anew)
+        if is_a_url:
+            return file
+        return self._diverter.for_writing(file, anew)
 
-    def _is_large_and_older(self, file: Any, limit: int | None = None) -> bool:
+    def _is_large_and_preexisting(self, file: Any, limit: int | None = None) -> bool:
+        """Return True for one of the user's preexisting files that has more than `limit` bytes.
+
+        The default limit is the size of the largest file that gets a stand-in.
+        """
         path = real_path(file)
         if path is None or not os.path.isfile(path) or not self._files.plan.is_users(path):
             return False
@@ -71,24 +81,31 @@ class NativeWriters:
         if status.st_size <= (limit or stand_ins.LARGEST_COPY):
             return False
         if self._files.needs_guarding(path):
-            return self._files.is_older(path)
-        return status.st_mtime < self._began
+            return self._files.is_preexisting(path)
+        return status.st_mtime < self._began  # The journal does not list what is created in an overlay.
 
     def _stays_read_only(self, file: Any) -> bool:
-        if not self._is_large_and_older(file):
+        """Return True if a file is too large to copy and must be opened read-only, and journal that."""
+        if not self._is_large_and_preexisting(file):
             return False
         self._files.journal.add("refused", os.path.realpath(os.fsdecode(file)))
         return True
 
     def _save(
-        self, place: int, keyword: str, save: Callable[..., Any], /, *arguments: Any, **keywords: Any
+        self, position: int, keyword: str, save: Callable[..., Any], /, *arguments: Any, **keywords: Any
     ) -> Any:
+        """Call a library's function that saves a file, with its path replaced by a stand-in where needed.
+
+        The path is the argument at `position`, or else the one named `keyword`.
+        """
         positional = list(arguments)
         target = None
-        if len(positional) > place:
-            target = positional[place] = self._for_writing(positional[place], anew=True)
+        if len(positional) > position:
+            target = self._for_writing(positional[position], anew=True)
+            positional[position] = target
         elif keyword in keywords:
-            target = keywords[keyword] = self._for_writing(keywords[keyword], anew=True)
+            target = self._for_writing(keywords[keyword], anew=True)
+            keywords[keyword] = target
         result = save(*positional, **keywords)
         path = real_path(target)
         leaves_the_file_open = save.__name__ == "__init__"  # A writer's constructor only begins the file.
@@ -97,6 +114,7 @@ class NativeWriters:
         return result
 
     def _read(self, keyword: str, read: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """Call a library's function that reads a file, with the path of its stand-in if it has one."""
         positional = list(arguments)
         if positional:
             positional[0] = self._diverter.for_reading(positional[0])
@@ -105,13 +123,18 @@ class NativeWriters:
         return read(*positional, **keywords)
 
     def _open_sqlite(self, connect: Callable[..., Any], /, database: Any, *rest: Any, **keywords: Any) -> Any:
+        """Run in place of `sqlite3.connect`.
+
+        Open a large preexisting database read-only, and a small one's copy.
+        """
         path = _writable_database(os.fsdecode(database), is_a_uri=bool(keywords.get("uri")))
         if path and self._stays_read_only(path):
             keywords["uri"] = True
             database = f"{Path(path).as_uri()}?mode=ro"
         elif path and self._files.needs_guarding(path):
             target = self._diverter.for_writing(path)
-            database = database if target == path else target
+            if target != path:
+                database = target
         return connect(database, *rest, **keywords)
 
     def _open_hdf5(
@@ -124,6 +147,10 @@ class NativeWriters:
         *rest: Any,
         **keywords: Any,
     ) -> None:
+        """Run in place of `h5py.File.__init__`, which is `start`, and give it a stand-in where needed.
+
+        A large preexisting file that would be opened for updates is opened read-only instead.
+        """
         if mode in ("a", "r+") and self._stays_read_only(name):
             mode = "r"
         # The modes "x" and "w-" must fail on a file that exists, so such a file gets no stand-in.
@@ -144,6 +171,7 @@ class NativeWriters:
         *rest: Any,
         **keywords: Any,
     ) -> None:
+        """Run in place of `soundfile.SoundFile.__init__`, which is `start`, with a stand-in where needed."""
         if isinstance(mode, str) and ("w" in mode or "+" in mode):
             file = self._for_writing(file, anew="w" in mode)
         else:
@@ -151,6 +179,10 @@ class NativeWriters:
         start(sound, file, mode, *rest, **keywords)
 
     def _open_lmdb(self, open_: Callable[..., Any], /, path: Any, *rest: Any, **keywords: Any) -> Any:
+        """Run in place of `lmdb.open`, and give it a stand-in for the database's data file where needed.
+
+        A large preexisting database is opened read-only instead.
+        """
         if len(rest) > 1:  # Its options are then given by position, which hardly anyone does.
             return open_(path, *rest, **keywords)
         is_a_folder = keywords.get("subdir", True)
@@ -168,21 +200,33 @@ class NativeWriters:
             if is_a_folder and keywords.get("create", True) and not os.path.isdir(name):
                 os.mkdir(name)
             data = self._diverter.for_writing(data)
-        return open_(os.path.dirname(data) if is_a_folder else data, *rest, **keywords)
+        database = os.path.dirname(data) if is_a_folder else data
+        return open_(database, *rest, **keywords)
 
-    def _map(self, new: Callable[..., Any], kind: Any, /, filename: Any, *rest: Any, **keywords: Any) -> Any:
-        """Keeps the writes to a large array in memory. Its type and its mode may follow its name."""
+    def _open_memmap(
+        self, new: Callable[..., Any], kind: Any, /, filename: Any, *rest: Any, **keywords: Any
+    ) -> Any:
+        """Run in place of `numpy.memmap.__new__`, and map a large preexisting file copy-on-write.
+
+        The script's writes then stay in memory, and the file need not be copied.
+        """
+        # The arguments after the file's name are turned into keywords, so that the mode is easy to find.
         keywords.update(zip(("dtype", "mode", "offset", "shape", "order"), rest, strict=False))
         updates_it = keywords.get("mode", "r+") in ("r+", "readwrite")
-        if updates_it and self._is_large_and_older(filename, _LARGEST_SHARED_MAP):
+        if updates_it and self._is_large_and_preexisting(filename, _LARGEST_SHARED_MAP):
             keywords["mode"] = "c"
         return new(kind, filename, **keywords)
 
 
 def _redirect(library: str, name: str, redirect: patches.Redirect) -> None:
-    """Waits for the script's own import, since a library may read variables that the script sets."""
+    """Once the script imports a library, make calls of its function `name` go through `redirect`.
+
+    `redirect` gets the original function, followed by the call's arguments. We do not import the library
+    ourselves, since it may read environment variables that the script has yet to set.
+    """
 
     def patch(module: ModuleType) -> None:
+        """Wrap the function, method or class in the library's module, which has just been imported."""
         class_name, _, attribute = name.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
         original = getattr(owner, attribute, None)
@@ -202,7 +246,7 @@ def _redirect(library: str, name: str, redirect: patches.Redirect) -> None:
 
 
 def _writable_database(name: str, is_a_uri: bool) -> str | None:
-    """Returns the file that `sqlite3.connect` could write to, if there is one."""
+    """Return the file that `sqlite3.connect` could write to, if there is one."""
     if is_a_uri and name.startswith("file:"):
         name, _, query = name.removeprefix("file:").partition("?")
         if "mode=ro" in query or "mode=memory" in query or "immutable" in query:

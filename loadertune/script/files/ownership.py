@@ -1,6 +1,6 @@
-"""Tells the Python guard whose a file is: the user's from before, or one that the script has created.
+"""Tells the Python guard whether a file is preexisting, or one that the script has created.
 
-Wherever no broker keeps the journal, this also puts the script's new files in it.
+Where no broker keeps the journal, this module also puts the script's new files in it.
 """
 
 import contextlib
@@ -11,25 +11,32 @@ from pathlib import Path
 from typing import IO, Any
 
 from loadertune.script.files.journal import Journal
-from loadertune.script.files.paths import everything_in, marks_of
+from loadertune.script.files.paths import everything_in, fingerprint_of
 from loadertune.script.files.plan import DEVICES, Plan, innermost
 
 
 class Ownership:
+    """Says how each path is protected and who made it, and journals the files that the script creates."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.journal = Journal(plan.shared_folder, os.path.basename(plan.folder))
         self._open_files: dict[str, weakref.ref[IO[Any]]] = {}
 
     def needs_guarding(self, path: str) -> bool:
+        """Return True if a path is one of the user's, and no overlay keeps changes to it from the disk."""
         return self.plan.is_users(path) and not self.plan.isolates(path)
 
     def has_only_the_guard(self, path: str) -> bool:
-        """Returns True if neither an overlay nor the broker would handle a change to the path."""
+        """Return True if neither an overlay nor the broker would handle a change to the path."""
         return self.needs_guarding(path) and not self.plan.brokers(path)
 
-    def is_older(self, path: str) -> bool:
-        """Returns True for a file or a link that we did not see the script create. Times prove nothing."""
+    def is_preexisting(self, path: str) -> bool:
+        """Return True for a file or a link that we did not see the script create.
+
+        Timestamps are not used, since another job may have made the file just now. Without a broker, a file
+        with several hard links counts as preexisting too.
+        """
         try:
             status = os.lstat(path)
         except OSError:
@@ -41,19 +48,23 @@ class Ownership:
         return status.st_nlink > 1 or not self._is_in_a_creation(path)
 
     def _is_in_a_creation(self, path: str) -> bool:
-        """Native code may have made files in a new folder, which the guard does not see."""
+        """Return True if the script created this path, or a folder around it.
+
+        The guard does not see the files that native code makes, but those in a new folder must be new.
+        """
         creations = self.journal.creations()
-        return any(str(place) in creations for place in (path, *Path(path).parents))
+        path_and_parents = (path, *Path(path).parents)
+        return any(str(candidate) in creations for candidate in path_and_parents)
 
     def may_create(self, path: str) -> bool:
-        """Returns False if the fence would refuse a new file or folder there."""
+        """Return False if the fence would refuse a new file or folder there."""
         if self.plan.fence == "none" or self.plan.brokers(path) or innermost(path, DEVICES):
             return True
         folder = os.path.dirname(path)
         return folder in self.plan.open_folders or self._is_in_a_creation(folder)
 
     def note_a_write(self, path: str) -> None:
-        """Is called just before the script creates or changes what is at the path."""
+        """Journal that the script is about to create a path, or to write again to one that it created."""
         if not self.has_only_the_guard(path):
             return
         if path in self.journal.creations():
@@ -62,10 +73,12 @@ class Ownership:
             self.journal.add("created", path)
 
     def note_an_open_file(self, path: str, file: IO[Any]) -> None:
+        """Remember a file object that is open for writing, so that `note_closed_files` can see it close."""
         if self.has_only_the_guard(path):
             self._open_files[path] = weakref.ref(file)
 
     def note_closed_files(self) -> None:
+        """Journal each remembered file that the script has closed or dropped since the last call."""
         for path, reference in list(self._open_files.items()):
             file = reference()
             with contextlib.suppress(ValueError):  # Its buffer has been detached, and may still be open.
@@ -74,17 +87,22 @@ class Ownership:
                     self.note_finished(path)
 
     def note_finished(self, path: str) -> None:
-        """Any later change to the file must be another process's, and whatever replaces it is not ours."""
+        """Journal the fingerprint of a file that the script has created and is done with, or that it is gone.
+
+        Any later change to the file, and any new file of that name, must then be another process's, which we
+        keep.
+        """
         if not self.has_only_the_guard(path) or path not in self.journal.creations():
             return
-        marks = marks_of(path)
-        if not marks:
+        fingerprint = fingerprint_of(path)
+        if not fingerprint:
             self.journal.add("gone", path)
         elif not os.path.isdir(path) and path not in self._open_files:
-            self.journal.add("finished", path, detail=marks)
+            self.journal.add("finished", path, detail=fingerprint)
 
-    def note_older_folders(self, path: str) -> None:
+    def note_preexisting_folders(self, path: str) -> None:
+        """Journal the preexisting folders at or below a path that is about to go, to restore them later."""
         with contextlib.suppress(OSError):
-            for folder in filter(os.path.isdir, everything_in(path)):
-                if not self._is_in_a_creation(folder):
-                    self.journal.add("removed-folder", folder)
+            for inner in everything_in(path):
+                if os.path.isdir(inner) and not self._is_in_a_creation(inner):
+                    self.journal.add("removed-folder", inner)

@@ -1,4 +1,7 @@
-"""How one trial process is protected. It is a file in that process's folder, so that children can read it."""
+"""Describes how the user's files are protected from one trial process.
+
+The plan is saved as a file in that process's folder, so that its children can read it too.
+"""
 
 import json
 import os
@@ -10,23 +13,28 @@ from typing import Literal
 NAME = "protection.json"
 # The user may list paths in this variable, which the script then writes for real.
 WRITABLE_VARIABLE = "LOADERTUNE_WRITABLE"
-# Workers share memory through the first, and CUDA's driver writes to both.
+# These stay writable. Workers share memory through /dev, and CUDA's driver writes to both.
 DEVICES = ("/dev", "/proc")
 
 Fence = Literal["mounts", "landlock", "seatbelt", "none"]
 
 
 def is_inside(path: str, folder: str) -> bool:
+    """Return True if a path is this folder, or lies below it."""
     return path == folder or path.startswith(os.path.join(folder, ""))
 
 
 def innermost(path: str, folders: Iterable[str]) -> str | None:
-    return max((folder for folder in folders if is_inside(path, folder)), key=len, default=None)
+    """Return the deepest of these folders that contains the path, or None if none does."""
+    containing = [folder for folder in folders if is_inside(path, folder)]
+    return max(containing, key=len, default=None)
 
 
 @dataclass
 class Plan:
-    folder: str  # This is the trial process's own.
+    """The fence that one trial process runs behind, and the folders that get an overlay or stay writable."""
+
+    folder: str  # This is the trial process's own folder.
     shared_folder: str  # This belongs to the run, and holds the journal of all ranks on this node.
     fence: Fence = "none"
     writable: list[str] = field(default_factory=list)  # These are written for real.
@@ -34,19 +42,21 @@ class Plan:
     not_isolated: list[str] = field(default_factory=list)  # These mounts stay read-only, even in an overlay.
     is_brokered: bool = False  # The supervisor makes the new files that the fence would refuse.
     open_folders: list[str] = field(default_factory=list)  # On a Mac, new names may be made in these.
-    joins: str | None = None  # The folder of another rank's trial process, whose overlays this one shares.
+    joins: str | None = None  # This is the folder of another rank's process, whose overlays this one shares.
 
     def is_users(self, path: str) -> bool:
-        """Returns False for devices and for what may be written for real, which need no protection."""
+        """Return True if a path needs protection, being neither a device nor listed as writable."""
         if innermost(path, self.writable):
             return False
         return is_inside(path, "/dev/shm") or not innermost(path, DEVICES)
 
     def isolates(self, path: str) -> bool:
+        """Return True if writes to this path land in an overlay, which is thrown away."""
         places = [*self.isolated, *self.not_isolated, *self.writable, *DEVICES]
         return innermost(path, places) in self.isolated
 
     def brokers(self, path: str) -> bool:
+        """Return True if the broker carries out the changes to this path on the script's behalf."""
         if not self.is_brokered or innermost(path, DEVICES):
             return False
         return self.is_users(path) and not self.isolates(path)

@@ -33,6 +33,8 @@ _MAC_CACHE_FOLDER = 65538  # This asks `confstr` for the folder in which Metal k
 
 @dataclass
 class Protection:
+    """The protection that this system was found to give, with the reason if it has no overlays."""
+
     plan: Plan  # Each trial process gets a copy, with its own folders.
     named: list[str]  # These are the project and the paths in the script's arguments, which need not exist.
     why_no_overlay: str = ""
@@ -43,7 +45,10 @@ class _Refused(Exception):
 
 
 def choose(script: Script, run_folders: list[str], why_no_overlay: str = "") -> Protection:
-    """`run_folders` are those of this node's ranks. `why_no_overlay` rules overlays out, if it is given."""
+    """Return the strongest protection of the user's files that works on this system.
+
+    `run_folders` are those of this node's ranks. If `why_no_overlay` gives a reason, overlays are not tried.
+    """
     named = named_by(script)
     unfenced = Plan("", run_folders[0], writable=[*run_folders, *writable_paths()])
     if sys.platform == "darwin":
@@ -63,13 +68,16 @@ def choose(script: Script, run_folders: list[str], why_no_overlay: str = "") -> 
 
 
 def writable_paths() -> list[str]:
-    """Returns the paths that the user lets the script write for real."""
-    given = os.environ.get(WRITABLE_VARIABLE, "").split(os.pathsep)
-    return [os.path.realpath(os.path.expanduser(path)) for path in given if path]
+    """Return the paths that the user lets the script write for real, through an environment variable."""
+    paths = []
+    for given in os.environ.get(WRITABLE_VARIABLE, "").split(os.pathsep):
+        if given:
+            paths.append(os.path.realpath(os.path.expanduser(given)))
+    return paths
 
 
 def has_a_fence(script: Script) -> bool:
-    """Returns True if the operating system can keep the script from the user's files."""
+    """Return True if the operating system can keep the script from the user's files."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         run_folders = [os.path.realpath(folder)]
         # Overlays take longest to try, so they are tried only if there is no other fence.
@@ -80,25 +88,39 @@ def has_a_fence(script: Script) -> bool:
 
 
 def named_by(script: Script) -> list[str]:
+    """Return the real paths that a script is likely to work with.
+
+    They are the current folder, the script's folder, the git repository around those, the paths in its
+    arguments, and the folders that the first two link to.
+    """
     starts = [Path.cwd()]
     if not script.is_module:
         starts.append(Path(script.name).resolve().parent)
-    found = [*map(str, starts), *itertools.islice(_repositories_around(starts), 1)]
+    found = [str(start) for start in starts]
+    repository = _repository_around(starts)
+    if repository:
+        found.append(repository)
     for argument in script.arguments:
         found += _paths_in(argument)
     for start in starts:
-        found += [entry.path for entry in _entries(start) if entry.is_symlink() and os.path.isdir(entry)]
-    return list(dict.fromkeys(map(os.path.realpath, found)))
+        for entry in _entries(start):
+            if entry.is_symlink() and os.path.isdir(entry):
+                found.append(entry.path)
+    real_paths = [os.path.realpath(path) for path in found]
+    return list(dict.fromkeys(real_paths))
 
 
-def _repositories_around(folders: list[Path]) -> Iterator[str]:
+def _repository_around(folders: list[Path]) -> str | None:
+    """Return the nearest git repository above the first of these folders that has one, other than home."""
     for folder in folders:
         for parent in folder.parents:
             if parent != Path.home() and (parent / ".git").exists():
-                yield str(parent)
+                return str(parent)
+    return None
 
 
 def _paths_in(argument: str) -> Iterator[str]:
+    """Yield the parts of a command-line argument, such as `--out=runs/a`, that look like local paths."""
     for word in argument.split("="):
         if "://" not in word and "\0" not in word:
             path = os.path.expanduser(word.strip("'\""))
@@ -107,22 +129,37 @@ def _paths_in(argument: str) -> Iterator[str]:
 
 
 def _entries(folder: str | Path) -> Iterator["os.DirEntry[str]"]:
+    """Yield a limited number of a folder's entries, or none if the folder cannot be listed."""
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         yield from itertools.islice(entries, _MOST_ENTRIES)
 
 
 def _likely_folders(named: list[str]) -> list[str]:
-    """Returns the existing folders that a script is most likely to write in."""
+    """Return the existing folders that a script is most likely to write in, starting with those it names."""
     usual = [os.path.expanduser("~"), *downloads.cache_folders(), tempfile.gettempdir(), "/tmp"]
+    usual = [os.path.realpath(path) for path in usual]
     folders = []
-    for path in [*named, *map(os.path.realpath, usual)]:
-        nearest = next(str(folder) for folder in (Path(path), *Path(path).parents) if os.path.isdir(folder))
+    for path in named + usual:
+        nearest = _nearest_existing_folder(path)
         if not innermost(nearest, [*DEVICES, "/sys"]):
             folders.append(nearest)
-    return list(dict.fromkeys(folders))[:_MOST_FOLDERS]
+    distinct = list(dict.fromkeys(folders))
+    return distinct[:_MOST_FOLDERS]
+
+
+def _nearest_existing_folder(path: str) -> str:
+    """Return the path if it is a folder, and otherwise the closest folder above it that exists."""
+    folder = Path(path)
+    while not os.path.isdir(folder) and folder != folder.parent:
+        folder = folder.parent
+    return str(folder)
 
 
 def _with_mounts(unfenced: Plan, named: list[str]) -> Plan:
+    """Return a plan with overlays on as many mounts as Linux allows, and with a broker for the rest.
+
+    This raises _Refused if the system allows no mount namespace.
+    """
     points = mounts.mount_points()
     changeable = [path for path, holds_files in points.items() if holds_files]
     plan = _with_overlays(unfenced, changeable)
@@ -131,25 +168,32 @@ def _with_mounts(unfenced: Plan, named: list[str]) -> Plan:
     if not uncovered:
         return plan
     if "/" not in plan.isolated:  # Only root gets an overlay there. Other users get them on likely folders.
-        plan = _with_overlays(unfenced, _outermost_of_our_own(_likely_folders(named), list(points)))
+        folders = _outermost_of_our_own(_likely_folders(named), list(points))
+        plan = _with_overlays(unfenced, folders)
     return _with_a_broker_if_allowed(plan)
 
 
 def _with_overlays(unfenced: Plan, folders: list[str]) -> Plan:
+    """Try an overlay on each of these folders, and return a plan with the overlays that worked."""
     wanted = [folder for folder in folders if not innermost(folder, unfenced.writable)]
     plan = replace(unfenced, fence="mounts", isolated=wanted)
-    refused = json.loads(_try(plan))
+    output = _run_behind_the_fence(plan)
+    refused = json.loads(output)
     isolated = [folder for folder in wanted if folder not in refused]
     not_isolated = [path for path in mounts.mount_points() if path not in isolated]
     return replace(plan, isolated=isolated, not_isolated=not_isolated)
 
 
 def _outermost_of_our_own(folders: list[str], mount_points: list[str]) -> list[str]:
-    """Returns those of the folders on which an overlay works in a user namespace."""
+    """Return those of the folders on which an overlay works in a user namespace.
+
+    Such a folder has no mount inside it, and no subfolder of another owner. A folder is left out if the
+    overlay on an outer one already serves it.
+    """
     chosen: list[str] = []
     for folder in sorted(folders):
         has_a_mount_inside = any(point != folder and innermost(point, [folder]) for point in mount_points)
-        if has_a_mount_inside or any(map(_has_another_owner, _entries(folder))):
+        if has_a_mount_inside or any(_has_another_owner(entry) for entry in _entries(folder)):
             continue
         outer = innermost(folder, chosen)
         if outer is None or not _is_ours_all_the_way(folder, outer):
@@ -158,6 +202,7 @@ def _outermost_of_our_own(folders: list[str], mount_points: list[str]) -> list[s
 
 
 def _is_ours_all_the_way(folder: str, outer: str) -> bool:
+    """Return True if we own this folder, and every folder between it and `outer`."""
     while folder != outer:
         if not _is_ours(os.stat(folder)):
             return False
@@ -166,7 +211,10 @@ def _is_ours_all_the_way(folder: str, outer: str) -> bool:
 
 
 def _has_another_owner(entry: "os.DirEntry[str]") -> bool:
-    """In a user namespace, an overlay refuses writes below such a folder."""
+    """Return True for a folder that we may write in, but that another user or group owns.
+
+    In a user namespace, an overlay refuses writes below such a folder. A sticky one like /tmp is not counted.
+    """
     if not entry.is_dir(follow_symlinks=False) or not os.access(entry, os.W_OK):
         return False
     status = entry.stat()
@@ -174,53 +222,72 @@ def _has_another_owner(entry: "os.DirEntry[str]") -> bool:
 
 
 def _is_ours(status: os.stat_result) -> bool:
+    """Return True if a file belongs to this process's own user and group."""
     if sys.platform != "linux":
         raise NotImplementedError
     return (status.st_uid, status.st_gid) == (os.geteuid(), os.getegid())
 
 
 def _with_landlock(unfenced: Plan) -> Plan:
-    plan = _with_a_broker_if_allowed(replace(unfenced, fence="landlock"))
+    """Return a plan that uses Landlock, with a broker if one works. Raise _Refused without Landlock."""
+    fenced = replace(unfenced, fence="landlock")
+    plan = _with_a_broker_if_allowed(fenced)
     if not plan.is_brokered:
-        _try(plan)
+        _run_behind_the_fence(plan)  # This shows whether Landlock works by itself.
     return plan
 
 
 def _with_a_broker_if_allowed(plan: Plan) -> Plan:
+    """Return the plan with a broker if a test shows that one works here, and otherwise unchanged."""
     brokered = replace(plan, is_brokered=True)
+    # Only a broker can make this file, since its folder has neither an overlay nor a right to write.
+    without_overlays = replace(brokered, isolated=[])
+    make_a_file = ("/bin/sh", "-c", ': > "$0"/made-by-the-broker', "{outside}")
     try:
-        # Only a broker can make a file there, since there is neither an overlay nor a right to write.
-        _try(replace(brokered, isolated=[]), "/bin/sh", "-c", ': > "$0"/made-by-the-broker', "{outside}")
+        _run_behind_the_fence(without_overlays, *make_a_file)
     except (_Refused, OSError):
         return plan
     return brokered
 
 
 def with_seatbelt(unfenced: Plan, named: list[str]) -> Plan:
+    """Return a plan that uses macOS's `sandbox-exec`, and lets new files be made in the likely folders.
+
+    This raises _Refused if `sandbox-exec` does not work.
+    """
     writable = list(unfenced.writable)
     if sys.platform == "darwin":
         with contextlib.suppress(OSError, ValueError):
-            writable.append(os.path.realpath(os.confstr(_MAC_CACHE_FOLDER) or os.devnull))
+            shader_cache = os.confstr(_MAC_CACHE_FOLDER) or os.devnull
+            writable.append(os.path.realpath(shader_cache))
     opened = seatbelt.folders_to_open(_likely_folders(named), skipped=writable)
     plan = replace(unfenced, fence="seatbelt", writable=writable, open_folders=opened)
     try:
-        _try(plan, "/usr/bin/true")
+        _run_behind_the_fence(plan, "/usr/bin/true")
     except _Refused:  # The profile may be too large for this version.
         plan = replace(plan, open_folders=[])
-        _try(plan, "/usr/bin/true")
+        _run_behind_the_fence(plan, "/usr/bin/true")
     return plan
 
 
-def _try(plan: Plan, *command: str) -> str:
-    """Runs the command behind the plan's fence, and returns its output. `{outside}` is a fenced folder."""
+def _run_behind_the_fence(plan: Plan, *command: str) -> str:
+    """Run a test command behind the plan's fence, and return its output. Raise _Refused if it fails.
+
+    The word `{outside}` in the command stands for a folder that the fence protects. With no command, the
+    fence is only set up, and the output lists the folders that were refused an overlay.
+    """
     outside = tempfile.mkdtemp(prefix="trial-", dir=plan.shared_folder)
     inside = tempfile.mkdtemp(dir=outside)
     trial = replace(plan, folder=inside, shared_folder=inside, writable=[inside])
     trial.save()
-    words = [*enter.command_prefix(trial), *(outside if word == "{outside}" else word for word in command)]
+    words = enter.command_prefix(trial)
+    for word in command:
+        words.append(outside if word == "{outside}" else word)
     with contextlib.ExitStack() as stack:
         if trial.is_brokered:
-            stack.enter_context(contextlib.closing(Broker(inside))).expect(trial)
+            broker = Broker(inside)
+            stack.callback(broker.close)
+            broker.expect(trial)
         try:
             done = subprocess.run(
                 words, capture_output=True, text=True, errors="replace", timeout=_TRIAL_SECONDS
@@ -228,5 +295,6 @@ def _try(plan: Plan, *command: str) -> str:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise _Refused(type(error).__name__) from None
     if done.returncode:
-        raise _Refused(done.stderr.strip().rpartition("\n")[2])
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        raise _Refused(last_line)
     return done.stdout

@@ -1,8 +1,8 @@
-"""Shows a script's Python code its own changes to older files, by patching the functions that read and list.
+"""Shows a script its own changes to preexisting files, by patching the Python functions that read and list.
 
-Reads never pause for the broker, so they would find an older file that the script has overwritten or deleted.
-Here each one is sent to where view.py says that the path now leads. Until the script has changed an older
-file, a call costs only a look at the journal's size.
+The broker sees only writes, so a read would still find a preexisting file that the script has overwritten or
+deleted. Here each read is sent to where view.py says that the path now leads. Until the script has changed a
+preexisting file, a call costs only a look at the journal's size.
 """
 
 import contextlib
@@ -24,10 +24,13 @@ _PURPOSE = "to show the script its changes to older files"
 
 
 class Showing:
+    """Replaces `os.stat`, `os.listdir` and their relatives with versions that see the script's changes."""
+
     def __init__(self, view: View) -> None:
         self._view = view
 
     def install(self) -> None:
+        """Patch the functions that inspect paths and list folders, and those that read imported source."""
         for name in ("stat", "access", "chdir", "listxattr", "getxattr"):
             if hasattr(os, name):  # Only Linux has the last two.
                 patches.redirect_everywhere(os, name, self._look, _PURPOSE)
@@ -45,6 +48,7 @@ class Showing:
                     patches.replace(holder, name, staticmethod(getattr(os, name)), _PURPOSE)
 
     def _show_to_imports(self, method: str) -> None:
+        """Patch a method of Python's source loader, so that imports read a module's stand-in."""
         read = getattr(importlib.machinery.SourceFileLoader, method)
 
         def read_what_is_shown(loader: Any, path: str) -> Any:
@@ -53,9 +57,10 @@ class Showing:
         patches.replace(importlib.machinery.SourceFileLoader, method, read_what_is_shown, _PURPOSE)
 
     def locate(self, file: Any, follow: bool = True, dir_fd: int | None = None) -> Any:
-        """Returns where the file really lies if that is elsewhere, and otherwise what it was given.
+        """Return the place that holds what the script should see at a path, which is often `file` itself.
 
-        It raises FileNotFoundError if the script has deleted the file.
+        This raises FileNotFoundError if the script has deleted the file. `follow` and `dir_fd` mean what
+        `follow_symlinks` and `dir_fd` do for `os.stat`.
         """
         if not isinstance(file, str | bytes | os.PathLike) or not self._view.has_changes():
             return file
@@ -78,8 +83,10 @@ class Showing:
         return os.fsencode(place) if isinstance(file, bytes) else place
 
     def _look(self, look: Callable[..., Any], /, path: Any, *rest: Any, **keywords: Any) -> Any:
+        """Run in place of a function like `os.stat`, which is `look`, and give it the file's real place."""
         try:
-            place = self.locate(path, keywords.get("follow_symlinks", True), keywords.get("dir_fd"))
+            follow = keywords.get("follow_symlinks", True)
+            place = self.locate(path, follow, keywords.get("dir_fd"))
         except FileNotFoundError:
             if look is unpatched.access:
                 return False
@@ -87,11 +94,13 @@ class Showing:
         return look(place, *rest, **keywords)
 
     def _look_without_following(self, look: Callable[..., Any], /, path: Any, **keywords: Any) -> Any:
+        """Run in place of `os.lstat` or `os.readlink`. Calls from our own file guard see the real disk."""
         if self._view.has_changes() and not _is_the_guard(sys._getframe(1)):
             path = self.locate(path, follow=False, dir_fd=keywords.get("dir_fd"))
         return look(path, **keywords)
 
     def _list_names(self, listdir: Callable[..., Any], /, path: Any = None) -> Any:
+        """Run in place of `os.listdir`, and leave out the names that the script has deleted."""
         if not self._view.has_changes():
             return listdir(path)
         names = listdir(self.locate(path))
@@ -99,6 +108,10 @@ class Showing:
         return [name for name in names if not self._is_hidden(folder, os.fsdecode(name))]
 
     def _list_entries(self, scandir: Callable[..., Any], /, path: Any = None) -> Any:
+        """Run in place of `os.scandir`.
+
+        Leave out deleted files, and describe changed ones by their stand-ins.
+        """
         if not self._view.has_changes():
             return scandir(path)
         place = self.locate(path)
@@ -111,29 +124,33 @@ class Showing:
                 if folder is None or (place is path and not self._may_differ(folder, entry)):
                     shown.append(entry)
                 elif not self._is_hidden(folder, name):
-                    spelled = entry.name if isinstance(given, int) else os.path.join(given, entry.name)
-                    shown.append(_Entry(entry.name, spelled, Path(folder, name)))
+                    # As in a real DirEntry, the path begins with the folder as the caller gave it.
+                    entry_path = entry.name if isinstance(given, int) else os.path.join(given, entry.name)
+                    shown.append(_Entry(entry.name, entry_path, Path(folder, name)))
         return _Listing(iter(shown))
 
     def _may_differ(self, folder: str, entry: "os.DirEntry[Any]") -> bool:
+        """Return True if the script may have changed this entry of a folder, or the file that it links to."""
         name = os.fsdecode(entry.name)
         if entry.is_symlink():
             return self._view.may_differ(os.path.join(folder, name))
         return self._view.has_changed(name)
 
     def _resolve_folder(self, folder: Any) -> str | None:
+        """Return the real path of a folder that is given as a path, as a descriptor, or as None for "."."""
         if isinstance(folder, int):
             return _folder_behind(folder)
         return self._view.resolve(os.fsdecode(folder or os.curdir), follow=True)
 
     def _is_hidden(self, folder: str | None, name: str) -> bool:
+        """Return True if the script has deleted this entry of a folder, although it is still on the disk."""
         if folder is None or not self._view.has_changed(name):
             return False
         return self._view.place_of(os.path.join(folder, name)) is None
 
 
 class _Entry:
-    """Takes the place of an `os.DirEntry`, which would describe the older file."""
+    """Takes the place of an `os.DirEntry`, which would describe the preexisting file and not its stand-in."""
 
     def __init__(self, name: Any, path: Any, resolved: Path) -> None:
         self.name = name
@@ -182,6 +199,7 @@ class _Listing(contextlib.AbstractContextManager["_Listing"]):
 
 
 def _identity(path: str, follow: bool) -> tuple[int, int] | None:
+    """Return the device and inode of what is really at a path, or None if nothing is."""
     try:
         status = unpatched.stat(path, follow_symlinks=follow)
     except OSError:
@@ -190,7 +208,10 @@ def _identity(path: str, follow: bool) -> tuple[int, int] | None:
 
 
 def _folder_behind(descriptor: int) -> str | None:
-    """Returns None on any system but Linux, which is the only one with a broker."""
+    """Return the path of the folder that a descriptor refers to, or None if that cannot be read.
+
+    This works only on Linux, which is the only system with a broker.
+    """
     try:
         return str(unpatched.readlink(f"/proc/self/fd/{descriptor}"))
     except OSError:
@@ -198,7 +219,10 @@ def _folder_behind(descriptor: int) -> str | None:
 
 
 def _is_the_guard(caller: FrameType) -> bool:
-    """The guard must see the disk as it is, also when it asks through `os.path`."""
+    """Return True if the caller is code of this package, even if it called through `os.path`.
+
+    Our guard must see the disk as it really is, and not as the script sees it.
+    """
     while caller.f_back and caller.f_globals.get("__name__") in _PATH_MODULES:
         caller = caller.f_back
     return caller.f_globals.get("__package__") == __package__

@@ -13,21 +13,29 @@ LARGEST_COPY = 1 << 30
 
 
 class StandIns:
+    """Makes and finds the scratch files that take the place of the user's files for one trial process."""
+
     def __init__(self, process_folder: str) -> None:
         self._root = os.path.join(process_folder, "diverted")
 
     def place_of(self, path: str) -> str:
+        """Return where the stand-in for an absolute path lies, whether or not it exists."""
         drive, rest = os.path.splitdrive(path)
-        return os.path.join(self._root, drive.strip(":\\?"), rest.lstrip(os.sep))
+        drive_folder = drive.strip(":\\?")
+        return os.path.join(self._root, drive_folder, rest.lstrip(os.sep))
 
     def make_room_for(self, path: str) -> str:
-        """Returns the stand-in's place, whose folder now exists."""
+        """Create the folder that will hold a path's stand-in, and return the stand-in's own path."""
         place = self.place_of(path)
         os.makedirs(os.path.dirname(place), exist_ok=True)
         return place
 
     def make(self, path: str, anew: bool, appends: bool) -> str | None:
-        """Returns the stand-in for an older file, or None if that would need a copy which is too large."""
+        """Return a preexisting file's stand-in, making it if necessary, or None if it is too large.
+
+        The stand-in starts as a copy. It starts empty if the write discards the old contents (`anew`), or if
+        it only appends to a file that is too large to copy.
+        """
         place = self.make_room_for(path)
         if os.path.lexists(place):
             return place
@@ -38,11 +46,12 @@ class StandIns:
             Path(place).touch()
         else:
             return None
-        os.chmod(place, stat.S_IMODE(os.lstat(path).st_mode) | stat.S_IWUSR)
+        original_mode = stat.S_IMODE(os.lstat(path).st_mode)
+        os.chmod(place, original_mode | stat.S_IWUSR)
         return place
 
     def clear(self, path: str) -> str:
-        """Removes the path's stand-in if it has one, and returns the place for the next."""
+        """Remove a path's stand-in if it has one, and return the place where a new one can be made."""
         place = self.make_room_for(path)
         if os.path.isdir(place) and not os.path.islink(place):
             shutil.rmtree(place)

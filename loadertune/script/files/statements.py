@@ -1,4 +1,4 @@
-"""What we tell the user about their files: what is in force, what was refused, and what was checked."""
+"""Words our messages about the user's files: how they are protected, what was refused, and what changed."""
 
 import os
 import re
@@ -22,13 +22,20 @@ _REFUSAL = re.compile(r"(?i)permission denied|read-?only|not permitted|errno = (
 
 
 def _names(paths: Collection[str]) -> str:
+    """Return a short list of paths for a message, relative to the current folder and shallowest first."""
     here = os.path.realpath(os.curdir)
-    names = ["this folder" if path == here else path.removeprefix(os.path.join(here, "")) for path in paths]
+    names = []
+    for path in paths:
+        if path == here:
+            names.append("this folder")
+        else:
+            names.append(path.removeprefix(os.path.join(here, "")))
     names.sort(key=lambda name: (name.count(os.sep), name != "this folder", name))
     return listed(names, _MOST_LISTED)
 
 
 def beforehand(protection: Protection) -> str:
+    """Return the sentences that tell the user, before a script runs, how their files are protected."""
     plan = protection.plan
     if plan.fence == "none":
         return f"Only a Python guard keeps it from your files. {_GUARD_MISSES}."
@@ -42,7 +49,7 @@ def beforehand(protection: Protection) -> str:
 
 
 def about_refusals(protection: Protection, entries: list[Entry], error: str) -> str | None:
-    """Returns what to add to a script's error if a change that we refused may have caused it."""
+    """Return what to add to a script's error if a change that we refused may have caused it."""
     paths = set()
     for entry in entries:
         is_named = os.path.basename(entry.path) in error
@@ -64,11 +71,11 @@ def about_refusals(protection: Protection, entries: list[Entry], error: str) -> 
 def afterwards(
     inventory: Inventory, discarded: Collection[str], downloads: Collection[str]
 ) -> Iterator[Finding]:
+    """Yield the finding that says what became of the script's writes, and whether any file changed."""
     sentences = []
     if discarded:
-        sentences.append(
-            f"Discarded what the script wrote to {_names(set(map(_outermost_gone, discarded)))}."
-        )
+        outermost = {_outermost_gone(path) for path in discarded}
+        sentences.append(f"Discarded what the script wrote to {_names(outermost)}.")
     if downloads:
         sentences.append(f"Kept what it downloaded: {_names(downloads)}.")
     changed = [path for path in inventory.changed() if path not in downloads]
@@ -76,12 +83,14 @@ def afterwards(
         sentences.append(f"Changed meanwhile, by the script or by another program: {_names(changed)}.")
         yield FILES_WRITTEN.finding(" ".join(sentences))
         return
-    files = f"{'the' if inventory.is_whole else 'the nearest'} {counted(inventory.files, 'file')}"
+    which = "the" if inventory.is_whole else "the nearest"
+    files = f"{which} {counted(inventory.files, 'file')}"
     sentences.append(f"Sizes and times are unchanged for {files} in the project and the paths it was given.")
     yield FILES_KEPT.finding(" ".join(sentences))
 
 
 def _outermost_gone(path: str) -> str:
+    """Return the outermost folder around a path that no longer exists, or else the path itself."""
     for folder in reversed(Path(path).parents):
         if not folder.exists():
             return str(folder)

@@ -13,12 +13,17 @@ import psutil
 
 from loadertune.machine.processes import ignore_if_gone
 from loadertune.script.files.journal import Creation, Journal
-from loadertune.script.files.paths import marks_of
+from loadertune.script.files.paths import fingerprint_of
 
 
 def undo(journal: Journal, still_running: Collection[str] = (), kept: Collection[str] = ()) -> None:
-    """`still_running` names the trial processes whose files must stay for now."""
+    """Remove what the journal says that the script created, and restore the empty folders that it removed.
+
+    `still_running` names the trial processes whose files must stay for now, and `kept` has paths that stay
+    too. A file also stays if another process has changed it, or has it open for writing.
+    """
     due = []
+    # In reverse order, a folder's contents come before the folder.
     for path, creation in sorted(journal.creations().items(), reverse=True):
         if creation.process not in still_running and path not in kept:
             due.append(creation)
@@ -39,16 +44,19 @@ def undo(journal: Journal, still_running: Collection[str] = (), kept: Collection
 
 
 def undo_the_rest(run_folder: str) -> None:
+    """Open the journal in a run's folder, and remove whatever the script created that is still there."""
     with contextlib.closing(Journal(run_folder)) as journal:
         undo(journal)
 
 
 def _was_changed_by_another(creation: Creation) -> bool:
-    marks = marks_of(creation.path)
-    return bool(marks) and creation.marks is not None and marks != creation.marks
+    """Return True if a file differs from how the script left it when it last closed the file."""
+    fingerprint = fingerprint_of(creation.path)
+    return bool(fingerprint) and creation.fingerprint is not None and fingerprint != creation.fingerprint
 
 
 def _files_open_for_writing() -> set[str]:
+    """Return the paths of the files that any process which we can inspect has open for writing."""
     if sys.platform == "win32":
         return set()  # Windows itself refuses to delete an open file.
     paths = set()
@@ -61,13 +69,18 @@ def _files_open_for_writing() -> set[str]:
 
 
 def _remove(path: str) -> None:
+    """Remove a file, a link, or a folder that holds only sockets and pipes.
+
+    A fuller folder raises OSError.
+    """
     if not os.path.lexists(path):
         return
     if os.path.islink(path) or not os.path.isdir(path):
         os.remove(path)
         return
     for name in os.listdir(path):
-        mode = os.lstat(os.path.join(path, name)).st_mode
+        inner = os.path.join(path, name)
+        mode = os.lstat(inner).st_mode
         if stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode):  # These hold no data, and no journal has them.
-            os.remove(os.path.join(path, name))
+            os.remove(inner)
     os.rmdir(path)

@@ -56,7 +56,7 @@ _SENDING_SUBCOMMANDS = {
 
 
 def uploader_in(command: Command) -> str | None:
-    """Returns the name of the command's first program that could upload, or None if it has none."""
+    """Return the name of the command's first program that could upload, or None if it has none."""
     for program in command.may_run(_RULES):
         could_upload = _RULES[program.name]
         if could_upload(program):
@@ -65,6 +65,7 @@ def uploader_in(command: Command) -> str | None:
 
 
 def _git_uploads(git: Program) -> bool:
+    """Return True if a git command pushes or mails anything, also through an extension such as `lfs`."""
     operands = git.operands(_GIT_OPTIONS_WITH_VALUES)
     if not operands:
         return False
@@ -74,33 +75,40 @@ def _git_uploads(git: Program) -> bool:
 
 
 def _may_be_remote(operand: str) -> bool:
+    """Return True if an operand looks like `host:path` or `s3://bucket`, or is an unknown variable."""
     operand = os.path.expandvars(operand)
     return operand.startswith(("$", "`", "%")) or _REMOTE.match(operand) is not None
 
 
 def _is_a_download(operands: list[str]) -> bool:
-    """Returns True if remote sources come first, and only local paths follow them."""
+    """Return True if remote sources come first, and only local paths follow them."""
     remotes = [operand for operand in operands if _may_be_remote(operand)]
-    return 0 < len(remotes) < len(operands) and operands[: len(remotes)] == remotes
+    has_both_kinds = 0 < len(remotes) < len(operands)
+    return has_both_kinds and operands[: len(remotes)] == remotes
 
 
 def _scp_uploads(scp: Program) -> bool:
+    """Return True for any `scp` of files that is not clearly a download."""
     operands = scp.operands(_SCP_OPTIONS_WITH_VALUES)
     return bool(operands) and not _is_a_download(operands)
 
 
 def _rsync_uploads(rsync: Program) -> bool:
+    """Return True for an `rsync` that involves another machine, unless it is clearly a download."""
     operands = rsync.operands(_RSYNC_OPTIONS_WITH_VALUES)
     is_local = not any(_may_be_remote(operand) for operand in operands)
     return not is_local and not _is_a_download(operands)
 
 
 def _has_a_writing_method(program: Program, option_pattern: str) -> bool:
-    methods = re.findall(rf"(?:^| )(?:{option_pattern})[ =]?(\w+)", " ".join(program.arguments))
+    """Return True if an option that matches the pattern sets an HTTP method other than GET or HEAD."""
+    arguments = " ".join(program.arguments)
+    methods = re.findall(rf"(?:^| )(?:{option_pattern})[ =]?(\w+)", arguments)
     return any(method.upper() not in _READING_METHODS for method in methods)
 
 
 def _curl_uploads(curl: Program) -> bool:
+    """Return True if `curl` is given an option that sends data, or an HTTP method that writes."""
     for argument in curl.arguments:
         if _CURL_SENDING_OPTION.match(argument):
             return True
@@ -114,17 +122,21 @@ def _curl_uploads(curl: Program) -> bool:
 
 
 def _wget_uploads(wget: Program) -> bool:
+    """Return True if `wget` is given an option that sends data, or an HTTP method that writes."""
     if any(_WGET_SENDING_OPTION.match(argument) for argument in wget.arguments):
         return True
     return _has_a_writing_method(wget, "--method")
 
 
 def _cloud_client_uploads(client: Program) -> bool:
-    """Judges by the first verb that we know, as in `aws s3 cp` or `az storage blob download`."""
+    """Return True if a cloud client such as `aws` may send data, judging by the first verb that we know.
+
+    The verb is `cp` in `aws s3 cp`, for example. A command with no known verb counts as an upload.
+    """
     operands = client.operands(_CLOUD_OPTIONS_WITH_VALUES)
-    for place, operand in enumerate(operands):
+    for position, operand in enumerate(operands):
         if _COPYING_VERB.fullmatch(operand):
-            return not _is_a_download(operands[place + 1 :])
+            return not _is_a_download(operands[position + 1 :])
         if _READING_VERB.fullmatch(operand):
             return False
         if _WRITING_VERB.fullmatch(operand):
@@ -133,11 +145,12 @@ def _cloud_client_uploads(client: Program) -> bool:
 
 
 def _has_a_sending_subcommand(program: Program) -> bool:
+    """Return True if a mostly local tool is given a subcommand that uploads, as in `docker push`."""
     return not _SENDING_SUBCOMMANDS[program.name].isdisjoint(program.operands())
 
 
 def _names_a_host(program: Program) -> bool:
-    """These programs can send whatever they read on their standard input."""
+    """Return True if a program like `ssh` has any operand, since it can then send its input to that host."""
     return bool(program.operands())
 
 

@@ -1,8 +1,8 @@
-"""The files as the script should see them, where no overlay shows it its own changes.
+"""Works out which files the script should see, where no overlay shows it its own changes.
 
-An older file stays on the disk whatever the script does to it. The journal says which ones the script has
-deleted, and a stand-in holds whatever it has put at such a path. The broker and the Python guard both read
-those two, so they agree on what lies where.
+A preexisting file stays on the disk whatever the script does to it. The journal says which ones the script
+has deleted, and a stand-in holds whatever it has put at such a path. The broker and the Python guard both
+read those two, so they agree on what lies where.
 """
 
 import errno
@@ -21,37 +21,43 @@ _MOST_LINKS = 40
 
 
 class View:
+    """The files as one trial process should see them: the real disk, with its deletions and stand-ins."""
+
     def __init__(self, process_folder: str, journal: Journal) -> None:
         self.stand_ins = StandIns(process_folder)
         self._folder = process_folder
         self._journal = journal
         self._entries_seen = 0
         self._removed: set[str] = set()
-        self._names: set[str] = set()
-        self.stuck_on: str | None = None  # Another program keeps deleting this, since it still sees it.
+        self._changed_names: set[str] = set()
+        self.stuck_on: str | None = None  # Another program keeps deleting this path, since it still sees it.
 
     def note_removed(self, path: str) -> None:
+        """Journal that the script has deleted a preexisting path, which really stays on the disk."""
         self._journal.add("spared", path, detail=self._folder)
 
     def note_remade(self, folder: str) -> None:
+        """Journal that the script has created a folder again, after it had deleted the preexisting one."""
         self._journal.add("remade", folder, detail=self._folder)
 
     def note_diverted(self, path: str) -> None:
+        """Journal that the contents of this path are now in a stand-in."""
         self._journal.add("diverted", path, detail=self._folder)
 
     def note_stuck(self, path: str) -> None:
+        """Journal that a program keeps deleting this path, because it cannot see our pretended deletion."""
         self._journal.add("stuck", path, detail=self._folder)
 
     def has_changes(self) -> bool:
-        """Returns False while the script's view is still the same as the disk."""
+        """Read the journal's new entries, and return True if the script's view now differs from the disk."""
         entries = self._journal.entries()
         count = len(entries)
         for entry in entries[self._entries_seen : count]:
             if entry.kind == "created":
-                self._removed.discard(entry.path)  # Another job has really deleted the older one.
+                self._removed.discard(entry.path)  # Another job has really deleted the preexisting one.
             if entry.detail != self._folder:
-                continue
-            self._names.add(os.path.basename(entry.path))
+                continue  # The entry is not about this trial process's view.
+            self._changed_names.add(os.path.basename(entry.path))
             if entry.kind == "spared":
                 self._removed.add(entry.path)
             elif entry.kind == "remade":
@@ -59,17 +65,23 @@ class View:
             elif entry.kind == "stuck":
                 self.stuck_on = entry.path
         self._entries_seen = count
-        return bool(self._names)
+        return bool(self._changed_names)
 
     def has_changed(self, name: str) -> bool:
-        """Returns True if the script has changed something of that name, in any folder."""
-        return name in self._names
+        """Return True if the script has changed something of this base name, in any folder.
+
+        The answer is as of the last call of `has_changes`.
+        """
+        return name in self._changed_names
 
     def may_differ(self, path: str) -> bool:
-        """Rules most paths out without resolving them, which keeps a dataset's reads nearly free."""
+        """Return False if no name in a path, or in the links that it leads through last, has been changed.
+
+        This rules most paths out without resolving them, which keeps a dataset's reads nearly free.
+        """
         for _ in range(_MOST_LINKS):
             names = path.replace(os.sep, "/").split("/")
-            if not self._names.isdisjoint(names):
+            if not self._changed_names.isdisjoint(names):
                 return True
             try:
                 target = unpatched.readlink(path)
@@ -79,15 +91,18 @@ class View:
         return False
 
     def is_removed(self, path: str) -> bool:
-        """Returns True if the script has deleted the older file or folder, whatever it put there since."""
+        """Return True if the script has deleted the preexisting path, whatever it has put there since."""
         return self.has_changes() and path in self._removed
 
     def is_gone(self, path: str) -> bool:
-        """Returns True if the script has deleted the older file or folder, and put nothing there since."""
+        """Return True if the script has deleted the preexisting path, and has put nothing there since."""
         return self.is_removed(path) and self.place_of(path) is None
 
     def place_of(self, path: str) -> str | None:
-        """Returns where the thing at a resolved path really lies, or None if the script sees nothing."""
+        """Return where the contents of a resolved path really are, or None if the script sees nothing there.
+
+        The result is either the path's stand-in or the path itself.
+        """
         stand_in = self.stand_ins.place_of(path)
         mode = mode_of(stand_in)
         if mode and not stat.S_ISDIR(mode):
@@ -100,14 +115,20 @@ class View:
         return stand_in if mode else None
 
     def names_in(self, folder: str) -> list[str]:
-        return [name for name in unpatched.listdir(folder) if self.place_of(os.path.join(folder, name))]
+        """Return the names in a real folder, without those that the script has deleted."""
+        names = []
+        for name in unpatched.listdir(folder):
+            if self.place_of(os.path.join(folder, name)):
+                names.append(name)
+        return names
 
     def resolve(self, path: str, follow: bool) -> str:
-        """Follows the links that the script sees. With `follow`, that includes the path's last name.
+        """Return a path with its links resolved as the script sees them, like `os.path.realpath`.
 
-        It raises FileNotFoundError if the path leads through a folder or a link that the script has deleted.
+        The path's last name is resolved only with `follow`. This raises FileNotFoundError if the path leads
+        through a folder or a link that the script has deleted.
         """
-        if os.name == "nt":  # It has short names and mapped drives, and no broker that could change a link.
+        if os.name == "nt":  # Windows has short names and mapped drives, and no broker to change a link.
             return resolved(path, follow)
         if not os.path.isabs(path):
             path = os.path.join(os.getcwd(), path)
@@ -132,7 +153,7 @@ class View:
 
 
 def mode_of(place: str) -> int:
-    """Returns the kind and the permissions of what is really there, or 0 if nothing is."""
+    """Return the `st_mode` of what is really at a place, without following links, or 0 if nothing is."""
     try:
         return int(unpatched.lstat(place).st_mode)
     except (OSError, ValueError):

@@ -128,6 +128,7 @@ class ScriptEvents:
         self.call_before(DataLoader, "__setattr__", self._before_loader_setattr, "to see loaders being built")
 
     def uninstall(self) -> None:
+        """Undo all the patches that were registered with `undo_at_uninstall`."""
         self._undo.close()
         logger.debug("Undid the patches that follow the script's loaders and steps.")
 
@@ -196,6 +197,10 @@ class ScriptEvents:
             return
 
         def __iter__(loader: internals.Loader) -> Any:
+            """Start a pass whose batches are reported as the script takes them from the subclass.
+
+            A loader that reuses one iterator in every pass is left to be tracked at torch's iterator.
+            """
             if type(loader) is not subclass or not self.is_script_acting or frameworks.owner_of(loader):
                 return original(loader)
             seen_loader = self.loaders.note(loader, loader.dataset)
@@ -287,7 +292,7 @@ class ScriptEvents:
 
 
 def is_being_built(loader: internals.Loader) -> bool:
-    """Returns True if the loader's constructor is still running."""
+    """Return True if the loader's constructor is still running."""
     for frame in source.frames():
         if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is loader:
             return True

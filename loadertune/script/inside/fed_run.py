@@ -124,6 +124,7 @@ class FeedSteps(Phase):
         return fetch()
 
     def pass_starting(self, seen_loader: SeenLoader, loader: internals.Loader) -> None:
+        """Note that the current step includes the start of a pass, whose time must not count."""
         self._note_more_than_a_step()
 
     def tick(self) -> None:

@@ -106,6 +106,7 @@ class FindLoader(Phase):
             self._choose(seen_loader, reached=seen_loader, why="a guess, since no step was run")
 
     def next_batch(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
+        """Fetch the batch through the inference watch, since nothing has been trained yet."""
         return self._inference.next_batch(seen_loader, iterator, fetch)
 
     def tick(self) -> None:
@@ -274,7 +275,7 @@ class FindLoader(Phase):
 
 
 def _has_fetched_ahead(around_the_fetch: list[loops.Loop], around_the_step: list[loops.Loop]) -> bool:
-    """Returns True if the script took its first batch just before the loop that takes the others."""
+    """Return True if the script took its first batch just before the loop that takes the others."""
     if len(around_the_step) <= len(around_the_fetch):
         return False
     return goes_on_fetching(around_the_step[0])
@@ -316,6 +317,7 @@ class _Training(Phase):
             self._observed.note_a_pass(seen_loader)
 
     def next_batch(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
+        """Fetch and time the next batch, of the training loader or of any other."""
         if seen_loader is self._observed.training:
             return self._training_batch(iterator, fetch)
         return self._other_batch(seen_loader, fetch)
@@ -330,12 +332,14 @@ class _Training(Phase):
             self._runner.stop("it was about to step on the last batch of an epoch or of its run")
 
     def last_answer(self, stop: Stop) -> object:
+        """Return the loaders found so far, whatever the reason for the stop."""
         return self._instruments.answer(self._observed)
 
     def _training_batch(self, iterator: Any, fetch: Fetch) -> Any:
         """Fetch the next training batch in step with the other ranks, and begin to time its step."""
 
         def in_step_with_other_ranks() -> Any:
+            """Get the batch, remember it, and wait until every rank has its own."""
             batches = self._instruments.last_batches
             if self._observed.is_read_ahead and training.fetches_in_pass > 0 and training in batches:
                 # A thread that reads ahead asks for batches at the step's pace only if it never has to wait
@@ -374,7 +378,7 @@ class _Training(Phase):
         return self._timer.fetch(seen_loader, fetch)
 
     def _is_the_last_batch(self, number: int) -> bool:
-        """Returns True if that batch of this pass, counted from 1, is the last of the epoch or of the run.
+        """Return True if that batch of this pass, counted from 1, is the last of the epoch or of the run.
 
         A loop that counts its batches asks for none after that one, so we could not end its epoch later.
         """
@@ -512,6 +516,7 @@ class WatchEpochEnds(_Training):
         self._updates_at_last_batch = self._timer.updates
 
     def pass_starting(self, seen_loader: SeenLoader, loader: internals.Loader) -> None:
+        """As another training epoch begins, stop the script unless that epoch is worth seeing."""
         if seen_loader is self._observed.training:
             self._stop_unless_another_epoch_helps()
         super().pass_starting(seen_loader, loader)

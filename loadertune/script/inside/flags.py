@@ -106,7 +106,7 @@ def _flags_of_hydra() -> Iterator[Flag]:
 
 
 def _keys(config: dict[Any, Any], prefix: str = "") -> Iterator[str]:
-    """Yields the config's dotted keys, but not those whose value only refers to another key."""
+    """Yield the config's dotted keys, but not those whose value only refers to another key."""
     for key, value in config.items():
         if isinstance(value, dict):
             yield from _keys(value, f"{prefix}{key}.")

@@ -67,11 +67,11 @@ class Follower:
         return "it built a DataLoader"
 
     def loader_advice(self) -> str:
-        """Returns the sentences that tell the user how to name a loader, with a space before them."""
+        """Return the sentences that tell the user how to name a loader, with a space before them."""
         return " If your data has one elsewhere, name it: loadertune my_module:make_loader"
 
     def leaving(self) -> contextlib.AbstractContextManager[None]:
-        """Returns the context in which our own code runs once the script has been stopped."""
+        """Return the context in which our own code runs once the script has been stopped."""
         return contextlib.nullcontext()
 
     def last_answer(self, stop: Stop) -> object:
@@ -106,7 +106,7 @@ class ScriptHost:
         return os.getpid() != self._pid
 
     def install(self) -> None:
-        """Makes the patches that every run needs from the script's first line on."""
+        """Make the patches that every run needs from the script's first line on."""
         self.launch_guard.install()
         self.guard.install()
         process_group.allow_leading_it()
@@ -174,6 +174,7 @@ class ScriptHost:
             yield
 
     def lift_the_deadline(self) -> None:
+        """Let the script run for as long as it takes from now on."""
         self._deadline = math.inf
 
     def _report_write(self, path: str, anew: bool) -> None:

@@ -69,12 +69,12 @@ class Instruments:
         self._set_up_ended = moment
 
     def note_spawning(self, observed: Observations, seen_loader: SeenLoader) -> None:
-        """Notes whether this loader could spawn its workers, unless that is known already."""
+        """Note whether this loader could spawn its workers, unless that is known already."""
         if seen_loader not in observed.against_spawning:
             observed.against_spawning[seen_loader] = self._top_level.against_spawning(seen_loader.loader())
 
     def watch_the_dataset(self, observed: Observations) -> None:
-        """Begins to look for changes that the script makes to the dataset of the loop that it is in."""
+        """Begin to look for changes that the script makes to the dataset of the loop that it is in."""
         stack = loops.current_stack()
         users_stack = loops.users_part_of(stack)
         watched = _Watched(users_stack, self._events.progress.loops_in(stack))

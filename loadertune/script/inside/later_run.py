@@ -66,7 +66,7 @@ class ReachLoader(Phase):
         return seen_loader.number == number and seen_loader.iterations >= iteration
 
     def _is_about_to_arrive(self, loader: internals.Loader) -> bool:
-        """Returns True if the pass that this loader is about to begin is the one that we wait for."""
+        """Return True if the pass that this loader is about to begin is the one that we wait for."""
         events = self.runner.events
         if not events.is_script_acting:
             return False

@@ -66,6 +66,7 @@ class LaunchGuard(Listener):
         self._is_installed = True
 
     def uninstall(self) -> None:
+        """Undo the patches, so that our own trials may start processes that read loaders."""
         self._is_installed = False
         child_processes.stop_calling_in_spawned_children(watch_child)
         self._undo.close()
@@ -84,6 +85,7 @@ class LaunchGuard(Listener):
             self._stop_for(launched)
 
     def child_loading(self) -> None:
+        """Have the script stopped if the forked child that reads a loader is not a worker."""
         _stop_unless_in_a_worker(self._alarm)
 
     def tick(self) -> None:

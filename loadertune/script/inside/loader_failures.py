@@ -59,7 +59,7 @@ class LoaderFailures(Listener):
         )
 
     def loader_silent_for(self, seconds: float) -> FailedLoader | None:
-        """Returns the loader for whose batch the script has been waiting that long, if there is one."""
+        """Return the loader for whose batch the script has been waiting that long, if there is one."""
         seen_loader = self._latest_loader
         waiting_since = self._waiting_since
         if seen_loader is None or waiting_since is None or time.monotonic() - waiting_since < seconds:

@@ -29,7 +29,7 @@ class Loop:
 
 
 def current_stack() -> Stack:
-    """Returns the frames of the script and of its libraries, without those that started it."""
+    """Return the frames of the script and of its libraries, without those that started it."""
     stack = []
     for frame in source.frames():
         if not _starts_the_script(frame):
@@ -53,7 +53,7 @@ def users_part_of(stack: Stack) -> Stack:
 
 
 def loops_in(stack: Stack, but_not: Collection[ast.AST] = ()) -> list[Loop]:
-    """Returns the loops that the stack is in, innermost first."""
+    """Return the loops that the stack is in, innermost first."""
     found = []
     for frame, line in stack:
         if frame.f_code.co_flags & CO_GENERATOR:

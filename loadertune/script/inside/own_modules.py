@@ -97,7 +97,7 @@ class _OwnModules:
             sys.modules.update(projects_modules)
 
     def has_the_library(self, name: str) -> bool:
-        """Returns True if this name is in `sys.modules`, and stands for the library there."""
+        """Return True if this name is in `sys.modules`, and stands for the library there."""
         spec = getattr(sys.modules.get(name), "__spec__", None)
         return spec is not None and spec.origin == _file_of(name, self._our_path)
 
@@ -129,7 +129,7 @@ def _file_of(name: str, path: list[str]) -> str | None:
 
 
 def _take_out(modules: dict[str, ModuleType], names: Collection[str]) -> dict[str, ModuleType]:
-    """Removes and returns the modules of these names, with their submodules."""
+    """Remove the modules of these names from `modules`, with their submodules, and return them."""
     taken = {}
     for name in list(modules):
         if name.partition(".")[0] in names:

@@ -59,6 +59,7 @@ class Progress:
         self._last_reads[seen_loader] = _LastRead(torch.is_grad_enabled(), pass_goes_on=True)
 
     def note_end_of_pass(self, seen_loader: SeenLoader) -> None:
+        """Record that this loader's pass is over, which makes it less likely to be the live one."""
         if seen_loader in self._last_reads:
             self._last_reads[seen_loader] = self._last_reads[seen_loader]._replace(pass_goes_on=False)
 

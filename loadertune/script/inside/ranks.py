@@ -77,7 +77,7 @@ class RankWatch(Listener):
         self._still_since = time.monotonic()
 
     def any(self, flag: bool) -> bool:
-        """Waits for every rank, and returns True if any of them gave True."""
+        """Wait until every rank has called this, and return True if any of them passed True."""
         if not self._has_joined:
             self._has_joined = True
             peers.count(_JOINED, add=1)

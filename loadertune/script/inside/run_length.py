@@ -80,7 +80,7 @@ def run_length(
 
 
 def _counted_up_in(stack: Stack) -> set[str]:
-    """Returns names such as `total_steps` in `total_steps += 1`, which say how far the run has come."""
+    """Return names such as `total_steps` in `total_steps += 1`, which say how far the run has come."""
     names = set()
     users_files = {frame.f_code.co_filename for frame, _ in stack if source.is_theirs(frame)}
     for file in users_files:
@@ -99,7 +99,7 @@ def _first_named(pattern: re.Pattern[str], numbers: list[_Number]) -> _Number | 
 
 
 def _takes_next(stack: Stack, loops: list[Loop]) -> bool:
-    """Returns True if the script calls next() for each batch, and does not loop over the loader."""
+    """Return True if the script calls next() for each batch, and does not loop over the loader."""
     if not loops or not loops[0].in_body:
         return False
     frames = [frame for frame, _ in stack]
@@ -108,7 +108,7 @@ def _takes_next(stack: Stack, loops: list[Loop]) -> bool:
 
 
 def calls_next(stack: Stack) -> bool:
-    """Returns True if one of these frames is at a call of next(), and is not itself an iterator."""
+    """Return True if one of these frames is at a call of next(), and is not itself an iterator."""
     for frame, line in stack:
         code = frame.f_code
         passes_batches_on = code.co_flags & CO_GENERATOR or code.co_name == "__next__"
@@ -118,7 +118,7 @@ def calls_next(stack: Stack) -> bool:
 
 
 def goes_on_fetching(loop: Loop) -> bool:
-    """Returns True if a loop calls next() itself, as one over a prefetcher does after its first batch."""
+    """Return True if a loop calls next() itself, as one over a prefetcher does after its first batch."""
     return bool(_CALLS_NEXT.search(ast.unparse(loop.node)))
 
 

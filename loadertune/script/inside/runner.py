@@ -41,7 +41,7 @@ class ScriptRunner(Follower):
         self._failures = LoaderFailures()
 
     def install(self) -> None:
-        """Makes the patches and adds the listeners that every run needs."""
+        """Make the patches, and add the listeners that every kind of run needs."""
         events = self.events
         events.undo_at_uninstall(self.host.launch_guard.uninstall)
         own_iterator.record_constructor_calls()
@@ -62,11 +62,11 @@ class ScriptRunner(Follower):
         self.host.follower = self
 
     def stop(self, reason: str) -> NoReturn:
-        """Stops the script because the phase is done with it. `reason` follows the word "because"."""
+        """Stop the script because the phase is done with it. `reason` follows the word "because"."""
         self.host.end(Stop.planned(reason))
 
     def refuse(self, what: str, see_output: bool = False) -> NoReturn:
-        """Stops the script because of what it did. `what` follows the script's name in a message."""
+        """Stop the script because of what it did. `what` follows the script's name in a message."""
         self.host.refuse(what, see_output)
 
     @contextlib.contextmanager
@@ -81,7 +81,7 @@ class ScriptRunner(Follower):
             yield
 
     def cut_the_epoch_short(self, is_last: bool) -> NoReturn:
-        """Ends the pass whose next batch the script wants, so that it goes on to what follows an epoch."""
+        """End the pass whose next batch the script wants, so that it goes on to what follows an epoch."""
         progress = self.events.progress
         progress.is_past_the_last_epoch = is_last
         if progress.training_loop:

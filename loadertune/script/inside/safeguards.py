@@ -29,6 +29,7 @@ class UploadGuard(Listener):
         self._stop_if_trained("use the network, where it might publish its model or its results")
 
     def command_starting(self, command: Command) -> None:
+        """Stop a script that has results before it starts a program which could upload them."""
         uploader = uploader_in(command)
         if uploader:
             self._stop_if_trained(f"use the network through `{uploader}`, which might publish its model")

@@ -91,7 +91,7 @@ class SampleCodeReader:
 
 
 def set_by_reading(state: SampleState) -> set[str]:
-    """Returns the attributes and variables that the sample code itself assigns or changes."""
+    """Return the attributes and variables that the sample code itself assigns or changes."""
     names: set[str] = set()
     for function in state.users_functions:
         names |= names_in(effects_of(function).writes, "attribute", "global", "closure")
@@ -115,7 +115,7 @@ def _name_of_part(thing: Any) -> str:
 
 
 def _definitions_of(thing: Any, program: Program) -> Iterator[Definable]:
-    """Yields the user's own source for a function, or for the classes of any other object."""
+    """Yield the user's own source for a function, or for the classes of any other object."""
     if isinstance(thing, MethodType):
         thing = thing.__func__
     if isinstance(thing, FunctionType):

@@ -66,7 +66,7 @@ def main(
 
 
 def _seed_the_generators() -> None:
-    """Makes every run build the same random split. A seed that the script sets comes later, and wins."""
+    """Make every run build the same random split. A seed that the script sets comes later, and wins."""
     random.seed(BUILD_SEED)
     import_hooks.when_imported("numpy.random", lambda module: module.seed(BUILD_SEED))
     import_hooks.when_imported("torch", lambda torch: torch.default_generator.manual_seed(BUILD_SEED))

@@ -117,7 +117,7 @@ def _unpacked_mappings(call: ast.Call) -> list[ast.expr]:
 
 
 def _layers(dataset: Any) -> Iterator[type]:
-    """Yields the dataset's class, and those of the datasets inside a Subset or the like, at any depth."""
+    """Yield the dataset's class, and those of the datasets inside a Subset or the like, at any depth."""
     seen = set()
     while dataset is not None and id(dataset) not in seen:
         seen.add(id(dataset))
@@ -132,7 +132,7 @@ def dataset_name(dataset: Any) -> str:
 
 
 def _files_defining(dataset: Any) -> list[str]:
-    """Returns the user's files that define the dataset's class, or that of a dataset which it wraps."""
+    """Return the user's files that define the dataset's class, or that of a dataset which it wraps."""
     files = []
     for kind in _layers(dataset):
         file = source.own_file_of(sys.modules.get(kind.__module__))

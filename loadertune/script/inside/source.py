@@ -12,7 +12,7 @@ from loadertune.analysis.source import is_in_body, is_library, loops_of, main_gu
 
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
-    """Yields a frame and its callers, innermost first. It starts at the current frame by default."""
+    """Yield a frame and its callers, innermost first. It starts at the current frame by default."""
     frame = frame or inspect.currentframe()
     while frame:
         yield frame
@@ -46,7 +46,7 @@ def own_file_of(module: object) -> str | None:
 
 
 def runs_again_in_workers() -> bool:
-    """Returns True if the script is now at a top-level line that a spawned worker's import would run too."""
+    """Return True if the script is now at a top-level line that a spawned worker's import would run too."""
     main = sys.modules["__main__"]
     if str(getattr(main.__spec__, "name", "")).endswith("__main__"):
         return False  # multiprocessing never imports a package's __main__.
@@ -59,7 +59,7 @@ def runs_again_in_workers() -> bool:
 
 
 def defined_under_the_guard() -> set[str]:
-    """Returns the script's classes and functions that a spawned worker's import of it would skip."""
+    """Return the script's classes and functions that a spawned worker's import of it would skip."""
     names = set()
     main_file = getattr(sys.modules["__main__"], "__file__", None) or ""
     for guard in main_guards_of(main_file):
@@ -71,7 +71,7 @@ def defined_under_the_guard() -> set[str]:
 
 
 def in_epoch_loop(stack: list[tuple[str, int]]) -> bool:
-    """Returns True if one of the lines is in a loop that mentions "epoch".
+    """Return True if one of the lines is in a loop that mentions "epoch".
 
     Other loops do not count, since one over folds or seeds keeps its loader for many epochs.
     """
@@ -83,7 +83,7 @@ def in_epoch_loop(stack: list[tuple[str, int]]) -> bool:
 
 
 def shortened(path: str, folder: str) -> str:
-    """Returns a path relative to the folder if it is inside it, and otherwise in full."""
+    """Return a path relative to the folder if it is inside it, and otherwise in full."""
     full_path = os.path.abspath(os.path.join(folder, path))
     folder_with_separator = os.path.join(folder, "")
     return full_path.removeprefix(folder_with_separator)

@@ -65,6 +65,7 @@ class TopLevel(Listener):
 
 
 def _innermost_frame_outside_loadertune() -> FrameType | None:
+    """Return the frame of the script or the library whose call has led into our code."""
     for frame in source.frames():
         if source.package_of(frame) != "loadertune":
             return frame

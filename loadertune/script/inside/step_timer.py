@@ -50,6 +50,7 @@ class StepTimer(Listener):
         self.discard_timing(seen_loader)  # What the script does between two passes is not a step.
 
     def batch_wanted(self, seen_loader: SeenLoader, iterator: Any) -> None:
+        """End the step that followed this loader's last batch, since the script now wants another."""
         self.finish_timing(seen_loader)
 
     def learning(self, optimizer_or_loss: Any) -> None:

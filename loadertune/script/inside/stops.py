@@ -21,7 +21,7 @@ class Stop:
     has_finished: bool = False  # The script has come to its end.
 
     def blaming(self, loader: FailedLoader | None) -> "Stop":
-        """Returns the same stop, with the loader that caused it if one did."""
+        """Return the same stop, with the loader that caused it if one did."""
         return replace(self, error=replace(self.error, failed_loader=loader))
 
     @classmethod

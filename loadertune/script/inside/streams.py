@@ -78,6 +78,7 @@ class _RawInput(io.FileIO):
         return io.RawIOBase.readall(self)  # Unlike FileIO's own, this one reads piece by piece.
 
     def read(self, size: int | None = -1, /) -> bytes:
+        """Read up to `size` bytes, or everything, after asking the supervisor for input."""
         if size is None or size < 0:
             return self.readall()
         self._streams.ask_for_input()

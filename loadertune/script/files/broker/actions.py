@@ -1,10 +1,10 @@
-"""What the broker does in place of a paused system call.
+"""Carries out a script's paused system calls on its behalf, without changing any preexisting file.
 
-What the script has created is really changed, and the journal follows it. An older file never is. A write to
-it goes to a stand-in, its deletion is only pretended, and a move is a copy with such a deletion.
+What the script has created is really changed, and the journal records that. For a preexisting file, a write
+goes to a stand-in, a deletion is only pretended, and a move is a copy with a pretended deletion.
 
-Each public method is an action of system_calls.py. It returns the descriptor that the caller gets, if any,
-and its OSError becomes the caller's error.
+Each public method is one of the actions in system_calls.py. It returns the descriptor that the caller gets,
+if any. An OSError that it raises becomes the error of the caller's system call.
 """
 
 import contextlib
@@ -26,12 +26,16 @@ from loadertune.script.files.paths import everything_in, resolved
 from loadertune.script.files.plan import Plan, is_inside
 from loadertune.script.files.view import View, mode_of
 
-_NO_FOLLOW, _REMOVE_FOLDER, _FOLLOW = 0x100, 0x200, 0x400
+# These are Linux's flags AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW and RENAME_NOREPLACE.
+_NO_FOLLOW = 0x100
+_REMOVE_FOLDER = 0x200
+_FOLLOW = 0x400
 _NO_REPLACE = 1
-_TWO_TIMES = struct.calcsize("4q")
+
+_TWO_TIMES = struct.calcsize("4q")  # This is the size of the two `timespec` structures of `utimensat`.
 _DEVICES = ("/dev/", "/proc/")
 _PERMISSIONS = 0o777
-_MOST_COPIED = 10_000  # A folder with more older files is most likely a dataset.
+_MOST_COPIED = 10_000  # A folder with more preexisting files is most likely a dataset.
 _MOST_REPEATED_DELETIONS = 200
 
 
@@ -40,6 +44,8 @@ class NotOurs(Exception):
 
 
 class Actions:
+    """Does the work of each kind of system call that changes files, for one trial process."""
+
     def __init__(self, plan: Plan, journal: Journal, other_writers: OtherWriters) -> None:
         self._plan = plan
         self._journal = journal
@@ -49,10 +55,15 @@ class Actions:
         self._own_umask = umask_of(os.getpid())
 
     def open(self, call: Call) -> int:
+        """Carry out an `open` for writing, and return the descriptor that the script gets.
+
+        A missing file is created, one that the script created is really opened, and a preexisting one gets a
+        stand-in.
+        """
         if sys.platform != "linux":
             raise NotImplementedError
         is_exclusive = bool(call.flags & os.O_CREAT and call.flags & os.O_EXCL)
-        path = self._path(call, follow=not is_exclusive and not call.flags & os.O_NOFOLLOW)
+        path = self._brokered_path(call, follow=not is_exclusive and not call.flags & os.O_NOFOLLOW)
         if call.flags & os.O_TMPFILE == os.O_TMPFILE:
             return os.open(path, call.flags, call.mode)  # It has no name, and goes when it is closed.
         place = self._view.place_of(path)
@@ -69,13 +80,15 @@ class Actions:
         return descriptor
 
     def create(self, call: Call) -> int:
+        """Carry out the `creat` system call, which is an `open` with fixed flags."""
         call.flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         return self.open(call)
 
     def _create(self, path: str, call: Call) -> int:
+        """Create a file where the script sees none, put it in the journal, and return its descriptor."""
         if not call.flags & os.O_CREAT:
             raise _error(errno.ENOENT)
-        place = self._room_for(path)
+        place = self._place_for_a_new_file(path)
         umask = call.umask()
         descriptor = os.open(place, call.flags | os.O_EXCL, call.mode & ~umask)
         self._note_made(path, place)
@@ -83,13 +96,14 @@ class Actions:
         self._apply_umask(place, call.mode, umask)
         return descriptor
 
-    def _room_for(self, path: str) -> str:
-        """Returns where to make a file or a link. It is a stand-in if something older has that name."""
+    def _place_for_a_new_file(self, path: str) -> str:
+        """Return where to make a new file or link: its path, or a stand-in if the disk has that name."""
         if os.path.lexists(path):
             return self._view.stand_ins.clear(path)
         return path
 
     def _note_made(self, path: str, place: str) -> None:
+        """Journal a new file that the script sees at `path`, and that we have really made at `place`."""
         self._repeated_deletions.clear()  # A script that makes new files is not stuck.
         if place == path:
             self._note("created", path)
@@ -98,19 +112,26 @@ class Actions:
             self._view.note_diverted(path)
 
     def _apply_umask(self, place: str, mode: int, umask: int) -> None:
-        """Linux has applied the broker's umask, which may be stricter than the caller's."""
+        """Give a new file the mode that the caller's umask gives, if the broker's own umask differs."""
         if umask != self._own_umask:
             special_bits = stat.S_IMODE(mode_of(place)) & ~_PERMISSIONS
             with contextlib.suppress(OSError):  # Some file systems have no modes.
-                os.chmod(place, special_bits | (mode & _PERMISSIONS & ~umask))
+                permissions = mode & _PERMISSIONS & ~umask
+                os.chmod(place, special_bits | permissions)
 
     def _note_an_opening(self, path: str, call: Call) -> None:
+        """Journal an opening for writing, so that its close is not taken for another process's."""
         if call.flags & (os.O_WRONLY | os.O_RDWR):
             self._note("opened", path)
 
     def _open_a_stand_in(self, path: str, call: Call) -> int:
+        """Open a scratch copy of a preexisting file.
+
+        If it is too large to copy, open the original read-only.
+        """
         anew = bool(call.flags & os.O_TRUNC)
-        stand_in = self._view.stand_ins.make(path, anew, appends=bool(call.flags & os.O_APPEND))
+        appends = bool(call.flags & os.O_APPEND)
+        stand_in = self._view.stand_ins.make(path, anew, appends)
         if stand_in is None:  # It is most likely a dataset, which is only read.
             self._note("refused", path)
             return os.open(path, call.flags & ~WRITING_FLAGS)
@@ -118,42 +139,50 @@ class Actions:
         return os.open(stand_in, call.flags & ~os.O_EXCL)
 
     def make_folder(self, call: Call) -> None:
-        path = self._path(call, follow=False)
+        """Carry out `mkdir`, with the caller's umask."""
+        path = self._brokered_path(call, follow=False)
         umask = call.umask()
         self._make_folder(path, call.mode & ~umask)
         if self._is_new(path):
             self._apply_umask(path, call.mode, umask)
 
     def _make_folder(self, path: str, mode: int) -> None:
+        """Make a folder where the script sees none. A preexisting one that it had deleted is shown again."""
         if self._view.place_of(path):
             raise _error(errno.EEXIST)
         if not os.path.lexists(path):
             os.mkdir(path, mode)
             self._note("created", path)
         elif _is_a_folder(path):
-            self._view.note_remade(path)  # The older files in it still count as deleted.
+            self._view.note_remade(path)  # The preexisting files in it still count as deleted.
         else:
             self._refuse(path)  # No program could reach into a folder that stands in for a file.
 
     def remove(self, call: Call) -> None:
+        """Carry out `unlink` or `unlinkat`. The latter removes a folder if its flags say so."""
         if call.flags & _REMOVE_FOLDER:
             self.remove_folder(call)
             return
-        path = self._path(call, follow=False)
+        path = self._brokered_path(call, follow=False)
         if self._view.is_gone(path):
             self._remove_again(path)
             return
-        if _is_a_folder(self._existing(path)):
+        if _is_a_folder(self._place_or_raise(path)):
             raise _error(errno.EISDIR)
         self._remove_file(path)
 
     def _remove_again(self, path: str) -> None:
-        """Lets the call succeed, since it is from a program that still sees the file and may wait on that."""
+        """Count another deletion of a path that we only pretended to delete, and let the call succeed.
+
+        The call comes from a program that still sees the file. If it keeps trying, the script is reported as
+        stuck.
+        """
         self._repeated_deletions[path] += 1
         if self._repeated_deletions[path] == _MOST_REPEATED_DELETIONS:
             self._view.note_stuck(path)
 
     def _remove_file(self, path: str) -> None:
+        """Delete a file that the script created. For a preexisting file, only pretend to."""
         if self._is_new(path):
             os.remove(path)
             self._note("gone", path)
@@ -162,14 +191,19 @@ class Actions:
             self._view.note_removed(path)
 
     def remove_folder(self, call: Call) -> None:
-        path = self._path(call, follow=False)
+        """Carry out `rmdir`."""
+        path = self._brokered_path(call, follow=False)
         if self._view.is_gone(path):
             self._remove_again(path)
         else:
             self._remove_folder(path)
 
     def _remove_folder(self, path: str) -> None:
-        if not _is_a_folder(self._existing(path)):
+        """Remove a folder that looks empty to the script.
+
+        If it is preexisting or not really empty, pretend to.
+        """
+        if not _is_a_folder(self._place_or_raise(path)):
             raise _error(errno.ENOTDIR)
         if self._view.names_in(path):
             raise _error(errno.ENOTEMPTY)
@@ -181,35 +215,37 @@ class Actions:
             self._view.note_removed(path)
 
     def rename(self, call: Call) -> None:
+        """Carry out `rename` or one of its variants, after the checks that Linux would make."""
         source, target = self._both_paths(call, follow=False)
         if not (self._plan.brokers(source) and self._plan.brokers(target)):
             raise _error(errno.EXDEV)  # The caller then copies it, as between two disks.
         if call.flags & ~_NO_REPLACE:
             raise _error(errno.EINVAL)
-        self._existing(source)
+        self._place_or_raise(source)
         if call.flags & _NO_REPLACE and self._view.place_of(target):
             raise _error(errno.EEXIST)
         if source != target:
             self._check_the_target(source, target)
-            self._check_the_size(source)
+            self._refuse_if_too_large(source)
             self._move(source, target)
 
     def _check_the_target(self, source: str, target: str) -> None:
-        """Raises what Linux would, before anything has been moved."""
+        """Raise the error that Linux would give if `source` cannot be renamed to `target`."""
         if is_inside(target, source):
             raise _error(errno.EINVAL)
         replaced = self._view.place_of(target)
         if replaced is None:
             return
-        moves_a_folder = _is_a_folder(self._existing(source))
+        moves_a_folder = _is_a_folder(self._place_or_raise(source))
         if moves_a_folder != _is_a_folder(replaced):
             raise _error(errno.ENOTDIR if moves_a_folder else errno.EISDIR)
         if moves_a_folder and self._view.names_in(target):
             raise _error(errno.ENOTEMPTY)
 
-    def _check_the_size(self, top: str) -> None:
-        """Refuses if the older files at or below the path are too many or too large to copy."""
-        paths = everything_in(top) if _is_a_folder(self._existing(top)) else [top]
+    def _refuse_if_too_large(self, top: str) -> None:
+        """Refuse the call if the preexisting files at or below a path are too many or too large to copy."""
+        is_a_folder = _is_a_folder(self._place_or_raise(top))
+        paths = everything_in(top) if is_a_folder else [top]
         count = 0
         size = 0
         for path in paths:
@@ -220,9 +256,14 @@ class Actions:
                 self._refuse(top)
 
     def _move(self, source: str, target: str) -> None:
-        place = self._existing(source)
-        replaces_an_older_one = os.path.lexists(target) and not self._is_new(target)
-        if not replaces_an_older_one and all(map(self._is_new, everything_in(source))):
+        """Move a file or a folder in the script's view.
+
+        It is really renamed if only the script's own creations are involved. Otherwise each file is copied,
+        and the original is deleted or, if it is preexisting, only hidden.
+        """
+        place = self._place_or_raise(source)
+        replaces_a_preexisting_one = os.path.lexists(target) and not self._is_new(target)
+        if not replaces_a_preexisting_one and all(self._is_new(path) for path in everything_in(source)):
             os.rename(source, target)
             self._journal.add("moved", source, detail=target)
         elif _is_a_folder(place):
@@ -238,7 +279,8 @@ class Actions:
             self._remove_file(source)
 
     def _copy(self, original: str, target: str) -> None:
-        place = self._room_for(target)
+        """Copy a file or a link to where the script will see it at `target`, and journal the copy."""
+        place = self._place_for_a_new_file(target)
         if os.path.islink(original):
             os.symlink(os.readlink(original), place)
             self._note_made(target, place)
@@ -254,31 +296,34 @@ class Actions:
             shutil.copystat(original, place)
 
     def link(self, call: Call) -> None:
+        """Carry out `link`. Only a file that the script created gets a real hard link; others are copied."""
         source, target = self._both_paths(call, follow=bool(call.flags & _FOLLOW))
         if not (self._plan.brokers(source) and self._plan.brokers(target)):
             raise _error(errno.EXDEV)
-        original = self._existing(source)
+        original = self._place_or_raise(source)
         if self._view.place_of(target):
             raise _error(errno.EEXIST)
         if self._is_new(source) and not os.path.lexists(target):
             os.link(source, target, follow_symlinks=False)
             self._note_made(target, target)
         else:
-            # A real link to an older file would let the script write to it, so the script gets a copy.
-            self._check_the_size(source)
+            # A real link to a preexisting file would let the script write to it.
+            self._refuse_if_too_large(source)
             self._copy(original, target)
 
     def symlink(self, call: Call) -> None:
+        """Carry out `symlink`, and journal the new link."""
         path = self._resolve(call, call.new_folder, call.new_path, follow=False)
         if not self._plan.brokers(path):
             raise NotOurs
         if self._view.place_of(path):
             raise _error(errno.EEXIST)
-        place = self._room_for(path)
+        place = self._place_for_a_new_file(path)
         os.symlink(call.text_at(call.path), place)
         self._note_made(path, place)
 
     def truncate(self, call: Call) -> None:
+        """Carry out `truncate`, on a stand-in if the file is preexisting."""
         call.flags = os.O_WRONLY
         descriptor = self.open(call)
         try:
@@ -287,31 +332,41 @@ class Actions:
             os.close(descriptor)
 
     def set_mode(self, call: Call) -> None:
-        path = self._path(call, follow=True)
-        place = self._existing(path)
+        """Carry out `chmod` on a new file or a stand-in. For a preexisting file, only pretend to."""
+        path = self._brokered_path(call, follow=True)
+        place = self._place_or_raise(path)
         if place != path or self._is_new(path):
             os.chmod(place, call.mode)
 
     def set_owner(self, call: Call) -> None:
-        """Only pretends to, since no script depends on it. Programs that copy files do it in passing."""
-        self._existing(self._path(call, follow=False))
+        """Pretend to carry out `chown` or `setxattr`, failing only if the path does not exist.
+
+        No script depends on those calls, but programs that copy files make them in passing.
+        """
+        path = self._brokered_path(call, follow=False)
+        self._place_or_raise(path)
 
     set_attribute = set_owner
 
     def set_times(self, call: Call) -> None:
-        path = self._path(call, follow=not call.flags & _NO_FOLLOW)
-        place = self._existing(path)
+        """Carry out `utimensat` on a new file or a stand-in. For a preexisting file, only pretend to."""
+        path = self._brokered_path(call, follow=not call.flags & _NO_FOLLOW)
+        place = self._place_or_raise(path)
         if place != path or self._is_new(path):
-            times = call.read(call.times, _TWO_TIMES) if call.times else None
+            times = None  # This stands for the present time.
+            if call.times:
+                times = call.read(call.times, _TWO_TIMES)
             libc.call("utimensat", 0, place, times, _NO_FOLLOW)
 
-    def _path(self, call: Call, follow: bool) -> str:
+    def _brokered_path(self, call: Call, follow: bool) -> str:
+        """Return the resolved path that a call names. Raise NotOurs if the broker does not handle it."""
         path = self._resolve(call, call.folder, call.path, follow)
         if not self._plan.brokers(path):
             raise NotOurs
         return path
 
     def _both_paths(self, call: Call, follow: bool) -> tuple[str, str]:
+        """Return the source and target of a rename or a link. Raise NotOurs if the broker handles neither."""
         source = self._resolve(call, call.folder, call.path, follow)
         target = self._resolve(call, call.new_folder, call.new_path, follow=False)
         if not self._plan.brokers(source) and not self._plan.brokers(target):
@@ -319,6 +374,11 @@ class Actions:
         return source, target
 
     def _resolve(self, call: Call, folder: int, address: int, follow: bool) -> str:
+        """Read a path from `address` in the caller's memory, and resolve it as the script sees the files.
+
+        A relative path starts at the descriptor `folder`. This raises NotOurs for a device or an unreadable
+        path.
+        """
         try:
             path = call.absolute_path(folder, address)
         except OSError:
@@ -331,14 +391,15 @@ class Actions:
             return self._view.resolve(path, follow)
         return resolved(path, follow)
 
-    def _existing(self, path: str) -> str:
-        """Returns where the thing that the script sees at the path really lies."""
+    def _place_or_raise(self, path: str) -> str:
+        """Return where the contents of a path really are. Raise ENOENT if the script sees nothing there."""
         place = self._view.place_of(path)
         if place is None:
             raise _error(errno.ENOENT)
         return place
 
     def _is_new(self, path: str) -> bool:
+        """Return True if the script created this path, and no other process has written to it since."""
         self._other_writers.catch_up()
         if path in self._journal.creations():
             return True
@@ -348,10 +409,12 @@ class Actions:
         return is_in_a_new_folder and (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode))
 
     def _refuse(self, path: str) -> NoReturn:
+        """Fail the call with "permission denied", and journal that so that the user can be told."""
         self._note("refused", path)
         raise _error(errno.EACCES)
 
     def _note(self, kind: Kind, path: str) -> None:
+        """Add an entry to the journal in the name of this trial process."""
         self._journal.add(kind, path, process=os.path.basename(self._plan.folder))
 
 

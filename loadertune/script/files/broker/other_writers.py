@@ -1,8 +1,9 @@
 """Notices when another process writes to a file that the script has created, which must then be kept.
 
-Linux does not say who wrote, but it does say each time that a file which was open for writing is closed. All
-of the script's openings pass through a broker and are in the journal. So one close too many was another's.
-Linux counts for the file and not for its name, so the openings of all its hard links are added up.
+Linux's inotify does not say who wrote, but it reports each time that a file which was open for writing is
+closed. All of the script's openings pass through a broker and are in the journal. So if there are more closes
+than openings, another process has written. Linux counts for the file and not for its name, so the openings of
+all its hard links are added up.
 """
 
 import contextlib
@@ -12,43 +13,59 @@ from dataclasses import dataclass, field
 
 from loadertune.script.files.fences import libc
 from loadertune.script.files.journal import Creation, Journal
-from loadertune.script.files.paths import marks_of
+from loadertune.script.files.paths import fingerprint_of
 
-_LINKS_CHANGED, _CLOSED_AFTER_WRITING, _DELETED = 0x4, 0x8, 0x400
+# These are inotify's IN_ATTRIB, IN_CLOSE_WRITE, IN_DELETE_SELF and IN_DONT_FOLLOW.
+_LINKS_CHANGED = 0x4
+_CLOSED_AFTER_WRITING = 0x8
+_DELETED = 0x400
 _DO_NOT_FOLLOW = 0x2000000
 _WATCHED_FOR = _LINKS_CHANGED | _CLOSED_AFTER_WRITING | _DELETED | _DO_NOT_FOLLOW
-_NON_BLOCKING, _CLOSE_ON_EXEC = 0x800, 0x80000
-_EVENT = struct.Struct("iIII")
+
+# These are the flags IN_NONBLOCK and IN_CLOEXEC of `inotify_init1`.
+_NON_BLOCKING = 0x800
+_CLOSE_ON_EXEC = 0x80000
+
+_EVENT = struct.Struct("iIII")  # An event has its watch, its kind, a cookie and the length of a name.
+_EVENTS_IN_A_READ = 256
 
 
 @dataclass
 class _File:
+    """A watched file, with its hard links and the number of times that it was closed after writing."""
+
     inode: int
     names: list[Creation] = field(default_factory=list)  # A name stays here after it has been deleted.
     closes: int = 0
 
 
 class OtherWriters:
+    """Watches the script's new files with inotify, and journals those that another process changes."""
+
     def __init__(self, journal: Journal) -> None:
         self.descriptor = libc.call("inotify_init1", _NON_BLOCKING | _CLOSE_ON_EXEC)
         self._journal = journal
         self._watched: dict[int, _File] = {}
 
     def watch(self, path: str) -> None:
+        """Begin to watch a file that the script has just created."""
         with contextlib.suppress(OSError):  # A user has only so many watches.
             watch = libc.call("inotify_add_watch", self.descriptor, path, _WATCHED_FOR)
-            file = self._watched.setdefault(watch, _File(os.lstat(path).st_ino))
+            inode = os.lstat(path).st_ino
+            file = self._watched.setdefault(watch, _File(inode))
             file.names.append(self._journal.creations()[path])
 
     def catch_up(self) -> None:
+        """Handle all the inotify events that are waiting, without blocking."""
         with contextlib.suppress(BlockingIOError):
             while True:
-                events = os.read(self.descriptor, 256 * _EVENT.size)
+                events = os.read(self.descriptor, _EVENTS_IN_A_READ * _EVENT.size)
                 for watch, kind, _, _ in _EVENT.iter_unpack(events):
                     if watch in self._watched:
-                        self._hear(watch, kind)
+                        self._handle_event(watch, kind)
 
-    def _hear(self, watch: int, kind: int) -> None:
+    def _handle_event(self, watch: int, kind: int) -> None:
+        """Count a close, and journal the file as shared if another process wrote, replaced or deleted it."""
         creations = self._journal.creations()
         file = self._watched[watch]
         if kind & _CLOSED_AFTER_WRITING:
@@ -58,6 +75,6 @@ class OtherWriters:
             if creations.get(name.path) is not name:
                 continue  # The script's own deletions are in the journal by now.
             # Linux reports a deletion only once the file's last name has gone.
-            lost_this_name = len(file.names) > 1 and marks_of(name.path)[:1] != [file.inode]
+            lost_this_name = len(file.names) > 1 and fingerprint_of(name.path)[:1] != [file.inode]
             if was_written or lost_this_name or kind & _DELETED:
                 self._journal.add("shared", name.path)

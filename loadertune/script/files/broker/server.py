@@ -1,4 +1,4 @@
-"""The broker's thread, which answers the paused calls of all trial processes of a launcher."""
+"""Runs the broker's thread, which answers the paused system calls of all trial processes of a launcher."""
 
 import contextlib
 import errno
@@ -24,6 +24,8 @@ _POLL_MILLISECONDS = 50
 
 
 class Broker:
+    """A thread of the supervisor that carries out the file changes which trial processes ask for."""
+
     def __init__(self, shared_folder: str) -> None:
         self._journal = Journal(shared_folder)
         self._other_writers = OtherWriters(self._journal)
@@ -36,11 +38,15 @@ class Broker:
         self._thread.start()
 
     def expect(self, plan: Plan) -> None:
-        """Is called before that plan's process is started."""
+        """Listen on a socket in a trial process's folder, through which it will hand us its paused calls.
+
+        This must be called before that process is started.
+        """
         if sys.platform != "linux":
             raise NotImplementedError
         folder = os.open(plan.folder, os.O_PATH)
         with socket.socket(socket.AF_UNIX) as server, self._lock:
+            # The folder's own path may be too long for a socket.
             server.bind(f"/proc/self/fd/{folder}/{SOCKET_NAME}")
             server.listen()
             descriptor = server.detach()
@@ -48,11 +54,12 @@ class Broker:
         os.close(folder)
 
     def catch_up(self) -> None:
-        """Makes sure that the journal names every file that another process has written to."""
+        """Make sure that the journal names every file that another process has written to."""
         with self._lock:
             self._other_writers.catch_up()
 
     def close(self) -> None:
+        """End the thread, journal the last writes of other processes, and close all descriptors."""
         self._is_closed = True
         self._thread.join()
         with contextlib.suppress(FileNotFoundError):  # Another rank may have removed the journal by now.
@@ -62,17 +69,20 @@ class Broker:
         self._journal.close()
 
     def _watch(self, descriptor: int, handler: Callable[[], None]) -> None:
+        """Have the broker's thread call `handler` whenever this descriptor is readable."""
         if sys.platform != "linux":
             raise NotImplementedError
         self._handlers[descriptor] = handler
         self._poll.register(descriptor, select.POLLIN)
 
     def _forget(self, descriptor: int) -> None:
+        """Stop polling a descriptor, and close it."""
         del self._handlers[descriptor]
         self._poll.unregister(descriptor)
         os.close(descriptor)
 
     def _serve(self) -> None:
+        """Run the broker's thread, which calls each ready descriptor's handler until it is closed."""
         if sys.platform != "linux":
             raise NotImplementedError
         while not self._is_closed:
@@ -85,26 +95,30 @@ class Broker:
                         self._forget(descriptor)
 
     def _accept(self, descriptor: int, plan: Plan) -> None:
+        """Receive a new trial process's seccomp descriptor over its socket, and begin to answer its calls."""
         if sys.platform != "linux":
             raise NotImplementedError
         with socket.socket(fileno=os.dup(descriptor)) as server:
             connection, _ = server.accept()
         self._forget(descriptor)
         with connection:
-            _, listeners, _, _ = socket.recv_fds(connection, 1, 1)
+            _, listeners, _, _ = socket.recv_fds(connection, bufsize=1, maxfds=1)
         for listener in listeners:
             os.set_inheritable(listener, False)
             actions = Actions(plan, self._journal, self._other_writers)
-            self._watch(listener, functools.partial(_answer_one, PausedCalls(listener), actions))
+            answer = functools.partial(_answer_one, PausedCalls(listener), actions)
+            self._watch(listener, answer)
 
 
 def _new_poll() -> Any:
+    """Return a `select.poll` object. The check of the platform lets mypy pass on other systems."""
     if sys.platform != "linux":
         raise NotImplementedError
     return select.poll()
 
 
 def _answer_one(calls: PausedCalls, actions: Actions) -> None:
+    """Receive one paused system call, and carry it out, fail it, or leave it to the fence."""
     call = calls.receive()
     try:
         _carry_out(call, calls, actions)
@@ -118,7 +132,9 @@ def _answer_one(calls: PausedCalls, actions: Actions) -> None:
 
 
 def _carry_out(call: Call, calls: PausedCalls, actions: Actions) -> None:
-    descriptor = getattr(actions, call.action)(call)
+    """Run the action for a paused call, and resume the caller with success or with the opened descriptor."""
+    action = getattr(actions, call.action)
+    descriptor = action(call)
     if descriptor is None:
         calls.succeed(call)
         return

@@ -1,4 +1,4 @@
-"""Puts a process behind its plan's fence, and then becomes the command that is to be kept there.
+"""Puts a process behind its plan's fence, and then replaces it with the command that is to run there.
 
 This is a program of its own, because only a process with one thread may enter a user namespace. Without a
 command it only tries the fence out, and prints the folders that were refused an overlay.
@@ -20,7 +20,10 @@ _SOURCE = (
 
 
 def command_prefix(plan: Plan) -> list[str]:
-    """Returns the words that go before a command. The plan must have been saved."""
+    """Return the words to put before a command so that it runs behind the plan's fence.
+
+    The plan must have been saved.
+    """
     if plan.fence == "none":
         return []
     if plan.fence == "seatbelt":
@@ -31,6 +34,7 @@ def command_prefix(plan: Plan) -> list[str]:
 
 
 def main(folder: str, *command: str) -> None:
+    """Enter the fence of the plan in `folder`, and then run the command in place of this process."""
     plan = Plan.load(Path(folder))
     try:
         refused = _enter(plan)
@@ -43,6 +47,7 @@ def main(folder: str, *command: str) -> None:
 
 
 def _enter(plan: Plan) -> list[str]:
+    """Put this process behind the plan's fence, and return the folders that were refused an overlay."""
     refused = []
     if plan.fence == "landlock":
         landlock.restrict_to([*DEVICES, *plan.writable])

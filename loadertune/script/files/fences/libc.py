@@ -5,7 +5,7 @@ import functools
 import os
 from typing import Any
 
-_NO_NEW_PRIVILEGES = 38
+_NO_NEW_PRIVILEGES = 38  # This is the option PR_SET_NO_NEW_PRIVS of `prctl`.
 
 
 @functools.cache
@@ -14,8 +14,10 @@ def _library() -> ctypes.CDLL:
 
 
 def call(name: str, *arguments: Any) -> int:
-    """Raises OSError if the function fails."""
-    result: int = getattr(_library(), name)(*map(_as_c_takes_it, arguments))
+    """Call the C library's function of this name, and return its result. Raise OSError if it fails."""
+    function = getattr(_library(), name)
+    c_arguments = [_as_c_takes_it(argument) for argument in arguments]
+    result: int = function(*c_arguments)
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, f"{name}: {os.strerror(number)}")
@@ -23,6 +25,7 @@ def call(name: str, *arguments: Any) -> int:
 
 
 def _as_c_takes_it(argument: Any) -> Any:
+    """Convert an argument for a C function: a string to bytes, and an integer to a C long."""
     if isinstance(argument, str):
         return os.fsencode(argument)
     if isinstance(argument, int):
@@ -31,5 +34,8 @@ def _as_c_takes_it(argument: Any) -> Any:
 
 
 def forgo_privileges() -> None:
-    """Linux lets a process restrict itself only once no program that it starts could gain privileges."""
+    """Promise Linux that no program which this process starts will gain privileges, as through setuid.
+
+    Linux requires that before a process may restrict itself with Landlock or seccomp.
+    """
     call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)

@@ -16,25 +16,37 @@ from pathlib import Path
 from loadertune.script.files.fences import libc
 from loadertune.script.files.plan import DEVICES, Plan, innermost
 
-_NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
-_BIND, _RECURSIVE, _RECEIVE_ONLY = 0x1000, 0x4000, 0x80000
+# These are the flags CLONE_NEWNS and CLONE_NEWUSER of `unshare`.
+_NEW_MOUNTS = 0x20000
+_NEW_USER = 0x10000000
+# These are the flags MS_BIND, MS_REC and MS_SLAVE of `mount`.
+_BIND = 0x1000
+_RECURSIVE = 0x4000
+_RECEIVE_ONLY = 0x80000
+# These are the number of the system call `mount_setattr`, and the arguments that make a mount read-only.
 _MOUNT_SETATTR = 442
-_CURRENT_FOLDER, _NO_AUTOMOUNT = -100, 0x800
+_CURRENT_FOLDER = -100
+_NO_AUTOMOUNT = 0x800
 _READ_ONLY = struct.pack("4Q", 1, 0, 0, 0)
-_PID_FILE = "isolated.pid"
+
+_PID_FILE = "isolated.pid"  # This tells other ranks which process's namespaces to join.
+_POLL_SECONDS = 0.02
 
 
 def upper_layer(plan: Plan, folder: str) -> Path:
-    """Returns where the writes to one of the isolated folders land."""
-    return Path(plan.folder, "written", str(plan.isolated.index(folder)))
+    """Return the folder in which an overlay stores the writes to one of the plan's isolated folders."""
+    number = plan.isolated.index(folder)
+    return Path(plan.folder, "written", str(number))
 
 
 def mount_points() -> dict[str, bool]:
-    """Returns each mount point outside the devices, and whether it holds files that could be changed."""
+    """Return each mount point outside the devices, and whether it holds files that could be changed."""
     points = {}
-    for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines():
+    mount_table = os.fsdecode(Path("/proc/self/mountinfo").read_bytes())
+    for line in mount_table.splitlines():
         mount, _, file_system = line.partition(" - ")
         escaped_path, options = mount.split(" ")[4:6]
+        # Linux writes a space or a backslash in a path as a backslash and three octal digits.
         path = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped_path)
         if not innermost(path, DEVICES):
             holds_files = not innermost(path, ["/sys"]) and not file_system.startswith("autofs ")
@@ -43,7 +55,10 @@ def mount_points() -> dict[str, bool]:
 
 
 def isolate(plan: Plan) -> list[str]:
-    """Returns the folders that were refused an overlay, which are read-only instead."""
+    """Give this process its own mounts: overlays on the plan's folders, and all the rest read-only.
+
+    Return the folders that were refused an overlay, which are read-only instead.
+    """
     here = os.getcwd()
     _unshare()
     refused = _mount_overlays(plan)
@@ -60,22 +75,26 @@ def isolate(plan: Plan) -> list[str]:
 
 
 def join(folder: str) -> None:
-    """Shares the view of another rank's process, since ranks must see what another has saved."""
+    """Enter the namespaces of another rank's trial process, waiting until it has set them up.
+
+    `folder` is that process's own. Ranks share their view, since each must see what another has saved.
+    """
     here = os.getcwd()
     pid_file = Path(folder, _PID_FILE)
     while not pid_file.exists():
-        time.sleep(0.02)
+        time.sleep(_POLL_SECONDS)
     descriptors = []
     for kind in ("user", "mnt"):
-        theirs = f"/proc/{pid_file.read_text()}/ns/{kind}"
-        if not os.path.samefile(theirs, f"/proc/self/ns/{kind}"):
-            descriptors.append(os.open(theirs, os.O_RDONLY))
+        their_namespace = f"/proc/{pid_file.read_text()}/ns/{kind}"
+        if not os.path.samefile(their_namespace, f"/proc/self/ns/{kind}"):
+            descriptors.append(os.open(their_namespace, os.O_RDONLY))
     for descriptor in descriptors:
         libc.call("setns", descriptor, 0)
     os.chdir(here)
 
 
 def _unshare() -> None:
+    """Move this process into a mount namespace of its own, inside a new user namespace unless it is root."""
     own = os.stat("/proc/self")
     try:
         # Root needs no user namespace, and would lose access to other users' files in one.
@@ -85,16 +104,22 @@ def _unshare() -> None:
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{own.st_uid} {own.st_uid} 1")
         Path("/proc/self/gid_map").write_text(f"{own.st_gid} {own.st_gid} 1")
+    # Without this, the mounts that we make would also appear outside the namespace.
     libc.call("mount", "none", "/", None, _RECURSIVE | _RECEIVE_ONLY, None)
 
 
 def _mount_overlays(plan: Plan) -> list[str]:
-    """An overlay hides the mounts and the sockets below it, so those are put back, outermost first."""
+    """Mount an overlay on each of the plan's isolated folders, and return those that were refused one.
+
+    An overlay hides the mounts and the sockets below it, so those are mounted again on top, outermost first.
+    """
     handles = {}
     for path in {*plan.isolated, *plan.writable, *DEVICES, *mount_points(), *_sockets()}:
         with contextlib.suppress(OSError):  # What we cannot reach, the script cannot reach either.
             handles[path] = _handle(path)
-    options = {folder: _layers(plan, folder, handles[folder]) for folder in handles.keys() & plan.isolated}
+    options = {}
+    for folder in handles.keys() & plan.isolated:
+        options[folder] = _overlay_options(plan, folder, handles[folder])
 
     overlaid: list[str] = []
     for path, handle in sorted(handles.items()):
@@ -110,34 +135,45 @@ def _mount_overlays(plan: Plan) -> list[str]:
 
 
 def _handle(path: str | Path) -> str:
-    """Returns a name that survives a mount over the path, and holds no comma or colon."""
+    """Open a path, and return a name in /proc that still reaches it after something is mounted over it.
+
+    Such a name also holds no comma or colon, which would break an overlay's options.
+    """
     if sys.platform != "linux":
         raise NotImplementedError
-    return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
+    descriptor = os.open(path, os.O_PATH)
+    return f"/proc/self/fd/{descriptor}"
 
 
 def _sockets() -> list[str]:
-    """Returns the paths at which servers listen, such as a database or CUDA's MPS."""
+    """Return the paths at which servers listen, such as a database or CUDA's MPS."""
     paths = []
     with contextlib.suppress(OSError):
-        for line in os.fsdecode(Path("/proc/net/unix").read_bytes()).splitlines():
-            name = line.split(maxsplit=7)[-1]
+        socket_table = os.fsdecode(Path("/proc/net/unix").read_bytes())
+        for line in socket_table.splitlines():
+            name = line.split(maxsplit=7)[-1]  # The path is the eighth column, and may hold spaces.
             if name.startswith("/"):
                 paths.append(os.path.realpath(name))
     return [path for path in paths if not innermost(path, DEVICES)]
 
 
-def _layers(plan: Plan, folder: str, lower: str) -> str:
+def _overlay_options(plan: Plan, folder: str, lower: str) -> str:
+    """Create the upper and work folders of an overlay on `folder`, and return its mount options.
+
+    `lower` is a name for the real folder.
+    """
     upper = upper_layer(plan, folder)
     work = Path(plan.folder, "work", upper.name)
     upper.mkdir(parents=True, exist_ok=True)
     work.mkdir(parents=True)
-    upper.chmod(stat.S_IMODE(os.stat(lower).st_mode) | stat.S_IRWXU)
+    folders_mode = stat.S_IMODE(os.stat(lower).st_mode)
+    upper.chmod(folders_mode | stat.S_IRWXU)
     # Without `volatile`, the end of each process would wait for the whole disk to be synced.
     return f"lowerdir={lower},upperdir={_handle(upper)},workdir={_handle(work)},userxattr,volatile"
 
 
 def _try_an_overlay(folder: str, options: str) -> bool:
+    """Mount an overlay on a folder, and return False if Linux refuses."""
     try:
         libc.call("mount", "overlay", folder, "overlay", 0, options)
     except OSError:
@@ -146,7 +182,10 @@ def _try_an_overlay(folder: str, options: str) -> bool:
 
 
 def _enter_the_new_root(real_proc: str) -> None:
-    """A process keeps its old root under a new mount, but `/..` leads to the topmost one."""
+    """Make the overlay that has just been mounted on `/` this process's root.
+
+    A process keeps its old root under a new mount, but `/..` leads to the topmost one.
+    """
     if sys.platform != "linux":
         raise NotImplementedError
     libc.call("mount", real_proc, "/../proc", None, _BIND | _RECURSIVE, None)  # The handles lie there.
@@ -154,6 +193,7 @@ def _enter_the_new_root(real_proc: str) -> None:
 
 
 def _make_read_only(path: str) -> None:
+    """Make a mount read-only. A failure is ignored only for a mount that this process cannot reach."""
     try:
         libc.call(
             "syscall", _MOUNT_SETATTR, _CURRENT_FOLDER, path, _NO_AUTOMOUNT, _READ_ONLY, len(_READ_ONLY)

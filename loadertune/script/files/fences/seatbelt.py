@@ -19,11 +19,15 @@ _CHARACTERS_A_RULE = 16
 
 
 def folders_to_open(roots: Iterable[str], skipped: list[str]) -> list[str]:
-    """Returns as many of the roots, and then of the folders below them, as a profile has room for."""
+    """Return the folders in which new files will be allowed, as many as a profile has room for.
+
+    The roots come first, and then the folders below them, nearest first. Folders inside `skipped` are left
+    out.
+    """
     opened: list[str] = []
     room = _MOST_CHARACTERS
     waiting = list(roots)
-    for folder in waiting:
+    for folder in waiting:  # The list grows as it is read.
         if folder in opened or innermost(folder, skipped):
             continue
         entries = _entries(folder)
@@ -33,38 +37,44 @@ def folders_to_open(roots: Iterable[str], skipped: list[str]) -> list[str]:
         if cost <= room:
             room -= cost
             opened.append(folder)
-            waiting += filter(_is_worth_opening, entries)
+            waiting += [path for path in entries if _is_worth_opening(path)]
     return opened
 
 
 def _is_worth_opening(path: str) -> bool:
+    """Return True for a real folder other than `.git`, in which a script might make its outputs."""
     is_a_folder = os.path.isdir(path) and not os.path.islink(path)
     return is_a_folder and os.path.basename(path) != ".git"
 
 
 def _entries(folder: str) -> list[str] | None:
-    """Returns None unless all of them can be named in a profile."""
+    """Return the sorted paths in a folder, or None if they cannot all be named in a profile."""
     with contextlib.suppress(OSError), os.scandir(folder) as listing:
         paths = [entry.path for entry in itertools.islice(listing, _MOST_NAMES_IN_A_FOLDER + 1)]
-        if len(paths) <= _MOST_NAMES_IN_A_FOLDER and all(path.isprintable() for path in (folder, *paths)):
+        is_printable = all(path.isprintable() for path in (folder, *paths))
+        if len(paths) <= _MOST_NAMES_IN_A_FOLDER and is_printable:
             return sorted(paths)
     return None
 
 
 def profile(plan: Plan) -> str:
+    """Return the text of the `sandbox-exec` profile that enforces this plan."""
     # Everything but writing is allowed, since a stricter profile hides the GPU and breaks semaphores.
     rules = ["(version 1)", "(allow default)", "(deny file-write*)"]
     for folder in sorted(plan.open_folders):  # A folder comes before those inside it.
         entries = _entries(folder)
         if entries is not None:
-            older = [_filter("literal", folder), *(_filter("subpath", path) for path in entries)]
+            preexisting = [_filter("literal", folder)]
+            preexisting += [_filter("subpath", path) for path in entries]
+            denied = " ".join(preexisting)
             rules.append(f"(allow file-write* {_filter('subpath', folder)})")
-            rules.append(f"(deny file-write* {' '.join(older)})")
+            rules.append(f"(deny file-write* {denied})")
     for path in ("/dev", *plan.writable):
         rules.append(f"(allow file-write* {_filter('subpath', path)})")
     return "\n".join(rules)
 
 
 def _filter(kind: str, path: str) -> str:
+    """Return a profile's filter for a path, such as `(subpath "/data")`, with the path escaped."""
     escaped = path.replace("\\", "\\\\").replace('"', '\\"')
     return f'({kind} "{escaped}")'

@@ -202,7 +202,7 @@ class Holders:
             self._holds[key] = holds
 
     def functions_named(self, name: str) -> list[FunctionNode]:
-        """Returns the user's functions of a name, or the `__init__` of a class of that name."""
+        """Return the user's functions of a name, or the `__init__` of a class of that name."""
         functions = [definition.node for definition in self._definitions.get(name, ())]
         return functions + self._initializers.get(name, [])
 

@@ -138,7 +138,7 @@ class SampleReads:
         return OwnReads("never")
 
     def _before_the_loops(self, loops_around: list[loops.Loop]) -> list[_Site]:
-        """Returns the statements that each running function has passed on its way to the first batch."""
+        """Return the statements that each running function has passed on its way to the first batch."""
         stack = list(self._stack)
         if loops_around:
             innermost = loops_around[0]
@@ -242,7 +242,7 @@ class SampleReads:
         return False
 
     def _builds(self, site: _Site, loader: SeenLoader) -> bool:
-        """Returns True if a node is the call that builds this loader."""
+        """Return True if a node is the call that builds this loader."""
         node = site.node
         if not isinstance(node, ast.Call):
             return False
@@ -256,7 +256,7 @@ class SampleReads:
 
 
 def _keeps_state_outside(used_state: UsedState) -> bool:
-    """Returns True if reading sets something up in a global, a class or a memoized function."""
+    """Return True if reading sets something up in a global, a class or a memoized function."""
     for variable in used_state.state.variables.values():
         value = variable.value()
         # A class's `file = None` is only a default, which each object replaces for itself.
@@ -277,7 +277,7 @@ def _bodies_of(loops_around: list[loops.Loop]) -> list[_Site]:
 
 
 def _statements_above(line: int, block: ast.AST) -> Iterator[ast.AST]:
-    """Yields the statements that end above a line. Definitions are left out, since they run when called."""
+    """Yield the statements that end above a line. Definitions are left out, since they run when called."""
     for child in ast.iter_child_nodes(block):
         if not isinstance(child, ast.stmt) or isinstance(child, ast.FunctionDef | ast.ClassDef):
             continue

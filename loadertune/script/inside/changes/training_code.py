@@ -77,7 +77,7 @@ def _is_for_another_job(statement: ast.AST, block: Block) -> bool:
 
 
 def _is_the_first_argument(word: ast.expr, file: str) -> bool:
-    """Returns True for `sys.argv[1]`, and for a variable to which the file assigns only that."""
+    """Return True for `sys.argv[1]`, and for a variable to which the file assigns only that."""
     if not isinstance(word, ast.Name):
         return ast.unparse(word) == "sys.argv[1]"
     bindings = []
@@ -120,7 +120,7 @@ def _class_around(function: FunctionNode, file: str) -> str:
 
 
 def _instances_of(class_names: set[str]) -> dict[str, list[object]]:
-    """Returns the live objects of the classes that have these names, and of their subclasses."""
+    """Return the live objects of the classes that have these names, and of their subclasses."""
     everything = gc.get_objects()
     wanted: dict[type, set[str]] = {}
     for kind in set(map(type, everything)):

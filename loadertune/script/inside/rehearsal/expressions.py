@@ -122,7 +122,7 @@ class Expressions:
     """Evaluates the syntax nodes of expressions without running the script's code or changing its objects."""
 
     def __init__(self, tally: Tally, memory: Memory, call: CallFunction, folder: str, fuel: int) -> None:
-        """`call` rehearses one of the user's functions. Each node that is visited uses one unit of `fuel`."""
+        """`call` interprets one of the user's functions. `fuel` is how many syntax nodes may be visited."""
         self._tally = tally
         self._memory = memory
         self._call_function = call

@@ -132,7 +132,7 @@ class Rehearsal:
         return forecast
 
     def _growth(self) -> dict[Member, float]:
-        """Returns how much each counter that the rehearsal never writes has grown with each real batch."""
+        """Return how much each counter that the rehearsal never writes has grown with each real batch."""
         batches = self._main.fetches - self._fetches_at_first + 1
         growth = {}
         for member, first in self._first_values.items():
