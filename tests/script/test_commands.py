@@ -1,4 +1,4 @@
-"""What we read from a command that a script is about to start. No command is ever run here."""
+"""Tests what we read from a command that a script is about to start. No command is ever run here."""
 
 import os
 from pathlib import Path
@@ -16,6 +16,7 @@ from loadertune.script.inside.listener import Listener
 
 @pytest.fixture
 def folder(tmp_path):
+    """Return a folder with some of a user's files, a script that imports torch, and one that does not."""
     for name in ("a.pt", "b.csv", "my runs/c.pt", "d.tar", "old/g.pt", "run[1]/h.pt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("a month")
@@ -25,6 +26,7 @@ def folder(tmp_path):
 
 
 def in_a_shell(line, folder="."):
+    """Return the parsed command that would run this shell line in a folder."""
     return commands.parse(["sh", "-c", line], str(folder))
 
 
@@ -53,7 +55,9 @@ def in_a_shell(line, folder="."):
     ],
 )
 def test_a_command_is_read_for_what_it_would_change(line, changed, folder):
-    found = {path and os.path.normpath(path) for path in changed_by(in_a_shell(line, folder))}
+    found = set()
+    for path in changed_by(in_a_shell(line, folder)):
+        found.add(path if path == commands.UNKNOWN else os.path.normpath(path))
     expected = commands.UNKNOWN if changed is None else os.path.normpath(folder / changed)
     assert expected in found
 
@@ -72,10 +76,11 @@ def test_a_command_is_read_for_what_it_would_change(line, changed, folder):
         "ls # rm a.pt",
     ],
 )
-def test_a_harmless_command_changes_no_older_file(line, folder):
+def test_a_harmless_command_changes_no_existing_file(line, folder):
     found = list(changed_by(in_a_shell(line, folder)))
     assert commands.UNKNOWN not in found
-    assert not any(map(os.path.exists, found))
+    existing = [path for path in found if os.path.exists(path)]
+    assert existing == []
 
 
 UPLOADS = [
@@ -213,12 +218,14 @@ def test_a_child_with_a_rank_of_its_own_is_a_launch():
     assert why_it_trains(commands.parse(["worker"], ".", {"LOCAL_RANK": "7"})) == "another rank"
 
 
-class Commands(Listener):
+class CommandRecorder(Listener):
+    """A listener that keeps each command that it is told about."""
+
     def __init__(self):
-        self.heard = []
+        self.commands = []
 
     def command_starting(self, command):
-        self.heard.append(command)
+        self.commands.append(command)
 
 
 @pytest.mark.parametrize(
@@ -232,8 +239,8 @@ class Commands(Listener):
     ],
 )
 def test_every_listener_gets_the_same_parsed_command(event, arguments):
-    first = Commands()
-    second = Commands()
+    first = CommandRecorder()
+    second = CommandRecorder()
     audit.report(event, arguments, [first, second])
-    assert first.heard[0] is second.heard[0]
-    assert first.heard[0].programs == [commands.Program(("git", "push"), os.path.realpath("."))]
+    assert first.commands[0] is second.commands[0]
+    assert first.commands[0].programs == [commands.Program(("git", "push"), os.path.realpath("."))]

@@ -1,4 +1,4 @@
-"""A change to a copy leaves the dataset as it was, unless it reaches a part that the two still share."""
+"""Tests that a change to a copy of a dataset counts only if it reaches a part that the two still share."""
 
 import sys
 
@@ -97,7 +97,9 @@ def resize_by_plan(plan):
     plan.steps[0].size = 32
 def score(data): Scorer(data).score()
 """
-WITH_AN_INDEX = HEAD.replace("time.sleep(0.002)", "self.index.look_up()").replace(
+# In this start of a script, the dataset holds a library's object, and uses it for each sample.
+WITH_AN_INDEX = HEAD.replace("time.sleep(0.002)", "self.index.look_up()")
+WITH_AN_INDEX = WITH_AN_INDEX.replace(
     "        self.config =", "        self.index = Index()\n        self.config ="
 )
 WITH_AN_INDEX += "plan = Plan(photos.steps)\n"
@@ -105,7 +107,10 @@ WITH_AN_INDEX += "plan = Plan(photos.steps)\n"
 
 @pytest.fixture
 def finding_for(tmp_path, monkeypatch):
-    """The statement runs in no epoch that is watched, so only the source can tell what it does."""
+    """Return a function that gives the finding about a script with one more statement between its epochs.
+
+    The statement runs in no epoch that is watched, so only the source can tell what it does.
+    """
     installed = tmp_path / "site-packages"
     installed.mkdir()
     (installed / "indexing.py").write_text(LIBRARY)
@@ -118,7 +123,8 @@ def finding_for(tmp_path, monkeypatch):
         return finding_about(f"from scoring import *\n{WITH_AN_INDEX}{loop}", tmp_path, epochs=1)
 
     yield find
-    del sys.modules["scoring"], sys.modules["indexing"]
+    del sys.modules["scoring"]
+    del sys.modules["indexing"]
 
 
 @pytest.mark.parametrize(
@@ -181,4 +187,5 @@ def test_a_change_to_a_copy_rules_out_nothing(statement, finding_for):
     ],
 )
 def test_a_change_that_reaches_the_dataset_rules_out_persistence(statement, finding_for):
-    assert finding_for(statement).rules_out(Settings(2, "fork", persistent_workers=True))
+    finding = finding_for(statement)
+    assert finding.rules_out(Settings(2, "fork", persistent_workers=True))

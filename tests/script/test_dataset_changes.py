@@ -1,4 +1,4 @@
-"""Scripts that change their dataset, and look-alikes that do not."""
+"""Tests scripts that change their dataset, and similar scripts that do not."""
 
 import re
 
@@ -10,7 +10,10 @@ from loadertune.results import Settings
 
 
 def watched(between, within, folder, epochs):
-    """Returns the finding after so many real epochs, and the script's lines."""
+    """Run a script for some epochs, and return the finding about its dataset and the script's lines.
+
+    The statement `between` runs between two epochs, and `within` runs in each step.
+    """
     text = HEAD.replace("time.sleep(0.002)", "") + LOOP.format(between=between, within=within)
     return finding_about(text, folder, epochs), text.splitlines()
 
@@ -49,16 +52,13 @@ def test_a_change_between_epochs_rules_out_persistence_and_names_its_line(
     change, name, line, epochs, tmp_path
 ):
     finding, lines = watched(f"if epoch == 2: {change}", "pass", tmp_path, epochs)
-    number = int(re.match(r"train.py:(\d+)", finding.message)[1])
-    assert (finding.code, f"`{name}`" in finding.message, line in lines[number - 1]) == (
-        "dataset-changes",
-        True,
-        True,
-    )
-    assert [finding.rules_out(Settings(2, "fork", persistent)) for persistent in (False, True)] == [
-        False,
-        True,
-    ]
+    place = re.match(r"train.py:(\d+)", finding.message)
+    named_line = lines[int(place[1]) - 1]
+    assert finding.code == "dataset-changes"
+    assert f"`{name}`" in finding.message
+    assert line in named_line
+    assert not finding.rules_out(Settings(2, "fork", persistent_workers=False))
+    assert finding.rules_out(Settings(2, "fork", persistent_workers=True))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,8 @@ def test_a_change_between_epochs_rules_out_persistence_and_names_its_line(
 )
 def test_a_change_within_an_epoch_rules_out_workers(change, tmp_path):
     finding, _ = watched("pass", change, tmp_path, epochs=1)
-    assert (finding.rules_out(Settings(1, "fork")), finding.rules_out(Settings())) == (True, False)
+    assert finding.rules_out(Settings(1, "fork"))
+    assert not finding.rules_out(Settings())
 
 
 @pytest.mark.parametrize("flag", ["args.relabels", "MODE == 'progressive'"])
@@ -86,15 +87,15 @@ def test_a_change_behind_a_flag_that_is_off_rules_out_persistence(flag, tmp_path
     assert finding.rules_out(Settings(2, "fork", persistent_workers=True))
 
 
-@pytest.mark.parametrize(("job", "has_workers"), [("train", True), ("distill", False)])
+@pytest.mark.parametrize(("job", "may_have_workers"), [("train", True), ("distill", False)])
 def test_a_change_within_another_jobs_epochs_rules_out_only_persistence(
-    job, has_workers, tmp_path, monkeypatch
+    job, may_have_workers, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("sys.argv", ["train.py", job])
     loop = LOOP.format(between="pass", within="if JOB == 'distill': adapt(epoch)")
     finding = finding_about(f"import sys\nJOB = sys.argv[1]\n{HEAD}{loop}", tmp_path, epochs=1)
     assert finding.rules_out(Settings(2, "fork", persistent_workers=True))
-    assert finding.rules_out(Settings(2, "fork")) != has_workers
+    assert finding.rules_out(Settings(2, "fork")) != may_have_workers
 
 
 def test_of_two_changes_the_one_that_rules_out_more_is_named(tmp_path):
@@ -128,5 +129,6 @@ def test_of_two_changes_the_one_that_rules_out_more_is_named(tmp_path):
         "photos[99 + epoch]",
     ],
 )
-def test_a_look_alike_keeps_its_persistent_workers(harmless, tmp_path):
-    assert watched(harmless, harmless, tmp_path, epochs=3)[0] is None
+def test_a_statement_that_changes_no_sample_rules_out_nothing(harmless, tmp_path):
+    finding, _ = watched(harmless, harmless, tmp_path, epochs=3)
+    assert finding is None

@@ -1,4 +1,4 @@
-"""Which of a set-up's caches are kept for good."""
+"""Tests which of the files that a script's set-up cached are kept for good."""
 
 import pytest
 
@@ -8,11 +8,11 @@ DOWNLOAD = b"from the server"
 
 
 @pytest.fixture
-def kept(tmp_path, monkeypatch):
-    """Writes a download and some computed files, and returns whether the download stays."""
+def is_kept(tmp_path, monkeypatch):
+    """Return a function that writes a download and some computed files, and says if the download stays."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
-    def kept(download, *computed):
+    def is_kept(download, *computed):
         caches = {}
         for name in (download, *computed):
             path = tmp_path / name
@@ -21,21 +21,21 @@ def kept(tmp_path, monkeypatch):
             caches[str(path)] = str(path)
         return worth_keeping(caches, {len(DOWNLOAD)}) == [str(tmp_path / download)]
 
-    return kept
+    return is_kept
 
 
-def test_weights_stay_although_something_elsewhere_is_discarded(kept):
-    assert kept("cache/models/weights.pt", "data/tokens.bin")
+def test_weights_stay_although_something_elsewhere_is_discarded(is_kept):
+    assert is_kept("cache/models/weights.pt", "data/tokens.bin")
 
 
-def test_an_archive_that_is_read_as_it_is_stays(kept):
-    assert kept("cache/digits/images.gz")
+def test_an_archive_that_was_not_unpacked_stays(is_kept):
+    assert is_kept("cache/digits/images.gz")
 
 
 @pytest.mark.parametrize("unpacked", ["cache/digits/images/0.png", "data/0.png"])
-def test_an_archive_goes_with_what_was_unpacked_from_it(unpacked, kept):
-    assert not kept("cache/digits/images.tgz", unpacked)
+def test_an_archive_is_discarded_with_what_was_unpacked_from_it(unpacked, is_kept):
+    assert not is_kept("cache/digits/images.tgz", unpacked)
 
 
-def test_a_download_goes_with_what_was_made_beside_it(kept):
-    assert not kept("cache/corpus/text.csv", "cache/corpus/tokens.bin")
+def test_a_download_is_discarded_with_what_was_made_beside_it(is_kept):
+    assert not is_kept("cache/corpus/text.csv", "cache/corpus/tokens.bin")

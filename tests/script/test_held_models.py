@@ -1,4 +1,4 @@
-"""Datasets that hold something which the training loop updates, and look-alikes whose state stays."""
+"""Tests datasets that hold something which training updates, and similar ones whose state stays the same."""
 
 import pytest
 from watched_scripts import finding_about
@@ -43,6 +43,10 @@ FROZEN_BODY = "model.body.requires_grad_(False)"
 
 
 def finding_with(folder, act, set_up="", between="pass", within="pass", rate=0.1):
+    """Run SCRIPT with these parts filled in, and return the finding about its dataset, if any.
+
+    `act` is what the dataset calls for each sample. `between` runs between epochs, and `within` in each step.
+    """
     text = SCRIPT.format(act=act, set_up=set_up, between=between, within=within, rate=rate)
     return finding_about(text, folder, epochs=2)
 
@@ -125,7 +129,8 @@ main()
 
 
 def test_a_late_change_to_a_variable_of_a_closure_is_found(tmp_path):
-    assert finding_about(CLOSURE, tmp_path, epochs=1).message.startswith("train.py:10 changes `scale`")
+    finding = finding_about(CLOSURE, tmp_path, epochs=1)
+    assert finding.message.startswith("train.py:10 changes `scale`")
 
 
 CALLBACKS = """\
@@ -146,7 +151,8 @@ for batch in torch.utils.data.DataLoader(rows, 4): step()
 
 def test_a_callback_that_changes_its_dataset_after_a_batch_rules_out_workers(tmp_path):
     text = CALLBACKS.format(statement="self.rows.size = 2")
-    assert finding_about(text, tmp_path, epochs=1, framework_runs_loop=True).rules_out(RESTARTING)
+    finding = finding_about(text, tmp_path, epochs=1, framework_runs_loop=True)
+    assert finding.rules_out(RESTARTING)
 
 
 def test_a_callback_may_change_its_own_attribute_of_the_same_name(tmp_path):

@@ -1,4 +1,4 @@
-"""A script that never trains is tuned for the passes that it makes, and a pass before training is not."""
+"""Tests that a script which never trains is tuned for its passes, and that a pass before training is not."""
 
 import pytest
 from followed_scripts import follow, plans_of
@@ -17,6 +17,7 @@ for epoch in range(3):
     for batch in loader:
         update(batch)
 """
+# Each job has its script, and for each of its loaders the expected passes and batches in a pass.
 JOBS = {
     "a comprehension": (EMBEDS, [(1, 500)]),
     "no model": ("total = 0\nfor batch in DataLoader(rows(500), 2):\n    total += batch.sum()", [(1, 500)]),
@@ -93,14 +94,14 @@ def test_a_job_is_known_not_to_learn(tmp_path):
     assert not found.training.learns
 
 
-def test_its_step_includes_what_it_writes_now_and_then(tmp_path):
+def test_a_jobs_step_includes_what_it_writes_now_and_then(tmp_path):
     body = "for i, batch in enumerate(DataLoader(rows(500), 2)):\n    time.sleep(0.008 * (i % 8 == 0))"
     found, _ = follow(body, tmp_path)
     assert found.training.step.seconds >= 0.001
 
 
 @pytest.mark.parametrize("fields", [{"loader": "1"}, {"measures_step": False}])
-def test_it_has_one_pass_with_a_named_loader_or_a_given_step_too(fields, tmp_path):
+def test_a_job_has_one_pass_with_a_named_loader_or_a_given_step_too(fields, tmp_path):
     found, _ = follow(EMBEDS, tmp_path, **fields)
     assert found.training.passes == 1
 
@@ -108,7 +109,9 @@ def test_it_has_one_pass_with_a_named_loader_or_a_given_step_too(fields, tmp_pat
 def test_a_statistics_pass_before_training_is_whole_and_is_not_the_job(tmp_path):
     found, done = follow(STATISTICS, tmp_path)
     assert done == [300]
-    assert [(loader.number, loader.passes) for loader in found.tuned] == [(1, 3)]
+    assert len(found.tuned) == 1
+    assert found.training.number == 1
+    assert found.training.passes == 3
 
 
 def test_a_script_that_trains_after_a_cut_is_to_be_run_again(tmp_path, monkeypatch):
@@ -117,7 +120,7 @@ def test_a_script_that_trains_after_a_cut_is_to_be_run_again(tmp_path, monkeypat
     assert answer.follows_a_cut
 
 
-def test_nothing_is_cut_in_that_second_run(tmp_path, monkeypatch):
+def test_no_pass_is_cut_in_a_run_that_needs_whole_passes(tmp_path, monkeypatch):
     monkeypatch.setattr(inference, "_PATIENCE", -1.0)
     _, done = follow(STATISTICS, tmp_path, needs_whole_passes=True)
     assert done == [300]

@@ -1,4 +1,8 @@
-"""However a training script writes its loops, each loader is planned for the passes that it really makes."""
+"""Tests that each loader is planned for the passes that it really makes, however the loops are written.
+
+A plan is a loader's passes, and the batches in each. The latter is None for a validation loader that is read
+whole.
+"""
 
 import pytest
 from followed_scripts import follow, plans_of
@@ -179,6 +183,7 @@ for epoch in range(4):
 
 @pytest.fixture(autouse=True)
 def short_rehearsals(monkeypatch):
+    """Limit the work of each dry run of a script's loops, so that the tests are quick."""
     monkeypatch.setattr(forecast, "_FUEL", 50_000)
 
 
@@ -222,7 +227,7 @@ def test_a_validation_loader_that_is_built_when_it_is_due_is_reached(tmp_path):
     assert plans_of(body, tmp_path) == [(4, 50), (5, None)]
 
 
-def test_one_that_is_built_too_late_is_named(tmp_path):
+def test_a_validation_loader_that_is_built_too_late_is_named(tmp_path):
     body = EVERY_TEN_STEPS["a global step"].replace("validation", "DataLoader(rows(12), 2)")
     body = "training = DataLoader(rows(50), 2)" + body.replace("% 10", "% 190")
     found, _ = follow(body, tmp_path)
@@ -346,7 +351,7 @@ def test_other_loops_get_their_real_length(shape, tmp_path):
     assert plans_of(LOADERS + body, tmp_path) == plans
 
 
-def test_a_loader_that_is_rebuilt_for_each_epoch_has_all_of_them(tmp_path):
+def test_a_loader_that_is_rebuilt_for_each_epoch_is_planned_for_all_epochs(tmp_path):
     body = "for epoch in range(7):\n    for batch in DataLoader(rows(50), 2):\n        update(batch)"
     assert plans_of(body, tmp_path) == [(7, 50)]
 
@@ -419,4 +424,5 @@ for epoch in range(1000):
         if step >= 150:
             raise {stop}
 """
-    assert plans_of(LOADERS + body, tmp_path)[0] == (3, 50)
+    training_plan = plans_of(LOADERS + body, tmp_path)[0]
+    assert training_plan == (3, 50)

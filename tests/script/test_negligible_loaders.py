@@ -1,4 +1,4 @@
-"""A validation loader is left untuned only if all that it costs is negligible beside training."""
+"""Tests that a validation loader is left untuned only if all that it costs is negligible beside training."""
 
 from types import SimpleNamespace
 
@@ -9,12 +9,13 @@ from loadertune.trial import internals
 
 
 def may_matter(is_persistent):
+    """Return True if a validation loader with 8 workers, which never kept the script waiting, is tuned."""
     no_wait = [SimpleNamespace(waited=0.0)]
     loader = SimpleNamespace(num_workers=8, persistent_workers=is_persistent)
     validation = SimpleNamespace(loader=lambda: loader, length=10)
     training = SimpleNamespace(step=SimpleNamespace(seconds=0.02), passes=5, batches=80)
-    seen = SimpleNamespace(first_epoch_timings=no_wait)
-    return Observations._may_matter(seen, validation, no_wait, 5, None, training)
+    observed = SimpleNamespace(first_epoch_timings=no_wait)
+    return Observations._may_matter(observed, validation, no_wait, passes=5, batches=None, training=training)
 
 
 @pytest.mark.parametrize(("is_persistent", "matters"), [(False, True), (True, False)])

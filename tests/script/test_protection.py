@@ -1,4 +1,4 @@
-"""Which files count as a script's cache, and what the inventory of a folder notices."""
+"""Tests which files count as a script's cache, and which changes the inventory of a folder notices."""
 
 import time
 
@@ -37,14 +37,17 @@ def test_a_cache_is_what_the_set_up_wanted_and_made(kind, path, seconds_before, 
         Entry(kind, str(tmp_path / path), "1", began - seconds_before),
         Entry("open", str(tmp_path / "out/train.log"), "1", began),
     ]
-    assert sorted(caches_among(new, [*entries, Entry("set-up-ended", "", "1", began + 60)])) == [
-        str(tmp_path / name) for name in kept
-    ]
-    assert caches_among(new, [*entries, Entry("set-up-ended", "", "1", began - 60)]) == []
+    late_end = Entry("set-up-ended", "", "1", began + 60)
+    made_in_the_set_up = caches_among(new, [*entries, late_end])
+    assert sorted(made_in_the_set_up) == [str(tmp_path / name) for name in kept]
+
+    early_end = Entry("set-up-ended", "", "1", began - 60)
+    made_after_the_set_up = caches_among(new, [*entries, early_end])
+    assert made_after_the_set_up == []
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "is_one"),
+    ("name", "size", "is_a_download"),
     [
         ("cache/torch/hub/checkpoints/resnet.pth", 5000, True),
         ("cache/torch/hub/checkpoints/statistics.pt", 4000, False),
@@ -55,19 +58,21 @@ def test_a_cache_is_what_the_set_up_wanted_and_made(kind, path, seconds_before, 
         ("project/data/archive.zip", 5000, False),
     ],
 )
-def test_a_download_lies_in_a_cache_and_came_from_a_server(name, size, is_one, tmp_path, monkeypatch):
+def test_a_download_lies_in_a_cache_and_came_from_a_server(name, size, is_a_download, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for variable in ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME"):
         monkeypatch.delenv(variable, raising=False)
     path = tmp_path.resolve() / name
     path.parent.mkdir(parents=True)
     path.write_bytes(bytes(size))
-    assert bool(downloads.worth_keeping({str(path): str(path)}, announced_sizes={5000})) == is_one
+    kept = downloads.worth_keeping({str(path): str(path)}, announced_sizes={5000})
+    assert bool(kept) == is_a_download
 
 
 def test_the_inventory_names_what_changed_came_or_went(folder):
     inventory = Inventory([str(folder)], ignored=[str(folder / "old")])
-    assert (inventory.changed(), inventory.is_whole) == ([], True)
+    assert inventory.changed() == []
+    assert inventory.is_whole is True
     for name in ("a.pt", "my runs/new.pt", "old/g.pt"):
         (folder / name).write_text("a day")
     (folder / "e.txt").unlink()

@@ -1,4 +1,4 @@
-"""How long a script trains, as read from the moment that it asks for a batch."""
+"""Tests how the length of a script's training is read from the moment when it asks for a batch."""
 
 import runpy
 
@@ -18,10 +18,11 @@ def cycle():
 
 
 class Asked(Exception):
-    pass
+    """Ends the script at its first request for a batch, and carries the run length found there."""
 
 
 def length_of(body, folder, arguments=()):
+    """Run a script up to its first request for a batch, and return the run length that is found there."""
     path = folder / "train.py"
     path.write_text(HEAD + body)
 
@@ -30,12 +31,9 @@ def length_of(body, folder, arguments=()):
             return self
 
         def __next__(self):
-            stack = [
-                (frame, line)
-                for frame, line in loops.current_stack()
-                if frame.f_code.co_filename == str(path)
-            ]
-            raise Asked(run_length(stack, loops.loops_in(stack), arguments, str(folder)))
+            stack = [entry for entry in loops.current_stack() if entry[0].f_code.co_filename == str(path)]
+            length = run_length(stack, loops.loops_in(stack), arguments, str(folder))
+            raise Asked(length)
 
     with pytest.raises(Asked) as asked:
         runpy.run_path(str(path), {"batches": Batches()})
@@ -72,13 +70,17 @@ def length_of(body, folder, arguments=()):
 )
 def test_the_length_is_read_from_loops_and_variables(body, epochs, batches, steps, tmp_path):
     length = length_of(body, tmp_path)
-    assert (length.epochs, length.batches, length.steps) == (epochs, batches, steps)
+    assert length.epochs == epochs
+    assert length.batches == batches
+    assert length.steps == steps
 
 
 @pytest.mark.parametrize("arguments", [("--max-epochs", "40"), ("--epochs=40",), ("trainer.max_epochs=40",)])
-def test_or_else_from_its_arguments(arguments, tmp_path):
+def test_the_length_is_read_from_a_flag_if_the_loops_do_not_show_it(arguments, tmp_path):
     length = length_of("while True:\n  for b in batches: pass", tmp_path, arguments)
-    assert (length.epochs, length.source) == (40, f"`{arguments[0].partition('=')[0]}`")
+    flag = arguments[0].partition("=")[0]
+    assert length.epochs == 40
+    assert length.source == f"`{flag}`"
 
 
 def test_none_of_the_scripts_functions_is_called(tmp_path):

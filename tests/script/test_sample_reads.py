@@ -1,4 +1,4 @@
-"""When a script may read a sample by itself, going by its source."""
+"""Tests how a script's source shows when it may read a sample by itself."""
 
 import runpy
 import types
@@ -45,6 +45,10 @@ LOADERS_PLACE = "train.py:18"
 
 
 def reads_with(folder, is_training=True, others=lambda loader: [], **parts):
+    """Run SCRIPT to its first step, and return the reads of its dataset that are found in its source.
+
+    `parts` are statements for the marked places in SCRIPT. `others` makes the records of its other loaders.
+    """
     places = dict.fromkeys(("in_build", "before", "in_epoch", "after_epoch", "after"), "pass")
     path = folder / "train.py"
     path.write_text(SCRIPT.format(**{**places, **parts}))
@@ -63,6 +67,7 @@ def reads_with(folder, is_training=True, others=lambda loader: [], **parts):
 
 
 def seen_as(loader, place):
+    """Return a minimal imitation of a SeenLoader, for a loader that was built at this place."""
     site = types.SimpleNamespace(place=place)
     return types.SimpleNamespace(site=site, built_each_epoch=False, loader=lambda: loader)
 
@@ -80,7 +85,7 @@ def seen_as(loader, place):
         {"before": "parts = [data]; print(len(parts[0]))"},
     ],
 )
-def test_a_look_alike_reads_no_sample(parts, tmp_path):
+def test_other_uses_of_a_dataset_are_not_taken_for_reads(parts, tmp_path):
     assert reads_with(tmp_path, **parts).when == "never"
 
 

@@ -1,4 +1,4 @@
-"""The order in which a phase and its listeners hear of a script's events, and the reasons for a stop."""
+"""Tests the order in which a phase and its listeners get a script's events, and the reasons for a stop."""
 
 import logging
 
@@ -12,21 +12,23 @@ from loadertune.script.inside.stops import Stop
 
 
 class Recorder(Listener):
-    def __init__(self, name, heard):
+    """A listener that appends its name and each event to a shared log."""
+
+    def __init__(self, name, log):
         self.name = name
-        self.heard = heard
+        self.log = log
 
     def pass_starting(self, seen_loader, loader):
-        self.heard.append(f"{self.name}: pass")
+        self.log.append(f"{self.name}: pass")
 
     def batch_wanted(self, seen_loader, iterator):
-        self.heard.append(f"{self.name}: wanted")
+        self.log.append(f"{self.name}: wanted")
 
     def batch_made(self, seen_loader):
-        self.heard.append(f"{self.name}: made")
+        self.log.append(f"{self.name}: made")
 
     def learning(self, optimizer_or_loss):
-        self.heard.append(f"{self.name}: learning")
+        self.log.append(f"{self.name}: learning")
 
 
 class RecordingPhase(Recorder, Phase):
@@ -34,6 +36,8 @@ class RecordingPhase(Recorder, Phase):
 
 
 class TwoNegatedBatches(Phase):
+    """A phase that negates the first two batches of a pass, and then cuts the pass short."""
+
     def next_batch(self, seen_loader, iterator, fetch):
         if seen_loader.fetches_in_pass == 2:
             raise PassCut
@@ -41,6 +45,8 @@ class TwoNegatedBatches(Phase):
 
 
 class Nested(list):
+    """A dataset that reads another DataLoader for each sample."""
+
     def __getitem__(self, index):
         return sum(DataLoader([1, 2], batch_size=None))
 
@@ -53,16 +59,16 @@ def events():
     events.uninstall()
 
 
-def test_the_phase_hears_each_event_before_the_listeners(events):
-    heard = []
-    events.add(Recorder("listener", heard))
-    events.enter(RecordingPhase("phase", heard), "the test begins")
+def test_the_phase_gets_each_event_before_the_listeners(events):
+    log = []
+    events.add(Recorder("listener", log))
+    events.enter(RecordingPhase("phase", log), "the test begins")
     batch = next(iter(DataLoader([1.0])))
     batch.requires_grad_().backward()
     expected = []
     for event in ("pass", "wanted", "made", "learning"):
         expected += [f"phase: {event}", f"listener: {event}"]
-    assert heard == expected
+    assert log == expected
 
 
 def test_the_phase_gives_the_batches_and_may_end_the_pass(events):

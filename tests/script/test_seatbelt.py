@@ -1,4 +1,4 @@
-"""The profile for macOS's sandbox, as a stand-in reads it. No test runs the real `sandbox-exec`."""
+"""Tests the profile for macOS's sandbox with an imitation of it. No test runs the real `sandbox-exec`."""
 
 import pytest
 from helpers import linux_only
@@ -13,6 +13,7 @@ pytestmark = linux_only
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
+    """Return a folder of a user's files, with a crowded subfolder and a name that needs escaping."""
     (tmp_path / "project").mkdir()
     project = enter_folder_of_files(tmp_path / "project", monkeypatch)
     for name in ("photos", "run"):
@@ -24,6 +25,7 @@ def project(tmp_path, monkeypatch):
 
 
 def profile_for(project):
+    """Return the sandbox profile that allows new files in the project, and any write in its `run` folder."""
     writable = [str(project / "run")]
     opened = seatbelt.folders_to_open([str(project)], skipped=writable)
     return seatbelt.profile(Plan("", "", "seatbelt", writable, open_folders=opened))
@@ -39,7 +41,7 @@ def test_new_names_may_be_written(name, project):
 @pytest.mark.parametrize(
     "name", [".", "a.pt", "old", "old/g.pt", "link", "photos/7.jpg", "photos/new.jpg", 'a "quoted" \\ name']
 )
-def test_older_names_and_crowded_folders_may_not(name, project):
+def test_existing_names_and_crowded_folders_may_not_be_written(name, project):
     assert not allows_writing(profile_for(project), project / name)
 
 

@@ -1,4 +1,4 @@
-"""How a script's training step is timed, and how much of it is work."""
+"""Tests how a script's training step is timed, and how a trial imitates that step."""
 
 import contextlib
 import functools
@@ -15,23 +15,32 @@ from loadertune.script.inside.step_timer import StepTimer
 from loadertune.trial.timing.step import SimulatedStep
 
 
-def test_the_models_own_device_is_awaited_mps_too(monkeypatch):
+def test_each_accelerator_is_synchronized_and_mps_without_an_argument(monkeypatch):
     awaited = []
     for kind in ("cuda", "mps"):
         monkeypatch.setattr(getattr(torch, kind), "synchronize", lambda *device: awaited.append(device))
-    optimizer = torch.optim.SGD([torch.ones(1, device="meta"), torch.ones(1)], lr=1)
     devices.await_devices(["cpu", "cuda:3", "mps:0"])
-    assert (devices.devices_of(optimizer), set(awaited)) == ({"meta", "cpu"}, {(), (torch.device("cuda:3"),)})
+    assert set(awaited) == {(), (torch.device("cuda:3"),)}
+
+
+def test_an_optimizers_devices_are_those_of_its_parameters():
+    optimizer = torch.optim.SGD([torch.ones(1, device="meta"), torch.ones(1)], lr=1)
+    assert devices.devices_of(optimizer) == {"meta", "cpu"}
 
 
 def test_a_cycle_ends_with_the_optimizer_that_steps_least():
-    critic, both = steps.StepTiming(0.01, 0, frozenset({1})), steps.StepTiming(0.11, 0, frozenset({1, 2}))
-    assert steps.step_of([*[critic] * 4, both] * 4).seconds == pytest.approx(0.03)
+    only_the_critic = steps.StepTiming(0.01, 0, frozenset({1}))
+    both_optimizers = steps.StepTiming(0.11, 0, frozenset({1, 2}))
+    cycle = [only_the_critic] * 4 + [both_optimizers]
+    assert steps.step_of(cycle * 4).seconds == pytest.approx(0.03)
 
 
 def test_whole_optimizer_cycles_are_averaged_after_a_warm_up():
     def cycle(seconds):
-        return [*[steps.StepTiming(0, 0)] * 3, steps.StepTiming(seconds, 2 * seconds, frozenset({1}))]
+        """Return four timings, of which only the last takes time and steps the optimizer."""
+        accumulating = steps.StepTiming(0, 0)
+        stepping = steps.StepTiming(seconds, 2 * seconds, frozenset({1}))
+        return [accumulating, accumulating, accumulating, stepping]
 
     saving = cycle(3.0)
     timings = [*cycle(5.0), *cycle(0.4), *cycle(0.4), *saving]
@@ -39,11 +48,16 @@ def test_whole_optimizer_cycles_are_averaged_after_a_warm_up():
     timings += [*cycle(0.4), steps.StepTiming(0, 0)]
     assert steps.is_enough(timings)
     step = steps.step_of(timings)
-    assert (step.seconds, step.cores, step.batches) == (0.1, 2.0, 16)
+    assert step.seconds == 0.1
+    assert step.cores == 2.0
+    assert step.batches == 16
 
 
 def timed_until_enough(first_seconds, then, compiling=()):
-    """Returns the gaps that would be timed. `compiling` has the numbers of the steps that compile."""
+    """Return the timings that are taken of steps which last `first_seconds`, and `then` over and over.
+
+    `compiling` has the numbers of the steps that compile.
+    """
     timings = []
     for number, seconds in enumerate(itertools.chain(first_seconds, itertools.cycle(then))):
         timings.append(
@@ -75,7 +89,8 @@ def test_no_step_that_compiled_or_warmed_up_counts(first_seconds, compiling):
 
 def test_a_script_that_only_compiled_has_no_step_time():
     step = steps.step_of([steps.StepTiming(37, 37, frozenset({1}), compiled=True)] * 2)
-    assert (step.seconds, step.batches) == (0, 0)
+    assert step.seconds == 0
+    assert step.batches == 0
 
 
 @pytest.mark.parametrize(("seconds", "steps_taken"), [(0.01, 9), (3, 4), (30, 3)])
@@ -106,6 +121,7 @@ class FakeDevice:
 
 @pytest.fixture
 def device(monkeypatch):
+    """Replace the clock, `time.sleep` and CUDA's `synchronize` with those of a FakeDevice."""
     device = FakeDevice()
     monkeypatch.setattr(time, "perf_counter", lambda: device.now)
     monkeypatch.setattr(time, "sleep", device.sleep)
@@ -113,7 +129,8 @@ def device(monkeypatch):
     return device
 
 
-def gap_of(step, device_name="cpu"):
+def timing_of(step, device_name="cpu"):
+    """Return the StepTimer's timing of one call of `step`, for a model on this device."""
     progress = Progress()
     progress.devices = {device_name}
     timer = StepTimer(progress)
@@ -132,7 +149,7 @@ def test_the_timer_sees_what_the_device_has_left_to_do(reads_the_loss, overlap_s
         if reads_the_loss:
             device.synchronize()
 
-    timing = gap_of(step, "cuda:0")
+    timing = timing_of(step, "cuda:0")
     assert timing.seconds == pytest.approx(0.045)
     assert timing.overlap_seconds == pytest.approx(overlap_seconds)
 
@@ -140,7 +157,7 @@ def test_the_timer_sees_what_the_device_has_left_to_do(reads_the_loss, overlap_s
 @pytest.mark.long
 def test_the_timer_sees_torch_compile_at_each_new_shape():
     doubled = torch.compile(lambda values: 2 * values, backend="eager")
-    timings = [gap_of(functools.partial(doubled, torch.ones(size))) for size in (4, 4, 5, 6)]
+    timings = [timing_of(functools.partial(doubled, torch.ones(size))) for size in (4, 4, 5, 6)]
     assert [timing.compiled for timing in timings] == [True, False, True, False]
 
 
@@ -159,15 +176,23 @@ def test_the_stand_in_for_a_device_overlaps_the_next_fetch(loading, batch_second
 def test_a_step_on_one_thread_works_for_its_share_of_the_time_and_sleeps_the_rest(monkeypatch):
     slept = []
     monkeypatch.setattr(time, "sleep", slept.append)
-    idle, half = SimulatedStep(0.08, 0.0), SimulatedStep(0.08, 0.5)
-    idle.take(), half.take()
-    assert (slept, idle.cpu_seconds, half.cpu_seconds > 0.02) == ([0.08, 0.04], 0, True)
+    idle = SimulatedStep(0.08, 0.0)
+    half = SimulatedStep(0.08, 0.5)
+    idle.take()
+    half.take()
+    assert slept == [0.08, 0.04]
+    assert idle.cpu_seconds == 0
+    assert half.cpu_seconds > 0.02
 
 
 def test_a_step_on_several_threads_is_a_fixed_number_of_parallel_operations(monkeypatch):
-    threads, usual = [], torch.get_num_threads()
-    assert (SimulatedStep.products_for(0.05, 1.0), SimulatedStep.products_for(0.05, 3.0) >= 1) == (0, True)
+    assert SimulatedStep.products_for(0.05, 1.0) == 0
+    assert SimulatedStep.products_for(0.05, 3.0) >= 1
+
+    threads = []
+    usual = torch.get_num_threads()
     monkeypatch.setattr(torch, "mm", lambda *_, out: threads.append(torch.get_num_threads()))
     with contextlib.closing(SimulatedStep(0.05, 3.0, products=5)) as step:
         step.take()
-    assert (threads, torch.get_num_threads()) == ([3] * 5, usual)
+    assert threads == [3] * 5
+    assert torch.get_num_threads() == usual

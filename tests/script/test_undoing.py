@@ -1,4 +1,4 @@
-"""What the clean-up process takes back once the command has been killed."""
+"""Tests which of a script's files the clean-up process removes once the command has been killed."""
 
 import contextlib
 
