@@ -8,21 +8,12 @@ from loadertune.cli import flags
 from loadertune.debug import log_to_stderr
 from loadertune.errors import LoadertuneError
 from loadertune.report import terminal
-from loadertune.report.blocks import Tone
 
 if TYPE_CHECKING:
     from loadertune.answer.watch.report import Line
 
 _PERCENTAGE = re.compile(r"(\d+\.?\d*|\.\d+) ?%")
 _MISPLACED_LIMIT = re.compile(r" --max-wait[ =][\d.]+%")
-_STYLES = {
-    Tone.PLAIN: "",
-    Tone.STRONG: "bold",
-    Tone.CAUTION: "yellow",
-    Tone.GOOD_VERDICT: "bold green",
-    Tone.OPEN_VERDICT: "bold yellow",
-    Tone.BAD_VERDICT: "bold red",
-}
 
 Words = Annotated[
     list[str], flags.argument("SCRIPT [ARGS]", "What you would give to python, or a torchrun command.")
@@ -77,9 +68,8 @@ def _print(lines: "list[Line]") -> None:
     console = terminal.stderr_console()
     console.print()
     for line in lines:
-        style = _STYLES[line.tone]
         if line.is_a_command:
             margin = " " * line.indent
-            console.print(terminal.plain(margin + line.text, style), soft_wrap=True)
+            console.print(terminal.plain(margin + line.text, line.style), soft_wrap=True)
         else:
-            terminal.say(console, line.text, style, line.indent)
+            terminal.say(console, line.text, line.style, line.indent)

@@ -63,6 +63,13 @@ def test_a_look_at_one_batch_is_no_epoch(clock, folder):
     assert only_record(folder).epochs == 1
 
 
+def test_each_pass_over_a_loader_of_one_batch_is_an_epoch(clock, folder):
+    loader = DataLoader(SlowSamples(clock, seconds=1, length=1))
+    for _ in range(3):
+        train(loader, clock, step_seconds=1)
+    assert only_record(folder).epochs == 3
+
+
 def test_a_loader_inside_a_dataset_is_not_counted_twice(clock, folder):
     def collate_with_another_loader(batch):
         return list(DataLoader(SlowSamples(clock, seconds=1, length=2)))

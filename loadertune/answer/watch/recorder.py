@@ -40,6 +40,7 @@ class CountingTally(Tally):
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._is_first_fetch = True
+        self._has_reached_an_end = False  # True once an epoch has been read to its end.
         self._checkpoint_interval = _FIRST_CHECKPOINT_INTERVAL
         self._next_checkpoint_at = 0.0
         counters.first_used_at = time.perf_counter()
@@ -48,7 +49,7 @@ class CountingTally(Tally):
         counters = self._counters
         self._is_first_fetch = True
         # A script may look at one batch before it trains. That look is counted into the first epoch.
-        if counters.batches + counters.background_batches <= 1:
+        if counters.batches + counters.background_batches <= 1 and not self._has_reached_an_end:
             counters.epochs = 1
             return
         counters.epochs += 1
@@ -62,6 +63,8 @@ class CountingTally(Tally):
     def add_fetch(self, began: float, ended: float, has_batch: bool) -> None:
         if has_batch:
             self._counters.batches += 1
+        else:
+            self._has_reached_an_end = True
         if self._is_first_fetch or not has_batch:
             self._is_first_fetch = False
             self._counters.boundary_seconds += ended - began
@@ -77,6 +80,8 @@ class CountingTally(Tally):
         counters.last_used_at = ended
         if has_batch:
             counters.background_batches += 1
+        else:
+            self._has_reached_an_end = True
 
     def _end_wait(self, began: float, ended: float) -> None:
         counters = self._counters

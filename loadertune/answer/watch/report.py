@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from loadertune.answer.watch import advice
 from loadertune.answer.watch.records import Record
 from loadertune.answer.watch.summary import LoaderTotal, Rank, Run, ranks_of, trend_of
-from loadertune.report.blocks import Tone
 from loadertune.search.tolerance import LEAST_SHARE
 from loadertune.units import counted, format_number, format_seconds
 
@@ -29,7 +28,7 @@ class Line:
 
     text: str = ""
     indent: int = 0
-    tone: Tone = Tone.PLAIN
+    style: str = ""  # This is a style of the rich library.
     is_a_command: bool = False
 
 
@@ -45,13 +44,13 @@ def report_of(run: Run, max_share: float | None, has_failed: bool) -> Report:
     if not ranks:
         if has_failed:
             return Report([Line("loadertune: the script ended before it read a DataLoader.")], 0)
-        lines = [Line(_NO_LOADER, tone=Tone.CAUTION)]
+        lines = [Line(_NO_LOADER, style="yellow")]
         if max_share is None:
             return Report(lines, 0)
-        lines.append(Line("So --max-wait could not be checked.", tone=Tone.OPEN_VERDICT))
+        lines.append(Line("So --max-wait could not be checked.", style="bold yellow"))
         return Report(lines, NOT_MEASURED)
 
-    lines = [Line(_headline(ranks, run.seconds), tone=Tone.STRONG)]
+    lines = [Line(_headline(ranks, run.seconds), style="bold")]
     if len(ranks) > 1:
         lines.append(Line(_about_ranks(ranks, run.seconds)))
     if has_failed:
@@ -97,7 +96,7 @@ def _about_a_loader(loader: LoaderTotal, run_seconds: float) -> list[Line]:
         facts.append(counted(description.workers, "worker"))
     else:
         facts.append("no workers")
-    title = Line(f"{description.identity.place} ({', '.join(facts)})", indent=2, tone=Tone.STRONG)
+    title = Line(f"{description.identity.place} ({', '.join(facts)})", indent=2, style="bold")
 
     sentences = []
     share = loader.seconds / run_seconds
@@ -145,7 +144,7 @@ def _next_step(ranks: list[Rank], run_seconds: float, has_failed: bool) -> list[
         if has_failed:
             return [Line(f"Until then, loading took under {LEAST_SHARE:.0%} of the time.")]
         text = f"There is nothing to gain: loading takes under {LEAST_SHARE:.0%} of this run."
-        return [Line(text, tone=Tone.GOOD_VERDICT)]
+        return [Line(text, style="bold green")]
 
     slowest = ranks[0]
     lines = []
@@ -156,7 +155,7 @@ def _next_step(ranks: list[Rank], run_seconds: float, has_failed: bool) -> list[
         lines.append(Line(text))
     worst = max(slowest.loaders(), key=lambda loader: loader.seconds + loader.background_seconds)
     sentence, command = advice.how_to_tune(ranks, worst)
-    return [*lines, Line(sentence), Line(command, indent=2, tone=Tone.STRONG, is_a_command=True)]
+    return [*lines, Line(sentence), Line(command, indent=2, style="bold", is_a_command=True)]
 
 
 def _against_the_limit(ranks: list[Rank], run_seconds: float, max_share: float) -> tuple[Line, int]:
@@ -164,12 +163,12 @@ def _against_the_limit(ranks: list[Rank], run_seconds: float, max_share: float) 
     share = ranks[0].seconds / run_seconds
     limit = f"--max-wait {100 * max_share:g}%"
     if share > max_share:
-        return Line(f"Failed: {share:.1%} is above {limit}.", tone=Tone.BAD_VERDICT), ABOVE_THE_LIMIT
+        return Line(f"Failed: {share:.1%} is above {limit}.", style="bold red"), ABOVE_THE_LIMIT
     most_possible = _most_possible_seconds(ranks) / run_seconds
     if most_possible > max_share:
         text = (
             f"{limit} could not be checked: with the background thread, training waited between"
             f" {_percent(share)} and {_percent(min(1.0, most_possible))} of the run."
         )
-        return Line(text, tone=Tone.OPEN_VERDICT), NOT_MEASURED
-    return Line(f"Passed: {share:.1%} is within {limit}.", tone=Tone.GOOD_VERDICT), 0
+        return Line(text, style="bold yellow"), NOT_MEASURED
+    return Line(f"Passed: {share:.1%} is within {limit}.", style="bold green"), 0
