@@ -19,24 +19,39 @@ def script(tmp_path, monkeypatch):
     )
 
 
+def warnings_for(result):
+    return list(command.warnings_about(result, answers_of(result)))
+
+
+def test_a_result_from_this_machine_gets_no_warning():
+    assert warnings_for(result_for(Settings(2, "fork"))) == []
+
+
 def test_another_machine_is_named_and_what_is_unsafe_here_is_left_out(monkeypatch):
     result = result_for(Settings(2, "fork"))
-    assert list(command.warnings_about(result, answers_of(result))) == []
-    result = replace(result, machine=replace(result.machine, platform="freebsd", cpus=999))
+    other_machine = replace(result.machine, platform="freebsd", cpus=999)
     monkeypatch.setattr("multiprocessing.get_all_start_methods", lambda: ["spawn"])
-    machine, unsafe = command.warnings_about(result, answers_of(result))
-    assert ("not freebsd" in machine, "not 999" in machine, "fork is not safe here" in unsafe) == (
-        True,
-        True,
-        True,
-    )
+
+    about_the_machine, about_the_answer = warnings_for(replace(result, machine=other_machine))
+
+    assert "not freebsd" in about_the_machine
+    assert "not 999" in about_the_machine
+    assert "fork is not safe here" in about_the_answer
 
 
-@pytest.mark.parametrize("is_a_task", [True, False])
-def test_a_slurm_task_with_its_share_of_the_node_is_no_other_machine(is_a_task, monkeypatch):
+def result_from_a_node_four_times_as_large():
+    """Returns a result for four ranks, each of which had as many cores and as much memory as we have."""
     result = result_for(Settings())
-    task = result.machine
-    node = replace(task, cpus=4 * task.cpus, memory_total=4 * task.memory_total)
-    result = replace(result, machine=node, nodes=(Node("node0", (0, 1, 2, 3), node),))
-    monkeypatch.setenv("SLURM_PROCID" if is_a_task else "OTHER", "0")
-    assert len(list(command.warnings_about(result, answers_of(result)))) == (not is_a_task)
+    here = result.machine
+    node = replace(here, cpus=4 * here.cpus, memory_total=4 * here.memory_total)
+    return replace(result, machine=node, nodes=(Node("node0", (0, 1, 2, 3), node),))
+
+
+def test_a_slurm_task_with_its_share_of_the_node_is_no_other_machine(monkeypatch):
+    result = result_from_a_node_four_times_as_large()
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    assert warnings_for(result) == []
+
+
+def test_outside_slurm_a_share_of_the_node_is_another_machine():
+    assert len(warnings_for(result_from_a_node_four_times_as_large())) == 1

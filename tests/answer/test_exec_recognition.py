@@ -12,7 +12,7 @@ from script_results import FOUR, result_for
 
 from loadertune.answer.calls import answers_for_the_script
 from loadertune.answer.exec import command, matching
-from loadertune.answer.exec.changes import Copies
+from loadertune.answer.exec.changes import DatasetBaseline
 from loadertune.script.inside.sample_code import SampleCodeReader
 
 
@@ -22,10 +22,13 @@ def folder(tmp_path, monkeypatch):
 
 
 def difference_after(change, body=TRAINING):
+    """Tunes a project and edits it. Returns what `exec` then says is different, or None."""
     write_project(body)
-    (tuned,) = command.plan_for(answers_for_the_script(result_for(FOUR))).loaders
+    answers = answers_for_the_script(result_for(FOUR))
+    (tuned,) = command.plan_for(answers).loaders
     edit(*change)
-    return matching.difference(result_for(FOUR).workload.site.checked, tuned)
+    edited_code = result_for(FOUR).workload.site.checked
+    return matching.difference(edited_code, tuned)
 
 
 @pytest.mark.parametrize("change", HARMLESS_EDITS.values(), ids=HARMLESS_EDITS)
@@ -57,10 +60,13 @@ loader = DataLoader(Rows(lambda x: x + 1), collate_fn=Model().collate)
     [("2 * x", "x", False), ("return batch", "return batch[::-1]", True), ("x + 1", "x - 1", True)],
 )
 def test_of_a_method_or_a_lambda_only_its_own_code_counts(old, new, differs):
-    assert bool(difference_after(("train.py", old, new), A_MODELS_METHOD)) == differs
+    difference = difference_after(("train.py", old, new), A_MODELS_METHOD)
+    assert bool(difference) == differs
 
 
 class Lazy(torch.utils.data.Dataset):
+    """Makes its random generator when the first sample is read."""
+
     generator = None
 
     def __getitem__(self, index):
@@ -73,13 +79,19 @@ class Lazy(torch.utils.data.Dataset):
 def test_what_a_read_sets_up_counts_only_where_forking_after_it_is_known_to_harm(is_unsafe_after_a_read):
     dataset = Lazy()
     reader = SampleCodeReader(os.getcwd())
-    unread = reader.read(dataset, None)
+    before_a_read = reader.read(dataset, None)
     dataset[0]
+    after_a_read = reader.read(dataset, None)
     tuned = types.SimpleNamespace(is_unsafe_after_a_read=is_unsafe_after_a_read)
-    assert bool(matching.unchecked_code(reader.read(dataset, None), unread, tuned)) == is_unsafe_after_a_read
+
+    obstacle = matching.unchecked_code(after_a_read, before_a_read, tuned)
+
+    assert bool(obstacle) == is_unsafe_after_a_read
 
 
 class Records(torch.utils.data.Dataset):
+    """Its samples read every attribute but `unread`, and they fill `cache`."""
+
     def __init__(self):
         self.size = 8
         self.unread = 0
@@ -107,12 +119,15 @@ class Records(torch.utils.data.Dataset):
 )
 def test_the_scripts_changes_to_what_samples_read_are_seen(statement, paths):
     data = Records()
-    copies = Copies(data, None)
+    baseline = DatasetBaseline(data, None)
     exec(statement, {"data": data})
-    assert copies.by_the_script(copies.changed_paths(thorough=True)) == paths
+    changed = baseline.changed_paths(thorough=True)
+    assert baseline.changed_by_the_script(changed) == paths
 
 
 class ByName(torch.utils.data.Dataset):
+    """Reads an attribute whose name does not appear in its `__getitem__`."""
+
     def __init__(self):
         self.size_0 = 8
 
@@ -122,15 +137,15 @@ class ByName(torch.utils.data.Dataset):
 
 def test_an_attribute_that_is_read_by_a_computed_name_is_watched():
     data = ByName()
-    copies = Copies(data, None)
+    baseline = DatasetBaseline(data, None)
     data.size_0 = 9
-    assert copies.changed_paths(thorough=False) == ["size_0"]
+    assert baseline.changed_paths(thorough=False) == ["size_0"]
 
 
 @pytest.mark.parametrize(("name", "is_seen"), [("size", True), ("array", True), ("unread", False)])
-def test_a_glance_sees_an_assignment_once(name, is_seen):
+def test_an_assignment_to_what_samples_read_is_noticed_once(name, is_seen):
     data = Records()
-    copies = Copies(data, None)
+    baseline = DatasetBaseline(data, None)
     setattr(data, name, 99)
-    assert copies.was_assigned_to() == is_seen
-    assert not copies.was_assigned_to()
+    assert baseline.was_assigned_to() == is_seen
+    assert not baseline.was_assigned_to()

@@ -1,4 +1,8 @@
-"""Compares this machine with the result's, and then becomes `python SCRIPT ARGS`."""
+"""Starts `loadertune exec`.
+
+It warns about what differs from the tuning, decides which answers are safe to use here, and then replaces
+this process with the user's script. training.py carries on inside that script.
+"""
 
 import importlib.metadata
 import logging
@@ -28,9 +32,14 @@ from loadertune.units import format_bytes, listed
 
 logger = logging.getLogger(__name__)
 
+# Two machines count as alike if their memory differs by no more than this share.
+_MEMORY_TOLERANCE = 0.1
+# Free shared memory changes all the time, so only a fall below this share of the tuning's is named.
+_LEAST_SHARED_MEMORY_SHARE = 0.25
+
 
 def train(result: Result, arguments: list[str], warn: Callable[[str], None]) -> NoReturn:
-    """Replaces this process with a Python that is given these arguments, and carries the answer."""
+    """Replaces this process with a Python that is given these arguments, and that applies the answer."""
     command = launch.command_for(arguments, "exec")
     answers = answers_for_the_script(result)
     if os.environ.get("RANK", "0") == "0":
@@ -46,28 +55,33 @@ def train(result: Result, arguments: list[str], warn: Callable[[str], None]) -> 
 
 def plan_for(answers: list[CallAnswer]) -> Plan:
     """Returns what the training processes need to recognise the loaders, and to change them."""
-    used = []
+    used_answers = []
     loaders = []
     for answer in answers:
-        is_used = answer.is_a_change and not _obstacle(answer) and not _changed_files(answer)
+        is_used = answer.is_a_change and not _unsafe_part(answer) and not _changed_files(answer)
         if is_used:
-            used.append(answer)
+            used_answers.append(answer)
             logger.debug("The answer for the call at %s is %s.", answer.site.place, answer.settings)
         else:
             logger.debug("The call at %s will be left as it is, and only timed.", answer.site.place)
-        for loader in answer.loaders:
-            loaders.append(_tuned(loader, answer, is_used))
-    return Plan(module_of(used, [CHAIN]), tuple(loaders), debug.is_enabled())
+        for loader_result in answer.loaders:
+            tuned = _without_an_answer(loader_result, answer)
+            if is_used:
+                tuned = _with_the_answer(tuned, loader_result, answer)
+            loaders.append(tuned)
+    return Plan(module_of(used_answers, [CHAIN]), tuple(loaders), debug.is_enabled())
 
 
-def _obstacle(answer: CallAnswer) -> str | None:
-    """Names the start method or remedy of the answer that cannot be used here."""
+def _unsafe_part(answer: CallAnswer) -> str | None:
+    """Returns the name of the answer's start method or remedy that is unsafe on this platform, if any is."""
     if not answer.is_a_change:
         return None
-    is_from_elsewhere = answer.loaders[0].machine.platform != sys.platform
-    context = answer.settings.multiprocessing_context
-    if is_from_elsewhere and context and context not in rules_for(None, None).searched:
-        return context
+    is_from_another_platform = answer.loaders[0].machine.platform != sys.platform
+    start_method = answer.settings.multiprocessing_context
+    if is_from_another_platform and start_method:
+        safe_start_methods = rules_for(None, None).searched
+        if start_method not in safe_start_methods:
+            return start_method
     for remedy in used_by(answer.settings):
         if not remedy.is_safe(answer.settings, sys.platform):
             return remedy.name
@@ -75,14 +89,18 @@ def _obstacle(answer: CallAnswer) -> str | None:
 
 
 def warnings_about(result: Result, answers: list[CallAnswer]) -> Iterator[str]:
-    ranks = len(result.nodes[0].ranks) if result.nodes else 1
-    differences = _differences(result.machine, ranks)
+    """Yields a warning if this machine is not like the tuned one, and one for each unused answer."""
+    ranks_on_a_node = 1
+    if result.nodes:
+        ranks_on_a_node = len(result.nodes[0].ranks)
+    differences = "; ".join(_machine_differences(result.machine, ranks_on_a_node))
     if differences:
-        yield f"this machine differs from the result's: {'; '.join(differences)}. Tune again here."
+        yield f"this machine differs from the result's: {differences}. Tune again here."
+
     for answer in answers:
-        obstacle = _obstacle(answer)
-        if obstacle:
-            yield f"{obstacle} is not safe here, so the loader at {answer.site.place} is left as it is."
+        unsafe_part = _unsafe_part(answer)
+        if unsafe_part:
+            yield f"{unsafe_part} is not safe here, so the loader at {answer.site.place} is left as it is."
         changed = _changed_files(answer)
         if changed and answer.is_a_change:
             yield (
@@ -92,68 +110,95 @@ def warnings_about(result: Result, answers: list[CallAnswer]) -> Iterator[str]:
 
 
 def _changed_files(answer: CallAnswer) -> list[str]:
-    """Whole files count only for a result that does not say which code made the samples."""
+    """Returns the user's files that were edited since the tuning, for a result from an earlier release.
+
+    A newer result records which code made the samples, and matching.py compares only that code.
+    """
     sites = [site for site in sites_of(answer) if site.checked is None]
     return call_names.changed_files(sites, Path.cwd(), must_exist=False)
 
 
-def _differences(there: Machine, ranks: int) -> list[str]:
-    """Says how this machine differs from the result's, which is a node with this many ranks."""
+def _machine_differences(there: Machine, ranks_on_a_node: int) -> list[str]:
+    """Returns a phrase such as "cores 8, not 64" for each way in which this machine is not the tuned one."""
     here = Resources().machine(there.default_context, None)
+    torch_version = importlib.metadata.version("torch")
+    # Each pair has this machine's value, and then the tuned machine's.
     pairs = {
         "platform": (here.platform, there.rules_of),
         "processor": (here.processor, there.processor),
-        "Python": (_release(platform.python_version()), _release(there.python)),
-        "torch": (_release(importlib.metadata.version("torch")), _release(there.torch)),
+        "Python": (_major_and_minor(platform.python_version()), _major_and_minor(there.python)),
+        "torch": (_major_and_minor(torch_version), _major_and_minor(there.torch)),
     }
-    # SLURM may hold each rank to its share of the node.
-    shares = (1, ranks) if "SLURM_PROCID" in os.environ else (1,)
-    if not any(n * here.cpus == there.cpus for n in shares):
-        pairs["cores"] = f"{here.cpus:g}", f"{there.cpus:g}"
-    if not any(0.9 * there.memory_total <= n * here.memory_total <= 1.1 * there.memory_total for n in shares):
-        pairs["memory"] = format_bytes(here.memory_total), format_bytes(there.memory_total)
+
+    # SLURM may hold each rank to its share of the node. The node is then that many times what we see.
+    factors = [1]
+    if "SLURM_PROCID" in os.environ:
+        factors.append(ranks_on_a_node)
+    if not any(factor * here.cpus == there.cpus for factor in factors):
+        pairs["cores"] = (f"{here.cpus:g}", f"{there.cpus:g}")
+    if not any(_is_about_as_much(factor * here.memory_total, there.memory_total) for factor in factors):
+        pairs["memory"] = (format_bytes(here.memory_total), format_bytes(there.memory_total))
     shared_there = there.shared_memory_free or 0
-    if here.shared_memory_free and here.shared_memory_free < shared_there / 4:
-        pairs["free shared memory"] = format_bytes(here.shared_memory_free), format_bytes(shared_there)
-    return [f"{name} {now}, not {then}" for name, (now, then) in pairs.items() if now != then]
+    if here.shared_memory_free and here.shared_memory_free < _LEAST_SHARED_MEMORY_SHARE * shared_there:
+        pairs["free shared memory"] = (format_bytes(here.shared_memory_free), format_bytes(shared_there))
+
+    differences = []
+    for name, (value_here, value_there) in pairs.items():
+        if value_here != value_there:
+            differences.append(f"{name} {value_here}, not {value_there}")
+    return differences
 
 
-def _release(version: str) -> str:
-    return ".".join(version.split(".")[:2])
+def _is_about_as_much(memory: int, tuned_memory: int) -> bool:
+    return abs(memory - tuned_memory) <= _MEMORY_TOLERANCE * tuned_memory
 
 
-def _tuned(loader: Result, answer: CallAnswer, is_used: bool) -> TunedLoader:
-    workload = loader.workload
-    unchanged = TunedLoader(
+def _major_and_minor(version: str) -> str:
+    """Returns "2.5" for "2.5.1"."""
+    parts = version.split(".")
+    return ".".join(parts[:2])
+
+
+def _without_an_answer(loader_result: Result, answer: CallAnswer) -> TunedLoader:
+    """Returns the plan's entry for a loader that is recognised and timed, but keeps its settings."""
+    workload = loader_result.workload
+    return TunedLoader(
         site=workload.site or answer.site,
         framework=workload.framework,
         samples=workload.samples,
         batch_size=workload.batch_size,
         shuffled=workload.shuffled,
         ranks=workload.ranks,
-        wait_seconds=_wait_seconds(loader.baseline, workload),
+        wait_seconds=_wait_seconds(loader_result.baseline, workload),
         overlap_seconds=workload.step_overlap_seconds,
     )
-    if not is_used:
-        return unchanged
+
+
+def _with_the_answer(unchanged: TunedLoader, loader_result: Result, answer: CallAnswer) -> TunedLoader:
+    """Returns a loader's entry in the plan with the answer added, and with the conditions for its safety."""
     settings = answer.settings
+    findings = loader_result.findings
     restarting = settings.but(persistent_workers=False)
-    forks_anew = settings.multiprocessing_context == "fork" and not loader.baseline.settings.num_workers
+    must_not_restart = any(
+        finding.rules_out(restarting) and not finding.rules_out(settings) for finding in findings
+    )
+    had_no_workers = not loader_result.baseline.settings.num_workers
+    brings_forking = had_no_workers and settings.multiprocessing_context == "fork"
+    has_a_fork_after_read_finding = any(FORK_AFTER_READ.matches(finding) for finding in findings)
     return replace(
         unchanged,
         keywords=answer.keywords,
         init_worker=answer.init_worker,
         wrap_dataset=answer.wrap_dataset,
-        must_not_restart=any(f.rules_out(restarting) and not f.rules_out(settings) for f in loader.findings),
-        is_unsafe_after_a_read=forks_anew
-        and any(FORK_AFTER_READ.matches(finding) for finding in loader.findings),
-        wait_seconds=_wait_seconds(loader.recommendation, workload),
+        must_not_restart=must_not_restart,
+        is_unsafe_after_a_read=brings_forking and has_a_fork_after_read_finding,
+        wait_seconds=_wait_seconds(loader_result.recommendation, loader_result.workload),
         old_wait_seconds=unchanged.wait_seconds,
     )
 
 
 def _wait_seconds(choice: Choice, workload: Workload) -> float | None:
-    """Returns how long training is projected to wait for each batch."""
+    """Returns how long training is projected to wait for each batch, or None if there is no projection."""
     if choice.projected_seconds is None:
         return None
     waiting = max(0.0, choice.projected_seconds - workload.training_seconds)

@@ -1,7 +1,10 @@
-"""Tells which tuned loader, if any, is being built.
+"""Tells which tuned loader, if any, the script is building.
 
-A loader is recognised by the user's call that is building it and by its dataset. This module never reads the
-locals of the user's frames, since Python would then keep their values alive.
+An answer must reach only a loader whose data was checked. So a new loader is recognised by the user's call
+that is building it and by its dataset's class. Then its sample code, which is the user's code that makes its
+samples, is compared with the code that the data checks ran.
+
+This module never reads the locals of the user's frames, since Python would then keep their values alive.
 """
 
 import logging
@@ -23,40 +26,51 @@ from loadertune.units import listed
 
 logger = logging.getLogger(__name__)
 
-# The variables of the frameworks' code between the user's call and the loader, each with its framework.
-Held = list[tuple[Framework, Any]]
+# These are the values of local variables in a framework's code, each with the framework that it is in.
+FrameworkLocals = list[tuple[Framework, Any]]
 
 
-def held_by_frameworks() -> Held:
-    held: Held = []
+def framework_locals() -> FrameworkLocals:
+    """Returns the local variables of any framework's code that the user's innermost call is now running.
+
+    A framework that builds a loader has the objects that it builds from among them, such as a trainer or the
+    loader that it is copying.
+    """
+    found: FrameworkLocals = []
     for frame in source.frames():
         if source.is_theirs(frame):
             break
         framework = frameworks.of_package(source.package_of(frame))
-        if framework is not frameworks.PLAIN:
-            held += [(framework, value) for value in list(frame.f_locals.values())]
-    return held
+        if framework is frameworks.PLAIN:
+            continue
+        for value in list(frame.f_locals.values()):
+            found.append((framework, value))
+    return found
 
 
 def batch_size_of(loader: Loader) -> int | None:
+    """Returns the loader's batch size, or that of its batch sampler, or None if neither has one."""
     return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
 
 
-def matches(loader: Loader, tuned_loaders: tuple[TunedLoader, ...], held: Held) -> list[TunedLoader]:
-    """Returns the tuned loaders that this one may be, likeliest first. It must be under construction now."""
-    frames = [frame for frame in source.frames() if source.is_theirs(frame)]
+def candidates_for(
+    loader: Loader, tuned_loaders: tuple[TunedLoader, ...], in_frameworks: FrameworkLocals
+) -> list[TunedLoader]:
+    """Returns the tuned loaders that have this loader's call and kind of dataset, with the likeliest first.
+
+    It reads the stack, so the loader's constructor must be running.
+    """
+    users_frames = [frame for frame in source.frames() if source.is_theirs(frame)]
     dataset = sites.dataset_name(loader.dataset)
-    if frames:
-        logger.debug(
-            "A loader of %s is being built at %s:%s.",
-            dataset,
-            frames[0].f_code.co_filename,
-            frames[0].f_lineno,
-        )
+    if users_frames:
+        caller = users_frames[0]
+        filename = caller.f_code.co_filename
+        logger.debug("A loader of %s is being built at %s:%s.", dataset, filename, caller.f_lineno)
+
     candidates = []
     for tuned in tuned_loaders:
         place = tuned.site.place
-        if not _is_built_by_its_call(tuned, frames, held):
+        if not _is_running_the_call_of(tuned, users_frames, in_frameworks):
             logger.debug(
                 "It is not the one tuned at %s, since another call builds it or that call changed.", place
             )
@@ -64,45 +78,65 @@ def matches(loader: Loader, tuned_loaders: tuple[TunedLoader, ...], held: Held) 
             logger.debug("It is not the one tuned at %s, whose dataset was %s.", place, tuned.site.dataset)
         else:
             candidates.append(tuned)
-    return sorted(candidates, key=lambda tuned: _likeness(tuned, loader), reverse=True)
+    return sorted(candidates, key=lambda tuned: _similarity(tuned, loader), reverse=True)
 
 
 def difference(code: SampleCode | None, tuned: TunedLoader) -> str | None:
-    """Says how a new loader's sample code differs from the one that was checked, if it does."""
+    """Returns a phrase that says how a new loader's sample code differs from the checked code, or None.
+
+    `code` is None if the new loader's dataset could not be inspected.
+    """
     checked = tuned.site.checked
     if checked is None:
-        return None  # The command has compared whole files instead.
+        return None  # The result is from an earlier release, and command.py has compared whole files.
     if code is None:
         return "its dataset cannot be inspected"
     unchecked = unchecked_code(code, checked, tuned)
-    (makeup,) = code.makeups
-    if unchecked or makeup in checked.makeups:
+    if unchecked:
         return unchecked
+
+    # A makeup is the names of the dataset's classes, its transforms and its collate function.
+    (makeup,) = code.makeups
+    if makeup in checked.makeups:
+        return None
     differences = [set(makeup).symmetric_difference(other) for other in checked.makeups]
-    names = sorted(min(differences, key=len, default=makeup))
+    smallest_difference = min(differences, key=len, default=makeup)
+    names = sorted(smallest_difference)
     return f"it differs from the checked one in {listed(names, most=3)}"
 
 
 def unchecked_code(code: SampleCode, checked: SampleCode, tuned: TunedLoader) -> str | None:
-    """Names something in a loader's sample code that the checks did not see, if there is any."""
-    digests = {(known.name, known.digest) for known in checked.definitions}
-    names = {known.name for known in checked.definitions}
-    unknown = [used for used in code.definitions if (used.name, used.digest) not in digests]
-    for used in unknown:
-        if used.name in names:
-            return f"`{definitions.shown(used.name)}` in {used.file} has changed since the tuning"
-    new = [part for part in code.parts if part not in checked.parts]
-    new = new or [f"`{definitions.shown(used.name)}` in {used.file}" for used in unknown]
-    if new:
-        return f"the data checks did not see {listed(new, most=3)}"
+    """Returns a phrase that names something in a loader's sample code that the checks did not see, or None.
+
+    That may be an edited function or class, a new one, or a file or the like that reading a sample opened.
+    """
+    checked_versions = {(known.name, known.digest) for known in checked.definitions}
+    checked_names = {known.name for known in checked.definitions}
+    new_definitions = []
+    for definition in code.definitions:
+        if (definition.name, definition.digest) in checked_versions:
+            continue
+        described = f"`{definitions.shown(definition.name)}` in {definition.file}"
+        if definition.name in checked_names:
+            return f"{described} has changed since the tuning"
+        new_definitions.append(described)
+
+    new_parts = [part for part in code.parts if part not in checked.parts]
+    unseen = new_parts or new_definitions
+    if unseen:
+        return f"the data checks did not see {listed(unseen, most=3)}"
+
     opened = [name for name in code.lazy_parts if name not in checked.lazy_parts]
     if opened and tuned.is_unsafe_after_a_read:
         return f"the script has read a sample, and forked workers would share `{opened[0]}`"
     return None
 
 
-def _likeness(tuned: TunedLoader, loader: Loader) -> tuple[bool, ...]:
-    """Ranks the loaders of one call whose datasets are of the same class."""
+def _similarity(tuned: TunedLoader, loader: Loader) -> tuple[bool, ...]:
+    """Returns a sort key that is larger for a tuned loader that is more like this one.
+
+    It tells apart the loaders that one call builds from datasets of one class, such as two splits.
+    """
     return (
         tuned.samples == length_of(loader.dataset),
         tuned.shuffled == sampling.is_shuffled(loader),
@@ -110,14 +144,19 @@ def _likeness(tuned: TunedLoader, loader: Loader) -> tuple[bool, ...]:
     )
 
 
-def _is_built_by_its_call(tuned: TunedLoader, frames: list[FrameType], held: Held) -> bool:
-    """`frames` are the user's, with the innermost first."""
+def _is_running_the_call_of(
+    tuned: TunedLoader, users_frames: list[FrameType], in_frameworks: FrameworkLocals
+) -> bool:
+    """Returns True if the script is now in the call that built the tuned loader.
+
+    The innermost of the user's frames comes first.
+    """
     framework = frameworks.named(tuned.framework)
     if framework.has_settings_object:
-        # The call that made the settings returned long ago, so only its file can be recognised.
-        is_building = any(holder is framework for holder, _ in held)
-        return is_building and any(_is_in_the_file(frame, tuned.site) for frame in frames)
-    for frame in frames:
+        # The tuned call made an object of settings and returned long ago, so only its file can be recognised.
+        is_building = any(running is framework for running, _ in in_frameworks)
+        return is_building and any(_is_in_the_file(frame, tuned.site) for frame in users_frames)
+    for frame in users_frames:
         if _is_in_the_file(frame, tuned.site) and _is_at_the_call(frame, tuned.site):
             return True
         if frame.f_code.co_name != "__init__":
@@ -126,22 +165,29 @@ def _is_built_by_its_call(tuned: TunedLoader, frames: list[FrameType], held: Hel
 
 
 def _is_in_the_file(frame: FrameType, site: CallSite) -> bool:
+    """Returns True if the frame runs code from the file of the tuned call, even if the project has moved."""
     file = os.path.normpath(frame.f_code.co_filename)
     path = _comparable(file)
-    wanted = _comparable(site.file)
-    if f"/{path}".endswith(f"/{wanted.lstrip('/')}"):
+    tuned_path = _comparable(site.file)
+    # The leading slashes make only whole names match, so that pretrain.py is not taken for train.py.
+    tuned_ending = "/" + tuned_path.lstrip("/")
+    if f"/{path}".endswith(tuned_ending):
         return True
+
     # A file in another folder counts if it has the same name and content.
-    has_its_name = os.path.basename(path) == os.path.basename(wanted)
-    return has_its_name and call_names.digest_of(file) == dict(site.sources).get(site.file)
+    if os.path.basename(path) != os.path.basename(tuned_path):
+        return False
+    tuned_digest = dict(site.sources).get(site.file)
+    return call_names.digest_of(file) == tuned_digest
 
 
 def _comparable(path: str) -> str:
-    """Windows and macOS find a file by its name in any case."""
+    """Returns a path with forward slashes and in lower case, since Windows and macOS ignore a name's case."""
     return path.replace("\\", "/").casefold()
 
 
 def _is_at_the_call(frame: FrameType, site: CallSite) -> bool:
+    """Returns True if the frame is running the tuned call, which may have moved to another line."""
     call = sites.call_at(frame)
     if not site.fingerprint:
         # The tuning could not tell which call it was, as with two on one line, so only the line is known.
@@ -149,8 +195,13 @@ def _is_at_the_call(frame: FrameType, site: CallSite) -> bool:
         if call:
             lines.append(call.lineno)
         return any(site.place.endswith(f":{line}") for line in lines)
-    namesakes = call_names.named(sites.calls_in(frame.f_code.co_filename), site.call)
-    identical = [other for other in namesakes if call_names.is_as_tuned(other, site)]
-    if call not in identical:
+
+    calls_in_the_file = sites.calls_in(frame.f_code.co_filename)
+    with_the_same_name = call_names.named(calls_in_the_file, site.call)
+    with_the_same_text = [other for other in with_the_same_name if call_names.is_as_tuned(other, site)]
+    if call not in with_the_same_text:
         return False
-    return len(identical) == 1 or call is call_names.call_of(site, namesakes)
+    if len(with_the_same_text) == 1:
+        return True
+    # Several calls have the same text, so their order in the file decides.
+    return call is call_names.call_of(site, with_the_same_name)

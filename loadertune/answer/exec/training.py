@@ -1,4 +1,11 @@
-"""Runs inside the training process, and puts the answer into each loader as its constructor ends."""
+"""Runs inside the training process under `exec`, and puts the answer into each loader that was tuned.
+
+As a loader's constructor ends, matching.py says which tuned loader it is. Its attributes are then set as if
+the script had passed the answer's keywords, and guarding.py watches over it from then on.
+
+Frameworks need two more things. Lightning and accelerate copy the script's loader, and the copy must get the
+answer too. A trainer may keep loader settings of its own, which must agree with the loader that it builds.
+"""
 
 import functools
 import importlib
@@ -10,7 +17,8 @@ from typing import Any
 
 from loadertune import frameworks
 from loadertune.answer.exec import entry, matching
-from loadertune.answer.exec.guarding import Guard, Guarded
+from loadertune.answer.exec.guarding import Guard, GuardedLoader
+from loadertune.answer.exec.matching import FrameworkLocals
 from loadertune.answer.exec.messages import say_once
 from loadertune.answer.exec.plan import Plan, TunedLoader
 from loadertune.answer.exec.waiting import WaitReport
@@ -27,118 +35,172 @@ logger = logging.getLogger(__name__)
 
 
 class Training:
+    """The state of `exec` in one training process. `module_name` names the module with the answer's code."""
+
     def __init__(self, plan: Plan, module_name: str) -> None:
         self._plan = plan
         self._module_name = module_name
         self._recognised: weakref.WeakKeyDictionary[Loader, TunedLoader] = weakref.WeakKeyDictionary()
-        # For each object of a framework's that has taken an answer, the keywords that it had before.
-        self._own_keywords: dict[int, dict[str, Any]] = {}
-        self._adopted_keywords: set[str] = set()
+        # For the id of each trainer whose settings now hold an answer, these are the keywords that it had.
+        self._own_keywords_of_trainers: dict[int, dict[str, Any]] = {}
+        self._keywords_set_on_trainers: set[str] = set()
         entry.set_up_logging(plan.debug)
         self._reader = SampleCodeReader(os.getcwd())
         self._guard = Guard(self._reader)
-        self._waiting = WaitReport(plan, self._recognised.get)
-        self._waiting.timer.install()
+        self._wait_report = WaitReport(plan, self._recognised.get)
+        self._wait_report.timer.install()
 
     def built(self, loader: Loader) -> None:
-        """Gives a new loader its answer, if it is one that was tuned."""
-        held = matching.held_by_frameworks()
-        self._undo_earlier_answers(loader, held)
-        original = self._original_of(loader, held)
+        """Gives a new loader its answer, if it is one that was tuned. It is called as a constructor ends."""
+        in_frameworks = matching.framework_locals()
+        self._restore_trainer_settings(loader, in_frameworks)
+        original = self._loader_being_copied(loader, in_frameworks)
         if original is None:
-            tuned = self._match(loader, held)
+            tuned = self._match(loader, in_frameworks)
         else:
             logger.debug("A framework is building a copy of a loader that was recognised.")
             tuned = self._recognised[original]
         if tuned is None:
             logger.debug("It matches no tuned loader, so it is left as it is.")
             return
+
         self._recognised[loader] = tuned
-        self._waiting.timer.follow_subclass(loader)
+        self._wait_report.timer.follow_subclass(loader)
         if not tuned.keywords:
             logger.debug("It is the loader tuned at %s, which keeps its settings.", tuned.site.place)
             return
-
         own_arguments = self._own_arguments(loader, tuned, original)
+        self._apply_the_answer(loader, tuned, original, own_arguments)
+        self._tell_the_framework(loader, tuned, own_arguments, in_frameworks)
+
+    def _apply_the_answer(
+        self, loader: Loader, tuned: TunedLoader, original: Loader | None, own_arguments: dict[str, Any]
+    ) -> None:
+        """Sets the answer's keywords and code on the loader, and hands the loader to the guard.
+
+        `original` is the loader of which this one is a framework's copy, if it is one.
+        """
         known_code = self._known_code(loader, tuned, original)
-        code = self._code_arguments(loader, tuned, original)
+        code_arguments = self._code_arguments(loader, tuned, original)
         logger.debug("It is the loader tuned at %s, and gets %s.", tuned.site.place, tuned.keywords)
-        for name in code:
+        for name in code_arguments:
             logger.debug("Its %s now goes through the answer's code.", name)
-        internals.reconfigure(loader, keywords_for(loader, tuned) | code)
-        guarded = Guarded(tuned, own_arguments, known_code, self._chaining(tuned), loader.worker_init_fn)
+        internals.reconfigure(loader, keywords_for(loader, tuned) | code_arguments)
+
+        add_worker_init = self._worker_init_adder(tuned)
+        guarded = GuardedLoader(tuned, own_arguments, known_code, add_worker_init, loader.worker_init_fn)
         self._guard.add(loader, guarded)
-        maker = frameworks.named(tuned.framework)
-        for framework, value in held:
-            if framework is maker and maker.owns(value):
-                maker.adopt(value, loader, tuned.keywords)
-                if maker.has_settings_object:
-                    self._own_keywords[id(value)] = {
-                        name: own_arguments[name] for name in _keywords_of(loader)
-                    }
-                    self._adopted_keywords.update(tuned.keywords)
 
-    def _undo_earlier_answers(self, loader: Loader, held: matching.Held) -> None:
-        """A framework's object that has taken an answer would hand it to each loader that it builds."""
-        for framework, value in held:
-            if id(value) in self._own_keywords and framework.owns(value):
-                keywords = self._own_keywords.pop(id(value))
-                internals.reconfigure(loader, keywords)
-                framework.adopt(value, loader, {name: keywords[name] for name in self._adopted_keywords})
+    def _tell_the_framework(
+        self,
+        loader: Loader,
+        tuned: TunedLoader,
+        own_arguments: dict[str, Any],
+        in_frameworks: FrameworkLocals,
+    ) -> None:
+        """Gives the answer's keywords to the framework's object that is building this loader, if one is."""
+        building_framework = frameworks.named(tuned.framework)
+        for framework, value in in_frameworks:
+            if framework is not building_framework or not framework.owns(value):
+                continue
+            framework.adopt(value, loader, tuned.keywords)
+            if framework.has_settings_object:
+                own_keywords = {name: own_arguments[name] for name in _keywords_of(loader)}
+                self._own_keywords_of_trainers[id(value)] = own_keywords
+                self._keywords_set_on_trainers.update(tuned.keywords)
 
-    def _match(self, loader: Loader, held: matching.Held) -> TunedLoader | None:
-        """Returns the tuned loader that this one is, unless other code makes its samples."""
-        candidates = matching.matches(loader, self._plan.loaders, held)
-        if not any(tuned.keywords and tuned.site.checked for tuned in candidates):
-            return next(iter(candidates), None)
+    def _restore_trainer_settings(self, loader: Loader, in_frameworks: FrameworkLocals) -> None:
+        """Takes an earlier answer out of the trainer that is building this loader, and out of the loader.
+
+        A trainer whose settings hold an answer would pass it to every loader, even one that was not checked.
+        """
+        for framework, value in in_frameworks:
+            if id(value) not in self._own_keywords_of_trainers or not framework.owns(value):
+                continue
+            own_keywords = self._own_keywords_of_trainers.pop(id(value))
+            internals.reconfigure(loader, own_keywords)
+            to_restore = {name: own_keywords[name] for name in self._keywords_set_on_trainers}
+            framework.adopt(value, loader, to_restore)
+
+    def _match(self, loader: Loader, in_frameworks: FrameworkLocals) -> TunedLoader | None:
+        """Returns the tuned loader that this new one is, or None if it is none of them.
+
+        If the call matches, but other code now makes the samples, it warns and returns None.
+        """
+        candidates = matching.candidates_for(loader, self._plan.loaders, in_frameworks)
+        if not candidates:
+            return None
+        likeliest = candidates[0]
+        must_compare_code = any(tuned.keywords and tuned.site.checked for tuned in candidates)
+        if not must_compare_code:
+            return likeliest
+
         code = self._reader.read(loader.dataset, loader.collate_fn)
         for tuned in candidates:
             if not matching.difference(code, tuned):
                 return tuned
-        likeliest = candidates[0]
-        self._waiting.note_left_alone(likeliest)
+        self._wait_report.note_left_alone(likeliest)
         why = matching.difference(code, likeliest)
         say_once(f"warning: a loader at {likeliest.site.place} is left as it is, since {why}.")
         return None
 
     def _own_arguments(self, loader: Loader, tuned: TunedLoader, original: Loader | None) -> dict[str, Any]:
-        """Returns what the answer replaces. A copy may have been made from a loader that had the answer."""
-        of_the_original = self._guard.of(original) if original is not None else None
-        if of_the_original:
-            arguments = dict(of_the_original.own_arguments)
+        """Returns the script's own values of the DataLoader arguments that the answer may replace.
+
+        A framework's copy may have been built with the answer's values, so those of its original are used.
+        """
+        guarded_original = None
+        if original is not None:
+            guarded_original = self._guard.state_of(original)
+        if guarded_original:
+            arguments = dict(guarded_original.own_arguments)
         else:
-            arguments = _keywords_of(loader) | {
-                "timeout": loader.timeout,
-                "worker_init_fn": loader.worker_init_fn,
-            }
+            arguments = _keywords_of(loader)
+            arguments["timeout"] = loader.timeout
+            arguments["worker_init_fn"] = loader.worker_init_fn
         if tuned.wrap_dataset:
             arguments["dataset"] = attributes.unwrapped(loader.dataset)
         return arguments
 
     def _known_code(self, loader: Loader, tuned: TunedLoader, original: Loader | None) -> SampleCode | None:
-        """A framework's copy may have the framework's own wrappers, which depend on the number of ranks."""
+        """Returns the sample code that this loader may run in workers, or None if that cannot be told.
+
+        That is the code that was checked. A framework's copy may also run the framework's own wrappers,
+        which depend on the number of ranks.
+        """
         checked = tuned.site.checked
         if checked is None or original is None:
             return checked
-        of_the_copy = self._reader.read(loader.dataset, loader.collate_fn)
-        return checked.joined(of_the_copy) if of_the_copy else None
+        code_of_the_copy = self._reader.read(loader.dataset, loader.collate_fn)
+        if code_of_the_copy is None:
+            return None
+        return checked.joined(code_of_the_copy)
 
-    def _chaining(self, tuned: TunedLoader) -> Callable[[Any], Any] | None:
+    def _worker_init_adder(self, tuned: TunedLoader) -> Callable[[Any], Any] | None:
+        """Returns a function that puts the answer's worker set-up in front of a script's worker_init_fn.
+
+        It returns None if the answer has no such set-up.
+        """
         if not tuned.init_worker:
             return None
         module = importlib.import_module(self._module_name)
-        return functools.partial(module.chained, getattr(module, tuned.init_worker))
+        init_worker = getattr(module, tuned.init_worker)
+        return functools.partial(module.chained, init_worker)
 
     def _code_arguments(self, loader: Loader, tuned: TunedLoader, original: Loader | None) -> dict[str, Any]:
-        """Returns the worker_init_fn and the wrapped dataset. A copy shares those of its original."""
+        """Returns the `worker_init_fn` and the wrapped `dataset` that the answer's code gives this loader.
+
+        A framework's copy shares those of its original.
+        """
         module = importlib.import_module(self._module_name)  # Its top level may be part of the answer.
         arguments = {}
         if original is None:
             if tuned.init_worker:
-                ours = getattr(module, tuned.init_worker)
-                arguments["worker_init_fn"] = module.chained(ours, loader.worker_init_fn)
+                init_worker = getattr(module, tuned.init_worker)
+                arguments["worker_init_fn"] = module.chained(init_worker, loader.worker_init_fn)
             if tuned.wrap_dataset:
-                arguments["dataset"] = getattr(module, tuned.wrap_dataset)(loader.dataset)
+                wrap_dataset = getattr(module, tuned.wrap_dataset)
+                arguments["dataset"] = wrap_dataset(loader.dataset)
         else:
             if tuned.init_worker:
                 arguments["worker_init_fn"] = original.worker_init_fn
@@ -146,12 +208,12 @@ class Training:
                 arguments["dataset"] = original.dataset
         return arguments
 
-    def _original_of(self, loader: Loader, held: matching.Held) -> Loader | None:
-        """Returns the recognised loader that a framework is copying, if it is.
+    def _loader_being_copied(self, loader: Loader, in_frameworks: FrameworkLocals) -> Loader | None:
+        """Returns the recognised loader of which a framework is now building this copy, or None.
 
-        Such a copy may be made from the arguments that the script gave, and so would lose ours.
+        Such a copy may be made from the arguments that the script gave, and so would lose the answer.
         """
-        for framework, value in held:
+        for framework, value in in_frameworks:
             if not framework.copies_loaders or not internals.is_loader(value) or value is loader:
                 continue
             other: Loader = value
@@ -161,16 +223,20 @@ class Training:
 
 
 def _has_the_dataset_of(copy: Loader, original: Loader) -> bool:
-    """Either dataset may be wrapped: the original's by the answer, and the copy's by the framework."""
-    inside_the_copys = getattr(copy.dataset, "dataset", None)
+    """Returns True if both loaders read the same dataset object.
+
+    Either dataset may be wrapped: the original's by the answer, and the copy's by the framework.
+    """
+    inner_dataset_of_the_copy = getattr(copy.dataset, "dataset", None)
     unwrapped = getattr(original.dataset, "__wrapped__", original.dataset)
     for dataset in (original.dataset, unwrapped):
-        if copy.dataset is dataset or inside_the_copys is dataset:
+        if copy.dataset is dataset or inner_dataset_of_the_copy is dataset:
             return True
     return False
 
 
 def _keywords_of(loader: Loader) -> dict[str, Any]:
+    """Returns the loader's present value of each keyword that loadertune tunes."""
     keywords = {}
     for keyword in KEYWORDS:
         if hasattr(loader, keyword.name):
@@ -182,12 +248,13 @@ def keywords_for(loader: Loader, tuned: TunedLoader) -> dict[str, Any]:
     """Returns the answer's keywords, with the loader's own for those that the answer does not decide."""
     keywords = _keywords_of(loader)
     if tuned.keywords["num_workers"]:
+        # A loader that was built without workers has None here, which its new workers could not use.
         keywords["prefetch_factor"] = loader.prefetch_factor or DEFAULT_PREFETCH
     else:
         keywords.update(WITHOUT_WORKERS)
     return keywords | tuned.keywords
 
 
-def start(plan: dict[str, Any], module_name: str) -> Training:
+def start(plan_fields: dict[str, Any], module_name: str) -> Training:
     """Patches torch for `exec`. sitecustomize.py calls this once in each process that uses a DataLoader."""
-    return Training(decode(Plan, plan), module_name)
+    return Training(decode(Plan, plan_fields), module_name)

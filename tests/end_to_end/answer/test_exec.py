@@ -14,6 +14,7 @@ from script_results import result_for
 from loadertune.report import files
 from loadertune.results import Settings
 
+# The call on line 8 builds the tuned loader, and another with a list as its dataset.
 SCRIPT = """\
 import json, os, random, sys, time, torch
 from torch.utils.data import DataLoader
@@ -28,7 +29,8 @@ loader, same_line, other = make(Rows()), make(list(range(4))), DataLoader(Rows()
 def train(rank=0):
     seen = [batch.tolist() for batch in loader]
     built = [(x.num_workers, x.pin_memory, type(x.dataset).__name__) for x in (loader, same_line, other)]
-    facts = [built, seen, random.random(), sys.argv, sys.path, os.environ.get("MINE")]
+    facts = dict(built=built, seen=seen, random=random.random(), argv=sys.argv, path=sys.path)
+    facts["mine"] = os.environ.get("MINE")
     sys.stdout.write(json.dumps(facts) + "\\n")
 if __name__ == "__main__":
     if "spawns" in sys.argv:
@@ -39,8 +41,10 @@ if __name__ == "__main__":
         sys.stdout.flush(), time.sleep(60)
     sys.exit(3 * ("fails" in sys.argv))
 """
+# These are the worker count, `pin_memory` and the dataset's class of the two loaders that were not tuned.
 UNTOUCHED = [[1, True, "list"], [0, False, "Rows"]]
-FORKED = Settings(2, "spawn" if sys.platform == "win32" else "fork", remedies=("one-thread", "threads-4"))
+START_METHOD = "spawn" if sys.platform == "win32" else "fork"
+FORKED = Settings(2, START_METHOD, remedies=("one-thread", "threads-4"))
 
 
 @pytest.fixture(autouse=True)
@@ -51,18 +55,34 @@ def script(tmp_path, monkeypatch):
     files.save(result_for(FORKED), Path("r.json"))
 
 
+def workers_in(output):
+    """Returns how many workers the tuned loader had, from one line that SCRIPT has printed."""
+    tuned_loader, *_ = json.loads(output)["built"]
+    return tuned_loader[0]
+
+
 @pytest.mark.parametrize("answer", [FORKED, long(FORKED.but(multiprocessing_context="spawn"))])
 def test_only_the_tuned_loader_differs_from_pythons_run(answer, tmp_path):
     files.save(result_for(answer), Path("r.json"))
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("import os; os.environ['MINE'] = 'ran'")
-    before, arguments = contents(tmp_path), ["train.py", "--help", "-m", "a b", "*", "--", "fails"]
-    theirs = {"PYTHONPATH": str(tmp_path / "site")}
-    plain = subprocess.run([sys.executable, *arguments], env=environment(**theirs), capture_output=True)
-    ours = cli("exec", "r.json", *arguments, **theirs)
-    built, *rest = json.loads(ours.stdout)
-    assert (built, rest) == ([[2, True, "Threaded"], *UNTOUCHED], json.loads(plain.stdout)[1:])
-    assert (ours.returncode, contents(tmp_path), rest[-1], min(map(min, rest[0]))) == (3, before, "ran", 100)
+    files_before = contents(tmp_path)
+    arguments = ["train.py", "--help", "-m", "a b", "*", "--", "fails"]
+    variables = {"PYTHONPATH": str(tmp_path / "site")}
+
+    plain = subprocess.run([sys.executable, *arguments], env=environment(**variables), capture_output=True)
+    ours = cli("exec", "r.json", *arguments, **variables)
+
+    facts = json.loads(ours.stdout)
+    plain_facts = json.loads(plain.stdout)
+    assert facts.pop("built") == [[2, True, "Threaded"], *UNTOUCHED]
+    del plain_facts["built"]
+    assert facts == plain_facts
+    assert ours.returncode == 3
+    assert contents(tmp_path) == files_before
+    assert facts["mine"] == "ran"
+    smallest_sample = min(map(min, facts["seen"]))
+    assert smallest_sample == 100  # The script's own worker_init_fn adds this much.
     assert re.fullmatch(
         r"loadertune: training waited .* for 4 batches; projected 1.5 s, untuned 4.5 s.\n", ours.stderr
     )
@@ -72,18 +92,25 @@ def test_only_the_tuned_loader_differs_from_pythons_run(answer, tmp_path):
 @pytest.mark.parametrize("arguments", [["-m", "train"], ["-u", "train.py", "spawns"]])
 def test_modules_and_spawned_ranks_get_the_answer(arguments):
     done = cli("exec", "r.json", *arguments)
-    assert (json.loads(done.stdout)[0][0][0], done.stderr.count("training waited")) == (2, 1)
+    assert workers_in(done.stdout) == 2
+    assert done.stderr.count("training waited") == 1
 
 
 @linux_only
 @pytest.mark.long
-@pytest.mark.parametrize("is_inside", [True, False])
-def test_under_torchrun_every_rank_gets_it_and_one_speaks(is_inside):
-    inside = [*TORCHRUN, "-m", "loadertune", "exec", "r.json", "train.py"]
-    outside = [*COMMAND, "exec", "r.json", *TORCHRUN[1:], "train.py"]
-    done = subprocess.run(inside if is_inside else outside, env=environment(), capture_output=True, text=True)
-    assert [json.loads(line)[0][0][0] for line in done.stdout.splitlines()] == [2, 2]
-    assert (done.stderr.count("training waited"), done.stderr.count("for 1 rank, not 2")) == (1, 1)
+@pytest.mark.parametrize(
+    "command",
+    [
+        [*TORCHRUN, "-m", "loadertune", "exec", "r.json", "train.py"],
+        [*COMMAND, "exec", "r.json", *TORCHRUN[1:], "train.py"],
+    ],
+    ids=["inside torchrun", "around torchrun"],
+)
+def test_under_torchrun_every_rank_gets_the_answer_and_one_reports(command):
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert [workers_in(line) for line in done.stdout.splitlines()] == [2, 2]
+    assert done.stderr.count("training waited") == 1
+    assert done.stderr.count("for 1 rank, not 2") == 1
 
 
 @linux_only
@@ -106,12 +133,14 @@ def test_a_signal_ends_it_as_it_ends_python(number):
 def test_a_moved_call_is_recognised_and_a_changed_one_is_left_alone(old, new, workers, said):
     Path("train.py").write_text(SCRIPT.replace(old, new))
     done = cli("exec", "r.json", "train.py")
-    assert (json.loads(done.stdout)[0][0][0], said in done.stderr) == (workers, True)
+    assert workers_in(done.stdout) == workers
+    assert said in done.stderr
 
 
 def test_the_script_is_recognised_by_its_name_in_another_case():
     Path("train.py").rename("Train.py")
-    assert json.loads(cli("exec", "r.json", "Train.py").stdout)[0][0][0] == 2
+    done = cli("exec", "r.json", "Train.py")
+    assert workers_in(done.stdout) == 2
 
 
 def test_a_forgotten_result_is_named():
@@ -138,9 +167,11 @@ if __name__ == "__main__":
 @linux_only
 def test_the_first_releases_result_reaches_only_the_loader_of_its_length():
     Path("train.py").write_text(RELEASED_SCRIPT)
-    assert cli("exec", FIXTURES / "result-1-script.json", "train.py").stdout == "2 0\n"
+    done = cli("exec", FIXTURES / "result-1-script.json", "train.py")
+    assert done.stdout == "2 0\n"
 
 
+# These lines send all logging, and standard error too, to files of the script's own.
 LOGGING = """\
 import logging, sys
 logging.basicConfig(filename="own.log", level=logging.DEBUG)
@@ -163,6 +194,6 @@ def test_debug_says_which_loader_got_the_answer_and_what_was_patched():
 def test_without_debug_a_script_that_logs_everything_gets_nothing_of_ours():
     Path("train.py").write_text(LOGGING + SCRIPT)
     done = cli("exec", "r.json", "train.py", "--debug")
-    assert json.loads(done.stdout)[0][0][0] == 2
+    assert workers_in(done.stdout) == 2
     assert "debug:" not in done.stderr
     assert Path("own.log").read_text() == ""

@@ -16,7 +16,9 @@ from loadertune.results import Ban, Finding, Settings
 
 pytestmark = linux_only
 
-# Each habit gets a loader of its own. Its change is a text, which no search of the source looks into.
+# A habit is a statement to run before each epoch, and perhaps one to run after each batch. They are passed as
+# text, so that loadertune cannot foresee them from the source. For each habit the script trains with a new
+# loader, and prints the batches and the processes that read each epoch. There, 0 is the training process.
 SCRIPT = """\
 import json, os, sys, torch
 SCALE = {"by": 1}
@@ -54,6 +56,7 @@ first = make(Rows())
 if __name__ == "__main__":
     print(json.dumps({name: train(*habit) for name, habit in json.loads(sys.argv[1]).items()}))
 """
+# Each of these habits changes the samples before the third epoch, so the workers must restart.
 RESTARTS = {
     "attribute": ["if epoch == 2: vars(data)['size'] = 3"],
     "transform": ["if epoch == 2: data.transform.amount = 3"],
@@ -70,12 +73,13 @@ PERSISTENT = Settings(2, "fork", True)
 
 
 def train(folder, habits, findings=()):
-    """Returns what `python` and `exec` printed, and what `exec` said."""
+    """Runs SCRIPT twice. Returns its output under `python` and under `exec`, and what `exec` itself said."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("PYTHONWARNINGS", "ignore")
         Path("train.py").write_text(SCRIPT)
-        files.save(replace(result_for(PERSISTENT), findings=findings), Path("r.json"))
+        result = replace(result_for(PERSISTENT), findings=findings)
+        files.save(result, Path("r.json"))
         arguments = ["train.py", json.dumps(habits)]
         plain = subprocess.run(
             [sys.executable, *arguments], env=environment(), capture_output=True, check=True
@@ -85,17 +89,27 @@ def train(folder, habits, findings=()):
     return json.loads(plain.stdout), json.loads(ours.stdout), ours.stderr
 
 
-def test_every_habit_gets_its_own_batches_and_keeps_what_workers_it_can(tmp_path):
+def assert_keeps_its_workers(run):
+    """Asserts that the same workers read the first epoch and the last."""
+    first, *_, last = run["readers"]
+    assert first == last
+    assert last != [0]
+
+
+def test_every_habit_gets_the_batches_of_plain_python_and_keeps_workers_where_that_is_safe(tmp_path):
     plain, ours, said = train(tmp_path, HABITS)
     for habit in HABITS:
         assert ours[habit]["values"] == plain[habit]["values"], habit
 
-    first, *_, last = ours["nothing"]["readers"]
-    assert first == last != [0]
+    assert_keeps_its_workers(ours["nothing"])
     for habit in RESTARTS:
         first, second, third, fourth = ours[habit]["readers"]
-        assert first == second != third == fourth != [0], habit
-    assert [0 in pids for pids in ours["once within"]["readers"]] == [False, True, False, False]
+        assert first == second, habit
+        assert second != third, habit
+        assert third == fourth, habit
+        assert fourth != [0], habit
+    epochs_taken_over = [0 in pids for pids in ours["once within"]["readers"]]
+    assert epochs_taken_over == [False, True, False, False]
     assert ours["each step"]["readers"][2:] == [[0], [0]]
     assert ours["new code"]["readers"][2:] == [[0], [0]]
     assert "has its own settings again, since the data checks did not see Negate." in said
@@ -105,8 +119,7 @@ def test_every_habit_gets_its_own_batches_and_keeps_what_workers_it_can(tmp_path
 def test_workers_are_not_forked_again_after_a_read_that_is_known_to_harm(tmp_path):
     habits = {"reads": ["if epoch == 2: data[0]"], "changes too": ["if epoch == 2: data.size += data[1][0]"]}
     plain, ours, said = train(tmp_path, habits, (FORK_AFTER_READ.finding(""),))
-    first, *_, last = ours["reads"]["readers"]
-    assert first == last != [0]
+    assert_keeps_its_workers(ours["reads"])
     assert ours["changes too"]["values"] == plain["changes too"]["values"]
     assert ours["changes too"]["readers"][2:] == [[0], [0]]
     assert "forked workers would share `file`" in said
