@@ -1,3 +1,5 @@
+"""The parts of `loadertune handoff` that need no process: the batch's check, the limits and the advice."""
+
 import pickle
 from dataclasses import replace
 
@@ -14,18 +16,22 @@ from loadertune.trial.timing.accelerator import Accelerator
 
 
 def payload_of(folder, *sizes):
+    """Returns a Payload with one tensor of random bytes for each size."""
     noise = np.random.default_rng(0)
-    (folder / "batch").write_bytes(
-        pickle.dumps(([noise.integers(0, 256, size, dtype=np.uint8) for size in sizes], []))
-    )
-    return Payload(folder / "batch")
+    arrays = [noise.integers(0, 256, size, dtype=np.uint8) for size in sizes]
+    path = folder / "batch"
+    path.write_bytes(pickle.dumps((arrays, [])))
+    return Payload(path)
 
 
 @pytest.mark.parametrize("sizes", [(1,), (7, 8, 9), (1000, 4096)])
 def test_the_consumer_notices_a_stale_or_damaged_batch(sizes, tmp_path):
     payload = payload_of(tmp_path, *sizes)
     batch = payload.make(7)
-    payload.check([piece for tensor in batch for piece in slices_of(tensor, 8)], 7)
+    slices = []
+    for tensor in batch:
+        slices += slices_of(tensor, 8)
+    payload.check(slices, 7)
     with pytest.raises(RuntimeError, match="other data"):
         payload.check(batch, 8)
     batch[-1][sizes[-1] // 2] ^= 1
@@ -49,15 +55,14 @@ def test_the_advice_follows_the_figures(rates, rate, words):
     assert words in table.advice(replace(read(RECORDED), timings=timings, rate=rate))
 
 
-def test_the_backlog_is_capped_by_whatever_ends_first():
+def test_the_backlog_is_capped_by_whichever_resource_runs_out_first():
     machine = replace(read(RECORDED).machine, shared_memory_free=64 << 20, descriptor_limit=256)
-    assert most_in_flight("queue", Batch("", (11 << 20,), 0), machine, 1 << 30) == (
-        3,
-        "shared memory (--shm-size)",
-    )
-    assert most_in_flight("arrays", Batch("", (11 << 20,), 0), machine, 1 << 30) == (93, "--max-memory")
-    assert most_in_flight("queue", Batch("", (8,) * 100, 0), machine, 1 << 30)[0] < 1
-    assert most_in_flight("by-value", Batch("", (8,) * 100, 0), machine, 1 << 30)[0] > 100
+    one_large_tensor = Batch("", (11 << 20,), 0)
+    many_tiny_tensors = Batch("", (8,) * 100, 0)
+    assert most_in_flight("queue", one_large_tensor, machine, 1 << 30) == (3, "shared memory (--shm-size)")
+    assert most_in_flight("arrays", one_large_tensor, machine, 1 << 30) == (93, "--max-memory")
+    assert most_in_flight("queue", many_tiny_tensors, machine, 1 << 30)[0] < 1
+    assert most_in_flight("by-value", many_tiny_tensors, machine, 1 << 30)[0] > 100
     assert most_in_flight("by-value", Batch("", (4,) * 200, 0), machine, 5 << 20)[0] < 30
 
 
@@ -70,16 +75,19 @@ def test_a_backlog_that_had_no_room_to_grow_is_not_called_steady():
 def test_each_kind_of_memory_is_copied_to_the_device(tmp_path, monkeypatch):
     class Device(Accelerator):
         def claim(self):
-            heard.append("claimed")
+            events.append("claimed")
 
         def copy(self, batch):
-            heard.append(
-                "pinned" if batch[0] == "pinned" else "shared" if batch[0].is_shared() else "pageable"
-            )
+            if batch[0] == "pinned":
+                events.append("pinned")
+            elif batch[0].is_shared():
+                events.append("shared")
+            else:
+                events.append("pageable")
 
-    heard = []
+    events = []
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
     assert isinstance(copies.device_copies(payload_of(tmp_path, 64), Device("cuda"), 0), DeviceCopies)
-    assert list(dict.fromkeys(heard)) == ["claimed", "pageable", "shared", "pinned"]
+    assert list(dict.fromkeys(events)) == ["claimed", "pageable", "shared", "pinned"]
     shown = table.text_of(replace(read(RECORDED), device=DeviceCopies(0.002, 0.002, 0.001, 0.009, 0.003)))
     assert "from pinned memory        1.0 ms     10 GB" in shown

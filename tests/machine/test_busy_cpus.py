@@ -12,4 +12,6 @@ def test_other_programs_are_seen_and_our_own_children_are_not(monkeypatch):
     own = iter([0.0, 0.0, 0.0, 100.0])
     monkeypatch.setattr(resources, "_idle_seconds", lambda cores: next(times))
     monkeypatch.setattr(resources.processes, "cpu_seconds_of", lambda pids: next(own))
-    assert (resources.busy_cpus(2), resources.busy_cpus(2)) == (2, 0)
+    # Both cores are busy all the time. First that is others' work, and then our own.
+    assert resources.busy_cpus(2) == 2
+    assert resources.busy_cpus(2) == 0

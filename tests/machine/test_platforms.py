@@ -19,13 +19,14 @@ def test_limits_that_a_platform_lacks_are_unknown(platform, metric, monkeypatch)
     monkeypatch.setattr(sys, "platform", platform)
     monkeypatch.delattr(psutil.Process, "cpu_affinity")
     machine = resources.Resources().machine("spawn", None)
-    assert (machine.memory_metric, machine.shared_memory_free) == (metric, None)
+    assert machine.memory_metric == metric
+    assert machine.shared_memory_free is None
     assert (machine.descriptor_limit is None) == (platform == "win32")
     assert processes.memory_of([psutil.Process().pid]) > 0
     assert processes.read_offsets() == {}
 
 
-def test_a_macs_worker_counts_at_its_footprint(monkeypatch):
+def test_on_a_mac_a_workers_memory_is_its_physical_footprint(monkeypatch):
     def proc_pid_rusage(pid, version, usage):
         resident_size = 900
         physical_footprint = 200
@@ -40,7 +41,7 @@ def test_a_macs_worker_counts_at_its_footprint(monkeypatch):
     assert processes.private_memory_of(pid) == 200
 
 
-def test_a_process_older_than_its_supposed_parent_is_a_strangers(monkeypatch):
+def test_a_process_older_than_its_supposed_parent_is_not_in_the_family(monkeypatch):
     def process(pid, parent, born):
         about = {"pid": pid, "ppid": lambda _: parent, "create_time": lambda _: born}
         return type("Process", (), about)()
@@ -54,8 +55,10 @@ def test_a_process_older_than_its_supposed_parent_is_a_strangers(monkeypatch):
 
 @pytest.mark.parametrize(("size", "torchrun", "ranks"), [("1", False, None), ("1", True, 1), ("8", False, 8)])
 def test_one_task_with_torchruns_variables_is_no_rank(size, torchrun, ranks, monkeypatch):
-    for name in ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", *["TORCHELASTIC_RUN_ID"] * torchrun):
+    for name in ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"):
         monkeypatch.setenv(name, "0")
+    if torchrun:
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", "0")
     monkeypatch.setenv("WORLD_SIZE", size)
     assert torchrun_ranks() == ranks
 
@@ -77,16 +80,25 @@ def test_tasks_that_cannot_join_as_ranks_are_told_what_to_set(variables, to_set,
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     warning = incomplete_launch()
-    assert f"set {to_set} (" in warning if to_set else warning is None
+    if to_set is None:
+        assert warning is None
+    else:
+        assert f"set {to_set} (" in warning
 
 
 @pytest.mark.parametrize("is_bound", [False, True])
 @pytest.mark.parametrize(("tasks", "cpus"), [(8, 64), (1, 8)])
 def test_ranks_that_are_slurm_tasks_each_bring_their_cores(tasks, cpus, is_bound, tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "cpu_count", lambda: 128)
-    cores = [range(8 * task, 8 * task + 8) if is_bound else range(128) for task in range(tasks)]
-    shares = [resources.Share(str(rank % tasks), list(cores[rank % tasks])) for rank in range(8)]
+    shares = []
+    for rank in range(8):
+        task = rank % tasks
+        cores = range(128)
+        if is_bound:
+            cores = range(8 * task, 8 * task + 8)
+        shares.append(resources.Share(str(task), list(cores)))
     node = resources.Resources(
         Cgroups(tmp_path), {"SLURM_CPUS_PER_TASK": "8", "SLURM_MEM_PER_CPU": "1"}, shares
     )
-    assert (node.cpus()[0], node.memory()[0]) == (cpus, cpus << 20)
+    assert node.cpus()[0] == cpus
+    assert node.memory()[0] == cpus << 20

@@ -12,13 +12,15 @@ from loadertune.script.files import undoing
 
 
 def raising(error):
+    """Returns a function that raises this error, whatever its arguments."""
+
     def call(*_, **__):
         raise error
 
     return call
 
 
-def test_a_command_line_that_cannot_be_read_is_no_cleanup_processs():
+def test_a_process_whose_command_line_cannot_be_read_is_not_a_cleanup_process():
     assert not processes.is_cleanup_process(SimpleNamespace(cmdline=raising(SystemError)))
 
 
@@ -40,7 +42,7 @@ def test_undoing_passes_over_a_process_whose_files_cannot_be_listed(error, monke
     assert undoing._files_open_for_writing() == set()
 
 
-def test_a_child_that_died_at_once_still_has_a_birth(monkeypatch):
+def test_a_child_that_died_at_once_still_gets_a_creation_time(monkeypatch):
     own_birth = psutil.Process().create_time()
     monkeypatch.setattr(psutil, "Process", raising(psutil.ZombieProcess(1)))
     assert processes.birth_of(1) >= own_birth
@@ -54,10 +56,11 @@ def test_the_names_of_psutil_8_are_used(monkeypatch):
     )
     monkeypatch.setattr(psutil, "Process", lambda _: process)
     pid = os.getpid()
-    figures = processes.memory_of([pid]), processes.private_memory_of(pid), processes.wakeups_of([pid])
-    assert figures == (7, 5, 3)
+    assert processes.memory_of([pid]) == 7
+    assert processes.private_memory_of(pid) == 5
+    assert processes.wakeups_of([pid]) == 3
 
 
 @linux_only
-def test_like_macos_has_a_macs_limit():
+def test_like_macos_reports_a_macs_limit_on_open_files():
     assert resources.Resources().machine("spawn", "macos").descriptor_limit == 256

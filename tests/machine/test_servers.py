@@ -24,10 +24,12 @@ EIGHT_TASKS = {"SLURM_CPUS_PER_TASK": "8", "SLURM_CPUS_ON_NODE": "64", "SLURM_ME
 def test_ranks_in_a_batch_script_have_the_cores_of_its_tasks(variables, ranks, cpus, tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "cpu_count", lambda: 128)
     node = Resources(Cgroups(tmp_path), variables, [Share("0", list(range(128)))] * ranks)
-    assert (node.cpus()[0], node.memory()[0]) == (cpus, cpus * MB)
+    assert node.cpus()[0] == cpus
+    assert node.memory()[0] == cpus * MB
 
 
 def two_sockets(root, cpuset="0-1", policy="default"):
+    """Writes the /proc and /sys files of a server with two NUMA nodes under `root`, and returns its Numa."""
     files = {
         "proc/self/status": f"Name:\tpython\nMems_allowed_list:\t{cpuset}\n",
         "proc/self/numa_maps": f"00400000 {policy} file=/usr/bin/python mapped=9 N0=9\n",

@@ -37,7 +37,7 @@ WRAPPERS = {
 
 @pytest.fixture(autouse=True)
 def keys_are_always_made(monkeypatch):
-    """On a slow machine the cache would rightly skip them, and the counts of reads would be off."""
+    """Makes the cache hash every batch. On a slow machine it would skip some, and read more samples."""
     monkeypatch.setattr(Keys, "is_worth_it", lambda self, samples: True)
     remembered.cache_clear()
 
@@ -47,6 +47,7 @@ def epoch(dataset):
 
 
 def filled(wrapper, dataset):
+    """Returns the dataset in one of WRAPPERS, with its cache filled and its count of reads reset."""
     dataset[0]  # This fills the dataset's own memo.
     wrapped = WRAPPERS[wrapper](dataset)
     epoch(wrapped)
@@ -69,7 +70,8 @@ def test_after_a_change_samples_are_read_again_and_then_served(wrapper, change, 
     epoch(wrapped)
     assert dataset.count_reads() == 0
 
-    CHANGES[change](wrapped if wrapper == "threads" else dataset, monkeypatch)
+    changed_through = wrapped if wrapper == "threads" else dataset
+    CHANGES[change](changed_through, monkeypatch)
     delivered = epoch(wrapped)
     assert same(delivered, epoch(dataset))
     assert not same(delivered, before)
@@ -172,6 +174,7 @@ def test_nothing_stays_patched_after_a_read_that_fails(tmp_path):
 
 
 def write_hdf5(path, value):
+    """Replaces the file at `path` with a new HDF5 file whose rows all hold this value."""
     with h5py.File(path.with_suffix(".draft"), "w") as file:
         file["rows"] = np.full(200, value)
     path.with_suffix(".draft").replace(path)
@@ -251,10 +254,12 @@ def fills_its_labels(self, i):
 
 
 def maps_in_silence(self, i):
+    """Serves as a `__getitem__` that maps a file in native code, which the cache cannot detect."""
     return torch.UntypedStorage.from_file(str(self.path), False, 8)[0]
 
 
 def reads_in_silence(self, i):
+    """Serves as a `__getitem__` that reads one file openly, and another in native code."""
     with open(self.path, "rb") as file:
         file.read(1)
     return torch._C.PyTorchFileReader(self.archive).get_all_records()

@@ -46,6 +46,7 @@ def warned():
 
 
 def cached_workload(traits):
+    """Returns a workload of several epochs that allows a cache, with these results of the probes."""
     return workload_with(epochs=9, samples=1, wraps=True, cache_bytes=8 << 20, traits=traits)
 
 
@@ -61,6 +62,7 @@ def test_a_user_of_windows_is_told_why_there_is_no_cache():
 
 
 def run_as_on_windows(code, monkeypatch):
+    """Runs printed code without the POSIX calls that Windows lacks, and returns the names it defines."""
     monkeypatch.setattr(sys, "platform", "win32")
     monkeypatch.setitem(sys.modules, "fcntl", None)
     for name in ("getuid", "pread", "pwrite", "register_at_fork"):
@@ -93,11 +95,15 @@ def test_a_copy_is_the_bare_dataset_if_a_spawn_cannot_be_recognised(warned, monk
 
 
 class Handle:
+    """Imitates a changed DupFd that has no `detach`."""
+
     def __init__(self, descriptor):
         self.descriptor = descriptor
 
 
 class HandleOfAnotherFile(Handle):
+    """Imitates a changed DupFd that hands over the wrong descriptor."""
+
     def detach(self):
         return 2
 
@@ -116,11 +122,12 @@ def test_a_worker_that_cannot_be_handed_the_file_only_misses(changed, warned, mo
 
 def rename(monkeypatch, old, new):
     """Renames an attribute in all of Pillow's own code, and returns how many functions used it."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("PIL.")]
-    things = [thing for module in modules for thing in vars(module).values()]
-    for kind in {
-        thing for thing in things if isinstance(thing, type) and thing.__module__.startswith("PIL.")
-    }:
+    things = []
+    for name, module in list(sys.modules.items()):
+        if name.startswith("PIL."):
+            things += vars(module).values()
+    classes = {thing for thing in things if isinstance(thing, type) and thing.__module__.startswith("PIL.")}
+    for kind in classes:
         for member in vars(kind).values():
             things += [member, getattr(member, "fget", None), getattr(member, "fset", None)]
         if old in vars(kind):
@@ -139,6 +146,7 @@ def rename(monkeypatch, old, new):
 
 
 def edits_and_reads(self, index):
+    """Serves as a `__getitem__` that opens each image from a path, a file and a stream, and edits it."""
     results = []
     for path in self.paths:
         with path.open("rb") as own_file:
@@ -185,7 +193,7 @@ def test_an_array_is_read_as_usual_when_numpy_hides_its_zip_file(warned, tmp_pat
     assert warned() == 1
 
 
-def test_nothing_is_kept_once_h5py_opens_files_unheard(warned, tmp_path, monkeypatch):
+def test_nothing_is_cached_once_h5py_opens_files_undetected(warned, tmp_path, monkeypatch):
     path = tmp_path / "rows.h5"
     renamed = types.SimpleNamespace(**vars(h5py.h5f))
     monkeypatch.setattr(sys.modules[h5py.File.__init__.__module__], "h5f", renamed)

@@ -31,12 +31,14 @@ PILLOW = "Pillow's JPEG", "Pillow's PNG", "Pillow's WebP", "Pillow's TIFF"
 
 
 def turned():
+    """Returns EXIF data whose orientation tag says that the image is rotated by a quarter turn."""
     exif = Image.Exif()
     exif[274] = 6
     return exif
 
 
 def with_text():
+    """Returns PNG metadata with one text chunk."""
     text = PngImagePlugin.PngInfo()
     text.add_text("label", "cat")
     return text
@@ -56,6 +58,7 @@ SAVED = [
 
 
 def everything_about(source):
+    """Loads an image, and returns all that a dataset could observe of it."""
     with Image.open(source) as image:
         image.load()
         facts = [exactly(image), image.format, dict(image.getexif()), getattr(image, "text", None)]
@@ -189,6 +192,8 @@ def crop_at_random(image):
 
 
 class Steps:
+    """A transform list of the user's own, with a fixed first step and a random second one."""
+
     def __init__(self, size):
         self.transforms = [Resize(size), crop_at_random, np.array]
 
@@ -204,7 +209,7 @@ def photos(tmp_path):
 
 
 @pytest.mark.parametrize("trap", TRAPS)
-def test_no_trap_changes_a_byte_through_the_decoders(trap, photos):
+def test_a_tricky_dataset_keeps_its_bytes_with_cached_decoders(trap, photos):
     dataset = trap(photos, Steps)
     store = new_store()
     assert epochs_of(with_decoders(dataset, store, *PILLOW), dataset) == epochs_of(dataset, dataset)
@@ -212,7 +217,7 @@ def test_no_trap_changes_a_byte_through_the_decoders(trap, photos):
 
 
 @pytest.mark.parametrize("trap", TRAPS)
-def test_a_trap_gets_no_cache_of_samples_or_else_the_same_bytes(trap, photos):
+def test_a_tricky_dataset_is_refused_the_sample_cache_or_keeps_its_bytes(trap, photos):
     dataset = trap(photos, Steps)
     cached = pasted(dataset, "sample-cache")
     is_refused = trap in ONLY_FOR_DECODERS
@@ -222,6 +227,7 @@ def test_a_trap_gets_no_cache_of_samples_or_else_the_same_bytes(trap, photos):
 
 
 def reads_a_pair(self, index):
+    """Serves as a `__getitem__` that decodes its own photo and a random other one."""
     other = random.randrange(len(self.paths))
     images = [Image.open(self.paths[number % len(self.paths)]) for number in (index, other)]
     return [image.getpixel((0, 0)) for image in images]
@@ -229,6 +235,7 @@ def reads_a_pair(self, index):
 
 @pytest.fixture(scope="module")
 def large_photos(tmp_path_factory):
+    """Returns the paths of 200 photos that are slow enough to decode for the probe to notice."""
     folder = tmp_path_factory.mktemp("large")
     noise(0, (400, 300)).save(folder / "0.jpg", quality=98, progressive=True)
     for number in range(1, 200):

@@ -21,6 +21,7 @@ SCALE = 1
 
 @pytest.fixture
 def printed(tmp_path):
+    """Returns the names that the printed decorator's module defines, with a cache in a new folder."""
     names = {"__name__": "loader_cache"}
     exec(decorator_module(8 << 20, str(tmp_path / "cache")), names)
     return names

@@ -31,12 +31,15 @@ def scaled_in_place(result):
 
 
 def forgiven(result):
+    """Edits the result, and swallows even the exception with which the cache would stop that."""
     with contextlib.suppress(BaseException):
         result["image"].zero_()
     return result
 
 
 def dataset_that_returns(finish):
+    """Returns a dataset whose samples are `finish` applied to the result of its random transform."""
+
     def read(self, index):
         return finish(self.transform(index))
 

@@ -19,11 +19,12 @@ from loadertune.trial.inspecting.watched_reads import WatchedReads
 
 
 def by_computed_name(generator, name):
-    """Only a real call shows what this does."""
+    """Returns a `__getitem__` that calls the generator's method by `getattr`, which source cannot show."""
     return lambda self, i: getattr(generator, name)(i) and i
 
 
 def rewinds(generator, get, put):
+    """Returns a `__getitem__` that saves the generator's state and restores it, with these two methods."""
     return lambda self, i: getattr(generator, put)(getattr(generator, get)()) and i
 
 
@@ -33,6 +34,7 @@ def forks(self, i):
 
 
 def rarely(action):
+    """Returns a `__getitem__` that runs `action` only for the last sample, which the probe seldom reads."""
     return lambda self, i: action(i) if i == 199 else i
 
 
@@ -94,6 +96,7 @@ def seeds_its_own(self, i):
 
 
 def seed(i):
+    """Has the name of a seeding function, but seeds nothing."""
     return i + 1
 
 

@@ -104,6 +104,8 @@ def test_a_worker_that_is_a_thread_sees_a_change_to_a_long_list(monkeypatch):
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class ThreadsGenerators:
+    """Imitates the generators that torch gives a worker that is a thread."""
+
     python: random.Random
     torchs: torch.Generator
 

@@ -30,12 +30,15 @@ def names_in(tree):
             yield node.arg, True  # A wrapper's own attributes are given as keywords.
         elif isinstance(node, ast.alias | ast.ImportFrom):
             dotted = getattr(node, "module", None) or getattr(node, "name", "")
-            yield from ((name, False) for name in dotted.split("."))
+            for name in dotted.split("."):
+                yield name, False
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and " " not in node.value:
-            yield from ((name, False) for name in node.value.split("."))
+            for name in node.value.split("."):
+                yield name, False
 
 
 def private_names_of_libraries():
+    """Returns the names with one leading underscore that printed code uses, but does not define."""
     used = set()
     own = {"_source_when_opened"}  # The decoders' cache puts this on an image.
     for path in (ROOT / "loadertune").rglob("printed*.py"):

@@ -107,7 +107,7 @@ def test_the_thread_counts_are_one_parameter_with_the_weakest_first():
 
 
 @every_remedy
-def test_it_predicts_a_change_in_the_phase_that_it_declares_and_in_no_other(remedy):
+def test_a_remedy_predicts_a_change_only_in_the_phase_that_it_declares(remedy):
     """The search fits costs for each set of remedies in a phase, so a wrong label mixes up trials."""
     costs = Costs(BatchCost(0.8, 0.4), BatchCost(0.1, 0.4), send=0.01, receive=0.01)
     start = StartCost(serial=0.5, parallel=2, parallel_cpu=2, stall=5)
@@ -145,7 +145,7 @@ def test_no_remedy_promises_a_batch_for_less_than_nothing(seconds, cpu, batch_by
         ("kept-memory", BatchCost(0.1, 0.1, system=0.03), {}, 0.07),
     ],
 )
-def test_a_later_epochs_batch_is_predicted_to_take(name, before, traits, seconds):
+def test_a_remedy_predicts_the_time_of_a_later_epochs_batch(name, before, traits, seconds):
     costs = REMEDIES[name].costs(Costs(before, before), Settings(), WORKLOAD.but(traits=traits), 4)
     assert costs.warm.seconds == pytest.approx(seconds, rel=0.01)
 
@@ -157,12 +157,12 @@ def test_a_later_epochs_batch_is_predicted_to_take(name, before, traits, seconds
         ("parallel-start", StartCost(serial=1.0), 1.15),  # Only 50 ms of each second stays in turn.
     ],
 )
-def test_four_workers_are_predicted_to_start_in(name, before, seconds):
+def test_a_remedy_predicts_the_time_to_start_four_workers(name, before, seconds):
     assert REMEDIES[name].start_cost(before, WORKLOAD).start_seconds(4, 4) == pytest.approx(seconds)
 
 
 @pytest.mark.parametrize(("name", "share_left"), [("by-value", 0.3), ("reused-buffers", 0.342)])
-def test_the_hand_over_is_predicted_to_shrink_to(name, share_left):
+def test_a_remedy_predicts_the_share_of_the_hand_over_that_is_left(name, share_left):
     """Two workers that restart make 6 of an epoch's 100 batches before they have a buffer to reuse."""
     costs = Costs(BatchCost(1, 1), BatchCost(1, 1), send=1.0, receive=2.0)
     new = REMEDIES[name].costs(costs, WORKERS, WORKLOAD, 4)

@@ -20,6 +20,7 @@ from loadertune.remedies.caching.printed_values import pack, unpack
 
 @pytest.fixture(autouse=True, params=["as it is", "as on a Mac"])
 def system(request, monkeypatch):
+    """Runs each test twice: with Linux's system calls, and with only those that a Mac has."""
     skip_without_a_cache()
     if request.param == "as on a Mac":
         without_linuxs_calls(monkeypatch)
@@ -37,10 +38,17 @@ def offer(store, key, value):
 
 
 def hits_in_an_epoch(store, keys):
-    return sum(offer(store, key, repr(key).encode().ljust(100_000)) for key in keys)
+    """Offers the store a value of 100 kB for each key, and returns how many were hits."""
+    hits = 0
+    for key in keys:
+        value = repr(key).encode().ljust(100_000)
+        if offer(store, key, value):
+            hits += 1
+    return hits
 
 
 def size_of(store):
+    """Returns the size of the store's file in bytes."""
     return os.fstat(store.file.file.fileno()).st_size
 
 
@@ -214,7 +222,7 @@ def test_a_full_disk_costs_only_the_entry_that_did_not_fit(writes_that_succeed, 
     assert [unpack(store.get(key)) for key in ("before", "after")] == [1, 3]
 
 
-def test_it_leaves_room_on_the_disk(tmp_path, monkeypatch):
+def test_a_store_leaves_room_on_the_disk(tmp_path, monkeypatch):
     store = open_store(8, str(tmp_path))
     monkeypatch.setattr(printed_shared_file, "SPARE_DISK_BYTES", 1 << 60)
     assert not offer(store, "key", 1)
@@ -256,6 +264,7 @@ def test_the_folder_and_the_file_are_private(tmp_path):
 
 
 def open_to_others(path, other):
+    """Puts a file that anyone may write at `path`."""
     path.write_bytes(b"theirs")
     path.chmod(0o666)
 
@@ -265,7 +274,7 @@ def open_to_others(path, other):
     "plant",
     [open_to_others, lambda path, other: path.symlink_to(other), lambda path, other: os.link(other, path)],
 )
-def test_a_file_that_is_not_its_own_is_left_alone(plant, tmp_path):
+def test_a_file_that_is_not_private_to_the_user_is_left_alone(plant, tmp_path):
     other = tmp_path / "other"
     other.write_bytes(b"theirs")
     other.chmod(0o600)

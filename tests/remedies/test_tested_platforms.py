@@ -26,19 +26,20 @@ elsewhere = pytest.mark.parametrize("platform", ["darwin", "win32"])
 
 @pytest.fixture
 def script(tmp_path, monkeypatch):
+    """Moves into an empty project, and writes a train.py with one loader."""
     enter_empty_project(tmp_path, monkeypatch)
     Path("train.py").write_text("from torch.utils.data import DataLoader\nloader = DataLoader(range(8), 8)\n")
 
 
 @each_remedy
 @elsewhere
-def test_it_is_not_offered(name, platform):
+def test_a_linux_only_remedy_is_not_offered_elsewhere(name, platform):
     assert usable(name, Settings(2, "spawn"), LARGE, "linux")
     assert not usable(name, Settings(2, "spawn"), LARGE, platform)
 
 
 @each_remedy
-def test_its_printed_code_names_the_same_platforms(name):
+def test_a_remedy_and_its_printed_code_name_the_same_platforms(name):
     assert REMEDIES[name].tested_platforms == printed_handover.TESTED_PLATFORMS
 
 
@@ -48,7 +49,7 @@ def test_the_memory_model_knows_the_size_of_a_block():
 
 @each_remedy
 @pytest.mark.parametrize(("platform", "is_carried"), [("linux", True), ("darwin", False), ("win32", False)])
-def test_exec_and_apply_carry_it_only_to_linux(name, platform, is_carried, script, monkeypatch):
+def test_exec_and_apply_use_a_linux_only_remedy_only_there(name, platform, is_carried, script, monkeypatch):
     result = result_for(Settings(2, "spawn", remedies=(name,)))
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
@@ -60,7 +61,7 @@ def test_exec_and_apply_carry_it_only_to_linux(name, platform, is_carried, scrip
 
 
 @each_remedy
-def test_compare_keeps_it_in_the_branch_for_linux(name):
+def test_compare_keeps_a_linux_only_remedy_in_the_branch_for_linux(name):
     settings = Settings(2, "spawn", remedies=(name,))
     snippet = portable_snippet({"linux": (settings, LINUX), "darwin": (settings, MAC)})
     for_linux, for_a_mac = snippet.split('elif sys.platform == "darwin"')

@@ -1,4 +1,7 @@
-"""Which wrappers a dataset would bear: hazards for each, and look-alikes."""
+"""The probes rule a wrapper out for each dataset that it would harm, and allow it for safe look-alikes.
+
+Most functions here serve as the `__getitem__` of a dataset that `made` builds.
+"""
 
 import copy
 import functools
@@ -26,7 +29,7 @@ SEEN = {}
 
 def remembers_for_a_moment(self, i):
     self.current = i
-    doubled, self.current = 2 * self.current, None
+    doubled, self.current = 2 * self.current, None  # The analysis must see into a tuple assignment.
     return doubled
 
 
@@ -51,8 +54,11 @@ def seeks(self, i):
 
 
 def pairs_by_seed(seed, draw):
+    """Returns a `__getitem__` that reseeds a global generator, so that an image and its mask draw alike."""
+
     def read(self, i):
-        seed(number := random.randrange(999))
+        number = random.randrange(999)
+        seed(number)
         image = draw()
         seed(number)
         return image, draw()
@@ -66,6 +72,7 @@ def pairs_by_numpy(self, i):
 
 
 def push_and_pop(stack, i):
+    """Returns `i`, unless another thread uses the same stack meanwhile."""
     stack.append(i)
     time.sleep(0.001 * (i % 3))
     return stack.pop()
@@ -92,12 +99,13 @@ def shard(number):
 
 def fills_its_own_array(self, i):
     row = self.rows[i].copy()
-    row[0], size = np.append(row, 1).sum(), self.size
+    row[0], size = np.append(row, 1).sum(), self.size  # The analysis must see into a tuple assignment.
     size += 1
     return row
 
 
 def in_a_closure():
+    """Returns a dataset whose reads change a variable of a closure."""
     seen = []
     return made(lambda self, i: seen.append(i) or i)
 
@@ -160,7 +168,8 @@ def test_a_copy_of_a_wrapped_dataset_has_attributes_of_its_own():
     cached = Cached(made(lambda self, i: i * self.scale, scale=1), new_store())
     other = copy.copy(cached)
     other.scale = 7
-    assert (cached[2], other[2]) == (2, 14)
+    assert cached[2] == 2
+    assert other[2] == 14
 
 
 ROWS = torch.arange(800.0).view(200, 4)
@@ -220,11 +229,12 @@ def test_each_transform_is_timed_and_bytes_sent_as_floats_are_noticed(last, wide
         return image, i
 
     spent = time_spent(built(made(read, steps=[Blur(), last])), 0.01, 0)
-    assert ([name for name, _ in spent.transforms], spent.transforms[0][1] >= 0.005) == (
-        ["Blur", last.__name__],
-        True,
-    )
-    assert spent.widened == (("batch[0]", 8 * 3 * 32 * 32 * 3),) * widened
+    assert [name for name, _ in spent.transforms] == ["Blur", last.__name__]
+    assert spent.transforms[0][1] >= 0.005
+    if widened:
+        assert spent.widened == (("batch[0]", 8 * 3 * 32 * 32 * 3),)
+    else:
+        assert spent.widened == ()
 
 
 LIBRARY = """
@@ -233,11 +243,14 @@ class Table:
         self.__init__()
         return index
 """
-exec(compile(LIBRARY, "/site-packages/tables.py", "exec"), library := {"__name__": "tables"})
+library = {"__name__": "tables"}
+exec(compile(LIBRARY, "/site-packages/tables.py", "exec"), library)
 Table = library["Table"]
 
 
 class BuildsItsTransform(Dataset):
+    """A dataset whose constructor names randomness, and which calls a library that reruns its own."""
+
     def __init__(self):
         self.rows = Table()
         self.transform = functools.partial(np.random.normal, scale=1)

@@ -25,6 +25,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 
 class Labelled(TensorDataset):
+    """A dataset with attributes and a method of its own, which a wrapper must pass through."""
+
     classes = ("cat", "dog")
 
     def __init__(self):
@@ -46,12 +48,10 @@ def test_a_wrapped_dataset_keeps_its_attributes_and_its_sampler(wrap):
     dataset = Labelled()
     wrapped = wrap(dataset)
     wrapped.transform = torch.neg
-    assert (wrapped.classes, wrapped.count(1), len(wrapped), dataset.transform) == (
-        ("cat", "dog"),
-        8,
-        16,
-        torch.neg,
-    )
+    assert wrapped.classes == ("cat", "dog")
+    assert wrapped.count(1) == 8
+    assert len(wrapped) == 16
+    assert dataset.transform == torch.neg
     assert wrap(Subset(dataset, [3])).dataset is dataset
     loaders = (
         DataLoader(some, 5, sampler=WeightedRandomSampler([1] * 16, 32, generator=torch.Generator()))
@@ -70,9 +70,12 @@ def test_a_cached_read_still_gets_the_transform_of_the_moment():
 
 
 def guarded(dataset, *remedies):
+    """Returns the printed `wrap_dataset` for these remedies, with a guard made from this dataset's parts."""
     traits = Traits(cached_bytes=1 << 10, parts=tuple(parts_of(dataset)))
     workload = workload_with(samples=16, cache_bytes=1 << 20, traits=traits)
-    exec(snippet := snippet_for(Settings(remedies=remedies), workload), names := {})
+    snippet = snippet_for(Settings(remedies=remedies), workload)
+    names = {}
+    exec(snippet, names)
     assert max(map(len, snippet.splitlines())) <= WIDTH
     return names["wrap_dataset"]
 
@@ -84,6 +87,7 @@ def with_transform(transform):
 
 
 def größe(x):
+    """Serves as a transform whose name is not ASCII."""
     return x
 
 

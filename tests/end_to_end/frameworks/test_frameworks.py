@@ -1,4 +1,4 @@
-"""The real libraries. Every answer is pasted and run."""
+"""Tunes scripts and objects of the real frameworks, and runs each script again with its answer pasted."""
 
 import json
 import os
@@ -17,6 +17,7 @@ QUICK = "--max-workers", 4, "--contexts", "fork", "--budget", "120s"
 
 @pytest.fixture
 def folder(tmp_path):
+    """Returns a copy of tests/scripts, in which a test may edit and run the scripts."""
     return shutil.copytree(ROOT / "tests" / "scripts", tmp_path / "scripts")
 
 
@@ -31,22 +32,30 @@ def folder(tmp_path):
     ],
 )
 def test_a_script_is_tuned_unharmed_and_the_answer_pastes(name, arguments, old, folder):
-    script, checkpoint = folder / name, folder / "checkpoint.pt"
+    script = folder / name
+    checkpoint = folder / "checkpoint.pt"
     checkpoint.write_bytes(b"a month of training")
     done, result = tuned(folder, "run", *QUICK, name, *arguments, cwd=folder)
-    workload, lines = result.workload, script.read_text().splitlines()
+    workload = result.workload
+    lines = script.read_text().splitlines()
     assert checkpoint.read_bytes() == b"a month of training"
-    assert (workload.samples, result.recommendation.settings.num_workers > 1) == (256, True)
+    assert workload.samples == 256
+    assert result.recommendation.settings.num_workers > 1
     assert result.data_check == "passed"
     line = int(workload.site.place.removeprefix(f"{name}:"))
-    assert (old in "".join(lines[line - 1 : line + 2]), workload.site.arguments) == (True, (old[:-2],))
+    assert old in "".join(lines[line - 1 : line + 2])
+    assert workload.site.arguments == (old.removesuffix("=0"),)
     if name in ("with_lightning.py", "with_trainer.py"):
         (validation,) = result.other_loaders
-        assert (validation.workload.samples, validation.workload.epochs) == (64, 6)
-        assert (workload.epochs, "Trainer" in workload.epochs_from, result.gain.real_steps) == (6, True, True)
+        assert validation.workload.samples == 64
+        assert validation.workload.epochs == 6
+        assert workload.epochs == 6
+        assert "Trainer" in workload.epochs_from
+        assert result.gain.real_steps is True
     if name == "with_trainer.py":
         assert validation.recommendation.settings == result.recommendation.settings
-        assert (workload.step_batches % 4, 0.01 <= workload.step_seconds < 0.04) == (0, True)
+        assert workload.step_batches % 4 == 0
+        assert 0.01 <= workload.step_seconds < 0.04
         assert all(key.startswith("dataloader_") for key in result.recommendation.kwargs)
     paste_into(script, done.stdout, old)
     assert "trained" in run_script(script, *arguments)
@@ -65,9 +74,12 @@ def test_a_script_is_tuned_unharmed_and_the_answer_pastes(name, arguments, old, 
 )
 def test_a_frameworks_object_is_a_target(target, batches, note, folder):
     _, result = tuned(folder, target, "--epochs", 2, *QUICK, cwd=folder)
-    assert (result.workload.batches, result.recommendation.settings.num_workers > 1) == (batches, True)
-    assert (result.data_check, all(trial.ok for trial in result.trials)) == ("passed", True)
-    assert note is None or note in codes(result)
+    assert result.workload.batches == batches
+    assert result.recommendation.settings.num_workers > 1
+    assert result.data_check == "passed"
+    assert all(trial.ok for trial in result.trials)
+    if note is not None:
+        assert note in codes(result)
 
 
 @pytest.mark.parametrize("seeds_workers", [True, False])
@@ -99,6 +111,7 @@ def test_a_class_from_a_cell_is_tuned_in_a_real_kernel(tmp_path, monkeypatch):
     manager, client = start_new_kernel(kernel_name="here", cwd=os.fspath(tmp_path))
 
     def cell(code):
+        """Runs one notebook cell, and returns what it displayed, by MIME type."""
         shown = {}
         reply = client.execute_interactive(
             code, output_hook=lambda m: shown.update(m["content"].get("data", {}))
@@ -112,10 +125,9 @@ def test_a_class_from_a_cell_is_tuned_in_a_real_kernel(tmp_path, monkeypatch):
             "class Rows:\n    reads, table = 0, torch.arange(256)\n    def __len__(self): return 256\n    def"
             " __getitem__(self, i):\n        self.reads += 1; time.sleep(0.004); return Row(self.table[i])"
         )
-        page = cell("rows = Rows()\nresult = loadertune.tune(rows, epochs=2, max_workers=4)\nresult")[
-            "text/html"
-        ]
-        assert all(part in page for part in ("<table", "<svg", "loader_kwargs", "defined-in-main"))
+        shown = cell("rows = Rows()\nresult = loadertune.tune(rows, epochs=2, max_workers=4)\nresult")
+        for part in ("<table", "<svg", "loader_kwargs", "defined-in-main"):
+            assert part in shown["text/html"]
         assert cell("rows.reads, rows.table.is_shared()")["text/plain"] == "(0, False)"
         assert cell("result.kwargs['multiprocessing_context']")["text/plain"] == "'fork'"
         total = cell("sum(int(b.x.sum()) for b in torch.utils.data.DataLoader(rows, 32, **result.kwargs))")

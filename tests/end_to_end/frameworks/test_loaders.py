@@ -20,6 +20,8 @@ def test_timing_and_checks_both_read_a_wrapped_dataset(settings):
 
 
 class TakesOnlyWorkers(Repeats):
+    """A loader class whose constructor takes `num_workers` and no other DataLoader keyword."""
+
     def __init__(self, num_workers):
         super().__init__(ROWS, False, 32, num_workers=num_workers)
 
@@ -34,14 +36,14 @@ class TakesOnlyWorkers(Repeats):
     ],
 )
 def test_a_class_that_keeps_its_iterator_is_rebuilt_through_its_constructor(make, keywords, monkeypatch):
-    built, settings = built_from(make, monkeypatch), Settings(2, "fork", persistent_workers=True)
+    built = built_from(make, monkeypatch)
+    settings = Settings(2, "fork", persistent_workers=True)
     assert list(keywords_for(settings, built.workload)) == (keywords or list(settings.keywords))
-    assert (built.workload.batches, built.findings[0].rules_out(Settings(2, "fork"))) == (2, True)
+    assert built.workload.batches == 2
+    assert built.findings[0].rules_out(Settings(2, "fork"))
     for asked in (settings, Settings()):
         factory = LoaderFactory(built.loader, lambda s=asked: {"loader_kwargs": s.keywords}, built.rebuild)
         rebuilt = factory.real(lambda: built.indices.starting_at(0))
         assert [row for batch in rebuilt for row in batch.tolist()] == ROWS
-        assert (rebuilt.num_workers, rebuilt.persistent_workers) == (
-            asked.num_workers,
-            asked.persistent_workers,
-        )
+        assert rebuilt.num_workers == asked.num_workers
+        assert rebuilt.persistent_workers == asked.persistent_workers

@@ -44,6 +44,7 @@ def make_loader():
 
 @pytest.fixture
 def folder(tmp_path, tmp_path_factory, monkeypatch):
+    """Returns a folder with 96 pictures and their labels, laid out as timm and Ultralytics expect."""
     monkeypatch.setenv("YOLO_OFFLINE", "true")
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path_factory.mktemp("settings")))
     noise = np.random.default_rng(0)
@@ -57,7 +58,9 @@ def folder(tmp_path, tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.parametrize("library", [TIMM, ULTRALYTICS], ids=["timm", "ultralytics"])
-def test_its_loader_gets_workers_on_real_steps_and_the_answer_pastes(library, folder, tmp_path_factory):
+def test_a_librarys_loader_gets_workers_on_real_steps_and_the_answer_pastes(
+    library, folder, tmp_path_factory
+):
     script = folder / "train.py"
     script.write_text(library + LOOP)
     before = contents(folder)
@@ -65,8 +68,11 @@ def test_its_loader_gets_workers_on_real_steps_and_the_answer_pastes(library, fo
         tmp_path_factory.mktemp("result"), "run", "--contexts", "fork", "train.py", cwd=folder
     )
     workers = result.recommendation.settings.num_workers
-    assert (contents(folder), "keeps-workers" in codes(result)) == (before, True)
-    assert (workers > 0, result.gain.real_steps, result.data_check) == (True, True, "passed")
+    assert contents(folder) == before
+    assert "keeps-workers" in codes(result)
+    assert workers > 0
+    assert result.gain.real_steps is True
+    assert result.data_check == "passed"
     script.write_text(done.stdout + library.replace("num_workers=0", "**loader_kwargs") + LOOP)
     assert f"{workers} workers trained" in run_script(script)
 
@@ -90,7 +96,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("program", [CREATE_LOADER + LOOP, YOLO], ids=["timm", "ultralytics"])
 def test_a_loader_built_inside_the_library_gets_its_answer_every_way(program, folder, tmp_path_factory):
-    """Slow storage stands in for idle cores."""
+    """Decoding is made to sleep, so that more workers pay even on a machine with few cores."""
     slow = "import time, cv2, PIL.Image\n"
     for reader in ("cv2.imdecode", "PIL.Image.open"):
         slow += f"{reader} = (lambda read: lambda *a, **k: time.sleep(0.01) or read(*a, **k))({reader})\n"
@@ -98,5 +104,6 @@ def test_a_loader_built_inside_the_library_gets_its_answer_every_way(program, fo
     for kind in ("images", "labels"):
         shutil.copytree(folder / kind / "train", folder / kind / "val", ignore=shutil.ignore_patterns("??.*"))
     (folder / "data.yaml").write_text("train: images/train\nval: images/val\nnames: {0: a}\n")
-    ways, flags = tmp_path_factory.mktemp("ways"), ("--contexts", "fork", "--max-workers", "4")
+    ways = tmp_path_factory.mktemp("ways")
+    flags = ("--contexts", "fork", "--max-workers", "4")
     assert_every_way_keeps_the_promise(folder, ways, "train.py", flags=flags, same_sums=program != YOLO)

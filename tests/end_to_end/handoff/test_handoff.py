@@ -1,3 +1,5 @@
+"""`loadertune handoff` as a real command, with real producer processes."""
+
 import contextlib
 import importlib
 import multiprocessing
@@ -25,21 +27,26 @@ def test_a_real_batch_goes_through_every_way(tmp_path):
     arguments = "data:rows", "--batch-size", 4, "--producers", 2, "--budget", "30s", "--output", "h.json"
     done = cli("handoff", *arguments, cwd=tmp_path)
     result = read(tmp_path / "h.json")
-    assert (done.returncode, sorted(result.batch.sizes)) == (0, [32, 4 * 4 * 9999])
+    assert done.returncode == 0
+    assert sorted(result.batch.sizes) == [32, 4 * 4 * 9999]
     assert {t.not_measured for t in result.timings} <= {None, "the budget ended first"}
-    by_way = {
-        t.contender.way: t
-        for t in result.timings
-        if t.contender == Contender(t.contender.way) and t.sustained
-    }
+    by_way = {}
+    for timing in result.timings:
+        is_a_variant = timing.contender != Contender(timing.contender.way)
+        if timing.sustained and not is_a_variant:
+            by_way[timing.contender.way] = timing
     copied = {way: (timing.before_put.bytes, timing.in_queue.bytes) for way, timing in by_way.items()}
     size = sum(result.batch.sizes)
     assert copied["queue"] == (0, size)
-    assert copied["shared-whole"] == copied["shared-slices"] == (size, 0)
+    assert copied["shared-whole"] == (size, 0)
+    assert copied["shared-slices"] == (size, 0)
     assert copied["by-value"] == (0, size - 32)
-    assert copied["ring"] == copied["arrays"] == (0, 0)
-    assert by_way["ring"].backlog.growth == by_way["bounded"].backlog.growth == 0
-    assert ("noise" in done.stdout, max(map(len, done.stdout.splitlines())) <= 80) == (False, True)
+    assert copied["ring"] == (0, 0)
+    assert copied["arrays"] == (0, 0)
+    assert by_way["ring"].backlog.growth == 0
+    assert by_way["bounded"].backlog.growth == 0
+    assert "noise" not in done.stdout
+    assert max(map(len, done.stdout.splitlines())) <= 80
     assert cli("show", tmp_path / "h.json").stdout == done.stdout
 
 
@@ -71,22 +78,32 @@ def test_a_real_gpu_fills_the_device_rows(tmp_path):
 )
 def test_bad_input_is_named(arguments, words):
     done = cli("handoff", *arguments)
-    assert (done.returncode, done.stdout, words in done.stderr) == (2, "", True)
+    assert done.returncode == 2
+    assert done.stdout == ""
+    assert words in done.stderr
 
 
 @linux_only
 @pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(KILL, marks=pytest.mark.long)])
 def test_an_interrupted_run_leaves_nothing(ending, scratch):
-    command, pipe = [*COMMAND, "handoff", "--shape", "512,512"], subprocess.PIPE
+    command = [*COMMAND, "handoff", "--shape", "512,512"]
+    pipe = subprocess.PIPE
     with subprocess.Popen(
         command, env=environment(TMPDIR=str(scratch)), stdout=pipe, stderr=pipe, text=True
     ) as run:
-        next(line for line in run.stderr if ("file_system" if ending == KILL else "bounded") in line)
-        while len(family := psutil.Process(run.pid).children(recursive=True)) < 5:
+        # Wait until a way is being timed, and its producer has started.
+        awaited_way = "file_system" if ending == KILL else "bounded"
+        next(line for line in run.stderr if awaited_way in line)
+        while True:
+            family = psutil.Process(run.pid).children(recursive=True)
+            if len(family) >= 5:
+                break
             time.sleep(0.01)
         run.send_signal(ending)
         printed = run.stdout.read()
-    assert ending == KILL or (run.returncode, "not measured: interrupted" in printed) == (130, True)
+    if ending != KILL:
+        assert run.returncode == 130
+        assert "not measured: interrupted" in printed
     assert_nothing_is_left(scratch, family)
 
 

@@ -20,6 +20,7 @@ pytestmark = [
 
 
 def cpus_of_parent_and_worker(job, context, folder):
+    """Runs the snippet on the CPUs in `job` under OpenMP's binding. Returns both processes' CPUs as text."""
     snippet = snippet_for(Settings(1, context, remedies=("all-cores",)), PLAIN)
     (folder / "train.py").write_text(f"""import torch
 {snippet}

@@ -14,7 +14,7 @@ pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
 
 @pytest.fixture(autouse=True)
 def keys_are_always_made(monkeypatch):
-    """On a slow machine the cache would rightly skip them, and the counts of reads would be off."""
+    """Makes the cache hash every batch. On a slow machine it would skip some, and read more samples."""
     monkeypatch.setattr(Keys, "is_worth_it", lambda self, samples: True)
 
 
@@ -25,6 +25,7 @@ def loader_of(dataset, context, persistent):
 
 
 def built(folder, context):
+    """Returns a dataset that tests can change, which suits this start method and has been read once."""
     remembered.cache_clear()
     dataset = Changing(folder)
     if context != "fork":
@@ -50,7 +51,8 @@ def test_workers_give_what_plain_ones_do(context, change, persistent, tmp_path, 
     dataset.count_reads()
     list(cached)
     # A spawned worker's first batch fills the dataset's own memo, and is not kept.
-    assert dataset.count_reads() <= (0 if context == "fork" else 2)
+    most_reads = 0 if context == "fork" else 2
+    assert dataset.count_reads() <= most_reads
 
     CHANGES[change](dataset, monkeypatch)
     assert same(list(cached), list(plain))

@@ -34,7 +34,7 @@ def to_floats(image):
 
 
 class Photos(Dataset):
-    """A batch has one large tensor, and small ones of the usual types."""
+    """A dataset of photos, whose batches have one large tensor and small ones of the usual types."""
 
     def __init__(self, paths):
         self.paths = paths
@@ -58,7 +58,7 @@ def photos(tmp_path_factory):
 
 
 @pytest.mark.parametrize("remedy", [r for r in KINDS if r.name not in NEVER_FORKED], ids=lambda r: r.name)
-def test_two_epochs_are_those_of_a_plain_loader(remedy, photos, tmp_path, monkeypatch):
+def test_two_epochs_with_a_remedy_equal_those_of_a_plain_loader(remedy, photos, tmp_path, monkeypatch):
     dataset = photos
     if remedy.name == "batched-indexing":
         dataset = TensorDataset(torch.rand(8, 3), torch.arange(8))
@@ -72,7 +72,7 @@ def test_two_epochs_are_those_of_a_plain_loader(remedy, photos, tmp_path, monkey
 
 @pytest.mark.long
 @pytest.mark.parametrize(("context", "start"), [("spawn", "private-descriptors"), ("forkserver", "preload")])
-def test_they_hold_together_in_workers_that_are_not_forked(context, start, tmp_path):
+def test_many_remedies_together_keep_the_data_in_workers_that_are_not_forked(context, start, tmp_path):
     names = start, "by-value", "reused-buffers", "reseed", "sample-cache", "threads-2", "parallel-start"
     _, workload = suiting(REMEDIES["sample-cache"], samples=8, traits=Traits(cached_bytes=1 << 20))
     body = """\
@@ -87,11 +87,12 @@ print(batches[0][0].is_shared(), type(loader.dataset).__name__)"""
 
 @pytest.fixture
 def by_value(tmp_path, monkeypatch):
+    """Returns the names that the by-value remedy's snippet defines."""
     return pasted_module(snippet_of(REMEDIES["by-value"]), tmp_path, monkeypatch)
 
 
 def fragments(count):
-    """A batch of one of these is far larger than a pipe."""
+    """Returns samples that each hold eight small tensors, which together are far larger than a pipe."""
     return [[torch.full((8000,), float(8 * index + part)) for part in range(8)] for index in range(count)]
 
 

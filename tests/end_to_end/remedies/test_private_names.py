@@ -24,16 +24,20 @@ PLAIN = exactly(list(DataLoader(ROWS, 4)))
 
 
 def stack_without_sharing(monkeypatch):
+    """Imitates a torch whose default_collate no longer allocates through `_new_shared`."""
     collate = torch.utils.data._utils.collate
     monkeypatch.setitem(collate.default_collate_fn_map, torch.Tensor, lambda batch, **_: torch.stack(batch))
 
 
 def remove_new_shared(monkeypatch):
+    """Imitates a torch that has no `_new_shared`."""
     stack_without_sharing(monkeypatch)
     monkeypatch.delattr(torch.storage._StorageBase, "_new_shared")
 
 
 def give_new_shared_another_signature(monkeypatch):
+    """Imitates a torch whose `_new_shared` takes one more argument."""
+
     def new_shared(self, size, device):
         untyped = self._untyped_storage._new_shared(size * self._element_size(), device, "new argument")
         return self._new_wrapped_storage(untyped)
@@ -45,10 +49,12 @@ def give_new_shared_another_signature(monkeypatch):
 
 
 def remove_the_pickler(monkeypatch):
+    """Imitates a Python that has no ForkingPickler."""
     monkeypatch.delattr(multiprocessing.reduction, "ForkingPickler")
 
 
 def patched_functions():
+    """Returns the two functions of torch's that by-value and reused-buffers would replace."""
     reducers = ForkingPickler(io.BytesIO()).dispatch_table
     return getattr(torch.UntypedStorage, "_new_shared", None), reducers[torch.UntypedStorage]
 
@@ -80,14 +86,17 @@ def test_a_worker_hands_over_in_the_plain_way(name, change, tmp_path, monkeypatc
 
 @pytest.fixture
 def batched(tmp_path, monkeypatch):
+    """Returns the names that the batched-indexing remedy's snippet defines."""
     return pasted_module(snippet_of(REMEDIES["batched-indexing"]), tmp_path, monkeypatch)
 
 
 def remove_the_module(monkeypatch):
+    """Imitates a torch that has moved its private collate module."""
     monkeypatch.setitem(sys.modules, "torch.utils.data._utils.collate", None)
 
 
 def stop_reading_the_map(monkeypatch):
+    """Imitates a torch that ignores new entries in `default_collate_fn_map`."""
     collate = torch.utils.data._utils.collate
     original = collate.collate
     own_map = dict(collate.default_collate_fn_map)
@@ -95,6 +104,7 @@ def stop_reading_the_map(monkeypatch):
 
 
 def call_its_functions_another_way(monkeypatch):
+    """Imitates a torch that calls the functions in `default_collate_fn_map` with other arguments."""
     collate = torch.utils.data._utils.collate
     original = collate.collate
 
@@ -138,6 +148,7 @@ def test_a_subset_of_the_wrapped_dataset_is_still_indexed_in_batches(batched):
 
 @pytest.fixture
 def forkserver(monkeypatch):
+    """Returns multiprocessing's forkserver, with modules that other code has already asked it to preload."""
     server = pytest.importorskip("multiprocessing.forkserver")._forkserver
     monkeypatch.setattr(server, "_preload_modules", ["__main__", "json"])
     return server

@@ -57,6 +57,7 @@ def with_tables(dataset):
 
 
 def first_eight(read, **attributes):
+    """Returns a dataset of eight samples, with `read` as its `__getitem__` and with these attributes."""
     return Subset(made(read, **attributes), range(8))
 
 
@@ -67,7 +68,7 @@ def resize_and_crop(size):
 
 
 @pytest.mark.parametrize("trap", TRAPS)
-def test_a_trap_gets_no_cached_head_or_else_the_same_bytes(trap, photos):
+def test_a_tricky_dataset_is_refused_a_cached_head_or_keeps_its_bytes(trap, photos):
     dataset = trap(photos, resize_and_crop)
     cached = pasted(dataset, "sample-cache")
     is_refused = trap in ONLY_FOR_DECODERS
@@ -101,6 +102,7 @@ def test_a_benchmarks_pipeline_keeps_every_byte(name, remedies, head):
 
 
 def at_most_64(image):
+    """Shrinks only large images, so a test on small ones would take this step for doing nothing."""
     return image.resize((64, 64)) if max(image.size) > 64 else image
 
 
@@ -174,6 +176,7 @@ def test_opencv_and_torchvision_decode_each_file_once_for_each_mode(photos):
 
 @pytest.fixture
 def sound(tmp_path):
+    """Returns the path of a FLAC file that is old enough to be cached."""
     import soundfile
 
     path = tmp_path / "sound.flac"
@@ -204,6 +207,7 @@ def test_a_sound_that_is_read_from_a_random_place_is_not_worth_remembering(sound
 
 
 def reads_with_a_mask(self, index):
+    """Serves as a `__getitem__` that passes an image and its mask through albumentations."""
     image = np.array(IMAGES[index])
     result = self.augment(image=image, mask=image[..., 0] // 64)
     return result["image"], result["mask"].long()
@@ -222,6 +226,7 @@ def test_albumentations_keeps_its_random_stream_and_follows_its_arguments():
 
 
 def reads_a_pair(self, index):
+    """Serves as a `__getitem__` that passes an image and its target through torchvision's v2 transforms."""
     from torchvision import tv_tensors
 
     image = IMAGES[index].copy()
@@ -319,7 +324,7 @@ def test_another_thread_gets_no_table_during_a_read(T):
     assert not tables.tables
 
 
-def test_nothing_is_kept_once_torchvision_reads_files_unheard(photos, monkeypatch):
+def test_nothing_is_cached_once_torchvision_reads_files_undetected(photos, monkeypatch):
     import torchvision
 
     from loadertune.remedies.caching.printed_files import FILE_WATCHER

@@ -17,6 +17,7 @@ pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
 
 
 def tiny_pool(worker_id):
+    """Serves as a worker_init_fn that installs a pool too small for most batches."""
     printed.BufferPool(megabytes=2).install()
 
 
@@ -25,11 +26,13 @@ def loader_of(dataset, init=printed.init_worker, context="fork", **more):
 
 
 def shared_mappings():
+    """Returns the sizes of the large blocks of torch's shared memory that this process has mapped."""
     gc.collect()
     maps = psutil.Process().memory_maps(grouped=False)
     return [m.size for m in maps if "torch_" in m.path and "/dev/shm" in m.path and m.size > 1 << 17]
 
 
+# These are ways in which a training loop might hold on to a batch. The first keeps nothing.
 KEEPS = [
     lambda batch: None,
     lambda batch: batch,
@@ -49,11 +52,13 @@ KEEPS = [
 )
 def test_whatever_is_kept_is_never_overwritten(seed, context):
     rng = random.Random(seed)
-    dataset, collate_fn = Shaped(seed, varies=seed % 3 > 0), with_views if seed % 2 else None
-    expected, kept = list(DataLoader(dataset, 4, collate_fn=collate_fn)), []
+    dataset = Shaped(seed, varies=seed % 3 > 0)
+    collate_fn = with_views if seed % 2 else None
+    expected = list(DataLoader(dataset, 4, collate_fn=collate_fn))
+    kept = []
     init = rng.choice([printed.init_worker, printed.init_worker, tiny_pool])
     loader = loader_of(dataset, init, context, collate_fn=collate_fn, persistent_workers=rng.random() < 0.7)
-    for last in (rng.randrange(8), 99, 99):  # the first epoch ends early
+    for last in (rng.randrange(8), 99, 99):  # The first epoch ends early.
         for number, batch in enumerate(loader):
             assert same(batch, expected[number])
             keep = rng.choice([KEEPS[0]] * 6 + KEEPS)
@@ -68,7 +73,7 @@ def test_whatever_is_kept_is_never_overwritten(seed, context):
 def test_a_few_buffers_serve_a_whole_run_and_go_with_the_workers(collate_fn):
     before = shared_mappings()
     loader = loader_of(Shaped(2, length=200), collate_fn=collate_fn, persistent_workers=True)
-    assert not any(batch[0].is_shared() for batch in loader)  # as torch's own would be
+    assert not any(batch[0].is_shared() for batch in loader)  # One of torch's own would be.
     assert 0 < len(shared_mappings()) - len(before) <= 2 * 16
     del loader
     assert shared_mappings() == before
@@ -84,24 +89,28 @@ def test_a_killed_worker_raises_and_its_batches_stay_whole():
     kept = []
     with pytest.raises((RuntimeError, OSError, EOFError)):
         kept.extend(loader_of(Shaped(1, dies_at=40)))
-    assert (len(kept) > 4, all(map(same, kept, DataLoader(Shaped(1), 4)))) == (True, True)
+    assert len(kept) > 4
+    assert all(map(same, kept, DataLoader(Shaped(1), 4)))
 
 
 def test_a_forked_child_that_drops_a_batch_does_not_give_it_back():
     batches = iter(loader_of([torch.full((1 << 15,), float(i)) for i in range(160)]))
     first = next(batches)
-    if not (child := os.fork()):
+    child = os.fork()
+    if child == 0:
         del first
         os._exit(0)
     os.waitpid(child, 0)
-    assert (sum(1 for _ in batches), first[:, 0].tolist()) == (39, [0, 1, 2, 3])
+    assert sum(1 for _ in batches) == 39
+    assert first[:, 0].tolist() == [0, 1, 2, 3]
 
 
 def test_a_batch_that_a_forked_child_holds_is_never_overwritten():
     batches = iter(loader_of([torch.full((1 << 15,), float(i)) for i in range(160)]))
     first = next(batches)
     wait, go_on = os.pipe()
-    if not (child := os.fork()):
+    child = os.fork()
+    if child == 0:
         os.read(wait, 1)
         os._exit(first.numpy()[:, 0].tolist() != [0, 1, 2, 3])
     del first

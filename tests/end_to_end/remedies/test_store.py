@@ -23,12 +23,14 @@ pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
 
 @pytest.fixture(params=["as it is", "as on a Mac"])
 def store(request, monkeypatch):
+    """Returns an empty cache, with Linux's system calls or with only those that a Mac has."""
     if request.param == "as on a Mac":
         without_linuxs_calls(monkeypatch)
     return new_store()
 
 
 def in_a_child(work):
+    """Runs `work` in a forked process, and returns that process's pid at once."""
     child = os.fork()
     if child == 0:
         try:
@@ -70,7 +72,7 @@ def test_processes_that_write_at_once_lose_nothing(store):
 
 
 def test_a_reader_gets_only_its_own_value_from_a_store_that_is_emptied_all_the_time(store):
-    """All the values have one size and one checksum."""
+    """All the values have the same size and checksum, so neither would expose a mix-up."""
     values = [np.roll(np.arange(20_000), key) for key in range(4)]
 
     def empty_and_fill():
@@ -93,6 +95,8 @@ def test_a_reader_gets_only_its_own_value_from_a_store_that_is_emptied_all_the_t
 
 
 class PatchedNames:
+    """A dataset whose one sample shows whether the caches' patches are in place."""
+
     def __len__(self):
         return 1
 

@@ -20,6 +20,8 @@ def transformed(self, i):
 
 
 class Jitter:
+    """A transform that draws from a NumPy generator of its own."""
+
     def __init__(self):
         self.rng = np.random.default_rng(0)
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 
 class Counted(Shaped):
-    """It counts its reads in a file, since a counter that it held would be a change to the dataset."""
+    """A dataset that counts its reads in a file. A counter that it held would be a change to its state."""
 
     def __init__(self, log, *arguments):
         super().__init__(*arguments)
@@ -39,10 +39,15 @@ class Counted(Shaped):
     ],
 )
 def test_workers_share_a_cache_that_nobody_can_change(seed, context, tmp_path):
-    rng, fits = random.Random(seed), seed % 2
+    rng = random.Random(seed)
+    fits = seed % 2
     dataset = Counted(tmp_path / "reads", seed, seed % 3 > 0, 16)
     expected = [Shaped(seed, seed % 3 > 0)[i] for i in range(16)]
-    cached = Cached(dataset, new_store(200 if fits else len(pickle.dumps(expected)) >> 21 or 1))
+    megabytes = 200
+    if not fits:
+        dataset_megabytes = len(pickle.dumps(expected)) >> 20
+        megabytes = max(1, dataset_megabytes // 2)
+    cached = Cached(dataset, new_store(megabytes))
     loader = DataLoader(cached, None, num_workers=2, multiprocessing_context=context, collate_fn=tuple)
     assert same(list(loader), expected)
     for index in rng.sample(range(16), 16):
@@ -50,12 +55,14 @@ def test_workers_share_a_cache_that_nobody_can_change(seed, context, tmp_path):
         assert same(sample, expected[index])
         sample[0].zero_()
     assert same(list(loader), expected)
-    assert 16 <= len(dataset.log.read_text()) < (24 if fits else 48)
+    reads = len(dataset.log.read_text())
+    too_many_reads = 24 if fits else 48
+    assert 16 <= reads < too_many_reads
 
 
 @linux_only
 @pytest.mark.parametrize("context", ["spawn", long("forkserver")])
-def test_stacked_wrappers_hold_once_pasted(context, tmp_path):
+def test_stacked_wrappers_keep_the_data_once_pasted(context, tmp_path):
     names = "sample-cache", "threads-4", "parallel-start", "reused-buffers", "kept-memory"
     workload = workload_with(samples=48, cache_bytes=1 << 30, traits=Traits(cached_bytes=1 << 20))
     body = """\
