@@ -45,9 +45,9 @@ def short_screen(result: Result, saved: str | None) -> list[Block]:
     story = story_of(result)
     return [
         _lead(result, story, [story.other_loaders]),
+        *_problems_on_screen(result, story, details=False),
         *_main_rows(result),
         *_paragraphs(story.code),
-        *_problems_on_screen(result, story, details=False),
         *_notes_in_brief(story),
         *_what_to_do(result, saved),
         Paragraph(wording.joined(wording.assumptions_in_brief(result), "More: --details."), Tone.DIM),
