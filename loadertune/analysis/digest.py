@@ -142,6 +142,8 @@ class CodeDigest:
             is_special = name.startswith("__") and name.endswith("__")
             if is_special and not callable(member) and not isinstance(member, classmethod):
                 continue  # Python keeps such things as the class's first line here.
+            if name.startswith("__annotate"):
+                continue  # From Python 3.14, this function evaluates annotations, and holds the whole class.
             is_generated = isinstance(member, FunctionType) and member.__code__.co_filename.startswith("<")
             if definitions and is_generated:
                 continue  # A dataclass's methods are generated from the statements that were hashed above.

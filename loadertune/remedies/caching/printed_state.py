@@ -355,6 +355,8 @@ class StateHasher(pickle.Pickler):
         members = {}
         for name, member in vars(thing).items():
             is_special = name.startswith(("__", "_abc_"))
+            if name.startswith("__annotate"):
+                continue  # Python 3.14 keeps type annotations here.
             if is_a_class:
                 is_wanted = callable(member) or not is_special
             else:  # `variables_of` finds the functions that are in use.
