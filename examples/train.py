@@ -9,12 +9,11 @@ import torch
 from photos import Photos
 
 # Use as DataLoader(..., **loader_kwargs), in place of your num_workers,
-# multiprocessing_context, persistent_workers and pin_memory.
+# multiprocessing_context and persistent_workers.
 loader_kwargs = {
     "num_workers": 2,
     "multiprocessing_context": "fork",
     "persistent_workers": True,
-    "pin_memory": False,
 }
 
 

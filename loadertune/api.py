@@ -49,7 +49,8 @@ class Result(results.Result):
 
     def _snippet_as_module(self) -> str:
         """Return the answer's code in a form that runs as a module of its own, with the usual names."""
-        return snippet_as_module(self.recommendation.settings, self.workload)
+        can_pin = self.machine.accelerator is not None
+        return snippet_as_module(self.recommendation.settings, self.workload, can_pin)
 
     def __repr__(self) -> str:
         text = str(verdict.verdict_of(self))

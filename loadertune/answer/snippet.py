@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from loadertune.answer import assignment, set_up
 from loadertune.answer.calls import CallAnswer, answers_of
-from loadertune.answer.heading import without_heading
+from loadertune.answer.heading import heading_of, without_heading
 from loadertune.answer.keywords import Answer
 from loadertune.answer.names import Names, file_name_for, own_functions
 from loadertune.answer.reach import guard
@@ -62,10 +62,13 @@ def choice_of(settings: Settings, workload: Workload, projected_seconds: float |
 
 
 def with_whole_snippet(result: Result) -> Result:
-    """Returns the result with the snippet that is printed, which also covers a script's other calls."""
+    """Returns the finished result with the snippet that is printed.
+
+    That snippet begins with a comment on where it came from, and also covers a script's other calls.
+    """
     first, *others = answers_of(result)
     changed = [answer for answer in others if answer.is_a_change]
-    snippet = _snippet([first, *changed], workloads_of(result))
+    snippet = heading_of(result) + _snippet([first, *changed], workloads_of(result))
     result = _with_the_measured_keywords(result)
     return replace(result, recommendation=replace(result.recommendation, snippet=snippet))
 

@@ -3,7 +3,7 @@
 import textwrap
 
 from loadertune.answer import set_up
-from loadertune.answer.assignment import assignment, instructions
+from loadertune.answer.assignment import assignment, entries_of, instructions
 from loadertune.answer.keywords import Answer
 from loadertune.answer.names import Names, own_functions
 from loadertune.answer.snippet import heading_against_clashes
@@ -21,7 +21,9 @@ def portable_snippet(chosen: ByPlatform) -> str:
     names = Names(taken=own_functions(workloads))
     answers = {}
     for platform, (settings, result) in chosen.items():
-        answers[platform] = Answer(tested_on(platform, settings), (result.workload,), names)
+        can_pin = result.machine.accelerator is not None
+        answers[platform] = Answer(tested_on(platform, settings), (result.workload,), names, can_pin)
+    replaces_pinning = any(answer.decides_pinning for answer in answers.values())
 
     text = "import sys\n\n"
     if any(answer.wrap_dataset for answer in answers.values()):
@@ -33,18 +35,22 @@ def portable_snippet(chosen: ByPlatform) -> str:
         if platform in chosen:
             _, result = chosen[platform]
             text += f'{keyword} sys.platform == "{platform}":{_emulation_note(result.machine)}\n'
-            text += _branch(answers[platform])
+            text += _branch(answers[platform], replaces_pinning)
             keyword = "elif"
     text += "else:  # not measured\n"
-    text += _branch(Answer(_fallback(chosen), (workloads[0],), names))
+    text += _branch(Answer(_fallback(chosen), (workloads[0],), names), replaces_pinning)
     return heading_against_clashes(text, workloads) + text
 
 
-def _branch(answer: Answer) -> str:
+def _branch(answer: Answer, replaces_pinning: bool) -> str:
     """A platform's imports and set-up stay in its branch, since another platform may lack the package."""
     blocks = set_up.shared_blocks(answer.codes)
     blocks += set_up.function_blocks(answer.codes, answer.names)
-    blocks.append(assignment(answer))
+    entries = entries_of(answer)
+    if replaces_pinning and answer.workload.pins_untimed and answer.workload.accepts("pin_memory"):
+        # Another platform's answer makes the user delete their own value, so this one must give it back.
+        entries[f"{answer.framework.keyword_prefix}pin_memory"] = "True"
+    blocks.append(assignment(answer, entries))
     return textwrap.indent("\n\n".join(blocks), set_up.INDENT) + "\n"
 
 

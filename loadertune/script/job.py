@@ -15,7 +15,6 @@ from pathlib import Path
 
 from loadertune.answer import call_names
 from loadertune.answer.reach.survey import Survey
-from loadertune.answer.snippet import with_whole_snippet
 from loadertune.checks.judging import memory
 from loadertune.errors import DeviceBusy, LoadertuneError
 from loadertune.findings.script import UNSUPPORTED
@@ -228,8 +227,7 @@ class ScriptJob(Job):
         training, *others = results
         result = replace(training, other_loaders=tuple(others), tuning_seconds=self._budget.spent)
         assert self._script.found
-        result = replace(result, whole_run=whole_run(results, self._script.found))
-        return with_whole_snippet(result)
+        return replace(result, whole_run=whole_run(results, self._script.found))
 
     def _with_the_whole_site(self, loader: LoaderTuning, result: Result) -> Result:
         """Adds to the call's site what the source shows, and the code that the other ranks had."""

@@ -8,6 +8,7 @@ import contextlib
 import logging
 from dataclasses import dataclass, field, replace
 
+from loadertune.answer.snippet import with_whole_snippet
 from loadertune.errors import DeviceBusy, LoadertuneError
 from loadertune.findings.machine import device_busy
 from loadertune.findings.notes import STUDY_NOT_SAVED
@@ -75,9 +76,10 @@ class Job:
                 if isinstance(error, RankLost):
                     self._notes.append(RANK_LOST.finding(str(error)))
             result = self._joined(self._results(interrupted), interrupted)
+            result = with_whole_snippet(replace(result, options=public_options(self._options)))
             self._record(result)
             findings = (*self._notes, *result.findings)
-            return replace(result, findings=findings, options=public_options(self._options))
+            return replace(result, findings=findings)
 
     def _record(self, result: Result) -> None:
         """Saves the answer in the study. Neither Ctrl-C nor a file that fails may lose the result."""

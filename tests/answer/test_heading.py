@@ -103,6 +103,10 @@ def test_any_text_stays_a_comment(text):
     assert max(len(line) for line in heading.splitlines()) <= WIDTH
 
 
+def test_it_heads_the_snippet_of_a_result():
+    assert LINUX.recommendation.snippet.startswith(heading_of(LINUX))
+
+
 def test_the_snippet_of_compare_names_each_platforms_tuning():
     snippet = compared(linux=LINUX, mac=MAC).snippet
     assert snippet.startswith(heading_of(LINUX).rstrip())

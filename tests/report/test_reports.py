@@ -42,6 +42,14 @@ def test_one_snippet_picks_by_platform_and_falls_back_to_no_workers(monkeypatch)
     assert "file_system" not in snippet
 
 
+def test_pinning_that_one_platform_replaces_is_given_back_on_another(monkeypatch):
+    with_a_gpu = replace(LINUX, machine=replace(LINUX.machine, accelerator="cuda"))
+    pinning = replace(MAC, workload=MAC.workload.but(pins_untimed=True))
+    snippet = compared(linux=with_a_gpu, mac=pinning).snippet
+    assert kwargs_on("linux", snippet, monkeypatch)["pin_memory"] is False
+    assert kwargs_on("darwin", snippet, monkeypatch)["pin_memory"] is True
+
+
 def test_it_says_where_the_difference_comes_from_and_what_pasting_would_do():
     comparison = compared(linux=LINUX, mac=MAC)
     assert comparison.warnings == []
