@@ -9,6 +9,9 @@ from simulation import Load
 
 from loadertune.report.progress import Progress
 from loadertune.report.verdict import verdict_of
+from loadertune.results import Settings
+from loadertune.search.racing.race import Race
+from loadertune.search.racing.stand_in_track import race_on_the_stand_in
 
 SPAWN = ("spawn",)
 SLOW_TO_START = Load(cpu=0.7, batches=100, imports=25.0)
@@ -21,6 +24,19 @@ def test_the_default_goes_on_until_workers_are_checked_and_timed(sampler):
     assert answer(result) in timed(result)
     assert result.data_check == "passed"
     assert 60 < result.tuning_seconds <= 600
+
+
+def test_a_gain_that_only_a_race_can_settle_gets_one():
+    machine = on(Load(cpu=0.05, receive=0.0425, batches=100), 4, ("fork",), noise=0)
+    runner = machine.set_up().runner
+    workers = Settings(2, "fork")
+    runner.measure(Settings(), "search")
+    runner.measure(workers, "search")
+    machine.now += runner.budget.left_at_most
+    race = Race(runner, [workers])
+    assert race.expected_gain().low < 1
+    race_on_the_stand_in(race)
+    assert race.gain().low > 1
 
 
 def test_it_stops_at_ten_minutes():

@@ -10,6 +10,7 @@ from loadertune.search.runner import TrialRunner
 logger = logging.getLogger(__name__)
 
 _COSTLY_SHARE = 0.25  # A race that takes more than this share of the tuning is left out if the gain is clear.
+_WORTH_SETTLING = 1.1  # An unsure gain of this size would be dropped without a race, so the race insists.
 
 
 def race_on_the_stand_in(race: Race) -> None:
@@ -26,13 +27,16 @@ def race_on_the_stand_in(race: Race) -> None:
         rounds -= 1  # The search's own two trials make up one pair.
     track = _StandInTrack(runner, sides)
     cost = rounds * track.round_seconds()
+    why = f"race {race.challenger} against your own settings"
+    if expected.low <= 1 and expected.ratio > _WORTH_SETTLING:
+        budget.insist(cost, why)
     if not budget.could_fit(cost):
         logger.debug("There is no race, because the budget cannot spare its %.0f s.", cost)
         return
     if gains.is_clear(expected) and cost > _COSTLY_SHARE * max(budget.base, budget.spent):
         logger.debug("There is no race, because the gain is clear and a race would take %.0f s.", cost)
         return
-    budget.make_room(cost, f"race {race.challenger} against your own settings")
+    budget.make_room(cost, why)
     race.run(track, rounds)
 
 
