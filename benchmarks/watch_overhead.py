@@ -109,8 +109,8 @@ def print_whole_run(pairs, figure, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--epochs", type=int, default=60, help="of the whole run; 0 leaves it out")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=80, help="of the whole run; 0 leaves it out")
     options = parser.parse_args()
 
     batch_seconds = added(interleaved(EMPTY_BATCHES, options.rounds), "printed")

@@ -19,14 +19,20 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
-def folder(tmp_path):
-    """Watches this process's loaders during the test, and gives the folder of their records."""
+def recorder(tmp_path):
+    """Watches this process's loaders during the test."""
     folder = tmp_path / "records"
     folder.mkdir()
     recorder = Recorder(WatchPlan(str(folder), str(tmp_path), debug=False))
     recorder.timer.install()
-    yield folder
+    yield recorder
     recorder.timer.uninstall()
+
+
+@pytest.fixture
+def folder(recorder, tmp_path):
+    """Gives the folder of the recorder's files."""
+    return tmp_path / "records"
 
 
 def only_record(folder, stopped_at=None):
@@ -78,6 +84,18 @@ def test_a_loader_inside_a_dataset_is_not_counted_twice(clock, folder):
     record = only_record(folder)
     assert record.seconds == pytest.approx(6.0)
     assert record.batches == 3
+
+
+def test_the_start_of_an_epoch_counts_in_a_subclass_that_makes_its_own_iterator(clock, recorder, folder):
+    class Stateful(DataLoader):
+        def __iter__(self):
+            clock.advance(7)
+            return self._get_iterator()
+
+    loader = Stateful(range(3))
+    recorder.built(loader)
+    train(loader, clock, step_seconds=1)
+    assert only_record(folder).boundary_seconds == pytest.approx(7.0)
 
 
 def test_a_background_thread_does_not_wait(clock, folder):

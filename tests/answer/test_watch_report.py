@@ -57,7 +57,7 @@ def test_each_loader_has_its_share_and_the_headline_their_sum():
 
 def test_the_first_epoch_is_set_against_the_later_ones():
     text = text_of(record(30.0, batches=30, first_epoch_batches=10, first_epoch_seconds=20.0))
-    assert "A batch took 2.0 s in the first epoch, and 500 ms in later ones." in text
+    assert "The wait for a batch was 2.0 s in the first epoch, and 500 ms later." in text
 
 
 def test_a_short_wait_gets_no_command():

@@ -114,7 +114,7 @@ def _about_a_loader(loader: LoaderTotal, run_seconds: float) -> list[Line]:
     if loader.background_seconds:
         sentences.append(
             f"A background thread read {counted(loader.background_batches, 'batch')} in"
-            f" {format_seconds(loader.background_seconds)}. That is not counted as waiting."
+            f" {format_seconds(loader.background_seconds)}, which is not waiting."
         )
     return [title, *(Line(sentence, indent=4) for sentence in sentences)]
 
@@ -126,7 +126,7 @@ def _about_the_change(record: Record) -> list[str]:
     if record.first_epoch_batches and later_batches:
         first = format_seconds(record.first_epoch_seconds / record.first_epoch_batches)
         later = format_seconds((record.seconds - record.first_epoch_seconds) / later_batches)
-        sentences.append(f"A batch took {first} in the first epoch, and {later} in later ones.")
+        sentences.append(f"The wait for a batch was {first} in the first epoch, and {later} later.")
     if record.batches >= _FEWEST_BATCHES_FOR_A_TREND:
         shares = ", ".join(f"{share:.0%}" for share in trend_of(record))
         sentences.append(f"Waiting in each quarter of its time in use: {shares}.")

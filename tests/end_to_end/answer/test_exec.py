@@ -145,7 +145,8 @@ def test_the_script_is_recognised_by_its_name_in_another_case():
 
 def test_a_forgotten_result_is_named():
     done = cli("exec", "train.py", "--lr", "3")
-    assert (done.returncode, "The result comes first" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "The result comes first" in done.stderr
 
 
 # The first release tuned this script, and saved result-1-script.json.
