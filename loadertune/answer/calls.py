@@ -114,7 +114,7 @@ def answers_for_the_script(result: Result) -> list[CallAnswer]:
             raise LoadertuneError(
                 "This result is for a dataset, not a script, so it does not say where the loader is built."
                 " Paste what `loadertune show` prints, or tune the script:\n"
-                "  loadertune run --output result.json train.py"
+                "  loadertune run train.py"
             )
         workloads = tuple(workload.but(worker_init=None) for workload in answer.workloads)
         answers.append(replace(answer, workloads=workloads, names=Names(answer.names.prefix)))

@@ -25,7 +25,10 @@ MaxWait = Annotated[
 
 
 def watch(words: Words, max_wait: MaxWait = None, debug: flags.Debug = False) -> None:
-    """Really train, unchanged, and report the waiting for each loader. Our options go first."""
+    """Train as usual, and report how long training waited for each loader.
+
+    Put loadertune's options before the script.
+    """
     from loadertune.answer.watch import child, command, ranks, report
 
     if debug:
@@ -61,7 +64,9 @@ def _check_the_options(words: list[str], max_wait: str | None) -> None:
         )
     # A script that ignores unknown flags would pass CI, and the limit would never be checked.
     if max_wait is None and _MISPLACED_LIMIT.search(" ".join(words)):
-        raise LoadertuneError("Our options go first, as in: loadertune watch --max-wait 10% train.py")
+        raise LoadertuneError(
+            "Put --max-wait before the script, as in: loadertune watch --max-wait 10% train.py"
+        )
 
 
 def _print(lines: "list[Line]") -> None:

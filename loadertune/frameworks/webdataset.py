@@ -8,7 +8,7 @@ from loadertune.results import FindingKind, Section
 OUTER_STAGES = FindingKind(
     code="outer-stages",
     section=Section.SCRIPT,
-    meaning="the stages that follow a WebLoader were not timed",
+    meaning="The pipeline stages that follow a WebLoader were not timed.",
     is_urgent=False,
 )
 

@@ -29,8 +29,9 @@ def of_target(target, result=LINUX):
 
 def test_it_has_the_versions_the_machine_the_ranks_the_command_and_the_gain():
     result = replace(LINUX, options=("--batch-size", "64"), gain=replace(LINUX.gain, ratio=3.24))
+    result = replace(result, version="1.2.3")
     assert heading_of(result).splitlines() == [
-        f"# Tuned by loadertune 0.1.0, with torch {LINUX.machine.torch} and Python {LINUX.machine.python}.",
+        f"# Tuned by loadertune 1.2.3, with torch {LINUX.machine.torch} and Python {LINUX.machine.python}.",
         "# Machine: Linux x86_64, 2 cores, 24 GB, no GPU used; 1 rank.",
         "# Command: loadertune workloads:Remote --batch-size 64",
         "# Speed: 3.2x that of PyTorch's defaults, measured.",

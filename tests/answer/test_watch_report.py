@@ -173,7 +173,7 @@ def test_any_other_limit_is_refused(text):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        (["train.py", "--max-wait", "10%"], "Our options go first"),
+        (["train.py", "--max-wait", "10%"], "Put --max-wait before the script"),
         (["--max-wiat", "10%", "train.py"], "has no option --max-wiat"),
         (["missing.py"], "There is no file missing.py"),
         (["python"], "Name the script"),

@@ -12,10 +12,12 @@ import torch
 from dataset_traits import made, traits
 from numpy.random import seed as start_over
 from torch import manual_seed as restart
-from torch.testing._utils import freeze_rng_state
 
 from loadertune.trial import seeds
 from loadertune.trial.inspecting.watched_reads import WatchedReads
+
+# torch 2.2 lacks this module.
+freeze_rng_state = pytest.importorskip("torch.testing._utils").freeze_rng_state
 
 
 def by_computed_name(generator, name):

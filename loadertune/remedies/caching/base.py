@@ -21,7 +21,7 @@ _BYTES_FOR_DATA_CHECKS = 256 * MEGABYTE  # This holds all that a data check read
 CACHED_SAMPLES = FindingKind(
     code="cached-samples",
     section=Section.NOTE,
-    meaning="what the answer's cache holds, and how much of it fits",
+    meaning="The answer caches samples. The message says what the cache holds, and how much data fits.",
 )
 
 

@@ -24,7 +24,8 @@ _SIZE_WHERE_UNKNOWN = 1 << 30  # The advice names this size if nothing tells how
 FIXED_WORK = FindingKind(
     code="fixed-work",
     section=Section.NOTE,
-    meaning="lines of `__getitem__` repeat the same work in every epoch, with what caching them would gain",
+    meaning="Some lines of `__getitem__` repeat the same work in every epoch. "
+    "The message says what caching them would gain.",
 )
 
 

@@ -19,7 +19,7 @@ _SECONDS_A_TASK = 40e-6  # A thread pool takes this long to hand out one sample 
 NOT_REPEATABLE = FindingKind(
     code="not-repeatable",
     section=Section.NOTE,
-    meaning="where threads draw random numbers, a seeded run is not repeatable",
+    meaning="The answer's threads draw random numbers in no fixed order, so a seeded run is not repeatable.",
 )
 
 
