@@ -1,25 +1,13 @@
-"""How each tool or rule answers, as a snippet."""
+"""Finds the settings that other tools and rules of thumb recommend, each as a snippet of code to paste."""
 
 import json
 import os
 
-from other_loaders import LOADERS, at_its_best_count
+from other_loaders import LOADERS, snippet_with_best_thread_count
 from whole_run import READ, run_script
 
-from loadertune.answer.snippet import snippet_for
-from loadertune.results import Settings, Workload
-
-# What release 299a835 answered, where that was not to use no workers.
-RELEASED = {
-    "Jpeg": Settings(2, "fork", True),
-    "Remote": Settings(32, "fork", True),
-    "Stragglers": Settings(18, "fork", True, prefetch_factor=8),
-    "Fragments": Settings(6, "fork", True, remedies=("by-value",)),
-    "Shards": Settings(6, "fork", True),
-    "Annotations": Settings(16, "fork", True),
-}
-
-# One process, and a newly built dataset for each point. A point is dropped once it is behind the best.
+# This script prints the best keywords from a grid search. It runs in one process, and builds the dataset anew
+# for each point of the grid. It abandons a point as soon as the point has taken longer than the best so far.
 GRID = """\
 import json, time, torch, workloads
 
@@ -40,21 +28,26 @@ def seconds(kwargs, limit):
     return time.perf_counter() - began
 
 if __name__ == "__main__":
-    best, answer = 20.0, {{}}
+    best = 20.0
+    answer = {{}}
     def attempt(**kwargs):
         global best, answer
-        if (taken := seconds(kwargs, best)) < best:
-            best, answer = taken, kwargs
+        taken = seconds(kwargs, best)
+        if taken < best:
+            best = taken
+            answer = kwargs
     for workers in (16, 0, 8, 2, 4, 6, 32, 64):
         if workers <= {most_workers}:
             attempt(num_workers=workers, persistent_workers=workers > 0)
-    if workers := answer["num_workers"]:
+    workers = answer["num_workers"]
+    if workers:
         attempt(num_workers=workers, persistent_workers=True, prefetch_factor=8)
         attempt(num_workers=workers // 2, persistent_workers=True, prefetch_factor=8)
         attempt(**answer | {{"persistent_workers": False}})
     print(json.dumps(answer))
 """
 
+# This script prints the keywords that loadtune, another tuner, recommends.
 LOADTUNE = """\
 import json, time, loadtune, torch, workloads
 
@@ -75,46 +68,53 @@ if __name__ == "__main__":
 
 
 def as_snippet(kwargs):
-    """Normalised, so that equal answers are timed once."""
+    """Returns a line of code that sets `loader_kwargs` to these DataLoader keywords.
+
+    The keywords are sorted, and those at their default are left out. Equal settings thus give equal text, and
+    are timed only once.
+    """
     defaults = {
         "pin_memory": False,
         "prefetch_factor": 2,
         "persistent_workers": False,
         "multiprocessing_context": "fork",
     }
-    kept = {
-        key: value for key, value in sorted(kwargs.items()) if key not in defaults or defaults[key] != value
-    }
+    kept = {}
+    for key, value in sorted(kwargs.items()):
+        is_default = key in defaults and defaults[key] == value
+        if not is_default:
+            kept[key] = value
     return f"loader_kwargs = {kept}"
 
 
-def released(case):
-    if case.name in ("image_folder", "Tutorial"):
-        return None  # it was not run on these
-    settings = RELEASED.get(case.name, Settings())
-    return (
-        snippet_for(settings, Workload(case.name, 1, 1))
-        if settings.remedies
-        else as_snippet(settings.keywords)
-    )
-
-
-def _answer(script):
+def _snippet_from_script(script):
+    """Runs a script that prints DataLoader keywords as JSON. Returns their snippet, or None if it fails."""
     printed = run_script(script)
-    return printed and as_snippet(json.loads(printed))
+    if not printed:
+        return None
+    return as_snippet(json.loads(printed))
 
 
-def others(case):
-    """None where a tool fails."""
+def rival_snippets(case):
+    """Returns the snippet of each contender other than loadertune, by name. One that fails has None."""
+    snippets = {}
+
+    most_workers = 64
+    if case.name == "Frames":
+        most_workers = 8  # Its batches take 88 MB each, and the grid search does not watch memory.
+    snippets["grid"] = _snippet_from_script(GRID.format(read=READ, case=case, most_workers=most_workers))
+
+    snippets["loadtune"] = None
+    if case.name != "Tiny":  # loadtune does not finish on a dataset that is smaller than one batch.
+        snippets["loadtune"] = _snippet_from_script(LOADTUNE.format(case=case))
+
+    for library in LOADERS:
+        snippets[library] = None
+        if case.name != "Shards":  # It is a stream, which these libraries cannot spread over threads.
+            snippets[library] = snippet_with_best_thread_count(library, case)
+
     cores = len(os.sched_getaffinity(0))
-    is_a_stream = case.name == "Shards"  # which the other loaders cannot spread over threads
-    most_workers = 8 if case.name == "Frames" else 64  # its batches are 88 MB, and a grid knows no limits
-    return {
-        "grid": _answer(GRID.format(read=READ, case=case, most_workers=most_workers)),
-        # loadtune does not finish on a dataset smaller than one batch.
-        "loadtune": None if case.name == "Tiny" else _answer(LOADTUNE.format(case=case)),
-        **{name: None if is_a_stream else at_its_best_count(name, case) for name in LOADERS},
-        "Lightning": as_snippet({"num_workers": max(1, cores - 1)}),
-        "one a core": as_snippet({"num_workers": cores}),
-        "default": as_snippet({"num_workers": 0}),
-    }
+    snippets["Lightning"] = as_snippet({"num_workers": max(1, cores - 1)})
+    snippets["one a core"] = as_snippet({"num_workers": cores})
+    snippets["default"] = as_snippet({"num_workers": 0})
+    return snippets

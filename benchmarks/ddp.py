@@ -13,7 +13,8 @@ from whole_run import CASES, ENVIRONMENT
 
 import loadertune
 
-EPOCHS, ROUNDS = 3, 3
+EPOCHS = 3
+ROUNDS = 3
 WORKLOADS = ("Jpeg()", "Remote()", "Fragments()")
 SCRIPT = """\
 import time, torch, workloads
@@ -43,6 +44,10 @@ if __name__ == "__main__":
 
 
 def seconds_of(call, snippet):
+    """Trains on two ranks with the snippet pasted in, and returns the time that rank 0 printed.
+
+    `call` is the code that builds the dataset, such as `Jpeg()`.
+    """
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "train.py")
         script.write_text(SCRIPT.format(call=call, snippet=snippet, epochs=EPOCHS))
@@ -53,19 +58,31 @@ def seconds_of(call, snippet):
     return float(done.stdout.split()[-1])
 
 
+def print_row(call):
+    """Tunes a workload for one rank and for two, times both answers on two ranks, and prints a table row."""
+    answers = []
+    for ranks in (1, 2):
+        result = loadertune.tune(f"workloads:{call}", epochs=EPOCHS, ranks=ranks)
+        answers.append(result.recommendation)
+
+    times_by_snippet = {answer.snippet: [] for answer in answers}
+    for _ in range(ROUNDS):
+        for snippet, times in times_by_snippet.items():
+            times.append(seconds_of(call, snippet))
+
+    cells = [call.removesuffix("()")]
+    for answer in answers:
+        median = statistics.median(times_by_snippet[answer.snippet])
+        cells += [str(answer.settings), f"{median:.2f}"]
+    print("|", " | ".join(cells), "|", flush=True)
+
+
 def main():
     sys.path.insert(0, str(CASES))
-    print("| workload | tuned for one process | seconds | tuned with --ranks 2 | seconds |\n|" + " --- |" * 5)
+    print("| workload | tuned for one process | seconds | tuned with --ranks 2 | seconds |")
+    print("| --- | --- | --- | --- | --- |")
     for call in WORKLOADS:
-        answers = [
-            loadertune.tune(f"workloads:{call}", epochs=EPOCHS, ranks=n).recommendation for n in (1, 2)
-        ]
-        runs = {answer.snippet: [] for answer in answers}
-        for _ in range(ROUNDS):
-            for snippet, seconds in runs.items():
-                seconds.append(seconds_of(call, snippet))
-        cells = (f"{answer.settings} | {statistics.median(runs[answer.snippet]):.2f}" for answer in answers)
-        print(f"| {call.removesuffix('()')} | {' | '.join(cells)} |", flush=True)
+        print_row(call)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ sys.path.append(str(CASES))
 decoding = importlib.import_module("decoding")
 
 EPOCHS = 10
+PAGE_BYTES = 4096
 BATCH_SIZES = {
     "imagenet_train": 32,
     "imagenet_val": 32,
@@ -51,22 +52,29 @@ IMAGENET_OPTIONS = {"--wrap": ["--wrap"], "a quarter": ["--cache", "70MB"]}
 
 
 def tune(name, options, folder):
-    """Returns the answer's snippet, its settings and the seconds that the whole command took."""
+    """Tunes a pipeline with the loadertune command, to which it adds the arguments in `options`.
+
+    Returns the answer's snippet, its settings and the seconds that the whole command took.
+    """
     saved = Path(folder, "result.json")
     command = [sys.executable, "-m", "loadertune", f"decoding:{name}", "--output", saved]
     command += ["--batch-size", str(BATCH_SIZES[name]), "--epochs", str(EPOCHS), *options]
     began = time.perf_counter()
     done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=True)
     seconds = time.perf_counter() - began
-    settings = json.loads(saved.read_text())["recommendation"]["settings"]
+    result = json.loads(saved.read_text())
+    settings = result["recommendation"]["settings"]
     return done.stdout, settings, seconds
 
 
 def with_keywords(keywords):
+    """Returns a function that makes a plain DataLoader with these keywords."""
     return lambda dataset, batch_size: DataLoader(dataset, batch_size, shuffle=True, **keywords)
 
 
 def with_snippet(snippet, folder):
+    """Returns a function that imports loadertune's snippet from `folder`, and makes a DataLoader with it."""
+
     def make_loader(dataset, batch_size):
         Path(folder, "loader_settings.py").write_text(snippet)
         sys.path.append(folder)
@@ -80,6 +88,8 @@ def with_snippet(snippet, folder):
 
 
 def with_monais_cache(keywords):
+    """Returns a function that fills MONAI's CacheDataset, and makes a DataLoader with these keywords."""
+
     def make_loader(dataset, batch_size):
         from monai.data import CacheDataset
 
@@ -90,7 +100,10 @@ def with_monais_cache(keywords):
 
 
 class SpdlPhotos:
-    """Decodes and scales with SPDL's own FFmpeg pipeline. It has no random crop, and gives other pixels."""
+    """A loader that decodes and scales photos with SPDL's own FFmpeg pipeline.
+
+    It does no random crop, and its pixels differ from the dataset's.
+    """
 
     def __init__(self, dataset, batch_size):
         self.paths = [path for path, _ in dataset.samples]
@@ -99,9 +112,11 @@ class SpdlPhotos:
         self.std = torch.tensor(decoding.STD)[:, None, None]
 
     def load(self, paths):
+        """Decodes the files into one normalised batch of floats, with the channels first."""
         import spdl.io
 
-        images = spdl.io.to_torch(spdl.io.load_image_batch(paths, width=224, height=224, pix_fmt="rgb24"))
+        decoded = spdl.io.load_image_batch(paths, width=224, height=224, pix_fmt="rgb24")
+        images = spdl.io.to_torch(decoded)
         floats = images.permute(0, 3, 1, 2).contiguous().float()
         return floats.div_(255).sub_(self.mean).div_(self.std)
 
@@ -115,16 +130,18 @@ class SpdlPhotos:
 
 
 def read_pages(batch):
-    """Reads every page of a batch, as a copy to a device would."""
+    """Reads one byte of every memory page of a batch, so that it is paged in as by a copy to a GPU."""
     if isinstance(batch, torch.Tensor):
-        torch.empty(0, dtype=torch.uint8).set_(batch.untyped_storage()).numpy()[::4096].sum()
+        raw_bytes = torch.empty(0, dtype=torch.uint8).set_(batch.untyped_storage())
+        raw_bytes.numpy()[::PAGE_BYTES].sum()
     else:
         for part in batch:
             read_pages(part)
 
 
 def seconds_of(make_loader, dataset, batch_size, epochs=EPOCHS):
-    ours, theirs = multiprocessing.Pipe()
+    """Makes a loader and reads `epochs` epochs in a forked process. Returns the seconds that this took."""
+    receiver, sender = multiprocessing.Pipe()
 
     def run():
         began = time.perf_counter()
@@ -132,21 +149,28 @@ def seconds_of(make_loader, dataset, batch_size, epochs=EPOCHS):
         for _ in range(epochs):
             for batch in loader:
                 read_pages(batch)
-        del loader, batch
-        theirs.send(time.perf_counter() - began)
+        del loader, batch  # This stops persistent workers, whose exit is part of the run.
+        sender.send(time.perf_counter() - began)
 
     process = multiprocessing.get_context("fork").Process(target=run)
     process.start()
-    theirs.close()
-    seconds = ours.recv()
+    sender.close()
+    seconds = receiver.recv()
     process.join()
     return seconds
 
 
 def contenders_for(name, dataset, folder):
-    """Returns each contender's way to make a loader, and prints what loadertune answered."""
+    """Returns each contender's function that makes a loader, by name.
+
+    This finds the best plain keywords and runs loadertune, and prints the settings from both.
+    """
     batch_size = BATCH_SIZES[name]
-    keywords = min(KEYWORDS, key=lambda tried: seconds_of(with_keywords(tried), dataset, batch_size, 3))
+
+    def short_run_seconds(keywords):
+        return seconds_of(with_keywords(keywords), dataset, batch_size, epochs=3)
+
+    keywords = min(KEYWORDS, key=short_run_seconds)
     print(f"{name}: the best keywords are {keywords}")
     contenders = {"keywords": with_keywords(keywords)}
 
@@ -158,18 +182,22 @@ def contenders_for(name, dataset, folder):
     if name == "Volumes":
         contenders["CacheDataset"] = with_monais_cache(KEYWORDS[0])
         contenders["CacheDataset, 2 workers"] = with_monais_cache(KEYWORDS[1])
-    for label, words in options.items():
-        snippet, settings, seconds = tune(name, words, folder)
-        answer = ", ".join([f"{settings['num_workers']} workers", *settings["remedies"]])
+    for label, arguments in options.items():
+        snippet, settings, seconds = tune(name, arguments, folder)
+        workers = settings["num_workers"]
+        answer = ", ".join([f"{workers} workers", *settings["remedies"]])
         print(f"  {label}: {answer}; tuned in {seconds:.0f} s")
         contenders[label] = with_snippet(snippet, folder)
     return contenders
 
 
 def measure(name, rounds):
-    """Prints each contender's time, and returns that of `--cache` over the best keywords'."""
+    """Times and prints every contender on one pipeline.
+
+    Returns the time with `--cache`, divided by the time with the best plain keywords.
+    """
     dataset = getattr(decoding, name)()
-    gc.freeze()
+    gc.freeze()  # Otherwise the garbage collector would make each fork copy this process's pages.
     with tempfile.TemporaryDirectory() as folder:
         contenders = contenders_for(name, dataset, folder)
         runs = {label: [] for label in contenders}
@@ -182,7 +210,8 @@ def measure(name, rounds):
     medians = {label: statistics.median(seconds) for label, seconds in runs.items()}
     for label, seconds in medians.items():
         spread = f"{min(runs[label]):.2f} to {max(runs[label]):.2f}"
-        print(f"  {label:24} {seconds:6.2f} s ({spread}) {seconds / medians['keywords']:.2f}", flush=True)
+        ratio = seconds / medians["keywords"]
+        print(f"  {label:24} {seconds:6.2f} s ({spread}) {ratio:.2f}", flush=True)
     return medians["--cache"] / medians["keywords"]
 
 

@@ -4,7 +4,9 @@
     ./dev python benchmarks/generated_datasets.py 17 40 --details   every ruling and finding of these seeds
     ./dev python benchmarks/generated_datasets.py 17 --show         that seed's module
 
-It exits with 1 if a verdict is wrong, or if more than 5% are timid. It needs Linux.
+A verdict is wrong if it allows a setting that changes the data. It is timid if it rules out all settings with
+several workers, although one of them is correct. The command exits with 1 if any verdict is wrong, or if more
+than 5% are timid. It needs Linux.
 """
 
 import argparse
@@ -18,6 +20,7 @@ CACHE = Path(__file__).parents[1] / "build" / "generated-truth"
 
 
 def seed_range(text: str) -> range:
+    """Parses one seed such as "17", or a range such as "0-999" that includes both ends."""
     first, _, last = text.partition("-")
     return range(int(first), int(last or first) + 1)
 
@@ -35,6 +38,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def print_details(outcome: Outcome) -> None:
+    """Prints what plain DataLoaders showed for each setting, and then each finding of the data checks."""
     for setting, ruling in outcome.rulings.items():
         print(f"    {setting}: {ruling.outcome} {ruling.reason}".rstrip())
     for finding in outcome.verdict.findings:
@@ -42,14 +46,17 @@ def print_details(outcome: Outcome) -> None:
 
 
 def main() -> int:
+    """Compares or shows the datasets of the seeds on the command line, and returns the exit status."""
     arguments = parse_arguments()
     cases = []
     for seeds in arguments.seeds:
-        cases += map(case_for, seeds)
-    cases = [case for case in cases if arguments.matching in "; ".join(case.ingredients)]
+        for seed in seeds:
+            case = case_for(seed)
+            if arguments.matching in case.description:
+                cases.append(case)
     if arguments.show:
         for case in cases:
-            print(f"# Seed {case.seed}: {'; '.join(case.ingredients)}\n{case.text}")
+            print(f"# Seed {case.seed}: {case.description}\n{case.text}")
         return 0
 
     outcomes = []
@@ -64,7 +71,9 @@ def main() -> int:
     for name, count in counts.items():
         print(f"{count:5} {name}")
     is_too_timid = counts.get("timid", 0) > MOST_TIMID_SHARE * len(outcomes)
-    return 1 if counts.get("wrong") or is_too_timid else 0
+    if counts.get("wrong") or is_too_timid:
+        return 1
+    return 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""An ordinary training script: torchvision's ImageFolder and ResNet-18, compiled, on a GPU."""
+"""An ordinary training script, which trains a compiled ResNet-18 on torchvision's ImageFolder on a GPU."""
 
 import argparse
 import time
@@ -22,7 +22,8 @@ def main():
     for epoch in range(args.epochs):
         began = time.perf_counter()
         for images, labels in loader:
-            images, labels = images.cuda(non_blocking=True), labels.cuda(non_blocking=True)
+            images = images.cuda(non_blocking=True)
+            labels = labels.cuda(non_blocking=True)
             with torch.autocast("cuda", torch.bfloat16):
                 loss = torch.nn.functional.cross_entropy(model(images), labels)
             optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""Five integers: milliseconds with three workers on Linux, and many seconds on a Mac.
+"""A dataset of five integers. With three workers it takes milliseconds on Linux, and many seconds on a Mac.
 
 loadertune examples/five_integers.py:loader --epochs 1 --like macos
 """

@@ -17,34 +17,45 @@ import torch.multiprocessing as mp
 FRAME = (720, 1280, 3)
 
 
+def wait_for_free_slot(free, stop):
+    """Returns the number of a buffer that is free to write, or None if the consumer has stopped or died."""
+    while not stop.is_set() and mp.parent_process().is_alive():
+        try:
+            return free.get(timeout=0.1)
+        except queue.Empty:
+            continue
+    return None
+
+
 def produce(buffers, free, full, stop, frames, interval):
+    """Writes a frame into a free buffer every `interval` seconds, and sends the buffer's number to `full`."""
     torch.set_num_threads(1)
-    picture = torch.rand(FRAME)  # stands in for a camera or a decoder
-    due = time.perf_counter()
+    picture = torch.rand(FRAME)  # This stands in for a camera or a decoder.
+    next_frame_at = time.perf_counter()
     try:
         for number in range(frames):
-            while True:
-                if stop.is_set() or not mp.parent_process().is_alive():
-                    return
-                try:
-                    slot = free.get(timeout=0.1)  # back-pressure
-                    break
-                except queue.Empty:
-                    continue
+            slot = wait_for_free_slot(free, stop)
+            if slot is None:
+                return
             buffers[slot].copy_(picture)
-            buffers[slot, -1, -1] = number
+            buffers[slot, -1, -1] = number  # The last pixel lets the consumer check that it has this frame.
             full.put((slot, number))
-            due += interval
-            time.sleep(max(0, due - time.perf_counter()))
+            next_frame_at += interval
+            time.sleep(max(0, next_frame_at - time.perf_counter()))
     except KeyboardInterrupt:
-        pass  # the consumer has it too, and stops us all
+        pass  # The consumer gets the same Ctrl-C, and stops every producer.
 
 
 def receive(producers, frames, interval=0.0):
-    """Yields (number, frame). A frame is valid until the next one is asked for: clone it to keep it."""
+    """Starts the producers, and yields `(number, frame)` for every frame that they send.
+
+    A frame's buffer is reused as soon as you ask for the next frame, so clone a frame to keep it.
+    """
     context = mp.get_context("spawn")
     buffers = torch.zeros(2 * producers + 2, *FRAME).share_memory_()
-    free, full, stop = context.Queue(), context.Queue(), context.Event()
+    free = context.Queue()  # This holds the numbers of the buffers that a producer may write.
+    full = context.Queue()  # This holds the numbers of the buffers that the consumer may read.
+    stop = context.Event()
     for slot in range(len(buffers)):
         free.put(slot)
     arguments = buffers, free, full, stop, frames, interval
@@ -52,8 +63,8 @@ def receive(producers, frames, interval=0.0):
     for process in processes:
         process.start()
     try:
-        left = producers * frames
-        while left:
+        frames_left = producers * frames
+        while frames_left:
             try:
                 slot, number = full.get(timeout=0.1)
             except queue.Empty:
@@ -62,11 +73,21 @@ def receive(producers, frames, interval=0.0):
                 continue
             yield number, buffers[slot]
             free.put(slot)
-            left -= 1
+            frames_left -= 1
     finally:
         stop.set()
         for process in processes:
             process.join()
+
+
+def frames_per_second(arrival_times):
+    """Returns the rate over the middle half of the run, since producers start and end at different times."""
+    quarter = len(arrival_times) // 4
+    middle = arrival_times[quarter : len(arrival_times) - quarter]
+    seconds = middle[-1] - middle[0]
+    if seconds == 0:
+        seconds = 1  # A single frame has no rate to measure.
+    return len(middle) / seconds
 
 
 def main():
@@ -77,13 +98,14 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     interval = options.producers / options.rate if options.rate else 0.0
-    times = []
+    arrival_times = []
     for number, frame in receive(options.producers, options.frames, interval):
-        if frame[-1, -1, 0] != number or not frame.sum() > 0:  # reads all of it
+        has_its_number = frame[-1, -1, 0] == number
+        has_a_picture = frame.sum() > 0  # This reads the whole frame, as real work would.
+        if not (has_its_number and has_a_picture):
             raise RuntimeError(f"frame {number} is not what was sent")
-        times.append(time.perf_counter())
-    middle = times[len(times) // 4 : -(len(times) // 4) or None]  # producers start and end apart
-    print(f"{len(times)} frames, {len(middle) / (middle[-1] - middle[0] or 1):.0f} a second")
+        arrival_times.append(time.perf_counter())
+    print(f"{len(arrival_times)} frames, {frames_per_second(arrival_times):.0f} a second")
 
 
 if __name__ == "__main__":

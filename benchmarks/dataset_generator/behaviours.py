@@ -1,8 +1,11 @@
-"""What a dataset's state is, who writes it and who reads it.
+"""Lists kinds of state that a generated dataset may keep, with the code that writes and reads that state.
 
 A behaviour is a few lines of code in which `$name` stands for a variable of the state. homes.py decides where
 the variables live, and so how they are spelled. Nothing here says whether a behaviour is safe with workers:
 only truth.py does. The weights make about half of all cases correct.
+
+Behaviours come in families, such as caches or counters. Each family has a function that picks one of its
+behaviours at random. It is given a random generator, and the numbers of samples and of batches in an epoch.
 """
 
 import random
@@ -24,7 +27,9 @@ class Setter:
 
 @dataclass(frozen=True)
 class Behaviour:
-    name: str
+    """Some state in a generated dataset, with the pieces of source code that use it."""
+
+    name: str  # This describes the behaviour in reports.
     state: dict[str, str] = field(default_factory=dict)  # It maps each variable to its first value.
     per_sample: str = ""  # This code may use `sample` and `row`.
     per_batch: str = ""  # This code runs in the collate function, and may use `batch`.
@@ -33,25 +38,34 @@ class Behaviour:
     read_back: str = ""  # The training code evaluates this expression after each epoch.
     helpers: tuple[str, ...] = ()  # This is top-level code that the rest needs.
     preparation: str = ""  # This code runs as the module is imported.
-    peek: str = ""  # The training process reads one sample "at the start" or "between epochs".
+    # The training process itself reads one sample "at the start" or "between epochs", or never if this is "".
+    main_process_read: str = ""
     depends_on_order: bool = False  # True if a sample depends on which samples came before it.
     fits_in_a_file: bool = False  # True if someone might keep this state in a file.
-    function: str = ""  # Its family gives it this name for the code that runs for each sample.
+    function: str = ""  # This names the generated function that runs for each sample. The family sets it.
 
 
 def pick(rng: random.Random, weighted: list[tuple[float, Behaviour]]) -> Behaviour:
+    """Returns one behaviour at random, from a list of (weight, behaviour) pairs."""
     weights, behaviours = zip(*weighted, strict=True)
     return rng.choices(behaviours, weights)[0]
 
 
 def _threshold(rng: random.Random, in_an_epoch: int) -> tuple[str, int]:
-    """Returns a count that is reached in the first epoch or in the last, with a word for it."""
+    """Picks a count that training reaches in its first epoch ("early") or in its last ("late").
+
+    Returns that word and the count. `in_an_epoch` is how much the count grows in each epoch.
+    """
     if rng.random() < 0.5:
         return "early", max(1, in_an_epoch // 3)
     return "late", in_an_epoch * EPOCHS - in_an_epoch // 2
 
 
 def counter(rng: random.Random, samples: int, batches: int) -> Behaviour:
+    """Picks dataset code that counts samples or batches, and changes the data as the count grows.
+
+    Each worker would count separately. One choice only looks like the others, and counts nothing.
+    """
     when, sample_count = _threshold(rng, samples)
     batch_when, batch_count = _threshold(rng, batches)
     threshold = Behaviour(
@@ -128,6 +142,11 @@ def replay_log():
 
 
 def reader(rng: random.Random, samples: int, batches: int) -> Behaviour:
+    """Picks dataset code that takes each sample's record from an iterator or a queue, and not by its index.
+
+    Each worker would advance its own copy. One choice is harmless, because it makes a new iterator for each
+    sample.
+    """
     take = 'sample["record"] = next($reader)'
     own_class = Behaviour("next() of a reader object", {"reader": "Reader()"}, take, helpers=(_READER_CLASS,))
     generator = Behaviour(
@@ -156,6 +175,11 @@ def reader(rng: random.Random, samples: int, batches: int) -> Behaviour:
 
 
 def vocabulary(rng: random.Random, samples: int, batches: int) -> Behaviour:
+    """Picks dataset code that gives each word a number from a dict.
+
+    If the dict grows while samples are read, workers would number the words differently. Other choices are
+    harmless.
+    """
     look_up = """
         word = f"w{row * row % 61}"
         sample["word"] = $vocabulary.setdefault(word, len($vocabulary))
@@ -197,6 +221,10 @@ def vocabulary(rng: random.Random, samples: int, batches: int) -> Behaviour:
 
 
 def memory_bank(rng: random.Random, samples: int, batches: int) -> Behaviour:
+    """Picks dataset code that mixes each sample with something remembered from earlier samples.
+
+    One choice is harmless, because its memory is filled in advance and never changes.
+    """
     bank = Behaviour(
         "memory bank of recent rows",
         {"bank": f"collections.deque(maxlen={rng.choice([4, 20])})"},
@@ -250,7 +278,14 @@ if row not in $cache:
 
 
 def cache(rng: random.Random, samples: int, batches: int) -> Behaviour:
+    """Picks dataset code that caches decoded rows.
+
+    Most choices are harmless. The others edit a cached value in place, or share one key between rows, so
+    their samples depend on what the same process has read before.
+    """
+
     def after_filling(name: str, use: str) -> Behaviour:
+        """Returns a behaviour that puts the row into a dict cache if it is missing, and then runs `use`."""
         return Behaviour(name, {"cache": "{}"}, f"{code(_FILL_CACHE)}\n{code(use)}")
 
     plain = after_filling("dict cache", 'sample["features"] = $cache[row]')
@@ -357,7 +392,9 @@ def cache(rng: random.Random, samples: int, batches: int) -> Behaviour:
     weighted = [(3, plain), (4, edited), (2, copied), (2, least_recent), (1, memoized), (2, memoized_edited)]
     weighted += [(3, last_shard), (1, array), (1, counted), (2, coarse), (1, on_disk)]
     chosen = pick(rng, weighted)
-    return replace(chosen, helpers=chosen.helpers or (_DECODE,))
+    if chosen.helpers:
+        return chosen  # It loads whole shards, and does not call `decode`.
+    return replace(chosen, helpers=(_DECODE,))
 
 
 _WRITE_RECORDS = """
@@ -375,6 +412,11 @@ sample["stored"] = int.from_bytes($file.read(8), "little")
 
 
 def handle(rng: random.Random, samples: int, batches: int) -> Behaviour:
+    """Picks dataset code that reads rows from a file that it keeps open.
+
+    Forked workers that inherit an open file share its offset. If the file is opened on first use, the
+    training process may also read a sample itself, which opens the file before the workers are forked.
+    """
     eager = Behaviour("file that is opened in advance", {"file": _OPEN}, _SEEK_AND_READ)
     positional = Behaviour(
         "file that is opened in advance and read with pread",
@@ -406,13 +448,18 @@ def handle(rng: random.Random, samples: int, batches: int) -> Behaviour:
     chosen = pick(
         rng, [(3, eager), (1, positional), (4, lazy), (3, by_process), (1, by_worker_init), (2, mapped)]
     )
-    peek = ""
-    if "None" in chosen.state.values():
-        peek = rng.choice(["", "at the start", "between epochs"])
-    return replace(chosen, preparation=_WRITE_RECORDS, peek=peek)
+    main_process_read = ""
+    opens_on_first_use = "None" in chosen.state.values()
+    if opens_on_first_use:
+        main_process_read = rng.choice(["", "at the start", "between epochs"])
+    return replace(chosen, preparation=_WRITE_RECORDS, main_process_read=main_process_read)
 
 
 def scratch_buffer(rng: random.Random, samples: int, batches: int) -> Behaviour:
+    """Picks dataset code that reuses one buffer for every sample or batch.
+
+    Some choices let old contents into a sample, or return the buffer itself. The others are harmless.
+    """
     state = {"scratch": "np.zeros(6, np.int64)"}
     overwritten = Behaviour(
         "scratch buffer that is overwritten whole",
@@ -467,7 +514,10 @@ def convert(row, path):
 
 
 def scratch_file(rng: random.Random, samples: int, batches: int) -> Behaviour:
+    """Picks dataset code that passes each sample through a scratch file, whose name workers may share."""
+
     def named(name: str, path: str) -> Behaviour:
+        """Returns a behaviour whose scratch file is at the path that the expression `path` gives."""
         return Behaviour(name, {"scratch_folder": "FOLDER"}, f'sample["converted"] = convert(row, {path})')
 
     fixed = named("scratch file with a fixed name", '$scratch_folder / "scratch.txt"')
@@ -501,6 +551,8 @@ def scratch_file(rng: random.Random, samples: int, batches: int) -> Behaviour:
 
 @dataclass(frozen=True)
 class _Library:
+    """A library of random numbers, as templates of the code that uses it."""
+
     name: str
     new: str  # This makes a generator from `{seed}`.
     draw: str  # This draws from `{rng}`.
@@ -532,26 +584,36 @@ def worker_number():
 
 
 def generator(rng: random.Random, samples: int, batches: int) -> Behaviour:
+    """Picks dataset code that adds random noise to each sample, with some library and some way of seeding.
+
+    Many of these ways make workers or epochs repeat the same random numbers.
+    """
     library = rng.choice(_LIBRARIES)
-    draw = f'sample["noise"] = {library.draw.format(rng="$rng")}'
+    draw = 'sample["noise"] = ' + library.draw.format(rng="$rng")
     global_draw = f'sample["noise"] = {library.global_draw}'
 
     def new(seed: str) -> str:
+        """Returns the code that makes a generator from the expression `seed`."""
         return library.new.format(seed=seed)
 
     def on_first_use(how: str, seed: str) -> Behaviour:
+        """Returns a behaviour that builds its generator at the first sample. `how` describes the seed."""
         body = f"if $rng is None:\n    $rng = {new(seed)}\n{draw}"
         return Behaviour(f"{library.name} built on first use from {how}", {"rng": "None"}, body)
 
     def for_each_sample(how: str, seed: str) -> Behaviour:
-        body = f'rng = {new(seed)}\nsample["noise"] = {library.draw.format(rng="rng")}'
+        """Returns a behaviour that builds a new generator for each sample. `how` describes the seed."""
+        local_draw = library.draw.format(rng="rng")
+        body = f'rng = {new(seed)}\nsample["noise"] = {local_draw}'
         return Behaviour(f"{library.name} built for each sample from {how}", per_sample=body)
 
     def global_seeded(how: str, seed: str) -> Behaviour:
+        """Returns a behaviour whose worker_init_fn seeds the global generator. `how` describes the seed."""
         name = f"{library.global_draw} that worker_init_fn seeds from {how}"
         return Behaviour(name, per_sample=global_draw, per_worker=library.global_seed.format(seed=seed))
 
     def owned_seeded(how: str, seed: str) -> Behaviour:
+        """Returns a behaviour whose worker_init_fn replaces its own generator. `how` describes the seed."""
         name = f"owned {library.name} that worker_init_fn seeds from {how}"
         return Behaviour(name, {"rng": new("7")}, draw, per_worker=f"$rng = {new(seed)}")
 
@@ -582,7 +644,10 @@ def generator(rng: random.Random, samples: int, batches: int) -> Behaviour:
 
 
 def statistics(rng: random.Random, samples: int, batches: int) -> Behaviour:
-    """Returns state that no sample depends on."""
+    """Picks dataset code that keeps statistics, which no sample depends on.
+
+    Workers update only their own copies, which matters only if the training code reads the statistics.
+    """
     # Each kind has its variables, the code that updates them, and an expression that sums them up.
     kinds = {
         "count of samples": ({"served": "0"}, "$served += 1", "$served"),
@@ -671,7 +736,10 @@ def statistics(rng: random.Random, samples: int, batches: int) -> Behaviour:
 
 
 def schedule(rng: random.Random, samples: int, batches: int) -> Behaviour:
-    """Returns state that the training code sets between epochs."""
+    """Picks dataset code with a setting that the training code changes between epochs, as `set_epoch` does.
+
+    Persistent workers would not see the change, unless the setting is in shared memory.
+    """
     set_epoch = Setter("set_epoch", "epoch", "$current_epoch = epoch", "{setter}(epoch)")
     every_epoch = Behaviour(
         "set_epoch",
@@ -731,10 +799,12 @@ def schedule(rng: random.Random, samples: int, batches: int) -> Behaviour:
 
 @dataclass(frozen=True)
 class Family:
+    """A group of related behaviours, such as all the caches."""
+
     # This is given a generator, and the numbers of samples and of batches in an epoch.
     choose: Callable[[random.Random, int, int], Behaviour]
-    function: str
-    weight: float
+    function: str  # The generated function that runs for each sample gets this name.
+    weight: float  # A family is chosen in proportion to this weight.
     suits_collate: bool = True  # False for work that people do only while they read a sample.
 
 

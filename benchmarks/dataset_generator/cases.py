@@ -1,8 +1,9 @@
-"""Chooses a seed's ingredients, and writes its module.
+"""Chooses at random what goes into the module for a seed, and writes that module.
 
-Any behaviour may meet any home that can hold it, in a map-style dataset or in a stream. Some modules get a
-second behaviour, so that a harmless change of state may stand beside a harmful one. A combination is left out
-only where nobody would write it, or where plain runs could not tell right from wrong.
+A behaviour is some state that the dataset keeps, and a home is the place where the state lives. Any behaviour
+may get any home that can hold it, in a map-style dataset or in a stream. Some modules get a second behaviour,
+so that a harmless change of state may stand beside a harmful one. A combination is left out only where nobody
+would write it, or where plain runs could not tell right from wrong.
 """
 
 import random
@@ -24,30 +25,39 @@ _SLOW_FAMILIES = (behaviours.handle, behaviours.scratch_file)
 
 @dataclass(frozen=True)
 class Case:
+    """The source of one generated module, with a description of what it contains."""
+
     seed: int
     text: str
     ingredients: tuple[str, ...]  # These are for people to read. Neither the truth nor the verdict sees them.
     is_long: bool = False  # True for a stream that is too long for the checks to count.
 
+    @property
+    def description(self) -> str:
+        return "; ".join(self.ingredients)
+
 
 @dataclass(frozen=True)
 class _Choice:
+    """One behaviour that was chosen for a module, with the place where its state lives."""
+
     family: Family
     behaviour: Behaviour
     home: Home
-    by_collate: bool
+    by_collate: bool  # True if the collate function, and not the dataset, runs the code for each sample.
 
     @property
     def description(self) -> str:
         words = f"{self.behaviour.name}, in {self.home.name}"
         if self.by_collate:
             words += ", run by the collate function"
-        if self.behaviour.peek:
-            words += f", with a sample read {self.behaviour.peek}"
+        if self.behaviour.main_process_read:
+            words += f", with a sample read {self.behaviour.main_process_read}"
         return words
 
 
 def case_for(seed: int) -> Case:
+    """Generates the module for a seed: a stream or a map-style dataset, with up to two kinds of state."""
     rng = random.Random(seed)
     (labels,) = rng.choices(list(_LABEL_WEIGHTS), list(_LABEL_WEIGHTS.values()))
     stacks_arrays = rng.random() < 0.6
@@ -71,35 +81,44 @@ def case_for(seed: int) -> Case:
         homes.install(draft, choice.behaviour, choice.home, choice.by_collate)
         chosen.append(choice)
         ingredients.append(choice.description)
-    return Case(seed, draft.text(), tuple(ingredients), is_long=stream is not None and stream.is_long)
+    is_long = stream is not None and stream.is_long
+    return Case(seed, draft.text(), tuple(ingredients), is_long)
 
 
 def _number_of_behaviours(rng: random.Random, stream: Stream | None) -> int:
+    """Picks how many kinds of state the dataset gets. `stream` is None for a map-style dataset."""
     if stream is None:
-        return rng.choices([0, 1, 2], [1, 39, 10])[0]
+        return rng.choices([0, 1, 2], weights=[1, 39, 10])[0]
     if stream.packed:
-        return 0  # A block has none of its documents' fields.
+        return 0  # A packed block of tokens keeps none of the fields that a behaviour would add.
     if stream.shuffled and stream.cut == "after the split":
         return 0  # Each run has other rows, so their fields cannot be compared.
-    return rng.choices([0, 1], [3, 2])[0]
+    return rng.choices([0, 1], weights=[3, 2])[0]
 
 
 def _choose(rng: random.Random, draft: Draft, stream: Stream | None, earlier: list[_Choice]) -> _Choice:
-    """Draws until the choice suits the dataset and the earlier choices."""
+    """Picks a behaviour and a place for its state, again and again until they suit the dataset.
+
+    They must also suit `earlier`, which holds the choices that the module already has.
+    """
+    family_weights = [family.weight for family in behaviours.FAMILIES]
     while True:
-        (family,) = rng.choices(behaviours.FAMILIES, [family.weight for family in behaviours.FAMILIES])
-        # The behaviour is settled first, so that those which few homes can hold are not rarer for it.
+        (family,) = rng.choices(behaviours.FAMILIES, family_weights)
+        # The behaviour is chosen before its home, so that one which few homes can hold is not made rarer.
         behaviour_seed = rng.getrandbits(32)
         behaviour = _behaviour(family, behaviour_seed, draft.rows, draft)
         may_use_collate = family.suits_collate and not earlier
         by_collate = may_use_collate and bool(behaviour.per_sample) and rng.random() < 0.3
-        possible = [home for home in homes.HOMES if homes.can_hold(home, behaviour, by_collate)]
-        (home,) = rng.choices(possible, [home.weight for home in possible])
+        possible_homes = [home for home in homes.HOMES if homes.can_hold(home, behaviour, by_collate)]
+        home_weights = [home.weight for home in possible_homes]
+        (home,) = rng.choices(possible_homes, home_weights)
         if home.place is homes.part_of_a_concat:
+            # The same behaviour is made again, with thresholds that suit the smaller part that it will see.
             behaviour = _behaviour(family, behaviour_seed, draft.rows // homes.PART_SHARE, draft)
 
         choice = _Choice(family, behaviour, home, by_collate)
-        is_too_slow = draft.rows > 200 and (family.choose in _SLOW_FAMILIES or home.place is homes.file)
+        waits_for_each_sample = family.choose in _SLOW_FAMILIES or home.place is homes.file
+        is_too_slow = waits_for_each_sample and draft.rows > 200
         if is_too_slow or not _fits_beside(choice, earlier):
             continue
         if stream is None or _fits_in_stream(choice, stream):
@@ -107,13 +126,18 @@ def _choose(rng: random.Random, draft: Draft, stream: Stream | None, earlier: li
 
 
 def _behaviour(family: Family, seed: int, samples: int, draft: Draft) -> Behaviour:
+    """Picks one of the family's behaviours with this seed, for code that sees `samples` samples an epoch."""
     batches = draft.rows // draft.batch_size
     behaviour = family.choose(random.Random(seed), samples, batches)
     return replace(behaviour, function=family.function)
 
 
 def _fits_beside(choice: _Choice, earlier: list[_Choice]) -> bool:
-    """Only the first behaviour may shape the collate function or wrap the dataset."""
+    """Returns True if one module can hold this choice as well as the earlier ones.
+
+    Only the first behaviour may add to the collate function or wrap the dataset. No two behaviours may share
+    a family or a home.
+    """
     if not earlier:
         return True
     if choice.behaviour.per_batch or choice.home.place is homes.part_of_a_concat:
@@ -122,12 +146,14 @@ def _fits_beside(choice: _Choice, earlier: list[_Choice]) -> bool:
 
 
 def _fits_in_stream(choice: _Choice, stream: Stream) -> bool:
+    """Returns True if this behaviour can go into this stream, and plain runs could still judge the result."""
     behaviour = choice.behaviour
-    if choice.home.place is homes.part_of_a_concat or behaviour.peek:
+    if choice.home.place is homes.part_of_a_concat or behaviour.main_process_read:
         return False
     if stream.is_long and "for each sample" in behaviour.name:
         return False  # Building a generator for each of so many rows would make the truth slow.
     if stream.shuffled and behaviour.depends_on_order:
         return False  # Two runs without workers would already disagree.
-    has_set_epoch = bool(stream.shuffled) and stream.shuffler == "a seed and set_epoch"
-    return not (has_set_epoch and behaviour.setter and behaviour.setter.name == "set_epoch")
+    stream_has_set_epoch = bool(stream.shuffled) and stream.shuffler == "a seed and set_epoch"
+    behaviour_has_set_epoch = behaviour.setter is not None and behaviour.setter.name == "set_epoch"
+    return not (stream_has_set_epoch and behaviour_has_set_epoch)  # A class cannot have two such methods.

@@ -12,13 +12,30 @@ from dataclasses import dataclass, field
 EPOCHS = 3
 
 _STANDARD_MODULES = (
-    *("collections", "functools", "itertools", "logging", "math", "multiprocessing", "os", "pathlib"),
-    *("pickle", "random", "tempfile", "time", "types", "zlib"),
+    "collections",
+    "functools",
+    "itertools",
+    "logging",
+    "math",
+    "multiprocessing",
+    "os",
+    "pathlib",
+    "pickle",
+    "random",
+    "tempfile",
+    "time",
+    "types",
+    "zlib",
 )
 _OTHER_IMPORTS = {"np": "import numpy as np", "torch": "import torch"}
 _DATA_NAMES = (
-    *("ConcatDataset", "DataLoader", "Dataset", "IterableDataset", "Subset"),
-    *("default_collate", "get_worker_info"),
+    "ConcatDataset",
+    "DataLoader",
+    "Dataset",
+    "IterableDataset",
+    "Subset",
+    "default_collate",
+    "get_worker_info",
 )
 # A module gets each of these lines only if it uses the name.
 _SHARED_NAMES = {
@@ -37,17 +54,21 @@ LABELS = {
 
 
 def code(text: str) -> str:
-    """Removes the indentation and the blank lines that surround a piece of code in our own source."""
+    """Returns a piece of code from a triple-quoted string, without its indentation and outer blank lines."""
     return textwrap.dedent(text).strip("\n").rstrip()
 
 
 def block(heading: str, *body: str, gap: str = "\n") -> str:
-    """Returns a compound statement, such as a function. Empty pieces of the body are left out."""
+    """Returns the source of a compound statement, such as a function, with its body indented under `heading`.
+
+    Empty pieces of the body are left out. `gap` goes between the others.
+    """
     pieces = [code(piece) for piece in body if piece]
     return heading + "\n" + textwrap.indent(gap.join(pieces), "    ")
 
 
 def class_block(heading: str, *members: str) -> str:
+    """Returns the source of a class, with an empty line between its members."""
     return block(heading, *members, gap="\n\n")
 
 
@@ -58,6 +79,8 @@ def mentions(text: str, name: str) -> bool:
 
 @dataclass
 class Draft:
+    """A generated module that is being written. Each list holds pieces of source for one place in it."""
+
     rows: int
     batch_size: int
     labels: str  # This is a key of LABELS.
@@ -100,6 +123,7 @@ class Draft:
                 self.definitions.append(code(definition))
 
     def text(self) -> str:
+        """Returns the module's whole source, with only the imports and shared names that it uses."""
         parts = [self._read_function(), *self.definitions, self._dataset_class()]
         if self.stacks_arrays:
             parts.append(code(_STACK_ARRAYS))
@@ -117,10 +141,12 @@ class Draft:
         return f"{imports}\n\n{top}\n\n\n{body}\n"
 
     def _read_function(self) -> str:
+        """Returns the source of `read(row)`, which makes a sample before any behaviour changes it."""
         result = f'return {{"row": row, "label": {LABELS[self.labels]}}}'
         return block("def read(row):", *self.before_reading, result)
 
     def _dataset_class(self) -> str:
+        """Returns the source of the dataset class `Rows`, which is either a stream or map-style."""
         members = ["\n".join(self.class_attributes)]
         if self.init:
             members.append(block("def __init__(self):", *self.init))
@@ -143,11 +169,13 @@ class Draft:
         return bool(self.before_stacking or self.after_stacking)
 
     def _collate_function(self, heading: str) -> str:
+        """Returns the source of the collate function or method, whose `def` line is `heading`."""
         stack = "stack" if self.stacks_arrays else "default_collate"
         stacking = f"batch = {stack}(samples)"
         return block(heading, *self.before_stacking, stacking, *self.after_stacking, "return batch")
 
     def _collate_definitions(self) -> list[str]:
+        """Returns the source of the top-level collate function or class, if the module needs one."""
         if not self._has_own_collate or self.collate_owner == "dataset":
             return []
         if self.collate_owner == "module":
@@ -159,6 +187,7 @@ class Draft:
         return [class_block("class Collator:", *members, *self.collate_methods)]
 
     def _make_function(self) -> str:
+        """Returns the source of `make()`, which builds the dataset and a DataLoader without workers."""
         arguments = ["dataset", f"batch_size={self.batch_size}"]
         if self.shuffles:
             arguments.append("shuffle=True")
@@ -173,6 +202,7 @@ class Draft:
         return block("def make():", *self.before_building, "dataset = Rows()", *self.after_building, result)
 
     def _train_function(self) -> str:
+        """Returns the source of `train(loader, step)`, which returns any history that its epochs record."""
         batches = block("for batch in loader:", "step(epoch, batch)")
         epochs = block("for epoch in range(EPOCHS):", *self.before_epoch, batches, *self.after_epoch)
         if not mentions(epochs, "history"):
@@ -181,6 +211,7 @@ class Draft:
 
 
 def _imports_for(text: str) -> str:
+    """Returns the import statements for the modules and torch names that this source mentions."""
     standard = [f"import {name}" for name in _STANDARD_MODULES if mentions(text, name)]
     others = [line for name, line in _OTHER_IMPORTS.items() if mentions(text, name)]
     data_names = [name for name in _DATA_NAMES if mentions(text, name)]

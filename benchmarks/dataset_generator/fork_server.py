@@ -27,8 +27,12 @@ import psutil
 
 # A DataLoader imports these only when it first needs them, which would be once in every child.
 _LATE_IMPORTS = (
-    *("torch", "numpy.random", "multiprocessing.popen_fork", "multiprocessing.queues"),
-    *("multiprocessing.sharedctypes", "multiprocessing.synchronize"),
+    "torch",
+    "numpy.random",
+    "multiprocessing.popen_fork",
+    "multiprocessing.queues",
+    "multiprocessing.sharedctypes",
+    "multiprocessing.synchronize",
 )
 
 
@@ -53,7 +57,11 @@ def running(*modules: str) -> Iterator[str]:
 
 
 class ForkedProcess:
-    """Runs `python SCRIPT` or `python -c CODE` in a session of its own, with pipes for its three streams."""
+    """Stands in for `subprocess.Popen`, with a child of the fork server at `address`.
+
+    The child runs `python SCRIPT` or `python -c CODE` in a session of its own, with pipes for its three
+    standard streams. Other arguments of Popen are ignored.
+    """
 
     def __init__(
         self, address: str, command: Sequence[str], env: dict[str, str] | None = None, **_: Any
@@ -78,7 +86,10 @@ class ForkedProcess:
         self._process = psutil.Process(self.pid)
 
     def poll(self) -> int | None:
-        """The server is the parent and ignores the exit status, so every process seems to end with 1."""
+        """Returns None while the process runs, and 1 once it has ended.
+
+        The real exit status is unknown, because the fork server is the parent and discards it.
+        """
         if not self._process.is_running():
             self.returncode = 1
         return self.returncode
@@ -92,7 +103,10 @@ class ForkedProcess:
             self._process.kill()
 
     def communicate(self, data: bytes = b"") -> tuple[bytes, bytes]:
-        """Sends the data, which the child must read before it writes much, and returns all that it writes."""
+        """Sends `data` to the child's input, and returns all its output and errors once it closes them.
+
+        The child must read its input before it writes much, or both sides would block.
+        """
         with self.stdin:
             self.stdin.write(data)
         received = {self.stdout: b"", self.stderr: b""}
@@ -119,21 +133,25 @@ def _serve(listener: socket.socket) -> None:
         connection, _ = listener.accept()
         if os.fork() == 0:
             listener.close()
-            _be_the_child(connection)
+            _run_requested_command(connection)
         connection.close()
 
 
-def _be_the_child(connection: socket.socket) -> None:
+def _run_requested_command(connection: socket.socket) -> None:
+    """Runs a client's Python command in this newly forked child, and then exits.
+
+    The child first takes on the client's pipes, folder and environment, and sends back its process id.
+    """
     try:
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with connection, connection.makefile() as lines:
-            _, descriptors, _, _ = socket.recv_fds(connection, 1, 3)
+            _, descriptors, _, _ = socket.recv_fds(connection, bufsize=1, maxfds=3)
             request = json.loads(lines.readline())
             connection.sendall(f"{os.getpid()}\n".encode())
-        for standard, descriptor in enumerate(descriptors):
-            os.dup2(descriptor, standard)
+        for standard_stream, descriptor in enumerate(descriptors):
+            os.dup2(descriptor, standard_stream)
             os.close(descriptor)
         os.chdir(request["folder"])
         os.environ.clear()

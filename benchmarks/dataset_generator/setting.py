@@ -1,4 +1,7 @@
-"""What the truth and the verdict talk about. This imports neither torch nor loadertune."""
+"""Defines the loader settings that are judged, and the judgement that plain DataLoader runs give each.
+
+This module imports neither torch nor loadertune.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +9,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Setting:
-    """A number of forked workers."""
+    """The loader settings to judge: a number of forked workers, which may be persistent or have a remedy."""
 
     workers: int
     persistent: bool = False
@@ -24,7 +27,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Ruling:
-    """The truth about one setting."""
+    """Says whether plain DataLoader runs got the right data with one setting, and if not, what went wrong."""
 
     outcome: Literal["accepted", "borderline", "rejected"]
     fault: Literal["", "error", "samples", "read-back", "draws", "order", "mixing"] = ""

@@ -51,22 +51,32 @@ Epoch = dict[str, list[Hashable]]  # It maps each field to its values, in the or
 
 @dataclass
 class Run:
+    """Everything that the training code received in one run, or the error that stopped it."""
+
     epochs: list[Epoch]
-    classes_in_batches: list[int]
-    read_back: object = None
+    classes_in_batches: list[int]  # This is the number of different labels in each full batch.
+    read_back: object = None  # The training code read these values from the dataset's state.
     error: str = ""
 
 
 def rulings(text: str, settings: list[Setting]) -> list[Ruling]:
     """Returns the truth about each setting, for the module with this text."""
-    references = (_run_apart(text, Setting(0), seed=1), _run_apart(text, Setting(0), seed=2))
+    references = (
+        _run_in_new_process(text, Setting(0), seed=1),
+        _run_in_new_process(text, Setting(0), seed=2),
+    )
     for reference in references:
         if reference.error:
             raise RuntimeError(f"The module fails without workers: {reference.error}")
-    return [_rule(_run_apart(text, setting, seed=3), references, setting) for setting in settings]
+    results = []
+    for setting in settings:
+        run = _run_in_new_process(text, setting, seed=3)
+        results.append(_rule(run, references, setting))
+    return results
 
 
-def _run_apart(text: str, setting: Setting, seed: int) -> Run:
+def _run_in_new_process(text: str, setting: Setting, seed: int) -> Run:
+    """Trains on the module whose source is `text`, in a forked process and a new folder. Returns the Run."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder, receiver:
@@ -79,6 +89,7 @@ def _run_apart(text: str, setting: Setting, seed: int) -> Run:
 
 
 def _run_and_send(text: str, setting: Setting, seed: int, folder: str, sender: Connection) -> None:
+    """Writes the module into `folder`, seeds the global generators, trains, and sends back the Run."""
     Path(folder, f"{MODULE_NAME}.py").write_text(text, encoding="utf-8")
     sys.path.insert(0, folder)
     os.environ[NO_WAITS] = "1"
@@ -96,6 +107,7 @@ def _run_and_send(text: str, setting: Setting, seed: int, folder: str, sender: C
 
 
 def _train(setting: Setting) -> Run:
+    """Runs the generated module's training code with this setting, and records every batch that it gets."""
     module = importlib.import_module(MODULE_NAME)
     loader = _with_setting(module.make(), setting)
     run = Run([{} for _ in range(module.EPOCHS)], [])
@@ -106,15 +118,19 @@ def _train(setting: Setting) -> Run:
             if column.ndim > 1:
                 values = [tuple(value) for value in values]
             run.epochs[epoch].setdefault(name, []).extend(values)
-        labels = batch["label"].tolist() if "label" in batch else []
-        if len(labels) == loader.batch_size:
-            run.classes_in_batches.append(len(set(labels)))
+        if "label" in batch and len(batch["label"]) == loader.batch_size:
+            classes = set(batch["label"].tolist())
+            run.classes_in_batches.append(len(classes))
 
     run.read_back = module.train(loader, step)
     return run
 
 
 def _with_setting(own: DataLoader, setting: Setting) -> DataLoader:
+    """Returns a DataLoader like the module's own, but with the setting's workers and any pasted snippet.
+
+    A shuffled loader gets a sampler with a fixed seed, so that every run reads the same indices.
+    """
     keywords: dict[str, Any] = {
         "batch_size": own.batch_size,
         "collate_fn": own.collate_fn,
@@ -138,14 +154,15 @@ def _with_setting(own: DataLoader, setting: Setting) -> DataLoader:
 
 
 def _rule(run: Run, references: tuple[Run, Run], setting: Setting) -> Ruling:
+    """Accepts or rejects a run with workers, by comparing it with two reference runs without workers."""
     if run.error:
         return Ruling("rejected", "error", run.error)
     first, second = references
-    for number, epochs in enumerate(zip(run.epochs, first.epochs, second.epochs, strict=True)):
-        if "tokens" in epochs[1]:
-            difference = _difference_in_tokens(*epochs, setting.workers)
+    for number, epoch in enumerate(run.epochs):
+        if "tokens" in first.epochs[number]:
+            difference = _difference_in_tokens(epoch, first.epochs[number], setting.workers)
         else:
-            difference = _difference_in_samples(*epochs)
+            difference = _difference_in_samples(epoch, first.epochs[number], second.epochs[number])
         if difference:
             return Ruling("rejected", "samples", f"epoch {number} {difference}")
 
@@ -161,6 +178,10 @@ def _rule(run: Run, references: tuple[Run, Run], setting: Setting) -> Ruling:
 
 
 def _difference_in_samples(epoch: Epoch, first: Epoch, second: Epoch) -> str:
+    """Says how an epoch's samples differ from those in two reference runs, or returns "" if they do not.
+
+    The order of the samples and their random `noise` field are ignored.
+    """
     rows = epoch.get("row", [])
     usual_rows = first["row"]
     if len(rows) != len(usual_rows):
@@ -169,32 +190,38 @@ def _difference_in_samples(epoch: Epoch, first: Epoch, second: Epoch) -> str:
         return f"has {len(set(rows))} distinct rows, not {len(set(usual_rows))}"
 
     def differs(view: Callable[[Epoch, str], object], name: str) -> bool:
-        """Nothing can be said where the references disagree with each other."""
+        """Returns True if the two references agree on this view of a field, and the epoch does not."""
         usual = view(first, name)
         return view(epoch, name) != usual and view(second, name) == usual
 
-    if differs(_values, "row"):
+    if differs(_sorted_values, "row"):
         return "has other rows"
     for name in sorted(first.keys() - {"row", "noise"}):
         # In a shuffled stream, a counter's values fall on other rows in each run, but are the same values.
-        if differs(_values_by_row, name) or differs(_values, name):
+        if differs(_values_by_row, name) or differs(_sorted_values, name):
             return f"has other values of `{name}`"
     return ""
 
 
-def _values(epoch: Epoch, name: str) -> list[Hashable]:
+def _sorted_values(epoch: Epoch, name: str) -> list[Hashable]:
+    """Returns all the values of one field in an epoch, whatever rows they belong to."""
     return sorted(epoch[name])
 
 
 def _values_by_row(epoch: Epoch, name: str) -> list[tuple[Hashable, Hashable]]:
+    """Returns the sorted (row, value) pairs of one field in an epoch."""
     return sorted(zip(epoch["row"], epoch[name], strict=True))
 
 
-def _difference_in_tokens(epoch: Epoch, first: Epoch, second: Epoch, workers: int) -> str:
-    """Blocks are cut elsewhere with workers, and each packer may drop the tokens that fill no block."""
-    block_length = len(first["tokens"][0])
+def _difference_in_tokens(epoch: Epoch, reference: Epoch, workers: int) -> str:
+    """Says how an epoch's packed tokens differ from those in a reference run, or returns "" if they do not.
+
+    Only the counts of tokens are compared, because workers cut the blocks at other places. A small difference
+    is allowed, because each worker may drop the last tokens, which fill no block.
+    """
+    block_length = len(reference["tokens"][0])
     tokens = _token_counts(epoch)
-    usual = _token_counts(first)
+    usual = _token_counts(reference)
     lost = (usual - tokens).total()
     gained = (tokens - usual).total()
     if lost >= workers * block_length or gained >= block_length:
@@ -203,6 +230,7 @@ def _difference_in_tokens(epoch: Epoch, first: Epoch, second: Epoch, workers: in
 
 
 def _token_counts(epoch: Epoch) -> collections.Counter[int]:
+    """Counts how often each token occurs in an epoch's packed blocks, without the padding."""
     counts: collections.Counter[int] = collections.Counter()
     for block in epoch.get("tokens", []):
         counts.update(block)
@@ -211,6 +239,7 @@ def _token_counts(epoch: Epoch) -> collections.Counter[int]:
 
 
 def _repeated_draws(run: Run) -> int:
+    """Returns how many of a run's random numbers repeat an earlier one, over all its epochs."""
     draws = []
     for epoch in run.epochs:
         draws += epoch.get("noise", [])
@@ -218,11 +247,13 @@ def _repeated_draws(run: Run) -> int:
 
 
 def _distinct_orders(run: Run) -> int:
+    """Returns in how many different orders the run's epochs delivered their samples."""
     name = "tokens" if "tokens" in run.epochs[0] else "row"
     return len({tuple(epoch[name]) for epoch in run.epochs})
 
 
 def _rule_on_mixing(run: Run, references: tuple[Run, Run]) -> Ruling:
+    """Judges whether the run's batches hold about as many different classes as those of the references."""
     if not run.classes_in_batches:
         return ACCEPTED
     classes = statistics.mean(run.classes_in_batches)
@@ -234,7 +265,10 @@ def _rule_on_mixing(run: Run, references: tuple[Run, Run]) -> Ruling:
 
 
 def main() -> None:
-    """Answers one request from standard input. comparison.py runs this in a process of its own."""
+    """Reads a module and settings as JSON from standard input, and prints the ruling on each setting as JSON.
+
+    comparison.py runs this in a process of its own.
+    """
     request = json.load(sys.stdin)
     settings = [Setting(**fields) for fields in request["settings"]]
     answers = rulings(request["text"], settings)

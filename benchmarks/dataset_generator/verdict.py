@@ -39,13 +39,19 @@ _AMPLE_SECONDS = 600
 
 @dataclass(frozen=True)
 class Verdict:
+    """The settings that loadertune's data checks allow for one module, and what the checks found."""
+
     allowed: list[Setting]
     reseeded: list[Setting]  # These are all the settings that were asked about, with the `reseed` remedy.
     findings: list[Finding]
 
 
 def verdict_on(text: str, settings: list[Setting], server: str, budget: float | None = None) -> Verdict:
-    """`server` is a fork server's address. `budget` sets how long the checks read, as `--budget` does."""
+    """Runs loadertune's data checks on the module whose source is `text`, and returns the settings they
+    allow.
+
+    `server` is a fork server's address. `budget` sets how long the checks read, as `--budget` does.
+    """
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         path = Path(folder, f"{MODULE_NAME}.py")
@@ -58,23 +64,27 @@ def verdict_on(text: str, settings: list[Setting], server: str, budget: float | 
         # A busy machine must not change a verdict.
         tuning.runner.budget.grant(_AMPLE_SECONDS)
         tuning.pool.weigh_builds_against(math.inf)
-        return _ask(tuning, settings)
+        return _judge_settings(tuning, settings)
 
 
-def _ask(tuning: LoaderTuning, settings: list[Setting]) -> Verdict:
+def _judge_settings(tuning: LoaderTuning, settings: list[Setting]) -> Verdict:
+    """Runs the checks on each setting.
+
+    One that is ruled out is tried with `reseed`, and then with other remedies.
+    """
     tuning.checks.check_first_start_method()
     tuning.checks.ensure_a_reference()
     allowed = []
     reseeded = []
     for setting in settings:
         plain = Settings(setting.workers, "fork", setting.persistent)
-        is_allowed = _survives_verifying(tuning, plain)
+        is_allowed = _passes_checks(tuning, plain)
         with_remedy = plain.adding("reseed")
         snippet = snippet_as_module(with_remedy, tuning.workload)
         reseeded.append(Setting(setting.workers, setting.persistent, snippet))
         if is_allowed:
             allowed.append(setting)
-        elif _survives_verifying(tuning, with_remedy):
+        elif _passes_checks(tuning, with_remedy):
             allowed.append(reseeded[-1])
         else:
             allowed += _with_the_cures(tuning, setting, plain)
@@ -82,17 +92,23 @@ def _ask(tuning: LoaderTuning, settings: list[Setting]) -> Verdict:
 
 
 def _with_the_cures(tuning: LoaderTuning, setting: Setting, plain: Settings) -> list[Setting]:
-    """Returns the setting with the remedies that the search would add to it, if that is allowed."""
+    """Adds to a setting the remedies that the search would add for the dataset's findings.
+
+    Returns a list of that one setting if the checks allow it, and otherwise an empty list.
+    """
     cured = plain
     for code in tuning.workload.curable:
         cured = cured.adding(cure_for(code).name)
-    if cured == plain or not _survives_verifying(tuning, cured):
+    if cured == plain or not _passes_checks(tuning, cured):
         return []
     return [Setting(setting.workers, setting.persistent, snippet_as_module(cured, tuning.workload))]
 
 
-def _survives_verifying(tuning: LoaderTuning, settings: Settings) -> bool:
-    """The answer is taken at once, since a tuning might never verify the settings that we ask about next."""
+def _passes_checks(tuning: LoaderTuning, settings: Settings) -> bool:
+    """Runs the data checks on these settings, unless they are already ruled out. Returns True if they pass.
+
+    The answer is taken at once, since a real tuning might never check the settings that are asked about next.
+    """
     if tuning.allows(settings):
         tuning.checks.verify(settings)
     return tuning.allows(settings)
