@@ -48,6 +48,9 @@ def use(name, monkeypatch):
         }
         writable = [*run_folders, *protection.writable_paths()]
         plan = replace(plans[name](), shared_folder=run_folders[0], writable=writable)
-        return protection.Protection(plan, protection.named_by(script))
+        named = protection.named_by(script)
+        if name != "overlays":  # That plan's overlays include those in /dev/shm.
+            plan.data_in_memory = protection.data_in_memory(named, writable)
+        return protection.Protection(plan, named)
 
     monkeypatch.setattr(protection, "choose", choose)

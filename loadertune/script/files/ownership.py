@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from loadertune.script.files.journal import Journal
 from loadertune.script.files.paths import everything_in, fingerprint_of
-from loadertune.script.files.plan import DEVICES, Plan, innermost
+from loadertune.script.files.plan import Plan
 
 
 class Ownership:
@@ -58,7 +58,7 @@ class Ownership:
 
     def may_create(self, path: str) -> bool:
         """Return False if the fence would refuse a new file or folder there."""
-        if self.plan.fence == "none" or self.plan.brokers(path) or innermost(path, DEVICES):
+        if self.plan.fence == "none" or self.plan.brokers(path) or self.plan.leaves_open(path):
             return True
         folder = os.path.dirname(path)
         return folder in self.plan.open_folders or self._is_in_a_creation(folder)

@@ -15,6 +15,7 @@ NAME = "protection.json"
 WRITABLE_VARIABLE = "LOADERTUNE_WRITABLE"
 # These stay writable. Workers share memory through /dev, and CUDA's driver writes to both.
 DEVICES = ("/dev", "/proc")
+SHARED_MEMORY = "/dev/shm"
 
 Fence = Literal["mounts", "landlock", "seatbelt", "none"]
 
@@ -40,6 +41,8 @@ class Plan:
     writable: list[str] = field(default_factory=list)  # These are written for real.
     isolated: list[str] = field(default_factory=list)  # Each of these gets an overlay.
     not_isolated: list[str] = field(default_factory=list)  # These mounts stay read-only, even in an overlay.
+    # These preexisting folders and files in /dev/shm are protected, although the rest of /dev is writable.
+    data_in_memory: list[str] = field(default_factory=list)
     is_brokered: bool = False  # The supervisor makes the new files that the fence would refuse.
     open_folders: list[str] = field(default_factory=list)  # On a Mac, new names may be made in these.
     joins: str | None = None  # This is the folder of another rank's process, whose overlays this one shares.
@@ -48,7 +51,11 @@ class Plan:
         """Return True if a path needs protection, being neither a device nor listed as writable."""
         if innermost(path, self.writable):
             return False
-        return is_inside(path, "/dev/shm") or not innermost(path, DEVICES)
+        return is_inside(path, SHARED_MEMORY) or not innermost(path, DEVICES)
+
+    def leaves_open(self, path: str) -> bool:
+        """Return True if a path belongs to the devices or to shared memory, which no fence protects."""
+        return bool(innermost(path, DEVICES)) and not innermost(path, self.data_in_memory)
 
     def isolates(self, path: str) -> bool:
         """Return True if writes to this path land in an overlay, which is thrown away."""
@@ -57,7 +64,7 @@ class Plan:
 
     def brokers(self, path: str) -> bool:
         """Return True if the broker carries out the changes to this path on the script's behalf."""
-        if not self.is_brokered or innermost(path, DEVICES):
+        if not self.is_brokered or self.leaves_open(path):
             return False
         return self.is_users(path) and not self.isolates(path)
 

@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -22,11 +23,13 @@ from pathlib import Path
 from loadertune.script.files import downloads
 from loadertune.script.files.broker.server import Broker
 from loadertune.script.files.fences import enter, mounts, seatbelt
-from loadertune.script.files.plan import DEVICES, WRITABLE_VARIABLE, Plan, innermost
+from loadertune.script.files.plan import DEVICES, SHARED_MEMORY, WRITABLE_VARIABLE, Plan, innermost
 from loadertune.target import Script
 
 _MOST_ENTRIES = 500  # No more of a folder's entries are looked at.
 _MOST_FOLDERS = 32
+# This matches a name such as `train.h5`. A semaphore's name is `sem.` and random letters.
+_NAME_OF_A_DATA_FILE = re.compile(r"(?!sem\.).+\.[A-Za-z]\w*")
 _TRIAL_SECONDS = 30.0  # A mount whose server is gone would block for ever.
 _MAC_CACHE_FOLDER = 65538  # This asks `confstr` for the folder in which Metal keeps its shaders.
 
@@ -57,6 +60,7 @@ def choose(script: Script, run_folders: list[str], why_no_overlay: str = "") -> 
     if sys.platform != "linux":
         return Protection(unfenced, named, "only Linux has them")
 
+    unfenced.data_in_memory = data_in_memory(named, unfenced.writable)
     if not why_no_overlay:
         try:
             return Protection(_with_mounts(unfenced, named), named)
@@ -74,6 +78,23 @@ def writable_paths() -> list[str]:
         if given:
             paths.append(os.path.realpath(os.path.expanduser(given)))
     return paths
+
+
+def data_in_memory(named: list[str], writable: list[str]) -> list[str]:
+    """Return the folders and files in /dev/shm that hold the user's data, such as a copy of a dataset.
+
+    A block of shared memory is a file there too, and must stay writable. Such a block has no extension, so
+    a file counts as data only if it has an extension or is among the `named` paths.
+    """
+    found = []
+    with contextlib.suppress(OSError), os.scandir(SHARED_MEMORY) as entries:
+        for entry in entries:
+            is_data = entry.is_dir(follow_symlinks=False)
+            if entry.is_file(follow_symlinks=False):
+                is_data = entry.path in named or bool(_NAME_OF_A_DATA_FILE.fullmatch(entry.name))
+            if is_data and not innermost(entry.path, writable):
+                found.append(entry.path)
+    return found
 
 
 def has_a_fence(script: Script) -> bool:
@@ -162,10 +183,12 @@ def _with_mounts(unfenced: Plan, named: list[str]) -> Plan:
     """
     points = mounts.mount_points()
     changeable = [path for path, holds_files in points.items() if holds_files]
+    changeable += unfenced.data_in_memory
     plan = _with_overlays(unfenced, changeable)
     # A single file can be a mount too. It can have no overlay, and is read-only instead.
     uncovered = [path for path in changeable if path not in plan.isolated and not os.path.isfile(path)]
-    if not uncovered:
+    # What an automounter mounts later is neither an overlay nor read-only, so only a broker can protect it.
+    if not uncovered and not mounts.has_an_automounter():
         return plan
     if "/" not in plan.isolated:  # Only root gets an overlay there. Other users get them on likely folders.
         folders = _outermost_of_our_own(_likely_folders(named), list(points))

@@ -149,6 +149,20 @@ def test_a_file_that_another_process_wrote_to_is_kept(other_job, fenced, folder)
     assert contents(folder / "out") == {folder / "out" / "train.log": b"theirs"}
 
 
+def test_a_file_that_changed_unnoticed_as_from_another_machine_is_kept(fenced, folder):
+    with fenced("landlock") as run:
+        run("/bin/sh", "-c", "mkdir out; echo ours > out/train.log; : > out/ours; rm out/ours")
+        os.truncate(folder / "out" / "train.log", 3)  # This opens no file, so inotify reports no close.
+    assert contents(folder / "out") == {folder / "out" / "train.log": b"our"}
+
+
+def test_a_new_file_whose_time_the_script_sets_is_removed(fenced, folder):
+    before = contents(folder)
+    with fenced("landlock") as run:
+        run("/bin/sh", "-c", "echo ours > 1.pt; touch --no-dereference -m -d 2001-01-01 1.pt")
+    assert contents(folder) == before
+
+
 def test_a_file_that_another_process_still_writes_is_kept(fenced, folder):
     with contextlib.ExitStack() as afterwards, fenced("landlock") as run:
         run("/bin/sh", "-c", "touch train.log")
@@ -189,6 +203,58 @@ def test_another_mount_is_isolated_too(folder, scratch):
     steps = 'mount -t tmpfs none "my runs"; echo old > "my runs/c.pt"; "$@"; cat "my runs/c.pt"'
     command = ["unshare", "--mount", "sh", "-ec", steps, "sh", sys.executable, "-c", code, scratch]
     assert subprocess.check_output(command, text=True).split() == ["new", "old"]
+
+
+# This runs a shell command behind the fence that the system gives, and then undoes what it wrote.
+BEHIND_THE_FENCE = """
+import contextlib, subprocess, sys
+from pathlib import Path
+from loadertune.script.files import custodian, protection
+from loadertune.target import Script
+
+folder, why_no_overlay, command = sys.argv[1:]
+script = Script("train.py", arguments=("--data", "/dev/shm/named"))
+chosen = protection.choose(script, [folder], why_no_overlay)
+Path(folder, "1").mkdir()
+with contextlib.closing(custodian.Custodian(chosen, folder)) as keeper:
+    subprocess.run([*keeper.prepare(Path(folder, "1"), []), "/bin/sh", "-c", command])
+"""
+
+
+def output_with_own_mounts(steps, *arguments):
+    """Runs shell commands in a new mount namespace, where "$@" is Python with these arguments."""
+    command = ["unshare", "--mount", "sh", "-ec", steps, "sh", sys.executable, "-c", *arguments]
+    return subprocess.check_output(command, text=True).split()
+
+
+@pytest.mark.parametrize("why_no_overlay", ["", "a test"], ids=["overlays", "landlock"])
+def test_data_in_shared_memory_is_protected_and_a_shared_block_is_not(why_no_overlay, folder, scratch):
+    protections.require("overlays")
+    protections.require("landlock")
+    files = "/dev/shm/set/1.jpg /dev/shm/train.h5 /dev/shm/named /dev/shm/psm_1"
+    overwrite = f"for file in {files}; do echo $0 | tee $file > /dev/null || true; done"
+    steps = f"""
+        mount -t tmpfs none /dev/shm; mkdir /dev/shm/set; sh -c '{overwrite}' old
+        "$@"; cat {files}"""
+    harm = f"sh -c '{overwrite}' new; rm -rf /dev/shm/set /dev/shm/train.h5"
+    found = output_with_own_mounts(steps, BEHIND_THE_FENCE, scratch, why_no_overlay, harm)
+    assert found == ["old", "old", "old", "new"]
+
+
+def test_a_disk_that_an_automounter_mounts_later_is_protected(folder, scratch):
+    protections.require("overlays")
+    protections.require("landlock")
+    # A read-only mount stands in for autofs. The disk is mounted on it once the script has made `started`.
+    code = "import loadertune.script.files.fences.mounts as m; m.has_an_automounter = lambda: True"
+    started = scratch / "started"
+    steps = f"""
+        mkdir auto; mount -t tmpfs none auto; mkdir auto/data; mount -o remount,ro auto
+        mount --make-shared auto
+        mkfifo {started}; "$@" &
+        read line < {started}; mount -t tmpfs none auto/data; echo old > auto/data/a.pt; echo > {started}
+        wait; cat auto/data/a.pt"""
+    harm = f"echo > {started}; read line < {started}; cat auto/data/a.pt; echo new > auto/data/a.pt"
+    assert output_with_own_mounts(steps, code + BEHIND_THE_FENCE, scratch, "", harm) == ["old", "old"]
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="only root can become another user")

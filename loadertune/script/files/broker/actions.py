@@ -357,6 +357,7 @@ class Actions:
             if call.times:
                 times = call.read(call.times, _TWO_TIMES)
             libc.call("utimensat", 0, place, times, _NO_FOLLOW)
+            self._other_writers.note_our_own_change(path)
 
     def _brokered_path(self, call: Call, follow: bool) -> str:
         """Return the resolved path that a call names. Raise NotOurs if the broker does not handle it."""
@@ -385,7 +386,7 @@ class Actions:
             raise NotOurs from None
         # This comes before any link is resolved, for two reasons. A worker opens a file in /dev/shm for each
         # tensor that it shares, so the answer must be quick. And here /proc/self would name the broker.
-        if path.startswith(_DEVICES):
+        if path.startswith(_DEVICES) and self._plan.leaves_open(os.path.normpath(path)):
             raise NotOurs
         if self._view.has_changes():
             return self._view.resolve(path, follow)

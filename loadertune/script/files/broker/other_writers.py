@@ -4,6 +4,9 @@ Linux's inotify does not say who wrote, but it reports each time that a file whi
 closed. All of the script's openings pass through a broker and are in the journal. So if there are more closes
 than openings, another process has written. Linux counts for the file and not for its name, so the openings of
 all its hard links are added up.
+
+inotify does not report what another machine does to a shared disk. So each time that the script is done with
+a file, the file's fingerprint goes into the journal, and a file that differs from it in the end is kept too.
 """
 
 import contextlib
@@ -55,6 +58,12 @@ class OtherWriters:
             file = self._watched.setdefault(watch, _File(inode))
             file.names.append(self._journal.creations()[path])
 
+    def note_our_own_change(self, path: str) -> None:
+        """Renew the fingerprint of a closed file that the script has changed without opening it."""
+        creation = self._journal.creations().get(path)
+        if creation is not None and creation.fingerprint is not None:
+            self._journal.add("finished", path, detail=fingerprint_of(path))
+
     def catch_up(self) -> None:
         """Handle all the inotify events that are waiting, without blocking."""
         with contextlib.suppress(BlockingIOError):
@@ -70,7 +79,8 @@ class OtherWriters:
         file = self._watched[watch]
         if kind & _CLOSED_AFTER_WRITING:
             file.closes += 1
-        was_written = file.closes > sum(name.openings for name in file.names)
+        openings = sum(name.openings for name in file.names)
+        was_written = file.closes > openings
         for name in file.names:
             if creations.get(name.path) is not name:
                 continue  # The script's own deletions are in the journal by now.
@@ -78,3 +88,5 @@ class OtherWriters:
             lost_this_name = len(file.names) > 1 and fingerprint_of(name.path)[:1] != [file.inode]
             if was_written or lost_this_name or kind & _DELETED:
                 self._journal.add("shared", name.path)
+            elif file.closes == openings:
+                self._journal.add("finished", name.path, detail=fingerprint_of(name.path))

@@ -11,6 +11,7 @@ import stat
 import struct
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from loadertune.script.files.fences import libc
@@ -42,16 +43,28 @@ def upper_layer(plan: Plan, folder: str) -> Path:
 def mount_points() -> dict[str, bool]:
     """Return each mount point outside the devices, and whether it holds files that could be changed."""
     points = {}
+    for path, options, file_system in _mounts_outside_the_devices():
+        holds_files = not innermost(path, ["/sys"]) and file_system != "autofs"
+        points[path] = holds_files and options.startswith("rw")
+    return points
+
+
+def has_an_automounter() -> bool:
+    """Return True if a file system may be mounted on its first use, and so after the script has started."""
+    return any(file_system == "autofs" for _, _, file_system in _mounts_outside_the_devices())
+
+
+def _mounts_outside_the_devices() -> Iterator[tuple[str, str, str]]:
+    """Yield the path, the options and the type of file system of each mount outside /dev and /proc."""
     mount_table = os.fsdecode(Path("/proc/self/mountinfo").read_bytes())
     for line in mount_table.splitlines():
-        mount, _, file_system = line.partition(" - ")
+        mount, _, source = line.partition(" - ")
+        file_system = source.split(" ")[0]
         escaped_path, options = mount.split(" ")[4:6]
         # Linux writes a space or a backslash in a path as a backslash and three octal digits.
         path = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped_path)
         if not innermost(path, DEVICES):
-            holds_files = not innermost(path, ["/sys"]) and not file_system.startswith("autofs ")
-            points[path] = holds_files and options.startswith("rw")
-    return points
+            yield path, options, file_system
 
 
 def isolate(plan: Plan) -> list[str]:
@@ -63,7 +76,7 @@ def isolate(plan: Plan) -> list[str]:
     _unshare()
     refused = _mount_overlays(plan)
     overlaid = set(plan.isolated).difference(refused)
-    for path in mount_points():
+    for path in [*mount_points(), *plan.data_in_memory]:
         if path not in overlaid and not innermost(path, plan.writable):
             _make_read_only(path)
     os.chdir(here)  # Until now, the current folder was the real one.
@@ -112,9 +125,11 @@ def _mount_overlays(plan: Plan) -> list[str]:
     """Mount an overlay on each of the plan's isolated folders, and return those that were refused one.
 
     An overlay hides the mounts and the sockets below it, so those are mounted again on top, outermost first.
+    The data in /dev/shm that gets no overlay is mounted on itself, so that it can be made read-only.
     """
     handles = {}
-    for path in {*plan.isolated, *plan.writable, *DEVICES, *mount_points(), *_sockets()}:
+    own_mounts = [*plan.writable, *plan.data_in_memory]
+    for path in {*plan.isolated, *own_mounts, *DEVICES, *mount_points(), *_sockets(plan)}:
         with contextlib.suppress(OSError):  # What we cannot reach, the script cannot reach either.
             handles[path] = _handle(path)
     options = {}
@@ -125,7 +140,7 @@ def _mount_overlays(plan: Plan) -> list[str]:
     for path, handle in sorted(handles.items()):
         if path in options and _try_an_overlay(path, options[path]):
             overlaid.append(path)
-        elif innermost(path, overlaid) or path in plan.writable:
+        elif innermost(path, overlaid) or path in own_mounts:
             with contextlib.suppress(FileNotFoundError):  # A server may just have removed its socket.
                 libc.call("mount", handle, path, None, _BIND | _RECURSIVE, None)
         root_has_just_got_an_overlay = path == "/" and path in overlaid
@@ -145,7 +160,7 @@ def _handle(path: str | Path) -> str:
     return f"/proc/self/fd/{descriptor}"
 
 
-def _sockets() -> list[str]:
+def _sockets(plan: Plan) -> list[str]:
     """Return the paths at which servers listen, such as a database or CUDA's MPS."""
     paths = []
     with contextlib.suppress(OSError):
@@ -154,7 +169,7 @@ def _sockets() -> list[str]:
             name = line.split(maxsplit=7)[-1]  # The path is the eighth column, and may hold spaces.
             if name.startswith("/"):
                 paths.append(os.path.realpath(name))
-    return [path for path in paths if not innermost(path, DEVICES)]
+    return [path for path in paths if not plan.leaves_open(path)]
 
 
 def _overlay_options(plan: Plan, folder: str, lower: str) -> str:
