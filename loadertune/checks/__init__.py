@@ -10,6 +10,7 @@ from loadertune.checks.base import Check
 from loadertune.checks.changing_state.judge import ChangingState
 from loadertune.checks.duplicated_samples import DuplicatedSamples
 from loadertune.checks.epoch_length import EpochLength
+from loadertune.checks.hash_seed.judge import HashSeed
 from loadertune.checks.not_compared import NotCompared
 from loadertune.checks.pickling_after_a_read.judge import PicklingAfterARead
 from loadertune.checks.poorly_mixed import PoorlyMixed
@@ -44,6 +45,7 @@ CHECKS: tuple[Check, ...] = (
     StoredShare(),
     PoorlyMixed(),
     StreamSplit(),
+    HashSeed(),
     NotCompared(),
     UnsplitBetweenRanks(),
     WorkerLostRank(),

@@ -103,6 +103,18 @@ class Limited(IterableDataset):
             yield row
 
 
+class SplitByPythonsHash(IterableDataset):
+    """Each spawned worker hashes the names differently, so their shares do not add up to the stream."""
+
+    def __iter__(self):
+        number, count = place()
+        for file in range(5000):
+            if hash(f"part-{file}") % count == number:
+                for row in range(file * 2000, (file + 1) * 2000):
+                    time.sleep(0.0005)
+                    yield row
+
+
 class SkipsByReading(IterableDataset):
     def __iter__(self):
         number, count = place()

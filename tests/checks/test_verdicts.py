@@ -260,7 +260,8 @@ EXAMPLES = {
     "SharedHandle": [(indexed(plain, measurements={"SharedHandle": ["file"]}), indexed(plain), True)],
     "ChangingState": [(reported(Change("calls", Effect.FEEDS_SAMPLES)), reported(), True)],
     "PoorlyMixed": [(labels(shuffles_before=False), labels(shuffles_before=True), True)],
-    "StreamSplit": [],  # This check and the next mostly leave a doubt. Their examples are further down.
+    "StreamSplit": [],  # This check and the next two mostly leave a doubt. Their examples are further down.
+    "HashSeed": [],
     "NotCompared": [],
     "ReusedBuffer": [(stream(split, measurements={"ReusedBuffer": ["batch"]}), stream(split), True)],
     "DuplicatedSamples": [
@@ -444,6 +445,20 @@ def test_a_long_stream_gets_several_workers_only_if_its_split_is_shown(shown, co
     (finding,) = data.findings_of(*stream(split, complete=False, shown=shown))
     assert finding.code == code
     assert allowed_by([finding], CANDIDATES) == left.split()
+
+
+def test_a_long_stream_that_hashes_a_text_gets_several_workers_only_if_they_are_forked():
+    evidence, workload = stream(split, SPAWNED, complete=False, measurements={"HashSeed": "data.py:7"})
+    (finding,) = data.findings_of(evidence, workload)
+    assert finding.code == "unverified"
+    assert finding.rules_out(SPAWNED)
+    assert not finding.rules_out(FORKED)
+    assert "data.py:7" in data.doubt_about(SPAWNED, evidence, workload)
+
+
+@pytest.mark.parametrize(("complete", "place"), [(True, "data.py:7"), (False, "")])
+def test_a_stream_that_was_counted_or_hashes_no_text_may_be_spawned(complete, place):
+    assert data.findings_of(*stream(split, SPAWNED, complete, measurements={"HashSeed": place})) == []
 
 
 def test_a_stream_whose_split_is_not_shown_keeps_the_users_count():

@@ -120,6 +120,9 @@ def with_last(count, filler, last):
         (collections.deque(with_last(30, 0, Jitter())), "held[29].rng"),
         (collections.UserDict(enumerate(with_last(30, 0, Jitter()))), "held.data[29].rng"),
         ({Jitter()}, "held[0].rng"),
+        (np.array(with_last(30, "name", Jitter())), "held[29].rng"),
+        (np.array(with_last(9000, Record("a"), Record("b", Jitter()))), "held[8999].extra.rng"),
+        (with_last(30, np.zeros(2), np.array([None, Jitter()])), "held[29][1].rng"),
     ],
 )
 def test_a_generator_is_found_at_the_end_of_any_container(held, path):
@@ -183,9 +186,10 @@ def linked_records(count):
         lambda: [Record("photo.jpg", abs) for _ in range(50_000)],
         lambda: [[0] * 100_000] * 10_000,
         lambda: linked_records(20_000),
+        lambda: np.array(["photo.jpg"] * 2_000_000, dtype=object),
         lambda: [ElementTree.Element("box", x=str(n)) for n in range(20_000)],
     ],
-    ids=["strings", "pairs", "records", "one shared transform", "one shared list", "a graph", "annotations"],
+    ids=["strings", "pairs", "records", "one transform", "one list", "a graph", "an array", "annotations"],
 )
 def test_data_is_not_visited_one_by_one(make):
     dataset = Holding(samples=make())

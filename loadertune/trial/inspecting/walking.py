@@ -24,6 +24,7 @@ import gc
 import io
 import itertools
 import numbers
+import operator
 import random
 import socket
 import types
@@ -62,6 +63,7 @@ _OWN_STATE_DEPTH = 3  # `self.state.counter.value` is a part's own state, and is
 _SIFTED_AT_ONCE = 4096
 _SLOW_SIFTING = 200_000  # After sifting this many references, a walk starts to remember its results.
 _LONG = 100  # A shorter container is more likely to hold settings than data, and is always sifted.
+_LONG_ARRAY = 4096  # A longer NumPy array of objects is skipped if a sample of its items are all values.
 _MOST_OBJECTS = 500_000
 _MOST_SIFTED_FOR_PARTS = 100_000_000  # Data that lies beside a part is sifted again at each level.
 
@@ -101,6 +103,28 @@ def _is_value(thing: object) -> bool:
     """Returns True for an object that the walk does not look into, such as a number, a tensor or a path."""
     kind: type = type(thing)
     return _role(kind) == "value"
+
+
+def _may_hold_parts(values: Any) -> bool:
+    """Returns True for a NumPy array of Python objects, unless it is a long column of strings or the like.
+
+    The garbage collector does not see an array's items, so such an array has to be opened separately.
+    """
+    if values.dtype.kind != "O":
+        return False
+    if values.size <= _LONG_ARRAY:
+        return True
+    stride = values.size // _EXAMPLES_OF_EACH
+    return not all(map(_is_value, values.flat[::stride]))
+
+
+def _items_of_arrays(arrays: list[Any]) -> list[Any]:
+    """Returns the items of all those NumPy arrays that may hold parts."""
+    items: list[Any] = []
+    for one in arrays:
+        if _may_hold_parts(one):
+            items += one.ravel().tolist()
+    return items
 
 
 class _Visit(NamedTuple):
@@ -156,6 +180,8 @@ class Walk:
 
     def _add_children(self, visit: _Visit) -> None:
         """Queues an object's attributes and its first few items, and any other child that leads to a part."""
+        if type(visit.thing) is np.ndarray and _may_hold_parts(visit.thing):
+            self._add_later_items(visit, visit.thing.flat, visit.thing.size)
         if _is_value(visit.thing):
             return
         # A set has no order that another process would share, and a deque is usually a queue in use.
@@ -175,8 +201,9 @@ class Walk:
             values = [child for _, child in skipped_attributes]
             keys = [key for key, _ in skipped_attributes]
             self._add_ways_to_parts(visit, values, keys)
-        if objects.stored_length(visit.thing) > examples:
-            self._add_later_items(visit)
+        length = objects.stored_length(visit.thing)
+        if length > examples:
+            self._add_later_items(visit, objects.stored_values(visit.thing), length)
 
     def _add_child(self, parent: _Visit, key: Any, child: Any, depth: int) -> None:
         """Queues one child of an object, or gives up on that object if the walk has reached its limit."""
@@ -185,13 +212,12 @@ class Walk:
         else:
             self._give_up(parent)
 
-    def _add_later_items(self, visit: _Visit) -> None:
+    def _add_later_items(self, visit: _Visit, values: Iterable[Any], length: int) -> None:
         """Searches all of a container's items in bulk, and queues those that lead to a part.
 
         A long container that leads to none is remembered, so that later walks skip it.
         """
         container = visit.thing
-        length = objects.stored_length(container)
         memo = (visit.path, id(container), length)
         if memo in _plain_containers:
             return
@@ -200,7 +226,6 @@ class Walk:
         keys: Sequence[Any] = range(length)
         if container_type is dict:
             keys = list(dict.keys(container))
-        values: Iterable[Any] = objects.stored_values(container)
         if container_type not in (list, tuple):
             values = list(values)
         search = self._add_ways_to_parts(visit, values, keys)
@@ -299,7 +324,10 @@ class _Search:
                 data = self._new_among(data, met)
             if parts:
                 has_a_part = True
+            arrays = _of_kinds(level, kinds & {np.ndarray}, kinds)
             level = gc.get_referents(*data)
+            if any(map(operator.attrgetter("dtype.hasobject"), arrays)):
+                level += _items_of_arrays(self._new_among(arrays, met))
         return has_a_part, met
 
     def _new_among(self, things: list[Any], met: set[int]) -> list[Any]:

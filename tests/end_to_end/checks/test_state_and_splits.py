@@ -195,6 +195,7 @@ print(sum(int((wanted != got).sum()) for wanted, got in loader))"""
         ("stateful:LeastRecentlyUsed", True),
         ("long_streams:Files(4000, 100, 'global')", False),
         ("long_streams:Files(64, 5000, 'alike')", True),
+        ("long_streams:SplitByPythonsHash", False),
     ],
 )
 def test_the_verdict_is_the_same_where_nothing_can_be_forked(target, is_safe):

@@ -8,6 +8,8 @@ import ast
 import contextlib
 import gc
 import itertools
+import math
+import numbers
 import operator
 import types
 from collections.abc import Iterator
@@ -15,6 +17,7 @@ from typing import Any, NamedTuple
 
 from loadertune.analysis import source
 from loadertune.analysis.evaluate import Evaluator, Unknown, variables_of
+from loadertune.checks.stream_split.probe import slices
 from loadertune.trial.reading.endless import RANGE_ITERATORS
 
 _DEEPEST = 32  # At most this many nested iterators are followed.
@@ -136,36 +139,45 @@ def _tests_that_end(loop: source.LoopNode) -> Iterator[ast.expr]:
 
 
 def _bounds_in(test: ast.expr, evaluator: Evaluator, file: str) -> Iterator[Bound]:
-    """Yields the present values of the integers that a loop's exit condition compares.
+    """Yields the present values of the numbers that a loop's exit condition compares.
 
     Either side of a comparison may be the limit, so each comparison gives two bounds.
     """
     for node in ast.walk(test):
         if isinstance(node, ast.Compare) and len(node.comparators) == 1:
             with contextlib.suppress(Unknown):
-                left = evaluator.value_of(node.left)
-                right = evaluator.value_of(node.comparators[0])
-                if type(left) is int and type(right) is int:
+                left = _as_a_count(evaluator.value_of(node.left))
+                right = _as_a_count(evaluator.value_of(node.comparators[0]))
+                if left is not None and right is not None:
                     place = source.place_of(file, node.lineno)
                     yield Bound(left, right, place)
                     yield Bound(right, left, place)
 
 
+def _as_a_count(value: Any) -> int | None:
+    """Returns a counter or a limit, such as `1e6` or `0.8 * rows`, as an int. Anything else gives None."""
+    if isinstance(value, bool):
+        return None
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real) and math.isfinite(value):
+        return math.ceil(float(value))
+    return None
+
+
 def _bounds_of_slice(iterator: Any, place: str) -> Iterator[Bound]:
     """Yields the position and the `stop` of a running `itertools.islice`, if it has a `stop`."""
-    # Python 3.14 no longer tells a slice's position.
-    with contextlib.suppress(TypeError, ValueError):
-        _, (_, _, stop, _), taken = iterator.__reduce__()
-        if stop is not None:
-            yield Bound(taken, stop, place, is_a_slice=True)
+    state = slices.state_of(iterator)
+    if state is not None and state.stop is not None:
+        yield Bound(state.taken, state.stop, place, is_a_slice=True)
 
 
 def _bound_of_range(iterator: Any, place: str) -> Bound:
     """Returns the position and the `stop` of a running iterator over a `range`."""
-    _, (numbers,), *_ = iterator.__reduce__()
+    _, (whole,), *_ = iterator.__reduce__()
     remaining = operator.length_hint(iterator)
-    position = numbers.stop - remaining * numbers.step
-    return Bound(position, numbers.stop, place)
+    position = whole.stop - remaining * whole.step
+    return Bound(position, whole.stop, place)
 
 
 def _inputs_of(iterator: Any) -> list[Any]:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from loadertune.analysis import flow, source
 from loadertune.analysis.evaluate import Evaluator, Unknown, variables_of
+from loadertune.checks.stream_split.probe import slices
 from loadertune.checks.stream_split.probe.limits import stages_of
 from loadertune.protocol.split import Habit, OwnTally
 
@@ -52,11 +53,9 @@ def tallies_of(iterator: Any) -> dict[str, Tally]:
 
 def _skipped_by_a_slice(iterator: Any, place: str) -> Iterator[Tally]:
     """Yields the position of an `islice(rows, start, None)`, which only skips the first rows."""
-    # Python 3.14 no longer tells a slice's position.
-    with contextlib.suppress(TypeError, ValueError):
-        _, (_, _, stop, step), taken = iterator.__reduce__()
-        if stop is None and step == 1:
-            yield Tally(OwnTally(Habit.SKIPS, "islice", place), taken)
+    state = slices.state_of(iterator)
+    if state is not None and state.stop is None and state.step == 1:
+        yield Tally(OwnTally(Habit.SKIPS, "islice", place), state.taken)
 
 
 def _kept_by_a_generator(frame: types.FrameType) -> Iterator[Tally]:
