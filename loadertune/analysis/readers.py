@@ -30,7 +30,6 @@ _SOUNDS_LIKE_OPTIONS = re.compile(r"\b(args|opts?|options|cfg|config|hparams)\b"
 # Tensors, arrays, progress bars and time spans have these attributes.
 _COMMON_NAMES = {"size", "shape", "data", "index", "values", "n", "total", "seconds", "name", "path"}
 # These methods set an object up, or copy, compare or describe it. No result of training depends on them.
-# These methods set an object up, copy, compare or describe it, which nobody's result depends on.
 _NO_READERS = {
     *("__init__", "__post_init__", "__getstate__", "__setstate__", "__del__"),
     *("__eq__", "__hash__", "__repr__", "__str__"),

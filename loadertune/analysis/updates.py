@@ -126,7 +126,6 @@ def _is_the_next_number(value: ast.expr, mapping: ast.expr, counters: set[str]) 
     if f"len({ast.unparse(mapping)})" in ast.unparse(value):
         return True
     # Only an attribute counts. A local variable with a `+=` is more likely a sample that is being worked on.
-    # A local variable with such an update is more likely a sample that is being worked on.
     return isinstance(value, ast.Attribute) and value.attr in counters
 
 

@@ -51,17 +51,14 @@ class Check:
     """
 
     # This is the check's row in the table of findings: its code, its treatment, and its text in the manual.
-    # The check's row in the table of findings: its code, how it is treated, and its text in the manual.
     kind: FindingKind
     # The probe's experiment takes about as long as this many passes, each of which starts a process.
-    # Its probe's experiment takes about as long as this many passes, each with a start of its own.
     extra_passes = 0
     # True if a fault that `judge_measurement` finds makes the reading's samples meaningless. The samples are
     # then not compared, and if the reading failed, the fault counts as the reason.
     spoils_the_reading = False
     # These words say what the faulty workers do. They continue the sentence "Workers that are forked too late
     # ...".
-    # What the faulty workers do, as it would continue the sentence "Workers that are forked too late ...".
     effect = ""
     # True if the probe's `find_hazard` only reads the dataset's source, to guess what a training script would
     # do. It then runs once, and only if there is no script to look at. What it finds cancels no reading.
@@ -86,7 +83,6 @@ class Check:
         return self.kind.finding(message, bans=bans)
 
     # The next four methods are for a check that takes a measurement of its own.
-    # These four are for a check with a measurement of its own.
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
         """Returns True if the check's probe should take part in the next reading, with these settings.
@@ -111,7 +107,6 @@ class Check:
         return ()
 
     # The next five methods judge the hashed samples.
-    # These judge hashed samples.
 
     def judge_indexed(self, comparison: IndexedComparison) -> Iterable[Finding]:
         """Judges what one rank's workers read from a map-style dataset."""
@@ -134,7 +129,6 @@ class Check:
         return None
 
     # The next three methods judge what is known without a reading.
-    # These judge what is known without a reading.
 
     def judge_open_files(self, paths: list[str]) -> Iterable[Finding]:
         """Judges the attributes that were open files in an object that the user passed to `tune()`.
@@ -152,7 +146,6 @@ class Check:
         return ()
 
     # The last two methods name the real cause of a symptom. The first check that names one is used.
-    # These name the real cause of what another part has seen. The first check that does so wins.
 
     def explain_failure(self, settings: Settings, failure: Failure) -> Finding | None:
         """Returns the finding to report in place of this failure, if the check's hazard caused it."""

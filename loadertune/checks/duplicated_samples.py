@@ -85,7 +85,6 @@ def _repeats_in_the_beginnings(comparison: StreamComparison) -> str | None:
     elif comparison.is_sharded:
         # Fake workers test the split of a sharded stream. If that test was inconclusive, the real workers'
         # samples may still show repeats.
-        # Fake workers test this kind. Where they were left in doubt, the real ones may settle it.
         split = comparison.evidence.split
         is_in_doubt = split is not None and bool(split.doubt)
         if is_in_doubt and _workers_give_one_sequence(comparison):
@@ -152,7 +151,6 @@ def _real_shares_overlap(comparison: StreamComparison) -> bool:
     other = comparison.first.of(1)
     for field in unique_fields([one, other], _hashed_fields(comparison)):
         # A field that has the same sequence in every worker only numbers the samples within a share.
-        # A field that is the same in every worker, in the same order, is only a place in the share.
         if overlap([one, other], field) and not agree(one, other, field):
             return True
     return False

@@ -183,7 +183,6 @@ def _leaves_doubt(finding: Finding, settings: Settings, workload: Workload) -> b
     if NO_DISTRIBUTED_SAMPLER.matches(finding):
         # Validating on all the data on every rank is common and harmless. A script's loader that does not
         # shuffle is taken to be for validation.
-        # Every rank often validates on all the data, and a script validates without shuffling.
         return workload.site is None or workload.has_random_sampler
     if _is_an_uncertain_change(finding):
         return finding.rules_out(settings)

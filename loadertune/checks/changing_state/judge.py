@@ -125,7 +125,6 @@ class ChangingState(Check):
             if own.workers_restart:
                 # The user's workers lose the change after each epoch. Persistent workers, or loading without
                 # workers, would keep it.
-                # The user's workers drop the change after each epoch, which a lasting copy would not.
                 yield self.problem(message, Ban(persistent=True), NO_WORKERS)
             else:
                 yield self.problem(message, *_bans_to_keep_one_copy(workload))

@@ -49,7 +49,6 @@ def _interleaved(passes: tuple[EpochRead, ...]) -> EpochRead:
         shares = [seen.of(worker) for seen in passes]
         # All shares are cut to the length of the shortest unfinished one, so that the beginnings of two
         # epochs still line up.
-        # All are cut to the shortest that did not end, so that the beginnings of two epochs still line up.
         unfinished = [len(share) for share, seen in zip(shares, passes, strict=True) if not seen.complete]
         turns = itertools.islice(itertools.zip_longest(*shares), min(unfinished, default=None))
         for turn in turns:

@@ -283,7 +283,6 @@ def is_sharded(evidence: Evidence) -> bool:
         return False
     if reading.failure:
         # That worker may have timed out while skipping the others' rows. The test of the split then decides.
-        # It may have timed out while skipping the other workers' rows. The fake workers then decide.
         return evidence.split is not None and not evidence.split.doubt
     (seen,) = reading.passes
     return not seen.samples or (seen.complete and len(seen.samples) <= FEW_ROWS)
@@ -300,7 +299,6 @@ def was_counted(reading: Reading, evidence: Evidence) -> bool:
     stable = stable_fields(reference)
     # The stable fields must tell most samples apart. A label alone would hide that one row has taken the
     # place of another.
-    # A label alone would hide that one row has taken the place of another.
     is_each_distinct = 2 * len(set(identities(expected, stable))) > len(expected)
     return is_each_distinct or len(stable) == len(fields_in(reference.passes[0]))
 

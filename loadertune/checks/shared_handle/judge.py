@@ -66,7 +66,6 @@ class SharedHandle(Check):
         )
         # Even one worker is ruled out, since the next epoch's worker would find the connection in whatever
         # state the previous worker left it.
-        # Even one worker is ruled out: the next finds the connection in whatever state the last left it.
         yield self.problem(message, Ban(contexts=("fork",)))
 
     def judge_open_files(self, paths: list[str]) -> Iterator[Finding]:

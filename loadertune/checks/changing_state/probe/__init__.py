@@ -101,7 +101,6 @@ class _Investigation:
             effect = self._effect_of(value, history, all_values)
             change = Change(value.path, effect, value.written_at, was_seen=value.was_seen)
             # Other code may safely read a cache, since an empty cache gives it the same values as a full one.
-            # Other code may well look into a cache, since an empty one gives it the same values.
             is_filled_once = value.reaches_samples and not value.keeps_changing
             is_a_cache = is_filled_once and effect is Effect.NONE_ON_SAMPLES
             if value.is_the_users and not is_a_cache:
@@ -152,7 +151,6 @@ class _Investigation:
             return Effect.NONE_ON_SAMPLES
 
         # If some value keeps changing, as a counter does, then a cache beside that value is not to blame.
-        # Where something keeps changing, a cache beside it is not to blame.
         has_a_likelier_cause = any(other.may_feed_samples and other.was_seen for other in all_values)
         is_to_blame = value.was_seen and (value.keeps_changing or not has_a_likelier_cause)
         if is_to_blame and (history.on_other_samples or history.on_a_second_read):

@@ -86,7 +86,6 @@ class Reader:
     def _collated(self, data: Any) -> Hashes:
         """Collates the samples and returns the hash of each field of the batch, or {} if collating fails."""
         # A collate function may need a full batch, and these groups are small.
-        # A collate function may need a full batch.
         with contextlib.suppress(Exception):
             batch = self._collate_fn(data)
             return {f"batch{path}": value for path, value in fields.hashes_of(batch).items()}

@@ -216,7 +216,6 @@ def _fields_changed_by_later_counts(copy: _Copy, counter: Holder, read: Read, wa
     for count in _counts_while_time_lasts(2 * copy.plan.seconds):
         counter.assign(count)
         # The counter may be a position in a list, and reading then fails if it lies past the end.
-        # It may be a position, which must not lie past the end.
         with contextlib.suppress(Exception):
             for _, hashes in copy.reader.read([read]):
                 changed = differing_fields(hashes, watched.hashes[read])

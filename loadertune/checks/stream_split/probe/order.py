@@ -95,7 +95,6 @@ class OrderTest:
         if not has_few_files and self._more_workers_get_the_same_rows():
             return _VERIFIED
         # If another seed changes which rows a whole share has, the shuffle comes before the split.
-        # A whole share that moves with the seed cannot have been shuffled only within itself.
         were_read_whole = small.were_read_whole and all(share.has_ended for share in reseeded)
         if is_reordered_by_the_seed and were_read_whole:
             return Split(has_own_orders=True)
