@@ -215,7 +215,8 @@ os.makedirs("{cache.as_posix()}/project")
 for name in ("weights.bin", "changed.bin"):
     url = "http://127.0.0.1:{server.server_port}/served"
     urllib.request.urlretrieve(url, "{cache.as_posix()}/project/" + name)
-torch.save(1, "{cache.as_posix()}/project/computed.pt")
+# A computed file in the download's own folder might be derived from it, and both would be discarded.
+torch.save(1, "{cache.as_posix()}/computed.pt")
 for batch in torch.utils.data.DataLoader(range(64)):
     (torch.ones(1, requires_grad=True) * batch).sum().backward()
     open("{cache.as_posix()}/project/changed.bin", "r+b").write(b"statistics")
@@ -224,6 +225,7 @@ for batch in torch.utils.data.DataLoader(range(64)):
         first_run()
         server.shutdown()
     assert contents(cache / "project") == {cache / "project" / "weights.bin": bytes(5000)}
+    assert not (cache / "computed.pt").exists()
 
 
 @linux_only
