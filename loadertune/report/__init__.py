@@ -1,1 +1,1 @@
-"""A result in, text out."""
+"""Turns a result into a report for the terminal, an HTML page or Markdown, and saves and loads its file."""

@@ -1,4 +1,7 @@
-"""Explains a finding that holds the answer back: what it rules out, what that costs, and how to lift it."""
+"""Explains a finding that rules out settings: which ones, how much speed that costs, and how to lift it.
+
+A finding is a problem or a note from the checks. Each of its bans describes settings that it rules out.
+"""
 
 from dataclasses import replace
 
@@ -9,7 +12,11 @@ from loadertune.units import counted, listed
 
 
 def costed_for_the_whole_run(finding: Finding, loader: Result, script: Result) -> Finding:
-    """A finding has the gain in its own loader's run, of which a script's whole run gets only a part."""
+    """Return the finding with `speedup_if_fixed` rescaled from one loader to the whole script.
+
+    Fixing the finding saves the same seconds either way, but they are a smaller share of the script's whole
+    run.
+    """
     loader_seconds = loader.recommendation.projected_seconds
     if finding.speedup_if_fixed is None or script.whole_run is None or not loader_seconds:
         return finding
@@ -19,6 +26,7 @@ def costed_for_the_whole_run(finding: Finding, loader: Result, script: Result) -
 
 
 def codes_that_cost_speed(result: Result) -> list[str]:
+    """Return the codes of the findings whose fix would make the whole run notably faster."""
     codes = []
     for loader in result.loaders:
         for finding in loader.findings:
@@ -29,7 +37,11 @@ def codes_that_cost_speed(result: Result) -> list[str]:
 
 
 def with_its_ban_explained(finding: Finding) -> Finding:
-    """Adds what a finding rules out, what that costs, and that the user may accept it."""
+    """Return the finding with a message that adds what it rules out and how to accept it.
+
+    The message also gives the speed that the ban costs, so `speedup_if_fixed` is cleared to avoid saying that
+    twice. A finding that rules out nothing, or that `--allow` cannot accept, is returned unchanged.
+    """
     if not finding.bans or not table.kind_of(finding).may_be_allowed:
         return finding
     ruled_out = list(dict.fromkeys(_settings_in_words(ban) for ban in finding.bans))
@@ -41,7 +53,7 @@ def with_its_ban_explained(finding: Finding) -> Finding:
 
 
 def _settings_in_words(ban: Ban) -> str:
-    """Returns a phrase such as "2 or more persistent workers"."""
+    """Describe the settings that a ban rules out, as in "2 or more persistent workers"."""
     if ban.max_workers == 0:
         return "loading without workers"
     kinds = []

@@ -41,16 +41,22 @@ class Fit(enum.Enum):
 
 @dataclass(frozen=True)
 class Title:
+    """The name of what a report is about, shown as its top heading."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Heading:
+    """The heading of one section of a report."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Paragraph:
+    """Running text, which the renderer may wrap."""
+
     text: str
     tone: Tone = Tone.PLAIN
 
@@ -64,7 +70,7 @@ class Alert:
 
 @dataclass(frozen=True)
 class Callout:
-    """A finding under its code. `fix` is a command or a traceback, and may be empty."""
+    """A finding, shown under its code as a heading. `fix` is a command, a traceback or empty."""
 
     code: str
     level: Level
@@ -86,7 +92,7 @@ class Commands:
     steps: Sequence[tuple[str, str]]
 
     def as_script(self) -> str:
-        """One command a line, each with its purpose as a comment."""
+        """Return the commands one to a line, each followed by its purpose as a shell comment."""
         return "\n".join(f"{command}  # {purpose.lower()}" for purpose, command in self.steps)
 
 
@@ -99,6 +105,8 @@ class Snippet:
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a table. `is_chosen` highlights the row of the recommended settings."""
+
     name: str
     cells: Sequence[str] = ()
     # A row without cells says here why it has none.
@@ -108,7 +116,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """The header's first entry stands over the rows' names, and the others over their cells."""
+    """A table. The header's first entry is over the rows' names, and the others are over their cells."""
 
     header: Sequence[str]
     rows: Sequence[Row]
@@ -120,7 +128,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Plot:
-    """Only HTML shows a plot. `svg` comes from plots.py, and is the one text that is not escaped."""
+    """A chart, which only HTML shows. `svg` comes from plots.py, and is the one text that is not escaped."""
 
     svg: str
     caption: str = ""

@@ -19,6 +19,7 @@ _PLATFORMS = {"macos": "macOS", "windows": "Windows"}
 
 
 def screen(result: CheckResult, details: bool) -> list[Block]:
+    """Lay out a check for the terminal: each loader, then general notes, then the verdict and advice."""
     blocks = _loaders(result, details)
     notes = [Paragraph(note.message, Tone.DIM) for note in result.notes if details or _is_urgent(note)]
     if notes:
@@ -27,12 +28,16 @@ def screen(result: CheckResult, details: bool) -> list[Block]:
 
 
 def as_text(result: CheckResult) -> str:
-    """Returns the message of a failed assertion. It leads with the verdict, since pytest quotes one line."""
+    """Return a check's report as plain text, for the message of a failed assertion.
+
+    The verdict comes first here, because pytest's summary quotes only the first line.
+    """
     blocks = [*_loaders(result, details=False), *_advice(result, from_python=True)]
     return f"{_verdict(result).text}\n\n{terminal.render(blocks).rstrip()}"
 
 
 def _loaders(result: CheckResult, details: bool) -> list[Block]:
+    """Lay out each checked loader: its name, what was checked, its findings and its notes."""
     blocks: list[Block] = []
     for loader in result.loaders[:_MOST_SHOWN]:
         title = loader.name
@@ -46,6 +51,7 @@ def _loaders(result: CheckResult, details: bool) -> list[Block]:
 
 
 def _what_was_checked(loader: CheckedLoader, result: CheckResult) -> str:
+    """Say which settings the loader was checked with and, if it passed, how much was read."""
     if loader.settings is None:
         return "It was not checked."
     settings = str(loader.settings)
@@ -66,6 +72,7 @@ def _what_was_checked(loader: CheckedLoader, result: CheckResult) -> str:
 
 
 def _what_was_read(loader: CheckedLoader) -> str:
+    """Say how many samples the check read from a loader that passed."""
     samples = counted(loader.samples_read, "sample")
     if loader.was_read_whole:
         samples = f"The whole epoch of {samples}"
@@ -79,7 +86,11 @@ def _has_workers(loader: CheckedLoader) -> bool:
 
 
 def _notes(loader: CheckedLoader, details: bool) -> list[Block]:
-    """A finding that rules out only other settings is just named, unless the details are asked for."""
+    """Lay out the findings that did not count against the loader.
+
+    Without `details`, only urgent notes are shown, and those that rule out settings other than the checked
+    ones are just listed by code.
+    """
     blocks: list[Block] = []
     codes_elsewhere = []
     for note in loader.notes[:_MOST_SHOWN]:
@@ -91,15 +102,19 @@ def _notes(loader: CheckedLoader, details: bool) -> list[Block]:
             blocks.append(Paragraph(f"Note ({note.code}): {note.message}", Tone.DIM))
     if codes_elsewhere:
         codes = quoted(list(dict.fromkeys(codes_elsewhere)))
-        blocks.append(Paragraph(f"Other settings would meet {codes}.", Tone.DIM))
-    return [Group(blocks)] if blocks else []
+        blocks.append(Paragraph(f"Other settings would run into {codes}.", Tone.DIM))
+    if not blocks:
+        return []
+    return [Group(blocks)]
 
 
 def _is_urgent(note: Finding) -> bool:
+    """Return True if the note should be shown even without `--details`."""
     return table.kind_of(note).is_urgent
 
 
 def _verdict(result: CheckResult) -> Paragraph:
+    """Return the one sentence that says whether the data check passed, failed or could not tell."""
     codes = listed(_deciding_codes(result), most=4)
     if result.outcome == "problem":
         text = f"Data check failed: {codes}."
@@ -113,6 +128,7 @@ def _verdict(result: CheckResult) -> Paragraph:
 
 
 def _deciding_codes(result: CheckResult) -> list[str]:
+    """Return the finding codes of the loaders with the worst outcome, which is the overall one."""
     codes = []
     for loader in result.loaders:
         if loader.outcome == result.outcome:
@@ -121,7 +137,7 @@ def _deciding_codes(result: CheckResult) -> list[str]:
 
 
 def _advice(result: CheckResult, from_python: bool) -> list[Block]:
-    """Names the option that the user is most likely to want next."""
+    """Return a paragraph that names the option which the user is most likely to want next, if any."""
     if result.outcome == "passed":
         sentence = _advice_on_workers(result)
     elif result.outcome == "unverified":
@@ -136,6 +152,7 @@ def _advice(result: CheckResult, from_python: bool) -> list[Block]:
 
 
 def _advice_on_workers(result: CheckResult) -> str | None:
+    """Suggest --workers if the check passed only with an example count, or with no workers."""
     first = result.loaders[0]
     if first.settings_from == "example":
         return "To check the count that you train with, give --workers N."
@@ -145,6 +162,7 @@ def _advice_on_workers(result: CheckResult) -> str | None:
 
 
 def _advice_on_problems(result: CheckResult, from_python: bool) -> str | None:
+    """Say how to accept the problems found, or return None unless all can be accepted."""
     codes = _deciding_codes(result)
     if not codes or not all(table.kind_named(code).may_be_allowed for code in codes):
         return None
@@ -152,6 +170,7 @@ def _advice_on_problems(result: CheckResult, from_python: bool) -> str | None:
 
 
 def _allowing(codes: str, from_python: bool) -> str:
+    """Return the option that accepts these finding codes, as Python or the command line spells it."""
     if from_python:
         return f'allow="{codes}"'
     return f"--allow {codes}"

@@ -49,7 +49,7 @@ class Comparison:
 
 
 def compare(files: list[tuple[Path, Result]]) -> Comparison:
-    """Compares two or more results, each of which comes with the path that it was read from."""
+    """Compare two or more results, each of which comes with the path that it was read from."""
     if len(files) < 2:
         raise LoadertuneError("compare needs two or more result files. To print one, use: loadertune show")
     names = _unique_names([path for path, _ in files])
@@ -74,7 +74,7 @@ def compare(files: list[tuple[Path, Result]]) -> Comparison:
 
 
 def _snippet_of(chosen: ByPlatform) -> str:
-    """Returns the one snippet for all platforms, under a comment that names the tuning behind each."""
+    """Return the one snippet for all platforms, under a comment that names the tuning behind each."""
     printed = []
     for platform, (settings, result) in chosen.items():
         printed.append((tested_on(platform, settings), result))
@@ -82,12 +82,12 @@ def _snippet_of(chosen: ByPlatform) -> str:
 
 
 def probe_of(result: Result, context: Context) -> Estimate | None:
-    """Returns the estimate for one worker with this start method, which shows what that method costs."""
+    """Return the estimate for one worker with this start method, which shows what that method costs."""
     return result.estimate_of(Settings(1, context))
 
 
 def _unique_names(paths: list[Path]) -> list[str]:
-    """Returns a different name for each file: its stem, or else its whole path, or else a numbered stem."""
+    """Return a different name for each file: its stem, or else its whole path, or else a numbered stem."""
     stems = [path.stem for path in paths]
     whole_paths = [str(path) for path in paths]
     for names in (stems, whole_paths):
@@ -97,7 +97,7 @@ def _unique_names(paths: list[Path]) -> list[str]:
 
 
 def _what_remedies_do(shown: list[Settings]) -> list[str]:
-    """Returns one sentence for each remedy that any of these settings has."""
+    """Return one sentence for each remedy that any of these settings has."""
     sentences = []
     for settings in shown:
         for remedy in used_by(settings):
@@ -108,7 +108,7 @@ def _what_remedies_do(shown: list[Settings]) -> list[str]:
 
 
 def _warnings(named: Named) -> Iterator[str]:
-    """Yields each reason why the results' times may not be comparable."""
+    """Yield each reason why the results' times may not be comparable."""
     differences = _workload_differences(list(named.values()))
     if differences:
         yield f"the workloads differ, so their times do not compare: {'; '.join(differences)}."
@@ -123,7 +123,7 @@ def _warnings(named: Named) -> Iterator[str]:
 
 
 def _workload_differences(results: list[Result]) -> list[str]:
-    """Returns a phrase such as "--batch-size (32 against 8)" for each way in which the workloads differ."""
+    """Return a phrase such as "--batch-size (32 against 8)" for each way in which the workloads differ."""
     identities = []
     for result in results:
         # To a study, a step that was measured anew is the same workload. Here it changes the run's time.
@@ -142,16 +142,17 @@ def _workload_differences(results: list[Result]) -> list[str]:
 
 
 def _was_busy(result: Result) -> bool:
-    """Returns True if other programs used enough cores during this tuning to change its times."""
+    """Return True if other programs used enough cores during this tuning to change its times."""
     return is_busy(result.machine.busy_cpus, result.machine.cpus)
 
 
 def _answers_differ(results: list[Result]) -> bool:
+    """Return True if the results do not all recommend the same settings."""
     return len({result.recommendation.settings for result in results}) > 1
 
 
 def _rows(named: Named) -> Iterator[TableRow]:
-    """Yields the table's rows: the machines, the cost of each start method, and then the whole runs."""
+    """Yield the table's rows: the machines, the cost of each start method, and then the whole runs."""
     results = list(named.values())
     machines = [result.machine for result in results]
     yield "Platform", [wording.place(machine) for machine in machines]
@@ -177,7 +178,10 @@ def _hardware(machine: Machine) -> str:
 
 
 def _start_method_rows(results: list[Result], context: Context) -> Iterator[TableRow]:
-    """Yields the rows for one worker with this start method, if any result timed it or has it by default."""
+    """Yield the table's rows for one worker with this start method.
+
+    There are none unless some result timed that method or has it as its default.
+    """
     probes = [probe_of(result, context) for result in results]
     is_a_default = any(result.machine.default_context == context for result in results)
     if not any(probes) and not is_a_default:
@@ -202,7 +206,7 @@ def _start_method_rows(results: list[Result], context: Context) -> Iterator[Tabl
 
 
 def _start_epoch_and_shutdown(estimate: Estimate | None) -> list[str]:
-    """Returns these three times as cells of the table, or dashes if there is no estimate."""
+    """Return table cells for the start, epoch and shutdown times, or dashes if there is no estimate."""
     if estimate is None:
         return ["-", "-", "-"]
     times = estimate.start_seconds, estimate.epoch_seconds, estimate.shutdown_seconds
@@ -210,7 +214,7 @@ def _start_epoch_and_shutdown(estimate: Estimate | None) -> list[str]:
 
 
 def _run_time_on(result: Result, settings: Settings) -> str:
-    """Returns how long the run takes with these settings on this result's machine, or why that is unknown."""
+    """Return how long the run takes with these settings on this result's machine, or why that is unknown."""
     estimate = result.estimate_of(settings)
     if estimate and estimate.eligible:
         return format_seconds(estimate.projected_seconds)
@@ -218,7 +222,7 @@ def _run_time_on(result: Result, settings: Settings) -> str:
 
 
 def _why_not_measured(result: Result, settings: Settings) -> str:
-    """Returns a few words for the table on why this result has no time for these settings."""
+    """Return a few words for the table on why this result has no time for these settings."""
     platform = result.machine.rules_of
     context = settings.multiprocessing_context
     if platform == "win32" and context not in (None, "spawn"):
@@ -232,7 +236,7 @@ def _why_not_measured(result: Result, settings: Settings) -> str:
 
 
 def _explanation(named: Named) -> list[str]:
-    """Compares each result with the first, and then names the problems that set a result apart."""
+    """Return sentences on how each result differs from the first, and on problems that not all share."""
     first_name, *other_names = named
     sentences: list[str] = []
     for name in other_names:
@@ -246,7 +250,7 @@ def _explanation(named: Named) -> list[str]:
 
 
 def _best_runs_differ(pair: Named) -> str | None:
-    """Says how much slower one result's best run is than the other's, or returns None if they are close."""
+    """Say how much slower one result's best run is than the other's, or return None if they are close."""
     seconds: dict[str, float] = {}
     for name, result in pair.items():
         if not result.recommendation.projected_seconds:
@@ -261,7 +265,7 @@ def _best_runs_differ(pair: Named) -> str | None:
 
 
 def _where_the_gap_is(slow: Result, fast: Result) -> str | None:
-    """Says whether the slower result loses the most time in starting workers, loading or shutting down."""
+    """Say whether the slower result loses the most time in starting workers, loading or shutting down."""
     slower = slow.estimate_of(slow.recommendation.settings)
     faster = fast.estimate_of(fast.recommendation.settings)
     if slower is None or faster is None:
@@ -281,7 +285,7 @@ def _where_the_gap_is(slow: Result, fast: Result) -> str | None:
 
 
 def _defaults_differ(pair: Named) -> str | None:
-    """Says what each machine's default start method costs, or returns None if they have the same one."""
+    """Say what each machine's default start method costs, or return None if they have the same one."""
     one, other = pair.values()
     if one.machine.default_context == other.machine.default_context:
         return None
@@ -302,7 +306,7 @@ def _defaults_differ(pair: Named) -> str | None:
 
 
 def _loading_differs(pair: Named) -> str | None:
-    """Says that a batch takes longer on one machine even without workers, or returns None if it does not."""
+    """Say that a batch takes longer on one machine even without workers, or return None if it does not."""
     seconds: dict[str, float] = {}
     for name, result in pair.items():
         without_workers = result.estimate_of(Settings())
@@ -334,7 +338,7 @@ def _seem_to_be_one_machine(one: Machine, other: Machine) -> bool:
 
 
 def _cores_differ(pair: Named) -> str | None:
-    """Says how many cores each result could use, or returns None if that is the same."""
+    """Say how many cores each result could use, or return None if that is the same."""
     name, other_name = pair
     cores = pair[name].machine.cpus
     other_cores = pair[other_name].machine.cpus
@@ -344,23 +348,28 @@ def _cores_differ(pair: Named) -> str | None:
 
 
 def _problems(named: Named) -> Iterator[str]:
-    """Yields a sentence for each problem that only some results have, or that rules settings out."""
+    """Yield a sentence for each problem that only some results have, or that rules settings out."""
     for name, result in named.items():
         for finding in result.findings:
             # A busy machine has its warning already.
             if finding.level != "problem" or BUSY_MACHINE.matches(finding):
                 continue
-            is_everywhere = all(_has_code(other, finding.code) for other in named.values())
+            is_everywhere = all(_has_finding(other, finding.code) for other in named.values())
             if finding.bans or not is_everywhere:
                 yield f"On {name}, {finding.code}: {finding.message}"
 
 
-def _has_code(result: Result, code: str) -> bool:
+def _has_finding(result: Result, code: str) -> bool:
+    """Return True if the result has a finding with this code."""
     return any(finding.code == code for finding in result.findings)
 
 
 def _choose_for_each_platform(named: Named) -> tuple[ByPlatform, list[str]]:
-    """Returns the settings that the snippet gives each platform, and a note for each that is a compromise."""
+    """Return the settings that the snippet gives each platform, and notes on them.
+
+    The snippet tells machines apart only by `sys.platform`. If two results from one platform recommend
+    different settings, one is chosen for both, and a note says why.
+    """
     chosen: ByPlatform = {}
     notes = []
     for platform in PLATFORMS:
@@ -373,9 +382,9 @@ def _choose_for_each_platform(named: Named) -> tuple[ByPlatform, list[str]]:
         if not _answers_differ(results):
             continue
         if all(result.estimate_of(settings) for result in results):
-            why = "it loses least on any of them"
+            why = "its worst slowdown on any of them is the smallest"
         else:
-            why = "it is the lightest answer, though not measured on each"
+            why = "it has the fewest workers, though it was not measured on each"
         notes.append(
             f"sys.platform cannot tell {' from '.join(group)}. The snippet uses {settings} for"
             f" {wording.platform_name(platform)}: {why}. `loadertune show` prints each one's own."
@@ -384,7 +393,7 @@ def _choose_for_each_platform(named: Named) -> tuple[ByPlatform, list[str]]:
 
 
 def _results_for(platform: str, named: Named) -> Named:
-    """Returns the results from real machines of this platform, or else those that emulated it."""
+    """Return the results from real machines of this platform, or else those that emulated it."""
     real = {}
     emulated = {}
     for name, result in named.items():
@@ -398,9 +407,9 @@ def _results_for(platform: str, named: Named) -> Named:
 
 
 def _common_choice(group: list[Result]) -> tuple[Settings, Result]:
-    """Returns the same settings for several machines of a platform, and the result that they come from.
+    """Return the same settings for several machines of a platform, and the result that they come from.
 
-    Of the answers that are safe on every machine, it takes the one that loses least on any of them. A tie
+    Of the answers that are safe on every machine, it takes the one whose worst slowdown is smallest. A tie
     goes to fewer workers. If no answer is safe everywhere, it falls back to no workers.
     """
     answers = [(result.recommendation.settings, result) for result in group]
@@ -414,7 +423,7 @@ def _common_choice(group: list[Result]) -> tuple[Settings, Result]:
 
 
 def _is_safe_everywhere(settings: Settings, source: Result, group: list[Result]) -> bool:
-    """Returns True if these settings, which come from `source`, may be used on each machine of the group."""
+    """Return True if these settings, which come from `source`, may be used on each machine of the group."""
     for other in group:
         if any(finding.rules_out(settings) for finding in other.findings):
             return False
@@ -424,7 +433,11 @@ def _is_safe_everywhere(settings: Settings, source: Result, group: list[Result])
 
 
 def _remedies_carry_over(settings: Settings, source: Result, other: Result) -> bool:
-    """Returns True if each remedy is usable on the other machine too, and with the very same code."""
+    """Return True if each remedy in the settings is usable on `other`'s machine too.
+
+    A remedy is set-up code. It must also be the very same code there as for `source`, since one snippet
+    serves both.
+    """
     for name in settings.remedies:
         if not usable(name, settings, other.workload, other.machine.rules_of):
             return False
@@ -435,7 +448,7 @@ def _remedies_carry_over(settings: Settings, source: Result, other: Result) -> b
 
 
 def _worst_loss(settings: Settings, group: list[Result]) -> float:
-    """Returns the largest ratio, on any of these machines, of these settings' run to that machine's best.
+    """Return the largest ratio, on any of these machines, of these settings' run to that machine's best.
 
     The ratio is infinite if some machine has not timed the settings, or has ruled them out.
     """

@@ -10,14 +10,15 @@ _UNVERIFIED = "Data unverified: "
 
 
 def data_check_of(result: Result) -> str:
+    """Return the sentence that says whether the recommended settings were shown to deliver the right data."""
+    if any(_is_unverified(loader) for loader in result.loaders):
+        doubts = [finding.message.removeprefix(_UNVERIFIED) for finding in quoted_findings(result)]
+        reasons = " Also, ".join(dict.fromkeys(doubts))
+        return _UNVERIFIED + (reasons or "these settings were not shown to keep it.")
+
     faults = []
     for loader in result.loaders:
         faults += [finding for finding in loader.findings if is_a_fault(finding)]
-
-    if any(loader.data_check != "passed" and _needs_a_check(loader) for loader in result.loaders):
-        doubts = [finding.message.removeprefix(_UNVERIFIED) for finding in _doubts_of(result)]
-        reasons = " Also, ".join(dict.fromkeys(doubts))
-        return _UNVERIFIED + (reasons or "these settings were not shown to keep it.")
 
     # Beside a fault, a bare "passed" would read as if nothing were wrong with the dataset.
     remaining = [fault for fault in faults if not fault.bans]
@@ -31,31 +32,38 @@ def data_check_of(result: Result) -> str:
 
 
 def is_a_fault(finding: Finding) -> bool:
-    """Returns True if the finding is about what training gets, and is not the mere doubt of `is_a_doubt`."""
+    """Return True if the finding shows a real change to the data, and not just that it is unverified."""
     return table.kind_of(finding).may_be_allowed and not is_a_doubt(finding)
 
 
 def is_a_doubt(finding: Finding) -> bool:
-    """Returns True for the finding that says why the answer's own data is unverified."""
+    """Return True for a finding that says why the data of the recommended settings is unverified."""
     return UNVERIFIED.matches(finding) and not finding.bans
 
 
 def quoted_findings(result: Result) -> list[Finding]:
-    """Returns the findings that `data_check_of` repeats whole, which therefore need no line of their own."""
-    return _doubts_of(result)
+    """Return the findings that say why the data is unverified.
 
-
-def _doubts_of(result: Result) -> list[Finding]:
+    `data_check_of` quotes their messages in full, so a report need not show them again.
+    """
     doubts = []
     for loader in result.loaders:
-        if loader.data_check != "passed" and _needs_a_check(loader):
+        if _is_unverified(loader):
             doubts += [finding for finding in loader.findings if is_a_doubt(finding)]
     return doubts
 
 
+def _is_unverified(loader: Result) -> bool:
+    """Return True if the recommended settings could change the data, and did not pass the data check."""
+    return loader.data_check != "passed" and _needs_a_check(loader)
+
+
 def _needs_a_check(loader: Result) -> bool:
+    """Return True if the recommended settings have workers or code that could change the data."""
     return could_change_the_data(loader.recommendation.settings)
 
 
 def _codes_of(findings: list[Finding]) -> str:
-    return listed(list(dict.fromkeys(finding.code for finding in findings)))
+    """Return the findings' distinct codes as a phrase, such as "a, b and c"."""
+    codes = dict.fromkeys(finding.code for finding in findings)
+    return listed(list(codes))

@@ -1,4 +1,7 @@
-"""Explains an answer that has code besides its keywords: what the code does, and what it adds to them."""
+"""Explains an answer that needs set-up code (remedies) besides DataLoader keywords.
+
+The report says what the code does, what it gains over keywords alone, and how to do without it.
+"""
 
 from loadertune import remedies
 from loadertune.answer.keywords import literal
@@ -8,25 +11,30 @@ from loadertune.units import listed
 
 
 def has_code(result: Result) -> bool:
+    """Return True if the recommendation for any loader includes set-up code besides its keywords."""
     return any(loader.recommendation.settings.remedies for loader in result.loaders)
 
 
 def explanation_of(result: Result) -> str | None:
+    """Return the paragraph that explains the answer's extra code, or None if it has none."""
     if not has_code(result):
         return None
     return wording.joined(_what_it_does(result), _why_it_is_there(result), _without_it(result))
 
 
 def _what_it_does(result: Result) -> str:
+    """Return one sentence that lists what each remedy in the answer does."""
     clauses = []
     for loader in result.loaders:
         for remedy in remedies.used_by(loader.recommendation.settings):
             clauses.append(f"{remedy.does} ({remedy.name})")
     # A clause may have commas of its own.
-    return f"The extra code {'; and '.join(dict.fromkeys(clauses))}."
+    actions = "; and ".join(dict.fromkeys(clauses))
+    return f"The extra code {actions}."
 
 
 def _why_it_is_there(result: Result) -> str | None:
+    """Say which findings the extra code cures and how much speed it adds, if either is known."""
     cured = _cured_codes(result)
     ratio = gain_over_keywords(result)
     if cured and ratio is not None and ratio > 1:
@@ -39,7 +47,7 @@ def _why_it_is_there(result: Result) -> str | None:
 
 
 def _cured_codes(result: Result) -> list[str]:
-    """Returns the codes of the findings that would rule the answer out, if it had no code."""
+    """Return the codes of the findings that would rule the answer out, if it had no code."""
     codes = []
     for loader in result.loaders:
         without_code = loader.recommendation.settings.but(remedies=())
@@ -49,7 +57,10 @@ def _cured_codes(result: Result) -> list[str]:
 
 
 def seconds_of(result: Result) -> tuple[float, float] | None:
-    """Returns the run with the answer and with keywords alone. For a script, that is its whole run."""
+    """Return the run time with the answer's extra code and with keywords alone, or None if unknown.
+
+    For a script, both times are for its whole run, and not for one loader.
+    """
     with_code = result.recommendation.projected_seconds
     without_code = None
     if result.whole_run is not None:
@@ -63,6 +74,7 @@ def seconds_of(result: Result) -> tuple[float, float] | None:
 
 
 def gain_over_keywords(result: Result) -> float | None:
+    """Return how many times faster the extra code is than keywords alone, or None if unknown."""
     seconds = seconds_of(result)
     if seconds is None:
         return None
@@ -71,6 +83,7 @@ def gain_over_keywords(result: Result) -> float | None:
 
 
 def _without_it(result: Result) -> str:
+    """Tell the user how to get an answer that has only DataLoader keywords, and no extra code."""
     option = "--no-remedies"
     conflicting = [flag for flag in ("--wrap", "--cache") if flag in result.options]
     if conflicting:

@@ -19,16 +19,20 @@ from loadertune.results.codec import decode, encode, migrate_result
 from loadertune.units import format_bytes
 
 LARGEST_FILE = 32 << 20
-_LARGEST_NUMBER = 1e30  # also rules out NaN and infinity, which json accepts
+_LARGEST_NUMBER = 1e30  # This limit also rejects NaN and infinity, which the json module accepts.
 _MOST_LOADERS = 256
 T = TypeVar("T")
 
 
 def _check_writable(path: Path, option: str) -> None:
+    """Raise an error that names `option` unless a file can be saved at this path.
+
+    It tests that by creating and deleting a temporary file in the same folder.
+    """
     if path.is_dir():
         raise LoadertuneError(f"{option} needs a file name, and {path} is a folder.")
     try:
-        if _is_plain(path):
+        if _can_be_replaced(path):
             draft = _draft_of(path.resolve())
             draft.touch()
             draft.unlink()
@@ -38,36 +42,51 @@ def _check_writable(path: Path, option: str) -> None:
 
 
 def check_outputs(outputs: Mapping[str, str | os.PathLike[str] | None], inputs: Iterable[Path] = ()) -> None:
-    """Before the work starts, so that none of it is lost. `outputs` has the path given for each option."""
-    seen = {path.resolve(): "the input" for path in inputs}
+    """Raise an error if an output file cannot be written, or would overwrite an input or another output.
+
+    Call this before the tuning starts, so that a bad path does not lose its result. `outputs` maps each
+    option, such as "--html", to the path that it was given, or to None.
+    """
+    users = {path.resolve(): "the input" for path in inputs}
     for option, path in outputs.items():
-        if path is not None:
-            if (other := seen.setdefault(Path(path).resolve(), option)) != option:
-                raise LoadertuneError(
-                    f"{option} would overwrite {other}: both are {path}. Give it another name."
-                )
-            _check_writable(Path(path), option)
+        if path is None:
+            continue
+        first_user = users.setdefault(Path(path).resolve(), option)
+        if first_user != option:
+            raise LoadertuneError(
+                f"{option} would overwrite {first_user}: both are {path}. Give it another name."
+            )
+        _check_writable(Path(path), option)
 
 
-def _is_plain(path: Path) -> bool:
-    """Renaming over a device or a pipe would replace it."""
+def _can_be_replaced(path: Path) -> bool:
+    """Return True if the path is a regular file or is unused, so that a file may be renamed to it.
+
+    A device or a pipe must be written directly, because renaming a file over it would replace it.
+    """
     return path.is_file() or not path.exists()
 
 
 def _draft_of(path: Path) -> Path:
+    """Return a random name for a temporary file in the same folder as this path."""
     return path.with_name(f".loadertune-{secrets.token_hex(4)}.tmp")
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Save the text so that the file has either its old contents or all of the new ones."""
     write_together({path: text.encode(errors="backslashreplace")})
 
 
 def write_together(contents: Mapping[Path, bytes]) -> None:
-    """No file is replaced until all are safely on the disk."""
-    drafts = {path: _draft_of(path.resolve()) for path in contents if _is_plain(path)}
+    """Save several files, and replace none of them until all are safely on the disk.
+
+    Each is written to a temporary file, which is then renamed. A device or a pipe is written directly.
+    """
+    drafts = {path: _draft_of(path.resolve()) for path in contents if _can_be_replaced(path)}
     try:
         for path, content in contents.items():
-            with drafts.get(path, path).open("wb") as file:
+            destination = drafts.get(path, path)
+            with destination.open("wb") as file:
                 file.write(content)
                 file.flush()
                 if path in drafts:
@@ -79,15 +98,18 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
     except OSError as error:
         raise LoadertuneError(f"Could not save {path}: {error.strerror}.") from None
     finally:
-        for draft in filter(Path.exists, drafts.values()):
-            draft.unlink()
+        for draft in drafts.values():
+            if draft.exists():
+                draft.unlink()
 
 
 def save(result: object, path: Path) -> None:
+    """Save a result of any command as JSON, atomically."""
     write_atomically(path, json.dumps(encode(result), indent=1) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a result file, or raise an error that says what is wrong with the file."""
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
@@ -108,17 +130,24 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _number(text: str) -> float:
-    if not abs(number := float(text)) < _LARGEST_NUMBER:
+    """Parse a JSON number. Raise ValueError for NaN, infinity or a value too large to be a measurement."""
+    number = float(text)
+    is_plausible = abs(number) < _LARGEST_NUMBER  # This is False for NaN too.
+    if not is_plausible:
         raise ValueError(f"{text:.20} is no measurement")
-    return int(text) if text.lstrip("-").isdigit() else number
+    if text.lstrip("-").isdigit():
+        return int(text)
+    return number
 
 
 def _unreadable(path: Path, why: object) -> LoadertuneError:
+    """Return the error for a file that is not a valid result. `why` is cut to 200 characters."""
     cause = f"{path} is damaged, or not a loadertune result: {why!s:.200}"
     return LoadertuneError(f"{cause}. Copy it again, or make one with --output.")
 
 
 def decoded(kind: type[T], newest_schema: int, document: dict[str, Any], path: Path) -> T:
+    """Convert a file's JSON to the dataclass `kind`. Raise an error if it is too new or is invalid."""
     if document["schema"] > newest_schema:
         raise LoadertuneError(
             f"{path} was saved by a newer loadertune (schema {document['schema']}; this one reads up to"
@@ -131,13 +160,19 @@ def decoded(kind: type[T], newest_schema: int, document: dict[str, Any], path: P
 
 
 def other_command_of(document: dict[str, Any]) -> str | None:
-    """Returns the command that saved this file, unless it holds a tuning."""
+    """Return "check" or "handoff" if that command saved this file, or None if the file holds a tuning."""
     kind = document.get("kind")
-    return str(kind) if kind in ("check", "handoff") else None
+    if kind in ("check", "handoff"):
+        return str(kind)
+    return None
 
 
 def load(path: Path, document: dict[str, Any] | None = None) -> Result:
-    """Give the `document` if it has been read already. Snippets are written anew, never taken from it."""
+    """Load a tuning's result file, from this release or an earlier one.
+
+    Pass `document` if the file's JSON has been read already. The code snippets are generated again from the
+    saved settings, so code that somebody put into the file is never shown or run.
+    """
     document = document or read_json(path)
     command = other_command_of(document)
     if command:
@@ -162,15 +197,18 @@ def load(path: Path, document: dict[str, Any] | None = None) -> Result:
 
 
 def _with_new_snippets(result: Result) -> Result:
+    """Return one loader's result with its keywords and code generated again from the saved settings."""
+
     def rebuilt(choice: Choice) -> Choice:
-        if unknown := set(choice.settings.remedies) - set(REMEDIES):
+        unknown = set(choice.settings.remedies) - set(REMEDIES)
+        if unknown:
             raise ValueError(f"this release has no remedies such as {min(unknown)}")
         return choice_of(choice.settings, result.workload, choice.projected_seconds)
 
     validate_traits(result.workload)
-    return replace(
-        result,
-        baseline=rebuilt(result.baseline),
-        recommendation=rebuilt(result.recommendation),
-        keywords_only=rebuilt(result.keywords_only) if result.keywords_only else None,
-    )
+    baseline = rebuilt(result.baseline)
+    recommendation = rebuilt(result.recommendation)
+    keywords_only = None
+    if result.keywords_only:
+        keywords_only = rebuilt(result.keywords_only)
+    return replace(result, baseline=baseline, recommendation=recommendation, keywords_only=keywords_only)

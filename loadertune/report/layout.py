@@ -41,7 +41,10 @@ _TONES: dict[verdict.Kind, Tone] = {
 
 
 def short_screen(result: Result, saved: str | None) -> list[Block]:
-    """`saved` names the result's file. It is None if commands will find the result without one."""
+    """Lay out the default terminal report: the verdict, problems, main figures and next commands.
+
+    `saved` is the result file that the suggested commands name, or None if they find the result without one.
+    """
     story = story_of(result)
     return [
         _lead(result, story, [story.other_loaders]),
@@ -55,6 +58,7 @@ def short_screen(result: Result, saved: str | None) -> list[Block]:
 
 
 def detailed_screen(result: Result, saved: str | None) -> list[Block]:
+    """Lay out the terminal report for `--details`, with every finding, table and assumption."""
     story = story_of(result, details=True)
     return [
         _lead(result, story, [wording.parts_of_the_whole_run(result), *verdict.of_other_loaders(result)]),
@@ -73,6 +77,7 @@ def detailed_screen(result: Result, saved: str | None) -> list[Block]:
 
 
 def page(result: Result, saved: str | None, plots: Sequence[Block]) -> list[Block]:
+    """Lay out the HTML page of a result, which has everything, including the plots and the snippet."""
     story = story_of(result, details=True)
     notes: list[Block] = [callout(finding) for finding in (*story.notes, *story.background)]
     if notes:
@@ -99,6 +104,7 @@ def page(result: Result, saved: str | None, plots: Sequence[Block]) -> list[Bloc
 
 
 def notebook_cell(result: Result, plots: Sequence[Block]) -> list[Block]:
+    """Lay out what a notebook shows when a result is the value of a cell."""
     story = story_of(result, details=True)
     return [
         Paragraph(str(story.verdict), Tone.STRONG),
@@ -113,24 +119,28 @@ def notebook_cell(result: Result, plots: Sequence[Block]) -> list[Block]:
 
 
 def callout(finding: Finding, with_fix: bool = True) -> Callout:
+    """Return the block that shows a finding, with its command or traceback if `with_fix` is set."""
     fix = finding.fix if with_fix else ""
     return Callout(finding.code, finding.level, wording.finding_text(finding), fix)
 
 
 def _paragraphs(*texts: str | None) -> list[Block]:
+    """Return a paragraph for each text, skipping those that are None or empty."""
     return [Paragraph(text) for text in texts if text]
 
 
 def _title(result: Result) -> Block:
+    """Return the name of what was tuned, above a line that describes the machine."""
     return Group([Title(result.workload.target), Paragraph(wording.machine_line(result.machine), Tone.DIM)])
 
 
 def _verdict(story: Story) -> Block:
+    """Return the verdict as a paragraph whose colour says whether it is good, open or bad."""
     return Paragraph(str(story.verdict), _TONES[story.verdict.kind])
 
 
 def _lead(result: Result, story: Story, about_other_loaders: Sequence[str | None]) -> Block:
-    """The top of the screen has the verdict, and what must be read together with it."""
+    """Return the top of the screen: the verdict, other loaders, the data check and the bottleneck."""
     blocks = [_verdict(story), *_paragraphs(wording.joined(*about_other_loaders))]
     if result.machine.like:
         blocks.append(Paragraph(f"{wording.place(result.machine)}.", Tone.CAUTION))
@@ -139,10 +149,12 @@ def _lead(result: Result, story: Story, about_other_loaders: Sequence[str | None
 
 
 def _method(result: Result, tone: Tone) -> Block:
+    """Return the paragraph that says which run the figures assume, and how they were measured."""
     return Paragraph(wording.joined(wording.assumptions(result), wording.method(result)), tone)
 
 
 def _problems_on_screen(result: Result, story: Story, details: bool) -> list[Block]:
+    """Return a callout for each problem that the terminal report shows."""
     blocks: list[Block] = []
     for finding in story.problems[:_MOST_FINDINGS_ON_SCREEN]:
         # The short screen shows a traceback only if it is about the user's own settings.
@@ -153,6 +165,7 @@ def _problems_on_screen(result: Result, story: Story, details: bool) -> list[Blo
 
 
 def _notes_in_brief(story: Story) -> list[Block]:
+    """Return the urgent notes as one group of paragraphs, without their details."""
     texts = [wording.finding_text(note, details=False) for note in story.notes[:_MOST_FINDINGS_ON_SCREEN]]
     if not texts:
         return []
@@ -160,6 +173,7 @@ def _notes_in_brief(story: Story) -> list[Block]:
 
 
 def _notes_in_full(story: Story) -> list[Block]:
+    """Return every note for `--details`, even those that ask nothing of the user, with its fix."""
     blocks: list[Block] = []
     for note in [*story.notes, *story.background][:_MOST_FINDINGS_ON_SCREEN]:
         if note.level == "problem":
@@ -173,7 +187,7 @@ def _notes_in_full(story: Story) -> list[Block]:
 
 
 def _what_to_do(result: Result, saved: str | None) -> list[Block]:
-    """Lists the script's own flags that give the answer, and the commands that use it."""
+    """Return the script's own flags that give the answer, and the commands that use the answer."""
     blocks: list[Block] = []
     flags = next_steps.shortcut(result)
     if flags:
@@ -185,6 +199,7 @@ def _what_to_do(result: Result, saved: str | None) -> list[Block]:
 
 
 def _commands(result: Result, saved: str | None) -> list[Block]:
+    """Return a block with the suggested `exec` and `apply` commands, or no block if there are none."""
     steps = next_steps.commands(result, saved)
     if not steps:
         return []
@@ -192,7 +207,10 @@ def _commands(result: Result, saved: str | None) -> list[Block]:
 
 
 def _main_rows(result: Result) -> list[Block]:
-    """Sets the answer beside the best keywords and the user's own settings."""
+    """Return the short screen's table, which compares the answer with the main alternatives.
+
+    For a dataset or a loader, those are the best keywords alone and the user's present settings.
+    """
     if result.workload.site is None:
         return _settings_table(result, wording.main_estimates(result))
     # A script's verdict has all that a table would, unless there is also a time for keywords alone.
@@ -208,6 +226,7 @@ def _main_rows(result: Result) -> list[Block]:
 
 
 def _settings_table(result: Result, estimates: list[Estimate]) -> list[Block]:
+    """Return a table with a row of times for each estimate, in which the answer is marked."""
     if not estimates:
         return []
     rows = []
@@ -218,6 +237,7 @@ def _settings_table(result: Result, estimates: list[Estimate]) -> list[Block]:
 
 
 def _nodes_table(result: Result) -> list[Block]:
+    """Return a table with a row for each machine of a distributed run, or nothing if it is not one."""
     if not result.nodes:
         return []
     rows = [Row(name, cells) for name, cells in wording.node_rows(result)]
@@ -225,6 +245,7 @@ def _nodes_table(result: Result) -> list[Block]:
 
 
 def _sizing_table(result: Result) -> list[Block]:
+    """Return a table of how many workers are enough for training steps of various lengths."""
     sizing = wording.sizing(result)
     if not sizing:
         return []
@@ -234,6 +255,7 @@ def _sizing_table(result: Result) -> list[Block]:
 
 
 def comparison_screen(comparison: Comparison) -> list[Block]:
+    """Lay out `loadertune compare` for the terminal: warnings, the table and its explanation."""
     return [
         *map(Alert, comparison.warnings),
         _comparison_table(comparison),
@@ -242,10 +264,12 @@ def comparison_screen(comparison: Comparison) -> list[Block]:
 
 
 def comparison_for_a_bug_report(comparison: Comparison) -> list[Block]:
+    """Lay out a comparison for Markdown, which is the screen followed by the snippet."""
     return [*comparison_screen(comparison), Snippet(comparison.snippet)]
 
 
 def comparison_page(comparison: Comparison, plots: Sequence[Block]) -> list[Block]:
+    """Lay out the HTML page of a comparison, which ends with each result's verdict and findings."""
     blocks: list[Block] = [
         Title(comparison.title),
         *map(Alert, comparison.warnings),

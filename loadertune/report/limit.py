@@ -18,48 +18,57 @@ NOTABLE_WAIT = 0.1
 
 @dataclass(frozen=True)
 class Waiting:
-    """The shares of the whole run that go to waiting for any loader."""
+    """The share of the run spent waiting for data, with the present and the recommended settings."""
 
     now: float
     with_the_answer: float
 
 
 def waiting_of(result: Result) -> Waiting | None:
-    """Returns None if there is no training step, or if a run has no time."""
-    before = result.baseline.projected_seconds
-    after = result.recommendation.projected_seconds
-    if not result.workload.step_seconds or not before or not after:
+    """Return the share of the run that training waits for data, now and with the recommended settings.
+
+    Return None if there is no training step, or if either run time is unknown.
+    """
+    run_now = result.baseline.projected_seconds
+    run_after = result.recommendation.projected_seconds
+    if not result.workload.step_seconds or not run_now or not run_after:
         return None
 
-    seconds_now, seconds_after = _waiting_seconds(result)
+    wait_now, wait_after = _waiting_seconds(result)
     whole = result.whole_run
-    if whole is None or _shares_the_step(result):
-        return Waiting(seconds_now / before, seconds_after / after)
+    if whole is None or _has_a_second_training_loader(result):
+        return Waiting(wait_now / run_now, wait_after / run_after)
     for other in result.other_loaders:
-        its_seconds_now, its_seconds_after = _waiting_seconds(other)
-        seconds_now += its_seconds_now
-        seconds_after += its_seconds_after
-    return Waiting(seconds_now / whole.baseline_seconds, seconds_after / whole.projected_seconds)
+        other_wait_now, other_wait_after = _waiting_seconds(other)
+        wait_now += other_wait_now
+        wait_after += other_wait_after
+    return Waiting(wait_now / whole.baseline_seconds, wait_after / whole.projected_seconds)
 
 
 def _waiting_seconds(loader: Result) -> tuple[float, float]:
+    """Return the seconds that one loader adds to its steps, now and with the recommended settings."""
     before = loader.baseline.projected_seconds or 0.0
     after = loader.recommendation.projected_seconds or 0.0
     steps_alone = min(loader.workload.training_seconds, before, after)
     return before - steps_alone, after - steps_alone
 
 
-def _shares_the_step(result: Result) -> bool:
-    """With a second training loader, the first alone does not decide how long training waits."""
+def _has_a_second_training_loader(result: Result) -> bool:
+    """Return True if two loaders feed the training step, so that neither alone decides its wait."""
     return any(other.workload.also_trains for other in result.other_loaders)
 
 
 def is_a_bottleneck(finding: Finding) -> bool:
+    """Return True if the finding names what limits the loader's speed, such as CPU or storage."""
     return table.kind_of(finding).section is Section.BOTTLENECK
 
 
 def limit_of(result: Result, details: bool = False) -> str | None:
-    """Returns the sentences on waiting and on its cause. It returns None if nothing was timed."""
+    """Return sentences on how long training waits for data and why, or None if nothing was timed.
+
+    A dataset or a loader that is tuned without a script gets only the message of its bottleneck, if it has
+    one.
+    """
     waiting = waiting_of(result)
     if waiting is None or result.workload.site is None:
         bottleneck = _bottleneck_of(result)
@@ -71,10 +80,11 @@ def limit_of(result: Result, details: bool = False) -> str | None:
 
 
 def _how_long(result: Result, waiting: Waiting) -> str:
+    """Say what share of the time training waits for data now and, if that is known, with the answer."""
     subject = "Training" if result.workload.learns else "The script"
     text = f"{subject} waits for data {_percent(waiting.now)} of the time now"
     changes = any(loader.recommendation.settings != loader.baseline.settings for loader in result.loaders)
-    if not changes or _shares_the_step(result) or _has_too_long_a_step(result):
+    if not changes or _has_a_second_training_loader(result) or _has_too_long_a_step(result):
         return f"{text}."
     return f"{text}, and would wait {_percent(waiting.with_the_answer)}."
 
@@ -86,13 +96,17 @@ def _percent(share: float) -> str:
 
 
 def _has_too_long_a_step(result: Result) -> bool:
-    """Returns True if the steps alone outlast the run, so that their difference is not the wait."""
+    """Return True if the answer has no workers, and its steps add up to more than its run.
+
+    The step's time is then too high, so the run less its steps does not tell how long training would wait.
+    """
     run_seconds = result.recommendation.projected_seconds or 0.0
     has_workers = result.recommendation.settings.num_workers > 0
     return not has_workers and result.workload.training_seconds > run_seconds
 
 
 def _cause(result: Result, waiting: Waiting, details: bool) -> str:
+    """Say what limits the run with the recommended settings: the step, or the slowest loader's bottleneck."""
     if waiting.with_the_answer < NOTABLE_WAIT:
         if waiting.now < NOTABLE_WAIT:
             return "The step is the limit, and loading is not."
@@ -104,7 +118,7 @@ def _cause(result: Result, waiting: Waiting, details: bool) -> str:
         text = "Loading is the limit."
     elif LIMITED_BY_STEP.matches(bottleneck):
         # That finding's own share is for one loader, so it is not repeated beside the whole run's.
-        text = "Starting workers and taking batches over is the limit: loading keeps up otherwise."
+        text = "The workers keep up, but starting them and receiving their batches is the limit."
     else:
         text = wording.finding_text(bottleneck, details)
     if slowest is result:
@@ -113,6 +127,7 @@ def _cause(result: Result, waiting: Waiting, details: bool) -> str:
 
 
 def _bottleneck_of(loader: Result) -> Finding | None:
+    """Return the finding that names what limits this loader's speed, or None if it has none."""
     for finding in loader.findings:
         if is_a_bottleneck(finding):
             return finding

@@ -25,15 +25,18 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|~&#!$@]|:(?=//)|(?<=www)\.")
 
 
 def render(blocks: Sequence[Block]) -> str:
+    """Return the blocks as one Markdown document."""
     return _joined(blocks) + "\n"
 
 
 def _joined(blocks: Sequence[Block]) -> str:
+    """Render each block, and put an empty line between those that give any text."""
     rendered = [_render_block(block) for block in blocks]
     return "\n\n".join(text for text in rendered if text)
 
 
 def _render_block(block: Block) -> str:
+    """Return one block as Markdown. Plots cannot be shown, and give an empty string."""
     match block:
         case Title():
             # A report is pasted under a bug's own title, so its headings start small.
@@ -64,10 +67,13 @@ def _render_block(block: Block) -> str:
 
 
 def _escaped(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", printable(text)).replace("\n", " ")
+    """Return the text on one line, with a backslash before each character that could become markup."""
+    with_backslashes = _MARKUP.sub(r"\\\g<0>", printable(text))
+    return with_backslashes.replace("\n", " ")
 
 
 def _fenced(text: str, language: str = "") -> str:
+    """Return the text as a fenced code block."""
     # The fence is longer than any run of backticks in the text, which therefore cannot close it.
     fence = "```"
     while fence in text:
@@ -76,7 +82,9 @@ def _fenced(text: str, language: str = "") -> str:
 
 
 def _table(table: Table) -> str:
-    lines = [_line([_escaped(title) for title in table.header]), _line(["---"] * len(table.header))]
+    """Return a Markdown table, below its caption if it has one."""
+    titles = [_escaped(title) for title in table.header]
+    lines = [_line(titles), _line(["---"] * len(titles))]
     for row in table.rows:
         # Markdown would drop the spaces that indent a name.
         name = _escaped(row.name).replace("  ", "&emsp;")
@@ -88,4 +96,5 @@ def _table(table: Table) -> str:
 
 
 def _line(cells: list[str]) -> str:
+    """Return one row of a Markdown table. The cells must be escaped already."""
     return f"| {' | '.join(cells)} |"

@@ -49,7 +49,7 @@ _CLASSES = {
 
 
 def render_page(title: str, blocks: Sequence[Block]) -> str:
-    """One self-contained page. Its security policy lets it load nothing, and run only the copy button."""
+    """Return a self-contained HTML page. Its policy lets it load nothing, and run only the copy button."""
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     script_digest = hashlib.sha256(_COPY_BUTTON_SCRIPT.encode()).digest()
     script_hash = base64.b64encode(script_digest).decode()
@@ -68,7 +68,10 @@ def render_page(title: str, blocks: Sequence[Block]) -> str:
 
 
 def render_for_notebook(blocks: Sequence[Block]) -> str:
-    """A fragment with no style or script of its own. Its classes keep MathJax from reading a $ as maths."""
+    """Return the blocks as an HTML fragment for a notebook, with no style or script.
+
+    The classes of the outer element keep MathJax from reading a $ as the start of a formula.
+    """
     return f'<div class="tex2jax_ignore mathjax_ignore">{render(blocks)}</div>'
 
 
@@ -77,6 +80,7 @@ def render(blocks: Sequence[Block]) -> str:
 
 
 def _render_block(block: Block) -> str:
+    """Return one block as HTML."""
     match block:
         case Title():
             return _tag("h1", block.text)
@@ -110,6 +114,7 @@ def _render_block(block: Block) -> str:
 
 
 def _tag(name: str, text: str, css_class: str = "") -> str:
+    """Return an HTML element that holds this text, escaped. In a paragraph, `quoted` words become code."""
     attribute = f' class="{css_class}"' if css_class else ""
     escaped = html.escape(printable(text))
     if name == "p":
@@ -118,6 +123,7 @@ def _tag(name: str, text: str, css_class: str = "") -> str:
 
 
 def _callout(callout: Callout) -> str:
+    """Return a finding as a box with its code, its message and any fix. Its level sets the colour."""
     content = _tag("h3", callout.code) + _tag("p", callout.text)
     if callout.fix:
         content += _tag("pre", callout.fix)
@@ -125,6 +131,7 @@ def _callout(callout: Callout) -> str:
 
 
 def _table(table: Table) -> str:
+    """Return an HTML table that scrolls sideways if it is too wide."""
     caption = _tag("caption", table.caption) if table.caption else ""
     head = "".join(_tag("th", title) for title in table.header)
     body = "".join(_row(row) for row in table.rows)
@@ -134,11 +141,13 @@ def _table(table: Table) -> str:
 
 
 def _row(row: Row) -> str:
+    """Return one table row. A row without cells shows the reason why it has none."""
     cells = "".join(_tag("td", cell) for cell in row.cells or [row.instead])
     return f"<tr>{_tag('th', row.name)}{cells}</tr>"
 
 
 def _plot(plot: Plot) -> str:
+    """Return the plot's SVG, inside a captioned figure if it has a caption."""
     if not plot.caption:
         return plot.svg
     return f"<figure>{_tag('figcaption', plot.caption)}{plot.svg}</figure>"

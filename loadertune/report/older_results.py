@@ -1,4 +1,8 @@
-"""Works out the best keywords alone for a result that was saved without them, where its trials allow."""
+"""Fills in `keywords_only` for a result from a release that did not save it.
+
+That field holds the best settings that need no extra code. A report compares the answer with them, to say
+what the code gains. They can often be worked out from the estimates that the file does hold.
+"""
 
 from dataclasses import replace
 
@@ -7,6 +11,7 @@ from loadertune.results import Result
 
 
 def with_keywords_only(result: Result) -> Result:
+    """Return the result with the best keywords alone filled in, for each loader and the whole run."""
     others = tuple(_with_its_best_keywords(other) for other in result.other_loaders)
     result = replace(_with_its_best_keywords(result), other_loaders=others)
     whole = result.whole_run
@@ -20,17 +25,23 @@ def with_keywords_only(result: Result) -> Result:
 
 
 def _with_its_best_keywords(loader: Result) -> Result:
+    """Return one loader's result with `keywords_only` set to its fastest timed settings without code.
+
+    The result is unchanged if it has that field already, if its answer has no code, or if nothing comparable
+    was timed.
+    """
     answer = loader.estimate_of(loader.recommendation.settings)
     if loader.keywords_only is not None or answer is None or not answer.settings.remedies:
         return loader
     timed = []
     for estimate in loader.estimates:
-        # Figures from a stand-in step do not compare with those from a script's own steps.
+        # Times with a simulated training step cannot be compared with times on a script's real steps.
         compares = estimate.real_steps == answer.real_steps and not estimate.predicted
         if compares and estimate.eligible and not estimate.settings.remedies:
             timed.append(estimate)
 
-    # The user's own settings alone would pass for the best keywords, though no others had a trial.
+    # If only the user's own settings were timed, they must not be presented as the best keywords.
+    # So some timed settings must be like the answer in having workers, or in having none.
     has_workers = answer.settings.num_workers > 0
     if not any((estimate.settings.num_workers > 0) == has_workers for estimate in timed):
         return loader
@@ -39,13 +50,19 @@ def _with_its_best_keywords(loader: Result) -> Result:
 
 
 def _seconds_that_code_saves(script: Result) -> float | None:
-    """Returns None if there is no code, or if the loaders' savings are unknown or do not simply add up."""
+    """Return the seconds that the extra code saves over keywords alone, in all loaders.
+
+    Return None if there is no code, if a loader's saving is unknown, or if two loaders feed the same steps,
+    since their savings do not simply add up.
+    """
     with_code = [loader for loader in script.loaders if loader.recommendation.settings.remedies]
     if not with_code or any(loader.workload.also_trains for loader in script.loaders):
         return None
     seconds = 0.0
     for loader in with_code:
-        before = loader.keywords_only.projected_seconds if loader.keywords_only else None
+        if loader.keywords_only is None:
+            return None
+        before = loader.keywords_only.projected_seconds
         after = loader.recommendation.projected_seconds
         if before is None or after is None:
             return None

@@ -1,4 +1,4 @@
-"""A result or a comparison as HTML, with its plots.
+"""Builds the HTML for a result or a comparison, with its plots.
 
 matplotlib is optional and slow to import, so plots.py is imported only where a plot is drawn.
 """
@@ -17,6 +17,7 @@ Bar = tuple[str, Estimate]
 
 
 def check_can_draw() -> None:
+    """Raise an error that says how to install matplotlib, if it is missing."""
     if not _can_draw():
         raise LoadertuneError(
             "--html draws with matplotlib, which is not installed. Run: pip install matplotlib"
@@ -24,6 +25,7 @@ def check_can_draw() -> None:
 
 
 def of_result(result: Result, saved: str | None = None) -> str:
+    """Return the HTML page of a result. `saved` is the result file that its suggested commands name."""
     bars = [(wording.label(estimate, result), estimate) for estimate in wording.worth_comparing(result)]
     plots: list[Block] = []
     if bars:
@@ -33,6 +35,7 @@ def of_result(result: Result, saved: str | None = None) -> str:
 
 
 def for_notebook(result: Result) -> str:
+    """Return the HTML that a notebook shows for a result, with a plot if matplotlib is installed."""
     plots: list[Block] = []
     if not _can_draw():
         plots.append(Paragraph("For a plot, install matplotlib."))
@@ -43,6 +46,7 @@ def for_notebook(result: Result) -> str:
 
 
 def of_comparison(comparison: Comparison) -> str:
+    """Return the HTML page that compares several results, with a curve for each and shared bar charts."""
     curves: list[Plot] = []
     bars: list[Bar] = []
     for number, (name, result) in enumerate(zip(comparison.names, comparison.results, strict=True)):
@@ -59,7 +63,7 @@ def _can_draw() -> bool:
 
 
 def _bars_to_compare(name: str, result: Result) -> list[Bar]:
-    """The result's answer, and one worker of each start method."""
+    """Return the bars for one result: its answer, and one worker with each timed start method."""
     if result.machine.like:
         name += " (emulated)"
     estimates = {"best": result.estimate_of(result.recommendation.settings)}
@@ -69,12 +73,14 @@ def _bars_to_compare(name: str, result: Result) -> list[Bar]:
 
 
 def _run_time_by_workers(result: Result, plot_id: str, caption: str = "") -> Plot:
+    """Plot run time against the worker count. `plot_id` must be unique within the page."""
     from loadertune.report import plots
 
     return Plot(plots.run_time_by_workers(result, plot_id), caption)
 
 
 def _bar_plots(bars: list[Bar]) -> list[Plot]:
+    """Return two bar charts of these estimates: where the time goes, and how much memory they use."""
     from loadertune.report import plots
 
     if not bars:

@@ -16,7 +16,11 @@ PLATFORMS = ("linux", "darwin", "win32")
 
 
 def portable_snippet(chosen: ByPlatform) -> str:
-    """`chosen` holds, for each of PLATFORMS that was measured, its settings and the result behind them."""
+    """Return code that picks the DataLoader settings by `sys.platform`, with one branch for each.
+
+    `chosen` maps each measured platform to its settings and to the result that they come from. A last `else`
+    branch serves the platforms that were not measured.
+    """
     workloads = [result.workload for _, result in chosen.values()]
     names = Names(taken=own_functions(workloads))
     answers = {}
@@ -43,7 +47,11 @@ def portable_snippet(chosen: ByPlatform) -> str:
 
 
 def _branch(answer: Answer, replaces_pinning: bool) -> str:
-    """A platform's imports and set-up stay in its branch, since another platform may lack the package."""
+    """Return the indented body of one platform's branch: its set-up code, and then its keywords.
+
+    Its imports stay inside the branch, since another platform may lack the package. `replaces_pinning` is
+    True if any platform's answer sets `pin_memory`.
+    """
     blocks = set_up.shared_blocks(answer.codes)
     blocks += set_up.function_blocks(answer.codes, answer.names)
     entries = entries_of(answer)
@@ -55,13 +63,17 @@ def _branch(answer: Answer, replaces_pinning: bool) -> str:
 
 
 def _emulation_note(machine: Machine) -> str:
+    """Return a comment for the branch of a platform that was only emulated, or else ""."""
     if machine.like and machine.platform in PLATFORMS:
         return f"  # emulated on {platform_name(machine.platform)}"
     return ""
 
 
 def _fallback(chosen: ByPlatform) -> Settings:
-    """Returns no workers, unless the dataset needs them. Then they are spawned, as every platform can."""
+    """Return the settings for a platform that was not measured.
+
+    They have no workers, unless the dataset needs some. Then the workers are spawned, which works everywhere.
+    """
     for settings, result in chosen.values():
         if any(finding.rules_out(Settings()) for finding in result.findings):
             return settings.but(multiprocessing_context="spawn", remedies=(), pin_memory=False)

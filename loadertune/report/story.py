@@ -1,8 +1,9 @@
-"""The one story that every report of a result tells.
+"""Collects the sentences that every format of a report shares, so that the formats cannot disagree.
 
-It has four parts: what to do and what that gains, what any extra code is for, whether the data was checked,
-and what limits loading now. Each is written once, from the answer that the search decided on. A finding that
-one of them already tells is left out of the findings that follow, so no fact is said twice or in two ways.
+We call them the story. It has four parts: what to do and what that gains, what any extra code is for, whether
+the data was checked, and what limits loading now. Each is written once, from the answer that the search
+decided on. A finding that one of them already tells is left out of the findings that follow, so no fact is
+said twice or in two ways.
 """
 
 from dataclasses import dataclass, replace
@@ -16,11 +17,13 @@ from loadertune.results.trial import JOIN_TIMEOUT
 
 @dataclass(frozen=True)
 class Story:
+    """The sentences and findings of a result's report, before they are laid out for any format."""
+
     verdict: verdict.Verdict
     other_loaders: str | None  # This says what each of a script's other loaders gets.
-    code: str | None
-    data: str
-    limit: str | None
+    code: str | None  # This explains the answer's extra code, if it has any.
+    data: str  # This says whether the data was checked.
+    limit: str | None  # This says how long training waits for data, and why.
     # The remaining findings follow, with the most urgent first.
     problems: list[Finding]  # Each is shown under its code.
     notes: list[Finding]
@@ -28,6 +31,7 @@ class Story:
 
 
 def story_of(result: Result, details: bool = False) -> Story:
+    """Write a report's main sentences, and sort the other findings into problems, notes and background."""
     lead = verdict.verdict_of(result)
     already_told = [lead.quotes, *data_check.quoted_findings(result)]
     problems = []
@@ -59,7 +63,7 @@ def story_of(result: Result, details: bool = False) -> Story:
 
 
 def _most_urgent_first(result: Result) -> list[Finding]:
-    """What rules the user's settings out comes first, then the other problems, and then the notes."""
+    """Return all findings: those that rule out the user's settings, then problems, then notes."""
 
     def urgency(finding: Finding) -> tuple[bool, bool]:
         return finding.rules_out(result.baseline.settings), finding.level == "problem"
@@ -68,7 +72,12 @@ def _most_urgent_first(result: Result) -> list[Finding]:
 
 
 def _findings_of_all_loaders(result: Result) -> list[Finding]:
-    """Loaders often share a dataset, and so a finding. It is given once, with the highest of its costs."""
+    """Return the findings of all of a script's loaders, without repeats.
+
+    Loaders often share a dataset, and so a finding. It is returned once, with the highest `speedup_if_fixed`
+    of any. A finding that only a secondary loader has is kept only if it matters, and its message then names
+    that loader.
+    """
     by_text: dict[tuple[str, str], Finding] = {}
     for loader in result.loaders:
         for own_finding in loader.findings:
@@ -86,13 +95,14 @@ def _findings_of_all_loaders(result: Result) -> list[Finding]:
 
 
 def _matters_to_the_script(finding: Finding) -> bool:
-    """Returns True if a finding about one of a script's other loaders is worth the user's attention."""
+    """Return True if a finding about one of a script's other loaders is worth the user's attention."""
     if table.kind_of(finding).is_about_the_tuning:
         return False
     return finding.level == "problem" or data_check.is_a_fault(finding)
 
 
 def _is_a_problem(finding: Finding, result: Result) -> bool:
+    """Return True if the report should show the finding prominently, under its code."""
     if finding.level == "problem" or finding.rules_out(result.baseline.settings):
         return True
     # The sentence on the data check names such a note by its code, and `--allow` takes that code.
@@ -100,7 +110,10 @@ def _is_a_problem(finding: Finding, result: Result) -> bool:
 
 
 def _is_about_another_start_method(finding: Finding, result: Result) -> bool:
-    """Returns True if only a start method that the user neither has, nor gets, nor would get, is affected."""
+    """Return True if the finding affects only start methods that this user will not meet.
+
+    The ones that matter are the machine's default, the user's present one and the recommended one.
+    """
     if SLOW_SHUTDOWN.matches(finding):
         return not any(_has_a_slow_shutdown(loader) for loader in result.loaders)
     if not finding.bans or table.kind_of(finding).may_be_allowed:
@@ -114,6 +127,7 @@ def _is_about_another_start_method(finding: Finding, result: Result) -> bool:
 
 
 def _has_a_slow_shutdown(loader: Result) -> bool:
+    """Return True if torch's wait for a worker to exit times out, now or with the answer."""
     for settings in (loader.baseline.settings, loader.recommendation.settings):
         estimate = loader.estimate_of(settings)
         if estimate is not None and (estimate.stalls or estimate.shutdown_seconds >= JOIN_TIMEOUT):

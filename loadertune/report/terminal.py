@@ -57,23 +57,29 @@ def stderr_console() -> Console:
 
 
 def stdout_console() -> Console:
+    """Return a console on standard output, which escapes any character that it cannot encode."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's name may not fit a pipe's code page.
     return _console_on(sys.stdout)
 
 
 def _console_on(stream: TextIO) -> Console:
+    """Return a console that prints text literally, in at most WIDTH columns."""
     console = Console(file=stream, markup=False, highlight=False, emoji=False, force_jupyter=False)
-    console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
+    if console.is_terminal:
+        console.width = min(console.width, WIDTH)
+    else:
+        console.width = WIDTH
     return console
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text in which rich sees no markup, and the terminal no control characters."""
+    """Return text that is safe to print: rich reads no markup in it, and it has no control characters."""
     return Text(printable(_clipped(text)), style)
 
 
 def _clipped(text: str) -> str:
+    """Return the text, with its middle replaced by "..." if it is too long to wrap in reasonable time."""
     if len(text) <= _LONGEST_TEXT:
         return text
     half = _LONGEST_TEXT // 2
@@ -81,7 +87,7 @@ def _clipped(text: str) -> str:
 
 
 def say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
-    """Prints wrapped text. A line never ends between a number and its unit, or inside a --flag."""
+    """Print wrapped text. A line never ends between a number and its unit, or inside a --flag."""
     margin = " " * indent
     with_no_break_spaces = _NUMBER_AND_UNIT.sub("\\1\xa0", printable(_clipped(text)))
     for paragraph in with_no_break_spaces.split("\n"):
@@ -92,12 +98,12 @@ def say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
 
 
 def print_error(console: Console, message: str) -> None:
-    """The message is not wrapped, so that paths and commands in it can be copied."""
+    """Print an error message. It is not wrapped, so that paths and commands in it can be copied."""
     console.print(Text("Error: ", "bold red") + plain(message), soft_wrap=True)
 
 
 def print_blocks(console: Console, blocks: Sequence[Block]) -> None:
-    """Prints the blocks with an empty line before, between and after them."""
+    """Print the blocks with an empty line before, between and after them."""
     console.print()
     for block in blocks:
         _print_block(console, block)
@@ -105,7 +111,7 @@ def print_blocks(console: Console, blocks: Sequence[Block]) -> None:
 
 
 def render(blocks: Sequence[Block]) -> str:
-    """The blocks as plain text, for standard output or a file."""
+    """Return the blocks as plain text without colour, for standard output or a file."""
     text = io.StringIO()
     console = Console(
         file=text,
@@ -120,6 +126,7 @@ def render(blocks: Sequence[Block]) -> str:
 
 
 def _print_block(console: Console, block: Block) -> None:
+    """Print one block. A terminal cannot show plots, so they print nothing."""
     match block:
         case Title() | Heading():
             say(console, block.text, "bold")
@@ -147,6 +154,7 @@ def _print_block(console: Console, block: Block) -> None:
 
 
 def _print_verbatim(console: Console, text: str) -> None:
+    """Print code or a traceback, indented and in colour. Very long text loses its first lines."""
     # The end of a traceback says the most, so that is the part which is kept.
     for line in text.splitlines()[-_MOST_VERBATIM_LINES:]:
         indented = _VERBATIM_MARGIN + line
@@ -154,16 +162,22 @@ def _print_verbatim(console: Console, text: str) -> None:
 
 
 def _print_commands(console: Console, commands: Commands) -> None:
-    """A command is never wrapped. If one does not fit beside its purpose, each gets a line of its own."""
+    """Print each command beside its purpose, or all below their purposes if any does not fit.
+
+    A command is never wrapped, so that it can be copied.
+    """
     label_width = max(len(f"{purpose}: ") for purpose, _ in commands.steps)
     command_width = max(len(command) for _, command in commands.steps)
     fits = label_width + command_width <= console.width
     for purpose, command in commands.steps:
-        label = f"{purpose}:".ljust(label_width) if fits else f"{purpose}:\n  "
+        label = f"{purpose}:".ljust(label_width)
+        if not fits:
+            label = f"{purpose}:\n  "
         console.print(plain(label, "bold") + plain(command, "cyan"), soft_wrap=True)
 
 
 def _print_table(console: Console, table: Table) -> None:
+    """Print a table's caption, and then the table in the way that its `fit` asks for."""
     if table.caption:
         say(console, table.caption)
     match table.fit:
@@ -178,10 +192,15 @@ def _print_table(console: Console, table: Table) -> None:
 
 
 def _cells_of(row: Row) -> list[Text]:
+    """Return a row's cells as printable text. A row without cells gives the reason why it has none."""
     return [plain(cell) for cell in row.cells or [row.instead]]
 
 
 def _print_full_width(console: Console, table: Table) -> None:
+    """Print a table across the terminal, with ">" at the chosen row.
+
+    A narrow terminal shows only the table's essential columns.
+    """
     title, *columns = table.header
     shown = slice(None)
     if table.essential_columns and console.width < _NARROW:
@@ -197,18 +216,28 @@ def _print_full_width(console: Console, table: Table) -> None:
         name = rich.table.Table.grid(padding=(0, 1))
         name.add_column()
         name.add_column(overflow="fold")
-        name.add_row(">" if row.is_chosen else " ", plain(row.name))
-        drawn.add_row(name, *_cells_of(row)[shown], style="bold" if row.is_chosen else "")
+        marker = " "
+        style = ""
+        if row.is_chosen:
+            marker = ">"
+            style = "bold"
+        name.add_row(marker, plain(row.name))
+        drawn.add_row(name, *_cells_of(row)[shown], style=style)
     console.print(drawn)
 
 
 def _print_compact(console: Console, table: Table) -> None:
-    """The cells are padded here, because a row's `instead` spans all the columns, and rich has no spans."""
+    """Print an indented table that is only as wide as its cells.
+
+    The cells are padded by hand, because a row without cells shows one text across all columns, which rich
+    cannot do.
+    """
     rows = list(table.rows)
     if any(row.cells for row in rows):
         rows.insert(0, Row(table.header[0], table.header[1:]))
     name_width = max(len(row.name) for row in rows)
-    columns = zip(*(row.cells for row in rows if row.cells), strict=True)
+    cells_by_row = [row.cells for row in rows if row.cells]
+    columns = zip(*cells_by_row, strict=True)
     widths = [max(map(len, column)) for column in columns]
 
     for row in rows:
@@ -224,6 +253,7 @@ def _print_compact(console: Console, table: Table) -> None:
 
 
 def _print_turning(console: Console, table: Table) -> None:
+    """Print a table with few rows and many columns, transposed if the terminal is narrow."""
     lines: list[Sequence[str]] = [table.header]
     for row in table.rows:
         lines.append([row.name, *row.cells])
@@ -241,6 +271,7 @@ def _print_turning(console: Console, table: Table) -> None:
 
 
 def _print_split(console: Console, table: Table) -> None:
+    """Print a table of text. Columns that do not fit the terminal continue in another table below."""
     title, *columns = table.header
     # The rows' names take the room of one column.
     across = max(1, console.width // _TEXT_COLUMN - 1)

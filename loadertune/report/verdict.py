@@ -1,4 +1,4 @@
-"""The verdict, which is the first thing that every report says.
+"""Writes the verdict, which is the first thing that every report says.
 
 It says what to do, and what that gains. Its kind depends on whether the answer keeps the user's settings,
 replaces settings that a finding rules out, or replaces them only for speed. A script's verdict is that of its
@@ -34,6 +34,8 @@ _SURE_PREDICTED_GAIN = 1.15
 
 @dataclass(frozen=True)
 class Verdict:
+    """The first sentences of a report: a label such as "Faster", and then what to do and what it gains."""
+
     kind: Kind
     text: str
     # The finding whose message is part of the text, and so need not be shown again.
@@ -47,18 +49,26 @@ class Verdict:
 
 @dataclass(frozen=True)
 class _Outlook:
-    """What speaks against keeping the settings. For a script's verdict, it covers all of its loaders."""
+    """Reasons to be unhappy with the present settings: how long training waits, and costly findings.
+
+    For a script's verdict, it covers all of the script's loaders.
+    """
 
     waiting: limit.Waiting | None
     costly_codes: list[str]  # These findings rule out settings that would be clearly faster.
 
 
 def _outlook_of(result: Result) -> _Outlook:
+    """Return how long training waits for data, and which findings rule out faster settings."""
     return _Outlook(limit.waiting_of(result), bans.codes_that_cost_speed(result))
 
 
 def verdict_of(result: Result) -> Verdict:
-    """The verdict on the whole run, which another loader of a script may decide."""
+    """Return the verdict on the whole run.
+
+    It is about the training loader, unless that one stays as it is or has no sure gain. The verdict is then
+    about another of the script's loaders, if one has a change or a doubt to report.
+    """
     whole = _with_the_whole_run(result, result)
     noun = "epoch" if result.workload.learns else "pass"
     own = _of_one_loader(whole, noun, _outlook_of(result))
@@ -67,7 +77,7 @@ def verdict_of(result: Result) -> Verdict:
 
     for finding in result.findings:
         if UNSUPPORTED.matches(finding) and finding.level == "problem":
-            return Verdict("Not settled", f"{finding.message} Mend that, and tune again.", quotes=finding)
+            return Verdict("Not settled", f"{finding.message} Fix that, and tune again.", quotes=finding)
 
     for kind in ("Slower but correct", "Faster", "Not settled"):
         for other in result.other_loaders:
@@ -77,7 +87,10 @@ def verdict_of(result: Result) -> Verdict:
 
 
 def _led_by(other: Result, script: Result, epoch_noun: str) -> Verdict:
-    """Returns the script's verdict as one of its other loaders decides it."""
+    """Return a script's verdict where its subject is `other`, a loader besides the training loader.
+
+    The times are still those of the script's whole run, if they are known.
+    """
     if script.whole_run is None:
         epoch_noun = "pass"
     whole = replace(_with_the_whole_run(other, script), options=script.options)
@@ -87,7 +100,7 @@ def _led_by(other: Result, script: Result, epoch_noun: str) -> Verdict:
 
 
 def _with_the_whole_run(loader: Result, script: Result) -> Result:
-    """Returns one loader's result with the script's times, epochs and gain in place of its own."""
+    """Return one loader's result with the script's times, epochs and gain in place of its own."""
     whole = script.whole_run
     if whole is None:
         return loader
@@ -101,6 +114,10 @@ def _with_the_whole_run(loader: Result, script: Result) -> Result:
 
 
 def _leaves_it_to_other_loaders(own: Verdict, result: Result, whole: Result) -> bool:
+    """Return True if the training loader has no news, so another loader may give the verdict.
+
+    `own` is the training loader's verdict, and `whole` is `result` with the times of the script's whole run.
+    """
     if own.kind in _KEEPING:
         return True
     # The training loader may change only because it shares its line with a loader that gains.
@@ -110,7 +127,7 @@ def _leaves_it_to_other_loaders(own: Verdict, result: Result, whole: Result) -> 
 
 
 def of_other_loaders(result: Result) -> list[str]:
-    """A sentence or two on each of a script's other loaders."""
+    """Return a short verdict for each of a script's loaders besides the training loader."""
     paragraphs = []
     for other in result.other_loaders:
         site = other.workload.site
@@ -126,7 +143,10 @@ def of_other_loaders(result: Result) -> list[str]:
 
 
 def about_other_loaders(result: Result, lead: Verdict) -> str | None:
-    """Says what each loader that the verdict is not about gets. The verdict's figures include them all."""
+    """Return one sentence on the settings of each loader that the verdict `lead` is not about.
+
+    It has no times, because the verdict's times include all loaders. Return None if there is only one loader.
+    """
     leader = lead.other_loader or result
     roles = [wording.role(other) for other in result.other_loaders]
     clauses = []
@@ -145,13 +165,15 @@ def about_other_loaders(result: Result, lead: Verdict) -> str | None:
             clauses.append(f"{role} gets {settings}")
     if not clauses:
         return None
-    return f"The {'; the '.join(dict.fromkeys(clauses))}."
+    joined_clauses = "; the ".join(dict.fromkeys(clauses))
+    return f"The {joined_clauses}."
 
 
 def _of_one_loader(result: Result, epoch_noun: str, outlook: _Outlook, where: str = "") -> Verdict:
-    """`epoch_noun` is what one reading of this loader is called, such as a validation loader's "pass".
+    """Return the verdict on one loader, by whether its settings stay, must change or get faster.
 
-    `where` follows the settings, to say which loader they are for.
+    `epoch_noun` is "epoch", or "pass" for a loader that does not train. `where` is a phrase such as " in the
+    validation loader", which follows the settings.
     """
     settings = result.recommendation.settings
     run = _run_time(result, epoch_noun)
@@ -166,7 +188,10 @@ def _of_one_loader(result: Result, epoch_noun: str, outlook: _Outlook, where: st
 
 
 def _keeping(result: Result, run: str, outlook: _Outlook, where: str) -> Verdict:
-    """The answer is the settings that the user has now."""
+    """Return the verdict for an answer that keeps the user's present settings, with the reason why.
+
+    `run` is a phrase such as "12 s for 3 epochs", and `where` names the loader if that is needed.
+    """
     keep = f"keep {_baseline_name(result)} ({result.baseline.settings}){where}"
     if any(other.recommendation.settings != other.baseline.settings for other in result.other_loaders):
         keep += " for the first loader"
@@ -195,7 +220,7 @@ def _keeping(result: Result, run: str, outlook: _Outlook, where: str) -> Verdict
         return Verdict("Not settled", text, quotes=obstacles[0])
 
     if outlook.costly_codes:
-        advice = f"Mend {listed(outlook.costly_codes)}, and tune again."
+        advice = f"Fix {listed(outlook.costly_codes)}, and tune again."
         return Verdict("Held back", f"for now, {keep_and_run}. {advice}")
 
     reason = "Nothing safe was clearly faster."
@@ -208,11 +233,16 @@ def _keeping(result: Result, run: str, outlook: _Outlook, where: str) -> Verdict
 
 
 def _narrowing_options(result: Result) -> list[str]:
+    """Return the options that the user gave to restrict the search, such as --max-workers."""
     return [option for option in _NARROWING_OPTIONS if option in result.options]
 
 
 def _correcting(result: Result, reason: Finding, run: str, where: str) -> Verdict:
-    """The user's settings have to change whatever that costs, because `reason` rules them out."""
+    """Return the verdict where the finding `reason` rules out the user's present settings.
+
+    They have to change whatever that costs, so the verdict is "Slower but correct" unless the answer is
+    surely faster.
+    """
     why = f"{_baseline_name(result)} ({result.baseline.settings}){where} are ruled out by {reason.code}"
     use = wording.joined(f"Use {result.recommendation.settings}", run, separator=": ")
     before = result.baseline.projected_seconds
@@ -220,7 +250,9 @@ def _correcting(result: Result, reason: Finding, run: str, where: str) -> Verdic
     if not before or not after:
         return Verdict("Slower but correct", f"{why}, and have no time to compare. {use}.")
 
-    is_faster = result.gain.low > 1 if result.gain else before > _SURE_PREDICTED_GAIN * after
+    is_faster = before > _SURE_PREDICTED_GAIN * after
+    if result.gain:  # A measured interval is better evidence than the two times alone.
+        is_faster = result.gain.low > 1
     is_predicted = _is_predicted(result, result.recommendation.settings)
     is_predicted |= _is_predicted(result, result.baseline.settings)
     label = " (predicted)" if is_predicted else ""
@@ -236,7 +268,7 @@ def _correcting(result: Result, reason: Finding, run: str, where: str) -> Verdic
 
 
 def _speeding_up(result: Result, run: str, where: str) -> Verdict:
-    """Nothing is wrong with the user's settings, but the answer is another."""
+    """Return the verdict where the user's settings are correct, but others are recommended for speed."""
     settings = result.recommendation.settings
     settings_and_run = wording.joined(f"{settings}{where}", run, separator=", ")
     gain = result.gain
@@ -262,26 +294,28 @@ def _speeding_up(result: Result, run: str, where: str) -> Verdict:
 
 
 def _without_a_comparison(result: Result, settings_and_run: str) -> Verdict:
+    """Return the verdict where the user's settings were not timed, so that no gain is known."""
     given = _narrowing_options(result)
     if given:
         advice = f"To compare {_baseline_name(result)}, drop {listed(given)}."
         return Verdict("Not settled", f"the best within your limits is {settings_and_run}. {advice}")
-    reason = f"There is no gain to give, because {_baseline_name(result)} were not timed."
+    reason = f"The gain is unknown, because {_baseline_name(result)} were not timed."
     return Verdict("Not settled", f"the best is {settings_and_run}. {reason}")
 
 
 def _is_predicted(result: Result, settings: Settings) -> bool:
-    """Returns True if the time of these settings comes from the cost model, and from no trial."""
+    """Return True if the time of these settings comes from the cost model, and from no trial."""
     estimate = result.estimate_of(settings)
     return estimate is not None and estimate.predicted
 
 
 def _baseline_name(result: Result) -> str:
+    """Return what a report calls the settings that the answer is compared with."""
     return "your settings" if result.workload.own_settings else "PyTorch's defaults"
 
 
 def _run_time(result: Result, epoch_noun: str) -> str:
-    """Such as "12 s for 3 epochs". It is empty if the answer was neither timed nor predicted."""
+    """Return a phrase such as "12 s for 3 epochs", or "" if the answer was neither timed nor predicted."""
     seconds = result.recommendation.projected_seconds
     if seconds is None:
         return ""
@@ -289,5 +323,6 @@ def _run_time(result: Result, epoch_noun: str) -> str:
 
 
 def _interruption(result: Result) -> str:
+    """Say why the tuning ended early, and that it has to run to its end for a firm answer."""
     cause = "a rank was lost" if RANK_LOST.first_in(result.findings) else "the tuning was interrupted"
     return f"{cause}. Run it to its end to settle this."

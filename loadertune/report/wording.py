@@ -1,4 +1,4 @@
-"""The sentences and table cells that every kind of report shares."""
+"""Builds the sentences and table cells that every kind of report shares."""
 
 from loadertune.findings import table
 from loadertune.findings.data import UNVERIFIED
@@ -14,28 +14,31 @@ _FOR_AN_ANSWER = ("search", "confirm", "race")  # Trials with these purposes tim
 _MOST_ROWS = 6
 _NOTABLE_REST = 1.02  # A whole run is split into its parts if it is this many times its main loop.
 _FEW_STEPS = 3  # A step that was timed over fewer batches than this is named as an assumption.
+_NOTABLE_CORES = 0.05  # A report mentions the cores that a step uses from this many up.
+_NOTABLE_OVERLAP = 0.05  # It mentions the part of a step that overlaps loading from this share up.
 # A fix that would make the run faster by less than this ratio is said to gain little.
 NOTABLE_SPEEDUP = 1.1
 
 
 def joined(*texts: str | None, separator: str = " ") -> str:
-    """Joins the texts that are not empty."""
+    """Join the texts, skipping those that are None or empty."""
     return separator.join(text for text in texts if text)
 
 
 def times(ratio: float) -> str:
-    """Such as "1.05×" or "3.2×". A ratio near one needs two decimals to say anything."""
+    """Format a ratio, as in "1.05×" or "3.2×". One near 1 needs two decimals to say anything."""
     if ratio < 1.2:
         return f"{ratio:.2f}×"
     return f"{format_number(ratio)}×"
 
 
 def platform_name(platform: str) -> str:
+    """Return the usual name for a value of `sys.platform`, such as "macOS" for "darwin"."""
     return _PLATFORMS.get(platform, platform)
 
 
 def place(machine: Machine) -> str:
-    """The operating system, and the one whose rules were followed if that is another."""
+    """Return the name of the operating system, and of the one that `--like` emulated on it, if any."""
     real = platform_name(machine.platform)
     if machine.like:
         return f"{platform_name(machine.rules_of)} rules, emulated on {real}"
@@ -43,6 +46,7 @@ def place(machine: Machine) -> str:
 
 
 def machine_line(machine: Machine) -> str:
+    """Return one line with the operating system, cores, memory, and versions of Python and torch."""
     cores = "1 core" if machine.cpus == 1 else f"{machine.cpus:g} cores"
     if machine.cpus_limited_by != "the machine":
         cores += f" (by {machine.cpus_limited_by})"
@@ -51,14 +55,19 @@ def machine_line(machine: Machine) -> str:
 
 
 def role(other: Result) -> str:
-    """What to call one of a script's other loaders."""
+    """Return what a report calls a loader that a script has besides its main one."""
     if not other.workload.learns:
         return "further loader"
-    return "second training loader" if other.workload.also_trains else "validation loader"
+    if other.workload.also_trains:
+        return "second training loader"
+    return "validation loader"
 
 
 def parts_of_the_whole_run(result: Result) -> str | None:
-    """Says why the verdict's times are longer than the training loader's own, where they are."""
+    """Say how much of a script's whole run is its main loop, and how much is other work.
+
+    This explains why the verdict's times exceed the training loader's own. Return None if they hardly differ.
+    """
     whole = result.whole_run
     before = result.baseline.projected_seconds
     after = result.recommendation.projected_seconds
@@ -73,18 +82,22 @@ def parts_of_the_whole_run(result: Result) -> str | None:
 
 
 def against_baseline(result: Result) -> list[Finding]:
-    """The findings that rule out the settings that the user has now."""
+    """Return the findings that rule out the settings that the user has now."""
     return [finding for finding in result.findings if finding.rules_out(result.baseline.settings)]
 
 
 def against_every_worker(result: Result) -> list[Finding]:
-    """Notes that ask nothing on Linux, which can fork, but leave macOS and Windows no workers."""
+    """Return the findings that leave macOS or Windows without any workers.
+
+    They rule out every start method but fork. That does no harm on Linux, so the list is empty there.
+    """
     if result.machine.rules_of not in ("darwin", "win32"):
         return []
     return [finding for finding in result.findings if table.kind_of(finding).leaves_only_fork]
 
 
 def finding_text(finding: Finding, details: bool = True) -> str:
+    """Return a finding's message, its details if they are wanted, and what fixing it would gain."""
     sentences: list[str | None] = [finding.message]
     if details:
         sentences.append(finding.details)
@@ -93,20 +106,22 @@ def finding_text(finding: Finding, details: bool = True) -> str:
 
 
 def cost_of_a_ban(finding: Finding) -> str | None:
-    """Says what the run would gain if this finding ruled nothing out."""
+    """Say how much faster the run could be if this finding ruled nothing out, if that is known."""
     if finding.speedup_if_fixed is None:
         return None
-    once = "With `--allow unverified`" if UNVERIFIED.matches(finding) else "Fixed"
+    once = "Once that is fixed"
+    if UNVERIFIED.matches(finding):
+        once = "With `--allow unverified`"
     if finding.speedup_if_fixed > NOTABLE_SPEEDUP:
         return f"{once}, the run could be {times(finding.speedup_if_fixed)} faster."
     return f"{once}, the run would gain little speed."
 
 
 def node_rows(result: Result) -> list[tuple[str, list[str]]]:
-    """Each node's name, and a cell for each of NODE_COLUMNS.
+    """Return a table row for each machine of a distributed run: its name, and cells for NODE_COLUMNS.
 
-    The last two are the time to load a batch without workers, and the share of the time that the node waits
-    for other ranks under the recommended settings.
+    The last two cells are the time to load a batch without workers, and the share of the time that the node
+    waits for other ranks under the recommended settings.
     """
     without_workers = rank_timings_of(result.trials, Settings())
     with_the_answer = rank_timings_of(result.trials, result.recommendation.settings)
@@ -133,7 +148,7 @@ def node_rows(result: Result) -> list[tuple[str, list[str]]]:
 
 
 def worth_comparing(result: Result) -> list[Estimate]:
-    """The few estimates that a table shows, fastest first.
+    """Return the few estimates that a table shows, fastest first.
 
     They are the answer, the best keywords, the baseline and the fastest. While there is room, the best of
     each other start method follows, and then the best of each other worker count.
@@ -141,7 +156,7 @@ def worth_comparing(result: Result) -> list[Estimate]:
     ranked = _fastest_first(list(result.estimates))
     on_real_steps = [estimate for estimate in ranked if estimate.real_steps]
     if on_real_steps:
-        # Figures from a stand-in step do not compare with these.
+        # The other estimates used a simulated training step, so their times cannot be compared with these.
         return on_real_steps
 
     contenders = {trial.settings for trial in result.trials if trial.ok and trial.purpose in _FOR_AN_ANSWER}
@@ -162,10 +177,12 @@ def worth_comparing(result: Result) -> list[Estimate]:
 
 
 def main_estimates(result: Result) -> list[Estimate]:
-    """Returns the estimates of the answer, the best keywords and the baseline, fastest first."""
+    """Return the estimates of the answer, the best keywords and the baseline, fastest first."""
     estimates = []
     for choice in (result.recommendation, result.keywords_only, result.baseline):
-        estimate = result.estimate_of(choice.settings) if choice else None
+        if choice is None:
+            continue
+        estimate = result.estimate_of(choice.settings)
         if estimate is not None and estimate not in estimates:
             estimates.append(estimate)
     return _fastest_first(estimates)
@@ -176,7 +193,7 @@ def _fastest_first(estimates: list[Estimate]) -> list[Estimate]:
 
 
 def probes(result: Result) -> str | None:
-    """What starting and stopping one worker costs under each start method."""
+    """Say how long one worker takes to start and to stop with each start method that was timed."""
     costs = []
     for context in CONTEXTS:
         probe = result.estimate_of(Settings(1, context))
@@ -190,6 +207,7 @@ def probes(result: Result) -> str | None:
 
 
 def label(estimate: Estimate, result: Result) -> str:
+    """Return a table row's name: the settings, with tags such as "baseline" or "ruled out"."""
     tags = []
     if estimate.settings == result.baseline.settings:
         tags.append("baseline")
@@ -205,7 +223,7 @@ def label(estimate: Estimate, result: Result) -> str:
 
 
 def figures(estimate: Estimate) -> list[str]:
-    """A cell for each of COLUMNS."""
+    """Return an estimate's table cells: its start, epoch and shutdown times, memory and run time."""
     return [
         format_seconds(estimate.start_seconds),
         format_seconds(estimate.epoch_seconds),
@@ -216,7 +234,7 @@ def figures(estimate: Estimate) -> list[str]:
 
 
 def parts(estimate: Estimate) -> tuple[float, float, float]:
-    """The run's seconds in each of PARTS."""
+    """Return the seconds that the whole run spends starting workers, loading, and shutting workers down."""
     start = estimate.run_start_seconds if estimate.settings.num_workers else 0.0
     shutdown = estimate.run_shutdown_seconds
     load = max(0.0, estimate.projected_seconds - start - shutdown)
@@ -224,14 +242,20 @@ def parts(estimate: Estimate) -> tuple[float, float, float]:
 
 
 def sizing(result: Result) -> list[tuple[str, str]]:
-    """Training steps, each with the workers that are enough for it. A single one is not worth a table."""
+    """Return pairs of a training step's length and the worker count that is enough for it, as text.
+
+    A single pair is not worth a table, so the list is then empty.
+    """
     if len(result.sizing) < 2:
         return []
     return [(format_seconds(step), str(workers)) for step, workers in result.sizing]
 
 
 def assumptions_in_brief(result: Result) -> str:
-    """Returns the assumptions that were not read from a script or a loader."""
+    """Return a sentence that lists what was assumed about the run, with the flag for each.
+
+    It leaves out what was read from a script or a loader, and is empty if nothing was assumed.
+    """
     workload = result.workload
     assumed = []
     if not workload.epochs_from:
@@ -253,7 +277,11 @@ def assumptions_in_brief(result: Result) -> str:
 
 
 def _upper_bound(result: Result) -> str | None:
-    """A step that was only given as a time is slept, but a real one on a GPU may hide in-process loading."""
+    """Warn that the run without workers may be faster on a GPU than it was here, if that matters.
+
+    A step that is given by --step-time is simulated by a sleep, during which nothing loads. A real step on a
+    GPU runs asynchronously, so the training process could load the next batch meanwhile.
+    """
     workload = result.workload
     before = result.baseline.projected_seconds
     if workload.step_batches or result.baseline.settings.num_workers > 0 or not before:
@@ -269,7 +297,7 @@ def _upper_bound(result: Result) -> str | None:
 
 
 def assumptions(result: Result) -> str:
-    """The whole run that the figures are for, with the flag that changes each part of it."""
+    """Describe the run that the figures are for, with the flag that changes each part of it."""
     workload = result.workload
     epochs = counted(workload.epochs, "epoch")
     if workload.epochs_from:
@@ -287,14 +315,7 @@ def assumptions(result: Result) -> str:
     if not workload.own_settings:
         size += " (--batch-size)"
 
-    step = _training_step(workload)
-    if workload.step_batches:
-        if workload.step_cores >= 0.05:
-            step += f" that keeps {workload.step_cores:.1f} cores busy"
-        if workload.step_overlap_seconds >= 0.05 * workload.step_seconds:
-            step += f", of which {format_seconds(workload.step_overlap_seconds)} overlaps the next fetch"
-        step += f", measured over {counted(workload.step_batches, 'batch')}"
-
+    step = _training_step_in_full(workload)
     text = f"Assumed {epochs} of {batches} (--batches) {size}, and {step} (--step-time)."
     if workload.ranks > 1:
         text += f" Batches, workers and memory are for each of {workload.ranks} ranks (--ranks)"
@@ -304,14 +325,27 @@ def assumptions(result: Result) -> str:
     return joined(text, _upper_bound(result))
 
 
+def _training_step_in_full(workload: Workload) -> str:
+    """Describe the training step. For a measured one, add its cores and how much of it overlaps loading."""
+    step = _training_step(workload)
+    if not workload.step_batches:
+        return step
+    if workload.step_cores >= _NOTABLE_CORES:
+        step += f" that keeps {workload.step_cores:.1f} cores busy"
+    if workload.step_overlap_seconds >= _NOTABLE_OVERLAP * workload.step_seconds:
+        step += f", of which {format_seconds(workload.step_overlap_seconds)} overlaps the next fetch"
+    return f"{step}, measured over {counted(workload.step_batches, 'batch')}"
+
+
 def _training_step(workload: Workload) -> str:
+    """Return a phrase such as "a 50 ms training step"."""
     if not workload.step_seconds:
         return "no training step"
     return f"a {format_seconds(workload.step_seconds)} training step"
 
 
 def method(result: Result) -> str:
-    """How the figures were measured."""
+    """Say how many trials ran, how the run's time was found, and what the gain's interval rests on."""
     clauses = [f"{counted(len(result.trials), 'trial')} in {format_seconds(result.tuning_seconds)}"]
 
     chosen = result.estimate_of(result.recommendation.settings)

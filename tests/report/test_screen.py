@@ -47,7 +47,7 @@ VERDICTS = {
     "held back": (
         replace(KEPT, findings=(replace(WRONG, speedup_if_fixed=3.0),)),
         "Held back",
-        "Mend repeated-randomness",
+        "Fix repeated-randomness",
     ),
     "corrected": (CORRECTED, "Slower but correct", "repeated-randomness"),
     "corrected, faster": (

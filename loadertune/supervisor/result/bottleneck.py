@@ -154,8 +154,8 @@ def _cpu(facts: Facts) -> Finding | None:
         return None
     cores = "core" if facts.cpus == 1 else "cores"
     return LIMITED_BY_CPU.finding(
-        f"CPU is the limit: a batch takes {format_seconds(facts.making_seconds)} of it, with"
-        f" {round(facts.cpus, 2):g} {cores} to share."
+        f"CPU is the limit: a batch takes {format_seconds(facts.making_seconds)} of CPU time, and the"
+        f" run has {round(facts.cpus, 2):g} {cores}."
         " Next, do less for each sample: precompute it, or move it to the GPU."
     )
 
