@@ -1,4 +1,8 @@
-"""A tuning's options. Each is declared here once: the command line and `tune()` both read this class."""
+"""Declares and parses a tuning's options.
+
+Each option is one field of `Options`, with its parser and its help. The command line and `tune()` both read
+that class, so they cannot disagree.
+"""
 
 import os
 import re
@@ -14,15 +18,22 @@ from loadertune.target import PickledObject, Source, Target, parse_target
 from loadertune.units import parse_duration, parse_size
 
 SamplerName = Literal["structured", "tpe", "grid"]
-Parser = Callable[[Any, str], Any]  # takes a value as people write it, and the flag to blame
+# A parser takes a value as the user wrote it, and the flag to name if that value is bad.
+Parser = Callable[[Any, str], Any]
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_EPOCHS = 10
 AUTO_BUDGET_SECONDS = 60.0
-RUN, LIMITS, SEARCH = "Your run", "Limits", "Search"  # the panels of --help
+
+# These are the titles of the panels in --help.
+RUN = "Your run"
+LIMITS = "Limits"
+SEARCH = "Search"
 
 
 def count(least: int, otherwise: str = "") -> Parser:
+    """Return a parser for whole numbers from `least` up. Its error adds `otherwise`, such as " or none"."""
+
     def parse(value: object, flag: str) -> int:
         if not isinstance(value, int) or isinstance(value, bool) or value < least:
             raise LoadertuneError(f"{flag} needs a whole number from {least} up{otherwise}, not {value!r}.")
@@ -32,39 +43,57 @@ def count(least: int, otherwise: str = "") -> Parser:
 
 
 def _one_of(*choices: str) -> Parser:
+    """Return a parser that accepts only these values, and lists them in its error."""
+
     def parse(value: object, flag: str) -> object:
         if value not in choices:
-            raise LoadertuneError(f"{flag} takes {', '.join(choices[:-1])} or {choices[-1]}, not {value!r}.")
+            all_but_the_last = ", ".join(choices[:-1])
+            raise LoadertuneError(f"{flag} takes {all_but_the_last} or {choices[-1]}, not {value!r}.")
         return value
 
     return parse
 
 
 def _batch_size(value: Any, flag: str) -> Any:
+    """Parse a batch size. "none" gives None, for a dataset that makes its own batches."""
     if str(value).lower() == "none":
         return None
-    return count(1, " or none")(int(value) if isinstance(value, str) and value.isdecimal() else value, flag)
+    if isinstance(value, str) and value.isdecimal():
+        value = int(value)
+    parse = count(1, " or none")
+    return parse(value, flag)
 
 
 def _function(value: Any, flag: str) -> Any:
-    return parse_target(value, flag) if isinstance(value, str) else value
+    """Parse the MODULE:NAME of a function. A value that is not a string is returned as it is."""
+    if isinstance(value, str):
+        return parse_target(value, flag)
+    return value
 
 
 def _budget(value: Any, flag: str) -> float | None:
-    seconds = None if str(value).strip().lower() == "auto" else parse_duration(value, flag, " (or auto)")
+    """Parse a time budget such as "60s" into seconds. "auto" gives None."""
+    if str(value).strip().lower() == "auto":
+        return None
+    seconds = parse_duration(value, flag, " (or auto)")
     if seconds == 0:
         raise LoadertuneError(f"{flag} must be more than zero, such as 60s.")
     return seconds
 
 
 def _memory(value: Any, flag: str) -> int:
-    if not (size := parse_size(value, flag)):
+    """Parse a size such as "8GB" into bytes, and reject zero."""
+    size = parse_size(value, flag)
+    if not size:
         raise LoadertuneError(f"{flag} must be more than zero, such as 8GB.")
     return size
 
 
 def _cache_folder(value: Any, flag: str) -> str:
-    """Returns the folder as the snippet names it, which is without the user's own home."""
+    """Check that a cache could be written to this folder, and return its absolute path.
+
+    The user's home is written as "~", because the path is printed in the snippet, which others may run.
+    """
     if not os.fspath(value):
         raise LoadertuneError(f"{flag} needs a folder, such as /scratch/cache.")
     folder = Path(os.path.abspath(os.path.expanduser(value)))
@@ -80,35 +109,50 @@ def _cache_folder(value: Any, flag: str) -> str:
 
 
 def nearest_existing(path: Path) -> Path:
-    """Returns the path itself, or else the nearest folder above it that exists."""
+    """Return the path itself, or else the nearest folder above it that exists."""
     while not os.path.exists(path) and path != path.parent:
         path = path.parent
     return path
 
 
 def _device(value: Any, flag: str) -> str:
+    """Check that the value has the form of a torch device, such as cuda:3, and return it as a string."""
     if not re.fullmatch(r"cpu|(?!cpu)[a-z]+(:(0|[1-9]\d?))?", str(value)):
         raise LoadertuneError(f"{flag} needs a name such as cuda, cuda:3, mps or cpu, not {value!r}.")
     return str(value)
 
 
 def _contexts(value: Any, flag: str) -> tuple[Context, ...]:
-    names = [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
-    return tuple(_one_of(*CONTEXTS)(name, flag) for name in names or [""])
+    """Parse one or more start methods, given as a sequence or as text such as "fork,spawn"."""
+    names = value
+    if isinstance(value, str):
+        names = [name.strip() for name in value.split(",") if name.strip()]
+    if not names:
+        names = [""]  # The parser rejects this, with a message that lists the start methods.
+    parse = _one_of(*CONTEXTS)
+    return tuple(parse(name, flag) for name in names)
 
 
 def _codes(value: Any, flag: str) -> tuple[str, ...]:
-    given = [value] if isinstance(value, str) else value or ()
-    codes = (code.strip() for text in given for code in str(text).split(","))
-    return tuple(_one_of(*table.allowable_codes())(code, flag) for code in codes)
+    """Parse the finding codes of --allow, given as one text or several, each of which may have commas."""
+    texts = value or ()
+    if isinstance(value, str):
+        texts = [value]
+    codes = []
+    for text in texts:
+        parse = _one_of(*table.allowable_codes())
+        for code in str(text).split(","):
+            codes.append(parse(code.strip(), flag))
+    return tuple(codes)
 
 
 def _option(default: object, parse: Parser, panel: str, metavar: str, text: str) -> Any:
-    """One with a bool for a default is a switch, and has no `metavar`."""
+    """Return a field of `Options` that also holds its parser, and its panel, placeholder and help text."""
     return field(default=default, metadata={"parse": parse, "panel": panel, "metavar": metavar, "help": text})
 
 
 def _switch(default: bool, panel: str, text: str) -> Any:
+    """Return a field of `Options` that is on or off. Its flag takes no value, and reverses the default."""
     return _option(default, lambda value, _: bool(value), panel, "", text)
 
 
@@ -117,6 +161,8 @@ _SAMPLER = _one_of(*get_args(SamplerName))
 
 @dataclass(frozen=True)
 class Options:
+    """The parsed options of one tuning or check. Use `parse_options` to make them from user input."""
+
     target: Source
     batch_size: int | Literal["default"] | None = _option(
         "default", _batch_size, RUN, "N|none", "32 unless given; never tuned."
@@ -180,6 +226,7 @@ CHECK_OPTIONS = (
 
 
 def flag_of(name: str) -> str:
+    """Return an option's command-line flag. A switch that is on by default gets a --no-... flag."""
     flag = name.replace("_", "-")
     if OPTIONS[name].default is True:
         return f"--no-{flag}"
@@ -187,7 +234,10 @@ def flag_of(name: str) -> str:
 
 
 def parse_options(target: str | Source, workers: int | None = None, **given: Any) -> Options:
-    """From the options as people write them."""
+    """Parse the options as the user wrote them, such as step_time="50ms".
+
+    Raise an error that names the flag if a value is bad, or if two options contradict each other.
+    """
     parsed: dict[str, Any] = {}
     written = []
     for name, value in given.items():
@@ -195,13 +245,23 @@ def parse_options(target: str | Source, workers: int | None = None, **given: Any
         is_the_default = type(value) is type(option.default) and value == option.default
         if is_the_default:
             continue
-        parsed[name] = option.metadata["parse"](value, flag_of(name))
+        parse = option.metadata["parse"]
+        parsed[name] = parse(value, flag_of(name))
         if parsed[name] != option.default:
             written.append((name, value))
     parsed["given"] = tuple(written)
     if workers is not None:
-        parsed["workers"] = count(0)(workers, "--workers")
-    options = Options(parse_target(target) if isinstance(target, str) else target, **parsed)
+        parse_count = count(0)
+        parsed["workers"] = parse_count(workers, "--workers")
+    if isinstance(target, str):
+        target = parse_target(target)
+    options = Options(target, **parsed)
+    _reject_contradictions(options)
+    return options
+
+
+def _reject_contradictions(options: Options) -> None:
+    """Raise an error if options were given that do not make sense together."""
     if options.cache_dir is not None and options.cache is None:
         raise LoadertuneError("--cache-dir needs a size too. Add one, such as --cache 100GB.")
     if (options.wrap or options.cache) and not options.remedies:
@@ -210,4 +270,3 @@ def parse_options(target: str | Source, workers: int | None = None, **given: Any
         )
     if options.like == "macos" and options.device not in (None, "cpu", "mps"):
         raise LoadertuneError(f"A Mac has no {options.device}. Drop --device or --like macos.")
-    return options

@@ -1,7 +1,8 @@
-"""What `Result` exposes and files hold. Every saved file opens in later releases: see docs/architecture.md.
+"""The classes that a `Result` is made of, and that result files hold.
 
-Programs may rely on these classes, except where a docstring calls one a diagnostic. A diagnostic records how
-loadertune measured or decided something, for people and for loadertune itself, and changes with the method.
+Every saved file must open in later releases: see docs/architecture.md. Programs may rely on these classes,
+except where a docstring calls one a diagnostic. A diagnostic records how loadertune measured or decided
+something, for people and for loadertune itself, and changes with the method.
 """
 
 from loadertune.results.calibration import Calibration, Fetch, Start

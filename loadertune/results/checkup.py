@@ -1,4 +1,4 @@
-"""What `loadertune check` returns and what its file holds."""
+"""The classes that `loadertune check` returns, and that its result file holds."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,6 +16,8 @@ SettingsFrom = Literal["own", "asked", "example"]
 
 @dataclass(frozen=True)
 class CheckedLoader:
+    """The outcome of the data checks for one loader, with the settings that it was checked with."""
+
     name: str  # This is the TARGET, or the line of the script that builds the loader.
     outcome: Outcome
     settings: Settings | None  # This is None if the loader could not be reached.
@@ -30,6 +32,8 @@ class CheckedLoader:
 
 @dataclass(frozen=True)
 class CheckResult:
+    """The outcome of `loadertune check`, for one loader or for all of a script's loaders."""
+
     schema: int
     kind: Literal["check"]
     version: str
@@ -48,5 +52,8 @@ class CheckResult:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """All that kept a loader from passing."""
-        return tuple(finding for loader in self.loaders for finding in loader.findings)
+        """Every finding that kept one of the loaders from passing."""
+        findings: list[Finding] = []
+        for loader in self.loaders:
+            findings += loader.findings
+        return tuple(findings)

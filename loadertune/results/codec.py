@@ -1,4 +1,4 @@
-"""Saved classes to JSON values and back, with the migrations that older files need."""
+"""Converts the saved classes to JSON values and back, and migrates the files of older releases."""
 
 from typing import Any, TypeVar
 
@@ -11,7 +11,10 @@ encode = msgspec.to_builtins
 
 
 def decode(kind: type[T], document: object) -> T:
-    """Raises ValueError naming the field at fault. Unknown fields are ignored."""
+    """Convert JSON values to the class `kind`, ignoring unknown fields.
+
+    Raise a ValueError that names the field if a value is missing or has the wrong type.
+    """
     try:
         return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:
@@ -19,7 +22,7 @@ def decode(kind: type[T], document: object) -> T:
 
 
 def migrate_result(document: dict[str, Any]) -> dict[str, Any]:
-    """Fills in what the first release did not save, and returns the saved workload.
+    """Add to a result's JSON, in place, what the first release did not save. Return its workload's JSON.
 
     The document has not been validated yet, so a workload that is no mapping counts as an empty one.
     """

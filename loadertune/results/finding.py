@@ -16,37 +16,44 @@ Level = Literal["problem", "note"]
 
 @dataclass(frozen=True)
 class Ban:
-    """A region of the search space. By default, every setting with workers.
+    """A set of DataLoader settings that a finding rules out. By default, it is all that have workers.
 
-    This is a diagnostic, whose fields are not promised to programs.
+    Each field is a condition, and settings are ruled out if they meet them all. This is a diagnostic, whose
+    fields are not promised to programs.
     """
 
     min_workers: int = 1
     max_workers: int | None = None
     contexts: tuple[Context, ...] = CONTEXTS
+    # If this is set, only settings with this `persistent_workers` are ruled out.
     persistent: bool | None = None
     min_prefetch: int = 1
-    pinned: bool = False  # only with pin_memory
-    remedies: tuple[str, ...] = ()  # only with all of these
-    unless_remedy: str | None = None
-    unless_workers: int | None = None
+    pinned: bool = False  # If this is True, only settings with `pin_memory` are ruled out.
+    remedies: tuple[str, ...] = ()  # Only settings that have all of these remedies are ruled out.
+    unless_remedy: str | None = None  # Settings that have this remedy are not ruled out.
+    unless_workers: int | None = None  # Settings with exactly this many workers are not ruled out.
 
     def covers(self, settings: Settings) -> bool:
+        """Return True if this ban rules the settings out."""
         workers = settings.num_workers
-        return (
-            self.min_workers <= workers
-            and (self.max_workers is None or workers <= self.max_workers)
-            and workers != self.unless_workers
-            and (not workers or settings.multiprocessing_context in self.contexts)
-            and self.persistent in (None, settings.persistent_workers)
-            and settings.prefetch_factor >= self.min_prefetch
-            and (settings.pin_memory or not self.pinned)
-            and set(self.remedies) <= set(settings.remedies)
-            and self.unless_remedy not in settings.remedies
-        )
+        if workers < self.min_workers or workers == self.unless_workers:
+            return False
+        if self.max_workers is not None and workers > self.max_workers:
+            return False
+        if workers > 0 and settings.multiprocessing_context not in self.contexts:
+            return False
+        if self.persistent is not None and self.persistent != settings.persistent_workers:
+            return False
+        if settings.prefetch_factor < self.min_prefetch:
+            return False
+        if self.pinned and not settings.pin_memory:
+            return False
+        if self.unless_remedy in settings.remedies:
+            return False
+        return set(self.remedies) <= set(settings.remedies)
 
     def sparing(self, settings: Settings) -> "Ban":
-        """Returns a ban that leaves these settings' count of workers out, if this one covers them."""
+        """Return this ban, with an exception for these settings' worker count if it rules them out."""
         if not self.covers(settings):
             return self
         return replace(self, unless_workers=settings.num_workers)
@@ -57,20 +64,23 @@ NO_WORKERS = Ban(min_workers=0, max_workers=0)
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem or a note about the user's data or machine, and the settings that it rules out."""
+
     code: str
     message: str
     level: Level = "note"
-    fix: str = ""  # a command or a traceback, shown as typed. Never code that was not run
+    fix: str = ""  # A command or a traceback, which is shown as typed. It is never code that was not run.
     bans: tuple[Ban, ...] = ()
-    speedup_if_fixed: float | None = None
-    details: str = ""  # such as a profile; the short screen leaves it out
+    speedup_if_fixed: float | None = None  # How many times faster the run could be without the bans.
+    details: str = ""  # Further text, such as a profile, which the short screen leaves out.
 
     def rules_out(self, settings: Settings) -> bool:
+        """Return True if any of this finding's bans covers the settings."""
         return any(ban.covers(settings) for ban in self.bans)
 
 
 class Section(enum.Enum):
-    """The tables of docs/findings.md."""
+    """The groups of finding codes. Each value is the heading of one table in docs/findings.md."""
 
     DATA = "The data would change"
     HARM = "Workers would harm the run"
@@ -103,7 +113,7 @@ class FindingKind:
     # True for a fault in one rank's data. Settings that only such faults rule out are still timed,
     # to say what a fix would gain.
     is_about_data: bool = False
-    # Findings with these codes are only its symptoms, where they show under settings that it rules out.
+    # A finding with one of these codes is only a symptom of this kind, if this kind rules out its settings.
     explains: tuple[str, ...] = ()
     # True if it rules out spawn and forkserver, which leaves macOS and Windows without workers.
     leaves_only_fork: bool = False
@@ -118,13 +128,15 @@ class FindingKind:
         fix: str = "",
         level: Level | None = None,
     ) -> Finding:
-        """Makes a finding of this kind. `fix` is a command or a traceback, and is shown as typed."""
+        """Return a finding with this code. `fix` is a command or a traceback, and is shown as typed."""
         return Finding(self.code, message, level=level or self.level, fix=fix, bans=tuple(bans))
 
     def matches(self, finding: Finding) -> bool:
+        """Return True if the finding has this kind's code."""
         return finding.code == self.code
 
     def first_in(self, findings: Iterable[Finding]) -> Finding | None:
+        """Return the first of the findings that has this kind's code, or None if none has."""
         for finding in findings:
             if self.matches(finding):
                 return finding

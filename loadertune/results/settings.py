@@ -1,4 +1,4 @@
-"""One point in the search space, and the table of the DataLoader keywords that it sets."""
+"""Defines `Settings`, which is one configuration of a DataLoader, and the keywords that it sets."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -7,37 +7,51 @@ from typing import Any, Literal
 
 Context = Literal["fork", "forkserver", "spawn"]
 
-CONTEXTS: tuple[Context, ...] = ("fork", "forkserver", "spawn")  # cheapest to start first
-PICKLING: tuple[Context, ...] = ("forkserver", "spawn")  # their workers import and unpickle afresh
+CONTEXTS: tuple[Context, ...] = ("fork", "forkserver", "spawn")  # The cheapest to start is first.
+# These start methods make each worker import its modules and unpickle the dataset.
+PICKLING: tuple[Context, ...] = ("forkserver", "spawn")
 DEFAULT_PREFETCH = 2
 
 
 @dataclass(frozen=True)
 class Keyword:
-    """It has a field of its name in Settings, whose default is torch's."""
+    """A DataLoader keyword that is tuned. `Settings` has a field of this name, with torch's default."""
 
     name: str
-    values: Sequence[Any]  # all that it can be. A study's parameter has these, so they never change
-    printed: Literal["always", "with workers", "if changed"]
-    tie_rank: int  # in a tie, leaving a lower rank at its default matters more
-    label: Callable[[Any], str]  # for a value other than the default
+    # All of its possible values. Saved Optuna studies hold these, so they must never change.
+    values: Sequence[Any]
+    printed: Literal["always", "with workers", "if changed"]  # This says when the snippet names it.
+    # Between equally fast settings, defaults win. The keyword with the lowest rank counts first.
+    tie_rank: int
+    label: Callable[[Any], str]  # This describes a value other than the default, for a report.
 
 
-_BOTH, _MOST = (False, True), 1 << 16
+def _workers_label(count: int) -> str:
+    if count > 1:
+        return f"{count} workers"
+    return f"{count} worker"
+
+
+_BOOLEANS = (False, True)
+_LARGEST_COUNT = 1 << 16
 KEYWORDS = (
-    Keyword("num_workers", range(_MOST + 1), "always", 4, lambda n: f"{n} worker{'s' * (n > 1)}"),
+    Keyword("num_workers", range(_LARGEST_COUNT + 1), "always", 4, _workers_label),
     Keyword("multiprocessing_context", (None, *CONTEXTS), "with workers", 1, str),
-    Keyword("persistent_workers", _BOTH, "with workers", 7, lambda _: "persistent"),
-    Keyword("prefetch_factor", range(1, _MOST + 1), "if changed", 5, lambda n: f"prefetch {n}"),
-    Keyword("pin_memory", _BOTH, "always", 6, lambda _: "pinned"),
-    Keyword("in_order", _BOTH, "if changed", 3, lambda _: "out of order"),
+    Keyword("persistent_workers", _BOOLEANS, "with workers", 7, lambda _: "persistent"),
+    Keyword("prefetch_factor", range(1, _LARGEST_COUNT + 1), "if changed", 5, lambda n: f"prefetch {n}"),
+    Keyword("pin_memory", _BOOLEANS, "always", 6, lambda _: "pinned"),
+    Keyword("in_order", _BOOLEANS, "if changed", 3, lambda _: "out of order"),
 )
-REMEDIES_TIE_RANK = 2
+REMEDIES_TIE_RANK = 2  # The number of remedies has this place among the keywords' `tie_rank`.
 
 
 @dataclass(frozen=True)
 class Settings:
-    """DataLoader keywords plus remedies. Equal loaders compare equal: unused options are reset."""
+    """The tuned DataLoader keywords, and the names of any remedies, which are pieces of set-up code.
+
+    Keywords that have no effect without workers are reset to their defaults, so that two settings are equal
+    if they give the same loader.
+    """
 
     num_workers: int = 0
     multiprocessing_context: Context | None = None
@@ -48,6 +62,7 @@ class Settings:
     remedies: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        """Reject invalid values, sort the remedies, and reset the keywords that have no effect."""
         if self.num_workers < 0 or self.prefetch_factor < 1:
             raise ValueError("num_workers must be 0 or more, and prefetch_factor 1 or more")
         if self.num_workers and self.multiprocessing_context is None:
@@ -56,8 +71,10 @@ class Settings:
             raise ValueError("remedies are named by up to 40 lower-case letters, digits and hyphens")
         object.__setattr__(self, "remedies", tuple(sorted(set(self.remedies))))
         if not self.num_workers:
-            for name in self.__dataclass_fields__.keys() - {"pin_memory", "remedies"}:
-                object.__setattr__(self, name, getattr(Settings, name))
+            need_workers = self.__dataclass_fields__.keys() - {"pin_memory", "remedies"}
+            for name in need_workers:
+                default = getattr(Settings, name)
+                object.__setattr__(self, name, default)
 
     @property
     def workers_restart(self) -> bool:
@@ -65,29 +82,50 @@ class Settings:
         return self.num_workers > 0 and not self.persistent_workers
 
     def but(self, **changes: Any) -> "Settings":
+        """Return a copy in which these fields have other values."""
         return replace(self, **changes)
 
     def adding(self, remedy: str) -> "Settings":
+        """Return a copy that also has this remedy."""
         return self.but(remedies=(*self.remedies, remedy))
 
     def without(self, remedy: str) -> "Settings":
-        return self.but(remedies=tuple(r for r in self.remedies if r != remedy))
+        """Return a copy that does not have this remedy."""
+        others = tuple(name for name in self.remedies if name != remedy)
+        return self.but(remedies=others)
 
     def needs_only(self, keywords: Collection[str], default_context: Context) -> bool:
-        """Whether these keywords, with no remedy, are enough to ask for it."""
-        unsaid = Settings(1, default_context)
-        changed = {name for name, value in vars(self).items() if value != getattr(unsaid, name)}
-        return changed <= set(keywords) if self.num_workers else not self.remedies
+        """Return True if a call that takes only these DataLoader keywords can ask for these settings.
+
+        Such a call takes no remedies, and uses `default_context` unless it is given a start method.
+        """
+        if not self.num_workers:
+            return not self.remedies
+        defaults = Settings(1, default_context)
+        changed = {name for name, value in vars(self).items() if value != getattr(defaults, name)}
+        return changed <= set(keywords)
 
     def _changes(self, keyword: Keyword) -> bool:
+        """Return True if this keyword's value differs from torch's default."""
         return bool(getattr(self, keyword.name) != getattr(Settings, keyword.name))
 
     @property
     def keywords(self) -> dict[str, int | bool | str]:
         """The plain DataLoader keywords, in a combination that torch accepts."""
-        applies = {"always": True, "with workers": self.num_workers > 0, "if changed": False}
-        return {k.name: getattr(self, k.name) for k in KEYWORDS if applies[k.printed] or self._changes(k)}
+        is_printed = {"always": True, "with workers": self.num_workers > 0, "if changed": False}
+        keywords = {}
+        for keyword in KEYWORDS:
+            if is_printed[keyword.printed] or self._changes(keyword):
+                keywords[keyword.name] = getattr(self, keyword.name)
+        return keywords
 
     def __str__(self) -> str:
-        labels = [k.label(getattr(self, k.name)) for k in KEYWORDS if self._changes(k)]
-        return ", ".join([*["no workers"] * (not self.num_workers), *labels, *self.remedies])
+        """Describe the settings for a report, as in "4 workers, fork, persistent"."""
+        labels = []
+        if not self.num_workers:
+            labels.append("no workers")
+        for keyword in KEYWORDS:
+            if self._changes(keyword):
+                value = getattr(self, keyword.name)
+                labels.append(keyword.label(value))
+        return ", ".join([*labels, *self.remedies])

@@ -1,6 +1,6 @@
-"""The workload: the run to optimise for, and everything that is known about its data.
+"""Defines the workload: the run to optimise for, and everything that is known about its data.
 
-There is one record. The trial process fills it in, the search reads it, and result files save it.
+The trial process fills one `Workload` in, the search reads it, and result files save it.
 """
 
 import math
@@ -12,6 +12,7 @@ from loadertune.results.settings import Context, Settings
 SMALL_TENSOR_BYTES = 65536
 PAGE_BYTES = 4096  # A shared tensor takes at least this much.
 ASSUMED_BATCHES = 1000  # An epoch of unknown length is taken to have this many.
+_REIMPORT_SHARE = 0.7  # A second import of torch takes about this share of the time of the first.
 
 BatchesFrom = Literal["length", "counted", "given", "assumed"]
 Traits = dict[str, Any]
@@ -33,18 +34,20 @@ class Definition:
 
 @dataclass(frozen=True)
 class SampleCode:
-    """What made a loader's samples when they were checked. An answer reaches no other code.
+    """A record of the user's code that made a loader's samples when they were checked.
 
+    The answer is applied only to a loader with this same code, since no other was shown to be safe with it.
     This is a diagnostic, whose fields are not promised to programs.
     """
 
-    # What the answer's own code recognises the loader by, as it is built. Ranks may differ in it.
+    # The snippet recognises the checked loader by one of these lists of names. Ranks may have different ones.
     makeups: tuple[tuple[str, ...], ...] = ()
     parts: tuple[str, ...] = ()  # The names of its transforms, generators, files and the like.
     lazy_parts: tuple[str, ...] = ()  # The attributes that reading a sample sets, if they were set already.
     definitions: tuple[Definition, ...] = ()
 
     def joined(self, other: "SampleCode") -> "SampleCode":
+        """Return a record that has everything in this one and in `other`, without repeats."""
         return SampleCode(
             tuple(dict.fromkeys(self.makeups + other.makeups)),
             tuple(dict.fromkeys(self.parts + other.parts)),
@@ -55,49 +58,63 @@ class SampleCode:
 
 @dataclass(frozen=True)
 class CallSite:
-    """The call in a script that the answer goes into.
+    """The call in a script that builds a loader, and into which the answer's keywords go.
 
     This is a diagnostic, whose fields are not promised to programs.
     """
 
-    place: str  # file:line
-    call: str
-    arguments: tuple[str, ...]  # those there that the answer replaces
-    nth: int = 0  # among its file's calls of that name
-    namesakes: int = 0  # the number of those calls, or 0 in earlier releases
-    fingerprint: str = ""  # of the call's text; empty if no call could be told
-    outline: str = ""  # likewise, less the numbers and texts inside its arguments
+    place: str  # This has the form file:line.
+    call: str  # The name that is called, such as DataLoader.
+    arguments: tuple[str, ...]  # The call's arguments that the answer replaces.
+    nth: int = 0  # Its position among the file's calls of that name.
+    namesakes: int = 0  # The number of the file's calls of that name, or 0 if an earlier release saved this.
+    fingerprint: str = ""  # A hash of the call's text. It is empty if the call could not be identified.
+    outline: str = ""  # The same hash, but without the numbers and strings inside the arguments.
     in_package: bool = False
-    prefix: str = ""  # of its keywords, if it builds a framework's arguments and not the loader
+    prefix: str = ""  # The prefix of its keywords, if it builds a framework's arguments and not the loader.
     # These may differ between the loaders of one call:
-    dataset: str = field(default="", compare=False)  # its class, and those inside it
-    takes: tuple[str, ...] = field(default=(), compare=False)  # keywords that get through to the loader
-    positional: tuple[str, ...] = field(default=(), compare=False)  # the names of its parameters
-    sources: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # files, with their digests
-    callers: tuple[str, ...] = field(default=(), compare=False)  # the user's lines that led to the call
-    checked: SampleCode | None = field(default=None, compare=False)  # None in earlier releases
+    # The names of the dataset's class, and of the classes inside it.
+    dataset: str = field(default="", compare=False)
+    # The keywords that the call passes on to the loader.
+    takes: tuple[str, ...] = field(default=(), compare=False)
+    # The names of the call's positional parameters.
+    positional: tuple[str, ...] = field(default=(), compare=False)
+    # Pairs of a source file and its hash.
+    sources: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    callers: tuple[str, ...] = field(default=(), compare=False)  # The user's lines that led to the call.
+    checked: SampleCode | None = field(default=None, compare=False)  # Earlier releases did not save this.
     # These come from a search of the program's source:
-    set_up: str = field(default="", compare=False)  # a hash of the code that builds or changes the dataset
-    builds_others: bool = field(default=False, compare=False)  # it may build loaders that were not checked
-    init_varies: bool = field(default=False, compare=False)  # it may be given another worker_init_fn
-    takes_keywords: bool = field(default=False, compare=False)  # its dataset comes first, the rest by name
+    set_up: str = field(default="", compare=False)  # A hash of the code that builds or changes the dataset.
+    # True if the call may also build loaders that were not checked.
+    builds_others: bool = field(default=False, compare=False)
+    # True if the call may be given another worker_init_fn.
+    init_varies: bool = field(default=False, compare=False)
+    # True if the call takes its dataset first, and the rest by name.
+    takes_keywords: bool = field(default=False, compare=False)
 
     @property
     def file(self) -> str:
-        return self.place.rpartition(":")[0]
+        """The path of the file that has the call."""
+        path, _, _line = self.place.rpartition(":")
+        return path
 
     @property
     def definitions(self) -> tuple[Definition, ...]:
         """The user's code that made the checked samples, as far as it was recorded."""
-        return self.checked.definitions if self.checked else ()
+        if self.checked is None:
+            return ()
+        return self.checked.definitions
 
     def has_dataset(self, class_names: str, samples: int | None) -> bool:
-        """Returns True if `dataset` describes a dataset of these classes, or one of this length."""
+        """Return True if this call's saved dataset has these class names.
+
+        The first release saved only the dataset's length, so a file of that release is matched by `samples`.
+        """
         return self.dataset in (class_names, described_by_length(samples))
 
 
 def described_by_length(samples: object) -> str:
-    """Returns the `CallSite.dataset` of a dataset whose class is not known."""
+    """Return the `CallSite.dataset` of a dataset whose class is not known."""
     return f"{samples} samples"
 
 
@@ -116,43 +133,50 @@ class OwnReads:
 
 @dataclass(frozen=True)
 class BatchShape:
-    """What one batch costs to hold and to hand over.
+    """The size of one batch and its number of tensors, which set its memory and transfer costs.
 
     This is a diagnostic, whose fields are not promised to programs.
     """
 
     bytes: int = 0
-    shared_bytes: int = 0  # the part that travels through shared memory
+    shared_bytes: int = 0  # The part of `bytes` that travels through shared memory.
     tensors: int = 0
     small_tensors: int = 0
 
     def widened(self, other: "BatchShape") -> "BatchShape":
-        return BatchShape(*map(max, vars(self).values(), vars(other).values()))
+        """Return a shape that has, in each field, the larger of this shape's value and the other's."""
+        return BatchShape(
+            bytes=max(self.bytes, other.bytes),
+            shared_bytes=max(self.shared_bytes, other.shared_bytes),
+            tensors=max(self.tensors, other.tensors),
+            small_tensors=max(self.small_tensors, other.small_tensors),
+        )
 
 
 @dataclass(frozen=True)
 class MemoryInUse:
-    """Bytes that the training process holds before it loads anything.
+    """The memory, in bytes, and the open files that the training process holds before it loads.
 
     This is a diagnostic, whose fields are not promised to programs.
     """
 
     imports: int = 0
-    dataset: int = 0  # all that the user's code added, which in a script includes the model
-    python_objects: int = 0  # the part of `dataset` that forked workers copy by reading it
-    tensors: int = 0  # the part that spawn and forkserver move to shared memory
+    dataset: int = 0  # All that the user's code added. In a script, that includes the model.
+    python_objects: int = 0  # The part of `dataset` that forked workers copy just by reading it.
+    tensors: int = 0  # The part of `dataset` that spawn and forkserver move to shared memory.
     descriptors: int = 0
-    container: str = ""  # the attribute that holds the most of `python_objects`
-    objects_per_item: int = 1  # in that container
-    holds_text: bool = False  # and nothing else
-    arrays: int = 0  # the part of `dataset` that its own NumPy arrays take
-    unpickled: int = 0  # what a spawned worker held besides its imports, once one has been measured
+    container: str = ""  # The attribute that holds the most of `python_objects`.
+    objects_per_item: int = 1  # The number of Python objects in each item of `container`.
+    holds_text: bool = False  # True if `container` holds only strings.
+    arrays: int = 0  # The part of `dataset` that its own NumPy arrays take.
+    unpickled: int = 0  # What a spawned worker held besides its imports, once one has been measured.
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Result files hold these fields under these names, so a new field needs a default.
+    """The training run that is tuned for, and all that is known about its data, its step and its loader.
 
+    Result files hold these fields under these names, so a new field needs a default.
     Programs may rely on the fields that restate the options: `target`, `epochs`, `batches`, `batch_size`,
     `step_seconds` and `ranks`. The others are diagnostics, and are not promised to them.
     """
@@ -238,6 +262,7 @@ class Workload:
     machines: int = 1  # The ranks are spread over this many machines, each with a cache of its own.
 
     def __post_init__(self) -> None:
+        """Reject a run without any batch, and a `worker_init` that is not a plain module:name."""
         if self.epochs < 1 or self.batches < 1:
             raise ValueError("epochs and batches must be 1 or more")
         if self.worker_init is not None:
@@ -248,11 +273,11 @@ class Workload:
                 raise ValueError("worker_init must be module:name")
 
     def but(self, **changes: Any) -> "Workload":
-        """Returns a copy in which these fields have other values."""
+        """Return a copy in which these fields have other values."""
         return replace(self, **changes)
 
     def with_batch_of(self, shape: BatchShape) -> "Workload":
-        """Returns a copy whose `batch` is at least as large as this one."""
+        """Return a copy whose `batch` is at least as large as this one."""
         return self.but(batch=self.batch.widened(shape))
 
     @property
@@ -274,6 +299,7 @@ class Workload:
 
     @property
     def has_random_sampler(self) -> bool:
+        """True if the loader shuffles, or if its sampler's class name suggests that it does."""
         return self.shuffled or "Random" in self.sampler
 
     @property
@@ -288,8 +314,8 @@ class Workload:
 
     @property
     def reimport_seconds(self) -> float:
-        """A hopeful guess at a worker's import of torch, whose files are cached by then."""
-        return 0.7 * self.import_seconds
+        """An optimistic guess at a spawned worker's time to import torch, whose files are cached by then."""
+        return _REIMPORT_SHARE * self.import_seconds
 
     @property
     def training_seconds(self) -> float:
@@ -297,11 +323,14 @@ class Workload:
         return self.epochs * self.batches * self.step_seconds
 
     def exposed_seconds(self, fetch_seconds: float) -> float:
-        """Returns the part of the training process's work for a batch that the last step does not hide."""
+        """Return the part of the training process's time to fetch a batch that lengthens the run.
+
+        The rest is hidden, because a GPU is still running the end of the previous step meanwhile.
+        """
         return max(0.0, fetch_seconds - self.step_overlap_seconds)
 
     def batches_in(self, samples: int) -> int:
-        """Returns the number of batches that this many samples make."""
+        """Return the number of batches that this many samples make."""
         batches = samples / (self.batch_size or 1)
         if self.drop_last:
             return math.floor(batches)
@@ -313,11 +342,11 @@ class Workload:
         return self.trainer_keywords
 
     def accepting_only(self, keywords: tuple[str, ...]) -> "Workload":
-        """Returns a copy with other `accepted_keywords`."""
+        """Return a copy whose call, such as a trainer's arguments, takes only these DataLoader keywords."""
         return self.but(trainer_keywords=keywords)
 
     def accepts(self, keyword: str) -> bool:
-        """Returns True if the call that takes the answer has this DataLoader keyword."""
+        """Return True if the call that takes the answer has this DataLoader keyword."""
         return not self.accepted_keywords or keyword in self.accepted_keywords
 
     @property
@@ -331,7 +360,7 @@ class Workload:
         return self.forks_several
 
     def can_express(self, settings: Settings) -> bool:
-        """Returns True if the call that takes the answer has a way to ask for these settings."""
+        """Return True if the call that takes the answer has a way to ask for these settings."""
         if not self.accepted_keywords:
             return True
         available = list(self.accepted_keywords)
@@ -340,13 +369,17 @@ class Workload:
         return settings.needs_only(available, self.default_context_of(settings))
 
     def default_context_of(self, settings: Settings) -> Context:
-        """Returns the start method that these settings' workers get if the call names none."""
+        """Return the start method that these settings' workers get if the call names none."""
         if self.context_depends_on_count and settings.num_workers > 1:
             return "fork"
         return self.default_context
 
     def contexts_to_search(self, usual: tuple[Context, ...]) -> tuple[Context, ...]:
-        """Returns the usual start methods, and the call's own if several workers can have no other."""
+        """Return the start methods to try: the `usual` ones, and fork if the call leaves no choice.
+
+        Some trainers always fork two or more workers, and have no keyword with which to ask for another
+        method.
+        """
         if not self.context_depends_on_count:
             return usual
         if any(self.can_express(Settings(2, context)) for context in usual):
@@ -358,16 +391,29 @@ ARGUMENTS = "the target's arguments (hashed)"
 
 
 def identity_of(workload: Workload) -> dict[str, object]:
-    """What must be equal for two runs' times to compare. Studies save these names."""
-    return {
-        "target": workload.target,
-        **({ARGUMENTS: workload.arguments_hash} if workload.arguments_hash else {}),
+    """Return the facts that must be equal for the times of two tunings to be comparable.
+
+    Saved studies hold the keys, so they must not change.
+    """
+    identity: dict[str, object] = {"target": workload.target}
+    if workload.arguments_hash:
+        identity[ARGUMENTS] = workload.arguments_hash
+
+    # A counted or assumed length, or a measured step, may differ between two tunings of one workload.
+    batches = None
+    if workload.batches_from in ("length", "given"):
+        batches = workload.batches
+    step: float | str = workload.step_seconds
+    if workload.step_batches:
+        step = "as measured"
+
+    return identity | {
         "samples": workload.samples,
-        "batches": workload.batches if workload.batches_from in ("length", "given") else None,
+        "batches": batches,
         "--batch-size": workload.batch_size,
         "--collate-fn": workload.collate_fn,
         "shuffling": workload.shuffled,
         "--epochs": workload.epochs,
-        "--step-time": "as measured" if workload.step_batches else workload.step_seconds,
+        "--step-time": step,
         "--ranks": workload.ranks,
     }

@@ -1,1 +1,1 @@
-"""Runs in the supervisor, for `loadertune run`. The code in inside/ runs in the user's script."""
+"""Implements `loadertune run`. These files run in the supervisor, and those in inside/ in the script."""

@@ -29,19 +29,24 @@ _OURS = (
 def run_and_explain(
     request: FindLoaders, run: Callable[[FindLoaders], Outcome], listener: Listener
 ) -> Outcome:
-    """Returns the outcome of a script's first run. A failure that is ours says so."""
+    """Run the script to find its loaders. If it crashes, find out whether loadertune is the cause.
+
+    `run` starts the script once. After a crash, the script runs again without our instrumentation. If it then
+    gets further, it runs a third time with it, and the same crash is then reported as our fault.
+    """
     script = request.script
     first = run(request)
     if not isinstance(first, UserError) or first.crash is None:
         return first
     if first.follows_a_cut:
-        return first  # The caller has a cure for that.
+        return first  # We cut one of its passes short, so the caller will try again with whole passes.
     if first.failed_loader and script.is_checked:
         return first  # A loader that raises is just what a check looks for.
 
     listener.doing(f"{script.name} failed. Running it again, to see whether loadertune is the cause")
     deadline_seconds = min(script.deadline_seconds, 2 * first.crash.seconds + _EXTRA_SECONDS)
-    alone = run(FindLoaders(replace(script, deadline_seconds=deadline_seconds), left_alone_past=first.crash))
+    briefly = replace(script, deadline_seconds=deadline_seconds)
+    alone = run(FindLoaders(briefly, left_alone_past=first.crash))
     if not isinstance(alone, UserError) or not alone.got_further:
         logger.debug("The script got no further when it was left alone.")
         return first

@@ -1,4 +1,8 @@
-"""Runs a job on a script: a first look at it, the work on its loaders, and what became of its files."""
+"""Runs a tuning or a check on a script, with the user's files protected from it.
+
+The script runs once to find its loaders. The job then works on those loaders, and last the user is told what
+became of the files that the script wrote.
+"""
 
 import contextlib
 import functools
@@ -31,7 +35,8 @@ if TYPE_CHECKING:
     from loadertune.supervisor.processes.ranks.group import Group
 
 T = TypeVar("T")
-_GRACE_SECONDS = 60.0  # the trial process keeps the deadline itself, unless native code holds it up
+# The trial process keeps its own deadline. We wait this much longer, in case native code holds it up.
+_GRACE_SECONDS = 60.0
 
 
 class LoaderFailed(LoadertuneError):
@@ -43,7 +48,7 @@ class LoaderFailed(LoadertuneError):
 
 
 def run(options: Options, listener: Listener, echo: Echo | None, group: "Group | None") -> Result | None:
-    """Does what `loadertune run` does. With a group, only rank 0 gets a result."""
+    """Tune a script's loaders, as `loadertune run` does. In a group of ranks, only rank 0 gets a result."""
     done = with_files_protected(_tune, options, listener, echo, group)
     if done is None:
         return None
@@ -58,9 +63,11 @@ def with_files_protected(
     echo: Echo | None,
     group: "Group | None",
 ) -> tuple[T, list[Finding]] | None:
-    """Returns what the job returns, and what became of the user's files. Other ranks than 0 get None.
+    """Run `job` while the user's files are protected from the script.
 
-    The job is given the launcher to start its trial processes with, and this rank's own part of that.
+    Return the job's outcome, and findings that say what became of the files. Ranks other than 0 only start
+    processes for rank 0, and get None. The job is given two launchers: one that starts a trial process on
+    every rank, and this rank's own.
     """
     script = options.target
     assert isinstance(script, Script)
@@ -73,10 +80,11 @@ def with_files_protected(
             raise LoadertuneError(statements.NEEDS_CONSENT)
         listener.warn(_announcement(script, local))
         local.input.tell = listener.warn
-        ours = [str(path.resolve()) for path in (local.folder, options.study) if path]
-        inventory = Inventory(protection.named, ignored=[*ours, *local.run_folders])
+        our_paths = [str(path.resolve()) for path in (local.folder, options.study) if path]
+        inventory = Inventory(protection.named, ignored=[*our_paths, *local.run_folders])
 
-        def files() -> list[Finding]:
+        def close_and_report_files() -> list[Finding]:
+            """Stop the script's processes, and return findings on what became of the files that it wrote."""
             stack.close()
             secrets = secrets_of([script], os.environ)
             findings = statements.afterwards(inventory, local.files.discarded, local.files.downloads)
@@ -85,20 +93,23 @@ def with_files_protected(
         try:
             outcome = job(options, listener, launcher, local)
         except LoadertuneError as error:
-            said = [str(error)]
+            paragraphs = [str(error)]
             refusals = local.files.about_refusals(str(error))
             if refusals:
-                said.append(scrub(refusals, secrets_of([script], os.environ)))
-            said += [finding.message for finding in files()]
-            raise LoadertuneError("\n".join(said), error.exit_code) from None
-        return outcome, files()
+                paragraphs.append(scrub(refusals, secrets_of([script], os.environ)))
+            paragraphs += [finding.message for finding in close_and_report_files()]
+            raise LoadertuneError("\n".join(paragraphs), error.exit_code) from None
+        return outcome, close_and_report_files()
 
 
 @contextlib.contextmanager
 def _launchers(
     script: Script, echo: Echo | None, group: "Group | None"
 ) -> Iterator[tuple[ScriptLauncher, Launcher | None]]:
-    """Gives this rank's own launcher, and on rank 0 also the one that starts a process on every rank."""
+    """Yield this rank's own launcher, and one that starts a process on every rank.
+
+    The second is None on ranks other than 0. Without a group of ranks, both are the same launcher.
+    """
     if group is None:
         with contextlib.closing(ScriptLauncher(script, echo)) as local:
             yield local, local
@@ -113,6 +124,7 @@ def _launchers(
 
 
 def _announcement(script: Script, launcher: ScriptLauncher) -> str:
+    """Return the warning that the script will really run, and how the user's files are protected."""
     steps = "a few steps" if script.measures_step else "no step"
     return (
         f"{script.name} will really run: its set-up several times, and {steps}. Trackers are off"
@@ -121,6 +133,7 @@ def _announcement(script: Script, launcher: ScriptLauncher) -> str:
 
 
 def _tune(options: Options, listener: Listener, launcher: Launcher, local: ScriptLauncher) -> Result:
+    """Run the script once to find its loaders, and then tune them."""
     assert isinstance(options.target, Script)
     script = replace(options.target, found=find_loaders(options.target, listener, launcher))
     return on_found_loaders(ScriptJob.run, replace(options, target=script), listener, launcher, local)
@@ -129,7 +142,11 @@ def _tune(options: Options, listener: Listener, launcher: Launcher, local: Scrip
 def on_found_loaders(
     job: JobFunction[T], options: Options, listener: Listener, launcher: Launcher, local: ScriptLauncher
 ) -> T:
-    """Runs the job. If it fails, the files that were kept from the first run may be why, so it runs again."""
+    """Run the job on a script whose loaders have been found, and try once more if a cache broke it.
+
+    Files from the script's first run that look like a cache are given to its later runs. If the job fails and
+    there were such files, they may be the cause, so the job runs again without them.
+    """
     try:
         return job(options, listener, Environment(launcher))
     except (RankLost, Unsupported):
@@ -142,13 +159,20 @@ def on_found_loaders(
 
 
 def _first_run(launcher: Launcher, request: FindLoaders) -> blame.Outcome:
-    process = launcher.start(False)
-    answer = process.ask(request, time.monotonic() + request.script.deadline_seconds + _GRACE_SECONDS)
+    """Run the script in a new process until its loaders are found, and return them or the failure."""
+    process = launcher.start(file_system_sharing=False)
+    deadline = time.monotonic() + request.script.deadline_seconds + _GRACE_SECONDS
+    answer = process.ask(request, deadline)
     process.stop()
     return answer
 
 
 def find_loaders(script: Script, listener: Listener, launcher: Launcher) -> FoundLoaders:
+    """Run the script to find its loaders, or raise an error that says why that failed.
+
+    It is run again if it wanted to restart itself with other environment variables, or if it may have failed
+    only because we cut a pass over a loader short.
+    """
     if script.measures_step:
         listener.doing(f"Running {script.name} up to its first steps")
     else:
@@ -157,7 +181,8 @@ def find_loaders(script: Script, listener: Listener, launcher: Launcher) -> Foun
     if isinstance(launcher, ScriptLauncher):
         answer = blame.run_and_explain(FindLoaders(script), run_once, listener)
     else:
-        answer = run_once(FindLoaders(script))  # A rank may fail only because another was stopped.
+        # With several ranks nobody is blamed, since one may fail just because another was stopped.
+        answer = run_once(FindLoaders(script))
     if isinstance(answer, UserError) and isinstance(launcher, ScriptLauncher):
         is_the_first_restart = not launcher.scripts_variables
         if answer.restarts_with and is_the_first_restart:

@@ -1,7 +1,8 @@
 """Tunes each of a script's loaders, line by line, and settles each line's answer on the script's own steps.
 
 Each loader is searched alone, with its own share of the budget, and only one has trial processes at a time.
-The loaders that one line builds then get one answer, since they take the same keywords.
+The loaders that one line builds then get one answer, since they take the same keywords. That answer is
+confirmed in a race, which times it against the user's own settings, in turns, in the script's own loop.
 """
 
 import contextlib
@@ -43,7 +44,8 @@ from loadertune.target import Script
 
 logger = logging.getLogger(__name__)
 
-_FEWEST_REAL_STEPS = 24  # With fewer to spare, the race uses the stand-in step.
+# If the script has fewer training steps than this to spare, settings are compared on a simulated step.
+_FEWEST_REAL_STEPS = 24
 # Of a given --budget, the training loader gets this many times the share of any other.
 _TRAINING_WEIGHT = 2.0
 _SEARCH_SHARE = 0.65  # Where a race on real steps follows, the search gets this part of its loader's share.
@@ -51,6 +53,8 @@ _LEAST_SECONDS = 1.0
 
 
 class ScriptJob(Job):
+    """Tunes all of a script's loaders, one source line at a time, and joins their results into one."""
+
     def __init__(self, options: Options, listener: Listener, environment: Environment) -> None:
         super().__init__(options, listener, environment)
         assert isinstance(options.target, Script) and options.target.found
@@ -62,6 +66,7 @@ class ScriptJob(Job):
         self._kept_for_the_race = 0.0
 
     def _tune_loaders(self) -> None:
+        """Group the script's loaders by the source line that builds them, and tune each group."""
         self._budget.resume()
         found_by_place = defaultdict(list)
         for found in self._found:
@@ -72,6 +77,11 @@ class ScriptJob(Job):
             self._tune_line(line, on_one_line)
 
     def _tune_line(self, line: TunedLine, on_one_line: list[FoundLoader]) -> None:
+        """Search each loader that one source line builds, and then confirm one answer for them all.
+
+        An error in the script's training loader ends the tuning. An error in any other loader becomes a
+        finding, and ends only the work on this line.
+        """
         self._kept_for_the_race = 0.0
         for found in on_one_line:
             try:
@@ -83,6 +93,7 @@ class ScriptJob(Job):
                     raise
                 self._give_up_on(found, line, str(error))
                 return
+        # The line's loaders get the same settings, so the workers of all must fit on the machine together.
         for loader, other in itertools.permutations(line.loaders, 2):
             loader.runner.constraints.beside.append(functools.partial(_added_footprint, other))
         line.is_complete = True
@@ -94,6 +105,11 @@ class ScriptJob(Job):
                 loader.runner.budget.pause()
 
     def _search(self, found: FoundLoader, line: TunedLine) -> None:
+        """Check one loader's data and search its settings, and add its tuning to `line`.
+
+        Raise an error if none of its settings may be used. Its processes are stopped afterwards, so that they
+        do not disturb the timing of the next loader.
+        """
         if found is not self._found[0]:
             self._listener.doing(f"Turning to loader {found.number}, at {found.site.place}")
         awaits_real_steps = not line.loaders and found.most_real_steps >= _FEWEST_REAL_STEPS
@@ -114,12 +130,16 @@ class ScriptJob(Job):
             tuning.runner.budget.pause()
 
     def _make_room_for(self, line: TunedLine, tuning: LoaderTuning) -> None:
-        """In training, the workers of a line that is settled will run beside this loader's."""
+        """Count the memory and open files of an earlier line's workers against `tuning`'s limits.
+
+        In real training, the workers of both will be alive at the same time.
+        """
         for other in line.loaders:
             footprint = _added_footprint(other, line.decision().settings_for(other))
             tuning.runner.constraints.settled_beside.append(footprint)
 
     def _options_for(self, found: FoundLoader, seconds: float | None) -> Options:
+        """Return the options for tuning one of the script's loaders, with a budget of `seconds`."""
         options = replace(
             self._options,
             target=replace(self._script, tuned=self._found.index(found)),
@@ -128,11 +148,15 @@ class ScriptJob(Job):
         )
         if found is self._found[0]:
             return replace(options, batches=options.batches or found.batches)
-        # These options describe the training loader.
+        # The user's --batches, --step-time and --study are meant for the training loader only.
         return replace(options, batches=found.batches, step_time=0.0, study=None)
 
     def _passes_of(self, found: FoundLoader) -> int:
-        """A given --epochs scales the passes of the other loaders too."""
+        """Return how many times the run to optimise for goes through this loader.
+
+        For the training loader, that is the script's number of epochs or --epochs. Any other loader's passes
+        are scaled by the same ratio as the epochs.
+        """
         script_epochs = self._found[0].passes
         epochs = self._options.epochs
         if script_epochs and self._script.reads_epochs:
@@ -144,10 +168,16 @@ class ScriptJob(Job):
 
     @property
     def _loaders_to_come(self) -> int:
+        """The number of the script's loaders whose search has not begun."""
         return len(self._found) - len(self._loaders)
 
     def _seconds_for_a_search(self, awaits_real_steps: bool) -> float | None:
-        """Returns the next search's part of a given budget, or None under `--budget auto`."""
+        """Return the next loader's share of --budget for its search, or None under `--budget auto`.
+
+        The training loader comes first and gets a double share, and the others split what is left. Part of
+        each share is noted as kept for the final race. If that race will be on the script's own steps, the
+        search gets only the rest.
+        """
         if self._options.budget is None:
             return None
         if not self._loaders:
@@ -158,9 +188,16 @@ class ScriptJob(Job):
             if share < _LEAST_SECONDS:
                 raise LoadertuneError("The budget had no time left for it. Raise --budget.")
         self._kept_for_the_race += (1 - _SEARCH_SHARE) * share
-        return _SEARCH_SHARE * share if awaits_real_steps else share
+        if awaits_real_steps:
+            return _SEARCH_SHARE * share
+        return share
 
     def _give_up_on(self, found: FoundLoader, line: TunedLine, why: str) -> None:
+        """Drop a loader that could not be tuned from its line, and record a finding that says why.
+
+        That is a problem if the line also builds tuned loaders, since they then cannot get their answer
+        either.
+        """
         line.loaders = [loader for loader in line.loaders if self._found_as[loader] is not found]
         first_line, *more_lines = scrub(why, self._loaders[0].secrets).splitlines()
         cause = " ".join([first_line, *more_lines[-1:]])
@@ -173,7 +210,11 @@ class ScriptJob(Job):
             self._notes.append(UNSUPPORTED.finding(f"{message}. {cause}", level="note"))
 
     def _settle(self, line: TunedLine) -> None:
-        """Takes the measurements that the line's decision still needs."""
+        """Take the last measurements that a line's answer needs, once all its loaders are searched.
+
+        Each loader gets more time. If several share the line, their common favourite is checked on each one's
+        data. Then the best settings race the user's own on the script's training steps.
+        """
         is_shared = len(line.loaders) > 1
         for loader in line.loaders:
             budget = loader.runner.budget
@@ -191,10 +232,16 @@ class ScriptJob(Job):
         race_on_real_steps(line.loaders, found, self._script.measures_step, self._environment.launcher)
 
     def _update_other_seconds(self) -> None:
-        """Tells each loader how long the rest of the script's run is, since code must shorten the whole."""
+        """Tell each loader how long the script's run takes apart from the loaders of its own line.
+
+        Extra code is recommended only if it shortens the whole run enough, so each decision needs that
+        figure.
+        """
         assert self._script.found
         training = self._loaders[0]
-        turns = training.race.real_turns if training.race else []
+        turns = []
+        if training.race:
+            turns = training.race.real_turns
         outside = seconds_outside(turns, training.workload.epochs, self._script.found)
         lines = [line for line in self._lines if line.loaders]
         runs = {}
@@ -208,20 +255,22 @@ class ScriptJob(Job):
                     continue
                 # Loaders that feed the same steps add only their waits to each other's runs.
                 shares_the_steps = other.workload.also_trains or (also_trains and other is training)
-                steps_seconds = other.workload.training_seconds if shares_the_steps else 0.0
-                seconds += max(0.0, run_seconds - steps_seconds)
+                added_seconds = run_seconds
+                if shares_the_steps:
+                    added_seconds -= other.workload.training_seconds
+                seconds += max(0.0, added_seconds)
             for loader in line.loaders:
                 loader.other_seconds = seconds
 
     def _results(self, interrupted: bool) -> list[Result]:
+        """Return each loader's result, decided with the latest times for the rest of the script's run."""
         self._update_other_seconds()
         return super()._results(interrupted)
 
     def _joined(self, results: list[Result], interrupted: bool) -> Result:
-        results = [
-            self._with_the_whole_site(loader, result)
-            for loader, result in zip(self._loaders, results, strict=True)
-        ]
+        """Join the loaders' results into the training loader's, with the script's flags and whole run."""
+        pairs = zip(self._loaders, results, strict=True)
+        results = [self._with_the_whole_site(loader, result) for loader, result in pairs]
         if not interrupted and not self._has_unseen_loaders():
             results = self._with_script_flags(results)
         training, *others = results
@@ -230,12 +279,16 @@ class ScriptJob(Job):
         return replace(result, whole_run=whole_run(results, self._script.found))
 
     def _with_the_whole_site(self, loader: LoaderTuning, result: Result) -> Result:
-        """Adds to the call's site what the source shows, and the code that the other ranks had."""
+        """Return the result with a complete record of the call that builds its loader.
+
+        It adds the dataset code that each rank checked, and what a search of the source shows about the call.
+        `exec` and `apply` use that record to tell whether the answer still fits the script.
+        """
         assert self._script.found and result.workload.site
         site = result.workload.site
-        place = self._found.index(self._found_as[loader])
+        position = self._found.index(self._found_as[loader])
         for rank in self._script.found.by_rank:
-            theirs = rank.tuned[place].site.checked
+            theirs = rank.tuned[position].site.checked
             if site.checked and theirs:
                 site = replace(site, checked=site.checked.joined(theirs))
         site = Survey(site, Path.cwd()).completed()
@@ -244,7 +297,10 @@ class ScriptJob(Job):
         return replace(result, workload=result.workload.but(site=site))
 
     def _has_unseen_loaders(self) -> bool:
-        """Returns True if a flag of the script's may also reach a loader that it builds only later."""
+        """Return True if the script's own flags may also reach a loader that we never saw it build.
+
+        Such a loader's data was not checked, so the flags must not be suggested.
+        """
         assert self._script.found
         if not self._script.found.flags:
             return False
@@ -265,20 +321,31 @@ class ScriptJob(Job):
         return False
 
     def _with_script_flags(self, results: list[Result]) -> list[Result]:
-        """Adds what the script's own flags would give. The answer is complete without that."""
+        """Return the results, each with the settings that the script's own flags would give its loader.
+
+        The answer is complete without that, so an error or Ctrl-C here only leaves it out.
+        """
         by_number = {}
         for loader, result in zip(self._loaders, results, strict=True):
             by_number[self._found_as[loader].number] = loader, result
             budget = loader.runner.budget
-            budget.grant(budget.base if budget.extends else self._budget.left)  # The flags need data checks.
-        found = {}
+            # The settings that the flags give will need time for a data check.
+            if budget.extends:
+                budget.grant(budget.base)
+            else:
+                budget.grant(self._budget.left)
+        shortcuts = {}
         with contextlib.suppress(KeyboardInterrupt, LoadertuneError):
-            found = script_flags(self._script, by_number, self._environment.launcher, self._listener)
-        return [replace(result, shortcut=found.get(number)) for number, (_, result) in by_number.items()]
+            shortcuts = script_flags(self._script, by_number, self._environment.launcher, self._listener)
+        return [replace(result, shortcut=shortcuts.get(number)) for number, (_, result) in by_number.items()]
 
 
 def _runs_without_code(line: TunedLine) -> dict[LoaderTuning, float]:
-    """Returns each loader's run with the best keywords, so that no line's decision depends on another's."""
+    """Return the run time of each of a line's loaders with the best keywords, and no extra code.
+
+    Other lines weigh their own code against these times. Using the final answers would make each line's
+    decision depend on the others'.
+    """
     first = line.loaders[0]
     on_real_steps = first.race.real_estimates() if first.race else {}
     keywords = best_keywords_of(line.loaders)
@@ -288,14 +355,17 @@ def _runs_without_code(line: TunedLine) -> dict[LoaderTuning, float]:
         if forecast is None:
             continue
         settings = keywords or loader.baseline
-        estimate = on_real_steps.get(settings) if loader is first else None
-        runs[loader] = (estimate or forecast.estimate(settings)).projected_seconds
+        if loader is first and settings in on_real_steps:
+            runs[loader] = on_real_steps[settings].projected_seconds
+        else:
+            runs[loader] = forecast.estimate(settings).projected_seconds
     return runs
 
 
 def _added_footprint(loader: LoaderTuning, settings: Settings) -> memory.Footprint:
-    """Returns what this loader's workers would add to the training process's own footprint."""
+    """Return the memory and open files that this loader's workers would add to the training process's."""
     trials = loader.runner.log.trials
     platform = loader.runner.space.platform
     with_workers = memory.footprint(settings, loader.workload, trials, platform)
-    return with_workers.less(memory.footprint(Settings(), loader.workload, trials, platform))
+    without_workers = memory.footprint(Settings(), loader.workload, trials, platform)
+    return with_workers.less(without_workers)

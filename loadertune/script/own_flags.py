@@ -24,7 +24,11 @@ logger = logging.getLogger(__name__)
 def script_flags(
     script: Script, loaders: dict[int, tuple[LoaderTuning, Result]], launcher: Launcher, listener: Listener
 ) -> dict[int, Shortcut]:
-    """Returns what the flags give each loader that they change, by its number, or nothing at all."""
+    """Try the script's own flags, such as `--workers 4`, as a way to get the answer without an edit.
+
+    `loaders` maps each tuned loader's number to its tuning and result. Return the settings that the flags
+    gave each loader that they changed, by number. The dict is empty if the flags should not be suggested.
+    """
     assert script.found
     training_number = script.found.training.number
     _, training = loaders[training_number]
@@ -59,11 +63,14 @@ def script_flags(
 
 
 def _loaders_changed_by(arguments: tuple[str, ...], script: Script, launcher: Launcher) -> dict[int, BuiltAs]:
-    """Runs the script's set-up with these arguments. Returns nothing if it fails or builds other loaders."""
+    """Run the script's set-up with extra arguments, and return the loaders that changed, by number.
+
+    The dict is empty if the script fails, or if it builds its loaders at other lines than before.
+    """
     assert script.found
     with_flags = replace(script, arguments=(*script.arguments, *arguments), found=None)
     request = FindLoaders(replace(with_flags, needs_whole_passes=script.found.needs_whole_passes))
-    process = launcher.start(False)
+    process = launcher.start(file_system_sharing=False)
     reply = process.ask(request, time.monotonic() + script.deadline_seconds)
     process.stop()
     if not isinstance(reply, FoundLoaders):
@@ -81,7 +88,10 @@ def _loaders_changed_by(arguments: tuple[str, ...], script: Script, launcher: La
 def _checked_shortcut(
     arguments: tuple[str, ...], built: BuiltAs, tuning: LoaderTuning, result: Result
 ) -> Shortcut | None:
-    """Returns None unless the loader's data is right with the settings that the flags gave it."""
+    """Check a loader's data with the settings that the script's flags gave it, and estimate its run.
+
+    Return the flags with those settings and that time, or None if the data was not shown to be right.
+    """
     runner = tuning.runner
     recommendation = result.recommendation
     if built.settings is None or not runner.forecast or not recommendation.projected_seconds:
@@ -95,7 +105,7 @@ def _checked_shortcut(
     raced = result.estimate_of(settings)
     if raced and raced.real_steps:
         return Shortcut(arguments, settings, raced.projected_seconds)
-    # The answer's own figure may come from real steps, which the forecast knows nothing of.
+    # The answer's time may come from real steps, which the forecast does not know. So only its ratio is used.
     with_flags = runner.forecast.estimate(settings).projected_seconds
     with_the_answer = runner.forecast.estimate(recommendation.settings).projected_seconds
     slowdown = max(1.0, with_flags / with_the_answer)

@@ -1,8 +1,11 @@
-"""Runs the race on a script's own steps, in a process of its own, if the steps and the time are there.
+"""Times the best settings against the user's own in the script's real training loop.
 
-The stand-in step only steers the search. The answer for a script, and the figures that we print, come from
-its own loop, which is fed from each side's loader in turn. A favourite whose set-up lines change the
-training process for good is fed in a second run of the script, which takes turns with the first.
+The search uses a simulated training step, which cannot show how workers slow a real one. So the script is
+started again, and its loop is fed from each candidate's loader in turn. That is the race, and the answer and
+the printed figures come from it. It is skipped if the script has too few steps or the budget too little time.
+
+The favourite is what the search would recommend. If its set-up code changes the training process for good, it
+is fed in a second run of the script, which takes turns with the first.
 """
 
 import contextlib
@@ -31,12 +34,20 @@ _CACHE_HELPS = 0.5  # A cache matters if a later epoch takes less than this shar
 
 
 def race_on_real_steps(line: Loaders, found: FoundLoader, may_take_steps: bool, launcher: Launcher) -> None:
-    """Gives the line's first loader a race that has real turns, or that says why it has none."""
+    """Time the best settings for one source line against the user's own, on the script's real steps.
+
+    `line` holds the tunings of the loaders that the line builds. The outcome is stored as the first one's
+    `race`. If real steps cannot be used, that race holds the reason. If a contender fails, the others race
+    again.
+    """
     first = line[0]
     favourite = favourite_of(line)
     why_not = _why_not(favourite, first, may_take_steps)
-    if not first.allows(first.baseline) and (why_not or not favourite or not _only_its_data_is_wrong(first)):
-        return
+    if not first.allows(first.baseline):
+        # The user's settings must change anyway, so a race could only measure what the change gains.
+        can_compare = not why_not and favourite is not None and _only_its_data_is_wrong(first)
+        if not can_compare:
+            return
     if why_not:
         if favourite:
             _do_without_real_steps(favourite, first, why_not)
@@ -44,7 +55,9 @@ def race_on_real_steps(line: Loaders, found: FoundLoader, may_take_steps: bool, 
 
     rivals = [rival for rival in rivals_of(favourite, line) if _can_share_a_process(rival, first)]
     favourite = favourite_of(line)  # The check of a rival's data may have ruled more out.
-    contenders = list(dict.fromkeys([favourite, *rivals] if favourite else rivals))
+    if favourite:
+        rivals.insert(0, favourite)
+    contenders = list(dict.fromkeys(rivals))
     if not contenders:
         return
     race = Race(first.runner, contenders, wants_real_steps=True, has_a_favourite=favourite is not None)
@@ -58,6 +71,7 @@ def race_on_real_steps(line: Loaders, found: FoundLoader, may_take_steps: bool, 
 
 
 def _why_not(favourite: Settings | None, tuning: LoaderTuning, may_take_steps: bool) -> str | None:
+    """Return the reason why settings cannot be compared on the script's real steps, or None if they can."""
     if not may_take_steps:
         return "--step-time runs none"
     if not tuning.awaits_real_steps or tuning.runner.forecast is None:
@@ -66,7 +80,10 @@ def _why_not(favourite: Settings | None, tuning: LoaderTuning, may_take_steps: b
 
 
 def _only_its_data_is_wrong(tuning: LoaderTuning) -> bool:
-    """Settings that ran, but gave wrong data, can still feed steps whose results are thrown away."""
+    """Return True if the user's own settings ran, and are ruled out only for giving wrong data.
+
+    Such settings can still be timed on training steps, since the results of those steps are thrown away.
+    """
     runner = tuning.runner
     baseline = tuning.baseline
     against = [finding for finding in runner.constraints.findings if finding.rules_out(baseline)]
@@ -75,7 +92,10 @@ def _only_its_data_is_wrong(tuning: LoaderTuning) -> bool:
 
 
 def _do_without_real_steps(favourite: Settings, tuning: LoaderTuning, why: str) -> None:
-    """A race that the stand-in step has run already is kept."""
+    """Record why the favourite was not timed on real steps, in the loader's race.
+
+    A race that has already timed this favourite on the simulated step is kept.
+    """
     if tuning.race is None or tuning.race.challenger != favourite:
         tuning.race = Race(tuning.runner, [favourite])
     tuning.race.wants_real_steps = True
@@ -83,6 +103,11 @@ def _do_without_real_steps(favourite: Settings, tuning: LoaderTuning, why: str) 
 
 
 def _run(race: Race, found: FoundLoader, line: Loaders, launcher: Launcher) -> None:
+    """Plan the race within the budget, start the script again, and feed its loop from each contender.
+
+    If the race cannot be held, `race.why_no_real_steps` says why. Extra rounds follow for as long as it is
+    unclear whether extra code gains enough to be recommended.
+    """
     tuning = line[0]
     runner = tuning.runner
     budget = runner.budget
@@ -121,6 +146,7 @@ def _run(race: Race, found: FoundLoader, line: Loaders, launcher: Launcher) -> N
 
 
 def _why_turns_would_mislead(settings: Settings, tuning: LoaderTuning) -> str | None:
+    """Return why short alternating turns would not time these settings fairly, or None if they would."""
     workload = tuning.workload
     assert tuning.runner.forecast
     in_process = tuning.runner.forecast.estimate(Settings())
@@ -135,29 +161,42 @@ def _why_turns_would_mislead(settings: Settings, tuning: LoaderTuning) -> str | 
 
 
 def _may_run_twice_at_once(tuning: LoaderTuning) -> bool:
-    """A device may have no room for a second model."""
+    """Return True if two runs of the script may be alive together. A GPU may have no room for both."""
     return not tuning.pool.one_at_a_time and not tuning.machine.device and tuning.workload.ranks == 1
 
 
 def _can_share_a_process(settings: Settings, tuning: LoaderTuning) -> bool:
+    """Return True if these settings can be timed fairly in the same run of the script as others."""
     return not changes_the_training_process(settings) and not _why_turns_would_mislead(settings, tuning)
 
 
 def _in_words(answer: UserError | Failure) -> str:
+    """Return why a run of the script failed, as a clause to put into a sentence."""
     if isinstance(answer, Failure) and answer.code == "out-of-time":
         return "the budget ended first"
     return answer.message.rstrip(".")
 
 
 def _is_the_loaders_fault(answer: UserError | Failure) -> bool:
-    """A script may end for reasons of its own, and a long silence may be a step that hangs."""
+    """Return True if a turn's failure should count against the settings that were being timed.
+
+    It does not if the script raised or ended by itself, if time ran out, or if nothing shows why it hung,
+    because the training step may be what hangs.
+    """
     return isinstance(answer, Failure) and answer.code != "out-of-time" and not answer.is_silence
 
 
 class _RealStepsTrack:
+    """Runs the turns of a race. In a turn, one contender's loader feeds a few of the script's steps."""
+
     def __init__(
         self, race: Race, plan: Schedule, most_steps: int, processes: dict[Settings, Process]
     ) -> None:
+        """Prepare the turns in `plan`. `processes` maps each contender to the run of the script that it
+        feeds.
+
+        `most_steps` is the number of steps that the script can take before its training would end.
+        """
         self.has_ended = False  # True once a process has failed to take a turn.
         self._race = race
         self._runner = race.runner
@@ -167,23 +206,35 @@ class _RealStepsTrack:
         self._spare_steps = most_steps - plan.steps(plan.rounds)
         log = race.runner.log
         self._offset = log.batches_read
-        # Under the page cache, all turns must read cold samples, or else all must read warm ones.
+        # If a second read is faster, as from the page cache, then all turns must read new samples, or all
+        # must read samples that were read before.
         has_too_few_cold = plan.steps(plan.rounds) > log.unread_batches
         self._reads_warm = bool(log.workload.shared_cache) and has_too_few_cold
         self._cold_samples_are_counted = bool(log.workload.shared_cache) and not self._reads_warm
 
     def warm_up(self) -> bool:
-        """Takes the first steps in each process."""
+        """Run a few untimed steps in each run of the script, since the first are slow.
+
+        Return False if a run fails.
+        """
         quickest = self._plan.warm_up
         warm = []
         for settings in (quickest.settings, *self._processes):
-            if self._processes[settings] not in warm:
-                warm.append(self._processes[settings])
-                if self._feed(replace(quickest, settings=settings)) is None:
-                    return False
+            process = self._processes[settings]
+            if process in warm:
+                continue
+            warm.append(process)
+            trial = self._feed(replace(quickest, settings=settings))
+            if trial is None:
+                return False
         return True
 
     def take_turn(self, settings: Settings) -> Trial | None:
+        """Time some real steps that are fed with these settings, or return None if that fails.
+
+        If the model compiled during the turn, workers had time to read ahead, so the turn is repeated if
+        possible.
+        """
         turn = self._plan.turns[settings]
         trial = self._feed(turn)
         if trial and trial.compile_seconds:
@@ -198,20 +249,30 @@ class _RealStepsTrack:
         return trial
 
     def _may_repeat(self, turn: Turn) -> bool:
+        """Return True if the turn has workers, and there are enough steps and time to take it again."""
         has_steps = turn.batches <= min(self._spare_steps, self._steps_left)
         has_time = self._runner.budget.could_fit(turn.expected_seconds)
         return turn.settings.num_workers > 0 and has_steps and has_time
 
     def may_continue(self, sides: list[Settings], is_extra: bool) -> bool:
+        """Return True if these settings may take another round of turns.
+
+        A planned round always may. An extra one needs enough steps and time, and must not need new samples.
+        """
         if not is_extra:
             return True
         if self._cold_samples_are_counted:
-            return False  # They were counted out for the planned rounds only.
+            return False  # Unread samples were set aside for the planned rounds only.
         turns = [self._plan.turns[settings] for settings in sides]
         has_steps = sum(turn.batches for turn in turns) <= self._steps_left
-        return has_steps and self._runner.budget.could_fit(sum(turn.expected_seconds for turn in turns))
+        round_seconds = sum(turn.expected_seconds for turn in turns)
+        return has_steps and self._runner.budget.could_fit(round_seconds)
 
     def _feed(self, turn: Turn) -> Trial | None:
+        """Ask the script's process to train on one turn's batches, and return the timing.
+
+        If that fails, record the reason in the race, and return None.
+        """
         runner = self._runner
         settings = turn.settings
         workload = runner.log.workload

@@ -1,12 +1,14 @@
-"""Chooses the settings that race on a script's own steps, besides the user's own.
+"""Chooses the settings that are timed on a script's own steps, besides the user's own.
 
-The search ran with a stand-in step, which may be longer than the real one, or may lose more or less to the
-workers. So it can favour the wrong count, or see no gain where there is one. Its favourite therefore gets
-up to two of these rivals:
+The search ran with a simulated step, called the stand-in. That may be longer than the real step, or may be
+slowed more or less by the workers. So the search can favour the wrong worker count, or see no gain where
+there is one. Its favourite therefore gets up to two rivals, from these three:
 
-- the best keywords alone, if the favourite has code;
+- the best keywords alone, if the favourite has extra code;
 - the *guess* of two persistent workers, which is what people try first, and which must not beat our answer;
-- the count that would be right if the stand-in erred in the likeliest way.
+- the worker count that would be right if the stand-in erred in the likeliest way.
+
+A `line` is the tunings of all loaders that one source line builds, which must get the same settings.
 """
 
 import logging
@@ -34,7 +36,10 @@ _KEEPING_UP = 1.15  # Workers keep up with the step if a batch takes no more tha
 
 
 def favourite_of(line: Loaders) -> Settings | None:
-    """Returns what the search would recommend, or None if that is no change or promises too little."""
+    """Return the settings that the search would recommend for the loaders of one source line.
+
+    Return None if they are the user's own, or if they gain too little over own settings that are safe.
+    """
     challenger = challenger_of(line)
     if challenger is None or challenger == line[0].baseline:
         return None
@@ -45,7 +50,11 @@ def favourite_of(line: Loaders) -> Settings | None:
 
 
 def rivals_of(favourite: Settings | None, line: Loaders) -> list[Settings]:
-    """Returns the most needed first. It may take a data check, since only checked settings can race."""
+    """Return up to two other settings to time on real steps beside the favourite, the most useful first.
+
+    They hedge against errors of the search's simulated step. This may run a data check, since only settings
+    whose data was checked may be timed.
+    """
     if any(loader.runner.forecast is None for loader in line):
         return []
     if favourite is None and _waits_too_little(line):
@@ -72,21 +81,25 @@ def rivals_of(favourite: Settings | None, line: Loaders) -> list[Settings]:
 
 
 def _waits_too_little(line: Loaders) -> bool:
-    """Returns True if not even a loader that took no time could show a gain."""
+    """Return True if training waits so little that even an instant loader would show no gain."""
     first = line[0]
     assert first.runner.forecast
     visible_gain = tolerance.Tolerance().visible_gain
     if first.baseline.num_workers > 0 and competes_with_the_step(first.baseline, first):
-        # All their work may come out of the real step, even though the stand-in did not feel it.
+        # The workers' CPU time may all be taken from the real step, though the simulated one was not slowed.
         step_seconds = first.workload.step_seconds
-        if step_seconds + first.runner.forecast.model.costs.cold.cpu > visible_gain * step_seconds:
+        batch_cpu_seconds = first.runner.forecast.model.costs.cold.cpu
+        if step_seconds + batch_cpu_seconds > visible_gain * step_seconds:
             return False
     steps_alone = sum(loader.workload.training_seconds for loader in line)
     return total_seconds(line) <= visible_gain * steps_alone
 
 
 def _guess(line: Loaders) -> Settings | None:
-    """Returns the eligible settings that are nearest to two persistent workers."""
+    """Return the allowed settings that are nearest to two persistent workers, or None if there are none.
+
+    Most people would try those first, so the answer should be timed against them.
+    """
     first = line[0]
     space = first.runner.space
     restarting = Settings(
@@ -106,11 +119,18 @@ def _guess(line: Loaders) -> Settings | None:
         curable = first.workload.curable
         cures = tuple(remedy.name for remedy in used_by(leader.settings) if remedy.cures in curable)
         nearest.append(leader.settings.but(num_workers=_GUESSED_WORKERS, remedies=cures))
-    return next((settings for settings in nearest if suits_all(settings, line)), None)
+    for settings in nearest:
+        if suits_all(settings, line):
+            return settings
+    return None
 
 
 def _other_count(best: Settings, line: Loaders) -> Settings | None:
-    """Fewer workers win if they cost the real step more than the stand-in, and more win if it is shorter."""
+    """Return `best` with half or twice its workers, in case the simulated step misled the search.
+
+    Half is tried if the workers compete with the step for cores. Twice as many are tried if the workers keep
+    up with the step, but would not with one of half the length. Otherwise, return None.
+    """
     first = line[0]
     forecast = first.runner.forecast
     assert forecast
@@ -127,6 +147,11 @@ def _other_count(best: Settings, line: Loaders) -> Settings | None:
 
 
 def _is_worth_turns(rival: Settings, best: Settings, racing: list[Settings], line: Loaders) -> bool:
+    """Return True if a rival is worth timing on real steps, beside the settings in `racing`.
+
+    It is not if it differs only in persistence from one of those that is about as fast, if it has failed in a
+    trial, or if even its optimistic time is far behind `best`.
+    """
     for other in racing:
         differs_at_most_in_persistence = rival.but(persistent_workers=other.persistent_workers) == other
         is_as_fast = total_seconds(line, other) <= tolerance.LEAST_GAIN * total_seconds(line, rival)
@@ -141,7 +166,11 @@ def _is_worth_turns(rival: Settings, best: Settings, racing: list[Settings], lin
 
 
 def _hopeful_seconds(settings: Settings, line: Loaders) -> float:
-    """Trials may have been slowed by the stand-in itself, so the plain cost model counts too."""
+    """Return an optimistic run time of these settings, summed over the loaders of one source line.
+
+    For each loader it takes the lower of the time that trials suggest and the cost model's own prediction,
+    because the simulated step may itself have slowed the trials.
+    """
     seconds = 0.0
     for loader in line:
         forecast = loader.runner.forecast

@@ -6,6 +6,7 @@ inside/streams.py is the script's end of this.
 """
 
 import contextlib
+import itertools
 import os
 import select
 import stat
@@ -21,6 +22,8 @@ _ASKS = "The script waits for an answer, which its later runs will get too. It p
 
 
 class StandardInput:
+    """Our own standard input, which is remembered so that every run of the script reads the same."""
+
     def __init__(self) -> None:
         self.tell: Callable[[str], None] = lambda text: None  # This shows the script's question.
         self._chunks: list[bytes] = []
@@ -28,6 +31,7 @@ class StandardInput:
         self._file_offset: int | None = None
 
     def for_a_run(self) -> "Supply":
+        """Return the input for a new run of the script. It is a file, a terminal or a pipe, as ours is."""
         if sys.platform == "win32":
             return Supply(None)  # A child there cannot be handed a fourth descriptor.
         try:
@@ -45,6 +49,7 @@ class StandardInput:
         return Supply(None)
 
     def _open_the_file_again(self) -> int:
+        """Return a new descriptor for the file that is our input, at the position where we found it."""
         if self._file_offset is None:
             self._file_offset = os.lseek(0, 0, os.SEEK_CUR)
         descriptor = os.open("/dev/fd/0", os.O_RDONLY)
@@ -52,7 +57,7 @@ class StandardInput:
         return descriptor
 
     def chunk(self, number: int, read: Callable[[], bytes]) -> bytes:
-        """Returns that piece of the input, and calls `read` if no earlier run has got so far."""
+        """Return the piece of input with this number. Call `read` if no earlier run has read it."""
         if number >= len(self._chunks):
             with self._reading:
                 if number >= len(self._chunks):
@@ -61,7 +66,7 @@ class StandardInput:
 
 
 def _has_ended() -> bool:
-    """Returns True if our input is a pipe that is empty for good. Only Linux tells without reading it."""
+    """Return True if our input is an empty, closed pipe. Only Linux can tell that without a read."""
     if sys.platform != "linux":
         return False
     poll = select.poll()
@@ -70,19 +75,21 @@ def _has_ended() -> bool:
 
 
 class Supply:
-    """One run's input. This class itself serves a file, or no input at all."""
+    """The standard input of one run of the script. This base class serves a file, or no input at all."""
 
     def __init__(self, descriptor: int | None) -> None:
         self.descriptor = descriptor  # The trial process inherits this, and we then close our copy.
 
     def wanted(self, printed: Callable[[], str]) -> None:
-        """Is called as the script waits for input. `printed` returns its last lines."""
+        """React to the script's waiting for input. `printed` returns the last lines that it printed."""
 
     def close(self) -> None:
-        pass
+        """Release our end of the input. For a file, or for no input, there is nothing to release."""
 
 
 class _Piping(Supply):
+    """Passes our piped input on to one run of the script, through a pipe of its own."""
+
     def __init__(self, source: StandardInput) -> None:
         theirs, self._ours = os.pipe()
         super().__init__(theirs)
@@ -90,25 +97,31 @@ class _Piping(Supply):
         self._has_begun = False
 
     def wanted(self, printed: Callable[[], str]) -> None:
+        """Start passing the input on, in a thread, when the script first asks for some."""
         if not self._has_begun:
             self._has_begun = True
             threading.Thread(target=self._pass_everything_on, daemon=True).start()
 
     def _pass_everything_on(self) -> None:
+        """Copy all of our input into the script's pipe, from its start, until either of them ends."""
         with contextlib.suppress(OSError), open(self._ours, "wb") as pipe:
-            number = 0
-            while chunk := self._source.chunk(number, lambda: os.read(0, _CHUNK_BYTES)):
+            for number in itertools.count():
+                chunk = self._source.chunk(number, lambda: os.read(0, _CHUNK_BYTES))
+                if not chunk:
+                    break
                 pipe.write(chunk)
                 pipe.flush()
-                number += 1
 
     def close(self) -> None:
+        """Close our end of the pipe, unless the copying thread has started, which closes it itself."""
         if not self._has_begun:
             self._has_begun = True
             os.close(self._ours)
 
 
 class _Typing(Supply):
+    """Passes what the user types on to one run of the script, through a pseudo-terminal."""
+
     def __init__(self, source: StandardInput, typed_into: terminal.PseudoTerminal) -> None:
         super().__init__(typed_into.theirs)
         self._source = source
@@ -116,15 +129,20 @@ class _Typing(Supply):
         self._lines_wanted = 0
 
     def wanted(self, printed: Callable[[], str]) -> None:
+        """Send the script its next line of input, from a thread, since the user may take long to type it."""
         threading.Thread(target=self._type_a_line, args=(self._lines_wanted, printed), daemon=True).start()
         self._lines_wanted += 1
 
     def _type_a_line(self, number: int, printed: Callable[[], str]) -> None:
+        """Type the line with this number into the script's terminal. Only the first run asks the user."""
         with contextlib.suppress(OSError, ValueError):  # The run may have ended meanwhile.
             line = self._source.chunk(number, lambda: self._ask_the_user(printed()))
-            self._keyboard.write(line if line.endswith(b"\n") else line + _END_OF_TYPING)
+            if not line.endswith(b"\n"):
+                line += _END_OF_TYPING  # The user ended the line with Ctrl-D, so the script gets that too.
+            self._keyboard.write(line)
 
     def _ask_the_user(self, question: str) -> bytes:
+        """Show the script's question and read the answer, hiding it if the script turned echo off."""
         self._source.tell(f"{_ASKS}\n{question}")
         if terminal.shows_typing(self._keyboard.fileno()):
             return os.read(0, _CHUNK_BYTES)

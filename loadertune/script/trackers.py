@@ -1,4 +1,4 @@
-"""The variables that keep experiment trackers from recording our few steps as a run."""
+"""Keeps experiment trackers from recording the few steps of a tuning as a training run."""
 
 from pathlib import Path
 
@@ -6,9 +6,10 @@ NAMES = ("W&B", "MLflow", "Comet", "Neptune", "ClearML", "SwanLab")
 
 
 def switched_off(scratch: Path) -> dict[str, str]:
+    """Return environment variables that turn the trackers off, or send their records to `scratch`."""
     return {
         "WANDB_MODE": "disabled",
-        "MLFLOW_TRACKING_URI": f"sqlite:///{scratch / 'mlflow.db'}",  # it has no switch
+        "MLFLOW_TRACKING_URI": f"sqlite:///{scratch / 'mlflow.db'}",  # MLflow cannot be switched off.
         "MLFLOW_RUN_ID": "",
         "MLFLOW_EXPERIMENT_ID": "",
         "COMET_START_ONLINE": "0",

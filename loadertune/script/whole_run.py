@@ -14,7 +14,7 @@ from loadertune.results import Gain, Result, Trial, WholeRun
 
 
 class _Part(NamedTuple):
-    """One loader's run, now and with the answer."""
+    """One loader's result, and its run's seconds with the present and with the recommended settings."""
 
     result: Result
     before: float
@@ -22,7 +22,10 @@ class _Part(NamedTuple):
 
 
 def whole_run(results: Sequence[Result], found: FoundLoaders) -> WholeRun | None:
-    """`results` has the training loader's first. Returns None if some loader's run has no time."""
+    """Return the time of a script's whole run, now and with the answer, from its loaders' results.
+
+    The training loader's result comes first in `results`. Return None if any loader's run time is unknown.
+    """
     parts = _parts_of(results)
     if parts is None:
         return None
@@ -36,6 +39,7 @@ def whole_run(results: Sequence[Result], found: FoundLoaders) -> WholeRun | None
 
 
 def _parts_of(results: Sequence[Result]) -> list[_Part] | None:
+    """Pair each loader's result with its run times before and after, or return None if any is unknown."""
     parts = []
     for result in results:
         before = result.baseline.projected_seconds
@@ -47,7 +51,10 @@ def _parts_of(results: Sequence[Result]) -> list[_Part] | None:
 
 
 def _keywords_only_seconds(parts: list[_Part], outside_seconds: float) -> float | None:
-    """Returns None if no answer has code, or if one that has code has no keywords to compare with."""
+    """Return the whole run's time if every loader got its best keywords, and no extra code.
+
+    Return None if no answer has extra code, or if a loader that has some has no time for keywords alone.
+    """
     if not any(part.result.recommendation.settings.remedies for part in parts):
         return None
     afters = []
@@ -63,19 +70,28 @@ def _keywords_only_seconds(parts: list[_Part], outside_seconds: float) -> float 
 
 
 def seconds_outside(trials: Sequence[Trial], epochs: int, found: FoundLoaders) -> float:
-    """Returns the time that no tuned loader feeds. `trials` and `epochs` are the training loader's.
+    """Return the run's seconds outside the tuned loaders: work between epochs, and untuned loaders.
 
-    The first end of an epoch also does what is done only once, so later ones count if any were seen.
+    `trials` and `epochs` are the training loader's. The work after a first epoch includes things that happen
+    only once, such as imports, so the times after later epochs are used if any were seen.
     """
-    in_the_race = [seconds for trial in trials for seconds in trial.epoch_ends]
+    in_the_race: list[float] = []
+    for trial in trials:
+        in_the_race += trial.epoch_ends
     later = [*found.epoch_ends[1:], *in_the_race[1:]]
     first = [*found.epoch_ends[:1], *in_the_race[:1]]
-    epoch_end = statistics.fmean(later) if later else min(first, default=0.0)
+    epoch_end = min(first, default=0.0)
+    if later:
+        epoch_end = statistics.fmean(later)
     return epochs * (epoch_end + found.untuned_seconds)
 
 
 def _seconds_now(parts: list[_Part]) -> float:
-    """A second training loader adds only its waits, and real steps have included those already."""
+    """Return the seconds that all of a script's loaders and their steps take with the present settings.
+
+    A second training loader shares the first one's steps, so it adds only its waits. It adds nothing if the
+    first was timed on real steps, which included those waits.
+    """
     training, *others = parts
     estimate = training.result.estimate_of(training.result.baseline.settings)
     is_on_real_steps = estimate is not None and estimate.real_steps
@@ -90,21 +106,29 @@ def _seconds_now(parts: list[_Part]) -> float:
 
 
 def _seconds_with(parts: list[_Part], afters: list[float]) -> float:
-    """Loaders that are read side by side save time together, but the slowest of them sets the pace."""
+    """Return the seconds that all of a script's loaders take if their own runs take `afters`.
+
+    Each loader's saving is subtracted from the present total. The total cannot fall below the slowest second
+    training loader, which sets the pace of training, plus the loaders that are read apart from training.
+    """
     seconds = _seconds_now(parts)
-    at_least = 0.0
+    apart_from_training = 0.0
     slowest_beside = 0.0
     for part, after in zip(parts, afters, strict=True):
         seconds -= part.before - after
         if part.result.workload.also_trains:
             slowest_beside = max(slowest_beside, after)
         elif part is not parts[0]:
-            at_least += after
-    return max(seconds, at_least + slowest_beside)
+            apart_from_training += after
+    return max(seconds, apart_from_training + slowest_beside)
 
 
 def _gain(parts: list[_Part], outside_seconds: float, ratio: float) -> Gain | None:
-    """Each end of the interval takes that end for every loader. The largest saving says how it was timed."""
+    """Return the whole run's speed-up `ratio` with its interval, or None if no loader has a gain.
+
+    The low end assumes that every loader is at the low end of its own interval, and the high end likewise.
+    The facts on how it was timed are those of the loader that saves the most.
+    """
     by_saving = sorted(parts, key=lambda part: part.before - part.after, reverse=True)
     gains = [part.result.gain for part in by_saving if part.result.gain]
     if not gains:
@@ -113,8 +137,12 @@ def _gain(parts: list[_Part], outside_seconds: float, ratio: float) -> Gain | No
     fastest = []
     for part in parts:
         gain = part.result.gain
-        slowest.append(part.after * gain.ratio / gain.low if gain else part.after)
-        fastest.append(part.after * gain.ratio / gain.high if gain else part.after)
+        if gain is None:
+            slowest.append(part.after)
+            fastest.append(part.after)
+        else:
+            slowest.append(part.after * gain.ratio / gain.low)
+            fastest.append(part.after * gain.ratio / gain.high)
     before = outside_seconds + _seconds_now(parts)
     low = before / (outside_seconds + _seconds_with(parts, slowest))
     high = before / (outside_seconds + _seconds_with(parts, fastest))
