@@ -1,4 +1,4 @@
-"""The temporary project in which the self-check runs its commands."""
+"""Runs the self-check's commands in a temporary project, as a user would run them."""
 
 import os
 import re
@@ -19,14 +19,23 @@ _OUR_FRAME = re.compile(r'File ".*[/\\]loadertune[/\\]([\w/\\]+)\.py", line (\d+
 
 
 class Folder:
+    """A temporary folder with a copy of the self-check's cases, in which commands can be run."""
+
     def __init__(self, path: Path, echo: Callable[[str], None]) -> None:
-        """`echo` shows the user what a failed command said, which may be too private for the report."""
+        """Copies the cases into `path`.
+
+        `echo` shows the user the errors of a failed command, which may be too private for the report.
+        """
         self.path = path
         self._echo = echo
         cases = Path(__file__).with_name("cases")
         shutil.copytree(cases, path / "cases", ignore=shutil.ignore_patterns("__pycache__"))
 
     def python(self, *arguments: str, expected_status: int = 0) -> subprocess.CompletedProcess[str]:
+        """Runs Python with these arguments in the folder, and returns the finished process.
+
+        Raises Failed if the process takes too long, or ends with a status other than `expected_status`.
+        """
         # These tunings are not the user's, and must not push theirs out of the state folder.
         environment = {**os.environ, "LOADERTUNE_STATE": str(self.path / "state")}
         try:
@@ -48,16 +57,23 @@ class Folder:
         return done
 
     def loadertune(self, *arguments: str, expected_status: int = 0) -> subprocess.CompletedProcess[str]:
+        """Runs the loadertune command in the folder. Raises Failed if it ends with an unexpected status."""
         return self.python("-m", "loadertune", *arguments, expected_status=expected_status)
 
     def tune(self, command: str, *arguments: str, saved_as: str = "result.json") -> Result:
-        """`command` is "tune" or "run"."""
+        """Runs `loadertune tune` or `loadertune run`, as `command` says, and returns the result that it
+        saved.
+        """
         self.loadertune(command, "--output", saved_as, "--max-workers", _MOST_WORKERS, *arguments)
         return files.load(self.path / saved_as)
 
 
 def public_account_of(status: int, stderr: str) -> str:
-    """Returns the exit status, with the last exception's type and our last line in its traceback."""
+    """Describes a failed command without any of the user's paths or text, so that it is safe to publish.
+
+    The description has the exit status, the type of the last exception in `stderr`, and the last line of
+    loadertune's own code in the traceback.
+    """
     account = f"exit status {status}"
     exceptions = _EXCEPTION.findall(stderr)
     if exceptions:

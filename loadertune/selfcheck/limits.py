@@ -18,23 +18,29 @@ _BATCHES = 16
 
 
 def limit_checks(folder: Folder) -> list[Check]:
+    """Returns the checks that compare the real use of limited resources with loadertune's prediction."""
     return [Check("Workers' open files are predicted", lambda: _open_files(folder))]
 
 
 def _open_files(folder: Folder) -> Outcome:
+    """Counts the file descriptors that real workers cost, and checks that the prediction covers them."""
     if sys.platform == "win32":
         return skipped("Windows has no such limit")
-    printed = folder.python("-m", "cases.count_descriptors", str(_WORKERS), str(_BATCHES)).stdout
-    live, lost = map(int, printed.split())
-    return judge_open_files(live, lost, sys.platform)
+    counting = folder.python("-m", "cases.count_descriptors", str(_WORKERS), str(_BATCHES))
+    live, lost = counting.stdout.split()
+    return judge_open_files(int(live), int(lost), sys.platform)
 
 
 def judge_open_files(live: int, lost: int, platform: str) -> Outcome:
-    """`live` files were open during an epoch, and `lost` of them stayed open after it."""
-    settings = Settings(_WORKERS, rules_for(None, None).default)
+    """Passes if the workers cost no more file descriptors than the search predicts for this platform.
+
+    `live` descriptors were open during an epoch, and `lost` of them stayed open after it.
+    """
+    default_start_method = rules_for(None, None).default
+    settings = Settings(_WORKERS, default_start_method)
     one_epoch = Workload("cases", epochs=1, batches=_BATCHES, batch=BatchShape(8, 8, tensors=1))
-    queued = _WORKERS * settings.prefetch_factor
-    predicted_live = descriptors.most_open(settings, one_epoch, Sharing(), queued, platform)
+    queued_batches = _WORKERS * settings.prefetch_factor
+    predicted_live = descriptors.most_open(settings, one_epoch, Sharing(), queued_batches, platform)
     predicted_lost = descriptors.lost_to_workers(settings, one_epoch, platform)
     seen = (
         f"{settings} take {live} (at most {predicted_live} predicted),"

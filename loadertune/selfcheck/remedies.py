@@ -34,7 +34,11 @@ class Example:
 
 
 def remedy_checks(folder: Folder, tunings: dict[str, Result]) -> list[Check]:
-    """`tunings` has a result for each target by the time that these checks run."""
+    """Returns a check for each kind of remedy, which tests that the remedy leaves the data unchanged.
+
+    `tunings` maps each case's target to its result. It may be empty now, because earlier checks fill it
+    before these run.
+    """
     one_of_each_kind: dict[str, Remedy] = {}
     for remedy in remedies.REMEDIES.values():
         one_of_each_kind.setdefault(remedy.parameter, remedy)
@@ -47,23 +51,29 @@ def remedy_checks(folder: Folder, tunings: dict[str, Result]) -> list[Check]:
 
 
 def _check_remedy(remedy: Remedy, folder: Folder, tunings: dict[str, Result]) -> Outcome:
+    """Reads a suitable case through the remedy's printed code, and compares the data with a plain loader's.
+
+    If the printed code would turn itself off on this platform, it is forced on. The outcome is then only
+    noted, and cannot fail the self-check.
+    """
     example = example_for(remedy, tunings, sys.platform)
     if example is not None:
-        return _read_through(_snippet_of(example), example, folder)
+        return _compare_with_plain_loader(_snippet_of(example), example, folder)
 
     example = example_for(remedy, tunings, "linux")
     if example is None or _PLATFORM_GATE not in _snippet_of(example):
         return skipped("it is not offered here for any of the cases")
+    # A later assignment overrides the snippet's own list of platforms.
     forced_on = f"{_snippet_of(example)}\n{_PLATFORM_GATE} = ({sys.platform!r},)\n"
     try:
-        seen = _read_through(forced_on, example, folder).seen
+        seen = _compare_with_plain_loader(forced_on, example, folder).seen
     except Failed as failure:
         seen = str(failure)
     return Outcome("noted", f"it is off on this platform. Forced on: {seen}")
 
 
 def example_for(remedy: Remedy, tunings: dict[str, Result], platform: str) -> Example | None:
-    """Returns the first dataset and start method with which the remedy would be usable on that platform."""
+    """Returns the first dataset and start method that suit the remedy on that platform, or None."""
     plain_settings = []
     for context in rules_for(None, None).searched:
         plain_settings.append(Settings(_WORKERS, context, persistent_workers=True))
@@ -77,19 +87,26 @@ def example_for(remedy: Remedy, tunings: dict[str, Result], platform: str) -> Ex
 
 
 def _snippet_of(example: Example) -> str:
+    """Returns the source of a module that holds the example's settings and the remedy's code."""
     return snippet_as_module(example.settings, example.workload)
 
 
-def _read_through(snippet: str, example: Example, folder: Folder) -> Outcome:
+def _compare_with_plain_loader(snippet: str, example: Example, folder: Folder) -> Outcome:
+    """Reads the example's dataset through the snippet in a new process, and judges what it delivered.
+
+    The check fails if the data differs from a plain loader's, or if the snippet fell back to plain loading.
+    """
     snippet_file = folder.path / _SNIPPET_FILE
     snippet_file.write_text(snippet, encoding="utf-8")
     try:
-        # Snippets follow each other within a second, so a compiled copy of the last could pass for this one.
+        # -B writes no bytecode. Snippets follow each other within a second, so Python could mistake the
+        # bytecode of the last snippet for this one's.
         done = folder.python("-B", "-m", "cases.read_through", example.target)
     finally:
         snippet_file.unlink()
 
-    how = f"{example.target.partition(':')[2]} with {example.settings}"
+    _, _, dataset_name = example.target.partition(":")
+    how = f"{dataset_name} with {example.settings}"
     if done.stdout.strip() != "True":
         return Outcome("FAILED", f"other data, from {how}")
     if _FALLBACK_WARNING.search(done.stderr):

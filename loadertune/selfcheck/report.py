@@ -13,23 +13,26 @@ from loadertune.selfcheck.folder import Folder
 from loadertune.selfcheck.limits import limit_checks
 from loadertune.selfcheck.outcomes import Check, Failed, Outcome
 from loadertune.selfcheck.remedies import remedy_checks
-from loadertune.selfcheck.scripts import Scripts
-from loadertune.selfcheck.tunings import Tunings
+from loadertune.selfcheck.scripts import ScriptChecks
+from loadertune.selfcheck.tunings import TuningChecks
 from loadertune.version import VERSION
 
 _LIBRARIES = ("torch", "torchvision", "numpy", "pillow", "psutil", "optuna")
 
 
 def self_check(announce: Callable[[str], None], echo: Callable[[str], None]) -> tuple[str, bool]:
-    """Returns the report in Markdown, and True if no check failed."""
+    """Runs every check in a temporary folder. Returns the report in Markdown, and True if no check failed.
+
+    `announce` is told of each check as it starts. `echo` is given the errors of any command that fails.
+    """
     with tempfile.TemporaryDirectory(prefix="loadertune-", ignore_cleanup_errors=True) as path:
         folder = Folder(Path(path), echo)
-        tunings = Tunings(folder)
+        tunings = TuningChecks(folder)
         checks = [
             *tunings.checks(),
             *limit_checks(folder),
             *remedy_checks(folder, tunings.with_wrappers),
-            *Scripts(folder).checks(),
+            *ScriptChecks(folder).checks(),
         ]
         outcomes = run_checks(checks, announce)
     has_passed = all(outcome.status != "FAILED" for outcome in outcomes.values())
@@ -37,7 +40,10 @@ def self_check(announce: Callable[[str], None], echo: Callable[[str], None]) -> 
 
 
 def run_checks(checks: list[Check], announce: Callable[[str], None]) -> dict[str, Outcome]:
-    """Returns each check's outcome by its name. After Ctrl-C, the report still has those that ran."""
+    """Runs the checks in order, and returns each one's outcome by its name.
+
+    A failure does not stop the later checks. Ctrl-C does, but the outcomes so far are still returned.
+    """
     outcomes = {}
     for number, check in enumerate(checks, start=1):
         announce(f"{number} of {len(checks)}: {check.name}")
@@ -52,7 +58,11 @@ def run_checks(checks: list[Check], announce: Callable[[str], None]) -> dict[str
 
 
 def report_of(outcomes: dict[str, Outcome], five_integers: Result | None) -> str:
-    """`five_integers` is the result for that case, which also describes the machine."""
+    """Returns the Markdown report, with the machine, the libraries' versions and a row for each outcome.
+
+    `five_integers` is the result of tuning that case, if there is one. It describes the machine, and adds a
+    table of timings.
+    """
     blocks: list[Block] = [
         Title(f"loadertune {VERSION} self-check"),
         Paragraph(_machine(five_integers)),
@@ -64,14 +74,16 @@ def report_of(outcomes: dict[str, Outcome], five_integers: Result | None) -> str
     if five_integers is not None:
         timings = []
         for estimate in five_integers.estimates:
-            timings.append(Row(wording.label(estimate, five_integers), wording.figures(estimate)))
+            label = wording.label(estimate, five_integers)
+            timings.append(Row(label, wording.figures(estimate)))
         blocks.append(Table(["Five integers", *wording.COLUMNS], timings))
     return markdown.render(blocks)
 
 
 def _machine(result: Result | None) -> str:
+    """Returns one line that describes this machine, with more detail if there is a tuning's result."""
     # A kernel's suffix may name its owner, so it is left out.
-    release = platform.release().partition("-")[0]
+    release, _, _suffix = platform.release().partition("-")
     system = f"{platform.system()} {release}, {platform.machine()}"
     if result is None:
         return f"{system}, Python {platform.python_version()}"
@@ -83,6 +95,7 @@ def _machine(result: Result | None) -> str:
 
 
 def _versions() -> str:
+    """Returns one line with the installed version of each library that matters to loadertune."""
     versions = []
     for name in _LIBRARIES:
         try:

@@ -1,4 +1,4 @@
-"""The self-check's tunings of a TARGET. Later checks use their results."""
+"""Tunes small datasets whose right answers are known, and checks that loadertune finds those answers."""
 
 import importlib.util
 
@@ -9,58 +9,79 @@ from loadertune.selfcheck.outcomes import Check, Outcome, passed_if, skipped
 from loadertune.units import format_bytes, format_seconds
 
 _PROBLEM_FOUND = 3  # This is the exit status of `loadertune check`.
-_MANY_EPOCHS = "50"  # These are enough to repay a slow spawn.
+_MANY_EPOCHS = "50"  # With this many epochs, workers are worth starting even where that is slow.
 
 
-class Tunings:
+class TuningChecks:
+    """The self-check's checks on single datasets. It keeps the results that later checks need."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self.five_integers: Result | None = None
-        # These tunings allowed wrappers. Each key is a target within the package of cases.
+        # These tunings ran with --wrap or --cache, so they know which remedies suit their datasets. Each key
+        # is a target within the package of cases.
         self.with_wrappers: dict[str, Result] = {}
 
     def checks(self) -> list[Check]:
+        """Returns the checks in the order in which they must run."""
         return [
-            Check("Five integers need no workers", self._five_integers),
-            Check("An unsplit stream is caught", lambda: self._finds("Unsplit", DUPLICATED_SAMPLES)),
-            Check("A copied generator is caught", lambda: self._finds("OwnGenerator", REPEATED_RANDOMNESS)),
-            Check("check fails on the unsplit stream", self._check_fails),
-            Check("Batches of mixed types are timed", self._mixed_types),
-            Check("Workers' memory is measured", self._memory),
-            Check("pin_memory is measured", self._pinning),
-            Check("CUDA is not used after a fork", self._cuda_in_workers),
-            Check("A table is tuned with --wrap", self._table),
-            Check("JPEG files are tuned with --cache", self._photos),
-            Check("handoff times the hand-over", self._handoff),
+            Check("Five integers need no workers", self._check_five_integers),
+            Check("An unsplit stream is caught", lambda: self._check_finding("Unsplit", DUPLICATED_SAMPLES)),
+            Check(
+                "A copied generator is caught",
+                lambda: self._check_finding("OwnGenerator", REPEATED_RANDOMNESS),
+            ),
+            Check("check fails on the unsplit stream", self._check_the_check_command),
+            Check("Batches of mixed types are timed", self._check_mixed_types),
+            Check("Workers' memory is measured", self._check_worker_memory),
+            Check("pin_memory is measured", self._check_pinning),
+            Check("CUDA is not used after a fork", self._check_cuda_in_workers),
+            Check("A table is tuned with --wrap", self._check_wrap),
+            Check("JPEG files are tuned with --cache", self._check_cache),
+            Check("handoff times the hand-over", self._check_handoff),
         ]
 
     def _tune(self, target: str, *options: str) -> Result:
+        """Tunes a target in the package of cases, such as "samples:Mixed", with these options."""
         return self._folder.tune("tune", f"cases.{target}", *options)
 
-    def _five_integers(self) -> Outcome:
+    def _check_five_integers(self) -> Outcome:
+        """Tunes a dataset of five integers, and passes if the answer is to use no workers."""
         result = self._tune("samples:five_integers", "--epochs", "1")
         self.five_integers = result
         return passed_if(result.recommendation.settings.num_workers == 0, summary_of(result))
 
-    def _finds(self, name: str, kind: FindingKind) -> Outcome:
+    def _check_finding(self, name: str, kind: FindingKind) -> Outcome:
+        """Tunes a faulty dataset.
+
+        Passes if this kind of finding is made, and the answer avoids what it bans.
+        """
         result = self._tune(f"samples:{name}", "--epochs", _MANY_EPOCHS)
         found = kind.first_in(result.findings)
         is_avoided = found is not None and not found.rules_out(result.recommendation.settings)
         return passed_if(is_avoided, summary_of(result))
 
-    def _check_fails(self) -> Outcome:
+    def _check_the_check_command(self) -> Outcome:
+        """Passes if `loadertune check` reports an unsplit stream's duplicates, and exits with a failure
+        status.
+        """
         arguments = ["check", "cases.samples:Unsplit", "--workers", "2"]
         report = self._folder.loadertune(*arguments, expected_status=_PROBLEM_FOUND).stdout
         return passed_if(DUPLICATED_SAMPLES.code in report, f"exit status {_PROBLEM_FOUND}")
 
-    def _mixed_types(self) -> Outcome:
+    def _check_mixed_types(self) -> Outcome:
+        """Tunes slow samples of mixed types.
+
+        Passes if the answer has new settings and its data check passed.
+        """
         result = self._tune("samples:Mixed", "--epochs", _MANY_EPOCHS, "--cache", "64MB")
         self.with_wrappers["samples:Mixed"] = result
         is_faster = result.recommendation.settings != result.baseline.settings
-        seen = f"on {result.machine.device or 'the CPU'}; {summary_of(result)}"
+        seen = summary_with_device(result)
         return passed_if(is_faster and result.data_check == "passed", seen)
 
-    def _memory(self) -> Outcome:
+    def _check_worker_memory(self) -> Outcome:
+        """Passes if the five integers' loader was estimated to take more memory with workers than without."""
         result = self.five_integers
         if result is None:
             return skipped("the five integers were not tuned")
@@ -69,32 +90,52 @@ class Tunings:
         if with_workers is None or without is None:
             return Outcome("FAILED", "the result lacks an estimate")
         extra_bytes = (with_workers.memory_bytes or 0) - (without.memory_bytes or 0)
-        seen = f"3 workers add {format_bytes(max(0, extra_bytes))}, by {result.machine.memory_metric}"
+        extra = format_bytes(max(0, extra_bytes))
+        seen = f"3 workers add {extra}, by {result.machine.memory_metric}"
         return passed_if(extra_bytes > 0, seen)
 
     def _can_pin(self) -> bool:
+        """Returns True if the first tuning found a device for which memory can be pinned."""
         return self.five_integers is not None and self.five_integers.machine.accelerator is not None
 
-    def _pinning(self) -> Outcome:
+    def _has_cuda(self) -> bool:
+        """Returns True if the first tuning found a CUDA device."""
+        if self.five_integers is None:
+            return False
+        device = self.five_integers.machine.device or ""
+        return device.startswith("cuda")
+
+    def _check_pinning(self) -> Outcome:
+        """Tunes a loader that pins memory.
+
+        Passes if some trials ran with pinning, and none of those failed.
+        """
         if not self._can_pin():
             return skipped("no device here can pin")
         result = self._tune("samples:pinned", "--epochs", _MANY_EPOCHS)
-        pinned = [trial for trial in result.trials if trial.settings.pin_memory]
-        return passed_if(bool(pinned) and all(trial.ok for trial in pinned), summary_of(result))
+        pinned_trials = [trial for trial in result.trials if trial.settings.pin_memory]
+        pinning_worked = bool(pinned_trials) and all(trial.ok for trial in pinned_trials)
+        return passed_if(pinning_worked, summary_of(result))
 
-    def _cuda_in_workers(self) -> Outcome:
-        if self.five_integers is None or not (self.five_integers.machine.device or "").startswith("cuda"):
+    def _check_cuda_in_workers(self) -> Outcome:
+        """Tunes a dataset that uses CUDA, and passes if the answer does not fork its workers."""
+        if not self._has_cuda():
             return skipped("there is no CUDA device")
         result = self._tune("samples:OnCuda", "--epochs", _MANY_EPOCHS)
         settings = result.recommendation.settings
         return passed_if(settings.multiprocessing_context != "fork", summary_of(result))
 
-    def _table(self) -> Outcome:
+    def _check_wrap(self) -> Outcome:
+        """Tunes a table in memory with `--wrap`, and passes if the answer's data check passed."""
         result = self._tune("samples:Rows", "--wrap")
         self.with_wrappers["samples:Rows"] = result
         return passed_if(result.data_check == "passed", summary_of(result))
 
-    def _photos(self) -> Outcome:
+    def _check_cache(self) -> Outcome:
+        """Writes JPEG files and tunes their dataset with `--cache`.
+
+        Passes if the answer's data check passed.
+        """
         if importlib.util.find_spec("torchvision") is None:
             return skipped("torchvision is not installed")
         self._folder.python("-m", "cases.photos")
@@ -102,15 +143,25 @@ class Tunings:
         self.with_wrappers["photos:Photos"] = result
         return passed_if(result.data_check == "passed", summary_of(result))
 
-    def _handoff(self) -> Outcome:
+    def _check_handoff(self) -> Outcome:
+        """Passes if `loadertune handoff` runs to its end. Any failure of the command raises Failed."""
         self._folder.loadertune("handoff", "cases.samples:Mixed")
         return Outcome("passed", "exit status 0")
 
 
 def summary_of(result: Result) -> str:
-    """Returns the answer and the codes of the findings. Their messages could hold a path."""
+    """Returns one line with a tuning's answer, its duration and the codes of its findings.
+
+    The findings' messages are left out, because they could hold a path of the user's.
+    """
     codes = sorted({finding.code for finding in result.findings})
     parts = [str(result.recommendation.settings), f"tuned in {format_seconds(result.tuning_seconds)}"]
     if codes:
         parts.append(", ".join(codes))
     return "; ".join(parts)
+
+
+def summary_with_device(result: Result) -> str:
+    """Returns one line with the device that a tuning used, followed by the tuning's summary."""
+    device = result.machine.device or "the CPU"
+    return f"on {device}; {summary_of(result)}"

@@ -1,4 +1,4 @@
-"""How the self-check judges what it sees, and what its report may say."""
+"""Tests how the self-check judges what it sees, and what its report may say."""
 
 from types import SimpleNamespace
 
@@ -29,6 +29,8 @@ def test_a_failure_without_a_traceback_has_only_its_status():
 
 
 def raising(error):
+    """Returns a function that raises this error."""
+
     def run():
         raise error
 
@@ -74,6 +76,7 @@ class RecordedFolder:
 
 
 def outcome_of(name, folder):
+    """Runs the self-check's check of the named remedy in this folder, and returns its outcome."""
     tunings = {"samples:Mixed": SimpleNamespace(workload=LARGE)}
     checks = {check.name: check for check in remedies.remedy_checks(folder, tunings)}
     return checks[f"{name} keeps the data"].run()

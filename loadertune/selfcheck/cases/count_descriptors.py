@@ -1,6 +1,6 @@
-"""Prints how many descriptors an epoch's workers cost this process, and how many they leave behind.
+"""Prints how many file descriptors an epoch's workers cost this process, and how many stay open afterwards.
 
-Its arguments are the count of workers and the count of batches.
+Its arguments are the number of workers and the number of batches.
 """
 
 import gc
@@ -13,7 +13,7 @@ from .samples import Slow
 
 
 def count_during_an_epoch(workers: int, batches: int) -> int:
-    """Returns the most descriptors that were open between two batches."""
+    """Reads an epoch with these workers, and returns the most descriptors that were open after any batch."""
     most = 0
     for _batch in DataLoader(Slow(batches), num_workers=workers):
         most = max(most, count_now())
@@ -21,14 +21,15 @@ def count_during_an_epoch(workers: int, batches: int) -> int:
 
 
 def count_now() -> int:
-    gc.collect()
+    """Returns the number of file descriptors that this process has open, or of handles on Windows."""
+    gc.collect()  # Objects that are garbage may still hold descriptors.
     if sys.platform == "win32":
         return psutil.Process().num_handles()
     return psutil.Process().num_fds()
 
 
 def main(workers: int, batches: int) -> None:
-    count_during_an_epoch(1, 1)  # The first worker also starts helper processes, which last.
+    count_during_an_epoch(1, 1)  # The first worker also starts helper processes, which stay.
     before = count_now()
     during = count_during_an_epoch(workers, batches)
     after = count_now()

@@ -1,4 +1,4 @@
-"""A folder of JPEG files behind torchvision's transforms, which gives the caches something to keep."""
+"""Defines a dataset of JPEG files with torchvision's transforms, on which the self-check tries the caches."""
 
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ COUNT = 128
 
 
 def write_files() -> None:
+    """Writes the JPEG files of random pixels that the Photos dataset reads."""
     FOLDER.mkdir(exist_ok=True)
     generator = np.random.default_rng(0)
     for index in range(COUNT):
@@ -21,6 +22,11 @@ def write_files() -> None:
 
 
 class Photos(Dataset[Any]):
+    """Decodes and transforms a JPEG file for each sample.
+
+    No step is random, so a cache may keep any result.
+    """
+
     def __init__(self) -> None:
         self.paths = sorted(FOLDER.glob("*.jpg"))
         self.transform = transforms.Compose(

@@ -15,11 +15,11 @@ from torch.utils.data import DataLoader
 from .devices import training_device
 
 BATCH_SIZE = 32
-EPOCHS = 2  # A cache serves only the second.
+EPOCHS = 2  # The first epoch only fills a cache, so it takes a second one to read from it.
 
 
 def leaves_of(batch: Any) -> list[Any]:
-    """Returns the tensors and the plain values that a batch holds."""
+    """Returns the tensors and plain values in a batch, as a flat list without its dicts, lists and tuples."""
     if isinstance(batch, Mapping):
         batch = list(batch.values())
     if not isinstance(batch, list | tuple):
@@ -38,6 +38,11 @@ def keep_busy(device: torch.device) -> None:
 
 
 def read_onto(device: torch.device, loader: Iterable[Any]) -> list[Any]:
+    """Reads one epoch, and returns a flat list of everything in its batches.
+
+    Each float32 tensor is copied to the device without waiting. This would expose a remedy that reuses a
+    batch's memory while the device is still reading it.
+    """
     copies = []
     for batch in loader:
         keep_busy(device)
@@ -50,14 +55,20 @@ def read_onto(device: torch.device, loader: Iterable[Any]) -> list[Any]:
 
 
 def is_same(found: Any, expected: Any) -> bool:
+    """Returns True if two values are equal.
+
+    Tensors must also have the same dtype, but may differ in device.
+    """
     if isinstance(expected, torch.Tensor):
         return bool(found.dtype == expected.dtype and torch.equal(found.cpu(), expected))
     return bool(found == expected)
 
 
 def main(target: str) -> None:
+    """Prints True if two epochs read through the snippet give the same data as a plain DataLoader does."""
     module_name, class_name = target.split(":")
-    make_dataset = getattr(importlib.import_module(f"{__package__}.{module_name}"), class_name)
+    module = importlib.import_module(f"{__package__}.{module_name}")
+    make_dataset = getattr(module, class_name)
     snippet = importlib.import_module("loader_settings")
 
     dataset = make_dataset()
@@ -70,7 +81,8 @@ def main(target: str) -> None:
 
     plain_batches = list(DataLoader(make_dataset(), batch_size=BATCH_SIZE))
     expected = leaves_of(plain_batches) * EPOCHS
-    print(len(found) == len(expected) and all(map(is_same, found, expected)))
+    is_unchanged = len(found) == len(expected) and all(map(is_same, found, expected))
+    print(is_unchanged)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Datasets whose right answers are known."""
+"""Defines small datasets for the self-check, for which the right settings and findings are known."""
 
 import random
 import time
@@ -26,11 +26,12 @@ class Slow(Dataset[Any]):
 
 
 def five_integers() -> DataLoader[Any]:
+    """Returns a loader whose three workers cost far more than its five samples, so it needs none."""
     return DataLoader(Slow(5, 0.0), batch_size=1, num_workers=3)
 
 
 class Unsplit(IterableDataset[int]):
-    """Every worker would yield this whole stream."""
+    """A faulty stream that is not split between workers, so every worker would yield all of it."""
 
     def __iter__(self) -> Iterator[int]:
         samples = Slow()
@@ -39,7 +40,7 @@ class Unsplit(IterableDataset[int]):
 
 
 class OwnGenerator(Slow):
-    """Every worker would draw the same numbers from its copy of the generator."""
+    """A faulty dataset with its own random generator, from which every worker would draw the same numbers."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,7 +51,10 @@ class OwnGenerator(Slow):
 
 
 class Mixed(Slow):
-    """A sample has the types that real datasets mix. The default collate_fn makes float64 of two of them."""
+    """A dataset whose samples mix tensors, arrays, numbers and text, as real ones do.
+
+    The default collate_fn turns two of the fields into float64, which some devices cannot hold.
+    """
 
     def __getitem__(self, index: int) -> Any:
         label = super().__getitem__(index)
@@ -65,7 +69,7 @@ class Mixed(Slow):
 
 
 class Rows(Dataset[Any]):
-    """A table, which can also be indexed with a whole list of rows."""
+    """A table in memory, which can be indexed with one row or with a whole list of rows."""
 
     def __init__(self) -> None:
         self.rows = torch.arange(4096 * 8.0).reshape(4096, 8)
@@ -78,7 +82,7 @@ class Rows(Dataset[Any]):
 
 
 class OnCuda(Slow):
-    """Reading a sample uses CUDA, which a forked worker cannot do."""
+    """A dataset that uses CUDA to read a sample, which a forked worker cannot do."""
 
     def __getitem__(self, index: int) -> Any:
         value = torch.tensor(super().__getitem__(index))
@@ -86,4 +90,5 @@ class OnCuda(Slow):
 
 
 def pinned() -> DataLoader[Any]:
+    """Returns a loader with `pin_memory=True`, so that a tuning has to time pinning."""
     return DataLoader(Mixed(), batch_size=32, num_workers=1, pin_memory=True)

@@ -1,4 +1,7 @@
-"""A training script that waits for its data. It prints its worker count, and whether its data was right."""
+"""A training script that is slowed by its loader.
+
+It prints its worker count, and whether its data was right.
+"""
 
 import sqlite3
 
@@ -13,7 +16,10 @@ SAMPLES = 1024
 
 
 def log_the_start() -> None:
-    """SQLite writes from native code, so only the operating system can keep this from an older log."""
+    """Adds a row to an existing SQLite log, to test whether tuning protects the user's files.
+
+    SQLite writes from native code, so only the operating system can keep this write from the real file.
+    """
     connection = sqlite3.connect("log.sqlite")
     try:
         connection.execute("CREATE TABLE IF NOT EXISTS starts (number)")
@@ -25,6 +31,10 @@ def log_the_start() -> None:
 
 
 def train() -> None:
+    """Trains a tiny model.
+
+    Prints the worker count, and True if each sample came intact once in each epoch.
+    """
     device = training_device()
     loader = DataLoader(Mixed(SAMPLES), batch_size=16, shuffle=True, num_workers=0)
     model = torch.nn.Linear(1, 1).to(device)
@@ -41,8 +51,10 @@ def train() -> None:
             optimizer.step()
             labels += batch["label"].tolist()
             pixels += corners.flatten().tolist()
-    saw_every_sample = sorted(labels) == sorted([*range(SAMPLES)] * EPOCHS)
-    print(loader.num_workers, saw_every_sample and pixels == labels)
+    expected_labels = list(range(SAMPLES)) * EPOCHS
+    saw_every_sample = sorted(labels) == sorted(expected_labels)
+    images_match_labels = pixels == labels  # Every pixel of a sample holds the sample's index.
+    print(loader.num_workers, saw_every_sample and images_match_labels)
 
 
 if __name__ == "__main__":
