@@ -1,4 +1,8 @@
-"""Switches on the imitation that $IMITATED_DEVICE names, once torch is imported. See imitated_devices."""
+"""Switches on the imitated GPU that $IMITATED_DEVICE names, as soon as torch is imported.
+
+Python runs this file at start-up if its folder is on PYTHONPATH. tests/support/imitated_devices has the
+imitations.
+"""
 
 import importlib.util
 import os
@@ -7,26 +11,28 @@ from importlib.machinery import PathFinder
 
 
 class TorchFinder:
+    """An import hook that switches on the imitated device right after torch's own import has run."""
+
     def find_spec(self, name, path=None, target=None):
         if name != "torch":
             return None
         spec = PathFinder.find_spec(name, path)
-        run = spec.loader.exec_module
+        import_torch = spec.loader.exec_module
 
-        def run_and_imitate(module):
-            run(module)
+        def import_and_imitate(module):
+            import_torch(module)
             import imitated_devices
 
             imitated_devices.switch_on(os.environ["IMITATED_DEVICE"])
 
-        spec.loader.exec_module = run_and_imitate
+        spec.loader.exec_module = import_and_imitate
         return spec
 
 
 def run_the_next_sitecustomize():
-    """This file hides any other of its name that comes later on the path."""
-    later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
-    spec = PathFinder.find_spec("sitecustomize", later)
+    """Runs the next sitecustomize.py on the path, if there is one. Python itself runs only the first."""
+    own_position = sys.path.index(os.path.dirname(__file__))
+    spec = PathFinder.find_spec("sitecustomize", sys.path[own_position + 1 :])
     if spec and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 

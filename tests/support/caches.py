@@ -1,4 +1,4 @@
-"""Shorthands for the tests of the caches, and a comparison that no byte, dtype or stride escapes."""
+"""Helpers for the tests of the caches, with a comparison that notices any change of byte, dtype or stride."""
 
 import contextlib
 import os
@@ -34,37 +34,41 @@ def skip_without_a_cache():
 
 
 def without_linuxs_calls(monkeypatch):
-    """Leaves only what a Python that was built for macOS 10 has."""
+    """Removes the functions of `os` that a Python built for macOS 10 lacks, for one test."""
     for name in ("memfd_create", "preadv"):
         monkeypatch.delattr(os, name, raising=False)
 
 
 def new_store(megabytes=8):
+    """Returns an empty cache store of this size, or skips the test on a platform that has no cache."""
     skip_without_a_cache()
     return Store(file_without_a_name("test"), megabytes << 20)
 
 
 def entries_of(wrapper):
+    """Returns the number of entries in the store of a dataset's cache wrapper."""
     return wrapper._store.header().entries
 
 
 def with_decoders(dataset, store, *names):
-    """Wraps the dataset for these decoders, whatever share of its time they take."""
+    """Wraps the dataset to cache the results of the named decoders, however little time they take."""
     return wrapped(dataset, store, [DECODERS[name] for name in names])
 
 
 def let_files_age():
-    """The decoders' cache keeps nothing of a file that has only just been written."""
+    """Waits until files that were just written are old enough for the decoder cache to keep their content."""
     time.sleep(2 * TICK)
 
 
 def noise(seed, size=(48, 36), mode="RGB"):
-    pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    """Returns a PIL image of random pixels, which is the same for the same seed."""
+    width, height = size
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     return Image.fromarray(pixels).convert(mode)
 
 
 def write_photos(folder):
-    """Returns the paths of eight JPEG files that are old enough to be cached."""
+    """Writes eight JPEG files, waits until they are old enough to be cached, and returns their paths."""
     paths = [folder / f"{number}.jpg" for number in range(8)]
     for number, path in enumerate(paths):
         noise(number, (96, 72)).save(path)
@@ -73,10 +77,11 @@ def write_photos(folder):
 
 
 def exactly(thing):
-    """Returns a plain value that differs if any class, layout or byte of the thing does."""
+    """Returns a plain value to compare a sample by, which differs if any class, layout or byte differs."""
     if isinstance(thing, torch.Tensor):
-        values = thing.as_subclass(torch.Tensor).contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-        affine = exactly(getattr(thing, "affine", None))
+        flat = thing.as_subclass(torch.Tensor).contiguous().reshape(-1)
+        values = flat.view(torch.uint8).numpy().tobytes()
+        affine = exactly(getattr(thing, "affine", None))  # MONAI's tensors carry this matrix.
         return type(thing), thing.dtype, tuple(thing.shape), thing.stride(), values, affine
     if isinstance(thing, np.ndarray):
         return type(thing), thing.dtype, thing.shape, thing.strides, thing.flags.writeable, thing.tobytes()
@@ -90,7 +95,11 @@ def exactly(thing):
 
 
 def epochs_of(reader, dataset, count=3):
-    """Reads single samples in batches, from one seed. A dataset's `between` is called before each epoch."""
+    """Reads `count` epochs from `reader`, and returns every sample in a form that can be compared exactly.
+
+    `reader` is `dataset` itself or a wrapper of it. Every call starts from the same random state. If the
+    dataset has a method `between`, it is called before each epoch.
+    """
     samples = []
     with seeds.seeded(0), attributes.generators_rewound(dataset):
         for epoch in range(count):
@@ -102,7 +111,10 @@ def epochs_of(reader, dataset, count=3):
 
 
 def pasted(dataset, *remedies, megabytes=64):
-    """Probes the dataset, and wraps it with the printed code. Returns None if a remedy is not offered."""
+    """Inspects the dataset, and returns it wrapped by the code that loadertune prints for these remedies.
+
+    Returns None if one of the remedies is not offered for this dataset.
+    """
     skip_without_a_cache()
     facts = {"samples": len(dataset), "batch_size": len(dataset), "wraps": True, "traits": traits(dataset)}
     workload = workload_with(epochs=10, cache_bytes=megabytes << 20, **facts)
@@ -115,7 +127,9 @@ def pasted(dataset, *remedies, megabytes=64):
 
 @contextlib.contextmanager
 def while_reading(wrap):
-    """Keeps another thread in the middle of a read through this wrapper."""
+    """Keeps another thread paused inside `__getitem__` of a dataset that `wrap` has wrapped, during the
+    block.
+    """
     has_begun = threading.Event()
     may_end = threading.Event()
 
@@ -137,7 +151,7 @@ def while_reading(wrap):
 
 @contextlib.contextmanager
 def counting_calls(owner, name):
-    """Yields a list that gets an item for each call of this function."""
+    """Patches the function `owner.name`, and yields a list that gets each call's positional arguments."""
     calls = []
     original = getattr(owner, name)
 

@@ -1,4 +1,8 @@
-"""The parts of the scripts that change their dataset."""
+"""Holds the source of test scripts whose training loop may change the dataset.
+
+HEAD defines a dataset and many ways to change it. LOOP is a training loop with two gaps for a test to fill:
+one between epochs, and one within an epoch.
+"""
 
 HEAD = """\
 import argparse, copy, time, torch

@@ -1,4 +1,4 @@
-"""A probe that writes down each call that it gets."""
+"""Defines a probe that records each call that it gets, and runs probes on a small loader."""
 
 import os
 
@@ -10,7 +10,7 @@ from loadertune.trial.loaders import LoaderFactory
 
 
 class Diary(Probe):
-    """Reports every call that it has had so far."""
+    """A probe that reports, after each fetch, every call that it has had so far."""
 
     def __init__(self):
         self.calls = []
@@ -30,10 +30,14 @@ class Diary(Probe):
 
 
 def reports_of(probes, workers, *passes, fake_worker=None):
-    users = DataLoader(["a", "b", "c", "d"], batch_size=None)
+    """Reads a loader of four letters with these probes, and returns the reports of all fetches.
+
+    Each of `passes` is a list of FetchOrder, which says what to fetch in one pass.
+    """
+    users_loader = DataLoader(["a", "b", "c", "d"], batch_size=None)
     keywords = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
-    loaders = LoaderFactory(users, lambda: {"loader_kwargs": keywords})
-    loader = InstrumentedLoader(users, loaders, probes, lambda heartbeat: None, fake_worker)
+    loaders = LoaderFactory(users_loader, lambda: {"loader_kwargs": keywords})
+    loader = InstrumentedLoader(users_loader, loaders, probes, lambda heartbeat: None, fake_worker)
     reports = []
     try:
         for orders in passes:
@@ -45,4 +49,5 @@ def reports_of(probes, workers, *passes, fake_worker=None):
 
 
 def in_order(count):
+    """Returns the orders for one pass that fetches the first `count` samples in turn."""
     return [FetchOrder(index) for index in range(count)]

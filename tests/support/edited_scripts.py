@@ -1,4 +1,7 @@
-"""Scripts for `apply` to edit, and the answers to put into them."""
+"""Holds scripts for `apply` to edit, and the answers to put into them.
+
+CALLS has many ways to write a DataLoader call. Their exact text is what the tests are about.
+"""
 
 from pathlib import Path
 
@@ -45,10 +48,12 @@ ANSWERS = {
 
 
 def enter_empty_project(tmp_path, monkeypatch):
+    """Makes an empty folder the current folder for one test, and returns it."""
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     return tmp_path / "project"
 
 
 def write(body, name="train.py"):
+    """Writes a script into the current folder: the common imports and variables in HEAD, and then `body`."""
     Path(name).write_bytes(f"{HEAD}{body}\n".encode())

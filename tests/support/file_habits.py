@@ -1,4 +1,7 @@
-"""Changes older files as training scripts do, and prints what Python then sees."""
+"""A script that changes existing files as training scripts do, and prints what Python then sees.
+
+With an argument, it runs under loadertune's file guard. It should print the same with the guard as without.
+"""
 
 import glob
 import logging.handlers
@@ -14,6 +17,7 @@ FILES += ["ck/1.pt", "ck/2.pt", "ck/3.pt", "out/deep/old", "moved/deep/old", "sw
 
 
 def make_older_files():
+    """Creates the files, links and shelf that must exist in the current folder before this script runs."""
     for path in map(Path, FILES):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"NAME = '{path}'")
@@ -24,6 +28,7 @@ def make_older_files():
 
 
 def attempt(action, *arguments):
+    """Calls the function, and prints either its result or the OSError that it raised."""
     try:
         print(action.__name__, arguments, action(*arguments))
     except OSError as error:
@@ -31,8 +36,11 @@ def attempt(action, *arguments):
 
 
 def change_files():
-    while len(checkpoints := sorted(glob.glob("ck/*.pt"))) > 1:
-        os.remove(checkpoints[0])
+    """Deletes, links, renames, rotates, truncates and overwrites existing files, and prints what it sees."""
+    # The folder is listed again after each removal, so the loop ends only if deleted files vanish from it.
+    while len(glob.glob("ck/*.pt")) > 1:
+        oldest = min(glob.glob("ck/*.pt"))
+        os.remove(oldest)
     for action in (os.remove, os.stat, open, os.path.lexists, os.path.exists):
         attempt(action, "ck/1.pt")
     attempt(os.path.exists, "first")
@@ -56,6 +64,7 @@ def change_files():
 
 
 def change_folders():
+    """Deletes, recreates and renames existing folders, and points a link at a new folder."""
     shutil.rmtree("out")
     attempt(open, "out/new", "w")
     os.makedirs("out")
@@ -75,6 +84,7 @@ def change_folders():
 
 
 def make_new_files():
+    """Creates files and folders under two umasks, and lets a child process write to a new file."""
     for umask in (0o077, 0):
         usual = os.umask(umask)
         Path(f"key-{umask}").touch()
@@ -85,11 +95,16 @@ def make_new_files():
 
 
 def print_everything():
+    """Prints every path under the current folder, with its link target or its mode, size and text."""
     for path in sorted(Path().rglob("*")):
         if path.is_symlink():
             print(path, os.readlink(path))
         elif not path.name.startswith("shelf"):
-            print(path, oct(path.stat().st_mode), path.is_file() and (path.stat().st_size, path.read_text()))
+            status = path.stat()
+            content = False
+            if path.is_file():
+                content = (status.st_size, path.read_text())
+            print(path, oct(status.st_mode), content)
 
 
 if __name__ == "__main__":

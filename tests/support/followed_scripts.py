@@ -1,6 +1,8 @@
-"""Takes a small script through the phases of a first run in this process, without any of its guards."""
+"""Runs a small script in the test's own process, as `loadertune run` first does to find a script's loaders.
 
-import itertools
+None of the guards on files or processes is installed.
+"""
+
 import os
 import runpy
 import sys
@@ -36,10 +38,12 @@ def evaluate(loader):
 
 
 class Stopped(BaseException):
-    pass
+    """Unwinds the script at the point where loadertune would end the script's process."""
 
 
 class UnguardedHost(ScriptHost):
+    """A ScriptHost with no guard on files and no supervisor, which keeps its answer for the test."""
+
     def __init__(self, script):
         self.script = script
         self.folder = os.getcwd()
@@ -49,6 +53,7 @@ class UnguardedHost(ScriptHost):
         self._pid = os.getpid()
 
     def end(self, stop):
+        """Keeps the first answer that would be sent to the supervisor, and stops the script by raising."""
         sys.settrace(None)
         with self.follower.leaving():
             self.answer = self.answer or self.follower.last_answer(stop)
@@ -56,17 +61,28 @@ class UnguardedHost(ScriptHost):
 
 
 def follow(body, folder, **fields):
-    """Returns the first run's answer, and the script's list `done`, in which it may note what it got to."""
+    """Runs HEAD and `body` as train.py, while loadertune looks for the script's loaders.
+
+    Returns what loadertune found, and the list `done`. The script has that list as a global, and may add to
+    it to show how far it got. `fields` go to the Script.
+    """
     path = folder / "train.py"
     path.write_text(HEAD + textwrap.dedent(body))
     whole_stack = loops.current_stack
     done = []
 
     def stack_of_the_script():
-        return list(itertools.takewhile(lambda entry: entry[0].f_code is not follow.__code__, whole_stack()))
+        """Returns the current stack without the frames of `follow` and of the test that called it."""
+        stack = []
+        for entry in whole_stack():
+            frame = entry[0]
+            if frame.f_code is follow.__code__:
+                break
+            stack.append(entry)
+        return stack
 
     def modules_of_the_script():
-        """The tests' own modules would count as the user's too."""
+        """Returns only the script's module, because the tests' own modules would count as the user's too."""
         return {file: variables for file, variables in users_modules().items() if file == str(path)}
 
     with pytest.MonkeyPatch.context() as patch:
@@ -99,6 +115,7 @@ def follow(body, folder, **fields):
 
 
 def plans_of(body, folder, **fields):
-    """Returns the passes and the batches in each, for each loader to tune, in the order of their numbers."""
+    """Runs the script, and returns (passes, batches in each pass) for each loader that would be tuned."""
     found, _ = follow(body, folder, is_checked=True, **fields)
-    return [(loader.passes, loader.batches) for loader in sorted(found.tuned, key=lambda one: one.number)]
+    loaders = sorted(found.tuned, key=lambda loader: loader.number)
+    return [(loader.passes, loader.batches) for loader in loaders]

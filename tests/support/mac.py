@@ -8,9 +8,9 @@ MAC_LIMITS = ROOT / "tests" / "imitations" / "mac_limits"
 
 
 def on_a_mac(with_mps=False):
-    """Returns the variables to pass to `cli`, `tuned` or `environment`."""
+    """Returns the environment variables that make a command imitate a Mac, for `cli` or `tuned`."""
     variables = {"PYTHONPATH": environment()["PYTHONPATH"]}
     if with_mps:
         variables = imitating("mps")
-    variables["PYTHONPATH"] = f"{MAC_LIMITS}{os.pathsep}{variables['PYTHONPATH']}"
+    variables["PYTHONPATH"] = os.pathsep.join([str(MAC_LIMITS), variables["PYTHONPATH"]])
     return variables

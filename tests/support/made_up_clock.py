@@ -6,7 +6,7 @@ import torch
 
 
 class Clock:
-    """Takes the place of `time.perf_counter` for one test."""
+    """Replaces `time.perf_counter` for one test, with a clock that moves only when `advance` is called."""
 
     def __init__(self, monkeypatch):
         self.now = 1000.0
@@ -17,7 +17,7 @@ class Clock:
 
 
 class SlowSamples(torch.utils.data.Dataset):
-    """Each sample takes `seconds` on the made-up clock."""
+    """A dataset that advances the made-up clock by `seconds` for each sample, and does not really wait."""
 
     def __init__(self, clock, seconds, length=10):
         self.clock = clock

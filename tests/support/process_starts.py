@@ -18,12 +18,15 @@ _open_records = []
 
 
 def _package_that_called(frame):
+    """Returns the top-level package that runs in this frame, or that called `subprocess` there."""
     while frame.f_globals.get("__name__") == "subprocess":
         frame = frame.f_back
-    return frame.f_globals.get("__name__", "").partition(".")[0]
+    module_name = frame.f_globals.get("__name__", "")
+    return module_name.partition(".")[0]
 
 
 def _on_audit_event(event, arguments):
+    """An audit hook that adds each start of a process to the lists that `recording_starts` has open."""
     if event not in EVENTS:
         return
     if _package_that_called(sys._getframe(1)) in LIBRARIES_THAT_ASK_THE_SYSTEM:

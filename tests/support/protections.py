@@ -1,4 +1,4 @@
-"""Makes launchers in this process use one particular protection of files."""
+"""Lets a test choose how `loadertune run` protects the user's files from a script."""
 
 import functools
 import sys
@@ -18,12 +18,13 @@ _choose = protection.choose
 
 @functools.cache
 def _plan_of_this_system(why_no_overlay):
+    """Returns the protection that loadertune would choose here. Any `why_no_overlay` rules out overlays."""
     with tempfile.TemporaryDirectory() as folder:
         return _choose(Script("train.py"), [folder], why_no_overlay).plan
 
 
 def require(name):
-    """Skips the test if this system cannot give that protection."""
+    """Skips the test if this system cannot give the named protection of files."""
     if name != "guard" and sys.platform != "linux":
         pytest.skip("Only Linux has that protection.")
     if name == "overlays" and "/" not in _plan_of_this_system("").isolated:
@@ -35,7 +36,12 @@ def require(name):
 
 
 def use(name, monkeypatch):
-    """`read-only` is what an ordinary user gets outside their overlays. `landlock-alone` has no broker."""
+    """Makes scripts that this test launches get the named protection of files, or else skips the test.
+
+    `overlays` diverts every write. `read-only` is what an ordinary user gets outside their overlays.
+    `landlock` denies writes, and has a broker that makes new files for the script; `landlock-alone` has no
+    broker. `guard` only patches Python's own file functions.
+    """
     require(name)
 
     def choose(script, run_folders, why_no_overlay=""):

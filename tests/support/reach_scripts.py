@@ -1,4 +1,8 @@
-"""Scripts whose calls may build more loaders than the checked one, and edits to make after a tuning."""
+"""Holds a small project for the tests of whether an answer still applies to a user's code.
+
+A DataLoader call in it may build more loaders than the one that was checked. The tables list edits that a
+user might make after a tuning.
+"""
 
 from pathlib import Path
 
@@ -84,12 +88,14 @@ EDITS_TO_THE_SAMPLE_CODE = {
 
 
 def write_project(body):
+    """Writes augment.py, data.py and a train.py that ends with `body` into the current folder."""
     Path("augment.py").write_text(AUGMENT)
     Path("data.py").write_text(DATA)
     Path("train.py").write_text(f"{HEAD}{body}\n")
 
 
 def edit(file, old, new):
+    """Replaces `old` with `new` in the file, and asserts that `old` was there."""
     text = Path(file).read_text()
     assert old in text
     Path(file).write_text(text.replace(old, new))

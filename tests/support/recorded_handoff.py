@@ -9,4 +9,5 @@ RECORDED = FIXTURES / "handoff-1.json"
 
 
 def read(path):
+    """Returns the result of `loadertune handoff` that is saved in this file."""
     return files.decoded(Handoff, HANDOFF_SCHEMA, files.read_json(path), path)

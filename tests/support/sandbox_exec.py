@@ -14,21 +14,28 @@ RULE = re.compile(rf"\((allow|deny) file-write\*((?: {FILTER})*)\)")
 
 
 def allows_writing(profile, path):
-    """As in the real one, the last rule that matches decides, and a rule without a filter matches all."""
+    """Returns True if the sandbox profile with this text would allow a write to the path.
+
+    As on macOS, the last rule that matches decides, and a rule without a filter matches every path.
+    """
     version, default, *rules = profile.splitlines()
     assert version == "(version 1)"
     assert default == "(allow default)"
     is_allowed = True
     for rule in rules:
-        verdict, filters = RULE.fullmatch(rule).group(1, 2)
-        if not filters or any(matches(kind, text, Path(path)) for kind, text in re.findall(FILTER, filters)):
+        verdict, filter_text = RULE.fullmatch(rule).group(1, 2)
+        filters = re.findall(FILTER, filter_text)
+        if not filters or any(matches(kind, text, Path(path)) for kind, text in filters):
             is_allowed = verdict == "allow"
     return is_allowed
 
 
 def matches(kind, text, path):
-    named = Path(re.sub(r"\\(.)", r"\1", text))
-    return path == named if kind == "literal" else path.is_relative_to(named)
+    """Returns True if a filter covers the path: "literal" covers one path, and "subpath" all under it too."""
+    unescaped = re.sub(r"\\(.)", r"\1", text)
+    if kind == "literal":
+        return path == Path(unescaped)
+    return path.is_relative_to(unescaped)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,9 @@ def write_project(folder, topic="photos"):
     """Create a folder with two scripts and a dataset's module, whose lines all depend on the topic."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("train", "evaluate", "data"):
-        lines = ["import torch", *(f"{name}_{topic}_{number} = {number}" for number in range(10))]
+        lines = ["import torch"]
+        for number in range(10):
+            lines.append(f"{name}_{topic}_{number} = {number}")
         Path(folder, f"{name}.py").write_text("\n".join(lines) + "\n")
     return folder
 

@@ -1,4 +1,8 @@
-"""Results for scripts without a tuning: the sites are really observed, and the answers are given."""
+"""Builds results for scripts without tuning them.
+
+The script really runs, so that the places where it builds its loaders are observed. The test gives the
+answers.
+"""
 
 import contextlib
 import os
@@ -24,63 +28,85 @@ FOUR = Settings(4, "spawn", True)
 
 @contextlib.contextmanager
 def as_a_script(*arguments):
-    path, argv, modules = list(sys.path), sys.argv, set(sys.modules)
+    """Sets `sys.argv` and `sys.path` as they would be for a script in the current folder, during the block.
+
+    Afterwards it restores them, and forgets the modules that were imported from that folder.
+    """
+    old_path = list(sys.path)
+    old_argv = sys.argv
+    old_modules = set(sys.modules)
+    old_dont_write_bytecode = sys.dont_write_bytecode
     sys.path.insert(0, os.getcwd())
-    sys.argv, wrote, sys.dont_write_bytecode = list(arguments), sys.dont_write_bytecode, True
+    sys.argv = list(arguments)
+    sys.dont_write_bytecode = True
     sys.path_importer_cache.clear()
     try:
         yield
     finally:
-        sys.path[:], sys.argv, sys.dont_write_bytecode = path, argv, wrote
-        for name in set(sys.modules) - modules:
-            if os.getcwd() in str(
-                vars(sys.modules[name]).get("__file__") or vars(sys.modules[name]).get("__path__")
-            ):
+        sys.path[:] = old_path
+        sys.argv = old_argv
+        sys.dont_write_bytecode = old_dont_write_bytecode
+        for name in set(sys.modules) - old_modules:
+            attributes = vars(sys.modules[name])
+            location = attributes.get("__file__") or attributes.get("__path__")
+            if os.getcwd() in str(location):
                 del sys.modules[name]
 
 
 def names_of(script="train.py", *arguments):
-    """Its top level is run, without its main guard."""
+    """Runs a script's top level, but not its `if __name__ == "__main__"` block, and returns its globals."""
     with as_a_script(script, *arguments):
         return runpy.run_path(os.path.abspath(script))
 
 
 def result_for(*answers, script="train.py", accelerator=None, **facts):
-    """`answers` are for the first loaders that the script's top level builds."""
+    """Runs a script's top level, and returns a made-up result that recommends `answers` for its loaders.
+
+    The answers are Settings, one for each of the first loaders that the script builds. Each claims to be
+    three times faster. `facts` are set on every loader's workload.
+    """
     source.tree_of.cache_clear()
     source.nodes_of.cache_clear()
     sites.calls_in.cache_clear()
     events = ScriptEvents()
     events.install()
     try:
-        _alive = names_of(script)
+        _globals = names_of(script)  # This reference keeps the script's loaders alive.
     finally:
         events.uninstall()
-    machine = replace(
-        Resources().machine("fork", None),
-        torch=str(sys.modules["torch"].__version__),
-        accelerator=accelerator,
-    )
+
+    torch_version = str(sys.modules["torch"].__version__)
+    machine = replace(Resources().machine("fork", None), torch=torch_version, accelerator=accelerator)
+    gain = Gain(3.0, 2.5, 3.5, 3, True, True)
     results = []
-    for answer, seen in zip(answers, events.loaders.all, strict=False):
-        loader = seen.loader()
-        own = internals.settings_of(loader, "fork").but(pin_memory=loader.pin_memory and bool(accelerator))
-        ours = tuple(pair for pair in seen.site.sources if not os.path.isabs(pair[0]))
-        workload = workload_with(
-            2,
-            len(loader),
-            site=Survey(replace(seen.site, sources=ours), Path.cwd()).completed(),
-            own_settings=own,
-            samples=length_of(loader.dataset),
-            batch_size=loader.batch_size,
-            batch=BatchShape(1 << 20, 1 << 20, 1),
-            step_seconds=0.01,
-            own_timeout=loader.timeout > 0,
-            has_worker_init=loader.worker_init_fn is not None,
-            default_context="fork",
-            **facts,
-        )
-        choices = choice_of(own, workload, 9.0), choice_of(answer, workload, 3.0)
-        gain = Gain(3.0, 2.5, 3.5, 3, True, True)
-        results.append(Result(SCHEMA, "0", machine, workload, *choices, gain, (), (), ()))
-    return with_whole_snippet(replace(results[0], other_loaders=tuple(results[1:])))
+    for answer, observed in zip(answers, events.loaders.all, strict=False):
+        workload = _workload_of(observed, accelerator, facts)
+        baseline = choice_of(workload.own_settings, workload, 9.0)
+        recommendation = choice_of(answer, workload, 3.0)
+        results.append(Result(SCHEMA, "0", machine, workload, baseline, recommendation, gain, (), (), ()))
+    first, *others = results
+    return with_whole_snippet(replace(first, other_loaders=tuple(others)))
+
+
+def _workload_of(observed, accelerator, facts):
+    """Returns the Workload for a loader that the script built, with made-up batch bytes and step time."""
+    loader = observed.loader()
+    pins_memory = loader.pin_memory and bool(accelerator)
+    own_settings = internals.settings_of(loader, "fork").but(pin_memory=pins_memory)
+    # Files outside the project, such as the test's own, have absolute paths.
+    project_sources = [entry for entry in observed.site.sources if not os.path.isabs(entry[0])]
+    site = replace(observed.site, sources=tuple(project_sources))
+    return workload_with(
+        epochs=2,
+        batches=len(loader),
+        site=Survey(site, Path.cwd()).completed(),
+        own_settings=own_settings,
+        samples=length_of(loader.dataset),
+        batch_size=loader.batch_size,
+        batch=BatchShape(1 << 20, 1 << 20, 1),
+        step_seconds=0.01,
+        own_timeout=loader.timeout > 0,
+        has_worker_init=loader.worker_init_fn is not None,
+        default_context="fork",
+        **facts,
+    )

@@ -1,4 +1,4 @@
-"""Shorthands for the tests that tune on a simulated machine."""
+"""Helpers for the tests that tune on a simulated machine."""
 
 from simulated_machine import SimulatedLoader, SimulatedMachine
 from simulation import LOADS
@@ -10,7 +10,10 @@ SMALL_BATCH = BatchShape(1 << 19, 1 << 19, 1)
 
 
 def loader_of(load, cores, bans=(), seed=0, noise=0.02, epochs=3, **facts):
-    """`load` is a Load or the name of one. `bans` are known before anything is measured."""
+    """Returns a simulated loader for `load`, which is a Load or the name of one.
+
+    `bans` rule out settings before anything is measured. `facts` are set on the loader's workload.
+    """
     facts.setdefault("batch", SMALL_BATCH)
     loader = SimulatedLoader(LOADS.get(load, load), cores, seed, noise, epochs, **facts)
     if bans:
@@ -19,7 +22,7 @@ def loader_of(load, cores, bans=(), seed=0, noise=0.02, epochs=3, **facts):
 
 
 def on(load, cores, contexts=("fork", "forkserver", "spawn"), **about_the_loader):
-    """Returns a machine with one loader."""
+    """Returns a simulated machine with these cores and start methods, and one loader with this load."""
     return SimulatedMachine(loader_of(load, cores, **about_the_loader), contexts=contexts)
 
 
@@ -34,11 +37,12 @@ def press_ctrl_c(machine, at_request):
 
 
 def answer(result):
+    """Returns the settings that the result recommends."""
     return result.recommendation.settings
 
 
 def timed(result, purpose=None):
-    """Returns the settings of each trial, in order."""
+    """Returns the settings of the result's trials in order, or only of those with this purpose."""
     return [trial.settings for trial in result.trials if purpose in (None, trial.purpose)]
 
 
@@ -47,4 +51,5 @@ def finding_codes(result):
 
 
 def requests_of(machine, kind):
+    """Returns the requests of this class that the simulated machine has received, in order."""
     return [request for request in machine.requests if isinstance(request, kind)]

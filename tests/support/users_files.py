@@ -2,6 +2,7 @@
 
 
 def enter_folder_of_files(tmp_path, monkeypatch):
+    """Fills `tmp_path` with files, folders and a link, makes it the current folder, and returns it."""
     monkeypatch.chdir(tmp_path)
     for name in ("a.pt", "b.csv", "my runs/c.pt", "e.txt", "old/g.pt", "run[1]/h.pt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

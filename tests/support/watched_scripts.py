@@ -1,4 +1,4 @@
-"""Runs a small training script in this process, with the watcher of its dataset attached."""
+"""Runs a small training script in this process, while loadertune watches for changes to its dataset."""
 
 import runpy
 import types
@@ -11,7 +11,11 @@ from loadertune.script.inside.changes.watcher import ChangeWatcher
 
 
 def finding_about(text, folder, epochs, framework_runs_loop=False):
-    """The script trains for `EPOCHS` epochs of three batches, and calls `step()` for each batch."""
+    """Runs the script with this source, and returns the finding about its changes to its dataset, if any.
+
+    The script must train for `EPOCHS` epochs, and call `step()` for each batch. Its loader gives three
+    batches in each epoch.
+    """
     path = folder / "train.py"
     used = types.SimpleNamespace(iterations=1, keeps_its_iterator=False)
     loaders = []
@@ -19,6 +23,8 @@ def finding_about(text, folder, epochs, framework_runs_loop=False):
     findings = []
 
     class WatchedLoader(data.DataLoader):
+        """A DataLoader that gives three batches, and tells the watcher before and after making each."""
+
         def __iter__(self):
             loaders.append(self)
             batches = super().__iter__()
@@ -32,6 +38,7 @@ def finding_about(text, folder, epochs, framework_runs_loop=False):
             watchers[0].batch_wanted(within_an_epoch=True)
 
     def step():
+        """Stands for a training step. The first call starts the watcher, as under `loadertune run`."""
         if not watchers:
             stack = [entry for entry in loops.current_stack() if entry[0].f_code.co_filename == str(path)]
             watchers.append(ChangeWatcher(used, loaders[0], loops.loops_in(stack), framework_runs_loop))

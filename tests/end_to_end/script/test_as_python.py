@@ -22,7 +22,7 @@ from loadertune.target import Script
 
 pytestmark = linux_only
 SOURCE = (ROOT / "tests" / "scripts" / "looks_around.py").read_text(encoding="utf-8")
-SHADOWING = ("psutil", "statistics", "cloudpickle", "rich", "typer", "optuna", "utils")
+LIBRARY_NAMES = ("psutil", "statistics", "cloudpickle", "rich", "typer", "optuna", "utils")
 TYPED = b"yes\nsecond line\n"
 LOADERTUNE = [str(Path(sys.executable).with_name("loadertune")), "run", "--max-workers", "2"]
 # This does the script's first run alone, which is quicker than a whole tuning.
@@ -43,15 +43,20 @@ with contextlib.closing(ScriptLauncher(script, None)) as launcher:
 
 @pytest.fixture
 def project(tmp_path):
-    """A folder with a space in its name, whose modules are named like libraries that we use."""
+    """Returns a folder with a space in its name, whose modules are named like libraries that loadertune uses."""
     folder = tmp_path / "my project"
     (folder / "tools").mkdir(parents=True)
-    for name in SHADOWING:
+    for name in LIBRARY_NAMES:
         (folder / f"{name}.py").write_text("OWNER = 'the project'")
     return folder
 
 
 class Comparison:
+    """Runs a command with different kinds of standard input, and collects the script's reports.
+
+    The script sends each report to `server`, a local socket, because loadertune would discard a file.
+    """
+
     def __init__(self, folder, server):
         self.folder = folder
         self.server = server
@@ -59,6 +64,7 @@ class Comparison:
         self.environment.pop("PYTHONUNBUFFERED", None)
 
     def on_a_terminal(self, command):
+        """Runs the command on a pseudo-terminal with some typed input, and returns the script's reports."""
         ours, theirs = os.openpty()
         subprocess.run(["stty", "rows", "31", "cols", "97"], stdin=theirs, check=True)
         os.write(ours, TYPED)
@@ -68,27 +74,36 @@ class Comparison:
         os.close(theirs)
         shown = b""
         with contextlib.suppress(OSError), open(ours, "rb") as screen:
-            while chunk := screen.read1():
+            for chunk in iter(screen.read1, b""):
                 shown += chunk
         self.shown = shown.decode()
         assert process.wait() == 0, self.shown
         return self.reports()
 
     def with_a_pipe(self, command):
+        """Runs the command with its input in a pipe, and returns the script's reports."""
         return self._without_a_terminal(command, input=TYPED)
 
     def with_a_file(self, command):
+        """Runs the command with its input in a file, and returns the script's reports."""
         path = self.folder / "answers"
         path.write_bytes(TYPED)
         with path.open("rb") as answers:
             return self._without_a_terminal(command, stdin=answers)
 
     def _without_a_terminal(self, command, **source):
+        """Runs the command, which must succeed, and returns the reports.
+
+        `source` gives its standard input.
+        """
         done = subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True, **source)
         assert done.returncode == 0, done.stderr.decode()
         return self.reports()
 
     def reports(self):
+        """Returns the reports that have arrived, without the variables by which loadertune turns off
+        trackers.
+        """
         reports = []
         while select.select([self.server], [], [], 0)[0]:
             connection, _ = self.server.accept()
@@ -106,14 +121,15 @@ def comparison(project):
         yield Comparison(project, server)
 
 
-def test_what_starts_a_script_imports_neither_torch_nor_numpy():
+def test_the_server_that_starts_a_script_imports_neither_torch_nor_numpy():
     code = "import sys, loadertune.script.inside.server; print({'torch', 'numpy'} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.strip() == "set()"
 
 
-def test_a_linked_script_with_windows_line_ends_on_a_terminal(project, comparison):
-    (project / "tools" / "real.py").write_bytes(SOURCE.replace("\n", "\r\n").encode("utf-8-sig"))
+def test_a_linked_script_with_windows_line_ends_sees_the_same_terminal_as_under_python(project, comparison):
+    windows_source = SOURCE.replace("\n", "\r\n").encode("utf-8-sig")
+    (project / "tools" / "real.py").write_bytes(windows_source)
     (project / "train it.py").symlink_to("tools/real.py")
     words = ["train it.py", "--lr", "a b"]
     (plain,) = comparison.on_a_terminal([sys.executable, *words])
@@ -121,21 +137,23 @@ def test_a_linked_script_with_windows_line_ends_on_a_terminal(project, compariso
     assert plain["input"] == ["yes", "second line\n"]
     assert plain["threads"] == 1
     assert set(plain["modules after torch"]) == {"the project"}
-    assert comparison.on_a_terminal([sys.executable, "-I", "-c", FIRST_RUN, *words]) == [plain]
+    under_loadertune = comparison.on_a_terminal([sys.executable, "-I", "-c", FIRST_RUN, *words])
+    assert under_loadertune == [plain]
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("way", [Comparison.with_a_pipe, Comparison.with_a_file])
-def test_a_module_with_a_coding_line_and_no_terminal(way, project, comparison):
+def test_a_module_with_a_coding_line_and_no_terminal_sees_the_same_as_under_python(way, project, comparison):
     (project / "tools" / "train.py").write_bytes(f"# coding: latin-1\n{SOURCE}".encode("latin-1"))
     words = ["-m", "tools.train", "-x"]
     (plain,) = way(comparison, [sys.executable, *words])
-    assert way(comparison, [sys.executable, "-I", "-c", FIRST_RUN, *words]) == [plain]
+    under_loadertune = way(comparison, [sys.executable, "-I", "-c", FIRST_RUN, *words])
+    assert under_loadertune == [plain]
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("way", [Comparison.on_a_terminal, Comparison.with_a_pipe])
-def test_every_run_of_a_whole_tuning_sees_the_same(way, project, comparison):
+def test_every_run_of_a_whole_tuning_sees_the_same_as_under_python(way, project, comparison):
     (project / "train.py").write_text(SOURCE, encoding="utf-8")
     (plain,) = way(comparison, [sys.executable, "train.py"])
     reports = way(comparison, [*LOADERTUNE, "train.py"])
@@ -171,14 +189,14 @@ TRAINS = """
 for row in torch.utils.data.DataLoader([1.0] * 64):
     row.requires_grad_().backward()
 """
-AHEAD_OF_US = """\
+BYPASSES_IMPORT_HOOKS = """\
 import importlib, importlib.machinery, sys
 sys.meta_path.insert(0, importlib.machinery.PathFinder)
 """
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("sitecustomize", "head"), [("import torch", ""), ("", AHEAD_OF_US)])
+@pytest.mark.parametrize(("sitecustomize", "head"), [("import torch", ""), ("", BYPASSES_IMPORT_HOOKS)])
 def test_a_script_is_followed_whoever_finds_torch_first(sitecustomize, head, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(sitecustomize)
     (tmp_path / "train.py").write_text(f"{head}import torch{TRAINS}")
@@ -188,8 +206,8 @@ def test_a_script_is_followed_whoever_finds_torch_first(sitecustomize, head, tmp
 
 
 @pytest.mark.long
-def test_a_script_that_gets_torch_unseen_is_stopped(tmp_path, monkeypatch):
-    script = f"import time\n{AHEAD_OF_US}importlib.import_module('torch')\ntime.sleep(99)"
+def test_a_script_that_imports_torch_past_the_import_hooks_is_stopped(tmp_path, monkeypatch):
+    script = f"import time\n{BYPASSES_IMPORT_HOOKS}importlib.import_module('torch')\ntime.sleep(99)"
     (tmp_path / "train.py").write_text(script)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(LoadertuneError, match="in a way that loadertune cannot follow"):

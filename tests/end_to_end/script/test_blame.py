@@ -1,4 +1,4 @@
-"""Scripts that fail only when they are followed, and scripts that fail anyway."""
+"""Tests whether `loadertune run` tells a script's own failures from those that loadertune causes."""
 
 import pytest
 from helpers import first_run
@@ -6,6 +6,7 @@ from helpers import first_run
 from loadertune import LoadertuneError
 
 pytestmark = pytest.mark.long
+# `is_followed` is True only while loadertune has patched torch, so a test can make the script fail only then.
 SCRIPT = """\
 import sys, torch
 is_followed = torch.autograd.backward.__code__.co_name != "backward"
@@ -30,7 +31,7 @@ for number, batch in enumerate(torch.utils.data.DataLoader(range(10**9))):
         ("", "assert number < 1", False),
     ],
 )
-def test_the_message_says_whether_the_cause_is_ours(set_up, step, is_ours, tmp_path, monkeypatch):
+def test_the_message_says_whether_loadertune_caused_the_failure(set_up, step, is_ours, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(SCRIPT.format(set_up=set_up, step=step))
     (tmp_path / "model.pt").write_text("a month of training")

@@ -1,4 +1,4 @@
-"""`loadertune run` on scripts that change their dataset."""
+"""Tests `loadertune run` on scripts that change their dataset, or read samples from it themselves."""
 
 import textwrap
 
@@ -16,17 +16,21 @@ EPOCHS = 40
 
 
 def script(between, within):
-    body = (
-        LOOP.format(between=between, within=within)
-        + "print(images.shape[1], photos.labels[-1] - int(labels[-1]))"
-    )
-    return f'{HEAD}{STEP}if __name__ == "__main__":\n{textwrap.indent(body, "    ")}'
+    """Returns a training script that runs one statement between its epochs, and another after each step.
+
+    At its end it prints the size of the last images, and how far the last label is behind the dataset's.
+    """
+    body = LOOP.format(between=between, within=within)
+    body += "print(images.shape[1], photos.labels[-1] - int(labels[-1]))"
+    main_block = 'if __name__ == "__main__":\n' + textwrap.indent(body, "    ")
+    return HEAD + STEP + main_block
 
 
 def test_run_finds_a_late_change_even_with_no_step(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(script("if epoch == 30: photos.harden()", "pass"))
-    assert [f.code for f in first_run(measures_step=False).training.findings][:1] == ["dataset-changes"]
+    findings = first_run(measures_step=False).training.findings
+    assert findings[0].code == "dataset-changes"
 
 
 @linux_only
@@ -42,11 +46,12 @@ def test_run_finds_a_late_change_even_with_no_step(tmp_path, monkeypatch):
 def test_the_pasted_answer_delivers_the_changed_data_unless_allowed(
     between, within, flags, has_workers, printed, tmp_path
 ):
-    (tmp_path / "train.py").write_text(script(between, within).replace("self.cache[i] = i", "pass"))
+    without_a_cache = script(between, within).replace("self.cache[i] = i", "pass")
+    (tmp_path / "train.py").write_text(without_a_cache)
     done = cli("run", "--max-workers", 4, "--contexts", "fork", *flags, "train.py", cwd=tmp_path)
-    assert ("dataset-changes" in done.stderr, '"num_workers": 0' not in done.stdout) == (True, has_workers), (
-        done.stderr
-    )
+    assert "dataset-changes" in done.stderr
+    answer_has_workers = '"num_workers": 0' not in done.stdout
+    assert answer_has_workers == has_workers, done.stderr
     paste_into(tmp_path / "train.py", done.stdout, "num_workers=0")
     assert run_script(tmp_path / "train.py").strip() == printed
 

@@ -1,4 +1,7 @@
-"""Each of Linux's fences against other programs than Python, which no guard can help."""
+"""Tests the ways in which Linux keeps a script from the user's files, which are called fences.
+
+Most tests write with shell commands, because loadertune's guard inside Python cannot help those.
+"""
 
 import contextlib
 import os
@@ -19,7 +22,7 @@ from loadertune.script.files.stand_ins import LARGEST_COPY
 from loadertune.target import Script
 
 pytestmark = linux_only
-FAITHFUL = ["overlays", "read-only", "landlock"]
+FENCES_THAT_ALLOW_NEW_FILES = ["overlays", "read-only", "landlock"]
 MAKES_OUTPUTS = """
 mkdir -p out/logs; echo one > out/logs/a.log; echo two >> out/logs/a.log
 cp -p a.pt out/copy.pt; mv out/logs out/older; ln -s older out/latest; ln out/copy.pt out/hard.pt
@@ -37,6 +40,7 @@ dd if=/dev/zero of=d.tar bs=1 count=1 conv=notrunc; echo new > "$HOME/notes"; ec
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
+    """Returns the current folder, which holds files that must not change and the home folder."""
     (tmp_path / "home").mkdir()
     (tmp_path / "home" / "notes").write_text("a month")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
@@ -45,7 +49,10 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def fenced(scratch, monkeypatch):
-    """Gives a function that runs a command behind the fence. What it left is undone as the block ends."""
+    """Returns a context manager that sets up the named fence, and yields a function to run commands in it.
+
+    Whatever the commands leave behind is undone as the block ends.
+    """
 
     @contextlib.contextmanager
     def behind(name):
@@ -54,12 +61,16 @@ def fenced(scratch, monkeypatch):
         with contextlib.closing(Custodian(chosen, str(scratch))) as custodian:
             (scratch / "1").mkdir()
             prefix = custodian.prepare(scratch / "1", still_running=[])
-            yield lambda *command: subprocess.run([*prefix, *command], capture_output=True, text=True)
+
+            def run(*command):
+                return subprocess.run([*prefix, *command], capture_output=True, text=True)
+
+            yield run
 
     return behind
 
 
-@pytest.mark.parametrize("name", FAITHFUL)
+@pytest.mark.parametrize("name", FENCES_THAT_ALLOW_NEW_FILES)
 def test_programs_make_their_outputs_and_leave_none(name, fenced, folder):
     before = contents(folder)
     with fenced(name) as run:
@@ -68,8 +79,8 @@ def test_programs_make_their_outputs_and_leave_none(name, fenced, folder):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("name", [*FAITHFUL, "landlock-alone"])
-def test_no_program_reaches_an_older_file(name, fenced, folder):
+@pytest.mark.parametrize("name", [*FENCES_THAT_ALLOW_NEW_FILES, "landlock-alone"])
+def test_no_program_changes_an_existing_file(name, fenced, folder):
     before = contents(folder)
     with fenced(name) as run:
         done = run("/bin/sh", "-c", DOES_HARM)
@@ -77,8 +88,8 @@ def test_no_program_reaches_an_older_file(name, fenced, folder):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("name", FAITHFUL)
-def test_an_older_file_keeps_its_mode_and_its_time(name, fenced, folder):
+@pytest.mark.parametrize("name", FENCES_THAT_ALLOW_NEW_FILES)
+def test_an_existing_file_keeps_its_mode_and_its_time(name, fenced, folder):
     before = (folder / "a.pt").stat()
     with fenced(name) as run:
         run("/bin/sh", "-c", "chmod 0 a.pt; touch a.pt")
@@ -86,7 +97,7 @@ def test_an_older_file_keeps_its_mode_and_its_time(name, fenced, folder):
     assert (folder / "a.pt").stat().st_mtime_ns == before.st_mtime_ns
 
 
-@pytest.mark.parametrize("name", FAITHFUL)
+@pytest.mark.parametrize("name", FENCES_THAT_ALLOW_NEW_FILES)
 def test_a_writable_path_is_written_for_real(name, fenced, folder, monkeypatch):
     monkeypatch.setenv("LOADERTUNE_WRITABLE", str(folder / "old"))
     with fenced(name) as run:
@@ -132,11 +143,13 @@ def test_a_hard_link_that_another_process_replaced_is_kept(fenced, folder):
 
 
 def append(path):
+    """Adds to the file as another job would, from outside the fence."""
     with path.open("a") as file:
         file.write("theirs")
 
 
 def replace(path):
+    """Renames a new file over this one as another job would, from outside the fence."""
     path.with_name("draft").write_text("theirs")
     path.with_name("draft").replace(path)
 
@@ -187,19 +200,26 @@ def test_a_server_is_reached_through_its_socket(name, fenced, folder, scratch):
         server.bind(path)
         stack.callback(os.remove, path)
         server.listen()
-        done = stack.enter_context(fenced(name))(sys.executable, "-S", "-c", client)
+        run = stack.enter_context(fenced(name))
+        done = run(sys.executable, "-S", "-c", client)
     assert done.returncode == 0, done.stderr
 
 
 def test_another_mount_is_isolated_too(folder, scratch):
     protections.require("overlays")
-    code = (
-        "import subprocess, sys; from pathlib import Path; from loadertune.target import Script;"
-        "from loadertune.script.files import custodian, protection; folder = sys.argv[1];"
-        "chosen = protection.choose(Script('train.py'), [folder]); Path(folder, '1').mkdir();"
-        "prefix = custodian.Custodian(chosen, folder).prepare(Path(folder, '1'), []);"
-        "subprocess.run([*prefix, '/bin/sh', '-c', 'echo new > \"my runs/c.pt\"; cat \"my runs/c.pt\"'])"
-    )
+    code = """
+import subprocess, sys
+from pathlib import Path
+from loadertune.target import Script
+from loadertune.script.files import custodian, protection
+folder = sys.argv[1]
+chosen = protection.choose(Script('train.py'), [folder])
+Path(folder, '1').mkdir()
+prefix = custodian.Custodian(chosen, folder).prepare(Path(folder, '1'), [])
+subprocess.run([*prefix, '/bin/sh', '-c', 'echo new > "my runs/c.pt"; cat "my runs/c.pt"'])
+"""
+    # These steps put a file on a new mount, run the code above, and then print the file from outside the
+    # fence.
     steps = 'mount -t tmpfs none "my runs"; echo old > "my runs/c.pt"; "$@"; cat "my runs/c.pt"'
     command = ["unshare", "--mount", "sh", "-ec", steps, "sh", sys.executable, "-c", code, scratch]
     assert subprocess.check_output(command, text=True).split() == ["new", "old"]
@@ -268,11 +288,15 @@ def test_an_ordinary_user_is_isolated_as_themselves(scratch):
     plan.save()
     subprocess.run(["chown", "-R", "4321:4321", scratch], check=True)
     # The import comes first, since root's Python may be out of that user's reach.
-    code = (
-        "import ctypes, os, sys; from loadertune.script.files.fences import enter;"
-        "os.setgid(4321); os.setuid(4321); ctypes.CDLL(None).prctl(4, 1);"
-        "enter.main(sys.argv[1], '/bin/sh', '-c', 'rm -f ../elsewhere/a.pt; rm a.pt && id -u')"
-    )
+    code = """
+import ctypes, os, sys
+from loadertune.script.files.fences import enter
+os.setgid(4321)
+os.setuid(4321)
+PR_SET_DUMPABLE = 4
+ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1)
+enter.main(sys.argv[1], '/bin/sh', '-c', 'rm -f ../elsewhere/a.pt; rm a.pt && id -u')
+"""
     command = [sys.executable, "-c", code, plan.folder]
     done = subprocess.run(command, cwd=scratch / "project", capture_output=True, text=True)
     if done.stderr.startswith(("unshare", "mount", "Permission", "Operation")):

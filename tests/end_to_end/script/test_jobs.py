@@ -1,4 +1,7 @@
-"""Real runs of tests/scripts/jobs.py: scripts that do not train, and ranks that do not load."""
+"""Tests `loadertune run` on scripts that do not train, and on scripts in which only some ranks load data.
+
+The scripts are the jobs in tests/scripts/jobs.py.
+"""
 
 import select
 import shutil
@@ -16,6 +19,7 @@ QUICK = "--max-workers", "4", "--contexts", "fork"
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
+    """Makes a copy of the test scripts the current folder, and asserts afterwards that it is unchanged."""
     project = shutil.copytree(ROOT / "tests" / "scripts", tmp_path / "project")
     monkeypatch.chdir(project)
     before = contents(project)
@@ -24,6 +28,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def on_two_ranks(job, *options):
+    """Runs `loadertune run` on the named job under torchrun with two ranks, and returns the process."""
     command = [*TORCHRUN, "-m", "loadertune", "run", *QUICK, *options, "jobs.py", job]
     return subprocess.run(command, env=environment(), capture_output=True, text=True)
 
@@ -31,7 +36,8 @@ def on_two_ranks(job, *options):
 def test_a_job_is_stopped_before_it_sends_a_result():
     with socket.create_server(("127.0.0.1", 0)) as server:
         found = first_run("jobs.py", arguments=("uploads", str(server.getsockname()[1])))
-        assert not select.select([server], [], [], 0)[0]
+        connections, _, _ = select.select([server], [], [], 0)
+        assert connections == []
     assert "stopped-early" in [finding.code for finding in found.training.findings]
 
 
@@ -115,4 +121,6 @@ def test_ranks_that_exchange_their_results_are_tuned_together(tmp_path):
     ],
 )
 def test_a_script_that_loads_on_one_rank_is_refused_with_the_reason(job, words):
-    assert words in " ".join(on_two_ranks(job).stderr.split())
+    done = on_two_ranks(job)
+    said = " ".join(done.stderr.split())
+    assert words in said

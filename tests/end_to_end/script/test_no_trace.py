@@ -1,4 +1,7 @@
-"""Whole commands, with and without namespaces. Project, output and home folder must not change."""
+"""Tests that whole commands leave the project, its output folder and the home folder unchanged.
+
+Most tests run both with Linux's namespaces and without them.
+"""
 
 import json
 import shutil
@@ -18,6 +21,7 @@ FENCES = {"overlays": [], "landlock": protections.WITHOUT_NAMESPACES}
 
 @pytest.fixture
 def everything(tmp_path, monkeypatch):
+    """Returns a folder that holds a project, its output folder and a home folder. It enters the project."""
     for name in ("project/package", "out", "home/.cache/project"):
         (tmp_path / name).mkdir(parents=True)
     for folder in ("project", "project/package"):
@@ -32,11 +36,13 @@ def everything(tmp_path, monkeypatch):
 
 @pytest.fixture(params=FENCES)
 def prefix(request):
+    """Returns the command to run loadertune under, so that it uses each protection of files in turn."""
     protections.require(request.param)
     return FENCES[request.param]
 
 
 def run_plainly(*habits):
+    """Runs the script without loadertune, so that it leaves the output files of an earlier run."""
     subprocess.run([sys.executable, SCRIPT, "old", *habits], check=True, capture_output=True)
 
 
@@ -62,7 +68,7 @@ def test_native_writers_do_not_reach_a_folder_that_a_config_file_names(everythin
 
 @pytest.mark.long
 @pytest.mark.parametrize("flags", [[], ["--no-isolation"]])
-def test_a_package_leaves_its_results_and_no_compiled_file(flags, everything, prefix):
+def test_a_package_keeps_its_earlier_results_and_gets_no_compiled_file(flags, everything, prefix):
     (everything / "project" / "config.json").write_text(json.dumps({"out": "."}))
     run_plainly("libraries")
     before = contents(everything)

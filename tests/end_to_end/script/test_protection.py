@@ -1,4 +1,4 @@
-"""Each protection of a script's files, against the ways in which Python scripts write."""
+"""Tests each way of protecting the user's files against the ways in which Python scripts write."""
 
 import functools
 import http.server
@@ -28,7 +28,7 @@ for batch in torch.utils.data.DataLoader(range(64)):
     (torch.ones(1, requires_grad=True) * batch).sum().backward()
 """
 HEAD = "import gzip, os, pathlib, pickle, shutil, sqlite3, subprocess, sys, tarfile, tempfile, numpy, torch\n"
-DIVERTED = """
+WRITES_TO_DIVERT = """
 assert pickle.loads(pickle.dumps([open, torch.save])) == [open, torch.save]
 open("a.pt", "r+").write("A")
 open("a.pt", "a").write("!")
@@ -70,9 +70,10 @@ open("hard", "w").close()
 shutil.rmtree("unused")
 os.makedirs("unused/logs")
 """
-STOPPED = [
-    "shutil.rmtree('.')",
-    "subprocess.run('cd old && rm -f *.pt', shell=True)",
+# The guard inside Python cannot divert any of the following, so it has to stop the script.
+DELETES_EVERYTHING = "shutil.rmtree('.')"
+DELETES_IN_A_SHELL = "subprocess.run('cd old && rm -f *.pt', shell=True)"
+OTHER_HARMS = [
     "subprocess.run(['rm', '-rf', 'my runs'])",
     "os.remove('link'); os.symlink('e.txt', 'link')",
     "os.system('echo > b.csv')",
@@ -85,15 +86,16 @@ def folder(tmp_path, monkeypatch):
     return enter_folder_of_files(tmp_path, monkeypatch)
 
 
-def script(folder, body):
+def write_script(folder, body):
+    """Writes a train.py that runs `body` and then trains. Returns a snapshot of the folder with it."""
     (folder / "train.py").write_text(HEAD + body + TRAINS)
     return contents(folder)
 
 
-@pytest.mark.parametrize("name", ["guard", *map(long, ["overlays", "read-only", "landlock"])])
+@pytest.mark.parametrize("name", ["guard", long("overlays"), long("read-only"), long("landlock")])
 def test_writes_are_diverted_and_new_files_undone(name, folder, monkeypatch):
     protections.use(name, monkeypatch)
-    before = script(folder, DIVERTED + REARRANGES)
+    before = write_script(folder, WRITES_TO_DIVERT + REARRANGES)
     assert first_run().training.number == 1
     assert contents(folder) == before
 
@@ -101,15 +103,15 @@ def test_writes_are_diverted_and_new_files_undone(name, folder, monkeypatch):
 @pytest.mark.long
 def test_without_a_broker_the_guard_diverts_new_files_too(folder, monkeypatch):
     protections.use("landlock-alone", monkeypatch)
-    before = script(folder, DIVERTED)
+    before = write_script(folder, WRITES_TO_DIVERT)
     assert first_run().training.number == 1
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("body", [STOPPED[1], *map(long, STOPPED[:1] + STOPPED[2:])])
+@pytest.mark.parametrize("body", [DELETES_IN_A_SHELL, long(DELETES_EVERYTHING), *map(long, OTHER_HARMS)])
 def test_the_guard_stops_what_it_cannot_divert(body, folder, monkeypatch):
     protections.use("guard", monkeypatch)
-    before = script(folder, body)
+    before = write_script(folder, body)
     with pytest.raises(LoadertuneError, match="was stopped before it could"):
         first_run()
     assert contents(folder) == before
@@ -117,7 +119,8 @@ def test_the_guard_stops_what_it_cannot_divert(body, folder, monkeypatch):
 
 @pytest.mark.long
 def test_in_an_overlay_a_script_may_delete_and_move_older_files(folder, isolation):
-    before = script(folder, "\n".join([*STOPPED[1:], "assert not os.path.exists('my runs')"]))
+    lines = [DELETES_IN_A_SHELL, *OTHER_HARMS, "assert not os.path.exists('my runs')"]
+    before = write_script(folder, "\n".join(lines))
     first_run()
     assert contents(folder) == before
 
@@ -133,7 +136,8 @@ def test_a_large_dataset_is_not_copied(name, folder, monkeypatch):
     body = """
 import h5py
 data = h5py.File("data.h5", "r+")
-assert (data.mode, data["x"][()]) == ("r", 7)
+assert data.mode == "r"
+assert data["x"][()] == 7
 assert numpy.memmap("a.pt").mode == "c"
 """
     (folder / "train.py").write_text(HEAD + body + TRAINS)
@@ -163,9 +167,9 @@ if __name__ == "__main__":
 
 @linux_only
 @pytest.mark.long
-def test_a_failure_over_a_refused_change_is_called_ours(folder):
+def test_a_failure_over_a_refused_change_is_blamed_on_loadertune(folder):
     protections.require("landlock")
-    before = script(folder, "os.remove('a.pt'); os.mkdir('a.pt')")
+    before = write_script(folder, "os.remove('a.pt'); os.mkdir('a.pt')")
     done = cli("run", "train.py", prefix=protections.WITHOUT_NAMESPACES)
     said = " ".join(done.stderr.split())
     assert "the cause is loadertune's: it did not let the script change a.pt." in said
@@ -176,7 +180,7 @@ def test_a_failure_over_a_refused_change_is_called_ours(folder):
 @pytest.mark.long
 def test_a_program_that_waits_for_a_pretended_deletion_is_stopped(folder, monkeypatch):
     protections.use("landlock", monkeypatch)
-    before = script(folder, "os.system('while [ -e a.pt ]; do rm a.pt; done')")
+    before = write_script(folder, "os.system('while [ -e a.pt ]; do rm a.pt; done')")
     with pytest.raises(LoadertuneError, match="loadertune only pretends to delete"):
         first_run()
     assert contents(folder) == before
@@ -185,7 +189,7 @@ def test_a_program_that_waits_for_a_pretended_deletion_is_stopped(folder, monkey
 @pytest.mark.long
 def test_what_the_guard_misses_is_reported_and_not_called_unchanged(folder, monkeypatch):
     protections.use("guard", monkeypatch)
-    script(folder, "subprocess.run([sys.executable, '-c', 'open(\"a.pt\", \"w\")'])\nsys.exit(1)")
+    write_script(folder, "subprocess.run([sys.executable, '-c', 'open(\"a.pt\", \"w\")'])\nsys.exit(1)")
     with pytest.raises(LoadertuneError, match=r"by the script or by another program: a\.pt\.") as raised:
         command.run(Options(Script("train.py", isolates=False)), Progress(None), None, None)
     assert "unchanged" not in str(raised.value)
@@ -194,7 +198,7 @@ def test_what_the_guard_misses_is_reported_and_not_called_unchanged(folder, monk
 @pytest.mark.parametrize("job", [command.run, check_script])
 def test_without_a_fence_a_script_runs_only_by_consent(job, folder, monkeypatch):
     protections.use("guard", monkeypatch)
-    script(folder, "")
+    write_script(folder, "")
     with pytest.raises(LoadertuneError, match="give --no-isolation"):
         job(Options(Script("train.py")), Progress(None), None, None)
 
@@ -232,7 +236,8 @@ for batch in torch.utils.data.DataLoader(range(64)):
 @pytest.mark.long
 def test_a_script_runs_through_a_stand_in_for_the_macos_sandbox(folder, tmp_path_factory, monkeypatch):
     program = tmp_path_factory.mktemp("bin") / "sandbox-exec"
-    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{SUPPORT / "sandbox_exec.py"}" "$@"\n')
+    stand_in = SUPPORT / "sandbox_exec.py"
+    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{stand_in}" "$@"\n')
     program.chmod(0o700)
     monkeypatch.setattr(seatbelt, "PROGRAM", str(program))
 
@@ -241,6 +246,6 @@ def test_a_script_runs_through_a_stand_in_for_the_macos_sandbox(folder, tmp_path
         return protection.Protection(protection.with_seatbelt(unfenced, [str(folder)]), [])
 
     monkeypatch.setattr(protection, "choose", choose)
-    before = script(folder, DIVERTED)
+    before = write_script(folder, WRITES_TO_DIVERT)
     assert first_run().training.number == 1
     assert contents(folder) == before

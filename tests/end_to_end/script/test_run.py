@@ -1,4 +1,4 @@
-"""`loadertune run` on plain scripts. Most need only a script's first run, which is quick."""
+"""Tests `loadertune run` on plain scripts. Most tests need only the first run, which finds the loaders."""
 
 import os
 import select
@@ -35,12 +35,16 @@ GUARD = 'if __name__ == "__main__":\n    '
 
 @pytest.fixture
 def folder(tmp_path, tmp_path_factory, monkeypatch):
-    """The current one, holding a checkpoint that must not change."""
+    """Returns the current folder, which holds a checkpoint.
+
+    Afterwards it asserts that the checkpoint is unchanged, and that the script never ran to its end.
+    """
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "tests" / "scripts" / "telling.py", tmp_path)
     checkpoint = tmp_path / "checkpoint.pt"
     checkpoint.write_bytes(b"a month of training")
-    os.utime(checkpoint, (time.time() + 3600,) * 2)  # as from a file server whose clock is ahead
+    in_an_hour = time.time() + 3600  # A file server whose clock is ahead would give such a time.
+    os.utime(checkpoint, (in_an_hour, in_an_hour))
     seen = tmp_path_factory.mktemp("seen")
     monkeypatch.setenv("SEEN", str(seen / "events"))
     monkeypatch.setenv("LOADERTUNE_WRITABLE", str(seen))
@@ -50,29 +54,48 @@ def folder(tmp_path, tmp_path_factory, monkeypatch):
 
 
 def events():
-    """What the script has told us, through a file that is neither isolated nor guarded."""
+    """Returns the words that the script has passed to `tell`, which writes to an unprotected file."""
     path = Path(os.environ["SEEN"])
-    return path.read_text().split() if path.exists() else []
+    if not path.exists():
+        return []
+    return path.read_text().split()
+
+
+def line_number_of(text, path):
+    """Returns the number of the first line in the file that contains this text."""
+    for number, line in enumerate(path.read_text().splitlines(), start=1):
+        if text in line:
+            return number
+    raise AssertionError(f"{path} does not contain {text!r}.")
+
+
+def has_been_connected_to(server):
+    """Returns True if a connection is waiting at this listening socket."""
+    readable, _, _ = select.select([server], [], [], 0)
+    return bool(readable)
 
 
 @pytest.fixture
 def plain(folder):
+    """Copies tests/scripts/plain.py to train.py in the current folder, and returns its path."""
     return folder / shutil.copy(ROOT / "tests" / "scripts" / "plain.py", "train.py")
 
 
 @linux_only
 def test_a_script_is_tuned_unharmed_and_the_answer_pastes(plain, folder):
-    ours = "--details", "--max-workers", 6, "--contexts", "fork"
-    done, result = tuned(folder, "run", *ours, "train.py", "--epochs", 8, "--token", "hunter2hunter2")
+    flags = "--details", "--max-workers", 6, "--contexts", "fork"
+    done, result = tuned(folder, "run", *flags, "train.py", "--epochs", 8, "--token", "hunter2hunter2")
     said = " ".join(done.stderr.split())
-    # How many keep up depends on how long this machine takes over a step.
-    assert result.recommendation.kwargs["num_workers"] > result.baseline.kwargs["num_workers"] == 1
+    assert result.baseline.kwargs["num_workers"] == 1
+    # How many workers are needed depends on how long this machine takes over a step.
+    assert result.recommendation.kwargs["num_workers"] > 1
     assert 0.005 <= result.workload.step_seconds < 0.1
     assert said.index("will really run") < said.index("Faster: ") < said.index("Training waits for data")
-    line = next(n for n, text in enumerate(plain.read_text().splitlines(), 1) if "training = " in text)
+    line = line_number_of("training = ", plain)
     assert f"at train.py:{line}. To paste by hand, replace num_workers there" in said
     assert "on the script's own steps" in said
-    assert (result.gain.real_steps, result.workload.epochs) == (True, 8)
+    assert result.gain.real_steps
+    assert result.workload.epochs == 8
     assert "8 epochs (from the loop at train.py:" in said
     assert "Discarded what the script wrote to checkpoint.pt." in said
     assert set(events()) == {"set-up", "step"}
@@ -90,14 +113,16 @@ def test_a_script_is_tuned_unharmed_and_the_answer_pastes(plain, folder):
 @linux_only
 def test_with_a_step_time_no_step_runs_and_the_loader_is_guessed(plain, folder):
     training = first_run(arguments=("--epochs", "1"), measures_step=False).training
-    assert (training.number, events()) == (2, ["set-up"])
+    assert training.number == 2
+    assert events() == ["set-up"]
     assert "1 at train.py:" in training.findings[0].message
 
 
 @linux_only
 def test_another_loader_can_be_chosen(plain):
-    line = next(n for n, text in enumerate(plain.read_text().splitlines(), 1) if "validation = " in text)
-    assert first_run(arguments=("--epochs", "1"), loader=f"train.py:{line}").training.number == 1
+    line = line_number_of("validation = ", plain)
+    found = first_run(arguments=("--epochs", "1"), loader=f"train.py:{line}")
+    assert found.training.number == 1
 
 
 @linux_only
@@ -113,17 +138,18 @@ def test_a_loader_that_does_not_exist_is_refused_with_those_that_do(plain):
     ("body", "harm"),
     [
         ("train()", "train it all over again"),
-        pytest.param(f"open('log', 'w')\n{GUARD}train()", "write log anew", marks=pytest.mark.long),
-        pytest.param(
-            f"atexit.register(train)\n{GUARD}train()", "run `train` as it exits", marks=pytest.mark.long
-        ),
+        long(f"open('log', 'w')\n{GUARD}train()", "write log anew"),
+        long(f"atexit.register(train)\n{GUARD}train()", "run `train` as it exits"),
     ],
 )
 def test_spawning_is_ruled_out_where_importing_the_script_does_harm(body, harm, folder):
     (folder / "train.py").write_text(HEAD + body)
     (finding,) = first_run().training.findings
-    assert (finding.code, harm in finding.message) == ("no-main-guard", True)
-    assert [finding.rules_out(Settings(1, c)) for c in ("fork", "forkserver", "spawn")] == [False, True, True]
+    assert finding.code == "no-main-guard"
+    assert harm in finding.message
+    assert not finding.rules_out(Settings(1, "fork"))
+    assert finding.rules_out(Settings(1, "forkserver"))
+    assert finding.rules_out(Settings(1, "spawn"))
 
 
 @pytest.mark.long
@@ -134,7 +160,8 @@ def test_a_module_runs_as_python_would_and_spawned_workers_import_it(folder):
         from .sizes import LENGTH
         class Own(list): pass
         if __name__ == "__main__":
-            assert sys.argv[1:] == ["--budget", "x"] and sys.path[0] == os.getcwd()
+            assert sys.argv[1:] == ["--budget", "x"]
+            assert sys.path[0] == os.getcwd()
             for batch in DataLoader(Own(range(LENGTH)), 4):
                 torch.ones(1, requires_grad=True).sum().backward()
     """
@@ -142,7 +169,8 @@ def test_a_module_runs_as_python_would_and_spawned_workers_import_it(folder):
     fields = {"is_module": True, "arguments": ("--budget", "x")}
     found = first_run("package.train", **fields)
     with live(Script("package.train", found=found, **fields), epochs=1) as run:
-        assert (found.training.findings, run.log.workload.batches) == ((), 6)
+        assert found.training.findings == ()
+        assert run.log.workload.batches == 6
         assert run.measure(Settings(1, "spawn"), "search").ok
 
 
@@ -180,7 +208,8 @@ def test_a_script_that_cannot_be_followed_is_stopped_with_a_reason(body, words, 
 def test_the_deadline_stops_a_script_without_running_its_finally(folder):
     (folder / "train.py").write_text(HEAD + "try:\n    time.sleep(99)\nfinally:\n    tell('finished')")
     done = cli("run", "--deadline", "0.5s", "train.py")
-    assert (done.returncode, "raise --deadline" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "raise --deadline" in done.stderr
 
 
 @linux_only
@@ -189,7 +218,8 @@ def test_a_script_without_a_guard_gets_fork_and_never_trains_in_a_worker(plain, 
     plain.write_text(plain.read_text().replace(GUARD, ""))
     _, result = tuned(folder, "run", "--step-time", "5ms", "--max-workers", 4, "train.py", "--epochs", 1)
     assert "no-main-guard" in codes(result)
-    assert {trial.settings.multiprocessing_context for trial in result.trials} - {None} == {"fork"}
+    start_methods = {trial.settings.multiprocessing_context for trial in result.trials}
+    assert start_methods - {None} == {"fork"}
     assert set(events()) == {"set-up"}
 
 
@@ -224,14 +254,15 @@ def step(batch):
         ("for batch in validation: step(batch)", 2, 2),
     ],
 )
-def test_unusual_loops_are_left_early_with_the_right_loader(loop, number, most_steps, folder):
+def test_an_unusual_loop_is_stopped_early_and_its_training_loader_is_found(loop, number, most_steps, folder):
     (folder / "train.py").write_text(f"{HEAD}{LOOPS}{loop}\nopen('model.pt', 'w')\ntell('finished')")
-    assert (first_run().training.number, len(events()) <= most_steps) == (number, True)
+    assert first_run().training.number == number
+    assert len(events()) <= most_steps
 
 
 @linux_only
 @pytest.mark.long
-def test_a_new_output_folder_a_rebuilt_loader_and_spread_arguments(folder):
+def test_a_rebuilt_loader_gets_no_persistent_workers_keeps_its_kwargs_and_leaves_no_folder(folder):
     body = """
         os.makedirs("runs/first")
         given = {"batch_size": 8, "shuffle": True, "num_workers": 0}
@@ -243,11 +274,11 @@ def test_a_new_output_folder_a_rebuilt_loader_and_spread_arguments(folder):
     """
     (folder / "train.py").write_text(HEAD + textwrap.dedent(body))
     done, result = tuned(folder, "run", "--details", "--max-workers", 4, "train.py")
-    assert ("loader-rebuilt" in codes(result), result.recommendation.kwargs["persistent_workers"]) == (
-        True,
-        False,
-    )
-    assert ("Keep **given" in " ".join(done.stderr.split()), (folder / "runs").exists()) == (True, False)
+    said = " ".join(done.stderr.split())
+    assert "loader-rebuilt" in codes(result)
+    assert result.recommendation.kwargs["persistent_workers"] is False
+    assert "Keep **given" in said
+    assert not (folder / "runs").exists()
 
 
 READS_AHEAD = """
@@ -268,11 +299,17 @@ class OwnBatches(DataLoader):
 
 @pytest.mark.long
 def test_a_subclass_that_reads_ahead_is_timed_where_the_script_takes_its_batches(folder):
-    loop = "for _ in range(7):\n    for batch in ReadsAhead(rows, 8):"
-    loop += "\n        step(batch)\n        time.sleep(0.02)"
+    loop = textwrap.dedent("""\
+        for _ in range(7):
+            for batch in ReadsAhead(rows, 8):
+                step(batch)
+                time.sleep(0.02)
+    """)
     (folder / "train.py").write_text(HEAD + LOOPS + READS_AHEAD + loop)
     training = first_run().training
-    assert (training.passes, training.batches, training.step.seconds >= 0.02) == (7, 80, True)
+    assert training.passes == 7
+    assert training.batches == 80
+    assert training.step.seconds >= 0.02
 
 
 @linux_only
@@ -315,27 +352,38 @@ def test_a_loader_that_cannot_be_followed_is_unsupported(folder):
 def test_replayed_batches_count_as_one_pass(loop, folder):
     (folder / "train.py").write_text(HEAD + LOOPS + loop)
     training = first_run().training
-    assert (training.passes, "batches-replayed" in [finding.code for finding in training.findings]) == (
-        1,
-        True,
-    )
+    assert training.passes == 1
+    assert "batches-replayed" in [finding.code for finding in training.findings]
 
 
 @pytest.mark.long
 def test_early_stopping_does_not_let_the_script_finish(folder):
-    loop = "for epoch in range(99):\n    for batch in training:"
-    loop += "\n        step(batch)\n    if epoch == 2:\n        break"
-    (folder / "train.py").write_text(f"{HEAD}{LOOPS}{loop}\ntell('finished')")
+    loop = textwrap.dedent("""\
+        for epoch in range(99):
+            for batch in training:
+                step(batch)
+            if epoch == 2:
+                break
+        tell('finished')
+    """)
+    (folder / "train.py").write_text(HEAD + LOOPS + loop)
     assert first_run().epochs_ended == 3
 
 
 @pytest.mark.long
 def test_a_second_training_loader_is_not_taken_for_validation(folder):
-    loop = "other = DataLoader(rows, 8)\nfor _ in range(9):"
-    loop += "\n    for a, b in zip(other, training):\n        step(a + b)"
+    loop = textwrap.dedent("""\
+        other = DataLoader(rows, 8)
+        for _ in range(9):
+            for a, b in zip(other, training):
+                step(a + b)
+    """)
     (folder / "train.py").write_text(HEAD + LOOPS + loop)
     training, *_, other = first_run().tuned
-    assert [(found.also_trains, found.passes) for found in (training, other)] == [(False, 9), (True, 9)]
+    assert not training.also_trains
+    assert training.passes == 9
+    assert other.also_trains
+    assert other.passes == 9
 
 
 @pytest.mark.long
@@ -345,7 +393,8 @@ def test_a_class_under_the_main_guard_is_named(folder):
     )
     (folder / "train.py").write_text(HEAD + GUARD + body)
     (finding,) = first_run().training.findings
-    assert (finding.code, "`Rows`" in finding.message) == ("defined-in-main", True)
+    assert finding.code == "defined-in-main"
+    assert "`Rows`" in finding.message
     assert finding.rules_out(Settings(1, "spawn"))
 
 
@@ -354,8 +403,9 @@ def test_trackers_are_off_and_the_script_is_stopped_before_it_uploads(folder):
         upload = f"import socket; socket.create_connection({server.getsockname()}); tell('finished')"
         body = f"def after_a_step(): {upload}\ntell(os.environ['WANDB_MODE'])\ntrain()"
         (folder / "train.py").write_text(HEAD + body)
-        assert (first_run().training.step.batches, events()) == (1, ["disabled"])
-        assert not select.select([server], [], [], 0)[0]
+        assert first_run().training.step.batches == 1
+        assert events() == ["disabled"]
+        assert not has_been_connected_to(server)
 
 
 @linux_only

@@ -1,4 +1,4 @@
-"""The figures that `loadertune run` gives for real scripts."""
+"""Tests that `loadertune run` measures a script's step, other time and memory correctly in awkward cases."""
 
 import shutil
 
@@ -7,6 +7,7 @@ from helpers import ROOT, first_run, linux_only, tuned
 
 pytestmark = [pytest.mark.long, linux_only]
 
+# This script spends 2 s on validation in each epoch, and then 0.5 s as if it saved a checkpoint.
 SAVES_SLOWLY = """\
 import time, torch
 from torch.utils.data import DataLoader
@@ -24,6 +25,7 @@ for epoch in range(5):
     time.sleep(0.5)
 """
 
+# This script holds a tensor of 700 MB, which spawned workers would not get.
 HOLDS_A_MODEL = """\
 import time, torch
 from torch.utils.data import DataLoader, Dataset
@@ -45,6 +47,7 @@ if __name__ == "__main__":
             time.sleep(0.02)
 """
 
+# This script's step runs for 0.2 s on an imitated device, while the loader takes 0.1 s for the next batch.
 QUEUES_ITS_STEP = """\
 import time, torch
 from torch.utils.data import DataLoader, Dataset
@@ -77,7 +80,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_a_model_that_compiles_again_and_again_hides_no_starved_loader(folder):
+def test_repeated_compilation_is_not_counted_as_the_step_so_a_slow_loader_gets_workers(folder):
     shutil.copy(ROOT / "tests" / "scripts" / "compiles.py", "train.py")
     _, result = tuned(folder, "run", "--contexts", "fork", "--max-workers", 4, "train.py")
     assert result.workload.step_seconds < 1
@@ -90,7 +93,8 @@ def test_the_first_run_sees_the_time_outside_the_tuned_loaders(folder):
     found = first_run()
     assert min(found.epoch_ends) >= 0.5
     validation_was_tuned = len(found.tuned) > 1
-    assert validation_was_tuned or found.untuned_seconds >= 20 * 0.1
+    if not validation_was_tuned:
+        assert found.untuned_seconds >= 20 * 0.1
 
 
 def test_loading_that_a_device_hides_is_left_alone(folder):

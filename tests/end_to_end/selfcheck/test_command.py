@@ -1,4 +1,4 @@
-"""The whole self-check, on this machine and on each imitation."""
+"""Runs the whole of `loadertune selfcheck`, on this machine and on an imitated Mac and GPU."""
 
 import getpass
 import platform
@@ -11,14 +11,15 @@ pytestmark = pytest.mark.long
 
 
 def self_check(**variables):
-    """Returns the report, and each check's outcome by its name."""
+    """Runs the self-check with these environment variables. Returns its report, and each outcome by name."""
     done = cli("selfcheck", **variables)
     assert done.returncode == 0, done.stdout + done.stderr
     outcomes = {}
     for line in done.stdout.splitlines():
         cells = [cell.strip() for cell in line.split("|")]
-        if len(cells) == 5:
-            outcomes[cells[1]] = cells[2]
+        if len(cells) == 5:  # A row of three columns also has an empty cell at each end.
+            _, name, outcome, _seen, _ = cells
+            outcomes[name] = outcome
     return done.stdout, outcomes
 
 

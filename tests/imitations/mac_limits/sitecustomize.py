@@ -46,16 +46,21 @@ _LINUX_NAMES = (
 
 
 def _is_installed(frame):
+    """Returns True if the frame runs the code of an installed package."""
     return "site-packages" in frame.f_code.co_filename
 
 
 def _is_standard(frame):
+    """Returns True if the frame runs code of the standard library."""
     return frame.f_code.co_filename.startswith(_STANDARD_LIBRARY) and not _is_installed(frame)
 
 
 class _System(types.ModuleType):
+    """A class for the `sys` module, whose `platform` depends on who asks."""
+
     @property
     def platform(self):
+        """Returns "darwin", except to the libraries that must know that they really run on Linux."""
         caller = sys._getframe(1)
         is_a_library = _is_installed(caller) or _is_standard(caller)
         if is_a_library and caller.f_globals.get("__name__") not in _LIBRARIES_ON_A_MAC:
@@ -64,7 +69,10 @@ class _System(types.ModuleType):
 
 
 def _runs_for_psutil(frame):
-    """psutil needs the real /proc, also where it reaches that through loadertune's guard on `open`."""
+    """Returns True if psutil's code is in this frame or in any of its callers.
+
+    psutil needs the real /proc, also where it reaches that through loadertune's guard on `open`.
+    """
     while frame:
         if frame.f_globals.get("__name__", "").startswith("psutil"):
             return True
@@ -73,6 +81,7 @@ def _runs_for_psutil(frame):
 
 
 def _hide_linux_folders(event, arguments):
+    """An audit hook that makes /proc, /sys and /dev/shm seem missing, except to installed packages."""
     if event not in ("open", "os.listdir", "os.scandir") or not isinstance(arguments[0], str | os.PathLike):
         return
     path = os.fsdecode(arguments[0])
@@ -81,6 +90,7 @@ def _hide_linux_folders(event, arguments):
     caller = sys._getframe(1)
     if _runs_for_psutil(caller):
         return
+    # The standard library opens files for others, so its nearest outside caller decides.
     while caller and _is_standard(caller):
         caller = caller.f_back
     if caller and not _is_installed(caller):
@@ -88,7 +98,10 @@ def _hide_linux_folders(event, arguments):
 
 
 def _lower_the_limit():
-    """Only the first process of a family does this, since a child inherits a limit that was raised."""
+    """Lowers the soft limit on open files to a Mac's default.
+
+    Only the first process does this, because a child must inherit a limit that its parent has raised.
+    """
     if _LIMIT_WAS_SET not in os.environ:
         os.environ[_LIMIT_WAS_SET] = "1"
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -96,10 +109,15 @@ def _lower_the_limit():
 
 
 def _patch_semaphores(synchronize):
+    """Makes each multiprocessing semaphore hold a file descriptor and hide its value, as on a Mac."""
+
     def with_a_descriptor(method):
+        """Wraps a method that opens a semaphore, so that a descriptor stays open for its lifetime."""
+
         def open_semaphore(semaphore, *arguments, **keywords):
             descriptor = os.open(os.devnull, os.O_RDONLY)
-            weakref.finalize(semaphore, os.close, descriptor).atexit = False
+            finalizer = weakref.finalize(semaphore, os.close, descriptor)
+            finalizer.atexit = False
             method(semaphore, *arguments, **keywords)
 
         return open_semaphore
@@ -110,6 +128,7 @@ def _patch_semaphores(synchronize):
 
 
 def _patch_queues(queues):
+    """Makes `Queue.qsize` raise NotImplementedError, as it does on a Mac."""
     queues.Queue.qsize = _not_implemented
 
 
@@ -118,7 +137,7 @@ def _not_implemented(_):
 
 
 def _failing_at_times(function, error_class, message):
-    """The first call fails, and then every third."""
+    """Returns a wrapper of the function that raises this error on its first call, and then every third."""
     calls = itertools.count()
 
     def call(*arguments):
@@ -130,6 +149,7 @@ def _failing_at_times(function, error_class, message):
 
 
 def _patch_psutil(psutil):
+    """Makes psutil behave as on a Mac, where it has fewer methods and fields, and sometimes fails."""
     process_class = psutil.Process
     linux_memory = psutil.virtual_memory
     linux_full_info = process_class.memory_full_info
@@ -160,7 +180,10 @@ def _patch_psutil(psutil):
 
 
 def _patch_ctypes(ctypes):
-    """Provides libSystem's `proc_pid_rusage`, with a process's private memory as its footprint."""
+    """Makes ctypes able to load macOS's libSystem, with an imitation of its `proc_pid_rusage`.
+
+    That function reports a process's private memory as its physical footprint.
+    """
     load = ctypes.CDLL.__init__
 
     def proc_pid_rusage(pid, version, usage):
@@ -169,7 +192,9 @@ def _patch_ctypes(ctypes):
             memory = psutil.Process(pid).memory_info()
         except psutil.Error:
             return -1
-        record = struct.pack("16s10Q", b"", *[0] * 6, memory.rss, memory.rss - memory.shared, 0, 0)
+        # The struct has a UUID, six counters, the resident size, the footprint, and two times.
+        footprint = memory.rss - memory.shared
+        record = struct.pack("16s10Q", b"", 0, 0, 0, 0, 0, 0, memory.rss, footprint, 0, 0)
         ctypes.memmove(usage, record, len(record))
         return 0
 
@@ -191,13 +216,15 @@ _PATCHES = {
 
 
 class _PatchingLoader(importlib.machinery.SourceFileLoader):
+    """Imports a module from its source file, and then applies that module's patch."""
+
     def exec_module(self, module):
         super().exec_module(module)
         _PATCHES[self.name](module)
 
 
 class _PatchingFinder:
-    """Patches a module as it is imported, so that a process imports nothing earlier than it would."""
+    """An import hook that patches a module when it is imported, so that nothing is imported early."""
 
     @staticmethod
     def find_spec(name, path=None, target=None):
@@ -210,6 +237,7 @@ class _PatchingFinder:
 
 
 def _run_the_next_sitecustomize():
+    """Runs the next sitecustomize.py on the path, if there is one. Python itself runs only the first."""
     folders = [os.path.abspath(folder) for folder in sys.path]
     own_place = folders.index(os.path.dirname(os.path.abspath(__file__)))
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", folders[own_place + 1 :])
@@ -218,6 +246,7 @@ def _run_the_next_sitecustomize():
 
 
 def _switch_on():
+    """Makes this process look like one on a Mac, and patches the libraries that are already imported."""
     _lower_the_limit()
     for name in _LINUX_NAMES.split():
         vars(os).pop(name, None)

@@ -26,7 +26,8 @@ These variables shape the device. `imitated` takes them as keywords.
     DEVICE_COPY_SECONDS     The device works this long on each copy from the host.
     DEVICE_STEP_SECONDS     The device works this long on each backward pass, while the host goes on.
     DEVICE_FREED_HEAP       If this is `garbage`, MPS reads garbage from heap memory that was freed before a
-                            late copy, as it may under any loader without workers. By default it is lucky.
+                            late copy, as it may under any loader without workers. By default it reads
+                            the values from before the memory was freed.
     DEVICE_LOG              Each event is added to this file. Under `run` and `check`, only a file in /dev/shm
                             escapes the protection of the user's files.
 
@@ -39,7 +40,7 @@ import os
 
 
 def switch_on(kind, variables=os.environ):
-    """Patches torch, and returns the device."""
+    """Patches torch to imitate a device of this kind, "cuda" or "mps", and returns the imitation."""
     # These modules import torch, so they wait until it is wanted.
     from imitated_devices import cuda, mps, tensors
 
@@ -52,6 +53,7 @@ def switch_on(kind, variables=os.environ):
 
 @contextlib.contextmanager
 def imitated(kind, **variables):
+    """Yields an imitated device of this kind, and undoes its patches of torch at the end of the block."""
     device = switch_on(kind, {name: str(value) for name, value in variables.items()})
     try:
         yield device
@@ -61,4 +63,8 @@ def imitated(kind, **variables):
 
 def events_in(log):
     """Returns the events in a DEVICE_LOG, without the process id that begins each line."""
-    return [line.partition(" ")[2] for line in log.read_text().splitlines()]
+    events = []
+    for line in log.read_text().splitlines():
+        _pid, _, event = line.partition(" ")
+        events.append(event)
+    return events

@@ -1,4 +1,4 @@
-"""CUDA's rules, from torch/cuda/__init__.py and torch/csrc/cuda/Module.cpp.
+"""Imitates CUDA, with these rules from torch/cuda/__init__.py and torch/csrc/cuda/Module.cpp.
 
 - Each thread has a current device, which is 0 until it is set.
 - Any use of a device, even `set_device` or `synchronize`, makes a context there, which can be refused.
@@ -24,21 +24,25 @@ _ADVICE = "\nCUDA kernel errors might be asynchronously reported at some other A
 
 
 def _error(text):
+    """Returns the exception that this version of torch raises for a CUDA error with this text."""
     kind = getattr(torch, "AcceleratorError", RuntimeError)
     return kind(f"CUDA error: {text}{_ADVICE}")
 
 
 class Cuda(Device):
+    """Imitated CUDA devices. Most methods replace the function of the same name in `torch.cuda`."""
+
     kind = "cuda"
 
     def __init__(self, variables):
         super().__init__(variables)
         self._thread = threading.local()
-        self._first_user = None
+        self._first_user = None  # This is the id of the process that first touched CUDA.
         self._is_initialized = False
         self._lock = None
 
     def patch_torch(self):
+        """Replaces the functions of `torch.cuda` and `torch.accelerator` with imitations."""
         stream = types.SimpleNamespace(is_capturing=lambda: False, synchronize=self.synchronize)
         self.patch_existing(torch.backends.cuda, is_built=lambda: True)
         self.patch_existing(
@@ -50,7 +54,7 @@ class Cuda(Device):
             device_count=self.device_count,
             current_device=self.current_device,
             set_device=self.set_device,
-            device=self.selecting(),
+            device=self.device_context_class(),
             synchronize=self.synchronize,
             is_current_stream_capturing=lambda: False,
             get_device_name=lambda device=None: "Imitated GPU",
@@ -74,16 +78,20 @@ class Cuda(Device):
         return int(self.number("DEVICE_COUNT", 4))
 
     def is_available(self):
-        self._first_user = self._first_user or os.getpid()
+        """Returns True. As with real CUDA, merely asking keeps forked children from using the device."""
+        if self._first_user is None:
+            self._first_user = os.getpid()
         return True
 
     def is_in_bad_fork(self):
+        """Returns True if this process was forked from one that had already touched CUDA."""
         return self._first_user not in (None, os.getpid())
 
     def is_initialized(self):
         return self._is_initialized and not self.is_in_bad_fork()
 
     def initialize(self):
+        """Marks CUDA as in use in this process, or raises if a parent used it before the fork."""
         if self.is_in_bad_fork():
             raise RuntimeError(BAD_FORK)
         self._first_user = os.getpid()
@@ -94,6 +102,7 @@ class Cuda(Device):
         return getattr(self._thread, "index", 0)
 
     def place_of(self, device):
+        """Returns the torch.device, with an index, for a number, a name such as "cuda", or None."""
         if isinstance(device, int):
             return torch.device("cuda", device)
         device = torch.device(device or "cuda")
@@ -104,15 +113,18 @@ class Cuda(Device):
         return device
 
     def use(self, place):
+        """Makes a context on the device, or raises CUDA's error if the device is missing, full or taken."""
         self.initialize()
         if place.index >= self.device_count():
             raise _error("invalid device ordinal")
-        if str(place.index) in self.variables.get("DEVICE_FULL", "").split(","):
+        full_devices = self.variables.get("DEVICE_FULL", "").split(",")
+        if str(place.index) in full_devices:
             raise _error("out of memory")
         self._take_the_lock()
         self.make_context(place)
 
     def _take_the_lock(self):
+        """Imitates exclusive-process mode. Locks the DEVICE_LOCK file, or raises if another process has."""
         if "DEVICE_LOCK" not in self.variables or self._lock is not None:
             return
         import fcntl
@@ -126,6 +138,7 @@ class Cuda(Device):
         self._lock = lock
 
     def set_device(self, device):
+        """Makes this the thread's current device, which also makes a context on it."""
         if not isinstance(device, int) and torch.device(device).index is None:
             raise ValueError(
                 f"Expected a torch.device with a specified index or an integer, but got:{device}"
@@ -134,8 +147,11 @@ class Cuda(Device):
         self.use(place)
         self._thread.index = place.index
 
-    def selecting(self):
-        """Returns a class, since torch's own code passes `torch.cuda.device` to isinstance."""
+    def device_context_class(self):
+        """Returns the replacement for the context manager `torch.cuda.device`.
+
+        It must be a class, because torch's own code passes it to isinstance.
+        """
         cuda = self
 
         class Selection(contextlib.AbstractContextManager):
@@ -152,22 +168,32 @@ class Cuda(Device):
         return Selection
 
     def synchronize(self, device=None):
+        """Logs the call, and waits for the work that is queued on the device."""
         place = self.place_of(device)
         self.use(place)
         self.log(f"synchronize {place}")
         self.wait(place)
 
     def admit(self, tensor, size):
+        """Raises CUDA's out-of-memory error if a tensor of `size` bytes does not fit on the device."""
         if not self.has_room_for(size):
             raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
 
     def pin(self, tensor):
+        """Marks the tensor as pinned and returns it.
+
+        As in torch, this makes a context on the current device.
+        """
         self.use(self.place_of(None))
         self.log(f"pin {tensor.nbytes}")
         tensor.imitates_pinned = True
         return tensor
 
     def late_reader(self, source):
+        """Returns a function that reads the source of a non-blocking copy later, if the source is pinned.
+
+        Returns None for pageable memory, which CUDA copies before the call returns.
+        """
         if getattr(source, "imitates_pinned", False):
             return lambda: source
         return None

@@ -1,4 +1,4 @@
-"""MPS's rules, from aten/src/ATen/mps/EmptyTensor.cpp and native/mps/operations/Copy.mm.
+"""Imitates MPS, with these rules from aten/src/ATen/mps/EmptyTensor.cpp and native/mps/operations/Copy.mm.
 
 - It has no float64, complex128, float8 or quantized tensors, and no layout but the strided one.
 - A non-blocking copy wraps the host's pages and reads them later, as they are by then. It does not keep the
@@ -30,9 +30,12 @@ _MREMAP_MAYMOVE = 1
 
 
 class Mps(Device):
+    """An imitation of Apple's GPU, as torch's MPS backend presents it."""
+
     kind = "mps"
 
     def patch_torch(self):
+        """Replaces the functions of `torch.mps` and `torch.accelerator` with imitations."""
         self.patch_existing(torch.backends.mps, is_available=lambda: True, is_built=lambda: True)
         self.patch_existing(
             torch.mps,
@@ -51,6 +54,7 @@ class Mps(Device):
         )
 
     def place_of(self, device):
+        """Returns mps:0, which is the only MPS device."""
         return _PLACE
 
     def use(self, place):
@@ -61,6 +65,7 @@ class Mps(Device):
         self.wait(_PLACE)
 
     def admit(self, tensor, size):
+        """Raises torch's error if MPS cannot hold this kind of tensor, or has no room for `size` bytes."""
         if tensor.is_quantized:
             raise _no_kernel("aten::empty_quantized", "QuantizedMPS")
         if tensor.is_nested and tensor.layout == torch.strided:
@@ -81,15 +86,22 @@ class Mps(Device):
             )
 
     def pin(self, tensor):
+        """Raises the error that torch gives for an attempt to pin memory for MPS."""
         raise RuntimeError(
             'Attempted to set the storage of a tensor on device "cpu" to a storage on different device'
             ' "mps:0".  This is no longer allowed; the devices must match.'
         )
 
     def late_reader(self, source):
-        """Returns a function that gives the values which the source's memory holds when it is called."""
-        address, size = source.data_ptr(), source.nbytes
-        dtype, shape = source.dtype, source.shape
+        """Returns a function that gives the values which the source's memory holds when it is called.
+
+        The function does not keep the source alive, just as a non-blocking copy to MPS does not. Shared
+        memory stays readable through a second mapping. Freed heap memory gives its old values, or garbage.
+        """
+        address = source.data_ptr()
+        size = source.nbytes
+        dtype = source.dtype
+        shape = source.shape
 
         def values_at(address):
             content = bytearray(ctypes.string_at(address, size))
@@ -113,6 +125,7 @@ class Mps(Device):
 
 
 def _no_kernel(operator, backend):
+    """Returns the error that torch raises when a backend does not implement an operator."""
     return NotImplementedError(f"Could not run '{operator}' with arguments from the '{backend}' backend.")
 
 
@@ -125,7 +138,10 @@ class SecondMapping:
 
     @classmethod
     def of(cls, address, size):
-        """Returns None for private memory. Given an old size of 0, Linux maps shared pages once more."""
+        """Maps the shared memory at this address a second time. Returns None for private memory or off Linux.
+
+        Linux's `mremap` makes such a mapping when it is given an old size of 0.
+        """
         if sys.platform != "linux":
             return None
         libc = ctypes.CDLL(None)
