@@ -1,4 +1,7 @@
-"""A dataset whose samples depend on everything that a script might change, and ways to change each."""
+"""A dataset whose samples depend on everything that a script might change, and a way to change each thing.
+
+The tests use it to show that a cache notices every such change.
+"""
 
 import dataclasses
 import functools
@@ -18,6 +21,8 @@ GAIN = 1
 
 
 class Scale:
+    """A transform with one setting on the instance, and one on the class."""
+
     bias = 0
 
     def __init__(self, by):
@@ -29,6 +34,8 @@ class Scale:
 
 @dataclasses.dataclass(slots=True)
 class Shift:
+    """A transform that keeps its setting in a slot."""
+
     by: int
 
     def __call__(self, value):
@@ -46,19 +53,27 @@ class Compose:
 
 
 def adding(amounts):
+    """Returns a transform that keeps its setting in a closure."""
     return lambda value: value + amounts[0]
 
 
 def with_offset(value):
+    """A transform that takes its setting from a global."""
     return value + OFFSET
 
 
 @functools.cache
 def remembered(path):
+    """Returns the number in a file. The result is memoized, so the file is read only once."""
     return int(path.read_text())
 
 
 class Changing(Dataset):
+    """A dataset that reads from nested transforms, containers, globals, the environment and files.
+
+    It notes each read in a file, so that a test can tell which samples a cache served.
+    """
+
     def __init__(self, folder):
         self.folder = Path(folder)
         self.folder.mkdir(exist_ok=True)
@@ -109,10 +124,12 @@ class Changing(Dataset):
 
 
 def inner_steps(dataset):
+    """Returns the list of transforms in the dataset's inner Compose."""
     return dataset.transform.steps[0].steps
 
 
 def replace_the_file(dataset, patch):
+    """Replaces the dataset's label file with another of the same size and modification time."""
     label = dataset.folder / "label"
     draft = dataset.folder / "draft"
     draft.write_text("2")
@@ -121,11 +138,12 @@ def replace_the_file(dataset, patch):
 
 
 def read_the_remembered_file_again(dataset, patch):
+    """Changes a file and clears the memo of it, so that the dataset reads the new value."""
     (dataset.folder / "remembered").write_text("2")
     remembered.cache_clear()
 
 
-# Each takes the dataset or its wrapper, and pytest's monkeypatch.
+# Each function changes one thing. It takes the dataset or its wrapper, and pytest's monkeypatch.
 TRANSFORM_CHANGES = {
     "deep-argument": lambda dataset, patch: setattr(inner_steps(dataset)[0], "by", 2),
     "slot": lambda dataset, patch: setattr(inner_steps(dataset)[1], "by", 2),

@@ -1,4 +1,4 @@
-"""Datasets put together from a source, faulty or correct, and wrappers that hide it."""
+"""Builds datasets from a source, which is faulty or correct, and wrappers that may hide its fault."""
 
 import itertools
 import os
@@ -13,6 +13,8 @@ from torch.utils import data
 
 
 class Source(data.Dataset):
+    """A slow dataset whose sample is its index together with `load(index)`."""
+
     def __init__(self, load):
         self.load = load
 
@@ -25,11 +27,14 @@ class Source(data.Dataset):
 
 
 def _in_a_closure():
+    """Returns a faulty dataset whose random generator is hidden in a closure."""
     rng = np.random.RandomState(0)
     return Source(lambda _: rng.rand())
 
 
 class _TorchDraws:
+    """Draws from its own torch generator, so every worker would draw the same numbers."""
+
     def __init__(self):
         self.generator = torch.Generator()
 
@@ -38,6 +43,8 @@ class _TorchDraws:
 
 
 class _HandleInEachProcess(hazards.LazyHandle):
+    """A correct dataset, which opens its file again in each process that reads it."""
+
     owner = None
 
     def load(self, i):
@@ -47,6 +54,8 @@ class _HandleInEachProcess(hazards.LazyHandle):
 
 
 class Rows(data.IterableDataset):
+    """A slow stream of the rows that `rows(worker_id, worker_count)` gives."""
+
     def __init__(self, rows):
         self.rows = rows
 
@@ -57,8 +66,11 @@ class Rows(data.IterableDataset):
 
 
 class Mapped(data.Dataset):
+    """Applies the function `change` to each sample of another dataset."""
+
     def __init__(self, inner, change):
-        self.inner, self.change = inner, change
+        self.inner = inner
+        self.change = change
 
     def __len__(self):
         return len(self.inner)
@@ -68,32 +80,41 @@ class Mapped(data.Dataset):
 
 
 class InBatches(Mapped):
+    """A Mapped dataset that also has `__getitems__`, so the DataLoader asks it for whole batches."""
+
     def __getitems__(self, indices):
         return [self[i] for i in indices]
 
 
 class Piped(data.IterableDataset):
+    """A stream that passes another stream's iterator through the function `stage`."""
+
     def __init__(self, inner, stage):
-        self.inner, self.stage = inner, stage
+        self.inner = inner
+        self.stage = stage
 
     def __iter__(self):
         yield from self.stage(iter(self.inner))
 
 
 def _buffered(items):
+    """Yields the items of an iterator, shuffled within each run of 16."""
     while chunk := list(itertools.islice(items, 16)):
         yield from random.sample(chunk, len(chunk))
 
 
 def _named(sample):
+    """Returns the sample nested in a dict."""
     return {"inputs": [sample], "weight": 1.0}
 
 
 def _noisy(sample):
+    """Returns the sample with random numbers beside it, which make its duplicates harder to see."""
     return sample, torch.rand(3)
 
 
-# Each source, with what makes loading unsafe: nothing, several workers, persistence, or no reseeding.
+# Each source has a function that builds it, and a word for what makes loading it unsafe: "several" workers,
+# "persistent" workers, or "unseeded" workers that lack the reseed remedy. A correct source has None.
 INDEXED = {
     "own-generator": (hazards.OwnRng, "unseeded"),
     "closure": (_in_a_closure, "unseeded"),
@@ -133,11 +154,14 @@ SOURCES = INDEXED | STREAMS
 
 
 def wrappers_for(source):
+    """Returns the table of wrappers that suit the named source, which is a stream or map-style."""
     return STREAM_WRAPPERS if source in STREAMS else INDEXED_WRAPPERS
 
 
 def composed(source, *wrappers):
-    dataset = SOURCES[source][0]()
+    """Builds the named source, and wraps it in each of the named wrappers in turn."""
+    build, _hazard = SOURCES[source]
+    dataset = build()
     for name in wrappers:
         dataset = wrappers_for(source)[name](dataset)
     return dataset

@@ -22,6 +22,7 @@ PHOTOS = 512
 
 
 def written_once(name, write):
+    """Returns the named data folder. On first use, it calls `write(folder)` to fill the folder."""
     folder = ROOT / name
     marker = ROOT / f"{name}.done"
     if not marker.exists():
@@ -32,7 +33,10 @@ def written_once(name, write):
 
 
 def scene(rng, width, height):
-    """Draws shapes under noise of several scales. As a JPEG of 500×375, it is about as large as a photo."""
+    """Returns an image of random shapes under noise of several scales.
+
+    Saved as a JPEG of 500×375, it takes about as many bytes as a real photo.
+    """
     background = tuple(rng.integers(40, 215, 3).tolist())
     image = Image.new("RGB", (width, height), background)
     pen = ImageDraw.Draw(image)
@@ -52,11 +56,16 @@ def scene(rng, width, height):
 
 
 def photo_folder(count=PHOTOS, width=500, height=375):
-    """A quarter of the photos are upright, half keep all their colour, and one in a hundred is grey."""
+    """Returns a folder of generated JPEG files in ten class folders, and writes them on first use.
+
+    A quarter of the photos are upright, half have no chroma subsampling, and one in a hundred is grey.
+    """
 
     def write(folder):
         rng = np.random.default_rng(0)
-        scenes = [scene(rng, int(1.2 * width), int(1.3 * height)) for _ in range(4 if width > 999 else 16)]
+        # Scenes are slow to draw, so the photos are crops of a few.
+        scene_count = 4 if width > 999 else 16
+        scenes = [scene(rng, int(1.2 * width), int(1.3 * height)) for _ in range(scene_count)]
         for number in range(count):
             left, top = rng.integers(0, width // 10, 2)
             bottom = top + int(height * rng.uniform(0.88, 1.12))
@@ -73,24 +82,29 @@ def photo_folder(count=PHOTOS, width=500, height=375):
 
 
 def photo_paths(count):
+    """Returns the sorted paths of this many generated photos."""
     return sorted(map(str, photo_folder(count).glob("*/*.jpg")))
 
 
 def to_floats():
+    """Returns the usual last transforms, which turn an image into a normalised tensor."""
     return [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
 
 
 def imagenet_train(count=PHOTOS):
+    """Returns an ImageFolder with ImageNet's training transforms, of which the first is already random."""
     steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), *to_floats()]
     return ImageFolder(photo_folder(count), transforms.Compose(steps))
 
 
 def imagenet_val(count=PHOTOS):
+    """Returns an ImageFolder with ImageNet's validation transforms, of which none is random."""
     steps = [transforms.Resize(256), transforms.CenterCrop(224), *to_floats()]
     return ImageFolder(photo_folder(count), transforms.Compose(steps))
 
 
 def finetune_v2(count=PHOTOS):
+    """Returns an ImageFolder with torchvision's v2 transforms, which resize before they crop at random."""
     from torchvision.transforms import v2
 
     steps = [v2.Resize(256), v2.RandomCrop(224), v2.RandomHorizontalFlip()]
@@ -99,17 +113,20 @@ def finetune_v2(count=PHOTOS):
 
 
 def large_resized(count=64):
+    """Returns an ImageFolder of 2000×1500 photos, which are made much smaller before a random crop."""
     steps = [transforms.Resize(256), transforms.RandomCrop(224), transforms.RandomHorizontalFlip()]
     return ImageFolder(photo_folder(count, 2000, 1500), transforms.Compose(steps + to_floats()))
 
 
 class Files(Dataset):
+    """The base of the datasets that have one sample for each file in `self.paths`."""
+
     def __len__(self):
         return len(self.paths)
 
 
 class Segmented(Files):
-    """A photo and a PNG mask are resized, and then cropped and flipped together."""
+    """A segmentation dataset, which resizes a photo and its PNG mask, and then crops and flips both alike."""
 
     def __init__(self, count=PHOTOS):
         self.paths = photo_paths(count)
@@ -117,6 +134,7 @@ class Segmented(Files):
         self.transform = transforms.Compose(to_floats())
 
     def write_masks(self, folder):
+        """Writes 32 PNG masks, whose classes follow the coarse brightness of the first photos."""
         for number, path in enumerate(self.paths[:32]):
             coarse = Image.open(path).convert("L").reduce(16)
             classes = coarse.point(lambda value: value // 32)
@@ -137,6 +155,8 @@ class Segmented(Files):
 
 
 class AlbumentedResized(Files):
+    """Decodes photos with OpenCV, and then resizes and augments them with albumentations."""
+
     def __init__(self, count=PHOTOS):
         os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
         import albumentations as A
@@ -154,7 +174,7 @@ class AlbumentedResized(Files):
 
 
 class Mosaic(Files):
-    """As YOLO does, it draws three more photos before it reads any."""
+    """Tiles each photo with three random others, as YOLO does. It picks them before it reads any."""
 
     def __init__(self, count=PHOTOS):
         self.paths = photo_paths(count)
@@ -169,18 +189,20 @@ class Mosaic(Files):
 
 
 class Speech(Files):
-    """A FLAC file is resampled, cropped at random, and turned into a masked spectrogram."""
+    """An audio dataset, which resamples a FLAC file, crops it at random, and returns a masked spectrogram."""
 
     def __init__(self, count=256):
         import scipy.signal  # noqa: F401, so that no worker is charged for this import
 
         self.count = count
-        self.paths = sorted(map(str, written_once(f"speech-{count}", self.write_sounds).glob("*.flac")))
+        folder = written_once(f"speech-{count}", self.write_sounds)
+        self.paths = sorted(map(str, folder.glob("*.flac")))
         self.window = torch.hann_window(400)
         distances = (torch.arange(201) - torch.logspace(0, 2.3, 80)[:, None]).abs()
         self.filters = (1 - distances / 3).clamp(min=0)
 
     def write_sounds(self, folder):
+        """Writes FLAC files of 4 to 8 seconds, each of a pulsing tone with some noise."""
         import soundfile
 
         rng = np.random.default_rng(0)
@@ -205,19 +227,21 @@ class Speech(Files):
 
 
 class Volumes(Files):
-    """Gzipped NIfTI scans go through the steps of MONAI's spleen tutorial."""
+    """A dataset of gzipped NIfTI scans, with the transforms of MONAI's spleen tutorial."""
 
     def __init__(self, count=8):
         import monai.transforms as M
 
         self.count = count
-        self.paths = sorted(map(str, written_once(f"volumes-{count}", self.write_scans).glob("*.gz")))
+        folder = written_once(f"volumes-{count}", self.write_scans)
+        self.paths = sorted(map(str, folder.glob("*.gz")))
         steps = [M.LoadImage(ensure_channel_first=True), M.Orientation("RAS"), M.Spacing((1.5, 1.5, 2.0))]
         steps += [M.ScaleIntensityRange(-57, 164, 0, 1, clip=True)]
         steps += [M.RandSpatialCrop((64, 64, 64)), M.RandFlip(0.5, 0)]
         self.transform = M.Compose(steps)
 
     def write_scans(self, folder):
+        """Writes gzipped NIfTI scans of random blocks under noise."""
         import nibabel
 
         rng = np.random.default_rng(0)

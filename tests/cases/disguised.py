@@ -1,4 +1,8 @@
-"""The hazards again, inside wrappers and other types, and more look-alikes that must raise no alarm."""
+"""The hazards of hazards.py again, hidden in wrappers and other types, and correct datasets that resemble
+them.
+
+tests/end_to_end/checks/test_data_checks.py has the right answer for most of them.
+"""
 
 import dataclasses
 import functools
@@ -20,8 +24,11 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
 
 class Mapped(Dataset):
+    """A slow dataset whose sample is `transform(index)`."""
+
     def __init__(self, transform=None, n=256):
-        self.transform, self.n = transform, n
+        self.transform = transform
+        self.n = n
 
     def __len__(self):
         return self.n
@@ -40,32 +47,38 @@ class Compose:
 
 
 class Flip:
+    """A transform that flips its sample at random, with a generator of its own."""
+
     def __init__(self, rng, chance=0.5):
-        self.rng, self.chance = rng, chance
+        self.rng = rng
+        self.chance = chance
 
     def __call__(self, i):
-        return {
-            "image": torch.arange(4.0).flip(0) + i
-            if self.rng.random() < self.chance
-            else torch.arange(4.0) + i
-        }
+        if self.rng.random() < self.chance:
+            return {"image": torch.arange(4.0).flip(0) + i}
+        return {"image": torch.arange(4.0) + i}
 
 
 def nested_coin():
+    """Returns a faulty dataset whose generator is deep inside a Subset, a ConcatDataset and a Compose."""
     inner = Mapped(Compose(int, Flip(random.Random(0))))
     return Subset(ConcatDataset([inner, inner]), range(0, 512, 2))
 
 
 def reseed_flip(_worker_id):
+    """A `worker_init_fn` that gives the generator of the dataset's transform the worker's own seed."""
     info = get_worker_info()
     info.dataset.transform.rng.seed(info.seed)
 
 
 def rare_reseeded_coin():
+    """Returns a correct loader, which rarely flips a sample, and reseeds its generator in each worker."""
     return DataLoader(Mapped(Flip(random.Random(0), 0.05)), 32, num_workers=1, worker_init_fn=reseed_flip)
 
 
 class SeededByIndex(Mapped):
+    """A correct dataset, which has its own generator but seeds it from the index for each sample."""
+
     def __init__(self):
         super().__init__()
         self.rng = np.random.RandomState()
@@ -76,18 +89,23 @@ class SeededByIndex(Mapped):
 
 
 def fixed_seed(worker_id):
+    """A faulty `worker_init_fn`, which gives a worker the same NumPy seed in every epoch."""
     np.random.seed(worker_id)
 
 
 def noise(i):
+    """Returns the index with a number from NumPy's global generator."""
     return i, np.random.rand()
 
 
 def same_seed_every_epoch():
+    """Returns a faulty loader, whose restarted workers repeat their random numbers in every epoch."""
     return DataLoader(Mapped(noise), 32, num_workers=2, worker_init_fn=fixed_seed)
 
 
 class NoisyCollate:
+    """A collate function that adds noise from its own generator, which every worker would copy."""
+
     def __init__(self):
         self.generator = torch.Generator().manual_seed(0)
 
@@ -96,20 +114,27 @@ class NoisyCollate:
 
 
 def collate_with_own_generator():
+    """Returns a loader whose copied random generator is in the collate function."""
     return DataLoader(Mapped(int), 32, collate_fn=NoisyCollate())
 
 
 def nested_set_epoch():
+    """Returns a dataset whose `set_epoch` method is hidden inside a Subset."""
     return Subset(hazards.SetEpoch(), range(256))
 
 
 def set_epoch_on_a_late_part():
-    """Only the last of 30 parts has `set_epoch`, and it is too small for the checks to read a sample of."""
+    """Returns a ConcatDataset of 30 parts, of which only the last has `set_epoch`.
+
+    That part is so small that the checks are unlikely to read a sample from it.
+    """
     plain = [(index, 0) for index in range(2000)]
     return ConcatDataset([plain] * 29 + [Subset(hazards.SetEpoch(), [0])])
 
 
 class SharedEpoch(Mapped):
+    """A correct dataset, whose `set_epoch` reaches persistent workers through shared memory."""
+
     def __init__(self):
         super().__init__()
         self.epoch = torch.zeros((), dtype=torch.long).share_memory_()
@@ -122,16 +147,19 @@ class SharedEpoch(Mapped):
 
 
 class LateCurriculum(hazards.SetEpoch):
+    """A dataset whose `set_epoch` changes the samples only from epoch 5, which no short check reaches."""
+
     def load(self, i):
         return i, self.epoch >= 5
 
 
 def nested_handle():
+    """Returns a ConcatDataset whose parts hold open files, with offsets that forked workers would share."""
     return ConcatDataset([hazards.SharedHandle(), hazards.SharedHandle()])
 
 
 class RewoundHandle(hazards.SharedHandle):
-    """Every read leaves the file where it found it."""
+    """A faulty dataset with a shared file offset, which it hides by rewinding the file after each read."""
 
     def load(self, i):
         try:
@@ -142,6 +170,8 @@ class RewoundHandle(hazards.SharedHandle):
 
 
 class LockedHandle(hazards.SharedHandle):
+    """A correct dataset, whose workers share a file's offset but take a lock for each read."""
+
     def __init__(self):
         super().__init__()
         self.lock = multiprocessing.get_context("fork").Lock()
@@ -153,6 +183,8 @@ class LockedHandle(hazards.SharedHandle):
 
 @dataclasses.dataclass
 class Record:
+    """A sample that is not a tensor, and holds several types that the checks must be able to compare."""
+
     name: str
     image: Image.Image
     array: np.ndarray
@@ -161,11 +193,14 @@ class Record:
 
 
 class Batch:
+    """A user's own class of batch, which also serves as the collate function."""
+
     def __init__(self, records):
         self.records = records
 
 
 def record(i, scale=1):
+    """Returns the Record for an index. `scale` changes only the shade of its image."""
     shade = (i * scale) % 256
     return Record(
         f"é{i}", Image.new("L", (4, 4), shade), np.arange(3) * i, {"a", "b", str(i)}, torch.ones(2).bfloat16()
@@ -173,26 +208,33 @@ def record(i, scale=1):
 
 
 def records():
+    """Returns a correct loader whose samples and batches are objects of the user's own classes."""
     return DataLoader(Mapped(record), 32, shuffle=True, collate_fn=Batch)
 
 
 def darker_in_workers(i):
+    """Returns a Record whose image has another shade if it is read in a worker."""
     return record(i, 2 if get_worker_info() else 1)
 
 
 def records_that_differ():
+    """Returns a faulty loader, whose workers change an image deep inside each batch object."""
     return DataLoader(Mapped(darker_in_workers), 32, shuffle=True, collate_fn=Batch)
 
 
 def big_sum(i):
+    """Returns a sum that is large enough for torch to use threads, which changes its rounding."""
     return (torch.arange(200_000.0) + i).sin().sum()
 
 
 def threaded_sums():
+    """Returns a correct dataset, whose values may be rounded differently in a worker with one thread."""
     return Mapped(big_sum, 64)
 
 
 class OtherEveryBuild(Mapped):
+    """A dataset whose rows are random, so two builds of it never have the same data."""
+
     def __init__(self):
         super().__init__()
         self.rows = np.random.default_rng().random((256, 4))
@@ -203,6 +245,8 @@ class OtherEveryBuild(Mapped):
 
 
 class OneBuffer(Mapped):
+    """A faulty dataset, which returns the same tensor for every sample and overwrites it for the next."""
+
     def __init__(self):
         super().__init__()
         self.buffer = torch.zeros(4)
@@ -212,23 +256,38 @@ class OneBuffer(Mapped):
 
 
 def one_buffer():
+    """Returns a loader without batching, so that no collate function copies OneBuffer's reused tensor."""
     return DataLoader(OneBuffer(), batch_size=None)
 
 
 def scale_up(_worker_id):
+    """A `worker_init_fn` that replaces the dataset's transform, and so changes the samples."""
     get_worker_info().dataset.transform = functools.partial(np.multiply, 10)
 
 
 def set_up_by_worker_init():
+    """Returns a loader that gives its intended samples only with workers, which set up the dataset."""
     return DataLoader(Mapped(int), 32, shuffle=True, num_workers=2, worker_init_fn=scale_up)
 
 
 class Stream(IterableDataset):
+    """A stream with options that make it correct or faulty.
+
+    Unless `sharded`, every worker yields all rows. If `shuffled` is "before", each worker shuffles its own
+    way before it takes its share, which is a fault. If it is True, a worker shuffles only its share. `noisy`
+    adds a random field, and `distinct` limits the number of different ids.
+    """
+
     def __init__(self, n=300, sharded=True, shuffled=False, noisy=False, distinct=None, wait=0.0005):
-        self.n, self.sharded, self.shuffled, self.noisy = n, sharded, shuffled, noisy
-        self.distinct, self.wait = distinct or n, wait
+        self.n = n
+        self.sharded = sharded
+        self.shuffled = shuffled
+        self.noisy = noisy
+        self.distinct = distinct or n
+        self.wait = wait
 
     def share(self):
+        """Returns the slice of the rows that this worker yields."""
         info = get_worker_info()
         return slice(info.id, None, info.num_workers) if info and self.sharded else slice(None)
 
@@ -241,6 +300,11 @@ class Stream(IterableDataset):
 
 
 class CountsAtTheEnd(Stream):
+    """A long stream that seeds its shuffle with a count of epochs, which it raises at the end of a pass.
+
+    Workers that restart lose the count, and so repeat the order.
+    """
+
     epoch = 0
 
     def __init__(self, n=50_000):
@@ -255,6 +319,8 @@ class CountsAtTheEnd(Stream):
 
 
 class SizedCut(IterableDataset):
+    """A faulty stream, in which every worker yields as many rows as `__len__` promises for the whole."""
+
     def __len__(self):
         return 100_000
 
@@ -266,22 +332,29 @@ class SizedCut(IterableDataset):
 
 
 class BatchesItself(Stream):
+    """A correct stream that yields whole batches, whose content depends on the number of workers."""
+
     def __iter__(self):
         mine = torch.arange(self.n)[self.share()]
         yield from (part.clone() for part in mine.split(16))
 
 
 class OnlyInWorkers(Stream):
+    """A stream that assumes that it runs in a worker, and fails without one."""
+
     def share(self):
         info = get_worker_info()
         return slice(info.id, None, info.num_workers)
 
 
 def sized_for_four():
+    """Returns a loader whose epoch grows with its workers, and which its user runs with four of them."""
     return DataLoader(hazards.CutPerWorker(), 32, num_workers=4)
 
 
 class ShardsAgain(IterableDataset):
+    """A stream that stores its worker's share, so a persistent worker splits it again in each epoch."""
+
     def __init__(self, n=400):
         self.items = range(n)
 
@@ -294,6 +367,8 @@ class ShardsAgain(IterableDataset):
 
 
 class LastTakesTheRest(Stream):
+    """A correct stream that is split into ranges, of which the last worker's takes the remainder."""
+
     def __len__(self):
         return self.n
 
@@ -305,6 +380,8 @@ class LastTakesTheRest(Stream):
 
 
 class SeededByWorker(Stream):
+    """A stream that seeds its noise from the worker's id and `set_epoch`, which persistent workers miss."""
+
     epoch = 0
 
     def set_epoch(self, epoch):
@@ -317,6 +394,8 @@ class SeededByWorker(Stream):
 
 
 class SeedsOnFirstUse(Mapped):
+    """A correct dataset, which makes its generator on first use from the worker's own seed."""
+
     rng = None
 
     def __getitem__(self, i):
@@ -325,6 +404,8 @@ class SeedsOnFirstUse(Mapped):
 
 
 class SlowFirstSample(hazards.OwnRng):
+    """A dataset with a copied generator, whose first sample takes long enough to use up a short check."""
+
     warm = False
 
     def load(self, i):
@@ -334,20 +415,26 @@ class SlowFirstSample(hazards.OwnRng):
 
 
 def wrong_in_the_second_half(i):
+    """Returns the index, but negates it in a worker if it is above 128."""
     return -i if get_worker_info() and i > 128 else i
 
 
 def one_at_a_time():
+    """Returns a faulty loader with batches of one, whose first 128 batches look right."""
     return DataLoader(Mapped(wrong_in_the_second_half), batch_size=1)
 
 
 class HandleAndCounter(hazards.SharedHandle):
+    """A faulty dataset with a shared file offset. It holds a lock too, which does not guard the file."""
+
     def __init__(self):
         super().__init__()
         self.reads = multiprocessing.get_context("fork").Value("i")
 
 
 class Zipped(Mapped):
+    """A faulty dataset that keeps a ZIP archive open, whose offset forked workers would share."""
+
     def __init__(self, folder):
         super().__init__()
         path = os.path.join(folder, f"{os.getpid()}.zip")
@@ -361,6 +448,11 @@ class Zipped(Mapped):
 
 
 class Sqlite(Mapped):
+    """A dataset that keeps a SQLite connection open.
+
+    Forked workers that only read from it get correct data.
+    """
+
     def __init__(self, folder):
         super().__init__()
         self.database = sqlite3.connect(os.path.join(folder, f"{os.getpid()}.db"))
@@ -375,6 +467,8 @@ class Sqlite(Mapped):
 
 
 class Hdf5(Mapped):
+    """A dataset that keeps an HDF5 file open. Forked workers that only read from it get correct data."""
+
     def __init__(self, folder):
         import h5py
 
@@ -389,6 +483,7 @@ class Hdf5(Mapped):
 
 
 def hugging_face(folder, streaming):
+    """Writes four CSV files, and returns them as a Hugging Face dataset, or as a shuffled stream."""
     import datasets
 
     files = [os.path.join(folder, f"{shard}.csv") for shard in range(4)]
@@ -398,10 +493,16 @@ def hugging_face(folder, streaming):
     rows = datasets.load_dataset(
         "csv", data_files=files, split="train", streaming=streaming, cache_dir=folder
     )
-    return (rows.shuffle(seed=0, buffer_size=20) if streaming else rows).with_format("torch")
+    if streaming:
+        rows = rows.shuffle(seed=0, buffer_size=20)
+    return rows.with_format("torch")
 
 
 def web_shards(folder, split=True):
+    """Writes four tar shards, and returns a WebDataset of them.
+
+    Without `split`, each worker reads them all.
+    """
     import webdataset
 
     shards = [os.path.join(folder, f"{shard}.tar") for shard in range(4)]
@@ -410,16 +511,23 @@ def web_shards(folder, split=True):
             for i in range(50):
                 writer.write({"__key__": f"{shard}-{i}", "cls": shard * 50 + i})
     splitter = {} if split else {"workersplitter": None}
-    return webdataset.WebDataset(shards, shardshuffle=False, **splitter).shuffle(20).decode().to_tuple("cls")
+    dataset = webdataset.WebDataset(shards, shardshuffle=False, **splitter)
+    return dataset.shuffle(20).decode().to_tuple("cls")
 
 
 class Unsendable(str):
+    """A sample that cannot be pickled, so a worker cannot send it to the training process."""
+
     def __reduce__(self):
         raise TypeError("cannot pickle 'Unsendable' object")
 
 
 class Faulty(Mapped):
-    """Misbehaves only with exactly three workers, so that one trial meets it and the next does not."""
+    """A dataset that hangs, lingers, crashes or fails to send a sample, as `fault` says.
+
+    It does so only with exactly three workers, so that one trial meets the fault and the next does not. Any
+    other `fault` is the name of a signal that the worker sends to itself.
+    """
 
     def __init__(self, fault):
         super().__init__(int, 128)
@@ -442,11 +550,15 @@ class Faulty(Mapped):
 
 
 class Slow(Mapped):
+    """A correct dataset in which each sample takes four seconds."""
+
     def __getitem__(self, i):
         time.sleep(4)
         return i
 
 
 class Huge(Mapped):
+    """A correct dataset of ten million samples."""
+
     def __init__(self, n=10_000_000):
         super().__init__(int, n)

@@ -1,4 +1,4 @@
-"""Hazards of the kinds that people report, and their correct twins."""
+"""Faulty datasets of the kinds that PyTorch users report, and correct datasets that resemble them."""
 
 import os
 import random
@@ -11,17 +11,20 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 
 def share():
+    """Returns this worker's id and the number of workers, or (0, 1) outside a worker."""
     info = get_worker_info()
     return (info.id, info.num_workers) if info else (0, 1)
 
 
 def epoch_seed():
-    """The same in all workers, and new in each epoch."""
+    """Returns a seed that is the same in all workers, and new each time that they start."""
     info = get_worker_info()
     return info.seed - info.id if info else random.getrandbits(32)
 
 
 class Slow(Dataset):
+    """The base of datasets that wait 4 ms for each sample, and then return `self.load(index)`."""
+
     def __len__(self):
         return 512
 
@@ -31,10 +34,16 @@ class Slow(Dataset):
 
 
 class Dealt(IterableDataset):
-    """Too long to count. Correct only if `alike`: otherwise each worker shuffles its own way."""
+    """A stream that shuffles its files, and then splits them between workers. It is too long to count.
+
+    It is correct only if `alike`. Otherwise each worker shuffles its own way, so the shares overlap.
+    """
 
     def __init__(self, files, rows, alike=False, noisy=False):
-        self.files, self.rows, self.alike, self.noisy = files, rows, alike, noisy
+        self.files = files
+        self.rows = rows
+        self.alike = alike
+        self.noisy = noisy
 
     def __iter__(self):
         first, stride = share()
@@ -47,7 +56,10 @@ class Dealt(IterableDataset):
 
 
 class Triples(IterableDataset):
-    """Already in batches, shuffled, with random negatives, and not split between workers."""
+    """A faulty stream that is not split between workers.
+
+    Its shuffled batches and random negatives hide that.
+    """
 
     def __len__(self):
         return 400
@@ -59,7 +71,7 @@ class Triples(IterableDataset):
 
 
 class Draws(IterableDataset):
-    """Correct: an endless stream in which each worker samples from a seed of its own."""
+    """A correct endless stream, in which each worker draws samples with a seed of its own."""
 
     def __iter__(self):
         rng = random.Random(7 + share()[0])
@@ -73,7 +85,7 @@ _decoders = {}
 
 
 class LazyDecoder(Slow):
-    """Its decoder thread starts on first use, so a fork after `dataset[0]` hangs."""
+    """A dataset whose decoder thread starts on first use, so a worker forked after `dataset[0]` hangs."""
 
     def load(self, i):
         if not _decoders:
@@ -85,7 +97,7 @@ _leaked = []
 
 
 class Leaky(Slow):
-    """Leaks 256 KB a sample, which is freed when the worker ends."""
+    """A dataset that leaks 256 KB for each sample, which is freed only when the worker ends."""
 
     def load(self, i):
         _leaked.append(np.ones(1 << 18, np.uint8))
@@ -93,10 +105,13 @@ class Leaky(Slow):
 
 
 def leaky():
+    """Returns a loader with two workers that leak memory."""
     return DataLoader(Leaky(), 8, shuffle=True, num_workers=2)
 
 
 class Arithmetic(Dataset):
+    """A dataset whose samples take only CPU time."""
+
     def __len__(self):
         return 256
 
@@ -105,17 +120,21 @@ class Arithmetic(Dataset):
 
 
 def confined():
-    """A runtime holds forked children to one core."""
+    """Returns a dataset that computes, and confines every forked child to one core, as some runtimes do."""
     core = min(os.sched_getaffinity(0))
     os.register_at_fork(after_in_child=lambda: os.sched_setaffinity(0, {core}))
     return Arithmetic()
 
 
 class PairedFlips(Slow):
-    """An image and its mask each have a generator, and the two must stay in step."""
+    """A dataset with two equal generators, for an image and its mask, which must stay in step.
+
+    It also has a generator of each other kind.
+    """
 
     def __init__(self):
-        self.for_images, self.for_masks = np.random.default_rng(1), np.random.default_rng(1)
+        self.for_images = np.random.default_rng(1)
+        self.for_masks = np.random.default_rng(1)
         self.others = np.random.RandomState(2), random.Random(3), torch.Generator().manual_seed(4)
 
     def load(self, i):

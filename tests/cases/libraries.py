@@ -1,4 +1,4 @@
-"""Real libraries, used as their manuals show."""
+"""Datasets that use real libraries in the ways that their manuals show."""
 
 import os
 import random
@@ -13,6 +13,8 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 
 class Augmented(Slow):
+    """Applies an albumentations pipeline to the same grey image for every sample."""
+
     def __init__(self, transform):
         self.transform = transform
 
@@ -21,19 +23,23 @@ class Augmented(Slow):
 
 
 def albumentations():
-    """Its pipeline owns two generators, and each transform refers to them."""
+    """Returns a dataset whose albumentations pipeline owns two generators, which its transforms share."""
     import albumentations as a
 
     return Augmented(a.Compose([a.RandomBrightnessContrast(p=1), a.CoarseDropout((3, 3), p=1)]))
 
 
 def _scan(item):
+    """Stands in for loading a medical scan."""
     time.sleep(0.004)
     return np.ones((1, 8, 8), np.float32)
 
 
 def monai():
-    """Each transform has a RandomState, which only MONAI's own DataLoader reseeds."""
+    """Returns a MONAI dataset.
+
+    Each transform has a RandomState, which only MONAI's own DataLoader reseeds.
+    """
     from monai import data, transforms
 
     steps = [_scan, transforms.RandGaussianNoise(prob=1), transforms.RandScaleIntensity(0.5, prob=1)]
@@ -41,12 +47,16 @@ def monai():
 
 
 class Parquet(IterableDataset):
-    """Split by file. Correct only if `alike`."""
+    """A stream of Parquet files, which are shuffled and then split between workers.
+
+    It is correct only if `alike`. Otherwise each worker shuffles its own way, so the shares overlap.
+    """
 
     def __init__(self, folder, alike):
         import pyarrow.parquet
 
-        self.paths, self.alike = [Path(folder, f"{n}.parquet") for n in range(16)], alike
+        self.paths = [Path(folder, f"{n}.parquet") for n in range(16)]
+        self.alike = alike
         for n, path in enumerate(self.paths):
             if not path.exists():
                 pyarrow.parquet.write_table(pyarrow.table({"id": range(500 * n, 500 * n + 500)}), path)
@@ -63,18 +73,20 @@ class Parquet(IterableDataset):
 
 
 class Postgres(Slow):
-    """Correct only if it connects in each process."""
+    """A dataset that queries PostgreSQL. It is correct only if it connects again in each process."""
 
     def __init__(self, socket_folder, in_each_process):
         self.address = f"host={socket_folder} user=tests dbname=postgres"
-        self.in_each_process, self.owner = in_each_process, None
+        self.in_each_process = in_each_process
+        self.owner = None
         if not in_each_process:
             self.connect()
 
     def connect(self):
         import psycopg
 
-        self.connection, self.owner = psycopg.connect(self.address, autocommit=True), os.getpid()
+        self.connection = psycopg.connect(self.address, autocommit=True)
+        self.owner = os.getpid()
 
     def load(self, i):
         if self.in_each_process and self.owner != os.getpid():

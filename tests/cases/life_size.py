@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRando
 
 
 class Clips(Dataset):
-    """With a batch size of 128, one batch takes ten seconds."""
+    """A dataset of slow samples, such as video clips. A batch of 128 takes ten seconds."""
 
     def __init__(self, n=240_000):
         self.n = n
@@ -27,10 +27,12 @@ class Clips(Dataset):
 
 
 class ShuffledShards(IterableDataset):
-    """Each worker fills a shuffle buffer for eight seconds before its first sample."""
+    """A stream in which each worker fills a shuffle buffer for eight seconds before its first sample."""
 
     def __init__(self, shards=64, size=10_000, buffer=2_000):
-        self.shards, self.size, self.buffer = shards, size, buffer
+        self.shards = shards
+        self.size = size
+        self.buffer = buffer
 
     def __len__(self):
         return self.shards * self.size
@@ -49,7 +51,7 @@ class ShuffledShards(IterableDataset):
 
 
 class Names(Dataset):
-    """Two million strings, which forked workers copy as they read them."""
+    """A dataset that holds two million strings, whose memory forked workers copy as they read them."""
 
     def __init__(self, n=2_000_000):
         self.files = [f"train/class{i % 1000:04d}/photo{i:09d}.jpg" for i in range(n)]
@@ -63,15 +65,19 @@ class Names(Dataset):
 
 
 def weighted(n=5_000_000):
-    """Its sampler computes for seconds, once an epoch."""
+    """Returns a loader whose weighted sampler computes for seconds at the start of each epoch."""
     return DataLoader(Names(n), 32, sampler=WeightedRandomSampler(torch.rand(n, dtype=torch.double), n))
 
 
 class ColdFiles(Dataset):
-    """A first read takes 10 ms and a later one, by any process, next to nothing. Each `run` starts cold."""
+    """Imitates cold storage, where a sample's first read takes 10 ms and later reads take almost nothing.
+
+    Marker files tell all processes which samples have been read. Each new name for `run` starts cold.
+    """
 
     def __init__(self, run="first", n=20_000):
-        self.n, self.read = n, Path(tempfile.gettempdir()) / f"loadertune-case-cold-{run}"
+        self.n = n
+        self.read = Path(tempfile.gettempdir()) / f"loadertune-case-cold-{run}"
         self.read.mkdir(exist_ok=True)
 
     def __len__(self):

@@ -1,4 +1,7 @@
-"""Streams that are too long to count, split in right and wrong ways, and a few short ones."""
+"""Streams that are too long to count, split between workers in right and wrong ways, and a few short ones.
+
+The checks inspect these generators as they run, so the exact shape of each `__iter__` matters.
+"""
 
 import itertools
 import random
@@ -11,11 +14,17 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 
 def place():
+    """Returns this worker's id and the number of workers, or (0, 1) outside a worker."""
     info = get_worker_info()
     return (info.id, info.num_workers) if info else (0, 1)
 
 
 def seed_for(order):
+    """Returns the seed for a shuffle, of the kind that `order` names.
+
+    "by-seed" and "by-id" differ between workers. "by-epoch" and "alike" are the same in all of them. "system"
+    gives None, which asks for the system's entropy.
+    """
     info = get_worker_info()
     if order == "by-seed":
         return info.seed if info else random.getrandbits(32)
@@ -27,6 +36,7 @@ def seed_for(order):
 
 
 def ordered(items, order):
+    """Returns the items as a list, shuffled as `order` says. With None or "after", they stay in order."""
     items = list(items)
     if order == "global":
         random.shuffle(items)
@@ -36,6 +46,11 @@ def ordered(items, order):
 
 
 def share_of(items, split):
+    """Returns this worker's share of the items, by the way of splitting that `split` names.
+
+    "stride", "ranges", "hash" and the default of rounded-up ranges are correct. "floor" loses the remainder,
+    and "no-end" makes the shares overlap.
+    """
     number, count = place()
     if split == "stride":
         return items[number::count]
@@ -46,16 +61,26 @@ def share_of(items, split):
     if split == "floor":
         each = len(items) // count
         return items[number * each : (number + 1) * each]
-    each = -(-len(items) // count)
+    each = -(-len(items) // count)  # This division rounds up.
     if split == "no-end":
         return items[number * each :]
     return items[number * each : (number + 1) * each]
 
 
 class Files(IterableDataset):
+    """A stream of `files` files with `rows` rows each, which are ordered and then split between workers.
+
+    `order` and `split` go to `ordered` and `share_of`. `buffer` is the size of a shuffle buffer, and `noisy`
+    adds random numbers to each sample.
+    """
+
     def __init__(self, files, rows, order=None, split="stride", noisy=False, buffer=0):
-        self.files, self.rows, self.order, self.split = files, rows, order, split
-        self.noisy, self.buffer = noisy, buffer
+        self.files = files
+        self.rows = rows
+        self.order = order
+        self.split = split
+        self.noisy = noisy
+        self.buffer = buffer
 
     def __iter__(self):
         mine = share_of(ordered(range(self.files), self.order), self.split)
@@ -71,11 +96,18 @@ class Files(IterableDataset):
         yield from map(self.sample, waiting)
 
     def sample(self, row):
+        """Waits as if it read the row, and returns it, with noise and a label if the stream is noisy."""
         time.sleep(0.0005)
         return (row + torch.rand(2), row % 7 == 0) if self.noisy else row
 
 
 class Limited(IterableDataset):
+    """A split stream that stops after 100,000 rows, in the way that `how` names.
+
+    With "islice", "endless" and "break", each worker yields that many, so the epoch grows with the workers.
+    "divided" and "before" are correct, and so is "never", whose limit is never reached.
+    """
+
     def __init__(self, how):
         self.how = how
 
@@ -96,6 +128,7 @@ class Limited(IterableDataset):
             yield row
 
     def until_enough(self, rows):
+        """Yields the rows until a limit, which is beyond the stream's end unless `how` is "break"."""
         limit = 100_000 if self.how == "break" else 50_000_000
         for served, row in enumerate(rows):
             if served >= limit:
@@ -116,6 +149,8 @@ class SplitByPythonsHash(IterableDataset):
 
 
 class SkipsByReading(IterableDataset):
+    """A correct stream in which every worker reads all rows, and yields only its own."""
+
     def __iter__(self):
         number, count = place()
         for row in range(200_000):
@@ -125,9 +160,15 @@ class SkipsByReading(IterableDataset):
 
 
 class Packed(IterableDataset):
+    """A stream that packs its documents' tokens into blocks of 64, and pads the last.
+
+    With `twice`, it splits between workers a source that is already split, and so loses documents.
+    """
+
     def __init__(self, documents, order=None, twice=False, wait=0.0):
         self.source = Files(documents // 400, 400, order)
-        self.twice, self.wait = twice, wait
+        self.twice = twice
+        self.wait = wait
 
     def __iter__(self):
         number, count = place() if self.twice else (0, 1)
@@ -143,8 +184,15 @@ class Packed(IterableDataset):
 
 
 class ByClass(IterableDataset):
+    """A stream that is sorted by class, and split into one range for each worker.
+
+    If it shuffles only "after" the split, each batch holds few classes. It may also shuffle "before", or not
+    at all.
+    """
+
     def __init__(self, rows=1024, shuffles="after"):
-        self.rows, self.shuffles = rows, shuffles
+        self.rows = rows
+        self.shuffles = shuffles
 
     def __iter__(self):
         order = ordered(range(self.rows), "by-epoch" if self.shuffles == "before" else None)
@@ -157,12 +205,16 @@ class ByClass(IterableDataset):
 
 
 class Alternating(IterableDataset):
+    """A stream whose two labels alternate, so each of an even number of workers yields only one label."""
+
     def __iter__(self):
         for row in share_of(range(600), "stride"):
             yield row, row % 2
 
 
 class Synthetic(IterableDataset):
+    """A stream of random samples from the worker's seed, which persistent workers repeat in every epoch."""
+
     def __iter__(self):
         rng = np.random.default_rng(seed_for("by-seed"))
         for _ in share_of(range(400), "stride"):
@@ -170,7 +222,10 @@ class Synthetic(IterableDataset):
 
 
 class UnknownLength(IterableDataset):
-    """Nothing shows whether it ends, and each worker has its own order of so many rows that none meet."""
+    """A stream that the checks cannot verify.
+
+    Nothing shows whether it ends, and its random rows are too many to coincide.
+    """
 
     def __iter__(self):
         rng = np.random.default_rng()
@@ -180,10 +235,13 @@ class UnknownLength(IterableDataset):
 
 
 def unknown_with_workers():
+    """Returns a loader of the unverifiable stream, which its user already runs with four workers."""
     return DataLoader(UnknownLength(), 32, num_workers=4)
 
 
 class StoresItsShare(Files):
+    """A stream that stores its worker's share, so a persistent worker splits it again in each epoch."""
+
     def __init__(self):
         super().__init__(4000, 100)
         self.files = list(range(4000))
@@ -195,6 +253,8 @@ class StoresItsShare(Files):
 
 
 class OnlyItsLengthIsDivided(IterableDataset):
+    """A faulty stream of the right total length, in which every worker yields the same first rows."""
+
     def __iter__(self):
         for row in range(100_000 // place()[1]):
             time.sleep(0.0005)
@@ -202,6 +262,8 @@ class OnlyItsLengthIsDivided(IterableDataset):
 
 
 class BillionsOfRows(IterableDataset):
+    """A correct stream of five billion rows."""
+
     def __iter__(self):
         for row in share_of(range(5_000_000_000), "stride"):
             time.sleep(0.0005)
@@ -209,7 +271,10 @@ class BillionsOfRows(IterableDataset):
 
 
 class SkipsItsFirstRows(IterableDataset):
-    """Keeps its first 5,000 rows for validation."""
+    """A stream that holds back its first 5,000 rows for validation.
+
+    That is correct only if `when` is "before" the split. Otherwise every worker skips 5,000 of its own.
+    """
 
     def __init__(self, when):
         self.when = when
@@ -225,6 +290,7 @@ class SkipsItsFirstRows(IterableDataset):
         return self.without_the_first(share)
 
     def without_the_first(self, rows):
+        """Yields the rows after the first 5,000, which it skips by counting them."""
         for position, row in enumerate(rows):
             if position < 5000:
                 continue
@@ -232,6 +298,8 @@ class SkipsItsFirstRows(IterableDataset):
 
 
 class DropsRepeats(IterableDataset):
+    """A stream that drops repeated texts. Unless it does so "before" the split, each worker keeps a copy."""
+
     def __init__(self, when, rows=60_000_000):
         self.when = when
         self.rows = rows
@@ -243,6 +311,7 @@ class DropsRepeats(IterableDataset):
         return self.distinct(range(number, self.rows, count))
 
     def distinct(self, rows):
+        """Yields each row's text, unless it has yielded that text before. One row in seven is boilerplate."""
         seen = set()
         for row in rows:
             text = f"boilerplate {row % 11}" if row % 7 == 6 else f"document {row}"
@@ -253,6 +322,11 @@ class DropsRepeats(IterableDataset):
 
 
 class GrowsHarder(IterableDataset):
+    """A stream whose samples get longer as more have been served.
+
+    If `counts` is "own", each worker counts only its own samples, so they grow more slowly with more workers.
+    """
+
     def __init__(self, counts):
         self.counts = counts
 
@@ -266,6 +340,8 @@ class GrowsHarder(IterableDataset):
 
 
 class SplitsFilesAndRows(IterableDataset):
+    """A faulty stream that splits both its files and each file's rows between workers, and so loses rows."""
+
     def __iter__(self):
         number, count = place()
         for file in range(500)[number::count]:
@@ -275,7 +351,7 @@ class SplitsFilesAndRows(IterableDataset):
 
 
 class CutsEachRangeShort(IterableDataset):
-    """Takes half of the rows, but which ones depends on the number of workers."""
+    """A stream that yields half of each worker's range, so its rows depend on the number of workers."""
 
     def __iter__(self):
         number, count = place()

@@ -6,7 +6,7 @@ from torch.utils.data import Dataset
 
 
 class Mixed(Dataset):
-    """Its samples hold the ordinary types, several of which become float64 in a batch."""
+    """A dataset whose samples hold all the ordinary types, several of which become float64 in a batch."""
 
     def __init__(self, length=32):
         self.length = length
@@ -28,7 +28,7 @@ class Mixed(Dataset):
 
 
 class OnTheGpu(Dataset):
-    """It works on the GPU, so each worker needs a context of its own."""
+    """A dataset that computes on the GPU, so each worker needs a CUDA context of its own."""
 
     def __len__(self):
         return 64
@@ -38,10 +38,13 @@ class OnTheGpu(Dataset):
 
 
 def collate_on_the_gpu(samples):
+    """A collate function that uses the GPU, and returns the labels on the CPU."""
     return torch.tensor([sample["label"] for sample in samples], device="cuda").cpu()
 
 
 class WithATableOnTheGpu(Mixed):
+    """A dataset that holds a tensor on the GPU, which it does not use to read a sample."""
+
     def __init__(self):
         super().__init__()
         self.table = torch.ones(4, device="cuda")

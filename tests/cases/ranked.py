@@ -1,4 +1,4 @@
-"""Datasets for several ranks, right and wrong."""
+"""Correct and faulty datasets for distributed training on several ranks."""
 
 import os
 import time
@@ -9,17 +9,24 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, ge
 
 
 def rank_or_zero():
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    """Returns this process's rank and the number of ranks, or (0, 1) if it has no process group."""
+    if not dist.is_initialized():
+        return 0, 1
+    return dist.get_rank(), dist.get_world_size()
 
 
 def worker():
+    """Returns this worker's id and the number of workers, or (0, 1) outside a worker."""
     info = get_worker_info()
     return (info.id, info.num_workers) if info else (0, 1)
 
 
 class Rows:
+    """A dataset that waits `latency` seconds for each sample, times any factor in $SLOWDOWN."""
+
     def __init__(self, length=512, latency=0.004):
-        self.length, self.latency = length, latency * float(os.environ.get("SLOWDOWN", 1))
+        self.length = length
+        self.latency = latency * float(os.environ.get("SLOWDOWN", 1))
 
     def __len__(self):
         return self.length
@@ -30,27 +37,34 @@ class Rows:
 
 
 class SlowOnRankOne(Rows):
+    """A dataset that is four times slower on rank 1 than on rank 0."""
+
     def __init__(self):
         super().__init__(latency=0.002 + 0.006 * dist.get_rank())
 
 
 def sampled():
+    """Returns a correct loader, which a DistributedSampler splits between ranks."""
     rows = Rows()
     return DataLoader(rows, 16, sampler=DistributedSampler(rows))
 
 
 class AsksInEverySample(Rows):
+    """Asks for its rank in each sample, which fails in a spawned worker, since that has no process group."""
+
     def __getitem__(self, index):
         return index, dist.get_rank()
 
 
 class GuessesItsRank(Rows):
+    """Puts its rank in each sample, and silently takes rank 0 in a worker that has no process group."""
+
     def __getitem__(self, index):
         return index, rank_or_zero()[0]
 
 
 class HangsOnRankOne(Rows):
-    """With three workers, which no data check uses."""
+    """Hangs on rank 1, but only with three workers, which is a count that no data check uses."""
 
     def __getitem__(self, index):
         if worker()[1] == 3 and dist.get_rank() == 1:
@@ -59,13 +73,16 @@ class HangsOnRankOne(Rows):
 
 
 class Dealt(IterableDataset):
-    """Right, though a rank's share depends on the worker count."""
+    """A correct stream, split between all ranks' workers. A rank's share depends on the number of workers."""
 
     def __init__(self, length=192):
-        self.length, self.place = length, rank_or_zero()
+        self.length = length
+        self.place = rank_or_zero()
 
     def share(self):
-        (rank, ranks), (number, workers) = self.place, worker()
+        """Returns the indices that this worker of this rank yields."""
+        rank, ranks = self.place
+        number, workers = worker()
         return range(rank * workers + number, self.length, ranks * workers)
 
     def __iter__(self):
@@ -75,24 +92,33 @@ class Dealt(IterableDataset):
 
 
 class Unsplit(Dealt):
+    """A faulty stream that is split between workers but not between ranks."""
+
     def share(self):
         number, workers = worker()
         return range(number, self.length, workers)
 
 
 class Unequal(Dealt):
+    """A faulty stream that gives rank 1 twice as many samples as rank 0."""
+
     def share(self):
-        (number, workers), rank = worker(), self.place[0]
+        number, workers = worker()
+        rank, _ = self.place
         return range(64 * rank, 64 + 128 * rank)[number::workers]
 
 
 class AsksLate(Dealt):
+    """A stream that asks for its rank only as it is read, when a spawned worker would get rank 0."""
+
     def share(self):
         self.place = rank_or_zero()
         return super().share()
 
 
 class BrokenOnRankOne(Dealt):
+    """A stream that fails on rank 1, while rank 0 may be waiting for it at a barrier."""
+
     def __iter__(self):
         if self.place[0] == 1:
             raise FileNotFoundError("shard 1")

@@ -1,4 +1,4 @@
-"""Seeded samples of many shapes, dtypes and nestings."""
+"""A dataset whose samples take many shapes, dtypes and nestings, depending on a seed."""
 
 import os
 import random
@@ -18,10 +18,17 @@ class Pair(NamedTuple):
 
 
 class Shaped(Dataset):
-    """All samples have one layout. Their lengths change from one batch of four to the next if `varies`."""
+    """A dataset whose samples all have one nesting of tensors, arrays and text, which `seed` chooses.
+
+    With `varies`, the tensors' lengths change from one batch of four to the next. The process that reads
+    index `dies_at` kills itself.
+    """
 
     def __init__(self, seed, varies=False, length=48, dies_at=None):
-        self.seed, self.varies, self.length, self.dies_at = seed, varies, length, dies_at
+        self.seed = seed
+        self.varies = varies
+        self.length = length
+        self.dies_at = dies_at
 
     def __len__(self):
         return self.length
@@ -34,10 +41,18 @@ class Shaped(Dataset):
         return self._tensor(layout, index, rows), self._part(layout, index, rows, 2)
 
     def _tensor(self, layout, index, rows):
+        """Returns a tensor of `rows` by 512 values that depend on the index.
+
+        The generator `layout` picks its dtype.
+        """
         values = (torch.arange(rows * 512) + 7 * index + layout.randrange(99)).remainder(101)
         return values.to(layout.choice(DTYPES)).view(rows, 512)
 
     def _part(self, layout, index, rows, depth):
+        """Returns a random nest of dicts, lists and named tuples that is `depth` levels deep, or a leaf at
+        depth 0.
+        """
+
         def part():
             return self._part(layout, index, rows, depth - 1)
 
@@ -54,16 +69,19 @@ class Shaped(Dataset):
 
 
 def with_views(samples):
-    """A collate function that allocates for itself, and returns two views of one storage."""
+    """A collate function that allocates its own batch, and returns two views of one storage."""
     images = torch.stack([image for image, _ in samples])
     return images, images[1:, ::2], default_collate([rest for _, rest in samples])
 
 
 def same(one, other):
+    """Returns True if two batches have the same types, nesting, dtypes, shapes and values."""
     if type(one) is not type(other):
         return False
     if isinstance(one, torch.Tensor | np.ndarray):
-        return (one.dtype, one.shape) == (other.dtype, other.shape) and bool((one == other).all())
+        if one.dtype != other.dtype or one.shape != other.shape:
+            return False
+        return bool((one == other).all())
     if isinstance(one, dict):
         return list(one) == list(other) and same(list(one.values()), list(other.values()))
     if isinstance(one, list | tuple):

@@ -1,4 +1,4 @@
-"""The shapes of life_size.py, scaled down so that a test can afford them."""
+"""Datasets with the traits of large jobs, like those in life_size.py, but small enough for a test."""
 
 import threading
 import time
@@ -9,10 +9,11 @@ from workloads import Remote
 
 
 class Files(Dataset):
-    """Slow until any process has read the sample."""
+    """Imitates cold storage: a sample is slow until any process has read it once."""
 
     def __init__(self, folder, n=6000):
-        self.folder, self.n = Path(folder), n
+        self.folder = Path(folder)
+        self.n = n
 
     def __len__(self):
         return self.n
@@ -25,6 +26,8 @@ class Files(Dataset):
 
 
 class Logged(Dataset):
+    """A dataset that appends each index that it reads to a file."""
+
     def __init__(self, path):
         self.path = path
 
@@ -39,6 +42,8 @@ class Logged(Dataset):
 
 
 class Thinks(Sampler):
+    """A sampler that takes a second before the first index of each epoch."""
+
     def __iter__(self):
         time.sleep(1)
         return iter(range(100_000))
@@ -48,11 +53,12 @@ class Thinks(Sampler):
 
 
 def slow_sampler():
+    """Returns a loader whose sampler is slow to start each epoch."""
     return DataLoader(range(100_000), 8, sampler=Thinks())
 
 
 class HoldsAThread(IterableDataset):
-    """Its helper ends with the epoch, so only a worker that is stopped in the middle lingers."""
+    """A stream whose helper thread ends with the epoch, so a worker stopped earlier is slow to exit."""
 
     def __iter__(self):
         done = threading.Event()
@@ -65,19 +71,24 @@ class HoldsAThread(IterableDataset):
 
 
 class FirstIsLate(Dataset):
+    """A dataset whose first sample takes half a second, while the others take no time."""
+
     def __len__(self):
         return 8
 
     def __getitem__(self, i):
-        time.sleep(0.5 * (i == 0))
+        time.sleep(0.5 if i == 0 else 0)
         return i
 
 
 def out_of_order():
+    """Returns a loader with `in_order=False`, whose first batch arrives after later ones."""
     return DataLoader(FirstIsLate(), 1, num_workers=2, in_order=False)
 
 
 class SortedByLength(Dataset):
+    """A dataset whose samples get slower with their index, from 1 ms to 41 ms."""
+
     def __len__(self):
         return 20_000
 
@@ -87,7 +98,7 @@ class SortedByLength(Dataset):
 
 
 class Buckets:
-    """A batch sampler that names no batch size, and thinks before each batch."""
+    """A batch sampler that has no `batch_size` attribute, and takes 30 ms for each batch."""
 
     def __len__(self):
         return 1000
@@ -99,4 +110,5 @@ class Buckets:
 
 
 def slow_batches():
+    """Returns a loader whose batch sampler spends time in the training process for every batch."""
     return DataLoader(Remote(16_000), batch_sampler=Buckets())

@@ -8,7 +8,7 @@ time.sleep(6)
 
 
 class Catalogue(torch.utils.data.Dataset):
-    """Its list of paths outgrows a pipe, so spawned workers start one after another."""
+    """A dataset whose pickle is larger than a pipe holds, so spawned workers start one after another."""
 
     def __init__(self, n=50_000):
         self.paths = [f"train/class{i % 1000:04d}/photo{i:08d}.jpg" for i in range(n)]

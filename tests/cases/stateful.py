@@ -1,4 +1,8 @@
-"""Datasets whose reading changes some state, and look-alikes in which that does no harm."""
+"""Datasets in which reading a sample changes some state, and similar ones in which that does no harm.
+
+Each worker would change only its own copy of the state. The checks analyse this source, so the exact shape of
+each case matters.
+"""
 
 import collections
 import functools
@@ -18,6 +22,8 @@ LENGTH = 400
 
 
 class Rows(Dataset):
+    """A correct dataset whose sample is its index. Most cases here extend it."""
+
     def __len__(self):
         return LENGTH
 
@@ -26,6 +32,8 @@ class Rows(Dataset):
 
 
 class Transformed(Rows):
+    """A dataset whose sample is `transform(index)`."""
+
     def __init__(self, transform):
         self.transform = transform
 
@@ -33,10 +41,12 @@ class Transformed(Rows):
         return self.transform(i)
 
 
-# Later samples depend on earlier reads.
+# In these cases, later samples depend on earlier reads.
 
 
 class MultiScale:
+    """A collate function that counts its batches, and changes their size after each `every` of them."""
+
     def __init__(self, every):
         self.every = every
         self.batches = 0
@@ -48,6 +58,7 @@ class MultiScale:
 
 
 def counting_collate(every=10, workers=0):
+    """Returns a loader whose batches depend on a counter in its collate function."""
     return DataLoader(Rows(), 16, collate_fn=MultiScale(every), num_workers=workers)
 
 
@@ -55,16 +66,19 @@ CALLS = 0
 
 
 def harder_at_one_step(i):
+    """A transform that counts its calls in a global, and changes only the 7,777th sample."""
     global CALLS
     CALLS += 1
     return i + (CALLS == 7777)
 
 
 def global_counter(workers=0):
+    """Returns a loader whose samples depend on a counter in a global."""
     return DataLoader(Transformed(harder_at_one_step), 16, num_workers=workers)
 
 
 def closure_counter():
+    """Returns a dataset whose samples change after 5,000 reads, which a closure counts."""
     calls = 0
 
     def warm_up(i):
@@ -76,6 +90,8 @@ def closure_counter():
 
 
 class ClassCounter(Rows):
+    """A dataset whose samples change after 3,000 reads, which a helper method counts on the class."""
+
     served = 0
 
     def __init__(self):
@@ -93,6 +109,8 @@ class ClassCounter(Rows):
 
 
 class NextInGetitem(Rows):
+    """A dataset that ignores the index, and takes the next value from an iterator that it holds."""
+
     def __init__(self):
         self.reader = itertools.cycle(range(10_000))
 
@@ -101,6 +119,8 @@ class NextInGetitem(Rows):
 
 
 class Vocabulary(Rows):
+    """A dataset that numbers words as it first sees them, so each worker would number them differently."""
+
     def __init__(self):
         self.ids = {}
 
@@ -109,6 +129,8 @@ class Vocabulary(Rows):
 
 
 class RareWords(Vocabulary):
+    """A dataset whose vocabulary grows only at the very last index."""
+
     def __getitem__(self, i):
         if i == LENGTH - 1 and i not in self.ids:
             self.ids[i] = len(self.ids)
@@ -116,6 +138,8 @@ class RareWords(Vocabulary):
 
 
 class ScaledByTheFirst(Rows):
+    """A dataset that scales every sample by a value from whichever sample it read first."""
+
     scale = None
 
     def __getitem__(self, i):
@@ -125,6 +149,8 @@ class ScaledByTheFirst(Rows):
 
 
 class MixesWithThePrevious(Rows):
+    """A dataset that mixes each sample with one that it read shortly before."""
+
     def __init__(self):
         self.bank = collections.deque([0], maxlen=3)
 
@@ -135,6 +161,8 @@ class MixesWithThePrevious(Rows):
 
 
 class EditsWhatItStores(Rows):
+    """A dataset that halves a stored array in place on each read, so it shrinks with every epoch."""
+
     def __init__(self):
         self.records = [{"box": np.full(4, 1.0 + i)} for i in range(LENGTH)]
 
@@ -145,10 +173,13 @@ class EditsWhatItStores(Rows):
 
 
 def edits_with_restarting_workers():
+    """Returns a loader whose in-place edits are lost, because its workers restart in each epoch."""
     return DataLoader(EditsWhatItStores(), 16, shuffle=True, num_workers=4)
 
 
 class EditsWhatItMemoizes(Rows):
+    """A dataset that halves in place the array that a memoized function returns."""
+
     @staticmethod
     @functools.cache
     def decoded(i):
@@ -161,6 +192,8 @@ class EditsWhatItMemoizes(Rows):
 
 
 class CachesItsNoise(Rows):
+    """A dataset that caches a random value for each index, so each worker would keep a different one."""
+
     def __init__(self):
         self.cache = {}
 
@@ -171,6 +204,8 @@ class CachesItsNoise(Rows):
 
 
 class Curriculum(IterableDataset):
+    """A stream whose samples change after it has yielded 2,000, which each worker would count separately."""
+
     def __init__(self):
         self.seen = 0
 
@@ -182,6 +217,8 @@ class Curriculum(IterableDataset):
 
 
 class HarderFromEpochFive(IterableDataset):
+    """A stream whose samples change after five passes, a count that restarted workers would lose."""
+
     passes = 0
 
     def __iter__(self):
@@ -191,10 +228,12 @@ class HarderFromEpochFive(IterableDataset):
             yield i, self.passes > 5
 
 
-# Other code reads what the dataset records.
+# In these cases, other code reads what the dataset records.
 
 
 class CountsLabels(Rows):
+    """A dataset that counts the labels that it has served, for `class_weight` to read."""
+
     def __init__(self):
         self.label_counts = collections.Counter()
 
@@ -204,10 +243,13 @@ class CountsLabels(Rows):
 
 
 def class_weight(dataset):
+    """Stands for training code that reads the dataset's counts, which workers would never update."""
     return dataset.label_counts[0] / dataset.label_counts[1]
 
 
 class NotesBrokenFiles(Rows):
+    """A dataset that lists failed reads for the training code, in a branch that no check ever reaches."""
+
     def __init__(self):
         self.broken = []
 
@@ -226,6 +268,8 @@ VISITED = []
 
 
 class Visits(Rows):
+    """A dataset that appends each index to a list that it was given."""
+
     def __init__(self, log):
         self.log = log
 
@@ -235,17 +279,24 @@ class Visits(Rows):
 
 
 def visits():
+    """Returns a dataset that records its reads in the global list that `coverage` reads."""
     return Visits(VISITED)
 
 
 def coverage():
+    """Stands for training code that reads the list of visited indices, which workers would never fill."""
     return len(set(VISITED)) / LENGTH
 
 
-# All workers write to one place.
+# In these cases, all workers write to one place.
 
 
 class Converts(Rows):
+    """A dataset that passes each sample through a scratch file, which all workers would share.
+
+    A `name` with "{pid}" or "{index}" in it makes the dataset correct.
+    """
+
     def __init__(self, name="converted.npy"):
         self.folder = tempfile.TemporaryDirectory()
         self.name = name
@@ -257,12 +308,16 @@ class Converts(Rows):
 
 
 class ConvertsWithAProgram(Converts):
+    """A dataset in which a shell command writes the scratch file that all workers would share."""
+
     def __getitem__(self, i):
         os.system(f"echo {i} > {self.folder.name}/out.txt")
         return Path(self.folder.name, "out.txt").read_text()
 
 
 class SharedBuffer(Rows):
+    """A dataset that builds each sample in one tensor in shared memory, which all workers would overwrite."""
+
     def __init__(self):
         self.buffer = torch.zeros(4).share_memory_()
 
@@ -271,10 +326,12 @@ class SharedBuffer(Rows):
         return self.buffer.clone()
 
 
-# A generator repeats.
+# In these cases, a random generator repeats its numbers.
 
 
 class BuiltOnFirstUse(Rows):
+    """A dataset that makes its generator on first use from a fixed seed, so all workers draw alike."""
+
     rng = None
 
     def __getitem__(self, i):
@@ -287,14 +344,17 @@ RARE = random.Random(0)
 
 
 def rarely_flipped(i):
+    """A transform that draws from a module's own generator, but almost never changes the sample."""
     return -i if RARE.random() < 1e-6 else i
 
 
 def rare_global_coin():
+    """Returns a dataset with a copied generator whose effect is too rare to show in any sample."""
     return Transformed(rarely_flipped)
 
 
 def torch_generator_in_a_closure():
+    """Returns a dataset whose torch generator, which every worker would copy, is in a closure."""
     generator = torch.Generator().manual_seed(0)
 
     def noisy(i):
@@ -304,6 +364,8 @@ def torch_generator_in_a_closure():
 
 
 class MaskingCollate:
+    """A collate function whose generator is seeded from the worker's id, so restarted workers repeat it."""
+
     generator = None
 
     def __call__(self, samples):
@@ -314,13 +376,16 @@ class MaskingCollate:
 
 
 def seeded_by_worker_id():
+    """Returns a loader whose four workers draw the same random masks in every epoch."""
     return DataLoader(Rows(), 16, collate_fn=MaskingCollate(), num_workers=4)
 
 
-# The rest are correct.
+# These cases change state too, but are correct.
 
 
 class LogsItsProgress(Rows):
+    """A correct dataset, whose counter and timer reach only a log line."""
+
     def __init__(self):
         self.reads = 0
         self.seconds = 0.0
@@ -339,6 +404,8 @@ class LogsItsProgress(Rows):
 
 
 class LeastRecentlyUsed(Rows):
+    """A correct dataset, which keeps its three most recently used shards in a cache."""
+
     def __init__(self):
         self.cache = {}
         self.last_used = {}
@@ -360,6 +427,8 @@ class LeastRecentlyUsed(Rows):
 
 
 class LastShard(Rows):
+    """A correct dataset, which keeps the last shard that it loaded."""
+
     number = None
 
     def __getitem__(self, i):
@@ -370,6 +439,8 @@ class LastShard(Rows):
 
 
 class Memoized(Rows):
+    """A correct dataset, which reads through `functools.lru_cache`."""
+
     def __getitem__(self, i):
         return _square(i)
 
@@ -380,6 +451,8 @@ def _square(i):
 
 
 class ReopensNowAndThen(Rows):
+    """A correct dataset, whose counter only decides when it opens its file again."""
+
     def __init__(self):
         self.file = None
         self.uses = 0
@@ -398,6 +471,8 @@ class ReopensNowAndThen(Rows):
 
 
 class OwnBuffer(Rows):
+    """A correct dataset, which overwrites a private buffer whole and returns a copy of it."""
+
     def __init__(self):
         self.buffer = np.zeros(4)
 
@@ -407,6 +482,8 @@ class OwnBuffer(Rows):
 
 
 class SharedCounter(Rows):
+    """A correct dataset, whose counter is in shared memory, so that all processes see the same count."""
+
     def __init__(self):
         self.served = torch.zeros((), dtype=torch.long).share_memory_()
 
@@ -419,6 +496,8 @@ class SharedCounter(Rows):
 
 
 class AppendsToALog(Converts):
+    """A correct dataset, whose workers only append to one log file."""
+
     def __getitem__(self, i):
         with open(os.path.join(self.folder.name, "reads.log"), "a") as log:
             log.write(f"{i}\n")
@@ -426,6 +505,8 @@ class AppendsToALog(Converts):
 
 
 class Resumable(IterableDataset):
+    """A correct stream, which keeps its position on the dataset but resets it for each pass."""
+
     position = 0
 
     def __iter__(self):
@@ -437,8 +518,14 @@ class Resumable(IterableDataset):
             yield mine[self.position - 1]
 
 
+# These cases are harder to tell apart. Each says whether it is correct.
+
+
 class RareClasses(Rows):
-    """Numbers a class when it first comes up, which none does among the first samples."""
+    """A faulty dataset that numbers a class when it first sees it.
+
+    No new class is among the first samples.
+    """
 
     def __init__(self):
         self.ids = {"cat": 0}
@@ -456,6 +543,8 @@ class RareClasses(Rows):
 
 
 class RareClassesInAList(Rows):
+    """A faulty dataset that numbers rare classes by their place in a list, which grows as it sees them."""
+
     def __init__(self):
         self.names = ["cat"]
 
@@ -470,6 +559,8 @@ class RareClassesInAList(Rows):
 
 
 class BalancedByCycles(Rows):
+    """A faulty dataset that takes each class's next row from an iterator, and hides that with noise."""
+
     def __init__(self):
         self.pools = {label: itertools.cycle(range(100 * label, 100 * label + 100)) for label in range(3)}
 
@@ -478,6 +569,8 @@ class BalancedByCycles(Rows):
 
 
 class CountsInATensor(Rows):
+    """A faulty dataset whose samples change after 1,000 reads, which it counts in a private tensor."""
+
     def __init__(self):
         self.seen = torch.zeros((), dtype=torch.long)
 
@@ -487,6 +580,8 @@ class CountsInATensor(Rows):
 
 
 class ConvertsInATemporaryFolder(Rows):
+    """A correct dataset, which makes a new scratch folder for each sample."""
+
     def __getitem__(self, i):
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "converted.npy")
@@ -495,6 +590,8 @@ class ConvertsInATemporaryFolder(Rows):
 
 
 class Words:
+    """A vocabulary whose method `extend` has the same name as a list's."""
+
     def __init__(self):
         self.words = ["pad", "cat"]
 
@@ -507,6 +604,8 @@ class Words:
 
 
 class ExtendsOnlyAList(Rows):
+    """A correct dataset, which calls `extend` on a local list and never on its vocabulary."""
+
     def __init__(self):
         self.vocabulary = Words()
 
@@ -517,6 +616,8 @@ class ExtendsOnlyAList(Rows):
 
 
 class ExtendsItsVocabularyRarely(ExtendsOnlyAList):
+    """A faulty dataset that adds a word to its vocabulary, but only for about one sample in 1,000."""
+
     def __len__(self):
         return 5000
 

@@ -11,6 +11,8 @@ FAULTS = set(sys.argv[1:])
 
 
 class Photos(Dataset):
+    """The training data, which raises, hangs or kills its worker if the script's arguments say so."""
+
     def __len__(self):
         return 64
 
@@ -25,6 +27,8 @@ class Photos(Dataset):
 
 
 class Held(IterableDataset):
+    """The validation stream, which is split between workers unless the arguments include "unsplit"."""
+
     def __iter__(self):
         info = get_worker_info()
         rows = range(24)

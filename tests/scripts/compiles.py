@@ -1,4 +1,7 @@
-"""A starved loop whose model is slow to compile, and compiles again at its second step and at its 60th."""
+"""A training loop that waits for its data, with a model that is slow to compile.
+
+The model compiles at the first step, again at the second for a new shape, and at the 60th for a new dtype.
+"""
 
 import time
 
@@ -21,6 +24,7 @@ def main():
     steps = 0
 
     def slow_backend(graph, example_inputs):
+        """A backend for `torch.compile` that only takes a long time, and leaves the graph as it is."""
         time.sleep(25 if steps == LATE_STEP else 6)
         return graph.forward
 

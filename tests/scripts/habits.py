@@ -1,4 +1,4 @@
-"""One training script with the habits of many: `python habits.py HABIT...`."""
+"""A training script whose arguments switch on habits of real scripts: `python habits.py HABIT...`."""
 
 import multiprocessing
 import os
@@ -33,11 +33,15 @@ class Photos(Dataset):
 
 
 class Unsplit(IterableDataset):
+    """A faulty stream, of which every worker yields the whole."""
+
     def __iter__(self):
         return map(Photos(48).__getitem__, range(48))
 
 
 class Forever:
+    """A batch sampler that repeats another batch sampler's batches without end."""
+
     def __init__(self, batches):
         self.batches = batches
 
@@ -47,6 +51,8 @@ class Forever:
 
 
 class KeepsItsIterator(DataLoader):
+    """A DataLoader that starts one endless iterator as it is built, and keeps it for all epochs."""
+
     def __init__(self, *arguments, **keywords):
         super().__init__(*arguments, **keywords)
         object.__setattr__(self, "batch_sampler", Forever(self.batch_sampler))
@@ -61,6 +67,7 @@ class KeepsItsIterator(DataLoader):
 
 
 def prepare_files():
+    """Overwrites, deletes, creates or caches files before training, as the chosen habits say."""
     if "overwrites" in HABITS:
         Path("metrics.csv").touch()
         Path("metrics.csv").write_text("epoch,loss\n")
@@ -83,12 +90,14 @@ def prepare_files():
 
 
 def make_loader(dataset, **order):
+    """Builds a loader for the chosen habits. Training and validation may both get theirs here."""
     kind = KeepsItsIterator if "own-iterator" in HABITS else DataLoader
     own = {"num_workers": 4, "pin_memory": True} if "slow-step" in HABITS else {"num_workers": 0}
     return kind(dataset, 8, **order, **own)
 
 
 def main():
+    """Trains for 12 epochs, with the distribution and validation that the chosen habits ask for."""
     prepare_files()
     photos, model = Photos(128), torch.nn.Linear(4, 1)
     order = {"shuffle": True}

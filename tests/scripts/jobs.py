@@ -1,4 +1,4 @@
-"""Scripts that do not train, or that load on one rank only: `python jobs.py JOB`."""
+"""Scripts that do not train, or that load data on one rank only. `python jobs.py JOB` runs one of them."""
 
 import socket
 import sys
@@ -32,24 +32,30 @@ model = torch.nn.Linear(4, 1)
 
 
 def embed(loader):
+    """Runs the model on every batch without gradients, and returns all the outputs."""
     with torch.inference_mode():
         return torch.cat([model(batch) for batch in loader])
 
 
 def two_splits():
+    """An inference job that reads two loaders once each, and saves a result."""
     queries = embed(DataLoader(Rows(1600, 0.004), 4))
     gallery = embed(DataLoader(Rows(3200, 0.004), 4))
     torch.save(queries @ gallery.T, "scores.pt")
 
 
 def uploads():
+    """An inference job that sends each batch's output to the local port in the script's second argument."""
     for batch in DataLoader(Rows(400), 4):
         with socket.create_connection(("127.0.0.1", int(sys.argv[2]))) as server:
             server.sendall(model(batch).detach().numpy().tobytes())
 
 
 def statistics_first():
-    """Nothing in this source shows that training follows the first pass."""
+    """Counts the samples in one whole pass, and then trains on that many.
+
+    The call of `backward` is disguised, so nothing in the source shows that training follows the first pass.
+    """
     count = sum(len(batch) for batch in DataLoader(Rows(400), 4))
     Path("count.txt").write_text(str(count))
     for batch in DataLoader(Rows(count), 4, shuffle=True):
@@ -57,6 +63,7 @@ def statistics_first():
 
 
 def validates_within_epochs():
+    """Trains for one epoch, and builds and reads a new validation loader every 50 steps."""
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for step, batch in enumerate(DataLoader(Rows(4000), 4), start=1):
         model(batch).sum().backward()
@@ -66,6 +73,7 @@ def validates_within_epochs():
 
 
 def gathers():
+    """A distributed inference job, whose ranks exchange their outputs after each batch."""
     dist.init_process_group("gloo")
     rows = Rows(4000, 0.001 * dist.get_rank())
     for batch in DataLoader(rows, 4, sampler=DistributedSampler(rows, shuffle=False)):
@@ -73,6 +81,7 @@ def gathers():
 
 
 def broadcasts():
+    """Trains on several ranks, of which only rank 0 reads the loader and sends each batch to the others."""
     dist.init_process_group("gloo")
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     batches = iter(DataLoader(Rows(4000), 4))
@@ -84,6 +93,7 @@ def broadcasts():
 
 
 def embeds_on_one_rank():
+    """A distributed job in which rank 0 does inference while the others wait."""
     dist.init_process_group("gloo")
     if dist.get_rank() == 0:
         embed(DataLoader(Rows(4000), 4))
@@ -91,6 +101,7 @@ def embeds_on_one_rank():
 
 
 def dispatches():
+    """Trains on a stream with Accelerate, which then reads it on one rank and sends out the batches."""
     import accelerate
 
     accelerator = accelerate.Accelerator(cpu=True)
@@ -102,6 +113,7 @@ def dispatches():
 
 
 def accumulates_with_accelerate():
+    """Trains for 200 updates of four batches each with Accelerate, and validates after every tenth."""
     import accelerate
 
     accelerator = accelerate.Accelerator(gradient_accumulation_steps=4)
@@ -123,6 +135,7 @@ def accumulates_with_accelerate():
 
 
 def with_lightning(method, **limits):
+    """Calls the Lightning Trainer's "fit", "test" or "predict". `limits` go to the Trainer."""
     import lightning
     from with_lightning import Model
 
@@ -137,6 +150,7 @@ def with_lightning(method, **limits):
 
 
 def make_trainer(rows, **fields):
+    """Returns a Hugging Face Trainer that trains on `rows`. `fields` go to its TrainingArguments."""
     from transformers import Trainer, TrainingArguments
     from with_trainer import Model, collate
 

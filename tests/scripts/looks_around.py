@@ -1,4 +1,7 @@
-"""Reports what it sees of its surroundings, and then trains. The report must not depend on who runs it."""
+"""Sends a test a report of its surroundings, and then trains.
+
+The report must be the same under `loadertune run` as under plain Python.
+"""
 
 # ruff: noqa: E402
 import sys
@@ -20,6 +23,7 @@ seen = {"imported before the script": BEFORE_ANY_IMPORT, "variables of __main__"
 
 
 def note(name, function):
+    """Adds the function's result to the report under this name, or the error if it raises one."""
     try:
         seen[name] = function()
     except Exception as error:
@@ -27,6 +31,7 @@ def note(name, function):
 
 
 def temporary_files():
+    """Uses each kind of temporary file and folder, and returns what it saw of them."""
     with tempfile.NamedTemporaryFile("w+") as named, tempfile.TemporaryFile("w+") as unnamed:
         written = [named.write("abc"), unnamed.write("de")]
     with tempfile.TemporaryDirectory() as folder:
@@ -37,21 +42,26 @@ def temporary_files():
 
 
 def printed_by(*command):
+    """Runs a command, and returns what it printed."""
     return subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
 
 
 def handlers():
+    """Returns a description of this process's handler for each of three signals."""
     return {name: str(signal.getsignal(getattr(signal, name))) for name in ("SIGINT", "SIGTERM", "SIGPIPE")}
 
 
 def status_of_a_fork():
+    """Forks a child that calls `sys.exit(7)`, and returns the exit status that the parent sees."""
     pid = os.fork()
     if pid == 0:
         sys.exit(7)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    _, status = os.waitpid(pid, 0)
+    return os.waitstatus_to_exitcode(status)
 
 
 def whose(name):
+    """Imports the named module, and returns "the project" if it is the project's own, or else "a library"."""
     return getattr(__import__(name), "OWNER", "a library")
 
 

@@ -7,10 +7,16 @@ from mixed_batches import Mixed
 from torch.utils.data import DataLoader
 
 
+def best_device():
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if torch.backends.mps.is_available():
+        return torch.device("mps")
+    return torch.device("cpu")
+
+
 def main():
-    device = torch.device(
-        "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    )
+    device = best_device()
     if sys.argv[1:]:
         device = torch.device(sys.argv[1])
     torch.manual_seed(0)

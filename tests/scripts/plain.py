@@ -1,4 +1,7 @@
-"""An argparse script that validates first, saves often, and saves again however it ends."""
+"""An ordinary script with argparse, which validates before each epoch and saves after each step.
+
+It tells the test when it sets up, takes a step, and runs its `finally` block or its exit handler.
+"""
 
 import argparse
 import atexit
@@ -26,8 +29,9 @@ def main():
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--token")
     options = parser.parse_args()
-    torch.multiprocessing.set_start_method("fork")  # for the closure below
-    model, scale = torch.nn.Linear(4, 1), 0.5
+    torch.multiprocessing.set_start_method("fork")  # The collate function below cannot be pickled.
+    model = torch.nn.Linear(4, 1)
+    scale = 0.5
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     validation = DataLoader(Slow(8), batch_size=8)
     training = DataLoader(

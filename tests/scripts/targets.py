@@ -1,3 +1,5 @@
+"""Functions that return the datasets and loaders of other libraries, for tests to tune as a TARGET."""
+
 import time
 
 import torch
@@ -5,11 +7,13 @@ from plain import Slow
 
 
 def slowly(row):
+    """Returns the row unchanged after 10 ms."""
     time.sleep(0.01)
     return row
 
 
 def hugging_face():
+    """Returns a Hugging Face DatasetDict whose training split is slow to read."""
     import datasets
 
     rows = datasets.Dataset.from_dict({"x": list(range(512))})
@@ -17,6 +21,7 @@ def hugging_face():
 
 
 def web_loader():
+    """Writes four tar shards, and returns a WebLoader that has a further stage after its DataLoader."""
     import webdataset
 
     for shard in range(4):
@@ -24,14 +29,14 @@ def web_loader():
             for number in range(32):
                 writer.write({"__key__": f"{shard}-{number}", "cls": number})
     shards = webdataset.WebDataset("shard{0..3}.tar", shardshuffle=False)
-    return webdataset.WebLoader(
-        shards.decode().to_tuple("cls").map(slowly).batched(8), batch_size=None
-    ).shuffle(4)
+    batches = shards.decode().to_tuple("cls").map(slowly).batched(8)
+    return webdataset.WebLoader(batches, batch_size=None).shuffle(4)
 
 
 def stateful():
+    """Returns torchdata's StatefulDataLoader, with a state loaded as if training were being resumed."""
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     loader = StatefulDataLoader(Slow(256), batch_size=8, shuffle=True, generator=torch.Generator())
-    loader.load_state_dict(loader.state_dict())  # as on resuming
+    loader.load_state_dict(loader.state_dict())
     return loader

@@ -5,14 +5,20 @@ import sys
 
 
 def tell(word):
-    if path := os.environ.get("SEEN"):
-        if sys.platform == "win32":
-            os.spawnl(os.P_WAIT, os.environ["COMSPEC"], "cmd", "/c", f'echo {word}>>"{path}"')
-            return
-        import ctypes
+    """Appends a word to the file that $SEEN names, if it is set.
 
-        libc = ctypes.CDLL(None)
-        libc.fopen.restype = ctypes.c_void_p
-        file = ctypes.c_void_p(libc.fopen(path.encode(), b"a"))
-        libc.fputs(f"{word}\n".encode(), file)
-        libc.fclose(file)
+    It writes through C or a shell, because loadertune's guard would divert a write through Python's `open`.
+    """
+    path = os.environ.get("SEEN")
+    if not path:
+        return
+    if sys.platform == "win32":
+        os.spawnl(os.P_WAIT, os.environ["COMSPEC"], "cmd", "/c", f'echo {word}>>"{path}"')
+        return
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = ctypes.c_void_p
+    file = ctypes.c_void_p(libc.fopen(path.encode(), b"a"))
+    libc.fputs(f"{word}\n".encode(), file)
+    libc.fclose(file)

@@ -1,4 +1,8 @@
-"""Under torchrun: checks and times a few settings for a TARGET, and prints what was found as JSON."""
+"""Checks and times a few settings for a TARGET under torchrun, and prints what was found as JSON.
+
+Its arguments are the TARGET and some stages. A stage is a method of the data checks, or a count of workers to
+time.
+"""
 
 import json
 import sys
@@ -24,8 +28,14 @@ with rank_launcher(Group(), LocalLauncher(None)) as launcher:
                 getattr(run.checks, stage)()
             else:
                 run.measure(Settings(int(stage), "fork"), "search")
-        allowed = [str(s) for s in (Settings(2, "fork"), Settings(1, "spawn")) if run.allows(s)]
-        trials = [
-            t.failure.message if t.failure else [pace.batches for pace in t.paces] for t in run.log.trials
-        ]
-        print(json.dumps({"codes": [f.code for f in run.findings], "allowed": allowed, "trials": trials}))
+
+        codes = [finding.code for finding in run.findings]
+        candidates = [Settings(2, "fork"), Settings(1, "spawn")]
+        allowed = [str(settings) for settings in candidates if run.allows(settings)]
+        trials = []  # Each trial gives its failure's message, or else each rank's number of batches.
+        for trial in run.log.trials:
+            if trial.failure:
+                trials.append(trial.failure.message)
+            else:
+                trials.append([pace.batches for pace in trial.paces])
+        print(json.dumps({"codes": codes, "allowed": allowed, "trials": trials}))

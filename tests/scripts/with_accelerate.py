@@ -1,10 +1,14 @@
+"""A training script that uses Accelerate, which wraps both of its loaders."""
+
 import accelerate
 import torch
 from plain import Slow
 from torch.utils.data import DataLoader
 
 if __name__ == "__main__":
-    rows, model, accelerator = Slow(256), torch.nn.Linear(4, 1), accelerate.Accelerator()
+    rows = Slow(256)
+    model = torch.nn.Linear(4, 1)
+    accelerator = accelerate.Accelerator()
     training = DataLoader(rows, batch_size=8, shuffle=True, num_workers=0)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     evaluation = DataLoader(rows, batch_size=64)

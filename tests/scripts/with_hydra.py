@@ -1,3 +1,5 @@
+"""A training script that uses Hydra, which takes the learning rate from the command line."""
+
 import hydra
 import torch
 from plain import Slow

@@ -1,3 +1,5 @@
+"""A training script that uses Lightning, whose data module builds its loaders."""
+
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint

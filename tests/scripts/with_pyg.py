@@ -1,3 +1,5 @@
+"""A training script that uses PyTorch Geometric, whose loader collates graphs."""
+
 import torch
 from plain import Slow
 from torch_geometric.data import Data

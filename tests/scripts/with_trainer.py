@@ -1,3 +1,5 @@
+"""A training script that uses the Hugging Face Trainer, which builds the loaders itself."""
+
 import time
 
 import torch

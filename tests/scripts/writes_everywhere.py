@@ -21,14 +21,17 @@ NUMBER = len(WORD)
 
 
 def has(library):
+    """Returns True if the library is installed."""
     return importlib.util.find_spec(library) is not None
 
 
 def note(path):
+    """Writes the script's WORD to the file."""
     Path(path).write_text(WORD)
 
 
 def write_through_libraries(out):
+    """Writes files into `out` through SQLite, NumPy, torch, and any other installed native library."""
     with sqlite3.connect(out / "runs.db") as database:
         database.execute(f"create table if not exists {WORD} (loss)")
     np.memmap(out / "array.dat", mode="w+", shape=9)[:] = NUMBER
@@ -62,6 +65,7 @@ def write_through_libraries(out):
 
 
 def write_through_programs(out):
+    """Writes files into `out` through shell commands, and asserts that Python can see them."""
     line = f"mkdir -p {WORD}/code && cp {__file__} {WORD}/code && echo {WORD} > shell.txt"
     subprocess.run(line, shell=True, check=True, cwd=out)
     assert (out / "shell.txt").read_text().strip() == WORD
@@ -69,23 +73,32 @@ def write_through_programs(out):
 
 
 def write_in_a_pool(out):
+    """Writes a file into `out` from a spawned process."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         pool.map(note, [out / "pool.txt"])
 
 
 def keep_statistics(validation):
-    """Computes them once, as code for image metrics does."""
+    """Caches a statistic of the validation data in the home folder on first use, as image metrics do.
+
+    It also overwrites another file there on every call.
+    """
     cache = Path.home() / ".cache" / "project"
     cache.mkdir(parents=True, exist_ok=True)
     if not (cache / "statistics.json").exists():
-        (cache / "statistics.json").write_text(json.dumps(len(torch.cat(list(validation)))))
+        samples = torch.cat(list(validation))
+        (cache / "statistics.json").write_text(json.dumps(len(samples)))
     note(cache / "best.json")
 
 
 def main():
-    out = Path(json.loads(Path("config.json").read_text())["out"])
-    writers = {"libraries": write_through_libraries, "programs": write_through_programs}
-    writers["pool"] = write_in_a_pool
+    config = json.loads(Path("config.json").read_text())
+    out = Path(config["out"])
+    writers = {
+        "libraries": write_through_libraries,
+        "programs": write_through_programs,
+        "pool": write_in_a_pool,
+    }
     for habit in writers.keys() & HABITS:
         writers[habit](out)
     if "logs" in HABITS:

@@ -43,7 +43,7 @@ with contextlib.closing(ScriptLauncher(script, None)) as launcher:
 
 @pytest.fixture
 def project(tmp_path):
-    """Returns a folder with a space in its name, whose modules are named like libraries that loadertune uses."""
+    """Returns a folder with a space in its name, whose modules are named like loadertune's libraries."""
     folder = tmp_path / "my project"
     (folder / "tools").mkdir(parents=True)
     for name in LIBRARY_NAMES:

@@ -126,7 +126,7 @@ def test_one_line_gets_an_answer_that_suits_all_its_loaders(project):
 
 @pytest.fixture
 def run_pasted_answer(project, tmp_path_factory, monkeypatch):
-    """Returns a function that pastes the answer into a copy of the script, runs it, and returns its output."""
+    """Returns a function that pastes the answer into a copy of the script, and returns what that prints."""
 
     def run(*habits):
         copy = shutil.copytree(project.folder, tmp_path_factory.mktemp("pasted") / "copy")
