@@ -21,6 +21,7 @@ END_TO_END = Path(__file__).parent / "end_to_end"
 
 
 def is_end_to_end(item):
+    """Return True if the test is under tests/end_to_end/, where it may start processes."""
     return item.path.is_relative_to(END_TO_END)
 
 

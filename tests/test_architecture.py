@@ -136,7 +136,8 @@ def test_imports_run_one_way(layer):
 
 
 def test_every_file_is_in_a_layer():
-    assert [path for path in source_files() if layer_of(module_of(path)) is None] == []
+    for path in source_files():
+        assert layer_of(module_of(path)) is not None, path
 
 
 def test_the_layers_have_no_cycle():
@@ -177,4 +178,6 @@ def test_every_path_that_the_architecture_page_names_exists():
     paths = re.findall(r"`([\w/]+/(?:\w+\.(?:py|md))?)`", page)
     assert len(paths) > 30
     for path in paths:
-        assert "NAME" in path or (SOURCE / path).exists() or (ROOT / path).exists(), path
+        if "NAME" in path:
+            continue  # This stands for a folder that the reader is told how to add.
+        assert any((base / path).exists() for base in (SOURCE, ROOT)), path

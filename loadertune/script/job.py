@@ -57,7 +57,8 @@ class ScriptJob(Job):
 
     def __init__(self, options: Options, listener: Listener, environment: Environment) -> None:
         super().__init__(options, listener, environment)
-        assert isinstance(options.target, Script) and options.target.found
+        assert isinstance(options.target, Script)
+        assert options.target.found
         self._script = options.target
         self._found = options.target.found.tuned
         self._found_as: dict[LoaderTuning, FoundLoader] = {}
@@ -284,7 +285,8 @@ class ScriptJob(Job):
         It adds the dataset code that each rank checked, and what a search of the source shows about the call.
         `exec` and `apply` use that record to tell whether the answer still fits the script.
         """
-        assert self._script.found and result.workload.site
+        assert self._script.found
+        assert result.workload.site
         site = result.workload.site
         position = self._found.index(self._found_as[loader])
         for rank in self._script.found.by_rank:

@@ -12,6 +12,7 @@ NASTY = "<i>[red]\x1b[2J"
 
 
 def blocks_holding(text):
+    """Return one of each block that can hold the user's text, with this text in every field."""
     rows = [Row(text, [text])]
     return [
         blocks.Title(text),
@@ -27,6 +28,7 @@ def blocks_holding(text):
 
 
 def name_of(block):
+    """Return a block's class name, to serve as its test's id."""
     return type(block).__name__
 
 

@@ -1,4 +1,4 @@
-"""The screen, comparisons and the page, from recorded results."""
+"""Tests the screen, comparisons and the page, using recorded results."""
 
 import io
 import sys
@@ -18,14 +18,14 @@ from loadertune.target import parse_target
 
 
 def screen(show, thing):
-    """Returns what a printing function writes to a terminal of 80 columns."""
+    """Return what a printing function writes to a terminal of 80 columns."""
     console = Console(file=io.StringIO(), width=80)
     show(console, thing)
     return console.file.getvalue()
 
 
 def kwargs_on(platform, snippet, monkeypatch):
-    """Returns the plain keywords that a snippet gives on this platform."""
+    """Run a snippet as if `sys.platform` were `platform`, and return its plain DataLoader keywords."""
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
         patch.setattr("multiprocessing.set_forkserver_preload", lambda modules: None, raising=False)
@@ -50,7 +50,7 @@ def test_pinning_that_one_platform_replaces_is_given_back_on_another(monkeypatch
     assert kwargs_on("darwin", snippet, monkeypatch)["pin_memory"] is True
 
 
-def test_it_says_where_the_difference_comes_from_and_what_pasting_would_do():
+def test_a_comparison_explains_the_gap_and_tries_each_answer_on_the_other_machine():
     comparison = compared(linux=LINUX, mac=MAC)
     assert comparison.warnings == []
     assert "torch_shm_manager" in " ".join(comparison.explanation)
@@ -80,32 +80,31 @@ def test_a_remedy_that_is_printed_is_explained(name):
     assert f"The remedy {name} {REMEDIES[name].does}." in explanation
 
 
-@pytest.mark.parametrize(("busy", "cause"), [(0.0, "one machine"), (1.5, "Other programs")])
-def test_two_runs_on_one_machine_do_not_blame_its_hardware(busy, cause):
-    slower = tuple(replace(e, batch_seconds=2 * e.batch_seconds) for e in LINUX.estimates)
-    comparison = compared(
-        a=LINUX, b=replace(LINUX, estimates=slower, machine=replace(LINUX.machine, busy_cpus=busy))
-    )
+@pytest.mark.parametrize(("busy", "cause", "warnings"), [(0.0, "one machine", 0), (1.5, "Other programs", 1)])
+def test_two_runs_on_one_machine_do_not_blame_its_hardware(busy, cause, warnings):
+    slower = tuple(replace(each, batch_seconds=2 * each.batch_seconds) for each in LINUX.estimates)
+    machine = replace(LINUX.machine, busy_cpus=busy)
+    comparison = compared(a=LINUX, b=replace(LINUX, estimates=slower, machine=machine))
     said = " ".join(comparison.explanation)
     assert cause in said
     assert "processor" not in said
-    assert len(comparison.warnings) == (1 if busy else 0)
+    assert len(comparison.warnings) == warnings
     assert all("do not compare" in warning for warning in comparison.warnings)
 
 
-def test_it_warns_when_workloads_differ():
+def test_a_comparison_warns_when_workloads_differ():
     (warning,) = compared(a=LINUX, b=replace(LINUX, workload=replace(LINUX.workload, batch_size=8))).warnings
     assert "--batch-size (32 against 8)" in warning
 
 
-def test_it_warns_when_only_a_hidden_argument_differs():
-    def of(split):
+def test_a_comparison_warns_when_only_a_hidden_argument_differs():
+    def result_on(split):
         target = parse_target(f"data:Photos({split!r})")
         workload = replace(LINUX.workload, target=public_name(target), arguments_hash=arguments_hash(target))
         return replace(LINUX, workload=workload)
 
-    assert compared(a=of("train"), b=of("train")).warnings == []
-    assert "arguments" in compared(a=of("train"), b=of("val")).warnings[0]
+    assert compared(a=result_on("train"), b=result_on("train")).warnings == []
+    assert "arguments" in compared(a=result_on("train"), b=result_on("val")).warnings[0]
 
 
 def test_names_stay_text_in_the_terminal_and_in_markdown():
@@ -115,6 +114,6 @@ def test_names_stay_text_in_the_terminal_and_in_markdown():
         assert "\x1b" not in text
     markdown = as_markdown(layout.comparison_for_a_bug_report(comparison))
     assert "<img" not in markdown.replace("\\<", "")
-    assert {line.replace("\\|", "").count("|") for line in markdown.splitlines() if line.startswith("|")} == {
-        4
-    }
+    table_lines = [line for line in markdown.splitlines() if line.startswith("|")]
+    unescaped_bars = {line.replace("\\|", "").count("|") for line in table_lines}
+    assert unescaped_bars == {4}  # Every row has just the three columns.

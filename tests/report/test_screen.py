@@ -1,4 +1,4 @@
-"""The verdict and the short screen, from recorded results."""
+"""Tests the verdict and the short screen, using recorded results."""
 
 import io
 from dataclasses import replace
@@ -14,7 +14,8 @@ from loadertune.report.screen import print_result
 from loadertune.report.verdict import verdict_of
 from loadertune.results import Ban, Finding, Gain, Settings, Shortcut
 
-LINUX, MAC = (files.load(FIXTURES / name) for name in ("result-1.json", "result-1-like-macos.json"))
+LINUX = files.load(FIXTURES / "result-1.json")
+MAC = files.load(FIXTURES / "result-1-like-macos.json")
 KEPT = replace(LINUX, recommendation=LINUX.baseline, gain=None)
 WRONG = Finding("repeated-randomness", "Workers draw alike.", "problem", bans=(Ban(min_workers=2),))
 CORRECTED = replace(
@@ -22,6 +23,7 @@ CORRECTED = replace(
 )
 ENDED = Finding("budget-ended", "The budget ended before the search did. --budget 90s may find better.")
 UNGUARDED = Finding("no-main-guard", "Add a guard.", bans=(Ban(contexts=("spawn", "forkserver")),))
+# Each case is a result, the kind of its verdict, and a phrase that the verdict must contain.
 VERDICTS = {
     "faster": (LINUX, "Faster", "for 3 epochs"),
     "faster, budget ended": (replace(LINUX, findings=(ENDED,)), "Faster", ""),
@@ -32,7 +34,7 @@ VERDICTS = {
         "Not settled",
         "more steps",
     ),
-    "kept, for want of a guard": (
+    "kept, without a main guard": (
         replace(KEPT, machine=MAC.machine, findings=(UNGUARDED,)),
         "Not settled",
         "Add a guard.",
@@ -62,7 +64,7 @@ VERDICTS = {
     ),
     "validation faster": (replace(KEPT, other_loaders=(LINUX,)), "Faster", "in the validation loader"),
     "validation wrong": (replace(KEPT, other_loaders=(CORRECTED,)), "Slower but correct", "validation"),
-    "for validation's sake": (
+    "only validation surely gains": (
         replace(LINUX, gain=Gain(1, 0.9, 1.1, 3, True), other_loaders=(LINUX,)),
         "Faster",
         "in the validation loader",
@@ -71,12 +73,14 @@ VERDICTS = {
 
 
 def screen(result, width=80, **more):
+    """Return the result's terminal report at this width. `more` goes to `print_result`."""
     console = Console(file=io.StringIO(), width=width)
     print_result(console, result, **more)
     return console.file.getvalue()
 
 
 def words(result, **more):
+    """Return the result's terminal report on one line, so that a phrase is found wherever it wraps."""
     return " ".join(screen(result, **more).split())
 
 
@@ -90,17 +94,19 @@ def test_the_screen_leads_with_the_verdict(result, kind, phrase):
 
 @pytest.mark.parametrize("details", [False, True])
 @pytest.mark.parametrize("width", [40, 80])
-def test_it_fits_and_keeps_its_settings_column(width, details):
+def test_the_screen_fits_the_terminal_and_keeps_its_settings_column(width, details):
     text = screen(replace(MAC, findings=()), width, details=details)
     assert max(map(len, text.splitlines())) <= width
-    assert all(part in text for part in ("Settings", "workers", "--epochs", "--step-time", "emulated"))
+    for part in ("Settings", "workers", "--epochs", "--step-time", "emulated"):
+        assert part in text
 
 
-def test_probes_files_the_profile_and_the_method_are_details():
+def test_only_details_show_the_profile_the_files_the_method_and_start_costs():
     limit = Finding("limited-by-cpu", "CPU is the limit.", details="Most time: imread.")
     result = replace(LINUX, findings=(limit, Finding("files-kept", "Discarded a.pt.")))
     for part in ("imread", "Discarded", "trials in", "One worker's start"):
-        assert (part in words(result), part in words(result, details=True)) == (False, True)
+        assert part not in words(result)
+        assert part in words(result, details=True)
     assert all(row.settings.num_workers != 1 for row in wording.worth_comparing(LINUX))
 
 
@@ -111,7 +117,8 @@ def test_what_rules_spawn_out_is_said_once_where_there_is_no_fork(result, code, 
     result = replace(
         result, machine=replace(result.machine, like=like), findings=(replace(UNGUARDED, code=code),)
     )
-    assert words(result).count("Add a guard.") == bool(like)
+    expected_count = 1 if like else 0
+    assert words(result).count("Add a guard.") == expected_count
 
 
 def test_passed_never_stands_beside_a_fault():
@@ -133,8 +140,11 @@ def test_a_scripts_screen_says_what_to_do(got, said, tmp_path, monkeypatch):
     result = replace(result_for(FOUR), shortcut=Shortcut(("-j", "4"), got, 4.5))
     result = replace(result, workload=replace(result.workload, target="train.py ..."))
     text = words(result, saved="r.json")
-    assert (said in text, "loadertune exec r.json train.py ARGS" in text) == (True, True)
-    assert ("loadertune apply r.json --write" in text) == (got != FOUR)
+    assert said in text
+    assert "loadertune exec r.json train.py ARGS" in text
+    offers_apply = "loadertune apply r.json --write" in text
+    flags_give_the_whole_answer = got == FOUR
+    assert offers_apply != flags_give_the_whole_answer
 
 
 def test_a_huge_file_gives_a_bounded_screen():

@@ -27,7 +27,8 @@ MACHINE = replace(files.load(FIXTURES / "result-1.json").machine, memory_free=1 
 @example(1024 * MB - 1)
 @example(10 * MB - 1)
 def test_a_size_reads_back_as_at_least_itself_and_little_more(size):
-    assert size <= parse_size(format_size_option(size), "--cache") <= 1.1 * size
+    read_back = parse_size(format_size_option(size), "--cache")
+    assert size <= read_back <= 1.1 * size
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,7 @@ def test_the_cache_that_a_hint_names_holds_every_sample(samples, sample_bytes):
 
 
 def limit_on(workload, **machine):
+    """Return the finding for the limit that 16 workers exceed on a machine with these fields, or None."""
     node = Node("", (0,), replace(MACHINE, **machine))
     return memory.exceeded(Settings(16, "fork"), workload, node, None, [])
 
@@ -68,4 +70,5 @@ def test_the_open_files_that_a_fix_names_lift_the_limit(tensors):
     workload = workload_with(batches=100, batch=BatchShape(MB, MB, tensors))
     machine = {"platform": "linux", "shared_memory_free": None}
     fix = limit_on(workload, descriptor_limit=256, **machine).fix
-    assert limit_on(workload, descriptor_limit=int(fix.removeprefix("ulimit -n ")), **machine) is None
+    suggested_limit = int(fix.removeprefix("ulimit -n "))
+    assert limit_on(workload, descriptor_limit=suggested_limit, **machine) is None

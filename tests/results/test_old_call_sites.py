@@ -9,7 +9,7 @@ from loadertune.report import files
 SAVED = FIXTURES / "result-1-script.json"
 
 
-def test_its_dataset_is_known_by_its_length():
+def test_a_dataset_that_the_first_release_saved_is_known_by_its_length():
     site = files.load(SAVED).workload.site
     assert site.has_dataset("Rows", 128)
     assert not site.has_dataset("Rows", 8)

@@ -1,4 +1,4 @@
-"""Result files travel between machines and people."""
+"""Result files must open in later releases and on other machines, and a bad one must be refused safely."""
 
 import contextlib
 import json
@@ -17,18 +17,23 @@ TEXT = SAVED.read_text(encoding="utf-8")
 
 
 def loaded(folder, content):
+    """Write this text or these bytes to a result file in the folder, and load it."""
+    if isinstance(content, str):
+        content = content.encode()
     path = folder / "result.json"
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    path.write_bytes(content)
     return files.load(path)
 
 
 def edited(change):
+    """Return the text of the saved result after `change` has edited its JSON in place."""
     document = json.loads(TEXT)
     change(document)
     return json.dumps(document)
 
 
 def holds(whole, part):
+    """Return True if the JSON `whole` has every value of `part`, apart from snippets, which are rewritten."""
     if isinstance(part, dict):
         return all(key == "snippet" or holds(whole[key], value) for key, value in part.items())
     if isinstance(part, list):
@@ -118,13 +123,18 @@ def test_a_released_trainers_result_still_prints_its_fields(tmp_path):
 
 def test_the_released_methods_and_properties_still_work():
     result = files.load(FIXTURES / "result-1-two-nodes.json")
-    workload, chosen, trial = result.workload, result.recommendation.settings, result.trials[0]
-    assert (workload.baseline, workload.training_seconds) == (result.baseline.settings, pytest.approx(1.92))
-    assert (workload.can_express(chosen), workload.batches_in(workload.batch_size + 1)) == (True, 2)
+    workload = result.workload
+    chosen = result.recommendation.settings
+    trial = result.trials[0]
+    assert workload.baseline == result.baseline.settings
+    assert workload.training_seconds == pytest.approx(1.92)
+    assert workload.can_express(chosen) is True
+    assert workload.batches_in(workload.batch_size + 1) == 2
     assert result.machine.rules_of == "linux"
     assert trial.ok
     assert chosen.keywords == {**result.recommendation.kwargs, "pin_memory": False}
-    assert (
-        chosen.adding("by-value").without("by-value") == chosen.but() == result.estimate_of(chosen).settings
-    )
-    assert 0 <= trial.paces[0].waiting_share < 1 and trial.paces[0].loading_seconds(0) > 0
+    assert chosen.adding("by-value").without("by-value") == chosen
+    assert chosen.but() == chosen
+    assert result.estimate_of(chosen).settings == chosen
+    assert 0 <= trial.paces[0].waiting_share < 1
+    assert trial.paces[0].loading_seconds(0) > 0

@@ -1,4 +1,4 @@
-"""A failure is called ours only if it comes back under us, and stays away when the script is left alone."""
+"""A script's failure is blamed on loadertune only if it recurs with our instrumentation, and not without."""
 
 import sys
 import types
@@ -19,7 +19,10 @@ FOUND = object()
 
 
 def outcome_of(*answers):
-    """Returns the outcome, and the request of each run."""
+    """Call `run_and_explain` on a script whose runs give these answers, in order.
+
+    Return its outcome, and the request that each run was given.
+    """
     requests = []
 
     def run(request):
@@ -30,7 +33,7 @@ def outcome_of(*answers):
     return run_and_explain(FindLoaders(Script("train.py")), run, listener), requests
 
 
-def test_a_failure_that_comes_only_under_us_is_ours():
+def test_a_failure_that_comes_only_with_instrumentation_is_blamed_on_loadertune():
     outcome, _ = outcome_of(FAILED, GOT_FURTHER, FAILED)
     assert outcome.message.startswith("train.py failed\nThe cause is loadertune")
 
@@ -46,7 +49,7 @@ def test_a_failure_that_comes_only_under_us_is_ours():
         ([FAILED, GOT_FURTHER, FOUND], FOUND),
     ],
 )
-def test_nothing_else_is_called_ours(answers, expected):
+def test_no_other_outcome_is_blamed_on_loadertune(answers, expected):
     outcome, _ = outcome_of(*answers)
     assert outcome == expected
 

@@ -1,4 +1,7 @@
-"""In a terminal, the user is asked before a script runs without a fence."""
+"""In a terminal, the user is asked before a script runs without a fence.
+
+A fence is the operating system's means of denying the script any write to the user's files.
+"""
 
 import sys
 

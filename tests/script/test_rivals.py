@@ -1,4 +1,9 @@
-"""Scripts whose real steps disagree with the stand-in step, on simulated machines with seeded timings."""
+"""Tests the race on a script's real steps, where those disagree with the search's simulated step.
+
+That simulated step is the stand-in. The favourite is what the search would recommend, the guess is two
+persistent workers, and a rival is any other settings that race. The machines are simulated, with seeded
+timings.
+"""
 
 import random
 from collections import defaultdict
@@ -23,7 +28,11 @@ WORKERS_GAIN_NOTHING = Load(cpu=0.004, receive=0.0045, step=0.01, batches=100)
 
 
 def script(load, milliseconds, step=None, cores=16, seed=0, noise=0.03, **facts):
-    """`milliseconds` has a real batch's time by the count of workers. Any other count takes the longest."""
+    """Return a simulated machine with a script whose real steps differ from what `load` predicts.
+
+    `milliseconds` maps a worker count to the time of one real batch, and any other count takes the longest of
+    those. `step` is the real step's seconds, if it differs from the simulated one.
+    """
     machine = on(load, cores, FORK, seed=seed, noise=noise, epochs=60, **facts)
     loader = machine.loaders[0]
     slowest = max(milliseconds.values())
@@ -34,6 +43,7 @@ def script(load, milliseconds, step=None, cores=16, seed=0, noise=0.03, **facts)
 
 
 def counts_fed(machine):
+    """Return the worker count of each turn in which the script's real steps were fed, in order."""
     return [request.settings.num_workers for request in requests_of(machine, Feed)]
 
 
@@ -59,7 +69,8 @@ def test_a_guess_that_gains_nothing_leaves_no_note():
     result = machine.run()
     assert 2 in counts_fed(machine)
     assert verdict.verdict_of(result).kind == "Limited by loading"
-    assert not {"lost-on-real-steps", "gain-projected"} & finding_codes(result)
+    assert "lost-on-real-steps" not in finding_codes(result)
+    assert "gain-projected" not in finding_codes(result)
 
 
 def test_a_tie_keeps_the_favourite():
@@ -118,7 +129,13 @@ def test_the_others_race_again_if_one_contender_fails(failing, winning):
     loader = machine.loaders[0]
     feed = loader.feed
     died = Failure("worker-died", "a worker was killed")
-    loader.feed = lambda request: died if request.settings.num_workers == failing else feed(request)
+
+    def feed_or_die(request):
+        if request.settings.num_workers == failing:
+            return died
+        return feed(request)
+
+    loader.feed = feed_or_die
     result = machine.run()
     assert answer(result).num_workers == winning
     assert result.gain.real_steps
@@ -199,8 +216,8 @@ def test_a_turn_in_which_the_model_compiled_is_taken_again():
 
 @pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 60), marks=pytest.mark.long)])
 def test_on_a_noisy_machine_the_guess_never_wins_by_much_and_the_claim_holds(seeds):
-    regrets = []
-    errors = []
+    slowdowns_against_the_guess = []
+    errors_of_the_claim = []
     for seed in seeds:
         draw = random.Random(seed)
         milliseconds = {0: 16, 1: draw.uniform(9, 19), 2: draw.uniform(9, 19)}
@@ -208,14 +225,14 @@ def test_on_a_noisy_machine_the_guess_never_wins_by_much_and_the_claim_holds(see
         result = script(load, milliseconds, step=0.008, seed=seed, noise=0.07).run()
         ours = milliseconds[answer(result).num_workers]
         claimed = result.gain.ratio if result.gain else 1.0
-        regrets.append(ours / milliseconds[2])
-        errors.append(abs(claimed * ours / milliseconds[0] - 1))
-    assert max(regrets) < 1.15
-    assert max(errors) < 0.15
+        slowdowns_against_the_guess.append(ours / milliseconds[2])
+        errors_of_the_claim.append(abs(claimed * ours / milliseconds[0] - 1))
+    assert max(slowdowns_against_the_guess) < 1.15
+    assert max(errors_of_the_claim) < 0.15
 
 
 def short_script(own_settings):
-    """Its step competes with loading for two cores, and it has no steps to spare for a race."""
+    """Return a simulated script whose step competes with loading for two cores, and has few steps."""
     load = Load(cpu=0.08, step=0.25, batches=4)
     return on(load, 2, FORK, epochs=3, step_cores=2.0, own_settings=own_settings)
 

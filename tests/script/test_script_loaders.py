@@ -1,4 +1,4 @@
-"""A script with several loaders, on simulated machines: each line of it gets one answer."""
+"""Tests scripts with several loaders on simulated machines. Each source line gets one answer."""
 
 import pytest
 from simulated import answer, finding_codes, loader_of, requests_of
@@ -9,14 +9,16 @@ from loadertune.protocol.messages import Build
 from loadertune.results import Ban, BatchShape, Settings
 
 SLOW = Load(cpu=0.002, read=0.2, step=0.01, batches=200)
-ONE_LINE = (1, 1)
+ONE_LINE = (1, 1)  # These are the line numbers of two loaders that one line builds.
 
 
 def machine_with(second, **about_the_machine):
+    """Return a simulated machine whose script has a slow training loader, and then this second loader."""
     return SimulatedMachine(loader_of(SLOW, 16), second, contexts=("fork",), **about_the_machine)
 
 
 def answers(result):
+    """Return the recommended settings of each of a script's loaders, with the training loader's first."""
     return [answer(result), *map(answer, result.other_loaders)]
 
 
@@ -60,7 +62,7 @@ def test_a_line_stays_as_it_is_if_one_of_its_loaders_cannot_be_tuned():
     assert "unsupported" in finding_codes(result)
 
 
-def test_such_a_line_gets_no_workers_if_its_own_are_ruled_out():
+def test_a_line_with_an_untunable_loader_gets_no_workers_if_its_own_are_ruled_out():
     unsafe = loader_of(SLOW, 16, own_settings=Settings(4, "fork"), bans=[Ban(min_workers=2)])
     untunable = loader_of(SLOW, 16, bans=[Ban(min_workers=0)])
     result = SimulatedMachine(unsafe, untunable, contexts=("fork",)).run(ONE_LINE)

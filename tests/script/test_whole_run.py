@@ -14,21 +14,25 @@ from loadertune.results import Ban, Finding, Settings
 from loadertune.script.inside.epoch_ends import EpochEnds
 
 EPOCHS = 20
-STARVED = Load(cpu=0.01, step=0.01, batches=100)
-HIDDEN = Load(cpu=0.0001, step=0.01, batches=100)
+STARVED = Load(cpu=0.01, step=0.01, batches=100)  # Loading takes as long as the step.
+HIDDEN = Load(cpu=0.0001, step=0.01, batches=100)  # Loading takes a hundredth of the step.
 
 
 def machine_with(*loads):
+    """Return a simulated machine whose script has a loader for each load. The first one trains."""
     loaders = [loader_of(load, 16, epochs=EPOCHS, noise=0.01) for load in loads]
     return SimulatedMachine(*loaders, contexts=("fork",))
 
 
 def claimed_gain(result):
+    """Return the speed-up that the result's verdict states, such as 1.7 for "1.7×"."""
     return float(re.search(r"([\d.]+)×", verdict.verdict_of(result).text)[1])
 
 
 def true_gain(machine, result, outside_seconds=0.0):
-    before = after = outside_seconds
+    """Return the speed-up that the answer really gives the whole run, from the simulator's exact times."""
+    before = outside_seconds
+    after = outside_seconds
     for loader, its_result in zip(machine.loaders, [result, *result.other_loaders], strict=True):
         before += loader.bench.true_seconds(loader.workload.baseline)
         after += loader.bench.true_seconds(answer(its_result))
@@ -94,7 +98,7 @@ def test_a_second_training_loader_adds_no_steps_of_its_own():
 
 
 class Script:
-    """Reports what a script does to an `EpochEnds`, on a clock that is made up."""
+    """Imitates a script that an `EpochEnds` listens to, on a made-up clock."""
 
     def __init__(self):
         self.now = 0.0
@@ -102,6 +106,10 @@ class Script:
         self.ends.training = "training"
 
     def read(self, loader, asks_past_the_end=True):
+        """Make a pass of three batches, in which each fetch takes 100 s and each step takes 10 s.
+
+        With `asks_past_the_end`, a last fetch finds the loader empty, as in a `for` loop that has no `break`.
+        """
         self.ends.pass_starting(loader, None)
         for _ in range(3):
             self.now += 100
@@ -115,6 +123,7 @@ class Script:
 
 @pytest.fixture
 def script(monkeypatch):
+    """Return an imitated script, whose made-up clock replaces `time.perf_counter`."""
     script = Script()
     monkeypatch.setattr(time, "perf_counter", lambda: script.now)
     return script

@@ -1,4 +1,4 @@
-"""Results for property tests. Each seed draws a job and its options, and tunes them on the simulator."""
+"""Makes results for property tests. Each seed draws a job and its options, and tunes it on the simulator."""
 
 import random
 from dataclasses import replace
@@ -30,28 +30,37 @@ SHARES_LEFT = [1.0, 0.95, 0.9, 0.85, 0.6]  # A speed-up leaves one of these shar
 
 
 def generated(seed):
+    """Return the result of tuning a random dataset or script, with random options, on a simulated machine."""
     draw = random.Random(seed)
     cores = draw.choice([2, 4, 8])
     is_a_script = draw.random() < 0.6
-    count = draw.choice([1, 2]) if is_a_script else 1
-    step = draw.choice([0.002, 0.02, 0.2] if is_a_script else [0.0, 0.0, 0.02])
+    if is_a_script:
+        count = draw.choice([1, 2])
+        step = draw.choice([0.002, 0.02, 0.2])
+    else:
+        count = 1
+        step = draw.choice([0.0, 0.0, 0.02])
     loaders = [_loader(draw, cores, step) for _ in range(count)]
     contexts = draw.choice([CONTEXTS, CONTEXTS, ("spawn", "forkserver")])
-    machine = SimulatedMachine(*loaders, contexts=contexts, busy_cpus=draw.choice([0.0, 0.0, 0.9 * cores]))
+    busy_cpus = draw.choice([0.0, 0.0, 0.9 * cores])
+    machine = SimulatedMachine(*loaders, contexts=contexts, busy_cpus=busy_cpus)
     if draw.random() < 0.15:
         press_ctrl_c(machine, at_request=draw.randrange(4, 25))
 
-    written = draw.choice(OPTIONS) if draw.random() < 0.4 else {}
+    written = {}
+    if draw.random() < 0.4:
+        written = draw.choice(OPTIONS)
     parsed = parse_options("simulated:load", **written)
     options = {name: getattr(parsed, name) for name in (*written, "given")}
     if not is_a_script:
         return machine.tune(**options)
-    lines = draw.choice([[1, 1], [1, 2]])[:count]
-    return machine.run(lines=lines, real_steps=draw.choice([0, 100_000, 100_000]), **options)
+    line_numbers = draw.choice([[1, 1], [1, 2]])
+    real_steps = draw.choice([0, 100_000, 100_000])
+    return machine.run(lines=line_numbers[:count], real_steps=real_steps, **options)
 
 
 def with_variations(result):
-    """Yields the result, and what it would be after events that the simulator does not draw."""
+    """Yield the result, and copies that are interrupted, unverified, or have one more note."""
     yield result
     yield replace(result, interrupted=True)
     doubt = Finding("unverified", "Data unverified: the stream was too long to count.")
@@ -62,6 +71,7 @@ def with_variations(result):
 
 
 def _loader(draw, cores, step):
+    """Return a simulated loader with random costs and settings. Half of them have a fault."""
     load = Load(
         cpu=draw.choice([0.0002, 0.004, 0.05, 0.3]),
         read=draw.choice([0.0, 0.0, 0.03]),
@@ -72,9 +82,9 @@ def _loader(draw, cores, step):
     )
     own_settings = draw.choice([Settings(), Settings(), Settings(4, "fork"), Settings(2, "fork", True)])
     batch = draw.choice([SMALL_BATCH, BatchShape(80 << 20, 80 << 20, 1)])
-    loader = SimulatedLoader(
-        load, cores, draw.randrange(1000), draw.choice([0.02, 0.1]), own_settings=own_settings, batch=batch
-    )
+    seed = draw.randrange(1000)
+    noise = draw.choice([0.02, 0.1])
+    loader = SimulatedLoader(load, cores, seed, noise, own_settings=own_settings, batch=batch)
     loader.remedy_effects = {name: {"cpu": load.cpu * draw.choice(SHARES_LEFT)} for name in SPEED_UPS}
     if draw.random() < 0.5:
         loader.findings = (draw.choice(FAULTS),)

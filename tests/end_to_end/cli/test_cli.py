@@ -100,7 +100,7 @@ def test_a_budget_that_verifies_nothing_keeps_the_baseline(tmp_path):
 
 
 @linux_only
-def test_an_unsafe_baseline_loses_and_the_output_leads_with_why(tmp_path):
+def test_unsafe_own_settings_are_replaced_and_the_report_begins_with_the_reason(tmp_path):
     done, result = tuned(tmp_path, "hazards:unsafe_baseline", *FORK)
     assert result.recommendation.kwargs["num_workers"] <= 1
     said = " ".join(done.stderr.split())
@@ -112,11 +112,15 @@ def test_an_unsafe_baseline_loses_and_the_output_leads_with_why(tmp_path):
 @linux_only
 @pytest.mark.long
 def test_a_dataset_that_is_slow_to_build_is_built_once(tmp_path):
-    (tmp_path / "dear.py").write_text(
-        "import time, hazards\ndef make():\n    print(file=open('builds', 'a'))\n    time.sleep(8)\n   "
-        " return hazards.LazyHandle()"
-    )
-    _, result = tuned(tmp_path, "dear:make", *FORK, "--max-workers", "6", cwd=tmp_path)
+    source = """
+import time, hazards
+def make():
+    print(file=open("builds", "a"))  # Each build adds one empty line.
+    time.sleep(8)
+    return hazards.LazyHandle()
+"""
+    (tmp_path / "slow_build.py").write_text(source)
+    _, result = tuned(tmp_path, "slow_build:make", *FORK, "--max-workers", "6", cwd=tmp_path)
     assert result.recommendation.kwargs["num_workers"] >= 4
     assert result.data_check == "passed"
     assert not result.gain.interleaved
@@ -240,8 +244,8 @@ def test_samples_that_cannot_be_stacked_point_to_collate_fn(tmp_path):
     failed = cli("ragged:rows", "--max-workers", "0", cwd=tmp_path)
     assert failed.returncode == 1
     assert "--collate-fn" in failed.stderr
-    mended = cli("ragged:rows", "--max-workers", "0", "--collate-fn", "ragged:keep", cwd=tmp_path)
-    assert mended.returncode == 0
+    with_collate_fn = cli("ragged:rows", "--max-workers", "0", "--collate-fn", "ragged:keep", cwd=tmp_path)
+    assert with_collate_fn.returncode == 0
 
 
 @pytest.mark.parametrize(

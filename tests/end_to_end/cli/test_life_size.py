@@ -1,4 +1,4 @@
-"""What the cheap measurements find in real processes, and whole tunings of jobs at life size."""
+"""Tests what the short measurements find in real processes, and tunes jobs of a realistic size."""
 
 import os
 import subprocess
@@ -21,7 +21,7 @@ TWO = Settings(2, "fork")
 
 
 @pytest.mark.usefixtures("quick_starts")
-def test_a_slow_batch_is_priced_from_a_few_samples_and_split():
+def test_a_slow_batchs_cost_is_estimated_from_a_few_samples_and_split_into_cpu_and_waiting():
     with live("life_size:Clips", batch_size=128, **FORK) as run:
         calibration = run.calibrate()
         cost = run.runner.forecast.model.costs.cold
@@ -102,7 +102,7 @@ def test_a_samplers_cost_for_each_batch_is_a_floor_that_no_worker_lowers():
 
 
 @pytest.mark.usefixtures("quick_starts")
-def test_data_sorted_by_length_is_priced_from_all_over_the_epoch():
+def test_data_sorted_by_length_is_sampled_from_all_over_the_epoch():
     with live("sized:SortedByLength", shuffle=False, **FORK) as run:
         run.calibrate()
         assert run.log.workload.drifts
@@ -110,7 +110,7 @@ def test_data_sorted_by_length_is_priced_from_all_over_the_epoch():
 
 
 @pytest.mark.long
-def test_costly_workers_are_started_once_and_lent_to_smaller_loaders(monkeypatch):
+def test_workers_that_are_slow_to_start_are_reused_by_trials_that_need_no_more(monkeypatch):
     monkeypatch.setattr(trial_length, "COSTLY_START", 0.0)
     with live("workloads:Remote(256)", **FORK) as run:
         run.calibrate()
@@ -159,19 +159,22 @@ def test_the_consumer_maps_every_page_of_a_shared_batch():
     during = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
     batch["image"].numpy().max()
     after = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-    assert during - before > 4 * (after - during)
+    faults_in_the_consumer = during - before
+    faults_in_a_later_read = after - during
+    assert faults_in_the_consumer > 4 * faults_in_a_later_read
 
 
 @pytest.mark.parametrize(
     ("target", "packing"),
     [("life_size:Names(400_000)", "encoded"), ("workloads:Annotations(400_000)", "pickled")],
 )
-def test_python_objects_are_weighed_and_named(target, packing):
+def test_python_objects_that_workers_would_copy_are_measured_and_named(target, packing):
     with live(target, **FORK) as run:
         workload = run.log.workload
     assert workload.residence.python_objects > 0.7 * workload.residence.dataset
-    one, eight = (memory.footprint(Settings(n, "fork", True), workload, [], "linux").memory for n in (1, 8))
-    assert eight - one > 7 * workload.residence.python_objects
+    with_one = memory.footprint(Settings(1, "fork", True), workload, [], "linux")
+    with_eight = memory.footprint(Settings(8, "fork", True), workload, [], "linux")
+    assert with_eight.memory - with_one.memory > 7 * workload.residence.python_objects
     finding = memory.copied_objects(Settings(8, "fork", True), workload, [])
     assert f"`{workload.residence.container}`" in finding.message
     assert packing in finding.message
@@ -179,10 +182,14 @@ def test_python_objects_are_weighed_and_named(target, packing):
 
 @pytest.mark.long
 def test_a_busy_machine_is_named_and_kept_in_the_result(tmp_path):
-    (tmp_path / "sums.py").write_text(
-        "class Sums:\n    def __len__(self): return 256\n    "
-        "def __getitem__(self, i): return sum(range(200_000))"
-    )
+    source = """
+class Sums:
+    def __len__(self):
+        return 256
+    def __getitem__(self, index):
+        return sum(range(200_000))
+"""
+    (tmp_path / "sums.py").write_text(source)
     hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2 * os.cpu_count())]
     try:
         _, result = tuned(tmp_path, "sums:Sums", "--contexts", "fork", cwd=tmp_path)
@@ -208,7 +215,10 @@ def test_a_busy_machine_is_named_and_kept_in_the_result(tmp_path):
     ],
     ids=["Clips", "ShuffledShards", "Catalogue", "ColdFiles", "Names", "weighted"],
 )
-def test_jobs_at_life_size(command, fewest, most, code, tmp_path, scratch):
-    _, result = tuned(tmp_path, *command.format(new=uuid.uuid4().hex).split(), TMPDIR=str(scratch))
+def test_a_job_of_realistic_size_gets_a_fitting_worker_count_and_its_finding(
+    command, fewest, most, code, tmp_path, scratch
+):
+    arguments = command.format(new=uuid.uuid4().hex).split()
+    _, result = tuned(tmp_path, *arguments, TMPDIR=str(scratch))
     assert fewest <= result.recommendation.settings.num_workers <= most
     assert code in codes(result)

@@ -1,4 +1,4 @@
-"""The commands, within the imitation of a Mac's limits in tests/imitations/mac_limits."""
+"""Runs the commands on Linux under a Mac's limits, as tests/imitations/mac_limits imitates them."""
 
 import json
 import subprocess
@@ -46,6 +46,7 @@ if __name__ == "__main__":
 
 
 def python_on_a_mac(source, folder):
+    """Run this Python source under the imitation of a Mac, and return what it prints. It must succeed."""
     (folder / "program.py").write_text(source)
     command = [sys.executable, "program.py"]
     variables = environment(**on_a_mac())
@@ -59,13 +60,25 @@ def test_the_machine_is_described_as_a_mac(tmp_path):
 import json, os
 from loadertune.machine import processes, resources, rules
 machine = resources.Resources().machine(rules.rules_for(None, None).default, None)
-facts = [machine.platform, machine.default_context, machine.descriptor_limit, machine.shared_memory_free]
-print(json.dumps([*facts, processes.allowed_cores(), processes.memory_of([os.getppid()]) > 0]))
+print(json.dumps({
+    "platform": machine.platform,
+    "default_context": machine.default_context,
+    "descriptor_limit": machine.descriptor_limit,
+    "shared_memory_free": machine.shared_memory_free,
+    "allowed_cores": processes.allowed_cores(),
+    "memory_of_parent": processes.memory_of([os.getppid()]),
+}))
 """
-    assert json.loads(python_on_a_mac(source, tmp_path)) == ["darwin", "spawn", 256, None, None, True]
+    facts = json.loads(python_on_a_mac(source, tmp_path))
+    assert facts["platform"] == "darwin"
+    assert facts["default_context"] == "spawn"
+    assert facts["descriptor_limit"] == 256
+    assert facts["shared_memory_free"] is None
+    assert facts["allowed_cores"] is None
+    assert facts["memory_of_parent"] > 0
 
 
-def test_the_limit_grows_by_just_the_sockets_that_were_lost(tmp_path):
+def test_the_open_file_limit_grows_by_just_the_sockets_that_were_leaked(tmp_path):
     source = """
 import socket
 from loadertune.machine import descriptors
@@ -79,7 +92,7 @@ print(descriptors.limit())
 
 
 @pytest.mark.long
-def test_the_projection_covers_what_restarting_workers_really_take(tmp_path):
+def test_the_projected_open_files_cover_what_restarting_workers_really_use(tmp_path):
     source = """
 import torch
 from helpers import workload_with
@@ -108,7 +121,7 @@ def test_a_limit_that_the_users_code_raises_is_the_one_to_judge_by(tmp_path, mon
 
 
 @pytest.mark.long
-def test_a_target_on_mps_gets_workers_that_last(tmp_path):
+def test_a_target_on_mps_gets_persistent_workers(tmp_path):
     arguments = "workloads:Remote(512)", "--epochs", 1000, "--max-workers", 2, "--budget", "300s"
     _, result = tuned(tmp_path, *arguments, **on_a_mac(with_mps=True))
     assert result.machine.device.startswith("mps")
@@ -118,7 +131,7 @@ def test_a_target_on_mps_gets_workers_that_last(tmp_path):
 
 
 @pytest.mark.long
-def test_a_script_that_would_run_out_is_checked_tuned_and_run(tmp_path):
+def test_a_script_that_would_run_out_of_open_files_is_checked_tuned_and_run(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
     where = {"cwd": tmp_path, **on_a_mac()}
     checked = cli("check", "--no-isolation", "train.py", **where)
@@ -133,7 +146,7 @@ def test_a_script_that_would_run_out_is_checked_tuned_and_run(tmp_path):
 
 
 def remedies_of_a_mac():
-    """Yields the settings and the workload of each remedy that a Mac's workers may get."""
+    """Yield the settings and the workload of each remedy that a Mac's workers may get."""
     for remedy in KINDS:
         for workload in WORKLOADS:
             if usable(remedy.name, Settings(2, "spawn"), workload, "darwin"):

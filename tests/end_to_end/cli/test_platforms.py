@@ -39,16 +39,19 @@ def test_windows_cannot_emulate_macos(monkeypatch):
         rules_for("macos", None)
 
 
-def test_a_family_is_found_by_parentage_where_there_are_no_sessions(monkeypatch):
-    code = (
-        "import subprocess, sys; child = subprocess.Popen([sys.executable, '-c', 'import time;"
-        " time.sleep(99)']); print(child.pid, flush=True); child.wait()"
-    )
+def test_a_process_is_ended_with_its_children_on_windows_which_has_no_sessions(monkeypatch):
+    code = """
+import subprocess, sys
+child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"])
+print(child.pid, flush=True)
+child.wait()
+"""
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
         child = int(parent.stdout.readline())
         monkeypatch.setattr(sys, "platform", "win32")
         killed, _ = end_family(parent.pid, psutil.Process(parent.pid).create_time())
-    assert {parent.pid, child} <= killed
+    assert parent.pid in killed
+    assert child in killed
 
 
 @linux_only
@@ -59,7 +62,9 @@ def test_the_five_integer_case_shows_5_s_a_worker_and_names_the_cause(tmp_path):
     result = files.load(tmp_path / "r.json")
     assert result.estimate_of(result.baseline.settings).shutdown_seconds >= 15
     assert "torch_shm_manager" in done.stderr
-    assert {"slow-shutdown", "slow-start"} <= {finding.code for finding in result.findings}
+    codes = {finding.code for finding in result.findings}
+    assert "slow-shutdown" in codes
+    assert "slow-start" in codes
     assert result.recommendation.kwargs["num_workers"] == 0
     assert "file_system" not in done.stdout
 

@@ -23,11 +23,12 @@ from loadertune.remedies import usable
 from loadertune.results import Settings, Traits
 
 pytestmark = [pytest.mark.long, pytest.mark.windows]
+# Each key is a worker count, with "p" for persistent workers.
 SETTINGS = {"0": Settings(), "4": Settings(4, "spawn"), "4p": Settings(4, "spawn", True)}
 
 
 @pytest.mark.parametrize(
-    ("target", "code", "left"),
+    ("target", "code", "still_allowed"),
     [
         ("Unsharded", "duplicated-samples", "0"),
         ("OwnRng", "repeated-randomness", "0"),
@@ -37,15 +38,16 @@ SETTINGS = {"0": Settings(), "4": Settings(4, "spawn"), "4p": Settings(4, "spawn
         ("LazyHandle", None, "0 4 4p"),
     ],
 )
-def test_known_answers_hold_with_spawn_alone(target, code, left):
+def test_each_hazard_is_found_and_rules_out_the_same_settings_with_spawn_alone(target, code, still_allowed):
     with live(f"hazards:{target}", like="windows", budget=300) as run:
         expected_codes = [code] if code else []
         assert [finding.code for finding in surveyed(run)] == expected_codes
-        assert [key for key, settings in SETTINGS.items() if run.allows(settings)] == left.split()
+        allowed = [key for key, settings in SETTINGS.items() if run.allows(settings)]
+        assert allowed == still_allowed.split()
 
 
 @pytest.mark.parametrize("names", [("one-thread", "reseed"), ("threads-4", "sample-cache", "parallel-start")])
-def test_the_remedies_hold_once_pasted(names, tmp_path):
+def test_pasted_remedies_deliver_the_same_batches(names, tmp_path):
     facts = {"samples": 16, "cache_bytes": 1 << 30, "traits": Traits(cached_bytes=1 << 20, parts=("Shaped",))}
     settings = Settings(2, "spawn", True, remedies=names)
     workload = workload_with(2, wraps=True, **facts)
@@ -83,14 +85,16 @@ def test_a_kill_leaves_no_process_and_no_file(command, tmp_path, scratch):
     variables = environment(TMPDIR=str(scratch), TEMP=str(scratch), TMP=str(scratch))
     # Without this, creating any optimizer would leave torch's own cache folder in scratch.
     variables["TORCHINDUCTOR_CACHE_DIR"] = tempfile.gettempdir()
-    words = [*COMMAND, command[0], "--like", "windows", *command[1:]]
+    subcommand, *arguments = command
+    words = [*COMMAND, subcommand, "--like", "windows", *arguments]
     with subprocess.Popen(words, cwd=tmp_path, env=variables, stderr=subprocess.DEVNULL) as run:
         try:
             ours = psutil.Process(run.pid)
             while True:
                 family = ours.children(recursive=True)
-                has_written = command[0] == "tune" or (tmp_path / "new.txt").exists()
-                if has_written and len(family) >= len(ours.children()) + 2:
+                has_written = subcommand == "tune" or (tmp_path / "new.txt").exists()
+                has_workers = len(family) >= len(ours.children()) + 2
+                if has_written and has_workers:
                     break
                 assert run.poll() is None
                 time.sleep(0.1)

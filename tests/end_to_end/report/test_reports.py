@@ -1,4 +1,4 @@
-"""The commands that print reports, and the snippet for several platforms."""
+"""Tests the commands that print reports, the pages in a browser, and the snippet for several platforms."""
 
 import shutil
 from pathlib import Path
@@ -23,7 +23,8 @@ def test_compare_prints_only_the_snippet_and_imports_no_torch(tmp_path):
     paths = FIXTURES / "result-1.json", FIXTURES / "result-1-like-macos.json"
     done = cli("compare", *paths, "--html", tmp_path / "both.html", PYTHONPROFILEIMPORTTIME="1")
     assert done.stdout == compared(a=LINUX, b=MAC).snippet
-    assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "torch" not in imported
     assert (tmp_path / "both.html").read_text(encoding="utf-8").count("<svg") == 4
 
 
@@ -34,7 +35,7 @@ def test_the_page_never_overwrites_the_result(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_pages_in_a_browser(tmp_path):
+def test_pages_in_a_browser_load_nothing_fit_follow_the_theme_and_copy_the_snippet(tmp_path):
     from playwright.sync_api import expect, sync_playwright
 
     comparison = compared(linux=LINUX, **{NASTY: nasty()})
@@ -46,7 +47,7 @@ def test_pages_in_a_browser(tmp_path):
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         for html, snippet in pages:
             (tmp_path / "page.html").write_text(html, encoding="utf-8")
-            inks = set()
+            text_colours = set()
             for width, scheme in ((1200, "light"), (360, "dark")):
                 tab = browser.new_page(
                     viewport={"width": width, "height": 800},
@@ -56,12 +57,15 @@ def test_pages_in_a_browser(tmp_path):
                 requests = []
                 tab.on("request", lambda request, seen=requests: seen.append(request.url))
                 tab.goto((tmp_path / "page.html").as_uri())
-                assert (len(requests), tab.locator("img").count()) == (1, 0)
+                assert len(requests) == 1  # The page loads nothing besides itself.
+                assert tab.locator("img").count() == 0
                 assert "<img src=x" in tab.locator("h1").inner_text()
                 assert tab.evaluate("document.documentElement.scrollWidth") <= width
-                inks.add(tab.locator("svg text").first.evaluate("text => getComputedStyle(text).fill"))
+                text_colours.add(
+                    tab.locator("svg text").first.evaluate("text => getComputedStyle(text).fill")
+                )
                 tab.click("button")
                 expect(tab.locator("button")).to_have_text("Copied")
                 assert tab.evaluate("navigator.clipboard.readText()") == snippet
-            assert len(inks) == 2
+            assert len(text_colours) == 2
         browser.close()
