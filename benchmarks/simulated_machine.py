@@ -30,7 +30,7 @@ SAMPLES_IN_A_CHECK = 12
 
 
 class SimulatedLoader:
-    """One loader of the user's. A test makes a faulty one by overriding a method or setting an attribute."""
+    """Simulates one of the user's loaders. A test makes a faulty one by overriding a method or attribute."""
 
     def __init__(self, load, cores, seed=0, noise=0.03, epochs=3, **facts):
         self.bench = SimulatedBench(load, cores, seed, noise, epochs)
@@ -61,16 +61,18 @@ class SimulatedLoader:
         return self._benches[load].true_seconds(settings)
 
     def _load_with(self, settings):
+        """Returns the simulated costs of loading, as changed by these settings' remedies."""
         load = self.bench.load
         for name in settings.remedies:
             load = replace(load, **self.remedy_effects.get(name, {}))
         return load
 
     def real_step_seconds(self):
-        """Returns the part of that time which the script spends in its step."""
+        """Returns the time that the script's own code takes for each batch, without a device's part."""
         return self.workload.step_seconds - self.workload.step_overlap_seconds
 
     def measure(self, request):
+        """Simulates a trial, with the effects of its remedies applied for its duration."""
         plain = self.bench.load
         self.bench.load = self._load_with(request.settings)
         trial = self.bench.measure(request)
@@ -78,41 +80,56 @@ class SimulatedLoader:
         return trial
 
     def calibrate(self, request):
+        """Simulates a calibration on small batches."""
         return self.bench.calibrate(request)
 
     def read(self, request):
+        """Simulates a reading for the data checks, with one short pass for each epoch that was asked for."""
         settings = request.settings
         start = self.bench.read_samples(settings, len(request.epochs), SAMPLES_IN_A_CHECK)
         passes = []
         for epoch in request.epochs:
             passes.append(EpochRead(epoch, self._hashed_samples(settings), complete=False, seconds=0.1))
-        return Reading(settings, passes, start=start if request.times_start else None)
+        if not request.times_start:
+            start = None
+        return Reading(settings, passes, start=start)
 
     def _hashed_samples(self, settings):
-        """Every worker reads each index twice, as in a real check."""
-        error = 1000 if self.changes_the_data(settings) else 0
+        """Returns the samples of one pass, in which every worker reads each index twice, as in a real check.
+
+        A sample's hash is its index, plus an offset if these settings change the data.
+        """
+        offset = 0
+        if self.changes_the_data(settings):
+            offset = 1000
+        indices = [*range(SAMPLES_IN_A_CHECK), *range(SAMPLES_IN_A_CHECK)]
         samples = []
         for worker in range(max(1, settings.num_workers)):
-            for index in [*range(SAMPLES_IN_A_CHECK), *range(SAMPLES_IN_A_CHECK)]:
-                samples.append(Sample(worker, {"sample": index + error}, key=(index, 0), reseeded=True))
+            for index in indices:
+                samples.append(Sample(worker, {"sample": index + offset}, key=(index, 0), reseeded=True))
         return samples
 
     def feed(self, request):
-        each = self.real_batch_seconds(request.settings)
-        if isinstance(each, str):
-            return messages.UserError(each)
-        each *= self._draw.lognormvariate(0, self.bench.noise)
-        marks = [(count, count * each) for count in (request.settling, request.batches) if count]
-        seconds = request.batches * each
+        """Simulates one turn of a race on the script's own steps, and returns its trial or the script's
+        error.
+        """
+        batch_seconds = self.real_batch_seconds(request.settings)
+        if isinstance(batch_seconds, str):
+            return messages.UserError(batch_seconds)
+        batch_seconds *= self._draw.lognormvariate(0, self.bench.noise)
+        marks = [(count, count * batch_seconds) for count in (request.settling, request.batches) if count]
+        seconds = request.batches * batch_seconds
         self.bench.now += seconds
-        epoch = Epoch(0.0, each, tuple(marks), request.batches, seconds, 0.0, False)
-        step = min(each, self.real_step_seconds())
+        epoch = Epoch(0.0, batch_seconds, tuple(marks), request.batches, seconds, 0.0, False)
+        step = min(batch_seconds, self.real_step_seconds())
         return Trial(
             request.settings, "race", (epoch,), kept_workers=True, real_steps=True, real_step_seconds=step
         )
 
 
 class SimulatedProcess:
+    """Stands in for a trial process. It answers requests from the simulation, and advances the clock."""
+
     def __init__(self, machine):
         self.alive = True
         self._machine = machine
@@ -120,6 +137,7 @@ class SimulatedProcess:
         self._loader = machine.loaders[0]
 
     def ask(self, request, deadline, waits=None):
+        """Answers a request and advances the simulated clock. It fails if the clock passes the deadline."""
         machine = self._machine
         machine.requests.append(request)
         machine.before_a_request(request)
@@ -137,6 +155,7 @@ class SimulatedProcess:
         return answer
 
     def _build(self, options):
+        """Simulates building the dataset that the options name, and returns the report of that build."""
         site = None
         if isinstance(options.target, Script):
             self._loader = self._machine.loaders[options.target.tuned]
@@ -145,10 +164,13 @@ class SimulatedProcess:
         self._machine.now += loader.build_seconds
         workload = loader.workload.but(site=site, build_seconds=loader.build_seconds)
         can_pin = loader.bench.load.pin_gain is not None
-        device = "cuda:0" if can_pin else None
+        device = None
+        if can_pin:
+            device = "cuda:0"
         return messages.Built(workload, "2", device, can_pin, True, loader.findings, loader.code_digest)
 
     def _answer(self, request):
+        """Passes the request to the simulated loader's method for its type."""
         if isinstance(request, messages.Measure):
             return self._loader.measure(request)
         if isinstance(request, messages.Calibrate):
@@ -167,7 +189,10 @@ class SimulatedProcess:
 
 
 class SimulatedMachine:
-    """`contexts` has the platform's start methods, with its default first."""
+    """Stands in for the launcher, the clock and the platform, and records every request in `requests`.
+
+    `contexts` has the platform's start methods, with its default first.
+    """
 
     def __init__(self, *loaders, contexts=("fork", "forkserver", "spawn"), memory=PLENTY, busy_cpus=0.0):
         self.loaders = loaders
@@ -175,12 +200,15 @@ class SimulatedMachine:
         self.requests = []
         self._memory = memory
         rules = Rules(contexts[0], contexts)
-        self.environment = Environment(self, lambda: self.now, lambda _: busy_cpus, lambda *_: rules)
+        self.environment = Environment(
+            launcher=self, clock=lambda: self.now, busy_cpus=lambda _: busy_cpus, rules_for=lambda *_: rules
+        )
 
     def before_a_request(self, request):
-        """A test may replace this, for instance to press Ctrl-C."""
+        """Is called before each request, and does nothing. A test may replace it, as to simulate Ctrl-C."""
 
     def nodes(self, default_context, like):
+        """Returns the one simulated node, with the first loader's number of cores."""
         machine = replace(
             MACHINE,
             cpus=self.loaders[0].bench.cores,
@@ -217,10 +245,13 @@ class SimulatedMachine:
         """
         found = []
         for number, loader in enumerate(self.loaders, start=1):
-            line = lines[number - 1] if lines else number
+            line = number
+            if lines:
+                line = lines[number - 1]
             site = CallSite(f"train.py:{line}", "DataLoader", ())
             step = TrainingStep(loader.workload.step_seconds)
             passes = loader.workload.epochs
             found.append(FoundLoader(number, site, (number, 1), step, passes, most_real_steps=real_steps))
-        script = Script("train.py", found=FoundLoaders(tuple(found), **(outside or {})))
+        other_fields = outside or {}
+        script = Script("train.py", found=FoundLoaders(tuple(found), **other_fields))
         return ScriptJob.run(Options(script, **options), Progress(None), self.environment)

@@ -1,4 +1,4 @@
-"""The two interfaces through which the search reaches the outside: it measures, and it tells the user."""
+"""The two interfaces that the search uses: one takes measurements, and the other shows progress."""
 
 from typing import Protocol
 
@@ -9,15 +9,17 @@ from loadertune.results import Calibration, Estimate, Settings, Trial
 class TrialBackend(Protocol):
     """Takes the measurements that the search asks for."""
 
-    def measure(self, request: Measure, waits: Waits) -> Trial: ...
+    def measure(self, request: Measure, waits: Waits) -> Trial:
+        """Times a DataLoader. `waits` says how long things should take, so that a hang can be detected."""
 
-    def calibrate(self, request: Calibrate, waits: Waits) -> Calibration: ...
+    def calibrate(self, request: Calibrate, waits: Waits) -> Calibration:
+        """Times a few small batches, to which the cost model is then fitted."""
 
     def seconds_to_ready(self, settings: Settings) -> float:
         """Returns the time to build the dataset again, or 0 if a running process suits these settings."""
 
     def kept_workers(self, settings: Settings) -> Settings | None:
-        """Returns the settings of workers that an earlier trial left running, where this one would run."""
+        """Returns the settings of any workers left running in the process that would run this trial."""
 
     def busy_cpus(self) -> float:
         """Returns how many cores other programs have been using."""
@@ -26,8 +28,17 @@ class TrialBackend(Protocol):
 class Listener(Protocol):
     """Shows the progress of a tuning."""
 
-    def doing(self, what: str, is_trial: bool = False) -> None: ...
-    def warn(self, text: str) -> None: ...
-    def budget_began(self, seconds: float) -> None: ...
-    def budget_extended(self, seconds: float, why: str) -> None: ...
-    def measured(self, trial: Trial, estimate: Estimate | None) -> None: ...
+    def doing(self, what: str, is_trial: bool = False) -> None:
+        """Shows the activity that starts now."""
+
+    def warn(self, text: str) -> None:
+        """Shows a warning at once."""
+
+    def budget_began(self, seconds: float) -> None:
+        """Reports that the time budget has started to run, and how long it is."""
+
+    def budget_extended(self, seconds: float, why: str) -> None:
+        """Reports the new length of the time budget, and the work that needed the extra time."""
+
+    def measured(self, trial: Trial, estimate: Estimate | None) -> None:
+        """Shows a finished trial, with the whole run as that trial alone projects it."""

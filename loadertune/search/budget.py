@@ -11,18 +11,23 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 
-# Optional trials leave this share of the budget for the last data check and the race.
+# Optional trials leave this share of the budget for the last data check and the final comparison (the race).
 SEARCH_RESERVE = 0.3
 
 LONGEST_SECONDS = 600.0
-_FIRST_CEILING = 150.0  # This holds until the length of the user's run can be projected.
+# `--budget auto` may extend to this many seconds until the length of the user's run is known.
+_FIRST_CEILING = 150.0
 _SHARE_OF_RUN = 1 / 20
 _COST_MARGIN = 1.15  # A predicted cost is multiplied by this when the budget extends for it.
+# An extended budget is rounded up to a multiple of this many seconds.
 _EXTENSION_STEP = 10.0
 
 
 class Budget:
-    """Its clock stands still until `resume()` is called."""
+    """Tracks how much time a tuning has spent, and how much more it may take.
+
+    Time counts only once `resume()` has been called. Every `cost` argument is a duration in seconds.
+    """
 
     def __init__(
         self,
@@ -33,10 +38,11 @@ class Budget:
     ) -> None:
         self.base = seconds
         self.extends = extends
-        self.reasons: list[str] = []  # Each extension adds what it was for.
+        self.reasons: list[str] = []  # This lists the purpose of each extension.
         self._seconds = seconds
         self._ceiling = _FIRST_CEILING if extends else seconds
-        self._raised_ceiling = 0.0  # A later measurement does not take back what a stage was promised.
+        # `limit_by` never lowers the ceiling below this, which `raise_ceiling` has promised to a stage.
+        self._raised_ceiling = 0.0
         self._has_insisted = False
         self._announce = announce
         self._clock = clock
@@ -44,6 +50,7 @@ class Budget:
         self._running_since: float | None = None
 
     def resume(self) -> None:
+        """Starts counting time against the budget, unless it is being counted already."""
         if self._running_since is None:
             self._running_since = self._clock()
 
@@ -54,6 +61,7 @@ class Budget:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """Leaves the time inside the `with` block out of the budget."""
         self.pause()
         try:
             yield
@@ -62,20 +70,24 @@ class Budget:
 
     @property
     def seconds(self) -> float:
+        """The present length of the budget, with any extensions so far."""
         return self._seconds
 
     @property
     def ceiling(self) -> float:
+        """The length in seconds up to which the budget may be extended."""
         return self._ceiling
 
     @property
     def spent(self) -> float:
+        """The seconds that have been used so far, not counting pauses."""
         if self._running_since is None:
             return self._spent_earlier
         return self._spent_earlier + self._clock() - self._running_since
 
     @property
     def left(self) -> float:
+        """The seconds that remain without a further extension."""
         return self._seconds - self.spent
 
     @property
@@ -94,7 +106,10 @@ class Budget:
         return self._running_since + seconds - self._spent_earlier
 
     def fits(self, cost: float, reserve: float = 0.0) -> bool:
-        """Returns True if the work fits without an extension, and leaves the share `reserve` of the base."""
+        """Returns True if `cost` seconds of work fit in the budget without extending it.
+
+        The fraction `reserve` of the budget's original length must be left over afterwards.
+        """
         return cost + reserve * self.base < self.left
 
     def could_fit(self, cost: float) -> bool:
@@ -102,7 +117,10 @@ class Budget:
         return cost < self.left_at_most
 
     def make_room(self, cost: float, why: str) -> None:
-        """Extends as far as the cost needs and the ceiling allows. `why` continues "extending to 90 s to"."""
+        """Extends the budget so that `cost` more seconds fit, as far as the ceiling allows.
+
+        `why` names the work for the user. It completes the sentence "Extending the budget to 90 s, to ...".
+        """
         needed = self.spent + _COST_MARGIN * cost
         if needed <= self._seconds or self._seconds >= self._ceiling:
             return
@@ -113,16 +131,24 @@ class Budget:
             self._announce(self._seconds, why)
 
     def could_insist(self, cost: float) -> bool:
-        """Returns True if there is time for work that the answer cannot do without."""
+        """Returns True if `insist` would find time for `cost` seconds of essential work.
+
+        For essential work, `--budget auto` may pass its usual ceiling, up to `LONGEST_SECONDS`.
+        """
         return self.could_fit(cost) or (self.extends and self.spent + cost < LONGEST_SECONDS)
 
     def insist(self, cost: float, why: str) -> bool:
-        """Makes room for work that the answer cannot do without. Returns False if there can be none."""
+        """Extends the budget for essential work, if need be beyond the usual ceiling of `--budget auto`.
+
+        Work is essential if the tuning would have no answer without it. Returns False if it cannot fit.
+        """
         if not self.could_insist(cost):
             return False
         if self.extends:
             self._has_insisted = True
-            self.raise_ceiling(min(_COST_MARGIN * cost + _EXTENSION_STEP, LONGEST_SECONDS - self.spent))
+            wanted_seconds = _COST_MARGIN * cost + _EXTENSION_STEP
+            available_seconds = LONGEST_SECONDS - self.spent
+            self.raise_ceiling(min(wanted_seconds, available_seconds))
         self.make_room(cost, why)
         return True
 

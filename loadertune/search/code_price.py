@@ -1,8 +1,9 @@
-"""Says whether the code of a setting's remedies gains enough to be printed.
+"""Decides whether remedies gain enough to be worth the extra code that the user would have to keep.
 
-Code costs its reader more than a keyword does. So settings with remedies must shorten the whole run by a
-tenth, against every *rival* that has only some of those remedies or none. The same rule therefore puts
-keywords first, and keeps one remedy from riding along with another.
+Code is harder to review than a keyword. So settings with remedies must shorten the whole run by a tenth,
+which is called the *price* of code. They must do so against every *rival* that has only some of those
+remedies, or none. This one rule prefers plain keywords, and also keeps a useless remedy from being printed
+beside a useful one.
 """
 
 import math
@@ -18,14 +19,14 @@ _CLOSE_CALL = 2.0
 
 @dataclass(frozen=True)
 class Run:
-    """The whole run with some settings. For a script, that includes all that it does besides this loader."""
+    """The length of the whole run with some settings. For a script, it includes all work besides loading."""
 
     seconds: float
     error_seconds: float  # This is a standard error.
 
 
 def run_of(estimates: Iterable[Estimate], other_seconds: float) -> Run:
-    """Adds up the estimates of one line's loaders, and the part of the run that they do not change."""
+    """Returns the whole run: the loaders' estimates added up, plus the unchangeable `other_seconds`."""
     seconds = other_seconds
     errors = []
     for estimate in estimates:
@@ -40,19 +41,25 @@ def is_plain(settings: Settings) -> bool:
 
 
 def has_less_code(rival: Settings, settings: Settings) -> bool:
+    """Returns True if the rival's remedies are a proper subset of those in `settings`."""
     return set(rival.remedies) < set(settings.remedies)
 
 
 def earns_its_code(settings: Settings, run: Run, rivals: Mapping[Settings, Run]) -> bool:
-    """A saving counts only as far as it exceeds its standard error, so that noise prints no code."""
+    """Returns True if the remedies in `settings` save enough time over every rival that has less code.
+
+    The saving must exceed the minimum for code by a standard error, so that noise alone prints no code.
+    """
     for rival, rival_run in rivals.items():
-        if has_less_code(rival, settings) and _surplus(run, rival_run) < _error(run, rival_run):
+        if not has_less_code(rival, settings):
+            continue
+        if _surplus(run, rival_run) < _error(run, rival_run):
             return False
     return True
 
 
 def is_a_close_call(run: Run, rival_run: Run) -> bool:
-    """Returns True if more timings could put the code on the other side of its price."""
+    """Returns True if the code's saving is so near the required minimum that more timings could decide it."""
     return abs(_surplus(run, rival_run)) < _CLOSE_CALL * _error(run, rival_run)
 
 
@@ -63,10 +70,11 @@ def closest_rival(settings: Settings, rivals: Mapping[Settings, Run]) -> Setting
 
 
 def _surplus(run: Run, rival_run: Run) -> float:
-    """Returns the seconds that the code saves beyond its price."""
+    """Returns the seconds that `run` saves over `rival_run`, beyond the minimum that extra code must save."""
     price = max(tolerance.LEAST_CODE_SHARE * run.seconds, tolerance.LEAST_SECONDS)
     return rival_run.seconds - run.seconds - price
 
 
 def _error(run: Run, rival_run: Run) -> float:
+    """Returns the standard error of the difference between the two runs, in seconds."""
     return math.hypot(run.error_seconds, rival_run.error_seconds)

@@ -21,14 +21,17 @@ from loadertune.search.space import SearchSpace
 
 @dataclass
 class Constraints:
+    """Decides which settings may be recommended, given the options, the findings and the machine's limits."""
+
     options: Options
     space: SearchSpace
     log: TrialLog
     nodes: tuple[Node, ...] = ()
     known: tuple[Finding, ...] = ()  # These were found before anything was measured.
-    # A script's loaders run side by side. Those whose answer is settled hold this much.
+    # A script's loaders run side by side. This is the memory and the open files of those already tuned.
     settled_beside: list[memory.Footprint] = field(default_factory=list)
-    # The others on this loader's line will share its settings. Each of these says what one would then hold.
+    # Other loaders that the same line of the script builds will get the same settings. Each function returns
+    # the memory and the open files that one of them would need with those settings.
     beside: list[Callable[[Settings], memory.Footprint]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -42,7 +45,10 @@ class Constraints:
         return supposed
 
     def update(self, data_findings: list[Finding] | None = None) -> None:
-        """Works out the findings again, from the log's trials and from what the data checks have found."""
+        """Recomputes `findings` from the trials so far and from the results of the data checks.
+
+        If `data_findings` is given, it replaces the earlier results of the data checks.
+        """
         if data_findings is not None:
             self._data_findings = self._without_allowed_bans(data_findings)
         trials = self._trials_to_judge()
@@ -54,7 +60,9 @@ class Constraints:
         self.findings = harms.with_a_way_out(findings, self.log.workload.baseline, self.space.contexts)
 
     def _trials_to_judge(self) -> list[Trial]:
-        """Leaves out the trials of settings with a known fault, since those misbehave as expected."""
+        """Returns the trials without those of settings already known to be faulty, whose failures are no
+        news.
+        """
         faults = [finding for finding in self._data_findings if not harms.is_about_harm(finding)]
         trials = []
         for trial in self.log.trials:
@@ -64,7 +72,7 @@ class Constraints:
         return trials
 
     def _without_allowed_bans(self, findings: Iterable[Finding]) -> list[Finding]:
-        """Takes the bans off the findings that --allow names."""
+        """Returns the findings, changed so that those which --allow names no longer rule out any settings."""
         kept = []
         for finding in findings:
             if finding.code in self.options.allow and finding.bans:
@@ -73,6 +81,7 @@ class Constraints:
         return kept
 
     def allows(self, settings: Settings) -> bool:
+        """Returns True if no finding, option or limit of the machine rules these settings out."""
         return self.objection_to(settings) is None
 
     def objection_to(self, settings: Settings) -> str | None:
@@ -95,9 +104,11 @@ class Constraints:
         return self.space.out_of_order or workload.own_out_of_order or not workload.baseline.in_order
 
     def is_within_options(self, settings: Settings) -> bool:
+        """Returns True if the user's options permit these settings, whatever the findings and limits say."""
         return self._objection_from_the_options(settings) is None
 
     def _objection_from_the_options(self, settings: Settings) -> str | None:
+        """Returns why the user's options or the calling code exclude these settings, or else None."""
         workload = self.log.workload
         most_workers = self.options.max_workers
         if most_workers is not None and settings.num_workers > most_workers:
@@ -137,12 +148,17 @@ class Constraints:
         return self._first_limit(settings, self.log.workload, others)
 
     def limit_on_one_pass(self, settings: Settings) -> Finding | None:
-        """A data check may start workers that would run out of something only late in training."""
+        """Returns the finding about the first limit that these settings exceed within one epoch, or None.
+
+        A data check is short, so it may start workers that would exhaust memory or files only late in
+        training.
+        """
         return self._first_limit(settings, self.log.workload.but(epochs=1), [])
 
     def _first_limit(
         self, settings: Settings, workload: Workload, others: list[memory.Footprint]
     ) -> Finding | None:
+        """Returns the first limit exceeded on any node, beside other loaders with the footprints `others`."""
         for node in self.nodes:
             limit = memory.exceeded(
                 settings, workload, node, self.options.max_memory, self.log.trials, others

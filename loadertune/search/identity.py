@@ -7,8 +7,14 @@ from loadertune.target import Script
 
 
 def identity(options: Options, workload: Workload, machine: Machine) -> dict[str, str]:
-    """Studies save these names, and a refusal shows them to the user."""
-    loader = options.target.loader if isinstance(options.target, Script) else None
+    """Returns the facts about the workload and the machine that must match for saved timings to be reused.
+
+    Study files store these keys, and the error for a study that does not match shows them to the user.
+    """
+    loader = None
+    if isinstance(options.target, Script):
+        loader = options.target.loader
+    python_minor_version, _, _patch = machine.python.rpartition(".")
     facts = {
         **identity_of(workload),
         "--loader": loader,
@@ -20,7 +26,7 @@ def identity(options: Options, workload: Workload, machine: Machine) -> dict[str
         "cores": machine.cpus,
         "memory in GB": round(machine.memory_total / 2**30),
         "accelerator": machine.accelerator,
-        "Python": machine.python.rpartition(".")[0],
+        "Python": python_minor_version,
         "torch": machine.torch,
     }
     return {name: str(value) for name, value in facts.items()}

@@ -16,7 +16,7 @@ class TrialLog:
         self.workload = workload
         self.trials: list[Trial] = []
         self.calibrations: list[Calibration] = []
-        # Each measurement goes on through one epoch of the sampler, so that it meets samples that are cold.
+        # Each measurement continues in the epoch where the last one stopped, to read uncached samples.
         self.batches_read = 0
 
     def learn(self, **facts: Any) -> None:
@@ -30,6 +30,10 @@ class TrialLog:
         return supposed
 
     def add_trial(self, trial: Trial) -> None:
+        """Records a trial, and updates the workload with the size of its batches.
+
+        If the length of an epoch was only assumed and the trial ran a whole one, the real length is recorded.
+        """
         self.trials.append(trial)
         self.learn(batch=self.workload.batch.widened(trial.batch))
         if not trial.epochs:
@@ -41,6 +45,7 @@ class TrialLog:
             self.learn(batches=first_epoch.batches, batches_from="counted")
 
     def add_calibration(self, calibration: Calibration) -> None:
+        """Records a calibration, and what it showed about a stream's shards and a worker's memory."""
         self.calibrations.append(calibration)
         if not calibration.warm:
             self.batches_read += calibration.batches
@@ -51,11 +56,15 @@ class TrialLog:
 
     @property
     def starts(self) -> list[Start]:
+        """The timed starts of workers, from the calibrations that have one."""
         return [calibration.start for calibration in self.calibrations if calibration.start]
 
     @property
     def unread_batches(self) -> int:
-        """The batches that no measurement has read. A stream has none, since it starts at its beginning."""
+        """The number of batches in an epoch that no measurement has read yet.
+
+        It is 0 for a stream, since every measurement reads a stream from its beginning.
+        """
         if self.workload.stream:
             return 0
         return max(0, self.workload.batches - self.batches_read)
@@ -67,9 +76,12 @@ class TrialLog:
     def first_trial(self, settings: Settings) -> Trial | None:
         """Returns the first trial of these settings that did not fail."""
         finished = self.finished_trials(settings)
-        return finished[0] if finished else None
+        if not finished:
+            return None
+        return finished[0]
 
     def was_searched(self, settings: Settings) -> bool:
+        """Returns True if the search has already run a trial of these settings, even one that failed."""
         return any(trial.settings == settings and trial.purpose == "search" for trial in self.trials)
 
     @property
@@ -84,7 +96,11 @@ class TrialLog:
         return failed
 
     def most_workers_to_try(self, context: Context | None) -> float:
-        """Returns the count halfway between the most workers that worked and the fewest that failed."""
+        """Returns the highest worker count that is worth trying with this start method.
+
+        After a failure, that is halfway between the most workers that worked and the fewest that failed. It
+        is 1 if every trial has failed, and infinite if none has failed with this start method.
+        """
         failed = self.failed
         worked = [trial.settings for trial in self.trials if trial.ok]
         if failed and not worked:
@@ -97,7 +113,10 @@ class TrialLog:
         return max(1, most_that_worked, halfway)
 
     def has_stalled(self, settings: Settings) -> bool:
-        """Returns True if torch has been seen to wait out the exit of workers like these."""
+        """Returns True if workers with this start method and these remedies have hung at exit before.
+
+        torch then waits for a timeout of several seconds for each worker.
+        """
         stalled = [trial.settings for trial in self.trials if trial.stalled_workers]
         stalled += [start.settings for start in self.starts if start.stalled]
         for other in stalled:
@@ -108,4 +127,5 @@ class TrialLog:
 
 
 def _counts_with(context: Context | None, all_settings: list[Settings]) -> list[int]:
+    """Returns the worker counts of those settings that use this start method."""
     return [settings.num_workers for settings in all_settings if settings.multiprocessing_context == context]

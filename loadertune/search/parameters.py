@@ -22,6 +22,8 @@ _SWITCH = CategoricalDistribution((False, True))
 
 @dataclass(frozen=True)
 class Parameters:
+    """The Optuna parameters of the next trial, with the conversions between their values and `Settings`."""
+
     distributions: dict[str, BaseDistribution]
     default_context: Context
 
@@ -34,16 +36,20 @@ class Parameters:
             if name in keywords:
                 values[name] = keywords[name]
             elif distribution == _SWITCH:
-                values[name] = name in strengths
+                values[name] = name in strengths  # The remedy is either on or off.
             else:
                 values[name] = strengths.get(name, 0)
         return values
 
     def settings_of(self, values: dict[str, Any]) -> Settings:
-        keywords = {keyword.name: values[keyword.name] for keyword in KEYWORDS if keyword.name in values}
+        """Returns the settings that these values of the Optuna parameters stand for."""
+        keywords = {}
+        for keyword in KEYWORDS:
+            if keyword.name in values:
+                keywords[keyword.name] = values[keyword.name]
         if keywords["multiprocessing_context"] is None:
             keywords["multiprocessing_context"] = self.default_context
-        # Weaker forms are listed first, so each parameter ends with the strongest that its value reaches.
+        # A remedy's weaker forms are listed first, so the strongest form that the value reaches is kept.
         used = {}
         for remedy in remedies.REMEDIES.values():
             if values.get(remedy.parameter, 0) >= remedy.strength:
@@ -51,7 +57,7 @@ class Parameters:
         return Settings(**keywords, remedies=tuple(used.values()))
 
     def suggest(self, trial: optuna.Trial) -> Settings:
-        """Asks the study's sampler for every parameter."""
+        """Asks the Optuna trial for a value of every parameter, and returns the resulting settings."""
         values: dict[str, Any] = {}
         for name, distribution in self.distributions.items():
             if isinstance(distribution, IntDistribution):
@@ -89,6 +95,7 @@ def parameters_for(runner: TrialRunner, *needed: Settings) -> Parameters:
 
 
 def most_workers(runner: TrialRunner) -> int:
+    """Returns the highest worker count to search. A map-style dataset needs at most one for each batch."""
     workload = runner.log.workload
     if workload.stream:
         return runner.space.max_workers
@@ -96,7 +103,10 @@ def most_workers(runner: TrialRunner) -> int:
 
 
 def _distribution_of(remedy: Remedy) -> BaseDistribution:
-    """A remedy with several strengths is one count, in which 0 means that it is not used."""
+    """Returns the Optuna distribution of a remedy's parameter.
+
+    Most remedies are either on or off. One with several strengths is an integer, where 0 means off.
+    """
     if remedy.strength is True:
         return _SWITCH
     forms = [form for form in remedies.REMEDIES.values() if form.parameter == remedy.parameter]
@@ -104,7 +114,7 @@ def _distribution_of(remedy: Remedy) -> BaseDistribution:
 
 
 def remedies_in_play(runner: TrialRunner) -> list[Remedy]:
-    """Returns the speed-ups that suit this dataset, and the remedies whose symptom has been seen."""
+    """Returns the remedies that get a study parameter: those already timed, and those that could help."""
     if not runner.space.remedies:
         return []
     in_play = []
@@ -116,8 +126,11 @@ def remedies_in_play(runner: TrialRunner) -> list[Remedy]:
 
 
 def _could_help(remedy: Remedy, runner: TrialRunner) -> bool:
+    """Returns True if some loader can use the remedy, and it is a speed-up or its problem has been seen."""
     workload = runner.log.workload
-    loaders = [Settings(), *(Settings(1, context) for context in runner.space.contexts)]
+    loaders = [Settings()]
+    for context in runner.space.contexts:
+        loaders.append(Settings(1, context))
     for settings in loaders:
         if not remedies.usable(remedy.name, settings, workload, runner.space.platform):
             continue
@@ -131,6 +144,7 @@ def _could_help(remedy: Remedy, runner: TrialRunner) -> bool:
 
 
 def _is_shown_by_a_trial(remedy: Remedy, runner: TrialRunner) -> bool:
+    """Returns True if any successful trial with workers shows the problem that the remedy fixes."""
     in_process_trial = runner.log.first_trial(Settings())
     for trial in runner.log.trials:
         if trial.ok and trial.settings.num_workers > 0 and remedy.is_shown_by(trial, in_process_trial):

@@ -33,11 +33,14 @@ _VERBS: dict[Purpose, str] = {
     "race": "Racing",
     "if-fixed": "Timing, as if fixed,",
 }
+# A trial is assumed to take this long while there is nothing to predict its length from.
 _UNKNOWN_TRIAL_SECONDS = 2.0
 
 
 @dataclass
 class TrialRunner:
+    """Runs the trials and calibrations of one loader, and records what each has shown."""
+
     backend: TrialBackend
     space: SearchSpace
     log: TrialLog
@@ -49,11 +52,14 @@ class TrialRunner:
 
     @property
     def forecast(self) -> Forecast | None:
-        """This is None until something has loaded."""
-        known = len(self.log.trials), len(self.log.calibrations), self.log.workload
-        if known != self._forecast_made_from:
+        """The estimates that follow from all measurements so far, or None until something has loaded.
+
+        The forecast is cached, and is made again only after a measurement or a change to the workload.
+        """
+        inputs = (len(self.log.trials), len(self.log.calibrations), self.log.workload)
+        if inputs != self._forecast_made_from:
             self._forecast = forecast_of(self.log, self.space, self.backend.busy_cpus())
-            self._forecast_made_from = known
+            self._forecast_made_from = inputs
         return self._forecast
 
     def forecast_for(self, workload: Workload) -> Forecast | None:
@@ -72,6 +78,7 @@ class TrialRunner:
         return choose(self.eligible(), self.space)
 
     def length(self, settings: Settings) -> TrialLength:
+        """Returns how many epochs, seconds and batches a trial of these settings should sample."""
         if self.forecast is None:
             return trial_length.before_any_forecast(self.log.workload)
         length = trial_length.length_for(settings, self.forecast, self.budget.base, self.log.unread_batches)
@@ -80,25 +87,33 @@ class TrialRunner:
         return length
 
     def cost(self, settings: Settings) -> float:
-        """Returns the seconds that a trial of these settings would take now."""
+        """Returns the seconds that a trial of these settings would take now.
+
+        The figure comes from an earlier trial of the same settings, or else from the forecast. It includes
+        the time to build the dataset again, where that is needed.
+        """
         reuses_workers = self._can_reuse_workers(settings)
-        earlier = [
-            trial for trial in self.log.finished_trials(settings) if trial.reused_workers == reuses_workers
-        ]
-        seconds = min((trial.wall_seconds for trial in earlier), default=0.0)
+        earlier_seconds = []
+        for trial in self.log.finished_trials(settings):
+            if trial.reused_workers == reuses_workers:
+                earlier_seconds.append(trial.wall_seconds)
+        seconds = min(earlier_seconds, default=0.0)
         if not seconds and self.forecast:
             length = self.length(settings)
             seconds = trial_length.trial_seconds(settings, self.forecast, length, reuses_workers)
-        return (seconds or _UNKNOWN_TRIAL_SECONDS) + self.backend.seconds_to_ready(settings)
+        if not seconds:
+            seconds = _UNKNOWN_TRIAL_SECONDS
+        return seconds + self.backend.seconds_to_ready(settings)
 
     def reads_cold(self, settings: Settings) -> bool:
-        """Returns True if a trial would meet its samples as a first epoch does."""
+        """Returns True if a trial would read only samples that are not cached yet, as a first epoch does."""
         if not self.log.workload.shared_cache:
             return True
         most_batches = self.length(settings).most_batches
         return most_batches is not None and most_batches <= self.log.unread_batches
 
     def _can_reuse_workers(self, settings: Settings) -> bool:
+        """Returns True if an earlier trial left enough workers of the same kind running to serve this one."""
         kept = self.backend.kept_workers(settings)
         if kept is None or not 0 < settings.num_workers <= kept.num_workers:
             return False
@@ -110,22 +125,27 @@ class TrialRunner:
     def waits(self, settings: Settings) -> Waits:
         """Returns how long a batch and a start should take, so that the watchdog can tell a hang."""
         workload = self.log.workload
-        import_seconds = workload.startup_seconds if settings.multiprocessing_context in PICKLING else 0.0
+        import_seconds = 0.0
+        if settings.multiprocessing_context in PICKLING:
+            import_seconds = workload.startup_seconds
         if self.forecast is None:
             if settings.num_workers == 0:
                 return Waits()
             return Waits(batch_seconds=0.0, start_seconds=settings.num_workers * import_seconds)
         model = self.forecast.model
         pace = self.forecast.pace(settings)
-        crowding = max(1.0, settings.num_workers / self.space.cpus)
-        making_seconds = max(model.costs.cold.seconds * crowding, pace.first_wave)
+        workers_per_core = max(1.0, settings.num_workers / self.space.cpus)
+        making_seconds = max(model.costs.cold.seconds * workers_per_core, pace.first_wave)
         batch_seconds = making_seconds + model.costs.pause + workload.step_seconds
         start_seconds = max(model.start_seconds(settings) + pace.warm_up, import_seconds)
         return Waits(batch_seconds, start_seconds)
 
     def measure(self, settings: Settings, purpose: Purpose, prune_above: float | None = None) -> Trial:
-        """Runs a trial. It stops early if a batch clearly takes more than `prune_above` seconds."""
-        self.listener.doing(f"{_VERBS[purpose]} {settings}", True)
+        """Runs a trial, records it, updates the constraints and the budget, and reports it to the listener.
+
+        The trial stops early if a batch clearly takes more than `prune_above` seconds.
+        """
+        self.listener.doing(f"{_VERBS[purpose]} {settings}", True)  # True marks the activity as a trial.
         reads_cold = self.reads_cold(settings)
         request = self._request(settings, purpose, prune_above, reads_cold)
         trial = self.backend.measure(request, self.waits(settings))
@@ -134,7 +154,7 @@ class TrialRunner:
             trial = _with_warm_epochs_marked(trial, reads_cold)
         self.log.add_trial(trial)
         self.constraints.update()
-        self._limit_the_budget()
+        self._update_the_budget()
         estimate = self.projection_of(trial)
         if estimate:
             run = format_seconds(estimate.projected_seconds)
@@ -153,8 +173,14 @@ class TrialRunner:
     def _request(
         self, settings: Settings, purpose: Purpose, prune_above: float | None, reads_cold: bool
     ) -> Measure:
+        """Returns the message that tells a trial process how to time these settings."""
         workload = self.log.workload
-        is_cut_short = workload.batches_from == "given" or purpose == "if-fixed"
+        batch_limit = None
+        if workload.batches_from == "given" or purpose == "if-fixed":
+            batch_limit = workload.batches
+        offset = 0
+        if reads_cold:
+            offset = self.log.batches_read  # The trial skips the batches that earlier measurements read.
         is_warmed = is_warmed_by_a_remedy(settings, workload)
         is_slow_to_start = False
         if self.forecast:
@@ -164,9 +190,9 @@ class TrialRunner:
             settings=settings,
             snippet=snippet_for_trials(settings, workload),
             length=replace(self.length(settings), hopeless_batch_seconds=prune_above),
-            limit=workload.batches if is_cut_short else None,
+            limit=batch_limit,
             expected_batches=workload.batches,
-            offset=self.log.batches_read if reads_cold else 0,
+            offset=offset,
             replay=is_warmed or bool(workload.cache) or workload.shared_cache == "fits",
             stall_known=self.log.has_stalled(settings),
             has_own_cache=bool(workload.cache),
@@ -177,34 +203,44 @@ class TrialRunner:
         )
 
     def calibrate(self, settings: Settings, what: str, offset: int | None = None, **plan: Any) -> Calibration:
-        """Runs a calibration. `plan` has fields of the request.
+        """Runs a calibration and records it. `what` describes it in the progress display.
 
-        With an `offset`, it reads samples again that another process has read.
+        `plan` holds further fields of the `Calibrate` request. By default it reads samples that nothing has
+        read yet. With an `offset`, it starts at that batch, to read samples that another process has read.
         """
         self.listener.doing(f"Measuring {what}")
         workload = self.log.workload
+        reads_again = offset is not None
+        if offset is None:
+            offset = self.log.batches_read
         request = Calibrate(
             settings=settings,
             snippet=snippet_for_trials(settings, workload),
-            offset=self.log.batches_read if offset is None else offset,
+            offset=offset,
             scatters=workload.drifts,
             stall_known=self.log.has_stalled(settings),
             **plan,
         )
         calibration = self.backend.calibrate(request, self.waits(settings))
-        calibration = replace(calibration, warm=offset is not None)
+        calibration = replace(calibration, warm=reads_again)
         self.log.add_calibration(calibration)
-        self._limit_the_budget()
+        self._update_the_budget()
         return calibration
 
-    def _limit_the_budget(self) -> None:
+    def _update_the_budget(self) -> None:
+        """Fits the budget's ceiling to the latest estimate of the user's run, and extends it after an
+        overrun.
+        """
         if self.forecast:
             self.budget.limit_by(self.forecast.seconds(self.log.workload.baseline))
         self.budget.make_room(0.0, "finish a measurement that took longer than predicted")
 
 
 def _with_warm_epochs_marked(trial: Trial, first_was_cold: bool) -> Trial:
-    """Under the page cache, only a first epoch on unread samples is cold."""
+    """Returns the trial with `replayed` set on every epoch whose samples came from a shared cache.
+
+    That is every epoch but the first, and the first too unless `first_was_cold`.
+    """
     epochs = []
     for number, epoch in enumerate(trial.epochs):
         is_cold = number == 0 and first_was_cold

@@ -12,11 +12,14 @@ Filter = Callable[[Settings], bool]
 
 
 def anything(settings: Settings) -> bool:
+    """The filter that accepts all settings."""
     return True
 
 
 @dataclass(frozen=True)
 class SearchSpace:
+    """The start methods, worker counts and features that the search may use on this machine."""
+
     contexts: tuple[Context, ...]  # The preferred start method comes first.
     max_workers: int
     cpus: float  # These are the cores of one rank.

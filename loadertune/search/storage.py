@@ -37,7 +37,7 @@ _NEW_NAME = "Give --study a new file name."
 
 
 class StudyStorage:
-    """A study that lives in memory, and so has nothing to resume."""
+    """Holds the Optuna study in memory, where there is nothing to resume. `StudyFile` saves it instead."""
 
     def __init__(self) -> None:
         self.set_aside_as: str | None = None  # This names an earlier study of other code, if there was one.
@@ -49,7 +49,7 @@ class StudyStorage:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Surrounds every call to Optuna, to keep its messages off the user's screen."""
+        """Silences Optuna's log and warnings inside the `with` block. Every call to Optuna is made in one."""
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         try:
@@ -60,7 +60,11 @@ class StudyStorage:
             optuna.logging.set_verbosity(verbosity)
 
     def finished_trials(self) -> list[Trial]:
-        """Returns the trials that need not run again. The cause of a failed one may have been fixed."""
+        """Returns the saved trials that need not run again.
+
+        Failed trials are left out, since their cause may have been fixed. So are trials with unknown
+        remedies.
+        """
         finished = []
         for _, trial in self._trials_with_timings():
             knows_its_remedies = all(name in REMEDIES for name in trial.settings.remedies)
@@ -69,6 +73,7 @@ class StudyStorage:
         return finished
 
     def _trials_with_timings(self) -> list[tuple[optuna.trial.FrozenTrial, Trial]]:
+        """Returns each Optuna trial that has our raw timings, paired with those timings."""
         with self.in_use():
             saved_trials = self.study.get_trials(deepcopy=False)
         pairs = []
@@ -76,21 +81,27 @@ class StudyStorage:
             if RAW_TIMINGS not in saved.user_attrs:
                 continue
             try:
-                pairs.append((saved, decode(Trial, saved.user_attrs[RAW_TIMINGS])))
+                trial = decode(Trial, saved.user_attrs[RAW_TIMINGS])
             except ValueError as error:
                 raise LoadertuneError(
                     f"Trial {saved.number} of the study is damaged: {error}. {_NEW_NAME}"
                 ) from None
+            pairs.append((saved, trial))
         return pairs
 
     def mark_eligible(self, allows: Filter) -> None:
-        """Keeps settings that are ruled out from being the best trial of a study that others can read."""
+        """Marks the trials of settings that `allows` rejects. Only a study in a file needs that."""
 
     def close(self) -> None:
-        pass
+        """Releases the storage. A study in memory has nothing to release."""
 
 
 class StudyFile(StudyStorage):
+    """Holds the Optuna study in an SQLite file, so that a later tuning can resume it.
+
+    `identity` describes the machine and the workload, and `code_digest` is a hash of the dataset's code.
+    """
+
     def __init__(self, path: Path, identity: dict[str, str], code_digest: str) -> None:
         self._path = path
         self._identity = identity
@@ -103,6 +114,7 @@ class StudyFile(StudyStorage):
             raise
 
     def _open(self) -> optuna.Study:
+        """Returns the file's study for this very code, and creates the file or the study if there is none."""
         if not self._path.exists() or self._path.stat().st_size == 0:
             self._create()
         self._database = _optuna_storage(self._path)
@@ -121,7 +133,10 @@ class StudyFile(StudyStorage):
         return optuna.create_study(storage=self._database, study_name=NAME, load_if_exists=True)
 
     def _create(self) -> None:
-        """Builds the file aside and copies it in under a lock, so that two runs can create it at once."""
+        """Creates the study file, in a way that is safe if two tunings do so at once.
+
+        It builds an empty study in a temporary file, and copies that in while it holds the database's lock.
+        """
         draft = self._path.with_name(f".loadertune-{secrets.token_hex(4)}.tmp")
         try:
             storage = _optuna_storage(draft)
@@ -132,7 +147,7 @@ class StudyFile(StudyStorage):
             with _connection(self._path) as database, _connection(draft) as made:
                 database.execute("BEGIN EXCLUSIVE")
                 if database.execute("SELECT name FROM sqlite_master").fetchone():
-                    return
+                    return  # Another tuning has created the study meanwhile.
                 _begin, *statements, _commit = made.iterdump()
                 for statement in statements:
                     database.execute(statement)
@@ -140,11 +155,13 @@ class StudyFile(StudyStorage):
             draft.unlink(missing_ok=True)
 
     def _describe(self, study: optuna.Study) -> None:
+        """Saves the format version, the machine and workload, and the code's hash in the study."""
         study.set_user_attr("schema", STUDY_SCHEMA)
         study.set_user_attr("identity", self._identity)
         study.set_user_attr("code", self._code_digest)
 
     def _refuse_unless_comparable(self, study: optuna.Study) -> None:
+        """Raises an error if the study was saved by a newer release, or for another machine or workload."""
         if study.user_attrs.get("schema", STUDY_SCHEMA) > STUDY_SCHEMA:
             raise LoadertuneError(
                 f"{self._path} was saved by a newer loadertune. Upgrade, or give --study a new file name."
@@ -162,7 +179,7 @@ class StudyFile(StudyStorage):
             )
 
     def _swap_for_this_code(self, saved_digest: str) -> None:
-        """Sets the study aside, and brings back the one that timed this very code, if there is one."""
+        """Renames the study of the old code to keep it, and restores a study of the present code, if any."""
         self.set_aside_as = f"{NAME}-{saved_digest}"
         logger.debug("The dataset's code has changed, so the study is set aside as %s.", self.set_aside_as)
         rename = "UPDATE studies SET study_name = ? WHERE study_name = ?"
@@ -171,7 +188,10 @@ class StudyFile(StudyStorage):
             database.execute(rename, (NAME, f"{NAME}-{self._code_digest}"))
 
     def _migrate(self) -> None:
-        """The first release's TPE and grid trials use our names for other ranges, which Optuna cannot mix."""
+        """Adds the prefix `grid_` to the parameters of TPE and grid trials that the first release saved.
+
+        Those trials used today's parameter names with other ranges, and Optuna refuses to mix the two.
+        """
         with _connection(self._path) as database:
             database.execute(
                 "UPDATE trial_params SET param_name = 'grid_' || param_name WHERE param_name NOT LIKE 'grid%'"
@@ -182,7 +202,10 @@ class StudyFile(StudyStorage):
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Also puts SQLite's errors into words. SQLAlchemy and Optuna each wrap them in their own."""
+        """Silences Optuna inside the `with` block, and turns any SQLite error into a message for the user.
+
+        SQLAlchemy and Optuna each wrap such an error in their own, so the chain of causes is searched.
+        """
         try:
             with super().in_use():
                 yield
@@ -195,10 +218,10 @@ class StudyFile(StudyStorage):
             raise _unwritable(self._path, cause) from None
 
     def mark_eligible(self, allows: Filter) -> None:
-        """Marks every other trial as pruned, so that `best_params` never names settings that change the data.
+        """Marks trials of ruled-out settings as pruned, so that `best_params` never names unsafe settings.
 
-        A check may rule settings out after their trial has finished, and Optuna has no call to change a
-        finished trial.
+        A check may rule settings out after their trial has finished. Optuna has no call to change a finished
+        trial, so this writes to the database directly.
         """
         changes = []
         for saved, trial in self._trials_with_timings():
@@ -219,7 +242,10 @@ class StudyFile(StudyStorage):
 
 
 def check_is_study(path: Path) -> None:
-    """Refuses any other file, since Optuna would add its tables to any database that it is pointed at."""
+    """Raises an error if the path exists and is neither an empty file nor a writable Optuna study.
+
+    Optuna would otherwise add its tables to any database that it is pointed at.
+    """
     if not path.exists():
         return
     if not path.is_file():
@@ -230,10 +256,11 @@ def check_is_study(path: Path) -> None:
         return
     try:
         with _connection(path) as database:
-            tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+            rows = database.execute("SELECT name FROM sqlite_master")
+            tables = {name for (name,) in rows}
     except sqlite3.Error:
         tables = set()
-    if not tables >= _OPTUNAS_TABLES:
+    if not _OPTUNAS_TABLES.issubset(tables):
         raise LoadertuneError(f"{path} is not an Optuna study, and was left as it is. {_NEW_NAME}")
 
 
@@ -242,7 +269,10 @@ def _unwritable(path: Path, why: object) -> LoadertuneError:
 
 
 def _optuna_storage(path: Path) -> optuna.storages.RDBStorage:
-    """The file is opened by its path, since a URL cannot hold every name that a file can have."""
+    """Returns Optuna's storage for this SQLite file.
+
+    The file is opened by its path, since a URL cannot hold every name that a file can have.
+    """
 
     def connect() -> sqlite3.Connection:
         return sqlite3.connect(path, timeout=_LOCK_SECONDS)

@@ -26,13 +26,18 @@ from loadertune.search.storage import RAW_TIMINGS, StudyStorage
 
 logger = logging.getLogger(__name__)
 
-_HOPELESS = 1.5  # A trial that is clearly this many times slower than the best is pruned.
+# A trial that is clearly this many times slower than the best is stopped early (pruned).
+_HOPELESS = 1.5
+# At most this many of the settings that are close to the best get a second trial.
 _FINALISTS = 2
 _SURE_ERROR = 0.02  # A repeat would not improve on a relative error as small as this.
 
 
 class Search:
+    """Runs the trials that the sampler chooses, and records each one in the Optuna study."""
+
     def __init__(self, runner: TrialRunner, sampler: SettingsSampler, storage: StudyStorage) -> None:
+        """Attaches the sampler to the study, and copies the trials of a resumed study into the log."""
         self._runner = runner
         self._sampler = sampler
         self._storage = storage
@@ -44,7 +49,10 @@ class Search:
         runner.constraints.update()
 
     def run(self, only: Filter = anything) -> None:
-        """Times settings until the sampler has none left. It may be called again once more are ruled out."""
+        """Times settings that pass `only` until the sampler has none left, and then repeats the closest ones.
+
+        It may be called again once more settings are ruled out.
+        """
         while self._sampler.prepare(only):
             self._run_a_trial()
         for settings in self._close_contenders():
@@ -62,12 +70,17 @@ class Search:
         self._run_a_trial()
 
     def _run_a_trial(self) -> None:
-        """Uses `ask` and `tell`, because `optimize` turns Ctrl-C or a locked file into errors of its own."""
+        """Takes the study's next trial, times its settings, and reports the outcome to the study.
+
+        It uses `ask` and `tell`, because `optimize` turns Ctrl-C or a locked file into errors of its own.
+        """
         with self._storage.in_use():
             trial = self.study.ask()
         try:
             settings = self._eligible_settings_of(trial)
-            measured = self._measure(settings) if settings else None
+            measured = None
+            if settings:
+                measured = self._measure(settings)
         except BaseException:
             with contextlib.suppress(LoadertuneError):
                 self._tell(trial, None)
@@ -76,7 +89,10 @@ class Search:
         self._storage.mark_eligible(self._runner.constraints.allows)
 
     def _eligible_settings_of(self, trial: optuna.Trial) -> Settings | None:
-        """A sampler chooses only eligible settings, but anyone can put a trial into a study's queue."""
+        """Returns the settings of an Optuna trial, or None if they are invalid or ruled out.
+
+        Our samplers choose only eligible settings, but anyone can put a trial into a saved study's queue.
+        """
         try:
             with self._storage.in_use():
                 settings = self._sampler.parameters.suggest(trial)
@@ -91,12 +107,16 @@ class Search:
         return settings
 
     def _measure(self, settings: Settings) -> Trial:
+        """Times these settings. A first trial may be pruned, while a repeat always runs to its end."""
         if self._runner.log.was_searched(settings):
             return self._runner.measure(settings, "confirm")
         return self._runner.measure(settings, "search", self._hopeless_batch_seconds(settings))
 
     def _tell(self, trial: optuna.Trial, measured: Trial | None) -> None:
-        estimate = self._runner.projection_of(measured) if measured else None
+        """Reports a trial to Optuna as failed, pruned or complete, with the projected run as its value."""
+        estimate = None
+        if measured:
+            estimate = self._runner.projection_of(measured)
         with self._storage.in_use():
             if measured:
                 trial.set_user_attr(RAW_TIMINGS, encode(measured))
@@ -109,7 +129,11 @@ class Search:
                 self.study.tell(trial, estimate.projected_seconds)
 
     def _hopeless_batch_seconds(self, settings: Settings) -> float | None:
-        """Returns the time for a batch above which the trial is pruned, or None if it must run its course."""
+        """Returns the seconds for a batch above which a trial is pruned, or None if it must not be pruned.
+
+        The user's own settings and loading without workers are never pruned, since others are compared with
+        them. Nor are settings that a cache may speed up later.
+        """
         workload = self._runner.log.workload
         is_a_reference = settings.num_workers == 0 or settings == workload.baseline
         best = fastest(self._runner.eligible())
@@ -134,12 +158,14 @@ class Search:
                 close.append(estimate)
         if len(close) < 2 or all(estimate.error < _SURE_ERROR for estimate in close):
             return []
-        # The cost model knows nothing of these trials' luck, so its agreement is a second opinion.
+        # The cost model is independent of these trials' noise, so no repeat is needed if it agrees.
         favoured = min(close, key=lambda estimate: forecast.model.run_seconds(estimate.settings))
         if chosen is best and favoured is chosen:
             return []
+        # The chosen settings come first, and then the others from the fastest to the slowest.
         close.sort(key=lambda estimate: (estimate is not chosen, estimate.projected_seconds))
-        return [estimate.settings for estimate in close[:_FINALISTS] if estimate.trials == 1]
+        finalists = close[:_FINALISTS]
+        return [estimate.settings for estimate in finalists if estimate.trials == 1]
 
     def record(self, recommendation: Choice) -> None:
         """Saves the answer and this run's calibrations as attributes of the study."""
@@ -148,6 +174,9 @@ class Search:
             self.study.set_user_attr("recommendation", encode(recommendation))
 
     def close(self) -> None:
-        """Findings may have come since the last trial. If the file cannot take them, `record` has said so."""
+        """Marks the trials that findings have ruled out since the last trial, and closes the storage.
+
+        An error in writing the file is ignored here, since `record` has reported it already.
+        """
         with contextlib.closing(self._storage), contextlib.suppress(LoadertuneError):
             self._storage.mark_eligible(self._runner.constraints.allows)

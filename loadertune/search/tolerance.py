@@ -28,7 +28,7 @@ FREE = 1 + LEAST_SHARE / 10
 
 @dataclass(frozen=True)
 class Tolerance:
-    """The thresholds that widen on a noisy machine."""
+    """The thresholds for comparing run times that widen with `noise`, the relative spread of repeats."""
 
     noise: float = ASSUMED_NOISE
 
@@ -39,15 +39,15 @@ class Tolerance:
 
     @property
     def visible_gain(self) -> float:
-        """One trial of each setting could show a gain of this size."""
+        """The smallest speed-up ratio that one trial of each of two settings could show despite the noise."""
         return max(LEAST_GAIN, 1 + self._between_two_trials)
 
     @property
     def timed_tie(self) -> float:
-        """Two trials that are this close may differ by less than the least gain in truth."""
+        """The ratio below which two timed runs tie: the least worthwhile gain, plus their noise."""
         return LEAST_GAIN + self._between_two_trials
 
     @property
     def predicted_tie(self) -> float:
-        """A prediction that is this close to a trial may differ by less than the least gain in truth."""
+        """The ratio below which a predicted run ties with a timed one: the least gain, plus the error."""
         return LEAST_GAIN + max(PREDICTION_ERROR, self._between_two_trials)

@@ -11,13 +11,18 @@ from loadertune.search.costs.fitting import is_faster
 from loadertune.supervisor.environment import Environment
 from loadertune.supervisor.processes.pool import ProcessPool
 
-_SECONDS_BETWEEN_LOOKS = 3.0  # This often, we look at what else the machine is doing.
+# The load that other programs put on the machine is sampled this often.
+_SECONDS_BETWEEN_LOAD_SAMPLES = 3.0
 _WARM_SHARE = 0.4  # A second epoch that takes less than this share of the first was served by a cache.
+# A first epoch of fewer seconds than this is too short to compare with the second.
 _SHORTEST_TELLING_EPOCH = 0.1
 
 
 class PoolBackend:
-    """It also retires a process whose dataset has filled a cache, since later timings there would lie."""
+    """Runs the search's trials and calibrations in the pool's processes, and removes secrets from errors.
+
+    It also retires a process whose dataset has filled a cache, since later timings there would be too fast.
+    """
 
     def __init__(self, pool: ProcessPool, environment: Environment, cpus: float, secrets: list[str]) -> None:
         self._pool = pool
@@ -25,23 +30,25 @@ class PoolBackend:
         self._cpus = cpus
         self._secrets = secrets
         self._busy_cpus: list[float] = []
-        self._next_look = 0.0
+        self._next_load_sample = 0.0
 
     def measure(self, request: Measure, waits: Waits) -> Trial:
+        """Runs a trial, and retires its process if loading in-process has filled a cache in the dataset."""
         trial = self._pool.measure(request, waits)
-        # What a worker or a wrapper keeps goes away with it.
+        # A cache in a worker or in a wrapper ends with the trial, so only in-process reading matters.
         read_the_dataset_itself = trial.ok and not could_change_the_data(request.settings)
         if read_the_dataset_itself and (request.has_own_cache or _warmed_up(trial)):
             self._pool.retire_warm_processes()
-        self._look_at_the_machine()
+        self._sample_the_machine_load()
         return replace(trial, failure=self._scrubbed(trial.failure))
 
     def calibrate(self, request: Calibrate, waits: Waits) -> Calibration:
+        """Runs a calibration, and retires its process if loading in-process has filled a cache."""
         calibration = self._pool.calibrate(request, waits)
         was_in_process = calibration.ok and request.settings.num_workers == 0
         if was_in_process and is_faster(calibration.rereads, calibration.fetches):
             self._pool.retire_warm_processes()
-        self._look_at_the_machine()
+        self._sample_the_machine_load()
         return replace(calibration, failure=self._scrubbed(calibration.failure))
 
     def seconds_to_ready(self, settings: Settings) -> float:
@@ -51,18 +58,25 @@ class PoolBackend:
         return self._pool.kept_workers(settings)
 
     def busy_cpus(self) -> float:
-        """Leaves out the highest look, which may have caught one of our own processes as it exited."""
-        looks = sorted(self._busy_cpus)
-        if len(looks) > 1:
-            looks.pop()
-        return statistics.fmean(looks) if looks else 0.0
+        """Returns how many cores other programs have kept busy, on average over the samples so far.
 
-    def _look_at_the_machine(self) -> None:
-        if self._environment.clock() > self._next_look or len(self._busy_cpus) < 2:
+        The highest sample is left out, since it may have caught one of our own processes as it exited.
+        """
+        samples = sorted(self._busy_cpus)
+        if not samples:
+            return 0.0
+        if len(samples) > 1:
+            samples.pop()
+        return statistics.fmean(samples)
+
+    def _sample_the_machine_load(self) -> None:
+        """Records how many cores other programs use: the first two times, and then every few seconds."""
+        if self._environment.clock() > self._next_load_sample or len(self._busy_cpus) < 2:
             self._busy_cpus.append(self._environment.busy_cpus(self._cpus))
-            self._next_look = self._environment.clock() + _SECONDS_BETWEEN_LOOKS
+            self._next_load_sample = self._environment.clock() + _SECONDS_BETWEEN_LOAD_SAMPLES
 
     def _scrubbed(self, failure: Failure | None) -> Failure | None:
+        """Returns the failure with credentials removed from its message and its traceback."""
         if failure is None:
             return None
         message = scrub(failure.message, self._secrets)

@@ -1,10 +1,11 @@
 """Finds the challenger: the best settings that could take the place of the user's own.
 
 Only settings whose data was checked can challenge. One line of a script may build several loaders, which must
-all take the same keywords. Their challenger is the fastest in sum that suits every one of them.
+all take the same keywords. So the functions here take a `line`, which is the list of those loaders. Their
+challenger suits every one of them, and gives the shortest total of their runs.
 
-Keywords come first: settings with remedies can challenge only if they beat every safe setting with less
-code, by the price that search/code_price.py sets.
+Keywords come first: settings with remedies can challenge only if they beat every safe setting with less code,
+by the margin that search/code_price.py sets.
 """
 
 import logging
@@ -30,14 +31,19 @@ STAND_IN_ERROR = 1.5
 
 
 def challenger_of(line: Loaders) -> Settings | None:
-    """Returns None if nothing can challenge. For one loader, it may return the user's own settings."""
+    """Returns the best checked settings for these loaders, or None if no settings qualify.
+
+    Settings with remedies qualify only if they gain enough to justify their code. For a single loader, the
+    result may be the user's own settings.
+    """
     on_real_steps = _real_estimates(line)
-    rivals = {settings: _whole_run(settings, line, on_real_steps) for settings in _rivals_of_code(line)}
+    rivals = _runs_of_rivals(line, on_real_steps)
 
     def earns_its_code(settings: Settings) -> bool:
         if is_plain(settings):
             return True
-        return code_price.earns_its_code(settings, _whole_run(settings, line, on_real_steps), rivals)
+        run = _whole_run(settings, line, on_real_steps)
+        return code_price.earns_its_code(settings, run, rivals)
 
     return _best(line, earns_its_code)
 
@@ -59,34 +65,56 @@ def best_keywords_of(line: Loaders) -> Settings | None:
 
 
 def settings_of_each(settings: Settings, line: Loaders) -> dict[LoaderTuning, Settings]:
-    """The first loader's own settings stand for leaving every loader of the line as it is."""
-    stays = settings == line[0].baseline and may_stay(line)
-    return {loader: loader.baseline if stays else settings for loader in line}
+    """Returns the settings that each loader would have if `settings` were the answer for all of them.
+
+    The first loader's own settings are a special case. If they are allowed, they mean that nothing changes,
+    so every loader keeps its own.
+    """
+    if settings == line[0].baseline and may_stay(line):
+        return {loader: loader.baseline for loader in line}
+    return dict.fromkeys(line, settings)
 
 
 def code_is_a_close_call(line: Loaders) -> bool:
-    """Returns True if more turns on real steps could change whether the race's best earns its code."""
+    """Returns True if more rounds on the script's steps could change whether extra code is worth printing."""
     race = line[0].race
     on_real_steps = _real_estimates(line)
     if race is None or not on_real_steps:
         return False
-    rivals = {settings: _whole_run(settings, line, on_real_steps) for settings in _rivals_of_code(line)}
+    rivals = _runs_of_rivals(line, on_real_steps)
     rival = code_price.closest_rival(race.challenger, rivals)
-    return rival is not None and code_price.is_a_close_call(rivals[race.challenger], rivals[rival])
+    if rival is None:
+        return False
+    return code_price.is_a_close_call(rivals[race.challenger], rivals[rival])
+
+
+def _runs_of_rivals(line: Loaders, on_real_steps: dict[Settings, Estimate]) -> dict[Settings, Run]:
+    """Returns the whole run with each of the safe settings that extra code may have to beat."""
+    return {settings: _whole_run(settings, line, on_real_steps) for settings in _rivals_of_code(line)}
 
 
 def _best(line: Loaders, only: Filter) -> Settings | None:
+    """Returns the best checked settings that pass `only`, or None if there are none.
+
+    A race on the script's own steps decides if there was one. Otherwise the trials and the forecast do.
+    """
     race = line[0].race
     if race and _real_estimates(line):
         raced = [settings for settings in race.able if only(settings) and suits_all(settings, line)]
-        return race.best_of(raced) if raced else None
+        if not raced:
+            return None
+        return race.best_of(raced)
     if len(line) == 1:
         return _best_for_one(line[0], only)
-    return _best_in_sum([settings for settings in _checked_candidates(line) if only(settings)], line)
+    candidates = [settings for settings in _checked_candidates(line) if only(settings)]
+    return _best_in_sum(candidates, line)
 
 
 def _real_estimates(line: Loaders) -> dict[Settings, Estimate]:
-    """Returns the first loader's runs on the script's own steps, if those decide the line's answer."""
+    """Returns the first loader's run with each setting, as timed on the script's own training steps.
+
+    It is empty if there was no such race, or if that race's winner does not suit the line's other loaders.
+    """
     race = line[0].race
     if race is None or not suits_all(race.challenger, line):
         return {}
@@ -106,10 +134,17 @@ def _rivals_of_code(line: Loaders) -> list[Settings]:
     else:
         rivals = _checked_candidates(line)
     keywords = best_keywords_of(line)
-    return [*rivals, keywords] if keywords else rivals
+    if keywords:
+        rivals.append(keywords)
+    return rivals
 
 
 def _whole_run(settings: Settings, line: Loaders, on_real_steps: dict[Settings, Estimate]) -> Run:
+    """Returns the length of the whole run if all these loaders took these settings.
+
+    The first loader's part comes from `on_real_steps` where it was timed there. The rest comes from
+    forecasts.
+    """
     first = line[0]
     estimates = []
     for loader, its_settings in settings_of_each(settings, line).items():
@@ -122,9 +157,10 @@ def _whole_run(settings: Settings, line: Loaders, on_real_steps: dict[Settings, 
 
 
 def check_the_shared_challenger(line: Loaders) -> None:
-    """Each loader was searched alone, so the best for all of them may not have been checked with each.
+    """Runs the data checks on every loader of the line, with the settings that are best for all together.
 
-    If the best has code, the best keywords are checked too.
+    Each loader was searched alone, so those settings may not have been checked with each. If they need extra
+    code, the best plain keywords are checked too.
     """
     best = _check_the_best_in_sum(line, anything)
     if best and not is_plain(best):
@@ -132,8 +168,13 @@ def check_the_shared_challenger(line: Loaders) -> None:
 
 
 def _check_the_best_in_sum(line: Loaders, only: Filter) -> Settings | None:
+    """Returns the best shared settings that pass `only` and every loader's data checks, or None.
+
+    A failed check rules its settings out, and the next best are then checked, a few times at most.
+    """
     for _ in range(_MOST_SHARED_CHECKS):
-        best = _best_in_sum([settings for settings in _shared_candidates(line) if only(settings)], line)
+        candidates = [settings for settings in _shared_candidates(line) if only(settings)]
+        best = _best_in_sum(candidates, line)
         if best is None:
             return None
         logger.debug("The best for all the loaders of the line would be %s.", best)
@@ -168,12 +209,16 @@ def competes_with_the_step(settings: Settings, loader: LoaderTuning) -> bool:
 
 
 def _timed_and_checked(loader: LoaderTuning) -> list[Estimate]:
+    """Returns the estimates of the eligible settings that have had both a trial and a data check."""
     eligible = loader.runner.eligible()
     return [estimate for estimate in eligible if loader.was_checked(estimate.settings, was_timed=True)]
 
 
 def _best_for_one(loader: LoaderTuning, only: Filter) -> Settings | None:
-    """Prefers settings that were timed. A prediction must beat them by more than its own error."""
+    """Returns the best checked settings that pass `only` for a single loader, or None.
+
+    Settings that were timed are preferred. A prediction must beat them by more than its own error.
+    """
     runner = loader.runner
     forecast = runner.forecast
     if forecast is None:
@@ -184,26 +229,29 @@ def _best_for_one(loader: LoaderTuning, only: Filter) -> Settings | None:
     if race and has_raced and any(estimate.settings == race.contenders[0] for estimate in timed):
         return race.contenders[0]  # A rival that now looks faster has had only a single, maybe lucky, trial.
     best = choose(timed, runner.space)
-    best_settings = best.settings if best else None
+    best_settings = None
+    seconds_to_beat = math.inf
+    if best:
+        best_settings = best.settings
+        seconds_to_beat = best.projected_seconds
 
     failed = runner.log.failed
     workers_failed = any(settings.num_workers > 0 for settings in failed)
     if workers_failed or (failed and not timed):
-        return (
-            best_settings  # A trial failed that the model expected to work, so predictions are not trusted.
-        )
+        # A trial failed that the model expected to work, so predictions are not trusted.
+        return best_settings
 
     def may_be_predicted(settings: Settings) -> bool:
         return only(settings) and loader.was_checked(settings) and loader.allows(settings)
 
     leader = Candidates(forecast, runner.space, may_be_predicted).leader()
-    seconds_to_beat = best.projected_seconds if best else math.inf
     if leader and leader.projected_seconds * forecast.tolerance.predicted_tie < seconds_to_beat:
         return leader.settings
     return best_settings
 
 
 def _checked_candidates(line: Loaders) -> list[Settings]:
+    """Returns the settings that suit every loader of the line, and whose data was checked with each."""
     checked = []
     for settings in _shared_candidates(line):
         if all(loader.was_checked(settings) for loader in line):
@@ -212,6 +260,11 @@ def _checked_candidates(line: Loaders) -> list[Settings]:
 
 
 def _shared_candidates(line: Loaders) -> list[Settings]:
+    """Returns the settings that are worth considering for all these loaders, and that suit every one.
+
+    They are no workers, whatever was timed for any loader, and each loader's predicted best with workers.
+    """
+
     def is_eligible(settings: Settings) -> bool:
         return suits_all(settings, line)
 
@@ -226,7 +279,8 @@ def _shared_candidates(line: Loaders) -> list[Settings]:
             leaders = Candidates(forecast, loader.runner.space, is_eligible).with_workers()
             leaders += Candidates(forecast, loader.runner.space, is_plain_and_eligible).with_workers()
             candidates += [leader.settings for leader in leaders]
-    return [settings for settings in dict.fromkeys(candidates) if is_eligible(settings)]
+    without_repeats = dict.fromkeys(candidates)
+    return [settings for settings in without_repeats if is_eligible(settings)]
 
 
 def suits_all(settings: Settings, line: Loaders) -> bool:
@@ -240,7 +294,10 @@ def suits_all(settings: Settings, line: Loaders) -> bool:
 
 
 def _best_in_sum(candidates: list[Settings], line: Loaders) -> Settings | None:
-    """Returns the simplest of the fastest, or None if the line had better stay as it is."""
+    """Returns the simplest of the candidates that give the shortest total run of these loaders.
+
+    It returns None if the loaders may keep their own settings, and no candidate is noticeably faster.
+    """
     if not candidates:
         return None
     seconds = {settings: total_seconds(line, settings) for settings in candidates}

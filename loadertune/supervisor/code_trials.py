@@ -2,7 +2,7 @@
 
 A sampler looks only for the fastest settings. If those have remedies, the decision also needs the best
 keywords alone, and the same settings without each remedy. This module times what is missing, whichever
-sampler ran, and times both sides again where the gain is near the price of code.
+sampler ran, and times both sides again where the gain is near the least that code must bring.
 """
 
 import logging
@@ -18,6 +18,7 @@ from loadertune.supervisor.loader_tuning import LoaderTuning
 
 logger = logging.getLogger(__name__)
 
+# At most this many measurements and checks are spent on finding the best plain keywords.
 _MOST_KEYWORD_STEPS = 5
 _MOST_REPEATS = 3
 _MOST_WINNERS = 3  # A winner that loses a remedy leaves a simpler one, whose code is weighed in turn.
@@ -25,7 +26,11 @@ _FAR_SLOWER = 1.5  # If the run is predicted to be this much slower without a re
 
 
 def weigh_the_code(tuning: LoaderTuning, only: Filter) -> None:
-    """Times only settings that pass `only`. It does nothing if the search's best has no remedy."""
+    """Runs the trials that show whether the remedies of the best settings gain enough to be printed.
+
+    It times the best plain keywords, and the best settings without each remedy. Only settings that pass
+    `only` are timed. It does nothing if the search's best has no remedy.
+    """
     best = tuning.runner.best_timed()
     if best is None or is_plain(best.settings):
         return
@@ -44,17 +49,23 @@ def weigh_the_code(tuning: LoaderTuning, only: Filter) -> None:
 
 
 def best_worth_its_code(tuning: LoaderTuning) -> Settings | None:
-    """Returns the best of the eligible settings that were timed, whether or not their data was checked."""
+    """Returns the best timed and eligible settings whose remedies, if any, gain enough to be printed.
+
+    Their data may not have been checked yet. Returns None if no eligible settings were timed.
+    """
     runs = _timed_runs(tuning)
     worthy = []
     for estimate in tuning.runner.eligible():
         if code_price.earns_its_code(estimate.settings, runs[estimate.settings], runs):
             worthy.append(estimate)
     best = choose(worthy, tuning.runner.space)
-    return best.settings if best else None
+    if best is None:
+        return None
+    return best.settings
 
 
 def _timed_runs(tuning: LoaderTuning) -> dict[Settings, Run]:
+    """Returns the length of the whole run for each of the eligible settings that were timed."""
     runs = {}
     for estimate in tuning.runner.eligible():
         runs[estimate.settings] = code_price.run_of([estimate], tuning.other_seconds)
@@ -62,19 +73,21 @@ def _timed_runs(tuning: LoaderTuning) -> dict[Settings, Run]:
 
 
 def _time_the_best_keywords(tuning: LoaderTuning, only: Filter) -> None:
-    """Their data is checked too, since the screen offers them to a user who wants no code."""
+    """Times the best settings without any remedy, and checks their data.
+
+    The check is needed because the screen offers these settings to a user who wants no extra code.
+    """
     runner = tuning.runner
     for _ in range(_MOST_KEYWORD_STEPS):
         untimed = _promising_keywords(tuning, only)
-        if untimed is not None and _has_time_for(tuning, untimed, "time the best keywords alone"):
+        if untimed is not None and _make_time_for(tuning, untimed, "time the best keywords alone"):
             if calibrating.needs_its_start_measured(runner, untimed):
                 calibrating.measure_a_start(runner, untimed)  # What this shows may change the favourite.
             else:
                 tuning.search.time(untimed, "code is printed only if it beats the best keywords")
             continue
-        best = choose(
-            [estimate for estimate in runner.eligible() if is_plain(estimate.settings)], runner.space
-        )
+        plain = [estimate for estimate in runner.eligible() if is_plain(estimate.settings)]
+        best = choose(plain, runner.space)
         if best is None or not only(best.settings):
             return
         tuning.checks.verify(best.settings)
@@ -105,11 +118,12 @@ def _promising_keywords(tuning: LoaderTuning, only: Filter) -> Settings | None:
 
 
 def _time_it_without_each_remedy(tuning: LoaderTuning, settings: Settings, only: Filter) -> None:
+    """Times these settings with each remedy left out in turn, wherever the outcome is not known already."""
     for name in settings.remedies:
         without = settings.without(name)
         if not tuning.allows(without) or not only(without) or _is_known_to_pay(tuning, name, settings):
             continue
-        if _has_time_for(tuning, without, f"see whether {name} earns its code"):
+        if _make_time_for(tuning, without, f"see whether {name} earns its code"):
             tuning.search.time(without, f"{name} is printed only if the run is clearly slower without it")
 
 
@@ -128,15 +142,14 @@ def _is_known_to_pay(tuning: LoaderTuning, name: str, settings: Settings) -> boo
 
 
 def _repeat_a_close_call(tuning: LoaderTuning, settings: Settings, only: Filter) -> None:
+    """Times these settings and their best rival with less code again, while the two are too close to call."""
     runner = tuning.runner
     for _ in range(_MOST_REPEATS):
         runs = _timed_runs(tuning)
         rival = code_price.closest_rival(settings, runs)
-        if (
-            settings not in runs
-            or rival is None
-            or not code_price.is_a_close_call(runs[settings], runs[rival])
-        ):
+        if settings not in runs or rival is None:
+            return
+        if not code_price.is_a_close_call(runs[settings], runs[rival]):
             return
         sides = [rival, settings]
         if not all(only(side) and runner.reads_cold(side) for side in sides):
@@ -149,5 +162,6 @@ def _repeat_a_close_call(tuning: LoaderTuning, settings: Settings, only: Filter)
             tuning.search.time(side, "the gain of the extra code is near the least that is worth printing")
 
 
-def _has_time_for(tuning: LoaderTuning, settings: Settings, why: str) -> bool:
+def _make_time_for(tuning: LoaderTuning, settings: Settings, why: str) -> bool:
+    """Extends the budget for an essential trial of these settings. Returns False if it cannot fit."""
     return tuning.runner.budget.insist(tuning.runner.cost(settings), why)

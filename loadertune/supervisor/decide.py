@@ -1,9 +1,9 @@
-"""Decides the answer. Nothing else does, and this measures nothing, so it can be asked at any moment.
+"""Decides which settings to recommend. It measures nothing, so it can be asked at any moment.
 
-The user's own settings stay, unless they are ruled out or a challenger is surely faster. The best evidence
-that exists decides what is sure: a race on the script's own steps, then a race with the stand-in step, then
-the forecast. A challenger has code only if that earns its lines, and the decision then names the best
-keywords too.
+The user's own settings stay, unless they are ruled out or the best other settings (the *challenger*) are
+surely faster. The best evidence that exists decides what is sure: a race on the script's own steps, then a
+race with the stand-in step, then the forecast. A challenger has extra code only if that gains enough, and the
+decision then names the best plain keywords too.
 """
 
 import enum
@@ -26,7 +26,7 @@ from loadertune.supervisor.loader_tuning import LoaderTuning
 
 
 class Reason(enum.Enum):
-    """Each value continues the sentence "The answer is this, because"."""
+    """Why the decision came out as it did. Each value completes "The answer is this, because ..."."""
 
     NOTHING_FASTER = "nothing that is eligible and checked is faster than your own settings"
     OWN_SETTINGS_RULED_OUT = "your own settings are ruled out"
@@ -42,6 +42,8 @@ class Reason(enum.Enum):
 
 @dataclass(frozen=True)
 class Decision:
+    """The settings that are recommended for the loaders of one line, and the reason for them."""
+
     settings: Settings | None  # This is None if every loader keeps its own settings.
     reason: Reason
     challenger: Settings | None = None
@@ -51,85 +53,118 @@ class Decision:
     keywords_only: dict[LoaderTuning, Settings] = field(default_factory=dict)
 
     def settings_for(self, loader: LoaderTuning) -> Settings:
+        """Returns the settings that this loader should use, which may be the ones that it has."""
         return self.settings or loader.baseline
 
 
 def decide(line: Loaders, is_complete: bool = True) -> Decision:
-    """`is_complete` is False if the same call also builds a loader that has not been searched."""
+    """Decides whether the loaders that one call builds keep their settings, or which they take instead.
+
+    `is_complete` is False if the same call also builds a loader that has not been searched. Nothing changes
+    then, unless the present settings are ruled out, in which case the answer is no workers.
+    """
+    settings = None
     if not is_complete:
-        settings = None if may_stay(line) else Settings()
+        if not may_stay(line):
+            settings = Settings()
         return Decision(settings, Reason.LINE_NOT_CHECKED, overruled=tuple(line))
 
     challenger = challenger_of(line)
     reason = _weigh(challenger, line)
-    settings = None
     if reason in (Reason.FASTER, Reason.PREDICTED_FASTER, Reason.FASTER_ON_REAL_STEPS):
         settings = challenger
     elif reason is Reason.OWN_SETTINGS_RULED_OUT:
         settings = challenger or Settings()
-    keywords = best_keywords_of(line) if settings and settings.remedies else None
-    keywords_only = settings_of_each(keywords, line) if keywords else {}
+
+    keywords_only = {}
+    if settings and settings.remedies:
+        keywords = best_keywords_of(line)
+        if keywords:
+            keywords_only = settings_of_each(keywords, line)
     return Decision(settings, reason, challenger, _overruled(line, settings, reason), keywords_only)
 
 
 def _weigh(challenger: Settings | None, line: Loaders) -> Reason:
-    first, *others = line
+    """Compares the challenger with the user's own settings, and returns the reason why it wins or loses."""
     if not may_stay(line):
         return Reason.OWN_SETTINGS_RULED_OUT
     if challenger is None or all(challenger == loader.baseline for loader in line):
         return Reason.NOTHING_FASTER
 
-    if first.race and challenger in first.race.failed:
+    race = line[0].race
+    if race and challenger in race.failed:
         return Reason.FAILED_ON_REAL_STEPS
-    race = first.race
-    real_gain = race.gain_of(challenger) if race and race.real_turns else None
-    if race and real_gain:
-        if _has_won_on_real_steps(challenger, race, real_gain, line):
-            return Reason.FASTER_ON_REAL_STEPS
-        return Reason.LOST_ON_REAL_STEPS if race.has_a_favourite else Reason.NOTHING_FASTER
+    if race and race.real_turns:
+        real_gain = race.gain_of(challenger)
+        if real_gain:
+            if _has_won_on_real_steps(challenger, race, real_gain, line):
+                return Reason.FASTER_ON_REAL_STEPS
+            if race.has_a_favourite:
+                return Reason.LOST_ON_REAL_STEPS
+            return Reason.NOTHING_FASTER
+    return _weigh_without_real_steps(challenger, line)
 
+
+def _weigh_without_real_steps(challenger: Settings, line: Loaders) -> Reason:
+    """Returns why the challenger wins or loses, from trials with a simulated step or from the forecast."""
+    first, *others = line
+    race = first.race
     forecast = first.runner.forecast
     if forecast is None:
         return Reason.NO_SURE_GAIN
     gain_in_sum = total_seconds(line) / total_seconds(line, challenger)
     lacks_real_steps = race is not None and race.wants_real_steps and race.has_a_favourite
-    # The stand-in hides what workers take from the real step, which flatters only a larger count.
+    # A simulated step hides the CPU that workers take from the real one, so more workers may look too good.
     has_more_workers = challenger.num_workers > first.baseline.num_workers
-    may_be_flattered = has_more_workers and competes_with_the_step(challenger, first)
-    if lacks_real_steps and may_be_flattered and gain_in_sum < STAND_IN_ERROR:
+    may_look_too_good = has_more_workers and competes_with_the_step(challenger, first)
+    if lacks_real_steps and may_look_too_good and gain_in_sum < STAND_IN_ERROR:
         return Reason.STAND_IN_TOO_ROUGH
+
     if others:
-        # A sum over several loaders has no interval.
+        # A sum over several loaders has no confidence interval, so the gain must exceed the usual noise.
         is_sure = gain_in_sum >= forecast.tolerance.timed_tie
     else:
-        is_sure = wins(best_known_gain(first.runner, race, challenger), forecast.seconds(first.baseline))
+        gain = best_known_gain(first.runner, race, challenger)
+        is_sure = wins(gain, forecast.seconds(first.baseline))
     if not is_sure:
         return Reason.NO_SURE_GAIN
-    return Reason.PREDICTED_FASTER if forecast.estimate(challenger).predicted else Reason.FASTER
+    if forecast.estimate(challenger).predicted:
+        return Reason.PREDICTED_FASTER
+    return Reason.FASTER
 
 
 def _has_won_on_real_steps(challenger: Settings, race: Race, gain: Gain, line: Loaders) -> bool:
-    """Only the line's first loader is raced, so the others' runs are added to both sides."""
+    """Returns True if the gain on the script's own steps is sure, or large and likely, for the whole line.
+
+    Only the line's first loader is raced, so the other loaders' estimated runs are added to both sides.
+    """
     first, *others = line
     own_seconds = race.real_estimates()[first.baseline].projected_seconds
     before = own_seconds + total_seconds(others)
 
     def in_sum(ratio: float) -> float:
-        return before / (own_seconds / ratio + total_seconds(others, challenger))
+        """Returns the gain of all the loaders together, if the first one gains this ratio."""
+        after = own_seconds / ratio + total_seconds(others, challenger)
+        return before / after
 
     gain_in_sum = replace(gain, ratio=in_sum(gain.ratio), low=in_sum(gain.low), high=in_sum(gain.high))
     return wins(gain_in_sum, before) or is_likely(gain_in_sum)
 
 
 def _overruled(line: Loaders, settings: Settings | None, reason: Reason) -> tuple[LoaderTuning, ...]:
+    """Returns the loaders for which the decision differs from what their own search favoured."""
     if reason in (Reason.LOST_ON_REAL_STEPS, Reason.FAILED_ON_REAL_STEPS, Reason.STAND_IN_TOO_ROUGH):
         return tuple(line)
     if len(line) == 1:
         return ()
     # Real steps have confirmed the first loader's settings, whatever its own search favoured.
-    unconfirmed = line[1:] if reason is Reason.FASTER_ON_REAL_STEPS else line
+    unconfirmed = line
+    if reason is Reason.FASTER_ON_REAL_STEPS:
+        unconfirmed = line[1:]
     overruled = []
     for loader in unconfirmed:
-        if decide([loader]).settings_for(loader) != (settings or loader.baseline):
+        best_alone = decide([loader]).settings_for(loader)
+        decided = settings or loader.baseline
+        if best_alone != decided:
             overruled.append(loader)
     return tuple(overruled)

@@ -15,6 +15,8 @@ from loadertune.supervisor.processes.launcher import Launcher
 
 @dataclass(frozen=True)
 class Environment:
+    """The launcher of trial processes, the clock, and the platform's rules, as a tuning sees them."""
+
     launcher: Launcher
     clock: Callable[[], float] = time.monotonic
     # This is given the cores that we may use, and returns how many of them other programs keep busy.

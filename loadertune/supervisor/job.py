@@ -37,10 +37,13 @@ class TunedLine:
     is_complete: bool = True
 
     def decision(self) -> Decision:
+        """Returns the decision for these loaders, from whatever has been measured so far."""
         return decide(self.loaders, self.is_complete)
 
 
 class Job:
+    """Runs the tuning of a TARGET, from building its dataset to the result. `run` is the entry point."""
+
     def __init__(self, options: Options, listener: Listener, environment: Environment) -> None:
         self._options = options
         self._listener = listener
@@ -51,6 +54,9 @@ class Job:
 
     @classmethod
     def run(cls, options: Options, listener: Listener, environment: Environment) -> Result:
+        """Tunes the target and returns the result. If the GPU turns out to be busy, it starts again on the
+        CPU.
+        """
         if options.study:
             from loadertune.search.storage import check_is_study  # This imports Optuna, which takes a moment.
 
@@ -65,6 +71,7 @@ class Job:
             return replace(result, findings=(device_busy(str(error)), *result.findings))
 
     def _run(self) -> Result:
+        """Tunes the loaders and builds the result, which after Ctrl-C or a lost rank is the best so far."""
         with self._cleanup:
             interrupted = False
             try:
@@ -75,8 +82,10 @@ class Job:
                 interrupted = True
                 if isinstance(error, RankLost):
                     self._notes.append(RANK_LOST.finding(str(error)))
-            result = self._joined(self._results(interrupted), interrupted)
-            result = with_whole_snippet(replace(result, options=public_options(self._options)))
+            results = self._results(interrupted)
+            result = self._joined(results, interrupted)
+            result = replace(result, options=public_options(self._options))
+            result = with_whole_snippet(result)
             self._record(result)
             findings = (*self._notes, *result.findings)
             return replace(result, findings=findings)
@@ -91,19 +100,26 @@ class Job:
 
     @property
     def _loaders(self) -> list[LoaderTuning]:
-        return [loader for line in self._lines for loader in line.loaders]
+        """All the loaders whose tuning has begun, in the order of their lines."""
+        loaders = []
+        for line in self._lines:
+            loaders += line.loaders
+        return loaders
 
     def _tune_loaders(self) -> None:
+        """Sets up the target's one loader and runs its stages. `ScriptJob` overrides this for several."""
         tuning = self._set_up(self._options, spare_process=True)
         self._lines.append(TunedLine(loaders=[tuning]))
         run_stages(tuning)
 
     def _set_up(self, options: Options, spare_process: bool) -> LoaderTuning:
+        """Builds a loader's dataset and returns its tuning, whose study is closed when the job ends."""
         tuning = set_up(options, self._listener, self._environment, spare_process)
         self._cleanup.callback(tuning.search.close)
         return tuning
 
     def _results(self, interrupted: bool) -> list[Result]:
+        """Decides the answer for each line, and returns one result for each loader."""
         if interrupted:
             for loader in self._loaders:
                 loader.checks.judge()  # Ctrl-C may have come between taking a reading and judging it.

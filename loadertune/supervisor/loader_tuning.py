@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class LoaderTuning:
+    """The state of one loader's tuning: its processes, measurements, data checks, study and race."""
+
     options: Options
     pool: ProcessPool
     runner: TrialRunner
@@ -39,14 +41,16 @@ class LoaderTuning:
 
     @property
     def baseline(self) -> Settings:
+        """The user's own settings, which any answer is compared with."""
         return self.workload.baseline
 
     @property
     def machine(self) -> Machine:
-        """With several ranks, this is rank 0's."""
+        """The machine that the tuning runs on. With several ranks, it is that of rank 0."""
         return self.runner.constraints.nodes[0].machine
 
     def allows(self, settings: Settings) -> bool:
+        """Returns True if no finding, option or limit of the machine rules these settings out."""
         return self.runner.constraints.allows(settings)
 
     def was_checked(self, settings: Settings, was_timed: bool = False) -> bool:
@@ -64,7 +68,8 @@ class LoaderTuning:
         if settings.num_workers > 0 and (was_timed or not self.workload.stream):
             checked_counts = [reading.settings.num_workers for reading in evidence.readings]
             counts |= {count for count in checked_counts if count > 1}
-        return any(evidence.reading_of(settings.but(num_workers=count), self.workload) for count in counts)
+        equivalents = [settings.but(num_workers=count) for count in counts]
+        return any(evidence.reading_of(equivalent, self.workload) for equivalent in equivalents)
 
     def check_late(self, settings: Settings) -> bool:
         """Returns True if these settings pass the data checks, for use once the stages have ended.

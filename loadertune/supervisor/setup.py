@@ -27,6 +27,7 @@ from loadertune.supervisor.loader_tuning import LoaderTuning
 from loadertune.supervisor.processes.pool import ProcessPool
 from loadertune.target import Source
 
+# Without --max-workers, the search goes up to this many workers, or to so many for each core if that is more.
 _USUAL_MOST_WORKERS = 128
 _MOST_WORKERS_A_CORE = 4
 
@@ -45,8 +46,12 @@ class PreparedLoader:
 def set_up(
     options: Options, listener: Listener, environment: Environment, spare_process: bool = True
 ) -> LoaderTuning:
-    """The budget begins as this returns. With `spare_process`, a second trial process is started early."""
+    """Builds the dataset, opens the Optuna study, starts the budget's clock, and returns the tuning.
+
+    With `spare_process`, a second trial process is started early, so that it is ready when it is needed.
+    """
     prepared = prepare(options, listener, environment, spare_process, meanwhile=_import_optuna)
+    # These import Optuna, which `prepare` has loaded by now while it waited for the trial process.
     from loadertune.search.samplers import SAMPLERS
     from loadertune.search.storage import StudyFile, StudyStorage
     from loadertune.search.study import Search
@@ -70,11 +75,13 @@ def set_up(
 
     runner.budget.resume()
     listener.budget_began(runner.budget.seconds)
-    search = Search(runner, SAMPLERS[options.sampler](runner), storage)
+    sampler_class = SAMPLERS[options.sampler]
+    search = Search(runner, sampler_class(runner), storage)
     return LoaderTuning(options, prepared.pool, runner, prepared.checks, search, prepared.secrets)
 
 
 def _import_optuna() -> None:
+    """Imports Optuna ahead of its use, since that takes a moment."""
     importlib.import_module("loadertune.search.study")
 
 
@@ -85,7 +92,10 @@ def prepare(
     spare_process: bool = False,
     meanwhile: Callable[[], None] | None = None,
 ) -> PreparedLoader:
-    """Leaves the budget's clock stopped. `meanwhile` runs while the trial process is importing torch."""
+    """Builds the dataset in a trial process, and returns the objects that time it and check its data.
+
+    The budget's clock is left stopped. `meanwhile` is called while the trial process is importing torch.
+    """
     if options.ranks > 1 and ":" in (options.device or ""):
         raise LoadertuneError("Each rank takes a device of its own. Give --device no number, as in cuda.")
     rules = environment.rules_for(options.like, options.contexts)
@@ -101,7 +111,9 @@ def prepare(
     )
 
     listener.doing(f"Building {options.target.name}")
-    build = Build(options, "if free" if rules.uses_a_device else "unused", seed=secrets.randbits(31))
+    build = Build(options, "unused", seed=secrets.randbits(31))
+    if rules.uses_a_device:
+        build = replace(build, device="if free")
     pool = ProcessPool(
         build, rules.file_system_sharing, environment.launcher, environment.clock, budget.deadline
     )
@@ -127,7 +139,7 @@ def prepare(
 
 
 def _with_torch(node: Node, built: Built) -> Node:
-    """Adds what only a process with torch can tell about the machine."""
+    """Returns the node with torch's version and device, which only the trial process could find out."""
     accelerator = None
     if built.can_pin:
         accelerator, _, _number = str(built.device).partition(":")
@@ -136,7 +148,10 @@ def _with_torch(node: Node, built: Built) -> Node:
 
 
 def _with_the_limit_in_training(nodes: tuple[Node, ...], built: Built) -> tuple[Node, ...]:
-    """A limit on open files that the user's code sets, it will set on every node."""
+    """Returns the nodes with the limit on open files that the user's code set while building the dataset.
+
+    That code will set the same limit on every node in real training.
+    """
     if built.descriptor_limit in (None, nodes[0].machine.descriptor_limit):
         return nodes
     changed = []
@@ -147,6 +162,7 @@ def _with_the_limit_in_training(nodes: tuple[Node, ...], built: Built) -> tuple[
 
 
 def _search_space(options: Options, rules: Rules, built: Built, cpus: float, platform: str) -> SearchSpace:
+    """Returns what the search may try, given the options, the platform and the loader that was built."""
     contexts = rules.searched
     if not options.contexts:
         contexts = built.workload.contexts_to_search(contexts)
@@ -167,6 +183,7 @@ def _search_space(options: Options, rules: Rules, built: Built, cpus: float, pla
 
 
 def _secrets_of(options: Options) -> list[str]:
+    """Returns the credentials in the arguments and the environment, which no saved message may repeat."""
     sources: list[Source] = [options.target]
     if options.collate_fn:
         sources.append(options.collate_fn)

@@ -35,7 +35,9 @@ from loadertune.supervisor.result.bottleneck_facts import facts_about
 
 logger = logging.getLogger(__name__)
 
+# If a data check rules out the best settings, the next best are checked, up to this many times in all.
 _MOST_VERIFICATIONS = 6
+# A stage takes at most this many trials beyond the usual ceiling of the budget.
 _MOST_INSISTED_TRIALS = 6
 _PROFILE_SECONDS = 0.25
 _LONGEST_PROFILE_SECONDS = 3.0
@@ -44,15 +46,20 @@ _LAST_RESERVE = 0.02  # The last stage leaves this share of the budget for shutt
 
 @dataclass(frozen=True)
 class Stage:
+    """One step of a tuning. Its `name` completes the debug message "The next stage is to ..."."""
+
     name: str
     run: Callable[[LoaderTuning], None]
     dataset_state_after: DatasetState  # The stage does no more than this to a trial process's dataset.
     with_one_process: bool = True  # False leaves the stage out where one trial process must serve all.
-    with_several_processes: bool = True
+    with_several_processes: bool = True  # False leaves the stage out where a second one can be built.
 
 
 def run_stages(tuning: LoaderTuning) -> None:
-    """Each stage works out its own cost, and leaves out what the budget cannot pay for."""
+    """Runs a loader's whole tuning: the calibration, the data checks, the search and the race.
+
+    Each stage works out its own cost, and leaves out what the budget cannot pay for.
+    """
     _calibrate(tuning)
     if tuning.checks.is_cheap():
         tuning.checks.check_first_start_method()
@@ -69,6 +76,7 @@ def run_stages(tuning: LoaderTuning) -> None:
 
 
 def _stages() -> list[Stage]:
+    """Returns the stages that follow the first calibration, in their usual order."""
     as_built = DatasetState.AS_BUILT
     pickled = DatasetState.PICKLED
     read = DatasetState.READ
@@ -93,7 +101,10 @@ def _stages() -> list[Stage]:
 
 
 def _calibrate(tuning: LoaderTuning) -> None:
-    """A calibration finds no fault itself. If one fails, the data checks find out why."""
+    """Measures what a sample costs, trying other ways to load it until one works or none is left.
+
+    A calibration that fails does not say why, so the data checks are then run to find the cause.
+    """
     runner = tuning.runner
     in_process = False
     while True:
@@ -114,17 +125,24 @@ def _calibrate(tuning: LoaderTuning) -> None:
 
 
 def _check_the_leader_early(tuning: LoaderTuning) -> None:
-    """Slow checks run before the reference, so that both can use the same trial process."""
+    """Checks the data of the predicted best settings now, if data checks are slow for this dataset.
+
+    That puts the check before the in-process reference, so that both can use the same trial process.
+    """
     if not tuning.checks.is_cheap():
         _check_the_leader(tuning)
 
 
 def _take_a_reference(tuning: LoaderTuning) -> None:
+    """Reads samples without workers, for the data checks to compare the workers' samples with."""
     tuning.checks.ensure_a_reference()
 
 
 def _check_the_leader(tuning: LoaderTuning) -> None:
-    """After this and the reference, there is an answer, though only a predicted one."""
+    """Checks the data of the predicted best settings, and of the next best for as long as those fail.
+
+    Once this check and the in-process reference are done, there is an answer, though only a predicted one.
+    """
     runner = tuning.runner
     for _ in range(_MOST_VERIFICATIONS):
         calibrating.measure_a_worker_that_seems_too_large(runner)
@@ -132,7 +150,8 @@ def _check_the_leader(tuning: LoaderTuning) -> None:
         if leader is None or leader.num_workers == 0:
             return
         if calibrating.needs_its_start_measured(runner, leader):
-            if not runner.budget.insist(calibrating.start_cost(runner, leader), "time a worker's start"):
+            seconds = calibrating.start_cost(runner, leader)
+            if not runner.budget.insist(seconds, "time a worker's start"):
                 return
             calibrating.measure_a_start(runner, leader)
             continue
@@ -142,7 +161,10 @@ def _check_the_leader(tuning: LoaderTuning) -> None:
 
 
 def _plain_leader(tuning: LoaderTuning) -> Settings | None:
-    """Leaves out speed-ups, which are never recommended on a prediction alone."""
+    """Returns the first settings that the planner must time, other than the user's own, or None.
+
+    Settings with speed-ups are left out, since those are never recommended on a prediction alone.
+    """
     for proposal in planner.proposals(tuning.runner):
         settings = proposal.settings
         if proposal.needed_to and settings != tuning.baseline and settings == without_speed_ups(settings):
@@ -151,24 +173,34 @@ def _plain_leader(tuning: LoaderTuning) -> Settings | None:
 
 
 def _search_with_workers(tuning: LoaderTuning) -> None:
+    """Searches the settings that have workers, before in-process reading spoils the only trial process.
+
+    It leaves enough of the budget for the in-process reference that the data checks need afterwards.
+    """
+
     def leaves_time_for_the_reference(settings: Settings) -> bool:
         seconds = tuning.runner.cost(settings) + tuning.checks.reference_seconds()
         return settings.num_workers > 0 and tuning.runner.budget.could_insist(seconds)
 
     has_read_already = bool(tuning.checks.evidence.references)
-    _find_a_winner(tuning, anything if has_read_already else leaves_time_for_the_reference)
+    if has_read_already:
+        _find_a_winner(tuning, anything)
+    else:
+        _find_a_winner(tuning, leaves_time_for_the_reference)
 
 
 def _inspect_if_asked(tuning: LoaderTuning) -> None:
+    """Finds out which dataset wrappers are safe, if the user allowed any with `--wrap` or `--cache`."""
     if tuning.workload.wraps:
         wrapping.inspect(tuning)
 
 
 def _search(tuning: LoaderTuning) -> None:
+    """Runs the search, but builds the dataset again for workers only if no earlier winner stands."""
     earlier_winner = tuning.winner
 
     def is_worth_its_process(settings: Settings) -> bool:
-        """The dataset is built again for workers only if the earlier search's winner is ruled out."""
+        """Returns False for workers that need the dataset built again, while an earlier winner stands."""
         needs_a_build = settings.num_workers > 0 and tuning.pool.seconds_to_ready(settings) > 0
         has_a_winner = earlier_winner is not None and tuning.allows(earlier_winner)
         return not (needs_a_build and has_a_winner)
@@ -177,7 +209,10 @@ def _search(tuning: LoaderTuning) -> None:
 
 
 def _find_a_winner(tuning: LoaderTuning, only: Filter) -> None:
-    """Searches again for as long as a close look at the winner's data rules it out."""
+    """Searches the settings that pass `only`, checks the best one's data, and sets `tuning.winner`.
+
+    If the check rules those settings out, it searches again without them.
+    """
     tuning.winner = None
     for _ in range(_MOST_VERIFICATIONS):
         tuning.search.run(only)
@@ -211,7 +246,10 @@ def _go_on_until_there_is_an_answer(tuning: LoaderTuning) -> None:
 
 
 def _trial_that_the_answer_needs(tuning: LoaderTuning) -> Proposal | None:
-    """Once a change has been timed and checked, a trial that might improve on it can be done without."""
+    """Returns the next trial for which `--budget auto` may pass its usual ceiling, or None.
+
+    The user's own settings always qualify. Others do only until some change has been timed and checked.
+    """
     runner = tuning.runner
     if not runner.budget.extends or runner.forecast is None:
         return None
@@ -226,11 +264,12 @@ def _trial_that_the_answer_needs(tuning: LoaderTuning) -> Proposal | None:
 
 
 def _time_a_faulty_baseline(tuning: LoaderTuning) -> None:
-    """The screen can then say what the safe answer costs."""
+    """Times the user's own settings although they change the data, to show what the safe answer costs."""
     _time_if_only_its_data_is_wrong(tuning, tuning.baseline, "race")
 
 
 def _time_if_only_its_data_is_wrong(tuning: LoaderTuning, settings: Settings, purpose: Purpose) -> None:
+    """Times ruled-out settings for comparison, if wrong data is their only fault and there is time."""
     runner = tuning.runner
     against = [finding for finding in runner.constraints.findings if finding.rules_out(settings)]
     if not against or not all(table.kind_of(finding).is_about_data for finding in against):
@@ -241,6 +280,10 @@ def _time_if_only_its_data_is_wrong(tuning: LoaderTuning, settings: Settings, pu
 
 
 def _race(tuning: LoaderTuning) -> None:
+    """Times the search's winner and the user's own settings in turns, to confirm the gain.
+
+    A script's loader is not raced here, since it races later on the script's own training steps.
+    """
     winner = tuning.winner
     baseline = tuning.baseline
     if tuning.awaits_real_steps or winner is None or winner == baseline or not tuning.allows(baseline):
@@ -255,15 +298,21 @@ def _race(tuning: LoaderTuning) -> None:
 
 
 def _answer_so_far(tuning: LoaderTuning) -> Settings:
+    """Returns the settings that would be recommended if the tuning ended now."""
     return decide([tuning]).settings_for(tuning)
 
 
 def _check_a_baseline_that_stays(tuning: LoaderTuning) -> None:
+    """Checks the data of the user's own settings, if those are going to be the answer."""
     if tuning.allows(tuning.baseline) and _answer_so_far(tuning) == tuning.baseline:
         tuning.checks.verify(tuning.baseline)
 
 
 def _time_as_if_fixed(tuning: LoaderTuning) -> None:
+    """Times the best workers that a fault in the data rules out, to show what fixing the dataset would gain.
+
+    Nothing is timed if the answer's remedies already cure every fault.
+    """
     runner = tuning.runner
     faults = [finding for finding in runner.constraints.findings if table.kind_of(finding).is_about_data]
     if runner.forecast is None or not faults:
@@ -273,6 +322,7 @@ def _time_as_if_fixed(tuning: LoaderTuning) -> None:
         return
 
     def is_held_back(settings: Settings) -> bool:
+        """Returns True for settings that are ruled out, though they would fit in the machine."""
         return not tuning.allows(settings) and runner.constraints.limit_on(settings) is None
 
     family = Settings(1, runner.space.contexts[0], persistent_workers=tuning.workload.epochs > 1)
@@ -282,6 +332,7 @@ def _time_as_if_fixed(tuning: LoaderTuning) -> None:
 
 
 def _profile(tuning: LoaderTuning) -> None:
+    """Profiles loading briefly to find its slowest functions, if the bottleneck is in the user's code."""
     runner = tuning.runner
     facts = facts_about(_answer_so_far(tuning), runner)
     if facts is None:
@@ -296,6 +347,7 @@ def _profile(tuning: LoaderTuning) -> None:
 
 
 def _inspect_for_a_hint(tuning: LoaderTuning) -> None:
+    """Takes a quick look at the dataset, so that the result can say if `--wrap` or `--cache` would pay."""
     forecast = tuning.runner.forecast
     if forecast is None or tuning.workload.wraps:
         return
@@ -304,10 +356,12 @@ def _inspect_for_a_hint(tuning: LoaderTuning) -> None:
 
 
 def _compare_starts_early(tuning: LoaderTuning) -> None:
+    """Times the start methods before the search, and so leaves part of the budget for later stages."""
     _compare_start_methods(tuning, SEARCH_RESERVE)
 
 
 def _compare_starts_last(tuning: LoaderTuning) -> None:
+    """Times the start methods with what is left of the budget, if a second trial process is possible."""
     if not tuning.pool.one_at_a_time:  # A second build may have failed since the stages were ordered.
         _compare_start_methods(tuning, _LAST_RESERVE)
 
@@ -326,14 +380,20 @@ def _compare_start_methods(tuning: LoaderTuning, reserve: float) -> None:
 
 
 def _time_one_start(tuning: LoaderTuning, context: Context, reserve: float) -> None:
+    """Times the start of one worker with this start method, unless that is known, needless or too costly.
+
+    The fraction `reserve` of the budget must be left afterwards.
+    """
     runner = tuning.runner
-    own = runner.forecast.measured.get(tuning.baseline) if runner.forecast else None
+    own = None
+    if runner.forecast:
+        own = runner.forecast.measured.get(tuning.baseline)
     if own and tuning.allows(tuning.baseline) and loading_is_hidden(own, tuning.workload):
         return
     settings = Settings(1, context)
-    if not calibrating.needs_its_start_measured(runner, settings) or not calibrating.may_start(
-        runner, settings
-    ):
+    if not calibrating.needs_its_start_measured(runner, settings):
+        return
+    if not calibrating.may_start(runner, settings):
         return
     if runner.budget.fits(calibrating.start_cost(runner, settings), reserve):
         calibrating.measure_a_start(runner, settings)

@@ -1,4 +1,8 @@
-"""Starts a tuning or a check on this machine. With --ranks N it runs under torchrun, and rank 0 reports."""
+"""Starts a tuning or a check on this machine. With --ranks N it runs under torchrun, and rank 0 reports.
+
+The launching process and the ranks talk through files in a temporary folder. `options` holds the pickled job,
+rank 0 appends its progress and its result to `messages`, and a file named `stop` passes Ctrl-C on.
+"""
 
 import contextlib
 import functools
@@ -35,7 +39,8 @@ T = TypeVar("T")
 JobFunction = Callable[[Options, Listener, Environment], T]
 # This is what every rank runs. Only rank 0 returns anything. The path is for the rank's temporary files.
 RankFunction = Callable[[Options, Listener, Echo | None, "Group", Path | None], T | None]
-_RANK_BYTES = 700 << 20  # a supervisor and two trial processes, each with torch
+# A rank needs about this much memory, for a supervisor and two trial processes that each import torch.
+_RANK_BYTES = 700 << 20
 
 
 @dataclass(frozen=True)
@@ -46,12 +51,15 @@ class _LastMessage:
 
 
 def tune_here(options: Options, listener: Listener, echo: Echo | None) -> Result:
+    """Tunes the target on this machine, and returns the result."""
     return run_here(Job.run, options, listener, echo)
 
 
 def run_here(job: JobFunction[T], options: Options, listener: Listener, echo: Echo | None) -> T:
+    """Runs the job on this machine: in this process, or under torchrun if several ranks were asked for."""
     if options.ranks > 1:
-        return on_ranks(functools.partial(run_as_a_rank, job), options, listener, echo)
+        on_each_rank = functools.partial(run_as_a_rank, job)
+        return on_ranks(on_each_rank, options, listener, echo)
     with contextlib.closing(LocalLauncher(echo)) as launcher:
         return job(options, listener, Environment(launcher))
 
@@ -75,15 +83,18 @@ def run_as_a_rank(
 
 def on_ranks(function: RankFunction[T], options: Options, listener: Listener, echo: Echo | None) -> T:
     """Starts `options.ranks` ranks, and returns what the function returns on rank 0."""
-    if options.ranks * _RANK_BYTES > Resources().memory()[1]:
+    _total_memory, free_memory, _limit = Resources().memory()
+    if options.ranks * _RANK_BYTES > free_memory:
         raise LoadertuneError(
             f"{options.ranks:,} ranks would not fit in this machine's free memory. Lower --ranks."
         )
     listener.doing(f"Starting {options.ranks} ranks")
     with contextlib.closing(CleanupProcess()) as cleanup:
         folder = cleanup.folder
-        (folder / "options").write_bytes(pickle.dumps((function, options, echo is not None)))
-        (folder / "rank.py").write_text(script_for(__name__, str(folder)), encoding="utf-8")
+        verbose = echo is not None
+        (folder / "options").write_bytes(pickle.dumps((function, options, verbose)))
+        rank_script = script_for(__name__, str(folder))
+        (folder / "rank.py").write_text(rank_script, encoding="utf-8")
         with (folder / "messages").open("w+b") as messages:
             launcher = _launch(options.ranks, folder)
             cleanup.adopt(launcher.pid, birth_of(launcher.pid))
@@ -91,7 +102,7 @@ def on_ranks(function: RankFunction[T], options: Options, listener: Listener, ec
             try:
                 outcome = _relay(messages, launcher, listener)
             except KeyboardInterrupt:
-                (folder / "stop").touch()
+                (folder / "stop").touch()  # Rank 0 then sends the best answer so far.
                 outcome = _relay(messages, launcher, listener)
     launcher.wait()
     if isinstance(outcome, BaseException):
@@ -103,6 +114,7 @@ def on_ranks(function: RankFunction[T], options: Options, listener: Listener, ec
 
 
 def _launch(ranks: int, folder: Path) -> "subprocess.Popen[bytes]":
+    """Starts torchrun with this many ranks on this machine, each running rank.py from the folder."""
     flags = [f"--nproc-per-node={ranks}", f"--log-dir={folder / 'logs'}", "--rdzv-backend=c10d"]
     flags += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return subprocess.Popen(
@@ -115,14 +127,19 @@ def _launch(ranks: int, folder: Path) -> "subprocess.Popen[bytes]":
 
 
 def _relay(messages: IO[bytes], launcher: "subprocess.Popen[bytes]", listener: Listener) -> object:
+    """Passes rank 0's progress messages on to the listener, and returns its final outcome.
+
+    It returns None if torchrun ends before rank 0 has sent an outcome.
+    """
     while True:
-        running, position = launcher.poll() is None, messages.tell()
+        running = launcher.poll() is None
+        position = messages.tell()
         try:
             message = receive(messages)
         except EOFError:
             if not running:
                 return None
-            messages.seek(position)
+            messages.seek(position)  # The next message is not complete yet, so it is read again.
             time.sleep(0.1)
             continue
         if isinstance(message, _LastMessage):
@@ -132,7 +149,7 @@ def _relay(messages: IO[bytes], launcher: "subprocess.Popen[bytes]", listener: L
 
 
 class _RemoteListener:
-    """A Listener whose calls are made in the process that launched us."""
+    """A Listener that writes each call to a file, from which the launching process replays it."""
 
     def __init__(self, messages: IO[bytes]) -> None:
         self._messages = messages
@@ -142,12 +159,14 @@ class _RemoteListener:
 
 
 def main(where: str) -> None:
-    """One rank."""
+    """Runs one rank under torchrun. `where` is the folder with the pickled job and the file of messages."""
     from loadertune.supervisor.processes.ranks.group import Group
 
     folder = Path(where)
     function, options, verbose = pickle.loads((folder / "options").read_bytes())
-    echo = functools.partial(print, end="", flush=True) if verbose else None
+    echo = None
+    if verbose:
+        echo = functools.partial(print, end="", flush=True)
     group = Group(is_told_to_stop=lambda: (folder / "stop").exists() or not folder.exists())
     with (folder / "messages").open("ab") as messages:
         listener = cast(Listener, _RemoteListener(messages))

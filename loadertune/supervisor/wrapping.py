@@ -31,18 +31,24 @@ _PASSES = 12  # The probes make about this many passes in all.
 _FEWEST_SAMPLES = 4
 _MOST_SAMPLES = 64
 _USUAL_INSPECTION = 10.0  # Fewer samples are read if the probes would take more seconds than this.
+# If the user allowed wrappers, the budget may extend by this much after the inspection, to time them.
 _SECONDS_TO_TRY_WRAPPERS = 30.0
-# A glance only says whether an option would pay. It reads fewer samples to take the usual seconds, and is
-# not taken if even one sample would need more than the longest.
+# A glance is a quick inspection that only shows whether an option would pay. It reads few enough samples to
+# take the first of these times, and is left out if even one sample would take longer than the second.
 _USUAL_GLANCE = 2.0
 _LONGEST_GLANCE = 6.0
-_WORTH_A_HINT = 1.3  # An option is named if it would make the run this many times faster,
-_LEAST_SAVED_SECONDS = 0.1  # and would save this much more.
+# An option is suggested if it would make the run this many times faster, with these seconds to spare.
+_WORTH_A_HINT = 1.3
+_LEAST_SAVED_SECONDS = 0.1
 _SPARE_SHARE = 0.5  # A remedy may fill this share of the memory that is free.
 
 
 def inspect(tuning: LoaderTuning) -> None:
-    """Runs the wrappers' probes, if there is time. They are thorough only if the user allowed wrappers."""
+    """Examines how the dataset reads, to learn which wrappers (threads, caches) are safe and would help.
+
+    The results go into the workload. The probes are thorough only if the user allowed wrappers, and are left
+    out if there is no time for them.
+    """
     runner = tuning.runner
     workload = runner.log.workload
     if runner.forecast is None or workload.traits is not None or not runner.space.remedies:
@@ -70,15 +76,18 @@ def inspect(tuning: LoaderTuning) -> None:
         runner.budget.make_room(seconds, "check which wrappers are safe for this dataset")
 
     runner.listener.doing("Looking at how the dataset reads")
-    request = Inspect(samples, is_thorough=workload.wraps, whole_seconds=max(runner.budget.left, 0.0) / 3)
+    a_third_of_the_budget = max(runner.budget.left, 0.0) / 3
+    request = Inspect(samples, is_thorough=workload.wraps, whole_seconds=a_third_of_the_budget)
     batch_seconds = runner.waits(Settings()).batch_seconds or 0.0
     traits = tuning.pool.inspect(request, Waits(max(batch_seconds, seconds)))
     runner.log.learn(traits=traits, machines=len(runner.constraints.nodes))
     for flag in remedies.FLAGS:
-        runner.log.learn(**flag.facts_within(workload, _room(runner)))
+        facts = flag.facts_within(workload, _room(runner))
+        runner.log.learn(**facts)
 
 
 def _fewer_if_slow(samples: int, seconds_a_sample: float, workload: Workload) -> int:
+    """Returns the number of samples to inspect, lowered if that many would take too long."""
     seconds_for_one = _PASSES * seconds_a_sample
     if workload.wraps:
         return max(2, min(samples, int(_USUAL_INSPECTION / seconds_for_one)))
@@ -97,6 +106,7 @@ def _why_not_wrappable(workload: Workload) -> str | None:
 
 
 def _room(runner: TrialRunner) -> Room:
+    """Returns how much memory and disk space a cache may use on this machine."""
     machine = runner.constraints.nodes[0].machine
     limits = machine.memory_free, runner.constraints.options.max_memory
     tightest = min(limit for limit in limits if limit is not None)
@@ -125,7 +135,8 @@ def findings(runner: TrialRunner, chosen: Settings) -> Iterator[Finding]:
     yield from remedies.advice(answer, workload, runner.space.platform)
     hints = _hints(runner, answer)
     if hints:
-        yield TRY_A_WRAPPER.finding(f"Probably faster still: {', or '.join(hints)}.")
+        choices = ", or ".join(hints)
+        yield TRY_A_WRAPPER.finding(f"Probably faster still: {choices}.")
 
 
 def _log_offers(runner: TrialRunner) -> None:
@@ -151,7 +162,9 @@ def _log_offers(runner: TrialRunner) -> None:
             reason = remedies.why_unusable(remedy, settings, runner.log.workload, space.platform)
             labels_by_reason.setdefault(reason, []).append(label)
         for reason, labels in labels_by_reason.items():
-            where = "any loader" if len(labels) == len(loaders) else listed(labels)
+            where = "any loader"
+            if len(labels) < len(loaders):
+                where = listed(labels)
             if reason is None:
                 logger.debug("%s is offered with %s.", remedy.name, where)
             else:
@@ -164,8 +177,10 @@ def _objections(workload: Workload, chosen: Settings, platform: str) -> list[str
         reason = _why_not_wrappable(workload)
         if reason is None:
             reason = "the dataset could not be inspected in-process, or not in time"
-        *others, last = dict.fromkeys(wrapper.noun for wrapper in reversed(remedies.PROBED_WRAPPERS))
-        return [f"No {', '.join(others)} or {last}: {reason}."]
+        nouns = [wrapper.noun for wrapper in reversed(remedies.PROBED_WRAPPERS)]
+        *others, last = dict.fromkeys(nouns)  # This drops repeats, and keeps the order.
+        all_but_the_last = ", ".join(others)
+        return [f"No {all_but_the_last} or {last}: {reason}."]
 
     objections = set()
     cache = remedies.cache_of(chosen)
@@ -181,7 +196,10 @@ def _objections(workload: Workload, chosen: Settings, platform: str) -> list[str
 
 
 def _hints(runner: TrialRunner, chosen: Estimate) -> list[str]:
-    """Returns each option that was not given and would clearly beat the answer and the hints before it."""
+    """Returns a suggestion for each option, such as `--wrap`, that was not given and would clearly gain.
+
+    An option is suggested only if it is predicted to beat both the answer and the suggestions before it.
+    """
     workload = runner.log.workload
     seconds_to_beat = chosen.projected_seconds
     hints = []

@@ -1,4 +1,4 @@
-"""Predicts any setting's run from what a batch, a hand-over and a start cost.
+"""Predicts the run with any settings, from the costs of making a batch, sending it and starting workers.
 
 A batch takes as long as the slowest of three things: the workers that make it, the cores that they share, and
 the training process that uses it. `Pace` holds those three times. An epoch adds what happens only once in it,
@@ -17,40 +17,52 @@ from loadertune.search.costs.scaling import Point, slowdown_at
 from loadertune.search.costs.warm_epochs import cold_epochs
 from loadertune.search.tolerance import PREDICTION_ERROR
 
+# At least this share of a run counts as noisy, even if training steps take nearly all of it.
 _LEAST_UNCERTAIN_SHARE = 0.25
 
 
 def uncertain_share(run_seconds: float, workload: Workload) -> float:
-    """Returns the share of a run that noise can change. A training step takes as long every time."""
+    """Returns the fraction of a run that timing noise can change.
+
+    That is the time spent waiting for data, since a training step is taken to last as long every time.
+    """
     waiting_share = 1 - workload.training_seconds / run_seconds
     return max(waiting_share, _LEAST_UNCERTAIN_SHARE)
 
 
 def with_error(estimate: Estimate, noise: float, workload: Workload) -> Estimate:
-    """Raises the estimate's error to what this much noise in its waiting would cause."""
+    """Returns the estimate with at least the relative error that this `noise` in its waiting would cause."""
     error = noise * uncertain_share(estimate.projected_seconds, workload)
     return replace(estimate, error=max(estimate.error, error))
 
 
 @dataclass(frozen=True)
 class Pace:
-    """The seconds that one batch takes of each possible bottleneck."""
+    """The seconds that one batch takes at each possible bottleneck: a worker, the cores, and training."""
 
-    workers: int  # This counts only the workers that get any batch.
-    making: float  # The time in one worker. Without workers, it is the time of a batch and its step.
-    cores: float = 0.0  # The time of all the cores together, for loading.
-    using: float = 0.0  # The time in the training process.
-    step_cores: float = 0.0  # The time of all the cores together, for the step.
-    pauses: float = 0.0  # A batch's share of the pauses that the queue does not hide.
-    warm_up: float = 0.0  # A stream's wait for its first sample. Unlike the others, this is for an epoch.
+    # The number of workers that get any batch.
+    workers: int
+    # The time to make a batch in one worker. Without workers, it is the time of a batch and its step.
+    making: float
+    # The CPU time of loading a batch, divided by the number of cores.
+    cores: float = 0.0
+    # The time that the training process spends on a batch: receiving it, and the step.
+    using: float = 0.0
+    # The CPU time of a step, divided by the number of cores.
+    step_cores: float = 0.0
+    # The average wait for each batch that rare slow fetches cause, where the prefetch queue runs empty.
+    pauses: float = 0.0
+    # A stream's wait for its first sample. Unlike the other times, this comes once in an epoch.
+    warm_up: float = 0.0
 
     @property
     def supply_seconds(self) -> float:
-        """The time between batches, if they were taken as fast as they came."""
+        """The time between batches from all workers together, if training took them as fast as they came."""
         return max(self.making / self.workers, self.cores)
 
     @property
     def batch_seconds(self) -> float:
+        """The time between batches during training, which is that of the slowest bottleneck."""
         return max(self.making / self.workers, self.cores + self.step_cores, self.using + self.pauses)
 
     @property
@@ -61,27 +73,36 @@ class Pace:
 
 @dataclass(frozen=True)
 class CostModel:
-    """Where a method takes a `slowdown`, that replaces the one that small batches have shown."""
+    """Predicts the length of a run with any settings, from the fitted costs of one workload.
+
+    A *slowdown* is the factor by which workers slow each other down. Where a method is given one, it replaces
+    the slowdown that calibrations on small batches have shown.
+    """
 
     workload: Workload
     cores: float
     costs: Costs
     starts: dict[StartMethod, StartCost] = field(default_factory=dict)
     cpu_in_trials: dict[Route, CpuInTrials] = field(default_factory=dict)
-    points: tuple[Point, ...] = ()  # These come from small batches.
+    points: tuple[Point, ...] = ()  # These are the slowdowns that were measured on small batches.
     platform: str = "linux"
     # The planner asks about thousands of settings, several times each, so these two answers are remembered.
     _start_costs: dict[StartMethod, StartCost] = field(default_factory=dict, init=False, compare=False)
     _loading_costs: dict[Settings, Costs] = field(default_factory=dict, init=False, compare=False)
 
     def start_cost(self, settings: Settings) -> StartCost:
-        """A start that has not been timed gets a hopeful guess. Whatever that favours is measured next."""
+        """Returns what it costs to start and to stop the workers of these settings. The result is cached.
+
+        A start method that has not been timed gets an optimistic guess. If that guess makes it the favourite,
+        the search measures it next.
+        """
         key = settings.multiprocessing_context, settings.remedies
         if key not in self._start_costs:
             self._start_costs[key] = self._work_out_start_cost(settings)
         return self._start_costs[key]
 
     def _work_out_start_cost(self, settings: Settings) -> StartCost:
+        """Returns the timed or guessed start cost, adjusted for each remedy that was not timed with it."""
         context = settings.multiprocessing_context
         if context is None:
             return StartCost()
@@ -99,16 +120,29 @@ class CostModel:
         return cost
 
     def _guessed_start(self, spawns: bool) -> StartCost:
-        """Spawn and forkserver import and unpickle alike, so a start of either stands in for the other."""
+        """Returns a guess at the start cost of spawn (if `spawns`) or of forkserver, which was not timed.
+
+        Both import and unpickle alike, so a timed start of the other is used if there is one. Otherwise the
+        guess is the time of the imports.
+        """
         import_seconds = self.workload.reimport_seconds
-        timed = [self.starts[context, ()] for context in PICKLING if (context, ()) in self.starts]
-        cost = timed[0] if timed else StartCost(parallel=import_seconds, parallel_cpu=import_seconds)
-        exit_seconds = import_seconds / 3 if spawns else FORK_START.exit
-        stall_seconds = JOIN_TIMEOUT if spawns and self.platform == "darwin" else 0.0
+        cost = StartCost(parallel=import_seconds, parallel_cpu=import_seconds)
+        for context in PICKLING:
+            without_remedies: StartMethod = (context, ())
+            if without_remedies in self.starts:
+                cost = self.starts[without_remedies]
+                break
+
+        exit_seconds = FORK_START.exit
+        stall_seconds = 0.0
+        if spawns:
+            exit_seconds = import_seconds / 3  # A spawned worker tears down a whole interpreter.
+            if self.platform == "darwin":
+                stall_seconds = JOIN_TIMEOUT  # On macOS, torch waits this long for each spawned worker.
         return replace(cost, once=0.0, exit=exit_seconds, stall=stall_seconds)
 
     def costs_with(self, settings: Settings) -> Costs:
-        """Returns the costs as these settings' remedies promise to change them."""
+        """Returns the costs of a batch, less the predicted savings of these settings' remedies."""
         if not settings.remedies:
             return self.costs
         if settings not in self._loading_costs:
@@ -125,6 +159,7 @@ class CostModel:
         return seconds
 
     def shutdown_seconds(self, settings: Settings) -> float:
+        """Returns the time to stop the workers of these settings once."""
         return self.start_cost(settings).shutdown_seconds(settings.num_workers, self.cores)
 
     def receive_seconds(self, settings: Settings) -> float:
@@ -137,10 +172,18 @@ class CostModel:
         return self.costs_with(settings).receive
 
     def pace(self, settings: Settings, warm: bool = False, slowdown: float | None = None) -> Pace:
+        """Returns the seconds that a batch takes at each possible bottleneck with these settings.
+
+        With `warm`, the samples come from a cache, as they may after the first epoch.
+        """
         workload = self.workload
         costs = self.costs_with(settings)
-        cost = costs.warm if warm else costs.cold
-        warm_up = costs.warm_up if workload.stream else 0.0
+        cost = costs.cold
+        if warm:
+            cost = costs.warm
+        warm_up = 0.0
+        if workload.stream:
+            warm_up = costs.warm_up
         if settings.num_workers == 0:
             waiting_seconds = workload.exposed_seconds(cost.seconds + workload.sampler_batch_seconds)
             return Pace(workers=1, making=workload.step_seconds + waiting_seconds, warm_up=warm_up)
@@ -153,7 +196,9 @@ class CostModel:
         receive_seconds = self.receive_seconds(settings)
         fetch_seconds = receive_seconds + workload.sampler_batch_seconds
         using_seconds = workload.step_seconds + workload.exposed_seconds(fetch_seconds)
-        active_workers = min(settings.num_workers, workload.batches, workload.shards or settings.num_workers)
+        active_workers = min(settings.num_workers, workload.batches)
+        if workload.shards:
+            active_workers = min(active_workers, workload.shards)
         cores_wanted = active_workers * min(1.0, cost.cpu / cost.seconds)
         return Pace(
             workers=active_workers,
@@ -166,31 +211,40 @@ class CostModel:
         )
 
     def _exposed_pauses(self, settings: Settings, workers: int, using_seconds: float) -> float:
-        """Returns a batch's share of the pauses that outlast a full queue."""
+        """Returns the average wait for each batch that rare slow fetches (pauses) cause in training.
+
+        The prefetch queue hides a pause for as long as training needs to use up the queued batches.
+        """
         costs = self.costs
         others_can_overtake = not settings.in_order and not self.workload.stream
         if not costs.pause or others_can_overtake:
             return 0.0
         depth = settings.prefetch_factor
         covered_seconds = workers * depth * using_seconds
-        if self.workload.stream:  # Its workers all reach the end of a block together.
+        if self.workload.stream:  # A stream's workers all pause together, at the end of a block of samples.
             return max(0.0, costs.pause - covered_seconds) / (costs.pause_every * workers)
 
-        # While the queue is used up once, training waits for the worker that meets the most pauses.
+        # For each filling of the queue, a worker makes `depth` batches, and training waits for the worker
+        # that meets the most pauses. This loop takes the expected wait over that maximum of binomial counts.
         chance = 1 / costs.pause_every
-        one_has_at_most = 0.0
-        all_have_fewer = 0.0
+        chance_one_has_at_most = 0.0
+        chance_all_have_fewer = 0.0
         exposed_seconds = 0.0
         for count in range(depth + 1):
-            one_has_at_most += math.comb(depth, count) * chance**count * (1 - chance) ** (depth - count)
-            all_have_at_most = one_has_at_most**workers
+            chance_one_has_exactly = math.comb(depth, count) * chance**count * (1 - chance) ** (depth - count)
+            chance_one_has_at_most += chance_one_has_exactly
+            chance_all_have_at_most = chance_one_has_at_most**workers
+            chance_of_this_maximum = chance_all_have_at_most - chance_all_have_fewer
             waiting_seconds = max(0.0, count * costs.pause - covered_seconds)
-            exposed_seconds += (all_have_at_most - all_have_fewer) * waiting_seconds
-            all_have_fewer = all_have_at_most
+            exposed_seconds += chance_of_this_maximum * waiting_seconds
+            chance_all_have_fewer = chance_all_have_at_most
         return exposed_seconds / (workers * depth)
 
     def uneven_end_seconds(self, pace: Pace) -> float:
-        """Where a stream's shards do not divide evenly, its last ones are read by too few workers."""
+        """Returns the time that an epoch loses if a stream's shards do not divide evenly among the workers.
+
+        The last shards are then read by only some of the workers, while the others are idle.
+        """
         shards = self.workload.shards or 0
         last_shards = shards % pace.workers
         if last_shards == 0:
@@ -199,10 +253,14 @@ class CostModel:
         return batches_in_a_shard * max(0.0, pace.making - last_shards * pace.batch_seconds)
 
     def epoch_seconds(self, pace: Pace) -> float:
-        """Returns the length of an epoch with workers that have started."""
+        """Returns the length of an epoch at this pace, not counting the start of the workers.
+
+        The slowest of the workers, the cores and the training process sets it. A *wave* is one batch from
+        each worker.
+        """
         batches = self.workload.batches
         waves = math.ceil(batches / pace.workers)
-        batches_in_the_last_wave = batches % pace.workers or pace.workers
+        batches_in_the_last_wave = batches - (waves - 1) * pace.workers
         by_workers = waves * pace.making + batches_in_the_last_wave * pace.using
         by_cores = batches * (pace.cores + pace.step_cores)
         by_training_process = pace.first_wave + batches * (pace.using + pace.pauses)
@@ -219,14 +277,19 @@ class CostModel:
         return seconds
 
     def _starts(self, settings: Settings) -> int:
-        return self.workload.epochs if settings.workers_restart else 1
+        """Returns how many times the workers are started in the whole run."""
+        if settings.workers_restart:
+            return self.workload.epochs
+        return 1
 
     def run_seconds(self, settings: Settings, slowdown: float | None = None) -> float:
+        """Returns the predicted length of the whole run: all epochs, with each worker start and shutdown."""
         start_and_shutdown = self.start_seconds(settings) + self.shutdown_seconds(settings)
         fixed_seconds = self.start_cost(settings).once + self._starts(settings) * start_and_shutdown
         return fixed_seconds + self._loading_seconds(settings, slowdown)
 
     def predict(self, settings: Settings, slowdown: float | None = None) -> Estimate:
+        """Returns the predicted run with these settings, split into its starts, epochs and shutdowns."""
         workload = self.workload
         pace = self.pace(settings, warm=False, slowdown=slowdown)
         start_cost = self.start_cost(settings)

@@ -18,15 +18,15 @@ from loadertune.results.workload import CacheFit
 from loadertune.search.costs.warm_epochs import is_warmed_by_a_remedy
 from loadertune.search.log import TrialLog
 
-# A start method comes with the remedies that change the start.
+# This identifies how workers start: the multiprocessing context, and the remedies that change the start.
 StartMethod = tuple[Context | None, tuple[str, ...]]
-# A route is what a batch goes through: the remedies that change loading, and pinning.
+# This identifies how batches are made and sent: the remedies that change loading, and `pin_memory`.
 Route = tuple[tuple[str, ...], bool]
 
 _CACHED_SHARE = 0.6  # A second read that takes less than this share of the first came from a cache.
 _LEAST_SAVING = 1e-4  # The processor's own caches save fewer seconds than this for a sample.
 _FIXED_SHARE = 0.5  # A fixed cost below this share of the smallest fetch may be only the samples' spread.
-# Samples drift if those of two parts of the epoch differ by this ratio, and by these seconds.
+# The cost of a sample *drifts* if two parts of the epoch differ by this ratio, and by these seconds.
 _DRIFT_RATIO = 1.6
 _DRIFT_SECONDS = 0.005
 # A fetch has paused if it took this many usual batches too long, and at least these seconds.
@@ -42,24 +42,27 @@ class CpuInTrials(NamedTuple):
 
 
 def start_method(settings: Settings) -> StartMethod:
+    """Returns a key that is equal for settings whose workers start in the same way."""
     return settings.multiprocessing_context, changing_start(settings)
 
 
 def route_of(settings: Settings) -> Route:
+    """Returns a key that is equal for settings whose batches are made and sent in the same way."""
     return changing_loading(settings), settings.pin_memory
 
 
 def line_of(fetches: Sequence[Fetch], cost: Callable[[Fetch], float] = lambda fetch: fetch.seconds) -> Line:
-    """Splits a cost into a fixed part and a part for each sample.
+    """Fits a line to the cost of fetches of several sizes: a fixed part, and a part for each sample.
 
-    Noise that overstated the fixed part would understate a full batch many times over. So the fixed part is
-    only what the quickest small fetch and a usual large one imply.
+    If noise overstated the fixed part, the cost of a full batch would be understated many times over. So the
+    fixed part is only what the quickest small fetch and the median large one imply.
     """
-    smallest = min(fetch.samples for fetch in fetches)
-    largest = max(fetch.samples for fetch in fetches)
+    sizes = [fetch.samples for fetch in fetches]
+    costs = [cost(fetch) for fetch in fetches]
+    smallest = min(sizes)
+    largest = max(sizes)
     small_cost = min(cost(fetch) for fetch in fetches if fetch.samples == smallest)
     large_cost = statistics.median(cost(fetch) for fetch in fetches if fetch.samples == largest)
-    costs = [cost(fetch) for fetch in fetches]
 
     fixed = 0.0
     if largest > smallest:
@@ -67,20 +70,25 @@ def line_of(fetches: Sequence[Fetch], cost: Callable[[Fetch], float] = lambda fe
         intercept = small_cost - smallest * slope
         if intercept > _FIXED_SHARE * small_cost:
             fixed = min(intercept, *costs)
-    samples = max(1, sum(fetch.samples for fetch in fetches))
+    samples = max(1, sum(sizes))
     per_sample = (sum(costs) - fixed * len(fetches)) / samples
     return Line(fixed, per_sample)
 
 
 def first_calibration(log: TrialLog) -> Calibration | None:
-    """Returns the calibration of a process that loaded alone, on cold samples."""
+    """Returns the calibration that the costs are fitted to, or None if there is none.
+
+    In that calibration a single process loaded samples that were not cached yet.
+    """
     alone = []
     for calibration in log.calibrations:
         if calibration.ok and calibration.settings.num_workers <= 1 and not calibration.warm:
             alone.append(calibration)
     if log.workload.drifts and len(alone) > 1:
         return alone[1]  # This one followed the first, with samples from all over the epoch.
-    return alone[0] if alone else None
+    if alone:
+        return alone[0]
+    return None
 
 
 def drifts(calibration: Calibration) -> bool:
@@ -88,12 +96,13 @@ def drifts(calibration: Calibration) -> bool:
     line = line_of(calibration.fetches)
     later = sum(fetch.seconds - fetch.core_wait_seconds for fetch in calibration.elsewhere)
     expected = sum(line.at(fetch.samples) for fetch in calibration.elsewhere)
-    cheaper, dearer = sorted([later, expected])
-    return dearer - cheaper > _DRIFT_SECONDS and dearer > _DRIFT_RATIO * cheaper
+    shorter = min(later, expected)
+    longer = max(later, expected)
+    return longer - shorter > _DRIFT_SECONDS and longer > _DRIFT_RATIO * shorter
 
 
 def costs_of(log: TrialLog) -> Costs | None:
-    """Returns None until something has loaded."""
+    """Returns the costs of a full batch as fitted to the measurements, or None if nothing has loaded yet."""
     workload = log.workload
     calibration = first_calibration(log)
     if calibration is None:
@@ -104,12 +113,12 @@ def costs_of(log: TrialLog) -> Costs | None:
     pause, pause_every = _pauses(fetches, size)
     send_seconds = 0.0
     if calibration.start:
-        send_seconds = _handover(fetches, lambda fetch: fetch.send_seconds, workload)
+        send_seconds = _transfer_seconds(fetches, lambda fetch: fetch.send_seconds, workload)
     return Costs(
         cold=_batch_cost(fetches, size),
         warm=_batch_cost(_warm_fetches(log, calibration), size),
         send=send_seconds,
-        receive=_handover(fetches, lambda fetch: fetch.receive_seconds, workload),
+        receive=_transfer_seconds(fetches, lambda fetch: fetch.receive_seconds, workload),
         warm_up=max(0.0, first_fetch.seconds - line_of(fetches).at(first_fetch.samples)),
         pause=pause,
         pause_every=pause_every,
@@ -117,7 +126,10 @@ def costs_of(log: TrialLog) -> Costs | None:
 
 
 def _warm_fetches(log: TrialLog, cold: Calibration) -> Sequence[Fetch]:
-    """A cache that processes share is best timed from a second process."""
+    """Returns the fetches that best show what a sample costs when it is read for the second time.
+
+    For a cache that processes share, those come from a second process.
+    """
     if log.workload.shared_cache:
         for calibration in log.calibrations:
             if calibration.ok and calibration.warm:
@@ -126,6 +138,7 @@ def _warm_fetches(log: TrialLog, cold: Calibration) -> Sequence[Fetch]:
 
 
 def _batch_cost(fetches: Sequence[Fetch], size: int) -> BatchCost:
+    """Returns the wall and CPU times of a batch of `size` samples, extrapolated from these fetches."""
     seconds = max(line_of(fetches).at(size), 1e-7)
     cpu_seconds = line_of(fetches, lambda fetch: fetch.cpu_seconds).at(size)
     total_seconds = max(sum(fetch.seconds for fetch in fetches), 1e-9)
@@ -134,9 +147,12 @@ def _batch_cost(fetches: Sequence[Fetch], size: int) -> BatchCost:
     return BatchCost(seconds, cpu_seconds, core_wait_share * seconds, system_share * seconds)
 
 
-def _handover(fetches: Sequence[Fetch], cost: Callable[[Fetch], float], workload: Workload) -> float:
-    """Takes the quickest fetches, since the first ones also set up connections."""
-    if workload.batch.bytes < LARGE_BATCH:  # Only a large batch pays for its bytes.
+def _transfer_seconds(fetches: Sequence[Fetch], cost: Callable[[Fetch], float], workload: Workload) -> float:
+    """Returns the time to send a full batch between processes, or to receive it, as `cost` selects.
+
+    Only the quickest fetches count, since the first ones also set up connections.
+    """
+    if workload.batch.bytes < LARGE_BATCH:  # A small batch takes the same time at any size.
         return min(map(cost, fetches))
     quickest = []
     for size in {fetch.samples for fetch in fetches}:
@@ -146,7 +162,10 @@ def _handover(fetches: Sequence[Fetch], cost: Callable[[Fetch], float], workload
 
 
 def _pauses(fetches: Sequence[Fetch], size: int) -> tuple[float, float]:
-    """Returns the length of the rare slow fetches and the batches between them, if they matter."""
+    """Returns the mean extra seconds of a rare slow fetch (a pause), and the batches between two pauses.
+
+    It returns two zeros if pauses take no more than a quarter of the time. A batch has `size` samples.
+    """
     fixed = line_of(fetches).fixed
     per_sample = statistics.median((fetch.seconds - fixed) / max(1, fetch.samples) for fetch in fetches)
     usual = Line(fixed, per_sample)
@@ -156,21 +175,26 @@ def _pauses(fetches: Sequence[Fetch], size: int) -> tuple[float, float]:
         extra_seconds = fetch.seconds - fetch.core_wait_seconds - usual.at(fetch.samples)
         if extra_seconds > shortest_pause:
             pauses.append(extra_seconds)
-    if sum(pauses) <= sum(fetch.seconds for fetch in fetches) / 4:
+    total_seconds = sum(fetch.seconds for fetch in fetches)
+    if sum(pauses) <= total_seconds / 4:
         return 0.0, 0.0
     batches = sum(fetch.samples for fetch in fetches) / size
     return statistics.fmean(pauses), max(1.0, batches / len(pauses))
 
 
 def _costs_from_a_trial(log: TrialLog) -> Costs | None:
-    """Where small batches could not be made, the trial with the fewest workers stands in."""
+    """Returns the costs of a batch as the trial with the fewest workers shows them, or None without one.
+
+    This is the fallback for a dataset on which no calibration succeeded.
+    """
     finished = [trial for trial in log.trials if trial.ok]
     if not finished:
         return None
     trial = min(finished, key=lambda trial: trial.settings.num_workers)
     workers = trial.settings.num_workers
     in_training_process, in_workers = trial_figures.cpu_per_batch(trial)
-    seconds = max(1, workers) * trial_figures.loading_seconds(trial, log.workload) / trial.epochs[0].batches
+    seconds_of_all_workers = max(1, workers) * trial_figures.loading_seconds(trial, log.workload)
+    seconds = seconds_of_all_workers / trial.epochs[0].batches
     if workers == 0:
         cost = BatchCost(seconds, min(seconds, in_training_process))
         return Costs(cold=cost, warm=cost)
@@ -179,9 +203,9 @@ def _costs_from_a_trial(log: TrialLog) -> Costs | None:
 
 
 def is_faster(again: Sequence[Fetch], first: Sequence[Fetch]) -> bool:
-    """Returns True if a cache served the second reading.
+    """Returns True if the fetches `again` were so much faster than `first` that a cache must have served.
 
-    It must be faster in the median as well as in sum, since it may only have missed a straggler.
+    They must be faster in the median as well as in sum, since they may only have missed one slow sample.
     """
     if not again:
         return False
@@ -194,21 +218,34 @@ def is_faster(again: Sequence[Fetch], first: Sequence[Fetch]) -> bool:
 
 
 def _median_sample_seconds(fetches: Sequence[Fetch], fixed: float) -> float:
-    seconds = [(fetch.seconds - fetch.core_wait_seconds - fixed) / max(1, fetch.samples) for fetch in fetches]
-    return statistics.median(seconds)
+    """Returns the median time of one sample, without a fetch's `fixed` cost or its wait for a free core."""
+    sample_seconds = []
+    for fetch in fetches:
+        seconds = fetch.seconds - fetch.core_wait_seconds - fixed
+        sample_seconds.append(seconds / max(1, fetch.samples))
+    return statistics.median(sample_seconds)
 
 
 def cache_fit(cold: Calibration, workload: Workload, memory_free: int) -> CacheFit:
-    """Says whether an epoch's files stay in the page cache. If reads are not counted, batches stand in."""
+    """Returns whether the bytes that an epoch reads fit in free memory, and so stay in the page cache.
+
+    Where the platform does not count the bytes that are read, the size of the batches is used instead.
+    """
     if workload.batches_from == "given" and workload.shuffled:
         return "too-large"  # Each epoch draws other samples.
     bytes_read = line_of(cold.fetches, lambda fetch: fetch.bytes_read).at(workload.batch_samples)
-    epoch_bytes = (bytes_read or cold.batch.bytes) * workload.batches * workload.ranks
-    return "fits" if epoch_bytes < memory_free else "too-large"
+    batch_bytes = bytes_read or cold.batch.bytes
+    epoch_bytes = batch_bytes * workload.batches * workload.ranks
+    if epoch_bytes < memory_free:
+        return "fits"
+    return "too-large"
 
 
 def slowdown_of(calibration: Calibration, alone: Calibration, cores: float) -> float:
-    """Returns how much longer a fetch took beside other workers, less what sharing the cores explains."""
+    """Returns how many times longer fetches took beside other workers than in the calibration `alone`.
+
+    The part that a shortage of cores explains is left out, since the cost model accounts for that itself.
+    """
     seconds_alone = line_of(alone.fetches)
     cpu_alone = line_of(alone.fetches, lambda fetch: fetch.cpu_seconds)
     expected_seconds = max(1e-9, sum(seconds_alone.at(fetch.samples) for fetch in calibration.fetches))
@@ -221,7 +258,11 @@ def slowdown_of(calibration: Calibration, alone: Calibration, cores: float) -> f
 
 
 def start_costs(log: TrialLog, cores: float) -> dict[StartMethod, StartCost]:
-    """Begins with one worker's start. The trials with the most workers then add their crowding."""
+    """Returns the cost of starting and stopping workers, for each start method that was timed.
+
+    Each cost begins as the calibrated start of one worker. Trials then correct it, and the trial with the
+    most workers is applied last, since it shows best how workers hold each other up.
+    """
     costs: dict[StartMethod, StartCost] = {}
     for start in log.starts:
         costs.setdefault(start_method(start.settings), _start_cost(start))
@@ -234,6 +275,7 @@ def start_costs(log: TrialLog, cores: float) -> dict[StartMethod, StartCost]:
 
 
 def _corrected_by(trial: Trial, cost: StartCost, cores: float) -> StartCost:
+    """Returns the start cost, updated with the start and the shutdown times that this trial measured."""
     if trial.blocked_seconds:
         cost = replace(cost, serial=trial.blocked_seconds)
     if trial.stalled_workers:
@@ -245,6 +287,7 @@ def _corrected_by(trial: Trial, cost: StartCost, cores: float) -> StartCost:
 
 
 def _start_cost(start: Start) -> StartCost:
+    """Returns the cost model's form of one worker's measured start and shutdown."""
     cost = StartCost(
         once=start.server_seconds,
         serial=start.blocked_seconds,
@@ -258,6 +301,7 @@ def _start_cost(start: Start) -> StartCost:
 
 
 def cpu_in_trials(log: TrialLog) -> dict[Route, CpuInTrials]:
+    """Returns the least CPU time for a batch that trials with workers have shown, for each way of loading."""
     least: dict[Route, CpuInTrials] = {}
     for trial in log.trials:
         if not trial.ok or trial.usage is None or trial.settings.num_workers == 0:

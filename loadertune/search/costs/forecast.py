@@ -1,7 +1,7 @@
 """Gives the best estimate of any setting's run.
 
 Settings that were timed are projected from their trials. Other settings are predicted by the cost model.
-The model cannot know where storage or locks give out, so each trial corrects it: the trial shows how much
+The model cannot know when storage or locks saturate, so each trial corrects it: the trial shows how much
 its workers slowed each other down, and `scaling` carries that over to other counts.
 """
 
@@ -21,8 +21,11 @@ from loadertune.search.tolerance import Tolerance
 NEAR_COUNT = 1.15
 
 _EXPLAINED = 0.02  # A trial that is this close to its prediction corrects nothing.
+# The slowdown that explains a trial is searched for between these two, to within the ratio below them.
 _LEAST_SLOWDOWN = 0.05
 _MOST_SLOWDOWN = 2000.0
+_SLOWDOWN_PRECISION = 1.005
+_SAME_RUN = 1.002  # In that search, a prediction within this ratio of the measured run counts as equal.
 _MISSED_SLOW_SAMPLES = 1.3  # If loading in-process is this much slower, the calibration met only quick ones.
 _HIDDEN_BY_A_DEVICE = 0.1  # A wait below this share of a device's part of the step may be only noise.
 _FAIR_SHARE = 0.5  # Workers still get this share of the cores when other programs want them all.
@@ -30,14 +33,14 @@ _OVERRULED_COUNTS = 1.5  # A trial overrules what small batches showed within th
 
 
 def family_of(settings: Settings) -> Settings:
-    """Settings that differ only in their count of workers are one family, which this names."""
+    """Returns a key that is equal for settings that differ only in their number of workers (a *family*)."""
     if settings.num_workers > 1:
         return settings.but(num_workers=1)
     return settings
 
 
 def forecast_of(log: TrialLog, space: SearchSpace, busy_cpus: float = 0.0) -> "Forecast | None":
-    """Returns None until something has loaded."""
+    """Fits the cost model to the log and returns its forecast, or None if nothing has loaded yet."""
     costs = fitting.costs_of(log)
     if costs is None:
         return None
@@ -55,6 +58,7 @@ def forecast_of(log: TrialLog, space: SearchSpace, busy_cpus: float = 0.0) -> "F
 
 
 def _points_from_small_batches(log: TrialLog, cores: float) -> tuple[Point, ...]:
+    """Returns how much workers slowed each other down in each calibration, ordered by the worker count."""
     points = [Point(workers=1, slowdown=1.0)]
     alone = fitting.first_calibration(log)
     for calibration in log.calibrations:
@@ -65,7 +69,10 @@ def _points_from_small_batches(log: TrialLog, cores: float) -> tuple[Point, ...]
 
 
 class Forecast:
-    """It is made anew after each measurement, and does not change afterwards."""
+    """Estimates the run with any settings: from their trials if they were timed, and else from the model.
+
+    A new forecast is made after each measurement, and its estimates do not change afterwards.
+    """
 
     def __init__(self, model: CostModel, log: TrialLog, free_cpus: float) -> None:
         self.model = model
@@ -82,6 +89,10 @@ class Forecast:
                 self._add_point(settings, log, free_cpus)
 
     def _correct_for_one_process(self) -> None:
+        """Scales up the cost of loading in one process, if a trial without workers was clearly slower.
+
+        That happens where the short calibration happened to read only quick samples.
+        """
         alone = self.measured.get(Settings())
         if alone is None or alone.predicted:
             return
@@ -96,18 +107,25 @@ class Forecast:
         self._small_points[1] = Point(1, slowdown)
 
     def _add_point(self, settings: Settings, log: TrialLog, free_cpus: float) -> None:
+        """Records how much the workers slowed each other down in the trials of these settings.
+
+        If a cache served every one of those trials, they say nothing about that, and nothing is recorded.
+        """
         trials = log.finished_trials(settings)
         if all(trial.epochs[0].replayed for trial in trials):
             return
         workers = settings.num_workers
         points = self._points_by_family[family_of(settings)]
         expected = slowdown_at(self._with_small_batches(points), workers, hopeful=True)
-        slowdown = self._slowdown_behind(self.measured[settings], expected)
+        slowdown = self._slowdown_that_explains(self.measured[settings], expected)
         cores_full = any(trial_figures.saturates(trial, free_cpus) for trial in trials)
         points[workers] = Point(workers, slowdown, cores_full)
 
-    def _slowdown_behind(self, estimate: Estimate, expected: float) -> float:
-        """Finds the slowdown that explains a measured run. If the step hides it, that is the expected one."""
+    def _slowdown_that_explains(self, estimate: Estimate, expected: float) -> float:
+        """Returns the slowdown factor at which the cost model predicts this measured run, found by bisection.
+
+        It returns `expected` if that explains the run already, as it does where training hides the loading.
+        """
 
         def run_seconds(slowdown: float) -> float:
             return self.model.run_seconds(estimate.settings, slowdown)
@@ -117,16 +135,20 @@ class Forecast:
             return expected
         low = _LEAST_SLOWDOWN
         high = _MOST_SLOWDOWN
-        while high / low > 1.005:
+        while high / low > _SLOWDOWN_PRECISION:
             middle = math.sqrt(low * high)
-            if run_seconds(middle) <= measured * 1.002:
+            if run_seconds(middle) <= measured * _SAME_RUN:
                 low = middle
             else:
                 high = middle
         return low
 
     def points_for(self, settings: Settings) -> list[Point]:
-        """Returns the points of its own family, or else those of the best-known family that loads alike."""
+        """Returns the measured slowdowns, by worker count, from which to predict these settings.
+
+        They come from trials that differ from these settings only in the worker count. If there are none,
+        they come from the most often timed family of settings that has the same remedies for loading.
+        """
         points = self._points_by_family.get(family_of(settings))
         if not points:
             points = {}
@@ -136,6 +158,7 @@ class Forecast:
         return self._with_small_batches(points)
 
     def _with_small_batches(self, from_trials: dict[int, Point]) -> list[Point]:
+        """Returns the trials' points, and those from small batches at worker counts that no trial is near."""
         points = list(from_trials.values())
         for point in self._small_points.values():
             ratios = [point.workers / count for count in from_trials]
@@ -144,7 +167,7 @@ class Forecast:
         return sorted(points)
 
     def has_measured_between(self, settings: Settings, low: float, high: float) -> bool:
-        """Returns True if its family was timed at another count, between `low` and `high` times its own."""
+        """Returns True if these settings were timed at another worker count of `low` to `high` times it."""
         workers = settings.num_workers
         for other in self.measured:
             is_in_range = low * workers <= other.num_workers <= high * workers
@@ -153,15 +176,22 @@ class Forecast:
         return False
 
     def has_measured_near(self, settings: Settings) -> bool:
+        """Returns True if these settings were timed with a different but nearly equal number of workers."""
         return self.has_measured_between(settings, 1 / NEAR_COUNT, NEAR_COUNT)
 
     def slowdown(self, settings: Settings, hopeful: bool = False) -> float:
+        """Returns the factor by which these workers are expected to slow each other down.
+
+        With `hopeful`, adding workers is assumed to help for as long as cores are free.
+        """
         return slowdown_at(self.points_for(settings), settings.num_workers, hopeful)
 
     def pace(self, settings: Settings) -> Pace:
+        """Returns the time of a batch at each bottleneck, with the slowdown that measurements have shown."""
         return self.model.pace(settings, slowdown=self.slowdown(settings))
 
     def predict(self, settings: Settings, hopeful: bool = False) -> Estimate:
+        """Returns the cost model's estimate with the measured slowdown, even for settings that were timed."""
         return self.model.predict(settings, self.slowdown(settings, hopeful))
 
     def estimate(self, settings: Settings) -> Estimate:

@@ -22,12 +22,17 @@ _SHORTEST_TELLING_RUN = 0.05  # The spread of shorter runs says nothing about th
 
 
 def _rate(epochs: Iterable[Epoch]) -> tuple[float, float]:
-    """Returns the seconds for a batch over all these epochs' steady parts, and its relative error."""
+    """Returns the seconds for each batch, and the relative error of that figure, over these epochs.
+
+    Only the steady part of each epoch counts, which leaves out the start and the first prefetched batches.
+    """
     batches = 0
     seconds = 0.0
     variance = 0.0
     for epoch in epochs:
-        marks = epoch.marks or ((epoch.batches, epoch.seconds),)
+        marks = epoch.marks  # A mark is a number of batches, and the time by which they had arrived.
+        if not marks:
+            marks = ((epoch.batches, epoch.seconds),)
         steady = steady_part(marks)
         first_batches, first_seconds = steady[0]
         last_batches, last_seconds = steady[-1]
@@ -44,6 +49,8 @@ def _rate(epochs: Iterable[Epoch]) -> tuple[float, float]:
 
 
 class _Projection:
+    """Extends what one trial timed to the user's whole run. A *rate* is in seconds for each batch."""
+
     def __init__(self, trial: Trial, model: CostModel) -> None:
         self._trial = trial
         self._model = model
@@ -59,23 +66,33 @@ class _Projection:
         self._start_seconds = self._first_start_seconds()
 
     def _first_start_seconds(self) -> float:
+        """Returns the time that the workers take to start for the first epoch, without making a batch.
+
+        If the trial reused running workers, the figure comes from the cost model.
+        """
         if self._trial.reused_workers:
             return self._server_seconds + self._model.start_seconds(self._settings)
         epoch = self._timed[0]
         making_the_first_batch = self._pace.warm_up + self._pace.first_wave
         one_worker = max(epoch.start, epoch.first_batch - making_the_first_batch)
-        # Workers start alike, so a longer wait than the first one's start is the dataset's own.
+        # All workers take about as long to start, so any wait beyond that is caused by the dataset.
         return one_worker + min(one_worker, self._wait_for_other_workers(epoch))
 
     def _wait_for_other_workers(self, epoch: Epoch) -> float:
-        """The first batch shows only that one worker has started. By the first mark, all have."""
+        """Returns how long the epoch still waited for workers to start after its first batch had arrived.
+
+        The first batch shows only that one worker has started. By the first timing mark, all of them have.
+        """
         if self._settings.num_workers < 2 or not epoch.marks:
             return 0.0
         batches, seconds = epoch.marks[0]
         return max(0.0, seconds - epoch.first_batch - batches * self._rate)
 
     def _with_whole_steps(self, rate: float) -> float:
-        """Adds back the part of the step that the trial skipped, less the waiting that it would hide."""
+        """Returns the seconds for each batch if the trial had not shortened the training step to save time.
+
+        The skipped part of the step is added back, less the waiting for workers that it would have hidden.
+        """
         with_the_rest = rate + self._trial.skipped_step_seconds
         if self._settings.num_workers == 0:
             return with_the_rest
@@ -96,6 +113,10 @@ class _Projection:
         return max(seconds, epoch.first_batch) + workload.shuffle_seconds
 
     def _rest_of_the_epoch_seconds(self, epoch: Epoch, rate: float) -> float:
+        """Returns the time for the batches that the trial did not reach, at `rate` seconds for each.
+
+        The rate is raised where the timed part missed a cost, such as a slow sampler or a stream's pauses.
+        """
         workload = self._workload
         pace = self._pace
         if workload.sampler_batch_seconds:  # The trial's last batches needed no more draws from the sampler.
@@ -112,8 +133,13 @@ class _Projection:
         return self._model.epoch_seconds(self._model.pace(self._settings, warm))
 
     def _loading_seconds(self) -> tuple[float, float]:
-        """Returns the length of the first epoch, and that of all the others, each with its start."""
-        first, *later = [self._whole_epoch_seconds(epoch) for epoch in self._timed]
+        """Returns the length of the first epoch, and the total of all later ones, with their worker starts.
+
+        Below, `cold` is the length of an epoch that loads every sample in full, and `warm` is the length of
+        one that a cache serves.
+        """
+        epoch_lengths = [self._whole_epoch_seconds(epoch) for epoch in self._timed]
+        first, *later = epoch_lengths
         if self._trial.reused_workers:
             first += self._start_seconds
         restart = 0.0
@@ -124,10 +150,14 @@ class _Projection:
         later_cold_epochs = cold_epochs(self._settings, self._workload) - 1
 
         if self._began_warm:  # A cache held its samples, as it will not in a real first epoch.
-            warm = statistics.fmean(later) - restart if later else cold
+            warm = cold
+            if later:
+                warm = statistics.fmean(later) - restart
             cold = max(warm, self._predicted_epoch_seconds(warm=False))
         elif later_cold_epochs >= later_epochs:  # Every epoch is like the first.
-            each = statistics.fmean(later) if later else cold + restart
+            each = cold + restart
+            if later:
+                each = statistics.fmean(later)
             return first, later_epochs * each
         elif later:
             warm = self._warm_epoch_seconds(cold, later[-1] - restart)
@@ -137,7 +167,11 @@ class _Projection:
         return self._start_seconds + cold, others
 
     def _warm_epoch_seconds(self, cold: float, last_timed: float) -> float:
-        """Takes the share of cache misses out of the last epoch that was timed."""
+        """Returns the length of an epoch in which a cache serves every sample.
+
+        The last timed epoch may still have had cache misses. Their share is taken out, at the cost that the
+        uncached epoch, `cold`, has shown.
+        """
         workload = self._workload
         missed_share = 0.0
         if not self._timed[-1].replayed:
@@ -149,6 +183,7 @@ class _Projection:
         return min(cold, max(warm, steps_alone))
 
     def _shutdown_seconds(self) -> float:
+        """Returns the time of one shutdown, which is predicted if the trial left its workers running."""
         if self._trial.kept_workers:
             return self._model.shutdown_seconds(self._settings)
         if self._restarts:
@@ -156,17 +191,22 @@ class _Projection:
         return self._trial.epochs[-1].shutdown
 
     def _stalls(self) -> bool:
+        """Returns True if these workers hang at exit until torch's timeout, as seen or as predicted."""
         if self._trial.stalled_workers > 0:
             return True
         return self._trial.kept_workers and self._model.start_cost(self._settings).stall > 0
 
     def estimate(self) -> Estimate:
+        """Returns the projected run: every epoch, with each start and shutdown of the workers."""
         trial = self._trial
         workload = self._workload
         first_epoch, later_epochs = self._loading_seconds()
-        starts = workload.epochs if self._restarts else 1
+        starts = 1
+        if self._restarts:
+            starts = workload.epochs
         shutdown_seconds = self._shutdown_seconds()
-        run_seconds = max(trial.setup_seconds + first_epoch + later_epochs + starts * shutdown_seconds, 1e-6)
+        run_seconds = trial.setup_seconds + first_epoch + later_epochs + starts * shutdown_seconds
+        run_seconds = max(run_seconds, 1e-6)  # Other code divides by this.
 
         to_first_batch = self._timed[0].first_batch
         if trial.reused_workers:
@@ -180,6 +220,9 @@ class _Projection:
             epoch_seconds = first_epoch - self._start_seconds
 
         is_complete = all(epoch.complete for epoch in self._timed)
+        error = 0.0
+        if not is_complete:
+            error = self._rate_error * uncertain_share(run_seconds, workload)
         took_a_short_cut = self._began_warm or trial.skipped_step_seconds > 0 or trial.kept_workers
         # A trial that began warm leaves the cold epochs to the model, and they may be most of the run.
         is_mostly_cold = later_epochs < first_epoch or workload.shared_cache != "fits"
@@ -187,7 +230,7 @@ class _Projection:
         estimate = Estimate(
             settings=self._settings,
             projected_seconds=run_seconds,
-            error=0.0 if is_complete else self._rate_error * uncertain_share(run_seconds, workload),
+            error=error,
             start_seconds=to_first_batch,
             epoch_seconds=epoch_seconds,
             shutdown_seconds=shutdown_seconds,
@@ -206,11 +249,15 @@ class _Projection:
 
 
 def project(trial: Trial, model: CostModel) -> Estimate:
+    """Returns the user's whole run, extrapolated from the part that this trial timed."""
     return _Projection(trial, model).estimate()
 
 
 def runs_by_settings(trials: Iterable[Trial], model: CostModel) -> dict[Settings, list[Estimate]]:
-    """Projects each trial. Pruned and warm trials count only for settings that have no others."""
+    """Returns the projected run of each successful trial, grouped by settings.
+
+    Trials that were pruned or served by a cache count only for settings that have no other trial.
+    """
     trials_by_settings: dict[Settings, list[Trial]] = defaultdict(list)
     for trial in trials:
         if trial.ok and trial.purpose != "if-fixed":
@@ -218,18 +265,23 @@ def runs_by_settings(trials: Iterable[Trial], model: CostModel) -> dict[Settings
     runs = {}
     for settings, repeats in trials_by_settings.items():
         thorough = [trial for trial in repeats if not trial.pruned and not trial.epochs[0].replayed]
-        runs[settings] = [project(trial, model) for trial in thorough or repeats]
+        counted = thorough or repeats
+        runs[settings] = [project(trial, model) for trial in counted]
     return runs
 
 
 def noise_of(runs: dict[Settings, list[Estimate]]) -> float:
-    """Returns the relative spread between repeats, pooled over settings and pulled towards the assumed."""
+    """Returns the relative standard deviation between repeats of the same settings, pooled over all.
+
+    The assumed noise counts as two more observations, so that a few repeats cannot give an extreme figure.
+    """
     degrees_of_freedom = 2
     squares = degrees_of_freedom * ASSUMED_NOISE**2
     for repeats in runs.values():
         seconds = [run.projected_seconds for run in repeats]
         if len(seconds) > 1 and min(seconds) > _SHORTEST_TELLING_RUN:
-            squares += statistics.variance(map(math.log, seconds)) * (len(seconds) - 1)
+            relative_variance = statistics.variance(map(math.log, seconds))
+            squares += relative_variance * (len(seconds) - 1)
             degrees_of_freedom += len(seconds) - 1
     return math.sqrt(squares / degrees_of_freedom)
 
@@ -241,11 +293,13 @@ def pooled(runs: dict[Settings, list[Estimate]], model: CostModel) -> dict[Setti
 
 
 def _pooled(runs: list[Estimate], noise: float, model: CostModel) -> Estimate:
+    """Returns the mean of several projected runs of one setting, with an error that shrinks with repeats."""
     means: dict[str, Any] = {}
     for name in vars(runs[0]):
         if name.endswith("_seconds") or name == "error":
             means[name] = statistics.fmean(getattr(run, name) for run in runs)
-    mean = with_error(replace(runs[0], **means), noise, model.workload)
+    mean = replace(runs[0], **means)
+    mean = with_error(mean, noise, model.workload)
     error = mean.error
     if not mean.predicted:  # Repeats average out noise, but not the model's own error.
         error /= math.sqrt(len(runs))

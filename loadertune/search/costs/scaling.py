@@ -1,8 +1,8 @@
-"""Estimates how far workers slow each other down, at counts that were not measured.
+"""Estimates how far workers slow each other down, at worker counts that were not measured.
 
-Storage, locks and memory bandwidth all give out somewhere, and only measurement shows where. Between two
-measured counts the estimate is hopeful: throughput grows in proportion until it reaches the better of the
-two. So the count that it favours is the one most worth measuring next.
+Storage, locks and memory bandwidth all saturate at some count, and only measurement shows where. Between two
+measured counts the estimate is optimistic: throughput grows in proportion until it reaches the better of the
+two. So the count that the estimate favours is the one most worth measuring next.
 """
 
 import math
@@ -23,26 +23,37 @@ class Point:
 
     @property
     def throughput(self) -> float:
+        """The rate of batches from all these workers, as a multiple of what the model expects of one."""
         return self.workers / self.slowdown
 
 
 def slowdown_at(points: Sequence[Point], workers: int, hopeful: bool = False) -> float:
-    """`points` must be in order. With `hopeful`, more workers pay even where the last ones did not."""
+    """Returns the factor by which this many workers slow each other down, estimated from measured points.
+
+    `points` must be ordered by worker count. With `hopeful`, more workers are assumed to help even where the
+    last ones did not, unless the cores are full.
+    """
     below = [point for point in points if point.workers <= workers]
     above = points[len(below) :]
+    if not points:
+        return 1.0
     if not below:
-        return min(1.0, above[0].slowdown) if above else 1.0
+        return min(1.0, above[0].slowdown)
     last = below[-1]
     if last.workers == workers or (hopeful and not last.cores_full):
         return last.slowdown
     if above:
         return _between(last, above[0], workers)
     if last.cores_full or _has_stopped_growing(below):
-        return workers / last.throughput
+        return workers / last.throughput  # Further workers add no throughput.
     return last.slowdown
 
 
 def _between(lower: Point, upper: Point, workers: int) -> float:
+    """Returns an optimistic slowdown for a worker count that lies between two measured points.
+
+    The slowdown is not assumed to get worse, except that throughput never exceeds the better point's.
+    """
     progress = math.log(workers / lower.workers) / math.log(upper.workers / lower.workers)
     improvement = min(1.0, upper.slowdown / lower.slowdown)
     hoped_slowdown = lower.slowdown * math.pow(improvement, progress)
@@ -51,6 +62,7 @@ def _between(lower: Point, upper: Point, workers: int) -> float:
 
 
 def _has_stopped_growing(points: list[Point]) -> bool:
+    """Returns True if the highest worker count had hardly more throughput than the next clearly lower one."""
     last = points[-1]
     for earlier in reversed(points):
         if _APART * earlier.workers <= last.workers:

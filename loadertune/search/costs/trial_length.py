@@ -17,24 +17,37 @@ COSTLY_START = 4.0  # Workers that take more seconds than this to start are kept
 _WINDOW_SHARE_OF_RUN = 1 / 60
 _SHORTEST_WINDOW = 0.3
 _LONGEST_WINDOW = 1.5
+# If some fetches are far slower than the rest, an epoch is sampled until about this many have occurred.
 _PAUSES_TO_MEET = 60
-_COSTLY_WAVE_SECONDS = 1.0  # Waves that take longer than this are counted out beforehand.
+# If a wave takes longer than this, the trial is limited to a number of waves, and not to a time.
+_COSTLY_WAVE_SECONDS = 1.0
+# A trial shortens the training step to no less than these seconds, with workers and without them.
 _SHORTEST_STEP_SECONDS = 0.05
 _SHORTEST_STEP_SECONDS_ALONE = 0.002
+# In a calibration with many workers, a fetch takes at least this long, and there are this many waves.
 _SMALL_FETCH_SECONDS = 0.1
 _SMALL_WAVES = 4
 
 
 def before_any_forecast(workload: Workload) -> TrialLength:
+    """Returns the short trial that is used while nothing is known about the cost of loading."""
     return TrialLength(_SHORTEST_WINDOW, 2 * _SHORTEST_WINDOW, workload.epochs)
 
 
 def length_for(settings: Settings, forecast: Forecast, budget: float, unread_batches: int) -> TrialLength:
+    """Returns how much of the run a trial of these settings should time.
+
+    Usually each epoch is sampled for a window of time. The trial is limited to a number of batches instead
+    where batches are slow, or where the `unread_batches` that no cache holds yet must last for later trials.
+    """
     model = forecast.model
     workload = model.workload
     workers = max(1, settings.num_workers)
     window = _window_seconds(settings, forecast, budget)
-    longest_window = 2.5 * window if settings.num_workers else 3 * window
+    # A trial goes on beyond its window if the waits vary, but for no longer than this.
+    longest_window = 3 * window
+    if settings.num_workers > 0:
+        longest_window = 2.5 * window
     skipped_seconds = workload.step_seconds - _shortened_step(settings, forecast)
     length = TrialLength(window, longest_window, workload.epochs, skipped_step_seconds=skipped_seconds)
 
@@ -48,7 +61,9 @@ def length_for(settings: Settings, forecast: Forecast, budget: float, unread_bat
         batches = workers * _affordable_waves(wave, settings, workload)
         # A trial that is neither all cold nor all warm tells nothing until it has read its samples again.
         is_mixed = workload.shared_cache == "fits" and unread_batches < batches
-        epochs = 2 if is_mixed or is_warmed else 1
+        epochs = 1
+        if is_mixed or is_warmed:
+            epochs = 2
         return replace(length, epochs=min(workload.epochs, epochs), most_batches=batches)
     if workload.shared_cache and unread_batches >= 3 * workers:
         waves = max(3, unread_batches // 4 // workers)  # The other cold samples are left for later trials.
@@ -59,7 +74,8 @@ def length_for(settings: Settings, forecast: Forecast, budget: float, unread_bat
 def _window_seconds(settings: Settings, forecast: Forecast, budget: float) -> float:
     """Returns the least time for which each epoch is sampled."""
     costs = forecast.model.costs
-    scale = _within(budget / 60, 0.4, 8)
+    budget_minutes = budget / 60
+    scale = _within(budget_minutes, lowest=0.4, highest=8)
     wanted = _WINDOW_SHARE_OF_RUN * forecast.seconds(settings)
     window = scale * _within(wanted, _SHORTEST_WINDOW, _LONGEST_WINDOW)
     if settings.num_workers > 0 and costs.pause:  # A window that met few pauses would look too good.
@@ -73,7 +89,11 @@ def _within(value: float, lowest: float, highest: float) -> float:
 
 
 def _shortened_step(settings: Settings, forecast: Forecast) -> float:
-    """Once the workers have caught up, the rest of a step shows nothing, unless it hides their pauses."""
+    """Returns the length of the simulated training step in a trial, which may be less than the real one.
+
+    Once the workers have refilled the queue, the rest of a step shows nothing, and is skipped to save time.
+    The step stays whole if rare slow fetches make training wait, since a longer step hides more of those.
+    """
     step_seconds = forecast.model.workload.step_seconds
     pace = forecast.pace(settings)
     if pace.pauses:
@@ -86,6 +106,7 @@ def _shortened_step(settings: Settings, forecast: Forecast) -> float:
 
 
 def _affordable_waves(wave_seconds: float, settings: Settings, workload: Workload) -> int:
+    """Returns how many waves (one batch from each worker) a trial times if each takes `wave_seconds`."""
     if wave_seconds < 3:
         return 3
     first_wave_is_untypical = settings.num_workers > 0 or workload.stream
@@ -95,6 +116,7 @@ def _affordable_waves(wave_seconds: float, settings: Settings, workload: Workloa
 
 
 def _wave_seconds(settings: Settings, forecast: Forecast, length: TrialLength) -> float:
+    """Returns the time in a trial for one batch from each worker, with the trial's shortened step."""
     pace = forecast.pace(settings)
     if settings.num_workers == 0:
         return pace.making - length.skipped_step_seconds
@@ -124,12 +146,17 @@ def trial_seconds(settings: Settings, forecast: Forecast, length: TrialLength, r
         epochs = min(2, length.epochs)
     if reuses_workers:
         return epochs * epoch_seconds
-    starts = 1 if settings.persistent_workers else epochs
+    starts = epochs
+    if settings.persistent_workers:
+        starts = 1
     return epochs * epoch_seconds + starts * start_and_stop_seconds(settings, forecast)
 
 
 def start_and_stop_seconds(settings: Settings, forecast: Forecast) -> float:
-    """Returns their time in a trial, which does not wait out torch's timeout for each worker."""
+    """Returns the time that a trial spends on starting and stopping its workers once.
+
+    It leaves out torch's timeout for each worker that hangs at exit, since a trial does not wait for that.
+    """
     model = forecast.model
     cost = replace(model.start_cost(settings), stall=0.0)
     shutdown_seconds = cost.shutdown_seconds(settings.num_workers, model.cores)
@@ -137,7 +164,10 @@ def start_and_stop_seconds(settings: Settings, forecast: Forecast) -> float:
 
 
 def small_batch(settings: Settings, forecast: Forecast) -> int:
-    """Returns a number of samples that is just enough for the workers, not the hand-over, to set the pace."""
+    """Returns the batch size for a calibration with many workers.
+
+    It is just large enough that making batches, and not receiving them, is the bottleneck.
+    """
     costs = forecast.model.costs
     full_size = forecast.model.workload.batch_samples
     receiving_a_wave = settings.num_workers * min(costs.receive, 0.001)

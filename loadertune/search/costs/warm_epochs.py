@@ -8,6 +8,7 @@ from loadertune.results import Settings, Workload
 
 
 def is_warmed_by_a_remedy(settings: Settings, workload: Workload) -> bool:
+    """Returns True if these settings have a caching remedy that serves samples after the first epoch."""
     return remedies.warm_share(settings, workload) > 0
 
 
@@ -17,7 +18,7 @@ def may_warm_up(settings: Settings, workload: Workload) -> bool:
 
 
 def cold_epochs(settings: Settings, workload: Workload) -> float:
-    """Returns how many epochs' worth of samples the run must load in full."""
+    """Returns how many epochs' worth of samples the run must load in full, because no cache holds them."""
     workers = settings.num_workers
     epochs = workload.epochs
     warm_share = remedies.warm_share(settings, workload)

@@ -26,6 +26,8 @@ _QUICK_WAVE_SECONDS = 1.0
 
 
 class Alternatives:
+    """Proposes or skips each setting that differs from the best timed one in a single respect."""
+
     def __init__(self, runner: TrialRunner, forecast: Forecast, candidates: Candidates) -> None:
         self._runner = runner
         self._log = runner.log
@@ -36,7 +38,7 @@ class Alternatives:
         self._candidates = candidates
 
     def of(self, chosen: Estimate) -> Iterator[Step]:
-        """`chosen` is the best of the settings that have been timed."""
+        """Yields a proposal or a skip for each alternative to `chosen`, the best settings timed so far."""
         yield from self._with_workers(chosen)
         if chosen.settings.num_workers == 0:
             yield from self._without_remedies(chosen)
@@ -52,7 +54,14 @@ class Alternatives:
             yield Proposal(Settings(pin_memory=True), "only a trial shows what pinning gains")
 
     def _with_workers(self, chosen: Estimate) -> Iterator[Step]:
-        searched = [estimate for estimate in self._runner.eligible() if self._is_our_idea(estimate.settings)]
+        """Yields the variations on the best timed settings that have workers.
+
+        If only the user's own workers were timed, or none, the predicted best with workers is proposed first.
+        """
+        searched = []
+        for estimate in self._runner.eligible():
+            if self._has_workers_and_is_new(estimate.settings):
+                searched.append(estimate)
         best = choose(searched, self._space)
         if best is None:
             leader = self._candidates.leader_with_workers()
@@ -68,12 +77,12 @@ class Alternatives:
             yield from self._variants(best)
             yield from self._without_remedies(best)
 
-    def _is_our_idea(self, settings: Settings) -> bool:
+    def _has_workers_and_is_new(self, settings: Settings) -> bool:
         """Returns True for settings that have workers, and that are not the user's own."""
         return settings.num_workers > 0 and settings != self._workload.baseline
 
     def _with_remedies(self, best: Estimate) -> Iterator[Step]:
-        """A remedy gets one trial if the best setting's trial shows its symptom."""
+        """Yields the best settings with one more remedy, for each untried remedy whose symptom they show."""
         trial = self._log.first_trial(best.settings)
         if trial is None or loading_is_hidden(best, self._workload):
             return
@@ -95,7 +104,7 @@ class Alternatives:
                 yield Skip(cured, f"{name} is predicted to gain too little to be worth its lines")
 
     def _without_remedies(self, best: Estimate) -> Iterator[Step]:
-        """A remedy is printed only if the same settings are slower without it."""
+        """Yields the best settings without each of their loading remedies, to test whether each is needed."""
         for name in changing_loading(best.settings):
             plain = best.settings.without(name)
             if self._model.run_seconds(plain) >= _ERROR_ABOUT_REMEDIES * best.projected_seconds:
@@ -108,12 +117,16 @@ class Alternatives:
                 yield Proposal(plain, f"{name} is printed only if the run is slower without it")
 
     def _is_known_to_pay(self, name: str, settings: Settings) -> bool:
-        """Two noisy trials would often hide a small gain that the remedy's probe has timed exactly."""
+        """Returns True if the remedy needs no trial without it, because its probe has timed its saving.
+
+        Two noisy trials would often hide such a small gain. This holds only beside another speed-up.
+        """
         plain = settings.without(name)
         has_another_speed_up = plain != without_speed_ups(plain)
         return REMEDIES[name].has_a_timed_saving and has_another_speed_up
 
     def _more_workers(self, best: Estimate) -> Step:
+        """Proposes about 50% more workers, if an optimistic prediction gains and no such count was timed."""
         workers = best.settings.num_workers
         count = max(workers + 1, round(_MORE_WORKERS * workers))
         settings = best.settings.but(num_workers=min(count, self._space.max_workers))
@@ -125,6 +138,7 @@ class Alternatives:
         return Skip(settings, compared(hoped, best))
 
     def _fewer_workers(self, best: Estimate) -> Step:
+        """Proposes about 30% fewer workers, if those might be just as fast and no such count was timed."""
         workers = best.settings.num_workers
         count = min(workers - 1, round(FEWER_WORKERS * workers))
         settings = best.settings.but(num_workers=max(1, count))
@@ -140,7 +154,10 @@ class Alternatives:
         return Skip(settings, compared(predicted, best))
 
     def _variants(self, best: Estimate) -> Iterator[Step]:
-        """Each kind of variant is tried once, at whichever count is the best by then."""
+        """Yields the best settings with a deeper queue, with `pin_memory` flipped, and with `in_order=False`.
+
+        Each kind of variant is tried once, at whichever worker count is the best by then.
+        """
         settings = best.settings
         steps: list[Step] = []
         if settings.prefetch_factor == DEFAULT_PREFETCH:
@@ -152,7 +169,10 @@ class Alternatives:
         if self._space.out_of_order and settings.num_workers > 1:
             steps.append(Proposal(settings.but(in_order=False), "--out-of-order asks for it"))
 
-        tried = {family_of(trial.settings) for trial in self._log.trials if self._is_our_idea(trial.settings)}
+        tried = set()
+        for trial in self._log.trials:
+            if self._has_workers_and_is_new(trial.settings):
+                tried.add(family_of(trial.settings))
         for step in steps:
             if family_of(step.settings) in tried:
                 yield Skip(step.settings, "it was timed with another count of workers")
@@ -160,10 +180,15 @@ class Alternatives:
                 yield step
 
     def _deeper_queue(self, best: Estimate) -> Step:
-        """A deeper queue hides slow batches, where the cores have time to fill it."""
+        """Proposes a higher `prefetch_factor` that is eligible, or says why that would not help.
+
+        A deeper queue hides slow batches, provided that the cores have time to fill it.
+        """
         settings = best.settings
         is_uneven = self._has_slow_batches()
-        depth = DEEPEST_QUEUE if is_uneven else DEEPEST_QUEUE // 2
+        depth = DEEPEST_QUEUE // 2
+        if is_uneven:
+            depth = DEEPEST_QUEUE
         why_not = self._why_no_deeper_queue(best, is_uneven)
         if why_not:
             return Skip(settings.but(prefetch_factor=depth), why_not)
@@ -180,12 +205,14 @@ class Alternatives:
         return Skip(settings.but(prefetch_factor=depth), "no deeper queue is eligible")
 
     def _has_slow_batches(self) -> bool:
+        """Returns True if a calibration or the trial without workers met batches far slower than the rest."""
         if self._model.costs.pause > 0:
             return True
         in_process_trial = self._log.first_trial(Settings())
         return in_process_trial is not None and trial_figures.straggler_share(in_process_trial) > 0
 
     def _why_no_deeper_queue(self, best: Estimate, is_uneven: bool) -> str | None:
+        """Returns the reason why a higher `prefetch_factor` cannot help, or None if it might."""
         settings = best.settings
         if loading_is_hidden(best, self._workload):
             return "loading already hides behind the step"
@@ -200,4 +227,5 @@ class Alternatives:
 
 
 def _could_rival(estimate: Estimate, chosen: Estimate) -> bool:
+    """Returns True if the estimate is so near the chosen one that the model's error could hide a win."""
     return estimate.projected_seconds < _ERROR_ABOUT_WORKERS * chosen.projected_seconds

@@ -20,11 +20,13 @@ from loadertune.search.space import Filter, SearchSpace
 # within the first ratio of that point are taken to be slower by the second.
 _ONLY_JUST_ENOUGH = 1.2
 _HEADROOM = 1.08
-# These are every count up to 32, and from there on steps of 8%.
+# These worker counts are considered: every count up to 32, and from there on steps of 8%.
 _LADDER = {*range(1, 33), *(round(32 * 1.08**rung) for rung in range(100))}
 
 
 class Candidates:
+    """Finds the settings that the forecast expects to be fastest, among those that `allows` accepts."""
+
     def __init__(self, forecast: Forecast, space: SearchSpace, allows: Filter) -> None:
         self._forecast = forecast
         self._space = space
@@ -32,7 +34,7 @@ class Candidates:
         self._workload = forecast.model.workload
 
     def leader(self) -> Estimate | None:
-        """Returns the likely best of all, whether or not it was timed."""
+        """Returns the estimate of the settings that are expected to be best, timed or not."""
         estimates = self.with_workers()
         in_process = Settings(pin_memory=self._space.pins_now)
         if self._allows(in_process):
@@ -40,9 +42,11 @@ class Candidates:
         return self._simplest_of_the_best(estimates)
 
     def leader_with_workers(self) -> Estimate | None:
+        """Returns the estimate of the settings that are expected to be best among those with workers."""
         return self._simplest_of_the_best(self.with_workers())
 
     def _simplest_of_the_best(self, estimates: list[Estimate]) -> Estimate | None:
+        """Returns the simplest of the estimates that tie with the fastest, or None if there are none."""
         # Predictions share their errors, so they compare better than each one's own error suggests.
         comparable = [replace(estimate, error=tolerance.LEAST_SHARE / 2) for estimate in estimates]
         chosen = choose(comparable, self._space)
@@ -51,7 +55,11 @@ class Candidates:
         return self._forecast.estimate(chosen.settings)
 
     def with_workers(self) -> list[Estimate]:
-        """Returns the best of each start method's families, and of every other family that was timed."""
+        """Returns an estimate at the best worker count for each kind of loader that is worth considering.
+
+        Those kinds are each start method with the remedies that it needs, and every other kind that was
+        timed.
+        """
         found = []
         for context in self._space.contexts:
             found += self._of_context(context)
@@ -68,22 +76,29 @@ class Candidates:
         return found
 
     def can_add(self, remedy: str, settings: Settings) -> bool:
+        """Returns True if remedies are allowed, and the one with this name can be added to these settings."""
         if not self._space.remedies:
             return False
         return remedies.usable(remedy, settings, self._workload, self._space.platform)
 
     def _of_context(self, context: Context) -> list[Estimate]:
+        """Returns the best estimates for one start method, with all or some of the remedies that it needs."""
         in_order = not self._workload.own_out_of_order
         plain = Settings(1, context, pin_memory=self._space.pins_now, in_order=in_order)
         start_cost = self._forecast.model.start_cost(plain)
-        needed = []
+        with_all = plain
+        without_wrappers = plain
+        with_only_cures = plain
         for remedy in remedies.REMEDIES.values():
-            if remedy.is_needed(self._workload, start_cost) and self.can_add(remedy.name, plain):
-                needed.append(remedy)
+            if not remedy.is_needed(self._workload, start_cost) or not self.can_add(remedy.name, plain):
+                continue
+            with_all = with_all.adding(remedy.name)
+            if not remedy.flag:
+                without_wrappers = without_wrappers.adding(remedy.name)
+            if remedy.cures in self._workload.curable:
+                with_only_cures = with_only_cures.adding(remedy.name)
 
-        # What a remedy does to the pace is only a guess, so it is tried first and dropped afterwards.
-        with_all = plain.but(remedies=tuple(remedy.name for remedy in needed))
-        without_wrappers = plain.but(remedies=tuple(remedy.name for remedy in needed if not remedy.flag))
+        # The effect of a remedy is only a guess, so it is tried first, and dropped if it gains too little.
         with_a_plain_start = plain.but(remedies=remedies.changing_loading(with_all))
         families = list(dict.fromkeys([with_all, without_wrappers, with_a_plain_start]))
         found = []
@@ -92,10 +107,10 @@ class Candidates:
             if best:
                 found.append(best)
 
-        # If those remedies hold the workers back, go on with only the cures, and then with none.
-        cures = tuple(remedy.name for remedy in needed if remedy.cures in self._workload.curable)
-        for family in dict.fromkeys([plain.but(remedies=cures), plain]):
-            if family in families or any(estimate.settings.num_workers > 1 for estimate in found):
+        # If those remedies leave at most one worker, try only those that cure a finding, and then none.
+        for family in dict.fromkeys([with_only_cures, plain]):
+            has_several_workers = any(estimate.settings.num_workers > 1 for estimate in found)
+            if family in families or has_several_workers:
                 continue
             best = self.best_of(family)
             if best:
@@ -103,7 +118,11 @@ class Candidates:
         return found
 
     def best_of(self, family: Settings) -> Estimate | None:
-        """Chooses the count and the persistence. Workers persist only where that pays, or they do already."""
+        """Returns the estimate of these settings at their best worker count and `persistent_workers`.
+
+        Workers persist only where that is faster, or where the user's own do. Returns None if no count is
+        allowed.
+        """
         restarting = self._best_within_limits(family.but(persistent_workers=False))
         persistent = self._best_within_limits(family.but(persistent_workers=True))
         if restarting is None or persistent is None:
@@ -125,6 +144,7 @@ class Candidates:
         return persistent
 
     def _persistence_pays(self, persistent: Settings) -> bool:
+        """Returns True if these persistent workers gain enough over ones that restart in every epoch."""
         restarting = persistent.but(persistent_workers=False)
         if descriptors.loses_more_each_epoch(restarting, self._workload, self._space.platform):
             return True  # A run that goes on for longer than planned would otherwise run out of files.
@@ -136,29 +156,40 @@ class Candidates:
         return gain > tolerance.LEAST_GAIN
 
     def _best_within_limits(self, family: Settings) -> Estimate | None:
-        """Where memory is short, a queue of half the depth may leave room for more workers."""
+        """Returns the estimate of these settings at their best allowed worker count, or None.
+
+        Where memory limits the count, `prefetch_factor=1` may leave room for more workers. That is chosen
+        if it is clearly faster.
+        """
         best = self.best_count(family)
-        workers = best.settings.num_workers if best else 0
+        workers = 0
+        if best:
+            workers = best.settings.num_workers
         if self._allows(family.but(num_workers=workers + 1)):
             return best
-        lean = self.best_count(family.but(prefetch_factor=1))
-        if lean is None or lean.settings.num_workers <= workers:
+        with_a_short_queue = self.best_count(family.but(prefetch_factor=1))
+        if with_a_short_queue is None or with_a_short_queue.settings.num_workers <= workers:
             return best
         if best is None:
-            return lean
-        is_clearly_faster = (
-            lean.projected_seconds * self._forecast.tolerance.timed_tie < best.projected_seconds
-        )
-        return lean if is_clearly_faster else best
+            return with_a_short_queue
+        tie_ratio = self._forecast.tolerance.timed_tie
+        if with_a_short_queue.projected_seconds * tie_ratio < best.projected_seconds:
+            return with_a_short_queue
+        return best
 
     def best_count(self, family: Settings) -> Estimate | None:
-        """Returns the family's estimate at the fewest workers that are as good as any number."""
+        """Returns the estimate of these settings with the fewest allowed workers that match the fastest
+        count.
+
+        It returns None if no worker count is allowed.
+        """
         runs = self._runs_of(family)
         fastest_first = sorted(runs, key=lambda settings: runs[settings])
         best = next(filter(self._allows, fastest_first), None)
         if best is None:
             return None
-        as_good = [settings for settings in runs if runs[settings] <= tolerance.SAME_PREDICTION * runs[best]]
+        good_enough_seconds = tolerance.SAME_PREDICTION * runs[best]
+        as_good = [settings for settings in runs if runs[settings] <= good_enough_seconds]
         fewest = next(filter(self._allows, as_good))
         return self._forecast.estimate(fewest)
 
@@ -184,6 +215,7 @@ class Candidates:
         return runs
 
     def _counts(self) -> list[int]:
+        """Returns the worker counts that are worth predicting, in rising order."""
         workload = self._workload
         most = self._space.max_workers
         if workload.shards:

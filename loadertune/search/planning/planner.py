@@ -21,7 +21,7 @@ from loadertune.search.planning.proposal import Proposal, Skip, Step, compared
 from loadertune.search.planning.speed_ups import SpeedUps
 from loadertune.search.runner import TrialRunner
 
-# A speed-up's promise is only hopeful, so it must be this far ahead before the budget extends for it.
+# The prediction for a speed-up is optimistic, so it must gain this much before the budget extends for it.
 _FAR_AHEAD = 1.4
 # Right beside a count that was timed, a predicted gain smaller than this is only noise in the fit.
 _CLIFF = 1.4
@@ -44,12 +44,14 @@ def plan(runner: TrialRunner) -> Iterator[Step]:
 
 
 def proposals(runner: TrialRunner) -> Iterator[Proposal]:
+    """Yields only those steps of the plan that ask for a trial, the most valuable first."""
     for step in plan(runner):
         if isinstance(step, Proposal):
             yield step
 
 
 def _anything_that_loads(runner: TrialRunner) -> Iterator[Step]:
+    """Yields simple settings to try while no measurement has succeeded, starting with the user's own."""
     candidates = [runner.log.workload.baseline, Settings()]
     for context in runner.space.contexts:
         candidates.append(Settings(1, context))
@@ -59,6 +61,8 @@ def _anything_that_loads(runner: TrialRunner) -> Iterator[Step]:
 
 
 class _Planner:
+    """Orders the next trials, once there is a forecast to plan with."""
+
     def __init__(self, runner: TrialRunner, forecast: Forecast) -> None:
         self._runner = runner
         self._forecast = forecast
@@ -71,11 +75,15 @@ class _Planner:
         self._speed_ups = SpeedUps(forecast, runner.space, self._allows)
 
     def _may_try(self, settings: Settings) -> bool:
-        """After a failure, the count of workers is halved, and not stepped down from."""
+        """Returns True if the settings are eligible, and their worker count is not too near one that failed.
+
+        After a failure the count is bisected, which takes fewer trials than stepping down one at a time.
+        """
         most = self._most_workers[settings.multiprocessing_context]
         return settings.num_workers <= most and self._allows(settings)
 
     def steps(self) -> Iterator[Step]:
+        """Yields proposals and skips in the order of their value. The caller drops those already timed."""
         baseline = self._workload.baseline
         own = Proposal(baseline, "they are your own settings", needed_to="time your own settings")
         if self._allows(baseline) and loading_is_hidden(self._forecast.estimate(baseline), self._workload):
@@ -107,7 +115,10 @@ class _Planner:
         yield from self._other_candidates()
 
     def _baseline_can_reuse_workers(self, leader: Settings) -> bool:
-        """If workers are slow to start, the user's few are best timed on some of the leader's, afterwards."""
+        """Returns True if the user's settings should be timed after the leader, on some of its workers.
+
+        That saves a start, where workers are slow to start and the leader has more of them that persist.
+        """
         is_costly = self._forecast.model.start_seconds(leader) > COSTLY_START
         has_more_workers = 0 < self._workload.baseline.num_workers < leader.num_workers
         return is_costly and leader.persistent_workers and has_more_workers
@@ -115,6 +126,7 @@ class _Planner:
     def _speed_ups_ahead_of(
         self, rivals: list[Estimate | None], promises: list[Estimate], ratio: float
     ) -> Iterator[Proposal]:
+        """Proposes each of the `promises` that should be `ratio` times as fast as the best rival."""
         rival = fastest(estimate for estimate in rivals if estimate)
         if rival is None:
             return
@@ -127,6 +139,10 @@ class _Planner:
             yield Proposal(promise.settings, compared(promise, rival), needed_to)
 
     def _about_the_leader(self, leader: Estimate, chosen: Estimate | None) -> Step:
+        """Proposes or skips a trial of `leader`, the predicted best, given `chosen`, the best timed so far.
+
+        It is worth a trial if it is predicted to be faster, or as fast with far fewer workers.
+        """
         settings = leader.settings
         confirm = f"confirm {settings}"
         if chosen is None:
@@ -137,8 +153,10 @@ class _Planner:
             return Skip(settings, "nearly the same count of workers was timed")
         if gain > tolerance.LEAST_GAIN:
             visible_gain = self._forecast.tolerance.visible_gain
-            is_unsettled = leader.projected_seconds * visible_gain < chosen.projected_seconds
-            return Proposal(settings, compared(leader, chosen), confirm if is_unsettled else None)
+            needed_to = None
+            if leader.projected_seconds * visible_gain < chosen.projected_seconds:
+                needed_to = confirm  # The gain is beyond the noise, so the budget may extend for this trial.
+            return Proposal(settings, compared(leader, chosen), needed_to)
 
         has_far_fewer_workers = settings.num_workers <= FEWER_WORKERS * chosen.settings.num_workers
         could_tie = leader.projected_seconds < tolerance.LEAST_GAIN * chosen.projected_seconds
@@ -147,7 +165,7 @@ class _Planner:
         return Skip(settings, compared(leader, chosen))
 
     def _other_candidates(self, reason: str | None = None) -> Iterator[Skip]:
-        """Accounts for the start methods and the persistence that the leader was preferred to."""
+        """Yields a skip for each other start method and persistence, so that `--debug` says why it lost."""
         chosen = self._runner.best_timed()
         assert chosen
         for estimate in self._candidates.with_workers():

@@ -8,6 +8,8 @@ from loadertune.units import format_seconds
 
 @dataclass(frozen=True)
 class Proposal:
+    """Settings that are worth a trial, with the reason that `--debug` shows."""
+
     settings: Settings
     reason: str
     # This is set if the answer is unsettled without the trial, so that `--budget auto` extends for it.
@@ -17,6 +19,8 @@ class Proposal:
 
 @dataclass(frozen=True)
 class Skip:
+    """Settings that are not worth a trial, with the reason that `--debug` shows."""
+
     settings: Settings
     reason: str
 
@@ -25,7 +29,7 @@ Step = Proposal | Skip
 
 
 def compared(estimate: Estimate, best: Estimate) -> str:
-    """Returns a reason that sets a prediction beside the estimate that it would have to beat."""
+    """Returns a clause for the debug log that compares a predicted run with the best one."""
     ours = format_seconds(estimate.projected_seconds)
     theirs = format_seconds(best.projected_seconds)
     return f"its run is predicted to take {ours}, against {theirs} with {best.settings}"

@@ -21,6 +21,8 @@ _MOST_TRIALS = 4
 
 
 class SpeedUps:
+    """Predicts which speed-ups are worth a trial. A *stack* is a loader with one or more of them added."""
+
     def __init__(self, forecast: Forecast, space: SearchSpace, allows: Filter) -> None:
         self._forecast = forecast
         self._model = forecast.model
@@ -32,7 +34,10 @@ class SpeedUps:
         return settings == without_speed_ups(settings) and self._allows(settings)
 
     def promising(self) -> list[Estimate]:
-        """Returns the best stack on the best loader with workers, and on one without, the faster first."""
+        """Returns the estimates of the speed-up combinations that are predicted to gain, the faster first.
+
+        There are at most two: one added to the best loader with workers, and one to a loader without workers.
+        """
         if not self._any_is_offered():
             return []
         found = []
@@ -45,6 +50,7 @@ class SpeedUps:
         return sorted(found, key=lambda estimate: estimate.projected_seconds)
 
     def _any_is_offered(self) -> bool:
+        """Returns True if the options and the dataset allow any speed-up, with workers or without."""
         for remedy in REMEDIES.values():
             for settings in (Settings(), Settings(1, "fork")):
                 if remedy.is_speed_up and is_offered(remedy, settings, self._model.workload):
@@ -58,11 +64,13 @@ class SpeedUps:
             stronger = [remedy for remedy in forms if remedy.strength > used.strength]
             weaker = [remedy for remedy in forms if remedy.strength < used.strength]
             rest = best.settings.without(used.name)
-            for remedy in (*stronger[:1], *weaker[-1:]):
+            neighbours = stronger[:1] + weaker[-1:]  # The forms are listed from the weakest up.
+            for remedy in neighbours:
                 if self._may_add(remedy, rest):
                     yield rest.adding(remedy.name)
 
     def _stacked_on(self, base: Estimate) -> Estimate:
+        """Returns `base` with speed-ups added one at a time, for as long as each is predicted to gain."""
         in_use = _parameters_of(base.settings)
         promises = []
         for remedy in REMEDIES.values():
@@ -79,7 +87,11 @@ class SpeedUps:
         return self._stacked_on(as_good[0])
 
     def _may_add(self, remedy: Remedy, settings: Settings) -> bool:
-        """A remedy may be added until it has had its trials, or has lost to loading without it."""
+        """Returns True if the remedy can be added to these settings, and is still worth another trial.
+
+        It stops being worth one after `_MOST_TRIALS` trials, or once settings without it have been the
+        fastest.
+        """
         if not self._candidates.can_add(remedy.name, settings):
             return False
         has_workers = settings.num_workers > 0
@@ -94,7 +106,11 @@ class SpeedUps:
         return best in tried and len(tried) < _MOST_TRIALS
 
     def _promise(self, base: Estimate, remedy: Remedy) -> Estimate | None:
-        """Applies the ratio that the model predicts for the remedy to what is known of `base`."""
+        """Returns the expected run once the remedy is added to `base`, or None if it would change nothing.
+
+        A trial of such settings is used if there is one. Otherwise the run of `base` is scaled by the ratio
+        that the cost model predicts for the remedy.
+        """
         settings = base.settings.adding(remedy.name)
         if self._model.costs_with(settings) == self._model.costs_with(base.settings):
             return None
@@ -115,20 +131,25 @@ class SpeedUps:
         return replace(predicted, projected_seconds=seconds)
 
     def _floor_from_the_best_stack(self, settings: Settings) -> float:
-        """A part of the best stack so far promises no more than the whole has delivered.
+        """Returns the best timed run if these settings have only some of its remedies, and otherwise 0.
 
-        Whether one of its remedies slows that stack is for `Alternatives` to find out.
+        It is a lower bound: a subset of the remedies is not expected to beat all of them together. Whether
+        one of them does harm is for `Alternatives` to find out.
         """
         best = fastest(other for other in self._forecast.measured.values() if self._allows(other.settings))
         if best is None or (best.settings.num_workers > 0) != (settings.num_workers > 0):
             return 0.0
         is_a_part = set(settings.remedies) < set(best.settings.remedies)
-        return best.projected_seconds if is_a_part else 0.0
+        if is_a_part:
+            return best.projected_seconds
+        return 0.0
 
 
 def _parameters_of(settings: Settings) -> set[str]:
+    """Returns the names of the study parameters of these settings' remedies."""
     return {remedy.parameter for remedy in used_by(settings)}
 
 
 def _gains(new: Estimate, base: Estimate, ratio: float) -> bool:
+    """Returns True if `new` is more than `ratio` times as fast as `base`, and saves a noticeable time."""
     return (new.projected_seconds + tolerance.LEAST_SECONDS) * ratio < base.projected_seconds

@@ -32,28 +32,35 @@ from loadertune.units import counted
 logger = logging.getLogger(__name__)
 
 _MOST_ROUNDS = 8
-_TELLING_ROUNDS = 2  # Contenders are compared with each other only after this many rounds.
+_ROUNDS_TO_COMPARE = 2  # Contenders are compared with each other only after this many rounds.
+# A contender drops out if the leader was this many times faster in every round.
 _FAR_BEHIND = 1.15
 # On real steps, the race goes on until it could tell a gain of this size, whatever the stand-in promised.
-_TELLABLE_GAIN = 1.16
+_DETECTABLE_GAIN = 1.16
 
 
 class Track(Protocol):
+    """Takes the timings of a race. A *turn* times one setting once, and a *round* has a turn of each."""
+
     def take_turn(self, settings: Settings) -> Trial | None:
         """Times these settings once. Returns None if that failed, which ends the race."""
 
     def may_continue(self, sides: list[Settings], is_extra: bool) -> bool:
-        """Returns True if these sides have room for another round. An extra one is beyond the plan."""
+        """Returns True if these settings can have another round. `is_extra` means one beyond the plan."""
 
 
 @dataclass
 class Race:
-    """It is filled in turn by turn, so that Ctrl-C keeps the rounds that were finished."""
+    """Times the contenders and the user's own settings in alternation, to measure the gain fairly.
+
+    It is filled in turn by turn, so that Ctrl-C keeps the rounds that were finished.
+    """
 
     runner: TrialRunner
     contenders: list[Settings]  # In a tie, an earlier one is preferred.
     has_a_favourite: bool = True  # False if the search did not propose the first contender, or any other.
-    # True for a script, whose figure should come from its own steps. If it does not, the text says why.
+    # True for a script, whose gain should be timed on its own training steps. If that does not happen,
+    # `why_no_real_steps` says why.
     wants_real_steps: bool = False
     why_no_real_steps: str = "the race was interrupted"
     # The other loaders that the same line builds would take this long with each contender.
@@ -72,12 +79,15 @@ class Race:
 
     @property
     def challenger(self) -> Settings:
-        return self.best_of(self.able or self.contenders[:1])
+        """The contender whose gain is reported: the first one left, unless another is clearly faster."""
+        if not self.able:
+            return self.contenders[0]
+        return self.best_of(self.able)
 
     def best_of(self, contenders: list[Settings]) -> Settings:
-        """Returns the first of these able contenders, unless another has been clearly faster."""
+        """Returns the first of these contenders, unless another has been clearly faster so far."""
         leader, *rivals = contenders
-        if len(self._rounds) < _TELLING_ROUNDS:
+        if len(self._rounds) < _ROUNDS_TO_COMPARE:
             return leader
         for rival in rivals:
             if gains.is_ahead(self._leads(rival, leader)):
@@ -85,6 +95,7 @@ class Race:
         return leader
 
     def withdraw(self, contenders: list[Settings]) -> None:
+        """Takes these contenders out of all further rounds."""
         self._withdrawn += contenders
 
     def start_again(self) -> None:
@@ -93,30 +104,40 @@ class Race:
         self._rounds = []
 
     def run(self, track: Track, planned_rounds: int) -> None:
+        """Runs the planned rounds, and then further ones if the timings were too noisy to show the gain."""
         names = " and ".join(map(str, self.able))
         logger.debug("The race of %s is planned for %s.", names, counted(planned_rounds, "round"))
         if not self._run_until(track, planned_rounds, is_extra=False):
             return
         pairs = self._pairs(self.challenger)
-        needed = gains.pairs_needed(pairs, self._gain_to_tell())
+        needed = gains.pairs_needed(pairs, self._gain_to_detect())
         if needed > len(pairs):
             rounds = min(needed, _MOST_ROUNDS)
             logger.debug("The turns were noisy, so the race goes on to %d rounds if it can.", rounds)
             self._run_until(track, rounds, is_extra=True)
 
     def run_another_round(self, track: Track) -> bool:
-        """Returns False if there was no room for one."""
+        """Runs one extra round. Returns False if it could not be run, or the race has its most rounds."""
         rounds = len(self._rounds) + 1
         return rounds <= _MOST_ROUNDS and self._run_until(track, rounds, is_extra=True)
 
-    def _gain_to_tell(self) -> float:
+    def _gain_to_detect(self) -> float:
+        """Returns the gain that the race should have enough rounds to tell from noise.
+
+        That is the expected gain. On a script's own steps it is at most `_DETECTABLE_GAIN`, and it is that
+        figure too where no gain is expected.
+        """
         expected = self.expected_gain().ratio
-        if not self.real_turns or tolerance.LEAST_GAIN < expected < _TELLABLE_GAIN:
+        if not self.real_turns or tolerance.LEAST_GAIN < expected < _DETECTABLE_GAIN:
             return expected
-        return _TELLABLE_GAIN
+        return _DETECTABLE_GAIN
 
     def _run_until(self, track: Track, rounds: int, is_extra: bool) -> bool:
-        """Returns False if the race ended before it had that many rounds."""
+        """Runs rounds until the race has `rounds` of them. Returns False if it had to stop before that.
+
+        Each round times every remaining contender and the user's settings. Every second round reverses the
+        order.
+        """
         while len(self._rounds) < rounds:
             self._withdraw_those_far_behind()
             first, *others = self.able
@@ -138,7 +159,11 @@ class Race:
         return True
 
     def _withdraw_those_far_behind(self) -> None:
-        if len(self._rounds) < _TELLING_ROUNDS:
+        """Drops each contender that was far slower than the leader in every round.
+
+        A contender with less code than another stays, since that code must be shown to beat it.
+        """
+        if len(self._rounds) < _ROUNDS_TO_COMPARE:
             return
         leader = self.challenger
         for rival in self.able:
@@ -149,7 +174,10 @@ class Race:
                 self.withdraw([rival])
 
     def _leads(self, ahead: Settings, behind: Settings) -> list[float]:
-        """Returns, for each round, the logarithm of how many times faster the whole line was with `ahead`."""
+        """Returns, for each round, the logarithm of how many times faster `ahead` was than `behind`.
+
+        Both sides include the other loaders that the same line of the script builds.
+        """
         leads = []
         for turns in self._rounds:
             ours = self._run_seconds(turns[ahead]) + self.seconds_beside.get(ahead, 0.0)
@@ -163,7 +191,7 @@ class Race:
 
     @property
     def real_turns(self) -> list[Trial]:
-        """The turns that fed a script's own loop. The log does not hold these."""
+        """The timings that were taken in a script's own training loop. The trial log does not hold these."""
         return [trial for trial in self.turns if trial.real_steps]
 
     @property
@@ -173,6 +201,7 @@ class Race:
 
     @property
     def _model(self) -> CostModel:
+        """The cost model, with the step time that this race measured if it ran on the script's own steps."""
         forecast = self.runner.forecast
         assert forecast
         if not self.real_turns:
@@ -184,7 +213,7 @@ class Race:
         return projection.project(turn, self._model)
 
     def expected_gain(self) -> Gain:
-        """Returns the gain as the forecast has it."""
+        """Returns the challenger's gain over the user's settings, as the forecast estimates it."""
         return unraced_gain(self.runner, self.challenger)
 
     def gain(self) -> Gain | None:
@@ -192,7 +221,10 @@ class Race:
         return self.gain_of(self.challenger)
 
     def gain_of(self, settings: Settings) -> Gain | None:
-        """Returns None also if these settings did not race to the end."""
+        """Returns the gain of these settings over the user's own, as the race measured it.
+
+        It returns None if they dropped out of the race, or if the race has too few rounds.
+        """
         if settings not in self.able or not self._has_enough_rounds():
             return None
         estimates = self._estimates()
@@ -201,6 +233,7 @@ class Race:
         return replace(gain, real_steps=bool(self.real_turns))
 
     def _has_enough_rounds(self) -> bool:
+        """Returns True if the race has enough paired timings to confirm or to reject the challenger."""
         pairs = self._pairs(self.challenger)
         if len(pairs) < 2:
             return False
@@ -209,18 +242,21 @@ class Race:
         return shows_a_loss or len(pairs) >= gains.fewest_pairs(self.expected_gain())
 
     def real_estimates(self) -> dict[Settings, Estimate]:
-        """Returns the run of each side as a script's own steps project it, if those gave a gain."""
+        """Returns each setting's run as timed on the script's own steps. It is empty if there is none."""
         if self.real_turns and self.gain():
             return self._estimates()
         return {}
 
     def _estimates(self) -> dict[Settings, Estimate]:
+        """Returns each setting's run: from the rounds on a script's own steps, or else from all trials."""
         forecast = self.runner.forecast
         assert forecast
         if not self.real_turns:
             return forecast.measured
         model = self._model
-        finished = [trial for turns in self._rounds for trial in turns.values()]
+        finished: list[Trial] = []
+        for turns in self._rounds:
+            finished.extend(turns.values())
         runs = projection.runs_by_settings(finished, model)
         estimates = {}
         for settings, estimate in projection.pooled(runs, model).items():
@@ -230,6 +266,7 @@ class Race:
         return estimates
 
     def _pairs(self, challenger: Settings) -> list[float]:
+        """Returns, for each round, the logarithm of the challenger's gain over the user's own settings."""
         ours = [turns[challenger] for turns in self._rounds]
         theirs = [turns[self._baseline] for turns in self._rounds]
         if 0 < len(self._rounds) < gains.USUAL_PAIRS and not self.real_turns:
@@ -238,10 +275,12 @@ class Race:
             theirs += self._search_trials(self._baseline)
         pairs = []
         for our_trial, their_trial in zip(ours, theirs, strict=False):
-            pairs.append(math.log(self._run_seconds(their_trial) / self._run_seconds(our_trial)))
+            ratio = self._run_seconds(their_trial) / self._run_seconds(our_trial)
+            pairs.append(math.log(ratio))
         return pairs
 
     def _search_trials(self, settings: Settings) -> list[Trial]:
+        """Returns the trials of these settings that the search ran to their end, before the race."""
         trials = self.runner.log.finished_trials(settings)
         return [trial for trial in trials if trial.purpose == "search" and not trial.pruned]
 
@@ -250,12 +289,18 @@ class Race:
 
 
 def unraced_gain(runner: TrialRunner, settings: Settings) -> Gain:
+    """Returns the gain of these settings over the user's own, from the forecast and not from a race."""
     forecast = runner.forecast
     assert forecast
-    return gains.from_estimates(forecast.estimate(settings), forecast.estimate(runner.log.workload.baseline))
+    ours = forecast.estimate(settings)
+    baseline = forecast.estimate(runner.log.workload.baseline)
+    return gains.from_estimates(ours, baseline)
 
 
 def best_known_gain(runner: TrialRunner, race: Race | None, settings: Settings) -> Gain:
     """Returns the race's gain if it has one for these settings, and else the forecast's."""
-    gain = race.gain_of(settings) if race else None
-    return gain or unraced_gain(runner, settings)
+    if race:
+        gain = race.gain_of(settings)
+        if gain:
+            return gain
+    return unraced_gain(runner, settings)

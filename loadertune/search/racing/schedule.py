@@ -29,7 +29,10 @@ _WARM_UP_UPDATES = 3  # The optimizer's first steps allocate, compile and tune.
 
 @dataclass(frozen=True)
 class Turn:
+    """The plan for one stretch of a script's training loop that is fed with one setting."""
+
     settings: Settings
+    # This many batches at the start are not timed, while the prefetch queue settles.
     settling: int
     batches: int  # This includes the settling ones.
     expected_seconds: float
@@ -37,20 +40,25 @@ class Turn:
 
 @dataclass(frozen=True)
 class Schedule:
+    """The plan of a race: one untimed warm-up, and then `rounds` rounds with a turn for each setting."""
+
     warm_up: Turn
     turns: dict[Settings, Turn]
     rounds: int
 
     def steps(self, rounds: int) -> int:
         """Returns the batches that the script has taken after this many rounds."""
-        return self.warm_up.batches + rounds * sum(turn.batches for turn in self.turns.values())
+        batches_in_a_round = sum(turn.batches for turn in self.turns.values())
+        return self.warm_up.batches + rounds * batches_in_a_round
 
     @property
     def round_seconds(self) -> float:
+        """The expected time of one round, in which every setting has a turn."""
         return sum(turn.expected_seconds for turn in self.turns.values())
 
     @property
     def seconds(self) -> float:
+        """The expected time of the whole race."""
         return self.warm_up.expected_seconds + self.rounds * self.round_seconds
 
 
@@ -83,7 +91,10 @@ def schedule(
 
 
 def _ways_to_race(contenders: list[Settings], baseline: Settings) -> Iterator[tuple[list[Settings], float]]:
-    """Yields the sides and the seconds of a turn, the most thorough first."""
+    """Yields each choice of the settings to race and the seconds of a turn, the most thorough first.
+
+    Turns get shorter first, and then the last contenders are left out. The baseline is always included.
+    """
     fewest = 1
     if len(contenders) > 1 and contenders[0].remedies and not contenders[1].remedies:
         fewest = 2
@@ -94,22 +105,34 @@ def _ways_to_race(contenders: list[Settings], baseline: Settings) -> Iterator[tu
 
 
 def _timed_turn(settings: Settings, forecast: Forecast, cycle: int, seconds: float) -> Turn:
-    """The timed part starts and ends with a wave of batches, and at one point of an optimizer's cycle."""
+    """Plans a turn of about `seconds`: a few untimed batches to fill the queue, and then the timed ones.
+
+    The timed part covers whole optimizer cycles, of `cycle` batches each. Unless a cycle is longer than a
+    wave (one batch from each worker), it covers whole waves too.
+    """
     wave = max(1, settings.num_workers)
     batch_seconds = max(forecast.estimate(settings).batch_seconds, 1e-4)
-    most_settling = _SETTLING_BATCHES if seconds else 1
-    settling = _rounded_up(min(most_settling, _SETTLING_SECONDS / batch_seconds), wave)
-    unit = math.lcm(wave, cycle) if cycle <= wave else cycle
+    most_settling = 1
+    if seconds:
+        most_settling = _SETTLING_BATCHES
+    wanted_settling = min(most_settling, _SETTLING_SECONDS / batch_seconds)
+    settling = _rounded_up(wanted_settling, wave)
+
+    unit = cycle
+    if cycle <= wave:
+        unit = math.lcm(wave, cycle)
     wanted = min(_MOST_TIMED_BATCHES, seconds / batch_seconds)
     timed = _rounded_up(max(_FEWEST_TIMED_WAVES * wave, wanted), unit)
     return _turn(settings, forecast, settling, settling + timed)
 
 
 def _rounded_up(count: float, unit: int) -> int:
+    """Returns `count` rounded up to a multiple of `unit`, and at least one `unit`."""
     return unit * max(1, math.ceil(count / unit))
 
 
 def _turn(settings: Settings, forecast: Forecast, settling: int, batches: int) -> Turn:
+    """Returns a turn of this many batches, at most an epoch, with the time that it is expected to take."""
     batches = min(batches, forecast.model.workload.batches)
     pace = forecast.pace(settings)
     seconds = pace.warm_up + start_and_stop_seconds(settings, forecast)

@@ -10,10 +10,16 @@ from loadertune.search.runner import TrialRunner
 logger = logging.getLogger(__name__)
 
 _COSTLY_SHARE = 0.25  # A race that takes more than this share of the tuning is left out if the gain is clear.
-_WORTH_SETTLING = 1.1  # An unsure gain of this size would be dropped without a race, so the race insists.
+# A gain above this ratio that is not yet sure would be dropped without a race. So the budget may pass its
+# usual ceiling for that race.
+_WORTH_SETTLING = 1.1
 
 
 def race_on_the_stand_in(race: Race) -> None:
+    """Races the challenger against the user's settings with a simulated training step, if that is useful.
+
+    The race is left out if the budget cannot pay for it, or if it is costly and the gain is already clear.
+    """
     runner = race.runner
     budget = runner.budget
     sides = [race.challenger, runner.log.workload.baseline]
@@ -41,28 +47,39 @@ def race_on_the_stand_in(race: Race) -> None:
 
 
 class _StandInTrack:
+    """Takes each turn of a race as an ordinary trial, with a simulated training step."""
+
     def __init__(self, runner: TrialRunner, sides: list[Settings]) -> None:
         self._runner = runner
         self._sides = sides
 
     def round_seconds(self) -> float:
+        """Returns the expected time for one trial of each side."""
         return sum(self._runner.cost(settings) for settings in self._sides)
 
     def take_turn(self, settings: Settings) -> Trial | None:
+        """Times these settings once. Returns None if the budget has no time for that, or the trial fails."""
         if not self._runner.budget.could_fit(self._runner.cost(settings)):
             return None
         trial = self._runner.measure(settings, "race")
-        return trial if trial.ok else None
+        if not trial.ok:
+            return None
+        return trial
 
     def may_continue(self, sides: list[Settings], is_extra: bool) -> bool:
+        """Returns True if another round would be fair. An extra round must also fit in the present budget."""
         if is_extra and not self._runner.budget.fits(self.round_seconds()):
             return False
         return not self._only_one_side_would_read_cold()
 
     def _only_one_side_would_read_cold(self) -> bool:
+        """Returns True if the uncached samples would run out during a round, which would make it unfair."""
         runner = self._runner
         workload = runner.log.workload
         if not workload.shared_cache or workload.stream:
             return False
-        batches = sum(runner.length(settings).most_batches or workload.batches for settings in self._sides)
-        return any(map(runner.reads_cold, self._sides)) and batches > runner.log.unread_batches
+        batches = 0
+        for settings in self._sides:
+            batches += runner.length(settings).most_batches or workload.batches
+        one_would_read_cold = any(runner.reads_cold(settings) for settings in self._sides)
+        return one_would_read_cold and batches > runner.log.unread_batches

@@ -24,6 +24,8 @@ from loadertune.search.space import Filter
 
 
 class SettingsSampler(optuna.samplers.BaseSampler, abc.ABC):
+    """An Optuna sampler that chooses whole DataLoader settings, and not one parameter at a time."""
+
     def __init__(self, runner: TrialRunner) -> None:
         self._runner = runner
         # These are the parameters of the next trial. `prepare` brings them up to date.
@@ -43,14 +45,17 @@ class SettingsSampler(optuna.samplers.BaseSampler, abc.ABC):
     def infer_relative_search_space(
         self, study: optuna.Study, trial: FrozenTrial
     ) -> dict[str, BaseDistribution]:
+        """Tells Optuna that all parameters are sampled together, by `sample_relative`."""
         return self.parameters.distributions
 
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
+        """Chooses the next settings, and returns them to Optuna as the values of its parameters."""
         return self.parameters.values_of(self.choose(study, trial))
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
+        """Raises ValueError. Optuna calls this only for a parameter that `sample_relative` did not give."""
         raise ValueError(f"{param_name} is not among the parameters that were sampled together.")

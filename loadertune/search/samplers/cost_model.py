@@ -30,6 +30,11 @@ class CostModelSampler(SettingsSampler):
         self._measurements = 0
 
     def prepare(self, only: Filter) -> bool:
+        """Picks the planner's first affordable proposal as the next trial. Returns False if there is none.
+
+        Where a cheap calibration could show that trial to be needless, it is taken first, and the plan is
+        made again.
+        """
         while self._measurements < _MOST_MEASUREMENTS:
             proposal = self._first_affordable(only)
             if proposal is None:
@@ -45,12 +50,14 @@ class CostModelSampler(SettingsSampler):
         return False
 
     def choose(self, study: optuna.Study, trial: FrozenTrial) -> Settings:
+        """Returns the settings that `prepare` picked."""
         return self._next
 
     def _first_affordable(self, only: Filter) -> Proposal | None:
-        """Makes room in the budget for the first proposal that it can pay for.
+        """Returns the planner's first proposal that passes `only` and fits in the budget, or None.
 
-        If there is none, the search is over, and this logs why each other setting was left out.
+        The budget is extended for a proposal that the answer needs. If there is no proposal, the search is
+        over, and this logs why each other setting was left out.
         """
         budget = self._runner.budget
         skipped: dict[Settings, str] = {}
@@ -73,6 +80,7 @@ class CostModelSampler(SettingsSampler):
         return None
 
     def _cost_of_the_next_measurement(self, settings: Settings) -> float:
+        """Returns the seconds of the calibration that these settings need first, or else of their trial."""
         if self._needs_its_start_measured(settings):
             return calibrating.start_cost(self._runner, settings)
         seconds = self._small_batches_cost(settings)
@@ -81,7 +89,7 @@ class CostModelSampler(SettingsSampler):
         return self._runner.cost(settings)
 
     def _calibrate_for(self, settings: Settings) -> bool:
-        """Takes a cheap measurement that may show a trial to be wasted. Returns False if none is due."""
+        """Takes a calibration that may make a trial of these settings needless. Returns True if it did."""
         if self._needs_its_start_measured(settings):
             logger.debug("Before trying %s, one such worker is started, since its cost is a guess.", settings)
             calibrating.measure_a_start(self._runner, settings)
@@ -93,14 +101,17 @@ class CostModelSampler(SettingsSampler):
         return False
 
     def _needs_its_start_measured(self, settings: Settings) -> bool:
+        """Returns True if the start of one such worker should be timed before a full trial."""
         if self._is_timed_in_any_case(settings):
             return False
         return calibrating.needs_its_start_measured(self._runner, settings)
 
     def _small_batches_cost(self, settings: Settings) -> float | None:
+        """Returns the seconds for a test of these workers on small batches, or None if none is due."""
         if self._is_timed_in_any_case(settings):
             return None
         return calibrating.small_batches_cost(self._runner, settings)
 
     def _is_timed_in_any_case(self, settings: Settings) -> bool:
+        """Returns True if these settings need a trial anyway: they are the user's, or nothing has loaded."""
         return settings == self._runner.log.workload.baseline or self._runner.forecast is None

@@ -32,6 +32,8 @@ _MOST_UNAFFORDABLE = 100
 
 
 class GridSampler(SettingsSampler):
+    """Times the user's settings, loading without workers, and then a grid's points in a random order."""
+
     def __init__(self, runner: TrialRunner) -> None:
         super().__init__(runner)
         self._points: list[Settings] = []
@@ -39,9 +41,10 @@ class GridSampler(SettingsSampler):
         self._skipped: set[Settings] = set()
         self._unaffordable = 0
         self._only: Filter = anything
-        self._first_open = Settings()
+        self._next_point = Settings()
 
     def prepare(self, only: Filter) -> bool:
+        """Finds the next point that is untried, eligible and affordable. Returns False if there is none."""
         self._only = only
         self._unaffordable = 0
         self.parameters = parameters_for(self._runner)
@@ -51,32 +54,36 @@ class GridSampler(SettingsSampler):
             self._points = _grid(self._runner, in_play)
             random.Random(0).shuffle(self._points)
         for settings in (*self._references(), *self._points):
-            if self._is_open(settings):
-                self._first_open = settings
+            if self._may_be_timed(settings):
+                self._next_point = settings
                 return True
         return False
 
     def choose(self, study: optuna.Study, trial: FrozenTrial) -> Settings:
+        """Returns the point that `prepare` found, and logs why it is timed."""
         reason = "it is next among the grid's points, which come in random order"
-        if self._first_open in self._references():
+        if self._next_point in self._references():
             reason = "every other setting is compared with it"
-        logger.debug("Trying %s, because %s.", self._first_open, reason)
-        return self._first_open
+        logger.debug("Trying %s, because %s.", self._next_point, reason)
+        return self._next_point
 
     def _references(self) -> tuple[Settings, Settings]:
+        """Returns the settings that all others are compared with: the user's own, and no workers."""
         return self._runner.log.workload.baseline, Settings()
 
-    def _is_open(self, settings: Settings) -> bool:
-        """Returns True if these settings are untried, eligible and affordable."""
+    def _may_be_timed(self, settings: Settings) -> bool:
+        """Returns True if these settings are untried, eligible and affordable, and pass the present filter.
+
+        Settings that are ineligible or unaffordable are remembered, and are not considered again.
+        """
         if self._unaffordable >= _MOST_UNAFFORDABLE or settings in self._skipped:
             return False
         if self._runner.log.was_searched(settings):
             return False
         objection = self._runner.constraints.objection_to(settings)
         if objection is None and not self._is_affordable(settings):
-            objection = (
-                f"the budget cannot spare the {format_seconds(self._runner.cost(settings))} that it takes"
-            )
+            cost = format_seconds(self._runner.cost(settings))
+            objection = f"the budget cannot spare the {cost} that it takes"
             self._unaffordable += 1
         if objection:
             logger.debug("Skipping %s, because %s.", settings, objection)
@@ -85,14 +92,20 @@ class GridSampler(SettingsSampler):
         return self._only(settings)
 
     def _is_affordable(self, settings: Settings) -> bool:
-        reserve = 0.0 if settings in self._references() else SEARCH_RESERVE
+        """Returns True if a trial fits in the budget. Only a reference may use the time kept for later
+        stages.
+        """
+        reserve = SEARCH_RESERVE
+        if settings in self._references():
+            reserve = 0.0
         return self._runner.budget.fits(self._runner.cost(settings), reserve)
 
 
 def _grid(runner: TrialRunner, in_play: list[Remedy]) -> list[Settings]:
+    """Returns every point of the grid: each combination of keywords, with each usable set of remedies."""
     points = []
     for keywords in _keyword_points(runner):
-        # Each remedy's parameter is off, or has one of its strengths.
+        # Each remedy's parameter is off, which "" stands for, or has one of its strengths.
         forms: dict[str, list[str]] = defaultdict(lambda: [""])
         for remedy in in_play:
             if remedies.usable(remedy.name, keywords, runner.log.workload, runner.space.platform):
@@ -104,8 +117,11 @@ def _grid(runner: TrialRunner, in_play: list[Remedy]) -> list[Settings]:
 
 
 def _keyword_points(runner: TrialRunner) -> Iterator[Settings]:
+    """Yields every combination of DataLoader keywords in the grid, without remedies."""
     space = runner.space
-    pinning = [False, True] if space.can_pin else [False]
+    pinning = [False]
+    if space.can_pin:
+        pinning.append(True)
     orders = [True]
     if runner.log.workload.own_out_of_order:
         orders = [False]
@@ -122,7 +138,7 @@ def _keyword_points(runner: TrialRunner) -> Iterator[Settings]:
 
 
 def _counts(runner: TrialRunner) -> list[int]:
-    """Returns the number of cores, and a ladder of counts on which every second rung doubles."""
+    """Returns the grid's worker counts: the rounded powers of the square root of 2, and the core count."""
     most = most_workers(runner)
     counts = {round(2 ** (rung / 2)) for rung in range(2 * most.bit_length())}
     counts.add(round(runner.space.cpus))

@@ -53,7 +53,10 @@ class DataChecks:
         return self._runner.log.workload
 
     def is_cheap(self) -> bool:
-        """True if we can afford to check before the search. If not, only likely winners are checked."""
+        """Returns True if a data check is quick enough to run before the search.
+
+        If it is not, only the settings that are likely to win are checked.
+        """
         runner = self._runner
         if runner.forecast is None:
             return True
@@ -85,8 +88,7 @@ class DataChecks:
         if any(reading.settings.multiprocessing_context in PICKLING for reading in self.evidence.readings):
             logger.debug("Not checking pickling, since such workers have already read the dataset.")
             return
-        candidates = (Settings(1, context) for context in reversed(PICKLING))
-        settings = next((candidate for candidate in candidates if may_start(runner, candidate)), None)
+        settings = self._a_worker_that_unpickles()
         if settings is None:
             logger.debug("Not checking pickling, since no worker that unpickles may be started.")
             return
@@ -98,22 +100,38 @@ class DataChecks:
         if reading.start:
             runner.log.add_calibration(Calibration(settings, start=reading.start))
 
+    def _a_worker_that_unpickles(self) -> Settings | None:
+        """Returns one spawn or forkserver worker that may be started, or None if both are ruled out."""
+        for context in reversed(PICKLING):
+            settings = Settings(1, context)
+            if may_start(self._runner, settings):
+                return settings
+        return None
+
     def reference_seconds(self) -> float:
-        """A generous estimate, since without the reference no setting counts as checked."""
+        """Returns the time to keep free for reading the dataset without workers.
+
+        The estimate is generous, since without that reference no setting counts as checked.
+        """
         return 3 * (self._seconds_to_begin(Settings()) + self._counting_seconds)
 
     def ensure_a_reference(self) -> None:
+        """Reads the dataset without workers, to compare the workers' samples with, unless that was done."""
         if not self.evidence.references:
             self.take_reference()
 
     def take_reference(self, beside: Reading | None = None) -> Reading:
-        """Reads in-process, if possible in the trial process of the reading that it is to be compared with.
+        """Reads the dataset without workers, and adds that reference to the evidence.
 
-        Forked workers must have read first, because this opens handles that they would inherit.
+        If possible, it reads in the trial process of `beside`, the reading that it will be compared with.
+        Forked workers must have read first, because this opens handles that they would inherit. If loading
+        in-process does not give the user's data, a single worker is read as a further reference.
         """
         known = beside or self._first_good_reading()
         request = self._reference_request(known)
-        process = known.process if known else None
+        process = None
+        if known:
+            process = known.process
         reference = self._take(request, "to have samples to compare the workers' with", process)
         self.evidence.references.append(reference)
         self._after_reference(request)
@@ -126,7 +144,11 @@ class DataChecks:
         return reference
 
     def verify(self, settings: Settings) -> None:
-        """Checks these very settings, remedies and all. What fails shows in the constraints' findings."""
+        """Checks the data that these settings deliver, remedies included, unless an earlier reading covers
+        it.
+
+        A fault becomes a finding in the constraints, which then rule the settings out.
+        """
         if not remedies.could_change_the_data(settings):
             logger.debug("Not reading with %s, which cannot change the data.", settings)
         elif self._is_covered(settings):
@@ -146,7 +168,9 @@ class DataChecks:
         if first and len(first.passes) < len(self._epochs(first)):
             # Only that reading could show that a further epoch has to be read.
             self._read_candidate(settings)
-        failure = self.evidence.readings[-1].failure if self.evidence.readings else None
+        failure = None
+        if self.evidence.readings:
+            failure = self.evidence.readings[-1].failure
         if failure and not failure.is_silence and failure.code != "error":
             logger.debug("No reference is read, since this failure can only be the workers' own.")
             return
@@ -161,7 +185,10 @@ class DataChecks:
             self.verify(settings)  # Some readings can be taken only once there is a reference.
 
     def judge(self) -> None:
-        """Judges all the data so far. Ctrl-C may have come between taking a reading and judging it."""
+        """Runs every check on the readings so far, and passes the findings on to the search's constraints.
+
+        It also records which findings a remedy can cure. It is safe to call again, as is done after Ctrl-C.
+        """
         constraints = self._runner.constraints
         findings = data.findings_of(self.evidence, self._workload)
         curable = tuple(code for code in data.curable(findings) if code not in constraints.options.allow)
@@ -171,7 +198,7 @@ class DataChecks:
     # Each kind of dataset fills in the following steps.
 
     def _is_covered(self, settings: Settings) -> bool:
-        """True if an earlier reading has shown all that a reading with these settings could."""
+        """Returns True if an earlier reading has shown all that a reading with these settings could."""
         return self.evidence.reading_of(settings, self._workload) is not None
 
     def _read_candidate(self, settings: Settings) -> None:
@@ -191,7 +218,7 @@ class DataChecks:
         return settings.but(num_workers=1, persistent_workers=False)
 
     def _needs_a_worker_as_reference(self, reference: Reading, known: Reading) -> bool:
-        """True if in-process loading does not give the data that the user trains on."""
+        """Returns True if in-process loading does not give the data that the user trains on."""
         return reference.failure is not None and reference.failure.code != "out-of-time"
 
     def _check_sharding(self, reading: Reading) -> None:
@@ -205,16 +232,21 @@ class DataChecks:
         return len(request.epochs)
 
     def _with_length_from(self, reading: Reading, workload: Workload) -> Workload:
-        """Corrects the length of an epoch, if this reading has counted it."""
+        """Returns the workload with the length of an epoch corrected, if this reading has counted it."""
         return workload
 
     def _seconds_for_a_few_samples(self) -> float:
+        """Returns the predicted time to load the few samples that the shortest useful pass needs."""
         return 5 * self._calibrated_sample_seconds()
 
     # The remaining steps are the same for both kinds.
 
     def _check_start_method(self, settings: Settings) -> bool:
-        """Returns True if there is no need to try fewer workers or another start method."""
+        """Reads with these workers, first restarting and then persistent, and has the readings judged.
+
+        Returns True if they worked or time ran out, so that fewer workers or another start method need no
+        try.
+        """
         request = replace(self._request(settings, (0, 1)), whole_seconds=self._counting_seconds)
         reading = self._read(request, "to check workers that restart")
         if self._deserves_another_try(reading):
@@ -236,7 +268,11 @@ class DataChecks:
         return True
 
     def _deserves_another_try(self, reading: Reading) -> bool:
-        """Reads in-process after a failure, to tell a broken or slow dataset from a fault of the workers."""
+        """Returns True if this reading seemed to hang only because the dataset is slow, and should be
+        repeated.
+
+        To find out, it reads in-process after a failure. It raises an error if the dataset fails there too.
+        """
         failure = reading.failure
         if failure is None or self.evidence.references or data.spoiling_faults(reading, self._workload):
             return False
@@ -254,21 +290,26 @@ class DataChecks:
         return failure.is_silence and reference.sample_seconds > 1
 
     def _fork_after_a_read(self, settings: Settings) -> None:
-        """Forks workers from a process that has read a sample, since many scripts look at `dataset[0]`."""
+        """Checks that forked workers still work after the training process has read a sample itself.
+
+        Many scripts look at `dataset[0]` first, which may open files that the workers then share. If that
+        spoils the data, the remedy for it is checked too.
+        """
         if settings.multiprocessing_context != "fork" or self.evidence.after_a_read is not None:
             return
         if not self._runner.constraints.allows(settings):
             logger.debug("Not forking after a read, since %s is ruled out.", settings)
             return
-        in_process = (ref for ref in self.evidence.references if ref.passes and not ref.settings.num_workers)
-        reference = next(in_process, None)
+        reference = self._first_in_process_reference()
         if reference is None or not self._pool.state_of(reference.process):
             logger.debug("Not forking after a read, since no trial process that has read is running.")
             return
         cure = remedies.cure_for(FORK_AFTER_READ.code)
         assert cure is not None
-        forked = Settings(min(2, settings.num_workers), "fork", remedies=settings.remedies).without(cure.name)
-        if not self._runner.budget.could_insist(2 * (self._seconds_to_begin(forked) + self._pass_seconds)):
+        workers = min(2, settings.num_workers)
+        forked = Settings(workers, "fork", remedies=settings.remedies).without(cure.name)
+        reading_seconds = self._seconds_to_begin(forked) + self._pass_seconds
+        if not self._runner.budget.could_insist(2 * reading_seconds):  # The remedy may need a second one.
             logger.debug("Not forking after a read, since the budget has no room for it.")
             return
         reading = self._read_after_a_read(forked, reference)
@@ -281,12 +322,21 @@ class DataChecks:
             self.evidence.cured_after_a_read = self._read_after_a_read(cured, reference)
         self.judge()
 
+    def _first_in_process_reference(self) -> Reading | None:
+        """Returns the first reference that read samples without a worker, or None."""
+        for reference in self.evidence.references:
+            if reference.passes and reference.settings.num_workers == 0:
+                return reference
+        return None
+
     def _read_after_a_read(self, forked: Settings, reference: Reading) -> Reading:
+        """Takes a short reading with workers that are forked from the process that read this reference."""
         request = replace(self._request(forked, (0,)), after_a_read=True, seconds=self._pass_seconds / 3)
         why = "to see whether workers can be forked after the training process has read a sample"
         return self._take(self._with_probes(request), why, reference.process)
 
     def _request(self, settings: Settings, epochs: tuple[int, ...]) -> Read:
+        """Returns the message that asks a trial process to read these epochs with these settings."""
         checked, workload = remedies.for_data_checks(settings, self._workload)
         snippet = snippet_for_trials(checked, workload)
         # Rank 0 judges what all the ranks have read, while the others wait for it.
@@ -294,6 +344,7 @@ class DataChecks:
         return Read(settings, snippet, epochs, self._pass_seconds, most_samples)
 
     def _with_probes(self, request: Read) -> Read:
+        """Returns the request with the names of the checks that want to measure something in its workers."""
         if request.times_start or request.settings.num_workers == 0:
             return request
         names = []
@@ -315,7 +366,11 @@ class DataChecks:
         return reading
 
     def _needs_its_own_reference(self, reading: Reading) -> bool:
-        """A reference from another process may lack these epochs, or differ only because two builds do."""
+        """Returns True if this reading needs a reference from its own trial process before it is judged.
+
+        A reference from another process may lack its epochs, or may differ only because the dataset comes out
+        differently each time that it is built.
+        """
         reference = self.evidence.reference_for(reading)
         if reading.failure or reference is None or reference.process == reading.process:
             return False
@@ -326,7 +381,10 @@ class DataChecks:
         return bool(data.sample_faults(reading, self.evidence, self._workload))
 
     def _take(self, request: Read, why: str, process: int | None = None) -> Reading:
-        """Sends the request to a trial process. `why` continues the sentence "Reading with 2 workers"."""
+        """Has a trial process take the reading, extending the budget if need be, and returns it unjudged.
+
+        `why` completes the debug message "Reading with 2 workers ...". `process` names a preferred process.
+        """
         settings = request.settings
         budget = self._runner.budget
         began = budget.spent
@@ -341,6 +399,9 @@ class DataChecks:
         return reading
 
     def _seconds_for(self, request: Read) -> float:
+        """Returns the predicted time of this reading: its starts, its passes, and any new build of the
+        dataset.
+        """
         extra_passes = sum(check.extra_passes for check in CHECKS if check.name in request.probes)
         seconds = (self._starts_in(request) + extra_passes) * self._seconds_to_begin(request.settings)
         seconds += (len(request.epochs) + extra_passes) * self._pass_seconds
@@ -349,6 +410,9 @@ class DataChecks:
         return seconds
 
     def _waits(self, settings: Settings) -> Waits:
+        """Returns how long a fetch and a start should take in a reading, so that the watchdog can tell a
+        hang.
+        """
         start_seconds = self._runner.waits(settings).start_seconds
         fetch_seconds = max(self._sample_seconds, self._calibrated_sample_seconds()) * _LARGEST_FETCH
         if fetch_seconds == 0 and settings.num_workers == 0:
@@ -363,9 +427,10 @@ class DataChecks:
             workload = self._workload
             if not workload.batch.bytes:
                 workload = workload.with_batch_of(reading.batch)
+            libraries = dict.fromkeys(reading.libraries + workload.thread_controls)  # This drops repeats.
             workload = workload.but(
                 cache=reading.cache or workload.cache,
-                thread_controls=tuple(dict.fromkeys(reading.libraries + workload.thread_controls)),
+                thread_controls=tuple(libraries),
                 threaded=reading.threaded or workload.threaded,
                 torch_generators=workload.torch_generators or "torch" in reading.generators.values(),
                 lazy_generators=workload.lazy_generators or _has_lazy_generators(reading),
@@ -374,7 +439,11 @@ class DataChecks:
         self.judge()
 
     def _first_good_reading(self) -> Reading | None:
-        return next((reading for reading in self.evidence.readings if reading.passes), None)
+        """Returns the first reading that delivered samples, not counting references, or None."""
+        for reading in self.evidence.readings:
+            if reading.passes:
+                return reading
+        return None
 
     def _seconds_to_begin(self, settings: Settings) -> float:
         """Predicts the time until a pass has its first sample."""
@@ -384,12 +453,16 @@ class DataChecks:
         return model.start_seconds(settings) + model.pace(settings).warm_up
 
     def _calibrated_sample_seconds(self) -> float:
+        """Returns the time to load one sample as the calibration measured it, or 0 without a calibration."""
         if self._runner.forecast is None:
             return 0.0
         return self._runner.forecast.model.costs.cold.seconds / self._workload.batch_samples
 
 
 def _has_lazy_generators(reading: Reading) -> bool:
-    """Returns True if reading a sample builds a generator. Collating is not reading."""
+    """Returns True if the dataset creates a random generator only when a sample is first read.
+
+    Generators of the collate function do not count.
+    """
     paths = [path for path in reading.generators if path not in reading.collate_generators]
     return any(is_built_on_first_use(path, reading) for path in paths)

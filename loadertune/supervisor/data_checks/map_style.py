@@ -10,18 +10,27 @@ from loadertune.supervisor.data_checks.base import DataChecks
 
 
 class MapStyleChecks(DataChecks):
+    """Takes the readings that check a map-style dataset."""
+
     def _read_candidate(self, settings: Settings) -> None:
+        """Takes the reading that verifies these settings, with at most two workers."""
         # An index gives the same sample however many workers there are, so two stand for many.
         checked = settings.but(num_workers=min(settings.num_workers, 2))
         request = self._request(checked, self._epochs(self._first_good_reading()))
         self._read(request, f"to verify {settings}")
 
     def _reference_request(self, known: Reading | None) -> Read:
-        epochs = self._epochs(known) if known and known.sets_epoch else (0,)
+        """Returns the in-process reading. One epoch is enough, unless the dataset has a `set_epoch`."""
+        epochs: tuple[int, ...] = (0,)
+        if known and known.sets_epoch:
+            epochs = self._epochs(known)
         return replace(self._request(Settings(), epochs), is_reference=True)
 
     def _epochs(self, known: Reading | None) -> tuple[int, ...]:
-        """The last epoch is read too if there is a `set_epoch`, since a curriculum may begin late."""
+        """Returns the epochs to read: the first two, and the last one too if the dataset has a `set_epoch`.
+
+        A curriculum may change the data only late in training.
+        """
         last = self._workload.epochs - 1
         if known and known.sets_epoch and last > 1:
             return (0, 1, last)
@@ -38,4 +47,7 @@ class MapStyleChecks(DataChecks):
         return bool(changed)
 
     def _starts_in(self, request: Read) -> int:
-        return 1 if request.settings.persistent_workers else len(request.epochs)
+        """Returns how many times this reading starts its workers."""
+        if request.settings.persistent_workers:
+            return 1
+        return len(request.epochs)

@@ -23,13 +23,20 @@ _LEAST_PATIENCE_SECONDS = 2.0
 
 
 class StreamChecks(DataChecks):
+    """Takes the readings that check an iterable dataset, above all how it splits itself between workers.
+
+    A *fake worker* is a copy of the dataset that is told a worker id and a worker count of our choice.
+    """
+
     def _is_covered(self, settings: Settings) -> bool:
+        """Returns True if these settings have a reading that ran a whole epoch, or if none could do so."""
         reading = self.evidence.reading_of(settings, self._workload)
         if reading is None:
             return False
         return reading.passes[0].complete or not self._may_be_countable()
 
     def _read_candidate(self, settings: Settings) -> None:
+        """Reads two epochs with these settings, to their end if an epoch is short enough to count."""
         counted = self._counted_epoch()
         if counted is not None:
             whole_seconds = 2 * counted.seconds + 1
@@ -48,11 +55,15 @@ class StreamChecks(DataChecks):
         return None
 
     def _may_be_countable(self) -> bool:
+        """Returns False once in-process loading has failed to reach the end of an epoch in time."""
         return not self.evidence.references or self._counted_epoch() is not None
 
     def _reference_request(self, known: Reading | None) -> Read:
+        """Returns the in-process reading: of whole epochs if they may end in time, or else of their start."""
         # Epoch 0 is read twice, which shows the fields that are random.
-        epochs = (0, 0, 1) if known and known.sets_epoch else (0, 0)
+        epochs: tuple[int, ...] = (0, 0)
+        if known and known.sets_epoch:
+            epochs = (0, 0, 1)
         request = replace(self._request(Settings(), epochs), is_reference=True)
         if known is None or known.passes[0].complete:
             affordable = max(self._pass_seconds, self._runner.budget.left / 4)
@@ -67,15 +78,21 @@ class StreamChecks(DataChecks):
         return request
 
     def _after_reference(self, request: Read) -> None:
+        """Retires the trial process if the reference made its dataset act as one of very many workers."""
         if request.end_as_one_of and not self._pool.one_at_a_time:
             # The dataset may have stored that empty share, so its process is not used again.
             self._pool.retire_warm_processes()
 
     def _one_worker_like(self, settings: Settings) -> Settings:
+        """Returns one persistent worker, which stands in for in-process loading where that fails."""
         # A persistent worker keeps the stream's own count of epochs, as in-process loading does.
         return settings.but(num_workers=1, persistent_workers=True)
 
     def _check_sharding(self, reading: Reading) -> None:
+        """Tests with fake workers how the stream splits itself, if a whole epoch cannot be counted instead.
+
+        This is done only once, and only for a reading with several workers.
+        """
         if self.evidence.one_of_many is not None or not reading.passes or reading.settings.num_workers < 2:
             return
         first = reading.passes[0]
@@ -93,7 +110,10 @@ class StreamChecks(DataChecks):
         self.judge()
 
     def take_reference(self, beside: Reading | None = None) -> Reading:
-        """The reference may show that the epoch cannot be counted, since nothing tells its rows apart."""
+        """Reads the stream without workers, and then tests its split if that turns out to be necessary.
+
+        The reference may show that an epoch's samples cannot be counted, because they cannot be told apart.
+        """
         reference = super().take_reference(beside)
         if not reference.failure:
             for reading in self.evidence.readings:
@@ -101,6 +121,7 @@ class StreamChecks(DataChecks):
         return reference
 
     def _read_as_one_of_many(self, settings: Settings) -> Reading:
+        """Reads with one worker that is told it is one of a million. A stream that splits gives it little."""
         start_seconds = 0.0
         if settings.multiprocessing_context != "fork":
             start_seconds = 2 * self._workload.startup_seconds
@@ -113,6 +134,11 @@ class StreamChecks(DataChecks):
         return self._take(request, "as one of very many workers, to see whether the stream is split")
 
     def _survey_the_split(self, settings: Settings, reading: Reading) -> None:
+        """Has many fake workers each read the start of their share, and records how the shares relate.
+
+        That shows overlaps and gaps in a stream that is too long to count. It is left out if there is no
+        time.
+        """
         budget = self._runner.budget
         at_once = self._most_fake_workers(settings)
         context = settings.multiprocessing_context or "spawn"
@@ -142,14 +168,18 @@ class StreamChecks(DataChecks):
         self.seconds += budget.spent - began
 
     def _most_fake_workers(self, settings: Settings) -> int:
-        """Returns how many fit in memory at once."""
+        """Returns how many fake workers to run at once: 16, or fewer if those would not fit in memory."""
         for workers in (16, 8, 3):
             if self._runner.constraints.limit_on_one_pass(settings.but(num_workers=workers)) is None:
                 return workers
         return 1
 
     def _can_fork(self) -> bool:
-        """Only a start's cost matters for fake workers, so Linux forks them even under `--like`."""
+        """Returns True if fake workers may be started by fork, which is the quickest way.
+
+        That needs Linux, and a forked reading that has worked. Under `--like` another platform there is no
+        such reading, and they are forked all the same, since only the cost of their start depends on it.
+        """
         if sys.platform != "linux":
             return False
         if self._runner.space.platform != "linux":
@@ -158,6 +188,10 @@ class StreamChecks(DataChecks):
         return any(reading.settings.multiprocessing_context == "fork" for reading in good_readings)
 
     def _with_length_from(self, reading: Reading, workload: Workload) -> Workload:
+        """Returns the workload with the number of batches that a whole in-process epoch had.
+
+        A smaller number that the user gave is kept. It raises an error if the stream is empty.
+        """
         first = reading.passes[0]
         if not first.complete or reading.settings != Settings():
             return workload
@@ -171,6 +205,7 @@ class StreamChecks(DataChecks):
         return workload.but(batches=batches, batches_from="counted")
 
     def _seconds_for_a_few_samples(self) -> float:
+        """Returns the predicted time to load a few samples, including one of the stream's pauses."""
         seconds = super()._seconds_for_a_few_samples()
         if self._runner.forecast is not None:
             # A stream may stop between blocks, to read the next one whole.

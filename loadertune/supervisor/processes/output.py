@@ -1,4 +1,4 @@
-"""A trial process's standard output and error: drained, kept for naming failures, and shown on request."""
+"""Reads what a trial process prints, so that its pipe never fills and its errors can explain a failure."""
 
 import codecs
 import contextlib
@@ -12,8 +12,10 @@ from loadertune.results import Failure
 from loadertune.results.trial import FailureCode
 
 Echo = Callable[[str], None]
-_KEPT = 16_000
-_FOR_A_TERMINAL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")  # These set colours and move the cursor.
+# This many characters from the end of the output are kept.
+_KEPT_CHARACTERS = 16_000
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")  # These set colours and move the cursor.
+# Each pattern finds the message that torch or Python prints for one kind of failure.
 _SIGNS: dict[FailureCode, re.Pattern[str]] = {
     "shared-memory-limit": re.compile(
         r"(/torch_|shared memory).*No space left on device.*|.*insufficient shared memory.*|.*out of shared"
@@ -27,29 +29,45 @@ _SIGNS: dict[FailureCode, re.Pattern[str]] = {
 
 
 class Output:
+    """Reads a process's output in a background thread, and keeps the end of it in `tail`."""
+
     def __init__(self, pipe: io.BufferedReader, echo: Echo | None) -> None:
         self.tail = ""
         self._thread = threading.Thread(target=self._drain, args=(pipe, echo), daemon=True)
         self._thread.start()
 
     def _drain(self, pipe: io.BufferedReader, echo: Echo | None) -> None:
+        """Reads the pipe until it ends. The text, without escape sequences, goes to `tail` and to `echo`."""
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # On Linux, a terminal that everyone has closed raises an error where a pipe would end.
         with pipe, contextlib.suppress(OSError):
-            while chunk := pipe.read1():
-                text = _FOR_A_TERMINAL.sub("", decoder.decode(chunk))
-                self.tail = (self.tail + text)[-_KEPT:]
+            for chunk in iter(pipe.read1, b""):
+                text = decoder.decode(chunk)
+                text = _ESCAPE_SEQUENCE.sub("", text)
+                self.tail = (self.tail + text)[-_KEPT_CHARACTERS:]
                 if echo:
                     echo(text)
 
     def last_lines(self, count: int = 8) -> str:
+        """Returns the last lines of the output, after a short wait for any that are still in the pipe."""
         self._thread.join(0.2)
-        return "\n".join(self.tail.strip().splitlines()[-count:])
+        lines = self.tail.strip().splitlines()
+        return "\n".join(lines[-count:])
 
     def cause(self, said: str = "") -> Failure | None:
-        """A worker that cannot send its batch prints why and carries on, so the loader just waits."""
-        for code, sign in _SIGNS.items():
-            if match := sign.search(f"{said}\n{self.tail}"):
-                failure = Failure(code, match[0].strip().splitlines()[-1][:200])
-                return replace(failure, attribute="batch") if code == "not-picklable" else failure
+        """Returns the failure that a known error message in the output, or in `said`, shows, or None.
+
+        Often the output is the only evidence: a worker that cannot send its batch prints why and carries
+        on, so the DataLoader just waits.
+        """
+        text = f"{said}\n{self.tail}"
+        for code, pattern in _SIGNS.items():
+            match = pattern.search(text)
+            if match is None:
+                continue
+            last_line = match[0].strip().splitlines()[-1]
+            failure = Failure(code, last_line[:200])
+            if code == "not-picklable":
+                return replace(failure, attribute="batch")
+            return failure
         return None

@@ -33,6 +33,7 @@ from loadertune.target import Script
 logger = logging.getLogger(__name__)
 
 _COSTLY_SHARE = 0.12  # A build is costly if it takes more than this share of the budget.
+# A spare process is started only if more than this many bytes are free.
 _MEMORY_FOR_A_SPARE = 4 << 30
 
 
@@ -63,6 +64,8 @@ class DatasetState(IntEnum):
 
 @dataclass
 class _Running:
+    """A trial process that holds a built dataset, with what has been done to it so far."""
+
     process: Process
     number: int
     state: DatasetState = DatasetState.AS_BUILT
@@ -71,11 +74,14 @@ class _Running:
 
 
 def _ran_out_of_descriptors(answer: object) -> bool:
+    """Returns True if the answer is, or contains, a failure caused by the limit on open files."""
     failure = getattr(answer, "failure", answer)
     return isinstance(failure, Failure) and failure.code == DESCRIPTOR_LIMIT.code
 
 
 class ProcessPool:
+    """Sends each request to a trial process whose dataset is in a fit state, and builds one if none is."""
+
     def __init__(
         self,
         build: Build,
@@ -101,14 +107,17 @@ class ProcessPool:
         self._asked_at = self._clock()
 
     def start(self, free_memory: int, with_a_spare: bool) -> None:
-        """Starts the first process without waiting for it. A spare imports torch meanwhile, off the clock."""
+        """Starts the first trial process without waiting for it.
+
+        With `with_a_spare` and enough memory, a second one starts too, and imports torch before it is needed.
+        """
         self._free_memory = free_memory
         self._unused.append(self._start())
         if with_a_spare and free_memory > _MEMORY_FOR_A_SPARE:
             self._unused.append(self._start())
 
     def build_the_dataset(self) -> Built:
-        """Builds the dataset for the first time, however long that takes."""
+        """Builds the dataset for the first time, however long that takes, and records its time and size."""
         built = self._prepare(self._unused.pop(0))
         if isinstance(built, Failure):
             raise LoadertuneError(built.told(f"While building {self.build.options.target.name}"))
@@ -117,11 +126,12 @@ class ProcessPool:
         self._loses_descriptors = workload.shares_by_file_system
         self._build_seconds = workload.build_seconds + workload.shuffle_seconds
         self._rebuild_seconds = workload.import_seconds + self._build_seconds
-        self._only_one_fits = workload.residence.imports + workload.residence.dataset > self._free_memory / 4
+        process_bytes = workload.residence.imports + workload.residence.dataset
+        self._only_one_fits = process_bytes > self._free_memory / 4
         return built
 
     def close(self) -> None:
-        """Frees what its processes hold. A later request starts another."""
+        """Stops the processes that hold a dataset, to free their memory. A later request starts another."""
         to_stop = self._running
         self._running = []
         with contextlib.suppress(RankLost):
@@ -144,34 +154,43 @@ class ProcessPool:
 
     @property
     def seconds_to_look(self) -> float:
-        """The time until a profile or an inspection could begin."""
+        """The time until some process could begin to profile or to inspect the dataset."""
         return self._seconds_to_reach(self._state_for_a_look())
 
     def _seconds_to_reach(self, state: DatasetState) -> float:
+        """Returns 0 if a running process suits a request that leaves this state, and else a build's time."""
         if self._suitable(state):
             return 0.0
         return self._next_process_seconds
 
     @property
     def _next_process_seconds(self) -> float:
+        """The time until another trial process would have its dataset built."""
         # A script imports torch by itself, so its spare process cannot do that beforehand.
         has_a_head_start = self._unused and not isinstance(self.build.options.target, Script)
-        return self._build_seconds if has_a_head_start else self._rebuild_seconds
+        if has_a_head_start:
+            return self._build_seconds
+        return self._rebuild_seconds
 
     def measure(self, request: Measure, waits: Waits) -> Trial:
+        """Runs a trial in a suitable process. If that process hangs or dies, the result is a failed trial."""
         answer, _ = self._ask(request, DatasetState.after(request.settings), waits)
         if isinstance(answer, Failure):
             answer = Trial(request.settings, failure=answer)
         return replace(answer, wall_seconds=self._clock() - self._asked_at)
 
     def calibrate(self, request: Calibrate, waits: Waits) -> Calibration:
+        """Runs a calibration in a suitable process. If that hangs or dies, the result is a failed one."""
         answer, _ = self._ask(request, DatasetState.after(request.settings), waits)
         if isinstance(answer, Failure):
             answer = Calibration(request.settings, failure=answer)
         return replace(answer, wall_seconds=self._clock() - self._asked_at)
 
     def read(self, request: Read | ReadShares, waits: Waits, process: int | None = None) -> Reading:
-        """Prefers the process with that number. The reading says which process took it."""
+        """Takes a reading for the data checks, in the trial process with the number `process` if possible.
+
+        The reading has the number of the process that took it, or 0 if none could be built.
+        """
         state = DatasetState.after(request.settings)
         if process and isinstance(request, Read) and request.after_a_read:
             # This reading forks on purpose from a process that has read the dataset.
@@ -179,18 +198,26 @@ class ProcessPool:
         answer, running = self._ask(request, state, waits, process)
         if isinstance(answer, Failure):
             answer = Reading(request.settings, failure=answer)
-        return replace(answer, process=running.number if running else 0)
+        if running is None:
+            return replace(answer, process=0)
+        return replace(answer, process=running.number)
 
     def profile(self, request: messages.Profile) -> TimeSpent:
+        """Profiles loading in a trial process. The result is empty if that failed."""
         answer, _ = self._ask(request, self._state_for_a_look(), Waits())
-        return TimeSpent() if isinstance(answer, Failure) else answer
+        if isinstance(answer, Failure):
+            return TimeSpent()
+        return answer
 
     def inspect(self, request: messages.Inspect, waits: Waits) -> Traits | None:
+        """Runs the wrappers' probes in a trial process, and returns what they found, or None on a failure."""
         answer, _ = self._ask(request, self._state_for_a_look(), waits)
-        return None if isinstance(answer, Failure) else answer
+        if isinstance(answer, Failure):
+            return None
+        return answer
 
     def state_of(self, process: int) -> DatasetState | None:
-        """Returns None once that process has ended."""
+        """Returns the state of the dataset in the process with this number, or None if that has ended."""
         for running in self._alive():
             if running.number == process:
                 return running.state
@@ -199,32 +226,48 @@ class ProcessPool:
     def kept_workers(self, settings: Settings) -> Settings | None:
         """Returns the workers that still run in the trial process that these settings would get."""
         running = self._suitable(DatasetState.after(settings))
-        return running.kept_workers if running else None
+        if running is None:
+            return None
+        return running.kept_workers
 
     def retire_warm_processes(self) -> None:
+        """Marks each process that has read the dataset itself as cached, so that none is used again."""
         for running in self._running:
             if running.state >= DatasetState.READ:
                 running.state = DatasetState.CACHED
 
     def _alive(self) -> list[_Running]:
+        """Forgets the processes that have ended, and returns the others."""
         self._running = [running for running in self._running if running.process.alive]
         return self._running
 
     def _state_for_a_look(self) -> DatasetState:
-        """A profile or an inspection times nothing exactly, so an altered process will do for it."""
+        """Returns the dataset state to ask for in a profile or an inspection.
+
+        Neither times anything exactly, so a process that a remedy has altered will do, which can save a
+        build.
+        """
         states = {running.state for running in self._alive()}
         if DatasetState.ALTERED in states and DatasetState.READ not in states:
             return DatasetState.ALTERED
         return DatasetState.READ
 
     def _suitable(self, state: DatasetState, number: int | None = None) -> _Running | None:
-        """Prefers the process with that number, and else the one that the request changes least."""
+        """Returns a running process whose dataset is in this state or an earlier one, or None.
+
+        It prefers the process with this `number`, and otherwise the one that the request would change least.
+        """
         suitable = [running for running in self._alive() if running.state <= state]
         return max(suitable, key=lambda running: (running.number == number, running.state), default=None)
 
     def _ask(
         self, request: Request[Answer], state: DatasetState, waits: Waits, number: int | None = None
     ) -> tuple[Answer | Failure, _Running | None]:
+        """Sends the request to a suitable process, and returns the answer and the process that gave it.
+
+        `state` is the state in which the request leaves the dataset. If no process suits it, the dataset is
+        built again. If that build fails, the answer is its failure, and the process is None.
+        """
         running = self._suitable(state, number) or self._build_again()
         if isinstance(running, Failure):
             return running, None
@@ -250,11 +293,14 @@ class ProcessPool:
         return answer, running
 
     def _build_again(self) -> _Running | Failure:
+        """Builds the dataset in another trial process, and returns that process or the reason for failing."""
         if self._clock() + self._next_process_seconds > self._deadline():
             return Failure("out-of-time", "the budget left no time to build the dataset again")
         logger.debug("The dataset is built again, since no running process suits this measurement.")
         self._make_room()
-        process = self._unused.pop() if self._unused else self._start()
+        if not self._unused:
+            self._unused.append(self._start())
+        process = self._unused.pop()
         was_one_at_a_time = self.one_at_a_time
         built = self._prepare(process)
         if not isinstance(built, Failure):
@@ -264,7 +310,11 @@ class ProcessPool:
         return built
 
     def _make_room(self) -> None:
-        """Keeps at most one process. The race needs one that has read in-process and one that has not."""
+        """Stops all running processes but at most one, before another is built.
+
+        One is kept if two can exist at once, since the race needs a process that has read in-process and one
+        that has not. A process with a warm cache is never kept, and a pickled one only if there is no other.
+        """
         kept = []
         if not self.one_at_a_time:
             usable = [running for running in self._running if running.state < DatasetState.CACHED]
@@ -279,6 +329,11 @@ class ProcessPool:
         return self._launcher.start(self.file_system_sharing)
 
     def _prepare(self, process: Process) -> Built | Failure:
+        """Has this new process build the dataset, and adds it to the pool.
+
+        An error in the user's code is raised in the first build. In a later one it is returned as a failure,
+        and the pool then uses one process at a time.
+        """
         self._builds += 1
         self._running.append(_Running(process, self._builds))
         answer = process.ask(self.build, self._deadline())

@@ -1,4 +1,4 @@
-"""One trial process, seen from the supervisor."""
+"""Talks to one trial process from the supervisor: sends requests, waits for answers, and detects hangs."""
 
 import contextlib
 import io
@@ -42,9 +42,12 @@ logger = logging.getLogger(__name__)
 
 _MAIN = "loadertune.trial.main"
 _POLL_SECONDS = 0.1
+# After its workers are killed, a trial process gets this long to show that it still works.
 _RECOVERY_SECONDS = 1.0
+# At most this many hung workers are asked to print their stacks.
 _MOST_STACKS = 4
-_AS_OUTPUT_READS_IT = {"PYTHONIOENCODING": "utf-8:backslashreplace"}  # a pipe on Windows has a code page
+# `Output` decodes UTF-8, while a pipe on Windows would otherwise use the system's code page.
+_UTF8_OUTPUT = {"PYTHONIOENCODING": "utf-8:backslashreplace"}
 
 
 class Child(Protocol):
@@ -64,11 +67,11 @@ class Child(Protocol):
 
 
 def fresh_python(folder: Path, echo: Echo | None, file_system_sharing: bool, server: str) -> Child:
-    """`server` names the module whose `serve` answers requests."""
+    """Starts a new Python as a trial process. `server` names the module whose `serve` answers requests."""
     arguments = (server, str(folder), file_system_sharing, debug.is_enabled())
-    # A script that imports torch, because spawned workers run a training script's top level again.
+    # Spawned workers import the main script again. This one then imports torch, as a training script would.
     source = script_for(_MAIN, *arguments, when_imported="import torch")
-    return start_python(source, folder, echo, _AS_OUTPUT_READS_IT)
+    return start_python(source, folder, echo, _UTF8_OUTPUT)
 
 
 def start_python(
@@ -80,21 +83,29 @@ def start_python(
     screen: PseudoTerminal | None = None,
     inherited: Sequence[int] = (),
 ) -> Child:
-    """Saves the source in the folder, and runs it. `prefix` goes before its command.
+    """Saves the source as a script in the folder, and starts a Python that runs it.
 
-    What it prints goes to `screen`, if there is one. The `inherited` descriptors are closed in this process.
+    `variables` are added to its environment, and `prefix` goes before its command. What it prints goes to
+    `screen` if there is one, and else to a pipe. The `inherited` descriptors are passed to it, and closed
+    here.
     """
     script = folder / "trial_process.py"
     script.write_text(source, encoding="utf-8")
     environment = os.environ | variables
     if sys.platform == "win32":
-        environment |= _AS_OUTPUT_READS_IT
-    unbuffered = ["-u"] if echo else []
+        environment |= _UTF8_OUTPUT
+    command = [*prefix, sys.executable]
+    if echo:
+        command.append("-u")  # Unbuffered output can be shown as it is printed.
+    command.append(str(script))
+    stderr = subprocess.PIPE
+    if screen:
+        stderr = screen.theirs
     child = subprocess.Popen(
-        [*prefix, sys.executable, *unbuffered, str(script)],
+        command,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        stderr=screen.theirs if screen else subprocess.PIPE,
+        stderr=stderr,
         env=environment,
         pass_fds=inherited,
         **processes.detached(),
@@ -110,11 +121,15 @@ def start_python(
 class InputSupply(Protocol):
     """The source of a script's standard input."""
 
-    def wanted(self, printed: Callable[[], str]) -> None: ...
+    def wanted(self, printed: Callable[[], str]) -> None:
+        """Is called when the script waits for input. `printed` returns its last lines, such as a prompt."""
+
     def close(self) -> None: ...
 
 
 class TrialProcess:
+    """The supervisor's end of one trial process, which holds the dataset and answers requests about it."""
+
     def __init__(
         self,
         cleanup: CleanupProcess,
@@ -139,7 +154,12 @@ class TrialProcess:
         threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True).start()
 
     def _listen(self, pipe: IO[bytes]) -> None:
+        """Receives the process's messages in a background thread, until its pipe closes.
+
+        Debug records are logged, requests for input are passed on, and all other messages are queued.
+        """
         with pipe, contextlib.suppress(EOFError, OSError):
+            # Whatever Python printed as it started comes before the greeting, and is skipped.
             for line in pipe:
                 if line == messages.GREETING[1:]:
                     break
@@ -153,6 +173,7 @@ class TrialProcess:
                     self._messages.put(message)
 
     def _log_record(self, record: debug.DebugRecord) -> None:
+        """Logs a debug message from the trial process here, with credentials removed."""
         message = scrub(record.message, self._secrets)
         logging.getLogger(record.logger_name).debug("[process %s] %s", self._name, message)
 
@@ -171,7 +192,11 @@ class TrialProcess:
         return self._process.poll() is None
 
     def ask(self, request: Request[Answer], deadline: float, waits: Waits = NO_LIMIT) -> Answer | Failure:
-        """`deadline` is on time.monotonic(). A failure names the cause that the process's output shows."""
+        """Sends a request to the process, and returns its answer or a failure.
+
+        `deadline` is a time on `time.monotonic()`. `waits` says how long a batch and a start should take, so
+        that a hang can be detected. A failure names the cause that the process's output shows, if any.
+        """
         if not self._ready:
             greeting = self._answer(deadline, NO_LIMIT)
             if isinstance(greeting, Failure):
@@ -180,24 +205,37 @@ class TrialProcess:
         self._note_secrets(request)
         assert self._process.stdin
         self._output.tail = ""
-        with contextlib.suppress(OSError, ValueError):  # `_answer` reports a dead trial process
+        with contextlib.suppress(OSError, ValueError):  # If the process is dead, `_answer` reports that.
             messages.send(self._process.stdin, request)
-        return cast("Answer | Failure", self._with_causes(self._answer(deadline, waits)))
+        answer = self._answer(deadline, waits)
+        return cast("Answer | Failure", self._with_causes(answer))
 
     def _with_causes(self, answer: object) -> object:
-        if isinstance(answer, UserError) and answer.see_output and (said := self._output.last_lines(4)):
-            return replace(answer, message=f"{answer.message}\nIt printed:\n{said}", see_output=False)
+        """Returns the answer, with any error in it explained by what the process has printed."""
+        if isinstance(answer, UserError) and answer.see_output:
+            printed = self._output.last_lines(4)
+            if printed:
+                return replace(answer, message=f"{answer.message}\nIt printed:\n{printed}", see_output=False)
         if isinstance(answer, Trial | Calibration | Reading) and answer.failure:
-            return replace(answer, failure=self._named(answer.failure))
-        return self._named(answer) if isinstance(answer, Failure) else answer
+            return replace(answer, failure=self._with_known_cause(answer.failure))
+        if isinstance(answer, Failure):
+            return self._with_known_cause(answer)
+        return answer
 
-    def _named(self, failure: Failure) -> Failure:
-        return failure if failure.code == "out-of-time" else self._output.cause(failure.message) or failure
+    def _with_known_cause(self, failure: Failure) -> Failure:
+        """Returns the more specific failure that the process's output shows, or else the given one."""
+        if failure.code == "out-of-time":
+            return failure
+        return self._output.cause(failure.message) or failure
 
     def _answer(self, deadline: float, waits: Waits) -> object:
-        # Forked workers inherit the pipe, so a dead trial process gives no end-of-file: watch the pid.
+        """Waits for the process's next message other than a heartbeat, and returns it.
+
+        It returns a failure instead if the process dies, hangs, exhausts memory or passes the deadline.
+        """
         watchdog = Watchdog(self._process.pid, self._born, deadline, waits, self._resources)
         while True:
+            # Forked workers inherit the pipe, so a death gives no end-of-file. The pid is polled instead.
             was_alive = self.alive
             with contextlib.suppress(queue.Empty):
                 message = self._messages.get(timeout=_POLL_SECONDS)
@@ -205,41 +243,67 @@ class TrialProcess:
                     return message
                 if message.workers != watchdog.heartbeat.workers:
                     self._cleanup.remember(message.workers)
-                watchdog.hear(message)
-                was_alive = True
+                watchdog.record(message)
+                was_alive = True  # Further messages may be queued, even if the process has died since.
             if not was_alive:
                 self.stop()
                 ending = processes.describe_exit(self._process.wait())
                 return Failure("crash", f"the process {ending}", self._output.last_lines())
-            is_stuck = watchdog.silence > 1 and watchdog.heartbeat.workers
-            failure = watchdog.verdict() or (self._output.cause() if is_stuck else None)
-            if failure and failure.code == "hang":
-                processes.ask_for_stacks(watchdog.heartbeat.workers[:_MOST_STACKS])
-                failure = with_place(failure, self._output.tail)
+            failure = self._reason_to_give_up(watchdog)
             if failure:
                 logger.debug("Gave up waiting for process %s: %s.", self._name, failure.code)
                 self._recover(failure, watchdog.heartbeat.workers)
                 return failure
 
+    def _reason_to_give_up(self, watchdog: Watchdog) -> Failure | None:
+        """Returns why waiting for the running process is pointless, or None if it may still answer.
+
+        For a hang, the workers are asked for their stacks, so that the failure can say where they wait.
+        """
+        workers = watchdog.heartbeat.workers
+        workers_are_silent = watchdog.silence > 1 and bool(workers)
+        failure = watchdog.verdict()
+        if failure is None and workers_are_silent:
+            failure = self._output.cause()
+        if failure and failure.code == "hang":
+            processes.ask_for_stacks(workers[:_MOST_STACKS])
+            failure = with_place(failure, self._output.tail)
+        return failure
+
     def _recover(self, failure: Failure, workers: tuple[int, ...]) -> None:
-        """Killing only the workers often saves a trial process whose dataset was costly to build."""
+        """Ends a request that has failed: kills its workers, and the trial process too if that stays stuck.
+
+        Killing only the workers often saves a trial process whose dataset was costly to build.
+        """
         if workers and failure.code != "out-of-time":
-            processes.kill(p for p in processes.family(self._process.pid, self._born) if p.pid in workers)
-            deadline = time.monotonic() + _RECOVERY_SECONDS
-            with contextlib.suppress(queue.Empty):
-                while isinstance(self._messages.get(timeout=max(0, deadline - time.monotonic())), Heartbeat):
-                    pass
+            family = processes.family(self._process.pid, self._born)
+            processes.kill(member for member in family if member.pid in workers)
+            if self._answers_within(_RECOVERY_SECONDS):
                 processes.remove_shared_files(workers)
                 return
         self.stop()
 
+    def _answers_within(self, seconds: float) -> bool:
+        """Returns True if a message other than a heartbeat arrives in time. That message is discarded."""
+        deadline = time.monotonic() + seconds
+        while True:
+            seconds_left = max(0, deadline - time.monotonic())
+            try:
+                message = self._messages.get(timeout=seconds_left)
+            except queue.Empty:
+                return False
+            if not isinstance(message, Heartbeat):
+                return True
+
     def stop(self) -> None:
+        """Kills the process and its descendants. It may be called again, and from any thread."""
         with self._stopping:
-            if not self._stopped:  # by now its id may be another process's
+            if not self._stopped:  # Once it has been stopped, its pid may belong to another process.
                 self._end()
                 self._stopped = True
 
     def _end(self) -> None:
+        """Kills the process and its descendants, removes their shared-memory files, and closes its input."""
         killed, _ = end_family(self._process.pid, self._born)
         self._process.kill()
         self._process.wait()

@@ -1,4 +1,4 @@
-"""Starts a fresh Python on one of our functions."""
+"""Writes the small scripts with which a fresh Python runs the `main` function of one of our modules."""
 
 import sys
 from pathlib import Path
@@ -29,22 +29,34 @@ main(*as_python_started, *{arguments!r})
 def script_for(
     module: str, *arguments: str | bool, when_imported: str = "pass", runs_users_code: bool = True
 ) -> str:
-    """Source that calls the module's `main`. The current folder is left off its path, since the files there
-    may shadow the standard library.
+    """Returns the source of a script that calls the module's `main` with these arguments.
+
+    The script has this process's `sys.path`, without the current folder, whose files may shadow the standard
+    library. Unless it `runs_users_code`, installed libraries come first on that path. If a spawned worker
+    imports the script, it runs the statement `when_imported` instead.
     """
-    path = _path() if runs_users_code else libraries_first(_path())
+    path = _path()
+    if not runs_users_code:
+        path = libraries_first(path)
     return _SCRIPT.format(path=path, module=module, arguments=arguments, when_imported=when_imported)
 
 
 def host_script_for(module: str, *arguments: str | int | None) -> str:
-    """Source that calls the module's `main`, which also gets Python's own path and the modules' names.
+    """Returns the source of a script that calls the module's `main`, in a process that will run user code.
 
-    It is for a process that goes on to run the user's script, and must then give it those.
+    Before `arguments`, `main` is given `sys.path` and the names in `sys.modules` as Python started with them,
+    so that it can restore those for the user's script.
     """
     path = libraries_first(_path())
     return _HOST_SCRIPT.format(root=_ROOT, path=path, module=module, arguments=arguments)
 
 
 def _path() -> list[str]:
-    entries = (Path(entry).absolute() for entry in sys.path)
-    return [*(str(entry) for entry in entries if entry != Path.cwd()), _ROOT]
+    """Returns this process's `sys.path` without the current folder, and with loadertune's own at the end."""
+    path = []
+    for entry in sys.path:
+        folder = Path(entry).absolute()
+        if folder != Path.cwd():
+            path.append(str(folder))
+    path.append(_ROOT)
+    return path

@@ -7,15 +7,23 @@ import sys
 from typing import NamedTuple
 
 _LONGEST_LINE = 4096
+# These are indices into the list that `termios.tcgetattr` returns.
+_OUTPUT_MODES = 1
+_LOCAL_MODES = 3
 
 
 class PseudoTerminal(NamedTuple):
+    """The two file descriptors of a pseudo-terminal."""
+
     ours: int  # What the script writes is read here, and what is written here is typed for it.
-    theirs: int
+    theirs: int  # The script gets this end as its terminal.
 
 
 def like(descriptor: int) -> PseudoTerminal | None:
-    """Returns a new terminal of the same size, or None unless the descriptor is a terminal."""
+    """Returns a new pseudo-terminal of the same size as the terminal at this descriptor.
+
+    It returns None if the descriptor is not a terminal, or if the platform cannot make one.
+    """
     if sys.platform == "win32":
         return None
     import fcntl  # Windows has neither of these modules.
@@ -30,23 +38,27 @@ def like(descriptor: int) -> PseudoTerminal | None:
     size = fcntl.ioctl(descriptor, termios.TIOCGWINSZ, bytes(8))
     fcntl.ioctl(terminal.theirs, termios.TIOCSWINSZ, size)
     modes = termios.tcgetattr(terminal.theirs)
-    modes[1] &= ~termios.OPOST  # Lines then end as they do in a pipe, with no carriage return.
+    modes[_OUTPUT_MODES] &= ~termios.OPOST  # Lines then end as they do in a pipe, with no carriage return.
     termios.tcsetattr(terminal.theirs, termios.TCSANOW, modes)
     return terminal
 
 
 def for_output() -> PseudoTerminal | None:
-    """Either of our outputs counts, since users send the answer to a file where a script would print."""
+    """Returns a pseudo-terminal for a script's output, or None if the user's output is not a terminal.
+
+    Standard error counts too, since users often redirect our standard output to save the answer.
+    """
     return like(1) or like(2)
 
 
 def shows_typing(descriptor: int) -> bool:
-    """Returns False while a program asks for a password."""
+    """Returns True if the terminal echoes what is typed. It does not while a program asks for a password."""
     if sys.platform == "win32":
         return True
     import termios
 
-    return bool(termios.tcgetattr(descriptor)[3] & termios.ECHO)
+    modes = termios.tcgetattr(descriptor)
+    return bool(modes[_LOCAL_MODES] & termios.ECHO)
 
 
 def read_a_secret(descriptor: int) -> bytes:
@@ -57,7 +69,7 @@ def read_a_secret(descriptor: int) -> bytes:
 
     usual = termios.tcgetattr(descriptor)
     silent = termios.tcgetattr(descriptor)
-    silent[3] &= ~termios.ECHO
+    silent[_LOCAL_MODES] &= ~termios.ECHO
     # This runs in a thread that Ctrl-C would abandon, so the terminal is restored at exit too.
     restore = functools.partial(termios.tcsetattr, descriptor, termios.TCSANOW, usual)
     atexit.register(restore)

@@ -1,4 +1,4 @@
-"""What limits the loader now, and how many workers a given training step needs.
+"""Says what limits the loader now, and how many workers a given training step needs.
 
 `explain` goes through the possible limits in a fixed order, and names the first that fits: the training step,
 a run too short for workers, the sampler, the cost of having workers, and last the cost of the samples.
@@ -32,12 +32,21 @@ _UNAVOIDABLE_SECONDS = 0.0002
 _NOTABLE_SHARE = 0.2
 # No worker can repay its start in a run of fewer seconds than this.
 _TOO_SHORT_FOR_WORKERS = 0.1
+# Start-up is the limit if starting and stopping the workers takes more than this share of their run.
+_START_UP_SHARE = 0.4
+# Receiving a batch is cheap if it takes less than this share of the time between batches.
+_CHEAP_RECEIVING_SHARE = 0.35
+# CPU is the limit if a batch computes this many times as long as it waits, or uses this share of the cores.
+_MOSTLY_COMPUTING_RATIO = 1.5
+_FULL_CORES_SHARE = 0.8
 _MOST_SIZING_ROWS = 5
+_SIZING_HEADROOM = 1.1  # Workers keep up with a step that is this many times their time between batches.
+_CLEARLY_SHORTER_STEP = 0.75
 
 
 @dataclass(frozen=True)
 class Facts:
-    """What `explain` needs to know. Seconds are for one batch."""
+    """The figures from which `explain` names the bottleneck. All times are for one batch."""
 
     workload: Workload
     costs: Costs
@@ -53,6 +62,7 @@ class Facts:
 
 
 def explain(facts: Facts) -> Finding | None:
+    """Returns the finding that names what limits the run with the chosen settings, or None if unclear."""
     workload = facts.workload
     run_seconds = facts.chosen.projected_seconds
     waiting_share = 1 - workload.training_seconds / run_seconds
@@ -83,18 +93,25 @@ def explain(facts: Facts) -> Finding | None:
             f"The sampler is the limit: it takes {format_seconds(workload.sampler_seconds)} an epoch."
         )
 
-    return _start_up(facts) or _handover(facts) or _stragglers(facts) or _cpu(facts) or _storage(facts)
+    for find_limit in (_start_up, _handover, _stragglers, _cpu, _storage):
+        finding = find_limit(facts)
+        if finding:
+            return finding
+    return None
 
 
 def _start_up(facts: Facts) -> Finding | None:
+    """Returns a finding if starting and stopping the best workers takes a large part of their run."""
     best = facts.with_workers
     if best is None:
         return None
-    starts = 1 if best.settings.persistent_workers else facts.workload.epochs
+    starts = facts.workload.epochs
+    if best.settings.persistent_workers:
+        starts = 1
     # A start lasts until the first batch, whose loading is no cost of having workers.
     first_batches = starts * facts.costs.cold.seconds
     fixed_seconds = max(0.0, best.run_start_seconds - first_batches) + best.run_shutdown_seconds
-    if fixed_seconds <= 0.4 * best.projected_seconds:
+    if fixed_seconds <= _START_UP_SHARE * best.projected_seconds:
         return None
     return LIMITED_BY_START_UP.finding(
         f"Start-up is the limit: starting and stopping {counted(best.settings.num_workers, 'worker')}"
@@ -104,13 +121,14 @@ def _start_up(facts: Facts) -> Finding | None:
 
 
 def _handover(facts: Facts) -> Finding | None:
+    """Returns a finding if sending batches from the workers to the training process is the main cost."""
     best = facts.with_workers
     if best is None:
         return None
     wait_seconds = best.batch_seconds - facts.workload.step_seconds
     if facts.handover_seconds < max(facts.making_seconds, wait_seconds) / 2:
         return None
-    receiving_is_cheap = facts.receive_seconds < 0.35 * best.batch_seconds
+    receiving_is_cheap = facts.receive_seconds < _CHEAP_RECEIVING_SHARE * best.batch_seconds
     if receiving_is_cheap and facts.costs.cold.storage_wait > facts.costs.cold.cpu:
         return None
 
@@ -128,6 +146,7 @@ def _handover(facts: Facts) -> Finding | None:
 
 
 def _stragglers(facts: Facts) -> Finding | None:
+    """Returns a finding if a stream's pauses, or a few very slow batches, hold the loader up."""
     if facts.workload.stream and facts.costs.pause:
         return LIMITED_BY_STRAGGLERS.finding(
             f"The stream is the limit: it pauses for {format_seconds(facts.costs.pause)} every"
@@ -146,13 +165,16 @@ def _stragglers(facts: Facts) -> Finding | None:
 
 
 def _cpu(facts: Facts) -> Finding | None:
+    """Returns a finding if making a batch is mostly computation, or if the workers keep the cores full."""
     cost = facts.costs.cold
-    mostly_computes = cost.cpu >= 1.5 * cost.storage_wait
+    mostly_computes = cost.cpu >= _MOSTLY_COMPUTING_RATIO * cost.storage_wait
     cores_used = cost.cpu * facts.workload.batches / max(facts.chosen.epoch_seconds, 1e-9)
-    fills_the_cores = cores_used > 0.8 * facts.cpus
+    fills_the_cores = cores_used > _FULL_CORES_SHARE * facts.cpus
     if not (mostly_computes or fills_the_cores):
         return None
-    cores = "core" if facts.cpus == 1 else "cores"
+    cores = "cores"
+    if facts.cpus == 1:
+        cores = "core"
     return LIMITED_BY_CPU.finding(
         f"CPU is the limit: a batch takes {format_seconds(facts.making_seconds)} of CPU time, and the"
         f" run has {round(facts.cpus, 2):g} {cores}."
@@ -161,6 +183,7 @@ def _cpu(facts: Facts) -> Finding | None:
 
 
 def _storage(facts: Facts) -> Finding | None:
+    """Returns the finding that loading waits on storage, unless a busy machine could explain the waiting."""
     cost = facts.costs.cold
     # Only Linux tells waiting for a core from waiting on storage, so on a busy machine it may be either.
     may_wait_for_cores = is_busy(facts.busy_cpus, facts.cpus) and not cost.core_wait
@@ -178,11 +201,12 @@ def _storage(facts: Facts) -> Finding | None:
 
 
 def is_worth_a_profile(finding: Finding) -> bool:
-    """Whether a profile of the dataset could add something to this finding."""
+    """Returns True if this bottleneck is one about which a profile of the dataset could say more."""
     return _is_in_the_users_code(finding) or LIMITED_BY_HANDOVER.matches(finding)
 
 
 def _is_in_the_users_code(finding: Finding) -> bool:
+    """Returns True if this bottleneck lies in the dataset's own code: CPU, storage or slow samples."""
     return any(kind.matches(finding) for kind in _IN_THE_USERS_CODE)
 
 
@@ -191,10 +215,12 @@ def with_details(finding: Finding, spent: TimeSpent, workload: Workload) -> Find
     details = []
     if spent.functions and _is_in_the_users_code(finding):
         functions = [f"{hotspot.function} {hotspot.share:.0%}" for hotspot in spent.functions]
-        details.append(f"Most time: {', '.join(functions)}.")
+        function_list = ", ".join(functions)
+        details.append(f"Most time: {function_list}.")
     if spent.transforms and _is_in_the_users_code(finding):
         transforms = [f"{name} {format_seconds(seconds)}" for name, seconds in spent.transforms]
-        details.append(f"Transforms, for a sample: {', '.join(transforms)}.")
+        transform_list = ", ".join(transforms)
+        details.append(f"Transforms, for a sample: {transform_list}.")
 
     message = finding.message
     batch_bytes = workload.batch.bytes
@@ -209,7 +235,10 @@ def with_details(finding: Finding, spent: TimeSpent, workload: Workload) -> Find
 
 
 def sizing(estimates: list[Estimate]) -> tuple[tuple[float, int], ...]:
-    """Pairs of a training step's seconds and the fewest workers that keep up with it, longest step first."""
+    """Returns the table that tells a user who gave no step time how many workers a given step needs.
+
+    Each row has a training step's seconds and the fewest workers that keep up with it, longest step first.
+    """
     rows: list[tuple[float, int]] = []
     previous_step = math.inf
     for workers, batch_seconds in sorted(_batch_seconds_by_workers(estimates).items()):
@@ -217,9 +246,9 @@ def sizing(estimates: list[Estimate]) -> tuple[tuple[float, int], ...]:
             # Without workers nothing overlaps, so the step has to dwarf the loading.
             step = _rounded_up(batch_seconds / _HIDDEN_SHARE)
         else:
-            step = _rounded_up(batch_seconds * 1.1)
+            step = _rounded_up(batch_seconds * _SIZING_HEADROOM)
         # More workers earn a row only if they serve a clearly shorter step.
-        if step < 0.75 * previous_step:
+        if step < _CLEARLY_SHORTER_STEP * previous_step:
             rows.append((step, workers))
             previous_step = step
 
@@ -227,12 +256,13 @@ def sizing(estimates: list[Estimate]) -> tuple[tuple[float, int], ...]:
         return tuple(rows)
     # Keep the first row, and every second one counting back from the last.
     first, *rest = rows
-    from_the_last = rest[::-2][: _MOST_SIZING_ROWS - 1]
-    return (first, *reversed(from_the_last))
+    every_second_from_the_last = rest[::-2]
+    kept = every_second_from_the_last[: _MOST_SIZING_ROWS - 1]
+    return (first, *reversed(kept))
 
 
 def _batch_seconds_by_workers(estimates: list[Estimate]) -> dict[int, float]:
-    """The time between batches with each number of workers, measured or inferred from a larger number."""
+    """Returns the time between batches for each worker count, measured or inferred from a larger one."""
     fastest: dict[int, float] = {}
     for estimate in estimates:
         workers = estimate.settings.num_workers
@@ -246,7 +276,7 @@ def _batch_seconds_by_workers(estimates: list[Estimate]) -> dict[int, float]:
     for workers, seconds in fastest.items():
         fastest[workers] = max(seconds, without_workers / max(1, workers))
 
-    # Fill in the smaller powers of two. Each of fewer workers does at least as much as each of more.
+    # Fill in the smaller powers of two. A worker is taken to be no slower when there are fewer of them.
     for workers, seconds in list(fastest.items()):
         fewer = 1
         while fewer < workers:

@@ -1,7 +1,7 @@
 """Gathers the figures from which `bottleneck.explain` names what limits a loader."""
 
 from loadertune.remedies.costs import Costs
-from loadertune.results import Settings, Trial, trial_figures
+from loadertune.results import Estimate, Settings, Trial, trial_figures
 from loadertune.search.planning.candidates import Candidates
 from loadertune.search.racing.race import Race
 from loadertune.search.runner import TrialRunner
@@ -12,7 +12,10 @@ _KEEPING_UP = 1.05  # Workers keep up if a batch takes no more than this times t
 
 
 def facts_about(chosen: Settings, runner: TrialRunner, race: Race | None = None) -> Facts | None:
-    """The run and the step are those of the race, if that fed a script's own steps from these settings."""
+    """Returns the figures that explain the bottleneck of the chosen settings, or None without a forecast.
+
+    If a race timed these settings on a script's own steps, the run and the step come from that race.
+    """
     forecast = runner.forecast
     if forecast is None:
         return None
@@ -20,13 +23,15 @@ def facts_about(chosen: Settings, runner: TrialRunner, race: Race | None = None)
     costs = model.costs
     workload = model.workload
     estimate = forecast.estimate(chosen)
-    on_real_steps = race.real_estimates() if race else {}
-    if race and chosen in on_real_steps:
-        workload = race.workload
-        estimate = on_real_steps[chosen]
-    with_workers = estimate if chosen.num_workers > 0 else None
-    if with_workers is None:
-        with_workers = Candidates(forecast, runner.space, runner.constraints.allows).leader_with_workers()
+    if race:
+        on_real_steps = race.real_estimates()
+        if chosen in on_real_steps:
+            workload = race.workload
+            estimate = on_real_steps[chosen]
+    with_workers: Estimate | None = estimate
+    if chosen.num_workers == 0:
+        candidates = Candidates(forecast, runner.space, runner.constraints.allows)
+        with_workers = candidates.leader_with_workers()
 
     in_process_trial = runner.log.first_trial(Settings())
     in_process_cpu = costs.cold.cpu
@@ -57,6 +62,7 @@ def facts_about(chosen: Settings, runner: TrialRunner, race: Race | None = None)
 
 
 def _extra_cpu_in_a_worker(costs: Costs, in_process_cpu: float) -> float:
+    """Returns how much more CPU time a batch takes in a worker than in-process, including sending it."""
     if costs.cold.cpu > _THREADED * costs.cold.seconds:
         return costs.send  # The spinning of a library's threads is no part of the hand-over.
     in_worker_cpu = costs.cold.cpu + costs.send
@@ -64,6 +70,7 @@ def _extra_cpu_in_a_worker(costs: Costs, in_process_cpu: float) -> float:
 
 
 def _straggler_share(costs: Costs, in_process_trial: Trial | None) -> float:
+    """Returns the fraction of the loading time that a few very slow batches take."""
     share = 0.0
     if costs.pause:
         share = costs.pause / costs.pause_every / costs.cold.seconds

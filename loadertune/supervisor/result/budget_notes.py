@@ -15,6 +15,7 @@ _LEAST_SUGGESTED_SECONDS = 30
 
 
 def budget_notes(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
+    """Yields a note if the budget was extended, and one if it ended before the answer was settled."""
     runner = tuning.runner
     budget = runner.budget
     if budget.reasons:
@@ -33,7 +34,9 @@ def budget_notes(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
     is_unsettled = runner.forecast is None or bool(needed) or _check_was_cut_off(tuning, chosen)
 
     missing_seconds = sum(runner.cost(settings) for settings in needed)
-    seconds = max(2 * budget.seconds, 1.5 * (budget.spent + 2 * missing_seconds), _LEAST_SUGGESTED_SECONDS)
+    # The suggestion is generous, so that the next tuning does not fall short again.
+    enough_seconds = 1.5 * (budget.spent + 2 * missing_seconds)
+    seconds = max(2 * budget.seconds, enough_seconds, _LEAST_SUGGESTED_SECONDS)
     larger_budget = f"--budget {seconds:.0f}s"
     if is_unsettled and chosen == tuning.baseline:
         yield _too_small(tuning, proposals, larger_budget)
@@ -42,10 +45,12 @@ def budget_notes(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
 
 
 def _ran_out_of_time(failure: Failure | None) -> bool:
+    """Returns True if there is a failure, and its cause is that the budget ended."""
     return failure is not None and failure.code == "out-of-time"
 
 
 def _check_was_cut_off(tuning: LoaderTuning, chosen: Settings) -> bool:
+    """Returns True if the budget ended during a data check, and no reading covers the chosen workers."""
     evidence = tuning.checks.evidence
     if chosen.num_workers > 0 and evidence.reading_of(chosen, tuning.workload):
         return False
@@ -53,6 +58,7 @@ def _check_was_cut_off(tuning: LoaderTuning, chosen: Settings) -> bool:
 
 
 def _too_small(tuning: LoaderTuning, proposals: list[Proposal], larger_budget: str) -> Finding:
+    """Returns the note that the budget allowed nothing better to be verified, with any predicted gain."""
     sentences = ["The budget was too small to verify anything better."]
     forecast = tuning.runner.forecast
     if forecast:
@@ -65,11 +71,12 @@ def _too_small(tuning: LoaderTuning, proposals: list[Proposal], larger_budget: s
 
 
 def _ended(tuning: LoaderTuning, chosen: Settings, larger_budget: str) -> Finding:
+    """Returns the note that the budget cut the search short, and what a larger one would bring."""
     when = "before the search did"
     best = fastest(tuning.runner.eligible())
     if best and best.settings != chosen and not tuning.was_checked(best.settings, was_timed=True):
         when = f"before other settings that looked faster ({best.settings}) could be confirmed"
-    outcome = (
-        "may find better" if tuning.runner.log.finished_trials(chosen) else "would confirm the prediction"
-    )
+    outcome = "would confirm the prediction"
+    if tuning.runner.log.finished_trials(chosen):
+        outcome = "may find better"
     return BUDGET_ENDED.finding(f"The budget ended {when}. {larger_budget} {outcome}.")

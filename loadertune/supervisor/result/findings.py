@@ -28,11 +28,17 @@ def findings_about(
     doubt: str | None,
     interrupted: bool,
 ) -> list[Finding]:
-    """`run_seconds` is the length of the answer's run, and `doubt` what the data checks left open."""
+    """Returns every problem and note for one loader's result, in the order in which they are shown.
+
+    `run_seconds` is the length of the run with the answer. `doubt` says why the data counts as unverified, if
+    it does.
+    """
     runner = tuning.runner
     workload = tuning.workload
     chosen = decision.settings_for(tuning)
-    costs = runner.forecast.model.costs if runner.forecast else None
+    costs = None
+    if runner.forecast:
+        costs = runner.forecast.model.costs
 
     findings = [*_faults(tuning, chosen), *_slow_starts_and_shutdowns(tuning, chosen)]
     findings += _limits(tuning, chosen)
@@ -42,7 +48,7 @@ def findings_about(
     if doubt and UNVERIFIED.first_in(findings) is None:
         findings.append(UNVERIFIED.finding(f"Data unverified: {doubt}."))
     if not interrupted:
-        # A challenger that was dropped for want of real steps, or on them, was not dropped for want of time.
+        # If the search's winner was dropped in or before a race on real steps, the budget is not to blame.
         searched_for = chosen
         if tuning.race and tuning.race.wants_real_steps and tuning.race.has_a_favourite:
             searched_for = tuning.race.contenders[0]
@@ -57,15 +63,17 @@ def findings_about(
 
 
 def _faults(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
-    """Yields what rules settings out, with the remedy that cures it or with what a fix would gain."""
+    """Yields the findings about faults, each with the remedy that cures it or with what a fix would gain."""
     runner = tuning.runner
     cures = {remedy.cures: remedy.name for remedy in used_by(chosen)}
     as_if_fixed = None
     for trial in runner.log.trials:
         if trial.purpose == "if-fixed" and trial.ok:
             as_if_fixed = runner.projection_of(trial)
-    # That trial had the stand-in step, so it does not compare with a run on real ones.
-    run_seconds = runner.forecast.seconds(chosen) if runner.forecast else None
+    # That trial had the stand-in step, so it is compared with the forecast, and not with real steps.
+    run_seconds = None
+    if runner.forecast:
+        run_seconds = runner.forecast.seconds(chosen)
 
     for finding in runner.constraints.findings:
         if finding.code in cures and finding.code in tuning.workload.curable:
@@ -102,6 +110,7 @@ def _predicted_gain_without(lifted: Finding, tuning: LoaderTuning, chosen: Setti
 
 
 def _slow_starts_and_shutdowns(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
+    """Yields a finding if workers were seen to be slow to stop, and one if they were slow to start."""
     log = tuning.runner.log
     is_a_mac = tuning.machine.rules_of == "darwin"
     slow_shutdown = failures.slow_shutdown(log.trials, log.starts, log.workload, is_a_mac)
@@ -118,7 +127,11 @@ def _context_of(settings: Settings, tuning: LoaderTuning) -> Context:
 
 
 def _limits(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
-    """Yields a limit only if it rules out the user's own settings, or twice the recommended workers."""
+    """Yields the findings about memory and open files that matter to this user.
+
+    A limit is shown only if it rules out the user's own settings, or twice the recommended workers. There is
+    also a finding if forked workers would copy many of the dataset's Python objects.
+    """
     constraints = tuning.runner.constraints
     doubled = without_speed_ups(chosen).but(
         num_workers=max(2 * chosen.num_workers, 2), multiprocessing_context=_context_of(chosen, tuning)
@@ -132,13 +145,16 @@ def _limits(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
             yield replace(limit, bans=())
 
     lacks_memory_for_workers = chosen.num_workers == 0 and limit is not None and MEMORY_LIMIT.matches(limit)
-    with_workers = doubled if lacks_memory_for_workers else chosen
+    with_workers = chosen
+    if lacks_memory_for_workers:
+        with_workers = doubled
     copied = memory.copied_objects(with_workers, tuning.workload, tuning.runner.log.trials)
     if copied:
         yield copied
 
 
 def _about_real_steps(tuning: LoaderTuning, decision: Decision) -> Iterator[Finding]:
+    """Yields a note if the search's winner failed or lost on the script's own steps, or never ran on them."""
     race = tuning.race
     if race is None or not race.wants_real_steps or not race.has_a_favourite:
         return
@@ -152,7 +168,9 @@ def _about_real_steps(tuning: LoaderTuning, decision: Decision) -> Iterator[Find
         )
     elif gain and gain.real_steps:
         if decision.reason is Reason.LOST_ON_REAL_STEPS:
-            best = "it" if decision.challenger == favourite else f"even the best ({decision.challenger})"
+            best = "it"
+            if decision.challenger != favourite:
+                best = f"even the best ({decision.challenger})"
             yield LOST_ON_REAL_STEPS.finding(
                 f"{promise} On the script's own steps {best} ran at {gain.ratio:.2f}× your speed"
                 f" ({gain.low:.2f}× to {gain.high:.2f}×), which is no sure gain, so it was dropped."
@@ -168,7 +186,10 @@ def _about_real_steps(tuning: LoaderTuning, decision: Decision) -> Iterator[Find
 
 
 def _bottleneck(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
+    """Yields the finding that names what limits the chosen settings, with what a profile has shown."""
     facts = facts_about(chosen, tuning.runner, tuning.race)
-    limit = bottleneck.explain(facts) if facts else None
+    if facts is None:
+        return
+    limit = bottleneck.explain(facts)
     if limit:
         yield bottleneck.with_details(limit, tuning.time_spent, tuning.workload)

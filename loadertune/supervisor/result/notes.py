@@ -34,7 +34,7 @@ _LAG_SECONDS = 0.001
 
 
 def side_effects(chosen: Settings, workload: Workload) -> Iterator[Finding]:
-    """What the chosen settings change about training, apart from its speed."""
+    """Yields a note for each thing that the chosen settings change about training, apart from its speed."""
     baseline = workload.baseline
     changes_workers = chosen.num_workers != baseline.num_workers
     changes_persistence = chosen.persistent_workers != baseline.persistent_workers
@@ -74,7 +74,7 @@ def side_effects(chosen: Settings, workload: Workload) -> Iterator[Finding]:
 def conditions(
     machine: Machine, workload: Workload, costs: Costs | None, run_seconds: float | None
 ) -> Iterator[Finding]:
-    """What the user should know about the conditions under which the figures were measured."""
+    """Yields notes on what affected the measurements: a busy machine, caches, uneven data, a slow sampler."""
     if is_busy(machine.busy_cpus, machine.cpus):
         yield BUSY_MACHINE.finding(
             f"Other programs kept {machine.busy_cpus:g} of the {machine.cpus:g} cores busy, so these times"
@@ -96,6 +96,7 @@ def conditions(
 
 
 def _cold_reads(workload: Workload, costs: Costs) -> Finding:
+    """Returns the note that a second read is faster, and which epochs are projected from cached reads."""
     message = (
         f"A batch takes {format_seconds(costs.cold.seconds)} cold, and"
         f" {format_seconds(costs.warm.seconds)} once it has been read. The first epoch is projected from"
@@ -110,6 +111,7 @@ def _cold_reads(workload: Workload, costs: Costs) -> Finding:
 
 
 def _sampler_is_slow(workload: Workload, run_seconds: float | None) -> bool:
+    """Returns True if drawing an epoch's indices takes long, in seconds or as a share of the run."""
     seconds = workload.sampler_seconds
     if seconds > _SLOW_SAMPLER_SECONDS:
         return True
@@ -119,9 +121,12 @@ def _sampler_is_slow(workload: Workload, run_seconds: float | None) -> bool:
 
 
 def _slow_sampler(workload: Workload) -> Finding:
+    """Returns the note on how long the sampler takes in each epoch, which workers cannot shorten."""
     seconds = workload.sampler_seconds
     is_spread = seconds > 2 * workload.shuffle_seconds
-    when = "an epoch, spread over its batches" if is_spread else "once an epoch"
+    when = "once an epoch"
+    if is_spread:
+        when = "an epoch, spread over its batches"
     return SLOW_SAMPLER.finding(
         f"The sampler, {workload.sampler}, takes {format_seconds(seconds)} {when}. It runs in the"
         " training process, where no worker can help."
@@ -131,7 +136,10 @@ def _slow_sampler(workload: Workload) -> Finding:
 def lagging_rank(
     trials: list[Trial], chosen: Settings, nodes: tuple[Node, ...], workload: Workload
 ) -> Finding | None:
-    """Names a node that loads much more slowly than another, or a rank if there is only one node."""
+    """Returns a finding that names a node that loads much more slowly than another, or None.
+
+    On a single node, it names the slow rank instead. The comparison uses the trial without workers.
+    """
     without_workers = rank_timings_of(trials, Settings())
     rank_seconds = [timing.loading_seconds(workload.step_seconds) for timing in without_workers]
     if not rank_seconds or max(rank_seconds) < _LAG_RATIO * min(rank_seconds) + _LAG_SECONDS:

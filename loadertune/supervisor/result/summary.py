@@ -8,7 +8,7 @@ from loadertune.errors import LoadertuneError
 from loadertune.findings import table
 from loadertune.privacy import scrubbed_finding
 from loadertune.remedies import could_change_the_data
-from loadertune.results import SCHEMA, Estimate, Failure, Gain, Result, Settings
+from loadertune.results import SCHEMA, Estimate, Failure, Gain, Node, Result, Settings
 from loadertune.search.racing.race import best_known_gain
 from loadertune.supervisor.decide import Decision
 from loadertune.supervisor.loader_tuning import LoaderTuning
@@ -18,7 +18,10 @@ from loadertune.version import VERSION
 
 
 def require_eligible(tuning: LoaderTuning, settings: Settings) -> None:
-    """The decision falls back on no workers. If even that is ruled out, this raises with every reason."""
+    """Raises an error with every reason if these final settings are ruled out.
+
+    The decision falls back on no workers, so this happens only if nothing at all could load the data.
+    """
     if tuning.allows(settings):
         return
     lines = ["No setting could load the data."]
@@ -31,6 +34,7 @@ def require_eligible(tuning: LoaderTuning, settings: Settings) -> None:
 
 
 def result_of(tuning: LoaderTuning, decision: Decision, interrupted: bool) -> Result:
+    """Returns one loader's result: the recommendation, its gain, the findings and all the measurements."""
     runner = tuning.runner
     workload = tuning.workload
     if tuning.race and tuning.race.real_estimates():
@@ -39,13 +43,31 @@ def result_of(tuning: LoaderTuning, decision: Decision, interrupted: bool) -> Re
     require_eligible(tuning, settings)
 
     keywords = decision.keywords_only.get(tuning)
-    estimates = _estimates(tuning, [settings, keywords] if keywords else [settings])
+    choices = [settings]
+    if keywords:
+        choices.append(keywords)
+    estimates = _estimates(tuning, choices)
     seconds = {estimate.settings: estimate.projected_seconds for estimate in estimates}
     machine = replace(tuning.machine, busy_cpus=round(runner.backend.busy_cpus(), 1))
     doubt = _doubt_about_the_data(tuning, settings, interrupted)
     findings = findings_about(tuning, decision, machine, seconds.get(settings), doubt, interrupted)
     failures = _failures(tuning)
-    real_turns = tuning.race.real_turns if tuning.race else []
+
+    trials = list(runner.log.trials)
+    if tuning.race:
+        trials += tuning.race.real_turns
+    gain = None
+    if tuning.baseline in seconds:
+        gain = _gain(tuning, settings)
+    sizing: tuple[tuple[float, int], ...] = ()
+    if not workload.step_seconds:
+        sizing = bottleneck.sizing(estimates)
+    nodes: tuple[Node, ...] = ()
+    if workload.ranks > 1:
+        nodes = runner.constraints.nodes
+    keywords_only = None
+    if keywords:
+        keywords_only = choice_of(keywords, workload, seconds.get(keywords))
     return Result(
         schema=SCHEMA,
         version=VERSION,
@@ -53,28 +75,33 @@ def result_of(tuning: LoaderTuning, decision: Decision, interrupted: bool) -> Re
         workload=workload,
         baseline=choice_of(tuning.baseline, workload, seconds.get(tuning.baseline)),
         recommendation=choice_of(settings, workload, seconds.get(settings)),
-        gain=_gain(tuning, settings) if tuning.baseline in seconds else None,
+        gain=gain,
         findings=tuple(scrubbed_finding(finding, failures, tuning.secrets) for finding in findings),
         estimates=tuple(estimates),
-        trials=(*runner.log.trials, *real_turns),
-        sizing=() if workload.step_seconds else bottleneck.sizing(estimates),
+        trials=tuple(trials),
+        sizing=sizing,
         data_check="unverified" if doubt else "passed",
         tuning_seconds=runner.budget.spent,
         check_seconds=tuning.checks.seconds,
         interrupted=interrupted,
-        nodes=runner.constraints.nodes if workload.ranks > 1 else (),
+        nodes=nodes,
         calibrations=tuple(runner.log.calibrations),
-        keywords_only=choice_of(keywords, workload, seconds.get(keywords)) if keywords else None,
+        keywords_only=keywords_only,
     )
 
 
 def _estimates(tuning: LoaderTuning, choices: list[Settings]) -> list[Estimate]:
-    """Returns all that were timed. Predictions stand in for the choices, and for each start method."""
+    """Returns the rows of the result's table: an estimate, with its memory, for all settings that were timed.
+
+    The `choices`, the user's own settings and each start method get a predicted row if they were not timed.
+    """
     log = tuning.runner.log
     forecast = tuning.runner.forecast
     if forecast is None:
         return []
-    on_real_steps = tuning.race.real_estimates() if tuning.race else {}
+    on_real_steps = {}
+    if tuning.race:
+        on_real_steps = tuning.race.real_estimates()
     shown = [*forecast.measured, *on_real_steps, *choices]
     shown += [start.settings for start in log.starts if not start.settings.remedies]
     if _could_run(tuning, tuning.baseline):
@@ -91,7 +118,7 @@ def _estimates(tuning: LoaderTuning, choices: list[Settings]) -> list[Estimate]:
 
 
 def _could_run(tuning: LoaderTuning, settings: Settings) -> bool:
-    """Returns True if the settings are eligible, or are ruled out for what they would give training."""
+    """Returns True if the settings are eligible, or are ruled out by a finding that `--allow` could lift."""
     for finding in tuning.runner.constraints.findings:
         if table.kind_of(finding).may_be_allowed and finding.rules_out(settings):
             return True
@@ -99,7 +126,10 @@ def _could_run(tuning: LoaderTuning, settings: Settings) -> bool:
 
 
 def _gain(tuning: LoaderTuning, chosen: Settings) -> Gain | None:
-    """Settings that are ruled out are compared with only if they were timed."""
+    """Returns the gain of the chosen settings over the user's own, or None if there is none to state.
+
+    If the user's own settings are ruled out, a gain is stated only where they were really timed.
+    """
     forecast = tuning.runner.forecast
     if forecast is None or chosen == tuning.baseline:
         return None
@@ -109,6 +139,7 @@ def _gain(tuning: LoaderTuning, chosen: Settings) -> Gain | None:
 
 
 def _doubt_about_the_data(tuning: LoaderTuning, chosen: Settings, interrupted: bool) -> str | None:
+    """Returns why the data of the chosen settings counts as unverified, or None if it passed the checks."""
     for finding in tuning.runner.constraints.findings:
         if chosen.num_workers > 0 and finding.code in tuning.options.allow:
             return f"{finding.code} was found, and allowed"
@@ -124,6 +155,7 @@ def _doubt_about_the_data(tuning: LoaderTuning, chosen: Settings, interrupted: b
 
 
 def _failures(tuning: LoaderTuning) -> list[Failure]:
+    """Returns the failure of every trial and every data-check reading that failed."""
     evidence = tuning.checks.evidence
     failures = [trial.failure for trial in tuning.runner.log.trials]
     failures += [reading.failure for reading in (*evidence.readings, *evidence.references)]
