@@ -329,6 +329,7 @@ def _loading_differs(pair: Named) -> str | None:
 
 
 def _seem_to_be_one_machine(one: Machine, other: Machine) -> bool:
+    """Return True if both have the same system, processor, core count and memory."""
     return (
         one.system == other.system
         and one.processor == other.processor

@@ -286,5 +286,6 @@ def comparison_page(comparison: Comparison, plots: Sequence[Block]) -> list[Bloc
 
 
 def _comparison_table(comparison: Comparison) -> Block:
+    """Return the table that has a column for each of the compared results."""
     rows = [Row(name, cells) for name, cells in comparison.rows]
     return Table(["", *comparison.names], rows, Fit.SPLIT)

@@ -90,6 +90,7 @@ def _how_long(result: Result, waiting: Waiting) -> str:
 
 
 def _percent(share: float) -> str:
+    """Format a share as a whole percentage, or as "under 1%" so that a small wait never reads as none."""
     if share < 0.01:
         return "under 1%"
     return f"{share:.0%}"

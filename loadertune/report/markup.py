@@ -76,6 +76,7 @@ def render_for_notebook(blocks: Sequence[Block]) -> str:
 
 
 def render(blocks: Sequence[Block]) -> str:
+    """Return the blocks as HTML elements, without a page around them."""
     return "\n".join(_render_block(block) for block in blocks)
 
 

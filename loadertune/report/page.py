@@ -59,6 +59,7 @@ def of_comparison(comparison: Comparison) -> str:
 
 
 def _can_draw() -> bool:
+    """Return True if matplotlib is installed, without importing it."""
     return importlib.util.find_spec("matplotlib") is not None
 
 

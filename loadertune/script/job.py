@@ -56,6 +56,7 @@ class ScriptJob(Job):
     """Tunes all of a script's loaders, one source line at a time, and joins their results into one."""
 
     def __init__(self, options: Options, listener: Listener, environment: Environment) -> None:
+        """Prepare to tune a script whose loaders have been found already, by a first run of it."""
         super().__init__(options, listener, environment)
         assert isinstance(options.target, Script)
         assert options.target.found
