@@ -13,7 +13,6 @@ from loadertune import remedies
 from loadertune.checks.judging import data, failures, harms, memory
 from loadertune.checks.judging.merging import merged
 from loadertune.options import Options
-from loadertune.remedies.one_thread import OneThread
 from loadertune.results import Finding, Node, Settings, Trial, Workload
 from loadertune.search.log import TrialLog
 from loadertune.search.space import SearchSpace
@@ -127,20 +126,10 @@ class Constraints:
         for name in settings.remedies:
             if not remedies.usable(name, settings, workload, self.space.platform):
                 return f"the remedy {name} is not offered here"
-        if OneThread.name in settings.remedies and self._has_one_thread_already():
-            return "OMP_NUM_THREADS=1 already holds each worker to one thread"
 
         if not workload.can_express(settings):
             return "the call that builds the loader has no way to ask for it"
         return None
-
-    def _has_one_thread_already(self) -> bool:
-        """OpenCV may ignore that variable, and so has any library whose threads were seen at work."""
-        workload = self.log.workload
-        has_other_threads = workload.threaded or bool(
-            set(OneThread.libraries) & set(workload.thread_controls)
-        )
-        return self.space.blas_has_one_thread and not has_other_threads
 
     def limit_on(self, settings: Settings) -> Finding | None:
         """Returns the finding about the first limit on memory or open files that these settings exceed."""

@@ -28,4 +28,3 @@ class SearchSpace:
     pins_now: bool = False  # If the user pins memory, answers do too, unless they are faster without.
     remedies: bool = True
     out_of_order: bool = False
-    blas_has_one_thread: bool = False  # True if OMP_NUM_THREADS holds it to that, in every worker too.

@@ -12,6 +12,7 @@ from loadertune.machine.rules import Rules
 from loadertune.options import AUTO_BUDGET_SECONDS, Options
 from loadertune.privacy import arguments_hash, secrets_of
 from loadertune.protocol.messages import Build, Built
+from loadertune.remedies.one_thread import thread_limits_in_the_environment
 from loadertune.results import Node
 from loadertune.search.backend import Listener
 from loadertune.search.budget import Budget
@@ -128,7 +129,11 @@ def prepare(
     nodes = tuple(_with_torch(node, built) for node in nodes)
     nodes = _with_the_limit_in_training(nodes, built)
     machine = nodes[0].machine
-    log = TrialLog(built.workload.but(arguments_hash=arguments_hash(options.target)))
+    log = TrialLog(built.workload)
+    log.learn(
+        arguments_hash=arguments_hash(options.target),
+        thread_controls=built.workload.thread_controls + thread_limits_in_the_environment(),
+    )
     space = _search_space(options, rules, built, cpus, machine.rules_of)
     secret_texts = _secrets_of(options)
     backend = PoolBackend(pool, environment, machine.cpus, secret_texts)
@@ -178,7 +183,6 @@ def _search_space(options: Options, rules: Rules, built: Built, cpus: float, pla
         pins_now=built.can_pin and built.workload.baseline.pin_memory,
         remedies=options.remedies,
         out_of_order=options.out_of_order,
-        blas_has_one_thread=os.environ.get("OMP_NUM_THREADS", "").strip() == "1",
     )
 
 

@@ -9,9 +9,10 @@ from simulated_machine import SimulatedMachine
 from simulation import Load
 
 from loadertune.checks.judging import data
+from loadertune.remedies import REMEDIES
 from loadertune.report import files
 from loadertune.report.extra_code import gain_over_keywords
-from loadertune.results import Ban, BatchShape, Finding, Settings
+from loadertune.results import Ban, BatchShape, Epoch, Finding, Settings, Trial, Usage
 
 FORK = ("fork",)
 LARGE = BatchShape(80 << 20, 80 << 20, 1, 0)
@@ -136,9 +137,24 @@ def test_a_file_that_was_saved_without_the_keywords_gets_them(tmp_path):
 
 @pytest.mark.parametrize(
     ("threads", "facts", "is_offered"),
-    [("1", {}, False), ("4", {}, True), ("1", {"thread_controls": ("cv2",)}, True)],
+    [
+        ("1", {}, False),
+        ("4", {}, True),
+        ("1", {"thread_controls": ("cv2",)}, True),
+        ("1", {"threaded": True}, True),
+    ],
 )
 def test_one_thread_is_not_offered_where_workers_have_one_already(monkeypatch, threads, facts, is_offered):
     monkeypatch.setenv("OMP_NUM_THREADS", threads)
     tuning = machine_with({}, **facts).set_up()
     assert tuning.allows(Settings(2, "fork", remedies=("one-thread",))) is is_offered
+
+
+@pytest.mark.parametrize(("cpu_in_process", "is_shown"), [(0.2, True), (1.0, False), (None, False)])
+def test_one_thread_is_tried_only_if_workers_take_more_cpu_than_a_trial_without(cpu_in_process, is_shown):
+    epochs = (Epoch(0, 0.1, (), 10, 1, 0, True),)
+    with_workers = Trial(Settings(2, "fork"), epochs=epochs, usage=Usage(0, 0, 0.01, 1.0, 10, 1))
+    in_process = None
+    if cpu_in_process is not None:
+        in_process = Trial(Settings(), epochs=epochs, usage=Usage(0, 0, cpu_in_process, 0, 10, 1))
+    assert REMEDIES["one-thread"].is_shown_by(with_workers, in_process) is is_shown
