@@ -8,14 +8,19 @@ from loadertune.search.budget import Budget
 
 
 class Clock:
+    """A clock that shows whatever time the test sets."""
+
     now = 0.0
 
     def __call__(self):
         return self.now
 
 
-@pytest.mark.parametrize(("run", "seconds"), [(100, 60), (2000, 100), (10**6, 600)])
-def test_auto_extends_to_a_twentieth_of_the_run_or_ten_minutes(run, seconds):
+@pytest.mark.parametrize(
+    ("run", "seconds", "announced"),
+    [(100, 60, []), (2000, 100, [(100, "confirm")]), (10**6, 600, [(600, "confirm")])],
+)
+def test_auto_extends_to_a_twentieth_of_the_run_or_ten_minutes(run, seconds, announced):
     said = []
     budget = Budget(60, Clock(), extends=True, announce=lambda *arguments: said.append(arguments))
     budget.resume()
@@ -23,7 +28,7 @@ def test_auto_extends_to_a_twentieth_of_the_run_or_ten_minutes(run, seconds):
     budget.make_room(30, "fit")
     budget.make_room(1000, "confirm")
     assert budget.deadline() == seconds
-    assert said == ([(seconds, "confirm")] if seconds > 60 else [])
+    assert said == announced
 
 
 def test_a_given_budget_never_extends():

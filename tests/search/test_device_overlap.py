@@ -11,6 +11,7 @@ FORK = ("fork",)
 
 
 def on_a_device(loading_seconds, step_batches=8):
+    """Returns a machine with a 40 ms step, whose last 38 ms run on a device during the next fetch."""
     load = Load(cpu=loading_seconds, step=0.04, queued=0.038, batches=200)
     return on(load, 8, FORK, step_batches=step_batches)
 

@@ -14,11 +14,13 @@ SIZES = (2, 2, 8, 8, 24, 24)
 
 
 def fetches(fixed, each, spread=0.0, seed=0, **more):
+    """Returns a fetch of each size. It takes `fixed` seconds, and `each` for a sample, within `spread`."""
     draw = random.Random(seed)
-    return tuple(
-        Fetch(n, fixed + sum(each * draw.uniform(1 - spread, 1 + spread) for _ in range(n)), **more)
-        for n in SIZES
-    )
+    made = []
+    for size in SIZES:
+        sample_seconds = [each * draw.uniform(1 - spread, 1 + spread) for _ in range(size)]
+        made.append(Fetch(size, fixed + sum(sample_seconds), **more))
+    return tuple(made)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -34,16 +36,19 @@ def test_a_first_fetch_is_warm_up_and_a_rare_slow_one_a_pause():
     log = TrialLog(workload_with(1, 100))
     log.add_calibration(calibration)
     costs = fitting.costs_of(log)
-    assert (costs.cold.seconds, costs.warm_up, costs.pause, costs.pause_every) == pytest.approx(
-        (0.11, 8, 1, 10), rel=0.01
-    )
+    assert costs.cold.seconds == pytest.approx(0.11, rel=0.01)
+    assert costs.warm_up == pytest.approx(8, rel=0.01)
+    assert costs.pause == pytest.approx(1, rel=0.01)
+    assert costs.pause_every == pytest.approx(10, rel=0.01)
 
 
 def test_a_cache_is_told_from_a_missed_straggler_and_from_a_busy_core():
     cold = fetches(0, 0.01)
     assert fitting.is_faster(fetches(0, 0.0001), cold)
-    assert not fitting.is_faster(cold, (*cold[:5], Fetch(24, 9.0)))
-    assert not fitting.is_faster(cold, tuple(Fetch(f.samples, 3 * f.seconds, 0, 2 * f.seconds) for f in cold))
+    with_a_straggler = (*cold[:5], Fetch(24, 9.0))
+    assert not fitting.is_faster(cold, with_a_straggler)
+    waiting_for_a_core = [Fetch(fetch.samples, 3 * fetch.seconds, 0, 2 * fetch.seconds) for fetch in cold]
+    assert not fitting.is_faster(cold, waiting_for_a_core)
 
 
 @pytest.mark.parametrize(("free", "fit"), [(4 << 30, "fits"), (2 << 30, "too-large")])

@@ -1,3 +1,5 @@
+"""Projecting a whole run from the part that a trial timed, on made-up timings."""
+
 from dataclasses import replace
 
 import pytest
@@ -15,14 +17,17 @@ FOUR = Settings(4, "fork", True)
 
 
 def project(trial, workload, warm=0.1, starts=None, **costs):
-    """With a model in which a batch takes its worker 0.1 s, all of it waiting."""
+    """Projects the trial with a cost model in which a batch takes its worker 0.1 s, all of it waiting."""
     costs = Costs(BatchCost(0.1, 0.0), BatchCost(warm, 0.0), **costs)
     return projection.project(trial, CostModel(workload, 2, costs, starts or {}))
 
 
-def waves(count, seconds, start=0.0, shutdown=0.0, wave=4, **more):
-    marks = tuple((wave * n, start + seconds * n) for n in range(1, count + 1))
-    return Epoch(start, marks[0][1], marks, *marks[-1], shutdown, **{"complete": False, **more})
+def waves(count, seconds, start=0.0, shutdown=0.0, wave=4, complete=False, **more):
+    """Returns an epoch in which `count` waves of `wave` batches arrive, one every `seconds`."""
+    marks = tuple((wave * number, start + seconds * number) for number in range(1, count + 1))
+    _, first_batch = marks[0]
+    batches, total_seconds = marks[-1]
+    return Epoch(start, first_batch, marks, batches, total_seconds, shutdown, complete=complete, **more)
 
 
 def test_a_start_is_paid_once_by_persistent_workers_and_each_epoch_by_others():
@@ -63,12 +68,14 @@ def test_any_other_early_wait_is_paid_every_epoch(settings, start, epoch):
 def test_a_whole_run_is_not_projected():
     epoch = waves(3, 0.1, complete=True)
     estimate = project(Trial(FOUR, epochs=(epoch, epoch)), WORKLOAD.but(epochs=2, batches=12))
-    assert (estimate.projected_seconds, estimate.timed_whole) == (pytest.approx(0.6), True)
+    assert estimate.projected_seconds == pytest.approx(0.6)
+    assert estimate.timed_whole is True
 
 
 def test_each_worker_fills_its_own_cache():
     cached = WORKLOAD.but(cache="cache", epochs=3)
-    cold, warm = waves(6, 0.1), waves(6, 1e-9, replayed=True)
+    cold = waves(6, 0.1)
+    warm = waves(6, 1e-9, replayed=True)
     alone = project(Trial(Settings(), epochs=(cold, warm)), cached)
     shared_out = project(Trial(FOUR, epochs=(cold, warm)), cached)
     assert alone.projected_seconds == pytest.approx(25)
@@ -90,8 +97,10 @@ def test_a_samplers_cost_is_counted_once_an_epoch():
 
 def test_shards_that_do_not_divide_evenly_end_slowly():
     trial = Trial(FOUR, epochs=(waves(6, 0.1),))
-    even, uneven = (project(trial, WORKLOAD.but(stream=True, shards=n)) for n in (4, 5))
-    assert (even.epoch_seconds, uneven.epoch_seconds) == pytest.approx((25, 40))  # two shards of 20 s
+    even = project(trial, WORKLOAD.but(stream=True, shards=4))
+    uneven = project(trial, WORKLOAD.but(stream=True, shards=5))
+    assert even.epoch_seconds == pytest.approx(25)
+    assert uneven.epoch_seconds == pytest.approx(40)  # One worker reads two shards, of 20 s each.
 
 
 def test_reused_workers_are_charged_their_start_and_shutdown():
@@ -103,9 +112,11 @@ def test_reused_workers_are_charged_their_start_and_shutdown():
     assert project(restarting, WORKLOAD, starts=starts).projected_seconds == pytest.approx(320 + 250 + 200)
 
 
-@pytest.mark.parametrize(("settings", "wave", "batch"), [(FOUR, 4, 3.0), (Settings(), 1, 3.1)])
-def test_the_part_of_a_step_that_a_trial_skipped_is_counted(settings, wave, batch):
-    epoch = waves(6, 0.2 if settings.num_workers else 0.15, wave=wave)
+@pytest.mark.parametrize(
+    ("settings", "wave", "wave_seconds", "batch"), [(FOUR, 4, 0.2, 3.0), (Settings(), 1, 0.15, 3.1)]
+)
+def test_the_part_of_a_step_that_a_trial_skipped_is_counted(settings, wave, wave_seconds, batch):
+    epoch = waves(6, wave_seconds, wave=wave)
     trial = Trial(settings, epochs=(epoch,), skipped_step_seconds=2.95)
     assert project(trial, WORKLOAD.but(step_seconds=3)).batch_seconds == pytest.approx(batch)
 
@@ -113,14 +124,18 @@ def test_the_part_of_a_step_that_a_trial_skipped_is_counted(settings, wave, batc
 @pytest.mark.parametrize(("fit", "seconds"), [("fits", 25 + 9 * 2.5), ("too-large", 250)])
 @pytest.mark.parametrize("was_cold", [True, False])
 def test_the_first_epoch_is_cold_and_later_ones_warm_only_if_the_data_fits(fit, seconds, was_cold):
-    epoch = waves(6, 0.1) if was_cold else waves(6, 0.01, replayed=True)
+    epoch = waves(6, 0.01, replayed=True)
+    if was_cold:
+        epoch = waves(6, 0.1)
     estimate = project(Trial(FOUR, epochs=(epoch,)), WORKLOAD.but(shared_cache=fit), warm=0.01)
     assert estimate.projected_seconds == pytest.approx(seconds, rel=0.01)
     assert estimate.predicted is not was_cold
 
 
 def sampled(gaps, wave=1, hopeless=None):
-    window, now = Window(TrialLength(1.0, 4.0, 1, hopeless), wave, 10**6), 0.0
+    """Feeds batches with these gaps to a window of 1 to 4 s. Returns it, and the time at which it closed."""
+    window = Window(TrialLength(1.0, 4.0, 1, hopeless), wave, 10**6)
+    now = 0.0
     for gap in gaps:
         now += gap
         window.count(now)
@@ -130,8 +145,10 @@ def sampled(gaps, wave=1, hopeless=None):
 
 
 def test_a_steady_rate_is_sampled_briefly_and_stragglers_for_longer():
-    assert sampled([0.01] * 1000)[1] < 1.1
-    assert sampled(([0.01] * 40 + [0.6]) * 20)[1] > 4
+    _, steady_seconds = sampled([0.01] * 1000)
+    assert steady_seconds < 1.1
+    _, uneven_seconds = sampled(([0.01] * 40 + [0.6]) * 20)
+    assert uneven_seconds > 4
 
 
 def test_marks_fall_on_whole_waves_and_stay_few():

@@ -71,7 +71,7 @@ def test_a_winner_that_loses_on_the_scripts_own_steps_is_dropped():
     assert "lost-on-real-steps" in finding_codes(result)
 
 
-def test_they_take_turns_on_unread_batches_and_within_the_scripts_steps():
+def test_the_sides_take_turns_on_unread_batches_and_within_the_scripts_steps():
     machine = script(true_gain=1.02)
     machine.run(real_steps=300)
     _warm_up, *turns = requests_of(machine, Feed)
@@ -103,7 +103,13 @@ def test_a_winner_whose_loader_fails_in_the_scripts_own_loop_is_dropped(failure,
     machine = script(true_gain=2)
     loader = machine.loaders[0]
     feed = loader.feed
-    loader.feed = lambda request: failure if request.settings.num_workers else feed(request)
+
+    def fail_with_workers(request):
+        if request.settings.num_workers:
+            return failure
+        return feed(request)
+
+    loader.feed = fail_with_workers
     result = machine.run()
     assert (answer(result) == Settings()) is is_dropped
     assert ("lost-on-real-steps" in finding_codes(result)) is is_dropped
@@ -133,6 +139,7 @@ def test_a_schedule_times_whole_cycles_or_says_what_it_lacks():
 
 @pytest.fixture(scope="module")
 def searched():
+    """A finished search, whose winner can be raced."""
     return on(LOAD, 16, FORK, epochs=60).search()
 
 

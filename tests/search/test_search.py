@@ -16,7 +16,7 @@ FORK = ("fork",)
     "cores", [16, pytest.param(2, marks=pytest.mark.long), pytest.param(192, marks=pytest.mark.long)]
 )
 @pytest.mark.parametrize("name", LOADS)
-def test_it_comes_close_to_the_best_in_few_trials(name, cores):
+def test_the_search_comes_close_to_the_best_in_few_trials(name, cores):
     result = SimulatedMachine(SimulatedLoader(LOADS[name], cores, noise=0.02)).tune()
     assert true_seconds(LOADS[name], cores, answer(result)) <= 1.07 * best_seconds(LOADS[name], cores)
     assert len(timed(result, "search")) <= 10
@@ -154,7 +154,9 @@ def test_the_other_samplers_find_workers_and_repeat_nothing(sampler):
     assert answer(result).num_workers == 4
     tried = timed(result, "search")
     assert len(tried) == len(set(tried))
-    assert sampler == "tpe" or len(tried) == 1 + 4 * 2 * 3
+    if sampler == "grid":
+        # The grid has no workers, and 4 worker counts with 2 kinds of persistence and 3 queue depths.
+        assert len(tried) == 1 + 4 * 2 * 3
 
 
 def test_a_count_that_fails_is_halved_not_stepped_down_from():

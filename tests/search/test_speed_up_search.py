@@ -18,7 +18,7 @@ CRASHES = None
 
 
 class LoaderWithEffects(SimulatedLoader):
-    """`effects` has each remedy's change to the load."""
+    """A simulated loader on which each remedy changes the load as `effects` says, or crashes."""
 
     def __init__(self, load, effects, traits=None, **facts):
         super().__init__(load, cores=4, noise=0.01, **facts)
@@ -40,6 +40,7 @@ class LoaderWithEffects(SimulatedLoader):
 
 
 def tried(result):
+    """Returns the remedies of each search trial that had any."""
     return [settings.remedies for settings in timed(result, "search") if settings.remedies]
 
 
@@ -68,7 +69,7 @@ def test_only_what_wins_is_kept_and_the_workers_stay(effects, kept):
         (WAITING, {"wraps": True, "traits": Traits(against_threads="it counts")}),
     ],
 )
-def test_none_is_tried_where_it_cannot_pay_or_may_not_be_used(load, facts):
+def test_no_speed_up_is_tried_where_it_cannot_pay_or_may_not_be_used(load, facts):
     result = SimulatedMachine(LoaderWithEffects(load, {}, **facts), contexts=("fork",)).tune()
     assert tried(result) == []
 

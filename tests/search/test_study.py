@@ -41,21 +41,24 @@ def path(tmp_path):
 
 
 def loaded(path, name="loadertune"):
+    """Opens the saved study with plain Optuna, as a user would."""
     return optuna.load_study(study_name=name, storage=f"sqlite:///{path}")
 
 
 def small_machine(contexts=FORK, code="first", load=LOAD, **about_the_loader):
+    """Returns a simulated machine with 4 cores and no noise. `code` stands for the dataset's code."""
     machine = on(load, 4, contexts, noise=0, **about_the_loader)
     machine.loaders[0].code_digest = code
     return machine
 
 
 def machine_that_needs_preload():
-    """Its forkserver workers must restart in every epoch, and each would import torch."""
+    """Returns a machine whose forkserver workers restart in every epoch, and would each import torch."""
     return small_machine(("forkserver",), bans=[Ban(persistent=True)])
 
 
 def opened(path, facts):
+    """Opens the study file for a run with this identity, and closes it after the `with` block."""
     return contextlib.closing(StudyFile(path, facts, "first"))
 
 
@@ -64,7 +67,8 @@ def test_the_default_search_is_a_study_in_memory():
     study = tuning.search.study
     assert isinstance(study.sampler, CostModelSampler)
     searched = [trial for trial in tuning.runner.log.trials if trial.purpose in ("search", "confirm")]
-    assert [trial.user_attrs["settings"] for trial in study.trials] == [str(t.settings) for t in searched]
+    in_the_study = [trial.user_attrs["settings"] for trial in study.trials]
+    assert in_the_study == [str(trial.settings) for trial in searched]
     assert study.best_params["num_workers"] >= 4
 
 
@@ -97,7 +101,8 @@ def test_a_trials_duration_covers_its_measurement():
 
     def note_the_running_trials(request):
         if isinstance(request, Measure):
-            running.append(len(tuning.search.study.get_trials(states=[optuna.trial.TrialState.RUNNING])))
+            trials = tuning.search.study.get_trials(states=[optuna.trial.TrialState.RUNNING])
+            running.append(len(trials))
 
     machine.before_a_request = note_the_running_trials
     tuning.search.run()
@@ -183,7 +188,9 @@ def test_a_resumed_study_keeps_the_order_of_batches_unless_asked(path):
         bench = machine.loaders[0].bench
 
         def measure(request):
-            bench.load = LOAD if request.settings.in_order else replace(LOAD, cpu=LOAD.cpu / 2)
+            bench.load = LOAD
+            if not request.settings.in_order:
+                bench.load = replace(LOAD, cpu=LOAD.cpu / 2)
             return bench.measure(request)
 
         machine.loaders[0].measure = measure
@@ -336,7 +343,7 @@ def test_ctrl_c_inside_optuna_keeps_the_best_so_far(method, monkeypatch):
 
 @contextlib.contextmanager
 def locked_at(is_the_moment, machine, path, monkeypatch):
-    """Another program takes the file for itself at the first request for which this is the moment."""
+    """Has another connection lock the study file at the first request for which `is_the_moment` is true."""
     monkeypatch.setattr(storage_module, "_LOCK_SECONDS", 0)
     with contextlib.closing(sqlite3.connect(path)) as other:
 
@@ -368,8 +375,7 @@ def test_a_study_that_is_locked_after_the_search_does_not_cost_the_result(path, 
 @pytest.mark.parametrize("sampler", ["tpe", "grid"])
 def test_a_large_grid_is_not_priced_point_by_point_once_the_budget_has_ended(sampler, caplog):
     caplog.set_level(logging.DEBUG, logger="loadertune")
-    small_machine(("fork", "forkserver", "spawn"), batch=BatchShape(8 << 20, 8 << 20, 1)).tune(
-        sampler=sampler, budget=6
-    )
+    machine = small_machine(("fork", "forkserver", "spawn"), batch=BatchShape(8 << 20, 8 << 20, 1))
+    machine.tune(sampler=sampler, budget=6)
     unaffordable = [line for line in caplog.messages if "the budget cannot spare" in line]
     assert 0 < len(unaffordable) < 400

@@ -17,7 +17,7 @@ WITH_A_MODEL = MemoryInUse(imports=300 * MB, dataset=1700 * MB)
 
 
 def machine_with(worker_bytes, contexts=("spawn",), **facts):
-    """The process has grown by 1.7 GB since it imported torch, and 4 GB are free."""
+    """Returns a machine with 4 GB free, whose training process has grown by 1.7 GB since importing torch."""
     load = Load(cpu=0.005, read=0.05, step=0.02, batches=1000, worker_bytes=worker_bytes)
     facts.setdefault("residence", WITH_A_MODEL)
     return SimulatedMachine(loader_of(load, 8, **facts), contexts=contexts, memory=4000 * MB)
@@ -31,7 +31,8 @@ def test_a_scripts_model_is_not_charged_to_its_workers():
 def test_before_any_is_measured_a_scripts_worker_is_charged_only_what_its_dataset_holds(array_megabytes):
     residence = replace(WITH_A_MODEL, arrays=array_megabytes * MB)
     workload = workload_with(1, 100, residence=residence, site=CallSite("train.py:1", "DataLoader", ()))
-    one, two = [memory.footprint(Settings(count, "spawn"), workload, [], "darwin") for count in (1, 2)]
+    one = memory.footprint(Settings(1, "spawn"), workload, [], "darwin")
+    two = memory.footprint(Settings(2, "spawn"), workload, [], "darwin")
     assert (two.memory - one.memory) / MB == pytest.approx(200 + array_megabytes, abs=20)
 
 

@@ -52,6 +52,7 @@ def test_without_real_steps_a_small_gain_beside_a_cpu_step_is_not_trusted(step_c
 
 @pytest.fixture
 def debug_lines(caplog):
+    """A function that returns the lines that `--debug` would have shown so far."""
     caplog.set_level(logging.DEBUG, logger="loadertune")
     return lambda: caplog.messages
 

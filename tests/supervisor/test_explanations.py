@@ -19,6 +19,7 @@ WORKLOAD = workload_with(10, 16)
 
 
 def facts_of(load, cores=4, contexts=("fork",), **options):
+    """Searches this load on a simulated machine, and returns the figures about its best settings."""
     runner = on(load, cores, contexts, noise=0).search(**options).runner
     return facts_about(runner.best_timed().settings, runner)
 
@@ -51,15 +52,19 @@ def test_waiting_for_a_core_is_never_called_storage(core_wait, code):
     facts = facts_of(LOADS["decode"])
     costs = replace(facts.costs, cold=BatchCost(seconds=0.25, cpu=0.05, core_wait=core_wait))
     finding = bottleneck.explain(replace(facts, costs=costs, busy_cpus=4))
-    assert (finding and finding.code) == code
+    if code is None:
+        assert finding is None
+    else:
+        assert finding.code == code
 
 
 @pytest.mark.parametrize(
-    ("cpus", "busy", "is_named"), [(2, 1, True), (2, 0.2, False), (64, 3, False), (64, 20, True)]
+    ("cpus", "busy", "codes"),
+    [(2, 1, ["busy-machine"]), (2, 0.2, []), (64, 3, []), (64, 20, ["busy-machine"])],
 )
-def test_a_busy_machine_is_named_where_it_would_change_timings(cpus, busy, is_named):
+def test_a_busy_machine_is_named_where_it_would_change_timings(cpus, busy, codes):
     found = notes.conditions(replace(MACHINE, cpus=cpus, busy_cpus=busy), WORKLOAD, None, None)
-    assert [finding.code for finding in found] == ["busy-machine"] * is_named
+    assert [finding.code for finding in found] == codes
 
 
 def test_each_row_of_the_sizing_table_keeps_up_with_its_step():
@@ -88,4 +93,5 @@ def test_workers_that_are_fast_because_drop_last_eats_the_stream_are_ruled_out()
     workload = WORKLOAD.but(stream=True, drop_last=True, batches_from="counted")
     trial = Trial(FOUR, epochs=(Epoch(0, 0.1, (), 12, 0.2, 0, True),))
     (finding,) = data.of_trials([trial], workload, [])
-    assert (finding.code, finding.rules_out(FOUR)) == ("dropped-tail", True)
+    assert finding.code == "dropped-tail"
+    assert finding.rules_out(FOUR)

@@ -39,7 +39,7 @@ def test_a_gain_that_only_a_race_can_settle_gets_one():
     assert race.gain().low > 1
 
 
-def test_it_stops_at_ten_minutes():
+def test_the_default_budget_stops_at_ten_minutes():
     result = on(Load(cpu=3.0, batches=1000, imports=130.0), 2, SPAWN).tune()
     assert result.tuning_seconds <= 600
 

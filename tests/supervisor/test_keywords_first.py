@@ -20,17 +20,19 @@ DECODING = Load(cpu=0.15, send=0.005, receive=0.005, batches=100)
 
 
 def loader_with(shares_left, load=DECODING, **about_the_loader):
-    """`shares_left` has the share of a batch's CPU time that each remedy leaves."""
+    """Returns a loader on which each remedy in `shares_left` cuts a batch's CPU time to that share."""
     loader = loader_of(load, 4, batch=LARGE, **about_the_loader)
     loader.remedy_effects = {name: {"cpu": share * load.cpu} for name, share in shares_left.items()}
     return loader
 
 
 def machine_with(shares_left, **about_the_loader):
+    """Returns a machine that can only fork, with one loader from `loader_with`."""
     return SimulatedMachine(loader_with(shares_left, **about_the_loader), contexts=FORK)
 
 
 def assert_that_any_code_gains_a_tenth(result):
+    """Asserts that the answer has no remedy, or is 1.1 times as fast as the best plain keywords."""
     if not answer(result).remedies:
         assert result.keywords_only is None
         return
@@ -61,17 +63,18 @@ def test_whatever_the_sampler_and_the_noise_code_gains_a_tenth(seed):
     machine = machine_with(shares_left, seed=seed, noise=draw.choice([0.01, 0.1]))
     result = machine.tune(sampler=["structured", "tpe", "grid"][seed % 3])
     assert_that_any_code_gains_a_tenth(result)
-    assert result.keywords_only is None or result.keywords_only.settings in timed(result)
+    if result.keywords_only is not None:
+        assert result.keywords_only.settings in timed(result)
 
 
 @pytest.mark.parametrize("at_request", range(6, 18, 2))
-def test_it_holds_at_ctrl_c(at_request):
+def test_code_must_gain_a_tenth_after_ctrl_c_too(at_request):
     machine = machine_with({"reused-buffers": 0.8})
     press_ctrl_c(machine, at_request)
     assert_that_any_code_gains_a_tenth(machine.tune())
 
 
-def test_it_holds_for_a_resumed_study(tmp_path):
+def test_code_must_gain_a_tenth_in_a_resumed_study_too(tmp_path):
     interrupted = machine_with({"reused-buffers": 0.93}, noise=0.005)
     press_ctrl_c(interrupted, 10)
     interrupted.tune(study=tmp_path / "study.db")
@@ -80,14 +83,14 @@ def test_it_holds_for_a_resumed_study(tmp_path):
     assert answer(result).remedies == ()
 
 
-def test_a_gain_near_the_price_is_timed_again():
+def test_a_gain_of_nearly_a_tenth_is_timed_again():
     result = machine_with({"reused-buffers": 0.89}, noise=0.01).tune()
     repeated = timed(result, "confirm")
     assert any(settings.remedies for settings in repeated)
     assert any(not settings.remedies for settings in repeated)
 
 
-def test_a_remedy_does_not_ride_along_with_another():
+def test_a_remedy_that_adds_little_to_another_is_left_out():
     machine = machine_with({"kept-memory": 0.5, "reused-buffers": 0.48}, noise=0.005)
     assert len(answer(machine.tune()).remedies) == 1
 

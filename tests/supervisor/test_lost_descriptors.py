@@ -15,6 +15,7 @@ SPAWNING = {"contexts": ("spawn",), "shares_by_file_system": True}
 
 @pytest.fixture(autouse=True)
 def a_macs_limit(monkeypatch):
+    """Makes the simulated machine a Mac, with its limit of 256 open files."""
     mac = replace(simulated_machine.MACHINE, platform="darwin", descriptor_limit=256)
     monkeypatch.setattr(simulated_machine, "MACHINE", mac)
 
@@ -32,13 +33,14 @@ def test_workers_that_may_not_persist_are_few_enough_to_last():
 
 def test_a_validation_loader_gets_only_the_files_that_training_leaves():
     facts = {"epochs": 60, "batches": 100_000, "bans": [Ban(persistent=True)], "shares_by_file_system": True}
-    loaders = loader_of(LOAD, 8, **facts), loader_of(LOAD, 8, **facts)
-    result = simulated_machine.SimulatedMachine(*loaders, contexts=("spawn",)).run()
+    training = loader_of(LOAD, 8, **facts)
+    validation = loader_of(LOAD, 8, **facts)
+    result = simulated_machine.SimulatedMachine(training, validation, contexts=("spawn",)).run()
     assert [answer(loader).num_workers for loader in (result, *result.other_loaders)] == [3, 0]
 
 
 def measure_where_a_process_lasts_for(trials, monkeypatch):
-    """Returns the second of two trials."""
+    """Runs two trials where a trial process runs out of open files after `trials`. Returns the second."""
     ask = simulated_machine.SimulatedProcess.ask
 
     def ask_until_worn_out(process, request, *limits):

@@ -14,6 +14,7 @@ def is_forked(settings):
 
 
 def loading_requests(machine):
+    """Returns the requests that loaded any data, in the order in which they were sent."""
     return requests_of(machine, Calibrate | Read | Measure)
 
 
@@ -49,7 +50,7 @@ def test_a_start_method_that_changes_the_data_gives_way_to_one_that_does_not():
     assert answer(result).num_workers >= 6
 
 
-def test_a_fix_is_priced_by_timing_what_only_the_data_rules_out():
+def test_workers_that_change_the_data_are_timed_to_show_what_a_fix_would_gain():
     machine = on("decode", 8)
     machine.loaders[0].changes_the_data = lambda settings: settings.num_workers > 0
     result = machine.tune()
