@@ -7,9 +7,8 @@ searched for the values that might be one.
 
 import ast
 import hashlib
-import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from loadertune.options import OPTIONS, Options, flag_of
@@ -24,18 +23,32 @@ _QUOTED_KEY = re.compile(r"(?<=[\[(])'[^']*'")
 _SECRET_NAME = re.compile(r"secret|passw|pwd$|credential|auth(?!or)|(token|key|pin)$", re.IGNORECASE)
 # This finds the `user:password` of a URL, and each `name=value` of its query.
 _URL_SECRET = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=[?&])[\w-]+=[^\s&'\"]+")
-# Hiding shorter words than this would garble every message.
-_SHORTEST_SECRET = 6
+# Shorter text than this is often a part of other words, so it is hidden only where it is a whole word.
+_SHORTEST_UNIQUE_TEXT = 6
+# An option such as `--use-auth 1` has one of these values. Hiding them in messages would garble those.
+_SWITCH_VALUES = {"", "0", "1", "true", "false", "yes", "no", "on", "off", "none"}
+# This matches `--epochs` and `-j`, which are not the value of the option before them.
+_OPTION = re.compile(r"--.*|-[A-Za-z]")
 # A path leads out of the project if it is absolute, goes upwards, or passes through the folder of homes.
 _OUTSIDE_PATH = re.compile(r"^([/\\]|[A-Za-z]:[/\\]|~\w)|(^|[/\\])(\.\.|home|Users)[/\\]")
 
 
-def _private_constants(expression: ast.AST) -> list[ast.Constant]:
-    """Returns the constants that may be credentials: any text, and anything given as `token=` or the like."""
-    under_a_secret_name: set[ast.AST] = set()
+def _under_a_secret_name(expression: ast.AST) -> set[ast.AST]:
+    """Returns all the nodes inside values that are given as `token=...`, `{"password": ...}` or the like."""
+    nodes: set[ast.AST] = set()
     for node in ast.walk(expression):
         if isinstance(node, ast.keyword) and _SECRET_NAME.search(node.arg or ""):
-            under_a_secret_name.update(ast.walk(node))
+            nodes.update(ast.walk(node))
+        elif isinstance(node, ast.Dict):
+            for key, value in zip(node.keys, node.values, strict=True):
+                if isinstance(key, ast.Constant) and _SECRET_NAME.search(str(key.value)):
+                    nodes.update(ast.walk(value))
+    return nodes
+
+
+def _private_constants(expression: ast.AST) -> list[ast.Constant]:
+    """Returns the constants that may be credentials: any text, and anything given as `token=` or the like."""
+    under_a_secret_name = _under_a_secret_name(expression)
     private = []
     for node in ast.walk(expression):
         if not isinstance(node, ast.Constant):
@@ -43,6 +56,50 @@ def _private_constants(expression: ast.AST) -> list[ast.Constant]:
         if isinstance(node.value, str | bytes) or node in under_a_secret_name:
             private.append(node)
     return private
+
+
+def _likely_secrets(expression: ast.AST) -> list[ast.Constant]:
+    """Returns the private constants, without short ones such as `"train"` that have no secret's name."""
+    under_a_secret_name = _under_a_secret_name(expression)
+    likely = []
+    for constant in _private_constants(expression):
+        is_long = len(_text_of(constant)) >= _SHORTEST_UNIQUE_TEXT
+        if is_long or constant in under_a_secret_name:
+            likely.append(constant)
+    return likely
+
+
+def _text_of(constant: ast.Constant) -> str:
+    """Returns a constant's value as a message would show it."""
+    if isinstance(constant.value, bytes):
+        return constant.value.decode(errors="replace")
+    return str(constant.value)
+
+
+def scrubbed_expression(expression: str, secrets: list[str]) -> str:
+    """Returns a TARGET's expression with its likely secrets hidden, and with these other secrets too."""
+    tree = ast.parse(expression, mode="eval")
+    constants = _likely_secrets(tree)
+    for constant in constants:
+        constant.value = HIDDEN
+    if constants:
+        expression = ast.unparse(tree)
+    return scrub(expression, secrets)
+
+
+def scrubbed_arguments(script: Script, environment: Mapping[str, str]) -> list[str]:
+    """Returns a script's arguments with secrets hidden.
+
+    The value of an option that is named like a secret is hidden whatever it is.
+    """
+    secrets = secrets_of([script], environment)
+    secret_values = _secret_values(script.arguments)
+    scrubbed = []
+    for position, argument in enumerate(script.arguments):
+        if position in secret_values:
+            argument = argument.removesuffix(secret_values[position]) + HIDDEN
+        scrubbed.append(scrub(argument, secrets))
+    return scrubbed
 
 
 def public_name(target: Source) -> str:
@@ -134,36 +191,45 @@ def secrets_of(targets: list[Source], environment: Mapping[str, str]) -> list[st
             found.add(value)
     for target in targets:
         if isinstance(target, Script):
-            found.update(_secrets_of_a_script(target))
+            found.update(_secret_values(target.arguments).values())
         elif isinstance(target, Target):
-            found.update(_secrets_of_an_expression(target.expression))
-    long_enough = [text for text in found if len(text) >= _SHORTEST_SECRET]
-    return sorted(long_enough, key=len, reverse=True)
+            tree = ast.parse(target.expression, mode="eval")
+            found.update(_text_of(constant) for constant in _likely_secrets(tree))
+    secrets = [text for text in found if text.lower() not in _SWITCH_VALUES]
+    return sorted(secrets, key=len, reverse=True)
 
 
-def _secrets_of_a_script(script: Script) -> list[str]:
-    """Returns the values of the script's arguments that look like `--token X` or `db.password=X`."""
-    words = []
-    for argument in script.arguments:
-        words += argument.split("=", 1)
-    return [value for name, value in itertools.pairwise(words) if _SECRET_NAME.search(name)]
+def _secret_values(arguments: Sequence[str]) -> dict[int, str]:
+    """Finds the X of each `--token X` or `db.password=X`, and returns it under its argument's position."""
+    values = {}
+    previous = ""
+    for position, argument in enumerate(arguments):
+        follows_a_secret_name = "=" not in previous and _SECRET_NAME.search(previous)
+        if follows_a_secret_name and not _OPTION.fullmatch(argument):
+            values[position] = argument
+        elif value := _value_after_a_secret_name(argument):
+            values[position] = value
+        previous = argument
+    return values
 
 
-def _secrets_of_an_expression(expression: str) -> list[str]:
-    """Returns the private constants of a TARGET's expression, as text."""
-    secrets = []
-    for constant in _private_constants(ast.parse(expression, mode="eval")):
-        if isinstance(constant.value, bytes):
-            secrets.append(constant.value.decode(errors="replace"))
-        else:
-            secrets.append(str(constant.value))
-    return secrets
+def _value_after_a_secret_name(argument: str) -> str:
+    """Returns the X of `--token=X` or `--set=db.password=X`, or "" if the argument has no such part."""
+    rest = argument
+    while "=" in rest:
+        name, _, rest = rest.partition("=")
+        if _SECRET_NAME.search(name):
+            return rest
+    return ""
 
 
 def scrub(text: str, secrets: list[str]) -> str:
     """Returns the text with these secrets hidden, and with the password and the query of any URL hidden."""
     for secret in secrets:
-        text = text.replace(secret, HIDDEN)
+        if len(secret) >= _SHORTEST_UNIQUE_TEXT:
+            text = text.replace(secret, HIDDEN)
+        else:
+            text = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", HIDDEN, text)
     return _URL_SECRET.sub(HIDDEN, text)
 
 

@@ -113,7 +113,7 @@ def command_of(options: Options) -> Command:
         return replace(
             command,
             kind="target",
-            name=f"{source.where}:{privacy.scrub(source.expression, secrets)}",
+            name=f"{source.where}:{privacy.scrubbed_expression(source.expression, secrets)}",
             subject=privacy.public_name(source),
             arguments_hash=privacy.arguments_hash(source),
         )
@@ -123,7 +123,7 @@ def command_of(options: Options) -> Command:
             kind="script",
             subject=subject_of_script(source.name, source.is_module),
             is_module=source.is_module,
-            arguments=tuple(privacy.scrub(argument, secrets) for argument in source.arguments),
+            arguments=tuple(privacy.scrubbed_arguments(source, os.environ)),
             arguments_hash=hash_of_arguments(source.arguments),
         )
     return command

@@ -76,6 +76,40 @@ def test_no_secret_is_saved(monkeypatch, state_folder):
             assert secret not in path.read_text()
 
 
+@pytest.mark.parametrize(
+    ("given", "saved"),
+    [
+        ("--password abc --epochs 3", "--password ... --epochs 3"),
+        ("--password=abc", "--password=..."),
+        ("--set=db.password=a=b", "--set=db.password=..."),
+        ("--pin 1 --epochs 1", "--pin ... --epochs 1"),
+        ("--token ab --data table", "--token ... --data table"),
+        ("--use-auth --epochs 3", "--use-auth --epochs 3"),
+        ("--login xyz", "--login ..."),
+    ],
+)
+def test_a_scripts_short_secret_is_not_saved(given, saved, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "xyz")
+    save_script("train.py", *given.split())
+    (tuning,) = store.tunings_here()
+    assert " ".join(tuning.label.command.arguments) == saved
+
+
+@pytest.mark.parametrize(
+    ("given", "saved"),
+    [
+        ("Photos('train', token='abc')", "Photos('train', token='...')"),
+        ("Photos(pin=1234, size=1)", "Photos(pin='...', size=1)"),
+        ("Photos({'key': 'abc'})", "Photos({'key': '...'})"),
+        (r"Photos('back\\slash')", "Photos('...')"),
+    ],
+)
+def test_a_targets_short_or_escaped_secret_is_not_saved(given, saved):
+    save(f"data:{given}")
+    (tuning,) = store.tunings_here()
+    assert tuning.label.command.name == f"data:{saved}"
+
+
 @pytest.mark.parametrize("other_folder", ["../clone", "nested", ".."])
 def test_the_same_code_in_another_folder_is_another_project(monkeypatch, other_folder):
     save_script()

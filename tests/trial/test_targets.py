@@ -153,6 +153,11 @@ def test_credentials_stay_out_of_names_and_messages():
     assert scrub(message, secrets) == "... ... /home/me https://...@h/f?..."
 
 
+def test_a_short_secret_is_hidden_in_a_message_where_it_is_a_whole_word():
+    secrets = secrets_of([parse_target("d:Photos('val', password='ab')")], {"USE_AUTH": "1"})
+    assert scrub("line 1: 'ab' cannot open table val", secrets) == "line 1: '...' cannot open table val"
+
+
 def test_a_fix_keeps_a_word_that_is_also_an_argument():
     secrets = secrets_of([parse_target("d:Corpus('dataset', 'hunter22')")], {})
     ours = Finding("repeated-randomness", "The dataset's `files['hunter22']`", fix="info.dataset.rng.seed(1)")

@@ -4,7 +4,7 @@ import math
 import os
 
 from loadertune.answer.watch.summary import LoaderTotal, Rank
-from loadertune.privacy import scrub, secrets_of
+from loadertune.privacy import scrubbed_arguments
 from loadertune.report.next_steps import as_typed
 from loadertune.target import Script
 
@@ -58,9 +58,7 @@ def how_to_tune(ranks: list[Rank], worst: LoaderTotal) -> tuple[str, str]:
     if script.is_module:
         words.append("-m")
     words.append(script.name)
-    secrets = secrets_of([script], os.environ)  # The report may end up in a public CI log.
-    for argument in script.arguments:
-        words.append(scrub(argument, secrets))
+    words += scrubbed_arguments(script, os.environ)  # The report may end up in a public CI log.
 
     if process.world_size > len(ranks):
         return "To tune it, add your rendezvous options, and run this on each node:", as_typed(words)
