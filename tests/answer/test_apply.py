@@ -130,7 +130,12 @@ def test_encoding_line_ends_and_mode_are_kept(start, encoding, end):
     applied(result_for(Settings(2, "forkserver", remedies=("preload",))))
     more = ', num_workers=2, multiprocessing_context="forkserver"'
     statement = "import loader_settings  # noqa: F401"
-    imports = f"\nif __package__:\n    from . {statement}\nelse:\n    {statement}\n"
+    imports = (
+        f"\ntry:\n    from . {statement}\n"
+        "except (ImportError, ImportWarning):\n"
+        "    import os\n    import sys\n\n"
+        f"    sys.path.append(os.path.dirname(os.path.abspath(__file__)))\n    {statement}\n"
+    )
     assert Path("train.py").read_bytes() == saved(imports, more)
     assert os.stat("train.py").st_mode == mode
 

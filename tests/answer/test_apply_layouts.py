@@ -85,11 +85,12 @@ TUNED_AS = {
 }
 BY_NAME = [with_its_package, with_the_option_m, as_a_script_from_another_folder, by_its_bare_name]
 BY_NAME.append(from_the_folder_above)
+BY_PATH = [by_its_path, by_its_path_in_a_made_up_package]
 
 
 @pytest.mark.parametrize("has_an_init", [False, True])
 @pytest.mark.parametrize("script", TUNED_AS.values(), ids=TUNED_AS)
-@pytest.mark.parametrize("load", BY_NAME)
+@pytest.mark.parametrize("load", [*BY_NAME, *BY_PATH])
 def test_the_edited_file_loads_in_a_way_that_the_project_does_not_show(load, script, has_an_init):
     write_files({"pkg/loading.py": MAKE, "train.py": script})
     if has_an_init:
@@ -99,14 +100,14 @@ def test_the_edited_file_loads_in_a_way_that_the_project_does_not_show(load, scr
         assert load()["make"]().num_workers == 4
 
 
-@pytest.mark.parametrize("script", TUNED_AS.values(), ids=TUNED_AS)
-@pytest.mark.parametrize("load", [*BY_NAME, by_its_path, by_its_path_in_a_made_up_package])
-def test_the_edited_file_loads_in_every_way_if_the_project_loads_files_by_path(load, script):
-    plugins = "import runpy, sys\nrunpy.run_path(sys.argv[1])\n"
-    write_files({"pkg/loading.py": MAKE, "train.py": script, "plugins.py": plugins})
+@pytest.mark.filterwarnings("error::ImportWarning")
+def test_the_edited_file_runs_as_a_script_when_warnings_are_errors():
+    write_files({"train.py": f"{MAKE}loader = make()\n"})
     tune_and_apply()
-    with as_a_script("loading.py"):
-        assert load()["make"]().num_workers == 4
+    names = {"__name__": "__main__", "__file__": os.path.abspath("train.py")}
+    with as_a_script("train.py"):
+        exec(Path("train.py").read_text(), names)
+    assert names["loader"].num_workers == 4
 
 
 def test_a_file_that_imports_its_neighbour_gets_a_plain_import():
@@ -180,7 +181,7 @@ def test_the_import_comes_after_what_must_precede_torchs():
     body = "def make():\n\timport torch\n\treturn torch.utils.data.DataLoader([1])\nloader = make()\n"
     write_files({"train.py": f"import sys\nsys.path.append('vendor')\n{body}"})
     tune_and_apply()
-    assert "('vendor')\n\nif __package__:\n\tfrom . import loader_settings\n" in Path("train.py").read_text()
+    assert "('vendor')\n\ntry:\n\tfrom . import loader_settings\n" in Path("train.py").read_text()
 
 
 def subclass(parameters, body):

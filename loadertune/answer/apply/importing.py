@@ -17,19 +17,12 @@ from loadertune.answer.apply.source_file import SourceFile
 from loadertune.answer.heading import without_heading
 from loadertune.answer.names import SETTINGS_MODULE
 
-_LOADS_BY_PATH = re.compile(r"spec_from_file_location|SourceFileLoader|run_path|load_source")
-
-_WITH_OR_WITHOUT_A_PACKAGE = """\
-if __package__:
-    from . {statement}
-else:
-    {statement}"""
-
-# A file that is loaded by its path may have any `__package__`, so only trying the import can tell.
-_EVEN_BY_PATH = """\
+# A file that is loaded by its path may have any `__package__`, so only trying the import can tell. Even a
+# program outside the project may load it in that way. The ImportWarning is raised under `-W error`.
+_HOWEVER_IT_IS_LOADED = """\
 try:
     from . {statement}
-except ImportError:  # This file was loaded without its package.
+except (ImportError, ImportWarning):
     import os
     import sys
 
@@ -92,13 +85,7 @@ class Importer:
             return f"from . {statement}"
         if not in_package and _imports_from_its_own_folder(imports, path.parent):
             return statement
-        if self._loads_files_by_path():
-            return _EVEN_BY_PATH.format(statement=statement)
-        return _WITH_OR_WITHOUT_A_PACKAGE.format(statement=statement)
-
-    def _loads_files_by_path(self) -> bool:
-        """Returns True if the project loads any file by its path, which may be a computed one."""
-        return any(_LOADS_BY_PATH.search(self._program.text_of(file)) for file in self._python_files())
+        return _HOWEVER_IT_IS_LOADED.format(statement=statement)
 
     def _python_files(self) -> list[str]:
         # Every file has the empty word.
