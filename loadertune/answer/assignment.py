@@ -136,6 +136,9 @@ def _how_to_use(alternatives: list[Answer]) -> str:
         # Our function has a number, so the user's looks like an earlier answer. They might paste over it.
         _, own_function = workload.worker_init.split(":")
         text += f" Keep the code of your {own_function}, which {names.init_worker} calls."
+    has_workers = any(answer.settings.num_workers > 0 for answer in alternatives)
+    if first.framework.has_settings_object and has_workers:
+        text += " These fields also reach any unchecked dataset that you give to predict() or evaluate()."
     return text
 
 

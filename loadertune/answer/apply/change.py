@@ -78,6 +78,7 @@ def change_for(result: Result, folder: Path) -> Change:
     if files:
         for edit in edits:
             project.require_the_checked_code(edit.answer, edit.call)
+            project.require_no_unchecked_dataset(edit.answer)
     overridden = tuple(edit.overridden for edit in edits if edit.overridden)
     was_made = bool(edits) and not files
     return Change(project.folder, files, arguments, was_made, overridden, tuple(sorted(left_out)))

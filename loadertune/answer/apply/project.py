@@ -110,6 +110,17 @@ class Project:
             if survey.set_up() != site.set_up:
                 raise changed_since_the_tuning(f"The code that builds or changes the dataset of {site.place}")
 
+    def require_no_unchecked_dataset(self, answer: CallAnswer) -> None:
+        """Raises if an edit to a Trainer's fields would give workers to a dataset that was not checked."""
+        if answer.settings.num_workers == 0:
+            return
+        place = Survey(answer.site, self.folder).unchecked_use_of_the_trainer(guard.sites_of(answer))
+        if place:
+            raise LoadertuneError(
+                f"The Trainer would also use the new settings for the dataset at {place}, which was not"
+                f" checked, so nothing was edited. {OR_EXEC} It leaves that dataset's loader alone."
+            )
+
 
 def _is_in_an_earlier_patch(call: ast.Call, file: SourceFile) -> bool:
     """Returns True if the call is in the `building_with` of an earlier answer, where no edit has an effect.

@@ -40,6 +40,8 @@ class Origins:
         self.spellings: set[str] = set()
         # These are the names of all the variables, attributes, classes and functions that the trace met.
         self.names: set[str] = set()
+        # These are the names of the classes, functions and methods that the traced code calls.
+        self.called: set[str] = set()
         # These are the user's own classes that the trace met.
         self.classes: list[ast.ClassDef] = []
         # These are the installed packages that the trace met an import from.
@@ -248,6 +250,7 @@ class Origins:
 
     def _trace_call(self, call: ast.Call) -> bool:
         """Traces a call's callee and arguments, and what it returns if it is one of the user's functions."""
+        self.called.add(source.name_of(call.func))
         has_a_setting = self._trace(call.func)
         callees = self._definitions_of(call.func)
         has_a_setting |= self._trace_arguments(call, callees)

@@ -20,6 +20,7 @@ from loadertune.analysis.program import Function, Global, Import, Program, root_
 from loadertune.answer import call_names
 from loadertune.answer.names import SETTINGS_MODULE
 from loadertune.answer.reach.origins import Origins
+from loadertune.answer.reach.trainer_datasets import calls_with_another_dataset
 from loadertune.results import KEYWORDS, CallSite
 
 _LOADER_CLASS = re.compile(r"([A-Z]\w*)?Loader")
@@ -68,12 +69,12 @@ class Survey:
 
     def has_unseen_uses(self, seen: Collection[CallSite]) -> bool:
         """Returns True if this call may go on to build more loaders than those whose sites are in `seen`."""
+        if self.unchecked_use_of_the_trainer(seen):
+            return True
         if self._origins.has_a_choice and self._meets_unchecked_classes(seen):
             return True
 
-        seen_lines: set[str] = set()
-        for site in seen:
-            seen_lines.update(self._absolute_place(place) for place in site.callers)
+        seen_lines = self._lines_that_led_to(seen)
         files_of_this_program = self.program.with_their_imports(self._files)
         for caller in self._origins.callers:
             is_in_this_program = self.program.file_of(caller) in files_of_this_program
@@ -82,6 +83,30 @@ class Survey:
 
         loaders_built_here = list(seen).count(self._site)
         return any(loaders_built_here < _turns_of(loop) for loop in self._origins.loops)
+
+    def unchecked_use_of_the_trainer(self, seen: Collection[CallSite]) -> str | None:
+        """Returns `file:line` of a call that gives a Trainer a kind of dataset that was not checked.
+
+        It returns None if there is no such call, or if this site does not make a Trainer's settings.
+        """
+        if not self._site.prefix:
+            return None
+        calls = []
+        for file in self.program.with_their_imports(self._files):
+            calls += self._calls_in(file)
+        seen_lines = self._lines_that_led_to(seen)
+        for call in calls_with_another_dataset(calls, self._new_origins):
+            if seen_lines.isdisjoint(self._places_of(call)):
+                file = self.program.file_of(call)
+                return f"{os.path.basename(file)}:{call.lineno}"
+        return None
+
+    def _lines_that_led_to(self, sites: Collection[CallSite]) -> set[str]:
+        """Returns `file:line` for each line of the user's that was running as these loaders were built."""
+        lines: set[str] = set()
+        for site in sites:
+            lines.update(self._absolute_place(place) for place in site.callers)
+        return lines
 
     def unseen_calls_with_a_count(self, seen_places: Collection[str]) -> Iterator[str]:
         """Yields `file:line` for each other call that builds a loader whose worker count a flag may set."""
