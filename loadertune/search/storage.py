@@ -130,6 +130,7 @@ class StudyFile(StudyStorage):
         return study
 
     def _load(self) -> optuna.Study:
+        """Returns the file's current study, which is created if the file has none."""
         return optuna.create_study(storage=self._database, study_name=NAME, load_if_exists=True)
 
     def _create(self) -> None:
@@ -265,6 +266,7 @@ def check_is_study(path: Path) -> None:
 
 
 def _unwritable(path: Path, why: object) -> LoadertuneError:
+    """Returns the error that tells the user why the study file cannot be written, and what to do."""
     return LoadertuneError(f"--study cannot write to {path}: {why}. Copy it, or give a new file name.")
 
 
@@ -284,6 +286,7 @@ def _optuna_storage(path: Path) -> optuna.storages.RDBStorage:
 
 
 def _close(storage: optuna.storages.RDBStorage) -> None:
+    """Closes Optuna's connections to the SQLite file."""
     storage.remove_session()
     storage.engine.dispose()
 

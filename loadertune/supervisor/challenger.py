@@ -40,6 +40,7 @@ def challenger_of(line: Loaders) -> Settings | None:
     rivals = _runs_of_rivals(line, on_real_steps)
 
     def earns_its_code(settings: Settings) -> bool:
+        """Returns True if the settings have no remedy, or beat their rivals with less code by enough."""
         if is_plain(settings):
             return True
         run = _whole_run(settings, line, on_real_steps)
@@ -242,6 +243,7 @@ def _best_for_one(loader: LoaderTuning, only: Filter) -> Settings | None:
         return best_settings
 
     def may_be_predicted(settings: Settings) -> bool:
+        """Returns True if the settings could be recommended without a trial of their own."""
         return only(settings) and loader.was_checked(settings) and loader.allows(settings)
 
     leader = Candidates(forecast, runner.space, may_be_predicted).leader()

@@ -102,6 +102,7 @@ def _promising_keywords(tuning: LoaderTuning, only: Filter) -> Settings | None:
     assert forecast
 
     def may_try(settings: Settings) -> bool:
+        """Returns True for allowed settings without a remedy, with fewer workers than have failed."""
         is_too_many = settings.num_workers > runner.log.most_workers_to_try(settings.multiprocessing_context)
         return is_plain(settings) and not is_too_many and tuning.allows(settings) and only(settings)
 

@@ -179,6 +179,7 @@ def _search_with_workers(tuning: LoaderTuning) -> None:
     """
 
     def leaves_time_for_the_reference(settings: Settings) -> bool:
+        """Returns True for settings with workers whose trial leaves time to read in-process afterwards."""
         seconds = tuning.runner.cost(settings) + tuning.checks.reference_seconds()
         return settings.num_workers > 0 and tuning.runner.budget.could_insist(seconds)
 

@@ -155,6 +155,7 @@ class _RemoteListener:
         self._messages = messages
 
     def __getattr__(self, name: str) -> Callable[..., None]:
+        """Returns a function that writes a call of the listener's method `name` to the file."""
         return lambda *arguments: send(self._messages, (name, arguments))
 
 

@@ -130,6 +130,7 @@ class _Projection:
         return max(batches * rate, waves * wave_seconds) + self._model.uneven_end_seconds(pace)
 
     def _predicted_epoch_seconds(self, warm: bool) -> float:
+        """Returns the cost model's length for an epoch, with cached samples if `warm`."""
         return self._model.epoch_seconds(self._model.pace(self._settings, warm))
 
     def _loading_seconds(self) -> tuple[float, float]:

@@ -285,6 +285,7 @@ class Race:
         return [trial for trial in trials if trial.purpose == "search" and not trial.pruned]
 
     def _run_seconds(self, trial: Trial) -> float:
+        """Returns the length of the whole run as this one trial projects it."""
         return self.projection_of(trial).projected_seconds
 
 

@@ -98,6 +98,7 @@ def _predicted_gain_without(lifted: Finding, tuning: LoaderTuning, chosen: Setti
     others = [finding for finding in constraints.findings if finding is not lifted]
 
     def only_it_rules_out(settings: Settings) -> bool:
+        """Returns True if the lifted finding is the only thing that rules these settings out."""
         if not lifted.rules_out(settings) or any(other.rules_out(settings) for other in others):
             return False
         return constraints.is_within_options(settings) and constraints.limit_on(settings) is None

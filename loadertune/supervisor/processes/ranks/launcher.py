@@ -173,6 +173,7 @@ class RankProcesses:
         return cast("Answer | Failure", merging.answer(answers))
 
     def stop(self) -> None:
+        """Kills this trial process on every rank."""
         self._launcher.order("stop", self._number)
 
 
