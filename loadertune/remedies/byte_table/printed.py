@@ -59,7 +59,8 @@ def arguments_of(step: Any) -> str:
     for name in sorted(vars(step).keys() - MODULE_ATTRIBUTES):
         value = vars(step)[name]
         if isinstance(value, list | tuple | np.ndarray | torch.Tensor):
-            value = torch.as_tensor(value, dtype=torch.float64).tolist()
+            numbers = torch.as_tensor(value, dtype=torch.float64, device="cpu")
+            value = numbers.tolist()
         values[name] = value
     return f"{type(step)} {values}"
 

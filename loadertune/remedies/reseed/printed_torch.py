@@ -28,9 +28,15 @@ def find_torch_generators() -> set[torch.Generator]:
 
 
 def reseed_torch_generators() -> None:
-    """Mixes this worker's seed into its copy of each torch.Generator."""
+    """Mixes this worker's seed into its copy of each torch.Generator.
+
+    It leaves a GPU's generators alone. A draw from one would start the GPU in
+    this worker, which fails after a fork.
+    """
     for rng in find_torch_generators():
-        draw = torch.randint(2**62, (), generator=rng, device=rng.device)
+        if rng.device.type != "cpu":
+            continue
+        draw = torch.randint(2**62, (), generator=rng, device="cpu")
         rng.manual_seed(int(draw) ^ torch.initial_seed())
 
 

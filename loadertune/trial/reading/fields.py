@@ -120,7 +120,7 @@ def _content(value: Any, depth: int = 0) -> bytes | None:
 def _tensor_content(tensor: torch.Tensor) -> bytes:
     """Returns a tensor's dtype, shape and numbers as bytes, whatever its layout or strides."""
     dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    flat = torch.empty(dense.numel(), dtype=dense.dtype)
+    flat = torch.empty(dense.numel(), dtype=dense.dtype, device="cpu")
     flat.copy_(dense.detach().reshape(-1))
     header = f"{tensor.dtype}{tuple(tensor.shape)}".encode()
     # NumPy lacks some dtypes, such as bfloat16, so the numbers are viewed as bytes first.

@@ -3,6 +3,7 @@
 import copy
 import io
 import multiprocessing
+import os
 import pickle
 import sys
 import warnings
@@ -13,6 +14,7 @@ import torch
 from caches import exactly
 from helpers import linux_only
 from pasted_modules import loader_with, pasted_module, snippet_of
+from remedy_examples import KINDS, suiting
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from loadertune.remedies import REMEDIES
@@ -21,6 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 ROWS = TensorDataset(torch.rand(8, 1 << 14), torch.arange(8))
 PLAIN = exactly(list(DataLoader(ROWS, 4)))
+# Printed code must not reach these calls on a platform that it is not meant for.
+LINUX_CALLS = ("os.register_at_fork", "os.dup2", "os.set_inheritable", "os.sched_setaffinity", "ctypes.CDLL")
 
 
 def stack_without_sharing(monkeypatch):
@@ -184,17 +188,26 @@ def test_a_copy_of_a_wrapped_dataset_gives_the_same_batches(name, copied, tmp_pa
     assert exactly(list(DataLoader(copied(names["wrap_dataset"](ROWS)), 4))) == PLAIN
 
 
+def remedies_out_of_place():
+    """Yields each remedy's name with each platform that does not get it. The caches have their own tests."""
+    for remedy in KINDS:
+        settings, _ = suiting(remedy)
+        for platform in ("darwin", "win32"):
+            if not remedy.flag and not remedy.is_safe(settings, platform):
+                yield remedy.name, platform
+
+
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("platform", ["darwin", "win32"])
-@pytest.mark.parametrize("name", ["by-value", "reused-buffers", "own-files", "preload", "kept-memory"])
-def test_code_for_linux_does_nothing_elsewhere(name, platform, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "platform"), list(remedies_out_of_place()))
+def test_code_does_nothing_on_a_platform_that_does_not_get_it(name, platform, tmp_path, monkeypatch):
     snippet = snippet_of(REMEDIES[name])
     before = patched_functions()
     with monkeypatch.context() as patch:
         patch.setattr(torch.utils.data, "get_worker_info", lambda: type("WorkerInfo", (), {"id": 0}))
         patch.setattr(sys, "platform", platform)
         patch.setattr("platform.libc_ver", lambda: ("", ""))
-        for missing in ("os.register_at_fork", "os.dup2", "ctypes.CDLL"):
+        patch.setattr(os, "environ", dict(os.environ))
+        for missing in LINUX_CALLS:
             patch.delattr(missing, raising=False)
         patch.setattr(multiprocessing, "set_forkserver_preload", None, raising=False)
         names = pasted_module(snippet, tmp_path, monkeypatch)
