@@ -1,8 +1,13 @@
 """Datasets for the imitated devices."""
 
+import io
+import time
+from typing import NamedTuple
+
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from PIL import Image
+from torch.utils.data import Dataset, default_collate
 
 
 class Mixed(Dataset):
@@ -24,6 +29,41 @@ class Mixed(Dataset):
             "name": f"sample {index}",
             "more": {"corner": [index, index + 0.5], "score": torch.tensor(float(index))},
             "nothing": torch.empty(0),
+        }
+
+
+class SlowMixed(Mixed):
+    """Each sample waits, so that workers are worth their start."""
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return super().__getitem__(index)
+
+
+class Span(NamedTuple):
+    start: int
+    seconds: float
+
+
+class ForEveryRemedy(Mixed):
+    """It adds rarer types, decodes a JPEG, and also takes a list of indices, as batched-indexing needs."""
+
+    def __init__(self, length=32):
+        super().__init__(length)
+        file = io.BytesIO()
+        Image.radial_gradient("L").save(file, "JPEG")
+        self.jpeg = file.getvalue()
+
+    def __getitem__(self, index):
+        if isinstance(index, list):
+            return default_collate([self[one] for one in index])
+        photo = Image.open(io.BytesIO(self.jpeg)).convert("RGB")
+        return {
+            **super().__getitem__(index),
+            "photo": torch.from_numpy(np.array(photo)),
+            "depth": np.full(3, index, dtype=np.uint16),
+            "spectrum": torch.full((3,), complex(index, 1), dtype=torch.complex128),
+            "span": Span(index, index / 4),
         }
 
 

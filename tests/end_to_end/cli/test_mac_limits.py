@@ -7,39 +7,32 @@ import sys
 import pytest
 from helpers import cli, codes, environment, linux_only, live, tuned
 from mac import on_a_mac
-from remedy_examples import KINDS, WORKLOADS
+from remedy_examples import KINDS, suiting
 
 from loadertune.answer.snippet import snippet_for
-from loadertune.remedies import usable
 from loadertune.results import Settings
 
 pytestmark = linux_only
 
 TRAIN = """
-import argparse, time
+import argparse
 import torch
+from mixed_batches import SlowMixed
 from torch.utils.data import DataLoader
-
-class Slow(torch.utils.data.Dataset):
-    def __init__(self, length):
-        self.length = length
-    def __len__(self):
-        return self.length
-    def __getitem__(self, index):
-        time.sleep(0.01)
-        return torch.full((4,), index / self.length), index / 2
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--epochs", type=int, default=300)
     epochs = parser.parse_args().epochs
-    model = torch.nn.Linear(4, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    loader = DataLoader(Slow(256), 8, shuffle=True, num_workers=2)
+    model = torch.nn.Linear(4, 1).to("mps")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+    loader = DataLoader(SlowMixed(256), 8, shuffle=True, num_workers=2)
     for epoch in range(epochs):
-        for inputs, targets in loader:
+        for batch in loader:
+            inputs = batch["box"].float().to("mps")
+            targets = batch["weight"].float().to("mps")
             optimizer.zero_grad()
-            (model(inputs) - targets.float()).square().mean().backward()
+            (model(inputs) - targets).square().mean().backward()
             optimizer.step()
     print("trained with persistent workers:", loader.persistent_workers)
 """
@@ -122,7 +115,7 @@ def test_a_limit_that_the_users_code_raises_is_the_one_to_judge_by(tmp_path, mon
 
 @pytest.mark.long
 def test_a_target_on_mps_gets_persistent_workers(tmp_path):
-    arguments = "workloads:Remote(512)", "--epochs", 1000, "--max-workers", 2, "--budget", "300s"
+    arguments = "mixed_batches:SlowMixed(512)", "--epochs", 1000, "--max-workers", 2, "--budget", "300s"
     _, result = tuned(tmp_path, *arguments, **on_a_mac(with_mps=True))
     assert result.machine.device.startswith("mps")
     assert result.machine.platform == "darwin"
@@ -133,7 +126,7 @@ def test_a_target_on_mps_gets_persistent_workers(tmp_path):
 @pytest.mark.long
 def test_a_script_that_would_run_out_of_open_files_is_checked_tuned_and_run(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
-    where = {"cwd": tmp_path, **on_a_mac()}
+    where = {"cwd": tmp_path, **on_a_mac(with_mps=True)}
     checked = cli("check", "--no-isolation", "train.py", **where)
     assert checked.returncode == 0, checked.stderr
 
@@ -145,26 +138,30 @@ def test_a_script_that_would_run_out_of_open_files_is_checked_tuned_and_run(tmp_
     assert trained.stdout == "trained with persistent workers: True\n", trained.stderr
 
 
-def remedies_of_a_mac():
-    """Yield the settings and the workload of each remedy that a Mac's workers may get."""
-    for remedy in KINDS:
-        for workload in WORKLOADS:
-            if usable(remedy.name, Settings(2, "spawn"), workload, "darwin"):
-                yield pytest.param(Settings(2, "spawn", remedies=(remedy.name,)), workload, id=remedy.name)
-                break
+@pytest.mark.long
+def test_watch_reports_on_spawned_workers(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+    done = cli("watch", "train.py", "--epochs", 1, cwd=tmp_path, **on_a_mac(with_mps=True))
+    assert done.returncode == 0, done.stderr
+    assert "32 batches" in done.stderr
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("settings", "workload"), list(remedies_of_a_mac()))
-def test_a_pasted_remedy_delivers_the_data(settings, workload, tmp_path):
+@pytest.mark.parametrize("remedy", KINDS, ids=lambda remedy: remedy.name)
+def test_a_pasted_remedy_delivers_the_data(remedy, tmp_path):
+    """This includes the remedies that only Linux is offered, since an answer from there may be pasted."""
+    _, workload = suiting(remedy)
+    settings = Settings(1, "spawn", persistent_workers=True, remedies=(remedy.name,))
     snippet = snippet_for(settings.adding("private-descriptors"), workload)
     source = f"""{snippet}
-import torch, workloads
 if __name__ == "__main__":
-    dataset = workloads.Remote(64, latency=0)
+    from caches import exactly
+    from mixed_batches import ForEveryRemedy
+    dataset = ForEveryRemedy(16)
+    plain = list(torch.utils.data.DataLoader(dataset, 4))
     if "wrap_dataset" in globals():
         dataset = wrap_dataset(dataset)
-    batches = torch.utils.data.DataLoader(dataset, 8, **loader_kwargs)
-    print(torch.cat(list(batches))[:, 0].tolist() == list(range(64)))
+    loader = torch.utils.data.DataLoader(dataset, 4, **loader_kwargs)
+    print(exactly([*loader, *loader]) == exactly(2 * plain))
 """
     assert python_on_a_mac(source, tmp_path) == "True"

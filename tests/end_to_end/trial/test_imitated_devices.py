@@ -24,7 +24,7 @@ from helpers import (
     tuned,
 )
 from imitated_devices import events_in, imitated
-from mixed_batches import Mixed, OnTheGpu
+from mixed_batches import ForEveryRemedy, Mixed, OnTheGpu
 from remedy_examples import KINDS, suiting
 from torch.utils.data import DataLoader
 
@@ -94,6 +94,16 @@ def test_a_script_is_tuned_and_learns_the_same_under_exec(kind, project, tmp_pat
     plain = subprocess.run(command, cwd=project, env=environment(**variables), capture_output=True, text=True)
     assert plain.stdout.startswith(kind)
     assert cli("exec", tmp_path / "result.json", SCRIPT, cwd=project, **variables).stdout == plain.stdout
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("device", ["cuda:1", "mps:0"])
+def test_watch_trains_on_the_scripts_device_alone(device, project):
+    kind, _, _ = device.partition(":")
+    done = cli("watch", SCRIPT, device, cwd=project, **imitating(kind, DEVICE_FULL=0))
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(kind)
+    assert "32 batches" in done.stderr
 
 
 @pytest.mark.long
@@ -194,7 +204,7 @@ def copies_of(loader, device, epochs):
     moved = []
     for _ in range(epochs):
         for batch in loader:
-            for name in ("image", "label", "is_hard", "nothing"):
+            for name in ("image", "photo", "label", "depth", "is_hard", "nothing"):
                 x = batch.pop(name)
                 x = x.to(device, non_blocking=True)
                 moved.append(x)
@@ -208,11 +218,11 @@ def compare_with_a_plain_loader(kind, freed_heap):
     This runs in a fork of the test, since a snippet may change its process for good.
     """
     torch.set_num_threads(1)
-    batches = list(DataLoader(Mixed(64), 4))
+    batches = list(DataLoader(ForEveryRemedy(64), 4))
     expected = copies_of(batches, "cpu", epochs=1) * 2
     with imitated(kind, DEVICE_FREED_HEAP=freed_heap):
         pasted = importlib.import_module("pasted")
-        dataset = Mixed(64)
+        dataset = ForEveryRemedy(64)
         if hasattr(pasted, "wrap_dataset"):
             dataset = pasted.wrap_dataset(dataset)
         got = copies_of(DataLoader(dataset, 4, **pasted.loader_kwargs), kind, epochs=2)
@@ -226,7 +236,7 @@ def compare_with_a_plain_loader(kind, freed_heap):
 @pytest.mark.parametrize("remedy", KINDS, ids=lambda remedy: remedy.name)
 def test_a_remedy_gives_the_device_what_a_plain_loader_does(remedy, kind, tmp_path, monkeypatch):
     settings, workload = suiting(remedy)
-    pins = kind == "cuda" and remedy.name != "by-value"  # That remedy is never printed beside pin_memory.
+    pins = kind == "cuda"
     (tmp_path / "pasted.py").write_text(snippet_for(settings.but(pin_memory=pins), workload))
     monkeypatch.syspath_prepend(tmp_path)
     switch_on(monkeypatch, kind)
