@@ -73,7 +73,7 @@ def _find_and_check(
         return check_those_found_by(replace(script, patience_seconds=patience_seconds))
     except command.LoaderFailed as error:
         failed = error.failed
-    if not failed.failure.is_silence:
+    if not failed.failure.is_unexplained_hang:
         return [_failed_in_the_script(failed, options)]
 
     # A whole batch may just be slow. The checks read a few samples at a time, and can tell that from a hang.

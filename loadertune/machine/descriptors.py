@@ -48,7 +48,7 @@ def set_limit(wanted: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def take_a_macs_limit() -> None:
+def imitate_macos_limit() -> None:
     """Sets the limit on open files to macOS's default, to imitate a Mac.
 
     A real Mac keeps the limit that its user has set.
@@ -77,7 +77,7 @@ class LostDescriptors:
         self._users_limit = limit()
         self._sockets_at_first = _count_sockets()
 
-    def make_up_for_them(self) -> None:
+    def raise_limit(self) -> None:
         """Sets the limit to the user's own, plus the sockets leaked so far. Call it while no workers run."""
         if self._users_limit is not None:
             lost = max(0, _count_sockets() - self._sockets_at_first)

@@ -38,7 +38,7 @@ def detached() -> dict[str, Any]:
         return {"start_new_session": True}
 
 
-def birth_of(child: int) -> float:
+def creation_time_of(child: int) -> float:
     """Returns the creation time of a child process that has just been started.
 
     macOS does not report it for a child that has died already. The present time is then near enough.

@@ -17,15 +17,15 @@ class Remedy(Protocol):
     """A few lines of set-up code that remove a cost which no DataLoader keyword reaches.
 
     A subclass must set `name`, `does` and `changes`, and have a printed.py in its folder. It must also give
-    the search a reason to try it: `cures`, `is_needed`, `is_shown_by` or `is_speed_up`. Every other member
-    has a default, and a typical remedy overrides two or three. `private_descriptors/` is a small example.
+    the search a reason to try it: `cures`, `is_needed`, `symptom_shows_in` or `is_speed_up`. Every other
+    member has a default, and a typical remedy overrides two or three. `private_descriptors/` is an example.
 
     A tuning takes a remedy through six stages, and the members below are grouped in the same order:
 
     1. Filtering. `remedies.usable` drops a remedy that is not allowed, is useless or is unsafe.
        It uses `flag`, `why_useless`, `objection` and `is_safe`.
     2. Searching. The search gives the remedy a parameter in the study, and decides whether it is worth
-       a trial. It uses `is_speed_up`, `cures`, `is_needed` and `is_shown_by`.
+       a trial. It uses `is_speed_up`, `cures`, `is_needed` and `symptom_shows_in`.
     3. Predicting. The cost model and the memory model estimate a run with the remedy.
        They use `costs`, `start_cost` and `sharing`.
     4. Printing. The snippet is built from `code`, and a trial runs that very snippet.
@@ -93,7 +93,7 @@ class Remedy(Protocol):
     """A finding with this code does not rule out the settings that have the remedy."""
 
     has_common_symptom: bool = False
-    """If True, `is_shown_by` leads to a trial only where the cost model also expects a gain."""
+    """If True, `symptom_shows_in` leads to a trial only where the cost model also expects a gain."""
 
     has_a_timed_saving: bool = False
     """If True, a probe has timed the remedy's saving. Another speed-up then needs no trial without it."""
@@ -112,7 +112,7 @@ class Remedy(Protocol):
         """Returns True if the problem that the remedy fixes is evident before any trial with workers."""
         return self.cures in workload.curable
 
-    def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
+    def symptom_shows_in(self, trial: Trial, in_process: Trial | None) -> bool:
         """Returns True if this trial with workers shows the problem that the remedy fixes.
 
         `in_process` is a trial without workers to compare with, if one has run.

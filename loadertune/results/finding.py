@@ -52,7 +52,7 @@ class Ban:
             return False
         return set(self.remedies) <= set(settings.remedies)
 
-    def sparing(self, settings: Settings) -> "Ban":
+    def except_worker_count_of(self, settings: Settings) -> "Ban":
         """Return this ban, with an exception for these settings' worker count if it rules them out."""
         if not self.covers(settings):
             return self

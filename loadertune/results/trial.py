@@ -36,11 +36,11 @@ class Failure:
     on_lock: bool = False  # True for a hang in which the workers were waiting for a lock.
 
     @property
-    def is_silence(self) -> bool:
+    def is_unexplained_hang(self) -> bool:
         """True for a hang with no known cause: no batch came, and no worker was seen waiting for a lock."""
         return self.code == "hang" and not self.on_lock
 
-    def told(self, when: str) -> str:
+    def as_message(self, when: str) -> str:
         """Return the failure as an error message that begins with `when`, such as "While building X"."""
         text = f"{when}, {self.message}."
         if self.traceback:

@@ -223,6 +223,7 @@ class Workload:
     drifts: bool = False  # True if samples cost more in one part of the epoch than in another.
     threaded: bool = False  # True if a library other than torch runs threads while it loads.
     thread_controls: tuple[str, ...] = ()  # The imported libraries that some remedy asks about.
+    one_openmp_thread: bool = False  # True if the tuning ran with OMP_NUM_THREADS=1.
     curable: tuple[str, ...] = ()  # The codes of the findings that a remedy may cure.
     torch_generators: bool = False  # True if the dataset holds a torch.Generator.
     lazy_generators: bool = False  # True if it builds a random generator on first use.

@@ -8,7 +8,7 @@ from typing import Any
 from loadertune import debug
 from loadertune.script import trackers
 from loadertune.script.files import protection
-from loadertune.script.files.custodian import Custodian
+from loadertune.script.files.protector import FileProtector
 from loadertune.script.files.undoing import undo_the_rest
 from loadertune.script.standard_input import StandardInput
 from loadertune.supervisor.processes import terminal
@@ -52,7 +52,7 @@ class ScriptLauncher(LocalLauncher):
             chosen = protection.choose(script, self.run_folders, why_no_overlay)
         leader = everyone.index((node, self.run_folders[0]))
         choices_by_rank = exchange(chosen)
-        self.files = Custodian(choices_by_rank[leader], own_folder)
+        self.files = FileProtector(choices_by_rank[leader], own_folder)
         self._cleanup.call_if_killed(undo_the_rest)
         self._started: dict[str, TrialProcess] = {}
         self.input = StandardInput()

@@ -183,7 +183,7 @@ def _is_the_loaders_fault(answer: UserError | Failure) -> bool:
     It does not if the script raised or ended by itself, if time ran out, or if nothing shows why it hung,
     because the training step may be what hangs.
     """
-    return isinstance(answer, Failure) and answer.code != "out-of-time" and not answer.is_silence
+    return isinstance(answer, Failure) and answer.code != "out-of-time" and not answer.is_unexplained_hang
 
 
 class _RealStepsTrack:

@@ -3,7 +3,7 @@
 A budget has two limits. Optional work must fit within `seconds`. Work that settles the answer may extend
 `seconds` as far as `ceiling`, where anything that still runs is stopped. With a given `--budget` the two are
 the same. `--budget auto` starts at a minute, and its ceiling is a twentieth of the user's run, up to ten
-minutes. Work without which there would be no answer may *insist*, and then has those ten minutes however
+minutes. Work without which there would be no answer is *essential*, and may use those ten minutes however
 short the run is.
 """
 
@@ -43,7 +43,7 @@ class Budget:
         self._ceiling = _FIRST_CEILING if extends else seconds
         # `limit_by` never lowers the ceiling below this, which `raise_ceiling` has promised to a stage.
         self._raised_ceiling = 0.0
-        self._has_insisted = False
+        self._has_essential_work = False
         self._announce = announce
         self._clock = clock
         self._spent_earlier = 0.0
@@ -100,7 +100,7 @@ class Budget:
         if self._running_since is None:
             return math.inf
         seconds = self._ceiling
-        if self._has_insisted:
+        if self._has_essential_work:
             # On a busy machine work takes far longer than predicted, and cutting it off would waste it all.
             seconds = max(seconds, LONGEST_SECONDS)
         return self._running_since + seconds - self._spent_earlier
@@ -130,22 +130,22 @@ class Budget:
         if self._announce:
             self._announce(self._seconds, why)
 
-    def could_insist(self, cost: float) -> bool:
-        """Returns True if `insist` would find time for `cost` seconds of essential work.
+    def fits_if_essential(self, cost: float) -> bool:
+        """Returns True if `extend_for_essential_work` would find time for `cost` seconds of essential work.
 
         For essential work, `--budget auto` may pass its usual ceiling, up to `LONGEST_SECONDS`.
         """
         return self.could_fit(cost) or (self.extends and self.spent + cost < LONGEST_SECONDS)
 
-    def insist(self, cost: float, why: str) -> bool:
+    def extend_for_essential_work(self, cost: float, why: str) -> bool:
         """Extends the budget for essential work, if need be beyond the usual ceiling of `--budget auto`.
 
         Work is essential if the tuning would have no answer without it. Returns False if it cannot fit.
         """
-        if not self.could_insist(cost):
+        if not self.fits_if_essential(cost):
             return False
         if self.extends:
-            self._has_insisted = True
+            self._has_essential_work = True
             wanted_seconds = _COST_MARGIN * cost + _EXTENSION_STEP
             available_seconds = LONGEST_SECONDS - self.spent
             self.raise_ceiling(min(wanted_seconds, available_seconds))
@@ -170,4 +170,4 @@ class Budget:
         self._seconds = self.spent + seconds
         self._ceiling = self._seconds
         self._raised_ceiling = 0.0
-        self._has_insisted = False
+        self._has_essential_work = False

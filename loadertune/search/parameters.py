@@ -147,6 +147,6 @@ def _is_shown_by_a_trial(remedy: Remedy, runner: TrialRunner) -> bool:
     """Returns True if any successful trial with workers shows the problem that the remedy fixes."""
     in_process_trial = runner.log.first_trial(Settings())
     for trial in runner.log.trials:
-        if trial.ok and trial.settings.num_workers > 0 and remedy.is_shown_by(trial, in_process_trial):
+        if trial.ok and trial.settings.num_workers > 0 and remedy.symptom_shows_in(trial, in_process_trial):
             return True
     return False

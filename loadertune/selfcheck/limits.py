@@ -41,7 +41,7 @@ def judge_open_files(live: int, lost: int, platform: str) -> Outcome:
     one_epoch = Workload("cases", epochs=1, batches=_BATCHES, batch=BatchShape(8, 8, tensors=1))
     queued_batches = _WORKERS * settings.prefetch_factor
     predicted_live = descriptors.most_open(settings, one_epoch, Sharing(), queued_batches, platform)
-    predicted_lost = descriptors.lost_to_workers(settings, one_epoch, platform)
+    predicted_lost = descriptors.sockets_left_open(settings, one_epoch, platform)
     seen = (
         f"{settings} take {live} (at most {predicted_live} predicted),"
         f" and leave {lost} open (at most {predicted_lost} predicted)"

@@ -165,4 +165,4 @@ def _repeat_a_close_call(tuning: LoaderTuning, settings: Settings, only: Filter)
 
 def _make_time_for(tuning: LoaderTuning, settings: Settings, why: str) -> bool:
     """Extends the budget for an essential trial of these settings. Returns False if it cannot fit."""
-    return tuning.runner.budget.insist(tuning.runner.cost(settings), why)
+    return tuning.runner.budget.extend_for_essential_work(tuning.runner.cost(settings), why)

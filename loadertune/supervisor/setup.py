@@ -12,7 +12,6 @@ from loadertune.machine.rules import Rules
 from loadertune.options import AUTO_BUDGET_SECONDS, Options
 from loadertune.privacy import arguments_hash, secrets_of
 from loadertune.protocol.messages import Build, Built
-from loadertune.remedies.one_thread import thread_limits_in_the_environment
 from loadertune.results import Node
 from loadertune.search.backend import Listener
 from loadertune.search.budget import Budget
@@ -132,7 +131,7 @@ def prepare(
     log = TrialLog(built.workload)
     log.learn(
         arguments_hash=arguments_hash(options.target),
-        thread_controls=built.workload.thread_controls + thread_limits_in_the_environment(),
+        one_openmp_thread=os.environ.get("OMP_NUM_THREADS") == "1",
     )
     space = _search_space(options, rules, built, cpus, machine.rules_of)
     secret_texts = _secrets_of(options)

@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 # If a data check rules out the best settings, the next best are checked, up to this many times in all.
 _MOST_VERIFICATIONS = 6
 # A stage takes at most this many trials beyond the usual ceiling of the budget.
-_MOST_INSISTED_TRIALS = 6
+_MOST_ESSENTIAL_TRIALS = 6
 _PROFILE_SECONDS = 0.25
 _LONGEST_PROFILE_SECONDS = 3.0
 _LAST_RESERVE = 0.02  # The last stage leaves this share of the budget for shutting down.
@@ -115,7 +115,7 @@ def _calibrate(tuning: LoaderTuning) -> None:
         if failure and failure.code == "out-of-time":
             break
         # Only loading in-process tells a long, silent warm-up from a hang.
-        was_silent = failure is not None and failure.is_silence
+        was_silent = failure is not None and failure.is_unexplained_hang
         in_process = was_silent and not in_process
         if not in_process:
             tuning.checks.check_first_start_method()
@@ -151,7 +151,7 @@ def _check_the_leader(tuning: LoaderTuning) -> None:
             return
         if calibrating.needs_its_start_measured(runner, leader):
             seconds = calibrating.start_cost(runner, leader)
-            if not runner.budget.insist(seconds, "time a worker's start"):
+            if not runner.budget.extend_for_essential_work(seconds, "time a worker's start"):
                 return
             calibrating.measure_a_start(runner, leader)
             continue
@@ -181,7 +181,7 @@ def _search_with_workers(tuning: LoaderTuning) -> None:
     def leaves_time_for_the_reference(settings: Settings) -> bool:
         """Returns True for settings with workers whose trial leaves time to read in-process afterwards."""
         seconds = tuning.runner.cost(settings) + tuning.checks.reference_seconds()
-        return settings.num_workers > 0 and tuning.runner.budget.could_insist(seconds)
+        return settings.num_workers > 0 and tuning.runner.budget.fits_if_essential(seconds)
 
     has_read_already = bool(tuning.checks.evidence.references)
     if has_read_already:
@@ -235,13 +235,13 @@ def _find_a_winner(tuning: LoaderTuning, only: Filter) -> None:
 def _go_on_until_there_is_an_answer(tuning: LoaderTuning) -> None:
     """Times the leading settings and the user's own, even if `--budget auto` must pass its usual ceiling."""
     runner = tuning.runner
-    for _ in range(_MOST_INSISTED_TRIALS):
+    for _ in range(_MOST_ESSENTIAL_TRIALS):
         proposal = _trial_that_the_answer_needs(tuning)
         if proposal is None:
             return
         settings = proposal.settings
         assert proposal.needed_to
-        runner.budget.insist(runner.cost(settings), proposal.needed_to)
+        runner.budget.extend_for_essential_work(runner.cost(settings), proposal.needed_to)
         tuning.search.time(settings, "there is no answer without it")
         _search(tuning)
 
@@ -259,7 +259,10 @@ def _trial_that_the_answer_needs(tuning: LoaderTuning) -> Proposal | None:
     has_an_answer = is_a_change and answer in runner.forecast.measured
     for proposal in planner.proposals(runner):
         is_needed = proposal.settings == tuning.baseline or not has_an_answer
-        if proposal.needed_to and is_needed and runner.budget.could_insist(runner.cost(proposal.settings)):
+        if not proposal.needed_to or not is_needed:
+            continue
+        seconds = runner.cost(proposal.settings)
+        if runner.budget.fits_if_essential(seconds):
             return proposal
     return None
 
@@ -342,7 +345,7 @@ def _profile(tuning: LoaderTuning) -> None:
     if limit is None or not bottleneck.is_worth_a_profile(limit):
         return
     loading_seconds = 2 * facts.costs.warm_up + 3 * facts.costs.cold.seconds
-    seconds = _PROFILE_SECONDS + loading_seconds + tuning.pool.seconds_to_look
+    seconds = _PROFILE_SECONDS + loading_seconds + tuning.pool.seconds_to_inspect
     if seconds <= _LONGEST_PROFILE_SECONDS and runner.budget.fits(seconds):
         tuning.time_spent = tuning.pool.profile(Profile(_PROFILE_SECONDS, runner.log.batches_read))
 

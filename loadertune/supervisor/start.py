@@ -18,7 +18,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 
 from loadertune.errors import LoadertuneError
 from loadertune.machine import processes
-from loadertune.machine.processes import birth_of
+from loadertune.machine.processes import creation_time_of
 from loadertune.machine.resources import Resources
 from loadertune.options import Options
 from loadertune.protocol.messages import receive, send
@@ -97,7 +97,7 @@ def on_ranks(function: RankFunction[T], options: Options, listener: Listener, ec
         (folder / "rank.py").write_text(rank_script, encoding="utf-8")
         with (folder / "messages").open("w+b") as messages:
             launcher = _launch(options.ranks, folder)
-            cleanup.adopt(launcher.pid, birth_of(launcher.pid))
+            cleanup.adopt(launcher.pid, creation_time_of(launcher.pid))
             output = Output(cast(io.BufferedReader, launcher.stdout), echo)
             try:
                 outcome = _relay(messages, launcher, listener)

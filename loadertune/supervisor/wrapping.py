@@ -62,7 +62,7 @@ def inspect(tuning: LoaderTuning) -> None:
     samples = int(_PASS_SECONDS / seconds_a_sample)
     samples = max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, samples))
     samples = _fewer_if_slow(samples, seconds_a_sample, workload)
-    seconds = _PASSES * samples * seconds_a_sample + tuning.pool.seconds_to_look
+    seconds = _PASSES * samples * seconds_a_sample + tuning.pool.seconds_to_inspect
     if workload.wraps:
         # The user asked for wrappers, so slow data checks must not have used up the time to try them.
         runner.budget.raise_ceiling(seconds + _SECONDS_TO_TRY_WRAPPERS)

@@ -107,7 +107,7 @@ def _call_once(function: Callable[..., None], arguments: tuple[Any, ...]) -> Non
 
 def share_by_file_system() -> None:
     """Makes this process and every worker share tensors as they do on macOS, within its limit on files."""
-    descriptors.take_a_macs_limit()
+    descriptors.imitate_macos_limit()
     strategies = importlib.import_module("torch.multiprocessing")
     strategies.set_sharing_strategy("file_system")
     call_in_spawned_children(strategies.set_sharing_strategy, "file_system")

@@ -80,7 +80,7 @@ class InstrumentedLoader:
 
     def stop_workers(self) -> None:
         """Kills the workers, without waiting for an orderly shutdown."""
-        internals.abandon(self.iterator)
+        internals.kill_workers(self.iterator)
 
     def _indices(self) -> Iterator[Any]:
         """Yields each order's index for torch, in a form that tells the instrument when its fetch begins."""

@@ -61,18 +61,18 @@ def join_beside_a_script(prefix: str, environment: Mapping[str, str]) -> None:
     os.environ.update(MASTER_PORT=port, TORCHELASTIC_USE_AGENT_STORE="False")
 
 
-def tell_of_our_end() -> None:
+def announce_exit() -> None:
     """Records in the shared store that this rank has ended, which `has_another_ended` then tells the rest."""
     if _store:
         _store.set(_ENDED, "")
 
 
 def has_another_ended() -> bool:
-    """Returns True once any rank has called `tell_of_our_end`."""
+    """Returns True once any rank has called `announce_exit`."""
     return bool(_store and _store.check([_ENDED]))
 
 
-def are_present() -> bool:
+def has_other_ranks() -> bool:
     """Returns True if this trial process is one of several ranks."""
     return _store is not None
 

@@ -93,7 +93,7 @@ class _Server:
             self._kept.release()
             internals.stop_forkserver()
         if self._kept.loader is None and internals.shares_by_file_system():
-            self._lost_descriptors.make_up_for_them()
+            self._lost_descriptors.raise_limit()
         if isinstance(request, Profile | Inspect):
             return self._watch(request)
 

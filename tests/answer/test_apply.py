@@ -277,7 +277,7 @@ def test_a_result_that_names_no_call_says_what_to_do(folder):
     write(CALLS["bare"])
     with pytest.raises(LoadertuneError, match="tune again"):
         change_for(at(result_for(FOUR), fingerprint="", sources=()), folder)
-    with pytest.raises(LoadertuneError, match="loadertune run train.py"):
+    with pytest.raises(LoadertuneError, match=r"loadertune run train\.py"):
         change_for(files.load(FIXTURES / "result-1.json"), folder)
 
 

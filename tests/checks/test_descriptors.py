@@ -45,7 +45,7 @@ def limit_on(settings, workload, machine=MAC, others=()):
 )
 def test_a_descriptor_is_lost_for_each_manager(settings, platform, by_file_system, lost):
     workload = run_of(30, shares_by_file_system=by_file_system)
-    assert descriptors.lost_to_workers(settings, workload, platform) == lost
+    assert descriptors.sockets_left_open(settings, workload, platform) == lost
 
 
 def test_workers_that_send_no_tensors_have_no_managers():

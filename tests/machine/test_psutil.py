@@ -45,7 +45,7 @@ def test_undoing_passes_over_a_process_whose_files_cannot_be_listed(error, monke
 def test_a_child_that_died_at_once_still_gets_a_creation_time(monkeypatch):
     own_birth = psutil.Process().create_time()
     monkeypatch.setattr(psutil, "Process", raising(psutil.ZombieProcess(1)))
-    assert processes.birth_of(1) >= own_birth
+    assert processes.creation_time_of(1) >= own_birth
 
 
 @linux_only

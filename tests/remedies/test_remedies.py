@@ -43,7 +43,7 @@ def test_a_remedy_is_not_offered_where_its_code_cannot_go(remedy):
 def test_a_healthy_trial_shows_no_symptom(remedy):
     alone = Trial(Settings(), epochs=(Epoch(0, 0.1, (), 10, 1, 0, True),), usage=Usage(0, 0, 1, 0, 10, 1))
     trial = replace(alone, settings=Settings(2, "fork"), usage=Usage(0, 0, 0.01, 1, 10, 0.5))
-    assert not remedy.is_shown_by(replace(trial, batch=PLAIN.batch), alone)
+    assert not remedy.symptom_shows_in(replace(trial, batch=PLAIN.batch), alone)
 
 
 @every_remedy

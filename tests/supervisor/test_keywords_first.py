@@ -160,4 +160,4 @@ def test_one_thread_is_tried_only_if_workers_take_more_cpu_than_a_trial_without(
     in_process = None
     if cpu_in_process is not None:
         in_process = Trial(Settings(), epochs=epochs, usage=Usage(0, 0, cpu_in_process, 0, 10, 1))
-    assert REMEDIES["one-thread"].is_shown_by(with_workers, in_process) is is_shown
+    assert REMEDIES["one-thread"].symptom_shows_in(with_workers, in_process) is is_shown

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 from loadertune.analysis import objects
-from loadertune.script.inside.sample_code import set_by_reading
+from loadertune.script.inside.sample_code import names_set_by_sample_code
 from loadertune.trial import internals
 from loadertune.trial.inspecting.sample_state import SampleState, attribute_names_in
 
@@ -48,7 +48,7 @@ class DatasetBaseline:
         if _reads_by_computed_names(self._state):
             for thing in self._state.objects:
                 self._state.names.update(name for name, _ in objects.attributes_of(thing))
-        self._set_by_reading = set_by_reading(self._state)
+        self._set_by_reading = names_set_by_sample_code(self._state)
         self._snapshot = self._state.snapshot()
         self._content_hashes = self._hash_contents()
         self._getters = list(itertools.islice(self._getters_of_read_values(), _MOST_WATCHED_VALUES))

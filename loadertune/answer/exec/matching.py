@@ -38,7 +38,7 @@ def framework_locals() -> FrameworkLocals:
     """
     found: FrameworkLocals = []
     for frame in source.frames():
-        if source.is_theirs(frame):
+        if source.is_users_code(frame):
             break
         framework = frameworks.of_package(source.package_of(frame))
         if framework is frameworks.PLAIN:
@@ -60,7 +60,7 @@ def candidates_for(
 
     It reads the stack, so the loader's constructor must be running.
     """
-    users_frames = [frame for frame in source.frames() if source.is_theirs(frame)]
+    users_frames = [frame for frame in source.frames() if source.is_users_code(frame)]
     dataset = sites.dataset_name(loader.dataset)
     if users_frames:
         caller = users_frames[0]

@@ -48,7 +48,7 @@ class Origins:
             if frame.f_code in constructors:
                 is_being_built = True
                 calling_packages.clear()
-            elif source.is_theirs(frame):
+            elif source.is_users_code(frame):
                 place = self._place_of(frame)
                 break
             else:

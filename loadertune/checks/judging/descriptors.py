@@ -32,7 +32,7 @@ def most_open(settings: Settings, workload: Workload, sharing: Sharing, queued: 
 
     for_a_worker = _FOR_A_WORKER_ON_A_MAC if platform == "darwin" else _FOR_A_WORKER
     inherited = workload.residence.descriptors + _FOR_A_LOADER + for_a_worker * settings.num_workers
-    in_training = inherited + sharing.descriptors + lost_to_workers(settings, workload, platform)
+    in_training = inherited + sharing.descriptors + sockets_left_open(settings, workload, platform)
     if not _tensors_are_open_files(settings, workload, platform):
         return in_training
 
@@ -58,7 +58,7 @@ def _tensors_are_open_files(settings: Settings, workload: Workload, platform: st
     return not workload.shares_by_file_system or settings.multiprocessing_context != "fork"
 
 
-def lost_to_workers(settings: Settings, workload: Workload, platform: str) -> int:
+def sockets_left_open(settings: Settings, workload: Workload, platform: str) -> int:
     """Returns how many sockets to torch_shm_manager processes stay open in the training process.
 
     Under file_system sharing, each worker that sends a tensor leaves one such socket open for good.

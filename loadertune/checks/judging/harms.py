@@ -51,7 +51,7 @@ def after_a_read(fault: Finding, workload: Workload) -> Finding:
         # Persistent workers start only once, and so before that read.
         ban = replace(ban, persistent=False)
     if not reads.is_sure:
-        ban = ban.sparing(workload.baseline)
+        ban = ban.except_worker_count_of(workload.baseline)
     verb = "reads" if reads.is_sure else "may read"
     return FORK_AFTER_READ.finding(f"{message} {reads.place} {verb} one.", bans=[ban], level="problem")
 
@@ -63,7 +63,7 @@ def with_its_cure(finding: Finding, workload: Workload) -> Finding:
     bans = [replace(ban, unless_remedy=cure.name) for ban in finding.bans]
     if bans and workload.own_reads.when == "unknown":
         # An open file does not pickle, so only the cure is known to survive that read.
-        bans.append(Ban(contexts=PICKLING).sparing(workload.baseline))
+        bans.append(Ban(contexts=PICKLING).except_worker_count_of(workload.baseline))
     message = finding.message.replace(_ONLY_IF_IT_PICKLES, "")
     return replace(finding, message=message, bans=tuple(bans))
 

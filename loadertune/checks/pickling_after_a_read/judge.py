@@ -45,5 +45,5 @@ class PicklingAfterARead(Check):
             # Persistent workers start only once, and so before that read.
             ban = Ban(contexts=PICKLING, persistent=False)
         if not reads.is_sure:
-            ban = ban.sparing(workload.baseline)
+            ban = ban.except_worker_count_of(workload.baseline)
         yield self.kind.finding(message, bans=[ban], level="problem")

@@ -31,7 +31,7 @@ class PicklingProbe(Probe):
             return None
         # What never pickled, such as a lambda, is reported as `not-picklable`.
         used = UsedState(dataset, fetch.collate_fn)
-        is_set_by_reading = not used.set_by_reading.isdisjoint(attribute_names_in(path))
+        is_set_by_reading = not used.names_set_by_sample_code.isdisjoint(attribute_names_in(path))
         return path if is_set_by_reading else None
 
 

@@ -59,7 +59,8 @@ class SetterProbe(Probe):
                 continue
             for write in search.from_function(function, owner):
                 # Without being given a value, a method can only empty a cache or drop a handle.
-                only_resets = write.name in used.set_by_reading and not _takes_a_value(function, owner)
+                is_set_by_samples = write.name in used.names_set_by_sample_code
+                only_resets = is_set_by_samples and not _takes_a_value(function, owner)
                 if not only_resets:
                     place = _format_place((write.file, write.line))
                     return Changeable(write.name, place, name, has_workers, loader.persistent_workers)

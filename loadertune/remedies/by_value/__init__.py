@@ -34,7 +34,7 @@ class ByValue(Remedy):
         """Returns True if a batch has many small tensors."""
         return workload.batch.small_tensors >= _MANY_TENSORS
 
-    def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
+    def symptom_shows_in(self, trial: Trial, in_process: Trial | None) -> bool:
         """Returns True if batches have small tensors, and receiving them kept the training process busy."""
         return trial.batch.small_tensors > 0 and receiving_share(trial) > _BUSY_RECEIVER
 

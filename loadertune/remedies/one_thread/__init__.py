@@ -1,6 +1,5 @@
 """Holds BLAS and OpenCV to one thread in each worker. torch does that only for its own operations."""
 
-import os
 from dataclasses import replace
 
 from loadertune.remedies.base import Remedy
@@ -9,21 +8,10 @@ from loadertune.remedies.costs import BatchCost, Costs, StartCost
 from loadertune.results import Settings, Trial, Workload
 from loadertune.results.trial_figures import cpu_per_batch, receiving_share
 
-# A tuning adds this to `workload.thread_controls` if it runs with that environment variable. The workload
-# holds the fact, because `compare` also asks about saved results, in another environment.
-ONE_OPENMP_THREAD = "OMP_NUM_THREADS=1"
-
 # A worker is taken to run too many threads if a batch takes more CPU time there than these allow.
 _CPU_RATIO_TO_IN_PROCESS = 1.5
 _CPU_SLACK_SECONDS = 0.005
 _BUSY_RECEIVER = 0.1  # Above this share of time spent receiving, the hand-over explains the extra CPU time.
-
-
-def thread_limits_in_the_environment() -> tuple[str, ...]:
-    """Returns the entries for `workload.thread_controls` that this process's environment variables give."""
-    if os.environ.get("OMP_NUM_THREADS", "").strip() == "1":
-        return (ONE_OPENMP_THREAD,)
-    return ()
 
 
 def _on_one_core(cost: BatchCost) -> BatchCost:
@@ -46,7 +34,7 @@ class OneThread(Remedy):
         whose threads were seen at work.
         """
         has_other_threads = workload.threaded or "cv2" in workload.thread_controls
-        if ONE_OPENMP_THREAD in workload.thread_controls and not has_other_threads:
+        if workload.one_openmp_thread and not has_other_threads:
             return "OMP_NUM_THREADS=1 already holds each worker to one thread"
         return super().why_useless(settings, workload)
 
@@ -54,7 +42,7 @@ class OneThread(Remedy):
         """Returns True if reading a sample was seen to use several threads."""
         return workload.threaded
 
-    def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
+    def symptom_shows_in(self, trial: Trial, in_process: Trial | None) -> bool:
         """Returns True if a batch takes far more CPU in workers than without, and sending is not why."""
         if in_process is None:
             return (

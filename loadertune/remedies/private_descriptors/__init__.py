@@ -23,7 +23,7 @@ class PrivateDescriptors(Remedy):
         """Returns True if workers' exits were seen to hang when their start was timed."""
         return start.stall > 0
 
-    def is_shown_by(self, trial: Trial, in_process: Trial | None) -> bool:
+    def symptom_shows_in(self, trial: Trial, in_process: Trial | None) -> bool:
         """Returns True if a worker's exit hung in this trial."""
         return trial.stalled_workers > 0
 

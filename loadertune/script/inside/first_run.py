@@ -237,7 +237,7 @@ class FindLoader(Phase):
         observed.is_replayed = has_stored_its_batches or _is_in_a_cycle(self._last_iterator())
 
         self._note_the_framework(observed, stack)
-        users_loops = [loop for loop in around_the_step if source.is_theirs(loop.frame)]
+        users_loops = [loop for loop in around_the_step if source.is_users_code(loop.frame)]
         if users_loops and not observed.framework_runs_loop and not observed.is_replayed:
             loaders = self._events.loaders.all
             observed.rehearsal = Rehearsal(

@@ -131,7 +131,7 @@ class Loaders:
                 earlier.built_each_epoch = True
                 return earlier
 
-        users_frames = [frame for frame in callers if source.is_theirs(frame)]
+        users_frames = [frame for frame in callers if source.is_users_code(frame)]
         users_lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in users_frames]
         site = sites.site_of(frames, users_frames, dataset, framework, self.reader)
         record = SeenLoader(

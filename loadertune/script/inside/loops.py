@@ -49,7 +49,7 @@ def _starts_the_script(frame: FrameType) -> bool:
 
 def users_part_of(stack: Stack) -> Stack:
     """Return the entries of a stack that run the user's own code, and not a library's."""
-    return [(frame, line) for frame, line in stack if source.is_theirs(frame)]
+    return [(frame, line) for frame, line in stack if source.is_users_code(frame)]
 
 
 def loops_in(stack: Stack, but_not: Collection[ast.AST] = ()) -> list[Loop]:

@@ -102,7 +102,7 @@ def _running_trainer(stack: Stack) -> str | None:
     """
     for frame, _ in stack:
         name = frame.f_code.co_name
-        if not source.is_theirs(frame) and _TRAINS.fullmatch(name):
+        if not source.is_users_code(frame) and _TRAINS.fullmatch(name):
             return name
     return None
 

@@ -54,7 +54,7 @@ def have_ranks_agreed_to_cut(pass_name: str, wants_to_cut: bool, batches: int) -
     The first rank that wants to cut the pass proposes a batch a little further on, so that no rank has to
     wait.
     """
-    if not peers.are_present():
+    if not peers.has_other_ranks():
         return wants_to_cut
     proposal = None
     if wants_to_cut:
@@ -96,7 +96,7 @@ class RankWatch(Listener):
 
         Return an error if the ranks are deadlocked or another was stopped first, and otherwise None.
         """
-        if not peers.are_present():
+        if not peers.has_other_ranks():
             return None
         if self.has_found_a_deadlock:
             return UserError(f"{self._runner.script.name} {ONLY_SOME_RANKS_LOAD}")
@@ -111,7 +111,7 @@ class RankWatch(Listener):
     def has_another_read(self) -> bool:
         """Return True if any rank has asked a loader for a batch, waiting a few seconds for one to do so."""
         deadline = time.monotonic() + _SECONDS_IN_A_COLLECTIVE
-        while peers.are_present() and not peers.count(_READING) and time.monotonic() < deadline:
+        while peers.has_other_ranks() and not peers.count(_READING) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         return peers.count(_READING) > 0
 
@@ -129,7 +129,7 @@ class RankWatch(Listener):
 
         It counts as stuck if its main thread stays at the same instruction for long, outside any loader.
         """
-        if self._has_joined or not peers.are_present():
+        if self._has_joined or not peers.has_other_ranks():
             return
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         place = None

@@ -82,7 +82,7 @@ def run_length(
 def _counted_up_in(stack: Stack) -> set[str]:
     """Return names such as `total_steps` in `total_steps += 1`, which say how far the run has come."""
     names = set()
-    users_files = {frame.f_code.co_filename for frame, _ in stack if source.is_theirs(frame)}
+    users_files = {frame.f_code.co_filename for frame, _ in stack if source.is_users_code(frame)}
     for file in users_files:
         for node in nodes_of(file):
             if isinstance(node, ast.AugAssign) and ast.unparse(node.value) == "1":
@@ -221,7 +221,7 @@ def _iterations_of(loop: Loop) -> int | None:
 def _numbers_in_variables(stack: Stack, loops: list[Loop]) -> Iterator[_Number]:
     """Yield the positive whole numbers in the user's frames, and in library frames that run a loop."""
     for frame, _ in stack:
-        if source.is_theirs(frame):
+        if source.is_users_code(frame):
             yield from _numbers_among(variables_of(frame), prefix="", depth=2)
         elif any(loop.frame is frame for loop in loops):
             yield from _numbers_among(frame.f_locals, prefix="", depth=2)

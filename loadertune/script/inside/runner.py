@@ -163,5 +163,5 @@ class ScriptRunner(Follower):
     def last_answer(self, stop: Stop) -> object:
         """Return the phase's message for the supervisor, and tell the other ranks that this one ends."""
         answer = self.events.phase.last_answer(stop)
-        peers.tell_of_our_end()
+        peers.announce_exit()
         return answer

@@ -60,7 +60,7 @@ class SampleCodeReader:
         names_read = state.names | _ALWAYS_READ
         for path in state.variables:
             names_read.update(attribute_names_in(path))
-        lazy = set_by_reading(state)
+        lazy = names_set_by_sample_code(state)
         definitions = Definitions(self._program)
         parts = set()
         lazy_parts = set()
@@ -90,7 +90,7 @@ class SampleCodeReader:
         )
 
 
-def set_by_reading(state: SampleState) -> set[str]:
+def names_set_by_sample_code(state: SampleState) -> set[str]:
     """Return the attributes and variables that the sample code itself assigns or changes."""
     names: set[str] = set()
     for function in state.users_functions:

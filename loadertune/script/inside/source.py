@@ -25,7 +25,7 @@ def package_of(frame: FrameType) -> str:
     return package.partition(".")[0]
 
 
-def is_theirs(frame: FrameType) -> bool:
+def is_users_code(frame: FrameType) -> bool:
     """Return True if a frame runs the user's own code, and not a library's.
 
     An installed package counts as the user's own if they run it with `python -m`.

@@ -38,7 +38,7 @@ class TopLevel(Listener):
         The arguments are those of `atexit.register`.
         """
         caller = _innermost_frame_outside_loadertune()
-        if caller and source.is_theirs(caller) and source.runs_again_in_workers():
+        if caller and source.is_users_code(caller) and source.runs_again_in_workers():
             self._exit_handler = getattr(function, "__name__", "a function")
 
     def against_spawning(self, loader: "Loader | None") -> Finding | None:

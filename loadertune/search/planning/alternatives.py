@@ -91,7 +91,7 @@ class Alternatives:
         is_unexplained = best.projected_seconds > _ERROR_ABOUT_REMEDIES * predicted_seconds
         for name, remedy in REMEDIES.items():
             was_tried = any(name in other.settings.remedies for other in self._log.trials)
-            if was_tried or not remedy.is_shown_by(trial, in_process_trial):
+            if was_tried or not remedy.symptom_shows_in(trial, in_process_trial):
                 continue
             cured = best.settings.adding(name)
             if not self._candidates.can_add(name, best.settings):

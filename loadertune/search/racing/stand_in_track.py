@@ -35,7 +35,7 @@ def race_on_the_stand_in(race: Race) -> None:
     cost = rounds * track.round_seconds()
     why = f"race {race.challenger} against your own settings"
     if expected.low <= 1 and expected.ratio > _WORTH_SETTLING:
-        budget.insist(cost, why)
+        budget.extend_for_essential_work(cost, why)
     if not budget.could_fit(cost):
         logger.debug("There is no race, because the budget cannot spare its %.0f s.", cost)
         return

@@ -171,14 +171,14 @@ class DataChecks:
         failure = None
         if self.evidence.readings:
             failure = self.evidence.readings[-1].failure
-        if failure and not failure.is_silence and failure.code != "error":
+        if failure and not failure.is_unexplained_hang and failure.code != "error":
             logger.debug("No reference is read, since this failure can only be the workers' own.")
             return
         self.ensure_a_reference()
 
         is_slow = any(reference.sample_seconds > 1 for reference in self.evidence.references)
         for reading in list(self.evidence.readings):
-            if is_slow and reading.failure and reading.failure.is_silence:
+            if is_slow and reading.failure and reading.failure.is_unexplained_hang:
                 logger.debug("The workers read again, since the dataset is slow and may not have hung.")
                 self.evidence.readings.remove(reading)
         if not any(reading.failure for reading in self.evidence.readings):
@@ -276,7 +276,7 @@ class DataChecks:
         failure = reading.failure
         if failure is None or self.evidence.references or data.spoiling_faults(reading, self._workload):
             return False
-        if not failure.is_silence and failure.code != "error":
+        if not failure.is_unexplained_hang and failure.code != "error":
             return False
         reference = self.take_reference()
         if reference.failure and reference.failure.code == "error" and failure.code == "error":
@@ -287,7 +287,7 @@ class DataChecks:
             self.evidence.readings.remove(reading)
             self._learn(reading)
             return False
-        return failure.is_silence and reference.sample_seconds > 1
+        return failure.is_unexplained_hang and reference.sample_seconds > 1
 
     def _fork_after_a_read(self, settings: Settings) -> None:
         """Checks that forked workers still work after the training process has read a sample itself.
@@ -309,7 +309,8 @@ class DataChecks:
         workers = min(2, settings.num_workers)
         forked = Settings(workers, "fork", remedies=settings.remedies).without(cure.name)
         reading_seconds = self._seconds_to_begin(forked) + self._pass_seconds
-        if not self._runner.budget.could_insist(2 * reading_seconds):  # The remedy may need a second one.
+        # The remedy may need a second reading.
+        if not self._runner.budget.fits_if_essential(2 * reading_seconds):
             logger.debug("Not forking after a read, since the budget has no room for it.")
             return
         reading = self._read_after_a_read(forked, reference)
@@ -390,7 +391,7 @@ class DataChecks:
         began = budget.spent
         logger.debug("Reading with %s %s. Its probes are %s.", settings, why, list(request.probes))
         if not request.times_start:
-            budget.insist(self._seconds_for(request), "check the data")
+            budget.extend_for_essential_work(self._seconds_for(request), "check the data")
         self._announce(f"Checking the data with {settings}")
         reading = self._pool.read(request, self._waits(settings), process)
         if reading.failure:

@@ -146,13 +146,13 @@ class StreamChecks(DataChecks):
             context = "fork"
         start = self._seconds_to_begin(settings.but(num_workers=at_once, multiprocessing_context=context))
         start = max(start, reading.first_sample_seconds)
-        if not budget.could_insist(_FEWEST_WAVES * start):
+        if not budget.fits_if_essential(_FEWEST_WAVES * start):
             logger.debug("Not testing the split with fake workers, since the budget has no room for it.")
             return
 
         logger.debug("Testing the split with %d fake workers at a time.", at_once)
         began = budget.spent
-        budget.insist(_FEWEST_WAVES * start + self._counting_seconds, "check the data")
+        budget.extend_for_essential_work(_FEWEST_WAVES * start + self._counting_seconds, "check the data")
         self._announce("Checking how the stream is split")
         request = ReadShares(
             settings,

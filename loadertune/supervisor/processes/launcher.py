@@ -94,5 +94,5 @@ def answer_or_raise(answer: Answer | UserError | Failure, when: str) -> Answer:
     if isinstance(answer, UserError):
         raise LoadertuneError(answer.message)
     if isinstance(answer, Failure):
-        raise LoadertuneError(answer.told(when))
+        raise LoadertuneError(answer.as_message(when))
     return answer

@@ -120,7 +120,7 @@ class ProcessPool:
         """Builds the dataset for the first time, however long that takes, and records its time and size."""
         built = self._prepare(self._unused.pop(0))
         if isinstance(built, Failure):
-            raise LoadertuneError(built.told(f"While building {self.build.options.target.name}"))
+            raise LoadertuneError(built.as_message(f"While building {self.build.options.target.name}"))
         self.build = replace(self.build, device="needed" if built.device else "unused")
         workload = built.workload
         self._loses_descriptors = workload.shares_by_file_system
@@ -153,7 +153,7 @@ class ProcessPool:
         return self._seconds_to_reach(DatasetState.after(settings))
 
     @property
-    def seconds_to_look(self) -> float:
+    def seconds_to_inspect(self) -> float:
         """The time until some process could begin to profile or to inspect the dataset."""
         return self._seconds_to_reach(self._state_for_a_look())
 

@@ -147,7 +147,7 @@ class TrialProcess:
         self._stopped = False
         self._stopping = threading.Lock()
         self._resources = Resources()
-        self._born = processes.birth_of(self._process.pid)
+        self._born = processes.creation_time_of(self._process.pid)
         cleanup.adopt(self._process.pid, self._born)
         self._output = Output(cast(io.BufferedReader, self._process.stderr), echo)
         self._messages: queue.SimpleQueue[object] = queue.SimpleQueue()

@@ -77,14 +77,14 @@ def explain(facts: Facts) -> Finding | None:
 
     if facts.keeps_up and waiting_share < _NOTABLE_SHARE:
         return LIMITED_BY_STEP.finding(
-            "The training step is the limit: these workers keep up with it. Starting them and taking their"
-            f" batches over adds {waiting_share:.0%} to the run."
+            "The training step is the limit: these workers keep up with it. Starting them and receiving"
+            f" their batches adds {waiting_share:.0%} to the run."
         )
 
     if facts.chosen.settings.num_workers == 0 and run_seconds < _TOO_SHORT_FOR_WORKERS:
         return LIMITED_BY_START_UP.finding(
             f"Start-up is the limit: all the loading takes {format_seconds(run_seconds)}, which"
-            " no worker could repay."
+            " is too little to make up for starting a worker."
         )
 
     waiting_seconds = waiting_share * run_seconds

@@ -44,7 +44,7 @@ _MISSING = object()
 
 
 @dataclass(frozen=True, eq=False)
-class Stranger:
+class FutureObject:
     """Stands for an object that the code will create, such as a wrapper or a copy of the dataset.
 
     Changing the object itself does not change the dataset, but its attributes and items may be the dataset's.
@@ -70,26 +70,26 @@ class Guess:
         """Returns the guess for something that is taken out of this value in a way that we cannot follow."""
         guesses = [Guess(inside=self.inside, is_unknown=self.is_unknown)]
         for thing in self.objects:
-            if isinstance(thing, Stranger):
+            if isinstance(thing, FutureObject):
                 guesses.append(thing.parts)
             else:
                 guesses.append(Guess(inside=(thing,)))
         return either(guesses)
 
-    def stranger(self) -> "Guess":
+    def as_future_object(self) -> "Guess":
         """Returns the guess for a new object that may keep this value, or any part of it."""
-        return Guess((Stranger(self.any_part()),))
+        return Guess((FutureObject(self.any_part()),))
 
     def shallow_copy(self) -> "Guess":
         """Returns the guess for a shallow copy of this value, which is new but shares the value's parts."""
-        return Guess((Stranger(self.any_part(), is_a_copy=True, original=self),))
+        return Guess((FutureObject(self.any_part(), is_a_copy=True, original=self),))
 
     @property
     def is_a_copy(self) -> bool:
         """True if the value is surely a copy of something, be it shallow or deep."""
         if self.inside or self.is_unknown or not self.objects:
             return False
-        return all(isinstance(thing, Stranger) and thing.is_a_copy for thing in self.objects)
+        return all(isinstance(thing, FutureObject) and thing.is_a_copy for thing in self.objects)
 
     @property
     def is_a_deep_copy(self) -> bool:
@@ -100,7 +100,7 @@ class Guess:
         """Returns a guess that also includes the values of which this one may be a shallow copy."""
         guesses = [self]
         for thing in self.objects:
-            if isinstance(thing, Stranger) and thing.original:
+            if isinstance(thing, FutureObject) and thing.original:
                 guesses.append(thing.original.or_its_originals())
         return either(guesses)
 
@@ -111,8 +111,8 @@ class Guess:
 
 NEW = Guess()  # This is a fresh value, which has nothing to do with the dataset.
 UNKNOWN = Guess(is_unknown=True)
-STRANGER = Guess((Stranger(UNKNOWN),))  # This is a new object that may hold anything.
-_DEEP_COPY = Stranger(NEW, is_a_copy=True)
+STRANGER = Guess((FutureObject(UNKNOWN),))  # This is a new object that may hold anything.
+_DEEP_COPY = FutureObject(NEW, is_a_copy=True)
 DEEP_COPY = Guess((_DEEP_COPY,))
 
 
@@ -263,7 +263,7 @@ class Scope:
         if rebindings and owner.is_a_copy:
             return self._assigned_from(rebindings[0], node)
         guesses = [attribute_of(owner, node.attr)]
-        if any(isinstance(thing, Stranger) for thing in owner.objects):
+        if any(isinstance(thing, FutureObject) for thing in owner.objects):
             # A new object may be given a part of the dataset, as in `twin.steps = dataset.steps`.
             guesses += [source.guess() for source in self._sources.get(path_of(node), ())]
         return either(guesses)
@@ -344,7 +344,7 @@ class Scope:
             return DEEP_COPY
         any_part_given = either([receiver, *arguments]).any_part()
         if callees and arguments and all(_returns_a_copy(callee) for callee in callees):
-            return Guess((Stranger(any_part_given, is_a_copy=True),))
+            return Guess((FutureObject(any_part_given, is_a_copy=True),))
         # The user's function that is given nothing can only return what it finds in its own variables.
         functions = [callee for callee in callees if isinstance(callee, FunctionType)]
         if not arguments and any(is_the_users(function) for function in functions):
@@ -388,14 +388,14 @@ class Scope:
             if not path.startswith("self."):
                 _, _, attribute = path.partition(".")
                 assigned_here.add(attribute)
-        strangers = []
+        future_objects = []
         for kind in kinds:
             copied = _copied_attributes_of(kind) - assigned_here
             if copied:
-                strangers.append(Stranger(given.any_part(), kind=kind, copied_attributes=copied))
+                future_objects.append(FutureObject(given.any_part(), kind=kind, copied_attributes=copied))
             else:
-                strangers.append(Stranger(given.any_part()))
-        return Guess(tuple(strangers))
+                future_objects.append(FutureObject(given.any_part()))
+        return Guess(tuple(future_objects))
 
     def assigned_to(self, path: str) -> Guess:
         """Returns the guess for all that this block assigns to a name such as `data` or `self.data`."""
@@ -520,8 +520,8 @@ def attribute_of(owner: Guess, name: str) -> Guess:
 
 def _attribute_of(thing: Any, name: str) -> Guess:
     """Guesses an attribute of one object, by looking it up without running any of the user's code."""
-    if isinstance(thing, Stranger):
-        return _attribute_of_a_stranger(thing, name)
+    if isinstance(thing, FutureObject):
+        return _attribute_of_a_future_object(thing, name)
     if name == "__class__":
         return Guess((type(thing),))
     if name == "data" and isinstance(thing, torch.Tensor):
@@ -541,24 +541,24 @@ def _attribute_of(thing: Any, name: str) -> Guess:
     return Guess((stored,))
 
 
-def _attribute_of_a_stranger(stranger: Stranger, name: str) -> Guess:
+def _attribute_of_a_future_object(future_object: FutureObject, name: str) -> Guess:
     """Guesses an attribute of an object that does not exist yet, such as a copy of the dataset."""
-    if name in stranger.copied_attributes:
+    if name in future_object.copied_attributes:
         return DEEP_COPY
     member = None
-    if stranger.kind:
-        member = inspect.getattr_static(stranger.kind, name, None)
+    if future_object.kind:
+        member = inspect.getattr_static(future_object.kind, name, None)
     if isinstance(member, FunctionType) and is_the_users(member):
-        return Guess((MethodType(member, stranger),))
-    if stranger.original is None:
-        return stranger.parts
+        return Guess((MethodType(member, future_object),))
+    if future_object.original is None:
+        return future_object.parts
     # A shallow copy has the original's attributes, but its methods act on the copy.
-    inherited = attribute_of(stranger.original, name)
+    inherited = attribute_of(future_object.original, name)
     values = []
     for value in inherited.objects:
         is_a_method = isinstance(value, MethodType) and getattr(value, "__name__", "") == name
         if is_a_method:
-            values.append(MethodType(value.__func__, stranger))
+            values.append(MethodType(value.__func__, future_object))
         else:
             values.append(value)
     return dataclasses.replace(inherited, objects=tuple(values))
@@ -603,7 +603,7 @@ def _items_of(container: Guess, key: Any) -> Guess:
 
 def _item_of(container: Any, key: Any) -> Guess:
     """Guesses one item of a container. If `key` is `_MISSING`, it may be any of the items."""
-    if isinstance(container, Stranger):
+    if isinstance(container, FutureObject):
         if container.original:
             return _items_of(container.original, key)
         return container.parts

@@ -20,7 +20,7 @@ import torch
 from loadertune.analysis.effects import attributes_set_by, effects_of
 from loadertune.analysis.source import parameters_of
 from loadertune.trial.changes.blocks import Block, Definition, Place, definitions_of
-from loadertune.trial.changes.guesses import NEW, STRANGER, UNKNOWN, Guess, Stranger, attribute_of, either
+from loadertune.trial.changes.guesses import NEW, STRANGER, UNKNOWN, FutureObject, Guess, attribute_of, either
 from loadertune.trial.changes.used_state import UsedState, is_the_users
 from loadertune.trial.changes.writes import Write, may_be_own, writes_in
 from loadertune.trial.inspecting.sample_state import methods_of
@@ -129,7 +129,7 @@ class WriteSearch:
             case ast.Attribute(value=receiver, attr=name):
                 if may_be_own(guess(receiver), block, self._used):
                     self._enter_own_methods(name, list(self.examples), call)
-                self._enter_by_name(name, call, guess(receiver).stranger())
+                self._enter_by_name(name, call, guess(receiver).as_future_object())
             case ast.Name(id=name):
                 self._enter_by_name(name, call, None)
             case ast.Call(func=ast.Name(id="getattr"), args=[receiver, *_]):
@@ -162,7 +162,7 @@ class WriteSearch:
 
     def _may_be_inside_the_dataset(self, guess: Guess) -> bool:
         """Returns True if the value was taken out of an object that leads to what samples depend on."""
-        return any(self._used.is_held_by(holder) for holder in guess.inside)
+        return any(self._used.leads_to_used_state(holder) for holder in guess.inside)
 
     def _may_be_the_datasets(self, guess: Guess) -> bool:
         """Returns True if one of the objects that the value may be belongs to the dataset."""
@@ -242,7 +242,7 @@ class WriteSearch:
         if issubclass(type(value), ModuleType | type):
             is_the_users_own = not issubclass(type(value), type) or is_the_users_class(value)
             return is_the_users_own and bool(self._used.attributes_read(value))
-        return self._used.is_held_by(value)
+        return self._used.leads_to_used_state(value)
 
     def _enter(self, callee: Any, call: _Call) -> None:
         """Queues the code that a call of this object runs, be it a function, a class or a callable object."""
@@ -259,7 +259,7 @@ class WriteSearch:
                 self._enter_function(callee, call, None)
         elif isinstance(callee, type):
             if is_the_users_class(callee):
-                new_object = either(call.given).stranger()
+                new_object = either(call.given).as_future_object()
                 self._enter_function(inspect.getattr_static(callee, "__init__"), call, new_object)
         elif callable(callee) and is_the_users_class(type(callee)):
             name = "forward" if isinstance(callee, torch.nn.Module) else "__call__"
@@ -355,12 +355,12 @@ class WriteSearch:
         """Returns a value that is equal for two arguments that would lead to the same writes."""
         kept: set[object] = set()
         for thing in guess.objects:
-            if isinstance(thing, Stranger):
+            if isinstance(thing, FutureObject):
                 original = None
                 if thing.original:
                     original = self._what_matters_in(thing.original)
                 kept.add((self._what_matters_in(thing.parts), original, thing.kind))
-            elif self._used.is_held_by(thing) or isinstance(thing, type | FunctionType | ModuleType):
+            elif self._used.leads_to_used_state(thing) or isinstance(thing, type | FunctionType | ModuleType):
                 kept.add(id(thing))
             else:
                 kept.add(type(thing))
@@ -389,7 +389,7 @@ def _arguments_by_parameter(definition: Definition, call: _Call, receiver: Guess
     arguments = dict.fromkeys(_parameters_of(definition.node), NEW)
     for collecting in (definition.node.args.vararg, definition.node.args.kwarg):
         if collecting:
-            arguments[collecting.arg] = either(call.given).stranger()  # `*args` may hold any of them.
+            arguments[collecting.arg] = either(call.given).as_future_object()  # `*args` may hold any of them.
     arguments.update(zip(definition.positional_parameters, positional, strict=False))
     for name, guess in call.keywords:
         if name in arguments:

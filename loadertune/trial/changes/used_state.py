@@ -55,7 +55,7 @@ class UsedState:
 
         self.names = set(self.state.names)  # These are the attributes and methods that reading uses.
         self.users_words: set[str] = set()  # The user's own sample code reads these names.
-        self.set_by_reading: set[str] = set()  # It assigns these names, or changes them in place.
+        self.names_set_by_sample_code: set[str] = set()  # It assigns these names, or changes them in place.
         # These are the file and the name of each global and each closure variable that it reads.
         self.globals: set[tuple[str, str]] = set()
         self.closure_variables: set[tuple[str, str]] = set()
@@ -79,7 +79,7 @@ class UsedState:
         if "getattr" in effects.words:
             # Any string in the function may be the name that it gives to `getattr`.
             self.names.update(text for text in function.__code__.co_consts if isinstance(text, str))
-        self.set_by_reading |= names_in(effects.writes, "attribute", "global", "closure")
+        self.names_set_by_sample_code |= names_in(effects.writes, "attribute", "global", "closure")
         self.globals |= {(file, name) for name in names_in(effects.reads, "global")}
         self.closure_variables |= {(file, name) for name in function.__code__.co_freevars}
 
@@ -233,7 +233,7 @@ class UsedState:
                 return True
         return False
 
-    def is_held_by(self, holder: Any) -> bool:
+    def leads_to_used_state(self, holder: Any) -> bool:
         """Returns True if an object is one that samples depend on, or leads to one in a few steps."""
         if id(holder) not in self._holders:
             self._holders[id(holder)] = holder, self._leads_to_a_used_object(holder)

@@ -51,7 +51,7 @@ def may_be_own(guess: Guess, block: Block, used: UsedState) -> bool:
     """
     if guess.is_unknown and block.entered_at is None:
         return True
-    return any(used.is_held_by(holder) for holder in guess.inside)
+    return any(used.leads_to_used_state(holder) for holder in guess.inside)
 
 
 def writes_in(block: Block, used: UsedState) -> Iterator[Write]:

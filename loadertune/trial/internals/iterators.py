@@ -156,7 +156,7 @@ def time_shutdowns(report: Callable[[float], None]) -> patches.Undo:
     return patches.replace(iterator_class, "_shutdown_workers", _shutdown_workers, "to time each shutdown")
 
 
-def abandon(iterator: Any) -> None:
+def kill_workers(iterator: Any) -> None:
     """Ends the workers at once, without touching a lock that a dead one may hold."""
     if getattr(iterator, "_shutdown", True):
         return

@@ -254,7 +254,7 @@ def streamed_sample(thing: Any, worker: int, may_be_a_batch: bool) -> Sample:
     return Sample(worker, values, rows=rows, tallies=tallies)
 
 
-def shape_of(thing: Any, whole_storages: bool = True) -> BatchShape:
+def size_of(thing: Any, whole_storages: bool = True) -> BatchShape:
     """Returns how many bytes and tensors a worker would send for this batch or these samples.
 
     A view sends its whole storage. Pass `whole_storages=False` for samples that collating will copy first.

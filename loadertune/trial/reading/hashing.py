@@ -54,7 +54,7 @@ def is_small_enough_to_collate(fetch: ProbedFetch) -> bool:
 
 def _uncollated_shape(fetch: ProbedFetch) -> BatchShape:
     """Returns the size of a fetch's samples before they are collated."""
-    return fields.shape_of(fetch.data, whole_storages=not fetch.is_batched)
+    return fields.size_of(fetch.data, whole_storages=not fetch.is_batched)
 
 
 class SampleHasher(Probe):
@@ -180,7 +180,7 @@ class SampleHasher(Probe):
         size = int(uncollated.bytes * scale)
         if batch is None:
             return BatchShape(size, size, max(1, uncollated.tensors // count))
-        collated = fields.shape_of(batch)
+        collated = fields.size_of(batch)
         return BatchShape(size, int(collated.shared_bytes * scale), collated.tensors)
 
     @contextlib.contextmanager

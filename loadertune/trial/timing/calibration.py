@@ -20,7 +20,7 @@ from loadertune.trial.building.builder import BuiltLoader
 from loadertune.trial.instrument import Reports
 from loadertune.trial.instrumented import FetchOrder, InstrumentedLoader
 from loadertune.trial.loaders import LoaderFactory
-from loadertune.trial.reading.fields import shape_of
+from loadertune.trial.reading.fields import size_of
 from loadertune.trial.timing.consumer import consume
 from loadertune.trial.timing.meter import COUNT_SHARDS, FetchTimer, ShardCounter, TimedBatch
 from loadertune.trial.timing.starts import StartTimer
@@ -148,7 +148,7 @@ class CalibrationRun:
         if timed.batch is None or timed.fetch.samples <= self._shape_of_samples:
             return
         self._shape_of_samples = timed.fetch.samples
-        shape = shape_of(timed.batch)
+        shape = size_of(timed.batch)
         scale = max(1.0, self._built.workload.batch_samples / timed.fetch.samples)
         shared_bytes = int(shape.shared_bytes * scale)
         small_tensors = 0

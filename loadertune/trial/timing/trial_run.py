@@ -20,7 +20,7 @@ from loadertune.trial import internals
 from loadertune.trial.building.builder import BuiltLoader
 from loadertune.trial.loaders import LoaderFactory
 from loadertune.trial.peers import Peers
-from loadertune.trial.reading.fields import shape_of
+from loadertune.trial.reading.fields import size_of
 from loadertune.trial.timing.consumer import consume
 from loadertune.trial.timing.epoch_timer import Consumer, EpochEnd, EpochTimer, Stopwatch
 from loadertune.trial.timing.step import SimulatedStep
@@ -41,7 +41,7 @@ class KeptWorkers:
 
     def release(self) -> None:
         """Kills the kept workers, if there are any."""
-        internals.abandon(self.iterator)
+        internals.kill_workers(self.iterator)
         self.loader = None
         self.iterator = None
 
@@ -97,7 +97,7 @@ class TrialRun:
                 return replace(trial, kept_workers=True)
             closing_seconds = self._time_the_shutdown()
         finally:
-            internals.abandon(self._steps.iterator)
+            internals.kill_workers(self._steps.iterator)
         *earlier, last = trial.epochs
         last = replace(last, shutdown=last.shutdown + closing_seconds)
         return replace(trial, epochs=(*earlier, last), stalled_workers=self._stalls.stalled)
@@ -315,7 +315,7 @@ class _StandInSteps(Consumer):
     def inspect_first(self, batch: Any, timer: EpochTimer) -> None:
         """Records the first batch's size, and looks again for workers, which may have started only now."""
         self._watch_workers(timer)
-        self.batch_shape = self.batch_shape.widened(shape_of(batch))
+        self.batch_shape = self.batch_shape.widened(size_of(batch))
 
     def step(self, timer: EpochTimer) -> bool:
         """Takes one simulated training step, in time with the other ranks. Returns False to end the epoch."""

@@ -77,8 +77,8 @@ import socket
 from loadertune.machine import descriptors
 lost = descriptors.LostDescriptors()
 kept = [socket.socketpair(), socket.socketpair(), open(__file__)]
-lost.make_up_for_them()
-lost.make_up_for_them()
+lost.raise_limit()
+lost.raise_limit()
 print(descriptors.limit())
 """
     assert python_on_a_mac(source, tmp_path) == "260"

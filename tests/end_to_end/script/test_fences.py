@@ -17,7 +17,7 @@ from helpers import contents, linux_only
 from users_files import enter_folder_of_files
 
 from loadertune.script.files import protection
-from loadertune.script.files.custodian import Custodian
+from loadertune.script.files.protector import FileProtector
 from loadertune.script.files.stand_ins import LARGEST_COPY
 from loadertune.target import Script
 
@@ -58,9 +58,9 @@ def fenced(scratch, monkeypatch):
     def behind(name):
         protections.use(name, monkeypatch)
         chosen = protection.choose(Script("train.py"), [str(scratch)])
-        with contextlib.closing(Custodian(chosen, str(scratch))) as custodian:
+        with contextlib.closing(FileProtector(chosen, str(scratch))) as protector:
             (scratch / "1").mkdir()
-            prefix = custodian.prepare(scratch / "1", still_running=[])
+            prefix = protector.prepare(scratch / "1", still_running=[])
 
             def run(*command):
                 return subprocess.run([*prefix, *command], capture_output=True, text=True)
@@ -211,11 +211,11 @@ def test_another_mount_is_isolated_too(folder, scratch):
 import subprocess, sys
 from pathlib import Path
 from loadertune.target import Script
-from loadertune.script.files import custodian, protection
+from loadertune.script.files import protector, protection
 folder = sys.argv[1]
 chosen = protection.choose(Script('train.py'), [folder])
 Path(folder, '1').mkdir()
-prefix = custodian.Custodian(chosen, folder).prepare(Path(folder, '1'), [])
+prefix = protector.FileProtector(chosen, folder).prepare(Path(folder, '1'), [])
 subprocess.run([*prefix, '/bin/sh', '-c', 'echo new > "my runs/c.pt"; cat "my runs/c.pt"'])
 """
     # These steps put a file on a new mount, run the code above, and then print the file from outside the
@@ -229,14 +229,14 @@ subprocess.run([*prefix, '/bin/sh', '-c', 'echo new > "my runs/c.pt"; cat "my ru
 BEHIND_THE_FENCE = """
 import contextlib, subprocess, sys
 from pathlib import Path
-from loadertune.script.files import custodian, protection
+from loadertune.script.files import protector, protection
 from loadertune.target import Script
 
 folder, why_no_overlay, command = sys.argv[1:]
 script = Script("train.py", arguments=("--data", "/dev/shm/named"))
 chosen = protection.choose(script, [folder], why_no_overlay)
 Path(folder, "1").mkdir()
-with contextlib.closing(custodian.Custodian(chosen, folder)) as keeper:
+with contextlib.closing(protector.FileProtector(chosen, folder)) as keeper:
     subprocess.run([*keeper.prepare(Path(folder, "1"), []), "/bin/sh", "-c", command])
 """
 

@@ -22,7 +22,7 @@ class Custom(DataLoader):
 
 
 @linux_only
-@pytest.mark.parametrize("end", [internals.shut_down, internals.abandon])
+@pytest.mark.parametrize("end", [internals.shut_down, internals.kill_workers])
 @pytest.mark.usefixtures("quick_starts")
 def test_a_subclass_is_reconfigured_and_ended(end):
     original = Custom(range(8), extra="kept")

@@ -261,7 +261,7 @@ def _keeps_state_outside(used_state: UsedState) -> bool:
         value = variable.value()
         # A class's `file = None` is only a default, which each object replaces for itself.
         is_a_default = isinstance(variable.holder, type) and value is None
-        is_set_up = variable.name in used_state.set_by_reading and not isinstance(value, _CONSTANTS)
+        is_set_up = variable.name in used_state.names_set_by_sample_code and not isinstance(value, _CONSTANTS)
         if is_memoized(value) or (is_set_up and not is_a_default):
             return True
     return False

@@ -43,7 +43,7 @@ def _loop_bodies(loops: list[Loop]) -> Iterator[Block]:
     The innermost loop runs within epochs, except for branches that belong to another mode of the script.
     """
     for loop in loops:
-        if not source.is_theirs(loop.frame):
+        if not source.is_users_code(loop.frame):
             continue
         code = loop.frame.f_code
         # A loop's header runs in each iteration too: it assigns its variables, or tests its condition.

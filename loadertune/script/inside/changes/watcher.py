@@ -66,7 +66,7 @@ class ChangeWatcher:
         if self._optimizer_step is not None or not is_optimizer(optimizer_or_loss):
             return
         for frame in source.frames():
-            if source.is_theirs(frame):
+            if source.is_users_code(frame):
                 self._optimizer_step = (frame.f_code.co_filename, frame.f_lineno)
                 return
 

@@ -15,7 +15,7 @@ from loadertune.script.files.plan import Plan
 from loadertune.script.files.protection import Protection
 
 
-class Custodian:
+class FileProtector:
     """Sets up the protection of each trial process, and afterwards undoes what the script wrote."""
 
     def __init__(self, protection: Protection, run_folder: str) -> None:
