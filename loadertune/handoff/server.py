@@ -149,7 +149,7 @@ def _split_into_bytes_and_others(batch: Any) -> tuple[list[Any], list[Any]]:
             storages[id(value)] = np.frombuffer(value.tobytes(), np.uint8).copy()
         elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
             storage = value.cpu().untyped_storage()  # Sending a view sends the whole of its storage.
-            as_bytes = torch.empty(0, dtype=torch.uint8).set_(storage)
+            as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
             storages[storage.data_ptr()] = as_bytes.numpy()
         else:
             others.append(value)

@@ -19,9 +19,10 @@ def is_tested_here() -> bool:
     """Returns True if it is known to be safe to change how tensors travel."""
     if sys.platform not in TESTED_PLATFORMS:
         return False
+    if "darwin" in TESTED_PLATFORMS:
+        return True
     # Apple's GPU may still be reading a tensor after the tensor is gone.
-    has_run_on_a_mac = "darwin" in TESTED_PLATFORMS
-    return has_run_on_a_mac or not torch.backends.mps.is_available()
+    return not torch.backends.mps.is_available()
 
 
 def collate_allocates_as_expected() -> bool:

@@ -19,7 +19,8 @@ from loadertune.selfcheck.outcomes import Check, Failed, Outcome, skipped
 
 _WORKERS = 2
 _SNIPPET_FILE = "loader_settings.py"
-_PLATFORM_GATE = "TESTED_PLATFORMS"  # Printed code acts only on the platforms that this constant lists.
+# Printed code that has one of these constants acts only on the platforms that the constant lists.
+_PLATFORM_LISTS = ("TESTED_PLATFORMS", "CACHE_PLATFORMS")
 # Printed code warns in these words when it falls back to plain loading.
 _FALLBACK_WARNING = re.compile("tune again|cache is off", re.IGNORECASE)
 
@@ -61,10 +62,16 @@ def _check_remedy(remedy: Remedy, folder: Folder, tunings: dict[str, Result]) ->
         return _compare_with_plain_loader(_snippet_of(example), example, folder)
 
     example = example_for(remedy, tunings, "linux")
-    if example is None or _PLATFORM_GATE not in _snippet_of(example):
+    snippet = ""
+    if example is not None:
+        snippet = _snippet_of(example)
+    platform_lists = [name for name in _PLATFORM_LISTS if name in snippet]
+    if example is None or not platform_lists:
         return skipped("it is not offered here for any of the cases")
-    # A later assignment overrides the snippet's own list of platforms.
-    forced_on = f"{_snippet_of(example)}\n{_PLATFORM_GATE} = ({sys.platform!r},)\n"
+
+    forced_on = snippet
+    for name in platform_lists:  # A later assignment overrides the snippet's own list of platforms.
+        forced_on += f"\n{name} = ({sys.platform!r},)\n"
     try:
         seen = _compare_with_plain_loader(forced_on, example, folder).seen
     except Failed as failure:

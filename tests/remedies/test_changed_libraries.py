@@ -51,14 +51,15 @@ def cached_workload(traits):
 
 
 @pytest.mark.parametrize(("name", "traits"), CACHES)
-@pytest.mark.parametrize(("platform", "is_offered"), [("linux", True), ("darwin", True), ("win32", False)])
-def test_a_cache_is_offered_on_linux_and_macos_alone(name, traits, platform, is_offered):
+@pytest.mark.parametrize(("platform", "is_offered"), [("linux", True), ("darwin", False), ("win32", False)])
+def test_a_cache_is_offered_on_linux_alone(name, traits, platform, is_offered):
     assert usable(name, Settings(), cached_workload(traits), platform) == is_offered
 
 
-def test_a_user_of_windows_is_told_why_there_is_no_cache():
-    objections = _objections(cached_workload({}), Settings(), "win32")
-    assert any("only on Linux and macOS" in objection for objection in objections)
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_a_user_of_another_platform_is_told_why_there_is_no_cache(platform):
+    objections = _objections(cached_workload({}), Settings(), platform)
+    assert any("tested only on Linux" in objection for objection in objections)
 
 
 def run_as_on_windows(code, monkeypatch):
@@ -78,6 +79,16 @@ def test_a_pasted_cache_leaves_the_dataset_as_it_is_on_windows(name, traits, mon
     snippet = snippet_for(Settings(remedies=(name,)), cached_workload(traits))
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="The cache is off on win32"):
         assert run_as_on_windows(snippet, patch)["wrap_dataset"](dataset) is dataset
+
+
+@pytest.mark.parametrize(("name", "traits"), CACHES)
+def test_a_pasted_cache_leaves_the_dataset_as_it_is_on_a_mac(name, traits, monkeypatch):
+    dataset = made(lambda self, i: i)
+    names = {"__name__": "loader_settings"}
+    exec(snippet_for(Settings(remedies=(name,)), cached_workload(traits)), names)
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="The cache is off on darwin"):
+        patch.setattr(sys, "platform", "darwin")
+        assert names["wrap_dataset"](dataset) is dataset
 
 
 def test_the_decorator_leaves_the_function_as_it_is_on_windows(tmp_path, monkeypatch):

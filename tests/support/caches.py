@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from loadertune.answer.snippet import snippet_for
 from loadertune.remedies import usable
-from loadertune.remedies.caching.printed_shared_file import file_without_a_name, has_a_cache
+from loadertune.remedies.caching.printed_shared_file import CACHE_PLATFORMS, file_without_a_name
 from loadertune.remedies.caching.printed_store import Store
 from loadertune.remedies.caching.printed_versions import TICK
 from loadertune.remedies.decoder_cache.decoders import DECODERS
@@ -25,11 +25,11 @@ from loadertune.results import Settings
 from loadertune.trial import seeds
 from loadertune.trial.inspecting import attributes
 
-needs_a_cache = pytest.mark.skipif(not has_a_cache(sys.platform), reason="this platform has no cache")
+needs_a_cache = pytest.mark.skipif(sys.platform not in CACHE_PLATFORMS, reason="this platform has no cache")
 
 
 def skip_without_a_cache():
-    if not has_a_cache(sys.platform):
+    if sys.platform not in CACHE_PLATFORMS:
         pytest.skip("this platform has no cache")
 
 

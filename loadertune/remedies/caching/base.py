@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from loadertune.remedies.caching.printed_shared_file import has_a_cache
+from loadertune.remedies.caching.printed_shared_file import CACHE_PLATFORMS
 from loadertune.remedies.costs import FRESH_SECONDS_A_BYTE, BatchCost, Costs, Sharing
 from loadertune.remedies.flags import Flag, Room
 from loadertune.remedies.wrappers import ProbedWrapper, TraitsT
@@ -33,9 +33,9 @@ class _CacheFlag(Flag):
 
     def objection(self, platform: str) -> str | None:
         """Returns a sentence that says that this platform has no cache, or None if it has one."""
-        if has_a_cache(platform):
+        if platform in CACHE_PLATFORMS:
             return None
-        return "No cache: it works only on Linux and macOS, so here `--cache` allows only what `--wrap` does."
+        return "No cache: it has been tested only on Linux, so here `--cache` allows only what `--wrap` does."
 
     def facts_if_given(self, room: Room) -> dict[str, Any]:
         return {"wraps": True, "cache_bytes": room.memory}
@@ -93,6 +93,7 @@ class Cache(ProbedWrapper[TraitsT]):
 
     noun = "cache"
     flag = CACHE
+    tested_platforms = CACHE_PLATFORMS
     kinds: tuple[FindingKind, ...] = (CACHED_SAMPLES,)
 
     def bytes_a_sample(self, workload: Workload) -> int:
@@ -102,9 +103,6 @@ class Cache(ProbedWrapper[TraitsT]):
     def content(self, workload: Workload) -> str:
         """Returns the words that complete the user's note "The cache holds ..."."""
         raise NotImplementedError
-
-    def is_safe(self, settings: Settings, platform: str) -> bool:
-        return has_a_cache(platform)
 
     def why_useless(self, settings: Settings, workload: Workload) -> str | None:
         """Returns a reason if the run would seldom read a sample twice, or else None."""

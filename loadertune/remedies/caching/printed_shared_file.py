@@ -14,15 +14,11 @@ from typing import Any
 
 from loadertune.remedies.caching.printed_changes import warn_library_changed
 
-# The cache lives in one file that all of a machine's workers share. It needs
-# POSIX's file locks and file times, so it is off on other platforms.
-CACHE_PLATFORMS = ("linux", "darwin")
+# The cache lives in one file that all of a machine's workers share. It relies
+# on file locks and file times, so it is on only where it has been tested.
+CACHE_PLATFORMS = ("linux",)
 SPARE_DISK_BYTES = 1 << 30  # The cache leaves this much for checkpoints.
 FILES_TO_CLOSE: list[Any] = []
-
-
-def has_a_cache(platform: str) -> bool:
-    return platform in CACHE_PLATFORMS
 
 
 def thread_lock() -> Any:

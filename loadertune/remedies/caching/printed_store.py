@@ -10,10 +10,10 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from loadertune.remedies.caching.printed_shared_file import (
+    CACHE_PLATFORMS,
     SharedFile,
     file_in_folder,
     file_without_a_name,
-    has_a_cache,
 )
 from loadertune.remedies.caching.printed_values import aligned_bytes
 
@@ -243,7 +243,7 @@ def open_store(megabytes: int, folder: str | None = None) -> Store | None:
     It is in memory, unless a folder is given. If it cannot be opened, this
     warns and returns None, and the data is then read as usual.
     """
-    if not has_a_cache(sys.platform):
+    if sys.platform not in CACHE_PLATFORMS:
         warnings.warn(f"The cache is off on {sys.platform}.", stacklevel=2)
         return None
     store: Store | None = OPEN_STORES.get(folder)

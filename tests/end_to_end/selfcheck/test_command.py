@@ -43,6 +43,7 @@ def test_on_a_mac_it_tries_mps_and_the_remedies_that_are_off_there():
     assert "on mps" in report
     assert outcomes["Workers' open files are predicted"] == "passed"
     assert outcomes["reused-buffers keeps the data"] == "noted"
+    assert outcomes["sample-cache keeps the data"] == "noted"
 
 
 @linux_only

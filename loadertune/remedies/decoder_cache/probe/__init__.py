@@ -5,13 +5,13 @@ store notes each call. A second pass, from another seed, shows which calls come 
 """
 
 import importlib
+import os
 import sys
 import time
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from loadertune.remedies.caching.printed_shared_file import has_a_cache
 from loadertune.remedies.caching.printed_store import Store
 from loadertune.remedies.caching.probe import ProbeStore
 from loadertune.remedies.decoder_cache import DecoderTraits
@@ -81,7 +81,8 @@ class _RecordingStore(ProbeStore):
 
 def probe(inspection: Inspection) -> DecoderTraits:
     """Returns the decoders that are worth caching, and the time to read a sample with and without that."""
-    if not has_a_cache(sys.platform):
+    # Windows lacks the calls that a cache needs. On macOS, the self-check needs this probe to try a cache.
+    if os.name != "posix":
         return DecoderTraits()
     dataset = inspection.watched.dataset
     keys = inspection.watched.keys

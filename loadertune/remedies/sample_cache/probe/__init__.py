@@ -6,12 +6,12 @@ probe reads through the printed wrapper. That confirms the verdict, and measures
 """
 
 import functools
+import os
 import sys
 import textwrap
 import timeit
 from dataclasses import replace
 
-from loadertune.remedies.caching.printed_shared_file import has_a_cache
 from loadertune.remedies.caching.printed_state import LongDigest, StateHasher
 from loadertune.remedies.caching.probe import ProbeStore
 from loadertune.remedies.sample_cache import CacheTraits, Place
@@ -42,7 +42,8 @@ class _RuledOut(Exception):
 
 def probe(inspection: Inspection) -> CacheTraits:
     """Returns where samples may be cached and what a hit costs, or else the reason that they may not be."""
-    if not has_a_cache(sys.platform):
+    # Windows lacks the calls that a cache needs. On macOS, the self-check needs this probe to try a cache.
+    if os.name != "posix":
         return CacheTraits(against_cache=f"the dataset was inspected on {sys.platform}, which has none")
     reason = inspection.why_samples_change or inspection.why_unsearched
     if reason:
