@@ -85,55 +85,79 @@ class Check:
     # The next four methods are for a check that takes a measurement of its own.
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
-        """Returns True if the check's probe should take part in the next reading, with these settings.
+        """Returns True if the check's probe should measure during the next reading, with these settings.
 
-        This is asked only about readings with workers. A reading that also times a worker's start has no
-        probes, since importing them would slow that start.
+        A reading is a few short passes over the dataset, in which the samples are hashed. This is asked only
+        about readings with workers. A reading that also times a worker's start has no probes, since importing
+        them would slow that start.
         """
         return False
 
     def make_probe(self) -> Probe | None:
-        """Returns a new probe. Import probe.py inside this method, which the supervisor never calls."""
+        """Returns a new probe, which takes this check's measurement in the processes that have the dataset.
+
+        Import probe.py inside this method. It may import torch, which the supervising process must not do.
+        """
         return None
 
     def judge_measurement(
         self, measurement: Any, settings: Settings, workload: Workload
     ) -> Iterable[Finding]:
-        """Judges what `Probe.after_reading` returned, for one rank's reading with these settings."""
+        """Returns findings for what the check's probe measured on one rank, under these settings.
+
+        `measurement` is what `Probe.experiment` returned, or if that is None, what `after_reading` did.
+        """
         return ()
 
     def judge_hazard(self, hazard: Any) -> Iterable[Finding]:
-        """Returns findings for what `Probe.find_hazard` found. A finding cancels the coming reading."""
+        """Returns findings for what `Probe.find_hazard` found in the dataset before any worker started.
+
+        A finding cancels the coming passes with workers, unless `stands_in_for_the_script` is set.
+        """
         return ()
 
     # The next five methods judge the hashed samples.
 
     def judge_indexed(self, comparison: IndexedComparison) -> Iterable[Finding]:
-        """Judges what one rank's workers read from a map-style dataset."""
+        """Returns findings from comparing one rank's map-style samples, with workers and without."""
         return ()
 
     def judge_stream(self, comparison: StreamComparison) -> Iterable[Finding]:
-        """Judges what the workers of all ranks together read from a stream."""
+        """Returns findings from comparing an IterableDataset's samples, with workers and without.
+
+        The samples of all ranks are taken together.
+        """
         return ()
 
     def judge_ranks(self, reading: Reading, reference: Reading) -> Iterable[Finding]:
-        """Compares the ranks' shares of a stream. After a finding here, `judge_stream` is not called."""
+        """Returns findings from comparing the samples that different ranks get from an IterableDataset.
+
+        `reading` was made with workers, and `reference` without. After a finding here, `judge_stream` is not
+        called.
+        """
         return ()
 
     def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterable[Finding]:
-        """Judges what belongs to no single reading, such as the references or an experiment's outcome."""
+        """Returns findings from all the measurements together, as opposed to one pass with workers.
+
+        Examples are faults that show without workers, and the outcome of a probe's experiment.
+        """
         return ()
 
     def doubt(self, settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
-        """Returns a clause on what is still unverified about the data under these settings, or None."""
+        """Returns a clause on what is still unverified about the data under these settings, or None.
+
+        This is asked once the settings have been chosen, so that the user learns what could not be checked.
+        """
         return None
 
     # The next three methods judge what is known without a reading.
 
     def judge_open_files(self, paths: list[str]) -> Iterable[Finding]:
-        """Judges the attributes that were open files in an object that the user passed to `tune()`.
+        """Returns findings for the attributes that were open files in an object passed to `tune()`.
 
-        The trial process's copy has them closed, so no reading can show their effect.
+        The copy of the dataset that loadertune reads has them closed, so its samples cannot show their
+        effect.
         """
         return ()
 

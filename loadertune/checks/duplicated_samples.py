@@ -59,7 +59,10 @@ def _cause_of_repeats(comparison: StreamComparison) -> str:
 
 
 def _repeats_in_a_whole_epoch(comparison: StreamComparison) -> str | None:
-    """Returns a sentence on the repeats in a stream whose epoch was counted, or None if it has none."""
+    """Returns a sentence on the samples that workers duplicate in a stream's epoch, or None if none are.
+
+    This is for a stream that was read to its end without workers, so that each sample's count is known.
+    """
     counts = comparison.counts
     if counts is None or not comparison.stable or counts.has_unknown_samples:
         return None
@@ -75,7 +78,10 @@ def _repeats_in_a_whole_epoch(comparison: StreamComparison) -> str | None:
 
 
 def _repeats_in_the_beginnings(comparison: StreamComparison) -> str | None:
-    """Returns a sentence on the repeats in a stream that is too long to count, or None if none show."""
+    """Returns a sentence on the duplicates among the workers' first samples, or None if none show.
+
+    This is for a stream that is too long to read to its end.
+    """
     all_the_same = f"{comparison.workers} workers each gave the same samples."
     many_the_same = f"{comparison.workers} workers give many of the same samples."
     if comparison.reading.endless:
@@ -146,7 +152,11 @@ def _beginnings_overlap(comparison: StreamComparison) -> bool:
 
 
 def _real_shares_overlap(comparison: StreamComparison) -> bool:
-    """Returns True if workers 0 and 1 have many values in common, in a field that identifies samples."""
+    """Returns True if workers 0 and 1 have many values in common, in a field that identifies samples.
+
+    This looks at the DataLoader's real workers, for when simulated workers could not show how the stream is
+    split.
+    """
     one = comparison.first.of(0)
     other = comparison.first.of(1)
     for field in unique_fields([one, other], _hashed_fields(comparison)):
@@ -176,9 +186,10 @@ def _rows_overlap(comparison: StreamComparison) -> bool:
 
 
 def overlap(shares: list[list[Sample]], field: str) -> bool:
-    """Returns True if values of this field repeat across workers, but never within one worker.
+    """Returns True if workers have more values of this field in common than chance would explain.
 
-    `shares` has each worker's samples. Samples that are naturally equal would repeat in both ways.
+    `shares` has each worker's samples. The result is False if any value repeats within one worker, since
+    samples that are naturally equal would repeat both within and across workers.
     """
     counts = [Counter(column(share, field)) for share in shares]
     equal_within = sum(_equal_pairs(count) for count in counts)
@@ -198,7 +209,7 @@ def _equal_pairs(count: Counter[int | None]) -> int:
 
 
 def unique_fields(shares: list[list[Sample]], fields: list[str]) -> list[str]:
-    """Returns the fields that never repeat within a share, and so could tell one sample from another."""
+    """Returns the fields that never repeat within one worker's samples, and so could identify a sample."""
     unique = []
     for field in fields:
         if all(len(set(column(share, field))) == len(share) for share in shares):

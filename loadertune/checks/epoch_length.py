@@ -34,10 +34,10 @@ class EpochLength(Check):
             yield from self._judge_uncounted(comparison)
 
     def _judge_uncounted(self, comparison: StreamComparison) -> Iterator[Finding]:
-        """Yields a finding for a stream that was too long to count, if its length is clearly wrong.
+        """Yields a finding for a stream that is too long to read whole, if its length is clearly wrong.
 
         The workers' total is compared with the samples read without workers, and with the stream's `len()`.
-        Failing that, a fake worker that is one of a million should get almost nothing.
+        Failing that, a process that pretends to be one of a million workers should get almost nothing.
         """
         length = comparison.workload.samples
         samples = len(comparison.first.samples)

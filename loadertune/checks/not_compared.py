@@ -21,7 +21,11 @@ class NotCompared(Check):
     kind = UNVERIFIED
 
     def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
-        """Yields an `unverified` finding for each reference whose dataset or samples could not be checked."""
+        """Yields an `unverified` finding if loading without workers showed that the data cannot be checked.
+
+        Either the dataset holds too many objects to search, or its samples have no field that can be
+        compared.
+        """
         for reference in evidence.references:
             if reference.unsearched is not None:
                 yield unverified(_too_large(reference.unsearched), workload, min_workers=1)
@@ -43,7 +47,7 @@ class NotCompared(Check):
 
 
 def _too_large(path: str) -> str:
-    """Returns a clause that says that the attribute at `path` was too large to search."""
+    """Returns a clause that says that the attribute at `path` holds too many objects to inspect."""
     holder = f"`{path}`" if path else "the dataset"
     return f"{holder} holds too many datasets, transforms or generators to search them all"
 

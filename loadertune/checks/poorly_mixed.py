@@ -129,7 +129,7 @@ def _rows_in_a_sample(seen: EpochRead, field: str) -> int:
 
 
 def _distinct_in_a_batch(shares: list[Values], size: int) -> float:
-    """Cuts each share into batches of `size`, and returns the mean number of distinct values in a batch."""
+    """Returns the mean number of distinct values in a batch, if each list is cut into batches of `size`."""
     counts = []
     for values in shares:
         for start in range(0, len(values) - size + 1, size):

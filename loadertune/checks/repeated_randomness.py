@@ -99,10 +99,10 @@ class RepeatedRandomness(Check):
         )
 
     def _unseen_repeats(self, reading: Reading, every: Every, workload: Workload) -> Iterator[Finding]:
-        """Yields a finding if a generator's state repeats, although no sample showed repeated values.
+        """Yields a finding if a random generator's state repeats, although no sample showed repeated values.
 
-        That is weak evidence, so nothing is yielded if the finding would rule out the user's present
-        settings.
+        `every` says whether to compare workers or epochs. A state alone is weak evidence, so nothing is
+        yielded if the finding would rule out the user's present settings.
         """
         generators = _repeating_generators(reading, every, workload)
         if generators:
@@ -131,7 +131,11 @@ class RepeatedRandomness(Check):
 
 
 def _ban(reading: Reading, every: Every) -> Ban:
-    """Returns a ban on the settings under which the random values would repeat as they did in `reading`."""
+    """Returns the settings to rule out, given that random values repeat in every worker or every epoch.
+
+    For workers, that is two or more of them. For epochs, it is the `persistent_workers` value that was
+    tested.
+    """
     if every == "worker":
         return Ban(min_workers=2)
     return Ban(persistent=reading.settings.persistent_workers)
@@ -153,7 +157,7 @@ def _may_count_at_its_end(comparison: StreamComparison) -> bool:
 
 
 def _generators_with_equal_states(reading: Reading, every: Every) -> list[str]:
-    """Returns the generators that had the same state in two workers, or in two epochs."""
+    """Returns the attribute paths of the random generators with equal states in two workers or epochs."""
     if every == "epoch":
         return restarted_generators(reading)
     if len(reading.passes[0].states) > 1:

@@ -69,7 +69,7 @@ class SamplesDiffer(Check):
     def _differ(
         self, settings: Settings, fields: list[str], needs_several: bool, is_in_later_epoch: bool = False
     ) -> Finding:
-        """Returns the finding for fields that differed under these settings, with the likely cause.
+        """Returns the finding for sample fields that differ with workers and without, with the likely cause.
 
         `needs_several` is True if the difference may occur only with more than one worker.
         """

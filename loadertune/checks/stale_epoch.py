@@ -71,7 +71,7 @@ class StaleEpoch(Check):
         return f"{_unseen_change(reading)}, though no sample showed it. Keep that in a shared tensor"
 
     def _judge_unseen(self, reading: Reading, workload: Workload) -> Iterator[Finding]:
-        """Yields a finding if `set_epoch` changes what the sample code reads, although no sample showed it.
+        """Yields a finding if `set_epoch` changes an attribute that loading reads, though no sample differed.
 
         The change may matter to rare samples only. That is too little evidence to overrule a user who has
         persistent workers already.
@@ -81,7 +81,7 @@ class StaleEpoch(Check):
             yield self.problem(message, Ban(persistent=True))
 
     def _stale(self, owner: str) -> Finding:
-        """Returns the finding that the `set_epoch` of the object at the path `owner` misses the workers."""
+        """Returns the finding that persistent workers miss a `set_epoch`. `owner` is its object's path."""
         method = f"{owner}.set_epoch".lstrip(".")
         message = (
             f"Persistent workers stay in the first epoch: `{method}` changes only the training process's"
@@ -109,7 +109,7 @@ def _changes_missed_by_workers(reading: Reading) -> list[str]:
 
 
 def _stale_part(reading: Reading) -> str | None:
-    """Returns one of several parts, as in a ConcatDataset, whose `set_epoch` did not reach the workers.
+    """Returns the path of a sub-dataset, as in a ConcatDataset, whose `set_epoch` workers miss, or None.
 
     The few samples that were read may all come from other parts, so that they show no difference.
     """

@@ -13,12 +13,12 @@ _SHRUNK = 1.5
 
 
 class StoredShare(Check):
-    """Detects an IterableDataset that keeps its worker's share, and splits that again in the next epoch."""
+    """Detects an IterableDataset that stores its worker's part of the data, and splits that again."""
 
     kind = SAMPLES_DIFFER
 
     def judge_stream(self, comparison: StreamComparison) -> Iterator[Finding]:
-        """Yields a finding if persistent workers' second epoch is shorter or different for no good reason."""
+        """Yields a finding if a stream's second epoch shrinks or changes only under persistent workers."""
         if comparison.reference is None or not comparison.persistent or len(comparison.reading.passes) < 2:
             return
         first, second, *_ = comparison.reading.passes

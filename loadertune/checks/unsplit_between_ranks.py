@@ -25,7 +25,10 @@ class UnsplitBetweenRanks(Check):
     )
 
     def judge_ranks(self, reading: Reading, reference: Reading) -> Iterator[Finding]:
-        """Yields a finding if ranks overlap only with forked workers. `WorkerLostRank` covers spawn."""
+        """Yields a finding if ranks read the same samples with forked workers, but not without workers.
+
+        `WorkerLostRank` covers spawn and forkserver.
+        """
         settings = reading.settings
         if settings.multiprocessing_context not in PICKLING and workers_overlap(reading, reference):
             message = (

@@ -58,7 +58,10 @@ class ChangingState(Check):
         return (self.kind, SCRATCH_FILE)
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
-        """Returns True until a reading has made the report, which then holds for all settings."""
+        """Returns True until it has been measured what state loading a sample changes.
+
+        One measurement holds for all settings.
+        """
         return report_in(evidence) is None
 
     def make_probe(self) -> Probe:
@@ -67,7 +70,10 @@ class ChangingState(Check):
         return StateProbe()
 
     def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
-        """Yields a finding for each harmful change, and each scratch file, that the probe has reported."""
+        """Yields a finding for each value that loading a sample changes in a way that workers would break.
+
+        It also yields one for each file or buffer that every sample overwrites.
+        """
         report = report_in(evidence) or StateReport()
         if not report.is_complete:
             yield unverified(_NOT_WATCHED, workload, min_workers=1)
@@ -96,7 +102,7 @@ class ChangingState(Check):
         return None
 
     def _judge_change(self, change: Change, workload: Workload) -> Iterator[Finding]:
-        """Yields the finding for a value that reading changes, according to its effect on the samples."""
+        """Yields the finding for a value that loading changes, according to its effect on the samples."""
         own = workload.baseline
         named = _named(change)
         if change.effect is Effect.REPLACES_THE_INDEX:
@@ -186,9 +192,10 @@ def _bans_to_keep_one_copy(workload: Workload) -> list[Ban]:
 
 
 def _bans_for_a_suspicion(workload: Workload) -> list[Ban]:
-    """Returns bans on the settings that would copy the dataset differently from the user's own settings.
+    """Returns bans for a changing value that samples may depend on, although none was seen to.
 
-    A mere suspicion is no reason to overrule the user, so their worker count and persistence stay allowed.
+    They cover the settings that would copy the dataset differently from the user's own. A mere suspicion is
+    no reason to overrule the user, so their worker count and persistence stay allowed.
     """
     own = workload.baseline
     if _uses_one_copy(own, workload):

@@ -61,7 +61,10 @@ class StateReport:
 
 
 def report_in(evidence: Evidence) -> StateReport | None:
-    """Returns the first state report in any reading, or None. One report holds for all settings."""
+    """Returns the report on what state loading a sample changes, or None if that was not measured.
+
+    The first report is taken, since one holds for all settings.
+    """
     for reading in evidence.readings:
         for measurement in reading.measurements.values():
             if isinstance(measurement, StateReport):

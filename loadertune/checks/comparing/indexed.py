@@ -37,7 +37,7 @@ def _same(field: str, one: Sample, other: Sample) -> bool:
 
 
 def _reseeded(samples: list[Sample]) -> dict[Key, list[Sample]]:
-    """Returns the samples that were read with reseeded generators, grouped by their index."""
+    """Returns the samples for which the random generators were reset to a fixed seed, grouped by index."""
     by_key = defaultdict(list)
     for sample in samples:
         if sample.reseeded:
@@ -54,7 +54,7 @@ def fields_in(samples: list[Sample]) -> list[str]:
 
 
 def _is_stable(field: str, by_key: dict[Key, list[Sample]]) -> bool:
-    """Returns True if some index was read several times, and each such index always gave the same value."""
+    """Returns True if some index was read several times, and no such index varied in this field."""
     repeated = [reads for reads in by_key.values() if len(reads) > 1]
     for first, *later in repeated:
         if not all(_same(field, first, read) for read in later):
@@ -63,23 +63,30 @@ def _is_stable(field: str, by_key: dict[Key, list[Sample]]) -> bool:
 
 
 def stable_fields(reference: EpochRead) -> list[str]:
-    """Returns the fields that depend only on the index and the random generators."""
+    """Returns the sample fields that always come out the same for one index and one random seed.
+
+    Only these can be compared between loading with workers and without.
+    """
     by_key = _reseeded(reference.samples)
     return [field for field in fields_in(reference.samples) if _is_stable(field, by_key)]
 
 
 def differing_fields(samples: list[Sample], reference: EpochRead) -> list[str]:
-    """Returns the stable fields in which these samples differ from the reference's samples."""
+    """Returns the fields in which these samples differ from those of the same indices in `reference`.
+
+    Only fields that are reproducible in `reference`, given the same random seed, are compared.
+    """
     expected = _reseeded(reference.samples)
     got = _reseeded(samples)
     return [field for field in stable_fields(reference) if _differs(field, got, expected)]
 
 
 def _differs(field: str, got: dict[Key, list[Sample]], expected: dict[Key, list[Sample]]) -> bool:
-    """Returns True if the reads in `got` clearly differ from those in `expected` in this field.
+    """Returns True if the samples in `got` clearly differ in this field from those in `expected`.
 
-    A field with a rare augmentation can pass for stable, so a few stray values prove nothing. A wrong value
-    counts if it belongs to another sample, if it comes every time, or if many values are wrong.
+    Both are grouped by index. A field with a rare augmentation can pass for reproducible, so a few stray
+    values prove nothing. A wrong value counts if it belongs to another sample, if it comes every time, or if
+    many values are wrong.
     """
     compared = 0
     wrong = []
@@ -97,7 +104,10 @@ def _differs(field: str, got: dict[Key, list[Sample]], expected: dict[Key, list[
 
 
 def draws(samples: list[Sample], field: str) -> dict[Key, list[int | None]]:
-    """Returns, for each index, the hashes that this field had in the reads that were not reseeded."""
+    """Returns, for each index, this field's hashes from the reads in which no random seed was reset.
+
+    These show the random augmentation that training would see, which must differ between workers and epochs.
+    """
     by_key = defaultdict(list)
     for sample in samples:
         if not sample.reseeded:
@@ -127,7 +137,7 @@ class IndexedComparison:
 
     @functools.cached_property
     def difference(self) -> Difference | None:
-        """The first epoch whose samples differ from the reference's, or None if no epoch does."""
+        """The first epoch whose samples differ from loading without workers, or None if no epoch does."""
         if self.reference is None:
             return None
         reading = self.reading

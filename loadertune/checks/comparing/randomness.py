@@ -34,7 +34,10 @@ def advanced(reading: Reading) -> list[str]:
 
 
 def copied_generators(reading: Reading) -> list[str]:
-    """Returns the paths of the generators that every worker advanced to the same state."""
+    """Returns the attribute paths of the random generators that reach the same state in every worker.
+
+    Such a generator was copied into each worker with one seed, so all workers draw the same numbers from it.
+    """
     worker_states = reading.passes[0].states.values()
     copied = []
     for path in advanced(reading):
@@ -45,7 +48,7 @@ def copied_generators(reading: Reading) -> list[str]:
 
 
 def generators_in_use(reading: Reading) -> list[str]:
-    """Returns the paths of the generators whose state changes when worker 0 makes the same fetch again.
+    """Returns the paths of the random generators whose state changes when worker 0 repeats a fetch.
 
     That leaves out generators that are never used, and those that are seeded from the index.
     """
@@ -62,7 +65,10 @@ def generators_in_use(reading: Reading) -> list[str]:
 
 
 def restarted_generators(reading: Reading) -> list[str]:
-    """Returns the paths of the generators that worker 0 advanced to the same state in two epochs."""
+    """Returns the paths of the random generators that worker 0 advanced to the same state in two epochs.
+
+    Such a generator starts over in each epoch, and so gives the same numbers again.
+    """
     if len(reading.passes) < 2:
         return []
     in_first_epoch = reading.passes[0].states.get(0, {})
@@ -75,5 +81,5 @@ def restarted_generators(reading: Reading) -> list[str]:
 
 
 def is_built_on_first_use(path: str, reading: Reading) -> bool:
-    """Returns True if the generator at `path` did not exist in the main process before workers started."""
+    """Returns True if the main process did not have the random generator at `path` when workers started."""
     return path not in reading.passes[0].main_state

@@ -14,7 +14,7 @@ _MARGIN_OVER_REPEATS = 4  # Shared samples must outnumber the repeats within one
 
 
 def of_rank(reading: Reading, rank: int) -> Reading:
-    """Returns one rank's own part of a reading."""
+    """Returns the samples and measurements of one rank alone, from a reading that holds all ranks'."""
     own = reading
     if rank > 0 and reading.peers:
         own = reading.peers[rank - 1]
@@ -22,9 +22,9 @@ def of_rank(reading: Reading, rank: int) -> Reading:
 
 
 def pooled(reading: Reading) -> Reading:
-    """Returns all ranks' samples as one reading.
+    """Returns a reading in which all ranks' samples are joined, as if one rank had read them.
 
-    A stream may deal its shards to ranks and workers together, so only their sum must stay the same.
+    A stream may deal its shards to ranks and workers together, so only the ranks' total must stay the same.
     """
     everyone = [reading, *reading.peers]
     passes_by_rank = [of_one_rank.passes for of_one_rank in everyone]
@@ -40,7 +40,7 @@ def was_counted(reading: Reading, evidence: Evidence) -> bool:
 
 
 def _interleaved(passes: tuple[EpochRead, ...]) -> EpochRead:
-    """Joins the ranks' passes over one epoch, taking a sample from each rank in turn."""
+    """Joins what each rank read in one epoch, taking a sample from each rank in turn for each worker id."""
     workers: set[int] = set()
     for seen in passes:
         workers.update(seen.workers)
@@ -60,6 +60,7 @@ def overlapping_fields(reading: Reading, reference: Reading) -> list[str]:
     """Returns the fields in which rank 0's samples equal another rank's samples.
 
     The result is all the fields, or all the fields that are not random, or [] if the ranks do not overlap.
+    `reference` was read without workers, and shows which fields are random.
     """
     own = reading.passes[0].samples if reading.passes else []
     all_fields = []

@@ -62,7 +62,10 @@ def in_step(one: list[Sample], other: list[Sample], field: str) -> bool:
 
 
 def stable_fields(reference: Reading) -> list[str]:
-    """Returns the fields whose values, in any order, are the same in two in-process epochs."""
+    """Returns the fields whose values, in any order, are the same in two epochs without workers.
+
+    A stream has no index, so its samples are recognised by these fields.
+    """
     first, second, *_ = reference.passes
     last = reference.passes[-1]
     stable = []
@@ -101,7 +104,11 @@ def rows_of(batches: list[Sample], field: str) -> list[Sample]:
 
 
 def _only_regrouped(seen: EpochRead, expected: EpochRead, stable: list[str]) -> bool:
-    """Returns True if a stream that yields whole batches gave the expected rows, in whatever batches."""
+    """Returns True if a stream that yields whole batches gave the expected rows, in whatever batches.
+
+    `seen` is an epoch with workers, and `expected` is one without. `stable` names the fields that are not
+    random.
+    """
     if not seen.complete:
         return False
     ours = _row_totals(seen)
@@ -114,9 +121,11 @@ def _only_regrouped(seen: EpochRead, expected: EpochRead, stable: list[str]) -> 
 
 
 def _only_repacked(seen: EpochRead, expected: EpochRead, workers: int) -> bool:
-    """Returns True if a stream that packs documents into blocks has only cut other blocks from them.
+    """Returns True if workers gave the expected tokens, and only packed them into different blocks.
 
-    Each worker may pad or drop its last block, so the two epochs may differ by that many tokens.
+    This is for a stream that packs documents into blocks of tokens. `seen` is an epoch with workers, and
+    `expected` is one without. Each worker may pad or drop its last block, so the two may differ by that many
+    tokens.
     """
     if not seen.complete or not expected.samples:
         return False
@@ -147,9 +156,9 @@ def fields_with_new_values(seen: EpochRead, expected: EpochRead, fields: list[st
 
 
 def _fields_within(rows: list[str], seen: EpochRead) -> list[str]:
-    """Returns the names of the hashed fields that are one of the fields in `rows`, or an item of one.
+    """Returns the names of the epoch's fields that are named in `rows`, or are an item of such a field.
 
-    A short list of numbers is tallied as one row, but each of its items is hashed as a field of its own.
+    A short list of numbers has one histogram under its own name, but each item is hashed as a separate field.
     """
     return [field for field in fields_in(seen) if field.startswith(tuple(rows))]
 
@@ -276,7 +285,7 @@ def _is_disjoint(one: EpochRead, other: EpochRead, field: str) -> bool:
 def is_sharded(evidence: Evidence) -> bool:
     """Returns True if the stream splits itself between workers.
 
-    The sign of that is that a fake worker, told that it is one of a million, got nothing or only a few rows.
+    The sign of that is that a process which pretended to be one of a million workers got few rows or none.
     """
     reading = evidence.one_of_many
     if reading is None:
@@ -289,7 +298,7 @@ def is_sharded(evidence: Evidence) -> bool:
 
 
 def was_counted(reading: Reading, evidence: Evidence) -> bool:
-    """Returns True if a whole epoch was compared with the in-process one, sample by sample."""
+    """Returns True if a stream's whole epoch was compared sample by sample, with workers and without."""
     reference = evidence.reference_for(reading)
     if reference is None or not reading.passes[0].complete or not reference.passes[0].complete:
         return False

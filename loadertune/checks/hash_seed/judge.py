@@ -16,6 +16,7 @@ class HashSeed(Check):
     kind = UNVERIFIED
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
+        """Returns True for a stream with several spawned workers, since only their `hash()` can disagree."""
         return workload.stream and _has_several_salts(settings)
 
     def make_probe(self) -> Probe:
@@ -24,7 +25,10 @@ class HashSeed(Check):
         return HashProbe()
 
     def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
-        """Yields `unverified` if the stream hashes a text. A user who spawns workers now keeps that count."""
+        """Yields `unverified` if the stream calls `hash()` on a string, which differs in each spawned worker.
+
+        The finding rules out two or more spawned workers, except the count that the user already spawns.
+        """
         doubt = self._doubt_from(evidence)
         if doubt is None:
             return
@@ -35,12 +39,17 @@ class HashSeed(Check):
         yield UNVERIFIED.finding(f"Data unverified: {doubt}.", bans=[ban])
 
     def doubt(self, settings: Settings, evidence: Evidence, workload: Workload) -> str | None:
+        """Returns a clause if several workers are spawned and the stream hashes a string, or else None."""
         if not _has_several_salts(settings):
             return None
         return self._doubt_from(evidence)
 
     def _doubt_from(self, evidence: Evidence) -> str | None:
-        """Returns a clause that names the line that hashes a text, or None. A counted epoch needs none."""
+        """Returns a clause that names the user's line that calls `hash()` on a string, or None.
+
+        The call does not matter if a whole epoch was compared sample by sample, since a wrong split would
+        show.
+        """
         for reading in evidence.readings:
             place = reading.measurements.get(self.name)
             if place and reading.passes and not ranks.was_counted(reading, evidence):
@@ -52,5 +61,8 @@ class HashSeed(Check):
 
 
 def _has_several_salts(settings: Settings) -> bool:
-    """Returns True if these settings start several workers that each are a new Python interpreter."""
+    """Returns True if these settings start several workers that each are a new Python interpreter.
+
+    Each new interpreter salts the `hash()` of strings with a random number of its own.
+    """
     return settings.num_workers > 1 and settings.multiprocessing_context == "spawn"

@@ -20,10 +20,11 @@ class HashProbe(Probe):
     _place = ""
 
     def after_start(self) -> None:
+        """Replaces the built-in `hash()` in this worker, to notice when the user's code hashes a string."""
         patches.replace(builtins, "hash", self._noting_hash, "to see whether a stream hashes a text")
 
     def _noting_hash(self, value: Any, /) -> int:
-        """Runs in place of `hash()`, and notes the first line of the user's that gives it a text."""
+        """Runs in place of `hash()`, and records the first line of the user's code that hashes a string."""
         if not self._place and _is_salted(value):
             caller = sys._getframe(1)
             code = caller.f_code
@@ -33,13 +34,17 @@ class HashProbe(Probe):
         return _PYTHONS_HASH(value)
 
     def after_fetch(self, fetch: ProbedFetch) -> Report | None:
-        """Returns a report after the worker's first fetch, by which time it has chosen its share."""
+        """Returns the user's line that hashed a string, or "", and this worker's hash of a fixed string.
+
+        Only the first fetch reports, since the worker has chosen its part of the stream by then. The fixed
+        string shows whether the workers' hashes differ.
+        """
         if fetch.number > 0:
             return None
         return self._place, _PYTHONS_HASH("a fixed text")
 
     def after_reading(self, probed: ProbedLoader, reports: list[Report]) -> str:
-        """Returns the line that hashes a text, or "" if there is none or if all workers share one salt."""
+        """Returns the user's line that hashes a string, or "" if none does or all workers hash alike."""
         salts = {salt for _, salt in reports}
         if len(salts) < 2:
             return ""
@@ -47,7 +52,7 @@ class HashProbe(Probe):
 
 
 def _is_salted(value: Any) -> bool:
-    """Returns True if the hash of this value is that of a text, and so depends on the process's salt."""
+    """Returns True for a string, bytes, a path or a tuple with one, whose hash varies by interpreter."""
     if isinstance(value, tuple):
         return any(map(_is_salted, value))
     return isinstance(value, str | bytes | PurePath)

@@ -20,9 +20,9 @@ _TWO_WORKERS = Settings(2, "fork")
 
 
 def findings_of(evidence: Evidence, workload: Workload) -> list[Finding]:
-    """Runs every check over all readings, and returns one finding for each code.
+    """Runs every check over the samples and measurements that were gathered, and returns the findings.
 
-    A fault that is only a symptom of another finding is left out.
+    Findings with the same code are merged, and a fault that is only a symptom of another finding is left out.
     """
     of_all_readings: list[Finding] = []
     for check in CHECKS:
@@ -60,7 +60,7 @@ def _is_a_symptom(fault: Finding, settings: Settings, causes: list[Finding], wor
 
 
 def of_trials(trials: list[Trial], workload: Workload, known: list[Finding]) -> list[Finding]:
-    """Returns what the timed trials show, beyond the `known` findings."""
+    """Returns the findings from the timed epochs that succeeded. The checks are told the `known` ones."""
     finished = [trial for trial in trials if trial.ok]
     known_codes = {finding.code for finding in known}
     findings: list[Finding] = []
@@ -70,7 +70,10 @@ def of_trials(trials: list[Trial], workload: Workload, known: list[Finding]) -> 
 
 
 def _faults(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
-    """Returns what is wrong in one reading, whether the dataset or one of our remedies is the cause."""
+    """Returns what is wrong in one reading, which is a few short passes over the dataset with workers.
+
+    The cause may be the dataset, or a remedy (extra code that loadertune adds to the loader).
+    """
     spoiling = spoiling_faults(reading, workload)
     if spoiling:
         return spoiling
@@ -80,7 +83,10 @@ def _faults(reading: Reading, evidence: Evidence, workload: Workload) -> list[Fi
 
 
 def _place_among_the_checks(fault: Finding) -> int:
-    """Returns the index in `CHECKS` of the first check with this finding's code, or -1 if none has it."""
+    """Returns the index in `CHECKS` of the first check with this finding's code, or -1 if none has it.
+
+    This is the key by which findings are sorted for display.
+    """
     for place, check in enumerate(CHECKS):
         if check.kind.code == fault.code:
             return place
@@ -88,9 +94,9 @@ def _place_among_the_checks(fault: Finding) -> int:
 
 
 def spoiling_faults(reading: Reading, workload: Workload) -> list[Finding]:
-    """Returns the faults, such as a shared file handle, that make a reading's samples meaningless.
+    """Returns the faults, such as a shared file handle, that make it pointless to compare the samples.
 
-    If the reading failed, such a fault also counts as the reason.
+    `reading` is a few short passes with workers. If those failed, such a fault also counts as the reason.
     """
     return reading.hazards + _measured_faults(reading, workload, spoiling=True)
 
@@ -125,7 +131,7 @@ def sample_faults(reading: Reading, evidence: Evidence, workload: Workload) -> l
 
 
 def _compare_stream(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
-    """Returns what all the checks find in one reading of a stream."""
+    """Returns what the checks find by comparing an IterableDataset's samples with workers and without."""
     comparison = streams.StreamComparison(reading, evidence, workload)
     faults: list[Finding] = []
     for check in CHECKS:
@@ -134,7 +140,11 @@ def _compare_stream(reading: Reading, evidence: Evidence, workload: Workload) ->
 
 
 def _compare_stream_on_ranks(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
-    """Returns the faults of a stream on several ranks: overlap between ranks, or else faults of their sum."""
+    """Returns the faults of an IterableDataset that several ranks read.
+
+    If the ranks read the same samples, only that is reported. Otherwise their samples are checked as one
+    epoch.
+    """
     reference = evidence.reference_for(reading)
     faults: list[Finding] = []
     if reference is not None:
@@ -148,7 +158,7 @@ def _compare_stream_on_ranks(reading: Reading, evidence: Evidence, workload: Wor
 
 
 def _compare_indexed(reading: Reading, evidence: Evidence, workload: Workload) -> list[Finding]:
-    """Returns what all the checks find in one rank's reading of a map-style dataset."""
+    """Returns what the checks find by comparing one rank's map-style samples with workers and without."""
     reference = evidence.reference_for(reading)
     if reference is None and reading.settings.persistent_workers and reading.sets_epoch:
         # Workers that restart do get each epoch's number, so they can stand in for the reference.
@@ -189,13 +199,13 @@ def _explain_other_ranks(settings: Settings, fault: Finding) -> Finding:
 
 
 def _with_remedies(faults: list[Finding], reading: Reading, workload: Workload) -> list[Finding]:
-    """Returns the faults of one reading, adjusted for our remedies.
+    """Returns the faults seen under one setting, adjusted for remedies (extra code in the answer).
 
     A fault that a remedy in use could have caused rules out only that remedy. A fault that a remedy could
-    cure leaves settings with that remedy allowed, until a reading with the remedy shows the fault again.
+    cure leaves settings with that remedy allowed, until the fault shows with the remedy too.
 
-    A ban on a remedy gets a code of its own, which `--allow` does not take. The user can accept a fault of
-    their dataset, but that must never let us print code that has failed its check.
+    A ban on a remedy gets a finding code of its own, which `--allow` does not take. The user can accept a
+    fault of their dataset, but that must never let us print code that has failed its check.
     """
     settings = reading.settings
     may_try_a_cure = not workload.stream or _could_verify_a_cure(reading, faults)
@@ -222,12 +232,16 @@ def _with_remedies(faults: list[Finding], reading: Reading, workload: Workload) 
 
 
 def _ban_on_cure(name: str) -> Ban:
-    """Returns a ban on all settings with workers that use the remedy with this name."""
+    """Returns a ban on all settings with workers that use this remedy (extra code in the answer)."""
     return Ban(remedies=(name,))
 
 
 def _remedies_that_may_cause(fault: Finding, settings: Settings) -> list[str]:
-    """Returns the names of the remedies in these settings that could have caused this fault."""
+    """Returns the names of the remedies (extra code) in these settings that could cause this fault.
+
+    For wrong sample values, those are the wrappers around the dataset. If there are none, they are the
+    remedies that change how batches are made or sent.
+    """
     used = remedies.used_by(settings)
     if not SAMPLES_DIFFER.matches(fault):
         return [remedy.name for remedy in used if fault.code in remedy.may_cause]
@@ -251,7 +265,7 @@ def _could_verify_a_cure(reading: Reading, faults: list[Finding]) -> bool:
 
 
 def curable(findings: list[Finding]) -> tuple[str, ...]:
-    """Returns the codes of the findings for which a remedy is worth a try, or has worked."""
+    """Returns the codes of the findings that extra code in the answer (a remedy) may cure, or has cured."""
     rejections = REMEDY_REJECTED.first_in(findings)
     codes = []
     for finding in findings:
@@ -284,7 +298,8 @@ def _new_fault_after_a_read(
 ) -> Finding | None:
     """Returns the first fault in `reading` that rules settings out and that no `known` finding covers.
 
-    The reading was made by workers that were forked after the main process had read a sample.
+    `reading` has the samples of workers that were forked after the main process had read a sample itself. A
+    new fault is therefore due to what that read left behind, such as an open file.
     """
     if reading is None:
         return None

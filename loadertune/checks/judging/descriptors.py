@@ -25,7 +25,8 @@ _ROOMY_LIMIT_ON_A_MAC = 10240  # Some versions of macOS refuse more.
 def most_open(settings: Settings, workload: Workload, sharing: Sharing, queued: int, platform: str) -> int:
     """Returns the most files that the training process, or any one worker, will have open at once.
 
-    `queued` is the number of batches that exist at the same time.
+    `queued` is the number of batches that exist at the same time. `sharing` says what remedies (extra code in
+    the answer) change: the files that they open, and the tensors that they keep out of shared memory.
     """
     if settings.num_workers == 0:
         return workload.residence.descriptors + sharing.descriptors
@@ -36,10 +37,14 @@ def most_open(settings: Settings, workload: Workload, sharing: Sharing, queued: 
     if not _tensors_are_open_files(settings, workload, platform):
         return in_training
 
-    # Batches that arrive early wait in the training process.
+    # A batch's tensors are open files in the training process once it has taken that batch from the workers'
+    # queue. Batches that arrive out of order are kept there until their turn.
     shared_tensors = workload.batch.tensors - sharing.copied_tensors
     waiting = queued
     if not settings.pin_memory:
+        # Without a pinning thread, the queue is read only until the next batch in order arrives. The worker
+        # that makes that batch sends its other `prefetch_factor - 1` batches after it, so those are not
+        # taken yet. A pinning thread takes every batch as soon as it is sent.
         waiting -= settings.prefetch_factor - 1
     held_batches = max(waiting - 1, 2)  # Training holds one batch while the next arrives.
     in_training += held_batches * shared_tensors
@@ -101,7 +106,7 @@ def _epochs_to_last(workload: Workload) -> int:
 
 
 def about_restarts(workload: Workload) -> str:
-    """Returns the sentences that explain a limit which restarting workers would exceed."""
+    """Returns sentences that explain why workers that restart in each epoch run out of open files."""
     epochs = _epochs_to_last(workload)
     text = (
         "Under file_system sharing, the only kind on macOS, each worker that starts leaves a file open, and"
@@ -113,7 +118,7 @@ def about_restarts(workload: Workload) -> str:
 
 
 def about_the_limit(machine: Machine) -> str:
-    """Returns the end of a sentence that names this machine's limit."""
+    """Returns the end of a sentence that names this machine's limit on open files."""
     is_emulated = machine.rules_of == "darwin" and machine.platform != "darwin"
     if is_emulated and machine.descriptor_limit == MAC_LIMIT:
         return f"a Mac's limit is {MAC_LIMIT}."

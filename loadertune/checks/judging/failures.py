@@ -41,7 +41,7 @@ _WHY_A_FORK_HANGS = {
 
 
 def findings_of(trials: list[Trial]) -> Iterator[Finding]:
-    """Yields a finding for each trial that failed."""
+    """Yields a finding for each timed trial that failed, unless it only ran out of time."""
     for trial in trials:
         if trial.failure:
             fewer_worked = _fewer_workers_worked(trial.settings, trials)
@@ -58,7 +58,7 @@ def _fewer_workers_worked(failed: Settings, trials: list[Trial]) -> bool:
 
 
 def of_failure(settings: Settings, failure: Failure, fewer_worked: bool) -> Iterator[Finding]:
-    """Yields the finding for a failed trial or reading, unless it only ran out of time.
+    """Yields the finding for a loader that failed under these settings, unless it only ran out of time.
 
     `fewer_worked` is True if a trial with the same start method and fewer workers ran well.
     """
@@ -140,7 +140,12 @@ def _not_picklable(failure: Failure) -> Finding:
 
 
 def slow_start(starts: list[Start], context: Context, is_wrapped: bool = False) -> Finding | None:
-    """Returns a note that divides a slow worker start into imports and pickling, or None if it is quick."""
+    """Returns a note that divides a slow worker start into imports and pickling, or None if it is quick.
+
+    `starts` are timings of worker starts, of which the first with one worker and this start method is used.
+    `is_wrapped` is True if the answer wraps the dataset. The note then leaves out the remark that a large
+    pickled dataset makes workers start one after another.
+    """
     of_one_worker = [start for start in starts if start.settings == Settings(1, context)]
     if not of_one_worker or context == "fork":
         return None
@@ -176,7 +181,10 @@ def _first_slow_shutdown(trials: list[Trial], starts: list[Start]) -> tuple[Sett
 
 
 def slow_shutdown(trials: list[Trial], starts: list[Start], workload: Workload, mac: bool) -> Finding | None:
-    """Returns a finding that explains why torch had to wait for workers to exit, or None if it never had."""
+    """Returns a finding that explains why torch had to wait for workers to exit, or None if it never had.
+
+    `mac` is True if macOS's rules apply, under which the cause for spawned workers is known.
+    """
     stalled = _first_slow_shutdown(trials, starts)
     if stalled is None:
         return None

@@ -57,7 +57,11 @@ def after_a_read(fault: Finding, workload: Workload) -> Finding:
 
 
 def with_its_cure(finding: Finding, workload: Workload) -> Finding:
-    """Returns the `fork-after-read` finding, changed to allow the remedy that was seen to cure it."""
+    """Returns the `fork-after-read` finding, changed to allow settings with the extra code that cures it.
+
+    That finding is for workers that go wrong once the main process has read a sample itself. Call this only
+    after the cure has been seen to work.
+    """
     cure = cure_for(finding.code)
     assert cure is not None
     bans = [replace(ban, unless_remedy=cure.name) for ban in finding.bans]
@@ -69,7 +73,11 @@ def with_its_cure(finding: Finding, workload: Workload) -> Finding:
 
 
 def _forks_beyond_the_users(fault: Finding, own: Settings) -> list[Ban]:
-    """Returns bans on the forked workers that an earlier read would harm more than the user's own."""
+    """Returns bans on forked workers that would be at more risk than the user's `own` settings are.
+
+    `fault` shows only in workers that are forked after the main process has read a sample, and it is unknown
+    whether the user's script reads one. So a user who forks already may go on doing so.
+    """
     forked = Ban(contexts=("fork",))
     if own.multiprocessing_context != "fork":
         return [forked]
@@ -92,8 +100,9 @@ def _symptom_of(fault: Finding) -> str:
 def with_a_way_out(findings: list[Finding], own: Settings, contexts: tuple[Context, ...]) -> list[Finding]:
     """Returns the findings, with some bans lifted if they would otherwise rule out every setting.
 
-    Only findings about harm lose bans, and only those bans that cover the user's own settings, `own`. If
-    those settings change the data, loading without workers is freed in their place.
+    Only findings about harm to the run, such as a leak, lose bans, and only those bans that cover the user's
+    own settings, `own`. If other findings rule those settings out, as for wrong data, loading without workers
+    is freed in their place.
     """
     if _leave_a_setting(findings, own, contexts):
         return findings

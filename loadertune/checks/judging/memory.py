@@ -101,7 +101,7 @@ def footprint(settings: Settings, workload: Workload, trials: list[Trial], platf
 
 
 def _sharing(settings: Settings, workload: Workload) -> Sharing:
-    """Returns what the remedies in these settings, taken together, add to the memory in use or save."""
+    """Returns the memory and open files that these settings' remedies (extra code) add or save in all."""
     sharing = Sharing()
     for remedy in used_by(settings):
         sharing = remedy.sharing(sharing, settings, workload)
@@ -138,7 +138,7 @@ def _loose_samples(settings: Settings, workload: Workload) -> int:
 
 
 def _samples_read(settings: Settings, workload: Workload) -> float:
-    """Returns the number of different samples that one process reads in its life."""
+    """Returns how many different samples one worker, or else the main process, reads in its life."""
     samples = workload.batches * workload.batch_samples
     deals = 1
     if settings.persistent_workers and workload.has_random_sampler:
@@ -234,7 +234,7 @@ def _unpickled_bytes(workload: Workload) -> int:
 
 
 def with_a_measured_worker(start: Start, workload: Workload) -> MemoryInUse:
-    """Returns the workload's memory figures, with the size of a spawned worker as this start measured it.
+    """Returns the workload's memory figures, updated with a spawned worker's size as measured in `start`.
 
     The figures are unchanged if the worker was forked, or was not measured.
     """
@@ -246,9 +246,10 @@ def with_a_measured_worker(start: Start, workload: Workload) -> MemoryInUse:
 
 
 def with_the_smallest_worker(workload: Workload) -> Workload:
-    """Returns the workload with the most hopeful size for a spawned worker, unless one has been measured.
+    """Returns the workload, assuming that the dataset adds nothing to a spawned worker's memory.
 
-    Settings that exceed a limit even then are not worth a measurement.
+    A size that has been measured is kept. Settings that exceed a limit even on this assumption are not worth
+    a measurement.
     """
     held = workload.residence
     unpickled = held.unpickled or 1  # This is one byte, since 0 stands for "not measured".
@@ -306,9 +307,10 @@ def exceeded(
     trials: list[Trial],
     others: Sequence[Footprint] = (),
 ) -> Finding | None:
-    """Returns a finding for the first limit of this node that the settings would exceed, if there is one.
+    """Returns a finding if the settings need more memory, shared memory or open files than the node has.
 
-    `others` are the footprints of a script's other loaders, which exist at the same time.
+    Only the first such limit is reported. `others` are the peak needs of a script's other loaders, which
+    exist at the same time.
     """
     if settings.num_workers == 0 and not settings.remedies:
         return None

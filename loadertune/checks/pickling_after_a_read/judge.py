@@ -15,7 +15,7 @@ class PicklingAfterARead(Check):
     kind = FORK_AFTER_READ
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
-        """Returns True if the script may read a sample itself, and this measurement is yet to be taken."""
+        """Returns True if the script may read a sample itself, and pickling after that is untested."""
         if not workload.own_reads.place:
             return False
         finished = [reading for reading in evidence.readings if not reading.failure]

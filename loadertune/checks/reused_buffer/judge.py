@@ -16,7 +16,7 @@ class ReusedBuffer(Check):
     kind = SAMPLES_DIFFER
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
-        """Returns True, since a reused buffer is looked for in every reading."""
+        """Returns True, since a buffer may be reused under any settings with workers."""
         return True
 
     def make_probe(self) -> Probe:

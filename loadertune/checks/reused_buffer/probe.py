@@ -27,7 +27,10 @@ class HandOverProbe(Probe):
     """Finds the fields of a batch that change after a worker has sent the batch."""
 
     def after_fetch(self, fetch: ProbedFetch) -> SentBatch | None:
-        """Returns the collated batch with its hashes for two of worker 0's fetches, and None for the rest."""
+        """Returns the collated batch with its hashes for two of worker 0's fetches, and None for the rest.
+
+        The main process hashes the batch again later, to see whether the worker has overwritten it since.
+        """
         numbers = _SENT_OF_A_STREAM if isinstance(fetch.dataset, IterableDataset) else _SENT_OF_A_MAP
         if fetch.worker != 0 or fetch.number not in numbers or not is_small_enough_to_collate(fetch):
             return None
@@ -37,7 +40,7 @@ class HandOverProbe(Probe):
         return SentBatch(batch, fields.hashes_of(batch))
 
     def after_pass(self, reports: list[SentBatch]) -> list[str]:
-        """Returns the fields that have changed since they were sent."""
+        """Returns the fields of the batches that changed after a worker had sent them to the main process."""
         changed = []
         for sent in reports:
             received = fields.hashes_of(sent.batch)

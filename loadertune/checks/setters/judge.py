@@ -32,7 +32,10 @@ class Setters(Check):
         return SetterProbe()
 
     def judge_hazard(self, hazard: Changeable) -> Iterator[Finding]:
-        """Yields the finding for a setter or a trainable model. The user's own settings stay allowed."""
+        """Yields a finding for a method or a trainable model that would change samples unseen by workers.
+
+        The user's own settings stay allowed.
+        """
         at = f" at {hazard.place}" if hazard.place else ""
         if hazard.setter:
             cause = f"`{hazard.setter}`{at} changes `{hazard.name}`, which samples depend on."

@@ -41,7 +41,10 @@ class SetterProbe(Probe):
     """Looks in the dataset for a model that will be trained, or for a method that changes the samples."""
 
     def find_hazard(self, probed: ProbedLoader) -> Changeable | None:
-        """Returns the first trainable model or setter that the samples depend on, or None."""
+        """Returns the first trainable model or setter method that could change the samples, or None.
+
+        Workers have their own copy of the dataset, so they would miss such a change during training.
+        """
         loader = probed.loader
         used = UsedState(loader.dataset, loader.collate_fn)
         has_workers = loader.num_workers > 0
@@ -68,7 +71,11 @@ class SetterProbe(Probe):
 
 
 def _candidates(used: UsedState, examples: dict[type, list[Any]]) -> Iterator[tuple[str, FunctionType, Any]]:
-    """Yields the name of each function that a script may call, the function, and the object that has it."""
+    """Yields each function that a training script may call to change the dataset, with its name and owner.
+
+    `used` has the objects and variables that loading uses, and `examples` has instances of each class. The
+    owner is the function's `self` or `cls`, or None.
+    """
     for kind, things in examples.items():
         for name, function in _methods_for_scripts(used, kind, things[0]):
             member = _member(kind, name)
@@ -119,7 +126,7 @@ def _called_by_constructors(methods: list[tuple[str, FunctionType]]) -> set[str]
 
 
 def _module_level_setters(used: UsedState) -> Iterator[tuple[str, FunctionType]]:
-    """Yields the functions in the sample code's modules that may set one of its globals between epochs."""
+    """Yields the functions in the dataset's modules that may set, between epochs, a global that it reads."""
     modules = {id(function.__globals__): function.__globals__ for function in used.state.users_functions}
     for variables in modules.values():
         for name, value in list(variables.items()):
@@ -135,7 +142,7 @@ def _module_level_setters(used: UsedState) -> Iterator[tuple[str, FunctionType]]
 
 
 def _writes_a_used_global(function: FunctionType, used: UsedState) -> bool:
-    """Returns True if the function writes a global variable that the sample code reads."""
+    """Returns True if the function writes a global variable that is read when a sample is loaded."""
     file = function.__code__.co_filename
     return any((file, write.variable) in used.globals for write in effects_of(function).writes)
 
@@ -163,7 +170,7 @@ def _may_run_often(function: FunctionType, used: UsedState) -> bool:
 
 
 def _held_functions(used: UsedState) -> Iterator[tuple[str, FunctionType]]:
-    """Yields the functions that the user's objects hold and that reading does not call, such as a closure."""
+    """Yields the functions, such as closures, that the user's objects hold but loading does not call."""
     for thing in used.objects:
         if is_the_users_class(type(thing)):
             for name, value in objects.attributes_of(thing):
@@ -173,7 +180,11 @@ def _held_functions(used: UsedState) -> Iterator[tuple[str, FunctionType]]:
 
 
 def _methods_of_helper_classes(used: UsedState) -> Iterator[tuple[str, FunctionType, type | None]]:
-    """Yields the class methods and static methods of classes that keep a setting, but have no instance."""
+    """Yields the class and static methods of classes whose attributes loading reads without an instance.
+
+    An example is `Config.set_size`, where the dataset reads `Config.size`. Each comes with its name and its
+    `cls`, which is None for a static method.
+    """
     with_instances: set[type] = set()
     for thing in used.objects:
         with_instances.update(type(thing).__mro__)

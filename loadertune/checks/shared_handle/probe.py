@@ -39,7 +39,11 @@ class HandleProbe(Probe):
     _watcher: "_OffsetWatcher"
 
     def find_hazard(self, probed: ProbedLoader) -> list[str] | None:
-        """Returns the attributes that hold the open sockets which a sample needs, or else None."""
+        """Returns the attributes that hold the open sockets which a sample needs, or else None.
+
+        Forked workers would share those sockets, and one stray request garbles a connection. So a sample is
+        read in a separate process, with dummies in place of the sockets.
+        """
         dataset = probed.loader.dataset
         descriptors = _open_sockets()
         if not descriptors or _holds_process_lock(dataset):
@@ -123,7 +127,7 @@ def _open_sockets() -> list[int]:
 def _sockets_needed(
     descriptors: list[int], probed: ProbedLoader, worker: FakeWorker, start_worker: Callable[[], Any]
 ) -> list[int]:
-    """Runs in a fake worker, and returns the sockets without which it cannot read a sample.
+    """Returns the sockets that a sample needs. This runs in a forked process that poses as a worker.
 
     Each socket is swapped for a dummy that hangs up on whatever writes to it. A logger, or a client that
     connects anew, then still gives its sample.

@@ -26,12 +26,16 @@ _COUNT_IT = "To settle it, run once on a few thousand rows, or with a --budget o
 
 
 class StreamSplit(Check):
-    """Judges how an IterableDataset that is too long to count splits its rows between workers."""
+    """Judges how an IterableDataset that is too long to read whole splits its rows between workers."""
 
     kind = UNVERIFIED
 
     def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
-        """Yields the faults that the test of the split found, and `unverified` if it left a doubt."""
+        """Yields the faults in how a long stream is split between workers, and `unverified` for a doubt.
+
+        Both come from a test with simulated workers. It counts only if a whole epoch with several real
+        workers could not be compared.
+        """
         if not workload.stream or not evidence.references:
             return
         with_several_workers = _with_several_workers(evidence)
@@ -60,14 +64,14 @@ def _with_several_workers(evidence: Evidence) -> list[Reading]:
 
 
 def _needs_proof(reading: Reading, evidence: Evidence) -> bool:
-    """Returns True if this reading could not count a whole epoch, so that the split must be tested."""
+    """Returns True if these workers' whole epoch was not compared, so the stream's split needs a test."""
     return not ranks.was_counted(reading, evidence)
 
 
 def _doubt_about(split: Split | None) -> str | None:
-    """Returns a clause on what the test of the split left open, or None if it left nothing open.
+    """Returns a clause on what is still unknown about the stream's split between workers, or None.
 
-    `split` is None if that test has not run.
+    `split` is the outcome of the test with simulated workers, or None if that test has not run.
     """
     if split is None:
         return "there was no time to test how the stream is split. A larger --budget settles it"
@@ -109,7 +113,7 @@ def _faults_of(split: Split, workload: Workload) -> Iterator[Finding]:
 
 
 def _split_twice(places: tuple[str, ...]) -> str:
-    """Returns the message for a stream that takes a worker's share at each of several places in its code."""
+    """Returns the message for a stream whose code splits it between workers at each of these places."""
     return (
         f"The stream is split between workers twice, by {listed(list(places))}, so each worker keeps only a"
         " part of its share. Remove the second split."

@@ -29,7 +29,7 @@ class WorkerLeak(Check):
     )
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
-        """Returns True if the run has several epochs, and no reading has measured the leak yet.
+        """Returns True if the run has several epochs, and the workers' memory leak is yet to be measured.
 
         In a run of one epoch, restarting the workers would free nothing.
         """

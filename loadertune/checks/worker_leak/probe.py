@@ -27,7 +27,7 @@ class LeakProbe(Probe):
     """Measures the bytes that a worker leaks for each sample."""
 
     def wants_last_pass(self, passes: FinishedPasses) -> bool:
-        """Returns True if samples come quickly enough for the measurement to be affordable."""
+        """Returns True if samples come quickly enough to afford an extra pass that measures a memory leak."""
         return max(passes.sample_seconds, passes.restart_seconds) <= _SLOWEST_SAMPLE_SECONDS
 
     def in_last_pass(self, fetch: ProbedFetch) -> float | None:
@@ -46,7 +46,7 @@ class LeakProbe(Probe):
 def _bytes_kept_for_each_sample(fetch: ProbedFetch) -> float:
     """Reads the same samples repeatedly, and returns the bytes leaked for each, or 0 if there is no leak.
 
-    Only steady growth counts: resident memory must rise by a similar amount in each of several stretches.
+    Only steady growth counts: resident memory must rise by a similar amount in each of several short periods.
     """
     # After this, a collection skips all that the worker inherited.
     gc.freeze()

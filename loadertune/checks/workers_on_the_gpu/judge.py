@@ -1,7 +1,8 @@
-"""Rules out more workers than the user has, if each makes a CUDA context of its own.
+"""Keeps `num_workers` from rising if the dataset or `collate_fn` uses CUDA inside workers.
 
-A trial runs beside no model, or beside one that takes no step, so it cannot show how many contexts fit in
-training. Too many would end the run with the GPU out of memory, perhaps hours in.
+Each such worker creates its own CUDA context, which takes a few hundred MB of GPU memory. loadertune times
+loaders while the model is absent or idle, so it cannot tell how much GPU memory real training leaves free.
+Adding workers could therefore make training run out of GPU memory, perhaps hours later.
 """
 
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ class WorkersOnTheGpu(Check):
     )
 
     def wants_probe(self, settings: Settings, evidence: Evidence, workload: Workload) -> bool:
-        """Returns True, since the use of CUDA is looked for in every reading."""
+        """Returns True, since workers may use CUDA under any settings."""
         return True
 
     def make_probe(self) -> Probe:
@@ -46,7 +47,7 @@ class WorkersOnTheGpu(Check):
             yield self._finding(workload.baseline)
 
     def judge_evidence(self, evidence: Evidence, workload: Workload) -> Iterator[Finding]:
-        """Yields the finding if a reading failed because a forked worker tried to initialise CUDA.
+        """Yields the finding if loading failed because a forked worker tried to initialise CUDA.
 
         A forked worker fails at the very call with which a spawned worker would make its CUDA context.
         """
@@ -55,7 +56,11 @@ class WorkersOnTheGpu(Check):
             yield self._finding(workload.baseline)
 
     def _finding(self, own: Settings) -> Finding:
-        """Returns the finding that rules out whatever takes more GPU memory than the user's own settings."""
+        """Returns the finding that rules out whatever takes more GPU memory than the user's own settings.
+
+        That is more workers, a higher `prefetch_factor`, and persistent workers unless the user has them
+        already.
+        """
         bans = [Ban(min_workers=own.num_workers + 1)]
         if own.num_workers:
             # The queued batches may be on the GPU too.

@@ -52,10 +52,10 @@ class _History:
 
 
 class StateProbe(Probe):
-    """Measures what reading changes, in fresh copies of the dataset."""
+    """Measures what state loading a sample changes, in fresh copies of the dataset."""
 
     def experiment(self, probed: ProbedLoader, experiment: Experiment) -> StateReport:
-        """Returns the report on what reading changes. It is incomplete if a copy of the dataset fails."""
+        """Returns a report on the state that loading changes. It is incomplete if a dataset's copy fails."""
         with quickest_like(experiment.context, probed.loader, __name__) as context:
             with_quick_starts = replace(experiment, context=context)
             try:
@@ -78,7 +78,10 @@ class _Investigation:
         self._plan = Plan(loader.collate_fn, is_batched, groups, experiment.seconds / _ROUNDS)
 
     def run(self) -> StateReport:
-        """Returns the report of all harmful changes, and of all scratch files and buffers."""
+        """Returns a report of the state that loading changes in ways that matter with workers.
+
+        That includes the files and buffers that every sample overwrites.
+        """
         forwards = self._run_in_a_copy(watch_forwards)
         # Later copies must read exactly as many groups as the first did.
         self._plan = replace(self._plan, count=forwards.count or None)
@@ -95,7 +98,10 @@ class _Investigation:
         return StateReport(tuple(changes), scratch, counts_passes)
 
     def _unexplained_changes(self, all_values: list[ChangedValue], history: _History) -> Iterator[Change]:
-        """Yields a `Change` for each changed value that affects the samples, or that other code reads."""
+        """Yields a `Change` for each changed value that affects the samples, or that other code reads.
+
+        `history` says in which ways samples were seen to depend on earlier reads.
+        """
         read_backs = ReadBacks(self._loader, self._state, self._experiment.is_a_script)
         for value in all_values:
             effect = self._effect_of(value, history, all_values)
@@ -124,7 +130,9 @@ class _Investigation:
     def _blame_counters_for_drift(self, forwards: Watched) -> None:
         """Marks the counters as affecting samples, if samples change between reads for no other known reason.
 
-        This covers a dependence that the analysis of the source has missed. It updates `forwards` in place.
+        A counter here is any value that changes with every read. This covers a dependence that the analysis
+        of the source has missed. `forwards` is what the first copy of the dataset saw, and is updated in
+        place.
         """
         all_values = forwards.changed_values
         if not forwards.unrepeatable or any(value.may_feed_samples for value in all_values):
@@ -172,7 +180,10 @@ class _Investigation:
         return is_map_style and any(ignores_its_index(method.__code__) for method in users)
 
     def _find_dependence_on_history(self, forwards: Watched) -> _History:
-        """Finds out whether samples depend on earlier reads, by having a second copy read them backwards."""
+        """Finds out whether samples depend on earlier reads, by having a second copy read them backwards.
+
+        `forwards` is what the first copy of the dataset saw, reading the same samples in their normal order.
+        """
         suspects = [value for value in forwards.changed_values if value.was_seen and value.reaches_samples]
         has_unexplained_repeats = bool(forwards.unrepeatable) and self._should_repeat(forwards)
         if not suspects and not has_unexplained_repeats:
@@ -203,7 +214,7 @@ class _Investigation:
         return _History(bool(on_other_samples - noise), bool(on_a_second_read - noise))
 
     def _fields_that_copies_disagree_on(self, task: Callable[..., Watched], first: Watched) -> set[str]:
-        """Runs `task` in another fresh copy, and returns the fields in which the result differs from `first`.
+        """Runs `task` in a fresh copy of the dataset, and returns the sample fields that differ from `first`.
 
         Both copies made the same reads with the same seeds. So such a field is seeded by the system or the
         clock, and its differences prove nothing.
@@ -230,7 +241,10 @@ class _Investigation:
                 yield Scratch(value.path, value.written_at, is_shared_only_by_pickling)
 
     def _run_in_a_copy(self, task: Callable[..., Watched], worker: FakeWorker = _FIRST_OF_TWO) -> Watched:
-        """Runs `task` in a new process that pretends to be `worker`, and returns the task's result."""
+        """Runs `task` in a new process that pretends to be `worker`, and returns the task's result.
+
+        That process has a fresh copy of the dataset. This raises `_NoAnswer` if it fails or takes too long.
+        """
         experiment = self._experiment
         answers = run_in_fake_workers(
             functools.partial(task, self._plan),

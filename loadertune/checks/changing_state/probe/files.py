@@ -50,7 +50,11 @@ class FileWatcher:
 
     @property
     def has_seen_a_write(self) -> bool:
-        """True if Python has written a file, or if a noted file has changed since this watcher was made."""
+        """True if the dataset seems to have written a file since this watcher was made.
+
+        Either Python reported a write, or a path that was seen in the user's code has a new modification
+        time.
+        """
         for name in self._places:
             if _stamp_of(name) and os.stat(name).st_mtime >= self._began - _CLOCK_TICK_SECONDS:
                 return True
@@ -58,9 +62,10 @@ class FileWatcher:
 
     @contextlib.contextmanager
     def noting_names(self, held: Iterable[Any] = ()) -> Iterator[None]:
-        """Notes every string that could be a path while the `with` block reads samples.
+        """Records every string in the user's code that could be a path, while the `with` block reads samples.
 
-        `held` has the values of the dataset's attributes that the sample code uses, which may be paths too.
+        Native code writes files without Python reporting it, so these paths are checked for changes later.
+        `held` has the values of the dataset's attributes that loading uses, which may be paths too.
         """
         for value in held:
             self._note_name(value, "")
@@ -92,7 +97,7 @@ class FileWatcher:
             yield read
 
     def rewritten(self) -> dict[str, str]:
-        """Returns the files that several watched reads wrote, each with the user's line that names the file.
+        """Returns the files that were written for several samples, each with the user's line that names it.
 
         Code that takes a file lock is assumed to coordinate its writes, so nothing is returned for it.
         """
@@ -109,8 +114,8 @@ class FileWatcher:
     def _is_appended_to(self, path: str) -> bool:
         """Returns True if this file was opened for appending, as a log is.
 
-        The file may have been opened under another name, such as that of a script's scratch copy, so stamps
-        are compared as well as paths.
+        The file may have been opened under another name, such as that of a script's scratch copy. So inodes,
+        modification times and sizes are compared as well as paths.
         """
         stamp = _stamp_of(path)
         for appended in self._appended:
@@ -121,9 +126,10 @@ class FileWatcher:
         return False
 
     def _stamps_after_a_tick(self) -> dict[str, Stamp]:
-        """Returns the stamp of each noted file, and forgets the writes that were seen so far.
+        """Returns the inode, modification time and size of each path that was seen in the user's code.
 
-        It also sleeps for one tick of the clock, so that the next write gives a file a new modification time.
+        It also forgets the writes that Python has reported so far, and sleeps for one tick of the kernel's
+        clock, so that the next write gives a file a new modification time.
         """
         stamps = {os.path.abspath(name): _stamp_of(name) for name in self._places}
         time.sleep(_CLOCK_TICK_SECONDS)
@@ -131,7 +137,7 @@ class FileWatcher:
         return stamps
 
     def _add_joined_names(self) -> None:
-        """Notes the paths that result from joining a noted folder with a string constant of the user's code.
+        """Adds paths to watch, by joining each folder that was seen with string literals of the user's code.
 
         A path such as `f"{self.folder}/converted.wav"` may go straight to native code, and never be seen
         whole.
@@ -144,7 +150,7 @@ class FileWatcher:
             self._note_name(os.path.join(beginning, ending), "")
 
     def _note_name(self, value: Any, place: str) -> None:
-        """Remembers `value` if it could be a path. `place` is the user's line at which it was seen, or ""."""
+        """Records `value` as a file to watch, if it could be a path. `place` is the user's line, or ""."""
         if not isinstance(value, str | os.PathLike) or len(self._places) >= _MOST_NAMES:
             return
         name = os.fsdecode(value)
@@ -152,7 +158,7 @@ class FileWatcher:
             self._places[name] = self._places.get(name) or place
 
     def _note_call(self, frame: FrameType, event: str, _: Any) -> None:
-        """Notes the strings that the user's functions hold, and those that they pass to libraries.
+        """Records as possible paths the strings that the user's functions hold or pass to libraries.
 
         This is the callback for `sys.setprofile`. It turns itself off when a read ends after the time limit.
         """
@@ -167,7 +173,7 @@ class FileWatcher:
                 self._note_name(argument, _users_place(frame))
 
     def _note_users_function(self, frame: FrameType) -> None:
-        """Notes the local variables and string constants of a function of the user's that is returning."""
+        """Records as possible paths the locals and string literals of a user's function that is returning."""
         code = frame.f_code
         literals = [constant for constant in code.co_consts if isinstance(constant, str)]
         self._literals.update(literals)
@@ -175,7 +181,7 @@ class FileWatcher:
             self._note_name(value, place_of(code.co_filename, code.co_firstlineno))
 
     def _note_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Notes writes, renames, removals, commands and file locks. This is the audit hook."""
+        """Records file writes, renames, removals, commands and locks. This is the `sys.addaudithook` hook."""
         if event == "open":
             path, _, flags = arguments
             if flags & os.O_APPEND:
@@ -212,7 +218,7 @@ class FileWatcher:
                 written.add(os.path.abspath(path))
 
     def _note_command(self, command: Any) -> None:
-        """Notes each argument and word of a subprocess's command, since any may be a file that it writes."""
+        """Records each word of a subprocess's command as a path, since any may be a file that it writes."""
         place = _users_place(sys._getframe())
         arguments = command
         if isinstance(command, str | os.PathLike):

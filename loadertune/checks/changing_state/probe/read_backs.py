@@ -14,7 +14,7 @@ from loadertune.trial.inspecting.sample_state import SampleState
 
 
 class ReadBacks:
-    """Searches the user's source for code, outside the dataset's reads, that uses what reading changes."""
+    """Searches the user's other code, such as the training loop, for uses of what loading changes."""
 
     def __init__(self, loader: Any, state: SampleState, is_a_script: bool) -> None:
         self._loader = loader
@@ -23,7 +23,7 @@ class ReadBacks:
         self._things = dict(state.walk())
 
     def place_that_reads(self, changed: ChangedValue) -> str:
-        """Returns the file and line at which code outside the sample code reads this value, or ""."""
+        """Returns the file and line at which code that does not load samples reads this value, or ""."""
         variables = frozenset(self._variables_holding(changed))
         record = readers.Record(changed.name, changed.owner_classes, variables)
         reader = readers.first_reader(record, self._program_around(changed))
@@ -67,7 +67,7 @@ class ReadBacks:
         )
 
     def _module_names(self) -> set[str]:
-        """Returns the names of the sample code's modules, and those of the packages that they are in."""
+        """Returns the names of the user's modules that load samples, and those of their packages."""
         names = set()
         for function in self._state.users_functions:
             path = Path(function.__code__.co_filename)

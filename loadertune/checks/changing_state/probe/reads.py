@@ -45,7 +45,10 @@ class Reader:
         self._groups = groups
 
     def read(self, reads: list[Read]) -> Iterator[tuple[Read, Hashes]]:
-        """Yields the hashes of each read in turn. For a stream, all these reads are from one new pass."""
+        """Loads each group of samples in `reads` with its seed, and yields that read with its fields' hashes.
+
+        For a stream, all these groups come from one new pass.
+        """
         if self.is_a_stream:
             yield from self._read_stream(reads)
             return

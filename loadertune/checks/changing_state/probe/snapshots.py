@@ -222,7 +222,10 @@ def _stored_length(thing: Any) -> int | None:
 
 
 def _stored_samples(container: Any, indices: list[int]) -> list[int]:
-    """Returns the hash of the container's item at each of these indices."""
+    """Returns the hash of the container's item at each of these indices.
+
+    This shows whether loading edits, in place, a sample that the dataset stores.
+    """
     hashes = []
     for index in indices:
         if isinstance(container, list | tuple):

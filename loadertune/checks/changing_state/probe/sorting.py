@@ -68,9 +68,10 @@ class ChangedValue:
 def describe_changes(
     paths: ChangedPaths, snapshot: Snapshot, state: SampleState, is_a_stream: bool
 ) -> list[ChangedValue]:
-    """Returns a description of each value that reading changed, or that the source shows it could change.
+    """Returns a description of each value that loading samples changed, or that the source could change.
 
-    A value *advances* if it goes on changing when the same reads are repeated, as a counter does.
+    Each says whether the value goes on changing when the same samples are loaded again, as a counter does,
+    and whether it can end up in a sample. `paths` has the attribute paths that were seen to change.
     """
     changed = _holders_at(paths.at_all + paths.on_repeats, snapshot)
     advancing = _advancing_holders(changed, paths, snapshot, state)
@@ -121,7 +122,7 @@ def _advancing_holders(
 
 
 def changes_only_in_the_source(snapshot: Snapshot, state: SampleState, seen: list[str]) -> list[ChangedValue]:
-    """Describes the values that the sample code writes in a branch that did not run, such as an `except`.
+    """Describes the values that the dataset's code writes in a branch that did not run, such as an `except`.
 
     `seen` has the names of the values that were seen to change, which are left out.
     """
@@ -153,7 +154,7 @@ def changes_only_in_the_source(snapshot: Snapshot, state: SampleState, seen: lis
 
 
 def _without_lookalike_methods(code: flow.SampleCode, snapshot: Snapshot) -> flow.SampleCode:
-    """Returns the sample code without the user's methods that only share a built-in method's name.
+    """Returns the code that loads samples, without the user's methods that only share a built-in's name.
 
     For example, `Vocabulary.extend` is left out if the code calls `extend` only on lists.
     """
@@ -187,9 +188,10 @@ def _first_item_of(container: Any) -> Any:
 
 
 def _holders_at(paths: list[str], snapshot: Snapshot) -> dict[str, Holder]:
-    """Returns the attribute or variable that holds each of these paths, keyed by the holder's own path.
+    """Returns the attribute or variable that holds each path's value, such as `counts` for `counts[3]`.
 
-    The internals of libraries are left out, such as a connection pool's count of requests.
+    Each is keyed by its own path. The internals of libraries are left out, such as a connection pool's count
+    of requests.
     """
     holders = {}
     for path in paths:
@@ -220,7 +222,7 @@ def _holds_a_native_iterator(value: Any) -> bool:
 
 
 def _one_for_each_name(holders: dict[str, Holder], preferred: dict[str, Holder]) -> dict[str, Holder]:
-    """Keeps one holder for each attribute name, choosing one from `preferred` where possible.
+    """Keeps one attribute or variable of each name, choosing one from `preferred` where possible.
 
     Each of a hundred sub-datasets may have the same counter, and the source is searched by name anyway.
     """
@@ -231,7 +233,10 @@ def _one_for_each_name(holders: dict[str, Holder], preferred: dict[str, Holder])
 
 
 def _described(holder: Holder, code: flow.SampleCode, keeps_changing: bool) -> ChangedValue:
-    """Returns the description of one changed attribute or variable, with what the source says about it."""
+    """Returns the description of one changed attribute or variable, with what the source says about it.
+
+    `keeps_changing` is True for a value that changes with every read, as a counter does and a cache does not.
+    """
     owner_class = type(holder.owner)
     if holder.variable is not None:
         owner_class = holder.variable.holder
@@ -272,10 +277,10 @@ def _called_by_libraries(codes: tuple[CodeType, ...]) -> frozenset[CodeType]:
 
 
 def _code_around(holder: Holder, state: SampleState) -> flow.SampleCode:
-    """Returns the functions to analyse for this value.
+    """Returns the functions to search for writes and uses of this attribute or variable.
 
-    For a value of the user's, those are all the user's sample code. For an attribute of a library's object,
-    they are only the methods of that object's class.
+    For a value of the user's, those are all the user's functions that load samples. For an attribute of a
+    library's object, they are only the methods of that object's class.
     """
     if holder.is_the_users:
         return _users_code(state)

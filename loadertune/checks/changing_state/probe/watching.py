@@ -93,9 +93,10 @@ class _Copy:
 
 
 def watch_forwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], Any]) -> Watched:
-    """Reads groups of samples in a warm-up and three rounds, and returns what that changed in the dataset.
+    """Loads a few groups of samples three times, and returns their hashes and the state that changed.
 
-    This runs in a fake worker. `start_worker` runs `worker_init_fn` and returns the dataset.
+    The repeats tell a cache, which changes once, from a counter, which keeps changing. This runs in a process
+    that pretends to be a worker. `start_worker` runs `worker_init_fn` and returns the dataset.
     """
     copy = _Copy(plan, start_worker())
     watched = Watched()
@@ -144,7 +145,10 @@ def watch_forwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], An
 
 
 def _try_later_counts(copy: _Copy, snapshot: Snapshot, read: Read, watched: Watched) -> None:
-    """Sets each integer counter ahead, and adds the fields that this changes to `watched.unrepeatable`."""
+    """Sets the dataset's integer counters to high values, to see whether samples change later in a run.
+
+    The sample fields that change are added to `watched.unrepeatable`.
+    """
     suspects = [value for value in watched.changed_values if value.may_feed_samples]
     for suspect in suspects[:_MOST_COUNTERS]:
         holder = snapshot.holder_of(suspect.path)
@@ -153,10 +157,11 @@ def _try_later_counts(copy: _Copy, snapshot: Snapshot, read: Read, watched: Watc
 
 
 def watch_backwards(plan: Plan, worker: FakeWorker, start_worker: Callable[[], Any]) -> Watched:
-    """Reads the groups in reverse order in a fresh copy, to compare their hashes with `watch_forwards`.
+    """Loads the groups of samples in reverse order, in a fresh copy of the dataset, and returns their hashes.
 
-    Every other group gets the seed of the second round, so that a cache miss here can be compared with a
-    cache hit there.
+    A hash that differs from that of `watch_forwards` may show that a sample depends on earlier ones. Every
+    other group gets the seed of its second read there, so that a cache miss here is compared with a cache
+    hit.
     """
     assert plan.count is not None
     copy = _Copy(plan, start_worker())
@@ -180,12 +185,15 @@ def differing_fields(one: Hashes, other: Hashes) -> set[str]:
 
 
 def _is_used(holder: Holder, state: SampleState) -> bool:
-    """Returns True if the sample code refers to this attribute or variable."""
+    """Returns True if the code that loads samples refers to this attribute or variable."""
     return holder.variable is not None or holder.name in state.names
 
 
 def _read_first_round(copy: _Copy, watched: Watched) -> int:
-    """Reads groups into `watched.hashes` until time is up. Returns their number, including the warm-up."""
+    """Loads each group of samples once until time is up, and stores the hashes in `watched.hashes`.
+
+    Returns the number of groups, including group 0, which was loaded earlier as a warm-up.
+    """
     plan = copy.plan
     available = STREAM_GROUPS if copy.reader.is_a_stream else len(plan.groups)
     reads = [Read(group, FIRST_SEED) for group in range(1, plan.count or available)]
@@ -200,7 +208,10 @@ def _read_first_round(copy: _Copy, watched: Watched) -> int:
 
 
 def _note_changes_between_groups(copy: _Copy, reads: list[Read], paths: sorting.ChangedPaths) -> None:
-    """Reads two groups that were read before, and adds to `paths` what changes between the two."""
+    """Loads two groups of samples again, and adds to `paths` the attributes that change between the two.
+
+    This tells a value that changes with each sample from one that changes once in a pass.
+    """
     snapshots = [copy.snapshot() for _ in copy.reader.read(reads[:2])]
     if len(snapshots) < 2:
         return

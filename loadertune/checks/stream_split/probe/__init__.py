@@ -29,13 +29,19 @@ _LOSES_ROWS = (
 
 
 def survey(loader: internals.Loader, request: ReadShares, heartbeat: SendHeartbeat) -> Split:
-    """Tests with fake workers how the loader's stream splits itself, and returns any fault or doubt."""
+    """Tests how the loader's IterableDataset splits itself between workers, and returns any fault or doubt.
+
+    Short-lived processes pretend to be a few of very many workers, so that each gets few enough rows to read.
+    """
     with quickest_like(request.context, loader, __name__) as context:
         return _survey(loader, replace(request, context=context), heartbeat)
 
 
 def _survey(loader: internals.Loader, request: ReadShares, heartbeat: SendHeartbeat) -> Split:
-    """Runs the tests of the split that suit an endless or a finite stream, until their time is up."""
+    """Tests an endless stream for a limit on each worker, or a finite stream for a correct split.
+
+    If time runs out, the result is a doubt.
+    """
     small = SmallShares(FakeWorkerRunner(loader, request, heartbeat), request.sample_seconds)
     try:
         if request.is_endless:
@@ -48,7 +54,7 @@ def _survey(loader: internals.Loader, request: ReadShares, heartbeat: SendHeartb
 
 
 def _survey_a_finite_stream(small: SmallShares) -> Split:
-    """Tests that a finite stream's shares are distinct, come from one order, and add up to one epoch."""
+    """Tests that the workers' parts of a stream are distinct, come from one order, and add up to an epoch."""
     small.find()
     if small.is_one_file:
         return Split()  # One worker gets everything, which cannot go wrong.

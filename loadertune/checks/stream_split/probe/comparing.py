@@ -22,7 +22,11 @@ Marks = dict[str, set[int]]  # This maps each kind of mark to the hashes that a 
 
 
 def marks_of(share: Share, noisy_fields: frozenset[str] = frozenset()) -> Marks:
-    """Returns the hashes by which this share's rows can be recognised, ignoring `noisy_fields`."""
+    """Returns the hashes by which one worker's rows can be recognised, ignoring `noisy_fields`.
+
+    There is one set of hashes for whole samples, one for each field, and one for each field's short runs of
+    tokens.
+    """
     marks: Marks = {WHOLE: set()}
     for sample in share.samples:
         steady = {name: value for name, value in sample.items() if name not in noisy_fields}
@@ -37,7 +41,10 @@ def marks_of(share: Share, noisy_fields: frozenset[str] = frozenset()) -> Marks:
 
 
 def in_common(one: Marks, other: Marks, kind: str) -> float:
-    """Returns the fraction of hashes of this kind that two shares have in common, relative to the smaller."""
+    """Returns the fraction of their hashes that two workers have in common, relative to the smaller set.
+
+    `kind` selects which hashes: those of whole samples, of one field, or of a field's runs of tokens.
+    """
     ours = one.get(kind, set())
     theirs = other.get(kind, set())
     if not ours or not theirs:
@@ -46,7 +53,10 @@ def in_common(one: Marks, other: Marks, kind: str) -> float:
 
 
 def noisy_fields(share: Share, exact_twin: Share) -> frozenset[str]:
-    """Returns the fields that have no value in common between two reads of a share with the same seeds."""
+    """Returns the fields that have no value in common between two reads of one worker's samples.
+
+    `exact_twin` repeats `share` with the same seeds. Such fields are noise, and cannot identify a row.
+    """
     marks = marks_of(share)
     twins = marks_of(exact_twin)
     names: set[str] = set()
@@ -56,7 +66,7 @@ def noisy_fields(share: Share, exact_twin: Share) -> frozenset[str]:
 
 
 def hold_the_same_rows(one: Marks, other: Marks) -> bool:
-    """Returns True if two shares have many of their rows in common.
+    """Returns True if two workers' samples, given by their hashes, have many rows in common.
 
     Runs of tokens are compared where there are any, since packing documents into blocks changes every other
     hash.
@@ -71,7 +81,10 @@ def hold_the_same_rows(one: Marks, other: Marks) -> bool:
 
 
 def telling_kinds(shares: Sequence[Marks]) -> list[str]:
-    """Returns the kinds of hash that can tell shares apart: some two shares have almost none in common."""
+    """Returns the kinds of hash that can tell workers' samples apart: some two have almost none in common.
+
+    A kind is the hash of whole samples, of one field, or of a field's runs of tokens.
+    """
     telling = []
     for kind in shares[0]:
         with_this_kind = [marks for marks in shares[:_MOST_FOR_TELLING] if marks.get(kind)]
@@ -82,10 +95,10 @@ def telling_kinds(shares: Sequence[Marks]) -> list[str]:
 
 
 def pairs_that_meet(shares: Sequence[Marks], kinds: list[str]) -> Iterator[tuple[Marks, Marks]]:
-    """Yields pairs of shares that have a hash of one of these kinds in common.
+    """Yields pairs of workers' hashes that have a value in common, in one of the sets that `kinds` names.
 
-    A table from each hash to the last share that had it avoids comparing each of a thousand shares with every
-    other.
+    A table from each hash to the last worker that had it avoids comparing each of a thousand workers with
+    every other.
     """
     pairs: set[tuple[int, int]] = set()
     for kind in kinds:
@@ -100,9 +113,9 @@ def pairs_that_meet(shares: Sequence[Marks], kinds: list[str]) -> Iterator[tuple
 
 
 def colliding_kinds(one: Marks, other: Marks, kinds: list[str], twins: tuple[Marks, Marks]) -> list[str]:
-    """Returns the kinds of hash in which two shares agree about as well as two reads of one share do.
+    """Returns the kinds of hash, such as one field's, in which two workers seem to have the same rows.
 
-    `twins` are those two reads of one share.
+    They must agree about as well as `twins` do, which are two reads of one worker's samples.
     """
     colliding = []
     for kind in kinds:
@@ -113,7 +126,7 @@ def colliding_kinds(one: Marks, other: Marks, kinds: list[str], twins: tuple[Mar
 
 
 def identifies_rows(marks: Marks, kind: str) -> bool:
-    """Returns True if a share has enough distinct hashes of this kind for them to identify its rows.
+    """Returns True if a worker's samples have enough distinct hashes of this kind to identify its rows.
 
     A few distinct values could be class labels, which different files may have in common.
     """
@@ -121,9 +134,10 @@ def identifies_rows(marks: Marks, kind: str) -> bool:
 
 
 def lies_within(child: Marks, parent: Marks, sibling: Marks) -> bool:
-    """Returns True if the share `child` has many rows of the share `parent`, and almost none of `sibling`.
+    """Returns True if `child` has many of the rows of `parent`, and almost none of those of `sibling`.
 
-    The parent and the sibling are two workers' shares. The child is a share among twice as many workers.
+    Each is the hashes of one worker's samples. `parent` and `sibling` are two workers of one loader, and
+    `child` is a worker of a loader that has twice as many.
     """
     for kind in parent:
         if in_common(child, parent, kind) >= _TOGETHER and in_common(child, sibling, kind) < _APART:
@@ -132,9 +146,10 @@ def lies_within(child: Marks, parent: Marks, sibling: Marks) -> bool:
 
 
 def covers(children: Sequence[Marks], parent: Marks, sibling: Marks) -> bool:
-    """Returns True if the shares in `children` together have most of the rows of the share `parent`.
+    """Returns True if the workers in `children` together got most of the rows that `parent` got.
 
-    `sibling` is another worker's share, which shows which kinds of hash can tell rows apart.
+    Each is the hashes of one worker's samples, and the children belong to a loader with twice as many
+    workers. `sibling` is another worker beside `parent`, which shows which kinds of hash can tell rows apart.
     """
     for kind in kinds_that_identify_rows(parent, sibling):
         found: set[int] = set()
@@ -146,5 +161,5 @@ def covers(children: Sequence[Marks], parent: Marks, sibling: Marks) -> bool:
 
 
 def kinds_that_identify_rows(one: Marks, other: Marks) -> list[str]:
-    """Returns the kinds of hash that identify the rows of the share `one`, and that `other` hardly shares."""
+    """Returns the kinds of hash, such as a field's, that vary in worker `one` and hardly occur in `other`."""
     return [kind for kind in one if identifies_rows(one, kind) and in_common(one, other, kind) < _APART]

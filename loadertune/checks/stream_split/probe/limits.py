@@ -45,7 +45,7 @@ class Stage(NamedTuple):
 
 
 def bounds_of(iterator: Any) -> dict[str, Bound]:
-    """Returns every counter and limit that could end this running stream.
+    """Returns every counter and limit that could end this running stream, such as an `islice`'s `stop`.
 
     Each is keyed by its position in the chain of iterators, which is the same at all times and in every
     worker.
@@ -88,7 +88,10 @@ def stages_of(iterator: Any) -> Iterator[Stage]:
 
 
 def _step_into_generator(generator: Any, loops: list[source.LoopNode], place: str) -> tuple[Any, list[Bound]]:
-    """Returns the iterator that the generator's outermost loop goes over, and the bounds of that loop."""
+    """Returns the iterator that a paused generator's outermost loop goes over, and that loop's limits.
+
+    `loops` are the loops around the line at which it is paused, innermost first.
+    """
     frame = generator.gi_frame
     if ".0" in frame.f_locals:  # This is Python's name for the input of a generator expression.
         return frame.f_locals[".0"], []
@@ -139,9 +142,9 @@ def _tests_that_end(loop: source.LoopNode) -> Iterator[ast.expr]:
 
 
 def _bounds_in(test: ast.expr, evaluator: Evaluator, file: str) -> Iterator[Bound]:
-    """Yields the present values of the numbers that a loop's exit condition compares.
+    """Yields the present values of the numbers that a loop's exit condition compares, as counter and limit.
 
-    Either side of a comparison may be the limit, so each comparison gives two bounds.
+    Either side of a comparison may be the limit, so each comparison is yielded in both orders.
     """
     for node in ast.walk(test):
         if isinstance(node, ast.Compare) and len(node.comparators) == 1:

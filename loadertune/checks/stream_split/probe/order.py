@@ -45,7 +45,11 @@ _TOO_SLOW = Split(doubt="some workers gave no samples in time, so their shares c
 
 
 class OrderTest:
-    """Tests that the workers of a stream take distinct shares, all from the same order of its rows."""
+    """Tests that a stream's workers get distinct rows, which they all take from the same order.
+
+    The rows that one worker gets are its *share*. Shares overlap if each worker shuffles in its own way
+    first.
+    """
 
     def __init__(self, small: SmallShares) -> None:
         self._small = small
@@ -84,8 +88,11 @@ class OrderTest:
     def _judge_a_shuffled_stream(self, reseeded: list[Share], is_reordered_by_the_seed: bool) -> Split:
         """Tries to prove that all workers of a stream that shuffles use the same order.
 
-        The first few shares had no rows in common, but that may have been luck. So this checks that twice as
+        The first few workers had no rows in common, but that may have been luck. So this checks that twice as
         many workers get the same rows, or else that no two of very many workers take the same file.
+
+        `reseeded` are those workers' samples under other global seeds. `is_reordered_by_the_seed` is True if
+        those seeds gave a worker other rows, and the stream's code names a function such as `shuffle`.
         """
         small = self._small
         if not self._twins[0][WHOLE]:
@@ -103,7 +110,11 @@ class OrderTest:
         return _ORDER_UNVERIFIED
 
     def _read_again(self) -> list[Share]:
-        """Reads the first share again with the same seeds, and then several shares with other seeds."""
+        """Reads the first worker's samples again with the same seeds, and then several workers' with others.
+
+        The first result shows which fields are noise. The rest show whether a worker's rows depend on its
+        seed.
+        """
         shares = self._small.shares
         workers = [shares[0].worker]
         for seed in range(1, _RESEEDED_READS + 1):
@@ -112,10 +123,10 @@ class OrderTest:
         return self._runner.read(workers, self._extent)
 
     def _learn_from_twins(self, exact_twin: Share, reseeded_twin: Share) -> None:
-        """Compares repeated reads of the first share, to learn how well two reads of the same rows agree.
+        """Compares repeated reads of the first worker's samples, to learn how well the same rows agree.
 
-        `exact_twin` was read with the same seeds as that share, and `reseeded_twin` with other seeds. This
-        records which fields are pure noise, whether reads must be longer, and whether a share always begins
+        `exact_twin` was read with the same seeds as the original, and `reseeded_twin` with other seeds. This
+        records which fields are pure noise, whether reads must be longer, and whether a worker always begins
         with the same rows.
         """
         small = self._small
@@ -149,8 +160,8 @@ class OrderTest:
     def _judge_collisions(self, epochs: list[list[Share]], shuffles: bool) -> Split:
         """Looks for two workers that got the same rows, and returns the fault or the doubt that follows.
 
-        `epochs` has the workers' shares in each epoch. If the stream `shuffles`, common rows mean that each
-        worker has its own order. Otherwise they mean that the shares overlap.
+        `epochs` has each worker's samples in each epoch. If the stream `shuffles`, common rows mean that each
+        worker has its own order. Otherwise they mean that the workers' parts overlap.
         """
         marks_by_epoch = []
         all_marks = []
@@ -188,7 +199,7 @@ class OrderTest:
         return has_distinct_rows
 
     def _first_rows_of(self, share: Share, length: int) -> set[int]:
-        """Returns the hashes of the first `length` samples of a share."""
+        """Returns the hashes of the first `length` samples that one worker got."""
         beginning = replace(share, samples=share.samples[:length])
         return self._small.marks(beginning)[WHOLE]
 
@@ -204,9 +215,9 @@ class OrderTest:
         return common_length >= HANDFUL and rest[:common_length] == other.samples[:common_length]
 
     def _more_workers_get_the_same_rows(self) -> bool:
-        """Returns True if doubling the workers divides two shares between workers with other ids and seeds.
+        """Returns True if two workers' rows go to workers with other ids when `num_workers` is doubled.
 
-        Those workers could get the same rows only if all workers use one order.
+        Those workers have other seeds too, so they could get the same rows only if all workers use one order.
         """
         small = self._small
         extent = LONG_READ  # A share of two files must be read into its second.
@@ -227,7 +238,7 @@ class OrderTest:
         return True
 
     def _try_for_a_collision(self) -> Split:
-        """Reads so many fake workers that two would take the same file, if each had an order of its own.
+        """Simulates so many workers that two would take the same file, if each had an order of its own.
 
         As in the birthday problem, the number of pairs that is needed grows with the number of files. If one
         epoch has too few workers for that, several epochs are read.

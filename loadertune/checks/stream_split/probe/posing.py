@@ -1,4 +1,4 @@
-"""Starts the fake workers of one survey, a few at a time, until its time is up."""
+"""Starts processes that pretend to be a stream's workers, a few at a time, until time is up."""
 
 import functools
 import time
@@ -31,9 +31,10 @@ class FakeWorkerRunner:
         self._deadline = time.monotonic() + request.seconds
 
     def read(self, workers: Sequence[FakeWorker], extent: Extent) -> list[Share]:
-        """Returns the beginning of each fake worker's share of the stream, reading a few workers at a time.
+        """Returns the first samples that the stream gives each of these simulated workers, a few at a time.
 
-        A worker that gives no sample in time gets a share that has no samples and has not ended.
+        `extent` limits the samples and the seconds. A worker that gives no sample in time gets a `Share` that
+        has no samples and has not ended.
         """
         shares = []
         at_once = self._request.at_once
@@ -56,13 +57,13 @@ class FakeWorkerRunner:
     def count_rounded_units(self) -> int | None:
         """Returns the highest worker count at which worker 0 still gets a sample, or None if that is unknown.
 
-        If each share's size is rounded down, that count is the stream's number of files or rows.
+        If each worker gets `total // num_workers` of the stream's files or rows, that count is the total.
         """
         worker = FakeWorker(0, 1)
         return self._run(_count_rounded_units, [worker], _BISECTION_SECONDS).get(worker)
 
     def _run(self, task: Task[Any], workers: list[FakeWorker], seconds: float = 0.0) -> dict[FakeWorker, Any]:
-        """Runs `task` in each fake worker, and returns the answers that came in time, keyed by worker."""
+        """Runs `task` in a process that poses as each worker, and returns the timely answers by worker."""
         if time.monotonic() > self._deadline:
             raise OutOfTime
         request = self._request
@@ -73,7 +74,10 @@ class FakeWorkerRunner:
 
 
 def _count_served(worker: FakeWorker, start_worker: Callable[[], Any]) -> int | None:
-    """Returns the lowest id whose worker gets no sample, found by bisection. This runs in a fake worker."""
+    """Returns the lowest worker id that gets no sample from the stream, found by bisection.
+
+    This runs in a process that pretends to be one worker after another.
+    """
 
     def nth_worker(number: int) -> FakeWorker:
         return FakeWorker(number, worker.num_workers)
@@ -82,9 +86,10 @@ def _count_served(worker: FakeWorker, start_worker: Callable[[], Any]) -> int | 
 
 
 def _count_rounded_units(worker: FakeWorker, start_worker: Callable[[], Any]) -> int | None:
-    """Returns the highest worker count at which worker 0 gets a sample. This runs in a fake worker.
+    """Returns the highest worker count at which worker 0 gets a sample from the stream.
 
-    If each share's size is rounded down, that count is the stream's number of files or rows.
+    If each worker gets `total // num_workers` files or rows, that count is the total. This runs in a process
+    that pretends to be worker 0.
     """
 
     def first_of_more_than(number: int) -> FakeWorker:

@@ -57,7 +57,7 @@ class Extent:
 
 @dataclass
 class Share:
-    """The beginning of one fake worker's share of a stream, and what was observed while it was read."""
+    """The first samples that a stream gave one simulated worker, and what was observed as they were read."""
 
     worker: FakeWorker
     # These are the hashes of each sample's fields. The first sample is left out, since it is read before the
@@ -86,16 +86,17 @@ class Share:
 
 
 def read_share(extent: Extent, worker: FakeWorker, start_worker: Callable[[], Any]) -> Share:
-    """Reads this fake worker's share of the stream, up to the samples and seconds that `extent` allows.
+    """Returns the first samples that the stream gives one worker, as far as `extent` allows.
 
-    The stream is read in a thread, so that the samples so far can be returned even if the next one is slow.
+    This runs in a process that pretends to be `worker`. The stream is read in a thread, so that the samples
+    so far can be returned even if the next one is slow.
     """
     share = Share(worker)
     has_begun = threading.Event()
     taking_a_sample = threading.Lock()
 
     def read() -> None:
-        """Fills `share` in the background. An error before the first sample counts as an empty share."""
+        """Reads samples into `share`. An error before the first one counts as a worker with no rows."""
         try:
             _read_into(share, extent, start_worker, has_begun, taking_a_sample)
         except Exception:
@@ -161,7 +162,7 @@ def _read_into(
 
 
 def _add(sample: Any, share: Share) -> None:
-    """Adds to the share the hashes of one sample's fields, and of the runs of tokens in them."""
+    """Adds to a worker's record the hashes of one sample's fields, and of short token sequences in them."""
     share.size += 1
     share.samples.append(fields.hashes_of(sample))
     for path, value in fields.fields_of(sample, longest=fields.RUN_LENGTH):
@@ -190,7 +191,10 @@ class _Calls:
             self._ran[code] = str(frame.f_globals.get("__name__"))
 
     def names(self) -> set[str]:
-        """Returns the names that the stream's functions use. Code that ran only for an import is left out."""
+        """Returns the global and attribute names, such as `shuffle`, in the stream's functions that ran.
+
+        They show whether the stream shuffles or seeds a generator. Modules' top-level code is left out.
+        """
         names: set[str] = set()
         for code, module in self._ran.items():
             is_ours = is_library(code.co_filename) and module.startswith(_NO_USERS_CODE)

@@ -33,14 +33,14 @@ class _Fields(ctypes.Structure):
 
 
 def state_of(iterator: "itertools.islice[Any]") -> SliceState | None:
-    """Returns the numbers of a running slice, or None if this Python stores them in an unknown way."""
+    """Returns a running `islice`'s position, stop and step, or None if this Python's layout is unknown."""
     if not _layout_is_known():
         return None
     return _read(iterator)
 
 
 def _read(iterator: "itertools.islice[Any]") -> SliceState:
-    """Returns the numbers that a slice's memory holds, assuming the layout of `_Fields`."""
+    """Returns an `islice`'s position, stop and step from its memory, assuming the layout of `_Fields`."""
     fields = _Fields.from_address(id(iterator) + object.__basicsize__)
     stop = None if fields.stop == _NO_STOP else fields.stop
     return SliceState(fields.taken, stop, fields.step)
@@ -48,7 +48,7 @@ def _read(iterator: "itertools.islice[Any]") -> SliceState:
 
 @functools.cache
 def _layout_is_known() -> bool:
-    """Returns True if the memory of an example holds the numbers that the example is known to have."""
+    """Returns True if this Python lays out an `islice` in memory as expected, judging by one example."""
     if itertools.islice.__basicsize__ != object.__basicsize__ + ctypes.sizeof(_Fields):
         return False
     example = itertools.islice(range(100), 10, 70, 3)

@@ -21,9 +21,10 @@ _LEAST_SECONDS = 0.25
 
 
 class SmallShares:
-    """The shares of the first few workers, at a worker count so high that each share is small.
+    """The samples of a stream's first few workers, at a worker count so high that each gets only a few.
 
-    A small share can be read whole even if the stream is huge. Call `find` or `take_any` first.
+    The workers are simulated, and what one gets is its *share*. A small share can be read whole even if the
+    stream is huge. Call `find` or `take_any` first.
     """
 
     def __init__(self, runner: FakeWorkerRunner, sample_seconds: float) -> None:
@@ -36,7 +37,7 @@ class SmallShares:
         self._has_met_tiny_shares = False  # True if a larger count gave a worker only a few rows.
 
     def find(self) -> None:
-        """Tries ever smaller worker counts until two workers get enough samples, and keeps their shares."""
+        """Tries ever smaller worker counts until two workers get enough samples, and keeps those samples."""
         most = A_MILLION
         for count in _WORKER_COUNTS:
             if count > most:
@@ -55,26 +56,26 @@ class SmallShares:
                 most = _MOST_SKIPPING_WORKERS
 
     def take_any(self) -> None:
-        """Keeps the shares of four workers without searching for a count, which suits an endless stream."""
+        """Keeps the first samples of four workers, without trying other counts, for an endless stream."""
         self.shares = self._read_first_few(_FIRST_FEW)
 
     def _read_first_few(self, count: int) -> list[Share]:
-        """Returns the shares of the first few workers, when each is told that there are `count` workers."""
+        """Returns the first samples of the first few workers, when each is told that there are `count`."""
         workers = [FakeWorker(number, count) for number in range(min(count, _FIRST_FEW))]
         return self.runner.read(workers, replace(self.extent, watches_calls=True))
 
     def marks(self, share: Share) -> Marks:
-        """Returns the hashes by which a share's rows can be recognised, without the fields that are noise."""
+        """Returns the hashes by which a worker's rows can be recognised, leaving out noisy fields."""
         return comparing.marks_of(share, self.noisy_fields)
 
     @property
     def count(self) -> int:
-        """The number of workers that `shares` were read with."""
+        """The `num_workers` that the simulated workers were given."""
         return self.shares[0].worker.num_workers
 
     @property
     def were_read_whole(self) -> bool:
-        """True if every one of the small shares was read to its end."""
+        """True if each of the simulated workers was read to the end of its part of the stream."""
         return all(share.has_ended for share in self.shares)
 
     @functools.cached_property
@@ -105,7 +106,7 @@ class SmallShares:
 
     @property
     def count_to_double(self) -> int:
-        """A worker count at which each share has at least two files or rows, and so can be halved."""
+        """A worker count at which each worker has at least two files or rows, so doubling it divides them."""
         if self.served == self.count:
             return self.count
         return max(2, self.served // 2)

@@ -144,7 +144,10 @@ def _counters_of(loop: source.LoopNode) -> set[str]:
 
 
 def _collections_of(loop: source.LoopNode) -> set[str]:
-    """Returns the collections that the loop adds to, and never replaces or empties."""
+    """Returns the collections that the loop adds to, and never replaces or empties.
+
+    A set of the rows seen so far is such a collection.
+    """
     collections = set()
     emptied = set()
     for node in ast.walk(loop):
@@ -179,7 +182,10 @@ def _looked_up_in(test: ast.expr, collections: set[str]) -> Iterator[ast.expr]:
 
 
 def _scheduled_by(node: ast.AST, counters: set[str]) -> Iterator[ast.expr]:
-    """Yields the counters that this code uses as a schedule, as in `step > 1000` or `step / total`."""
+    """Yields the counters that this code compares or divides, as in `step > 1000` or `step / total`.
+
+    Such a use makes the code behave differently as the count grows.
+    """
     operands: list[ast.expr] = []
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], _ORDERINGS):
         operands = [node.left, *node.comparators]

@@ -24,10 +24,10 @@ _WELL_OVER = 1.5  # The stream's length is only estimated, so it must exceed a l
 
 
 def second_split_of(small: SmallShares) -> Split:
-    """Tests whether a stream takes a worker's share twice, and so loses rows. Returns a fault or a doubt.
+    """Tests whether a stream splits itself between workers twice, and so loses rows.
 
     This is suspected if several places call `get_worker_info()`. Twice as many workers must then still get
-    all the rows of one worker's share.
+    all the rows that one worker got. The result holds a fault or a doubt, and is empty if all is well.
     """
     places: set[str] = set()
     for share in small.shares:
@@ -59,7 +59,7 @@ def second_split_of(small: SmallShares) -> Split:
 def loses_rows_when_doubled(small: SmallShares) -> bool:
     """Returns True if the first worker's rows are not all there once there are twice as many workers.
 
-    That is so if one place splits both the files and their rows, or if each share is cut short.
+    That is so if one place in the code splits both the files and their rows, or if each worker stops early.
     """
     if small.count == A_MILLION or small.is_dealt_by_file:
         return False
@@ -95,8 +95,8 @@ def loses_rows_when_doubled(small: SmallShares) -> bool:
 def rounded_units_of(small: SmallShares) -> int | None:
     """Returns the stream's number of files or rows, if each worker gets that number // num_workers of them.
 
-    Such a stream loses the remainder. The sign of it is that all shares are empty once there are more workers
-    than files or rows. For any other stream, this returns None.
+    Such a stream loses the remainder. The sign of it is that no worker gets anything once there are more
+    workers than files or rows. For any other stream, this returns None.
     """
     if not all(share.is_empty for share in small.among_a_million):
         return None
@@ -119,7 +119,7 @@ def rounded_units_of(small: SmallShares) -> int | None:
 
 
 def limit_of(small: SmallShares, is_endless: bool) -> Limit | None:
-    """Returns a limit, such as `max_samples`, that each worker applies in full to its own share, or None.
+    """Returns a limit, such as `max_samples`, that each worker applies in full to its own rows, or None.
 
     Such a limit makes the epoch grow with the number of workers.
     """
@@ -144,7 +144,7 @@ def limit_of(small: SmallShares, is_endless: bool) -> Limit | None:
 
 
 def own_tally_of(small: SmallShares) -> OwnTally | None:
-    """Returns a row counter or a set of seen rows that each worker keeps for its own share only, or None.
+    """Returns a row counter or a set of seen rows that covers only the worker's own rows, or None.
 
     A stream that acts on such a variable gives other data with another number of workers.
     """
@@ -169,13 +169,16 @@ def own_tally_of(small: SmallShares) -> OwnTally | None:
 
 
 def _other_shares(small: SmallShares) -> list[Share]:
-    """Returns two shares to compare with worker 0's: another worker's, and its own at another count."""
+    """Returns the first samples of another worker, and those of worker 0 at another worker count.
+
+    A counter that has the same value in these as in worker 0 counts only the worker's own rows.
+    """
     another_count = 3 if small.count == 2 else 2
     return [small.shares[-1], *small.runner.read([FakeWorker(0, another_count)], _ONE_SAMPLE)]
 
 
 def _is_a_fixed_limit(first: Bound, later: Bound) -> bool:
-    """Returns True if a bound, seen at two moments, has a limit that stays put and is yet to be reached."""
+    """Returns True if a loop's limit is the same at two moments, and its counter has yet to reach it."""
     return first.limit == later.limit and first.counter < first.limit < _NO_LIMIT
 
 
@@ -199,6 +202,9 @@ def _may_have_more_than(limit: int, counts_samples: bool, small: SmallShares) ->
 
 
 def _fewest_samples(small: SmallShares) -> float:
-    """Returns a low estimate of the stream's length: the mean share as read, times the workers with one."""
+    """Returns a low estimate of the stream's length, from the few workers that were simulated.
+
+    It is the mean number of samples that they read, times the number of workers that get any.
+    """
     mean_size = sum(share.size for share in small.shares) / len(small.shares)
     return mean_size * small.served
