@@ -33,7 +33,7 @@ class Definitions:
         self._seen: set[Global | ast.AST] = set()
 
     def add(self, definition: Definable) -> None:
-        """Records a class or a function from one of the program's files, and each definition it uses."""
+        """Records the hash of one of the user's classes or functions, and of each definition that it uses."""
         file = self._program.file_of(definition)
         scope = self._program.scopes_around(definition)[0]
         if isinstance(scope, ast.Module) and not isinstance(definition, ast.Lambda):
@@ -52,7 +52,7 @@ class Definitions:
                     self.add(sibling)
 
     def _add_global(self, variable: Global) -> None:
-        """Records the statements that bind a global, and follows what they use or import."""
+        """Records the hash of the statements that bind a global, and follows what they use or import."""
         if variable in self._seen:
             return
         self._seen.add(variable)
@@ -68,13 +68,13 @@ class Definitions:
                 self._add_what_it_uses(statement)
 
     def _add_what_it_uses(self, definition: ast.AST) -> None:
-        """Records the definition behind each name that this code reads, except in annotations."""
+        """Records the hash of the definition behind each name that this code reads, except in annotations."""
         for node in _without_annotations(definition):
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
                 self._add_name(node)
 
     def _add_name(self, node: ast.Name) -> None:
-        """Records the global, the inner definition or the import that one use of a name refers to."""
+        """Records the hash of the global, inner definition or import that one use of a name refers to."""
         program = self._program
         statements = _local_bindings(node, program)
         if statements is None:
@@ -88,7 +88,7 @@ class Definitions:
                 self._add_imported(program.imported_as(node.id, statement), node)
 
     def _add_imported(self, imported: Global | None, node: ast.Name) -> None:
-        """Records what an imported name refers to, if that is in the user's files.
+        """Records the hash of what an imported name refers to, if that is in the user's files.
 
         If the name is a module, as in `helpers.images.resize`, only the member that the attributes lead to is
         recorded.
@@ -104,7 +104,10 @@ class Definitions:
 
 
 def nodes_named(program: Program, file: str, name: str) -> list[ast.AST]:
-    """Returns the nodes that now define `name` in a file, where `name` is as `Definitions` recorded it."""
+    """Returns the syntax nodes that now define `name` in a file.
+
+    `name` is as `Definitions` recorded it, so a leading dot asks for a nested function or class, or a lambda.
+    """
     if not name.startswith(_INNER):
         return list(program.bindings_of(Global(file, name)))
     inner_definitions: list[ast.AST] = []
@@ -115,7 +118,10 @@ def nodes_named(program: Program, file: str, name: str) -> list[ast.AST]:
 
 
 def is_unchanged(program: Program, file: str, name: str, digest: str) -> bool:
-    """Returns True if the file still defines `name` with the hash that `Definitions` recorded."""
+    """Returns True if the file still defines `name` with the hash that `Definitions` recorded.
+
+    This tells whether code that loads samples has been edited since it was tuned.
+    """
     nodes = nodes_named(program, file, name)
     if name.startswith(_INNER):
         return any(hash_of(words_of(node)) == digest for node in nodes)
@@ -123,7 +129,7 @@ def is_unchanged(program: Program, file: str, name: str, digest: str) -> bool:
 
 
 def shown(name: str) -> str:
-    """Returns a recorded name as it is spelled in the source, without the mark of an inner definition."""
+    """Returns a name as the source spells it, without the leading dot that marks a nested definition."""
     return name.removeprefix(_INNER)
 
 
@@ -135,10 +141,10 @@ def hash_of(words: Iterable[str]) -> str:
 
 
 def words_of(node: ast.AST) -> Iterator[str]:
-    """Yields the tokens by which a definition is hashed.
+    """Yields the tokens by which a definition is hashed, to notice later edits to it.
 
     A function's body is given exactly, unless it is a constructor. Everything else is given without its
-    numbers and strings.
+    numbers and strings, since those are usually settings, such as a data path or a seed.
     """
     if isinstance(node, ast.ClassDef):
         yield node.name

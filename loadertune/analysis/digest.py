@@ -63,7 +63,7 @@ class CodeDigest:
             self._waiting.append(thing)
 
     def add_expression(self, node: ast.AST, variables: Globals) -> None:
-        """Adds the globals of one module that an expression or a statement uses."""
+        """Adds to the hash those of a module's globals, `variables`, that this syntax node uses."""
         for part in ast.walk(node):
             if isinstance(part, ast.Name):
                 self._add_global(variables, part.id)
@@ -152,8 +152,7 @@ class CodeDigest:
             self.add(member)
 
     def _hash_function(self, function: FunctionType) -> None:
-        """Adds a function's syntax tree, or else its bytecode, to the hash, and queues what the function
-        uses.
+        """Adds a function's syntax tree, or else its bytecode, to the hash, and queues what it uses.
 
         A library's function counts only by its name and the library's version.
         """
@@ -185,7 +184,7 @@ class CodeDigest:
         self._add_reads(function, enclosed)
 
     def _add_reads(self, function: FunctionType, enclosed: dict[str, Any]) -> None:
-        """Adds the globals, module members and imports that a function reads.
+        """Adds to the hash the globals, module members and imports that a function reads.
 
         `enclosed` has the variables of the function's closure.
         """
@@ -204,7 +203,7 @@ class CodeDigest:
                 self._add_import(module, effects.words)
 
     def _add_global(self, variables: Globals, name: str) -> None:
-        """Adds a module's global: its value, the statements that set it, and its origin if it is imported.
+        """Adds a global to the hash: its value, the statements that set it, and its origin if it is imported.
 
         `variables` are that module's globals.
         """
@@ -224,7 +223,7 @@ class CodeDigest:
                 self._add_global(vars(module), original_name)
 
     def _add_from_module(self, variables: Globals, owner: str, name: str) -> None:
-        """Adds the global `name` of the module that `owner` names, if that is one of the user's modules.
+        """Adds to the hash the global `name` of the module `owner`, if that is one of the user's modules.
 
         For `helpers.images.resize`, `owner` is "helpers.images" and `name` is "resize".
         """
@@ -236,15 +235,16 @@ class CodeDigest:
         self._add_global(variables, name)
 
     def _add_globals_named(self, module: ModuleType, names: Iterable[str]) -> None:
-        """Adds those of a module's globals that have one of these names."""
+        """Adds to the hash those of a module's globals that have one of these names."""
         for name in names:
             self._add_global(vars(module), name)
 
     def _add_import(self, name: str, used_names: Iterable[str]) -> None:
-        """Adds a module that a function imports when it runs, or those of its globals that are in
-        `used_names`.
+        """Adds to the hash a module that a function imports when it runs.
 
-        The module is never imported here, since that would change the timings.
+        A library counts by its version. A module of the user's counts by its globals in `used_names`, or by
+        its whole file if it is not imported yet. It is never imported here, since that would change the
+        timings.
         """
         package = name.partition(".")[0]
         if not package:
@@ -279,7 +279,7 @@ class CodeDigest:
                     self._add_import(f"{module}.{alias.name}", used_names)
 
     def _hash_statement(self, owner: str, statement: ast.stmt, variables: Globals) -> None:
-        """Adds a statement of a module, or of the class named `owner`, and the globals that it uses."""
+        """Adds to the hash a statement of a module, or of the class `owner`, and the globals that it uses."""
         self._pieces.add(f"{owner} {ast.dump(statement)}")
         self.add_expression(statement, variables)
 

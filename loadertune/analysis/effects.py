@@ -156,7 +156,10 @@ class Effects:
         return nodes
 
     def _from_bytecode(self, scopes: dict[str, Scope]) -> list[Effect]:
-        """Returns an effect for each instruction that `scopes` names, including those of inner functions."""
+        """Returns the uses of names in the function's bytecode, including that of its inner functions.
+
+        `scopes` maps each opcode to look for to the kind of name that it uses, such as "global".
+        """
         effects = []
         for code in _with_inner_code(self._code):
             for effect in _effects_in_bytecode(code, scopes):
@@ -218,7 +221,7 @@ def effects_of(function: FunctionType | CodeType) -> Effects:
 
 @functools.cache
 def _cached_effects(code: CodeType, filename: str) -> Effects:
-    """Returns the one `Effects` object of this code.
+    """Returns the one cached record of what this code reads, writes and calls.
 
     `filename` is only part of the cache's key, because the same code in two files compares equal.
     """
@@ -226,7 +229,7 @@ def _cached_effects(code: CodeType, filename: str) -> Effects:
 
 
 def names_in(effects: Iterable[Effect], *scopes: Scope) -> frozenset[str]:
-    """Returns the names of the effects that have one of these scopes."""
+    """Returns the names in those reads or writes that have one of these scopes, such as "global"."""
     return frozenset(effect.name for effect in effects if effect.scope in scopes)
 
 
@@ -375,10 +378,10 @@ def _instructions_with_lines(code: CodeType) -> tuple[list[dis.Instruction], lis
 
 
 def _effects_in_bytecode(code: CodeType, scopes: dict[str, Scope]) -> Iterator[Effect]:
-    """Yields an effect for each instruction that `scopes` names. Inner functions are left out.
+    """Yields the name and line that each instruction uses, for the opcodes in `scopes`.
 
-    An attribute's instruction does not say whose attribute it is. So this keeps track of the name of the
-    value on top of the stack, which is the owner.
+    Inner functions are left out. An attribute's instruction does not say whose attribute it is. So this keeps
+    track of the name of the value on top of the stack, which is the owner.
     """
     steps, lines = _instructions_with_lines(code)
     on_top = ""  # This is the dotted name of the value on top of the stack, if it has one.

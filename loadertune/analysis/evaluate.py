@@ -88,8 +88,7 @@ class Evaluator:
         return ast.literal_eval(node)
 
     def call(self, call: ast.Call) -> Any:
-        """Returns the value of a call of `range` or `int`, or raises Unknown for a call that it does not
-        know.
+        """Returns the value of a call of `range` or `int`, or raises Unknown for an unfamiliar call.
 
         A wrapper such as `tqdm` or `enumerate` gives its first argument, which has the same length.
         """

@@ -76,7 +76,7 @@ def assignment_reaches_samples(target: ast.expr, function: CodeType) -> bool:
 
 @dataclass(eq=False)
 class _Function:
-    """One function of the sample code, and what the search has so far found to be affected in it."""
+    """One function that loads samples, and which of its values are known to depend on the followed value."""
 
     node: source.FunctionNode
     is_an_entry: bool
@@ -134,12 +134,15 @@ class _Search:
                 self._functions[function.name].append(function)
 
     def begin_with(self, target: ast.expr) -> None:
-        """Marks an assignment's target as affected in every function, as the start of the search."""
+        """Makes an assignment's target the value to follow, by marking it as affected in every function."""
         for function in self._all_functions():
             self._affect(target, function)
 
     def run(self) -> bool:
-        """Returns True if the value can affect a sample. It visits the code until nothing new is found."""
+        """Returns True if the value being followed, such as a counter, can affect a sample.
+
+        It visits the code again and again, until nothing more is found to depend on that value.
+        """
         functions = self._all_functions()
         while not self._has_reached_samples:
             count_before = self._count_affected(functions)
@@ -150,14 +153,17 @@ class _Search:
         return self._has_reached_samples
 
     def _all_functions(self) -> list[_Function]:
-        """Returns all the functions of the sample code as one list."""
+        """Returns all the functions that are being searched, as one list."""
         functions = []
         for with_one_name in self._functions.values():
             functions += with_one_name
         return functions
 
     def _count_affected(self, functions: list[_Function]) -> int:
-        """Returns how many things are known to be affected. The search ends when this stops growing."""
+        """Returns how many things are known to depend on the value being followed, such as a counter.
+
+        The search ends when this stops growing.
+        """
         count = len(self._attributes) + len(self._variables) + len(self._results)
         for function in functions:
             count += len(function.affected_locals)
@@ -168,7 +174,7 @@ class _Search:
         return count
 
     def _visit_function(self, function: _Function) -> None:
-        """Visits each statement of a function, and marks what becomes affected in it."""
+        """Marks whatever in a function depends on the value being followed, such as a counter."""
         node = function.node
         if isinstance(node, ast.Lambda):
             self._visit_statement(ast.Return(node.body), function, conditional=False)
@@ -176,11 +182,10 @@ class _Search:
             self._visit_block(node.body, function, function.is_called_conditionally)
 
     def _visit_block(self, block: list[ast.stmt], function: _Function, conditional: bool) -> bool:
-        """Visits a list of statements, and marks what becomes affected in them.
+        """Marks whatever in these statements depends on the value being followed, such as a counter.
 
-        `conditional` is True if an affected condition decides whether the block runs. Returns True if such a
-        condition can make the block exit early, so that it also decides whether the code after the block
-        runs.
+        `conditional` is True if that value decides whether the block runs. Returns True if it can make the
+        block exit early, so that it also decides whether the code after the block runs.
         """
         may_leave = False
         for statement in block:
@@ -189,10 +194,11 @@ class _Search:
         return may_leave
 
     def _visit_statement(self, statement: ast.stmt, function: _Function, conditional: bool) -> bool:
-        """Marks what one statement assigns, changes or returns as affected, if its inputs are affected.
+        """Marks what one statement assigns, changes or returns, if it uses the value being followed.
 
-        `conditional` is True if an affected condition decides whether the statement runs, which affects its
-        outputs too. Returns True if such a condition can make it `return`, `break` or `continue`.
+        That value is state such as a counter. `conditional` is True if it decides whether the statement runs,
+        which affects the outputs too. Returns True if it can make the statement `return`, `break` or
+        `continue`.
         """
         expressions = _own_expressions(statement)
         is_affected = any(self._is_affected(expression, function) for expression in expressions)
@@ -216,7 +222,10 @@ class _Search:
         return may_leave
 
     def _visit_expression(self, expression: ast.expr, function: _Function, conditional: bool) -> None:
-        """Follows affected values through the yields, `:=` assignments and calls inside an expression."""
+        """Follows a value, such as a counter, through an expression's yields, `:=` assignments and calls.
+
+        `conditional` is True if that value decides whether the expression is evaluated.
+        """
         for node in ast.walk(expression):
             if isinstance(node, ast.Yield | ast.YieldFrom):
                 if conditional or self._is_affected(node, function):
@@ -228,7 +237,11 @@ class _Search:
                 self._visit_call(node, function, conditional)
 
     def _visit_call(self, call: ast.Call, function: _Function, conditional: bool) -> None:
-        """Passes affected arguments into each of the user's functions with the called name, and back out."""
+        """Follows a value, such as a counter, into each of the user's functions with the called name.
+
+        If such a function stores the value in an argument, the caller's arguments become affected too.
+        `conditional` is True if the value decides whether the call is made.
+        """
         has_affected_arguments = self._has_affected_arguments(call, function)
         for callee in self._functions.get(source.name_of(call.func), ()):
             if conditional:
@@ -240,10 +253,11 @@ class _Search:
                     self._affect_in_place(argument, function)
 
     def _visit_bare_call(self, call: ast.Call, function: _Function, conditional: bool) -> None:
-        """Marks what a call changes as affected, for a call that is a statement of its own.
+        """Marks what a call statement, such as `rows.append(x)`, changes as depending on the followed value.
 
-        Such a call's result is not used, so it must be there to change its object or its arguments. Seeding a
-        generator with an affected value counts as affecting the samples.
+        That applies if an argument depends on the value, or if the value decides whether the call is made
+        (`conditional`). The call's result is not used, so it must be there to change its object or its
+        arguments. Seeding a random generator in such a call counts as affecting the samples.
         """
         name = source.name_of(call.func)
         has_affected_arguments = self._has_affected_arguments(call, function)
@@ -274,7 +288,10 @@ class _Search:
     def _visit_write(
         self, target: ast.expr, statement: ast.stmt, function: _Function, has_affected_value: bool
     ) -> None:
-        """Marks the target of a write as affected, unless the write only maintains a cache or a handle."""
+        """Marks the target of a write as depending on the value being followed, such as a counter.
+
+        A write that only maintains a cache or reopens a handle is ignored, since it changes no sample.
+        """
         if self._is_housekeeping(target, statement, has_affected_value):
             return
         if isinstance(statement, ast.AugAssign):
@@ -283,7 +300,10 @@ class _Search:
             self._affect(target, function)
 
     def _is_housekeeping(self, target: ast.expr, statement: ast.stmt, has_affected_value: bool) -> bool:
-        """Returns True for a write that only reopens a handle, or fills or empties a cache."""
+        """Returns True for a write that only reopens a handle, or fills or empties a cache.
+
+        Such a write changes no sample. `has_affected_value` is True if the statement uses the followed value.
+        """
         name = source.name_of(without_indexing(target))
         is_a_handle = name in self._code.handles
         if not is_a_handle and name not in self._code.caches:
@@ -295,7 +315,7 @@ class _Search:
         return (is_a_handle or is_an_entry) and not has_affected_value
 
     def _affect(self, target: ast.expr, function: _Function) -> None:
-        """Marks the variables or attributes in an assignment's target as affected."""
+        """Marks an assignment's target as depending on the value being followed, such as a counter."""
         if isinstance(target, ast.Tuple | ast.List):
             for part in target.elts:
                 self._affect(part, function)
@@ -313,7 +333,11 @@ class _Search:
             self._variables.add(target.id)
 
     def _affect_in_place(self, changed: ast.expr, function: _Function) -> None:
-        """Marks an object that is changed in place as affected, with the variables that it came from."""
+        """Marks an object that is changed in place, and its aliases, as depending on the followed value.
+
+        If it is an argument of an entry point, such as a transform's input, the value has reached the
+        samples.
+        """
         waiting = [without_indexing(changed)]
         followed = {"self", "cls"}
         for holder in waiting:  # The list grows as variables are traced to their origins.
@@ -331,7 +355,10 @@ class _Search:
                         self._has_reached_samples = True
 
     def _affect_the_result(self, function: _Function) -> None:
-        """Marks a function's result as affected. For an entry point, that result is a sample."""
+        """Marks a function's result as depending on the value being followed, such as a counter.
+
+        For an entry point such as `__getitem__`, that result is a sample.
+        """
         self._results.add(function.name)
         if function.is_an_entry:
             self._has_reached_samples = True
@@ -341,7 +368,7 @@ class _Search:
         return any(self._is_affected(argument, function) for argument in _arguments_of(call))
 
     def _is_affected(self, node: ast.AST, function: _Function) -> bool:
-        """Returns True if the expression uses any affected variable, attribute or function result."""
+        """Returns True if the expression depends on the value being followed, such as a counter."""
         if isinstance(node, ast.Name):
             if node.id in function.affected_locals:
                 return True

@@ -128,7 +128,7 @@ class Program:
         return None
 
     def member_of(self, module: Global, name: str) -> Global:
-        """Returns what `module.name` stands for, which in a package may be another module."""
+        """Returns the global that `module.name` refers to, which in a package may be a submodule."""
         folder, file_name = os.path.split(module.file)
         if file_name == "__init__.py" and not self.bindings_of(Global(module.file, name)):
             inner = _module_in(folder, [name])

@@ -82,7 +82,11 @@ class _Use:
 
 
 def first_reader(record: Record, program: Program) -> tuple[str, int] | None:
-    """Returns the file and line at which code outside the sample code reads the value, or None."""
+    """Returns the file and line at which code that does not load samples reads a value, or None.
+
+    `record` names a value that the dataset keeps as it loads, such as a count. With workers, that other code
+    would see only the main process's unchanged copy.
+    """
     names = {name for _, name in record.variables}
     names.add(record.name)
     for use in _uses_of(names, program):
@@ -99,7 +103,10 @@ def first_reader(record: Record, program: Program) -> tuple[str, int] | None:
 
 
 def first_sample_read_in_training(program: Program) -> tuple[str, int] | None:
-    """Returns the file and the line of a `dataset[index]` in a loop that also goes over a loader."""
+    """Returns the file and the line of a `dataset[index]` in a loop that also goes over a loader.
+
+    There the training loop loads a sample itself, from the main process's copy of the dataset.
+    """
     for file in program.files:
         for loop in source.nodes_of(file):
             if not isinstance(loop, ast.For | ast.While) or not _goes_over_a_loader(loop):
@@ -119,7 +126,7 @@ def _goes_over_a_loader(loop: ast.For | ast.While) -> bool:
 
 
 def _reader_of_the_attribute(use: _Use, record: Record, program: Program) -> _Use | None:
-    """Returns the place that reads the recorded value through this use of an attribute, or None.
+    """Returns the place that reads the dataset's attribute `record` through this use of its name, or None.
 
     For `x.counts`, that is the use itself, unless `x` is another object. For `self.counts` in a method of the
     owner's class, it is a call of that method. If not all of the program is known, or Python itself calls the
@@ -145,7 +152,7 @@ def _reader_of_the_attribute(use: _Use, record: Record, program: Program) -> _Us
 
 
 def _is_of_another_object(use: _Use, record: Record, program: Program) -> bool:
-    """Returns True if the `x` in `x.name` is not the object that has the recorded value.
+    """Returns True if the `x` in `x.name` is not the part of the dataset that has the attribute `record`.
 
     The script's present variables decide that where they can, and otherwise it is a guess.
     """
@@ -179,7 +186,10 @@ def _may_be_the_owner(use: _Use, record: Record, program: Program) -> bool:
 
 
 def _other_classes_have(name: str, record: Record, program: Program) -> bool:
-    """Returns True if a common type, or another of the user's classes, has an attribute of this name."""
+    """Returns True if a common type, or another of the user's classes, has an attribute of this name.
+
+    A use of that name on an unknown object then need not mean the dataset's attribute.
+    """
     if name in _COMMON_NAMES:
         return True
     for file in program.files:
@@ -226,7 +236,7 @@ def _hands_it_to_the_dataset(use: _Use, program: Program) -> bool:
 
 
 def _uses_of(names: set[str], program: Program) -> Iterator[_Use]:
-    """Yields each place outside the sample code that loads one of these names."""
+    """Yields each place that reads one of these names, outside the functions that load samples."""
     sample_definitions: set[ast.AST] = set()
     for code in program.sample_code:
         sample_definitions.update(source.definitions_of(code))

@@ -25,7 +25,10 @@ _MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 @functools.cache
 def is_library(filename: str) -> bool:
-    """Returns True for a file of Python, of an installed package or of loadertune, or for no real file."""
+    """Returns True for a file of Python, of an installed package or of loadertune, or for no real file.
+
+    Any other file counts as the user's own code.
+    """
     return bool(_LIBRARY.search(filename)) or filename.startswith((_STANDARD_LIBRARY, _OUR_PACKAGE))
 
 

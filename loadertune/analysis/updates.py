@@ -1,4 +1,4 @@
-"""Recognises the ways in which sample code updates a value, such as counting, numbering and resetting.
+"""Recognises how the code that loads samples updates a value, as by counting, numbering or resetting.
 
 A few dozen reads may never take the branch that updates a value, so the source has to show the update.
 """
@@ -27,7 +27,7 @@ def accumulated_names(code: SampleCode) -> set[str]:
 
 
 def numbered_names(code: SampleCode) -> set[str]:
-    """Returns the containers that number their entries as they come.
+    """Returns the names of the containers that number their entries as they come, as a vocabulary does.
 
     That is done by `ids[word] = len(ids)`, by `ids[word] = self.next_id` with a counter, and by
     `words.append(word)` with `words.index(word)`.
