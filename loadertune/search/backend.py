@@ -13,13 +13,19 @@ class TrialBackend(Protocol):
         """Times a DataLoader. `waits` says how long things should take, so that a hang can be detected."""
 
     def calibrate(self, request: Calibrate, waits: Waits) -> Calibration:
-        """Times a few small batches, to which the cost model is then fitted."""
+        """Times a few small batches, from which the time of a run with any settings can be predicted."""
 
     def seconds_to_ready(self, settings: Settings) -> float:
-        """Returns the time to build the dataset again, or 0 if a running process suits these settings."""
+        """Returns the time to build the dataset again for these settings, or 0 if there is no need.
+
+        There is a need if each running process has changed its dataset in a way that would skew them.
+        """
 
     def kept_workers(self, settings: Settings) -> Settings | None:
-        """Returns the settings of any workers left running in the process that would run this trial."""
+        """Returns the settings of any workers left running in the process that would run this trial.
+
+        Workers that are slow to start are kept, so that a later trial can use them again.
+        """
 
     def busy_cpus(self) -> float:
         """Returns how many cores other programs have been using."""
@@ -41,4 +47,4 @@ class Listener(Protocol):
         """Reports the new length of the time budget, and the work that needed the extra time."""
 
     def measured(self, trial: Trial, estimate: Estimate | None) -> None:
-        """Shows a finished trial, with the whole run as that trial alone projects it."""
+        """Shows a finished trial, with the time of the whole training run as extrapolated from it."""

@@ -55,7 +55,7 @@ class Budget:
             self._running_since = self._clock()
 
     def pause(self) -> None:
-        """Stops the clock, for instance while another loader of the script is tuned."""
+        """Stops counting time against the budget, as while another loader of the script is tuned."""
         self._spent_earlier = self.spent
         self._running_since = None
 
@@ -113,11 +113,11 @@ class Budget:
         return cost + reserve * self.base < self.left
 
     def could_fit(self, cost: float) -> bool:
-        """Returns True if the work fits once the budget has extended for it."""
+        """Returns True if `cost` seconds of work fit once the budget has extended as far as it may."""
         return cost < self.left_at_most
 
     def make_room(self, cost: float, why: str) -> None:
-        """Extends the budget so that `cost` more seconds fit, as far as the ceiling allows.
+        """Extends the budget so that `cost` more seconds fit, but not beyond its upper limit, `ceiling`.
 
         `why` names the work for the user. It completes the sentence "Extending the budget to 90 s, to ...".
         """
@@ -131,14 +131,14 @@ class Budget:
             self._announce(self._seconds, why)
 
     def fits_if_essential(self, cost: float) -> bool:
-        """Returns True if `extend_for_essential_work` would find time for `cost` seconds of essential work.
+        """Returns True if there is time for `cost` seconds of work that the tuning cannot do without.
 
-        For essential work, `--budget auto` may pass its usual ceiling, up to `LONGEST_SECONDS`.
+        For such work, `--budget auto` may pass its usual limit, up to `LONGEST_SECONDS`.
         """
         return self.could_fit(cost) or (self.extends and self.spent + cost < LONGEST_SECONDS)
 
     def extend_for_essential_work(self, cost: float, why: str) -> bool:
-        """Extends the budget for essential work, if need be beyond the usual ceiling of `--budget auto`.
+        """Extends the budget for essential work, if need be beyond the usual limit of `--budget auto`.
 
         Work is essential if the tuning would have no answer without it. Returns False if it cannot fit.
         """
@@ -153,19 +153,22 @@ class Budget:
         return True
 
     def limit_by(self, baseline_run_seconds: float) -> None:
-        """Sets the ceiling of `--budget auto` from the length of the user's run."""
+        """Sets how far `--budget auto` may extend, from the length of the user's own training run.
+
+        A short run does not repay a long tuning.
+        """
         if self.extends:
             affordable = min(LONGEST_SECONDS, _SHARE_OF_RUN * baseline_run_seconds)
             self._ceiling = max(self._seconds, affordable, self._raised_ceiling)
 
     def raise_ceiling(self, seconds: float) -> None:
-        """Lets `--budget auto` extend for at least this long from now."""
+        """Lets `--budget auto` extend to at least `seconds` from now. A fixed budget does not change."""
         if self.extends:
             self._raised_ceiling = max(self._raised_ceiling, self.spent + seconds)
             self._ceiling = max(self._ceiling, self._raised_ceiling)
 
     def grant(self, seconds: float) -> None:
-        """Starts the clock again, with exactly this much time left."""
+        """Resumes counting time with exactly `seconds` left, and drops any allowance to extend further."""
         self.resume()
         self._seconds = self.spent + seconds
         self._ceiling = self._seconds

@@ -31,7 +31,7 @@ _FEWEST_WORKERS_FOR_SMALL_BATCHES = 3
 def quickest_start(runner: TrialRunner, context: Context, workers: int = 1) -> Settings:
     """Returns the settings with which this start method should start its workers soonest.
 
-    They have every usable remedy that shortens the start, except those that wrap the dataset.
+    They have every usable remedy (extra code) that shortens the start, except those that wrap the dataset.
     """
     settings = Settings(workers, context)
     if not runner.space.remedies:
@@ -45,13 +45,16 @@ def quickest_start(runner: TrialRunner, context: Context, workers: int = 1) -> S
 
 
 def may_start(runner: TrialRunner, settings: Settings) -> bool:
-    """Returns True if these workers are eligible, or are ruled out only by a guess at their memory use."""
+    """Returns True if nothing rules these workers out, except perhaps a guess at their memory use.
+
+    Such workers may be started for a measurement, which then replaces the guess.
+    """
     hopeful = runner.constraints.for_workload(memory.with_the_smallest_worker(runner.log.workload))
     return _allows_with_or_without_persistence(hopeful, settings)
 
 
 def _allows_with_or_without_persistence(constraints: Constraints, settings: Settings) -> bool:
-    """Returns True if the settings are eligible as they are, or once their workers are persistent."""
+    """Returns True if nothing rules the settings out, either as they are or with `persistent_workers`."""
     return constraints.allows(settings) or constraints.allows(settings.but(persistent_workers=True))
 
 
@@ -77,11 +80,11 @@ def measure_a_worker_that_seems_too_large(runner: TrialRunner) -> None:
 
 
 def measure_a_sample(runner: TrialRunner, machine: Machine, in_process: bool = False) -> Calibration | None:
-    """Measures what a sample costs, with the first settings that have not been calibrated yet.
+    """Measures what a sample costs to load, with the first start method that has not been tried yet.
 
-    It prefers one worker to none, since reading in-process changes what later workers inherit. It also
-    records whether a second read is served by a cache, and whether the cost changes along the epoch.
-    Returns None if no settings are left to try.
+    It prefers one worker to none, since reading in the main process changes what later workers inherit. With
+    `in_process`, it uses no worker. It also records whether a second read is served by a cache, and whether
+    the cost changes along the epoch. Returns None if no way of loading is left to try.
     """
     settings = _next_to_calibrate(runner, in_process)
     if settings is None:
@@ -139,13 +142,19 @@ def _next_to_calibrate(runner: TrialRunner, in_process: bool) -> Settings | None
 
 
 def needs_its_start_measured(runner: TrialRunner, settings: Settings) -> bool:
-    """Returns True if these settings have workers, and no calibration has started a worker in that way."""
+    """Returns True if these settings have workers, and no worker that starts in their way was timed alone.
+
+    Until one is, the predicted cost of starting and stopping them is a guess.
+    """
     calibrated = {fitting.start_method(calibration.settings) for calibration in runner.log.calibrations}
     return settings.num_workers > 0 and fitting.start_method(settings) not in calibrated
 
 
 def start_cost(runner: TrialRunner, settings: Settings) -> float:
-    """Returns the seconds that `measure_a_start` would take."""
+    """Returns the seconds that it would take to time the start and shutdown of one such worker.
+
+    That is the work of `measure_a_start`, and includes building the dataset again where that is needed.
+    """
     forecast = runner.forecast
     one_worker = _one_worker_like(settings)
     seconds = runner.backend.seconds_to_ready(one_worker)
@@ -165,14 +174,18 @@ def measure_a_start(runner: TrialRunner, settings: Settings) -> None:
 
 
 def _one_worker_like(settings: Settings) -> Settings:
-    """Returns one worker with the same start method, and with only the remedies that affect the start."""
+    """Returns settings for one worker that starts in the same way as those of `settings`.
+
+    Of their remedies (extra code), only those that affect the start are kept.
+    """
     return Settings(1, settings.multiprocessing_context, remedies=remedies.changing_start(settings))
 
 
 def small_batches_cost(runner: TrialRunner, settings: Settings) -> float | None:
-    """Returns the seconds that `measure_small_batches` would take, or None if it is not worth taking.
+    """Returns the seconds to run these workers on small batches, or None if that is not worth doing.
 
-    It is worth taking where it is much cheaper than a full trial of these settings, or much less risky.
+    That test, `measure_small_batches`, shows whether the workers slow each other down. It is worth taking
+    where it is much cheaper than a full trial of these settings, or much less risky.
     """
     log = runner.log
     forecast = runner.forecast

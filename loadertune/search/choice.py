@@ -48,8 +48,9 @@ def choose(estimates: list[Estimate], space: SearchSpace) -> Estimate | None:
 def _complexity(estimate: Estimate, space: SearchSpace) -> tuple[object, ...]:
     """Returns a sort key that puts the simplest settings first.
 
-    Settings that make a worker's exit hang come last. Otherwise the keywords and the number of remedies are
-    compared in the order of their `tie_rank`. A default value beats any other, and then a smaller count wins.
+    Settings that make a worker's exit hang come last. Otherwise the DataLoader keywords and the number of
+    remedies (pieces of extra code) are compared in the order of their `tie_rank`. A default value beats any
+    other, and then a smaller count wins.
     """
     settings = estimate.settings
     without_workers = Settings(pin_memory=space.pins_now)

@@ -38,15 +38,16 @@ class Constraints:
         self._data_findings: list[Finding] = []
 
     def for_workload(self, workload: Workload) -> "Constraints":
-        """Returns the constraints that would hold if the workload were this one."""
+        """Returns a copy that assumes other facts about the dataset and the run, to ask what they allow."""
         supposed = copy.copy(self)
         supposed.log = self.log.for_workload(workload)
         return supposed
 
     def update(self, data_findings: list[Finding] | None = None) -> None:
-        """Recomputes `findings` from the trials so far and from the results of the data checks.
+        """Recomputes `findings`, the known problems that rule settings out, from all evidence so far.
 
-        If `data_findings` is given, it replaces the earlier results of the data checks.
+        The evidence is the timed trials and the results of the data checks. If `data_findings` is given, it
+        replaces the earlier results of the data checks.
         """
         if data_findings is not None:
             self._data_findings = self._without_allowed_bans(data_findings)
@@ -59,8 +60,9 @@ class Constraints:
         self.findings = harms.with_a_way_out(findings, self.log.workload.baseline, self.space.contexts)
 
     def _trials_to_judge(self) -> list[Trial]:
-        """Returns the trials without those of settings already known to be faulty, whose failures are no
-        news.
+        """Returns the trials in which to look for new problems.
+
+        Trials of settings that are already known to be faulty are left out, since their failures are no news.
         """
         faults = [finding for finding in self._data_findings if not harms.is_about_harm(finding)]
         trials = []
@@ -80,11 +82,11 @@ class Constraints:
         return kept
 
     def allows(self, settings: Settings) -> bool:
-        """Returns True if no finding, option or limit of the machine rules these settings out."""
+        """Returns True if no detected problem, option or limit of the machine rules these settings out."""
         return self.objection_to(settings) is None
 
     def objection_to(self, settings: Settings) -> str | None:
-        """Returns the reason why these settings are not eligible, or None if they are."""
+        """Returns why these settings may not be recommended, as a clause for the log, or else None."""
         for finding in self.findings:
             if finding.rules_out(settings):
                 return f"the finding {finding.code} rules it out"
@@ -103,7 +105,7 @@ class Constraints:
         return self.space.out_of_order or workload.own_out_of_order or not workload.baseline.in_order
 
     def is_within_options(self, settings: Settings) -> bool:
-        """Returns True if the user's options permit these settings, whatever the findings and limits say."""
+        """Returns True if the user's options permit these settings, even if they are unsafe or too big."""
         return self._objection_from_the_options(settings) is None
 
     def _objection_from_the_options(self, settings: Settings) -> str | None:
@@ -147,7 +149,11 @@ class Constraints:
     def _first_limit(
         self, settings: Settings, workload: Workload, others: list[memory.Footprint]
     ) -> Finding | None:
-        """Returns the first limit exceeded on any node, beside other loaders with the footprints `others`."""
+        """Returns the first limit on memory or open files that the settings exceed on any machine.
+
+        `others` has what the workers of a script's other loaders use at the same time. Returns None if all
+        fit.
+        """
         for node in self.nodes:
             limit = memory.exceeded(
                 settings, workload, node, self.options.max_memory, self.log.trials, others

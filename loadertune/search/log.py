@@ -20,7 +20,7 @@ class TrialLog:
         self.batches_read = 0
 
     def learn(self, **facts: Any) -> None:
-        """Records what a measurement has shown, as new values of the workload's fields."""
+        """Records newly measured facts about the dataset or the run, as new values of `Workload` fields."""
         self.workload = self.workload.but(**facts)
 
     def for_workload(self, workload: Workload) -> "TrialLog":
@@ -56,7 +56,7 @@ class TrialLog:
 
     @property
     def starts(self) -> list[Start]:
-        """The timed starts of workers, from the calibrations that have one."""
+        """The timings of a worker's start and shutdown, from the calibrations that measured one."""
         return [calibration.start for calibration in self.calibrations if calibration.start]
 
     @property
@@ -86,7 +86,11 @@ class TrialLog:
 
     @property
     def failed(self) -> list[Settings]:
-        """The settings whose trial failed, other than for lack of time, a known fault or a speed-up."""
+        """The settings whose trial failed in a way that counts against their DataLoader keywords.
+
+        That leaves out trials that ran out of time, that were of settings already known to be faulty, or that
+        had extra code for speed, such as threads or a cache.
+        """
         failed = []
         for trial in self.trials:
             if trial.failure is None or trial.failure.code == "out-of-time" or trial.purpose == "if-fixed":
@@ -113,7 +117,7 @@ class TrialLog:
         return max(1, most_that_worked, halfway)
 
     def has_stalled(self, settings: Settings) -> bool:
-        """Returns True if workers with this start method and these remedies have hung at exit before.
+        """Returns True if workers with this start method and the same extra code have hung at exit.
 
         torch then waits for a timeout of several seconds for each worker.
         """

@@ -69,7 +69,7 @@ class Parameters:
 
 
 def parameters_for(runner: TrialRunner, *needed: Settings) -> Parameters:
-    """Returns the parameters that can vary in this tuning, widened until they can express `needed`."""
+    """Returns the Optuna parameters of this tuning, with ranges wide enough for the settings `needed`."""
     workload = runner.log.workload
     examples = [workload.baseline, *needed]
     deepest_queue = DEEPEST_QUEUE_OF_A_STREAM if workload.stream else DEEPEST_QUEUE
@@ -103,9 +103,10 @@ def most_workers(runner: TrialRunner) -> int:
 
 
 def _distribution_of(remedy: Remedy) -> BaseDistribution:
-    """Returns the Optuna distribution of a remedy's parameter.
+    """Returns the Optuna distribution of the parameter that turns a remedy (extra code) on.
 
-    Most remedies are either on or off. One with several strengths is an integer, where 0 means off.
+    Most remedies are either on or off. One with several strengths, such as thread counts, is an integer,
+    where 0 means off.
     """
     if remedy.strength is True:
         return _SWITCH
@@ -114,7 +115,10 @@ def _distribution_of(remedy: Remedy) -> BaseDistribution:
 
 
 def remedies_in_play(runner: TrialRunner) -> list[Remedy]:
-    """Returns the remedies that get a study parameter: those already timed, and those that could help."""
+    """Returns the remedies (pieces of extra code) that get a parameter in the Optuna study.
+
+    They are those that were already timed, and those that could help this dataset.
+    """
     if not runner.space.remedies:
         return []
     in_play = []
@@ -126,7 +130,10 @@ def remedies_in_play(runner: TrialRunner) -> list[Remedy]:
 
 
 def _could_help(remedy: Remedy, runner: TrialRunner) -> bool:
-    """Returns True if some loader can use the remedy, and it is a speed-up or its problem has been seen."""
+    """Returns True if this remedy (extra code) is usable here, and is worth trying.
+
+    One that only speeds loading up always is. For any other, the problem that it fixes must have been seen.
+    """
     workload = runner.log.workload
     loaders = [Settings()]
     for context in runner.space.contexts:
@@ -144,7 +151,7 @@ def _could_help(remedy: Remedy, runner: TrialRunner) -> bool:
 
 
 def _is_shown_by_a_trial(remedy: Remedy, runner: TrialRunner) -> bool:
-    """Returns True if any successful trial with workers shows the problem that the remedy fixes."""
+    """Returns True if a successful trial with workers shows the problem that this extra code fixes."""
     in_process_trial = runner.log.first_trial(Settings())
     for trial in runner.log.trials:
         if trial.ok and trial.settings.num_workers > 0 and remedy.symptom_shows_in(trial, in_process_trial):

@@ -52,9 +52,10 @@ class TrialRunner:
 
     @property
     def forecast(self) -> Forecast | None:
-        """The estimates that follow from all measurements so far, or None until something has loaded.
+        """The estimated run times for all settings, from the measurements so far.
 
-        The forecast is cached, and is made again only after a measurement or a change to the workload.
+        It is None until something has loaded. The forecast is cached, and is made again only after a
+        measurement or a change to the workload.
         """
         inputs = (len(self.log.trials), len(self.log.calibrations), self.log.workload)
         if inputs != self._forecast_made_from:
@@ -63,7 +64,7 @@ class TrialRunner:
         return self._forecast
 
     def forecast_for(self, workload: Workload) -> Forecast | None:
-        """Returns the forecast that the same measurements would give if the workload were this one."""
+        """Returns the run time estimates that the same measurements would give for another workload."""
         return forecast_of(self.log.for_workload(workload), self.space)
 
     def eligible(self) -> list[Estimate]:
@@ -74,7 +75,7 @@ class TrialRunner:
         return [estimate for estimate in measured if self.constraints.allows(estimate.settings)]
 
     def best_timed(self) -> Estimate | None:
-        """Returns the simplest of the eligible settings that tie with the fastest."""
+        """Returns the best timed settings that are not ruled out, or None. The simplest wins a tie."""
         return choose(self.eligible(), self.space)
 
     def length(self, settings: Settings) -> TrialLength:
@@ -89,8 +90,8 @@ class TrialRunner:
     def cost(self, settings: Settings) -> float:
         """Returns the seconds that a trial of these settings would take now.
 
-        The figure comes from an earlier trial of the same settings, or else from the forecast. It includes
-        the time to build the dataset again, where that is needed.
+        The figure comes from an earlier trial of the same settings, or else is predicted. It includes the
+        time to build the dataset again, where that is needed.
         """
         reuses_workers = self._can_reuse_workers(settings)
         earlier_seconds = []
@@ -113,7 +114,10 @@ class TrialRunner:
         return most_batches is not None and most_batches <= self.log.unread_batches
 
     def _can_reuse_workers(self, settings: Settings) -> bool:
-        """Returns True if an earlier trial left enough workers of the same kind running to serve this one."""
+        """Returns True if an earlier trial left enough workers of the same kind running to serve this one.
+
+        That saves starting them again, where they are slow to start.
+        """
         kept = self.backend.kept_workers(settings)
         if kept is None or not 0 < settings.num_workers <= kept.num_workers:
             return False
@@ -123,7 +127,7 @@ class TrialRunner:
         return starts_alike and route_of(settings) == route_of(kept) and settings.in_order == kept.in_order
 
     def waits(self, settings: Settings) -> Waits:
-        """Returns how long a batch and a start should take, so that the watchdog can tell a hang."""
+        """Returns how long a batch and the workers' start should take, so that a hang can be detected."""
         workload = self.log.workload
         import_seconds = 0.0
         if settings.multiprocessing_context in PICKLING:
@@ -141,9 +145,10 @@ class TrialRunner:
         return Waits(batch_seconds, start_seconds)
 
     def measure(self, settings: Settings, purpose: Purpose, prune_above: float | None = None) -> Trial:
-        """Runs a trial, records it, updates the constraints and the budget, and reports it to the listener.
+        """Times a DataLoader with these settings, and records and reports the trial.
 
-        The trial stops early if a batch clearly takes more than `prune_above` seconds.
+        It then updates which settings are ruled out, and the time budget. The trial stops early if a batch
+        clearly takes more than `prune_above` seconds.
         """
         self.listener.doing(f"{_VERBS[purpose]} {settings}", True)  # True marks the activity as a trial.
         reads_cold = self.reads_cold(settings)
@@ -165,7 +170,7 @@ class TrialRunner:
         return trial
 
     def projection_of(self, trial: Trial) -> Estimate | None:
-        """Returns the whole run as this one trial projects it, or None if the trial failed."""
+        """Returns the whole training run as extrapolated from this one trial, or None if that failed."""
         if not trial.ok or self.forecast is None:
             return None
         return project(trial, self.forecast.model)
@@ -203,10 +208,11 @@ class TrialRunner:
         )
 
     def calibrate(self, settings: Settings, what: str, offset: int | None = None, **plan: Any) -> Calibration:
-        """Runs a calibration and records it. `what` describes it in the progress display.
+        """Times a few small batches with these settings, and records that for predicting run times.
 
-        `plan` holds further fields of the `Calibrate` request. By default it reads samples that nothing has
-        read yet. With an `offset`, it starts at that batch, to read samples that another process has read.
+        `what` describes the measurement in the progress display. `plan` holds further fields of the
+        `Calibrate` request. By default it reads samples that nothing has read yet. With an `offset`, it
+        starts at that batch, to read samples that another process has read.
         """
         self.listener.doing(f"Measuring {what}")
         workload = self.log.workload
@@ -228,8 +234,10 @@ class TrialRunner:
         return calibration
 
     def _update_the_budget(self) -> None:
-        """Fits the budget's ceiling to the latest estimate of the user's run, and extends it after an
-        overrun.
+        """Updates the time budget after a measurement.
+
+        How far it may extend follows the latest estimate of the user's run. If the measurement overran the
+        budget, that is extended now.
         """
         if self.forecast:
             self.budget.limit_by(self.forecast.seconds(self.log.workload.baseline))

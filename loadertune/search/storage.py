@@ -45,6 +45,7 @@ class StudyStorage:
             self.study = self._open()
 
     def _open(self) -> optuna.Study:
+        """Returns a new Optuna study in memory."""
         return optuna.create_study(study_name=NAME)
 
     @contextlib.contextmanager
@@ -62,8 +63,8 @@ class StudyStorage:
     def finished_trials(self) -> list[Trial]:
         """Returns the saved trials that need not run again.
 
-        Failed trials are left out, since their cause may have been fixed. So are trials with unknown
-        remedies.
+        Failed trials are left out, since their cause may have been fixed. So are trials with a remedy (extra
+        code) that this release does not know.
         """
         finished = []
         for _, trial in self._trials_with_timings():
@@ -114,7 +115,7 @@ class StudyFile(StudyStorage):
             raise
 
     def _open(self) -> optuna.Study:
-        """Returns the file's study for this very code, and creates the file or the study if there is none."""
+        """Returns the file's study of the dataset's present code. A missing file or study is created."""
         if not self._path.exists() or self._path.stat().st_size == 0:
             self._create()
         self._database = _optuna_storage(self._path)
@@ -180,7 +181,10 @@ class StudyFile(StudyStorage):
             )
 
     def _swap_for_this_code(self, saved_digest: str) -> None:
-        """Renames the study of the old code to keep it, and restores a study of the present code, if any."""
+        """Sets aside the study that timed an earlier version of the dataset's code, by renaming it.
+
+        If the file has a study of the present code that was set aside before, that becomes the current one.
+        """
         self.set_aside_as = f"{NAME}-{saved_digest}"
         logger.debug("The dataset's code has changed, so the study is set aside as %s.", self.set_aside_as)
         rename = "UPDATE studies SET study_name = ? WHERE study_name = ?"

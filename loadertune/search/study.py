@@ -49,7 +49,7 @@ class Search:
         runner.constraints.update()
 
     def run(self, only: Filter = anything) -> None:
-        """Times settings that pass `only` until the sampler has none left, and then repeats the closest ones.
+        """Times settings that pass `only` until the sampler has none left, and then repeats near ties.
 
         It may be called again once more settings are ruled out.
         """
@@ -61,7 +61,7 @@ class Search:
                 self.time(settings, "the fastest of several close trials is partly luck")
 
     def time(self, settings: Settings, reason: str) -> None:
-        """Adds a trial of these settings to the study, without asking the sampler."""
+        """Times these settings as a trial of the study, without asking the sampler. `reason` is logged."""
         verb = "Repeating" if self._runner.log.was_searched(settings) else "Trying"
         logger.debug("%s %s, because %s.", verb, settings, reason)
         self._sampler.parameters = parameters_for(self._runner, settings)
@@ -107,13 +107,13 @@ class Search:
         return settings
 
     def _measure(self, settings: Settings) -> Trial:
-        """Times these settings. A first trial may be pruned, while a repeat always runs to its end."""
+        """Times these settings. A first trial is stopped early if it is hopeless, but a repeat never is."""
         if self._runner.log.was_searched(settings):
             return self._runner.measure(settings, "confirm")
         return self._runner.measure(settings, "search", self._hopeless_batch_seconds(settings))
 
     def _tell(self, trial: optuna.Trial, measured: Trial | None) -> None:
-        """Reports a trial to Optuna as failed, pruned or complete, with the projected run as its value."""
+        """Reports a trial to Optuna as failed, pruned or complete. Its value is the whole run's time."""
         estimate = None
         if measured:
             estimate = self._runner.projection_of(measured)
@@ -129,7 +129,7 @@ class Search:
                 self.study.tell(trial, estimate.projected_seconds)
 
     def _hopeless_batch_seconds(self, settings: Settings) -> float | None:
-        """Returns the seconds for a batch above which a trial is pruned, or None if it must not be pruned.
+        """Returns the time of a batch above which a trial is stopped early (pruned), or None for never.
 
         The user's own settings and loading without workers are never pruned, since others are compared with
         them. Nor are settings that a cache may speed up later.
@@ -142,7 +142,7 @@ class Search:
         return _HOPELESS * best.projected_seconds / (workload.epochs * workload.batches)
 
     def _close_contenders(self) -> list[Settings]:
-        """Returns the settings that deserve a second trial, since one each could not tell them apart."""
+        """Returns the settings so near the fastest that they need a second trial to tell them apart."""
         forecast = self._runner.forecast
         baseline = self._runner.log.workload.baseline
         estimates = self._runner.eligible()
@@ -168,13 +168,13 @@ class Search:
         return [estimate.settings for estimate in finalists if estimate.trials == 1]
 
     def record(self, recommendation: Choice) -> None:
-        """Saves the answer and this run's calibrations as attributes of the study."""
+        """Saves the recommended settings and the timings of small batches as attributes of the study."""
         with self._storage.in_use():
             self.study.set_user_attr("calibrations", encode(self._runner.log.calibrations))
             self.study.set_user_attr("recommendation", encode(recommendation))
 
     def close(self) -> None:
-        """Marks the trials that findings have ruled out since the last trial, and closes the storage.
+        """Marks the saved trials of settings that have since been ruled out, and closes the storage.
 
         An error in writing the file is ignored here, since `record` has reported it already.
         """

@@ -49,5 +49,8 @@ class Tolerance:
 
     @property
     def predicted_tie(self) -> float:
-        """The ratio below which a predicted run ties with a timed one: the least gain, plus the error."""
+        """The ratio below which a predicted run ties with a timed one.
+
+        It is the least worthwhile gain, plus the prediction's error or the noise, whichever is larger.
+        """
         return LEAST_GAIN + max(PREDICTION_ERROR, self._between_two_trials)

@@ -31,7 +31,10 @@ def uncertain_share(run_seconds: float, workload: Workload) -> float:
 
 
 def with_error(estimate: Estimate, noise: float, workload: Workload) -> Estimate:
-    """Returns the estimate with at least the relative error that this `noise` in its waiting would cause."""
+    """Returns the estimate with its relative error raised to what timing noise would cause, if lower.
+
+    `noise` is the relative spread of timings. It applies only to the part of the run that waits for data.
+    """
     error = noise * uncertain_share(estimate.projected_seconds, workload)
     return replace(estimate, error=max(estimate.error, error))
 
@@ -102,7 +105,10 @@ class CostModel:
         return self._start_costs[key]
 
     def _work_out_start_cost(self, settings: Settings) -> StartCost:
-        """Returns the timed or guessed start cost, adjusted for each remedy that was not timed with it."""
+        """Returns the cost of starting and stopping these workers, as timed or else as guessed.
+
+        It is adjusted for each remedy (piece of extra code) whose effect that timing did not include.
+        """
         context = settings.multiprocessing_context
         if context is None:
             return StartCost()
@@ -142,7 +148,7 @@ class CostModel:
         return replace(cost, once=0.0, exit=exit_seconds, stall=stall_seconds)
 
     def costs_with(self, settings: Settings) -> Costs:
-        """Returns the costs of a batch, less the predicted savings of these settings' remedies."""
+        """Returns the time costs of a batch, less what the extra code in these settings should save."""
         if not settings.remedies:
             return self.costs
         if settings not in self._loading_costs:
@@ -174,7 +180,9 @@ class CostModel:
     def pace(self, settings: Settings, warm: bool = False, slowdown: float | None = None) -> Pace:
         """Returns the seconds that a batch takes at each possible bottleneck with these settings.
 
-        With `warm`, the samples come from a cache, as they may after the first epoch.
+        The bottlenecks are the workers, the cores and the training process. With `warm`, the samples come
+        from a cache, as they may after the first epoch. `slowdown` is the factor by which the workers slow
+        each other down, and defaults to what small batches showed.
         """
         workload = self.workload
         costs = self.costs_with(settings)
@@ -241,7 +249,7 @@ class CostModel:
         return exposed_seconds / (workers * depth)
 
     def uneven_end_seconds(self, pace: Pace) -> float:
-        """Returns the time that an epoch loses if a stream's shards do not divide evenly among the workers.
+        """Returns the time that an epoch loses if an IterableDataset's shards divide unevenly.
 
         The last shards are then read by only some of the workers, while the others are idle.
         """
@@ -283,13 +291,21 @@ class CostModel:
         return 1
 
     def run_seconds(self, settings: Settings, slowdown: float | None = None) -> float:
-        """Returns the predicted length of the whole run: all epochs, with each worker start and shutdown."""
+        """Returns the predicted length of the whole run: all epochs, with each worker start and shutdown.
+
+        `slowdown` is the factor by which workers slow each other down. It defaults to what small batches
+        showed.
+        """
         start_and_shutdown = self.start_seconds(settings) + self.shutdown_seconds(settings)
         fixed_seconds = self.start_cost(settings).once + self._starts(settings) * start_and_shutdown
         return fixed_seconds + self._loading_seconds(settings, slowdown)
 
     def predict(self, settings: Settings, slowdown: float | None = None) -> Estimate:
-        """Returns the predicted run with these settings, split into its starts, epochs and shutdowns."""
+        """Returns the predicted run with these settings, split into its starts, epochs and shutdowns.
+
+        `slowdown` is the factor by which workers slow each other down. It defaults to what small batches
+        showed.
+        """
         workload = self.workload
         pace = self.pace(settings, warm=False, slowdown=slowdown)
         start_cost = self.start_cost(settings)

@@ -52,7 +52,7 @@ def route_of(settings: Settings) -> Route:
 
 
 def line_of(fetches: Sequence[Fetch], cost: Callable[[Fetch], float] = lambda fetch: fetch.seconds) -> Line:
-    """Fits a line to the cost of fetches of several sizes: a fixed part, and a part for each sample.
+    """Fits a straight line to the `cost` of batches of several sizes: a fixed part, and one per sample.
 
     If noise overstated the fixed part, the cost of a full batch would be understated many times over. So the
     fixed part is only what the quickest small fetch and the median large one imply.
@@ -76,9 +76,9 @@ def line_of(fetches: Sequence[Fetch], cost: Callable[[Fetch], float] = lambda fe
 
 
 def first_calibration(log: TrialLog) -> Calibration | None:
-    """Returns the calibration that the costs are fitted to, or None if there is none.
+    """Returns the timing of small batches that the cost of loading is fitted to, or None if there is none.
 
-    In that calibration a single process loaded samples that were not cached yet.
+    In it, a single process loaded samples that were not cached yet.
     """
     alone = []
     for calibration in log.calibrations:
@@ -128,7 +128,8 @@ def costs_of(log: TrialLog) -> Costs | None:
 def _warm_fetches(log: TrialLog, cold: Calibration) -> Sequence[Fetch]:
     """Returns the fetches that best show what a sample costs when it is read for the second time.
 
-    For a cache that processes share, those come from a second process.
+    `cold` is the measurement of the first read. For a cache that processes share, those come from a second
+    process.
     """
     if log.workload.shared_cache:
         for calibration in log.calibrations:
@@ -185,7 +186,7 @@ def _pauses(fetches: Sequence[Fetch], size: int) -> tuple[float, float]:
 def _costs_from_a_trial(log: TrialLog) -> Costs | None:
     """Returns the costs of a batch as the trial with the fewest workers shows them, or None without one.
 
-    This is the fallback for a dataset on which no calibration succeeded.
+    This is the fallback for a dataset on which no calibration (a short timing of small batches) succeeded.
     """
     finished = [trial for trial in log.trials if trial.ok]
     if not finished:
@@ -242,9 +243,10 @@ def cache_fit(cold: Calibration, workload: Workload, memory_free: int) -> CacheF
 
 
 def slowdown_of(calibration: Calibration, alone: Calibration, cores: float) -> float:
-    """Returns how many times longer fetches took beside other workers than in the calibration `alone`.
+    """Returns how many times longer batches took to make beside other workers than in a single process.
 
-    The part that a shortage of cores explains is left out, since the cost model accounts for that itself.
+    `calibration` has the timings with several workers, and `alone` those of one. The part that a shortage of
+    cores explains is left out, since the cost model accounts for that itself.
     """
     seconds_alone = line_of(alone.fetches)
     cpu_alone = line_of(alone.fetches, lambda fetch: fetch.cpu_seconds)
@@ -260,8 +262,8 @@ def slowdown_of(calibration: Calibration, alone: Calibration, cores: float) -> f
 def start_costs(log: TrialLog, cores: float) -> dict[StartMethod, StartCost]:
     """Returns the cost of starting and stopping workers, for each start method that was timed.
 
-    Each cost begins as the calibrated start of one worker. Trials then correct it, and the trial with the
-    most workers is applied last, since it shows best how workers hold each other up.
+    Each cost begins as the timed start of a single worker. Full trials then correct it, and the trial with
+    the most workers is applied last, since it shows best how workers hold each other up.
     """
     costs: dict[StartMethod, StartCost] = {}
     for start in log.starts:
@@ -301,7 +303,11 @@ def _start_cost(start: Start) -> StartCost:
 
 
 def cpu_in_trials(log: TrialLog) -> dict[Route, CpuInTrials]:
-    """Returns the least CPU time for a batch that trials with workers have shown, for each way of loading."""
+    """Returns the least CPU time that a batch took in trials, in a worker and in the training process.
+
+    There is one entry for each way of making and sending batches. The cost model uses these figures to
+    correct those that it extrapolated from small batches.
+    """
     least: dict[Route, CpuInTrials] = {}
     for trial in log.trials:
         if not trial.ok or trial.usage is None or trial.settings.num_workers == 0:

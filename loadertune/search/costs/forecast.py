@@ -40,7 +40,10 @@ def family_of(settings: Settings) -> Settings:
 
 
 def forecast_of(log: TrialLog, space: SearchSpace, busy_cpus: float = 0.0) -> "Forecast | None":
-    """Fits the cost model to the log and returns its forecast, or None if nothing has loaded yet."""
+    """Returns run time estimates for all settings, fitted to the measurements in `log`.
+
+    It returns None if nothing has loaded yet. `busy_cpus` is the number of cores that other programs use.
+    """
     costs = fitting.costs_of(log)
     if costs is None:
         return None
@@ -58,7 +61,7 @@ def forecast_of(log: TrialLog, space: SearchSpace, busy_cpus: float = 0.0) -> "F
 
 
 def _points_from_small_batches(log: TrialLog, cores: float) -> tuple[Point, ...]:
-    """Returns how much workers slowed each other down in each calibration, ordered by the worker count."""
+    """Returns how much workers slowed each other down in each test on small batches, by worker count."""
     points = [Point(workers=1, slowdown=1.0)]
     alone = fitting.first_calibration(log)
     for calibration in log.calibrations:
@@ -91,7 +94,8 @@ class Forecast:
     def _correct_for_one_process(self) -> None:
         """Scales up the cost of loading in one process, if a trial without workers was clearly slower.
 
-        That happens where the short calibration happened to read only quick samples.
+        That happens where the short first measurement, which the prediction rests on, read only quick
+        samples.
         """
         alone = self.measured.get(Settings())
         if alone is None or alone.predicted:
@@ -122,9 +126,10 @@ class Forecast:
         points[workers] = Point(workers, slowdown, cores_full)
 
     def _slowdown_that_explains(self, estimate: Estimate, expected: float) -> float:
-        """Returns the slowdown factor at which the cost model predicts this measured run, found by bisection.
+        """Returns how much workers must slow each other down for the prediction to match this timed run.
 
-        It returns `expected` if that explains the run already, as it does where training hides the loading.
+        The factor is found by bisection. It returns `expected` if that explains the run already, as it does
+        where training hides the loading.
         """
 
         def run_seconds(slowdown: float) -> float:
@@ -144,10 +149,11 @@ class Forecast:
         return low
 
     def points_for(self, settings: Settings) -> list[Point]:
-        """Returns the measured slowdowns, by worker count, from which to predict these settings.
+        """Returns how much workers slowed each other down at each measured count, to predict `settings`.
 
-        They come from trials that differ from these settings only in the worker count. If there are none,
-        they come from the most often timed family of settings that has the same remedies for loading.
+        The figures come from trials that differ from these settings only in the worker count. If there are
+        none, they come from the settings that were timed at the most counts, among those that load with the
+        same extra code.
         """
         points = self._points_by_family.get(family_of(settings))
         if not points:
@@ -158,7 +164,10 @@ class Forecast:
         return self._with_small_batches(points)
 
     def _with_small_batches(self, from_trials: dict[int, Point]) -> list[Point]:
-        """Returns the trials' points, and those from small batches at worker counts that no trial is near."""
+        """Returns the slowdowns that trials measured, with gaps filled from tests on small batches.
+
+        Such a test counts only at a worker count that no trial is near. The result is ordered by the count.
+        """
         points = list(from_trials.values())
         for point in self._small_points.values():
             ratios = [point.workers / count for count in from_trials]
@@ -167,7 +176,10 @@ class Forecast:
         return sorted(points)
 
     def has_measured_between(self, settings: Settings, low: float, high: float) -> bool:
-        """Returns True if these settings were timed at another worker count of `low` to `high` times it."""
+        """Returns True if these settings were timed with another worker count in a range around theirs.
+
+        `low` and `high` bound that range, as multiples of `settings.num_workers`.
+        """
         workers = settings.num_workers
         for other in self.measured:
             is_in_range = low * workers <= other.num_workers <= high * workers
@@ -187,11 +199,15 @@ class Forecast:
         return slowdown_at(self.points_for(settings), settings.num_workers, hopeful)
 
     def pace(self, settings: Settings) -> Pace:
-        """Returns the time of a batch at each bottleneck, with the slowdown that measurements have shown."""
+        """Returns a batch's time at each bottleneck, given how much workers slow each other down."""
         return self.model.pace(settings, slowdown=self.slowdown(settings))
 
     def predict(self, settings: Settings, hopeful: bool = False) -> Estimate:
-        """Returns the cost model's estimate with the measured slowdown, even for settings that were timed."""
+        """Predicts the whole run from the cost model, even for settings that were timed.
+
+        It allows for how much workers were seen to slow each other down. With `hopeful`, adding workers is
+        assumed to help for as long as cores are free.
+        """
         return self.model.predict(settings, self.slowdown(settings, hopeful))
 
     def estimate(self, settings: Settings) -> Estimate:

@@ -52,6 +52,11 @@ class _Projection:
     """Extends what one trial timed to the user's whole run. A *rate* is in seconds for each batch."""
 
     def __init__(self, trial: Trial, model: CostModel) -> None:
+        """Takes the trial's steady time for a batch and its workers' start, to extrapolate from.
+
+        An epoch is `replayed` if its samples had been read before, so that a cache may have served them. Only
+        the epochs that are like the first in this respect count towards the time for a batch.
+        """
         self._trial = trial
         self._model = model
         self._settings = trial.settings
@@ -81,7 +86,8 @@ class _Projection:
     def _wait_for_other_workers(self, epoch: Epoch) -> float:
         """Returns how long the epoch still waited for workers to start after its first batch had arrived.
 
-        The first batch shows only that one worker has started. By the first timing mark, all of them have.
+        The first batch shows only that one worker has started. By the first of the epoch's `marks`, which
+        record when a number of batches had arrived, all of them have.
         """
         if self._settings.num_workers < 2 or not epoch.marks:
             return 0.0
@@ -89,9 +95,10 @@ class _Projection:
         return max(0.0, seconds - epoch.first_batch - batches * self._rate)
 
     def _with_whole_steps(self, rate: float) -> float:
-        """Returns the seconds for each batch if the trial had not shortened the training step to save time.
+        """Returns the seconds for each batch with a training step of full length, given the timed `rate`.
 
-        The skipped part of the step is added back, less the waiting for workers that it would have hidden.
+        A trial may shorten its simulated step to save time. The skipped part of the step is added back, less
+        the waiting for workers that it would have hidden.
         """
         with_the_rest = rate + self._trial.skipped_step_seconds
         if self._settings.num_workers == 0:
@@ -99,7 +106,12 @@ class _Projection:
         return max(rate, min(with_the_rest, self._pace.using))
 
     def _whole_epoch_seconds(self, epoch: Epoch) -> float:
-        """Returns the length that the epoch would have had with whole steps, had it run to its end."""
+        """Returns how long a full epoch of real training would take, going by this timed part of one.
+
+        A trial may stop an epoch early and shorten its simulated training steps, and this makes up for both.
+        An epoch that read samples again (`replayed`) may have been served by a cache. So it is extended at
+        its own rate if the first epoch differs from it in that.
+        """
         workload = self._workload
         timed_rate = self._rate
         if epoch.replayed != self._began_warm:
@@ -115,7 +127,8 @@ class _Projection:
     def _rest_of_the_epoch_seconds(self, epoch: Epoch, rate: float) -> float:
         """Returns the time for the batches that the trial did not reach, at `rate` seconds for each.
 
-        The rate is raised where the timed part missed a cost, such as a slow sampler or a stream's pauses.
+        The rate is raised where the timed part missed a cost, such as a slow sampler, or an IterableDataset's
+        pauses between blocks of samples.
         """
         workload = self._workload
         pace = self._pace
@@ -170,8 +183,8 @@ class _Projection:
     def _warm_epoch_seconds(self, cold: float, last_timed: float) -> float:
         """Returns the length of an epoch in which a cache serves every sample.
 
-        The last timed epoch may still have had cache misses. Their share is taken out, at the cost that the
-        uncached epoch, `cold`, has shown.
+        `last_timed` is the length of the last timed epoch, which may still have had cache misses. Their share
+        is taken out, at the cost that `cold`, the length of an uncached epoch, has shown.
         """
         workload = self._workload
         missed_share = 0.0
@@ -255,9 +268,10 @@ def project(trial: Trial, model: CostModel) -> Estimate:
 
 
 def runs_by_settings(trials: Iterable[Trial], model: CostModel) -> dict[Settings, list[Estimate]]:
-    """Returns the projected run of each successful trial, grouped by settings.
+    """Returns the whole training run as extrapolated from each successful trial, grouped by settings.
 
-    Trials that were pruned or served by a cache count only for settings that have no other trial.
+    Trials that were stopped early or served by a cache count only for settings that have no other trial.
+    Those that only show what fixing a faulty dataset would gain ("if-fixed") never count.
     """
     trials_by_settings: dict[Settings, list[Trial]] = defaultdict(list)
     for trial in trials:
@@ -288,7 +302,7 @@ def noise_of(runs: dict[Settings, list[Estimate]]) -> float:
 
 
 def pooled(runs: dict[Settings, list[Estimate]], model: CostModel) -> dict[Settings, Estimate]:
-    """Returns one estimate for each setting, which is the mean of its runs."""
+    """Returns one estimate for each setting, which is the mean of those from its repeated trials."""
     noise = noise_of(runs)
     return {settings: _pooled(repeats, noise, model) for settings, repeats in runs.items()}
 

@@ -37,8 +37,9 @@ def before_any_forecast(workload: Workload) -> TrialLength:
 def length_for(settings: Settings, forecast: Forecast, budget: float, unread_batches: int) -> TrialLength:
     """Returns how much of the run a trial of these settings should time.
 
-    Usually each epoch is sampled for a window of time. The trial is limited to a number of batches instead
-    where batches are slow, or where the `unread_batches` that no cache holds yet must last for later trials.
+    Usually each epoch is sampled for a window of time, which grows with `budget`, the tuning's seconds. The
+    trial is limited to a number of batches instead where batches are slow, or where the `unread_batches` that
+    no cache holds yet must last for later trials.
     """
     model = forecast.model
     workload = model.workload
@@ -72,7 +73,7 @@ def length_for(settings: Settings, forecast: Forecast, budget: float, unread_bat
 
 
 def _window_seconds(settings: Settings, forecast: Forecast, budget: float) -> float:
-    """Returns the least time for which each epoch is sampled."""
+    """Returns the least time for which a trial times each epoch. A longer run or `budget` gives more."""
     costs = forecast.model.costs
     budget_minutes = budget / 60
     scale = _within(budget_minutes, lowest=0.4, highest=8)
@@ -164,7 +165,7 @@ def start_and_stop_seconds(settings: Settings, forecast: Forecast) -> float:
 
 
 def small_batch(settings: Settings, forecast: Forecast) -> int:
-    """Returns the batch size for a calibration with many workers.
+    """Returns the batch size for a quick test of whether these workers slow each other down.
 
     It is just large enough that making batches, and not receiving them, is the bottleneck.
     """
@@ -176,7 +177,7 @@ def small_batch(settings: Settings, forecast: Forecast) -> int:
 
 
 def small_run(settings: Settings, forecast: Forecast) -> tuple[int, float]:
-    """Returns the samples that a calibration with many workers reads, and the seconds that it takes."""
+    """Returns the samples read and the seconds taken by a quick test of these workers on small batches."""
     size = small_batch(settings, forecast)
     pace = forecast.pace(settings)
     loading_seconds = _SMALL_WAVES * pace.first_wave * size / forecast.model.workload.batch_samples

@@ -8,7 +8,7 @@ from loadertune.results import Settings, Workload
 
 
 def is_warmed_by_a_remedy(settings: Settings, workload: Workload) -> bool:
-    """Returns True if these settings have a caching remedy that serves samples after the first epoch."""
+    """Returns True if these settings add a cache of ours that serves samples after the first epoch."""
     return remedies.warm_share(settings, workload) > 0
 
 

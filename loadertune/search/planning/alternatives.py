@@ -38,7 +38,10 @@ class Alternatives:
         self._candidates = candidates
 
     def of(self, chosen: Estimate) -> Iterator[Step]:
-        """Yields a proposal or a skip for each alternative to `chosen`, the best settings timed so far."""
+        """Yields each small variation on `chosen`, the best settings timed so far.
+
+        Each comes as a `Proposal` if it is worth a trial, or as a `Skip` with the reason why it is not.
+        """
         yield from self._with_workers(chosen)
         if chosen.settings.num_workers == 0:
             yield from self._without_remedies(chosen)
@@ -56,7 +59,8 @@ class Alternatives:
     def _with_workers(self, chosen: Estimate) -> Iterator[Step]:
         """Yields the variations on the best timed settings that have workers.
 
-        If only the user's own workers were timed, or none, the predicted best with workers is proposed first.
+        `chosen` is the best of all timed settings, and may have no workers. If only the user's own workers
+        were timed, or none, the predicted best with workers is proposed first.
         """
         searched = []
         for estimate in self._runner.eligible():
@@ -82,7 +86,10 @@ class Alternatives:
         return settings.num_workers > 0 and settings != self._workload.baseline
 
     def _with_remedies(self, best: Estimate) -> Iterator[Step]:
-        """Yields the best settings with one more remedy, for each untried remedy whose symptom they show."""
+        """Yields the best settings with one more remedy (extra code), for each that might help them.
+
+        A remedy is considered if it is untried, and their trial showed the problem that it fixes.
+        """
         trial = self._log.first_trial(best.settings)
         if trial is None or loading_is_hidden(best, self._workload):
             return
@@ -104,7 +111,10 @@ class Alternatives:
                 yield Skip(cured, f"{name} is predicted to gain too little to be worth its lines")
 
     def _without_remedies(self, best: Estimate) -> Iterator[Step]:
-        """Yields the best settings without each of their loading remedies, to test whether each is needed."""
+        """Yields the best settings without each piece of extra code that changes how batches load.
+
+        Such code is recommended only if the run is slower without it, which these trials test.
+        """
         for name in changing_loading(best.settings):
             plain = best.settings.without(name)
             if self._model.run_seconds(plain) >= _ERROR_ABOUT_REMEDIES * best.projected_seconds:
@@ -117,9 +127,10 @@ class Alternatives:
                 yield Proposal(plain, f"{name} is printed only if the run is slower without it")
 
     def _is_known_to_pay(self, name: str, settings: Settings) -> bool:
-        """Returns True if the remedy needs no trial without it, because its probe has timed its saving.
+        """Returns True if the named remedy (extra code) needs no trial without it to prove its worth.
 
-        Two noisy trials would often hide such a small gain. This holds only beside another speed-up.
+        That is so if its saving was timed directly when the dataset was inspected, and the settings have
+        other code for speed anyway. Two noisy trials would often hide such a small gain.
         """
         plain = settings.without(name)
         has_another_speed_up = plain != without_speed_ups(plain)
@@ -154,7 +165,7 @@ class Alternatives:
         return Skip(settings, compared(predicted, best))
 
     def _variants(self, best: Estimate) -> Iterator[Step]:
-        """Yields the best settings with a deeper queue, with `pin_memory` flipped, and with `in_order=False`.
+        """Yields the best settings with each of `prefetch_factor`, `pin_memory` and `in_order` changed.
 
         Each kind of variant is tried once, at whichever worker count is the best by then.
         """
@@ -180,7 +191,7 @@ class Alternatives:
                 yield step
 
     def _deeper_queue(self, best: Estimate) -> Step:
-        """Proposes a higher `prefetch_factor` that is eligible, or says why that would not help.
+        """Proposes a higher `prefetch_factor` that is not ruled out, or says why that would not help.
 
         A deeper queue hides slow batches, provided that the cores have time to fill it.
         """
@@ -205,14 +216,17 @@ class Alternatives:
         return Skip(settings.but(prefetch_factor=depth), "no deeper queue is eligible")
 
     def _has_slow_batches(self) -> bool:
-        """Returns True if a calibration or the trial without workers met batches far slower than the rest."""
+        """Returns True if measurements in a single process met batches far slower than the rest."""
         if self._model.costs.pause > 0:
             return True
         in_process_trial = self._log.first_trial(Settings())
         return in_process_trial is not None and trial_figures.straggler_share(in_process_trial) > 0
 
     def _why_no_deeper_queue(self, best: Estimate, is_uneven: bool) -> str | None:
-        """Returns the reason why a higher `prefetch_factor` cannot help, or None if it might."""
+        """Returns the reason why a higher `prefetch_factor` cannot help, or None if it might.
+
+        `is_uneven` says that some batches were seen to be far slower than the rest.
+        """
         settings = best.settings
         if loading_is_hidden(best, self._workload):
             return "loading already hides behind the step"
@@ -227,5 +241,5 @@ class Alternatives:
 
 
 def _could_rival(estimate: Estimate, chosen: Estimate) -> bool:
-    """Returns True if the estimate is so near the chosen one that the model's error could hide a win."""
+    """Returns True if `estimate` is so near the best so far, `chosen`, that it might win when timed."""
     return estimate.projected_seconds < _ERROR_ABOUT_WORKERS * chosen.projected_seconds

@@ -57,8 +57,8 @@ class Candidates:
     def with_workers(self) -> list[Estimate]:
         """Returns an estimate at the best worker count for each kind of loader that is worth considering.
 
-        Those kinds are each start method with the remedies that it needs, and every other kind that was
-        timed.
+        Those kinds are each start method with the remedies (extra code) that it needs, and all other settings
+        that were timed.
         """
         found = []
         for context in self._space.contexts:
@@ -76,13 +76,17 @@ class Candidates:
         return found
 
     def can_add(self, remedy: str, settings: Settings) -> bool:
-        """Returns True if remedies are allowed, and the one with this name can be added to these settings."""
+        """Returns True if extra code is allowed, and the piece with this name works with these settings."""
         if not self._space.remedies:
             return False
         return remedies.usable(remedy, settings, self._workload, self._space.platform)
 
     def _of_context(self, context: Context) -> list[Estimate]:
-        """Returns the best estimates for one start method, with all or some of the remedies that it needs."""
+        """Returns a few variants of this start method, each estimated at its best worker count.
+
+        They differ in how many they have of the remedies (pieces of extra code) that the dataset seems to
+        need.
+        """
         in_order = not self._workload.own_out_of_order
         plain = Settings(1, context, pin_memory=self._space.pins_now, in_order=in_order)
         start_cost = self._forecast.model.start_cost(plain)
@@ -178,10 +182,10 @@ class Candidates:
         return best
 
     def best_count(self, family: Settings) -> Estimate | None:
-        """Returns the estimate of these settings with the fewest allowed workers that match the fastest
-        count.
+        """Returns the estimate of the settings `family` at their best worker count.
 
-        It returns None if no worker count is allowed.
+        That is the lowest allowed count that is predicted to be as fast as any. It returns None if no worker
+        count is allowed.
         """
         runs = self._runs_of(family)
         fastest_first = sorted(runs, key=lambda settings: runs[settings])

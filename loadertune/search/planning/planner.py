@@ -28,7 +28,10 @@ _CLIFF = 1.4
 
 
 def plan(runner: TrialRunner) -> Iterator[Step]:
-    """Yields a proposal for each untried setting that is worth a trial, and a skip for those that are not."""
+    """Yields the untried settings that were considered for a trial, the most valuable first.
+
+    Each comes as a `Proposal` if it is worth timing, or as a `Skip` with the reason why it is not.
+    """
     if runner.forecast is None:
         steps = _anything_that_loads(runner)
     else:
@@ -44,7 +47,7 @@ def plan(runner: TrialRunner) -> Iterator[Step]:
 
 
 def proposals(runner: TrialRunner) -> Iterator[Proposal]:
-    """Yields only those steps of the plan that ask for a trial, the most valuable first."""
+    """Yields the untried settings that are worth timing, the most valuable first."""
     for step in plan(runner):
         if isinstance(step, Proposal):
             yield step
@@ -75,7 +78,7 @@ class _Planner:
         self._speed_ups = SpeedUps(forecast, runner.space, self._allows)
 
     def _may_try(self, settings: Settings) -> bool:
-        """Returns True if the settings are eligible, and their worker count is not too near one that failed.
+        """Returns True if the settings are allowed, and their worker count is not near one that failed.
 
         After a failure the count is bisected, which takes fewer trials than stepping down one at a time.
         """
@@ -83,7 +86,11 @@ class _Planner:
         return settings.num_workers <= most and self._allows(settings)
 
     def steps(self) -> Iterator[Step]:
-        """Yields proposals and skips in the order of their value. The caller drops those already timed."""
+        """Yields settings to time (`Proposal`) or to leave out (`Skip`), the most valuable first.
+
+        The caller drops those that were already timed. Below, `leader` is the predicted best, `chosen` is the
+        best timed so far, and `promises` are predictions for settings with extra code for speed.
+        """
         baseline = self._workload.baseline
         own = Proposal(baseline, "they are your own settings", needed_to="time your own settings")
         if self._allows(baseline) and loading_is_hidden(self._forecast.estimate(baseline), self._workload):
@@ -115,9 +122,10 @@ class _Planner:
         yield from self._other_candidates()
 
     def _baseline_can_reuse_workers(self, leader: Settings) -> bool:
-        """Returns True if the user's settings should be timed after the leader, on some of its workers.
+        """Returns True if the user's settings should be timed after `leader`, the predicted best.
 
-        That saves a start, where workers are slow to start and the leader has more of them that persist.
+        They can then reuse some of its workers. That saves a start, where workers are slow to start and the
+        leader has more of them that persist.
         """
         is_costly = self._forecast.model.start_seconds(leader) > COSTLY_START
         has_more_workers = 0 < self._workload.baseline.num_workers < leader.num_workers
@@ -126,7 +134,11 @@ class _Planner:
     def _speed_ups_ahead_of(
         self, rivals: list[Estimate | None], promises: list[Estimate], ratio: float
     ) -> Iterator[Proposal]:
-        """Proposes each of the `promises` that should be `ratio` times as fast as the best rival."""
+        """Proposes each of the `promises` that should be `ratio` times as fast as the best of `rivals`.
+
+        The `promises` are predicted runs with extra code for speed, such as threads or a cache. The time
+        budget may extend for one that is far ahead.
+        """
         rival = fastest(estimate for estimate in rivals if estimate)
         if rival is None:
             return

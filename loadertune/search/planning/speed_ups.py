@@ -31,12 +31,14 @@ class SpeedUps:
         self._plain_candidates = Candidates(forecast, space, self._is_plain_and_allowed)
 
     def _is_plain_and_allowed(self, settings: Settings) -> bool:
+        """Returns True if these settings are allowed, and have no extra code that is only for speed."""
         return settings == without_speed_ups(settings) and self._allows(settings)
 
     def promising(self) -> list[Estimate]:
-        """Returns the estimates of the speed-up combinations that are predicted to gain, the faster first.
+        """Returns the combinations of speed-ups, such as threads or a cache, that are predicted to gain.
 
         There are at most two: one added to the best loader with workers, and one to a loader without workers.
+        The faster comes first.
         """
         if not self._any_is_offered():
             return []
@@ -50,7 +52,7 @@ class SpeedUps:
         return sorted(found, key=lambda estimate: estimate.projected_seconds)
 
     def _any_is_offered(self) -> bool:
-        """Returns True if the options and the dataset allow any speed-up, with workers or without."""
+        """Returns True if the options and the dataset allow any extra code for speed, such as threads."""
         for remedy in REMEDIES.values():
             for settings in (Settings(), Settings(1, "fork")):
                 if remedy.is_speed_up and is_offered(remedy, settings, self._model.workload):
@@ -58,7 +60,10 @@ class SpeedUps:
         return False
 
     def other_strengths(self, best: Estimate) -> Iterator[Settings]:
-        """Yields the settings with the next stronger and the next weaker form of each of their remedies."""
+        """Yields the best settings with one remedy (extra code) made a step stronger, or a step weaker.
+
+        Only some remedies come in several strengths, such as different numbers of threads.
+        """
         for used in used_by(best.settings):
             forms = [remedy for remedy in REMEDIES.values() if remedy.parameter == used.parameter]
             stronger = [remedy for remedy in forms if remedy.strength > used.strength]
@@ -70,7 +75,10 @@ class SpeedUps:
                     yield rest.adding(remedy.name)
 
     def _stacked_on(self, base: Estimate) -> Estimate:
-        """Returns `base` with speed-ups added one at a time, for as long as each is predicted to gain."""
+        """Returns `base` with speed-ups, such as threads or a cache, added for as long as each helps.
+
+        They are added one at a time, and judged by their predicted run.
+        """
         in_use = _parameters_of(base.settings)
         promises = []
         for remedy in REMEDIES.values():
@@ -87,7 +95,7 @@ class SpeedUps:
         return self._stacked_on(as_good[0])
 
     def _may_add(self, remedy: Remedy, settings: Settings) -> bool:
-        """Returns True if the remedy can be added to these settings, and is still worth another trial.
+        """Returns True if this remedy (extra code) can be added to the settings, and is worth a trial.
 
         It stops being worth one after `_MOST_TRIALS` trials, or once settings without it have been the
         fastest.
@@ -106,7 +114,7 @@ class SpeedUps:
         return best in tried and len(tried) < _MOST_TRIALS
 
     def _promise(self, base: Estimate, remedy: Remedy) -> Estimate | None:
-        """Returns the expected run once the remedy is added to `base`, or None if it would change nothing.
+        """Returns the expected run once this extra code is added to `base`, or None if it has no effect.
 
         A trial of such settings is used if there is one. Otherwise the run of `base` is scaled by the ratio
         that the cost model predicts for the remedy.
@@ -131,10 +139,10 @@ class SpeedUps:
         return replace(predicted, projected_seconds=seconds)
 
     def _floor_from_the_best_stack(self, settings: Settings) -> float:
-        """Returns the best timed run if these settings have only some of its remedies, and otherwise 0.
+        """Returns the shortest run that may be predicted for these settings, or 0 if there is no bound.
 
-        It is a lower bound: a subset of the remedies is not expected to beat all of them together. Whether
-        one of them does harm is for `Alternatives` to find out.
+        If they have only some of the remedies (pieces of extra code) of the best timed settings, they are not
+        expected to beat those. Whether one of the remedies does harm is for `Alternatives` to find out.
         """
         best = fastest(other for other in self._forecast.measured.values() if self._allows(other.settings))
         if best is None or (best.settings.num_workers > 0) != (settings.num_workers > 0):
@@ -146,7 +154,7 @@ class SpeedUps:
 
 
 def _parameters_of(settings: Settings) -> set[str]:
-    """Returns the names of the study parameters of these settings' remedies."""
+    """Returns the names of the Optuna parameters that turn on the extra code in these settings."""
     return {remedy.parameter for remedy in used_by(settings)}
 
 

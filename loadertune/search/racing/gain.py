@@ -26,9 +26,10 @@ _PROJECTION_ERROR = 0.012  # Repeats cannot show this error, since every one is 
 
 
 def from_estimates(ours: Estimate, baseline: Estimate) -> Gain:
-    """Returns the gain as the ratio of two estimates, for settings that were not timed side by side.
+    """Returns how many times faster `ours` is than the user's own settings, from separate estimates.
 
-    Its interval is two standard errors wide on each side, and rests mostly on assumed noise.
+    This is for settings that were not timed side by side. Its interval is two standard errors wide on each
+    side, and rests mostly on assumed noise.
     """
     mean = math.log(baseline.projected_seconds / ours.projected_seconds)
     spread = 2 * math.hypot(ours.error, baseline.error)
@@ -36,10 +37,10 @@ def from_estimates(ours: Estimate, baseline: Estimate) -> Gain:
 
 
 def from_pairs(pairs: list[float], rounds: int, sides: list[Estimate], workload: Workload) -> Gain:
-    """Returns the gain that a race measured, with its 90% interval.
+    """Returns the speed-up of one setting over another that was timed in turns with it, with a 90% interval.
 
-    `pairs` has the logarithm of the gain in each round. `sides` has the estimates of the two settings, whose
-    projection errors widen the interval.
+    `pairs` has the logarithm of the speed-up in each round. `sides` has the estimates of the two settings.
+    Their errors from extrapolating short timings to a whole run widen the interval.
     """
     unseen_errors = [_unseen_error(estimate, workload) for estimate in sides]
     unseen_spread = _Z_95 * math.hypot(*unseen_errors)
@@ -85,7 +86,11 @@ def pairs_needed(pairs: list[float], expected_ratio: float) -> int:
 
 
 def wins(gain: Gain, baseline_seconds: float) -> bool:
-    """Returns True if the gain's whole interval is above 1, and the gain is large enough to recommend."""
+    """Returns True if a speed-up is sure and large enough to recommend.
+
+    It is sure if its whole confidence interval is above 1. `baseline_seconds` is the length of the run with
+    the user's own settings.
+    """
     saved_seconds = baseline_seconds * (1 - 1 / gain.ratio)
     return gain.low > 1 and gain.ratio > tolerance.LEAST_GAIN and saved_seconds > tolerance.LEAST_SECONDS
 
@@ -100,16 +105,16 @@ def is_likely(gain: Gain) -> bool:
 
 
 def is_ahead(leads: list[float]) -> bool:
-    """Returns True if one side's mean lead is worth recommending, and exceeds its standard error.
+    """Returns True if one setting's mean lead over another is worth having, and above its standard error.
 
-    `leads` has, for each round of a race, the logarithm of how many times faster that side was.
+    `leads` has, for each round of side-by-side timings, the logarithm of how many times faster it was.
     """
     error = statistics.stdev(leads) / math.sqrt(len(leads))
     return statistics.fmean(leads) > max(math.log(tolerance.LEAST_GAIN), error)
 
 
 def _spread(deviation: float, pairs: int) -> float:
-    """Returns half the width of the 90% interval for the mean of this many pairs."""
+    """Returns half the width of the 90% interval for the mean of `pairs` values with this deviation."""
     degrees_of_freedom = min(pairs - 1, len(_T_95))
     return _T_95[degrees_of_freedom - 1] * deviation / math.sqrt(pairs)
 

@@ -43,10 +43,10 @@ class Track(Protocol):
     """Takes the timings of a race. A *turn* times one setting once, and a *round* has a turn of each."""
 
     def take_turn(self, settings: Settings) -> Trial | None:
-        """Times these settings once. Returns None if that failed, which ends the race."""
+        """Times these settings once. Returns None if that failed, which ends the comparison."""
 
     def may_continue(self, sides: list[Settings], is_extra: bool) -> bool:
-        """Returns True if these settings can have another round. `is_extra` means one beyond the plan."""
+        """Returns True if each of `sides` can be timed once more. `is_extra` means beyond the plan."""
 
 
 @dataclass
@@ -73,19 +73,22 @@ class Race:
 
     @property
     def able(self) -> list[Settings]:
-        """The contenders that have neither failed nor been withdrawn."""
+        """The settings that are still being compared with the user's own: neither failed nor withdrawn."""
         out = [*self.failed, *self._withdrawn]
         return [settings for settings in self.contenders if settings not in out]
 
     @property
     def challenger(self) -> Settings:
-        """The contender whose gain is reported: the first one left, unless another is clearly faster."""
+        """The settings whose speed-up over the user's own is reported.
+
+        They are the first of the candidates that are still in the race, unless another is clearly faster.
+        """
         if not self.able:
             return self.contenders[0]
         return self.best_of(self.able)
 
     def best_of(self, contenders: list[Settings]) -> Settings:
-        """Returns the first of these contenders, unless another has been clearly faster so far."""
+        """Returns the first of these settings, unless another was clearly faster in the rounds so far."""
         leader, *rivals = contenders
         if len(self._rounds) < _ROUNDS_TO_COMPARE:
             return leader
@@ -95,16 +98,20 @@ class Race:
         return leader
 
     def withdraw(self, contenders: list[Settings]) -> None:
-        """Takes these contenders out of all further rounds."""
+        """Leaves these settings out of all further rounds of timing."""
         self._withdrawn += contenders
 
     def start_again(self) -> None:
-        """Forgets the turns so far, since those of another process would not compare with them."""
+        """Forgets the timings so far, since those from a new run of the script would not compare."""
         self.turns = []
         self._rounds = []
 
     def run(self, track: Track, planned_rounds: int) -> None:
-        """Runs the planned rounds, and then further ones if the timings were too noisy to show the gain."""
+        """Times the candidate settings and the user's own in turns, for `planned_rounds` rounds.
+
+        Further rounds follow if the timings were too noisy to show the expected speed-up. `track` takes each
+        timing, with a simulated training step or in the script's own loop.
+        """
         names = " and ".join(map(str, self.able))
         logger.debug("The race of %s is planned for %s.", names, counted(planned_rounds, "round"))
         if not self._run_until(track, planned_rounds, is_extra=False):
@@ -117,12 +124,12 @@ class Race:
             self._run_until(track, rounds, is_extra=True)
 
     def run_another_round(self, track: Track) -> bool:
-        """Runs one extra round. Returns False if it could not be run, or the race has its most rounds."""
+        """Times each remaining setting once more. Returns False if that failed, or no round is left."""
         rounds = len(self._rounds) + 1
         return rounds <= _MOST_ROUNDS and self._run_until(track, rounds, is_extra=True)
 
     def _gain_to_detect(self) -> float:
-        """Returns the gain that the race should have enough rounds to tell from noise.
+        """Returns the speed-up ratio that there should be enough rounds of timing to tell from noise.
 
         That is the expected gain. On a script's own steps it is at most `_DETECTABLE_GAIN`, and it is that
         figure too where no gain is expected.
@@ -135,8 +142,8 @@ class Race:
     def _run_until(self, track: Track, rounds: int, is_extra: bool) -> bool:
         """Runs rounds until the race has `rounds` of them. Returns False if it had to stop before that.
 
-        Each round times every remaining contender and the user's settings. Every second round reverses the
-        order.
+        Each round times every remaining candidate and the user's settings. Every second round reverses the
+        order, so that a drift in the machine's speed favours none. `is_extra` marks rounds beyond the plan.
         """
         while len(self._rounds) < rounds:
             self._withdraw_those_far_behind()
@@ -159,9 +166,9 @@ class Race:
         return True
 
     def _withdraw_those_far_behind(self) -> None:
-        """Drops each contender that was far slower than the leader in every round.
+        """Stops timing each candidate that was far slower than the best one in every round.
 
-        A contender with less code than another stays, since that code must be shown to beat it.
+        A candidate with less extra code than another stays, since that code must be shown to beat it.
         """
         if len(self._rounds) < _ROUNDS_TO_COMPARE:
             return
@@ -176,7 +183,8 @@ class Race:
     def _leads(self, ahead: Settings, behind: Settings) -> list[float]:
         """Returns, for each round, the logarithm of how many times faster `ahead` was than `behind`.
 
-        Both sides include the other loaders that the same line of the script builds.
+        If the script's DataLoader call builds other loaders too, their estimated runs are added to both
+        sides.
         """
         leads = []
         for turns in self._rounds:
@@ -196,7 +204,7 @@ class Race:
 
     @property
     def workload(self) -> Workload:
-        """The workload, with the step that the script took in this race."""
+        """The workload, with the training step's time as this race measured it, if it ran a real script."""
         return with_the_real_step(self.runner.log.workload, self.real_turns)
 
     @property
@@ -209,19 +217,25 @@ class Race:
         return replace(forecast.model, workload=self.workload)
 
     def projection_of(self, turn: Trial) -> Estimate:
-        """Returns the whole run as this one turn projects it."""
+        """Returns the whole training run as extrapolated from this one timing."""
         return projection.project(turn, self._model)
 
     def expected_gain(self) -> Gain:
-        """Returns the challenger's gain over the user's settings, as the forecast estimates it."""
+        """Returns the best candidate's speed-up over the user's settings, as their estimates suggest.
+
+        Unlike `gain`, it does not compare the race's timings round by round.
+        """
         return unraced_gain(self.runner, self.challenger)
 
     def gain(self) -> Gain | None:
-        """Returns the challenger's gain, or None if the race has too few rounds to tell."""
+        """Returns the best candidate's measured speed-up over the user's own settings.
+
+        It returns None if there have been too few rounds of timing to tell.
+        """
         return self.gain_of(self.challenger)
 
     def gain_of(self, settings: Settings) -> Gain | None:
-        """Returns the gain of these settings over the user's own, as the race measured it.
+        """Returns the speed-up of these settings over the user's own, from timing the two in turns.
 
         It returns None if they dropped out of the race, or if the race has too few rounds.
         """
@@ -233,7 +247,7 @@ class Race:
         return replace(gain, real_steps=bool(self.real_turns))
 
     def _has_enough_rounds(self) -> bool:
-        """Returns True if the race has enough paired timings to confirm or to reject the challenger."""
+        """Returns True if there are enough paired timings to confirm or to reject the best candidate."""
         pairs = self._pairs(self.challenger)
         if len(pairs) < 2:
             return False
@@ -242,7 +256,10 @@ class Race:
         return shows_a_loss or len(pairs) >= gains.fewest_pairs(self.expected_gain())
 
     def real_estimates(self) -> dict[Settings, Estimate]:
-        """Returns each setting's run as timed on the script's own steps. It is empty if there is none."""
+        """Returns each setting's whole run, as timed in the user's script's own training loop.
+
+        It is empty if the race used a simulated step, or has too few rounds.
+        """
         if self.real_turns and self.gain():
             return self._estimates()
         return {}
@@ -266,7 +283,10 @@ class Race:
         return estimates
 
     def _pairs(self, challenger: Settings) -> list[float]:
-        """Returns, for each round, the logarithm of the challenger's gain over the user's own settings."""
+        """Returns, for each round, the logarithm of how many times faster `challenger` was.
+
+        It is compared with the user's own settings in the same round.
+        """
         ours = [turns[challenger] for turns in self._rounds]
         theirs = [turns[self._baseline] for turns in self._rounds]
         if 0 < len(self._rounds) < gains.USUAL_PAIRS and not self.real_turns:
@@ -285,12 +305,15 @@ class Race:
         return [trial for trial in trials if trial.purpose == "search" and not trial.pruned]
 
     def _run_seconds(self, trial: Trial) -> float:
-        """Returns the length of the whole run as this one trial projects it."""
+        """Returns the length of the whole training run as extrapolated from this one trial."""
         return self.projection_of(trial).projected_seconds
 
 
 def unraced_gain(runner: TrialRunner, settings: Settings) -> Gain:
-    """Returns the gain of these settings over the user's own, from the forecast and not from a race."""
+    """Returns the speed-up of these settings over the user's own, as the ratio of their estimated runs.
+
+    This is less exact than a race, which compares timings that were taken side by side.
+    """
     forecast = runner.forecast
     assert forecast
     ours = forecast.estimate(settings)
@@ -299,7 +322,11 @@ def unraced_gain(runner: TrialRunner, settings: Settings) -> Gain:
 
 
 def best_known_gain(runner: TrialRunner, race: Race | None, settings: Settings) -> Gain:
-    """Returns the race's gain if it has one for these settings, and else the forecast's."""
+    """Returns the speed-up of these settings over the user's own, from the best evidence there is.
+
+    That is the race, which times the two in turns, if it has a result for them. Otherwise it is the ratio of
+    their estimated runs.
+    """
     if race:
         gain = race.gain_of(settings)
         if gain:

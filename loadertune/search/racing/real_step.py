@@ -11,9 +11,10 @@ from loadertune.results import Settings, Trial, Workload, trial_figures
 
 
 def with_the_real_step(workload: Workload, turns: list[Trial]) -> Workload:
-    """Returns the workload with the training step's time as measured in these turns on the real script.
+    """Returns the workload with the training step's time as measured in the user's own script.
 
-    Workers may take cores from the step, so its time comes from the settings under which it was shortest.
+    Each of the `turns` timed a stretch of the script's loop with one setting. Workers may take cores from the
+    step, so its time comes from the settings under which it was shortest.
     """
     by_settings: dict[Settings, list[Trial]] = defaultdict(list)
     for turn in turns:
@@ -36,11 +37,11 @@ def with_the_real_step(workload: Workload, turns: list[Trial]) -> Workload:
 
 
 def _seconds_in_the_script(turns: list[Trial]) -> float:
-    """Returns the mean time that the script's own code took for each batch in these turns."""
+    """Returns the mean time of the user's training step, without the wait for data, in these timings."""
     return statistics.geometric_mean(turn.real_step_seconds for turn in turns)
 
 
 def _batch_seconds(turns: list[Trial]) -> float:
-    """Returns the mean time between batches in these turns, with both the step and the wait for data."""
+    """Returns the mean time between batches in these timings, with both the step and the wait for data."""
     rates = [trial_figures.steady_rate(turn.epochs[0].marks) for turn in turns]
     return statistics.fmean(seconds for seconds, _ in rates)

@@ -53,7 +53,7 @@ class Schedule:
 
     @property
     def round_seconds(self) -> float:
-        """The expected time of one round, in which every setting has a turn."""
+        """The expected time of one round, in which every setting is timed once."""
         return sum(turn.expected_seconds for turn in self.turns.values())
 
     @property
@@ -65,10 +65,13 @@ class Schedule:
 def schedule(
     contenders: list[Settings], forecast: Forecast, loader: FoundLoader, seconds: float
 ) -> Schedule | str:
-    """Returns the longest schedule that fits in the script's steps and in these seconds, or why none does.
+    """Plans how to time `contenders` and the user's own settings, in turns, in a script's training loop.
 
-    The last contenders are left out where their turns would make everyone's too short. If the first has code,
-    the second always stays if it has none, since the code must be shown to beat it.
+    It returns the longest plan that fits in the steps that the script can spare and in `seconds`, or the
+    reason why none does.
+
+    The last contenders are left out where they would make every timing too short. If the first needs extra
+    code, the second always stays if it needs none, since the code must be shown to beat it.
     """
     baseline = forecast.model.workload.baseline
     expected = gains.from_estimates(forecast.estimate(contenders[0]), forecast.estimate(baseline))
@@ -91,9 +94,10 @@ def schedule(
 
 
 def _ways_to_race(contenders: list[Settings], baseline: Settings) -> Iterator[tuple[list[Settings], float]]:
-    """Yields each choice of the settings to race and the seconds of a turn, the most thorough first.
+    """Yields each choice of the settings to compare and the seconds to time each, the most thorough first.
 
-    Turns get shorter first, and then the last contenders are left out. The baseline is always included.
+    The timings get shorter first, and then the last `contenders` are left out. The user's own settings,
+    `baseline`, are always included.
     """
     fewest = 1
     if len(contenders) > 1 and contenders[0].remedies and not contenders[1].remedies:
@@ -105,10 +109,10 @@ def _ways_to_race(contenders: list[Settings], baseline: Settings) -> Iterator[tu
 
 
 def _timed_turn(settings: Settings, forecast: Forecast, cycle: int, seconds: float) -> Turn:
-    """Plans a turn of about `seconds`: a few untimed batches to fill the queue, and then the timed ones.
+    """Plans one timing of about `seconds` in a script's loop, after a few batches that fill the queue.
 
-    The timed part covers whole optimizer cycles, of `cycle` batches each. Unless a cycle is longer than a
-    wave (one batch from each worker), it covers whole waves too.
+    The timed part covers whole optimizer steps, of `cycle` batches each. Unless a cycle is longer than a wave
+    (one batch from each worker), it covers whole waves too.
     """
     wave = max(1, settings.num_workers)
     batch_seconds = max(forecast.estimate(settings).batch_seconds, 1e-4)
@@ -132,7 +136,10 @@ def _rounded_up(count: float, unit: int) -> int:
 
 
 def _turn(settings: Settings, forecast: Forecast, settling: int, batches: int) -> Turn:
-    """Returns a turn of this many batches, at most an epoch, with the time that it is expected to take."""
+    """Returns the plan to feed a script's loop `batches` batches, with the time that it should take.
+
+    It is cut to an epoch at most. The first `settling` batches are not timed, while the prefetch queue fills.
+    """
     batches = min(batches, forecast.model.workload.batches)
     pace = forecast.pace(settings)
     seconds = pace.warm_up + start_and_stop_seconds(settings, forecast)

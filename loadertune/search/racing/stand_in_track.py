@@ -16,9 +16,10 @@ _WORTH_SETTLING = 1.1
 
 
 def race_on_the_stand_in(race: Race) -> None:
-    """Races the challenger against the user's settings with a simulated training step, if that is useful.
+    """Times the search's best settings and the user's own in turns, with a simulated training step.
 
-    The race is left out if the budget cannot pay for it, or if it is costly and the gain is already clear.
+    This race confirms a gain that may have been luck in a single trial. It is left out if the time budget
+    cannot pay for it, or if it is costly and the gain is already clear.
     """
     runner = race.runner
     budget = runner.budget
@@ -54,7 +55,7 @@ class _StandInTrack:
         self._sides = sides
 
     def round_seconds(self) -> float:
-        """Returns the expected time for one trial of each side."""
+        """Returns the expected time for one trial of each of the two settings that are compared."""
         return sum(self._runner.cost(settings) for settings in self._sides)
 
     def take_turn(self, settings: Settings) -> Trial | None:
@@ -67,13 +68,19 @@ class _StandInTrack:
         return trial
 
     def may_continue(self, sides: list[Settings], is_extra: bool) -> bool:
-        """Returns True if another round would be fair. An extra round must also fit in the present budget."""
+        """Returns True if timing both settings once more would be fair, as far as caches go.
+
+        A round beyond the plan (`is_extra`) must also fit in the time budget without extending it.
+        """
         if is_extra and not self._runner.budget.fits(self.round_seconds()):
             return False
         return not self._only_one_side_would_read_cold()
 
     def _only_one_side_would_read_cold(self) -> bool:
-        """Returns True if the uncached samples would run out during a round, which would make it unfair."""
+        """Returns True if the uncached samples would run out before both settings were timed once more.
+
+        One would then be served by a cache, such as the page cache, which would be unfair to the other.
+        """
         runner = self._runner
         workload = runner.log.workload
         if not workload.shared_cache or workload.stream:

@@ -35,7 +35,7 @@ class SettingsSampler(optuna.samplers.BaseSampler, abc.ABC):
     def prepare(self, only: Filter) -> bool:
         """Returns True if another trial is worth its time, among the settings that pass `only`.
 
-        It may take calibrations, whose time then does not count towards any trial's duration.
+        It may first take short measurements, whose time then does not count towards any trial's duration.
         """
 
     @abc.abstractmethod

@@ -30,10 +30,10 @@ class CostModelSampler(SettingsSampler):
         self._measurements = 0
 
     def prepare(self, only: Filter) -> bool:
-        """Picks the planner's first affordable proposal as the next trial. Returns False if there is none.
+        """Picks the most promising untried settings that fit in the time budget as the next trial.
 
-        Where a cheap calibration could show that trial to be needless, it is taken first, and the plan is
-        made again.
+        Where a cheap measurement could show that trial to be needless, it is taken first, and the choice is
+        made again. Only settings that pass `only` are picked. Returns False if nothing is left to try.
         """
         while self._measurements < _MOST_MEASUREMENTS:
             proposal = self._first_affordable(only)
@@ -54,10 +54,10 @@ class CostModelSampler(SettingsSampler):
         return self._next
 
     def _first_affordable(self, only: Filter) -> Proposal | None:
-        """Returns the planner's first proposal that passes `only` and fits in the budget, or None.
+        """Returns the most promising untried settings that pass `only` and fit in the budget, or None.
 
-        The budget is extended for a proposal that the answer needs. If there is no proposal, the search is
-        over, and this logs why each other setting was left out.
+        The time budget is extended for a trial without which the best settings would stay in doubt. If
+        nothing is left, the search is over, and this logs why each other setting was left out.
         """
         budget = self._runner.budget
         skipped: dict[Settings, str] = {}
@@ -80,7 +80,7 @@ class CostModelSampler(SettingsSampler):
         return None
 
     def _cost_of_the_next_measurement(self, settings: Settings) -> float:
-        """Returns the seconds of the calibration that these settings need first, or else of their trial."""
+        """Returns the seconds of any quick test that these settings need first, or else of their trial."""
         if self._needs_its_start_measured(settings):
             return calibrating.start_cost(self._runner, settings)
         seconds = self._small_batches_cost(settings)
@@ -89,7 +89,10 @@ class CostModelSampler(SettingsSampler):
         return self._runner.cost(settings)
 
     def _calibrate_for(self, settings: Settings) -> bool:
-        """Takes a calibration that may make a trial of these settings needless. Returns True if it did."""
+        """Runs a quick test that may make a full trial of these settings needless, if one is due.
+
+        It times one worker's start, or runs all the workers on small batches. Returns True if it ran a test.
+        """
         if self._needs_its_start_measured(settings):
             logger.debug("Before trying %s, one such worker is started, since its cost is a guess.", settings)
             calibrating.measure_a_start(self._runner, settings)

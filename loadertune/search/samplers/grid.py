@@ -44,7 +44,7 @@ class GridSampler(SettingsSampler):
         self._next_point = Settings()
 
     def prepare(self, only: Filter) -> bool:
-        """Finds the next point that is untried, eligible and affordable. Returns False if there is none."""
+        """Finds the next grid point that is untried, allowed and within the budget, or returns False."""
         self._only = only
         self._unaffordable = 0
         self.parameters = parameters_for(self._runner)
@@ -72,9 +72,10 @@ class GridSampler(SettingsSampler):
         return self._runner.log.workload.baseline, Settings()
 
     def _may_be_timed(self, settings: Settings) -> bool:
-        """Returns True if these settings are untried, eligible and affordable, and pass the present filter.
+        """Returns True if these settings are untried, not ruled out, and within the time budget.
 
-        Settings that are ineligible or unaffordable are remembered, and are not considered again.
+        They must also pass the filter that `prepare` was given. Settings that are ruled out or too costly are
+        remembered, and are not considered again.
         """
         if self._unaffordable >= _MOST_UNAFFORDABLE or settings in self._skipped:
             return False
@@ -92,8 +93,9 @@ class GridSampler(SettingsSampler):
         return self._only(settings)
 
     def _is_affordable(self, settings: Settings) -> bool:
-        """Returns True if a trial fits in the budget. Only a reference may use the time kept for later
-        stages.
+        """Returns True if a trial of these settings fits in the time budget.
+
+        Only the user's own settings, and loading without workers, may use the time kept for after the search.
         """
         reserve = SEARCH_RESERVE
         if settings in self._references():
@@ -102,7 +104,10 @@ class GridSampler(SettingsSampler):
 
 
 def _grid(runner: TrialRunner, in_play: list[Remedy]) -> list[Settings]:
-    """Returns every point of the grid: each combination of keywords, with each usable set of remedies."""
+    """Returns every grid point: each combination of DataLoader keywords, with each set of extra code.
+
+    The pieces of extra code (remedies) are those from `in_play` that are usable with the keywords.
+    """
     points = []
     for keywords in _keyword_points(runner):
         # Each remedy's parameter is off, which "" stands for, or has one of its strengths.
@@ -117,7 +122,7 @@ def _grid(runner: TrialRunner, in_play: list[Remedy]) -> list[Settings]:
 
 
 def _keyword_points(runner: TrialRunner) -> Iterator[Settings]:
-    """Yields every combination of DataLoader keywords in the grid, without remedies."""
+    """Yields every combination of DataLoader keywords in the grid, without any extra code."""
     space = runner.space
     pinning = [False]
     if space.can_pin:
