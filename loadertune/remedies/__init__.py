@@ -103,7 +103,7 @@ def tested_on(platform: str, settings: Settings) -> Settings:
 
 
 def wraps(settings: Settings) -> bool:
-    """Returns True if the snippet for these settings has a `wrap_dataset`."""
+    """Returns True if a remedy in these settings wraps the dataset, so the snippet has `wrap_dataset`."""
     return any(remedy.flag is not None for remedy in used_by(settings))
 
 
@@ -113,7 +113,11 @@ def could_change_the_data(settings: Settings) -> bool:
 
 
 def changes_the_training_process(settings: Settings) -> bool:
-    """Returns True if these settings leave a lasting change in the process that builds the loader."""
+    """Returns True if these settings leave a lasting change in the process that builds the loader.
+
+    Without workers, a remedy's set-up code runs in that process. Some of it, such as a change to malloc's
+    options, cannot be undone.
+    """
     if settings.num_workers > 0:
         return False
     return any(remedy.changes_the_process for remedy in used_by(settings))
@@ -143,7 +147,7 @@ def costs_with(costs: Costs, settings: Settings, workload: Workload, cores: floa
 
 
 def advice(answer: Estimate, workload: Workload, platform: str) -> Iterator[Finding]:
-    """Yields advice on what the user could cache by hand.
+    """Yields notes on work in the dataset that the user could cache by editing their own code.
 
     A cache gives its advice only if every other cache is ruled out, since one of those could otherwise do
     that work for the user.
@@ -159,7 +163,7 @@ def advice(answer: Estimate, workload: Workload, platform: str) -> Iterator[Find
 
 
 def warm_share(settings: Settings, workload: Workload) -> float:
-    """Returns the fraction of a later epoch's samples that the remedies serve without loading them again."""
+    """Returns the fraction of samples that a cache in these settings serves after the first epoch."""
     shares = [remedy.warm_share(workload) for remedy in used_by(settings)]
     return max(shares, default=0.0)
 
@@ -180,7 +184,7 @@ def for_data_checks(settings: Settings, workload: Workload) -> tuple[Settings, W
 
 
 def cure_for(code: str) -> Remedy | None:
-    """Returns the remedy that cures findings with this code, if there is one."""
+    """Returns the remedy that fixes the problem with this finding code, such as "slow-shutdown", or None."""
     for remedy in _ALL:
         if remedy.cures == code:
             return remedy
@@ -188,7 +192,10 @@ def cure_for(code: str) -> Remedy | None:
 
 
 def imported_libraries() -> tuple[str, ...]:
-    """Returns the libraries that this process has imported, among those that change a remedy's code."""
+    """Returns the libraries that this process has imported, among those that change a remedy's code.
+
+    The remedy that limits threads, for example, prints a line for OpenCV only if `cv2` is among them.
+    """
     imported = []
     for remedy in _ALL:
         for name in remedy.libraries:
@@ -198,7 +205,11 @@ def imported_libraries() -> tuple[str, ...]:
 
 
 def validate_traits(workload: Workload) -> None:
-    """Raises ValueError, naming the field, if a value in a loaded `workload.traits` has the wrong type."""
+    """Raises ValueError, naming the field, if a value in a loaded `workload.traits` has the wrong type.
+
+    The traits are the facts about the dataset that decide which wrappers are safe. A result file holds them
+    as an untyped mapping, so reading the file does not check them.
+    """
     classes: list[type] = [GuardTraits]
     for wrapper in PROBED_WRAPPERS:
         classes.append(wrapper.traits_class)
@@ -212,7 +223,7 @@ def validate_traits(workload: Workload) -> None:
 
 
 def is_offered(remedy: Remedy, settings: Settings, workload: Workload) -> bool:
-    """Returns True if the options ask for the remedy, and it suits this dataset."""
+    """Returns True if the user's options allow the remedy, and it could help without changing the data."""
     return _why_not_offered(remedy, settings, workload) is None
 
 

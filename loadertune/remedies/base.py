@@ -109,11 +109,15 @@ class Remedy(Protocol):
         return True
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
-        """Returns True if the problem that the remedy fixes is evident before any trial with workers."""
+        """Returns True if the problem that the remedy fixes is evident before any trial with workers.
+
+        `start` is the cost of starting and stopping workers. By default, a remedy is needed if the data
+        checks have reported the finding that it `cures`.
+        """
         return self.cures in workload.curable
 
     def symptom_shows_in(self, trial: Trial, in_process: Trial | None) -> bool:
-        """Returns True if this trial with workers shows the problem that the remedy fixes.
+        """Returns True if this timed trial with workers shows the problem that the remedy fixes.
 
         `in_process` is a trial without workers to compare with, if one has run.
         """
@@ -134,7 +138,7 @@ class Remedy(Protocol):
         return sharing
 
     def wanted_bytes(self, workload: Workload) -> int:
-        """Returns the bytes that a cache needs for the whole dataset, to suggest as the size for `flag`."""
+        """Returns the bytes that a cache needs for the whole dataset, to suggest a size for `--cache`."""
         return 0
 
     def warm_share(self, workload: Workload) -> float:
@@ -153,7 +157,7 @@ class Remedy(Protocol):
     """If True, the code cannot be undone, so a trial process that ran it without workers is not reused."""
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
-        """Returns the code to print. By default, that is printed.py in the remedy's folder."""
+        """Returns the remedy's code for the user to paste. By default, that is printed.py in its folder."""
         return [printed_code(type(self).__module__)]
 
     # 5. Checking: does the remedy keep the data? The data checks ask this for each reading that has it.
@@ -162,10 +166,11 @@ class Remedy(Protocol):
     """The remedy is blamed for findings with these codes, as well as for changed values."""
 
     def for_data_checks(self, workload: Workload) -> Workload | None:
-        """Returns the workload for which the remedy's code is printed while the data checks run.
+        """Returns the description of the job from which the data checks build the remedy's code.
 
-        It returns None if samples that pass through the remedy cannot be compared one by one. The checks
-        then leave the remedy out, so its probe must have shown that it keeps the data.
+        A cache, for example, asks for less memory there. It returns None if samples that pass through the
+        remedy cannot be compared one by one. The checks then leave the remedy out, so its probe.py must have
+        shown that it keeps the data.
         """
         return workload
 

@@ -49,10 +49,10 @@ class Code:
 
 @functools.cache
 def printed_code(package: str, module: str = "printed") -> Code:
-    """Reads a printed file, and returns its pieces.
+    """Reads a file of code that users paste, and splits it into the pieces of a snippet.
 
-    The file may end in an `init_worker` or a `wrap_dataset`. A snippet never imports loadertune, so the
-    other printed files that this one imports become its `needs`.
+    The file may end in an `init_worker` or a `wrap_dataset`. A snippet never imports loadertune, so the other
+    such files that this one imports become its `needs`, and are pasted before it.
     """
     file = resources.files(package).joinpath(f"{module}.py")
     source = file.read_text(encoding="utf-8")
@@ -84,7 +84,10 @@ def printed_code(package: str, module: str = "printed") -> Code:
 
 
 def _definitions_in(dotted_name: str) -> list[Code]:
-    """Returns what importing a printed file would bring: all but its `init_worker` and `wrap_dataset`."""
+    """Returns the code to paste in place of an import of this module of loadertune's.
+
+    That is the module and all that it needs, without its `init_worker` and `wrap_dataset`.
+    """
     package, _, module = dotted_name.rpartition(".")
     code = printed_code(package, module)
     return [*code.needs, Code(code.imports, code.top_level)]

@@ -28,14 +28,21 @@ class Flag(Protocol):
         return None
 
     def facts_if_given(self, room: Room) -> dict[str, Any]:
-        """Returns the workload's fields as they would be if the user gave the option a generous value."""
+        """Returns the workload's fields as they would be if the user gave the option a generous value.
+
+        They let us predict what an option that the user did not give would gain. `room` has the memory and
+        the disk space that a cache could take.
+        """
 
     def facts_within(self, workload: Workload, room: Room) -> dict[str, Any]:
         """Returns the fields of the workload that must change for the option's value to fit this machine."""
         return {}
 
     def as_typed(self, workload: Workload, wanted_bytes: int) -> str:
-        """Returns the option as the user should type it for this workload, with its value if it takes one."""
+        """Returns the option as the user should type it for this workload, with its value if it takes one.
+
+        `wanted_bytes` is the size that a cache would need to hold the whole dataset.
+        """
 
 
 class _WrapFlag(Flag):

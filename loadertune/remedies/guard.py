@@ -35,9 +35,10 @@ def checked_names(workload: Workload) -> list[str]:
 
 
 def guard_for(workload: Workload) -> list[Code]:
-    """Returns code that leaves a dataset unwrapped if it has a part that the data checks did not see.
+    """Returns the check with which the pasted `wrap_dataset` begins.
 
-    The list is empty if no parts were recorded.
+    It leaves a dataset unwrapped if that holds a dataset class or a transform that the data checks did not
+    see. The list is empty if no names of those were recorded.
     """
     names = checked_names(workload)
     if not names:
@@ -55,7 +56,10 @@ def guard_for(workload: Workload) -> list[Code]:
 
 
 def unguarded(workload: Workload) -> Workload:
-    """Returns the workload without its recorded parts, so that its snippet wraps any dataset."""
+    """Returns the workload without the recorded names of its dataset classes and transforms.
+
+    A snippet that is built from it wraps any dataset, without first comparing that with the checked one.
+    """
     if workload.traits is None:
         return workload
     return workload.but(traits={**workload.traits, "parts": []})

@@ -36,7 +36,7 @@ class ProbedWrapper(Remedy, Generic[TraitsT]):
     """The probe returns this dataclass. Each field needs a default, and a name that no other wrapper uses."""
 
     def traits(self, workload: Workload) -> TraitsT:
-        """Returns what the probe found, or the defaults if the dataset has not been inspected."""
+        """Returns what this wrapper's probe.py found out about the dataset, or defaults if it has not run."""
         return decode(self.traits_class, workload.traits or {})
 
     def why_useless(self, settings: Settings, workload: Workload) -> str | None:
@@ -49,7 +49,7 @@ class ProbedWrapper(Remedy, Generic[TraitsT]):
         return False
 
     def ruled_out(self, reason: str) -> str | None:
-        """Turns a probe's reason into a sentence such as "No threads: ...". An empty reason gives None."""
+        """Turns a reason against this wrapper into a sentence such as "No threads: ...", or "" into None."""
         if not reason:
             return None
         return f"No {self.noun}: {reason}."

@@ -34,7 +34,7 @@ class BatchedIndexing(ProbedWrapper[BatchTraits]):
         return self._gives_the_same_batches(workload)
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        """Predicts that a batch takes just the time that the probe measured for indexing with a list."""
+        """Predicts that a batch takes just the time that was measured for `dataset[indices]`."""
         seconds = costs.cold.seconds
         if workload.traits is not None:
             seconds = self.traits(workload).batch_seconds
@@ -44,10 +44,10 @@ class BatchedIndexing(ProbedWrapper[BatchTraits]):
     def for_data_checks(self, workload: Workload) -> Workload | None:
         """Returns None, to be left out of the data checks, since the wrapper yields no single samples.
 
-        The probe has compared every batch instead.
+        probe.py has instead compared every batch with the one that collating its samples gives.
         """
         return None
 
     def _gives_the_same_batches(self, workload: Workload) -> bool:
-        """Returns True if the probe found that indexing with a list gives the usual batches."""
+        """Returns True if `dataset[indices]` was shown to give the same batch as collating its samples."""
         return self.traits(workload).batch_seconds > 0

@@ -23,7 +23,7 @@ _BATCHES_BETWEEN_HEARTBEATS = 64
 
 
 def probe(inspection: Inspection) -> BatchTraits:
-    """Returns the time to index a batch with a list, or default traits if that is not shown to be safe."""
+    """Returns the time that `dataset[indices]` takes for a batch, or 0 if that is not shown to be safe."""
     loader = inspection.built.loader
     if inspection.why_samples_change or inspection.why_unsearched or inspection.watched.draws:
         return BatchTraits()
@@ -66,7 +66,10 @@ def _seconds_if_all_are_equal(inspection: Inspection) -> float:
 
 
 def _batches_to_compare(inspection: Inspection) -> list[list[Any]]:
-    """Returns the keys of the loader's own first batch, of a batch of one, and of random batches."""
+    """Returns the indices of the loader's own first batch, of a batch of one, and of random batches.
+
+    In a thorough inspection, the random batches cover the whole dataset. Otherwise there are at most two.
+    """
     built = inspection.built
     batch_size = built.workload.batch_samples
     length = built.workload.samples or 0

@@ -43,7 +43,10 @@ class ByValue(Remedy):
         return replace(costs, send=costs.send * _HOPED_SHARE, receive=costs.receive * _HOPED_SHARE)
 
     def sharing(self, sharing: Sharing, settings: Settings, workload: Workload) -> Sharing:
-        """Counts the workers' blocks, in place of a piece of shared memory for each small tensor."""
+        """Returns `sharing` with the memory of the blocks into which workers pack their small tensors.
+
+        Those tensors then no longer take a piece of shared memory each.
+        """
         # Besides its queue, a worker has the block that it is filling and the rest of the one before.
         one_worker = settings.prefetch_factor * workload.batch.shared_bytes + 2 * BLOCK_BYTES
         pooled_bytes = settings.num_workers * one_worker

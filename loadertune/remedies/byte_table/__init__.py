@@ -37,6 +37,6 @@ class ByteTable(ProbedWrapper[TableTraits]):
         return None
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        """Takes the saving that the probe measured for each sample off a batch's CPU time."""
+        """Takes the time that the lookup table was measured to save off a batch's CPU time."""
         seconds = self.traits(workload).table_saving * workload.batch_samples
         return costs.less_cpu(seconds, most=_MOST_SAVED_SHARE)

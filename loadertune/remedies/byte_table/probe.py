@@ -12,7 +12,11 @@ _MOST_TIMED = 4  # This many of the table's uses are timed.
 
 
 def probe(inspection: Inspection) -> TableTraits:
-    """Returns the time that lookup tables save for each sample, which is 0 if they do not apply."""
+    """Returns the time that lookup tables save for each sample, which is 0 if they do not apply.
+
+    A table replaces torchvision steps such as ToTensor and Normalize with one lookup for each byte. The
+    saving is also 0 if the tables change a sample.
+    """
     if "torchvision.transforms" not in sys.modules:
         return TableTraits()
     # The printed code imports Pillow, which only torchvision is sure to bring.

@@ -157,7 +157,7 @@ class FileWatcher:
                 warn_library_changed(dotted_name)
 
     def _detects(self, reader: Any) -> bool:
-        """Gives the reader a missing file. Returns True if we noticed."""
+        """Returns True if this watcher sees the reader try a missing file."""
         path = os.path.join(os.devnull, "no-such-file")
         files = FilesRead({})
         self.records[threading.get_ident()] = [files]
@@ -199,7 +199,7 @@ class FileWatcher:
                 files.opaque_event = event
 
     def note(self, path: Any, is_listed: bool = False) -> None:
-        """Adds a path to the records in progress. Other values are ignored."""
+        """Records that the watched calls use this file, if it is a path."""
         if isinstance(path, str | bytes | os.PathLike):
             # Another thread may serve another loader, so it is not held up.
             waits = threading.get_ident() in self.records

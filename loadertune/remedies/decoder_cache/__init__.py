@@ -51,7 +51,7 @@ class DecoderCache(Cache[DecoderTraits]):
     suits_any_dataset = True
 
     def _decoders(self, workload: Workload) -> list[Decoder]:
-        """Returns the decoders that the probe chose, leaving out any that this release does not know."""
+        """Returns the decoders that were found worth caching, without any that this release does not know."""
         names = self.traits(workload).decoders
         return [DECODERS[name] for name in names if name in DECODERS]
 
@@ -64,7 +64,7 @@ class DecoderCache(Cache[DecoderTraits]):
         return self.traits(workload).decoded_bytes
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        """Predicts a later epoch's batch from the time that the probe measured with every decoder cached."""
+        """Predicts a batch's costs from the time that a sample took with its decoders' results cached."""
         hit_seconds = self.traits(workload).decoded_seconds
         return self.costs_given(costs, settings, workload, hit_seconds, key_seconds=0.0)
 
@@ -90,7 +90,11 @@ class DecoderCache(Cache[DecoderTraits]):
         return f"what {listed(names)} decoded"
 
     def advice(self, workload: Workload, answer: Estimate, is_used: bool) -> Iterator[Finding]:
-        """Yields a note on lines of `__getitem__` that the user could cache, if that would clearly pay."""
+        """Yields a note on lines of `__getitem__` that the user could cache, if that would clearly pay.
+
+        They are the lines before its first random draw. `is_used` is True if the recommended settings have
+        this cache, which already saves those lines the time of decoding.
+        """
         traits = self.traits(workload)
         if not traits.fixed_place or workload.epochs == 1:
             return

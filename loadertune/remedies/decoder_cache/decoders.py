@@ -26,13 +26,16 @@ class Decoder:
 
 
 def _functions(name: str, library: str, *targets: str) -> Decoder:
-    """Returns the row for plain functions whose first argument is a file or a file's bytes."""
+    """Describes a decoder that consists of plain functions, whose first argument is a file or its bytes.
+
+    `targets` are the dotted names of those functions.
+    """
     patches = [Patch(target, "printed_functions", "remember_result") for target in targets]
     return Decoder(name, library, tuple(patches))
 
 
 def _pillow(name: str, plugin: str, *other_patches: Patch) -> Decoder:
-    """Returns the row for one of Pillow's formats, which is decoded in its plugin's `load` method."""
+    """Describes the decoder for one of Pillow's formats, which is its plugin's `load` method."""
     library = f"PIL.{plugin}ImagePlugin"
     load = Patch(f"{library}.{plugin}ImageFile.load", "printed_pillow", "remember_pixels")
     return Decoder(f"Pillow's {name}", library, (load, *other_patches))

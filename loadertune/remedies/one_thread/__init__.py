@@ -15,7 +15,7 @@ _BUSY_RECEIVER = 0.1  # Above this share of time spent receiving, the hand-over 
 
 
 def _on_one_core(cost: BatchCost) -> BatchCost:
-    """Returns the cost without the CPU time that exceeds the wall time, which extra threads used."""
+    """Returns a batch's cost with its CPU time capped at its wall time, as if it had only one thread."""
     return replace(cost, cpu=min(cost.cpu, cost.seconds))
 
 
@@ -43,11 +43,14 @@ class OneThread(Remedy):
         return workload.threaded
 
     def symptom_shows_in(self, trial: Trial, in_process: Trial | None) -> bool:
-        """Returns True if a batch takes far more CPU in workers than without, and sending is not why."""
+        """Returns True if a batch takes far more CPU in workers than without, and sending is not why.
+
+        That suggests that the workers' BLAS or OpenCV threads fight for cores. `in_process` is a timed trial
+        without workers, if one has run.
+        """
         if in_process is None:
-            return (
-                False  # Without a trial to compare with, any costly batch would look like too many threads.
-            )
+            # Without a trial to compare with, any costly batch would look like too many threads.
+            return False
         cpu_in_process, _ = cpu_per_batch(in_process)
         _, cpu_in_workers = cpu_per_batch(trial)
         usual_cpu = _CPU_RATIO_TO_IN_PROCESS * cpu_in_process + _CPU_SLACK_SECONDS

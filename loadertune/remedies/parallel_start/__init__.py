@@ -34,6 +34,6 @@ class ParallelStart(Remedy):
         return start.serial > _HELD_UP
 
     def start_cost(self, start: StartCost, workload: Workload) -> StartCost:
-        """Predicts that most of the time that workers spent in turn is now spent side by side."""
+        """Predicts that workers, which started one after another, now do most of their start at once."""
         serial = start.serial * _HOPED_SHARE
         return replace(start, serial=serial, parallel=start.parallel + start.serial - serial)

@@ -19,7 +19,7 @@ class Preload(Remedy):
         return settings.multiprocessing_context == "forkserver" and platform != "darwin"
 
     def is_needed(self, workload: Workload, start: StartCost) -> bool:
-        """Returns True, since the import slows down every worker that the forkserver starts."""
+        """Returns True, since importing torch slows down every worker that the forkserver starts."""
         return True
 
     def start_cost(self, start: StartCost, workload: Workload) -> StartCost:

@@ -19,7 +19,7 @@ class Reseed(Remedy):
     may_cause = (DUPLICATED_SAMPLES.code,)
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
-        """Returns the code for the kinds of generator that the dataset has.
+        """Returns the code that reseeds the kinds of random generator that the dataset has.
 
         If the dataset builds its generators on first use, the code reads one sample before it reseeds.
         """

@@ -24,7 +24,10 @@ def _pool_bytes(settings: Settings, workload: Workload) -> int:
 
 
 def _reused_share(settings: Settings, workload: Workload) -> float:
-    """Returns the fraction of batches that reuse a buffer. A new worker's first batches must make one."""
+    """Returns the fraction of batches that are sent in a shared buffer which exists already.
+
+    The others are the first batches of each new worker, which must allocate their buffers.
+    """
     batches_until_restart = workload.batches
     if settings.persistent_workers:
         batches_until_restart *= workload.epochs

@@ -135,7 +135,10 @@ class BufferPool(Handover):
             return torch.from_numpy(content).untyped_storage()
 
     def slot_that_fits(self, size: int) -> int | None:
-        """Returns the slot of the smallest free buffer of a suitable size."""
+        """Returns the slot of the smallest free buffer that holds `size`.
+
+        It returns None if there is none, or if that one is far too large.
+        """
         for slot in self.unused_slots(FREE):
             if size <= self.capacity_of(slot) <= size * MOST_OVERSIZE:
                 return slot
@@ -143,23 +146,29 @@ class BufferPool(Handover):
 
     def add_buffer(self, capacity: int) -> int | None:
         """Makes a buffer and returns its slot, or None if the pool is full."""
-        slot = self.slot_with_room_for(capacity)
+        slot = self.slot_for_a_new_buffer(capacity)
         if slot is not None:
             shared = self.usual_allocate(HEADER_BYTES + capacity, device="cpu")
             buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
             self.buffers[slot] = buffer.set_(shared)
         return slot
 
-    def slot_with_room_for(self, capacity: int) -> int | None:
-        """Returns a new slot, or one whose buffer may be replaced, or None."""
+    def slot_for_a_new_buffer(self, capacity: int) -> int | None:
+        """Chooses where in `self.buffers` a new buffer of this size goes.
+
+        It adds a slot if the pool may grow and no buffer is abandoned.
+        Otherwise it picks an idle buffer to replace, abandoned ones first. It
+        returns None if no choice keeps the pool within its limits.
+        """
         used_bytes = sum(map(self.capacity_of, self.buffers))
-        room = self.most_bytes - used_bytes
+        spare_bytes = self.most_bytes - used_bytes
         abandoned = self.unused_slots(ABANDONED)
-        can_grow = len(self.buffers) < MOST_BUFFERS and capacity <= room
+        can_grow = len(self.buffers) < MOST_BUFFERS and capacity <= spare_bytes
         if can_grow and not abandoned:
-            return len(self.buffers)
+            return len(self.buffers)  # Slots are numbered from 0, in order.
         for slot in abandoned + self.unused_slots(FREE):
-            if capacity <= room + self.capacity_of(slot):
+            # Replacing a buffer gives its bytes back to the pool.
+            if capacity <= spare_bytes + self.capacity_of(slot):
                 return slot
         return None
 

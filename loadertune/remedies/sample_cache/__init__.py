@@ -65,14 +65,14 @@ class SampleCache(Cache[CacheTraits]):
     traits_class = CacheTraits
 
     def objection(self, workload: Workload) -> str | None:
-        """Returns a sentence on why a cache would change the data, if the probe found a reason."""
+        """Returns a sentence on why a cache would change the data, if inspecting the dataset found one."""
         return self.ruled_out(self.traits(workload).against_cache)
 
     def place(self, workload: Workload) -> Place:
-        """Returns the point at which to cache samples, so that the whole run is quickest.
+        """Returns after which step of their transform to cache samples, so that the whole run is quickest.
 
-        Caching later saves more work for each hit. But samples may be smaller at an earlier point, so that
-        more of them fit in the allowed size.
+        Caching later, up to the whole sample, saves more work for each hit. But samples may be smaller after
+        an earlier step, so that more of them fit in the allowed size.
         """
         traits = self.traits(workload)
         head = None
@@ -99,7 +99,7 @@ class SampleCache(Cache[CacheTraits]):
         return self.place(workload).bytes
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:
-        """Predicts a batch's costs from the times that the probe measured for a cache hit and a key."""
+        """Predicts a batch's costs from the measured times of a cache hit and of computing a cache key."""
         traits = self.traits(workload)
         key_seconds = traits.key_seconds
         if settings.num_workers > 0:
@@ -108,7 +108,11 @@ class SampleCache(Cache[CacheTraits]):
         return self.costs_given(costs, settings, workload, hit_seconds, key_seconds)
 
     def code(self, settings: Settings, workload: Workload) -> list[Code]:
-        """Returns code that wraps the dataset in `Cached`, or in `CachedHead` if a part must run anew."""
+        """Returns the pasteable code that wraps the dataset in a cache.
+
+        `Cached` keeps whole samples. `CachedHead` keeps each one as it is after the first, deterministic
+        steps of its transform, and runs the other steps every time.
+        """
         head = self.place(workload).head
         arguments = ["dataset", store_call(workload.cache_bytes, workload.cache_dir)]
         if head is not None:
@@ -129,9 +133,10 @@ class SampleCache(Cache[CacheTraits]):
         return [code.wrapped_by(call)]
 
     def for_data_checks(self, workload: Workload) -> Workload:
-        """Returns the workload with a small cache, and with the point at which samples are cached fixed.
+        """Returns the workload for the data checks: a small cache, which keeps samples after the same step.
 
-        Otherwise the smaller size could make the checks test another point than the answer uses.
+        The step is pinned because it depends on the cache's size. The checks could otherwise test another
+        step than the one after which the user's code will cache.
         """
         place = self.place(workload)
         traits = {

@@ -77,13 +77,13 @@ class CachedHead(Cached):
         vars(self).update(_attribute=attribute, _head=head.split())
 
     def _split(self) -> AnyTransform:
-        """Returns the dataset's transform, split into its head and rest."""
+        """Returns the transform, split into cached steps and the rest."""
         dataset = innermost(self.__wrapped__)
         transform = vars(dataset).get(self._attribute)
         return split_transform(transform, self._head)
 
     def _can_split(self) -> bool:
-        """Returns True if the transform's head can be run on its own."""
+        """Returns True if the transform's first steps can run on their own."""
         try:
             split = self._split()
             split.check()
@@ -98,7 +98,7 @@ class CachedHead(Cached):
         return super()._read_all(indices, apply)
 
     def _source(self) -> Any:
-        """Returns all that the cached part depends on: dataset and head."""
+        """Returns what a cached value depends on: dataset and first steps."""
         split = self._split()
         dataset = with_transform(self.__wrapped__, self._attribute, None)
         return dataset, self._attribute, type(split).__name__, split.state()
@@ -107,11 +107,11 @@ class CachedHead(Cached):
         return super()._generator_states(), self._split().generator_states()
 
     def _read(self, index: Any) -> Any:
-        """Reads a sample, but runs only the head of its transform.
+        """Reads a sample, but runs only the cached steps of its transform.
 
-        It returns the head's packed result, and the packed sample with gaps
-        for the transform's result. It returns None if the dataset needs that
-        result at once.
+        It returns their packed result, and the packed sample with gaps for the
+        transform's result. It returns None if the dataset needs that result at
+        once.
         """
         recorder = Recorder(self._split())
         dataset = with_transform(self.__wrapped__, self._attribute, recorder)

@@ -34,7 +34,7 @@ class AnyTransform:
         return len(arguments) == 1 and not keywords
 
     def state(self) -> Any:
-        """Returns all that decides what the head gives."""
+        """Returns all that decides the result of the cached first steps."""
         return self.head
 
     def generator_states(self) -> Any:
@@ -47,7 +47,7 @@ class AnyTransform:
         self.generator_states()
 
     def run_head(self, arguments: Any, keywords: Any) -> Any:
-        """Runs the head. Returns the arguments and keywords for the rest."""
+        """Runs the cached steps. Returns the arguments for the other steps."""
         return arguments, keywords
 
     def run_rest(self, arguments: Any, keywords: Any) -> Any:
@@ -65,7 +65,7 @@ class TorchvisionList(AnyTransform):
         return bool(arguments) and not keywords
 
     def run_head(self, arguments: Any, keywords: Any) -> Any:
-        """Runs the head. Returns the arguments and keywords for the rest."""
+        """Runs the cached steps. Returns the arguments for the other steps."""
         result = self._run(self.head, arguments)
         if len(arguments) == 1:
             result = (result,)
@@ -167,7 +167,7 @@ class MonaiList(AnyTransform):
         inspect.signature(self.transform).bind(None, start=0)
 
     def run_head(self, arguments: Any, keywords: Any) -> Any:
-        """Runs the head. Passes on its result and the ids of its steps."""
+        """Runs the cached steps. Passes on their result and their ids."""
         part = copy.copy(self.transform)
         part.transforms = self.head
         data = part(arguments[0])

@@ -106,7 +106,7 @@ class Pending(Placeholder):
 
 
 def follow_recipe(result: Any, recipe: Any) -> Any:
-    """Makes the calls that a Pending recorded, on the real result."""
+    """Repeats on the real result the calls that were made on its stand-in."""
     for method, arguments, keywords in recipe:
         result = getattr(result, method)(*arguments, **keywords)
     return result

@@ -63,7 +63,7 @@ class Threads(ProbedWrapper[ThreadTraits]):
         return super().why_useless(settings, workload)
 
     def objection(self, workload: Workload) -> str | None:
-        """Returns a sentence on why threads would change the data, if the probe found a reason."""
+        """Returns a sentence on why threads would change the data, if inspecting the dataset found one."""
         return self.ruled_out(self.traits(workload).against_threads)
 
     def costs(self, costs: Costs, settings: Settings, workload: Workload, cores: float) -> Costs:

@@ -66,7 +66,11 @@ def probe(inspection: Inspection) -> ThreadTraits:
 
 
 def _what_reads_share(watched: WatchedReads, other_keys: list[Any]) -> str | None:
-    """Returns the reason that two reads at once could disturb each other, or None if none was found."""
+    """Returns the reason that two threads could not safely read samples at once, or None if none shows.
+
+    `watched` records what the dataset did while a few samples were read. `other_keys` are the indices of
+    further samples, which are read here to see what a first read changes.
+    """
     if _reads_batches(watched.dataset):
         return "the dataset reads whole batches already"
 
@@ -108,9 +112,10 @@ def _reads_batches(dataset: Any) -> bool:
 
 
 def _written_in_the_code(watched: WatchedReads, state: SampleState) -> list[str]:
-    """Returns the names of the shared variables and attributes that the user's sample code assigns to.
+    """Returns the names of the shared variables and attributes that the user's dataset code assigns to.
 
-    This reads the source, since a write may happen only once, in a rare branch, or for a moment.
+    Threads would race for those. This reads the source, since a write may happen only once, in a rare branch,
+    or for a moment.
     """
     methods = {function for name, function in state.methods if name != "__init__"}
     written = []
@@ -179,7 +184,11 @@ def _changed_by_reading(
 
 
 def _native_part(dataset: Any) -> str | None:
-    """Returns the attribute path of a native object that may not be thread-safe, if the dataset has one."""
+    """Returns the attribute path of an object in the dataset that is written in C, or None.
+
+    Such an object may keep state that Python cannot see. Those of packages that are known to be safe for
+    threads to read, such as NumPy, are skipped.
+    """
     for path, part in attributes.walk(dataset):
         kind = type(part)
         is_written_in_python = hasattr(part, "__dict__") or hasattr(kind, "__slots__")
@@ -191,7 +200,7 @@ def _native_part(dataset: Any) -> str | None:
 
 
 def _fault_on_threads(watched: WatchedReads) -> str | None:
-    """Reads the watched samples on threads, and returns what went wrong, if anything did."""
+    """Reads the samples in `watched` again on threads, and describes any error or changed value."""
     usual_interval = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:
@@ -208,9 +217,10 @@ def _fault_on_threads(watched: WatchedReads) -> str | None:
 
 
 def _first_field_that_differs(samples: list[Any], watched: WatchedReads) -> str | None:
-    """Returns the first field in which these samples differ from those that were read in turn, or None.
+    """Returns the first field in which these samples differ from those that `watched` read without threads.
 
-    Fields that are random anyway are skipped.
+    A field is one value inside a sample, such as `[0]`. Those that are random anyway are skipped. It returns
+    None if all the others are equal.
     """
     for sample, expected in zip(samples, watched.samples, strict=True):
         hashes = fields.hashes_of(sample)

@@ -62,7 +62,10 @@ class _RecordingStore(ProbeStore):
         return payload
 
     def accepts(self, key: Any) -> bool:
-        """Records how long the decoder took, since this is called as soon as it has returned."""
+        """Records how long the decoder took, and returns False if the cache is full.
+
+        After a miss, the caching code calls this as soon as the decoder has returned.
+        """
         call = self._latest[repr(key)]
         call.seconds = time.perf_counter() - call.began
         return super().accepts(key)
@@ -144,7 +147,7 @@ def _choose_decoders(
 
 
 def wrapped(dataset: Any, store: Store, decoders: list[Decoder]) -> CachedDecoders:
-    """Returns the dataset as the snippet would wrap it for these decoders."""
+    """Returns the dataset in the wrapper that users paste, caching these decoders' results in `store`."""
     replacers = {}
     for decoder in decoders:
         for patch in decoder.patches:
@@ -160,9 +163,9 @@ def _calls_of(decoder: Decoder, calls: list[_Call]) -> list[_Call]:
 
 
 def _saved_seconds(first: list[_Call], second: list[_Call]) -> float:
-    """Returns the time that a decoder's calls in the first pass would save if they were cache hits.
+    """Returns the time that a decoder's calls in the `first` epoch would save if they were cache hits.
 
-    Nothing is saved if the second pass mostly reads the same files with other arguments, as it does for a
+    Nothing is saved if the `second` epoch mostly reads the same files with other arguments, as it does for a
     random crop of a sound.
     """
     options_by_source = defaultdict(set)

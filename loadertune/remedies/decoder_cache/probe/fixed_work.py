@@ -33,7 +33,7 @@ class _LineTimer:
         self._state: Any = None
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """Serves as the hook for `sys.settrace`, and traces only the outermost call of the function."""
+        """Serves as the hook for `sys.settrace`, and traces only the timed function's outermost call."""
         if frame.f_code is not self._code or self._frame is not None:
             return None
         self._frame = frame
@@ -41,7 +41,7 @@ class _LineTimer:
         return self._on_line
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """Adds the elapsed time to the line that has just ended, and notes if a generator's state changed."""
+        """Adds the elapsed time to the line that has just ended, and records if it drew a random number."""
         seconds = time.perf_counter() - self._began
         state = seeds.fingerprint(), attributes.state_in(self._generators.items())
         if self._line:
@@ -59,9 +59,9 @@ class _LineTimer:
 def fixed_work_of(reader: Any, dataset: Any, keys: list[Any], seed: int) -> tuple[str, float]:
     """Finds the lines of the user's `__getitem__` that run before its first random draw.
 
-    It returns their place, such as "data.py:12-14", and their share of a read's time. The place is empty if
-    the method is a library's, or if it draws first or never. Samples are read through `reader`, which wraps
-    `dataset`.
+    They probably give the same in every epoch, so the user may be advised to cache them. It returns their
+    place, such as "data.py:12-14", and their share of a read's time. The place is empty if the method is a
+    library's, or if it draws first or never. Samples are read through `reader`, which wraps `dataset`.
     """
     code = _users_getitem(dataset)
     if code is None:

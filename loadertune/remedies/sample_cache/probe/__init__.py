@@ -41,7 +41,7 @@ class _RuledOut(Exception):
 
 
 def probe(inspection: Inspection) -> CacheTraits:
-    """Returns where samples may be cached and what a hit costs, or else the reason that they may not be."""
+    """Returns how much of making a sample may be cached and what a hit costs, or why nothing may be."""
     # Windows lacks the calls that a cache needs. On macOS, the self-check needs this probe to try a cache.
     if os.name != "posix":
         return CacheTraits(against_cache=f"the dataset was inspected on {sys.platform}, which has none")
@@ -65,7 +65,11 @@ class _Probe:
         self._keys = inspection.watched.keys
 
     def traits(self) -> CacheTraits:
-        """Measures the latest point at which samples may be cached. Raises _RuledOut if there is none."""
+        """Finds how much of making a sample may be cached, and measures the size and the time of a hit.
+
+        That is the whole sample if nothing is random, and else the work before the transform's first random
+        step. It raises _RuledOut if no cache is safe.
+        """
         watched = self._inspection.watched
         reason = why_samples_vary(watched)
         found = find_transform(self._dataset, self._keys, ProbeStore())
@@ -99,9 +103,10 @@ class _Probe:
         return self._with_a_smaller_place(traits, found)
 
     def _watch_without_the_transform(self, found: FoundTransform) -> WatchedReads:
-        """Reads a copy of the dataset whose transform does nothing, since all randomness may be in that.
+        """Reads a copy of the dataset whose transform does nothing, and returns what those reads did.
 
-        It raises _RuledOut if the samples vary even so.
+        This shows whether all randomness is in the transform. It raises _RuledOut if the samples vary even
+        so.
         """
         untransformed = with_transform(self._dataset, found.attribute, InertResult)
         try:
@@ -114,9 +119,10 @@ class _Probe:
         return watched
 
     def _with_a_smaller_place(self, traits: CacheTraits, found: FoundTransform) -> CacheTraits:
-        """Adds to the traits an earlier point in the transform, if samples are much smaller there.
+        """Returns `traits` with a second place to cache: an earlier step, if samples are much smaller there.
 
-        That point needs no check of its own, since the work before it is a part of the work that was checked.
+        More of them would then fit in the cache. That step of the transform needs no safety check of its own,
+        since the work before it is a part of the work that was checked.
         """
         # A cut before a transform that loads the file would keep little more than its name.
         cuts = [cut for cut in found.cuts if cut.bytes * _LEAST_SIZE_RATIO > traits.cached_bytes]
@@ -139,7 +145,7 @@ class _Probe:
         )
 
     def _cached_at(self, found: FoundTransform, cut: Cut) -> CachedHead:
-        """Returns the dataset with an empty cache that keeps samples as they are at this cut."""
+        """Returns the dataset with an empty cache that keeps samples after the transform steps in `cut`."""
         return CachedHead(self._dataset, ProbeStore(), found.attribute, " ".join(cut.head))
 
     def _check_changes_are_seen(self, cached: Cached, watched: WatchedReads) -> None:
@@ -157,7 +163,8 @@ class _Probe:
         """Reads three passes through the cache, and returns the size and the time of a hit.
 
         The first pass misses and the others hit. It raises _RuledOut unless each pass gives the samples that
-        the bare dataset gives from the same seed.
+        the bare dataset gives from the same seed. `head` names the transform steps whose result is cached,
+        and is None for whole samples.
         """
         seconds = []
         for expected in (self._inspection.plain_reads, self._other_plain_reads, self._inspection.plain_reads):
@@ -178,7 +185,8 @@ class _Probe:
 def _seconds_for_a_key(cached: Cached, in_a_worker: bool = False) -> float:
     """Returns the time that the cache takes, for each batch, to hash the dataset's state.
 
-    That is quicker in a worker, which checks long containers only once.
+    The hash is part of each cache key, so that a changed dataset gets no stale sample. It is quicker in a
+    worker, which checks long containers only once.
     """
     source = cached._source()
     long: dict[int, LongDigest] = cached._keys.long

@@ -52,18 +52,21 @@ class InertResult:
     __getitem__ = __truediv__ = _itself
 
     def __iter__(self) -> Iterator["InertResult"]:
+        """Lets the dataset unpack one result for each input, as in `image, mask = transform(image, mask)`."""
         return iter([self] * self.inputs)
 
     def __getattr__(self, name: str) -> Any:
+        """Accepts only the tensor methods, such as `float`, that the cache can record and call later."""
         if name not in DEFERRED_METHODS:
             raise AttributeError(name)
         return self._itself
 
 
 def find_transform(dataset: Any, keys: list[Any], store: Store) -> FoundTransform | None:
-    """Returns the first of the dataset's transforms that the printed cache can split, or None.
+    """Returns the first of the dataset's transforms whose first steps could be cached, or None.
 
-    A transform can be split if `__getitem__` returns its result without looking at it.
+    That needs a `__getitem__` which returns the transform's result without looking at it, so that the
+    remaining steps can run afterwards. It is tried on the first few of `keys`.
     """
     for attribute, transform in transforms_of(dataset):
         cached = CachedHead(dataset, store, attribute)
@@ -80,7 +83,10 @@ def find_transform(dataset: Any, keys: list[Any], store: Store) -> FoundTransfor
 
 
 def transforms_of(dataset: Any) -> list[tuple[str, Any]]:
-    """Returns the name and the value of each attribute that holds a transform."""
+    """Returns the name and the value of each of the dataset's attributes that holds a transform.
+
+    That is a Compose of torchvision, albumentations or MONAI, or any callable that is named `transform`.
+    """
     candidates = []
     for name, value in getattr(innermost(dataset), "__dict__", {}).items():
         is_a_known_list = type(split_transform(value, [])) is not AnyTransform
@@ -90,9 +96,10 @@ def transforms_of(dataset: Any) -> list[tuple[str, Any]]:
 
 
 def _cuts(split: AnyTransform, payloads: list[Any]) -> list[Cut]:
-    """Runs the transform's steps one by one on these packed inputs, until one is not deterministic.
+    """Returns the points in a transform at which samples could be cached, with a sample's size at each.
 
-    It returns the cut before the first step, and one after each step that passed.
+    It runs the steps one by one on `payloads`, which are serialised inputs of the transform, until a step is
+    not deterministic. There is a point before the first step, and one after each step that passed.
     """
     cuts = [Cut((), _mean_size(payloads))]
     for step in split.steps():
@@ -111,9 +118,10 @@ def _cuts(split: AnyTransform, payloads: list[Any]) -> list[Cut]:
 
 
 def _run_if_fixed(one_step: AnyTransform, payloads: list[Any]) -> list[Any] | None:
-    """Runs one step on these packed samples, and returns its packed results.
+    """Runs one step of a transform on these serialised samples, and returns its serialised results.
 
-    It returns None if the step may be random, or if it changes itself as it runs.
+    It returns None if the step may be random, or if it changes itself as it runs, since its results could
+    then not be cached.
     """
     step = one_step.head[0]
     code = SampleState((), step)

@@ -29,7 +29,8 @@ def can_be_observed() -> bool:
 def undetected_read(read: Callable[[], object], held_paths: Iterable[Any]) -> str | None:
     """Calls `read`, and returns the name of a function that read a file undetected by the cache, or None.
 
-    The files in `held_paths` count as detected. The dataset keeps them open, so the cache's key covers them.
+    The cache could not tell when such a file changes, and would serve stale samples. The files in
+    `held_paths` count as detected. The dataset keeps them open, so the cache's key covers them.
     """
     function = None
     for _ in range(_ATTEMPTS):
@@ -55,7 +56,10 @@ class _Counters:
             os.close(descriptor)
 
     def _text_of(self, name: str) -> bytes:
-        """Returns the present content of one file of /proc/self, and counts those bytes as our own."""
+        """Returns the present content of one file of /proc/self.
+
+        It adds up the bytes that this reads, so that `bytes_read` does not blame the dataset for them.
+        """
         descriptor = self._descriptors[name]
         os.lseek(descriptor, 0, os.SEEK_SET)
         chunks = []
@@ -69,7 +73,7 @@ class _Counters:
         return text
 
     def bytes_read(self) -> int:
-        """Returns the bytes that the process has read, less those that were read here."""
+        """Returns the bytes that the process has read, less those that this object read from /proc."""
         own_bytes = self._own_bytes
         words = self._text_of("io").split()  # The file begins with "rchar: BYTES".
         return int(words[1]) - own_bytes
@@ -120,7 +124,10 @@ class _Observer:
         return self._culprit
 
     def _after_step(self, frame: FrameType, event: str, called: Any) -> None:
-        """Serves as the profiler's hook, and blames the last step for any read that is unexplained."""
+        """Serves as the hook for `sys.setprofile`, and records the first function that reads a file unseen.
+
+        A read is unseen if the cache did not detect the file, and so would not notice a change to it.
+        """
         if self._culprit is not None:
             return
         if self._has_read_undetected() or self._has_mapped_undetected():
@@ -133,7 +140,10 @@ class _Observer:
                 self._patch_depth -= 1
 
     def _has_read_undetected(self) -> bool:
-        """Returns True if the last step read bytes while no file that the cache knows of was open."""
+        """Returns True if bytes were read since the last profiler event, but no detected file explains it.
+
+        The cache detects files that are opened through Python or through a function that it patches.
+        """
         bytes_before = self._bytes_read
         self._bytes_read = self._counters.bytes_read()
         notes_before = self._notes
@@ -145,7 +155,7 @@ class _Observer:
         return self._known_files().isdisjoint(_identities_of(self._counters.open_files()))
 
     def _has_mapped_undetected(self) -> bool:
-        """Returns True if the last step mapped a file that the cache does not know of."""
+        """Returns True if a file that the cache did not detect was memory-mapped since the last event."""
         pages_before = self._pages
         self._pages = self._counters.pages()
         if self._pages == pages_before:

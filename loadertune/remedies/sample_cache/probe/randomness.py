@@ -45,10 +45,10 @@ def why_samples_vary(watched: WatchedReads, transform: Any = None) -> str | None
 
 
 def why_code_varies(state: SampleState, enclosed: list[Any]) -> str | None:
-    """Returns the reason that this code may give another result later, or None if none was found.
+    """Returns the reason that the code in `state` may give another result later, or None if none shows.
 
-    It runs nothing, and judges by the objects that the code holds and the names that it uses. `enclosed` has
-    the values in the code's closures.
+    `state` describes a dataset or one step of a transform. This runs nothing, and judges by the objects that
+    the code holds and the names that it uses. `enclosed` has the values in the code's closures.
     """
     global_values = [module.get(name) for (_, name), module in state.globals.items()]
     parts = [*state.objects, *global_values, *enclosed]
@@ -80,7 +80,10 @@ def _holds_a_generator(part: Any) -> bool:
 
 
 def _names_in_transforms(parts: list[Any]) -> set[str]:
-    """Returns the names that the callable parts use when they are applied, those of libraries included."""
+    """Returns the names that the callables among these objects use in `__call__`, `forward` and the like.
+
+    Libraries' transforms are included, so that a name such as `rand` reveals one that is only rarely random.
+    """
     names: set[str] = set()
     for part in filter(callable, parts):
         for _, method in methods_of(type(part)):
@@ -98,7 +101,10 @@ def _random_names(users_names: set[str], transforms_names: set[str]) -> list[str
 
 
 def _is_a_shared_value(part: Any) -> bool:
-    """Returns True for a value that training may set for the workers. A shared array is taken to be data."""
+    """Returns True for a value in shared memory, which training could change while workers read it.
+
+    A memory-mapped array, or a shared tensor of several elements, is taken to be data and does not count.
+    """
     if isinstance(part, np.memmap):
         return False
     if isinstance(part, torch.Tensor) and part.numel() > 1:

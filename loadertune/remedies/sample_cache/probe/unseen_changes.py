@@ -68,7 +68,11 @@ def why_changes_would_be_missed(cached: Cached, watched: WatchedReads, collate_f
 
 
 def _native_reader(cached: Cached, keys: list[Any], state: SampleState, held_paths: list[Any]) -> str | None:
-    """Returns the name of a function or a package that may read files undetected by the cache, or None."""
+    """Returns the name of a function or a package that may read files undetected by the cache, or None.
+
+    The cache would not notice a change to such a file. `held_paths` are the files that the dataset keeps
+    open, which the cache's key covers already.
+    """
     own_names = {function.__name__ for function in state.users_functions}
     for function in state.users_functions:
         readers = (effects_of(function).words & _NATIVE_READERS) - own_names
