@@ -55,15 +55,19 @@ class DatasetBaseline:
         self._last_values = self._watched_values()
 
     def was_assigned_to(self) -> bool:
-        """Returns True if a watched attribute or variable holds another object than at the last call."""
+        """Returns True if a value that making a sample reads has been assigned anew since the last call.
+
+        It compares only the identities of attributes and variables, so it is quick enough for every batch.
+        """
         before = self._last_values
         self._last_values = self._watched_values()
         return any(map(operator.is_not, before, self._last_values))
 
     def changed_paths(self, thorough: bool) -> list[str]:
-        """Returns the paths of what differs from the baseline, with those nearest to the dataset first.
+        """Returns the paths, such as `transform.size`, of what has changed since workers got their copies.
 
-        If `thorough` is set and the snapshots are equal, long containers and arrays are hashed as well.
+        Those nearest to the dataset come first. A quick comparison sees only a part of each long container or
+        array. If that finds nothing and `thorough` is set, their contents are hashed as well.
         """
         changed = []
         for path, value in self._state.snapshot().items():
@@ -78,7 +82,10 @@ class DatasetBaseline:
         return changed
 
     def changed_by_the_script(self, paths: list[str]) -> list[str]:
-        """Returns these paths without those that change whenever a sample is read, such as a cache's."""
+        """Returns these attribute paths without those that reading a sample sets, such as a cache's.
+
+        Workers make such changes for themselves, so only the others leave their copies out of date.
+        """
         return [path for path in paths if self._set_by_reading.isdisjoint(attribute_names_in(path))]
 
     def _watched_values(self) -> list[Any]:
@@ -111,7 +118,10 @@ class DatasetBaseline:
                     yield functools.partial(own_attributes.get, name)
 
     def _hash_contents(self) -> dict[str, int]:
-        """Returns a hash, by its path, of each array and each container that a snapshot sees only part of."""
+        """Returns a hash of each array and long container in the dataset, by its attribute path.
+
+        The quick snapshot sees only a part of those, and so could miss an edit in place.
+        """
         hasher = _Hasher()
         hashes = {}
         for path, thing in self._state.walk():
@@ -127,7 +137,7 @@ class DatasetBaseline:
 
 
 def _reads_by_computed_names(state: SampleState) -> bool:
-    """Returns True if the user's sample code uses `getattr` or the like, and so may read any attribute."""
+    """Returns True if the user's dataset or collate code may read any attribute, as with `getattr`."""
     for function in state.users_functions:
         if _READS_BY_COMPUTED_NAMES.intersection(function.__code__.co_names):
             return True
@@ -196,6 +206,7 @@ class _Hasher:
         return zlib.crc32(as_bytes.data)
 
     def _count_against_the_limit(self, size: int) -> None:
+        """Takes `size` off the bytes that may still be hashed. Raises _LimitReached if too few are left."""
         self._pickled_bytes_left -= size
         if self._pickled_bytes_left < 0:
             raise _LimitReached

@@ -39,7 +39,10 @@ _LEAST_SHARED_MEMORY_SHARE = 0.25
 
 
 def train(result: Result, arguments: list[str], warn: Callable[[str], None]) -> NoReturn:
-    """Replaces this process with a Python that is given these arguments, and that applies the answer."""
+    """Replaces this process with a Python that runs the user's script with the result's tuned settings.
+
+    `arguments` are the words after `loadertune exec`.
+    """
     command = launch.command_for(arguments, "exec")
     answers = answers_for_the_script(result)
     if os.environ.get("RANK", "0") == "0":
@@ -54,7 +57,11 @@ def train(result: Result, arguments: list[str], warn: Callable[[str], None]) -> 
 
 
 def plan_for(answers: list[CallAnswer]) -> Plan:
-    """Returns what the training processes need to recognise the loaders, and to change them."""
+    """Returns what the training processes need to recognise the loaders, and to change them.
+
+    There is one answer for each call in the script that builds loaders. If an answer is unsafe here, or its
+    files have been edited, its loaders keep their settings and are only timed.
+    """
     used_answers = []
     loaders = []
     for answer in answers:
@@ -73,7 +80,10 @@ def plan_for(answers: list[CallAnswer]) -> Plan:
 
 
 def _unsafe_part(answer: CallAnswer) -> str | None:
-    """Returns the name of the answer's start method or remedy that is unsafe on this platform, if any is."""
+    """Returns the name of a tuned start method or remedy (extra code) that is unsafe here, or None.
+
+    The result may have been tuned on another platform.
+    """
     if not answer.is_a_change:
         return None
     is_from_another_platform = answer.loaders[0].machine.platform != sys.platform
@@ -89,7 +99,7 @@ def _unsafe_part(answer: CallAnswer) -> str | None:
 
 
 def warnings_about(result: Result, answers: list[CallAnswer]) -> Iterator[str]:
-    """Yields a warning if this machine is not like the tuned one, and one for each unused answer."""
+    """Yields a warning if this machine is not like the tuned one, and for settings that cannot be used."""
     ranks_on_a_node = 1
     if result.nodes:
         ranks_on_a_node = len(result.nodes[0].ranks)
@@ -112,7 +122,8 @@ def warnings_about(result: Result, answers: list[CallAnswer]) -> Iterator[str]:
 def _changed_files(answer: CallAnswer) -> list[str]:
     """Returns the user's files that were edited since the tuning, for a result from an earlier release.
 
-    A newer result records which code made the samples, and matching.py compares only that code.
+    A newer result records which code made the samples, and matching.py compares only that code. The list is
+    then empty.
     """
     sites = [site for site in sites_of(answer) if site.checked is None]
     return call_names.changed_files(sites, Path.cwd(), must_exist=False)
@@ -160,7 +171,7 @@ def _major_and_minor(version: str) -> str:
 
 
 def _without_an_answer(loader_result: Result, answer: CallAnswer) -> TunedLoader:
-    """Returns the plan's entry for a loader that is recognised and timed, but keeps its settings."""
+    """Describes a loader for the training process to recognise and time, but to leave as it is."""
     workload = loader_result.workload
     return TunedLoader(
         site=workload.site or answer.site,
@@ -175,7 +186,10 @@ def _without_an_answer(loader_result: Result, answer: CallAnswer) -> TunedLoader
 
 
 def _with_the_answer(unchanged: TunedLoader, loader_result: Result, answer: CallAnswer) -> TunedLoader:
-    """Returns a loader's entry in the plan with the answer added, and with the conditions for its safety."""
+    """Returns a loader's description with the tuned settings added, for the training process to apply.
+
+    It also says when they stop being safe: if workers restart, or are forked after a sample was read.
+    """
     settings = answer.settings
     findings = loader_result.findings
     restarting = settings.but(persistent_workers=False)

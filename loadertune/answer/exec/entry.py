@@ -42,7 +42,10 @@ def _names_in_project_folders() -> set[str]:
 
 
 def set_up_logging(is_debugging: bool) -> None:
-    """Keeps our log records from the script's handlers, and from a file that has replaced `sys.stderr`."""
+    """Keeps loadertune's log records out of the script's logs, and shows them only under `--debug`.
+
+    They then go to the real standard error, even if the script has replaced `sys.stderr` with a file.
+    """
     from loadertune import debug
     from loadertune.trial import private_log
 

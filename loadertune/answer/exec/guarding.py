@@ -89,18 +89,24 @@ class Guard:
         self._patch_iter(DataLoader)
 
     def add(self, loader: Loader, guarded: GuardedLoader) -> None:
-        """Begins to guard a loader, even one whose class starts workers without DataLoader's `__iter__`."""
+        """Begins to check a tuned loader's dataset for changes that its workers' copies would miss.
+
+        That also works for a subclass that starts workers without DataLoader's `__iter__`.
+        """
         self._by_loader[loader] = guarded
         for loader_class in classes_that_start_workers(loader):
             if loader_class not in self._patched_classes:
                 self._patch_iter(loader_class)
 
     def state_of(self, loader: Loader) -> GuardedLoader | None:
-        """Returns what is known about a loader, or None if it is not guarded."""
+        """Returns the record that was given to `add` with this loader, or None if it was never added."""
         return self._by_loader.get(loader)
 
     def _patch_iter(self, loader_class: Any) -> None:
-        """Makes the class's `__iter__` deal with outdated workers, and note what new workers have copied."""
+        """Patches the class's `__iter__`, so that no epoch begins with an outdated copy of the dataset.
+
+        Whenever new workers start, it also records the dataset's state, to compare with later.
+        """
         original = loader_class.__iter__
 
         @functools.wraps(original)
@@ -120,7 +126,11 @@ class Guard:
         patches.replace(loader_class, "__iter__", __iter__, "to restart workers whose dataset is out of date")
 
     def _before_an_epoch(self, loader: Loader, guarded: GuardedLoader) -> None:
-        """Restarts outdated workers, or restores the script's settings if new workers would be unsafe."""
+        """Restarts workers whose copy of the dataset is outdated, or undoes the tuning of this loader.
+
+        The script's own settings come back if new workers would be unsafe, or if the dataset keeps changing
+        in the middle of epochs.
+        """
         if guarded.takeovers > _MOST_TAKEOVERS:
             self._restore_own_settings(loader, guarded, "its dataset changes within epochs")
             return
@@ -136,7 +146,11 @@ class Guard:
             self._restore_own_settings(loader, guarded, obstacle)
 
     def _restart_if_outdated(self, loader: Loader, guarded: GuardedLoader) -> None:
-        """Ends a loader's persistent workers if the dataset has changed since they copied it."""
+        """Ends a loader's persistent workers if the dataset has changed since they copied it.
+
+        The coming epoch then starts new ones. If those would be unsafe, and the script made the change, the
+        loader gets the script's own settings back.
+        """
         changed = _changes_since_workers_started(guarded)
         if not changed:
             return
@@ -165,7 +179,7 @@ class Guard:
         return matching.unchecked_code(code, guarded.known_code, guarded.tuned)
 
     def _restore_own_settings(self, loader: Loader, guarded: GuardedLoader, why: str) -> None:
-        """Takes the answer out of a loader for the rest of the run, and tells the user why."""
+        """Gives a loader the script's own arguments back for the rest of the run, and tells the user why."""
         internals.stop_persistent_workers(loader)
         internals.reconfigure(loader, guarded.own_arguments)
         guarded.has_its_own_settings_again = True
@@ -173,9 +187,10 @@ class Guard:
         say_once(f"the loader at {guarded.tuned.site.place} has its own settings again, since {why}.")
 
     def _epoch_starting(self, iterator: Any, loader: Loader) -> None:
-        """Prepares for a takeover, if this loader has workers only because of the answer.
+        """Prepares to finish this epoch without workers, if the script itself asked for none.
 
-        Without workers, the script would see its changes to the dataset in the very next batch.
+        Without workers, the script would see its changes to the dataset in the very next batch. So if it
+        makes one, the workers that the tuning added must give way.
         """
         guarded = self._by_loader.get(loader)
         if guarded and loader.num_workers and not guarded.had_workers:
@@ -198,10 +213,10 @@ class Guard:
         return next(remaining)
 
     def _changes_within_the_epoch(self, guarded: GuardedLoader) -> list[str]:
-        """Returns the paths of what the script has changed in the dataset since the workers started.
+        """Returns the attribute paths that the script has changed in the dataset since the workers started.
 
         This runs before every batch. An assignment is always noticed, but changes in place are searched for
-        only while that search has taken less than its share of the time.
+        only while that search has taken less than its small share of the training time.
         """
         baseline = guarded.baseline
         if baseline is None:
@@ -220,7 +235,10 @@ class Guard:
             self._search_seconds += time.perf_counter() - began
 
     def _take_over(self, iterator: Any, guarded: GuardedLoader, changed_path: str) -> None:
-        """Ends the workers and reads the rest of the epoch in this process, or warns that it cannot."""
+        """Ends the workers and reads the rest of the epoch in this process, or warns that it cannot.
+
+        The script has just changed the dataset's attribute at `changed_path`, which workers would not see.
+        """
         place = guarded.tuned.site.place
         guarded.baseline = None
         guarded.takeovers += 1
@@ -240,7 +258,10 @@ class Guard:
 
 
 def _follow_a_new_worker_init_fn(loader: Loader, guarded: GuardedLoader) -> None:
-    """Puts the answer's worker set-up back, if the script has assigned to the loader's worker_init_fn."""
+    """Puts the tuning's worker set-up code in front of a worker_init_fn that the script has newly assigned.
+
+    The assignment would otherwise drop that code. The new function is also recorded as the script's own.
+    """
     if loader.worker_init_fn is guarded.worker_init_fn:
         return
     guarded.own_arguments["worker_init_fn"] = loader.worker_init_fn
@@ -250,9 +271,10 @@ def _follow_a_new_worker_init_fn(loader: Loader, guarded: GuardedLoader) -> None
 
 
 def _baseline_for_new_workers(loader: Loader, guarded: GuardedLoader) -> DatasetBaseline | None:
-    """Returns the dataset's present state, against which later changes are found.
+    """Returns a snapshot of the dataset that workers have just copied, to find later changes against.
 
-    It returns None if the script's own workers would miss the same changes, or if the state cannot be read.
+    It returns None if there are no workers, if the script's own workers would miss the same changes, or if
+    the dataset's state cannot be read.
     """
     if not loader.num_workers:
         return None
@@ -267,7 +289,10 @@ def _baseline_for_new_workers(loader: Loader, guarded: GuardedLoader) -> Dataset
 
 
 def _changes_since_workers_started(guarded: GuardedLoader) -> list[str]:
-    """Returns the paths of what has changed in the dataset. One that cannot be compared counts as changed."""
+    """Returns the attribute paths that have changed in the dataset since its workers copied it.
+
+    A dataset that cannot be compared counts as changed.
+    """
     if guarded.baseline is None:
         return ["dataset"]
     try:

@@ -57,7 +57,8 @@ def command_for(words: list[str], our_command: str) -> list[str]:
 def environment_with(variable: str, plan: object) -> dict[str, str]:
     """Returns this process's environment, with what makes every Python process run our sitecustomize.py.
 
-    The plan is a dataclass, which is stored in the variable of this name.
+    `plan` is a dataclass with the instructions for those processes, such as which loaders to change. It is
+    stored in the environment variable that `variable` names.
     """
     paths = [_STARTUP_FOLDER]
     own_path = os.environ.get("PYTHONPATH")
@@ -73,7 +74,7 @@ def environment_with(variable: str, plan: object) -> dict[str, str]:
 
 
 def _pack(plan: object) -> str:
-    """Returns a plan as compressed text, since a variable's length is limited."""
+    """Returns a dataclass as compressed JSON, since an environment variable's length is limited."""
     text = json.dumps(encode(plan))
     compressed = zlib.compress(text.encode())
     return base64.b64encode(compressed).decode()

@@ -56,9 +56,11 @@ def batch_size_of(loader: Loader) -> int | None:
 def candidates_for(
     loader: Loader, tuned_loaders: tuple[TunedLoader, ...], in_frameworks: FrameworkLocals
 ) -> list[TunedLoader]:
-    """Returns the tuned loaders that have this loader's call and kind of dataset, with the likeliest first.
+    """Returns the tuned loaders that this new one may be, with the likeliest first.
 
-    It reads the stack, so the loader's constructor must be running.
+    They were built by the same call in the user's source, from the same classes of dataset. `in_frameworks`
+    has the local variables of any framework that is building the loader. This reads the stack, so the
+    loader's constructor must be running.
     """
     users_frames = [frame for frame in source.frames() if source.is_users_code(frame)]
     dataset = sites.dataset_name(loader.dataset)
@@ -82,9 +84,10 @@ def candidates_for(
 
 
 def difference(code: SampleCode | None, tuned: TunedLoader) -> str | None:
-    """Returns a phrase that says how a new loader's sample code differs from the checked code, or None.
+    """Returns a phrase on how the code that makes a new loader's samples differs from the checked code.
 
-    `code` is None if the new loader's dataset could not be inspected.
+    It returns None if there is no difference, so that the tuned settings are safe for the loader. `code` is
+    None if the new loader's dataset could not be inspected.
     """
     checked = tuned.site.checked
     if checked is None:
@@ -106,9 +109,10 @@ def difference(code: SampleCode | None, tuned: TunedLoader) -> str | None:
 
 
 def unchecked_code(code: SampleCode, checked: SampleCode, tuned: TunedLoader) -> str | None:
-    """Returns a phrase that names something in a loader's sample code that the checks did not see, or None.
+    """Returns a phrase that names something in `code` that the data checks did not see, or None.
 
-    That may be an edited function or class, a new one, or a file or the like that reading a sample opened.
+    `code` and `checked` record what makes a loader's samples, now and during the tuning. The phrase may name
+    an edited function or class, a new one, or a file or the like that reading a sample opened.
     """
     checked_versions = {(known.name, known.digest) for known in checked.definitions}
     checked_names = {known.name for known in checked.definitions}
@@ -147,9 +151,10 @@ def _similarity(tuned: TunedLoader, loader: Loader) -> tuple[bool, ...]:
 def _is_running_the_call_of(
     tuned: TunedLoader, users_frames: list[FrameType], in_frameworks: FrameworkLocals
 ) -> bool:
-    """Returns True if the script is now in the call that built the tuned loader.
+    """Returns True if the script is now in the call that built this loader during the tuning.
 
-    The innermost of the user's frames comes first.
+    `users_frames` are the stack's frames in the user's own files, the innermost first. `in_frameworks` has
+    the local variables of any framework's code that is running inside them.
     """
     framework = frameworks.named(tuned.framework)
     if framework.has_settings_object:
@@ -165,7 +170,7 @@ def _is_running_the_call_of(
 
 
 def _is_in_the_file(frame: FrameType, site: CallSite) -> bool:
-    """Returns True if the frame runs code from the file of the tuned call, even if the project has moved."""
+    """Returns True if the frame runs the file that built the tuned loader, even if the project has moved."""
     file = os.path.normpath(frame.f_code.co_filename)
     path = _comparable(file)
     tuned_path = _comparable(site.file)
@@ -187,7 +192,7 @@ def _comparable(path: str) -> str:
 
 
 def _is_at_the_call(frame: FrameType, site: CallSite) -> bool:
-    """Returns True if the frame is running the tuned call, which may have moved to another line."""
+    """Returns True if the frame is in the call that built the tuned loader, even if its line has moved."""
     call = sites.call_at(frame)
     if not site.fingerprint:
         # The tuning could not tell which call it was, as with two on one line, so only the line is known.

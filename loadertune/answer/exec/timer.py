@@ -47,7 +47,10 @@ class Tally:
 
 
 def classes_that_start_workers(loader: Loader) -> list[type]:
-    """Returns DataLoader, and each class of this loader whose `__iter__` starts workers without it."""
+    """Returns DataLoader, and each class of this loader whose `__iter__` starts workers without it.
+
+    Each of those `__iter__` methods must be patched, to see every epoch begin.
+    """
     classes = []
     for loader_class in type(loader).__mro__:
         method = vars(loader_class).get("__iter__")
@@ -71,6 +74,7 @@ class WaitTimer:
         self._undos: list[patches.Undo] = []
 
     def install(self) -> None:
+        """Patches DataLoader and its iterators, so that starting an epoch and fetching a batch are timed."""
         self._undos.append(internals.hook_iterators(self._epoch_starting, self._fetch))
         self._time_iter(DataLoader)
         if hasattr(os, "register_at_fork"):
@@ -89,15 +93,20 @@ class WaitTimer:
                 self._time_iter(loader_class)
 
     def _is_new_wait(self) -> bool:
-        """Returns True if this is the training thread, and it is not inside a call that is being timed."""
+        """Returns True if this is the training thread, and it is not inside a call that is being timed.
+
+        A loader that is read inside another's dataset would otherwise be counted twice.
+        """
         return threading.get_ident() == self._training_thread and not self._is_waiting
 
     def _tally_outside_workers(self, loader: Loader) -> Tally | None:
+        """Returns the object that adds up this loader's waits, or None in a worker or for an untimed one."""
         if torch.utils.data.get_worker_info():
             return None
         return self._tally_of(loader)
 
     def _time_iter(self, loader_class: Any) -> None:
+        """Patches the class's `__iter__`, to time how long training waits for an epoch to start."""
         original = loader_class.__iter__
 
         @functools.wraps(original)
@@ -109,6 +118,7 @@ class WaitTimer:
         self._undos.append(patches.replace(loader_class, "__iter__", __iter__, "to time each epoch's start"))
 
     def _time_del(self, iterator_class: Any) -> None:
+        """Patches the iterator's `__del__`, to time the workers' shutdown after a loop was left early."""
         original = iterator_class.__del__
         is_finalizing = sys.is_finalizing
 
@@ -122,6 +132,7 @@ class WaitTimer:
         self._undos.append(patches.replace(iterator_class, "__del__", __del__, "to time the end of workers"))
 
     def _epoch_starting(self, iterator: Any, loader: Loader) -> None:
+        """Records which loader this iterator's waits count for, and tells its tally that an epoch begins."""
         tally = self._tally_outside_workers(loader)
         if tally is None:
             return
@@ -132,7 +143,7 @@ class WaitTimer:
             self._time_del(iterator_class)
 
     def _start_or_stop(self, tally: Tally | None, call: Callable[[], Any]) -> Any:
-        """Makes a call that starts or stops workers, and adds its time to the tally."""
+        """Makes a call that starts or stops workers, and adds its time to the loader's waiting in `tally`."""
         if tally is None or not self._is_new_wait():
             return call()
         began = time.perf_counter()
@@ -145,7 +156,7 @@ class WaitTimer:
             tally.add_start_or_stop(began, time.perf_counter())
 
     def _fetch(self, iterator: Any, fetch: Callable[[], Any]) -> Any:
-        """Returns the next batch, and adds the time that it took to the loader's tally."""
+        """Returns the next batch, and adds the time that it took to the waiting recorded for its loader."""
         tally = self._tallies.get(iterator)
         if tally is None:
             return fetch()
@@ -168,6 +179,7 @@ class WaitTimer:
 
 
 def _fetch_in_the_background(tally: Tally, fetch: Callable[[], Any]) -> Any:
+    """Returns the next batch for a thread that reads ahead, and records its time apart from the waiting."""
     has_batch = False
     began = time.perf_counter()
     try:

@@ -51,7 +51,10 @@ class Training:
         self._wait_report.timer.install()
 
     def built(self, loader: Loader) -> None:
-        """Gives a new loader its answer, if it is one that was tuned. It is called as a constructor ends."""
+        """Gives a new loader the tuned settings, if it is recognised as one that was tuned.
+
+        sitecustomize.py calls this as each DataLoader's constructor ends.
+        """
         in_frameworks = matching.framework_locals()
         self._restore_trainer_settings(loader, in_frameworks)
         original = self._loader_being_copied(loader, in_frameworks)
@@ -76,9 +79,11 @@ class Training:
     def _apply_the_answer(
         self, loader: Loader, tuned: TunedLoader, original: Loader | None, own_arguments: dict[str, Any]
     ) -> None:
-        """Sets the answer's keywords and code on the loader, and hands the loader to the guard.
+        """Gives the loader its tuned keywords, and any worker_init_fn or dataset wrapper that goes with them.
 
-        `original` is the loader of which this one is a framework's copy, if it is one.
+        From then on, the dataset is checked for changes that workers would miss. `own_arguments` are the
+        script's own values, which come back if the tuned ones turn out to be unsafe. `original` is the loader
+        of which this one is a framework's copy, if it is one.
         """
         known_code = self._known_code(loader, tuned, original)
         code_arguments = self._code_arguments(loader, tuned, original)
@@ -98,7 +103,11 @@ class Training:
         own_arguments: dict[str, Any],
         in_frameworks: FrameworkLocals,
     ) -> None:
-        """Gives the answer's keywords to the framework's object that is building this loader, if one is."""
+        """Gives the tuned keywords to the trainer, or other framework object, that is building this loader.
+
+        Its own loader settings must agree with the loader. Its former values are kept, so that they can be
+        restored before it builds another one.
+        """
         building_framework = frameworks.named(tuned.framework)
         for framework, value in in_frameworks:
             if framework is not building_framework or not framework.owns(value):
@@ -110,9 +119,9 @@ class Training:
                 self._keywords_set_on_trainers.update(tuned.keywords)
 
     def _restore_trainer_settings(self, loader: Loader, in_frameworks: FrameworkLocals) -> None:
-        """Takes an earlier answer out of the trainer that is building this loader, and out of the loader.
+        """Undoes an earlier loader's tuned keywords in the trainer that builds this loader, and in this one.
 
-        A trainer whose settings hold an answer would pass it to every loader, even one that was not checked.
+        A trainer whose settings hold them would pass them to every loader, even one that was not checked.
         """
         for framework, value in in_frameworks:
             if id(value) not in self._own_keywords_of_trainers or not framework.owns(value):
@@ -125,7 +134,8 @@ class Training:
     def _match(self, loader: Loader, in_frameworks: FrameworkLocals) -> TunedLoader | None:
         """Returns the tuned loader that this new one is, or None if it is none of them.
 
-        If the call matches, but other code now makes the samples, it warns and returns None.
+        If the same call in the source builds it, but other code now makes its samples, this warns and returns
+        None.
         """
         candidates = matching.candidates_for(loader, self._plan.loaders, in_frameworks)
         if not candidates:
@@ -145,9 +155,10 @@ class Training:
         return None
 
     def _own_arguments(self, loader: Loader, tuned: TunedLoader, original: Loader | None) -> dict[str, Any]:
-        """Returns the script's own values of the DataLoader arguments that the answer may replace.
+        """Returns the script's own values of the DataLoader arguments that the tuned ones may replace.
 
-        A framework's copy may have been built with the answer's values, so those of its original are used.
+        They are kept so that the change can be undone. If a framework copied this loader from `original`, it
+        may have the tuned values already, so those that were kept for `original` are used.
         """
         guarded_original = None
         if original is not None:
@@ -163,10 +174,11 @@ class Training:
         return arguments
 
     def _known_code(self, loader: Loader, tuned: TunedLoader, original: Loader | None) -> SampleCode | None:
-        """Returns the sample code that this loader may run in workers, or None if that cannot be told.
+        """Returns a record of the dataset and collate code that this loader may run in workers, or None.
 
-        That is the code that was checked. A framework's copy may also run the framework's own wrappers,
-        which depend on the number of ranks.
+        That is the code that the data checks ran. If a framework copied this loader from `original`, it may
+        also run the framework's own wrappers, which depend on the number of ranks. None means that the code
+        is not known, so it will not be compared later.
         """
         checked = tuned.site.checked
         if checked is None or original is None:
@@ -177,9 +189,9 @@ class Training:
         return checked.joined(code_of_the_copy)
 
     def _worker_init_adder(self, tuned: TunedLoader) -> Callable[[Any], Any] | None:
-        """Returns a function that puts the answer's worker set-up in front of a script's worker_init_fn.
+        """Returns a function that puts the tuning's worker set-up code before a script's worker_init_fn.
 
-        It returns None if the answer has no such set-up.
+        It is needed if the script assigns a worker_init_fn later. This returns None if there is no such code.
         """
         if not tuned.init_worker:
             return None
@@ -188,9 +200,9 @@ class Training:
         return functools.partial(module.chained, init_worker)
 
     def _code_arguments(self, loader: Loader, tuned: TunedLoader, original: Loader | None) -> dict[str, Any]:
-        """Returns the `worker_init_fn` and the wrapped `dataset` that the answer's code gives this loader.
+        """Returns the `worker_init_fn` and the wrapped `dataset` for this loader, if the tuning chose any.
 
-        A framework's copy shares those of its original.
+        If a framework copied this loader from `original`, it shares those of `original`.
         """
         module = importlib.import_module(self._module_name)  # Its top level may be part of the answer.
         arguments = {}
@@ -209,9 +221,10 @@ class Training:
         return arguments
 
     def _loader_being_copied(self, loader: Loader, in_frameworks: FrameworkLocals) -> Loader | None:
-        """Returns the recognised loader of which a framework is now building this copy, or None.
+        """Returns the tuned loader of which a framework is now building this copy, or None.
 
-        Such a copy may be made from the arguments that the script gave, and so would lose the answer.
+        Lightning and accelerate make such copies. One may be made from the arguments that the script gave,
+        and so would lose the tuned settings.
         """
         for framework, value in in_frameworks:
             if not framework.copies_loaders or not internals.is_loader(value) or value is loader:
@@ -245,7 +258,7 @@ def _keywords_of(loader: Loader) -> dict[str, Any]:
 
 
 def keywords_for(loader: Loader, tuned: TunedLoader) -> dict[str, Any]:
-    """Returns the answer's keywords, with the loader's own for those that the answer does not decide."""
+    """Returns the tuned DataLoader keywords, with the loader's own for those that the tuning left open."""
     keywords = _keywords_of(loader)
     if tuned.keywords["num_workers"]:
         # A loader that was built without workers has None here, which its new workers could not use.

@@ -23,7 +23,7 @@ class _Total(Tally):
     batches: int = 0
 
     def add_fetch(self, began: float, ended: float, has_batch: bool) -> None:
-        """Adds the part of a fetch in which the device had no work left from the last step."""
+        """Adds the time of one `next(iterator)`, less the time for which the GPU was still busy anyway."""
         self.seconds += max(0.0, ended - began - self.overlap_seconds)
         if has_batch:
             self.batches += 1
@@ -46,11 +46,15 @@ class WaitReport:
         self.timer = WaitTimer(self._total_of, threading.get_ident())
 
     def note_left_alone(self, tuned: TunedLoader) -> None:
-        """Notes that the user has been told why this loader got no answer, so the report need not say it."""
+        """Records that the user has been told why this loader was not changed, so the report need not."""
         self._left_alone.add(id(tuned))
 
     def _total_of(self, loader: Loader) -> _Total | None:
-        """Returns the total of a loader that begins an epoch, or None if that loader was not tuned."""
+        """Returns the running total of waiting for a loader that begins an epoch, or None if not tuned.
+
+        The first call in a process arranges for the report at exit. The first call for a loader warns if its
+        batch size or the number of ranks differs from the tuning's.
+        """
         rank, world_size = rank_and_world_size()
         if self._reporting_pid != os.getpid():
             self._reporting_pid = os.getpid()
@@ -69,6 +73,7 @@ class WaitReport:
         return self._totals[id(tuned)]
 
     def _report(self) -> None:
+        """Prints how long training waited for data, beside the projection, or why that is not known."""
         training = self._plan.loaders[0]
         total = self._totals.get(id(training))
         if total is None and id(training) in self._left_alone:

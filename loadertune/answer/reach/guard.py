@@ -57,29 +57,36 @@ def {tuned}(function):
 
 
 def sites_of(answer: Answer) -> list[CallSite]:
-    """Returns the answer's call as it was recorded for each of its loaders."""
+    """Returns the records of the call in the user's source that was tuned, one for each loader it built."""
     return [workload.site for workload in answer.workloads if workload.site]
 
 
 def may_build_others(answer: Answer) -> bool:
-    """Returns True if the answer's call may also build loaders that were not checked."""
+    """Returns True if the tuned call may also build loaders that were not checked, as a helper may."""
     return any(site.builds_others for site in sites_of(answer))
 
 
 def may_lose_their_init(answer: Answer) -> bool:
-    """Returns True if the answer's worker_init_fn could take the place of one that the tuning did not see."""
+    """Returns True if the tuned worker_init_fn could replace a user's one that the tuning did not see."""
     if answer.init_worker is None:
         return False
     return any(site.init_varies for site in sites_of(answer))
 
 
 def is_needed_to_paste(answer: Answer) -> bool:
-    """Returns True if pasting `**loader_kwargs` into the call is not safe, so the snippet needs `tuned`."""
+    """Returns True if pasting `**loader_kwargs` into the user's DataLoader call is not safe.
+
+    The snippet then defines a function to wrap the call in, as `tuned(DataLoader)(...)`. That skips loaders
+    which were not checked, and keeps the user's own worker_init_fn.
+    """
     return may_build_others(answer) or may_lose_their_init(answer)
 
 
 def helpers_of(answer: Answer, chains: bool) -> list[Code]:
-    """Returns the code that the answer's `tuned` calls. `chains` is as for `definition_of`."""
+    """Returns the helper functions that the generated wrapper in `tuned(DataLoader)(...)` calls.
+
+    `chains` is True if the wrapper must run the user's own worker_init_fn after the tuned one.
+    """
     helpers = []
     if _checks_each_loader(answer) and _knows_makeups(answer):
         helpers.append(_MAKEUP)
@@ -91,9 +98,10 @@ def helpers_of(answer: Answer, chains: bool) -> list[Code]:
 
 
 def keywords_of(answer: Answer) -> dict[str, str]:
-    """Returns the entries of `loader_kwargs` for `tuned`, with their values as Python source.
+    """Returns the entries of `loader_kwargs` for `tuned(DataLoader)(...)`, with values as Python source.
 
-    The call keeps its own arguments, so even a keyword whose value is torch's default must be there.
+    The user's call keeps its own arguments, so even a keyword whose value is torch's default must be there to
+    override them.
     """
     entries = {name: literal(value) for name, value in answer.keywords.items()}
     if answer.init_worker:
@@ -102,7 +110,11 @@ def keywords_of(answer: Answer) -> dict[str, str]:
 
 
 def definition_of(answer: Answer, chains: bool) -> str:
-    """Returns the source of `tuned`. With `chains`, the call's own worker_init_fn runs after the answer's."""
+    """Returns the source of `tuned`, which applies the tuned settings as `tuned(DataLoader)(...)`.
+
+    If the call may build other loaders, `tuned` changes only those that are like the checked ones. With
+    `chains`, the call's own worker_init_fn runs after the tuned one.
+    """
     names = answer.names
     steps = _steps_of(answer, chains)
     if not _checks_each_loader(answer):
@@ -129,7 +141,10 @@ def definition_of(answer: Answer, chains: bool) -> str:
 
 
 def _steps_of(answer: Answer, chains: bool) -> str:
-    """Returns the statements with which `tuned` puts the answer into one loader's arguments."""
+    """Returns the generated statements that put the tuned settings into one loader's arguments.
+
+    With `chains`, they keep the call's own worker_init_fn, to run after the tuned one.
+    """
     steps = []
     if chains:
         steps.append('own_init = kwargs.get("worker_init_fn")')
@@ -143,12 +158,15 @@ def _steps_of(answer: Answer, chains: bool) -> str:
 
 
 def _checks_each_loader(answer: Answer) -> bool:
-    """Returns True if `tuned` may meet loaders that were not checked, and so must tell them apart."""
+    """Returns True if the generated wrapper may meet loaders that were not checked, and must skip them."""
     return may_build_others(answer) or not _keywords_get_through(answer)
 
 
 def _keywords_get_through(answer: Answer) -> bool:
-    """Returns True if the call passes all that `tuned` reads or sets on to its DataLoader unchanged."""
+    """Returns True if the user's call passes the dataset and the tuned keywords to DataLoader unchanged.
+
+    A wrapper can then just edit the call's arguments. Otherwise it must patch DataLoader during the call.
+    """
     needed = {*keywords_of(answer), "dataset"}
     if _knows_makeups(answer):
         needed.add("collate_fn")
@@ -156,12 +174,15 @@ def _keywords_get_through(answer: Answer) -> bool:
 
 
 def _knows_makeups(answer: Answer) -> bool:
-    """Returns False for a result of an earlier release, which has only the class of each dataset."""
+    """Returns True if the result names the classes, functions and switches that made the checked samples.
+
+    A result of an earlier release has only the class of each dataset.
+    """
     return all(site.checked for site in sites_of(answer))
 
 
 def _makeups_of(answer: Answer) -> list[tuple[str, ...]]:
-    """Returns the different makeups of the loaders that were checked."""
+    """Returns, for each kind of checked loader, the names of the classes, functions and switches in it."""
     makeups: list[tuple[str, ...]] = []
     for site in sites_of(answer):
         if site.checked:
@@ -181,7 +202,10 @@ def _classes_of(answer: Answer) -> list[str]:
 
 
 def _as_a_set(names: tuple[str, ...]) -> str:
-    """Returns the source of a set of these names. Unusual ones are escaped, as they may be a stranger's."""
+    """Returns the source of a set of these names.
+
+    Unusual ones are escaped, since they may come from a stranger's result file.
+    """
     if not names:
         return "set()"
     texts = []
@@ -195,7 +219,7 @@ def _as_a_set(names: tuple[str, ...]) -> str:
 
 
 def _assignment_of_checked(items: list[str]) -> str:
-    """Returns the statement inside `tuned` that lists what was checked."""
+    """Returns the source of `checked = [...]`, with which the generated wrapper compares each loader."""
     return _bracketed("checked = [", items, "]", room=WIDTH - len(INDENT))
 
 

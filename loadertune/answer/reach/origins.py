@@ -61,16 +61,24 @@ class Origins:
 
     @property
     def has_a_choice(self) -> bool:
-        """True if what was traced may be made of other code in another call or another run."""
+        """True if the traced expressions may use other classes or functions in another call or run.
+
+        That is so if the source picks between objects on the way, or if one of the user's classes branches on
+        a value from a flag or a config file.
+        """
         return self._has_a_branch or any(self._tests_a_setting(kind) for kind in self.classes)
 
     def add(self, node: ast.expr) -> bool:
-        """Traces an expression and records its spelling. Returns True if its value may be a setting."""
+        """Follows an expression back through the source, and records the code that its value is made from.
+
+        It returns True if the value may be a setting, which is one that the source does not fix, such as a
+        command-line flag.
+        """
         self.spellings.add(" ".join(definitions.loose_words_of(node)))
         return self._trace(node)
 
     def _trace(self, node: ast.AST) -> bool:
-        """Traces a node unless that has been done, and returns True if its value may be a setting."""
+        """Follows a node back through the source, once. Returns True if it may come from a flag or config."""
         if node not in self._is_a_setting:
             self._is_a_setting[node] = False  # This ends the recursion if a variable is defined by itself.
             self._is_a_setting[node] = self._trace_anew(node)
@@ -79,7 +87,7 @@ class Origins:
         return self._is_a_setting[node]
 
     def _trace_anew(self, node: ast.AST) -> bool:
-        """Traces a node by its kind, and returns True if its value may be a setting."""
+        """Follows a node back according to its kind. Returns True if it may come from a flag or config."""
         if isinstance(node, ast.Name):
             return self._trace_variable(node)
         if isinstance(node, ast.Attribute):
@@ -96,7 +104,10 @@ class Origins:
         return has_a_setting
 
     def _trace_variable(self, node: ast.Name) -> bool:
-        """Traces a variable in the innermost comprehension, function or module that binds it."""
+        """Follows a variable back to the innermost comprehension, function or module that binds it.
+
+        It returns True if the value may come from a flag or a config file.
+        """
         self.names.add(node.id)
         for outer in self._program.around(node):
             for generator in getattr(outer, "generators", ()):
@@ -117,7 +128,10 @@ class Origins:
         return comprehension not in self._is_a_setting and variable.id != "_"
 
     def _trace_global(self, variable: Global) -> bool:
-        """Traces a module's variable. One that a function declares `global` may hold anything."""
+        """Follows a module's variable back. Returns True if it may come from a flag or a config file.
+
+        One that a function declares `global` may hold anything.
+        """
         module = self._program.tree_of(variable.file)
         is_a_setting = self._trace_bindings(variable.name, module)
         for node in ast.walk(module):
@@ -128,7 +142,11 @@ class Origins:
         return is_a_setting
 
     def _trace_bindings(self, name: str, scope: Scope) -> bool:
-        """Traces everything that binds a variable in one scope, and the statements that change its object."""
+        """Follows back everything that binds a variable in one scope, or that changes its object.
+
+        It returns True if the value may come from a flag or a config file. If a branch or a loop decides
+        which of several objects is bound, it records that the dataset may differ between runs.
+        """
         variables = self._program.locals_of(scope)
         # A name that nothing binds may come from `import *`.
         binders = variables.get(name) or variables.get("*", [])
@@ -144,7 +162,10 @@ class Origins:
         return is_a_setting
 
     def _trace_changes(self, name: str, scope: Scope) -> None:
-        """Traces each statement that changes a variable's object, such as `steps.append(Flip())`."""
+        """Follows back each statement that changes a variable's object, such as `steps.append(Flip())`.
+
+        If one may add code in a branch or a loop, it records that the dataset may differ between runs.
+        """
         for statement in nodes_in(scope):
             if not isinstance(statement, ast.Assign | ast.Expr) or not _changes_the_object(statement, name):
                 continue
@@ -153,7 +174,10 @@ class Origins:
                 self._has_a_branch = True
 
     def _trace_binder(self, name: str, binder: ast.AST) -> bool:
-        """Traces one node that binds a name: a parameter, an import, a definition or an assigned target."""
+        """Follows back a parameter, an import, a definition or an assigned target that binds this name.
+
+        It returns True if the value may come from a flag or a config file.
+        """
         if isinstance(binder, ast.arg):
             return self._trace_parameter(binder)
         if isinstance(binder, Import):
@@ -175,7 +199,10 @@ class Origins:
         return False
 
     def _trace_import(self, name: str, statement: Import) -> bool:
-        """Traces a name into the module that it is imported from, unless that is a library's."""
+        """Follows a name into the module that it is imported from, unless that is a library's.
+
+        It returns True if the value may come from a flag or a config file.
+        """
         self.spellings.add(definitions.import_of(name, statement))
         for alias in statement.names:
             if alias.asname == name:
@@ -186,7 +213,10 @@ class Origins:
         return self._trace_imported(imported)
 
     def _trace_imported(self, imported: Global | None) -> bool:
-        """Traces a variable of another of the user's modules. None stands for anything of a library's."""
+        """Follows back a variable of another of the user's modules. None stands for one of a library's.
+
+        It returns True if the value may come from a flag or a config file.
+        """
         if imported is None or not imported.name:
             return False
         if imported not in self._is_a_setting:
@@ -195,7 +225,11 @@ class Origins:
         return self._is_a_setting[imported]
 
     def _trace_loop(self, loop: ast.For) -> bool:
-        """Traces a loop's variable. The number of an epoch is like a setting, and any other is a choice."""
+        """Follows a loop's variable back, and returns True if it only counts epochs.
+
+        An epoch's number picks no code, so it is treated like a flag's value. Any other loop, such as one
+        over splits, is recorded as one that may build a different dataset in each turn.
+        """
         self.add(loop.iter)
         if source.mentions_epochs(loop) and ast.unparse(loop.iter).startswith("range("):
             return True
@@ -204,7 +238,11 @@ class Origins:
         return False
 
     def _trace_attribute(self, node: ast.Attribute) -> bool:
-        """Traces `owner.name`. It is a setting unless the owner is `self`, a class, a module or a call."""
+        """Follows `owner.name` back. Returns True if it may come from a flag or config, as `args.data` does.
+
+        That is assumed unless the owner is `self`, a class, a module or a call, which can be followed
+        further.
+        """
         self.names.add(node.attr)
         owner = node.value
         if isinstance(owner, ast.Name) and owner.id in _SELF:
@@ -225,7 +263,11 @@ class Origins:
         return True
 
     def _trace_member(self, node: ast.Attribute) -> bool:
-        """Traces `self.name` to the assignments in its class. If there are none, it counts as a setting."""
+        """Follows `self.name` back to the assignments in its class.
+
+        It returns True if the value may come from a flag or a config file, which is assumed if the class
+        never assigns it.
+        """
         classes = [outer for outer in self._program.around(node) if isinstance(outer, ast.ClassDef)]
         if not classes:
             return True
@@ -249,7 +291,11 @@ class Origins:
         return is_a_setting
 
     def _trace_call(self, call: ast.Call) -> bool:
-        """Traces a call's callee and arguments, and what it returns if it is one of the user's functions."""
+        """Follows back a call's callee and arguments, and what it returns if it is a function of the user's.
+
+        It returns True if the result may come from a flag or a config file. If a factory such as `getattr` is
+        given such a value, it records that the dataset may differ between runs.
+        """
         self.called.add(source.name_of(call.func))
         has_a_setting = self._trace(call.func)
         callees = self._definitions_of(call.func)
@@ -272,7 +318,10 @@ class Origins:
         return has_a_setting and (not is_a_class or name == "Path")
 
     def _trace_arguments(self, call: ast.Call, callees: list[Function | ast.ClassDef]) -> bool:
-        """Traces a call's arguments, and notes which parameters get a setting. Returns True if any does."""
+        """Follows a call's arguments back. Returns True if any may come from a flag or a config file.
+
+        It records the parameters that get such a value, to see later whether a class branches on them.
+        """
         parameters = []
         for callee in callees:
             parameters += _positional_names(callee)
@@ -292,7 +341,11 @@ class Origins:
         return has_a_setting
 
     def _trace_result(self, function: Function, call: ast.Call) -> bool:
-        """Traces what one of the user's functions returns to this call. Several returns are a choice."""
+        """Follows back what one of the user's functions returns to this call.
+
+        It returns True if that may come from a flag or a config file. If the function has several returns, it
+        records that the dataset may differ between runs.
+        """
         self._entered_by.setdefault(function, call)
         returned = []
         for node in nodes_in(function):
@@ -306,7 +359,11 @@ class Origins:
         return is_a_setting
 
     def _trace_parameter(self, parameter: ast.arg) -> bool:
-        """Traces a parameter to what its function's callers pass. An unknown value counts as a setting."""
+        """Follows a parameter back to what its function's callers pass.
+
+        It returns True if the value may come from a flag or a config file, which is assumed if the source
+        does not show it. If callers may pass different code, it records that the dataset may differ.
+        """
         function = self._program.scopes_around(parameter)[0]
         assert isinstance(function, source.FunctionNode)
         if parameter.arg in _SELF:
@@ -369,7 +426,7 @@ class Origins:
                 yield node
 
     def _tests_a_setting(self, kind: ast.ClassDef) -> bool:
-        """Returns True if the code of this class takes different paths depending on a setting."""
+        """Returns True if this class branches on a value that may come from a flag or a config file."""
         settings = set(self._given_settings)
         for node in ast.walk(kind):
             # An assignment such as `self.mode = mode` passes the setting on to another name.
@@ -443,7 +500,7 @@ class Origins:
         return isinstance(parent, ast.Call) and parent.func is node
 
     def _is_conditional(self, node: ast.AST) -> bool:
-        """Returns True if the node is in a branch or a loop of its scope, other than the main guard."""
+        """Returns True if the node is in a branch or a loop of its scope, other than `if __name__ == ...`."""
         for outer in self._program.around(node):
             if isinstance(outer, Scope):
                 break
@@ -463,7 +520,7 @@ class Origins:
 def _chooses_between_objects(node: ast.AST, has_a_setting: bool) -> bool:
     """Returns True for an expression that picks one of several objects, and not merely a number or a string.
 
-    `has_a_setting` is True if some part of the expression may be a setting.
+    `has_a_setting` is True if some part of the expression may come from a flag or a config file.
     """
     if isinstance(node, ast.IfExp):
         return not (_is_a_literal(node.body) and _is_a_literal(node.orelse))
@@ -503,14 +560,14 @@ def _changes_the_object(statement: ast.Assign | ast.Expr, name: str) -> bool:
 
 
 def _only_reads_a_setting(call: ast.Call) -> bool:
-    """Returns True for a call such as `config.get("root")`, which makes no object."""
+    """Returns True for a lookup such as `config.get("root")`, which builds no object despite its name."""
     if source.name_of(call.func) != "get" or not call.args:
         return False
     return _is_a_literal(call.args[0])
 
 
 def _may_be_code(value: ast.expr) -> bool:
-    """Returns False for a value that is plainly data, such as `max(best, accuracy)`."""
+    """Returns True if the value may be a transform or the like, unlike `max(best, accuracy)` or a number."""
     if isinstance(value, ast.Call) and source.name_of(value.func) in _FUNCTIONS_THAT_GIVE_NUMBERS:
         return False
     has_a_call = any(isinstance(node, ast.Call | ast.Lambda) for node in ast.walk(value))

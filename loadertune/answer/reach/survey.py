@@ -36,7 +36,10 @@ class Survey:
     """Answers questions about one call, from the project's source as it is now."""
 
     def __init__(self, site: CallSite, folder: Path) -> None:
-        """`folder` is the one that the site's paths are relative to."""
+        """Finds the loader's call that `site` records, and traces its dataset back through the source.
+
+        `folder` is the one that the site's paths are relative to.
+        """
         self._site = site
         self._folder = str(folder)
         self._files = [self.path_of(name) for name, _ in site.sources]
@@ -47,11 +50,16 @@ class Survey:
             self._origins.add(expression)
 
     def path_of(self, name: str) -> str:
-        """Returns the absolute path of a file that the site names. The site may come from Windows."""
+        """Returns the absolute path of a file that a result names, even one that was saved on Windows."""
         return os.path.abspath(os.path.join(self._folder, name.replace("\\", "/")))
 
     def completed(self) -> CallSite:
-        """Returns the site with the facts that come from the source, if its call can be found."""
+        """Returns the record of the loader's call, with the facts that only the source can show.
+
+        They say whether the call may build other loaders, get another worker_init_fn, or be wrapped in a
+        function that edits its keywords. There is also a hash of the code that builds the dataset. The record
+        is returned unchanged if the call cannot be found.
+        """
         if self._call is None or not self._site.fingerprint:
             return self._site
         return replace(
@@ -63,12 +71,18 @@ class Survey:
         )
 
     def set_up(self) -> str:
-        """Returns a hash of the code that puts the dataset together, and of the code that changes it."""
+        """Returns a hash of the code that puts the dataset together, and of the code that changes it.
+
+        `apply` compares it with the saved hash, to notice an edit since the tuning.
+        """
         spellings = {*self._origins.spellings, *self._changes_to_the_dataset()}
         return definitions.hash_of(sorted(spellings))
 
     def has_unseen_uses(self, seen: Collection[CallSite]) -> bool:
-        """Returns True if this call may go on to build more loaders than those whose sites are in `seen`."""
+        """Returns True if the source suggests that this call builds more loaders than the tuning saw.
+
+        `seen` has a record of the call behind each loader that was built before the script was stopped.
+        """
         if self.unchecked_use_of_the_trainer(seen):
             return True
         if self._origins.has_a_choice and self._meets_unchecked_classes(seen):
@@ -87,7 +101,8 @@ class Survey:
     def unchecked_use_of_the_trainer(self, seen: Collection[CallSite]) -> str | None:
         """Returns `file:line` of a call that gives a Trainer a kind of dataset that was not checked.
 
-        It returns None if there is no such call, or if this site does not make a Trainer's settings.
+        It returns None if there is no such call, or if the tuned call does not make a Hugging Face Trainer's
+        arguments. `seen` has a record of the call behind each loader that the tuning saw.
         """
         if not self._site.prefix:
             return None
@@ -109,7 +124,11 @@ class Survey:
         return lines
 
     def unseen_calls_with_a_count(self, seen_places: Collection[str]) -> Iterator[str]:
-        """Yields `file:line` for each other call that builds a loader whose worker count a flag may set."""
+        """Yields `file:line` for each loader's call that did not run, and whose worker count is a variable.
+
+        A flag of the script that sets the tuned loader's worker count may set theirs too. `seen_places` has
+        `file:line` for the calls that did run.
+        """
         seen_lines = {self._absolute_place(place) for place in seen_places}
         for file in self.program.with_their_imports(self._files):
             for call in self._calls_in(file):
@@ -118,6 +137,7 @@ class Survey:
                     yield f"{file}:{call.lineno}"
 
     def _new_origins(self) -> Origins:
+        """Returns a new tracer, which follows expressions back through this project's source."""
         return Origins(self.program, self._folder, self._files)
 
     def _calls_in(self, file: str) -> list[ast.Call]:
@@ -143,7 +163,10 @@ class Survey:
         return [*roots, self._folder]
 
     def _argument(self, name: str) -> ast.expr | None:
-        """Returns the user's expression for one of the call's arguments, less what `apply` put around it."""
+        """Returns the user's expression for one argument of the loader's call, or None if it is not given.
+
+        If `loadertune apply` has wrapped that expression in a call of its own, this returns what is inside.
+        """
         assert self._call
         given: dict[str | None, ast.expr] = dict(zip(self._site.positional, self._call.args, strict=False))
         for keyword in self._call.keywords:
@@ -154,7 +177,11 @@ class Survey:
         return value
 
     def _expressions_that_make_samples(self) -> list[ast.expr]:
-        """Returns the call's callee, dataset and collate_fn. Without a dataset, any argument may be it."""
+        """Returns the expressions in the loader's call that decide its samples: callee, dataset, collate_fn.
+
+        If no argument is known to be the dataset, all are returned. The list is empty if the call was not
+        found, or if it only makes a framework's settings.
+        """
         call = self._call
         if call is None or self._site.prefix:
             return []
@@ -169,7 +196,10 @@ class Survey:
         return [callee, dataset, collate_fn]
 
     def _builds_others(self) -> bool:
-        """Returns True if the call may build a loader whose samples are made by other code."""
+        """Returns True if the call may also build a loader with another dataset, transform or collate_fn.
+
+        The tuned settings were not checked with those, and must be kept from such a loader.
+        """
         if self._site.prefix:
             return False  # The call makes a framework's settings, and no guard can go around that.
         if self._origins.has_a_choice:
@@ -197,7 +227,8 @@ class Survey:
     def _takes_keywords(self) -> bool:
         """Returns True if a function around the call would see the arguments that its DataLoader gets.
 
-        The dataset must come first, and all else that the guard needs must be given by name.
+        The dataset must come first. `collate_fn`, `worker_init_fn`, `timeout` and the tuned keywords must not
+        be given by position, and the callee must not add a function of its own.
         """
         assert self._call
         arguments = self._call.args
@@ -215,13 +246,17 @@ class Survey:
 
     @functools.cached_property
     def _origins_of_the_callee(self) -> Origins:
+        """Where the class or function that builds the loader comes from, as far as the source shows."""
         assert self._call
         origins = self._new_origins()
         origins.add(call_names.callee_of(self._call))
         return origins
 
     def _callee_may_add(self, keyword: str) -> bool:
-        """Returns True if the callee is a subclass that mentions this keyword, a partial, or unknown."""
+        """Returns True if what is called to build the loader may itself pass this keyword to DataLoader.
+
+        That is so for a subclass that mentions the keyword, for a partial, and for a callee that is unknown.
+        """
         origins = self._origins_of_the_callee
         if any(keyword in ast.unparse(kind) for kind in origins.classes):
             return True
@@ -237,7 +272,10 @@ class Survey:
         return any(word in self.program.text_of(file) for file in files if not _is_from_apply(file))
 
     def _changes_to_the_dataset(self) -> Iterator[str]:
-        """Yields a description of each statement that sets an attribute or a global of the sample code."""
+        """Yields a text for each statement that may change an attribute or a global that makes samples.
+
+        The texts are hashed, so that adding a line such as `dataset.size = 64` after the tuning is noticed.
+        """
         members = self._members_of_the_sample_code()
         variables = {definition.name for definition in self._site.definitions}
         for file in self.program.with_their_imports(self._files):
@@ -264,7 +302,7 @@ class Survey:
         return members
 
     def _changed_by(self, node: ast.AST, members: set[str], variables: set[str]) -> Iterator[str]:
-        """Yields, as text, each of these attributes and global variables that one node may change."""
+        """Yields, as text, the attributes in `members` and globals in `variables` that `node` may change."""
         if isinstance(node, ast.Global):
             yield from variables.intersection(node.names)
         if isinstance(node, ast.Call) and source.name_of(node.func) == "setattr":
@@ -298,7 +336,7 @@ class Survey:
         return any(_LOADER_CLASS.fullmatch(other) for other in names)
 
     def _absolute_place(self, place: str) -> str:
-        """Returns a site's `file:line` with the file's absolute path."""
+        """Returns a saved `file:line` with the file's absolute path."""
         file, _, line = place.rpartition(":")
         return f"{self.path_of(file)}:{line}"
 

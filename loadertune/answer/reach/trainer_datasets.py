@@ -25,7 +25,12 @@ _POSITIONS_OF_ITS_OWN_DATASETS = slice(3, 5)
 def calls_with_another_dataset(
     calls: list[ast.Call], new_origins: Callable[[], Origins]
 ) -> Iterator[ast.Call]:
-    """Yields each of these calls that gives a Trainer a dataset which is unlike the Trainer's own."""
+    """Yields each `predict` or `evaluate` call that gives a Trainer a dataset unlike those it was made with.
+
+    The tuned settings would reach that dataset, although it was not checked. Datasets count as alike if the
+    source builds them with the same classes and functions. `new_origins` makes an object that traces an
+    expression back through the source.
+    """
     own_origins = new_origins()
     own_expressions = set()
     for dataset in _own_datasets(calls):

@@ -32,6 +32,7 @@ class _ImportHook:
         self._patchers = patchers
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        """Returns the usual spec of a module that is to be patched, set up to patch it once it has run."""
         if name not in self._patchers:
             return None
         spec: Any = PathFinder.find_spec(name, path)
@@ -59,13 +60,17 @@ class _AnswerImporter:
         return None
 
     def exec_module(self, module: "Any") -> None:
+        """Runs the code that the tuned loaders need, whose source `exec` put in an environment variable."""
         source = _unpack(_variables[_EXEC])["module"]
         code = compile(source, f"<{_ANSWER_MODULE}>", "exec")
         exec(code, vars(module))
 
 
 def _unpack(packed: str) -> "Any":
-    """Returns the JSON value of a plan. This undoes `_pack` in launch.py."""
+    """Decodes the environment variable in which `exec` or `watch` passes its instructions, as JSON.
+
+    This undoes `_pack` in launch.py.
+    """
     import base64
     import json
     import zlib
@@ -85,7 +90,7 @@ class _Listeners:
         self.all: list[Any] = []
 
     def start(self) -> None:
-        """Imports loadertune, which then patches torch to time the loaders."""
+        """Imports loadertune and starts `exec` or `watch` in this process, which patches torch's loaders."""
         from loadertune.answer.exec import entry
 
         self.are_started = True
@@ -103,7 +108,10 @@ class _Listeners:
                 print(f"loadertune: warning: this process cannot be watched: {error!r}", file=sys.__stderr__)
 
     def about_to_set(self, loader: "Any", attribute: str) -> None:
-        """Tells the listeners about a loader, if setting this attribute is its constructor's last step."""
+        """Tells `exec` or `watch` of a new loader, if setting this attribute ends its constructor.
+
+        The patched `DataLoader.__setattr__` calls this. The first call also imports loadertune.
+        """
         if not self.are_started:
             self.start()
         if not self.all:
@@ -116,7 +124,7 @@ class _Listeners:
 
 
 def _patch_dataloader(module: "Any") -> None:
-    """Makes torch's DataLoader start the listeners, and tell them when a constructor ends."""
+    """Patches DataLoader, so that `exec` or `watch` starts on its first use, and hears of each new loader."""
     import functools
 
     loader_class = module.DataLoader
@@ -145,7 +153,10 @@ def _patch_dataloader(module: "Any") -> None:
 
 
 def _hide_our_variables() -> None:
-    """Makes `os.environ` what it would be under plain Python."""
+    """Takes the `LOADERTUNE_*` variables and our PYTHONPATH entry out of `os.environ`.
+
+    A watched script then sees what it would under plain Python. Its child processes still inherit them.
+    """
     for name in _variables:
         del os.environ[name]
     paths = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
@@ -164,13 +175,16 @@ def _variables_for_a_child(environment: "Mapping[str, str]") -> dict[str, str]:
 
 
 def _export_our_variables() -> None:
-    """Sets our variables in the environment that children inherit. `os.environ` does not show that."""
+    """Sets the variables that make child processes run this file too, without changing `os.environ`."""
     for name, value in _variables_for_a_child(os.environ).items():
         os.putenv(name, value)
 
 
 def _patch_subprocess(module: "Any") -> None:
-    """Adds our variables for a child that gets a copy of `os.environ`, as the ranks of torchrun do."""
+    """Patches Popen so that each child runs this file too, even if it is given an `env` of its own.
+
+    The ranks of torchrun get a copy of `os.environ`, from which loadertune's variables have been removed.
+    """
     import functools
 
     original = module.Popen.__init__
@@ -188,7 +202,7 @@ def _patch_subprocess(module: "Any") -> None:
 
 
 def _patch_multiprocessing(module: "Any") -> None:
-    """Exports our variables again before each process starts, in case the script assigned to PYTHONPATH."""
+    """Patches `Process.start` so that the child runs this file too, even if the script set PYTHONPATH."""
     original = module.BaseProcess.start
 
     def start(process: "Any") -> None:
@@ -199,7 +213,7 @@ def _patch_multiprocessing(module: "Any") -> None:
 
 
 def _patch_os(module: "Any") -> None:
-    """Adds our variables for a script that replaces itself, and passes on a copy of `os.environ`."""
+    """Patches `os.execve`, so that a script which replaces itself with a new `env` still runs this file."""
     original = module.execve
 
     def execve(path: "Any", argv: "Any", env: "Any") -> None:
@@ -209,6 +223,11 @@ def _patch_os(module: "Any") -> None:
 
 
 def _install_hooks() -> None:
+    """Arranges for DataLoader to be patched as soon as it is imported, without importing torch here.
+
+    Under `exec`, it also makes the code that the tuned loaders need importable. Under `watch`, it hides
+    loadertune's environment variables from the script, and passes them on to child processes.
+    """
     patchers: dict[str, Callable[[Any], None]] = {"torch.utils.data.dataloader": _patch_dataloader}
     if _EXEC in _variables:
         sys.meta_path.insert(0, _AnswerImporter())
