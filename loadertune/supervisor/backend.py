@@ -33,7 +33,11 @@ class PoolBackend:
         self._next_load_sample = 0.0
 
     def measure(self, request: Measure, waits: Waits) -> Trial:
-        """Runs a trial, and retires its process if loading in-process has filled a cache in the dataset."""
+        """Times a DataLoader in a child process, and returns the trial with secrets removed from errors.
+
+        If loading without workers has filled a cache in the dataset, that process is not used again, since
+        later timings there would be too fast.
+        """
         trial = self._pool.measure(request, waits)
         # A cache in a worker or in a wrapper ends with the trial, so only in-process reading matters.
         read_the_dataset_itself = trial.ok and not could_change_the_data(request.settings)
@@ -43,7 +47,11 @@ class PoolBackend:
         return replace(trial, failure=self._scrubbed(trial.failure))
 
     def calibrate(self, request: Calibrate, waits: Waits) -> Calibration:
-        """Runs a calibration, and retires its process if loading in-process has filled a cache."""
+        """Times a few small batches in a child process, and removes secrets from any error.
+
+        If loading without workers has filled a cache, that process is not used again, since later timings
+        there would be too fast.
+        """
         calibration = self._pool.calibrate(request, waits)
         was_in_process = calibration.ok and request.settings.num_workers == 0
         if was_in_process and is_faster(calibration.rereads, calibration.fetches):
@@ -52,9 +60,11 @@ class PoolBackend:
         return replace(calibration, failure=self._scrubbed(calibration.failure))
 
     def seconds_to_ready(self, settings: Settings) -> float:
+        """Returns the time to build the dataset again, or 0 if a running process can time `settings`."""
         return self._pool.seconds_to_ready(settings)
 
     def kept_workers(self, settings: Settings) -> Settings | None:
+        """Returns the settings of any workers left running in the process that would run this trial."""
         return self._pool.kept_workers(settings)
 
     def busy_cpus(self) -> float:

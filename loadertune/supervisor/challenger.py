@@ -31,16 +31,17 @@ STAND_IN_ERROR = 1.5
 
 
 def challenger_of(line: Loaders) -> Settings | None:
-    """Returns the best checked settings for these loaders, or None if no settings qualify.
+    """Returns the best settings that passed the data checks, to set against the user's own, or None.
 
-    Settings with remedies qualify only if they gain enough to justify their code. For a single loader, the
+    `line` has the loaders that one DataLoader call builds, which must all take the same settings. Settings
+    with remedies (extra code) qualify only if they gain enough to justify that code. For a single loader, the
     result may be the user's own settings.
     """
     on_real_steps = _real_estimates(line)
     rivals = _runs_of_rivals(line, on_real_steps)
 
     def earns_its_code(settings: Settings) -> bool:
-        """Returns True if the settings have no remedy, or beat their rivals with less code by enough."""
+        """Returns True if the settings need no extra code, or beat all those with less code by enough."""
         if is_plain(settings):
             return True
         run = _whole_run(settings, line, on_real_steps)
@@ -50,7 +51,11 @@ def challenger_of(line: Loaders) -> Settings | None:
 
 
 def best_keywords_of(line: Loaders) -> Settings | None:
-    """Returns the best safe settings without a remedy, which may be the first loader's own."""
+    """Returns the best safe settings that need no extra code, or None if there are none.
+
+    `line` has the loaders that one DataLoader call builds, which must all take the same settings. The result
+    may be the settings that the first of them has now.
+    """
     best = _best(line, is_plain)
     if not may_stay(line):
         if best is None and not _real_estimates(line) and suits_all(Settings(), line):
@@ -68,8 +73,8 @@ def best_keywords_of(line: Loaders) -> Settings | None:
 def settings_of_each(settings: Settings, line: Loaders) -> dict[LoaderTuning, Settings]:
     """Returns the settings that each loader would have if `settings` were the answer for all of them.
 
-    The first loader's own settings are a special case. If they are allowed, they mean that nothing changes,
-    so every loader keeps its own.
+    `line` has the loaders that one DataLoader call builds. The first loader's own settings are a special
+    case. If they are allowed, they mean that nothing changes, so every loader keeps its own.
     """
     if settings == line[0].baseline and may_stay(line):
         return {loader: loader.baseline for loader in line}
@@ -77,7 +82,10 @@ def settings_of_each(settings: Settings, line: Loaders) -> dict[LoaderTuning, Se
 
 
 def code_is_a_close_call(line: Loaders) -> bool:
-    """Returns True if more rounds on the script's steps could change whether extra code is worth printing."""
+    """Returns True if more timings in the script's loop could change whether extra code is recommended.
+
+    `line` has the loaders that one DataLoader call builds. The first of them holds the timings so far.
+    """
     race = line[0].race
     on_real_steps = _real_estimates(line)
     if race is None or not on_real_steps:
@@ -90,14 +98,19 @@ def code_is_a_close_call(line: Loaders) -> bool:
 
 
 def _runs_of_rivals(line: Loaders, on_real_steps: dict[Settings, Estimate]) -> dict[Settings, Run]:
-    """Returns the whole run with each of the safe settings that extra code may have to beat."""
+    """Returns the whole run's time with each of the safe settings that extra code may have to beat.
+
+    `line` has the loaders that one DataLoader call builds. `on_real_steps` has the first one's runs as timed
+    in the script's own training loop, if they were.
+    """
     return {settings: _whole_run(settings, line, on_real_steps) for settings in _rivals_of_code(line)}
 
 
 def _best(line: Loaders, only: Filter) -> Settings | None:
-    """Returns the best checked settings that pass `only`, or None if there are none.
+    """Returns the best settings that pass `only` and whose data was checked, or None if there are none.
 
-    A race on the script's own steps decides if there was one. Otherwise the trials and the forecast do.
+    They must suit all of `line`, the loaders that one DataLoader call builds. Timings in the script's own
+    training loop decide if there are any. Otherwise the search's trials and predictions do.
     """
     race = line[0].race
     if race and _real_estimates(line):
@@ -114,7 +127,8 @@ def _best(line: Loaders, only: Filter) -> Settings | None:
 def _real_estimates(line: Loaders) -> dict[Settings, Estimate]:
     """Returns the first loader's run with each setting, as timed on the script's own training steps.
 
-    It is empty if there was no such race, or if that race's winner does not suit the line's other loaders.
+    `line` has the loaders that one DataLoader call builds. The result is empty if there are no such timings,
+    or if the settings that won them are ruled out for any of those loaders.
     """
     race = line[0].race
     if race is None or not suits_all(race.challenger, line):
@@ -123,7 +137,10 @@ def _real_estimates(line: Loaders) -> dict[Settings, Estimate]:
 
 
 def _rivals_of_code(line: Loaders) -> list[Settings]:
-    """Returns the safe settings that could be the answer in the place of some with more code."""
+    """Returns the safe settings that any with more extra code must beat in order to be recommended.
+
+    They suit all of `line`, the loaders that one DataLoader call builds.
+    """
     first = line[0]
     if any(loader.runner.forecast is None for loader in line):
         return []
@@ -141,10 +158,10 @@ def _rivals_of_code(line: Loaders) -> list[Settings]:
 
 
 def _whole_run(settings: Settings, line: Loaders, on_real_steps: dict[Settings, Estimate]) -> Run:
-    """Returns the length of the whole run if all these loaders took these settings.
+    """Returns the whole run's time if all the loaders of one DataLoader call took these settings.
 
-    The first loader's part comes from `on_real_steps` where it was timed there. The rest comes from
-    forecasts.
+    The first loader's part comes from `on_real_steps`, where it was timed in the script's own training loop.
+    The rest is estimated from the search's trials.
     """
     first = line[0]
     estimates = []
@@ -158,7 +175,7 @@ def _whole_run(settings: Settings, line: Loaders, on_real_steps: dict[Settings, 
 
 
 def check_the_shared_challenger(line: Loaders) -> None:
-    """Runs the data checks on every loader of the line, with the settings that are best for all together.
+    """Checks the data of each loader that one DataLoader call builds, with the best settings for all.
 
     Each loader was searched alone, so those settings may not have been checked with each. If they need extra
     code, the best plain keywords are checked too.
@@ -169,9 +186,10 @@ def check_the_shared_challenger(line: Loaders) -> None:
 
 
 def _check_the_best_in_sum(line: Loaders, only: Filter) -> Settings | None:
-    """Returns the best shared settings that pass `only` and every loader's data checks, or None.
+    """Returns the settings with the shortest total run that pass `only` and the data checks, or None.
 
-    A failed check rules its settings out, and the next best are then checked, a few times at most.
+    The checks run on each of `line`, the loaders that one DataLoader call builds. A failed check rules its
+    settings out, and the next best are then checked, a few times at most.
     """
     for _ in range(_MOST_SHARED_CHECKS):
         candidates = [settings for settings in _shared_candidates(line) if only(settings)]
@@ -185,12 +203,12 @@ def _check_the_best_in_sum(line: Loaders, only: Filter) -> Settings | None:
 
 
 def may_stay(line: Loaders) -> bool:
-    """Returns True if nothing rules out the settings that the loaders have now."""
+    """Returns True if each of these loaders may keep its present settings, since nothing rules them out."""
     return all(loader.allows(loader.baseline) for loader in line)
 
 
 def total_seconds(line: Loaders, settings: Settings | None = None) -> float:
-    """Returns the sum of the loaders' runs, with these settings or else with their own."""
+    """Returns the sum of these loaders' estimated runs, with `settings` or else with their own."""
     seconds = 0.0
     for loader in line:
         if loader.runner.forecast:
@@ -210,13 +228,13 @@ def competes_with_the_step(settings: Settings, loader: LoaderTuning) -> bool:
 
 
 def _timed_and_checked(loader: LoaderTuning) -> list[Estimate]:
-    """Returns the estimates of the eligible settings that have had both a trial and a data check."""
+    """Returns the estimates of the settings that were timed and data-checked, and are not ruled out."""
     eligible = loader.runner.eligible()
     return [estimate for estimate in eligible if loader.was_checked(estimate.settings, was_timed=True)]
 
 
 def _best_for_one(loader: LoaderTuning, only: Filter) -> Settings | None:
-    """Returns the best checked settings that pass `only` for a single loader, or None.
+    """Returns a single loader's best settings that pass `only` and whose data was checked, or None.
 
     Settings that were timed are preferred. A prediction must beat them by more than its own error.
     """
@@ -253,7 +271,7 @@ def _best_for_one(loader: LoaderTuning, only: Filter) -> Settings | None:
 
 
 def _checked_candidates(line: Loaders) -> list[Settings]:
-    """Returns the settings that suit every loader of the line, and whose data was checked with each."""
+    """Returns the settings that all the loaders of one DataLoader call may take, and were checked with."""
     checked = []
     for settings in _shared_candidates(line):
         if all(loader.was_checked(settings) for loader in line):
@@ -262,7 +280,7 @@ def _checked_candidates(line: Loaders) -> list[Settings]:
 
 
 def _shared_candidates(line: Loaders) -> list[Settings]:
-    """Returns the settings that are worth considering for all these loaders, and that suit every one.
+    """Returns the settings worth considering that all the loaders of one DataLoader call may take.
 
     They are no workers, whatever was timed for any loader, and each loader's predicted best with workers.
     """
@@ -286,7 +304,7 @@ def _shared_candidates(line: Loaders) -> list[Settings]:
 
 
 def suits_all(settings: Settings, line: Loaders) -> bool:
-    """Returns True if every loader of the line may take these settings."""
+    """Returns True if all the loaders that one DataLoader call builds may take these same settings."""
     if wraps(settings) and len(line) > 1:
         return False  # A wrapper is checked for one dataset.
     worker_inits = {loader.workload.worker_init for loader in line}

@@ -85,7 +85,11 @@ def decide(line: Loaders, is_complete: bool = True) -> Decision:
 
 
 def _weigh(challenger: Settings | None, line: Loaders) -> Reason:
-    """Compares the challenger with the user's own settings, and returns the reason why it wins or loses."""
+    """Returns why `challenger`, the best other settings, should or should not replace the user's own.
+
+    `line` has the loaders that one DataLoader call builds. Timings in the script's own training loop decide
+    if there are any, and estimates from the search otherwise.
+    """
     if not may_stay(line):
         return Reason.OWN_SETTINGS_RULED_OUT
     if challenger is None or all(challenger == loader.baseline for loader in line):
@@ -106,7 +110,11 @@ def _weigh(challenger: Settings | None, line: Loaders) -> Reason:
 
 
 def _weigh_without_real_steps(challenger: Settings, line: Loaders) -> Reason:
-    """Returns why the challenger wins or loses, from trials with a simulated step or from the forecast."""
+    """Returns why `challenger`, the best other settings, should or should not replace the user's own.
+
+    This is for settings that were not timed in a script's own training loop, so it goes by trials with a
+    simulated step, or by predictions. `line` has the loaders that one DataLoader call builds.
+    """
     first, *others = line
     race = first.race
     forecast = first.runner.forecast
@@ -134,9 +142,10 @@ def _weigh_without_real_steps(challenger: Settings, line: Loaders) -> Reason:
 
 
 def _has_won_on_real_steps(challenger: Settings, race: Race, gain: Gain, line: Loaders) -> bool:
-    """Returns True if the gain on the script's own steps is sure, or large and likely, for the whole line.
+    """Returns True if the speed-up that was timed in the script's own loop is sure, or large and likely.
 
-    Only the line's first loader is raced, so the other loaders' estimated runs are added to both sides.
+    `gain` is that of the settings `challenger` over the user's own. `line` has the loaders that one
+    DataLoader call builds. Only the first was timed, so the others' estimated runs are added to both sides.
     """
     first, *others = line
     own_seconds = race.real_estimates()[first.baseline].projected_seconds
@@ -152,7 +161,11 @@ def _has_won_on_real_steps(challenger: Settings, race: Race, gain: Gain, line: L
 
 
 def _overruled(line: Loaders, settings: Settings | None, reason: Reason) -> tuple[LoaderTuning, ...]:
-    """Returns the loaders for which the decision differs from what their own search favoured."""
+    """Returns the loaders whose final settings differ from those that their own search favoured.
+
+    That happens if the script's real steps did not bear the search out, or if the loaders of one DataLoader
+    call, `line`, had to share settings. Such a loader's search cannot say what limits its speed.
+    """
     if reason in (Reason.LOST_ON_REAL_STEPS, Reason.FAILED_ON_REAL_STEPS, Reason.STAND_IN_TOO_ROUGH):
         return tuple(line)
     if len(line) == 1:

@@ -54,8 +54,9 @@ class Job:
 
     @classmethod
     def run(cls, options: Options, listener: Listener, environment: Environment) -> Result:
-        """Tunes the target and returns the result. If the GPU turns out to be busy, it starts again on the
-        CPU.
+        """Tunes the target's DataLoader settings, and returns the result.
+
+        If the GPU turns out to be busy, the tuning starts again on the CPU.
         """
         if options.study:
             from loadertune.search.storage import check_is_study  # This imports Optuna, which takes a moment.
@@ -91,7 +92,7 @@ class Job:
             return replace(result, findings=findings)
 
     def _record(self, result: Result) -> None:
-        """Saves the answer in the study. Neither Ctrl-C nor a file that fails may lose the result."""
+        """Saves the recommendation in the Optuna study. Neither Ctrl-C nor a bad file loses the result."""
         try:
             with contextlib.suppress(KeyboardInterrupt):
                 self._loaders[0].search.record(result.recommendation)
@@ -100,26 +101,33 @@ class Job:
 
     @property
     def _loaders(self) -> list[LoaderTuning]:
-        """All the loaders whose tuning has begun, in the order of their lines."""
+        """All the loaders whose tuning has begun, grouped by the DataLoader call that builds them."""
         loaders = []
         for line in self._lines:
             loaders += line.loaders
         return loaders
 
     def _tune_loaders(self) -> None:
-        """Sets up the target's one loader and runs its stages. `ScriptJob` overrides this for several."""
+        """Builds the one loader that the user named, and checks and tunes it.
+
+        `ScriptJob` overrides this for a script's several loaders.
+        """
         tuning = self._set_up(self._options, spare_process=True)
         self._lines.append(TunedLine(loaders=[tuning]))
         run_stages(tuning)
 
     def _set_up(self, options: Options, spare_process: bool) -> LoaderTuning:
-        """Builds a loader's dataset and returns its tuning, whose study is closed when the job ends."""
+        """Builds a loader's dataset, and returns the state of its tuning.
+
+        Its Optuna study is closed when the job ends. With `spare_process`, a second child process starts
+        early.
+        """
         tuning = set_up(options, self._listener, self._environment, spare_process)
         self._cleanup.callback(tuning.search.close)
         return tuning
 
     def _results(self, interrupted: bool) -> list[Result]:
-        """Decides the answer for each line, and returns one result for each loader."""
+        """Decides the settings for each DataLoader call, and returns one result for each loader."""
         if interrupted:
             for loader in self._loaders:
                 loader.checks.judge()  # Ctrl-C may have come between taking a reading and judging it.

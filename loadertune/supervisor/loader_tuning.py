@@ -37,6 +37,7 @@ class LoaderTuning:
 
     @property
     def workload(self) -> Workload:
+        """The training run to optimise for, with all that is known so far about its data and its step."""
         return self.runner.log.workload
 
     @property
@@ -50,14 +51,15 @@ class LoaderTuning:
         return self.runner.constraints.nodes[0].machine
 
     def allows(self, settings: Settings) -> bool:
-        """Returns True if no finding, option or limit of the machine rules these settings out."""
+        """Returns True if no detected problem, option or limit of the machine rules these settings out."""
         return self.runner.constraints.allows(settings)
 
     def was_checked(self, settings: Settings, was_timed: bool = False) -> bool:
-        """Returns True if the data was compared with in-process loading under settings like these.
+        """Returns True if the data was compared with loading without workers, under settings like these.
 
-        For a map-style dataset, a check with several workers holds for any count. A stream may split wrongly
-        at one count only, so it needs a check at that very count, or else a trial there.
+        For a map-style dataset, a check with several workers holds for any count. An IterableDataset may
+        split wrongly at one count only, so it needs a check at that very count, or else a timed trial there
+        (`was_timed`). The user's own settings, and any that cannot change the data, always count as checked.
         """
         if not could_change_the_data(settings) or settings == self.baseline:
             return True
@@ -72,9 +74,9 @@ class LoaderTuning:
         return any(evidence.reading_of(equivalent, self.workload) for equivalent in equivalents)
 
     def check_late(self, settings: Settings) -> bool:
-        """Returns True if these settings pass the data checks, for use once the stages have ended.
+        """Returns True if these settings pass the data checks. It is for use after this loader's search.
 
-        If they were not checked yet, it starts a trial process for that, and stops it again.
+        If they were not checked yet, it starts a child process for that, and stops it again.
         """
         if self.allows(settings) and not self.was_checked(settings):
             self.checks.ensure_a_reference()

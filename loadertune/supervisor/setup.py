@@ -46,7 +46,7 @@ class PreparedLoader:
 def set_up(
     options: Options, listener: Listener, environment: Environment, spare_process: bool = True
 ) -> LoaderTuning:
-    """Builds the dataset, opens the Optuna study, starts the budget's clock, and returns the tuning.
+    """Builds the dataset, opens the Optuna study, starts the time budget, and returns the tuning's state.
 
     With `spare_process`, a second trial process is started early, so that it is ready when it is needed.
     """
@@ -92,9 +92,10 @@ def prepare(
     spare_process: bool = False,
     meanwhile: Callable[[], None] | None = None,
 ) -> PreparedLoader:
-    """Builds the dataset in a trial process, and returns the objects that time it and check its data.
+    """Builds the dataset in a child process, and returns the objects that time it and check its data.
 
-    The budget's clock is left stopped. `meanwhile` is called while the trial process is importing torch.
+    The time budget does not start to run yet. `meanwhile` is called while the child is importing torch. With
+    `spare_process`, a second child starts early, so that it is ready when it is needed.
     """
     if options.ranks > 1 and ":" in (options.device or ""):
         raise LoadertuneError("Each rank takes a device of its own. Give --device no number, as in cuda.")
@@ -143,7 +144,10 @@ def prepare(
 
 
 def _with_torch(node: Node, built: Built) -> Node:
-    """Returns the node with torch's version and device, which only the trial process could find out."""
+    """Returns this machine's description with torch's version and device added.
+
+    Only the child process that built the dataset has imported torch, so they come from its report, `built`.
+    """
     accelerator = None
     if built.can_pin:
         accelerator, _, _number = str(built.device).partition(":")
@@ -152,9 +156,9 @@ def _with_torch(node: Node, built: Built) -> Node:
 
 
 def _with_the_limit_in_training(nodes: tuple[Node, ...], built: Built) -> tuple[Node, ...]:
-    """Returns the nodes with the limit on open files that the user's code set while building the dataset.
+    """Returns the machines with the limit on open files that the user's code set as it built the dataset.
 
-    That code will set the same limit on every node in real training.
+    That code will set the same limit on every machine in real training.
     """
     if built.descriptor_limit in (None, nodes[0].machine.descriptor_limit):
         return nodes

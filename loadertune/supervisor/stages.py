@@ -56,9 +56,11 @@ class Stage:
 
 
 def run_stages(tuning: LoaderTuning) -> None:
-    """Runs a loader's whole tuning: the calibration, the data checks, the search and the race.
+    """Runs one loader's whole tuning, and leaves all that it measures in `tuning`.
 
-    Each stage works out its own cost, and leaves out what the budget cannot pay for.
+    It times a few small batches, checks that workers deliver the right data, searches the settings, and then
+    times the best against the user's own. Each stage works out its own cost, and leaves out what the budget
+    cannot pay for.
     """
     _calibrate(tuning)
     if tuning.checks.is_cheap():
@@ -76,7 +78,7 @@ def run_stages(tuning: LoaderTuning) -> None:
 
 
 def _stages() -> list[Stage]:
-    """Returns the stages that follow the first calibration, in their usual order."""
+    """Returns the steps of a tuning that follow the first timing of samples, in their usual order."""
     as_built = DatasetState.AS_BUILT
     pickled = DatasetState.PICKLED
     read = DatasetState.READ
@@ -103,7 +105,7 @@ def _stages() -> list[Stage]:
 def _calibrate(tuning: LoaderTuning) -> None:
     """Measures what a sample costs, trying other ways to load it until one works or none is left.
 
-    A calibration that fails does not say why, so the data checks are then run to find the cause.
+    A measurement that fails does not say why, so the data checks are then run to find the cause.
     """
     runner = tuning.runner
     in_process = False
@@ -127,7 +129,8 @@ def _calibrate(tuning: LoaderTuning) -> None:
 def _check_the_leader_early(tuning: LoaderTuning) -> None:
     """Checks the data of the predicted best settings now, if data checks are slow for this dataset.
 
-    That puts the check before the in-process reference, so that both can use the same trial process.
+    That puts the check before the dataset is read without workers for comparison, so that one build of the
+    dataset serves both.
     """
     if not tuning.checks.is_cheap():
         _check_the_leader(tuning)
@@ -141,7 +144,8 @@ def _take_a_reference(tuning: LoaderTuning) -> None:
 def _check_the_leader(tuning: LoaderTuning) -> None:
     """Checks the data of the predicted best settings, and of the next best for as long as those fail.
 
-    Once this check and the in-process reference are done, there is an answer, though only a predicted one.
+    Once this is done, and the dataset has been read without workers for comparison, there are settings to
+    recommend, though only on a prediction.
     """
     runner = tuning.runner
     for _ in range(_MOST_VERIFICATIONS):
@@ -161,9 +165,10 @@ def _check_the_leader(tuning: LoaderTuning) -> None:
 
 
 def _plain_leader(tuning: LoaderTuning) -> Settings | None:
-    """Returns the first settings that the planner must time, other than the user's own, or None.
+    """Returns the first settings that the search must time, other than the user's own, or None.
 
-    Settings with speed-ups are left out, since those are never recommended on a prediction alone.
+    They are the predicted best. Settings with extra code for speed, such as threads or a cache, are left out,
+    since those are never recommended on a prediction alone.
     """
     for proposal in planner.proposals(tuning.runner):
         settings = proposal.settings
@@ -173,9 +178,10 @@ def _plain_leader(tuning: LoaderTuning) -> Settings | None:
 
 
 def _search_with_workers(tuning: LoaderTuning) -> None:
-    """Searches the settings that have workers, before in-process reading spoils the only trial process.
+    """Searches the settings that have workers, where only one process can hold the dataset.
 
-    It leaves enough of the budget for the in-process reference that the data checks need afterwards.
+    They go first, because reading without workers may open files that later workers would inherit. It leaves
+    enough of the time budget for that read, which the data checks need for comparison.
     """
 
     def leaves_time_for_the_reference(settings: Settings) -> bool:
@@ -191,13 +197,16 @@ def _search_with_workers(tuning: LoaderTuning) -> None:
 
 
 def _inspect_if_asked(tuning: LoaderTuning) -> None:
-    """Finds out which dataset wrappers are safe, if the user allowed any with `--wrap` or `--cache`."""
+    """Finds out whether threads or a cache are safe here, if the user gave `--wrap` or `--cache`."""
     if tuning.workload.wraps:
         wrapping.inspect(tuning)
 
 
 def _search(tuning: LoaderTuning) -> None:
-    """Runs the search, but builds the dataset again for workers only if no earlier winner stands."""
+    """Searches for the fastest settings that pass the data checks, and sets `tuning.winner`.
+
+    Workers that would need the dataset built again are tried only if no winner of an earlier search stands.
+    """
     earlier_winner = tuning.winner
 
     def is_worth_its_process(settings: Settings) -> bool:
@@ -233,7 +242,10 @@ def _find_a_winner(tuning: LoaderTuning, only: Filter) -> None:
 
 
 def _go_on_until_there_is_an_answer(tuning: LoaderTuning) -> None:
-    """Times the leading settings and the user's own, even if `--budget auto` must pass its usual ceiling."""
+    """Times the predicted best settings and the user's own, if the search had no time for them.
+
+    A recommendation needs those trials, so `--budget auto` may pass its usual limit for them.
+    """
     runner = tuning.runner
     for _ in range(_MOST_ESSENTIAL_TRIALS):
         proposal = _trial_that_the_answer_needs(tuning)
@@ -247,7 +259,7 @@ def _go_on_until_there_is_an_answer(tuning: LoaderTuning) -> None:
 
 
 def _trial_that_the_answer_needs(tuning: LoaderTuning) -> Proposal | None:
-    """Returns the next trial for which `--budget auto` may pass its usual ceiling, or None.
+    """Returns the next trial that matters enough for `--budget auto` to pass its usual limit, or None.
 
     The user's own settings always qualify. Others do only until some change has been timed and checked.
     """
@@ -268,7 +280,7 @@ def _trial_that_the_answer_needs(tuning: LoaderTuning) -> Proposal | None:
 
 
 def _time_a_faulty_baseline(tuning: LoaderTuning) -> None:
-    """Times the user's own settings although they change the data, to show what the safe answer costs."""
+    """Times the user's own settings if they give wrong data, to show what safe settings cost."""
     _time_if_only_its_data_is_wrong(tuning, tuning.baseline, "race")
 
 
@@ -315,7 +327,7 @@ def _check_a_baseline_that_stays(tuning: LoaderTuning) -> None:
 def _time_as_if_fixed(tuning: LoaderTuning) -> None:
     """Times the best workers that a fault in the data rules out, to show what fixing the dataset would gain.
 
-    Nothing is timed if the answer's remedies already cure every fault.
+    Nothing is timed if the extra code that will be recommended already cures every fault.
     """
     runner = tuning.runner
     faults = [finding for finding in runner.constraints.findings if table.kind_of(finding).is_about_data]
@@ -360,20 +372,22 @@ def _inspect_for_a_hint(tuning: LoaderTuning) -> None:
 
 
 def _compare_starts_early(tuning: LoaderTuning) -> None:
-    """Times the start methods before the search, and so leaves part of the budget for later stages."""
+    """Times a worker's start with each start method, leaving part of the time budget for later stages."""
     _compare_start_methods(tuning, SEARCH_RESERVE)
 
 
 def _compare_starts_last(tuning: LoaderTuning) -> None:
-    """Times the start methods with what is left of the budget, if a second trial process is possible."""
+    """Times a worker's start with each start method, if time is left and the dataset can be rebuilt."""
     if not tuning.pool.one_at_a_time:  # A second build may have failed since the stages were ordered.
         _compare_start_methods(tuning, _LAST_RESERVE)
 
 
 def _compare_start_methods(tuning: LoaderTuning, reserve: float) -> None:
-    """Times one start of spawn, which every platform has, so that any two results have a row in common.
+    """Times one worker's start with fork and with spawn, and checks that the data survives pickling.
 
-    A forkserver's start costs another import of torch, which is worth it only where the user cannot fork.
+    Every platform has spawn, so any two results then have a row in common. A forkserver's start costs another
+    import of torch, which is worth it only where the user cannot fork. The fraction `reserve` of the time
+    budget must be left afterwards.
     """
     _time_one_start(tuning, "fork", reserve)
     tuning.checks.check_pickling(reserve)

@@ -72,7 +72,10 @@ def run_as_a_rank(
     group: "Group",
     folder: Path | None = None,
 ) -> T | None:
-    """Rank 0 runs the job. The other ranks serve it, and then return None."""
+    """Runs the job on rank 0, and returns its outcome.
+
+    Every other rank runs child processes as rank 0 tells it to, and then returns None.
+    """
     from loadertune.supervisor.processes.ranks.launcher import rank_launcher  # This imports torch.
 
     with rank_launcher(group, LocalLauncher(echo, folder)) as launcher:
@@ -82,7 +85,7 @@ def run_as_a_rank(
 
 
 def on_ranks(function: RankFunction[T], options: Options, listener: Listener, echo: Echo | None) -> T:
-    """Starts `options.ranks` ranks, and returns what the function returns on rank 0."""
+    """Runs the function on `options.ranks` ranks under torchrun, and returns rank 0's outcome."""
     _total_memory, free_memory, _limit = Resources().memory()
     if options.ranks * _RANK_BYTES > free_memory:
         raise LoadertuneError(

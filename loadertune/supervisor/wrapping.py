@@ -46,8 +46,8 @@ _SPARE_SHARE = 0.5  # A remedy may fill this share of the memory that is free.
 def inspect(tuning: LoaderTuning) -> None:
     """Examines how the dataset reads, to learn which wrappers (threads, caches) are safe and would help.
 
-    The results go into the workload. The probes are thorough only if the user allowed wrappers, and are left
-    out if there is no time for them.
+    The results go into the workload. The examination is thorough only if the user gave `--wrap` or `--cache`,
+    and is left out if there is no time for it.
     """
     runner = tuning.runner
     workload = runner.log.workload
@@ -95,7 +95,7 @@ def _fewer_if_slow(samples: int, seconds_a_sample: float, workload: Workload) ->
 
 
 def _why_not_wrappable(workload: Workload) -> str | None:
-    """Returns the reason that no probed wrapper can be used, if that is known without a look."""
+    """Returns why the dataset cannot be wrapped in threads or a cache, or None if only a test can tell."""
     if not workload.accepts_code:
         return "your framework takes only keywords"
     if workload.stream:
@@ -120,7 +120,11 @@ def _room(runner: TrialRunner) -> Room:
 
 
 def findings(runner: TrialRunner, chosen: Settings) -> Iterator[Finding]:
-    """Yields the chosen remedies' notes, why wrappers were ruled out, and the options that would pay."""
+    """Yields the result's remarks on extra code, given `chosen`, the recommended settings.
+
+    They are notes on the code that is recommended, the reasons why dataset wrappers (threads, caches) were
+    ruled out, and options such as `--wrap` that would pay.
+    """
     workload = runner.log.workload
     _log_offers(runner)
     for remedy in remedies.used_by(chosen):
@@ -140,7 +144,7 @@ def findings(runner: TrialRunner, chosen: Settings) -> Iterator[Finding]:
 
 
 def _log_offers(runner: TrialRunner) -> None:
-    """Logs where each remedy was offered, and each reason that it was not, once.
+    """Logs for `--debug` which loaders could use each remedy (extra code), and why the others could not.
 
     The search asks the same question thousands of times, so it is asked once more here, when all is known.
     """
@@ -172,7 +176,7 @@ def _log_offers(runner: TrialRunner) -> None:
 
 
 def _objections(workload: Workload, chosen: Settings, platform: str) -> list[str]:
-    """Returns sentences on why wrappers that the user allowed were not tried."""
+    """Returns sentences on why dataset wrappers that `--wrap` or `--cache` allowed were not tried."""
     if workload.wraps and workload.traits is None:
         reason = _why_not_wrappable(workload)
         if reason is None:
@@ -221,7 +225,10 @@ def _hints(runner: TrialRunner, chosen: Estimate) -> list[str]:
 
 
 def _wrappers_not_offered(settings: Settings, workload: Workload) -> list[str]:
-    """Returns the names of the wrappers in these settings that this workload does not allow."""
+    """Returns the names of the dataset wrappers in these settings that the search could not use.
+
+    For settings predicted as if an option such as `--wrap` were given, they are what that option would add.
+    """
     names = []
     for remedy in remedies.used_by(settings):
         if remedy.flag is not None and not remedies.is_offered(remedy, settings, workload):
@@ -230,7 +237,10 @@ def _wrappers_not_offered(settings: Settings, workload: Workload) -> list[str]:
 
 
 def _fastest_wrapped(runner: TrialRunner, supposed: Workload) -> Estimate | None:
-    """Predicts the fastest settings with a wrapper that the search would find for this workload."""
+    """Predicts the fastest settings that wrap the dataset, as in threads or a cache, or returns None.
+
+    `supposed` is the workload as it would be if the user had given an option such as `--wrap`.
+    """
     forecast = runner.forecast_for(supposed)
     assert forecast is not None
     allows = runner.constraints.for_workload(supposed).allows

@@ -67,7 +67,11 @@ class DataChecks:
         return seconds < affordable
 
     def check_first_start_method(self) -> None:
-        """Reads with two workers, restarting and persistent, in the first start method that works."""
+        """Checks the data from two workers, restarting and persistent, in the first start method that works.
+
+        If two workers fail, it tries one. This is done only once, to learn early which settings are ruled
+        out.
+        """
         if self._has_checked_workers:
             return
         self._has_checked_workers = True
@@ -101,7 +105,7 @@ class DataChecks:
             runner.log.add_calibration(Calibration(settings, start=reading.start))
 
     def _a_worker_that_unpickles(self) -> Settings | None:
-        """Returns one spawn or forkserver worker that may be started, or None if both are ruled out."""
+        """Returns settings for one spawn or forkserver worker, or None if both are ruled out."""
         for context in reversed(PICKLING):
             settings = Settings(1, context)
             if may_start(self._runner, settings):
@@ -111,7 +115,7 @@ class DataChecks:
     def reference_seconds(self) -> float:
         """Returns the time to keep free for reading the dataset without workers.
 
-        The estimate is generous, since without that reference no setting counts as checked.
+        The estimate is generous, since the workers' samples cannot be checked without those to compare with.
         """
         return 3 * (self._seconds_to_begin(Settings()) + self._counting_seconds)
 
@@ -121,11 +125,11 @@ class DataChecks:
             self.take_reference()
 
     def take_reference(self, beside: Reading | None = None) -> Reading:
-        """Reads the dataset without workers, and adds that reference to the evidence.
+        """Reads and hashes samples without workers, as the reference that workers' samples must match.
 
-        If possible, it reads in the trial process of `beside`, the reading that it will be compared with.
-        Forked workers must have read first, because this opens handles that they would inherit. If loading
-        in-process does not give the user's data, a single worker is read as a further reference.
+        If possible, it reads in the same process as `beside`, the read with workers that it will be compared
+        with. Forked workers must have read first, because this opens handles that they would inherit. If
+        loading in-process does not give the user's data, a single worker is read as a further reference.
         """
         known = beside or self._first_good_reading()
         request = self._reference_request(known)
@@ -144,10 +148,9 @@ class DataChecks:
         return reference
 
     def verify(self, settings: Settings) -> None:
-        """Checks the data that these settings deliver, remedies included, unless an earlier reading covers
-        it.
+        """Checks the data that these settings deliver, with their extra code, unless that is known already.
 
-        A fault becomes a finding in the constraints, which then rule the settings out.
+        A fault is recorded as a finding, which then rules the settings out.
         """
         if not remedies.could_change_the_data(settings):
             logger.debug("Not reading with %s, which cannot change the data.", settings)
@@ -158,7 +161,7 @@ class DataChecks:
         self._fork_after_a_read(settings)
 
     def verify_alone(self, settings: Settings, patience_seconds: float) -> None:
-        """Takes every reading that these settings need, where no calibration or search comes before.
+        """Runs all the data checks for these settings, for `loadertune check`, which times nothing first.
 
         In-process loading that is idle for `patience_seconds` without giving a sample counts as hung.
         """
@@ -185,9 +188,10 @@ class DataChecks:
             self.verify(settings)  # Some readings can be taken only once there is a reference.
 
     def judge(self) -> None:
-        """Runs every check on the readings so far, and passes the findings on to the search's constraints.
+        """Runs every data check on the samples hashed so far, and rules out settings that were faulty.
 
-        It also records which findings a remedy can cure. It is safe to call again, as is done after Ctrl-C.
+        It also records which of the faults extra code can cure. It is safe to call again, as is done after
+        Ctrl-C.
         """
         constraints = self._runner.constraints
         findings = data.findings_of(self.evidence, self._workload)
@@ -198,41 +202,44 @@ class DataChecks:
     # Each kind of dataset fills in the following steps.
 
     def _is_covered(self, settings: Settings) -> bool:
-        """Returns True if an earlier reading has shown all that a reading with these settings could."""
+        """Returns True if an earlier data check has shown all that one with these settings could."""
         return self.evidence.reading_of(settings, self._workload) is not None
 
     def _read_candidate(self, settings: Settings) -> None:
-        """Takes the reading that verifies these settings."""
+        """Reads and hashes samples with these settings, and has them checked."""
         raise NotImplementedError
 
     def _reference_request(self, known: Reading | None) -> Read:
-        """Returns the in-process reading to compare with `known`, which is a reading with workers."""
+        """Returns the request for a read without workers, to compare with `known`, a read with workers."""
         raise NotImplementedError
 
     def _epochs(self, known: Reading | None) -> tuple[int, ...]:
-        """Returns the epochs to read, given what an earlier reading has shown of the dataset."""
+        """Returns the epochs that a data check reads, given what the earlier read `known` has shown."""
         return (0, 1)
 
     def _one_worker_like(self, settings: Settings) -> Settings:
-        """Returns the settings of a lone worker that stands in for in-process loading."""
+        """Returns settings for one worker, whose samples are the reference if loading needs a worker."""
         return settings.but(num_workers=1, persistent_workers=False)
 
     def _needs_a_worker_as_reference(self, reference: Reading, known: Reading) -> bool:
-        """Returns True if in-process loading does not give the data that the user trains on."""
+        """Returns True if `reference`, a read without workers, lacks the data that the user trains on.
+
+        Samples are then compared with those of a single worker. `known` is a read with workers.
+        """
         return reference.failure is not None and reference.failure.code != "out-of-time"
 
     def _check_sharding(self, reading: Reading) -> None:
-        """Takes any further readings that show how the dataset is split between this reading's workers."""
+        """Reads further, if need be, to show how the dataset is split between this read's workers."""
 
     def _after_reference(self, request: Read) -> None:
-        """Deals with what reading in-process has done to the trial process's dataset."""
+        """Deals with what this read without workers has done to the dataset in its child process."""
 
     def _starts_in(self, request: Read) -> int:
-        """Returns how often this reading must wait for a first sample."""
+        """Returns how often the requested read must wait for a first sample, to predict its time."""
         return len(request.epochs)
 
     def _with_length_from(self, reading: Reading, workload: Workload) -> Workload:
-        """Returns the workload with the length of an epoch corrected, if this reading has counted it."""
+        """Returns the workload with the length of an epoch corrected, if this read has counted it."""
         return workload
 
     def _seconds_for_a_few_samples(self) -> float:
@@ -242,7 +249,7 @@ class DataChecks:
     # The remaining steps are the same for both kinds.
 
     def _check_start_method(self, settings: Settings) -> bool:
-        """Reads with these workers, first restarting and then persistent, and has the readings judged.
+        """Checks the data from these workers, first restarting and then persistent.
 
         Returns True if they worked or time ran out, so that fewer workers or another start method need no
         try.
@@ -268,10 +275,10 @@ class DataChecks:
         return True
 
     def _deserves_another_try(self, reading: Reading) -> bool:
-        """Returns True if this reading seemed to hang only because the dataset is slow, and should be
-        repeated.
+        """Returns True if this read with workers seemed to hang only because the dataset is slow.
 
-        To find out, it reads in-process after a failure. It raises an error if the dataset fails there too.
+        It should then be repeated. To find out, this reads without workers after a failure, and raises an
+        error if the dataset fails there too.
         """
         failure = reading.failure
         if failure is None or self.evidence.references or data.spoiling_faults(reading, self._workload):
@@ -293,7 +300,7 @@ class DataChecks:
         """Checks that forked workers still work after the training process has read a sample itself.
 
         Many scripts look at `dataset[0]` first, which may open files that the workers then share. If that
-        spoils the data, the remedy for it is checked too.
+        spoils the data, the extra code that should cure it is checked too.
         """
         if settings.multiprocessing_context != "fork" or self.evidence.after_a_read is not None:
             return
@@ -324,20 +331,23 @@ class DataChecks:
         self.judge()
 
     def _first_in_process_reference(self) -> Reading | None:
-        """Returns the first reference that read samples without a worker, or None."""
+        """Returns the first read without workers that delivered samples, or None."""
         for reference in self.evidence.references:
             if reference.passes and reference.settings.num_workers == 0:
                 return reference
         return None
 
     def _read_after_a_read(self, forked: Settings, reference: Reading) -> Reading:
-        """Takes a short reading with workers that are forked from the process that read this reference."""
+        """Hashes a few samples from workers that are forked from a process that has itself read samples.
+
+        That is the process that read `reference`, so the workers inherit any files that it opened.
+        """
         request = replace(self._request(forked, (0,)), after_a_read=True, seconds=self._pass_seconds / 3)
         why = "to see whether workers can be forked after the training process has read a sample"
         return self._take(self._with_probes(request), why, reference.process)
 
     def _request(self, settings: Settings, epochs: tuple[int, ...]) -> Read:
-        """Returns the message that asks a trial process to read these epochs with these settings."""
+        """Returns the message that asks a child process to hash samples of these epochs with `settings`."""
         checked, workload = remedies.for_data_checks(settings, self._workload)
         snippet = snippet_for_trials(checked, workload)
         # Rank 0 judges what all the ranks have read, while the others wait for it.
@@ -355,7 +365,10 @@ class DataChecks:
         return replace(request, probes=tuple(names))
 
     def _read(self, request: Read, why: str, checks_sharding: bool = False) -> Reading:
-        """Takes a reading, adds it to the evidence, and has it judged."""
+        """Has a child process read and hash samples, records them, and runs the data checks on them.
+
+        `why` is for the debug log. With `checks_sharding`, it also tests how workers split the dataset.
+        """
         reading = self._take(self._with_probes(request), why)
         self.evidence.readings.append(reading)
         if checks_sharding:
@@ -367,9 +380,9 @@ class DataChecks:
         return reading
 
     def _needs_its_own_reference(self, reading: Reading) -> bool:
-        """Returns True if this reading needs a reference from its own trial process before it is judged.
+        """Returns True if this read needs a new one without workers, in its own process, to compare with.
 
-        A reference from another process may lack its epochs, or may differ only because the dataset comes out
+        One from another process may lack its epochs, or may differ only because the dataset comes out
         differently each time that it is built.
         """
         reference = self.evidence.reference_for(reading)
@@ -382,9 +395,10 @@ class DataChecks:
         return bool(data.sample_faults(reading, self.evidence, self._workload))
 
     def _take(self, request: Read, why: str, process: int | None = None) -> Reading:
-        """Has a trial process take the reading, extending the budget if need be, and returns it unjudged.
+        """Has a child process read and hash samples, and returns them unchecked.
 
-        `why` completes the debug message "Reading with 2 workers ...". `process` names a preferred process.
+        `why` completes the debug message "Reading with 2 workers ...". `process` is the number of a preferred
+        process. The time budget is extended if need be.
         """
         settings = request.settings
         budget = self._runner.budget
@@ -400,9 +414,7 @@ class DataChecks:
         return reading
 
     def _seconds_for(self, request: Read) -> float:
-        """Returns the predicted time of this reading: its starts, its passes, and any new build of the
-        dataset.
-        """
+        """Predicts the time of this read: its starts, its passes, and any new build of the dataset."""
         extra_passes = sum(check.extra_passes for check in CHECKS if check.name in request.probes)
         seconds = (self._starts_in(request) + extra_passes) * self._seconds_to_begin(request.settings)
         seconds += (len(request.epochs) + extra_passes) * self._pass_seconds
@@ -411,9 +423,7 @@ class DataChecks:
         return seconds
 
     def _waits(self, settings: Settings) -> Waits:
-        """Returns how long a fetch and a start should take in a reading, so that the watchdog can tell a
-        hang.
-        """
+        """Returns how long a fetch and a start should take in a data check, so that a hang is detected."""
         start_seconds = self._runner.waits(settings).start_seconds
         fetch_seconds = max(self._sample_seconds, self._calibrated_sample_seconds()) * _LARGEST_FETCH
         if fetch_seconds == 0 and settings.num_workers == 0:
@@ -422,7 +432,10 @@ class DataChecks:
         return Waits(fetch_seconds, start_seconds)
 
     def _learn(self, reading: Reading) -> None:
-        """Adds what a reading shows about the dataset to the workload, and judges all the evidence anew."""
+        """Records what this read shows about the dataset, and runs the data checks anew on all reads.
+
+        That includes the size of its batches, and its cache, threads and random generators.
+        """
         if reading.passes:
             self._sample_seconds = reading.sample_seconds
             workload = self._workload
@@ -440,21 +453,24 @@ class DataChecks:
         self.judge()
 
     def _first_good_reading(self) -> Reading | None:
-        """Returns the first reading that delivered samples, not counting references, or None."""
+        """Returns the first read of settings under test that delivered samples, or None.
+
+        The references, which are read only for comparison, do not count.
+        """
         for reading in self.evidence.readings:
             if reading.passes:
                 return reading
         return None
 
     def _seconds_to_begin(self, settings: Settings) -> float:
-        """Predicts the time until a pass has its first sample."""
+        """Predicts the time until a DataLoader with these settings has its first sample."""
         if self._runner.forecast is None:
             return 0.0
         model = self._runner.forecast.model
         return model.start_seconds(settings) + model.pace(settings).warm_up
 
     def _calibrated_sample_seconds(self) -> float:
-        """Returns the time to load one sample as the calibration measured it, or 0 without a calibration."""
+        """Returns the measured time to load one sample, or 0 if nothing has been timed yet."""
         if self._runner.forecast is None:
             return 0.0
         return self._runner.forecast.model.costs.cold.seconds / self._workload.batch_samples

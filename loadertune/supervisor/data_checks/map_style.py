@@ -13,14 +13,17 @@ class MapStyleChecks(DataChecks):
     """Takes the readings that check a map-style dataset."""
 
     def _read_candidate(self, settings: Settings) -> None:
-        """Takes the reading that verifies these settings, with at most two workers."""
+        """Reads, hashes and checks samples with these settings, but with at most two workers."""
         # An index gives the same sample however many workers there are, so two stand for many.
         checked = settings.but(num_workers=min(settings.num_workers, 2))
         request = self._request(checked, self._epochs(self._first_good_reading()))
         self._read(request, f"to verify {settings}")
 
     def _reference_request(self, known: Reading | None) -> Read:
-        """Returns the in-process reading. One epoch is enough, unless the dataset has a `set_epoch`."""
+        """Returns the request for a read without workers, to compare with `known`, a read with workers.
+
+        One epoch is enough, unless the dataset has a `set_epoch`.
+        """
         epochs: tuple[int, ...] = (0,)
         if known and known.sets_epoch:
             epochs = self._epochs(known)
@@ -37,7 +40,12 @@ class MapStyleChecks(DataChecks):
         return (0, 1)
 
     def _needs_a_worker_as_reference(self, reference: Reading, known: Reading) -> bool:
-        """Returns True if loading in-process failed, or lacks what the user's `worker_init_fn` sets up."""
+        """Returns True if samples must be compared with a single worker's, and not with `reference`.
+
+        That is so if `reference`, the read without workers, failed, or lacks what the user's `worker_init_fn`
+        sets up. The latter shows in fields that differ from `known`, a read with workers, and those are
+        recorded.
+        """
         if reference.failure:
             return super()._needs_a_worker_as_reference(reference, known)
         if not self._workload.has_worker_init or self._workload.baseline.num_workers == 0:
@@ -47,7 +55,7 @@ class MapStyleChecks(DataChecks):
         return bool(changed)
 
     def _starts_in(self, request: Read) -> int:
-        """Returns how many times this reading starts its workers."""
+        """Returns how many times the requested read starts its workers."""
         if request.settings.persistent_workers:
             return 1
         return len(request.epochs)

@@ -29,7 +29,10 @@ class StreamChecks(DataChecks):
     """
 
     def _is_covered(self, settings: Settings) -> bool:
-        """Returns True if these settings have a reading that ran a whole epoch, or if none could do so."""
+        """Returns True if the data of these settings was already checked as far as it can be.
+
+        That takes a whole epoch, unless an epoch is too long to read in time.
+        """
         reading = self.evidence.reading_of(settings, self._workload)
         if reading is None:
             return False
@@ -48,18 +51,24 @@ class StreamChecks(DataChecks):
         self._read(request, "to verify it", checks_sharding=settings.num_workers > 1)
 
     def _counted_epoch(self) -> EpochRead | None:
-        """Returns a whole epoch that a reference has read."""
+        """Returns a whole epoch that was read for comparison with the workers' samples, or None."""
         for reference in self.evidence.references:
             if reference.passes and reference.passes[0].complete:
                 return reference.passes[0]
         return None
 
     def _may_be_countable(self) -> bool:
-        """Returns False once in-process loading has failed to reach the end of an epoch in time."""
+        """Returns True if a whole epoch may be short enough to read, so that its samples can be counted.
+
+        It returns False once loading without workers has failed to reach the end of one in time.
+        """
         return not self.evidence.references or self._counted_epoch() is not None
 
     def _reference_request(self, known: Reading | None) -> Read:
-        """Returns the in-process reading: of whole epochs if they may end in time, or else of their start."""
+        """Returns the request for a read without workers, to compare with `known`, a read with workers.
+
+        It reads whole epochs if they may end in time, and otherwise only their start.
+        """
         # Epoch 0 is read twice, which shows the fields that are random.
         epochs: tuple[int, ...] = (0, 0)
         if known and known.sets_epoch:
@@ -78,20 +87,21 @@ class StreamChecks(DataChecks):
         return request
 
     def _after_reference(self, request: Read) -> None:
-        """Retires the trial process if the reference made its dataset act as one of very many workers."""
+        """Stops using the child process if this read told its dataset that it is one of very many workers."""
         if request.end_as_one_of and not self._pool.one_at_a_time:
             # The dataset may have stored that empty share, so its process is not used again.
             self._pool.retire_warm_processes()
 
     def _one_worker_like(self, settings: Settings) -> Settings:
-        """Returns one persistent worker, which stands in for in-process loading where that fails."""
+        """Returns settings for one persistent worker, to compare with if loading without workers fails."""
         # A persistent worker keeps the stream's own count of epochs, as in-process loading does.
         return settings.but(num_workers=1, persistent_workers=True)
 
     def _check_sharding(self, reading: Reading) -> None:
-        """Tests with fake workers how the stream splits itself, if a whole epoch cannot be counted instead.
+        """Tests how an IterableDataset splits itself between workers, if an epoch cannot be counted.
 
-        This is done only once, and only for a reading with several workers.
+        It uses fake workers, which are copies of the dataset that are told a worker id and count of our
+        choice. This is done only once, and only after a read with several workers.
         """
         if self.evidence.one_of_many is not None or not reading.passes or reading.settings.num_workers < 2:
             return
@@ -110,9 +120,10 @@ class StreamChecks(DataChecks):
         self.judge()
 
     def take_reference(self, beside: Reading | None = None) -> Reading:
-        """Reads the stream without workers, and then tests its split if that turns out to be necessary.
+        """Reads the IterableDataset without workers, to compare the workers' samples with.
 
-        The reference may show that an epoch's samples cannot be counted, because they cannot be told apart.
+        That may show that an epoch's samples cannot be counted, because they cannot be told apart. The split
+        between workers is then tested in another way.
         """
         reference = super().take_reference(beside)
         if not reference.failure:
@@ -134,10 +145,10 @@ class StreamChecks(DataChecks):
         return self._take(request, "as one of very many workers, to see whether the stream is split")
 
     def _survey_the_split(self, settings: Settings, reading: Reading) -> None:
-        """Has many fake workers each read the start of their share, and records how the shares relate.
+        """Records how the shares of an IterableDataset's workers relate, from the start of each share.
 
-        That shows overlaps and gaps in a stream that is too long to count. It is left out if there is no
-        time.
+        Many copies of the dataset pretend to be those workers. That shows overlaps and gaps in a stream that
+        is too long to count. It is left out if there is no time.
         """
         budget = self._runner.budget
         at_once = self._most_fake_workers(settings)
@@ -168,17 +179,18 @@ class StreamChecks(DataChecks):
         self.seconds += budget.spent - began
 
     def _most_fake_workers(self, settings: Settings) -> int:
-        """Returns how many fake workers to run at once: 16, or fewer if those would not fit in memory."""
+        """Returns how many copies of the dataset may act as workers at once: 16, or as memory allows."""
         for workers in (16, 8, 3):
             if self._runner.constraints.limit_on_one_pass(settings.but(num_workers=workers)) is None:
                 return workers
         return 1
 
     def _can_fork(self) -> bool:
-        """Returns True if fake workers may be started by fork, which is the quickest way.
+        """Returns True if the dataset copies that pretend to be workers may be forked, which is quickest.
 
-        That needs Linux, and a forked reading that has worked. Under `--like` another platform there is no
-        such reading, and they are forked all the same, since only the cost of their start depends on it.
+        That needs Linux, and a read with forked workers that has worked. Under `--like` another platform
+        there is no such read, and they are forked all the same, since only the cost of their start depends on
+        it.
         """
         if sys.platform != "linux":
             return False
@@ -205,7 +217,7 @@ class StreamChecks(DataChecks):
         return workload.but(batches=batches, batches_from="counted")
 
     def _seconds_for_a_few_samples(self) -> float:
-        """Returns the predicted time to load a few samples, including one of the stream's pauses."""
+        """Predicts the time to load a few samples, with one of the dataset's pauses between blocks."""
         seconds = super()._seconds_for_a_few_samples()
         if self._runner.forecast is not None:
             # A stream may stop between blocks, to read the next one whole.

@@ -36,6 +36,7 @@ class CleanupProcess:
     """The supervisor's handle on the helper that removes the temporary folder and kills trial processes."""
 
     def __init__(self, folder: Path | None = None) -> None:
+        """Starts the cleanup process, and creates the temporary folder that it will remove at the end."""
         if folder is None:
             # The name is short, because the path of a socket inside it must fit in about 100 bytes.
             folder = Path(tempfile.gettempdir()) / f"lt-{secrets.token_hex(4)}"
@@ -63,32 +64,32 @@ class CleanupProcess:
         return folder
 
     def adopt(self, pid: int, born: float) -> None:
-        """Has the helper kill this process and its descendants at the end.
+        """Has the cleanup process kill this process and its descendants when the tuning ends.
 
         `born` is the process's start time, which tells it from a later process with the same pid.
         """
         self._tell(f"{pid} {born}")
 
     def remember(self, workers: Iterable[int]) -> None:
-        """Tells the helper the pids of DataLoader workers, so that it removes their shared-memory files."""
+        """Tells the cleanup process the pids of DataLoader workers, whose shared-memory files it removes."""
         self._tell(*map(str, workers))
 
     def call_if_killed(self, function: Callable[[str], None]) -> None:
-        """Has the helper call this function if the supervisor dies without calling `close`.
+        """Has the cleanup process call this function if we die without calling `close`.
 
         The function is given the temporary folder, once the trial processes are gone.
         """
         self._tell(f"call {function.__module__}:{function.__name__}")
 
     def _tell(self, *lines: str) -> None:
-        """Sends these lines to the helper, and ignores the error if the helper has already ended."""
+        """Sends these lines to the cleanup process, and ignores the error if that has already ended."""
         text = "".join(f"{line}\n" for line in lines)
         with processes.ignore_if_gone:
             self.pipe.write(text.encode())
             self.pipe.flush()
 
     def close(self) -> None:
-        """Tells the helper to clean up now, and waits until it has finished."""
+        """Has the cleanup process kill our children and remove their files now, and waits for it."""
         # Closing the pipe is not enough, since a child that our caller forked may hold it open.
         self._tell("end")
         self._process.communicate()
@@ -120,7 +121,10 @@ def _wait_for(members: list[psutil.Process], seconds: float) -> None:
 
 
 def main(folder: str) -> None:
-    """Runs the helper process: it waits for its standard input to end, and then cleans up."""
+    """Runs the cleanup process, which outlives the tuning to kill its processes and remove its files.
+
+    It reads what to clean up from standard input, and acts once that ends, even if the tuning was killed.
+    """
     # A job scheduler signals every process of a job, and this one must outlive the others.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

@@ -55,10 +55,11 @@ class Output:
         return "\n".join(lines[-count:])
 
     def cause(self, said: str = "") -> Failure | None:
-        """Returns the failure that a known error message in the output, or in `said`, shows, or None.
+        """Returns the failure that a known error message shows, or None if there is no such message.
 
-        Often the output is the only evidence: a worker that cannot send its batch prints why and carries
-        on, so the DataLoader just waits.
+        It searches the process's output, and `said`, the text of an error that it raised. Often the output is
+        the only evidence: a worker that cannot send its batch prints why and carries on, so the DataLoader
+        just waits.
         """
         text = f"{said}\n{self.tail}"
         for code, pattern in _SIGNS.items():

@@ -52,7 +52,7 @@ class DatasetState(IntEnum):
 
     @classmethod
     def after(cls, settings: Settings) -> "DatasetState":
-        """Returns the state that loading with these settings leaves."""
+        """Returns what loading with these settings does to the dataset in the loader's own process."""
         if settings.multiprocessing_context == "fork":
             return cls.AS_BUILT
         if settings.num_workers > 0:
@@ -139,7 +139,10 @@ class ProcessPool:
                 running.process.stop()
 
     def weigh_builds_against(self, seconds: float) -> None:
-        """Decides whether another build is affordable in a tuning that may take this long."""
+        """Decides whether building the dataset again is too slow for a tuning that may take `seconds`.
+
+        If it is, the pool keeps to one process at a time.
+        """
         costly = _COSTLY_SHARE * seconds
         self._builds_are_costly = self._next_process_seconds > costly or self._rebuild_seconds > 3 * costly
 
@@ -149,7 +152,11 @@ class ProcessPool:
         return self._only_one_fits or self._builds_are_costly
 
     def seconds_to_ready(self, settings: Settings) -> float:
-        """Returns the time until some process could load with these settings."""
+        """Returns the time to build the dataset again for these settings, or 0 if there is no need.
+
+        There is a need if each running process has changed its dataset in a way that would skew them, as
+        reading it does for workers that are forked later.
+        """
         return self._seconds_to_reach(DatasetState.after(settings))
 
     @property
@@ -158,7 +165,10 @@ class ProcessPool:
         return self._seconds_to_reach(self._state_for_a_look())
 
     def _seconds_to_reach(self, state: DatasetState) -> float:
-        """Returns 0 if a running process suits a request that leaves this state, and else a build's time."""
+        """Returns the time to build the dataset again, or 0 if a running process's is not past `state`.
+
+        The states run from untouched, through pickled and read, to cached, and none can be undone.
+        """
         if self._suitable(state):
             return 0.0
         return self._next_process_seconds
@@ -173,23 +183,29 @@ class ProcessPool:
         return self._rebuild_seconds
 
     def measure(self, request: Measure, waits: Waits) -> Trial:
-        """Runs a trial in a suitable process. If that process hangs or dies, the result is a failed trial."""
+        """Times a DataLoader in a child process whose dataset no earlier use would skew.
+
+        If that process hangs or dies, the result is a failed trial.
+        """
         answer, _ = self._ask(request, DatasetState.after(request.settings), waits)
         if isinstance(answer, Failure):
             answer = Trial(request.settings, failure=answer)
         return replace(answer, wall_seconds=self._clock() - self._asked_at)
 
     def calibrate(self, request: Calibrate, waits: Waits) -> Calibration:
-        """Runs a calibration in a suitable process. If that hangs or dies, the result is a failed one."""
+        """Times a few small batches in a child process whose dataset no earlier use would skew.
+
+        If that process hangs or dies, the result records the failure.
+        """
         answer, _ = self._ask(request, DatasetState.after(request.settings), waits)
         if isinstance(answer, Failure):
             answer = Calibration(request.settings, failure=answer)
         return replace(answer, wall_seconds=self._clock() - self._asked_at)
 
     def read(self, request: Read | ReadShares, waits: Waits, process: int | None = None) -> Reading:
-        """Takes a reading for the data checks, in the trial process with the number `process` if possible.
+        """Reads and hashes samples for the data checks, in the child with the number `process` if possible.
 
-        The reading has the number of the process that took it, or 0 if none could be built.
+        The result has the number of the process that read them, or 0 if the dataset could not be built again.
         """
         state = DatasetState.after(request.settings)
         if process and isinstance(request, Read) and request.after_a_read:
@@ -210,28 +226,31 @@ class ProcessPool:
         return answer
 
     def inspect(self, request: messages.Inspect, waits: Waits) -> Traits | None:
-        """Runs the wrappers' probes in a trial process, and returns what they found, or None on a failure."""
+        """Has a child process test whether threads or a cache suit the dataset. Returns None on failure."""
         answer, _ = self._ask(request, self._state_for_a_look(), waits)
         if isinstance(answer, Failure):
             return None
         return answer
 
     def state_of(self, process: int) -> DatasetState | None:
-        """Returns the state of the dataset in the process with this number, or None if that has ended."""
+        """Returns what has been done to this numbered process's dataset, or None if the process ended."""
         for running in self._alive():
             if running.number == process:
                 return running.state
         return None
 
     def kept_workers(self, settings: Settings) -> Settings | None:
-        """Returns the workers that still run in the trial process that these settings would get."""
+        """Returns the settings of any workers left running in the process that would time `settings`."""
         running = self._suitable(DatasetState.after(settings))
         if running is None:
             return None
         return running.kept_workers
 
     def retire_warm_processes(self) -> None:
-        """Marks each process that has read the dataset itself as cached, so that none is used again."""
+        """Stops using each process that has read the dataset without workers, by marking it as cached.
+
+        Reading has changed its dataset, as by filling a cache, so later measurements there would mislead.
+        """
         for running in self._running:
             if running.state >= DatasetState.READ:
                 running.state = DatasetState.CACHED
@@ -242,9 +261,9 @@ class ProcessPool:
         return self._running
 
     def _state_for_a_look(self) -> DatasetState:
-        """Returns the dataset state to ask for in a profile or an inspection.
+        """Returns how far a process's dataset may have been changed for it to serve a profile or inspection.
 
-        Neither times anything exactly, so a process that a remedy has altered will do, which can save a
+        Neither times anything exactly, so a process that extra code has altered will do, which can save a
         build.
         """
         states = {running.state for running in self._alive()}
@@ -253,9 +272,10 @@ class ProcessPool:
         return DatasetState.READ
 
     def _suitable(self, state: DatasetState, number: int | None = None) -> _Running | None:
-        """Returns a running process whose dataset is in this state or an earlier one, or None.
+        """Returns a running process whose dataset has been changed no further than `state`, or None.
 
-        It prefers the process with this `number`, and otherwise the one that the request would change least.
+        The states run from untouched, through pickled and read, to cached, and none can be undone. It prefers
+        the process with this `number`, and otherwise the one that the request would change least.
         """
         suitable = [running for running in self._alive() if running.state <= state]
         return max(suitable, key=lambda running: (running.number == number, running.state), default=None)
@@ -263,10 +283,11 @@ class ProcessPool:
     def _ask(
         self, request: Request[Answer], state: DatasetState, waits: Waits, number: int | None = None
     ) -> tuple[Answer | Failure, _Running | None]:
-        """Sends the request to a suitable process, and returns the answer and the process that gave it.
+        """Sends the request to a child process, and returns the answer and the process that gave it.
 
-        `state` is the state in which the request leaves the dataset. If no process suits it, the dataset is
-        built again. If that build fails, the answer is its failure, and the process is None.
+        `state` says what the request does to the dataset, such as pickling or reading it. If every process's
+        dataset has been changed further than that, it is built again. If that build fails, the answer is its
+        failure, and the process is None. `number` names a preferred process.
         """
         running = self._suitable(state, number) or self._build_again()
         if isinstance(running, Failure):
@@ -310,10 +331,11 @@ class ProcessPool:
         return built
 
     def _make_room(self) -> None:
-        """Stops all running processes but at most one, before another is built.
+        """Stops all running processes but at most one, before another builds the dataset.
 
-        One is kept if two can exist at once, since the race needs a process that has read in-process and one
-        that has not. A process with a warm cache is never kept, and a pickled one only if there is no other.
+        One is kept if two can exist at once, since timing settings with and without workers in turns needs a
+        process that has read the dataset and one that has not. A process with a warm cache is never kept, and
+        one that has pickled its dataset only if there is no other.
         """
         kept = []
         if not self.one_at_a_time:

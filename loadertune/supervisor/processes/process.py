@@ -67,7 +67,10 @@ class Child(Protocol):
 
 
 def fresh_python(folder: Path, echo: Echo | None, file_system_sharing: bool, server: str) -> Child:
-    """Starts a new Python as a trial process. `server` names the module whose `serve` answers requests."""
+    """Starts a new Python that will build the dataset and measure it as it is asked to.
+
+    `server` names the module whose `serve` answers those requests. `folder` is for its temporary files.
+    """
     arguments = (server, str(folder), file_system_sharing, debug.is_enabled())
     # Spawned workers import the main script again. This one then imports torch, as a training script would.
     source = script_for(_MAIN, *arguments, when_imported="import torch")
@@ -85,9 +88,9 @@ def start_python(
 ) -> Child:
     """Saves the source as a script in the folder, and starts a Python that runs it.
 
-    `variables` are added to its environment, and `prefix` goes before its command. What it prints goes to
-    `screen` if there is one, and else to a pipe. The `inherited` descriptors are passed to it, and closed
-    here.
+    `variables` are added to its environment, and `prefix` goes before its command. What it prints goes to the
+    pseudo-terminal `screen` if there is one, and else to a pipe. The `inherited` descriptors are passed to
+    it, and closed here.
     """
     script = folder / "trial_process.py"
     script.write_text(source, encoding="utf-8")
@@ -138,6 +141,10 @@ class TrialProcess:
         child: Child,
         supply: InputSupply | None = None,
     ) -> None:
+        """Takes charge of a started child process: registers it for cleanup, and reads its output.
+
+        `echo` shows that output, and `supply` provides a script's standard input.
+        """
         self._supply = supply
         self._process = child
         self._cleanup = cleanup
@@ -178,7 +185,7 @@ class TrialProcess:
         logging.getLogger(record.logger_name).debug("[process %s] %s", self._name, message)
 
     def _note_secrets(self, request: object) -> None:
-        """Learns from a trial process's first request which arguments its records must not repeat."""
+        """Notes any credentials among the user's arguments in this request, to keep them out of the log."""
         if isinstance(request, FindLoaders):
             self._secrets = secrets_of([request.script], os.environ)
         elif isinstance(request, Build):

@@ -61,7 +61,7 @@ class Watchdog:
 
     @property
     def silence(self) -> float:
-        """The seconds since the last heartbeat."""
+        """The seconds since the child process last reported progress with a heartbeat."""
         return time.monotonic() - self._last_heartbeat_at
 
     def verdict(self) -> Failure | None:

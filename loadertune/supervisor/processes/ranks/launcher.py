@@ -57,7 +57,10 @@ class Rank:
         self._asking = futures.ThreadPoolExecutor(1)
 
     def follow(self) -> None:
-        """Calls each method that rank 0 announces, until it announces None. The other ranks run this."""
+        """Carries out rank 0's commands until it broadcasts None. Every other rank runs this loop.
+
+        A command is the name of one of this object's methods, with its arguments.
+        """
         while True:
             command = self._group.announce()
             if not command:

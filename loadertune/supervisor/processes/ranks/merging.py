@@ -25,7 +25,7 @@ def answer(answers: list[Any]) -> object:
     """Returns one answer that stands for those of all ranks, which are given in the order of the ranks.
 
     It is a failure if any rank failed. A timing is that of the slowest rank, since the others would wait for
-    it in training. A reading is rank 0's, with the others attached.
+    it in training. The hashed samples of a data check are rank 0's, with the others attached.
     """
     if any(failure_in(one) for one in answers):
         return _failed(answers)
@@ -92,7 +92,8 @@ def failure_in(one: object) -> Failure | UserError | None:
 def _found(ranks: list[FoundLoaders]) -> FoundLoaders:
     """Merges the loaders that a script built on each rank, keeping only those that every rank has.
 
-    Each one gets the slowest rank's training step, and the fewest steps that any rank can spare for a race.
+    Each one gets the slowest rank's training step, and the fewest real steps that any rank can spare for
+    comparing settings.
     """
     tuned = []
     for on_each_rank in _common_loaders(ranks):
