@@ -31,8 +31,9 @@ def run_and_explain(
 ) -> Outcome:
     """Run the script to find its loaders. If it crashes, find out whether loadertune is the cause.
 
-    `run` starts the script once. After a crash, the script runs again without our instrumentation. If it then
-    gets further, it runs a third time with it, and the same crash is then reported as our fault.
+    `run` starts the script once. After a crash, the script runs again without our patches to its loaders and
+    steps. If it then gets further, it runs a third time with them, and the same crash is then reported as our
+    fault.
     """
     script = request.script
     first = run(request)

@@ -159,7 +159,7 @@ def on_found_loaders(
 
 
 def _first_run(launcher: Launcher, request: FindLoaders) -> blame.Outcome:
-    """Run the script in a new process until its loaders are found, and return them or the failure."""
+    """Run the script in a new process until its DataLoaders are found, and return them or the failure."""
     process = launcher.start(file_system_sharing=False)
     deadline = time.monotonic() + request.script.deadline_seconds + _GRACE_SECONDS
     answer = process.ask(request, deadline)
@@ -171,7 +171,7 @@ def find_loaders(script: Script, listener: Listener, launcher: Launcher) -> Foun
     """Run the script to find its loaders, or raise an error that says why that failed.
 
     It is run again if it wanted to restart itself with other environment variables, or if it may have failed
-    only because we cut a pass over a loader short.
+    only because we ended one of its loops over a loader early to save time.
     """
     if script.measures_step:
         listener.doing(f"Running {script.name} up to its first steps")

@@ -79,10 +79,11 @@ class ScriptJob(Job):
             self._tune_line(line, on_one_line)
 
     def _tune_line(self, line: TunedLine, on_one_line: list[FoundLoader]) -> None:
-        """Search each loader that one source line builds, and then confirm one answer for them all.
+        """Tune each loader that one DataLoader call of the script builds, and confirm one setting for all.
 
-        An error in the script's training loader ends the tuning. An error in any other loader becomes a
-        finding, and ends only the work on this line.
+        `on_one_line` has those loaders, and their tunings are added to `line`. An error in the script's
+        training loader ends the tuning. An error in any other loader is reported in the result, and ends only
+        the work on this call.
         """
         self._kept_for_the_race = 0.0
         for found in on_one_line:
@@ -110,7 +111,7 @@ class ScriptJob(Job):
         """Check one loader's data and search its settings, and add its tuning to `line`.
 
         Raise an error if none of its settings may be used. Its processes are stopped afterwards, so that they
-        do not disturb the timing of the next loader.
+        do not disturb the timing of the next loader. `line` collects the loaders of the same DataLoader call.
         """
         if found is not self._found[0]:
             self._listener.doing(f"Turning to loader {found.number}, at {found.site.place}")
@@ -132,9 +133,10 @@ class ScriptJob(Job):
             tuning.runner.budget.pause()
 
     def _make_room_for(self, line: TunedLine, tuning: LoaderTuning) -> None:
-        """Count the memory and open files of an earlier line's workers against `tuning`'s limits.
+        """Count the memory and open files of already tuned loaders' workers against `tuning`'s limits.
 
-        In real training, the workers of both will be alive at the same time.
+        `line` has the loaders of an earlier DataLoader call. In real training, the workers of both will be
+        alive at the same time.
         """
         for other in line.loaders:
             footprint = _added_footprint(other, line.decision().settings_for(other))
@@ -177,8 +179,8 @@ class ScriptJob(Job):
         """Return the next loader's share of --budget for its search, or None under `--budget auto`.
 
         The training loader comes first and gets a double share, and the others split what is left. Part of
-        each share is noted as kept for the final race. If that race will be on the script's own steps, the
-        search gets only the rest.
+        each share is set aside for the final timing against the user's own settings. If that will be in the
+        script's own training loop (`awaits_real_steps`), the search gets only the rest.
         """
         if self._options.budget is None:
             return None
@@ -195,10 +197,10 @@ class ScriptJob(Job):
         return share
 
     def _give_up_on(self, found: FoundLoader, line: TunedLine, why: str) -> None:
-        """Drop a loader that could not be tuned from its line, and record a finding that says why.
+        """Drop a loader that could not be tuned, and record why for the result.
 
-        That is a problem if the line also builds tuned loaders, since they then cannot get their answer
-        either.
+        `line` has the loaders that the same DataLoader call builds. If some of those were tuned, this is
+        reported as a problem, since they then cannot get their new settings either.
         """
         line.loaders = [loader for loader in line.loaders if self._found_as[loader] is not found]
         first_line, *more_lines = scrub(why, self._loaders[0].secrets).splitlines()
@@ -212,10 +214,11 @@ class ScriptJob(Job):
             self._notes.append(UNSUPPORTED.finding(f"{message}. {cause}", level="note"))
 
     def _settle(self, line: TunedLine) -> None:
-        """Take the last measurements that a line's answer needs, once all its loaders are searched.
+        """Take the last measurements for the loaders of one DataLoader call, once all are searched.
 
-        Each loader gets more time. If several share the line, their common favourite is checked on each one's
-        data. Then the best settings race the user's own on the script's training steps.
+        Each loader gets more time. If there are several, the best settings for them all are checked on each
+        one's data. Then the best settings and the user's own are timed in turns, in the script's training
+        loop.
         """
         is_shared = len(line.loaders) > 1
         for loader in line.loaders:
@@ -234,7 +237,7 @@ class ScriptJob(Job):
         race_on_real_steps(line.loaders, found, self._script.measures_step, self._environment.launcher)
 
     def _update_other_seconds(self) -> None:
-        """Tell each loader how long the script's run takes apart from the loaders of its own line.
+        """Tell each loader how long the script's run takes, apart from the loaders of its DataLoader call.
 
         Extra code is recommended only if it shortens the whole run enough, so each decision needs that
         figure.
@@ -270,7 +273,11 @@ class ScriptJob(Job):
         return super()._results(interrupted)
 
     def _joined(self, results: list[Result], interrupted: bool) -> Result:
-        """Join the loaders' results into the training loader's, with the script's flags and whole run."""
+        """Merge the loaders' results into one, which is the training loader's with the others attached.
+
+        It adds the time of the whole script, and any of its own flags that would give the recommended
+        settings.
+        """
         pairs = zip(self._loaders, results, strict=True)
         results = [self._with_the_whole_site(loader, result) for loader, result in pairs]
         if not interrupted and not self._has_unseen_loaders():
@@ -281,10 +288,12 @@ class ScriptJob(Job):
         return replace(result, whole_run=whole_run(results, self._script.found))
 
     def _with_the_whole_site(self, loader: LoaderTuning, result: Result) -> Result:
-        """Return the result with a complete record of the call that builds its loader.
+        """Return the result with a complete record of the script's call that builds its loader.
 
-        It adds the dataset code that each rank checked, and what a search of the source shows about the call.
-        `exec` and `apply` use that record to tell whether the answer still fits the script.
+        It adds the dataset code that each rank checked, and facts from the script's source: a hash of the
+        code that sets the dataset up, whether the call takes keywords, and whether it may build other loaders
+        or get another `worker_init_fn`. `exec` and `apply` use that record to tell whether the answer still
+        fits the script.
         """
         assert self._script.found
         assert result.workload.site
@@ -300,7 +309,7 @@ class ScriptJob(Job):
         return replace(result, workload=result.workload.but(site=site))
 
     def _has_unseen_loaders(self) -> bool:
-        """Return True if the script's own flags may also reach a loader that we never saw it build.
+        """Return True if a flag of the script, such as `--workers`, may reach a loader that we never saw.
 
         Such a loader's data was not checked, so the flags must not be suggested.
         """
@@ -324,9 +333,10 @@ class ScriptJob(Job):
         return False
 
     def _with_script_flags(self, results: list[Result]) -> list[Result]:
-        """Return the results, each with the settings that the script's own flags would give its loader.
+        """Return the results, each with the settings that flags such as `--workers 4` would give its loader.
 
-        The answer is complete without that, so an error or Ctrl-C here only leaves it out.
+        Those are the script's own flags, which spare the user an edit. The result is complete without them,
+        so an error or Ctrl-C here only leaves them out.
         """
         by_number = {}
         for loader, result in zip(self._loaders, results, strict=True):
@@ -344,10 +354,10 @@ class ScriptJob(Job):
 
 
 def _runs_without_code(line: TunedLine) -> dict[LoaderTuning, float]:
-    """Return the run time of each of a line's loaders with the best keywords, and no extra code.
+    """Return the run time of each loader of one DataLoader call, with the best keywords and no extra code.
 
-    Other lines weigh their own code against these times. Using the final answers would make each line's
-    decision depend on the others'.
+    The script's other calls judge against these times whether their own extra code gains enough. Using the
+    final answers would make each call's decision depend on the others'.
     """
     first = line.loaders[0]
     on_real_steps = first.race.real_estimates() if first.race else {}

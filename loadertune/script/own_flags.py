@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 def script_flags(
     script: Script, loaders: dict[int, tuple[LoaderTuning, Result]], launcher: Launcher, listener: Listener
 ) -> dict[int, Shortcut]:
-    """Try the script's own flags, such as `--workers 4`, as a way to get the answer without an edit.
+    """Try the script's own flags, such as `--workers 4`, as a way to get the best settings without an edit.
 
     `loaders` maps each tuned loader's number to its tuning and result. Return the settings that the flags
     gave each loader that they changed, by number. The dict is empty if the flags should not be suggested.

@@ -34,11 +34,11 @@ _CACHE_HELPS = 0.5  # A cache matters if a later epoch takes less than this shar
 
 
 def race_on_real_steps(line: Loaders, found: FoundLoader, may_take_steps: bool, launcher: Launcher) -> None:
-    """Time the best settings for one source line against the user's own, on the script's real steps.
+    """Time the best settings against the user's own, in turns, in the script's real training loop.
 
-    `line` holds the tunings of the loaders that the line builds. The outcome is stored as the first one's
-    `race`. If real steps cannot be used, that race holds the reason. If a contender fails, the others race
-    again.
+    `line` holds the tunings of the loaders that one DataLoader call builds, and `found` describes the first.
+    The outcome is stored as that one's `race`. If real steps cannot be used, as when `may_take_steps` is
+    False, that race holds the reason. If some settings fail, the others are timed again.
     """
     first = line[0]
     favourite = favourite_of(line)
@@ -71,7 +71,10 @@ def race_on_real_steps(line: Loaders, found: FoundLoader, may_take_steps: bool, 
 
 
 def _why_not(favourite: Settings | None, tuning: LoaderTuning, may_take_steps: bool) -> str | None:
-    """Return the reason why settings cannot be compared on the script's real steps, or None if they can."""
+    """Return the reason why settings cannot be compared on the script's real steps, or None if they can.
+
+    `favourite` is what the search would recommend, if anything.
+    """
     if not may_take_steps:
         return "--step-time runs none"
     if not tuning.awaits_real_steps or tuning.runner.forecast is None:
@@ -92,9 +95,9 @@ def _only_its_data_is_wrong(tuning: LoaderTuning) -> bool:
 
 
 def _do_without_real_steps(favourite: Settings, tuning: LoaderTuning, why: str) -> None:
-    """Record why the favourite was not timed on real steps, in the loader's race.
+    """Record why `favourite`, the search's best settings, was not timed in the script's own loop.
 
-    A race that has already timed this favourite on the simulated step is kept.
+    The reason is stored in `tuning.race`. Timings of the same settings with a simulated step are kept.
     """
     if tuning.race is None or tuning.race.challenger != favourite:
         tuning.race = Race(tuning.runner, [favourite])
@@ -103,10 +106,12 @@ def _do_without_real_steps(favourite: Settings, tuning: LoaderTuning, why: str) 
 
 
 def _run(race: Race, found: FoundLoader, line: Loaders, launcher: Launcher) -> None:
-    """Plan the race within the budget, start the script again, and feed its loop from each contender.
+    """Start the script again, and time its training loop with batches from each of `race`'s settings.
 
-    If the race cannot be held, `race.why_no_real_steps` says why. Extra rounds follow for as long as it is
-    unclear whether extra code gains enough to be recommended.
+    The settings take turns, as far as the time budget allows. If that cannot be done,
+    `race.why_no_real_steps` says why. Extra rounds follow for as long as it is unclear whether extra code
+    gains enough to be recommended. `line` has the loaders that one DataLoader call builds, and the first is
+    timed.
     """
     tuning = line[0]
     runner = tuning.runner
@@ -146,7 +151,7 @@ def _run(race: Race, found: FoundLoader, line: Loaders, launcher: Launcher) -> N
 
 
 def _why_turns_would_mislead(settings: Settings, tuning: LoaderTuning) -> str | None:
-    """Return why short alternating turns would not time these settings fairly, or None if they would."""
+    """Return why these settings cannot be timed fairly in short turns with others, or None if they can."""
     workload = tuning.workload
     assert tuning.runner.forecast
     in_process = tuning.runner.forecast.estimate(Settings())
@@ -178,7 +183,7 @@ def _in_words(answer: UserError | Failure) -> str:
 
 
 def _is_the_loaders_fault(answer: UserError | Failure) -> bool:
-    """Return True if a turn's failure should count against the settings that were being timed.
+    """Return True if this failure of the script should count against the settings that were being timed.
 
     It does not if the script raised or ended by itself, if time ran out, or if nothing shows why it hung,
     because the training step may be what hangs.
@@ -192,10 +197,10 @@ class _RealStepsTrack:
     def __init__(
         self, race: Race, plan: Schedule, most_steps: int, processes: dict[Settings, Process]
     ) -> None:
-        """Prepare the turns in `plan`. `processes` maps each contender to the run of the script that it
-        feeds.
+        """Prepare to time each of the settings in `plan`, in turns, in the script's training loop.
 
-        `most_steps` is the number of steps that the script can take before its training would end.
+        `processes` maps each setting to the run of the script that it feeds. `most_steps` is the number of
+        steps that the script can take before its training would end.
         """
         self.has_ended = False  # True once a process has failed to take a turn.
         self._race = race
@@ -230,9 +235,9 @@ class _RealStepsTrack:
         return True
 
     def take_turn(self, settings: Settings) -> Trial | None:
-        """Time some real steps that are fed with these settings, or return None if that fails.
+        """Time some of the script's steps on batches loaded with these settings. Return None on failure.
 
-        If the model compiled during the turn, workers had time to read ahead, so the turn is repeated if
+        If the model compiled meanwhile, workers had time to read ahead, so the timing is repeated if
         possible.
         """
         turn = self._plan.turns[settings]
@@ -249,15 +254,16 @@ class _RealStepsTrack:
         return trial
 
     def _may_repeat(self, turn: Turn) -> bool:
-        """Return True if the turn has workers, and there are enough steps and time to take it again."""
+        """Return True if this timing used workers, and there are enough steps and time to take it again."""
         has_steps = turn.batches <= min(self._spare_steps, self._steps_left)
         has_time = self._runner.budget.could_fit(turn.expected_seconds)
         return turn.settings.num_workers > 0 and has_steps and has_time
 
     def may_continue(self, sides: list[Settings], is_extra: bool) -> bool:
-        """Return True if these settings may take another round of turns.
+        """Return True if each of the settings in `sides` may be timed once more.
 
-        A planned round always may. An extra one needs enough steps and time, and must not need new samples.
+        A planned round always may. One beyond the plan (`is_extra`) needs enough steps and time, and must not
+        need samples that no cache holds yet.
         """
         if not is_extra:
             return True
@@ -269,9 +275,9 @@ class _RealStepsTrack:
         return has_steps and self._runner.budget.could_fit(round_seconds)
 
     def _feed(self, turn: Turn) -> Trial | None:
-        """Ask the script's process to train on one turn's batches, and return the timing.
+        """Have the script's loop train on the batches that `turn` plans, and return the timing.
 
-        If that fails, record the reason in the race, and return None.
+        They are loaded with the turn's settings. If that fails, record the reason, and return None.
         """
         runner = self._runner
         settings = turn.settings

@@ -36,7 +36,7 @@ _KEEPING_UP = 1.15  # Workers keep up with the step if a batch takes no more tha
 
 
 def favourite_of(line: Loaders) -> Settings | None:
-    """Return the settings that the search would recommend for the loaders of one source line.
+    """Return the settings that the search would recommend for the loaders of one DataLoader call.
 
     Return None if they are the user's own, or if they gain too little over own settings that are safe.
     """
@@ -50,10 +50,11 @@ def favourite_of(line: Loaders) -> Settings | None:
 
 
 def rivals_of(favourite: Settings | None, line: Loaders) -> list[Settings]:
-    """Return up to two other settings to time on real steps beside the favourite, the most useful first.
+    """Return up to two more settings to time in the script's own loop, the most useful first.
 
-    They hedge against errors of the search's simulated step. This may run a data check, since only settings
-    whose data was checked may be timed.
+    They hedge against errors of the simulated step with which the search chose `favourite`. `line` has the
+    loaders that one DataLoader call builds. This may run a data check, since only settings whose data was
+    checked may be timed.
     """
     if any(loader.runner.forecast is None for loader in line):
         return []
@@ -81,7 +82,7 @@ def rivals_of(favourite: Settings | None, line: Loaders) -> list[Settings]:
 
 
 def _waits_too_little(line: Loaders) -> bool:
-    """Return True if training waits so little that even an instant loader would show no gain."""
+    """Return True if training waits so little for these loaders that even instant ones would show no gain."""
     first = line[0]
     assert first.runner.forecast
     visible_gain = tolerance.Tolerance().visible_gain
@@ -98,7 +99,8 @@ def _waits_too_little(line: Loaders) -> bool:
 def _guess(line: Loaders) -> Settings | None:
     """Return the allowed settings that are nearest to two persistent workers, or None if there are none.
 
-    Most people would try those first, so the answer should be timed against them.
+    Most people would try those first, so the recommendation should be timed against them. They must be
+    allowed for all of `line`, the loaders that one DataLoader call builds.
     """
     first = line[0]
     space = first.runner.space
@@ -147,10 +149,11 @@ def _other_count(best: Settings, line: Loaders) -> Settings | None:
 
 
 def _is_worth_turns(rival: Settings, best: Settings, racing: list[Settings], line: Loaders) -> bool:
-    """Return True if a rival is worth timing on real steps, beside the settings in `racing`.
+    """Return True if the settings `rival` are worth timing in the script's loop, beside those in `racing`.
 
-    It is not if it differs only in persistence from one of those that is about as fast, if it has failed in a
-    trial, or if even its optimistic time is far behind `best`.
+    They are not if they differ only in `persistent_workers` from one of those that is about as fast, if they
+    have failed in a trial, or if even their optimistic time is far behind `best`. Times are summed over
+    `line`, the loaders that one DataLoader call builds.
     """
     for other in racing:
         differs_at_most_in_persistence = rival.but(persistent_workers=other.persistent_workers) == other
@@ -166,7 +169,7 @@ def _is_worth_turns(rival: Settings, best: Settings, racing: list[Settings], lin
 
 
 def _hopeful_seconds(settings: Settings, line: Loaders) -> float:
-    """Return an optimistic run time of these settings, summed over the loaders of one source line.
+    """Return an optimistic run time of these settings, summed over the loaders of one DataLoader call.
 
     For each loader it takes the lower of the time that trials suggest and the cost model's own prediction,
     because the simulated step may itself have slowed the trials.

@@ -70,7 +70,7 @@ def _keywords_only_seconds(parts: list[_Part], outside_seconds: float) -> float 
 
 
 def seconds_outside(trials: Sequence[Trial], epochs: int, found: FoundLoaders) -> float:
-    """Return the run's seconds outside the tuned loaders: work between epochs, and untuned loaders.
+    """Return the script's seconds outside the tuned loaders: work between epochs, and untuned loaders.
 
     `trials` and `epochs` are the training loader's. The work after a first epoch includes things that happen
     only once, such as imports, so the times after later epochs are used if any were seen.
@@ -89,8 +89,8 @@ def seconds_outside(trials: Sequence[Trial], epochs: int, found: FoundLoaders) -
 def _seconds_now(parts: list[_Part]) -> float:
     """Return the seconds that all of a script's loaders and their steps take with the present settings.
 
-    A second training loader shares the first one's steps, so it adds only its waits. It adds nothing if the
-    first was timed on real steps, which included those waits.
+    A second loader that is read in the training loop shares the first one's steps, so it adds only its waits.
+    It adds nothing if the first was timed in the script's own loop, which included those waits.
     """
     training, *others = parts
     estimate = training.result.estimate_of(training.result.baseline.settings)
@@ -127,7 +127,7 @@ def _gain(parts: list[_Part], outside_seconds: float, ratio: float) -> Gain | No
     """Return the whole run's speed-up `ratio` with its interval, or None if no loader has a gain.
 
     The low end assumes that every loader is at the low end of its own interval, and the high end likewise.
-    The facts on how it was timed are those of the loader that saves the most.
+    The facts on how it was timed, such as the number of rounds, are those of the loader that saves the most.
     """
     by_saving = sorted(parts, key=lambda part: part.before - part.after, reverse=True)
     gains = [part.result.gain for part in by_saving if part.result.gain]
