@@ -56,8 +56,8 @@ def await_devices(devices: Iterable[str]) -> float:
 def copy_seconds(batch: Any, devices: set[str]) -> float:
     """Return the seconds that copying a batch to the accelerator takes, or 0 if there is no accelerator.
 
-    The script's measured step includes this copy. Trials make the copy themselves, so the caller subtracts
-    it.
+    The script's measured step includes this copy. Our timed trials make the copy themselves, so the caller
+    subtracts it from the step that they simulate.
     """
     accelerator = accelerator_among(devices)
     if accelerator is None:

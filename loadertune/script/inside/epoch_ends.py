@@ -26,16 +26,17 @@ class EpochEnds(Listener):
         self._includes_a_step = False  # A loop that counts its batches asks for none after its last step.
 
     def install(self) -> patches.Undo:
-        """Patch torch so that the shutdown of workers is not counted.
+        """Patch torch so that shutting workers down does not count as the script's work between epochs.
 
         Return the function that undoes that.
         """
         return internals.time_shutdowns(self._leave_out)
 
     def take(self, step_seconds: float) -> tuple[float, ...]:
-        """Return the seconds of each epoch's end that was recorded since the last call, and forget them.
+        """Return how long the script worked between each two epochs since the last call, and forget that.
 
-        `step_seconds` is subtracted from any that includes the epoch's last training step.
+        `step_seconds`, the time of one training step, is subtracted from any figure that includes the epoch's
+        last step.
         """
         ends = []
         for seconds, includes_a_step in self._recorded:
@@ -46,14 +47,14 @@ class EpochEnds(Listener):
         return tuple(ends)
 
     def close(self) -> None:
-        """Record the time so far, if the script was stopped between two epochs."""
+        """Record the script's work since its last epoch ended, if it was stopped before the next began."""
         if not self._includes_a_step:
             self._record()
 
     def pass_starting(self, seen_loader: SeenLoader, loader: Any) -> None:
-        """Record the epoch's end if a training pass begins.
+        """As a new training epoch begins, record how long the script has worked since the last one.
 
-        For another loader, only add up the time so far.
+        If another loader begins, as for validation, only add up the time so far.
         """
         if seen_loader is self.training:
             self._record()
@@ -61,9 +62,9 @@ class EpochEnds(Listener):
             self._count_until_now()
 
     def fetch_ended(self, seen_loader: SeenLoader) -> None:
-        """Restart the clock after a fetch.
+        """Resume timing the script's own work, now that it no longer waits for a loader.
 
-        Any training fetch may be the epoch's last, so it resets the total.
+        Any request for a training batch may be the epoch's last, so the total then starts again from zero.
         """
         if seen_loader is self.training:
             self._seconds = 0.0
@@ -72,25 +73,28 @@ class EpochEnds(Listener):
             self._since = time.perf_counter()
 
     def batch_made(self, seen_loader: SeenLoader) -> None:
-        """Note that a training step follows, whose time must later be subtracted from the epoch's end."""
+        """Note that a training step follows, which must not count as work between two epochs."""
         if seen_loader is self.training:
             self._includes_a_step = True
             self._since = time.perf_counter()
 
     def _leave_out(self, seconds: float) -> None:
-        """Exclude this many seconds from the measurement, by moving its start forward."""
+        """Exclude the seconds that workers took to shut down from the script's work between two epochs."""
         if self._since is not None:
             self._since = min(time.perf_counter(), self._since + seconds)
 
     def _count_until_now(self) -> None:
-        """Add the time since the clock last started to the total, and restart the clock."""
+        """Add the time since `_since` to the script's work after its last training batch, and keep timing."""
         if self._since is not None:
             now = time.perf_counter()
             self._seconds += now - self._since
             self._since = now
 
     def _record(self) -> None:
-        """Store the total as one epoch's end, and stop the clock. Do nothing if the clock is not running."""
+        """Store the time since the last training batch as the work between two epochs, and stop timing.
+
+        This does nothing if no such time is being measured.
+        """
         if self._since is not None:
             self._count_until_now()
             self._recorded.append((self._seconds, self._includes_a_step))

@@ -42,7 +42,11 @@ class PassCut(StopIteration):
 
 
 class Phase(Listener):
-    """One stage of following a script. It receives every event except those of the audit hook."""
+    """One stage of following a script, such as finding its loader or timing its steps.
+
+    Only the current phase decides which batch the script gets. It receives every event except those of
+    Python's audit hook, which are about files, programs and the network.
+    """
 
     def next_batch(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
         """Return the batch to give the script, or raise PassCut.
@@ -52,7 +56,7 @@ class Phase(Listener):
         return fetch()
 
     def last_answer(self, stop: Stop) -> object:
-        """Return the message to send to the supervisor if the script is stopped in this phase."""
+        """Return the result or error for loadertune's main process, if the script stops in this phase."""
         return stop.error
 
 
@@ -80,7 +84,10 @@ class ScriptEvents:
         self.listeners = tuple(other for other in self.listeners if other is not listener)
 
     def enter(self, phase: Phase, reason: str) -> None:
-        """Make `phase` the current phase. `reason` ends the logged sentence "The phase is X, because ..."."""
+        """Make `phase` the object that decides, from now on, which batches the script gets and when it stops.
+
+        `reason` ends the logged sentence "The phase is X, because ...".
+        """
         logger.debug("The phase is %s, because %s.", type(phase).__name__, reason)
         self.phase = phase
 
@@ -99,7 +106,7 @@ class ScriptEvents:
 
     @property
     def _is_loading(self) -> bool:
-        """True if this thread is inside a `loading()` block."""
+        """True if this thread is running a loader's code or ours, whose calls are not the script's own."""
         return getattr(self._thread, "is_loading", False)
 
     @contextlib.contextmanager
@@ -154,7 +161,10 @@ class ScriptEvents:
             listener.writing(path, anew)
 
     def report_tick(self) -> None:
-        """Give the phase and the listeners their periodic call from the watching thread."""
+        """Call `tick` on the phase and the listeners, which lets them check time limits.
+
+        A background thread calls this several times a second.
+        """
         for listener in self._phase_and_listeners():
             listener.tick()
 
@@ -199,7 +209,8 @@ class ScriptEvents:
         def __iter__(loader: internals.Loader) -> Any:
             """Start a pass whose batches are reported as the script takes them from the subclass.
 
-            A loader that reuses one iterator in every pass is left to be tracked at torch's iterator.
+            A loader that reuses one iterator in every epoch is not wrapped, since the patch on torch's own
+            iterator reports its batches.
             """
             if type(loader) is not subclass or not self.is_script_acting or frameworks.owner_of(loader):
                 return original(loader)
@@ -219,7 +230,11 @@ class ScriptEvents:
         self.undo_at_uninstall(patches.replace(subclass, "__iter__", __iter__, purpose))
 
     def _start_pass(self, iterator: Any, loader: internals.Loader) -> None:
-        """Record that `iterator` begins a pass over `loader`, and report it if the script started it."""
+        """Record that `iterator` begins a pass over `loader`, and report it if the script started it.
+
+        This runs at each `iter(loader)`. A loader that a dataset reads internally is not the script's, and is
+        ignored.
+        """
         if self.is_in_a_child:
             for listener in self._phase_and_listeners():
                 listener.child_loading()
@@ -243,10 +258,11 @@ class ScriptEvents:
             listener.pass_starting(seen_loader, loader)
 
     def _fetch(self, iterator: Any, fetch: Fetch) -> Any:
-        """Run in place of `next(iterator)`: get the batch through the current phase, and count it.
+        """Run in place of `next(iterator)` on a DataLoader's iterator, and count the batch.
 
-        `fetch()` gets the loader's own next batch. It is called directly for fetches that are not the
-        script's.
+        The current phase of the tuning may return the real batch, substitute another, or end the epoch early.
+        `fetch()` gets the loader's own next batch. It is called directly in a worker or inside another
+        loader.
         """
         seen_loader = self._loader_of.get(iterator)
         if seen_loader is None or not self.is_script_acting:
@@ -271,7 +287,11 @@ class ScriptEvents:
         return batch
 
     def _batch_from_the_phase(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
-        """Ask the current phase for the next batch, and tell the listeners before and after."""
+        """Return the batch for the script's `next(iterator)`, and tell the listeners before and after.
+
+        The current phase of the tuning supplies it. That may call `fetch()` for the loader's real batch,
+        substitute another, or raise StopIteration to end the epoch early.
+        """
 
         def fetch_unreported() -> Any:
             with self.loading():
@@ -302,7 +322,8 @@ def is_being_built(loader: internals.Loader) -> bool:
 def _until_cut(batches: Iterator[Any]) -> Iterator[Any]:
     """Yield the batches, and end normally if we cut the pass short.
 
-    In a generator that runs `yield next(iterator)`, Python turns our PassCut into a RuntimeError.
+    We end a pass early by raising PassCut, a StopIteration. In a generator that runs `yield next(iterator)`,
+    Python turns that into a RuntimeError, which must not reach the script.
     """
     try:
         yield from batches
@@ -322,6 +343,7 @@ class _SubclassBatches:
         return self
 
     def __next__(self) -> Any:
+        """Return the DataLoader subclass's next batch, through `report`, which counts and may replace it."""
         return self._report(self, lambda: next(self._batches()))
 
     def __getattr__(self, name: str) -> Any:

@@ -47,7 +47,11 @@ BuildLoader = Callable[[Unwrapped], BuiltLoader]
 
 
 def feed_steps(host: ScriptHost, build: BuildLoader) -> None:
-    """Follow the script to its loader, and from there feed its steps from the loader that `build` makes."""
+    """Arrange for the script's own loop to get its batches from our loaders, to time settings on real steps.
+
+    The script runs unchanged until it reads the loader being tuned. `build` is then called with that loader,
+    and prepares it for being rebuilt with other settings.
+    """
     runner = ScriptRunner(host)
     ReachFedLoader(runner, build).follow()
 
@@ -55,7 +59,8 @@ def feed_steps(host: ScriptHost, build: BuildLoader) -> None:
 def _why_no_more_steps(stop: Stop) -> UserError:
     """Return a short error that says why the script was stopped.
 
-    The supervisor already has an answer without real steps, so it needs no traceback and no advice.
+    loadertune already has an answer from trials with simulated steps, so the user needs no traceback and no
+    advice.
     """
     if stop.is_a_crash:
         return UserError(stop.reason[:_LONGEST_CRASH_REASON])
@@ -66,14 +71,17 @@ class ReachFedLoader(ReachLoader):
     """The phase that runs the script up to the loader to be tuned, and then changes to FeedSteps."""
 
     def __init__(self, runner: ScriptRunner, build: BuildLoader) -> None:
-        """`build` turns the script's loader into the one that the turns are made from."""
+        """`build` prepares the script's loader for being rebuilt with each of the settings to compare."""
         super().__init__(runner)
         self._build = build
         if runner.script.tuned:  # The loader to feed is not the training loader, whose index is 0.
             self.stop_at = (self.wanted.number, self.wanted.fed_from)
 
     def arrived(self, seen_loader: SeenLoader, iterator: Any) -> Any:
-        """Change to the FeedSteps phase, and return the first batch of its first turn."""
+        """Begin to replace this loader's batches with those of our own loaders, and return the first.
+
+        This is called when the script first asks the loader being tuned for a batch.
+        """
         feeding = FeedSteps(self, lambda: self._build(self.unwrapped(seen_loader)))
         self.runner.events.enter(feeding, f"it has reached its loader {seen_loader}")
         self.runner.lift_the_deadline()
@@ -89,7 +97,10 @@ class ReachFedLoader(ReachLoader):
 
 
 class FeedSteps(Phase):
-    """The phase that feeds the script from our loaders, with the settings that the supervisor names."""
+    """The phase that gives the script batches from our own loaders, to time settings on its real steps.
+
+    The supervisor, which is loadertune's main process, names the settings for each few batches.
+    """
 
     def __init__(self, reached: ReachLoader, build: Callable[[], BuiltLoader]) -> None:
         self._loader_failure: Failure | None = None  # This is set if the loader failed, and not the script.
@@ -128,14 +139,14 @@ class FeedSteps(Phase):
         self._note_more_than_a_step()
 
     def tick(self) -> None:
-        """Keep the supervisor's watchdog from taking a long step for a hang."""
+        """Send a heartbeat, so that loadertune's main process does not take a long step for a hang."""
         if self._turn:
             self._turn.keep_alive()
 
     def learning(self, optimizer_or_loss: Any) -> None:
-        """Note a training step.
+        """Note a backward pass or an optimizer step, which shows that the script is not validating.
 
-        If we were feeding a validation loader, its pass is over, so stop the script.
+        If our batches were replacing those of a validation loader, its pass is over, so stop the script.
         """
         self._other_batches_since_step = 0
         if not self._feeds_the_training_loader:
@@ -146,7 +157,10 @@ class FeedSteps(Phase):
         return self._loader_failure or _why_no_more_steps(stop)
 
     def our_batch(self, seen_loader: SeenLoader) -> Any:
-        """Return the next batch of the current turn. Stop the script before it could finish training."""
+        """Return a batch from our loader with the settings now being timed, in place of the script's own.
+
+        The script is stopped instead if another step could finish its training, after which it would save.
+        """
         self._epoch_ends.training = seen_loader
         if not seen_loader.fetches_in_pass:
             self._note_more_than_a_step()
@@ -161,12 +175,12 @@ class FeedSteps(Phase):
             return next(self._batches)
 
     def _note_more_than_a_step(self) -> None:
-        """Tell the current turn that the script is doing extra work, such as validating, in this step."""
+        """Note that the script does extra work in this step, such as validating, which must not be timed."""
         if self._turn:
             self._turn.note_more_than_a_step()
 
     def _allow_for_short_epochs(self) -> None:
-        """Lower the limit on steps after the script has ended an epoch by itself.
+        """Lower the limit on steps that keeps the script from finishing, now that it has ended an epoch.
 
         Its epochs may be shorter than its loader's length says, so it may finish training sooner than
         expected.
@@ -177,9 +191,10 @@ class FeedSteps(Phase):
         self._most_steps = min(self._most_steps, steps_in_all - 1)
 
     def _serve_turns(self, build: Callable[[], BuiltLoader]) -> Iterator[Any]:
-        """Yield the batches of each turn that the supervisor requests, and send it each turn's timings.
+        """Yield batches for the script, loaded with whichever settings loadertune's main process requests.
 
-        Between two turns, the script is blocked while we wait for the next request.
+        Each request is a turn: a few batches with one of the competing settings, whose timings are then sent
+        back. Between two turns, the script is blocked while we wait for the next request.
         """
         built = build()
         channel = self._runner.channel
@@ -199,7 +214,11 @@ class FeedSteps(Phase):
                 self._runner.stop(f"{request.settings} failed there ({self._loader_failure.message})")
 
     def _take_turn(self, built: BuiltLoader, request: Feed) -> Generator[Any, None, Trial]:
-        """Build a loader with the requested settings, yield its batches, and return the timed Trial."""
+        """Build a loader with the requested settings, yield its batches, and return the timed Trial.
+
+        The script takes a real training step on each batch, so the Trial measures loading and training
+        together.
+        """
         channel = self._runner.channel
         devices = self._runner.events.progress.devices
         indices = built.indices.starting_at(request.offset, built.workload.drifts)
@@ -233,7 +252,7 @@ class FeedSteps(Phase):
 
 
 class ScriptSteps(Consumer):
-    """Times the steps that the script takes with the batches of one turn.
+    """Times the script's real steps on a few batches from one of our loaders.
 
     A step in which the script also validated, ended an epoch or compiled is counted with the usual step's
     time.
@@ -254,7 +273,10 @@ class ScriptSteps(Consumer):
 
     @property
     def usual_step_seconds(self) -> float:
-        """The mean time of the steps after settling, or of those during it if there are no others yet."""
+        """The mean time of the steps after the first few, which only warm the loader up.
+
+        Until there is such a step, it is the mean of the warm-up steps.
+        """
         steps = self._steady_steps or self._settling_steps
         if not steps:
             return 0.0
@@ -271,7 +293,7 @@ class ScriptSteps(Consumer):
             self._workers.pause(timer.iterator)
 
     def keep_alive(self) -> None:
-        """Send a heartbeat during a long step, so that the supervisor does not take compiling for a hang.
+        """Send a heartbeat during a long step, so that loadertune does not take compiling for a hang.
 
         This is called from another thread. It also resumes workers that have been paused for too long.
         """
@@ -288,7 +310,7 @@ class ScriptSteps(Consumer):
         self._stepping_in = timer
 
     def step(self, timer: EpochTimer) -> bool:
-        """Record the step that the script has just finished. Return True if the turn needs more batches.
+        """Record the step that the script has just finished. Return True if more batches are to be timed.
 
         If the step compiled or did other work, the clock is set back as if it had taken the usual time.
         """
@@ -310,7 +332,11 @@ class ScriptSteps(Consumer):
         return timer.batches < self._request.batches
 
     def finish(self, timer: EpochTimer) -> EpochEnd:
-        """Return the turn's times, marked at the end of the settling batches and at the last batch."""
+        """Return the elapsed time at the end of the warm-up batches, and at the last batch.
+
+        The GPU's queued work is waited for first. The two marks let the caller tell the loader's start from
+        its steady pace.
+        """
         await_devices(self._devices)
         seconds = timer.clock.read()
         marks = []

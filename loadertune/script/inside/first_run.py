@@ -83,8 +83,8 @@ class FindLoader(Phase):
     def batch_wanted(self, seen_loader: SeenLoader, iterator: Any) -> None:
         """Remember where the script asks for a batch, and choose the loader now if that needs no step.
 
-        No step is needed if `--loader` names the loader, or if the user gave the step's time, so that we must
-        guess.
+        Normally the first training step shows which loader to tune. We do not wait for one if `--loader`
+        names the loader. If the user gave `--step-time`, no step is run at all, so we must guess.
         """
         self._stacks[seen_loader] = loops.current_stack()
         self._threads[seen_loader] = threading.get_ident()
@@ -106,14 +106,18 @@ class FindLoader(Phase):
             self._choose(seen_loader, reached=seen_loader, why="a guess, since no step was run")
 
     def next_batch(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
-        """Fetch the batch through the inference watch, since nothing has been trained yet."""
+        """Fetch and time the batch as one of an inference job, in case the script never trains."""
         return self._inference.next_batch(seen_loader, iterator, fetch)
 
     def tick(self) -> None:
+        """Stop a script that only runs inference, if it has long ceased to read batches."""
         self._inference.tick()
 
     def last_answer(self, stop: Stop) -> object:
-        """Return the loaders of an inference job if the script turned out to be one, or else an error."""
+        """Return the result for a script that was stopped before its training loader was known.
+
+        If it turned out to run only inference, that is the loaders which it read. Otherwise it is an error.
+        """
         observed = None
         if not self._events.progress.has_learned:
             observed = self._inference.observations(stop)
@@ -173,10 +177,10 @@ class FindLoader(Phase):
         return torch.is_grad_enabled() and (not likely or seen_loader in likely)
 
     def _choose(self, chosen: SeenLoader, reached: SeenLoader, why: str) -> None:
-        """Make `chosen` the loader to tune, and change to the TimeSteps phase.
+        """Make `chosen` the loader to tune, and go on to time the script's steps with it.
 
-        `reached` is the loader that is being read now, at which later runs will stop. `why` is shown to the
-        user.
+        `reached` is the loader that is being read now. Later runs of the script stop at this same point, to
+        take the chosen loader for trials. `why` is shown to the user.
         """
         self._refuse_if_unsupported(chosen)
         ranks.refuse_a_dispatcher(reached, self._stacks[reached], self._runner)
@@ -200,7 +204,10 @@ class FindLoader(Phase):
             self._runner.stop("the step's time was given, so no step has to run")
 
     def _built_before_training(self, reached: SeenLoader) -> list[SeenLoader]:
-        """Return the loaders that existed as `reached` began its latest pass, and that are still alive."""
+        """Return the loaders that existed as `reached` began its latest pass, and that are still alive.
+
+        A later run of the script can take any of these for trials without running a training step.
+        """
         count = self._built_by_first_batch[reached]
         built = self._events.loaders.all[:count]
         return [other for other in built if other.loader() is not None]
@@ -307,11 +314,14 @@ class _Training(Phase):
         raise NotImplementedError
 
     def _end_the_epoch(self) -> NoReturn:
-        """End the current epoch, either by raising PassCut or by stopping the script."""
+        """End the current epoch, either by making the loader seem exhausted or by stopping the script."""
         raise NotImplementedError
 
     def pass_starting(self, seen_loader: SeenLoader, loader: internals.Loader) -> None:
-        """Record a pass over any loader, unless the loader's own constructor starts it."""
+        """Record when each loader is iterated over, which shows how often the script validates.
+
+        An iterator that the loader's own constructor creates does not count.
+        """
         if not is_being_built(loader):
             self._observed.first_pass.setdefault(seen_loader, seen_loader.iterations)
             self._observed.note_a_pass(seen_loader)
@@ -323,7 +333,11 @@ class _Training(Phase):
         return self._other_batch(seen_loader, fetch)
 
     def learning(self, optimizer_or_loss: Any) -> None:
-        """Stop the script if it trains on without fetching, or before its step on an epoch's last batch."""
+        """At a backward pass or an optimizer step, stop the script if it might otherwise escape our control.
+
+        We can end an epoch only when the script asks for a batch. So it is stopped if it has made many
+        updates without asking, or is about to step on the last batch of an epoch.
+        """
         training = self._observed.training
         if self._timer.updates - self._updates_at_last_batch >= _MOST_UPDATES_A_BATCH:
             self._timer.discard_timing(training)
@@ -336,7 +350,7 @@ class _Training(Phase):
         return self._instruments.answer(self._observed)
 
     def _training_batch(self, iterator: Any, fetch: Fetch) -> Any:
-        """Fetch the next training batch in step with the other ranks, and begin to time its step."""
+        """Fetch the next training batch, wait until every rank has its own, and begin to time the step."""
 
         def in_step_with_other_ranks() -> Any:
             """Get the batch, remember it, and wait until every rank has its own."""
@@ -398,7 +412,10 @@ class _Training(Phase):
         return self._observed.epochs_ended + 1 >= (self._observed.length.epochs or 1)
 
     def _why_not_to_end_the_epoch(self) -> str | None:
-        """Return why running past the end of this epoch would show nothing new, or None if it might."""
+        """Return why running past the end of this epoch would show nothing new, or None if it might.
+
+        We let a script run past an epoch's end only to see whether it validates or changes its dataset there.
+        """
         observed = self._observed
         loop = self._runner.events.progress.training_loop
         if self._runner.script.loader:
@@ -417,7 +434,10 @@ class _Training(Phase):
         return None
 
     def _cut_the_epoch_short(self) -> NoReturn:
-        """Count the epoch as ended, and raise PassCut so that the script goes on to what follows an epoch."""
+        """Count the epoch as ended, and make the training loader seem exhausted by raising a StopIteration.
+
+        The script then goes on to what follows an epoch, such as validation, which we want to see.
+        """
         is_last = self._is_the_last_epoch()
         self._observed.epochs_ended += 1
         self._timer.resume_workers()
@@ -437,7 +457,11 @@ class TimeSteps(_Training):
         super().pass_starting(seen_loader, loader)
 
     def last_answer(self, stop: Stop) -> object:
-        """Return the loaders found, unless the script crashed by itself or a thread hid its step's time."""
+        """Return the loaders to tune, now that the script has been stopped, or an error for the user.
+
+        It is an error if the script crashed through no fault of ours, or if a thread of its own read batches
+        so far ahead that no step could be timed.
+        """
         if stop.is_a_crash and not self._observed.cut_by_us:
             return stop.error  # We have cut no pass short yet, so the fault is the script's.
         training = self._observed.training
@@ -463,8 +487,8 @@ class TimeSteps(_Training):
     def _is_a_validation_near(self) -> bool:
         """Return True if a few more steps would reach a validation in the middle of the epoch.
 
-        The forecast of the script's loops says after how many training batches each other loader is first
-        read.
+        Training then goes on, so that the validation loader can be timed too. A dry run of the script's loops
+        says after how many training batches each other loader is first read.
         """
         training = self._observed.training
         with self._timer.off_the_clock():
@@ -487,9 +511,9 @@ class TimeSteps(_Training):
         return False
 
     def _end_the_epoch(self) -> NoReturn:
-        """Keep the steps timed so far.
+        """Finish timing the steps, and then stop the script or end its epoch early.
 
-        Then stop the script, or cut its epoch short to see what follows one.
+        The epoch is ended if what follows it may show something new, such as a validation loader.
         """
         self._observed.first_epoch_timings = list(self._observed.training.timings)
         self._observed.first_epochs_batches = self._observed.training.fetches
@@ -516,13 +540,13 @@ class WatchEpochEnds(_Training):
         self._updates_at_last_batch = self._timer.updates
 
     def pass_starting(self, seen_loader: SeenLoader, loader: internals.Loader) -> None:
-        """As another training epoch begins, stop the script unless that epoch is worth seeing."""
+        """As another training epoch begins, stop the script unless that may show how often it validates."""
         if seen_loader is self._observed.training:
             self._stop_unless_another_epoch_helps()
         super().pass_starting(seen_loader, loader)
 
     def tick(self) -> None:
-        """Stop the script if this phase has taken too long."""
+        """Stop the script if its work between epochs, such as validating and saving, has taken too long."""
         if time.monotonic() - self._began > _LONGEST_EPOCH_END:
             self._runner.stop(f"the ends of its epochs have taken {_LONGEST_EPOCH_END:.0f} s")
 

@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 
 def begin(start: "ScriptStart") -> None:
-    """Install what the supervisor's request needs, and then return so that the script goes on running.
+    """Patch torch for the job that loadertune's main process has requested, and let the script go on.
 
-    The request asks to build a loader that was found earlier, to rerun a failed script with few patches, or
-    to observe the script's first run.
+    This runs at the end of the script's `import torch`. The job is to reach a loader that an earlier run
+    found, to rerun a failed script with few patches, or to find the script's loaders and time its step.
     """
     request = start.request
     if start.file_system_sharing:
@@ -40,7 +40,11 @@ def begin(start: "ScriptStart") -> None:
 
 
 def _build_its_loader(start: "ScriptStart", request: Build) -> None:
-    """Arrange for the script to run up to its loader, and then either to be fed or to give way to trials."""
+    """Arrange for the script to run until it reads the loader to be tuned, and for trials to begin there.
+
+    With `request.feeds_the_script`, the script's own loop goes on with batches from our loaders. Otherwise
+    the script is stopped, and its loader is timed and checked without it.
+    """
     host = start.host
     builder = Builder(request, start.import_seconds)
     builder.count_earlier_work(start.early_seconds, start.early_bytes)

@@ -49,7 +49,7 @@ class Follower:
 
     @property
     def listeners(self) -> Sequence[Listener]:
-        """The listeners that receive the audit hook's events."""
+        """The objects to tell when the script uses a file, starts a program or connects to the network."""
         return self.host.listeners
 
     def report_write(self, path: str, anew: bool) -> None:
@@ -58,7 +58,7 @@ class Follower:
             listener.writing(path, anew)
 
     def tick(self) -> None:
-        """Give each listener its periodic call. The host's own thread does this several times a second."""
+        """Let each listener check its time limits. A background thread calls this several times a second."""
         for listener in self.listeners:
             listener.tick()
 
@@ -75,7 +75,7 @@ class Follower:
         return contextlib.nullcontext()
 
     def last_answer(self, stop: Stop) -> object:
-        """Return the message to send to the supervisor once the script has been stopped."""
+        """Return the result or error for loadertune's main process, once the script has been stopped."""
         return stop.error
 
 
@@ -106,7 +106,10 @@ class ScriptHost:
         return os.getpid() != self._pid
 
     def install(self) -> None:
-        """Make the patches that every run needs from the script's first line on."""
+        """Make the patches that every run needs from the script's first line on.
+
+        They protect the user's files, and notice a script that starts its training in other processes.
+        """
         self.launch_guard.install()
         self.guard.install()
         process_group.allow_leading_it()
@@ -114,7 +117,7 @@ class ScriptHost:
         audit.install(lambda: self.follower.listeners)
 
     def run(self) -> NoReturn:
-        """Run the script, and report to the supervisor if it crashes, exits or ends before we stop it.
+        """Run the script, and tell loadertune's main process if it crashes or ends before we stop it.
 
         A child that the script forks returns through this function too, and must exit as under plain Python.
         """
@@ -138,7 +141,10 @@ class ScriptHost:
         self.end(replace(stop, has_finished=True))
 
     def _fail(self, stop: Stop, error: BaseException) -> NoReturn:
-        """Add what the explainers know about the script's error to `stop`, and end the run with it."""
+        """Report that the script has raised `error`, with any hints about its cause, and never return.
+
+        Each function in `explainers` may add to `stop`, for example the loader that raised the error.
+        """
         for explain in self.explainers:
             stop = explain(stop, error)
         self.end(stop)
@@ -154,7 +160,11 @@ class ScriptHost:
         self.end(Stop.refusal(self.script.name, what, see_output))
 
     def end(self, stop: Stop) -> NoReturn:
-        """Stop the script for good: send the last answer, and block until the supervisor ends us."""
+        """Stop the script for good: send our result or error to loadertune's main process, and block.
+
+        That process then kills this one. No exception is raised, so the script's `finally` blocks and exit
+        handlers cannot save a half-trained model.
+        """
         with self.leaving_the_script(stop.reason):
             answer = self.follower.last_answer(stop)
             if stop.error.see_output:
@@ -191,9 +201,10 @@ class ScriptHost:
         self.refuse(f"was stopped before it could {harm}. {advice}")
 
     def _watch(self) -> None:
-        """Call the follower's `tick` several times a second, and stop the script at its deadline.
+        """Run the periodic checks several times a second, and stop the script once `--deadline` has passed.
 
-        This runs in a thread of its own, so that a script which causes no events can be stopped too.
+        This runs in a thread of its own, so that a script which hangs, or never uses a loader, can be stopped
+        too.
         """
         while not self._leaving.locked():
             self.follower.tick()

@@ -59,7 +59,10 @@ class _Job:
 
 
 class InferenceWatch:
-    """Times the passes in which nothing is trained, and cuts them short once they have been timed."""
+    """Times a script's passes over loaders while it has not trained, in case it only runs inference.
+
+    A pass is ended early once it has been timed.
+    """
 
     def __init__(self, runner: ScriptRunner, instruments: Instruments) -> None:
         self._runner = runner
@@ -76,7 +79,7 @@ class InferenceWatch:
 
     @property
     def has_cut(self) -> bool:
-        """True if we have cut any pass short."""
+        """True if we have ended any loop over a loader early, so that the script's results are incomplete."""
         return bool(self._cuts)
 
     @property
@@ -106,7 +109,11 @@ class InferenceWatch:
                 self._events.progress.devices |= devices_in_use()
 
     def _begin_a_pass(self, seen_loader: SeenLoader, stack: loops.Stack) -> None:
-        """Count another pass over a known loader, or start a record if the script has at most peeked."""
+        """Note that the script begins to iterate over a loader, and what its source says may follow.
+
+        If it has worked through this loader before, one more pass is counted. If it has at most peeked at a
+        batch or two, as with `next(iter(loader))`, the loader's record starts afresh.
+        """
         outlook = outlook_from(stack)
         if self._script.needs_whole_passes:
             outlook = replace(outlook, may_train=True)
@@ -184,7 +191,11 @@ class InferenceWatch:
         return batch
 
     def _is_time_to_cut(self, job: _Job) -> bool:
-        """Return True if this pass is timed, need not run to its end, and all ranks agree to cut it now."""
+        """Return True if the script's loop over this loader should be ended early, at this batch.
+
+        That is so once enough batches have been timed, if no training needs the loop's full results. All
+        ranks end it at the same batch.
+        """
         seen_loader = job.observed.training
         if not job.is_timed and _is_enough(seen_loader.timings):
             job.is_timed = True
@@ -194,7 +205,10 @@ class InferenceWatch:
         return ranks.have_ranks_agreed_to_cut(pass_name, wants_to_cut, seen_loader.fetches_in_pass)
 
     def _should_finish_its_pass(self, job: _Job) -> bool:
-        """Return True if the pass should get more time to end, since training may use its results."""
+        """Return True if the pass should get more time to end, since training may use its results.
+
+        An example is a loop that computes the dataset's mean before training begins.
+        """
         if not job.outlook.may_train or job.was_cut:
             return False
         if self._script.needs_whole_passes:
@@ -205,7 +219,10 @@ class InferenceWatch:
         return is_still_short or was_timed_just_now
 
     def _cut(self, job: _Job) -> None:
-        """End the current pass by raising PassCut, and record where, so that later runs cut it there too."""
+        """Make the loader seem exhausted, by raising a StopIteration in place of its next batch.
+
+        The batch's number is recorded, so that later runs of the script end this pass at the same place.
+        """
         seen_loader = job.observed.training
         job.was_cut = True
         self._cuts[seen_loader.number, seen_loader.iterations] = seen_loader.fetches_in_pass
@@ -234,7 +251,7 @@ class InferenceWatch:
             self._runner.stop(f"it has made {job.passes} passes, and nothing has learned")
 
     def tick(self) -> None:
-        """Stop a script that cannot train, if it has read no batch for long after a pass that we cut."""
+        """Stop an inference script that has read no batch for long since we ended one of its loops early."""
         has_a_job = self._latest is not None and self._latest.is_a_real_pass
         if has_a_job and self.has_cut and not self.may_train:
             is_between_passes = not any(seen_loader.fetches_in_pass for seen_loader in self._jobs)
@@ -242,11 +259,12 @@ class InferenceWatch:
                 self._runner.stop(f"it has read no batch for {_LONGEST_LULL:.0f} s")
 
     def observations(self, stop: Stop) -> Observations | None:
-        """Return what was observed of the script's inference job, now that it ends with this stop.
+        """Return what was measured of a script that only runs inference, now that `stop` ends it.
 
-        The loader that takes the longest is the main one, and the others are its `further_jobs`. The result
-        is None if the script might still have trained, if it failed by itself, or if it read no suitable
-        loader.
+        The result describes the loader that takes the longest, and has the others in `further_jobs`. It is
+        None if the script might still have trained, or if it failed through no fault of ours. It is also None
+        if the script was stopped after only peeking at its loaders, or did not read the one that `--loader`
+        names.
         """
         if self.may_train and not stop.has_finished:
             return None
@@ -278,7 +296,11 @@ class InferenceWatch:
         return observed
 
     def _set_the_run_length(self, job: _Job, has_finished: bool) -> None:
-        """Replace the run length that the source suggested with the passes and batches that we counted."""
+        """Record how many passes an inference script makes over one loader, and the batches in each.
+
+        What we counted replaces the estimate from the source. If the script was stopped before it had made
+        all its passes, that estimate still serves where it is higher.
+        """
         observed = job.observed
         seen_loader = observed.training
         has_counted_all = has_finished or self._has_counted_all

@@ -53,7 +53,11 @@ class Instruments:
         self._events.add(self.timer, self.ranks, self._epoch_ends)
 
     def end_the_set_up(self, observed: Observations) -> None:
-        """Record what the script's set-up showed: when it ended, whether workers can spawn, and its flags."""
+        """Record what the script's set-up, which is all that it does before its main loop, has shown.
+
+        That is when it ended, whether workers can be spawned, and which command-line flags seem to set
+        DataLoader keywords.
+        """
         self.note_the_end_of_the_set_up(self._set_up_ended or time.time())
         self._events.discard(self._top_level)
         self._epoch_ends.training = observed.training if observed.learns else None
@@ -62,19 +66,22 @@ class Instruments:
             observed.flags = flags_of(self._parsers, observed.script.arguments)
 
     def note_the_end_of_the_set_up(self, moment: float) -> None:
-        """Record when the set-up ended.
+        """Record the `time.time()` at which the script finished preparing and began its main loop.
 
-        Files written after that are not caches that a later run may reuse.
+        Files written before that may be caches, such as preprocessed data, which later runs can reuse.
         """
         self._set_up_ended = moment
 
     def note_spawning(self, observed: Observations, seen_loader: SeenLoader) -> None:
-        """Note whether this loader could spawn its workers, unless that is known already."""
+        """Record any reason why this loader's workers cannot use spawn or forkserver, once per loader."""
         if seen_loader not in observed.against_spawning:
             observed.against_spawning[seen_loader] = self._top_level.against_spawning(seen_loader.loader())
 
     def watch_the_dataset(self, observed: Observations) -> None:
-        """Begin to look for changes that the script makes to the dataset of the loop that it is in."""
+        """Begin to look for changes that the script makes to the dataset of the loop that it is in.
+
+        Workers have their own copies of the dataset, so such a change rules some settings out.
+        """
         stack = loops.current_stack()
         users_stack = loops.users_part_of(stack)
         watched = _Watched(users_stack, self._events.progress.loops_in(stack))
@@ -96,7 +103,10 @@ class Instruments:
         self.last_batches.clear()
 
     def answer(self, observed: Observations) -> FoundLoaders | UserError:
-        """Return the stopped script's loaders to tune, or an error if another rank cannot answer."""
+        """Return the loaders to tune, now that the script has been stopped.
+
+        This waits until every rank has found its own, and returns an error if one never will.
+        """
         self._epoch_ends.close()
         self.timer.resume_workers()
         error = self.ranks.wait_until_all_can_answer()
@@ -124,7 +134,10 @@ class Instruments:
         return replace(found, epoch_ends=epoch_ends)
 
     def _note_uses_of_the_dataset(self, observed: Observations, seen_loader: SeenLoader) -> None:
-        """Record whether the script changes this loader's dataset, and whether it reads samples by itself."""
+        """Record whether the script changes this loader's dataset, and whether it reads samples by itself.
+
+        Workers would miss a change, and forked workers would inherit any file that a read has opened.
+        """
         folder = self._events.folder
         is_training = seen_loader is observed.training or seen_loader in self._watched
         watched = self._watched.get(seen_loader)

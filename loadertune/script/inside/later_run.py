@@ -20,15 +20,19 @@ from loadertune.trial import internals
 
 
 def take_loader(host: ScriptHost, serve: Callable[[Unwrapped], None]) -> None:
-    """Follow the script to the loader to be tuned. There, stop it and call `serve` with that loader."""
+    """Arrange to stop the script when it reaches the loader to be tuned, and to call `serve` with it.
+
+    `serve` then runs trials on that loader, in place of the rest of the script.
+    """
     runner = ScriptRunner(host)
     TakeLoader(runner, serve).follow()
 
 
 class ReachLoader(Phase):
-    """The phase that runs the script up to the pass that `stop_at` names, and then calls `arrived`.
+    """The phase that runs the script until it begins to read the loader to tune, and then calls `arrived`.
 
-    The script takes training steps only if it builds or reads that loader later, and then as few as possible.
+    `stop_at` has the number of the loader at which to stop, and which iteration over it. The script takes
+    training steps only if it builds or reads that loader later, and then as few as possible.
     """
 
     def __init__(self, runner: ScriptRunner) -> None:
@@ -44,13 +48,16 @@ class ReachLoader(Phase):
         self._cuts = dict(self.found.cuts)
 
     def arrived(self, seen_loader: SeenLoader, iterator: Any) -> Any:
-        """Return the batch to give the script when it asks for the first batch of the wanted pass."""
+        """Act on the script's first request for a batch at the point where this run was to stop.
+
+        A subclass either returns the batch to give the script, or takes the process over and never returns.
+        """
         raise NotImplementedError
 
     def follow(self) -> None:
-        """Install the patches, and make this the script's first phase.
+        """Patch torch, so that we see the script reach the loader at which this run is to stop.
 
-        The wanted pass starts none of its own workers, since we never use its batches.
+        That loader starts none of its own workers there, since we never use its batches.
         """
         channel = self.runner.channel
         # The data checks keep their indices in this folder, so each loader needs one of its own.
@@ -61,12 +68,18 @@ class ReachLoader(Phase):
         self.runner.follow(self)
 
     def has_arrived(self, seen_loader: SeenLoader) -> bool:
-        """Return True if this is the loader that `stop_at` names, and it has begun the named pass."""
+        """Return True if the script has reached the point at which this run is to stop.
+
+        `stop_at` gives that point as a loader's number, and a count of the iterations begun over it.
+        """
         number, iteration = self.stop_at
         return seen_loader.number == number and seen_loader.iterations >= iteration
 
     def _is_about_to_arrive(self, loader: internals.Loader) -> bool:
-        """Return True if the pass that this loader is about to begin is the one that we wait for."""
+        """Return True if the `iter(loader)` that is now beginning is the one at which this run is to stop.
+
+        Its batches will never be used, so it need not start workers.
+        """
         events = self.runner.events
         if not events.is_script_acting:
             return False
@@ -77,9 +90,10 @@ class ReachLoader(Phase):
         return seen_loader.iterations + 1 >= iteration
 
     def next_batch(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
-        """Call `arrived` at the wanted pass.
+        """Return the script's next batch, or call `arrived` if it has reached the point where it is to stop.
 
-        Until then, fetch batches and cut passes as the first run did.
+        Until then, its loops are ended early as they were in its first run, so that it gets there quickly and
+        by the same path.
         """
         if self.has_arrived(seen_loader):
             return self.arrived(seen_loader, iterator)
@@ -103,14 +117,20 @@ class ReachLoader(Phase):
         return any(found.number == seen_loader.number for found in self.found.tuned)
 
     def _has_trained_in_this_pass(self, seen_loader: SeenLoader) -> bool:
-        """Return True if this is a training pass that has given a batch, and the model has begun to learn."""
+        """Return True if this is the training loader, its epoch has given a batch, and training has begun.
+
+        The epoch may then be ended early, to reach a loader that the script reads only afterwards.
+        """
         number, iteration = self.found.training.stop_at
         is_a_training_pass = seen_loader.number == number and seen_loader.iterations >= iteration
         has_learned = self.runner.events.progress.has_learned
         return is_a_training_pass and seen_loader.fetches_in_pass > 0 and has_learned
 
     def unwrapped(self, seen_loader: SeenLoader) -> Unwrapped:
-        """Return the live DataLoader with its findings and its call site, in the form that trials need."""
+        """Return the script's real DataLoader, bundled with what trials need to know about it.
+
+        That is the problems which the script's first run found, and the call in the source that built it.
+        """
         loader = seen_loader.loader()
         if loader is None:
             self.runner.refuse(
@@ -121,14 +141,14 @@ class ReachLoader(Phase):
 
 
 class TakeLoader(ReachLoader):
-    """The phase that stops the script at the wanted loader, and runs the supervisor's trials on it."""
+    """The phase that stops the script at the loader to be tuned, and runs trials on that loader instead."""
 
     def __init__(self, runner: ScriptRunner, serve: Callable[[Unwrapped], None]) -> None:
         super().__init__(runner)
         self._serve = serve
 
     def pass_starting(self, seen_loader: SeenLoader, loader: internals.Loader) -> None:
-        """Take the wanted loader as soon as its pass begins."""
+        """Stop the script and begin the trials, if this is the `iter(loader)` that we have waited for."""
         # Waiting for the first batch would let a subclass's own iterator start its workers.
         if (
             seen_loader.number == self.wanted.number
@@ -138,7 +158,10 @@ class TakeLoader(ReachLoader):
             self._take(seen_loader)
 
     def arrived(self, seen_loader: SeenLoader, iterator: Any) -> NoReturn:
-        """Shut down the pass that has begun, and take the wanted loader, which may be another one."""
+        """Shut down this iterator's workers, stop the script, and run trials on the loader to be tuned.
+
+        That may be another loader than the one being read, such as a validation loader that is already built.
+        """
         internals.shut_down(iterator)
         self.runner.frameworks_validation_loaders(loops.current_stack())  # The wanted one may be among them.
         loaders = self.runner.events.loaders.all
@@ -147,7 +170,11 @@ class TakeLoader(ReachLoader):
         self._take(loaders[self.wanted.number - 1])
 
     def learning(self, optimizer_or_loss: Any) -> None:
-        """Handle a training step before the expected loader: take the one being read, or give up."""
+        """Handle a script that begins to train before the point at which its first run said to stop it.
+
+        Trials then run on the loader that it is training on. If they were meant for a particular loader,
+        named by `--loader` or other than the training loader, the script is stopped with an error.
+        """
         live = self.runner.events.progress.live_loader
         if live is None or self.stop_at != self.found.training.stop_at:
             return
@@ -166,7 +193,7 @@ class TakeLoader(ReachLoader):
         return stop.error
 
     def _take(self, seen_loader: SeenLoader) -> NoReturn:
-        """Stop the script, and run trials on this loader until the supervisor ends the process."""
+        """Stop the script, and run trials on this loader until loadertune's main process ends this one."""
         unwrapped = self.unwrapped(seen_loader)
         with self.runner.taking_over(f"the trials now take its loader {seen_loader}"):
             self._serve(unwrapped)

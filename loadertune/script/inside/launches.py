@@ -36,7 +36,10 @@ class Alarm:
     path: Path
 
     def raise_from_a_child(self, message: str) -> NoReturn:
-        """Write the message to the file, and block for ever, so that a waiting parent cannot carry on."""
+        """Ask the script's main process to stop, by writing the message to the file that it polls.
+
+        This child then blocks for ever, so that a parent which waits for it cannot carry on.
+        """
         draft = self.path.with_suffix(f".{os.getpid()}")
         draft.write_text(message, encoding="utf-8", errors="replace")
         draft.replace(self.path)
@@ -89,7 +92,10 @@ class LaunchGuard(Listener):
         _stop_unless_in_a_worker(self._alarm)
 
     def tick(self) -> None:
-        """Stop the script if one of its children has left a message in the alarm file."""
+        """Stop the script if one of its children has left a message in the alarm file.
+
+        A child writes there when it is about to do something that we cannot allow, such as train.
+        """
         message = self._alarm.message()
         if message:
             self._refuse(message)
@@ -105,7 +111,11 @@ class LaunchGuard(Listener):
 
 
 def why_it_trains(command: Command) -> str | None:
-    """Return the name of the launcher, rank or training script that a command starts, or None if none."""
+    """Return a name for what this command starts if that would train a model, and otherwise None.
+
+    It may be a launcher such as torchrun, another rank, or one of the user's scripts that imports torch. We
+    could neither time nor stop training in such a process.
+    """
     for program in command.may_run({*_LAUNCHERS, "accelerate"}):
         if program.name in _LAUNCHERS:
             return program.name

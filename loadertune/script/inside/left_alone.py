@@ -46,7 +46,11 @@ class Distance:
         return self._host.is_in_a_child or getattr(self._thread, "is_loading", False)
 
     def note_in(self, stop: Stop, error: BaseException) -> Stop:
-        """Return the stop with a record of where the script crashed, and after how many steps and batches."""
+        """Return the stop with a record of where the script crashed, and after how many steps and batches.
+
+        A rerun with almost no patches is compared with that record, to tell whether loadertune caused the
+        crash.
+        """
         seconds = time.monotonic() - self._host.began
         read_several_loaders = len(self._loader_ids) > 1
         crash = Crash(place_of(error), seconds, self.steps, self.batches, read_several_loaders)
@@ -89,7 +93,7 @@ class LeftAlone(Follower):
         self._network = _NetworkGuard(host, self._distance)
 
     def follow(self) -> None:
-        """Start to count batches and steps, and become the host's follower."""
+        """Start to count the script's batches and steps, and to receive its file and network events."""
         self._distance.install()
         self.host.follower = self
 
@@ -98,7 +102,10 @@ class LeftAlone(Follower):
         return [self._network, *self.host.listeners]
 
     def _stop_if_past_the_crash(self) -> None:
-        """Stop the script once it has taken more steps, or clearly more batches, than when it crashed."""
+        """Stop the script once it has taken more steps, or clearly more batches, than when it crashed.
+
+        This rerun has almost none of our patches, so getting further suggests that they caused the crash.
+        """
         crash = self._crash
         if self._distance.steps > crash.steps:
             self._stop(got_further=True)
@@ -109,12 +116,15 @@ class LeftAlone(Follower):
             self._stop(got_further=not crash.read_several_loaders)
 
     def _stop(self, got_further: bool) -> NoReturn:
-        """Stop the script, and tell the supervisor whether it got further than when it crashed."""
+        """Stop the script's rerun, and report whether it got further than the run in which it crashed."""
         reason = "it has been left alone for long enough"
         self.host.end(Stop(reason, UserError(reason, got_further=got_further)))
 
     def last_answer(self, stop: Stop) -> object:
-        """Return the stop's error, in which a script that ran to its end counts as having got further."""
+        """Return the outcome of rerunning a crashed script, which says whether it got further this time.
+
+        A script that ran to its end counts as having got further.
+        """
         got_further = stop.error.got_further or stop.has_finished
         return replace(stop.error, got_further=got_further)
 

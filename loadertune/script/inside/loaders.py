@@ -37,9 +37,7 @@ class SeenLoader:
     fetches: int = 0  # The script has taken this many batches in all.
     fetches_in_pass: int = 0
     # The next two are known from the first batch on.
-    keeps_its_iterator: bool = (
-        False  # True if the loader reuses one iterator, and its workers, in every pass.
-    )
+    keeps_its_iterator: bool = False  # True if it reuses one iterator, and its workers, in every pass.
     length: int | None = None
     # True if we see its batches at its subclass's own `__iter__`, and not at torch's iterator.
     is_tracked_by_subclass: bool = False
@@ -108,7 +106,8 @@ class Loaders:
     def _record_for(self, loader: Loader, dataset: Any) -> SeenLoader:
         """Return the record for a loader that is being built right now, judging by the stack.
 
-        A framework's copy of an earlier loader, or a replacement for one, shares the earlier one's record.
+        A framework's copy of an earlier loader shares the earlier one's record. So does a loader that the
+        same lines build again for a like dataset, as they may in each epoch.
         """
         frames = [frame for frame in source.frames() if source.package_of(frame) != "loadertune"]
         # The constructors of subclasses and their wrappers already hold the loader, and their callers do not.

@@ -84,7 +84,10 @@ class TrainingLoop:
         return frame.f_lineno is not None and not self._loop.holds(frame.f_lineno)
 
     def trace(self, at_its_end: Callable[[], None]) -> None:
-        """Trace the loop's frame, and call `at_its_end` as soon as the script leaves the loop."""
+        """Use `sys.settrace` to call `at_its_end` as soon as the script leaves its training loop.
+
+        That lets us stop it before the next line, which may save or publish the model.
+        """
 
         def in_its_frame(frame: FrameType, event: str, _: object) -> Any:
             if event == "return" or (event == "line" and not self._loop.holds(frame.f_lineno)):

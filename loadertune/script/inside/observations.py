@@ -72,9 +72,8 @@ class Observations:
     framework_runs_loop: bool = False
     is_read_ahead: bool = False  # A thread of the script's fetches the training batches.
     is_replayed: bool = False  # The script keeps the first pass's batches, and reads no others.
-    first_epoch_timings: list[steps.StepTiming] = field(
-        default_factory=list
-    )  # These are from before any short epoch.
+    # These are from before we cut any epoch short.
+    first_epoch_timings: list[steps.StepTiming] = field(default_factory=list)
     copy_seconds: float = 0.0  # Copying a training batch to the device takes this long.
     flags: tuple[Flag, ...] = ()
     first_epochs_batches: int = 0
@@ -109,15 +108,18 @@ class Observations:
         return self.rehearsal.forecast if self.rehearsal else None
 
     def note_a_pass(self, seen_loader: SeenLoader) -> None:
-        """Record that a pass over another loader begins in the middle of a training epoch, if it does."""
+        """Record that a pass over another loader begins in the middle of a training epoch, if it does.
+
+        The training batches between such passes show how often the script validates.
+        """
         if seen_loader is not self.training and self.training.fetches_in_pass:
             self.read_within_epochs.setdefault(seen_loader, set()).add(self.training.fetches)
 
     def note_the_passes_left(self) -> None:
         """Record how many batches the script took from each other loader whose pass it left unfinished.
 
-        This is called when the script asks for a training batch, by which time it is done with any
-        validation.
+        A script may validate on only the first few batches, and then `break`. This is called when the script
+        asks for a training batch, by which time it is done with any validation.
         """
         for seen_loader in self.first_pass:
             if (
@@ -128,7 +130,7 @@ class Observations:
                 self.batches_before_break[seen_loader] = seen_loader.fetches_in_pass
 
     def found(self, loaders: list[SeenLoader], devices: set[str]) -> FoundLoaders:
-        """Return the answer for the supervisor: the training loader, and the others that are worth tuning.
+        """Return the result of the script's first run: its training loader, and others worth tuning.
 
         `loaders` are all that the script has built, and `devices` are those that hold its model.
         """
@@ -171,7 +173,11 @@ class Observations:
     def _describe_other_loaders(
         self, loaders: list[SeenLoader], training: FoundLoader, is_on_a_device: bool
     ) -> list[FoundLoader]:
-        """Describe the other loaders worth tuning, starting with any from the training loader's line."""
+        """Describe each loader worth tuning besides the training loader, such as a validation loader.
+
+        Those that are built at the same line of source as the training loader come first, since an edit of
+        that line changes them too.
+        """
         others = []
         described = [self.training]
         for job in self.further_jobs:
@@ -208,7 +214,11 @@ class Observations:
     def _describe_training_loader(
         self, is_on_a_device: bool, findings: tuple[Finding, ...], own_reads: dict[SeenLoader, OwnReads]
     ) -> FoundLoader:
-        """Describe the training loader for the supervisor: its step, its passes, and where to stop for it."""
+        """Return what is needed to tune the training loader without the rest of the script.
+
+        That includes the time of its step, the number of epochs and batches, and the point at which a later
+        run stops the script to take the loader.
+        """
         seen_loader = self.training
         timings = self._training_timings()
         plan = self._plan()
@@ -242,9 +252,9 @@ class Observations:
         )
 
     def _training_timings(self) -> list[steps.StepTiming]:
-        """Return the training loader's timings, from the first step in which the model learned.
+        """Return the training loader's step timings, from the first with a backward pass or optimizer step.
 
-        If the model never learned, as in an inference job, the timings without learning are returned.
+        If there is no such step, as in an inference job, the timings of its other steps are returned.
         """
         timings = self.first_epoch_timings or self.training.timings
         for place, timing in enumerate(timings):
@@ -264,7 +274,8 @@ class Observations:
     def _plan(self) -> RunLength:
         """Return the run's epochs, the batches in each and, where they are known, the batches in all.
 
-        The figures come from the script's loops, variables and flags. A complete forecast overrides them.
+        The figures come from the script's loops, variables and flags. A dry run of its loops overrides them,
+        if that got to the end of training.
         """
         epochs = self.length.epochs
         batches = self._batches_an_epoch()
@@ -295,7 +306,10 @@ class Observations:
         return plan.steps or (plan.epochs or 1) * (plan.batches or ASSUMED_BATCHES)
 
     def _most_training_steps(self) -> int:
-        """Return how many steps a later run may take, which is one fewer than would finish the training."""
+        """Return how many steps a later run may take, which is one fewer than would finish the training.
+
+        A script that finished would go on to save or publish its model.
+        """
         plan = self._plan()
         limits = (self.length.steps, plan.steps or plan.batches)
         known_limits = [limit for limit in limits if limit]
@@ -306,8 +320,9 @@ class Observations:
     ) -> FoundLoader | None:
         """Describe a loader other than the training loader, or return None if it should not be tuned.
 
-        It is tuned if its waits may matter, or if it shares a line or a flag with the training loader, so
-        that the answer would change it too. `built_at_its_line` counts the loaders that its line builds.
+        It is tuned if the time spent waiting for it may matter. It is also tuned if the same line of source
+        builds the training loader, or the same command-line flag may set both, since the answer would then
+        change it too. `built_at_its_line` counts the loaders that its line of source builds.
         """
         usage = self._usage_of(seen_loader, training, built_at_its_line)
         passes = usage.passes
@@ -365,7 +380,12 @@ class Observations:
         )
 
     def _usage_of(self, seen_loader: SeenLoader, training: FoundLoader, built_at_its_line: int) -> _Usage:
-        """Work out how the whole run reads another loader, from the forecast or else from what we saw."""
+        """Return how often the whole run iterates over a loader other than the training loader, and how far.
+
+        The figures come from a dry run of the script's loops, or else from what it really did while we
+        watched. `built_at_its_line` counts the loaders that were built at the same line of source as this
+        one.
+        """
         without_learning = [timing for timing in seen_loader.timings if not timing.learned]
         also_trains = len(without_learning) < len(seen_loader.timings) / 2
         forecast = self.forecast()
@@ -385,9 +405,10 @@ class Observations:
         return _Usage(passes, passes_from, batches, also_trains=False)
 
     def _rehearsed_reads(self, seen_loader: SeenLoader, built_at_its_line: int) -> Reads | None:
-        """Return how the forecast says that this loader is read, or None if that cannot be trusted.
+        """Return the passes and batches that a dry run of the script's loops counted for this loader.
 
-        The forecast is not trusted if it disagrees with the passes that we saw during the real steps.
+        The result is None if it counted none, or if it disagrees with the passes that we saw during the real
+        steps. `built_at_its_line` counts the loaders that were built at the same line of source as this one.
         """
         forecast = self.forecast()
         if forecast is None:
@@ -432,9 +453,9 @@ class Observations:
         return passes, f"{validations} in the first {epochs} epochs"
 
     def _most_validation_steps(self, seen_loader: SeenLoader) -> int:
-        """Return how many batches a later run may feed to one validation pass, or 0 if it cannot feed any.
+        """Return how many of our batches a later run may give the script's validation loop, to time settings.
 
-        That is only possible if the script's loop went on taking batches until we cut its pass.
+        It is 0 unless that loop went on taking batches until we ended it, and real steps may be run.
         """
         if seen_loader not in self.cut_by_us or not self.script.measures_step:
             return 0
@@ -481,9 +502,10 @@ class Observations:
 
 
 def _in_parts(timings: list[steps.StepTiming]) -> list[steps.StepTiming]:
-    """Group an inference job's timings into a few long cycles, if there are enough of them.
+    """Divide an inference job's step timings into a few long groups, if there are enough of them.
 
-    The step is then a mean over each cycle, so it includes results that the job writes only now and then.
+    The end of each group is marked like an optimizer step. The step's time is then estimated from each
+    group's mean, so it includes results that the job writes only now and then.
     """
     batches = len(timings) // _PARTS_OF_A_JOB
     if batches < _FEWEST_BATCHES_IN_A_PART:

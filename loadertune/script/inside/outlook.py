@@ -149,7 +149,8 @@ def _calls_on(line: int, body: Sequence[ast.stmt]) -> list[ast.Call]:
 def _add_what_follows(line: int, block: Sequence[ast.stmt], frame: FrameType, remainder: _Remainder) -> None:
     """Add to `remainder` the statements of a block that may still run, given that the frame is at `line`.
 
-    They are the statements after that line, and the whole bodies of the loops around it.
+    They are the statements after that line, and the whole bodies of the loops around it. They are later
+    searched for signs that the script will train or read another loader.
     """
     positions = [position for position, statement in enumerate(block) if _spans_line(statement, line)]
     if not positions:
@@ -172,7 +173,7 @@ def _add_what_follows(line: int, block: Sequence[ast.stmt], frame: FrameType, re
 
 
 def _add_statements(statements: Sequence[ast.stmt], frame: FrameType, remainder: _Remainder) -> None:
-    """Add statements to `remainder`, up to a `return` or an exit.
+    """Add these statements to `remainder`, the script's code still to run, up to a `return` or an exit.
 
     Definitions are skipped. For an `if` on a flag whose value is known, only the branch taken is added.
     """

@@ -51,7 +51,10 @@ class _OwnModules:
         self._thread = threading.local()
 
     def contested_names(self) -> set[str]:
-        """Return the libraries' names under which the script would import another file than we do."""
+        """Return the libraries' names under which the script would import another file than we do.
+
+        For example, "statistics" is among them if the project has its own `statistics.py`.
+        """
         path = tuple(sys.path)
         if path not in self._contested_by_path:
             self._contested_by_path[path] = self._contested_on(self._script_path) | self._contested_on(path)
@@ -80,7 +83,10 @@ class _OwnModules:
 
     @contextlib.contextmanager
     def showing_ours(self) -> Iterator[None]:
-        """Within the block, make the contested names stand for the libraries, not the project's files."""
+        """Within the block, make a name like `statistics` import the library, not the project's own file.
+
+        This surrounds each import of a loadertune module. Afterwards the project's modules are put back.
+        """
         if getattr(self._thread, "names", None) is not None:
             yield  # An outer import in this thread has swapped the modules already.
             return
@@ -97,12 +103,12 @@ class _OwnModules:
             sys.modules.update(projects_modules)
 
     def has_the_library(self, name: str) -> bool:
-        """Return True if this name is in `sys.modules`, and stands for the library there."""
+        """Return True if `sys.modules[name]` is the real library, and not a project's file of that name."""
         spec = getattr(sys.modules.get(name), "__spec__", None)
         return spec is not None and spec.origin == _file_of(name, self._our_path)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """Find a contested name on our own path while one of our modules is being imported.
+        """Find the real library for a name that a project's file shadows, while loadertune is importing.
 
         At any other time the result is None, which leaves the import to Python's other finders.
         """

@@ -12,7 +12,11 @@ from loadertune.trial import patches
 
 
 def allow_leading_it() -> None:
-    """Patch `os.setpgrp`, `os.setpgid` and `os.setsid` to do nothing when the script calls them on itself."""
+    """Patch `os.setpgrp`, `os.setpgid` and `os.setsid` to do nothing when the script calls them on itself.
+
+    We start the script as the leader of a session, for which those calls would fail, although it already has
+    the process group that they ask for.
+    """
     if sys.platform == "win32":
         return
     for name in ("setpgrp", "setpgid", "setsid"):
@@ -21,7 +25,10 @@ def allow_leading_it() -> None:
 
 
 def _unless_it_leads(original: Callable[..., None]) -> Callable[..., None]:
-    """Wrap a function like `os.setsid`, so that it is skipped when this process calls it about itself."""
+    """Wrap a function like `os.setsid`, so that it is skipped when this process calls it about itself.
+
+    This process already leads its session and its group, so the real call would raise PermissionError.
+    """
     leader = os.getpid()
 
     def call(*processes: int) -> None:

@@ -40,8 +40,8 @@ class Progress:
     def live_loader(self) -> SeenLoader | None:
         """The loader that the model is most likely training on now, or None if no loader has given a batch.
 
-        That is the one read last, except that loaders read with gradients, and those whose pass goes on, are
-        preferred. So a validation pass in the middle of a step is ignored.
+        That is the one read last, except that loaders read with gradients enabled, and those that are not yet
+        exhausted, are preferred. So a validation pass in the middle of a step is ignored.
         """
         newest_first = reversed(self._last_reads)
         return max(newest_first, key=lambda seen_loader: self._last_reads[seen_loader], default=None)
@@ -59,12 +59,15 @@ class Progress:
         self._last_reads[seen_loader] = _LastRead(torch.is_grad_enabled(), pass_goes_on=True)
 
     def note_end_of_pass(self, seen_loader: SeenLoader) -> None:
-        """Record that this loader's pass is over, which makes it less likely to be the live one."""
+        """Record that this loader is exhausted, so that the next step is less likely to be on its batch."""
         if seen_loader in self._last_reads:
             self._last_reads[seen_loader] = self._last_reads[seen_loader]._replace(pass_goes_on=False)
 
     def note_new_optimizer(self) -> None:
-        """Remember the loops around the building of an optimizer, unless training has begun already."""
+        """Remember the loops around the building of an optimizer, unless training has begun already.
+
+        Such loops go over seeds or folds, and must not be taken for the loop over epochs.
+        """
         if not self.training_loop:
             for loop in loops.loops_in(loops.current_stack()):
                 self._loops_around_the_optimizer.add(loop.node)

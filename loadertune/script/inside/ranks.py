@@ -36,7 +36,8 @@ ONLY_SOME_RANKS_LOAD = f"is unsupported with several ranks: only some of them re
 def refuse_a_dispatcher(seen_loader: SeenLoader, stack: Stack, runner: ScriptRunner) -> None:
     """Stop the script if a framework reads this loader on rank 0 alone, and sends the batches to the others.
 
-    `stack` is from a moment at which the loader was asked for a batch.
+    We make every rank wait for the others at each batch, which would then deadlock. `stack` is from a moment
+    at which the loader was asked for a batch.
     """
     for frame, _ in stack:
         wrapper = frame.f_locals.get("self")
@@ -49,10 +50,10 @@ def refuse_a_dispatcher(seen_loader: SeenLoader, stack: Stack, runner: ScriptRun
 
 
 def have_ranks_agreed_to_cut(pass_name: str, wants_to_cut: bool, batches: int) -> bool:
-    """Return True once a pass, which has given `batches`, has reached the batch at which all ranks end it.
+    """Return True if all ranks are to end their loop over a loader early, at this batch.
 
-    The first rank that wants to cut the pass proposes a batch a little further on, so that no rank has to
-    wait.
+    `pass_name` identifies that loop on every rank, and `batches` is how many it has had here. The first rank
+    for which `wants_to_cut` is True proposes a batch a little further on, so that no rank has to wait.
     """
     if not peers.has_other_ranks():
         return wants_to_cut
@@ -86,13 +87,13 @@ class RankWatch(Listener):
         return is_set
 
     def note_ready_to_answer(self) -> None:
-        """Tell the other ranks that this one can now describe its loader whenever it is stopped."""
+        """Tell the other ranks that this one has found its loader, so stopping it now would lose nothing."""
         if not self._has_an_answer:
             self._has_an_answer = True
             peers.count(_WITH_AN_ANSWER, add=1)
 
     def wait_until_all_can_answer(self) -> UserError | None:
-        """Wait until every rank can describe its loader, since stopping this rank stops them all.
+        """Wait until every rank has found the loader to tune, since stopping this rank stops them all.
 
         Return an error if the ranks are deadlocked or another was stopped first, and otherwise None.
         """
@@ -125,9 +126,10 @@ class RankWatch(Listener):
         self._is_loading = False
 
     def tick(self) -> None:
-        """Stop the script if this rank has never joined the timing, and is stuck while another waits for it.
+        """Stop the script if this rank is stuck, has never timed a step, and another rank waits for it.
 
-        It counts as stuck if its main thread stays at the same instruction for long, outside any loader.
+        It counts as stuck if its main thread stays at the same instruction for long, outside any loader. That
+        happens when only some ranks read the DataLoader, and send the batches to the rest.
         """
         if self._has_joined or not peers.has_other_ranks():
             return

@@ -80,7 +80,10 @@ def run_length(
 
 
 def _counted_up_in(stack: Stack) -> set[str]:
-    """Return names such as `total_steps` in `total_steps += 1`, which say how far the run has come."""
+    """Return names such as `total_steps` in `total_steps += 1`, which say how far the run has come.
+
+    Such a variable is a counter, and must not be mistaken for the limit that its name suggests.
+    """
     names = set()
     users_files = {frame.f_code.co_filename for frame, _ in stack if source.is_users_code(frame)}
     for file in users_files:

@@ -57,12 +57,15 @@ class ScriptRunner(Follower):
         )
 
     def follow(self, first_phase: Phase) -> None:
-        """Enter the first phase, and make the host report to this runner from now on."""
+        """Start to pass the script's events to `first_phase`, which decides what batches it gets.
+
+        From now on, this runner also handles the periodic checks, and the result when the script is stopped.
+        """
         self.events.enter(first_phase, f"{self.script.name} has imported torch")
         self.host.follower = self
 
     def stop(self, reason: str) -> NoReturn:
-        """Stop the script because the phase is done with it. `reason` follows the word "because"."""
+        """Stop the script for good, since we have seen enough of it. `reason` follows the word "because"."""
         self.host.end(Stop.planned(reason))
 
     def refuse(self, what: str, see_output: bool = False) -> NoReturn:
@@ -81,7 +84,11 @@ class ScriptRunner(Follower):
             yield
 
     def cut_the_epoch_short(self, is_last: bool) -> NoReturn:
-        """End the pass whose next batch the script wants, so that it goes on to what follows an epoch."""
+        """Make the loader seem exhausted, so that the script goes on to what follows an epoch.
+
+        This raises a StopIteration in place of the batch that the script wants. `is_last` says that this was
+        its last epoch, after which it must be stopped before it saves anything.
+        """
         progress = self.events.progress
         progress.is_past_the_last_epoch = is_last
         if progress.training_loop:
@@ -161,7 +168,7 @@ class ScriptRunner(Follower):
         return self.events.loading()
 
     def last_answer(self, stop: Stop) -> object:
-        """Return the phase's message for the supervisor, and tell the other ranks that this one ends."""
+        """Return the stopped script's result or error, and tell the other ranks that this one ends."""
         answer = self.events.phase.last_answer(stop)
         peers.announce_exit()
         return answer

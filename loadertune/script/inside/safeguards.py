@@ -72,7 +72,7 @@ class FinishGuard(Listener):
 
 
 class MainGuardCheck(Listener):
-    """Stops a script whose spawned workers would each train, because it has no main guard."""
+    """Stops a script whose spawned workers would each train, for want of `if __name__ == "__main__":`."""
 
     def __init__(self, refuse: Refuse) -> None:
         self._refuse = refuse

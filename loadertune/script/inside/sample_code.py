@@ -45,7 +45,11 @@ class SampleCodeReader:
         self._program: Program | None = None
 
     def read(self, dataset: Any, collate_fn: Any) -> SampleCode | None:
-        """Describe the code of a dataset and its collate function. Return None if inspection fails."""
+        """Describe the code of a dataset and its collate function. Return None if inspection fails.
+
+        The description has names and hashes of source. It is saved with the answer, so that `loadertune exec`
+        can tell whether a loader still runs the code that was checked.
+        """
         try:
             return self._read(dataset, collate_fn)
         except Exception:  # A proxy, for one, may raise at any attribute. That must not stop the script.
@@ -53,7 +57,11 @@ class SampleCodeReader:
             return None
 
     def _read(self, dataset: Any, collate_fn: Any) -> SampleCode:
-        """Walk the objects that the sample code can reach, and collect their names and source hashes."""
+        """Return the names and source hashes of the classes and functions that make this dataset's samples.
+
+        Only objects in attributes that the loading code reads are included. Those in attributes that it also
+        assigns, such as a file opened on first use, are listed apart, since they may not exist yet.
+        """
         if self._program is None:
             self._program = Program(sys.path)  # By now the script has set its path up.
         state = SampleState(dataset, collate_fn)
@@ -91,7 +99,7 @@ class SampleCodeReader:
 
 
 def names_set_by_sample_code(state: SampleState) -> set[str]:
-    """Return the attributes and variables that the sample code itself assigns or changes."""
+    """Return the attributes and variables that are assigned or changed by the code that loads a sample."""
     names: set[str] = set()
     for function in state.users_functions:
         names |= names_in(effects_of(function).writes, "attribute", "global", "closure")
@@ -99,9 +107,10 @@ def names_set_by_sample_code(state: SampleState) -> set[str]:
 
 
 def _name_of_part(thing: Any) -> str:
-    """Return the name under which an object is listed in the description, or "" for plain data.
+    """Return a name for an object inside a dataset, such as a transform's class, or "" for plain data.
 
-    Plain data is left out, since its classes may depend on which files were read.
+    These names are compared between runs, to notice that the dataset has changed. Plain data is left out,
+    since its classes may depend on which files were read.
     """
     if isinstance(thing, type | FunctionType | BuiltinFunctionType | MethodType):
         return str(thing.__name__)

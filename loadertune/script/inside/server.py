@@ -35,10 +35,10 @@ def main(
     sends_its_log: bool,
     input_descriptor: int | None,
 ) -> None:
-    """Receive the supervisor's request, install the guards, and run the script. This never returns.
+    """Receive a request from loadertune's main process, protect the user's files, and run the script.
 
-    The first two arguments are `sys.path` and the imported modules as Python left them, before any code of
-    ours.
+    This never returns. The first two arguments are `sys.path` and the imported modules as Python left them,
+    before any code of ours.
     """
     channel = trial_main.open_channel(folder, sends_its_log)
     with trial_main.then_exit():
@@ -91,7 +91,11 @@ class ScriptStart(Listener):
         self._has_torch = False
 
     def await_torch(self) -> None:
-        """Arrange to follow the script once it has imported torch, or at once if torch is loaded."""
+        """Arrange to patch DataLoader and the optimizers once the script has imported torch.
+
+        If torch is imported already, they are patched at once. We never import it first, since the script may
+        set environment variables that torch reads as it loads.
+        """
         if isinstance(self.request, FindLoaders) and not self.request.left_alone_past:
             self.notes.install()
         if "torch" in sys.modules:  # A sitecustomize or a .pth file has imported it as Python started.
@@ -110,7 +114,10 @@ class ScriptStart(Listener):
 
     @contextlib.contextmanager
     def _importing(self) -> Iterator[None]:
-        """Wrap the script's `import torch`: measure the time and memory used, then follow the script."""
+        """Wrap the script's `import torch`, and patch DataLoader and the optimizers as soon as it ends.
+
+        This also measures how long the import takes, and the time and memory that the script used before it.
+        """
         self._has_seen_the_import = True
         import_began = time.perf_counter()
         self.early_seconds = import_began - self._began

@@ -20,7 +20,11 @@ class SetUpNotes:
         self._host = host
 
     def install(self) -> None:
-        """Patch `atexit` and `argparse`, and add the listeners that watch the script's set-up."""
+        """Start to record the script's exit handlers, its argparse parsers, and the files that it writes.
+
+        They later show whether workers can be spawned, which flags set DataLoader keywords, and which files
+        are caches that another run may reuse.
+        """
         patches.call_before(
             atexit, "register", self.top_level.registering, "to see the script's exit handlers"
         )

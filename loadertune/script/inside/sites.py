@@ -71,7 +71,8 @@ def _end_of_the_running_expression(frame: FrameType) -> tuple[int, int] | None:
 def _running_call_among(on_the_line: list[ast.Call], frame: FrameType) -> ast.Call | None:
     """Return the one of a line's calls that the frame is running, where Python records no columns.
 
-    The call is recognized by its number of arguments, then by its order on the line, and last by its name.
+    `on_the_line` has the syntax nodes of those calls. The running one is recognized by its number of
+    arguments, then by its order on the line, and last by its name.
     """
     counts = _argument_counts_on_the_line(frame)
     count = counts.get(frame.f_lasti)
@@ -150,8 +151,9 @@ def site_of(
 ) -> CallSite:
     """Describe the call in the user's code that is now building a loader.
 
-    `stack` is from the moment when the loader took its dataset, and `users_frames` is the user's part of it.
-    Both are innermost first. `framework` is the one whose code called the loader's constructor.
+    `loadertune apply` edits that call, and `loadertune exec` recognizes the loader by it. `stack` is from the
+    moment when the loader took its dataset, and `users_frames` is the user's part of it. Both are innermost
+    first. `framework` is the one whose code called the loader's constructor.
     """
     folder = reader.folder
     # The outermost frame is the trial process's own.
@@ -213,7 +215,8 @@ def _settings_calls(
 ) -> list[tuple[FrameType, ast.Call]]:
     """Return the calls in these files that pass loader settings to the framework, each with its file's frame.
 
-    Some frameworks build their loaders themselves, from prefixed keywords of a configuration object.
+    Some frameworks build their loaders themselves, from a call such as
+    `TrainingArguments(dataloader_num_workers=4)`. That call is then the one to edit.
     """
     if not framework.keyword_prefix:
         return []
@@ -239,9 +242,10 @@ def _digests_of(paths: list[str], folder: str) -> tuple[tuple[str, str], ...]:
 
 
 def as_it_is_checked(site: CallSite, loader: Loader, reader: SampleCodeReader) -> CallSite:
-    """Return the call site, with the sample code that the loader has now added to its description.
+    """Return the record of a loader's call, updated with the classes and functions that it now loads with.
 
-    The script may have set a transform between building the loader and the start of the trials.
+    The script may have set a transform between building the loader and the start of the trials. The answer is
+    later applied only to loaders whose code was checked, so the record must include it.
     """
     now = reader.read(loader.dataset, loader.collate_fn)
     if site.checked is None or now is None:
@@ -278,6 +282,7 @@ def _tuned_arguments_in(call: ast.Call, prefix: str, positional: tuple[str, ...]
 def _accepted_arguments(inner_frames: list[FrameType]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the keywords that would reach the loader from the user's call, and its positional parameters.
 
+    The user may call a subclass or a library's helper, which need not pass every keyword on to DataLoader.
     `inner_frames` are the frames between the loader's constructor and that call, innermost first.
     """
     chain = list(itertools.dropwhile(lambda frame: frame.f_code.co_name != "__init__", inner_frames))
@@ -291,7 +296,11 @@ def _accepted_arguments(inner_frames: list[FrameType]) -> tuple[tuple[str, ...],
 
 
 def _positional_parameters(chain: list[FrameType]) -> tuple[str, ...]:
-    """Return the positional parameters of the outermost function that takes no `*args`, without `self`."""
+    """Return the positional parameters of the outermost function that takes no `*args`, without `self`.
+
+    `chain` has the frames from the loader's constructor out to the function that the user called. The result
+    says which parameter each of the user's positional arguments sets.
+    """
     for frame in reversed(chain):
         code = frame.f_code
         if code.co_flags & inspect.CO_VARARGS:

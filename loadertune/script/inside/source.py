@@ -59,7 +59,10 @@ def runs_again_in_workers() -> bool:
 
 
 def defined_under_the_guard() -> set[str]:
-    """Return the script's classes and functions that a spawned worker's import of it would skip."""
+    """Return the names of the script's classes and functions under `if __name__ == "__main__":`.
+
+    A spawned worker skips that block as it imports the script, so it cannot unpickle them.
+    """
     names = set()
     main_file = getattr(sys.modules["__main__"], "__file__", None) or ""
     for guard in main_guards_of(main_file):

@@ -20,7 +20,7 @@ _NOT_TRIED = "Spawn and forkserver, the defaults on macOS and Windows, were not 
 
 
 class TopLevel(Listener):
-    """Notes what the script does outside its main guard."""
+    """Notes what the script does outside `if __name__ == "__main__":`, which spawned workers would repeat."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -28,21 +28,29 @@ class TopLevel(Listener):
         self._exit_handler: str | None = None
 
     def writing(self, path: str, anew: bool) -> None:
-        """Remember a file that the script overwrites outside its main guard, as spawned workers would."""
+        """Remember a file that the script overwrites outside `if __name__ == "__main__":`.
+
+        Each spawned worker would overwrite it again. `anew` says that the file's old contents are lost.
+        """
         if anew and path not in self._rewritten and source.runs_again_in_workers():
             self._rewritten.append(path)
 
     def registering(self, function: Any, *_: Any, **__: Any) -> None:
-        """Remember an exit handler that the user's code registers outside its main guard.
+        """Remember an exit handler that the user's code registers outside `if __name__ == "__main__":`.
 
-        The arguments are those of `atexit.register`.
+        Each spawned worker would register it too. The arguments are those of `atexit.register`.
         """
         caller = _innermost_frame_outside_loadertune()
         if caller and source.is_users_code(caller) and source.runs_again_in_workers():
             self._exit_handler = getattr(function, "__name__", "a function")
 
     def against_spawning(self, loader: "Loader | None") -> Finding | None:
-        """Return a finding that bans spawn and forkserver for this loader, or None if they may be tried."""
+        """Return a finding that bans spawn and forkserver for this loader, or None if they may be tried.
+
+        Such workers import the script afresh. So they are ruled out if its top level trains, overwrites a
+        file or registers an exit handler, or if they could not import a class or function that the loader
+        needs.
+        """
         from loadertune.trial.internals import settings_of  # This module is imported before torch is.
 
         in_the_project = [path for path in self._rewritten if path.startswith(self._folder)]
@@ -73,7 +81,7 @@ def _innermost_frame_outside_loadertune() -> FrameType | None:
 
 
 def _hidden_from_workers(loader: "Loader") -> Finding | None:
-    """Return a finding if the loader needs a class or a function that is defined under the main guard.
+    """Return a finding if the loader needs a class or function defined under `if __name__ == "__main__":`.
 
     A spawned worker skips that part of the script, so it could not unpickle such an object.
     """

@@ -118,9 +118,9 @@ class StepTimer(Listener):
         self._workers.resume()
 
     def _seconds(self) -> float:
-        """Return the reading of a wall clock that stands still inside `off_the_clock` blocks."""
+        """Return a wall-clock time for timing steps, which leaves out loading and loadertune's own work."""
         return time.perf_counter() - self._seconds_off
 
     def _cpu_seconds(self) -> float:
-        """Return this process's CPU time, without what it used inside `off_the_clock` blocks."""
+        """Return this process's CPU time, without what loading and loadertune's own work have used."""
         return time.process_time() - self._cpu_seconds_off

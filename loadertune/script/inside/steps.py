@@ -72,7 +72,7 @@ def _cycles(timings: list[StepTiming]) -> list[Cycle]:
 
 
 def _without_compiling(cycles: list[Cycle]) -> list[Cycle]:
-    """Return the cycles in which torch compiled nothing."""
+    """Return the cycles (the batches of one optimizer step) in which `torch.compile` compiled nothing."""
     kept = []
     for cycle in cycles:
         if not any(timing.compiled for timing in cycle):
@@ -85,7 +85,8 @@ def _median(
 ) -> float:
     """Return the median over the cycles of a figure's mean for one batch, by default the step's seconds.
 
-    A mean over the cycles would count the one cycle in which the script also logged or saved.
+    A cycle is the batches from one optimizer step to the next. A mean over the cycles would count the one in
+    which the script also logged or saved.
     """
     means = []
     for cycle in cycles:
@@ -102,8 +103,8 @@ def _is_far_above(seconds: float, other_seconds: float) -> bool:
 def _warm_cycles(timings: list[StepTiming]) -> list[Cycle]:
     """Return the cycles that are like those of a long run, without the first and any that compile.
 
-    A leading cycle is dropped while it is far slower than the latest ones, since cuDNN, CUDA graphs and other
-    compilers warm up without our seeing it.
+    A cycle is the batches from one optimizer step to the next. A leading one is also dropped while it is far
+    slower than the latest ones, since cuDNN, CUDA graphs and other compilers warm up without our seeing it.
     """
     cycles = _without_compiling(_cycles(timings)[1:])
     while len(cycles) > 1:
@@ -116,7 +117,7 @@ def _warm_cycles(timings: list[StepTiming]) -> list[Cycle]:
 
 
 def _count_agreeing(cycles: list[Cycle]) -> int:
-    """Return how many cycles take about as long as the median one.
+    """Return how many cycles (the batches of one optimizer step) take about as long as the median one.
 
     The result is 0 if the latest cycle is much faster than the median, since the script is then still warming
     up.
@@ -156,7 +157,11 @@ def is_enough(timings: list[StepTiming]) -> bool:
 
 
 def _is_a_close_pair(cycles: list[Cycle]) -> bool:
-    """Return True if there are exactly two cycles, and they take nearly the same time."""
+    """Return True if there are exactly two cycles, and they take nearly the same time.
+
+    A cycle is the batches of one optimizer step. For a very slow script, two that agree are enough to time
+    it.
+    """
     if len(cycles) != 2:
         return False
     faster, slower = sorted(_median([cycle]) for cycle in cycles)
@@ -164,13 +169,17 @@ def _is_a_close_pair(cycles: list[Cycle]) -> bool:
 
 
 def _seconds_spent(cycles: list[Cycle]) -> float:
-    """Return the time that these cycles took, including waits for batches but not steps that compiled."""
+    """Return the time that these groups of steps took, with waits for batches but not steps that compiled."""
     timings = itertools.chain.from_iterable(cycles)
     return sum(timing.seconds + timing.waited for timing in timings if not timing.compiled)
 
 
 def in_cycles_of(batches: int, timings: list[StepTiming]) -> list[StepTiming]:
-    """Mark the timings of a script without an optimizer, as if one stepped every `batches` batches."""
+    """Mark the timings of a script without an optimizer, as if one stepped every `batches` batches.
+
+    The step's time is estimated from the batches between optimizer steps, so this makes that work for
+    inference.
+    """
     made_up_optimizer = frozenset([0])
     marked = []
     for number, timing in enumerate(timings, start=1):
@@ -187,9 +196,11 @@ def cycle_length(timings: list[StepTiming]) -> int:
 
 
 def step_of(timings: list[StepTiming]) -> TrainingStep:
-    """Return the usual step, as the median over the warm cycles, or over all cycles if none is warm.
+    """Return the usual time and CPU use of the script's step for one batch, from its first timings.
 
-    Cycles in which torch compiled say nothing about the step. If there are no others, the step has no length.
+    Each figure is a median over cycles, which are the batches from one optimizer step to the next. Cycles
+    that were still warming up are used only if there are no others. Those in which torch compiled are never
+    used, so if all did, the step takes 0 seconds.
     """
     cycles = _warm_cycles(timings) or _without_compiling(_cycles(timings))
     if not cycles:

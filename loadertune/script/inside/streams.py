@@ -54,7 +54,10 @@ class Streams(Listener):
             self.ask_for_input()
 
     def ask_for_input(self) -> None:
-        """Ask the supervisor for more of the user's input, unless some is waiting or we are a child."""
+        """Ask loadertune's main process to forward more of the user's standard input to this one.
+
+        It does so only on request. Nothing is asked if input is already waiting, or in a forked child.
+        """
         if self._input_descriptor is None or os.getpid() != self._pid:
             return
         readable, _, _ = select.select([0], [], [], 0)
@@ -63,7 +66,7 @@ class Streams(Listener):
 
 
 class _RawInput(io.FileIO):
-    """The raw file under the script's `sys.stdin`. It asks the supervisor for input before each read."""
+    """The raw file under the script's `sys.stdin`, which has the user's input forwarded before each read."""
 
     def __init__(self, streams: Streams) -> None:
         super().__init__(0, closefd=False)
@@ -78,7 +81,7 @@ class _RawInput(io.FileIO):
         return io.RawIOBase.readall(self)  # Unlike FileIO's own, this one reads piece by piece.
 
     def read(self, size: int | None = -1, /) -> bytes:
-        """Read up to `size` bytes, or everything, after asking the supervisor for input."""
+        """Read up to `size` bytes, or everything, after asking loadertune to forward the user's input."""
         if size is None or size < 0:
             return self.readall()
         self._streams.ask_for_input()

@@ -135,7 +135,10 @@ class Holders:
                 self._holds[method, "self"] = Holds.THE_DATASET
 
     def _note_live_values(self, owner: object, variables: Mapping[str, Any]) -> None:
-        """Record which of these variables, and which of their attributes, hold the dataset right now."""
+        """Record which of these variables, and which of their attributes, hold the dataset right now.
+
+        `owner` is the function, or for globals the file, that the variables belong to.
+        """
         for name, value in list(variables.items()):
             holds = self._held_by(value)
             if holds or issubclass(type(value), Dataset):
@@ -197,7 +200,10 @@ class Holders:
                 self._assign(part, Holds.THE_DATASET)
 
     def _learn(self, key: _Key, holds: Holds) -> None:
-        """Record what a variable may hold, unless it is already known to hold as much."""
+        """Record that a variable, attribute or function's result may hold the dataset, as `holds` says.
+
+        Knowledge only grows: an earlier record that is closer to the dataset itself is kept.
+        """
         if holds > self._holds.get(key, Holds.NOTHING):
             self._holds[key] = holds
 

@@ -84,9 +84,10 @@ class SampleReads:
         self._holders = Holders(self._is_the_dataset, classes, self._modules, self._definitions, frames)
 
     def around(self, loader: SeenLoader, is_training: bool, others: list[SeenLoader]) -> OwnReads:
-        """Return where the script may read a sample itself, and whether a loader's workers start later.
+        """Return where the script may call `dataset[i]` itself, and if `loader` starts workers after that.
 
-        The read that rules out the most is chosen. `others` are the script's other loaders.
+        Such a read may open a file that forked workers would then share. Of several reads, the one that rules
+        out the most settings is chosen. `others` are the script's other loaders.
         """
         loops_around = loops.loops_in(self._stack)
         if not is_training or not (loops_around or self._framework_runs_loop):
@@ -112,7 +113,7 @@ class SampleReads:
         return OwnReads("after-start", late_read.place, late_read.is_sure)
 
     def _is_the_dataset(self, thing: Any, depth: int = 3) -> bool:
-        """Return True if reading from an object sets up the same state as reading from the dataset.
+        """Return True if indexing `thing` would open the same files, or fill the same caches, as the dataset.
 
         That includes wrappers such as Subset and ConcatDataset, which are searched `depth` levels deep.
         """
@@ -138,7 +139,11 @@ class SampleReads:
         return OwnReads("never")
 
     def _before_the_loops(self, loops_around: list[loops.Loop]) -> list[_Site]:
-        """Return the statements that each running function has passed on its way to the first batch."""
+        """Return the statements that may have run before the innermost of the training loops began.
+
+        They are those above the current line of each function on the stack. A sample that they read is read
+        before the workers start.
+        """
         stack = list(self._stack)
         if loops_around:
             innermost = loops_around[0]
@@ -155,7 +160,11 @@ class SampleReads:
         return sites
 
     def _hooks(self, are_early: bool) -> list[_Site]:
-        """Return the user's functions that a framework calls before training, or else those during it."""
+        """Return the user's functions that are named like the hooks of a framework such as Lightning.
+
+        With `are_early`, these are the hooks that run before training, such as `setup`. Otherwise they are
+        those that run during it, such as `training_step`.
+        """
         if not self._framework_runs_loop:
             return []
         sites = []
@@ -170,7 +179,8 @@ class SampleReads:
     def _reached_from(self, starts: list[_Site]) -> list[_Site]:
         """Return every syntax node inside `starts`, and inside the user's functions that those nodes name.
 
-        The dataset's own sample code is left out, since it runs only once a sample is being read.
+        That is all the code that may run once `starts` do. The dataset's `__getitem__` and what it calls are
+        left out, since they run only once a sample is being read.
         """
         sites = list(starts)
         entered = set(self._sample_code)
@@ -190,9 +200,10 @@ class SampleReads:
         return sites
 
     def _first_read(self, sites: Iterable[_Site], loader: SeenLoader | None) -> OwnReads | None:
-        """Return the first read of a sample among these nodes, preferring one that is sure to run.
+        """Return the first of these nodes at which the script reads a sample itself, or None if none does.
 
-        If `loader` is given, building any other loader over the dataset counts as a read too.
+        A read that is sure to run is preferred to one behind a flag. If `loader` is given, building any other
+        loader over the dataset counts as a read too.
         """
         reads = []
         for site in sites:
@@ -204,7 +215,10 @@ class SampleReads:
         return max(reads, key=lambda read: read.is_sure, default=None)
 
     def _reads_by_a_new_loader(self, site: _Site) -> list[OwnReads]:
-        """Return one read if this call of a loader's class may be given the dataset, and else none."""
+        """Return a list of one read if this DataLoader call may be given the dataset, or else an empty one.
+
+        That loader may have no workers, and would then read samples in the training process.
+        """
         assert isinstance(site.node, ast.Call)
         if self._holders.is_passed_to(site.node):
             return [OwnReads("any-time", self._place(site.file, site.node.lineno))]
@@ -256,7 +270,10 @@ class SampleReads:
 
 
 def _keeps_state_outside(used_state: UsedState) -> bool:
-    """Return True if reading sets something up in a global, a class or a memoized function."""
+    """Return True if reading sets something up in a global, a class or a memoized function.
+
+    Reading from any dataset of the same class then has the same effect as reading from this one.
+    """
     for variable in used_state.state.variables.values():
         value = variable.value()
         # A class's `file = None` is only a default, which each object replaces for itself.

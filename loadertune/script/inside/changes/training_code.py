@@ -26,9 +26,10 @@ _EACH_BATCH = re.compile(r"on_(train_batch|step)_\w+|training_step")
 
 
 def writes_to(used_state: UsedState, loops: list[Loop], framework_runs_loop: bool) -> list[Write]:
-    """Return the places in the user's source that may change the dataset's state during training.
+    """Return the assignments and calls in the user's source that may change the dataset during training.
 
-    `loops` are the loops around the training step, innermost first.
+    Workers have their own copies, and would miss such a change. `used_state` has the attributes and variables
+    that samples depend on. `loops` are the loops around the training step, innermost first.
     """
     definitions = users_definitions(users_modules())
     blocks = list(_loop_bodies(loops))
@@ -38,9 +39,10 @@ def writes_to(used_state: UsedState, loops: list[Loop], framework_runs_loop: boo
 
 
 def _loop_bodies(loops: list[Loop]) -> Iterator[Block]:
-    """Yield the code of each of the user's loops, as blocks to search for writes.
+    """Yield the code of each of the user's training loops, to be searched for changes to the dataset.
 
-    The innermost loop runs within epochs, except for branches that belong to another mode of the script.
+    The innermost loop is marked as running in the middle of an epoch, where even workers that restart in each
+    epoch would miss a change. Its branches for another subcommand of the script are not marked.
     """
     for loop in loops:
         if not source.is_users_code(loop.frame):
@@ -93,7 +95,8 @@ def _is_the_first_argument(word: ast.expr, file: str) -> bool:
 def _callbacks(definitions: Mapping[str, list[Definition]]) -> Iterator[Block]:
     """Yield a block for each of the user's functions that is named like a framework's callback.
 
-    In each block, `self` stands for the live objects of the class that defines the callback.
+    They are searched for changes to the dataset, since a framework such as Lightning runs them during
+    training. In each block, `self` stands for the live objects of the class that defines the callback.
     """
     callbacks = []
     for name in definitions:

@@ -71,9 +71,9 @@ class ChangeWatcher:
                 return
 
     def batch_made(self) -> None:
-        """Note what changed during the fetch.
+        """Note which of the dataset's attributes changed while the latest batch was being loaded.
 
-        The dataset made those changes itself, and the script did not.
+        The dataset made those changes itself, so they are not blamed on the script later.
         """
         self._changed_by_loading |= self._changed_since_last_time()
 
@@ -160,7 +160,10 @@ class ChangeWatcher:
 
 
 def _change_by(write: Write) -> _Change:
-    """Return the change that a write in the source would make, with how certain it is."""
+    """Convert an assignment that was found in the user's source into a possible change to the dataset.
+
+    It counts as a change in the middle of an epoch only if the assigned object is surely the dataset's.
+    """
     within_epochs = write.within_epochs and write.is_certain
     is_certain = write.is_certain and not write.is_computed
     return _Change(write.name, (write.file, write.line), within_epochs, is_certain=is_certain)

@@ -58,11 +58,11 @@ CallFunction = Callable[[FunctionType, list[Any], dict[str, Any]], Any]
 
 
 class OutOfFuel(Exception):
-    """The rehearsal has done as much work as it may."""
+    """The dry run of the script's loops has visited as many syntax nodes as it may."""
 
 
 class Items:
-    """Wraps an iterator that the rehearsal has made itself, and may therefore advance.
+    """Wraps an iterator that the dry run of the script's loops has made itself, and may therefore advance.
 
     Advancing one of the script's own iterators would change the real script.
     """
@@ -86,7 +86,10 @@ def truth_of(value: Any) -> bool | None:
 
 
 def operate(operation: ast.AST, *operands: Any) -> Any:
-    """Apply an arithmetic or comparison operator to plain values. Return UNKNOWN for any other operands."""
+    """Apply an arithmetic or comparison operator to numbers, strings, booleans or None.
+
+    The result is UNKNOWN for other operands, whose operators could run the script's own code.
+    """
     function = _OPERATORS.get(type(operation))
     if function is None or any(type(operand) not in PLAIN for operand in operands):
         return UNKNOWN
@@ -148,13 +151,13 @@ class Expressions:
         }
 
     def use_fuel(self) -> None:
-        """Count one unit of work, and raise OutOfFuel once the rehearsal's allowance is used up."""
+        """Count one visited syntax node, and raise OutOfFuel at the limit, so that every dry run ends."""
         self._fuel -= 1
         if self._fuel < 0:
             raise OutOfFuel
 
     def value_of(self, node: ast.expr, scope: Scope) -> Any:
-        """Return the value of an expression, or UNKNOWN if the rehearsal cannot work it out."""
+        """Return the value of an expression, or UNKNOWN if that would take running the script's code."""
         self.use_fuel()
         visit = self._visitors.get(type(node))
         if visit is None:
@@ -162,7 +165,10 @@ class Expressions:
         return visit(node, scope)
 
     def assign(self, target: ast.expr, value: Any, scope: Scope) -> None:
-        """Assign a value to a variable, attribute, item or tuple, in the rehearsal's memory only."""
+        """Assign a value to a variable, attribute, item or tuple, in the dry run only.
+
+        The script's real objects do not change.
+        """
         if isinstance(target, ast.Name):
             self._memory.set_variable(target.id, value, scope)
         elif isinstance(target, ast.Attribute):
@@ -178,7 +184,10 @@ class Expressions:
                 self.assign(part, part_value, scope)
 
     def items_of(self, value: Any) -> Iterator[Any] | None:
-        """Return an iterator over what a loop over this value would get, or None if that is unknown."""
+        """Return an iterator over what a loop over this value would get, or None if that is unknown.
+
+        A DataLoader is not really read. Its iterator yields placeholders, and counts them as batches.
+        """
         if isinstance(value, Items):
             return value.items
         if isinstance(value, range | StandIn):
@@ -200,7 +209,7 @@ class Expressions:
         return self._attribute_of(owner, node.attr)
 
     def _attribute_of(self, owner: Any, name: str) -> Any:
-        """Return the value that an object's attribute has in the rehearsal.
+        """Return an attribute's value at this point of the dry run, which may have assigned it.
 
         A property that the user wrote is interpreted too, since it may build a loader or count its calls.
         """
@@ -279,7 +288,8 @@ class Expressions:
     def _conditional(self, node: ast.IfExp, scope: Scope) -> Any:
         """Evaluate `a if condition else b`.
 
-        With an unknown condition, only a loader or an iterator is kept.
+        With an unknown condition, the result is `a` if that is a loader or an iterator, so that its batches
+        are still counted. Otherwise it is UNKNOWN.
         """
         truth = truth_of(self.value_of(node.test, scope))
         if truth is not None:
@@ -304,7 +314,10 @@ class Expressions:
         return tuple(self.value_of(part, scope) for part in node.elts)
 
     def _dictionary(self, node: ast.Dict, scope: Scope) -> Any:
-        """Evaluate a dict display. It is UNKNOWN if it is empty, or if any key is not a known plain value."""
+        """Evaluate a dict display, such as `{"train": loader}`.
+
+        It is UNKNOWN if it is empty, or if any key is not a known number, string, boolean or None.
+        """
         keys: list[Any] = []
         for key_node in node.keys:
             if key_node is None:  # This entry is `**mapping`.
@@ -332,7 +345,8 @@ class Expressions:
     def _call(self, node: ast.Call, scope: Scope) -> Any:
         """Evaluate a call without really making it, unless it is to a harmless built-in.
 
-        A call that builds a loader gives a stand-in, and a progress bar gives the iterable that it wraps.
+        A call that builds a loader gives a fake loader that only counts its batches, and a progress bar gives
+        the iterable that it wraps. The user's own functions are interpreted from their source.
         """
         name = name_of(node.func)
         arguments = [self.value_of(argument, scope) for argument in node.args]
@@ -361,7 +375,11 @@ class Expressions:
         return self._call_value(function, name, arguments, keywords)
 
     def _call_value(self, function: Any, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        """Return what calling `function` gives: interpret the user's, run a harmless built-in, or guess."""
+        """Return what calling `function` would give, without running any of the script's code.
+
+        One of the user's functions is interpreted from its source, and a harmless built-in is really called.
+        For any other, we guess from its `name` what it does with a loader among its arguments.
+        """
         if type(function) is MethodType:
             arguments = [function.__self__, *arguments]
             function = function.__func__
@@ -397,9 +415,9 @@ class Expressions:
         return UNKNOWN
 
     def _loader_built_at(self, node: ast.Call, scope: Scope) -> StandIn | None:
-        """Return a stand-in for the loader that this call builds, and count the build.
+        """Return a fake loader that only counts batches if this call builds a loader, and otherwise None.
 
-        Return None for other calls.
+        The build is counted too, which shows whether the script makes a new loader for each epoch or fold.
         """
         if "loader" not in name_of(node.func).lower():
             return None
@@ -445,7 +463,10 @@ class Expressions:
         return value
 
     def _call_on_iterables(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        """Call a function like `zip` or `enumerate` on the rehearsal's own iterators over the arguments."""
+        """Really call a function like `zip` or `enumerate`, but on our own iterators over its arguments.
+
+        That way none of the script's iterators is advanced, and no real batch is loaded.
+        """
         safe_arguments = []
         for argument in arguments:
             if type(argument) in PLAIN:
@@ -492,7 +513,7 @@ class Expressions:
         return prefetcher.next_or_none()  # The pass is over, so this begins the next one.
 
     def _read_all_of(self, value: Any) -> None:
-        """Iterate over a value to its end, so that a loader's stand-in counts one whole pass."""
+        """Iterate over a value to its end, so that a loader in it is counted as having been read in full."""
         for _ in self.items_of(value) or ():
             self.use_fuel()
 

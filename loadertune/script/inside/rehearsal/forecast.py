@@ -37,7 +37,7 @@ class Forecast:
 
     @property
     def batches_a_pass(self) -> int | None:
-        """The mean batches in a training pass, leaving out the last pass, which the run's end may cut."""
+        """The mean number of batches in a training epoch, without the last epoch, which may end early."""
         whole_passes = len(self.main.starts) - 1
         if whole_passes < 1:
             return self.main.batches if self.is_complete else None
@@ -55,10 +55,10 @@ class Forecast:
         return self.main.batches
 
     def passes_during(self, main_batches: int, reads: Reads) -> int:
-        """Return how many passes another loader makes in a run of `main_batches` training batches.
+        """Return how often another loader is iterated over in a run of `main_batches` training batches.
 
-        `reads` is what the rehearsal counted for that loader. It is scaled, as the run may exceed what was
-        rehearsed.
+        `reads` is what the dry run of the script's loops counted for that loader. It is scaled, since the dry
+        run may have covered only the start of the run.
         """
         passes = len(reads.starts)
         batches_between = self.main.batches / passes
@@ -119,9 +119,10 @@ class Rehearsal:
 
     @functools.cached_property
     def forecast(self) -> Forecast | None:
-        """The full rehearsal's result, or None if the loops cannot be followed or real steps disagree.
+        """How often the whole run would read each loader, according to a full dry run of its loops.
 
-        It is computed once, and should first be asked for after a few real steps.
+        It is None if the loops cannot be followed, or if the script has already read more than predicted. It
+        is computed once, and should first be asked for after a few real steps.
         """
         forecast = self._run(_FUEL, self._growth())
         if forecast is None or not forecast.main.batches:
@@ -132,7 +133,11 @@ class Rehearsal:
         return forecast
 
     def _growth(self) -> dict[Member, float]:
-        """Return how much each counter that the rehearsal never writes has grown with each real batch."""
+        """Return how much each of the script's counters has grown for each real training batch so far.
+
+        This covers only the integers that the dry run reads but never assigns, such as a step count that a
+        library keeps. The dry run then advances them at that rate.
+        """
         batches = self._main.fetches - self._fetches_at_first + 1
         growth = {}
         for member, first in self._first_values.items():
@@ -145,10 +150,10 @@ class Rehearsal:
         return growth
 
     def _run(self, fuel: int, growth: dict[Member, float]) -> Forecast | None:
-        """Interpret the outermost loop once, and return the reads counted, or None if it cannot be followed.
+        """Dry-run the outermost training loop, and return how often it reads each loader.
 
-        `fuel` limits how many syntax nodes are visited. `growth` says how unseen counters grow with each
-        batch.
+        The result is None if the loop cannot be followed. `fuel` limits how many syntax nodes are visited.
+        `growth` says how much each counter that the loop does not visibly assign grows with each batch.
         """
         tally = Tally(self._main, self._loaders)
         memory = Memory(tally, self._first_values, growth)
@@ -179,7 +184,7 @@ class Rehearsal:
 def _counted_already(stack: Stack, loops: list[Loop]) -> frozenset[ast.AugAssign]:
     """Return the statements like `step += 1` that the script has run in the current iteration of its loops.
 
-    The rehearsal begins that iteration again, and must not count them twice.
+    The dry run of the loops begins that iteration again, and must not apply them twice.
     """
     line_of = dict(stack)
     counted = set()

@@ -47,7 +47,10 @@ class Scope:
 
 
 def as_plain(value: Any) -> Any:
-    """Return a NumPy integer as an int, a tqdm bar as the iterable inside it, and all else unchanged."""
+    """Return a NumPy integer as an int, a tqdm bar as the iterable inside it, and all else unchanged.
+
+    The dry run of a script's loops computes only with built-in numbers, and must not advance a real bar.
+    """
     kind = type(value)
     if kind in PLAIN:
         return value
@@ -59,13 +62,14 @@ def as_plain(value: Any) -> Any:
 
 
 class Memory:
-    """The rehearsal's view of the script's values: the real ones, overlaid with its own writes."""
+    """The script's values as a dry run of its loops sees them: the real ones, under the dry run's writes."""
 
     def __init__(self, tally: Tally, first_values: dict[Member, Any], growth: Mapping[Member, float]) -> None:
-        """`first_values` gains each member's value when it is first read, and is shared by rehearsals.
+        """Start with no writes, so that every read gives the script's real value.
 
-        `growth` says how much a number was seen to grow with each real batch. It is for the counters that the
-        rehearsal finds no write to, such as a library's.
+        `first_values` gains the real value of each attribute or item when it is first read. Dry runs share
+        it, so that all start from the same state. `growth` says how much a number was seen to grow with each
+        real batch. It is for the counters that the dry run finds no write to, such as a library's.
         """
         self._tally = tally
         self._first_values = first_values
@@ -89,7 +93,7 @@ class Memory:
         return vars(builtins).get(name, UNKNOWN)
 
     def set_variable(self, name: str, value: Any, scope: Scope) -> None:
-        """Assign a variable in the rehearsal.
+        """Assign a variable in the dry run only, leaving the script's real one as it is.
 
         It is a global at the top level or after a `global` statement.
         """
@@ -100,10 +104,10 @@ class Memory:
             self._write(scope.local, name, value, old)
 
     def member(self, owner: Any, name: Any, is_item: bool) -> Any:
-        """Return `owner[name]` if `is_item`, or else the attribute, as it is at this point of the rehearsal.
+        """Return `owner[name]` if `is_item`, or else the attribute, as it is at this point of the dry run.
 
-        A value that the rehearsal has written comes first. Otherwise it is the real value when it was first
-        read, plus its growth if it is a counter.
+        A value that the dry run has assigned comes first. Otherwise it is the real value when it was first
+        read. A counter that a library keeps is advanced by as much as the batches so far would have added.
         """
         if isinstance(owner, StandIn) and not isinstance(owner.key, str):
             owner = owner.key.loader()
@@ -133,7 +137,10 @@ class Memory:
         self._write(self.written, member, value, old)
 
     def _write(self, place: dict[Any, Any], key: Any, value: Any, old: Any) -> None:
-        """Store `place[key] = value`, and log the old value if the running branch may not really be taken."""
+        """Store `place[key] = value`, and log the old value if the running branch may not really be taken.
+
+        `forget` later uses that log to make the changed values UNKNOWN.
+        """
         place[key] = value
         if not isinstance(value, Opaque):
             self.known_writes += 1

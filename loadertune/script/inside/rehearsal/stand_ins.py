@@ -37,7 +37,7 @@ BATCH = Opaque.BATCH
 
 @dataclass
 class Reads:
-    """The batches and passes that a rehearsal counted for one loader, and how often it built that loader."""
+    """The batches and passes that a dry run counted for one loader, and how often it built that loader."""
 
     batches: int = 0
     builds: int = 0
@@ -47,14 +47,17 @@ class Reads:
     is_sure: bool = True  # False if a pass was under a condition that is unknown.
 
     def for_one_of(self, loaders: int) -> "Reads":
-        """Return one loader's share of these reads, given that this many loaders took turns to make them."""
+        """Return one loader's share of these reads, given that this many loaders took turns to make them.
+
+        The reads of loaders that one line of the script builds are counted together, and this splits them.
+        """
         starts = self.starts[::loaders]
         batches = self.batches * len(starts) // len(self.starts)
         return replace(self, batches=batches, starts=starts)
 
 
 class Tally:
-    """Counts the reads of each loader during one rehearsal. `main` is the training loader."""
+    """Counts the reads of each loader in one dry run of a script's loops. `main` is the training loader."""
 
     def __init__(self, main: SeenLoader, loaders: list[SeenLoader]) -> None:
         self.main = main
@@ -67,13 +70,13 @@ class Tally:
 
     @property
     def main_batches(self) -> int:
-        """The number of batches that the training loader has given so far in the rehearsal."""
+        """The number of batches that the training loader has given so far in the dry run."""
         return self.reads[self.main].batches
 
     def stand_in_for(self, thing: Any) -> "StandIn | Iterator[Opaque] | None":
-        """Return the stand-in for a real loader, or for an iterator or a wrapper that holds one.
+        """Return a fake that only counts batches, for a real loader or an iterator or wrapper around one.
 
-        The same object always gets the same stand-in. The result is None for an object that holds no loader.
+        The same object always gets the same fake. The result is None for an object that holds no loader.
         """
         if id(thing) not in self._stand_ins:
             self._stand_ins[id(thing)] = (thing, self._new_stand_in(thing))
@@ -81,7 +84,10 @@ class Tally:
         return stand_in
 
     def _new_stand_in(self, thing: Any) -> "StandIn | Iterator[Opaque] | None":
-        """Make a stand-in for an object that holds a loader. An iterator gets an endless one."""
+        """Make a fake loader that only counts batches, or return None if `thing` holds no loader.
+
+        If `thing` is an iterator, the fake is an endless iterator.
+        """
         seen_loader = self._loader_inside(thing)
         if seen_loader is None:
             return None
@@ -93,7 +99,8 @@ class Tally:
     def _loader_inside(self, thing: Any) -> SeenLoader | None:
         """Return the loader that is the fewest references away from an object.
 
-        The result is None if no loader is near, or if several are equally near.
+        This finds the DataLoader inside a wrapper such as a prefetcher. The result is None if no loader is
+        near, or if several are equally near.
         """
         layer = [thing]
         for _ in range(_DEEPEST_WRAPPING):
@@ -135,7 +142,10 @@ def is_a_real_loader(thing: Any) -> bool:
 
 
 class StandIn:
-    """Takes the place of a loader, or of a progress bar or a prefetcher around one."""
+    """Takes a loader's place in a dry run of a script's loops, and counts batches without loading any.
+
+    It also replaces a progress bar or a prefetcher around a loader.
+    """
 
     def __init__(self, tally: Tally, key: LoaderKey) -> None:
         self.tally = tally
@@ -151,7 +161,7 @@ class StandIn:
         return self.length
 
     def __iter__(self) -> Iterator[Opaque]:
-        """Yield a placeholder for each batch of one pass, and count the pass and its batches in the tally.
+        """Imitate one pass over the loader: yield a placeholder for each batch, and count it in the tally.
 
         A training loader without a length is endless. Any other loader without one gets an assumed length.
         """
@@ -170,7 +180,7 @@ class StandIn:
             yield BATCH
 
     def endlessly(self) -> Iterator[Opaque]:
-        """Yield the placeholders of one pass after another, for ever."""
+        """Yield a placeholder for each batch for ever, like an iterator that restarts its loader."""
         while True:
             yield from self
 

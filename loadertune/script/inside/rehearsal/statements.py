@@ -100,7 +100,11 @@ class Statements:
         return None
 
     def _effects(self) -> int:
-        """Return a count that grows with each use of a loader, known write and decided branch."""
+        """Return a count that grows whenever the dry run does something that may affect the batches read.
+
+        That is a use of a loader, the assignment of a known value, or a branch with a known condition. A
+        statement that leaves the count unchanged can be skipped in later iterations.
+        """
         return self._tally.events + self._memory.known_writes + self._decisions
 
     def _simple_statement(
@@ -108,8 +112,8 @@ class Statements:
     ) -> None:
         """Interpret an assignment or a bare expression.
 
-        Most statements only compute with tensors. One that has had no known effect several times in a row is
-        skipped from then on, which keeps a long rehearsal quick.
+        Most statements only compute with tensors, which a dry run does not do. One that has neither used a
+        loader nor produced a known value several times in a row is skipped from then on, to save time.
         """
         if self._idle_runs[node] >= _MOST_IDLE_RUNS:
             for target in _targets_of(node):
@@ -129,7 +133,8 @@ class Statements:
     def _has_run_already(self, node: ast.AugAssign, scope: Scope) -> bool:
         """Return True, once, for a statement like `step += 1` that the real script has run in this iteration.
 
-        It must run again if it counts in a local variable of a function that the rehearsal has entered anew,
+        The dry run begins in the middle of a real iteration, and repeats it from the top. The statement must
+        still run again if it counts in a local variable of a function that the dry run has entered anew,
         since that variable starts afresh.
         """
         if node not in self._counted:
@@ -194,7 +199,8 @@ class Statements:
     def _for(self, node: ast.For, scope: Scope) -> _Jump | None:
         """Interpret a `for` loop.
 
-        If it is the real loop over the batches, unknown items are training batches.
+        If we cannot tell what it iterates over, but the real script got its training batch from this loop, it
+        is taken to iterate over the training loader.
         """
         iterable = self._expressions.value_of(node.iter, scope)
         items = self._expressions.items_of(iterable)
@@ -231,7 +237,7 @@ class Statements:
                 return  # Such a `while True` retries or polls, and its way out is seldom known.
 
     def _run_loop_of_unknown_length(self, node: LoopNode, scope: Scope) -> None:
-        """Interpret a loop's body once, as a block that may not run.
+        """Interpret the body of a loop whose number of iterations is unknown, once, as if it might not run.
 
         Raise LostTrack if the loop reads training batches, since the length of the run then cannot be known.
         """
@@ -267,8 +273,8 @@ class Statements:
     def _try(self, node: ast.Try, scope: Scope) -> _Jump | None:
         """Interpret a `try` statement.
 
-        The only exceptions in a rehearsal are StopIteration from an iterator, and those that the script
-        raises itself.
+        The only exceptions in a dry run are StopIteration from an iterator, and those that the script raises
+        itself.
         """
         try:
             jump = self.run(node.body, scope) or self.run(node.orelse, scope)
