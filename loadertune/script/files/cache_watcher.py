@@ -75,9 +75,11 @@ class CacheWatcher(Listener):
             raise
 
     def record(self, journal: Journal, set_up_ended: float) -> None:
-        """Add what was observed to the journal, once the script has been stopped.
+        """Log the script's reads, failed looks for files and downloads, once it has been stopped.
 
-        A read or a failed look is added only if that file was made or changed during this run.
+        They later show which of its new files are caches that another run may reuse. A read or a failed look
+        is logged only if that file was made or changed during this run. `set_up_ended` is the time at which
+        the script began its main loop.
         """
         for path in list(self._read):
             if self._has_changed(path):
@@ -103,9 +105,10 @@ class CacheWatcher(Listener):
 
 
 def _is_the_script_looking(caller: FrameType) -> bool:
-    """Return False if a call of `os.stat` comes from `os.makedirs` or from our own file guard.
+    """Return False if a call of `os.stat` comes from `os.makedirs` or from loadertune's own file patches.
 
-    Those also look for missing files, but that is no sign of a cache.
+    A script that looks for a missing file and then creates it is probably filling a cache. These callers also
+    look for missing files, but that is no such sign.
     """
     for frame in itertools.islice(source.frames(caller), _CALLERS_CHECKED):
         if frame.f_code.co_name == "makedirs" or frame.f_globals.get("__package__") == __package__:

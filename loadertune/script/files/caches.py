@@ -20,10 +20,11 @@ _RECORDS = (".yaml", ".yml", ".toml", ".json", ".log", ".txt", ".py")
 
 
 def caches_among(new: dict[str, str], entries: list[Entry]) -> list[str]:
-    """Return those of the first run's new files that are caches, which later runs may keep.
+    """Return the new files of a script's first run that are caches, which its later runs may reuse.
 
     `new` maps each path that the first run created to the place where that file is stored now. `entries` is
-    the journal. A new folder is kept whole, since we never see which of its files native code reads.
+    the log of its file operations. A new folder is kept whole, since we never see which of its files native
+    code reads.
     """
     made_at = _files_of_the_set_up(new, entries)
     used_as_caches = _trees_used_as_caches(new, entries, made_at)
@@ -40,7 +41,8 @@ def caches_among(new: dict[str, str], entries: list[Entry]) -> list[str]:
 def _trees_used_as_caches(new: dict[str, str], entries: list[Entry], made_at: dict[str, float]) -> set[str]:
     """Return the outermost new path around each new file or folder that the script read or looked for.
 
-    `made_at` has the time at which each of the set-up's files was finished.
+    A script does that with a cache, and not with its outputs. `new` maps each path that it created to where
+    that is stored now. `made_at` has the time of each file that was finished before training began.
     """
     last_filled_at: dict[str, float] = {}
     for path in sorted(made_at, key=lambda path: made_at[path]):

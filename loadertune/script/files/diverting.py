@@ -29,7 +29,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 
 
 class TooLargeToCopy(PermissionError):
-    """A preexisting file is too large to get a stand-in.
+    """A preexisting file is too large for the script to be given a scratch copy to write to.
 
     It is most likely a dataset, which the caller may open read-only instead.
     """
@@ -72,7 +72,7 @@ class Diverter:
             patches.remove(windows, "CopyFile2", "to make shutil.copy2 use `open`")
 
     def for_reading(self, file: Any) -> Any:
-        """Return the path to read instead of `file`: its stand-in if it has one, or else `file` itself.
+        """Return the path to read instead of `file`: its scratch copy if it has one, or else `file` itself.
 
         This raises FileNotFoundError if the script has deleted the file.
         """
@@ -81,10 +81,11 @@ class Diverter:
     def for_writing(
         self, file: Any, anew: bool = False, appends: bool = False, is_a_log: bool = False
     ) -> Any:
-        """Return the path to write instead of `file`: a stand-in if it needs one, or else `file` itself.
+        """Return the path to write instead of `file`: a scratch copy if it needs one, or else `file` itself.
 
-        `anew` says that the write discards the old contents, and `appends` that it only adds to them.
-        `is_a_log` says that text is being appended.
+        The scratch copy keeps the script from changing one of the user's files. `anew` says that the write
+        discards the old contents, and `appends` that it only adds to them. `is_a_log` says that text is being
+        appended.
         """
         path = real_path(file)
         if path is None or not self.files.plan.is_users(path):
@@ -104,9 +105,11 @@ class Diverter:
         return place
 
     def _place_for(self, path: str, anew: bool, appends: bool, is_a_log: bool) -> str | None:
-        """Return the stand-in that a write to this path must go to, or None if the real path may be written.
+        """Return the scratch file that a write to this path must go to, or None to write the real path.
 
-        This raises TooLargeToCopy for a preexisting file that would have to be copied, but is too large.
+        A preexisting file gets a scratch copy, or raises TooLargeToCopy. A new file gets a scratch file if
+        the operating system would refuse it, or if it is a log in which another job's lines would go
+        unnoticed. `anew` says that the old contents are discarded, and `appends` that they are only added to.
         """
         if self._has_a_stand_in(path):
             return self._stand_ins.place_of(path)
@@ -130,7 +133,7 @@ class Diverter:
         return os.path.isfile(self._stand_ins.place_of(path))
 
     def _note_diverted(self, path: str) -> None:
-        """Record in the journal that this path has a stand-in, unless that has been done already."""
+        """Record, once, that writes to this path go to a scratch copy, so that reads are sent there too."""
         if path not in self._diverted:
             self._diverted.add(path)
             self.view.note_diverted(path)
@@ -139,7 +142,11 @@ class Diverter:
     def _open(
         self, open_: Callable[..., Any], /, file: Any, mode: str = "r", *rest: Any, **keywords: Any
     ) -> Any:
-        """Run in place of the built-in `open`, which is `open_`, and open a stand-in where needed."""
+        """Run in place of the built-in `open`, which is `open_`, so that no preexisting file is changed.
+
+        A write to such a file goes to a scratch copy, and so do later reads. If it is too large to copy, it
+        is opened read-only.
+        """
         if keywords.get("opener"):
             return open_(file, mode, *rest, **keywords)
         if {"w", "a", "x", "+"}.isdisjoint(mode):
@@ -158,7 +165,10 @@ class Diverter:
         return self._track_until_closed(target, open_(target, mode, *rest, **keywords))
 
     def _track_until_closed(self, file: Any, opened: Any) -> Any:
-        """Return the file object `opened`, after noting it so that its closing will be seen."""
+        """Return the file object `opened`, after noting it so that its closing will be seen.
+
+        Any change to the file after that is another process's, and keeps us from removing it after the run.
+        """
         path = real_path(file)
         if path:
             self.files.note_an_open_file(path, opened)
@@ -167,7 +177,11 @@ class Diverter:
     def _open_descriptor(
         self, open_: Callable[..., int], /, path: Any, flags: int, *rest: Any, **keywords: Any
     ) -> int:
-        """Run in place of `os.open`, which is `open_`, and open the file's stand-in where needed."""
+        """Run in place of `os.open`, which is `open_`, so that no preexisting file is changed.
+
+        A write to such a file goes to a scratch copy, and so do later reads. If it is too large to copy, it
+        is opened read-only.
+        """
         if not flags & (_WRITING | os.O_CREAT):
             follow = not flags & getattr(os, "O_NOFOLLOW", 0)
             place = self._showing.locate(path, follow, keywords.get("dir_fd"))
@@ -185,17 +199,21 @@ class Diverter:
         return open_(path, flags, *rest, **keywords)
 
     def _is_left_to_the_broker(self, file: Any, flags: int) -> bool:
-        """Return True if a file is being created without write access, as a lock is, where the broker acts.
+        """Return True if `os.open` should go ahead unchanged for a file that is created but not written.
 
-        The script may have deleted a file of that name, and the broker can then make it anew.
+        Lock files are opened that way. The result is True only where the broker, a thread of loadertune's
+        main process, intercepts the system call. It can make the file anew even if the script has deleted a
+        preexisting one of that name.
         """
         path = real_path(file)
         return not flags & _WRITING and path is not None and self.files.plan.brokers(path)
 
     def _guarded_path(self, file: Any, keywords: dict[str, Any], follow: bool = False) -> str | None:
-        """Return the real path of a file if these patches are its only protection, and otherwise None.
+        """Return the real path of a file if these patches must protect it, and otherwise None.
 
-        The result is also None if `keywords` makes the name relative to a folder's descriptor.
+        They need not if its changes land in an overlay, or loadertune intercepts them as system calls, or it
+        is a device or listed as writable. The result is also None if `keywords` makes the name relative to a
+        folder's descriptor.
         """
         if any(keywords.get(name) is not None for name in ("dir_fd", "src_dir_fd", "dst_dir_fd")):
             return None
@@ -205,7 +223,10 @@ class Diverter:
         return None
 
     def _make_folder(self, make: Callable[..., None], /, path: Any, *rest: Any, **keywords: Any) -> None:
-        """Run in place of `os.mkdir`, and make a stand-in for the folder if the fence would refuse it."""
+        """Run in place of `os.mkdir`, and make a scratch folder if the system would refuse the real one.
+
+        It would if the sandbox that protects the user's files allows no new names there.
+        """
         real = self._guarded_path(path, keywords)
         if real and not os.path.lexists(real) and not self.files.may_create(real):
             if not os.path.isdir(os.path.dirname(real)):
@@ -217,8 +238,8 @@ class Diverter:
     def _remove(self, remove: Callable[..., None], /, path: Any, **keywords: Any) -> None:
         """Run in place of `os.remove`, `os.unlink` or `os.rmdir`.
 
-        If the path exists only as a stand-in, that is removed. The audit hook stops the removal of a
-        preexisting file.
+        If the path exists only as a scratch file of ours, that is removed. A preexisting file is protected
+        elsewhere: by our audit hook, an overlay, or the interception of the system call.
         """
         self._showing.locate(path, follow=False, dir_fd=keywords.get("dir_fd"))  # This raises if it is gone.
         real = self._guarded_path(path, keywords)
@@ -238,10 +259,11 @@ class Diverter:
             self.files.note_finished(real)
 
     def _rename(self, rename: Callable[..., None], /, src: Any, dst: Any, **keywords: Any) -> None:
-        """Run in place of `os.rename` or `os.replace`, with stand-ins for the source and target as needed.
+        """Run in place of `os.rename` or `os.replace`, so that no preexisting file is replaced.
 
-        Where the two are on different file systems, as an overlay or a stand-in may make them, the file is
-        copied.
+        Such a target is swapped for a scratch path, and a source that exists only as a scratch file is taken
+        from there. Where the two are on different file systems, as an overlay or a scratch path may make
+        them, the file is copied.
         """
         source = self._guarded_path(src, keywords)
         target = self._guarded_path(dst, keywords)
@@ -262,7 +284,11 @@ class Diverter:
                 self.files.note_finished(path)
 
     def _needs_a_stand_in(self, target: str) -> bool:
-        """Return True if a rename's target has a stand-in, is preexisting, or may not be created."""
+        """Return True if a rename must go to a scratch path instead of `target`.
+
+        It must if `target` already has a scratch copy, is a preexisting file, or is a new name that the
+        operating system would refuse.
+        """
         if self._has_a_stand_in(target) or self.files.is_preexisting(target):
             return True
         return not os.path.lexists(target) and not self.files.may_create(target)

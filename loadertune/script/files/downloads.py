@@ -41,10 +41,11 @@ def cache_folders() -> list[str]:
 
 
 def worth_keeping(caches: dict[str, str], announced_sizes: Collection[int]) -> list[str]:
-    """Return the paths among the script's caches that are downloads, and that are safe to keep for good.
+    """Return the downloads among a script's cached files, which are safe to keep after the tuning.
 
-    `caches` maps each path to the place where its file is stored now. `announced_sizes` are the sizes of the
-    HTTP responses that the script got.
+    What it computed itself may be incomplete, since we end its loops early. `caches` maps each path to the
+    place where its file is stored now. `announced_sizes` are the sizes of the HTTP responses that the script
+    got.
     """
     downloads = []
     discarded = []
@@ -70,7 +71,11 @@ def _may_hide_a_discarded_file(download: str, discarded: list[str]) -> bool:
 
 
 def _is_a_download(path: str, place: str, announced_sizes: Collection[int]) -> bool:
-    """Return True if a new file is a finished download in a cache folder. It is now stored at `place`."""
+    """Return True if a new file is a finished download in a cache folder. It is now stored at `place`.
+
+    It counts as one if it has exactly the size of some HTTP response, which `announced_sizes` lists, or if it
+    is in Hugging Face's store.
+    """
     cache = innermost(path, cache_folders())
     if cache is None or innermost(os.getcwd(), [cache]) or path.endswith(_UNFINISHED):
         return False

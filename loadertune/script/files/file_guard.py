@@ -32,7 +32,11 @@ def deny(harm: str) -> None:
 
 
 def guard_a_child(folder: Path) -> None:
-    """Install the file guard in a spawned child or the forkserver, before that imports the script."""
+    """Protect the user's files in a spawned child or the forkserver, before that imports the script.
+
+    Such a process inherits none of our patches of Python's file functions. `folder` holds the saved plan that
+    says which paths need them.
+    """
     private_log.separate()
     guard = FileGuard(Plan.load(folder), stop=deny, report_write=lambda path, anew: None)
     guard.install()
@@ -41,21 +45,26 @@ def guard_a_child(folder: Path) -> None:
 
 
 class FileGuard(Listener):
-    """Diverts a script's writes, and stops it before it deletes, moves or overwrites a preexisting file."""
+    """Sends a script's writes to scratch copies, and stops it before it harms a preexisting file."""
 
     def __init__(
         self, plan: Plan, stop: Callable[[str], None], report_write: Callable[[str, bool], None]
     ) -> None:
-        """`stop` is given the harm that is about to be done, and must not return.
+        """`stop` is given a phrase for what the script is about to do, and must not return.
 
-        `report_write` is told of each write to a file of the user's, whether or not it needs guarding.
+        An example is "delete data.csv". `report_write` is told of each write to a file of the user's, even if
+        an overlay takes it.
         """
         self.stop = stop
         self.files = Ownership(plan)
         self._diverter = Diverter(self.files, report_write)
 
     def install(self) -> None:
-        """Make the patches. The guard must also be among the listeners of the audit hook."""
+        """Patch Python's file functions, and libraries that write in native code, to use scratch copies.
+
+        To see deletions and other programs too, this object must also be given the events of Python's audit
+        hook.
+        """
         self._diverter.install()
         NativeWriters(self._diverter).install()
 
@@ -70,9 +79,10 @@ class FileGuard(Listener):
             )
 
     def opening(self, file: Any, flags: int) -> None:
-        """Stop the script before it opens a preexisting file for writing, or else journal the write.
+        """Stop the script before it opens a preexisting file for writing, or else record the write.
 
-        Our patches divert such writes, so one that still names a preexisting file has bypassed them.
+        Our patch of `open` sends such writes to a scratch copy, so one that still names a preexisting file
+        has bypassed it. A new file is recorded so that it can be removed after the run.
         """
         if not flags & _WRITING:
             return
@@ -84,7 +94,7 @@ class FileGuard(Listener):
             self.files.note_a_write(path)
 
     def creating(self, file: Any) -> None:
-        """Put a folder, link or database that is about to be created in the journal, to remove it later."""
+        """Record a folder, link or database that is about to be created, to remove it after the run."""
         path = self._guarded_path(file, follow=False)
         if path and not os.path.lexists(path):
             self.files.note_a_write(path)
@@ -98,7 +108,10 @@ class FileGuard(Listener):
             self.files.note_preexisting_folders(path)
 
     def renaming(self, old: Any, new: Any) -> None:
-        """Stop the script before it moves or replaces a preexisting file, or else journal the new names."""
+        """Stop the script before it moves or replaces a preexisting file.
+
+        Otherwise record the new names, so that those files can be removed after the run.
+        """
         source = self._guarded_path(old, follow=False)
         if source:
             self._stop_if_preexisting("move", source)
@@ -113,7 +126,8 @@ class FileGuard(Listener):
     def command_starting(self, command: Command) -> None:
         """Stop the script before it runs a program that would change a preexisting file.
 
-        Without a fence, it is also stopped if we cannot tell which files the program changes.
+        If the operating system does not restrict its writes, it is also stopped when we cannot tell which
+        files the program changes.
         """
         for name in changed_by(command):
             if name != UNKNOWN:
@@ -132,7 +146,11 @@ class FileGuard(Listener):
                 self._stop_if_preexisting(f"run `{program}` on", path)
 
     def _guarded_path(self, file: Any, follow: bool) -> str | None:
-        """Return the real path of a file if this guard is its only protection, and otherwise None."""
+        """Return the real path of a file if this object must protect it, and otherwise None.
+
+        It need not if the file's changes land in an overlay, or loadertune intercepts them as system calls,
+        or it is a device or listed as writable.
+        """
         path = real_path(file, follow)
         if path and self.files.has_only_the_guard(path):
             return path
@@ -141,7 +159,8 @@ class FileGuard(Listener):
     def _stop_if_preexisting(self, verb: str, top: str) -> None:
         """Stop the script if `top` is, or contains, a preexisting file.
 
-        `verb` says what it was about to do.
+        `verb` says what it was about to do. A file is skipped if an overlay or the interception of system
+        calls already protects it, or if it is only compiled Python or an empty lock file.
         """
         for path in everything_in(top):
             if not self.files.has_only_the_guard(path):

@@ -58,7 +58,10 @@ class Creation:
 
 
 class Journal:
-    """One process's handle on the shared journal. It appends entries, and reads those of all processes."""
+    """One process's handle on the log of what a script has done to files, from which that is undone.
+
+    All of the script's processes append to the same file, and each can read the entries of all.
+    """
 
     def __init__(self, shared_folder: str, process: str = "") -> None:
         self._process = process
@@ -84,7 +87,10 @@ class Journal:
         return self._entries
 
     def creations(self) -> dict[str, Creation]:
-        """Return what the script has created and is still ours to remove, by its present path."""
+        """Return the files and folders that the script has created and we should remove, by present path.
+
+        Those that are gone, or that another process has written to, are left out.
+        """
         self._catch_up()
         return self._creations
 
@@ -124,7 +130,10 @@ class Journal:
             del self._creations[entry.path]
 
     def _move(self, top: Creation, target: str) -> None:
-        """Give a renamed creation its new path, and likewise everything that the script created inside it."""
+        """Update our table after the script has renamed a file or folder that it created to `target`.
+
+        Everything that it created inside that folder gets its new path too.
+        """
         source = top.path
         moved = [top]
         may_be_a_folder = top.openings == 0  # Only a file is ever opened for writing.

@@ -30,9 +30,10 @@ class Leftovers:
         self._fingerprints: dict[str, list[int]] = {}
 
     def keep_caches_of(self, plan: Plan) -> None:
-        """Find the caches that the first run made, and move those in its overlays to our own store.
+        """Find the caches, such as preprocessed data, that the script's first run made, and set them aside.
 
-        This is called once that run has ended.
+        Later runs reuse them, and so start sooner. This is called once that run has ended. Caches in its
+        overlays are moved out, since an overlay is thrown away.
         """
         new = {}
         for path, place in in_overlays(plan).items():
@@ -54,9 +55,9 @@ class Leftovers:
                 self._fingerprints[path] = fingerprint_of(place)
 
     def _unchanged_caches(self) -> dict[str, str]:
-        """Return the place of each cache, by its path, unless a later run has changed it.
+        """Return where each cache file of the first run is stored, by its path, unless it has changed since.
 
-        Such a change may have come after a pass that we cut short, so the file cannot be trusted.
+        A later run may have changed it after we ended one of its loops early, so the file cannot be trusted.
         """
         unchanged = {}
         for path, place in self._places.items():
@@ -65,14 +66,18 @@ class Leftovers:
         return unchanged
 
     def forget_caches(self) -> bool:
-        """Stop keeping the first run's caches. Return True if there were any, besides compiled Python."""
+        """Stop giving later runs of the script the cache files that its first run made.
+
+        Return True if there were any, besides compiled Python.
+        """
         had_any = any("__pycache__" not in path for path in self._places)
         self._places = {}
         return had_any
 
     def prepare_for(self, plan: Plan, still_running: Collection[str]) -> None:
-        """Remove what earlier processes have made, and put the caches in the new process's overlays.
+        """Reset the files for a new run of the script, so that it finds only the first run's caches.
 
+        All else that earlier runs created is removed, and the caches are linked into the new run's overlays.
         The files of the trial processes named in `still_running` stay.
         """
         caches = self._unchanged_caches()
@@ -85,7 +90,10 @@ class Leftovers:
                 os.link(place, in_the_layer, follow_symlinks=False)
 
     def keep_downloads(self) -> list[str]:
-        """Put the caches that are downloads at their real paths for good, and return those paths."""
+        """Make the files that the script downloaded permanent at their real paths, and return those paths.
+
+        The user's real run then need not download them again.
+        """
         sizes = {entry.detail for entry in self.journal.entries() if entry.kind == "downloaded"}
         places = self._unchanged_caches()
         wanted = downloads.worth_keeping(places, sizes)
@@ -131,7 +139,7 @@ class Leftovers:
                 Path(draft).unlink(missing_ok=True)
 
     def written_by(self, plans: Collection[Plan]) -> set[str]:
-        """Return the files that the script has written, wherever those writes went."""
+        """Return the paths that the script wrote to, whether in an overlay, a scratch copy or for real."""
         paths = set(self._places)
         for plan in plans:
             for path, place in in_overlays(plan).items():
@@ -146,13 +154,16 @@ class Leftovers:
         return {path for path in paths if "__pycache__" not in path}
 
     def close(self) -> None:
-        """Remove everything that the script created and we have not kept, and close the journal."""
+        """Remove everything that the script created and we have not kept, and close the log of its files."""
         undo(self.journal)
         self.journal.close()
 
 
 def in_overlays(plan: Plan) -> dict[str, str]:
-    """Return each path that the process wrote or deleted in an overlay, with its place in the layer."""
+    """Return each path that a run of the script wrote or deleted in its overlay mounts.
+
+    Each is mapped to the file in the overlay's upper folder that holds the change.
+    """
     places = {}
     for folder in plan.isolated:
         layer = str(upper_layer(plan, folder))

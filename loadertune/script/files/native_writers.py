@@ -43,7 +43,10 @@ _PURPOSE = "to divert writes to older files"
 
 
 class NativeWriters:
-    """Wraps functions such as `torch.save` and `sqlite3.connect`, so that they get a file's stand-in."""
+    """Wraps functions such as `torch.save` and `sqlite3.connect`, so that they write to scratch copies.
+
+    They open files in native code, which our patch of `open` does not reach.
+    """
 
     def __init__(self, diverter: Diverter) -> None:
         self._diverter = diverter
@@ -63,7 +66,10 @@ class NativeWriters:
         _redirect("numpy", "memmap.__new__", self._open_memmap)
 
     def _for_writing(self, file: Any, anew: bool) -> Any:
-        """Return the path that a library should write instead of `file`. A URL is returned as it is."""
+        """Return the path that a library should write: `file`, or a scratch copy that spares the user's file.
+
+        A URL is returned as it is. `anew` says that the write discards the old contents.
+        """
         is_a_url = isinstance(file, str) and "://" in file
         if is_a_url:
             return file
@@ -72,7 +78,7 @@ class NativeWriters:
     def _is_large_and_preexisting(self, file: Any, limit: int | None = None) -> bool:
         """Return True for one of the user's preexisting files that has more than `limit` bytes.
 
-        The default limit is the size of the largest file that gets a stand-in.
+        The default limit is the size of the largest file that we copy for the script to write to.
         """
         path = real_path(file)
         if path is None or not os.path.isfile(path) or not self._files.plan.is_users(path):
@@ -85,7 +91,10 @@ class NativeWriters:
         return status.st_mtime < self._began  # The journal does not list what is created in an overlay.
 
     def _stays_read_only(self, file: Any) -> bool:
-        """Return True if a file is too large to copy and must be opened read-only, and journal that."""
+        """Return True if a preexisting file must be opened read-only, being too large for a scratch copy.
+
+        That is recorded, so that the user can be told if the script then fails.
+        """
         if not self._is_large_and_preexisting(file):
             return False
         self._files.journal.add("refused", os.path.realpath(os.fsdecode(file)))
@@ -94,7 +103,7 @@ class NativeWriters:
     def _save(
         self, position: int, keyword: str, save: Callable[..., Any], /, *arguments: Any, **keywords: Any
     ) -> Any:
-        """Call a library's function that saves a file, with its path replaced by a stand-in where needed.
+        """Call a library's function that saves a file, with a scratch path if a user's file is at risk.
 
         The path is the argument at `position`, or else the one named `keyword`.
         """
@@ -114,7 +123,10 @@ class NativeWriters:
         return result
 
     def _read(self, keyword: str, read: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        """Call a library's function that reads a file, with the path of its stand-in if it has one."""
+        """Call a library's function that reads a file, on its scratch copy if the script has written one.
+
+        The path is the first argument, or else the one named `keyword`.
+        """
         positional = list(arguments)
         if positional:
             positional[0] = self._diverter.for_reading(positional[0])
@@ -123,9 +135,10 @@ class NativeWriters:
         return read(*positional, **keywords)
 
     def _open_sqlite(self, connect: Callable[..., Any], /, database: Any, *rest: Any, **keywords: Any) -> Any:
-        """Run in place of `sqlite3.connect`.
+        """Run in place of `sqlite3.connect`, so that a preexisting database is not changed.
 
-        Open a large preexisting database read-only, and a small one's copy.
+        A large one is opened read-only. For a small one, a scratch copy is opened, unless an overlay protects
+        it.
         """
         path = _writable_database(os.fsdecode(database), is_a_uri=bool(keywords.get("uri")))
         if path and self._stays_read_only(path):
@@ -147,9 +160,10 @@ class NativeWriters:
         *rest: Any,
         **keywords: Any,
     ) -> None:
-        """Run in place of `h5py.File.__init__`, which is `start`, and give it a stand-in where needed.
+        """Run in place of `h5py.File.__init__`, which is `start`, so that no preexisting file is changed.
 
-        A large preexisting file that would be opened for updates is opened read-only instead.
+        Writes go to a scratch copy where needed. A large preexisting file that would be opened for updates is
+        opened read-only instead.
         """
         if mode in ("a", "r+") and self._stays_read_only(name):
             mode = "r"
@@ -171,7 +185,10 @@ class NativeWriters:
         *rest: Any,
         **keywords: Any,
     ) -> None:
-        """Run in place of `soundfile.SoundFile.__init__`, which is `start`, with a stand-in where needed."""
+        """Run in place of `soundfile.SoundFile.__init__`, which is `start`, to spare preexisting files.
+
+        Writes to such a file go to a scratch copy, and so do later reads.
+        """
         if isinstance(mode, str) and ("w" in mode or "+" in mode):
             file = self._for_writing(file, anew="w" in mode)
         else:
@@ -179,9 +196,10 @@ class NativeWriters:
         start(sound, file, mode, *rest, **keywords)
 
     def _open_lmdb(self, open_: Callable[..., Any], /, path: Any, *rest: Any, **keywords: Any) -> Any:
-        """Run in place of `lmdb.open`, and give it a stand-in for the database's data file where needed.
+        """Run in place of `lmdb.open`, so that a preexisting database is not changed.
 
-        A large preexisting database is opened read-only instead.
+        A large one is opened read-only. Unless an overlay or the interception of system calls protects it,
+        locking is switched off, and writes go to a scratch copy of its data file.
         """
         if len(rest) > 1:  # Its options are then given by position, which hardly anyone does.
             return open_(path, *rest, **keywords)

@@ -16,7 +16,7 @@ from loadertune.script.files.plan import Plan
 
 
 class Ownership:
-    """Says how each path is protected and who made it, and journals the files that the script creates."""
+    """Says how each path is protected and who made it, and records the script's new files for removal."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -24,18 +24,25 @@ class Ownership:
         self._open_files: dict[str, weakref.ref[IO[Any]]] = {}
 
     def needs_guarding(self, path: str) -> bool:
-        """Return True if a path is one of the user's, and no overlay keeps changes to it from the disk."""
+        """Return True if a path is one of the user's, and no overlay keeps changes to it from the disk.
+
+        Devices, and the paths that the user has listed as writable, do not count as the user's.
+        """
         return self.plan.is_users(path) and not self.plan.isolates(path)
 
     def has_only_the_guard(self, path: str) -> bool:
-        """Return True if neither an overlay nor the broker would handle a change to the path."""
+        """Return True if it falls to our patches of Python's file functions to handle changes to this path.
+
+        That is so for a user's path that is in no overlay, and whose system calls loadertune does not
+        intercept. The operating system may still deny a write there, but would not let the script carry on.
+        """
         return self.needs_guarding(path) and not self.plan.brokers(path)
 
     def is_preexisting(self, path: str) -> bool:
         """Return True for a file or a link that we did not see the script create.
 
-        Timestamps are not used, since another job may have made the file just now. Without a broker, a file
-        with several hard links counts as preexisting too.
+        Timestamps are not used, since another job may have made the file just now. Where we do not intercept
+        the script's system calls, a file with several hard links counts as preexisting too.
         """
         try:
             status = os.lstat(path)
@@ -50,21 +57,25 @@ class Ownership:
     def _is_in_a_creation(self, path: str) -> bool:
         """Return True if the script created this path, or a folder around it.
 
-        The guard does not see the files that native code makes, but those in a new folder must be new.
+        Our Python patches do not see the files that native code makes, but those in a new folder must be new.
         """
         creations = self.journal.creations()
         path_and_parents = (path, *Path(path).parents)
         return any(str(candidate) in creations for candidate in path_and_parents)
 
     def may_create(self, path: str) -> bool:
-        """Return False if the fence would refuse a new file or folder there."""
+        """Return False if the sandbox that the script runs in would refuse a new file or folder there."""
         if self.plan.fence == "none" or self.plan.brokers(path) or self.plan.leaves_open(path):
             return True
         folder = os.path.dirname(path)
         return folder in self.plan.open_folders or self._is_in_a_creation(folder)
 
     def note_a_write(self, path: str) -> None:
-        """Journal that the script is about to create a path, or to write again to one that it created."""
+        """Record that the script is about to create a path, or to write again to one that it created.
+
+        Such files are removed after the run. Nothing is recorded for a path in an overlay, or one whose
+        system calls loadertune intercepts, since those take care of it.
+        """
         if not self.has_only_the_guard(path):
             return
         if path in self.journal.creations():
@@ -78,7 +89,11 @@ class Ownership:
             self._open_files[path] = weakref.ref(file)
 
     def note_closed_files(self) -> None:
-        """Journal each remembered file that the script has closed or dropped since the last call."""
+        """Record the final size and time of each new file that the script has closed since the last call.
+
+        A later change to it must then be another process's, and keeps us from removing it after the run. This
+        covers the file objects that `note_an_open_file` was given.
+        """
         for path, reference in list(self._open_files.items()):
             file = reference()
             with contextlib.suppress(ValueError):  # Its buffer has been detached, and may still be open.
@@ -87,10 +102,10 @@ class Ownership:
                     self.note_finished(path)
 
     def note_finished(self, path: str) -> None:
-        """Journal the fingerprint of a file that the script has created and is done with, or that it is gone.
+        """Record the inode, size and time of a new file that the script is done with, or that it is gone.
 
-        Any later change to the file, and any new file of that name, must then be another process's, which we
-        keep.
+        Any later change to the file, and any new file of that name, must then be another process's, so we do
+        not remove it after the run.
         """
         if not self.has_only_the_guard(path) or path not in self.journal.creations():
             return
@@ -101,7 +116,7 @@ class Ownership:
             self.journal.add("finished", path, detail=fingerprint)
 
     def note_preexisting_folders(self, path: str) -> None:
-        """Journal the preexisting folders at or below a path that is about to go, to restore them later."""
+        """Record the preexisting folders that the script is about to delete or move, to restore them."""
         with contextlib.suppress(OSError):
             for inner in everything_in(path):
                 if os.path.isdir(inner) and not self._is_in_a_creation(inner):

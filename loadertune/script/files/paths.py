@@ -16,10 +16,7 @@ def real_path(file: Any, follow: bool = True) -> str | None:
 
 
 def resolved(path: str, follow: bool) -> str:
-    """Return a path with the links among its folders resolved.
-
-    With `follow`, its last name is resolved too.
-    """
+    """Return a path with the links among its folders resolved, and with `follow`, its last name too."""
     folder, name = os.path.split(path)
     if follow or name in ("", ".", ".."):
         return os.path.realpath(path)

@@ -33,7 +33,7 @@ def innermost(path: str, folders: Iterable[str]) -> str | None:
 
 @dataclass
 class Plan:
-    """The fence that one trial process runs behind, and the folders that get an overlay or stay writable."""
+    """Says how the system restricts a trial process's writes, and which folders are overlaid or writable."""
 
     folder: str  # This is the trial process's own folder.
     shared_folder: str  # This belongs to the run, and holds the journal of all ranks on this node.
@@ -54,7 +54,10 @@ class Plan:
         return is_inside(path, SHARED_MEMORY) or not innermost(path, DEVICES)
 
     def leaves_open(self, path: str) -> bool:
-        """Return True if a path belongs to the devices or to shared memory, which no fence protects."""
+        """Return True if a path is in /dev or /proc, which stay writable for workers and GPU drivers.
+
+        The user's data in /dev/shm, such as a copy of a dataset, does not count.
+        """
         return bool(innermost(path, DEVICES)) and not innermost(path, self.data_in_memory)
 
     def isolates(self, path: str) -> bool:
@@ -63,7 +66,10 @@ class Plan:
         return innermost(path, places) in self.isolated
 
     def brokers(self, path: str) -> bool:
-        """Return True if the broker carries out the changes to this path on the script's behalf."""
+        """Return True if loadertune intercepts the system calls that change this path, and handles them.
+
+        The broker, a thread of its main process, does that for the user's paths that have no overlay.
+        """
         if not self.is_brokered or self.leaves_open(path):
             return False
         return self.is_users(path) and not self.isolates(path)

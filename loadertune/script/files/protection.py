@@ -50,7 +50,8 @@ class _Refused(Exception):
 def choose(script: Script, run_folders: list[str], why_no_overlay: str = "") -> Protection:
     """Return the strongest protection of the user's files that works on this system.
 
-    `run_folders` are those of this node's ranks. If `why_no_overlay` gives a reason, overlays are not tried.
+    Each is really tried: overlay mounts and then Landlock on Linux, or the sandbox on macOS. `run_folders`
+    are those of this node's ranks. If `why_no_overlay` gives a reason, overlays are not tried.
     """
     named = named_by(script)
     unfenced = Plan("", run_folders[0], writable=[*run_folders, *writable_paths()])
@@ -177,9 +178,11 @@ def _nearest_existing_folder(path: str) -> str:
 
 
 def _with_mounts(unfenced: Plan, named: list[str]) -> Plan:
-    """Return a plan with overlays on as many mounts as Linux allows, and with a broker for the rest.
+    """Return a plan that protects the user's files with overlays on as many mounts as Linux allows.
 
-    This raises _Refused if the system allows no mount namespace.
+    The other mounts are read-only. There loadertune intercepts the script's system calls, if it can, and
+    makes new files for it. `unfenced` is the plan without any protection, and `named` has the paths that the
+    script is likely to use. This raises _Refused if the system allows no mount namespace.
     """
     points = mounts.mount_points()
     changeable = [path for path, holds_files in points.items() if holds_files]
@@ -252,7 +255,10 @@ def _is_ours(status: os.stat_result) -> bool:
 
 
 def _with_landlock(unfenced: Plan) -> Plan:
-    """Return a plan that uses Landlock, with a broker if one works. Raise _Refused without Landlock."""
+    """Return a plan that denies the script's writes with Landlock. Raise _Refused without Landlock.
+
+    If the system allows it, loadertune also intercepts those writes, and makes new files for the script.
+    """
     fenced = replace(unfenced, fence="landlock")
     plan = _with_a_broker_if_allowed(fenced)
     if not plan.is_brokered:
@@ -261,7 +267,11 @@ def _with_landlock(unfenced: Plan) -> Plan:
 
 
 def _with_a_broker_if_allowed(plan: Plan) -> Plan:
-    """Return the plan with a broker if a test shows that one works here, and otherwise unchanged."""
+    """Return the plan with a broker if a test shows that one works here, and otherwise unchanged.
+
+    The broker is a thread of ours that intercepts the script's system calls with seccomp, and makes the new
+    files that the script itself is denied.
+    """
     brokered = replace(plan, is_brokered=True)
     # Only a broker can make this file, since its folder has neither an overlay nor a right to write.
     without_overlays = replace(brokered, isolated=[])
@@ -294,10 +304,11 @@ def with_seatbelt(unfenced: Plan, named: list[str]) -> Plan:
 
 
 def _run_behind_the_fence(plan: Plan, *command: str) -> str:
-    """Run a test command behind the plan's fence, and return its output. Raise _Refused if it fails.
+    """Run a test command under the plan's restrictions on writing, and return its output.
 
-    The word `{outside}` in the command stands for a folder that the fence protects. With no command, the
-    fence is only set up, and the output lists the folders that were refused an overlay.
+    This shows whether the system supports them, and raises _Refused if the command fails. The word
+    `{outside}` in the command stands for a protected folder. With no command, the restrictions are only set
+    up, and the output lists the folders that were refused an overlay.
     """
     outside = tempfile.mkdtemp(prefix="trial-", dir=plan.shared_folder)
     inside = tempfile.mkdtemp(dir=outside)

@@ -34,10 +34,10 @@ class FileProtector:
         self._plans: list[Plan] = []
 
     def prepare(self, folder: Path, still_running: Collection[str]) -> list[str]:
-        """Prepare the files for a new trial process, and return the command prefix for its fence.
+        """Reset the files for a new run of the script, and return the command prefix that sandboxes it.
 
-        `folder` is that process's own. `still_running` names the trial processes whose files must stay for
-        now.
+        `folder` belongs to the trial process that will run it. `still_running` names the trial processes
+        whose files must stay for now.
         """
         plan = replace(self.protection.plan, folder=os.path.realpath(folder))
         if self._broker:
@@ -55,7 +55,8 @@ class FileProtector:
     def variables_for(self, folder: Path) -> dict[str, str]:
         """Return the environment variables that a trial process needs in order to write temporary files.
 
-        If the fence would refuse the usual temporary folder, TMPDIR points into the process's own folder.
+        If its sandbox would refuse writes to the usual temporary folder, TMPDIR points into `folder`, which
+        is the process's own.
         """
         plan = self.protection.plan
         usual = os.path.realpath(tempfile.gettempdir())
@@ -66,12 +67,15 @@ class FileProtector:
         return {"TMPDIR": str(own_temporary_folder)}
 
     def _keep_the_first_runs_caches(self) -> None:
-        """Set the first trial process's caches aside for later ones, if it is the only process so far."""
+        """Set aside the cache files that the script's first run made, so that later runs can reuse them.
+
+        This does nothing once a second run has started, or on a rank that does not manage this node's files.
+        """
         if self._is_the_leading_rank and len(self._plans) == 1:
             self._leftovers.keep_caches_of(self._plans[0])
 
     def forget_caches(self) -> bool:
-        """Stop giving the first run's caches to later runs. Return True if there were any."""
+        """Stop giving later runs of the script its first run's cache files. Return True if it had any."""
         return self._leftovers.forget_caches()
 
     def about_refusals(self, error: str) -> str | None:

@@ -24,7 +24,11 @@ _PURPOSE = "to show the script its changes to older files"
 
 
 class Showing:
-    """Replaces `os.stat`, `os.listdir` and their relatives with versions that see the script's changes."""
+    """Patches `os.stat`, `os.listdir` and the like, so that a script sees the changes that we only pretend.
+
+    Its writes to preexisting files went to scratch copies, and the files that it deleted are still on the
+    disk.
+    """
 
     def __init__(self, view: View) -> None:
         self._view = view
@@ -48,7 +52,10 @@ class Showing:
                     patches.replace(holder, name, staticmethod(getattr(os, name)), _PURPOSE)
 
     def _show_to_imports(self, method: str) -> None:
-        """Patch a method of Python's source loader, so that imports read a module's stand-in."""
+        """Patch a method of Python's source loader, so that imports see a file that the script has rewritten.
+
+        The new contents are in a scratch copy, since the user's own file is never changed.
+        """
         read = getattr(importlib.machinery.SourceFileLoader, method)
 
         def read_what_is_shown(loader: Any, path: str) -> Any:
@@ -57,10 +64,10 @@ class Showing:
         patches.replace(importlib.machinery.SourceFileLoader, method, read_what_is_shown, _PURPOSE)
 
     def locate(self, file: Any, follow: bool = True, dir_fd: int | None = None) -> Any:
-        """Return the place that holds what the script should see at a path, which is often `file` itself.
+        """Return the scratch copy that holds what the script has written to a path, or else `file` itself.
 
-        This raises FileNotFoundError if the script has deleted the file. `follow` and `dir_fd` mean what
-        `follow_symlinks` and `dir_fd` do for `os.stat`.
+        This raises FileNotFoundError if the script has deleted the file, although we have left it on the
+        disk. `follow` and `dir_fd` mean what `follow_symlinks` and `dir_fd` do for `os.stat`.
         """
         if not isinstance(file, str | bytes | os.PathLike) or not self._view.has_changes():
             return file
@@ -83,7 +90,11 @@ class Showing:
         return os.fsencode(place) if isinstance(file, bytes) else place
 
     def _look(self, look: Callable[..., Any], /, path: Any, *rest: Any, **keywords: Any) -> Any:
-        """Run in place of a function like `os.stat`, which is `look`, and give it the file's real place."""
+        """Run in place of a function like `os.stat`, which is `look`, so that the script sees its changes.
+
+        A file whose writes went to a scratch copy is looked up there, and one that we only pretended to
+        delete is missing.
+        """
         try:
             follow = keywords.get("follow_symlinks", True)
             place = self.locate(path, follow, keywords.get("dir_fd"))
@@ -94,13 +105,16 @@ class Showing:
         return look(place, *rest, **keywords)
 
     def _look_without_following(self, look: Callable[..., Any], /, path: Any, **keywords: Any) -> Any:
-        """Run in place of `os.lstat` or `os.readlink`. Calls from our own file guard see the real disk."""
+        """Run in place of `os.lstat` or `os.readlink`, so that the script sees its changes to older files.
+
+        Calls from loadertune's own file protection see the real disk, where those files are unchanged.
+        """
         if self._view.has_changes() and not _is_the_guard(sys._getframe(1)):
             path = self.locate(path, follow=False, dir_fd=keywords.get("dir_fd"))
         return look(path, **keywords)
 
     def _list_names(self, listdir: Callable[..., Any], /, path: Any = None) -> Any:
-        """Run in place of `os.listdir`, and leave out the names that the script has deleted."""
+        """Run in place of `os.listdir`, and leave out the files that we only pretended to delete."""
         if not self._view.has_changes():
             return listdir(path)
         names = listdir(self.locate(path))
@@ -108,9 +122,10 @@ class Showing:
         return [name for name in names if not self._is_hidden(folder, os.fsdecode(name))]
 
     def _list_entries(self, scandir: Callable[..., Any], /, path: Any = None) -> Any:
-        """Run in place of `os.scandir`.
+        """Run in place of `os.scandir`, so that the script sees its changes to preexisting files.
 
-        Leave out deleted files, and describe changed ones by their stand-ins.
+        Files that we only pretended to delete are left out, and those whose writes went to a scratch copy are
+        described by that copy.
         """
         if not self._view.has_changes():
             return scandir(path)
@@ -150,7 +165,7 @@ class Showing:
 
 
 class _Entry:
-    """Takes the place of an `os.DirEntry`, which would describe the preexisting file and not its stand-in."""
+    """Replaces an `os.DirEntry`, which would describe a preexisting file and not its scratch copy."""
 
     def __init__(self, name: Any, path: Any, resolved: Path) -> None:
         self.name = name
@@ -210,7 +225,7 @@ def _identity(path: str, follow: bool) -> tuple[int, int] | None:
 def _folder_behind(descriptor: int) -> str | None:
     """Return the path of the folder that a descriptor refers to, or None if that cannot be read.
 
-    This works only on Linux, which is the only system with a broker.
+    This works only on Linux. That is enough, since only there do we pretend to delete files.
     """
     try:
         return str(unpatched.readlink(f"/proc/self/fd/{descriptor}"))
@@ -219,9 +234,9 @@ def _folder_behind(descriptor: int) -> str | None:
 
 
 def _is_the_guard(caller: FrameType) -> bool:
-    """Return True if the caller is code of this package, even if it called through `os.path`.
+    """Return True if the caller is loadertune's file protection, even if it called through `os.path`.
 
-    Our guard must see the disk as it really is, and not as the script sees it.
+    That code must see the disk as it really is, without the changes that we pretend to the script.
     """
     while caller.f_back and caller.f_globals.get("__name__") in _PATH_MODULES:
         caller = caller.f_back

@@ -19,22 +19,23 @@ class StandIns:
         self._root = os.path.join(process_folder, "diverted")
 
     def place_of(self, path: str) -> str:
-        """Return where the stand-in for an absolute path lies, whether or not it exists."""
+        """Return the path of the scratch file that takes the writes to `path`, whether or not it exists."""
         drive, rest = os.path.splitdrive(path)
         drive_folder = drive.strip(":\\?")
         return os.path.join(self._root, drive_folder, rest.lstrip(os.sep))
 
     def make_room_for(self, path: str) -> str:
-        """Create the folder that will hold a path's stand-in, and return the stand-in's own path."""
+        """Return the path of the scratch file that takes the writes to `path`, after making its folder."""
         place = self.place_of(path)
         os.makedirs(os.path.dirname(place), exist_ok=True)
         return place
 
     def make(self, path: str, anew: bool, appends: bool) -> str | None:
-        """Return a preexisting file's stand-in, making it if necessary, or None if it is too large.
+        """Return a scratch file for the script to write instead of a preexisting file, making it if needed.
 
-        The stand-in starts as a copy. It starts empty if the write discards the old contents (`anew`), or if
-        it only appends to a file that is too large to copy.
+        It starts as a copy. It starts empty if the write discards the old contents (`anew`), or if it only
+        appends to a file that is too large to copy. For any other write to so large a file, the result is
+        None.
         """
         place = self.make_room_for(path)
         if os.path.lexists(place):
@@ -51,7 +52,7 @@ class StandIns:
         return place
 
     def clear(self, path: str) -> str:
-        """Remove a path's stand-in if it has one, and return the place where a new one can be made."""
+        """Remove any scratch file that has taken the writes to `path`, and return the path for a new one."""
         place = self.make_room_for(path)
         if os.path.isdir(place) and not os.path.islink(place):
             shutil.rmtree(place)

@@ -17,10 +17,11 @@ from loadertune.script.files.paths import fingerprint_of
 
 
 def undo(journal: Journal, still_running: Collection[str] = (), kept: Collection[str] = ()) -> None:
-    """Remove what the journal says that the script created, and restore the empty folders that it removed.
+    """Remove the files that the script created, and restore the empty folders that it removed.
 
-    `still_running` names the trial processes whose files must stay for now, and `kept` has paths that stay
-    too. A file also stays if another process has changed it, or has it open for writing.
+    `journal` is the log of those changes. `still_running` names the trial processes whose files must stay for
+    now, and `kept` has paths that stay too. A file also stays if another process has changed it, or has it
+    open for writing.
     """
     due = []
     # In reverse order, a folder's contents come before the folder.
@@ -44,7 +45,7 @@ def undo(journal: Journal, still_running: Collection[str] = (), kept: Collection
 
 
 def undo_the_rest(run_folder: str) -> None:
-    """Open the journal in a run's folder, and remove whatever the script created that is still there."""
+    """Remove whatever the script created that is still there, going by the log in the run's folder."""
     with contextlib.closing(Journal(run_folder)) as journal:
         undo(journal)
 
@@ -69,10 +70,7 @@ def _files_open_for_writing() -> set[str]:
 
 
 def _remove(path: str) -> None:
-    """Remove a file, a link, or a folder that holds only sockets and pipes.
-
-    A fuller folder raises OSError.
-    """
+    """Remove a file, a link, or a folder with only sockets and pipes. A fuller folder raises OSError."""
     if not os.path.lexists(path):
         return
     if os.path.islink(path) or not os.path.isdir(path):

@@ -21,7 +21,11 @@ _MOST_LINKS = 40
 
 
 class View:
-    """The files as one trial process should see them: the real disk, with its deletions and stand-ins."""
+    """The files as a script should see them: the real disk, plus its scratch copies, minus its deletions.
+
+    Preexisting files are never really changed. Writes to them go to scratch copies, and deletions are only
+    recorded.
+    """
 
     def __init__(self, process_folder: str, journal: Journal) -> None:
         self.stand_ins = StandIns(process_folder)
@@ -33,23 +37,30 @@ class View:
         self.stuck_on: str | None = None  # Another program keeps deleting this path, since it still sees it.
 
     def note_removed(self, path: str) -> None:
-        """Journal that the script has deleted a preexisting path, which really stays on the disk."""
+        """Record that the script has deleted a preexisting path, which really stays on the disk."""
         self._journal.add("spared", path, detail=self._folder)
 
     def note_remade(self, folder: str) -> None:
-        """Journal that the script has created a folder again, after it had deleted the preexisting one."""
+        """Record that the script has made a folder again, after we pretended to delete the older one."""
         self._journal.add("remade", folder, detail=self._folder)
 
     def note_diverted(self, path: str) -> None:
-        """Journal that the contents of this path are now in a stand-in."""
+        """Record that the script's writes to this path went to a scratch file, which reads must now use."""
         self._journal.add("diverted", path, detail=self._folder)
 
     def note_stuck(self, path: str) -> None:
-        """Journal that a program keeps deleting this path, because it cannot see our pretended deletion."""
+        """Record that a program keeps deleting this path, because it cannot see our pretended deletion.
+
+        It might never end, so the script is then stopped.
+        """
         self._journal.add("stuck", path, detail=self._folder)
 
     def has_changes(self) -> bool:
-        """Read the journal's new entries, and return True if the script's view now differs from the disk."""
+        """Return True if the script has written to a scratch copy, or deleted a file that we really kept.
+
+        What it should see then differs from the disk. This first reads the new entries in the log of such
+        changes, which all of its processes share.
+        """
         entries = self._journal.entries()
         count = len(entries)
         for entry in entries[self._entries_seen : count]:
@@ -75,9 +86,11 @@ class View:
         return name in self._changed_names
 
     def may_differ(self, path: str) -> bool:
-        """Return False if no name in a path, or in the links that it leads through last, has been changed.
+        """Return False if the script surely sees the real file at this path, and True if it may not.
 
-        This rules most paths out without resolving them, which keeps a dataset's reads nearly free.
+        It may not if a name in the path, or in the target of a link at its end, is that of a file which it
+        has overwritten or deleted. Comparing names rules most paths out without resolving them, which keeps a
+        dataset's reads nearly free.
         """
         for _ in range(_MOST_LINKS):
             names = path.replace(os.sep, "/").split("/")
@@ -101,7 +114,7 @@ class View:
     def place_of(self, path: str) -> str | None:
         """Return where the contents of a resolved path really are, or None if the script sees nothing there.
 
-        The result is either the path's stand-in or the path itself.
+        The result is the scratch file that took the script's writes to that path, or else the path itself.
         """
         stand_in = self.stand_ins.place_of(path)
         mode = mode_of(stand_in)

@@ -40,11 +40,17 @@ _MOST_REPEATED_DELETIONS = 200
 
 
 class NotOurs(Exception):
-    """The call is left to the fence, which allows it on a device, in an overlay or on a writable path."""
+    """We do not carry out this system call, and leave Linux to run it under the script's restrictions.
+
+    Those allow it only on a device, in an overlay, or on a path that the user has listed as writable.
+    """
 
 
 class Actions:
-    """Does the work of each kind of system call that changes files, for one trial process."""
+    """Carries out a script's file-changing system calls for it, so that no preexisting file changes.
+
+    The script itself is denied the right to write. Linux pauses each such call, and hands it to us.
+    """
 
     def __init__(self, plan: Plan, journal: Journal, other_writers: OtherWriters) -> None:
         self._plan = plan
@@ -57,8 +63,8 @@ class Actions:
     def open(self, call: Call) -> int:
         """Carry out an `open` for writing, and return the descriptor that the script gets.
 
-        A missing file is created, one that the script created is really opened, and a preexisting one gets a
-        stand-in.
+        A missing file is created, and one that the script created is really opened. For a preexisting file, a
+        scratch copy is opened instead.
         """
         if sys.platform != "linux":
             raise NotImplementedError
@@ -85,7 +91,7 @@ class Actions:
         return self.open(call)
 
     def _create(self, path: str, call: Call) -> int:
-        """Create a file where the script sees none, put it in the journal, and return its descriptor."""
+        """Create a file where the script sees none, record it for removal, and return its descriptor."""
         if not call.flags & os.O_CREAT:
             raise _error(errno.ENOENT)
         place = self._place_for_a_new_file(path)
@@ -97,13 +103,21 @@ class Actions:
         return descriptor
 
     def _place_for_a_new_file(self, path: str) -> str:
-        """Return where to make a new file or link: its path, or a stand-in if the disk has that name."""
+        """Return where to really make the new file or link that the script wants at `path`.
+
+        That is `path` itself, or a scratch path if the disk still has a file there that we only pretended to
+        delete.
+        """
         if os.path.lexists(path):
             return self._view.stand_ins.clear(path)
         return path
 
     def _note_made(self, path: str, place: str) -> None:
-        """Journal a new file that the script sees at `path`, and that we have really made at `place`."""
+        """Record a new file that the script sees at `path`, and that we have really made at `place`.
+
+        A file at its real path is to be removed after the run, unless another process writes to it. Otherwise
+        `place` is a scratch file, to which the script's reads of `path` are then sent.
+        """
         self._repeated_deletions.clear()  # A script that makes new files is not stuck.
         if place == path:
             self._note("created", path)
@@ -112,7 +126,7 @@ class Actions:
             self._view.note_diverted(path)
 
     def _apply_umask(self, place: str, mode: int, umask: int) -> None:
-        """Give a new file the mode that the caller's umask gives, if the broker's own umask differs."""
+        """Give a new file the mode that the script's umask would, since we created it under our own umask."""
         if umask != self._own_umask:
             special_bits = stat.S_IMODE(mode_of(place)) & ~_PERMISSIONS
             with contextlib.suppress(OSError):  # Some file systems have no modes.
@@ -120,12 +134,15 @@ class Actions:
                 os.chmod(place, special_bits | permissions)
 
     def _note_an_opening(self, path: str, call: Call) -> None:
-        """Journal an opening for writing, so that its close is not taken for another process's."""
+        """Record that the script opens this file for writing, if it does.
+
+        If the file is closed more often than that, another process has written to it, and it must be kept.
+        """
         if call.flags & (os.O_WRONLY | os.O_RDWR):
             self._note("opened", path)
 
     def _open_a_stand_in(self, path: str, call: Call) -> int:
-        """Open a scratch copy of a preexisting file.
+        """Open a scratch copy of a preexisting file, or the original read-only if it is too large to copy.
 
         If it is too large to copy, open the original read-only.
         """
@@ -201,7 +218,8 @@ class Actions:
     def _remove_folder(self, path: str) -> None:
         """Remove a folder that looks empty to the script.
 
-        If it is preexisting or not really empty, pretend to.
+        If it is preexisting, or holds files that we only pretended to delete, it is only hidden from the
+        script.
         """
         if not _is_a_folder(self._place_or_raise(path)):
             raise _error(errno.ENOTDIR)
@@ -243,7 +261,10 @@ class Actions:
             raise _error(errno.ENOTEMPTY)
 
     def _refuse_if_too_large(self, top: str) -> None:
-        """Refuse the call if the preexisting files at or below a path are too many or too large to copy."""
+        """Refuse the call if the preexisting files at or below a path are too many or too large to copy.
+
+        We imitate moving or linking a preexisting file by copying it, so that the original stays as it is.
+        """
         is_a_folder = _is_a_folder(self._place_or_raise(top))
         paths = everything_in(top) if is_a_folder else [top]
         count = 0
@@ -256,7 +277,7 @@ class Actions:
                 self._refuse(top)
 
     def _move(self, source: str, target: str) -> None:
-        """Move a file or a folder in the script's view.
+        """Move a file or a folder as far as the script can see, leaving preexisting files on the disk.
 
         It is really renamed if only the script's own creations are involved. Otherwise each file is copied,
         and the original is deleted or, if it is preexisting, only hidden.
@@ -279,7 +300,7 @@ class Actions:
             self._remove_file(source)
 
     def _copy(self, original: str, target: str) -> None:
-        """Copy a file or a link to where the script will see it at `target`, and journal the copy."""
+        """Copy a file or a link so that the script sees it at `target`, and record it for later removal."""
         place = self._place_for_a_new_file(target)
         if os.path.islink(original):
             os.symlink(os.readlink(original), place)
@@ -312,7 +333,7 @@ class Actions:
             self._copy(original, target)
 
     def symlink(self, call: Call) -> None:
-        """Carry out `symlink`, and journal the new link."""
+        """Carry out `symlink`, and record the new link for later removal."""
         path = self._resolve(call, call.new_folder, call.new_path, follow=False)
         if not self._plan.brokers(path):
             raise NotOurs
@@ -323,7 +344,7 @@ class Actions:
         self._note_made(path, place)
 
     def truncate(self, call: Call) -> None:
-        """Carry out `truncate`, on a stand-in if the file is preexisting."""
+        """Carry out `truncate`, on a scratch copy if the file is preexisting."""
         call.flags = os.O_WRONLY
         descriptor = self.open(call)
         try:
@@ -332,7 +353,7 @@ class Actions:
             os.close(descriptor)
 
     def set_mode(self, call: Call) -> None:
-        """Carry out `chmod` on a new file or a stand-in. For a preexisting file, only pretend to."""
+        """Carry out `chmod` on a new file or a scratch copy. For a preexisting file, only pretend to."""
         path = self._brokered_path(call, follow=True)
         place = self._place_or_raise(path)
         if place != path or self._is_new(path):
@@ -349,7 +370,7 @@ class Actions:
     set_attribute = set_owner
 
     def set_times(self, call: Call) -> None:
-        """Carry out `utimensat` on a new file or a stand-in. For a preexisting file, only pretend to."""
+        """Carry out `utimensat` on a new file or a scratch copy. For a preexisting file, only pretend to."""
         path = self._brokered_path(call, follow=not call.flags & _NO_FOLLOW)
         place = self._place_or_raise(path)
         if place != path or self._is_new(path):
@@ -360,14 +381,22 @@ class Actions:
             self._other_writers.note_our_own_change(path)
 
     def _brokered_path(self, call: Call, follow: bool) -> str:
-        """Return the resolved path that a call names. Raise NotOurs if the broker does not handle it."""
+        """Return the resolved path that a system call names, if it is one that we must change for the script.
+
+        For a device, an overlay or a path listed as writable, this raises NotOurs, and Linux runs the call
+        itself.
+        """
         path = self._resolve(call, call.folder, call.path, follow)
         if not self._plan.brokers(path):
             raise NotOurs
         return path
 
     def _both_paths(self, call: Call, follow: bool) -> tuple[str, str]:
-        """Return the source and target of a rename or a link. Raise NotOurs if the broker handles neither."""
+        """Return the resolved source and target of a rename or a link.
+
+        If both are on a device, in an overlay or listed as writable, this raises NotOurs, and Linux runs the
+        call itself.
+        """
         source = self._resolve(call, call.folder, call.path, follow)
         target = self._resolve(call, call.new_folder, call.new_path, follow=False)
         if not self._plan.brokers(source) and not self._plan.brokers(target):
@@ -377,8 +406,8 @@ class Actions:
     def _resolve(self, call: Call, folder: int, address: int, follow: bool) -> str:
         """Read a path from `address` in the caller's memory, and resolve it as the script sees the files.
 
-        A relative path starts at the descriptor `folder`. This raises NotOurs for a device or an unreadable
-        path.
+        A relative path starts at the descriptor `folder`. For a device or an unreadable path, this raises
+        NotOurs, so that Linux runs the call itself.
         """
         try:
             path = call.absolute_path(folder, address)
@@ -393,7 +422,10 @@ class Actions:
         return resolved(path, follow)
 
     def _place_or_raise(self, path: str) -> str:
-        """Return where the contents of a path really are. Raise ENOENT if the script sees nothing there."""
+        """Return the path's scratch copy if it has one, and otherwise the path itself.
+
+        This raises ENOENT if the script should see nothing there, as after a deletion that we only pretended.
+        """
         place = self._view.place_of(path)
         if place is None:
             raise _error(errno.ENOENT)
@@ -410,12 +442,12 @@ class Actions:
         return is_in_a_new_folder and (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode))
 
     def _refuse(self, path: str) -> NoReturn:
-        """Fail the call with "permission denied", and journal that so that the user can be told."""
+        """Fail the system call with "permission denied", and record that so that the user can be told."""
         self._note("refused", path)
         raise _error(errno.EACCES)
 
     def _note(self, kind: Kind, path: str) -> None:
-        """Add an entry to the journal in the name of this trial process."""
+        """Append an entry, in this trial process's name, to the log from which file changes are undone."""
         self._journal.add(kind, path, process=os.path.basename(self._plan.folder))
 
 

@@ -43,7 +43,7 @@ class _File:
 
 
 class OtherWriters:
-    """Watches the script's new files with inotify, and journals those that another process changes."""
+    """Watches the script's new files with inotify, so that those another process changes are not removed."""
 
     def __init__(self, journal: Journal) -> None:
         self.descriptor = libc.call("inotify_init1", _NON_BLOCKING | _CLOSE_ON_EXEC)
@@ -51,7 +51,7 @@ class OtherWriters:
         self._watched: dict[int, _File] = {}
 
     def watch(self, path: str) -> None:
-        """Begin to watch a file that the script has just created."""
+        """Begin to watch a file that the script has just created, in case another process writes to it."""
         with contextlib.suppress(OSError):  # A user has only so many watches.
             watch = libc.call("inotify_add_watch", self.descriptor, path, _WATCHED_FOR)
             inode = os.lstat(path).st_ino
@@ -59,13 +59,17 @@ class OtherWriters:
             file.names.append(self._journal.creations()[path])
 
     def note_our_own_change(self, path: str) -> None:
-        """Renew the fingerprint of a closed file that the script has changed without opening it."""
+        """Record the new size and time of a closed file that the script has changed without opening it.
+
+        The change would otherwise be taken for another process's, and the file would not be removed after the
+        run.
+        """
         creation = self._journal.creations().get(path)
         if creation is not None and creation.fingerprint is not None:
             self._journal.add("finished", path, detail=fingerprint_of(path))
 
     def catch_up(self) -> None:
-        """Handle all the inotify events that are waiting, without blocking."""
+        """Handle the waiting inotify events without blocking, to learn which files others have changed."""
         with contextlib.suppress(BlockingIOError):
             while True:
                 events = os.read(self.descriptor, _EVENTS_IN_A_READ * _EVENT.size)
@@ -74,7 +78,11 @@ class OtherWriters:
                         self._handle_event(watch, kind)
 
     def _handle_event(self, watch: int, kind: int) -> None:
-        """Count a close, and journal the file as shared if another process wrote, replaced or deleted it."""
+        """Handle one inotify event about a file that the script has created.
+
+        The file is logged as shared, and so will not be removed, if another process has written, replaced or
+        deleted it. A write shows as more closes than the script has made openings.
+        """
         creations = self._journal.creations()
         file = self._watched[watch]
         if kind & _CLOSED_AFTER_WRITING:

@@ -24,7 +24,10 @@ _POLL_MILLISECONDS = 50
 
 
 class Broker:
-    """A thread of the supervisor that carries out the file changes which trial processes ask for."""
+    """A thread of loadertune's main process that makes file changes for scripts, which may not write.
+
+    Linux's seccomp pauses each of their system calls that would change a file, and hands it to this thread.
+    """
 
     def __init__(self, shared_folder: str) -> None:
         self._journal = Journal(shared_folder)
@@ -38,8 +41,9 @@ class Broker:
         self._thread.start()
 
     def expect(self, plan: Plan) -> None:
-        """Listen on a socket in a trial process's folder, through which it will hand us its paused calls.
+        """Listen on a Unix socket through which a new trial process will send us its seccomp descriptor.
 
+        With that descriptor we receive the process's file-changing system calls, and carry them out for it.
         This must be called before that process is started.
         """
         if sys.platform != "linux":
@@ -54,12 +58,15 @@ class Broker:
         os.close(folder)
 
     def catch_up(self) -> None:
-        """Make sure that the journal names every file that another process has written to."""
+        """Bring the log of the script's new files up to date with what other processes have written.
+
+        Such a file must not be removed with the script's other files.
+        """
         with self._lock:
             self._other_writers.catch_up()
 
     def close(self) -> None:
-        """End the thread, journal the last writes of other processes, and close all descriptors."""
+        """End the thread, log which new files other processes have changed, and close all descriptors."""
         self._is_closed = True
         self._thread.join()
         with contextlib.suppress(FileNotFoundError):  # Another rank may have removed the journal by now.
@@ -118,7 +125,10 @@ def _new_poll() -> Any:
 
 
 def _answer_one(calls: PausedCalls, actions: Actions) -> None:
-    """Receive one paused system call, and carry it out, fail it, or leave it to the fence."""
+    """Receive one system call that seccomp has paused, and carry it out, fail it, or let Linux run it.
+
+    Linux runs it under the script's own restrictions, which deny writes to the user's files.
+    """
     call = calls.receive()
     try:
         _carry_out(call, calls, actions)

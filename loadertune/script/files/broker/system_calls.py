@@ -110,9 +110,10 @@ def _signatures_by_number() -> dict[int, Signature]:
 
 
 def hand_to_the_broker(folder: str) -> None:
-    """Make this process's file-changing system calls pause for the broker, from now on.
+    """Make this process's file-changing system calls wait for loadertune to handle them, from now on.
 
-    The broker listens on a socket in `folder`, and is sent the filter's descriptor through it.
+    This installs a seccomp filter. Its descriptor is sent through a socket in `folder` to the broker, a
+    thread of loadertune's main process that makes new files on this process's behalf.
     """
     if sys.platform != "linux":
         raise NotImplementedError
@@ -252,7 +253,7 @@ class PausedCalls:
         return Call(identity, thread, signature.action, **arguments)
 
     def pass_to_the_fence(self, call: Call) -> None:
-        """Let Linux run the call itself, so that the fence allows or refuses it."""
+        """Let Linux run the call itself, under the read-only mounts or Landlock rules of its caller."""
         self._send(call, flags=_CONTINUE)
 
     def succeed(self, call: Call) -> None:

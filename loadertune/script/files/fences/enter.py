@@ -20,9 +20,9 @@ _SOURCE = (
 
 
 def command_prefix(plan: Plan) -> list[str]:
-    """Return the words to put before a command so that it runs behind the plan's fence.
+    """Return the words to put before a command so that the system denies it writes to the user's files.
 
-    The plan must have been saved.
+    The plan says how: with mounts, Landlock or macOS's sandbox. It must have been saved.
     """
     if plan.fence == "none":
         return []
@@ -34,7 +34,11 @@ def command_prefix(plan: Plan) -> list[str]:
 
 
 def main(folder: str, *command: str) -> None:
-    """Enter the fence of the plan in `folder`, and then run the command in place of this process."""
+    """Give up the right to change the user's files, and then run the command in place of this process.
+
+    The plan that is saved in `folder` says how. Without a command, this only tests that, and prints the
+    folders that were refused an overlay.
+    """
     plan = Plan.load(Path(folder))
     try:
         refused = _enter(plan)
@@ -47,7 +51,10 @@ def main(folder: str, *command: str) -> None:
 
 
 def _enter(plan: Plan) -> list[str]:
-    """Put this process behind the plan's fence, and return the folders that were refused an overlay."""
+    """Restrict this process's writes with Landlock or with its own mounts, as the plan says.
+
+    Return the folders that were refused an overlay, which are read-only instead.
+    """
     refused = []
     if plan.fence == "landlock":
         landlock.restrict_to([*DEVICES, *plan.writable])

@@ -35,7 +35,7 @@ _POLL_SECONDS = 0.02
 
 
 def upper_layer(plan: Plan, folder: str) -> Path:
-    """Return the folder in which an overlay stores the writes to one of the plan's isolated folders."""
+    """Return the upper folder of the overlay mount on `folder`, where the script's writes to it land."""
     number = plan.isolated.index(folder)
     return Path(plan.folder, "written", str(number))
 
@@ -70,7 +70,8 @@ def _mounts_outside_the_devices() -> Iterator[tuple[str, str, str]]:
 def isolate(plan: Plan) -> list[str]:
     """Give this process its own mounts: overlays on the plan's folders, and all the rest read-only.
 
-    Return the folders that were refused an overlay, which are read-only instead.
+    The process can then change none of the user's files, since an overlay's writes are thrown away. Return
+    the folders that were refused an overlay, which are read-only instead.
     """
     here = os.getcwd()
     _unshare()
@@ -161,7 +162,10 @@ def _handle(path: str | Path) -> str:
 
 
 def _sockets(plan: Plan) -> list[str]:
-    """Return the paths at which servers listen, such as a database or CUDA's MPS."""
+    """Return the paths at which servers listen, such as a database or CUDA's MPS.
+
+    An overlay would hide those Unix sockets from the script, so they must be mounted again on top of it.
+    """
     paths = []
     with contextlib.suppress(OSError):
         socket_table = os.fsdecode(Path("/proc/net/unix").read_bytes())

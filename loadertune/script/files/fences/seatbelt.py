@@ -19,9 +19,10 @@ _CHARACTERS_A_RULE = 16
 
 
 def folders_to_open(roots: Iterable[str], skipped: list[str]) -> list[str]:
-    """Return the folders in which new files will be allowed, as many as a profile has room for.
+    """Return the folders in which macOS's sandbox will let the script create new files.
 
-    The roots come first, and then the folders below them, nearest first. Folders inside `skipped` are left
+    The sandbox's profile must name every existing entry of such a folder to protect it, and has limited room.
+    So the roots come first, and then the folders below them, nearest first. Folders inside `skipped` are left
     out.
     """
     opened: list[str] = []
@@ -58,7 +59,10 @@ def _entries(folder: str) -> list[str] | None:
 
 
 def profile(plan: Plan) -> str:
-    """Return the text of the `sandbox-exec` profile that enforces this plan."""
+    """Return the text of a `sandbox-exec` profile that keeps a script from changing the user's files.
+
+    It allows only new names in the plan's `open_folders`, and writes to /dev and to its `writable` paths.
+    """
     # Everything but writing is allowed, since a stricter profile hides the GPU and breaks semaphores.
     rules = ["(version 1)", "(allow default)", "(deny file-write*)"]
     for folder in sorted(plan.open_folders):  # A folder comes before those inside it.
