@@ -34,7 +34,7 @@ _OUTSIDE_PATH = re.compile(r"^([/\\]|[A-Za-z]:[/\\]|~\w)|(^|[/\\])(\.\.|home|Use
 
 
 def _under_a_secret_name(expression: ast.AST) -> set[ast.AST]:
-    """Returns all the nodes inside values that are given as `token=...`, `{"password": ...}` or the like."""
+    """Returns all nodes inside values whose name suggests a credential, as in `token=` or `{"key": ...}`."""
     nodes: set[ast.AST] = set()
     for node in ast.walk(expression):
         if isinstance(node, ast.keyword) and _SECRET_NAME.search(node.arg or ""):
@@ -47,7 +47,10 @@ def _under_a_secret_name(expression: ast.AST) -> set[ast.AST]:
 
 
 def _private_constants(expression: ast.AST) -> list[ast.Constant]:
-    """Returns the constants that may be credentials: any text, and anything given as `token=` or the like."""
+    """Returns the literals in a Python expression that must be hidden, since they may be credentials.
+
+    These are all strings and bytes, and any other literal given under a name such as `token=` or `pin=`.
+    """
     under_a_secret_name = _under_a_secret_name(expression)
     private = []
     for node in ast.walk(expression):
@@ -59,7 +62,11 @@ def _private_constants(expression: ast.AST) -> list[ast.Constant]:
 
 
 def _likely_secrets(expression: ast.AST) -> list[ast.Constant]:
-    """Returns the private constants, without short ones such as `"train"` that have no secret's name."""
+    """Returns the literals in a Python expression that are most likely to be credentials.
+
+    These are the strings and bytes of some length, and any literal given under a name such as `token=`. Short
+    text such as `"train"` is otherwise left out, since hiding it everywhere would garble messages.
+    """
     under_a_secret_name = _under_a_secret_name(expression)
     likely = []
     for constant in _private_constants(expression):
@@ -77,7 +84,10 @@ def _text_of(constant: ast.Constant) -> str:
 
 
 def scrubbed_expression(expression: str, secrets: list[str]) -> str:
-    """Returns a TARGET's expression with its likely secrets hidden, and with these other secrets too."""
+    """Returns a call such as `Rows("train", token="abc")` with "..." in place of likely credentials.
+
+    Long strings are hidden, as are values under a name such as `token=`, and each text in `secrets`.
+    """
     tree = ast.parse(expression, mode="eval")
     constants = _likely_secrets(tree)
     for constant in constants:
@@ -88,7 +98,7 @@ def scrubbed_expression(expression: str, secrets: list[str]) -> str:
 
 
 def scrubbed_arguments(script: Script, environment: Mapping[str, str]) -> list[str]:
-    """Returns a script's arguments with secrets hidden.
+    """Returns a script's command-line arguments with "..." in place of possible credentials.
 
     The value of an option that is named like a secret is hidden whatever it is.
     """
@@ -103,7 +113,11 @@ def scrubbed_arguments(script: Script, environment: Mapping[str, str]) -> list[s
 
 
 def public_name(target: Source) -> str:
-    """Returns a TARGET with its private arguments hidden, or a script with all of its arguments hidden."""
+    """Returns the name of what is being tuned, in a form that is safe to save and to print.
+
+    In a TARGET such as `data:Rows("s3://bucket")`, "..." replaces every string, and any value given under a
+    name such as `token=`. For a script, it replaces all the arguments.
+    """
     if isinstance(target, Script) and target.arguments:
         return f"{target.name} {HIDDEN}"
     if not isinstance(target, Target):
@@ -129,7 +143,7 @@ def without_private_folders(word: str) -> str:
 
 
 def public_options(options: Options) -> tuple[str, ...]:
-    """Returns the options that the user gave, as the words of a command line."""
+    """Returns the loadertune options that the user gave, as command-line words that are safe to save."""
     given = dict(options.given)
     words = []
     script = options.target
@@ -151,7 +165,11 @@ def public_options(options: Options) -> tuple[str, ...]:
 
 
 def _public_value(name: str, written: object, options: Options) -> list[str]:
-    """Returns a list with the word that follows an option's flag. It is empty for an on/off switch."""
+    """Returns a list with the word that follows an option's flag. It is empty for an on/off switch.
+
+    `written` is the value that the user gave. The word will be saved, so values that could hold a credential
+    or the user's home folder are shortened.
+    """
     if isinstance(OPTIONS[name].default, bool):
         return []
     if name == "collate_fn" and options.collate_fn is not None:
@@ -168,7 +186,7 @@ def _public_value(name: str, written: object, options: Options) -> list[str]:
 
 
 def arguments_hash(target: Source) -> str:
-    """Returns a hash that tells apart targets whose hidden arguments differ, or "" if none are hidden.
+    """Returns a hash that tells apart targets whose arguments `public_name` hides, or "" if it hides none.
 
     The hash is slow to compute and very short, so that it cannot confirm a guessed password.
     """
@@ -180,7 +198,7 @@ def arguments_hash(target: Source) -> str:
 
 
 def secrets_of(targets: list[Source], environment: Mapping[str, str]) -> list[str]:
-    """Returns the possible credentials in these targets and in the environment, for `scrub` to hide.
+    """Returns the possible credentials in these scripts' or datasets' arguments and in the environment.
 
     The longest comes first, so that hiding a shorter one inside it cannot leave the rest of it visible.
     """
@@ -214,7 +232,7 @@ def _secret_values(arguments: Sequence[str]) -> dict[int, str]:
 
 
 def _value_after_a_secret_name(argument: str) -> str:
-    """Returns the X of `--token=X` or `--set=db.password=X`, or "" if the argument has no such part."""
+    """Returns the X of `--token=X` or `--set=db.password=X`, or "" if no name suggests a credential."""
     rest = argument
     while "=" in rest:
         name, _, rest = rest.partition("=")
@@ -234,8 +252,9 @@ def scrub(text: str, secrets: list[str]) -> str:
 
 
 def scrubbed_finding(finding: Finding, failures: list[Failure], secrets: list[str]) -> Finding:
-    """Returns the finding with secrets hidden in the parts that quote the user's code or its errors.
+    """Returns a finding (a message of the report) with secrets hidden where it quotes the user's code.
 
+    It may quote the dict keys in an attribute's path, or the message or traceback of one of the `failures`.
     loadertune's own sentences are left alone, since they may share an ordinary word with a secret.
     """
     quoted_parts = [failure.message.rstrip(".") for failure in failures]

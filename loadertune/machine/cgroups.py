@@ -28,7 +28,7 @@ def _number(path: Path) -> int | None:
 
 
 def _cpu_quota(folder: Path) -> float | None:
-    """Returns how many cores' worth of time one group may use, or None if it has no quota."""
+    """Returns how many cores' worth of time the cgroup in this folder may use, or None without a quota."""
     words = _text(folder / "cpu.max").split()
     if not words:  # Version 1 has the two numbers in separate files.
         words = [_text(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
@@ -41,7 +41,7 @@ def _cpu_quota(folder: Path) -> float | None:
 
 
 def _memory_limit(folder: Path) -> int | None:
-    """Returns the lowest of one group's memory limits in bytes, or None if it has none."""
+    """Returns the lowest memory limit of the cgroup in this folder, in bytes, or None if it has none."""
     limits = []
     for name in _MEMORY_LIMIT_FILES:
         limit = _number(folder / name)
@@ -51,7 +51,7 @@ def _memory_limit(folder: Path) -> int | None:
 
 
 def _memory_in_use(folder: Path) -> int:
-    """Returns the bytes that one group uses, less its cached files, which the kernel can drop."""
+    """Returns the bytes that this folder's cgroup uses, less its page cache, which the kernel can drop."""
     used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes") or 0
     statistics = {}
     for line in _text(folder / "memory.stat").splitlines():
@@ -77,7 +77,10 @@ class Cgroups:
                 self._memory_folders.append(folder)
 
     def _folders(self, controller: str) -> Iterator[Path]:
-        """Yields the folders of our group and of its ancestors, since any of them may hold the limit."""
+        """Yields the folders of this process's cgroup and of its ancestors, since any may hold the limit.
+
+        `controller` is "cpu" or "memory".
+        """
         for line in _text(self._root / "proc/self/mountinfo").splitlines():
             mount, _, filesystem = line.partition(" - ")
             for group in self._groups_on(filesystem.split(), controller):
@@ -90,7 +93,7 @@ class Cgroups:
                     yield self._root / mount_point.lstrip("/") / folder
 
     def _groups_on(self, filesystem: list[str], controller: str) -> list[PurePosixPath]:
-        """Returns the paths of our groups for this controller on one mount, if it is a mount of cgroups.
+        """Returns this process's cgroups for a controller on one mount, or none for another kind of mount.
 
         `filesystem` has the last fields of the mount's line in mountinfo: its type, source and options.
         """
@@ -117,7 +120,7 @@ class Cgroups:
         return min(quotas, default=None)
 
     def memory(self) -> tuple[int, int] | None:
-        """Returns the limit and the free bytes of the group that has the least free, or None if unlimited.
+        """Returns the limit and the free bytes of the cgroup that has the least free, or None if unlimited.
 
         Cached files count as free.
         """

@@ -58,7 +58,7 @@ def imitate_macos_limit() -> None:
 
 
 def make_room_for_loaders(count: int) -> None:
-    """Multiplies the limit on open files, so that this process can hold `count` loaders at once.
+    """Multiplies the limit on open files, so that this process can hold `count` DataLoaders at once.
 
     The user's training will have only one of them.
     """
@@ -78,7 +78,10 @@ class LostDescriptors:
         self._sockets_at_first = _count_sockets()
 
     def raise_limit(self) -> None:
-        """Sets the limit to the user's own, plus the sockets leaked so far. Call it while no workers run."""
+        """Sets the limit on open files to the user's own, plus the sockets that torch has leaked so far.
+
+        Leaks from earlier trials then take no room from the next one. Call it while no workers run.
+        """
         if self._users_limit is not None:
             lost = max(0, _count_sockets() - self._sockets_at_first)
             set_limit(self._users_limit + lost)

@@ -20,7 +20,7 @@ class Numa:
         self._all = _numbers_in(_text(self._nodes / "has_memory"))
 
     def allowed(self) -> set[int]:
-        """Returns the nodes from which this process may take memory."""
+        """Returns the NUMA nodes from which this process may take memory, by its cpuset and its policy."""
         nodes = set(self._all)
         if len(nodes) < 2:
             return nodes
@@ -34,7 +34,7 @@ class Numa:
         return nodes
 
     def memory(self, nodes: Collection[int]) -> tuple[int, int] | None:
-        """Returns the total and the free bytes of these nodes. Cached files count as free.
+        """Returns the total and the free bytes of these NUMA nodes. Cached files count as free.
 
         It returns None if they are all of the machine's nodes, and so limit nothing, or cannot be read.
         """

@@ -49,7 +49,7 @@ def creation_time_of(child: int) -> float:
 
 
 def family(root: int, born: float) -> list[psutil.Process]:
-    """Returns the running processes among a detached process and all its descendants.
+    """Returns those still running among the process `root`, started `detached`, and all its descendants.
 
     It works even after the root has died. `born` is the root's creation time, which tells it from a later
     process that was given the same pid.
@@ -78,7 +78,11 @@ def family(root: int, born: float) -> list[psutil.Process]:
 
 
 def _children_of(births: dict[int, float], parents: dict[psutil.Process, int]) -> dict[int, float]:
-    """Returns the pid and creation time of each process that is not in `births`, but whose parent is."""
+    """Returns the pid and creation time of each process that is not in `births`, but whose parent is.
+
+    `births` maps the pids found so far to their creation times, and `parents` maps each candidate to its
+    parent's pid.
+    """
     children = {}
     for process, parent in parents.items():
         if process.pid in births or parent not in births:
@@ -129,7 +133,7 @@ def remove_shared_files(pids: Iterable[int]) -> None:
 
 
 def memory_metric() -> str:
-    """Returns the name of the best measure of a process's memory that this system has.
+    """Returns the name of this system's best measure of a process's memory: pss, uss, footprint or rss.
 
     RSS is the last resort, since its sum would count shared pages again for each worker.
     """
@@ -137,7 +141,7 @@ def memory_metric() -> str:
 
 
 def memory_of(pids: Iterable[int]) -> int:
-    """Returns the bytes that these processes use together, by the system's best `memory_metric`."""
+    """Returns the bytes that these processes use together, by PSS, USS or macOS's footprint, or else RSS."""
     metric = memory_metric()
     total = 0
     for pid in pids:
@@ -235,7 +239,11 @@ def read_offsets() -> dict[int, tuple[str, int]]:
 
 
 def moved_since(before: dict[int, tuple[str, int]]) -> dict[int, tuple[str, int]]:
-    """Returns the entries of an earlier `read_offsets` whose file is still open, but at another offset."""
+    """Returns the entries of `before` whose file is still open, but is now at another offset.
+
+    `before` is an earlier result of `read_offsets`, which maps each descriptor to its path and its offset.
+    Forked workers share those offsets with this process, so their reads move them.
+    """
     if not before:
         return {}
     now = read_offsets()
@@ -283,7 +291,10 @@ def allowed_cores() -> list[int] | None:
 
 @functools.cache
 def cores_at_start() -> int:
-    """Returns how many cores this process could use when this was first called, or 0 if that is unknown."""
+    """Returns how many cores this process could use when this was first called, or 0 if that is unknown.
+
+    A trial process calls it as it starts, because importing an OpenMP runtime may bind it to fewer cores.
+    """
     return len(allowed_cores() or ())
 
 

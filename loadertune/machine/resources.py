@@ -36,7 +36,7 @@ class Share(NamedTuple):
 
 
 def own_share() -> Share:
-    """Returns this process's SLURM task, its cores and its NUMA nodes."""
+    """Returns the part of the machine that this rank was given: its SLURM task, cores and NUMA nodes."""
     return Share(
         task=os.environ.get("SLURM_PROCID"),
         cores=processes.allowed_cores() or [],
@@ -54,7 +54,7 @@ class Resources:
         ranks: Sequence[Share] = (),
         numa: Numa | None = None,
     ) -> None:
-        """Given the shares of a machine's `ranks`, it reports what those ranks have together."""
+        """`ranks` has the cores and NUMA nodes of each rank here. Without it, only this process counts."""
         self._cgroups = cgroups or Cgroups()
         self._environment = environment
         self._ranks = ranks
@@ -68,7 +68,7 @@ class Resources:
         return int(value)
 
     def _slurm_cpus(self) -> int | None:
-        """Returns how many cores SLURM has given these ranks on this node, or None outside a SLURM job."""
+        """Returns how many cores SLURM has given our ranks on this node, or None outside a SLURM job."""
         for_a_task = self._slurm("CPUS_PER_TASK")
         on_the_node = self._slurm("CPUS_ON_NODE")
         if for_a_task is None:
@@ -135,7 +135,10 @@ class Resources:
         return for_a_cpu * cpus * _MEGABYTE
 
     def machine(self, default_context: Context, like: Like | None) -> Machine:
-        """Returns the description of this machine and its limits that a result file keeps."""
+        """Returns the description of this machine and its limits that a result file keeps.
+
+        `default_context` is the default start method, and `like` is the platform that `--like` imitates.
+        """
         cpus, cpus_limited_by = self.cpus()
         total, free, memory_limited_by = self.memory()
         macos_release, _, _ = platform.mac_ver()
@@ -186,7 +189,7 @@ def _system_memory() -> tuple[int, int]:
 
 
 def _descriptor_limit(like: Like | None) -> int | None:
-    """Returns the limit on open files that trials will have, which is a Mac's under `--like macos`."""
+    """Returns the limit on open files for timed loaders. It is a Mac's if `--like macos` imitates one."""
     if like == "macos" and sys.platform != "darwin":
         return descriptors.MAC_LIMIT
     return descriptors.limit()
@@ -204,10 +207,10 @@ def _idle_seconds(cores: list[int] | None) -> list[float]:
 
 
 def busy_cpus(allowed: float) -> float:
-    """Returns how many of our `allowed` cores other programs are using, or 0 if that cannot be read.
+    """Returns how many of the `allowed` cores other programs are using, or 0 if that cannot be read.
 
-    Call it while our own processes are idle. Under a CPU quota, other programs count only as far as they
-    leave less than the quota free.
+    `allowed` is the number of cores that we may use. Call this while our own processes are idle. Under a CPU
+    quota, other programs count only as far as they leave less than the quota free.
     """
     with processes.ignore_if_gone:
         return _watch_the_cpus(allowed)

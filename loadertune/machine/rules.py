@@ -24,9 +24,10 @@ class Rules:
 
 
 def rules_for(like: Like | None, asked: tuple[Context, ...] | None) -> Rules:
-    """Returns the rules for the options `--like` and `--contexts`, either of which may be None.
+    """Returns the start methods to try, and how tensors are shared, on this or an imitated platform.
 
-    It raises LoadertuneError if this platform cannot do what they ask.
+    `like` is the platform that `--like` imitates, and `asked` has the start methods that `--contexts` names.
+    Either may be None. It raises LoadertuneError if this platform cannot do what they ask.
     """
     methods = multiprocessing.get_all_start_methods()  # This is documented to list the default first.
     imitates_a_mac = like == "macos"
@@ -84,7 +85,10 @@ def torchrun_ranks() -> int | None:
 
 
 def incomplete_launch() -> str | None:
-    """Returns a warning if this is one of several tasks that lack the variables to join as ranks."""
+    """Returns a warning if this is one of several launched tasks that cannot join as ranks, or else None.
+
+    That is so if torch.distributed's environment variables, such as MASTER_ADDR, are not all set.
+    """
     missing = [name for name in _RANK_VARIABLES if name not in os.environ]
     # SLURM_NTASKS would not do, since it is also set where srun has not started any tasks.
     texts = [os.environ.get("SLURM_STEP_NUM_TASKS", "")]

@@ -63,7 +63,10 @@ class Flag:
     is_a_guess: bool = False  # True if the name could mean something else.
 
     def words_for(self, value: int | bool | str) -> tuple[str, ...]:
-        """Returns the command-line words that set the keyword to this value, or none if the flag cannot."""
+        """Returns the script's arguments that set its DataLoader keyword to this value, as in `--workers 4`.
+
+        It returns no words if the flag is a switch that can only set another value.
+        """
         if self.switches is not None:
             if value is self.switches:
                 return (self.name,)

@@ -76,9 +76,8 @@ class Build(Request[Built | UserError]):
     # Once one trial process has used the accelerator, the later ones need it too, so that trials compare.
     device: Literal["unused", "if free", "needed"]
     seed: int = 0  # This seeds the sampler, so that every trial process draws the same epoch.
-    group: str | None = (
-        None  # The ranks' trial processes meet under this prefix in torch's distributed store.
-    )
+    # The ranks' trial processes meet under this prefix in torch's distributed store.
+    group: str | None = None
     feeds_the_script: bool = False  # True if the process will answer `Feed` requests, and no others.
 
 
@@ -114,9 +113,8 @@ class TrialLength:
     least: float
     most: float  # A trial goes on for up to this long if the waits for its batches vary.
     epochs: int
-    hopeless_batch_seconds: float | None = (
-        None  # The trial stops once a batch clearly takes longer than this.
-    )
+    # The trial stops once a batch clearly takes longer than this.
+    hopeless_batch_seconds: float | None = None
     most_batches: int | None = None  # This is set if even one more batch from each worker would be costly.
     skipped_step_seconds: float = 0.0  # This much of each step is left out, since workers would only idle.
 

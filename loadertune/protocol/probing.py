@@ -59,7 +59,7 @@ class ProbedFetch:
     _batches: list[Any] = field(default_factory=list)  # This holds the result of `collated`, once it has run.
 
     def collated(self) -> Any:
-        """Returns the batch that the user's `collate_fn` makes of `data`, or None if it raises.
+        """Returns the batch that the user's `collate_fn` makes of the fetched samples, or None if it raises.
 
         It runs once however many probes ask, since it may draw random numbers or keep a count.
         """
@@ -109,13 +109,14 @@ class Probe:
     def find_hazard(self, probed: ProbedLoader) -> Any:
         """Looks for something that would make it unsafe even to try workers, and returns None if all is well.
 
-        The trial process calls this once it has built the dataset, and again before it forks workers from a
-        dataset that it has read itself. Any other value goes to the check's `judge_hazard`.
+        The trial process, which holds the dataset, calls this once it has built it, and again before it forks
+        workers after reading samples itself. Any other value goes to `judge_hazard` of the data check that
+        made this probe.
         """
         return None
 
     def before_reading(self, probed: ProbedLoader) -> None:
-        """The trial process calls this before the first worker starts."""
+        """The main process calls this once, before it starts the workers that will read and hash samples."""
 
     def after_start(self) -> None:
         """Each worker calls this after the user's `worker_init_fn`, and before it touches the dataset."""
@@ -124,25 +125,28 @@ class Probe:
         """Each worker calls this just before it asks the dataset for `fetch.index`."""
 
     def after_fetch(self, fetch: ProbedFetch) -> Any:
-        """Each worker calls this once `fetch.data` is there. It returns a report, or None.
+        """Each worker calls this once `fetch.data` is there. It returns a report for `after_pass`, or None.
 
         It must leave the dataset and the random generators as they are, since later samples are compared.
         """
         return None
 
     def after_pass(self, reports: list[Any]) -> list[Any]:
-        """The trial process calls this with one pass's reports, and keeps what it returns in their place.
+        """The main process calls this with what `after_fetch` returned in one pass, and keeps the result.
 
         A probe whose reports hold tensors must let go of them here, since each keeps a file open.
         """
         return reports
 
     def wants_last_pass(self, passes: FinishedPasses) -> bool:
-        """The trial process asks this after the last ordinary pass, while the workers are still alive."""
+        """Returns True to get one extra pass, in which worker 0 calls `in_last_pass` before it is killed.
+
+        The main process asks this after the last ordinary pass, while the workers are still alive.
+        """
         return False
 
     def in_last_pass(self, fetch: ProbedFetch) -> Any:
-        """Worker 0 calls this once, after one more fetch. It returns a report, or None.
+        """Worker 0 calls this once, if `wants_last_pass` asked. It returns a report to send back, or None.
 
         The worker is killed afterwards, so this may read from `fetch.dataset` at will and change any state.
         It runs on the copy that saw that worker's last ordinary pass, one probe after another.
@@ -151,15 +155,17 @@ class Probe:
         return None
 
     def after_reading(self, probed: ProbedLoader, reports: list[Any]) -> Any:
-        """The trial process calls this when the workers have ended, even if the reading failed.
+        """Turns the workers' reports into the measurement that this probe's data check will judge.
 
-        It returns the measurement. By default that is the list of all reports, in the order of their arrival.
+        The main process calls this when the workers have ended, even if reading failed. By default, the
+        measurement is the list of all reports, in the order of their arrival.
         """
         return reports
 
     def experiment(self, probed: ProbedLoader, experiment: Experiment) -> Any:
-        """The trial process calls this last, for a measurement that needs fresh copies of the dataset.
+        """Takes a measurement that needs fresh copies of the dataset, in processes of the probe's own.
 
-        What it returns, unless that is None, takes the place of what `after_reading` returned.
+        The main process calls this last. What it returns, unless that is None, takes the place of what
+        `after_reading` returned.
         """
         return None

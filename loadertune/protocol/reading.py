@@ -26,7 +26,7 @@ class FakeWorker:
 
     @classmethod
     def one_of(cls, num_workers: int) -> "FakeWorker":
-        """Returns a typical worker among this many, which is the last but one.
+        """Returns a typical worker to pretend to be among this many, which is the last but one.
 
         The very last worker is not typical, since it may be given the rows that are left over.
         """
@@ -134,9 +134,11 @@ class Evidence:
     changed_by_worker_init: list[str] = field(default_factory=list)  # Fields that `worker_init_fn` changes.
 
     def reference_for(self, reading: Reading) -> Reading | None:
-        """Returns the latest reference that did not fail, to compare this reading with, or None.
+        """Returns the samples read without workers with which to compare this reading's, or None.
 
-        One from the reading's own trial process is preferred, since two builds of a dataset may differ.
+        A reading is a few passes of hashed samples, and a reference is one without workers. The latest
+        reference that did not fail is chosen. One from the reading's own trial process is preferred, since
+        two builds of a dataset may differ.
         """
         good = [reference for reference in self.references if not reference.failure]
         from_same_process = [reference for reference in good if reference.process == reading.process]
@@ -147,7 +149,10 @@ class Evidence:
         return None
 
     def seen_as(self, view: Callable[[Reading], Reading]) -> "Evidence":
-        """Returns a copy in which `view` has converted the readings, for example to only one rank's part."""
+        """Returns a copy in which `view` has converted the readings (the passes of hashed samples).
+
+        With several ranks, the checks use this to look at only one rank's samples, or at all ranks' pooled.
+        """
         readings = [view(reading) for reading in self.readings]
         references = [view(reference) for reference in self.references]
         one_of_many = None
@@ -156,9 +161,10 @@ class Evidence:
         return replace(self, readings=readings, references=references, one_of_many=one_of_many)
 
     def reading_of(self, settings: Settings, workload: Workload) -> Reading | None:
-        """Returns the latest reading of several epochs that would have given the same data as these settings.
+        """Returns the latest reading of several epochs whose settings give the same data as these, or None.
 
-        It returns None if there is no such reading.
+        A reading is a few passes of hashed samples. One serves for many settings, since keywords such as
+        `prefetch_factor` do not affect the data.
         """
 
         def what_affects_the_data(compared: Settings) -> tuple[object, ...]:
