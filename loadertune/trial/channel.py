@@ -23,7 +23,7 @@ class Channel:
         self._last_heartbeat_at = 0.0
 
     def receive(self) -> object:
-        """Waits for the supervisor's next request, and returns it."""
+        """Waits for the next request from the supervisor, which is loadertune's main process."""
         return receive(self._requests)
 
     def send(self, message: object) -> None:
@@ -32,7 +32,10 @@ class Channel:
             send(self._replies, message)
 
     def heartbeat(self, heartbeat: Heartbeat) -> None:
-        """Sends a heartbeat if it differs from the last, or if one is due. Call it for every batch."""
+        """Tells the supervising process that loading makes progress, so that it does not suspect a hang.
+
+        Call it for every batch. The message is sent only if it differs from the last, or if one is due.
+        """
         now = time.monotonic()
         is_due = now - self._last_heartbeat_at > _HEARTBEAT_SECONDS
         has_news = heartbeat is not self._last_heartbeat and heartbeat != self._last_heartbeat

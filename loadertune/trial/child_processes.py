@@ -106,7 +106,7 @@ def _call_once(function: Callable[..., None], arguments: tuple[Any, ...]) -> Non
 
 
 def share_by_file_system() -> None:
-    """Makes this process and every worker share tensors as they do on macOS, within its limit on files."""
+    """Imitates macOS: this process and its workers get file_system sharing, and its limit on open files."""
     descriptors.imitate_macos_limit()
     strategies = importlib.import_module("torch.multiprocessing")
     strategies.set_sharing_strategy("file_system")
@@ -120,7 +120,7 @@ def shares_by_file_system() -> bool:
 
 
 def spawn_by_default() -> None:
-    """Makes spawn the default. Unlike `set_start_method`, it lets the user's code choose another."""
+    """Makes spawn the default start method. Unlike `set_start_method`, it lets the user choose another."""
     contexts: Any = multiprocessing.context
     spawn = multiprocessing.get_context("spawn")
     patches.replace(contexts._default_context, "_default_context", spawn, "to spawn as macOS and Windows do")

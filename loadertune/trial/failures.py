@@ -61,9 +61,10 @@ def _pickles(thing: object, dump: Callable[[Any, Any], None]) -> bool:
 
 
 def unpicklable_part(roots: dict[str, Any], dump: Callable[[Any, Any], None]) -> str | None:
-    """Returns the path of the innermost public attribute of the roots that does not pickle, or None.
+    """Returns the path of the innermost public attribute that `dump` cannot pickle, or None.
 
-    It finds a root that fails, then a child of that root that fails, and so on until every child pickles.
+    `roots` maps names to the objects to search. It finds a root that fails, then a child of that root that
+    fails, and so on until every child pickles. An error message can then name the attribute at fault.
     """
     culprit = ""
     candidates = list(roots.items())

@@ -39,7 +39,11 @@ class Handover:
 
 
 def main(handover: Handover) -> None:
-    """Separates this fork from the calling program, and then runs it as a trial process."""
+    """Runs in a fork of the program that called `loadertune.check()`, and serves the checks' requests.
+
+    It first lets go of that program's workers, open files and output, so that reading the dataset here cannot
+    disturb the program.
+    """
     # The caller's garbage must not be collected here, where it would delete the caller's temporary files.
     gc.disable()
     internals.disown_inherited_workers()
@@ -61,12 +65,15 @@ def main(handover: Handover) -> None:
 
 
 def serve(channel: Channel, _import_seconds: float) -> None:
-    """Answers requests as any trial process does, but reports a typical time for the import of torch."""
+    """Answers requests as any trial process does. A fork inherits torch, so its import time is assumed."""
     server.serve(channel, _USUAL_IMPORT_SECONDS)
 
 
 def _separate_files(output: int) -> None:
-    """Gives each open file a position of its own. What would go into the caller's output goes to `output`."""
+    """Reopens this fork's inherited files, so that reading them does not move the parent's offsets.
+
+    A descriptor for the parent's standard output or error is redirected to the descriptor `output` instead.
+    """
     callers_outputs = []
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):

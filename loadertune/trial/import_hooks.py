@@ -37,12 +37,15 @@ def when_imported(name: str, function: Callable[[ModuleType], None]) -> None:
 
 
 def around_imports(is_wanted: Callable[[str], bool], context: Context) -> None:
-    """From now on, runs the top level of each module whose name is wanted inside `context()`."""
+    """From now on, imports each module inside `with context():` if `is_wanted` accepts its name."""
     _add((is_wanted, context))
 
 
 def _add(rule: tuple[Callable[[str], bool], Context]) -> None:
-    """Adds a rule, which is a test of module names and a context. It installs our finder if need be."""
+    """Registers an import hook, and puts our finder on `sys.meta_path` if it is not there yet.
+
+    `rule` is a test of module names, and the context manager inside which matching modules are imported.
+    """
     _rules.append(rule)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
@@ -50,7 +53,7 @@ def _add(rule: tuple[Callable[[str], bool], Context]) -> None:
 
 
 def _contexts_for(name: str) -> list[Context]:
-    """Returns the contexts inside which the module of this name must be imported."""
+    """Returns the context managers that were registered to surround the import of this module."""
     return [context for is_wanted, context in list(_rules) if is_wanted(name)]
 
 
@@ -71,7 +74,7 @@ class _Finder:
         self._being_found: set[str] = set()  # Another finder may ask all finders in its turn.
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """Returns the other finders' spec with its loader wrapped, or None if no rule wants the module."""
+        """Returns the other finders' spec with its loader wrapped, or None if this import is not hooked."""
         if name in self._being_found or not _contexts_for(name):
             return None
         self._being_found.add(name)
@@ -106,7 +109,7 @@ class _LentLoader:
         return getattr(self._real, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        """Runs the module's code with the real loader, inside the contexts that the rules ask for."""
+        """Runs the module's code with the real loader, inside the context managers registered for it."""
         self._spec.loader = self._real
         module.__loader__ = self._real
         with contextlib.ExitStack() as stack:

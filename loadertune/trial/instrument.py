@@ -40,7 +40,10 @@ class Instrument:
         self._last_pass_of: tuple[str, ...] = ()
 
     def activate(self, worker: int, dataset: Any) -> None:
-        """Makes this the instrument for all fetches in this process, and calls each `after_start`."""
+        """Makes this object watch all fetches in this process, and tells its probes that the worker is ready.
+
+        A probe is an object that takes a measurement before or after each fetch from the dataset.
+        """
         Instrument.active = self
         self._worker = worker
         self._dataset = dataset
@@ -48,7 +51,11 @@ class Instrument:
             probe.after_start()
 
     def before_fetch(self, number: int, index: Any, plan: Any, last_pass_of: tuple[str, ...]) -> None:
-        """Records the fetch that is about to begin. In an ordinary pass, it shows it to the probes too."""
+        """Records the fetch that is about to begin, and shows it to the probes, which measure around it.
+
+        `last_pass_of` is empty in an ordinary pass. In the extra pass at the end, it names the probes that
+        asked for that pass, and they are called only after the fetch.
+        """
         self._last_pass_of = last_pass_of
         self._fetch = ProbedFetch(
             self._worker, number, self._dataset, self._collate_fn, self._is_batched, index, plan
@@ -58,7 +65,7 @@ class Instrument:
                 probe.before_fetch(self._fetch)
 
     def __call__(self, data: Any) -> Reports:
-        """Acts as the `collate_fn`. It shows the fetched data to the probes, and returns their reports."""
+        """Acts as the `collate_fn`, but returns the probes' measurements in place of a batch."""
         fetch = self._fetch
         assert fetch is not None
         # The data must be freed when a real worker would free it.
@@ -75,7 +82,11 @@ class Instrument:
 
 
 def announce_fetch(number: int, index: Any, plan: Any, last_pass_of: tuple[str, ...]) -> Any:
-    """Tells this process's instrument that a fetch begins, and returns the index for torch to fetch."""
+    """Tells this process's probes that a fetch begins, and returns the index for torch to fetch.
+
+    With workers, it runs as the index is unpickled. That lets us measure each fetch from the dataset without
+    wrapping the dataset.
+    """
     Instrument.active.before_fetch(number, index, plan, last_pass_of)
     return index
 
@@ -89,6 +100,7 @@ class InstrumentInit:
     users_own: Callable[[int], None] | None
 
     def __call__(self, worker_id: int) -> None:
+        """Runs the user's `worker_init_fn`, under a made-up worker id if given one, and starts the probes."""
         dataset = getattr(get_worker_info(), "dataset", None)
         if self.fake_worker is not None:
             fake_workers.become(self.fake_worker, dataset, self.users_own)

@@ -38,7 +38,11 @@ class InstrumentedLoader:
         fake_worker: FakeWorker | None = None,
         **with_workers: Any,
     ) -> None:
-        """Probes are called in the order given. If there is a `fake_worker`, each real one poses as it."""
+        """Builds a version of the user's loader, `users`, in which `probes` measure every fetch.
+
+        Probes are called in the order given. If there is a `fake_worker`, each real one takes its id and its
+        worker count. `with_workers` has DataLoader keywords that apply only if there are workers.
+        """
         self._users_dataset = users.dataset
         self._heartbeat = heartbeat
         self._instrument = Instrument(probes, users.collate_fn, users.batch_sampler is not None)
@@ -52,7 +56,11 @@ class InstrumentedLoader:
         self.cpu_before_wait = 0.0  # This process's CPU time when it began to wait for the latest reports.
 
     def start_pass(self, orders: Iterator[FetchOrder], timer: StartTimer | None = None) -> None:
-        """Starts the workers unless they are running. The orders go to them in turn, as they need more."""
+        """Calls `iter(loader)`, which starts the workers unless they are running. `timer` times that start.
+
+        Each of the `orders` has the indices for one fetch. They go to the workers in turn, as those need
+        more.
+        """
         self._orders = orders
         self._heartbeat(Heartbeat(starting=True))
         if not self.loader.num_workers:
@@ -64,9 +72,10 @@ class InstrumentedLoader:
         self._heartbeat(Heartbeat(internals.worker_pids(self.iterator), starting=True))
 
     def finish_pass(self, receive: Callable[[Reports], None], starting_fetches: int = 1) -> None:
-        """Reads the pass to its end, and gives the probes' reports on each fetch to `receive`.
+        """Reads the pass to its end, and gives `receive` the measurements that come in place of each batch.
 
-        Heartbeats say that the workers are still starting, until `starting_fetches` fetches have arrived.
+        It sends heartbeats to the process that watches for hangs. They say that the workers are still
+        starting, until `starting_fetches` fetches have arrived.
         """
         pids = internals.worker_pids(self.iterator)
         received = 0
@@ -83,7 +92,11 @@ class InstrumentedLoader:
         internals.kill_workers(self.iterator)
 
     def _indices(self) -> Iterator[Any]:
-        """Yields each order's index for torch, in a form that tells the instrument when its fetch begins."""
+        """Acts as the loader's sampler, and yields the indices of the fetches that `start_pass` was given.
+
+        For a worker, each index is wrapped so that unpickling it tells the probes there that its fetch
+        begins.
+        """
         workers = self.loader.num_workers
         for sent, order in enumerate(self._orders):
             number_in_worker = sent // max(1, workers)  # Torch gives indices to its workers in turn.

@@ -17,7 +17,7 @@ Rebuild = Callable[[dict[str, Any]], Loader]
 
 
 def _no_workers() -> Mapping[str, Any]:
-    """Returns the variables of a snippet that loads in the calling process."""
+    """Returns the variables that a printed answer would define to load without workers or pinning."""
     return {"loader_kwargs": {"num_workers": 0, "pin_memory": False, "timeout": 0}}
 
 
@@ -33,7 +33,10 @@ class LoaderFactory:
         self._rebuild = rebuild
 
     def _arguments(self) -> dict[str, Any]:
-        """Runs the snippet, and returns the DataLoader arguments that it gives, with the dataset to use."""
+        """Returns the DataLoader arguments to try, by running the code that would be printed as the answer.
+
+        They include the dataset, which that code may have wrapped.
+        """
         snippet_variables = self._paste()
         dataset = self._users_loader.dataset
         if "wrap_dataset" in snippet_variables:
@@ -43,7 +46,7 @@ class LoaderFactory:
         return arguments
 
     def real(self, indices: IndexSource) -> Loader:
-        """Returns a loader of the user's own class and with their collate_fn, which reads these indices."""
+        """Returns a loader to time: the user's own, with the settings under test and these indices."""
         sampler = SamplerOverride(internals.index_sampler(self._users_loader), indices)
         arguments = self._arguments()
         arguments[internals.index_sampler_name(self._users_loader)] = sampler
@@ -60,7 +63,7 @@ class LoaderFactory:
         wrap_worker_init: Callable[[WorkerInit | None], WorkerInit] | None = None,
         **with_workers: Any,
     ) -> Loader:
-        """Returns a loader over these indices, whose `collate_fn` is ours and sends back probes' reports.
+        """Returns a loader over these indices, whose `collate_fn` sends back measurements and not batches.
 
         It is a plain DataLoader, since a subclass may fail on those reports. The keywords in `with_workers`
         apply only if it has workers.
@@ -75,9 +78,8 @@ class LoaderFactory:
         if wrap_worker_init:
             arguments["worker_init_fn"] = wrap_worker_init(arguments["worker_init_fn"])
         if not isinstance(arguments["dataset"], IterableDataset):
-            arguments["sampler"] = [
-                0
-            ]  # With this placeholder, torch does not ask the dataset for its length.
+            # With this placeholder, torch does not ask the dataset for its length.
+            arguments["sampler"] = [0]
         arguments.pop("in_order", None)
         # The indices are whole batches already, so the size only tells torch whether to batch at all.
         batch_size = None if self._users_loader.batch_sampler is None else 1

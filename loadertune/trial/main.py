@@ -36,7 +36,11 @@ def main(server: str, folder: str, file_system_sharing: bool, sends_its_log: boo
 
 
 def open_channel(folder: str, sends_its_log: bool) -> Channel:
-    """Returns the channel to the supervisor, and does the rest of the set-up that needs no torch."""
+    """Returns the pipes to the supervisor (loadertune's main process), and does the set-up without torch.
+
+    `folder` is this process's own temporary folder. With `sends_its_log`, our log records go to the
+    supervisor.
+    """
     # The pipes move to private descriptors, so that nothing the user's code prints or reads can touch them.
     requests = os.fdopen(os.dup(0), "rb")
     replies = os.fdopen(os.dup(1), "wb")

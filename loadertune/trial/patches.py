@@ -62,7 +62,8 @@ def call_before(owner: Any, name: str, listener: Callable[..., None], purpose: s
 def redirect_everywhere(module: ModuleType, name: str, redirect: Redirect, purpose: str) -> None:
     """Sends every call of a module's function through `redirect`, for the rest of this process's life.
 
-    That includes the modules that have already taken a reference to it, as tarfile does with `open`.
+    `redirect` gets the original function and then the call's arguments. The patch also reaches the modules
+    that have already taken a reference to the function, as tarfile does with `open`.
     """
     original = getattr(module, name)
     replacement = _Redirected(redirect, original)

@@ -37,7 +37,7 @@ def _connect(prefix: str, environment: Mapping[str, str]) -> tuple[int, int]:
 
 
 def join(prefix: str) -> None:
-    """Joins the other ranks' trial processes in torch's default process group."""
+    """Joins the other ranks in torch's default process group. `prefix` sets our keys apart in the store."""
     global _group
     rank, ranks = _connect(prefix, os.environ)
     dist.init_process_group("gloo", store=_store, rank=rank, world_size=ranks, timeout=_TIMEOUT)
@@ -45,7 +45,7 @@ def join(prefix: str) -> None:
 
 
 def join_beside_a_script(prefix: str, environment: Mapping[str, str]) -> None:
-    """Joins the other ranks' trial processes in a private group, since the script will make the default one.
+    """Joins the other ranks in a private process group, since the user's script will make the default one.
 
     The script is also given a free port for a store of its own, since torchrun's store holds stale keys.
     """
@@ -90,7 +90,7 @@ def count(name: str, add: int = 0) -> int:
 
 
 def first_proposal(name: str, own: int | None) -> int | None:
-    """Proposes `own` unless it is None, and returns the first number that any rank proposed under this name.
+    """Lets the ranks agree on a number: proposes `own` unless it is None, and returns the first proposal.
 
     It waits for no other rank, and returns None if none has made a proposal yet.
     """
@@ -138,9 +138,9 @@ class Peers:
 
     @contextlib.contextmanager
     def heartbeats_while_waiting(self, heartbeat: Callable[[], None]) -> Iterator[None]:
-        """Within the block, a thread sends heartbeats whenever this rank waits for the others.
+        """Within the block, a thread calls `heartbeat` whenever this rank waits for the others.
 
-        Without them, the supervisor would take a rank that is only waiting to be hung.
+        Without those signs of life, the supervising process would take a waiting rank to be hung.
         """
         done = threading.Event()
 

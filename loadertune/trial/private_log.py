@@ -15,13 +15,16 @@ from loadertune.trial import patches
 
 
 def separate(handler: logging.Handler | None = None) -> None:
-    """Moves our loggers to their own tree. Their records go to `handler`, or nowhere if there is none."""
+    """Moves loadertune's loggers out of the reach of the user's logging configuration.
+
+    Their records go to `handler`, or nowhere if there is none.
+    """
     if LOGGER.manager is logging.root.manager:
         _move_to_a_private_tree(handler)
 
 
 def send_to_supervisor(send: Callable[[DebugRecord], None]) -> None:
-    """Moves our loggers to their own tree, and has the supervisor log their records."""
+    """Hides loadertune's loggers from the user's code, and sends their records to our main process."""
     separate(_Forwarder(send))
 
 
@@ -31,7 +34,10 @@ def _is_ours(logger_name: str) -> bool:
 
 
 def _move_to_a_private_tree(handler: logging.Handler | None) -> None:
-    """Takes our loggers out of the logging module's registry, and keeps later ones out of it too."""
+    """Takes our loggers out of the logging module's registry, and keeps later ones out of it too.
+
+    The user's `basicConfig` or `logging.disable` then neither captures nor silences our records.
+    """
     shared = logging.root.manager
     private = logging.Manager(logging.RootLogger(logging.WARNING))
     for name in list(shared.loggerDict):

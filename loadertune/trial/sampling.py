@@ -50,7 +50,7 @@ def is_shuffled(loader: Loader) -> bool:
 
 
 def reads_everything(loader: Loader) -> bool:
-    """Returns True if the loader has one of torch's two default samplers, which take no rank's share."""
+    """Returns True for a plain Random- or SequentialSampler, with which every rank reads all samples."""
     return type(_plain_sampler(loader)) in (RandomSampler, SequentialSampler)
 
 
@@ -90,7 +90,10 @@ def _copy_if_a_list(index: Any) -> Any:
 
 
 def _scattered(epoch: Sequence[Any], offset: int) -> Iterator[Any]:
-    """Returns every index of an epoch once, in an order in which any few in a row lie far apart."""
+    """Returns every index of an epoch once, in an order in which any few in a row lie far apart.
+
+    A short trial then sees all parts of an unshuffled dataset. It starts `offset` places into that order.
+    """
     count = len(epoch)
     stride = round(_GOLDEN * count)
     while math.gcd(stride, count) != 1:  # With a common factor, the steps would miss some indices.
@@ -162,7 +165,10 @@ class Indices:
         return seconds
 
     def _new_epoch(self) -> Iterator[Any]:
-        """Returns an epoch of the loader's sampler. Random keys take the place of a huge shuffle."""
+        """Returns an iterator over one epoch of the loader's sampler or batch sampler.
+
+        Shuffling a huge dataset would slow every trial, so its indices are drawn at random with replacement.
+        """
         sampler = _plain_sampler(self._loader)
         huge_length = _huge_shuffle_length(sampler)
         if not huge_length:
@@ -190,7 +196,7 @@ class Indices:
         self._begin_epoch()
 
     def starting_at(self, offset: int, scatters: bool = False) -> Iterator[Any]:
-        """Returns each index of the epoch once, from `offset` to the end and then from the beginning.
+        """Returns one epoch of the sampler, from batch `offset` to the end and then from the start.
 
         The skipping is done before this returns, so that a trial does not time it. With `scatters`, the
         indices of an unshuffled epoch come from all over it.
@@ -227,7 +233,7 @@ class Indices:
         yield from self._drawn[:first]
 
     def _whole_epoch(self) -> Sequence[Any]:
-        """Returns all indices of an unshuffled epoch. It is empty if shuffled, or if they are slow to get."""
+        """Returns one whole epoch of an unshuffled sampler. It is empty if shuffled or slow to list."""
         sampler = _plain_sampler(self._loader)
         if type(sampler) is SequentialSampler:
             batch_sampler: Any = self._loader.batch_sampler
@@ -243,14 +249,14 @@ class Indices:
         return self._drawn
 
     def at(self, fractions: Iterable[float]) -> list[Any]:
-        """Returns the index at each of these fractions of an unshuffled epoch, or nothing for other ones."""
+        """Returns the batch of indices at each of these fractions of an epoch, or none if it is shuffled."""
         epoch = self._whole_epoch()
         if not epoch:
             return []
         return [epoch[int(fraction * len(epoch))] for fraction in fractions]
 
     def spread(self, count: int) -> list[Any]:
-        """Returns `count` indices: evenly spaced ones for a sequential sampler, or else the first ones."""
+        """Returns `count` batches of indices: evenly spaced for a sequential sampler, or else the first."""
         if type(_plain_sampler(self._loader)) is SequentialSampler:
             fractions = [number / count for number in range(count)]
             return self.at(fractions)
@@ -268,6 +274,7 @@ class _InOrder(Sequence[Any]):
         return len(self._batches)
 
     def __getitem__(self, number: Any) -> Any:
+        """Returns the dataset indices of the batch with this number."""
         size = self._batches.batch_size
         return list(self._samples[number * size : (number + 1) * size])
 
@@ -280,6 +287,7 @@ class SamplerOverride:
         self.source = source
 
     def __iter__(self) -> Iterator[Any]:
+        """Yields the indices that we have chosen, in place of those of the loader's own sampler."""
         # This is a generator so that `source` is called lazily, since torch calls iter() twice as it starts.
         yield from self.source()
 

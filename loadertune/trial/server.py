@@ -31,7 +31,7 @@ LoaderRequest = Measure | Calibrate | Read | ReadShares
 
 
 def serve(channel: Channel, import_seconds: float) -> None:
-    """Builds the TARGET that the first request names, and then answers the later requests."""
+    """Builds the dataset or loader that the first request names, and then answers the later requests."""
     request = channel.receive()
     assert isinstance(request, Build)
     if request.group:
@@ -43,7 +43,7 @@ def serve(channel: Channel, import_seconds: float) -> None:
 
 
 def answer_requests(channel: Channel, build: Callable[[], BuiltLoader]) -> None:
-    """Calls `build`, reports the result to the supervisor, and answers its requests until the pipe closes."""
+    """Builds the user's loader with `build`, describes it, and answers requests until the pipe closes."""
     try:
         built = build()
     except Exception as error:
@@ -87,7 +87,10 @@ class _Server:
         self._lost_descriptors = descriptors.LostDescriptors()
 
     def answer(self, request: object) -> object:
-        """Returns the answer to one request. It first ends any kept workers that it will not reuse."""
+        """Carries out one request from the supervisor, such as to time or to check a loader, and answers it.
+
+        It first ends any workers that an earlier trial left running, unless the request will reuse them.
+        """
         reuses_workers = isinstance(request, Measure) and request.reuse_workers
         if self._kept.loader is not None and not reuses_workers:
             self._kept.release()
@@ -109,7 +112,7 @@ class _Server:
                     internals.stop_forkserver()
 
     def _watch(self, request: Profile | Inspect) -> object:
-        """Answers a request to profile or to inspect the dataset, which this process does without workers."""
+        """Profiles loading, or finds which wrappers are safe for the dataset. Neither starts a worker."""
         try:
             if isinstance(request, Inspect):
                 return traits_of(self._built, request, self._channel.heartbeat)
@@ -119,7 +122,7 @@ class _Server:
             return Failure("error", "the dataset could not be watched")
 
     def _run(self, request: LoaderRequest) -> object:
-        """Answers a request that runs a loader with certain settings: a trial, a calibration or a reading."""
+        """Answers a request that runs a loader with certain settings, to time it or to hash its samples."""
         built = self._built
         heartbeat = self._channel.heartbeat
         if isinstance(request, ReadShares):
@@ -133,7 +136,11 @@ class _Server:
         return self._read(request, loaders)
 
     def _read(self, request: Read, loaders: LoaderFactory) -> Reading:
-        """Takes a reading for the data checks, and adds the measurements of the checks' probes to it."""
+        """Hashes samples under the request's settings, and adds what each data check has measured meanwhile.
+
+        `after_a_read` means that this process has read samples itself, as a script may before it forks its
+        workers. If that has made workers unsafe, none is started.
+        """
         built = self._built
         if request.after_a_read:
             # Reading may have opened something that was not there when the dataset was built.

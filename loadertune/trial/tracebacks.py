@@ -44,7 +44,10 @@ def users_traceback(error: BaseException) -> str:
 
 
 def place_of(error: BaseException) -> str:
-    """Returns an error's kind and the user's lines that led to it, but not its message, which may vary."""
+    """Returns an error's kind and the user's lines that led to it, but not its message, which may vary.
+
+    Two runs of a script that fail in the same way then give equal text.
+    """
     lines = [line for line in users_traceback(error).splitlines() if line.startswith("  File")]
     return "\n".join([type(error).__name__, *lines])
 

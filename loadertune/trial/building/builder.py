@@ -58,14 +58,13 @@ class BuiltLoader:
     accelerator: Accelerator | None
     indices: sampling.Indices
     findings: tuple[Finding, ...] = ()
-    rebuild: Rebuild | None = (
-        None  # This is set for a loader class whose constructor must apply new settings.
-    )
+    # This is set for a loader class whose constructor must apply new settings.
+    rebuild: Rebuild | None = None
     code_digest: str = ""  # A hash of the code that makes the samples. It is computed only for a study.
 
 
 def build_target(request: Build, import_seconds: float) -> BuiltLoader:
-    """Imports and builds the TARGET of a `Build` request. A script's loader is built elsewhere."""
+    """Imports and builds the dataset or loader named on the command line. Scripts are handled elsewhere."""
     assert not isinstance(request.options.target, Script)
     builder = Builder(request, import_seconds)
     builder.choose_the_device_first()
@@ -96,14 +95,15 @@ class Builder:
         self._began = time.perf_counter()
 
     def count_earlier_work(self, seconds: float, memory_bytes: int) -> None:
-        """Adds what a script did before it imported torch, and so before this object could be made."""
+        """Counts the time and memory that a script used before it imported torch as building its data."""
         self._began -= seconds
         self._import_bytes -= memory_bytes
 
     def finish(self, found: Unwrapped, named: Any = None) -> BuiltLoader:
-        """Makes the loader to tune from the dataset or loader in `found`, and describes it.
+        """Returns the DataLoader to tune, with a description of it from which the search is planned.
 
-        `named` is the object that a TARGET gave, from which `found` was built.
+        `found` holds the user's loader, or a dataset that gets a new one. `named` is the object that the
+        command line named, such as a factory function, from which `found` was built.
         """
         options = self._request.options
         is_users_loader = isinstance(found.data, DataLoader)
@@ -215,7 +215,7 @@ def _would_get_a_distributed_sampler(found: Unwrapped, options: Options) -> bool
 
 
 def _describe_batches(loader: Loader, indices: sampling.Indices, options: Options) -> Workload:
-    """Returns a new `Workload` that says how long the run is, and how the loader forms its batches."""
+    """Starts the description of the user's job: how long the run is, and how the loader forms batches."""
     batches, batches_from = _batches_in_an_epoch(loader, options)
     batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
     collate_name = None
@@ -242,7 +242,7 @@ def _describe_batches(loader: Loader, indices: sampling.Indices, options: Option
 
 
 def _with_training_loop(workload: Workload, options: Options, accelerator: Accelerator | None) -> Workload:
-    """Returns the workload with its training step, and with what a script's first run showed of its loop.
+    """Returns the job's description with its training step, and what was seen of the script's loop.
 
     The step is the one that `--step-time` gives, or else the one that was measured in the script.
     """
@@ -269,7 +269,7 @@ def _with_training_loop(workload: Workload, options: Options, accelerator: Accel
 
 
 def _keeps_its_workers(loader: Loader) -> Finding:
-    """Returns the finding that rules out non-persistent workers, for a class that never stops its own."""
+    """Returns the notice that rules out non-persistent workers, for a loader that never stops its own."""
     message = (
         f"{type(loader).__name__} starts its workers once and keeps them, whatever `persistent_workers` says."
     )
@@ -291,7 +291,7 @@ def _batches_in_an_epoch(loader: Loader, options: Options) -> tuple[int, Batches
 def _with_own_loader(
     workload: Workload, loader: Loader, options: Options, settings: Settings | None
 ) -> Workload:
-    """Returns the workload with the settings that the user's loader has now, before any tuning.
+    """Returns the job's description with the settings that the user's loader has before any tuning.
 
     `settings` is None if the user gave only a dataset.
     """
@@ -311,7 +311,7 @@ def _with_own_loader(
 
 
 def _with_destination(workload: Workload, found: Unwrapped, options: Options) -> Workload:
-    """Returns the workload with the facts about the code into which the answer will be pasted.
+    """Returns the job's description with facts about the code into which the answer will be pasted.
 
     These are the place and the framework of that code, and the wrappers and caches that the user allows.
     """

@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 def code_digest(loader: Loader, target: Source, named: Any = None) -> str:
     """Returns a hash of the dataset's and the collate function's code, or "" if that cannot be read.
 
-    `named` is the object that a TARGET gave before it was built, such as a factory function.
+    A resumed Optuna study uses it to tell that its timings are stale. `named` is the object that the command
+    line named, such as a factory function.
     """
     digest = CodeDigest(_objects_in)
     for thing in (loader.dataset, loader.collate_fn, named):

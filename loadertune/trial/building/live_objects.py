@@ -109,7 +109,10 @@ def _inherited(key: int) -> object:
 
 
 def pack(thing: Any) -> PickledObject:
-    """Pickles a live object for the trial processes, with the definitions and globals that it needs."""
+    """Pickles an object that was passed to `tune()`, for the fresh processes that run the trials.
+
+    It adds the definitions from `__main__` and the module globals that those could not get by importing.
+    """
     content = io.BytesIO()
     packer = _Packer(content)
     try:
@@ -118,7 +121,7 @@ def pack(thing: Any) -> PickledObject:
         raise _cannot_be_sent(thing, error) from None
 
     from_main = dict(packer.from_main)
-    settings = {module: _settings_in(module) for module in packer.modules}
+    settings = {module: _plain_globals_of(module) for module in packer.modules}
     packer.dump((from_main, settings))
     open_files = [path for path, part in attributes.walk(thing) if _is_open_file(part)]
     return PickledObject(
@@ -146,8 +149,8 @@ def _is_open_file(thing: object) -> bool:
     return not thing.closed and thing.readable()
 
 
-def _settings_in(module: str) -> dict[str, Any]:
-    """Returns the globals with plain values in one of the user's modules. A library's module gives none.
+def _plain_globals_of(module: str) -> dict[str, Any]:
+    """Returns the globals that hold numbers, strings and the like in a user's module. A library has none.
 
     A notebook's cell may have changed them, and the trial process would import only their first values.
     """
@@ -172,7 +175,7 @@ def _is_plain(value: Any, depth: int = 3) -> bool:
 
 
 def unpack(pickled: PickledObject) -> Any:
-    """Returns a copy of the caller's object, and restores the caller's definitions and module globals."""
+    """Restores what `pack` pickled: it returns the object, and sets its definitions and module globals."""
     unpickler = pickle.Unpickler(io.BytesIO(pickled.content))  # `pack` made these bytes, in this run.
     try:
         thing = unpickler.load()
@@ -190,7 +193,7 @@ def unpack(pickled: PickledObject) -> Any:
 
 
 def findings_of(pickled: PickledObject) -> list[Finding]:
-    """Returns the problems that workers would have with the live object, but not with our copy of it.
+    """Returns the problems that workers would have with the caller's object, but not with our pickled copy.
 
     Spawned workers cannot import what `__main__` defines, and forked workers share the caller's open files.
     """

@@ -26,7 +26,10 @@ _calls: "weakref.WeakKeyDictionary[Loader, _ConstructorCall]" = weakref.WeakKeyD
 
 
 def record_constructor_calls() -> None:
-    """From now on, remembers the constructor's arguments for each loader whose class overrides `__iter__`."""
+    """From now on, remembers the constructor's arguments for each loader whose class overrides `__iter__`.
+
+    Such a subclass may start its workers in its constructor, so it must be built again to try other settings.
+    """
 
     def __new__(kind: type[Loader], *arguments: Any, **keywords: Any) -> Loader:
         loader = object.__new__(kind)
@@ -62,7 +65,11 @@ def _sampler_inside(wrapper: Any) -> Any:
 
 
 def keeps_its_iterator(loader: Loader) -> bool:
-    """Returns True for a DataLoader subclass that stores a torch iterator, or whose sampler never ends."""
+    """Returns True for a DataLoader subclass that stores a torch iterator, or whose sampler never ends.
+
+    Loaders like those of timm and Ultralytics start their workers once, so setting `num_workers` afterwards
+    has no effect.
+    """
     return bool(internals.kept_iterators(loader)) or _repeated_sampler(loader) is not None
 
 
@@ -93,7 +100,10 @@ class OwnIterator:
         self.rebuild({"num_workers": other_count})
 
     def rebuild(self, arguments: dict[str, Any]) -> Loader:
-        """Returns a plain DataLoader with the settings that the user's class takes from these arguments."""
+        """Returns a plain DataLoader with the settings that the user's subclass takes from these arguments.
+
+        It calls the subclass's constructor again, since that may ignore or change some of them.
+        """
         arguments = dict(arguments)
         if self._call:  # A loader that was unpickled has no recorded call.
             made = self._construct(self._call, arguments)

@@ -30,7 +30,7 @@ _LEAST_SIMILARITY = 0.7  # A name must be this similar, on difflib's scale, to b
 
 
 def resolve(target: Target | PickledObject) -> Any:
-    """Returns the object that a TARGET names, or the result of its call if it has one, as in `make(3)`."""
+    """Imports a TARGET such as `data:make` and returns that object. For `data:make(3)`, it makes the call."""
     if isinstance(target, PickledObject):
         return unpack(target)
     module = _import(target)
@@ -57,7 +57,7 @@ def _no_attribute_error(owner: Any, attribute: str) -> LoadertuneError:
 
 
 def imported_module(target: Target) -> ModuleType:
-    """Returns the module of a TARGET that has been resolved."""
+    """Returns the module of a TARGET such as `data:make`, which `resolve` must have imported already."""
     if target.is_file:
         name, _ = _name_and_root(Path(target.where))
         return sys.modules[name]
@@ -67,7 +67,7 @@ def imported_module(target: Target) -> ModuleType:
 def build_data(target: Target | PickledObject, named: Any) -> Unwrapped:
     """Returns the dataset or the loader that `named` is, or that a call of `named` gives.
 
-    `named` is what `resolve` returned for this target.
+    `named` is the object that the user named as the target, such as a Dataset class or a factory function.
     """
     found = named
     if inspect.isclass(found) or (callable(found) and not _holds_data(found)):
@@ -122,7 +122,7 @@ def _unwrap(thing: object, name: str) -> Unwrapped:
 
 
 def _build_error(target: Target | PickledObject, named: Any, error: BaseException) -> LoadertuneError:
-    """Returns the error to show when the call of `named` has raised `error`, with a fix for common slips."""
+    """Returns the error to show when the user's class or factory, `named`, has raised. It suggests fixes."""
     if isinstance(error, SystemExit):
         return _exit_error(f"{target.name} exited while it was being built", error)
     traceback_text = users_traceback(error)
@@ -179,7 +179,7 @@ def _exit_error(what: str, error: SystemExit) -> LoadertuneError:
 
 
 def _import(target: Target) -> ModuleType:
-    """Imports a TARGET's module or file, and turns any failure into a message for the user."""
+    """Imports the module or file of a TARGET such as `data:make`, and explains any failure to the user."""
     name = target.where
     if target.is_file:
         name = _make_importable(Path(target.where))

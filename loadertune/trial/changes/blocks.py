@@ -51,7 +51,7 @@ class Definition:
     outer_variables: Mapping[str, Any]
 
     def block(self, arguments: Mapping[str, Guess]) -> Block:
-        """Returns the function's body as a block, in which its parameters have these guessed values."""
+        """Returns the function's body, ready to be searched. `arguments` says what its parameters may be."""
         own_names = local_names(self.node)
         variables = {name: value for name, value in self.outer_variables.items() if name not in own_names}
         body = [self.node.body] if isinstance(self.node, ast.Lambda) else self.node.body

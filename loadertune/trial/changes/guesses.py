@@ -67,7 +67,7 @@ class Guess:
     is_unknown: bool = False  # It may be anything at all.
 
     def any_part(self) -> "Guess":
-        """Returns the guess for something that is taken out of this value in a way that we cannot follow."""
+        """Returns what an unknown attribute or item of this value may be: anything that the value holds."""
         guesses = [Guess(inside=self.inside, is_unknown=self.is_unknown)]
         for thing in self.objects:
             if isinstance(thing, FutureObject):
@@ -77,7 +77,7 @@ class Guess:
         return either(guesses)
 
     def as_future_object(self) -> "Guess":
-        """Returns the guess for a new object that may keep this value, or any part of it."""
+        """Returns a stand-in for an object not yet created, which may hold this value or any part of it."""
         return Guess((FutureObject(self.any_part()),))
 
     def shallow_copy(self) -> "Guess":
@@ -97,7 +97,10 @@ class Guess:
         return self.is_a_copy and all(thing is _DEEP_COPY for thing in self.objects)
 
     def or_its_originals(self) -> "Guess":
-        """Returns a guess that also includes the values of which this one may be a shallow copy."""
+        """Returns a guess that also includes the values of which this one may be a shallow copy.
+
+        A shallow copy shares its items with its original, so a write into one of those changes both.
+        """
         guesses = [self]
         for thing in self.objects:
             if isinstance(thing, FutureObject) and thing.original:
@@ -146,6 +149,7 @@ class Scope:
     def __init__(
         self, code: Sequence[ast.AST], variables: Mapping[str, Any], arguments: Mapping[str, Guess]
     ) -> None:
+        """Indexes the assignments in this code, so that `guess` can trace each name to its values."""
         self.variables = variables
         self.nodes: list[ast.AST] = []
         for part in code:
@@ -190,7 +194,7 @@ class Scope:
                 self._assign_items(part, value)
 
     def _assign_items(self, target: ast.expr, items: ast.expr) -> None:
-        """Notes that a loop gives the target each of the items in turn."""
+        """Records that a loop or an unpacking assignment may give `target` any item of `items`."""
         match target, items:
             case ast.Name(id=name), _:
                 source = _Source(start_of(target), partial(self._items, items))
@@ -205,14 +209,14 @@ class Scope:
                     self._assign_items(part, items)
 
     def guess(self, node: ast.expr) -> Guess:
-        """Returns what an expression in this block may stand for. Each expression is worked out once."""
+        """Returns the objects that an expression may evaluate to, without running it. It is cached."""
         if node not in self._by_node:
             self._by_node[node] = NEW  # This ends the cycle in `self.part = self.part.inner`.
             self._by_node[node] = self._work_out(node)
         return self._by_node[node]
 
     def _work_out(self, node: ast.expr) -> Guess:
-        """Guesses an expression's value by its kind. Any other kind, such as a sum, gives a new value."""
+        """Guesses the objects that an expression may evaluate to. A sum or the like gives a new value."""
         match node:
             case ast.Name(id=name):
                 return self._since_it_was_copied(node) or self._variable(name)
@@ -334,7 +338,11 @@ class Scope:
         return self._result_of_other_code(call, receiver, arguments)
 
     def _result_of_other_code(self, call: ast.Call, receiver: Guess, positional: list[Guess]) -> Guess:
-        """Guesses what a class or a function returns, if it is not one that we recognise by its name."""
+        """Guesses what a call returns, if the callee is not one that we know by name, such as `copy`.
+
+        A class gives a new object that may hold its arguments. A function may return any part of what it was
+        given, unless its source shows that it returns a copy.
+        """
         callees = self.guess(call.func).objects
         by_keyword = [self.guess(keyword.value) for keyword in call.keywords]
         arguments = positional + by_keyword
@@ -398,11 +406,15 @@ class Scope:
         return Guess(tuple(future_objects))
 
     def assigned_to(self, path: str) -> Guess:
-        """Returns the guess for all that this block assigns to a name such as `data` or `self.data`."""
+        """Returns all that this code may assign to a name such as `data` or `self.data`."""
         return either(source.guess() for source in self._sources.get(path, ()))
 
     def stores_in_a_copy(self) -> bool:
-        """Returns True if this block may store an outside value in a copy, which is then no longer deep."""
+        """Returns True if this code may put a value of unknown origin, such as an argument, into a copy.
+
+        After `twin = deepcopy(data); twin.steps = steps`, the copy may share state with the dataset again, so
+        it can no longer be taken for a deep one.
+        """
         for node in self.nodes:
             match node:
                 case ast.Assign(
@@ -429,7 +441,7 @@ class Scope:
 
 
 def _scopes_of(function: Any) -> list[Scope]:
-    """Returns the scopes of a function or method that the user wrote, and none for any other object."""
+    """Returns a `Scope` for analysing the body of a function that the user wrote, and none for others."""
     if isinstance(function, MethodType):
         function = function.__func__
     if not isinstance(function, FunctionType) or not is_the_users(function):
@@ -439,9 +451,10 @@ def _scopes_of(function: Any) -> list[Scope]:
 
 @functools.cache
 def _scopes_of_a_function(function: FunctionType) -> list[Scope]:
-    """Returns a scope for each definition of a function, in which any argument may be anything.
+    """Returns a `Scope` for analysing each definition of a function, in which any argument may be anything.
 
-    A scope remembers what it is working out, so caching it also ends the cycle of a recursive function.
+    A `Scope` guesses what expressions evaluate to. It remembers what it is working out, so caching it also
+    ends the cycle of a recursive function.
     """
     scopes = []
     for node in definitions_of(function.__code__):
@@ -452,7 +465,7 @@ def _scopes_of_a_function(function: FunctionType) -> list[Scope]:
 
 
 def _results_of(function: Any) -> list[Guess]:
-    """Returns a guess for each `return` statement in one of the user's functions."""
+    """Returns the objects that each `return` statement in one of the user's functions may give."""
     results = []
     for scope in _scopes_of(function):
         for node in scope.nodes:
@@ -468,14 +481,20 @@ def _returns_a_copy(function: Any) -> bool:
 
 
 def _returns_a_deep_copy(function: Any) -> bool:
-    """Returns True if the user's function always returns a deep copy, and stores no outside value in it."""
+    """Returns True if the user's function always returns a deep copy that shares nothing with its source.
+
+    A copy into which it stores a value of unknown origin, such as one of its arguments, does not count.
+    """
     if not _returns_a_copy(function) or any(scope.stores_in_a_copy() for scope in _scopes_of(function)):
         return False
     return all(result.is_a_deep_copy for result in _results_of(function))
 
 
 def _copied_attributes_of(kind: type) -> frozenset[str]:
-    """Returns the attributes to which the methods of a class assign nothing but deep copies."""
+    """Returns the attributes to which the methods of a class assign nothing but deep copies.
+
+    A write into such an attribute cannot change the dataset that the object was given.
+    """
     scopes = []
     for base in kind.__mro__:
         if is_the_users_class(base):
@@ -497,7 +516,7 @@ def _copied_attributes_of(kind: type) -> frozenset[str]:
 
 
 def _from_torch(receiver: Guess, method: str) -> Guess:
-    """Guesses what a method of a module or of a tensor returns."""
+    """Guesses what a method of an `nn.Module` or a tensor returns, to tell if it shares their weights."""
     if method in _GIVE_THE_SAME_WEIGHTS or method.endswith("_"):
         return receiver
     kind = method.removeprefix("named_")
@@ -511,7 +530,7 @@ def _from_torch(receiver: Guess, method: str) -> Guess:
 
 
 def attribute_of(owner: Guess, name: str) -> Guess:
-    """Returns the guess for the attribute of this name, on whichever object the owner may be."""
+    """Returns what `owner.name` may be, for each object that the owner may be. It runs no user code."""
     guesses = [Guess(inside=owner.inside, is_unknown=owner.is_unknown)]
     for thing in owner.objects:
         guesses.append(_attribute_of(thing, name))
@@ -565,7 +584,7 @@ def _attribute_of_a_future_object(future_object: FutureObject, name: str) -> Gue
 
 
 def _stored_elsewhere(thing: Any, name: str) -> Any:
-    """Returns what a typical `__getattr__` would find: a module's child or weight, or a dict's item.
+    """Returns what a typical `__getattr__` would find: an `nn.Module`'s child or weight, or a dict's item.
 
     It returns `_MISSING` if there is none.
     """
@@ -580,7 +599,7 @@ def _stored_elsewhere(thing: Any, name: str) -> Any:
 
 
 def _from_its_class(thing: Any, member: Any) -> Guess:
-    """Guesses the value of a method or a property. A property is not run, since it may open something."""
+    """Guesses what a method or property gives on `thing`. A property is not run, since it may open files."""
     if isinstance(member, staticmethod):
         return Guess((member.__func__,))
     if isinstance(member, classmethod):

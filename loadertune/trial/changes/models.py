@@ -41,7 +41,10 @@ def ready_to_train(used: UsedState) -> str | None:
 
 
 def fingerprints(used: UsedState) -> dict[str, object]:
-    """Returns a value for each model's path, which differs once its weights have changed."""
+    """Returns a few weights of each model that the dataset uses to make samples, by the model's path.
+
+    Comparing two results shows whether training has changed a model, of which workers have stale copies.
+    """
     found: dict[str, object] = {}
     for path, model in used.models.items():
         found[path] = tuple(_some_numbers(tensor) for tensor in copied_tensors(model))

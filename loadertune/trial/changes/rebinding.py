@@ -67,7 +67,7 @@ class Rebindings:
                     self._by_path[path_of(target)].append(rebinding)
 
     def before(self, node: ast.expr) -> list[Rebinding]:
-        """Returns the assignments to this variable or attribute that cannot be skipped, the latest first."""
+        """Returns the assignments that must have run before this name is read here, the latest first."""
         path = path_of(node)
         if not path or path.partition(".")[0] in self._inner_parameters:
             return []

@@ -67,7 +67,7 @@ class WriteSearch:
         self._waiting: list[Block] = []
         self._found: list[Write] = []
         self._searched: set[object] = set()
-        self._files_with_a_way_in: dict[str, bool] = {}
+        self._file_reaches_dataset: dict[str, bool] = {}
         self._variants: Counter[ast.AST] = Counter()  # This counts how often each function has been entered.
         # For each class, this has a few of its objects that samples depend on.
         self.examples: dict[type, list[Any]] = defaultdict(list)
@@ -78,12 +78,18 @@ class WriteSearch:
         self._own_methods = {_place_of(function) for _, function in used.state.methods}
 
     def from_blocks(self, blocks: list[Block]) -> list[Write]:
-        """Returns the writes in these blocks, followed by those in the functions that they call."""
+        """Returns the statements in this code, and in all that it calls, that change the dataset's state.
+
+        Only state that samples depend on counts. Workers would miss such a change, since each has a copy.
+        """
         self._waiting += blocks
         return self._search_queued_blocks()
 
     def from_function(self, function: FunctionType, owner: Any = None) -> list[Write]:
-        """Returns what a function writes if it is given new values. It may be a method of `owner`."""
+        """Returns the statements in a function, and in all that it calls, that change what samples depend on.
+
+        Its arguments are taken to be unrelated to the dataset. It may be a method of `owner`.
+        """
         place = _place_of(function)
         caller = Block(function.__code__.co_filename, (), {}, entered_at=place)
         call = _Call(caller, function.__code__.co_firstlineno)
@@ -94,7 +100,7 @@ class WriteSearch:
         return self._search_queued_blocks()
 
     def _search_queued_blocks(self) -> list[Write]:
-        """Searches the queued blocks and all that they call. It returns the writes, and resets the search."""
+        """Returns the writes to the dataset's state in the queued code and its callees, and then resets."""
         for block in self._waiting:  # The list grows as calls are followed.
             self._found += writes_in(block, self._used)
             for node in block.nodes:
@@ -110,7 +116,10 @@ class WriteSearch:
         return found
 
     def _follow_call(self, node: ast.Call, block: Block) -> None:
-        """Queues the functions that a call may run. If its callee is uncertain, it goes by the name too."""
+        """Queues the functions that a call may run, to be searched for writes to the dataset's state.
+
+        If the callee is uncertain, it also queues the functions and methods that have the called name.
+        """
         guess = block.scope.guess
         keywords = []
         for keyword in node.keywords:
@@ -161,15 +170,15 @@ class WriteSearch:
                 self._enter_own_methods(name, subclasses, call)
 
     def _may_be_inside_the_dataset(self, guess: Guess) -> bool:
-        """Returns True if the value was taken out of an object that leads to what samples depend on."""
+        """Returns True if the value came out of an object that holds state which samples depend on."""
         return any(self._used.leads_to_used_state(holder) for holder in guess.inside)
 
     def _may_be_the_datasets(self, guess: Guess) -> bool:
-        """Returns True if one of the objects that the value may be belongs to the dataset."""
+        """Returns True if the value may be the dataset, or an object of which its workers have copies."""
         return any(self._used.is_own(thing) for thing in guess.objects)
 
     def _follow_setters(self, node: ast.expr, block: Block) -> None:
-        """Queues the property setter, or the `__setitem__`, that an assignment to this expression runs."""
+        """Queues the property setter or `__setitem__` that this assignment target runs, to be searched."""
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
             container = block.scope.guess(node.value)
             for method in attribute_of(container, "__setitem__").objects:
@@ -184,14 +193,14 @@ class WriteSearch:
                     self._enter_setter(things[0], name, replace(call, is_certain=False))
 
     def _enter_setter(self, thing: Any, name: str | None, call: _Call) -> None:
-        """Queues the setter of an object's property of this name, or all its setters if `name` is None."""
+        """Queues the setter of this property to be searched for writes, or all setters if `name` is None."""
         kind: type = type(thing)
         for property_name, setter in property_setters_of(kind):
             if name in (property_name, None):
                 self._enter_function(setter, call, Guess((thing,)))
 
     def _enter_own_methods(self, name: str | None, kinds: list[type], call: _Call) -> None:
-        """Queues the methods of this name on the dataset's objects of these classes.
+        """Queues the methods of this name, on the dataset's objects of these classes, to search for writes.
 
         `name` is None if the code computes it. Then all the public methods that the user wrote are queued.
         """
@@ -204,7 +213,7 @@ class WriteSearch:
                 self._enter(MethodType(function, thing), call)
 
     def _enter_by_name(self, name: str, call: _Call, receiver: Guess | None) -> None:
-        """Queues each of the user's functions with this name, for a call whose callee is not known.
+        """Queues each of the user's functions with this name to be searched, since the callee is unknown.
 
         A function is skipped if it can reach the dataset neither through its arguments nor through its
         variables.
@@ -213,9 +222,9 @@ class WriteSearch:
         if call.block.entered_at or name == "__init__":
             return
         given = either([receiver or NEW, *call.given])
-        is_given_a_way_in = self._coarse(given) is not NEW
+        arguments_reach_dataset = self._coarse(given) is not NEW
         for definition in self._by_name.get(name, ()):
-            if not is_given_a_way_in and not self._has_a_way_in(definition, call.block):
+            if not arguments_reach_dataset and not self._variables_reach_dataset(definition, call.block):
                 continue
             if _place_of_definition(definition) in self._own_methods:
                 continue
@@ -227,25 +236,28 @@ class WriteSearch:
             first_argument = receiver if takes_its_object else None
             self._enter_definition(definition, call, first_argument)
 
-    def _has_a_way_in(self, definition: Definition, caller: Block) -> bool:
-        """Returns True if a function could reach the dataset's state without its arguments."""
-        if definition.file not in self._files_with_a_way_in:
+    def _variables_reach_dataset(self, definition: Definition, caller: Block) -> bool:
+        """Returns True if a function could reach the dataset's state through globals or enclosing variables.
+
+        That is assumed if it is in the same file as a caller without parameters, such as the training loop.
+        """
+        if definition.file not in self._file_reaches_dataset:
             is_read_there = any(file == definition.file for file, _ in self._used.globals)
             values = list(definition.outer_variables.values())
-            is_reachable = is_read_there or any(self._is_a_way_in(value) for value in values)
-            self._files_with_a_way_in[definition.file] = is_reachable
+            is_reachable = is_read_there or any(self._reaches_dataset(value) for value in values)
+            self._file_reaches_dataset[definition.file] = is_reachable
         is_beside_the_loop = definition.file == caller.file and not caller.arguments
-        return is_beside_the_loop or self._files_with_a_way_in[definition.file]
+        return is_beside_the_loop or self._file_reaches_dataset[definition.file]
 
-    def _is_a_way_in(self, value: Any) -> bool:
-        """Returns True if code could change what samples depend on through this value of a variable."""
+    def _reaches_dataset(self, value: Any) -> bool:
+        """Returns True if code that holds this value could use it to change state that samples depend on."""
         if issubclass(type(value), ModuleType | type):
             is_the_users_own = not issubclass(type(value), type) or is_the_users_class(value)
             return is_the_users_own and bool(self._used.attributes_read(value))
         return self._used.leads_to_used_state(value)
 
     def _enter(self, callee: Any, call: _Call) -> None:
-        """Queues the code that a call of this object runs, be it a function, a class or a callable object."""
+        """Queues the code behind a function, class or callable, to search it for writes to the dataset."""
         if isinstance(callee, functools.partial):
             given = tuple(Guess((argument,)) for argument in callee.args)
             keywords = tuple((name, Guess((value,))) for name, value in callee.keywords.items())
@@ -277,7 +289,7 @@ class WriteSearch:
         return self._used.is_own(owner) and (name == "set_epoch" or self._used.is_reading(owner, name))
 
     def _enter_function(self, function: Any, call: _Call, receiver: Guess | None) -> None:
-        """Queues a live function's body. `receiver` is the guess for `self`, if it is called as a method.
+        """Queues a function to be searched for writes to the dataset. `receiver` is what `self` may be.
 
         A library's function is queued only if it is a method of one of the dataset's objects, and only a few
         calls deep.
@@ -303,10 +315,10 @@ class WriteSearch:
             self._search_bytecode(function, call, receiver)
 
     def _enter_definition(self, definition: Definition, call: _Call, receiver: Guess | None) -> None:
-        """Queues a function's source with this call's arguments, unless an equivalent call was searched.
+        """Queues a function's body to be searched for writes to the dataset, with this call's arguments.
 
-        A function that has been searched often gets ever vaguer arguments, so that the search comes to an
-        end.
+        It does nothing if an equivalent call was searched. A function that has been searched often gets ever
+        vaguer arguments, so that the search comes to an end.
         """
         caller = call.block
         arguments = _arguments_by_parameter(definition, call, receiver)
@@ -337,9 +349,9 @@ class WriteSearch:
         self._waiting.append(block)
 
     def _coarse(self, guess: Guess) -> Guess:
-        """Returns a simpler guess, which says only whether the value is the dataset's or may lead to it.
+        """Reduces what an argument may be to whether it is the dataset's, may lead to it, or is unrelated.
 
-        It is `NEW` if the value has nothing to do with the dataset.
+        An unrelated one gives `NEW`. With so few cases, a function need not be searched again for every call.
         """
         own = [thing for thing in guess.objects if self._used.is_own(thing)]
         if own:
@@ -352,7 +364,7 @@ class WriteSearch:
         return STRANGER
 
     def _what_matters_in(self, guess: Guess) -> object:
-        """Returns a value that is equal for two arguments that would lead to the same writes."""
+        """Returns a key that is equal for two arguments with which a function makes the same writes."""
         kept: set[object] = set()
         for thing in guess.objects:
             if isinstance(thing, FutureObject):
@@ -367,7 +379,10 @@ class WriteSearch:
         return frozenset(kept), self._may_be_inside_the_dataset(guess), guess.is_unknown
 
     def _search_bytecode(self, method: FunctionType, call: _Call, receiver: Guess) -> None:
-        """Queues a stand-in for a method without source, such as a notebook's, made from its bytecode."""
+        """Queues a method without source, such as a notebook's, to be searched for writes to the dataset.
+
+        What is searched is a stand-in, whose statements are made from the method's bytecode.
+        """
         key = method, call.place
         if key in self._searched or not method.__code__.co_argcount:
             return
@@ -382,7 +397,7 @@ class WriteSearch:
 
 
 def _arguments_by_parameter(definition: Definition, call: _Call, receiver: Guess | None) -> dict[str, Guess]:
-    """Returns a guess for each of a function's parameters in this call. One that is not given is `NEW`."""
+    """Returns what each parameter may be in this call. One not given is `NEW`, unrelated to the dataset."""
     positional = call.arguments
     if receiver is not None:
         positional = (receiver, *call.arguments)

@@ -36,7 +36,7 @@ def is_the_users(function: FunctionType) -> bool:
 
 
 def copied_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
-    """Returns the parameters and buffers of which each worker has its own copy."""
+    """Returns a model's parameters and buffers outside shared memory, of which each worker has a copy."""
     tensors = itertools.chain(module.parameters(), module.buffers())
     return [tensor for tensor in tensors if not is_shared(tensor)]
 
@@ -84,7 +84,7 @@ class UsedState:
         self.closure_variables |= {(file, name) for name in function.__code__.co_freevars}
 
     def _follow(self, roots: dict[str, Any]) -> None:
-        """Records each object that the sample code can reach from the roots, with its shortest path."""
+        """Records each object that loading a sample can reach from `roots`, with its shortest path."""
         waiting = deque(roots.items())
         while waiting:
             path, thing = waiting.popleft()
@@ -119,13 +119,13 @@ class UsedState:
                 yield objects.path_to(path, key), child
 
     def _is_an_unread_key(self, name: str, key: Any, path: str) -> bool:
-        """Returns True if the sample code reads the mapping at this path only at other, constant keys."""
+        """Returns True if loading a sample reads the dict called `name` only at other keys than this one."""
         return not path.endswith("]") and self.state.ignores(name, key)
 
     def _add_model(self, path: str, model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-        """Records a torch module with all its weights, and yields its other attributes that samples use.
+        """Records that samples depend on a model and its weights, and yields its other used attributes.
 
-        If the sample code only takes some parts out of the module, then only those are yielded.
+        If loading uses only parts of the model, as in `self.model.encoder`, only those are yielded.
         """
         parts = self._only_parts_taken(_last_name_in(path), model)
         if parts:
@@ -145,7 +145,7 @@ class UsedState:
                     yield child_path, child
 
     def _only_parts_taken(self, name: str, model: torch.nn.Module) -> dict[str, Any]:
-        """Returns the parts of a model that the sample code uses, by name, if it never uses the whole model.
+        """Returns the parts of a model that loading a sample uses, by name, if it never uses the whole.
 
         That is so if every use of `name` is like `self.model.encoder`. Otherwise the result is empty.
         """
@@ -163,7 +163,7 @@ class UsedState:
         return {part: stored[part] for part in taken}
 
     def name_of(self, thing: Any) -> str | None:
-        """Returns the name under which the sample code reads an object, or None if it does not use it."""
+        """Returns the name of the attribute or variable through which samples use an object, or None."""
         path = self.paths.get(id(thing))
         if path is None:
             path = self._path_of_the_same_memory(thing)
@@ -172,7 +172,7 @@ class UsedState:
         return _last_name_in(path) or "dataset"
 
     def _path_of_the_same_memory(self, thing: Any) -> str | None:
-        """Returns the path of a used array or tensor whose memory overlaps this one's, or None."""
+        """Returns the path of an array or tensor that samples use and that shares memory with this one."""
         extent = _extent_in_memory(thing)
         if extent is None:
             return None
@@ -183,7 +183,10 @@ class UsedState:
         return None
 
     def place_of_reading(self, path: str) -> tuple[str, int] | None:
-        """Returns the file and the line at which the user's sample code reads the last name of a path."""
+        """Returns the file and line at which the dataset's code reads the attribute at this path, or None.
+
+        For a path such as `steps[0].size` it looks for `size` first, and then for the names before it.
+        """
         for name in reversed(attribute_names_in(path)):
             for function in self.state.users_functions:
                 for read in effects_of(function).reads:
@@ -218,10 +221,10 @@ class UsedState:
         return [name for name in names if self.reads_attribute(owner, name) and not name.startswith("__")]
 
     def is_reading(self, owner: Any, method: str) -> bool:
-        """Returns True if a method runs as part of reading a sample.
+        """Returns True if the method of this name on `owner` may run while a sample is loaded.
 
-        A library's code that reads the name `update` does not make the user's `update` one, unless the
-        method's class inherits that name from a library.
+        It goes by the names that the loading code uses. If only a library's code uses a name such as
+        `update`, the user's method of that name counts only if its class inherits the name from a library.
         """
         if method not in self.names:
             return False
@@ -234,7 +237,7 @@ class UsedState:
         return False
 
     def leads_to_used_state(self, holder: Any) -> bool:
-        """Returns True if an object is one that samples depend on, or leads to one in a few steps."""
+        """Returns True if samples depend on this object, or on one a few attributes or items inside it."""
         if id(holder) not in self._holders:
             self._holders[id(holder)] = holder, self._leads_to_a_used_object(holder)
         _, is_held = self._holders[id(holder)]

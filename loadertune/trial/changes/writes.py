@@ -47,7 +47,8 @@ class _Change:
 def may_be_own(guess: Guess, block: Block, used: UsedState) -> bool:
     """Returns True if a value that we could not identify may be a part of the dataset.
 
-    The dataset's own methods reach its parts through `self`, so there an unknown value is not one.
+    `block.entered_at` is set inside the dataset's own methods. Those reach its parts through `self`, so there
+    an unknown value is not taken for one.
     """
     if guess.is_unknown and block.entered_at is None:
         return True
@@ -55,7 +56,7 @@ def may_be_own(guess: Guess, block: Block, used: UsedState) -> bool:
 
 
 def writes_in(block: Block, used: UsedState) -> Iterator[Write]:
-    """Yields each write in a block's own statements to something that samples depend on."""
+    """Yields each write to state that samples depend on in a loop or function body, but not its callees."""
     finder = _ChangeFinder(block, used)
     for node in block.nodes:
         if not isinstance(node, ast.expr | ast.stmt):
@@ -86,7 +87,7 @@ class _ChangeFinder:
                 self._augmented.add(node.target)
 
     def changes_by(self, node: ast.AST) -> Iterator[_Change]:
-        """Yields the changes that one node makes by assigning, by mutating, or by unfreezing weights."""
+        """Yields each change that one statement or expression makes to state that samples depend on."""
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             yield from self._of_a_variable(node.id)
         for owner, name in attributes_set_by(node):
@@ -147,7 +148,7 @@ class _ChangeFinder:
             yield _Change(self._likeliest(names), is_certain=False, is_computed=True)
 
     def _likeliest(self, names: list[str]) -> str:
-        """Returns the one of these names that a computed assignment most likely sets.
+        """Returns which of these names a `setattr` or `globals()[...]` with a computed name likely sets.
 
         It prefers a name that the file has as a string or a keyword, as a schedule of settings would.
         """
@@ -212,7 +213,10 @@ class _ChangeFinder:
                 yield _Change("training")
 
     def _of_weights(self, unfrozen: ast.expr) -> Iterator[_Change]:
-        """Yields a lasting change for each weight that samples use in a module or tensor being unfrozen."""
+        """Yields a change for each weight that samples use in a module or tensor that gets `requires_grad`.
+
+        Training will then alter those weights at every step, which workers' copies would miss.
+        """
         for thing in self._guess(unfrozen).objects:
             for name in self._names_of_weights(thing):
                 yield _Change(name, lasts=True)

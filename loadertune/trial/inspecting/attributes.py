@@ -19,7 +19,7 @@ _PLACES_TRIED = 24  # A list is tested for empty places at this many of them.
 
 
 def walk(dataset: object, collate_fn: object = None) -> Walk:
-    """Returns a walk that yields paths such as `datasets[0].transform.rng`, with their values.
+    """Returns an iterator over the objects inside a dataset, with paths such as `datasets[0].transform`.
 
     It covers the dataset, whose own path is empty, and the collate function.
     """
@@ -27,14 +27,17 @@ def walk(dataset: object, collate_fn: object = None) -> Walk:
 
 
 def unwrapped(dataset: object) -> Any:
-    """Returns the user's own dataset, if a remedy has wrapped it."""
+    """Returns the user's own dataset, from inside any of our wrappers, such as a cache or a thread pool."""
     while isinstance(dataset, Dataset) and "__wrapped__" in vars(dataset):
         dataset = vars(dataset)["__wrapped__"]
     return dataset
 
 
 def unsearched(dataset: object, collate_fn: object = None) -> str | None:
-    """Returns the path of an object that holds too many parts to be searched in full, if there is one."""
+    """Returns the path of an object in the dataset that is too large to search in full, or None.
+
+    A random generator or a `set_epoch` method inside it may have been missed.
+    """
     whole_walk = walk(dataset, collate_fn)
     for _ in whole_walk:
         if whole_walk.gave_up_at:
@@ -56,7 +59,7 @@ def generator_kind(thing: object) -> str | None:
 
 
 def generators_in(things: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Returns the random generators that a walk gives, by their paths."""
+    """Returns the random generators among these pairs of a path and an object, by their paths."""
     return {path: thing for path, thing in things if generator_kind(thing)}
 
 
@@ -74,12 +77,15 @@ def _generator_state(generator: Any) -> bytes:
 
 
 def state_of(dataset: object, collate_fn: object = None) -> dict[str, str]:
-    """Returns the counters and generators that a dataset carries from one sample to the next."""
+    """Returns a dataset's numeric attributes and random generators' states, as text, by attribute path."""
     return state_in(walk(dataset, collate_fn))
 
 
 def state_in(things: Iterable[tuple[str, Any]]) -> dict[str, str]:
-    """Returns, as text and by path, each numeric attribute and each generator's state in a walk."""
+    """Returns each number and each random generator's state among these objects, as text and by path.
+
+    `things` has pairs of an attribute path and an object. Comparing two results shows what reading changed.
+    """
     state = {}
     counters_of = functools.cache(_counters_in_class)
     for path, thing in things:
@@ -112,7 +118,10 @@ def _counters_in_class(kind: type) -> list[tuple[objects.Attribute, int]]:
 
 @contextlib.contextmanager
 def only_counters_kept(dataset: object) -> Iterator[None]:
-    """Undoes the block's assignments to the dataset's attributes, except where an int went up by one."""
+    """Undoes the block's assignments to the dataset's attributes, except where an int went up by one.
+
+    This lets us run the end of `__iter__` only to see whether it advances a counter of epochs.
+    """
     saved = []
     for _, thing in walk(dataset):
         if not isinstance(thing, LEAVES) and isinstance(getattr(thing, "__dict__", None), dict):
@@ -128,7 +137,7 @@ def only_counters_kept(dataset: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def generators_rewound(dataset: object) -> Iterator[None]:
-    """Makes the dataset's own generators draw the same numbers again after the block."""
+    """Restores the states of the dataset's own random generators when the block ends."""
     generators = generators_in(walk(dataset)).values()
     states = [seeds.state_of_generator(generator) for generator in generators]
     yield
@@ -137,7 +146,7 @@ def generators_rewound(dataset: object) -> Iterator[None]:
 
 
 def with_set_epoch(things: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Returns the outermost objects in a walk that have a set_epoch method, which a script would call."""
+    """Returns the outermost of these objects that have a `set_epoch` for a script to call, by path."""
     found: dict[str, Any] = {}
     for path, thing in things:
         if not callable(getattr(type(thing), "set_epoch", None)):
@@ -148,7 +157,7 @@ def with_set_epoch(things: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def container_sizes(dataset: object) -> dict[str, int]:
-    """Returns how full each container and unbounded functools cache is. One that grows may be a cache."""
+    """Returns the size of each list, dict and unbounded functools cache in a dataset, to spot a cache."""
     sizes = {}
     caches_of = functools.cache(_caches_in_class)
     for path, thing in walk(dataset):

@@ -38,7 +38,7 @@ _LIBRARY_DEPTH = 3  # Calls are followed this many functions deep into a library
 
 
 def sets_a_generator(function: Any) -> bool:
-    """Returns True for a method of a global generator that sets its state."""
+    """Returns True for a function that seeds or restores the global RNG of Python, NumPy or torch."""
     if isinstance(function, functools.partial):
         return sets_a_generator(function.func)
     if any(function is setter for setter in _NUMPYS_SETTERS):
@@ -60,13 +60,13 @@ class ResetWatcher:
         self.saw_a_reset = False
 
     def note_native_call(self, called: Any) -> None:
-        """Records a reset if this function, which was just called, sets a global generator's state."""
+        """Records whether this C function, which was just called, seeds or restores a global RNG."""
         if sets_a_generator(called):
             self.saw_a_reset = True
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Within the block, detects the resets of NumPy's and torch's generators that a profiler misses.
+        """Within the block, detects seeding or restoring of NumPy's and torch's RNGs that a profiler misses.
 
         A profiler sees none of NumPy's calls. So NumPy's global generator gets a bit generator that reports
         when its state is set. The usual one comes back afterwards, with the state that has been reached.
@@ -110,9 +110,10 @@ class ResetWatcher:
 
 
 def could_reset(state: SampleState, ran: set[CodeType]) -> bool:
-    """Returns True if some branch of the sample code leads to a method that sets a global generator.
+    """Returns True if some branch of the code that loads a sample could seed or restore a global RNG.
 
-    A library's function counts only if it never ran, since many of them seed only when given a seed.
+    Such code is unsafe on threads. `ran` has the code that was seen to run. A library's function counts only
+    if it never ran, since many of them seed only when given a seed.
     """
     if any(sets_a_generator(thing) for thing in state.objects):
         return True

@@ -119,14 +119,18 @@ class SampleState:
                 self.attributes.add(str(name))
 
     def walk(self) -> Walk:
-        """Returns a walk over what each worker copies: the dataset, collate_fn and their variables."""
+        """Returns an iterator over the objects that each worker has a copy of, with their attribute paths.
+
+        They are in the dataset, in `collate_fn`, and in the globals and closure variables that their code
+        uses.
+        """
         roots = {"": self._dataset, "collate_fn": self._collate_fn}
         for path, variable in self.variables.items():
             roots[path] = variable.value()
         return Walk(roots)
 
     def _add_objects(self, walk: Walk) -> None:
-        """Records each new object in the walk, with its class and any function that it is or holds."""
+        """Records each new object among these, with its class and any function that it is or holds."""
         for _, thing in walk:
             if isinstance(thing, PLAIN) or id(thing) in self._known_ids:
                 continue
@@ -141,7 +145,8 @@ class SampleState:
     def _note_functions_in(self, owner: Any) -> None:
         """Records the functions in an object's attributes, by the attributes' names.
 
-        Such a function counts as sample code only once the sample code is seen to read that attribute.
+        Such a function is taken to run for a sample only once the loading code is seen to read that
+        attribute.
         """
         for name, value in objects.attributes_of(owner):
             if isinstance(value, FunctionType | MethodType):
@@ -155,7 +160,7 @@ class SampleState:
             self._class_variables += variables_of_class(kind)
 
     def _add_code(self, thing: Any) -> None:
-        """Notes a function or one of the user's classes, which the sample code may call."""
+        """Records a function, or the methods of a user's class, as code that may run to load a sample."""
         if isinstance(thing, MethodType):
             thing = thing.__func__
         thing = _without_cache(thing)
@@ -165,7 +170,10 @@ class SampleState:
             self._add_class(thing)
 
     def _follow_sample_code(self) -> None:
-        """Follows the sample code to the methods and variables that it names, until it finds no new code."""
+        """Finds all the code that may run to load a sample, starting from `__getitem__` and the like.
+
+        It follows each function to the methods and variables that it names, until it finds no new code.
+        """
         done: set[FunctionType] = set()
         while True:
             for variable in list(self._class_variables):
@@ -215,7 +223,7 @@ class SampleState:
                 self.globals[function.__code__.co_filename, variable.name] = variable.holder
 
     def _add_variable(self, variable: Variable) -> None:
-        """Records a variable that the sample code uses, and the code or the objects that it holds.
+        """Records a global, class or closure variable that loading uses, and the code or objects it holds.
 
         A variable that holds state gets a path, which is made unique if its name is taken.
         """
@@ -236,7 +244,7 @@ class SampleState:
         self._add_objects(Walk({path: value}))
 
     def ignores(self, name: str, key: object) -> bool:
-        """Returns True if the sample code cannot read this key of the mapping called `name`.
+        """Returns True if the code that loads a sample cannot read this key of the dict called `name`.
 
         That is so for a mapping such as a config, which the code indexes only at other, constant keys.
         """
@@ -244,7 +252,7 @@ class SampleState:
         return None not in keys and key not in keys
 
     def with_class_defaults(self) -> Iterator[tuple[str, Any]]:
-        """Yields what `walk` gives, and also each plain value that an object still takes from its class.
+        """Yields the path and value of each object in the dataset, and of the class defaults that it uses.
 
         An attribute such as `mosaic = True` stays in the class body until it is first set on the object.
         """
@@ -257,7 +265,7 @@ class SampleState:
                     yield objects.path_to(path, objects.Attribute(variable.name)), variable.value()
 
     def snapshot(self) -> dict[str, object]:
-        """Returns a fingerprint of each value that the sample code can read, by its path.
+        """Returns a fingerprint of each value that loading a sample can read, by its attribute path.
 
         Comparing two snapshots shows what has changed between them. Values in shared memory are left out,
         since workers see those change.

@@ -20,7 +20,7 @@ class TimedReads:
 
 
 def _read(dataset: Any, keys: list[Any]) -> Any:
-    """Returns the samples with these keys. A remedy's wrapper reads them as one batch, in this thread."""
+    """Returns the samples at these indices. A wrapper of ours reads them as one batch, in this thread."""
     is_a_wrapper = dataset is not attributes.unwrapped(dataset)
     if is_a_wrapper:
         return dataset._read_all(keys, map)
@@ -28,7 +28,11 @@ def _read(dataset: Any, keys: list[Any]) -> Any:
 
 
 def timed_reads(dataset: Any, keys: list[Any], seed: int) -> TimedReads:
-    """Reads these samples as one batch. All generators are put back afterwards, the dataset's own too."""
+    """Reads the samples at these indices under a fixed seed, and returns their hashes and mean time.
+
+    This serves to compare a wrapped dataset with the plain one. All random generators are put back
+    afterwards, the dataset's own too.
+    """
     with seeds.seeded(seed), attributes.generators_rewound(dataset):
         began = time.perf_counter()
         samples = _read(dataset, keys)

@@ -40,7 +40,7 @@ class Inspection:
 
     @functools.cached_property
     def plain_reads(self) -> TimedReads:
-        """The watched samples as the unwrapped dataset gives them. A wrapper must give the same ones."""
+        """A few samples' hashes and time, from the plain dataset. A wrapper must give the same hashes."""
         return timed_reads(self.watched.dataset, self.watched.keys, seed=3)
 
     @functools.cached_property
@@ -51,7 +51,10 @@ class Inspection:
 
 
 def traits_of(built: BuiltLoader, request: Inspect, heartbeat: SendHeartbeat) -> Traits:
-    """Runs each wrapper's probe on the dataset, and returns all that they found, by name."""
+    """Returns facts about the dataset that decide which wrappers, such as threads or a cache, are safe.
+
+    Each wrapper has a `probe` module that examines the dataset. Their results are merged, by field name.
+    """
     dataset = built.loader.dataset
     keys = _distinct_keys(built, 2 * request.samples)
     why_samples_change = _why_samples_change(built)
@@ -96,7 +99,7 @@ def _why_samples_change(built: BuiltLoader) -> str:
 
 
 def _why_unsearched(dataset: Any) -> str:
-    """Returns a phrase that says which object was too large to search in full, or "" if none was."""
+    """Returns a phrase naming an object too large to search for RNGs and other state, or "" if none is."""
     path = attributes.unsearched(dataset)
     if path is None:
         return ""
@@ -105,7 +108,7 @@ def _why_unsearched(dataset: Any) -> str:
 
 
 def _distinct_keys(built: BuiltLoader, count: int) -> list[Any]:
-    """Returns the first `count` keys that the loader would ask for, without repeats."""
+    """Returns the first `count` dataset indices that the loader's sampler gives, without repeats."""
     keys = built.indices.starting_at(0)
     if built.loader.batch_sampler is not None:
         keys = itertools.chain.from_iterable(keys)

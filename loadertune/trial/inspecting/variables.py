@@ -50,7 +50,7 @@ class Variable:
 
 
 def variables_of_function(function: FunctionType) -> Iterator[Variable]:
-    """Yields the variables that a function uses and that outlive a call of it."""
+    """Yields the state that outlives a function's calls: its globals, closure and default arguments."""
     effects = effects_of(function)
     used = effects.reads + effects.assignments
     assigned_globals = names_in(effects.assignments, "global")

@@ -73,9 +73,10 @@ _plain_containers: set[tuple[str, int, int]] = set()
 
 @functools.lru_cache(maxsize=4096)
 def _role(kind: type) -> Literal["value", "part", "data"]:
-    """Returns "value", "part" or "data" for a class. Data may hold other things, and a value does not.
+    """Returns how the search through a dataset's objects treats this class: "value", "part" or "data".
 
-    A part does something, as a dataset, a transform, a generator or a file does.
+    A part does something, as a dataset, a transform, a random generator or a file does, and must be found.
+    Data, such as a list, may hold parts. A value, such as a number or a tensor, is not looked into.
     """
     if issubclass(kind, (Dataset, *GENERATOR_KINDS, *_HANDLES)) or hasattr(kind, "set_epoch"):
         return "part"
@@ -106,9 +107,10 @@ def _is_value(thing: object) -> bool:
 
 
 def _may_hold_parts(values: Any) -> bool:
-    """Returns True for a NumPy array of Python objects, unless it is a long column of strings or the like.
+    """Returns True for a NumPy array of objects that may hold datasets, transforms, RNGs or open files.
 
-    The garbage collector does not see an array's items, so such an array has to be opened separately.
+    A long column of strings or the like does not count. The garbage collector does not see an array's items,
+    so such an array has to be opened separately.
     """
     if values.dtype.kind != "O":
         return False
@@ -119,7 +121,7 @@ def _may_hold_parts(values: Any) -> bool:
 
 
 def _items_of_arrays(arrays: list[Any]) -> list[Any]:
-    """Returns the items of all those NumPy arrays that may hold parts."""
+    """Returns the items of those NumPy arrays that may hold datasets, transforms, RNGs or open files."""
     items: list[Any] = []
     for one in arrays:
         if _may_hold_parts(one):
@@ -155,19 +157,28 @@ class Walk:
             self._add(path, root, depth=0)
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
+        """Yields the attribute path and the value of each object inside the roots, breadth first.
+
+        Of a long container, it yields the first few items, and those that lead to a dataset, a transform, a
+        random generator or an open file.
+        """
         while self._queue:
             visit = self._queue.popleft()
             yield visit.path, visit.thing
             self._add_children(visit)
 
     def children_of_roots(self) -> list[tuple[str, Any]]:
-        """Takes one step only, and returns the children that the walk would visit next."""
+        """Returns the paths and values of the roots' own attributes and items, without going deeper."""
         for _ in range(len(self._queue)):
             self._add_children(self._queue.popleft())
         return [(visit.path, visit.thing) for visit in self._queue]
 
     def _add(self, path: str, thing: Any, depth: int) -> None:
-        """Queues an object to be visited, unless it has been queued before by another path."""
+        """Queues an object to be visited, unless it has been queued before by another path.
+
+        `depth` counts the attributes between it and the nearest dataset, transform or other active object.
+        Attributes near such an object are always visited.
+        """
         if not isinstance(thing, PLAIN):
             if id(thing) in self._queued:
                 return
@@ -179,7 +190,10 @@ class Walk:
         self._queue.append(_Visit(path, thing, depth))
 
     def _add_children(self, visit: _Visit) -> None:
-        """Queues an object's attributes and its first few items, and any other child that leads to a part."""
+        """Queues an object's attributes and first few items, and any other child that leads to a part.
+
+        A part is an object that does something, such as a dataset, a transform, a random generator or a file.
+        """
         if type(visit.thing) is np.ndarray and _may_hold_parts(visit.thing):
             self._add_later_items(visit, visit.thing.flat, visit.thing.size)
         if _is_value(visit.thing):
@@ -215,7 +229,8 @@ class Walk:
     def _add_later_items(self, visit: _Visit, values: Iterable[Any], length: int) -> None:
         """Searches all of a container's items in bulk, and queues those that lead to a part.
 
-        A long container that leads to none is remembered, so that later walks skip it.
+        A part is a dataset, a transform, a random generator, a file or the like. A long container that leads
+        to none is remembered, so that later walks skip it.
         """
         container = visit.thing
         memo = (visit.path, id(container), length)
@@ -234,7 +249,10 @@ class Walk:
             _plain_containers.add(memo)
 
     def _add_ways_to_parts(self, parent: _Visit, values: Iterable[Any], keys: Any) -> "_Search":
-        """Queues each of the values through which a part can be reached that the walk has not met yet."""
+        """Queues each of the values that leads to a dataset, transform, RNG or file that has not been met.
+
+        `keys` has each value's key or attribute name in `parent`. The returned search says whether any did.
+        """
         search = _Search(self._settled)
         if self._sifted_for_parts > _MOST_SIFTED_FOR_PARTS:
             self._give_up(parent)
@@ -270,7 +288,7 @@ class _Search:
         self._settled = settled
 
     def ways_to_parts(self, values: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-        """Yields the position and the value of each item through which a new part can be reached.
+        """Yields the position and value of each item that leads to a new dataset, transform, RNG or file.
 
         If several items lead to the same part, only the first is yielded.
         """
@@ -294,7 +312,10 @@ class _Search:
             start += len(chunk)
 
     def _one_by_one(self, chunk: list[Any], start: int) -> Iterator[tuple[int, Any]]:
-        """Yields the position and the value of each item in a chunk that leads to a part."""
+        """Yields the position and value of each item that leads to a new dataset, transform, RNG or file.
+
+        It is for a chunk that is known to have such an item. `start` is the position of the chunk's first.
+        """
         for place, value in enumerate(chunk, start):
             has_a_part, met = self._sift([value])
             self.met |= met
@@ -304,8 +325,9 @@ class _Search:
     def _sift(self, values: list[Any]) -> tuple[bool, set[int]]:
         """Returns whether the values lead to a new part, and the ids of the new objects met on the way.
 
-        It goes one level deeper in each round. `gc.get_referents` gives the children of a whole level at
-        once, and the loops over a level all run in C.
+        A part is a dataset, a transform, a random generator, a file or the like. The search goes one level
+        deeper in each round. `gc.get_referents` gives the children of a whole level at once, and the loops
+        over a level all run in C.
         """
         has_a_part = False
         met: set[int] = set()

@@ -28,6 +28,7 @@ class WatchedReads:
     """Reads the samples with these keys under a profiler, and records what the dataset did meanwhile."""
 
     def __init__(self, dataset: Any, keys: list[Any]) -> None:
+        """Reads the samples at these indices twice, to see what code runs and which values are random."""
         self.dataset = dataset
         self.keys = keys
         self.samples: list[Hashes] = []
@@ -66,7 +67,7 @@ class WatchedReads:
         self._first_seeks.clear()
 
     def _changed_since(self, before: dict[str, str]) -> list[str]:
-        """Returns the paths of the dataset's counters and generators that differ from `before`."""
+        """Returns the paths of the dataset's numbers and random generators that differ from `before`."""
         now = attributes.state_of(self.dataset)
         return [path for path in now if path in before and before[path] != now[path]]
 

@@ -25,9 +25,11 @@ _TOKEN_EXIT_WAIT = 0.01  # Once one worker has hung, the others get only this lo
 def hook_iterators(
     starting: Callable[[Any, Loader], None], fetching: Callable[[Any, Callable[[], Any]], Any]
 ) -> patches.Undo:
-    """Calls `starting` as each pass begins, before any worker starts, and takes each batch from `fetching`.
+    """Patches torch's loader iterators to report each pass and each batch, and returns the undo function.
 
-    Hooking `DataLoader.__iter__` instead would miss subclasses such as torchdata's.
+    `starting` is called as each pass begins, before any worker starts. `fetching` replaces `next()`, and is
+    given the iterator and a function that really fetches. Hooking `DataLoader.__iter__` instead would miss
+    subclasses such as torchdata's.
     """
     base: Any = dataloader._BaseDataLoaderIter
     original_init = base.__init__
@@ -54,7 +56,11 @@ def hook_iterators(
 
 
 def start_no_workers(applies: Callable[[Loader], bool]) -> patches.Undo:
-    """Gives the loaders for which `applies` is true an iterator that has no workers and can give no batch."""
+    """Gives the loaders for which `applies` is true an iterator that has no workers and can give no batch.
+
+    This saves starting workers that would go unused, as when we construct a subclass that calls `iter()` in
+    its constructor. It returns the function that undoes the patch.
+    """
     original = DataLoader._get_iterator
 
     def _get_iterator(loader: Loader) -> Any:
@@ -66,7 +72,7 @@ def start_no_workers(applies: Callable[[Loader], bool]) -> patches.Undo:
 
 
 def kept_iterators(loader: Loader) -> list[Any]:
-    """Returns the torch iterators that a subclass has stored, directly or in a generator or a thread."""
+    """Returns the torch iterators that a DataLoader subclass holds, directly or in a generator or thread."""
     attributes = [value for name, value in vars(loader).items() if name not in ("_iterator", "dataset")]
     held = list(attributes)
     for holder in attributes:
@@ -86,7 +92,7 @@ def disown_inherited_workers() -> None:
 
 
 def live_iterator(loader: Loader, iterator: object) -> Any:
-    """Returns torch's iterator with workers, even if a subclass wraps it in a generator or an object."""
+    """Returns torch's multi-process iterator behind `iter(loader)`, which a subclass may wrap, or None."""
     candidates = [iterator, loader._iterator]
     wrapper: Any = iterator
     while getattr(wrapper, "gi_frame", None):
@@ -118,7 +124,8 @@ def is_plain(iterator: Any) -> bool:
 def using_only(iterator: Any, workers: int, prefetch_factor: int) -> Iterator[None]:
     """Makes a persistent iterator use only its first `workers` workers within the block.
 
-    The others stay idle. Enter and leave the block only between two epochs.
+    The others stay idle, so fewer workers can be timed without starting new ones. Enter and leave the block
+    only between two epochs.
     """
     names = ("_workers", "_index_queues", "_num_workers", "_prefetch_factor", "_workers_status")
     with_all_workers = {name: getattr(iterator, name) for name in names}
@@ -183,7 +190,7 @@ class SlowExitCounter:
     """
 
     def __init__(self, known: bool) -> None:
-        """`known` says that workers have been seen to stall before, so a short wait is proof enough."""
+        """`known` says that such workers have hung at exit before, so a short wait is proof enough."""
         self.stalled = 0
         self.seconds_skipped = 0.0
         # A worker whose stream we cut short may hang on to its unfinished iterator, as no real one does.
@@ -193,7 +200,7 @@ class SlowExitCounter:
         self._watched_pids: set[int] = set()
 
     def watch(self, iterator: Any) -> None:
-        """Takes over the next `join` of each of the iterator's workers."""
+        """Patches the next `join` of each worker, to count one that hangs at exit without waiting it out."""
         for process in getattr(iterator, "_workers", ()):
             if process.pid not in self._watched_pids:
                 self._watched_pids.add(process.pid)

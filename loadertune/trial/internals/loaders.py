@@ -24,7 +24,10 @@ def is_end_of_construction(loader: Loader, attribute: str) -> bool:
 
 
 def settings_of(loader: Loader, default_context: str | None = None) -> Settings:
-    """Returns a loader's tuned keywords. `default_context` is its start method if it names none."""
+    """Returns the loader's values for the keywords that we tune, such as `num_workers`.
+
+    `default_context` is its start method if it names none.
+    """
     given: dict[str, Any] = {}
     for keyword in KEYWORDS:
         value = getattr(loader, keyword.name, None)
@@ -54,7 +57,7 @@ def reconfigured(loader: Loader, arguments: dict[str, Any]) -> Loader:
 
 
 def reconfigure(loader: Loader, arguments: dict[str, Any]) -> None:
-    """Gives the loader other arguments. Tuned keywords that they leave out go back to torch's defaults."""
+    """Changes a built loader's arguments. Keywords that we tune go back to torch's defaults if left out."""
     values = {}
     for keyword in KEYWORDS:
         if hasattr(loader, keyword.name):
@@ -91,7 +94,7 @@ def with_sampler(loader: Loader, sampler: Any) -> Loader:
 
 
 def as_plain(loader: Loader, indices: Any = None) -> Loader:
-    """Returns a plain DataLoader with a subclass's settings, and with these indices if they are given."""
+    """Returns a plain DataLoader with a subclass's attributes. `indices` replaces its (batch) sampler."""
     any_dataset: Any = [0]
     usual_names = {*vars(DataLoader(any_dataset)), "pin_memory_device"}
     plain: Loader = object.__new__(DataLoader)

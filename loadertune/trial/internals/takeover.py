@@ -21,6 +21,7 @@ class Takeovers:
     """
 
     def __init__(self) -> None:
+        """Patches torch's iterators to record the indices that they send to workers, for `take_over`."""
         self._sent: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
         base: Any = dataloader._BaseDataLoaderIter
         original = base._next_index
@@ -39,14 +40,18 @@ class Takeovers:
         self.undo = patches.replace(base, "_next_index", _next_index, "to know what workers were asked for")
 
     def follow(self, iterator: Any) -> None:
-        """Starts to note an iterator's indices. Call this as a pass begins, before its first is drawn."""
+        """Starts to record the indices that an iterator sends to its workers, so that `take_over` can work.
+
+        Call this as a pass begins, before its first index is drawn.
+        """
         if is_plain(iterator):
             self._sent[iterator] = {}
 
     def take_over(self, iterator: Any) -> Iterator[Any] | None:
         """Ends an iterator's workers, and returns the remaining batches of its pass, read in-process.
 
-        It returns None for an iterator that was not followed, and for a stream, whose position would be lost.
+        It returns None for an iterator that was not given to `follow`, and for an iterable dataset, whose
+        position would be lost.
         """
         if iterator not in self._sent or iterator._dataset_kind != dataloader._DatasetKind.Map:
             return None
@@ -82,7 +87,7 @@ def holds_workers(loader: Loader) -> bool:
 
 
 def starts_iterators(method: Callable[..., Any]) -> bool:
-    """Returns True for an `__iter__` that decides whether workers start, as torchdata's own does."""
+    """Returns True for an `__iter__` that calls `_get_iterator` itself, and so decides when workers start."""
     code = getattr(method, "__code__", None)
     names_used = getattr(code, "co_names", ())
     return "_get_iterator" in names_used

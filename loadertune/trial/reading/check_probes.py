@@ -14,12 +14,12 @@ from loadertune.trial.sampling import Indices
 
 
 def _probed(loader: Loader, indices: Indices) -> ProbedLoader:
-    """Returns what a probe may see of the loader: the loader itself, and its indices from the beginning."""
+    """Returns what a data check may see: the loader, and its sampler's indices from the start."""
     return ProbedLoader(loader, functools.partial(indices.starting_at, 0))
 
 
 def _new_probes(names: Iterable[str]) -> dict[str, Probe]:
-    """Makes a probe for each named check that has one."""
+    """Makes the probe of each named data check that has one. A probe takes the check's measurements."""
     probes = {}
     for check in CHECKS:
         if check.name not in names:
@@ -31,19 +31,23 @@ def _new_probes(names: Iterable[str]) -> dict[str, Probe]:
 
 
 def find_hazards(loader: Loader, indices: Indices) -> list[Finding]:
-    """Returns what makes it unsafe even to try some workers on the dataset as it is now."""
+    """Returns the problems that make it unsafe even to try some kinds of workers on the dataset as it is."""
     checks = [check for check in CHECKS if not check.stands_in_for_the_script]
     return _hazards_of(checks, loader, indices)
 
 
 def guess_what_a_script_would_do(loader: Loader, indices: Indices) -> list[Finding]:
-    """Returns the hazards that the source of a TARGET or of a live object suggests. It starts no worker."""
+    """Returns the problems that a training script would likely meet, judging by the dataset's source.
+
+    It serves when the user gave only a dataset or a loader, so that there is no script to watch. It starts no
+    worker.
+    """
     checks = [check for check in CHECKS if check.stands_in_for_the_script]
     return _hazards_of(checks, loader, indices)
 
 
 def _hazards_of(checks: list[Check], loader: Loader, indices: Indices) -> list[Finding]:
-    """Has each check's probe look for a hazard, without any worker, and returns the resulting findings."""
+    """Has each data check inspect the dataset without starting a worker, and returns the problems found."""
     findings: list[Finding] = []
     for check in checks:
         probe = check.make_probe()
@@ -66,28 +70,28 @@ class CheckProbes:
         self._reports: dict[str, list[Any]] = {name: [] for name in self._own}
 
     def before_reading(self) -> None:
-        """Tells each probe that the workers are about to start."""
+        """Tells each data check's probe, which measures for it, that the workers are about to start."""
         for probe in self._own.values():
             probe.before_reading(self._probed)
 
     def receive(self, reports: Reports) -> None:
-        """Keeps the reports on one fetch until the pass ends. Those of other probes are ignored."""
+        """Keeps what a worker measured for each data check in one fetch, until the pass ends."""
         for name, report in reports.items():
             if name in self._own:
                 self._of_this_pass[name].append(report)
 
     def after_pass(self) -> None:
-        """Gives each probe its reports from the pass that has ended, and keeps what it makes of them."""
+        """Gives each data check's probe what the workers measured in this pass, and keeps what it returns."""
         for name, probe in self._own.items():
             self._reports[name] += probe.after_pass(self._of_this_pass[name])
             self._of_this_pass[name] = []
 
     def wanting_last_pass(self, passes: FinishedPasses) -> tuple[str, ...]:
-        """Returns the names of the probes that want one more pass, in a worker that then ends."""
+        """Returns the names of the data checks that want one more pass, in a worker that is then killed."""
         return tuple(name for name, probe in self._own.items() if probe.wants_last_pass(passes))
 
     def after_reading(self) -> dict[str, Any]:
-        """Returns each check's measurement, by the check's name."""
+        """Returns what each data check has measured, by the check's name. Call it once the workers end."""
         self.after_pass()  # This ends the last pass, or one that failed.
         measurements = {}
         for name, probe in self._own.items():
@@ -95,7 +99,7 @@ class CheckProbes:
         return measurements
 
     def experiments(self, experiment: Experiment) -> dict[str, Any]:
-        """Returns the measurements of the probes that make an experiment, by their checks' names."""
+        """Runs the data checks' measurements that need fresh copies of the dataset. Returns them by name."""
         measurements = {}
         for name, probe in self._own.items():
             measurement = probe.experiment(self._probed, experiment)

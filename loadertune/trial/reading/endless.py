@@ -19,7 +19,10 @@ _PASSING_ON = (map, filter, enumerate, itertools.islice)  # These pass on anothe
 
 
 def is_endless(iterator: Any) -> bool:
-    """Returns True if the iterator's source never ends. Something further out may still cut it short."""
+    """Returns True if a running iterator, or one that it draws from, counts or loops for ever.
+
+    Reading could never show that of an iterable dataset. Code further out may still cut it short.
+    """
     waiting = [iterator]
     seen = set()
     for current in waiting:

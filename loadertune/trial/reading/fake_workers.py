@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.2
 
 
 def pose_as(worker: FakeWorker, dataset: Any) -> int:
-    """Makes `get_worker_info()` describe this worker, and returns its seed.
+    """Makes `get_worker_info()` in this process describe this made-up worker, and returns its seed.
 
     Torch gives each worker the loader's base seed plus its id. A real worker keeps its loader's base seed.
     """
@@ -46,12 +46,15 @@ def pose_as(worker: FakeWorker, dataset: Any) -> int:
 
 
 def stop_posing() -> None:
-    """Makes `get_worker_info()` return None again, as it must in the trial process."""
+    """Undoes `pose_as`: makes `get_worker_info()` return None again, as it must in a main process."""
     internals.fake_worker_info(None)
 
 
 def become(worker: FakeWorker, dataset: Any, worker_init_fn: Callable[[int], None] | None) -> None:
-    """Sets this process up as torch would set that worker up. This cannot be undone."""
+    """Sets this process up as torch would set up that made-up worker. This cannot be undone.
+
+    It sets the thread count, `get_worker_info()` and the seeds, and calls `worker_init_fn`.
+    """
     torch.set_num_threads(1)
     seed = pose_as(worker, dataset)
     seeds.seed_everything(seed + _OTHER_SEEDS_APART * worker.other_seed)
@@ -60,9 +63,9 @@ def become(worker: FakeWorker, dataset: Any, worker_init_fn: Callable[[int], Non
 
 
 def in_the_background(work: Callable[[], object]) -> threading.Thread:
-    """Starts a daemon thread for a read that may never return, and returns the thread.
+    """Starts a daemon thread for a read from the dataset that may never return, and returns the thread.
 
-    The read's errors are dropped, since an ordinary reading reports them.
+    The read's errors are dropped, since the data checks' ordinary passes report them.
     """
 
     def quietly() -> None:
@@ -82,9 +85,10 @@ def run_in_fake_workers(
     seconds: float,
     while_waiting: Callable[[], None] = lambda: None,
 ) -> dict[FakeWorker, T]:
-    """Runs the task in one new process for each of the workers, all at once, and returns their answers.
+    """Runs the task in new processes that each pretend to be one of these workers, and returns the answers.
 
-    A worker that fails, or gives no answer within `seconds`, is left out. All the processes are then killed.
+    This shows what the dataset does for any worker id and count, without a DataLoader. The processes run all
+    at once. One that fails, or gives no answer within `seconds`, is left out. All are then killed.
     """
     start_method: Any = multiprocessing.get_context(context)
     processes = []
@@ -124,7 +128,7 @@ def _run_task(
     worker_init_fn: Callable[[int], None] | None,
     pipe: Connection,
 ) -> None:
-    """The main function of a fake worker's process. It sends the task's answer, or nothing on an error."""
+    """Runs the task in a process that pretends to be a worker, and sends back its answer unless it fails."""
 
     def start_worker() -> Any:
         """Sets this process up as the fake worker, and returns its copy of the dataset."""

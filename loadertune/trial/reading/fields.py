@@ -68,7 +68,7 @@ def _parts(thing: Any) -> list[tuple[str, Any]] | None:
 def fields_of(
     thing: Any, path: str = "", depth: int = 0, longest: float = _LONGEST_RECORD
 ) -> Iterator[tuple[str, Any]]:
-    """Yields the path and the value of each field in a sample or a batch.
+    """Yields each field of a sample or a batch: a path such as `['image']`, and the value at that path.
 
     A list or tuple with more than `longest` items is one field. `path` and `depth` serve the recursion.
     """
@@ -137,7 +137,7 @@ def hash_of(value: Any) -> int:
 
 
 def hashes_of(thing: Any) -> dict[str, int]:
-    """Returns the hash of each field of a sample or a batch, by the field's path."""
+    """Returns the hash of each value inside a sample or a batch, by its path, such as `['image']`."""
     return {path: hash_of(value) for path, value in fields_of(thing)}
 
 
@@ -171,7 +171,7 @@ def _row_hashes(value: Any) -> list[int] | None:
 
 
 def _numbers_in_a_row(value: Any) -> Any:
-    """Returns a 64-bit hash of each number in a row, such as a block of tokens, or None for other values."""
+    """Returns a 64-bit hash of each number in a 1-D value, such as a block of tokens, or else None."""
     if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided:
         if value.ndim != 1 or value.is_complex():
             return None
@@ -206,7 +206,10 @@ def runs_in(value: Any) -> set[int]:
 
 
 def _tally_of(value: Any) -> tuple[int, ...] | None:
-    """Returns a histogram of the hashed numbers in a row, such as a block of tokens, or else None."""
+    """Returns a histogram of the hashed numbers in a 1-D value, such as a block of tokens, or else None.
+
+    Summed over an epoch, it stays the same wherever the text was cut into blocks.
+    """
     numbers = _numbers_in_a_row(value)
     if numbers is None:
         return None
@@ -216,9 +219,11 @@ def _tally_of(value: Any) -> tuple[int, ...] | None:
 
 
 def indexed_sample(thing: Any, worker: int, key: tuple[int, int], reseeded: bool, prefix: str) -> Sample:
-    """Hashes one sample of a map-style dataset. Each field's name is `prefix` and then its path.
+    """Hashes each value in one sample of a map-style dataset, under `prefix` and the value's path.
 
-    A reseeded sample is compared with the reference, so it also gets the sums that excuse rounding.
+    `key` says which of the fixed indices it was read at. `reseeded` means that the random generators were
+    reset for the read, so that it can be compared with a read without workers. Such a sample also gets a few
+    sums of its floats, which tell a difference in rounding from a real one.
     """
     fields = {prefix + path: value for path, value in fields_of(thing)}
     sketches = {}
@@ -232,9 +237,10 @@ def indexed_sample(thing: Any, worker: int, key: tuple[int, int], reseeded: bool
 
 
 def streamed_sample(thing: Any, worker: int, may_be_a_batch: bool) -> Sample:
-    """Hashes one sample of a stream, and makes a histogram of each field that is a row of numbers.
+    """Hashes each value in one sample of an iterable dataset, to compare what different settings deliver.
 
-    If the stream may yield whole batches, each row of each field is hashed too.
+    Each 1-D value, such as a block of tokens, also gets a histogram. If the dataset may yield whole batches,
+    each row of each value is hashed too.
     """
     rows = {}
     if may_be_a_batch:

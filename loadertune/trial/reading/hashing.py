@@ -73,7 +73,11 @@ class SampleHasher(Probe):
         self._saved_own_states: list[tuple[Any, Any]] = []
 
     def before_fetch(self, fetch: ProbedFetch) -> None:
-        """Sets up the locks and reseeds the generators if the plan says so, and starts the clock."""
+        """Prepares a fetch as its `FetchPlan` says, and notes the time, to measure how long a sample takes.
+
+        Locks keep two workers from reading one index at once. Reseeding the random generators makes the
+        samples comparable with those of other settings.
+        """
         plan: FetchPlan = fetch.plan
         self._locks = plan.locks
         if plan.locks:
@@ -83,7 +87,10 @@ class SampleHasher(Probe):
         self._began = time.perf_counter()
 
     def after_fetch(self, fetch: ProbedFetch) -> HashedBatch:
-        """Hashes the fetched samples, gathers what the plan asks for, and undoes any reseeding."""
+        """Returns the hashes of the fetched samples, and undoes any reseeding that was done for the fetch.
+
+        If the `FetchPlan` asks, it adds a full batch's size, or the dataset's counters and random generators.
+        """
         seconds = time.perf_counter() - self._began
         plan: FetchPlan = fetch.plan
         samples = self._hash_samples(fetch)
@@ -117,7 +124,7 @@ class SampleHasher(Probe):
         return hashed
 
     def _undo_reseeding(self) -> None:
-        """Puts all generators back as they were before `_reseed`, if it ran for this fetch."""
+        """Puts all random generators back as they were before `_reseed`, if it ran for this fetch."""
         if self._saved_generators is None:
             return
         seeds.restore(self._saved_generators)
@@ -126,7 +133,7 @@ class SampleHasher(Probe):
             seeds.restore_generator(generator, state)
 
     def _reseed(self, fetch: ProbedFetch, seed: int) -> None:
-        """Saves and then seeds the global generators and the dataset's own, so that the fetch repeats."""
+        """Saves and seeds the global random generators and the dataset's own, to make a fetch repeatable."""
         if self._own_generators is None:
             walk = SampleState(fetch.dataset, fetch.collate_fn).walk()
             self._own_generators = list(attributes.generators_in(walk).values())
@@ -140,7 +147,7 @@ class SampleHasher(Probe):
     def _report_state(
         self, fetch: ProbedFetch, hashed: HashedBatch, before_collating: dict[str, str] | None
     ) -> None:
-        """Adds the dataset's counters and generators to `hashed`, and notes those that collating advanced.
+        """Adds the dataset's counters and random generators to `hashed`, and those that collating drew from.
 
         The dataset is searched anew each time, since a generator or a transform may be made on first use.
         """

@@ -35,7 +35,7 @@ def quickest_like(context: Context, loader: internals.Loader, task_module: str) 
 
 
 def _libraries_of(loader: internals.Loader) -> list[str]:
-    """Returns the names of the library modules that the loader's sample code uses, to be preloaded.
+    """Returns the library modules that the dataset and collate_fn use, for a forkserver to preload.
 
     The user's own modules are left out, since what they do on import must happen in each worker.
     """

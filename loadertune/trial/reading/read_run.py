@@ -69,7 +69,7 @@ _FIRST_OF_SEVERAL = 5  # The place in the plan of the first fetch that has sever
 
 
 def fixed_groups(built: BuiltLoader, folder: Path) -> list[Any]:
-    """Returns the groups of indices that every reading of this run fetches.
+    """Returns the small groups of indices that are read under every setting, so that hashes can be compared.
 
     The first trial process draws them from the loader's own sampler, and saves them in `folder` for the
     others.
@@ -169,7 +169,7 @@ class ReadRun:
         self._first_sample_seconds = 0.0
 
     def run(self, loaders: LoaderFactory) -> Reading:
-        """Makes the passes, and returns their hashed samples with what they showed about the dataset."""
+        """Reads a few short passes under the request's settings, and returns the samples' hashes to check."""
         request = self._request
         loader = self._new_loader(loaders)
         sizes_before = {}
@@ -206,7 +206,7 @@ class ReadRun:
         )
 
     def experiment(self) -> Experiment:
-        """Describes the reading that has just ended, for probes that read from copies of their own."""
+        """Returns the indices and time limits for data checks that read from fresh copies of the dataset."""
         return Experiment(
             context=self._request.settings.multiprocessing_context or "spawn",
             groups=self._groups,
@@ -221,6 +221,9 @@ class ReadRun:
         """Reads one pass for each of the request's epochs, with new workers for each unless they persist.
 
         Afterwards it ends the workers, and restores torch's thread count and the dataset's epoch.
+
+        If the request has `end_as_one_of`, the last lines of an iterable dataset's `__iter__` are run after
+        the first pass, as they would be at the end of a real epoch.
         """
         request = self._request
         threads = torch.get_num_threads()
@@ -245,7 +248,10 @@ class ReadRun:
             self._set_epoch(0)
 
     def _new_loader(self, loaders: LoaderFactory) -> InstrumentedLoader:
-        """Returns a loader with the request's settings, whose workers hash samples and run the probes."""
+        """Returns a loader with the request's settings, whose workers send back hashes and measurements.
+
+        With `fake_worker_count`, `get_worker_info()` tells the one real worker that there are that many.
+        """
         batch_size = 1
         if self._is_batched:
             batch_size = self._built.workload.batch_size or _STREAM_GROUP
@@ -287,7 +293,10 @@ class ReadRun:
         return replace(current.seen, complete=not current.was_cut_short, seconds=current.seconds)
 
     def _run_last_pass(self, loader: InstrumentedLoader) -> None:
-        """Makes one more pass for the probes that want it, in which only worker 0 gets anything to do."""
+        """Makes one more fetch in worker 0, for the data checks that asked to measure something there.
+
+        The worker is killed afterwards, so they may read from its dataset at will.
+        """
         restart_seconds = 0.0
         if self._is_stream:
             restart_seconds = max(self._sample_seconds[: self._wave_size], default=0.0)
@@ -299,7 +308,7 @@ class ReadRun:
             loader.finish_pass(self._probes.receive)
 
     def _orders(self, current: _Pass) -> Iterator[FetchOrder]:
-        """Yields the fetches of a pass, a wave at a time. If it stops early, it marks the pass so."""
+        """Yields a pass's fetches, one for each worker at a time. If it stops early, it records that."""
         for waves_issued, wave in enumerate(self._waves()):
             if self._has_enough(current, waves_issued):
                 current.was_cut_short = True
@@ -307,13 +316,16 @@ class ReadRun:
             yield from wave
 
     def _waves(self) -> Iterator[list[FetchOrder]]:
-        """Returns the waves that a pass would make if it had the time. Each has one fetch for each worker."""
+        """Returns all the fetches that a pass would make if it had time, in waves of one for each worker."""
         if self._is_stream:
             return self._stream_waves()
         return self._indexed_waves()
 
     def _stream_waves(self) -> Iterator[list[FetchOrder]]:
-        """Yields endless waves of fetches from a stream. In the first two, each fetch is one sample."""
+        """Yields endless waves of fetches from an iterable dataset. A wave is one fetch for each worker.
+
+        In the first two waves, each fetch is one sample.
+        """
         for number in itertools.count():
             # For a stream, torch takes the length of the index as the number of samples to fetch.
             index = None
@@ -329,7 +341,11 @@ class ReadRun:
             yield wave
 
     def _indexed_waves(self) -> Iterator[list[FetchOrder]]:
-        """Yields the waves of fetches that `_PLAN` lists for a map-style dataset."""
+        """Yields the fetches for a map-style dataset, in waves of one fetch for each worker.
+
+        `_PLAN` says which fixed group of indices each wave reads, and whether the random generators are reset
+        for it, so that its samples can be compared with those read without workers.
+        """
         # Each pass has a new folder of locks, since a killed worker leaves its own held.
         lock_folder = Path(tempfile.mkdtemp(dir=self._folder))
         for number, (planned_group, reseeded) in enumerate(_PLAN):
@@ -351,9 +367,10 @@ class ReadRun:
             yield wave
 
     def _reports_state(self, wave: int, worker: int) -> bool:
-        """Returns True if this worker should report the dataset's counters and generators after this wave.
+        """Returns True if this worker should report the dataset's counters and generators after this fetch.
 
-        Every worker does so after its first fetch, and worker 0 again when it repeats that fetch.
+        `wave` counts the worker's earlier fetches in this pass. Every worker reports after its first fetch,
+        and worker 0 again when it repeats that fetch.
         """
         if wave == 0:
             return self._timer is None  # Looking for the state would count towards the worker's start.
@@ -373,7 +390,7 @@ class ReadRun:
         return tuple(folder / name for name in sorted(names))
 
     def _has_enough(self, current: _Pass, waves_issued: int) -> bool:
-        """Returns True if the pass should end before its next wave of fetches."""
+        """Returns True if the pass is out of time. Each worker has been sent `waves_issued` fetches."""
         if self._is_stream:
             return self._has_enough_of_a_stream(current)
         allowed_seconds = self._request.seconds
@@ -385,7 +402,10 @@ class ReadRun:
         return current.seconds > allowed_seconds and waves_issued >= fewest_waves
 
     def _has_enough_of_a_stream(self, current: _Pass) -> bool:
-        """Returns True if a pass over a stream has used up its samples or its time. The first gets longer."""
+        """Returns True if a pass over an iterable dataset has used up its samples or its time.
+
+        The first pass gets longer, so that the dataset's end may be seen.
+        """
         request = self._request
         samples = len(current.seen.samples)
         if samples > request.most_samples:
@@ -399,7 +419,7 @@ class ReadRun:
         return current.seconds > allowed_seconds and not self._must_finish(current)
 
     def _must_finish(self, current: _Pass) -> bool:
-        """Returns True if the reference's second pass over a stream must be read to its end.
+        """Returns True if the second pass without workers over an iterable dataset must be read to its end.
 
         That is so if the first pass was whole, and this one differs from it or has drawn random numbers. Only
         two whole epochs tell which fields of a shuffled or noisy stream are stable.
@@ -411,7 +431,7 @@ class ReadRun:
         return not is_same_so_far or current.generators_at_start != seeds.fingerprint()
 
     def _record(self, hashed: HashedBatch, seen: EpochRead) -> None:
-        """Adds one fetch's hashed samples and state to the pass, and its other facts to the reading."""
+        """Adds what a worker reported about one fetch, such as its hashes, to this pass and to the totals."""
         seen.samples.extend(hashed.samples)
         if hashed.state is not None:
             if hashed.worker in seen.states:
@@ -435,7 +455,7 @@ class ReadRun:
             owner.set_epoch(epoch)
 
     def _set_by_set_epoch(self) -> list[str]:
-        """Returns the paths of what `set_epoch` changes and the sample code reads, outside shared memory.
+        """Returns the attributes that `set_epoch` changes and loading reads, unless in shared memory.
 
         Persistent workers would miss such a change. For other settings, the list is empty.
         """
@@ -453,9 +473,9 @@ class ReadRun:
         return changed
 
     def _read_an_empty_share(self, worker: FakeWorker) -> None:
-        """Runs the last lines of a long stream's `__iter__`, which may advance a counter of epochs.
+        """Runs the last lines of an iterable dataset's `__iter__`, which may advance a counter of epochs.
 
-        The stream is too long to finish, so this process poses as a worker whose share of it is empty.
+        The dataset is too long to finish, so this process pretends to be a worker that gets none of its rows.
         """
         fake_workers.pose_as(worker, self._dataset)
         try:
@@ -465,7 +485,7 @@ class ReadRun:
             fake_workers.stop_posing()
 
     def _opaque_fields(self) -> list[str]:
-        """Returns the names of the fields that could not be hashed, in the first few samples."""
+        """Returns the paths of the values that could not be hashed, in the first few samples."""
         opaque = set()
         for sample in self._passes[0].samples[:_SAMPLES_SHOWING_FIELDS]:
             for name, value in sample.values.items():

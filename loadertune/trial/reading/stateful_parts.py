@@ -65,7 +65,10 @@ def _datasets_and_transforms(things: dict[str, Any]) -> Iterator[tuple[object, s
 
 
 def _indices_reaching(dataset: Any, path: str) -> Sequence[int] | None:
-    """Returns the indices of the part that holds the object at `path`, or None if no single part holds it."""
+    """Returns the indices that a ConcatDataset serves from the part that holds the object at `path`.
+
+    `path` is an attribute path such as `datasets[3].rng`. It returns None if no single part holds the object.
+    """
     if isinstance(dataset, Subset) and path.startswith("dataset."):
         return _through_a_subset(dataset, path.removeprefix("dataset."))
     step = _INTO_A_PART.fullmatch(path)

@@ -56,7 +56,7 @@ class Accelerator:
                 self._backend.set_device(self.device.index)
 
     def claim(self) -> None:
-        """Creates the device's context, which real training has done before it loads anything."""
+        """Creates the device's context, such as CUDA's, as real training does before it loads anything."""
         with self._raising_device_busy():
             self._send(torch.zeros(1, dtype=torch.float32, device="cpu"))
             self._await_copies()

@@ -73,7 +73,11 @@ class CalibrationRun:
         self._shards: int | None = None
 
     def run(self, loaders: LoaderFactory) -> Calibration:
-        """Makes up to three short passes, and returns the timings of their fetches."""
+        """Times a few small fetches, from which the search predicts the speed of other settings.
+
+        The first pass reads new samples. If the request `explores`, a second reads them again to find a
+        cache, and a third reads from later in the epoch.
+        """
         request = self._request
         workers = request.settings.num_workers
         # The timer comes first, so that it does not time the counter.
@@ -121,7 +125,7 @@ class CalibrationRun:
     def _time_one_pass(
         self, loader: InstrumentedLoader, orders: Iterator[FetchOrder], fetches: list[Fetch]
     ) -> None:
-        """Makes one pass, and appends its timings to `fetches`."""
+        """Makes the fetches in `orders` in one pass of the loader, and appends timings to `fetches`."""
         is_first_pass = loader.iterator is None
         has_workers = self._request.settings.num_workers > 0
 
@@ -144,7 +148,7 @@ class CalibrationRun:
         loader.finish_pass(receive, starting_fetches=self._wave)
 
     def _estimate_batch_size(self, timed: TimedBatch) -> None:
-        """Estimates a full batch's size from the largest batch so far."""
+        """Estimates a full batch's bytes and tensors, by scaling up the largest partial batch so far."""
         if timed.batch is None or timed.fetch.samples <= self._shape_of_samples:
             return
         self._shape_of_samples = timed.fetch.samples
@@ -158,7 +162,10 @@ class CalibrationRun:
         self._shape = BatchShape(int(shape.bytes * scale), shared_bytes, shape.tensors, small_tensors)
 
     def _new_indices(self) -> Iterator[FetchOrder]:
-        """Yields the first pass's fetches, of samples not read before, until enough has been timed."""
+        """Yields the first pass's fetches, of samples not read before, until enough has been timed.
+
+        Each worker gets the same number of fetches.
+        """
         for index in self._pieces():
             self._issued.append(index)
             samples = len(index) if self._batched else 1
@@ -205,11 +212,11 @@ class CalibrationRun:
 
     @property
     def _counts_shards(self) -> bool:
-        """True if this calibration should also count how many shards, such as files, its stream has."""
+        """True if the dataset is iterable, and the request asks how many shards, such as files, it has."""
         return self._stream and self._request.explores and bool(self._fetches)
 
     def _pieces(self) -> Iterator[Any]:
-        """Yields the sampler's batches, cut into pieces of the size to be timed next."""
+        """Yields the sampler's batches of indices, cut into smaller lists of the size to be timed next."""
         for index in self._built.indices.starting_at(self._request.offset, self._request.scatters):
             self._batches += 1
             if not self._batched:
@@ -250,13 +257,17 @@ class CalibrationRun:
 
     @property
     def _warm_up(self) -> float:
-        """The seconds that a stream took for its first fetch. It is 0 for a map-style dataset."""
+        """The seconds that an iterable dataset took for its first fetch. It is 0 for a map-style one."""
         if self._stream and self._fetches:
             return self._fetches[0].seconds
         return 0.0
 
     def _has_enough(self) -> bool:
-        """Returns True once the first pass has timed enough fetches. A wave is one fetch for each worker."""
+        """Returns True once enough fetches have been timed to estimate what a sample and a batch cost.
+
+        It goes past the requested time if the fetches are few, still growing in size, or uneven. A wave is
+        one fetch for each worker.
+        """
         request = self._request
         waves = len(self._issued) // self._wave - 1  # The first wave only warms the workers up.
         has_all_its_samples = request.most_samples and self._samples >= request.most_samples

@@ -35,7 +35,10 @@ _PLAIN = (
 
 
 def consume(batch: Any, accelerator: Accelerator | None) -> None:
-    """Copies a batch's tensors to the accelerator, or reads the pages of those that stay on the CPU."""
+    """Copies a batch's tensors to the accelerator, or reads the pages of those that stay on the CPU.
+
+    A batch in shared memory costs time only once it is read, so a trial must use it as training would.
+    """
     tensors: list[torch.Tensor] = []
     if isinstance(batch, torch.Tensor):
         tensors.append(batch)
@@ -50,7 +53,7 @@ def consume(batch: Any, accelerator: Accelerator | None) -> None:
 
 
 def _collect_tensors(thing: Any, depth: int, tensors: list[torch.Tensor]) -> None:
-    """Adds the tensors inside an object to the list. This is timed, so it skips columns of plain values."""
+    """Adds the tensors inside a batch to the list. To be quick, it skips long lists of plain values."""
     if isinstance(thing, _SEQUENCES) and len(thing) > _LONGEST_RECORD:
         first = thing[0]
         if isinstance(first, _PLAIN) and type(first) is type(thing[-1]):

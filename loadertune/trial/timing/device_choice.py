@@ -22,16 +22,18 @@ class DeviceChoice:
     def __init__(self, request: Build) -> None:
         self.findings: list[Finding] = []
         self._options = request.options
-        self._need = request.device
+        # This says whether to use an accelerator at all. It is "unused", "if free" or "needed".
+        self._device_policy = request.device
 
     def make_current_for_a_target(self) -> None:
-        """Sets the current GPU before a TARGET is built, for several ranks or a numbered `--device`.
+        """Sets the current GPU before the dataset is built, for several ranks or a numbered `--device`.
 
-        A dataset that says only "cuda" then gets the right device. Any other TARGET is built before a device
-        is touched, since its module may set CUDA_VISIBLE_DEVICES.
+        A dataset that says only "cuda" then gets the right device. In other cases, the dataset is built
+        before a device is touched, since its module may set CUDA_VISIBLE_DEVICES. A whole script sets its own
+        device.
         """
         names_a_number = ":" in (self._options.device or "")
-        if self._need == "unused" or not (names_a_number or self._options.ranks > 1):
+        if self._device_policy == "unused" or not (names_a_number or self._options.ranks > 1):
             return
         accelerator = find_accelerator(self._options.device, self._local_rank())
         try:
@@ -41,11 +43,12 @@ class DeviceChoice:
             self._go_without(error)
 
     def take(self, pins_already: bool) -> Accelerator | None:
-        """Chooses the accelerator, creates its context and returns it. With None, batches stay on the CPU.
+        """Chooses the GPU to copy batches to, creates its context and returns it. None means the CPU.
 
-        `pins_already` is the `pin_memory` of the user's own loader.
+        A tuned script's batches go where its model is, unless `--device` names another. `pins_already` is the
+        `pin_memory` of the user's own loader.
         """
-        if self._need == "unused":
+        if self._device_policy == "unused":
             return None
         scripts_devices = self._scripts_devices()
         scripts_own = accelerator_among(scripts_devices)
@@ -73,10 +76,13 @@ class DeviceChoice:
         return accelerator
 
     def _go_without(self, error: DeviceBusy) -> None:
-        """Goes on without a busy device and notes that. It raises if earlier trials have used the device."""
-        if self._need == "needed":
+        """Gives up a GPU that is full or taken, so that batches stay on the CPU, and tells the user so.
+
+        If earlier trials have used the GPU, it raises the error instead, since the timings would not compare.
+        """
+        if self._device_policy == "needed":
             raise error
-        self._need = "unused"
+        self._device_policy = "unused"
         self.findings.append(device_busy(str(error)))
 
     def _local_rank(self) -> int | None:
@@ -86,7 +92,7 @@ class DeviceChoice:
         return int(os.environ["LOCAL_RANK"])
 
     def _scripts_devices(self) -> tuple[str, ...]:
-        """Returns the devices that held this rank's model in the script's first run."""
+        """Returns the devices that held this rank's model when the user's script first ran, if it did."""
         script = self._options.target
         if not isinstance(script, Script) or script.found is None:
             return ()

@@ -52,7 +52,7 @@ class Consumer:
         """The timer calls this for the first batch only, and leaves this one call out of the timing."""
 
     def step(self, timer: "EpochTimer") -> bool:
-        """Takes the step for each batch, or accounts for one just taken. Returns False to end the epoch."""
+        """Simulates a training step, or records a real one just taken. Returns False to end the epoch."""
         raise NotImplementedError
 
     def finish(self, timer: "EpochTimer") -> EpochEnd:
@@ -74,7 +74,7 @@ class EpochTimer:
         self._send_heartbeat = send_heartbeat
 
     def run(self) -> Epoch:
-        """Times the epoch, for a consumer that takes the steps itself."""
+        """Times one pass over the loader, in which the consumer takes a simulated step for each batch."""
         batches = self.hand_out_batches()
         try:
             while True:
@@ -84,7 +84,10 @@ class EpochTimer:
             return epoch
 
     def hand_out_batches(self) -> Generator[Any, None, Epoch]:
-        """Times the epoch, and yields each batch just before `step`, so that the caller can train on it."""
+        """Yields the loader's batches for the caller to train on, and returns the timings of the pass.
+
+        The consumer's `receive` runs before each batch is yielded, and its `step` afterwards.
+        """
         consumer = self._consumer
         self._send_heartbeat(self.heartbeat)
         self.clock.rewind_to(0.0)
@@ -120,7 +123,7 @@ class EpochTimer:
         )
 
     def repeat_the_heartbeat(self) -> None:
-        """Tells the supervisor again that this process is alive, for a step that takes long."""
+        """Tells the supervising process again that we are alive, so that a long step is not taken to hang."""
         self._send_heartbeat(self.heartbeat)
 
     def _find_workers(self, batches: object, starting: bool) -> None:

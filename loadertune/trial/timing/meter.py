@@ -43,17 +43,20 @@ class FetchTimer(Probe):
         self._send_seconds = 0.0
 
     def after_start(self) -> None:
-        """Starts the clocks, so that the time of a worker's first fetch includes `iter(dataset)`."""
+        """Begins to time the worker's first fetch as soon as the worker is ready.
+
+        Torch calls `iter(dataset)` before it asks for a sample, and that must count towards the first fetch.
+        """
         self._stop_clocks()
         self._start_clocks()
 
     def before_fetch(self, fetch: ProbedFetch) -> None:
-        """Starts the clocks, unless they have been running since the worker's start."""
+        """Begins to time this fetch, unless it is the first, whose timing began at the worker's start."""
         if self._began is None:
             self._start_clocks()
 
     def after_fetch(self, fetch: ProbedFetch) -> TimedBatch:
-        """Collates the batch, and returns it with the time and the reads that it took."""
+        """Collates the batch, and returns it with the wall time, CPU time and bytes read to make it."""
         batch = fetch.collated()
         wall = time.perf_counter()
         cpu = time.process_time()
@@ -72,7 +75,10 @@ class FetchTimer(Probe):
         return TimedBatch(batch, timing)
 
     def _start_clocks(self) -> None:
-        """Notes that a fetch begins. The CPU time since the last one counts as sending that batch."""
+        """Records the wall time, CPU time and I/O counters as a fetch begins, for `after_fetch` to subtract.
+
+        The CPU time since the last fetch ended counts as the cost of sending that batch to the main process.
+        """
         self._send_seconds = time.process_time() - self._cpu_after_fetch
         # These are slow to read, so they come before the clocks that time the fetch.
         core_wait = processes.core_wait_seconds()
@@ -81,7 +87,7 @@ class FetchTimer(Probe):
         self._began = _Clocks(time.perf_counter(), time.process_time(), core_wait, bytes_read, system)
 
     def _stop_clocks(self) -> None:
-        """Notes that a fetch has ended, and that the worker now begins to send its batch."""
+        """Records the CPU time as a fetch ends, to measure what sending its batch then costs the worker."""
         self._began = None
         self._cpu_after_fetch = time.process_time()
 
@@ -100,7 +106,10 @@ class ShardCounter(Probe):
     """Reports how many shards a stream has. The worker keeps a false id, so this must be its last fetch."""
 
     def after_fetch(self, fetch: ProbedFetch) -> int | None:
-        """Returns the number of shards if this fetch's plan asks for it in a worker, or else None."""
+        """Returns how many shards, such as files, an iterable dataset splits among workers, or None.
+
+        It counts them only in a worker, and only after the fetch that is marked with `COUNT_SHARDS`.
+        """
         if fetch.plan != COUNT_SHARDS or get_worker_info() is None:
             return None
         return count_shards(fetch.dataset)

@@ -24,7 +24,10 @@ _LEVELS_IN_A_BYTE = 256
 
 
 def time_spent(built: BuiltLoader, seconds: float, offset: int) -> TimeSpent:
-    """Profiles loading without workers for about `seconds`, and then times the transforms on one batch."""
+    """Profiles loading without workers for about `seconds`, and then times the transforms on one batch.
+
+    The report uses this to tell the user what is slow. It skips `offset` batches, which were read before.
+    """
     loader = LoaderFactory(built.loader).real(lambda: built.indices.starting_at(offset))
     functions = _hotspots(loader, seconds)
     timer = TransformTimer(loader.dataset)

@@ -20,7 +20,11 @@ _SHORTEST_WAIT = 0.03
 
 
 def count_shards(dataset: Any) -> int | None:
-    """Returns the number of a stream's shards, or None if it has very many or is not split by shard."""
+    """Returns how many shards, such as files, an iterable dataset splits among its workers.
+
+    It pretends to be one of thousands of workers, and finds the first id that gets no sample. It returns None
+    if there are very many shards, or if the dataset is not split by shard.
+    """
 
     def worker_with_id(worker_id: int) -> FakeWorker:
         return FakeWorker(worker_id, _WORKERS)
@@ -31,9 +35,10 @@ def count_shards(dataset: Any) -> int | None:
 def first_to_get_nothing(
     dataset: Any, worker_at: Callable[[int], FakeWorker], last: int, longest_wait: float
 ) -> int | None:
-    """Returns the lowest number for which the stream gives `worker_at(number)` no sample, by bisection.
+    """Returns the lowest number for which an iterable dataset gives no sample to `worker_at(number)`.
 
-    It returns None if that is so already for 0, or not even for `last`.
+    That is a made-up worker, which this process pretends to be. The search is a bisection, and returns None
+    if the dataset gives nothing already for 0, or still gives samples for `last`.
     """
     began = time.perf_counter()
     if not _gets_nothing(dataset, worker_at(last), longest_wait):
@@ -52,9 +57,10 @@ def first_to_get_nothing(
 
 
 def _gets_nothing(dataset: Any, worker: FakeWorker, wait: float) -> bool:
-    """Returns True if the stream, when read as this worker, ends within `wait` seconds without a sample.
+    """Returns True if an iterable dataset ends within `wait` seconds without a sample for this worker.
 
-    It reads in a thread, since a share that is not empty may take long to give its first sample.
+    This process pretends to be that worker. It reads in a thread, since a worker that does get samples may
+    wait long for the first.
     """
     samples: list[Any] = []
 

@@ -37,9 +37,9 @@ class StartTimer:
         self._start = replace(self._start, ready_seconds=max(0.0, ready), cpu_seconds=cpu)
 
     def stop(self, iterator: Any, mid_stream: bool) -> Start:
-        """Shuts the worker down, and returns all the timings, with the worker's private memory.
+        """Shuts the worker down, and returns the times of its start and shutdown, with its private memory.
 
-        `mid_stream` says that the worker is in the middle of a stream, which may make it hang as it exits.
+        `mid_stream` says that it is in the middle of an iterable dataset, which may make it hang as it exits.
         """
         pids = internals.worker_pids(iterator)
         private_bytes = sum(private_memory_of(pid) for pid in pids)

@@ -52,7 +52,10 @@ class SimulatedStep:
 
     @classmethod
     def of(cls, workload: Workload, skipped_seconds: float) -> "SimulatedStep":
-        """Returns the step of this workload, shortened by `skipped_seconds`."""
+        """Returns an imitation of the user's training step, shortened by `skipped_seconds`.
+
+        A trial skips that part of a long step to save time, since the workers would only idle in it.
+        """
         seconds = workload.step_seconds - skipped_seconds
         products = 0
         if workload.step_products:
@@ -66,7 +69,7 @@ class SimulatedStep:
             time.sleep(max(0.0, self._device_done_at - time.perf_counter()))
 
     def take(self) -> None:
-        """Takes one step: it does the CPU work, sleeps for the idle part, and starts the device's part."""
+        """Imitates one training step: it does CPU work, sleeps, and notes when the GPU's part would end."""
         if self._busy_seconds:
             began = time.process_time()
             for _ in range(self._products):
@@ -79,7 +82,7 @@ class SimulatedStep:
         self._device_done_at = time.perf_counter() + self.overlap_seconds
 
     def _multiply(self) -> float:
-        """Computes one matrix product on the step's threads, and returns how many seconds that took."""
+        """Keeps the step's threads busy with one matrix product, and returns how many seconds that took."""
         left, right, result = self._matrices
         began = time.perf_counter()
         torch.mm(left, right, out=result)
@@ -102,9 +105,10 @@ class SimulatedStep:
 
     @classmethod
     def products_for(cls, seconds: float, cores: float) -> int:
-        """Returns how many matrix products take as long as such a step, or 0 if it needs only one thread.
+        """Returns how many matrix products imitate a step of `seconds` that keeps `cores` cores busy.
 
-        This is measured only once, so that every trial process does the same amount of work.
+        It is 0 for a step that needs only one thread. This is measured only once, so that every trial process
+        does the same amount of work.
         """
         with contextlib.closing(cls(seconds, cores)) as step:
             if step._threads == 1:

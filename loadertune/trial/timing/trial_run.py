@@ -40,7 +40,7 @@ class KeptWorkers:
         self.iterator: Any = None
 
     def release(self) -> None:
-        """Kills the kept workers, if there are any."""
+        """Kills the persistent workers that a trial left running for later trials, if there are any."""
         internals.kill_workers(self.iterator)
         self.loader = None
         self.iterator = None
@@ -63,7 +63,7 @@ class TrialRun:
         self._timer: EpochTimer | None = None
 
     def run(self, loaders: LoaderFactory) -> Trial:
-        """Times the request's settings, on new workers or on those that an earlier trial kept."""
+        """Times a DataLoader with the request's settings, on new workers or on those of an earlier trial."""
         request = self._request
         accelerator = self._built.accelerator
         with contextlib.closing(self._steps), contextlib.ExitStack() as stack:
@@ -83,7 +83,7 @@ class TrialRun:
             return replace(trial, reused_workers=True, kept_workers=True)
 
     def _on_new_workers(self, loaders: LoaderFactory) -> Trial:
-        """Runs the trial on a new loader. Its workers are then kept, or else their shutdown is timed."""
+        """Times a new loader. Its workers are then left for later trials, or else their shutdown is timed."""
         clock = Stopwatch()
         loader = loaders.real(self._indices.issue)
         setup_seconds = clock.read()
@@ -103,7 +103,11 @@ class TrialRun:
         return replace(trial, epochs=(*earlier, last), stalled_workers=self._stalls.stalled)
 
     def _time_the_shutdown(self) -> float:
-        """Shuts the workers down, and returns how long that would take if we waited for those that hang."""
+        """Shuts the workers down, and returns how many seconds that would take in real training.
+
+        Torch waits 5 s for each worker that hangs as it exits. We cut those waits short, but count them
+        whole.
+        """
         skipped_before = self._stalls.seconds_skipped
         clock = Stopwatch()
         internals.shut_down(self._steps.iterator)
@@ -139,7 +143,7 @@ class TrialRun:
         )
 
     def _repeat_the_heartbeat(self) -> None:
-        """Sends the current epoch's heartbeat again, to show that this process is alive while it waits."""
+        """Tells the supervising process again that we are alive, while this rank waits for the others."""
         heartbeat = Heartbeat()
         if self._timer:
             heartbeat = self._timer.heartbeat
@@ -170,7 +174,11 @@ class TrialRun:
         return is_done
 
     def _wants_another(self, epochs: list[Epoch]) -> bool:
-        """Returns True if one more epoch would show something new and is affordable."""
+        """Returns True if one more epoch would show something new and is affordable.
+
+        A later epoch shows the cost of an epoch's start without one-time work. If the request has `replay`,
+        it reads the same samples again, which shows the gain of a cache.
+        """
         settings = self._request.settings
         length = self._request.length
         if len(epochs) >= length.epochs or self._steps.window.pruned:
@@ -212,7 +220,7 @@ class _TrialIndices:
         self._source: Iterator[Any] = iter(())
 
     def begin_epoch(self, replays: bool) -> None:
-        """Chooses the next epoch's indices: those of the last epoch if it replays, or else unread ones."""
+        """Chooses the next epoch's indices: the last epoch's again if `replays`, or else unread ones."""
         self.replays = replays
         self.all_issued = False
         self.has_enough = False
@@ -222,7 +230,7 @@ class _TrialIndices:
             self._source = self._built.indices.starting_at(self._offset, self._request.scatters)
 
     def issue(self) -> Iterator[Any]:
-        """Yields the epoch's indices to the loader, and stops early once the trial has timed enough."""
+        """Acts as the loader's sampler: yields the epoch's indices, and stops once enough has been timed."""
         self.issued = []
         self.is_cut_short = self.replays
         for index in itertools.islice(self._source, self._request.limit):
@@ -235,7 +243,10 @@ class _TrialIndices:
         self._stalls.mid_stream = self.is_cut_short and self._built.workload.stream
 
     def _should_stop(self) -> bool:
-        """Returns True if no more indices should be issued. Each worker gets the same number of them."""
+        """Returns True if the sampler should end the epoch now, because enough batches have been timed.
+
+        It waits for the end of a wave, which is one batch for each worker, unless `most_batches` is reached.
+        """
         count = len(self.issued)
         if count == self._request.expected_batches:
             return False  # The epoch is about to end by itself, and then it counts as whole.
@@ -289,7 +300,7 @@ class _StandInSteps(Consumer):
         return Window(self._request.length, self._indices.wave, self._request.expected_batches)
 
     def prepare(self) -> None:
-        """Gets ready for an epoch, before its clock starts."""
+        """Resets the counters of waits, CPU time and slow worker exits, before an epoch's timing starts."""
         persists = self._request.settings.persistent_workers
         self.window = self._new_window()
         self._peers.waited_seconds = 0.0
@@ -308,7 +319,7 @@ class _StandInSteps(Consumer):
         self._watch_workers(timer)
 
     def receive(self, batch: Any, timer: EpochTimer) -> None:
-        """Waits for the device to finish the last step, and then copies or reads the batch."""
+        """Waits until the simulated GPU has finished its last step, and then copies or reads the batch."""
         self._step.await_the_device()
         consume(batch, self._built.accelerator)
 
@@ -341,7 +352,10 @@ class _StandInSteps(Consumer):
         return True
 
     def finish(self, timer: EpochTimer) -> EpochEnd:
-        """Returns the epoch's timings. What followed the last step counts as the workers' shutdown."""
+        """Returns the epoch's timings. The time since the last training step counts as the workers' shutdown.
+
+        A long step is shortened to save time, so this rank's `rank_timing` has the skipped part added back.
+        """
         if not timer.batches:
             raise RuntimeError("an epoch gave no batches")
         seconds = self._last_step_at
@@ -350,8 +364,8 @@ class _StandInSteps(Consumer):
         self._step.await_the_device()
         seconds += self._step.overlap_seconds
         complete = not self._indices.is_cut_short
-        with_whole_steps = seconds + timer.batches * self._request.length.skipped_step_seconds
-        self.rank_timing = RankTiming(timer.batches, complete, with_whole_steps, self._peers.waited_seconds)
+        with_skipped_time = seconds + timer.batches * self._request.length.skipped_step_seconds
+        self.rank_timing = RankTiming(timer.batches, complete, with_skipped_time, self._peers.waited_seconds)
         marks = tuple((batches, round(elapsed, 6)) for batches, elapsed in self.window.marks)
         return EpochEnd(marks, seconds, complete, shutdown, self._indices.replays)
 
@@ -364,7 +378,10 @@ class _StandInSteps(Consumer):
             raise Unsupported(f"{name} is unsupported: it ignores `num_workers`. Name its dataset instead")
 
     def _is_last_batch(self) -> bool:
-        """Returns True if the batch that was just used is the last of this epoch."""
+        """Returns True if the batch that was just used is the last of this epoch.
+
+        Memory and CPU time must be read then, since the workers may exit at the next fetch.
+        """
         done = self.window.batches
         ends_here = self._indices.has_enough or done == self._request.length.most_batches
         if ends_here and not self._request.settings.num_workers:

@@ -25,7 +25,7 @@ class Window:
         self._expected = expected_batches
 
     def count(self, seconds: float) -> None:
-        """Counts one more batch, which was used this many seconds into the epoch."""
+        """Counts a batch used this many seconds into the epoch, and decides whether enough has been timed."""
         self.batches += 1
         if self.batches % self._stride:
             return
@@ -36,7 +36,10 @@ class Window:
             self.enough = self._is_enough(seconds)
 
     def _thin_out_marks(self) -> None:
-        """Doubles the distance between marks, and drops those in between. The first mark always stays."""
+        """Drops every second mark but the first, and takes later marks half as often, to keep the list short.
+
+        A mark is a count of batches, and the time at which the last of them was used.
+        """
         self._stride *= 2
         kept = [self.marks[0]]
         for batches, seconds in self.marks[1:]:
@@ -45,7 +48,11 @@ class Window:
         self.marks = kept
 
     def _is_enough(self, seconds: float) -> bool:
-        """Returns True if the epoch can end now, because its speed is known or is clearly too slow to win."""
+        """Returns True if the epoch can end now, because its speed is known or is clearly too slow to win.
+
+        `seconds` is the time since the epoch began. A mark is a count of batches with the time it was
+        reached.
+        """
         length = self._length
         if len(self.marks) == 1:
             return length.most == 0
