@@ -105,12 +105,14 @@ class CacheWatcher(Listener):
 
 
 def _is_the_script_looking(caller: FrameType) -> bool:
-    """Return False if a call of `os.stat` comes from `os.makedirs` or from loadertune's own file patches.
+    """Return False if a call of `os.stat` comes from `os.makedirs`, `shutil` or loadertune's file patches.
 
     A script that looks for a missing file and then creates it is probably filling a cache. These callers also
     look for missing files, but that is no such sign.
     """
     for frame in itertools.islice(source.frames(caller), _CALLERS_CHECKED):
-        if frame.f_code.co_name == "makedirs" or frame.f_globals.get("__package__") == __package__:
+        is_ours = frame.f_globals.get("__package__") == __package__
+        is_copying = frame.f_globals.get("__name__") == "shutil"
+        if is_ours or is_copying or frame.f_code.co_name == "makedirs":
             return False
     return True

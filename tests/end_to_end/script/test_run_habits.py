@@ -82,7 +82,7 @@ def test_a_script_with_a_slow_step_keeps_its_settings_and_gets_no_pinning(projec
     result = project.tune("slow-step")
     assert result.recommendation.kwargs == result.baseline.kwargs
     assert "pin_memory" not in result.recommendation.kwargs
-    assert "already hidden" in project.said
+    assert "Already as good as it gets" in project.said
 
 
 @pytest.mark.parametrize(
