@@ -190,8 +190,6 @@ class _Investigation:
             return _History()
         if not forwards.is_comparable or forwards.count < FEWEST_GROUPS:
             return _History()
-
-            return _History()
         backwards = self._run_in_a_copy(watch_backwards)
         on_other_samples: set[str] = set()
         on_a_second_read = set(forwards.unrepeatable)
